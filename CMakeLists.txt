@@ -1,0 +1,23 @@
+cmake_minimum_required(VERSION 3.25)
+project(rdmad VERSION 0.1.0 LANGUAGES C CXX)
+
+option(RDMAD_BUILD_TESTS "Build the tests and benchmarks" ${PROJECT_IS_TOP_LEVEL})
+option(RDMAD_WERROR "Treat compiler warnings as errors" OFF)
+set(RDMAD_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as address,undefined")
+
+include(cmake/settings.cmake)
+include(cmake/dependencies.cmake)
+include(cmake/targets.cmake)
+
+# Each folder links only to those above it; the client never links transports or daemon.
+add_subdirectory(common)
+add_subdirectory(kernels)
+add_subdirectory(proto)
+add_subdirectory(transports)
+add_subdirectory(daemon)
+add_subdirectory(client)
+
+if(RDMAD_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

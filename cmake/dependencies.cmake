@@ -1,0 +1,16 @@
+find_package(Threads REQUIRED)
+find_package(PkgConfig REQUIRED)
+find_package(absl REQUIRED)
+find_package(Protobuf REQUIRED)
+find_package(spdlog REQUIRED)
+find_package(CLI11 REQUIRED)
+find_package(nlohmann_json REQUIRED)
+find_package(tomlplusplus REQUIRED)
+pkg_check_modules(hwy REQUIRED IMPORTED_TARGET libhwy)
+pkg_check_modules(grpc REQUIRED IMPORTED_TARGET grpc++)
+find_library(GRPC_REFLECTION_LIBRARY grpc++_reflection REQUIRED)
+find_program(GRPC_CPP_PLUGIN grpc_cpp_plugin REQUIRED)
+
+# Headers only: xxHash is inlined for each instruction set, and libibverbs loads at run time.
+find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
+find_path(VERBS_INCLUDE_DIR infiniband/verbs.h REQUIRED)

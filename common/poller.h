@@ -1,0 +1,67 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "common/unique_fd.h"
+
+namespace rdmad {
+
+// A thread that drives non-blocking descriptors, and sleeps while they are quiet.
+class Poller {
+ public:
+  // What a source waits for after a step.
+  enum class Next : uint8_t { kReadable, kWritable, kEither, kTick, kFinished };
+
+  // A state machine over one descriptor, which stays open for as long as the source lives.
+  class Source {
+   public:
+    virtual ~Source() = default;
+    virtual int fd() const = 0;
+
+    // Does what can be done without blocking. Runs on the poller's thread: when the descriptor is
+    // ready, after Wake, and at every tick, which is where a source checks its deadlines. A
+    // source that has finished may be stepped again, and must finish again.
+    virtual Next Step() = 0;
+  };
+
+  static constexpr absl::Duration kTickInterval = absl::Milliseconds(500);
+
+  static absl::StatusOr<std::unique_ptr<Poller>> Start(const std::string& thread_name);
+
+  ~Poller() { Stop(); }
+
+  // Ends the thread, and so must not run on it. Sources are released with the poller.
+  void Stop();
+
+  // Has `source` take a step soon, and keeps it until a step returns kFinished. Thread-safe.
+  void Wake(std::shared_ptr<Source> source);
+
+ private:
+  struct Entry {
+    std::shared_ptr<Source> source;
+    uint32_t events = 0;
+  };
+
+  Poller(UniqueFd epoll, UniqueFd doorbell);
+  void Ring() const;
+  void Run();
+  void Advance(const std::shared_ptr<Source>& source);
+
+  const UniqueFd epoll_;
+  const UniqueFd doorbell_;
+  absl::flat_hash_map<const Source*, Entry> entries_;  // Only the thread touches this.
+  std::mutex mutex_;
+  std::vector<std::shared_ptr<Source>> woken_;
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace rdmad

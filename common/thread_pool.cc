@@ -1,0 +1,104 @@
+#include "common/thread_pool.h"
+
+#include <pthread.h>
+#include <sched.h>
+
+#include <algorithm>
+#include <atomic>
+#include <csignal>
+#include <latch>
+#include <memory>
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+
+namespace rdmad {
+
+int UsableCores() {
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof(allowed), &allowed) == 0) return CPU_COUNT(&allowed);
+  return std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
+}
+
+std::thread StartThread(const std::string& name, Task body) {
+  sigset_t blocked;
+  sigset_t previous;
+  sigfillset(&blocked);
+  for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&blocked, fault);
+  pthread_sigmask(SIG_BLOCK, &blocked, &previous);
+  const absl::Cleanup restore = [&previous] { pthread_sigmask(SIG_SETMASK, &previous, nullptr); };
+
+  constexpr size_t kMaxNameBytes = 15;
+  return std::thread([name = name.substr(0, kMaxNameBytes), body = std::move(body)]() mutable {
+    pthread_setname_np(pthread_self(), name.c_str());
+    std::move(body)();
+  });
+}
+
+ThreadPool::ThreadPool(std::string name, int max_threads)
+    : name_(std::move(name)), max_threads_(static_cast<size_t>(max_threads)) {}
+
+void ThreadPool::Post(Task task) {
+  {
+    const std::scoped_lock lock(mutex_);
+    if (stopping_) return;
+    tasks_.push_back(std::move(task));
+    if (tasks_.size() > idle_threads_ && threads_.size() < max_threads_) {
+      threads_.push_back(StartThread(name_, [this] { Work(); }));
+    }
+  }
+  wake_.notify_one();
+}
+
+void ThreadPool::ParallelFor(size_t count, absl::FunctionRef<void(size_t)> body) {
+  if (count == 0) return;
+  // A helper may start after this call has returned. It then claims no index, so it never
+  // touches `body`, and the shared state is all that has to outlive us.
+  struct State {
+    explicit State(size_t count) : unfinished(static_cast<std::ptrdiff_t>(count)) {}
+    std::atomic<size_t> next = 0;
+    std::latch unfinished;
+  };
+  const auto state = std::make_shared<State>(count);
+  const auto work = [state, count, body] {
+    for (size_t i = state->next++; i < count; i = state->next++) {
+      body(i);
+      state->unfinished.count_down();
+    }
+  };
+  for (size_t i = 0; i < std::min(max_threads_, count - 1); ++i) Post(work);
+  work();
+  state->unfinished.wait();
+}
+
+void ThreadPool::Stop() {
+  std::deque<Task> dropped;  // Destroyed without the lock: a task's destructor may post.
+  std::vector<std::thread> threads;
+  {
+    const std::scoped_lock lock(mutex_);
+    stopping_ = true;
+    dropped.swap(tasks_);
+    threads.swap(threads_);
+  }
+  wake_.notify_all();
+  for (std::thread& thread : threads) thread.join();
+}
+
+void ThreadPool::Work() {
+  std::unique_lock lock(mutex_);
+  while (true) {
+    ++idle_threads_;
+    wake_.wait(lock, [this] { return stopping_ || !tasks_.empty(); });
+    --idle_threads_;
+    if (stopping_) return;
+    {
+      Task task = std::move(tasks_.front());
+      tasks_.pop_front();
+      lock.unlock();
+      std::move(task)();
+    }
+    lock.lock();
+  }
+}
+
+}  // namespace rdmad

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "common/unique_fd.h"
+
+namespace rdmad {
+
+// Where the daemon listens when neither a flag nor RDMAD_SOCKET says: /run/rdmad/rdmad.sock for
+// root, and /tmp/rdmad-UID/rdmad.sock for other users.
+std::string DefaultSocketPath();
+
+// The default socket of a daemon that root runs.
+inline constexpr const char* kSystemSocketPath = "/run/rdmad/rdmad.sock";
+
+// The socket beside the gRPC one that carries sessions and segment descriptors.
+std::string DescriptorSocketPath(const std::string& socket_path);
+
+// Checks that both sockets' paths fit in a sockaddr_un.
+absl::Status CheckSocketPath(const std::string& socket_path);
+
+// Returns a blocking socket of `type` on which every call gives up after `timeout`.
+absl::StatusOr<UniqueFd> ConnectUnix(const std::string& path, int type, absl::Duration timeout);
+
+// True if `path` is a socket that nothing listens on any more.
+bool IsStaleSocket(const std::string& path, int type);
+
+// Returns a non-blocking listener. Nothing may exist at `path`.
+absl::StatusOr<UniqueFd> ListenUnix(const std::string& path, int type);
+
+}  // namespace rdmad

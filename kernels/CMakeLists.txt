@@ -1,0 +1,11 @@
+rdmad_library(rdmad_kernels
+  SOURCES box.cc checksum.cc copy.cc dtype.cc stream_rows.cc xxh3_baseline.cc
+  DEPS rdmad_common absl::inlined_vector absl::int128 absl::span PkgConfig::hwy)
+target_include_directories(rdmad_kernels PUBLIC include)
+target_include_directories(rdmad_kernels SYSTEM PRIVATE "${XXHASH_INCLUDE_DIR}")
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_sources(rdmad_kernels PRIVATE xxh3_avx2.cc xxh3_avx512.cc)
+  set_source_files_properties(xxh3_avx2.cc PROPERTIES COMPILE_OPTIONS -mavx2)
+  set_source_files_properties(xxh3_avx512.cc PROPERTIES COMPILE_OPTIONS -mavx512f)
+endif()

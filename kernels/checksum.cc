@@ -1,0 +1,66 @@
+#include "kernels/checksum.h"
+
+#include <algorithm>
+#include <bit>
+#include <vector>
+
+#include "kernels/xxh3.h"
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+namespace rdmad {
+namespace {
+
+static_assert(std::endian::native == std::endian::little);
+
+constexpr size_t kBlocksPerTask = 32;
+
+uint64_t Xxh3(std::span<const std::byte> data, uint64_t seed) {
+  static const Xxh3Function fastest = SupportedXxh3Builds().front();
+  return fastest(data.data(), data.size(), seed);
+}
+
+// Fills `hashes` from the blocks at the start of `data`.
+void HashBlocks(std::span<const std::byte> data, std::span<uint64_t> hashes) {
+  for (uint64_t& hash : hashes) {
+    const size_t size = std::min<size_t>(data.size(), kChecksumBlockBytes);
+    hash = Xxh3(data.first(size), 0);
+    data = data.subspan(size);
+  }
+}
+
+}  // namespace
+
+std::vector<Xxh3Function> SupportedXxh3Builds() {
+  std::vector<Xxh3Function> builds;
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx512f")) builds.push_back(Xxh3Avx512);
+  if (__builtin_cpu_supports("avx2")) builds.push_back(Xxh3Avx2);
+#endif
+  builds.push_back(Xxh3Baseline);
+  return builds;
+}
+
+uint64_t Checksum(std::span<const std::byte> data) {
+  std::vector<uint64_t> hashes(CeilDiv(data.size(), kChecksumBlockBytes));
+  HashBlocks(data, hashes);
+  return Xxh3(std::as_bytes(std::span(hashes)), data.size());
+}
+
+uint64_t Checksum(std::span<const std::byte> data, ThreadPool& pool) {
+  std::vector<uint64_t> hashes(CeilDiv(data.size(), kChecksumBlockBytes));
+  pool.ParallelFor(CeilDiv(hashes.size(), kBlocksPerTask), [&](size_t task) {
+    const size_t first = task * kBlocksPerTask;
+    HashBlocks(data.subspan(first * kChecksumBlockBytes),
+               std::span(hashes).subspan(first, std::min(kBlocksPerTask, hashes.size() - first)));
+  });
+  return Xxh3(std::as_bytes(std::span(hashes)), data.size());
+}
+
+Fingerprint FingerprintOf(absl::string_view text) {
+  const XXH128_hash_t hash = XXH3_128bits(text.data(), text.size());
+  return absl::MakeUint128(hash.high64, hash.low64);
+}
+
+}  // namespace rdmad

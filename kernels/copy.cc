@@ -1,0 +1,170 @@
+#include "kernels/copy.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <vector>
+
+#include "common/status.h"
+#include "kernels/stream_rows.h"
+
+namespace rdmad {
+namespace {
+
+constexpr uint64_t kTaskBytes = 2 * kMiB;
+constexpr uint64_t kStreamingTotalBytes = 16 * kMiB;
+constexpr uint64_t kStreamingRunBytes = 512;
+
+Dims StridesOf(const View& view) {
+  return view.strides.empty() ? DenseStrides(view.box.extent) : ToDims(view.strides);
+}
+
+// Merges each axis into the run, or into the axis inside it, where both sides are dense there.
+void Coalesce(CopyOp& op) {
+  decltype(op.axes) merged;
+  for (const CopyOp::Axis& axis : op.axes) {
+    const auto run = static_cast<int64_t>(op.run_bytes);
+    CopyOp::Axis* inner = merged.empty() ? nullptr : &merged.back();
+    if (inner == nullptr && axis.source_stride_bytes == run && axis.target_stride_bytes == run) {
+      op.run_bytes *= static_cast<uint64_t>(axis.count);
+    } else if (inner != nullptr &&
+               axis.source_stride_bytes == inner->source_stride_bytes * inner->count &&
+               axis.target_stride_bytes == inner->target_stride_bytes * inner->count) {
+      inner->count *= axis.count;
+    } else {
+      merged.push_back(axis);
+    }
+  }
+  op.axes = std::move(merged);
+}
+
+// With a size known at compile time, each row is one load and one store.
+template <size_t kSizeBytes>
+void CopyElements(const Rows& rows) {
+  for (int64_t i = 0; i < rows.count; ++i) {
+    std::memcpy(rows.target + (i * rows.target_stride_bytes),
+                rows.source + (i * rows.source_stride_bytes), kSizeBytes);
+  }
+}
+
+void CopyRows(const Rows& rows, bool streaming) {
+  if (streaming && rows.size_bytes >= kStreamingRunBytes) {
+    StreamRows(rows);
+  } else if (rows.size_bytes == 1) {
+    CopyElements<1>(rows);
+  } else if (rows.size_bytes == 2) {
+    CopyElements<2>(rows);
+  } else if (rows.size_bytes == 4) {
+    CopyElements<4>(rows);
+  } else if (rows.size_bytes == 8) {
+    CopyElements<8>(rows);
+  } else {
+    for (int64_t i = 0; i < rows.count; ++i) {
+      std::memcpy(rows.target + (i * rows.target_stride_bytes),
+                  rows.source + (i * rows.source_stride_bytes), rows.size_bytes);
+    }
+  }
+}
+
+// Copies bytes [begin, end) of the op, counted in the order of its runs.
+void CopyRange(const CopyOp& op, uint64_t begin, uint64_t end, bool streaming) {
+  while (begin < end) {
+    const uint64_t skip = begin % op.run_bytes;
+    Rows rows = {.source = op.source + skip,
+                 .target = op.target + skip,
+                 .size_bytes = std::min(op.run_bytes - skip, end - begin),
+                 .count = 1};
+    const auto run = static_cast<int64_t>(begin / op.run_bytes);
+    int64_t outer = run;
+    for (const CopyOp::Axis& axis : op.axes) {
+      rows.source += outer % axis.count * axis.source_stride_bytes;
+      rows.target += outer % axis.count * axis.target_stride_bytes;
+      outer /= axis.count;
+    }
+    if (rows.size_bytes == op.run_bytes && !op.axes.empty()) {
+      const CopyOp::Axis& axis = op.axes.front();
+      const auto whole_runs = static_cast<int64_t>((end - begin) / op.run_bytes);
+      rows.count = std::min(axis.count - (run % axis.count), whole_runs);
+      rows.source_stride_bytes = axis.source_stride_bytes;
+      rows.target_stride_bytes = axis.target_stride_bytes;
+    }
+    CopyRows(rows, streaming);
+    begin += rows.size_bytes * static_cast<uint64_t>(rows.count);
+  }
+}
+
+}  // namespace
+
+uint64_t CopyOp::TotalBytes() const {
+  uint64_t total = run_bytes;
+  for (const Axis& axis : axes) total *= static_cast<uint64_t>(axis.count);
+  return total;
+}
+
+absl::StatusOr<CopyOp> PlanCopy(DType dtype, const Box& box, const View& source,
+                                const View& target) {
+  if (!source.box.Contains(box) || !target.box.Contains(box)) {
+    return InvalidArgument("a copy reaches outside %s or %s", source.box.ToString(),
+                           target.box.ToString());
+  }
+  if (box.Elements() == 0) return CopyOp{};
+
+  // Everything is counted in bits until the end, so that packed types need no path of their own.
+  const int64_t bits = DTypeBits(dtype);
+  const Dims source_strides = StridesOf(source);
+  const Dims target_strides = StridesOf(target);
+  CopyOp op = {.run_bytes = static_cast<uint64_t>(bits)};
+  int64_t source_start = 0;
+  int64_t target_start = 0;
+  for (size_t d = 0; d < box.dimensions(); ++d) {
+    source_start += (box.offset[d] - source.box.offset[d]) * source_strides[d] * bits;
+    target_start += (box.offset[d] - target.box.offset[d]) * target_strides[d] * bits;
+    if (box.extent[d] == 1) continue;
+    op.axes.push_back({box.extent[d], source_strides[d] * bits, target_strides[d] * bits});
+  }
+  std::ranges::sort(op.axes, {}, [](const CopyOp::Axis& axis) {
+    return std::abs(axis.target_stride_bytes);  // Write in address order.
+  });
+  Coalesce(op);
+
+  bool whole_bytes = true;
+  const auto to_bytes = [&whole_bytes](auto bit_count) {
+    whole_bytes = whole_bytes && bit_count % 8 == 0;
+    return bit_count / 8;
+  };
+  op.source = source.data + to_bytes(source_start);
+  op.target = target.data + to_bytes(target_start);
+  op.run_bytes = to_bytes(op.run_bytes);
+  for (CopyOp::Axis& axis : op.axes) {
+    axis.source_stride_bytes = to_bytes(axis.source_stride_bytes);
+    axis.target_stride_bytes = to_bytes(axis.target_stride_bytes);
+  }
+  if (!whole_bytes) {
+    return InvalidArgument(
+        "copying box %s would cut through a byte of packed %s; keep its rows dense and whole bytes",
+        box.ToString(), DTypeName(dtype));
+  }
+  return op;
+}
+
+void RunCopy(const CopyOp& op) { CopyRange(op, 0, op.TotalBytes(), /*streaming=*/false); }
+
+void RunCopies(absl::Span<const CopyOp> ops, ThreadPool& pool) {
+  std::vector<uint64_t> starts = {0};  // Of each op, in the ops laid end to end.
+  starts.reserve(ops.size() + 1);
+  for (const CopyOp& op : ops) starts.push_back(starts.back() + op.TotalBytes());
+  const uint64_t total = starts.back();
+
+  pool.ParallelFor(CeilDiv(total, kTaskBytes), [&](size_t task) {
+    const uint64_t begin = task * kTaskBytes;
+    const uint64_t end = std::min(begin + kTaskBytes, total);
+    auto i = static_cast<size_t>(std::ranges::upper_bound(starts, begin) - starts.begin() - 1);
+    for (; starts[i] < end; ++i) {
+      CopyRange(ops[i], std::max(begin, starts[i]) - starts[i],
+                std::min(end, starts[i + 1]) - starts[i], total >= kStreamingTotalBytes);
+    }
+    FinishStreaming();
+  });
+}
+
+}  // namespace rdmad

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "common/thread_pool.h"
+#include "kernels/box.h"
+
+namespace rdmad {
+
+// Memory that holds one box of a global tensor.
+struct View {
+  std::byte* data;  // The box's first element.
+  const Box& box;
+  DimsView strides = {};  // In elements. Empty means dense and row-major.
+};
+
+// A strided copy reduced to its simplest form: runs of bytes, repeated along some axes.
+struct CopyOp {
+  struct Axis {
+    int64_t count;
+    int64_t source_stride_bytes;
+    int64_t target_stride_bytes;
+  };
+
+  const std::byte* source = nullptr;
+  std::byte* target = nullptr;
+  uint64_t run_bytes = 0;
+  absl::InlinedVector<Axis, 2> axes;  // Innermost first.
+
+  uint64_t TotalBytes() const;
+};
+
+// Describes the copy of `box`, which both views must hold. Touches no memory, so a caller can
+// learn that every copy is possible before it starts the first (WHOLE).
+absl::StatusOr<CopyOp> PlanCopy(DType dtype, const Box& box, const View& source,
+                                const View& target);
+
+// Copies on the calling thread and through the cache, for bytes that will be read again soon.
+void RunCopy(const CopyOp& op);
+
+// Copies on the pool and the calling thread, in tasks of equal size however the ops are sized.
+// A total too large for the cache bypasses it. Targets must overlap neither sources nor each other.
+void RunCopies(absl::Span<const CopyOp> ops, ThreadPool& pool);
+
+}  // namespace rdmad

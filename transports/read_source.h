@@ -1,0 +1,100 @@
+#pragma once
+
+#include <deque>
+#include <mutex>
+#include <utility>
+
+#include "common/clock.h"
+#include "common/poller.h"
+#include "common/status.h"
+#include "common/units.h"
+#include "transports/transport.h"
+
+namespace rdmad {
+
+// The part of a channel's contract that is the same on every transport: reads are handed over
+// from any thread, the first failure is final, a stall is a failure, and nothing is reported
+// before the hardware has let go. A subclass only moves the bytes.
+class ReadSource : public Poller::Source {
+ public:
+  struct Read {
+    RemoteSlice source;
+    Slice target;
+    ReadDone done;
+  };
+
+  explicit ReadSource(absl::Duration stall_timeout) : stall_timeout_(stall_timeout) {}
+  ~ReadSource() override { FailAll(Aborted("the port was closed")); }
+
+  // Both are thread-safe, and take effect at the next step.
+  void Submit(Read read) {
+    const std::scoped_lock lock(mutex_);
+    submitted_.push_back(std::move(read));
+  }
+  void Abort(const absl::Status& cause) {
+    const std::scoped_lock lock(mutex_);
+    abort_cause_.Update(cause);
+  }
+
+  Poller::Next Step() final {
+    if (reads_.empty()) NoteProgress();
+    TakeSubmitted();
+    if (failure_.ok()) {
+      const absl::StatusOr<Poller::Next> next = Advance();
+      failure_ = next.ok() ? CheckForStall() : next.status();
+      if (failure_.ok()) return *next;
+    }
+    if (!std::exchange(quiesced_, true)) Quiesce();
+    FailAll(failure_);
+    return Poller::Next::kFinished;
+  }
+
+ protected:
+  // Moves bytes without blocking, and says what to wait for.
+  virtual absl::StatusOr<Poller::Next> Advance() = 0;
+
+  // Makes sure that nothing more is written to any target. A subclass whose hardware writes on
+  // its own must also do this in its destructor.
+  virtual void Quiesce() = 0;
+
+  // Unfinished reads, oldest first.
+  std::deque<Read>& reads() { return reads_; }
+
+  void NoteProgress() { last_progress_ = MonotonicNow(); }
+
+  void FinishOldest() {
+    ReadDone done = std::move(reads_.front().done);
+    reads_.pop_front();
+    std::move(done)(absl::OkStatus());
+  }
+
+ private:
+  void TakeSubmitted() {
+    const std::scoped_lock lock(mutex_);
+    for (Read& read : submitted_) reads_.push_back(std::move(read));
+    submitted_.clear();
+    failure_.Update(abort_cause_);
+  }
+
+  absl::Status CheckForStall() const {
+    if (reads_.empty() || MonotonicNow() - last_progress_ < stall_timeout_) return absl::OkStatus();
+    return DeadlineExceeded("no data arrived for %s", FormatSeconds(stall_timeout_));
+  }
+
+  void FailAll(const absl::Status& cause) {
+    TakeSubmitted();
+    for (Read& read : std::exchange(reads_, {})) std::move(read.done)(cause);
+  }
+
+  const absl::Duration stall_timeout_;
+  std::deque<Read> reads_;
+  absl::Time last_progress_;
+  absl::Status failure_;
+  bool quiesced_ = false;
+
+  std::mutex mutex_;
+  std::deque<Read> submitted_;
+  absl::Status abort_cause_;
+};
+
+}  // namespace rdmad

@@ -1,0 +1,74 @@
+#include "transports/segment.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <string>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "common/status.h"
+
+namespace rdmad {
+
+absl::StatusOr<SegmentRef> Segment::Create(uint64_t id, uint64_t size_bytes) {
+  UniqueFd fd(memfd_create("rdmad-segment", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  if (!fd.valid()) return ErrnoError(errno, "memfd_create");
+  if (ftruncate(fd.get(), static_cast<off_t>(size_bytes)) != 0) {
+    return ErrnoError(errno, "ftruncate");
+  }
+  if (fcntl(fd.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
+    return ErrnoError(errno, "sealing a memfd");
+  }
+  RDMAD_ASSIGN_OR_RETURN(Mapping mapping, Mapping::Of(fd.get(), Access::kReadWrite));
+  return std::make_shared<Segment>(id, std::move(fd), std::move(mapping));
+}
+
+Segment::Segment(uint64_t id, UniqueFd fd, Mapping mapping)
+    : id_(id), fd_(std::move(fd)), mapping_(std::move(mapping)) {}
+
+absl::StatusOr<UniqueFd> Segment::Share(Access access) const {
+  // Opening the file anew is the only way to drop write access from a descriptor.
+  const std::string path = absl::StrCat("/proc/self/fd/", fd());
+  UniqueFd shared(
+      open(path.c_str(), O_CLOEXEC | (access == Access::kReadOnly ? O_RDONLY : O_RDWR)));
+  if (!shared.valid()) return ErrnoError(errno, "opening a segment through /proc/self/fd");
+  return shared;
+}
+
+void Segment::Discard() {
+  {
+    const std::scoped_lock lock(entries_mutex_);
+    entries_.clear();
+  }
+  fallocate(fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, static_cast<off_t>(size_bytes()));
+}
+
+absl::StatusOr<Segment::Registration> Segment::Register(
+    const std::shared_ptr<const void>& nic,
+    absl::FunctionRef<absl::StatusOr<Registration>()> make) {
+  if (Registration found = FindRegistration(nic.get())) return found;
+  const std::scoped_lock one_at_a_time(register_mutex_);
+  if (Registration found = FindRegistration(nic.get())) return found;
+  {
+    // What a since-restarted NIC left behind still counts against the locked-memory limit.
+    const std::scoped_lock lock(entries_mutex_);
+    std::erase_if(entries_, [](const Entry& entry) { return entry.nic.expired(); });
+  }
+  RDMAD_ASSIGN_OR_RETURN(Registration registration, make());
+  const std::scoped_lock lock(entries_mutex_);
+  entries_.push_back({nic, registration});
+  return registration;
+}
+
+Segment::Registration Segment::FindRegistration(const void* nic) const {
+  const std::scoped_lock lock(entries_mutex_);
+  for (const Entry& entry : entries_) {
+    if (entry.nic.lock().get() == nic) return entry.registration;
+  }
+  return nullptr;
+}
+
+}  // namespace rdmad

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "common/mapping.h"
+#include "common/unique_fd.h"
+
+namespace rdmad {
+
+class Segment;
+
+// Whoever may still read or write a segment holds one of these, and the segment is not reused
+// until the last is gone (PINNED).
+using SegmentRef = std::shared_ptr<Segment>;
+
+// Host memory that clients can map and NICs can reach: a memfd sealed against resizing, so that
+// no client can make the daemon fault. Thread-safe.
+class Segment {
+ public:
+  using Registration = std::shared_ptr<void>;
+
+  // Pages are allocated when first touched.
+  static absl::StatusOr<SegmentRef> Create(uint64_t id, uint64_t size_bytes);
+
+  Segment(uint64_t id, UniqueFd fd, Mapping mapping);
+
+  uint64_t id() const { return id_; }
+  int fd() const { return fd_.get(); }
+  std::byte* data() const { return mapping_.data(); }
+  uint64_t size_bytes() const { return mapping_.size_bytes(); }
+
+  // A descriptor for a client. A read-only one cannot be mapped for writing.
+  absl::StatusOr<UniqueFd> Share(Access access) const;
+
+  // Returns the pages to the kernel, even if idle clients still map them. Slow.
+  void Discard();
+
+  // Returns the registration that `nic` made, calling `make` the first time. Registrations last
+  // as long as the segment, so a reused segment is never registered again. May block.
+  absl::StatusOr<Registration> Register(const std::shared_ptr<const void>& nic,
+                                        absl::FunctionRef<absl::StatusOr<Registration>()> make);
+
+  // Returns null if `nic` has not registered this segment. Never waits for a registration.
+  Registration FindRegistration(const void* nic) const;
+
+ private:
+  struct Entry {
+    std::weak_ptr<const void> nic;
+    Registration registration;
+  };
+
+  const uint64_t id_;
+  const UniqueFd fd_;
+  const Mapping mapping_;
+  std::mutex register_mutex_;
+  mutable std::mutex entries_mutex_;
+  std::vector<Entry> entries_;  // Last, so that NICs let go before the memory is unmapped.
+};
+
+// A range of a segment.
+struct Slice {
+  SegmentRef segment;
+  uint64_t offset_bytes = 0;
+  uint64_t size_bytes = 0;
+
+  std::byte* data() const { return segment->data() + offset_bytes; }
+  std::span<std::byte> bytes() const { return {data(), size_bytes}; }
+};
+
+}  // namespace rdmad

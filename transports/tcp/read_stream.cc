@@ -1,0 +1,66 @@
+#include "transports/tcp/read_stream.h"
+
+#include <sys/socket.h>
+
+#include <utility>
+
+#include "transports/fixed_record.h"
+#include "transports/tcp/socket.h"
+
+namespace rdmad::tcp {
+
+ReadStream::ReadStream(UniqueFd socket, absl::Duration stall_timeout)
+    : ReadSource(stall_timeout), socket_(std::move(socket)) {}
+
+absl::StatusOr<Poller::Next> ReadStream::Advance() {
+  RDMAD_RETURN_IF_ERROR(SendRequests());
+  RDMAD_RETURN_IF_ERROR(Receive());
+  return unsent_.empty() ? Poller::Next::kReadable : Poller::Next::kEither;
+}
+
+void ReadStream::Quiesce() { shutdown(fd(), SHUT_RDWR); }
+
+absl::Status ReadStream::SendRequests() {
+  for (; requested_ < reads().size(); ++requested_) {
+    const Read& read = reads()[requested_];
+    unsent_ += EncodeRecord(Request{.address = read.source.address,
+                                    .key = read.source.key,
+                                    .size_bytes = read.target.size_bytes});
+  }
+  if (unsent_.empty()) return absl::OkStatus();
+  RDMAD_ASSIGN_OR_RETURN(const size_t sent, SendSome(fd(), std::as_bytes(std::span(unsent_))));
+  unsent_.erase(0, sent);
+  return absl::OkStatus();
+}
+
+absl::Status ReadStream::Receive() {
+  if (response_received_ < sizeof(response_)) {
+    RDMAD_ASSIGN_OR_RETURN(const size_t received,
+                           ReceiveSome(fd(), BytesOf(response_).subspan(response_received_)));
+    response_received_ += received;
+    if (response_received_ < sizeof(response_)) return absl::OkStatus();
+    if (response_ == Response::kRefused) {
+      return Aborted("the holder refused a read, most likely because its lease had ended");
+    }
+    if (response_ != Response::kGranted || reads().empty()) {
+      return DataLoss("the data connection carried something other than rdmad's protocol");
+    }
+    NoteProgress();
+  }
+
+  const Slice& target = reads().front().target;
+  if (data_received_ < target.size_bytes) {
+    RDMAD_ASSIGN_OR_RETURN(const size_t received,
+                           ReceiveSome(fd(), target.bytes().subspan(data_received_)));
+    if (received > 0) NoteProgress();
+    data_received_ += received;
+    if (data_received_ < target.size_bytes) return absl::OkStatus();
+  }
+  response_received_ = 0;
+  data_received_ = 0;
+  --requested_;
+  FinishOldest();
+  return absl::OkStatus();
+}
+
+}  // namespace rdmad::tcp

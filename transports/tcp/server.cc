@@ -1,0 +1,144 @@
+#include "transports/tcp/server.h"
+
+#include <sys/socket.h>
+
+#include <atomic>
+#include <cerrno>
+#include <deque>
+#include <utility>
+
+#include "common/clock.h"
+#include "common/status.h"
+#include "transports/tcp/protocol.h"
+#include "transports/tcp/socket.h"
+
+namespace rdmad::tcp {
+namespace {
+
+// A connection is a stranger until it names a grant. Strangers get little time, and when there
+// are too many the oldest goes, so that they can neither use up descriptors nor shut readers out.
+constexpr absl::Duration kStrangerTimeout = absl::Seconds(10);
+constexpr size_t kMaxStrangers = 512;
+
+class Connection final : public Poller::Source {
+ public:
+  Connection(UniqueFd socket, std::shared_ptr<const GrantTable> grants)
+      : socket_(std::move(socket)), grants_(std::move(grants)) {}
+
+  int fd() const override { return socket_.get(); }
+
+  Poller::Next Step() override {
+    if (!trusted_ && MonotonicNow() > stranger_deadline_) return Poller::Next::kFinished;
+    // One call a step, so that a fast reader cannot starve the poller's other connections.
+    const absl::Status status = request_received_ < sizeof(request_) ? Receive() : Send();
+    if (!status.ok()) return Poller::Next::kFinished;
+    return request_received_ < sizeof(request_) ? Poller::Next::kReadable : Poller::Next::kWritable;
+  }
+
+  // Thread-safe.
+  bool trusted() const { return trusted_; }
+  void Disconnect() const { shutdown(fd(), SHUT_RDWR); }
+
+ private:
+  absl::Status Receive() {
+    RDMAD_ASSIGN_OR_RETURN(const size_t received,
+                           ReceiveSome(fd(), BytesOf(request_).subspan(request_received_)));
+    request_received_ += received;
+    if (request_received_ < sizeof(request_)) return absl::OkStatus();
+    if (request_.magic != kRequestMagic) return InvalidArgument("not our protocol");
+
+    slice_ = grants_->Find({request_.address, request_.key});
+    const std::shared_ptr<const Slice> slice = slice_.lock();
+    const bool granted = slice != nullptr && request_.size_bytes <= slice->size_bytes;
+    response_ = granted ? Response::kGranted : Response::kRefused;
+    if (granted) trusted_ = true;
+    response_sent_ = 0;
+    data_sent_ = 0;
+    return Send();
+  }
+
+  absl::Status Send() {
+    const bool has_data = response_ == Response::kGranted && request_.size_bytes > 0;
+    if (response_sent_ < sizeof(response_)) {
+      RDMAD_ASSIGN_OR_RETURN(const size_t sent,
+                             SendSome(fd(), BytesOf(response_).subspan(response_sent_), has_data));
+      response_sent_ += sent;
+      if (response_sent_ < sizeof(response_)) return absl::OkStatus();
+    }
+    if (has_data) {
+      const std::shared_ptr<const Slice> slice = slice_.lock();
+      if (slice == nullptr) return Aborted("the grant ended");
+      RDMAD_ASSIGN_OR_RETURN(const size_t sent, SendFileSome(fd(), slice->segment->fd(),
+                                                             slice->offset_bytes + data_sent_,
+                                                             request_.size_bytes - data_sent_));
+      data_sent_ += sent;
+      if (data_sent_ < request_.size_bytes) return absl::OkStatus();
+    }
+    request_received_ = 0;
+    return absl::OkStatus();
+  }
+
+  const UniqueFd socket_;
+  const std::shared_ptr<const GrantTable> grants_;
+  const absl::Time stranger_deadline_ = MonotonicNow() + kStrangerTimeout;
+  std::atomic<bool> trusted_ = false;
+
+  Request request_;
+  size_t request_received_ = 0;
+  Response response_ = Response::kRefused;
+  size_t response_sent_ = 0;
+  std::weak_ptr<const Slice> slice_;
+  uint64_t data_sent_ = 0;
+};
+
+class Server final : public Poller::Source {
+ public:
+  Server(std::shared_ptr<const UniqueFd> listener, std::shared_ptr<const GrantTable> grants,
+         Dispatch dispatch)
+      : listener_(std::move(listener)),
+        grants_(std::move(grants)),
+        dispatch_(std::move(dispatch)) {}
+
+  int fd() const override { return listener_->get(); }
+
+  Poller::Next Step() override {
+    UniqueFd socket(accept4(fd(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+    if (!socket.valid()) {
+      // Out of descriptors, the listener stays readable; waiting for a tick avoids a busy loop.
+      return errno == EAGAIN ? Poller::Next::kReadable : Poller::Next::kTick;
+    }
+    Tune(socket.get());
+    auto connection = std::make_shared<Connection>(std::move(socket), grants_);
+    Admit(connection);
+    dispatch_(std::move(connection));
+    return Poller::Next::kReadable;
+  }
+
+ private:
+  void Admit(const std::shared_ptr<Connection>& connection) {
+    std::erase_if(strangers_, [](const std::weak_ptr<Connection>& entry) {
+      const std::shared_ptr<Connection> stranger = entry.lock();
+      return stranger == nullptr || stranger->trusted();
+    });
+    if (strangers_.size() == kMaxStrangers) {
+      if (const auto oldest = strangers_.front().lock()) oldest->Disconnect();
+      strangers_.pop_front();
+    }
+    strangers_.push_back(connection);
+  }
+
+  const std::shared_ptr<const UniqueFd> listener_;
+  const std::shared_ptr<const GrantTable> grants_;
+  const Dispatch dispatch_;
+  std::deque<std::weak_ptr<Connection>> strangers_;
+};
+
+}  // namespace
+
+std::shared_ptr<Poller::Source> NewServer(std::shared_ptr<const UniqueFd> listener,
+                                          std::shared_ptr<const GrantTable> grants,
+                                          Dispatch dispatch) {
+  return std::make_shared<Server>(std::move(listener), std::move(grants), std::move(dispatch));
+}
+
+}  // namespace rdmad::tcp

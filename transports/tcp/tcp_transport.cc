@@ -1,0 +1,174 @@
+#include "transports/tcp/tcp_transport.h"
+
+#include <algorithm>
+#include <atomic>
+#include <mutex>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "transports/fixed_record.h"
+#include "transports/tcp/grant_table.h"
+#include "transports/tcp/read_stream.h"
+#include "transports/tcp/server.h"
+#include "transports/tcp/socket.h"
+
+namespace rdmad {
+namespace {
+
+constexpr const char* kName = "tcp";
+constexpr absl::Duration kConnectTimeout = absl::Seconds(3);
+
+class TcpPort final : public Port, public std::enable_shared_from_this<TcpPort> {
+ public:
+  TcpPort(TcpOptions options, const SocketAddress& bound,
+          std::vector<std::unique_ptr<Poller>> pollers, std::shared_ptr<const UniqueFd> listener)
+      : options_(std::move(options)),
+        bound_(bound),
+        info_{.name = kName,
+              .link_layer = "IP",
+              .detail = absl::StrCat("data port ", bound.ToHostPort().ToString())},
+        pollers_(std::move(pollers)) {
+    pollers_.front()->Wake(tcp::NewServer(std::move(listener), grants_, [this](auto connection) {
+      NextPoller(next_incoming_).Wake(std::move(connection));
+    }));
+  }
+
+  // The first poller runs the server, which hands connections to the others, so it stops first.
+  ~TcpPort() override { pollers_.front()->Stop(); }
+
+  const PortInfo& info() const override { return info_; }
+
+  std::string LoopbackHost() const override {
+    if (!bound_.IsWildcard()) return bound_.ToHostPort().host;
+    return bound_.storage.ss_family == AF_INET ? "127.0.0.1" : "::1";
+  }
+
+  absl::StatusOr<std::unique_ptr<Channel>> Dial() override;
+
+  absl::StatusOr<Accepted> Accept(const std::string& reader_address) override {
+    if (reader_address != kName) return InvalidArgument("the peer's address is not a TCP reader's");
+    Grant greeting = grants_->Add({});
+    return Accepted{EncodeRecord(tcp::HolderAddress{bound_.ToHostPort().port,
+                                                    greeting.remote.address, greeting.remote.key}),
+                    std::move(greeting.hold)};
+  }
+
+  absl::Status Register(const SegmentRef& /*segment*/) override { return absl::OkStatus(); }
+
+  absl::StatusOr<Grant> Expose(Slice slice) override { return grants_->Add(std::move(slice)); }
+
+  const TcpOptions& options() const { return options_; }
+  Poller& PollerForNewStream() { return NextPoller(next_outgoing_); }
+
+ private:
+  Poller& NextPoller(std::atomic<size_t>& turn) { return *pollers_[turn++ % pollers_.size()]; }
+
+  const TcpOptions options_;
+  const SocketAddress bound_;
+  const PortInfo info_;
+  const std::shared_ptr<tcp::GrantTable> grants_ = std::make_shared<tcp::GrantTable>();
+  std::atomic<size_t> next_incoming_ = 0;
+  std::atomic<size_t> next_outgoing_ = 0;
+  const std::vector<std::unique_ptr<Poller>> pollers_;
+};
+
+class TcpChannel final : public Channel {
+ public:
+  explicit TcpChannel(std::shared_ptr<TcpPort> port) : port_(std::move(port)) {}
+  ~TcpChannel() override { Abort(Aborted("the channel was closed")); }
+
+  std::string address() const override { return kName; }
+
+  absl::Status Connect(const std::string& holder_address, const std::string& holder_host) override {
+    RDMAD_ASSIGN_OR_RETURN(const auto holder, DecodeRecord<tcp::HolderAddress>(holder_address));
+    const HostPort endpoint = {holder_host, static_cast<uint16_t>(holder.port)};
+    for (int i = 0; i < port_->options().streams; ++i) {
+      absl::StatusOr<UniqueFd> socket = tcp::Connect(endpoint, kConnectTimeout);
+      if (!socket.ok()) {
+        return Unavailable(
+            "cannot reach data port %s (%s); if a firewall is in the way, fix the port with "
+            "--data-port on that node and open it",
+            endpoint.ToString(), socket.status().message());
+      }
+      auto source =
+          std::make_shared<tcp::ReadStream>(*std::move(socket), port_->options().stall_timeout);
+      // If the greeting fails, so does the stream, and the next read reports why.
+      source->Submit({{holder.address, holder.key}, Slice{}, [](const absl::Status&) {}});
+      Poller& poller = port_->PollerForNewStream();
+      poller.Wake(source);
+      const std::scoped_lock lock(mutex_);
+      streams_.push_back({std::move(source), &poller});
+    }
+    return absl::OkStatus();
+  }
+
+  std::string Describe() const override {
+    return absl::StrCat(port_->options().streams, " streams");
+  }
+
+  void Read(RemoteSlice source, Slice target, ReadDone done) override {
+    const std::scoped_lock lock(mutex_);
+    Stream& stream = *std::ranges::min_element(streams_, {}, &Stream::assigned_bytes);
+    stream.assigned_bytes += target.size_bytes + 1;
+    stream.source->Submit({source, std::move(target), std::move(done)});
+    stream.poller->Wake(stream.source);
+  }
+
+  void Abort(const absl::Status& cause) override {
+    const std::scoped_lock lock(mutex_);
+    for (const Stream& stream : streams_) {
+      stream.source->Abort(cause);
+      stream.poller->Wake(stream.source);
+    }
+  }
+
+ private:
+  struct Stream {
+    std::shared_ptr<tcp::ReadStream> source;
+    Poller* poller;
+    uint64_t assigned_bytes = 0;
+  };
+
+  const std::shared_ptr<TcpPort> port_;
+  std::mutex mutex_;
+  std::vector<Stream> streams_;
+};
+
+absl::StatusOr<std::unique_ptr<Channel>> TcpPort::Dial() {
+  return std::make_unique<TcpChannel>(shared_from_this());
+}
+
+class TcpTransport final : public Transport {
+ public:
+  TcpTransport(TcpOptions options, UniqueFd listener)
+      : options_(std::move(options)), listener_(std::make_shared<UniqueFd>(std::move(listener))) {}
+
+  std::string name() const override { return kName; }
+
+  absl::StatusOr<std::vector<std::string>> Discover() override {
+    return std::vector<std::string>{kName};
+  }
+
+  absl::StatusOr<std::shared_ptr<Port>> Open(const std::string& /*port_name*/,
+                                             PortFailed /*on_failure*/) override {
+    RDMAD_ASSIGN_OR_RETURN(const SocketAddress bound, tcp::LocalAddress(listener_->get()));
+    std::vector<std::unique_ptr<Poller>> pollers(static_cast<size_t>(options_.threads));
+    for (std::unique_ptr<Poller>& poller : pollers) {
+      RDMAD_ASSIGN_OR_RETURN(poller, Poller::Start("rdmad-tcp"));
+    }
+    return std::make_shared<TcpPort>(options_, bound, std::move(pollers), listener_);
+  }
+
+ private:
+  const TcpOptions options_;
+  const std::shared_ptr<const UniqueFd> listener_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Transport>> NewTcpTransport(const TcpOptions& options) {
+  RDMAD_ASSIGN_OR_RETURN(UniqueFd listener, tcp::Listen(options.listen));
+  return std::make_unique<TcpTransport>(options, std::move(listener));
+}
+
+}  // namespace rdmad

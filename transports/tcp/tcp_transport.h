@@ -1,0 +1,20 @@
+#pragma once
+
+#include <memory>
+
+#include "common/host_port.h"
+#include "transports/transport.h"
+
+namespace rdmad {
+
+struct TcpOptions {
+  HostPort listen;  // Port 0 takes any free one.
+  int streams = 4;  // Connections in each channel.
+  int threads = 2;  // Shared by all connections, in both directions.
+  absl::Duration stall_timeout = kDefaultStallTimeout;
+};
+
+// Binds the data port at once, so that a clash is an error at start-up.
+absl::StatusOr<std::unique_ptr<Transport>> NewTcpTransport(const TcpOptions& options);
+
+}  // namespace rdmad

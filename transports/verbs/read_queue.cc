@@ -1,0 +1,128 @@
+#include "transports/verbs/read_queue.h"
+
+#include <algorithm>
+#include <span>
+#include <utility>
+
+namespace rdmad::verbs {
+namespace {
+
+constexpr uint64_t kMaxRequestBytes = 1 * kMiB;
+
+const char* LikelyCause(ibv_wc_status status) {
+  switch (status) {
+    case IBV_WC_RETRY_EXC_ERR:
+      return "; the peer is down, or the fabric drops its packets";
+    case IBV_WC_REM_ACCESS_ERR:
+      return "; the holder has released that memory";
+    default:
+      return "";
+  }
+}
+
+}  // namespace
+
+ReadQueue::ReadQueue(std::unique_ptr<QueuePair> pair, const void* registration_key,
+                     absl::Duration stall_timeout)
+    : ReadSource(stall_timeout),
+      pair_(std::move(pair)),
+      registration_key_(registration_key),
+      request_bytes_(std::clamp<uint64_t>(pair_->device().port.max_msg_sz, 1, kMaxRequestBytes)),
+      requests_(static_cast<size_t>(pair_->depth())),
+      targets_(requests_.size()),
+      completions_(requests_.size()) {}
+
+ReadQueue::~ReadQueue() { Quiesce(); }
+
+absl::StatusOr<Poller::Next> ReadQueue::Advance() {
+  // Arming before polling leaves no moment in which a completion could go unnoticed.
+  RDMAD_RETURN_IF_ERROR(Rearm());
+  RDMAD_RETURN_IF_ERROR(Reap());
+  RDMAD_RETURN_IF_ERROR(Post());
+  FinishCompletedReads();
+  return Poller::Next::kReadable;
+}
+
+void ReadQueue::Quiesce() {
+  if (pair_->Destroy()) return;
+  // The device may still write, and the caller would reuse the targets as soon as it heard of a
+  // failure. So it never does: the reads, and their memory, are quarantined for good (PINNED).
+  std::ignore = std::make_unique<std::deque<Read>>(std::exchange(reads(), {})).release();
+}
+
+absl::Status ReadQueue::Rearm() {
+  const Library& verbs = *pair_->device().library;
+  ibv_cq* cq = nullptr;
+  void* unused = nullptr;
+  if (verbs.get_cq_event(pair_->events(), &cq, &unused) == 0) verbs.ack_cq_events(cq, 1);
+  const int rc = ibv_req_notify_cq(pair_->cq(), /*solicited_only=*/0);
+  return rc == 0 ? absl::OkStatus() : ErrnoError(rc, "ibv_req_notify_cq");
+}
+
+absl::Status ReadQueue::Reap() {
+  const int count = ibv_poll_cq(pair_->cq(), pair_->depth(), completions_.data());
+  if (count < 0) return Unavailable("ibv_poll_cq failed with %d", count);
+  for (const ibv_wc& completion : std::span(completions_).first(static_cast<size_t>(count))) {
+    if (completion.status != IBV_WC_SUCCESS) {
+      return Unavailable("an RDMA READ on %s ended with '%s' (status %d, vendor error %d)%s",
+                         pair_->device().name,
+                         pair_->device().library->wc_status_str(completion.status),
+                         static_cast<int>(completion.status), completion.vendor_err,
+                         LikelyCause(completion.status));
+    }
+    completed_bytes_ += completion.wr_id;
+    --requests_in_flight_;
+  }
+  if (count > 0) NoteProgress();
+  return absl::OkStatus();
+}
+
+absl::Status ReadQueue::Post() {
+  size_t count = 0;
+  while (posting_index_ < reads().size() && requests_in_flight_ + count < requests_.size()) {
+    const Read& read = reads()[posting_index_];
+    const uint64_t offset = posting_offset_bytes_;
+    const uint64_t size = std::min(request_bytes_, read.target.size_bytes - offset);
+    if (size == 0) {
+      ++posting_index_;
+      posting_offset_bytes_ = 0;
+      continue;
+    }
+    const auto registration = std::static_pointer_cast<MemoryRegion>(
+        read.target.segment->FindRegistration(registration_key_));
+    if (registration == nullptr) return FailedPrecondition("a read's target is not registered");
+
+    targets_[count] = {.addr = reinterpret_cast<uintptr_t>(read.target.data() + offset),
+                       .length = static_cast<uint32_t>(size),
+                       .lkey = registration->region->lkey};
+    ibv_send_wr& request = requests_[count];
+    request = {.wr_id = size,
+               .sg_list = &targets_[count],
+               .num_sge = 1,
+               .opcode = IBV_WR_RDMA_READ,
+               .send_flags = IBV_SEND_SIGNALED};
+    request.wr.rdma = {read.source.address + offset, static_cast<uint32_t>(read.source.key)};
+    if (count > 0) requests_[count - 1].next = &request;
+    posting_offset_bytes_ += size;
+    ++count;
+  }
+  if (count == 0) return absl::OkStatus();
+  requests_in_flight_ += count;
+  ibv_send_wr* rejected = nullptr;
+  const int rc = ibv_post_send(pair_->qp(), requests_.data(), &rejected);
+  return rc == 0 ? absl::OkStatus() : ErrnoError(rc, "ibv_post_send");
+}
+
+void ReadQueue::FinishCompletedReads() {
+  while (!reads().empty() && completed_bytes_ >= reads().front().target.size_bytes) {
+    completed_bytes_ -= reads().front().target.size_bytes;
+    if (posting_index_ > 0) {
+      --posting_index_;
+    } else {
+      posting_offset_bytes_ = 0;
+    }
+    FinishOldest();
+  }
+}
+
+}  // namespace rdmad::verbs

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "transports/read_source.h"
+#include "transports/verbs/queue_pair.h"
+
+namespace rdmad::verbs {
+
+// Keeps one queue pair full of RDMA READs. Reads are cut into requests that the port can carry,
+// and all that fit are posted with one call. It sleeps on the completion channel in between.
+class ReadQueue final : public ReadSource {
+ public:
+  // Targets must be registered under `registration_key`.
+  ReadQueue(std::unique_ptr<QueuePair> pair, const void* registration_key,
+            absl::Duration stall_timeout);
+  ~ReadQueue() override;
+
+  // Only for use before the first step.
+  QueuePair& pair() { return *pair_; }
+
+  int fd() const override { return pair_->events()->fd; }
+
+ private:
+  absl::StatusOr<Poller::Next> Advance() override;
+  void Quiesce() override;
+
+  absl::Status Rearm();
+  absl::Status Reap();
+  absl::Status Post();
+  void FinishCompletedReads();
+
+  const std::unique_ptr<QueuePair> pair_;
+  const void* const registration_key_;
+  const uint64_t request_bytes_;
+  std::vector<ibv_send_wr> requests_;  // These three are scratch space, sized once.
+  std::vector<ibv_sge> targets_;
+  std::vector<ibv_wc> completions_;
+
+  // RC completes requests in the order of posting, so two cursors into reads() say everything.
+  size_t posting_index_ = 0;
+  uint64_t posting_offset_bytes_ = 0;
+  uint64_t completed_bytes_ = 0;  // Counted from the start of the oldest read.
+  size_t requests_in_flight_ = 0;
+};
+
+}  // namespace rdmad::verbs

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <utility>
+
+#include "daemon/actor/actor.h"
+
+namespace rdmad {
+
+// A client's call that waits a while for news, and is otherwise told how things stand.
+template <typename Response>
+class LongPoll {
+ public:
+  // `describe` gives the answer as of now.
+  LongPoll(const Activity& owner, absl::AnyInvocable<Response()> describe)
+      : owner_(owner), describe_(std::move(describe)) {}
+
+  // An earlier call that still waits is answered first.
+  void Park(absl::Duration wait, Reply<Response> reply) {
+    Answer();
+    reply_ = std::move(reply);
+    timer_ = owner_.After(wait, [this] { Answer(); });
+  }
+
+  // Returns whether anyone was there to hear it.
+  bool Answer() {
+    if (!reply_.pending() || reply_.abandoned()) return false;
+    timer_.Cancel();
+    reply_(describe_());
+    return true;
+  }
+
+ private:
+  const Activity& owner_;
+  absl::AnyInvocable<Response()> describe_;
+  Reply<Response> reply_;
+  Timer timer_;
+};
+
+}  // namespace rdmad

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstdint>
+#include <utility>
+
+#include "absl/time/time.h"
+#include "common/thread_pool.h"
+
+namespace rdmad {
+
+// Tasks in one lane run in the order of posting. Lanes may interleave in any way.
+enum class LaneId : uint64_t {};
+
+// A timer's due time, and a serial number that breaks ties.
+using TimerId = std::pair<absl::Time, uint64_t>;
+
+enum class Work : uint8_t {
+  kCompute,   // Keeps a core busy: packing, hashing, planning.
+  kBlocking,  // Waits for the kernel or a device.
+};
+
+// All that actors know of time, threads and chance, so that a seeded simulation can replace it.
+// Posted tasks and timers run one at a time, on what is called the control thread.
+class Runtime {
+ public:
+  virtual ~Runtime() = default;
+
+  // Thread-safe.
+  virtual absl::Time Now() const = 0;
+  virtual uint64_t Random() = 0;
+  virtual void Post(LaneId lane, Task task) = 0;
+  virtual void Offload(Work kind, Task task) = 0;
+
+  // For offloaded work that can use more than one core.
+  virtual ThreadPool& compute_pool() = 0;
+
+  // Control thread only.
+  virtual LaneId NewLane() = 0;
+  virtual TimerId StartTimer(absl::Time due, Task task) = 0;
+  virtual void CancelTimer(TimerId id) = 0;
+};
+
+// Cancels its timer when destroyed or replaced.
+class [[nodiscard]] Timer {
+ public:
+  Timer() = default;
+  Timer(Runtime& runtime, TimerId id) : runtime_(&runtime), id_(std::move(id)) {}
+  Timer(Timer&& other) noexcept { *this = std::move(other); }
+  Timer& operator=(Timer&& other) noexcept {
+    Cancel();
+    runtime_ = std::exchange(other.runtime_, nullptr);
+    id_ = other.id_;
+    return *this;
+  }
+  ~Timer() { Cancel(); }
+
+  void Cancel() {
+    if (runtime_ != nullptr) std::exchange(runtime_, nullptr)->CancelTimer(id_);
+  }
+
+ private:
+  Runtime* runtime_ = nullptr;
+  TimerId id_;
+};
+
+}  // namespace rdmad

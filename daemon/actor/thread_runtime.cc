@@ -1,0 +1,85 @@
+#include "daemon/actor/thread_runtime.h"
+
+#include <future>
+
+#include "common/clock.h"
+#include "common/random.h"
+
+namespace rdmad {
+namespace {
+
+constexpr int kBlockingThreads = 16;
+
+}  // namespace
+
+ThreadRuntime::ThreadRuntime(int compute_threads)
+    : compute_("rdmad-compute", compute_threads),
+      blocking_("rdmad-blocking", kBlockingThreads),
+      thread_(StartThread("rdmad-control", [this] { Loop(); })) {}
+
+absl::Time ThreadRuntime::Now() const { return MonotonicNow(); }
+
+uint64_t ThreadRuntime::Random() { return SecureRandom(); }
+
+void ThreadRuntime::Post(LaneId /*lane*/, Task task) {
+  {
+    const std::scoped_lock lock(mutex_);
+    if (stopping_) return;
+    tasks_.push_back(std::move(task));
+  }
+  wake_.notify_one();
+}
+
+void ThreadRuntime::Offload(Work kind, Task task) {
+  (kind == Work::kCompute ? compute_ : blocking_).Post(std::move(task));
+}
+
+TimerId ThreadRuntime::StartTimer(absl::Time due, Task task) {
+  return timers_.emplace(TimerId{due, ++timers_started_}, std::move(task)).first->first;
+}
+
+void ThreadRuntime::RunAndWait(Task task) {
+  std::packaged_task<void()> job([&task] { std::move(task)(); });
+  const std::future<void> finished = job.get_future();
+  Post({}, std::move(job));
+  finished.wait();
+}
+
+void ThreadRuntime::Stop() {
+  std::deque<Task> dropped;  // Destroyed without the lock: a task's destructor may post.
+  {
+    const std::scoped_lock lock(mutex_);
+    stopping_ = true;
+    dropped.swap(tasks_);
+  }
+  wake_.notify_one();
+  if (thread_.joinable()) thread_.join();
+  compute_.Stop();
+  blocking_.Stop();
+}
+
+void ThreadRuntime::Loop() {
+  std::deque<Task> batch;
+  while (true) {
+    {
+      std::unique_lock lock(mutex_);
+      const absl::Duration sleep =
+          timers_.empty() ? absl::Hours(1) : timers_.begin()->first.first - Now();
+      wake_.wait_for(lock, absl::ToChronoNanoseconds(sleep),
+                     [this] { return stopping_ || !tasks_.empty(); });
+      if (stopping_) return;
+      batch.swap(tasks_);
+    }
+    for (; !batch.empty(); batch.pop_front()) std::move(batch.front())();
+    RunDueTimers();
+  }
+}
+
+void ThreadRuntime::RunDueTimers() {
+  const absl::Time now = Now();
+  while (!timers_.empty() && timers_.begin()->first.first <= now) {
+    std::move(timers_.extract(timers_.begin()).mapped())();
+  }
+}
+
+}  // namespace rdmad

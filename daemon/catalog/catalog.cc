@@ -1,0 +1,267 @@
+#include "daemon/catalog/catalog.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "common/text.h"
+#include "daemon/limits.h"
+#include "daemon/log.h"
+
+namespace rdmad {
+namespace {
+
+// After this a read goes ahead on what the mirror has: an outage must not stop a pull.
+constexpr absl::Duration kCatchUpPatience = absl::Seconds(1);
+
+// A value that does not parse counts as absent.
+template <typename Message>
+std::shared_ptr<Message> Decode(const std::string* value) {
+  auto message = std::make_shared<Message>();
+  return value != nullptr && message->ParseFromString(*value) ? message : nullptr;
+}
+
+bool IsWellFormed(const wire::SealedPart& part) {
+  return part.rank() >= 0 && part.rank() < part.world_size() &&
+         part.world_size() <= kMaxWorldSize && part.keep() >= 1 && part.keep() <= kMaxKeep;
+}
+
+}  // namespace
+
+Catalog::Catalog(const NodeContext& context, std::unique_ptr<KeyValueStore> store,
+                 Listeners listeners)
+    : Actor(context.catalog),
+      context_(context),
+      listeners_(std::move(listeners)),
+      mirror_(mailbox(), std::move(store), [this](const auto& keys) { OnMirrorChanged(keys); }) {
+  listeners_.on_start();
+}
+
+void Catalog::Read(const ModelKey& key, Reply<ModelView> reply) {
+  AfterCatchUp([this, key, reply = std::move(reply)]() mutable { reply(ViewOf(key)); });
+}
+
+void Catalog::List(const std::string& name_space, Reply<std::vector<ModelView>> reply) {
+  AfterCatchUp([this, name_space, reply = std::move(reply)]() mutable {
+    std::vector<ModelView> views;
+    for (const auto& [key, model] : models_) {
+      if (key.name_space == name_space) views.push_back(ViewOf(key));
+    }
+    reply(std::move(views));
+  });
+}
+
+void Catalog::NextChange(const ModelKey& key, uint64_t seen_serial, Reply<ModelView> reply) {
+  if (ModelView view = ViewOf(key); view.serial != seen_serial) return reply(std::move(view));
+  // Sweeping only when the list would grow keeps it bounded at a constant cost for each call.
+  if (watchers_.size() == watchers_.capacity()) {
+    std::erase_if(watchers_, [](const Watcher& watcher) { return watcher.reply.abandoned(); });
+  }
+  watchers_.push_back({key, seen_serial, std::move(reply)});
+}
+
+void Catalog::Update(const ModelKey& key, Change change, absl::Time deadline,
+                     Reply<ModelRecord> reply) {
+  Model& model = ModelAt(key);
+  PendingUpdate& update =
+      model.updates.emplace_back(PendingUpdate{std::move(change), std::move(reply)});
+  update.deadline = At(deadline, [this, &update, &model] {
+    const absl::Status health = Health();
+    update.reply(DeadlineExceeded("timed out on the catalog%s%s", health.ok() ? "" : ": ",
+                                  health.message()));
+    WriteNext(model);
+  });
+  WriteNext(model);
+}
+
+void Catalog::Announce(const ModelKey& key, const wire::SealedPart& part) {
+  mirror_.Maintain(FormatKey(PartKey{key, part.id()}), part.SerializeAsString());
+}
+
+void Catalog::Withdraw(const ModelKey& key, uint64_t part) {
+  mirror_.Maintain(FormatKey(PartKey{key, part}), std::nullopt);
+}
+
+void Catalog::Report(Reply<StatusReport> reply) {
+  StatusReport report;
+  report.set_waiting_for(Printable(Health().message()));
+  reply(std::move(report));
+}
+
+void Catalog::OnMirrorChanged(const std::set<std::string>& keys) {
+  ++serial_;
+  bool members_changed = keys.empty() || !mirror_.settled();
+  std::set<ModelKey> changed;
+  for (const std::string& text : keys) {
+    const auto key = ParseKey(text);
+    if (const auto* member = std::get_if<MemberKey>(&key)) {
+      ReadMember(*member);
+      members_changed = true;
+    } else if (const auto* model = std::get_if<ModelKey>(&key)) {
+      ReadRecord(ModelAt(*model));
+      changed.insert(*model);
+    } else if (const auto* part = std::get_if<PartKey>(&key)) {
+      ReadPart(*part);
+      changed.insert(part->model);
+    }
+  }
+
+  if (members_changed) PublishMembers();
+  for (const ModelKey& key : changed) {
+    ModelAt(key).view.serial = serial_;
+    listeners_.on_model(ViewOf(key));
+    WriteNext(ModelAt(key));
+  }
+  for (Watcher& watcher : std::exchange(watchers_, {})) {
+    NextChange(watcher.key, watcher.seen_serial, std::move(watcher.reply));
+  }
+  if (members_changed) OnHealthChanged();
+}
+
+void Catalog::ReadMember(const MemberKey& key) {
+  const auto member = Decode<wire::Member>(mirror_.Find(FormatKey(key)));
+  if (member != nullptr && member->process().node() == key.node) {
+    stored_members_[key.node] = *member;
+  } else {
+    stored_members_.erase(key.node);
+  }
+}
+
+void Catalog::ReadRecord(Model& model) {
+  ModelRecord stored = Decode<wire::Model>(mirror_.Find(FormatKey(model.view.key)));
+  if (stored == nullptr || !IsWellFormed(*stored)) stored = std::make_shared<wire::Model>();
+  // What this catalog has decided stands, even against a longer history from before its restart.
+  model.needs_restoring = stored->catalog() != mirror_.catalog_id() &&
+                          stored->revision() < model.view.record->revision();
+  if (!model.needs_restoring) model.view.record = std::move(stored);
+}
+
+void Catalog::ReadPart(const PartKey& key) {
+  auto& parts = ModelAt(key.model).view.sealed_parts;
+  auto part = Decode<wire::SealedPart>(mirror_.Find(FormatKey(key)));
+  if (part != nullptr && IsWellFormed(*part)) {
+    parts[key.part] = std::move(part);
+  } else {
+    parts.erase(key.part);
+  }
+}
+
+void Catalog::PublishMembers() {
+  auto members = std::make_shared<Members>(Members{stored_members_, mirror_.settled()});
+  if (!members->settled)
+    members->by_name.insert(members_->by_name.begin(), members_->by_name.end());
+  members_ = std::move(members);
+  members_serial_ = serial_;
+  listeners_.on_members(members_);
+}
+
+void Catalog::OnHealthChanged() {
+  ClaimName();
+  for (auto& [key, model] : models_) WriteNext(model);
+  const absl::Status health = Health();
+  if (std::exchange(logged_health_, std::string(health.message())) == health.message()) return;
+  if (health.ok()) {
+    LogInfo("joined cluster %s", Quote(context_.config.cluster));
+  } else if (!absl::IsAborted(health)) {
+    LogWarning("%s", health.message());
+  }
+}
+
+void Catalog::ClaimName() {
+  if (claiming_ || !mirror_.connection().ok()) return;
+  if (const auto holder = stored_members_.find(context_.config.name);
+      holder != stored_members_.end()) {
+    // An entry with our address is an earlier life's: only one daemon can listen there.
+    if (holder->second.address() != context_.config.address) return;
+    if (context_.IsSelf(holder->second.process()) && claimed_in_session_ == mirror_.session_id()) {
+      return;
+    }
+  }
+  wire::Member member;
+  *member.mutable_process() = context_.self;
+  member.set_address(context_.config.address);
+  claiming_ = true;
+  mirror_.CompareAndSwap(
+      FormatKey(MemberKey{context_.config.name}), member.SerializeAsString(), /*leased=*/true,
+      Then<bool>([this, session = mirror_.session_id()](const absl::StatusOr<bool>& claimed) {
+        claiming_ = false;
+        if (claimed.value_or(false)) claimed_in_session_ = session;
+        OnHealthChanged();
+      }));
+}
+
+void Catalog::WriteNext(Model& model) {
+  if (model.being_written) return;
+  model.updates.remove_if([](const PendingUpdate& update) { return !update.reply.pending(); });
+  if (model.needs_restoring && mirror_.connection().ok()) {
+    return Write(model, *model.view.record, /*for_update=*/false);
+  }
+  while (!model.updates.empty() && Health().ok()) {
+    PendingUpdate& update = model.updates.front();
+    wire::Model record = *model.view.record;
+    const absl::Status changed = update.change(record);
+    if (changed.ok() && record.SerializeAsString() != model.view.record->SerializeAsString()) {
+      record.set_revision(record.revision() + 1);
+      record.set_catalog(mirror_.catalog_id());
+      return Write(model, record, /*for_update=*/true);
+    }
+    update.reply(changed.ok() ? absl::StatusOr<ModelRecord>(model.view.record) : changed);
+    model.updates.pop_front();
+  }
+}
+
+void Catalog::Write(Model& model, const wire::Model& record, bool for_update) {
+  model.being_written = true;
+  mirror_.CompareAndSwap(FormatKey(model.view.key), record.SerializeAsString(), /*leased=*/false,
+                         Then<bool>([this, &model, for_update, before = model.view.record](
+                                        const absl::StatusOr<bool>& written) {
+                           model.being_written = false;
+                           if (for_update && written.value_or(false)) {
+                             model.updates.front().reply(before);
+                           }
+                           WriteNext(model);
+                         }));
+}
+
+void Catalog::AfterCatchUp(Task task) {
+  const auto finish = [this, id = ++reads_started_] {
+    if (auto read = reads_.extract(id)) std::move(read.mapped().task)();
+  };
+  reads_[reads_started_] = {std::move(task), After(kCatchUpPatience, finish)};
+  mirror_.CatchUp(Then<bool>([finish](const absl::StatusOr<bool>&) { finish(); }));
+}
+
+Catalog::Model& Catalog::ModelAt(const ModelKey& key) {
+  Model& model = models_[key];
+  model.view.key = key;
+  return model;
+}
+
+ModelView Catalog::ViewOf(const ModelKey& key) const {
+  const auto found = models_.find(key);
+  ModelView view = found == models_.end() ? ModelView{.key = key} : found->second.view;
+  view.members = members_;
+  view.catalog = mirror_.connection().ok() ? absl::OkStatus() : Health();
+  view.serial = std::max(view.serial, members_serial_);
+  return view;
+}
+
+absl::Status Catalog::Health() const {
+  const NodeConfig& config = context_.config;
+  if (!mirror_.connection().ok()) {
+    return Unavailable("cannot join the catalog at %s (%s); start the daemon there, or fix --join",
+                       config.join.empty() ? "this node" : config.join,
+                       mirror_.connection().message());
+  }
+  const auto holder = stored_members_.find(config.name);
+  if (holder != stored_members_.end() && holder->second.address() != config.address) {
+    return AlreadyExists("the daemon at %s already has the name %s; give each its own --node-name",
+                         Quote(holder->second.address()), Quote(config.name));
+  }
+  if (claimed_in_session_ != mirror_.session_id() || !mirror_.settled()) {
+    return Aborted("giving other nodes time to join the catalog");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace rdmad

@@ -1,0 +1,107 @@
+#pragma once
+
+#include <functional>
+#include <list>
+#include <map>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "daemon/catalog/keys.h"
+#include "daemon/catalog/mirror.h"
+#include "daemon/catalog/view.h"
+#include "daemon/status_report.h"
+
+namespace rdmad {
+
+// This node's window on the cluster: members, model records and sealed parts.
+//
+// The catalog is soft state. Every daemon mirrors all of it, and writes a model's record back if
+// the store has lost it.
+class Catalog final : public Actor {
+ public:
+  // These run in this actor's turn, so they should only post. Whoever gets a reply from this actor
+  // can rely on the changes before it having been posted already.
+  struct Listeners {
+    std::function<void(const MembersRef&)> on_members;
+    std::function<void(const ModelView&)> on_model;
+    std::function<void()> on_start;  // This actor has forgotten all that was announced.
+  };
+
+  // May run more than once, on ever fresher records. An error cancels the change.
+  using Change = std::function<absl::Status(wire::Model&)>;
+
+  Catalog(const NodeContext& context, std::unique_ptr<KeyValueStore> store, Listeners listeners);
+
+  // The views include all that was decided before the call, unless the catalog is out of reach.
+  void Read(const ModelKey& key, Reply<ModelView> reply);
+  void List(const std::string& name_space, Reply<std::vector<ModelView>> reply);
+
+  // Answers once the view's serial is no longer `seen_serial`.
+  void NextChange(const ModelKey& key, uint64_t seen_serial, Reply<ModelView> reply);
+
+  // Answers with the record that the change was applied to. After DEADLINE_EXCEEDED it may still
+  // have been made.
+  void Update(const ModelKey& key, Change change, absl::Time deadline, Reply<ModelRecord> reply);
+
+  void Announce(const ModelKey& key, const wire::SealedPart& part);
+  void Withdraw(const ModelKey& key, uint64_t part);
+
+  void Report(Reply<StatusReport> reply);
+
+ private:
+  struct PendingUpdate {
+    Change change;
+    Reply<ModelRecord> reply;
+    Timer deadline;
+  };
+  struct Model {
+    ModelView view;
+    bool needs_restoring = false;
+    bool being_written = false;
+    std::list<PendingUpdate> updates;
+  };
+  struct PendingRead {
+    Task task;
+    Timer patience;
+  };
+  struct Watcher {
+    ModelKey key;
+    uint64_t seen_serial;
+    Reply<ModelView> reply;
+  };
+
+  void OnMirrorChanged(const std::set<std::string>& keys);
+  void ReadMember(const MemberKey& key);
+  void ReadRecord(Model& model);
+  void ReadPart(const PartKey& key);
+  void PublishMembers();
+  void OnHealthChanged();
+  void ClaimName();
+  void WriteNext(Model& model);
+  void Write(Model& model, const wire::Model& record, bool for_update);
+  void AfterCatchUp(Task task);
+
+  Model& ModelAt(const ModelKey& key);
+  ModelView ViewOf(const ModelKey& key) const;
+  absl::Status Health() const;
+
+  const NodeContext& context_;
+  const Listeners listeners_;
+  std::map<ModelKey, Model> models_;
+  std::vector<Watcher> watchers_;
+  uint64_t serial_ = 0;
+  std::map<uint64_t, PendingRead> reads_;
+  uint64_t reads_started_ = 0;
+
+  std::map<std::string, wire::Member> stored_members_;
+  MembersRef members_ = std::make_shared<Members>();
+  uint64_t members_serial_ = 0;
+  uint64_t claimed_in_session_ = 0;
+  bool claiming_ = false;
+  std::string logged_health_;
+
+  Mirror mirror_;
+};
+
+}  // namespace rdmad

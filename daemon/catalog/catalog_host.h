@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "daemon/actor/actor.h"
+#include "daemon/node_context.h"
+
+namespace rdmad {
+
+// The built-in catalog: a key-value store in memory, which knows nothing of what it stores.
+//
+// Every daemon has one. With --join it serves only after its own daemon's call to that address has
+// come back to it, so a node learns that it is the host with no guessing about names or NAT.
+class CatalogHost final : public Actor {
+ public:
+  explicit CatalogHost(const NodeContext& context);
+
+  void Open(const wire::Process& from, const wire::OpenSession& request,
+            Reply<wire::Response> reply);
+  void Write(const wire::Process& from, const wire::Write& request, Reply<wire::Response> reply);
+  void Watch(const wire::Process& from, const wire::Watch& request, Reply<wire::Response> reply);
+
+ private:
+  struct Entry {
+    std::optional<std::string> value;  // Absent once deleted, until every session has seen that.
+    uint64_t revision = 0;
+    uint64_t session = 0;  // Of a leased key.
+  };
+  struct Session {
+    absl::Time expires;
+    uint64_t seen_revision = 0;
+    Reply<wire::Response> watch;
+    absl::Time watch_until;
+  };
+
+  absl::StatusOr<Session*> Renew(uint64_t id);
+  void Set(const std::string& key, std::optional<std::string> value, uint64_t session);
+  void AnswerWatches();
+  void AnswerWatch(Session& session);
+  void Tick();
+  void ForgetSeenDeletions();
+
+  const NodeContext& context_;
+  const uint64_t catalog_id_;
+  std::optional<absl::Time> hosting_since_;
+  uint64_t revision_ = 1;  // So that no watch but a first one is after zero.
+  uint64_t compacted_revision_ = 0;
+  std::map<std::string, Entry> entries_;
+  std::map<uint64_t, std::string> keys_by_revision_;
+  std::map<uint64_t, Session> sessions_;
+  Timer tick_;
+};
+
+}  // namespace rdmad

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <memory>
+
+#include "daemon/actor/actor.h"
+#include "daemon/node_context.h"
+
+namespace rdmad {
+
+// A session that is not heard from for this long ends, and its leased keys go.
+inline constexpr absl::Duration kSessionLifetime = absl::Seconds(10);
+
+// How long daemons get to find a catalog again, and tell it what they know, before anything is
+// decided in it.
+inline constexpr absl::Duration kSettleTime = absl::Seconds(1);
+
+// The most that a watch waits for a change.
+inline constexpr absl::Duration kWatchWait = absl::Seconds(2);
+
+// What the catalog needs of a store: leases, compare-and-swap and watches. The messages in
+// peer.proto state the contract.
+class KeyValueStore {
+ public:
+  virtual ~KeyValueStore() = default;
+
+  virtual void Open(wire::OpenSession request, Reply<wire::SessionOpened> reply) = 0;
+  virtual void Write(wire::Write request, Reply<wire::Written> reply) = 0;
+  virtual void Watch(wire::Watch request, Reply<wire::Changes> reply) = 0;
+};
+
+// The store in the daemon that --join names, for use by the catalog actor.
+std::unique_ptr<KeyValueStore> NewBuiltInStore(const NodeContext& context);
+
+}  // namespace rdmad

@@ -1,0 +1,42 @@
+#include "daemon/catalog/keys.h"
+
+#include <utility>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+
+namespace rdmad {
+namespace {
+
+// Only the model's name may hold more slashes.
+ModelKey ParseModel(absl::string_view text) {
+  std::pair<std::string, std::string> names = absl::StrSplit(text, absl::MaxSplits('/', 1));
+  return {std::move(names.first), std::move(names.second)};
+}
+
+}  // namespace
+
+std::string FormatKey(const MemberKey& key) { return absl::StrCat("node/", key.node); }
+
+std::string FormatKey(const ModelKey& key) {
+  return absl::StrCat("model/", key.name_space, "/", key.model);
+}
+
+std::string FormatKey(const PartKey& key) {
+  return absl::StrCat("part/", key.model.name_space, "/", key.model.model, "/", key.part);
+}
+
+std::variant<std::monostate, MemberKey, ModelKey, PartKey> ParseKey(absl::string_view key) {
+  if (absl::ConsumePrefix(&key, "node/")) return MemberKey{std::string(key)};
+  if (absl::ConsumePrefix(&key, "model/")) return ParseModel(key);
+  uint64_t part = 0;
+  if (absl::ConsumePrefix(&key, "part/") &&
+      absl::SimpleAtoi(key.substr(key.rfind('/') + 1), &part)) {
+    return PartKey{ParseModel(key.substr(0, key.rfind('/'))), part};
+  }
+  return {};
+}
+
+}  // namespace rdmad

@@ -1,0 +1,43 @@
+#pragma once
+
+// Immutable snapshots of the catalog, as other actors receive them.
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+
+#include "daemon/catalog/model_record.h"
+
+namespace rdmad {
+
+struct Members {
+  std::map<std::string, wire::Member> by_name;
+
+  // False around a catalog outage. A node is then listed if it was before, and one that is not
+  // listed may still be on its way back.
+  bool settled = false;
+
+  // Null if that life of the daemon is not a member.
+  const wire::Member* Find(const wire::Process& process) const {
+    const auto found = by_name.find(process.node());
+    const bool same_life =
+        found != by_name.end() && found->second.process().incarnation() == process.incarnation();
+    return same_life ? &found->second : nullptr;
+  }
+
+  bool IsGone(const wire::Process& process) const { return settled && Find(process) == nullptr; }
+};
+
+using MembersRef = std::shared_ptr<const Members>;
+
+struct ModelView {
+  ModelKey key;
+  ModelRecord record = std::make_shared<wire::Model>();
+  std::map<uint64_t, std::shared_ptr<const wire::SealedPart>> sealed_parts;  // By ID.
+  MembersRef members;
+  absl::Status catalog;  // Why this may be out of date, if it may.
+  uint64_t serial = 0;   // Grows with every change to the above.
+};
+
+}  // namespace rdmad

@@ -1,0 +1,91 @@
+#include "daemon/config/host_facts.h"
+
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <netinet/in.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <climits>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <memory>
+#include <vector>
+
+#include "absl/strings/str_split.h"
+#include "common/unique_fd.h"
+
+namespace rdmad {
+namespace {
+
+// A limit on any ancestor binds too.
+uint64_t LowestLimit(const std::string& mount, const std::string& group, const char* file) {
+  uint64_t lowest = UINT64_MAX;
+  for (std::filesystem::path folder = group;; folder = folder.parent_path()) {
+    uint64_t limit = 0;
+    if (std::ifstream(mount + (folder / file).string()) >> limit) lowest = std::min(lowest, limit);
+    if (!folder.has_relative_path()) return lowest;
+  }
+}
+
+std::optional<std::string> SourceAddressTowards(const HostPort& destination) {
+  for (const SocketAddress& address : Resolve(destination).value_or(std::vector<SocketAddress>())) {
+    const UniqueFd route(socket(address.storage.ss_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+    SocketAddress source;
+    if (connect(route.get(), address.get(), address.size) == 0 &&
+        getsockname(route.get(), source.get(), &source.size) == 0 && !source.IsLoopback()) {
+      return source.ToHostPort().host;
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<std::string> FirstInterfaceAddress() {
+  ifaddrs* head = nullptr;
+  if (getifaddrs(&head) != 0) return std::nullopt;
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(head, freeifaddrs);
+  for (const ifaddrs* entry = head; entry != nullptr; entry = entry->ifa_next) {
+    if (entry->ifa_addr == nullptr || entry->ifa_addr->sa_family != AF_INET ||
+        (entry->ifa_flags & (IFF_RUNNING | IFF_LOOPBACK)) != IFF_RUNNING) {
+      continue;
+    }
+    SocketAddress address;
+    std::memcpy(&address.storage, entry->ifa_addr, sizeof(sockaddr_in));
+    return address.ToHostPort().host;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::string HostName() {
+  std::array<char, HOST_NAME_MAX + 1> name = {};
+  return gethostname(name.data(), name.size()) == 0 && name[0] != '\0' ? name.data() : "localhost";
+}
+
+uint64_t MemoryLimitBytes() {
+  uint64_t limit = static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
+  std::ifstream groups("/proc/self/cgroup");
+  for (std::string line; std::getline(groups, line);) {
+    const std::vector<std::string> fields = absl::StrSplit(line, absl::MaxSplits(':', 2));
+    if (fields.size() != 3) continue;
+    if (fields[1].empty()) {
+      limit = std::min(limit, LowestLimit("/sys/fs/cgroup", fields[2], "memory.max"));
+    } else if (fields[1] == "memory") {
+      limit =
+          std::min(limit, LowestLimit("/sys/fs/cgroup/memory", fields[2], "memory.limit_in_bytes"));
+    }
+  }
+  return limit;
+}
+
+std::string GuessOwnAddress(const std::optional<HostPort>& catalog) {
+  std::optional<std::string> address = catalog ? SourceAddressTowards(*catalog) : std::nullopt;
+  if (!address) address = SourceAddressTowards({HostName(), 1});
+  if (!address) address = FirstInterfaceAddress();
+  return address.value_or("127.0.0.1");
+}
+
+}  // namespace rdmad

@@ -1,0 +1,108 @@
+#include "daemon/config/options.h"
+
+#include <CLI/CLI.hpp>
+
+#include <algorithm>
+#include <map>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+#include "common/environment.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "common/unix_socket.h"
+#include "common/version.h"
+#include "daemon/config/host_facts.h"
+#include "daemon/config/settings.h"
+#include "daemon/config/toml_file.h"
+
+namespace rdmad {
+namespace {
+
+using GivenValues = std::map<std::string, GivenValue>;
+
+std::string VariableFor(const std::string& name) {
+  return "RDMAD_" + absl::AsciiStrToUpper(absl::StrReplaceAll(name, {{"-", "_"}}));
+}
+
+// Fills `given`, or returns the text that was asked for instead.
+absl::StatusOr<std::optional<Printout>> ReadFlags(int argc, const char* const* argv,
+                                                  GivenValues& given) {
+  CLI::App app("Moves model weights between nodes, over RDMA where it can.", "rdmad");
+  app.footer("Each flag also has a variable, as in RDMAD_NODE_NAME, and a key in the config file.");
+  app.set_version_flag("--version", absl::StrCat("rdmad ", ReleaseVersion()));
+  app.option_defaults()->take_last();
+  app.add_option("--config", "A TOML file of settings")->type_name("FILE");
+  for (const Setting& setting : AllSettings()) {
+    const std::string flag = absl::StrCat("--", setting.name);
+    if (setting.value_name == nullptr) {
+      app.add_flag(flag)->description(setting.help);
+    } else {
+      app.add_option(flag)->description(setting.help)->type_name(setting.value_name);
+    }
+  }
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::CallForVersion&) {
+    return Printout{app.version() + "\n"};
+  } catch (const CLI::CallForHelp&) {
+    return Printout{app.help()};
+  } catch (const CLI::ParseError& error) {
+    return InvalidArgument("%s; see rdmad --help", error.what());
+  }
+  for (const CLI::Option* flag : app.parse_order()) {
+    given[flag->get_single_name()] = {flag->results().back(), flag->get_name()};
+  }
+  return std::nullopt;
+}
+
+void ReadVariable(const std::string& name, GivenValues& given) {
+  const std::string value = GetVariable(VariableFor(name).c_str());
+  if (!value.empty()) given.try_emplace(name, GivenValue{value, VariableFor(name)});
+}
+
+absl::Status CheckTogether(const Options& options) {
+  if (!options.listen) {
+    if (!options.join && !options.advertise && options.data_port == 0) return absl::OkStatus();
+    return InvalidArgument(
+        "--join, --advertise and --data-port are for a node with peers; add --listen HOST:PORT");
+  }
+  RDMAD_ASSIGN_OR_RETURN(const std::vector<SocketAddress> addresses, Resolve(*options.listen));
+  if (options.insecure || std::ranges::all_of(addresses, &SocketAddress::IsLoopback)) {
+    return absl::OkStatus();
+  }
+  return InvalidArgument(
+      "--listen %s is not loopback, and this release has no TLS, so whoever reaches that port "
+      "could read every model; add --insecure if the network is private",
+      options.listen->ToString());
+}
+
+}  // namespace
+
+absl::StatusOr<std::variant<Options, Printout>> ParseOptions(int argc, const char* const* argv) {
+  GivenValues given;  // Whatever is added first wins.
+  RDMAD_ASSIGN_OR_RETURN(const std::optional<Printout> printout, ReadFlags(argc, argv, given));
+  if (printout) return *printout;
+  ReadVariable("config", given);
+  for (const Setting& setting : AllSettings()) ReadVariable(setting.name, given);
+  if (const auto config = given.extract("config")) {
+    RDMAD_ASSIGN_OR_RETURN(GivenValues from_file, ReadTomlFile(config.mapped().text));
+    given.merge(from_file);
+  }
+
+  Options options = {.socket = DefaultSocketPath(),
+                     .node_name = HostName(),
+                     .host_memory_bytes = MemoryLimitBytes() / 2};
+  for (const auto& [name, value] : given) {
+    const auto setting = std::ranges::find(AllSettings(), name, &Setting::name);
+    if (setting == AllSettings().end()) {
+      return InvalidArgument("%s: there is no such setting; see rdmad --help", value.origin);
+    }
+    RDMAD_RETURN_IF_ERROR(WithContext(setting->apply(value.text, options), value.origin));
+  }
+  RDMAD_RETURN_IF_ERROR(CheckTogether(options));
+  return options;
+}
+
+}  // namespace rdmad

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "common/host_port.h"
+#include "daemon/log.h"
+
+namespace rdmad {
+
+// The daemon's settings. docs/configuration.md describes each.
+struct Options {
+  std::string socket;
+  std::optional<HostPort> listen;
+  std::optional<HostPort> advertise;  // A port of zero means the one that is listened on.
+  uint16_t data_port = 0;
+  std::optional<HostPort> join;
+  bool insecure = false;
+  std::string cluster = "default";
+  std::string node_name;
+  std::vector<std::string> transports = {"verbs", "tcp"};
+  int tcp_streams = 4;
+  uint64_t host_memory_bytes = 0;
+  int keep = 2;
+  LogLevel log_level = LogLevel::kInfo;
+};
+
+// Text to print instead of running, as for --help.
+struct Printout {
+  std::string text;
+};
+
+// A flag beats its RDMAD_* variable, which beats the file that --config names. An error says which
+// of these was wrong.
+absl::StatusOr<std::variant<Options, Printout>> ParseOptions(int argc, const char* const* argv);
+
+}  // namespace rdmad

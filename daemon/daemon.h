@@ -1,0 +1,38 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "common/poller.h"
+#include "daemon/actor/thread_runtime.h"
+#include "daemon/config/options.h"
+#include "daemon/edge/grpc_server.h"
+#include "daemon/edge/socket_claim.h"
+#include "daemon/node.h"
+
+namespace rdmad {
+
+// A node in the real world: with threads, sockets and NICs.
+class Daemon {
+ public:
+  // `on_fatal` is called, on another thread, if the daemon cannot go on and should be destroyed.
+  static absl::StatusOr<std::unique_ptr<Daemon>> Start(
+      const Options& options, std::function<void(const absl::Status&)> on_fatal);
+
+  // Clients keep what they have mapped, so an install that is under way still completes.
+  ~Daemon();
+
+ private:
+  Daemon();
+
+  ThreadRuntime runtime_;
+  std::unique_ptr<SocketClaim> claim_;
+  std::unique_ptr<Network> network_;
+  std::unique_ptr<NodeContext> context_;
+  std::unique_ptr<Node> node_;
+  std::unique_ptr<GrpcServer> peer_server_;
+  std::unique_ptr<GrpcServer> client_server_;
+  std::unique_ptr<Poller> session_server_;
+};
+
+}  // namespace rdmad

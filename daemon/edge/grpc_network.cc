@@ -1,0 +1,117 @@
+#include "daemon/edge/grpc_network.h"
+
+#include <grpcpp/create_channel.h>
+
+#include <map>
+#include <mutex>
+#include <set>
+#include <thread>
+#include <utility>
+
+#include "common/answered.h"
+#include "common/host_port.h"
+#include "common/status.h"
+#include "common/thread_pool.h"
+#include "common/units.h"
+#include "daemon/edge/completion_loop.h"
+#include "daemon/wire/peer.grpc.pb.h"
+
+namespace rdmad {
+namespace {
+
+using Stub = wire::Peer::Stub;
+
+std::shared_ptr<Stub> Dial(const HostPort& peer) {
+  grpc::ChannelArguments arguments;
+  arguments.SetMaxReceiveMessageSize(kMaxPeerMessageBytes);
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+  arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1);
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  return wire::Peer::NewStub(grpc::CreateCustomChannel(
+      "dns:///" + peer.ToString(), grpc::InsecureChannelCredentials(), arguments));
+}
+
+class GrpcNetwork final : public Network {
+ public:
+  ~GrpcNetwork() override {
+    {
+      const std::scoped_lock lock(mutex_);
+      for (Pending* call : pending_) call->context.TryCancel();
+    }
+    queue_.Shutdown();
+    thread_.join();
+  }
+
+  void Call(const std::string& address, wire::Request request, absl::Duration timeout,
+            Reply<wire::Response> reply) override {
+    const absl::StatusOr<HostPort> peer = HostPort::Parse(address);
+    if (!peer.ok()) return reply(Unavailable("%s", peer.status().message()));
+    auto owner = std::make_unique<Pending>();
+    Pending& call = *owner;
+    call.address = address;
+    call.timeout = timeout;
+    call.reply = std::move(reply);
+    call.context.set_deadline(absl::ToChronoTime(absl::Now() + timeout));
+    {
+      const std::scoped_lock lock(mutex_);
+      std::shared_ptr<Stub>& stub = stubs_[address];
+      if (stub == nullptr) stub = Dial(*peer);
+      call.stub = stub;
+      pending_.insert(&call);
+    }
+    // The reader lives in the call's arena, so letting go of it here frees nothing.
+    call.stub->AsyncCall(&call.context, request, &queue_)
+        ->Finish(&call.response, &call.status,
+                 NewTag([this, owner = std::move(owner)](bool) { Complete(*owner); }));
+  }
+
+ private:
+  struct Pending {
+    std::string address;
+    absl::Duration timeout;
+    Reply<wire::Response> reply;
+    std::shared_ptr<Stub> stub;
+    grpc::ClientContext context;
+    wire::Response response;
+    grpc::Status status;
+  };
+
+  void Complete(Pending& call) {
+    const bool unanswered =
+        !call.status.ok() && !call.context.GetServerTrailingMetadata().contains(kAnsweredTrailer);
+    {
+      const std::scoped_lock lock(mutex_);
+      pending_.erase(&call);
+      // A fresh channel connects at once. This one would back off, or wait on a dead connection.
+      const auto cached = stubs_.find(call.address);
+      if (unanswered && cached != stubs_.end() && cached->second == call.stub) stubs_.erase(cached);
+    }
+    if (call.status.ok()) return call.reply(std::move(call.response));
+    if (!unanswered) {
+      return call.reply(absl::Status(static_cast<absl::StatusCode>(call.status.error_code()),
+                                     call.status.error_message()));
+    }
+    if (call.status.error_code() == grpc::DEADLINE_EXCEEDED) {
+      return call.reply(DeadlineExceeded("%s did not answer within %s", call.address,
+                                         FormatSeconds(call.timeout)));
+    }
+    // gRPC's text ends with the part that says what happened, such as "Connection refused".
+    const std::string text = call.status.error_message();
+    const size_t last_clause = text.rfind(": ");
+    call.reply(Unavailable("no daemon answers at %s: %s", call.address,
+                           last_clause == std::string::npos ? text : text.substr(last_clause + 2)));
+  }
+
+  grpc::CompletionQueue queue_;
+  std::mutex mutex_;
+  std::map<std::string, std::shared_ptr<Stub>> stubs_;
+  std::set<Pending*> pending_;
+  std::thread thread_ = StartThread("rdmad-peers", [this] { RunCompletions(queue_); });
+};
+
+}  // namespace
+
+std::unique_ptr<Network> NewGrpcNetwork() { return std::make_unique<GrpcNetwork>(); }
+
+}  // namespace rdmad

@@ -1,0 +1,177 @@
+#include "daemon/edge/grpc_server.h"
+
+#include <grpc/support/log.h>
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/health_check_service_interface.h>
+#include <grpcpp/server.h>
+#include <grpcpp/server_builder.h>
+
+#include <chrono>
+#include <thread>
+#include <utility>
+
+#include "absl/strings/str_replace.h"
+#include "common/answered.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "daemon/edge/completion_loop.h"
+#include "daemon/local_api.h"
+#include "daemon/log.h"
+#include "daemon/network/peer_calls.h"
+#include "daemon/wire/peer.grpc.pb.h"
+#include "rdmad/v1/daemon.grpc.pb.h"
+
+namespace rdmad {
+namespace {
+
+// This is what bounds the actors' mailboxes (BOUNDED).
+constexpr int kMaxCallsInFlight = 32'768;
+
+// A status travels in 8 KiB of metadata, where a byte may take three.
+constexpr size_t kMaxErrorBytes = 2400;
+
+void Serve(const NodeContext& node, wire::Request request, Reply<wire::Response> reply) {
+  ServePeer(node, std::move(request), std::move(reply));
+}
+
+// Lives from the arrival of a request until gRPC says that the call is over.
+template <typename Request, typename Response>
+struct Call {
+  void Answer(const absl::StatusOr<Response>& result, void* tag) {
+    if (result.ok()) return writer.Finish(*result, grpc::Status::OK, tag);
+    context.AddTrailingMetadata(kAnsweredTrailer, "1");
+    writer.FinishWithError({static_cast<grpc::StatusCode>(result.status().code()),
+                            Abbreviate(Printable(result.status().message()), kMaxErrorBytes)},
+                           tag);
+  }
+
+  grpc::ServerContext context;
+  Request request;
+  grpc::ServerAsyncResponseWriter<Response> writer{&context};
+};
+
+template <typename Service>
+class Server final : public GrpcServer {
+ public:
+  ~Server() override {
+    if (server_ != nullptr) server_->Shutdown(std::chrono::system_clock::now());
+    queue_->Shutdown();
+    if (thread_.joinable()) thread_.join();
+    RunCompletions(*queue_);
+  }
+
+  // `builder` may hold further settings.
+  bool Bind(const std::string& uri, grpc::ServerBuilder& builder) {
+    builder.AddListeningPort(uri, grpc::InsecureServerCredentials(), &port_);
+    builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);  // Two daemons must not share a port.
+    builder.RegisterService(&service_);
+    queue_ = builder.AddCompletionQueue();
+    server_ = builder.BuildAndStart();
+    return server_ != nullptr;
+  }
+
+  uint16_t port() const override { return static_cast<uint16_t>(port_); }
+
+  void Start(const NodeContext& node) override {
+    node_ = &node;
+    AcceptMethods(service_);
+    thread_ = StartThread("rdmad-grpc", [this] { RunCompletions(*queue_); });
+  }
+
+ private:
+  template <typename Base, typename Request, typename Response>
+  using Method = void (Base::*)(grpc::ServerContext*, Request*,
+                                grpc::ServerAsyncResponseWriter<Response>*, grpc::CompletionQueue*,
+                                grpc::ServerCompletionQueue*, void*);
+
+  void AcceptMethods(wire::Peer::AsyncService& /*service*/) { Accept(&Service::RequestCall); }
+
+  void AcceptMethods(v1::Daemon::AsyncService& /*service*/) {
+    Accept(&Service::RequestUpload);
+    Accept(&Service::RequestDownload);
+    Accept(&Service::RequestBeginPush);
+    Accept(&Service::RequestEndPush);
+    Accept(&Service::RequestWaitCommit);
+    Accept(&Service::RequestStage);
+    Accept(&Service::RequestWaitStaged);
+    Accept(&Service::RequestRelease);
+    Accept(&Service::RequestDescribe);
+    Accept(&Service::RequestListVersions);
+    Accept(&Service::RequestRemove);
+    Accept(&Service::RequestGetStatus);
+    Accept(&Service::RequestListDevices);
+    Accept(&Service::RequestListPeers);
+    server_->GetHealthCheckService()->SetServingStatus(v1::Daemon::service_full_name(), true);
+  }
+
+  template <typename Base, typename Request, typename Response>
+  void Accept(Method<Base, Request, Response> method) {
+    const auto call = std::make_shared<Call<Request, Response>>();
+    void* over = NewTag([this, call](bool) { --calls_in_flight_; });
+    call->context.AsyncNotifyWhenDone(over);
+    (service_.*method)(&call->context, &call->request, &call->writer, queue_.get(), queue_.get(),
+                       NewTag([this, method, call, over](bool arrived) {
+                         if (!arrived) {  // The server is stopping, and `over` will never come.
+                           delete static_cast<Completion*>(over);
+                           return;
+                         }
+                         Accept(method);
+                         Dispatch(call);
+                       }));
+  }
+
+  template <typename Request, typename Response>
+  void Dispatch(const std::shared_ptr<Call<Request, Response>>& call) {
+    const std::weak_ptr<Call<Request, Response>> weak = call;
+    Reply<Response> reply(
+        [weak](const absl::StatusOr<Response>& result) {
+          if (const auto open = weak.lock()) open->Answer(result, NewTag([open](bool) {}));
+        },
+        weak);
+    if (++calls_in_flight_ > kMaxCallsInFlight) {
+      return reply(
+          ResourceExhausted("the daemon has too many calls in flight; retry with back-off"));
+    }
+    Serve(*node_, std::move(call->request), std::move(reply));
+  }
+
+  Service service_;
+  std::unique_ptr<grpc::ServerCompletionQueue> queue_;
+  std::unique_ptr<grpc::Server> server_;
+  int port_ = 0;
+  const NodeContext* node_ = nullptr;
+  int calls_in_flight_ = 0;  // Only the thread touches this.
+  std::thread thread_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::ForClients(const std::string& socket_path) {
+  grpc::EnableDefaultHealthCheckService(true);
+  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+  grpc::ServerBuilder builder;
+  auto server = std::make_unique<Server<v1::Daemon::AsyncService>>();
+  if (!server->Bind("unix:" + absl::StrReplaceAll(socket_path, {{"%", "%25"}}), builder)) {
+    return Unavailable("cannot listen on %s; choose another --socket", Quote(socket_path));
+  }
+  return server;
+}
+
+absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::ForPeers(const HostPort& listen) {
+  grpc::ServerBuilder builder;
+  builder.SetMaxReceiveMessageSize(kMaxPeerMessageBytes);
+  auto server = std::make_unique<Server<wire::Peer::AsyncService>>();
+  if (!server->Bind(listen.ToString(), builder)) {
+    return Unavailable(
+        "cannot listen on %s: the port is in use, or the address is not this node's; choose "
+        "another --listen",
+        listen.ToString());
+  }
+  return server;
+}
+
+void RedirectGrpcLog() {
+  gpr_set_log_function([](gpr_log_func_args* entry) { LogDebug("grpc: %s", entry->message); });
+}
+
+}  // namespace rdmad

@@ -1,0 +1,25 @@
+#pragma once
+
+// The limits that users can meet. docs/limits.md explains them.
+
+#include <cstddef>
+#include <cstdint>
+
+#include "absl/time/time.h"
+#include "common/units.h"
+
+namespace rdmad {
+
+inline constexpr size_t kMaxTensorNameBytes = 4096;
+inline constexpr size_t kMaxShardsInLayout = 4'000'000;
+inline constexpr uint64_t kMaxLayoutBytes = 1024 * kTiB;  // Of the shards that a layout lists.
+inline constexpr uint64_t kMaxDocumentBytes = 1 * kGiB;
+inline constexpr size_t kMaxCopiesInPlan = 16'000'000;
+inline constexpr int kMaxWorldSize = 16'384;
+inline constexpr int kMaxKeep = 128;
+inline constexpr size_t kMaxPendingVersions = 16;  // Of one model, on one node.
+inline constexpr size_t kMaxSessions = 4096;
+inline constexpr size_t kMaxOpenRequests = 1024;  // Pushes, and also stages, of one session.
+inline constexpr absl::Duration kMaxTimeout = absl::Hours(24 * 365);
+
+}  // namespace rdmad

@@ -1,0 +1,209 @@
+#include "daemon/local_api.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "common/names.h"
+#include "daemon/catalog/catalog.h"
+#include "daemon/limits.h"
+#include "daemon/node.h"
+#include "daemon/push/pushes.h"
+#include "daemon/store/documents.h"
+#include "daemon/transfer/scheduler.h"
+
+namespace rdmad {
+namespace {
+
+absl::StatusOr<std::string> ParseNamespace(const v1::ModelName& name) {
+  if (name.name_space().empty()) return "default";
+  RDMAD_RETURN_IF_ERROR(CheckName("namespace", name.name_space()));
+  return name.name_space();
+}
+
+absl::StatusOr<ModelKey> ParseModel(const v1::ModelName& name) {
+  RDMAD_RETURN_IF_ERROR(CheckCompoundName("model name", name.model()));
+  RDMAD_ASSIGN_OR_RETURN(std::string name_space, ParseNamespace(name));
+  return ModelKey{std::move(name_space), name.model()};
+}
+
+// A negative wait, or one that is not a number, means none.
+absl::Duration ParseWait(double seconds) {
+  return seconds > 0 ? std::min(absl::Seconds(seconds), kMaxTimeout) : absl::ZeroDuration();
+}
+
+absl::StatusOr<absl::Duration> ParseTimeout(double seconds) {
+  if (seconds > 0) return ParseWait(seconds);
+  return InvalidArgument("the timeout is %g seconds; give one above zero", seconds);
+}
+
+absl::StatusOr<VersionQuery> ParseQuery(const v1::VersionQuery& message) {
+  VersionQuery query;
+  RDMAD_ASSIGN_OR_RETURN(query.model, ParseModel(message.name()));
+  RDMAD_ASSIGN_OR_RETURN(query.timeout, ParseTimeout(message.timeout_seconds()));
+  if (message.has_version()) query.version = message.version();
+  return query;
+}
+
+absl::StatusOr<PushSpec> ParsePush(const v1::BeginPushRequest& request, const NodeConfig& config) {
+  PushSpec spec = {.session = SessionId{request.session()},
+                   .run = request.run(),
+                   .rank = request.rank(),
+                   .world_size = request.world_size(),
+                   .layout = request.layout(),
+                   .metadata = request.metadata(),
+                   .keep = request.keep() == 0 ? config.keep : request.keep()};
+  RDMAD_ASSIGN_OR_RETURN(spec.model, ParseModel(request.name()));
+  RDMAD_ASSIGN_OR_RETURN(spec.timeout, ParseTimeout(request.timeout_seconds()));
+  if (request.has_version()) spec.version = request.version();
+  if (!spec.run.empty()) RDMAD_RETURN_IF_ERROR(CheckCompoundName("run label", spec.run));
+  if (spec.world_size < 1 || spec.world_size > kMaxWorldSize) {
+    return InvalidArgument("the world size is %d; give one from 1 to %d", spec.world_size,
+                           kMaxWorldSize);
+  }
+  if (spec.rank < 0 || spec.rank >= spec.world_size) {
+    return InvalidArgument("the rank is %d; with world size %d, give one from 0 to %d", spec.rank,
+                           spec.world_size, spec.world_size - 1);
+  }
+  if (spec.keep < 1 || spec.keep > kMaxKeep) {
+    return InvalidArgument("keep is %d; give a number from 1 to %d", spec.keep, kMaxKeep);
+  }
+  return spec;
+}
+
+// The versions that a Remove means. With a number, that is whichever `ls` shows under it.
+std::vector<const wire::Version*> Select(const wire::Model& record,
+                                         const v1::RemoveRequest& request) {
+  std::vector<const wire::Version*> selected;
+  for (const wire::Version& version : record.versions()) {
+    if (!request.has_version() || version.number() == request.version())
+      selected.push_back(&version);
+  }
+  return selected;
+}
+
+absl::Status ApplyRemoval(wire::Model& record, const ModelKey& key,
+                          const v1::RemoveRequest& request) {
+  const std::vector<const wire::Version*> selected = Select(record, request);
+  if (request.has_version() && !selected.empty()) {
+    Retire(record, IdOf(*selected.front()));
+  } else if (request.has_version()) {
+    return NotFound("there is no %s; see `rdmactl ls`", DescribeVersion(key, request.version()));
+  } else if (selected.empty() && !record.has_highest() && record.runs_size() <= 1) {
+    return NotFound("there is no model %s; see `rdmactl ls`", Quote(key.model));
+  } else {
+    Reset(record);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+void Serve(const NodeContext& node, v1::UploadRequest request, Reply<v1::UploadResponse> reply) {
+  node.documents.Send(&Documents::Upload, std::move(request), std::move(reply));
+}
+
+void Serve(const NodeContext& node, v1::DownloadRequest request,
+           Reply<v1::DownloadResponse> reply) {
+  node.documents.Send(&Documents::Download, std::move(request), std::move(reply));
+}
+
+void Serve(const NodeContext& node, const v1::BeginPushRequest& request,
+           Reply<v1::BeginPushResponse> reply) {
+  absl::StatusOr<PushSpec> spec = ParsePush(request, node.config);
+  if (!spec.ok()) return reply(spec.status());
+  node.pushes.Send(&Pushes::Begin, *std::move(spec), std::move(reply));
+}
+
+void Serve(const NodeContext& node, v1::EndPushRequest request, Reply<v1::EndPushResponse> reply) {
+  node.pushes.Send(&Pushes::End, std::move(request), std::move(reply));
+}
+
+void Serve(const NodeContext& node, const v1::WaitCommitRequest& request,
+           Reply<v1::WaitCommitResponse> reply) {
+  node.pushes.Send(&Pushes::Wait, SessionId{request.session()}, request.push(),
+                   ParseWait(request.wait_seconds()), std::move(reply));
+}
+
+void Serve(const NodeContext& node, const v1::StageRequest& request,
+           Reply<v1::StageResponse> reply) {
+  absl::StatusOr<VersionQuery> query = ParseQuery(request.query());
+  if (!query.ok()) return reply(query.status());
+  node.scheduler.Send(&Scheduler::BeginStage, SessionId{request.session()}, *std::move(query),
+                      request.layout(), std::move(reply));
+}
+
+void Serve(const NodeContext& node, const v1::WaitStagedRequest& request,
+           Reply<v1::WaitStagedResponse> reply) {
+  node.scheduler.Send(&Scheduler::Wait, SessionId{request.session()}, request.stage(),
+                      ParseWait(request.wait_seconds()), std::move(reply));
+}
+
+void Serve(const NodeContext& node, const v1::ReleaseRequest& request,
+           Reply<v1::ReleaseResponse> reply) {
+  node.scheduler.Send(&Scheduler::Release, SessionId{request.session()}, request.stage(),
+                      std::move(reply));
+}
+
+void Serve(const NodeContext& node, const v1::DescribeRequest& request,
+           Reply<v1::DescribeResponse> reply) {
+  absl::StatusOr<VersionQuery> query = ParseQuery(request.query());
+  if (!query.ok()) return reply(query.status());
+  node.scheduler.Send(&Scheduler::Describe, *std::move(query), std::move(reply));
+}
+
+void Serve(const NodeContext& node, const v1::ListVersionsRequest& request,
+           Reply<v1::ListVersionsResponse> reply) {
+  absl::StatusOr<std::string> name_space = ParseNamespace(request.name());
+  if (!name_space.ok()) return reply(name_space.status());
+  const auto list = [only = request.name().model()](const std::vector<ModelView>& views) {
+    v1::ListVersionsResponse response;
+    for (const ModelView& view : views) {
+      if (!only.empty() && view.key.model != only) continue;
+      for (const wire::Version& version : view.record->versions()) {
+        *response.add_versions() = Summarise(view.key, version, *view.members);
+      }
+    }
+    return response;
+  };
+  node.catalog.Send(&Catalog::List, *std::move(name_space),
+                    std::move(reply).From<std::vector<ModelView>>(list));
+}
+
+void Serve(const NodeContext& node, const v1::RemoveRequest& request,
+           Reply<v1::RemoveResponse> reply) {
+  const absl::StatusOr<ModelKey> key = ParseModel(request.name());
+  if (!key.ok()) return reply(key.status());
+  Reply<ModelRecord> removed =
+      std::move(reply).From<ModelRecord>([request](const ModelRecord& before) {
+        v1::RemoveResponse response;
+        for (const wire::Version* version : Select(*before, request))
+          response.add_removed(version->number());
+        return response;
+      });
+  // Reading first brings the mirror up to date, so that "there is no such version" is true.
+  auto remove = [&node, model = *key, request, removed = std::move(removed)](const auto&) mutable {
+    const Catalog::Change change = [model, request](wire::Model& record) {
+      return ApplyRemoval(record, model, request);
+    };
+    node.catalog.Send(&Catalog::Update, model, change, node.runtime.Now() + kSessionLifetime,
+                      std::move(removed));
+  };
+  node.catalog.Send(&Catalog::Read, *key, Reply<ModelView>(std::move(remove)));
+}
+
+void Serve(const NodeContext& node, const v1::GetStatusRequest& /*request*/,
+           Reply<v1::GetStatusResponse> reply) {
+  node.node.Send(&Node::GetStatus, std::move(reply));
+}
+
+void Serve(const NodeContext& node, const v1::ListDevicesRequest& /*request*/,
+           Reply<v1::ListDevicesResponse> reply) {
+  node.fabric.Send(&Fabric::ListDevices, std::move(reply));
+}
+
+void Serve(const NodeContext& node, const v1::ListPeersRequest& /*request*/,
+           Reply<v1::ListPeersResponse> reply) {
+  node.fabric.Send(&Fabric::ListPeers, std::move(reply));
+}
+
+}  // namespace rdmad

@@ -1,0 +1,42 @@
+#pragma once
+
+// The methods of rdmad.v1.Daemon, apart from gRPC. Each validates its request and posts it to the
+// actor that serves it. All are thread-safe.
+
+#include "daemon/actor/reply.h"
+#include "daemon/node_context.h"
+#include "rdmad/v1/daemon.pb.h"
+
+namespace rdmad {
+
+void Serve(const NodeContext& node, v1::UploadRequest request, Reply<v1::UploadResponse> reply);
+void Serve(const NodeContext& node, v1::DownloadRequest request, Reply<v1::DownloadResponse> reply);
+
+void Serve(const NodeContext& node, const v1::BeginPushRequest& request,
+           Reply<v1::BeginPushResponse> reply);
+void Serve(const NodeContext& node, v1::EndPushRequest request, Reply<v1::EndPushResponse> reply);
+void Serve(const NodeContext& node, const v1::WaitCommitRequest& request,
+           Reply<v1::WaitCommitResponse> reply);
+
+void Serve(const NodeContext& node, const v1::StageRequest& request,
+           Reply<v1::StageResponse> reply);
+void Serve(const NodeContext& node, const v1::WaitStagedRequest& request,
+           Reply<v1::WaitStagedResponse> reply);
+void Serve(const NodeContext& node, const v1::ReleaseRequest& request,
+           Reply<v1::ReleaseResponse> reply);
+
+void Serve(const NodeContext& node, const v1::DescribeRequest& request,
+           Reply<v1::DescribeResponse> reply);
+void Serve(const NodeContext& node, const v1::ListVersionsRequest& request,
+           Reply<v1::ListVersionsResponse> reply);
+void Serve(const NodeContext& node, const v1::RemoveRequest& request,
+           Reply<v1::RemoveResponse> reply);
+
+void Serve(const NodeContext& node, const v1::GetStatusRequest& request,
+           Reply<v1::GetStatusResponse> reply);
+void Serve(const NodeContext& node, const v1::ListDevicesRequest& request,
+           Reply<v1::ListDevicesResponse> reply);
+void Serve(const NodeContext& node, const v1::ListPeersRequest& request,
+           Reply<v1::ListPeersResponse> reply);
+
+}  // namespace rdmad

@@ -1,0 +1,72 @@
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <csignal>
+#include <cstdio>
+
+#include "common/text.h"
+#include "daemon/daemon.h"
+
+namespace rdmad {
+namespace {
+
+constexpr int kExitFailure = 1;
+constexpr int kExitUsage = 2;
+
+// If a driver hangs on the way out, SIGALRM ends the process after this long.
+constexpr unsigned kShutdownSeconds = 15;
+
+int Complain(const absl::Status& error, int exit_code) {
+  absl::FPrintF(stderr, "rdmad: %s\n", Printable(error.message()));
+  return exit_code;
+}
+
+// Every segment and every client takes descriptors, and the usual soft limit is only 1024.
+void RaiseLimits() {
+  for (const auto resource : {RLIMIT_NOFILE, RLIMIT_MEMLOCK}) {
+    rlimit limit = {};
+    if (getrlimit(resource, &limit) != 0) continue;
+    limit.rlim_cur = limit.rlim_max;
+    setrlimit(resource, &limit);
+  }
+}
+
+int Run(const Options& options) {
+  sigset_t stop_signals;
+  sigemptyset(&stop_signals);
+  sigaddset(&stop_signals, SIGTERM);
+  sigaddset(&stop_signals, SIGINT);
+  pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
+  std::ignore = std::signal(SIGPIPE, SIG_IGN);
+  RaiseLimits();
+  SetLogLevel(options.log_level);
+  RedirectGrpcLog();
+
+  std::atomic<bool> failed = false;
+  const auto daemon = Daemon::Start(options, [&failed](const absl::Status& cause) {
+    LogError("cannot go on: %s", cause.message());
+    failed = true;
+    kill(getpid(), SIGTERM);
+  });
+  if (!daemon.ok()) return Complain(daemon.status(), kExitFailure);
+
+  int received = 0;
+  sigwait(&stop_signals, &received);
+  LogInfo("stopping");
+  alarm(kShutdownSeconds);
+  return failed ? kExitFailure : 0;
+}
+
+}  // namespace
+}  // namespace rdmad
+
+int main(int argc, char** argv) {
+  const auto parsed = rdmad::ParseOptions(argc, argv);
+  if (!parsed.ok()) return rdmad::Complain(parsed.status(), rdmad::kExitUsage);
+  if (const auto* printout = std::get_if<rdmad::Printout>(&*parsed)) {
+    absl::PrintF("%s", printout->text);
+    return 0;
+  }
+  return rdmad::Run(*std::get_if<rdmad::Options>(&*parsed));
+}

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <string>
+
+#include "daemon/node_context.h"
+
+namespace rdmad {
+
+// Changes whenever daemons of two releases could misunderstand each other.
+inline constexpr uint32_t kPeerProtocol = 1;
+
+inline constexpr absl::Duration kPeerCallTimeout = absl::Seconds(10);
+
+// A node and the way to it. An empty address means this node, and stays in this process.
+struct Peer {
+  std::string node;
+  std::string address;
+};
+
+// Signs `request` as this node's and sends it.
+void CallPeer(const NodeContext& context, const std::string& address, wire::Request request,
+              Reply<wire::Response> reply, absl::Duration timeout = kPeerCallTimeout);
+
+// Checks who is calling, and posts the request to the actor that serves it. Thread-safe.
+void ServePeer(const NodeContext& context, wire::Request request, Reply<wire::Response> reply);
+
+}  // namespace rdmad

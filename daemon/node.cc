@@ -1,0 +1,117 @@
+#include "daemon/node.h"
+
+#include <utility>
+
+#include "common/version.h"
+#include "daemon/catalog/catalog.h"
+#include "daemon/catalog/catalog_host.h"
+#include "daemon/planner/planner.h"
+#include "daemon/push/committer.h"
+#include "daemon/push/pushes.h"
+#include "daemon/store/documents.h"
+#include "daemon/store/memory.h"
+#include "daemon/store/versions.h"
+#include "daemon/transfer/scheduler.h"
+#include "daemon/transfer/supplier.h"
+
+namespace rdmad {
+namespace {
+
+Catalog::Listeners CatalogListeners(const NodeContext& context) {
+  return {
+      .on_members =
+          [&context](const MembersRef& members) {
+            context.fabric.Send(&Fabric::OnMembersChanged, members);
+            context.supplier.Send(&Supplier::OnMembersChanged, members);
+            context.pushes.Send(&Pushes::OnMembersChanged, members);
+          },
+      .on_model =
+          [&context](const ModelView& view) {
+            // Versions must have a record before a push that saw it says "committed".
+            context.versions.Send(&Versions::OnModelChanged, view);
+            context.scheduler.Send(&Scheduler::OnModelChanged, view);
+            context.pushes.Send(&Pushes::OnModelChanged, view);
+          },
+      .on_start = [&context] { context.pushes.Send(&Pushes::AnnounceAgain); },
+  };
+}
+
+// Copies of other nodes' versions go before this node's own, which nobody else has.
+std::vector<Memory::Surveyor> MemoryOwners(const NodeContext& context) {
+  return {
+      [&context](Reply<Holdings> reply) {
+        context.scheduler.Send(&Scheduler::Survey, std::move(reply));
+      },
+      [&context](Reply<Holdings> reply) {
+        context.versions.Send(&Versions::Survey, std::move(reply));
+      },
+  };
+}
+
+}  // namespace
+
+template <typename A, typename... Args>
+void Node::Start(const ActorRef<A>& address, OnFailure policy, Args... args) {
+  supervisor_.Start(address.mailbox(), policy,
+                    [this, args...] { return std::make_unique<A>(context_, args...); });
+}
+
+Node::Node(const NodeContext& context, const Transports& transports,
+           std::function<void(const absl::Status&)> on_fatal)
+    : Actor(context.node), context_(context), supervisor_(mailbox()) {
+  mailbox()->Attach(*this, std::move(on_fatal));
+
+  // These know what is on loan, or hold what cannot be learned again.
+  Start(context.memory, OnFailure::kEscalate, MemoryOwners(context));
+  Start(context.versions, OnFailure::kEscalate);
+  Start(context.pushes, OnFailure::kEscalate);
+  Start(context.scheduler, OnFailure::kEscalate);
+  Start(context.documents, OnFailure::kEscalate);
+  Start(context.fabric, OnFailure::kEscalate, transports);
+
+  // These hold only caches and soft state.
+  Start(context.planner, OnFailure::kRestart);
+  Start(context.committer, OnFailure::kRestart);
+  Start(context.supplier, OnFailure::kRestart);
+  Start(context.catalog_host, OnFailure::kRestart);
+  supervisor_.Start(context.catalog.mailbox(), OnFailure::kRestart, [&context] {
+    return std::make_unique<Catalog>(context, NewBuiltInStore(context), CatalogListeners(context));
+  });
+}
+
+Node::~Node() { mailbox()->Detach(); }
+
+void Node::GetStatus(Reply<StatusReport> reply) {
+  StatusReport own;
+  own.set_node(context_.config.name);
+  own.set_release(ReleaseVersion());
+  own.set_address(context_.config.address);
+  ReportChildren(supervisor_, own);
+  const auto merge = [own](const std::vector<StatusReport>& reports) {
+    StatusReport merged = own;
+    for (const StatusReport& report : reports) merged.MergeFrom(report);
+    merged.set_ready(merged.waiting_for().empty());
+    return merged;
+  };
+  const auto ask = [&]<typename... A>(const ActorRef<A>&... actors) {
+    auto replies = Gather(sizeof...(A), std::move(reply).From<std::vector<StatusReport>>(merge));
+    size_t next = 0;
+    (actors.Send(&A::Report, std::move(replies[next++])), ...);
+  };
+  ask(context_.memory, context_.versions, context_.pushes, context_.scheduler, context_.supplier,
+      context_.fabric, context_.catalog);
+}
+
+void OpenSession(const NodeContext& context, const SessionInfo& session) {
+  context.documents.Send(&Documents::OnSessionOpened, session);
+  context.pushes.Send(&Pushes::OnSessionOpened, session);
+  context.scheduler.Send(&Scheduler::OnSessionOpened, session);
+}
+
+void CloseSession(const NodeContext& context, SessionId session) {
+  context.documents.Send(&Documents::OnSessionClosed, session);
+  context.pushes.Send(&Pushes::OnSessionClosed, session);
+  context.scheduler.Send(&Scheduler::OnSessionClosed, session);
+}
+
+}  // namespace rdmad

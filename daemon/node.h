@@ -1,0 +1,36 @@
+#pragma once
+
+#include <functional>
+
+#include "daemon/node_context.h"
+#include "daemon/session.h"
+#include "daemon/status_report.h"
+#include "daemon/transfer/fabric.h"
+
+namespace rdmad {
+
+// The root of a daemon: starts the actors, wires them together and supervises them. It knows
+// neither gRPC nor threads, so the same code runs in the simulation. Make and destroy it on the
+// control thread.
+class Node final : public Actor {
+ public:
+  // After `on_fatal` the node must be destroyed.
+  Node(const NodeContext& context, const Transports& transports,
+       std::function<void(const absl::Status&)> on_fatal);
+  ~Node() override;
+
+  void GetStatus(Reply<StatusReport> reply);
+
+ private:
+  template <typename A, typename... Args>
+  void Start(const ActorRef<A>& address, OnFailure policy, Args... args);
+
+  const NodeContext& context_;
+  Supervisor supervisor_;
+};
+
+// Tell every actor that keeps state for clients. Thread-safe.
+void OpenSession(const NodeContext& context, const SessionInfo& session);
+void CloseSession(const NodeContext& context, SessionId session);
+
+}  // namespace rdmad

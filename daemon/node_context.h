@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "daemon/actor/mailbox.h"
+#include "daemon/network/network.h"
+
+namespace rdmad {
+
+class Catalog;
+class CatalogHost;
+class Committer;
+class Documents;
+class Fabric;
+class Memory;
+class Node;
+class Planner;
+class Pushes;
+class Scheduler;
+class Supplier;
+class Versions;
+
+struct NodeConfig {
+  std::string name;
+  std::string cluster = "default";
+  std::string address;  // Where peers reach this node. Empty if it stands alone.
+  std::string join;     // The catalog's address. Empty to host it here.
+  uint64_t host_memory_bytes = 0;
+  int keep = 2;
+};
+
+// What every actor of a node knows: who it is, and the others' addresses. It never changes.
+struct NodeContext {
+  NodeContext(Runtime& node_runtime, Network& node_network, NodeConfig node_config)
+      : runtime(node_runtime), network(node_network), config(std::move(node_config)) {
+    self.set_node(config.name);
+    self.set_incarnation(runtime.Random());
+  }
+
+  bool IsSelf(const wire::Process& process) const {
+    return process.node() == self.node() && process.incarnation() == self.incarnation();
+  }
+
+  Runtime& runtime;
+  Network& network;
+  const NodeConfig config;
+  wire::Process self;
+
+  const ActorRef<Node> node{runtime, "node"};
+  const ActorRef<Catalog> catalog{runtime, "catalog"};
+  const ActorRef<CatalogHost> catalog_host{runtime, "catalog-host"};
+  const ActorRef<Committer> committer{runtime, "committer"};
+  const ActorRef<Documents> documents{runtime, "documents"};
+  const ActorRef<Fabric> fabric{runtime, "fabric"};
+  const ActorRef<Memory> memory{runtime, "memory"};
+  const ActorRef<Planner> planner{runtime, "planner"};
+  const ActorRef<Pushes> pushes{runtime, "pushes"};
+  const ActorRef<Scheduler> scheduler{runtime, "scheduler"};
+  const ActorRef<Supplier> supplier{runtime, "supplier"};
+  const ActorRef<Versions> versions{runtime, "versions"};
+};
+
+}  // namespace rdmad

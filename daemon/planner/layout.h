@@ -1,0 +1,58 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "daemon/planner/document.h"
+#include "kernels/box.h"
+
+namespace rdmad {
+
+struct TensorSpec {
+  std::string name;
+  DType dtype = DType::kU8;
+  Dims shape;
+
+  // Validates all three.
+  static absl::StatusOr<TensorSpec> Parse(const std::string& name, const std::string& dtype,
+                                          Dims shape);
+
+  std::string DescribeType() const;  // "BF16 [4, 8]"
+  bool SameTypeAs(const TensorSpec& other) const {
+    return dtype == other.dtype && shape == other.shape;
+  }
+
+  // Puts "tensor 'name': " before an error.
+  absl::Status Blame(const absl::Status& status) const;
+};
+
+// From each second name to the tensor that it stands for.
+using Aliases = std::map<std::string, std::string>;
+
+absl::Status AddAlias(Aliases& aliases, const std::string& name, const std::string& target);
+
+// Refuses a layout that is beyond the limits.
+absl::Status CheckLayoutSize(size_t shards, uint64_t bytes);
+
+// The shards that one client pushes or wants, validated.
+struct Layout {
+  struct Shard {
+    TensorSpec tensor;
+    Box box;
+    bool per_rank = false;
+  };
+
+  // `document` holds a v1::Layout.
+  static absl::StatusOr<std::shared_ptr<const Layout>> Parse(const Document& document);
+
+  ContentId id;
+  std::vector<Shard> shards;
+  Aliases aliases;
+};
+
+using LayoutRef = std::shared_ptr<const Layout>;
+
+}  // namespace rdmad

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "daemon/planner/part_layout.h"
+
+namespace rdmad {
+
+inline constexpr uint64_t kMaxPieceBytes = 2 * kMiB;
+inline constexpr size_t kMaxCutsInPiece = 2048;
+
+// A box within one shard of a part.
+struct Cut {
+  uint32_t shard = 0;
+  Box box;
+};
+
+// The unit of transfer, checksum and retry: cuts of one part, each dense and row-major, laid end
+// to end as shards are in a segment.
+struct Piece {
+  Fingerprint id = 0;  // Equal for equal cuts of one rank, so that readers can share a piece.
+  int rank = 0;
+  std::vector<Cut> cuts;
+  uint64_t size_bytes = 0;
+};
+
+// Splits a non-empty box into boxes of at most `max_bytes`, in row-major order. They are
+// contiguous wherever the box was.
+std::vector<Box> SplitBox(DType dtype, const Box& box, uint64_t max_bytes);
+
+// Where a holder finds a piece.
+struct PieceLocation {
+  uint64_t size_bytes = 0;
+  // Set if the segment already holds the piece as it is, so that it can be read in place.
+  std::optional<uint64_t> offset_bytes;
+};
+
+// Validates cuts that came from a peer.
+absl::StatusOr<PieceLocation> LocatePiece(const PartIndex& part, std::span<const Cut> cuts);
+
+// Gathers located cuts from the part's `segment` into `piece`.
+absl::Status PackPiece(const PartIndex& part, std::span<const Cut> cuts, std::byte* segment,
+                       std::byte* piece);
+
+}  // namespace rdmad

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "daemon/planner/manifest.h"
+#include "daemon/planner/piece.h"
+
+namespace rdmad {
+
+// How well this node can reach a rank's part, best first. It decides among replicas.
+enum class Reach : uint8_t { kLocal, kRemote, kGone };
+
+// How to turn one version's shards into one reader's. It names no version, segment or node, so it
+// serves for as long as the layouts stay the same.
+struct Plan {
+  // The install plan's sources are these ranks' segments, then the pieces.
+  std::vector<int> local_ranks;
+  std::vector<Piece> pieces;
+  DocumentRef install;  // A v1::InstallPlan.
+
+  // How many of the wanted bytes each source provides.
+  std::vector<uint64_t> wanted_bytes;
+  size_t copies = 0;
+};
+
+using PlanRef = std::shared_ptr<const Plan>;
+
+// Fails, before anything moves, unless every wanted name exists with that dtype and shape. Only
+// wanted bytes are put in pieces, and a box that is wanted under two names is put there once.
+absl::StatusOr<PlanRef> BuildPlan(const Manifest& manifest, const Layout& wants,
+                                  const std::vector<Reach>& reach_by_rank);
+
+}  // namespace rdmad

@@ -1,0 +1,127 @@
+#include "daemon/planner/planner.h"
+
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "daemon/store/documents.h"
+
+namespace rdmad {
+namespace {
+
+// Each cache is bounded in records, such as shards or copies. An entry counts as at least
+// kRecordsPerEntry, which also bounds their number.
+constexpr uint64_t kRecordsPerCache = 2'000'000;
+constexpr uint64_t kRecordsPerEntry = 2'000;
+
+size_t CountRecords(const Layout& layout) { return layout.shards.size(); }
+size_t CountRecords(const PartLayout& layout) { return layout.shards.size(); }
+size_t CountRecords(const PartIndex& index) { return index.offsets_bytes.size(); }
+size_t CountRecords(const Manifest& manifest) { return manifest.CountRecords(); }
+size_t CountRecords(const Plan& plan) { return plan.copies; }
+
+}  // namespace
+
+template <typename T>
+Planner::Memo<T>::Memo() : cache(kRecordsPerCache) {}
+
+template <typename T, typename Make>
+void Planner::Memoise(Memo<T>& memo, const std::string& key, Reply<std::shared_ptr<const T>> reply,
+                      Make make) {
+  using Value = std::shared_ptr<const T>;
+  if (Value cached = memo.cache.Find(key)) return reply(std::move(cached));
+  auto& waiting = memo.waiting[key];
+  waiting.push_back(std::move(reply));
+  if (waiting.size() > 1) return;
+  make(Then<Value>([&memo, key](absl::StatusOr<Value> made) {
+    if (made.ok()) made = memo.cache.Insert(key, *made, CountRecords(**made) + kRecordsPerEntry);
+    auto finished = memo.waiting.extract(key);
+    for (Reply<Value>& waiter : finished.mapped()) waiter(made);
+  }));
+}
+
+template <typename Input, typename T, typename Function>
+Reply<Input> Planner::Compute(Function work, Reply<T> reply) {
+  return Then<Input>([this, work = std::move(work),
+                      reply = std::move(reply)](absl::StatusOr<Input> input) mutable {
+    if (!input.ok()) return reply(input.status());
+    Offload(
+        Work::kCompute, [work = std::move(work), value = *std::move(input)] { return work(value); },
+        std::move(reply));
+  });
+}
+
+Planner::Planner(const NodeContext& context) : Actor(context.planner), context_(context) {}
+
+void Planner::GetLayout(const ContentId& uploaded, Reply<LayoutRef> reply) {
+  Memoise(layouts_, uploaded, std::move(reply), [&](Reply<LayoutRef> made) {
+    const auto parse = [](const DocumentRef& document) { return Layout::Parse(*document); };
+    context_.documents.Send(&Documents::Get, uploaded, std::string(),
+                            Compute<DocumentRef>(parse, std::move(made)));
+  });
+}
+
+void Planner::GetPartIndex(const ContentId& uploaded, int rank, int world_size,
+                           Reply<PartIndexRef> reply) {
+  const std::string key = absl::StrCat(rank, "/", world_size, "/", uploaded);
+  Memoise(part_indexes_, key, std::move(reply), [&](Reply<PartIndexRef> made) {
+    const auto generalise = [rank, world_size](const LayoutRef& layout) {
+      return PartLayout::Generalise(*layout, rank, world_size);
+    };
+    const auto index = [rank](const PartLayoutRef& layout) {
+      return std::make_shared<const PartIndex>(layout, rank);
+    };
+    auto share = [this, next = Compute<PartLayoutRef>(index, std::move(made))](
+                     const absl::StatusOr<PartLayoutRef>& layout) mutable {
+      if (!layout.ok()) return next(layout.status());
+      Share(*layout, std::move(next));
+    };
+    GetLayout(uploaded, Compute<LayoutRef>(generalise, Then<PartLayoutRef>(std::move(share))));
+  });
+}
+
+void Planner::GetManifest(const std::vector<LayoutSource>& by_rank, Reply<ManifestRef> reply) {
+  std::vector<ContentId> ids;
+  ids.reserve(by_rank.size());
+  for (const LayoutSource& source : by_rank) ids.push_back(source.id);
+  Memoise(manifests_, Manifest::IdOf(ids), std::move(reply), [&](Reply<ManifestRef> made) {
+    std::vector<Reply<PartLayoutRef>> replies = Gather(
+        by_rank.size(), Compute<std::vector<PartLayoutRef>>(&Manifest::Build, std::move(made)));
+    for (size_t rank = 0; rank < by_rank.size(); ++rank) {
+      GetPartLayout(by_rank[rank], std::move(replies[rank]));
+    }
+  });
+}
+
+void Planner::GetPlan(const ManifestRef& manifest, const LayoutRef& wants,
+                      const std::vector<Reach>& reach_by_rank, Reply<PlanRef> reply) {
+  std::string key = manifest->id() + wants->id;
+  for (const Reach reach : reach_by_rank) key.push_back(static_cast<char>(reach));
+  Memoise(plans_, key, std::move(reply), [&](Reply<PlanRef> made) {
+    Offload(
+        Work::kCompute, [=] { return BuildPlan(*manifest, *wants, reach_by_rank); },
+        std::move(made));
+  });
+}
+
+void Planner::GetPartLayout(const LayoutSource& source, Reply<PartLayoutRef> reply) {
+  Memoise(part_layouts_, source.id, std::move(reply), [&](Reply<PartLayoutRef> made) {
+    context_.documents.Send(&Documents::Get, source.id, source.address,
+                            Compute<DocumentRef>(&PartLayout::Parse, std::move(made)));
+  });
+}
+
+// Makes a layout of this node's available to peers, and answers with the one copy of it that all
+// local ranks share.
+void Planner::Share(const PartLayoutRef& layout, Reply<PartLayoutRef> reply) {
+  const PartLayoutRef shared = part_layouts_.cache.Insert(layout->document->id, layout,
+                                                          CountRecords(*layout) + kRecordsPerEntry);
+  context_.documents.Send(&Documents::Add, shared->document,
+                          std::move(reply).From<DocumentRef>([shared](DocumentRef kept) {
+                            // Peers download `kept`, so it must last as long as the layout does.
+                            auto both = std::make_shared<std::pair<PartLayoutRef, DocumentRef>>(
+                                shared, std::move(kept));
+                            return PartLayoutRef(both, shared.get());
+                          }));
+}
+
+}  // namespace rdmad

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "daemon/actor/actor.h"
+#include "daemon/node_context.h"
+#include "daemon/planner/plan.h"
+#include "daemon/store/lru_cache.h"
+
+namespace rdmad {
+
+// A rank's layout, and a daemon that has it. An empty address means this one.
+struct LayoutSource {
+  ContentId id;
+  std::string address;
+};
+
+// Parses layouts, and builds manifests and plans, on workers. Each is made once and cached by
+// content, so from its second step on a training loop costs only look-ups.
+class Planner final : public Actor {
+ public:
+  explicit Planner(const NodeContext& context);
+
+  // `uploaded` is a client's v1::Layout. NOT_FOUND if the document is not here.
+  void GetLayout(const ContentId& uploaded, Reply<LayoutRef> reply);
+  void GetPartIndex(const ContentId& uploaded, int rank, int world_size, Reply<PartIndexRef> reply);
+
+  void GetManifest(const std::vector<LayoutSource>& by_rank, Reply<ManifestRef> reply);
+  void GetPlan(const ManifestRef& manifest, const LayoutRef& wants,
+               const std::vector<Reach>& reach_by_rank, Reply<PlanRef> reply);
+
+ private:
+  // A cache in which concurrent requests for one key share one computation.
+  template <typename T>
+  struct Memo {
+    Memo();
+    LruCache<T> cache;
+    std::map<std::string, std::vector<Reply<std::shared_ptr<const T>>>> waiting;
+  };
+
+  // Calls `make(Reply<shared_ptr<const T>>)` unless the value is cached or being made.
+  template <typename T, typename Make>
+  void Memoise(Memo<T>& memo, const std::string& key, Reply<std::shared_ptr<const T>> reply,
+               Make make);
+
+  // Returns a reply that gives its value to `work` on a worker, and `reply` the result.
+  template <typename Input, typename T, typename Function>
+  Reply<Input> Compute(Function work, Reply<T> reply);
+
+  void GetPartLayout(const LayoutSource& source, Reply<PartLayoutRef> reply);
+  void Share(const PartLayoutRef& layout, Reply<PartLayoutRef> reply);
+
+  const NodeContext& context_;
+  Memo<Layout> layouts_;
+  Memo<PartLayout> part_layouts_;
+  Memo<PartIndex> part_indexes_;
+  Memo<Manifest> manifests_;
+  Memo<Plan> plans_;
+};
+
+}  // namespace rdmad

@@ -1,0 +1,147 @@
+#include "daemon/push/committer.h"
+
+#include <utility>
+
+#include "daemon/catalog/catalog.h"
+#include "daemon/network/peer_calls.h"
+#include "daemon/planner/planner.h"
+#include "daemon/planner/replicas.h"
+
+namespace rdmad {
+namespace {
+
+constexpr size_t kShardsPerDigestCall = 65'536;
+
+// Returns the index of `value` in `table`, adding it if `key` is new.
+template <typename T>
+uint32_t Intern(google::protobuf::RepeatedPtrField<T>& table,
+                std::map<std::string, uint32_t>& indexes, const std::string& key, const T& value) {
+  const auto [entry, is_new] = indexes.try_emplace(key, table.size());
+  if (is_new) *table.Add() = value;
+  return entry->second;
+}
+
+wire::Version Summarise(const CompleteVersion& complete, const Manifest& manifest) {
+  const wire::SealedPart& first = *complete.ranks.front().part;
+  wire::Version version;
+  version.set_run(first.attempt().run());
+  version.set_number(first.attempt().version());
+  version.set_metadata(first.metadata());
+  version.set_tensors(manifest.tensors().size());
+  version.set_bytes(manifest.size_bytes());
+  std::map<std::string, uint32_t> holders;
+  std::map<std::string, uint32_t> layouts;
+  for (const auto& [part, address] : complete.ranks) {
+    wire::Version::Part& entry = *version.add_parts();
+    entry.set_id(part->id());
+    entry.set_holder(
+        Intern(*version.mutable_holders(), holders, part->holder().node(), part->holder()));
+    entry.set_layout(Intern(*version.mutable_layouts(), layouts, part->layout(), part->layout()));
+  }
+  return version;
+}
+
+}  // namespace
+
+class Committer::Job final : public Activity {
+ public:
+  Job(const NodeContext& context, CompleteVersion version, Reply<void> done)
+      : Activity(context.committer.mailbox()),
+        context_(context),
+        version_(std::move(version)),
+        done_(std::move(done)) {}
+
+  void Start() {
+    deadline_ = At(version_.deadline, [this] { done_(DeadlineExceeded("the commit timed out")); });
+    std::vector<LayoutSource> layouts;
+    layouts.reserve(version_.ranks.size());
+    for (const auto& [part, address] : version_.ranks) layouts.push_back({part->layout(), address});
+    context_.planner.Send(&Planner::GetManifest, std::move(layouts),
+                          IfOk<ManifestRef>([this](ManifestRef manifest) {
+                            manifest_ = std::move(manifest);
+                            CollectChecksums();
+                          }));
+  }
+
+ private:
+  void OnError(const absl::Status& error) override { done_(error); }
+
+  void CollectChecksums() {
+    std::vector<std::pair<int, wire::Request>> calls;
+    for (const auto& [rank, shards] : ListReplicatedShards(*manifest_)) {
+      for (size_t i = 0; i < shards.size(); ++i) {
+        if (i % kShardsPerDigestCall == 0) calls.emplace_back(rank, wire::Request());
+        wire::Digest& digest = *calls.back().second.mutable_digest();
+        digest.set_part(version_.ranks[rank].part->id());
+        digest.add_shards(shards[i]);
+      }
+    }
+    std::vector<Reply<wire::Response>> replies = Gather(
+        calls.size(), IfOk<std::vector<wire::Response>>([this, calls](const auto& responses) {
+          CompareChecksums(calls, responses);
+        }));
+    for (size_t i = 0; i < calls.size(); ++i) {
+      CallPeer(context_, version_.ranks[calls[i].first].address, std::move(calls[i].second),
+               std::move(replies[i]), version_.deadline - Now());
+    }
+  }
+
+  void CompareChecksums(const std::vector<std::pair<int, wire::Request>>& calls,
+                        const std::vector<wire::Response>& responses) {
+    std::map<int, std::vector<uint64_t>> checksums;
+    for (size_t i = 0; i < calls.size(); ++i) {
+      const auto& [rank, request] = calls[i];
+      const auto& received = responses[i].digests().checksums();
+      if (received.size() != request.digest().shards_size()) {
+        return done_(Unavailable("the holder of rank %d sent too few or too many checksums", rank));
+      }
+      checksums[rank].insert(checksums[rank].end(), received.begin(), received.end());
+    }
+    if (const absl::Status agree = CheckReplicasAgree(*manifest_, checksums); !agree.ok()) {
+      return done_(agree);
+    }
+    Record();
+  }
+
+  void Record() {
+    const Catalog::Change commit = [first = version_.ranks.front().part,
+                                    version =
+                                        Summarise(version_, *manifest_)](wire::Model& record) {
+      rdmad::Commit(record, first->attempt(), version, first->keep());
+      return absl::OkStatus();
+    };
+    context_.catalog.Send(
+        &Catalog::Update, version_.model, commit, version_.deadline,
+        IfOk<ModelRecord>([this](const ModelRecord&) { done_(absl::OkStatus()); }));
+  }
+
+  const NodeContext& context_;
+  const CompleteVersion version_;
+  Reply<void> done_;
+  ManifestRef manifest_;
+  Timer deadline_;
+};
+
+Committer::Committer(const NodeContext& context) : Actor(context.committer), context_(context) {}
+
+Committer::~Committer() = default;
+
+void Committer::Commit(CompleteVersion version, Reply<void> reply) {
+  auto on_done = [this, model = version.model,
+                  reply = std::move(reply)](absl::Status result) mutable {
+    reply(std::move(result));
+    auto& queue = queues_.at(model);
+    queue.pop_front();
+    if (queue.empty()) {
+      queues_.erase(model);
+    } else {
+      queue.front()->Start();
+    }
+  };
+  auto& queue = queues_[version.model];
+  queue.push_back(
+      std::make_unique<Job>(context_, std::move(version), Then<void>(std::move(on_done))));
+  if (queue.size() == 1) queue.front()->Start();
+}
+
+}  // namespace rdmad

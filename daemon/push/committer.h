@@ -1,0 +1,45 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "daemon/actor/actor.h"
+#include "daemon/catalog/model_record.h"
+#include "daemon/node_context.h"
+
+namespace rdmad {
+
+// A sealed part for every rank of one attempt.
+struct CompleteVersion {
+  struct Rank {
+    std::shared_ptr<const wire::SealedPart> part;
+    std::string address;  // Its holder's; empty for this node.
+  };
+
+  ModelKey model;
+  std::vector<Rank> ranks;
+  absl::Time deadline;
+};
+
+// On the node that holds rank 0: checks that a version's parts cover every tensor and that their
+// replicas agree, then records the commit. A model's versions go in the order they are given.
+class Committer final : public Actor {
+ public:
+  explicit Committer(const NodeContext& context);
+  ~Committer() override;
+
+  // OK means that the attempt now has an outcome in the catalog. INVALID_ARGUMENT means that the
+  // parts can never commit. Any other error may pass.
+  void Commit(CompleteVersion version, Reply<void> reply);
+
+ private:
+  class Job;
+
+  const NodeContext& context_;
+  std::map<ModelKey, std::deque<std::unique_ptr<Job>>> queues_;
+};
+
+}  // namespace rdmad

@@ -1,0 +1,335 @@
+#include "daemon/push/push.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "common/text.h"
+#include "daemon/catalog/catalog.h"
+#include "daemon/log.h"
+#include "daemon/planner/planner.h"
+#include "daemon/push/committer.h"
+#include "daemon/store/documents.h"
+#include "daemon/store/versions.h"
+
+namespace rdmad {
+namespace {
+
+constexpr absl::Duration kRetryInterval = absl::Milliseconds(200);
+
+}  // namespace
+
+Push::Push(const NodeContext& context, uint64_t id, PushSpec spec, std::string client, Admit admit,
+           Reply<v1::BeginPushResponse> begun, Reply<void> finished)
+    : Activity(context.pushes.mailbox()),
+      context_(context),
+      id_(id),
+      spec_(std::move(spec)),
+      client_(std::move(client)),
+      admit_(std::move(admit)),
+      started_(Now()),
+      begun_(std::move(begun)),
+      finished_(std::move(finished)),
+      waiter_(*this, [this] { return DescribeOutcome(); }),
+      deadline_(started_ + spec_.timeout) {
+  context_.planner.Send(&Planner::GetPartIndex, spec_.layout, spec_.rank, spec_.world_size,
+                        IfOk<PartIndexRef>([this](PartIndexRef index) {
+                          index_ = std::move(index);
+                          FindMetadata();
+                        }));
+}
+
+// ---- Getting a segment
+
+void Push::FindMetadata() {
+  if (spec_.metadata.empty()) return Enter();
+  context_.documents.Send(&Documents::Get, spec_.metadata, std::string(),
+                          IfOk<DocumentRef>([this](DocumentRef metadata) {
+                            metadata_ = std::move(metadata);
+                            Enter();
+                          }));
+}
+
+void Push::Enter() {
+  context_.catalog.Send(&Catalog::Read, spec_.model, IfOk<ModelView>([this](ModelView view) {
+    absl::StatusOr<wire::Attempt> admitted = admit_(*this, view);
+    if (!admitted.ok()) return OnError(admitted.status());
+    attempt_ = *std::move(admitted);
+    view_ = std::move(view);
+    Allocate();
+  }));
+}
+
+// Memory comes after admission and before the run, so that a push which is refused evicts nothing,
+// and one which does not fit fences nobody.
+void Push::Allocate() {
+  context_.memory.Send(&Memory::Allocate,
+                       Allocation{index_->size_bytes, Subject(), deadline_, spec_.session},
+                       IfOk<SegmentRef>([this](SegmentRef segment) {
+                         segment_ = std::move(segment);
+                         EnterRunAndLend();
+                       }));
+}
+
+void Push::EnterRunAndLend() {
+  const auto lend = [this](const ModelRecord&) {
+    phase_ = Phase::kWriting;
+    v1::BeginPushResponse response;
+    response.set_push(id_);
+    response.set_version(attempt_->version());
+    response.set_segment(segment_->id());
+    begun_(std::move(response));
+  };
+  if (IsCurrentRun(*view_.record, spec_.run)) return lend(view_.record);
+  const Catalog::Change enter = [run = spec_.run](wire::Model& record) {
+    return EnterRun(record, run);
+  };
+  context_.catalog.Send(&Catalog::Update, spec_.model, enter, deadline_, IfOk<ModelRecord>(lend));
+}
+
+// Only the steps above fail this way.
+void Push::OnError(const absl::Status& error) {
+  ForgetCallbacks();
+  begun_(WithContext(error, "cannot push " + Subject()));
+  client_knows_ = true;
+  phase_ = Phase::kOver;
+  segment_.reset();
+  if (undecided() && spec_.world_size > 1) {
+    RequestAbort(WithContext(error, absl::StrCat("rank ", spec_.rank, " could not push")));
+  } else {
+    outcome_ = error;
+  }
+  FinishIfOver();
+}
+
+// ---- The client
+
+absl::Status Push::End(const std::string& error) {
+  if (phase_ != Phase::kWriting) return FailedPrecondition("that push has no segment on loan");
+  context_.memory.Send(&Memory::RevokeWriter, segment_->id());
+  phase_ = Phase::kOver;
+  if (!error.empty()) {
+    client_knows_ = true;
+    RequestAbort(Aborted("rank %d gave up: %s", spec_.rank, error));
+  } else if (undecided()) {
+    Seal();
+  }
+  segment_.reset();
+  FinishIfOver();
+  return absl::OkStatus();
+}
+
+void Push::Seal() {
+  phase_ = Phase::kSealed;
+  context_.versions.Send(&Versions::AddPart,
+                         std::make_shared<const Part>(Part{id_, spec_.model, attempt_->version(),
+                                                           index_, segment_, metadata_}));
+  announced_ = true;
+  Announce();
+  deadline_ = Now() + spec_.timeout;
+  deadline_timer_ = At(deadline_, [this] {
+    RequestAbort(
+        DeadlineExceeded("timed out after %s %s", FormatSeconds(spec_.timeout), ExplainWait()));
+  });
+}
+
+void Push::Wait(absl::Duration wait, Reply<v1::WaitCommitResponse> reply) {
+  waiter_.Park(wait, std::move(reply));
+  FinishIfOver();
+}
+
+void Push::OnClientGone() {
+  const absl::Status gone =
+      Aborted("rank %d (%s on node %s) died or disconnected before the commit", spec_.rank, client_,
+              Quote(context_.config.name));
+  if (phase_ == Phase::kPreparing) return OnError(gone);
+  if (phase_ == Phase::kWriting) phase_ = Phase::kOver;
+  client_knows_ = true;
+  segment_.reset();
+  RequestAbort(gone);
+  FinishIfOver();
+}
+
+// ---- The catalog
+
+void Push::Announce() {
+  if (!announced_) return;
+  wire::SealedPart part;
+  part.set_id(id_);
+  *part.mutable_attempt() = *attempt_;
+  part.set_rank(spec_.rank);
+  part.set_world_size(spec_.world_size);
+  *part.mutable_holder() = context_.self;
+  part.set_layout(index_->layout->document->id);
+  part.set_metadata(spec_.metadata);
+  part.set_keep(spec_.keep);
+  context_.catalog.Send(&Catalog::Announce, spec_.model, std::move(part));
+}
+
+void Push::Unannounce() {
+  if (std::exchange(announced_, false)) context_.catalog.Send(&Catalog::Withdraw, spec_.model, id_);
+}
+
+void Push::OnModelChanged(const ModelView& view) {
+  view_ = view;
+  Review();
+}
+
+void Push::OnMembersChanged(const MembersRef& members) {
+  view_.members = members;
+  if (phase_ == Phase::kSealed) Review();
+}
+
+void Push::Review() {
+  if (!undecided()) return;
+  if (std::optional<absl::Status> outcome = OutcomeOf(*view_.record, *attempt_)) {
+    return Decide(*std::move(outcome));
+  }
+  if (phase_ != Phase::kSealed || aborting_) return;
+  std::map<int, std::shared_ptr<const wire::SealedPart>> ranks;
+  if (const absl::Status sound = CollectRanks(ranks); !sound.ok()) return RequestAbort(sound);
+  if (spec_.rank == 0 && !committing_ && std::cmp_equal(ranks.size(), spec_.world_size)) {
+    StartCommit(ranks);
+  }
+}
+
+absl::Status Push::CollectRanks(std::map<int, std::shared_ptr<const wire::SealedPart>>& ranks) {
+  for (const auto& [id, part] : view_.sealed_parts) {
+    if (!SameAttempt(part->attempt(), *attempt_) ||
+        view_.members->Find(part->holder()) == nullptr) {
+      continue;
+    }
+    if (part->world_size() != spec_.world_size) {
+      return InvalidArgument(
+          "rank %d has world size %d but rank %d has %d; give every rank the same", spec_.rank,
+          spec_.world_size, part->rank(), part->world_size());
+    }
+    if (const auto [earlier, is_new] = ranks.try_emplace(part->rank(), part); !is_new) {
+      return InvalidArgument(
+          "rank %d was pushed twice, on nodes %s and %s; give each process its own", part->rank(),
+          Quote(earlier->second->holder().node()), Quote(part->holder().node()));
+    }
+    seen_ranks_[part->rank()] = part->holder();
+  }
+  for (const auto& [rank, holder] : seen_ranks_) {
+    if (!view_.members->IsGone(holder)) continue;
+    return Aborted("node %s, which held rank %d, died or left before the commit",
+                   Quote(holder.node()), rank);
+  }
+  return absl::OkStatus();
+}
+
+void Push::StartCommit(const std::map<int, std::shared_ptr<const wire::SealedPart>>& ranks) {
+  CompleteVersion complete = {.model = spec_.model, .deadline = deadline_};
+  for (const auto& [rank, part] : ranks) {
+    const bool here = context_.IsSelf(part->holder());
+    complete.ranks.push_back({part, here ? "" : view_.members->Find(part->holder())->address()});
+  }
+  committing_ = true;
+  context_.committer.Send(&Committer::Commit, std::move(complete),
+                          Then<void>([this](const absl::Status& result) {
+                            if (absl::IsInvalidArgument(result)) return RequestAbort(result);
+                            commit_trouble_ = result;
+                            retry_timer_ = After(kRetryInterval, [this] {
+                              committing_ = false;
+                              Review();
+                            });
+                          }));
+}
+
+void Push::RequestAbort(const absl::Status& cause) {
+  if (!undecided() || std::exchange(aborting_, true)) return;
+  const Catalog::Change abort = [attempt = *attempt_, world_size = spec_.world_size,
+                                 cause](wire::Model& record) {
+    // The other ranks must hear of this even if it is the first that their run does.
+    if (EnterRun(record, attempt.run()).ok()) Abort(record, attempt, world_size, cause);
+    return absl::OkStatus();
+  };
+  context_.catalog.Send(&Catalog::Update, spec_.model, abort, Now() + kSessionLifetime,
+                        Then<ModelRecord>([this, cause](const absl::StatusOr<ModelRecord>&) {
+                          retry_timer_ = After(kRetryInterval, [this, cause] {
+                            aborting_ = false;
+                            RequestAbort(cause);
+                          });
+                        }));
+}
+
+void Push::Decide(absl::Status outcome) {
+  if (outcome.ok()) {
+    const wire::Version* version =
+        FindVersion(*view_.record, attempt_->version()).value_or(nullptr);
+    const auto is_ours = [this](const wire::Version::Part& part) { return part.id() == id_; };
+    if (phase_ != Phase::kSealed || (version != nullptr && IsCurrentRun(*view_.record, spec_.run) &&
+                                     std::ranges::none_of(version->parts(), is_ours))) {
+      outcome = AlreadyExists("other processes committed it first; give each its own rank");
+    }
+  }
+  outcome_ = outcome;
+  if (phase_ == Phase::kPreparing) return OnError(outcome);
+  deadline_timer_.Cancel();
+  Unannounce();
+  if (phase_ == Phase::kSealed) {
+    context_.versions.Send(outcome.ok() ? &Versions::MarkCommitted : &Versions::DropPart, id_);
+    phase_ = Phase::kOver;
+  }
+  if (!outcome.ok()) {
+    LogWarning("%s did not commit: %s", Subject(), outcome.message());
+  } else if (spec_.rank == 0) {
+    LogInfo("committed %s", DescribeVersion(spec_.model, attempt_->version()));
+  }
+  FinishIfOver();
+}
+
+void Push::FinishIfOver() {
+  if (!outcome_ || phase_ != Phase::kOver) return;
+  if (waiter_.Answer() || client_knows_) finished_(absl::OkStatus());
+}
+
+// ---- Words
+
+std::string Push::Subject() const {
+  const std::optional<uint64_t> version = attempt_ ? attempt_->version() : spec_.version;
+  const std::string what =
+      version ? DescribeVersion(spec_.model, *version) : "model " + Quote(spec_.model.model);
+  return spec_.world_size == 1 ? what : absl::StrCat("rank ", spec_.rank, " of ", what);
+}
+
+std::string Push::ExplainWait() const {
+  if (phase_ != Phase::kSealed) return "waiting for this rank's shards";
+  if (!seen_ranks_.contains(spec_.rank) || (aborting_ && !view_.members->settled)) {
+    return "waiting for the catalog";
+  }
+  std::vector<int> missing;
+  for (int rank = 0; rank < spec_.world_size; ++rank) {
+    if (!seen_ranks_.contains(rank)) missing.push_back(rank);
+  }
+  if (!missing.empty()) {
+    return absl::StrCat("waiting for ", FormatRanks(missing), " of ", spec_.world_size, " to push");
+  }
+  return absl::StrCat("waiting for node ", Quote(seen_ranks_.at(0).node()), " to commit",
+                      commit_trouble_.ok() ? "" : ": ", commit_trouble_.message());
+}
+
+v1::WaitCommitResponse Push::DescribeOutcome() const {
+  v1::WaitCommitResponse response;
+  if (!outcome_ || phase_ != Phase::kOver) {
+    response.set_pending(ExplainWait());
+  } else if (outcome_->ok()) {
+    response.set_committed(true);
+  } else {
+    const std::string version = attempt_ ? DescribeVersion(spec_.model, attempt_->version()) : "it";
+    SetFailure(WithContext(*outcome_, version + " did not commit"), *response.mutable_failure());
+  }
+  return response;
+}
+
+void Push::ReportLoan(StatusReport& report) const {
+  if (phase_ != Phase::kWriting) return;
+  StatusReport::Lease& loan = *report.add_leases();
+  loan.set_holder(client_);
+  loan.set_purpose("pushing " + Subject());
+  loan.set_age_seconds(absl::ToDoubleSeconds(Now() - started_));
+  loan.set_overdue(Now() > deadline_);
+}
+
+}  // namespace rdmad

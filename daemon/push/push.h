@@ -1,0 +1,116 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "daemon/actor/long_poll.h"
+#include "daemon/catalog/view.h"
+#include "daemon/node_context.h"
+#include "daemon/planner/part_layout.h"
+#include "daemon/session.h"
+#include "daemon/status_report.h"
+#include "transports/segment.h"
+
+namespace rdmad {
+
+// A validated v1::BeginPushRequest.
+struct PushSpec {
+  SessionId session = {};
+  ModelKey model;
+  std::string run;
+  std::optional<uint64_t> version;
+  int rank = 0;
+  int world_size = 1;
+  ContentId layout;
+  ContentId metadata;
+  int keep = 0;
+  absl::Duration timeout;
+};
+
+// One rank's push, from its request for a segment until both the catalog and the client know the
+// outcome. Only the catalog decides that: a push that wants to abort asks, and may lose to a
+// commit.
+class Push final : public Activity {
+ public:
+  // Gives the push its attempt, or refuses it.
+  using Admit = std::function<absl::StatusOr<wire::Attempt>(const Push&, const ModelView&)>;
+
+  // `finished` is answered when this may be destroyed.
+  Push(const NodeContext& context, uint64_t id, PushSpec spec, std::string client, Admit admit,
+       Reply<v1::BeginPushResponse> begun, Reply<void> finished);
+
+  const PushSpec& spec() const { return spec_; }
+  const std::optional<wire::Attempt>& attempt() const { return attempt_; }
+  bool undecided() const { return attempt_.has_value() && !outcome_.has_value(); }
+
+  // From the client.
+  absl::Status End(const std::string& error);
+  void Wait(absl::Duration wait, Reply<v1::WaitCommitResponse> reply);
+  void OnClientGone();
+
+  // From the catalog.
+  void OnModelChanged(const ModelView& view);
+  void OnMembersChanged(const MembersRef& members);
+  void Announce();
+
+  void ReportLoan(StatusReport& report) const;
+
+ private:
+  enum class Phase : uint8_t {
+    kPreparing,  // The client waits for a segment.
+    kWriting,    // The client has it on loan, however long it takes and whatever is decided.
+    kSealed,     // It is a part, and the version may commit.
+    kOver,       // This rank has nothing more to give.
+  };
+
+  void OnError(const absl::Status& error) override;
+  void FindMetadata();
+  void Enter();
+  void Allocate();
+  void EnterRunAndLend();
+  void Seal();
+
+  void Review();
+  absl::Status CollectRanks(std::map<int, std::shared_ptr<const wire::SealedPart>>& ranks);
+  void StartCommit(const std::map<int, std::shared_ptr<const wire::SealedPart>>& ranks);
+  void RequestAbort(const absl::Status& cause);
+  void Decide(absl::Status outcome);
+  void Unannounce();
+  void FinishIfOver();
+
+  std::string Subject() const;
+  std::string ExplainWait() const;
+  v1::WaitCommitResponse DescribeOutcome() const;
+
+  const NodeContext& context_;
+  const uint64_t id_;
+  const PushSpec spec_;
+  const std::string client_;
+  const Admit admit_;
+  const absl::Time started_;
+  Reply<v1::BeginPushResponse> begun_;
+  Reply<void> finished_;
+  LongPoll<v1::WaitCommitResponse> waiter_;
+
+  Phase phase_ = Phase::kPreparing;
+  PartIndexRef index_;
+  DocumentRef metadata_;
+  SegmentRef segment_;
+  ModelView view_;
+  std::optional<wire::Attempt> attempt_;
+  std::map<int, wire::Process> seen_ranks_;
+  bool announced_ = false;
+  bool committing_ = false;
+  absl::Status commit_trouble_;
+  bool aborting_ = false;
+  std::optional<absl::Status> outcome_;
+  bool client_knows_ = false;  // Or is past caring.
+  absl::Time deadline_;
+  Timer deadline_timer_;
+  Timer retry_timer_;
+};
+
+}  // namespace rdmad

@@ -1,0 +1,159 @@
+#include "daemon/push/pushes.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "daemon/limits.h"
+
+namespace rdmad {
+
+Pushes::Pushes(const NodeContext& context) : Actor(context.pushes), context_(context) {}
+
+void Pushes::OnSessionOpened(const SessionInfo& session) {
+  sessions_[session.id] = {session.client, Now()};
+}
+
+void Pushes::OnSessionClosed(SessionId session) {
+  sessions_.erase(session);
+  for (const auto& [id, push] : pushes_) {
+    if (push->spec().session == session) push->OnClientGone();
+  }
+}
+
+void Pushes::Begin(PushSpec spec, Reply<v1::BeginPushResponse> reply) {
+  const auto session = sessions_.find(spec.session);
+  if (session == sessions_.end()) return reply(NoSuchSession());
+  if (session->second.pushes >= kMaxOpenRequests) {
+    return reply(
+        ResourceExhausted("this client has %d pushes whose outcome it has not collected; "
+                          "wait for their commits",
+                          kMaxOpenRequests));
+  }
+  ++session->second.pushes;
+  const uint64_t id = runtime().Random();
+  auto on_finished = Then<void>([this, id, owner = spec.session](const absl::Status&) {
+    pushes_.erase(id);
+    if (const auto open = sessions_.find(owner); open != sessions_.end()) --open->second.pushes;
+  });
+  pushes_[id] = std::make_unique<Push>(context_, id, std::move(spec), session->second.client,
+                                       std::bind_front(&Pushes::Admit, this), std::move(reply),
+                                       std::move(on_finished));
+}
+
+void Pushes::End(const v1::EndPushRequest& request, Reply<v1::EndPushResponse> reply) {
+  const absl::StatusOr<Push*> push = Find(SessionId{request.session()}, request.push());
+  const absl::Status ended = push.ok() ? (*push)->End(request.error()) : push.status();
+  if (!ended.ok()) return reply(ended);
+  reply(v1::EndPushResponse());
+}
+
+void Pushes::Wait(SessionId session, uint64_t push, absl::Duration wait,
+                  Reply<v1::WaitCommitResponse> reply) {
+  const absl::StatusOr<Push*> found = Find(session, push);
+  if (!found.ok()) return reply(found.status());
+  (*found)->Wait(wait, std::move(reply));
+}
+
+void Pushes::OnModelChanged(const ModelView& view) {
+  const std::vector<Push*> undecided = Undecided(view.key);
+  NoteAbort(view, undecided);
+  for (Push* push : undecided) push->OnModelChanged(view);
+}
+
+void Pushes::OnMembersChanged(const MembersRef& members) {
+  std::set<ModelKey> models;
+  for (const auto& [id, push] : pushes_) models.insert(push->spec().model);
+  for (const ModelKey& model : models) {
+    for (Push* push : Undecided(model)) push->OnMembersChanged(members);
+  }
+}
+
+void Pushes::AnnounceAgain() {
+  for (const auto& [id, push] : pushes_) push->Announce();
+}
+
+void Pushes::Report(Reply<StatusReport> reply) {
+  StatusReport report;
+  for (const auto& [id, push] : pushes_) push->ReportLoan(report);
+  reply(std::move(report));
+}
+
+absl::StatusOr<wire::Attempt> Pushes::Admit(const Push& push, const ModelView& view) {
+  const PushSpec& spec = push.spec();
+  wire::Attempt attempt = NextAttempt(*view.record, spec.run, spec.version);
+  std::set<uint64_t> pending;
+  for (const Push* other : Undecided(spec.model)) {
+    if (other->spec().run != spec.run) continue;
+    pending.insert(other->attempt()->version());
+    if (other->spec().rank != spec.rank || !SameAttempt(*other->attempt(), attempt)) continue;
+    if (spec.version) {
+      return AlreadyExists("rank %d is already pushing it; give each process its own rank",
+                           spec.rank);
+    }
+    attempt = NextAttempt(*view.record, spec.run, attempt.version() + 1);
+  }
+  RDMAD_RETURN_IF_ERROR(CheckMayPush(*view.record, spec.run, attempt.version()));
+  if (pending.size() >= kMaxPendingVersions && !pending.contains(attempt.version())) {
+    return ResourceExhausted(
+        "%d versions are waiting to commit, from version %d on; check that every rank pushes",
+        pending.size(), *pending.begin());
+  }
+  RDMAD_RETURN_IF_ERROR(TellOfRecentAbort(spec, attempt, view));
+  return attempt;
+}
+
+absl::Status Pushes::TellOfRecentAbort(const PushSpec& spec, const wire::Attempt& attempt,
+                                       const ModelView& view) {
+  const auto found = recent_aborts_.find(spec.model);
+  if (found == recent_aborts_.end()) return absl::OkStatus();
+  auto& [outcome, seen, told_ranks] = found->second;
+  const bool was_expected = outcome.attempt().run() == attempt.run() &&
+                            outcome.attempt().version() == attempt.version() &&
+                            outcome.world_size() == spec.world_size && spec.world_size > 1 &&
+                            sessions_.at(spec.session).opened < seen;
+  const bool retry_under_way = std::ranges::any_of(view.sealed_parts, [&](const auto& entry) {
+    return SameAttempt(entry.second->attempt(), attempt);
+  });
+  if (!was_expected || retry_under_way || !told_ranks.insert(spec.rank).second) {
+    return absl::OkStatus();
+  }
+  return Aborted("it has already failed: %s", outcome.error());
+}
+
+void Pushes::NoteAbort(const ModelView& view, const std::vector<Push*>& undecided) {
+  if (view.record->outcomes().empty()) return;
+  const wire::Outcome& latest = *view.record->outcomes().rbegin();
+  if (latest.code() == 0) {
+    recent_aborts_.erase(view.key);
+    return;
+  }
+  const auto known = recent_aborts_.find(view.key);
+  if (known != recent_aborts_.end() &&
+      SameAttempt(known->second.outcome.attempt(), latest.attempt())) {
+    return;
+  }
+  RecentAbort& abort = recent_aborts_[view.key] = {latest, Now()};
+  for (const Push* push : undecided) {
+    if (SameAttempt(*push->attempt(), latest.attempt())) abort.told_ranks.insert(push->spec().rank);
+  }
+}
+
+absl::StatusOr<Push*> Pushes::Find(SessionId session, uint64_t push) {
+  if (!sessions_.contains(session)) return NoSuchSession();
+  const auto found = pushes_.find(push);
+  if (found == pushes_.end() || found->second->spec().session != session) {
+    return FailedPrecondition("this client has no such push, or has been told its outcome already");
+  }
+  return found->second.get();
+}
+
+std::vector<Push*> Pushes::Undecided(const ModelKey& model) const {
+  std::vector<Push*> found;
+  for (const auto& [id, push] : pushes_) {
+    if (push->undecided() && push->spec().model == model) found.push_back(push.get());
+  }
+  std::ranges::stable_sort(found, {}, [](const Push* push) { return push->attempt()->version(); });
+  return found;
+}
+
+}  // namespace rdmad

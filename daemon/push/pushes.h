@@ -1,0 +1,61 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <set>
+#include <vector>
+
+#include "daemon/push/push.h"
+
+namespace rdmad {
+
+// The pushes of this node's clients: admits them, and passes on what clients and the catalog say.
+class Pushes final : public Actor {
+ public:
+  explicit Pushes(const NodeContext& context);
+
+  void OnSessionOpened(const SessionInfo& session);
+  void OnSessionClosed(SessionId session);
+
+  void Begin(PushSpec spec, Reply<v1::BeginPushResponse> reply);
+  void End(const v1::EndPushRequest& request, Reply<v1::EndPushResponse> reply);
+  void Wait(SessionId session, uint64_t push, absl::Duration wait,
+            Reply<v1::WaitCommitResponse> reply);
+
+  void OnModelChanged(const ModelView& view);
+  void OnMembersChanged(const MembersRef& members);
+  void AnnounceAgain();
+
+  void Report(Reply<StatusReport> reply);
+
+ private:
+  struct Session {
+    std::string client;
+    absl::Time opened;
+    size_t pushes = 0;
+  };
+
+  // A model's latest abort. A rank that was already connected and comes late must hear of it too,
+  // instead of starting a new attempt that nobody will join.
+  struct RecentAbort {
+    wire::Outcome outcome;
+    absl::Time seen;
+    std::set<int> told_ranks;
+  };
+
+  absl::StatusOr<wire::Attempt> Admit(const Push& push, const ModelView& view);
+  absl::Status TellOfRecentAbort(const PushSpec& spec, const wire::Attempt& attempt,
+                                 const ModelView& view);
+  void NoteAbort(const ModelView& view, const std::vector<Push*>& undecided);
+  absl::StatusOr<Push*> Find(SessionId session, uint64_t push);
+
+  // In the order of their versions, which is the order in which they must commit.
+  std::vector<Push*> Undecided(const ModelKey& model) const;
+
+  const NodeContext& context_;
+  std::map<SessionId, Session> sessions_;
+  std::map<uint64_t, std::unique_ptr<Push>> pushes_;
+  std::map<ModelKey, RecentAbort> recent_aborts_;
+};
+
+}  // namespace rdmad

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "common/status.h"
+#include "common/text.h"
+#include "rdmad/v1/daemon.pb.h"
+
+namespace rdmad {
+
+// A local client, from its connection to the descriptor socket until it closes that or dies.
+enum class SessionId : uint64_t {};
+
+struct SessionInfo {
+  SessionId id = {};
+  std::string client;  // For people: "pid 4242".
+};
+
+inline absl::Status NoSuchSession() {
+  return Unavailable("the daemon does not know this client's session; connect again");
+}
+
+inline void SetFailure(const absl::Status& status, v1::Failure& failure) {
+  failure.set_code(static_cast<int>(status.code()));
+  failure.set_message(Printable(status.message()));
+}
+
+}  // namespace rdmad

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "daemon/actor/actor.h"
+#include "daemon/network/peer_calls.h"
+#include "daemon/planner/document.h"
+#include "daemon/session.h"
+#include "daemon/store/lru_cache.h"
+
+namespace rdmad {
+
+// Moves documents in chunks, to and from clients and peers, so that no description is limited by
+// the size of a message. It finds any document that is in use on this node, and recent ones.
+class Documents final : public Actor {
+ public:
+  explicit Documents(const NodeContext& context);
+
+  void OnSessionOpened(const SessionInfo& session) { uploads_[session.id]; }
+  void OnSessionClosed(SessionId session) { uploads_.erase(session); }
+
+  void Upload(const v1::UploadRequest& request, Reply<v1::UploadResponse> reply);
+  void Download(const v1::DownloadRequest& request, Reply<v1::DownloadResponse> reply);
+  void DownloadByPeer(const wire::Process& from, const wire::Download& request,
+                      Reply<wire::Response> reply);
+
+  // Answers with the copy to hold on to: an equal document may be here already.
+  void Add(const DocumentRef& document, Reply<DocumentRef> reply);
+
+  // Looks here, then asks the daemon at `address` unless that is empty. NOT_FOUND if neither has
+  // it.
+  void Get(const ContentId& id, const std::string& address, Reply<DocumentRef> reply);
+
+ private:
+  absl::StatusOr<wire::Chunk> ChunkOf(const ContentId& id, uint64_t offset);
+  void FetchRest(const ContentId& id, const std::string& address, std::string received,
+                 Reply<DocumentRef> reply);
+  DocumentRef Keep(const DocumentRef& document);
+
+  const NodeContext& context_;
+  LruCache<Document> cache_;
+  std::map<SessionId, std::string> uploads_;
+};
+
+}  // namespace rdmad

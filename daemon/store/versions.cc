@@ -1,0 +1,145 @@
+#include "daemon/store/versions.h"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "common/text.h"
+#include "daemon/catalog/catalog.h"
+#include "daemon/log.h"
+
+namespace rdmad {
+namespace {
+
+bool AnyIsLeased(const std::vector<PartRef>& parts, const std::vector<LeaseRef>& leases) {
+  return std::ranges::any_of(leases, [&](const LeaseRef& lease) {
+    return std::ranges::find_first_of(lease->parts, parts) != lease->parts.end();
+  });
+}
+
+}  // namespace
+
+Versions::Versions(const NodeContext& context) : Actor(context.versions), context_(context) {}
+
+void Versions::MarkCommitted(uint64_t id) {
+  const auto part = parts_.find(id);
+  if (part == parts_.end()) return;
+  Model& model = models_.at(part->second->model);  // The record came first: see Node.
+  model.committed.push_back(id);
+  DropRetired(model);
+}
+
+void Versions::OnModelChanged(const ModelView& view) {
+  Model& model = models_[view.key];
+  if (std::exchange(model.record, view.record) == view.record || model.committed.empty()) return;
+  DropRetired(model);
+  // A model that has been removed will not be back for its segments.
+  if (view.record->versions().empty()) context_.memory.Send(&Memory::Trim);
+}
+
+void Versions::Grant(const std::vector<uint64_t>& parts, LeaseTerms terms, Reply<LeaseRef> reply) {
+  auto lease = std::make_shared<Lease>(Lease{std::move(terms), Now()});
+  for (const uint64_t id : parts) {
+    const auto part = parts_.find(id);
+    if (part == parts_.end()) {
+      return reply(NotFound("node %s no longer holds it, as it was retired or the daemon restarted",
+                            Quote(context_.config.name)));
+    }
+    lease->parts.push_back(part->second);
+  }
+  if (lease->terms.purpose.empty() && !parts.empty()) {
+    lease->terms.purpose = DescribeVersion(lease->parts[0]->model, lease->parts[0]->version);
+  }
+  std::erase_if(leases_, [](const auto& earlier) { return earlier.expired(); });
+  leases_.push_back(lease);
+  reply(std::move(lease));
+}
+
+void Versions::Survey(Reply<Holdings> reply) {
+  Holdings holdings;
+  const std::vector<LeaseRef> leases = LiveLeases();
+  for (const LeaseRef& lease : leases) {
+    holdings.blockers.push_back(absl::StrCat(lease->terms.holder, " has held ",
+                                             lease->terms.purpose, " for ",
+                                             FormatSeconds(Now() - lease->since)));
+  }
+  for (const auto& [key, model] : models_) {
+    if (model.committed.empty()) continue;
+    for (const wire::Version& version : model.record->versions()) {
+      const std::vector<PartRef> parts = PartsHere(version);
+      if (parts.empty() || AnyIsLeased(parts, leases)) continue;
+      if (&version == &*model.record->versions().rbegin()) {
+        holdings.blockers.push_back(DescribeVersion(key, version.number()) + " is the newest");
+        continue;
+      }
+      Holdings::Evictable& item = holdings.evictable.emplace_back();
+      for (const PartRef& part : parts) item.size_bytes += part->segment->size_bytes();
+      item.evict = [self = context_.versions, model_key = key, id = IdOf(version)] {
+        self.Send(&Versions::Evict, model_key, id);
+      };
+    }
+  }
+  reply(std::move(holdings));
+}
+
+void Versions::Report(Reply<StatusReport> reply) {
+  StatusReport report;
+  for (const LeaseRef& lease : LiveLeases()) {
+    StatusReport::Lease& entry = *report.add_leases();
+    entry.set_holder(lease->terms.holder);
+    entry.set_purpose(lease->terms.purpose);
+    entry.set_age_seconds(absl::ToDoubleSeconds(Now() - lease->since));
+    entry.set_overdue(Now() > lease->terms.due);
+  }
+  reply(std::move(report));
+}
+
+void Versions::DropRetired(Model& model) {
+  std::set<uint64_t> kept;
+  for (const wire::Version& version : model.record->versions()) {
+    for (const PartRef& part : PartsHere(version)) kept.insert(part->id);
+  }
+  std::erase_if(model.committed, [&](uint64_t id) {
+    if (!kept.contains(id)) parts_.erase(id);
+    return !kept.contains(id);
+  });
+}
+
+// Things may have changed since the survey.
+void Versions::Evict(const ModelKey& key, VersionId id) {
+  const wire::Model& record = *models_.at(key).record;
+  const wire::Version* version = FindVersion(record, id);
+  if (version == nullptr || version == &*record.versions().rbegin()) return;
+  const std::vector<PartRef> parts = PartsHere(*version);
+  if (parts.empty() || AnyIsLeased(parts, LiveLeases())) return;
+
+  LogInfo("evicting %s to make room", DescribeVersion(key, version->number()));
+  for (const PartRef& part : parts) parts_.erase(part->id);
+  // Should this not get through, a pull of the version still fails at once, at its lease.
+  const Catalog::Change retire = [id](wire::Model& changed) {
+    Retire(changed, id);
+    return absl::OkStatus();
+  };
+  context_.catalog.Send(&Catalog::Update, key, retire, Now() + kSessionLifetime,
+                        Reply<ModelRecord>());
+}
+
+std::vector<PartRef> Versions::PartsHere(const wire::Version& version) const {
+  std::vector<PartRef> parts;
+  for (const wire::Version::Part& listed : version.parts()) {
+    const auto part = parts_.find(listed.id());
+    if (part != parts_.end()) parts.push_back(part->second);
+  }
+  return parts;
+}
+
+std::vector<LeaseRef> Versions::LiveLeases() const {
+  std::vector<LeaseRef> live;
+  for (const std::weak_ptr<const Lease>& entry : leases_) {
+    if (LeaseRef lease = entry.lock()) live.push_back(std::move(lease));
+  }
+  return live;
+}
+
+}  // namespace rdmad

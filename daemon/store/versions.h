@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "daemon/catalog/view.h"
+#include "daemon/planner/part_layout.h"
+#include "daemon/store/memory.h"
+
+namespace rdmad {
+
+// One rank's sealed snapshot. Nothing writes to it again (FROZEN).
+struct Part {
+  uint64_t id = 0;
+  ModelKey model;
+  uint64_t version = 0;
+  PartIndexRef index;
+  SegmentRef segment;
+  DocumentRef metadata;  // May be null. Held so that peers can download it.
+};
+
+using PartRef = std::shared_ptr<const Part>;
+
+struct LeaseTerms {
+  std::string holder;                       // For people: "pid 4242" or "node 'b'".
+  std::string purpose;                      // Taken from the parts, if empty.
+  absl::Time due = absl::InfiniteFuture();  // After this it is reported, though never ended.
+};
+
+// While one of these lives, its parts are not evicted, and outlast their version's retirement.
+struct Lease {
+  LeaseTerms terms;
+  absl::Time since;
+  std::vector<PartRef> parts;
+};
+
+using LeaseRef = std::shared_ptr<const Lease>;
+
+// Holds this node's parts for as long as the catalog keeps their versions, and leases them out.
+class Versions final : public Actor {
+ public:
+  explicit Versions(const NodeContext& context);
+
+  // A part is kept from AddPart until its outcome is known, however long that takes.
+  void AddPart(const PartRef& part) { parts_[part->id] = part; }
+  void DropPart(uint64_t id) { parts_.erase(id); }
+  void MarkCommitted(uint64_t id);
+
+  void OnModelChanged(const ModelView& view);
+
+  // All of the parts, in that order, or NOT_FOUND.
+  void Grant(const std::vector<uint64_t>& parts, LeaseTerms terms, Reply<LeaseRef> reply);
+
+  void Survey(Reply<Holdings> reply);
+  void Report(Reply<StatusReport> reply);
+
+ private:
+  struct Model {
+    ModelRecord record;
+    std::vector<uint64_t> committed;  // This node's parts.
+  };
+
+  void DropRetired(Model& model);
+  void Evict(const ModelKey& key, VersionId id);
+  std::vector<PartRef> PartsHere(const wire::Version& version) const;
+  std::vector<LeaseRef> LiveLeases() const;
+
+  const NodeContext& context_;
+  std::map<uint64_t, PartRef> parts_;
+  std::map<ModelKey, Model> models_;
+  std::vector<std::weak_ptr<const Lease>> leases_;
+};
+
+}  // namespace rdmad

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "daemon/wire/peer.pb.h"
+#include "transports/transport.h"
+
+namespace rdmad {
+
+// What a device actor last found out about its port.
+struct LocalPort {
+  std::string transport;
+  std::string name;
+  absl::Status verdict;        // OK once bytes went through it and compared equal (LOUD).
+  std::shared_ptr<Port> port;  // Null unless the verdict is OK.
+  Grant probe;                 // The pattern that readers prove their rails with.
+};
+
+// Best transport first. A transport with no port at all has one entry that says why.
+using LocalPorts = std::vector<LocalPort>;
+
+// A proved connection from one of this node's ports to one of a holder's.
+struct Rail {
+  std::string transport;
+  std::string holder_port;
+  std::shared_ptr<Port> port;
+  std::shared_ptr<Channel> channel;
+  std::string reason;  // For people: what it is, and why nothing better is used.
+};
+
+using RailRef = std::shared_ptr<const Rail>;
+
+inline void ToWire(RemoteSlice slice, wire::RemoteSlice& message) {
+  message.set_address(slice.address);
+  message.set_key(slice.key);
+}
+
+inline RemoteSlice FromWire(const wire::RemoteSlice& message) {
+  return {message.address(), message.key()};
+}
+
+}  // namespace rdmad

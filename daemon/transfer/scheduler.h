@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+
+#include "daemon/transfer/description.h"
+#include "daemon/transfer/stage.h"
+
+namespace rdmad {
+
+// The reader's side of a pull. Owns the stages of this node's clients, and the fetched pieces
+// that they share.
+class Scheduler final : public Actor {
+ public:
+  explicit Scheduler(const NodeContext& context);
+
+  void OnSessionOpened(const SessionInfo& session) {
+    sessions_[session.id].client = session.client;
+  }
+  void OnSessionClosed(SessionId session) { sessions_.erase(session); }
+
+  void BeginStage(SessionId session, VersionQuery query, const ContentId& layout,
+                  Reply<v1::StageResponse> reply);
+  void Wait(SessionId session, uint64_t stage, absl::Duration wait,
+            Reply<v1::WaitStagedResponse> reply);
+  void Release(SessionId session, uint64_t stage, Reply<v1::ReleaseResponse> reply);
+  void Describe(const VersionQuery& query, Reply<v1::DescribeResponse> reply);
+
+  void OnModelChanged(const ModelView& view);
+
+  void Survey(Reply<Holdings> reply);
+  void Report(Reply<StatusReport> reply);
+
+ private:
+  struct Session {
+    std::string client;
+    std::map<uint64_t, std::unique_ptr<Stage>> stages;
+  };
+  struct OpenDescription {
+    Reply<v1::DescribeResponse> reply;
+    std::unique_ptr<Description> job;
+  };
+
+  const NodeContext& context_;
+  ReceiveCounters counters_;
+  StagingCache cache_;
+  uint64_t requests_started_ = 0;
+  std::map<SessionId, Session> sessions_;
+  std::map<uint64_t, OpenDescription> descriptions_;
+};
+
+}  // namespace rdmad

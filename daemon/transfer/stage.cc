@@ -1,0 +1,217 @@
+#include "daemon/transfer/stage.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "common/text.h"
+#include "daemon/planner/planner.h"
+#include "daemon/store/documents.h"
+
+namespace rdmad {
+namespace {
+
+constexpr int kMaxTries = 8;
+constexpr const char* kSameNode = "shm";
+
+// The wait for memory ends just before the stage's own, because its error says more.
+constexpr absl::Duration kMemoryLead = absl::Milliseconds(20);
+
+void AddSource(v1::Staged& staged, const Segment& segment, uint64_t offset_bytes) {
+  v1::Staged::Source& source = *staged.add_sources();
+  source.set_segment(segment.id());
+  source.set_offset(offset_bytes);
+}
+
+void AddRoute(v1::Staged& staged, const std::string& node, const std::string& transport,
+              const std::string& reason) {
+  if (std::ranges::any_of(staged.routes(), [&](const v1::Route& route) {
+        return route.node() == node && route.transport() == transport;
+      })) {
+    return;
+  }
+  v1::Route& route = *staged.add_routes();
+  route.set_node(node);
+  route.set_transport(transport);
+  route.set_reason(reason);
+}
+
+}  // namespace
+
+Stage::Stage(const NodeContext& context, StagingCache& cache, ReceiveCounters& counters,
+             std::string client, VersionQuery query, LayoutRef wants)
+    : Activity(context.scheduler.mailbox()),
+      context_(context),
+      cache_(cache),
+      counters_(counters),
+      client_(std::move(client)),
+      query_(std::move(query)),
+      wants_(std::move(wants)),
+      deadline_(Now() + query_.timeout),
+      waiter_(*this, [this] { return DescribeState(); }) {
+  Search();
+}
+
+void Stage::Wait(absl::Duration wait, Reply<v1::WaitStagedResponse> reply) {
+  waiter_.Park(wait, std::move(reply));
+  if (result_) waiter_.Answer();
+}
+
+void Stage::Search() {
+  deadline_timer_ = At(deadline_, [this] {
+    OnError(
+        DeadlineExceeded("timed out after %s: %s", FormatSeconds(query_.timeout), DescribeWait()));
+  });
+  try_.search = std::make_unique<VersionSearch>(context_, query_,
+                                                IfOk<FoundVersion>([this](FoundVersion found) {
+                                                  try_.found = std::move(found);
+                                                  MakePlan();
+                                                }));
+}
+
+void Stage::MakePlan() {
+  const FoundVersion& found = *try_.found;
+  std::vector<Reach> reach;
+  for (int rank = 0; rank < found.version.parts_size(); ++rank) {
+    if (context_.IsSelf(found.HolderOf(rank))) {
+      reach.push_back(Reach::kLocal);
+    } else {
+      reach.push_back(found.members->Find(found.HolderOf(rank)) != nullptr ? Reach::kRemote
+                                                                           : Reach::kGone);
+    }
+  }
+  context_.planner.Send(&Planner::GetPlan, found.manifest, wants_, std::move(reach),
+                        IfOk<PlanRef>([this](PlanRef plan) {
+                          try_.plan = std::move(plan);
+                          context_.documents.Send(&Documents::Add, try_.plan->install,
+                                                  IfOk<DocumentRef>([this](DocumentRef install) {
+                                                    try_.install = std::move(install);
+                                                    LeaseLocalParts();
+                                                  }));
+                        }));
+}
+
+void Stage::LeaseLocalParts() {
+  std::vector<uint64_t> parts;
+  for (const int rank : try_.plan->local_ranks)
+    parts.push_back(try_.found->version.parts(rank).id());
+  context_.versions.Send(&Versions::Grant, std::move(parts),
+                         LeaseTerms{client_, try_.found->Describe(), deadline_},
+                         Then<LeaseRef>([this](absl::StatusOr<LeaseRef> lease) {
+                           if (!lease.ok()) return StartOver(lease.status(), !query_.version);
+                           try_.lease = *std::move(lease);
+                           GatherPieces();
+                         }));
+}
+
+void Stage::GatherPieces() {
+  const FoundVersion& found = *try_.found;
+  std::vector<StagingRef> candidates = cache_.Find(IdOf(found.version));
+  const auto holding = [&](const Piece& piece) {
+    return std::ranges::find_if(candidates,
+                                [&](const StagingRef& s) { return s->Find(piece.id) != nullptr; });
+  };
+
+  std::vector<const Piece*> missing;
+  for (const Piece& piece : try_.plan->pieces) {
+    if (holding(piece) != candidates.end()) continue;
+    const wire::Process& holder = found.HolderOf(piece.rank);
+    if (found.members->Find(holder) == nullptr) return OnError(FoundVersion::Lost(holder));
+    missing.push_back(&piece);
+  }
+  if (!missing.empty()) {
+    candidates.push_back(std::make_shared<Staging>(context_, found, try_.plan, missing,
+                                                   deadline_ - kMemoryLead, counters_));
+    try_.own_staging = candidates.back().get();
+    cache_.Add(found, candidates.back());
+  }
+
+  for (const Piece& piece : try_.plan->pieces) {
+    const StagingRef& staging = *holding(piece);
+    try_.locations.push_back({staging.get(), staging->Find(piece.id)});
+    if (std::ranges::count(try_.stagings, staging) == 0) try_.stagings.push_back(staging);
+  }
+  try_.unfinished = try_.stagings.size();
+  if (try_.unfinished == 0) return Succeed();
+  for (const StagingRef& staging : try_.stagings) {
+    staging->WhenDone(Then<void>(
+        [this, &done = *staging](const absl::Status& result) { OnStagingDone(done, result); }));
+  }
+}
+
+void Stage::OnStagingDone(const Staging& staging, const absl::Status& result) {
+  if (!result.ok()) {
+    // Another reader's staging can fail over a deadline or a holder that is not ours (ALONE).
+    const bool newer_may_exist = absl::IsNotFound(result) && !query_.version;
+    return StartOver(result, &staging != try_.own_staging || newer_may_exist);
+  }
+  cache_.Keep(staging);
+  if (--try_.unfinished == 0) Succeed();
+}
+
+void Stage::StartOver(const absl::Status& error, bool could_help) {
+  if (!could_help || ++tries_ == kMaxTries) return OnError(error);
+  ForgetCallbacks();
+  waiter_.Answer();
+  try_ = {};
+  Search();
+}
+
+void Stage::OnError(const absl::Status& error) {
+  const std::string subject = try_.found ? try_.found->Describe() : query_.Describe();
+  SetFailure(WithContext(error, "cannot pull " + subject), *result_.emplace().mutable_failure());
+  ForgetCallbacks();
+  try_ = {};
+  waiter_.Answer();
+}
+
+void Stage::Succeed() {
+  deadline_timer_.Cancel();
+  v1::Staged& staged = *result_.emplace().mutable_staged();
+  staged.set_run(try_.found->version.run());
+  staged.set_version(try_.found->version.number());
+  staged.set_plan(try_.install->id);
+
+  auto wanted_bytes = try_.plan->wanted_bytes.begin();
+  for (const PartRef& part : try_.lease->parts) {
+    AddSource(staged, *part->segment, 0);
+    (*staged.mutable_bytes_by_transport())[kSameNode] += *wanted_bytes++;
+    AddRoute(staged, context_.config.name, kSameNode,
+             "It was pushed on this node, so it is copied straight from the snapshot.");
+  }
+  for (const auto& [staging, piece] : try_.locations) {
+    AddSource(staged, *staging->segment(), piece->offset_bytes);
+    (*staged.mutable_bytes_by_transport())[piece->transport] += *wanted_bytes++;
+  }
+  for (const StagingRef& staging : try_.stagings) {
+    staged.set_transfer_seconds(
+        std::max(staged.transfer_seconds(), absl::ToDoubleSeconds(staging->transfer_time())));
+    for (const std::unique_ptr<Fetch>& fetch : staging->fetches()) {
+      for (const auto& [transport, reason] : fetch->reasons()) {
+        AddRoute(staged, fetch->node(), transport, reason);
+      }
+    }
+  }
+  waiter_.Answer();
+}
+
+std::string Stage::DescribeWait() const {
+  if (!try_.found) return try_.search->DescribeWait();
+  for (const StagingRef& staging : try_.stagings) {
+    if (std::string wait = staging->DescribeWait(); !wait.empty()) return wait;
+  }
+  return "planning had not finished";
+}
+
+v1::WaitStagedResponse Stage::DescribeState() const {
+  if (result_) return *result_;
+  v1::WaitStagedResponse response;
+  v1::Progress& progress = *response.mutable_pending();
+  for (const auto& [staging, piece] : try_.locations) {
+    progress.set_total_bytes(progress.total_bytes() + piece->piece->size_bytes);
+    if (!piece->transport.empty())
+      progress.set_done_bytes(progress.done_bytes() + piece->piece->size_bytes);
+  }
+  return response;
+}
+
+}  // namespace rdmad

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "daemon/actor/long_poll.h"
+#include "daemon/store/versions.h"
+#include "daemon/transfer/staging_cache.h"
+
+namespace rdmad {
+
+// One reader's request, from the search for its version until it releases the result. Once staged
+// it is a loan: it pins its segments until it is destroyed, and no timer ends that (PINNED).
+class Stage final : public Activity {
+ public:
+  Stage(const NodeContext& context, StagingCache& cache, ReceiveCounters& counters,
+        std::string client, VersionQuery query, LayoutRef wants);
+
+  void Wait(absl::Duration wait, Reply<v1::WaitStagedResponse> reply);
+
+ private:
+  // Where one of the plan's pieces is, or will be.
+  struct Location {
+    const Staging* staging = nullptr;
+    const StagedPiece* piece = nullptr;
+  };
+
+  // All that belongs to one try at one version.
+  struct Try {
+    std::unique_ptr<VersionSearch> search;
+    std::optional<FoundVersion> found;
+    PlanRef plan;
+    DocumentRef install;
+    LeaseRef lease;
+    std::vector<StagingRef> stagings;
+    const Staging* own_staging = nullptr;
+    std::vector<Location> locations;
+    size_t unfinished = 0;
+  };
+
+  void Search();
+  void MakePlan();
+  void LeaseLocalParts();
+  void GatherPieces();
+  void OnStagingDone(const Staging& staging, const absl::Status& result);
+  void StartOver(const absl::Status& error, bool could_help);
+  void OnError(const absl::Status& error) override;
+  void Succeed();
+
+  std::string DescribeWait() const;
+  v1::WaitStagedResponse DescribeState() const;
+
+  const NodeContext& context_;
+  StagingCache& cache_;
+  ReceiveCounters& counters_;
+  const std::string client_;
+  const VersionQuery query_;
+  const LayoutRef wants_;
+  const absl::Time deadline_;
+  Timer deadline_timer_;
+  LongPoll<v1::WaitStagedResponse> waiter_;
+  Try try_;
+  int tries_ = 0;
+  std::optional<v1::WaitStagedResponse> result_;
+};
+
+}  // namespace rdmad

@@ -1,0 +1,86 @@
+#pragma once
+
+#include <cstdint>
+#include <list>
+#include <map>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "daemon/store/versions.h"
+#include "daemon/transfer/pack_pool.h"
+#include "daemon/transfer/rail.h"
+
+namespace rdmad {
+
+inline constexpr size_t kPiecesPerBatch = 4;
+inline constexpr size_t kBatchesInFlight = 8;
+
+// A reader's lease ends when it has not been heard from for this long. That is safe: what it then
+// reads from reused memory fails the checksums that it already has.
+inline constexpr absl::Duration kLeaseLifetime = absl::Seconds(10);
+
+// The holder's side of a transfer: leases parts to peers, packs the pieces that are not
+// contiguous, checksums each piece, and exposes it to be read.
+class Supplier final : public Actor {
+ public:
+  explicit Supplier(const NodeContext& context);
+
+  void Supply(const wire::Process& from, wire::Supply request, Reply<wire::Response> reply);
+  void Digest(const wire::Process& from, wire::Digest request, Reply<wire::Response> reply);
+
+  void OnMembersChanged(const MembersRef& members);
+  void Report(Reply<StatusReport> reply);
+
+ private:
+  using ReaderKey = std::pair<std::string, uint64_t>;  // A node, and the lease ID that it chose.
+
+  struct Order {
+    PartRef part;
+    std::vector<Cut> cuts;
+    PieceLocation location;
+    Slice slice;
+    uint64_t checksum = 0;
+    Grant grant;
+  };
+  struct Batch {
+    size_t slots = 0;
+    std::vector<Order> orders;  // Empty until they are ready.
+  };
+  struct Reader {
+    wire::Process process;
+    LeaseRef lease;
+    Timer expiry;
+    std::map<uint64_t, Batch> batches;
+  };
+  struct Request {
+    ReaderKey reader;
+    uint64_t batch = 0;
+    std::shared_ptr<Port> port;
+    std::vector<Order> orders;
+    size_t slots = 0;
+    Reply<wire::Response> reply;
+    Timer patience;
+  };
+
+  void Accept(const ReaderKey& key, const wire::Supply& supply, Reply<wire::Response> reply);
+  void Enqueue(Request request);
+  void StartRequests();
+  void Prepare(Request request);
+  void Offer(Request request, absl::StatusOr<std::vector<Order>> orders);
+  Batch* FindBatch(const Request& request);
+  bool HasRoomFor(const Request& request) const;
+
+  static absl::StatusOr<std::vector<Order>> ParseOrders(const wire::Supply& supply,
+                                                        const Lease& lease);
+  static absl::StatusOr<std::vector<Order>> Fulfil(std::vector<Order> orders, Port& port);
+
+  const NodeContext& context_;
+  PackPool pool_;
+  std::map<ReaderKey, Reader> readers_;
+  std::list<Request> waiting_;  // For slots.
+  uint64_t bytes_sent_ = 0;
+};
+
+}  // namespace rdmad

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "daemon/actor/actor.h"
+#include "daemon/catalog/view.h"
+#include "daemon/node_context.h"
+#include "daemon/planner/manifest.h"
+
+namespace rdmad {
+
+// A validated v1::VersionQuery.
+struct VersionQuery {
+  ModelKey model;
+  std::optional<uint64_t> version;
+  absl::Duration timeout;
+
+  std::string Describe() const;  // "version 7 of model 'policy'", or "model 'policy'".
+};
+
+struct FoundVersion {
+  ModelKey model;
+  wire::Version version;
+  MembersRef members;
+  ManifestRef manifest;
+
+  std::string Describe() const { return DescribeVersion(model, version.number()); }
+  const wire::Process& HolderOf(int rank) const {
+    return version.holders(static_cast<int>(version.parts(rank).holder()));
+  }
+
+  // The error for a version that needs `holder`, which is gone.
+  static absl::Status Lost(const wire::Process& holder);
+};
+
+// Waits, for as long as it lives, until the version that a query means is committed, and gets its
+// manifest. A version that can never come is an error at once.
+class VersionSearch final : public Activity {
+ public:
+  VersionSearch(const NodeContext& context, VersionQuery query, Reply<FoundVersion> done);
+
+  std::string DescribeWait() const { return waiting_for_; }
+
+ private:
+  void Look();
+  void OnView(const absl::StatusOr<ModelView>& view);
+  void Examine(const ModelView& view);
+  void WaitForChange(const ModelView& view, absl::string_view why);
+  void GetManifest(FoundVersion found);
+
+  const NodeContext& context_;
+  const VersionQuery query_;
+  Reply<FoundVersion> done_;
+  std::string waiting_for_ = "the catalog has not answered";
+  int manifest_failures_ = 0;
+  Timer pause_;
+};
+
+}  // namespace rdmad

@@ -1,0 +1,15 @@
+rdmad_library(rdmad_client
+  SOURCES
+    client.cc client_state.cc connection.cc fork_safety.cc install.cc local_shards.cc
+    pending_commit.cc rpc_channel.cc segment_mapper.cc snapshot.cc staged_pull.cc
+  DEPS rdmad_api rdmad_kernels PkgConfig::grpc)
+target_include_directories(rdmad_client PUBLIC include)
+add_library(rdmad::client ALIAS rdmad_client)
+
+rdmad_program(rdmactl
+  SOURCES
+    rdmactl/admin_commands.cc rdmactl/checkpoint.cc rdmactl/main.cc rdmactl/output_file.cc
+    rdmactl/safetensors.cc rdmactl/sharding.cc rdmactl/terminal.cc rdmactl/transfer_commands.cc
+  DEPS rdmad_client CLI11::CLI11 nlohmann_json::nlohmann_json)
+
+rdmad_program(rdmad-example SOURCES examples/reshard.cc DEPS rdmad::client)

@@ -1,0 +1,117 @@
+#include "client/connection.h"
+
+#include <fcntl.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <utility>
+
+#include "common/environment.h"
+#include "common/text.h"
+#include "common/unix_socket.h"
+
+namespace rdmad::internal {
+namespace {
+
+constexpr size_t kChunkBytes = 1 * kMiB;
+constexpr size_t kUploadsRemembered = 1024;
+constexpr size_t kPlansRemembered = 16;
+
+// Every rank of a node copies at once, and a few threads each already saturate its memory.
+constexpr int kMaxCopyThreads = 8;
+
+absl::StatusOr<UniqueFd> ConnectTo(const std::string& path, int type) {
+  RDMAD_ASSIGN_OR_RETURN(UniqueFd socket, ConnectUnix(path, type, kAnswerGrace));
+  CloseInForkedChildren(socket.get());
+  return socket;
+}
+
+absl::StatusOr<std::shared_ptr<Connection>> ConnectBoth(const std::string& path) {
+  RDMAD_ASSIGN_OR_RETURN(UniqueFd rpc, ConnectTo(path, SOCK_STREAM));
+  RDMAD_ASSIGN_OR_RETURN(UniqueFd descriptors,
+                         ConnectTo(DescriptorSocketPath(path), SOCK_SEQPACKET));
+  if (fcntl(rpc.get(), F_SETFL, O_NONBLOCK) != 0) return ErrnoError(errno, "fcntl");
+  return MakeSharedForThisProcess<Connection>(std::move(descriptors), std::move(rpc));
+}
+
+}  // namespace
+
+std::string ChooseSocket(const std::string& given) {
+  if (!given.empty()) return given;
+  if (std::string variable = GetVariable("RDMAD_SOCKET"); !variable.empty()) return variable;
+  // A daemon of this user's comes before the system's. Anyone can make a path under /tmp.
+  const std::string own = DefaultSocketPath();
+  struct stat info = {};
+  return stat(own.c_str(), &info) == 0 && info.st_uid == geteuid() ? own : kSystemSocketPath;
+}
+
+absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(const std::string& socket_path) {
+  RDMAD_RETURN_IF_ERROR(CheckNotForked());
+  RDMAD_RETURN_IF_ERROR(CheckSocketPath(socket_path));
+  const absl::StatusOr<std::shared_ptr<Connection>> connection = ConnectBoth(socket_path);
+  const absl::StatusOr<uint64_t> session =
+      connection.ok() ? (*connection)->mapper_.ReadGreeting() : connection.status();
+  if (session.ok()) {
+    (*connection)->session_ = *session;
+    return connection;
+  }
+  const absl::Status error =
+      WithContext(session.status(), "cannot reach rdmad at " + Quote(socket_path));
+  if (absl::IsPermissionDenied(error)) {
+    return WithAdvice(error,
+                      "This user needs write permission on that socket and the .fd beside it");
+  }
+  return Unavailable("%s. Start the daemon, or name its socket with RDMAD_SOCKET", error.message());
+}
+
+Connection::Connection(UniqueFd descriptor_socket, UniqueFd rpc_socket)
+    : mapper_(std::move(descriptor_socket)),
+      channel_(std::move(rpc_socket)),
+      copy_threads_("rdmad-copy", std::min(UsableCores(), kMaxCopyThreads) - 1) {}
+
+absl::StatusOr<std::string> Connection::Upload(const std::string& bytes, bool again) {
+  const Fingerprint key = FingerprintOf(bytes);
+  const std::scoped_lock lock(upload_mutex_);
+  if (const auto known = uploaded_.find(key); known != uploaded_.end() && !again)
+    return known->second;
+
+  v1::UploadRequest request;
+  request.set_session(session_);
+  for (size_t offset = 0;; offset += kChunkBytes) {
+    request.set_offset(offset);
+    request.set_chunk(bytes.substr(offset, kChunkBytes));
+    request.set_last(bytes.size() - offset <= kChunkBytes);
+    // The last chunk has the daemon fingerprint the whole, which takes a moment if it is huge.
+    RDMAD_ASSIGN_OR_RETURN(const auto response, Call<v1::UploadResponse>(request, kAnswerGrace));
+    if (!request.last()) continue;
+    if (uploaded_.size() >= kUploadsRemembered) uploaded_.clear();
+    return uploaded_[key] = response.document();
+  }
+}
+
+absl::Status Connection::Download(const std::string& id, google::protobuf::Message& document) {
+  std::string bytes;
+  v1::DownloadRequest request;
+  request.set_document(id);
+  for (bool last = false; !last;) {
+    request.set_offset(bytes.size());
+    RDMAD_ASSIGN_OR_RETURN(const auto response, Call<v1::DownloadResponse>(request));
+    bytes += response.chunk();
+    last = response.last();
+  }
+  if (document.ParseFromString(bytes)) return absl::OkStatus();
+  return Internal("the daemon sent a malformed %s", document.GetTypeName());
+}
+
+absl::StatusOr<std::shared_ptr<const v1::InstallPlan>> Connection::GetPlan(const std::string& id) {
+  const std::scoped_lock lock(plan_mutex_);
+  if (const auto known = plans_.find(id); known != plans_.end()) return known->second;
+  auto plan = std::make_shared<v1::InstallPlan>();
+  RDMAD_RETURN_IF_ERROR(Download(id, *plan));
+  if (plans_.size() >= kPlansRemembered) plans_.clear();
+  return plans_[id] = std::move(plan);
+}
+
+}  // namespace rdmad::internal

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+
+#include "client/fork_safety.h"
+#include "client/rpc_channel.h"
+#include "client/segment_mapper.h"
+#include "common/status.h"
+#include "common/thread_pool.h"
+#include "kernels/checksum.h"
+#include "rdmad/v1/daemon.pb.h"
+
+namespace rdmad::internal {
+
+// How much longer than it was asked to wait the daemon may take to answer.
+inline constexpr absl::Duration kAnswerGrace = absl::Seconds(5);
+
+// `given`, or else RDMAD_SOCKET, or else the default.
+std::string ChooseSocket(const std::string& given);
+
+// One session with one life of the daemon. Whatever has a loan holds a reference, because the loan
+// ends with the session (PINNED). Thread-safe.
+class Connection {
+ public:
+  static absl::StatusOr<std::shared_ptr<Connection>> Open(const std::string& socket_path);
+
+  Connection(UniqueFd descriptor_socket, UniqueFd rpc_socket);
+
+  uint64_t session() const { return session_; }
+  bool lost() const { return channel_.broken() || mapper_.Disconnected(); }
+  SegmentMapper& mapper() { return mapper_; }
+  ThreadPool& copy_threads() { return copy_threads_; }
+
+  // `wait` is how long the request asks the daemon to wait.
+  template <typename Response>
+  absl::StatusOr<Response> Call(const google::protobuf::Message& request,
+                                absl::Duration wait = absl::ZeroDuration()) {
+    RDMAD_RETURN_IF_ERROR(CheckNotForked());
+    Response response;
+    RDMAD_RETURN_IF_ERROR(
+        channel_.Call(request, response, std::max(wait, absl::ZeroDuration()) + kAnswerGrace));
+    return response;
+  }
+
+  // Returns the daemon's ID for a document. It sends the bytes only the first time, or if `again`.
+  absl::StatusOr<std::string> Upload(const std::string& bytes, bool again);
+  absl::Status Download(const std::string& id, google::protobuf::Message& document);
+
+  // Downloads a plan only the first time.
+  absl::StatusOr<std::shared_ptr<const v1::InstallPlan>> GetPlan(const std::string& id);
+
+ private:
+  SegmentMapper mapper_;
+  RpcChannel channel_;
+  uint64_t session_ = 0;
+  ThreadPool copy_threads_;
+
+  std::mutex upload_mutex_;
+  std::map<Fingerprint, std::string> uploaded_;
+  std::mutex plan_mutex_;
+  std::map<std::string, std::shared_ptr<const v1::InstallPlan>> plans_;
+};
+
+// Runs `attempt(upload_again)`, and once more if the daemon had forgotten a document.
+template <typename Attempt>
+auto WithDocuments(Attempt attempt) {
+  auto result = attempt(false);
+  return absl::IsNotFound(result.status()) ? attempt(true) : result;
+}
+
+inline absl::Status ToStatus(const v1::Failure& failure) {
+  return {static_cast<absl::StatusCode>(failure.code()), failure.message()};
+}
+
+}  // namespace rdmad::internal

@@ -1,0 +1,193 @@
+#pragma once
+
+// The C++ client of rdmad. docs/cpp-client.md is the guide.
+//
+//   auto client = rdmad::Client::Connect();
+//   client->Push("policy", shards, {.version = step, .rank = rank, .world_size = n});  // Trainer.
+//   client->Pull("policy", shards, {.version = step});                                 //
+//   Inference.
+//
+// Option and report structs may gain fields at their ends.
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "absl/types/span.h"
+#include "rdmad/dtype.h"
+
+namespace rdmad {
+
+// Host memory that holds a named tensor, or one box of it. A name may have several shards.
+struct Shard {
+  std::string name;
+  DType dtype = DType::kU8;
+  void* data = nullptr;        // The first element. A push only reads it.
+  std::vector<int64_t> shape;  // Of this memory. Empty for a scalar.
+
+  std::vector<int64_t> global_shape;  // Empty means that this is the whole tensor.
+  std::vector<int64_t> offset;        // Within the whole tensor. Empty means zeros.
+  std::vector<int64_t> strides;       // In elements. Empty means dense and row-major.
+
+  // Ranks that push the same box must push the same bytes, unless they set this. Readers then get
+  // the lowest rank's.
+  bool per_rank = false;
+};
+
+// Called now and then on the thread that is working or waiting.
+using ProgressCallback = std::function<void(uint64_t done_bytes, uint64_t total_bytes)>;
+
+struct ConnectOptions {
+  std::string socket;      // Empty means RDMAD_SOCKET, or else the daemon's default.
+  std::string name_space;  // Empty means RDMAD_NAMESPACE, or else "default".
+};
+
+struct PushOptions {
+  std::optional<uint64_t> version;  // Absent means one more than the run's highest.
+  int rank = 0;
+  int world_size = 1;
+  std::string run;  // Empty means RDMAD_RUN, or else the unlabelled run.
+  int keep = 0;     // Versions to keep. Zero means the daemon's --keep. Rank 0's counts.
+
+  // Further names for pushed tensors, as for tied weights: {"lm_head.weight", "embed.weight"}.
+  std::map<std::string, std::string> aliases;
+  std::map<std::string, std::string> metadata;  // Rank 0's is kept with the version.
+
+  // Bounds the wait for memory, and then the wait for the other ranks.
+  absl::Duration timeout = absl::Minutes(5);
+  ProgressCallback on_progress;
+};
+
+struct PullOptions {
+  std::optional<uint64_t> version;            // Waits for that one. Absent means the newest.
+  absl::Duration timeout = absl::Minutes(5);  // For the version to commit and to arrive.
+  ProgressCallback on_progress;
+};
+
+struct PullReport {
+  // How the bytes came from one node, and why that way.
+  struct Route {
+    std::string node;
+    std::string transport;
+    std::string reason;
+  };
+
+  uint64_t version = 0;
+  std::string run;
+  uint64_t bytes = 0;
+  std::map<std::string, uint64_t> bytes_by_transport;  // "shm", "verbs" or "tcp".
+  std::vector<Route> routes;
+  double seconds = 0;           // From the request to the end of the install.
+  double transfer_seconds = 0;  // Of which, moving bytes between nodes,
+  double install_seconds = 0;   // and writing to the shards.
+};
+
+// What a committed version holds.
+struct VersionContents {
+  struct Tensor {
+    std::string name;
+    DType dtype = DType::kU8;
+    std::vector<int64_t> shape;
+  };
+
+  uint64_t version = 0;
+  std::string run;
+  std::vector<Tensor> tensors;
+  std::map<std::string, std::string> aliases;
+  std::map<std::string, std::string> metadata;
+};
+
+namespace internal {
+class ClientState;
+class PendingCommit;
+class StagedPull;
+}  // namespace internal
+
+// One rank's sealed part of a version. Copies share one outcome. Thread-safe.
+class PushHandle {
+ public:
+  uint64_t version() const;
+
+  // Waits until the version commits, or returns why it did not. The push's own timeout bounds
+  // that. If `timeout` ends first, the result is DEADLINE_EXCEEDED and the push goes on.
+  absl::Status WaitCommitted(absl::Duration timeout = absl::InfiniteDuration()) const;
+
+ private:
+  friend class Client;
+  explicit PushHandle(std::shared_ptr<internal::PendingCommit> commit);
+
+  std::shared_ptr<internal::PendingCommit> commit_;
+};
+
+// A version on its way to this node. Destroying it cancels that, or ends the loan of what arrived.
+// Use it from one thread at a time.
+class Staged {
+ public:
+  Staged(Staged&&) noexcept;
+  Staged& operator=(Staged&&) noexcept;
+  ~Staged();
+
+  // Whether Install could start at once. Does not wait.
+  absl::StatusOr<bool> Ready();
+
+  // Returns once every wanted byte is on this node and checked.
+  absl::Status Wait();
+
+  // Waits, then writes the shards. It writes all of them, from one version, or returns an error
+  // and has written nothing. Once Wait has succeeded it cannot fail, even if the daemon dies.
+  absl::StatusOr<PullReport> Install();
+
+ private:
+  friend class Client;
+  explicit Staged(std::unique_ptr<internal::StagedPull> pull);
+
+  std::unique_ptr<internal::StagedPull> pull_;
+};
+
+// A connection to this node's daemon. Thread-safe. If the daemon restarts, the next call connects
+// again. A forked child keeps none of its sockets or mappings, and cannot use it.
+class Client {
+ public:
+  static absl::StatusOr<Client> Connect(const ConnectOptions& options = {});
+
+  Client(Client&&) noexcept;
+  Client& operator=(Client&&) noexcept;
+
+  // Calls Close, and prints its error to standard error.
+  ~Client();
+
+  // Takes a snapshot of this rank's shards; once it returns they may change. It waits for no other
+  // rank. If an earlier push has failed and nobody waited for it, this returns that error instead.
+  absl::StatusOr<PushHandle> Push(const std::string& model, absl::Span<const Shard> shards,
+                                  const PushOptions& options = {});
+
+  // Starts to fetch a version for `into`, and writes nothing yet. That memory must stay valid
+  // until Install returns.
+  absl::StatusOr<Staged> Stage(const std::string& model, absl::Span<const Shard> into,
+                               const PullOptions& options = {});
+
+  // Stage, then Install.
+  absl::StatusOr<PullReport> Pull(const std::string& model, absl::Span<const Shard> into,
+                                  const PullOptions& options = {});
+
+  // Waits for a version as Pull does, and lists what it holds.
+  absl::StatusOr<VersionContents> Describe(const std::string& model,
+                                           const PullOptions& options = {});
+
+  // Waits for pending commits, since leaving aborts them, and returns the first failure that
+  // nobody has been told of.
+  absl::Status Close(absl::Duration timeout = absl::Minutes(1));
+
+ private:
+  explicit Client(std::shared_ptr<internal::ClientState> state);
+
+  std::shared_ptr<internal::ClientState> state_;
+};
+
+}  // namespace rdmad

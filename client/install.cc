@@ -1,0 +1,83 @@
+#include "client/install.h"
+
+#include <algorithm>
+#include <functional>
+#include <utility>
+
+#include "common/status.h"
+#include "common/text.h"
+
+namespace rdmad::internal {
+namespace {
+
+absl::Status CheckWritable(const LocalShard& shard) {
+  for (size_t d = 0; d < shard.strides.size(); ++d) {
+    if (shard.strides[d] == 0 && shard.box.extent[d] > 1) {
+      return shard.Blame(InvalidArgument(
+          "its destination is broadcast along dimension %d; pull into memory of the full size", d));
+    }
+  }
+  return absl::OkStatus();
+}
+
+// Returns, for each shard, whether another shard with the same memory already gets its bytes. Two
+// different sources aimed at one destination are an error. Overlaps are found where two shards
+// start at one address, or one starts inside a dense one.
+absl::StatusOr<std::vector<bool>> FindTies(const v1::InstallPlan& plan,
+                                           const std::vector<LocalShard>& shards) {
+  std::vector<int> order;
+  for (int i = 0; std::cmp_less(i, shards.size()); ++i) {
+    if (shards[i].size_bytes() > 0) order.push_back(i);
+  }
+  std::ranges::sort(order, std::less(), [&](int i) { return shards[i].data; });
+
+  std::vector<bool> tied(shards.size());
+  for (size_t k = 1; k < order.size(); ++k) {
+    const LocalShard& a = shards[order[k - 1]];
+    const LocalShard& b = shards[order[k]];
+    const std::byte* a_end = a.data + (a.strides.empty() ? a.size_bytes() : 1);
+    if (!std::less<const std::byte*>()(b.data, a_end)) continue;
+    tied[order[k]] = a.data == b.data && a.box == b.box && a.strides == b.strides &&
+                     plan.tensors(order[k - 1]) == plan.tensors(order[k]);
+    if (tied[order[k]]) continue;
+    return InvalidArgument(
+        "tensors %s and %s would be written to the same memory, but are not one tensor in this "
+        "version; push one as an alias of the other, or pull only one of them",
+        Quote(a.name), Quote(b.name));
+  }
+  return tied;
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<CopyOp>> PrepareInstall(const v1::InstallPlan& plan,
+                                                   const std::vector<std::span<std::byte>>& sources,
+                                                   const std::vector<LocalShard>& shards) {
+  const absl::Status malformed = Internal("the daemon's install plan does not fit the request");
+  if (std::cmp_not_equal(plan.tensors_size(), shards.size())) return malformed;
+  for (const LocalShard& shard : shards) RDMAD_RETURN_IF_ERROR(CheckWritable(shard));
+  RDMAD_ASSIGN_OR_RETURN(const std::vector<bool> tied, FindTies(plan, shards));
+
+  std::vector<CopyOp> ops;
+  ops.reserve(plan.copies().size());
+  std::vector<uint64_t> filled_bytes(shards.size());
+  for (const v1::InstallPlan::Copy& copy : plan.copies()) {
+    if (copy.shard() >= shards.size() || copy.source() >= sources.size()) return malformed;
+    const LocalShard& shard = shards[copy.shard()];
+    const std::span<std::byte> source = sources[copy.source()];
+    const Box stored = ReadBox(copy.stored());
+    if (!Box::Whole(shard.global_shape).Contains(stored) || copy.offset() > source.size() ||
+        ByteCount(shard.dtype, stored) > source.size() - copy.offset()) {
+      return malformed;
+    }
+    absl::StatusOr<CopyOp> op = PlanCopy(shard.dtype, ReadBox(copy.box()),
+                                         {source.data() + copy.offset(), stored}, shard.view());
+    if (!op.ok()) return shard.Blame(op.status());
+    filled_bytes[copy.shard()] += op->TotalBytes();
+    if (!tied[copy.shard()]) ops.push_back(*std::move(op));
+  }
+  if (!std::ranges::equal(filled_bytes, shards, {}, {}, &LocalShard::size_bytes)) return malformed;
+  return ops;
+}
+
+}  // namespace rdmad::internal

@@ -1,0 +1,96 @@
+#include "client/local_shards.h"
+
+#include <utility>
+
+#include "common/status.h"
+#include "common/text.h"
+#include "rdmad/v1/daemon.pb.h"
+
+namespace rdmad::internal {
+namespace {
+
+// Leaves `shard.strides` empty if they say no more than that it is dense.
+absl::Status TakeStrides(const std::vector<int64_t>& strides, LocalShard& shard) {
+  if (strides.empty()) return absl::OkStatus();
+  const Dims& shape = shard.box.extent;
+  if (strides.size() != shape.size()) {
+    return InvalidArgument("it has %d strides for %d dimensions; give one for each, or none",
+                           strides.size(), shape.size());
+  }
+  const Dims dense = DenseStrides(shape);
+  Dims kept = dense;
+  for (size_t d = 0; d < shape.size(); ++d) {
+    if (shape[d] <= 1) continue;  // Frameworks put anything in such a dimension's stride.
+    if (strides[d] > kMaxTensorElements / shape[d] || strides[d] < -kMaxTensorElements / shape[d]) {
+      return InvalidArgument("its strides %s overflow; give them in elements",
+                             FormatShape(strides));
+    }
+    kept[d] = strides[d];
+  }
+  if (kept != dense && shard.box.Elements() > 0) shard.strides = std::move(kept);
+  return absl::OkStatus();
+}
+
+absl::Status Check(const Shard& given, LocalShard& shard) {
+  if (given.dtype > DType::kF4) return InvalidArgument("its dtype is not a DType");
+  RDMAD_RETURN_IF_ERROR(CheckShape(shard.dtype, shard.global_shape));
+  RDMAD_RETURN_IF_ERROR(CheckBox(shard.dtype, shard.global_shape, shard.box));
+  if (shard.data == nullptr && shard.box.Elements() > 0) {
+    return InvalidArgument("its data pointer is null; pass memory that holds its elements");
+  }
+  return TakeStrides(given.strides, shard);
+}
+
+}  // namespace
+
+absl::Status LocalShard::Blame(const absl::Status& status) const {
+  return status.ok() ? status : WithContext(status, "tensor " + Quote(name));
+}
+
+absl::Status CheckUtf8(absl::string_view what, absl::string_view text) {
+  if (IsUtf8(text)) return absl::OkStatus();
+  return InvalidArgument("%s %s is not UTF-8; encode it so", what, Quote(text));
+}
+
+absl::StatusOr<std::vector<LocalShard>> CheckShards(absl::Span<const Shard> shards) {
+  std::vector<LocalShard> checked;
+  checked.reserve(shards.size());
+  for (const Shard& given : shards) {
+    RDMAD_RETURN_IF_ERROR(CheckUtf8("tensor name", given.name));
+    LocalShard& shard = checked.emplace_back(LocalShard{
+        .name = given.name,
+        .dtype = given.dtype,
+        .data = static_cast<std::byte*>(given.data),
+        .global_shape = ToDims(given.global_shape.empty() ? given.shape : given.global_shape),
+        .box = Box::Whole(given.shape),
+        .per_rank = given.per_rank});
+    if (!given.offset.empty()) shard.box.offset = ToDims(given.offset);
+    RDMAD_RETURN_IF_ERROR(shard.Blame(Check(given, shard)));
+  }
+  return checked;
+}
+
+absl::StatusOr<std::string> SerialiseLayout(const std::vector<LocalShard>& shards,
+                                            const std::map<std::string, std::string>& aliases) {
+  google::protobuf::Arena arena;  // A layout is very many small objects.
+  v1::Layout& layout = *google::protobuf::Arena::CreateMessage<v1::Layout>(&arena);
+  for (const LocalShard& shard : shards) {
+    v1::Shard& entry = *layout.add_shards();
+    v1::Tensor& tensor = *entry.mutable_tensor();
+    tensor.set_name(shard.name);
+    tensor.set_dtype(std::string(DTypeName(shard.dtype)));
+    tensor.mutable_shape()->Add(shard.global_shape.begin(), shard.global_shape.end());
+    WriteBox(shard.box, *entry.mutable_box());
+    entry.set_per_rank(shard.per_rank);
+  }
+  for (const auto& [name, target] : aliases) {
+    RDMAD_RETURN_IF_ERROR(CheckUtf8("alias", name));
+    RDMAD_RETURN_IF_ERROR(CheckUtf8("alias target", target));
+    v1::Alias& alias = *layout.add_aliases();
+    alias.set_name(name);
+    alias.set_target(target);
+  }
+  return layout.SerializeAsString();
+}
+
+}  // namespace rdmad::internal

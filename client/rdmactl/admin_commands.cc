@@ -1,0 +1,186 @@
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/time/clock.h"
+#include "client/client_state.h"
+#include "client/rdmactl/commands.h"
+#include "client/rdmactl/terminal.h"
+#include "common/clock.h"
+#include "common/text.h"
+
+namespace rdmad::ctl {
+namespace {
+
+using Rows = std::vector<std::vector<std::string>>;
+
+// These calls wait at most for a catalog, or for a test transfer to each peer.
+constexpr absl::Duration kAdminPatience = absl::Seconds(30);
+constexpr absl::Duration kStatusInterval = absl::Milliseconds(50);
+
+template <typename Response>
+absl::StatusOr<Response> Ask(const Arguments& arguments, const google::protobuf::Message& request,
+                             absl::Duration patience = kAdminPatience) {
+  RDMAD_ASSIGN_OR_RETURN(
+      const auto connection,
+      internal::Connection::Open(internal::ChooseSocket(arguments.connect.socket)));
+  return connection->Call<Response>(request, patience);
+}
+
+std::string OrDash(const std::string& text) { return text.empty() ? "-" : text; }
+
+Json StatusAsJson(const v1::GetStatusResponse& status) {
+  const v1::GetStatusResponse::Memory& memory = status.memory();
+  Json json = {{"node", status.node()},
+               {"ready", status.ready()},
+               {"waiting_for", status.waiting_for()},
+               {"release", status.release()},
+               {"address", status.address()},
+               {"bytes_sent", status.bytes_sent()},
+               {"bytes_received", status.bytes_received()},
+               {"checksum_failures", status.checksum_failures()},
+               {"memory",
+                {{"budget_bytes", memory.budget_bytes()},
+                 {"used_bytes", memory.used_bytes()},
+                 {"free_bytes", memory.free_bytes()},
+                 {"pool_bytes", memory.pool_bytes()},
+                 {"segments", memory.segments()}}},
+               {"actors", Json::array()},
+               {"leases", Json::array()}};
+  for (const v1::GetStatusResponse::Actor& actor : status.actors()) {
+    json["actors"].push_back({{"name", actor.name()},
+                              {"running", actor.running()},
+                              {"restarts", actor.restarts()},
+                              {"last_failure", actor.last_failure()}});
+  }
+  for (const v1::GetStatusResponse::Lease& lease : status.leases()) {
+    json["leases"].push_back({{"holder", lease.holder()},
+                              {"purpose", lease.purpose()},
+                              {"age_seconds", lease.age_seconds()},
+                              {"overdue", lease.overdue()}});
+  }
+  return json;
+}
+
+std::string StatusAsText(const v1::GetStatusResponse& status) {
+  const v1::GetStatusResponse::Memory& memory = status.memory();
+  Rows rows = {
+      {"node", absl::StrCat(status.node(), " (rdmad ", status.release(), ")")},
+      {"state", status.ready() ? "ready" : "not ready: " + status.waiting_for()},
+      {"address", status.address().empty() ? "none: it stands alone" : status.address()},
+      {"memory",
+       absl::StrFormat("%s of %s in use, %s kept for reuse", FormatBytes(memory.used_bytes()),
+                       FormatBytes(memory.budget_bytes()), FormatBytes(memory.free_bytes()))},
+      {"traffic", absl::StrFormat(
+                      "%s sent, %s received, %d failed checksums", FormatBytes(status.bytes_sent()),
+                      FormatBytes(status.bytes_received()), status.checksum_failures())},
+      {"actors", absl::StrFormat(
+                     "%d of %d running",
+                     std::ranges::count_if(status.actors(), &v1::GetStatusResponse::Actor::running),
+                     status.actors_size())},
+  };
+  for (const v1::GetStatusResponse::Actor& actor : status.actors()) {
+    if (actor.last_failure().empty()) continue;
+    rows.push_back({"failure", absl::StrFormat("%s, restarted %d times: %s", actor.name(),
+                                               actor.restarts(), actor.last_failure())});
+  }
+  for (const v1::GetStatusResponse::Lease& lease : status.leases()) {
+    rows.push_back({lease.overdue() ? "overdue" : "lease",
+                    absl::StrFormat("%s: %s, for %s", lease.holder(), lease.purpose(),
+                                    FormatSeconds(absl::Seconds(lease.age_seconds())))});
+  }
+  return FormatTable(rows);
+}
+
+}  // namespace
+
+absl::StatusOr<Output> ListVersions(const Arguments& arguments) {
+  v1::ListVersionsRequest request;
+  RDMAD_ASSIGN_OR_RETURN(*request.mutable_name(),
+                         internal::NameNamespace(arguments.connect.name_space));
+  if (!arguments.model.empty()) {
+    RDMAD_ASSIGN_OR_RETURN(*request.mutable_name(),
+                           internal::NameModel(arguments.connect.name_space, arguments.model));
+  }
+  RDMAD_ASSIGN_OR_RETURN(const auto response, Ask<v1::ListVersionsResponse>(arguments, request));
+  Json versions = Json::array();
+  Rows rows = {{"MODEL", "VERSION", "RUN", "TENSORS", "SIZE", "RANKS", "NODES"}};
+  for (const v1::VersionInfo& info : response.versions()) {
+    const std::vector<std::string> nodes(info.nodes().begin(), info.nodes().end());
+    versions.push_back({{"model", info.model()},
+                        {"version", info.version()},
+                        {"run", info.run()},
+                        {"tensors", info.tensors()},
+                        {"bytes", info.bytes()},
+                        {"world_size", info.world_size()},
+                        {"nodes", nodes}});
+    rows.push_back({info.model(), absl::StrCat(info.version()), OrDash(info.run()),
+                    absl::StrCat(info.tensors()), FormatBytes(info.bytes()),
+                    absl::StrCat(info.world_size()), OrDash(ListSome(nodes))});
+  }
+  return Output{{{"versions", versions}}, versions.empty() ? "No versions.\n" : FormatTable(rows)};
+}
+
+absl::StatusOr<Output> Remove(const Arguments& arguments) {
+  v1::RemoveRequest request;
+  RDMAD_ASSIGN_OR_RETURN(*request.mutable_name(),
+                         internal::NameModel(arguments.connect.name_space, arguments.model));
+  if (arguments.version) request.set_version(*arguments.version);
+  RDMAD_ASSIGN_OR_RETURN(const auto response, Ask<v1::RemoveResponse>(arguments, request));
+  const std::vector<uint64_t> removed(response.removed().begin(), response.removed().end());
+  const std::string which = removed.empty()
+                                ? ""
+                                : absl::StrCat(removed.size() == 1 ? "version " : "versions ",
+                                               absl::StrJoin(removed, ", "), " of ");
+  return Output{{{"model", arguments.model}, {"removed", removed}},
+                absl::StrCat("Removed ", which, Quote(arguments.model), ".\n")};
+}
+
+absl::StatusOr<Output> ShowStatus(const Arguments& arguments) {
+  const absl::Time deadline = MonotonicNow() + arguments.wait;
+  while (true) {
+    const auto status =
+        Ask<v1::GetStatusResponse>(arguments, v1::GetStatusRequest(), absl::ZeroDuration());
+    if (!(status.ok() && status->ready()) && MonotonicNow() < deadline) {
+      absl::SleepFor(kStatusInterval);
+      continue;
+    }
+    RDMAD_RETURN_IF_ERROR(status.status());
+    return Output{StatusAsJson(*status), StatusAsText(*status), status->ready()};
+  }
+}
+
+absl::StatusOr<Output> ListDevices(const Arguments& arguments) {
+  RDMAD_ASSIGN_OR_RETURN(const auto response,
+                         Ask<v1::ListDevicesResponse>(arguments, v1::ListDevicesRequest()));
+  Json devices = Json::array();
+  Rows rows = {{"DEVICE", "TRANSPORT", "USABLE", "DETAIL"}};
+  for (const v1::ListDevicesResponse::Device& device : response.devices()) {
+    devices.push_back({{"name", device.name()},
+                       {"transport", device.transport()},
+                       {"usable", device.usable()},
+                       {"detail", device.detail()}});
+    rows.push_back(
+        {device.name(), device.transport(), device.usable() ? "yes" : "no", device.detail()});
+  }
+  return Output{{{"devices", devices}}, devices.empty() ? "No devices.\n" : FormatTable(rows)};
+}
+
+absl::StatusOr<Output> ListPeers(const Arguments& arguments) {
+  RDMAD_ASSIGN_OR_RETURN(const auto response,
+                         Ask<v1::ListPeersResponse>(arguments, v1::ListPeersRequest()));
+  Json peers = Json::array();
+  Rows rows = {{"NODE", "ADDRESS", "TRANSPORT", "WHY"}};
+  for (const v1::ListPeersResponse::Peer& peer : response.peers()) {
+    const v1::Route& route = peer.route();
+    peers.push_back({{"node", route.node()},
+                     {"address", peer.address()},
+                     {"transport", route.transport()},
+                     {"reason", route.reason()}});
+    rows.push_back({route.node(), peer.address(), OrDash(route.transport()), route.reason()});
+  }
+  return Output{{{"peers", peers}}, peers.empty() ? "No peers.\n" : FormatTable(rows)};
+}
+
+}  // namespace rdmad::ctl

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <string>
+
+#include "client/rdmactl/sharding.h"
+#include "rdmad/client.h"
+
+namespace rdmad::ctl {
+
+using Json = nlohmann::ordered_json;
+
+// The command line, validated. Each command reads the fields that it has flags for.
+struct Arguments {
+  ConnectOptions connect;
+  std::string model;
+  std::string path;
+  std::optional<uint64_t> version;
+  std::string run;
+  int keep = 0;
+  Sharding sharding;
+  absl::Duration timeout = absl::Minutes(5);
+  absl::Duration wait;
+};
+
+// A command's result, both for programs and for people.
+struct Output {
+  Json json;
+  std::string text;
+  bool success = true;
+};
+
+absl::StatusOr<Output> Push(const Arguments& arguments);
+absl::StatusOr<Output> Pull(const Arguments& arguments);
+
+absl::StatusOr<Output> ListVersions(const Arguments& arguments);
+absl::StatusOr<Output> Remove(const Arguments& arguments);
+absl::StatusOr<Output> ShowStatus(const Arguments& arguments);
+absl::StatusOr<Output> ListDevices(const Arguments& arguments);
+absl::StatusOr<Output> ListPeers(const Arguments& arguments);
+
+}  // namespace rdmad::ctl

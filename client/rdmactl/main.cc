@@ -1,0 +1,193 @@
+#include <CLI/CLI.hpp>
+#include <cmath>
+#include <cstdio>
+#include <exception>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "client/rdmactl/commands.h"
+#include "client/rdmactl/terminal.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "common/version.h"
+
+namespace rdmad::ctl {
+namespace {
+
+constexpr int kExitFailure = 1;
+constexpr int kExitUsage = 2;
+
+using Command = absl::StatusOr<Output> (*)(const Arguments&);
+
+// The command line as it was typed.
+class CommandLine {
+ public:
+  CommandLine() {
+    app_.set_version_flag("--version", absl::StrCat("rdmactl ", ReleaseVersion()));
+    app_.require_subcommand(0, 1);
+    AddCommonFlags(app_);
+
+    CLI::App& push = Add("push", "Push a safetensors file or a Hugging Face folder", Push);
+    AddTransferFlags(push, "PATH", "The file or folder", "default: one more than the highest");
+    push.add_option("--run", arguments_.run, "The trainer's run label (default: RDMAD_RUN)")
+        ->type_name("LABEL");
+    push.add_option("--keep", arguments_.keep, "Versions to keep (default: the daemon's)")
+        ->type_name("N")
+        ->check(CLI::PositiveNumber.description(""));
+
+    CLI::App& pull = Add("pull", "Write a version to a folder as safetensors", Pull);
+    AddTransferFlags(pull, "DIR", "The folder to write in", "default: the newest");
+
+    Add("ls", "List committed versions", ListVersions)
+        .add_option("MODEL", arguments_.model, "Only this model");
+    AddModelAndVersion(Add("rm", "Remove a model, or one version of it", Remove),
+                       "default: all of them");
+    Add("status", "Show the daemon's state; succeeds once it is ready", ShowStatus)
+        .add_option("--wait", wait_, "How long to wait for that")
+        ->type_name("SECONDS");
+    Add("devices", "List this node's ports, and whether each works", ListDevices);
+    Add("peers", "List the other nodes, with the route from each and why", ListPeers);
+  }
+
+  // Returns the command to run, or null after printing help or the release.
+  absl::StatusOr<Command> Parse(int argc, char** argv) {
+    try {
+      app_.parse(argc, argv);
+    } catch (const CLI::Success& done) {
+      app_.exit(done);
+      return nullptr;
+    } catch (const CLI::ParseError& error) {
+      return InvalidArgument("%s; see rdmactl --help", error.what());
+    }
+    if (app_.get_subcommands().empty())
+      return InvalidArgument("name a command; see rdmactl --help");
+    const CLI::App* chosen = app_.get_subcommands().front();
+    RDMAD_RETURN_IF_ERROR(Convert(*chosen));
+    return commands_.at(chosen);
+  }
+
+  const Arguments& arguments() const { return arguments_; }
+  bool json() const { return json_; }
+
+ private:
+  CLI::App& Add(const char* name, const char* help, Command command) {
+    CLI::App& app = *app_.add_subcommand(name, help);
+    commands_[&app] = command;
+    AddCommonFlags(app);
+    return app;
+  }
+
+  void AddCommonFlags(CLI::App& app) {
+    app.add_option("--socket", arguments_.connect.socket,
+                   "The daemon's socket (default: RDMAD_SOCKET)")
+        ->type_name("PATH");
+    app.add_option("--namespace", arguments_.connect.name_space,
+                   "Where model names live (default: RDMAD_NAMESPACE)")
+        ->type_name("NAME");
+    app.add_flag_callback("--json", [this] { json_ = true; }, "Print one JSON object");
+  }
+
+  void AddModelAndVersion(CLI::App& app, const char* version_default) {
+    app.add_option("MODEL", arguments_.model, "The model's name")->required();
+    app.add_option("--version", version_, absl::StrCat("Its number (", version_default, ")"))
+        ->type_name("N");
+  }
+
+  void AddTransferFlags(CLI::App& app, const char* path_name, const char* path_help,
+                        const char* version_default) {
+    AddModelAndVersion(app, version_default);
+    app.add_option(path_name, arguments_.path, path_help)->required();
+    app.add_option("--shard", shard_,
+                   "Only rank R's share of N, cut as torch.chunk cuts dimension 0")
+        ->type_name("R/N");
+    app.add_option("--split", splits_, "Cut matching tensors on DIM instead, or not at all (none)")
+        ->type_name("GLOB=DIM")
+        ->allow_extra_args(false);
+    app.add_option("--timeout", timeout_, "How long to wait (default: 300)")->type_name("SECONDS");
+  }
+
+  // Numbers are read here because CLI11 takes "010" for octal and wraps "-1" around.
+  absl::Status Convert(const CLI::App& chosen) {
+    const auto given = [&chosen](const char* name) {
+      const CLI::Option* option = chosen.get_option_no_throw(name);
+      return option != nullptr && option->count() > 0;
+    };
+    if (given("--version") && !absl::SimpleAtoi(version_, &arguments_.version.emplace())) {
+      return InvalidArgument("--version %s is not a whole number from 0 up", Quote(version_));
+    }
+    if (given("--timeout")) {
+      if (!ParseSeconds(timeout_, arguments_.timeout) ||
+          arguments_.timeout == absl::ZeroDuration()) {
+        return InvalidArgument("--timeout %s is not a number of seconds above zero",
+                               Quote(timeout_));
+      }
+    }
+    if (given("--wait") && !ParseSeconds(wait_, arguments_.wait)) {
+      return InvalidArgument("--wait %s is not a number of seconds", Quote(wait_));
+    }
+    if ((given("PATH") || given("DIR")) && arguments_.path.empty())
+      return InvalidArgument("the path is empty; give one");
+    RDMAD_ASSIGN_OR_RETURN(arguments_.sharding, Sharding::Parse(shard_, splits_));
+    return absl::OkStatus();
+  }
+
+  static bool ParseSeconds(const std::string& text, absl::Duration& duration) {
+    double seconds = 0;
+    if (!absl::SimpleAtod(text, &seconds) || !std::isfinite(seconds) || seconds < 0) return false;
+    duration = absl::Seconds(seconds);
+    return true;
+  }
+
+  CLI::App app_{"Moves and inspects model weights through this node's rdmad.", "rdmactl"};
+  std::map<const CLI::App*, Command> commands_;
+  Arguments arguments_;
+  bool json_ = false;
+  std::string version_;
+  std::string timeout_;
+  std::string wait_;
+  std::string shard_;
+  std::vector<std::string> splits_;
+};
+
+// ASCII only, so that no name can steer the terminal that shows it.
+std::string Dump(const Json& json) {
+  return json.dump(2, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n";
+}
+
+int Print(const std::string& text, int exit_code) {
+  if (absl::PrintF("%s", text) >= 0 && fflush(stdout) == 0) return exit_code;
+  Complain(ErrnoError(errno, "cannot write the output").message());
+  return kExitFailure;
+}
+
+int Run(int argc, char** argv) {
+  CommandLine line;
+  const absl::StatusOr<Command> command = line.Parse(argc, argv);
+  if (command.ok() && *command == nullptr) return 0;
+  const absl::StatusOr<Output> output =
+      command.ok() ? (*command)(line.arguments()) : command.status();
+  if (output.ok())
+    return Print(line.json() ? Dump(output->json) : output->text,
+                 output->success ? 0 : kExitFailure);
+
+  Complain(output.status().message());
+  const Json error = {{"error",
+                       {{"code", absl::StatusCodeToString(output.status().code())},
+                        {"message", std::string(output.status().message())}}}};
+  return Print(line.json() ? Dump(error) : "", command.ok() ? kExitFailure : kExitUsage);
+}
+
+}  // namespace
+}  // namespace rdmad::ctl
+
+int main(int argc, char** argv) {
+  try {
+    return rdmad::ctl::Run(argc, argv);
+  } catch (const std::exception& error) {
+    rdmad::ctl::Complain(error.what());
+    return rdmad::ctl::kExitFailure;
+  }
+}

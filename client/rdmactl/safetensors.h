@@ -1,0 +1,37 @@
+#pragma once
+
+// The safetensors format: a little-endian 64-bit length, a JSON header of that length, and then
+// the tensors' bytes with nothing between or after them.
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "rdmad/dtype.h"
+
+namespace rdmad::ctl {
+
+struct StoredTensor {
+  std::string name;
+  DType dtype = DType::kU8;
+  std::vector<int64_t> shape;
+  uint64_t offset_bytes = 0;  // From the start of the file.
+  uint64_t size_bytes = 0;
+};
+
+struct SafetensorsHeader {
+  std::vector<StoredTensor> tensors;
+  std::map<std::string, std::string> metadata;
+};
+
+// Believes nothing that the file says about itself. Tensors come in the order of their bytes.
+absl::StatusOr<SafetensorsHeader> ParseSafetensors(std::span<const std::byte> file);
+
+// Gives each tensor its size and an aligned place, and returns the bytes that start the file.
+absl::StatusOr<std::string> LayOutSafetensors(SafetensorsHeader& header);
+
+}  // namespace rdmad::ctl

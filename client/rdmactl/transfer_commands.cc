@@ -1,0 +1,205 @@
+#include <algorithm>
+#include <cstring>
+#include <filesystem>
+#include <functional>
+#include <numeric>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "client/rdmactl/checkpoint.h"
+#include "client/rdmactl/commands.h"
+#include "client/rdmactl/output_file.h"
+#include "client/rdmactl/terminal.h"
+#include "common/clock.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace rdmad::ctl {
+namespace {
+
+constexpr int kMaxPullTries = 5;
+
+// This rank's share of a tensor, with no memory yet.
+absl::StatusOr<Shard> ShareOf(Sharding& sharding, const std::string& name, DType dtype,
+                              const std::vector<int64_t>& shape) {
+  RDMAD_ASSIGN_OR_RETURN(const Box box, sharding.BoxOf(name, shape));
+  RDMAD_RETURN_IF_ERROR(WithContext(CheckBox(dtype, shape, box), "tensor " + Quote(name)));
+  return Shard{.name = name,
+               .dtype = dtype,
+               .shape = {box.extent.begin(), box.extent.end()},
+               .global_shape = shape,
+               .offset = {box.offset.begin(), box.offset.end()}};
+}
+
+// Points `shard` at its box within the whole, dense tensor at `whole`.
+void AimAt(std::byte* whole, Shard& shard) {
+  const Dims strides = DenseStrides(shard.global_shape);
+  const int64_t first =
+      std::inner_product(strides.begin(), strides.end(), shard.offset.begin(), int64_t{0});
+  shard.strides.assign(strides.begin(), strides.end());
+  shard.data =
+      std::ranges::count(shard.shape, 0) > 0 ? whole : whole + (first * DTypeBits(shard.dtype) / 8);
+}
+
+void WarnOfUnusedGlobs(const Sharding& sharding) {
+  for (const std::string& glob : sharding.UnusedGlobs()) {
+    Complain(absl::StrCat("warning: --split ", Quote(glob), " matches no tensor"));
+  }
+}
+
+std::string Summarise(size_t tensors, uint64_t bytes, absl::Duration elapsed) {
+  return absl::StrFormat("%d tensors, %s in %s (%s)", tensors, FormatBytes(bytes),
+                         FormatSeconds(elapsed), FormatRate(bytes, elapsed));
+}
+
+std::filesystem::path OutputPath(const Arguments& arguments) {
+  const Sharding& sharding = arguments.sharding;
+  return std::filesystem::path(arguments.path) /
+         (sharding.world_size() == 1 ? "model.safetensors"
+                                     : absl::StrFormat("model-rank-%d-of-%d.safetensors",
+                                                       sharding.rank(), sharding.world_size()));
+}
+
+// Aliases are written in full, since safetensors has no way to share bytes.
+absl::StatusOr<std::vector<Shard>> ListShares(const VersionContents& contents, Sharding sharding) {
+  std::multimap<std::string, std::string> aliases_by_target;
+  for (const auto& [alias, target] : contents.aliases) aliases_by_target.emplace(target, alias);
+  std::vector<Shard> shards;
+  for (const auto& [name, dtype, shape] : contents.tensors) {
+    RDMAD_ASSIGN_OR_RETURN(shards.emplace_back(), ShareOf(sharding, name, dtype, shape));
+    for (auto [alias, end] = aliases_by_target.equal_range(name); alias != end; ++alias) {
+      RDMAD_ASSIGN_OR_RETURN(shards.emplace_back(), ShareOf(sharding, alias->second, dtype, shape));
+    }
+  }
+  WarnOfUnusedGlobs(sharding);
+  return shards;
+}
+
+// Makes the file that will hold `shards`, and points them into it.
+absl::StatusOr<std::unique_ptr<OutputFile>> CreateFileFor(
+    std::vector<Shard>& shards, const std::map<std::string, std::string>& metadata,
+    const std::filesystem::path& path) {
+  SafetensorsHeader header = {.metadata = metadata};
+  for (const Shard& shard : shards)
+    header.tensors.push_back({shard.name, shard.dtype, shard.shape});
+  RDMAD_ASSIGN_OR_RETURN(const std::string start, LayOutSafetensors(header));
+  uint64_t size_bytes = start.size();
+  for (const StoredTensor& tensor : header.tensors) size_bytes += tensor.size_bytes;
+  RDMAD_ASSIGN_OR_RETURN(std::unique_ptr<OutputFile> file, OutputFile::Create(path, size_bytes));
+  std::memcpy(file->data(), start.data(), start.size());
+  for (size_t i = 0; i < shards.size(); ++i)
+    shards[i].data = file->data() + header.tensors[i].offset_bytes;
+  return file;
+}
+
+Output DescribePull(const Arguments& arguments, const PullReport& report, size_t tensors) {
+  const std::string file = OutputPath(arguments).string();
+  Output output;
+  output.json = {{"model", arguments.model},
+                 {"version", report.version},
+                 {"run", report.run},
+                 {"file", file},
+                 {"tensors", tensors},
+                 {"bytes", report.bytes},
+                 {"seconds", report.seconds},
+                 {"transfer_seconds", report.transfer_seconds},
+                 {"install_seconds", report.install_seconds},
+                 {"bytes_by_transport", report.bytes_by_transport},
+                 {"routes", Json::array()}};
+  output.text = absl::StrFormat("Pulled version %d of %s to %s: %s.\n", report.version,
+                                Quote(arguments.model), Printable(file),
+                                Summarise(tensors, report.bytes, absl::Seconds(report.seconds)));
+  for (const auto& [node, transport, reason] : report.routes) {
+    output.json["routes"].push_back({{"node", node}, {"transport", transport}, {"reason", reason}});
+    absl::StrAppendFormat(&output.text, "From node %s over %s: %s\n", Quote(node),
+                          Printable(transport), Printable(reason));
+  }
+  return output;
+}
+
+absl::StatusOr<Output> PullOnce(Client& client, const Arguments& arguments, absl::Time deadline) {
+  ProgressLine progress("pull");
+  progress.Show("waiting for the version");
+  const auto time_left = [deadline] {
+    return std::max(deadline - MonotonicNow(), absl::Milliseconds(1));
+  };
+  RDMAD_ASSIGN_OR_RETURN(
+      const VersionContents contents,
+      client.Describe(arguments.model, {.version = arguments.version, .timeout = time_left()}));
+  RDMAD_ASSIGN_OR_RETURN(std::vector<Shard> shards, ListShares(contents, arguments.sharding));
+  RDMAD_ASSIGN_OR_RETURN(const auto file,
+                         CreateFileFor(shards, contents.metadata, OutputPath(arguments)));
+
+  progress.Update(0, 0);
+  RDMAD_ASSIGN_OR_RETURN(
+      const PullReport report,
+      client.Pull(arguments.model, shards,
+                  {.version = contents.version,
+                   .timeout = time_left(),
+                   .on_progress = std::bind_front(&ProgressLine::Update, &progress)}));
+  if (report.run != contents.run)
+    return NotFound("a new run replaced the version meanwhile; pull again");
+  progress.Show("writing to disk");
+  RDMAD_RETURN_IF_ERROR(file->Publish());
+  return DescribePull(arguments, report, shards.size());
+}
+
+}  // namespace
+
+absl::StatusOr<Output> Push(const Arguments& arguments) {
+  RDMAD_ASSIGN_OR_RETURN(const Checkpoint checkpoint, Checkpoint::Open(arguments.path));
+  for (const std::string& name : checkpoint.unused_files) {
+    Complain(absl::StrCat("note: leaving out ", Quote(name), ", which is not part of the model"));
+  }
+  Sharding sharding = arguments.sharding;
+  std::vector<Shard> shards;
+  uint64_t bytes = 0;
+  for (const auto& [stored, data] : checkpoint.tensors) {
+    RDMAD_ASSIGN_OR_RETURN(shards.emplace_back(),
+                           ShareOf(sharding, stored.name, stored.dtype, stored.shape));
+    AimAt(data, shards.back());
+    bytes += ByteCount(stored.dtype, Box::Whole(shards.back().shape));
+  }
+  WarnOfUnusedGlobs(sharding);
+
+  RDMAD_ASSIGN_OR_RETURN(Client client, Client::Connect(arguments.connect));
+  const absl::Time started = MonotonicNow();
+  ProgressLine progress("push");
+  RDMAD_ASSIGN_OR_RETURN(
+      const PushHandle push,
+      client.Push(arguments.model, shards,
+                  {.version = arguments.version,
+                   .rank = sharding.rank(),
+                   .world_size = sharding.world_size(),
+                   .run = arguments.run,
+                   .keep = arguments.keep,
+                   .metadata = checkpoint.metadata,
+                   .timeout = arguments.timeout,
+                   .on_progress = std::bind_front(&ProgressLine::Update, &progress)}));
+  progress.Show(sharding.world_size() > 1 ? "waiting for the other ranks" : "committing");
+  RDMAD_RETURN_IF_ERROR(push.WaitCommitted());
+  const absl::Duration elapsed = MonotonicNow() - started;
+
+  Output output;
+  output.json = {{"model", arguments.model},
+                 {"version", push.version()},
+                 {"tensors", shards.size()},
+                 {"bytes", bytes},
+                 {"seconds", absl::ToDoubleSeconds(elapsed)}};
+  output.text = absl::StrFormat("Committed version %d of %s: %s.\n", push.version(),
+                                Quote(arguments.model), Summarise(shards.size(), bytes, elapsed));
+  return output;
+}
+
+absl::StatusOr<Output> Pull(const Arguments& arguments) {
+  RDMAD_ASSIGN_OR_RETURN(Client client, Client::Connect(arguments.connect));
+  const absl::Time deadline = MonotonicNow() + arguments.timeout;
+  // The newest version may retire between the listing of its tensors and their pull.
+  for (int tries = 1;; ++tries) {
+    absl::StatusOr<Output> output = PullOnce(client, arguments, deadline);
+    if (!absl::IsNotFound(output.status()) || arguments.version || tries == kMaxPullTries)
+      return output;
+  }
+}
+
+}  // namespace rdmad::ctl

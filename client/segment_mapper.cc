@@ -1,0 +1,71 @@
+#include "client/segment_mapper.h"
+
+#include <poll.h>
+
+#include "common/descriptor_message.h"
+#include "common/status.h"
+#include "rdmad/v1/daemon.pb.h"
+
+namespace rdmad::internal {
+namespace {
+
+constexpr int kMaxSegmentsPerQuestion = 4096;
+
+absl::StatusOr<DescriptorMessage> Receive(int socket) {
+  absl::StatusOr<std::optional<DescriptorMessage>> message = ReceiveMessage(socket);
+  if (!message.ok()) return WithContext(message.status(), "reading from the daemon");
+  if (!message->has_value()) {
+    return DeadlineExceeded("the daemon did not answer; check whether it is stopped or overloaded");
+  }
+  return **std::move(message);
+}
+
+}  // namespace
+
+absl::StatusOr<uint64_t> SegmentMapper::ReadGreeting() {
+  RDMAD_ASSIGN_OR_RETURN(const DescriptorMessage message, Receive(socket_.get()));
+  v1::Greeting greeting;
+  if (!greeting.ParseFromString(message.payload)) return Internal("what answered is not rdmad");
+  return greeting.session();
+}
+
+absl::StatusOr<MappingRef> SegmentMapper::Map(uint64_t segment, Access access) {
+  const std::scoped_lock lock(mutex_);
+  if (const auto found = mappings_.find({segment, access}); found != mappings_.end())
+    return found->second;
+
+  // A second request while one is unanswered would end the session, and with it our loans.
+  if (answer_overdue_) RDMAD_RETURN_IF_ERROR(Receive(socket_.get()).status());
+  answer_overdue_ = false;
+
+  v1::MapRequest request;
+  request.set_segment(segment);
+  request.set_writable(access == Access::kReadWrite);
+  for (const auto& [key, mapping] : mappings_) {
+    if (request.mapped_size() < kMaxSegmentsPerQuestion) request.add_mapped(key.first);
+  }
+  RDMAD_RETURN_IF_ERROR(WithContext(SendMessage(socket_.get(), {request.SerializeAsString()}),
+                                    "writing to the daemon"));
+  const absl::StatusOr<DescriptorMessage> answer = Receive(socket_.get());
+  answer_overdue_ = absl::IsDeadlineExceeded(answer.status());
+  RDMAD_RETURN_IF_ERROR(answer.status());
+
+  v1::MapResponse response;
+  if (!response.ParseFromString(answer->payload) || response.segment() != segment ||
+      !answer->descriptor.valid()) {
+    return Internal("the daemon did not share a segment: %s", response.error());
+  }
+  for (const uint64_t gone : response.gone()) {
+    mappings_.erase({gone, Access::kReadOnly});
+    mappings_.erase({gone, Access::kReadWrite});
+  }
+  RDMAD_ASSIGN_OR_RETURN(Mapping mapping, Mapping::Of(answer->descriptor.get(), access));
+  return mappings_[{segment, access}] = std::make_shared<Mapping>(std::move(mapping));
+}
+
+bool SegmentMapper::Disconnected() const {
+  pollfd state = {.fd = socket_.get(), .events = POLLRDHUP};
+  return poll(&state, 1, 0) == 1;
+}
+
+}  // namespace rdmad::internal

@@ -148,6 +148,10 @@ absl::StatusOr<Output> PullOnce(Client& client, const Arguments& arguments, absl
 
 absl::StatusOr<Output> Push(const Arguments& arguments) {
   RDMAD_ASSIGN_OR_RETURN(const Checkpoint checkpoint, Checkpoint::Open(arguments.path));
+  // Committing nothing would retire a version that has something.
+  if (checkpoint.tensors.empty()) {
+    return InvalidArgument("%s holds no tensors; name a model's weights", Quote(arguments.path));
+  }
   for (const std::string& name : checkpoint.unused_files) {
     Complain(absl::StrCat("note: leaving out ", Quote(name), ", which is not part of the model"));
   }

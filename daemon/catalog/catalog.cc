@@ -62,6 +62,8 @@ void Catalog::NextChange(const ModelKey& key, uint64_t seen_serial, Reply<ModelV
 
 void Catalog::Update(const ModelKey& key, Change change, absl::Time deadline,
                      Reply<ModelRecord> reply) {
+  // An update counts as open for as long as its reply is, so it needs one even if nobody waits.
+  if (!reply.pending()) reply = Reply<ModelRecord>([](const absl::StatusOr<ModelRecord>&) {});
   Model& model = ModelAt(key);
   PendingUpdate& update =
       model.updates.emplace_back(PendingUpdate{std::move(change), std::move(reply)});

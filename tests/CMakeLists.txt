@@ -1,0 +1,40 @@
+find_package(GTest REQUIRED)
+find_package(benchmark REQUIRED)
+include(GoogleTest)
+
+# rdmad_test(NAME SOURCES ... DEPS ...)
+function(rdmad_test name)
+  rdmad_program(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE GTest::gmock GTest::gtest_main)
+  # Tests are many and short, so their time goes to the compiler.
+  target_compile_options(${name} PRIVATE -O0)
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES TIMEOUT 300)
+endfunction()
+
+rdmad_library(rdmad_test_weights SOURCES support/rank_weights.cc DEPS rdmad_client)
+rdmad_library(rdmad_sim
+  SOURCES sim/sim_client.cc sim/sim_cluster.cc sim/sim_network.cc sim/sim_runtime.cc sim/sim_transport.cc
+  DEPS rdmad_node rdmad_test_weights)
+
+rdmad_test(common_test SOURCES common/common_test.cc DEPS rdmad_common)
+rdmad_test(kernels_test SOURCES kernels/checksum_test.cc kernels/copy_test.cc DEPS rdmad_kernels)
+rdmad_test(transports_test
+  SOURCES transports/conformance_test.cc transports/gid_test.cc
+  DEPS rdmad_sim)
+rdmad_test(planner_test
+  SOURCES daemon/manifest_test.cc daemon/plan_test.cc
+  DEPS rdmad_client rdmad_planning)
+rdmad_test(actor_test SOURCES daemon/actor_test.cc DEPS rdmad_sim)
+rdmad_test(sim_test
+  SOURCES sim/catalog_test.cc sim/chaos_test.cc sim/commit_test.cc sim/memory_test.cc sim/transfer_test.cc
+  DEPS rdmad_sim)
+rdmad_test(client_test SOURCES client/client_test.cc DEPS rdmad_test_weights)
+add_dependencies(client_test rdmad)
+
+# The system tests, which pytest runs, drive this.
+rdmad_program(puppet SOURCES support/puppet.cc DEPS rdmad_test_weights)
+
+rdmad_program(workload_bench SOURCES bench/workload.cc DEPS rdmad_test_weights nlohmann_json::nlohmann_json)
+rdmad_program(ceilings_bench SOURCES bench/ceilings.cc DEPS rdmad_kernels rdmad_transports nlohmann_json::nlohmann_json)
+rdmad_program(kernels_bench SOURCES bench/kernels.cc DEPS rdmad_kernels benchmark::benchmark_main)
+add_custom_target(benchmarks DEPENDS workload_bench ceilings_bench kernels_bench)

@@ -1,0 +1,59 @@
+// The CPU kernels on one thread, beside memcpy, on buffers far larger than the cache.
+
+#include <benchmark/benchmark.h>
+
+#include <cstring>
+#include <vector>
+
+#include "kernels/checksum.h"
+#include "kernels/copy.h"
+#include "kernels/xxh3.h"
+
+namespace rdmad::test {
+namespace {
+
+constexpr int64_t kBytes = 256 * kMiB;
+
+template <typename Work>
+void Measure(benchmark::State& state, Work work) {
+  std::vector<std::byte> source(2 * kBytes, std::byte{1});
+  std::vector<std::byte> target(kBytes);
+  for ([[maybe_unused]] auto iteration : state) {
+    work(source.data(), target.data());
+    benchmark::ClobberMemory();
+  }
+  state.SetBytesProcessed(state.iterations() * kBytes);
+}
+
+void Memcpy(benchmark::State& state) {
+  Measure(state, [](std::byte* source, std::byte* target) { std::memcpy(target, source, kBytes); });
+}
+BENCHMARK(Memcpy);
+
+// The left half of a matrix, as when rows are resharded to columns.
+void CopyRunsOf(benchmark::State& state) {
+  ThreadPool no_threads("", 0);
+  const Box half = Box::Whole({kBytes / state.range(0), state.range(0)});
+  const Box whole = Box::Whole({half.extent[0], 2 * half.extent[1]});
+  Measure(state, [&](std::byte* source, std::byte* target) {
+    RunCopies({PlanCopy(DType::kU8, half, {source, whole}, {target, half}).value()}, no_threads);
+  });
+}
+BENCHMARK(CopyRunsOf)->Arg(256)->Arg(2048)->Arg(kBytes);
+
+void ChecksumInBlocks(benchmark::State& state) {
+  Measure(state, [](std::byte* source, std::byte*) {
+    benchmark::DoNotOptimize(Checksum({source, kBytes}));
+  });
+}
+BENCHMARK(ChecksumInBlocks);
+
+void Xxh3WithoutDispatch(benchmark::State& state) {
+  Measure(state, [](std::byte* source, std::byte*) {
+    benchmark::DoNotOptimize(Xxh3Baseline(source, kBytes, 0));
+  });
+}
+BENCHMARK(Xxh3WithoutDispatch);
+
+}  // namespace
+}  // namespace rdmad::test

@@ -1,0 +1,200 @@
+// The public C++ API, against a real daemon.
+
+#include "rdmad/client.h"
+
+#include <spawn.h>
+#include <sys/wait.h>
+
+#include <array>
+#include <csignal>
+#include <filesystem>
+#include <thread>
+
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "tests/support/matchers.h"
+#include "tests/support/rank_weights.h"
+
+namespace rdmad::test {
+namespace {
+
+class ClientTest : public testing::Test {
+ protected:
+  ClientTest() : client(StartDaemon()) {}
+
+  ~ClientTest() override {
+    client.Close(absl::ZeroDuration()).IgnoreError();
+    kill(daemon_, SIGTERM);
+    int status = -1;
+    waitpid(daemon_, &status, 0);
+    EXPECT_EQ(status, 0);
+  }
+
+  Client Connect(const std::string& name_space = "test") {
+    return Must(Client::Connect({socket_, name_space}));
+  }
+
+  absl::Status Commit(absl::Span<const Shard> shards, const PushOptions& options = {}) {
+    const absl::StatusOr<PushHandle> push = client.Push("m", shards, options);
+    return push.ok() ? push->WaitCommitted() : push.status();
+  }
+
+  template <size_t N>
+  static Shard Of(const std::string& name, std::array<int32_t, N>& values,
+                  std::vector<int64_t> shape = {N}) {
+    return {.name = name, .dtype = DType::kI32, .data = values.data(), .shape = std::move(shape)};
+  }
+
+ private:
+  Client StartDaemon() {
+    std::string program = std::filesystem::read_symlink("/proc/self/exe").replace_filename("rdmad");
+    std::string flag = "--socket=" + socket_;
+    const std::array<char*, 3> arguments = {program.data(), flag.data(), nullptr};
+    EXPECT_EQ(posix_spawn(&daemon_, program.c_str(), nullptr, nullptr, arguments.data(), nullptr),
+              0);
+    for (int i = 0; i < 3000 && !Client::Connect({socket_}).ok(); ++i)
+      absl::SleepFor(absl::Milliseconds(10));
+    return Connect();
+  }
+
+  const std::string socket_ = absl::StrCat("/tmp/rdmad-client-test-", getpid(), ".sock");
+  pid_t daemon_ = 0;
+
+ protected:
+  Client client;
+  std::array<int32_t, 6> six = {1, 2, 3, 4, 5, 6};
+  std::array<int32_t, 6> out = {};
+};
+
+TEST_F(ClientTest, WeightsMayChangeAsSoonAsPushReturns) {  // FROZEN
+  RankWeights weights(SmallModel(10'000));
+  Must(client.Push("m", weights.Fill(1).shards(), {.version = 1}));
+  weights.Fill(2);
+  const PullReport report = Must(client.Pull("m", weights.shards(), {.version = 1}));
+  EXPECT_TRUE(weights.Holds(1));
+  EXPECT_EQ(report.bytes_by_transport,
+            (std::map<std::string, uint64_t>{{"shm", weights.size_bytes()}}));
+}
+
+TEST_F(ClientTest, StagingWritesNothingUntilInstall) {  // WHOLE
+  Staged staged = Must(client.Stage("m", {Of("w", out)}, {.version = 3}));
+  EXPECT_FALSE(Must(staged.Ready()));
+  ASSERT_TRUE(Succeeds(Commit({Of("w", six)}, {.version = 3, .run = "r"})));
+  ASSERT_TRUE(Succeeds(staged.Wait()));
+  EXPECT_EQ(out, decltype(out){});
+  EXPECT_EQ(Must(staged.Install()).run, "r");
+  EXPECT_EQ(out, six);
+}
+
+TEST_F(ClientTest, ViewsMayBeStridedOnBothSides) {
+  Shard transposed = Of("w", six, {3, 2});
+  transposed.strides = {1, 3};
+  ASSERT_TRUE(Succeeds(Commit({transposed})));  // [[1, 4], [2, 5], [3, 6]]
+  Shard column = Of("w", out, {3, 1});
+  column.global_shape = {3, 2};
+  column.offset = {0, 1};
+  column.strides = {2, 99};
+  Must(client.Pull("m", {column}));
+  EXPECT_EQ(out, (std::array{4, 0, 5, 0, 6, 0}));
+}
+
+TEST_F(ClientTest, AMismatchIsAnErrorBeforeAnythingIsWritten) {  // WHOLE
+  ASSERT_TRUE(Succeeds(Commit({Of("a", six), Of("module.b", six)})));
+  std::array<int32_t, 6> other = {};
+  Shard wrong_dtype = Of("module.b", other);
+  wrong_dtype.dtype = DType::kF32;
+  EXPECT_TRUE(Fails(client.Pull("m", {Of("a", out), wrong_dtype}), Code::kInvalidArgument,
+                    {"I32 [6]", "F32 [6]"}));
+  EXPECT_TRUE(Fails(client.Pull("m", {Of("a", out), Of("module.b", other, {2, 3})}),
+                    Code::kInvalidArgument, {"[2, 3]"}));
+  EXPECT_TRUE(Fails(client.Pull("m", {Of("a", out), Of("b", other)}), Code::kNotFound,
+                    {"Did you mean 'module.b'"}));
+  Shard broadcast = Of("module.b", other);
+  broadcast.strides = {0};
+  EXPECT_TRUE(
+      Fails(client.Pull("m", {Of("a", out), broadcast}), Code::kInvalidArgument, {"broadcast"}));
+  EXPECT_EQ(out, decltype(out){});
+}
+
+TEST_F(ClientTest, TiedDestinationsNeedTiedSources) {
+  ASSERT_TRUE(Succeeds(Commit({Of("embed", six), Of("other", six)},
+                              {.aliases = {{"head", "embed"}}, .metadata = {{"k", "v"}}})));
+  EXPECT_TRUE(Fails(client.Pull("m", {Of("embed", out), Of("other", out)}), Code::kInvalidArgument,
+                    {"same memory"}));
+  Must(client.Pull("m", {Of("embed", out), Of("head", out)}));
+  EXPECT_EQ(out, six);
+  const VersionContents contents = Must(client.Describe("m"));
+  EXPECT_EQ(contents.tensors.size(), 2);
+  EXPECT_EQ(contents.aliases.at("head"), "embed");
+  EXPECT_EQ(contents.metadata.at("k"), "v");
+}
+
+TEST_F(ClientTest, BadShardsAndOptionsAreNamedAndLoseNothing) {
+  ASSERT_TRUE(Succeeds(Commit({Of("w", six)})));
+  const auto refused = [&](const Shard& shard, const std::string& phrase,
+                           const PushOptions& options = {}) {
+    return Fails(Commit({shard}, options), Code::kInvalidArgument, {phrase});
+  };
+  void* data = six.data();
+  EXPECT_TRUE(refused({"w", DType::kI32, data, {6}, {8}, {3}}, "out of range"));
+  EXPECT_TRUE(refused({"w", DType::kI32, data, {6}, {8}, {0}}, "gap at [6:8]"));
+  EXPECT_TRUE(refused({"w", DType::kI32, data, {INT64_MAX, 4}}, "overflows"));
+  EXPECT_TRUE(refused({"w", DType::kI32, data, {6}, {}, {}, {INT64_MAX}}, "strides"));
+  EXPECT_TRUE(refused({"w", DType::kI32, nullptr, {6}}, "null"));
+  EXPECT_TRUE(refused({"w", DType::kF4, data, {2, 2}, {}, {}, {1, 2}}, "through a byte"));
+  EXPECT_TRUE(refused(Of("\xff", six), "UTF-8"));
+  EXPECT_TRUE(refused(Of(std::string(5000, 'n'), six), "at most 4096"));
+  EXPECT_TRUE(refused(Of("w", six), "from 0 to 1", {.rank = 2, .world_size = 2}));
+  EXPECT_TRUE(refused(Of("w", six), "world size", {.world_size = 0}));
+  EXPECT_TRUE(refused(Of("w", six), "timeout", {.timeout = absl::ZeroDuration()}));
+  EXPECT_EQ(Must(client.Pull("m", {Of("w", out)})).version, 1);
+  EXPECT_EQ(out, six);
+}
+
+TEST_F(ClientTest, AFailureThatNobodyWaitedForIsRaisedOnce) {
+  const PushOptions alone = {.world_size = 2, .timeout = absl::Milliseconds(200)};
+  Must(client.Push("m", {Of("w", six)}, alone));
+  absl::Status raised;
+  for (int i = 0; i < 600 && raised.ok(); ++i, absl::SleepFor(absl::Milliseconds(50))) {
+    raised = client.Push("another", {Of("w", six)}).status();
+  }
+  EXPECT_TRUE(Fails(raised, Code::kDeadlineExceeded, {"an earlier push", "rank 1"}));
+  Must(client.Push("m", {Of("w", six)}, alone));
+  EXPECT_TRUE(Fails(client.Close(), Code::kDeadlineExceeded, {"rank 1"}));
+  EXPECT_TRUE(Fails(client.Push("m", {}), Code::kFailedPrecondition, {"closed"}));
+}
+
+TEST_F(ClientTest, AWaitThatTimesOutLeavesThePushPending) {
+  const PushHandle first = Must(client.Push("m", {Of("w", six)}, {.world_size = 2}));
+  EXPECT_TRUE(Fails(first.WaitCommitted(absl::Milliseconds(10)), Code::kDeadlineExceeded,
+                    {"not committed yet"}));
+  ASSERT_TRUE(Succeeds(Commit({}, {.rank = 1, .world_size = 2})));  // A rank may hold nothing.
+  EXPECT_TRUE(Succeeds(first.WaitCommitted()));
+}
+
+TEST_F(ClientTest, NamespacesKeepJobsApart) {
+  ASSERT_TRUE(Succeeds(Commit({Of("w", six)})));
+  EXPECT_TRUE(
+      Fails(Connect("another").Pull("m", {Of("w", out)}, {.timeout = absl::Milliseconds(200)}),
+            Code::kDeadlineExceeded, {"namespace"}));
+}
+
+TEST_F(ClientTest, ThreadsMayShareAClient) {
+  std::vector<std::jthread> threads;
+  threads.reserve(4);
+  for (int t = 0; t < 4; ++t) {
+    threads.emplace_back([this, t] {
+      RankWeights pushed(SmallModel(100 + t));
+      const RankWeights pulled(SmallModel(100 + t, 1), 1, 2);
+      for (uint64_t step = 1; step <= 50; ++step) {
+        ASSERT_TRUE(
+            Succeeds(client.Push(absl::StrCat(t), pushed.Fill(step).shards(), {.version = step})));
+        ASSERT_TRUE(Succeeds(client.Pull(absl::StrCat(t), pulled.shards(), {.version = step})));
+        ASSERT_TRUE(pulled.Holds(step));
+      }
+    });
+  }
+}
+
+}  // namespace
+}  // namespace rdmad::test

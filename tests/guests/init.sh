@@ -1,0 +1,37 @@
+#!/bin/busybox sh
+# shellcheck shell=dash
+# A guest's first process. It brings up Soft-RoCE, then runs the host's commands among the host's
+# files. The kernel passes ADDRESS and MTU from its command line.
+/bin/busybox --install -s /bin
+set -e
+
+mkdir -p /host /dev /proc
+mount -t devtmpfs dev /dev
+mount -t proc proc /proc
+for module in /modules/*.ko; do insmod "$module" || echo "skipped $module"; done
+
+options=trans=virtio,version=9p2000.L,msize=512000
+shared=$(cat /shared-path)
+mount -t 9p -o "$options,ro,cache=loose" host /host
+mount -t 9p -o "$options" shared "/host$shared"
+mount -t devtmpfs dev /host/dev
+mount -t proc proc /host/proc
+mount -t sysfs sys /host/sys
+mount -t tmpfs run /host/run
+
+export PATH=/usr/sbin:/usr/bin:/sbin:/bin
+ip link set lo up
+ip link set eth0 mtu "$MTU" up
+ip address add "$ADDRESS/24" dev eth0
+chroot /host rdma link add rxe0 type rxe netdev eth0
+
+# Each line names a script in the shared folder. The answer is its exit status.
+exec 3<>/dev/ttyS1
+stty -echo <&3
+echo ready >&3
+set +e
+while read -r job <&3; do
+  chroot /host sh -c 'cd "$1" && exec sh -e "$2.sh" >"$2.out" 2>"$2.err"' sh "$shared" "$job" \
+    </dev/null 3>&-
+  echo "$?" >&3
+done

@@ -1,0 +1,77 @@
+#include "tests/sim/sim_test.h"
+
+namespace rdmad::test {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+using CatalogTest = SimTest;
+INSTANTIATE_TEST_SUITE_P(Seeds, CatalogTest, Seeds());
+
+TEST_P(CatalogTest, ARestartKeepsCommitsRunsAndRemovals) {
+  ASSERT_TRUE(Succeeds(Publish("a", 1, "old")));
+  for (const uint64_t version : {1, 2}) ASSERT_TRUE(Succeeds(Publish("a", version, "new")));
+  ASSERT_TRUE(Succeeds(cluster.Remove("b", 2)));
+
+  cluster.Launch("catalog");
+  // Its own first client comes at once, and must still lose to what the others know.
+  EXPECT_TRUE(Fails(Publish("catalog", 9, "old"), Code::kFailedPrecondition, {"fenced"}));
+  EXPECT_TRUE(Fails(Publish("catalog", 2, "new"), Code::kFailedPrecondition, {"must increase"}));
+  EXPECT_THAT(cluster.ListVersions("catalog"), ElementsAre(1));
+  EXPECT_TRUE(PullGives("catalog", 1));
+}
+
+TEST_P(CatalogTest, PartsWhoseOutcomeIsUnknownCommitAfterARestart) {
+  ASSERT_TRUE(Succeeds(Publish("a", 1)));
+  SimClient first(cluster, "a");
+  SimClient second(cluster, "b");
+  Must(first.Push(Weights(2, 0, 2), {.world_size = 2}));
+  cluster.Crash("catalog");
+  const uint64_t push = Must(second.Push(Weights(2, 1, 2), {.rank = 1, .world_size = 2}));
+  cluster.runtime.RunFor(absl::Seconds(30));
+  EXPECT_THAT(cluster.Status("a").waiting_for(), HasSubstr("cannot join the catalog at catalog:1"));
+
+  cluster.Launch("catalog");
+  EXPECT_TRUE(Succeeds(second.WaitCommitted(push)));
+  EXPECT_TRUE(PullGives("catalog", 2));
+}
+
+TEST_P(CatalogTest, CommittedVersionsCanBePulledDuringAnOutage) {
+  ASSERT_TRUE(Succeeds(Publish("a", 1)));
+  ASSERT_THAT(cluster.ListVersions("b"), ElementsAre(1));
+  cluster.network.SetIsolated("catalog", true);
+  EXPECT_TRUE(PullGives("b", 1));
+}
+
+TEST_P(CatalogTest, ANodeThatWasCutOffReturnsWithWhatItHeld) {
+  ASSERT_TRUE(Succeeds(Publish("a", 1)));
+  cluster.network.SetIsolated("a", true);
+  cluster.runtime.RunFor(absl::Seconds(30));
+  EXPECT_TRUE(Fails(PullError("b"), Code::kUnavailable, {"node 'a'"}));
+  cluster.network.SetIsolated("a", false);
+  cluster.runtime.RunFor(absl::Seconds(10));
+  EXPECT_TRUE(PullGives("b", 1));
+}
+
+TEST_P(CatalogTest, RestartableActorsLoseNothing) {
+  SimClient first(cluster, "a");
+  const uint64_t push = Must(first.Push(Weights(1, 0, 2), {.world_size = 2}));
+  const NodeContext& a = cluster.node("a");
+  const std::vector mailboxes = {a.catalog.mailbox(), a.planner.mailbox(), a.committer.mailbox(),
+                                 a.supplier.mailbox(),
+                                 cluster.node("catalog").catalog_host.mailbox()};
+  for (const std::shared_ptr<Mailbox>& mailbox : mailboxes)
+    mailbox->Post([] { throw std::bad_alloc(); });
+  cluster.runtime.RunFor(absl::Milliseconds(10));
+
+  const StatusReport status = cluster.Status("a");
+  EXPECT_EQ(std::ranges::count(status.actors(), 1, &StatusReport::Actor::restarts), 4);
+  EXPECT_TRUE(Succeeds(
+      SimClient(cluster, "b").PushAndCommit(Weights(1, 1, 2), {.rank = 1, .world_size = 2})));
+  EXPECT_TRUE(Succeeds(first.WaitCommitted(push)));
+  EXPECT_TRUE(PullGives("catalog", 1));
+}
+
+}  // namespace
+}  // namespace rdmad::test

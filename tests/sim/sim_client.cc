@@ -1,0 +1,150 @@
+#include "tests/sim/sim_client.h"
+
+#include <cstring>
+#include <vector>
+
+#include "client/connection.h"
+#include "client/install.h"
+#include "daemon/store/memory.h"
+
+namespace rdmad::test {
+namespace {
+
+// Longer than any timeout that a test gives, so that only a catalog outage outlasts it.
+constexpr double kPatienceSeconds = 600;
+
+}  // namespace
+
+SimClient::SimClient(SimCluster& cluster, const std::string& node)
+    : cluster_(cluster), node_(cluster.node(node)), session_{cluster.runtime.Random()} {
+  OpenSession(node_, {session_, "a simulated client"});
+}
+
+absl::StatusOr<uint64_t> SimClient::BeginPush(const RankWeights& weights,
+                                              const PushOptions& options) {
+  v1::BeginPushRequest request;
+  request.mutable_name()->set_model(kSimModel);
+  request.set_run(options.run);
+  if (options.version) request.set_version(*options.version);
+  request.set_rank(options.rank);
+  request.set_world_size(options.world_size);
+  request.set_keep(options.keep);
+  request.set_timeout_seconds(absl::ToDoubleSeconds(options.timeout));
+  RDMAD_ASSIGN_OR_RETURN(*request.mutable_layout(), UploadLayout(weights));
+  RDMAD_ASSIGN_OR_RETURN(const auto loan, Call<v1::BeginPushResponse>(request));
+  RDMAD_ASSIGN_OR_RETURN(const Mapping segment, Map(loan.segment(), Access::kReadWrite));
+  uint64_t offset = 0;
+  for (const Shard& shard : weights.shards()) {
+    const uint64_t size = ByteCount(shard.dtype, Box::Whole(shard.shape));
+    if (size > 0) std::memcpy(segment.data() + offset, shard.data, size);
+    offset = RoundUp(offset + size, kShardAlignmentBytes);
+  }
+  return loan.push();
+}
+
+absl::Status SimClient::Seal(uint64_t push) {
+  v1::EndPushRequest request;
+  request.set_push(push);
+  return Call<v1::EndPushResponse>(request).status();
+}
+
+absl::StatusOr<uint64_t> SimClient::Push(const RankWeights& weights, const PushOptions& options) {
+  RDMAD_ASSIGN_OR_RETURN(const uint64_t push, BeginPush(weights, options));
+  RDMAD_RETURN_IF_ERROR(Seal(push));
+  return push;
+}
+
+absl::Status SimClient::WaitCommitted(uint64_t push) {
+  v1::WaitCommitRequest request;
+  request.set_push(push);
+  request.set_wait_seconds(kPatienceSeconds);
+  RDMAD_ASSIGN_OR_RETURN(const auto response, Call<v1::WaitCommitResponse>(request));
+  if (response.has_pending()) return absl::UnknownError(response.pending());
+  return internal::ToStatus(response.failure());
+}
+
+absl::Status SimClient::PushAndCommit(const RankWeights& weights, const PushOptions& options) {
+  RDMAD_ASSIGN_OR_RETURN(const uint64_t push, Push(weights, options));
+  return WaitCommitted(push);
+}
+
+absl::StatusOr<uint64_t> SimClient::Stage(const RankWeights& into, const PullOptions& options) {
+  v1::StageRequest request;
+  v1::VersionQuery& query = *request.mutable_query();
+  query.mutable_name()->set_model(kSimModel);
+  if (options.version) query.set_version(*options.version);
+  query.set_timeout_seconds(absl::ToDoubleSeconds(options.timeout));
+  RDMAD_ASSIGN_OR_RETURN(*request.mutable_layout(), UploadLayout(into));
+  RDMAD_ASSIGN_OR_RETURN(const auto response, Call<v1::StageResponse>(request));
+  return response.stage();
+}
+
+absl::StatusOr<v1::Staged> SimClient::WaitStaged(uint64_t stage) {
+  v1::WaitStagedRequest request;
+  request.set_stage(stage);
+  request.set_wait_seconds(kPatienceSeconds);
+  RDMAD_ASSIGN_OR_RETURN(const auto response, Call<v1::WaitStagedResponse>(request));
+  if (response.has_pending()) throw std::runtime_error("a stage outlived its deadline");
+  if (response.has_failure()) return internal::ToStatus(response.failure());
+  return response.staged();
+}
+
+absl::Status SimClient::Install(const v1::Staged& staged, const RankWeights& into) {
+  v1::DownloadRequest download;
+  download.set_document(staged.plan());
+  RDMAD_ASSIGN_OR_RETURN(const auto document, cluster_.Call<v1::DownloadResponse>(node_, download));
+  v1::InstallPlan plan;
+  if (!plan.ParseFromString(document.chunk())) return Internal("a malformed plan");
+
+  std::vector<Mapping> mappings;
+  std::vector<std::span<std::byte>> sources;
+  for (const v1::Staged::Source& source : staged.sources()) {
+    RDMAD_ASSIGN_OR_RETURN(mappings.emplace_back(), Map(source.segment(), Access::kReadOnly));
+    sources.push_back(
+        std::span(mappings.back().data(), mappings.back().size_bytes()).subspan(source.offset()));
+  }
+  RDMAD_ASSIGN_OR_RETURN(const auto shards, internal::CheckShards(into.shards()));
+  RDMAD_ASSIGN_OR_RETURN(const auto copies, internal::PrepareInstall(plan, sources, shards));
+  RunCopies(copies, cluster_.runtime.compute_pool());
+  return absl::OkStatus();
+}
+
+void SimClient::Release(uint64_t stage) {
+  v1::ReleaseRequest request;
+  request.set_stage(stage);
+  Call<v1::ReleaseResponse>(request).IgnoreError();
+}
+
+absl::StatusOr<v1::Staged> SimClient::Finish(uint64_t stage, const RankWeights& into) {
+  const absl::StatusOr<v1::Staged> staged = WaitStaged(stage);
+  const absl::Status installed = staged.ok() ? Install(*staged, into) : staged.status();
+  Release(stage);
+  return installed.ok() ? staged : installed;
+}
+
+absl::StatusOr<v1::Staged> SimClient::Pull(const RankWeights& into, const PullOptions& options) {
+  RDMAD_ASSIGN_OR_RETURN(const uint64_t stage, Stage(into, options));
+  return Finish(stage, into);
+}
+
+absl::StatusOr<std::string> SimClient::UploadLayout(const RankWeights& weights) {
+  RDMAD_ASSIGN_OR_RETURN(const auto shards, internal::CheckShards(weights.shards()));
+  v1::UploadRequest request;
+  RDMAD_ASSIGN_OR_RETURN(*request.mutable_chunk(), internal::SerialiseLayout(shards, {}));
+  request.set_last(true);
+  RDMAD_ASSIGN_OR_RETURN(const auto response, Call<v1::UploadResponse>(request));
+  return response.document();
+}
+
+absl::StatusOr<Mapping> SimClient::Map(uint64_t segment, Access access) {
+  v1::MapRequest request;
+  request.set_segment(segment);
+  request.set_writable(access == Access::kReadWrite);
+  RDMAD_ASSIGN_OR_RETURN(const DescriptorMessage answer,
+                         cluster_.Await<DescriptorMessage>([&](Reply<DescriptorMessage> reply) {
+                           node_.memory.Send(&Memory::Map, session_, request, std::move(reply));
+                         }));
+  return Mapping::Of(answer.descriptor.get(), access);
+}
+
+}  // namespace rdmad::test

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "common/mapping.h"
+#include "tests/sim/sim_cluster.h"
+#include "tests/support/rank_weights.h"
+
+namespace rdmad::test {
+
+// A client of one life of a simulated node. It speaks the real API and maps real segments. Each
+// step is a call of its own, so that a test can put faults between them. Destroying it is a death.
+class SimClient {
+ public:
+  SimClient(SimCluster& cluster, const std::string& node);
+  SimClient(const SimClient&) = delete;
+  SimClient& operator=(const SimClient&) = delete;
+  ~SimClient() { CloseSession(node_, session_); }
+
+  // Borrows a segment and fills it.
+  absl::StatusOr<uint64_t> BeginPush(const RankWeights& weights, const PushOptions& options);
+  absl::Status Seal(uint64_t push);
+  absl::StatusOr<uint64_t> Push(const RankWeights& weights, const PushOptions& options);
+  absl::Status WaitCommitted(uint64_t push);
+  absl::Status PushAndCommit(const RankWeights& weights, const PushOptions& options);
+
+  absl::StatusOr<uint64_t> Stage(const RankWeights& into, const PullOptions& options = {});
+  absl::StatusOr<v1::Staged> WaitStaged(uint64_t stage);
+  absl::Status Install(const v1::Staged& staged, const RankWeights& into);
+  void Release(uint64_t stage);
+  absl::StatusOr<v1::Staged> Finish(uint64_t stage, const RankWeights& into);
+  absl::StatusOr<v1::Staged> Pull(const RankWeights& into, const PullOptions& options = {});
+
+ private:
+  absl::StatusOr<std::string> UploadLayout(const RankWeights& weights);
+  absl::StatusOr<Mapping> Map(uint64_t segment, Access access);
+
+  template <typename Response, typename Request>
+  absl::StatusOr<Response> Call(Request request) {
+    request.set_session(static_cast<uint64_t>(session_));
+    return cluster_.Call<Response>(node_, request);
+  }
+
+  SimCluster& cluster_;
+  const NodeContext& node_;
+  const SessionId session_;
+};
+
+}  // namespace rdmad::test

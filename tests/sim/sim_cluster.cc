@@ -1,0 +1,66 @@
+#include "tests/sim/sim_cluster.h"
+
+#include "common/environment.h"
+#include "daemon/log.h"
+
+namespace rdmad::test {
+
+SimCluster::SimCluster(uint64_t seed) : runtime(seed) {
+  SetLogLevel(ParseLogLevel(GetVariable("RDMAD_LOG_LEVEL")).value_or(LogLevel::kOff));
+  Start("catalog");
+}
+
+SimCluster::~SimCluster() {
+  running_.clear();
+  runtime.Stop();
+}
+
+void SimCluster::Launch(const std::string& name, uint64_t memory_bytes) {
+  Crash(name);
+  const NodeContext& context =
+      contexts_.emplace_back(runtime, network,
+                             NodeConfig{.name = name,
+                                        .address = name + ":1",
+                                        .join = "catalog:1",
+                                        .host_memory_bytes = memory_bytes});
+  network.Attach(context);
+  const auto on_fatal = [](const absl::Status& cause) {
+    throw std::runtime_error(cause.ToString());
+  };
+  running_[name] = {
+      &context, std::make_unique<Node>(
+                    context, Transports{NewSimTransport(fast), NewSimTransport(slow)}, on_fatal)};
+}
+
+void SimCluster::Start(const std::string& name, uint64_t memory_bytes) {
+  Launch(name, memory_bytes);
+  const absl::Time deadline = runtime.Now() + absl::Minutes(1);
+  while (!Status(name).ready()) {
+    if (runtime.Now() > deadline) throw std::runtime_error(Status(name).waiting_for());
+    runtime.RunFor(absl::Milliseconds(20));
+  }
+}
+
+void SimCluster::Crash(const std::string& name) {
+  if (const auto life = running_.extract(name)) network.Detach(*life.mapped().context);
+}
+
+StatusReport SimCluster::Status(const std::string& name) {
+  return Call<StatusReport>(node(name), v1::GetStatusRequest()).value();
+}
+
+std::vector<uint64_t> SimCluster::ListVersions(const std::string& name) {
+  const auto listed = Call<v1::ListVersionsResponse>(node(name), v1::ListVersionsRequest()).value();
+  std::vector<uint64_t> numbers;
+  for (const v1::VersionInfo& info : listed.versions()) numbers.push_back(info.version());
+  return numbers;
+}
+
+absl::Status SimCluster::Remove(const std::string& name, std::optional<uint64_t> version) {
+  v1::RemoveRequest request;
+  request.mutable_name()->set_model(kSimModel);
+  if (version) request.set_version(*version);
+  return Call<v1::RemoveResponse>(node(name), request).status();
+}
+
+}  // namespace rdmad::test

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <list>
+#include <map>
+#include <memory>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "common/units.h"
+#include "daemon/local_api.h"
+#include "daemon/node.h"
+#include "tests/sim/sim_network.h"
+#include "tests/sim/sim_transport.h"
+
+namespace rdmad::test {
+
+// The real actors of several nodes, on a simulated clock, network and pair of transports. The node
+// named "catalog" hosts it, and is started with the cluster.
+class SimCluster {
+ public:
+  explicit SimCluster(uint64_t seed);
+  ~SimCluster();
+
+  // Starts a node, or a new life of one, and does not wait for it.
+  void Launch(const std::string& name, uint64_t memory_bytes = kGiB);
+  void Start(const std::string& name, uint64_t memory_bytes = kGiB);
+  void Crash(const std::string& name);
+  bool IsRunning(const std::string& name) const { return running_.contains(name); }
+
+  // The node's current life, which stays valid after a crash.
+  const NodeContext& node(const std::string& name) const { return *running_.at(name).context; }
+
+  // Runs the simulation until `ask` has been answered. Every wait has a deadline (BOUNDED), so
+  // going unanswered is a bug, and throws.
+  template <typename T>
+  absl::StatusOr<T> Await(absl::FunctionRef<void(Reply<T>)> ask) {
+    const auto result = std::make_shared<std::optional<absl::StatusOr<T>>>();
+    ask(Reply<T>([result](absl::StatusOr<T> answer) { *result = std::move(answer); }));
+    if (!runtime.RunUntil([&] { return result->has_value(); }, absl::Hours(1))) {
+      throw std::runtime_error("a request was never answered");
+    }
+    return std::move(**result);
+  }
+
+  template <typename Response, typename Request>
+  absl::StatusOr<Response> Call(const NodeContext& to, const Request& request) {
+    return Await<Response>([&](Reply<Response> reply) { Serve(to, request, std::move(reply)); });
+  }
+
+  StatusReport Status(const std::string& name);
+  std::vector<uint64_t> ListVersions(const std::string& name);
+  absl::Status Remove(const std::string& name, std::optional<uint64_t> version = {});
+
+  SimRuntime runtime;
+  SimNetwork network{runtime};
+  SimWire fast{runtime, "fast"};  // The first choice.
+  SimWire slow{runtime, "slow"};
+
+ private:
+  struct Life {
+    const NodeContext* context;
+    std::unique_ptr<Node> root;
+  };
+
+  std::list<NodeContext> contexts_;
+  std::map<std::string, Life> running_;
+};
+
+// The one model that simulated clients use.
+inline constexpr const char* kSimModel = "policy";
+
+}  // namespace rdmad::test

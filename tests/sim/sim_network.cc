@@ -1,0 +1,75 @@
+#include "tests/sim/sim_network.h"
+
+#include <utility>
+
+#include "common/status.h"
+#include "daemon/network/peer_calls.h"
+#include "kernels/checksum.h"
+
+namespace rdmad::test {
+namespace {
+
+constexpr absl::Duration kLongestDelay = absl::Milliseconds(3);
+
+}  // namespace
+
+struct SimNetwork::OpenCall {
+  std::string caller;
+  Reply<wire::Response> reply;
+  std::shared_ptr<const void> connection = std::make_shared<char>();
+  TimerId timeout;
+};
+
+void SimNetwork::Call(const std::string& address, wire::Request request, absl::Duration timeout,
+                      Reply<wire::Response> reply) {
+  runtime_.Trace(absl::Uint128Low64(FingerprintOf(request.SerializeAsString())));
+  const auto call = std::make_shared<OpenCall>(OpenCall{request.from().node(), std::move(reply)});
+  std::erase_if(calls_, [](const auto& earlier) { return earlier.expired(); });
+  calls_.push_back(call);
+  call->timeout = runtime_.StartTimer(runtime_.Now() + timeout, [call, address] {
+    call->connection.reset();
+    call->reply(DeadlineExceeded("%s did not answer", address));
+  });
+  runtime_.Later(kLongestDelay, [this, call, address, request = std::move(request)]() mutable {
+    Deliver(call, address, std::move(request));
+  });
+}
+
+void SimNetwork::Deliver(const std::shared_ptr<OpenCall>& call, const std::string& address,
+                         wire::Request request) {
+  const auto found = nodes_.find(address);
+  if (found == nodes_.end()) return call->reply(Unavailable("no daemon answers at %s", address));
+  const std::string& callee = found->second->config.name;
+  if (Loses(call->caller, callee)) return;
+  auto answer = [this, call, callee](absl::StatusOr<wire::Response> response) {
+    if (Loses(callee, call->caller)) return;
+    runtime_.Later(kLongestDelay, [this, call, response = std::move(response)]() mutable {
+      runtime_.CancelTimer(call->timeout);
+      call->reply(std::move(response));
+    });
+  };
+  ServePeer(*found->second, std::move(request), Reply<wire::Response>(answer, call->connection));
+}
+
+void SimNetwork::Detach(const NodeContext& node) {
+  nodes_.erase(node.config.address);
+  for (const std::weak_ptr<OpenCall>& entry : calls_) {
+    const std::shared_ptr<OpenCall> call = entry.lock();
+    if (call != nullptr && call->caller == node.config.name) call->connection.reset();
+  }
+}
+
+void SimNetwork::SetIsolated(const std::string& node, bool isolated) {
+  if (isolated) {
+    isolated_.insert(node);
+  } else {
+    isolated_.erase(node);
+  }
+}
+
+bool SimNetwork::Loses(const std::string& from, const std::string& to) {
+  return IsIsolated(from) || IsIsolated(to) ||
+         std::cmp_less(runtime_.Random() % 1000, loss_per_thousand_);
+}
+
+}  // namespace rdmad::test

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+
+#include "tests/sim/sim_runtime.h"
+#include "transports/transport.h"
+
+namespace rdmad::test {
+
+// The wire of one simulated transport, which all its nodes share, and its faults. Reads finish in
+// any order, and take the bytes that are there when they finish, as DMA would.
+struct SimWire {
+  SimWire(SimRuntime& sim, std::string transport_name)
+      : runtime(sim), name(std::move(transport_name)) {}
+
+  SimRuntime& runtime;
+  const std::string name;
+
+  absl::Duration longest_read = absl::Milliseconds(2);
+  bool cut = false;       // Reads between nodes fail.
+  int reads_to_flip = 0;  // This many reads of weights each get one bit wrong.
+  int flipped = 0;        // How many have.
+  uint64_t bytes_read = 0;
+
+  std::map<uint64_t, std::weak_ptr<const Slice>> grants;
+  uint64_t grants_made = 0;
+};
+
+// A node's one port on `wire`, which must outlive it.
+std::shared_ptr<Transport> NewSimTransport(SimWire& wire);
+
+}  // namespace rdmad::test

@@ -1,0 +1,73 @@
+#include "tests/support/rank_weights.h"
+
+#include "kernels/box.h"
+
+namespace rdmad::test {
+namespace {
+
+uint16_t ValueAt(uint32_t index, uint64_t step) {
+  return static_cast<uint16_t>((index * 2654435761U) >> 16U) ^
+         static_cast<uint16_t>(step % 256 * 0x0101);
+}
+
+}  // namespace
+
+std::vector<TensorPlan> SmallModel(int64_t rows, int matrix_cut) {
+  return {{"up", {rows, 256}}, {"down", {rows, 256}, matrix_cut}, {"norm", {255}, std::nullopt}};
+}
+
+RankWeights::RankWeights(const std::vector<TensorPlan>& model, int rank, int world_size) {
+  for (const auto& [name, shape, cut] : model) {
+    Box box = Box::Whole(shape);
+    if (cut) {
+      const Interval share = Chunk(shape[*cut], world_size, rank);
+      box.offset[*cut] = share.offset;
+      box.extent[*cut] = share.extent;
+    }
+    shards_.push_back({.name = name,
+                       .dtype = DType::kBF16,
+                       .data = memory_.emplace_back(box.Elements()).data(),
+                       .shape = {box.extent.begin(), box.extent.end()},
+                       .global_shape = shape,
+                       .offset = {box.offset.begin(), box.offset.end()}});
+  }
+}
+
+template <typename Visit>
+void RankWeights::ForEachRow(Visit visit) const {
+  uint32_t salt = 0;
+  for (const Shard& shard : shards_) {
+    salt += 0x9E3779B9U;
+    const bool matrix = shard.shape.size() == 2;
+    for (int64_t row = 0; row < (matrix ? shard.shape[0] : 1); ++row) {
+      const int64_t first =
+          ((matrix ? shard.offset[0] + row : 0) * shard.global_shape.back()) + shard.offset.back();
+      visit(static_cast<uint16_t*>(shard.data) + (row * shard.shape.back()),
+            static_cast<uint32_t>(shard.shape.back()), salt + static_cast<uint32_t>(first));
+    }
+  }
+}
+
+RankWeights& RankWeights::Fill(uint64_t step) {
+  ForEachRow([step](uint16_t* row, uint32_t count, uint32_t first) {
+    for (uint32_t i = 0; i < count; ++i) row[i] = ValueAt(first + i, step);
+  });
+  return *this;
+}
+
+bool RankWeights::Holds(uint64_t step) const {
+  unsigned differences = 0;
+  ForEachRow([step, &differences](const uint16_t* row, uint32_t count, uint32_t first) {
+    for (uint32_t i = 0; i < count; ++i)
+      differences |= static_cast<unsigned>(row[i] ^ ValueAt(first + i, step));
+  });
+  return differences == 0;
+}
+
+uint64_t RankWeights::size_bytes() const {
+  uint64_t total = 0;
+  for (const std::vector<uint16_t>& values : memory_) total += values.size() * sizeof(uint16_t);
+  return total;
+}
+
+}  // namespace rdmad::test

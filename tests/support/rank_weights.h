@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "rdmad/client.h"
+
+namespace rdmad::test {
+
+// A bf16 matrix or vector, and the dimension on which ranks cut it. None means replicated.
+struct TensorPlan {
+  std::string name;
+  std::vector<int64_t> shape;
+  std::optional<int> cut = 0;
+};
+
+// Two matrices of `rows` by 256 and a vector. `matrix_cut` is for the second matrix.
+std::vector<TensorPlan> SmallModel(int64_t rows, int matrix_cut = 0);
+
+// One rank's share of a model whose every value is a known function of its place and the step, so
+// that any rank can check what it got. Every byte differs from one step to the next.
+class RankWeights {
+ public:
+  RankWeights(const std::vector<TensorPlan>& model, int rank = 0, int world_size = 1);
+
+  RankWeights& Fill(uint64_t step);
+  bool Holds(uint64_t step) const;
+
+  const std::vector<Shard>& shards() const { return shards_; }
+  uint64_t size_bytes() const;
+
+ private:
+  // Calls `visit(row, count, first_index)` for each row of each shard.
+  template <typename Visit>
+  void ForEachRow(Visit visit) const;
+
+  std::vector<std::vector<uint16_t>> memory_;
+  std::vector<Shard> shards_;
+};
+
+}  // namespace rdmad::test

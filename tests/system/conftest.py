@@ -1,0 +1,49 @@
+import pytest
+
+from tests.system.helpers import Puppet
+from tools import weights
+from tools.cluster import Cluster
+
+
+@pytest.fixture
+def cluster():
+    with Cluster() as daemons:
+        yield daemons
+        for daemon in daemons.daemons:
+            print(f"---- {daemon.name}\n{daemon.log.read_text()}")
+            if daemon.process.returncode is None:  # The test has not ended it itself.
+                assert daemon.stop() == 0, "the daemon crashed, or did not stop cleanly"  # ALONE
+
+
+@pytest.fixture
+def daemon(cluster):
+    return cluster.alone("solo")
+
+
+@pytest.fixture
+def pair(cluster):
+    """A reader's node, which hosts the catalog, and a trainer's."""
+    return cluster.node("reader", "--transports=tcp"), cluster.node("trainer", "--transports=tcp")
+
+
+@pytest.fixture
+def puppet(cluster):
+    started = []
+
+    def start(*arguments, **variables):
+        started.append(Puppet(*arguments, **variables))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.end()
+
+
+@pytest.fixture
+def model():
+    return weights.random_transformer(layers=2, hidden=64)
+
+
+@pytest.fixture
+def model_file(tmp_path, model):
+    return weights.save(tmp_path / "weights.safetensors", model)

@@ -1,0 +1,125 @@
+"""Starting, configuring, joining and stopping."""
+
+import re
+
+import pytest
+
+from tests.system.helpers import eventually, fails, free_port, pulled, run
+from tools.cluster import ROOT, finish, start
+
+
+def test_a_flag_beats_a_variable_which_beats_the_file(cluster, tmp_path):
+    path = cluster.folder / "a %41 é.sock"
+    config = tmp_path / "rdmad.toml"
+    config.write_text(
+        f'socket = "{path}"\nnode_name = "file"\nhost-memory = "1GiB"\nkeep = 3\n'
+        'transports = ["tcp"]\nlisten = "127.0.0.1:0"\ninsecure = false\n',
+        encoding="utf-8-sig",
+        newline="\r\n",
+    )
+    variables = {"RDMAD_NODE_NAME": "variable", "RDMAD_HOST_MEMORY": "512M", "RDMAD_JOIN": ""}
+    with start("rdmad", "--node-name=flag", RDMAD_CONFIG=str(config), **variables) as process:
+        try:
+            status = finish(
+                start("rdmactl", "--json", "status", "--wait=30", RDMAD_SOCKET=str(path))
+            )
+            devices = finish(start("rdmactl", "devices", "--json", "--socket", path))["devices"]
+        finally:
+            process.terminate()
+    assert (status["node"], status["memory"]["budget_bytes"]) == ("flag", 512 * 2**20)
+    assert [(device["name"], device["usable"]) for device in devices] == [("tcp", True)]
+
+
+@pytest.mark.parametrize(
+    ("setting", "phrase"),
+    [
+        ("--listen=0.0.0.0:7450", "--insecure"),
+        ("--listen=7450", "HOST:PORT"),
+        ("--join=127.0.0.1:7450", "add --listen"),
+        ("--join=etcd://127.0.0.1:2379", "built-in catalog"),
+        ("--host-memory=lots", "8GiB"),
+        ("--host-memory=8", "give a unit"),
+        ("--keep=0", "from 1 to"),
+        ("--transports=tcp,pigeon", "'pigeon'"),
+        ("--node-name=../x", "slash"),
+        (f"--socket=/tmp/{'x' * 200}", "socket path"),
+        ("--bogus", "--bogus"),
+        ("--config=/nonexistent", "No such file"),
+        ("keep = 1\nkep = 2", "line 2, key 'kep'"),
+        ("host-memory = 8GiB", "line 1"),
+        ("[rdmad]\nkeep = 1", "[section]"),
+        ("node_name = 'a'\nnode-name = 'b'", "twice"),
+    ],
+)
+def test_bad_settings_exit_with_2(tmp_path, setting, phrase):
+    if not setting.startswith("--"):
+        (tmp_path / "rdmad.toml").write_text(setting)
+        setting = f"--config={tmp_path / 'rdmad.toml'}"
+    status, _, errors = run("rdmad", setting, RDMAD_SOCKET="/proc/none/socket")
+    assert (status, phrase in errors) == (2, True), errors
+
+
+@pytest.mark.parametrize(
+    ("page", "commands"),
+    [
+        ("configuration.md", [["rdmad"]]),
+        (
+            "cli.md",
+            [
+                ["rdmactl", name]
+                for name in ["push", "pull", "ls", "rm", "status", "devices", "peers"]
+            ],
+        ),
+    ],
+)
+def test_every_flag_is_in_the_docs(page, commands):
+    flags = {
+        flag
+        for command in commands
+        for flag in re.findall(r"--[a-z-]+", run(*command, "--help")[1])
+    }
+    assert len(flags) > 8
+    assert flags - {"--help"} <= set(re.findall(r"--[a-z-]+", (ROOT / "docs" / page).read_text()))
+
+
+def test_nodes_may_start_in_any_order_with_one_join_flag(cluster, model, model_file):
+    catalog = f"localhost:{free_port()}"
+    early = cluster.launch("early", "--listen=127.0.0.1:0", "--join", catalog)
+    with fails("cannot join the catalog", catalog):
+        early.ctl("status", "--wait=2")
+    host = cluster.alone("host", "--listen", catalog, "--join", catalog)
+    early.wait_ready()
+    early.ctl("push", "policy", model_file)
+    assert pulled(host) == model
+
+
+def test_a_wrong_cluster_or_a_taken_name_is_refused(cluster):
+    host = cluster.node("host")
+    join = ["--listen=127.0.0.1:0", "--join", host.address]
+    for daemon, phrase in [
+        (cluster.launch("stranger", *join, "--cluster=other"), "--cluster"),
+        (cluster.launch("twin", *join, "--node-name=host"), "--node-name"),
+    ]:
+        with fails(phrase):
+            daemon.ctl("status", "--wait=2")
+    assert host.ctl("peers") == {"peers": []}
+
+
+def test_a_step_down_says_why(cluster):  # LOUD
+    reader, _ = cluster.node("reader"), cluster.node("holder", "--transports=tcp")
+    (peer,) = eventually(lambda: reader.ctl("peers")["peers"])
+    assert (peer["node"], peer["transport"]) == ("holder", "tcp")
+    assert "Not verbs: " in peer["reason"]
+    assert peer["reason"] in reader.log.read_text()
+
+
+def test_sigterm_ends_waiting_clients_and_removes_the_sockets(pair, tmp_path, puppet):
+    host, leaving = pair
+    reader = puppet(leaving)
+    reader.do("stage 1 1000")
+    reader.send("wait")
+    assert leaving.stop() == 0
+    assert list(leaving.socket.parent.glob(f"{leaving.socket.name}*")) == []
+    with fails("daemon"):
+        reader.answer()
+    eventually(lambda: host.ctl("peers")["peers"] == [], seconds=15)

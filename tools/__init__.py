@@ -1,0 +1,1 @@
+"""Helpers for the demo, the system tests and the benchmarks."""

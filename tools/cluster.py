@@ -1,0 +1,131 @@
+"""Real daemons on this machine, talking to each other over loopback."""
+
+import json
+import os
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+BIN = Path(os.environ.get("RDMAD_TEST_BIN", ROOT / "build" / "bin"))
+
+Argument = str | int | Path
+
+
+class CommandError(Exception):
+    """A program failed. The message is what it said."""
+
+
+def clean_environment(**extra: str) -> dict[str, str]:
+    """Returns the environment less the user's own RDMAD_* settings."""
+    return {k: v for k, v in os.environ.items() if not k.startswith("RDMAD_")} | extra
+
+
+def start(program: str, *arguments: Argument, **variables: str) -> "subprocess.Popen[str]":
+    return subprocess.Popen(
+        [BIN / program, *map(str, arguments)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        encoding="utf-8",
+        env=clean_environment(**variables),
+    )
+
+
+def finish(process: "subprocess.Popen[str]") -> Any:
+    """Waits for a program that prints JSON, and returns that."""
+    output, errors = process.communicate()
+    if process.returncode != 0:
+        raise CommandError(errors.strip() or output)
+    return json.loads(output)
+
+
+class Daemon:
+    def __init__(self, folder: Path, name: str, flags: list[str]) -> None:
+        self.name = name
+        self.socket = folder / f"{name}.sock"
+        self.log = folder / f"{name}.log"
+        self.flags = flags
+        self.address = ""
+        self.process = self._spawn()
+
+    def _spawn(self) -> "subprocess.Popen[bytes]":
+        command = [str(BIN / "rdmad"), f"--socket={self.socket}", f"--node-name={self.name}"]
+        with self.log.open("a") as log:
+            return subprocess.Popen(command + self.flags, stderr=log, env=clean_environment())
+
+    def wait_ready(self) -> None:
+        try:
+            self.address = self.ctl("status", "--wait", 30)["address"]
+        except CommandError as error:
+            raise CommandError(f"{error}\n{self.log.read_text()}") from None
+
+    def restart(self) -> None:
+        """Kills the daemon if it still runs, and starts another in its place."""
+        self.kill()
+        if self.address:
+            self.flags = [*self.flags, "--listen", self.address]
+        self.process = self._spawn()
+        self.wait_ready()
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+    def stop(self) -> int:
+        self.process.send_signal(signal.SIGCONT)
+        self.process.terminate()
+        try:
+            return self.process.wait(30)
+        finally:
+            self.kill()
+
+    def start_ctl(self, *arguments: Argument, **variables: str) -> "subprocess.Popen[str]":
+        return start("rdmactl", *arguments, "--socket", self.socket, "--json", **variables)
+
+    def ctl(self, *arguments: Argument, **variables: str) -> Any:
+        return finish(self.start_ctl(*arguments, **variables))
+
+    def ctl_ranks(self, count: int, *arguments: Argument) -> list[Any]:
+        """Runs a push or a pull as `count` processes at once, each with its --shard."""
+        ranks = [self.start_ctl(*arguments, "--shard", f"{r}/{count}") for r in range(count)]
+        try:
+            return [finish(rank) for rank in ranks]
+        finally:
+            for rank in ranks:
+                with rank:
+                    rank.kill()
+
+
+class Cluster:
+    """The daemons of one test or demo. The first that has peers hosts the catalog."""
+
+    def __init__(self) -> None:
+        # A socket's path must be short, so this is not under whatever TMPDIR names.
+        self._folder = tempfile.TemporaryDirectory(prefix="rdmad-", dir="/tmp")
+        self.folder = Path(self._folder.name)
+        self.daemons: list[Daemon] = []
+
+    def __enter__(self) -> "Cluster":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for daemon in self.daemons:
+            daemon.stop()
+        self._folder.cleanup()
+
+    def launch(self, name: str, *flags: Argument) -> Daemon:
+        """Starts a daemon with exactly these flags, and does not wait for it."""
+        self.daemons.append(Daemon(self.folder, name, [str(flag) for flag in flags]))
+        return self.daemons[-1]
+
+    def alone(self, name: str, *flags: Argument) -> Daemon:
+        daemon = self.launch(name, *flags)
+        daemon.wait_ready()
+        return daemon
+
+    def node(self, name: str, *flags: Argument) -> Daemon:
+        join = [f"--join={daemon.address}" for daemon in self.daemons if daemon.address][:1]
+        return self.alone(name, "--listen", "127.0.0.1:0", *join, *flags)

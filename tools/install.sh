@@ -1,0 +1,96 @@
+# shellcheck shell=bash disable=SC2034
+# What ./dev needs, and how to get it on Debian 12 and Ubuntu 24.04.
+
+CLANG_FORMAT=clang-format-19 # Both distributions have it, and releases format differently.
+
+BUILD_PACKAGES=(
+  ca-certificates ccache cmake g++ mold ninja-build pkg-config python3
+  libabsl-dev libbenchmark-dev libcli11-dev libgmock-dev libgrpc++-dev libgtest-dev libhwy-dev
+  libibverbs-dev libprotobuf-dev libspdlog-dev libtomlplusplus-dev libxxhash-dev
+  nlohmann-json3-dev protobuf-compiler protobuf-compiler-grpc
+)
+TEST_PACKAGES=(
+  busybox-static cpio ibverbs-providers iproute2 kmod perftest python3-venv qemu-system-x86
+  xz-utils zstd
+)
+LINT_PACKAGES=("$CLANG_FORMAT" python3-venv shellcheck)
+
+is_ubuntu() { grep -q '^ID=ubuntu' /etc/os-release; }
+
+# The newest that each distribution has. From 21 on it skips system headers, and is much faster.
+clang_tidy() { if is_ubuntu; then echo clang-tidy-19; else echo clang-tidy-22; fi; }
+
+# Runs a command line as root, or else prints it and stops.
+as_root() {
+  if ((EUID == 0)); then
+    DEBIAN_FRONTEND=noninteractive sh -c "$1"
+  elif command -v sudo >/dev/null && { sudo -n true 2>/dev/null || { [[ -t 0 ]] && sudo -v; }; }; then
+    sudo DEBIAN_FRONTEND=noninteractive sh -c "$1"
+  else
+    printf 'Some packages are missing, and this user may not install them. Run this, then try again:\n\n' >&2
+    printf "  sudo sh -c '%s'\n" "$1" >&2
+    exit 1
+  fi
+}
+
+need_packages() {
+  if ! command -v dpkg-query >/dev/null; then
+    echo "This is not Debian or Ubuntu, so nothing is installed. It needs the likes of: $*" >&2
+    return
+  fi
+  local package missing=()
+  for package; do
+    dpkg-query -W -f '${db:Status-Status}\n' "$package" 2>/dev/null | grep -qx installed ||
+      missing+=("$package")
+  done
+  ((${#missing[@]} > 0)) || return 0
+  # One broken third-party source fails the update, and need not fail the install.
+  as_root "apt-get update; apt-get install -y --no-install-recommends ${missing[*]}"
+}
+
+need_python_tools() {
+  cmp -s requirements-dev.txt .venv/installed.txt && return
+  python3 -m venv .venv
+  .venv/bin/pip install --quiet --requirement requirements-dev.txt
+  cp requirements-dev.txt .venv/installed.txt
+}
+
+depends_on() { apt-cache depends "$1" 2>/dev/null | awk -v pattern="$2" '$1 ~ /Depends:/ && $2 ~ pattern { print $2 }'; }
+
+# The packages of the distribution's stock kernel, which has Soft-RoCE.
+kernel_packages() {
+  if is_ubuntu; then
+    local image
+    image=$(depends_on linux-image-generic '^linux-image-[0-9]')
+    [[ -z $image ]] || echo "$image" "${image/image/modules}" "${image/image/modules-extra}"
+  else
+    depends_on linux-image-amd64 '^linux-image-[0-9]'
+  fi
+}
+
+download_kernel() {
+  local packages
+  read -ra packages <<<"$(kernel_packages)"
+  ((${#packages[@]} > 0)) && (cd "$1" && apt-get -o APT::Sandbox::User=root download "${packages[@]}")
+}
+
+# Unpacks that kernel for the test guests. It is not installed on this machine.
+need_guest_kernel() {
+  local folder=.cache/guest-kernel
+  [[ -d $folder || $(uname -m) != x86_64 ]] && return
+  command -v apt-get >/dev/null || return 0
+  local scratch=$folder.partial package
+  rm -rf "$scratch"
+  mkdir -p "$scratch"
+  if ! download_kernel "$scratch"; then
+    as_root "apt-get update" # The package lists are missing, or too old.
+    download_kernel "$scratch"
+  fi
+  for package in "$scratch"/*.deb; do
+    dpkg-deb --extract "$package" "$scratch"
+    rm "$package"
+  done
+  [[ -d $scratch/lib/modules ]] || ln -s usr/lib "$scratch/lib"
+  PATH=$PATH:/usr/sbin depmod --basedir "$scratch" "$(basename "$scratch"/lib/modules/*)"
+  mv "$scratch" "$folder"
+}

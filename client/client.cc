@@ -19,6 +19,10 @@ absl::StatusOr<v1::VersionQuery> MakeQuery(const internal::ClientState& state,
   RDMAD_ASSIGN_OR_RETURN(*query.mutable_name(),
                          internal::NameModel(state.options().name_space, model));
   if (options.version) query.set_version(*options.version);
+  if (options.run) {
+    RDMAD_RETURN_IF_ERROR(internal::CheckUtf8("run label", *options.run));
+    query.set_run(*options.run);
+  }
   query.set_timeout_seconds(absl::ToDoubleSeconds(options.timeout));
   return query;
 }

@@ -1,11 +1,9 @@
 #include "client/connection.h"
 
-#include <fcntl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <cerrno>
 #include <utility>
 
 #include "common/environment.h"
@@ -23,8 +21,8 @@ constexpr size_t kPlansRemembered = 16;
 constexpr int kMaxCopyThreads = 8;
 
 absl::StatusOr<UniqueFd> ConnectTo(const std::string& path, int type) {
-  RDMAD_ASSIGN_OR_RETURN(UniqueFd socket, ConnectUnix(path, type, kAnswerGrace));
-  CloseInForkedChildren(socket.get());
+  RDMAD_ASSIGN_OR_RETURN(UniqueFd socket, NewUninheritedSocket(type));
+  RDMAD_RETURN_IF_ERROR(ConnectUnix(socket.get(), path));
   return socket;
 }
 
@@ -32,7 +30,6 @@ absl::StatusOr<std::shared_ptr<Connection>> ConnectBoth(const std::string& path)
   RDMAD_ASSIGN_OR_RETURN(UniqueFd rpc, ConnectTo(path, SOCK_STREAM));
   RDMAD_ASSIGN_OR_RETURN(UniqueFd descriptors,
                          ConnectTo(DescriptorSocketPath(path), SOCK_SEQPACKET));
-  if (fcntl(rpc.get(), F_SETFL, O_NONBLOCK) != 0) return ErrnoError(errno, "fcntl");
   return MakeSharedForThisProcess<Connection>(std::move(descriptors), std::move(rpc));
 }
 
@@ -103,6 +100,17 @@ absl::Status Connection::Download(const std::string& id, google::protobuf::Messa
   }
   if (document.ParseFromString(bytes)) return absl::OkStatus();
   return Internal("the daemon sent a malformed %s", document.GetTypeName());
+}
+
+void Connection::Release(uint64_t stage) {
+  if (!CheckNotForked().ok()) return;  // The loan is the parent's.
+  const std::scoped_lock lock(release_mutex_);
+  v1::ReleaseRequest request;
+  request.set_session(session_);
+  for (unreleased_.push_back(stage); !unreleased_.empty(); unreleased_.pop_back()) {
+    request.set_stage(unreleased_.back());
+    if (!Call<v1::ReleaseResponse>(request).ok()) return;
+  }
 }
 
 absl::StatusOr<std::shared_ptr<const v1::InstallPlan>> Connection::GetPlan(const std::string& id) {

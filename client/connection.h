@@ -6,8 +6,10 @@
 #include <memory>
 #include <mutex>
 #include <string>
+#include <vector>
 
 #include "client/fork_safety.h"
+#include "client/patience.h"
 #include "client/rpc_channel.h"
 #include "client/segment_mapper.h"
 #include "common/status.h"
@@ -16,9 +18,6 @@
 #include "rdmad/v1/daemon.pb.h"
 
 namespace rdmad::internal {
-
-// How much longer than it was asked to wait the daemon may take to answer.
-inline constexpr absl::Duration kAnswerGrace = absl::Seconds(5);
 
 // `given`, or else RDMAD_SOCKET, or else the default.
 std::string ChooseSocket(const std::string& given);
@@ -51,6 +50,9 @@ class Connection {
   absl::StatusOr<std::string> Upload(const std::string& bytes, bool again);
   absl::Status Download(const std::string& id, google::protobuf::Message& document);
 
+  // Ends a stage's loan. One that the daemon does not confirm is sent again with the next.
+  void Release(uint64_t stage);
+
   // Downloads a plan only the first time.
   absl::StatusOr<std::shared_ptr<const v1::InstallPlan>> GetPlan(const std::string& id);
 
@@ -62,6 +64,8 @@ class Connection {
 
   std::mutex upload_mutex_;
   std::map<Fingerprint, std::string> uploaded_;
+  std::mutex release_mutex_;
+  std::vector<uint64_t> unreleased_;
   std::mutex plan_mutex_;
   std::map<std::string, std::shared_ptr<const v1::InstallPlan>> plans_;
 };

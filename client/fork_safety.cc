@@ -5,10 +5,12 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <cerrno>
 #include <mutex>
 #include <vector>
 
 #include "common/status.h"
+#include "common/unix_socket.h"
 
 namespace rdmad::internal {
 namespace {
@@ -51,15 +53,17 @@ void InChild() {
 
 }  // namespace
 
-void CloseInForkedChildren(int socket) {
+absl::StatusOr<UniqueFd> NewUninheritedSocket(int type) {
   Registry& registry = TheRegistry();
   static std::once_flag installed;
   std::call_once(installed, [] { pthread_atfork(BeforeFork, InParent, InChild); });
+  const std::scoped_lock lock(registry.mutex);  // No fork comes between making and listing it.
+  RDMAD_ASSIGN_OR_RETURN(UniqueFd socket, NewUnixSocket(type));
   struct stat info = {};
-  if (fstat(socket, &info) != 0) return;
-  const std::scoped_lock lock(registry.mutex);
+  if (fstat(socket.get(), &info) != 0) return ErrnoError(errno, "fstat");
   std::erase_if(registry.sockets, [](const Socket& known) { return !known.StillOpen(); });
-  registry.sockets.push_back({socket, info.st_ino});
+  registry.sockets.push_back({socket.get(), info.st_ino});
+  return socket;
 }
 
 absl::Status CheckNotForked() {

@@ -7,12 +7,13 @@
 #include <memory>
 #include <utility>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "common/unique_fd.h"
 
 namespace rdmad::internal {
 
-// Has every later child close this socket, for as long as the descriptor still is that socket.
-void CloseInForkedChildren(int socket);
+// A Unix socket that every later child closes, for as long as the descriptor still is that socket.
+absl::StatusOr<UniqueFd> NewUninheritedSocket(int type);
 
 // An error in a child of a process that had connected: gRPC's state does not survive a fork.
 absl::Status CheckNotForked();

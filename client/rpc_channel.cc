@@ -8,9 +8,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "client/patience.h"
 #include "common/answered.h"
 #include "common/status.h"
-#include "common/units.h"
 
 namespace rdmad::internal {
 namespace {
@@ -53,9 +53,7 @@ absl::Status RpcChannel::Call(const Message& request, Message& response, absl::D
   }
   switch (status.error_code()) {
     case grpc::DEADLINE_EXCEEDED:
-      return DeadlineExceeded(
-          "the daemon did not answer within %s; check whether it is stopped or overloaded",
-          FormatSeconds(timeout));
+      return NoAnswer(timeout);
     case grpc::UNIMPLEMENTED:
       return absl::UnimplementedError(absl::StrCat("the daemon lacks ", method, "; upgrade it"));
     default:

@@ -2,6 +2,8 @@
 
 #include <poll.h>
 
+#include "client/patience.h"
+#include "common/clock.h"
 #include "common/descriptor_message.h"
 #include "common/status.h"
 #include "rdmad/v1/daemon.pb.h"
@@ -12,12 +14,16 @@ namespace {
 constexpr int kMaxSegmentsPerQuestion = 4096;
 
 absl::StatusOr<DescriptorMessage> Receive(int socket) {
-  absl::StatusOr<std::optional<DescriptorMessage>> message = ReceiveMessage(socket);
-  if (!message.ok()) return WithContext(message.status(), "reading from the daemon");
-  if (!message->has_value()) {
-    return DeadlineExceeded("the daemon did not answer; check whether it is stopped or overloaded");
+  // The deadline is checked only after a look, in case it is this process that was stopped.
+  for (const absl::Time deadline = MonotonicNow() + kAnswerGrace;;) {
+    absl::StatusOr<std::optional<DescriptorMessage>> message = ReceiveMessage(socket);
+    if (!message.ok()) return WithContext(message.status(), "reading from the daemon");
+    if (message->has_value()) return **std::move(message);
+    const absl::Duration left = deadline - MonotonicNow();
+    if (left <= absl::ZeroDuration()) return NoAnswer(kAnswerGrace);
+    pollfd wait = {.fd = socket, .events = POLLIN};
+    poll(&wait, 1, static_cast<int>(absl::ToInt64Milliseconds(left)) + 1);
   }
-  return **std::move(message);
 }
 
 }  // namespace

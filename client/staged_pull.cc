@@ -117,12 +117,7 @@ absl::Status StagedPull::Prepare(const v1::Staged& staged) {
 }
 
 void StagedPull::Release() {
-  if (!stage_) return;
-  v1::ReleaseRequest request;
-  request.set_session(connection_->session());
-  request.set_stage(*std::exchange(stage_, std::nullopt));
-  // If this does not get through, the loan ends with the session.
-  connection_->Call<v1::ReleaseResponse>(request).IgnoreError();
+  if (stage_) connection_->Release(*std::exchange(stage_, std::nullopt));
 }
 
 }  // namespace rdmad::internal

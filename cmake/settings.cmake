@@ -22,5 +22,5 @@ target_include_directories(rdmad_settings INTERFACE "${PROJECT_SOURCE_DIR}")
 target_compile_options(rdmad_settings INTERFACE
   -Wall -Wextra -Wnon-virtual-dtor -Wimplicit-fallthrough -Wno-missing-field-initializers
   # GCC 12 and 13 raise these falsely inside Abseil, libstdc++ and their own intrinsics.
-  $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-restrict>
+  $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-restrict -Wno-dangling-reference -Wno-array-bounds -Wno-stringop-overflow>
   $<$<BOOL:${RDMAD_WERROR}>:-Werror>)

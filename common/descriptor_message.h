@@ -17,7 +17,7 @@ struct DescriptorMessage {
 // Never blocks: a peer that lets its queue fill up is an error.
 absl::Status SendMessage(int socket, const DescriptorMessage& message);
 
-// Returns nothing if no packet came in time, and an error if the peer has gone.
+// Returns nothing if no packet is waiting, and an error if the peer has gone.
 absl::StatusOr<std::optional<DescriptorMessage>> ReceiveMessage(int socket);
 
 }  // namespace rdmad

@@ -70,6 +70,7 @@ void Poller::Ring() const { eventfd_write(doorbell_.get(), 1); }
 void Poller::Run() {
   std::array<epoll_event, 64> events = {};
   std::vector<std::shared_ptr<Source>> due;
+  std::vector<std::shared_ptr<Source>> woken;
   absl::Time next_tick = MonotonicNow() + kTickInterval;
   while (true) {
     const int64_t wait_ms =
@@ -87,14 +88,17 @@ void Poller::Run() {
       if (stopping_) return;
       eventfd_t rings = 0;
       eventfd_read(doorbell_.get(), &rings);
-      due.insert(due.end(), woken_.begin(), woken_.end());
-      woken_.clear();
+      woken.swap(woken_);
     }
     if (const absl::Time now = MonotonicNow(); now >= next_tick) {
       next_tick = now + kTickInterval;
       for (const auto& [key, entry] : entries_) due.push_back(entry.source);
     }
-    for (const std::shared_ptr<Source>& source : due) Advance(source);
+    for (const std::shared_ptr<Source>& source : woken) Advance(source);
+    for (const std::shared_ptr<Source>& source : due) {
+      if (entries_.contains(source.get())) Advance(source);  // It may just have finished.
+    }
+    woken.clear();
     due.clear();
   }
 }

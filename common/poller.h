@@ -27,8 +27,8 @@ class Poller {
     virtual int fd() const = 0;
 
     // Does what can be done without blocking. Runs on the poller's thread: when the descriptor is
-    // ready, after Wake, and at every tick, which is where a source checks its deadlines. A
-    // source that has finished may be stepped again, and must finish again.
+    // ready, after Wake, and at every tick, which is where a source checks its deadlines. Only
+    // Wake has a finished source take another.
     virtual Next Step() = 0;
   };
 

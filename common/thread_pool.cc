@@ -8,6 +8,7 @@
 #include <csignal>
 #include <latch>
 #include <memory>
+#include <system_error>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
@@ -43,9 +44,7 @@ void ThreadPool::Post(Task task) {
     const std::scoped_lock lock(mutex_);
     if (stopping_) return;
     tasks_.push_back(std::move(task));
-    if (tasks_.size() > idle_threads_ && threads_.size() < max_threads_) {
-      threads_.push_back(StartThread(name_, [this] { Work(); }));
-    }
+    if (tasks_.size() > idle_threads_ && threads_.size() < max_threads_) TryToGrow();
   }
   wake_.notify_one();
 }
@@ -82,6 +81,16 @@ void ThreadPool::Stop() {
   }
   wake_.notify_all();
   for (std::thread& thread : threads) thread.join();
+}
+
+void ThreadPool::TryToGrow() {
+  try {
+    threads_.push_back(StartThread(name_, [this] { Work(); }));
+  } catch (const std::system_error&) {
+    // At the limit on processes. An install may be under way, and must not unwind (WHOLE): the
+    // threads that there are, or ParallelFor's caller, do the work.
+    return;
+  }
 }
 
 void ThreadPool::Work() {

@@ -39,6 +39,7 @@ class ThreadPool {
   void Stop();
 
  private:
+  void TryToGrow();
   void Work();
 
   const std::string name_;

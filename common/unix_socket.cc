@@ -42,34 +42,26 @@ absl::Status CheckSocketPath(const std::string& socket_path) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<UniqueFd> ConnectUnix(const std::string& path, int type, absl::Duration timeout) {
-  RDMAD_ASSIGN_OR_RETURN(const sockaddr_un address, AddressOf(path));
-  UniqueFd fd(socket(AF_UNIX, type | SOCK_CLOEXEC, 0));
+absl::StatusOr<UniqueFd> NewUnixSocket(int type) {
+  UniqueFd fd(socket(AF_UNIX, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
   if (!fd.valid()) return ErrnoError(errno, "socket");
-  const timeval limit = absl::ToTimeval(timeout);
-  for (const int option : {SO_RCVTIMEO, SO_SNDTIMEO}) {
-    if (setsockopt(fd.get(), SOL_SOCKET, option, &limit, sizeof(limit)) != 0) {
-      return ErrnoError(errno, "setsockopt");
-    }
-  }
-  while (connect(fd.get(), reinterpret_cast<const sockaddr*>(&address), sizeof(address)) != 0) {
-    if (errno != EINTR) return ErrnoError(errno, "connect");
-  }
   return fd;
 }
 
+absl::Status ConnectUnix(int socket, const std::string& path) {
+  RDMAD_ASSIGN_OR_RETURN(const sockaddr_un address, AddressOf(path));
+  const int rc = connect(socket, reinterpret_cast<const sockaddr*>(&address), sizeof(address));
+  return rc == 0 ? absl::OkStatus() : ErrnoError(errno, "connect");
+}
+
 bool IsStaleSocket(const std::string& path, int type) {
-  const absl::StatusOr<sockaddr_un> address = AddressOf(path);
-  const UniqueFd fd(socket(AF_UNIX, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-  return address.ok() && fd.valid() &&
-         connect(fd.get(), reinterpret_cast<const sockaddr*>(&*address), sizeof(*address)) != 0 &&
-         errno == ECONNREFUSED;
+  const absl::StatusOr<UniqueFd> fd = NewUnixSocket(type);
+  return fd.ok() && ConnectUnix(fd->get(), path) == ErrnoError(ECONNREFUSED, "connect");
 }
 
 absl::StatusOr<UniqueFd> ListenUnix(const std::string& path, int type) {
   RDMAD_ASSIGN_OR_RETURN(const sockaddr_un address, AddressOf(path));
-  UniqueFd fd(socket(AF_UNIX, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-  if (!fd.valid()) return ErrnoError(errno, "socket");
+  RDMAD_ASSIGN_OR_RETURN(UniqueFd fd, NewUnixSocket(type));
   if (bind(fd.get(), reinterpret_cast<const sockaddr*>(&address), sizeof(address)) != 0) {
     return ErrnoError(errno, "bind");
   }

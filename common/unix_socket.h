@@ -3,7 +3,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "absl/time/time.h"
+
 #include "common/unique_fd.h"
 
 namespace rdmad {
@@ -21,13 +21,15 @@ std::string DescriptorSocketPath(const std::string& socket_path);
 // Checks that both sockets' paths fit in a sockaddr_un.
 absl::Status CheckSocketPath(const std::string& socket_path);
 
-// Returns a blocking socket of `type` on which every call gives up after `timeout`.
-absl::StatusOr<UniqueFd> ConnectUnix(const std::string& path, int type, absl::Duration timeout);
+// All sockets here are non-blocking.
+
+absl::StatusOr<UniqueFd> NewUnixSocket(int type);
+absl::Status ConnectUnix(int socket, const std::string& path);
 
 // True if `path` is a socket that nothing listens on any more.
 bool IsStaleSocket(const std::string& path, int type);
 
-// Returns a non-blocking listener. Nothing may exist at `path`.
+// Nothing may exist at `path`.
 absl::StatusOr<UniqueFd> ListenUnix(const std::string& path, int type);
 
 }  // namespace rdmad

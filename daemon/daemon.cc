@@ -42,7 +42,15 @@ absl::StatusOr<std::string> AdvertisedAddress(const Options& options, uint16_t b
   if (address.port == 0) address.port = bound_port;
   if (!options.advertise) {
     RDMAD_ASSIGN_OR_RETURN(const std::vector<SocketAddress> resolved, Resolve(address));
-    if (resolved.front().IsWildcard()) address.host = GuessOwnAddress(options.join);
+    const SocketAddress& bound = resolved.front();
+    if (bound.IsWildcard()) {
+      address.host = GuessOwnAddress(options.join, bound.storage.ss_family == AF_INET);
+    } else if (bound.IsLoopback() && address.host == HostName()) {
+      LogWarning(
+          "%s resolves to loopback here, so no other machine can reach this node; listen on "
+          "0.0.0.0 instead",
+          Quote(address.host));
+    }
   }
   return address.ToString();
 }

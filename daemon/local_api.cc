@@ -41,6 +41,7 @@ absl::StatusOr<VersionQuery> ParseQuery(const v1::VersionQuery& message) {
   RDMAD_ASSIGN_OR_RETURN(query.model, ParseModel(message.name()));
   RDMAD_ASSIGN_OR_RETURN(query.timeout, ParseTimeout(message.timeout_seconds()));
   if (message.has_version()) query.version = message.version();
+  if (message.has_run()) query.run = message.run();
   return query;
 }
 

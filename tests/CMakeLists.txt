@@ -6,8 +6,6 @@ include(GoogleTest)
 function(rdmad_test name)
   rdmad_program(${name} ${ARGN})
   target_link_libraries(${name} PRIVATE GTest::gmock GTest::gtest_main)
-  # Tests are many and short, so their time goes to the compiler.
-  target_compile_options(${name} PRIVATE -O0)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES TIMEOUT 300)
 endfunction()
 
@@ -30,6 +28,11 @@ rdmad_test(sim_test
   DEPS rdmad_sim)
 rdmad_test(client_test SOURCES client/client_test.cc DEPS rdmad_test_weights)
 add_dependencies(client_test rdmad)
+
+# These have no loops of their own worth optimising, so their time would all go to the compiler.
+foreach(name IN ITEMS actor_test client_test common_test sim_test)
+  target_compile_options(${name} PRIVATE -O0)
+endforeach()
 
 # The system tests, which pytest runs, drive this.
 rdmad_program(puppet SOURCES support/puppet.cc DEPS rdmad_test_weights)

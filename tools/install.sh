@@ -1,6 +1,7 @@
 # shellcheck shell=bash disable=SC2034
 # What ./dev needs, and how to get it on Debian 12 and Ubuntu 24.04.
 
+APT_INSTALL="apt-get install -y --no-install-recommends"
 CLANG_FORMAT=clang-format-19 # Both distributions have it, and releases format differently.
 
 BUILD_PACKAGES=(
@@ -17,8 +18,8 @@ LINT_PACKAGES=("$CLANG_FORMAT" python3-venv shellcheck)
 
 is_ubuntu() { grep -q '^ID=ubuntu' /etc/os-release; }
 
-# The newest that each distribution has. From 21 on it skips system headers, and is much faster.
-clang_tidy() { if is_ubuntu; then echo clang-tidy-19; else echo clang-tidy-22; fi; }
+# From release 21 on it skips system headers, and is several times faster.
+clang_tidy() { command -v clang-tidy-22 || command -v clang-tidy-19; }
 
 # Runs a command line as root, or else prints it and stops.
 as_root() {
@@ -45,7 +46,12 @@ need_packages() {
   done
   ((${#missing[@]} > 0)) || return 0
   # One broken third-party source fails the update, and need not fail the install.
-  as_root "apt-get update; apt-get install -y --no-install-recommends ${missing[*]}"
+  as_root "apt-get update; $APT_INSTALL ${missing[*]}"
+}
+
+need_clang_tidy() {
+  clang_tidy >/dev/null ||
+    as_root "apt-get update; $APT_INSTALL clang-tidy-22 || $APT_INSTALL clang-tidy-19"
 }
 
 need_python_tools() {

@@ -24,7 +24,7 @@ namespace fs = std::filesystem;
 constexpr const char* kSingleFile = "model.safetensors";
 constexpr const char* kUsualIndex = "model.safetensors.index.json";
 
-// From a file's name to the tensors to take from it, where none means all.
+// From a file's name to the tensors that an index puts in it, if there is an index.
 using Selection = std::map<std::string, std::set<std::string>>;
 
 absl::StatusOr<Mapping> MapFile(const fs::path& path) {
@@ -128,7 +128,9 @@ absl::Status CheckNumbering(const fs::path& folder, const Selection& selection) 
 
 class Loader {
  public:
-  absl::Status Add(const fs::path& path, std::set<std::string> wanted) {
+  // Takes every tensor but those that the index puts elsewhere, as transformers would.
+  absl::Status Add(const fs::path& path, std::set<std::string> wanted,
+                   const std::set<std::string>& indexed = {}) {
     RDMAD_ASSIGN_OR_RETURN(Mapping mapping, MapFile(path));
     absl::StatusOr<SafetensorsHeader> header =
         ParseSafetensors({mapping.data(), mapping.size_bytes()});
@@ -137,9 +139,8 @@ class Loader {
           WithContext(header.status(), Quote(path.string()) + " is not a valid safetensors file"),
           "Download or save it again");
     }
-    const bool take_all = wanted.empty();
     for (StoredTensor& stored : header->tensors) {
-      if (!take_all && wanted.erase(stored.name) == 0) continue;
+      if (wanted.erase(stored.name) == 0 && indexed.contains(stored.name)) continue;
       if (const auto [first, is_new] = origins_.try_emplace(stored.name, path.string()); !is_new) {
         return InvalidArgument(
             "tensor %s is in both %s and %s; name one file, or add an index that chooses",
@@ -176,8 +177,11 @@ absl::StatusOr<Checkpoint> Checkpoint::Open(const std::string& path) {
   RDMAD_ASSIGN_OR_RETURN(const auto files, ListNames(path, ".safetensors"));
   RDMAD_ASSIGN_OR_RETURN(const Selection selection, SelectFiles(path, files));
   RDMAD_RETURN_IF_ERROR(CheckNumbering(path, selection));
-  for (const auto& [name, tensors] : selection)
-    RDMAD_RETURN_IF_ERROR(loader.Add(fs::path(path) / name, tensors));
+  std::set<std::string> indexed;
+  for (const auto& [name, tensors] : selection) indexed.insert(tensors.begin(), tensors.end());
+  for (const auto& [name, tensors] : selection) {
+    RDMAD_RETURN_IF_ERROR(loader.Add(fs::path(path) / name, tensors, indexed));
+  }
   Checkpoint checkpoint = std::move(loader).Finish();
   for (const std::string& name : files) {
     if (!selection.contains(name)) checkpoint.unused_files.push_back(name);

@@ -136,9 +136,8 @@ absl::StatusOr<Output> PullOnce(Client& client, const Arguments& arguments, absl
       client.Pull(arguments.model, shards,
                   {.version = contents.version,
                    .timeout = time_left(),
-                   .on_progress = std::bind_front(&ProgressLine::Update, &progress)}));
-  if (report.run != contents.run)
-    return NotFound("a new run replaced the version meanwhile; pull again");
+                   .on_progress = std::bind_front(&ProgressLine::Update, &progress),
+                   .run = contents.run}));
   progress.Show("writing to disk");
   RDMAD_RETURN_IF_ERROR(file->Publish());
   return DescribePull(arguments, report, shards.size());

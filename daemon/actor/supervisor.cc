@@ -19,7 +19,8 @@ std::vector<Supervisor::ChildReport> Supervisor::Report() const {
   std::vector<ChildReport> reports;
   reports.reserve(children_.size());
   for (const auto& [name, child] : children_) {
-    reports.push_back({name, child->actor != nullptr, child->restarts, child->last_failure});
+    reports.push_back(
+        {name, child->address->actor() != nullptr, child->restarts, child->last_failure});
   }
   return reports;
 }
@@ -34,7 +35,6 @@ void Supervisor::Spawn(Child& child) {
 
 void Supervisor::OnChildFailed(Child& child, const absl::Status& cause) {
   LogError("actor %s failed: %s", child.address->name(), cause.message());
-  child.actor.reset();
   child.last_failure = cause;
 
   std::deque<absl::Time>& failures = child.recent_failures;
@@ -44,9 +44,11 @@ void Supervisor::OnChildFailed(Child& child, const absl::Status& cause) {
 
   if (child.policy == OnFailure::kEscalate ||
       (over_budget && child.policy == OnFailure::kRestart)) {
+    // It is left standing, with its loans, until the whole node goes at once (PINNED).
     mailbox()->Fail(WithContext(cause, "actor " + child.address->name()));
     return;
   }
+  child.actor.reset();
   const auto restart = [this, &child] {
     ++child.restarts;
     Spawn(child);

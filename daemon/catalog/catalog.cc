@@ -43,6 +43,8 @@ void Catalog::Read(const ModelKey& key, Reply<ModelView> reply) {
 
 void Catalog::List(const std::string& name_space, Reply<std::vector<ModelView>> reply) {
   AfterCatchUp([this, name_space, reply = std::move(reply)]() mutable {
+    // With nothing to go on, an empty list would be a guess.
+    if (models_.empty() && !mirror_.connection().ok()) return reply(Health());
     std::vector<ModelView> views;
     for (const auto& [key, model] : models_) {
       if (key.name_space == name_space) views.push_back(ViewOf(key));

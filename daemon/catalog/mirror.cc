@@ -29,6 +29,8 @@ void Mirror::Maintain(const std::string& key, std::optional<std::string> value) 
 void Mirror::CompareAndSwap(const std::string& key, std::string value, bool leased,
                             Reply<bool> reply) {
   if (!connection_.ok()) return reply(connection_);
+  // Between the pages of a change, the copy is ahead of what the caller has been told.
+  if (changed_.contains(key)) return AnswerAt(revision_, {false, std::move(reply)});
   wire::Write write;
   write.set_session(session_id());
   write.set_key(key);

@@ -126,18 +126,23 @@ std::optional<absl::Status> OutcomeOf(const wire::Model& record, const wire::Att
 }
 
 absl::StatusOr<const wire::Version*> FindVersion(const wire::Model& record,
-                                                 std::optional<uint64_t> number) {
-  if (!number) return record.versions().empty() ? nullptr : &*record.versions().rbegin();
+                                                 std::optional<uint64_t> number,
+                                                 const std::optional<std::string>& run) {
   if (record.runs().empty()) return nullptr;
-  for (const wire::Version& version : record.versions()) {
-    if (version.number() == *number && IsCurrentRun(record, version.run())) return &version;
+  // The newest may still be a fenced run's, but a bare number means the current run's.
+  const std::optional<std::string> meant = run || !number ? run : CurrentRun(record);
+  for (const wire::Version& version : std::views::reverse(record.versions())) {
+    if ((!number || version.number() == *number) && (!meant || version.run() == *meant))
+      return &version;
   }
-  const wire::Outcome* last = LastOutcome(record, CurrentRun(record), *number);
-  const bool committed = last != nullptr && last->code() == 0;
-  if (!committed && !(record.has_highest() && *number <= record.highest())) return nullptr;
-  return NotFound("it %s; %s. Pull the newest, or keep more versions (--keep)",
-                  committed ? "has been retired or removed" : "was retired or never committed",
-                  ListKept(record));
+  if (!meant) return nullptr;
+  const bool passed =
+      number && IsCurrentRun(record, *meant) && record.has_highest() && *number <= record.highest();
+  if (!passed && CheckNotFenced(record, *meant).ok()) return nullptr;
+  return NotFound(
+      "it has been retired or removed, or never committed; %s. Pull the newest, or keep more "
+      "versions (--keep)",
+      ListKept(record));
 }
 
 const wire::Version* FindVersion(const wire::Model& record, VersionId id) {

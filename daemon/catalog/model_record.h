@@ -50,7 +50,8 @@ std::optional<absl::Status> OutcomeOf(const wire::Model& record, const wire::Att
 
 // The version that a pull means, null if it may yet come, or an error if it never will.
 absl::StatusOr<const wire::Version*> FindVersion(const wire::Model& record,
-                                                 std::optional<uint64_t> number);
+                                                 std::optional<uint64_t> number,
+                                                 const std::optional<std::string>& run);
 const wire::Version* FindVersion(const wire::Model& record, VersionId id);
 
 // Says what there is instead, for a pull that gave up waiting.

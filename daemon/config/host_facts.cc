@@ -30,8 +30,9 @@ uint64_t LowestLimit(const std::string& mount, const std::string& group, const c
   }
 }
 
-std::optional<std::string> SourceAddressTowards(const HostPort& destination) {
+std::optional<std::string> SourceAddressTowards(const HostPort& destination, bool ipv4_only) {
   for (const SocketAddress& address : Resolve(destination).value_or(std::vector<SocketAddress>())) {
+    if (ipv4_only && address.storage.ss_family != AF_INET) continue;
     const UniqueFd route(socket(address.storage.ss_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
     SocketAddress source;
     if (connect(route.get(), address.get(), address.size) == 0 &&
@@ -81,9 +82,10 @@ uint64_t MemoryLimitBytes() {
   return limit;
 }
 
-std::string GuessOwnAddress(const std::optional<HostPort>& catalog) {
-  std::optional<std::string> address = catalog ? SourceAddressTowards(*catalog) : std::nullopt;
-  if (!address) address = SourceAddressTowards({HostName(), 1});
+std::string GuessOwnAddress(const std::optional<HostPort>& catalog, bool ipv4_only) {
+  std::optional<std::string> address =
+      catalog ? SourceAddressTowards(*catalog, ipv4_only) : std::nullopt;
+  if (!address) address = SourceAddressTowards({HostName(), 1}, /*ipv4_only=*/true);
   if (!address) address = FirstInterfaceAddress();
   return address.value_or("127.0.0.1");
 }

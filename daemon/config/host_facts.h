@@ -15,6 +15,6 @@ uint64_t MemoryLimitBytes();
 
 // For a node that listens on every interface: the address that peers are likeliest to reach. It
 // is the one that routes to the catalog, if that is elsewhere. Sends no packet.
-std::string GuessOwnAddress(const std::optional<HostPort>& catalog);
+std::string GuessOwnAddress(const std::optional<HostPort>& catalog, bool ipv4_only);
 
 }  // namespace rdmad

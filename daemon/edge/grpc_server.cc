@@ -7,6 +7,7 @@
 #include <grpcpp/server_builder.h>
 
 #include <chrono>
+#include <mutex>
 #include <thread>
 #include <utility>
 
@@ -34,6 +35,24 @@ void Serve(const NodeContext& node, wire::Request request, Reply<wire::Response>
   ServePeer(node, std::move(request), std::move(reply));
 }
 
+// Nothing may be added to a completion queue that has been shut down, yet answers come from any
+// thread at any time.
+class Gate {
+ public:
+  void IfOpen(absl::FunctionRef<void()> action) {
+    const std::scoped_lock lock(mutex_);
+    if (open_) action();
+  }
+  void Close() {
+    const std::scoped_lock lock(mutex_);
+    open_ = false;
+  }
+
+ private:
+  std::mutex mutex_;
+  bool open_ = true;
+};
+
 // Lives from the arrival of a request until gRPC says that the call is over.
 template <typename Request, typename Response>
 struct Call {
@@ -55,6 +74,7 @@ class Server final : public GrpcServer {
  public:
   ~Server() override {
     if (server_ != nullptr) server_->Shutdown(std::chrono::system_clock::now());
+    gate_->Close();
     queue_->Shutdown();
     if (thread_.joinable()) thread_.join();
     RunCompletions(*queue_);
@@ -115,7 +135,7 @@ class Server final : public GrpcServer {
                            delete static_cast<Completion*>(over);
                            return;
                          }
-                         Accept(method);
+                         gate_->IfOpen([&] { Accept(method); });
                          Dispatch(call);
                        }));
   }
@@ -124,8 +144,10 @@ class Server final : public GrpcServer {
   void Dispatch(const std::shared_ptr<Call<Request, Response>>& call) {
     const std::weak_ptr<Call<Request, Response>> weak = call;
     Reply<Response> reply(
-        [weak](const absl::StatusOr<Response>& result) {
-          if (const auto open = weak.lock()) open->Answer(result, NewTag([open](bool) {}));
+        [weak, gate = gate_](const absl::StatusOr<Response>& result) {
+          gate->IfOpen([&] {
+            if (const auto open = weak.lock()) open->Answer(result, NewTag([open](bool) {}));
+          });
         },
         weak);
     if (++calls_in_flight_ > kMaxCallsInFlight) {
@@ -135,6 +157,7 @@ class Server final : public GrpcServer {
     Serve(*node_, std::move(call->request), std::move(reply));
   }
 
+  const std::shared_ptr<Gate> gate_ = std::make_shared<Gate>();
   Service service_;
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::unique_ptr<grpc::Server> server_;

@@ -1,8 +1,11 @@
 #include "daemon/push/committer.h"
 
+#include <algorithm>
 #include <utility>
 
+#include "common/text.h"
 #include "daemon/catalog/catalog.h"
+#include "daemon/log.h"
 #include "daemon/network/peer_calls.h"
 #include "daemon/planner/planner.h"
 #include "daemon/planner/replicas.h"
@@ -11,6 +14,7 @@ namespace rdmad {
 namespace {
 
 constexpr size_t kShardsPerDigestCall = 65'536;
+constexpr absl::Duration kRetryInterval = absl::Milliseconds(200);
 
 // Returns the index of `value` in `table`, adding it if `key` is new.
 template <typename T>
@@ -51,8 +55,9 @@ class Committer::Job final : public Activity {
         version_(std::move(version)),
         done_(std::move(done)) {}
 
+  uint64_t id() const { return version_.ranks.front().part->id(); }
+
   void Start() {
-    deadline_ = At(version_.deadline, [this] { done_(DeadlineExceeded("the commit timed out")); });
     std::vector<LayoutSource> layouts;
     layouts.reserve(version_.ranks.size());
     for (const auto& [part, address] : version_.ranks) layouts.push_back({part->layout(), address});
@@ -64,7 +69,13 @@ class Committer::Job final : public Activity {
   }
 
  private:
-  void OnError(const absl::Status& error) override { done_(error); }
+  void OnError(const absl::Status& error) override {
+    if (absl::IsInvalidArgument(error)) return done_(error);
+    if (!std::exchange(warned_, true)) {
+      LogWarning("cannot commit model %s yet: %s", Quote(version_.model.model), error.message());
+    }
+    pause_ = After(kRetryInterval, [this] { Start(); });
+  }
 
   void CollectChecksums() {
     std::vector<std::pair<int, wire::Request>> calls;
@@ -82,7 +93,7 @@ class Committer::Job final : public Activity {
         }));
     for (size_t i = 0; i < calls.size(); ++i) {
       CallPeer(context_, version_.ranks[calls[i].first].address, std::move(calls[i].second),
-               std::move(replies[i]), version_.deadline - Now());
+               std::move(replies[i]), std::max(version_.deadline - Now(), kPeerCallTimeout));
     }
   }
 
@@ -93,7 +104,8 @@ class Committer::Job final : public Activity {
       const auto& [rank, request] = calls[i];
       const auto& received = responses[i].digests().checksums();
       if (received.size() != request.digest().shards_size()) {
-        return done_(Unavailable("the holder of rank %d sent too few or too many checksums", rank));
+        return OnError(
+            Unavailable("the holder of rank %d sent too few or too many checksums", rank));
       }
       checksums[rank].insert(checksums[rank].end(), received.begin(), received.end());
     }
@@ -111,7 +123,7 @@ class Committer::Job final : public Activity {
       return absl::OkStatus();
     };
     context_.catalog.Send(
-        &Catalog::Update, version_.model, commit, version_.deadline,
+        &Catalog::Update, version_.model, commit, Now() + kSessionLifetime,
         IfOk<ModelRecord>([this](const ModelRecord&) { done_(absl::OkStatus()); }));
   }
 
@@ -119,7 +131,8 @@ class Committer::Job final : public Activity {
   const CompleteVersion version_;
   Reply<void> done_;
   ManifestRef manifest_;
-  Timer deadline_;
+  bool warned_ = false;
+  Timer pause_;
 };
 
 Committer::Committer(const NodeContext& context) : Actor(context.committer), context_(context) {}
@@ -127,21 +140,20 @@ Committer::Committer(const NodeContext& context) : Actor(context.committer), con
 Committer::~Committer() = default;
 
 void Committer::Commit(CompleteVersion version, Reply<void> reply) {
-  auto on_done = [this, model = version.model,
-                  reply = std::move(reply)](absl::Status result) mutable {
-    reply(std::move(result));
-    auto& queue = queues_.at(model);
-    queue.pop_front();
-    if (queue.empty()) {
-      queues_.erase(model);
-    } else {
-      queue.front()->Start();
-    }
-  };
   auto& queue = queues_[version.model];
-  queue.push_back(
-      std::make_unique<Job>(context_, std::move(version), Then<void>(std::move(on_done))));
+  queue.push_back(std::make_unique<Job>(context_, std::move(version), std::move(reply)));
   if (queue.size() == 1) queue.front()->Start();
+}
+
+void Committer::Finish(const ModelKey& model, uint64_t first_part) {
+  auto& queue = queues_[model];
+  const bool was_running = !queue.empty() && queue.front()->id() == first_part;
+  std::erase_if(queue, [first_part](const auto& job) { return job->id() == first_part; });
+  if (queue.empty()) {
+    queues_.erase(model);
+  } else if (was_running) {
+    queue.front()->Start();
+  }
 }
 
 }  // namespace rdmad

@@ -31,9 +31,12 @@ class Committer final : public Actor {
   explicit Committer(const NodeContext& context);
   ~Committer() override;
 
-  // OK means that the attempt now has an outcome in the catalog. INVALID_ARGUMENT means that the
-  // parts can never commit. Any other error may pass.
+  // Keeps trying until Finish. OK means that the attempt now has an outcome in the catalog, and
+  // INVALID_ARGUMENT that the parts can never commit.
   void Commit(CompleteVersion version, Reply<void> reply);
+
+  // The version with this part as its rank 0 has been decided, one way or the other.
+  void Finish(const ModelKey& model, uint64_t first_part);
 
  private:
   class Job;

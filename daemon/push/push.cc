@@ -51,13 +51,27 @@ void Push::FindMetadata() {
 }
 
 void Push::Enter() {
-  context_.catalog.Send(&Catalog::Read, spec_.model, IfOk<ModelView>([this](ModelView view) {
-    absl::StatusOr<wire::Attempt> admitted = admit_(*this, view);
-    if (!admitted.ok()) return OnError(admitted.status());
-    attempt_ = *std::move(admitted);
-    view_ = std::move(view);
-    Allocate();
-  }));
+  context_.catalog.Send(&Catalog::Read, spec_.model,
+                        IfOk<ModelView>([this](ModelView view) { OnFirstView(std::move(view)); }));
+}
+
+void Push::OnFirstView(ModelView view) {
+  // An empty record says nothing until the catalog has settled, and would give a wrong attempt.
+  if (!view.members->settled && view.record->runs().empty()) {
+    deadline_timer_ = At(deadline_, [this, why = view.catalog] {
+      OnError(
+          DeadlineExceeded("timed out on the catalog%s%s", why.ok() ? "" : ": ", why.message()));
+    });
+    return context_.catalog.Send(
+        &Catalog::NextChange, spec_.model, view.serial,
+        IfOk<ModelView>([this](ModelView next) { OnFirstView(std::move(next)); }));
+  }
+  deadline_timer_.Cancel();
+  absl::StatusOr<wire::Attempt> admitted = admit_(*this, view);
+  if (!admitted.ok()) return OnError(admitted.status());
+  attempt_ = *std::move(admitted);
+  view_ = std::move(view);
+  Allocate();
 }
 
 // Memory comes after admission and before the run, so that a push which is refused evicts nothing,
@@ -73,6 +87,8 @@ void Push::Allocate() {
 
 void Push::EnterRunAndLend() {
   const auto lend = [this](const ModelRecord&) {
+    // The client would never learn of the loan, and so never end it.
+    if (begun_.abandoned()) return OnError(Aborted("the client stopped waiting"));
     phase_ = Phase::kWriting;
     v1::BeginPushResponse response;
     response.set_push(id_);
@@ -80,7 +96,7 @@ void Push::EnterRunAndLend() {
     response.set_segment(segment_->id());
     begun_(std::move(response));
   };
-  if (IsCurrentRun(*view_.record, spec_.run)) return lend(view_.record);
+  if (IsCurrentRun(*view_.record, spec_.run) || begun_.abandoned()) return lend(view_.record);
   const Catalog::Change enter = [run = spec_.run](wire::Model& record) {
     return EnterRun(record, run);
   };
@@ -188,9 +204,9 @@ void Push::Review() {
   if (phase_ != Phase::kSealed || aborting_) return;
   std::map<int, std::shared_ptr<const wire::SealedPart>> ranks;
   if (const absl::Status sound = CollectRanks(ranks); !sound.ok()) return RequestAbort(sound);
-  if (spec_.rank == 0 && !committing_ && std::cmp_equal(ranks.size(), spec_.world_size)) {
-    StartCommit(ranks);
-  }
+  // Parts return to a restarted catalog in any order, but versions must commit in theirs.
+  const bool complete = view_.members->settled && std::cmp_equal(ranks.size(), spec_.world_size);
+  if (spec_.rank == 0 && complete && !committing_) StartCommit(ranks);
 }
 
 absl::Status Push::CollectRanks(std::map<int, std::shared_ptr<const wire::SealedPart>>& ranks) {
@@ -229,11 +245,9 @@ void Push::StartCommit(const std::map<int, std::shared_ptr<const wire::SealedPar
   context_.committer.Send(&Committer::Commit, std::move(complete),
                           Then<void>([this](const absl::Status& result) {
                             if (absl::IsInvalidArgument(result)) return RequestAbort(result);
-                            commit_trouble_ = result;
-                            retry_timer_ = After(kRetryInterval, [this] {
-                              committing_ = false;
-                              Review();
-                            });
+                            if (result.ok()) return;
+                            committing_ = false;  // The committer restarted.
+                            Review();
                           }));
 }
 
@@ -241,8 +255,7 @@ void Push::RequestAbort(const absl::Status& cause) {
   if (!undecided() || std::exchange(aborting_, true)) return;
   const Catalog::Change abort = [attempt = *attempt_, world_size = spec_.world_size,
                                  cause](wire::Model& record) {
-    // The other ranks must hear of this even if it is the first that their run does.
-    if (EnterRun(record, attempt.run()).ok()) Abort(record, attempt, world_size, cause);
+    Abort(record, attempt, world_size, cause);
     return absl::OkStatus();
   };
   context_.catalog.Send(&Catalog::Update, spec_.model, abort, Now() + kSessionLifetime,
@@ -257,10 +270,10 @@ void Push::RequestAbort(const absl::Status& cause) {
 void Push::Decide(absl::Status outcome) {
   if (outcome.ok()) {
     const wire::Version* version =
-        FindVersion(*view_.record, attempt_->version()).value_or(nullptr);
+        FindVersion(*view_.record, attempt_->version(), spec_.run).value_or(nullptr);
     const auto is_ours = [this](const wire::Version::Part& part) { return part.id() == id_; };
-    if (phase_ != Phase::kSealed || (version != nullptr && IsCurrentRun(*view_.record, spec_.run) &&
-                                     std::ranges::none_of(version->parts(), is_ours))) {
+    if (phase_ != Phase::kSealed ||
+        (version != nullptr && std::ranges::none_of(version->parts(), is_ours))) {
       outcome = AlreadyExists("other processes committed it first; give each its own rank");
     }
   }
@@ -268,6 +281,7 @@ void Push::Decide(absl::Status outcome) {
   if (phase_ == Phase::kPreparing) return OnError(outcome);
   deadline_timer_.Cancel();
   Unannounce();
+  if (committing_) context_.committer.Send(&Committer::Finish, spec_.model, id_);
   if (phase_ == Phase::kSealed) {
     context_.versions.Send(outcome.ok() ? &Versions::MarkCommitted : &Versions::DropPart, id_);
     phase_ = Phase::kOver;
@@ -296,7 +310,7 @@ std::string Push::Subject() const {
 
 std::string Push::ExplainWait() const {
   if (phase_ != Phase::kSealed) return "waiting for this rank's shards";
-  if (!seen_ranks_.contains(spec_.rank) || (aborting_ && !view_.members->settled)) {
+  if (!seen_ranks_.contains(spec_.rank) || !view_.members->settled) {
     return "waiting for the catalog";
   }
   std::vector<int> missing;
@@ -306,8 +320,7 @@ std::string Push::ExplainWait() const {
   if (!missing.empty()) {
     return absl::StrCat("waiting for ", FormatRanks(missing), " of ", spec_.world_size, " to push");
   }
-  return absl::StrCat("waiting for node ", Quote(seen_ranks_.at(0).node()), " to commit",
-                      commit_trouble_.ok() ? "" : ": ", commit_trouble_.message());
+  return absl::StrCat("waiting for node ", Quote(seen_ranks_.at(0).node()), " to commit");
 }
 
 v1::WaitCommitResponse Push::DescribeOutcome() const {

@@ -69,6 +69,7 @@ class Push final : public Activity {
   void OnError(const absl::Status& error) override;
   void FindMetadata();
   void Enter();
+  void OnFirstView(ModelView view);
   void Allocate();
   void EnterRunAndLend();
   void Seal();
@@ -104,7 +105,7 @@ class Push final : public Activity {
   std::map<int, wire::Process> seen_ranks_;
   bool announced_ = false;
   bool committing_ = false;
-  absl::Status commit_trouble_;
+
   bool aborting_ = false;
   std::optional<absl::Status> outcome_;
   bool client_knows_ = false;  // Or is past caring.

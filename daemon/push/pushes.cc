@@ -86,9 +86,12 @@ absl::StatusOr<wire::Attempt> Pushes::Admit(const Push& push, const ModelView& v
     if (other->spec().run != spec.run) continue;
     pending.insert(other->attempt()->version());
     if (other->spec().rank != spec.rank || !SameAttempt(*other->attempt(), attempt)) continue;
-    if (spec.version) {
-      return AlreadyExists("rank %d is already pushing it; give each process its own rank",
-                           spec.rank);
+    // Ranks that each guessed the number after a pending one could disagree, and mix two steps.
+    if (spec.version || spec.world_size > 1) {
+      return AlreadyExists(
+          "rank %d is already pushing version %d; give each process its own rank, and each step "
+          "its own version",
+          spec.rank, attempt.version());
     }
     attempt = NextAttempt(*view.record, spec.run, attempt.version() + 1);
   }

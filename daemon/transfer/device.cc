@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "common/units.h"
 #include "daemon/transfer/fabric.h"
 #include "transports/probe.h"
 
@@ -9,6 +10,7 @@ namespace rdmad {
 namespace {
 
 constexpr absl::Duration kRetryInterval = absl::Seconds(10);
+constexpr absl::Duration kProofTimeout = absl::Seconds(20);
 
 }  // namespace
 
@@ -30,6 +32,11 @@ Device::Device(const NodeContext& context, const ActorRef<Device>& self,
 }
 
 void Device::Prove() {
+  // A driver that hangs must not keep the node's other ports from being used (ALONE).
+  timer_ = After(kProofTimeout, [this] {
+    OnError(DeadlineExceeded("its driver did not answer within %s; check dmesg",
+                             FormatSeconds(kProofTimeout)));
+  });
   const auto on_failure = Callback<absl::Status>(std::bind_front(&Device::OnPortFailed, this));
   const auto open = [transport = transport_, name = port_name_,
                      on_failure]() -> absl::StatusOr<std::shared_ptr<Loopback>> {
@@ -55,6 +62,7 @@ void Device::Prove() {
 }
 
 void Device::Publish(const absl::Status& verdict, const Loopback* loopback) {
+  timer_.Cancel();
   proved_ = verdict.ok();
   LocalPort port = {transport_->name(), port_name_, verdict};
   if (proved_) {
@@ -65,9 +73,10 @@ void Device::Publish(const absl::Status& verdict, const Loopback* loopback) {
 }
 
 void Device::OnError(const absl::Status& error) {
+  ForgetCallbacks();
   loopback_.reset();
   Publish(error, nullptr);
-  retry_ = After(kRetryInterval, [this] { Prove(); });
+  timer_ = After(kRetryInterval, [this] { Prove(); });
 }
 
 void Device::OnPortFailed(const absl::Status& cause) {

@@ -30,7 +30,7 @@ class Device final : public Actor {
   const std::string port_name_;
   std::shared_ptr<Loopback> loopback_;
   bool proved_ = false;
-  Timer retry_;
+  Timer timer_;  // For the proof under way, or for the next.
 };
 
 }  // namespace rdmad

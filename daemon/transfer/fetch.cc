@@ -17,6 +17,20 @@ constexpr absl::Duration kPausePerRound = absl::Milliseconds(100);
 // The version or its holder is gone, so trying again cannot help.
 bool IsFinal(const absl::Status& error) { return absl::IsNotFound(error); }
 
+// Ends the lease when the last reference goes, on whichever thread. Ending it under a read would
+// fail that read, and with it a rail that other fetches share (ALONE).
+std::shared_ptr<void> GuardLease(const NodeContext& context, const std::string& holder,
+                                 uint64_t lease) {
+  return {nullptr, [&context, scheduler = context.scheduler.mailbox(), holder, lease](void*) {
+            scheduler->Post([&context, holder, lease] {
+              wire::Request request;
+              request.mutable_supply()->set_lease(lease);
+              request.mutable_supply()->set_end_lease(true);
+              CallPeer(context, holder, std::move(request), {});
+            });
+          }};
+}
+
 }  // namespace
 
 Fetch::Fetch(const NodeContext& context, Spec spec, ReceiveCounters& counters, Reply<void> done)
@@ -26,12 +40,11 @@ Fetch::Fetch(const NodeContext& context, Spec spec, ReceiveCounters& counters, R
       counters_(counters),
       done_(std::move(done)),
       lease_(runtime().Random()),
+      lease_guard_(GuardLease(context, spec_.holder.address(), lease_)),
       queue_(spec_.pieces.begin(), spec_.pieces.end()),
       missing_(queue_.size()) {
   Heartbeat();
 }
-
-Fetch::~Fetch() { EndLease(); }
 
 void Fetch::Start(SegmentRef segment) {
   segment_ = std::move(segment);
@@ -129,7 +142,7 @@ void Fetch::Read(uint64_t batch, StagedPiece* piece, const wire::Offers::Offer& 
   // From the transport's thread straight to a worker, while the bytes are still in the cache.
   rail_->channel->Read(
       FromWire(offer.slice()), target,
-      [&workers = runtime(), target, expected = offer.checksum(),
+      [&workers = runtime(), guard = lease_guard_, target, expected = offer.checksum(),
        checked = std::move(checked)](const absl::Status& read) mutable {
         if (!read.ok()) return checked(read);
         workers.Offload(Work::kCompute, [target, expected, checked = std::move(checked)]() mutable {
@@ -174,7 +187,7 @@ void Fetch::StartDraining(const absl::Status& cause) {
 
 // No rail was found.
 void Fetch::OnError(const absl::Status& error) {
-  if (IsFinal(error)) return Finish(Unavailable("%s", error.message()));
+  if (IsFinal(error)) return Finish(error);
   trouble_ = error;
   Retry();
 }
@@ -189,18 +202,10 @@ void Fetch::Retry() {
 }
 
 void Fetch::Finish(const absl::Status& result) {
-  EndLease();
+  lease_guard_.reset();
   ForgetCallbacks();
   rail_.reset();
   done_(WithContext(result, "fetching from node " + Quote(node())));
-}
-
-void Fetch::EndLease() {
-  if (!done_.pending()) return;
-  wire::Request request;
-  request.mutable_supply()->set_lease(lease_);
-  request.mutable_supply()->set_end_lease(true);
-  CallPeer(context_, spec_.holder.address(), std::move(request), {});
 }
 
 // Every request names the parts, so that whichever arrives first can take the lease.

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <deque>
 #include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -37,7 +38,6 @@ class Fetch final : public Activity {
   };
 
   Fetch(const NodeContext& context, Spec spec, ReceiveCounters& counters, Reply<void> done);
-  ~Fetch() override;
 
   // Gives the pieces somewhere to go.
   void Start(SegmentRef segment);
@@ -65,7 +65,6 @@ class Fetch final : public Activity {
   void OnError(const absl::Status& error) override;
   void Retry();
   void Finish(const absl::Status& result);
-  void EndLease();
 
   wire::Request NewSupply();
   void Send(wire::Request request, Reply<wire::Response>::Callback handler);
@@ -75,6 +74,7 @@ class Fetch final : public Activity {
   ReceiveCounters& counters_;
   Reply<void> done_;
   const uint64_t lease_;
+  std::shared_ptr<void> lease_guard_;  // Reads hold it too.
   SegmentRef segment_;
   RailRef rail_;  // Null between rounds.
   std::map<std::string, std::string> reasons_;

@@ -140,9 +140,9 @@ void Stage::GatherPieces() {
 
 void Stage::OnStagingDone(const Staging& staging, const absl::Status& result) {
   if (!result.ok()) {
-    // Another reader's staging can fail over a deadline or a holder that is not ours (ALONE).
-    const bool newer_may_exist = absl::IsNotFound(result) && !query_.version;
-    return StartOver(result, &staging != try_.own_staging || newer_may_exist);
+    // What is gone may have a replica or a successor. And another reader's staging can fail over a
+    // deadline or a holder that is not ours (ALONE).
+    return StartOver(result, absl::IsNotFound(result) || &staging != try_.own_staging);
   }
   cache_.Keep(staging);
   if (--try_.unfinished == 0) Succeed();

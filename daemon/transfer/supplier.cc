@@ -12,8 +12,8 @@ namespace {
 constexpr size_t kMaxReaders = 65'536;
 constexpr size_t kMaxBatchesOfReader = 8 * kBatchesInFlight;
 
-// So that a reader that stalls cannot keep the others from packing (ALONE).
-constexpr size_t kMaxSlotsOfReader = PackPool::kSlots / 2;
+// So that a node that stalls cannot keep the others from packing (ALONE).
+constexpr size_t kMaxSlotsOfNode = PackPool::kSlots / 2;
 
 // Well below the reader's timeout, so that a busy holder is not taken for a dead one.
 constexpr absl::Duration kSlotPatience = absl::Seconds(2);
@@ -127,7 +127,7 @@ void Supplier::Accept(const ReaderKey& key, const wire::Supply& supply,
       Then<std::shared_ptr<Port>>([this, request = std::move(request)](auto port) mutable {
         if (!port.ok()) return request.reply(NoOffers(port.status()));
         request.port = *std::move(port);
-        Enqueue(std::move(request));
+        Register(std::move(request));
       }));
 }
 
@@ -146,6 +146,22 @@ absl::StatusOr<std::vector<Supplier::Order>> Supplier::ParseOrders(const wire::S
     RDMAD_ASSIGN_OR_RETURN(order.location, LocatePiece(*order.part->index, order.cuts));
   }
   return orders;
+}
+
+// The first time, this can take seconds, which must not be a compute worker's.
+void Supplier::Register(Request request) {
+  auto work = [port = request.port, orders = request.orders]() -> absl::Status {
+    for (const Order& order : orders) {
+      if (order.location.offset_bytes) RDMAD_RETURN_IF_ERROR(port->Register(order.part->segment));
+    }
+    return absl::OkStatus();
+  };
+  Offload(Work::kBlocking, std::move(work),
+          Then<void>([this, request = std::move(request)](const absl::Status& registered) mutable {
+            if (!registered.ok())
+              return request.reply(NoOffers(WithContext(registered, "on the holder")));
+            Enqueue(std::move(request));
+          }));
 }
 
 void Supplier::Enqueue(Request request) {
@@ -174,8 +190,12 @@ void Supplier::StartRequests() {
 
 bool Supplier::HasRoomFor(const Request& request) const {
   size_t slots = request.slots;
-  for (const auto& [id, batch] : readers_.at(request.reader).batches) slots += batch.slots;
-  return request.slots <= pool_.free_slots() && slots <= kMaxSlotsOfReader;
+  const std::string& node = request.reader.first;
+  for (auto it = readers_.lower_bound({node, 0}); it != readers_.end() && it->first.first == node;
+       ++it) {
+    for (const auto& [id, batch] : it->second.batches) slots += batch.slots;
+  }
+  return request.slots <= pool_.free_slots() && slots <= kMaxSlotsOfNode;
 }
 
 void Supplier::Prepare(Request request) {

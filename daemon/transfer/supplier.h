@@ -65,6 +65,7 @@ class Supplier final : public Actor {
   };
 
   void Accept(const ReaderKey& key, const wire::Supply& supply, Reply<wire::Response> reply);
+  void Register(Request request);
   void Enqueue(Request request);
   void StartRequests();
   void Prepare(Request request);

@@ -45,7 +45,8 @@ void VersionSearch::OnView(const absl::StatusOr<ModelView>& view) {
 }
 
 void VersionSearch::Examine(const ModelView& view) {
-  const absl::StatusOr<const wire::Version*> version = FindVersion(*view.record, query_.version);
+  const absl::StatusOr<const wire::Version*> version =
+      FindVersion(*view.record, query_.version, query_.run);
   if (!version.ok()) return done_(version.status());
   if (*version == nullptr) {
     return WaitForChange(view, view.catalog.ok() ? ExplainAbsence(*view.record, query_.version)

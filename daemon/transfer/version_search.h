@@ -14,6 +14,7 @@ namespace rdmad {
 struct VersionQuery {
   ModelKey model;
   std::optional<uint64_t> version;
+  std::optional<std::string> run;
   absl::Duration timeout;
 
   std::string Describe() const;  // "version 7 of model 'policy'", or "model 'policy'".

@@ -1,7 +1,11 @@
+#include <sys/eventfd.h>
+
 #include <atomic>
 
+#include "absl/time/clock.h"
 #include "common/host_port.h"
 #include "common/names.h"
+#include "common/poller.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "common/thread_pool.h"
@@ -64,6 +68,26 @@ TEST(HostPortTest, RoundTripsAndRefuses) {
 }
 
 TEST(StatusTest, AFailureWithNoErrnoIsStillAFailure) { EXPECT_FALSE(ErrnoError(0, "call").ok()); }
+
+TEST(PollerTest, AFinishedSourceIsNotSteppedAgain) {  // ALONE
+  // It is always readable and lasts past a tick, so an event and a tick are due together.
+  struct Slow final : Poller::Source {
+    int fd() const override { return event.get(); }
+    Poller::Next Step() override {
+      if (++steps > 1) return Poller::Next::kFinished;
+      absl::SleepFor(2 * Poller::kTickInterval);
+      return Poller::Next::kReadable;
+    }
+    UniqueFd event{eventfd(1, EFD_CLOEXEC)};
+    std::atomic<int> steps = 0;
+  };
+  const auto source = std::make_shared<Slow>();
+  const std::unique_ptr<Poller> poller = Must(Poller::Start("test"));
+  poller->Wake(source);
+  while (source->steps < 2) absl::SleepFor(absl::Milliseconds(10));
+  poller->Stop();
+  EXPECT_EQ(source->steps, 2);
+}
 
 TEST(ThreadPoolTest, NestedLoopsVisitEveryIndexOnce) {
   for (const int threads : {0, 1, 3}) {

@@ -7,6 +7,7 @@ import re
 import pytest
 
 from tests.guests import qemu
+from tests.system.helpers import eventually
 from tools import weights
 from tools.cluster import CommandError
 
@@ -85,19 +86,39 @@ def test_rdma_carries_a_resharded_pull(guests, model):  # LOUD
         assert sent == pytest.approx(weights.total_bytes(model), rel=0.001)
 
 
-def test_a_port_that_goes_away_steps_down_to_tcp_and_says_why(guests, model):  # LOUD
+def test_a_fabric_that_starts_to_drop_rdma_steps_down_to_tcp_and_says_why(guests, model):  # LOUD
     trainer, reader = guests
     with qemu.running_daemons(guests):
         push(trainer)
         assert reader.ctl("peers")["peers"][0]["transport"] == "verbs"
-        reader.run("rdma link delete rxe0")
+        trainer.run("ip rule add ipproto udp blackhole")  # RoCE v2 travels in UDP.
         try:
             report, pulled = pull(reader)
         finally:
-            reader.run("rdma link add rxe0 type rxe netdev eth0")
+            trainer.run("ip rule delete ipproto udp blackhole")
         assert pulled == model
         assert report["bytes_by_transport"] == {"tcp": weights.total_bytes(model)}
-        assert re.search(r"Not verbs: .*rxe0", report["routes"][0]["reason"])
+        assert re.search(
+            r"Not verbs: (an RDMA READ on rxe0|no data)", report["routes"][0]["reason"]
+        )
+
+
+def test_a_port_that_goes_down_is_restarted_and_proved_again(guests):
+    guest = guests[0]
+
+    def port():
+        return guest.ctl("devices")["devices"][0]
+
+    with qemu.running_daemons([guest]):
+        guest.run("ip link set eth0 down")
+        try:
+            eventually(lambda: "the port is down" in port()["detail"])
+            assert not port()["usable"]
+        finally:
+            guest.run("ip link set eth0 up")
+        eventually(lambda: port()["usable"], seconds=60)
+        restarted = [actor["name"] for actor in guest.ctl("status")["actors"] if actor["restarts"]]
+        assert restarted == ["device/rxe0:1"]
 
 
 def test_verbs_alone_means_rdma_or_an_error(guests, model):

@@ -37,6 +37,23 @@ TEST_P(CatalogTest, PartsWhoseOutcomeIsUnknownCommitAfterARestart) {
   EXPECT_TRUE(PullGives("catalog", 2));
 }
 
+TEST_P(CatalogTest, VersionsThatCompleteDuringAnOutageCommitInOrder) {
+  ASSERT_TRUE(Succeeds(Publish("a", 1)));
+  cluster.Crash("catalog");
+  SimClient trainer(cluster, "a");
+  std::vector<uint64_t> pushes;
+  for (uint64_t v = 2; v < 8; ++v) pushes.push_back(Must(trainer.Push(Weights(v), {.version = v})));
+  cluster.Launch("catalog");
+  for (const uint64_t push : pushes) EXPECT_TRUE(Succeeds(trainer.WaitCommitted(push)));
+}
+
+TEST_P(CatalogTest, APushOnANodeThatIsStillJoiningGetsTheRightNumber) {
+  ASSERT_TRUE(Succeeds(Publish("a", 1)));
+  cluster.Launch("late");
+  EXPECT_TRUE(Succeeds(SimClient(cluster, "late").PushAndCommit(Weights(2), {})));
+  EXPECT_THAT(cluster.ListVersions("b"), ElementsAre(1, 2));
+}
+
 TEST_P(CatalogTest, CommittedVersionsCanBePulledDuringAnOutage) {
   ASSERT_TRUE(Succeeds(Publish("a", 1)));
   ASSERT_THAT(cluster.ListVersions("b"), ElementsAre(1));

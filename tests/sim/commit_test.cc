@@ -94,6 +94,20 @@ TEST_P(CommitTest, PendingVersionsAreCappedAndCommitInOrder) {  // BOUNDED
   EXPECT_THAT(cluster.ListVersions("a"), ElementsAre(kMaxPendingVersions - 1, kMaxPendingVersions));
 }
 
+TEST_P(CommitTest, RanksNeverGuessNumbersPastAPendingVersion) {  // WHOLE
+  Must(first.Push(Weights(1, 0, 2), {.world_size = 2}));
+  EXPECT_TRUE(Fails(first.Push(Weights(2, 0, 2), {.world_size = 2}), Code::kAlreadyExists,
+                    {"its own version"}));
+}
+
+TEST_P(CommitTest, AHolderThatHangsInOneCommitDoesNotHoldUpTheNext) {  // ALONE
+  Must(second.Push(Weights(1, 1, 2), Rank(1)));
+  cluster.runtime.RunFor(absl::Milliseconds(100));
+  cluster.network.SetIsolated("b", true);
+  EXPECT_TRUE(Fails(first.PushAndCommit(Weights(1, 0, 2), Rank(0)), Code::kAborted, {"'b'"}));
+  EXPECT_LT(Time([&] { EXPECT_TRUE(Succeeds(Publish("a", 2))); }), absl::Seconds(1));
+}
+
 TEST_P(CommitTest, VersionsMustIncreaseWithinARun) {
   ASSERT_TRUE(Succeeds(Publish("a", 5)));
   for (const uint64_t version : {4, 5}) {
@@ -129,8 +143,12 @@ TEST_P(CommitTest, RetiredAndRemovedVersionsFailAtOnce) {
 
   ASSERT_TRUE(Succeeds(cluster.Remove("b")));
   EXPECT_EQ(UsedBytes("a") + UsedBytes("b"), 0);
-  ASSERT_TRUE(Succeeds(first.PushAndCommit(Weights(20), {.version = 2})));  // Numbers start again.
-  EXPECT_TRUE(PullGives("b", 20, {.version = 2}));
+  const RankWeights into = Weights(0);
+  const uint64_t waiting = Must(second.Stage(into, {.version = 2}));  // Numbers start again.
+  cluster.runtime.RunFor(absl::Seconds(1));
+  ASSERT_TRUE(Succeeds(first.PushAndCommit(Weights(20), {.version = 2})));
+  Must(second.Finish(waiting, into));
+  EXPECT_TRUE(into.Holds(20));
 }
 
 }  // namespace

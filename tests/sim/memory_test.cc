@@ -46,7 +46,11 @@ TEST_P(MemoryTest, NothingIsEvictedForAPushThatCannotFit) {
   EXPECT_TRUE(Fails(Publish("a", 3, "", 2 * kRows), Code::kResourceExhausted, {"timed out"}));
   EXPECT_TRUE(
       Fails(Publish("a", 3, "other", 3 * kRows), Code::kResourceExhausted, {"whole budget"}));
-  EXPECT_TRUE(PullGives("b", 1, {.version = 1}));  // Nor did that fence the run.
+  EXPECT_TRUE(Fails(
+      SimClient(cluster, "a").Push(Weights(3, 0, 2, 6 * kRows), {.world_size = 2, .run = "other"}),
+      Code::kResourceExhausted));
+  cluster.runtime.RunFor(absl::Seconds(1));
+  EXPECT_TRUE(PullGives("b", 1, {.version = 1}));  // Nor did those fence the run.
 }
 
 TEST_P(MemoryTest, ALoanOutlastsItsVersionAndIsNamed) {  // PINNED

@@ -107,6 +107,12 @@ TEST_P(TransferTest, ACancelledStageKeepsItsMemoryUntilItsReadsDrain) {  // PINN
   EXPECT_GT(UsedBytes("b"), 0);
   cluster.runtime.RunFor(absl::Seconds(8));
   EXPECT_EQ(UsedBytes("b"), 0);
+  EXPECT_EQ(cluster.Status("a").leases_size(), 0);
+
+  // The rail, which other pulls share, is none the worse (ALONE).
+  cluster.fast.longest_read = absl::Milliseconds(1);
+  EXPECT_THAT(Must(reader.Pull(Weights(0, 0, 2, kManyRows))).bytes_by_transport(),
+              ElementsAre(Key("fast")));
 }
 
 TEST_P(TransferTest, ALeaseCarriesAPullPastItsVersionsRetirement) {
@@ -130,6 +136,20 @@ TEST_P(TransferTest, AReaderThatVanishesLosesItsLease) {  // BOUNDED
   cluster.network.SetIsolated("b", true);
   cluster.runtime.RunFor(absl::Seconds(11));
   EXPECT_EQ(cluster.Status("a").leases_size(), 0);
+}
+
+TEST_P(TransferTest, APullGoesOnFromAReplicaWhenItsHolderDies) {
+  RankWeights whole({{"w", {kManyRows, 256}, std::nullopt}});
+  SimClient first(cluster, "a");
+  Must(first.Push(whole.Fill(1), {.version = 1, .world_size = 2}));
+  ASSERT_TRUE(Succeeds(SimClient(cluster, "catalog")
+                           .PushAndCommit(whole, {.version = 1, .rank = 1, .world_size = 2})));
+  const uint64_t stage = Must(reader.Stage(whole.Fill(0)));
+  ASSERT_TRUE(
+      cluster.runtime.RunUntil([&] { return cluster.fast.bytes_read > kMiB; }, absl::Seconds(5)));
+  cluster.Crash("a");
+  EXPECT_EQ(Must(reader.Finish(stage, whole)).routes(0).node(), "catalog");
+  EXPECT_TRUE(whole.Holds(1));
 }
 
 TEST_P(TransferTest, AVersionWhoseHolderIsGoneFailsAtOnceUnlessItIsHere) {

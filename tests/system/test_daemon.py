@@ -87,6 +87,8 @@ def test_nodes_may_start_in_any_order_with_one_join_flag(cluster, model, model_f
     early = cluster.launch("early", "--listen=127.0.0.1:0", "--join", catalog)
     with fails("cannot join the catalog", catalog):
         early.ctl("status", "--wait=2")
+    with fails("cannot join the catalog"):
+        early.ctl("ls")
     host = cluster.alone("host", "--listen", catalog, "--join", catalog)
     early.wait_ready()
     early.ctl("push", "policy", model_file)
@@ -123,3 +125,18 @@ def test_sigterm_ends_waiting_clients_and_removes_the_sockets(pair, tmp_path, pu
     with fails("daemon"):
         reader.answer()
     eventually(lambda: host.ctl("peers")["peers"] == [], seconds=15)
+
+
+def test_sigterm_under_traffic_is_clean(pair, puppet):
+    host, other = pair
+    for _ in range(5):
+        clients = [puppet(daemon, rows=300) for daemon in pair]
+        for _ in range(300):
+            clients[0].send("stage 0 1\ninstall\nrelease")
+        clients[1].publish(1)
+        for daemon in (other, host):
+            assert daemon.stop() == 0
+        for daemon in (host, other):
+            daemon.restart()
+        for client in clients:
+            client.kill()

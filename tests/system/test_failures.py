@@ -106,9 +106,8 @@ def test_a_killed_readers_leases_are_freed(tapped, puppet):  # BOUNDED
 
     near.kill()
     far.kill()
-    eventually(lambda: used_bytes(tap.daemon) == 0, seconds=5)
-    tap.flow.set()
-    eventually(lambda: used_bytes(reader_node) == 0)
+    tap.flow.set()  # Reads that were under way must drain first.
+    eventually(lambda: used_bytes(tap.daemon) == used_bytes(reader_node) == 0, seconds=8)
     assert tap.daemon.ctl("status")["leases"] == reader_node.ctl("status")["leases"] == []
 
 
@@ -161,6 +160,14 @@ def test_a_restarted_trainer_repeats_numbers_and_fences_its_old_self(pair, puppe
     assert versions(reader_node) == [("second", 2)]
     assert reader.pull(2) == "2 second"
     assert reader.holds(102)
+
+
+def test_the_newest_can_be_pulled_while_a_new_run_has_yet_to_commit(
+    daemon, puppet, model, model_file
+):
+    daemon.ctl("push", "policy", model_file, "--run=first")
+    puppet(daemon, world=2, RDMAD_RUN="second").do("push 1 60")
+    assert pulled(daemon, "--timeout=20") == model
 
 
 def test_a_flipped_bit_is_fetched_again(tapped, puppet):  # CHECKED

@@ -112,6 +112,7 @@ def test_a_hub_cache_snapshot_just_works(daemon, tmp_path, model):
             tmp_path / "blobs" / str(number), {n: t for n, t in model.items() if files[n] == file}
         )
         (snapshot / file).symlink_to(f"../../blobs/{number}")
+    del files["model.embed_tokens.weight"]  # Loaders take it all the same.
     index = json.dumps({"metadata": {"total_size": 1}, "weight_map": files}, indent=2)
     (snapshot / "model.safetensors.index.json").write_text(
         index, encoding="utf-8-sig", newline="\r\n"

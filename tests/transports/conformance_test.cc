@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstring>
 #include <deque>
 #include <optional>
 
@@ -95,7 +96,7 @@ class Conformance : public testing::TestWithParam<std::string> {
   }
 
   static bool Equal(const Slice& a, const Slice& b) {
-    return std::ranges::equal(a.bytes(), b.bytes());
+    return std::memcmp(a.data(), b.data(), a.size_bytes) == 0;
   }
   static bool Untouched(const Slice& slice) {
     return std::ranges::all_of(slice.bytes(), [](std::byte b) { return b == std::byte{0}; });

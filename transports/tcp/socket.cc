@@ -51,6 +51,7 @@ absl::StatusOr<UniqueFd> Listen(const HostPort& endpoint) {
   const SocketAddress& address = addresses.front();
   RDMAD_ASSIGN_OR_RETURN(UniqueFd fd, NewSocket(address));
   SetOption(fd.get(), SOL_SOCKET, SO_REUSEADDR, 1);
+  SetOption(fd.get(), IPPROTO_IPV6, IPV6_V6ONLY, 0);  // So that [::] serves IPv4 too.
   if (bind(fd.get(), address.get(), address.size) != 0) return ErrnoError(errno, "bind");
   if (listen(fd.get(), SOMAXCONN) != 0) return ErrnoError(errno, "listen");
   return fd;

@@ -39,8 +39,7 @@ class TcpPort final : public Port, public std::enable_shared_from_this<TcpPort> 
   const PortInfo& info() const override { return info_; }
 
   std::string LoopbackHost() const override {
-    if (!bound_.IsWildcard()) return bound_.ToHostPort().host;
-    return bound_.storage.ss_family == AF_INET ? "127.0.0.1" : "::1";
+    return bound_.IsWildcard() ? "127.0.0.1" : bound_.ToHostPort().host;
   }
 
   absl::StatusOr<std::unique_ptr<Channel>> Dial() override;

@@ -126,7 +126,8 @@ absl::Status QueuePair::Connect(const std::string& peer_address) {
 
 bool QueuePair::Destroy() {
   ibv_qp* qp = qp_.release();
-  return qp == nullptr || device_->library->destroy_qp(qp) == 0;
+  const int rc = qp == nullptr ? 0 : device_->library->destroy_qp(qp);
+  return rc == 0 || rc == EIO;  // EIO: the device is gone, and the kernel has destroyed it already.
 }
 
 absl::Status QueuePair::Modify(ibv_qp_attr attributes, int mask, const char* state) {

@@ -7,7 +7,9 @@
 namespace rdmad::verbs {
 namespace {
 
-constexpr uint64_t kMaxRequestBytes = 1 * kMiB;
+// With a full queue that is 32 MiB in flight: several times what 400 Gb/s needs, yet little enough
+// that a slow device still completes something well within the stall timeout.
+constexpr uint64_t kMaxRequestBytes = 256 * kKiB;
 
 const char* LikelyCause(ibv_wc_status status) {
   switch (status) {

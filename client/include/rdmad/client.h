@@ -49,7 +49,9 @@ struct ConnectOptions {
 };
 
 struct PushOptions {
-  std::optional<uint64_t> version;  // Absent means one more than the run's highest.
+  // Absent means one more than the run's highest. With several ranks, give it: only the number
+  // tells the daemon that their parts are of one step.
+  std::optional<uint64_t> version;
   int rank = 0;
   int world_size = 1;
   std::string run;  // Empty means RDMAD_RUN, or else the unlabelled run.
@@ -68,6 +70,9 @@ struct PullOptions {
   std::optional<uint64_t> version;            // Waits for that one. Absent means the newest.
   absl::Duration timeout = absl::Minutes(5);  // For the version to commit and to arrive.
   ProgressCallback on_progress;
+
+  // Only this run's versions. Absent, a number means the current run's.
+  std::optional<std::string> run;
 };
 
 struct PullReport {

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "common/status.h"
+#include "common/units.h"
+
+namespace rdmad::internal {
+
+// How much longer than it was asked to wait the daemon may take to answer.
+inline constexpr absl::Duration kAnswerGrace = absl::Seconds(5);
+
+inline absl::Status NoAnswer(absl::Duration waited) {
+  return DeadlineExceeded(
+      "the daemon did not answer within %s; check whether it is stopped or overloaded",
+      FormatSeconds(waited));
+}
+
+}  // namespace rdmad::internal

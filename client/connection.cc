@@ -47,7 +47,7 @@ std::string ChooseSocket(const std::string& given) {
 absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(const std::string& socket_path) {
   RDMAD_RETURN_IF_ERROR(CheckNotForked());
   RDMAD_RETURN_IF_ERROR(CheckSocketPath(socket_path));
-  const absl::StatusOr<std::shared_ptr<Connection>> connection = ConnectBoth(socket_path);
+  absl::StatusOr<std::shared_ptr<Connection>> connection = ConnectBoth(socket_path);
   const absl::StatusOr<uint64_t> session =
       connection.ok() ? (*connection)->mapper_.ReadGreeting() : connection.status();
   if (session.ok()) {

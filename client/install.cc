@@ -53,7 +53,7 @@ absl::StatusOr<std::vector<bool>> FindTies(const v1::InstallPlan& plan,
 absl::StatusOr<std::vector<CopyOp>> PrepareInstall(const v1::InstallPlan& plan,
                                                    const std::vector<std::span<std::byte>>& sources,
                                                    const std::vector<LocalShard>& shards) {
-  const absl::Status malformed = Internal("the daemon's install plan does not fit the request");
+  absl::Status malformed = Internal("the daemon's install plan does not fit the request");
   if (std::cmp_not_equal(plan.tensors_size(), shards.size())) return malformed;
   for (const LocalShard& shard : shards) RDMAD_RETURN_IF_ERROR(CheckWritable(shard));
   RDMAD_ASSIGN_OR_RETURN(const std::vector<bool> tied, FindTies(plan, shards));

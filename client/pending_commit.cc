@@ -27,7 +27,7 @@ absl::Status PendingCommit::Wait(absl::Duration timeout) {
   const absl::Time deadline = std::min(deadline_, MonotonicNow() + timeout);
   while (true) {
     const std::scoped_lock lock(mutex_);
-    const absl::Status pending = Ask(std::min(kTurn, deadline - MonotonicNow()));
+    absl::Status pending = Ask(std::min(kTurn, deadline - MonotonicNow()));
     if (connection_ == nullptr) {
       told_ = true;
       return outcome_;

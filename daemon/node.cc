@@ -51,7 +51,7 @@ std::vector<Memory::Surveyor> MemoryOwners(const NodeContext& context) {
 }  // namespace
 
 template <typename A, typename... Args>
-void Node::Start(const ActorRef<A>& address, OnFailure policy, Args... args) {
+void Node::Start(const ActorRef<A>& address, OnFailure policy, const Args&... args) {
   supervisor_.Start(address.mailbox(), policy,
                     [this, args...] { return std::make_unique<A>(context_, args...); });
 }

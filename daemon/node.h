@@ -23,7 +23,7 @@ class Node final : public Actor {
 
  private:
   template <typename A, typename... Args>
-  void Start(const ActorRef<A>& address, OnFailure policy, Args... args);
+  void Start(const ActorRef<A>& address, OnFailure policy, const Args&... args);
 
   const NodeContext& context_;
   Supervisor supervisor_;

@@ -46,13 +46,17 @@ absl::StatusOr<Mapping> MapFile(const fs::path& path) {
 absl::StatusOr<Selection> ReadIndex(const fs::path& path) {
   RDMAD_ASSIGN_OR_RETURN(const Mapping text, MapFile(path));
   const char* begin = reinterpret_cast<const char*>(text.data());
-  const auto index =
-      nlohmann::json::parse(begin, begin + text.size_bytes(), nullptr, /*allow_exceptions=*/false);
+  nlohmann::json index;
+  try {
+    index = nlohmann::json::parse(begin, begin + text.size_bytes());
+  } catch (const nlohmann::json::exception& error) {
+    return InvalidArgument("index %s is not JSON in UTF-8: %s; fix it, or download it again",
+                           Quote(path.string()), error.what());
+  }
   const auto weights = index.find("weight_map");
   if (weights == index.end() || !weights->is_object() || weights->empty()) {
-    return InvalidArgument(
-        "index %s is not UTF-8 JSON with a weight_map of tensors; download it again",
-        Quote(path.string()));
+    return InvalidArgument("index %s has no weight_map of tensors; download it again",
+                           Quote(path.string()));
   }
   Selection selection;
   for (const auto& [tensor, file] : weights->get_ref<const nlohmann::json::object_t&>()) {

@@ -93,7 +93,7 @@ PartLayoutRef PartLayout::Generalise(const Layout& layout, int rank, int world_s
 }
 
 absl::StatusOr<PartLayoutRef> PartLayout::Parse(DocumentRef document) {
-  const absl::Status malformed = InvalidArgument("a peer sent a malformed layout");
+  absl::Status malformed = InvalidArgument("a peer sent a malformed layout");
   wire::PartLayout message;
   if (!message.ParseFromString(document->bytes)) return malformed;
   auto part = std::make_shared<PartLayout>(PartLayout{.document = std::move(document)});

@@ -31,15 +31,21 @@ void Memcpy(benchmark::State& state) {
 BENCHMARK(Memcpy);
 
 // The left half of a matrix, as when rows are resharded to columns.
-void CopyRunsOf(benchmark::State& state) {
+void CopyRunsOf(benchmark::State& state, bool streaming) {
   ThreadPool no_threads("", 0);
   const Box half = Box::Whole({kBytes / state.range(0), state.range(0)});
   const Box whole = Box::Whole({half.extent[0], 2 * half.extent[1]});
   Measure(state, [&](std::byte* source, std::byte* target) {
-    RunCopies({PlanCopy(DType::kU8, half, {source, whole}, {target, half}).value()}, no_threads);
+    const CopyOp op = PlanCopy(DType::kU8, half, {source, whole}, {target, half}).value();
+    if (streaming) {
+      RunCopies({op}, no_threads);
+    } else {
+      RunCopy(op);
+    }
   });
 }
-BENCHMARK(CopyRunsOf)->Arg(256)->Arg(2048)->Arg(kBytes);
+BENCHMARK_CAPTURE(CopyRunsOf, streaming, true)->Arg(2048)->Arg(2 * kMiB);
+BENCHMARK_CAPTURE(CopyRunsOf, cached, false)->Arg(2048)->Arg(2 * kMiB);
 
 void ChecksumInBlocks(benchmark::State& state) {
   Measure(state, [](std::byte* source, std::byte*) {

@@ -43,7 +43,7 @@ def run_workload(title, trainer, inference, transport):
     print(f"{title}: {result['tensors']} tensors, {result['bytes'] / 1e9:.2f} GB")
     print(
         f"  step {seconds:.3f} s (push {median_of(steps, 'push_seconds'):.3f} s, "
-        f"install {median_of(steps, 'install_seconds'):.3f} s); cold step {steps[0]['seconds']:.2f} s"
+        f"install {median_of(steps, 'install_seconds'):.3f} s); cold {steps[0]['seconds']:.2f} s"
     )
     print("  ceilings: " + ", ".join(f"{name} {value:.3f} s" for name, value in ceilings.items()))
     return seconds, ceilings
@@ -115,9 +115,8 @@ def bench_guests(targets):
                 {"ours": ours, "ceiling": ib_read_bw(holder, reader) if step >= WARM_UPS else 0}
             )
     ours, ceiling = median_of(steps, "ours"), median_of(steps, "ceiling")
-    print(
-        f"  {report['bytes'] / 1e6:.0f} MB at {ours / 1e6:.1f} MB/s; ib_read_bw {ceiling / 1e6:.1f} MB/s"
-    )
+    print(f"  {report['bytes'] / 1e6:.0f} MB at {ours / 1e6:.1f} MB/s")
+    print(f"  ceiling: ib_read_bw {ceiling / 1e6:.1f} MB/s")
     targets.check(
         "transfer phase, at least 70% of it", f"{ours / ceiling:.0%}", ours >= 0.7 * ceiling
     )

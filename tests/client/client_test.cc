@@ -41,8 +41,8 @@ class ClientTest : public testing::Test {
 
   template <size_t N>
   static Shard Of(const std::string& name, std::array<int32_t, N>& values,
-                  std::vector<int64_t> shape = {N}) {
-    return {.name = name, .dtype = DType::kI32, .data = values.data(), .shape = std::move(shape)};
+                  const std::vector<int64_t>& shape = {N}) {
+    return {.name = name, .dtype = DType::kI32, .data = values.data(), .shape = shape};
   }
 
  private:

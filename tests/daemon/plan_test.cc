@@ -68,6 +68,7 @@ class Resharding {
 
     std::list<Bytes> memory;
     std::vector<internal::LocalShard> shards;
+    shards.reserve(wants_.shards.size());
     for (const auto& [tensor, box, per_rank] : wants_.shards) {
       shards.push_back({tensor.name, tensor.dtype,
                         memory.emplace_back(ByteCount(tensor.dtype, box)).data(), tensor.shape,

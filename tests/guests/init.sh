@@ -31,6 +31,7 @@ stty -echo <&3
 echo ready >&3
 set +e
 while read -r job <&3; do
+  # shellcheck disable=SC2016 # The inner shell expands these.
   chroot /host /bin/sh -c 'cd "$1" && exec /bin/sh -e "$2.sh" >"$2.out" 2>"$2.err"' sh "$shared" "$job" \
     </dev/null 3>&-
   echo "$?" >&3

@@ -41,7 +41,7 @@ def push(guest):
 
 
 def pull(guest, flags=""):
-    """Returns the report and the tensors. The share cannot be mapped for writing, hence the copy."""
+    """Returns the report and the tensors. The share cannot be mapped, hence the copy."""
     report = guest.ctl(f"pull policy /run/pulled {flags}")
     guest.run(f"cat {report['file']} >pulled.safetensors")
     return report, weights.load(guest.shared / "pulled.safetensors")

@@ -83,10 +83,13 @@ absl::StatusOr<v1::Staged> SimClient::WaitStaged(uint64_t stage) {
   v1::WaitStagedRequest request;
   request.set_stage(stage);
   request.set_wait_seconds(kPatienceSeconds);
-  RDMAD_ASSIGN_OR_RETURN(const auto response, Call<v1::WaitStagedResponse>(request));
-  if (response.has_pending()) throw std::runtime_error("a stage outlived its deadline");
-  if (response.has_failure()) return internal::ToStatus(response.failure());
-  return response.staged();
+  const absl::Time give_up = cluster_.runtime.Now() + absl::Seconds(kPatienceSeconds);
+  while (cluster_.runtime.Now() < give_up) {
+    RDMAD_ASSIGN_OR_RETURN(const auto response, Call<v1::WaitStagedResponse>(request));
+    if (response.has_failure()) return internal::ToStatus(response.failure());
+    if (response.has_staged()) return response.staged();
+  }
+  throw std::runtime_error("a stage outlived its deadline");
 }
 
 absl::Status SimClient::Install(const v1::Staged& staged, const RankWeights& into) {

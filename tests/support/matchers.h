@@ -12,9 +12,9 @@
 
 namespace rdmad::test {
 
-inline const absl::Status& StatusOf(const absl::Status& status) { return status; }
+inline absl::Status StatusOf(const absl::Status& status) { return status; }
 template <typename T>
-const absl::Status& StatusOf(const absl::StatusOr<T>& result) {
+absl::Status StatusOf(const absl::StatusOr<T>& result) {
   return result.status();
 }
 
@@ -29,7 +29,7 @@ testing::AssertionResult Succeeds(const Result& result) {
 template <typename Result>
 testing::AssertionResult Fails(const Result& result, absl::StatusCode code,
                                std::initializer_list<std::string> phrases = {}) {
-  const absl::Status& status = StatusOf(result);
+  const absl::Status status = StatusOf(result);
   bool matches = status.code() == code;
   for (const std::string& phrase : phrases)
     matches = matches && absl::StrContains(status.message(), phrase);

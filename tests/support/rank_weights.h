@@ -23,7 +23,7 @@ std::vector<TensorPlan> SmallModel(int64_t rows, int matrix_cut = 0);
 // that any rank can check what it got. Every byte differs from one step to the next.
 class RankWeights {
  public:
-  RankWeights(const std::vector<TensorPlan>& model, int rank = 0, int world_size = 1);
+  explicit RankWeights(const std::vector<TensorPlan>& model, int rank = 0, int world_size = 1);
 
   RankWeights& Fill(uint64_t step);
   bool Holds(uint64_t step) const;

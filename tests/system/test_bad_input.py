@@ -115,6 +115,9 @@ def test_bad_folders(holder, tmp_path, model):
     weights.save(tmp_path / "model-00002-of-00002.safetensors", model)
     with fails("is in both"):
         holder.ctl("push", "policy", tmp_path)
+    (tmp_path / "model.safetensors.index.json").write_text('{\n"weight_map": {},\n}')
+    with fails("not JSON", "line 3"):
+        holder.ctl("push", "policy", tmp_path)
 
 
 @pytest.mark.parametrize("name", ["../x", "/x", "..", "a//b", "", "a\nb", "x" * 256, "\udcff"])

@@ -1,6 +1,7 @@
 """The gRPC ports, as a stranger's client finds them through reflection."""
 
 import contextlib
+import os
 import random
 import socket
 import struct
@@ -108,7 +109,7 @@ def test_only_an_open_push_can_be_mapped_for_writing_and_none_can_be_resized(dae
             descriptors.send(request.SerializeToString())
             return next(iter(socket.recv_fds(descriptors, 4096, 1)[1]), None)
 
-        with open(descriptor(writable=True), "wb", buffering=0) as segment:
+        with os.fdopen(descriptor(writable=True), "wb", buffering=0) as segment:
             segment.write(b"weights!")
             with pytest.raises(PermissionError):
                 segment.truncate(0)
@@ -117,7 +118,7 @@ def test_only_an_open_push_can_be_mapped_for_writing_and_none_can_be_resized(dae
 
         assert descriptor(writable=True) is None
         with (
-            open(descriptor(writable=False), "wb", buffering=0) as segment,
+            os.fdopen(descriptor(writable=False), "wb", buffering=0) as segment,
             pytest.raises(OSError, match="Bad file"),
         ):
             segment.write(b"tampered")

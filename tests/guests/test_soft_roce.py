@@ -91,11 +91,11 @@ def test_a_fabric_that_starts_to_drop_rdma_steps_down_to_tcp_and_says_why(guests
     with qemu.running_daemons(guests):
         push(trainer)
         assert reader.ctl("peers")["peers"][0]["transport"] == "verbs"
-        trainer.run("ip rule add ipproto udp blackhole")  # RoCE v2 travels in UDP.
+        trainer.run("ip rule add ipproto 17 blackhole")  # RoCE v2 travels in UDP.
         try:
             report, pulled = pull(reader)
         finally:
-            trainer.run("ip rule delete ipproto udp blackhole")
+            trainer.run("ip rule delete ipproto 17 blackhole")
         assert pulled == model
         assert report["bytes_by_transport"] == {"tcp": weights.total_bytes(model)}
         assert re.search(

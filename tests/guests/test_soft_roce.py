@@ -91,11 +91,15 @@ def test_a_fabric_that_starts_to_drop_rdma_steps_down_to_tcp_and_says_why(guests
     with qemu.running_daemons(guests):
         push(trainer)
         assert reader.ctl("peers")["peers"][0]["transport"] == "verbs"
-        trainer.run("ip rule add ipproto 17 blackhole")  # RoCE v2 travels in UDP.
+        # RoCE v2 travels in UDP. A routing rule would miss it, as a queue pair keeps its route.
+        reader.run(
+            "tc qdisc add dev eth0 ingress\n"
+            "tc filter add dev eth0 ingress protocol ip u32 match ip protocol 17 0xff action drop"
+        )
         try:
             report, pulled = pull(reader)
         finally:
-            trainer.run("ip rule delete ipproto 17 blackhole")
+            reader.run("tc qdisc delete dev eth0 ingress")
         assert pulled == model
         assert report["bytes_by_transport"] == {"tcp": weights.total_bytes(model)}
         assert re.search(

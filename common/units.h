@@ -14,6 +14,8 @@ inline constexpr uint64_t kMiB = 1024 * kKiB;
 inline constexpr uint64_t kGiB = 1024 * kMiB;
 inline constexpr uint64_t kTiB = 1024 * kGiB;
 
+inline constexpr uint64_t kPageBytes = 4 * kKiB;  // The least that any system has.
+
 constexpr uint64_t CeilDiv(uint64_t value, uint64_t divisor) {
   return (value / divisor) + (value % divisor == 0 ? 0 : 1);
 }

@@ -1,8 +1,10 @@
 rdmad_library(rdmad_kernels
-  SOURCES box.cc checksum.cc copy.cc dtype.cc stream_rows.cc xxh3_baseline.cc
+  SOURCES box.cc cast.cc checksum.cc copy.cc dtype.cc stream_rows.cc xxh3_baseline.cc
   DEPS rdmad_common absl::inlined_vector absl::int128 absl::span PkgConfig::hwy)
 target_include_directories(rdmad_kernels PUBLIC include)
 target_include_directories(rdmad_kernels SYSTEM PRIVATE "${XXHASH_INCLUDE_DIR}")
+
+set_source_files_properties(cast.cc PROPERTIES COMPILE_OPTIONS -O3) # To vectorise its loops.
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(rdmad_kernels PRIVATE xxh3_avx2.cc xxh3_avx512.cc)

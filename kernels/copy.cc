@@ -19,13 +19,20 @@ Dims StridesOf(const View& view) {
   return view.strides.empty() ? DenseStrides(view.box.extent) : ToDims(view.strides);
 }
 
+// How much of the source goes into that much of the target.
+uint64_t SourceSize(const CopyOp& op, uint64_t target_size) {
+  return op.cast ? target_size * DTypeBits(op.cast->from) / DTypeBits(op.cast->to) : target_size;
+}
+
 // Merges each axis into the run, or into the axis inside it, where both sides are dense there.
 void Coalesce(CopyOp& op) {
   decltype(op.axes) merged;
   for (const CopyOp::Axis& axis : op.axes) {
     const auto run = static_cast<int64_t>(op.run_bytes);
+    const auto source_run = static_cast<int64_t>(SourceSize(op, op.run_bytes));
     CopyOp::Axis* inner = merged.empty() ? nullptr : &merged.back();
-    if (inner == nullptr && axis.source_stride_bytes == run && axis.target_stride_bytes == run) {
+    if (inner == nullptr && axis.source_stride_bytes == source_run &&
+        axis.target_stride_bytes == run) {
       op.run_bytes *= static_cast<uint64_t>(axis.count);
     } else if (inner != nullptr &&
                axis.source_stride_bytes == inner->source_stride_bytes * inner->count &&
@@ -68,9 +75,14 @@ void CopyRows(const Rows& rows, bool streaming) {
 
 // Copies bytes [begin, end) of the op, counted in the order of its runs.
 void CopyRange(const CopyOp& op, uint64_t begin, uint64_t end, bool streaming) {
+  if (op.cast) {  // An element belongs to the range in which it ends.
+    const uint64_t element_bytes = DTypeBits(op.cast->to) / 8;
+    begin -= begin % element_bytes;
+    end -= end % element_bytes;
+  }
   while (begin < end) {
     const uint64_t skip = begin % op.run_bytes;
-    Rows rows = {.source = op.source + skip,
+    Rows rows = {.source = op.source + SourceSize(op, skip),
                  .target = op.target + skip,
                  .size_bytes = std::min(op.run_bytes - skip, end - begin),
                  .count = 1};
@@ -88,7 +100,11 @@ void CopyRange(const CopyOp& op, uint64_t begin, uint64_t end, bool streaming) {
       rows.source_stride_bytes = axis.source_stride_bytes;
       rows.target_stride_bytes = axis.target_stride_bytes;
     }
-    CopyRows(rows, streaming);
+    if (op.cast) {
+      CastRows(*op.cast, rows);
+    } else {
+      CopyRows(rows, streaming);
+    }
     begin += rows.size_bytes * static_cast<uint64_t>(rows.count);
   }
 }
@@ -103,6 +119,11 @@ uint64_t CopyOp::TotalBytes() const {
 
 absl::StatusOr<CopyOp> PlanCopy(DType dtype, const Box& box, const View& source,
                                 const View& target) {
+  return PlanCopy(Cast{dtype, dtype}, box, source, target);
+}
+
+absl::StatusOr<CopyOp> PlanCopy(Cast dtypes, const Box& box, const View& source,
+                                const View& target) {
   if (!source.box.Contains(box) || !target.box.Contains(box)) {
     return InvalidArgument("a copy reaches outside %s or %s", source.box.ToString(),
                            target.box.ToString());
@@ -110,17 +131,20 @@ absl::StatusOr<CopyOp> PlanCopy(DType dtype, const Box& box, const View& source,
   if (box.Elements() == 0) return CopyOp{};
 
   // Everything is counted in bits until the end, so that packed types need no path of their own.
-  const int64_t bits = DTypeBits(dtype);
+  const int64_t source_bits = DTypeBits(dtypes.from);
+  const int64_t target_bits = DTypeBits(dtypes.to);
   const Dims source_strides = StridesOf(source);
   const Dims target_strides = StridesOf(target);
-  CopyOp op = {.run_bytes = static_cast<uint64_t>(bits)};
+  CopyOp op = {.run_bytes = static_cast<uint64_t>(target_bits)};
+  if (dtypes.from != dtypes.to) op.cast = dtypes;
   int64_t source_start = 0;
   int64_t target_start = 0;
   for (size_t d = 0; d < box.dimensions(); ++d) {
-    source_start += (box.offset[d] - source.box.offset[d]) * source_strides[d] * bits;
-    target_start += (box.offset[d] - target.box.offset[d]) * target_strides[d] * bits;
+    source_start += (box.offset[d] - source.box.offset[d]) * source_strides[d] * source_bits;
+    target_start += (box.offset[d] - target.box.offset[d]) * target_strides[d] * target_bits;
     if (box.extent[d] == 1) continue;
-    op.axes.push_back({box.extent[d], source_strides[d] * bits, target_strides[d] * bits});
+    op.axes.push_back(
+        {box.extent[d], source_strides[d] * source_bits, target_strides[d] * target_bits});
   }
   std::ranges::sort(op.axes, {}, [](const CopyOp::Axis& axis) {
     return std::abs(axis.target_stride_bytes);  // Write in address order.
@@ -142,7 +166,7 @@ absl::StatusOr<CopyOp> PlanCopy(DType dtype, const Box& box, const View& source,
   if (!whole_bytes) {
     return InvalidArgument(
         "copying box %s would cut through a byte of packed %s; keep its rows dense and whole bytes",
-        box.ToString(), DTypeName(dtype));
+        box.ToString(), DTypeName(dtypes.to));
   }
   return op;
 }

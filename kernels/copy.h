@@ -2,12 +2,14 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 
 #include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "common/thread_pool.h"
 #include "kernels/box.h"
+#include "kernels/cast.h"
 
 namespace rdmad {
 
@@ -28,8 +30,9 @@ struct CopyOp {
 
   const std::byte* source = nullptr;
   std::byte* target = nullptr;
-  uint64_t run_bytes = 0;
+  uint64_t run_bytes = 0;             // As written to the target, like every size here.
   absl::InlinedVector<Axis, 2> axes;  // Innermost first.
+  std::optional<Cast> cast;
 
   uint64_t TotalBytes() const;
 };
@@ -37,6 +40,10 @@ struct CopyOp {
 // Describes the copy of `box`, which both views must hold. Touches no memory, so a caller can
 // learn that every copy is possible before it starts the first (WHOLE).
 absl::StatusOr<CopyOp> PlanCopy(DType dtype, const Box& box, const View& source,
+                                const View& target);
+
+// The same, for views whose dtypes may differ. If they do, both must be castable.
+absl::StatusOr<CopyOp> PlanCopy(Cast dtypes, const Box& box, const View& source,
                                 const View& target);
 
 // Copies on the calling thread and through the cache, for bytes that will be read again soon.

@@ -1,7 +1,11 @@
 cmake_minimum_required(VERSION 3.25)
 project(rdmad VERSION 0.1.0 LANGUAGES C CXX)
 
-option(RDMAD_BUILD_TESTS "Build the tests and benchmarks" ${PROJECT_IS_TOP_LEVEL})
+if(PROJECT_IS_TOP_LEVEL AND NOT SKBUILD)
+  set(tests_by_default ON)
+endif()
+option(RDMAD_BUILD_TESTS "Build the tests and benchmarks" ${tests_by_default})
+option(RDMAD_BUILD_PYTHON "Build the extension of the Python package" OFF)
 option(RDMAD_WERROR "Treat compiler warnings as errors" OFF)
 set(RDMAD_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as address,undefined")
 
@@ -16,6 +20,10 @@ add_subdirectory(proto)
 add_subdirectory(transports)
 add_subdirectory(daemon)
 add_subdirectory(client)
+
+if(RDMAD_BUILD_PYTHON)
+  add_subdirectory(client/python)
+endif()
 
 if(RDMAD_BUILD_TESTS)
   enable_testing()

@@ -1,7 +1,8 @@
 rdmad_library(rdmad_client
   SOURCES
-    client.cc client_state.cc connection.cc fork_safety.cc install.cc local_shards.cc
-    pending_commit.cc rpc_channel.cc segment_mapper.cc snapshot.cc staged_pull.cc
+    client.cc client_state.cc connection.cc contents.cc follower.cc fork_safety.cc install.cc
+    interruption.cc local_shards.cc pending_commit.cc rpc_channel.cc segment_mapper.cc snapshot.cc
+    staged_pull.cc streamed_push.cc views.cc wants.cc
   DEPS rdmad_api rdmad_kernels PkgConfig::grpc)
 target_include_directories(rdmad_client PUBLIC include)
 add_library(rdmad::client ALIAS rdmad_client)

@@ -4,14 +4,16 @@
 #include <utility>
 
 #include "client/client_state.h"
-#include "client/snapshot.h"
-#include "client/staged_pull.h"
+#include "client/contents.h"
+#include "client/follower.h"
+#include "client/streamed_push.h"
 #include "common/text.h"
 
 namespace rdmad {
 namespace {
 
 using internal::Connection;
+using internal::Wants;
 
 absl::StatusOr<v1::VersionQuery> MakeQuery(const internal::ClientState& state,
                                            const std::string& model, const PullOptions& options) {
@@ -35,20 +37,31 @@ absl::StatusOr<VersionContents> DownloadContents(Connection& connection,
   if (!described.metadata().empty())
     RDMAD_RETURN_IF_ERROR(connection.Download(described.metadata(), metadata));
 
-  VersionContents contents = {.version = described.info().version(), .run = described.info().run()};
-  for (const v1::Tensor& tensor : listed.tensors()) {
-    const std::optional<DType> dtype = ParseDType(tensor.dtype());
-    if (!dtype) {
-      return FailedPrecondition("tensor %s has dtype %s, which this client lacks; upgrade it",
-                                Quote(tensor.name()), Quote(tensor.dtype()));
-    }
-    contents.tensors.push_back(
-        {tensor.name(), *dtype, {tensor.shape().begin(), tensor.shape().end()}});
-  }
-  for (const v1::Alias& alias : listed.aliases()) contents.aliases[alias.name()] = alias.target();
+  RDMAD_ASSIGN_OR_RETURN(VersionContents contents, internal::ReadContents(listed));
+  contents.version = described.info().version();
+  contents.run = described.info().run();
   for (const v1::Metadata::Entry& entry : metadata.entries())
     contents.metadata[entry.key()] = entry.value();
   return contents;
+}
+
+using Into = std::optional<absl::Span<const Shard>>;
+
+absl::StatusOr<std::unique_ptr<internal::StagedPull>> BeginPull(internal::ClientState& state,
+                                                                const std::string& model, Into into,
+                                                                const PullOptions& options) {
+  RDMAD_ASSIGN_OR_RETURN(const v1::VersionQuery query, MakeQuery(state, model, options));
+  RDMAD_ASSIGN_OR_RETURN(Wants wants, Wants::Check(into, options.strict));
+  RDMAD_ASSIGN_OR_RETURN(auto connection, state.LiveConnection(options.timeout));
+  return internal::StagedPull::Begin(std::move(connection), query,
+                                     std::make_shared<Wants>(std::move(wants)), options);
+}
+
+absl::StatusOr<std::unique_ptr<internal::Follower>> Follow(
+    std::shared_ptr<internal::ClientState> state, const std::string& model, Into into,
+    const SubscribeOptions& options) {
+  RDMAD_ASSIGN_OR_RETURN(Wants wants, Wants::Check(into, options.strict));
+  return internal::Follower::Begin(std::move(state), model, std::move(wants), options);
 }
 
 }  // namespace
@@ -60,6 +73,21 @@ absl::Status PushHandle::WaitCommitted(absl::Duration timeout) const {
   return commit_->Wait(timeout);
 }
 
+PushStream::PushStream(std::unique_ptr<internal::StreamedPush> push) : push_(std::move(push)) {}
+PushStream::PushStream(PushStream&&) noexcept = default;
+PushStream& PushStream::operator=(PushStream&&) noexcept = default;
+PushStream::~PushStream() = default;
+absl::Status PushStream::Add(absl::Span<const Shard> shards) { return push_->Add(shards); }
+absl::StatusOr<bool> PushStream::AddAsAlias(absl::Span<const Shard> shards,
+                                            const std::string& target) {
+  return push_->AddAsAlias(shards, target);
+}
+absl::StatusOr<PushHandle> PushStream::Finish() {
+  RDMAD_ASSIGN_OR_RETURN(auto commit, push_->Finish());
+  return PushHandle(std::move(commit));
+}
+void PushStream::Abort(absl::string_view reason) { push_->GiveUp(reason); }
+
 Staged::Staged(std::unique_ptr<internal::StagedPull> pull) : pull_(std::move(pull)) {}
 Staged::Staged(Staged&&) noexcept = default;
 Staged& Staged::operator=(Staged&&) noexcept = default;
@@ -67,6 +95,30 @@ Staged::~Staged() = default;
 absl::StatusOr<bool> Staged::Ready() { return pull_->Poll(absl::ZeroDuration()); }
 absl::Status Staged::Wait() { return pull_->Wait(); }
 absl::StatusOr<PullReport> Staged::Install() { return pull_->Install(); }
+absl::StatusOr<PullReport> Staged::Install(absl::Span<const Shard> into) {
+  return pull_->Install(into);
+}
+absl::StatusOr<PullReport> Staged::Report() { return pull_->Report(); }
+absl::StatusOr<StagedTensors> Staged::List() { return pull_->List(); }
+absl::StatusOr<StagedTensors> Staged::Map() { return pull_->Map(); }
+
+Subscription::Subscription(std::unique_ptr<internal::Follower> follower)
+    : follower_(std::move(follower)) {}
+Subscription::Subscription(Subscription&&) noexcept = default;
+Subscription& Subscription::operator=(Subscription&&) noexcept = default;
+Subscription::~Subscription() = default;
+
+absl::StatusOr<std::optional<Staged>> Subscription::Poll() {
+  RDMAD_ASSIGN_OR_RETURN(auto pull, follower_->Next(absl::ZeroDuration()));
+  if (pull == nullptr) return std::nullopt;
+  return Staged(std::move(pull));
+}
+
+absl::StatusOr<Staged> Subscription::Wait(absl::Duration timeout) {
+  RDMAD_ASSIGN_OR_RETURN(auto pull, follower_->Next(timeout));
+  if (pull == nullptr) return follower_->TimedOut(timeout);
+  return Staged(std::move(pull));
+}
 
 absl::StatusOr<Client> Client::Connect(const ConnectOptions& options) {
   ConnectOptions chosen = options;
@@ -96,22 +148,43 @@ absl::StatusOr<PushHandle> Client::Push(const std::string& model, absl::Span<con
   RDMAD_ASSIGN_OR_RETURN(const v1::ModelName name,
                          internal::NameModel(state_->options().name_space, model));
   RDMAD_ASSIGN_OR_RETURN(const auto checked, internal::CheckShards(shards));
-  RDMAD_ASSIGN_OR_RETURN(const auto connection, state_->LiveConnection(options.timeout));
-  RDMAD_RETURN_IF_ERROR(
-      WithContext(state_->CollectFailure(), "an earlier push failed, so this one was not made"));
+  RDMAD_ASSIGN_OR_RETURN(const auto connection, state_->ConnectionForPush(options.timeout));
   RDMAD_ASSIGN_OR_RETURN(auto commit, internal::TakeSnapshot(connection, name, checked, options));
   state_->Track(commit);
   return PushHandle(std::move(commit));
 }
 
+absl::StatusOr<PushStream> Client::BeginPush(const std::string& model, const PushOptions& options) {
+  RDMAD_ASSIGN_OR_RETURN(v1::ModelName name,
+                         internal::NameModel(state_->options().name_space, model));
+  RDMAD_ASSIGN_OR_RETURN(auto connection, state_->ConnectionForPush(options.timeout));
+  RDMAD_ASSIGN_OR_RETURN(auto push, internal::StreamedPush::Begin(state_, std::move(connection),
+                                                                  std::move(name), options));
+  return PushStream(std::move(push));
+}
+
 absl::StatusOr<Staged> Client::Stage(const std::string& model, absl::Span<const Shard> into,
                                      const PullOptions& options) {
-  RDMAD_ASSIGN_OR_RETURN(const v1::VersionQuery query, MakeQuery(*state_, model, options));
-  RDMAD_ASSIGN_OR_RETURN(auto checked, internal::CheckShards(into));
-  RDMAD_ASSIGN_OR_RETURN(auto connection, state_->LiveConnection(options.timeout));
-  RDMAD_ASSIGN_OR_RETURN(auto pull, internal::StagedPull::Begin(std::move(connection), query,
-                                                                std::move(checked), options));
+  RDMAD_ASSIGN_OR_RETURN(auto pull, BeginPull(*state_, model, into, options));
   return Staged(std::move(pull));
+}
+
+absl::StatusOr<Staged> Client::StageAll(const std::string& model, const PullOptions& options) {
+  RDMAD_ASSIGN_OR_RETURN(auto pull, BeginPull(*state_, model, std::nullopt, options));
+  return Staged(std::move(pull));
+}
+
+absl::StatusOr<Subscription> Client::Subscribe(const std::string& model,
+                                               absl::Span<const Shard> into,
+                                               const SubscribeOptions& options) {
+  RDMAD_ASSIGN_OR_RETURN(auto follower, Follow(state_, model, into, options));
+  return Subscription(std::move(follower));
+}
+
+absl::StatusOr<Subscription> Client::SubscribeAll(const std::string& model,
+                                                  const SubscribeOptions& options) {
+  RDMAD_ASSIGN_OR_RETURN(auto follower, Follow(state_, model, std::nullopt, options));
+  return Subscription(std::move(follower));
 }
 
 absl::StatusOr<PullReport> Client::Pull(const std::string& model, absl::Span<const Shard> into,
@@ -125,8 +198,8 @@ absl::StatusOr<VersionContents> Client::Describe(const std::string& model,
   v1::DescribeRequest request;
   RDMAD_ASSIGN_OR_RETURN(*request.mutable_query(), MakeQuery(*state_, model, options));
   RDMAD_ASSIGN_OR_RETURN(const auto connection, state_->LiveConnection(options.timeout));
-  RDMAD_ASSIGN_OR_RETURN(const auto described,
-                         connection->Call<v1::DescribeResponse>(request, options.timeout));
+  RDMAD_ASSIGN_OR_RETURN(const auto described, connection->CallInterruptibly<v1::DescribeResponse>(
+                                                   request, options.timeout));
   return DownloadContents(*connection, described);
 }
 

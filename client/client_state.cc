@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/time/clock.h"
+#include "client/interruption.h"
 #include "common/clock.h"
 #include "common/environment.h"
 #include "common/names.h"
@@ -12,7 +13,7 @@ namespace rdmad::internal {
 namespace {
 
 constexpr absl::Duration kRestartPatience = absl::Seconds(10);
-constexpr absl::Duration kReconnectInterval = absl::Milliseconds(50);
+constexpr size_t kStreamsRemembered = 16;
 
 }  // namespace
 
@@ -37,15 +38,36 @@ ClientState::ClientState(ConnectOptions options, std::shared_ptr<Connection> con
 absl::StatusOr<std::shared_ptr<Connection>> ClientState::LiveConnection(absl::Duration timeout) {
   RDMAD_RETURN_IF_ERROR(CheckNotForked());
   const absl::Time give_up = MonotonicNow() + std::min(timeout, kRestartPatience);
-  const std::scoped_lock lock(mutex_);
-  if (connection_ == nullptr) return FailedPrecondition("this client is closed; connect again");
-  while (connection_->lost()) {
+  while (true) {
+    std::unique_lock lock(mutex_);
+    if (connection_ == nullptr) return FailedPrecondition("this client is closed; connect again");
+    if (!connection_->lost()) return connection_;
     absl::StatusOr<std::shared_ptr<Connection>> fresh = Connection::Open(options_.socket);
-    if (!fresh.ok() && MonotonicNow() >= give_up) return fresh;
     if (fresh.ok()) return connection_ = *std::move(fresh);
-    absl::SleepFor(kReconnectInterval);
+    lock.unlock();
+    if (MonotonicNow() >= give_up) return fresh;
+    absl::SleepFor(kInterruptionInterval);
+    RDMAD_RETURN_IF_ERROR(CheckNotInterrupted());
   }
-  return connection_;
+}
+
+absl::StatusOr<std::shared_ptr<Connection>> ClientState::ConnectionForPush(absl::Duration timeout) {
+  RDMAD_ASSIGN_OR_RETURN(std::shared_ptr<Connection> connection, LiveConnection(timeout));
+  RDMAD_RETURN_IF_ERROR(
+      WithContext(CollectFailure(), "an earlier push failed, so this one was not made"));
+  return connection;
+}
+
+std::shared_ptr<const StreamLayout> ClientState::LastStream(const std::string& model) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = streams_.find(model);
+  return found == streams_.end() ? nullptr : found->second;
+}
+
+void ClientState::SetLastStream(const std::string& model, StreamLayout layout) {
+  const std::scoped_lock lock(mutex_);
+  if (streams_.size() >= kStreamsRemembered && !streams_.contains(model)) streams_.clear();
+  streams_[model] = std::make_shared<StreamLayout>(std::move(layout));
 }
 
 void ClientState::Track(std::shared_ptr<PendingCommit> commit) {
@@ -66,15 +88,18 @@ absl::Status ClientState::CollectFailure() {
 absl::Status ClientState::Close(absl::Duration timeout) {
   if (!CheckNotForked().ok()) return absl::OkStatus();  // The parent's pushes are not ours.
   const absl::Time deadline = MonotonicNow() + timeout;
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<Connection> connection = std::move(connection_);
+  const std::vector<std::shared_ptr<PendingCommit>> commits = std::exchange(commits_, {});
+  lock.unlock();
+
   absl::Status first_failure;
-  for (const std::shared_ptr<PendingCommit>& commit : std::exchange(commits_, {})) {
+  for (const std::shared_ptr<PendingCommit>& commit : commits) {
     if (commit->told()) continue;
     const absl::Status outcome = commit->Wait(deadline - MonotonicNow());
     commit->Abandon(WithAdvice(outcome, "The client was closed, which aborts it"));
     first_failure.Update(commit->Wait(absl::ZeroDuration()));
   }
-  connection_.reset();
   return first_failure;
 }
 

@@ -1,10 +1,12 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <mutex>
 #include <string>
 #include <vector>
 
+#include "client/local_shards.h"
 #include "client/pending_commit.h"
 #include "rdmad/client.h"
 
@@ -15,7 +17,14 @@ absl::StatusOr<v1::ModelName> NameNamespace(const std::string& given_namespace);
 absl::StatusOr<v1::ModelName> NameModel(const std::string& given_namespace,
                                         const std::string& model);
 
-// What a Client keeps between calls: its connection, and the pushes whose outcome is untold.
+// What a PushStream held. The shards' memory is gone.
+struct StreamLayout {
+  std::vector<LocalShard> shards;
+  std::map<std::string, std::string> aliases;
+};
+
+// What a Client keeps between calls: its connection, the pushes whose outcome is untold, and the
+// layouts of its streams.
 class ClientState {
  public:
   ClientState(ConnectOptions options, std::shared_ptr<Connection> connection);
@@ -25,18 +34,26 @@ class ClientState {
   // Waits a little, though not beyond `timeout`, for a daemon that is restarting.
   absl::StatusOr<std::shared_ptr<Connection>> LiveConnection(absl::Duration timeout);
 
+  // The same, unless an earlier push has failed and nobody has been told.
+  absl::StatusOr<std::shared_ptr<Connection>> ConnectionForPush(absl::Duration timeout);
+
   void Track(std::shared_ptr<PendingCommit> commit);
 
-  // Returns the oldest failure that nobody has been told of, once.
-  absl::Status CollectFailure();
+  // Null if there was none.
+  std::shared_ptr<const StreamLayout> LastStream(const std::string& model);
+  void SetLastStream(const std::string& model, StreamLayout layout);
 
   absl::Status Close(absl::Duration timeout);
 
  private:
+  // Returns the oldest failure that nobody has been told of, once.
+  absl::Status CollectFailure();
+
   const ConnectOptions options_;
   std::mutex mutex_;
   std::shared_ptr<Connection> connection_;  // Null once closed.
   std::vector<std::shared_ptr<PendingCommit>> commits_;
+  std::map<std::string, std::shared_ptr<const StreamLayout>> streams_;
 };
 
 }  // namespace rdmad::internal

@@ -39,24 +39,38 @@ class Connection {
   template <typename Response>
   absl::StatusOr<Response> Call(const google::protobuf::Message& request,
                                 absl::Duration wait = absl::ZeroDuration()) {
-    RDMAD_RETURN_IF_ERROR(CheckNotForked());
-    Response response;
-    RDMAD_RETURN_IF_ERROR(
-        channel_.Call(request, response, std::max(wait, absl::ZeroDuration()) + kAnswerGrace));
-    return response;
+    return Exchange<Response>(request, wait, /*interruptible=*/false);
+  }
+
+  // For a call whose answer may be lost, made with no lock held.
+  template <typename Response>
+  absl::StatusOr<Response> CallInterruptibly(const google::protobuf::Message& request,
+                                             absl::Duration wait) {
+    return Exchange<Response>(request, wait, /*interruptible=*/true);
   }
 
   // Returns the daemon's ID for a document. It sends the bytes only the first time, or if `again`.
   absl::StatusOr<std::string> Upload(const std::string& bytes, bool again);
   absl::Status Download(const std::string& id, google::protobuf::Message& document);
 
-  // Ends a stage's loan. One that the daemon does not confirm is sent again with the next.
+  // Ends a stage or a subscription. One that the daemon does not confirm is sent again with the
+  // next.
   void Release(uint64_t stage);
 
   // Downloads a plan only the first time.
   absl::StatusOr<std::shared_ptr<const v1::InstallPlan>> GetPlan(const std::string& id);
 
  private:
+  template <typename Response>
+  absl::StatusOr<Response> Exchange(const google::protobuf::Message& request, absl::Duration wait,
+                                    bool interruptible) {
+    RDMAD_RETURN_IF_ERROR(CheckNotForked());
+    Response response;
+    const absl::Duration timeout = std::max(wait, absl::ZeroDuration()) + kAnswerGrace;
+    RDMAD_RETURN_IF_ERROR(channel_.Call(request, response, timeout, interruptible));
+    return response;
+  }
+
   SegmentMapper mapper_;
   RpcChannel channel_;
   uint64_t session_ = 0;

@@ -24,10 +24,11 @@ absl::Status CheckWritable(const LocalShard& shard) {
 // different sources aimed at one destination are an error. Overlaps are found where two shards
 // start at one address, or one starts inside a dense one.
 absl::StatusOr<std::vector<bool>> FindTies(const v1::InstallPlan& plan,
-                                           const std::vector<LocalShard>& shards) {
+                                           const std::vector<LocalShard>& shards,
+                                           const std::vector<bool>& missing) {
   std::vector<int> order;
   for (int i = 0; std::cmp_less(i, shards.size()); ++i) {
-    if (shards[i].size_bytes() > 0) order.push_back(i);
+    if (!missing[i] && shards[i].size_bytes() > 0) order.push_back(i);
   }
   std::ranges::sort(order, std::less(), [&](int i) { return shards[i].data; });
 
@@ -50,13 +51,22 @@ absl::StatusOr<std::vector<bool>> FindTies(const v1::InstallPlan& plan,
 
 }  // namespace
 
+std::vector<bool> FindMissing(const v1::InstallPlan& plan) {
+  std::vector<bool> missing(plan.tensors().size());
+  for (const uint32_t shard : plan.missing()) {
+    if (shard < missing.size()) missing[shard] = true;
+  }
+  return missing;
+}
+
 absl::StatusOr<std::vector<CopyOp>> PrepareInstall(const v1::InstallPlan& plan,
                                                    const std::vector<std::span<std::byte>>& sources,
                                                    const std::vector<LocalShard>& shards) {
   absl::Status malformed = Internal("the daemon's install plan does not fit the request");
   if (std::cmp_not_equal(plan.tensors_size(), shards.size())) return malformed;
   for (const LocalShard& shard : shards) RDMAD_RETURN_IF_ERROR(CheckWritable(shard));
-  RDMAD_ASSIGN_OR_RETURN(const std::vector<bool> tied, FindTies(plan, shards));
+  const std::vector<bool> missing = FindMissing(plan);
+  RDMAD_ASSIGN_OR_RETURN(const std::vector<bool> tied, FindTies(plan, shards, missing));
 
   std::vector<CopyOp> ops;
   ops.reserve(plan.copies().size());
@@ -76,7 +86,9 @@ absl::StatusOr<std::vector<CopyOp>> PrepareInstall(const v1::InstallPlan& plan,
     filled_bytes[copy.shard()] += op->TotalBytes();
     if (!tied[copy.shard()]) ops.push_back(*std::move(op));
   }
-  if (!std::ranges::equal(filled_bytes, shards, {}, {}, &LocalShard::size_bytes)) return malformed;
+  for (size_t i = 0; i < shards.size(); ++i) {
+    if (filled_bytes[i] != (missing[i] ? 0 : shards[i].size_bytes())) return malformed;
+  }
   return ops;
 }
 

@@ -9,6 +9,9 @@
 
 namespace rdmad::internal {
 
+// For each wanted shard, whether it is skipped because the version lacks it.
+std::vector<bool> FindMissing(const v1::InstallPlan& plan);
+
 // Turns the daemon's plan into copies from `sources` to `shards`. It finds every reason not to
 // install now, so that running the copies cannot fail half-way (WHOLE).
 absl::StatusOr<std::vector<CopyOp>> PrepareInstall(const v1::InstallPlan& plan,

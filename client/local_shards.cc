@@ -33,6 +33,12 @@ absl::Status TakeStrides(const std::vector<int64_t>& strides, LocalShard& shard)
 
 absl::Status Check(const Shard& given, LocalShard& shard) {
   if (given.dtype > DType::kF4) return InvalidArgument("its dtype is not a DType");
+  if (given.cast_to && *given.cast_to != given.dtype) {
+    if (!IsCastable(given.dtype) || !IsCastable(*given.cast_to)) {
+      return InvalidArgument("it cannot be cast; casts are among F32, BF16 and F16");
+    }
+    shard.cast_from = std::exchange(shard.dtype, *given.cast_to);
+  }
   RDMAD_RETURN_IF_ERROR(CheckShape(shard.dtype, shard.global_shape));
   RDMAD_RETURN_IF_ERROR(CheckBox(shard.dtype, shard.global_shape, shard.box));
   if (shard.data == nullptr && shard.box.Elements() > 0) {
@@ -42,6 +48,24 @@ absl::Status Check(const Shard& given, LocalShard& shard) {
 }
 
 }  // namespace
+
+bool LocalShard::SameBoxAs(const LocalShard& other) const {
+  return dtype == other.dtype && global_shape == other.global_shape && box == other.box &&
+         per_rank == other.per_rank;
+}
+
+absl::StatusOr<CopyOp> LocalShard::PlanCopyTo(std::byte* dense) const {
+  absl::StatusOr<CopyOp> op =
+      PlanCopy(Cast{cast_from.value_or(dtype), dtype}, box, view(), {dense, box});
+  if (!op.ok()) return Blame(op.status());
+  return op;
+}
+
+void LocalShard::MoveTo(std::byte* dense) {
+  data = dense;
+  strides.clear();
+  cast_from.reset();
+}
 
 absl::Status LocalShard::Blame(const absl::Status& status) const {
   return status.ok() ? status : WithContext(status, "tensor " + Quote(name));
@@ -66,6 +90,14 @@ absl::StatusOr<std::vector<LocalShard>> CheckShards(absl::Span<const Shard> shar
         .per_rank = given.per_rank});
     if (!given.offset.empty()) shard.box.offset = ToDims(given.offset);
     RDMAD_RETURN_IF_ERROR(shard.Blame(Check(given, shard)));
+  }
+  return checked;
+}
+
+absl::StatusOr<std::vector<LocalShard>> CheckDestinations(absl::Span<const Shard> shards) {
+  RDMAD_ASSIGN_OR_RETURN(std::vector<LocalShard> checked, CheckShards(shards));
+  for (const LocalShard& shard : checked) {
+    if (shard.cast_from) return shard.Blame(InvalidArgument("only a push can cast; cast it there"));
   }
   return checked;
 }

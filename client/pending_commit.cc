@@ -3,15 +3,10 @@
 #include <algorithm>
 #include <utility>
 
+#include "client/interruption.h"
 #include "common/clock.h"
 
 namespace rdmad::internal {
-namespace {
-
-// The longest that one thread keeps the others from asking.
-constexpr absl::Duration kTurn = absl::Milliseconds(250);
-
-}  // namespace
 
 PendingCommit::PendingCommit(std::shared_ptr<Connection> connection, uint64_t push,
                              uint64_t version, std::string subject, absl::Duration commit_timeout)
@@ -26,13 +21,15 @@ absl::Status PendingCommit::Wait(absl::Duration timeout) {
   RDMAD_RETURN_IF_ERROR(CheckNotForked());
   const absl::Time deadline = std::min(deadline_, MonotonicNow() + timeout);
   while (true) {
-    const std::scoped_lock lock(mutex_);
-    absl::Status pending = Ask(std::min(kTurn, deadline - MonotonicNow()));
+    std::unique_lock lock(mutex_);
+    absl::Status pending = Ask(std::min(kInterruptionInterval, deadline - MonotonicNow()));
     if (connection_ == nullptr) {
       told_ = true;
       return outcome_;
     }
+    lock.unlock();
     if (MonotonicNow() >= deadline) return pending;
+    RDMAD_RETURN_IF_ERROR(CheckNotInterrupted());
   }
 }
 

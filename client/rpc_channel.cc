@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "client/interruption.h"
 #include "client/patience.h"
 #include "common/answered.h"
 #include "common/status.h"
@@ -34,7 +35,8 @@ RpcChannel::RpcChannel(UniqueFd socket)
 
 RpcChannel::~RpcChannel() = default;
 
-absl::Status RpcChannel::Call(const Message& request, Message& response, absl::Duration timeout) {
+absl::Status RpcChannel::Call(const Message& request, Message& response, absl::Duration timeout,
+                              bool interruptible) {
   const std::string method = absl::StrCat(
       "/rdmad.v1.Daemon/", absl::StripSuffix(request.GetDescriptor()->name(), "Request"));
   grpc::CompletionQueue queue;
@@ -46,11 +48,18 @@ absl::Status RpcChannel::Call(const Message& request, Message& response, absl::D
   call->Finish(&response, &status, &status);
   void* tag = nullptr;
   bool ok = false;
-  queue.Next(&tag, &ok);
+  absl::Status interruption;
+  const auto soon = [] { return absl::ToChronoTime(absl::Now() + kInterruptionInterval); };
+  while (queue.AsyncNext(&tag, &ok, soon()) == grpc::CompletionQueue::TIMEOUT) {
+    if (!interruptible || !interruption.ok()) continue;
+    interruption = CheckNotInterrupted();
+    if (!interruption.ok()) context.TryCancel();
+  }
 
   if (status.ok() || context.GetServerTrailingMetadata().contains(kAnsweredTrailer)) {
     return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
   }
+  RDMAD_RETURN_IF_ERROR(interruption);
   switch (status.error_code()) {
     case grpc::DEADLINE_EXCEEDED:
       return NoAnswer(timeout);

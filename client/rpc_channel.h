@@ -18,9 +18,10 @@ class RpcChannel {
   explicit RpcChannel(UniqueFd socket);
   ~RpcChannel();
 
-  // The request's type names the method: a StageRequest goes to Stage.
+  // The request's type names the method: a StageRequest goes to Stage. A call that is
+  // `interruptible` may also end with CANCELLED; see interruption.h.
   absl::Status Call(const google::protobuf::Message& request, google::protobuf::Message& response,
-                    absl::Duration timeout);
+                    absl::Duration timeout, bool interruptible);
 
   // True once the connection has been lost. It is never made again.
   bool broken() const { return broken_; }

@@ -40,6 +40,17 @@ absl::StatusOr<MappingRef> SegmentMapper::Map(uint64_t segment, Access access) {
   if (const auto found = mappings_.find({segment, access}); found != mappings_.end())
     return found->second;
 
+  RDMAD_ASSIGN_OR_RETURN(const UniqueFd file, Request(segment, access));
+  RDMAD_ASSIGN_OR_RETURN(Mapping mapping, Mapping::Of(file.get(), access));
+  return mappings_[{segment, access}] = std::make_shared<Mapping>(std::move(mapping));
+}
+
+absl::StatusOr<UniqueFd> SegmentMapper::Open(uint64_t segment, Access access) {
+  const std::scoped_lock lock(mutex_);
+  return Request(segment, access);
+}
+
+absl::StatusOr<UniqueFd> SegmentMapper::Request(uint64_t segment, Access access) {
   // A second request while one is unanswered would end the session, and with it our loans.
   if (answer_overdue_) RDMAD_RETURN_IF_ERROR(Receive(socket_.get()).status());
   answer_overdue_ = false;
@@ -52,7 +63,7 @@ absl::StatusOr<MappingRef> SegmentMapper::Map(uint64_t segment, Access access) {
   }
   RDMAD_RETURN_IF_ERROR(WithContext(SendMessage(socket_.get(), {request.SerializeAsString()}),
                                     "writing to the daemon"));
-  const absl::StatusOr<DescriptorMessage> answer = Receive(socket_.get());
+  absl::StatusOr<DescriptorMessage> answer = Receive(socket_.get());
   answer_overdue_ = absl::IsDeadlineExceeded(answer.status());
   RDMAD_RETURN_IF_ERROR(answer.status());
 
@@ -65,8 +76,7 @@ absl::StatusOr<MappingRef> SegmentMapper::Map(uint64_t segment, Access access) {
     mappings_.erase({gone, Access::kReadOnly});
     mappings_.erase({gone, Access::kReadWrite});
   }
-  RDMAD_ASSIGN_OR_RETURN(Mapping mapping, Mapping::Of(answer->descriptor.get(), access));
-  return mappings_[{segment, access}] = std::make_shared<Mapping>(std::move(mapping));
+  return std::move(answer->descriptor);
 }
 
 bool SegmentMapper::Disconnected() const {

@@ -26,10 +26,15 @@ class SegmentMapper {
   // The segment must be on loan to this session.
   absl::StatusOr<MappingRef> Map(uint64_t segment, Access access);
 
+  // The same, for a caller that maps the segment in its own way.
+  absl::StatusOr<UniqueFd> Open(uint64_t segment, Access access);
+
   // True once the daemon has closed its end.
   bool Disconnected() const;
 
  private:
+  absl::StatusOr<UniqueFd> Request(uint64_t segment, Access access);  // Needs `mutex_`.
+
   const UniqueFd socket_;
   std::mutex mutex_;
   std::map<std::pair<uint64_t, Access>, MappingRef> mappings_;

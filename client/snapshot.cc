@@ -12,6 +12,7 @@ namespace rdmad::internal {
 namespace {
 
 constexpr uint64_t kProgressStepBytes = 128 * kMiB;
+constexpr size_t kMaxReasonBytes = 1024;
 
 absl::StatusOr<std::string> SerialiseMetadata(const std::map<std::string, std::string>& metadata) {
   v1::Metadata message;
@@ -25,9 +26,9 @@ absl::StatusOr<std::string> SerialiseMetadata(const std::map<std::string, std::s
   return message.SerializeAsString();
 }
 
-absl::StatusOr<v1::BeginPushResponse> Begin(Connection& connection, const v1::ModelName& name,
-                                            const std::vector<LocalShard>& shards,
-                                            const PushOptions& options) {
+absl::StatusOr<v1::BeginPushResponse> Borrow(Connection& connection, const v1::ModelName& name,
+                                             const std::vector<LocalShard>& shards,
+                                             const PushOptions& options) {
   v1::BeginPushRequest request;
   request.set_session(connection.session());
   *request.mutable_name() = name;
@@ -46,7 +47,7 @@ absl::StatusOr<v1::BeginPushResponse> Begin(Connection& connection, const v1::Mo
     if (options.rank == 0 && !metadata.empty()) {
       RDMAD_ASSIGN_OR_RETURN(*request.mutable_metadata(), connection.Upload(metadata, again));
     }
-    return connection.Call<v1::BeginPushResponse>(request, options.timeout);
+    return connection.CallInterruptibly<v1::BeginPushResponse>(request, options.timeout);
   });
 }
 
@@ -63,62 +64,88 @@ void CopyWithProgress(absl::Span<const CopyOp> ops, uint64_t total_bytes, Thread
   }
 }
 
-absl::Status Fill(Connection& connection, uint64_t segment_id,
-                  const std::vector<LocalShard>& shards, const ProgressCallback& on_progress) {
+}  // namespace
+
+OpenPart::OpenPart(std::shared_ptr<Connection> connection, v1::BeginPushResponse loan,
+                   std::string model, absl::Duration timeout)
+    : connection_(std::move(connection)),
+      loan_(std::move(loan)),
+      model_(std::move(model)),
+      timeout_(timeout) {}
+
+OpenPart::~OpenPart() { GiveUp("its push was interrupted"); }
+
+absl::StatusOr<std::unique_ptr<OpenPart>> OpenPart::Begin(std::shared_ptr<Connection> connection,
+                                                          const v1::ModelName& name,
+                                                          const std::vector<LocalShard>& shards,
+                                                          const PushOptions& options) {
+  RDMAD_ASSIGN_OR_RETURN(v1::BeginPushResponse loan, Borrow(*connection, name, shards, options));
+  return std::unique_ptr<OpenPart>(
+      new OpenPart(std::move(connection), std::move(loan), name.model(), options.timeout));
+}
+
+absl::StatusOr<std::vector<std::byte*>> OpenPart::Append(absl::Span<const LocalShard> shards,
+                                                         const ProgressCallback& on_progress) {
   RDMAD_ASSIGN_OR_RETURN(const MappingRef segment,
-                         connection.mapper().Map(segment_id, Access::kReadWrite));
+                         connection_->mapper().Map(loan_.segment(), Access::kReadWrite));
+  std::vector<std::byte*> places;
   std::vector<CopyOp> ops;
   ops.reserve(shards.size());
-  uint64_t end = 0;
   uint64_t total_bytes = 0;
   for (const LocalShard& shard : shards) {
-    const uint64_t start = RoundUp(end, kShardAlignmentBytes);
+    const uint64_t start = RoundUp(end_bytes_, kShardAlignmentBytes);
     if (start + shard.size_bytes() > segment->size_bytes())
       return Internal("the segment is too small");
-    std::fill(segment->data() + end, segment->data() + start, std::byte{0});
-    absl::StatusOr<CopyOp> op =
-        PlanCopy(shard.dtype, shard.box, shard.view(), {segment->data() + start, shard.box});
-    if (!op.ok()) return shard.Blame(op.status());
-    ops.push_back(*std::move(op));
-    end = start + shard.size_bytes();
+    std::fill(segment->data() + end_bytes_, segment->data() + start, std::byte{0});
+    places.push_back(segment->data() + start);
+    RDMAD_ASSIGN_OR_RETURN(ops.emplace_back(), shard.PlanCopyTo(places.back()));
+    end_bytes_ = start + shard.size_bytes();
     total_bytes += shard.size_bytes();
   }
   if (on_progress) {
-    CopyWithProgress(ops, total_bytes, connection.copy_threads(), on_progress);
+    CopyWithProgress(ops, total_bytes, connection_->copy_threads(), on_progress);
   } else {
-    RunCopies(ops, connection.copy_threads());
+    RunCopies(ops, connection_->copy_threads());
   }
-  return absl::OkStatus();
+  return places;
 }
 
-}  // namespace
+absl::StatusOr<std::shared_ptr<PendingCommit>> OpenPart::Seal() {
+  RDMAD_RETURN_IF_ERROR(End({}));
+  return MakeSharedForThisProcess<PendingCommit>(
+      connection_, loan_.push(), loan_.version(),
+      absl::StrCat("version ", loan_.version(), " of model ", Quote(model_)), timeout_);
+}
+
+absl::Status OpenPart::Withdraw() {
+  v1::EndPushRequest request;
+  request.set_withdraw(true);
+  return End(std::move(request));
+}
+
+void OpenPart::GiveUp(absl::string_view reason) {
+  if (ended_) return;
+  v1::EndPushRequest request;
+  request.set_error(reason.empty() ? "it gave no reason"
+                                   : Abbreviate(Printable(reason), kMaxReasonBytes));
+  End(std::move(request)).IgnoreError();
+}
+
+absl::Status OpenPart::End(v1::EndPushRequest request) {
+  ended_ = true;
+  request.set_session(connection_->session());
+  request.set_push(loan_.push());
+  return connection_->Call<v1::EndPushResponse>(request).status();
+}
 
 absl::StatusOr<std::shared_ptr<PendingCommit>> TakeSnapshot(
     const std::shared_ptr<Connection>& connection, const v1::ModelName& name,
     const std::vector<LocalShard>& shards, const PushOptions& options) {
-  RDMAD_ASSIGN_OR_RETURN(const v1::BeginPushResponse loan,
-                         Begin(*connection, name, shards, options));
-  const auto end = [&](absl::string_view error) {
-    v1::EndPushRequest request;
-    request.set_session(connection->session());
-    request.set_push(loan.push());
-    request.set_error(Printable(error));
-    return connection->Call<v1::EndPushResponse>(request).status();
-  };
-
-  absl::Status filled;
-  try {
-    filled = Fill(*connection, loan.segment(), shards, options.on_progress);
-  } catch (...) {  // The caller's callback threw, or memory ran out.
-    end("its push was interrupted").IgnoreError();
-    throw;
-  }
-  const absl::Status ended = end(filled.message());
-  RDMAD_RETURN_IF_ERROR(filled);
-  RDMAD_RETURN_IF_ERROR(ended);
-  return MakeSharedForThisProcess<PendingCommit>(
-      connection, loan.push(), loan.version(),
-      absl::StrCat("version ", loan.version(), " of model ", Quote(name.model())), options.timeout);
+  RDMAD_ASSIGN_OR_RETURN(const auto part, OpenPart::Begin(connection, name, shards, options));
+  absl::Status copied = part->Append(shards, options.on_progress).status();
+  if (copied.ok()) return part->Seal();
+  part->GiveUp(copied.message());
+  return copied;
 }
 
 }  // namespace rdmad::internal

@@ -1,12 +1,45 @@
 #pragma once
 
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "client/local_shards.h"
 #include "client/pending_commit.h"
 
 namespace rdmad::internal {
+
+// A segment on loan for one rank's part. Unless it is sealed or withdrawn, destroying it aborts the
+// version.
+class OpenPart {
+ public:
+  // The aliases are those in `options`.
+  static absl::StatusOr<std::unique_ptr<OpenPart>> Begin(std::shared_ptr<Connection> connection,
+                                                         const v1::ModelName& name,
+                                                         const std::vector<LocalShard>& shards,
+                                                         const PushOptions& options);
+  ~OpenPart();
+
+  // Copies the next of the shards that Begin was given. Returns where each now lies.
+  absl::StatusOr<std::vector<std::byte*>> Append(absl::Span<const LocalShard> shards,
+                                                 const ProgressCallback& on_progress = nullptr);
+
+  absl::StatusOr<std::shared_ptr<PendingCommit>> Seal();
+  absl::Status Withdraw();
+  void GiveUp(absl::string_view reason);
+
+ private:
+  OpenPart(std::shared_ptr<Connection> connection, v1::BeginPushResponse loan, std::string model,
+           absl::Duration timeout);
+  absl::Status End(v1::EndPushRequest request);
+
+  const std::shared_ptr<Connection> connection_;
+  const v1::BeginPushResponse loan_;
+  const std::string model_;
+  const absl::Duration timeout_;
+  uint64_t end_bytes_ = 0;
+  bool ended_ = false;
+};
 
 // Borrows a segment, copies `shards` into it and seals it.
 absl::StatusOr<std::shared_ptr<PendingCommit>> TakeSnapshot(

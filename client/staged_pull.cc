@@ -1,7 +1,10 @@
 #include "client/staged_pull.h"
 
+#include <algorithm>
+#include <set>
 #include <utility>
 
+#include "client/contents.h"
 #include "client/install.h"
 #include "common/clock.h"
 
@@ -10,38 +13,42 @@ namespace {
 
 constexpr absl::Duration kProgressInterval = absl::Milliseconds(100);
 
-// Asking this often is how a client notices that its daemon has hung.
-constexpr absl::Duration kLongestPoll = absl::Seconds(1);
+Shard Publish(const LocalShard& shard, void* data) {
+  const auto list = [](const Dims& dims) { return std::vector<int64_t>(dims.begin(), dims.end()); };
+  return {shard.name,
+          shard.dtype,
+          data,
+          list(shard.box.extent),
+          list(shard.global_shape),
+          list(shard.box.offset)};
+}
+
+bool SameMemory(const LocalShard& a, const LocalShard& b) {
+  return a.data == b.data && a.strides == b.strides;
+}
 
 }  // namespace
 
-StagedPull::StagedPull(std::shared_ptr<Connection> connection, std::vector<LocalShard> shards,
-                       const PullOptions& options)
+StagedPull::StagedPull(std::shared_ptr<Connection> connection, uint64_t stage,
+                       std::shared_ptr<const Wants> wants, const PullOptions& options)
     : connection_(std::move(connection)),
-      shards_(std::move(shards)),
+      wants_(std::move(wants)),
       on_progress_(options.on_progress),
+      deadline_(MonotonicNow() + options.timeout),
       started_(MonotonicNow()),
-      deadline_(started_ + options.timeout) {}
-
-StagedPull::~StagedPull() { Release(); }
+      loan_(std::make_shared<Loan>(connection_, stage)) {}
 
 absl::StatusOr<std::unique_ptr<StagedPull>> StagedPull::Begin(
     std::shared_ptr<Connection> connection, const v1::VersionQuery& query,
-    std::vector<LocalShard> shards, const PullOptions& options) {
-  std::unique_ptr<StagedPull> pull(
-      new StagedPull(std::move(connection), std::move(shards), options));
-  Connection& daemon = *pull->connection_;
-  RDMAD_ASSIGN_OR_RETURN(const std::string layout, SerialiseLayout(pull->shards_, {}));
+    std::shared_ptr<const Wants> wants, const PullOptions& options) {
+  const absl::Time started = MonotonicNow();
   v1::StageRequest request;
-  request.set_session(daemon.session());
   *request.mutable_query() = query;
-  RDMAD_ASSIGN_OR_RETURN(const v1::StageResponse response,
-                         WithDocuments([&](bool again) -> absl::StatusOr<v1::StageResponse> {
-                           RDMAD_ASSIGN_OR_RETURN(*request.mutable_layout(),
-                                                  daemon.Upload(layout, again));
-                           return daemon.Call<v1::StageResponse>(request, options.timeout);
-                         }));
-  pull->stage_ = response.stage();
+  RDMAD_ASSIGN_OR_RETURN(const auto response,
+                         wants->Ask<v1::StageResponse>(*connection, request, options.timeout));
+  auto pull = std::make_unique<StagedPull>(std::move(connection), response.stage(),
+                                           std::move(wants), options);
+  pull->started_ = started;
   return pull;
 }
 
@@ -50,9 +57,10 @@ absl::StatusOr<bool> StagedPull::Poll(absl::Duration wait) {
   if (!result_) {
     v1::WaitStagedRequest request;
     request.set_session(connection_->session());
-    request.set_stage(stage_.value_or(0));
+    request.set_stage(loan_->id());
     request.set_wait_seconds(absl::ToDoubleSeconds(wait));
-    const auto response = connection_->Call<v1::WaitStagedResponse>(request, wait);
+    const auto response = connection_->CallInterruptibly<v1::WaitStagedResponse>(request, wait);
+    if (absl::IsCancelled(response.status())) return response.status();  // The stage goes on.
     // A call also times out when it is this process that was stopped for a while.
     if (absl::IsDeadlineExceeded(response.status()) && MonotonicNow() < deadline_) return false;
     if (response.ok() && response->has_pending()) {
@@ -65,7 +73,7 @@ absl::StatusOr<bool> StagedPull::Poll(absl::Duration wait) {
     } else {
       result_ =
           response->has_staged() ? Prepare(response->staged()) : ToStatus(response->failure());
-      if (!result_->ok()) Release();
+      if (!result_->ok()) loan_.reset();
     }
   }
   RDMAD_RETURN_IF_ERROR(*result_);
@@ -79,10 +87,59 @@ absl::Status StagedPull::Wait() {
   }
 }
 
+absl::StatusOr<PullReport> StagedPull::Report() {
+  RDMAD_RETURN_IF_ERROR(Wait());
+  return report_;
+}
+
+absl::StatusOr<StagedTensors> StagedPull::List() {
+  RDMAD_RETURN_IF_ERROR(Wait());
+  StagedTensors tensors = {.aliases = aliases_};
+  const std::vector<bool> missing = FindMissing(*plan_);
+  for (size_t i = 0; i < shards().size(); ++i) {
+    if (!missing[i]) tensors.shards.push_back(Publish(shards()[i], nullptr));
+  }
+  return tensors;
+}
+
+absl::StatusOr<StagedTensors> StagedPull::Map() {
+  RDMAD_RETURN_IF_ERROR(Wait());
+  RDMAD_ASSIGN_OR_RETURN(const std::shared_ptr<const Views> views,
+                         Views::Make(loan_, *plan_, memory_, shards()));
+  StagedTensors tensors = {.aliases = aliases_, .owner = views};
+  const std::vector<bool> missing = FindMissing(*plan_);
+  for (size_t i = 0; i < shards().size(); ++i) {
+    if (!missing[i]) tensors.shards.push_back(Publish(shards()[i], views->data(i)));
+  }
+  return tensors;
+}
+
 absl::StatusOr<PullReport> StagedPull::Install() {
+  if (wants_->everything) {
+    return FailedPrecondition("this was staged with no destination; give one to install into");
+  }
+  RDMAD_RETURN_IF_ERROR(Wait());
+  return Run(copies_, MonotonicNow());
+}
+
+absl::StatusOr<PullReport> StagedPull::Install(absl::Span<const Shard> into) {
   RDMAD_RETURN_IF_ERROR(Wait());
   const absl::Time paused = MonotonicNow();
-  RunCopies(copies_, connection_->copy_threads());
+  RDMAD_ASSIGN_OR_RETURN(const std::vector<LocalShard> checked, CheckDestinations(into));
+  const auto [given, staged] = std::ranges::mismatch(checked, shards(), &LocalShard::SameEntryAs);
+  if (given != checked.end() || staged != shards().end()) {
+    return (given != checked.end() ? *given : *staged)
+        .Blame(InvalidArgument("the destination differs here from what was staged; keep its names, "
+                               "dtypes and boxes, or stage again"));
+  }
+  if (!wants_->everything && std::ranges::equal(checked, shards(), SameMemory))
+    return Run(copies_, paused);
+  RDMAD_ASSIGN_OR_RETURN(const auto copies, PrepareInstall(*plan_, memory_.sources, checked));
+  return Run(copies, paused);
+}
+
+PullReport StagedPull::Run(absl::Span<const CopyOp> copies, absl::Time paused) {
+  RunCopies(copies, connection_->copy_threads());
   const absl::Time now = MonotonicNow();
   report_.install_seconds = absl::ToDoubleSeconds(now - paused);
   report_.seconds = absl::ToDoubleSeconds(now - started_);
@@ -90,34 +147,60 @@ absl::StatusOr<PullReport> StagedPull::Install() {
 }
 
 absl::Status StagedPull::Prepare(const v1::Staged& staged) {
-  RDMAD_ASSIGN_OR_RETURN(const auto plan, connection_->GetPlan(staged.plan()));
-  std::vector<std::span<std::byte>> sources;
+  RDMAD_ASSIGN_OR_RETURN(plan_, connection_->GetPlan(staged.plan()));
   for (const v1::Staged::Source& source : staged.sources()) {
-    RDMAD_ASSIGN_OR_RETURN(MappingRef mapping,
-                           connection_->mapper().Map(source.segment(), Access::kReadOnly));
+    MappingRef& mapping = memory_.segments[source.segment()];
+    if (mapping == nullptr) {
+      RDMAD_ASSIGN_OR_RETURN(mapping,
+                             connection_->mapper().Map(source.segment(), Access::kReadOnly));
+    }
     if (source.offset() > mapping->size_bytes())
       return Internal("a source lies outside its segment");
-    sources.push_back(std::span(mapping->data(), mapping->size_bytes()).subspan(source.offset()));
-    if (mappings_.empty() || mappings_.back() != mapping) mappings_.push_back(std::move(mapping));
+    memory_.sources.push_back(
+        std::span(mapping->data(), mapping->size_bytes()).subspan(source.offset()));
   }
-  RDMAD_ASSIGN_OR_RETURN(copies_, PrepareInstall(*plan, sources, shards_));
+  if (wants_->everything) {
+    RDMAD_RETURN_IF_ERROR(ListEverything());
+  } else {
+    RDMAD_ASSIGN_OR_RETURN(copies_, PrepareInstall(*plan_, memory_.sources, shards()));
+  }
+  WriteReport(staged);
+  if (on_progress_) on_progress_(report_.bytes, report_.bytes);
+  return absl::OkStatus();
+}
 
+absl::Status StagedPull::ListEverything() {
+  RDMAD_ASSIGN_OR_RETURN(VersionContents contents, ReadContents(plan_->contents()));
+  for (VersionContents::Tensor& tensor : contents.tensors) {
+    listed_.push_back({.name = std::move(tensor.name),
+                       .dtype = tensor.dtype,
+                       .global_shape = ToDims(tensor.shape),
+                       .box = Box::Whole(tensor.shape)});
+  }
+  aliases_ = std::move(contents.aliases);
+  if (std::cmp_equal(plan_->tensors_size(), listed_.size())) return absl::OkStatus();
+  return Internal("the daemon's install plan does not fit its own list of tensors");
+}
+
+void StagedPull::WriteReport(const v1::Staged& staged) {
   report_.version = staged.version();
   report_.run = staged.run();
+  report_.seconds = absl::ToDoubleSeconds(MonotonicNow() - started_);
   report_.transfer_seconds = staged.transfer_seconds();
   for (const auto& [transport, bytes] : staged.bytes_by_transport()) {
     report_.bytes_by_transport[transport] = bytes;
     report_.bytes += bytes;
   }
   for (const v1::Route& route : staged.routes()) {
-    report_.routes.push_back({route.node(), route.transport(), route.reason()});
+    report_.routes.push_back(
+        {route.node(), route.transport(), route.reason(), route.fallback_cause()});
   }
-  if (on_progress_) on_progress_(report_.bytes, report_.bytes);
-  return absl::OkStatus();
-}
-
-void StagedPull::Release() {
-  if (stage_) connection_->Release(*std::exchange(stage_, std::nullopt));
+  const std::vector<bool> missing = FindMissing(*plan_);
+  std::set<std::string> named;
+  for (size_t i = 0; i < missing.size(); ++i) {
+    if (missing[i] && named.insert(shards()[i].name).second)
+      report_.missing.push_back(shards()[i].name);
+  }
 }
 
 }  // namespace rdmad::internal

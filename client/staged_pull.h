@@ -1,11 +1,14 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
-#include "client/connection.h"
-#include "client/local_shards.h"
+#include "client/loan.h"
+#include "client/views.h"
+#include "client/wants.h"
 
 namespace rdmad::internal {
 
@@ -14,28 +17,42 @@ class StagedPull {
  public:
   static absl::StatusOr<std::unique_ptr<StagedPull>> Begin(std::shared_ptr<Connection> connection,
                                                            const v1::VersionQuery& query,
-                                                           std::vector<LocalShard> shards,
+                                                           std::shared_ptr<const Wants> wants,
                                                            const PullOptions& options);
-  ~StagedPull();
+
+  // Takes over a stage that the daemon has begun.
+  StagedPull(std::shared_ptr<Connection> connection, uint64_t stage,
+             std::shared_ptr<const Wants> wants, const PullOptions& options);
 
   absl::StatusOr<bool> Poll(absl::Duration wait);
   absl::Status Wait();
+  absl::StatusOr<PullReport> Report();
+  absl::StatusOr<StagedTensors> List();
+  absl::StatusOr<StagedTensors> Map();
   absl::StatusOr<PullReport> Install();
+  absl::StatusOr<PullReport> Install(absl::Span<const Shard> into);
 
  private:
-  StagedPull(std::shared_ptr<Connection> connection, std::vector<LocalShard> shards,
-             const PullOptions& options);
+  const std::vector<LocalShard>& shards() const {
+    return wants_->everything ? listed_ : wants_->shards;
+  }
   absl::Status Prepare(const v1::Staged& staged);
-  void Release();
+  absl::Status ListEverything();
+  void WriteReport(const v1::Staged& staged);
+  PullReport Run(absl::Span<const CopyOp> copies, absl::Time paused);
 
   const std::shared_ptr<Connection> connection_;
-  const std::vector<LocalShard> shards_;
+  const std::shared_ptr<const Wants> wants_;
   const ProgressCallback on_progress_;
-  const absl::Time started_;
   const absl::Time deadline_;
-  std::optional<uint64_t> stage_;  // While the daemon holds something for us.
+  absl::Time started_;
+  std::shared_ptr<const Loan> loan_;  // While the daemon holds something for us.
   std::optional<absl::Status> result_;
-  std::vector<MappingRef> mappings_;
+
+  std::shared_ptr<const v1::InstallPlan> plan_;
+  StagedMemory memory_;
+  std::vector<LocalShard> listed_;  // If everything is wanted. These have no memory.
+  std::map<std::string, std::string> aliases_;
   std::vector<CopyOp> copies_;
   PullReport report_;
 };

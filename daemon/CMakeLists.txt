@@ -14,15 +14,15 @@ rdmad_library(rdmad_planning
 # The actors. No gRPC, sockets or threads, so that they also run in the simulation.
 rdmad_library(rdmad_node
   SOURCES
-    catalog/built_in_store.cc catalog/catalog.cc catalog/catalog_host.cc catalog/keys.cc
-    catalog/mirror.cc catalog/model_record.cc
+    catalog/built_in_store.cc catalog/catalog.cc catalog/catalog_host.cc catalog/group_record.cc
+    catalog/keys.cc catalog/mirror.cc catalog/model_record.cc
     local_api.cc network/peer_calls.cc node.cc planner/planner.cc
     push/committer.cc push/push.cc push/pushes.cc
     store/documents.cc store/memory.cc store/versions.cc
     transfer/description.cc transfer/device.cc transfer/fabric.cc transfer/fetch.cc
     transfer/link.cc transfer/pack_pool.cc transfer/rail_search.cc transfer/scheduler.cc
-    transfer/stage.cc transfer/staging.cc transfer/staging_cache.cc transfer/supplier.cc
-    transfer/version_search.cc
+    transfer/stage.cc transfer/staging.cc transfer/staging_cache.cc transfer/subscription.cc
+    transfer/supplier.cc transfer/version_search.cc
   DEPS rdmad_actor rdmad_planning rdmad_transports)
 
 rdmad_library(rdmad_config

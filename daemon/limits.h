@@ -16,6 +16,7 @@ inline constexpr uint64_t kMaxLayoutBytes = 1024 * kTiB;  // Of the shards that 
 inline constexpr uint64_t kMaxDocumentBytes = 1 * kGiB;
 inline constexpr size_t kMaxCopiesInPlan = 16'000'000;
 inline constexpr int kMaxWorldSize = 16'384;
+inline constexpr int kMaxGroupSize = 1024;
 inline constexpr int kMaxKeep = 128;
 inline constexpr size_t kMaxPendingVersions = 16;  // Of one model, on one node.
 inline constexpr size_t kMaxSessions = 4096;

@@ -71,6 +71,28 @@ absl::StatusOr<PushSpec> ParsePush(const v1::BeginPushRequest& request, const No
   return spec;
 }
 
+absl::StatusOr<SubscriptionSpec> ParseSubscription(const v1::SubscribeRequest& request) {
+  SubscriptionSpec spec = {.rank = request.rank(), .size = request.size()};
+  RDMAD_ASSIGN_OR_RETURN(spec.key, ParseModel(request.name()));
+  RDMAD_ASSIGN_OR_RETURN(spec.timeout, ParseTimeout(request.timeout_seconds()));
+  spec.key.group = request.group();
+  if (spec.key.group.empty()) {
+    if (spec.size == 0) spec.size = 1;
+    if (spec.size == 1 && spec.rank == 0) return spec;
+    return InvalidArgument("a rank and a size are for a group; name one for this replica");
+  }
+  RDMAD_RETURN_IF_ERROR(CheckName("group name", spec.key.group));
+  if (spec.size < 1 || spec.size > kMaxGroupSize) {
+    return InvalidArgument("the group's size is %d; give one from 1 to %d", spec.size,
+                           kMaxGroupSize);
+  }
+  if (spec.rank < 0 || spec.rank >= spec.size) {
+    return InvalidArgument("the rank is %d; in a group of %d, give one from 0 to %d", spec.rank,
+                           spec.size, spec.size - 1);
+  }
+  return spec;
+}
+
 // The versions that a Remove means. With a number, that is whichever `ls` shows under it.
 std::vector<const wire::Version*> Select(const wire::Model& record,
                                          const v1::RemoveRequest& request) {
@@ -143,6 +165,20 @@ void Serve(const NodeContext& node, const v1::ReleaseRequest& request,
            Reply<v1::ReleaseResponse> reply) {
   node.scheduler.Send(&Scheduler::Release, SessionId{request.session()}, request.stage(),
                       std::move(reply));
+}
+
+void Serve(const NodeContext& node, const v1::SubscribeRequest& request,
+           Reply<v1::SubscribeResponse> reply) {
+  absl::StatusOr<SubscriptionSpec> spec = ParseSubscription(request);
+  if (!spec.ok()) return reply(spec.status());
+  node.scheduler.Send(&Scheduler::Subscribe, SessionId{request.session()}, *std::move(spec),
+                      request.layout(), std::move(reply));
+}
+
+void Serve(const NodeContext& node, const v1::NextUpdateRequest& request,
+           Reply<v1::NextUpdateResponse> reply) {
+  node.scheduler.Send(&Scheduler::NextUpdate, SessionId{request.session()}, request.subscription(),
+                      ParseWait(request.wait_seconds()), std::move(reply));
 }
 
 void Serve(const NodeContext& node, const v1::DescribeRequest& request,

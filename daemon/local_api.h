@@ -25,6 +25,11 @@ void Serve(const NodeContext& node, const v1::WaitStagedRequest& request,
 void Serve(const NodeContext& node, const v1::ReleaseRequest& request,
            Reply<v1::ReleaseResponse> reply);
 
+void Serve(const NodeContext& node, const v1::SubscribeRequest& request,
+           Reply<v1::SubscribeResponse> reply);
+void Serve(const NodeContext& node, const v1::NextUpdateRequest& request,
+           Reply<v1::NextUpdateResponse> reply);
+
 void Serve(const NodeContext& node, const v1::DescribeRequest& request,
            Reply<v1::DescribeResponse> reply);
 void Serve(const NodeContext& node, const v1::ListVersionsRequest& request,

@@ -32,6 +32,14 @@ void RaiseLimits() {
   }
 }
 
+// PR_SET_PDEATHSIG would not do: it fires when the thread that started us ends.
+void WaitForStop(const sigset_t& signals, std::optional<int> parent) {
+  const timespec interval = absl::ToTimespec(absl::Milliseconds(250));
+  while (sigtimedwait(&signals, nullptr, parent ? &interval : nullptr) < 0) {
+    if (parent && getppid() != *parent) return;
+  }
+}
+
 int Run(const Options& options) {
   sigset_t stop_signals;
   sigemptyset(&stop_signals);
@@ -51,8 +59,7 @@ int Run(const Options& options) {
   });
   if (!daemon.ok()) return Complain(daemon.status(), kExitFailure);
 
-  int received = 0;
-  sigwait(&stop_signals, &received);
+  WaitForStop(stop_signals, options.exit_with);
   LogInfo("stopping");
   alarm(kShutdownSeconds);
   return failed ? kExitFailure : 0;

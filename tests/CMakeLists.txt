@@ -15,7 +15,9 @@ rdmad_library(rdmad_sim
   DEPS rdmad_node rdmad_test_weights)
 
 rdmad_test(common_test SOURCES common/common_test.cc DEPS rdmad_common)
-rdmad_test(kernels_test SOURCES kernels/checksum_test.cc kernels/copy_test.cc DEPS rdmad_kernels)
+rdmad_test(kernels_test
+  SOURCES kernels/cast_test.cc kernels/checksum_test.cc kernels/copy_test.cc
+  DEPS rdmad_kernels)
 rdmad_test(transports_test
   SOURCES transports/conformance_test.cc transports/gid_test.cc
   DEPS rdmad_sim)
@@ -24,7 +26,9 @@ rdmad_test(planner_test
   DEPS rdmad_client rdmad_planning)
 rdmad_test(actor_test SOURCES daemon/actor_test.cc DEPS rdmad_sim)
 rdmad_test(sim_test
-  SOURCES sim/catalog_test.cc sim/chaos_test.cc sim/commit_test.cc sim/memory_test.cc sim/transfer_test.cc
+  SOURCES
+    sim/catalog_test.cc sim/chaos_test.cc sim/commit_test.cc sim/memory_test.cc
+    sim/subscription_test.cc sim/transfer_test.cc
   DEPS rdmad_sim)
 rdmad_test(client_test SOURCES client/client_test.cc DEPS rdmad_test_weights)
 add_dependencies(client_test rdmad)

@@ -10,11 +10,12 @@ BUILD_PACKAGES=(
   libibverbs-dev libprotobuf-dev libspdlog-dev libtomlplusplus-dev libxxhash-dev
   nlohmann-json3-dev protobuf-compiler protobuf-compiler-grpc
 )
+PYTHON_PACKAGES=(python3-dev python3-venv)
 TEST_PACKAGES=(
-  busybox-static cpio ibverbs-providers iproute2 kmod perftest python3-venv qemu-system-x86
-  xz-utils zstd
+  "${PYTHON_PACKAGES[@]}"
+  busybox-static cpio ibverbs-providers iproute2 kmod perftest qemu-system-x86 xz-utils zstd
 )
-LINT_PACKAGES=("$CLANG_FORMAT" python3-venv shellcheck)
+LINT_PACKAGES=("${PYTHON_PACKAGES[@]}" "$CLANG_FORMAT" shellcheck)
 
 is_ubuntu() { grep -q '^ID=ubuntu' /etc/os-release; }
 
@@ -54,12 +55,19 @@ need_clang_tidy() {
     as_root "apt-get update; $APT_INSTALL clang-tidy-22 || $APT_INSTALL clang-tidy-19"
 }
 
-need_python_tools() {
-  cmp -s requirements-dev.txt .venv/installed.txt && return
-  python3 -m venv .venv
-  .venv/bin/pip install --quiet --requirement requirements-dev.txt
-  cp requirements-dev.txt .venv/installed.txt
+# Installs a requirements file into .venv/, unless it is unchanged since the last time.
+need_requirements() {
+  cmp -s "$1" ".venv/$1" && return
+  echo "Installing $1 into .venv/ ..."
+  [[ -x .venv/bin/pip ]] || python3 -m venv .venv
+  .venv/bin/pip install --quiet --requirement "$1"
+  cp "$1" ".venv/$1"
 }
+
+need_python_tools() { need_requirements requirements-dev.txt; }
+
+# About 6 GB, so only for what runs them.
+need_frameworks() { need_requirements requirements-frameworks.txt; }
 
 depends_on() { apt-cache depends "$1" 2>/dev/null | awk -v pattern="$2" '$1 ~ /Depends:/ && $2 ~ pattern { print $2 }'; }
 

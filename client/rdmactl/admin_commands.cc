@@ -177,7 +177,8 @@ absl::StatusOr<Output> ListPeers(const Arguments& arguments) {
     peers.push_back({{"node", route.node()},
                      {"address", peer.address()},
                      {"transport", route.transport()},
-                     {"reason", route.reason()}});
+                     {"reason", route.reason()},
+                     {"fallback_cause", route.fallback_cause()}});
     rows.push_back({route.node(), peer.address(), OrDash(route.transport()), route.reason()});
   }
   return Output{{{"peers", peers}}, peers.empty() ? "No peers.\n" : FormatTable(rows)};

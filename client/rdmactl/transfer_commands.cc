@@ -109,8 +109,11 @@ Output DescribePull(const Arguments& arguments, const PullReport& report, size_t
   output.text = absl::StrFormat("Pulled version %d of %s to %s: %s.\n", report.version,
                                 Quote(arguments.model), Printable(file),
                                 Summarise(tensors, report.bytes, absl::Seconds(report.seconds)));
-  for (const auto& [node, transport, reason] : report.routes) {
-    output.json["routes"].push_back({{"node", node}, {"transport", transport}, {"reason", reason}});
+  for (const auto& [node, transport, reason, fallback_cause] : report.routes) {
+    output.json["routes"].push_back({{"node", node},
+                                     {"transport", transport},
+                                     {"reason", reason},
+                                     {"fallback_cause", fallback_cause}});
     absl::StrAppendFormat(&output.text, "From node %s over %s: %s\n", Quote(node),
                           Printable(transport), Printable(reason));
   }

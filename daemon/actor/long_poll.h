@@ -21,9 +21,11 @@ class LongPoll {
     timer_ = owner_.After(wait, [this] { Answer(); });
   }
 
+  bool waiting() const { return reply_.pending() && !reply_.abandoned(); }
+
   // Returns whether anyone was there to hear it.
   bool Answer() {
-    if (!reply_.pending() || reply_.abandoned()) return false;
+    if (!waiting()) return false;
     timer_.Cancel();
     reply_(describe_());
     return true;

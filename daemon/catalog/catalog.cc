@@ -47,7 +47,7 @@ void Catalog::List(const std::string& name_space, Reply<std::vector<ModelView>> 
     if (models_.empty() && !mirror_.connection().ok()) return reply(Health());
     std::vector<ModelView> views;
     for (const auto& [key, model] : models_) {
-      if (key.name_space == name_space) views.push_back(ViewOf(key));
+      if (key.name_space == name_space && key.group.empty()) views.push_back(ViewOf(key));
     }
     reply(std::move(views));
   });
@@ -113,7 +113,7 @@ void Catalog::OnMirrorChanged(const std::set<std::string>& keys) {
   if (members_changed) PublishMembers();
   for (const ModelKey& key : changed) {
     ModelAt(key).view.serial = serial_;
-    listeners_.on_model(ViewOf(key));
+    if (key.group.empty()) listeners_.on_model(ViewOf(key));
     WriteNext(ModelAt(key));
   }
   for (Watcher& watcher : std::exchange(watchers_, {})) {
@@ -247,6 +247,11 @@ ModelView Catalog::ViewOf(const ModelKey& key) const {
   view.members = members_;
   view.catalog = mirror_.connection().ok() ? absl::OkStatus() : Health();
   view.serial = std::max(view.serial, members_serial_);
+  if (!key.group.empty()) {
+    const ModelView followed = ViewOf({key.name_space, key.model});
+    view.followed = followed.record;
+    view.serial = std::max(view.serial, followed.serial);
+  }
   return view;
 }
 

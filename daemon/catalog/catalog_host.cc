@@ -12,7 +12,7 @@ namespace rdmad {
 namespace {
 
 constexpr absl::Duration kTickInterval = absl::Milliseconds(250);
-constexpr uint64_t kPageBytes = 1 * kMiB;
+constexpr uint64_t kMaxChangesBytes = 1 * kMiB;
 constexpr size_t kMaxCatalogSessions = 16'384;
 constexpr size_t kMaxKeys = 1'000'000;
 
@@ -113,7 +113,7 @@ void CatalogHost::AnswerWatch(Session& session) {
   wire::Changes& page = *response.mutable_changes();
   uint64_t size_bytes = 0;
   auto next = keys_by_revision_.upper_bound(session.seen_revision);
-  for (; next != keys_by_revision_.end() && size_bytes < kPageBytes; ++next) {
+  for (; next != keys_by_revision_.end() && size_bytes < kMaxChangesBytes; ++next) {
     wire::Changes::Change& change = *page.add_changes();
     change.set_revision(next->first);
     change.set_key(next->second);

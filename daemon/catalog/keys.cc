@@ -1,6 +1,7 @@
 #include "daemon/catalog/keys.h"
 
 #include <utility>
+#include <vector>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
@@ -21,7 +22,8 @@ ModelKey ParseModel(absl::string_view text) {
 std::string FormatKey(const MemberKey& key) { return absl::StrCat("node/", key.node); }
 
 std::string FormatKey(const ModelKey& key) {
-  return absl::StrCat("model/", key.name_space, "/", key.model);
+  if (key.group.empty()) return absl::StrCat("model/", key.name_space, "/", key.model);
+  return absl::StrCat("group/", key.name_space, "/", key.group, "/", key.model);
 }
 
 std::string FormatKey(const PartKey& key) {
@@ -31,6 +33,11 @@ std::string FormatKey(const PartKey& key) {
 std::variant<std::monostate, MemberKey, ModelKey, PartKey> ParseKey(absl::string_view key) {
   if (absl::ConsumePrefix(&key, "node/")) return MemberKey{std::string(key)};
   if (absl::ConsumePrefix(&key, "model/")) return ParseModel(key);
+  if (absl::ConsumePrefix(&key, "group/")) {
+    const std::vector<std::string> names = absl::StrSplit(key, absl::MaxSplits('/', 2));
+    if (names.size() != 3 || names[1].empty()) return {};
+    return ModelKey{.name_space = names[0], .model = names[2], .group = names[1]};
+  }
   uint64_t part = 0;
   if (absl::ConsumePrefix(&key, "part/") &&
       absl::SimpleAtoi(key.substr(key.rfind('/') + 1), &part)) {

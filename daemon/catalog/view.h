@@ -34,6 +34,7 @@ using MembersRef = std::shared_ptr<const Members>;
 struct ModelView {
   ModelKey key;
   ModelRecord record = std::make_shared<wire::Model>();
+  ModelRecord followed;  // If `record` is a group's: its model's, as of the same moment.
   std::map<uint64_t, std::shared_ptr<const wire::SealedPart>> sealed_parts;  // By ID.
   MembersRef members;
   absl::Status catalog;  // Why this may be out of date, if it may.

@@ -26,6 +26,7 @@ struct Options {
   uint64_t host_memory_bytes = 0;
   int keep = 2;
   LogLevel log_level = LogLevel::kInfo;
+  std::optional<int> exit_with;
 };
 
 // Text to print instead of running, as for --help.

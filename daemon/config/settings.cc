@@ -1,5 +1,7 @@
 #include "daemon/config/settings.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
 
@@ -82,6 +84,13 @@ absl::Status SetLogLevel(const std::string& value, Options& options) {
   return absl::OkStatus();
 }
 
+absl::Status SetExitWith(const std::string& value, Options& options) {
+  RDMAD_ASSIGN_OR_RETURN(options.exit_with, ParseNumber(value, 1, INT32_MAX));
+  if (options.exit_with == getppid()) return absl::OkStatus();
+  return InvalidArgument("process %s is not the daemon's parent; start the daemon from it",
+                         Quote(value));
+}
+
 constexpr auto kSettings = std::to_array<Setting>({
     {"socket", "PATH", "Where local clients connect", SetSocket},
     {"listen", "HOST:PORT", "Control port for peers; without it the node stands alone",
@@ -107,6 +116,7 @@ constexpr auto kSettings = std::to_array<Setting>({
     {"keep", "N", "Versions kept of each model (default: 2)",
      [](const std::string& v, Options& o) { return Set(o.keep, ParseNumber(v, 1, kMaxKeep)); }},
     {"log-level", "LEVEL", "debug, info, warning, error or off (default: info)", SetLogLevel},
+    {"exit-with", "PID", "Stop when this process, the daemon's parent, ends", SetExitWith},
 });
 
 }  // namespace

@@ -115,6 +115,8 @@ class Server final : public GrpcServer {
     Accept(&Service::RequestStage);
     Accept(&Service::RequestWaitStaged);
     Accept(&Service::RequestRelease);
+    Accept(&Service::RequestSubscribe);
+    Accept(&Service::RequestNextUpdate);
     Accept(&Service::RequestDescribe);
     Accept(&Service::RequestListVersions);
     Accept(&Service::RequestRemove);

@@ -60,7 +60,9 @@ absl::StatusOr<LayoutRef> Layout::Parse(const Document& document) {
   if (!message.ParseFromString(document.bytes)) {
     return InvalidArgument("the layout is not a valid rdmad.v1.Layout message");
   }
-  auto layout = std::make_shared<Layout>(Layout{.id = document.id});
+  auto layout = std::make_shared<Layout>(Layout{.id = document.id,
+                                                .everything = message.everything(),
+                                                .skip_missing = message.skip_missing()});
   uint64_t bytes = 0;
   for (const v1::Shard& entry : message.shards()) {
     Shard shard = {.box = ReadBox(entry.box()), .per_rank = entry.per_rank()};

@@ -51,6 +51,8 @@ struct Layout {
   ContentId id;
   std::vector<Shard> shards;
   Aliases aliases;
+  bool everything = false;
+  bool skip_missing = false;
 };
 
 using LayoutRef = std::shared_ptr<const Layout>;

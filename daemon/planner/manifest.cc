@@ -25,10 +25,11 @@ absl::StatusOr<ManifestRef> Manifest::Build(std::vector<PartLayoutRef> by_rank) 
   }
   manifest->id_ = IdOf(ids);
 
+  RDMAD_RETURN_IF_ERROR(manifest->CollectAliases());
   for (uint32_t group = 0; group < manifest->groups_.size(); ++group) {
     RDMAD_RETURN_IF_ERROR(manifest->AddTensors(group));
   }
-  RDMAD_RETURN_IF_ERROR(manifest->AddAliases());
+  RDMAD_RETURN_IF_ERROR(manifest->IndexAliases());
   for (uint32_t i = 0; i < manifest->tensors_.size(); ++i) {
     Tensor& tensor = manifest->tensors_[i];
     RDMAD_RETURN_IF_ERROR(tensor.spec->Blame(manifest->Cover(tensor)));
@@ -76,6 +77,10 @@ absl::Status Manifest::AddTensors(uint32_t group) {
   const std::vector<PartLayout::Shard>& shards = groups_[group].layout->shards;
   for (uint32_t shard = 0; shard < shards.size(); ++shard) {
     const TensorSpec& spec = shards[shard].tensor;
+    // A rank that holds none of a tensor cannot tell that it is tied to another.
+    const auto holds_none = [&](int rank) { return shards[shard].BoxFor(rank).Elements() == 0; };
+    if (aliases_.contains(spec.name) && std::ranges::all_of(groups_[group].ranks, holds_none))
+      continue;
     const auto [slot, is_new] = index_.try_emplace(spec.name, tensors_.size());
     if (is_new) tensors_.push_back({.spec = &spec});
     Tensor& tensor = tensors_[slot->second];
@@ -91,12 +96,16 @@ absl::Status Manifest::AddTensors(uint32_t group) {
   return absl::OkStatus();
 }
 
-absl::Status Manifest::AddAliases() {
+absl::Status Manifest::CollectAliases() {
   for (const Group& group : groups_) {
     for (const auto& [name, target] : group.layout->aliases) {
       RDMAD_RETURN_IF_ERROR(AddAlias(aliases_, name, target));
     }
   }
+  return absl::OkStatus();
+}
+
+absl::Status Manifest::IndexAliases() {
   for (const auto& [name, target] : aliases_) {
     const std::optional<uint32_t> tensor = Find(target);
     if (!tensor || tensors_[*tensor].spec->name != target) {

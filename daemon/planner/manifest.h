@@ -60,8 +60,9 @@ class Manifest {
     std::vector<int> ranks;
   };
 
+  absl::Status CollectAliases();
   absl::Status AddTensors(uint32_t group);
-  absl::Status AddAliases();
+  absl::Status IndexAliases();
   absl::Status Cover(Tensor& tensor);
   const PartLayout::Shard& ShardAt(const Entry& entry) const;
 

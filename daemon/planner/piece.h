@@ -26,6 +26,9 @@ struct Piece {
   int rank = 0;
   std::vector<Cut> cuts;
   uint64_t size_bytes = 0;
+
+  // Where the piece starts within the shard that wants it, if it is one run of that shard.
+  std::optional<uint64_t> wanted_offset_bytes;
 };
 
 // Splits a non-empty box into boxes of at most `max_bytes`, in row-major order. They are

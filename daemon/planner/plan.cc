@@ -6,6 +6,7 @@
 #include <tuple>
 #include <utility>
 
+#include "absl/container/flat_hash_set.h"
 #include "common/status.h"
 #include "daemon/limits.h"
 #include "daemon/planner/match.h"
@@ -21,6 +22,7 @@ constexpr uint64_t kInPlaceBytes = 256 * kKiB;
 struct Need {
   Cut cut;
   uint32_t want;
+  bool is_repeat;  // The same box of the same tensor is also wanted under an earlier name.
 };
 
 // Of the replicas that are easiest to reach, `turn` picks one, which spreads the load.
@@ -52,8 +54,9 @@ class PlanBuilder {
     const PartIndex part(manifest_.layout(rank), rank);
     plan_.local_ranks.push_back(rank);
     const size_t source = NewSource();
-    for (const auto& [cut, want] : needs) {
-      AddCopy(want, source, part.offsets_bytes[cut.shard],
+    for (const Need& need : needs) {
+      const Cut& cut = need.cut;
+      AddCopy(need, source, part.offsets_bytes[cut.shard],
               part.layout->shards[cut.shard].BoxFor(rank), cut.box);
     }
   }
@@ -73,9 +76,14 @@ class PlanBuilder {
     }
   }
 
-  PlanRef Finish(const std::vector<uint32_t>& tensors) && {
+  PlanRef Finish(const Matches& tensors) && {
     for (Piece& piece : plan_.pieces) piece.id = IdOf(piece);
-    install_.mutable_tensors()->Add(tensors.begin(), tensors.end());
+    for (uint32_t want = 0; want < tensors.size(); ++want) {
+      install_.add_tensors(tensors[want].value_or(0));
+      if (!tensors[want]) install_.add_missing(want);
+    }
+    if (wants_.everything)
+      install_.mutable_contents()->ParseFromString(manifest_.ListContents()->bytes);
     plan_.copies = static_cast<size_t>(install_.copies_size());
     plan_.install = std::make_shared<Document>(install_.SerializeAsString());
     return std::make_shared<Plan>(std::move(plan_));
@@ -96,8 +104,12 @@ class PlanBuilder {
       const uint64_t offset = RoundUp(piece.size_bytes, kShardAlignmentBytes);
       piece.cuts.push_back({cut.shard, box});
       piece.size_bytes = offset + size;
+      if (in_place) {
+        piece.wanted_offset_bytes =
+            ContiguousByteOffset(dtype, wants_.shards[needs.front().want].box, box);
+      }
       for (const Need& need : needs) {
-        AddCopy(need.want, plan_.local_ranks.size() + index, offset, box, box);
+        AddCopy(need, plan_.local_ranks.size() + index, offset, box, box);
       }
     }
   }
@@ -124,14 +136,16 @@ class PlanBuilder {
     return plan_.wanted_bytes.size() - 1;
   }
 
-  void AddCopy(uint32_t want, size_t source, uint64_t offset, const Box& stored, const Box& box) {
+  void AddCopy(const Need& need, size_t source, uint64_t offset, const Box& stored,
+               const Box& box) {
     v1::InstallPlan::Copy& copy = *install_.add_copies();
-    copy.set_shard(want);
+    copy.set_shard(need.want);
     copy.set_source(static_cast<uint32_t>(source));
     copy.set_offset(offset);
     WriteBox(stored, *copy.mutable_stored());
     WriteBox(box, *copy.mutable_box());
-    plan_.wanted_bytes[source] += ByteCount(wants_.shards[want].tensor.dtype, box);
+    if (need.is_repeat) return;
+    plan_.wanted_bytes[source] += ByteCount(wants_.shards[need.want].tensor.dtype, box);
   }
 
   const Manifest& manifest_;
@@ -141,22 +155,36 @@ class PlanBuilder {
   std::optional<size_t> shared_piece_;  // Where the current rank's small or strided cuts go.
 };
 
+Layout ListEverything(const Manifest& manifest) {
+  Layout layout = {.everything = true};
+  for (const Manifest::Tensor& tensor : manifest.tensors()) {
+    layout.shards.push_back({*tensor.spec, Box::Whole(tensor.spec->shape)});
+  }
+  return layout;
+}
+
 }  // namespace
 
-absl::StatusOr<PlanRef> BuildPlan(const Manifest& manifest, const Layout& wants,
+absl::StatusOr<PlanRef> BuildPlan(const Manifest& manifest, const Layout& asked,
                                   const std::vector<Reach>& reach_by_rank) {
-  RDMAD_ASSIGN_OR_RETURN(const std::vector<uint32_t> tensors, MatchTensors(manifest, wants));
+  const Layout everything = asked.everything ? ListEverything(manifest) : Layout();
+  const Layout& wants = asked.everything ? everything : asked;
+  RDMAD_ASSIGN_OR_RETURN(const Matches tensors, MatchTensors(manifest, wants));
 
+  absl::flat_hash_set<std::pair<uint32_t, Box>> seen;
   std::map<int, std::vector<Need>> needs_by_rank;
   uint64_t copies = 0;
   for (uint32_t want = 0; want < tensors.size(); ++want) {
-    const Manifest::Tensor& tensor = manifest.tensors()[tensors[want]];
+    if (!tensors[want]) continue;
+    const Manifest::Tensor& tensor = manifest.tensors()[*tensors[want]];
+    const bool is_repeat = !seen.emplace(*tensors[want], wants.shards[want].box).second;
     for (const Tile& tile : *tensor.tiling) {
       std::optional<Box> common = Intersect(tile.box, wants.shards[want].box);
       if (!common) continue;
       copies += CeilDiv(ByteCount(tensor.spec->dtype, *common), kMaxPieceBytes);
-      const TileSource& source = ChooseReplica(tile, reach_by_rank, tensors[want]);
-      needs_by_rank[source.rank].push_back({{tensor.ShardOf(source), *std::move(common)}, want});
+      const TileSource& source = ChooseReplica(tile, reach_by_rank, *tensors[want]);
+      needs_by_rank[source.rank].push_back(
+          {{tensor.ShardOf(source), *std::move(common)}, want, is_repeat});
     }
     if (copies > kMaxCopiesInPlan) {
       return ResourceExhausted("this pull needs more than %d copies; pull fewer tensors at a time",

@@ -20,7 +20,7 @@ struct Plan {
   std::vector<Piece> pieces;
   DocumentRef install;  // A v1::InstallPlan.
 
-  // How many of the wanted bytes each source provides.
+  // How many of the wanted bytes each source provides. Tied names count once.
   std::vector<uint64_t> wanted_bytes;
   size_t copies = 0;
 };
@@ -29,7 +29,7 @@ using PlanRef = std::shared_ptr<const Plan>;
 
 // Fails, before anything moves, unless every wanted name exists with that dtype and shape. Only
 // wanted bytes are put in pieces, and a box that is wanted under two names is put there once.
-absl::StatusOr<PlanRef> BuildPlan(const Manifest& manifest, const Layout& wants,
+absl::StatusOr<PlanRef> BuildPlan(const Manifest& manifest, const Layout& asked,
                                   const std::vector<Reach>& reach_by_rank);
 
 }  // namespace rdmad

@@ -120,13 +120,20 @@ void Push::OnError(const absl::Status& error) {
 
 // ---- The client
 
-absl::Status Push::End(const std::string& error) {
+absl::Status Push::End(const v1::EndPushRequest& request) {
   if (phase_ != Phase::kWriting) return FailedPrecondition("that push has no segment on loan");
   context_.memory.Send(&Memory::RevokeWriter, segment_->id());
+  if (request.withdraw()) {
+    // Were the rank to begin again after a failure, it would wait for the others in vain.
+    absl::Status failure =
+        WithContext(outcome_.value_or(absl::OkStatus()), "cannot push " + Subject());
+    Withdraw();
+    return failure;
+  }
   phase_ = Phase::kOver;
-  if (!error.empty()) {
+  if (!request.error().empty()) {
     client_knows_ = true;
-    RequestAbort(Aborted("rank %d gave up: %s", spec_.rank, error));
+    RequestAbort(Aborted("rank %d gave up: %s", spec_.rank, request.error()));
   } else if (undecided()) {
     Seal();
   }
@@ -147,6 +154,20 @@ void Push::Seal() {
     RequestAbort(
         DeadlineExceeded("timed out after %s %s", FormatSeconds(spec_.timeout), ExplainWait()));
   });
+}
+
+// The catalog has not heard of this part, so the version is as open as it was.
+void Push::Withdraw() {
+  ForgetCallbacks();
+  phase_ = Phase::kOver;
+  outcome_ = Aborted("it was withdrawn");
+  client_knows_ = true;
+  segment_.reset();
+  FinishIfOver();
+}
+
+void Push::WithdrawIfAbandoned() {
+  if (phase_ == Phase::kPreparing && begun_.abandoned()) Withdraw();
 }
 
 void Push::Wait(absl::Duration wait, Reply<v1::WaitCommitResponse> reply) {

@@ -47,9 +47,10 @@ class Push final : public Activity {
   bool undecided() const { return attempt_.has_value() && !outcome_.has_value(); }
 
   // From the client.
-  absl::Status End(const std::string& error);
+  absl::Status End(const v1::EndPushRequest& request);
   void Wait(absl::Duration wait, Reply<v1::WaitCommitResponse> reply);
   void OnClientGone();
+  void WithdrawIfAbandoned();
 
   // From the catalog.
   void OnModelChanged(const ModelView& view);
@@ -73,6 +74,7 @@ class Push final : public Activity {
   void Allocate();
   void EnterRunAndLend();
   void Seal();
+  void Withdraw();
 
   void Review();
   absl::Status CollectRanks(std::map<int, std::shared_ptr<const wire::SealedPart>>& ranks);

@@ -29,6 +29,8 @@ void Pushes::Begin(PushSpec spec, Reply<v1::BeginPushResponse> reply) {
                           "wait for their commits",
                           kMaxOpenRequests));
   }
+  // This may be a second try by a client that was interrupted while it waited for memory.
+  for (const auto& [id, push] : pushes_) push->WithdrawIfAbandoned();
   ++session->second.pushes;
   const uint64_t id = runtime().Random();
   auto on_finished = Then<void>([this, id, owner = spec.session](const absl::Status&) {
@@ -42,7 +44,7 @@ void Pushes::Begin(PushSpec spec, Reply<v1::BeginPushResponse> reply) {
 
 void Pushes::End(const v1::EndPushRequest& request, Reply<v1::EndPushResponse> reply) {
   const absl::StatusOr<Push*> push = Find(SessionId{request.session()}, request.push());
-  const absl::Status ended = push.ok() ? (*push)->End(request.error()) : push.status();
+  const absl::Status ended = push.ok() ? (*push)->End(request) : push.status();
   if (!ended.ok()) return reply(ended);
   reply(v1::EndPushResponse());
 }

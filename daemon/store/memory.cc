@@ -10,7 +10,6 @@
 namespace rdmad {
 namespace {
 
-constexpr uint64_t kPageBytes = 4 * kKiB;
 constexpr size_t kMaxFreeSegments = 1024;
 constexpr absl::Duration kSurveyInterval = absl::Milliseconds(50);
 

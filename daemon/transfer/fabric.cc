@@ -214,9 +214,11 @@ void Fabric::ListPeers(Reply<v1::ListPeersResponse> reply) {
     row.mutable_route()->set_node(name);
     FindRail(member.process(),
              Reply<RailRef>([row, done = std::move(rows[i++])](auto rail) mutable {
-               if (rail.ok()) row.mutable_route()->set_transport((*rail)->transport);
-               row.mutable_route()->set_reason(rail.ok() ? (*rail)->reason
-                                                         : Printable(rail.status().message()));
+               if (rail.ok()) {
+                 *row.mutable_route() = DescribeRoute(row.route().node(), **rail);
+               } else {
+                 row.mutable_route()->set_reason(Printable(rail.status().message()));
+               }
                done(std::move(row));
              }));
   }

@@ -156,7 +156,8 @@ void Fetch::Read(uint64_t batch, StagedPiece* piece, const wire::Offers::Offer& 
 void Fetch::OnPieceDone(uint64_t batch, StagedPiece* piece, const absl::Status& result) {
   if (result.ok()) {
     piece->transport = rail_->transport;
-    reasons_.try_emplace(rail_->transport, rail_->reason);
+    if (!routes_.contains(rail_->transport))
+      routes_[rail_->transport] = DescribeRoute(node(), *rail_);
     counters_.bytes += piece->piece->size_bytes;
     --missing_;
     fruitless_rounds_ = 0;

@@ -43,7 +43,7 @@ class Fetch final : public Activity {
   void Start(SegmentRef segment);
 
   const std::string& node() const { return spec_.holder.process().node(); }
-  const std::map<std::string, std::string>& reasons() const { return reasons_; }  // By transport.
+  const std::map<std::string, v1::Route>& routes() const { return routes_; }  // By transport.
   bool complete() const { return missing_ == 0; }
 
   // "node 'b' has 12 of 40 pieces to go", and the last thing that went wrong.
@@ -77,7 +77,7 @@ class Fetch final : public Activity {
   std::shared_ptr<void> lease_guard_;  // Reads hold it too.
   SegmentRef segment_;
   RailRef rail_;  // Null between rounds.
-  std::map<std::string, std::string> reasons_;
+  std::map<std::string, v1::Route> routes_;
 
   std::deque<StagedPiece*> queue_;
   size_t missing_;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "daemon/wire/peer.pb.h"
+#include "rdmad/v1/daemon.pb.h"
 #include "transports/transport.h"
 
 namespace rdmad {
@@ -27,10 +28,20 @@ struct Rail {
   std::string holder_port;
   std::shared_ptr<Port> port;
   std::shared_ptr<Channel> channel;
-  std::string reason;  // For people: what it is, and why nothing better is used.
+  std::string reason;          // For people: what it is, and why nothing better is used.
+  std::string fallback_cause;  // The latter alone. Empty if this is the first choice.
 };
 
 using RailRef = std::shared_ptr<const Rail>;
+
+inline v1::Route DescribeRoute(const std::string& node, const Rail& rail) {
+  v1::Route route;
+  route.set_node(node);
+  route.set_transport(rail.transport);
+  route.set_reason(rail.reason);
+  route.set_fallback_cause(rail.fallback_cause);
+  return route;
+}
 
 inline void ToWire(RemoteSlice slice, wire::RemoteSlice& message) {
   message.set_address(slice.address);

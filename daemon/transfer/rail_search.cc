@@ -152,12 +152,13 @@ void RailSearch::Succeed() {
   std::string reason =
       absl::StrCat("A test transfer from ", Printable(holder_port), " of ", peer_.address,
                    " arrived intact (", local->name, ", ", channel_->Describe(), ").");
-  if (local->transport != ladder_.front()) {
-    absl::StrAppend(&reason, " This is not the first choice, and may be slower. ",
-                    Notes(local->transport));
+  std::string fallback_cause = Notes(local->transport);
+  if (!fallback_cause.empty()) {
+    absl::StrAppend(&reason, " This is not the first choice, and may be slower. ", fallback_cause);
   }
-  done_(std::make_shared<const Rail>(
-      Rail{local->transport, holder_port, local->port, std::move(channel_), std::move(reason)}));
+  done_(std::make_shared<const Rail>(Rail{local->transport, holder_port, local->port,
+                                          std::move(channel_), std::move(reason),
+                                          std::move(fallback_cause)}));
 }
 
 void RailSearch::OnError(const absl::Status& error) {

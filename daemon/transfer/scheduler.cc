@@ -14,18 +14,13 @@ void Scheduler::BeginStage(SessionId session, VersionQuery query, const ContentI
   auto on_parsed = [this, session, query = std::move(query),
                     reply = std::move(reply)](absl::StatusOr<LayoutRef> wants) mutable {
     if (!wants.ok()) return reply(WithContext(wants.status(), "cannot pull " + query.Describe()));
-    const auto found = sessions_.find(session);
-    if (found == sessions_.end()) return reply(NoSuchSession());
-    auto& [client, stages] = found->second;
-    if (stages.size() >= kMaxOpenRequests) {
-      return reply(
-          ResourceExhausted("this client has %d stages open; release some", kMaxOpenRequests));
-    }
+    const absl::StatusOr<Session*> owner = Admit(session);
+    if (!owner.ok()) return reply(owner.status());
     if (reply.abandoned()) return;  // Nobody would ever release it.
+    auto [id, stage] = StartStage((*owner)->client, *wants, std::move(query));
+    (*owner)->stages[id] = std::move(stage);
     v1::StageResponse response;
-    response.set_stage(++requests_started_);
-    stages[response.stage()] = std::make_unique<Stage>(context_, cache_, counters_, client,
-                                                       std::move(query), *std::move(wants));
+    response.set_stage(id);
     reply(std::move(response));
   };
   context_.planner.Send(&Planner::GetLayout, layout, Then<LayoutRef>(std::move(on_parsed)));
@@ -35,8 +30,13 @@ void Scheduler::Wait(SessionId session, uint64_t stage, absl::Duration wait,
                      Reply<v1::WaitStagedResponse> reply) {
   const auto owner = sessions_.find(session);
   if (owner == sessions_.end()) return reply(NoSuchSession());
-  const auto found = owner->second.stages.find(stage);
-  if (found == owner->second.stages.end()) {
+  auto& [client, stages, subscriptions] = owner->second;
+  for (const auto& [id, subscription] : subscriptions) {
+    if (std::unique_ptr<Stage> offered = subscription->Claim(stage))
+      stages[stage] = std::move(offered);
+  }
+  const auto found = stages.find(stage);
+  if (found == stages.end()) {
     return reply(FailedPrecondition("this client has no such stage, or has released it"));
   }
   found->second->Wait(wait, std::move(reply));
@@ -45,8 +45,47 @@ void Scheduler::Wait(SessionId session, uint64_t stage, absl::Duration wait,
 void Scheduler::Release(SessionId session, uint64_t stage, Reply<v1::ReleaseResponse> reply) {
   if (const auto owner = sessions_.find(session); owner != sessions_.end()) {
     owner->second.stages.erase(stage);
+    owner->second.subscriptions.erase(stage);
   }
   reply(v1::ReleaseResponse());
+}
+
+void Scheduler::Subscribe(SessionId session, SubscriptionSpec spec, const ContentId& layout,
+                          Reply<v1::SubscribeResponse> reply) {
+  auto on_parsed = [this, session, spec = std::move(spec),
+                    reply = std::move(reply)](absl::StatusOr<LayoutRef> wants) mutable {
+    const std::string context = "cannot subscribe to " + spec.Describe();
+    if (!wants.ok()) return reply(WithContext(wants.status(), context));
+    const absl::StatusOr<Session*> owner = Admit(session);
+    if (!owner.ok()) return reply(owner.status());
+    const uint64_t id = ++requests_started_;
+    auto on_joined = [this, session, id, context,
+                      reply = std::move(reply)](const absl::Status& joined) mutable {
+      if (!joined.ok() || reply.abandoned()) Release(session, id, {});
+      if (!joined.ok()) return reply(WithContext(joined, context));
+      v1::SubscribeResponse response;
+      response.set_subscription(id);
+      reply(std::move(response));
+    };
+    (*owner)->subscriptions[id] = std::make_unique<Subscription>(
+        context_, std::move(spec),
+        std::bind_front(&Scheduler::StartStage, this, (*owner)->client, *wants),
+        Then<void>(std::move(on_joined)));
+  };
+  context_.planner.Send(&Planner::GetLayout, layout, Then<LayoutRef>(std::move(on_parsed)));
+}
+
+void Scheduler::NextUpdate(SessionId session, uint64_t subscription, absl::Duration wait,
+                           Reply<v1::NextUpdateResponse> reply) {
+  const auto owner = sessions_.find(session);
+  if (owner == sessions_.end()) return reply(NoSuchSession());
+  const auto found = owner->second.subscriptions.find(subscription);
+  if (found == owner->second.subscriptions.end()) {
+    return reply(FailedPrecondition("this client has no such subscription, or has released it"));
+  }
+  // An update counts as a stage once it is taken.
+  if (owner->second.stages.size() >= kMaxOpenRequests) return reply(Admit(session).status());
+  found->second->Next(wait, std::move(reply));
 }
 
 void Scheduler::Describe(const VersionQuery& query, Reply<v1::DescribeResponse> reply) {
@@ -80,6 +119,22 @@ void Scheduler::Report(Reply<StatusReport> reply) {
   report.set_bytes_received(counters_.bytes);
   report.set_checksum_failures(counters_.checksum_failures);
   reply(std::move(report));
+}
+
+absl::StatusOr<Scheduler::Session*> Scheduler::Admit(SessionId session) {
+  const auto found = sessions_.find(session);
+  if (found == sessions_.end()) return NoSuchSession();
+  if (found->second.stages.size() + found->second.subscriptions.size() >= kMaxOpenRequests) {
+    return ResourceExhausted("this client has %d stages and subscriptions open; release some",
+                             kMaxOpenRequests);
+  }
+  return &found->second;
+}
+
+Subscription::NumberedStage Scheduler::StartStage(const std::string& client, const LayoutRef& wants,
+                                                  VersionQuery query) {
+  return {++requests_started_,
+          std::make_unique<Stage>(context_, cache_, counters_, client, std::move(query), wants)};
 }
 
 }  // namespace rdmad

@@ -6,12 +6,12 @@
 #include <string>
 
 #include "daemon/transfer/description.h"
-#include "daemon/transfer/stage.h"
+#include "daemon/transfer/subscription.h"
 
 namespace rdmad {
 
-// The reader's side of a pull. Owns the stages of this node's clients, and the fetched pieces
-// that they share.
+// The reader's side of a pull. Owns the stages and subscriptions of this node's clients, and the
+// fetched pieces that they share.
 class Scheduler final : public Actor {
  public:
   explicit Scheduler(const NodeContext& context);
@@ -26,6 +26,10 @@ class Scheduler final : public Actor {
   void Wait(SessionId session, uint64_t stage, absl::Duration wait,
             Reply<v1::WaitStagedResponse> reply);
   void Release(SessionId session, uint64_t stage, Reply<v1::ReleaseResponse> reply);
+  void Subscribe(SessionId session, SubscriptionSpec spec, const ContentId& layout,
+                 Reply<v1::SubscribeResponse> reply);
+  void NextUpdate(SessionId session, uint64_t subscription, absl::Duration wait,
+                  Reply<v1::NextUpdateResponse> reply);
   void Describe(const VersionQuery& query, Reply<v1::DescribeResponse> reply);
 
   void OnModelChanged(const ModelView& view);
@@ -37,11 +41,17 @@ class Scheduler final : public Actor {
   struct Session {
     std::string client;
     std::map<uint64_t, std::unique_ptr<Stage>> stages;
+    std::map<uint64_t, std::unique_ptr<Subscription>> subscriptions;
   };
   struct OpenDescription {
     Reply<v1::DescribeResponse> reply;
     std::unique_ptr<Description> job;
   };
+
+  // Returns the session if it may open one more stage or subscription.
+  absl::StatusOr<Session*> Admit(SessionId session);
+  Subscription::NumberedStage StartStage(const std::string& client, const LayoutRef& wants,
+                                         VersionQuery query);
 
   const NodeContext& context_;
   ReceiveCounters counters_;

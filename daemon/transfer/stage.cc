@@ -22,17 +22,20 @@ void AddSource(v1::Staged& staged, const Segment& segment, uint64_t offset_bytes
   source.set_offset(offset_bytes);
 }
 
-void AddRoute(v1::Staged& staged, const std::string& node, const std::string& transport,
-              const std::string& reason) {
-  if (std::ranges::any_of(staged.routes(), [&](const v1::Route& route) {
-        return route.node() == node && route.transport() == transport;
+void AddRoute(v1::Staged& staged, const v1::Route& route) {
+  if (std::ranges::none_of(staged.routes(), [&](const v1::Route& known) {
+        return known.node() == route.node() && known.transport() == route.transport();
       })) {
-    return;
+    *staged.add_routes() = route;
   }
-  v1::Route& route = *staged.add_routes();
+}
+
+v1::Route SameNodeRoute(const std::string& node) {
+  v1::Route route;
   route.set_node(node);
-  route.set_transport(transport);
-  route.set_reason(reason);
+  route.set_transport(kSameNode);
+  route.set_reason("It was pushed on this node, so it is copied straight from the snapshot.");
+  return route;
 }
 
 }  // namespace
@@ -175,8 +178,7 @@ void Stage::Succeed() {
   for (const PartRef& part : try_.lease->parts) {
     AddSource(staged, *part->segment, 0);
     (*staged.mutable_bytes_by_transport())[kSameNode] += *wanted_bytes++;
-    AddRoute(staged, context_.config.name, kSameNode,
-             "It was pushed on this node, so it is copied straight from the snapshot.");
+    AddRoute(staged, SameNodeRoute(context_.config.name));
   }
   for (const auto& [staging, piece] : try_.locations) {
     AddSource(staged, *staging->segment(), piece->offset_bytes);
@@ -186,9 +188,7 @@ void Stage::Succeed() {
     staged.set_transfer_seconds(
         std::max(staged.transfer_seconds(), absl::ToDoubleSeconds(staging->transfer_time())));
     for (const std::unique_ptr<Fetch>& fetch : staging->fetches()) {
-      for (const auto& [transport, reason] : fetch->reasons()) {
-        AddRoute(staged, fetch->node(), transport, reason);
-      }
+      for (const auto& [transport, route] : fetch->routes()) AddRoute(staged, route);
     }
   }
   waiter_.Answer();

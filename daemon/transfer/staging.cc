@@ -12,6 +12,13 @@ namespace {
 
 constexpr uint64_t kPieceAlignmentBytes = 64;
 
+// A large piece lies within its pages as it will within its tensor, so that a client can map a
+// tensor's pieces side by side instead of copying them.
+uint64_t Place(const Piece& piece, uint64_t free_offset) {
+  if (!piece.wanted_offset_bytes) return RoundUp(free_offset, kPieceAlignmentBytes);
+  return free_offset + ((*piece.wanted_offset_bytes - free_offset) % kPageBytes);
+}
+
 }  // namespace
 
 Staging::Staging(const NodeContext& context, const FoundVersion& found, PlanRef plan,
@@ -23,8 +30,8 @@ Staging::Staging(const NodeContext& context, const FoundVersion& found, PlanRef 
   pieces_.reserve(pieces.size());
   for (const Piece* piece : pieces) {
     if (by_id_.contains(piece->id)) continue;
-    StagedPiece& staged = pieces_.emplace_back(StagedPiece{piece, size_bytes});
-    size_bytes += RoundUp(piece->size_bytes, kPieceAlignmentBytes);
+    StagedPiece& staged = pieces_.emplace_back(StagedPiece{piece, Place(*piece, size_bytes)});
+    size_bytes = staged.offset_bytes + piece->size_bytes;
     by_id_[piece->id] = &staged;
 
     const wire::Process& holder = found.HolderOf(piece->rank);

@@ -46,9 +46,11 @@ void VersionSearch::OnView(const absl::StatusOr<ModelView>& view) {
 
 void VersionSearch::Examine(const ModelView& view) {
   const absl::StatusOr<const wire::Version*> version =
-      FindVersion(*view.record, query_.version, query_.run);
+      query_.id ? FindVersion(*view.record, *query_.id)
+                : FindVersion(*view.record, query_.version, query_.run);
   if (!version.ok()) return done_(version.status());
   if (*version == nullptr) {
+    if (query_.id) return done_(NotFound("it has been retired or removed"));
     return WaitForChange(view, view.catalog.ok() ? ExplainAbsence(*view.record, query_.version)
                                                  : view.catalog.message());
   }

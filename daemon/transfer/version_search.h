@@ -16,6 +16,7 @@ struct VersionQuery {
   std::optional<uint64_t> version;
   std::optional<std::string> run;
   absl::Duration timeout;
+  std::optional<VersionId> id;  // Exactly that version, which has committed.
 
   std::string Describe() const;  // "version 7 of model 'policy'", or "model 'policy'".
 };

@@ -47,6 +47,16 @@ void CopyRunsOf(benchmark::State& state, bool streaming) {
 BENCHMARK_CAPTURE(CopyRunsOf, streaming, true)->Arg(2048)->Arg(2 * kMiB);
 BENCHMARK_CAPTURE(CopyRunsOf, cached, false)->Arg(2048)->Arg(2 * kMiB);
 
+// Bytes are counted as read.
+void CastFromF32(benchmark::State& state, DType to) {
+  const Box box = Box::Whole({kBytes / 4});
+  Measure(state, [&](std::byte* source, std::byte* target) {
+    RunCopy(PlanCopy(Cast{DType::kF32, to}, box, {source, box}, {target, box}).value());
+  });
+}
+BENCHMARK_CAPTURE(CastFromF32, bf16, DType::kBF16);
+BENCHMARK_CAPTURE(CastFromF32, fp16, DType::kF16);
+
 void ChecksumInBlocks(benchmark::State& state) {
   Measure(state, [](std::byte* source, std::byte*) {
     benchmark::DoNotOptimize(Checksum({source, kBytes}));

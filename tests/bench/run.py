@@ -10,23 +10,13 @@ import tempfile
 import time
 from pathlib import Path
 
+from tests.bench.python_client import bench_python
+from tests.bench.targets import WARM_UPS, Targets
 from tests.guests import qemu
 from tools import weights
 from tools.cluster import BIN, Cluster, finish, start
 
-WARM_UPS = 3
 IDLE_SECONDS = 20
-
-
-class Targets:
-    """Prints each figure beside its target, and remembers a miss."""
-
-    def __init__(self):
-        self.missed = False
-
-    def check(self, what, figure, met):
-        self.missed |= not met
-        print(f"  {what}: {figure}  [{'met' if met else 'MISSED'}]", flush=True)
 
 
 def median_of(steps, field):
@@ -127,7 +117,12 @@ def bench_kernels(_targets):
 
 
 def main():
-    parts = {"kernels": bench_kernels, "node": bench_node, "guests": bench_guests}
+    parts = {
+        "kernels": bench_kernels,
+        "node": bench_node,
+        "python": bench_python,
+        "guests": bench_guests,
+    }
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"some of: {', '.join(parts)}")
     chosen = parser.parse_args().parts or list(parts)

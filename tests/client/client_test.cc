@@ -172,6 +172,37 @@ TEST_F(ClientTest, AWaitThatTimesOutLeavesThePushPending) {
   EXPECT_TRUE(Succeeds(first.WaitCommitted()));
 }
 
+TEST_F(ClientTest, OnlyAPushCastsAndOnlyAmongThreeTypes) {
+  Shard shard = Of("w", six);
+  shard.cast_to = DType::kBF16;
+  EXPECT_TRUE(Fails(Commit({shard}), Code::kInvalidArgument, {"'w'", "F32, BF16 and F16"}));
+  shard.dtype = DType::kF32;
+  ASSERT_TRUE(Succeeds(Commit({shard})));
+  EXPECT_EQ(Must(client.Describe("m")).tensors.at(0).dtype, DType::kBF16);
+  EXPECT_TRUE(Fails(client.Pull("m", {shard}), Code::kInvalidArgument, {"only a push"}));
+}
+
+TEST_F(ClientTest, AStreamThatIsDroppedAbortsItsVersion) {
+  const PushHandle other = Must(client.Push("m", {}, {.version = 1, .rank = 1, .world_size = 2}));
+  ASSERT_TRUE(
+      Succeeds(Must(client.BeginPush("m", {.version = 1, .world_size = 2})).Add({Of("w", six)})));
+  EXPECT_TRUE(Fails(other.WaitCommitted(), Code::kAborted, {"rank 0", "not finished"}));
+}
+
+TEST_F(ClientTest, AnUpdateInstallsWhereItWasToldOrWhereItIsToldNow) {
+  Subscription updates = Must(client.Subscribe("m", {Of("w", out)}));
+  EXPECT_FALSE(Must(updates.Poll()).has_value());
+  ASSERT_TRUE(Succeeds(Commit({Of("w", six)})));
+  Staged staged = Must(updates.Wait());
+  std::array<int32_t, 6> moved = {};
+  EXPECT_TRUE(Fails(staged.Install({Of("w", moved, {2, 3})}), Code::kInvalidArgument, {"differs"}));
+  Must(staged.Install({Of("w", moved)}));
+  EXPECT_EQ(moved, six);
+  EXPECT_EQ(out, decltype(out){});
+  Must(staged.Install());
+  EXPECT_EQ(out, six);
+}
+
 TEST_F(ClientTest, NamespacesKeepJobsApart) {
   ASSERT_TRUE(Succeeds(Commit({Of("w", six)})));
   EXPECT_TRUE(

@@ -130,6 +130,29 @@ absl::StatusOr<v1::Staged> SimClient::Pull(const RankWeights& into, const PullOp
   return Finish(stage, into);
 }
 
+absl::StatusOr<uint64_t> SimClient::Subscribe(const RankWeights& into,
+                                              const SubscribeOptions& options) {
+  v1::SubscribeRequest request;
+  request.mutable_name()->set_model(kSimModel);
+  request.set_group(options.group);
+  request.set_rank(options.rank);
+  request.set_size(options.size);
+  request.set_timeout_seconds(absl::ToDoubleSeconds(options.timeout));
+  RDMAD_ASSIGN_OR_RETURN(*request.mutable_layout(), UploadLayout(into));
+  RDMAD_ASSIGN_OR_RETURN(const auto response, Call<v1::SubscribeResponse>(request));
+  return response.subscription();
+}
+
+absl::StatusOr<uint64_t> SimClient::NextUpdate(uint64_t subscription, absl::Duration wait) {
+  v1::NextUpdateRequest request;
+  request.set_subscription(subscription);
+  request.set_wait_seconds(absl::ToDoubleSeconds(wait));
+  RDMAD_ASSIGN_OR_RETURN(const auto response, Call<v1::NextUpdateResponse>(request));
+  if (response.has_failure()) return internal::ToStatus(response.failure());
+  if (response.has_pending()) return absl::DeadlineExceededError(response.pending());
+  return response.stage();
+}
+
 absl::StatusOr<std::string> SimClient::UploadLayout(const RankWeights& weights) {
   RDMAD_ASSIGN_OR_RETURN(const auto shards, internal::CheckShards(weights.shards()));
   v1::UploadRequest request;

@@ -33,6 +33,10 @@ class SimClient {
   absl::StatusOr<v1::Staged> Finish(uint64_t stage, const RankWeights& into);
   absl::StatusOr<v1::Staged> Pull(const RankWeights& into, const PullOptions& options = {});
 
+  absl::StatusOr<uint64_t> Subscribe(const RankWeights& into, const SubscribeOptions& options);
+  // Returns the stage on offer, or DEADLINE_EXCEEDED with the reason why there is none.
+  absl::StatusOr<uint64_t> NextUpdate(uint64_t subscription, absl::Duration wait);
+
  private:
   absl::StatusOr<std::string> UploadLayout(const RankWeights& weights);
   absl::StatusOr<Mapping> Map(uint64_t segment, Access access);

@@ -22,12 +22,11 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/status.h"
+#include "common/units.h"
 #include "tests/support/rank_weights.h"
 
 namespace rdmad::test {
 namespace {
-
-constexpr size_t kPageBytes = 4096;
 
 void* PageOf(void* address) {
   return static_cast<char*>(address) - (reinterpret_cast<uintptr_t>(address) % kPageBytes);

@@ -3,9 +3,8 @@
 // The C++ client of rdmad. docs/cpp-client.md is the guide.
 //
 //   auto client = rdmad::Client::Connect();
-//   client->Push("policy", shards, {.version = step, .rank = rank, .world_size = n});  // Trainer.
-//   client->Pull("policy", shards, {.version = step});                                 //
-//   Inference.
+//   client->Push("policy", shards, {.version = step, .rank = rank, .world_size = n});
+//   client->Pull("policy", shards, {.version = step});
 //
 // Option and report structs may gain fields at their ends.
 
@@ -38,6 +37,9 @@ struct Shard {
   // Ranks that push the same box must push the same bytes, unless they set this. Readers then get
   // the lowest rank's.
   bool per_rank = false;
+
+  // A push stores it as this, rounding to nearest even. Both types must be F32, BF16 or F16.
+  std::optional<DType> cast_to;
 };
 
 // Called now and then on the thread that is working or waiting.
@@ -73,6 +75,19 @@ struct PullOptions {
 
   // Only this run's versions. Absent, a number means the current run's.
   std::optional<std::string> run;
+
+  // If false, names that the version lacks are left as they are, unless it lacks them all.
+  bool strict = true;
+};
+
+struct SubscribeOptions {
+  // The `size` ranks of a group are offered the same versions, in the same order.
+  std::string group;
+  int rank = 0;
+  int size = 1;
+
+  absl::Duration timeout = absl::Minutes(5);  // For each version to arrive, once it has committed.
+  bool strict = true;                         // As for a pull.
 };
 
 struct PullReport {
@@ -81,16 +96,18 @@ struct PullReport {
     std::string node;
     std::string transport;
     std::string reason;
+    std::string fallback_cause;  // Why no preferred transport was used. Empty if there is none.
   };
 
   uint64_t version = 0;
   std::string run;
-  uint64_t bytes = 0;
+  uint64_t bytes = 0;                                  // Tied names count once.
   std::map<std::string, uint64_t> bytes_by_transport;  // "shm", "verbs" or "tcp".
   std::vector<Route> routes;
-  double seconds = 0;           // From the request to the end of the install.
-  double transfer_seconds = 0;  // Of which, moving bytes between nodes,
-  double install_seconds = 0;   // and writing to the shards.
+  double seconds = 0;                // From the request to the end of the install.
+  double transfer_seconds = 0;       // Of which, moving bytes between nodes,
+  double install_seconds = 0;        // and writing to the shards.
+  std::vector<std::string> missing;  // The names that were skipped, if it was not strict.
 };
 
 // What a committed version holds.
@@ -108,10 +125,19 @@ struct VersionContents {
   std::map<std::string, std::string> metadata;
 };
 
+// What a Staged holds.
+struct StagedTensors {
+  std::vector<Shard> shards;  // In the order in which they were asked for, less any missing.
+  std::map<std::string, std::string> aliases;  // If everything was asked for.
+  std::shared_ptr<const void> owner;           // Keeps the shards' memory, and the version's lease.
+};
+
 namespace internal {
 class ClientState;
+class Follower;
 class PendingCommit;
 class StagedPull;
+class StreamedPush;
 }  // namespace internal
 
 // One rank's sealed part of a version. Copies share one outcome. Thread-safe.
@@ -125,9 +151,37 @@ class PushHandle {
 
  private:
   friend class Client;
+  friend class PushStream;
   explicit PushHandle(std::shared_ptr<internal::PendingCommit> commit);
 
   std::shared_ptr<internal::PendingCommit> commit_;
+};
+
+// A push whose tensors come one at a time. Unless it is finished, destroying it aborts the version.
+// Use it from one thread at a time.
+class PushStream {
+ public:
+  PushStream(PushStream&&) noexcept;
+  PushStream& operator=(PushStream&&) noexcept;
+  ~PushStream();
+
+  // Copies the shards; once it returns they may change.
+  absl::Status Add(absl::Span<const Shard> shards);
+
+  // If the shards of this one tensor have the boxes and bytes that were added for `target`, makes
+  // their name an alias of it. Otherwise it adds nothing, and returns false.
+  absl::StatusOr<bool> AddAsAlias(absl::Span<const Shard> shards, const std::string& target);
+
+  absl::StatusOr<PushHandle> Finish();
+
+  // The other ranks are given the reason.
+  void Abort(absl::string_view reason);
+
+ private:
+  friend class Client;
+  explicit PushStream(std::unique_ptr<internal::StreamedPush> push);
+
+  std::unique_ptr<internal::StreamedPush> push_;
 };
 
 // A version on its way to this node. Destroying it cancels that, or ends the loan of what arrived.
@@ -148,11 +202,46 @@ class Staged {
   // and has written nothing. Once Wait has succeeded it cannot fail, even if the daemon dies.
   absl::StatusOr<PullReport> Install();
 
+  // The same, into the staged shards wherever they are now: only `data` and `strides` may differ.
+  absl::StatusOr<PullReport> Install(absl::Span<const Shard> into);
+
+  // These wait too, and write nothing. The first gives the report so far.
+  absl::StatusOr<PullReport> Report();
+
+  // The shards have no `data`.
+  absl::StatusOr<StagedTensors> List();
+
+  // The shards are dense views of the daemon's memory. They may outlive this and the client, but a
+  // forked child lacks them. Writing to one changes it for nobody else.
+  absl::StatusOr<StagedTensors> Map();
+
  private:
   friend class Client;
+  friend class Subscription;
   explicit Staged(std::unique_ptr<internal::StagedPull> pull);
 
   std::unique_ptr<internal::StagedPull> pull_;
+};
+
+// Has the daemon stage each newest version of a model. It outlasts errors, and restarts of the
+// daemon. Use it from one thread at a time.
+class Subscription {
+ public:
+  Subscription(Subscription&&) noexcept;
+  Subscription& operator=(Subscription&&) noexcept;
+  ~Subscription();
+
+  // The next version, if the whole group has staged one. It is ready to install.
+  absl::StatusOr<std::optional<Staged>> Poll();
+
+  // The same, or DEADLINE_EXCEEDED.
+  absl::StatusOr<Staged> Wait(absl::Duration timeout = absl::Minutes(5));
+
+ private:
+  friend class Client;
+  explicit Subscription(std::unique_ptr<internal::Follower> follower);
+
+  std::unique_ptr<internal::Follower> follower_;
 };
 
 // A connection to this node's daemon. Thread-safe. If the daemon restarts, the next call connects
@@ -172,10 +261,22 @@ class Client {
   absl::StatusOr<PushHandle> Push(const std::string& model, absl::Span<const Shard> shards,
                                   const PushOptions& options = {});
 
+  // The same, for tensors that do not all exist at once.
+  absl::StatusOr<PushStream> BeginPush(const std::string& model, const PushOptions& options = {});
+
   // Starts to fetch a version for `into`, and writes nothing yet. That memory must stay valid
   // until Install returns.
   absl::StatusOr<Staged> Stage(const std::string& model, absl::Span<const Shard> into,
                                const PullOptions& options = {});
+
+  // Starts to fetch every tensor of a version, whole, to be mapped or to be listed and installed.
+  absl::StatusOr<Staged> StageAll(const std::string& model, const PullOptions& options = {});
+
+  // As Stage and StageAll, for one version after another.
+  absl::StatusOr<Subscription> Subscribe(const std::string& model, absl::Span<const Shard> into,
+                                         const SubscribeOptions& options = {});
+  absl::StatusOr<Subscription> SubscribeAll(const std::string& model,
+                                            const SubscribeOptions& options = {});
 
   // Stage, then Install.
   absl::StatusOr<PullReport> Pull(const std::string& model, absl::Span<const Shard> into,

@@ -1,0 +1,179 @@
+"""A small real RL loop: it teaches a language model to write digits.
+
+Two FSDP2 ranks train in fp32 on one daemon. Two actors sample in bf16 on another. After every step,
+each actor's weights are compared with the trainer's, bit for bit.
+"""
+
+import argparse
+import hashlib
+import os
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing as mp
+import transformers
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import rdmad
+
+RANKS = 2  # Of the trainer. Each has one actor to sample for it.
+PROMPT = "My favourite number is"
+SAMPLES = 8
+NEW_TOKENS = 12
+LEARNING_RATE = 5e-5
+
+
+@dataclass
+class Job:
+    model: str
+    steps: int
+    trainer_socket: str
+    actor_socket: str
+    rendezvous: str
+    queues: list[Any]
+
+
+@dataclass
+class Rollout:
+    tokens: list[list[int]]
+    rewards: list[float]
+    example: str
+    pause: float
+    digest: str
+
+
+def reward(text: str) -> float:
+    return sum(map(str.isdigit, text)) / max(len(text), 1)
+
+
+def digest(tensors: Iterable[tuple[str, Any]]) -> str:
+    hashed = hashlib.sha256()
+    for name, tensor in tensors:
+        hashed.update(name.encode())
+        hashed.update(tensor.contiguous().view(torch.uint8).numpy())
+    return hashed.hexdigest()
+
+
+def act(rank: int, job: Job) -> None:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(job.model)
+    prompt = tokenizer([PROMPT] * SAMPLES, return_tensors="pt")
+    # It starts with random weights, so all that it knows comes from the trainer.
+    config = transformers.AutoConfig.from_pretrained(job.model)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+    with rdmad.connect(job.actor_socket) as client:
+        updates = client.subscribe("policy", into=model.state_dict())
+        for _ in range(job.steps + 1):
+            staged = updates.wait()  # A server would poll() between batches instead.
+            paused = time.perf_counter()
+            staged.install()
+            pause = time.perf_counter() - paused
+
+            tokens = model.generate(
+                **prompt,
+                do_sample=True,
+                top_k=0,
+                min_new_tokens=NEW_TOKENS,
+                max_new_tokens=NEW_TOKENS,
+                pad_token_id=tokenizer.eos_token_id,
+            )
+            texts = tokenizer.batch_decode(tokens[:, -NEW_TOKENS:])
+            weights = digest(model.state_dict().items())
+            rewards = [reward(text) for text in texts]
+            job.queues[rank].put(Rollout(tokens.tolist(), rewards, texts[0], pause, weights))
+
+
+def train(rank: int, job: Job) -> None:
+    dist.init_process_group("gloo", f"file://{job.rendezvous}", rank=rank, world_size=RANKS)
+    model = transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.float32)
+    mesh = init_device_mesh("cpu", (RANKS,))
+    for layer in [m for m in model.modules() if type(m).__name__ in model._no_split_modules]:
+        fully_shard(layer, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+    optimizer = torch.optim.Adam(model.parameters(), lr=LEARNING_RATE)
+
+    with rdmad.connect(job.trainer_socket) as client:
+        for step in range(job.steps + 1):
+            stalled = time.perf_counter()
+            weights = model.state_dict()
+            client.push(
+                "policy", weights, version=step, rank=rank, world_size=RANKS, dtype=torch.bfloat16
+            )
+            stall = time.perf_counter() - stalled
+
+            rollout = job.queues[rank].get()
+            if rollout.digest != digest((k, as_served(v)) for k, v in weights.items()):
+                sys.exit(f"step {step}: actor {rank}'s weights differ from the trainer's")
+            report(step, stall, rollout)
+            if step < job.steps:
+                reinforce(model, optimizer, rollout)
+    dist.destroy_process_group()
+
+
+def as_served(tensor: Any) -> Any:
+    """What an actor should hold, worked out by torch alone."""
+    whole = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    return whole.bfloat16() if whole.is_floating_point() else whole
+
+
+def reinforce(model: Any, optimizer: Any, rollout: Rollout) -> None:
+    tokens, rewards = torch.tensor(rollout.tokens), torch.tensor(rollout.rewards)
+    advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-6)
+    logits = model(tokens[:, :-1]).logits[:, -NEW_TOKENS:]
+    log_probabilities = logits.log_softmax(-1).gather(-1, tokens[:, -NEW_TOKENS:, None])
+    (-advantages * log_probabilities.mean((1, 2))).mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def report(step: int, stall: float, rollout: Rollout) -> None:
+    ranks: list[Any] = [None] * RANKS
+    dist.all_gather_object(ranks, (statistics.mean(rollout.rewards), stall, rollout.pause))
+    rewards, stalls, pauses = zip(*ranks, strict=True)
+    if dist.get_rank() == 0:
+        print(
+            f"step {step:2}  reward {statistics.mean(rewards):.3f}  "
+            f"trainer stall {max(stalls) * 1e3:4.0f} ms  inference pause {max(pauses) * 1e3:4.0f} ms"
+            f"  weights equal ({rollout.digest[:8]})  {rollout.example[:40]!r}",
+            flush=True,
+        )
+
+
+def work(index: int, job: Job) -> None:
+    torch.set_num_threads(max(torch.get_num_threads() // RANKS, 1))
+    torch.manual_seed(index)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    (train if index < RANKS else act)(index % RANKS, job)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="or a folder"
+    )
+    parser.add_argument("--steps", type=int, default=10)
+    flags = parser.parse_args()
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    peers = {"listen": "127.0.0.1:0", "transports": "tcp"}
+
+    with (
+        rdmad.start(node_name="trainer", **peers) as trainer,
+        rdmad.start(node_name="inference", join=trainer.address, **peers) as inference,
+        tempfile.TemporaryDirectory() as folder,
+    ):
+        queues = [mp.get_context("spawn").SimpleQueue() for _ in range(RANKS)]
+        job = Job(flags.model, flags.steps, trainer.socket, inference.socket, f"{folder}/s", queues)
+        mp.spawn(work, args=(job,), nprocs=2 * RANKS)  # If one fails, this ends the others.
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "client/client_state.h"
+#include "client/staged_pull.h"
+
+namespace rdmad::internal {
+
+// What is behind a Subscription. It subscribes again when the daemon has restarted.
+class Follower {
+ public:
+  static absl::StatusOr<std::unique_ptr<Follower>> Begin(std::shared_ptr<ClientState> client,
+                                                         const std::string& model, Wants wants,
+                                                         const SubscribeOptions& options);
+
+  // Null if there is nothing new by then.
+  absl::StatusOr<std::unique_ptr<StagedPull>> Next(absl::Duration wait);
+
+  // The error for a wait that came to nothing.
+  absl::Status TimedOut(absl::Duration waited) const;
+
+ private:
+  Follower(std::shared_ptr<ClientState> client, Wants wants, absl::Duration timeout);
+  absl::Status EnsureSubscribed(absl::Duration wait);
+  absl::Status AskForOffer(absl::Duration wait);
+
+  const std::shared_ptr<ClientState> client_;
+  const std::shared_ptr<const Wants> wants_;
+  const absl::Duration timeout_;
+  v1::SubscribeRequest request_;
+  std::unique_ptr<Loan> subscription_;
+  std::unique_ptr<StagedPull> offer_;  // Kept through an interruption, since the group took it too.
+  std::string waiting_for_;
+};
+
+}  // namespace rdmad::internal

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <utility>
+
+#include "client/connection.h"
+
+namespace rdmad::internal {
+
+// A stage or a subscription, which the daemon keeps until this is destroyed (PINNED).
+class Loan {
+ public:
+  Loan(std::shared_ptr<Connection> connection, uint64_t id)
+      : connection_(std::move(connection)), id_(id) {}
+  Loan(const Loan&) = delete;
+  Loan& operator=(const Loan&) = delete;
+  ~Loan() { connection_->Release(id_); }
+
+  const std::shared_ptr<Connection>& connection() const { return connection_; }
+  uint64_t id() const { return id_; }
+
+ private:
+  const std::shared_ptr<Connection> connection_;
+  const uint64_t id_;
+};
+
+}  // namespace rdmad::internal

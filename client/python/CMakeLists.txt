@@ -1,0 +1,14 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind 3 CONFIG REQUIRED)
+
+nanobind_add_module(_core NB_DOMAIN rdmad NB_SUPPRESS_WARNINGS NOMINSIZE
+  native/bridge.cc native/module.cc native/results.cc native/shard_list.cc)
+target_link_libraries(_core PRIVATE rdmad_client rdmad_settings)
+# Other extensions have their own Abseil and Protobuf, and must not bind to ours.
+target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
+
+install(TARGETS _core LIBRARY DESTINATION rdmad COMPONENT python)
+install(TARGETS rdmad rdmactl RUNTIME DESTINATION rdmad/bin COMPONENT python)

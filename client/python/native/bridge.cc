@@ -1,0 +1,95 @@
+#include "client/python/native/bridge.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <exception>
+#include <vector>
+
+#include "absl/cleanup/cleanup.h"
+#include "client/interruption.h"
+#include "common/text.h"
+
+namespace rdmad::python {
+namespace {
+
+thread_local std::vector<const Stop*> entered_stops;
+
+// During its shutdown, Python ends a thread that asks for the GIL by unwinding it. That would abort
+// the process at the next noexcept frame, so the thread sleeps until the process ends instead.
+void TakeGil(PyThreadState* thread) {
+  absl::Cleanup if_unwound = [] {
+    while (true) pause();
+  };
+  PyEval_RestoreThread(thread);
+  std::move(if_unwound).Cancel();
+}
+
+void WithoutGil(absl::FunctionRef<void(PyThreadState*)> work) {
+  PyThreadState* const thread = PyEval_SaveThread();
+  try {
+    work(thread);
+  } catch (const std::exception&) {
+    TakeGil(thread);
+    throw;
+  }
+  TakeGil(thread);
+}
+
+// Python runs handlers only in its main thread.
+bool SignalHandlerRaises(PyThreadState* thread) {
+  if (gettid() != getpid()) return false;
+  TakeGil(thread);
+  const bool raised = PyErr_CheckSignals() != 0;
+  PyEval_SaveThread();
+  return raised;
+}
+
+}  // namespace
+
+void Must(const absl::Status& status) {
+  if (status.ok()) return;
+  const nb::object type = nb::module_::import_("rdmad._errors")
+                              .attr("error_for")(absl::StatusCodeToString(status.code()).c_str());
+  PyErr_SetString(type.ptr(), Printable(status.message()).c_str());
+  throw nb::python_error();
+}
+
+std::string ToUtf8(nb::handle text) {
+  Py_ssize_t size = 0;
+  if (const char* bytes = PyUnicode_AsUTF8AndSize(text.ptr(), &size)) {
+    return {bytes, static_cast<size_t>(size)};
+  }
+  PyErr_Clear();
+  const auto bytes =
+      nb::steal<nb::bytes>(PyUnicode_AsEncodedString(text.ptr(), "utf-8", "surrogatepass"));
+  if (!bytes.is_valid()) throw nb::python_error();
+  return {bytes.c_str(), bytes.size()};
+}
+
+void Stop::Enter() const { entered_stops.push_back(this); }
+
+void Stop::Exit() { entered_stops.pop_back(); }
+
+void RunUnlocked(absl::FunctionRef<void()> work) {
+  bool raised = false;
+  WithoutGil([&](PyThreadState* thread) {
+    const auto should_stop = [&] {
+      raised = raised || SignalHandlerRaises(thread);
+      return raised || std::ranges::any_of(entered_stops, &Stop::is_set);
+    };
+    const internal::InterruptionScope scope(should_stop);
+    work();
+  });
+  if (raised) throw nb::python_error();
+}
+
+void RunUnlockedToTheEnd(absl::FunctionRef<void()> work) {
+  WithoutGil([work](PyThreadState*) {
+    const auto never = [] { return false; };
+    const internal::InterruptionScope scope(never);  // A signal's handler may be what called us.
+    work();
+  });
+}
+
+}  // namespace rdmad::python

@@ -1,0 +1,215 @@
+// rdmad._core: the C++ client, as the package needs it. _core.pyi is its description.
+
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+
+#include "client/python/native/results.h"
+#include "client/python/native/shard_list.h"
+#include "common/version.h"
+
+namespace rdmad::python {
+namespace {
+
+using nb::literals::operator""_a;
+using Dims = std::vector<int64_t>;
+
+std::map<std::string, std::string> ToTexts(const nb::dict& given) {
+  std::map<std::string, std::string> texts;
+  for (const auto& [key, value] : given) texts[ToUtf8(key)] = ToUtf8(value);
+  return texts;
+}
+
+void BindInputs(nb::module_& module) {
+  nb::class_<Stop>(module, "Stop")
+      .def(nb::init<>())
+      .def("set", &Stop::Set)
+
+      .def("__enter__", &Stop::Enter)
+      .def("__exit__", [](const Stop&, const nb::args&) { Stop::Exit(); });
+
+  nb::class_<ShardList>(module, "ShardList")
+      .def(nb::init<bool>(), "writable"_a)
+      .def(
+          "add",
+          [](ShardList& list, const nb::str& name, nb::handle array, Dims global_shape, Dims offset,
+             std::optional<std::pair<uintptr_t, uint64_t>> allocation, std::optional<DType> dtype,
+             std::optional<DType> cast_to, bool per_rank, bool declare_only) {
+            list.Add(name, array,
+                     {std::move(global_shape), std::move(offset), allocation, dtype, cast_to,
+                      per_rank, declare_only});
+          },
+          "name"_a, "array"_a.none(), "global_shape"_a, "offset"_a, "allocation"_a.none(),
+          "dtype"_a.none(), "cast_to"_a.none(), "per_rank"_a, "declare_only"_a)
+      .def("address", [](const ShardList& list) {
+        const auto held = std::ranges::find_if(list.shards(), HoldsBytes);
+        return held == list.shards().end() ? 0 : reinterpret_cast<uintptr_t>(held->data);
+      });
+
+  nb::class_<PushOptions>(module, "PushOptions")
+      .def(
+          "__init__",
+          [](PushOptions* self, std::optional<uint64_t> version, int rank, int world_size,
+             const nb::str& run, int keep, const nb::dict& aliases, const nb::dict& metadata,
+             double timeout) {
+            new (self) PushOptions{version,
+                                   rank,
+                                   world_size,
+                                   ToUtf8(run),
+                                   keep,
+                                   ToTexts(aliases),
+                                   ToTexts(metadata),
+                                   absl::Seconds(timeout)};
+          },
+          "version"_a.none(), "rank"_a, "world_size"_a, "run"_a, "keep"_a, "aliases"_a,
+          "metadata"_a, "timeout"_a);
+}
+
+void BindPushing(nb::module_& module) {
+  nb::class_<Held<PushHandle>>(module, "PushHandle")
+      .def("version", [](const Held<PushHandle>& push) { return push->version(); })
+      .def("wait_committed", [](const Held<PushHandle>& push, double timeout) {
+        CallUnlocked([&] { return push->WaitCommitted(absl::Seconds(timeout)); });
+      });
+
+  using Stream = Held<PushStream>;
+  nb::class_<Stream>(module, "PushStream")
+      .def("add",
+           [](const Stream& stream, const ShardList& list) {
+             CallUnlocked([&] { return stream->Add(list.shards()); });
+           })
+      .def("add_as_alias",
+           [](const Stream& stream, const ShardList& list, const nb::str& target) {
+             const std::string name = ToUtf8(target);
+             return CallUnlocked([&] { return stream->AddAsAlias(list.shards(), name); });
+           })
+      .def(
+          "finish",
+          [](const Stream& stream) { return Held(CallUnlocked([&] { return stream->Finish(); })); })
+      .def("abort", [](const Stream& stream, const nb::str& reason) {
+        const std::string text = ToUtf8(reason);
+        RunUnlocked([&] { stream->Abort(text); });
+      });
+}
+
+void BindPulling(nb::module_& module) {
+  using Stage = Held<Staged>;
+  nb::class_<Stage>(module, "Staged")
+      .def("ready",
+           [](const Stage& staged) { return CallUnlocked([&] { return staged->Ready(); }); })
+      .def("report",
+           [](const Stage& staged) { return CallUnlocked([&] { return staged->Report(); }); })
+      .def("list",
+           [](const Stage& staged) { return Held(CallUnlocked([&] { return staged->List(); })); })
+      .def("map",
+           [](const Stage& staged) { return Held(CallUnlocked([&] { return staged->Map(); })); })
+      .def("install", [](const Stage& staged, const ShardList& into) {
+        return CallUnlocked([&] { return staged->Install(into.shards()); });
+      });
+
+  using Updates = Held<Subscription>;
+  nb::class_<Updates>(module, "Subscription")
+      .def("poll",
+           [](const Updates& updates) {
+             std::optional<Staged> staged = CallUnlocked([&] { return updates->Poll(); });
+             return staged ? nb::cast(Held(*std::move(staged))) : nb::none();
+           })
+      .def("wait", [](const Updates& updates, double timeout) {
+        return Held(CallUnlocked([&] { return updates->Wait(absl::Seconds(timeout)); }));
+      });
+}
+
+using Connected = Held<Client>;
+
+Connected Connect(const nb::bytes& socket, const nb::str& name_space) {
+  const ConnectOptions options = {{socket.c_str(), socket.size()}, ToUtf8(name_space)};
+  return Connected(CallUnlocked([&] { return Client::Connect(options); }));
+}
+
+Held<PushHandle> Push(const Connected& client, const nb::str& model, ShardList& list,
+                      PushOptions options) {
+  const std::string name = ToUtf8(model);
+  return Held(CallUnlocked([&] {
+    std::map<std::string, std::string> ties = list.RemoveTies();
+    for (auto& [alias, target] : options.aliases) {
+      if (const auto tie = ties.find(target); tie != ties.end()) target = tie->second;
+    }
+    for (const auto& [alias, target] : ties) options.aliases[alias] = target;
+    return client->Push(name, list.shards(), options);
+  }));
+}
+
+Held<PushStream> BeginPush(const Connected& client, const nb::str& model,
+                           const PushOptions& options) {
+  const std::string name = ToUtf8(model);
+  return Held(CallUnlocked([&] { return client->BeginPush(name, options); }));
+}
+
+PullOptions ToPullOptions(std::optional<uint64_t> version, nb::handle run, double timeout) {
+  PullOptions options = {.version = version, .timeout = absl::Seconds(timeout)};
+  if (!run.is_none()) options.run = ToUtf8(run);
+  return options;
+}
+
+Held<Staged> Stage(const Connected& client, const nb::str& model, const ShardList* into,
+                   std::optional<uint64_t> version, nb::handle run, bool strict, double timeout) {
+  const std::string name = ToUtf8(model);
+  PullOptions options = ToPullOptions(version, run, timeout);
+  options.strict = strict;
+  return Held(CallUnlocked([&] {
+    return into == nullptr ? client->StageAll(name, options)
+                           : client->Stage(name, into->shards(), options);
+  }));
+}
+
+Held<Subscription> Subscribe(const Connected& client, const nb::str& model, const ShardList* into,
+                             const nb::str& group, int rank, int size, bool strict,
+                             double timeout) {
+  const std::string name = ToUtf8(model);
+  const SubscribeOptions options = {ToUtf8(group), rank, size, absl::Seconds(timeout), strict};
+  return Held(CallUnlocked([&] {
+    return into == nullptr ? client->SubscribeAll(name, options)
+                           : client->Subscribe(name, into->shards(), options);
+  }));
+}
+
+std::map<std::string, std::string> ReadMetadata(const Connected& client, const nb::str& model,
+                                                std::optional<uint64_t> version, nb::handle run,
+                                                double timeout) {
+  const std::string name = ToUtf8(model);
+  const PullOptions options = ToPullOptions(version, run, timeout);
+  return CallUnlocked([&] { return client->Describe(name, options); }).metadata;
+}
+
+void BindClient(nb::module_& module) {
+  module.def("connect", Connect);
+  nb::class_<Connected>(module, "Client")
+      .def("push", Push)
+      .def("begin_push", BeginPush)
+      .def("stage", Stage, "model"_a, "into"_a.none(), "version"_a.none(), "run"_a.none(),
+           "strict"_a, "timeout"_a)
+      .def("subscribe", Subscribe, "model"_a, "into"_a.none(), "group"_a, "rank"_a, "size"_a,
+           "strict"_a, "timeout"_a)
+      .def("metadata", ReadMetadata, "model"_a, "version"_a.none(), "run"_a.none(), "timeout"_a)
+      .def("close", [](const Connected& client, double timeout) {
+        CallUnlocked([&] { return client->Close(absl::Seconds(timeout)); });
+      });
+}
+
+}  // namespace
+}  // namespace rdmad::python
+
+NB_MODULE(_core, module) {  // NOLINT: nanobind's macro makes the names and the signature.
+  // What a program still holds when it exits is no leak of ours.
+  nanobind::set_leak_warnings(false);
+  module.attr("RELEASE") = std::string(rdmad::ReleaseVersion());
+  rdmad::python::BindResults(module);
+  rdmad::python::BindInputs(module);
+  rdmad::python::BindPushing(module);
+  rdmad::python::BindPulling(module);
+  rdmad::python::BindClient(module);
+}

@@ -1,0 +1,64 @@
+#include "client/python/native/results.h"
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "kernels/box.h"
+#include "rdmad/client.h"
+
+namespace rdmad::python {
+namespace {
+
+using HeldTensors = Held<StagedTensors>;
+
+void BindReport(nb::module_& module) {
+  using Route = PullReport::Route;
+  nb::class_<Route>(module, "Route")
+      .def_ro("node", &Route::node)
+      .def_ro("transport", &Route::transport)
+      .def_ro("reason", &Route::reason)
+      .def_ro("fallback_cause", &Route::fallback_cause);
+  nb::class_<PullReport>(module, "Report")
+      .def_ro("version", &PullReport::version)
+      .def_ro("run", &PullReport::run)
+      .def_ro("bytes", &PullReport::bytes)
+      .def_ro("bytes_by_transport", &PullReport::bytes_by_transport)
+      .def_ro("routes", &PullReport::routes)
+      .def_ro("seconds", &PullReport::seconds)
+      .def_ro("transfer_seconds", &PullReport::transfer_seconds)
+      .def_ro("install_seconds", &PullReport::install_seconds)
+      .def_ro("missing", &PullReport::missing);
+}
+
+nb::list ListShards(const HeldTensors& tensors) {
+  nb::list listed;
+  for (const Shard& shard : tensors->shards) {
+    listed.append(nb::make_tuple(shard.name, shard.dtype, shard.shape));
+  }
+  return listed;
+}
+
+// Whatever is made from the view keeps `tensors`, and so the lease.
+auto ViewShard(const nb::pointer_and_handle<HeldTensors>& tensors, size_t index) {
+  const Shard& shard = (*tensors.p)->shards.at(index);
+  const size_t size = ByteCount(shard.dtype, Box::Whole(shard.shape));
+  return nb::ndarray<nb::memview, uint8_t>(shard.data, {size}, tensors.h);
+}
+
+}  // namespace
+
+void BindResults(nb::module_& module) {
+  nb::enum_<DType> dtypes(module, "DType");
+  for (int i = 0; i <= static_cast<int>(DType::kF4); ++i) {
+    dtypes.value(std::string(DTypeName(static_cast<DType>(i))).c_str(), static_cast<DType>(i));
+  }
+  BindReport(module);
+  nb::class_<HeldTensors>(module, "StagedTensors")
+      .def("shards", ListShards)
+      .def("aliases", [](const HeldTensors& tensors) { return tensors->aliases; })
+      .def("view", ViewShard);
+}
+
+}  // namespace rdmad::python

@@ -1,0 +1,65 @@
+"""Weight sync for RL loops, through this node's rdmad daemon.
+
+    with rdmad.connect() as client:
+        client.push("policy", model.state_dict(), version=step, rank=rank, world_size=n)
+        client.pull("policy", into=model.state_dict(), version=step)
+
+docs/python.md is the guide.
+"""
+
+from rdmad import _core
+from rdmad._client import Client, connect
+from rdmad._daemon import Daemon, start
+from rdmad._errors import (
+    AbortedError,
+    AlreadyExistsError,
+    DataLossError,
+    DeadlineExceededError,
+    Error,
+    FailedPreconditionError,
+    FallbackWarning,
+    InvalidArgumentError,
+    NotFoundError,
+    ResourceExhaustedError,
+    UnavailableError,
+)
+from rdmad._fused import split_experts, split_gate_up, split_qkv
+from rdmad._push import PushHandle
+from rdmad._report import PullReport, Route, Tensors
+from rdmad._shard import Shard
+from rdmad._staged import Staged
+from rdmad._subscription import Subscription
+
+__version__ = _core.RELEASE
+
+__all__ = [
+    "AbortedError",
+    "AlreadyExistsError",
+    "Client",
+    "Daemon",
+    "DataLossError",
+    "DeadlineExceededError",
+    "Error",
+    "FailedPreconditionError",
+    "FallbackWarning",
+    "InvalidArgumentError",
+    "NotFoundError",
+    "PullReport",
+    "PushHandle",
+    "ResourceExhaustedError",
+    "Route",
+    "Shard",
+    "Staged",
+    "Subscription",
+    "Tensors",
+    "UnavailableError",
+    "connect",
+    "split_experts",
+    "split_gate_up",
+    "split_qkv",
+    "start",
+]
+
+# Tracebacks and pickles then name these as users do.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

@@ -1,0 +1,295 @@
+"""The connection to this node's daemon."""
+
+import os
+import sys
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any, overload
+
+from rdmad import _core, _frameworks, _push
+from rdmad._arguments import (
+    DEFAULT_TIMEOUT,
+    optional_text,
+    seconds,
+    text,
+    texts,
+    version_number,
+    whole_number,
+)
+from rdmad._errors import Error, InvalidArgumentError
+from rdmad._frameworks import Framework
+from rdmad._intake import NamedTensors, destinations, each_named
+from rdmad._name_rules import name_rules
+from rdmad._push import PushHandle
+from rdmad._report import FallbackWatch, PullReport, Tensors
+from rdmad._staged import Staged
+from rdmad._subscription import Subscription
+from rdmad._threads import awaitable, in_thread
+
+_CLOSE_TIMEOUT = 60.0
+
+
+def connect(
+    socket: str | os.PathLike[str] | None = None, *, namespace: str | None = None
+) -> "Client":
+    """Connects to this node's daemon.
+
+    Args:
+        socket: By default RDMAD_SOCKET, or else where a daemon listens by default.
+        namespace: Keeps this job's model names apart from others'. By default RDMAD_NAMESPACE.
+    """
+    if not isinstance(socket, str | os.PathLike | None):
+        raise InvalidArgumentError(f"socket is of type {type(socket).__name__}; give a path")
+    path = os.fsencode(socket or "")
+    return Client(_core.connect(path, optional_text("namespace", namespace) or ""))
+
+
+class Client:
+    """What `connect` returns. Threads may share it, and it reconnects if the daemon restarts."""
+
+    def __init__(self, native: _core.Client) -> None:
+        self._native = native
+        self._fallbacks = FallbackWatch()
+        self._subscriptions: weakref.WeakSet[Subscription] = weakref.WeakSet()
+        # Leaving aborts what has not committed, so even a program that just ends must wait.
+        weakref.finalize(self, _close_and_print, native)
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            # Whoever pressed Ctrl-C does not want to wait for the other ranks.
+            self.close(0 if isinstance(error, KeyboardInterrupt) else _CLOSE_TIMEOUT)
+        except Error as failure:
+            if error is None:
+                raise
+            _print(failure)
+
+    async def __aenter__(self) -> "Client":
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        await in_thread(lambda: self.__exit__(kind, error, traceback))
+
+    def push(
+        self,
+        model: str,
+        tensors: NamedTensors,
+        *,
+        version: int | None = None,
+        rank: int = 0,
+        world_size: int = 1,
+        dtype: Any = None,
+        run: str | None = None,
+        keep: int | None = None,
+        aliases: Mapping[str, str] | None = None,
+        per_rank: str | Iterable[str] = (),
+        metadata: Mapping[str, str] | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> PushHandle:
+        """Takes a snapshot of this rank's tensors. Once it returns, they may change.
+
+        It waits for no other rank. If an earlier push has failed and nobody waited for it, this
+        raises that error instead.
+
+        Args:
+            tensors: A state dict, or (name, tensor) pairs. Each of an iterator's is copied before
+                the next is asked for. A value may be a DTensor, a Shard or a list of Shards.
+            version: By default one more than the run's highest. With several ranks, give it.
+            dtype: Casts fp32, bf16 and fp16 tensors to one of those. A dict gives one for each name
+                pattern, or None for no cast: the first match counts, and "*" is tried last.
+            run: This life of the trainer. A new label fences the last. By default RDMAD_RUN.
+            keep: How many versions to keep. By default, the daemon's setting.
+            aliases: Further names for pushed tensors. Tied weights are found without this.
+            per_rank: Patterns for plain tensors that may differ by rank. Readers get the lowest's.
+            metadata: Kept with the version, from rank 0.
+            timeout: For memory, and then for the other ranks.
+        """
+        world_size = whole_number("world_size", world_size, least=1)
+        options = _core.PushOptions(
+            version=version_number(version),
+            rank=whole_number("rank", rank),
+            world_size=world_size,
+            run=optional_text("run", run) or "",
+            keep=0 if keep is None else whole_number("keep", keep, least=1),
+            aliases=texts("aliases", aliases),
+            metadata=texts("metadata", metadata),
+            timeout=seconds(timeout),
+        )
+        rules = name_rules(dtype, per_rank)
+        pushed = _push.push(self._native, text("model", model), tensors, options, world_size, rules)
+        return PushHandle(pushed, self)
+
+    @overload
+    def pull(
+        self,
+        model: str,
+        into: NamedTensors,
+        *,
+        version: int | None = ...,
+        run: str | None = ...,
+        strict: bool = ...,
+        timeout: float | None = ...,
+    ) -> PullReport: ...
+
+    @overload
+    def pull(
+        self,
+        model: str,
+        *,
+        version: int | None = ...,
+        run: str | None = ...,
+        timeout: float | None = ...,
+        framework: Framework | None = ...,
+    ) -> Tensors: ...
+
+    def pull(
+        self,
+        model: str,
+        into: NamedTensors | None = None,
+        *,
+        version: int | None = None,
+        run: str | None = None,
+        strict: bool = True,
+        timeout: float | None = DEFAULT_TIMEOUT,
+        framework: Framework | None = None,
+    ) -> PullReport | Tensors:
+        """Writes one version to all of `into`, or raises and has written nothing.
+
+        Args:
+            into: Values as for `push`. Without it, returns every tensor of the version, new.
+            version: Waits for that one. By default, takes the newest.
+            run: Only this run's versions. By default a number means the current run's.
+            strict: If false, names that the version lacks are left alone and listed in the report.
+                A wrong shape or dtype is an error either way.
+            timeout: For the version to commit and to arrive.
+            framework: Of new tensors. By default torch if it has been imported, or else NumPy.
+        """
+        chosen = _frameworks.choose(framework)
+        _, shards = _read_into(into)
+        native = self._stage(model, shards, version, run, strict, timeout)
+        with Staged(native, None, self._on_arrival) as staged:
+            del native  # A traceback that is kept must not keep the lease.
+            return staged._copy(chosen) if shards is None else staged._install(shards)
+
+    def stage(
+        self,
+        model: str,
+        into: NamedTensors | None = None,
+        *,
+        version: int | None = None,
+        run: str | None = None,
+        strict: bool = True,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> Staged:
+        """Starts to fetch what `pull` would, and returns at once, having written nothing."""
+        tensors, shards = _read_into(into)
+        native = self._stage(model, shards, version, run, strict, timeout)
+        return Staged(native, tensors, self._on_arrival)
+
+    def subscribe(
+        self,
+        model: str,
+        into: NamedTensors | None = None,
+        *,
+        group: str | None = None,
+        rank: int = 0,
+        size: int = 1,
+        strict: bool = True,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> Subscription:
+        """Has the daemon stage each version as it commits. A slow reader skips to the newest.
+
+        Args:
+            group: Names one replica, whose `size` ranks are all offered the same versions.
+            timeout: For each version to arrive, once it has committed.
+        """
+        tensors, shards = _read_into(into)
+        native = self._native.subscribe(
+            text("model", model),
+            shards,
+            optional_text("group", group) or "",
+            whole_number("rank", rank),
+            whole_number("size", size, least=1),
+            bool(strict),
+            seconds(timeout),
+        )
+        subscription = Subscription(native, tensors, self._on_arrival)
+        self._subscriptions.add(subscription)
+        return subscription
+
+    def metadata(
+        self,
+        model: str,
+        *,
+        version: int | None = None,
+        run: str | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> dict[str, str]:
+        """Waits for a version as `pull` does, and returns the metadata that it was pushed with."""
+        return self._native.metadata(
+            text("model", model),
+            version_number(version),
+            optional_text("run", run),
+            seconds(timeout),
+        )
+
+    def close(self, timeout: float | None = _CLOSE_TIMEOUT) -> None:
+        """Waits for pending commits, and raises the first failure that nobody has been told of."""
+        for subscription in list(self._subscriptions):
+            subscription.close()
+        self._native.close(seconds(timeout))
+
+    push_async = awaitable(push)
+    close_async = awaitable(close)
+
+    @overload
+    async def pull_async(self, model: str, into: NamedTensors, **options: Any) -> PullReport: ...
+
+    @overload
+    async def pull_async(self, model: str, **options: Any) -> Tensors: ...
+
+    async def pull_async(self, model: str, into: Any = None, **options: Any) -> Any:
+        """The awaitable form of `pull`, with the same options."""
+        return await in_thread(lambda: self.pull(model, into, **options))
+
+    def _stage(
+        self,
+        model: str,
+        shards: _core.ShardList | None,
+        version: int | None,
+        run: str | None,
+        strict: bool,
+        timeout: float | None,
+    ) -> _core.Staged:
+        return self._native.stage(
+            text("model", model),
+            shards,
+            version_number(version),
+            optional_text("run", run),
+            bool(strict),
+            seconds(timeout),
+        )
+
+    def _on_arrival(self, report: PullReport) -> None:
+        """As a bound method, this also keeps the client open for whatever it has started."""
+        self._fallbacks.check(report)
+
+
+def _read_into(into: NamedTensors | None) -> tuple[dict[str, Any] | None, _core.ShardList | None]:
+    if into is None:
+        return None, None
+    tensors = dict(each_named(into))
+    return tensors, destinations(tensors)
+
+
+def _close_and_print(native: _core.Client) -> None:
+    try:
+        native.close(_CLOSE_TIMEOUT)
+    except Error as failure:
+        _print(failure)
+
+
+def _print(failure: Error) -> None:
+    print(f"rdmad: {failure}", file=sys.stderr)

@@ -1,0 +1,134 @@
+"""The C++ client. Calls release the GIL, and raise rdmad.Error."""
+
+import enum
+
+RELEASE: str
+
+class DType(enum.Enum):
+    """The members have safetensors' names. These are the ones that the package spells out."""
+
+    F16 = ...
+    BF16 = ...
+    F32 = ...
+    F4 = ...
+
+class Stop:
+    """Once set, ends the waits of each thread that is inside `with` it."""
+
+    def set(self) -> None: ...
+    def __enter__(self) -> None: ...
+    def __exit__(self, *_: object) -> None: ...
+
+class ShardList:
+    def __init__(self, writable: bool) -> None: ...
+    def add(
+        self,
+        name: str,
+        array: object,
+        global_shape: tuple[int, ...],
+        offset: tuple[int, ...],
+        allocation: tuple[int, int] | None,
+        dtype: DType | None,
+        cast_to: DType | None,
+        per_rank: bool,
+        declare_only: bool,
+    ) -> None:
+        """Adds whatever has DLPack or the buffer protocol, or a DLPack capsule.
+
+        Args:
+            global_shape, offset: Empty for a whole tensor.
+            allocation: The address and size of the memory that the array must lie in.
+            dtype: What the elements really are, if they had to be exported as integers.
+            cast_to: Ignored unless the array is fp32, bf16 or fp16.
+            declare_only: Name the tensor, but hold none of it.
+        """
+
+    def address(self) -> int:
+        """Where the first shard that has any bytes starts, or 0."""
+
+class PushOptions:
+    def __init__(
+        self,
+        version: int | None,
+        rank: int,
+        world_size: int,
+        run: str,
+        keep: int,
+        aliases: dict[str, str],
+        metadata: dict[str, str],
+        timeout: float,
+    ) -> None: ...
+
+class PushHandle:
+    def version(self) -> int: ...
+    def wait_committed(self, timeout: float, /) -> None: ...
+
+class PushStream:
+    def add(self, shards: ShardList, /) -> None: ...
+    def add_as_alias(self, shards: ShardList, target: str, /) -> bool: ...
+    def finish(self) -> PushHandle: ...
+    def abort(self, reason: str, /) -> None: ...
+
+class Route:
+    node: str
+    transport: str
+    reason: str
+    fallback_cause: str
+
+class Report:
+    version: int
+    run: str
+    bytes: int
+    bytes_by_transport: dict[str, int]
+    routes: list[Route]
+    seconds: float
+    transfer_seconds: float
+    install_seconds: float
+    missing: list[str]
+
+class StagedTensors:
+    def shards(self) -> list[tuple[str, DType, list[int]]]: ...
+    def aliases(self) -> dict[str, str]: ...
+    def view(self, index: int, /) -> memoryview: ...
+
+class Staged:
+    def ready(self) -> bool: ...
+    def report(self) -> Report: ...
+    def list(self) -> StagedTensors: ...
+    def map(self) -> StagedTensors: ...
+    def install(self, into: ShardList, /) -> Report: ...
+
+class Subscription:
+    def poll(self) -> Staged | None: ...
+    def wait(self, timeout: float, /) -> Staged: ...
+
+class Client:
+    def push(self, model: str, shards: ShardList, options: PushOptions, /) -> PushHandle:
+        """Names that are the same memory are sent once."""
+
+    def begin_push(self, model: str, options: PushOptions, /) -> PushStream: ...
+    def stage(
+        self,
+        model: str,
+        into: ShardList | None,
+        version: int | None,
+        run: str | None,
+        strict: bool,
+        timeout: float,
+    ) -> Staged: ...
+    def subscribe(
+        self,
+        model: str,
+        into: ShardList | None,
+        group: str,
+        rank: int,
+        size: int,
+        strict: bool,
+        timeout: float,
+    ) -> Subscription: ...
+    def metadata(
+        self, model: str, version: int | None, run: str | None, timeout: float
+    ) -> dict[str, str]: ...
+    def close(self, timeout: float, /) -> None: ...
+
+def connect(socket: bytes, namespace: str, /) -> Client: ...

@@ -1,0 +1,116 @@
+"""What torch and NumPy each need, on the way in and out. Neither is imported until it is used."""
+
+import importlib
+import math
+import sys
+from typing import Any, Literal
+
+from rdmad._core import DType
+from rdmad._errors import InvalidArgumentError
+
+Framework = Literal["torch", "numpy"]
+
+# By safetensors' name. torch and NumPy spell them alike, though NumPy needs ml_dtypes for the rest.
+_COMMON_NAMES = {
+    "BOOL": "bool",
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "C64": "complex64",
+}
+_ML_NAMES = {
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+}
+_TORCH_NAMES = {**_COMMON_NAMES, **_ML_NAMES, "F4": "float4_e2m1fn_x2"}
+_ML_DTYPES = {name: DType[ours] for ours, name in _ML_NAMES.items()}
+
+
+def torch_tensor_type() -> Any:
+    """The class, or an empty tuple if torch is not loaded. Either suits `isinstance`."""
+    return getattr(sys.modules.get("torch"), "Tensor", ())
+
+
+def export_torch(name: str, tensor: Any, writing: bool) -> tuple[object, tuple[int, int]]:
+    """Returns a DLPack capsule, and the address and size of the tensor's storage."""
+    if hasattr(tensor, "trigger_wait"):  # The result of a collective that may still be running.
+        tensor = tensor.trigger_wait()
+    if not tensor.is_cpu:
+        raise InvalidArgumentError(
+            f"tensor {name!r} is on the device {tensor.device}, and this release needs host "
+            "memory; move it to the CPU"
+        )
+    if tensor.is_neg() or tensor.is_conj():  # DLPack would drop these flags, and so the signs.
+        if writing:
+            raise InvalidArgumentError(
+                f"tensor {name!r} is a negated or conjugated view; pull into a plain tensor"
+            )
+        tensor = tensor.resolve_neg().resolve_conj()
+    try:
+        storage = tensor.untyped_storage()
+        allocation = storage.data_ptr(), storage.nbytes()
+        # Unlike __dlpack__, this takes tensors that require gradients, and is far quicker.
+        return sys.modules["torch"].utils.dlpack.to_dlpack(tensor), allocation
+    except (RuntimeError, BufferError) as error:
+        raise InvalidArgumentError(
+            f"tensor {name!r} is a {type(tensor).__name__} with no plain, dense memory of its own; "
+            "pass the tensors inside it, or convert it"
+        ) from error
+
+
+def export_other(array: Any) -> tuple[object, DType | None]:
+    """NumPy cannot export the types of ml_dtypes, so those go as integers, with their real type."""
+    dtype = getattr(array, "dtype", None)
+    if getattr(dtype, "isbuiltin", 0) == 2 and (real := _ML_DTYPES.get(array.dtype.name)):
+        return array.view(f"u{array.itemsize}"), real
+    return array, None
+
+
+def choose(framework: object) -> Framework:
+    if framework == "torch" or (framework is None and sys.modules.get("torch")):
+        return "torch"
+    if framework in ("numpy", None):
+        return "numpy"
+    raise InvalidArgumentError(f"framework is {framework!r}; give 'torch' or 'numpy'")
+
+
+def make_tensor(
+    framework: Framework, name: str, dtype: DType, shape: list[int], memory: memoryview | None
+) -> Any:
+    """Returns a tensor on `memory`, or on new memory of its own."""
+    module = _load(framework, f"to return {framework} tensors; install it, or pass `into`")
+    if framework == "torch":
+        element = getattr(module, _TORCH_NAMES.get(dtype.name, ""), None)
+        options = {"device": "cpu"}
+    else:
+        element = _numpy_dtype(name, dtype)
+        options = {}
+    if dtype is DType.F4:  # torch counts it in pairs.
+        element = None if shape[-1] % 2 else element
+        shape = [*shape[:-1], shape[-1] // 2]
+    if element is None:
+        raise InvalidArgumentError(
+            f"tensor {name!r} is {dtype.name}, which {framework} cannot hold; pull the others with "
+            "`into`"
+        )
+    if memory is None or math.prod(shape) == 0:
+        return module.empty(shape, dtype=element, **options)
+    return module.frombuffer(memory, dtype=element).reshape(shape)
+
+
+def _numpy_dtype(name: str, dtype: DType) -> Any:
+    if dtype.name not in _ML_NAMES:
+        return _COMMON_NAMES.get(dtype.name)
+    purpose = f"for NumPy to hold {name!r}, which is {dtype.name}; install it, or use torch"
+    return getattr(_load("ml_dtypes", purpose), _ML_NAMES[dtype.name], None)
+
+
+def _load(module: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InvalidArgumentError(f"{module} is needed {purpose}") from error

@@ -1,0 +1,157 @@
+"""From an engine's fused and stacked tensors to the names of a checkpoint.
+
+Each function returns entries for `push` or for `into`, which are views of the tensor that it was
+given. That is one rank's share in a tensor-parallel group of `size`, or else a DTensor of the whole.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from rdmad import _dtensor
+from rdmad._arguments import whole_number
+from rdmad._errors import InvalidArgumentError
+from rdmad._shard import Shard
+
+
+def split_qkv(
+    fused: Any, names: Sequence[str], *, heads: int, kv_heads: int, rank: int = 0, size: int = 1
+) -> dict[str, list[Shard]]:
+    """Splits a weight or a bias whose rows are this rank's Q heads, then its K, then its V.
+
+    Args:
+        names: Of Q, K and V.
+        heads, kv_heads: Of the whole model. With fewer KV heads than ranks, neighbouring ranks hold
+            the same one.
+    """
+    q, k, v = _check_names(names, 3)
+    _check_rank(rank, size)
+    heads = whole_number("heads", heads, least=1)
+    kv_heads = whole_number("kv_heads", kv_heads, least=1)
+    if heads % size or (kv_heads % size and size % kv_heads):
+        raise InvalidArgumentError(
+            f"{q!r}: {heads} heads and {kv_heads} KV heads cannot be shared evenly by {size} ranks; "
+            "say where each lies with rdmad.Shard"
+        )
+    shards = _shards_of(q, fused)
+    held_q, held_kv = heads // size, max(kv_heads // size, 1)
+    head = _rows_each(q, fused.shape, held_q + 2 * held_kv, "heads")
+    first_kv = rank * kv_heads // size
+    return {
+        name: _place(_rows(shards, start * head, held * head), 0, total * head, first * head)
+        for name, start, held, total, first in (
+            (q, 0, held_q, heads, rank * held_q),
+            (k, held_q, held_kv, kv_heads, first_kv),
+            (v, held_q + held_kv, held_kv, kv_heads, first_kv),
+        )
+    }
+
+
+def split_gate_up(
+    fused: Any, names: Sequence[str], *, rank: int = 0, size: int = 1
+) -> dict[str, list[Shard]]:
+    """Splits a weight or a bias whose rows are this rank's share of gate, then its share of up."""
+    gate, up = _check_names(names, 2)
+    _check_rank(rank, size)
+    return _split_evenly(_shards_of(gate, fused), fused.shape, [gate, up], 0, rank, size)
+
+
+def split_experts(
+    stacked: Any,
+    names: str | Sequence[str],
+    *,
+    first: int = 0,
+    dim: int = 0,
+    rank: int = 0,
+    size: int = 1,
+) -> dict[str, list[Shard]]:
+    """Splits a tensor whose first dimension counts experts.
+
+    Args:
+        names: With `{}` for the expert's number. Two, if each expert's rows are gate and then up.
+        first: The number of the first expert, under expert parallelism.
+        dim: The dimension of each expert's own tensor that tensor parallelism cuts.
+    """
+    templates = [names] if isinstance(names, str) else list(_check_names(names, 2))
+    if any("{}" not in template for template in templates):
+        raise InvalidArgumentError(f"names is {names!r}; put {{}} where the expert's number goes")
+    _check_rank(rank, size)
+    first = whole_number("first", first)
+    shards = _shards_of(templates[0], stacked)
+    if whole_number("dim", dim) >= len(stacked.shape) - 1:
+        raise InvalidArgumentError(
+            f"{templates[0]!r}: each expert of a tensor of shape {tuple(stacked.shape)} has no "
+            f"dimension {dim}; give the stacked tensor, and count from the expert's own first"
+        )
+    experts: dict[int, list[Shard]] = {}
+    for shard in shards:
+        for index in range(shard.tensor.shape[0]):
+            expert = type(shard)(shard.tensor[index], shard.global_shape[1:], shard.offset[1:])
+            experts.setdefault(first + shard.offset[0] + index, []).append(expert)
+    entries: dict[str, list[Shard]] = {}
+    for number, held in experts.items():
+        named = [template.replace("{}", str(number)) for template in templates]
+        entries |= _split_evenly(held, stacked.shape[1:], named, dim, rank, size)
+    return entries
+
+
+def _check_names(names: Sequence[str], count: int) -> Sequence[str]:
+    if isinstance(names, str) or len(set(names)) != count or len(names) != count:
+        raise InvalidArgumentError(f"names is {names!r}; give {count} different names")
+    return names
+
+
+def _check_rank(rank: int, size: int) -> None:
+    if whole_number("rank", rank) >= whole_number("size", size, least=1):
+        raise InvalidArgumentError(f"rank is {rank}; with size {size}, give 0 to {size - 1}")
+
+
+def _shards_of(name: str, tensor: Any) -> list[Shard]:
+    if isinstance(tensor, _dtensor.dtensor_type()):
+        return _dtensor.to_shards(name, tensor)
+    if not getattr(tensor, "shape", ()):
+        raise InvalidArgumentError(f"{name!r}: what was given has no rows; give the fused tensor")
+    return [Shard(tensor, tensor.shape)]
+
+
+def _rows_each(name: str, shape: Sequence[int], count: int, what: str) -> int:
+    if shape[0] % count:
+        raise InvalidArgumentError(
+            f"{name!r}: {shape[0]} rows do not make {count} equal {what}; check the counts and the "
+            "size. Scales whose blocks span heads cannot be split so"
+        )
+    return shape[0] // count
+
+
+def _split_evenly(
+    shards: list[Shard], shape: Sequence[int], names: list[str], dim: int, rank: int, size: int
+) -> dict[str, list[Shard]]:
+    """Cuts the rows into one part for each name. Each is a rank's share along `dim`."""
+    rows = _rows_each(names[0], shape, len(names), "parts")
+    share = shape[dim] if dim else rows
+    return {
+        name: _place(_rows(shards, i * rows, rows), dim, share * size, share * rank)
+        for i, name in enumerate(names)
+    }
+
+
+def _rows(shards: list[Shard], start: int, count: int) -> list[Shard]:
+    """What the shards hold of those rows, as shards of a tensor of only those rows."""
+    parts = []
+    for shard in shards:
+        first, *rest = shard.offset
+        view = shard.tensor[max(start - first, 0) : max(start + count - first, 0)]
+        offset = min(max(first - start, 0), count)
+        parts.append(type(shard)(view, (count, *shard.global_shape[1:]), (offset, *rest)))
+    return parts
+
+
+def _place(shards: list[Shard], dim: int, total: int, start: int) -> list[Shard]:
+    """The same shards, in a tensor that is `total` long in `dim`, where theirs begins at `start`."""
+    return [
+        type(shard)(
+            shard.tensor,
+            [total if d == dim else size for d, size in enumerate(shard.global_shape)],
+            [offset + start if d == dim else offset for d, offset in enumerate(shard.offset)],
+        )
+        for shard in shards
+    ]

@@ -1,0 +1,120 @@
+"""From users' tensors to the C++ client's shards. This runs for every tensor of every step."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from rdmad import _core, _dtensor, _frameworks
+from rdmad._arguments import text
+from rdmad._errors import InvalidArgumentError
+from rdmad._name_rules import NameRules, name_rules
+from rdmad._shard import Replica, Shard
+
+# Each value is a tensor, a DTensor, a Shard or a list of Shards.
+NamedTensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
+
+
+def each_named(tensors: NamedTensors) -> Iterator[tuple[str, Any]]:
+    """Yields the pairs, and refuses whatever is not one."""
+    if not isinstance(tensors, Iterable) or hasattr(tensors, "state_dict"):
+        raise InvalidArgumentError(
+            f"the tensors are given as a {type(tensors).__name__}; give a mapping from names to "
+            "tensors, such as model.state_dict(), or (name, tensor) pairs"
+        )
+    seen = set()
+    for pair in tensors.items() if isinstance(tensors, Mapping) else tensors:
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise InvalidArgumentError(
+                f"one of the tensors is given as a {type(pair).__name__}; give (name, tensor) pairs"
+            )
+        name = text("a tensor's name", pair[0])
+        if name in seen:
+            raise InvalidArgumentError(
+                f"tensor {name!r} is given twice; give it once, as a list of Shards if need be"
+            )
+        seen.add(name)
+        yield name, pair[1]
+        del pair  # A generator may want that memory for its next tensor.
+
+
+class Intake:
+    """Collects the shards of one call.
+
+    Args:
+        world_size: Of a push. None for a pull, whose shards are written.
+    """
+
+    def __init__(self, world_size: int | None, rules: NameRules) -> None:
+        self._writing = world_size is None
+        self._world_size = world_size
+        self._rules = rules
+        self._torch_tensor = _frameworks.torch_tensor_type()
+        self._dtensor = _dtensor.dtensor_type()
+        self.shards = _core.ShardList(self._writing)
+        self.last_tensor: Any = None
+
+    def add(self, name: str, value: Any) -> None:
+        if isinstance(value, self._dtensor):
+            self._add_dtensor(name, value)
+        elif isinstance(value, Shard):
+            self._add_shard(name, value)
+        elif isinstance(value, list | tuple):
+            for shard in value:
+                self._add_shard(name, shard)
+        else:
+            self._add_box(name, value, (), (), is_owner=True)
+
+    def _add_dtensor(self, name: str, dtensor: Any) -> None:
+        local, layout = _dtensor.unwrap(name, dtensor)
+        if self._world_size == 1 and layout.local_shape != layout.global_shape:
+            raise InvalidArgumentError(
+                f"tensor {name!r} is a DTensor of which this rank holds only a part; push from "
+                "every rank, and give rank= and world_size="
+            )
+        for box in layout.boxes:
+            tensor = local if box.index is None else local[box.index]
+            self._add_box(name, tensor, layout.global_shape, box.offset, layout.is_owner)
+
+    def _add_shard(self, name: str, shard: Any) -> None:
+        if not isinstance(shard, Shard):
+            raise InvalidArgumentError(
+                f"tensor {name!r} is a list with a {type(shard).__name__} in it; give a tensor, or "
+                "a list of rdmad.Shard"
+            )
+        if isinstance(shard.tensor, self._dtensor):
+            raise InvalidArgumentError(
+                f"tensor {name!r} is a Shard of a DTensor; give the DTensor itself, or a Shard of "
+                "its to_local()"
+            )
+        is_owner = not isinstance(shard, Replica)
+        self._add_box(name, shard.tensor, shard.global_shape, shard.offset, is_owner)
+
+    def _add_box(
+        self,
+        name: str,
+        tensor: Any,
+        global_shape: tuple[int, ...],
+        offset: tuple[int, ...],
+        is_owner: bool,
+    ) -> None:
+        # A rank that leaves a replica to its owner still names it, so that a gap is noticed.
+        declare_only = not is_owner and self._world_size not in (None, 1)
+        if declare_only and not global_shape:
+            return  # A scalar has no empty box.
+        allocation = dtype = None
+        if isinstance(tensor, self._torch_tensor):
+            array, allocation = _frameworks.export_torch(name, tensor, self._writing)
+        else:
+            array, dtype = _frameworks.export_other(tensor)
+        cast_to, per_rank = self._rules[name]
+        self.shards.add(
+            name, array, global_shape, offset, allocation, dtype, cast_to, per_rank, declare_only
+        )
+        self.last_tensor = tensor
+
+
+def destinations(into: Mapping[str, Any]) -> _core.ShardList:
+    """The tensors where they are at this moment."""
+    intake = Intake(None, name_rules())
+    for name, value in into.items():
+        intake.add(name, value)
+    return intake.shards

@@ -1,0 +1,96 @@
+"""Pushing a state dict, or a stream of tensors."""
+
+import weakref
+from collections.abc import Sized
+from typing import Any
+
+from rdmad import _core
+from rdmad._arguments import seconds
+from rdmad._frameworks import torch_tensor_type
+from rdmad._intake import Intake, NamedTensors, each_named
+from rdmad._name_rules import NameRules
+from rdmad._threads import in_thread
+
+
+class PushHandle:
+    """One rank's sealed part of a version."""
+
+    def __init__(self, native: _core.PushHandle, client: object) -> None:
+        self._native = native
+        self._client = client  # It would close if nothing referred to it.
+
+    @property
+    def version(self) -> int:
+        return self._native.version()
+
+    def wait_committed(self, timeout: float | None = None) -> None:
+        """Waits until the version commits, or raises why it did not.
+
+        The push's own timeout bounds that. If `timeout` ends first, this raises
+        DeadlineExceededError and the push goes on.
+        """
+        self._native.wait_committed(seconds(timeout))
+
+    async def wait_committed_async(self, timeout: float | None = None) -> None:
+        await in_thread(lambda: self.wait_committed(timeout))
+
+
+def push(
+    client: _core.Client,
+    model: str,
+    tensors: NamedTensors,
+    options: _core.PushOptions,
+    world_size: int,
+    rules: NameRules,
+) -> _core.PushHandle:
+    if isinstance(tensors, Sized):  # Then they all exist at once.
+        intake = Intake(world_size, rules)
+        for name, value in each_named(tensors):
+            intake.add(name, value)
+        return client.push(model, intake.shards, options)
+
+    stream = client.begin_push(model, options)
+    ties = _StreamTies()
+    try:
+        for name, value in each_named(tensors):
+            intake = Intake(world_size, rules)
+            intake.add(name, value)
+            ties.add(stream, name, intake)
+            del value, intake  # A generator may want that memory for its next tensor.
+    except BaseException as error:
+        stream.abort(f"{type(error).__name__}: {error}")
+        raise
+    return stream.finish()
+
+
+class _StreamTies:
+    """Finds tied weights among tensors that come and go.
+
+    An address proves nothing here: a generator may free a tensor and get the same memory again, or
+    refill one buffer. So the earlier tensor's storage must still live, with no write that torch
+    knows of. Since collectives write unseen, the bytes are then compared as well.
+    """
+
+    def __init__(self) -> None:
+        self._by_address: dict[int, tuple[str, weakref.ref[Any], int]] = {}
+
+    def add(self, stream: _core.PushStream, name: str, intake: Intake) -> None:
+        address = intake.shards.address()
+        storage, writes = _storage_of(intake.last_tensor) if address else (None, 0)
+        if storage is not None and address in self._by_address:
+            earlier, earlier_storage, earlier_writes = self._by_address[address]
+            is_same = earlier_storage() is storage and earlier_writes == writes
+            if is_same and stream.add_as_alias(intake.shards, earlier):
+                return
+        stream.add(intake.shards)
+        if storage is not None:
+            self._by_address[address] = name, weakref.ref(storage), writes
+
+
+def _storage_of(tensor: Any) -> tuple[object, int]:
+    """What owns the tensor's memory, if that can be watched, and a count of writes to it."""
+    if isinstance(tensor, torch_tensor_type()):
+        return tensor.untyped_storage(), 0 if tensor.is_inference() else tensor._version
+    base = getattr(tensor, "base", None)
+    owner = tensor if base is None else base
+    return owner if type(owner).__weakrefoffset__ else None, 0

@@ -1,0 +1,95 @@
+"""What a pull did, and the warning for one that took a slower way."""
+
+import sys
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from rdmad import _core
+from rdmad._errors import FallbackWarning
+
+
+@dataclass(frozen=True, kw_only=True)
+class Route:
+    """How the bytes came from one node, and why that way."""
+
+    node: str
+    transport: str
+    reason: str
+    fallback_cause: str
+    """Why no preferred transport was used. Empty if this was the first choice."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PullReport:
+    version: int
+    run: str
+    bytes: int
+    """Tied names count once."""
+    bytes_by_transport: dict[str, int]
+    routes: list[Route]
+    seconds: float
+    """From the request to the end of the install."""
+    transfer_seconds: float
+    install_seconds: float
+    missing: list[str]
+    """The names that were left as they are, if the pull was not strict."""
+
+
+class Tensors(dict[str, Any]):
+    """A version's tensors, by name, and the report of their pull."""
+
+    report: PullReport
+
+
+def read_report(native: _core.Report) -> PullReport:
+    return PullReport(
+        version=native.version,
+        run=native.run,
+        bytes=native.bytes,
+        bytes_by_transport=native.bytes_by_transport,
+        routes=[
+            Route(
+                node=r.node, transport=r.transport, reason=r.reason, fallback_cause=r.fallback_cause
+            )
+            for r in native.routes
+        ],
+        seconds=native.seconds,
+        transfer_seconds=native.transfer_seconds,
+        install_seconds=native.install_seconds,
+        missing=native.missing,
+    )
+
+
+class FallbackWatch:
+    """Warns when weights start to come from a node by a slower way, and not at every step after."""
+
+    def __init__(self) -> None:
+        self._known: set[tuple[str, str]] = set()
+
+    def check(self, report: PullReport) -> None:
+        recovered = {route.node for route in report.routes if not route.fallback_cause}
+        slow = [route for route in report.routes if route.fallback_cause]
+        fresh = [route for route in slow if (route.node, route.transport) not in self._known]
+        self._known = {known for known in self._known if known[0] not in recovered}
+        self._known |= {(route.node, route.transport) for route in slow}
+        if fresh:
+            warnings.warn(_explain(fresh), FallbackWarning, stacklevel=_depth_of_caller())
+
+
+def _explain(routes: list[Route]) -> str:
+    first = routes[0]
+    others = len({route.node for route in routes}) - 1
+    return (
+        f"weights from node {first.node!r}{f' and {others} more' if others else ''} come over "
+        f"{first.transport}, which is not the first choice and may be slower. "
+        f"{first.fallback_cause} `rdmactl peers` shows every route."
+    )
+
+
+def _depth_of_caller() -> int:
+    """The stack level, from whoever calls this, of the first frame outside the package."""
+    depth, frame = 1, sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__package__") == __package__:
+        depth, frame = depth + 1, frame.f_back
+    return depth

@@ -1,0 +1,130 @@
+"""A version on its way to this node, or here."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from rdmad import _core, _frameworks
+from rdmad._errors import FailedPreconditionError
+from rdmad._frameworks import Framework
+from rdmad._intake import destinations
+from rdmad._report import PullReport, Tensors, read_report
+from rdmad._threads import Exclusive, awaitable
+
+
+class Staged:
+    """A version that is being fetched while inference goes on.
+
+    It keeps that version's memory from being reused until it is closed, by `with` or otherwise.
+    """
+
+    def __init__(
+        self,
+        native: _core.Staged,
+        into: Mapping[str, Any] | None,
+        on_arrival: Callable[[PullReport], None],
+        *,
+        close_after_install: bool = False,
+    ) -> None:
+        self._native = Exclusive(native, "staged version")
+        self._into = into
+        self._on_arrival = on_arrival
+        self._close_after_install = close_after_install
+        self._report: PullReport | None = None
+
+    def __enter__(self) -> "Staged":
+        self._close_after_install = False
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> "Staged":
+        return self.__enter__()
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def version(self) -> int:
+        """Waits, if it is not known yet."""
+        return self.wait().version
+
+    @property
+    def run(self) -> str:
+        """Waits, if it is not known yet."""
+        return self.wait().run
+
+    def ready(self) -> bool:
+        """Whether `install` could start at once. Does not wait."""
+        if self._native.busy:
+            return self._report is not None
+        return self._native.call(_core.Staged.ready)
+
+    def wait(self) -> PullReport:
+        """Returns once every wanted byte is on this node and checked. Writes nothing."""
+        if self._report is None:
+            self._report = read_report(self._native.call(_core.Staged.report))
+            self._on_arrival(self._report)
+        return self._report
+
+    def install(self) -> PullReport:
+        """Waits, then writes every tensor of `into`, or raises and has written none.
+
+        Their memory is looked up again now, so it may have been freed and allocated meanwhile.
+        """
+        if self._into is None:
+            raise FailedPreconditionError(
+                "this was staged without `into`, so there is nowhere to install it; use tensors()"
+            )
+        self.wait()
+        report = self._install(destinations(self._into))
+        if self._close_after_install:
+            self.close()
+        return report
+
+    def tensors(self, framework: Framework | None = None) -> Tensors:
+        """Waits, then returns what was staged as views of the daemon's memory.
+
+        The views hold the version's lease for as long as any of them lives. Writing to one changes
+        it for nobody else. A name with several shards gets a list.
+
+        Args:
+            framework: By default torch if it has been imported, and otherwise NumPy.
+        """
+        chosen = _frameworks.choose(framework)
+        report = self.wait()
+        mapped = self._native.call(_core.Staged.map)
+        shards: dict[str, list[Any]] = {}
+        for index, (name, dtype, shape) in enumerate(mapped.shards()):
+            view = _frameworks.make_tensor(chosen, name, dtype, shape, mapped.view(index))
+            shards.setdefault(name, []).append(view)
+        tensors = {name: views if len(views) > 1 else views[0] for name, views in shards.items()}
+        return _complete(tensors, mapped, report)
+
+    def close(self) -> None:
+        """Cancels the fetch, or ends the lease. Views that `tensors` gave keep theirs."""
+        self._native.close()
+
+    wait_async = awaitable(wait)
+    install_async = awaitable(install)
+
+    def _install(self, shards: _core.ShardList) -> PullReport:
+        self.wait()
+        self._report = read_report(self._native.call(_core.Staged.install, shards))
+        return self._report
+
+    def _copy(self, framework: Framework) -> Tensors:
+        self.wait()
+        listed = self._native.call(_core.Staged.list)
+        tensors = {
+            name: _frameworks.make_tensor(framework, name, dtype, shape, None)
+            for name, dtype, shape in listed.shards()
+        }
+        return _complete(tensors, listed, self._install(destinations(tensors)))
+
+
+def _complete(tensors: dict[str, Any], staged: _core.StagedTensors, report: PullReport) -> Tensors:
+    result = Tensors(tensors)
+    result.update({name: tensors[target] for name, target in staged.aliases().items()})
+    result.report = report
+    return result

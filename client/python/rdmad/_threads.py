@@ -1,0 +1,90 @@
+"""Blocking calls, from asyncio and from several threads."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+
+from rdmad import _core
+from rdmad._errors import Error, FailedPreconditionError
+
+P = ParamSpec("P")
+S = TypeVar("S")
+T = TypeVar("T")
+
+
+async def in_thread(work: Callable[[], T]) -> T:
+    """Awaits `work`. If cancelled, ends its wait, and goes on only once it has stopped.
+
+    So no copy touches the caller's tensors after the cancellation is seen. Each call has its own
+    thread, because waits that filled a pool could keep out the push that they wait for.
+    """
+    stop = _core.Stop()
+    outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+    def run() -> None:
+        try:
+            with stop:
+                outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    done = asyncio.wrap_future(outcome)
+    threading.Thread(target=run, name="rdmad-async", daemon=True).start()
+    try:
+        await asyncio.wait([done])
+    except asyncio.CancelledError:
+        stop.set()
+        while not done.done():
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.wait([done])
+        done.exception()  # Or asyncio would log that nobody had looked.
+        raise
+    return done.result()
+
+
+def awaitable(
+    method: Callable[Concatenate[S, P], T],
+) -> Callable[Concatenate[S, P], Coroutine[Any, Any, T]]:
+    """Returns the awaitable form of a blocking method."""
+
+    @functools.wraps(method)
+    async def call(self: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await in_thread(lambda: method(self, *args, **kwargs))
+
+    return call
+
+
+class Exclusive(Generic[T]):
+    """Lends an object to one thread at a time. Closing it ends that thread's wait."""
+
+    def __init__(self, value: T, what: str) -> None:
+        self._value: T | None = value
+        self._what = what
+        self._lock = threading.Lock()
+        self._stop = _core.Stop()
+
+    @property
+    def busy(self) -> bool:
+        return self._lock.locked()
+
+    def call(self, method: Callable[Concatenate[T, P], S], *args: P.args, **kwargs: P.kwargs) -> S:
+        # No variable names the object, or a traceback that is kept would keep its lease.
+        with self._lock, self._stop:
+            try:
+                return method(self._open(), *args, **kwargs)
+            except Error:
+                self._open()  # If closing is what ended the wait, that is the error.
+                raise
+
+    def close(self) -> None:
+        self._value = None
+        self._stop.set()
+
+    def _open(self) -> T:
+        if self._value is None:
+            raise FailedPreconditionError(f"this {self._what} is closed; make another") from None
+        return self._value

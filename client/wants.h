@@ -1,0 +1,32 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "client/connection.h"
+#include "client/local_shards.h"
+
+namespace rdmad::internal {
+
+// What a reader asks for.
+struct Wants {
+  // With no shards, it asks for every tensor.
+  static absl::StatusOr<Wants> Check(std::optional<absl::Span<const Shard>> into, bool strict);
+
+  // Makes a call that names the layout, which is uploaded if the daemon lacks it.
+  template <typename Response, typename Request>
+  absl::StatusOr<Response> Ask(Connection& daemon, Request request, absl::Duration wait) const {
+    request.set_session(daemon.session());
+    return WithDocuments([&](bool again) -> absl::StatusOr<Response> {
+      RDMAD_ASSIGN_OR_RETURN(*request.mutable_layout(), daemon.Upload(layout, again));
+      return daemon.CallInterruptibly<Response>(request, wait);
+    });
+  }
+
+  bool everything = false;
+  std::vector<LocalShard> shards;
+  std::string layout;  // A v1::Layout.
+};
+
+}  // namespace rdmad::internal

@@ -1,0 +1,48 @@
+#pragma once
+
+// How the ranks of a subscription come to install the same versions, as pure functions of their
+// shared record. A version goes through three places in it:
+//
+//   target  Every rank is staging it. There is one at a time, so a slow group skips versions.
+//   ready   Every rank has staged it. A later target replaces it, unless
+//   chosen  some rank asks for it first. It is then owed to every rank, and nothing else is chosen
+//           until all have taken it.
+//
+// Applying a change twice is the same as applying it once.
+
+#include <cstdint>
+#include <set>
+#include <string>
+
+#include "daemon/catalog/model_record.h"
+
+namespace rdmad {
+
+// Null if that subscription is not in the group.
+const wire::Group::Member* FindMember(const wire::Group& group, uint64_t subscription);
+
+// Starts the group over from the newest version, which the newcomer lacks. First removes the
+// subscriptions that are `gone`.
+absl::Status Join(wire::Group& group, const wire::Group::Member& member, int size,
+                  const std::set<uint64_t>& gone);
+
+// The others keep what they are owed.
+void Leave(wire::Group& group, uint64_t subscription);
+
+bool MayAimAt(const wire::Group& group, const wire::Version& version);
+
+// Does nothing unless the group has had exactly `rounds` targets so far, so that a late call cannot
+// take it back to an old version.
+void AimAt(wire::Group& group, const wire::Version& version, uint64_t rounds);
+
+void MarkStaged(wire::Group& group, uint64_t subscription, uint64_t round);
+void DropTarget(wire::Group& group, uint64_t round);
+
+bool MayChoose(const wire::Group& group);
+void Choose(wire::Group& group);
+void MarkTaken(wire::Group& group, uint64_t subscription, uint64_t round);
+
+// Which ranks the group waits for, and to do what. Empty if it waits for none.
+std::string ExplainGroupWait(const wire::Group& group, int size);
+
+}  // namespace rdmad

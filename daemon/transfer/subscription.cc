@@ -1,0 +1,259 @@
+#include "daemon/transfer/subscription.h"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "common/text.h"
+#include "daemon/catalog/catalog.h"
+#include "daemon/limits.h"
+
+namespace rdmad {
+namespace {
+
+constexpr absl::Duration kFirstPause = absl::Seconds(1);
+constexpr absl::Duration kLongestPause = absl::Seconds(30);
+
+// How long a reader waits for a newer version that is on its way, to pause once and not twice.
+constexpr absl::Duration kLinger = absl::Milliseconds(100);
+
+// How long even a poll waits for the choice of a version that is ready.
+constexpr absl::Duration kChoicePatience = absl::Seconds(1);
+
+template <typename Function, typename... Args>
+auto Infallible(Function change, Args... args) {
+  return [=](wire::Group& group) {
+    change(group, args...);
+    return absl::OkStatus();
+  };
+}
+
+Catalog::Change OfGroup(std::function<absl::Status(wire::Group&)> change) {
+  return
+      [inner = std::move(change)](wire::Model& record) { return inner(*record.mutable_group()); };
+}
+
+}  // namespace
+
+std::string SubscriptionSpec::Describe() const {
+  return absl::StrCat("model ", Quote(key.model),
+                      key.group.empty() ? "" : " in group " + Quote(key.group));
+}
+
+Subscription::Subscription(const NodeContext& context, SubscriptionSpec spec,
+                           StartStage start_stage, Reply<void> joined)
+    : Activity(context.scheduler.mailbox()),
+      context_(context),
+      spec_(std::move(spec)),
+      start_stage_(std::move(start_stage)),
+      id_(runtime().Random()),
+      joined_(std::move(joined)),
+      waiter_(*this, [this] { return TakeNews(); }) {
+  Watch();
+}
+
+Subscription::~Subscription() {
+  if (!grouped()) return;
+  // The rank stays taken until this gets through, so it outlasts any outage.
+  context_.catalog.Send(&Catalog::Update, spec_.key, OfGroup(Infallible(Leave, id_)),
+                        Now() + kMaxTimeout, Reply<ModelRecord>());
+}
+
+void Subscription::Next(absl::Duration wait, Reply<v1::NextUpdateResponse> reply) {
+  if (view_.members == nullptr) return reply(FailedPrecondition("it has not started yet"));
+  const bool choosing = MayChoose(group()) && (!grouped() || view_.catalog.ok());
+  waiter_.Park(choosing ? std::max(wait, kChoicePatience) : wait, std::move(reply));
+  choose_by_.reset();
+  Review();
+}
+
+std::unique_ptr<Stage> Subscription::Claim(uint64_t stage) {
+  if (Offer() == nullptr || Offer()->numbered.id != stage) return nullptr;
+  auto claimed = held_.extract(group().chosen().serial());
+  Review();
+  return std::move(claimed.mapped().numbered.stage);
+}
+
+const wire::Version* Subscription::Newest() const {
+  return model().versions().empty() ? nullptr : &*model().versions().rbegin();
+}
+
+const Subscription::Held* Subscription::FindHeld(const wire::Group::Round& round) const {
+  const auto found = held_.find(round.serial());
+  return found == held_.end() ? nullptr : &found->second;
+}
+
+const Subscription::Held* Subscription::Offer() const {
+  return view_.members == nullptr ? nullptr : FindHeld(group().chosen());
+}
+
+// ---- Following the records
+
+void Subscription::Watch() {
+  context_.catalog.Send(&Catalog::Read, spec_.key,
+                        Then<ModelView>(std::bind_front(&Subscription::OnView, this)));
+}
+
+void Subscription::OnView(absl::StatusOr<ModelView> view) {
+  if (!view.ok()) {  // The catalog actor restarted.
+    watch_timer_ = After(kFirstPause, [this] { Watch(); });
+    return;
+  }
+  view_ = *std::move(view);
+  context_.catalog.Send(&Catalog::NextChange, spec_.key, view_.serial,
+                        Then<ModelView>(std::bind_front(&Subscription::OnView, this)));
+  Review();
+}
+
+// Everything follows from the record as it is now, so a missed or repeated view does no harm.
+void Subscription::Review() {
+  const bool is_member = FindMember(group(), id_) != nullptr;
+  std::erase_if(held_, [&](const auto& entry) {
+    const uint64_t round = entry.first;
+    return !is_member || (round != group().target().serial() && round != group().ready().serial() &&
+                          round != group().chosen().serial());
+  });
+  if (is_member) {
+    joined_(absl::OkStatus());
+    if (group().has_target() && FindHeld(group().target()) == nullptr) StageTarget();
+  }
+  if (Offer() != nullptr || failure_untold_) waiter_.Answer();
+  if (changing_) return;
+  if (Change change = NeededChange()) Apply(std::move(change));
+}
+
+Subscription::Change Subscription::NeededChange() {
+  const wire::Group& record = group();
+  const wire::Group::Member* self = FindMember(record, id_);
+  if (self == nullptr) {
+    wire::Group::Member member;
+    member.set_rank(spec_.rank);
+    member.set_subscription(id_);
+    *member.mutable_node() = context_.self;
+    std::set<uint64_t> gone;
+    for (const wire::Group::Member& other : record.members()) {
+      if (view_.members->IsGone(other.node())) gone.insert(other.subscription());
+    }
+    return
+        [member, size = spec_.size, gone](wire::Group& g) { return Join(g, member, size, gone); };
+  }
+  if (self->owed() && Offer() == nullptr) {
+    return Infallible(MarkTaken, id_, record.chosen().serial());
+  }
+  const wire::Version* newest = Newest();
+  if (const Held* target = FindHeld(record.target()); target != nullptr && target->result) {
+    const uint64_t round = record.target().serial();
+    if (target->result->ok() && !self->staged()) return Infallible(MarkStaged, id_, round);
+    const bool superseded = newest == nullptr || IdOf(*newest) != VersionId{record.last_target()};
+    if (!target->result->ok() && superseded) return Infallible(DropTarget, round);
+  }
+  if (IsTimeToChoose()) return Infallible(Choose);
+  if (newest != nullptr && MayAimAt(record, *newest)) {
+    return Infallible(AimAt, *newest, record.rounds());
+  }
+  return nullptr;
+}
+
+bool Subscription::IsTimeToChoose() {
+  if (!waiter_.waiting() || !MayChoose(group())) return false;
+  if (!choose_by_) {
+    choose_by_ = Now() + kLinger;
+    choose_timer_ = At(*choose_by_, [this] { Review(); });
+  }
+  const bool newer_is_coming =
+      group().has_target() || (Newest() != nullptr && MayAimAt(group(), *Newest()));
+  return !newer_is_coming || Now() >= *choose_by_;
+}
+
+void Subscription::Apply(Change change) {
+  if (!grouped()) return OnApplied(change(own_record_));
+  changing_ = true;
+  context_.catalog.Send(
+      &Catalog::Update, spec_.key, OfGroup(std::move(change)), Now() + spec_.timeout,
+      Then<ModelRecord>([this](const absl::StatusOr<ModelRecord>& r) { OnApplied(r.status()); }));
+}
+
+void Subscription::OnApplied(const absl::Status& result) {
+  const auto go_on = [this] {
+    changing_ = false;
+    Review();
+  };
+  if (result.ok()) return go_on();
+  if (joined_.pending()) return joined_(result);
+  const absl::Status failure = WithContext(result, "cannot follow " + spec_.Describe());
+  failure_untold_ |= std::exchange(failure_, failure) != failure;
+  change_timer_ = After(kFirstPause, go_on);
+  Review();
+}
+
+// ---- Staging
+
+void Subscription::StageTarget() {
+  const wire::Group::Round& target = group().target();
+  held_[target.serial()].numbered = start_stage_({.model = {spec_.key.name_space, spec_.key.model},
+                                                  .version = target.version_number(),
+                                                  .timeout = spec_.timeout,
+                                                  .id = VersionId{target.version_id()}});
+  AwaitStage(target.serial());
+}
+
+void Subscription::AwaitStage(uint64_t round) {
+  const NumberedStage& numbered = held_.at(round).numbered;
+  auto on_news = [this, round, id = numbered.id](absl::StatusOr<v1::WaitStagedResponse> state) {
+    const auto held = held_.find(round);
+    if (held == held_.end() || held->second.numbered.id != id) return;
+    if (!state.ok() || state->has_pending()) return AwaitStage(round);
+    held->second.result = absl::Status(static_cast<absl::StatusCode>(state->failure().code()),
+                                       state->failure().message());
+    if (held->second.result->ok()) {
+      failure_ = absl::OkStatus();
+      failure_untold_ = false;
+    } else {
+      OnStageFailed(round, *held->second.result);
+    }
+    Review();
+  };
+  numbered.stage->Wait(kMaxTimeout, Then<v1::WaitStagedResponse>(std::move(on_news)));
+}
+
+// The client hears of each version's failure once. It is tried again until there is a newer one.
+void Subscription::OnStageFailed(uint64_t round, const absl::Status& error) {
+  const bool is_first = std::exchange(failed_round_, round) != round;
+  const bool merely_late =
+      absl::IsNotFound(error) && FindVersion(model(), VersionId{group().last_target()}) == nullptr;
+  if (!merely_late) {
+    failure_ = error;
+    failure_untold_ |= is_first;
+  }
+  retry_pause_ = is_first ? kFirstPause : std::min(2 * retry_pause_, kLongestPause);
+  retry_timer_ = After(retry_pause_, [this, round] {
+    held_.erase(round);
+    Review();
+  });
+}
+
+// ---- Words
+
+std::string Subscription::ExplainWait() const {
+  if (!failure_.ok()) return std::string(failure_.message());
+  if (!view_.catalog.ok()) return std::string(view_.catalog.message());
+  if (const std::string ranks = ExplainGroupWait(group(), spec_.size); !ranks.empty()) {
+    return absl::StrCat("waiting for ", ranks);
+  }
+  return ExplainAbsence(model(), std::nullopt);
+}
+
+v1::NextUpdateResponse Subscription::TakeNews() {
+  v1::NextUpdateResponse response;
+  if (const Held* offer = Offer()) {
+    response.set_stage(offer->numbered.id);
+  } else if (std::exchange(failure_untold_, false)) {
+    SetFailure(failure_, *response.mutable_failure());
+  } else {
+    response.set_pending(Printable(ExplainWait()));
+  }
+  return response;
+}
+
+}  // namespace rdmad

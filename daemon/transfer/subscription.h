@@ -1,0 +1,97 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "daemon/catalog/group_record.h"
+#include "daemon/transfer/stage.h"
+
+namespace rdmad {
+
+// A validated v1::SubscribeRequest.
+struct SubscriptionSpec {
+  ModelKey key;  // With no group, the subscriber is on its own.
+  int rank = 0;
+  int size = 1;
+  absl::Duration timeout;
+
+  std::string Describe() const;  // "model 'policy' in group 'replica-3'"
+};
+
+// One rank's following of a model. It stages the versions that its group aims at, and offers the
+// client those that the group chooses. A subscriber on its own is a group of one, whose record
+// never leaves this object.
+//
+// It holds at most three stages (BOUNDED), and each goes when the record stops naming it.
+class Subscription final : public Activity {
+ public:
+  struct NumberedStage {
+    uint64_t id = 0;
+    std::unique_ptr<Stage> stage;
+  };
+  using StartStage = std::function<NumberedStage(VersionQuery)>;
+
+  // After `joined` gets an error, this is of no use.
+  Subscription(const NodeContext& context, SubscriptionSpec spec, StartStage start_stage,
+               Reply<void> joined);
+  ~Subscription() override;
+
+  void Next(absl::Duration wait, Reply<v1::NextUpdateResponse> reply);
+
+  // Hands over the stage on offer. Null if that is not its ID.
+  std::unique_ptr<Stage> Claim(uint64_t stage);
+
+ private:
+  using Change = std::function<absl::Status(wire::Group&)>;
+
+  struct Held {
+    NumberedStage numbered;
+    std::optional<absl::Status> result;
+  };
+
+  bool grouped() const { return !spec_.key.group.empty(); }
+  const wire::Group& group() const { return grouped() ? view_.record->group() : own_record_; }
+  const wire::Model& model() const { return grouped() ? *view_.followed : *view_.record; }
+  const wire::Version* Newest() const;
+  const Held* FindHeld(const wire::Group::Round& round) const;
+  const Held* Offer() const;
+
+  void Watch();
+  void OnView(absl::StatusOr<ModelView> view);
+  void Review();
+  void StageTarget();
+  void AwaitStage(uint64_t round);
+  void OnStageFailed(uint64_t round, const absl::Status& error);
+  bool IsTimeToChoose();
+  Change NeededChange();
+  void Apply(Change change);
+  void OnApplied(const absl::Status& result);
+
+  std::string ExplainWait() const;
+  v1::NextUpdateResponse TakeNews();
+
+  const NodeContext& context_;
+  const SubscriptionSpec spec_;
+  const StartStage start_stage_;
+  const uint64_t id_;
+  Reply<void> joined_;
+  LongPoll<v1::NextUpdateResponse> waiter_;
+
+  ModelView view_;  // It has no members until the catalog first answers.
+  wire::Group own_record_;
+  bool changing_ = false;
+  std::map<uint64_t, Held> held_;  // By round.
+
+  absl::Status failure_;  // The latest, until something succeeds.
+  bool failure_untold_ = false;
+  uint64_t failed_round_ = 0;
+  absl::Duration retry_pause_;
+  std::optional<absl::Time> choose_by_;
+  Timer watch_timer_, change_timer_, retry_timer_, choose_timer_;
+};
+
+}  // namespace rdmad

@@ -1,0 +1,46 @@
+"""The Python client beside what torch itself offers."""
+
+import statistics
+import tempfile
+
+from tests.bench import torch_routes
+from tests.bench.targets import WARM_UPS
+from tests.python.ranks import Ranks
+from tools.cluster import Cluster
+
+TINY_TENSORS = 2000
+
+
+def time_route(title, ranks, route, *arguments):
+    """Returns the median time from the first push to the last install."""
+    spans = ranks.run(route, *arguments)
+    steps = [
+        max(end for _, end in step) - min(start for start, _ in step)
+        for step in zip(*spans, strict=True)
+    ]
+    seconds = statistics.median(steps[WARM_UPS:])
+    print(f"  {title}: {seconds:.3f} s", flush=True)
+    return seconds
+
+
+def bench_python(targets):
+    print(f"From Python: {len(torch_routes.QWEN3)} DTensors, in four processes", flush=True)
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as tmpfs, Ranks(4, f"{tmpfs}/store") as ranks:
+        with Cluster() as cluster:
+            socket = cluster.alone("both").socket
+            ours = time_route("rdmad, same node", ranks, torch_routes.through_rdmad, socket, socket)
+        ratio = time_route("DCP on tmpfs", ranks, torch_routes.through_dcp, tmpfs) / ours
+        targets.check("at least 6x as fast as DCP", f"{ratio:.1f}x", ratio >= 6)
+
+        with Cluster() as cluster:
+            sockets = [cluster.node(name, "--transports=tcp").socket for name in ("a", "b")]
+            ours = time_route("rdmad over TCP", ranks, torch_routes.through_rdmad, *sockets)
+        ratio = time_route("Gloo gather and broadcast", ranks, torch_routes.through_gloo) / ours
+        targets.check("at least 2.5x as fast as Gloo", f"{ratio:.1f}x", ratio >= 2.5)
+
+        with Cluster() as cluster:
+            socket = cluster.alone("both").socket
+            calls = ranks.run(torch_routes.time_tiny_tensors, socket, TINY_TENSORS)[0]
+        for call, seconds in calls.items():
+            each = statistics.median(seconds[WARM_UPS:]) / TINY_TENSORS * 1e6
+            targets.check(f"{call}, under 20 us each", f"{each:.1f} us", each < 20)

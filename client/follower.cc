@@ -58,7 +58,7 @@ absl::Status Follower::EnsureSubscribed(absl::Duration wait) {
     return absl::OkStatus();
   subscription_.reset();
   RDMAD_ASSIGN_OR_RETURN(const auto response,
-                         wants_->Ask<v1::SubscribeResponse>(*connection, request_, timeout_));
+                         wants_->Ask<v1::SubscribeResponse>(*connection, request_, kAnswerGrace));
   subscription_ = std::make_unique<Loan>(std::move(connection), response.subscription());
   return absl::OkStatus();
 }

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <functional>
+#include <map>
+#include <optional>
 #include <utility>
 
 #include "common/status.h"
@@ -20,33 +22,55 @@ absl::Status CheckWritable(const LocalShard& shard) {
   return absl::OkStatus();
 }
 
-// Returns, for each shard, whether another shard with the same memory already gets its bytes. Two
-// different sources aimed at one destination are an error. Overlaps are found where two shards
-// start at one address, or one starts inside a dense one.
-absl::StatusOr<std::vector<bool>> FindTies(const v1::InstallPlan& plan,
-                                           const std::vector<LocalShard>& shards,
-                                           const std::vector<bool>& missing) {
+absl::Status Collision(const LocalShard& a, const LocalShard& b) {
+  return InvalidArgument(
+      "tensors %s and %s would be written to the same memory, but differ in this version; untie "
+      "the destination, or pull only one of them",
+      Quote(a.name), Quote(b.name));
+}
+
+// Returns, for each shard that is the very memory of another, that other. Any other overlap is an
+// error. Those are found where two shards start at one address, or one starts inside a dense one.
+absl::StatusOr<std::map<int, int>> FindTies(const std::vector<LocalShard>& shards,
+                                            const std::vector<bool>& missing) {
   std::vector<int> order;
   for (int i = 0; std::cmp_less(i, shards.size()); ++i) {
     if (!missing[i] && shards[i].size_bytes() > 0) order.push_back(i);
   }
   std::ranges::sort(order, std::less(), [&](int i) { return shards[i].data; });
 
-  std::vector<bool> tied(shards.size());
+  std::map<int, int> ties;
   for (size_t k = 1; k < order.size(); ++k) {
     const LocalShard& a = shards[order[k - 1]];
     const LocalShard& b = shards[order[k]];
     const std::byte* a_end = a.data + (a.strides.empty() ? a.size_bytes() : 1);
     if (!std::less<const std::byte*>()(b.data, a_end)) continue;
-    tied[order[k]] = a.data == b.data && a.box == b.box && a.strides == b.strides &&
-                     plan.tensors(order[k - 1]) == plan.tensors(order[k]);
-    if (tied[order[k]]) continue;
-    return InvalidArgument(
-        "tensors %s and %s would be written to the same memory, but are not one tensor in this "
-        "version; push one as an alias of the other, or pull only one of them",
-        Quote(a.name), Quote(b.name));
+    if (a.data != b.data || a.strides != b.strides || !a.SameBoxAs(b)) return Collision(a, b);
+    ties[order[k]] = order[k - 1];
   }
-  return tied;
+  return ties;
+}
+
+// A box of a shard, and the staged memory that it comes from.
+struct Origin {
+  Box box;
+  Box stored;
+  std::byte* data;
+};
+
+// A tie can be lost on the way, as between pipeline stages or in a gather. It is never taken on
+// trust, but two tensors that are equal may share a destination.
+bool AreEqual(DType dtype, const std::vector<Origin>& first, const std::vector<Origin>& second) {
+  for (const Origin& a : first) {
+    for (const Origin& b : second) {
+      const std::optional<Box> common = Intersect(a.box, b.box);
+      if (!common) continue;
+      const absl::StatusOr<CopyOp> op =
+          PlanCopy(dtype, *common, {a.data, a.stored}, {b.data, b.stored});
+      if (!op.ok() || !SidesAreEqual(*op)) return false;
+    }
+  }
+  return true;
 }
 
 }  // namespace
@@ -66,7 +90,11 @@ absl::StatusOr<std::vector<CopyOp>> PrepareInstall(const v1::InstallPlan& plan,
   if (std::cmp_not_equal(plan.tensors_size(), shards.size())) return malformed;
   for (const LocalShard& shard : shards) RDMAD_RETURN_IF_ERROR(CheckWritable(shard));
   const std::vector<bool> missing = FindMissing(plan);
-  RDMAD_ASSIGN_OR_RETURN(const std::vector<bool> tied, FindTies(plan, shards, missing));
+  RDMAD_ASSIGN_OR_RETURN(const auto ties, FindTies(shards, missing));
+  std::map<int, std::vector<Origin>> origins;  // Of tied shards that are not one tensor here.
+  for (const auto& [a, b] : ties) {
+    if (plan.tensors(a) != plan.tensors(b)) origins.insert({{a, {}}, {b, {}}});
+  }
 
   std::vector<CopyOp> ops;
   ops.reserve(plan.copies().size());
@@ -84,10 +112,18 @@ absl::StatusOr<std::vector<CopyOp>> PrepareInstall(const v1::InstallPlan& plan,
                                          {source.data() + copy.offset(), stored}, shard.view());
     if (!op.ok()) return shard.Blame(op.status());
     filled_bytes[copy.shard()] += op->TotalBytes();
-    if (!tied[copy.shard()]) ops.push_back(*std::move(op));
+    const auto index = static_cast<int>(copy.shard());
+    if (!ties.contains(index)) ops.push_back(*std::move(op));
+    if (origins.contains(index))
+      origins[index].push_back({ReadBox(copy.box()), stored, source.data() + copy.offset()});
   }
   for (size_t i = 0; i < shards.size(); ++i) {
     if (filled_bytes[i] != (missing[i] ? 0 : shards[i].size_bytes())) return malformed;
+  }
+  for (const auto& [a, b] : ties) {
+    if (plan.tensors(a) == plan.tensors(b) || AreEqual(shards[a].dtype, origins[a], origins[b]))
+      continue;
+    return Collision(shards[b], shards[a]);
   }
   return ops;
 }

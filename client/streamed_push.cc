@@ -49,7 +49,11 @@ absl::StatusOr<bool> StreamedPush::AddAsAlias(absl::Span<const Shard> shards,
     RDMAD_ASSIGN_OR_RETURN(const Buffer copy, CopyAside(shard));
     if (std::memcmp(copy.get(), stored.data, shard.size_bytes()) != 0) return false;
   }
+  for (auto& [alias, meant] : options_.aliases) {
+    if (meant == checked.front().name) meant = target;
+  }
   options_.aliases[checked.front().name] = target;
+  std::erase_if(options_.aliases, [](const auto& alias) { return alias.first == alias.second; });
   return true;
 }
 

@@ -160,8 +160,8 @@ absl::StatusOr<std::shared_ptr<const Views>> Views::Make(std::shared_ptr<const L
   void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE,
                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (start == MAP_FAILED) return ErrnoError(errno, "reserving addresses for staged tensors");
-  const auto views = MakeSharedForThisProcess<Views>(
-      std::move(loan), std::span(static_cast<std::byte*>(start), size));
+  auto views = MakeSharedForThisProcess<Views>(std::move(loan),
+                                               std::span(static_cast<std::byte*>(start), size));
   for (size_t i = 0; i < shards.size(); ++i) {
     shards[i].MoveTo(views->places_.emplace_back(views->range_.data() + offsets[i]));
   }

@@ -73,13 +73,9 @@ void CopyRows(const Rows& rows, bool streaming) {
   }
 }
 
-// Copies bytes [begin, end) of the op, counted in the order of its runs.
-void CopyRange(const CopyOp& op, uint64_t begin, uint64_t end, bool streaming) {
-  if (op.cast) {  // An element belongs to the range in which it ends.
-    const uint64_t element_bytes = DTypeBits(op.cast->to) / 8;
-    begin -= begin % element_bytes;
-    end -= end % element_bytes;
-  }
+// Calls `visit(rows)` for bytes [begin, end) of the op, counted in the order of its runs.
+template <typename Visit>
+void ForEachRows(const CopyOp& op, uint64_t begin, uint64_t end, Visit visit) {
   while (begin < end) {
     const uint64_t skip = begin % op.run_bytes;
     Rows rows = {.source = op.source + SourceSize(op, skip),
@@ -100,12 +96,19 @@ void CopyRange(const CopyOp& op, uint64_t begin, uint64_t end, bool streaming) {
       rows.source_stride_bytes = axis.source_stride_bytes;
       rows.target_stride_bytes = axis.target_stride_bytes;
     }
-    if (op.cast) {
-      CastRows(*op.cast, rows);
-    } else {
-      CopyRows(rows, streaming);
-    }
+    visit(rows);
     begin += rows.size_bytes * static_cast<uint64_t>(rows.count);
+  }
+}
+
+void CopyRange(const CopyOp& op, uint64_t begin, uint64_t end, bool streaming) {
+  if (op.cast) {
+    const uint64_t element_bytes = DTypeBits(op.cast->to) / 8;
+    // An element belongs to the range in which it ends.
+    ForEachRows(op, begin - (begin % element_bytes), end - (end % element_bytes),
+                [&](const Rows& rows) { CastRows(*op.cast, rows); });
+  } else {
+    ForEachRows(op, begin, end, [&](const Rows& rows) { CopyRows(rows, streaming); });
   }
 }
 
@@ -172,6 +175,17 @@ absl::StatusOr<CopyOp> PlanCopy(Cast dtypes, const Box& box, const View& source,
 }
 
 void RunCopy(const CopyOp& op) { CopyRange(op, 0, op.TotalBytes(), /*streaming=*/false); }
+
+bool SidesAreEqual(const CopyOp& op) {
+  bool equal = true;
+  ForEachRows(op, 0, op.TotalBytes(), [&](const Rows& rows) {
+    for (int64_t i = 0; equal && i < rows.count; ++i) {
+      equal = std::memcmp(rows.target + (i * rows.target_stride_bytes),
+                          rows.source + (i * rows.source_stride_bytes), rows.size_bytes) == 0;
+    }
+  });
+  return equal;
+}
 
 void RunCopies(absl::Span<const CopyOp> ops, ThreadPool& pool) {
   std::vector<uint64_t> starts = {0};  // Of each op, in the ops laid end to end.

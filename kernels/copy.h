@@ -49,6 +49,9 @@ absl::StatusOr<CopyOp> PlanCopy(Cast dtypes, const Box& box, const View& source,
 // Copies on the calling thread and through the cache, for bytes that will be read again soon.
 void RunCopy(const CopyOp& op);
 
+// Whether the copy would change nothing. It writes nothing, and the op must not cast.
+bool SidesAreEqual(const CopyOp& op);
+
 // Copies on the pool and the calling thread, in tasks of equal size however the ops are sized.
 // A total too large for the cache bypasses it. Targets must overlap neither sources nor each other.
 void RunCopies(absl::Span<const CopyOp> ops, ThreadPool& pool);

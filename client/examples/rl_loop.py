@@ -141,8 +141,9 @@ def report(step: int, stall: float, rollout: Rollout) -> None:
     if dist.get_rank() == 0:
         print(
             f"step {step:2}  reward {statistics.mean(rewards):.3f}  "
-            f"trainer stall {max(stalls) * 1e3:4.0f} ms  inference pause {max(pauses) * 1e3:4.0f} ms"
-            f"  weights equal ({rollout.digest[:8]})  {rollout.example[:40]!r}",
+            f"trainer stall {max(stalls) * 1e3:4.0f} ms  "
+            f"inference pause {max(pauses) * 1e3:4.0f} ms  "
+            f"weights equal ({rollout.digest[:8]})  {rollout.example[:40]!r}",
             flush=True,
         )
 

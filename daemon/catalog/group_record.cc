@@ -76,19 +76,23 @@ bool MayAimAt(const wire::Group& group, const wire::Version& version) {
          VersionId{group.last_target()} != IdOf(version);
 }
 
-void AimAt(wire::Group& group, const wire::Version& version, uint64_t rounds) {
-  if (group.rounds() != rounds || !MayAimAt(group, version)) return;
-  group.set_rounds(rounds + 1);
+void AimAt(wire::Group& group, const wire::Version& version, uint64_t round, uint64_t rounds_seen) {
+  if (group.rounds() != rounds_seen || !MayAimAt(group, version)) return;
+  group.set_rounds(rounds_seen + 1);
   group.set_last_target(static_cast<uint64_t>(IdOf(version)));
   wire::Group::Round& target = *group.mutable_target();
-  target.set_serial(group.rounds());
+  target.set_id(round);
   target.set_version_id(group.last_target());
   target.set_version_number(version.number());
   for (Member& member : *group.mutable_members()) member.set_staged(false);
 }
 
+void Retract(wire::Group& group, uint64_t rounds_seen) {
+  if (group.rounds() == rounds_seen && (group.has_target() || group.has_ready())) StartOver(group);
+}
+
 void MarkStaged(wire::Group& group, uint64_t subscription, uint64_t round) {
-  if (group.target().serial() != round) return;
+  if (group.target().id() != round) return;
   for (Member& member : *group.mutable_members()) {
     if (member.subscription() == subscription) member.set_staged(true);
   }
@@ -98,7 +102,7 @@ void MarkStaged(wire::Group& group, uint64_t subscription, uint64_t round) {
 }
 
 void DropTarget(wire::Group& group, uint64_t round) {
-  if (group.target().serial() == round) group.clear_target();
+  if (group.target().id() == round) group.clear_target();
 }
 
 bool MayChoose(const wire::Group& group) { return group.has_ready() && !group.has_chosen(); }
@@ -111,7 +115,7 @@ void Choose(wire::Group& group) {
 }
 
 void MarkTaken(wire::Group& group, uint64_t subscription, uint64_t round) {
-  if (group.chosen().serial() != round) return;
+  if (group.chosen().id() != round) return;
   for (Member& member : *group.mutable_members()) {
     if (member.subscription() == subscription) member.set_owed(false);
   }

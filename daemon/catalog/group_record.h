@@ -31,9 +31,10 @@ void Leave(wire::Group& group, uint64_t subscription);
 
 bool MayAimAt(const wire::Group& group, const wire::Version& version);
 
-// Does nothing unless the group has had exactly `rounds` targets so far, so that a late call cannot
-// take it back to an old version.
-void AimAt(wire::Group& group, const wire::Version& version, uint64_t rounds);
+// These two do nothing unless the group has had exactly `rounds_seen` targets, so that a late call
+// cannot undo newer work. Retract drops what nobody has asked for yet, so that it pins no memory.
+void AimAt(wire::Group& group, const wire::Version& version, uint64_t round, uint64_t rounds_seen);
+void Retract(wire::Group& group, uint64_t rounds_seen);
 
 void MarkStaged(wire::Group& group, uint64_t subscription, uint64_t round);
 void DropTarget(wire::Group& group, uint64_t round);

@@ -46,7 +46,6 @@ std::string Suggest(const Manifest& manifest, const std::string& missing) {
   for (const Manifest::Tensor& tensor : manifest.tensors()) consider(tensor.spec->name);
   for (const auto& [name, target] : manifest.aliases()) consider(name);
 
-  if (all.empty()) return "It has no tensors at all";
   const std::vector<std::string>& near = prefixed.empty() ? mistyped : prefixed;
   return near.empty() ? absl::StrCat("It has ", ListSome(all, kNamesListed))
                       : absl::StrCat("Did you mean ", ListSome(near, kNamesListed), "?");

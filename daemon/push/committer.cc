@@ -61,11 +61,15 @@ class Committer::Job final : public Activity {
     std::vector<LayoutSource> layouts;
     layouts.reserve(version_.ranks.size());
     for (const auto& [part, address] : version_.ranks) layouts.push_back({part->layout(), address});
-    context_.planner.Send(&Planner::GetManifest, std::move(layouts),
-                          IfOk<ManifestRef>([this](ManifestRef manifest) {
-                            manifest_ = std::move(manifest);
-                            CollectChecksums();
-                          }));
+    context_.planner.Send(
+        &Planner::GetManifest, std::move(layouts), IfOk<ManifestRef>([this](ManifestRef manifest) {
+          manifest_ = std::move(manifest);
+          // It would retire the versions that have some.
+          if (manifest_->tensors().empty())
+            return done_(
+                InvalidArgument("no rank pushed a tensor; check for an iterator that was used up"));
+          CollectChecksums();
+        }));
   }
 
  private:

@@ -68,7 +68,7 @@ void Scheduler::Subscribe(SessionId session, SubscriptionSpec spec, const Conten
       reply(std::move(response));
     };
     (*owner)->subscriptions[id] = std::make_unique<Subscription>(
-        context_, std::move(spec),
+        context_, live_subscriptions_, std::move(spec),
         std::bind_front(&Scheduler::StartStage, this, (*owner)->client, *wants),
         Then<void>(std::move(on_joined)));
   };

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 
 #include "daemon/transfer/description.h"
@@ -57,6 +58,7 @@ class Scheduler final : public Actor {
   ReceiveCounters counters_;
   StagingCache cache_;
   uint64_t requests_started_ = 0;
+  std::set<uint64_t> live_subscriptions_;
   std::map<SessionId, Session> sessions_;
   std::map<uint64_t, OpenDescription> descriptions_;
 };

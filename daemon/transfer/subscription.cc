@@ -21,8 +21,11 @@ constexpr absl::Duration kLinger = absl::Milliseconds(100);
 // How long even a poll waits for the choice of a version that is ready.
 constexpr absl::Duration kChoicePatience = absl::Seconds(1);
 
+// A subscriber whose daemon has restarted joins from within a poll, which must not hang.
+constexpr absl::Duration kJoinPatience = absl::Seconds(2);
+
 template <typename Function, typename... Args>
-auto Infallible(Function change, Args... args) {
+auto Infallible(Function change, const Args&... args) {
   return [=](wire::Group& group) {
     change(group, args...);
     return absl::OkStatus();
@@ -41,19 +44,23 @@ std::string SubscriptionSpec::Describe() const {
                       key.group.empty() ? "" : " in group " + Quote(key.group));
 }
 
-Subscription::Subscription(const NodeContext& context, SubscriptionSpec spec,
-                           StartStage start_stage, Reply<void> joined)
+Subscription::Subscription(const NodeContext& context, std::set<uint64_t>& live,
+                           SubscriptionSpec spec, StartStage start_stage, Reply<void> joined)
     : Activity(context.scheduler.mailbox()),
       context_(context),
+      live_(live),
       spec_(std::move(spec)),
       start_stage_(std::move(start_stage)),
       id_(runtime().Random()),
       joined_(std::move(joined)),
       waiter_(*this, [this] { return TakeNews(); }) {
+  live_.insert(id_);
+  join_timer_ = After(kJoinPatience, [this] { joined_(absl::OkStatus()); });
   Watch();
 }
 
 Subscription::~Subscription() {
+  live_.erase(id_);
   if (!grouped()) return;
   // The rank stays taken until this gets through, so it outlasts any outage.
   context_.catalog.Send(&Catalog::Update, spec_.key, OfGroup(Infallible(Leave, id_)),
@@ -61,7 +68,7 @@ Subscription::~Subscription() {
 }
 
 void Subscription::Next(absl::Duration wait, Reply<v1::NextUpdateResponse> reply) {
-  if (view_.members == nullptr) return reply(FailedPrecondition("it has not started yet"));
+  if (view_.members == nullptr) return waiter_.Park(wait, std::move(reply));
   const bool choosing = MayChoose(group()) && (!grouped() || view_.catalog.ok());
   waiter_.Park(choosing ? std::max(wait, kChoicePatience) : wait, std::move(reply));
   choose_by_.reset();
@@ -70,7 +77,7 @@ void Subscription::Next(absl::Duration wait, Reply<v1::NextUpdateResponse> reply
 
 std::unique_ptr<Stage> Subscription::Claim(uint64_t stage) {
   if (Offer() == nullptr || Offer()->numbered.id != stage) return nullptr;
-  auto claimed = held_.extract(group().chosen().serial());
+  auto claimed = held_.extract(group().chosen().id());
   Review();
   return std::move(claimed.mapped().numbered.stage);
 }
@@ -80,12 +87,24 @@ const wire::Version* Subscription::Newest() const {
 }
 
 const Subscription::Held* Subscription::FindHeld(const wire::Group::Round& round) const {
-  const auto found = held_.find(round.serial());
+  const auto found = held_.find(round.id());
   return found == held_.end() ? nullptr : &found->second;
 }
 
 const Subscription::Held* Subscription::Offer() const {
   return view_.members == nullptr ? nullptr : FindHeld(group().chosen());
+}
+
+// This node knows its own better than the catalog does, even if a departure never got through.
+bool Subscription::IsGone(const wire::Group::Member& member) const {
+  if (member.node().node() == context_.self.node()) return !live_.contains(member.subscription());
+  return view_.members->IsGone(member.node());
+}
+
+const wire::Group::Member* Subscription::FindGone() const {
+  const auto found =
+      std::ranges::find_if(group().members(), std::bind_front(&Subscription::IsGone, this));
+  return found == group().members().end() ? nullptr : &*found;
 }
 
 // ---- Following the records
@@ -111,48 +130,53 @@ void Subscription::Review() {
   const bool is_member = FindMember(group(), id_) != nullptr;
   std::erase_if(held_, [&](const auto& entry) {
     const uint64_t round = entry.first;
-    return !is_member || (round != group().target().serial() && round != group().ready().serial() &&
-                          round != group().chosen().serial());
+    return !is_member || (round != group().target().id() && round != group().ready().id() &&
+                          round != group().chosen().id());
   });
   if (is_member) {
     joined_(absl::OkStatus());
     if (group().has_target() && FindHeld(group().target()) == nullptr) StageTarget();
   }
-  if (Offer() != nullptr || failure_untold_) waiter_.Answer();
+  // Taking what is ready comes before a failure, since it may free the memory that was lacking.
+  if (Offer() != nullptr || (failure_untold_ && !MayChoose(group()))) waiter_.Answer();
   if (changing_) return;
   if (Change change = NeededChange()) Apply(std::move(change));
+}
+
+Subscription::Change Subscription::JoinChange() const {
+  if (grouped() && !view_.members->settled) return nullptr;  // It cannot yet tell who is gone.
+  wire::Group::Member member;
+  member.set_rank(spec_.rank);
+  member.set_subscription(id_);
+  *member.mutable_node() = context_.self;
+  std::set<uint64_t> gone;
+  for (const wire::Group::Member& other : group().members()) {
+    if (IsGone(other)) gone.insert(other.subscription());
+  }
+  return [member, size = spec_.size, gone](wire::Group& g) { return Join(g, member, size, gone); };
 }
 
 Subscription::Change Subscription::NeededChange() {
   const wire::Group& record = group();
   const wire::Group::Member* self = FindMember(record, id_);
-  if (self == nullptr) {
-    wire::Group::Member member;
-    member.set_rank(spec_.rank);
-    member.set_subscription(id_);
-    *member.mutable_node() = context_.self;
-    std::set<uint64_t> gone;
-    for (const wire::Group::Member& other : record.members()) {
-      if (view_.members->IsGone(other.node())) gone.insert(other.subscription());
-    }
-    return
-        [member, size = spec_.size, gone](wire::Group& g) { return Join(g, member, size, gone); };
-  }
-  if (self->owed() && Offer() == nullptr) {
-    return Infallible(MarkTaken, id_, record.chosen().serial());
-  }
+  if (self == nullptr) return JoinChange();
+  if (self->owed() && Offer() == nullptr) return Infallible(MarkTaken, id_, record.chosen().id());
+
+  // A rank that seems gone keeps its place and what it is owed, since it may only be cut off.
   const wire::Version* newest = Newest();
+  if (newest == nullptr || FindGone() != nullptr) {
+    if (!record.has_target() && !record.has_ready()) return nullptr;
+    return Infallible(Retract, record.rounds());
+  }
   if (const Held* target = FindHeld(record.target()); target != nullptr && target->result) {
-    const uint64_t round = record.target().serial();
+    const uint64_t round = record.target().id();
     if (target->result->ok() && !self->staged()) return Infallible(MarkStaged, id_, round);
-    const bool superseded = newest == nullptr || IdOf(*newest) != VersionId{record.last_target()};
+    const bool superseded = IdOf(*newest) != VersionId{record.last_target()};
     if (!target->result->ok() && superseded) return Infallible(DropTarget, round);
   }
   if (IsTimeToChoose()) return Infallible(Choose);
-  if (newest != nullptr && MayAimAt(record, *newest)) {
-    return Infallible(AimAt, *newest, record.rounds());
-  }
-  return nullptr;
+  if (!MayAimAt(record, *newest)) return nullptr;
+  return Infallible(AimAt, *newest, runtime().Random() | 1U, record.rounds());
 }
 
 bool Subscription::IsTimeToChoose() {
@@ -161,8 +185,7 @@ bool Subscription::IsTimeToChoose() {
     choose_by_ = Now() + kLinger;
     choose_timer_ = At(*choose_by_, [this] { Review(); });
   }
-  const bool newer_is_coming =
-      group().has_target() || (Newest() != nullptr && MayAimAt(group(), *Newest()));
+  const bool newer_is_coming = group().has_target() || MayAimAt(group(), *Newest());
   return !newer_is_coming || Now() >= *choose_by_;
 }
 
@@ -191,11 +214,11 @@ void Subscription::OnApplied(const absl::Status& result) {
 
 void Subscription::StageTarget() {
   const wire::Group::Round& target = group().target();
-  held_[target.serial()].numbered = start_stage_({.model = {spec_.key.name_space, spec_.key.model},
-                                                  .version = target.version_number(),
-                                                  .timeout = spec_.timeout,
-                                                  .id = VersionId{target.version_id()}});
-  AwaitStage(target.serial());
+  held_[target.id()].numbered = start_stage_({.model = {spec_.key.name_space, spec_.key.model},
+                                              .version = target.version_number(),
+                                              .timeout = spec_.timeout,
+                                              .id = VersionId{target.version_id()}});
+  AwaitStage(target.id());
 }
 
 void Subscription::AwaitStage(uint64_t round) {
@@ -237,7 +260,12 @@ void Subscription::OnStageFailed(uint64_t round, const absl::Status& error) {
 
 std::string Subscription::ExplainWait() const {
   if (!failure_.ok()) return std::string(failure_.message());
+  if (view_.members == nullptr) return "the catalog has not answered";
   if (!view_.catalog.ok()) return std::string(view_.catalog.message());
+  if (const wire::Group::Member* gone = FindGone()) {
+    return absl::StrCat("rank ", gone->rank(), ", on node ", Quote(gone->node().node()),
+                        ", has died or is cut off; start it again");
+  }
   if (const std::string ranks = ExplainGroupWait(group(), spec_.size); !ranks.empty()) {
     return absl::StrCat("waiting for ", ranks);
   }

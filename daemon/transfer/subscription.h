@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "daemon/catalog/group_record.h"
@@ -35,9 +36,10 @@ class Subscription final : public Activity {
   };
   using StartStage = std::function<NumberedStage(VersionQuery)>;
 
-  // After `joined` gets an error, this is of no use.
-  Subscription(const NodeContext& context, SubscriptionSpec spec, StartStage start_stage,
-               Reply<void> joined);
+  // `live` lists the subscriptions of this node, and outlives them. After `joined` gets an error,
+  // this is of no use. If the catalog is slow it gets OK, and Next tells of any error.
+  Subscription(const NodeContext& context, std::set<uint64_t>& live, SubscriptionSpec spec,
+               StartStage start_stage, Reply<void> joined);
   ~Subscription() override;
 
   void Next(absl::Duration wait, Reply<v1::NextUpdateResponse> reply);
@@ -59,6 +61,8 @@ class Subscription final : public Activity {
   const wire::Version* Newest() const;
   const Held* FindHeld(const wire::Group::Round& round) const;
   const Held* Offer() const;
+  bool IsGone(const wire::Group::Member& member) const;
+  const wire::Group::Member* FindGone() const;
 
   void Watch();
   void OnView(absl::StatusOr<ModelView> view);
@@ -67,6 +71,7 @@ class Subscription final : public Activity {
   void AwaitStage(uint64_t round);
   void OnStageFailed(uint64_t round, const absl::Status& error);
   bool IsTimeToChoose();
+  Change JoinChange() const;
   Change NeededChange();
   void Apply(Change change);
   void OnApplied(const absl::Status& result);
@@ -75,6 +80,7 @@ class Subscription final : public Activity {
   v1::NextUpdateResponse TakeNews();
 
   const NodeContext& context_;
+  std::set<uint64_t>& live_;
   const SubscriptionSpec spec_;
   const StartStage start_stage_;
   const uint64_t id_;
@@ -91,7 +97,7 @@ class Subscription final : public Activity {
   uint64_t failed_round_ = 0;
   absl::Duration retry_pause_;
   std::optional<absl::Time> choose_by_;
-  Timer watch_timer_, change_timer_, retry_timer_, choose_timer_;
+  Timer join_timer_, watch_timer_, change_timer_, retry_timer_, choose_timer_;
 };
 
 }  // namespace rdmad

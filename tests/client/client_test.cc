@@ -117,7 +117,8 @@ TEST_F(ClientTest, AMismatchIsAnErrorBeforeAnythingIsWritten) {  // WHOLE
 }
 
 TEST_F(ClientTest, TiedDestinationsNeedTiedSources) {
-  ASSERT_TRUE(Succeeds(Commit({Of("embed", six), Of("other", six)},
+  std::array<int32_t, 6> other = {1, 2, 3, 4, 5, 7};
+  ASSERT_TRUE(Succeeds(Commit({Of("embed", six), Of("other", other)},
                               {.aliases = {{"head", "embed"}}, .metadata = {{"k", "v"}}})));
   EXPECT_TRUE(Fails(client.Pull("m", {Of("embed", out), Of("other", out)}), Code::kInvalidArgument,
                     {"same memory"}));

@@ -60,12 +60,14 @@ TEST(CopyTest, EqualsABitByBitReference) {
                   target.first + PositionOf(index, target.box, target.strides));
     });
     const CopyOp op = Must(PlanCopy(dtype, box, source.view(), target.view()));
+    ASSERT_EQ(SidesAreEqual(op), target.bytes == expected) << "seed " << seed;
     if (dice.OneIn(2)) {
       RunCopy(op);
     } else {
       RunCopies({op}, pool);
     }
     ASSERT_EQ(target.bytes, expected) << "seed " << seed;
+    ASSERT_TRUE(SidesAreEqual(op)) << "seed " << seed;
     copied += op.TotalBytes() > 0 ? 1 : 0;
   }
   EXPECT_GT(copied, 5000);

@@ -10,7 +10,7 @@ from tests.python.helpers import raises, same
 def test_every_wait_has_an_awaitable_form(daemon):
     async def main():
         async with rdmad.connect(daemon.socket) as client:
-            # More waits than a default executor has threads, so the push must not need one of those.
+            # More waits than a default executor has threads, so the push must not need one.
             pulls = [asyncio.create_task(client.pull_async("m", version=1)) for _ in range(40)]
             into = {"w": torch.zeros(4)}
             updates = client.subscribe("m", into)
@@ -43,3 +43,15 @@ def test_a_cancelled_wait_has_stopped_by_the_time_that_it_raises(client, daemon)
     into = {"w": torch.zeros(4)}
     asyncio.run(main())
     assert not into["w"].any()
+
+
+def test_a_cancelled_block_does_not_wait_for_the_other_ranks(daemon, capsys):
+    async def train():
+        async with rdmad.connect(daemon.socket) as client:
+            await client.push_async("m", {"w": torch.ones(1)}, world_size=2, timeout=20)
+            asyncio.current_task().cancel()
+            await asyncio.sleep(60)
+
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(train())
+    assert "The client was closed" in capsys.readouterr().err

@@ -14,7 +14,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import rdmad
-from tests.python.helpers import raises, same
+from tests.python.helpers import raises, run_script, same
 from tests.python.ranks import Ranks
 
 SIZE = 4
@@ -233,3 +233,20 @@ def misuse(socket):
 def test_partial_and_other_misuse_is_refused_by_name(ranks, daemon):
     ranks.run(misuse, daemon.socket)
     assert daemon.ctl("ls")["versions"] == []
+
+
+def test_a_process_may_come_back_as_another_rank(daemon):
+    script = """
+        import torch, torch.distributed as dist, rdmad
+        from torch.distributed.tensor import DTensor, DeviceMesh, Shard
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+        client = rdmad.connect()
+        client.push("m", {"w": torch.arange(2)})
+        for rank in range(2):  # Nothing is sent, so the group need not be real.
+            dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=2)
+            w = DTensor.from_local(torch.tensor([9]), DeviceMesh("cpu", [0, 1]), [Shard(0)])
+            client.pull("m", {"w": w})
+            print(w.to_local().item())
+            dist.destroy_process_group()
+    """
+    assert run_script(script, daemon) == "0\n1"

@@ -81,7 +81,7 @@ def test_a_signal_handler_may_use_the_client_that_is_waiting(daemon):
         client = rdmad.connect()
         signal.signal(signal.SIGALRM, lambda *_: client.push("m", {}, rank=1, world_size=2))
         signal.setitimer(signal.ITIMER_REAL, 0.2)
-        client.push("m", {}, world_size=2).wait_committed()
+        client.push("m", {"w": b"abc"}, world_size=2).wait_committed()
         print("committed")
     """
     assert run_script(script, daemon) == "committed"
@@ -117,7 +117,7 @@ def test_other_threads_run_during_a_copy(client):
 def test_forked_children_harm_nothing(grpc_fork_support):  # ALONE
     script = """
         import gc, os, sys, warnings, torch, rdmad
-        warnings.simplefilter("ignore", DeprecationWarning)  # Python's own, on forking with threads.
+        warnings.simplefilter("ignore", DeprecationWarning)  # Python's, on forking with threads.
         with rdmad.start(), rdmad.connect() as client:
             client.push("m", {"w": torch.ones(1 << 20)}).wait_committed()
             pending = client.push("m", {"w": torch.zeros(1 << 20)}, version=2, world_size=2)
@@ -197,6 +197,13 @@ def test_start_runs_private_daemons_for_the_life_of_a_block():
         first.connect()
     with raises(rdmad.InvalidArgumentError, "--host-memory"):
         rdmad.start(host_memory="plenty")
+
+
+def test_a_private_daemon_runs_though_nothing_refers_to_it():
+    script = (
+        "import rdmad; rdmad.start().connect().push('m', {'w': b'a'}).wait_committed(); print(1)"
+    )
+    assert run_script(script) == "1"
 
 
 def test_a_private_daemon_outlives_its_thread_and_not_its_process(tmp_path):

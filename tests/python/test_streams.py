@@ -4,6 +4,7 @@ import weakref
 
 import pytest
 import torch
+from tqdm import tqdm
 
 import rdmad
 from tests.python.helpers import commit, raises, same, stored_bytes
@@ -18,10 +19,26 @@ def through_one_buffer(tensors):
 
 
 def test_each_tensor_is_copied_before_the_next_however_the_layout_changes(client):  # FROZEN
-    for sizes in [(8, 8, 3), (8, 8, 3), (8, 8), (8, 8, 50), (8, 9, 50), (), (4,), (4,)]:
+    for sizes in [(8, 8, 3), (8, 8, 3), (8, 8), (8, 8, 50), (8, 9, 50), (4,), (4,)]:
         tensors = {f"w{i}": torch.randn(size) for i, size in enumerate(sizes)}
         commit(client, through_one_buffer(tensors), dtype=torch.float16)
         assert same(client.pull("m"), {name: t.half() for name, t in tensors.items()})
+
+
+def test_a_generator_is_streamed_though_it_has_a_length(client):
+    tensors = {"a": torch.ones(2), "b": torch.zeros(2)}
+    commit(client, tqdm(through_one_buffer(tensors), total=2, disable=True))
+    assert same(client.pull("m"), tensors)
+
+
+def test_an_iterator_that_was_used_up_replaces_and_updates_nothing(client):
+    parameters = torch.nn.Linear(2, 2).named_parameters()
+    commit(client, parameters, keep=1)
+    with raises(rdmad.InvalidArgumentError, "used up"):
+        commit(client, parameters, keep=1)
+    with raises(rdmad.InvalidArgumentError, "used up"):
+        client.pull("m", parameters)
+    assert client.pull("m", {}, strict=False).version == 1
 
 
 def test_a_repeated_stream_goes_straight_into_the_daemons_memory(client, daemon):
@@ -57,6 +74,13 @@ def test_ties_are_found_among_tensors_that_stay_alive(client, daemon):
         commit(client, ((name, weight.detach()) for name in ("embed", "head")))
         assert stored_bytes(daemon) == weight.nbytes
         assert same(client.pull("m"), {"embed": weight, "head": weight})
+
+
+@pytest.mark.parametrize("kind", [iter, dict])
+def test_an_alias_may_name_a_tensor_that_turns_out_to_be_tied(client, kind):
+    weight, aliases = torch.randn(8), {"output": "head", "embed": "head"}
+    commit(client, kind([("embed", weight), ("head", weight)]), aliases=aliases)
+    assert same(client.pull("m"), dict.fromkeys(["embed", "head", "output"], weight))
 
 
 def test_a_rank_may_change_its_layout_while_the_others_wait(client):

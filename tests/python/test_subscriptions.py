@@ -96,6 +96,7 @@ def test_closing_ends_a_wait_and_frees_the_rank(client):
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(updates.wait, None)
         time.sleep(0.2)
+        assert updates.poll() is None
         updates.close()
         with raises(rdmad.FailedPreconditionError, "closed"):
             waiting.result()

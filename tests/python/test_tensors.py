@@ -177,6 +177,7 @@ class Wrapper(torch.Tensor):
         (lambda: torch.ones(2, device="meta"), "meta"),
         (lambda: torch.ones(2).to_sparse(), "dense"),
         (Wrapper, "Wrapper"),
+        (torch.nn.UninitializedParameter, "Uninitialized"),
         (lambda: torch.ones(2, dtype=torch.complex128), "128 bits"),
         (lambda: np.ones(2, dtype=">f4"), "byte order"),
         (lambda: np.array(["text"]), "no array of numbers"),
@@ -279,6 +280,48 @@ def test_a_tied_destination_is_not_given_two_sources(client):  # WHOLE
     commit(client, {"embed": torch.ones(4)}, aliases={"head": "embed"})
     client.pull("m", {"embed": tied, "head": tied})
     assert tied.all()
+
+
+def test_a_tie_that_was_lost_on_the_way_is_accepted_only_if_every_byte_agrees(clients):
+    reader, trainer = clients
+    weight, tied = torch.randn(2000, 600), torch.zeros(2000, 600)
+
+    def push(head, version):
+        parts = [
+            {
+                "embed": rdmad.Shard(weight.chunk(2)[r], weight.shape, (r * 1000, 0)),
+                "head": rdmad.Shard(head.chunk(2, 1)[r], weight.shape, (0, r * 300)),
+            }
+            for r in range(2)
+        ]
+        commit_ranks(trainer, parts, version=version)
+
+    push(head := weight.clone(), version=1)
+    reader.pull("m", {"embed": tied, "head": tied}, version=1)
+    assert same(tied, weight)
+    head[-1, -1] += 1
+    push(head, version=2)
+    with raises(Invalid, "differ in this version"):
+        reader.pull("m", {"embed": tied, "head": tied}, version=2)
+
+
+def test_install_follows_tensors_that_were_replaced(client):
+    commit(client, {"weight": torch.ones(2, 2)})
+    model = torch.nn.Linear(2, 2, bias=False)
+    into = model.state_dict(keep_vars=True)
+    with client.stage("m", into) as staged:
+        model.half().float()
+        staged.install()
+        into["weight"] = torch.zeros(2, 2)
+        staged.install()
+        staged.install({"weight": (other := torch.zeros(2, 2))})
+    assert all(tensor.eq(1).all() for tensor in (model.weight, into["weight"], other))
+
+
+def test_pulled_tensors_can_be_saved_and_loaded(client, tmp_path):
+    commit(client, {"w": torch.ones(2)})
+    torch.save(client.pull("m"), tmp_path / "saved")
+    assert same(torch.load(tmp_path / "saved"), {"w": torch.ones(2)})
 
 
 def test_plain_tensors_must_agree_across_ranks_unless_exempt(client):

@@ -111,6 +111,54 @@ TEST_P(SubscriptionTest, ARankIsTakenUntilItsNodeIsGone) {
   EXPECT_TRUE(Succeeds(Subscriber(cluster, "b", InGroup(0, 3)).status()));
 }
 
+TEST_P(SubscriptionTest, ARankRejoinsThroughADaemonThatHasOnlyJustRestarted) {
+  Subscriber stays(cluster, "a", InGroup(0));
+  const Subscriber dies(cluster, "b", InGroup(1));
+  ASSERT_TRUE(Succeeds(Publish("a", 1)));
+  cluster.network.SetIsolated("b", true);
+  cluster.Launch("b");
+  std::optional<Subscriber> successor;
+  EXPECT_LT(Time([&] { successor.emplace(cluster, "b", InGroup(1)); }), absl::Seconds(3));
+  EXPECT_TRUE(Fails(successor->Update(absl::Seconds(1)), Code::kDeadlineExceeded, {"catalog"}));
+  cluster.network.SetIsolated("b", false);
+  EXPECT_TRUE(Succeeds(successor->Update()));
+  EXPECT_TRUE(Succeeds(stays.Update()));
+}
+
+TEST_P(SubscriptionTest, ADeadRankIsNamedAndItsGroupPinsNothing) {  // BOUNDED
+  Subscriber stays(cluster, "a", InGroup(0));
+  const Subscriber dies(cluster, "b", InGroup(1));
+  ASSERT_TRUE(Succeeds(Publish("a", 1)));
+  cluster.runtime.RunFor(absl::Seconds(1));
+  ASSERT_EQ(cluster.Status("a").leases_size(), 1);
+  cluster.Crash("b");
+  cluster.runtime.RunFor(absl::Seconds(15));
+  EXPECT_TRUE(Fails(stays.Update(), Code::kDeadlineExceeded, {"rank 1, on node 'b', has died"}));
+  EXPECT_EQ(cluster.Status("a").leases_size(), 0);
+}
+
+TEST_P(SubscriptionTest, ARemovedModelIsNotOfferedAndItsMemoryComesBack) {
+  Subscriber reader(cluster, "b");
+  ASSERT_TRUE(Succeeds(Publish("a", 1)));
+  ASSERT_GT(UsedBytes("b"), 0);
+  ASSERT_TRUE(Succeeds(cluster.Remove("a")));
+  EXPECT_EQ(UsedBytes("b"), 0);
+  EXPECT_TRUE(Fails(reader.Update(), Code::kDeadlineExceeded, {"no version"}));
+}
+
+TEST_P(SubscriptionTest, ASlowReaderGetsOnWithRoomForOnlyOneVersion) {  // BOUNDED
+  cluster.Start("b", 300 * kKiB);
+  Subscriber reader(cluster, "b", {.timeout = absl::Seconds(5)});
+  for (uint64_t version = 1; version <= 2; ++version) {
+    ASSERT_TRUE(Succeeds(Publish("a", version)));
+    cluster.runtime.RunFor(absl::Seconds(10));
+  }
+  ASSERT_TRUE(Succeeds(reader.Update()));
+  cluster.runtime.RunFor(absl::Seconds(10));
+  ASSERT_TRUE(Succeeds(reader.Update()));
+  EXPECT_THAT(reader.installed, ElementsAre(1, 2));
+}
+
 TEST_P(SubscriptionTest, ANewRunIsFollowedThoughItsNumbersAreLower) {
   Subscriber reader(cluster, "b");
   ASSERT_TRUE(Succeeds(Publish("a", 9, "first")));

@@ -138,6 +138,7 @@ Held<PushHandle> Push(const Connected& client, const nb::str& model, ShardList& 
     for (auto& [alias, target] : options.aliases) {
       if (const auto tie = ties.find(target); tie != ties.end()) target = tie->second;
     }
+    std::erase_if(options.aliases, [](const auto& alias) { return alias.first == alias.second; });
     for (const auto& [alias, target] : ties) options.aliases[alias] = target;
     return client->Push(name, list.shards(), options);
   }));

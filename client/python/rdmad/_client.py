@@ -1,5 +1,6 @@
 """The connection to this node's daemon."""
 
+import asyncio
 import os
 import sys
 import weakref
@@ -59,8 +60,9 @@ class Client:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
-            # Whoever pressed Ctrl-C does not want to wait for the other ranks.
-            self.close(0 if isinstance(error, KeyboardInterrupt) else _CLOSE_TIMEOUT)
+            # Whoever interrupted the block does not want to wait for the other ranks.
+            interrupted = isinstance(error, KeyboardInterrupt | asyncio.CancelledError)
+            self.close(0 if interrupted else _CLOSE_TIMEOUT)
         except Error as failure:
             if error is None:
                 raise
@@ -94,7 +96,7 @@ class Client:
         raises that error instead.
 
         Args:
-            tensors: A state dict, or (name, tensor) pairs. Each of an iterator's is copied before
+            tensors: A state dict, or (name, tensor) pairs. From a generator, each is copied before
                 the next is asked for. A value may be a DTensor, a Shard or a list of Shards.
             version: By default one more than the run's highest. With several ranks, give it.
             dtype: Casts fp32, bf16 and fp16 tensors to one of those. A dict gives one for each name
@@ -155,7 +157,7 @@ class Client:
         timeout: float | None = DEFAULT_TIMEOUT,
         framework: Framework | None = None,
     ) -> PullReport | Tensors:
-        """Writes one version to all of `into`, or raises and has written nothing.
+        """Writes one version to all of `into`, or raises an Error and has written nothing.
 
         Args:
             into: Values as for `push`. Without it, returns every tensor of the version, new.
@@ -167,7 +169,7 @@ class Client:
             framework: Of new tensors. By default torch if it has been imported, or else NumPy.
         """
         chosen = _frameworks.choose(framework)
-        _, shards = _read_into(into)
+        _, shards = _read_into(into, strict)
         native = self._stage(model, shards, version, run, strict, timeout)
         with Staged(native, None, self._on_arrival) as staged:
             del native  # A traceback that is kept must not keep the lease.
@@ -184,7 +186,7 @@ class Client:
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> Staged:
         """Starts to fetch what `pull` would, and returns at once, having written nothing."""
-        tensors, shards = _read_into(into)
+        tensors, shards = _read_into(into, strict)
         native = self._stage(model, shards, version, run, strict, timeout)
         return Staged(native, tensors, self._on_arrival)
 
@@ -205,7 +207,7 @@ class Client:
             group: Names one replica, whose `size` ranks are all offered the same versions.
             timeout: For each version to arrive, once it has committed.
         """
-        tensors, shards = _read_into(into)
+        tensors, shards = _read_into(into, strict)
         native = self._native.subscribe(
             text("model", model),
             shards,
@@ -242,6 +244,7 @@ class Client:
         self._native.close(seconds(timeout))
 
     push_async = awaitable(push)
+    metadata_async = awaitable(metadata)
     close_async = awaitable(close)
 
     @overload
@@ -277,10 +280,18 @@ class Client:
         self._fallbacks.check(report)
 
 
-def _read_into(into: NamedTensors | None) -> tuple[dict[str, Any] | None, _core.ShardList | None]:
+def _read_into(
+    into: NamedTensors | None, strict: bool
+) -> tuple[dict[str, Any] | None, _core.ShardList | None]:
     if into is None:
         return None, None
-    tensors = dict(each_named(into))
+    # The caller's own dict is kept, so that an entry that is replaced later is the one written.
+    tensors = into if isinstance(into, dict) else dict(each_named(into))
+    if strict and not tensors:
+        raise InvalidArgumentError(
+            "`into` has no tensors, so nothing would be updated; check for an iterator that was "
+            "used up, or give strict=False on a rank that holds none"
+        )
     return tensors, destinations(tensors)
 
 

@@ -1,12 +1,12 @@
 """A private daemon, for a first try, a test or a job on one machine."""
 
+import atexit
 import json
 import os
 import shutil
 import subprocess
 import tempfile
 import time
-import weakref
 from pathlib import Path
 
 from rdmad import _core
@@ -63,7 +63,9 @@ class Daemon:
                 env={k: v for k, v in os.environ.items() if not k.startswith("RDMAD_")},
                 start_new_session=True,  # Ctrl-C is for the program, which may well go on.
             )
-        self._stop = weakref.finalize(self, _stop, self._process, folder, os.getpid())
+        self._owner = os.getpid()
+        self._stopped = False
+        atexit.register(self.stop)  # This also keeps it running when nothing refers to it.
         try:
             self.address = self._wait_until_ready()
         except BaseException:
@@ -83,8 +85,12 @@ class Daemon:
 
     def stop(self) -> None:
         """Stops the daemon, and so loses the weights that it holds."""
-        self._stop()
-        while _entered and not _entered[-1][0]._stop.alive:
+        atexit.unregister(self.stop)
+        self._stopped = True
+        if os.getpid() == self._owner:  # Or else a forked child is leaving.
+            _end(self._process)
+            shutil.rmtree(self.log.parent, ignore_errors=True)
+        while _entered and _entered[-1][0]._stopped:
             if (earlier := _entered.pop()[1]) is None:
                 os.environ.pop(_SOCKET_VARIABLE, None)
             else:
@@ -123,13 +129,10 @@ def _flag(name: str, value: object) -> str:
     return f"--{name.replace('_', '-')}={str(value).lower() if isinstance(value, bool) else value}"
 
 
-def _stop(process: "subprocess.Popen[bytes]", folder: Path, owner: int) -> None:
-    if os.getpid() != owner:  # A forked child is leaving, and the daemon is its parent's.
-        return
+def _end(process: "subprocess.Popen[bytes]") -> None:
     process.terminate()
     try:
         process.wait(_STOP_SECONDS)
     except subprocess.TimeoutExpired:
         process.kill()
         process.wait()
-    shutil.rmtree(folder, ignore_errors=True)

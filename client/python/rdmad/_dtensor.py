@@ -1,6 +1,6 @@
 """Which boxes of its global tensor a rank's DTensor holds.
 
-torch's own helper gives one box, which is wrong for a lone strided shard, and can take milliseconds.
+torch's own helper gives one box, which is wrong for a lone strided shard, and it is slow.
 """
 
 import functools
@@ -37,8 +37,10 @@ def dtensor_type() -> Any:
 
 def unwrap(name: str, dtensor: Any) -> tuple[Any, Layout]:
     """Returns the local tensor, and where it lies."""
+    spec = dtensor._spec
     try:
-        layout = _layout_of(dtensor._spec)
+        # Specs are equal on every rank, and an elastic restart can change this one's.
+        layout = _layout_of(spec, tuple(spec.mesh.get_coordinate() or ()))
     except InvalidArgumentError as error:
         raise InvalidArgumentError(f"tensor {name!r}: {error}") from None
     local = dtensor._local_tensor  # to_local() costs more than all the rest that we do.
@@ -60,12 +62,11 @@ def to_shards(name: str, dtensor: Any) -> list[Shard]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _layout_of(spec: Any) -> Layout:
+def _layout_of(spec: Any, coordinate: tuple[int, ...]) -> Layout:
     shape = tuple(spec.shape)
-    coordinate = spec.mesh.get_coordinate()
     for placement in spec.placements:
         _check_placement(placement)
-    if coordinate is None:
+    if not coordinate:
         return Layout(shape, None, (), is_owner=False)
 
     held = [[range(size)] for size in shape]

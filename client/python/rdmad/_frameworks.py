@@ -44,22 +44,24 @@ def export_torch(name: str, tensor: Any, writing: bool) -> tuple[object, tuple[i
             f"tensor {name!r} is on the device {tensor.device}, and this release needs host "
             "memory; move it to the CPU"
         )
-    if tensor.is_neg() or tensor.is_conj():  # DLPack would drop these flags, and so the signs.
-        if writing:
-            raise InvalidArgumentError(
-                f"tensor {name!r} is a negated or conjugated view; pull into a plain tensor"
-            )
-        tensor = tensor.resolve_neg().resolve_conj()
     try:
+        is_signed_lazily = tensor.is_neg() or tensor.is_conj()  # DLPack would drop these flags.
+        if is_signed_lazily:
+            tensor = tensor.resolve_neg().resolve_conj()
         storage = tensor.untyped_storage()
         allocation = storage.data_ptr(), storage.nbytes()
         # Unlike __dlpack__, this takes tensors that require gradients, and is far quicker.
-        return sys.modules["torch"].utils.dlpack.to_dlpack(tensor), allocation
-    except (RuntimeError, BufferError) as error:
+        capsule = sys.modules["torch"].utils.dlpack.to_dlpack(tensor)
+    except (RuntimeError, BufferError, ValueError) as error:
         raise InvalidArgumentError(
             f"tensor {name!r} is a {type(tensor).__name__} with no plain, dense memory of its own; "
             "pass the tensors inside it, or convert it"
         ) from error
+    if writing and is_signed_lazily:
+        raise InvalidArgumentError(
+            f"tensor {name!r} is a negated or conjugated view; pull into a plain tensor"
+        )
+    return capsule, allocation
 
 
 def export_other(array: Any) -> tuple[object, DType | None]:

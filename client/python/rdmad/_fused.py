@@ -1,7 +1,7 @@
 """From an engine's fused and stacked tensors to the names of a checkpoint.
 
 Each function returns entries for `push` or for `into`, which are views of the tensor that it was
-given. That is one rank's share in a tensor-parallel group of `size`, or else a DTensor of the whole.
+given. That is one rank's share in a tensor-parallel group of `size`, or a DTensor of the whole.
 """
 
 from collections.abc import Sequence
@@ -12,10 +12,13 @@ from rdmad._arguments import whole_number
 from rdmad._errors import InvalidArgumentError
 from rdmad._shard import Shard
 
+# A list only where a rank holds several boxes of a DTensor.
+Entries = dict[str, Shard | list[Shard]]
+
 
 def split_qkv(
     fused: Any, names: Sequence[str], *, heads: int, kv_heads: int, rank: int = 0, size: int = 1
-) -> dict[str, list[Shard]]:
+) -> Entries:
     """Splits a weight or a bias whose rows are this rank's Q heads, then its K, then its V.
 
     Args:
@@ -29,8 +32,8 @@ def split_qkv(
     kv_heads = whole_number("kv_heads", kv_heads, least=1)
     if heads % size or (kv_heads % size and size % kv_heads):
         raise InvalidArgumentError(
-            f"{q!r}: {heads} heads and {kv_heads} KV heads cannot be shared evenly by {size} ranks; "
-            "say where each lies with rdmad.Shard"
+            f"{q!r}: {heads} heads and {kv_heads} KV heads cannot be shared evenly by {size} "
+            "ranks; say where each lies with rdmad.Shard"
         )
     shards = _shards_of(q, fused)
     held_q, held_kv = heads // size, max(kv_heads // size, 1)
@@ -46,9 +49,7 @@ def split_qkv(
     }
 
 
-def split_gate_up(
-    fused: Any, names: Sequence[str], *, rank: int = 0, size: int = 1
-) -> dict[str, list[Shard]]:
+def split_gate_up(fused: Any, names: Sequence[str], *, rank: int = 0, size: int = 1) -> Entries:
     """Splits a weight or a bias whose rows are this rank's share of gate, then its share of up."""
     gate, up = _check_names(names, 2)
     _check_rank(rank, size)
@@ -63,7 +64,7 @@ def split_experts(
     dim: int = 0,
     rank: int = 0,
     size: int = 1,
-) -> dict[str, list[Shard]]:
+) -> Entries:
     """Splits a tensor whose first dimension counts experts.
 
     Args:
@@ -87,7 +88,7 @@ def split_experts(
         for index in range(shard.tensor.shape[0]):
             expert = type(shard)(shard.tensor[index], shard.global_shape[1:], shard.offset[1:])
             experts.setdefault(first + shard.offset[0] + index, []).append(expert)
-    entries: dict[str, list[Shard]] = {}
+    entries: Entries = {}
     for number, held in experts.items():
         named = [template.replace("{}", str(number)) for template in templates]
         entries |= _split_evenly(held, stacked.shape[1:], named, dim, rank, size)
@@ -95,7 +96,8 @@ def split_experts(
 
 
 def _check_names(names: Sequence[str], count: int) -> Sequence[str]:
-    if isinstance(names, str) or len(set(names)) != count or len(names) != count:
+    is_list = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
+    if not is_list or not len(names) == len(set(names)) == count:
         raise InvalidArgumentError(f"names is {names!r}; give {count} different names")
     return names
 
@@ -124,7 +126,7 @@ def _rows_each(name: str, shape: Sequence[int], count: int, what: str) -> int:
 
 def _split_evenly(
     shards: list[Shard], shape: Sequence[int], names: list[str], dim: int, rank: int, size: int
-) -> dict[str, list[Shard]]:
+) -> Entries:
     """Cuts the rows into one part for each name. Each is a rank's share along `dim`."""
     rows = _rows_each(names[0], shape, len(names), "parts")
     share = shape[dim] if dim else rows
@@ -145,9 +147,9 @@ def _rows(shards: list[Shard], start: int, count: int) -> list[Shard]:
     return parts
 
 
-def _place(shards: list[Shard], dim: int, total: int, start: int) -> list[Shard]:
-    """The same shards, in a tensor that is `total` long in `dim`, where theirs begins at `start`."""
-    return [
+def _place(shards: list[Shard], dim: int, total: int, start: int) -> Shard | list[Shard]:
+    """The same shards, moved to `start` in a tensor that is `total` long in `dim`."""
+    placed = [
         type(shard)(
             shard.tensor,
             [total if d == dim else size for d, size in enumerate(shard.global_shape)],
@@ -155,3 +157,4 @@ def _place(shards: list[Shard], dim: int, total: int, start: int) -> list[Shard]
         )
         for shard in shards
     ]
+    return placed[0] if len(placed) == 1 else placed

@@ -58,6 +58,8 @@ class Intake:
         elif isinstance(value, Shard):
             self._add_shard(name, value)
         elif isinstance(value, list | tuple):
+            if self._writing and not value:
+                raise InvalidArgumentError(f"tensor {name!r} is an empty list; give it a Shard")
             for shard in value:
                 self._add_shard(name, shard)
         else:
@@ -112,9 +114,9 @@ class Intake:
         self.last_tensor = tensor
 
 
-def destinations(into: Mapping[str, Any]) -> _core.ShardList:
+def destinations(into: NamedTensors) -> _core.ShardList:
     """The tensors where they are at this moment."""
     intake = Intake(None, name_rules())
-    for name, value in into.items():
+    for name, value in each_named(into):
         intake.add(name, value)
     return intake.shards

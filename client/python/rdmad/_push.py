@@ -1,7 +1,6 @@
 """Pushing a state dict, or a stream of tensors."""
 
 import weakref
-from collections.abc import Sized
 from typing import Any
 
 from rdmad import _core
@@ -10,6 +9,9 @@ from rdmad._frameworks import torch_tensor_type
 from rdmad._intake import Intake, NamedTensors, each_named
 from rdmad._name_rules import NameRules
 from rdmad._threads import in_thread
+
+# Anything else may make its tensors as it goes, even if it has a length, as tqdm does.
+_ALL_AT_ONCE: tuple[type, ...] = (dict, list, tuple, type({}.items()))
 
 
 class PushHandle:
@@ -43,7 +45,7 @@ def push(
     world_size: int,
     rules: NameRules,
 ) -> _core.PushHandle:
-    if isinstance(tensors, Sized):  # Then they all exist at once.
+    if isinstance(tensors, _ALL_AT_ONCE):
         intake = Intake(world_size, rules)
         for name, value in each_named(tensors):
             intake.add(name, value)

@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +41,10 @@ class Tensors(dict[str, Any]):
     """A version's tensors, by name, and the report of their pull."""
 
     report: PullReport
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It is saved as a state dict is, so that torch.load accepts it."""
+        return OrderedDict, (), None, None, iter(self.items())
 
 
 def read_report(native: _core.Report) -> PullReport:

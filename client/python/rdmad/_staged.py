@@ -6,7 +6,7 @@ from typing import Any
 from rdmad import _core, _frameworks
 from rdmad._errors import FailedPreconditionError
 from rdmad._frameworks import Framework
-from rdmad._intake import destinations
+from rdmad._intake import NamedTensors, destinations
 from rdmad._report import PullReport, Tensors, read_report
 from rdmad._threads import Exclusive, awaitable
 
@@ -67,17 +67,21 @@ class Staged:
             self._on_arrival(self._report)
         return self._report
 
-    def install(self) -> PullReport:
-        """Waits, then writes every tensor of `into`, or raises and has written none.
+    def install(self, into: NamedTensors | None = None) -> PullReport:
+        """Waits, then writes every tensor, or raises an Error and has written none.
 
         Their memory is looked up again now, so it may have been freed and allocated meanwhile.
+
+        Args:
+            into: In place of the tensors that were staged for, if those have been replaced. The
+                names, their order, the dtypes and the boxes must be the same.
         """
         if self._into is None:
             raise FailedPreconditionError(
-                "this was staged without `into`, so there is nowhere to install it; use tensors()"
+                "this was staged without `into`, so it cannot be installed; use tensors()"
             )
         self.wait()
-        report = self._install(destinations(self._into))
+        report = self._install(destinations(self._into if into is None else into))
         if self._close_after_install:
             self.close()
         return report
@@ -86,7 +90,7 @@ class Staged:
         """Waits, then returns what was staged as views of the daemon's memory.
 
         The views hold the version's lease for as long as any of them lives. Writing to one changes
-        it for nobody else. A name with several shards gets a list.
+        it for nobody else. A name that was given a list, or has several boxes, gets a list.
 
         Args:
             framework: By default torch if it has been imported, and otherwise NumPy.
@@ -98,7 +102,8 @@ class Staged:
         for index, (name, dtype, shape) in enumerate(mapped.shards()):
             view = _frameworks.make_tensor(chosen, name, dtype, shape, mapped.view(index))
             shards.setdefault(name, []).append(view)
-        tensors = {name: views if len(views) > 1 else views[0] for name, views in shards.items()}
+        lists = {name for name, v in (self._into or {}).items() if isinstance(v, list | tuple)}
+        tensors = {name: v if len(v) > 1 or name in lists else v[0] for name, v in shards.items()}
         return _complete(tensors, mapped, report)
 
     def close(self) -> None:

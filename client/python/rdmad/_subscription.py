@@ -43,7 +43,9 @@ class Subscription:
         self.close()
 
     def poll(self) -> Staged | None:
-        """Returns the next version if every rank of the group has staged one, and otherwise None."""
+        """Returns the next version if every rank of the group has staged one, or else None."""
+        if self._native.busy:  # Whoever is waiting will get it.
+            return None
         if self._offer is None and (native := self._native.call(_core.Subscription.poll)):
             self._hold(native)
         return None if self._offer is None else self._give(self._offer)

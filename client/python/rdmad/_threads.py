@@ -65,6 +65,7 @@ class Exclusive(Generic[T]):
         self._value: T | None = value
         self._what = what
         self._lock = threading.Lock()
+        self._user: int | None = None
         self._stop = _core.Stop()
 
     @property
@@ -72,13 +73,20 @@ class Exclusive(Generic[T]):
         return self._lock.locked()
 
     def call(self, method: Callable[Concatenate[T, P], S], *args: P.args, **kwargs: P.kwargs) -> S:
+        if self._user == threading.get_ident():
+            raise FailedPreconditionError(
+                f"a signal handler used this {self._what} while it was waiting; let that wait end"
+            )
         # No variable names the object, or a traceback that is kept would keep its lease.
         with self._lock, self._stop:
             try:
+                self._user = threading.get_ident()
                 return method(self._open(), *args, **kwargs)
             except Error:
                 self._open()  # If closing is what ended the wait, that is the error.
                 raise
+            finally:
+                self._user = None
 
     def close(self) -> None:
         self._value = None

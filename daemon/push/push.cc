@@ -78,7 +78,8 @@ void Push::OnFirstView(ModelView view) {
 // and one which does not fit fences nobody.
 void Push::Allocate() {
   context_.memory.Send(&Memory::Allocate,
-                       Allocation{index_->size_bytes, Subject(), deadline_, spec_.session},
+                       Allocation{index_->size_bytes, Subject(), deadline_, spec_.session,
+                                  static_cast<uint64_t>(spec_.session)},
                        IfOk<SegmentRef>([this](SegmentRef segment) {
                          segment_ = std::move(segment);
                          EnterRunAndLend();

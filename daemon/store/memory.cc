@@ -88,7 +88,7 @@ void Memory::Serve() {
   absl::Time next_look = Now() + kSurveyInterval;
   waiters_.remove_if([&](Waiter& waiter) {
     if (waiter.reply.abandoned()) return true;
-    if (auto obtained = TryToObtain(waiter.allocation.size_bytes)) {
+    if (auto obtained = TryToObtain(waiter.allocation)) {
       waiter.reply(obtained->ok() ? Lend(**obtained, waiter.allocation) : *obtained);
     } else if (Now() >= waiter.allocation.deadline) {
       waiter.reply(Shortage(waiter.allocation));
@@ -102,18 +102,22 @@ void Memory::Serve() {
   Survey();
 }
 
-std::optional<absl::StatusOr<SegmentRef>> Memory::TryToObtain(uint64_t size_bytes) {
-  // The tightest fit, wasting at most an eighth, and the warmest among equals.
+std::optional<absl::StatusOr<SegmentRef>> Memory::TryToObtain(const Allocation& allocation) {
+  // Of those that waste at most an eighth: its own, then the tightest fit, then the warmest.
+  const uint64_t size_bytes = allocation.size_bytes;
+  const auto cost = [&](const FreeSegment& free) {
+    return std::pair(free.affinity != allocation.affinity, free.segment->size_bytes());
+  };
   auto best = free_.end();
-  uint64_t best_size = size_bytes + (size_bytes / 8);
   for (auto it = free_.begin(); it != free_.end(); ++it) {
     const uint64_t size = it->segment->size_bytes();
-    if (size >= size_bytes && size <= best_size) std::tie(best, best_size) = std::pair(it, size);
+    if (size < size_bytes || size > size_bytes + (size_bytes / 8)) continue;
+    if (best == free_.end() || cost(*it) <= cost(*best)) best = it;
   }
   if (best != free_.end()) {
     SegmentRef segment = std::move(best->segment);
     free_.erase(best);
-    free_bytes_ -= best_size;
+    free_bytes_ -= segment->size_bytes();
     return segment;
   }
   if (size_bytes > budget_bytes_ - lent_bytes_) return std::nullopt;
@@ -133,10 +137,10 @@ SegmentRef Memory::Lend(SegmentRef segment, Allocation allocation) {
 }
 
 void Memory::TakeBack(uint64_t id) {
-  SegmentRef segment = std::move(loans_.extract(id).mapped().segment);
+  auto [segment, allocation] = std::move(loans_.extract(id).mapped());
   lent_bytes_ -= segment->size_bytes();
   free_bytes_ += segment->size_bytes();
-  free_.push_back({std::move(segment), Now()});
+  free_.push_back({std::move(segment), Now(), allocation.affinity});
   Serve();
   DiscardSurplus();
 }

@@ -22,6 +22,10 @@ struct Allocation {
   std::string purpose;  // For people: "rank 0 of version 7 of model 'policy'".
   absl::Time deadline;
   std::optional<SessionId> writer;  // The one client that may map it for writing.
+
+  // Equal for requests that the same process will map. It gets its old segment back if it can,
+  // because filling page tables for another takes several times as long as the copy itself.
+  uint64_t affinity = 0;
 };
 
 // What an owner of segments could give up, and what stops it from giving up more.
@@ -65,6 +69,7 @@ class Memory final : public Actor {
   struct FreeSegment {
     SegmentRef segment;
     absl::Time since;
+    uint64_t affinity = 0;
   };
   struct Waiter {
     Allocation allocation;
@@ -72,7 +77,7 @@ class Memory final : public Actor {
   };
 
   void Serve();
-  std::optional<absl::StatusOr<SegmentRef>> TryToObtain(uint64_t size_bytes);
+  std::optional<absl::StatusOr<SegmentRef>> TryToObtain(const Allocation& allocation);
   SegmentRef Lend(SegmentRef segment, Allocation allocation);
   void TakeBack(uint64_t id);
   void DiscardOldestFree();

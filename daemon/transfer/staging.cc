@@ -47,8 +47,10 @@ Staging::Staging(const NodeContext& context, const FoundVersion& found, PlanRef 
         std::make_unique<Fetch>(context, std::move(spec), counters,
                                 Then<void>(std::bind_front(&Staging::OnFetched, this))));
   }
+  const uint64_t same_reader = absl::Uint128Low64(pieces.front()->id);  // It wants the same pieces.
   context.memory.Send(&Memory::Allocate,
-                      Allocation{size_bytes, "a copy of " + found.Describe(), memory_deadline},
+                      Allocation{size_bytes, "a copy of " + found.Describe(), memory_deadline,
+                                 std::nullopt, same_reader},
                       IfOk<SegmentRef>([this](SegmentRef segment) {
                         segment_ = std::move(segment);
                         started_ = Now();

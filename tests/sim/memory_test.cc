@@ -23,6 +23,24 @@ TEST_P(MemoryTest, ASteadyLoopReusesItsSegments) {
   EXPECT_EQ(cluster.Status("b").memory().segments(), 2);
 }
 
+TEST_P(MemoryTest, EachRankGetsBackTheSegmentsThatItHasMapped) {
+  std::array<SimClient, 2> ranks = {SimClient(cluster, "a"), SimClient(cluster, "a")};
+  std::map<uint64_t, int> writers;
+  for (uint64_t version = 1; version <= 12; ++version) {
+    const int first = version % 4 < 2 ? 0 : 1;
+    for (const int rank : {first, 1 - first}) {
+      Must(ranks[rank].Push(Weights(version, rank, 2),
+                            {.version = version, .rank = rank, .world_size = 2}));
+    }
+    const v1::Staged staged = Must(SimClient(cluster, "a").Pull(Weights(0), {.version = version}));
+    for (const int rank : {0, 1}) {
+      EXPECT_EQ(writers.try_emplace(staged.sources(rank).segment(), rank).first->second, rank);
+    }
+    cluster.runtime.RunFor(absl::Milliseconds(100));
+  }
+  EXPECT_EQ(writers.size(), 6);
+}
+
 TEST_P(MemoryTest, APushEvictsOldVersions) {
   LimitTo(2);
   for (const uint64_t version : {1, 2}) ASSERT_TRUE(Succeeds(Publish("a", version)));

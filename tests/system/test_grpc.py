@@ -162,9 +162,12 @@ def test_well_formed_nonsense_harms_nothing(pair, model, model_file):  # ALONE
         known = {
             **{"session": [session], "layout": [layout], "document": [layout], "metadata": [b""]},
             **{"name_space": [""], "model": ["fuzz"], "run": [""], "keep": [0]},
+            **{"subscription": range(1, 99), "stage": range(1, 99)},
             **{
                 "rank": [0, 1],
                 "world_size": [1, 2],
+                "size": [1, 2],
+                "group": ["", "g"],
                 "timeout_seconds": [0.01],
                 "wait_seconds": [0],
             },

@@ -10,9 +10,10 @@ def cluster():
     with Cluster() as daemons:
         yield daemons
         for daemon in daemons.daemons:
+            was_running = daemon.process.returncode is None  # Or else the test has ended it.
+            status = daemon.stop() if was_running else 0
             print(f"---- {daemon.name}\n{daemon.log.read_text()}")
-            if daemon.process.returncode is None:  # The test has not ended it itself.
-                assert daemon.stop() == 0, "the daemon crashed, or did not stop cleanly"  # ALONE
+            assert status == 0, "the daemon crashed, or did not stop cleanly"  # ALONE
 
 
 @pytest.fixture

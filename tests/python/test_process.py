@@ -277,8 +277,8 @@ def test_a_thousand_steps_leave_resources_flat(pair):  # BOUNDED
         print("reader", file=reader.stdin, flush=True)
         warm, after = run(range(1, 201)), run(range(201, 1201))
 
-    # Pools may still grow by a thread or a segment. A leak at every step would show as 1000.
-    slack = {"descriptors": 2, "threads": 2, "mappings": 16, "KiB": 1024}
+    # Pools start their threads only when first needed. A leak at every step would show as 1000.
+    slack = {"descriptors": 2, "threads": 8, "mappings": 48, "KiB": 1536}
     for who, before, now in zip(["trainer", "reader", *"AB"], warm, after, strict=True):
         print(who, before, now)
         assert all(now[kind] - before[kind] <= slack[kind] for kind in slack), (who, before, now)

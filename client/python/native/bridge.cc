@@ -13,7 +13,15 @@
 namespace rdmad::python {
 namespace {
 
-thread_local std::vector<const Stop*> entered_stops;
+// Weak, because a KeyboardInterrupt can make Python skip the end of a `with`.
+thread_local std::vector<std::weak_ptr<std::atomic<bool>>> entered_stops;
+
+bool AnyStopIsSet() {
+  return std::ranges::any_of(entered_stops, [](const auto& entered) {
+    const auto flag = entered.lock();
+    return flag != nullptr && *flag;
+  });
+}
 
 // During its shutdown, Python ends a thread that asks for the GIL by unwinding it. That would abort
 // the process at the next noexcept frame, so the thread sleeps until the process ends instead.
@@ -67,16 +75,20 @@ std::string ToUtf8(nb::handle text) {
   return {bytes.c_str(), bytes.size()};
 }
 
-void Stop::Enter() const { entered_stops.push_back(this); }
+void Stop::Enter() const { entered_stops.push_back(set_); }
 
-void Stop::Exit() { entered_stops.pop_back(); }
+void Stop::Exit() const {
+  std::erase_if(entered_stops, [this](const auto& entered) {
+    return entered.expired() || entered.lock() == set_;
+  });
+}
 
 void RunUnlocked(absl::FunctionRef<void()> work) {
   bool raised = false;
   WithoutGil([&](PyThreadState* thread) {
     const auto should_stop = [&] {
       raised = raised || SignalHandlerRaises(thread);
-      return raised || std::ranges::any_of(entered_stops, &Stop::is_set);
+      return raised || AnyStopIsSet();
     };
     const internal::InterruptionScope scope(should_stop);
     work();

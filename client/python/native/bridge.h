@@ -34,13 +34,12 @@ std::string ToUtf8(nb::handle text);
 // Ends the waits of every thread that has entered it, once it is set.
 class Stop {
  public:
-  void Set() { set_ = true; }
-  bool is_set() const { return set_; }
+  void Set() { *set_ = true; }
   void Enter() const;
-  static void Exit();
+  void Exit() const;
 
  private:
-  std::atomic<bool> set_ = false;
+  const std::shared_ptr<std::atomic<bool>> set_ = std::make_shared<std::atomic<bool>>();
 };
 
 // Releases the GIL for `work`, which must not touch Python. A Stop ends its waits. So does a signal

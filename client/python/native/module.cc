@@ -30,7 +30,7 @@ void BindInputs(nb::module_& module) {
       .def("set", &Stop::Set)
 
       .def("__enter__", &Stop::Enter)
-      .def("__exit__", [](const Stop&, const nb::args&) { Stop::Exit(); });
+      .def("__exit__", [](const Stop& stop, const nb::args&) { stop.Exit(); });
 
   nb::class_<ShardList>(module, "ShardList")
       .def(nb::init<bool>(), "writable"_a)

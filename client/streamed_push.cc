@@ -4,6 +4,8 @@
 #include <cstring>
 #include <utility>
 
+#include "client/aliases.h"
+
 namespace rdmad::internal {
 
 StreamedPush::StreamedPush(std::shared_ptr<ClientState> client,
@@ -49,11 +51,7 @@ absl::StatusOr<bool> StreamedPush::AddAsAlias(absl::Span<const Shard> shards,
     RDMAD_ASSIGN_OR_RETURN(const Buffer copy, CopyAside(shard));
     if (std::memcmp(copy.get(), stored.data, shard.size_bytes()) != 0) return false;
   }
-  for (auto& [alias, meant] : options_.aliases) {
-    if (meant == checked.front().name) meant = target;
-  }
-  options_.aliases[checked.front().name] = target;
-  std::erase_if(options_.aliases, [](const auto& alias) { return alias.first == alias.second; });
+  AddTies({{checked.front().name, target}}, options_.aliases);
   return true;
 }
 

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 
+#include "client/aliases.h"
 #include "client/python/native/results.h"
 #include "client/python/native/shard_list.h"
 #include "common/version.h"
@@ -134,12 +135,7 @@ Held<PushHandle> Push(const Connected& client, const nb::str& model, ShardList& 
                       PushOptions options) {
   const std::string name = ToUtf8(model);
   return Held(CallUnlocked([&] {
-    std::map<std::string, std::string> ties = list.RemoveTies();
-    for (auto& [alias, target] : options.aliases) {
-      if (const auto tie = ties.find(target); tie != ties.end()) target = tie->second;
-    }
-    std::erase_if(options.aliases, [](const auto& alias) { return alias.first == alias.second; });
-    for (const auto& [alias, target] : ties) options.aliases[alias] = target;
+    internal::AddTies(list.RemoveTies(), options.aliases);
     return client->Push(name, list.shards(), options);
   }));
 }

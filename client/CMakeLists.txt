@@ -9,8 +9,9 @@ add_library(rdmad::client ALIAS rdmad_client)
 
 rdmad_program(rdmactl
   SOURCES
-    rdmactl/admin_commands.cc rdmactl/checkpoint.cc rdmactl/main.cc rdmactl/output_file.cc
-    rdmactl/safetensors.cc rdmactl/sharding.cc rdmactl/terminal.cc rdmactl/transfer_commands.cc
-  DEPS rdmad_client CLI11::CLI11 nlohmann_json::nlohmann_json)
+    rdmactl/admin_commands.cc rdmactl/checkpoint.cc rdmactl/dcp_sharding.cc rdmactl/main.cc
+    rdmactl/network_commands.cc rdmactl/network_output.cc rdmactl/output_file.cc
+    rdmactl/private_daemon.cc rdmactl/sharding.cc rdmactl/terminal.cc rdmactl/transfer_commands.cc
+  DEPS rdmad_client rdmad_safetensors CLI11::CLI11)
 
 rdmad_program(rdmad-example SOURCES examples/reshard.cc DEPS rdmad::client)

@@ -11,6 +11,9 @@ pkg_check_modules(grpc REQUIRED IMPORTED_TARGET grpc++)
 find_library(GRPC_REFLECTION_LIBRARY grpc++_reflection REQUIRED)
 find_program(GRPC_CPP_PLUGIN grpc_cpp_plugin REQUIRED)
 
-# Headers only: xxHash is inlined for each instruction set, and libibverbs loads at run time.
+# Headers only: xxHash is inlined for each instruction set, and the others load at run time.
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 find_path(VERBS_INCLUDE_DIR infiniband/verbs.h REQUIRED)
+find_path(RDMACM_INCLUDE_DIR rdma/rdma_cma.h REQUIRED)
+find_path(LIBFABRIC_INCLUDE_DIR rdma/fabric.h REQUIRED)
+set(RDMA_INCLUDE_DIRS "${VERBS_INCLUDE_DIR}" "${RDMACM_INCLUDE_DIR}" "${LIBFABRIC_INCLUDE_DIR}")

@@ -5,6 +5,16 @@
 #include "absl/strings/str_cat.h"
 
 namespace rdmad {
+namespace {
+
+absl::Status Reword(const absl::Status& status, absl::string_view message) {
+  absl::Status reworded(status.code(), message);
+  status.ForEachPayload(
+      [&](absl::string_view name, const absl::Cord& value) { reworded.SetPayload(name, value); });
+  return reworded;
+}
+
+}  // namespace
 
 absl::Status ErrnoError(int error_number, absl::string_view what) {
   // Some libraries fail without setting errno, and a failure must never become OK.
@@ -16,12 +26,12 @@ absl::Status ErrnoError(int error_number, absl::string_view what) {
 
 absl::Status WithContext(const absl::Status& status, absl::string_view context) {
   if (status.ok()) return status;
-  return {status.code(), absl::StrCat(context, ": ", status.message())};
+  return Reword(status, absl::StrCat(context, ": ", status.message()));
 }
 
 absl::Status WithAdvice(const absl::Status& status, absl::string_view advice) {
   if (status.ok()) return status;
-  return {status.code(), absl::StrCat(status.message(), ". ", advice)};
+  return Reword(status, absl::StrCat(status.message(), ". ", advice));
 }
 
 }  // namespace rdmad

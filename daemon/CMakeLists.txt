@@ -1,4 +1,5 @@
 rdmad_proto(rdmad_wire ROOT "${PROJECT_SOURCE_DIR}" FILE daemon/wire/peer.proto)
+rdmad_proto(rdmad_stored ROOT "${PROJECT_SOURCE_DIR}" FILE daemon/disk/store.proto DEPS rdmad_wire)
 
 rdmad_library(rdmad_actor
   SOURCES actor/mailbox.cc actor/supervisor.cc actor/thread_runtime.cc log.cc
@@ -11,23 +12,38 @@ rdmad_library(rdmad_planning
     planner/plan.cc planner/replicas.cc planner/tiling.cc
   DEPS rdmad_api rdmad_kernels rdmad_wire)
 
+# The rules for the catalog's records.
+rdmad_library(rdmad_records
+  SOURCES catalog/group_record.cc catalog/model_record.cc
+  DEPS rdmad_common rdmad_wire)
+
+# The files of the store.
+rdmad_library(rdmad_disk
+  SOURCES disk/folder.cc disk/part_writer.cc disk/retention.cc disk/shard_reader.cc disk/version_reader.cc
+  DEPS rdmad_planning rdmad_records rdmad_safetensors rdmad_stored rdmad_transports)
+
 # The actors. No gRPC, sockets or threads, so that they also run in the simulation.
 rdmad_library(rdmad_node
   SOURCES
-    catalog/built_in_store.cc catalog/catalog.cc catalog/catalog_host.cc catalog/group_record.cc
-    catalog/keys.cc catalog/mirror.cc catalog/model_record.cc
-    local_api.cc network/peer_calls.cc node.cc planner/planner.cc
+    catalog/built_in_store.cc catalog/catalog.cc catalog/catalog_host.cc catalog/keys.cc
+    catalog/mirror.cc
+    disk/archive.cc disk/deposit.cc disk/keeper.cc disk/publication.cc
+    fabric/device.cc fabric/fabric.cc fabric/link.cc fabric/messages.cc fabric/pairing.cc
+    fabric/peer_test.cc fabric/reports.cc fabric/trial.cc
+    local_api.cc network/peer_calls.cc node.cc planner/layout_source.cc planner/planner.cc
     push/committer.cc push/push.cc push/pushes.cc
     store/documents.cc store/memory.cc store/versions.cc
-    transfer/description.cc transfer/device.cc transfer/fabric.cc transfer/fetch.cc
-    transfer/link.cc transfer/pack_pool.cc transfer/rail_search.cc transfer/scheduler.cc
-    transfer/stage.cc transfer/staging.cc transfer/staging_cache.cc transfer/subscription.cc
+    transfer/description.cc transfer/fetch.cc transfer/pack_pool.cc transfer/rail_round.cc
+    transfer/remote_lease.cc transfer/scheduler.cc transfer/stage.cc transfer/staging.cc
+    transfer/staging_cache.cc transfer/store_round.cc transfer/striper.cc transfer/subscription.cc
     transfer/supplier.cc transfer/version_search.cc
-  DEPS rdmad_actor rdmad_planning rdmad_transports)
+  DEPS rdmad_actor rdmad_disk)
 
 rdmad_library(rdmad_config
-  SOURCES config/host_facts.cc config/options.cc config/settings.cc config/toml_file.cc
-  DEPS rdmad_actor CLI11::CLI11 tomlplusplus::tomlplusplus)
+  SOURCES
+    config/host_facts.cc config/options.cc config/settings.cc config/toml_file.cc
+    config/transports.cc
+  DEPS rdmad_actor rdmad_transports CLI11::CLI11 tomlplusplus::tomlplusplus)
 
 rdmad_program(rdmad
   SOURCES

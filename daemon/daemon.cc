@@ -6,10 +6,10 @@
 #include "common/units.h"
 #include "common/version.h"
 #include "daemon/config/host_facts.h"
+#include "daemon/config/transports.h"
+#include "daemon/disk/folder.h"
 #include "daemon/edge/grpc_network.h"
 #include "daemon/edge/session_server.h"
-#include "transports/tcp/tcp_transport.h"
-#include "transports/verbs/verbs_transport.h"
 
 namespace rdmad {
 namespace {
@@ -18,24 +18,6 @@ namespace {
 constexpr int kMaxThreadsOfAKind = 16;
 
 int ThreadsOfAKind() { return std::min(UsableCores(), kMaxThreadsOfAKind); }
-
-absl::StatusOr<Transports> MakeTransports(const Options& options) {
-  Transports transports;
-  for (const std::string& name : options.transports) {
-    if (name == "verbs") {
-      transports.push_back(NewVerbsTransport({}));
-    } else if (options.listen) {  // A node that stands alone opens no TCP port.
-      const HostPort data_port = {options.listen->host, options.data_port};
-      auto tcp = NewTcpTransport({data_port, options.tcp_streams, ThreadsOfAKind()});
-      if (!tcp.ok()) {
-        return WithAdvice(WithContext(tcp.status(), "cannot listen on " + data_port.ToString()),
-                          "Choose another --data-port");
-      }
-      transports.push_back(*std::move(tcp));
-    }
-  }
-  return transports;
-}
 
 absl::StatusOr<std::string> AdvertisedAddress(const Options& options, uint16_t bound_port) {
   HostPort address = options.advertise.value_or(HostPort{options.listen.value().host});
@@ -61,12 +43,16 @@ Daemon::Daemon() : runtime_(ThreadsOfAKind()) {}
 
 absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(
     const Options& options, std::function<void(const absl::Status&)> on_fatal) {
+  RDMAD_ASSIGN_OR_RETURN(const Transports transports, MakeTransports(options, ThreadsOfAKind()));
   std::unique_ptr<Daemon> daemon(new Daemon());
   NodeConfig config = {.name = options.node_name,
                        .cluster = options.cluster,
                        .join = options.join ? options.join->ToString() : "",
                        .host_memory_bytes = options.host_memory_bytes,
-                       .keep = options.keep};
+                       .keep = options.keep,
+                       .persist = options.persist};
+  if (!options.store.empty())
+    config.store = disk::Path(options.store) / disk::Escape(options.cluster);
 
   RDMAD_ASSIGN_OR_RETURN(daemon->claim_, SocketClaim::Make(options.socket));
   if (options.listen) {
@@ -74,7 +60,6 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(
     RDMAD_ASSIGN_OR_RETURN(config.address,
                            AdvertisedAddress(options, daemon->peer_server_->port()));
   }
-  RDMAD_ASSIGN_OR_RETURN(const Transports transports, MakeTransports(options));
   RDMAD_ASSIGN_OR_RETURN(daemon->client_server_, GrpcServer::ForClients(options.socket));
   LogInfo("rdmad %s: node %s, socket %s, %s, memory budget %s", ReleaseVersion(),
           Quote(config.name), Quote(options.socket),

@@ -16,6 +16,7 @@ namespace rdmad {
 class Daemon {
  public:
   // `on_fatal` is called, on another thread, if the daemon cannot go on and should be destroyed.
+  // The process must have only one thread so far.
   static absl::StatusOr<std::unique_ptr<Daemon>> Start(
       const Options& options, std::function<void(const absl::Status&)> on_fatal);
 

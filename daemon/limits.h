@@ -21,6 +21,7 @@ inline constexpr int kMaxKeep = 128;
 inline constexpr size_t kMaxPendingVersions = 16;  // Of one model, on one node.
 inline constexpr size_t kMaxSessions = 4096;
 inline constexpr size_t kMaxOpenRequests = 1024;  // Pushes, and also stages, of one session.
+inline constexpr absl::Duration kMaxMeasureTime = absl::Seconds(10);  // Of one rail.
 inline constexpr absl::Duration kMaxTimeout = absl::Hours(24 * 365);
 
 }  // namespace rdmad

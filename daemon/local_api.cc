@@ -5,6 +5,7 @@
 
 #include "common/names.h"
 #include "daemon/catalog/catalog.h"
+#include "daemon/disk/archive.h"
 #include "daemon/limits.h"
 #include "daemon/node.h"
 #include "daemon/push/pushes.h"
@@ -116,6 +117,7 @@ absl::Status ApplyRemoval(wire::Model& record, const ModelKey& key,
   } else {
     Reset(record);
   }
+  record.set_removals(record.removals() + 1);
   return absl::OkStatus();
 }
 
@@ -192,31 +194,40 @@ void Serve(const NodeContext& node, const v1::ListVersionsRequest& request,
            Reply<v1::ListVersionsResponse> reply) {
   absl::StatusOr<std::string> name_space = ParseNamespace(request.name());
   if (!name_space.ok()) return reply(name_space.status());
-  const auto list = [only = request.name().model()](const std::vector<ModelView>& views) {
+  auto list = [&node, only = request.name().model(), reply = std::move(reply)](
+                  const absl::StatusOr<std::vector<ModelView>>& views) mutable {
+    if (!views.ok()) return reply(views.status());
     v1::ListVersionsResponse response;
-    for (const ModelView& view : views) {
+    std::vector<disk::Path> folders;
+    for (const ModelView& view : *views) {
       if (!only.empty() && view.key.model != only) continue;
       for (const wire::Version& version : view.record->versions()) {
         *response.add_versions() = Summarise(view.key, version, *view.members);
+        folders.push_back(
+            disk::PublishedFolder(disk::ModelFolder(node.config.store, view.key), version));
       }
     }
-    return response;
+    node.archive.Send(&Archive::Locate, std::move(response), std::move(folders), std::move(reply));
   };
   node.catalog.Send(&Catalog::List, *std::move(name_space),
-                    std::move(reply).From<std::vector<ModelView>>(list));
+                    Reply<std::vector<ModelView>>(std::move(list)));
 }
 
 void Serve(const NodeContext& node, const v1::RemoveRequest& request,
            Reply<v1::RemoveResponse> reply) {
   const absl::StatusOr<ModelKey> key = ParseModel(request.name());
   if (!key.ok()) return reply(key.status());
-  Reply<ModelRecord> removed =
-      std::move(reply).From<ModelRecord>([request](const ModelRecord& before) {
-        v1::RemoveResponse response;
-        for (const wire::Version* version : Select(*before, request))
-          response.add_removed(version->number());
-        return response;
-      });
+  Reply<ModelRecord> removed([&node, model = *key, request, reply = std::move(reply)](
+                                 const absl::StatusOr<ModelRecord>& before) mutable {
+    if (!before.ok()) return reply(before.status());
+    v1::RemoveResponse response;
+    for (const wire::Version* version : Select(**before, request))
+      response.add_removed(version->number());
+    // If this node cannot write to the store, the others that can will see to it.
+    node.archive.Send(&Archive::Purge, model,
+                      Reply<void>([response, reply = std::move(reply)](
+                                      const absl::Status&) mutable { reply(response); }));
+  });
   // Reading first brings the mirror up to date, so that "there is no such version" is true.
   auto remove = [&node, model = *key, request, removed = std::move(removed)](const auto&) mutable {
     const Catalog::Change change = [model, request](wire::Model& record) {
@@ -241,6 +252,13 @@ void Serve(const NodeContext& node, const v1::ListDevicesRequest& /*request*/,
 void Serve(const NodeContext& node, const v1::ListPeersRequest& /*request*/,
            Reply<v1::ListPeersResponse> reply) {
   node.fabric.Send(&Fabric::ListPeers, std::move(reply));
+}
+
+void Serve(const NodeContext& node, const v1::TestPeerRequest& request,
+           Reply<v1::TestPeerResponse> reply) {
+  node.fabric.Send(&Fabric::TestPeer, request.peer(),
+                   std::min(ParseWait(request.measure_seconds()), kMaxMeasureTime),
+                   std::move(reply));
 }
 
 }  // namespace rdmad

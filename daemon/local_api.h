@@ -43,5 +43,7 @@ void Serve(const NodeContext& node, const v1::ListDevicesRequest& request,
            Reply<v1::ListDevicesResponse> reply);
 void Serve(const NodeContext& node, const v1::ListPeersRequest& request,
            Reply<v1::ListPeersResponse> reply);
+void Serve(const NodeContext& node, const v1::TestPeerRequest& request,
+           Reply<v1::TestPeerResponse> reply);
 
 }  // namespace rdmad

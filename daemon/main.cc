@@ -47,6 +47,8 @@ int Run(const Options& options) {
   sigaddset(&stop_signals, SIGINT);
   pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
   std::ignore = std::signal(SIGPIPE, SIG_IGN);
+  std::ignore = std::signal(SIGXFSZ, SIG_IGN);  // A file that grows too large is then an error.
+  std::ignore = std::signal(SIGCHLD, SIG_DFL);  // If ignored, a trial's outcome would be lost.
   RaiseLimits();
   SetLogLevel(options.log_level);
   RedirectGrpcLog();

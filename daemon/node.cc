@@ -5,6 +5,7 @@
 #include "common/version.h"
 #include "daemon/catalog/catalog.h"
 #include "daemon/catalog/catalog_host.h"
+#include "daemon/disk/archive.h"
 #include "daemon/planner/planner.h"
 #include "daemon/push/committer.h"
 #include "daemon/push/pushes.h"
@@ -23,6 +24,7 @@ Catalog::Listeners CatalogListeners(const NodeContext& context) {
           [&context](const MembersRef& members) {
             context.fabric.Send(&Fabric::OnMembersChanged, members);
             context.supplier.Send(&Supplier::OnMembersChanged, members);
+            context.archive.Send(&Archive::OnMembersChanged, members);
             context.pushes.Send(&Pushes::OnMembersChanged, members);
           },
       .on_model =
@@ -30,6 +32,7 @@ Catalog::Listeners CatalogListeners(const NodeContext& context) {
             // Versions must have a record before a push that saw it says "committed".
             context.versions.Send(&Versions::OnModelChanged, view);
             context.scheduler.Send(&Scheduler::OnModelChanged, view);
+            context.archive.Send(&Archive::OnModelChanged, view);
             context.pushes.Send(&Pushes::OnModelChanged, view);
           },
       .on_start = [&context] { context.pushes.Send(&Pushes::AnnounceAgain); },
@@ -68,6 +71,7 @@ Node::Node(const NodeContext& context, const Transports& transports,
   Start(context.scheduler, OnFailure::kEscalate);
   Start(context.documents, OnFailure::kEscalate);
   Start(context.fabric, OnFailure::kEscalate, transports);
+  Start(context.archive, OnFailure::kEscalate);
 
   // These hold only caches and soft state.
   Start(context.planner, OnFailure::kRestart);
@@ -99,7 +103,7 @@ void Node::GetStatus(Reply<StatusReport> reply) {
     (actors.Send(&A::Report, std::move(replies[next++])), ...);
   };
   ask(context_.memory, context_.versions, context_.pushes, context_.scheduler, context_.supplier,
-      context_.fabric, context_.catalog);
+      context_.archive, context_.fabric, context_.catalog);
 }
 
 void OpenSession(const NodeContext& context, const SessionInfo& session) {

@@ -2,10 +2,10 @@
 
 #include <functional>
 
+#include "daemon/fabric/fabric.h"
 #include "daemon/node_context.h"
 #include "daemon/session.h"
 #include "daemon/status_report.h"
-#include "daemon/transfer/fabric.h"
 
 namespace rdmad {
 

@@ -9,6 +9,7 @@
 
 namespace rdmad {
 
+class Archive;
 class Catalog;
 class CatalogHost;
 class Committer;
@@ -29,6 +30,8 @@ struct NodeConfig {
   std::string join;     // The catalog's address. Empty to host it here.
   uint64_t host_memory_bytes = 0;
   int keep = 2;
+  std::string store;  // This cluster's folder in the store. Empty if there is none.
+  bool persist = false;
 };
 
 // What every actor of a node knows: who it is, and the others' addresses. It never changes.
@@ -49,6 +52,7 @@ struct NodeContext {
   wire::Process self;
 
   const ActorRef<Node> node{runtime, "node"};
+  const ActorRef<Archive> archive{runtime, "archive"};
   const ActorRef<Catalog> catalog{runtime, "catalog"};
   const ActorRef<CatalogHost> catalog_host{runtime, "catalog-host"};
   const ActorRef<Committer> committer{runtime, "committer"};

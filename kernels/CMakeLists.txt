@@ -11,3 +11,5 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_source_files_properties(xxh3_avx2.cc PROPERTIES COMPILE_OPTIONS -mavx2)
   set_source_files_properties(xxh3_avx512.cc PROPERTIES COMPILE_OPTIONS -mavx512f)
 endif()
+
+rdmad_library(rdmad_safetensors SOURCES safetensors.cc DEPS rdmad_kernels nlohmann_json::nlohmann_json)

@@ -19,11 +19,13 @@ rdmad_test(kernels_test
   SOURCES kernels/cast_test.cc kernels/checksum_test.cc kernels/copy_test.cc
   DEPS rdmad_kernels)
 rdmad_test(transports_test
-  SOURCES transports/conformance_test.cc transports/gid_test.cc
+  SOURCES transports/conformance_test.cc transports/gid_test.cc transports/real_ports.cc
   DEPS rdmad_sim)
 rdmad_test(planner_test
   SOURCES daemon/manifest_test.cc daemon/plan_test.cc
   DEPS rdmad_client rdmad_planning)
+rdmad_test(routing_test SOURCES daemon/pairing_test.cc daemon/striper_test.cc DEPS rdmad_node)
+rdmad_test(disk_test SOURCES daemon/disk_test.cc DEPS rdmad_disk)
 rdmad_test(actor_test SOURCES daemon/actor_test.cc DEPS rdmad_sim)
 rdmad_test(sim_test
   SOURCES
@@ -34,9 +36,18 @@ rdmad_test(client_test SOURCES client/client_test.cc DEPS rdmad_test_weights)
 add_dependencies(client_test rdmad)
 
 # These have no loops of their own worth optimising, so their time would all go to the compiler.
-foreach(name IN ITEMS actor_test client_test common_test sim_test)
+foreach(name IN ITEMS actor_test client_test common_test disk_test routing_test sim_test)
   target_compile_options(${name} PRIVATE -O0)
 endforeach()
+
+# Preloaded into real programs, this models hardware that we lack.
+add_library(rdma_doubles SHARED
+  doubles/efa_domain.cc doubles/efa_endpoint.cc doubles/host.cc doubles/rdmacm.cc doubles/system.cc
+  doubles/verbs_device.cc doubles/verbs_queues.cc doubles/wire.cc)
+target_include_directories(rdma_doubles SYSTEM PRIVATE ${RDMA_INCLUDE_DIRS})
+target_link_libraries(rdma_doubles PRIVATE rdmad_settings nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
+target_link_options(rdma_doubles PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/doubles/symbols.map")
+set_target_properties(rdma_doubles PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
 
 # The system tests, which pytest runs, drive this.
 rdmad_program(puppet SOURCES support/puppet.cc DEPS rdmad_test_weights)
@@ -44,4 +55,4 @@ rdmad_program(puppet SOURCES support/puppet.cc DEPS rdmad_test_weights)
 rdmad_program(workload_bench SOURCES bench/workload.cc DEPS rdmad_test_weights nlohmann_json::nlohmann_json)
 rdmad_program(ceilings_bench SOURCES bench/ceilings.cc DEPS rdmad_kernels rdmad_transports nlohmann_json::nlohmann_json)
 rdmad_program(kernels_bench SOURCES bench/kernels.cc DEPS rdmad_kernels benchmark::benchmark_main)
-add_custom_target(benchmarks DEPENDS workload_bench ceilings_bench kernels_bench)
+add_custom_target(benchmarks DEPENDS workload_bench ceilings_bench kernels_bench rdma_doubles)

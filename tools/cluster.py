@@ -43,18 +43,20 @@ def finish(process: "subprocess.Popen[str]") -> Any:
 
 
 class Daemon:
-    def __init__(self, folder: Path, name: str, flags: list[str]) -> None:
+    def __init__(self, folder: Path, name: str, flags: list[str], **variables: str) -> None:
         self.name = name
         self.socket = folder / f"{name}.sock"
         self.log = folder / f"{name}.log"
         self.flags = flags
+        self.variables = variables
         self.address = ""
         self.process = self._spawn()
 
     def _spawn(self) -> "subprocess.Popen[bytes]":
         command = [str(BIN / "rdmad"), f"--socket={self.socket}", f"--node-name={self.name}"]
         with self.log.open("a") as log:
-            return subprocess.Popen(command + self.flags, stderr=log, env=clean_environment())
+            environment = clean_environment(**self.variables)
+            return subprocess.Popen(command + self.flags, stderr=log, env=environment)
 
     def wait_ready(self) -> None:
         try:
@@ -116,16 +118,16 @@ class Cluster:
             daemon.stop()
         self._folder.cleanup()
 
-    def launch(self, name: str, *flags: Argument) -> Daemon:
+    def launch(self, name: str, *flags: Argument, **variables: str) -> Daemon:
         """Starts a daemon with exactly these flags, and does not wait for it."""
-        self.daemons.append(Daemon(self.folder, name, [str(flag) for flag in flags]))
+        self.daemons.append(Daemon(self.folder, name, [str(flag) for flag in flags], **variables))
         return self.daemons[-1]
 
-    def alone(self, name: str, *flags: Argument) -> Daemon:
-        daemon = self.launch(name, *flags)
+    def alone(self, name: str, *flags: Argument, **variables: str) -> Daemon:
+        daemon = self.launch(name, *flags, **variables)
         daemon.wait_ready()
         return daemon
 
-    def node(self, name: str, *flags: Argument) -> Daemon:
+    def node(self, name: str, *flags: Argument, **variables: str) -> Daemon:
         join = [f"--join={daemon.address}" for daemon in self.daemons if daemon.address][:1]
-        return self.alone(name, "--listen", "127.0.0.1:0", *join, *flags)
+        return self.alone(name, "--listen", "127.0.0.1:0", *join, *flags, **variables)

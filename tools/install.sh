@@ -7,8 +7,8 @@ CLANG_FORMAT=clang-format-19 # Both distributions have it, and releases format d
 BUILD_PACKAGES=(
   ca-certificates ccache cmake g++ mold ninja-build pkg-config python3
   libabsl-dev libbenchmark-dev libcli11-dev libgmock-dev libgrpc++-dev libgtest-dev libhwy-dev
-  libibverbs-dev libprotobuf-dev libspdlog-dev libtomlplusplus-dev libxxhash-dev
-  nlohmann-json3-dev protobuf-compiler protobuf-compiler-grpc
+  libfabric-dev libibverbs-dev libprotobuf-dev librdmacm-dev libspdlog-dev libtomlplusplus-dev
+  libxxhash-dev nlohmann-json3-dev protobuf-compiler protobuf-compiler-grpc
 )
 PYTHON_PACKAGES=(python3-dev python3-venv)
 TEST_PACKAGES=(
@@ -107,4 +107,13 @@ need_guest_kernel() {
   [[ -d $scratch/lib/modules ]] || ln -s usr/lib "$scratch/lib"
   PATH=$PATH:/usr/sbin depmod --basedir "$scratch" "$(basename "$scratch"/lib/modules/*)"
   mv "$scratch" "$folder"
+}
+
+# Both distributions have libfabric 1.17, and the daemon must also work with 2. That comes from
+# conda-forge, if micromamba is here. Without it, those tests are skipped.
+need_libfabric_2() {
+  local folder=$PWD/.cache/libfabric-2
+  [[ -e $folder/lib/libfabric.so.1 ]] && return
+  command -v micromamba >/dev/null || return 0
+  micromamba create --yes --quiet --prefix "$folder" --override-channels --channel conda-forge 'libfabric1=2.6'
 }

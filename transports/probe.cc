@@ -1,54 +1,94 @@
 #include "transports/probe.h"
 
+#include <deque>
+#include <future>
 #include <utility>
 
+#include "common/clock.h"
 #include "common/status.h"
-#include "common/units.h"
 
 namespace rdmad {
 namespace {
 
-constexpr uint64_t kProbeBytes = 32 * kKiB;
+constexpr uint64_t kSpeedReadsInFlight = 8;
 
 // Never zero, so that an untouched byte shows, and with a period that no packet size shares.
 std::byte PatternAt(uint64_t offset) { return static_cast<std::byte>((offset % 251) + 1); }
 
-absl::StatusOr<Slice> NewProbeBuffer(Port& port) {
-  RDMAD_ASSIGN_OR_RETURN(SegmentRef segment, Segment::Create(0, kProbeBytes));
+absl::StatusOr<SegmentRef> NewTarget(Port& port, uint64_t size_bytes) {
+  RDMAD_ASSIGN_OR_RETURN(SegmentRef segment, Segment::Create(0, size_bytes));
   RDMAD_RETURN_IF_ERROR(port.Register(segment));
-  return Slice{std::move(segment), 0, kProbeBytes};
+  return segment;
 }
 
 absl::Status Compare(const Slice& received) {
   for (uint64_t i = 0; i < received.size_bytes; ++i) {
-    if (received.data()[i] != PatternAt(i)) {
-      return DataLoss("a test transfer arrived with wrong data at byte %d of %d", i, kProbeBytes);
-    }
+    if (received.data()[i] == PatternAt(i)) continue;
+    return Diagnose(Problem::kCorruptData,
+                    DataLoss("a test transfer arrived with wrong data at byte %d of %d", i,
+                             received.size_bytes));
   }
   return absl::OkStatus();
 }
 
-}  // namespace
-
-absl::StatusOr<Grant> ExposeProbe(Port& port) {
-  RDMAD_ASSIGN_OR_RETURN(Slice pattern, NewProbeBuffer(port));
-  for (uint64_t i = 0; i < pattern.size_bytes; ++i) pattern.data()[i] = PatternAt(i);
-  return port.Expose(std::move(pattern));
+std::future<absl::Status> StartRead(Channel& channel, const RemoteSlice& source, Slice target) {
+  std::promise<absl::Status> promise;
+  std::future<absl::Status> result = promise.get_future();
+  channel.Read(source, std::move(target),
+               [promise = std::move(promise)](absl::Status read) mutable {
+                 promise.set_value(std::move(read));
+               });
+  return result;
 }
 
-void ConnectAndProbe(Port& port, Channel& channel, const std::string& holder_address,
-                     const std::string& holder_host, RemoteSlice pattern, ReadDone done) {
-  const absl::Status connected = channel.Connect(holder_address, holder_host);
-  const absl::StatusOr<Slice> target = connected.ok() ? NewProbeBuffer(port) : connected;
-  if (!target.ok()) {
-    std::move(done)(target.status());
+}  // namespace
+
+absl::StatusOr<Slice> NewProbePattern(uint64_t size_bytes) {
+  RDMAD_ASSIGN_OR_RETURN(SegmentRef segment, Segment::Create(0, size_bytes));
+  for (uint64_t i = 0; i < size_bytes; ++i) segment->data()[i] = PatternAt(i);
+  return Slice{std::move(segment), 0, size_bytes};
+}
+
+void Probe(Port& port, Channel& channel, const RemoteSlice& pattern, ReadDone done) {
+  const absl::StatusOr<SegmentRef> segment = NewTarget(port, kProbeBytes);
+  if (!segment.ok()) {
+    std::move(done)(segment.status());
     return;
   }
-  channel.Read(pattern, *target,
-               [received = *target, done = std::move(done)](const absl::Status& read) mutable {
-                 std::move(done)(read.ok() ? Compare(received)
-                                           : WithContext(read, "a test transfer failed"));
-               });
+  const Slice target = {*segment, 0, kProbeBytes};
+  channel.Read(pattern, target, [target, done = std::move(done)](const absl::Status& read) mutable {
+    std::move(done)(read.ok() ? Compare(target) : WithContext(read, "a test transfer failed"));
+  });
+}
+
+absl::StatusOr<double> MeasureSpeed(Port& port, Channel& channel, const RemoteSlice& pattern,
+                                    absl::Duration duration) {
+  RDMAD_ASSIGN_OR_RETURN(const SegmentRef segment,
+                         NewTarget(port, kSpeedReadsInFlight * kSpeedProbeBytes));
+  std::ranges::fill(Slice{segment, 0, segment->size_bytes()}.bytes(), std::byte{0});
+  const auto slot = [&](uint64_t read) {
+    return Slice{segment, read % kSpeedReadsInFlight * kSpeedProbeBytes, kSpeedProbeBytes};
+  };
+
+  const absl::Time start = MonotonicNow();
+  std::deque<std::future<absl::Status>> in_flight;
+  uint64_t reads = 0;
+  while (reads < kSpeedReadsInFlight)
+    in_flight.push_back(StartRead(channel, pattern, slot(reads++)));
+  for (; !in_flight.empty(); in_flight.pop_front()) {
+    // A quarantined read never reports.
+    if (in_flight.front().wait_for(absl::ToChronoSeconds(6 * kDefaultStallTimeout)) !=
+        std::future_status::ready) {
+      return DeadlineExceeded("a test transfer never finished");
+    }
+    RDMAD_RETURN_IF_ERROR(in_flight.front().get());
+    if (MonotonicNow() - start < duration) {
+      in_flight.push_back(StartRead(channel, pattern, slot(reads++)));
+    }
+  }
+  const absl::Duration elapsed = MonotonicNow() - start;
+  for (uint64_t i = 0; i < kSpeedReadsInFlight; ++i) RDMAD_RETURN_IF_ERROR(Compare(slot(i)));
+  return static_cast<double>(reads * kSpeedProbeBytes) / absl::ToDoubleSeconds(elapsed);
 }
 
 }  // namespace rdmad

@@ -3,18 +3,26 @@
 // A path counts as usable only after bytes crossed it and compared equal (LOUD). The probe spans
 // many packets, because a wrong MTU or GID passes every step before that.
 
-#include <string>
+#include <cstdint>
 
+#include "common/units.h"
 #include "transports/transport.h"
 
 namespace rdmad {
 
-// Exposes the pattern that readers probe for. Blocks.
-absl::StatusOr<Grant> ExposeProbe(Port& port);
+inline constexpr uint64_t kProbeBytes = 32 * kKiB;
+inline constexpr uint64_t kSpeedProbeBytes = 2 * kMiB;
 
-// Connects `channel`, which came from `port`, and starts to read the holder's pattern. Blocks
+// Makes the pattern that readers probe for.
+absl::StatusOr<Slice> NewProbePattern(uint64_t size_bytes);
+
+// Starts to read a holder's pattern through a connected `channel`, which came from `port`. Blocks
 // until then; `done` gets the verdict. The caller keeps the channel alive meanwhile.
-void ConnectAndProbe(Port& port, Channel& channel, const std::string& holder_address,
-                     const std::string& holder_host, RemoteSlice pattern, ReadDone done);
+void Probe(Port& port, Channel& channel, const RemoteSlice& pattern, ReadDone done);
+
+// Reads a pattern of kSpeedProbeBytes over and over for about `duration`, checks what arrived,
+// and returns the bytes a second. Blocks.
+absl::StatusOr<double> MeasureSpeed(Port& port, Channel& channel, const RemoteSlice& pattern,
+                                    absl::Duration duration);
 
 }  // namespace rdmad

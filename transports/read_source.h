@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <mutex>
 #include <utility>
@@ -26,8 +27,10 @@ class ReadSource : public Poller::Source {
   explicit ReadSource(absl::Duration stall_timeout) : stall_timeout_(stall_timeout) {}
   ~ReadSource() override { FailAll(Aborted("the port was closed")); }
 
-  // Both are thread-safe, and take effect at the next step.
+  // These three are thread-safe, and the last two take effect at the next step.
+  uint64_t backlog_bytes() const { return backlog_bytes_; }
   void Submit(Read read) {
+    backlog_bytes_ += read.target.size_bytes;
     const std::scoped_lock lock(mutex_);
     submitted_.push_back(std::move(read));
   }
@@ -60,9 +63,16 @@ class ReadSource : public Poller::Source {
   // Unfinished reads, oldest first.
   std::deque<Read>& reads() { return reads_; }
 
+  // For when the hardware may still write. The caller would reuse the targets as soon as it heard
+  // of a failure, so it never does: the reads, and their memory, are kept for good (PINNED).
+  void Quarantine() {
+    std::ignore = std::make_unique<std::deque<Read>>(std::exchange(reads_, {})).release();
+  }
+
   void NoteProgress() { last_progress_ = MonotonicNow(); }
 
   void FinishOldest() {
+    backlog_bytes_ -= reads_.front().target.size_bytes;
     ReadDone done = std::move(reads_.front().done);
     reads_.pop_front();
     std::move(done)(absl::OkStatus());
@@ -78,7 +88,8 @@ class ReadSource : public Poller::Source {
 
   absl::Status CheckForStall() const {
     if (reads_.empty() || MonotonicNow() - last_progress_ < stall_timeout_) return absl::OkStatus();
-    return DeadlineExceeded("no data arrived for %s", FormatSeconds(stall_timeout_));
+    return Diagnose(Problem::kNoResponse,
+                    DeadlineExceeded("no data arrived for %s", FormatSeconds(stall_timeout_)));
   }
 
   void FailAll(const absl::Status& cause) {
@@ -92,6 +103,7 @@ class ReadSource : public Poller::Source {
   absl::Status failure_;
   bool quiesced_ = false;
 
+  std::atomic<uint64_t> backlog_bytes_ = 0;
   std::mutex mutex_;
   std::deque<Read> submitted_;
   absl::Status abort_cause_;

@@ -1,7 +1,9 @@
 #include "transports/segment.h"
 
 #include <fcntl.h>
+#include <linux/mempolicy.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -27,7 +29,7 @@ absl::StatusOr<SegmentRef> Segment::Create(uint64_t id, uint64_t size_bytes) {
 }
 
 Segment::Segment(uint64_t id, UniqueFd fd, Mapping mapping)
-    : id_(id), fd_(std::move(fd)), mapping_(std::move(mapping)) {}
+    : id_(id), fd_(std::move(fd)), mapping_(std::make_shared<Mapping>(std::move(mapping))) {}
 
 absl::StatusOr<UniqueFd> Segment::Share(Access access) const {
   // Opening the file anew is the only way to drop write access from a descriptor.
@@ -38,6 +40,13 @@ absl::StatusOr<UniqueFd> Segment::Share(Access access) const {
   return shared;
 }
 
+int Segment::FindNumaNode() const {
+  int node = -1;
+  const long rc = syscall(SYS_get_mempolicy, &node, nullptr, 0, data() + (size_bytes() / 2),
+                          MPOL_F_NODE | MPOL_F_ADDR);
+  return rc == 0 ? node : -1;
+}
+
 void Segment::Discard() {
   {
     const std::scoped_lock lock(entries_mutex_);
@@ -46,12 +55,12 @@ void Segment::Discard() {
   fallocate(fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, static_cast<off_t>(size_bytes()));
 }
 
-absl::StatusOr<Segment::Registration> Segment::Register(
+absl::StatusOr<Segment::Registration> Segment::FindOrMake(
     const std::shared_ptr<const void>& nic,
     absl::FunctionRef<absl::StatusOr<Registration>()> make) {
-  if (Registration found = FindRegistration(nic.get())) return found;
+  if (Registration found = Find(nic.get())) return found;
   const std::scoped_lock one_at_a_time(register_mutex_);
-  if (Registration found = FindRegistration(nic.get())) return found;
+  if (Registration found = Find(nic.get())) return found;
   {
     // What a since-restarted NIC left behind still counts against the locked-memory limit.
     const std::scoped_lock lock(entries_mutex_);
@@ -63,7 +72,7 @@ absl::StatusOr<Segment::Registration> Segment::Register(
   return registration;
 }
 
-Segment::Registration Segment::FindRegistration(const void* nic) const {
+Segment::Registration Segment::Find(const void* nic) const {
   const std::scoped_lock lock(entries_mutex_);
   for (const Entry& entry : entries_) {
     if (entry.nic.lock().get() == nic) return entry.registration;

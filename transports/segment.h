@@ -24,8 +24,6 @@ using SegmentRef = std::shared_ptr<Segment>;
 // no client can make the daemon fault. Thread-safe.
 class Segment {
  public:
-  using Registration = std::shared_ptr<void>;
-
   // Pages are allocated when first touched.
   static absl::StatusOr<SegmentRef> Create(uint64_t id, uint64_t size_bytes);
 
@@ -33,8 +31,14 @@ class Segment {
 
   uint64_t id() const { return id_; }
   int fd() const { return fd_.get(); }
-  std::byte* data() const { return mapping_.data(); }
-  uint64_t size_bytes() const { return mapping_.size_bytes(); }
+  std::byte* data() const { return mapping_->data(); }
+  uint64_t size_bytes() const { return mapping_->size_bytes(); }
+
+  // Keeps the addresses valid, though not their contents, after the segment is gone.
+  std::shared_ptr<const void> KeepMapped() const { return mapping_; }
+
+  // Where most likely its pages are, or -1 if the system does not say. May allocate one.
+  int FindNumaNode() const;
 
   // A descriptor for a client. A read-only one cannot be mapped for writing.
   absl::StatusOr<UniqueFd> Share(Access access) const;
@@ -44,21 +48,36 @@ class Segment {
 
   // Returns the registration that `nic` made, calling `make` the first time. Registrations last
   // as long as the segment, so a reused segment is never registered again. May block.
-  absl::StatusOr<Registration> Register(const std::shared_ptr<const void>& nic,
-                                        absl::FunctionRef<absl::StatusOr<Registration>()> make);
+  template <typename T>
+  absl::StatusOr<std::shared_ptr<T>> Register(
+      const std::shared_ptr<const void>& nic,
+      absl::FunctionRef<absl::StatusOr<std::shared_ptr<T>>()> make) {
+    const absl::StatusOr<Registration> made =
+        FindOrMake(nic, [&]() -> absl::StatusOr<Registration> { return make(); });
+    if (!made.ok()) return made.status();
+    return std::static_pointer_cast<T>(*made);
+  }
 
   // Returns null if `nic` has not registered this segment. Never waits for a registration.
-  Registration FindRegistration(const void* nic) const;
+  template <typename T>
+  std::shared_ptr<T> FindRegistration(const void* nic) const {
+    return std::static_pointer_cast<T>(Find(nic));
+  }
 
  private:
+  using Registration = std::shared_ptr<void>;
   struct Entry {
     std::weak_ptr<const void> nic;
     Registration registration;
   };
 
+  Registration Find(const void* nic) const;
+  absl::StatusOr<Registration> FindOrMake(const std::shared_ptr<const void>& nic,
+                                          absl::FunctionRef<absl::StatusOr<Registration>()> make);
+
   const uint64_t id_;
   const UniqueFd fd_;
-  const Mapping mapping_;
+  const std::shared_ptr<const Mapping> mapping_;
   std::mutex register_mutex_;
   mutable std::mutex entries_mutex_;
   std::vector<Entry> entries_;  // Last, so that NICs let go before the memory is unmapped.

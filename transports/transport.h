@@ -8,10 +8,12 @@
 //   reader: port.Register(target); channel.Read(grant.remote, target, done)
 //
 // Addresses and grants travel over the control connection. Every method is thread-safe. Those
-// marked "blocks" belong on a worker. tests/transports/conformance_test.cc holds the contract.
+// marked "blocks" belong on a worker. Errors carry their Problem, where it is known.
+// tests/transports/conformance_test.cc holds the contract.
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -19,6 +21,7 @@
 #include "absl/functional/any_invocable.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "transports/finding.h"
 #include "transports/segment.h"
 
 namespace rdmad {
@@ -26,13 +29,22 @@ namespace rdmad {
 // How long reads may make no progress before their channel fails (BOUNDED).
 inline constexpr absl::Duration kDefaultStallTimeout = absl::Seconds(10);
 
+inline constexpr int kMaxLanes = 8;
+
 // Runs once, on a thread of the transport. It must not block, or own a channel or a port.
 using ReadDone = absl::AnyInvocable<void(absl::Status) &&>;
 
 // Names exposed bytes to a reader. Only the transport that made it can interpret it.
 struct RemoteSlice {
+  // From this offset into the slice on, the bytes lie in another registration.
+  struct Boundary {
+    uint64_t offset_bytes = 0;
+    uint64_t key = 0;
+  };
+
   uint64_t address = 0;
   uint64_t key = 0;
+  std::vector<Boundary> boundaries;  // In order.
 };
 
 // Permission to read a slice. The slice stays readable and pinned while `hold` lives. Afterwards
@@ -48,6 +60,11 @@ struct Accepted {
   std::shared_ptr<void> hold;
 };
 
+struct ChannelInfo {
+  std::string detail;  // For people: "MTU 1024".
+  std::vector<Finding> findings;
+};
+
 // The reader's end of a connection. The first failure is final: dial again for a new one.
 class Channel {
  public:
@@ -61,8 +78,8 @@ class Channel {
   virtual absl::Status Connect(const std::string& holder_address,
                                const std::string& holder_host) = 0;
 
-  // What Connect negotiated, for people: "MTU 1024".
-  virtual std::string Describe() const = 0;
+  // What Connect negotiated, and what the first reads showed. Blocks.
+  virtual ChannelInfo Inspect() const = 0;
 
   // Fills `target`, whose segment must be registered. Reads finish in any order. `done` never
   // runs inline, and only once nothing can write to `target` any more (PINNED). After an error,
@@ -74,24 +91,42 @@ class Channel {
 };
 
 struct PortInfo {
-  std::string name;        // "mlx5_0:1", or "tcp".
+  std::string name;        // "mlx5_0:1", or "tcp". Unique among all of a node's transports.
   std::string link_layer;  // Only ports with equal link layers can reach each other.
   std::string subnet;      // Ports with equal subnets probably can. Empty if unknown.
-  std::string detail;      // For people: address, GID, MTU.
+  std::string address;     // For people: "10.1.0.5 on eth2". May be empty.
+  std::string detail;      // For people: what it is, and how it is set up.
+  bool rdma = false;
+  double rated_gbps = 0;  // Zero if it is unknown, or known to mean nothing.
+  int numa_node = -1;
+  int lanes = 1;  // How many flows it takes to fill the port.
+
+  // What it means when a test transfer gets no answer.
+  Problem silence = Problem::kNoResponse;
+
+  // Set if the port may reach peers even though it cannot reach itself.
+  bool may_fail_self_test = false;
+
+  std::map<std::string, std::string> facts;  // For bug reports: driver, PCI ID, firmware.
+  std::vector<Finding> findings;             // Those that do not keep it from being used.
 };
 
-// One NIC port, or the TCP stack. Channels keep their port alive.
+// One NIC port, the TCP stack, or the store. Channels keep their port alive.
 class Port {
  public:
   virtual ~Port() = default;
 
   virtual const PortInfo& info() const = 0;
 
+  // Facts that change, such as how much is registered.
+  virtual std::map<std::string, std::string> Usage() const { return {}; }
+
   // A host name through which this node reaches its own port.
   virtual std::string LoopbackHost() const { return {}; }
 
-  // Each of these blocks. Register is cheap from the second time on.
-  virtual absl::StatusOr<std::unique_ptr<Channel>> Dial() = 0;
+  // Each of these blocks. `lanes` is the larger of the two ports'. Register is cheap from the
+  // second time on.
+  virtual absl::StatusOr<std::unique_ptr<Channel>> Dial(int lanes) = 0;
   virtual absl::StatusOr<Accepted> Accept(const std::string& reader_address) = 0;
   virtual absl::Status Register(const SegmentRef& segment) = 0;
   virtual absl::StatusOr<Grant> Expose(Slice slice) = 0;
@@ -107,8 +142,9 @@ class Transport {
   // As in --transports.
   virtual std::string name() const = 0;
 
-  // The names of this node's ports, or why there is none. Blocks.
-  virtual absl::StatusOr<std::vector<std::string>> Discover() = 0;
+  // This node's ports, usable or not, with what is known before they are opened. Having none is
+  // an error that says why, unless another transport speaks for the node's NICs. Blocks.
+  virtual absl::StatusOr<std::vector<PortInfo>> Discover() = 0;
 
   // An open port is not yet a usable one: see probe.h. Blocks.
   virtual absl::StatusOr<std::shared_ptr<Port>> Open(const std::string& port_name,

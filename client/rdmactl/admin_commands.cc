@@ -5,7 +5,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
 #include "client/client_state.h"
-#include "client/rdmactl/commands.h"
+#include "client/rdmactl/ask.h"
 #include "client/rdmactl/terminal.h"
 #include "common/clock.h"
 #include "common/text.h"
@@ -15,20 +15,7 @@ namespace {
 
 using Rows = std::vector<std::vector<std::string>>;
 
-// These calls wait at most for a catalog, or for a test transfer to each peer.
-constexpr absl::Duration kAdminPatience = absl::Seconds(30);
 constexpr absl::Duration kStatusInterval = absl::Milliseconds(50);
-
-template <typename Response>
-absl::StatusOr<Response> Ask(const Arguments& arguments, const google::protobuf::Message& request,
-                             absl::Duration patience = kAdminPatience) {
-  RDMAD_ASSIGN_OR_RETURN(
-      const auto connection,
-      internal::Connection::Open(internal::ChooseSocket(arguments.connect.socket)));
-  return connection->Call<Response>(request, patience);
-}
-
-std::string OrDash(const std::string& text) { return text.empty() ? "-" : text; }
 
 Json StatusAsJson(const v1::GetStatusResponse& status) {
   const v1::GetStatusResponse::Memory& memory = status.memory();
@@ -105,7 +92,7 @@ absl::StatusOr<Output> ListVersions(const Arguments& arguments) {
   }
   RDMAD_ASSIGN_OR_RETURN(const auto response, Ask<v1::ListVersionsResponse>(arguments, request));
   Json versions = Json::array();
-  Rows rows = {{"MODEL", "VERSION", "RUN", "TENSORS", "SIZE", "RANKS", "NODES"}};
+  Rows rows = {{"MODEL", "VERSION", "RUN", "TENSORS", "SIZE", "RANKS", "STORED", "NODES"}};
   for (const v1::VersionInfo& info : response.versions()) {
     const std::vector<std::string> nodes(info.nodes().begin(), info.nodes().end());
     versions.push_back({{"model", info.model()},
@@ -114,10 +101,12 @@ absl::StatusOr<Output> ListVersions(const Arguments& arguments) {
                         {"tensors", info.tensors()},
                         {"bytes", info.bytes()},
                         {"world_size", info.world_size()},
-                        {"nodes", nodes}});
+                        {"nodes", nodes},
+                        {"folder", info.folder()}});
     rows.push_back({info.model(), absl::StrCat(info.version()), OrDash(info.run()),
                     absl::StrCat(info.tensors()), FormatBytes(info.bytes()),
-                    absl::StrCat(info.world_size()), OrDash(ListSome(nodes))});
+                    absl::StrCat(info.world_size()), info.folder().empty() ? "no" : "yes",
+                    OrDash(ListSome(nodes))});
   }
   return Output{{{"versions", versions}}, versions.empty() ? "No versions.\n" : FormatTable(rows)};
 }
@@ -147,41 +136,10 @@ absl::StatusOr<Output> ShowStatus(const Arguments& arguments) {
       continue;
     }
     RDMAD_RETURN_IF_ERROR(status.status());
-    return Output{StatusAsJson(*status), StatusAsText(*status), status->ready()};
+    Output output = {StatusAsJson(*status), StatusAsText(*status)};
+    if (!status->ready()) output.failure = "";
+    return output;
   }
-}
-
-absl::StatusOr<Output> ListDevices(const Arguments& arguments) {
-  RDMAD_ASSIGN_OR_RETURN(const auto response,
-                         Ask<v1::ListDevicesResponse>(arguments, v1::ListDevicesRequest()));
-  Json devices = Json::array();
-  Rows rows = {{"DEVICE", "TRANSPORT", "USABLE", "DETAIL"}};
-  for (const v1::ListDevicesResponse::Device& device : response.devices()) {
-    devices.push_back({{"name", device.name()},
-                       {"transport", device.transport()},
-                       {"usable", device.usable()},
-                       {"detail", device.detail()}});
-    rows.push_back(
-        {device.name(), device.transport(), device.usable() ? "yes" : "no", device.detail()});
-  }
-  return Output{{{"devices", devices}}, devices.empty() ? "No devices.\n" : FormatTable(rows)};
-}
-
-absl::StatusOr<Output> ListPeers(const Arguments& arguments) {
-  RDMAD_ASSIGN_OR_RETURN(const auto response,
-                         Ask<v1::ListPeersResponse>(arguments, v1::ListPeersRequest()));
-  Json peers = Json::array();
-  Rows rows = {{"NODE", "ADDRESS", "TRANSPORT", "WHY"}};
-  for (const v1::ListPeersResponse::Peer& peer : response.peers()) {
-    const v1::Route& route = peer.route();
-    peers.push_back({{"node", route.node()},
-                     {"address", peer.address()},
-                     {"transport", route.transport()},
-                     {"reason", route.reason()},
-                     {"fallback_cause", route.fallback_cause()}});
-    rows.push_back({route.node(), peer.address(), OrDash(route.transport()), route.reason()});
-  }
-  return Output{{{"peers", peers}}, peers.empty() ? "No peers.\n" : FormatTable(rows)};
 }
 
 }  // namespace rdmad::ctl

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <filesystem>
 #include <nlohmann/json.hpp>
@@ -12,6 +13,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
+#include "client/rdmactl/dcp_sharding.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "common/unique_fd.h"
@@ -117,7 +119,8 @@ absl::Status CheckNumbering(const fs::path& folder, const Selection& selection) 
     const absl::string_view stem = absl::StripSuffix(name, ".safetensors");
     const size_t of = stem.rfind(kOf);
     int total = 0;
-    if (tensors.empty() && of != absl::string_view::npos &&
+    // A DCP rank writes only those of the series that it has something for.
+    if (tensors.empty() && !absl::StartsWith(name, "shard-") && of != absl::string_view::npos &&
         absl::SimpleAtoi(stem.substr(of + kOf.size()), &total)) {
       ++files_by_total[total];
     }
@@ -138,20 +141,18 @@ class Loader {
     RDMAD_ASSIGN_OR_RETURN(Mapping mapping, MapFile(path));
     absl::StatusOr<SafetensorsHeader> header =
         ParseSafetensors({mapping.data(), mapping.size_bytes()});
-    if (!header.ok()) {
-      return WithAdvice(
-          WithContext(header.status(), Quote(path.string()) + " is not a valid safetensors file"),
-          "Download or save it again");
+    const auto placements = header.ok() ? TakeDcpSharding(*header) : header.status();
+    if (!placements.ok()) {
+      return WithAdvice(WithContext(placements.status(),
+                                    Quote(path.string()) + " is not a valid safetensors file"),
+                        "Download or save it again");
     }
-    for (StoredTensor& stored : header->tensors) {
+    for (const StoredTensor& stored : header->tensors) {
       if (wanted.erase(stored.name) == 0 && indexed.contains(stored.name)) continue;
-      if (const auto [first, is_new] = origins_.try_emplace(stored.name, path.string()); !is_new) {
-        return InvalidArgument(
-            "tensor %s is in both %s and %s; name one file, or add an index that chooses",
-            Quote(stored.name), Quote(first->second), Quote(path.string()));
-      }
-      std::byte* data = mapping.data() + stored.offset_bytes;
-      checkpoint_.tensors.push_back({std::move(stored), data});
+      const auto placed = placements->find(stored.name);
+      RDMAD_RETURN_IF_ERROR(AddChunk(path, stored,
+                                     placed == placements->end() ? nullptr : &placed->second,
+                                     mapping.data() + stored.offset_bytes));
     }
     if (!wanted.empty()) {
       return NotFound("the index puts tensor %s in %s, which lacks it; download the model again",
@@ -162,11 +163,52 @@ class Loader {
     return absl::OkStatus();
   }
 
-  Checkpoint Finish() && { return std::move(checkpoint_); }
+  absl::StatusOr<Checkpoint> Finish() && {
+    for (const Checkpoint::Tensor& tensor : checkpoint_.tensors) {
+      const std::string subject = "tensor " + Quote(tensor.name);
+      RDMAD_RETURN_IF_ERROR(WithContext(CheckShape(tensor.dtype, tensor.shape), subject));
+      std::set<Box> distinct;
+      for (const Checkpoint::Chunk& chunk : tensor.chunks) distinct.insert(chunk.box);
+      int64_t missing = Box::Whole(tensor.shape).Elements();
+      for (const Box& box : distinct) missing = std::max<int64_t>(0, missing - box.Elements());
+      if (missing > 0) {
+        return NotFound("the shards of %s lack %d elements of its shape %s; get every rank's files",
+                        subject, missing, FormatShape(tensor.shape));
+      }
+    }
+    return std::move(checkpoint_);
+  }
 
  private:
+  struct Origin {
+    size_t tensor;
+    std::string file;
+    bool sharded;
+  };
+
+  absl::Status AddChunk(const fs::path& path, const StoredTensor& stored,
+                        const Placement* placement, std::byte* data) {
+    const auto [known, is_new] = origins_.try_emplace(
+        stored.name, Origin{checkpoint_.tensors.size(), path.string(), placement != nullptr});
+    if (is_new) checkpoint_.tensors.push_back({stored.name, stored.dtype, stored.shape});
+    Checkpoint::Tensor& tensor = checkpoint_.tensors[known->second.tensor];
+    if (!is_new && (placement == nullptr || !known->second.sharded ||
+                    tensor.dtype != stored.dtype || tensor.shape.size() != stored.shape.size())) {
+      return InvalidArgument(
+          "tensor %s is in both %s and %s; name one file, or add an index that chooses",
+          Quote(stored.name), Quote(known->second.file), Quote(path.string()));
+    }
+    const Box box = placement == nullptr ? Box::Whole(stored.shape) : placement->box;
+    for (size_t d = 0; placement != nullptr && d < box.dimensions(); ++d) {
+      tensor.shape[d] =
+          std::max({tensor.shape[d], box.end(d), placement->global_shape.value_or(box.extent)[d]});
+    }
+    tensor.chunks.push_back({box, data});
+    return absl::OkStatus();
+  }
+
   Checkpoint checkpoint_;
-  std::map<std::string, std::string> origins_;
+  std::map<std::string, Origin> origins_;
 };
 
 }  // namespace
@@ -186,7 +228,7 @@ absl::StatusOr<Checkpoint> Checkpoint::Open(const std::string& path) {
   for (const auto& [name, tensors] : selection) {
     RDMAD_RETURN_IF_ERROR(loader.Add(fs::path(path) / name, tensors, indexed));
   }
-  Checkpoint checkpoint = std::move(loader).Finish();
+  RDMAD_ASSIGN_OR_RETURN(Checkpoint checkpoint, std::move(loader).Finish());
   for (const std::string& name : files) {
     if (!selection.contains(name)) checkpoint.unused_files.push_back(name);
   }

@@ -4,16 +4,23 @@
 #include <string>
 #include <vector>
 
-#include "client/rdmactl/safetensors.h"
 #include "common/mapping.h"
+#include "kernels/box.h"
 
 namespace rdmad::ctl {
 
 // The weights in a safetensors file or a Hugging Face folder, mapped read-only.
 struct Checkpoint {
-  struct Tensor {
-    StoredTensor stored;
+  // A box of a tensor, dense and row-major. Only DCP's sharded form has several for one tensor.
+  struct Chunk {
+    Box box;
     std::byte* data = nullptr;
+  };
+  struct Tensor {
+    std::string name;
+    DType dtype = DType::kU8;
+    std::vector<int64_t> shape;
+    std::vector<Chunk> chunks;
   };
 
   // In a folder: the files that its index lists, or else model.safetensors, or else every

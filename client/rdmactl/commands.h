@@ -23,13 +23,17 @@ struct Arguments {
   Sharding sharding;
   absl::Duration timeout = absl::Minutes(5);
   absl::Duration wait;
+  std::string peer;
+  std::string config;
+  bool require_rdma = false;
+  absl::Duration measure = absl::Milliseconds(500);
 };
 
 // A command's result, both for programs and for people.
 struct Output {
   Json json;
   std::string text;
-  bool success = true;
+  std::optional<std::string> failure;  // With what to add on standard error, if anything.
 };
 
 absl::StatusOr<Output> Push(const Arguments& arguments);
@@ -38,7 +42,10 @@ absl::StatusOr<Output> Pull(const Arguments& arguments);
 absl::StatusOr<Output> ListVersions(const Arguments& arguments);
 absl::StatusOr<Output> Remove(const Arguments& arguments);
 absl::StatusOr<Output> ShowStatus(const Arguments& arguments);
+
 absl::StatusOr<Output> ListDevices(const Arguments& arguments);
 absl::StatusOr<Output> ListPeers(const Arguments& arguments);
+absl::StatusOr<Output> Doctor(const Arguments& arguments);
+absl::StatusOr<Output> Bench(const Arguments& arguments);
 
 }  // namespace rdmad::ctl

@@ -50,6 +50,21 @@ class CommandLine {
         ->type_name("SECONDS");
     Add("devices", "List this node's ports, and whether each works", ListDevices);
     Add("peers", "List the other nodes, with the route from each and why", ListPeers);
+
+    CLI::App& doctor =
+        Add("doctor", "Test this node's ports and explain the route; needs no daemon", Doctor);
+    AddPeerFlags(doctor, "Also try every pair of ports with that node");
+    doctor
+        .add_option_function<std::string>(
+            "--require", [this](const auto&) { arguments_.require_rdma = true; },
+            "Fail unless the route is RDMA")
+        ->type_name("rdma")
+        ->check(CLI::IsMember({"rdma"}, CLI::ignore_case).description(""));
+
+    CLI::App& bench = Add("bench", "Measure each rail from a peer", Bench);
+    AddPeerFlags(bench, "The node to read from")->required();
+    bench.add_option("--seconds", seconds_, "How long to measure each rail (default: 0.5)")
+        ->type_name("SECONDS");
   }
 
   // Returns the command to run, or null after printing help or the release.
@@ -109,6 +124,12 @@ class CommandLine {
     app.add_option("--timeout", timeout_, "How long to wait (default: 300)")->type_name("SECONDS");
   }
 
+  CLI::Option* AddPeerFlags(CLI::App& app, const char* peer_help) {
+    app.add_option("--config", arguments_.config, "The daemon's settings, for when none runs")
+        ->type_name("FILE");
+    return app.add_option("--peer", arguments_.peer, peer_help)->type_name("NODE|HOST:PORT");
+  }
+
   // Numbers are read here because CLI11 takes "010" for octal and wraps "-1" around.
   absl::Status Convert(const CLI::App& chosen) {
     const auto given = [&chosen](const char* name) {
@@ -128,6 +149,13 @@ class CommandLine {
     if (given("--wait") && !ParseSeconds(wait_, arguments_.wait)) {
       return InvalidArgument("--wait %s is not a number of seconds", Quote(wait_));
     }
+    if (given("--seconds") &&
+        (!ParseSeconds(seconds_, arguments_.measure) ||
+         arguments_.measure == absl::ZeroDuration() || arguments_.measure > absl::Seconds(10))) {
+      return InvalidArgument("--seconds %s is not a number above 0 and up to 10", Quote(seconds_));
+    }
+    if (given("--peer") && arguments_.peer.empty())
+      return InvalidArgument("--peer is empty; name a node");
     if ((given("PATH") || given("DIR")) && arguments_.path.empty())
       return InvalidArgument("the path is empty; give one");
     RDMAD_ASSIGN_OR_RETURN(arguments_.sharding, Sharding::Parse(shard_, splits_));
@@ -148,6 +176,7 @@ class CommandLine {
   std::string version_;
   std::string timeout_;
   std::string wait_;
+  std::string seconds_;
   std::string shard_;
   std::vector<std::string> splits_;
 };
@@ -169,9 +198,12 @@ int Run(int argc, char** argv) {
   if (command.ok() && *command == nullptr) return 0;
   const absl::StatusOr<Output> output =
       command.ok() ? (*command)(line.arguments()) : command.status();
-  if (output.ok())
-    return Print(line.json() ? Dump(output->json) : output->text,
-                 output->success ? 0 : kExitFailure);
+  if (output.ok()) {
+    const int exit_code =
+        Print(line.json() ? Dump(output->json) : output->text, output->failure ? kExitFailure : 0);
+    if (!output->failure.value_or("").empty()) Complain(*output->failure);
+    return exit_code;
+  }
 
   Complain(output.status().message());
   const Json error = {{"error",

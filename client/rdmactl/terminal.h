@@ -12,6 +12,8 @@ namespace rdmad::ctl {
 // Writes "rdmactl: message" to standard error.
 void Complain(absl::string_view message);
 
+inline std::string OrDash(const std::string& text) { return text.empty() ? "-" : text; }
+
 // Lines up the cells of each column. The first row is the heading.
 std::string FormatTable(const std::vector<std::vector<std::string>>& rows);
 

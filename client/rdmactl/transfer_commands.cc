@@ -2,7 +2,6 @@
 #include <cstring>
 #include <filesystem>
 #include <functional>
-#include <numeric>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -13,6 +12,7 @@
 #include "common/clock.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "kernels/safetensors.h"
 
 namespace rdmad::ctl {
 namespace {
@@ -31,14 +31,26 @@ absl::StatusOr<Shard> ShareOf(Sharding& sharding, const std::string& name, DType
                .offset = {box.offset.begin(), box.offset.end()}};
 }
 
-// Points `shard` at its box within the whole, dense tensor at `whole`.
-void AimAt(std::byte* whole, Shard& shard) {
-  const Dims strides = DenseStrides(shard.global_shape);
-  const int64_t first =
-      std::inner_product(strides.begin(), strides.end(), shard.offset.begin(), int64_t{0});
-  shard.strides.assign(strides.begin(), strides.end());
-  shard.data =
-      std::ranges::count(shard.shape, 0) > 0 ? whole : whole + (first * DTypeBits(shard.dtype) / 8);
+// Adds the parts of `share` that each of the tensor's chunks holds.
+absl::Status AddPieces(const Checkpoint::Tensor& tensor, Shard share, std::vector<Shard>& shards) {
+  const Box wanted = {ToDims(share.offset), ToDims(share.shape)};
+  if (wanted.Elements() == 0) shards.push_back(share);
+  for (const auto& [held, data] : tensor.chunks) {
+    const std::optional<Box> common = Intersect(held, wanted);
+    if (!common) continue;
+    RDMAD_RETURN_IF_ERROR(
+        WithContext(CheckBox(tensor.dtype, tensor.shape, *common), "tensor " + Quote(tensor.name)));
+    const Dims strides = DenseStrides(held.extent);
+    int64_t first = 0;
+    for (size_t d = 0; d < strides.size(); ++d)
+      first += (common->offset[d] - held.offset[d]) * strides[d];
+    share.shape.assign(common->extent.begin(), common->extent.end());
+    share.offset.assign(common->offset.begin(), common->offset.end());
+    share.strides.assign(strides.begin(), strides.end());
+    share.data = data + (first * DTypeBits(share.dtype) / 8);
+    shards.push_back(share);
+  }
+  return absl::OkStatus();
 }
 
 void WarnOfUnusedGlobs(const Sharding& sharding) {
@@ -160,11 +172,10 @@ absl::StatusOr<Output> Push(const Arguments& arguments) {
   Sharding sharding = arguments.sharding;
   std::vector<Shard> shards;
   uint64_t bytes = 0;
-  for (const auto& [stored, data] : checkpoint.tensors) {
-    RDMAD_ASSIGN_OR_RETURN(shards.emplace_back(),
-                           ShareOf(sharding, stored.name, stored.dtype, stored.shape));
-    AimAt(data, shards.back());
-    bytes += ByteCount(stored.dtype, Box::Whole(shards.back().shape));
+  for (const Checkpoint::Tensor& tensor : checkpoint.tensors) {
+    RDMAD_ASSIGN_OR_RETURN(Shard share, ShareOf(sharding, tensor.name, tensor.dtype, tensor.shape));
+    bytes += ByteCount(tensor.dtype, Box::Whole(share.shape));
+    RDMAD_RETURN_IF_ERROR(AddPieces(tensor, std::move(share), shards));
   }
   WarnOfUnusedGlobs(sharding);
 
@@ -189,11 +200,12 @@ absl::StatusOr<Output> Push(const Arguments& arguments) {
   Output output;
   output.json = {{"model", arguments.model},
                  {"version", push.version()},
-                 {"tensors", shards.size()},
+                 {"tensors", checkpoint.tensors.size()},
                  {"bytes", bytes},
                  {"seconds", absl::ToDoubleSeconds(elapsed)}};
-  output.text = absl::StrFormat("Committed version %d of %s: %s.\n", push.version(),
-                                Quote(arguments.model), Summarise(shards.size(), bytes, elapsed));
+  output.text =
+      absl::StrFormat("Committed version %d of %s: %s.\n", push.version(), Quote(arguments.model),
+                      Summarise(checkpoint.tensors.size(), bytes, elapsed));
   return output;
 }
 

@@ -8,7 +8,8 @@
 namespace rdmad {
 namespace {
 
-constexpr int kBlockingThreads = 16;
+// They start only when needed, as when a hundred pairs of ports each wait a second for ARP.
+constexpr int kBlockingThreads = 128;
 
 }  // namespace
 

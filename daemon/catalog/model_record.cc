@@ -76,14 +76,18 @@ std::string DescribeVersion(const ModelKey& key, uint64_t number) {
   return absl::StrCat("version ", number, " of model ", Quote(key.model));
 }
 
+bool IsWellFormed(const wire::Version& version) {
+  const auto in_range = [&](const wire::Version::Part& part) {
+    return std::cmp_less(part.holder(), version.holders_size()) &&
+           std::cmp_less(part.layout(), version.layouts_size());
+  };
+  return !version.parts().empty() && version.parts_size() <= kMaxWorldSize &&
+         std::ranges::all_of(version.parts(), in_range);
+}
+
 bool IsWellFormed(const wire::Model& record) {
   return std::ranges::all_of(record.versions(), [&](const wire::Version& version) {
-    const auto in_range = [&](const wire::Version::Part& part) {
-      return std::cmp_less(part.holder(), version.holders_size()) &&
-             std::cmp_less(part.layout(), version.layouts_size());
-    };
-    return !record.runs().empty() && !version.parts().empty() &&
-           version.parts_size() <= kMaxWorldSize && std::ranges::all_of(version.parts(), in_range);
+    return !record.runs().empty() && IsWellFormed(version);
   });
 }
 
@@ -181,7 +185,7 @@ void Commit(wire::Model& record, const wire::Attempt& attempt, const wire::Versi
   Record(record, attempt, version.parts_size(), absl::OkStatus());
   record.set_highest(attempt.version());
   EraseVersionsIf(record, [&](const wire::Version& old) { return old.run() != attempt.run(); });
-  *record.add_versions() = version;
+  (*record.add_versions() = version).set_keep(keep);
   KeepLast(*record.mutable_versions(), keep);
 }
 

@@ -32,7 +32,8 @@ inline VersionId IdOf(const wire::Version& version) { return VersionId{version.p
 // "version 7 of model 'policy'"
 std::string DescribeVersion(const ModelKey& key, uint64_t number);
 
-// Checks the indexes in a record that came over the network.
+// Checks the indexes in a record that came over the network, or from a disk.
+bool IsWellFormed(const wire::Version& version);
 bool IsWellFormed(const wire::Model& record);
 
 bool IsCurrentRun(const wire::Model& record, const std::string& run);

@@ -22,6 +22,8 @@ namespace {
 
 using GivenValues = std::map<std::string, GivenValue>;
 
+constexpr const char* kForDoctor = "for-doctor";
+
 std::string VariableFor(const std::string& name) {
   return "RDMAD_" + absl::AsciiStrToUpper(absl::StrReplaceAll(name, {{"-", "_"}}));
 }
@@ -34,6 +36,7 @@ absl::StatusOr<std::optional<Printout>> ReadFlags(int argc, const char* const* a
   app.set_version_flag("--version", absl::StrCat("rdmad ", ReleaseVersion()));
   app.option_defaults()->take_last();
   app.add_option("--config", "A TOML file of settings")->type_name("FILE");
+  app.add_flag(absl::StrCat("--", kForDoctor))->group("");  // Not for users.
   for (const Setting& setting : AllSettings()) {
     const std::string flag = absl::StrCat("--", setting.name);
     if (setting.value_name == nullptr) {
@@ -62,7 +65,24 @@ void ReadVariable(const std::string& name, GivenValues& given) {
   if (!value.empty()) given.try_emplace(name, GivenValue{value, VariableFor(name)});
 }
 
-absl::Status CheckTogether(const Options& options) {
+// `rdmactl doctor` starts a daemon when there is none. That one must treat the ports as the real
+// one would, but neither join its cluster nor touch its versions.
+void KeepApart(Options& options) {
+  options.listen = HostPort{"127.0.0.1", 0};
+  options.advertise.reset();
+  options.join.reset();
+  options.data_port = 0;
+  options.persist = false;
+}
+
+absl::Status CheckStore(const Options& options) {
+  if (!options.store.empty()) return absl::OkStatus();
+  if (options.persist) return InvalidArgument("--persist writes to the store; add --store DIR");
+  if (options.transports != std::vector<std::string>{"disk"}) return absl::OkStatus();
+  return InvalidArgument("--transports disk needs a shared folder; add --store DIR");
+}
+
+absl::Status CheckNetwork(const Options& options) {
   if (!options.listen) {
     if (!options.join && !options.advertise && options.data_port == 0) return absl::OkStatus();
     return InvalidArgument(
@@ -84,6 +104,7 @@ absl::StatusOr<std::variant<Options, Printout>> ParseOptions(int argc, const cha
   GivenValues given;  // Whatever is added first wins.
   RDMAD_ASSIGN_OR_RETURN(const std::optional<Printout> printout, ReadFlags(argc, argv, given));
   if (printout) return *printout;
+  const bool for_doctor = given.erase(kForDoctor) > 0;
   ReadVariable("config", given);
   for (const Setting& setting : AllSettings()) ReadVariable(setting.name, given);
   if (const auto config = given.extract("config")) {
@@ -101,7 +122,9 @@ absl::StatusOr<std::variant<Options, Printout>> ParseOptions(int argc, const cha
     }
     RDMAD_RETURN_IF_ERROR(WithContext(setting->apply(value.text, options), value.origin));
   }
-  RDMAD_RETURN_IF_ERROR(CheckTogether(options));
+  RDMAD_RETURN_IF_ERROR(CheckStore(options));
+  if (for_doctor) KeepApart(options);
+  RDMAD_RETURN_IF_ERROR(CheckNetwork(options));
   return options;
 }
 

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -21,7 +22,14 @@ struct Options {
   bool insecure = false;
   std::string cluster = "default";
   std::string node_name;
-  std::vector<std::string> transports = {"verbs", "tcp"};
+  std::vector<std::string> transports;  // Empty for the default.
+  std::vector<std::string> devices;
+  std::vector<std::string> excluded_devices;
+  std::vector<std::pair<std::string, int>> gid_indexes;  // By pattern of ports.
+  bool rdma_cm = false;
+  std::string libfabric_provider = "efa";
+  std::string store;  // An absolute path, or empty.
+  bool persist = false;
   int tcp_streams = 4;
   uint64_t host_memory_bytes = 0;
   int keep = 2;

@@ -4,10 +4,12 @@
 
 #include <algorithm>
 #include <array>
+#include <filesystem>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "common/names.h"
 #include "common/status.h"
@@ -52,23 +54,71 @@ absl::Status SetJoin(const std::string& value, Options& options) {
   return Set(options.join, HostPort::Parse(value));
 }
 
-absl::Status SetInsecure(const std::string& value, Options& options) {
-  if (absl::SimpleAtob(value, &options.insecure)) return absl::OkStatus();
-  return InvalidArgument("%s is neither true nor false", Quote(value));
+absl::StatusOr<bool> ParseSwitch(const std::string& text) {
+  bool on = false;
+  if (absl::SimpleAtob(text, &on)) return on;
+  return InvalidArgument("%s is neither true nor false", Quote(text));
+}
+
+std::vector<std::string> SplitList(absl::string_view text) {
+  return absl::StrSplit(text, absl::ByAnyChar(", \t"), absl::SkipWhitespace());
 }
 
 absl::Status SetTransports(const std::string& value, Options& options) {
+  constexpr auto kNames = std::to_array({"verbs", "libfabric", "tcp", "disk"});
   options.transports.clear();
-  for (const absl::string_view word : absl::StrSplit(value, ',', absl::SkipWhitespace())) {
-    const std::string name = absl::AsciiStrToLower(absl::StripAsciiWhitespace(word));
-    if (name == "verbs" || name == "tcp") {
-      if (std::ranges::count(options.transports, name) == 0) options.transports.push_back(name);
-    } else if (name != "libfabric" && name != "disk") {  // Allowing these is harmless.
-      return InvalidArgument("%s is not a transport; list some of verbs and tcp", Quote(name));
+  for (const std::string& name : SplitList(absl::AsciiStrToLower(value))) {
+    if (std::ranges::count(kNames, name) == 0) {
+      return InvalidArgument("%s is not a transport; list some of verbs, libfabric, tcp and disk",
+                             Quote(name));
     }
+    if (std::ranges::count(options.transports, name) == 0) options.transports.push_back(name);
   }
   if (!options.transports.empty()) return absl::OkStatus();
-  return InvalidArgument("%s has no transport of this release; list verbs or tcp", Quote(value));
+  return InvalidArgument("it lists no transport; give some of verbs, libfabric, tcp and disk");
+}
+
+absl::StatusOr<std::vector<std::string>> ParsePorts(const std::string& value) {
+  std::vector<std::string> patterns = SplitList(value);
+  for (const std::string& pattern : patterns) {
+    if (pattern[0] != '^' && pattern[0] != '=') continue;
+    return InvalidArgument(
+        "%s is in NCCL's form; give names such as mlx5_0, mlx5_1:1 or 'mlx5_*', and leave ports "
+        "out with --exclude-devices",
+        Quote(pattern));
+  }
+  return patterns;
+}
+
+absl::Status SetGidIndexes(const std::string& value, Options& options) {
+  options.gid_indexes.clear();
+  for (const std::string& rule : SplitList(absl::StrReplaceAll(value, {{" = ", "="}}))) {
+    const size_t equals = rule.find('=');
+    const absl::StatusOr<int> index = ParseNumber(rule.substr(equals + 1), 0, UINT8_MAX);
+    RDMAD_RETURN_IF_ERROR(WithAdvice(index.status(), "Write PORT=INDEX, as in mlx5_0:1=3"));
+    options.gid_indexes.emplace_back(equals == std::string::npos ? "*" : rule.substr(0, equals),
+                                     *index);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status SetProvider(const std::string& value, Options& options) {
+  options.libfabric_provider = absl::AsciiStrToLower(absl::StripAsciiWhitespace(value));
+  return CheckName("provider", options.libfabric_provider);
+}
+
+absl::Status SetStore(const std::string& value, Options& options) {
+  std::error_code error;
+  const std::filesystem::path folder = std::filesystem::absolute(value, error);
+  const std::filesystem::file_status status = std::filesystem::status(folder, error);
+  if (value.empty() || absl::StrContains(value, '\0') || absl::StrContains(value, "://") ||
+      (exists(status) && !is_directory(status))) {
+    return InvalidArgument("%s is not a folder; name one that every node has mounted",
+                           Quote(value));
+  }
+  if (value[0] == '~') return InvalidArgument("%s starts with ~; give the full path", Quote(value));
+  options.store = folder;
+  return absl::OkStatus();
 }
 
 absl::Status SetHostMemory(const std::string& value, Options& options) {
@@ -102,12 +152,27 @@ constexpr auto kSettings = std::to_array<Setting>({
        return Set(o.data_port, ParseNumber(v, 0, UINT16_MAX));
      }},
     {"join", "HOST:PORT", "The daemon that hosts the catalog (default: this one)", SetJoin},
-    {"insecure", nullptr, "Allow --listen off loopback, with no authentication", SetInsecure},
+    {"insecure", nullptr, "Allow --listen off loopback, with no authentication",
+     [](const std::string& v, Options& o) { return Set(o.insecure, ParseSwitch(v)); }},
     {"cluster", "ID", "Must be the same on every node",
      [](const std::string& v, Options& o) { return CheckName("cluster ID", o.cluster = v); }},
     {"node-name", "NAME", "Unique in the cluster (default: the host name)",
      [](const std::string& v, Options& o) { return CheckName("node name", o.node_name = v); }},
-    {"transports", "LIST", "Allowed between nodes, best first (default: verbs,tcp)", SetTransports},
+    {"transports", "LIST", "Allowed between nodes, best first (default: verbs,libfabric,tcp,disk)",
+     SetTransports},
+    {"devices", "LIST", "Use only these RDMA devices or ports; * is a wildcard",
+     [](const std::string& v, Options& o) { return Set(o.devices, ParsePorts(v)); }},
+    {"exclude-devices", "LIST", "Never use these RDMA devices or ports",
+     [](const std::string& v, Options& o) { return Set(o.excluded_devices, ParsePorts(v)); }},
+    {"gid-index", "[PORT=]N,...", "Use this GID, instead of choosing by type and address",
+     SetGidIndexes},
+    {"rdma-cm", nullptr, "Connect all verbs ports through rdma_cm, not only iWARP ones",
+     [](const std::string& v, Options& o) { return Set(o.rdma_cm, ParseSwitch(v)); }},
+    {"libfabric-provider", "NAME", "The provider for the libfabric transport (default: efa)",
+     SetProvider},
+    {"store", "DIR", "A shared folder, for the disk transport", SetStore},
+    {"persist", nullptr, "Also write every commit to the store, and restore from it",
+     [](const std::string& v, Options& o) { return Set(o.persist, ParseSwitch(v)); }},
     {"tcp-streams", "N", "Connections to each peer over TCP (default: 4)",
      [](const std::string& v, Options& o) {
        return Set(o.tcp_streams, ParseNumber(v, 1, kMaxTcpStreams));

@@ -123,6 +123,7 @@ class Server final : public GrpcServer {
     Accept(&Service::RequestGetStatus);
     Accept(&Service::RequestListDevices);
     Accept(&Service::RequestListPeers);
+    Accept(&Service::RequestTestPeer);
     server_->GetHealthCheckService()->SetServingStatus(v1::Daemon::service_full_name(), true);
   }
 

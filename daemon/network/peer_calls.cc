@@ -5,8 +5,9 @@
 #include "common/names.h"
 #include "common/text.h"
 #include "daemon/catalog/catalog_host.h"
+#include "daemon/disk/archive.h"
+#include "daemon/fabric/fabric.h"
 #include "daemon/store/documents.h"
-#include "daemon/transfer/fabric.h"
 #include "daemon/transfer/supplier.h"
 
 namespace rdmad {
@@ -63,6 +64,8 @@ void ServePeer(const NodeContext& context, wire::Request request, Reply<wire::Re
       return post(context.supplier, &Supplier::Digest, request.mutable_digest());
     case wire::Request::kSupply:
       return post(context.supplier, &Supplier::Supply, request.mutable_supply());
+    case wire::Request::kSave:
+      return post(context.archive, &Archive::Save, request.mutable_save());
     case wire::Request::BODY_NOT_SET:
       break;
   }

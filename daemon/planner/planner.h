@@ -6,16 +6,11 @@
 
 #include "daemon/actor/actor.h"
 #include "daemon/node_context.h"
+#include "daemon/planner/layout_source.h"
 #include "daemon/planner/plan.h"
 #include "daemon/store/lru_cache.h"
 
 namespace rdmad {
-
-// A rank's layout, and a daemon that has it. An empty address means this one.
-struct LayoutSource {
-  ContentId id;
-  std::string address;
-};
 
 // Parses layouts, and builds manifests and plans, on workers. Each is made once and cached by
 // content, so from its second step on a training loop costs only look-ups.

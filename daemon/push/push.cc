@@ -6,11 +6,13 @@
 #include "absl/strings/str_cat.h"
 #include "common/text.h"
 #include "daemon/catalog/catalog.h"
+#include "daemon/disk/archive.h"
 #include "daemon/log.h"
 #include "daemon/planner/planner.h"
 #include "daemon/push/committer.h"
 #include "daemon/store/documents.h"
 #include "daemon/store/versions.h"
+#include "transports/finding.h"
 
 namespace rdmad {
 namespace {
@@ -42,12 +44,22 @@ Push::Push(const NodeContext& context, uint64_t id, PushSpec spec, std::string c
 // ---- Getting a segment
 
 void Push::FindMetadata() {
-  if (spec_.metadata.empty()) return Enter();
+  if (spec_.metadata.empty()) return AwaitRestore();
   context_.documents.Send(&Documents::Get, spec_.metadata, std::string(),
                           IfOk<DocumentRef>([this](DocumentRef metadata) {
                             metadata_ = std::move(metadata);
-                            Enter();
+                            AwaitRestore();
                           }));
+}
+
+// Until then the model may look new, and this push would start its numbers again.
+void Push::AwaitRestore() {
+  if (!context_.config.persist) return Enter();
+  deadline_timer_ = At(deadline_, [this] {
+    OnError(DeadlineExceeded("timed out while versions were being restored from the store"));
+  });
+  context_.archive.Send(&Archive::WhenRestored,
+                        Then<void>([this](const absl::Status&) { Enter(); }));
 }
 
 void Push::Enter() {
@@ -297,11 +309,13 @@ void Push::Decide(absl::Status outcome) {
     if (phase_ != Phase::kSealed ||
         (version != nullptr && std::ranges::none_of(version->parts(), is_ours))) {
       outcome = AlreadyExists("other processes committed it first; give each its own rank");
+    } else if (context_.config.persist && version != nullptr) {
+      Persist(*version);
     }
   }
   outcome_ = outcome;
   if (phase_ == Phase::kPreparing) return OnError(outcome);
-  deadline_timer_.Cancel();
+  if (!persisting_) deadline_timer_.Cancel();
   Unannounce();
   if (committing_) context_.committer.Send(&Committer::Finish, spec_.model, id_);
   if (phase_ == Phase::kSealed) {
@@ -316,8 +330,26 @@ void Push::Decide(absl::Status outcome) {
   FinishIfOver();
 }
 
+void Push::Persist(const wire::Version& version) {
+  persisting_ = true;
+  deadline_timer_ = At(deadline_, [this] {
+    OnPersisted(DeadlineExceeded("that has not finished after %s", FormatSeconds(spec_.timeout)));
+  });
+  context_.archive.Send(&Archive::Obtain, spec_.model, version,
+                        Then<disk::Path>([this](const absl::StatusOr<disk::Path>& folder) {
+                          OnPersisted(folder.status());
+                        }));
+}
+
+void Push::OnPersisted(const absl::Status& result) {
+  if (!std::exchange(persisting_, false)) return;
+  if (!absl::IsNotFound(result))
+    persisted_ = result;  // Or else `rm` or a successor has retired it.
+  FinishIfOver();
+}
+
 void Push::FinishIfOver() {
-  if (!outcome_ || phase_ != Phase::kOver) return;
+  if (!outcome_ || phase_ != Phase::kOver || persisting_) return;
   if (waiter_.Answer() || client_knows_) finished_(absl::OkStatus());
 }
 
@@ -331,6 +363,7 @@ std::string Push::Subject() const {
 }
 
 std::string Push::ExplainWait() const {
+  if (persisting_) return "waiting for the store";
   if (phase_ != Phase::kSealed) return "waiting for this rank's shards";
   if (!seen_ranks_.contains(spec_.rank) || !view_.members->settled) {
     return "waiting for the catalog";
@@ -347,8 +380,14 @@ std::string Push::ExplainWait() const {
 
 v1::WaitCommitResponse Push::DescribeOutcome() const {
   v1::WaitCommitResponse response;
-  if (!outcome_ || phase_ != Phase::kOver) {
+  if (!outcome_ || phase_ != Phase::kOver || persisting_) {
     response.set_pending(ExplainWait());
+  } else if (!persisted_.ok()) {
+    SetFailure(
+        {persisted_.code(), absl::StrCat(DescribeVersion(spec_.model, attempt_->version()),
+                                         " committed, and can be pulled, but is not in the store: ",
+                                         Finding::Of(persisted_).ToString())},
+        *response.mutable_failure());
   } else if (outcome_->ok()) {
     response.set_committed(true);
   } else {

@@ -69,6 +69,7 @@ class Push final : public Activity {
 
   void OnError(const absl::Status& error) override;
   void FindMetadata();
+  void AwaitRestore();
   void Enter();
   void OnFirstView(ModelView view);
   void Allocate();
@@ -81,6 +82,8 @@ class Push final : public Activity {
   void StartCommit(const std::map<int, std::shared_ptr<const wire::SealedPart>>& ranks);
   void RequestAbort(const absl::Status& cause);
   void Decide(absl::Status outcome);
+  void Persist(const wire::Version& version);
+  void OnPersisted(const absl::Status& result);
   void Unannounce();
   void FinishIfOver();
 
@@ -110,6 +113,8 @@ class Push final : public Activity {
 
   bool aborting_ = false;
   std::optional<absl::Status> outcome_;
+  bool persisting_ = false;  // It has committed, and the client is not told until that is durable.
+  absl::Status persisted_;
   bool client_knows_ = false;  // Or is past caring.
   absl::Time deadline_;
   Timer deadline_timer_;

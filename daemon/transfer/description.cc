@@ -58,7 +58,7 @@ void Description::FetchMetadata() {
       Then<DocumentRef>(
           [this, holder, gone = member == nullptr](const absl::StatusOr<DocumentRef>& got) {
             if (got.ok()) return done_(response_);
-            OnError(gone ? FoundVersion::Lost(holder)
+            OnError(gone ? found_.Lost(holder)
                          : WithContext(got.status(),
                                        "getting its metadata from node " + Quote(holder.node())));
           }));

@@ -4,9 +4,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/text.h"
-#include "daemon/transfer/fabric.h"
-#include "daemon/transfer/supplier.h"
-#include "kernels/checksum.h"
+#include "daemon/fabric/fabric.h"
+#include "daemon/transfer/store_round.h"
+#include "transports/disk/disk_transport.h"
 
 namespace rdmad {
 namespace {
@@ -14,21 +14,13 @@ namespace {
 constexpr int kMaxFruitlessRounds = 5;
 constexpr absl::Duration kPausePerRound = absl::Milliseconds(100);
 
-// The version or its holder is gone, so trying again cannot help.
-bool IsFinal(const absl::Status& error) { return absl::IsNotFound(error); }
-
-// Ends the lease when the last reference goes, on whichever thread. Ending it under a read would
-// fail that read, and with it a rail that other fetches share (ALONE).
-std::shared_ptr<void> GuardLease(const NodeContext& context, const std::string& holder,
-                                 uint64_t lease) {
-  return {nullptr, [&context, scheduler = context.scheduler.mailbox(), holder, lease](void*) {
-            scheduler->Post([&context, holder, lease] {
-              wire::Request request;
-              request.mutable_supply()->set_lease(lease);
-              request.mutable_supply()->set_end_lease(true);
-              CallPeer(context, holder, std::move(request), {});
-            });
-          }};
+Route RouteWithoutHolder(const std::string& node) {
+  Route route;
+  route.description.set_node(node);
+  route.description.set_transport(kDiskTransport);
+  route.description.set_fallback_cause("The daemon that held it has stopped or restarted.");
+  route.description.set_reason(route.description.fallback_cause() + " The store has a copy.");
+  return route;
 }
 
 }  // namespace
@@ -39,195 +31,105 @@ Fetch::Fetch(const NodeContext& context, Spec spec, ReceiveCounters& counters, R
       spec_(std::move(spec)),
       counters_(counters),
       done_(std::move(done)),
-      lease_(runtime().Random()),
-      lease_guard_(GuardLease(context, spec_.holder.address(), lease_)),
-      queue_(spec_.pieces.begin(), spec_.pieces.end()),
-      missing_(queue_.size()) {
-  Heartbeat();
+      missing_(spec_.pieces.size()) {
+  const wire::Member* member = spec_.found->members->Find(spec_.holder);
+  if (member == nullptr) return;
+  std::map<int, uint64_t> parts;
+  for (const StagedPiece* staged : spec_.pieces) {
+    parts[staged->piece->rank] = spec_.found->version.parts(staged->piece->rank).id();
+  }
+  lease_ = std::make_unique<RemoteLease>(context, member->address(), std::move(parts),
+                                         Then<void>(std::bind_front(&Fetch::Finish, this)));
 }
+
+Fetch::~Fetch() = default;
 
 void Fetch::Start(SegmentRef segment) {
   segment_ = std::move(segment);
-  if (done_.pending()) FindRail();
+  if (done_.pending()) FindRoute();
 }
 
 std::string Fetch::DescribeWait() const {
-  return absl::StrCat("node ", Quote(node()), " has yet to deliver ", missing_, " of ",
+  absl::Status trouble = rail_round_ != nullptr ? rail_round_->trouble() : absl::OkStatus();
+  trouble.Update(trouble_);
+  const bool writing = store_round_ != nullptr && !store_round_->is_reading();
+  return absl::StrCat("node ", Quote(spec_.holder.node()), " has yet to deliver ", missing_, " of ",
                       spec_.pieces.size(), " pieces",
-                      trouble_.ok() ? "" : absl::StrCat(" (", trouble_.message(), ")"));
+                      writing ? ", as the version is still being written to the store" : "",
+                      trouble.ok() ? "" : absl::StrCat(" (", trouble.message(), ")"));
 }
 
-void Fetch::Heartbeat() {
-  Renew();
-  heartbeat_ = After(kLeaseLifetime / 4, [this] { Heartbeat(); });
+void Fetch::FindRoute() {
+  if (lease_ == nullptr) return StartRound(RouteWithoutHolder(spec_.holder.node()));
+  context_.fabric.Send(&Fabric::FindRoute, spec_.holder,
+                       IfOk<Route>([this](Route route) { StartRound(std::move(route)); }));
 }
 
-void Fetch::Renew() {
-  Send(NewSupply(), [this](const absl::StatusOr<wire::Response>& response) {
-    if (IsFinal(response.status())) Finish(response.status());
-  });
-}
+void Fetch::StartRound(Route route) {
+  std::deque<StagedPiece*> pieces;
+  std::ranges::copy_if(spec_.pieces, std::back_inserter(pieces),
+                       [](const StagedPiece* piece) { return piece->transport.empty(); });
+  v1::Route& description = route.description;
+  description.clear_rails();
+  description.clear_findings();
+  const OnPiece on_piece = std::bind_front(&Fetch::OnPieceDone, this, description);
+  const bool from_store = description.transport() == kDiskTransport;
 
-void Fetch::FindRail() {
-  context_.fabric.Send(
-      &Fabric::FindRail, spec_.holder.process(), IfOk<RailRef>([this](RailRef rail) {
-        const auto pin = [port = rail->port, segment = segment_] {
-          return port->Register(segment);
-        };
-        Offload(Work::kBlocking, pin,
-                Then<void>([this, rail = std::move(rail)](const absl::Status& pinned) {
-                  rail_ = rail;
-                  if (!pinned.ok()) BlameRail(pinned);
-                  Pump();
-                }));
-      }));
-}
-
-void Fetch::Pump() {
-  if (!done_.pending()) return;
-  if (missing_ == 0) return Finish(absl::OkStatus());
-  if (draining_) {
-    if (batches_.empty()) Retry();
-    return;
-  }
-  while (!queue_.empty() && batches_.size() < kBatchesInFlight) AskForBatch();
-  // Batches that are still to come may be waiting for the space that these took.
-  if (!finished_batches_.empty()) Renew();
-}
-
-void Fetch::AskForBatch() {
-  const uint64_t batch = ++batches_started_;
-  wire::Request request = NewSupply();
-  wire::Supply& supply = *request.mutable_supply();
-  supply.set_batch(batch);
-  supply.set_port(rail_->holder_port);
-  std::vector<StagedPiece*> pieces;
-  for (; !queue_.empty() && pieces.size() < kPiecesPerBatch; queue_.pop_front()) {
-    const Piece& piece = *pieces.emplace_back(queue_.front())->piece;
-    wire::Supply::Piece& entry = *supply.add_pieces();
-    entry.set_part(
-        static_cast<uint32_t>(std::distance(spec_.parts.begin(), spec_.parts.find(piece.rank))));
-    for (const auto& [shard, box] : piece.cuts) {
-      wire::Supply::Cut& cut = *entry.add_cuts();
-      cut.set_shard(shard);
-      WriteBox(box, cut);
+  Reply<void> ended = Then<void>([this, from_store, rails = route.rails,
+                                  transport = description.transport()](const absl::Status& result) {
+    if (result.ok()) return Finish(result);
+    if (from_store && !rails.empty() && !absl::IsNotFound(result)) {
+      context_.fabric.Send(&Fabric::OnRailFailed, spec_.holder, rails.front().rail, result);
     }
-  }
-  batches_[batch] = pieces.size();
-  Send(std::move(request), [this, batch, pieces](const absl::StatusOr<wire::Response>& response) {
-    OnOffers(batch, pieces, response);
+    OnError(WithContext(result, "over " + transport));
   });
+  if (from_store) {
+    store_round_ = std::make_unique<StoreRound>(
+        context_, StoreRound::Spec{spec_.found, spec_.plan, segment_, std::move(pieces), on_piece},
+        std::move(ended));
+  } else {
+    rail_round_ =
+        std::make_unique<RailRound>(context_, *lease_,
+                                    RailRound::Spec{spec_.holder, std::move(route.rails), segment_,
+                                                    std::move(pieces), on_piece},
+                                    std::move(ended));
+  }
 }
 
-void Fetch::OnOffers(uint64_t batch, const std::vector<StagedPiece*>& pieces,
-                     const absl::StatusOr<wire::Response>& response) {
-  if (IsFinal(response.status())) return Finish(response.status());
-  if (!response.ok()) {
-    StartDraining(response.status());
-  } else if (!response->offers().port_error().empty()) {
-    BlameRail(Unavailable("%s", response->offers().port_error()));
-  } else if (!draining_ && std::cmp_equal(response->offers().offers_size(), pieces.size())) {
-    for (int i = 0; StagedPiece * piece : pieces)
-      Read(batch, piece, response->offers().offers(i++));
+void Fetch::OnPieceDone(const v1::Route& route, StagedPiece& piece, bool intact) {
+  if (!intact) {
+    ++counters_.checksum_failures;
     return;
   }
-  queue_.insert(queue_.begin(), pieces.begin(), pieces.end());
-  FinishBatch(batch);
+  piece.transport = route.transport();
+  routes_.try_emplace(route.transport(), route);
+  counters_.bytes += piece.piece->size_bytes;
+  --missing_;
+  fruitless_rounds_ = 0;
 }
 
-void Fetch::Read(uint64_t batch, StagedPiece* piece, const wire::Offers::Offer& offer) {
-  const Slice target = {segment_, piece->offset_bytes, piece->piece->size_bytes};
-  Reply<void> checked = Then<void>(
-      [this, batch, piece](const absl::Status& result) { OnPieceDone(batch, piece, result); });
-  // From the transport's thread straight to a worker, while the bytes are still in the cache.
-  rail_->channel->Read(
-      FromWire(offer.slice()), target,
-      [&workers = runtime(), guard = lease_guard_, target, expected = offer.checksum(),
-       checked = std::move(checked)](const absl::Status& read) mutable {
-        if (!read.ok()) return checked(read);
-        workers.Offload(Work::kCompute, [target, expected, checked = std::move(checked)]() mutable {
-          checked(Checksum(target.bytes()) == expected
-                      ? absl::OkStatus()
-                      : DataLoss("a piece failed its checksum, and was not installed"));
-        });
-      });
-}
-
-void Fetch::OnPieceDone(uint64_t batch, StagedPiece* piece, const absl::Status& result) {
-  if (result.ok()) {
-    piece->transport = rail_->transport;
-    if (!routes_.contains(rail_->transport))
-      routes_[rail_->transport] = DescribeRoute(node(), *rail_);
-    counters_.bytes += piece->piece->size_bytes;
-    --missing_;
-    fruitless_rounds_ = 0;
-  } else {
-    if (absl::IsDataLoss(result)) ++counters_.checksum_failures;
-    queue_.push_back(piece);
-    BlameRail(result);
-  }
-  if (--batches_.at(batch) == 0) FinishBatch(batch);
-}
-
-void Fetch::FinishBatch(uint64_t batch) {
-  batches_.erase(batch);
-  finished_batches_.push_back(batch);
-  Pump();
-}
-
-void Fetch::BlameRail(const absl::Status& cause) {
-  // The reads that this aborts must not be counted as bad checksums themselves.
-  context_.fabric.Send(&Fabric::OnRailFailed, spec_.holder.process(), rail_,
-                       Unavailable("%s", cause.message()));
-  StartDraining(WithContext(cause, "over " + rail_->transport));
-}
-
-void Fetch::StartDraining(const absl::Status& cause) {
-  if (!std::exchange(draining_, true)) trouble_ = cause;
-}
-
-// No rail was found.
+// A round has failed, or there was no route for one.
 void Fetch::OnError(const absl::Status& error) {
-  if (IsFinal(error)) return Finish(error);
+  if (absl::IsNotFound(error)) return Finish(error);  // The version or its holder is gone.
+  rail_round_.reset();
+  store_round_.reset();
   trouble_ = error;
-  Retry();
-}
-
-void Fetch::Retry() {
-  rail_.reset();
-  draining_ = false;
-  if (++fruitless_rounds_ > kMaxFruitlessRounds) {
-    return Finish(absl::IsDataLoss(trouble_) ? trouble_ : Unavailable("%s", trouble_.message()));
+  if (++fruitless_rounds_ <= kMaxFruitlessRounds) {
+    pause_ = After((fruitless_rounds_ - 1) * kPausePerRound, [this] { FindRoute(); });
+    return;
   }
-  pause_ = After((fruitless_rounds_ - 1) * kPausePerRound, [this] { FindRail(); });
+  const Finding finding = Finding::Of(error);
+  const std::string text =
+      finding.problem == Problem::kUnexpected ? finding.message : finding.ToString();
+  Finish(absl::IsDataLoss(error) ? DataLoss("%s", text) : Unavailable("%s", text));
 }
 
 void Fetch::Finish(const absl::Status& result) {
-  lease_guard_.reset();
   ForgetCallbacks();
-  rail_.reset();
-  done_(WithContext(result, "fetching from node " + Quote(node())));
-}
-
-// Every request names the parts, so that whichever arrives first can take the lease.
-wire::Request Fetch::NewSupply() {
-  wire::Request request;
-  wire::Supply& supply = *request.mutable_supply();
-  supply.set_lease(lease_);
-  for (const auto& [rank, part] : spec_.parts) supply.add_parts(part);
-  for (const uint64_t batch : std::exchange(finished_batches_, {})) supply.add_finished(batch);
-  return request;
-}
-
-void Fetch::Send(wire::Request request, Reply<wire::Response>::Callback handler) {
-  auto on_response = [this, finished = request.supply().finished(), handler = std::move(handler)](
-                         absl::StatusOr<wire::Response> response) mutable {
-    if (!response.ok())
-      finished_batches_.insert(finished_batches_.end(), finished.begin(), finished.end());
-    std::move(handler)(std::move(response));
-  };
-  CallPeer(context_, spec_.holder.address(), std::move(request),
-           Then<wire::Response>(std::move(on_response)));
+  rail_round_.reset();
+  store_round_.reset();
+  lease_.reset();
+  done_(WithContext(result, "fetching from node " + Quote(spec_.holder.node())));
 }
 
 }  // namespace rdmad

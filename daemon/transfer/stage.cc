@@ -118,7 +118,8 @@ void Stage::GatherPieces() {
   for (const Piece& piece : try_.plan->pieces) {
     if (holding(piece) != candidates.end()) continue;
     const wire::Process& holder = found.HolderOf(piece.rank);
-    if (found.members->Find(holder) == nullptr) return OnError(FoundVersion::Lost(holder));
+    if (found.members->Find(holder) == nullptr && !found.in_store.ok())
+      return OnError(found.Lost(holder));
     missing.push_back(&piece);
   }
   if (!missing.empty()) {

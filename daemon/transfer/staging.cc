@@ -26,6 +26,7 @@ Staging::Staging(const NodeContext& context, const FoundVersion& found, PlanRef 
                  ReceiveCounters& counters)
     : Activity(context.scheduler.mailbox()), plan_(std::move(plan)) {
   uint64_t size_bytes = 0;
+  const auto version = std::make_shared<const FoundVersion>(found);
   std::map<std::string, Fetch::Spec> by_node;
   pieces_.reserve(pieces.size());
   for (const Piece* piece : pieces) {
@@ -35,10 +36,8 @@ Staging::Staging(const NodeContext& context, const FoundVersion& found, PlanRef 
     by_id_[piece->id] = &staged;
 
     const wire::Process& holder = found.HolderOf(piece->rank);
-    Fetch::Spec& spec = by_node[holder.node()];
-    if (spec.pieces.empty()) spec.holder = *found.members->Find(holder);
-    spec.parts[piece->rank] = found.version.parts(piece->rank).id();
-    spec.pieces.push_back(&staged);
+    by_node.try_emplace(holder.node(), Fetch::Spec{version, plan_, holder})
+        .first->second.pieces.push_back(&staged);
   }
 
   // The leases are taken now, so that the version cannot go while this waits for memory.

@@ -16,7 +16,7 @@ namespace rdmad {
 // local reader that needs one of them shares it. It is cancelled when the last lets go.
 class Staging final : public Activity {
  public:
-  // `pieces` are some of `plan`'s, and their holders are members.
+  // `pieces` are some of `plan`'s, and their holders are members or the store has them.
   Staging(const NodeContext& context, const FoundVersion& found, PlanRef plan,
           const std::vector<const Piece*>& pieces, absl::Time memory_deadline,
           ReceiveCounters& counters);

@@ -3,14 +3,15 @@
 #include <algorithm>
 
 #include "common/text.h"
-#include "daemon/transfer/fabric.h"
+#include "daemon/fabric/fabric.h"
+#include "daemon/fabric/messages.h"
 #include "kernels/checksum.h"
 
 namespace rdmad {
 namespace {
 
 constexpr size_t kMaxReaders = 65'536;
-constexpr size_t kMaxBatchesOfReader = 8 * kBatchesInFlight;
+constexpr size_t kMaxBatchesOfReader = 4 * kMostBatchesInFlight;
 
 // So that a node that stalls cannot keep the others from packing (ALONE).
 constexpr size_t kMaxSlotsOfNode = PackPool::kSlots / 2;
@@ -20,7 +21,8 @@ constexpr absl::Duration kSlotPatience = absl::Seconds(2);
 
 wire::Response NoOffers(const absl::Status& port_error = absl::OkStatus()) {
   wire::Response response;
-  response.mutable_offers()->set_port_error(Printable(port_error.message()));
+  wire::Offers& offers = *response.mutable_offers();
+  if (!port_error.ok()) *offers.mutable_obstacle() = ToWire(Finding::Of(port_error));
   return response;
 }
 
@@ -158,8 +160,7 @@ void Supplier::Register(Request request) {
   };
   Offload(Work::kBlocking, std::move(work),
           Then<void>([this, request = std::move(request)](const absl::Status& registered) mutable {
-            if (!registered.ok())
-              return request.reply(NoOffers(WithContext(registered, "on the holder")));
+            if (!registered.ok()) return request.reply(NoOffers(registered));
             Enqueue(std::move(request));
           }));
 }
@@ -232,12 +233,12 @@ absl::StatusOr<std::vector<Supplier::Order>> Supplier::Fulfil(std::vector<Order>
 void Supplier::Offer(Request request, absl::StatusOr<std::vector<Order>> orders) {
   Batch* batch = FindBatch(request);
   if (batch == nullptr || !orders.ok()) {
-    return request.reply(NoOffers(WithContext(orders.status(), "on the holder")));
+    return request.reply(NoOffers(orders.status()));
   }
   wire::Response response;
   for (const Order& order : *orders) {
     wire::Offers::Offer& offer = *response.mutable_offers()->add_offers();
-    ToWire(order.grant.remote, *offer.mutable_slice());
+    *offer.mutable_slice() = ToWire(order.grant.remote);
     offer.set_checksum(order.checksum);
     bytes_sent_ += order.slice.size_bytes;  // One-sided reads cannot be counted as they happen.
   }

@@ -8,18 +8,12 @@
 #include <utility>
 #include <vector>
 
+#include "daemon/fabric/rail.h"
 #include "daemon/store/versions.h"
+#include "daemon/transfer/batches.h"
 #include "daemon/transfer/pack_pool.h"
-#include "daemon/transfer/rail.h"
 
 namespace rdmad {
-
-inline constexpr size_t kPiecesPerBatch = 4;
-inline constexpr size_t kBatchesInFlight = 8;
-
-// A reader's lease ends when it has not been heard from for this long. That is safe: what it then
-// reads from reused memory fails the checksums that it already has.
-inline constexpr absl::Duration kLeaseLifetime = absl::Seconds(10);
 
 // The holder's side of a transfer: leases parts to peers, packs the pieces that are not
 // contiguous, checksums each piece, and exposes it to be read.

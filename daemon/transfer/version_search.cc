@@ -1,12 +1,14 @@
 #include "daemon/transfer/version_search.h"
 
-#include <map>
+#include <algorithm>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "common/text.h"
 #include "daemon/catalog/catalog.h"
+#include "daemon/disk/archive.h"
 #include "daemon/planner/planner.h"
+#include "transports/finding.h"
 
 namespace rdmad {
 namespace {
@@ -20,7 +22,11 @@ std::string VersionQuery::Describe() const {
   return version ? DescribeVersion(model, *version) : "model " + Quote(model.model);
 }
 
-absl::Status FoundVersion::Lost(const wire::Process& holder) {
+absl::Status FoundVersion::Lost(const wire::Process& holder) const {
+  if (!in_store.ok() && !absl::IsNotFound(in_store)) {
+    return {in_store.code(),
+            absl::StrCat("only the store has it, and ", Finding::Of(in_store).ToString())};
+  }
   return Unavailable("node %s, which held it, has died, restarted or left; push a new version",
                      Quote(holder.node()));
 }
@@ -59,7 +65,20 @@ void VersionSearch::Examine(const ModelView& view) {
       return WaitForChange(view, absl::StrCat("node ", Quote(holder.node()), " has not rejoined"));
     }
   }
-  GetManifest({query_.model, **version, view.members});
+  FoundVersion found = {query_.model, **version, view.members};
+  const auto is_gone = std::bind_front(&Members::IsGone, view.members.get());
+  std::ranges::any_of(found.version.holders(), is_gone) ? TryStore(std::move(found))
+                                                        : GetManifest(std::move(found));
+}
+
+void VersionSearch::TryStore(FoundVersion found) {
+  waiting_for_ = "the store has not answered";
+  context_.archive.Send(&Archive::LoadDocuments, found.model, found.version,
+                        Then<std::vector<DocumentRef>>([this, found](auto documents) mutable {
+                          found.in_store = documents.status();
+                          if (documents.ok()) found.documents = *std::move(documents);
+                          GetManifest(std::move(found));
+                        }));
 }
 
 void VersionSearch::WaitForChange(const ModelView& view, absl::string_view why) {
@@ -69,27 +88,17 @@ void VersionSearch::WaitForChange(const ModelView& view, absl::string_view why) 
 }
 
 void VersionSearch::GetManifest(FoundVersion found) {
-  // Any live holder of a rank with that layout will do, and this node best of all.
-  std::map<uint32_t, std::string> addresses;
   absl::Status lost;
   std::vector<std::string> asked;
-  for (int rank = 0; rank < found.version.parts_size(); ++rank) {
-    const wire::Process& holder = found.HolderOf(rank);
-    const uint32_t layout = found.version.parts(rank).layout();
-    const wire::Member* member = found.members->Find(holder);
-    if (context_.IsSelf(holder)) {
-      addresses[layout] = "";
-    } else if (member == nullptr) {
-      lost.Update(FoundVersion::Lost(holder));
-    } else if (addresses.try_emplace(layout, member->address()).second) {
+  for (const wire::Process& holder : found.version.holders()) {
+    if (context_.IsSelf(holder)) continue;
+    if (found.members->Find(holder) == nullptr) {
+      lost.Update(found.Lost(holder));
+    } else {
       asked.push_back(Quote(holder.node()));
     }
   }
-  std::vector<LayoutSource> sources;
-  for (const wire::Version::Part& part : found.version.parts()) {
-    sources.push_back(
-        {found.version.layouts(static_cast<int>(part.layout())), addresses[part.layout()]});
-  }
+  std::vector<LayoutSource> sources = ListLayoutSources(context_, found.version, *found.members);
 
   const std::string whom = asked.empty() ? "this node" : "node " + ListSome(asked);
   waiting_for_ = absl::StrCat(whom, " has not delivered its layout");

@@ -27,13 +27,17 @@ struct FoundVersion {
   MembersRef members;
   ManifestRef manifest;
 
+  // Looked into only if a holder is gone. If OK, the documents are those from the store.
+  absl::Status in_store = absl::NotFoundError("");
+  std::vector<DocumentRef> documents;
+
   std::string Describe() const { return DescribeVersion(model, version.number()); }
   const wire::Process& HolderOf(int rank) const {
     return version.holders(static_cast<int>(version.parts(rank).holder()));
   }
 
   // The error for a version that needs `holder`, which is gone.
-  static absl::Status Lost(const wire::Process& holder);
+  absl::Status Lost(const wire::Process& holder) const;
 };
 
 // Waits, for as long as it lives, until the version that a query means is committed, and gets its
@@ -49,6 +53,7 @@ class VersionSearch final : public Activity {
   void OnView(const absl::StatusOr<ModelView>& view);
   void Examine(const ModelView& view);
   void WaitForChange(const ModelView& view, absl::string_view why);
+  void TryStore(FoundVersion found);
   void GetManifest(FoundVersion found);
 
   const NodeContext& context_;

@@ -6,7 +6,7 @@ import tempfile
 from tests.bench import torch_routes
 from tests.bench.targets import WARM_UPS
 from tests.python.ranks import Ranks
-from tools.cluster import Cluster
+from tools.cluster import ROOT, Cluster
 
 TINY_TENSORS = 2000
 
@@ -44,3 +44,18 @@ def bench_python(targets):
         for call, seconds in calls.items():
             each = statistics.median(seconds[WARM_UPS:]) / TINY_TENSORS * 1e6
             targets.check(f"{call}, under 20 us each", f"{each:.1f} us", each < 20)
+
+
+def bench_disk(targets):
+    print("Through a shared folder, from Python", flush=True)
+    with tempfile.TemporaryDirectory() as scratch, Ranks(4, f"{scratch}/store") as ranks:
+        for medium, parent, least in [("tmpfs", "/dev/shm", 2), ("disk", ROOT / "build", 1)]:
+            with tempfile.TemporaryDirectory(dir=parent) as folder:
+                with Cluster() as cluster:
+                    flags = ["--transports=disk", "--store", folder]
+                    sockets = [cluster.node(name, *flags).socket for name in ("a", "b")]
+                    title = f"rdmad on {medium}"
+                    ours = time_route(title, ranks, torch_routes.through_rdmad, *sockets)
+                    cluster.daemons[0].ctl("rm", "m")
+                ratio = time_route(f"DCP on {medium}", ranks, torch_routes.through_dcp, folder) / ours
+            targets.check(f"at least {least}x as fast as DCP", f"{ratio:.2f}x", ratio >= least)

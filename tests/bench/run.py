@@ -10,9 +10,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.bench.python_client import bench_python
+from tests.bench.python_client import bench_disk, bench_python
 from tests.bench.targets import WARM_UPS, Targets
 from tests.guests import qemu
+from tests.hardware.lab import Lab, ten_ports
 from tools import weights
 from tools.cluster import BIN, Cluster, finish, start
 
@@ -90,7 +91,7 @@ def bench_guests(targets):
     with (
         tempfile.TemporaryDirectory() as folder,
         qemu.boot_pair(Path(folder), (4200, 4200)) as (holder, reader),
-        qemu.running_daemons([holder, reader], "--transports verbs"),
+        qemu.running_daemons([holder, reader], "--transports verbs --devices rxe0"),
     ):
         steps = []
         for step in range(WARM_UPS + 5):
@@ -112,6 +113,21 @@ def bench_guests(targets):
     )
 
 
+def bench_doctor(targets):
+    print("doctor --peer, with no daemon, between two modelled ten-port hosts", flush=True)
+    with Cluster() as cluster:
+        lab = Lab(cluster)
+        peer, host = lab.node("peer", ten_ports(1)), lab.host(ten_ports(2))
+        times = []
+        for _ in range(5):
+            began = time.monotonic()
+            pairs = lab.doctor(host, "--peer", peer.address)[1]["peer"]["pairs"]
+            times.append(time.monotonic() - began)
+    unreachable = sum("errno 110" in str(pair["findings"]) for pair in pairs)
+    print(f"  {len(pairs)} pairs, of which {unreachable} wait a second for ARP")
+    targets.check("the slowest of five, within 5 s", f"{max(times):.1f} s", max(times) <= 5)
+
+
 def bench_kernels(_targets):
     subprocess.run([BIN / "kernels_bench", "--benchmark_min_time=1"], check=True)
 
@@ -121,6 +137,8 @@ def main():
         "kernels": bench_kernels,
         "node": bench_node,
         "python": bench_python,
+        "disk": bench_disk,
+        "doctor": bench_doctor,
         "guests": bench_guests,
     }
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)

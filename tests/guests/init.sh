@@ -1,7 +1,7 @@
 #!/bin/busybox sh
 # shellcheck shell=dash
 # A guest's first process. It brings up Soft-RoCE, then runs the host's commands among the host's
-# files. The kernel passes ADDRESS and MTU from its command line.
+# files. The kernel passes NUMBER and MTU from its command line.
 /bin/busybox --install -s /bin
 set -e
 
@@ -21,9 +21,14 @@ mount -t tmpfs run /host/run
 
 export PATH=/usr/sbin:/usr/bin:/sbin:/bin
 ip link set lo up
+# Two rails with no route between them: an interface answers ARP only for its own address.
+echo 1 >/proc/sys/net/ipv4/conf/all/arp_ignore
 ip link set eth0 mtu "$MTU" up
-ip address add "$ADDRESS/24" dev eth0
-chroot /host rdma link add rxe0 type rxe netdev eth0
+ip link set eth1 mtu 4200 up
+for rail in 0 1; do
+  ip address add "192.168.7$rail.$NUMBER/24" dev "eth$rail"
+  chroot /host rdma link add "rxe$rail" type rxe netdev "eth$rail"
+done
 
 # Each line names a script in the shared folder. The answer is its exit status.
 exec 3<>/dev/ttyS1

@@ -1,6 +1,7 @@
 """Two emulated guests with Soft-RoCE: the real verbs stack, over a software device.
 
-The guests run this machine's binaries through a read-only share, and are wired only to each other.
+The guests run this machine's binaries through a read-only share, and are wired only to each other,
+by two rails. Control traffic takes the first.
 """
 
 import contextlib
@@ -23,7 +24,7 @@ MODULES = [
     *["crc32_generic", "ib_uverbs", "rdma_ucm", "rdma_rxe"],
     *["sch_ingress", "cls_u32", "act_gact"],
 ]
-TOOLS = ["qemu-system-x86_64", "busybox", "cpio", "modprobe", "rdma", "tc", "ib_read_bw"]
+TOOLS = ["qemu-system-x86_64", "busybox", "cpio", "modprobe", "rdma", "tc", "ib_read_bw", "setpriv"]
 SEARCH_PATH = os.environ["PATH"] + ":/usr/sbin:/sbin"
 BOOT_SECONDS = 180
 CONTROL_PORT = 7450
@@ -82,13 +83,18 @@ def _share(path, tag, extra=""):
 
 
 class Guest:
-    def __init__(self, number, mtu, initramfs, shared, wire):
+    def __init__(self, number, mtu, initramfs, shared, wires):
         self.name = f"guest{number}"
-        self.address = f"192.168.77.{number}"
+        self.address = f"192.168.70.{number}"
         self.shared = shared
         self.console = shared / f"{self.name}.console"
         self._jobs = 0
-        boot = f"console=ttyS0 quiet panic=-1 mitigations=off ADDRESS={self.address} MTU={mtu}"
+        boot = f"console=ttyS0 quiet panic=-1 mitigations=off NUMBER={number} MTU={mtu}"
+        network = []
+        for rail, wire in enumerate(wires):
+            mac = f"52:54:00:00:0{rail}:0{number}"
+            network += ["-netdev", f"socket,id=rail{rail},fd={wire.fileno()}"]
+            network += ["-device", f"virtio-net-pci,netdev=rail{rail},romfile=,mac={mac}"]
         # One CPU each: emulated guests with two have hung while booting.
         self.process = subprocess.Popen(
             [
@@ -99,13 +105,12 @@ class Guest:
                 *["-serial", f"file:{self.console}", "-serial", "stdio"],
                 *_share("/", "host", ",readonly=on"),
                 *_share(shared, "shared"),
-                *["-netdev", f"socket,id=wire,fd={wire.fileno()}"],
-                *["-device", f"virtio-net-pci,netdev=wire,romfile=,mac=52:54:00:00:00:0{number}"],
+                *network,
             ],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
-            pass_fds=[wire.fileno()],
+            pass_fds=[wire.fileno() for wire in wires],
         )
 
     def read_line(self, timeout):
@@ -133,9 +138,9 @@ class Guest:
     def ctl(self, arguments):
         return json.loads(self.run(f"rdmactl --json {arguments}"))
 
-    def start_daemon(self, catalog, flags=""):
+    def start_daemon(self, catalog, flags="", launcher=""):
         self.run(
-            f"rdmad --node-name {self.name} --listen 0.0.0.0:{CONTROL_PORT} --insecure "
+            f"{launcher} rdmad --node-name {self.name} --listen 0.0.0.0:{CONTROL_PORT} --insecure "
             f"--join {catalog.address}:{CONTROL_PORT} {flags} >>{self.name}.log 2>&1 &\n"
             "echo $! >/run/rdmad.pid"
         )
@@ -143,23 +148,29 @@ class Guest:
     def stop_daemon(self):
         self.run("kill $(cat /run/rdmad.pid); while [ -e /run/rdmad.sock ]; do sleep 0.1; done")
 
-    def packets_received(self):
-        return int(self.run("cat /sys/class/infiniband/rxe0/ports/1/hw_counters/rcvd_pkts"))
+    def packets_received(self, rail=0):
+        return int(self.run(f"cat /sys/class/infiniband/rxe{rail}/ports/1/hw_counters/rcvd_pkts"))
+
+
+def _cable():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        ends = [socket.create_connection(server.getsockname()), server.accept()[0]]
+    for end in ends:
+        end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return ends
 
 
 @contextlib.contextmanager
 def boot_pair(folder, mtus) -> Iterator[list[Guest]]:
+    """`mtus` are those of the first rail's two ends."""
     shared = folder.resolve() / "shared"
     shared.mkdir()
     initramfs = _make_initramfs(folder, shared)
     with contextlib.ExitStack() as stack:
-        with socket.create_server(("127.0.0.1", 0)) as server:
-            ends = [socket.create_connection(server.getsockname()), server.accept()[0]]
         guests = []
-        for number, (end, mtu) in enumerate(zip(ends, mtus, strict=True), start=1):
-            with end:
-                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                guests.append(Guest(number, mtu, initramfs, shared, end))
+        for number, (mtu, *ends) in enumerate(zip(mtus, _cable(), _cable(), strict=True), start=1):
+            with ends[0], ends[1]:
+                guests.append(Guest(number, mtu, initramfs, shared, ends))
             stack.enter_context(guests[-1].process)
             stack.callback(guests[-1].process.kill)
         for guest in guests:
@@ -169,11 +180,11 @@ def boot_pair(folder, mtus) -> Iterator[list[Guest]]:
 
 
 @contextlib.contextmanager
-def running_daemons(guests, flags=""):
+def running_daemons(guests, flags="", launcher=""):
     """Runs a daemon in each guest, with one command line but for the name."""
     with contextlib.ExitStack() as stack:
         for guest in guests:
-            guest.start_daemon(guests[0], flags)
+            guest.start_daemon(guests[0], flags, launcher)
             stack.callback(guest.stop_daemon)
         for guest in guests:
             guest.ctl("status --wait 120")

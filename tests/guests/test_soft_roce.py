@@ -7,15 +7,17 @@ import re
 import pytest
 
 from tests.guests import qemu
+from tests.hardware.lab import by_name, codes, finding, rails, twins
 from tests.system.helpers import eventually
 from tools import weights
 from tools.cluster import CommandError
 
 pytestmark = pytest.mark.timeout(900)
 
-# Unequal on purpose: they give RoCE MTUs of 4096 and 1024.
+# The first rail's are unequal on purpose: they give RoCE MTUs of 4096 and 1024.
 LINK_MTUS = (4200, 1500)
 NEGOTIATED_MTU = 1024
+ONE_RAIL = "--devices rxe0"
 
 
 @pytest.fixture(scope="module")
@@ -40,19 +42,27 @@ def push(guest):
     )
 
 
-def pull(guest, flags=""):
-    """Returns the report and the tensors. The share cannot be mapped, hence the copy."""
-    report = guest.ctl(f"pull policy /run/pulled {flags}")
+def fetch(guest, report):
+    """Returns the tensors that a pull wrote. The share cannot be mapped, hence the copy."""
     guest.run(f"cat {report['file']} >pulled.safetensors")
-    return report, weights.load(guest.shared / "pulled.safetensors")
+    return weights.load(guest.shared / "pulled.safetensors")
 
 
-@pytest.mark.parametrize("index", [0, 1])
-def test_conformance_suite_passes_on_verbs(guests, index):
+def pull(guest, flags=""):
+    report = guest.ctl(f"pull policy /run/pulled {flags}")
+    return report, fetch(guest, report)
+
+
+def route(reader):
+    return reader.ctl("peers")["peers"][0]
+
+
+@pytest.mark.parametrize(("index", "kind"), [(0, "verbs"), (1, "rdma_cm")])
+def test_conformance_suite_passes(guests, index, kind):
     guest = guests[index]
     before = guest.packets_received()
     guest.run(
-        "RDMAD_TEST_REQUIRE_VERBS=1 transports_test --gtest_filter='*/verbs' "
+        f"RDMAD_TEST_REQUIRE_DEVICE=1 transports_test --gtest_filter='*/{kind}' "
         "--gtest_output=json:conformance.json"
     )
     (suite,) = json.loads((guest.shared / "conformance.json").read_text())["testsuites"]
@@ -63,11 +73,11 @@ def test_conformance_suite_passes_on_verbs(guests, index):
 
 def test_rdma_carries_a_resharded_pull(guests, model):  # LOUD
     trainer, reader = guests
-    with qemu.running_daemons(guests):
+    with qemu.running_daemons(guests, ONE_RAIL):
         device = reader.ctl("devices")["devices"][0]
         assert (device["name"], device["usable"]) == ("rxe0:1", True)
         # GID 0 is link-local, and GID 1 is the address.
-        assert f"software RoCE v2, GID 1 ({reader.address})" in device["detail"]
+        assert f"software RoCE v2, GID 1 ({reader.address} on eth0)" in device["detail"]
         push(trainer)
 
         for rank in range(3):
@@ -79,7 +89,8 @@ def test_rdma_carries_a_resharded_pull(guests, model):  # LOUD
             }
             assert report["bytes_by_transport"] == {"verbs": weights.total_bytes(pulled)}
             assert reader.packets_received() - before >= report["bytes"] / NEGOTIATED_MTU
-            assert f"MTU {NEGOTIATED_MTU}" in report["routes"][0]["reason"]
+            assert f"(MTU {NEGOTIATED_MTU})" in report["routes"][0]["reason"]
+            assert "[mtu-mismatch]" in report["routes"][0]["reason"]
 
         sent = trainer.ctl("status")["bytes_sent"]
         assert sent == reader.ctl("status")["bytes_received"]
@@ -88,7 +99,7 @@ def test_rdma_carries_a_resharded_pull(guests, model):  # LOUD
 
 def test_a_fabric_that_starts_to_drop_rdma_steps_down_to_tcp_and_says_why(guests, model):  # LOUD
     trainer, reader = guests
-    with qemu.running_daemons(guests):
+    with qemu.running_daemons(guests, ONE_RAIL):
         push(trainer)
         assert reader.ctl("peers")["peers"][0]["transport"] == "verbs"
         # RoCE v2 travels in UDP. A routing rule would miss it, as a queue pair keeps its route.
@@ -107,13 +118,83 @@ def test_a_fabric_that_starts_to_drop_rdma_steps_down_to_tcp_and_says_why(guests
         )
 
 
+def test_isolated_rails_give_errno_110_and_both_carry_bytes(guests, model):
+    trainer, reader = guests
+    with qemu.running_daemons(guests):
+        report = reader.ctl(f"doctor --require rdma --peer {trainer.name}")
+        assert "software-device" in codes(by_name(report)["rxe1:1"])
+        pairs = {(p["port"], p["peer_port"]): p for p in report["peer"]["pairs"]}
+        for across in [("rxe0:1", "rxe1:1"), ("rxe1:1", "rxe0:1")]:
+            assert "errno 110" in finding(pairs[across], "no-arp-reply")["message"]
+        assert rails(report["route"]) == twins("rxe0", "rxe1")
+
+        push(trainer)
+        before = [reader.packets_received(rail) for rail in (0, 1)]
+        report, pulled = pull(reader)
+        assert (pulled, list(report["bytes_by_transport"])) == (model, ["verbs"])
+        for rail, used in enumerate(route(reader)["rails"]):
+            assert used["bytes"] > report["bytes"] / 10
+            assert reader.packets_received(rail) - before[rail] >= used["bytes"] / 4096
+
+
+def test_a_link_that_is_cut_in_mid_pull_hands_over_and_comes_back(guests):  # ALONE
+    trainer, reader = guests
+    model = weights.random_transformer(layers=3, hidden=640)
+    weights.save(trainer.shared / "large.safetensors", model)
+    with qemu.running_daemons(guests):
+        trainer.ctl("push policy large.safetensors")
+        assert rails(route(reader)) == twins("rxe0", "rxe1")
+        try:
+            report = json.loads(
+                reader.run(
+                    "packets=/sys/class/net/eth1/statistics/rx_packets; read start <$packets\n"
+                    "rdmactl --json pull policy /run/pulled & pull=$!\n"
+                    "while read now <$packets; [ $((now - start)) -lt 200 ]; do sleep 0.02; done\n"
+                    "tc qdisc add dev eth1 ingress\n"
+                    "tc filter add dev eth1 ingress u32 match u32 0 0 action drop; wait $pull"
+                )
+            )
+            after = route(reader)
+        finally:
+            reader.run("tc qdisc delete dev eth1 ingress")
+        assert (fetch(reader, report), list(report["bytes_by_transport"])) == (model, ["verbs"])
+        assert rails(after) == twins("rxe0")
+        assert "rxe1:1" in finding(after, "no-response")["message"]
+        eventually(lambda: rails(route(reader)) == twins("rxe0", "rxe1"), seconds=90)
+
+
+def test_connecting_through_rdma_cm(guests, model):
+    trainer, reader = guests
+    with qemu.running_daemons(guests, "--rdma-cm"):
+        push(trainer)
+        report, pulled = pull(reader)
+        assert (pulled, list(report["bytes_by_transport"])) == (model, ["verbs"])
+        assert {rail["detail"] for rail in route(reader)["rails"]} == {"through rdma_cm"}
+        assert f"dst-addr {trainer.address}:" in reader.run("rdma resource show cm_id")
+
+
+@pytest.mark.parametrize(("kibibytes", "phrase"), [(64, "may lock only 64"), (66_000, "errno 12")])
+def test_a_low_locked_memory_limit(guests, model, kibibytes, phrase):  # LOUD
+    """The first is refused at once. The second is met by the kernel, at the pool for packing."""
+    trainer, reader = guests
+    launcher = f"prlimit --memlock={kibibytes * 1024} setpriv --bounding-set=-ipc_lock"
+    with qemu.running_daemons(guests, ONE_RAIL, launcher):
+        push(trainer)
+        report, pulled = pull(reader, "--shard 0/2 --split '*.down_proj.weight=1'")
+        assert pulled == {k: t.chunk(int("down_proj" in k), 0, 2) for k, t in model.items()}
+        assert "tcp" in report["bytes_by_transport"]
+        cause = next(r["fallback_cause"] for r in report["routes"] if r["transport"] == "tcp")
+        assert phrase in cause
+        assert "[memlock-low]" in cause
+
+
 def test_a_port_that_goes_down_is_restarted_and_proved_again(guests):
     guest = guests[0]
 
     def port():
         return guest.ctl("devices")["devices"][0]
 
-    with qemu.running_daemons([guest]):
+    with qemu.running_daemons([guest], ONE_RAIL):
         guest.run("ip link set eth0 down")
         try:
             eventually(lambda: "the port is down" in port()["detail"])
@@ -127,11 +208,11 @@ def test_a_port_that_goes_down_is_restarted_and_proved_again(guests):
 
 def test_verbs_alone_means_rdma_or_an_error(guests, model):
     trainer, reader = guests
-    reader.run("rdma link delete rxe0")
+    reader.run("rdma link delete rxe0; rdma link delete rxe1")
     try:
         with qemu.running_daemons(guests, "--transports verbs"):
             push(trainer)
             with pytest.raises(CommandError, match="Not verbs: on this node, .*no RDMA device"):
                 pull(reader)
     finally:
-        reader.run("rdma link add rxe0 type rxe netdev eth0")
+        reader.run("for i in 0 1; do rdma link add rxe$i type rxe netdev eth$i; done")

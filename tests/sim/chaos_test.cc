@@ -75,7 +75,11 @@ class Storm {
       case 2:
         return cluster_.network.SetLoss(50);
       case 3:
-        cluster_.fast.cut = true;
+        if (Roll(2) == 0) {
+          cluster_.fast.cut = true;
+        } else {
+          cluster_.fast.cut_ports.insert(absl::StrCat("fast", Roll(2)));
+        }
         return;
       case 4:
         cluster_.slow.cut = true;
@@ -94,6 +98,7 @@ class Storm {
     cluster_.network.SetLoss(0);
     for (SimWire* wire : {&cluster_.fast, &cluster_.slow}) {
       wire->cut = false;
+      wire->cut_ports.clear();
       wire->reads_to_flip = 0;
     }
     cluster_.runtime.RunFor(absl::Seconds(20));

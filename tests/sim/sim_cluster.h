@@ -55,7 +55,7 @@ class SimCluster {
 
   SimRuntime runtime;
   SimNetwork network{runtime};
-  SimWire fast{runtime, "fast"};  // The first choice.
+  SimWire fast{runtime, "fast", 2};  // The first choice.
   SimWire slow{runtime, "slow"};
 
  private:

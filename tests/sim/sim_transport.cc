@@ -15,12 +15,12 @@ constexpr uint64_t kSmallestFlippedBytes = 33 * kKiB;
 
 class SimChannel final : public Channel {
  public:
-  SimChannel(SimWire& wire, std::string port_address)
-      : wire_(wire), address_(std::move(port_address)) {}
+  SimChannel(SimWire& wire, std::string port, std::string port_address)
+      : wire_(wire), port_(std::move(port)), address_(std::move(port_address)) {}
   ~SimChannel() override { failure_->Update(Aborted("the channel was closed")); }
 
   std::string address() const override { return address_; }
-  std::string Describe() const override { return "simulated"; }
+  ChannelInfo Inspect() const override { return {"simulated"}; }
   void Abort(const absl::Status& cause) override { failure_->Update(cause); }
 
   absl::Status Connect(const std::string& holder_address, const std::string& /*host*/) override {
@@ -30,11 +30,12 @@ class SimChannel final : public Channel {
 
   void Read(RemoteSlice source, Slice target, ReadDone done) override {
     wire_.runtime.Later(wire_.longest_read,
-                        [&wire = wire_, failure = failure_, loopback = loopback_, source,
-                         target = std::move(target), done = std::move(done)]() mutable {
-                          if (wire.cut && !loopback)
+                        [&wire = wire_, failure = failure_, loopback = loopback_, port = port_,
+                         source, target = std::move(target), done = std::move(done)]() mutable {
+                          if ((wire.cut || wire.cut_ports.contains(port)) && !loopback)
                             failure->Update(Unavailable("the wire is cut"));
                           if (failure->ok()) *failure = Copy(wire, source, target);
+                          if (failure->ok()) wire.bytes_by_port[port] += target.size_bytes;
                           std::move(done)(*failure);
                         });
   }
@@ -45,7 +46,7 @@ class SimChannel final : public Channel {
   }
 
  private:
-  static absl::Status Copy(SimWire& wire, RemoteSlice source, const Slice& target) {
+  static absl::Status Copy(SimWire& wire, const RemoteSlice& source, const Slice& target) {
     const auto found = wire.grants.find(source.key);
     const std::shared_ptr<const Slice> slice =
         found == wire.grants.end() ? nullptr : found->second.lock();
@@ -62,6 +63,7 @@ class SimChannel final : public Channel {
   }
 
   SimWire& wire_;
+  const std::string port_;
   const std::string address_;
   bool loopback_ = false;
   const std::shared_ptr<absl::Status> failure_ = std::make_shared<absl::Status>();
@@ -69,16 +71,16 @@ class SimChannel final : public Channel {
 
 class SimPort final : public Port {
  public:
-  explicit SimPort(SimWire& wire)
+  SimPort(SimWire& wire, const std::string& name)
       : wire_(wire),
         address_(absl::StrCat("sim ", wire.runtime.Random())),
-        info_{wire.name + "0", "simulated"} {}
+        info_{name, "simulated"} {}
 
   const PortInfo& info() const override { return info_; }
   absl::Status Register(const SegmentRef& /*segment*/) override { return absl::OkStatus(); }
 
-  absl::StatusOr<std::unique_ptr<Channel>> Dial() override {
-    return std::make_unique<SimChannel>(wire_, address_);
+  absl::StatusOr<std::unique_ptr<Channel>> Dial(int /*lanes*/) override {
+    return std::make_unique<SimChannel>(wire_, info_.name, address_);
   }
 
   absl::StatusOr<Accepted> Accept(const std::string& reader_address) override {
@@ -104,12 +106,14 @@ class SimTransport final : public Transport {
   explicit SimTransport(SimWire& wire) : wire_(wire) {}
 
   std::string name() const override { return wire_.name; }
-  absl::StatusOr<std::vector<std::string>> Discover() override {
-    return std::vector{wire_.name + "0"};
+  absl::StatusOr<std::vector<PortInfo>> Discover() override {
+    std::vector<PortInfo> ports(static_cast<size_t>(wire_.ports));
+    for (size_t i = 0; i < ports.size(); ++i) ports[i].name = absl::StrCat(wire_.name, i);
+    return ports;
   }
-  absl::StatusOr<std::shared_ptr<Port>> Open(const std::string& /*name*/,
+  absl::StatusOr<std::shared_ptr<Port>> Open(const std::string& name,
                                              PortFailed /*on_failure*/) override {
-    return std::make_shared<SimPort>(wire_);
+    return std::make_shared<SimPort>(wire_, name);
   }
 
  private:

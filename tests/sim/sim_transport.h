@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 
 #include "tests/sim/sim_runtime.h"
@@ -13,23 +14,26 @@ namespace rdmad::test {
 // The wire of one simulated transport, which all its nodes share, and its faults. Reads finish in
 // any order, and take the bytes that are there when they finish, as DMA would.
 struct SimWire {
-  SimWire(SimRuntime& sim, std::string transport_name)
-      : runtime(sim), name(std::move(transport_name)) {}
+  SimWire(SimRuntime& sim, std::string transport_name, int ports_of_node = 1)
+      : runtime(sim), name(std::move(transport_name)), ports(ports_of_node) {}
 
   SimRuntime& runtime;
   const std::string name;
+  const int ports;  // On each node, named as the wire is, with a number.
 
   absl::Duration longest_read = absl::Milliseconds(2);
-  bool cut = false;       // Reads between nodes fail.
-  int reads_to_flip = 0;  // This many reads of weights each get one bit wrong.
-  int flipped = 0;        // How many have.
+  bool cut = false;                 // Reads between nodes fail.
+  std::set<std::string> cut_ports;  // Only those through these ports do.
+  int reads_to_flip = 0;            // This many reads of weights each get one bit wrong.
+  int flipped = 0;                  // How many have.
   uint64_t bytes_read = 0;
+  std::map<std::string, uint64_t> bytes_by_port;
 
   std::map<uint64_t, std::weak_ptr<const Slice>> grants;
   uint64_t grants_made = 0;
 };
 
-// A node's one port on `wire`, which must outlive it.
+// A node's ports on `wire`, which must outlive it.
 std::shared_ptr<Transport> NewSimTransport(SimWire& wire);
 
 }  // namespace rdmad::test

@@ -48,14 +48,29 @@ TEST_P(TransferTest, ManyReadersShareThePackPool) {  // BOUNDED
 
 TEST_P(TransferTest, AFlippedBitIsFetchedAgainAnotherWay) {  // CHECKED, LOUD
   ASSERT_TRUE(Succeeds(Publish("a", 1)));
-  cluster.fast.reads_to_flip = 1;
+  cluster.fast.reads_to_flip = 1000;
   const RankWeights into = Weights(0);
   const v1::Staged staged = Must(reader.Pull(into));
-  EXPECT_EQ(cluster.fast.flipped, 1);
   EXPECT_TRUE(into.Holds(1));
   EXPECT_THAT(staged.bytes_by_transport(), ElementsAre(Key("slow")));
-  EXPECT_THAT(staged.routes(0).reason(), AllOf(HasSubstr("Not fast"), HasSubstr("checksum")));
-  EXPECT_EQ(cluster.Status("b").checksum_failures(), 1);
+  EXPECT_THAT(staged.routes(0).reason(), AllOf(HasSubstr("Not fast"), HasSubstr("[corrupt-data]")));
+  EXPECT_EQ(cluster.fast.flipped, 4);  // Once on each pair of ports.
+  EXPECT_EQ(cluster.Status("b").checksum_failures(), 4);
+}
+
+TEST_P(TransferTest, BothRailsCarryBytesAndEitherCanTakeOver) {  // ALONE
+  ASSERT_TRUE(Succeeds(Publish("a", 1, "", 3 * kManyRows)));
+  const RankWeights into = Weights(0, 0, 1, 3 * kManyRows);
+  const uint64_t stage = Must(reader.Stage(into));
+  auto& bytes = cluster.fast.bytes_by_port;
+  ASSERT_TRUE(cluster.runtime.RunUntil(
+      [&] { return std::min(bytes["fast0"], bytes["fast1"]) > 4 * kMiB; }, absl::Seconds(5)));
+  cluster.fast.cut_ports = {"fast1"};
+  const uint64_t before_cut = bytes["fast1"];
+  EXPECT_THAT(Must(reader.Finish(stage, into)).bytes_by_transport(), ElementsAre(Key("fast")));
+  EXPECT_TRUE(into.Holds(1));
+  EXPECT_EQ(bytes["fast1"], before_cut);
+  EXPECT_EQ(cluster.Status("b").bytes_received(), into.size_bytes());
 }
 
 TEST_P(TransferTest, EndlessCorruptionIsAnErrorAndInstallsNothing) {  // CHECKED, WHOLE

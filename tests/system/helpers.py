@@ -102,7 +102,7 @@ class Puppet:
 class Tap:
     """A node whose peers reach it only through a relay that can hold up or damage its weights."""
 
-    def __init__(self, cluster, name):
+    def __init__(self, cluster, name, *flags):
         control_port, data_port = free_port(), free_port()
         self.flips_left = 0
         self.flipped = 0
@@ -119,17 +119,23 @@ class Tap:
         self.daemon = cluster.node(
             name,
             *["--listen", f"127.0.0.1:{control_port}", "--data-port", data_port],
-            *["--advertise", "127.0.0.2", "--transports", "tcp"],
+            *["--advertise", "127.0.0.2", "--transports", "tcp", *flags],
         )
 
     def arm(self, flips=0, pause_after=float("inf")):
         self._carried, self.flips_left, self.pause_after = 0, flips, pause_after
 
+    def close_data_port(self):
+        self._close_last_listener()
+
     def close(self):
         self.flow.set()
-        for listener in self._listeners:
+        while self._listeners:
+            self._close_last_listener()
+
+    def _close_last_listener(self):
+        with self._listeners.pop() as listener:
             listener.shutdown(socket.SHUT_RDWR)
-            listener.close()
 
     def _tamper(self, chunk):
         with self._lock:

@@ -1,5 +1,5 @@
-// The contract in transports/transport.h, for every transport. Without an RDMA device the verbs
-// cases are skipped, unless RDMAD_TEST_REQUIRE_VERBS is set, as it is in the Soft-RoCE guests.
+// The contract in transports/transport.h, for every transport. Cases whose device is missing are
+// skipped, unless RDMAD_TEST_REQUIRE_DEVICE is set, as it is in the guests and on modelled hosts.
 
 #include <algorithm>
 #include <atomic>
@@ -14,9 +14,8 @@
 #include "tests/sim/sim_transport.h"
 #include "tests/support/matchers.h"
 #include "tests/support/random_boxes.h"
+#include "tests/transports/real_ports.h"
 #include "transports/probe.h"
-#include "transports/tcp/tcp_transport.h"
-#include "transports/verbs/verbs_transport.h"
 
 namespace rdmad::test {
 namespace {
@@ -32,7 +31,8 @@ class Conformance : public testing::TestWithParam<std::string> {
 
   void SetUp() override {
     const absl::Status opened = Open();
-    if (!opened.ok() && GetParam() == "verbs" && GetVariable("RDMAD_TEST_REQUIRE_VERBS").empty()) {
+    if (!opened.ok() && NeedsDevice(GetParam()) &&
+        GetVariable("RDMAD_TEST_REQUIRE_DEVICE").empty()) {
       GTEST_SKIP() << opened;
     }
     ASSERT_TRUE(Succeeds(opened));
@@ -45,8 +45,8 @@ class Conformance : public testing::TestWithParam<std::string> {
     for (const Outcome& outcome : outcomes_) EXPECT_EQ(outcome.calls, 1);
   }
 
-  std::unique_ptr<Channel> Connect() {
-    std::unique_ptr<Channel> dialled = Must(reader->Dial());
+  std::unique_ptr<Channel> Connect(int lanes = 1) {
+    std::unique_ptr<Channel> dialled = Must(reader->Dial(lanes));
     accepted_.push_back(Must(holder->Accept(dialled->address())));
     EXPECT_TRUE(Succeeds(dialled->Connect(accepted_.back().address, holder->LoopbackHost())));
     return dialled;
@@ -73,7 +73,7 @@ class Conformance : public testing::TestWithParam<std::string> {
             }};
   }
 
-  const Outcome& StartRead(RemoteSlice source, const Slice& target) {
+  const Outcome& StartRead(const RemoteSlice& source, const Slice& target) {
     auto [outcome, done] = NewOutcome();
     channel->Read(source, target, std::move(done));
     return *outcome;
@@ -91,7 +91,7 @@ class Conformance : public testing::TestWithParam<std::string> {
     return outcome.calls > 0 ? outcome.status : Internal("unfinished");
   }
 
-  absl::Status Read(RemoteSlice source, const Slice& target) {
+  absl::Status Read(const RemoteSlice& source, const Slice& target) {
     return Wait(StartRead(source, target));
   }
 
@@ -105,11 +105,9 @@ class Conformance : public testing::TestWithParam<std::string> {
  private:
   absl::Status Open() {
     for (std::shared_ptr<Port>* port : {&holder, &reader}) {
-      std::shared_ptr<Transport> transport = NewSimTransport(wire_);
-      if (GetParam() == "verbs") transport = NewVerbsTransport({});
-      if (GetParam() == "tcp") transport = Must(NewTcpTransport({.listen = {"127.0.0.1", 0}}));
-      RDMAD_ASSIGN_OR_RETURN(const std::vector<std::string> names, transport->Discover());
-      RDMAD_ASSIGN_OR_RETURN(*port, transport->Open(names.front(), [](const absl::Status&) {}));
+      RDMAD_ASSIGN_OR_RETURN(*port, GetParam() == "simulated"
+                                        ? NewSimTransport(wire_)->Open("simulated0", nullptr)
+                                        : OpenRealPort(GetParam()));
     }
     return absl::OkStatus();
   }
@@ -124,17 +122,17 @@ class Conformance : public testing::TestWithParam<std::string> {
   std::shared_ptr<Port> reader;
   std::unique_ptr<Channel> channel;
 };
-INSTANTIATE_TEST_SUITE_P(All, Conformance, testing::Values("simulated", "tcp", "verbs"),
+INSTANTIATE_TEST_SUITE_P(All, Conformance,
+                         testing::Values("simulated", "tcp", "disk", "verbs", "rdma_cm", "efa",
+                                         "libfabric_offsets", "libfabric_addresses"),
                          [](const auto& instance) { return instance.param; });
 
 TEST_P(Conformance, TheProbePassesOnThePatternAndOnNothingElse) {  // LOUD
   for (const bool genuine : {true, false}) {
-    const Grant pattern = genuine ? Must(ExposeProbe(*holder)) : Must(holder->Expose(Source(kMiB)));
-    const std::unique_ptr<Channel> fresh = Must(reader->Dial());
-    const Accepted end = Must(holder->Accept(fresh->address()));
+    const Grant pattern =
+        Must(holder->Expose(genuine ? Must(NewProbePattern(kProbeBytes)) : Source(kMiB)));
     auto [outcome, done] = NewOutcome();
-    ConnectAndProbe(*reader, *fresh, end.address, holder->LoopbackHost(), pattern.remote,
-                    std::move(done));
+    Probe(*reader, *channel, pattern.remote, std::move(done));
     EXPECT_EQ(Wait(*outcome).code(), genuine ? Code::kOk : Code::kDataLoss);
   }
 }
@@ -153,6 +151,7 @@ TEST_P(Conformance, ReadsFillExactlyTheirTargets) {
 }
 
 TEST_P(Conformance, FarMoreReadsThanTheQueueHoldsAllFinish) {
+  channel = Connect(/*lanes=*/3);
   const Slice source = Source(2 * kMiB);
   const Slice target = Target(source.size_bytes);
   Dice dice(1);
@@ -237,7 +236,7 @@ TEST_P(Conformance, GarbageAddressesAreErrors) {  // ALONE
   for (const std::string& garbage :
        {std::string(), std::string("garbage"), std::string(1000, '\xff')}) {
     EXPECT_FALSE(holder->Accept(garbage).ok());
-    EXPECT_FALSE(Must(reader->Dial())->Connect(garbage, holder->LoopbackHost()).ok());
+    EXPECT_FALSE(Must(reader->Dial(1))->Connect(garbage, holder->LoopbackHost()).ok());
   }
 }
 

@@ -1,12 +1,11 @@
 #include "transports/tcp/tcp_transport.h"
 
-#include <algorithm>
 #include <atomic>
-#include <mutex>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "transports/fixed_record.h"
+#include "transports/source_channel.h"
 #include "transports/tcp/grant_table.h"
 #include "transports/tcp/read_stream.h"
 #include "transports/tcp/server.h"
@@ -26,7 +25,8 @@ class TcpPort final : public Port, public std::enable_shared_from_this<TcpPort> 
         bound_(bound),
         info_{.name = kName,
               .link_layer = "IP",
-              .detail = absl::StrCat("data port ", bound.ToHostPort().ToString())},
+              .detail = absl::StrCat("data port ", bound.ToHostPort().ToString()),
+              .silence = Problem::kDataPortUnreachable},
         pollers_(std::move(pollers)) {
     pollers_.front()->Wake(tcp::NewServer(std::move(listener), grants_, [this](auto connection) {
       NextPoller(next_incoming_).Wake(std::move(connection));
@@ -42,7 +42,7 @@ class TcpPort final : public Port, public std::enable_shared_from_this<TcpPort> 
     return bound_.IsWildcard() ? "127.0.0.1" : bound_.ToHostPort().host;
   }
 
-  absl::StatusOr<std::unique_ptr<Channel>> Dial() override;
+  absl::StatusOr<std::unique_ptr<Channel>> Dial(int lanes) override;
 
   absl::StatusOr<Accepted> Accept(const std::string& reader_address) override {
     if (reader_address != kName) return InvalidArgument("the peer's address is not a TCP reader's");
@@ -71,70 +71,41 @@ class TcpPort final : public Port, public std::enable_shared_from_this<TcpPort> 
   const std::vector<std::unique_ptr<Poller>> pollers_;
 };
 
-class TcpChannel final : public Channel {
+class TcpChannel final : public SourceChannel {
  public:
-  explicit TcpChannel(std::shared_ptr<TcpPort> port) : port_(std::move(port)) {}
-  ~TcpChannel() override { Abort(Aborted("the channel was closed")); }
+  explicit TcpChannel(TcpPort& port) : SourceChannel(port.shared_from_this()), port_(port) {}
 
   std::string address() const override { return kName; }
 
   absl::Status Connect(const std::string& holder_address, const std::string& holder_host) override {
     RDMAD_ASSIGN_OR_RETURN(const auto holder, DecodeRecord<tcp::HolderAddress>(holder_address));
     const HostPort endpoint = {holder_host, static_cast<uint16_t>(holder.port)};
-    for (int i = 0; i < port_->options().streams; ++i) {
+    for (int i = 0; i < port_.options().streams; ++i) {
       absl::StatusOr<UniqueFd> socket = tcp::Connect(endpoint, kConnectTimeout);
       if (!socket.ok()) {
-        return Unavailable(
-            "cannot reach data port %s (%s); if a firewall is in the way, fix the port with "
-            "--data-port on that node and open it",
-            endpoint.ToString(), socket.status().message());
+        return Diagnose(Problem::kDataPortUnreachable,
+                        Unavailable("cannot reach data port %s (%s)", endpoint.ToString(),
+                                    socket.status().message()));
       }
       auto source =
-          std::make_shared<tcp::ReadStream>(*std::move(socket), port_->options().stall_timeout);
+          std::make_shared<tcp::ReadStream>(*std::move(socket), port_.options().stall_timeout);
       // If the greeting fails, so does the stream, and the next read reports why.
       source->Submit({{holder.address, holder.key}, Slice{}, [](const absl::Status&) {}});
-      Poller& poller = port_->PollerForNewStream();
-      poller.Wake(source);
-      const std::scoped_lock lock(mutex_);
-      streams_.push_back({std::move(source), &poller});
+      AddLane(std::move(source), std::bind_front(&Poller::Wake, &port_.PollerForNewStream()));
     }
     return absl::OkStatus();
   }
 
-  std::string Describe() const override {
-    return absl::StrCat(port_->options().streams, " streams");
-  }
-
-  void Read(RemoteSlice source, Slice target, ReadDone done) override {
-    const std::scoped_lock lock(mutex_);
-    Stream& stream = *std::ranges::min_element(streams_, {}, &Stream::assigned_bytes);
-    stream.assigned_bytes += target.size_bytes + 1;
-    stream.source->Submit({source, std::move(target), std::move(done)});
-    stream.poller->Wake(stream.source);
-  }
-
-  void Abort(const absl::Status& cause) override {
-    const std::scoped_lock lock(mutex_);
-    for (const Stream& stream : streams_) {
-      stream.source->Abort(cause);
-      stream.poller->Wake(stream.source);
-    }
+  ChannelInfo Inspect() const override {
+    return {absl::StrCat(port_.options().streams, " streams")};
   }
 
  private:
-  struct Stream {
-    std::shared_ptr<tcp::ReadStream> source;
-    Poller* poller;
-    uint64_t assigned_bytes = 0;
-  };
-
-  const std::shared_ptr<TcpPort> port_;
-  std::mutex mutex_;
-  std::vector<Stream> streams_;
+  TcpPort& port_;
 };
 
-absl::StatusOr<std::unique_ptr<Channel>> TcpPort::Dial() {
-  return std::make_unique<TcpChannel>(shared_from_this());
+absl::StatusOr<std::unique_ptr<Channel>> TcpPort::Dial(int /*lanes*/) {
+  return std::make_unique<TcpChannel>(*this);
 }
 
 class TcpTransport final : public Transport {
@@ -144,8 +115,8 @@ class TcpTransport final : public Transport {
 
   std::string name() const override { return kName; }
 
-  absl::StatusOr<std::vector<std::string>> Discover() override {
-    return std::vector<std::string>{kName};
+  absl::StatusOr<std::vector<PortInfo>> Discover() override {
+    return std::vector<PortInfo>{{.name = kName}};
   }
 
   absl::StatusOr<std::shared_ptr<Port>> Open(const std::string& /*port_name*/,

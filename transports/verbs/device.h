@@ -2,51 +2,58 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
-#include <vector>
 
-#include "common/poller.h"
-#include "transports/transport.h"
+#include "transports/discovery/inventory.h"
+#include "transports/verbs/cm_library.h"
 #include "transports/verbs/gid.h"
 #include "transports/verbs/library.h"
 
 namespace rdmad::verbs {
 
-// Every port of every device, named "mlx5_0:1".
-absl::StatusOr<std::vector<std::string>> ListPorts(const Library& library);
-
 // The payload size of an ibv_mtu.
 constexpr int MtuBytes(int mtu) { return 128 << mtu; }
+
+struct DeviceSettings {
+  std::optional<int> gid_index;
+  bool prefer_rdma_cm = false;
+};
 
 // An open, active port that can carry RC queue pairs. Everything made from it keeps it alive.
 struct Device {
   static absl::StatusOr<std::shared_ptr<const Device>> Open(std::shared_ptr<const Library> library,
-                                                            const std::string& port_name);
+                                                            const RdmaPort& found,
+                                                            const DeviceSettings& settings);
 
-  bool is_roce() const { return port.link_layer == IBV_LINK_LAYER_ETHERNET; }
-  PortInfo Describe() const;
+  bool is_iwarp() const { return context->device->transport_type == IBV_TRANSPORT_IWARP; }
+
+  // RoCE devices claim the InfiniBand transport, and some a LID. Only the link layer tells.
+  bool is_roce() const { return !is_iwarp() && port.link_layer == IBV_LINK_LAYER_ETHERNET; }
+
+  // The entry that opening the port now would choose.
+  absl::StatusOr<GidEntry> ChooseGid() const;
+
+  // How many reads a queue pair may have outstanding, and how many it may serve at once.
+  uint8_t initiator_depth() const;
+  uint8_t responder_depth() const;
 
   std::shared_ptr<const Library> library;
-  std::string name;
+  DeviceSettings settings;
+  std::string device_name;
   uint8_t port_number = 0;
+  PortInfo info;
   Handle<ibv_context> context = {nullptr, nullptr};
-  Handle<ibv_pd> domain = {nullptr, nullptr};
   ibv_device_attr limits = {};
   ibv_port_attr port = {};
   GidEntry gid;
+
+  // Set if the port connects through rdma_cm, and then bound to `cm_address`. That library has a
+  // context of its own, in which `domain` and all queues are then made.
+  std::unique_ptr<CmId> listener;
+  InterfaceAddress cm_address;
+
+  Handle<ibv_pd> domain = {nullptr, nullptr};
 };
-
-// A segment's registration with one device.
-struct MemoryRegion {
-  static absl::StatusOr<std::shared_ptr<MemoryRegion>> Register(
-      std::shared_ptr<const Device> device, const Segment& segment);
-
-  std::shared_ptr<const Device> device;
-  Handle<ibv_mr> region;
-};
-
-// Acknowledges the device's events, and reports those after which the port must be opened anew.
-std::shared_ptr<Poller::Source> NewEventWatcher(std::shared_ptr<const Device> device,
-                                                Transport::PortFailed on_failure);
 
 }  // namespace rdmad::verbs

@@ -11,6 +11,7 @@
 #include <tuple>
 
 #include "absl/strings/str_cat.h"
+#include "common/text.h"
 
 namespace rdmad::verbs {
 namespace {
@@ -53,6 +54,20 @@ std::string Gid::ToString() const {
                   : inet_ntop(AF_INET6, bytes.data(), text.data(), text.size());
 }
 
+SocketAddress Gid::WithPort(uint16_t port) const {
+  SocketAddress address;
+  if (IsIpv4()) {
+    auto& ipv4 = reinterpret_cast<sockaddr_in&>(address.storage);
+    ipv4 = {.sin_family = AF_INET, .sin_port = htons(port)};
+    std::memcpy(&ipv4.sin_addr, &bytes[kIpv4Prefix.size()], sizeof(ipv4.sin_addr));
+  } else {
+    auto& ipv6 = reinterpret_cast<sockaddr_in6&>(address.storage);
+    ipv6 = {.sin6_family = AF_INET6, .sin6_port = htons(port)};
+    std::memcpy(&ipv6.sin6_addr, bytes.data(), sizeof(ipv6.sin6_addr));
+  }
+  return address;
+}
+
 std::string Gid::Subnet(int prefix_bits) const {
   Gid network = *this;
   int kept_bits = prefix_bits + (IsIpv4() ? kIpv4PrefixBits : 0);
@@ -61,6 +76,16 @@ std::string Gid::Subnet(int prefix_bits) const {
     kept_bits -= 8;
   }
   return absl::StrCat(network.ToString(), "/", prefix_bits);
+}
+
+std::string ListGids(const std::vector<GidEntry>& table) {
+  std::vector<std::string> entries;
+  entries.reserve(table.size());
+  for (const GidEntry& entry : table) {
+    entries.push_back(
+        absl::StrCat(entry.index, " (v", entry.roce_v2 ? 2 : 1, ", ", entry.gid.ToString(), ")"));
+  }
+  return entries.empty() ? "nothing" : ListSome(entries, 8);
 }
 
 std::vector<InterfaceAddress> ListInterfaceAddresses() {
@@ -72,7 +97,7 @@ std::vector<InterfaceAddress> ListInterfaceAddresses() {
     if (entry->ifa_addr == nullptr || entry->ifa_netmask == nullptr) continue;
     const int family = entry->ifa_addr->sa_family;
     if (family != AF_INET && family != AF_INET6) continue;
-    InterfaceAddress found = {.address = RawBytes(entry->ifa_addr)};
+    InterfaceAddress found = {.address = RawBytes(entry->ifa_addr), .interface = entry->ifa_name};
     if (family == AF_INET) std::ranges::copy(kIpv4Prefix, found.address.bytes.begin());
     const Gid mask = RawBytes(entry->ifa_netmask);
     for (const uint8_t byte : mask.bytes) found.prefix_bits += std::popcount(byte);

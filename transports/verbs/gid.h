@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "common/host_port.h"
+
 namespace rdmad::verbs {
 
 // An address on the fabric. On RoCE it is an IPv6 address, or an IPv4 one mapped into IPv6.
@@ -16,6 +18,7 @@ struct Gid {
   bool IsIpv4() const;
   bool IsLinkLocal() const;
   std::string ToString() const;
+  SocketAddress WithPort(uint16_t port) const;
 
   // The network that holds this address, as "10.1.0.0/24".
   std::string Subnet(int prefix_bits) const;
@@ -32,12 +35,17 @@ struct GidEntry {
   // Set if an interface in our network namespace has this address. Containers can see the GIDs
   // of others, and cannot use them.
   std::optional<int> prefix_bits;
+  std::string interface;
 };
+
+// "3 (RoCE v2, 10.1.0.5), 4 (...)"
+std::string ListGids(const std::vector<GidEntry>& table);
 
 // The prefix length of each address of this network namespace's interfaces.
 struct InterfaceAddress {
   Gid address;
   int prefix_bits = 0;
+  std::string interface;
 };
 std::vector<InterfaceAddress> ListInterfaceAddresses();
 

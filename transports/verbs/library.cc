@@ -1,30 +1,18 @@
 #include "transports/verbs/library.h"
 
-#include <dlfcn.h>
 #include <fcntl.h>
 
 #include <cerrno>
 
-#include "common/status.h"
+#include "transports/dynamic_library.h"
+#include "transports/finding.h"
 
 namespace rdmad::verbs {
 
 absl::StatusOr<std::shared_ptr<const Library>> Library::Load() {
-  // Never closed: providers keep global state that does not survive an unload.
-  void* handle = dlopen("libibverbs.so.1", RTLD_NOW | RTLD_LOCAL);
-  if (handle == nullptr) {
-    return NotFound("libibverbs did not load (%s); install libibverbs1 and ibverbs-providers",
-                    dlerror());  // NOLINT(concurrency-mt-unsafe): glibc keeps it per thread.
-  }
-
-  // Most functions also exist in an older version with other structs, so each is asked for by
-  // the version that matches the header.
-  absl::Status status;
-  const auto bind = [&]<typename Function>(Function*& function, const char* name,
-                                           const char* version = "IBVERBS_1.1") {
-    function = reinterpret_cast<Function*>(dlvsym(handle, name, version));
-    if (function != nullptr) return;
-    status.Update(FailedPrecondition("libibverbs lacks %s@%s; upgrade rdma-core", name, version));
+  DynamicLibrary file("libibverbs.so.1");
+  const auto bind = [&](auto& function, const char* name, const char* version = "IBVERBS_1.1") {
+    file.Bind(function, name, version);
   };
   auto library = std::make_shared<Library>();
   bind(library->get_device_list, "ibv_get_device_list");
@@ -52,8 +40,16 @@ absl::StatusOr<std::shared_ptr<const Library>> Library::Load() {
   bind(library->wc_status_str, "ibv_wc_status_str");
   bind(library->event_type_str, "ibv_event_type_str");
   bind(library->port_state_str, "ibv_port_state_str");
-  RDMAD_RETURN_IF_ERROR(status);
+  RDMAD_RETURN_IF_ERROR(Diagnose(Problem::kVerbsLibraryMissing, file.status()));
   return library;
+}
+
+absl::StatusOr<DeviceList> DeviceList::Get(const Library& library) {
+  int count = 0;
+  ibv_device** devices = library.get_device_list(&count);
+  // ENOSYS is a kernel with no RDMA support, which is just one way of having no device.
+  if (devices == nullptr && errno != ENOSYS) return ErrnoError(errno, "ibv_get_device_list");
+  return DeviceList({devices, library.free_device_list}, static_cast<size_t>(count));
 }
 
 absl::Status MakeNonBlocking(int fd) {

@@ -3,13 +3,13 @@
 #include <infiniband/verbs.h>
 
 #include <memory>
+#include <span>
 
 #include "absl/status/statusor.h"
 
 namespace rdmad::verbs {
 
-// libibverbs, loaded at run time so that the daemon also starts where it is missing. Posting and
-// polling are inline in the real header and need no symbol.
+// libibverbs. Posting and polling are inline in the real header, and need no symbol.
 struct Library {
   static absl::StatusOr<std::shared_ptr<const Library>> Load();
 
@@ -43,6 +43,20 @@ struct Library {
 // Owns one verbs object. Declare a parent's handle before its children's.
 template <typename T>
 using Handle = std::unique_ptr<T, int (*)(T*)>;
+
+class DeviceList {
+ public:
+  static absl::StatusOr<DeviceList> Get(const Library& library);
+
+  std::span<ibv_device* const> devices() const { return {list_.get(), count_}; }
+
+ private:
+  using List = std::unique_ptr<ibv_device*, void (*)(ibv_device**)>;
+  DeviceList(List list, size_t count) : list_(std::move(list)), count_(count) {}
+
+  List list_;
+  size_t count_;
+};
 
 // Has reads of an event descriptor fail with EAGAIN instead of waiting.
 absl::Status MakeNonBlocking(int fd);

@@ -4,6 +4,8 @@
 #include <span>
 #include <utility>
 
+#include "transports/verbs/registration.h"
+
 namespace rdmad::verbs {
 namespace {
 
@@ -11,15 +13,27 @@ namespace {
 // that a slow device still completes something well within the stall timeout.
 constexpr uint64_t kMaxRequestBytes = 256 * kKiB;
 
-const char* LikelyCause(ibv_wc_status status) {
-  switch (status) {
-    case IBV_WC_RETRY_EXC_ERR:
-      return "; the peer is down, or the fabric drops its packets";
-    case IBV_WC_REM_ACCESS_ERR:
-      return "; the holder has released that memory";
-    default:
-      return "";
+absl::Status ExplainFailure(const Device& device, const ibv_wc& completion) {
+  absl::Status error =
+      Unavailable("an RDMA READ on %s ended with '%s' (status %d, vendor error %d)",
+                  device.info.name, device.library->wc_status_str(completion.status),
+                  static_cast<int>(completion.status), completion.vendor_err);
+  if (completion.status == IBV_WC_RETRY_EXC_ERR) return Diagnose(Problem::kNoResponse, error);
+  if (completion.status != IBV_WC_REM_ACCESS_ERR) return error;
+  return WithAdvice(error, "The holder may have released that memory");
+}
+
+// Returns the key at `offset` into `source`, and cuts `size` to where that key ends.
+uint32_t RemoteKeyAt(const RemoteSlice& source, uint64_t offset, uint64_t& size) {
+  uint64_t key = source.key;
+  for (const RemoteSlice::Boundary& boundary : source.boundaries) {
+    if (boundary.offset_bytes > offset) {
+      size = std::min(size, boundary.offset_bytes - offset);
+      break;
+    }
+    key = boundary.key;
   }
+  return static_cast<uint32_t>(key);
 }
 
 }  // namespace
@@ -46,10 +60,7 @@ absl::StatusOr<Poller::Next> ReadQueue::Advance() {
 }
 
 void ReadQueue::Quiesce() {
-  if (pair_->Destroy()) return;
-  // The device may still write, and the caller would reuse the targets as soon as it heard of a
-  // failure. So it never does: the reads, and their memory, are quarantined for good (PINNED).
-  std::ignore = std::make_unique<std::deque<Read>>(std::exchange(reads(), {})).release();
+  if (!pair_->Destroy()) Quarantine();
 }
 
 absl::Status ReadQueue::Rearm() {
@@ -65,13 +76,7 @@ absl::Status ReadQueue::Reap() {
   const int count = ibv_poll_cq(pair_->cq(), pair_->depth(), completions_.data());
   if (count < 0) return Unavailable("ibv_poll_cq failed with %d", count);
   for (const ibv_wc& completion : std::span(completions_).first(static_cast<size_t>(count))) {
-    if (completion.status != IBV_WC_SUCCESS) {
-      return Unavailable("an RDMA READ on %s ended with '%s' (status %d, vendor error %d)%s",
-                         pair_->device().name,
-                         pair_->device().library->wc_status_str(completion.status),
-                         static_cast<int>(completion.status), completion.vendor_err,
-                         LikelyCause(completion.status));
-    }
+    if (completion.status != IBV_WC_SUCCESS) return ExplainFailure(pair_->device(), completion);
     completed_bytes_ += completion.wr_id;
     --requests_in_flight_;
   }
@@ -84,26 +89,30 @@ absl::Status ReadQueue::Post() {
   while (posting_index_ < reads().size() && requests_in_flight_ + count < requests_.size()) {
     const Read& read = reads()[posting_index_];
     const uint64_t offset = posting_offset_bytes_;
-    const uint64_t size = std::min(request_bytes_, read.target.size_bytes - offset);
+    uint64_t size = std::min(request_bytes_, read.target.size_bytes - offset);
     if (size == 0) {
       ++posting_index_;
       posting_offset_bytes_ = 0;
       continue;
     }
-    const auto registration = std::static_pointer_cast<MemoryRegion>(
-        read.target.segment->FindRegistration(registration_key_));
+    const auto registration =
+        read.target.segment->FindRegistration<Registration>(registration_key_);
     if (registration == nullptr) return FailedPrecondition("a read's target is not registered");
+    const Registration::LocalKey local =
+        registration->LocalKeyAt(read.target.offset_bytes + offset);
+    size = std::min(size, local.size_bytes);
+    const uint32_t remote_key = RemoteKeyAt(read.source, offset, size);
 
     targets_[count] = {.addr = reinterpret_cast<uintptr_t>(read.target.data() + offset),
                        .length = static_cast<uint32_t>(size),
-                       .lkey = registration->region->lkey};
+                       .lkey = local.key};
     ibv_send_wr& request = requests_[count];
     request = {.wr_id = size,
                .sg_list = &targets_[count],
                .num_sge = 1,
                .opcode = IBV_WR_RDMA_READ,
                .send_flags = IBV_SEND_SIGNALED};
-    request.wr.rdma = {read.source.address + offset, static_cast<uint32_t>(read.source.key)};
+    request.wr.rdma = {read.source.address + offset, remote_key};
     if (count > 0) requests_[count - 1].next = &request;
     posting_offset_bytes_ += size;
     ++count;

@@ -10,17 +10,15 @@
 
 namespace rdmad::verbs {
 
-// Keeps one queue pair full of RDMA READs. Reads are cut into requests that the port can carry,
-// and all that fit are posted with one call. It sleeps on the completion channel in between.
+// Keeps one queue pair full of RDMA READs. Reads are cut into requests that the port can carry
+// and that lie in one memory region at each end, and all that fit are posted with one call. It
+// sleeps on the completion channel in between.
 class ReadQueue final : public ReadSource {
  public:
   // Targets must be registered under `registration_key`.
   ReadQueue(std::unique_ptr<QueuePair> pair, const void* registration_key,
             absl::Duration stall_timeout);
   ~ReadQueue() override;
-
-  // Only for use before the first step.
-  QueuePair& pair() { return *pair_; }
 
   int fd() const override { return pair_->events()->fd; }
 

@@ -1,127 +1,166 @@
 #include "transports/verbs/verbs_transport.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "transports/verbs/device.h"
-#include "transports/verbs/queue_pair.h"
+#include "transports/source_channel.h"
+#include "transports/verbs/connector.h"
+#include "transports/verbs/event_watcher.h"
 #include "transports/verbs/read_queue.h"
+#include "transports/verbs/registration.h"
 
-namespace rdmad {
+namespace rdmad::verbs {
 namespace {
 
-constexpr int kQueueDepth = 128;
-
-class VerbsChannel final : public Channel {
- public:
-  VerbsChannel(std::shared_ptr<Poller> progress, std::shared_ptr<verbs::ReadQueue> queue)
-      : progress_(std::move(progress)),
-        queue_(std::move(queue)),
-        address_(queue_->pair().address()) {}
-  ~VerbsChannel() override { Abort(Aborted("the channel was closed")); }
-
-  std::string address() const override { return address_; }
-
-  absl::Status Connect(const std::string& holder_address, const std::string& /*host*/) override {
-    return queue_->pair().Connect(holder_address);
-  }
-
-  std::string Describe() const override { return absl::StrCat("MTU ", queue_->pair().mtu_bytes()); }
-
-  void Read(RemoteSlice source, Slice target, ReadDone done) override {
-    queue_->Submit({source, std::move(target), std::move(done)});
-    progress_->Wake(queue_);
-  }
-
-  void Abort(const absl::Status& cause) override {
-    queue_->Abort(cause);
-    progress_->Wake(queue_);
-  }
-
- private:
-  const std::shared_ptr<Poller> progress_;  // Shares ownership of the whole port.
-  const std::shared_ptr<verbs::ReadQueue> queue_;
-  const std::string address_;
-};
+// The NIC's regions are shared with NCCL and the rest, so only this share of them is ours.
+constexpr int kRegionShareDivisor = 2;
 
 class VerbsPort final : public Port, public std::enable_shared_from_this<VerbsPort> {
  public:
-  VerbsPort(VerbsOptions options, std::shared_ptr<const verbs::Device> device,
-            std::unique_ptr<Poller> progress)
-      : options_(options),
-        device_(std::move(device)),
-        info_(device_->Describe()),
+  VerbsPort(std::shared_ptr<const Device> device, PortInfo info, std::shared_ptr<PinLedger> ledger,
+            std::unique_ptr<Connector> connector, std::unique_ptr<Poller> progress,
+            absl::Duration stall_timeout)
+      : device_(std::move(device)),
+        info_(std::move(info)),
+        account_(std::make_shared<PinLedger::Account>(
+            std::move(ledger), info_.name,
+            std::max(1, device_->limits.max_mr / kRegionShareDivisor))),
+        stall_timeout_(stall_timeout),
+        connector_(std::move(connector)),
         progress_(std::move(progress)) {}
 
   const PortInfo& info() const override { return info_; }
+  std::map<std::string, std::string> Usage() const override { return account_->Usage(); }
 
-  absl::StatusOr<std::unique_ptr<Channel>> Dial() override {
-    RDMAD_ASSIGN_OR_RETURN(auto pair, verbs::QueuePair::Create(device_, kQueueDepth));
-    return std::make_unique<VerbsChannel>(
-        std::shared_ptr<Poller>(shared_from_this(), progress_.get()),
-        std::make_shared<verbs::ReadQueue>(std::move(pair), lifetime_.get(),
-                                           options_.stall_timeout));
+  absl::StatusOr<std::unique_ptr<Channel>> Dial(int lanes) override {
+    RDMAD_ASSIGN_OR_RETURN(auto dialling, connector_->Dial(std::clamp(lanes, 1, kMaxLanes)));
+    return std::make_unique<VerbsChannel>(*this, std::move(dialling));
   }
 
   absl::StatusOr<Accepted> Accept(const std::string& reader_address) override {
-    RDMAD_ASSIGN_OR_RETURN(auto pair, verbs::QueuePair::Create(device_, /*depth=*/1));
-    RDMAD_RETURN_IF_ERROR(pair->Connect(reader_address));
-    return Accepted{pair->address(), std::move(pair)};
+    return connector_->Accept(reader_address);
   }
 
-  absl::Status Register(const SegmentRef& segment) override { return RegionOf(*segment).status(); }
+  absl::Status Register(const SegmentRef& segment) override { return Pin(*segment).status(); }
 
   absl::StatusOr<Grant> Expose(Slice slice) override {
-    RDMAD_ASSIGN_OR_RETURN(const auto region, RegionOf(*slice.segment));
-    return Grant{.remote = {reinterpret_cast<uintptr_t>(slice.data()), region->region->rkey},
-                 .hold = std::move(slice.segment)};
+    RDMAD_ASSIGN_OR_RETURN(const auto registration, Pin(*slice.segment));
+    return Grant{registration->Advertise(slice), slice.segment};
   }
 
  private:
-  absl::StatusOr<std::shared_ptr<verbs::MemoryRegion>> RegionOf(Segment& segment) {
-    const auto make = [&]() -> absl::StatusOr<Segment::Registration> {
-      return verbs::MemoryRegion::Register(device_, segment);
-    };
-    RDMAD_ASSIGN_OR_RETURN(const auto registration, segment.Register(lifetime_, make));
-    return std::static_pointer_cast<verbs::MemoryRegion>(registration);
+  class VerbsChannel final : public SourceChannel {
+   public:
+    VerbsChannel(VerbsPort& port, std::unique_ptr<Dialling> dialling)
+        : SourceChannel(port.shared_from_this()), port_(port), dialling_(std::move(dialling)) {}
+
+    std::string address() const override { return dialling_->address(); }
+    ChannelInfo Inspect() const override { return info_; }
+
+    absl::Status Connect(const std::string& holder_address, const std::string& /*host*/) override {
+      RDMAD_ASSIGN_OR_RETURN(QueuePairs pairs, dialling_->Connect(holder_address, info_));
+      if (pairs.size() > 1) absl::StrAppend(&info_.detail, ", ", pairs.size(), " queue pairs");
+      for (std::unique_ptr<QueuePair>& pair : pairs) {
+        AddLane(std::make_shared<ReadQueue>(std::move(pair), port_.lifetime_.get(),
+                                            port_.stall_timeout_),
+                std::bind_front(&Poller::Wake, port_.progress_.get()));
+      }
+      return absl::OkStatus();
+    }
+
+   private:
+    VerbsPort& port_;
+    const std::unique_ptr<Dialling> dialling_;
+    ChannelInfo info_;
+  };
+
+  absl::StatusOr<std::shared_ptr<Registration>> Pin(Segment& segment) {
+    return segment.Register<Registration>(
+        lifetime_, [&] { return Registration::Make(device_, *account_, segment); });
   }
 
-  const VerbsOptions options_;
-  const std::shared_ptr<const verbs::Device> device_;
+  const std::shared_ptr<const Device> device_;
   const PortInfo info_;
+  const std::shared_ptr<PinLedger::Account> account_;
+  const absl::Duration stall_timeout_;
   const std::shared_ptr<const char> lifetime_ = std::make_shared<char>();  // Keys registrations.
+  const std::unique_ptr<Connector> connector_;
   const std::unique_ptr<Poller> progress_;
 };
 
 class VerbsTransport final : public Transport {
  public:
-  explicit VerbsTransport(VerbsOptions options) : options_(options) {}
+  VerbsTransport(std::shared_ptr<Inventory> inventory, std::shared_ptr<PinLedger> ledger,
+                 VerbsOptions options)
+      : inventory_(std::move(inventory)),
+        ledger_(std::move(ledger)),
+        options_(std::move(options)) {}
 
   std::string name() const override { return "verbs"; }
 
-  absl::StatusOr<std::vector<std::string>> Discover() override {
-    RDMAD_RETURN_IF_ERROR(library_.status());
-    return verbs::ListPorts(**library_);
+  absl::StatusOr<std::vector<PortInfo>> Discover() override {
+    const std::vector<RdmaPort> all = inventory_->List();
+    if (all.empty()) {
+      const absl::Status library = inventory_->library().status();
+      return Diagnose(Problem::kNoRdmaDevice,
+                      library.ok()
+                          ? NotFound("sysfs and libibverbs list no RDMA device")
+                          : NotFound("sysfs lists no RDMA device, and %s", library.message()));
+    }
+    std::vector<PortInfo> ports;
+    for (const RdmaPort& port : all) {
+      if (!port.family->is_efa || !options_.libfabric_takes_efa) ports.push_back(port.info);
+    }
+    return ports;
   }
 
   absl::StatusOr<std::shared_ptr<Port>> Open(const std::string& port_name,
                                              PortFailed on_failure) override {
-    RDMAD_RETURN_IF_ERROR(library_.status());
-    RDMAD_ASSIGN_OR_RETURN(auto device, verbs::Device::Open(*library_, port_name));
+    RDMAD_ASSIGN_OR_RETURN(const RdmaPort found, inventory_->Find(port_name));
+    if (!found.has_rc_queue_pairs) {
+      return Diagnose(Problem::kNoRcQueuePairs,
+                      Unavailable("this %s device has no RC queue pairs", found.family->name));
+    }
+    RDMAD_ASSIGN_OR_RETURN(auto device,
+                           Device::Open(*inventory_->library(), found, SettingsFor(port_name)));
+    PortInfo info = device->info;
+    RDMAD_RETURN_IF_ERROR(ledger_->CheckLimit(inventory_->CountOpenable(), info));
+
     RDMAD_ASSIGN_OR_RETURN(auto progress, Poller::Start("rdmad-verbs"));
-    progress->Wake(verbs::NewEventWatcher(device, std::move(on_failure)));
-    return std::make_shared<VerbsPort>(options_, std::move(device), std::move(progress));
+    progress->Wake(NewEventWatcher(device, std::move(on_failure)));
+    RDMAD_ASSIGN_OR_RETURN(auto connector, device->listener == nullptr
+                                               ? NewDirectConnector(device)
+                                               : NewCmConnector(device, *progress));
+    return std::make_shared<VerbsPort>(std::move(device), std::move(info), ledger_,
+                                       std::move(connector), std::move(progress),
+                                       options_.stall_timeout);
   }
 
  private:
+  DeviceSettings SettingsFor(const std::string& port_name) const {
+    DeviceSettings settings = {.prefer_rdma_cm = options_.prefer_rdma_cm};
+    for (const auto& [pattern, index] : options_.gid_indexes) {
+      if (NamesPort(pattern, port_name)) settings.gid_index = index;
+    }
+    return settings;
+  }
+
+  const std::shared_ptr<Inventory> inventory_;
+  const std::shared_ptr<PinLedger> ledger_;
   const VerbsOptions options_;
-  const absl::StatusOr<std::shared_ptr<const verbs::Library>> library_ = verbs::Library::Load();
 };
 
 }  // namespace
+}  // namespace rdmad::verbs
 
-std::unique_ptr<Transport> NewVerbsTransport(const VerbsOptions& options) {
-  return std::make_unique<VerbsTransport>(options);
+namespace rdmad {
+
+std::unique_ptr<Transport> NewVerbsTransport(std::shared_ptr<Inventory> inventory,
+                                             std::shared_ptr<PinLedger> ledger,
+                                             VerbsOptions options) {
+  return std::make_unique<verbs::VerbsTransport>(std::move(inventory), std::move(ledger),
+                                                 std::move(options));
 }
 
 }  // namespace rdmad

@@ -1,17 +1,28 @@
 #pragma once
 
 #include <memory>
+#include <string>
+#include <utility>
+#include <vector>
 
 #include "transports/transport.h"
 
 namespace rdmad {
 
+class Inventory;
+class PinLedger;
+
 struct VerbsOptions {
+  // Patterns of ports, each with the GID index to use there. The last match counts.
+  std::vector<std::pair<std::string, int>> gid_indexes;
+  bool prefer_rdma_cm = false;
+  bool libfabric_takes_efa = false;
   absl::Duration stall_timeout = kDefaultStallTimeout;
 };
 
-// RDMA READs over plain RC queue pairs, on InfiniBand and RoCE. If libibverbs is missing, Discover
-// says so.
-std::unique_ptr<Transport> NewVerbsTransport(const VerbsOptions& options);
+// RDMA READs over plain RC queue pairs, on InfiniBand, RoCE and iWARP from any vendor.
+std::unique_ptr<Transport> NewVerbsTransport(std::shared_ptr<Inventory> inventory,
+                                             std::shared_ptr<PinLedger> ledger,
+                                             VerbsOptions options);
 
 }  // namespace rdmad

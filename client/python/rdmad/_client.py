@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, overload
 
-from rdmad import _core, _frameworks, _push
+from rdmad import _core, _dcp, _frameworks, _push
 from rdmad._arguments import (
     DEFAULT_TIMEOUT,
     optional_text,
@@ -236,6 +236,53 @@ class Client:
             optional_text("run", run),
             seconds(timeout),
         )
+
+    def import_dcp(
+        self,
+        model: str,
+        path: _dcp.StrPath,
+        *,
+        prefix: str = "",
+        rank: int = 0,
+        world_size: int = 1,
+        **options: Any,
+    ) -> PushHandle:
+        """Pushes the tensors of a checkpoint that torch.distributed.checkpoint.save wrote.
+
+        torch unpickles the checkpoint, so it must be one that you trust.
+
+        Args:
+            prefix: Takes only names that start so, such as "model.", and drops that from them.
+            rank: With `world_size`, reads and pushes only a share of the tensors.
+            options: As for `push`.
+        """
+        rank, world_size = (
+            whole_number("rank", rank),
+            whole_number("world_size", world_size, least=1),
+        )
+        tensors = _dcp.read(path, text("prefix", prefix), rank, world_size)
+        return self.push(model, tensors, rank=rank, world_size=world_size, **options)
+
+    def export_dcp(
+        self,
+        model: str,
+        path: _dcp.StrPath,
+        *,
+        prefix: str = "",
+        version: int | None = None,
+        run: str | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> PullReport:
+        """Writes a version to a new folder, which torch.distributed.checkpoint.load reads.
+
+        Args:
+            prefix: Goes before each name. With "model.", it loads into {"model": state_dict}.
+        """
+        folder, prefix = _dcp.check_destination(path), text("prefix", prefix)
+        with self.stage(model, version=version, run=run, timeout=timeout) as staged:
+            tensors = staged.tensors("torch")
+            _dcp.write(folder, tensors, prefix)
+            return tensors.report
 
     def close(self, timeout: float | None = _CLOSE_TIMEOUT) -> None:
         """Waits for pending commits, and raises the first failure that nobody has been told of."""

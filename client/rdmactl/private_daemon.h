@@ -1,0 +1,36 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <memory>
+#include <string>
+
+#include "client/connection.h"
+
+namespace rdmad::ctl {
+
+// An rdmad that lives only to answer `doctor` and `bench` on a node where none runs. So the verdict
+// comes from the daemon's own code, and this program loads no RDMA library.
+class PrivateDaemon {
+ public:
+  // It takes its settings from the RDMAD_* variables, and from `config` unless that is empty.
+  static absl::StatusOr<std::unique_ptr<PrivateDaemon>> Start(const std::string& config);
+
+  PrivateDaemon() = default;
+  PrivateDaemon(const PrivateDaemon&) = delete;
+  PrivateDaemon& operator=(const PrivateDaemon&) = delete;
+  ~PrivateDaemon();
+
+  const std::shared_ptr<internal::Connection>& connection() const { return connection_; }
+
+ private:
+  absl::Status Spawn(const std::string& socket, const std::string& config);
+  absl::Status Connect(const std::string& socket);
+  bool HasEnded();
+
+  pid_t process_ = -1;
+  UniqueFd errors_;
+  std::shared_ptr<internal::Connection> connection_;
+};
+
+}  // namespace rdmad::ctl

@@ -1,0 +1,64 @@
+#include "daemon/config/transports.h"
+
+#include <algorithm>
+#include <map>
+
+#include "common/status.h"
+#include "transports/discovery/inventory.h"
+#include "transports/disk/disk_transport.h"
+#include "transports/libfabric/libfabric_transport.h"
+#include "transports/pin_ledger.h"
+#include "transports/tcp/tcp_transport.h"
+#include "transports/verbs/verbs_transport.h"
+
+namespace rdmad {
+namespace {
+
+std::vector<std::string> ChooseLadder(const Options& options) {
+  if (!options.transports.empty()) return options.transports;
+  if (IsSoftwareProvider(options.libfabric_provider)) return {"verbs", "tcp", "libfabric", "disk"};
+  return {"verbs", "libfabric", "tcp", "disk"};
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<std::shared_ptr<Transport>>> MakeTransports(const Options& options,
+                                                                       int threads) {
+  const std::vector<std::string> ladder = ChooseLadder(options);
+  const auto allows = [&](const char* name) { return std::ranges::count(ladder, name) > 0; };
+  std::map<std::string, std::shared_ptr<Transport>> made;
+
+  if (allows("verbs") || allows("libfabric")) {
+    const auto inventory =
+        std::make_shared<Inventory>(DeviceFilter{options.devices, options.excluded_devices});
+    const auto ledger = std::make_shared<PinLedger>(options.host_memory_bytes);
+    made["verbs"] = NewVerbsTransport(
+        inventory, ledger,
+        {.gid_indexes = options.gid_indexes,
+         .prefer_rdma_cm = options.rdma_cm,
+         .libfabric_takes_efa = allows("libfabric") && options.libfabric_provider == "efa"});
+    if (allows("libfabric")) {
+      made["libfabric"] = NewLibfabricTransport(
+          inventory, ledger,
+          {.provider = options.libfabric_provider, .verbs_explains_absence = allows("verbs")});
+    }
+  }
+  if (allows("tcp") && options.listen) {  // A node that stands alone opens no TCP port.
+    const HostPort data_port = {options.listen->host, options.data_port};
+    auto tcp = NewTcpTransport({data_port, options.tcp_streams, threads});
+    if (!tcp.ok()) {
+      return WithAdvice(WithContext(tcp.status(), "cannot listen on " + data_port.ToString()),
+                        "Choose another --data-port");
+    }
+    made["tcp"] = *std::move(tcp);
+  }
+  if (!options.store.empty()) made["disk"] = NewDiskTransport(options.store);
+
+  std::vector<std::shared_ptr<Transport>> transports;
+  for (const std::string& name : ladder) {
+    if (made.contains(name)) transports.push_back(made[name]);
+  }
+  return transports;
+}
+
+}  // namespace rdmad

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "daemon/config/options.h"
+#include "transports/transport.h"
+
+namespace rdmad {
+
+// The transports that the options allow, best first. Call it before the process has a second
+// thread or any socket: it may fork.
+absl::StatusOr<std::vector<std::shared_ptr<Transport>>> MakeTransports(const Options& options,
+                                                                       int threads);
+
+}  // namespace rdmad

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+#include "daemon/disk/folder.h"
+#include "daemon/planner/manifest.h"
+#include "daemon/store/versions.h"
+
+namespace rdmad {
+
+// This node's share of getting one version into the store: it writes the parts that it holds. The
+// holder of rank 0 also writes the version's record, and renames the folder once it is complete.
+class Deposit final : public Activity {
+ public:
+  // Leases the parts at once. `on_event` is called when the writing ends, one way or the other,
+  // and again on publication.
+  Deposit(const NodeContext& context, ModelKey model, wire::Version version, MembersRef members,
+          bool persistent, std::function<void()> on_event);
+
+  // Lets the writing begin.
+  void Start();
+
+  // Answers when there is news, or else after a while.
+  void Ask(Reply<wire::Saved> reply);
+
+  const ModelKey& model() const { return model_; }
+  VersionId id() const { return IdOf(version_); }
+  bool publishes() const {
+    return context_.IsSelf(version_.holders(static_cast<int>(version_.parts(0).holder())));
+  }
+  bool is_writing() const { return !written_ && failure_.ok(); }
+  bool published() const { return published_; }
+  bool failed() const { return !failure_.ok(); }
+
+ private:
+  void GetManifest();
+  void Write();
+  void OnWritten();
+  void Check();
+  void OnError(const absl::Status& error) override;
+  void AnswerAll();
+
+  const NodeContext& context_;
+  const ModelKey model_;
+  const wire::Version version_;
+  const MembersRef members_;
+  const bool persistent_;
+  const std::function<void()> on_event_;
+  const disk::Path folder_;  // The model's.
+  LeaseRef lease_;
+  ManifestRef manifest_;
+  bool may_start_ = false;
+  bool written_ = false;
+  bool checking_ = false;
+  bool published_ = false;
+  absl::Status failure_;
+  std::vector<Reply<wire::Saved>> waiters_;
+  Timer patience_;
+};
+
+}  // namespace rdmad

@@ -1,0 +1,193 @@
+#include "daemon/disk/folder.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "kernels/checksum.h"
+#include "transports/finding.h"
+
+namespace rdmad::disk {
+namespace {
+
+static_assert(kChecksumVersion == 1, "stores of format 1 must still be read with this checksum");
+
+constexpr const char* kVersionRecord = "version.rdmad";
+constexpr absl::string_view kMagic = "rdmad store, format ";
+constexpr absl::string_view kVersionPrefix = "version-";
+constexpr absl::string_view kIncomingPrefix = ".incoming-";
+constexpr absl::string_view kRemovedPrefix = ".removed-";
+constexpr size_t kMaxFileNameBytes = 255;
+constexpr uint64_t kMaxRecordBytes = INT32_MAX;
+
+std::string FolderName(uint64_t number, VersionId id) {
+  return absl::StrCat(kVersionPrefix, number, "-",
+                      absl::Hex(static_cast<uint64_t>(id), absl::kZeroPad16));
+}
+
+uint64_t ChecksumOf(absl::string_view bytes) { return Checksum(std::as_bytes(std::span(bytes))); }
+
+// A line of text with the format number, eight bytes of checksum, and the message.
+absl::Status WriteRecord(const Path& path, const google::protobuf::Message& record) {
+  const std::string body = record.SerializeAsString();
+  const uint64_t checksum = ChecksumOf(body);
+  const std::string bytes = absl::StrCat(
+      kMagic, kStoreFormat, "\n",
+      absl::string_view(reinterpret_cast<const char*>(&checksum), sizeof(checksum)), body);
+  const Path temporary = path.string() + ".partial";
+  RDMAD_ASSIGN_OR_RETURN(File file, File::Create(temporary));
+  RDMAD_RETURN_IF_ERROR(file.Append(std::as_bytes(std::span(bytes))));
+  RDMAD_RETURN_IF_ERROR(file.Sync());
+  return Rename(temporary, path);
+}
+
+absl::Status ReadRecord(const Path& path, google::protobuf::Message& record) {
+  RDMAD_ASSIGN_OR_RETURN(const File file, File::Open(path));
+  RDMAD_ASSIGN_OR_RETURN(const std::string bytes, file.ReadAll(kMaxRecordBytes));
+  auto [line, rest] = std::pair<absl::string_view, absl::string_view>(
+      absl::StrSplit(bytes, absl::MaxSplits('\n', 1)));
+  int format = 0;
+  if (!absl::ConsumePrefix(&line, kMagic) || !absl::SimpleAtoi(line, &format) || format < 1) {
+    return Damaged(path, "it is not a record of ours");
+  }
+  if (format > kStoreFormat) {
+    return Diagnose(Problem::kStoreTooNew,
+                    FailedPrecondition("'%s' has format %d, and this release reads up to %d",
+                                       Printable(path.string()), format, kStoreFormat));
+  }
+  uint64_t checksum = 0;
+  if (rest.size() < sizeof(checksum)) return Damaged(path, "it ends early");
+  std::memcpy(&checksum, rest.data(), sizeof(checksum));
+  rest.remove_prefix(sizeof(checksum));
+  if (ChecksumOf(rest) != checksum ||
+      !record.ParseFromArray(rest.data(), static_cast<int>(rest.size()))) {
+    return Damaged(path, "it fails its checksum");
+  }
+  return absl::OkStatus();
+}
+
+std::optional<Entry> ParseEntry(const Path& model_folder, const std::string& name) {
+  absl::string_view rest = name;
+  Entry entry = {.path = model_folder / name,
+                 .published = !absl::ConsumePrefix(&rest, kIncomingPrefix)};
+  const std::vector<absl::string_view> words = absl::StrSplit(rest, '-');
+  uint64_t id = 0;
+  if (words.size() != 3 || !absl::SimpleAtoi(words[1], &entry.number) ||
+      !absl::SimpleHexAtoi(words[2], &id) || rest != FolderName(entry.number, VersionId{id})) {
+    return std::nullopt;
+  }
+  entry.id = VersionId{id};
+  return entry;
+}
+
+}  // namespace
+
+std::string Escape(const std::string& name) {
+  std::string escaped;
+  for (const char c : name) {
+    const bool plain =
+        absl::ascii_isalnum(c) || c == '-' || c == '_' || (c == '.' && !escaped.empty());
+    absl::StrAppend(&escaped,
+                    plain ? std::string(1, c) : absl::StrFormat("%%%02X", static_cast<uint8_t>(c)));
+  }
+  if (escaped.size() <= kMaxFileNameBytes) return escaped;
+  const std::string suffix = absl::StrFormat("~%032x", FingerprintOf(name));
+  return escaped.substr(0, kMaxFileNameBytes - suffix.size()) + suffix;
+}
+
+Path ModelFolder(const Path& root, const ModelKey& model) {
+  return root / Escape(model.name_space) / Escape(model.model);
+}
+
+Path PublishedFolder(const Path& model_folder, const wire::Version& version) {
+  return model_folder / FolderName(version.number(), IdOf(version));
+}
+
+Path IncomingFolder(const Path& model_folder, const wire::Version& version) {
+  return model_folder / absl::StrCat(kIncomingPrefix, FolderName(version.number(), IdOf(version)));
+}
+
+// These count from one, as DCP's do.
+std::string PartRecordName(int rank) { return absl::StrFormat("part-%05d.rdmad", rank + 1); }
+
+std::string ShardFileName(int rank, size_t index, size_t count) {
+  return absl::StrFormat("shard-%05d-model-%05d-of-%05d.safetensors", rank + 1, index + 1, count);
+}
+
+absl::StatusOr<bool> Exists(const Path& path) {
+  RDMAD_ASSIGN_OR_RETURN(const auto names, ListNames(path.parent_path()));
+  return std::ranges::binary_search(names, path.filename().string());
+}
+
+absl::Status WriteVersionRecord(const Path& folder, const wire::StoredVersion& record) {
+  return WriteRecord(folder / kVersionRecord, record);
+}
+
+absl::Status WritePartRecord(const Path& folder, int rank, const wire::StoredPart& record) {
+  return WriteRecord(folder / PartRecordName(rank), record);
+}
+
+absl::StatusOr<wire::StoredVersion> ReadVersionRecord(const Path& folder) {
+  wire::StoredVersion record;
+  RDMAD_RETURN_IF_ERROR(ReadRecord(folder / kVersionRecord, record));
+  if (!IsWellFormed(record.version())) return Damaged(folder / kVersionRecord, "it is malformed");
+  return record;
+}
+
+absl::StatusOr<wire::StoredPart> ReadPartRecord(const Path& folder, int rank) {
+  wire::StoredPart record;
+  RDMAD_RETURN_IF_ERROR(ReadRecord(folder / PartRecordName(rank), record));
+  return record;
+}
+
+bool HasVersionRecord(const std::vector<std::string>& names) {
+  return std::ranges::count(names, kVersionRecord) > 0;
+}
+
+absl::Status Damaged(const Path& path, absl::string_view why) {
+  return Diagnose(Problem::kStoreDamaged,
+                  DataLoss("'%s' is damaged: %s", Printable(path.string()), why));
+}
+
+absl::StatusOr<std::vector<Entry>> ListEntries(const Path& model_folder) {
+  RDMAD_ASSIGN_OR_RETURN(const auto names, ListNames(model_folder));
+  std::vector<Entry> entries;
+  for (const std::string& name : names) {
+    std::optional<Entry> entry = ParseEntry(model_folder, name);
+    if (!entry) continue;
+    if (entry->published) entry->record = ReadVersionRecord(entry->path);
+    if (entry->record.ok()) {
+      entry->record->clear_documents();
+      const wire::Version& version = entry->record->version();
+      if (PublishedFolder(model_folder, version) != entry->path) continue;  // Somebody's copy.
+    }
+    entries.push_back(*std::move(entry));
+  }
+  return entries;
+}
+
+absl::Status RemoveEntries(const Path& model_folder, const std::vector<Path>& entries) {
+  absl::Status result;
+  for (const Path& entry : entries) {
+    const absl::Status hidden =
+        Rename(entry, model_folder / absl::StrCat(kRemovedPrefix, entry.filename().string()));
+    if (!absl::IsNotFound(hidden)) result.Update(hidden);  // Or another node got there first.
+  }
+  RDMAD_ASSIGN_OR_RETURN(const auto names, ListNames(model_folder));
+  for (const std::string& name : names) {
+    std::error_code retried_next_time;
+    if (absl::StartsWith(name, kRemovedPrefix)) {
+      std::filesystem::remove_all(model_folder / name, retried_next_time);
+    }
+  }
+  return result;
+}
+
+}  // namespace rdmad::disk

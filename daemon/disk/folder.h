@@ -1,0 +1,66 @@
+#pragma once
+
+// Where things lie in the store, and the records that describe them:
+//
+//   CLUSTER/NAMESPACE/MODEL/version-7-ID/version.rdmad
+//                                        part-00001.rdmad
+//                                        shard-00001-model-00001-of-00001.safetensors
+//
+// A version is written under a hidden name, and appears when its whole folder is renamed. Functions
+// that return a status block.
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "common/units.h"
+#include "daemon/catalog/model_record.h"
+#include "daemon/disk/store.pb.h"
+#include "transports/disk/files.h"
+
+namespace rdmad::disk {
+
+inline constexpr int kStoreFormat = 1;
+
+// Checksums cover blocks of this size, counted from the start of each shard.
+inline constexpr uint64_t kBlockBytes = 64 * kKiB;
+
+// A name of ours as one visible file name, whatever it holds.
+std::string Escape(const std::string& name);
+
+Path ModelFolder(const Path& root, const ModelKey& model);
+Path PublishedFolder(const Path& model_folder, const wire::Version& version);
+Path IncomingFolder(const Path& model_folder, const wire::Version& version);
+
+std::string PartRecordName(int rank);
+std::string ShardFileName(int rank, size_t index, size_t count);
+
+// Asks the parent, because a network file system remembers for a while that a name was missing.
+absl::StatusOr<bool> Exists(const Path& path);
+
+// A record appears complete and durable, or not at all. Reading checks its format and checksum.
+absl::Status WriteVersionRecord(const Path& folder, const wire::StoredVersion& record);
+absl::Status WritePartRecord(const Path& folder, int rank, const wire::StoredPart& record);
+absl::StatusOr<wire::StoredVersion> ReadVersionRecord(const Path& folder);
+absl::StatusOr<wire::StoredPart> ReadPartRecord(const Path& folder, int rank);
+bool HasVersionRecord(const std::vector<std::string>& names);
+
+absl::Status Damaged(const Path& path, absl::string_view why);
+
+// One of the folders of a model.
+struct Entry {
+  Path path;
+  bool published = false;
+  uint64_t number = 0;
+  VersionId id = {};
+  // Less its documents.
+  absl::StatusOr<wire::StoredVersion> record = absl::UnavailableError("it is not published");
+};
+
+// Names that we did not make are passed over.
+absl::StatusOr<std::vector<Entry>> ListEntries(const Path& model_folder);
+
+// Hides the entries at once, and then frees their space, with any that an earlier call left.
+absl::Status RemoveEntries(const Path& model_folder, const std::vector<Path>& entries);
+
+}  // namespace rdmad::disk

@@ -1,0 +1,28 @@
+#pragma once
+
+// Which of a model's folders stay, and which come back after every daemon has stopped. Pure.
+
+#include <set>
+#include <vector>
+
+#include "daemon/disk/folder.h"
+
+namespace rdmad::disk {
+
+// The newest published version, and as many earlier ones of its run as it keeps. Oldest first.
+std::vector<const Entry*> ListKept(const std::vector<Entry>& entries);
+
+struct Sweep {
+  std::set<VersionId> busy;  // Being written or read.
+  bool after_removal = false;
+};
+
+// `record` must have been read after `entries`, so that it knows of each. What it lists always
+// stays. A persistent version that it has retired stays until enough newer ones are durable.
+std::vector<Path> ListDoomed(const std::vector<Entry>& entries, const wire::Model& record,
+                             const Sweep& sweep);
+
+// Gives a catalog that has never heard of the model its persistent versions.
+void Restore(const std::vector<Entry>& entries, wire::Model& record);
+
+}  // namespace rdmad::disk

@@ -1,0 +1,113 @@
+#include "daemon/fabric/device.h"
+
+#include <utility>
+
+#include "daemon/fabric/fabric.h"
+#include "transports/probe.h"
+
+namespace rdmad {
+namespace {
+
+constexpr absl::Duration kRetryInterval = absl::Seconds(10);
+
+// A driver that hangs must not keep the node's other ports from being used (ALONE).
+constexpr absl::Duration kOpenTimeout = absl::Seconds(20);
+
+}  // namespace
+
+Device::Device(const NodeContext& context, const ActorRef<Device>& self,
+               std::shared_ptr<Transport> transport, PortInfo discovered)
+    : Actor(self),
+      context_(context),
+      transport_(std::move(transport)),
+      discovered_(std::move(discovered)) {
+  Open();
+}
+
+void Device::Open() {
+  state_ = {.transport = transport_->name(), .info = discovered_, .tried = {"open the port"}};
+  timer_ = After(kOpenTimeout, [this] {
+    OnError(Diagnose(Problem::kDriverHung, DeadlineExceeded("its driver did not answer within %s",
+                                                            FormatSeconds(kOpenTimeout))));
+  });
+  const auto on_failure = Callback<absl::Status>(std::bind_front(&Device::OnPortFailed, this));
+  const auto open = [transport = transport_, opened = state_,
+                     on_failure]() mutable -> absl::StatusOr<LocalPort> {
+    RDMAD_ASSIGN_OR_RETURN(opened.port, transport->Open(opened.info.name, on_failure));
+    RDMAD_ASSIGN_OR_RETURN(opened.pattern, NewProbePattern(kProbeBytes));
+    opened.info = opened.port->info();
+    return std::move(opened);
+  };
+  Offload(Work::kBlocking, open, IfOk<LocalPort>([this](LocalPort opened) {
+            timer_.Cancel();
+            state_ = std::move(opened);
+            TestLoopback();
+          }));
+}
+
+void Device::TestLoopback() {
+  const auto ask_holder = [this](const std::string& address, Reply<wire::Connected> reply) {
+    Offload(
+        Work::kBlocking,
+        [port = state_.port, pattern = state_.pattern, address] {
+          return Welcome::Make(*port, pattern, address);
+        },
+        Then<Welcome>([this, reply = std::move(reply)](absl::StatusOr<Welcome> made) mutable {
+          if (!made.ok()) return reply(made.status());
+          holder_ = *std::move(made);
+          reply(holder_.answer);
+        }));
+  };
+  trial_ = std::make_unique<Trial>(
+      mailbox(),
+      Trial::Spec{.port = state_.port,
+                  .holder_host = state_.port->LoopbackHost(),
+                  .ask_holder = ask_holder},
+      Then<RailUse>([this](const absl::StatusOr<RailUse>& proof) {
+        for (const std::string& step : trial_->steps()) state_.tried.push_back("loopback: " + step);
+        if (proof.ok()) {
+          const std::vector<Finding>& seen = proof->rail->info.findings;
+          state_.info.findings.insert(state_.info.findings.end(), seen.begin(), seen.end());
+        }
+        OnTested(WithContext(proof.status(), "its loopback test failed"));
+      }));
+}
+
+void Device::OnTested(const absl::Status& result) {
+  trial_.reset();
+  holder_ = {};
+  if (result.ok()) return Publish(result);
+
+  // Towards itself, silence says nothing about the fabric or the peers.
+  Finding finding = Finding::Of(result);
+  const bool vague = finding.problem == Problem::kUnexpected ||
+                     finding.problem == Problem::kNoResponse ||
+                     finding.problem == state_.info.silence;
+  if (vague) {
+    finding.problem =
+        state_.info.may_fail_self_test ? Problem::kUnproved : Problem::kSelfTestFailed;
+  }
+  state_.info.may_fail_self_test ? Publish(finding.ToError()) : OnError(finding.ToError());
+}
+
+void Device::OnError(const absl::Status& error) {
+  ForgetCallbacks();
+  state_.port.reset();
+  state_.pattern = {};
+  Publish(error);
+  timer_ = After(kRetryInterval, [this] { Open(); });
+}
+
+void Device::OnPortFailed(const absl::Status& cause) {
+  state_.port.reset();
+  state_.pattern = {};
+  Publish(cause);
+  mailbox()->Fail(cause);
+}
+
+void Device::Publish(const absl::Status& verdict) {
+  state_.verdict = verdict;
+  context_.fabric.Send(&Fabric::OnPortChanged, state_);
+}
+
+}  // namespace rdmad

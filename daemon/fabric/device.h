@@ -1,0 +1,34 @@
+#pragma once
+
+#include <memory>
+
+#include "daemon/fabric/trial.h"
+
+namespace rdmad {
+
+// One NIC port. Opens it, proves it through a loopback connection, and gives the fabric its
+// verdict. A port that fails the proof is tried again later. One that fails afterwards fails this
+// actor, and its supervisor starts a fresh one.
+class Device final : public Actor {
+ public:
+  Device(const NodeContext& context, const ActorRef<Device>& self,
+         std::shared_ptr<Transport> transport, PortInfo discovered);
+
+ private:
+  void Open();
+  void TestLoopback();
+  void OnTested(const absl::Status& result);
+  void OnError(const absl::Status& error) override;
+  void OnPortFailed(const absl::Status& cause);
+  void Publish(const absl::Status& verdict);
+
+  const NodeContext& context_;
+  const std::shared_ptr<Transport> transport_;
+  const PortInfo discovered_;
+  LocalPort state_;
+  Welcome holder_;  // The other end of the loopback connection.
+  std::unique_ptr<Trial> trial_;
+  Timer timer_;  // For the opening under way, or for the next.
+};
+
+}  // namespace rdmad

@@ -1,0 +1,295 @@
+#include "daemon/fabric/fabric.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "common/host_port.h"
+#include "daemon/fabric/device.h"
+#include "daemon/fabric/link.h"
+#include "daemon/fabric/messages.h"
+#include "daemon/fabric/peer_test.h"
+#include "daemon/fabric/reports.h"
+#include "daemon/log.h"
+#include "transports/probe.h"
+
+namespace rdmad {
+namespace {
+
+constexpr size_t kMaxIncoming = 65'536;
+constexpr size_t kMaxPeerTests = 4;
+
+// Longer than any trial takes, measuring included.
+constexpr absl::Duration kTrialLifetime = absl::Seconds(45);
+
+using Discovered = absl::StatusOr<std::vector<PortInfo>>;
+
+void LogVerdict(const LocalPort& port) {
+  if (!port.verdict.ok()) {
+    return LogInfo("%s is not usable: %s", port.info.name, Finding::Of(port.verdict).ToString());
+  }
+  LogInfo("%s is usable: %s", port.info.name, port.info.detail);
+  for (const Finding& finding : port.info.findings) {
+    if (TextOf(finding.problem).severity == Severity::kNote) continue;
+    LogWarning("%s: %s", port.info.name, finding.ToString());
+  }
+}
+
+wire::Response Refusal(const absl::Status& cause) {
+  wire::Response response;
+  *response.mutable_connected()->mutable_obstacle() = ToWire(Finding::Of(cause));
+  return response;
+}
+
+}  // namespace
+
+Fabric::Fabric(const NodeContext& context, Transports transports)
+    : Actor(context.fabric),
+      context_(context),
+      transports_(std::move(transports)),
+      supervisor_(mailbox()) {
+  const auto discover = [all = transports_] {
+    std::vector<Discovered> found;
+    found.reserve(all.size());
+    for (const std::shared_ptr<Transport>& transport : all) found.push_back(transport->Discover());
+    return found;
+  };
+  Offload(Work::kBlocking, discover,
+          IfOk<std::vector<Discovered>>([this](const auto& found) { StartDevices(found); }));
+}
+
+Fabric::~Fabric() = default;
+
+template <typename Method, typename... Args>
+bool Fabric::Deferred(Method method, Args&... args) {
+  if (!Starting()) return false;
+  deferred_.push_back([this, method, ... args = std::move(args)]() mutable {
+    (this->*method)(std::move(args)...);
+  });
+  return true;
+}
+
+bool Fabric::Starting() const { return !discovered_ || !untested_.empty(); }
+
+void Fabric::StartDevices(const std::vector<Discovered>& discovered) {
+  for (size_t i = 0; i < transports_.size(); ++i) {
+    const std::shared_ptr<Transport>& transport = transports_[i];
+    if (!discovered[i].ok()) {
+      LogVerdict(ports_.emplace_back(LocalPort{
+          transport->name(), {transport->name()}, discovered[i].status(), {"look for devices"}}));
+      continue;
+    }
+    for (const PortInfo& info : *discovered[i]) {
+      ports_.push_back({transport->name(), info, Unavailable("not tested yet")});
+      untested_.insert(info.name);
+      const ActorRef<Device> device(runtime(), "device/" + info.name);
+      supervisor_.Start(device.mailbox(), OnFailure::kKeepRestarting,
+                        [this, device, transport, info] {
+                          return std::make_unique<Device>(context_, device, transport, info);
+                        });
+    }
+  }
+  discovered_ = true;
+  RunDeferred();
+}
+
+void Fabric::RunDeferred() {
+  if (Starting()) return;
+  for (Task& task : std::exchange(deferred_, {})) std::move(task)();
+}
+
+void Fabric::OnPortChanged(LocalPort changed) {
+  const std::string name = changed.info.name;
+  LocalPort& port = *Find(name);
+  if (port.verdict != changed.verdict) LogVerdict(changed);
+  const bool replaced = port.port != changed.port;
+  port = std::move(changed);
+  if (replaced) {
+    for (const auto& [node, link] : links_) link.address.Send(&Link::OnPortsChanged, ports_, name);
+    std::erase_if(incoming_, [&](const auto& entry) { return entry.first.our_port == name; });
+  }
+  untested_.erase(name);
+  RunDeferred();
+}
+
+void Fabric::OnPortProved(const std::string& name) {
+  LocalPort& port = *Find(name);
+  if (port.port == nullptr || Finding::Of(port.verdict).problem != Problem::kUnproved) return;
+  port.verdict = absl::OkStatus();
+  port.tried.emplace_back("a transfer with a peer");
+  LogVerdict(port);
+}
+
+void Fabric::OnMembersChanged(const MembersRef& members) {
+  // A reader may connect just before this node hears that it joined, so only a departure counts.
+  const auto left = [&](const wire::Process& process) {
+    return members_->Find(process) != nullptr && members->Find(process) == nullptr;
+  };
+  std::erase_if(incoming_, [&](const auto& entry) { return left(entry.second.reader); });
+  std::erase_if(links_, [&](const auto& entry) {
+    if (left(entry.second.peer)) supervisor_.Stop(entry.second.address.mailbox()->name());
+    return left(entry.second.peer);
+  });
+  members_ = members;
+}
+
+// ---- Reading
+
+absl::StatusOr<ActorRef<Link>> Fabric::LinkTo(const wire::Process& holder) {
+  const wire::Member* member = members_->Find(holder);
+  if (member == nullptr) return NotFound("it has died, restarted or left the cluster");
+  if (const auto link = links_.find(holder.node()); link != links_.end())
+    return link->second.address;
+  const ActorRef<Link> address(runtime(), "link/" + holder.node());
+  links_.emplace(holder.node(), OpenLink{holder, address});
+  supervisor_.Start(address.mailbox(), OnFailure::kKeepRestarting,
+                    [this, address, peer = Peer{holder.node(), member->address()}] {
+                      return std::make_unique<Link>(context_, address, peer, ports_);
+                    });
+  return address;
+}
+
+void Fabric::FindRoute(const wire::Process& holder, Reply<Route> reply) {
+  if (Deferred(&Fabric::FindRoute, holder, reply)) return;
+  const absl::StatusOr<ActorRef<Link>> link = LinkTo(holder);
+  if (!link.ok()) return reply(link.status());
+  link->Send(&Link::FindRoute, std::move(reply));
+}
+
+void Fabric::OnRailFailed(const wire::Process& holder, const RailRef& rail,
+                          const absl::Status& cause) {
+  if (const auto link = links_.find(holder.node()); link != links_.end()) {
+    link->second.address.Send(&Link::OnRailFailed, rail, cause);
+  }
+}
+
+void Fabric::OnRailUsed(const wire::Process& holder, const RailUse& use) {
+  if (const auto link = links_.find(holder.node()); link != links_.end()) {
+    link->second.address.Send(&Link::OnRailUsed, use);
+  }
+}
+
+// ---- Being read from
+
+void Fabric::Hello(const wire::Process& from, const wire::Hello& request,
+                   Reply<wire::Response> reply) {
+  if (Deferred(&Fabric::Hello, from, request, reply)) return;
+  wire::Response response;
+  *response.mutable_ports() = ToWire(ports_);
+  response.mutable_ports()->set_node(context_.config.name);
+  reply(std::move(response));
+}
+
+void Fabric::Connect(const wire::Process& from, const wire::Connect& request,
+                     Reply<wire::Response> reply) {
+  const absl::StatusOr<const LocalPort*> found = FindOnOffer(request.holder_port());
+  if (!found.ok()) return reply(Refusal(found.status()));
+  if (incoming_.size() >= kMaxIncoming)
+    return reply(ResourceExhausted("it has too many connections"));
+  const auto welcome = [port = (*found)->port, usual = (*found)->pattern,
+                        request]() -> absl::StatusOr<Welcome> {
+    RDMAD_ASSIGN_OR_RETURN(const Slice pattern,
+                           request.measure() ? NewProbePattern(kSpeedProbeBytes) : usual);
+    return Welcome::Make(*port, pattern, request.reader_address());
+  };
+  const IncomingKey key = {from.node(), request.reader_port(), request.holder_port(),
+                           request.temporary()};
+  auto on_made = [this, from, key, reply = std::move(reply)](absl::StatusOr<Welcome> made) mutable {
+    if (!made.ok()) return reply(Refusal(made.status()));
+    incoming_[key] = {from, std::move(made->connection), std::move(made->pattern),
+                      After(kTrialLifetime, [this, key] { EndTrial(key); })};
+    wire::Response response;
+    *response.mutable_connected() = std::move(made->answer);
+    reply(std::move(response));
+  };
+  Offload(Work::kBlocking, welcome, Then<Welcome>(std::move(on_made)));
+}
+
+void Fabric::EndTrial(const IncomingKey& key) {
+  // Letting go of a grant in the store removes a file, which may block.
+  runtime().Offload(Work::kBlocking, [pattern = std::move(incoming_.at(key).pattern)] {});
+  if (key.temporary != 0) incoming_.erase(key);
+}
+
+void Fabric::FindPort(const std::string& name, Reply<std::shared_ptr<Port>> reply) {
+  const absl::StatusOr<const LocalPort*> found = FindOnOffer(name);
+  if (!found.ok()) return reply(found.status());
+  OnPortProved(name);  // A reader asks for weights only over a rail that passed.
+  reply((*found)->port);
+}
+
+LocalPort* Fabric::Find(const std::string& name) {
+  const auto found =
+      std::ranges::find_if(ports_, [&](const LocalPort& port) { return port.info.name == name; });
+  return found == ports_.end() ? nullptr : &*found;
+}
+
+absl::StatusOr<const LocalPort*> Fabric::FindOnOffer(const std::string& name) {
+  const LocalPort* found = Find(name);
+  if (found == nullptr) return Unavailable("there is no port %s", Quote(name));
+  if (found->port == nullptr) return WithContext(found->verdict, name);
+  return found;
+}
+
+// ---- Reports
+
+void Fabric::ListDevices(Reply<v1::ListDevicesResponse> reply) {
+  if (Deferred(&Fabric::ListDevices, reply)) return;
+  reply(DescribeDevices(ports_));
+}
+
+void Fabric::ListPeers(Reply<v1::ListPeersResponse> reply) {
+  if (Deferred(&Fabric::ListPeers, reply)) return;
+  using Row = v1::ListPeersResponse::Peer;
+  std::map<std::string, wire::Member> peers = members_->by_name;
+  peers.erase(context_.config.name);
+  std::vector<Reply<Row>> rows =
+      Gather(peers.size(), std::move(reply).From<std::vector<Row>>([](const std::vector<Row>& all) {
+        v1::ListPeersResponse response;
+        response.mutable_peers()->Add(all.begin(), all.end());
+        return response;
+      }));
+  for (size_t i = 0; const auto& [name, member] : peers) {
+    Row row;
+    row.set_address(member.address());
+    row.mutable_route()->set_node(name);
+    auto fill = [row, done = std::move(rows[i++])](const absl::StatusOr<v1::Route>& route) mutable {
+      if (route.ok()) {
+        *row.mutable_route() = *route;
+      } else {
+        row.mutable_route()->set_reason(Printable(route.status().message()));
+      }
+      done(std::move(row));
+    };
+    LinkTo(member.process())->Send(&Link::Describe, Reply<v1::Route>(std::move(fill)));
+  }
+}
+
+void Fabric::TestPeer(const std::string& peer, absl::Duration measure_for,
+                      Reply<v1::TestPeerResponse> reply) {
+  if (Deferred(&Fabric::TestPeer, peer, measure_for, reply)) return;
+  const auto member = members_->by_name.find(peer);
+  const std::string address = member == members_->by_name.end() ? peer : member->second.address();
+  if (!HostPort::Parse(address).ok()) {
+    return reply(NotFound("there is no peer %s; give a name from `rdmactl peers`, or HOST:PORT",
+                          Quote(peer)));
+  }
+  if (peer_tests_.size() >= kMaxPeerTests) {
+    return reply(ResourceExhausted("%d tests of peers are under way; try again", kMaxPeerTests));
+  }
+  const uint64_t id = ++peer_tests_started_;
+  auto on_done = [this, id, reply = std::move(reply)](auto result) mutable {
+    peer_tests_.erase(id);
+    reply(std::move(result));
+  };
+  peer_tests_[id] = std::make_unique<PeerTest>(context_, Peer{peer, address}, ports_, measure_for,
+                                               Then<v1::TestPeerResponse>(std::move(on_done)));
+}
+
+void Fabric::Report(Reply<StatusReport> reply) {
+  StatusReport report;
+  if (Starting()) report.set_waiting_for("testing this node's ports");
+  ReportChildren(supervisor_, report);
+  reply(std::move(report));
+}
+
+}  // namespace rdmad

@@ -1,0 +1,100 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <set>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "daemon/actor/supervisor.h"
+#include "daemon/catalog/view.h"
+#include "daemon/fabric/rail.h"
+#include "daemon/node_context.h"
+#include "daemon/status_report.h"
+
+namespace rdmad {
+
+class Link;
+class PeerTest;
+
+// Best first.
+using Transports = std::vector<std::shared_ptr<Transport>>;
+
+// Supervises a device for each port and a link for each peer that is read from, and holds this
+// node's end of the connections that peers read through.
+class Fabric final : public Actor {
+ public:
+  Fabric(const NodeContext& context, Transports transports);
+  ~Fabric() override;
+
+  void OnPortChanged(LocalPort changed);
+  void OnPortProved(const std::string& name);  // With a peer, though it failed its self-test.
+  void OnMembersChanged(const MembersRef& members);
+
+  // For reading. NOT_FOUND if that life of the peer is over.
+  void FindRoute(const wire::Process& holder, Reply<Route> reply);
+  void OnRailFailed(const wire::Process& holder, const RailRef& rail, const absl::Status& cause);
+  void OnRailUsed(const wire::Process& holder, const RailUse& use);
+
+  // For being read from.
+  void Hello(const wire::Process& from, const wire::Hello& request, Reply<wire::Response> reply);
+  void Connect(const wire::Process& from, const wire::Connect& request,
+               Reply<wire::Response> reply);
+  void FindPort(const std::string& name, Reply<std::shared_ptr<Port>> reply);
+
+  void ListDevices(Reply<v1::ListDevicesResponse> reply);
+  void ListPeers(Reply<v1::ListPeersResponse> reply);
+  void Report(Reply<StatusReport> reply);
+
+  // `peer` is a member's name, or any daemon's address.
+  void TestPeer(const std::string& peer, absl::Duration measure_for,
+                Reply<v1::TestPeerResponse> reply);
+
+ private:
+  struct OpenLink {
+    wire::Process peer;
+    ActorRef<Link> address;
+  };
+  struct IncomingKey {
+    std::string reader_node;
+    std::string reader_port;
+    std::string our_port;
+    uint64_t temporary = 0;
+
+    auto operator<=>(const IncomingKey&) const = default;
+  };
+  struct Incoming {
+    wire::Process reader;
+    std::shared_ptr<void> connection;
+    std::shared_ptr<void> pattern;
+    Timer trial_over;
+  };
+
+  void StartDevices(const std::vector<absl::StatusOr<std::vector<PortInfo>>>& discovered);
+  bool Starting() const;
+  void RunDeferred();
+  LocalPort* Find(const std::string& name);
+  absl::StatusOr<const LocalPort*> FindOnOffer(const std::string& name);
+  absl::StatusOr<ActorRef<Link>> LinkTo(const wire::Process& holder);
+  void EndTrial(const IncomingKey& key);
+
+  // Puts a message off until every port has a first verdict, and returns whether it did.
+  template <typename Method, typename... Args>
+  bool Deferred(Method method, Args&... args);
+
+  const NodeContext& context_;
+  const Transports transports_;
+  bool discovered_ = false;
+  LocalPorts ports_;
+  std::set<std::string> untested_;
+  std::vector<Task> deferred_;
+  MembersRef members_ = std::make_shared<Members>();
+  std::map<std::string, OpenLink> links_;     // By node.
+  std::map<IncomingKey, Incoming> incoming_;  // A new connection replaces the one before.
+  std::map<uint64_t, std::unique_ptr<PeerTest>> peer_tests_;
+  uint64_t peer_tests_started_ = 0;
+  Supervisor supervisor_;
+};
+
+}  // namespace rdmad

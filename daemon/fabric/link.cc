@@ -1,0 +1,174 @@
+#include "daemon/fabric/link.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "common/text.h"
+#include "daemon/fabric/fabric.h"
+#include "daemon/fabric/messages.h"
+#include "daemon/fabric/reports.h"
+#include "daemon/log.h"
+
+namespace rdmad {
+namespace {
+
+// A route that could be better is searched again, ever more rarely while that finds nothing.
+constexpr absl::Duration kFirstSearchInterval = absl::Seconds(5);
+constexpr absl::Duration kLongestSearchInterval = absl::Minutes(1);
+constexpr absl::Duration kIdleTime = absl::Minutes(10);
+
+PortNames NamesOf(const Rail& rail) { return {rail.port->info().name, rail.holder_port}; }
+
+}  // namespace
+
+Link::Link(const NodeContext& context, const ActorRef<Link>& self, Peer peer, LocalPorts ports)
+    : Actor(self),
+      context_(context),
+      peer_(std::move(peer)),
+      ports_(std::move(ports)),
+      search_interval_(kFirstSearchInterval) {}
+
+Link::~Link() {
+  for (const auto& [names, use] : rails_)
+    use.rail->channel->Abort(Unavailable("the link was closed"));
+}
+
+void Link::FindRoute(Reply<Route> reply) {
+  last_used_ = Now();
+  waiters_.push_back(std::move(reply));
+  if (!rails_.empty()) AnswerWaiters(absl::OkStatus());
+  if (rails_.empty() || Now() >= next_search_) Search();
+}
+
+void Link::Describe(Reply<v1::Route> reply) {
+  FindRoute(
+      Then<Route>([this, reply = std::move(reply)](const absl::StatusOr<Route>& found) mutable {
+        description_.reset();  // For the latest figures.
+        v1::Route route = Description();
+        if (!found.ok() && rails_.empty()) route.set_reason(Printable(found.status().message()));
+        reply(std::move(route));
+      }));
+}
+
+void Link::OnRailFailed(const RailRef& rail, const absl::Status& cause) {
+  // The reads that this aborts must not be taken for bad checksums, or for a version that is gone.
+  Finding finding = Finding::Of(cause);
+  rail->channel->Abort(finding.ToError());
+  const auto found = rails_.find(NamesOf(*rail));
+  if (found == rails_.end() || found->second.rail != rail) return;
+  finding.message = absl::StrFormat("%s (%s from the peer's %s)", finding.message,
+                                    found->first.first, found->first.second);
+  LogWarning("a rail from node %s failed: %s", Quote(peer_.node), finding.ToString());
+  pairing_.OnFailed(found->first, std::move(finding), Now());
+  DropEndedRails();
+  SearchAfter(search_interval_ = kFirstSearchInterval);
+}
+
+void Link::OnRailUsed(const RailUse& use) {
+  const auto found = rails_.find(NamesOf(*use.rail));
+  if (found == rails_.end() || found->second.rail != use.rail) return;
+  found->second.bytes += use.bytes;
+  if (use.bytes_per_second > 0) found->second.bytes_per_second = use.bytes_per_second;
+}
+
+void Link::OnPortsChanged(LocalPorts ports, const std::string& changed) {
+  for (const auto& [names, use] : rails_) {
+    if (names.first == changed) use.rail->channel->Abort(Unavailable("%s was closed", changed));
+  }
+  ports_ = std::move(ports);
+  pairing_.Forget(changed);
+  pairing_.BeginSearch(ToWire(ports_), pairing_.theirs());
+  DropEndedRails();
+  search_interval_ = kFirstSearchInterval;
+  SearchAfter(absl::ZeroDuration());
+}
+
+void Link::Search() {
+  if (std::exchange(searching_, true)) return;
+  next_search_ = absl::InfiniteFuture();
+  wire::Request hello;
+  hello.mutable_hello();
+  CallPeer(context_, peer_.address, std::move(hello),
+           IfOk<wire::Response>([this](const wire::Response& response) {
+             pairing_.BeginSearch(ToWire(ports_), response.ports());
+             DropEndedRails();
+             StartRound();
+           }));
+}
+
+void Link::StartRound() {
+  const std::vector<PortPair> pairs = pairing_.NextRound(Now());
+  if (pairs.empty()) return EndSearch(absl::OkStatus());
+  std::vector<Trial::Spec> specs;
+  specs.reserve(pairs.size());
+  for (const PortPair& pair : pairs) {
+    specs.push_back(Trial::WithPeer(context_, peer_, ports_, pair, /*temporary=*/false));
+  }
+  round_ = std::make_unique<Trials>(
+      mailbox(), std::move(specs), pairs.size(),
+      IfOk<Trials::Outcomes>(std::bind_front(&Link::OnRound, this, pairs)));
+}
+
+void Link::OnRound(const std::vector<PortPair>& pairs, const Trials::Outcomes& outcomes) {
+  for (size_t i = 0; i < pairs.size(); ++i) {
+    const PortPair& pair = pairs[i];
+    if (!outcomes[i].ok()) {
+      pairing_.OnFailed(pair.names(),
+                        Finding::Of(WithContext(outcomes[i].status(), pair.Describe())), Now());
+    } else if (std::ranges::count(ports_, outcomes[i]->rail->port, &LocalPort::port) > 0) {
+      pairing_.OnPassed(pair);
+      rails_[pair.names()] = *outcomes[i];
+      context_.fabric.Send(&Fabric::OnPortProved, pair.ours.name());
+    }
+  }
+  DropEndedRails();
+  if (!rails_.empty()) AnswerWaiters(absl::OkStatus());  // The rest may take seconds.
+  StartRound();
+}
+
+void Link::EndSearch(const absl::Status& result) {
+  searching_ = false;
+  round_.reset();
+  if (!rails_.empty() && std::exchange(logged_reason_, Description().reason()) != logged_reason_) {
+    Log(Description().fallback_cause().empty() ? LogLevel::kInfo : LogLevel::kWarning,
+        absl::StrFormat("reading from node %s over %s: %s", Quote(peer_.node),
+                        Description().transport(), logged_reason_));
+  }
+  AnswerWaiters(result.ok() ? Unavailable("%s", Description().reason()) : result);
+  if (!result.ok() || pairing_.CouldBeBetter()) {
+    SearchAfter(search_interval_);
+    search_interval_ = std::min(2 * search_interval_, kLongestSearchInterval);
+  }
+}
+
+void Link::SearchAfter(absl::Duration pause) {
+  next_search_ = Now() + pause;
+  search_timer_ = At(next_search_, [this] {
+    if (Now() - last_used_ < kIdleTime) Search();
+  });
+}
+
+void Link::AnswerWaiters(const absl::Status& failure) {
+  for (Reply<Route>& waiter : std::exchange(waiters_, {})) {
+    if (rails_.empty()) {
+      waiter(failure);
+      continue;
+    }
+    Route route = {.description = Description()};
+    for (const PortPair& pair : pairing_.BestRails())
+      route.rails.push_back(rails_.at(pair.names()));
+    waiter(std::move(route));
+  }
+}
+
+void Link::DropEndedRails() {
+  std::erase_if(rails_, [this](const auto& entry) { return !pairing_.IsRail(entry.first); });
+  description_.reset();
+}
+
+const v1::Route& Link::Description() {
+  if (!description_) description_ = DescribeRoute(peer_.node, pairing_, rails_);
+  return *description_;
+}
+
+}  // namespace rdmad

@@ -1,0 +1,19 @@
+#pragma once
+
+// Between the transports' types and the messages that carry them to peers and to users.
+
+#include "daemon/fabric/rail.h"
+
+namespace rdmad {
+
+wire::RemoteSlice ToWire(const RemoteSlice& slice);
+RemoteSlice FromWire(const wire::RemoteSlice& message);
+
+wire::Finding ToWire(const Finding& finding);
+Finding FromWire(const wire::Finding& message);
+
+wire::Ports ToWire(const LocalPorts& ports);
+
+v1::Finding ToApi(const Finding& finding);
+
+}  // namespace rdmad

@@ -1,0 +1,206 @@
+#include "daemon/fabric/pairing.h"
+
+#include <algorithm>
+#include <ranges>
+#include <tuple>
+
+#include "absl/strings/str_cat.h"
+
+namespace rdmad {
+namespace {
+
+constexpr absl::Duration kFirstPause = absl::Seconds(5);
+constexpr absl::Duration kLongestPause = absl::Minutes(2);
+constexpr absl::Duration kMemory = absl::Minutes(10);
+
+// A pair that cannot talk takes seconds to say so, and 32 ports make 1024 pairs. What one search
+// leaves untried, later ones come to.
+constexpr size_t kMaxTriesOfTransport = 96;
+constexpr int kMaxPeerPorts = 256;
+
+std::string DescribePort(const WirePort& port) {
+  return port.address().empty() ? port.name()
+                                : absl::StrCat(port.name(), " (", port.address(), ")");
+}
+
+bool SharePort(const PortPair& a, const PortPair& b) {
+  return a.ours.name() == b.ours.name() || a.theirs.name() == b.theirs.name();
+}
+
+// Takes each pair whose ports no earlier one has.
+std::vector<PortPair> Match(const std::vector<PortPair>& pairs) {
+  std::vector<PortPair> matching;
+  for (const PortPair& pair : pairs) {
+    if (std::ranges::none_of(matching, std::bind_front(SharePort, std::cref(pair))))
+      matching.push_back(pair);
+  }
+  return matching;
+}
+
+bool Offers(const wire::Ports& ports, const std::string& name) {
+  return std::ranges::any_of(ports.ports(), [&](const WirePort& port) {
+    return port.name() == name && !port.has_obstacle();
+  });
+}
+
+}  // namespace
+
+bool PortPair::is_possible() const {
+  return !ours.has_obstacle() && !theirs.has_obstacle() && ours.link_layer() == theirs.link_layer();
+}
+
+std::string PortPair::Describe() const {
+  return absl::StrCat(DescribePort(ours), " from the peer's ", DescribePort(theirs));
+}
+
+void Pairing::BeginSearch(wire::Ports ours, wire::Ports theirs) {
+  ours_ = std::move(ours);
+  theirs_ = std::move(theirs);
+  while (theirs_.ports_size() > kMaxPeerPorts) theirs_.mutable_ports()->RemoveLast();
+  for (WirePort& port : *theirs_.mutable_ports()) {
+    port.set_rated_gbps(port.rated_gbps() > 0 ? port.rated_gbps() : 0);  // A NaN would not sort.
+  }
+  tried_.clear();
+  std::erase_if(rails_, [&](const PortPair& rail) {
+    return !Offers(ours_, rail.ours.name()) || !Offers(theirs_, rail.theirs.name());
+  });
+}
+
+std::vector<PortPair> Pairing::NextRound(absl::Time now) {
+  const std::vector<std::string> ladder = Ladder();
+  for (const std::string& transport : ladder) {
+    if (auto round = ChooseRound(transport, now); !round.empty()) return round;
+    const auto is_on_it = [&](const PortPair& rail) { return rail.ours.transport() == transport; };
+    if (std::ranges::any_of(rails_, is_on_it)) return {};
+  }
+  // All that is left has failed lately, and the humblest is the likeliest to work.
+  for (const std::string& transport : std::views::reverse(ladder)) {
+    if (auto round = ChooseRound(transport, absl::InfiniteFuture()); !round.empty()) return round;
+  }
+  return {};
+}
+
+std::vector<PortPair> Pairing::ChooseRound(const std::string& transport, absl::Time now) {
+  std::set<PortNames>& tried = tried_[transport];
+  std::vector<PortPair> round = RankPairs(transport);
+  std::erase_if(round, [&](const PortPair& pair) {
+    const auto setback = setbacks_.find(pair.names());
+    const bool avoided = setback != setbacks_.end() && now < setback->second.until;
+    return !pair.is_possible() || avoided || tried.contains(pair.names()) || !WouldAdd(pair);
+  });
+  if (round.empty()) return round;
+
+  const double fastest = std::ranges::max(round, {}, &PortPair::rated_gbps).rated_gbps();
+  std::erase_if(round,
+                [&](const PortPair& pair) { return IsFarSlower(pair.rated_gbps(), fastest); });
+  if (tried.empty()) {
+    round = Match(round);
+  } else {
+    std::ranges::stable_sort(round, {}, [this](const PortPair& pair) {
+      const auto setback = setbacks_.find(pair.names());
+      return setback == setbacks_.end() ? absl::InfinitePast() : setback->second.until;
+    });
+  }
+  round.resize(std::min(round.size(), kMaxTriesOfTransport - tried.size()));
+  for (const PortPair& pair : round) tried.insert(pair.names());
+  return round;
+}
+
+bool Pairing::WouldAdd(const PortPair& pair) const {
+  return std::ranges::none_of(rails_, [&](const PortPair& rail) {
+    if (rail.ours.transport() != pair.ours.transport()) return false;
+    return IsFarSlower(pair.rated_gbps(), rail.rated_gbps()) ||
+           (SharePort(pair, rail) && !IsFarSlower(rail.rated_gbps(), pair.rated_gbps()));
+  });
+}
+
+void Pairing::OnPassed(const PortPair& pair) {
+  if (const auto setback = setbacks_.find(pair.names()); setback != setbacks_.end()) {
+    setback->second.cause = {};  // The pause is remembered, in case it flaps.
+  }
+  if (!WouldAdd(pair)) return;
+  std::erase_if(rails_, [&](const PortPair& rail) {
+    return rail.ours.transport() == pair.ours.transport() &&
+           IsFarSlower(rail.rated_gbps(), pair.rated_gbps());
+  });
+  rails_.push_back(pair);
+}
+
+void Pairing::OnFailed(const PortNames& pair, Finding cause, absl::Time now) {
+  std::erase_if(rails_, [&](const PortPair& rail) { return rail.names() == pair; });
+  Setback& setback = setbacks_[pair];
+  const bool forgiven = now > setback.until + kMemory;
+  setback.pause =
+      forgiven ? kFirstPause : std::clamp(2 * setback.pause, kFirstPause, kLongestPause);
+  setback.until = now + setback.pause;
+  setback.cause = std::move(cause);
+}
+
+void Pairing::Forget(const std::string& our_port) {
+  std::erase_if(rails_, [&](const PortPair& rail) { return rail.ours.name() == our_port; });
+  std::erase_if(setbacks_, [&](const auto& entry) { return entry.first.first == our_port; });
+}
+
+bool Pairing::IsRail(const PortNames& pair) const {
+  return std::ranges::count(rails_, pair, &PortPair::names) > 0;
+}
+
+std::vector<PortPair> Pairing::BestRails() const {
+  std::vector<PortPair> best;
+  for (const WirePort& port : ours_.ports()) {
+    if (!best.empty() && port.transport() != best.front().ours.transport()) break;
+    for (const PortPair& rail : rails_) {
+      if (rail.ours.name() == port.name()) best.push_back(rail);
+    }
+  }
+  return best;
+}
+
+bool Pairing::CouldBeBetter() const {
+  const std::vector<PortPair> best = BestRails();
+  size_t on_offer = 0;
+  for (const std::string& transport : Ladder()) {
+    on_offer += std::ranges::count_if(ours_.ports(), [&](const WirePort& port) {
+      return port.transport() == transport && !port.has_obstacle();
+    });
+    if (!best.empty() && transport == best.front().ours.transport()) break;
+  }
+  return on_offer > best.size();
+}
+
+std::vector<std::string> Pairing::Ladder() const {
+  std::vector<std::string> ladder;
+  for (const WirePort& port : ours_.ports()) {
+    if (ladder.empty() || ladder.back() != port.transport()) ladder.push_back(port.transport());
+  }
+  return ladder;
+}
+
+std::vector<PortPair> Pairing::AllPairs(const std::string& transport) const {
+  std::vector<PortPair> pairs;
+  for (const WirePort& ours : ours_.ports()) {
+    for (const WirePort& theirs : theirs_.ports()) {
+      if (ours.transport() == transport && theirs.transport() == transport)
+        pairs.push_back({ours, theirs});
+    }
+  }
+  return pairs;
+}
+
+std::vector<PortPair> Pairing::RankPairs(const std::string& transport) const {
+  std::vector<PortPair> pairs = AllPairs(transport);
+  // Where nothing else tells ports apart, like nodes are likeliest to be cabled alike.
+  std::ranges::stable_sort(pairs, std::greater(), [](const PortPair& pair) {
+    return std::tuple(pair.ours.subnet() == pair.theirs.subnet(), pair.rated_gbps(),
+                      pair.ours.name() == pair.theirs.name());
+  });
+  return pairs;
+}
+
+const Finding* Pairing::LastFailure(const PortNames& pair) const {
+  const auto found = setbacks_.find(pair);
+  return found == setbacks_.end() || found->second.cause == Finding() ? nullptr
+                                                                      : &found->second.cause;
+}
+
+}  // namespace rdmad

@@ -1,0 +1,94 @@
+#pragma once
+
+#include <map>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "daemon/wire/peer.pb.h"
+#include "transports/finding.h"
+
+namespace rdmad {
+
+using WirePort = wire::Ports::Port;
+using PortNames = std::pair<std::string, std::string>;  // Ours, and the peer's.
+
+// One of our ports with one of a peer's, on the same transport.
+struct PortPair {
+  WirePort ours;
+  WirePort theirs;
+
+  PortNames names() const { return {ours.name(), theirs.name()}; }
+  double rated_gbps() const { return std::min(ours.rated_gbps(), theirs.rated_gbps()); }
+
+  // Both are on offer, and have the same link layer.
+  bool is_possible() const;
+
+  // "mlx5_2:1 (10.1.0.5 on eth2) from the peer's mlx5_5:1 (10.2.0.7 on eth5)"
+  std::string Describe() const;
+};
+
+// Whether a port or pair is so much slower than another that it is probably for management.
+inline bool IsFarSlower(double rated_gbps, double other_gbps) {
+  return rated_gbps > 0 && 2 * rated_gbps < other_gbps;
+}
+
+// Decides which pairs of ports to try with one peer, and which to use. It does no I/O, so the
+// daemon's links and `rdmactl doctor` reach the same verdict from the same outcomes.
+//
+// Each port is in at most one rail. A search goes down the ladder in rounds. On each transport it
+// first tries its best guess at a matching, by subnet, then every pair of the ports that are left
+// over. Names and positions only break ties.
+class Pairing {
+ public:
+  // `ours` has the best transport first. Rails whose ports have gone are forgotten.
+  void BeginSearch(wire::Ports ours, wire::Ports theirs);
+
+  // The pairs to try next, all at once. None ends the search.
+  std::vector<PortPair> NextRound(absl::Time now);
+
+  // Makes a rail of a pair that passed, unless its ports are better used already. That may end
+  // rails that are far slower.
+  void OnPassed(const PortPair& pair);
+
+  // The pair is avoided for a while, which doubles each time.
+  void OnFailed(const PortNames& pair, Finding cause, absl::Time now);
+
+  // For when a port is new, and the past says nothing about it.
+  void Forget(const std::string& our_port);
+
+  bool IsRail(const PortNames& pair) const;
+
+  // The rails of the best transport that has any.
+  std::vector<PortPair> BestRails() const;
+
+  // Whether some port that could add to those is idle.
+  bool CouldBeBetter() const;
+
+  const wire::Ports& ours() const { return ours_; }
+  const wire::Ports& theirs() const { return theirs_; }
+  std::vector<std::string> Ladder() const;
+  std::vector<PortPair> AllPairs(const std::string& transport) const;
+  std::vector<PortPair> RankPairs(const std::string& transport) const;  // Likeliest first.
+  const Finding* LastFailure(const PortNames& pair) const;
+
+ private:
+  struct Setback {
+    Finding cause;
+    absl::Duration pause;
+    absl::Time until;
+  };
+
+  std::vector<PortPair> ChooseRound(const std::string& transport, absl::Time now);
+  bool WouldAdd(const PortPair& pair) const;
+
+  wire::Ports ours_;
+  wire::Ports theirs_;
+  std::vector<PortPair> rails_;
+  std::map<PortNames, Setback> setbacks_;
+  std::map<std::string, std::set<PortNames>> tried_;  // In this search, by transport.
+};
+
+}  // namespace rdmad

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "daemon/wire/peer.pb.h"
+#include "rdmad/v1/daemon.pb.h"
+#include "transports/transport.h"
+
+namespace rdmad {
+
+// What a device actor last found out about its port.
+struct LocalPort {
+  std::string transport;
+  PortInfo info;
+  absl::Status verdict;            // OK once bytes went through it and compared equal (LOUD).
+  std::vector<std::string> tried;  // The steps of its self-test, up to any that failed.
+
+  // Set if it may be tried with peers: its verdict is OK, or is theirs to decide.
+  std::shared_ptr<Port> port;
+  Slice pattern;  // What readers prove their rails with.
+};
+
+// Best transport first. A transport that could find no port has one entry that says why.
+using LocalPorts = std::vector<LocalPort>;
+
+// A proved connection from one of this node's ports to one of a holder's.
+struct Rail {
+  std::string holder_port;
+  std::shared_ptr<Port> port;
+  std::shared_ptr<Channel> channel;
+  ChannelInfo info;
+};
+
+using RailRef = std::shared_ptr<const Rail>;
+
+// What transfers have shown of a rail.
+struct RailUse {
+  RailRef rail;
+  uint64_t bytes = 0;
+  double bytes_per_second = 0;  // Zero until it has been measured.
+};
+
+// The way from one holder, as of now: all the working rails of the best transport that has any.
+struct Route {
+  std::vector<RailUse> rails;
+  v1::Route description;
+};
+
+}  // namespace rdmad

@@ -1,0 +1,27 @@
+#pragma once
+
+// Puts what is known of ports and pairs into words (LOUD).
+
+#include <map>
+#include <string>
+
+#include "daemon/fabric/pairing.h"
+#include "daemon/fabric/rail.h"
+
+namespace rdmad {
+
+// The verdict for each port, and the route that a peer like this node would get.
+v1::ListDevicesResponse DescribeDevices(const LocalPorts& ports);
+
+// The best rails, why each other port is left out, and what ruled out the transports above. With
+// no rail, the transport is empty and the reason covers every rung. `rails` has at least the best.
+v1::Route DescribeRoute(const std::string& peer_node, const Pairing& pairing,
+                        const std::map<PortNames, RailUse>& rails);
+
+// `use` is null for a pair that has not passed.
+v1::Rail DescribePair(const PortPair& pair, const RailUse* use);
+
+// Why a pair that is not possible is not.
+Finding ExplainImpossible(const std::string& peer_node, const PortPair& pair);
+
+}  // namespace rdmad

@@ -1,0 +1,152 @@
+#include "daemon/fabric/trial.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "common/host_port.h"
+#include "daemon/fabric/messages.h"
+#include "transports/probe.h"
+
+namespace rdmad {
+namespace {
+
+// A driver that hangs must not keep the node's other ports from being used (ALONE).
+constexpr absl::Duration kTrialTimeout = absl::Seconds(25);
+
+// A NIC answers in microseconds, but would go on retrying for many seconds, and EFA for ever.
+constexpr absl::Duration kRdmaSilence = absl::Milliseconds(2500);
+
+}  // namespace
+
+absl::StatusOr<Welcome> Welcome::Make(Port& port, const Slice& pattern,
+                                      const std::string& reader_address) {
+  RDMAD_ASSIGN_OR_RETURN(Grant grant, port.Expose(pattern));
+  RDMAD_ASSIGN_OR_RETURN(Accepted accepted, port.Accept(reader_address));
+  Welcome welcome = {.connection = std::move(accepted.hold), .pattern = std::move(grant.hold)};
+  welcome.answer.set_holder_address(accepted.address);
+  *welcome.answer.mutable_probe() = ToWire(grant.remote);
+  return welcome;
+}
+
+Trial::Spec Trial::WithPeer(const NodeContext& context, const Peer& peer, const LocalPorts& ports,
+                            const PortPair& pair, bool temporary, absl::Duration measure_for) {
+  wire::Request request;
+  wire::Connect& connect = *request.mutable_connect();
+  connect.set_holder_port(pair.theirs.name());
+  connect.set_reader_port(pair.ours.name());
+  connect.set_temporary(temporary ? context.runtime.Random() | 1U : 0);
+  connect.set_measure(measure_for > absl::ZeroDuration());
+  auto ask = [&context, address = peer.address, request](const std::string& reader_address,
+                                                         Reply<wire::Connected> reply) mutable {
+    request.mutable_connect()->set_reader_address(reader_address);
+    CallPeer(context, address, request,
+             std::move(reply).From<wire::Response>(
+                 [](const wire::Response& response) { return response.connected(); }));
+  };
+  const auto ours = std::ranges::find(ports, pair.ours.name(),
+                                      [](const LocalPort& port) { return port.info.name; });
+  return {.port = ours->port,
+          .lanes = std::max(pair.ours.lanes(), pair.theirs.lanes()),
+          .holder_port = pair.theirs.name(),
+          .holder_host = HostPort::Parse(peer.address).value_or(HostPort()).host,
+          .ask_holder = std::move(ask),
+          .measure_for = measure_for,
+          .temporary = temporary};
+}
+
+Trial::Trial(const std::shared_ptr<Mailbox>& owner, Spec spec, Reply<RailUse> done)
+    : Activity(owner), spec_(std::move(spec)), done_(std::move(done)) {
+  deadline_ = After(kTrialTimeout + spec_.measure_for, [this] {
+    OnError(
+        Diagnose(Problem::kDriverHung, DeadlineExceeded("'%s' did not end within %s", steps_.back(),
+                                                        FormatSeconds(kTrialTimeout))));
+  });
+  steps_.emplace_back("create a connection");
+  Offload(
+      Work::kBlocking, [port = spec_.port, lanes = spec_.lanes] { return port->Dial(lanes); },
+      IfOk<std::unique_ptr<Channel>>([this](std::unique_ptr<Channel> channel) {
+        channel_ = std::move(channel);
+        steps_.emplace_back("expose a pattern, and accept the connection");
+        spec_.ask_holder(channel_->address(),
+                         IfOk<wire::Connected>(std::bind_front(&Trial::Connect, this)));
+      }));
+}
+
+void Trial::Connect(const wire::Connected& connected) {
+  if (connected.has_obstacle()) {
+    return OnError(WithContext(FromWire(connected.obstacle()).ToError(), "on the holder"));
+  }
+  pattern_ = FromWire(connected.probe());
+  steps_.emplace_back("connect");
+  Offload(
+      Work::kBlocking,
+      [channel = channel_, address = connected.holder_address(), host = spec_.holder_host] {
+        return channel->Connect(address, host);
+      },
+      Then<void>([this](const absl::Status& result) { result.ok() ? Read() : OnError(result); }));
+}
+
+void Trial::Read() {
+  steps_.push_back(absl::StrCat("read ", FormatBytes(kProbeBytes), ", and compare"));
+  if (const PortInfo& info = spec_.port->info(); info.rdma) {
+    silence_ = After(kRdmaSilence, [this, problem = info.silence] {
+      channel_->Abort(
+          Diagnose(problem, DeadlineExceeded("no answer within %s", FormatSeconds(kRdmaSilence))));
+    });
+  }
+  Reply<void> probed = Then<void>(
+      [this](const absl::Status& result) { result.ok() ? Conclude() : OnError(result); });
+  runtime().Offload(Work::kBlocking, [port = spec_.port, channel = channel_, pattern = pattern_,
+                                      probed = std::move(probed)]() mutable {
+    Probe(*port, *channel, pattern, std::move(probed));
+  });
+}
+
+void Trial::Conclude() {
+  silence_.Cancel();
+  auto inspect = [rail = Rail{spec_.holder_port, spec_.port, channel_}, pattern = pattern_,
+                  duration = spec_.measure_for,
+                  temporary = spec_.temporary]() mutable -> absl::StatusOr<RailUse> {
+    RailUse use;
+    rail.info = rail.channel->Inspect();
+    if (duration > absl::ZeroDuration()) {
+      RDMAD_ASSIGN_OR_RETURN(use.bytes_per_second,
+                             MeasureSpeed(*rail.port, *rail.channel, pattern, duration));
+    }
+    if (temporary) rail.channel.reset();
+    use.rail = std::make_shared<const Rail>(std::move(rail));
+    return use;
+  };
+  Offload(Work::kBlocking, std::move(inspect), IfOk<RailUse>([this](RailUse use) {
+            deadline_.Cancel();
+            channel_.reset();
+            done_(std::move(use));
+          }));
+}
+
+void Trial::OnError(const absl::Status& error) {
+  ForgetCallbacks();
+  if (channel_ != nullptr) std::exchange(channel_, nullptr)->Abort(error);
+  done_(error);
+}
+
+Trials::Trials(const std::shared_ptr<Mailbox>& owner, std::vector<Trial::Spec> specs,
+               size_t at_once, Reply<Outcomes> done)
+    : Activity(owner), specs_(std::move(specs)), done_(std::move(done)), outcomes_(specs_.size()) {
+  if (specs_.empty()) done_(Outcomes());
+  while (started_.size() < std::min(at_once, specs_.size())) StartNext();
+}
+
+void Trials::StartNext() {
+  const size_t index = started_.size();
+  started_.push_back(
+      std::make_unique<Trial>(mailbox(), std::move(specs_[index]),
+                              Then<RailUse>([this, index](absl::StatusOr<RailUse> outcome) {
+                                outcomes_[index] = std::move(outcome);
+                                if (started_.size() < specs_.size()) StartNext();
+                                if (++finished_ == specs_.size()) done_(std::move(outcomes_));
+                              })));
+}
+
+}  // namespace rdmad

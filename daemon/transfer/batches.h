@@ -1,0 +1,22 @@
+#pragma once
+
+// What readers and holders agree on about batches of pieces, and the leases that cover them.
+
+#include <cstddef>
+
+#include "absl/time/time.h"
+
+namespace rdmad {
+
+inline constexpr size_t kPiecesPerBatch = 4;
+
+// A fetch has this many in flight, or more if it needs them to give each rail its least.
+inline constexpr size_t kBatchesInFlight = 8;
+inline constexpr size_t kLeastBatchesOfRail = 3;
+inline constexpr size_t kMostBatchesInFlight = 96;
+
+// A reader's lease ends when it has not been heard from for this long. That is safe: what it then
+// reads from reused memory fails the checksums that it already has.
+inline constexpr absl::Duration kLeaseLifetime = absl::Seconds(10);
+
+}  // namespace rdmad

@@ -1,0 +1,58 @@
+#include "daemon/transfer/store_round.h"
+
+#include <utility>
+
+#include "daemon/disk/archive.h"
+
+namespace rdmad {
+namespace {
+
+// A network file system needs several requests at once to reach its speed.
+constexpr size_t kReadsInFlight = 8;
+
+}  // namespace
+
+StoreRound::StoreRound(const NodeContext& context, Spec spec, Reply<void> done)
+    : Activity(context.scheduler.mailbox()), spec_(std::move(spec)), done_(std::move(done)) {
+  const FoundVersion& found = *spec_.found;
+  context.archive.Send(&Archive::Obtain, found.model, found.version,
+                       IfOk<disk::Path>([this](const disk::Path& folder) { Open(folder); }));
+}
+
+void StoreRound::Open(const disk::Path& folder) {
+  std::vector<const Piece*> pieces;
+  pieces.reserve(spec_.pieces.size());
+  for (const StagedPiece* staged : spec_.pieces) pieces.push_back(staged->piece);
+  Offload(
+      Work::kBlocking,
+      [folder, found = spec_.found, plan = spec_.plan, pieces = std::move(pieces)] {
+        return disk::VersionReader::Open(folder, found->version, found->manifest, pieces);
+      },
+      IfOk<std::shared_ptr<const disk::VersionReader>>([this](auto reader) {
+        reader_ = std::move(reader);
+        Pump();
+      }));
+}
+
+void StoreRound::Pump() {
+  for (; failure_.ok() && !spec_.pieces.empty() && reads_in_flight_ < kReadsInFlight;
+       spec_.pieces.pop_front()) {
+    StagedPiece* staged = spec_.pieces.front();
+    ++reads_in_flight_;
+    Offload(
+        Work::kBlocking,
+        [reader = reader_, plan = spec_.plan, piece = staged->piece,
+         target = Slice{spec_.segment, staged->offset_bytes}] {
+          return reader->Read(*piece, target.data());
+        },
+        Then<void>([this, staged](const absl::Status& result) {
+          if (result.ok() || absl::IsDataLoss(result)) spec_.on_piece(*staged, result.ok());
+          failure_.Update(result);
+          --reads_in_flight_;
+          Pump();
+        }));
+  }
+  if (reads_in_flight_ == 0) done_(failure_);
+}
+
+}  // namespace rdmad

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+
+#include "daemon/disk/version_reader.h"
+#include "daemon/transfer/rail_round.h"
+#include "daemon/transfer/version_search.h"
+
+namespace rdmad {
+
+// Reads pieces from the store, first having the holders write their version there if need be.
+class StoreRound final : public Activity {
+ public:
+  struct Spec {
+    std::shared_ptr<const FoundVersion> found;
+    std::shared_ptr<const void> plan;  // Keeps the pieces' cuts alive for the workers.
+    SegmentRef segment;
+    std::deque<StagedPiece*> pieces;
+    OnPiece on_piece;
+  };
+
+  // After an error, no read is under way (PINNED).
+  StoreRound(const NodeContext& context, Spec spec, Reply<void> done);
+
+  bool is_reading() const { return reader_ != nullptr; }
+
+ private:
+  void Open(const disk::Path& folder);
+  void Pump();
+  void OnError(const absl::Status& error) override { done_(error); }
+
+  Spec spec_;
+  Reply<void> done_;
+  std::shared_ptr<const disk::VersionReader> reader_;
+  size_t reads_in_flight_ = 0;
+  absl::Status failure_;
+};
+
+}  // namespace rdmad

@@ -1,0 +1,70 @@
+#pragma once
+
+// A modelled host. This library is preloaded into real programs, and stands in for libibverbs,
+// librdmacm and libfabric where they are loaded. MODELLED_HOST names the profile, which hosts.py
+// writes, and may rewrite at any time. The doubles are stricter than hardware: whatever a real
+// stack might forgive, or fail at later, is a breach, and a breach fails the test.
+
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace rdmad::doubles {
+
+using Ip = std::array<uint8_t, 16>;  // IPv4 is mapped into IPv6, as in a GID.
+
+Ip ParseIp(const std::string& text);
+std::string FormatIp(const Ip& ip);
+bool IsIpv4(const Ip& ip);
+
+struct GidSlot {
+  int index = 0;
+  std::string ip;
+  int version = 2;
+  int prefix = 24;
+  bool ours = true;  // Its address is in this network namespace.
+};
+
+// tests/doubles/hosts.py says what each field means.
+struct Nic {
+  std::string name, kind, interface, node, provider, wiring, router;
+  bool up = true, cut = false, corrupt = false, loopback = true;
+  bool native_read = true, native_write = true;
+  int mtu = 0, lid = 0, drops_version = 0, max_mr = 0, mr_failure_after = 0;
+  uint64_t max_mr_size = 0, max_message = 0, bytes_per_second = 0;
+  std::vector<GidSlot> gids;
+};
+
+struct Profile {
+  std::string name, folder, wire;
+  std::vector<std::string> libraries;
+  uint64_t memlock = 0;  // Zero for no limit.
+  int libfabric_major = 0, libfabric_minor = 0;
+  bool efa_provider = true, offset_addressing = false;
+  std::vector<Nic> nics;
+
+  const Nic* Find(const std::string& nic) const;
+};
+
+// As the file is now.
+std::shared_ptr<const Profile> CurrentProfile();
+Nic CurrentNic(const std::string& name);
+
+// Guards all the doubles' state. Never held while waiting for a thread or for a peer.
+std::unique_lock<std::mutex> Lock();
+
+// Adds a line to the host's log, for tests to read.
+void Note(const std::string& line);
+
+// Returns `result`, having logged a breach.
+int Breach(const std::string& what, int result = 0);
+
+// Charges RLIMIT_MEMLOCK, as the kernel does for each registration and queue. Under the lock.
+bool TryToPin(uint64_t size_bytes);
+void Unpin(uint64_t size_bytes);
+
+}  // namespace rdmad::doubles

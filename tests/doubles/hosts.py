@@ -1,0 +1,203 @@
+"""Hosts with hardware that we lack, as data. tests/doubles/host.h says how they are modelled."""
+
+import dataclasses
+import ipaddress
+import itertools
+import json
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tools.cluster import BIN
+
+DOUBLES = BIN / "librdma_doubles.so"
+LIBRARIES = ("libibverbs.so.1", "librdmacm.so.1", "libfabric.so.1")
+PCI_IDS = {
+    "mlx5_core": (0x15B3, 0x1021),
+    "efa": (0x1D0F, 0xEFA0),
+    "erdma": (0x1DED, 0x107F),
+    "bnxt_en": (0x14E4, 0x1760),
+    "ice": (0x8086, 0x1592),
+    "ionic": (0x1DD8, 0x1002),
+}
+_serials = itertools.count(1)
+
+
+@dataclass
+class Gid:
+    index: int
+    ip: str
+    version: int = 2
+    prefix: int = 24
+    ours: bool = True  # Its address is in the daemon's network namespace.
+
+
+@dataclass
+class Nic:
+    """A device with one port."""
+
+    name: str
+    kind: str  # roce, infiniband, iwarp or efa.
+    wiring: str  # Ports with the same one share a switch, or on EFA a security group and family.
+    driver: str = "mlx5_core"
+    interface: str = ""
+    gids: list[Gid] = field(default_factory=list)  # On iWARP, its interface's addresses.
+    router: str = ""  # Ports with the same one reach each other with RoCE v2.
+    gbps: int = 400
+    mtu: int = 4096
+    lid: int = 0
+    numa_node: int = -1
+    bond: dict[str, str] = field(default_factory=dict)  # Each member's state.
+    max_mr_size: int = 2**64 - 1
+    max_mr: int = 2**20
+    max_message: int = 2**30
+    native_read: bool = True
+    native_write: bool = True
+    # Faults.
+    node: str = "present"  # /dev/infiniband/uverbsN: present, missing or denied.
+    provider: str = "present"  # present, missing or mismatched.
+    in_sysfs: bool = True
+    up: bool = True
+    cut: bool = False  # It looks up, and nothing from outside reaches it.
+    corrupt: bool = False  # It damages what it reads, except probes.
+    loopback: bool = True
+    drops_version: int = 0  # That version of RoCE does not reach it.
+    mr_failure_after: int = 0  # It runs out of regions sooner than it says.
+    bytes_per_second: int = 0
+
+
+def roce(name, ip, prefix=24, **fields):
+    """With the usual table: link-local first, and each address as v1 and then v2."""
+    local = f"fe80::{next(_serials):x}"
+    gids = [
+        Gid(0, local, 1, 64),
+        Gid(1, local, 2, 64),
+        Gid(2, ip, 1, prefix),
+        Gid(3, ip, 2, prefix),
+    ]
+    subnet = str(ipaddress.ip_interface(f"{ip}/{prefix}").network)
+    defaults = {"wiring": subnet, "interface": f"eth-{name}", "gids": gids}
+    return Nic(name, "roce", **defaults | fields)
+
+
+def infiniband(name, wiring="ib", **fields):
+    lid = next(_serials)
+    return Nic(name, "infiniband", wiring, lid=lid, gids=[Gid(0, f"fe80::{lid:x}")], **fields)
+
+
+def iwarp(name, ip, driver="erdma", **fields):
+    gids = [Gid(0, ip)]
+    return Nic(name, "iwarp", "vpc", driver, f"eth-{name}", gids, mtu=1024, gbps=100, **fields)
+
+
+def efa(name, wiring="p5 in one group", **fields):
+    return Nic(name, "efa", wiring, "efa", gbps=100, **fields)
+
+
+class Host:
+    def __init__(
+        self,
+        folder,
+        name,
+        nics,
+        *,
+        without=(),
+        memlock=0,
+        libfabric=(2, 1),
+        efa_provider=True,
+        offset_addressing=False,
+    ):
+        self.name = name
+        self.nics = {nic.name: nic for nic in nics}
+        self._folder = Path(folder, f"host-{name}")
+        self._wire = Path(folder, "wire")
+        self._wire.mkdir(exist_ok=True)
+        self._profile = {
+            "name": name,
+            "folder": str(self._folder),
+            "wire": str(self._wire),
+            "libraries": [library for library in LIBRARIES if library not in without],
+            "memlock": memlock,
+            "libfabric_major": libfabric[0],
+            "libfabric_minor": libfabric[1],
+            "efa_provider": efa_provider,
+            "offset_addressing": offset_addressing,
+        }
+        self.variables = {
+            "LD_PRELOAD": str(DOUBLES),
+            "MODELLED_HOST": str(self._folder / "profile.json"),
+            "SYSFS_PATH": str(self._folder / "sys"),
+            "ASAN_OPTIONS": "verify_asan_link_order=0",
+        }
+        self._write("log", "")
+        self._save()
+
+    def change(self, nic, **fields):
+        """Takes effect at once, even on running programs."""
+        self.nics[nic] = dataclasses.replace(self.nics[nic], **fields)
+        self._save()
+
+    def log(self, word):
+        """Returns the rest of each line that the doubles logged under that word, split."""
+        lines = (self._folder / "log").read_text().splitlines()
+        return [line.split()[1:] for line in lines if line.split()[:1] == [word]]
+
+    def bytes_read(self):
+        """Returns what each NIC has read, less probes."""
+        totals = {}
+        for nic, size, _ in self.log("read"):
+            if int(size) != 32 * 1024:
+                totals[nic] = totals.get(nic, 0) + int(size)
+        return totals
+
+    def _write(self, path, value):
+        target = self._folder / path
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.with_name(".new").write_text(f"{value}\n")
+        target.with_name(".new").replace(target)
+
+    def _save(self):
+        for number, nic in enumerate(self.nics.values()):
+            for gid in nic.gids:
+                (self._wire / f"address-{gid.ip}").write_text(nic.wiring)
+            if nic.in_sysfs:
+                self._describe(number, nic)
+            else:
+                shutil.rmtree(self._folder / "sys/class/infiniband" / nic.name, ignore_errors=True)
+        nics = [dataclasses.asdict(nic) for nic in self.nics.values()]
+        self._write("profile.json", json.dumps(self._profile | {"nics": nics}))
+
+    def _describe(self, number, nic):
+        device = f"sys/class/infiniband/{nic.name}"
+        vendor, model = PCI_IDS[nic.driver]
+        files = {
+            f"sys/class/infiniband_verbs/uverbs{number}/ibdev": nic.name,
+            f"sys/class/infiniband_verbs/uverbs{number}/abi_version": (
+                6 if nic.provider == "mismatched" else 1
+            ),
+            f"{device}/node_type": {"iwarp": "4: RNIC", "efa": "7: unspecified"}.get(
+                nic.kind, "1: CA"
+            ),
+            f"{device}/node_guid": "0000:0000:0000:0000",
+            f"{device}/device/vendor": f"{vendor:#06x}",
+            f"{device}/device/device": f"{model:#06x}",
+            f"{device}/device/numa_node": nic.numa_node,
+            f"{device}/ports/1/rate": f"{nic.gbps} Gb/sec (4X EDR)",
+            f"{device}/ports/1/link_layer": {"infiniband": "InfiniBand", "efa": "Unknown"}.get(
+                nic.kind, "Ethernet"
+            ),
+        }
+        for gid in nic.gids if nic.kind == "roce" else ():
+            kind = "RoCE v2" if gid.version == 2 else "IB/RoCE v1"
+            files[f"{device}/ports/1/gid_attrs/types/{gid.index}"] = kind
+            files[f"{device}/ports/1/gid_attrs/ndevs/{gid.index}"] = nic.interface
+        if nic.kind == "efa":
+            files[f"{device}/ports/1/hw_counters/rdma_read_bytes"] = 0
+        if nic.bond:
+            files[f"sys/class/net/{nic.interface}/bonding/slaves"] = " ".join(nic.bond)
+            files |= {f"sys/class/net/{name}/operstate": state for name, state in nic.bond.items()}
+        for path, value in files.items():
+            self._write(path, value)
+        driver = self._folder / device / "device/driver"
+        if not driver.is_symlink():
+            driver.symlink_to(f"../../bus/pci/drivers/{nic.driver}")

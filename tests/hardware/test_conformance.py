@@ -1,0 +1,86 @@
+"""The conformance suite on the doubles, which keeps them honest, and on both real libfabrics."""
+
+import json
+
+import pytest
+
+from tests.doubles.hosts import infiniband, iwarp
+from tests.hardware.lab import by_name, codes, one_roce, p4d
+from tests.system.helpers import pulled, run
+from tools.cluster import ROOT
+
+LIBFABRIC_2 = ROOT / ".cache" / "libfabric-2" / "lib"
+
+
+def run_suite(folder, kind, **variables):
+    """Returns each test's record."""
+    flags = [f"--gtest_filter=*/{kind}", f"--gtest_output=json:{folder}/suite.json"]
+    status, output, errors = run(
+        "transports_test", *flags, RDMAD_TEST_REQUIRE_DEVICE="1", **variables
+    )
+    assert status == 0, output + errors
+    (suite,) = json.loads((folder / "suite.json").read_text())["testsuites"]
+    assert suite["tests"] > 5
+    assert {test["result"] for test in suite["testsuite"]} == {"COMPLETED"}
+    return suite["testsuite"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "nics", "facts"),
+    [
+        ("verbs", one_roce(1), {}),
+        ("verbs", [infiniband("mlx5_0", max_mr_size=2**20, max_message=50_000)], {}),
+        ("verbs", [iwarp("erdma_0", "10.0.0.1")], {}),
+        ("rdma_cm", one_roce(1), {}),
+        ("efa", p4d(1), {}),
+        ("efa", p4d(1, native_read=False), {"offset_addressing": True}),
+    ],
+    ids=[
+        "roce",
+        "infiniband_with_small_limits",
+        "iwarp",
+        "rdma_cm",
+        "efa",
+        "efa_emulated_by_offset",
+    ],
+)
+def test_on_a_double(lab, tmp_path, kind, nics, facts):
+    host = lab.host(nics, **facts)
+    run_suite(tmp_path, kind, **host.variables)
+    assert host.bytes_read()
+
+
+@pytest.fixture(params=["1", "2"])
+def libfabric(request):
+    """How its name starts, and the variables that select it."""
+    if request.param == "1":
+        return "libfabric 1.", {}
+    if not LIBFABRIC_2.exists():
+        pytest.skip("there is no libfabric 2; with micromamba on the PATH, ./dev test installs it")
+    return "libfabric 2.", {"LD_LIBRARY_PATH": str(LIBFABRIC_2)}
+
+
+@pytest.mark.parametrize("mode", ["offsets", "addresses"])
+def test_on_real_libfabric(tmp_path, libfabric, mode):
+    release, variables = libfabric
+    tests = run_suite(tmp_path, f"libfabric_{mode}", **variables)
+    assert all(test["library"].startswith(release) for test in tests)
+
+
+@pytest.mark.parametrize(
+    ("order", "chosen"), [([], "tcp"), (["--transports=libfabric,tcp"], "libfabric")]
+)
+def test_a_software_provider_outranks_tcp_only_when_told_to(
+    cluster, model, model_file, libfabric, order, chosen
+):
+    release, variables = libfabric
+    flags = ["--libfabric-provider=tcp", "--devices=tcp/lo", *order]
+    trainer, reader = (cluster.node(name, *flags, **variables) for name in ("trainer", "reader"))
+    port = by_name(reader.ctl("devices"))["tcp/lo"]
+    assert (port["usable"], port["rdma"], codes(port)) == (True, False, {"software-device"})
+    assert port["detail"].startswith(release)
+    for _ in range(2):
+        trainer.ctl("push", "policy", model_file)
+        assert pulled(reader) == model
+        assert reader.ctl("peers")["peers"][0]["transport"] == chosen
+        reader.restart()  # The holder outlives a reader that is killed (ALONE).

@@ -1,0 +1,82 @@
+#include "tests/transports/real_ports.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "common/status.h"
+#include "common/units.h"
+#include "transports/discovery/inventory.h"
+#include "transports/disk/disk_transport.h"
+#include "transports/libfabric/environment.h"
+#include "transports/libfabric/libfabric_transport.h"
+#include "transports/libfabric/port.h"
+#include "transports/tcp/tcp_transport.h"
+#include "transports/verbs/verbs_transport.h"
+
+namespace rdmad::test {
+namespace {
+
+// Some providers answer a bad read with silence.
+constexpr absl::Duration kFabricStallTimeout = absl::Seconds(3);
+
+void IgnoreFailure(const absl::Status& /*cause*/) {}
+
+// Made once, before any thread, since that forks.
+struct RdmaTransports {
+  std::shared_ptr<Inventory> inventory = std::make_shared<Inventory>(DeviceFilter());
+  std::shared_ptr<PinLedger> ledger = std::make_shared<PinLedger>(kGiB);
+  std::unique_ptr<Transport> verbs = NewVerbsTransport(inventory, ledger, {});
+  std::unique_ptr<Transport> rdma_cm =
+      NewVerbsTransport(inventory, ledger, {.prefer_rdma_cm = true});
+  std::unique_ptr<Transport> efa =
+      NewLibfabricTransport(inventory, ledger, {.stall_timeout = kFabricStallTimeout});
+};
+
+absl::StatusOr<std::shared_ptr<Port>> OpenFirst(Transport& transport) {
+  RDMAD_ASSIGN_OR_RETURN(const std::vector<PortInfo> ports, transport.Discover());
+  return transport.Open(ports.front().name, IgnoreFailure);
+}
+
+// The real library's tcp provider. It asks for no mode at all, but obeys EFA's if it is given that.
+absl::StatusOr<std::shared_ptr<Port>> OpenLibfabricLoopback(bool by_address) {
+  [[maybe_unused]] static const auto vetted = libfabric::VetEnvironment();
+  RDMAD_ASSIGN_OR_RETURN(auto library, libfabric::Library::Load());
+  testing::Test::RecordProperty("library", library->DescribeRelease());
+  RDMAD_ASSIGN_OR_RETURN(const auto domains, library->ListDomains("tcp"));
+  const auto loopback = std::ranges::find_if(domains, [](const libfabric::Info& info) {
+    return std::strcmp(info->domain_attr->name, "lo") == 0;
+  });
+  if (loopback == domains.end()) return NotFound("the tcp provider lacks the loopback interface");
+  if (by_address) {
+    // In 1.17 only the old name gets through the layer above the provider.
+    (*loopback)->domain_attr->mr_mode = FI_MAJOR(library->version()) == 1
+                                            ? libfabric::kBasicMemoryMode
+                                            : FI_MR_VIRT_ADDR | FI_MR_PROV_KEY | FI_MR_ALLOCATED;
+  }
+  RDMAD_ASSIGN_OR_RETURN(const auto domain, libfabric::Domain::Open(library, *loopback));
+  if (domain->Needs(FI_MR_VIRT_ADDR) != by_address) return Internal("it is in the other mode");
+  return libfabric::OpenPort(domain, {{.name = "tcp/lo"}, kFabricStallTimeout},
+                             std::make_shared<PinLedger>(kGiB), IgnoreFailure);
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<Port>> OpenRealPort(const std::string& kind) {
+  if (kind == "disk") return OpenFirst(*NewDiskTransport(testing::TempDir() + "rdmad-conformance"));
+  if (kind == "tcp") {
+    RDMAD_ASSIGN_OR_RETURN(const auto tcp, NewTcpTransport({.listen = {"127.0.0.1", 0}}));
+    return OpenFirst(*tcp);
+  }
+  if (!NeedsDevice(kind)) return OpenLibfabricLoopback(kind == "libfabric_addresses");
+  static const RdmaTransports rdma;
+  if (kind == "efa") return OpenFirst(*rdma.efa);
+  return OpenFirst(kind == "verbs" ? *rdma.verbs : *rdma.rdma_cm);
+}
+
+bool NeedsDevice(const std::string& kind) {
+  return kind == "verbs" || kind == "rdma_cm" || kind == "efa";
+}
+
+}  // namespace rdmad::test

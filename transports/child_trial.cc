@@ -1,0 +1,73 @@
+#include "transports/child_trial.h"
+
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <csignal>
+#include <cstring>
+#include <utility>
+
+#include "absl/time/clock.h"
+#include "common/clock.h"
+#include "common/status.h"
+#include "common/units.h"
+
+namespace rdmad {
+namespace {
+
+constexpr absl::Duration kPatience = absl::Seconds(15);
+constexpr size_t kMaxErrorBytes = 64 * kKiB;
+
+}  // namespace
+
+ChildTrial::ChildTrial(absl::FunctionRef<void()> body)
+    : errors_(memfd_create("rdmad-trial", MFD_CLOEXEC)) {
+  if (errors_.valid()) child_ = fork();
+  if (child_ < 0) outcome_.ending = ErrnoError(errno, "starting a child process");
+  if (child_ != 0) return;
+
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  const rlimit no_core_file = {};
+  setrlimit(RLIMIT_CORE, &no_core_file);
+  dup2(errors_.get(), STDERR_FILENO);
+  body();
+  _exit(0);
+}
+
+ChildTrial::~ChildTrial() {
+  if (child_ > 0) kill(child_, SIGKILL);
+}
+
+const ChildTrial::Outcome& ChildTrial::Wait() {
+  std::call_once(waited_, [this] {
+    if (child_ < 0) return;
+    outcome_.ending = Reap();
+    std::string& text = outcome_.errors;
+    text.resize(kMaxErrorBytes);
+    text.resize(std::max<ssize_t>(0, pread(errors_.get(), text.data(), text.size(), 0)));
+  });
+  return outcome_;
+}
+
+absl::Status ChildTrial::Reap() {
+  const absl::Time deadline = MonotonicNow() + kPatience;
+  const pid_t child = std::exchange(child_, -1);
+  int status = 0;
+  while (waitpid(child, &status, WNOHANG) == 0) {
+    if (MonotonicNow() > deadline) {
+      kill(child, SIGKILL);  // If a driver holds it, waiting for it would hang us too.
+      return DeadlineExceeded("it hung for %s", FormatSeconds(kPatience));
+    }
+    absl::SleepFor(absl::Milliseconds(2));
+  }
+  if (WIFSIGNALED(status)) return Aborted("it died of SIG%s", sigabbrev_np(WTERMSIG(status)));
+  if (WEXITSTATUS(status) != 0) return Aborted("it exited with %d", WEXITSTATUS(status));
+  return absl::OkStatus();
+}
+
+}  // namespace rdmad

@@ -1,0 +1,102 @@
+#include "transports/discovery/sysfs.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
+#include "common/environment.h"
+
+namespace rdmad {
+namespace {
+
+namespace fs = std::filesystem;
+
+fs::path ClassFolder(const char* name) {
+  const std::string root = GetVariable("SYSFS_PATH");
+  return fs::path(root.empty() ? "/sys" : root) / "class" / name;
+}
+
+std::string ReadLine(const fs::path& path) {
+  std::string line;
+  std::getline(std::ifstream(path), line);
+  return std::string(absl::StripAsciiWhitespace(line));
+}
+
+uint32_t ReadHex(const fs::path& path) {
+  return static_cast<uint32_t>(std::strtoul(ReadLine(path).c_str(), nullptr, 16));
+}
+
+std::vector<std::string> ListNames(const fs::path& folder) {
+  std::vector<std::string> names;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error); !error && entry != fs::directory_iterator();
+       entry.increment(error)) {
+    names.push_back(entry->path().filename());
+  }
+  std::ranges::sort(names, NaturallyBefore);
+  return names;
+}
+
+SysfsDevice ReadDevice(const std::string& name) {
+  const fs::path folder = ClassFolder("infiniband") / name;
+  std::error_code ignored;
+  SysfsDevice device = {.name = name,
+                        .driver = fs::read_symlink(folder / "device/driver", ignored).filename(),
+                        .pci_vendor = ReadHex(folder / "device/vendor"),
+                        .pci_device = ReadHex(folder / "device/device"),
+                        .firmware = ReadLine(folder / "fw_ver")};
+  const std::string node_type = ReadLine(folder / "node_type");  // "1: CA"
+  device.node_type = node_type.substr(node_type.rfind(' ') + 1);
+  if (!absl::SimpleAtoi(ReadLine(folder / "device/numa_node"), &device.numa_node)) {
+    device.numa_node = -1;
+  }
+  for (const std::string& number : ListNames(folder / "ports")) {
+    const fs::path port_folder = folder / "ports" / number;
+    SysfsPort port = {.link_layer = ReadLine(port_folder / "link_layer"),
+                      .rated_gbps = std::strtod(ReadLine(port_folder / "rate").c_str(), nullptr)};
+    if (absl::SimpleAtoi(number, &port.number)) device.ports.push_back(port);
+  }
+  return device;
+}
+
+}  // namespace
+
+std::vector<SysfsDevice> ListSysfsDevices() {
+  std::vector<SysfsDevice> devices;
+  for (const std::string& name : ListNames(ClassFolder("infiniband"))) {
+    devices.push_back(ReadDevice(name));
+  }
+  for (const std::string& uverbs : ListNames(ClassFolder("infiniband_verbs"))) {
+    const fs::path folder = ClassFolder("infiniband_verbs") / uverbs;
+    const auto device = std::ranges::find(devices, ReadLine(folder / "ibdev"), &SysfsDevice::name);
+    if (device == devices.end()) continue;
+    device->uverbs = uverbs;
+    device->abi_version = ReadLine(folder / "abi_version");
+  }
+  return devices;
+}
+
+std::string ReadPortAttribute(const std::string& device, int port, const std::string& attribute) {
+  return ReadLine(ClassFolder("infiniband") / device / "ports" / std::to_string(port) / attribute);
+}
+
+std::vector<BondMember> ListBondMembers(const std::string& interface) {
+  std::vector<BondMember> members;
+  const std::string names = ReadLine(ClassFolder("net") / interface / "bonding/slaves");
+  for (const absl::string_view word : absl::StrSplit(names, ' ', absl::SkipEmpty())) {
+    const std::string name(word);
+    members.push_back({name, ReadLine(ClassFolder("net") / name / "operstate") == "up"});
+  }
+  return members;
+}
+
+bool NaturallyBefore(const std::string& a, const std::string& b) {
+  return strverscmp(a.c_str(), b.c_str()) < 0;
+}
+
+}  // namespace rdmad

@@ -1,0 +1,48 @@
+#pragma once
+
+// What the kernel says of the node's RDMA devices. It needs no privilege and no library. As in
+// libibverbs, SYSFS_PATH stands in for /sys.
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace rdmad {
+
+struct SysfsPort {
+  int number = 0;
+  std::string link_layer;  // "InfiniBand", "Ethernet" or "Unknown".
+  double rated_gbps = 0;
+};
+
+struct SysfsDevice {
+  std::string name;
+  std::string driver;       // Empty for a software device.
+  uint32_t pci_vendor = 0;  // Not the same as the vendor ID that verbs reports.
+  uint32_t pci_device = 0;
+  std::string node_type;  // "CA", "RNIC" or "unspecified".
+  std::string firmware;
+  int numa_node = -1;
+  std::string uverbs;  // "uverbs3". Empty if the kernel offers it to no program.
+  std::string abi_version;
+  std::vector<SysfsPort> ports;
+};
+
+// In the order in which people count: mlx5_2 comes before mlx5_10.
+std::vector<SysfsDevice> ListSysfsDevices();
+
+// One line from under a port's folder, such as "gid_attrs/types/3". Empty if it cannot be read.
+std::string ReadPortAttribute(const std::string& device, int port, const std::string& attribute);
+
+struct BondMember {
+  std::string name;
+  bool up = false;
+};
+
+// Empty unless that network interface is a bond.
+std::vector<BondMember> ListBondMembers(const std::string& interface);
+
+bool NaturallyBefore(const std::string& a, const std::string& b);
+
+}  // namespace rdmad

@@ -1,0 +1,112 @@
+#pragma once
+
+// What we tell users about their hardware and their routes (LOUD). Each kind of problem has a
+// stable code, a consequence and a fix, and an entry in docs/troubleshooting.md.
+
+#include <cstdint>
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/strings/string_view.h"
+
+namespace rdmad {
+
+enum class Problem : uint8_t {
+  kUnexpected,
+  // Finding devices.
+  kNoRdmaDevice,
+  kVerbsLibraryMissing,
+  kUverbsMissing,
+  kDeviceNodeMissing,
+  kDeviceNodeDenied,
+  kProviderMissing,
+  kProviderAbiMismatch,
+  kSysfsMissing,
+  kDeviceExcluded,
+  kNoRcQueuePairs,
+  kUnknownVendor,
+  kSoftwareDevice,
+  kNoDmaBuf,
+  // Opening a port.
+  kPortDown,
+  kNoAddress,
+  kGidOverrideInvalid,
+  kGidLinkLocal,
+  kGidTableSparse,
+  kBond,
+  kBondDegraded,
+  kIwarp,
+  kRdmaCmMissing,
+  kSelfTestFailed,
+  kUnproved,
+  kDriverHung,
+  kDeviceEvent,
+  // Registering memory.
+  kMemlockLow,
+  kMemlockTight,
+  kRegistrationSplit,
+  kTooManyRegistrations,
+  kRegistrationFailed,
+  // libfabric.
+  kEfa,
+  kLibfabricMissing,
+  kLibfabricProviderMissing,
+  kLibfabricEnvironment,
+  kLibfabricAborted,
+  kReadsEmulated,
+  kEfaUnreachable,
+  // Between two ports.
+  kPeerLacksTransport,
+  kLinkLayerMismatch,
+  kNoArpReply,
+  kNoRoute,
+  kAddressFamilyMismatch,
+  kGidUnusable,
+  kConnectionRejected,
+  kNoResponse,
+  kMtuMismatch,
+  kSlowPort,
+  kCorruptData,
+  kDataPortUnreachable,
+  // The store.
+  kStoreUnwritable,
+  kStoreFull,
+  kStoreNotShared,
+  kStoreDamaged,
+  kStoreTooNew,
+};
+
+enum class Severity : uint8_t { kNote, kWarning, kError };
+
+struct ProblemText {
+  Problem problem;
+  const char* code;
+  Severity severity;
+  const char* consequence;
+  const char* fix;
+};
+
+const ProblemText& TextOf(Problem problem);
+
+// A code that this release does not know, as a peer may send, gives kUnexpected.
+Problem ProblemWithCode(absl::string_view code);
+
+// Marks an error as being that problem, unless a more exact cause is marked on it already. The
+// mark survives WithContext. OK stays OK.
+absl::Status Diagnose(Problem problem, absl::Status error);
+
+// One sighting of a problem.
+struct Finding {
+  Problem problem = Problem::kUnexpected;
+  std::string message;  // What was seen, with the raw error text.
+
+  static Finding Of(const absl::Status& error);
+  absl::Status ToError() const;
+
+  // "MESSAGE. FIX [code]", for errors and logs.
+  std::string ToString() const;
+
+  bool operator==(const Finding&) const = default;
+};
+
+}  // namespace rdmad

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <rdma/fi_domain.h>
+#include <rdma/fi_endpoint.h>
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "transports/libfabric/library.h"
+
+namespace rdmad::libfabric {
+
+// FI_MR_BASIC, which later headers deprecate: an old name for three bits at once.
+inline constexpr int kBasicMemoryMode = 1;
+
+// One NIC, open. Everything made from it keeps it alive.
+struct Domain {
+  static absl::StatusOr<std::shared_ptr<const Domain>> Open(std::shared_ptr<const Library> library,
+                                                            Info info);
+
+  bool Needs(int memory_mode) const;
+  bool is_efa() const;
+
+  std::shared_ptr<const Library> library;
+  Info info;
+  Handle<fid_fabric> fabric;
+  Handle<fid_domain> domain;
+};
+
+// A reliable datagram endpoint, with queues and an address vector of its own. Thread-safe, but
+// for Close.
+class Endpoint {
+ public:
+  static absl::StatusOr<std::unique_ptr<Endpoint>> Open(std::shared_ptr<const Domain> domain);
+
+  const Domain& domain() const { return *domain_; }
+  fid_ep* get() const { return endpoint_.get(); }
+
+  // Opaque bytes for another endpoint's AddPeer.
+  const std::string& name() const { return name_; }
+
+  absl::StatusOr<fi_addr_t> AddPeer(const std::string& peer_name);
+  void RemovePeer(fi_addr_t peer);
+
+  // Drives the provider, which may do nothing otherwise, even to serve a peer's reads. Returns how
+  // many operations completed, or the error of one that failed.
+  absl::StatusOr<size_t> Poll(std::span<fi_cq_entry> completions);
+
+  // An error here is the endpoint's own. With no queue to report it on, EFA would abort.
+  absl::Status DrainEvents();
+
+  // Whether the provider stands in for the device's RDMA reads. Nothing if it does not say.
+  std::optional<bool> EmulatesReads() const;
+
+  // After this the provider writes nothing more for the endpoint. If it returns false, it might.
+  bool Close();
+
+ private:
+  explicit Endpoint(std::shared_ptr<const Domain> domain) : domain_(std::move(domain)) {}
+  absl::Status OpenQueues();
+  absl::Status Enable();
+  absl::Status ReadFailure();
+
+  const std::shared_ptr<const Domain> domain_;
+  Handle<fid_eq> events_;
+  Handle<fid_av> peers_;
+  Handle<fid_cq> completions_;
+  Handle<fid_ep> endpoint_;
+  std::string name_;
+};
+
+}  // namespace rdmad::libfabric

@@ -1,0 +1,201 @@
+#include "transports/libfabric/libfabric_transport.h"
+
+#include <algorithm>
+#include <array>
+#include <future>
+#include <mutex>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "transports/discovery/inventory.h"
+#include "transports/libfabric/environment.h"
+#include "transports/libfabric/port.h"
+#include "transports/probe.h"
+
+namespace rdmad::libfabric {
+namespace {
+
+constexpr std::chrono::milliseconds kTrialReadTime(250);
+constexpr size_t kLastWordsBytes = 400;
+
+// Does all that a provider might abort on. Whether it works is for the parent to find out.
+absl::Status Exercise(Port& port) {
+  RDMAD_ASSIGN_OR_RETURN(const Slice pattern, NewProbePattern(kProbeBytes));
+  RDMAD_ASSIGN_OR_RETURN(const Grant grant, port.Expose(pattern));
+  RDMAD_ASSIGN_OR_RETURN(const std::unique_ptr<Channel> channel, port.Dial(1));
+  RDMAD_ASSIGN_OR_RETURN(const Accepted accepted, port.Accept(channel->address()));
+  RDMAD_RETURN_IF_ERROR(channel->Connect(accepted.address, port.LoopbackHost()));
+  std::promise<void> finished;
+  const std::future<void> wait = finished.get_future();
+  Probe(port, *channel, grant.remote,
+        [finished = std::move(finished)](const absl::Status&) mutable { finished.set_value(); });
+  wait.wait_for(kTrialReadTime);
+  return absl::OkStatus();
+}
+
+class LibfabricTransport final : public Transport {
+ public:
+  LibfabricTransport(std::shared_ptr<Inventory> inventory, std::shared_ptr<PinLedger> ledger,
+                     LibfabricOptions options)
+      : inventory_(std::move(inventory)), ledger_(std::move(ledger)), options_(std::move(options)) {
+    const auto is_efa_device = [](const SysfsDevice& device) { return Classify(device).is_efa; };
+    if (is_efa() && std::ranges::none_of(ListSysfsDevices(), is_efa_device)) return;
+    environment_ = VetEnvironment();
+    trial_.emplace([this] { TryFirstPort(); });
+  }
+
+  std::string name() const override { return "libfabric"; }
+
+  absl::StatusOr<std::vector<PortInfo>> Discover() override {
+    if (!is_efa()) RDMAD_RETURN_IF_ERROR(CheckTrial());
+    return ListPorts();
+  }
+
+  absl::StatusOr<std::shared_ptr<Port>> Open(const std::string& port_name,
+                                             PortFailed on_failure) override {
+    RDMAD_RETURN_IF_ERROR(inventory_->filter().Check(port_name));
+    RDMAD_RETURN_IF_ERROR(CheckTrial());
+    return OpenUntried(port_name, std::move(on_failure));
+  }
+
+ private:
+  struct Provider {
+    std::shared_ptr<const Library> library;
+    std::vector<Info> domains;
+  };
+
+  bool is_efa() const { return options_.provider == kEfa; }
+
+  void TryFirstPort() {
+    for (const PortInfo& info : ListPorts().value_or(std::vector<PortInfo>())) {
+      if (!inventory_->filter().Check(info.name).ok()) continue;
+      const auto port = OpenUntried(info.name, [](const absl::Status&) {});
+      if (port.ok()) return Exercise(**port).IgnoreError();
+    }
+  }
+
+  absl::Status CheckTrial() {
+    if (!trial_) {
+      return Diagnose(Problem::kSysfsMissing,
+                      Unavailable("sysfs did not list it when the daemon started"));
+    }
+    const auto& [ending, errors] = trial_->Wait();
+    if (ending.ok()) return ending;
+    const absl::string_view said = absl::StripAsciiWhitespace(errors);
+    return Diagnose(
+        Problem::kLibfabricAborted,
+        Unavailable("libfabric was tried in a child process, and %s, saying: %s", ending.message(),
+                    said.substr(said.size() - std::min(said.size(), kLastWordsBytes))));
+  }
+
+  const absl::StatusOr<Provider>& Load() {
+    std::call_once(loaded_, [this] {
+      provider_ = [&]() -> absl::StatusOr<Provider> {
+        RDMAD_ASSIGN_OR_RETURN(auto library, Library::Load());
+        RDMAD_ASSIGN_OR_RETURN(auto domains, library->ListDomains(options_.provider));
+        return Provider{std::move(library), std::move(domains)};
+      }();
+    });
+    return provider_;
+  }
+
+  std::string NameOf(const Info& domain) const {
+    return absl::StrCat(options_.provider, "/", domain->domain_attr->name);
+  }
+
+  absl::StatusOr<std::vector<PortInfo>> ListPorts() {
+    std::vector<PortInfo> ports;
+    if (!is_efa()) {
+      RDMAD_ASSIGN_OR_RETURN(const Provider provider, Load());
+      for (const Info& domain : provider.domains) ports.push_back({.name = NameOf(domain)});
+      return ports;
+    }
+    for (RdmaPort& port : inventory_->List()) {
+      if (!port.family->is_efa) continue;
+      port.info.findings.push_back({Problem::kEfa, "it is an AWS EFA device"});
+      ports.push_back(std::move(port.info));
+    }
+    if (!ports.empty() || options_.verbs_explains_absence) return ports;
+    return Diagnose(Problem::kNoRdmaDevice, NotFound("there is no EFA device"));
+  }
+
+  // Returns the name of its domain.
+  absl::StatusOr<std::string> DescribeEfaPort(PortSpec& spec) {
+    RDMAD_ASSIGN_OR_RETURN(const RdmaPort found, inventory_->Find(spec.info.name));
+    PortInfo& info = spec.info = found.info;
+    info.link_layer = "EFA";
+    info.silence = Problem::kEfaUnreachable;
+    info.may_fail_self_test = true;  // Some set-ups drop EFA traffic within a node.
+    info.findings.push_back({Problem::kEfa, "it is an AWS EFA device"});
+    info.findings.insert(info.findings.end(), environment_.begin(), environment_.end());
+    RDMAD_RETURN_IF_ERROR(ledger_->CheckLimit(inventory_->CountOpenable(), info));
+    spec.count_native_bytes = [device = found.device, port = found.number] {
+      uint64_t bytes = 0;
+      const std::string text = ReadPortAttribute(device, port, "hw_counters/rdma_read_bytes");
+      return absl::SimpleAtoi(text, &bytes) ? std::optional(bytes) : std::nullopt;
+    };
+    return absl::StrCat(kEfa, "/", found.device, "-rdm");
+  }
+
+  void DescribeOtherPort(const fi_info& domain, PortInfo& info) const {
+    info.link_layer = absl::StrCat("libfabric ", domain.fabric_attr->prov_name);
+    info.subnet = domain.fabric_attr->name;
+    info.rdma = !IsSoftwareProvider(options_.provider);
+    if (info.rdma) return;
+    info.findings.push_back({Problem::kSoftwareDevice,
+                             absl::StrCat("provider ", Quote(options_.provider), " is software")});
+  }
+
+  absl::StatusOr<std::shared_ptr<Port>> OpenUntried(const std::string& port_name,
+                                                    PortFailed on_failure) {
+    PortSpec spec = {.info = {.name = port_name}, .stall_timeout = options_.stall_timeout};
+    RDMAD_ASSIGN_OR_RETURN(const std::string wanted, is_efa() ? DescribeEfaPort(spec) : port_name);
+    RDMAD_ASSIGN_OR_RETURN(const Provider provider, Load());
+    const auto info = std::ranges::find(provider.domains, wanted,
+                                        std::bind_front(&LibfabricTransport::NameOf, this));
+    if (info == provider.domains.end()) {
+      return Diagnose(Problem::kLibfabricProviderMissing,
+                      Unavailable("libfabric does not list %s; check FI_EFA_IFACE", wanted));
+    }
+    if (!is_efa()) DescribeOtherPort(**info, spec.info);
+    RDMAD_ASSIGN_OR_RETURN(const auto domain, Domain::Open(provider.library, *info));
+    spec.info.detail =
+        absl::StrFormat("%s, provider %s, addressed by %s", provider.library->DescribeRelease(),
+                        (*info)->fabric_attr->prov_name,
+                        domain->Needs(FI_MR_VIRT_ADDR) ? "virtual address" : "offset");
+    return OpenPort(domain, std::move(spec), ledger_, std::move(on_failure));
+  }
+
+  const std::shared_ptr<Inventory> inventory_;
+  const std::shared_ptr<PinLedger> ledger_;
+  const LibfabricOptions options_;
+  std::vector<Finding> environment_;
+  std::once_flag loaded_;
+  absl::StatusOr<Provider> provider_;
+  std::optional<ChildTrial> trial_;
+};
+
+}  // namespace
+}  // namespace rdmad::libfabric
+
+namespace rdmad {
+
+bool IsSoftwareProvider(const std::string& provider) {
+  constexpr auto kSoftware = std::to_array({"tcp", "net", "sockets", "udp", "shm", "sm2"});
+  const std::string core = absl::AsciiStrToLower(provider.substr(0, provider.find(';')));
+  return std::ranges::count(kSoftware, core) > 0 || absl::StartsWith(core, "ofi_");
+}
+
+std::unique_ptr<Transport> NewLibfabricTransport(std::shared_ptr<Inventory> inventory,
+                                                 std::shared_ptr<PinLedger> ledger,
+                                                 LibfabricOptions options) {
+  return std::make_unique<libfabric::LibfabricTransport>(std::move(inventory), std::move(ledger),
+                                                         std::move(options));
+}
+
+}  // namespace rdmad

@@ -1,0 +1,152 @@
+#include "transports/libfabric/port.h"
+
+#include <array>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "transports/libfabric/progress.h"
+#include "transports/libfabric/read_queue.h"
+#include "transports/libfabric/registration.h"
+#include "transports/source_channel.h"
+
+namespace rdmad::libfabric {
+namespace {
+
+// The kernel answers with a counter's last value for 10 ms.
+constexpr absl::Duration kCounterLifespan = absl::Milliseconds(15);
+
+// Drives the holder's endpoint.
+class Server final : public Poller::Source {
+ public:
+  Server(std::shared_ptr<Endpoint> endpoint, Transport::PortFailed on_failure)
+      : endpoint_(std::move(endpoint)), on_failure_(std::move(on_failure)) {}
+
+  int fd() const override { return -1; }
+
+  Poller::Next Step() override {
+    // It posts nothing, so a failed completion is about a reader that went away (ALONE).
+    std::array<fi_cq_entry, 8> unused = {};
+    endpoint_->Poll(unused).IgnoreError();
+    if (const absl::Status events = endpoint_->DrainEvents(); !events.ok()) on_failure_(events);
+    return Poller::Next::kTick;
+  }
+
+ private:
+  const std::shared_ptr<Endpoint> endpoint_;
+  const Transport::PortFailed on_failure_;
+};
+
+class FabricPort final : public Port, public std::enable_shared_from_this<FabricPort> {
+ public:
+  FabricPort(std::shared_ptr<const Domain> domain, std::shared_ptr<Endpoint> serving, PortSpec spec,
+             std::shared_ptr<PinLedger> ledger, Transport::PortFailed on_failure)
+      : domain_(std::move(domain)),
+        serving_(std::move(serving)),
+        spec_(std::move(spec)),
+        account_(std::make_shared<PinLedger::Account>(std::move(ledger), spec_.info.name,
+                                                      MaxRegions(*domain_))) {
+    progress_.Wake(std::make_shared<Server>(serving_, std::move(on_failure)));
+  }
+
+  const PortInfo& info() const override { return spec_.info; }
+  std::map<std::string, std::string> Usage() const override { return account_->Usage(); }
+
+  absl::StatusOr<std::unique_ptr<Channel>> Dial(int /*lanes*/) override {
+    RDMAD_ASSIGN_OR_RETURN(auto endpoint, Endpoint::Open(domain_));
+    return std::make_unique<FabricChannel>(*this, std::move(endpoint));
+  }
+
+  absl::StatusOr<Accepted> Accept(const std::string& reader_address) override {
+    RDMAD_ASSIGN_OR_RETURN(const fi_addr_t reader, serving_->AddPeer(reader_address));
+    progress_.ExpectTraffic();
+    const auto forget = [reader, serving = serving_](void*) { serving->RemovePeer(reader); };
+    return Accepted{serving_->name(), {serving_.get(), forget}};
+  }
+
+  absl::Status Register(const SegmentRef& segment) override { return Pin(*segment).status(); }
+
+  absl::StatusOr<Grant> Expose(Slice slice) override {
+    RDMAD_ASSIGN_OR_RETURN(const auto registration, Pin(*slice.segment));
+    progress_.ExpectTraffic();
+    return Grant{registration->Advertise(slice), slice.segment};
+  }
+
+ private:
+  class FabricChannel final : public SourceChannel {
+   public:
+    FabricChannel(FabricPort& port, std::unique_ptr<Endpoint> endpoint)
+        : SourceChannel(port.shared_from_this()),
+          port_(port),
+          address_(endpoint->name()),
+          endpoint_(std::move(endpoint)) {}
+
+    std::string address() const override { return address_; }
+
+    absl::Status Connect(const std::string& holder_address, const std::string& /*host*/) override {
+      RDMAD_ASSIGN_OR_RETURN(const fi_addr_t holder, endpoint_->AddPeer(holder_address));
+      emulated_ = endpoint_->EmulatesReads();
+      native_bytes_before_ = CountNativeBytes();
+      AddLane(std::make_shared<ReadQueue>(std::move(endpoint_), holder, port_.lifetime_.get(),
+                                          port_.spec_.stall_timeout),
+              std::bind_front(&Progress::Wake, &port_.progress_));
+      return absl::OkStatus();
+    }
+
+    // The provider speaks only for this end, and emulates silently if the other lacks reads. The
+    // device's counter shows what happened.
+    ChannelInfo Inspect() const override {
+      const auto emulated = [](const char* evidence) {
+        return ChannelInfo{"emulated reads", {{Problem::kReadsEmulated, evidence}}};
+      };
+      if (emulated_.value_or(false)) return emulated("the provider says that it emulates reads");
+      if (!native_bytes_before_)
+        return {emulated_ ? "native reads, by the provider's word" : "RMA reads"};
+      absl::SleepFor(kCounterLifespan);
+      if (CountNativeBytes() > native_bytes_before_) return {"native reads"};
+      return emulated("a test transfer did not move the device's rdma_read_bytes counter");
+    }
+
+   private:
+    std::optional<uint64_t> CountNativeBytes() const {
+      return port_.spec_.count_native_bytes ? port_.spec_.count_native_bytes() : std::nullopt;
+    }
+
+    FabricPort& port_;
+    const std::string address_;
+    std::unique_ptr<Endpoint> endpoint_;  // Until it is connected.
+    std::optional<bool> emulated_;
+    std::optional<uint64_t> native_bytes_before_;
+  };
+
+  static uint64_t MaxRegions(const Domain& domain) {
+    const size_t stated = domain.info->domain_attr->mr_cnt;
+    return stated == 0 ? UINT32_MAX : stated;
+  }
+
+  absl::StatusOr<std::shared_ptr<Registration>> Pin(Segment& segment) {
+    return segment.Register<Registration>(lifetime_, [&] {
+      return Registration::Make(serving_, *account_, segment,
+                                progress_.Linger(segment.KeepMapped()));
+    });
+  }
+
+  const std::shared_ptr<const Domain> domain_;
+  const std::shared_ptr<Endpoint> serving_;
+  const PortSpec spec_;
+  const std::shared_ptr<PinLedger::Account> account_;
+  const std::shared_ptr<const char> lifetime_ = std::make_shared<char>();  // Keys registrations.
+  Progress progress_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<Port>> OpenPort(const std::shared_ptr<const Domain>& domain,
+                                               PortSpec spec, std::shared_ptr<PinLedger> ledger,
+                                               Transport::PortFailed on_failure) {
+  RDMAD_ASSIGN_OR_RETURN(std::shared_ptr<Endpoint> serving, Endpoint::Open(domain));
+  return std::make_shared<FabricPort>(domain, std::move(serving), std::move(spec),
+                                      std::move(ledger), std::move(on_failure));
+}
+
+}  // namespace rdmad::libfabric

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "transports/libfabric/endpoint.h"
+#include "transports/pin_ledger.h"
+
+namespace rdmad::libfabric {
+
+struct PortSpec {
+  PortInfo info;
+  absl::Duration stall_timeout;
+
+  // The bytes that the device itself has read, if it counts them. May be null.
+  std::function<std::optional<uint64_t>()> count_native_bytes;
+};
+
+// One endpoint serves all readers, and each channel has another.
+absl::StatusOr<std::shared_ptr<Port>> OpenPort(const std::shared_ptr<const Domain>& domain,
+                                               PortSpec spec, std::shared_ptr<PinLedger> ledger,
+                                               Transport::PortFailed on_failure);
+
+}  // namespace rdmad::libfabric

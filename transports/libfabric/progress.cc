@@ -1,0 +1,84 @@
+#include "transports/libfabric/progress.h"
+
+#include <algorithm>
+#include <set>
+
+#include "common/clock.h"
+#include "common/thread_pool.h"
+
+namespace rdmad::libfabric {
+namespace {
+
+// The nap is this share of the time since there was last any work.
+constexpr int kNapDivisor = 1000;
+constexpr absl::Duration kShortestNap = absl::Microseconds(10);
+constexpr absl::Duration kLongestNap = absl::Milliseconds(50);
+
+constexpr absl::Duration kLingerTime = absl::Minutes(1);
+
+}  // namespace
+
+Progress::Progress() : thread_(StartThread("rdmad-fabric", [this] { Run(); })) {}
+
+Progress::~Progress() {
+  {
+    const std::scoped_lock lock(mutex_);
+    stopping_ = true;
+  }
+  wake_.notify_one();
+  thread_.join();
+}
+
+void Progress::Wake(std::shared_ptr<Poller::Source> source) {
+  {
+    const std::scoped_lock lock(mutex_);
+    added_.push_back(std::move(source));
+  }
+  ExpectTraffic();
+}
+
+void Progress::ExpectTraffic() {
+  const std::scoped_lock lock(mutex_);
+  woken_ = true;
+  wake_.notify_one();
+}
+
+std::shared_ptr<void> Progress::Linger(std::shared_ptr<const void> memory) {
+  return {nullptr, [weak = std::weak_ptr(lingering_), memory = std::move(memory)](void*) {
+            const std::shared_ptr<Lingering> lingering = weak.lock();
+            if (lingering == nullptr) return;  // Nothing drives the provider any more.
+            const std::scoped_lock lock(lingering->mutex);
+            lingering->until.emplace_back(MonotonicNow() + kLingerTime, memory);
+          }};
+}
+
+void Progress::ReleaseOverdue() {
+  const std::scoped_lock lock(lingering_->mutex);
+  auto& queue = lingering_->until;
+  while (!queue.empty() && queue.front().first < MonotonicNow()) queue.pop_front();
+}
+
+void Progress::Run() {
+  std::set<std::shared_ptr<Poller::Source>> sources;
+  absl::Time last_work = MonotonicNow();
+  while (true) {
+    {
+      std::unique_lock lock(mutex_);
+      const absl::Duration nap =
+          std::clamp((MonotonicNow() - last_work) / kNapDivisor, kShortestNap, kLongestNap);
+      wake_.wait_for(lock, absl::ToChronoNanoseconds(nap), [this] { return stopping_ || woken_; });
+      if (stopping_) return;
+      if (std::exchange(woken_, false)) last_work = MonotonicNow();
+      sources.insert(added_.begin(), added_.end());
+      added_.clear();
+    }
+    ReleaseOverdue();
+    std::erase_if(sources, [&](const std::shared_ptr<Poller::Source>& source) {
+      const Poller::Next next = source->Step();
+      if (next != Poller::Next::kTick) last_work = MonotonicNow();
+      return next == Poller::Next::kFinished;
+    });
+  }
+}
+
+}  // namespace rdmad::libfabric

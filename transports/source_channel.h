@@ -1,0 +1,41 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "transports/read_source.h"
+
+namespace rdmad {
+
+// A channel made of one or more lanes, such as TCP streams or queue pairs. Each read goes to the
+// lane with the least left to do, so lanes of unequal speed all stay busy.
+class SourceChannel : public Channel {
+ public:
+  // Has a source take a step soon, on a thread that the port owns.
+  using Wake = std::function<void(std::shared_ptr<ReadSource>)>;
+
+  explicit SourceChannel(std::shared_ptr<const Port> port) : port_(std::move(port)) {}
+  ~SourceChannel() override;
+
+  void Read(RemoteSlice source, Slice target, ReadDone done) final;
+  void Abort(const absl::Status& cause) final;
+
+ protected:
+  // From here on, only the port's thread may touch the source.
+  void AddLane(std::shared_ptr<ReadSource> source, Wake wake);
+
+ private:
+  struct Lane {
+    std::shared_ptr<ReadSource> source;
+    Wake wake;
+  };
+
+  const std::shared_ptr<const Port> port_;
+  std::mutex mutex_;
+  std::vector<Lane> lanes_;
+  absl::Status abort_cause_;
+};
+
+}  // namespace rdmad

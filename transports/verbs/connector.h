@@ -1,0 +1,44 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "common/poller.h"
+#include "transports/verbs/queue_pair.h"
+
+namespace rdmad::verbs {
+
+inline constexpr int kQueueDepth = 128;
+
+using QueuePairs = std::vector<std::unique_ptr<QueuePair>>;
+
+// The reader's end of a connection that is yet to be made.
+class Dialling {
+ public:
+  virtual ~Dialling() = default;
+
+  virtual std::string address() const = 0;
+
+  // Returns a queue pair in RTS for each lane. That alone proves no path. Blocks.
+  virtual absl::StatusOr<QueuePairs> Connect(const std::string& holder_address,
+                                             ChannelInfo& info) = 0;
+};
+
+// One port's way of connecting queue pairs. Thread-safe.
+class Connector {
+ public:
+  virtual ~Connector() = default;
+
+  virtual absl::StatusOr<std::unique_ptr<Dialling>> Dial(int lanes) = 0;
+  virtual absl::StatusOr<Accepted> Accept(const std::string& reader_address) = 0;
+};
+
+// Exchanges addresses over the control connection, and sets the states by hand.
+std::unique_ptr<Connector> NewDirectConnector(std::shared_ptr<const Device> device);
+
+// Leaves that to rdma_cm, as iWARP must. `poller` answers connection requests.
+absl::StatusOr<std::unique_ptr<Connector>> NewCmConnector(std::shared_ptr<const Device> device,
+                                                          Poller& poller);
+
+}  // namespace rdmad::verbs

@@ -1,4 +1,4 @@
-"""Public reports of failed RDMA bring-ups, on modelled hosts. docs/hardware.md lists them.
+"""Hosts on which other RDMA stacks have failed in the field, modelled.
 
 Every sync compares the weights, and any breach of a double's rules fails the test.
 """
@@ -275,6 +275,12 @@ def test_case_19_a_device_that_libibverbs_leaves_out(lab, fields, facts, code, t
     assert text in finding(sync.route, code)["message"]
     seen = device(reader, "bnxt_re0:1")["facts"]
     assert (seen["in_sysfs"], seen["in_verbs_list"]) == ("yes", "no")
+
+
+def test_bnxt_re_with_its_provider_is_plain_roce(lab):
+    trainer, reader = lab.pair(lambda node: [roce("bnxt_re0", f"10.0.0.{node}", driver="bnxt_en")])
+    assert lab.sync(trainer, reader).transports == {"verbs"}
+    assert device(reader, "bnxt_re0:1")["detail"].startswith("Broadcom bnxt_re")
 
 
 def test_case_22_registrations_and_reads_are_split(lab):

@@ -67,7 +67,7 @@ def test_bad_settings_exit_with_2(tmp_path, setting, phrase):
             "cli.md",
             [
                 ["rdmactl", name]
-                for name in ["push", "pull", "ls", "rm", "status", "devices", "peers"]
+                for name in ["push", "pull", "ls", "rm", "status", "devices", "peers", "doctor", "bench"]
             ],
         ),
     ],

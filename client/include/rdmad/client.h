@@ -102,7 +102,7 @@ struct PullReport {
   uint64_t version = 0;
   std::string run;
   uint64_t bytes = 0;                                  // Tied names count once.
-  std::map<std::string, uint64_t> bytes_by_transport;  // "shm", "verbs" or "tcp".
+  std::map<std::string, uint64_t> bytes_by_transport;  // "shm", or as in --transports.
   std::vector<Route> routes;
   double seconds = 0;                // From the request to the end of the install.
   double transfer_seconds = 0;       // Of which, moving bytes between nodes,

@@ -27,11 +27,11 @@ rdmad_library(rdmad_node
   SOURCES
     catalog/built_in_store.cc catalog/catalog.cc catalog/catalog_host.cc catalog/keys.cc
     catalog/mirror.cc
-    disk/archive.cc disk/deposit.cc disk/keeper.cc disk/publication.cc
+    disk/archive.cc disk/deposit.cc disk/deposits.cc disk/keeper.cc disk/publication.cc
     fabric/device.cc fabric/fabric.cc fabric/link.cc fabric/messages.cc fabric/pairing.cc
     fabric/peer_test.cc fabric/reports.cc fabric/trial.cc
     local_api.cc network/peer_calls.cc node.cc planner/layout_source.cc planner/planner.cc
-    push/committer.cc push/push.cc push/pushes.cc
+    push/committer.cc push/push.cc push/pushes.cc removal.cc
     store/documents.cc store/memory.cc store/versions.cc
     transfer/description.cc transfer/fetch.cc transfer/pack_pool.cc transfer/rail_round.cc
     transfer/remote_lease.cc transfer/scheduler.cc transfer/stage.cc transfer/staging.cc

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/time/clock.h"
 #include "common/units.h"
 #include "common/version.h"
 #include "daemon/config/host_facts.h"
@@ -50,7 +51,8 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(
                        .join = options.join ? options.join->ToString() : "",
                        .host_memory_bytes = options.host_memory_bytes,
                        .keep = options.keep,
-                       .persist = options.persist};
+                       .persist = options.persist,
+                       .clock_offset = absl::Now() - daemon->runtime_.Now()};
   if (!options.store.empty())
     config.store = disk::Path(options.store) / disk::Escape(options.cluster);
 

@@ -9,6 +9,7 @@
 #include "daemon/limits.h"
 #include "daemon/node.h"
 #include "daemon/push/pushes.h"
+#include "daemon/removal.h"
 #include "daemon/store/documents.h"
 #include "daemon/transfer/scheduler.h"
 
@@ -92,33 +93,6 @@ absl::StatusOr<SubscriptionSpec> ParseSubscription(const v1::SubscribeRequest& r
                            spec.size, spec.size - 1);
   }
   return spec;
-}
-
-// The versions that a Remove means. With a number, that is whichever `ls` shows under it.
-std::vector<const wire::Version*> Select(const wire::Model& record,
-                                         const v1::RemoveRequest& request) {
-  std::vector<const wire::Version*> selected;
-  for (const wire::Version& version : record.versions()) {
-    if (!request.has_version() || version.number() == request.version())
-      selected.push_back(&version);
-  }
-  return selected;
-}
-
-absl::Status ApplyRemoval(wire::Model& record, const ModelKey& key,
-                          const v1::RemoveRequest& request) {
-  const std::vector<const wire::Version*> selected = Select(record, request);
-  if (request.has_version() && !selected.empty()) {
-    Retire(record, IdOf(*selected.front()));
-  } else if (request.has_version()) {
-    return NotFound("there is no %s; see `rdmactl ls`", DescribeVersion(key, request.version()));
-  } else if (selected.empty() && !record.has_highest() && record.runs_size() <= 1) {
-    return NotFound("there is no model %s; see `rdmactl ls`", Quote(key.model));
-  } else {
-    Reset(record);
-  }
-  record.set_removals(record.removals() + 1);
-  return absl::OkStatus();
 }
 
 }  // namespace
@@ -217,26 +191,8 @@ void Serve(const NodeContext& node, const v1::RemoveRequest& request,
            Reply<v1::RemoveResponse> reply) {
   const absl::StatusOr<ModelKey> key = ParseModel(request.name());
   if (!key.ok()) return reply(key.status());
-  Reply<ModelRecord> removed([&node, model = *key, request, reply = std::move(reply)](
-                                 const absl::StatusOr<ModelRecord>& before) mutable {
-    if (!before.ok()) return reply(before.status());
-    v1::RemoveResponse response;
-    for (const wire::Version* version : Select(**before, request))
-      response.add_removed(version->number());
-    // If this node cannot write to the store, the others that can will see to it.
-    node.archive.Send(&Archive::Purge, model,
-                      Reply<void>([response, reply = std::move(reply)](
-                                      const absl::Status&) mutable { reply(response); }));
-  });
-  // Reading first brings the mirror up to date, so that "there is no such version" is true.
-  auto remove = [&node, model = *key, request, removed = std::move(removed)](const auto&) mutable {
-    const Catalog::Change change = [model, request](wire::Model& record) {
-      return ApplyRemoval(record, model, request);
-    };
-    node.catalog.Send(&Catalog::Update, model, change, node.runtime.Now() + kSessionLifetime,
-                      std::move(removed));
-  };
-  node.catalog.Send(&Catalog::Read, *key, Reply<ModelView>(std::move(remove)));
+  Remove(node, *key, request.has_version() ? std::optional(request.version()) : std::nullopt,
+         std::move(reply));
 }
 
 void Serve(const NodeContext& node, const v1::GetStatusRequest& /*request*/,

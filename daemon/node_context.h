@@ -32,6 +32,7 @@ struct NodeConfig {
   int keep = 2;
   std::string store;  // This cluster's folder in the store. Empty if there is none.
   bool persist = false;
+  absl::Duration clock_offset;  // From the runtime's time to the date.
 };
 
 // What every actor of a node knows: who it is, and the others' addresses. It never changes.
@@ -44,6 +45,10 @@ struct NodeContext {
 
   bool IsSelf(const wire::Process& process) const {
     return process.node() == self.node() && process.incarnation() == self.incarnation();
+  }
+
+  uint64_t WallMicros() const {
+    return static_cast<uint64_t>(absl::ToUnixMicros(runtime.Now() + config.clock_offset));
   }
 
   Runtime& runtime;

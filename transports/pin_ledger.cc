@@ -16,16 +16,17 @@ namespace {
 constexpr uint64_t kUselessLimitBytes = 64 * kMiB;
 
 // Nothing if there is no limit, or if this process may exceed it. Whether CAP_IPC_LOCK counts
-// depends on the user namespace, so this finds out by trying, on pages that never exist.
+// depends on the user namespace, so this finds out by trying, on pages that never exist. mlock
+// would not do: older kernels refuse it such pages whatever the limit.
 std::optional<uint64_t> BindingLimit() {
   rlimit limit = {};
   if (getrlimit(RLIMIT_MEMLOCK, &limit) != 0 || limit.rlim_cur > 16 * kTiB) return std::nullopt;
   const size_t size = limit.rlim_cur + kMiB;
-  void* range = mmap(nullptr, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  void* range = mmap(nullptr, size, PROT_NONE,
+                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_LOCKED, -1, 0);
   if (range == MAP_FAILED) return limit.rlim_cur;
-  const bool exempt = mlock2(range, size, MLOCK_ONFAULT) == 0;
   munmap(range, size);
-  return exempt ? std::nullopt : std::optional(limit.rlim_cur);
+  return std::nullopt;
 }
 
 bool MayBeTheLimit(int error_number) { return error_number == ENOMEM || error_number == EPERM; }

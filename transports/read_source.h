@@ -47,6 +47,7 @@ class ReadSource : public Poller::Source {
       failure_ = next.ok() ? CheckForStall() : next.status();
       if (failure_.ok()) return *next;
     }
+    if (!quiesced_ && !Stalled() && IsDraining()) return Poller::Next::kReadable;
     if (!std::exchange(quiesced_, true)) Quiesce();
     FailAll(failure_);
     return Poller::Next::kFinished;
@@ -55,6 +56,9 @@ class ReadSource : public Poller::Source {
  protected:
   // Moves bytes without blocking, and says what to wait for.
   virtual absl::StatusOr<Poller::Next> Advance() = 0;
+
+  // After a failure, puts Quiesce off for as long as it returns true, up to the stall timeout.
+  virtual bool IsDraining() { return false; }
 
   // Makes sure that nothing more is written to any target. A subclass whose hardware writes on
   // its own must also do this in its destructor.
@@ -86,8 +90,10 @@ class ReadSource : public Poller::Source {
     failure_.Update(abort_cause_);
   }
 
+  bool Stalled() const { return MonotonicNow() - last_progress_ >= stall_timeout_; }
+
   absl::Status CheckForStall() const {
-    if (reads_.empty() || MonotonicNow() - last_progress_ < stall_timeout_) return absl::OkStatus();
+    if (reads_.empty() || !Stalled()) return absl::OkStatus();
     return Diagnose(Problem::kNoResponse,
                     DeadlineExceeded("no data arrived for %s", FormatSeconds(stall_timeout_)));
   }

@@ -85,9 +85,9 @@ std::string FormatOrigin(const v1::GetStatusResponse& status, const absl::Status
   std::string text = absl::StrCat("Node ", Quote(status.node()), ", rdmad ", status.release(), ", ",
                                   Printable(DescribeKernel()), "\n");
   if (!absence.ok()) {
-    absl::StrAppend(&text,
-                    "No daemon answers, so one was started for this test, with this user's "
-                    "limits and RDMAD_* settings.\n");
+    absl::StrAppend(
+        &text, "The node's daemon was not asked: ", Printable(absence.message()),
+        "\nOne was started for this test, with this user's limits and RDMAD_* settings.\n");
   } else if (status.address().empty()) {
     absl::StrAppend(&text, "The daemon has no --listen, so it has no peers and no TCP port.\n");
   }

@@ -10,12 +10,14 @@ namespace {
 
 // They start only when needed, as when a hundred pairs of ports each wait a second for ARP.
 constexpr int kBlockingThreads = 128;
+constexpr int kStoreThreads = 32;
 
 }  // namespace
 
 ThreadRuntime::ThreadRuntime(int compute_threads)
     : compute_("rdmad-compute", compute_threads),
       blocking_("rdmad-blocking", kBlockingThreads),
+      store_("rdmad-store", kStoreThreads),
       thread_(StartThread("rdmad-control", [this] { Loop(); })) {}
 
 absl::Time ThreadRuntime::Now() const { return MonotonicNow(); }
@@ -32,6 +34,7 @@ void ThreadRuntime::Post(LaneId /*lane*/, Task task) {
 }
 
 void ThreadRuntime::Offload(Work kind, Task task) {
+  if (kind == Work::kStore) return store_.Post(std::move(task));
   (kind == Work::kCompute ? compute_ : blocking_).Post(std::move(task));
 }
 
@@ -57,6 +60,7 @@ void ThreadRuntime::Stop() {
   if (thread_.joinable()) thread_.join();
   compute_.Stop();
   blocking_.Stop();
+  store_.Stop();
 }
 
 void ThreadRuntime::Loop() {

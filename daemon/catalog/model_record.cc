@@ -154,6 +154,11 @@ const wire::Version* FindVersion(const wire::Model& record, VersionId id) {
   return found == record.versions().end() ? nullptr : &*found;
 }
 
+bool WasRemoved(const wire::Model& record, VersionId id, uint64_t sequence) {
+  return sequence <= record.removed_through() ||
+         std::ranges::count(record.removed(), static_cast<uint64_t>(id)) > 0;
+}
+
 std::string ExplainAbsence(const wire::Model& record, std::optional<uint64_t> number) {
   if (record.runs().empty()) {
     return "nothing has been pushed under that name; check it, and the namespace, with `rdmactl "
@@ -185,7 +190,10 @@ void Commit(wire::Model& record, const wire::Attempt& attempt, const wire::Versi
   Record(record, attempt, version.parts_size(), absl::OkStatus());
   record.set_highest(attempt.version());
   EraseVersionsIf(record, [&](const wire::Version& old) { return old.run() != attempt.run(); });
-  (*record.add_versions() = version).set_keep(keep);
+  wire::Version& added = *record.add_versions() = version;
+  added.set_keep(keep);
+  added.set_sequence(std::max(version.sequence(), record.last_sequence() + 1));
+  record.set_last_sequence(added.sequence());
   KeepLast(*record.mutable_versions(), keep);
 }
 
@@ -198,7 +206,17 @@ void Retire(wire::Model& record, VersionId id) {
   EraseVersionsIf(record, [id](const wire::Version& version) { return IdOf(version) == id; });
 }
 
-void Reset(wire::Model& record) {
+void RemoveVersion(wire::Model& record, VersionId id) {
+  Retire(record, id);
+  auto& removed = *record.mutable_removed();
+  if (removed.size() >= kMaxKeep) removed.erase(removed.begin());
+  removed.Add(static_cast<uint64_t>(id));
+}
+
+void Reset(wire::Model& record, uint64_t now_micros) {
+  record.set_last_sequence(std::max(record.last_sequence(), now_micros));
+  record.set_removed_through(record.last_sequence());
+  record.clear_removed();
   record.clear_versions();
   record.clear_highest();
   KeepLast(*record.mutable_runs(), 1);

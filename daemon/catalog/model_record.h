@@ -29,6 +29,10 @@ using ModelRecord = std::shared_ptr<const wire::Model>;
 enum class VersionId : uint64_t {};
 inline VersionId IdOf(const wire::Version& version) { return VersionId{version.parts(0).id()}; }
 
+inline const wire::Process& HolderOf(const wire::Version& version, int rank) {
+  return version.holders(static_cast<int>(version.parts(rank).holder()));
+}
+
 // "version 7 of model 'policy'"
 std::string DescribeVersion(const ModelKey& key, uint64_t number);
 
@@ -56,6 +60,9 @@ absl::StatusOr<const wire::Version*> FindVersion(const wire::Model& record,
                                                  const std::optional<std::string>& run);
 const wire::Version* FindVersion(const wire::Model& record, VersionId id);
 
+// Whether `rm` took it, as opposed to retention.
+bool WasRemoved(const wire::Model& record, VersionId id, uint64_t sequence);
+
 // Says what there is instead, for a pull that gave up waiting.
 std::string ExplainAbsence(const wire::Model& record, std::optional<uint64_t> number);
 
@@ -71,8 +78,9 @@ void Abort(wire::Model& record, const wire::Attempt& attempt, int world_size,
            const absl::Status& cause);
 
 void Retire(wire::Model& record, VersionId id);
+void RemoveVersion(wire::Model& record, VersionId id);
 
 // Removes every version and fence, so that the model can start again.
-void Reset(wire::Model& record);
+void Reset(wire::Model& record, uint64_t now_micros);
 
 }  // namespace rdmad

@@ -4,18 +4,12 @@
 #include <utility>
 
 #include "common/text.h"
-#include "daemon/catalog/catalog.h"
 #include "daemon/fabric/messages.h"
+#include "daemon/limits.h"
 #include "daemon/store/documents.h"
 
 namespace rdmad {
 namespace {
-
-// Readers ask at least every few seconds until they have opened their files.
-constexpr absl::Duration kBusyTime = absl::Seconds(5);
-
-// A full disk is not written to again for each reader's each try.
-constexpr absl::Duration kFailureMemory = absl::Seconds(3);
 
 absl::Status NoStore() {
   return Diagnose(Problem::kPeerLacksTransport, NotFound("it has no --store"));
@@ -30,7 +24,14 @@ wire::Response AsResponse(wire::Saved saved) {
 }  // namespace
 
 Archive::Archive(const NodeContext& context)
-    : Actor(context.archive), context_(context), keeper_(context, [this] { return ListBusy(); }) {}
+    : Actor(context.archive),
+      context_(context),
+      deposits_(
+          context, members_,
+          {.on_sweep_due = [this](const auto& model,
+                                  const auto& finished) { keeper_.Sweep(model, finished, {}); },
+           .on_written = [this] { AdmitPushes(); }}),
+      keeper_(context, [this] { return deposits_.ListBusy(); }, [this] { AdmitPushes(); }) {}
 
 disk::Path Archive::FolderOf(const ModelKey& model, const wire::Version& version) const {
   return disk::PublishedFolder(disk::ModelFolder(context_.config.store, model), version);
@@ -38,27 +39,40 @@ disk::Path Archive::FolderOf(const ModelKey& model, const wire::Version& version
 
 // ---- Asking for a version
 
-void Archive::Obtain(const ModelKey& model, const wire::Version& version, Reply<disk::Path> reply) {
+void Archive::Obtain(const ModelKey& model, const wire::Version& version, Reply<FolderRef> reply) {
   if (!has_store()) return reply(NoStore());
   const VersionId id = IdOf(version);
-  // Before the next commit can retire it.
-  const auto is_self = std::bind_front(&NodeContext::IsSelf, &context_);
-  if (context_.config.persist && FindDeposit(id) == nullptr &&
-      std::ranges::any_of(version.holders(), is_self)) {
-    StartDeposit(model, version, /*persistent=*/true);
-  }
   OpenPublication& open = publications_[id];
-  std::erase_if(open.waiters, [](const auto& waiter) { return waiter.abandoned(); });
+  if (FolderRef folder = open.folder.lock()) return reply(std::move(folder));
   open.waiters.push_back(std::move(reply));
-  if (open.publication != nullptr) return;
+  if (open.waiters.size() > 1) return;
   open.publication = std::make_unique<Publication>(
       context_, model, version, members_,
-      Then<void>([this, id, folder = FolderOf(model, version)](const absl::Status& result) {
-        auto finished = publications_.extract(id);
-        for (Reply<disk::Path>& waiter : finished.mapped().waiters) {
-          waiter(result.ok() ? absl::StatusOr<disk::Path>(folder) : result);
-        }
-      }));
+      Then<void>(std::bind_front(&Archive::OnPublished, this, id, FolderOf(model, version))));
+  open.review = After(kInterestLifetime, [this, id] { DropIfUnwanted(id); });
+}
+
+void Archive::OnPublished(VersionId id, const disk::Path& folder, const absl::Status& result) {
+  const auto open = publications_.find(id);
+  if (open == publications_.end() || open->second.waiters.empty()) return;
+  const auto on_released = Callback<VersionId>(std::bind_front(&Archive::DropIfUnwanted, this));
+  const auto owner = std::make_shared<const disk::Path>(folder);
+  const FolderRef shared(owner.get(),
+                         [owner, on_released, id](const disk::Path*) { on_released(id); });
+  if (result.ok()) open->second.folder = shared;
+  for (Reply<FolderRef>& waiter : std::exchange(open->second.waiters, {})) {
+    waiter(result.ok() ? absl::StatusOr<FolderRef>(shared) : result);
+  }
+}
+
+void Archive::DropIfUnwanted(VersionId id) {
+  const auto found = publications_.find(id);
+  if (found == publications_.end() || !found->second.folder.expired()) return;
+  if (std::ranges::all_of(found->second.waiters, &Reply<FolderRef>::abandoned)) {
+    publications_.erase(found);
+  } else {
+    found->second.review = After(kInterestLifetime, [this, id] { DropIfUnwanted(id); });
+  }
 }
 
 void Archive::LoadDocuments(const ModelKey& model, const wire::Version& version,
@@ -81,7 +95,7 @@ void Archive::LoadDocuments(const ModelKey& model, const wire::Version& version,
       context_.documents.Send(&Documents::Add, (*documents)[i], std::move(added[i]));
     }
   };
-  Offload(Work::kBlocking, load, Then<std::vector<DocumentRef>>(std::move(share)));
+  Offload(Work::kStore, load, Then<std::vector<DocumentRef>>(std::move(share)));
 }
 
 void Archive::Locate(v1::ListVersionsResponse versions, std::vector<disk::Path> folders,
@@ -94,124 +108,90 @@ void Archive::Locate(v1::ListVersionsResponse versions, std::vector<disk::Path> 
     }
     return std::move(versions);
   };
-  Offload(Work::kBlocking, std::move(look), std::move(reply));
+  Offload(Work::kStore, std::move(look), std::move(reply));
 }
 
-// ---- Writing this node's parts
+// ---- Writing
+
+void Archive::AdmitPush(const ModelKey& model, Reply<void> reply) {
+  waiting_pushes_.emplace_back(model, std::move(reply));
+  AdmitPushes();
+}
+
+// Skipping versions instead would not do: two holders might never write the same one.
+void Archive::AdmitPushes() {
+  std::erase_if(waiting_pushes_, [this](auto& waiting) {
+    auto& [model, reply] = waiting;
+    if (keeper_.waiting_for().empty() && deposits_.CountUnwritten(model) < kMaxUnwrittenVersions) {
+      reply(absl::OkStatus());
+    }
+    return !reply.pending() || reply.abandoned();
+  });
+}
+
+void Archive::Persist(const ModelKey& model, const wire::Version& version, Reply<void> reply) {
+  // At once, before the next commit can retire it.
+  if (std::ranges::any_of(version.holders(), std::bind_front(&NodeContext::IsSelf, &context_))) {
+    deposits_.Begin(model, version, /*persistent=*/true);
+  }
+  const bool publishes = context_.IsSelf(HolderOf(version, 0));
+  auto on_obtained = [this, model, publishes, sequence = version.sequence(),
+                      reply = std::move(reply)](const absl::StatusOr<FolderRef>& folder) mutable {
+    if (folder.ok() && publishes) {  // So that by then the store also holds no more than it should.
+      return keeper_.Sweep(model, {},
+                           Reply<void>([reply = std::move(reply)](const absl::Status&) mutable {
+                             reply(absl::OkStatus());
+                           }));
+    }
+    if (!absl::IsNotFound(folder.status())) return reply(folder.status());
+    const auto& versions = records_.at(model)->versions();
+    if (versions.empty() || versions.rbegin()->sequence() <= sequence)
+      return reply(absl::OkStatus());  // By `rm`.
+    Persist(model, *versions.rbegin(), std::move(reply));
+  };
+  Obtain(model, version, Then<FolderRef>(std::move(on_obtained)));
+}
 
 void Archive::Save(const wire::Process& /*from*/, const wire::Save& request,
                    Reply<wire::Response> reply) {
-  if (!has_store()) {
-    wire::Saved refusal;
-    *refusal.mutable_obstacle() = ToWire(Finding::Of(NoStore()));
-    return reply(AsResponse(std::move(refusal)));
-  }
-  const auto id = VersionId{request.version_id()};
-  if (OpenDeposit* open = FindDeposit(id)) return Ask(*open, std::move(reply));
-
-  // The caller may have heard of the commit before this node.
-  auto on_view = [this, id, persistent = request.persistent() || context_.config.persist,
-                  reply = std::move(reply)](const absl::StatusOr<ModelView>& view) mutable {
-    if (!view.ok()) return reply(view.status());
-    if (OpenDeposit* open = FindDeposit(id)) return Ask(*open, std::move(reply));
-    const wire::Version* version = FindVersion(*view->record, id);
-    if (version == nullptr) return reply(NotFound("it has been retired or removed"));
-    Ask(StartDeposit(view->key, *version, persistent), std::move(reply));
-  };
-  context_.catalog.Send(&Catalog::Read, ModelKey{request.name_space(), request.model()},
-                        Then<ModelView>(std::move(on_view)));
-}
-
-Archive::OpenDeposit* Archive::FindDeposit(VersionId id) {
-  const auto found =
-      std::ranges::find(deposits_, id, [](const auto& open) { return open.deposit->id(); });
-  return found == deposits_.end() ? nullptr : &*found;
-}
-
-Archive::OpenDeposit& Archive::StartDeposit(const ModelKey& model, const wire::Version& version,
-                                            bool persistent) {
-  const VersionId id = IdOf(version);
-  const auto on_event = Callback<VersionId>(std::bind_front(&Archive::OnDepositEvent, this));
-  OpenDeposit& open = deposits_.emplace_back(OpenDeposit{std::make_unique<Deposit>(
-      context_, model, version, members_, persistent, std::bind_front(on_event, id))});
-  open.idle = After(kBusyTime, [this, id] { OnDepositIdle(id); });
-  OnDepositEvent(id);
-  return open;
-}
-
-void Archive::Ask(OpenDeposit& open, Reply<wire::Response> reply) {
-  open.deposit->Ask(std::move(reply).From<wire::Saved>(AsResponse));
-  if (open.deposit->failed()) return;
-  open.busy = true;
-  open.idle = After(kBusyTime, [this, id = open.deposit->id()] { OnDepositIdle(id); });
-}
-
-void Archive::OnDepositEvent(VersionId id) {
-  // One version of a model at a time, so that they become durable in the order of their commits.
-  std::set<ModelKey> writing;
-  for (const OpenDeposit& open : deposits_) {
-    if (open.deposit->is_writing() && writing.insert(open.deposit->model()).second)
-      open.deposit->Start();
-  }
-  OpenDeposit* open = FindDeposit(id);
-  if (open == nullptr) return;
-  if (open->deposit->failed())
-    open->idle = After(kFailureMemory, [this, id] { OnDepositIdle(id); });
-  if (open->deposit->published()) keeper_.Sweep(open->deposit->model(), false, {});
-}
-
-void Archive::OnDepositIdle(VersionId id) {
-  OpenDeposit& open = *FindDeposit(id);
-  if (open.deposit->is_writing()) {
-    open.idle = After(kBusyTime, [this, id] { OnDepositIdle(id); });
-    return;
-  }
-  open.busy = false;
-  Tidy(ModelKey(open.deposit->model()));
+  if (has_store()) return deposits_.Save(request, std::move(reply).From<wire::Saved>(AsResponse));
+  wire::Saved refusal;
+  *refusal.mutable_obstacle() = ToWire(Finding::Of(NoStore()));
+  reply(AsResponse(std::move(refusal)));
 }
 
 // ---- Retiring
-
-// A deposit is remembered until its version retires, if its folder must then be removed.
-void Archive::Tidy(const ModelKey& model) {
-  const auto record = records_.find(model);
-  bool sweep = false;
-  std::erase_if(deposits_, [&](const OpenDeposit& open) {
-    const Deposit& deposit = *open.deposit;
-    if (open.busy || deposit.model() != model) return false;
-    const bool retired =
-        record == records_.end() || FindVersion(*record->second, deposit.id()) == nullptr;
-    sweep = sweep || (deposit.publishes() && retired);
-    return retired || deposit.failed() || !deposit.publishes();
-  });
-  if (sweep) keeper_.Sweep(model, false, {});
-}
-
-std::set<VersionId> Archive::ListBusy() const {
-  std::set<VersionId> busy;
-  for (const OpenDeposit& open : deposits_) {
-    if (open.busy && !open.deposit->failed()) busy.insert(open.deposit->id());
-  }
-  return busy;
-}
 
 void Archive::OnModelChanged(const ModelView& view) {
   if (!has_store()) return;
   const ModelRecord before = std::exchange(records_[view.key], view.record);
   if (before == view.record) return;
-  // The node that served the `rm` may have no store, or only a read-only one.
-  if (before != nullptr && before->removals() < view.record->removals()) Purge(view.key, {});
-  Tidy(view.key);
+  deposits_.OnModelChanged(view.key, view.record);
+  // The node that served an `rm` may have no store, or only a read-only one.
+  const wire::Model& was = before == nullptr ? wire::Model::default_instance() : *before;
+  if (was.removed_through() != view.record->removed_through() ||
+      !std::ranges::equal(was.removed(), view.record->removed())) {
+    Purge(view.key, {});
+  }
+}
+
+void Archive::HasFolders(const ModelKey& model, Reply<bool> reply) {
+  if (!has_store()) return reply(false);
+  const auto look = [folder = disk::ModelFolder(context_.config.store, model)] {
+    const auto entries = disk::ListEntries(folder);
+    return entries.ok() && !entries->empty();
+  };
+  Offload(Work::kStore, look, std::move(reply));
 }
 
 void Archive::Purge(const ModelKey& model, Reply<void> reply) {
   if (!has_store()) return reply(absl::OkStatus());
-  keeper_.Sweep(model, /*after_removal=*/true, std::move(reply));
+  keeper_.Sweep(model, {}, std::move(reply));
 }
 
 void Archive::Report(Reply<StatusReport> reply) {
   StatusReport report;
-  if (keeper_.is_restoring()) report.set_waiting_for("restoring versions from the store");
+  report.set_waiting_for(Printable(keeper_.waiting_for()));
   reply(std::move(report));
 }
 

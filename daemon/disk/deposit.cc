@@ -4,7 +4,6 @@
 #include <set>
 #include <utility>
 
-#include "absl/time/clock.h"
 #include "daemon/disk/part_writer.h"
 #include "daemon/fabric/messages.h"
 #include "daemon/log.h"
@@ -27,13 +26,6 @@ absl::Status WriteRecord(const Path& model_folder, wire::StoredVersion record,
   documents.erase(nullptr);
   for (const Document* document : documents) record.add_documents(document->bytes);
 
-  // The clock orders it after those that are still incoming, and the list guards against the clock.
-  record.set_sequence(static_cast<uint64_t>(absl::ToUnixMicros(absl::Now())));
-  RDMAD_ASSIGN_OR_RETURN(const auto entries, disk::ListEntries(model_folder));
-  for (const disk::Entry& entry : entries) {
-    if (entry.record.ok())
-      record.set_sequence(std::max(record.sequence(), entry.record->sequence() + 1));
-  }
   return disk::WriteVersionRecord(disk::IncomingFolder(model_folder, record.version()), record);
 }
 
@@ -88,6 +80,12 @@ void Deposit::Start() {
   if (!std::exchange(may_start_, true) && manifest_ != nullptr) Write();
 }
 
+void Deposit::Cancel() {
+  if (std::exchange(cancelled_, true) || failed()) return;
+  const bool workers_are_busy = is_writing() && may_start_ && manifest_ != nullptr;
+  if (!workers_are_busy) Fail(NotFound("it has been removed"));
+}
+
 void Deposit::Write() {
   wire::StoredVersion record;
   record.set_name_space(model_.name_space);
@@ -113,11 +111,12 @@ void Deposit::Write() {
           disk::WritePart(incoming, *manifest, *part->index, part->id, part->segment->data()));
       return true;
     };
-    Offload(Work::kBlocking, write, std::move(replies[i]));
+    Offload(Work::kStore, write, std::move(replies[i]));
   }
 }
 
 void Deposit::OnWritten() {
+  if (cancelled_) return Fail(NotFound("it has been removed"));
   written_ = true;
   lease_.reset();
   manifest_.reset();
@@ -136,7 +135,7 @@ void Deposit::Check() {
   if (!publishes()) return AnswerAll();
   if (std::exchange(checking_, true)) return;
   Offload(
-      Work::kBlocking, [folder = folder_, version = version_] { return Publish(folder, version); },
+      Work::kStore, [folder = folder_, version = version_] { return Publish(folder, version); },
       IfOk<bool>([this](bool published) {
         checking_ = false;
         const bool is_news = !std::exchange(published_, published) && published;
@@ -146,12 +145,17 @@ void Deposit::Check() {
 }
 
 void Deposit::OnError(const absl::Status& error) {
-  if (!absl::IsNotFound(error)) {
-    LogWarning("cannot write %s to the store: %s", DescribeVersion(model_, version_.number()),
-               Finding::Of(error).ToString());
-  }
-  // NOT_FOUND tells the caller that the version is gone, which only the lease can show.
-  failure_ = lease_ == nullptr && !written_ ? error : Finding::Of(error).ToError();
+  // NOT_FOUND tells the caller that the version is gone, which a missing file does not show.
+  if (cancelled_ || (lease_ == nullptr && !written_))
+    return Fail(NotFound("it has been retired or removed"));
+  LogWarning("cannot write %s to the store: %s", DescribeVersion(model_, version_.number()),
+             Finding::Of(error).ToString());
+  Fail(Finding::Of(error).ToError());
+}
+
+void Deposit::Fail(const absl::Status& error) {
+  ForgetCallbacks();
+  failure_ = error;
   lease_.reset();
   manifest_.reset();
   AnswerAll();

@@ -20,14 +20,16 @@ class Deposit final : public Activity {
   // Lets the writing begin.
   void Start();
 
+  // It will never be published. A write that is under way still runs to its end.
+  void Cancel();
+
   // Answers when there is news, or else after a while.
   void Ask(Reply<wire::Saved> reply);
 
   const ModelKey& model() const { return model_; }
   VersionId id() const { return IdOf(version_); }
-  bool publishes() const {
-    return context_.IsSelf(version_.holders(static_cast<int>(version_.parts(0).holder())));
-  }
+  uint64_t sequence() const { return version_.sequence(); }
+  bool publishes() const { return context_.IsSelf(HolderOf(version_, 0)); }
   bool is_writing() const { return !written_ && failure_.ok(); }
   bool published() const { return published_; }
   bool failed() const { return !failure_.ok(); }
@@ -38,6 +40,7 @@ class Deposit final : public Activity {
   void OnWritten();
   void Check();
   void OnError(const absl::Status& error) override;
+  void Fail(const absl::Status& error);
   void AnswerAll();
 
   const NodeContext& context_;
@@ -50,6 +53,7 @@ class Deposit final : public Activity {
   LeaseRef lease_;
   ManifestRef manifest_;
   bool may_start_ = false;
+  bool cancelled_ = false;
   bool written_ = false;
   bool checking_ = false;
   bool published_ = false;

@@ -73,6 +73,14 @@ absl::Status ReadRecord(const Path& path, google::protobuf::Message& record) {
   return absl::OkStatus();
 }
 
+bool IsStale(const Path& folder) {
+  constexpr std::chrono::minutes kQuietTime(5);  // Also allows for the file server's clock.
+  std::vector<std::string> names = ListNames(folder).value_or(std::vector<std::string>());
+  names.emplace_back(".");
+  return std::ranges::all_of(
+      names, [&](const std::string& name) { return IsOlderThan(folder / name, kQuietTime); });
+}
+
 std::optional<Entry> ParseEntry(const Path& model_folder, const std::string& name) {
   absl::string_view rest = name;
   Entry entry = {.path = model_folder / name,
@@ -162,6 +170,7 @@ absl::StatusOr<std::vector<Entry>> ListEntries(const Path& model_folder) {
   for (const std::string& name : names) {
     std::optional<Entry> entry = ParseEntry(model_folder, name);
     if (!entry) continue;
+    entry->stale = !entry->published && IsStale(entry->path);
     if (entry->published) entry->record = ReadVersionRecord(entry->path);
     if (entry->record.ok()) {
       entry->record->clear_documents();

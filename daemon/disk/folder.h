@@ -53,6 +53,7 @@ struct Entry {
   bool published = false;
   uint64_t number = 0;
   VersionId id = {};
+  bool stale = false;  // It is not published, and nothing in it has changed for minutes.
   // Less its documents.
   absl::StatusOr<wire::StoredVersion> record = absl::UnavailableError("it is not published");
 };

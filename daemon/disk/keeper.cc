@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "common/text.h"
 #include "daemon/catalog/catalog.h"
 #include "daemon/limits.h"
@@ -12,32 +13,32 @@
 namespace rdmad {
 namespace {
 
-// A store that hangs must not keep the node from working without it.
-constexpr absl::Duration kScanTimeout = absl::Seconds(20);
+constexpr absl::Duration kScanPause = absl::Seconds(2);
+constexpr absl::Duration kSweepPause = absl::Milliseconds(250);
+constexpr int kMaxSweepFailures = 12;
 
 using Found = std::map<ModelKey, std::vector<disk::Entry>>;
 
-void ScanModel(const disk::Path& root, const disk::Path& folder, Found& found) {
-  const auto entries = disk::ListEntries(folder);
-  if (!entries.ok())
-    return LogWarning("cannot restore: %s", Finding::Of(entries.status()).ToString());
-  for (const disk::Entry& entry : *entries) {
+absl::Status ScanModel(const disk::Path& root, const disk::Path& folder, Found& found) {
+  RDMAD_ASSIGN_OR_RETURN(const auto entries, disk::ListEntries(folder));
+  for (const disk::Entry& entry : entries) {
     if (entry.record.ok()) {
       const ModelKey key = {entry.record->name_space(), entry.record->model()};
-      if (disk::ModelFolder(root, key) == folder) found.try_emplace(key, *entries);
+      if (disk::ModelFolder(root, key) == folder) found.try_emplace(key, entries);
     } else if (entry.published) {
       LogWarning("cannot restore a version: %s", Finding::Of(entry.record.status()).ToString());
     }
   }
+  return absl::OkStatus();
 }
 
-absl::StatusOr<Found> Scan(const disk::Path& root) {
+absl::StatusOr<Found> ScanAll(const disk::Path& root) {
   Found found;
   RDMAD_ASSIGN_OR_RETURN(const auto name_spaces, disk::ListNames(root));
   for (const std::string& name_space : name_spaces) {
-    for (const std::string& model :
-         disk::ListNames(root / name_space).value_or(std::vector<std::string>())) {
-      ScanModel(root, root / name_space / model, found);
+    RDMAD_ASSIGN_OR_RETURN(const auto models, disk::ListNames(root / name_space));
+    for (const std::string& model : models) {
+      RDMAD_RETURN_IF_ERROR(ScanModel(root, root / name_space / model, found));
     }
   }
   return found;
@@ -45,23 +46,25 @@ absl::StatusOr<Found> Scan(const disk::Path& root) {
 
 }  // namespace
 
-Keeper::Keeper(const NodeContext& context, ListBusy list_busy)
+Keeper::Keeper(const NodeContext& context, ListBusy list_busy, std::function<void()> on_restored)
     : Activity(context.archive.mailbox()),
       context_(context),
       list_busy_(std::move(list_busy)),
-      restoring_(context.config.persist) {
-  if (!restoring_) return;
-  restore_timer_ = After(kScanTimeout, [this] {
-    LogWarning("the store has not answered for %s; going on without what it holds",
-               FormatSeconds(kScanTimeout));
-    EndRestoring();
-  });
+      on_restored_(std::move(on_restored)) {
+  if (!context.config.persist) return;
+  waiting_for_ = "restoring versions from the store";
+  Scan();
+}
+
+void Keeper::Scan() {
   Offload(
-      Work::kBlocking, [root = context.config.store] { return Scan(root); },
+      Work::kStore, [root = context_.config.store] { return ScanAll(root); },
       Then<Found>([this](const absl::StatusOr<Found>& found) {
-        restore_timer_.Cancel();
-        if (!found.ok()) LogWarning("cannot restore: %s", Finding::Of(found.status()).ToString());
-        Restore(found.value_or(Found()));
+        if (found.ok()) return Restore(*found);
+        const std::string why = absl::StrCat("cannot restore versions from the store: ",
+                                             Finding::Of(found.status()).ToString());
+        if (std::exchange(waiting_for_, why) != why) LogWarning("%s", why);
+        scan_pause_ = After(kScanPause, [this] { Scan(); });
       }));
 }
 
@@ -69,8 +72,9 @@ void Keeper::Restore(const Found& found) {
   std::vector<Reply<ModelRecord>> replies =
       Gather(found.size(), Then<std::vector<ModelRecord>>([this, found](const auto& restored) {
                if (!restored.ok()) return Restore(found);  // The catalog's actor restarted.
-               EndRestoring();
-               for (const auto& [model, entries] : found) Sweep(model, false, {});
+               waiting_for_.clear();
+               on_restored_();
+               for (const auto& [model, entries] : found) Sweep(model, {}, {});
              }));
   for (size_t i = 0; const auto& [model, entries] : found) {
     const Catalog::Change restore = [listed = entries](wire::Model& record) {
@@ -82,68 +86,59 @@ void Keeper::Restore(const Found& found) {
   }
 }
 
-void Keeper::EndRestoring() {
-  restoring_ = false;
-  for (Reply<void>& waiter : std::exchange(restore_waiters_, {})) waiter(absl::OkStatus());
+void Keeper::Sweep(const ModelKey& model, const std::set<VersionId>& finished, Reply<void> reply) {
+  const auto [entry, is_new] = sweeps_.try_emplace(model);
+  Sweeping& sweep = entry->second;
+  sweep.finished.insert(finished.begin(), finished.end());
+  if (reply.pending()) sweep.waiters.push_back(std::move(reply));
+  sweep.asked_again = true;
+  if (is_new) List(model);
 }
 
-void Keeper::WhenRestored(Reply<void> reply) {
-  if (!restoring_) return reply(absl::OkStatus());
-  std::erase_if(restore_waiters_, [](const Reply<void>& waiter) { return waiter.abandoned(); });
-  restore_waiters_.push_back(std::move(reply));
-}
-
-void Keeper::Sweep(const ModelKey& model, bool after_removal, Reply<void> reply) {
-  Queue& queue = sweeps_[model];
-  queue.wanted = true;
-  queue.after_removal = queue.after_removal || after_removal;
-  if (reply.pending()) queue.waiters.push_back(std::move(reply));
-  if (!queue.running) RunSweep(model);
-}
-
-void Keeper::RunSweep(const ModelKey& model) {
-  Queue taken = std::exchange(sweeps_[model], {.running = true});
-  const bool after_removal = taken.after_removal;
-  Reply<void> done = Then<void>(
-      [this, model, waiters = std::move(taken.waiters)](const absl::Status& result) mutable {
-        if (!result.ok()) {
-          LogInfo("cannot tidy model %s in the store: %s", Quote(model.model), result.message());
-        }
-        for (Reply<void>& waiter : waiters) waiter(result);
-        if (sweeps_[model].wanted) return RunSweep(model);
-        sweeps_.erase(model);
-      });
-  auto on_listed = [this, model, after_removal,
-                    done = std::move(done)](absl::StatusOr<Entries> entries) mutable {
-    if (!entries.ok()) return done(entries.status());
-    auto on_read = [this, listed = *std::move(entries), after_removal,
-                    done = std::move(done)](const absl::StatusOr<ModelView>& view) mutable {
-      if (!view.ok()) return done(view.status());
-      Remove(listed, *view, after_removal, std::move(done));
-    };
-    context_.catalog.Send(&Catalog::Read, model, Then<ModelView>(std::move(on_read)));
-  };
+void Keeper::List(const ModelKey& model) {
+  sweeps_.at(model).asked_again = false;
   Offload(
-      Work::kBlocking,
+      Work::kStore,
       [folder = disk::ModelFolder(context_.config.store, model)] {
         return disk::ListEntries(folder);
       },
-      Then<Entries>(std::move(on_listed)));
+      Then<Entries>([this, model](absl::StatusOr<Entries> entries) {
+        if (!entries.ok()) return OnSwept(model, false, entries.status());
+        context_.catalog.Send(
+            &Catalog::Read, model,
+            Then<ModelView>(std::bind_front(&Keeper::Remove, this, model, *std::move(entries))));
+      }));
 }
 
-void Keeper::Remove(const Entries& entries, const ModelView& view, bool after_removal,
-                    Reply<void> done) {
+void Keeper::Remove(const ModelKey& model, const Entries& entries,
+                    const absl::StatusOr<ModelView>& view) {
   // A record that may be out of date would condemn versions that it has not heard of.
-  if (!view.catalog.ok() || !view.members->settled) {
-    return done(Unavailable("the catalog is out of reach"));
+  if (!view.ok() || !view->catalog.ok() || !view->members->settled) {
+    return OnSwept(model, false, Unavailable("the catalog is out of reach"));
   }
+  const std::vector<disk::Path> doomed =
+      disk::ListDoomed(entries, *view->record, {list_busy_(), sweeps_.at(model).finished});
   Offload(
-      Work::kBlocking,
-      [folder = disk::ModelFolder(context_.config.store, view.key),
-       doomed = disk::ListDoomed(entries, *view.record, {list_busy_(), after_removal})] {
+      Work::kStore,
+      [folder = disk::ModelFolder(context_.config.store, model), doomed] {
         return disk::RemoveEntries(folder, doomed);
       },
-      std::move(done));
+      Then<void>(std::bind_front(&Keeper::OnSwept, this, model, !doomed.empty())));
+}
+
+void Keeper::OnSwept(const ModelKey& model, bool removed_any, const absl::Status& result) {
+  Sweeping& sweep = sweeps_.at(model);
+  // A folder may have been renamed between the listing and its removal, so this looks again.
+  if (result.ok() && (removed_any || sweep.asked_again)) return List(model);
+  // If this node cannot write to the store, another may do the job meanwhile.
+  if (!result.ok() && ++sweep.failures < kMaxSweepFailures) {
+    sweep.pause = After(kSweepPause, [this, model] { List(model); });
+    return;
+  }
+  if (!result.ok())
+    LogInfo("cannot tidy model %s in the store: %s", Quote(model.model), result.message());
+  auto ended = sweeps_.extract(model);
+  for (Reply<void>& waiter : ended.mapped().waiters) waiter(result);
 }
 
 }  // namespace rdmad

@@ -3,6 +3,7 @@
 #include <functional>
 #include <map>
 #include <set>
+#include <string>
 #include <vector>
 
 #include "daemon/actor/actor.h"
@@ -17,36 +18,39 @@ class Keeper final : public Activity {
  public:
   using ListBusy = std::function<std::set<VersionId>()>;
 
-  // With --persist, starts to restore.
-  Keeper(const NodeContext& context, ListBusy list_busy);
+  // With --persist, starts to restore, and keeps trying until it has. A push that went ahead
+  // without that would start the model anew, and so retire all that the store holds.
+  Keeper(const NodeContext& context, ListBusy list_busy, std::function<void()> on_restored);
 
-  bool is_restoring() const { return restoring_; }
-  void WhenRestored(Reply<void> reply);
+  // Empty once it is not restoring.
+  const std::string& waiting_for() const { return waiting_for_; }
 
-  // One model's sweeps run one after another.
-  void Sweep(const ModelKey& model, bool after_removal, Reply<void> reply);
+  // Answers once nothing is left to remove, or after trying for a few seconds.
+  void Sweep(const ModelKey& model, const std::set<VersionId>& finished, Reply<void> reply);
 
  private:
   using Entries = std::vector<disk::Entry>;
 
-  struct Queue {
-    bool running = false;
-    bool wanted = false;
-    bool after_removal = false;
+  struct Sweeping {
+    std::set<VersionId> finished;
     std::vector<Reply<void>> waiters;
+    bool asked_again = false;
+    int failures = 0;
+    Timer pause;
   };
 
+  void Scan();
   void Restore(const std::map<ModelKey, Entries>& found);
-  void EndRestoring();
-  void RunSweep(const ModelKey& model);
-  void Remove(const Entries& entries, const ModelView& view, bool after_removal, Reply<void> done);
+  void List(const ModelKey& model);
+  void Remove(const ModelKey& model, const Entries& entries, const absl::StatusOr<ModelView>& view);
+  void OnSwept(const ModelKey& model, bool removed_any, const absl::Status& result);
 
   const NodeContext& context_;
   const ListBusy list_busy_;
-  bool restoring_ = false;
-  std::vector<Reply<void>> restore_waiters_;
-  Timer restore_timer_;
-  std::map<ModelKey, Queue> sweeps_;
+  const std::function<void()> on_restored_;
+  std::string waiting_for_;
+  Timer scan_pause_;
+  std::map<ModelKey, Sweeping> sweeps_;
 };
 
 }  // namespace rdmad

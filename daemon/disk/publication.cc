@@ -13,37 +13,48 @@ namespace {
 // How long one node's files may take to show on another.
 constexpr absl::Duration kVisibilityTimeout = absl::Seconds(10);
 constexpr absl::Duration kLongestPause = absl::Milliseconds(200);
+constexpr absl::Duration kShortestPause = absl::Milliseconds(1);
 
 }  // namespace
 
 Publication::Publication(const NodeContext& context, ModelKey model, wire::Version version,
-                         MembersRef members, Reply<void> done)
+                         const MembersRef& members, Reply<void> done)
     : Activity(context.archive.mailbox()),
       context_(context),
       model_(std::move(model)),
       version_(std::move(version)),
-      members_(std::move(members)),
+      members_(members),
+      interest_(runtime().Random()),
       done_(std::move(done)) {
-  // The holders are asked even for a folder that is there, which keeps it from being retired.
   const auto is_member = [this](const wire::Process& p) { return members_->Find(p) != nullptr; };
   std::ranges::all_of(version_.holders(), is_member) ? AskHolders() : Look();
+}
+
+Publication::~Publication() {
+  for (const wire::Process& holder : version_.holders()) Tell(holder, /*release=*/true, {});
 }
 
 void Publication::Look() {
   const disk::Path folder =
       disk::PublishedFolder(disk::ModelFolder(context_.config.store, model_), version_);
   Offload(
-      Work::kBlocking, [folder] { return disk::Exists(folder); },
+      Work::kStore, [folder] { return disk::Exists(folder); },
       IfOk<bool>([this, folder](bool exists) {
-        if (exists) return done_(absl::OkStatus());
-        const absl::Duration waited = std::max(Now() - all_written_at_, absl::ZeroDuration());
-        if (waited > kVisibilityTimeout) {
-          return done_(Diagnose(Problem::kStoreNotShared,
-                                Unavailable("every holder has written its parts, but '%s' has not "
-                                            "appeared",
-                                            Printable(folder.string()))));
+        if (exists) {
+          heartbeat_ = After(kInterestLifetime / 4, [this] { KeepInterest(); });
+          return done_(absl::OkStatus());
         }
-        pause_ = After(std::min(waited, kLongestPause), [this] { AskHolders(); });
+        const absl::Duration waited = Now() - all_written_at_;
+        if (waited > kVisibilityTimeout) {
+          return done_(
+              Diagnose(Problem::kStoreNotShared,
+                       Unavailable("every holder has written its parts, but '%s' has not appeared",
+                                   Printable(folder.string()))));
+        }
+        const bool is_writing = all_written_at_ == absl::InfiniteFuture();
+        pause_ = After(
+            is_writing ? kLongestPause / 10 : std::clamp(waited, kShortestPause, kLongestPause),
+            [this] { AskHolders(); });
       }));
 }
 
@@ -54,18 +65,11 @@ void Publication::AskHolders() {
         Unavailable("node %s died, restarted or left before it wrote its parts to the store",
                     Quote(holder.node())));
   }
-  wire::Request request;
-  wire::Save& save = *request.mutable_save();
-  save.set_name_space(model_.name_space);
-  save.set_model(model_.model);
-  save.set_version_id(static_cast<uint64_t>(IdOf(version_)));
-  save.set_persistent(context_.config.persist);
   std::vector<Reply<wire::Response>> replies =
       Gather(version_.holders_size(),
              IfOk<std::vector<wire::Response>>([this](const auto& all) { OnAnswers(all); }));
   for (size_t i = 0; const wire::Process& holder : version_.holders()) {
-    CallPeer(context_, context_.IsSelf(holder) ? "" : members_->Find(holder)->address(), request,
-             std::move(replies[i++]));
+    Tell(holder, /*release=*/false, std::move(replies[i++]));
   }
 }
 
@@ -80,6 +84,29 @@ void Publication::OnAnswers(const std::vector<wire::Response>& answers) {
   }
   all_written_at_ = all_written ? std::min(all_written_at_, Now()) : absl::InfiniteFuture();
   Look();
+}
+
+// On a network file system, an open file does not outlast its removal by another node.
+void Publication::KeepInterest() {
+  Tell(HolderOf(version_, 0), /*release=*/false, {});
+  heartbeat_ = After(kInterestLifetime / 4, [this] { KeepInterest(); });
+}
+
+void Publication::Tell(const wire::Process& holder, bool release,
+                       Reply<wire::Response> reply) const {
+  const wire::Member* member = members_->Find(holder);
+  if (member == nullptr) return;
+  wire::Request request;
+  wire::Save& save = *request.mutable_save();
+  save.set_name_space(model_.name_space);
+  save.set_model(model_.model);
+  save.set_version_id(static_cast<uint64_t>(IdOf(version_)));
+  save.set_sequence(version_.sequence());
+  save.set_persistent(context_.config.persist);
+  save.set_interest(interest_);
+  save.set_release(release);
+  CallPeer(context_, context_.IsSelf(holder) ? "" : member->address(), std::move(request),
+           std::move(reply));
 }
 
 }  // namespace rdmad

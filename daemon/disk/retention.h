@@ -9,12 +9,10 @@
 
 namespace rdmad::disk {
 
-// The newest published version, and as many earlier ones of its run as it keeps. Oldest first.
-std::vector<const Entry*> ListKept(const std::vector<Entry>& entries);
-
+// What the node that sweeps knows of the versions that it publishes.
 struct Sweep {
-  std::set<VersionId> busy;  // Being written or read.
-  bool after_removal = false;
+  std::set<VersionId> busy;      // Being written or read.
+  std::set<VersionId> finished;  // Retired, and no longer either.
 };
 
 // `record` must have been read after `entries`, so that it knows of each. What it lists always

@@ -9,6 +9,7 @@ namespace rdmad {
 namespace {
 
 constexpr absl::Duration kRetryInterval = absl::Seconds(10);
+constexpr absl::Duration kHungRetryInterval = absl::Hours(1);
 
 // A driver that hangs must not keep the node's other ports from being used (ALONE).
 constexpr absl::Duration kOpenTimeout = absl::Seconds(20);
@@ -27,7 +28,8 @@ Device::Device(const NodeContext& context, const ActorRef<Device>& self,
 void Device::Open() {
   state_ = {.transport = transport_->name(), .info = discovered_, .tried = {"open the port"}};
   timer_ = After(kOpenTimeout, [this] {
-    OnError(Diagnose(Problem::kDriverHung, DeadlineExceeded("its driver did not answer within %s",
+    // It is not tried again meanwhile, since each try would keep a worker.
+    Publish(Diagnose(Problem::kDriverHung, DeadlineExceeded("its driver did not answer within %s",
                                                             FormatSeconds(kOpenTimeout))));
   });
   const auto on_failure = Callback<absl::Status>(std::bind_front(&Device::OnPortFailed, this));
@@ -38,7 +40,7 @@ void Device::Open() {
     opened.info = opened.port->info();
     return std::move(opened);
   };
-  Offload(Work::kBlocking, open, IfOk<LocalPort>([this](LocalPort opened) {
+  Offload(WorkOf(discovered_), open, IfOk<LocalPort>([this](LocalPort opened) {
             timer_.Cancel();
             state_ = std::move(opened);
             TestLoopback();
@@ -48,7 +50,7 @@ void Device::Open() {
 void Device::TestLoopback() {
   const auto ask_holder = [this](const std::string& address, Reply<wire::Connected> reply) {
     Offload(
-        Work::kBlocking,
+        WorkOf(discovered_),
         [port = state_.port, pattern = state_.pattern, address] {
           return Welcome::Make(*port, pattern, address);
         },
@@ -95,7 +97,8 @@ void Device::OnError(const absl::Status& error) {
   state_.port.reset();
   state_.pattern = {};
   Publish(error);
-  timer_ = After(kRetryInterval, [this] { Open(); });
+  const bool hung = Finding::Of(error).problem == Problem::kDriverHung;
+  timer_ = After(hung ? kHungRetryInterval : kRetryInterval, [this] { Open(); });
 }
 
 void Device::OnPortFailed(const absl::Status& cause) {

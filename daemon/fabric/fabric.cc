@@ -201,12 +201,11 @@ void Fabric::Connect(const wire::Process& from, const wire::Connect& request,
     *response.mutable_connected() = std::move(made->answer);
     reply(std::move(response));
   };
-  Offload(Work::kBlocking, welcome, Then<Welcome>(std::move(on_made)));
+  Offload(WorkOf((*found)->info), welcome, Then<Welcome>(std::move(on_made)));
 }
 
 void Fabric::EndTrial(const IncomingKey& key) {
-  // Letting go of a grant in the store removes a file, which may block.
-  runtime().Offload(Work::kBlocking, [pattern = std::move(incoming_.at(key).pattern)] {});
+  incoming_.at(key).pattern.reset();
   if (key.temporary != 0) incoming_.erase(key);
 }
 

@@ -165,7 +165,10 @@ bool Pairing::CouldBeBetter() const {
     });
     if (!best.empty() && transport == best.front().ours.transport()) break;
   }
-  return on_offer > best.size();
+  const auto is_held_back = [](const PortPair& rail) {
+    return IsFarSlower(rail.rated_gbps(), rail.ours.rated_gbps());
+  };
+  return on_offer > best.size() || std::ranges::any_of(best, is_held_back);
 }
 
 std::vector<std::string> Pairing::Ladder() const {

@@ -64,7 +64,7 @@ class Pairing {
   // The rails of the best transport that has any.
   std::vector<PortPair> BestRails() const;
 
-  // Whether some port that could add to those is idle.
+  // Whether some port that could add to those is idle, or has a far slower partner.
   bool CouldBeBetter() const;
 
   const wire::Ports& ours() const { return ours_; }

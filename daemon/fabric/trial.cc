@@ -64,7 +64,8 @@ Trial::Trial(const std::shared_ptr<Mailbox>& owner, Spec spec, Reply<RailUse> do
   });
   steps_.emplace_back("create a connection");
   Offload(
-      Work::kBlocking, [port = spec_.port, lanes = spec_.lanes] { return port->Dial(lanes); },
+      WorkOf(spec_.port->info()),
+      [port = spec_.port, lanes = spec_.lanes] { return port->Dial(lanes); },
       IfOk<std::unique_ptr<Channel>>([this](std::unique_ptr<Channel> channel) {
         channel_ = std::move(channel);
         steps_.emplace_back("expose a pattern, and accept the connection");
@@ -80,7 +81,7 @@ void Trial::Connect(const wire::Connected& connected) {
   pattern_ = FromWire(connected.probe());
   steps_.emplace_back("connect");
   Offload(
-      Work::kBlocking,
+      WorkOf(spec_.port->info()),
       [channel = channel_, address = connected.holder_address(), host = spec_.holder_host] {
         return channel->Connect(address, host);
       },
@@ -91,16 +92,17 @@ void Trial::Read() {
   steps_.push_back(absl::StrCat("read ", FormatBytes(kProbeBytes), ", and compare"));
   if (const PortInfo& info = spec_.port->info(); info.rdma) {
     silence_ = After(kRdmaSilence, [this, problem = info.silence] {
-      channel_->Abort(
-          Diagnose(problem, DeadlineExceeded("no answer within %s", FormatSeconds(kRdmaSilence))));
+      OnError(Diagnose(problem, DeadlineExceeded("a test transfer got no answer within %s",
+                                                 FormatSeconds(kRdmaSilence))));
     });
   }
   Reply<void> probed = Then<void>(
       [this](const absl::Status& result) { result.ok() ? Conclude() : OnError(result); });
-  runtime().Offload(Work::kBlocking, [port = spec_.port, channel = channel_, pattern = pattern_,
-                                      probed = std::move(probed)]() mutable {
-    Probe(*port, *channel, pattern, std::move(probed));
-  });
+  runtime().Offload(WorkOf(spec_.port->info()),
+                    [port = spec_.port, channel = channel_, pattern = pattern_,
+                     probed = std::move(probed)]() mutable {
+                      Probe(*port, *channel, pattern, std::move(probed));
+                    });
 }
 
 void Trial::Conclude() {
@@ -118,7 +120,7 @@ void Trial::Conclude() {
     use.rail = std::make_shared<const Rail>(std::move(rail));
     return use;
   };
-  Offload(Work::kBlocking, std::move(inspect), IfOk<RailUse>([this](RailUse use) {
+  Offload(WorkOf(spec_.port->info()), std::move(inspect), IfOk<RailUse>([this](RailUse use) {
             deadline_.Cancel();
             channel_.reset();
             done_(std::move(use));

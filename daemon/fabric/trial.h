@@ -12,6 +12,8 @@
 
 namespace rdmad {
 
+inline Work WorkOf(const PortInfo& port) { return port.in_store ? Work::kStore : Work::kBlocking; }
+
 // The holder's half of a trial.
 struct Welcome {
   wire::Connected answer;

@@ -120,9 +120,10 @@ class Committer::Job final : public Activity {
   }
 
   void Record() {
+    wire::Version version = Summarise(version_, *manifest_);
+    version.set_sequence(context_.WallMicros());
     const Catalog::Change commit = [first = version_.ranks.front().part,
-                                    version =
-                                        Summarise(version_, *manifest_)](wire::Model& record) {
+                                    version](wire::Model& record) {
       rdmad::Commit(record, first->attempt(), version, first->keep());
       return absl::OkStatus();
     };

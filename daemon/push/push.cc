@@ -7,6 +7,7 @@
 #include "common/text.h"
 #include "daemon/catalog/catalog.h"
 #include "daemon/disk/archive.h"
+#include "daemon/limits.h"
 #include "daemon/log.h"
 #include "daemon/planner/planner.h"
 #include "daemon/push/committer.h"
@@ -44,21 +45,23 @@ Push::Push(const NodeContext& context, uint64_t id, PushSpec spec, std::string c
 // ---- Getting a segment
 
 void Push::FindMetadata() {
-  if (spec_.metadata.empty()) return AwaitRestore();
+  if (spec_.metadata.empty()) return AwaitStore();
   context_.documents.Send(&Documents::Get, spec_.metadata, std::string(),
                           IfOk<DocumentRef>([this](DocumentRef metadata) {
                             metadata_ = std::move(metadata);
-                            AwaitRestore();
+                            AwaitStore();
                           }));
 }
 
-// Until then the model may look new, and this push would start its numbers again.
-void Push::AwaitRestore() {
+void Push::AwaitStore() {
   if (!context_.config.persist) return Enter();
   deadline_timer_ = At(deadline_, [this] {
-    OnError(DeadlineExceeded("timed out while versions were being restored from the store"));
+    OnError(
+        DeadlineExceeded("timed out on the store, which is %d versions behind or is still being "
+                         "restored from; see `rdmactl status`",
+                         kMaxUnwrittenVersions));
   });
-  context_.archive.Send(&Archive::WhenRestored,
+  context_.archive.Send(&Archive::AdmitPush, spec_.model,
                         Then<void>([this](const absl::Status&) { Enter(); }));
 }
 
@@ -309,8 +312,8 @@ void Push::Decide(absl::Status outcome) {
     if (phase_ != Phase::kSealed ||
         (version != nullptr && std::ranges::none_of(version->parts(), is_ours))) {
       outcome = AlreadyExists("other processes committed it first; give each its own rank");
-    } else if (context_.config.persist && version != nullptr) {
-      Persist(*version);
+    } else if (context_.config.persist && !view_.record->versions().empty()) {
+      Persist(version != nullptr ? *version : *view_.record->versions().rbegin());
     }
   }
   outcome_ = outcome;
@@ -335,16 +338,13 @@ void Push::Persist(const wire::Version& version) {
   deadline_timer_ = At(deadline_, [this] {
     OnPersisted(DeadlineExceeded("that has not finished after %s", FormatSeconds(spec_.timeout)));
   });
-  context_.archive.Send(&Archive::Obtain, spec_.model, version,
-                        Then<disk::Path>([this](const absl::StatusOr<disk::Path>& folder) {
-                          OnPersisted(folder.status());
-                        }));
+  context_.archive.Send(&Archive::Persist, spec_.model, version,
+                        Then<void>(std::bind_front(&Push::OnPersisted, this)));
 }
 
 void Push::OnPersisted(const absl::Status& result) {
   if (!std::exchange(persisting_, false)) return;
-  if (!absl::IsNotFound(result))
-    persisted_ = result;  // Or else `rm` or a successor has retired it.
+  persisted_ = result;
   FinishIfOver();
 }
 

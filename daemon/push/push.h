@@ -69,7 +69,7 @@ class Push final : public Activity {
 
   void OnError(const absl::Status& error) override;
   void FindMetadata();
-  void AwaitRestore();
+  void AwaitStore();
   void Enter();
   void OnFirstView(ModelView view);
   void Allocate();

@@ -16,7 +16,10 @@ StoreRound::StoreRound(const NodeContext& context, Spec spec, Reply<void> done)
     : Activity(context.scheduler.mailbox()), spec_(std::move(spec)), done_(std::move(done)) {
   const FoundVersion& found = *spec_.found;
   context.archive.Send(&Archive::Obtain, found.model, found.version,
-                       IfOk<disk::Path>([this](const disk::Path& folder) { Open(folder); }));
+                       IfOk<FolderRef>([this](FolderRef folder) {
+                         folder_ = std::move(folder);
+                         Open(*folder_);
+                       }));
 }
 
 void StoreRound::Open(const disk::Path& folder) {
@@ -24,7 +27,7 @@ void StoreRound::Open(const disk::Path& folder) {
   pieces.reserve(spec_.pieces.size());
   for (const StagedPiece* staged : spec_.pieces) pieces.push_back(staged->piece);
   Offload(
-      Work::kBlocking,
+      Work::kStore,
       [folder, found = spec_.found, plan = spec_.plan, pieces = std::move(pieces)] {
         return disk::VersionReader::Open(folder, found->version, found->manifest, pieces);
       },
@@ -40,7 +43,7 @@ void StoreRound::Pump() {
     StagedPiece* staged = spec_.pieces.front();
     ++reads_in_flight_;
     Offload(
-        Work::kBlocking,
+        Work::kStore,
         [reader = reader_, plan = spec_.plan, piece = staged->piece,
          target = Slice{spec_.segment, staged->offset_bytes}] {
           return reader->Read(*piece, target.data());

@@ -32,6 +32,7 @@ class StoreRound final : public Activity {
 
   Spec spec_;
   Reply<void> done_;
+  std::shared_ptr<const disk::Path> folder_;
   std::shared_ptr<const disk::VersionReader> reader_;
   size_t reads_in_flight_ = 0;
   absl::Status failure_;

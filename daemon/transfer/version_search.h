@@ -32,9 +32,7 @@ struct FoundVersion {
   std::vector<DocumentRef> documents;
 
   std::string Describe() const { return DescribeVersion(model, version.number()); }
-  const wire::Process& HolderOf(int rank) const {
-    return version.holders(static_cast<int>(version.parts(rank).holder()));
-  }
+  const wire::Process& HolderOf(int rank) const { return rdmad::HolderOf(version, rank); }
 
   // The error for a version that needs `holder`, which is gone.
   absl::Status Lost(const wire::Process& holder) const;

@@ -57,5 +57,7 @@ def bench_disk(targets):
                     title = f"rdmad on {medium}"
                     ours = time_route(title, ranks, torch_routes.through_rdmad, *sockets)
                     cluster.daemons[0].ctl("rm", "m")
-                ratio = time_route(f"DCP on {medium}", ranks, torch_routes.through_dcp, folder) / ours
+                ratio = (
+                    time_route(f"DCP on {medium}", ranks, torch_routes.through_dcp, folder) / ours
+                )
             targets.check(f"at least {least}x as fast as DCP", f"{ratio:.2f}x", ratio >= least)

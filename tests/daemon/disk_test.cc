@@ -86,18 +86,18 @@ TEST(Escape, GivesEachNameOneVisibleFileNameOfItsOwn) {
 
 class RetentionTest : public testing::Test {
  protected:
-  // Its folder is named by its run and number, and its ID is its place in the order of adding.
+  // Its folder is named by its run and number. Its ID and sequence are its place among those added.
   Entry& Add(const std::string& run, uint64_t number, bool persistent = true) {
     wire::StoredVersion stored;
     stored.set_persistent(persistent);
-    stored.set_sequence(entries.size() + 1);
     wire::Version& version = *stored.mutable_version();
     version.set_run(run);
     version.set_number(number);
     version.set_keep(2);
-    version.add_parts()->set_id(stored.sequence());
+    version.set_sequence(entries.size() + 1);
+    version.add_parts()->set_id(version.sequence());
     return entries.emplace_back(
-        Entry{absl::StrCat(run, number), true, number, IdOf(version), stored});
+        Entry{absl::StrCat(run, number), true, number, IdOf(version), false, stored});
   }
 
   Entry& AddIncoming(uint64_t number) {
@@ -107,6 +107,7 @@ class RetentionTest : public testing::Test {
 
   void List(const Entry& entry) {
     record.add_versions()->add_parts()->set_id(static_cast<uint64_t>(entry.id));
+    record.set_highest(entry.number);
   }
 
   std::vector<Path> Doomed(const Sweep& sweep = {}) { return ListDoomed(entries, record, sweep); }
@@ -116,43 +117,60 @@ class RetentionTest : public testing::Test {
 };
 
 TEST_F(RetentionTest, APersistentVersionStaysUntilEnoughNewerOnesAreDurable) {
-  Add("a", 1);
+  const VersionId first = Add("a", 1).id;
   Add("a", 2);
   List(AddIncoming(3));
   List(AddIncoming(4));
-  EXPECT_THAT(Doomed(), ElementsAre());
-  Add("a", 3);
-  EXPECT_THAT(Doomed(), ElementsAre("a1"));
+  RemoveVersion(record, entries[2].id);
+  EXPECT_THAT(Doomed(), ElementsAre("incoming3"));
+  entries.erase(entries.begin() + 2);
+  Add("a", 5, /*persistent=*/false);
+  EXPECT_THAT(Doomed(), ElementsAre("a5"));
+  Add("a", 6);
+  EXPECT_THAT(Doomed(), ElementsAre("a1", "a5"));
+  EXPECT_THAT(Doomed({.busy = {first}}), ElementsAre("a5"));
 }
 
 TEST_F(RetentionTest, ANewRunRetiresTheOldEvenUnderTheSameLabel) {
   Add("a", 1);
   Add("b", 50);
   Add("b", 2);
-  EXPECT_THAT(Doomed(), ElementsAre("a1", "b50"));
+  std::ranges::reverse(entries);  // The order of commits counts, and not that of writing.
+  EXPECT_THAT(Doomed(), ElementsAre("b50", "a1"));
   Restore(entries, record);
   EXPECT_THAT(record.runs(), ElementsAre("b"));
   EXPECT_EQ(record.highest(), 2);
 }
 
-TEST_F(RetentionTest, WhatOnlyServedARouteGoesWithTheCatalogsRecordUnlessItIsInUse) {
+TEST_F(RetentionTest, WhatOnlyServedARouteGoesWithItsRecordAndIsNeverRestored) {
   const VersionId first = Add("a", 1, /*persistent=*/false).id;
   List(Add("a", 2, /*persistent=*/false));
-  const VersionId incoming = AddIncoming(0).id;
-  EXPECT_THAT(Doomed({{first, incoming}}), ElementsAre());
-  EXPECT_THAT(Doomed(), ElementsAre("a1", "incoming0"));
+  EXPECT_THAT(Doomed({.busy = {first}}), ElementsAre());
+  EXPECT_THAT(Doomed(), ElementsAre("a1"));
   wire::Model fresh;
   Restore(entries, fresh);
   EXPECT_EQ(fresh.runs_size() + fresh.versions_size(), 0);
 }
 
-TEST_F(RetentionTest, RemovalTakesAllButALaterReleasesAndWhatTheCatalogLists) {
+TEST_F(RetentionTest, AnotherNodesWriteIsLeftAloneUnlessItMustHaveEnded) {
+  AddIncoming(1);
+  AddIncoming(2).stale = true;
+  const VersionId ours = AddIncoming(3).id;
+  List(Add("a", 4));
+  AddIncoming(5);
+  EXPECT_THAT(Doomed({.finished = {ours}}), ElementsAre("incoming2", "incoming3", "incoming5"));
+}
+
+TEST_F(RetentionTest, RemovingTheModelTakesAllButALaterReleases) {
   Add("a", 1).record = Diagnose(Problem::kStoreTooNew, absl::UnavailableError(""));
   Add("a", 2).record = Damaged("", "");
   EXPECT_THAT(Doomed(), ElementsAre());
-  Add("a", 3);
-  List(Add("a", 4));
-  EXPECT_THAT(Doomed({.after_removal = true}), ElementsAre("a2", "a3"));
+  const VersionId in_use = Add("a", 3).id;
+  Reset(record, /*now_micros=*/3);
+  EXPECT_THAT(Doomed({.busy = {in_use}}), ElementsAre("a2", "a3"));
+  Add("a", 4);
+  Restore(entries, record);
+  EXPECT_THAT(record.versions(), ElementsAre(testing::Property(&wire::Version::number, 4)));
 }
 
 TEST_F(RetentionTest, ACatalogThatKnowsTheModelIsNotOverruled) {

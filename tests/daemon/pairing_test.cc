@@ -105,6 +105,14 @@ TEST_F(PairingTest, ASlowPortServesOnlyWhileNoFastOneDoes) {
   EXPECT_FALSE(pairing.IsRail({"slow", "slow"}));
 }
 
+TEST_F(PairingTest, AFastPortWithASlowPartnerKeepsLooking) {
+  const wire::Ports ours = Node({{"fast", "1"}});
+  EXPECT_THAT(Search(ours, Node({{"slow", "0", 25}}), All), ElementsAre(Pair("fast", "slow")));
+  EXPECT_TRUE(pairing.CouldBeBetter());
+  EXPECT_THAT(Search(ours, Node({{"slow", "0", 25}, {"fast", "1"}}), All),
+              ElementsAre(Pair("fast", "fast")));
+}
+
 TEST_F(PairingTest, ASearchIsBoundedAndLaterOnesCoverTheRest) {  // BOUNDED
   EXPECT_THAT(Search(Many(32), Many(32), OnlyTcp), ElementsAre(Pair("tcp", "tcp")));
   EXPECT_THAT(rounds, ElementsAre(32, 64, 1));

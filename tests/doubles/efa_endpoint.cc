@@ -73,6 +73,8 @@ int Insert(fid_av* av, const void* name, size_t /*count*/, fi_addr_t* out, uint6
   auto& stations = static_cast<AddressVector*>(av)->stations;
   *out = stations.size();
   std::memcpy(&stations.emplace_back(), name, sizeof(uint32_t));
+  if (std::ranges::count(stations, stations.back()) > 1)
+    Breach("two peers at one place would crash it");
   return 1;
 }
 

@@ -6,6 +6,7 @@
 #include <netinet/in.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -113,9 +114,13 @@ int getrlimit(__rlimit_resource_t resource, rlimit* limit) {
   return 0;
 }
 
-int mlock2(const void* /*start*/, size_t size, unsigned /*flags*/) {
-  errno = ENOMEM;
-  return CurrentProfile()->memlock != 0 && size > CurrentProfile()->memlock ? -1 : 0;
+void* mmap(void* start, size_t size, int protection, int flags, int fd, off_t offset) {
+  if ((flags & MAP_LOCKED) != 0 && size > CurrentProfile()->memlock) {
+    errno = EAGAIN;
+    return MAP_FAILED;
+  }
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return reinterpret_cast<void*>(syscall(SYS_mmap, start, size, protection, flags, fd, offset));
 }
 
 }  // extern "C"

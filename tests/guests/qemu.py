@@ -22,7 +22,7 @@ KERNEL = ROOT / ".cache" / "guest-kernel"
 MODULES = [
     *["virtio_pci", "virtio_net", "9pnet_virtio", "9p"],
     *["crc32_generic", "ib_uverbs", "rdma_ucm", "rdma_rxe"],
-    *["sch_ingress", "cls_u32", "act_gact"],
+    *["sch_ingress", "cls_u32", "act_gact", "sch_netem"],
 ]
 TOOLS = ["qemu-system-x86_64", "busybox", "cpio", "modprobe", "rdma", "tc", "ib_read_bw", "setpriv"]
 SEARCH_PATH = os.environ["PATH"] + ":/usr/sbin:/sbin"

@@ -144,18 +144,20 @@ def test_a_link_that_is_cut_in_mid_pull_hands_over_and_comes_back(guests):  # AL
     with qemu.running_daemons(guests):
         trainer.ctl("push policy large.safetensors")
         assert rails(route(reader)) == twins("rxe0", "rxe1")
+        trainer.run("tc qdisc add dev eth1 root netem rate 4mbit")  # So that the cut is in time.
         try:
             report = json.loads(
                 reader.run(
                     "packets=/sys/class/net/eth1/statistics/rx_packets; read start <$packets\n"
                     "rdmactl --json pull policy /run/pulled & pull=$!\n"
-                    "while read now <$packets; [ $((now - start)) -lt 200 ]; do sleep 0.02; done\n"
+                    "while read now <$packets; [ $((now - start)) -lt 50 ]; do sleep 0.02; done\n"
                     "tc qdisc add dev eth1 ingress\n"
                     "tc filter add dev eth1 ingress u32 match u32 0 0 action drop; wait $pull"
                 )
             )
             after = route(reader)
         finally:
+            trainer.run("tc qdisc delete dev eth1 root")
             reader.run("tc qdisc delete dev eth1 ingress")
         assert (fetch(reader, report), list(report["bytes_by_transport"])) == (model, ["verbs"])
         assert rails(after) == twins("rxe0")

@@ -67,7 +67,17 @@ def test_bad_settings_exit_with_2(tmp_path, setting, phrase):
             "cli.md",
             [
                 ["rdmactl", name]
-                for name in ["push", "pull", "ls", "rm", "status", "devices", "peers", "doctor", "bench"]
+                for name in [
+                    "push",
+                    "pull",
+                    "ls",
+                    "rm",
+                    "status",
+                    "devices",
+                    "peers",
+                    "doctor",
+                    "bench",
+                ]
             ],
         ),
     ],

@@ -58,7 +58,7 @@ absl::StatusOr<std::shared_ptr<Port>> OpenLibfabricLoopback(bool by_address) {
   RDMAD_ASSIGN_OR_RETURN(const auto domain, libfabric::Domain::Open(library, *loopback));
   if (domain->Needs(FI_MR_VIRT_ADDR) != by_address) return Internal("it is in the other mode");
   return libfabric::OpenPort(domain, {{.name = "tcp/lo"}, kFabricStallTimeout},
-                             std::make_shared<PinLedger>(kGiB), IgnoreFailure);
+                             std::make_shared<PinLedger>(kGiB));
 }
 
 }  // namespace

@@ -20,13 +20,23 @@ Path GrantPath(const Path& folder, uint64_t key) { return folder / absl::StrCat(
 
 void RemoveStaleGrants(const Path& folder) {
   for (const std::string& name : ListNames(folder).value_or(std::vector<std::string>())) {
-    std::error_code error;
-    const auto written = std::filesystem::last_write_time(folder / name, error);
-    if (!error && std::filesystem::file_time_type::clock::now() - written > kStaleAge) {
-      std::filesystem::remove(folder / name, error);
-    }
+    if (IsOlderThan(folder / name, kStaleAge)) unlink((folder / name).c_str());
   }
 }
+
+// A grant may end on any thread, and removing its file may block. So this is handed to the port's.
+class GrantFile final : public Poller::Source {
+ public:
+  GrantFile(Path path, SegmentRef segment) : path_(std::move(path)), segment_(std::move(segment)) {}
+  ~GrantFile() override { unlink(path_.c_str()); }
+
+  int fd() const override { return -1; }
+  Poller::Next Step() override { return Poller::Next::kFinished; }
+
+ private:
+  const Path path_;
+  const SegmentRef segment_;
+};
 
 // Unlike other sources this blocks, and so has its thread to itself.
 class FileReads final : public ReadSource {
@@ -59,6 +69,7 @@ class DiskPort final : public Port, public std::enable_shared_from_this<DiskPort
         info_{.name = kDiskTransport,
               .link_layer = "shared folder",
               .detail = "the store at " + store.string(),
+              .in_store = true,
               .silence = Problem::kStoreNotShared,
               .may_fail_self_test = true},  // A node that only pulls may mount it read-only.
         reader_(std::move(reader)) {
@@ -83,7 +94,11 @@ class DiskPort final : public Port, public std::enable_shared_from_this<DiskPort
     const Path path = GrantPath(folder_, key);
     RDMAD_RETURN_IF_ERROR(MakeFolders(folder_));
     RDMAD_ASSIGN_OR_RETURN(File file, File::Create(path));
-    Grant grant = {{.key = key}, {nullptr, [path, slice](void*) { unlink(path.c_str()); }}};
+    auto end = [thread = std::weak_ptr(reader_),
+                owner = std::make_shared<GrantFile>(path, slice.segment)](void*) mutable {
+      if (const std::shared_ptr<Poller> running = thread.lock()) running->Wake(std::move(owner));
+    };
+    Grant grant = {{.key = key}, {nullptr, std::move(end)}};
     RDMAD_RETURN_IF_ERROR(file.Append(slice.bytes()));
     RDMAD_RETURN_IF_ERROR(file.Sync());
     return grant;
@@ -115,7 +130,7 @@ class DiskPort final : public Port, public std::enable_shared_from_this<DiskPort
 
   const Path folder_;
   const PortInfo info_;
-  const std::unique_ptr<Poller> reader_;
+  const std::shared_ptr<Poller> reader_;
 };
 
 class DiskTransport final : public Transport {
@@ -125,7 +140,7 @@ class DiskTransport final : public Transport {
   std::string name() const override { return kDiskTransport; }
 
   absl::StatusOr<std::vector<PortInfo>> Discover() override {
-    return std::vector<PortInfo>{{.name = kDiskTransport}};
+    return std::vector<PortInfo>{{.name = kDiskTransport, .in_store = true}};
   }
 
   absl::StatusOr<std::shared_ptr<Port>> Open(const std::string& /*port_name*/,

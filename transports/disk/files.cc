@@ -119,6 +119,12 @@ absl::Status Rename(const Path& from, const Path& to) {
   return SyncFolder(to.parent_path());
 }
 
+bool IsOlderThan(const Path& path, std::chrono::seconds age) {
+  std::error_code error;
+  const auto changed = std::filesystem::last_write_time(path, error);
+  return !error && std::filesystem::file_time_type::clock::now() - changed > age;
+}
+
 absl::StatusOr<std::vector<std::string>> ListNames(const Path& folder) {
   std::vector<std::string> names;
   std::error_code error;

@@ -3,6 +3,7 @@
 // Reading and writing in the store, with errors that name the path and the Problem. All of it
 // blocks. Nothing is mapped, so a file that shrinks or a disk that fills is never a signal.
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
@@ -51,6 +52,9 @@ absl::Status MakeFolders(const Path& folder);
 
 // Atomic and durable. NOT_FOUND if there is no `from`.
 absl::Status Rename(const Path& from, const Path& to);
+
+// By its last change. False if that cannot be told.
+bool IsOlderThan(const Path& path, std::chrono::seconds age);
 
 // Sorted. A folder that does not exist is empty.
 absl::StatusOr<std::vector<std::string>> ListNames(const Path& folder);

@@ -21,6 +21,10 @@ constexpr size_t kMaxNameBytes = 256;
 // FI_OPT_EFA_EMULATED_READ, which headers have only from 1.18 on.
 constexpr int kEmulatedReadOption = FI_OPT_EFA_RNR_RETRY + 1;
 
+// An EFA name starts with a GID and a queue pair's number, which a later endpoint may get again.
+// Before 2.6, holding two such names at once makes the provider crash.
+constexpr size_t kEfaPlaceBytes = 18;
+
 // EFA's numbers for a peer that never answered, or whose handshake never finished.
 constexpr auto kEfaNeverAnswered = std::to_array({15, 4126});
 
@@ -37,7 +41,9 @@ absl::Status OpenInto(Handle<T>& handle, const Library& library, const char* cal
 
 absl::StatusOr<std::shared_ptr<const Domain>> Domain::Open(std::shared_ptr<const Library> library,
                                                            Info info) {
-  auto made = std::make_shared<Domain>(Domain{std::move(library), std::move(info)});
+  auto made = std::make_shared<Domain>();
+  made->library = std::move(library);
+  made->info = std::move(info);
   if (made->Needs(FI_MR_ENDPOINT) && made->Needs(FI_MR_LOCAL)) {
     return Unavailable("the provider would need every segment registered anew for each peer");
   }
@@ -102,24 +108,45 @@ absl::Status Endpoint::Enable() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<fi_addr_t> Endpoint::AddPeer(const std::string& peer_name) {
+absl::StatusOr<Endpoint::Peer> Endpoint::AddPeer(const std::string& peer_name) {
   // The provider takes no length, and reads as much as its own names have.
   if (peer_name.size() != name_.size()) {
     return InvalidArgument("the peer's address has %d bytes, not %d", peer_name.size(),
                            name_.size());
   }
-  fi_addr_t peer = FI_ADDR_NOTAVAIL;
-  const int inserted = fi_av_insert(peers_.get(), peer_name.data(), 1, &peer, 0, nullptr);
-  if (inserted == 1) return peer;
+  const std::scoped_lock lock(domain_->mutex);
+  Peer peer = {.identity = domain_->is_efa() ? peer_name.substr(0, kEfaPlaceBytes) : peer_name,
+               .serial = ++peers_added_};
+  if (const auto earlier = known_.find(peer.identity); earlier != known_.end())
+    RemoveNow(earlier->second);
+  const int inserted = fi_av_insert(peers_.get(), peer_name.data(), 1, &peer.address, 0, nullptr);
+  if (inserted == 1) return known_[peer.identity] = peer;
   // On EFA this makes an address handle, which the network can refuse.
   return Diagnose(
       domain_->is_efa() ? Problem::kEfaUnreachable : Problem::kNoRoute,
       domain_->library->Error(inserted < 0 ? inserted : -FI_EADDRNOTAVAIL, "fi_av_insert"));
 }
 
-void Endpoint::RemovePeer(fi_addr_t peer) { fi_av_remove(peers_.get(), &peer, 1, 0); }
+void Endpoint::RemovePeer(Peer peer) {
+  const std::scoped_lock lock(leaving_mutex_);
+  leaving_.push_back(std::move(peer));
+}
+
+void Endpoint::RemoveNow(const Peer& peer) {
+  const auto known = known_.find(peer.identity);
+  if (known == known_.end() || known->second.serial != peer.serial) return;
+  fi_av_remove(peers_.get(), &known->second.address, 1, 0);
+  known_.erase(known);
+}
 
 absl::StatusOr<size_t> Endpoint::Poll(std::span<fi_cq_entry> completions) {
+  std::vector<Peer> leaving;
+  {
+    const std::scoped_lock lock(leaving_mutex_);
+    leaving.swap(leaving_);
+  }
+  const std::scoped_lock lock(domain_->mutex);
+  for (const Peer& peer : leaving) RemoveNow(peer);
   const ssize_t count = fi_cq_read(completions_.get(), completions.data(), completions.size());
   if (count == -FI_EAGAIN) return 0;
   if (count == -FI_EAVAIL) return ReadFailure();
@@ -134,12 +161,15 @@ absl::Status Endpoint::ReadFailure() {
   if (const ssize_t rc = fi_cq_readerr(completions_.get(), room.data(), 0); rc < 0) {
     return domain_->library->Error(rc, "fi_cq_readerr");
   }
+  return Explain("an RMA read failed", failure.err, failure.prov_errno);
+}
+
+absl::Status Endpoint::Explain(const char* what, int error, int provider_error) const {
   const bool unreachable =
-      domain_->is_efa() && std::ranges::count(kEfaNeverAnswered, failure.prov_errno) > 0;
+      domain_->is_efa() && std::ranges::count(kEfaNeverAnswered, provider_error) > 0;
   return Diagnose(unreachable ? Problem::kEfaUnreachable : Problem::kNoResponse,
                   Unavailable("%s, provider error %d",
-                              domain_->library->Error(-failure.err, "an RMA read failed").message(),
-                              failure.prov_errno));
+                              domain_->library->Error(-error, what).message(), provider_error));
 }
 
 absl::Status Endpoint::DrainEvents() {
@@ -150,11 +180,7 @@ absl::Status Endpoint::DrainEvents() {
   if (rc != -FI_EAVAIL) return absl::OkStatus();
   fi_eq_err_entry failure = {};
   fi_eq_readerr(events_.get(), &failure, 0);
-  return Diagnose(
-      Problem::kDeviceEvent,
-      Unavailable("%s, provider error %d",
-                  domain_->library->Error(-failure.err, "the endpoint failed").message(),
-                  failure.prov_errno));
+  return Explain("the provider reported", failure.err, failure.prov_errno);
 }
 
 std::optional<bool> Endpoint::EmulatesReads() const {
@@ -167,6 +193,9 @@ std::optional<bool> Endpoint::EmulatesReads() const {
   return emulated;
 }
 
-bool Endpoint::Close() { return endpoint_ == nullptr || fi_close(&endpoint_.release()->fid) == 0; }
+bool Endpoint::Close() {
+  const std::scoped_lock lock(domain_->mutex);
+  return endpoint_ == nullptr || fi_close(&endpoint_.release()->fid) == 0;
+}
 
 }  // namespace rdmad::libfabric

@@ -3,10 +3,13 @@
 #include <rdma/fi_domain.h>
 #include <rdma/fi_endpoint.h>
 
+#include <map>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "transports/libfabric/library.h"
 
@@ -27,6 +30,10 @@ struct Domain {
   Info info;
   Handle<fid_fabric> fabric;
   Handle<fid_domain> domain;
+
+  // Held for polling, closing and changing peers. EFA has not always locked these against each
+  // other, and polling one queue walks lists that the whole domain shares.
+  mutable std::mutex mutex;
 };
 
 // A reliable datagram endpoint, with queues and an address vector of its own. Thread-safe, but
@@ -35,20 +42,32 @@ class Endpoint {
  public:
   static absl::StatusOr<std::unique_ptr<Endpoint>> Open(std::shared_ptr<const Domain> domain);
 
+  ~Endpoint() { Close(); }
+
   const Domain& domain() const { return *domain_; }
   fid_ep* get() const { return endpoint_.get(); }
 
   // Opaque bytes for another endpoint's AddPeer.
   const std::string& name() const { return name_; }
 
-  absl::StatusOr<fi_addr_t> AddPeer(const std::string& peer_name);
-  void RemovePeer(fi_addr_t peer);
+  struct Peer {
+    fi_addr_t address = FI_ADDR_NOTAVAIL;
+    std::string identity;
+    uint64_t serial = 0;
+  };
+
+  // Replaces an earlier peer at the same place, whose removal then does nothing. Blocks.
+  absl::StatusOr<Peer> AddPeer(const std::string& peer_name);
+
+  // Takes effect at the next Poll, and so never waits for the provider.
+  void RemovePeer(Peer peer);
 
   // Drives the provider, which may do nothing otherwise, even to serve a peer's reads. Returns how
   // many operations completed, or the error of one that failed.
   absl::StatusOr<size_t> Poll(std::span<fi_cq_entry> completions);
 
-  // An error here is the endpoint's own. With no queue to report it on, EFA would abort.
+  // Errors that belong to no operation of ours, as in a handshake or in serving a peer. With no
+  // queue to report them on, EFA would abort.
   absl::Status DrainEvents();
 
   // Whether the provider stands in for the device's RDMA reads. Nothing if it does not say.
@@ -62,6 +81,8 @@ class Endpoint {
   absl::Status OpenQueues();
   absl::Status Enable();
   absl::Status ReadFailure();
+  absl::Status Explain(const char* what, int error, int provider_error) const;
+  void RemoveNow(const Peer& peer);
 
   const std::shared_ptr<const Domain> domain_;
   Handle<fid_eq> events_;
@@ -69,6 +90,10 @@ class Endpoint {
   Handle<fid_cq> completions_;
   Handle<fid_ep> endpoint_;
   std::string name_;
+  std::map<std::string, Peer> known_;  // By identity. Under the domain's mutex.
+  uint64_t peers_added_ = 0;
+  std::mutex leaving_mutex_;
+  std::vector<Peer> leaving_;
 };
 
 }  // namespace rdmad::libfabric

@@ -16,41 +16,53 @@ namespace {
 // The kernel answers with a counter's last value for 10 ms.
 constexpr absl::Duration kCounterLifespan = absl::Milliseconds(15);
 
-// Drives the holder's endpoint.
+// Drives the holder's endpoint. It posts nothing, so its errors are about single readers, such as
+// one that went away. Those must not cost the others their rails (ALONE).
 class Server final : public Poller::Source {
  public:
-  Server(std::shared_ptr<Endpoint> endpoint, Transport::PortFailed on_failure)
-      : endpoint_(std::move(endpoint)), on_failure_(std::move(on_failure)) {}
+  explicit Server(std::shared_ptr<Endpoint> endpoint) : endpoint_(std::move(endpoint)) {}
 
   int fd() const override { return -1; }
 
   Poller::Next Step() override {
-    // It posts nothing, so a failed completion is about a reader that went away (ALONE).
     std::array<fi_cq_entry, 8> unused = {};
-    endpoint_->Poll(unused).IgnoreError();
-    if (const absl::Status events = endpoint_->DrainEvents(); !events.ok()) on_failure_(events);
+    absl::Status error = endpoint_->Poll(unused).status();
+    error.Update(endpoint_->DrainEvents());
+    const std::scoped_lock lock(mutex_);
+    if (!error.ok()) last_error_ = std::string(error.message());
     return Poller::Next::kTick;
+  }
+
+  std::string last_error() const {
+    const std::scoped_lock lock(mutex_);
+    return last_error_;
   }
 
  private:
   const std::shared_ptr<Endpoint> endpoint_;
-  const Transport::PortFailed on_failure_;
+  mutable std::mutex mutex_;
+  std::string last_error_;
 };
 
 class FabricPort final : public Port, public std::enable_shared_from_this<FabricPort> {
  public:
   FabricPort(std::shared_ptr<const Domain> domain, std::shared_ptr<Endpoint> serving, PortSpec spec,
-             std::shared_ptr<PinLedger> ledger, Transport::PortFailed on_failure)
+             std::shared_ptr<PinLedger> ledger)
       : domain_(std::move(domain)),
         serving_(std::move(serving)),
         spec_(std::move(spec)),
         account_(std::make_shared<PinLedger::Account>(std::move(ledger), spec_.info.name,
                                                       MaxRegions(*domain_))) {
-    progress_.Wake(std::make_shared<Server>(serving_, std::move(on_failure)));
+    progress_.Wake(server_);
   }
 
   const PortInfo& info() const override { return spec_.info; }
-  std::map<std::string, std::string> Usage() const override { return account_->Usage(); }
+  std::map<std::string, std::string> Usage() const override {
+    std::map<std::string, std::string> usage = account_->Usage();
+    if (std::string error = server_->last_error(); !error.empty())
+      usage["last_serving_error"] = error;
+    return usage;
+  }
 
   absl::StatusOr<std::unique_ptr<Channel>> Dial(int /*lanes*/) override {
     RDMAD_ASSIGN_OR_RETURN(auto endpoint, Endpoint::Open(domain_));
@@ -58,7 +70,7 @@ class FabricPort final : public Port, public std::enable_shared_from_this<Fabric
   }
 
   absl::StatusOr<Accepted> Accept(const std::string& reader_address) override {
-    RDMAD_ASSIGN_OR_RETURN(const fi_addr_t reader, serving_->AddPeer(reader_address));
+    RDMAD_ASSIGN_OR_RETURN(const Endpoint::Peer reader, serving_->AddPeer(reader_address));
     progress_.ExpectTraffic();
     const auto forget = [reader, serving = serving_](void*) { serving->RemovePeer(reader); };
     return Accepted{serving_->name(), {serving_.get(), forget}};
@@ -84,11 +96,11 @@ class FabricPort final : public Port, public std::enable_shared_from_this<Fabric
     std::string address() const override { return address_; }
 
     absl::Status Connect(const std::string& holder_address, const std::string& /*host*/) override {
-      RDMAD_ASSIGN_OR_RETURN(const fi_addr_t holder, endpoint_->AddPeer(holder_address));
+      RDMAD_ASSIGN_OR_RETURN(const Endpoint::Peer holder, endpoint_->AddPeer(holder_address));
       emulated_ = endpoint_->EmulatesReads();
       native_bytes_before_ = CountNativeBytes();
-      AddLane(std::make_shared<ReadQueue>(std::move(endpoint_), holder, port_.lifetime_.get(),
-                                          port_.spec_.stall_timeout),
+      AddLane(std::make_shared<ReadQueue>(std::move(endpoint_), holder.address,
+                                          port_.lifetime_.get(), port_.spec_.stall_timeout),
               std::bind_front(&Progress::Wake, &port_.progress_));
       return absl::OkStatus();
     }
@@ -125,10 +137,15 @@ class FabricPort final : public Port, public std::enable_shared_from_this<Fabric
   }
 
   absl::StatusOr<std::shared_ptr<Registration>> Pin(Segment& segment) {
-    return segment.Register<Registration>(lifetime_, [&] {
-      return Registration::Make(serving_, *account_, segment,
-                                progress_.Linger(segment.KeepMapped()));
-    });
+    const auto make = [&]() -> absl::StatusOr<std::shared_ptr<Registration>> {
+      RDMAD_ASSIGN_OR_RETURN(
+          const auto made,
+          Registration::Make(serving_, *account_, segment, progress_.Linger(segment.KeepMapped())));
+      // EFA also keeps a pointer to the region while it serves an emulated read.
+      return domain_->is_efa() ? std::shared_ptr<Registration>(progress_.Linger(made), made.get())
+                               : made;
+    };
+    return segment.Register<Registration>(lifetime_, make);
   }
 
   const std::shared_ptr<const Domain> domain_;
@@ -136,17 +153,17 @@ class FabricPort final : public Port, public std::enable_shared_from_this<Fabric
   const PortSpec spec_;
   const std::shared_ptr<PinLedger::Account> account_;
   const std::shared_ptr<const char> lifetime_ = std::make_shared<char>();  // Keys registrations.
+  const std::shared_ptr<Server> server_ = std::make_shared<Server>(serving_);
   Progress progress_;
 };
 
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Port>> OpenPort(const std::shared_ptr<const Domain>& domain,
-                                               PortSpec spec, std::shared_ptr<PinLedger> ledger,
-                                               Transport::PortFailed on_failure) {
+                                               PortSpec spec, std::shared_ptr<PinLedger> ledger) {
   RDMAD_ASSIGN_OR_RETURN(std::shared_ptr<Endpoint> serving, Endpoint::Open(domain));
   return std::make_shared<FabricPort>(domain, std::move(serving), std::move(spec),
-                                      std::move(ledger), std::move(on_failure));
+                                      std::move(ledger));
 }
 
 }  // namespace rdmad::libfabric

@@ -19,7 +19,6 @@ struct PortSpec {
 
 // One endpoint serves all readers, and each channel has another.
 absl::StatusOr<std::shared_ptr<Port>> OpenPort(const std::shared_ptr<const Domain>& domain,
-                                               PortSpec spec, std::shared_ptr<PinLedger> ledger,
-                                               Transport::PortFailed on_failure);
+                                               PortSpec spec, std::shared_ptr<PinLedger> ledger);
 
 }  // namespace rdmad::libfabric

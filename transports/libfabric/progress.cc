@@ -14,7 +14,8 @@ constexpr int kNapDivisor = 1000;
 constexpr absl::Duration kShortestNap = absl::Microseconds(10);
 constexpr absl::Duration kLongestNap = absl::Milliseconds(50);
 
-constexpr absl::Duration kLingerTime = absl::Minutes(1);
+// By then the catalog has given up on the reader, and its endpoint has been forgotten.
+constexpr absl::Duration kLingerTime = absl::Seconds(30);
 
 }  // namespace
 
@@ -53,9 +54,12 @@ std::shared_ptr<void> Progress::Linger(std::shared_ptr<const void> memory) {
 }
 
 void Progress::ReleaseOverdue() {
+  std::vector<std::shared_ptr<const void>> overdue;  // Released without the lock: they may nest.
   const std::scoped_lock lock(lingering_->mutex);
-  auto& queue = lingering_->until;
-  while (!queue.empty() && queue.front().first < MonotonicNow()) queue.pop_front();
+  for (auto& queue = lingering_->until; !queue.empty() && queue.front().first < MonotonicNow();
+       queue.pop_front()) {
+    overdue.push_back(std::move(queue.front().second));
+  }
 }
 
 void Progress::Run() {

@@ -40,6 +40,13 @@ absl::StatusOr<Poller::Next> ReadQueue::Advance() {
   return reads().empty() ? Poller::Next::kTick : Poller::Next::kReadable;
 }
 
+// Closing an EFA endpoint waits for its requests, and holds up the whole device meanwhile.
+bool ReadQueue::IsDraining() {
+  Reap().IgnoreError();
+  endpoint_->DrainEvents().IgnoreError();
+  return free_requests_.size() + failed_requests_ < kDepth;
+}
+
 void ReadQueue::Quiesce() {
   if (endpoint_ == nullptr || endpoint_->Close()) return endpoint_.reset();
   Quarantine();
@@ -49,7 +56,9 @@ void ReadQueue::Quiesce() {
 
 absl::Status ReadQueue::Reap() {
   std::array<fi_cq_entry, kDepth> completions = {};
-  RDMAD_ASSIGN_OR_RETURN(const size_t count, endpoint_->Poll(completions));
+  const absl::StatusOr<size_t> polled = endpoint_->Poll(completions);
+  if (!polled.ok()) ++failed_requests_;
+  RDMAD_ASSIGN_OR_RETURN(const size_t count, polled);
   for (const fi_cq_entry& completion : std::span(completions).first(count)) {
     auto* request = static_cast<Request*>(completion.op_context);
     --*request->unfinished;

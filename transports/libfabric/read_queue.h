@@ -31,6 +31,7 @@ class ReadQueue final : public ReadSource {
   };
 
   absl::StatusOr<Poller::Next> Advance() override;
+  bool IsDraining() override;
   void Quiesce() override;
 
   absl::Status Reap();
@@ -46,6 +47,7 @@ class ReadQueue final : public ReadSource {
 
   // Requests complete in any order. This counts those of each read that has been started.
   std::deque<size_t> unfinished_;
+  size_t failed_requests_ = 0;
   size_t posting_index_ = 0;
   uint64_t posting_offset_bytes_ = 0;
 };

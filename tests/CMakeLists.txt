@@ -47,7 +47,10 @@ add_library(rdma_doubles SHARED
 target_include_directories(rdma_doubles SYSTEM PRIVATE ${RDMA_INCLUDE_DIRS})
 target_link_libraries(rdma_doubles PRIVATE rdmad_settings nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 target_link_options(rdma_doubles PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/doubles/symbols.map")
-set_target_properties(rdma_doubles PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
+
+add_library(stalled_disk SHARED doubles/stalled_disk.cc)
+target_link_libraries(stalled_disk PRIVATE rdmad_settings)
+set_target_properties(rdma_doubles stalled_disk PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
 
 # The system tests, which pytest runs, drive this.
 rdmad_program(puppet SOURCES support/puppet.cc DEPS rdmad_test_weights)

@@ -26,7 +26,7 @@ def whole():
         "one_row": torch.randn(1, 6),
         "fp8": torch.randn(8, 8).to(torch.float8_e4m3fn),
         "norm": torch.randn(7).half(),
-        "step": torch.tensor(12),
+        "step": torch.tensor(12.0).double(),  # torch cannot consolidate integers.
     }
 
 

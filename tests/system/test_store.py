@@ -12,7 +12,7 @@ import pytest
 
 from tests.system.helpers import Tap, eventually, fails, pulled, run
 from tools import weights
-from tools.cluster import finish
+from tools.cluster import BIN, finish
 
 FORMAT_1 = Path(__file__).with_name("store_format_1")
 
@@ -43,6 +43,19 @@ def small_disk(cluster):
         pytest.skip("this user may not mount a file system")
     yield folder
     subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+@pytest.fixture
+def stalling(cluster, store):
+    """A persisting daemon, and a file that holds up its writes for as long as it exists."""
+    marker = cluster.folder / "stall"
+    variables = {
+        "LD_PRELOAD": str(BIN / "libstalled_disk.so"),
+        "STALL_WHILE": str(marker),
+        "ASAN_OPTIONS": "verify_asan_link_order=0",
+    }
+    yield cluster.alone("solo", "--store", store, "--persist", **variables), marker
+    marker.unlink(missing_ok=True)
 
 
 def step(version, hidden=64):
@@ -204,6 +217,47 @@ def test_what_was_retired_or_removed_does_not_come_back(persisting, store):
     persisting.ctl("rm", "policy")
     persisting.restart()
     assert versions(persisting) == []
+
+
+def test_a_slow_disk_holds_up_pushes_and_not_readers(stalling, store, puppet):  # BOUNDED
+    daemon, marker = stalling
+    trainer, reader = puppet(daemon), puppet(daemon)
+    marker.touch()
+    for version in (1, 2, 3, 4):
+        trainer.do(f"fill {version}", f"push {version} 30")
+        assert (reader.pull(version), reader.holds(version)) == (str(version), True)
+    with fails("timed out on the store", "4 versions behind"):
+        trainer.do("push 5 1")
+    marker.unlink()
+    trainer.publish(5)
+    eventually(lambda: entries(store) == ["version-4", "version-5"])
+
+
+def test_what_is_removed_while_it_waits_for_the_disk_does_not_come_back(stalling, store, puppet):
+    daemon, marker = stalling
+    trainer = puppet(daemon)
+    trainer.publish(1)
+    marker.touch()
+    trainer.do("push 2 30", "push 3 30")
+    eventually(lambda: versions(daemon) == [2, 3])
+    removal = daemon.start_ctl("rm", "policy")
+    eventually(lambda: versions(daemon) == [])
+    marker.unlink()
+    finish(removal)
+    eventually(lambda: entries(store) == [])
+    daemon.restart()
+    assert versions(daemon) == []
+
+
+def test_rm_clears_what_an_ended_job_left(cluster, disk_pair, store):
+    reader, trainer = disk_pair
+    push(trainer, 9)
+    pulled(reader)
+    for node in disk_pair:
+        node.kill()
+    assert entries(store) == ["version-9"]
+    cluster.alone("later", "--store", store).ctl("rm", "policy")
+    assert entries(store) == []
 
 
 def test_without_persist_an_earlier_jobs_weights_are_not_served(cluster, disk_pair, store):

@@ -26,7 +26,7 @@ def whole():
         "one_row": torch.randn(1, 6),
         "fp8": torch.randn(8, 8).to(torch.float8_e4m3fn),
         "norm": torch.randn(7).half(),
-        "step": torch.tensor(12.0).double(),  # torch cannot consolidate integers.
+        "step": torch.tensor(12),
     }
 
 
@@ -74,8 +74,9 @@ def load_columns_with_stock_reader(folder):
     return holds_its_share(state, 1)
 
 
-def save_columns_with_stock_writer(folder, options):
-    dcp.save(spread(untied(), 1), storage_writer=dcp.HuggingFaceStorageWriter(folder, **options))
+def save_columns_with_stock_writer(folder, names, options):
+    state = {name: t for name, t in spread(untied(), 1).items() if name in names}
+    dcp.save(state, storage_writer=dcp.HuggingFaceStorageWriter(folder, **options))
 
 
 def save_classic(folder):
@@ -149,15 +150,18 @@ def test_several_boxes_on_a_rank_empty_tensors_and_metadata_survive_the_store(pe
     ids=["sharded", "several_files_a_rank", "consolidated", "one_process"],
 )
 def test_rdmactl_pushes_what_the_stock_writer_wrote(ranks, daemon, client, tmp_path, options):
+    expected = whole()
+    if options and options.get("enable_consolidation"):
+        del expected["step"]  # torch's consolidation refuses integers, and zeroes scalars.
     if options:
-        ranks.run(save_columns_with_stock_writer, str(tmp_path), options)
+        ranks.run(save_columns_with_stock_writer, str(tmp_path), list(expected), options)
     else:
         alone(dcp.save, untied(), storage_writer=dcp.HuggingFaceStorageWriter(str(tmp_path)))
-    assert daemon.ctl("push", "policy", tmp_path)["tensors"] == len(whole())
-    assert same(client.pull("policy"), whole())
+    assert daemon.ctl("push", "policy", tmp_path)["tensors"] == len(expected)
+    assert same(client.pull("policy"), expected)
     assert not [key for key in client.metadata("policy") if key.startswith("DCP")]
     daemon.ctl_ranks(3, "push", "policy", tmp_path, "--version=2")
-    assert same(client.pull("policy", version=2), whole())
+    assert same(client.pull("policy", version=2), expected)
 
 
 @pytest.mark.parametrize("lost", [1, 2])

@@ -139,7 +139,7 @@ absl::StatusOr<ActorRef<Link>> Fabric::LinkTo(const wire::Process& holder) {
   if (member == nullptr) return NotFound("it has died, restarted or left the cluster");
   if (const auto link = links_.find(holder.node()); link != links_.end())
     return link->second.address;
-  const ActorRef<Link> address(runtime(), "link/" + holder.node());
+  ActorRef<Link> address(runtime(), "link/" + holder.node());
   links_.emplace(holder.node(), OpenLink{holder, address});
   supervisor_.Start(address.mailbox(), OnFailure::kKeepRestarting,
                     [this, address, peer = Peer{holder.node(), member->address()}] {

@@ -6,11 +6,10 @@
 
 #include <cstdlib>
 
-// NOLINTNEXTLINE(readability-identifier-naming,
-// readability-inconsistent-declaration-parameter-name)
-extern "C" int fdatasync(int fd) {
+// NOLINTNEXTLINE(readability-identifier-naming, bugprone-reserved-identifier): as libc names them.
+extern "C" int fdatasync(int __fildes) {
   constexpr useconds_t kPauseMicros = 10'000;
   const char* marker = secure_getenv("STALL_WHILE");
   while (marker != nullptr && access(marker, F_OK) == 0) usleep(kPauseMicros);
-  return static_cast<int>(syscall(SYS_fdatasync, fd));
+  return static_cast<int>(syscall(SYS_fdatasync, __fildes));
 }

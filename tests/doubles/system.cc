@@ -13,6 +13,7 @@
 #include <cerrno>
 #include <cstring>
 #include <deque>
+#include <memory>
 #include <string_view>
 
 #include "tests/doubles/host.h"
@@ -87,7 +88,8 @@ int access(const char* path, int mode) {
 }
 
 int getifaddrs(ifaddrs** out) {
-  auto* list = new InterfaceList{.interfaces = new std::deque<Interface>()};
+  auto* list = std::make_unique<InterfaceList>().release();
+  list->interfaces = std::make_unique<std::deque<Interface>>().release();
   ifaddrs* last = *out = &list->head;
   last->ifa_name = const_cast<char*>("");
   const auto profile = CurrentProfile();

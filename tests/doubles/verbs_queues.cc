@@ -77,9 +77,8 @@ void Complete(QueuePair& pair, uint64_t id, ibv_wc_status status) {
 }
 
 bool MayFill(const QueuePair& pair, const ibv_sge& target) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  return static_cast<Domain*>(pair.pd)->regions.MayWrite(
-      ~target.lkey, reinterpret_cast<void*>(target.addr), target.length);
+  auto* start = reinterpret_cast<void*>(target.addr);  // NOLINT(performance-no-int-to-ptr)
+  return static_cast<Domain*>(pair.pd)->regions.MayWrite(~target.lkey, start, target.length);
 }
 
 void Execute(QueuePair& pair, Engine& engine, const ibv_send_wr& request, const ibv_sge& target) {

@@ -17,7 +17,7 @@ Grant GrantTable::Add(Slice slice) {
   return {.remote = {key.first, key.second}, .hold = std::move(hold)};
 }
 
-std::weak_ptr<const Slice> GrantTable::Find(RemoteSlice remote) const {
+std::weak_ptr<const Slice> GrantTable::Find(const RemoteSlice& remote) const {
   const std::scoped_lock lock(mutex_);
   const auto found = slices_.find(Key{remote.address, remote.key});
   return found == slices_.end() ? std::weak_ptr<const Slice>() : found->second;

@@ -15,7 +15,7 @@ class GrantTable : public std::enable_shared_from_this<GrantTable> {
   Grant Add(Slice slice);
 
   // The result expires with the grant, so a slow connection cannot keep memory pinned.
-  std::weak_ptr<const Slice> Find(RemoteSlice remote) const;
+  std::weak_ptr<const Slice> Find(const RemoteSlice& remote) const;
 
  private:
   using Key = std::pair<uint64_t, uint64_t>;

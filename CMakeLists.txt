@@ -11,6 +11,7 @@ set(RDMAD_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as address,undef
 
 include(cmake/settings.cmake)
 include(cmake/dependencies.cmake)
+include(cmake/cuda.cmake)
 include(cmake/targets.cmake)
 
 # Each folder links only to those above it; the client never links transports or daemon.

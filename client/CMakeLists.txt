@@ -1,15 +1,16 @@
 rdmad_library(rdmad_client
   SOURCES
-    client.cc client_state.cc connection.cc contents.cc follower.cc fork_safety.cc install.cc
-    interruption.cc local_shards.cc pending_commit.cc rpc_channel.cc segment_mapper.cc snapshot.cc
-    staged_pull.cc streamed_push.cc views.cc wants.cc
-  DEPS rdmad_api rdmad_kernels PkgConfig::grpc)
+    client.cc client_state.cc connection.cc contents.cc copies.cc follower.cc fork_safety.cc
+    install.cc interruption.cc local_shards.cc mapped_segment.cc pending_commit.cc place.cc
+    rpc_channel.cc segment_mapper.cc snapshot.cc staged_pull.cc streamed_push.cc views.cc wants.cc
+  DEPS rdmad_api rdmad_gpu PkgConfig::grpc)
 target_include_directories(rdmad_client PUBLIC include)
 add_library(rdmad::client ALIAS rdmad_client)
 
 rdmad_program(rdmactl
   SOURCES
-    rdmactl/admin_commands.cc rdmactl/checkpoint.cc rdmactl/dcp_sharding.cc rdmactl/main.cc
+    rdmactl/admin_commands.cc rdmactl/checkpoint.cc rdmactl/dcp_sharding.cc rdmactl/gpu_output.cc
+    rdmactl/main.cc
     rdmactl/network_commands.cc rdmactl/network_output.cc rdmactl/output_file.cc
     rdmactl/private_daemon.cc rdmactl/sharding.cc rdmactl/terminal.cc rdmactl/transfer_commands.cc
   DEPS rdmad_client rdmad_safetensors CLI11::CLI11)

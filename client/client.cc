@@ -69,6 +69,7 @@ absl::StatusOr<std::unique_ptr<internal::Follower>> Follow(
 PushHandle::PushHandle(std::shared_ptr<internal::PendingCommit> commit)
     : commit_(std::move(commit)) {}
 uint64_t PushHandle::version() const { return commit_->version(); }
+const std::string& PushHandle::host_staging() const { return commit_->host_staging(); }
 absl::Status PushHandle::WaitCommitted(absl::Duration timeout) const {
   return commit_->Wait(timeout);
 }
@@ -149,7 +150,9 @@ absl::StatusOr<PushHandle> Client::Push(const std::string& model, absl::Span<con
                          internal::NameModel(state_->options().name_space, model));
   RDMAD_ASSIGN_OR_RETURN(const auto checked, internal::CheckShards(shards));
   RDMAD_ASSIGN_OR_RETURN(const auto connection, state_->ConnectionForPush(options.timeout));
-  RDMAD_ASSIGN_OR_RETURN(auto commit, internal::TakeSnapshot(connection, name, checked, options));
+  RDMAD_ASSIGN_OR_RETURN(
+      auto commit,
+      internal::TakeSnapshot(connection, name, checked, internal::ChooseHome(checked), options));
   state_->Track(commit);
   return PushHandle(std::move(commit));
 }

@@ -21,6 +21,7 @@ absl::StatusOr<v1::ModelName> NameModel(const std::string& given_namespace,
 struct StreamLayout {
   std::vector<LocalShard> shards;
   std::map<std::string, std::string> aliases;
+  Home home;
 };
 
 // What a Client keeps between calls: its connection, the pushes whose outcome is untold, and the

@@ -1,6 +1,7 @@
 #include "client/install.h"
 
 #include <algorithm>
+#include <array>
 #include <functional>
 #include <map>
 #include <optional>
@@ -56,18 +57,39 @@ struct Origin {
   Box box;
   Box stored;
   std::byte* data;
+  Place place;
+
+  // Makes this a copy, in `buffer`, of as much as `part`, if the CPU cannot read it where it is.
+  absl::Status BringToHost(DType dtype, const Box& part, std::vector<std::byte>& buffer) {
+    if (place.on_host) return absl::OkStatus();
+    buffer.resize(ByteCount(dtype, part));
+    RDMAD_ASSIGN_OR_RETURN(const CopyOp op,
+                           PlanCopy(dtype, part, {data, stored}, {buffer.data(), part}));
+    ThreadPool this_thread("", 0);
+    RDMAD_RETURN_IF_ERROR(place.gpu->Download({op}, this_thread));
+    *this = {part, part, buffer.data()};
+    return absl::OkStatus();
+  }
 };
+
+absl::StatusOr<bool> AreEqual(DType dtype, const Box& common, Origin a, Origin b) {
+  std::array<std::vector<std::byte>, 2> buffers;
+  RDMAD_RETURN_IF_ERROR(a.BringToHost(dtype, common, buffers[0]));
+  RDMAD_RETURN_IF_ERROR(b.BringToHost(dtype, common, buffers[1]));
+  const absl::StatusOr<CopyOp> op = PlanCopy(dtype, common, {a.data, a.stored}, {b.data, b.stored});
+  return op.ok() && SidesAreEqual(*op);
+}
 
 // A tie can be lost on the way, as between pipeline stages or in a gather. It is never taken on
 // trust, but two tensors that are equal may share a destination.
-bool AreEqual(DType dtype, const std::vector<Origin>& first, const std::vector<Origin>& second) {
+absl::StatusOr<bool> AreEqual(DType dtype, const std::vector<Origin>& first,
+                              const std::vector<Origin>& second) {
   for (const Origin& a : first) {
     for (const Origin& b : second) {
       const std::optional<Box> common = Intersect(a.box, b.box);
       if (!common) continue;
-      const absl::StatusOr<CopyOp> op =
-          PlanCopy(dtype, *common, {a.data, a.stored}, {b.data, b.stored});
-      if (!op.ok() || !SidesAreEqual(*op)) return false;
+      if (absl::StatusOr<bool> equal = AreEqual(dtype, *common, a, b); !equal.value_or(false))
+        return equal;
     }
   }
   return true;
@@ -83,9 +105,9 @@ std::vector<bool> FindMissing(const v1::InstallPlan& plan) {
   return missing;
 }
 
-absl::StatusOr<std::vector<CopyOp>> PrepareInstall(const v1::InstallPlan& plan,
-                                                   const std::vector<std::span<std::byte>>& sources,
-                                                   const std::vector<LocalShard>& shards) {
+absl::StatusOr<Copies> PrepareInstall(const v1::InstallPlan& plan,
+                                      const std::vector<Source>& sources,
+                                      const std::vector<LocalShard>& shards) {
   absl::Status malformed = Internal("the daemon's install plan does not fit the request");
   if (std::cmp_not_equal(plan.tensors_size(), shards.size())) return malformed;
   for (const LocalShard& shard : shards) RDMAD_RETURN_IF_ERROR(CheckWritable(shard));
@@ -96,13 +118,16 @@ absl::StatusOr<std::vector<CopyOp>> PrepareInstall(const v1::InstallPlan& plan,
     if (plan.tensors(a) != plan.tensors(b)) origins.insert({{a, {}}, {b, {}}});
   }
 
-  std::vector<CopyOp> ops;
-  ops.reserve(plan.copies().size());
+  Copies copies;
   std::vector<uint64_t> filled_bytes(shards.size());
   for (const v1::InstallPlan::Copy& copy : plan.copies()) {
     if (copy.shard() >= shards.size() || copy.source() >= sources.size()) return malformed;
     const LocalShard& shard = shards[copy.shard()];
-    const std::span<std::byte> source = sources[copy.source()];
+    const auto& [source, place] = sources[copy.source()];
+    if (!CanCopy(place, shard.place)) {
+      return shard.Blame(
+          InvalidArgument("it was staged for another GPU than it is on; stage again"));
+    }
     const Box stored = ReadBox(copy.stored());
     if (!Box::Whole(shard.global_shape).Contains(stored) || copy.offset() > source.size() ||
         ByteCount(shard.dtype, stored) > source.size() - copy.offset()) {
@@ -113,19 +138,19 @@ absl::StatusOr<std::vector<CopyOp>> PrepareInstall(const v1::InstallPlan& plan,
     if (!op.ok()) return shard.Blame(op.status());
     filled_bytes[copy.shard()] += op->TotalBytes();
     const auto index = static_cast<int>(copy.shard());
-    if (!ties.contains(index)) ops.push_back(*std::move(op));
+    if (!ties.contains(index)) copies.Add(*std::move(op), place, shard.place);
     if (origins.contains(index))
-      origins[index].push_back({ReadBox(copy.box()), stored, source.data() + copy.offset()});
+      origins[index].push_back({ReadBox(copy.box()), stored, source.data() + copy.offset(), place});
   }
   for (size_t i = 0; i < shards.size(); ++i) {
     if (filled_bytes[i] != (missing[i] ? 0 : shards[i].size_bytes())) return malformed;
   }
   for (const auto& [a, b] : ties) {
-    if (plan.tensors(a) == plan.tensors(b) || AreEqual(shards[a].dtype, origins[a], origins[b]))
-      continue;
-    return Collision(shards[b], shards[a]);
+    if (plan.tensors(a) == plan.tensors(b)) continue;
+    RDMAD_ASSIGN_OR_RETURN(const bool equal, AreEqual(shards[a].dtype, origins[a], origins[b]));
+    if (!equal) return Collision(shards[b], shards[a]);
   }
-  return ops;
+  return copies;
 }
 
 }  // namespace rdmad::internal

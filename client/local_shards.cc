@@ -44,7 +44,27 @@ absl::Status Check(const Shard& given, LocalShard& shard) {
   if (shard.data == nullptr && shard.box.Elements() > 0) {
     return InvalidArgument("its data pointer is null; pass memory that holds its elements");
   }
+  if (given.cuda_device && shard.box.Elements() > 0) {
+    shard.place = {.on_host = false, .stream = given.cuda_stream};
+    RDMAD_ASSIGN_OR_RETURN(shard.place.gpu, OpenGpu(*given.cuda_device));
+  }
   return TakeStrides(given.strides, shard);
+}
+
+absl::Status CheckEnds(const LocalShard& shard) {
+  const Dims strides = shard.strides.empty() ? DenseStrides(shard.box.extent) : shard.strides;
+  const int64_t bits = DTypeBits(shard.cast_from.value_or(shard.dtype));
+  int64_t first = 0;
+  int64_t last = 0;
+  for (size_t d = 0; d < strides.size(); ++d) {
+    (strides[d] < 0 ? first : last) += (shard.box.extent[d] - 1) * strides[d] * bits;
+  }
+  if (reinterpret_cast<uintptr_t>(shard.data) % (shard.cast_from ? bits / 8 : 1) != 0) {
+    return InvalidArgument("its elements are not aligned, which a GPU needs in order to cast them");
+  }
+  const GpuContext& context = shard.place.gpu->context();
+  RDMAD_RETURN_IF_ERROR(context.CheckAddress(shard.data + (first / 8)));
+  return context.CheckAddress(shard.data + ((last + bits - 1) / 8));
 }
 
 }  // namespace
@@ -61,8 +81,9 @@ absl::StatusOr<CopyOp> LocalShard::PlanCopyTo(std::byte* dense) const {
   return op;
 }
 
-void LocalShard::MoveTo(std::byte* dense) {
+void LocalShard::MoveTo(std::byte* dense, const Place& where) {
   data = dense;
+  place = where;
   strides.clear();
   cast_from.reset();
 }
@@ -100,6 +121,41 @@ absl::StatusOr<std::vector<LocalShard>> CheckDestinations(absl::Span<const Shard
     if (shard.cast_from) return shard.Blame(InvalidArgument("only a push can cast; cast it there"));
   }
   return checked;
+}
+
+absl::Status CheckGpuMemory(absl::Span<const LocalShard> shards) {
+  Place checked;
+  for (const LocalShard& shard : shards) {
+    if (shard.place.on_host || shard.size_bytes() == 0) continue;
+    RDMAD_RETURN_IF_ERROR(shard.Blame(CheckEnds(shard)));
+    if (std::exchange(checked, shard.place) == shard.place) continue;
+    RDMAD_RETURN_IF_ERROR(shard.Blame(checked.gpu->context().CheckStream(checked.stream)));
+  }
+  return absl::OkStatus();
+}
+
+Home ChooseHome(absl::Span<const LocalShard> shards) {
+  BytesByGpu counts;
+  CountBytes(shards, counts);
+  return ChooseHome(std::move(counts));
+}
+
+void CountBytes(absl::Span<const LocalShard> shards, BytesByGpu& counts) {
+  for (const LocalShard& shard : shards) {
+    counts[shard.place.on_host ? nullptr : shard.place.gpu] += shard.size_bytes();
+  }
+}
+
+Home ChooseHome(BytesByGpu counts) {
+  const uint64_t host_bytes = counts[nullptr];
+  counts.erase(nullptr);
+  if (counts.size() > 1) {
+    return {.host_staging = absl::StrFormat(
+                "the tensors are on %d GPUs. Make one call for each GPU's, as ranks do.",
+                counts.size())};
+  }
+  const bool mostly_on_gpu = !counts.empty() && counts.begin()->second >= host_bytes;
+  return {.gpu = mostly_on_gpu ? counts.begin()->first : nullptr};
 }
 
 absl::StatusOr<std::string> SerialiseLayout(const std::vector<LocalShard>& shards,

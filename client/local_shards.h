@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/copy.h"
+#include "client/place.h"
 #include "rdmad/client.h"
 
 namespace rdmad::internal {
@@ -20,6 +20,7 @@ struct LocalShard {
   Dims strides;  // Empty if dense.
   bool per_rank = false;
   std::optional<DType> cast_from;  // What `data` holds, if not `dtype`.
+  Place place;
 
   View view() const { return {data, box, strides}; }
   uint64_t size_bytes() const { return ByteCount(dtype, box); }
@@ -30,7 +31,7 @@ struct LocalShard {
 
   // Both are for dense memory of size_bytes().
   absl::StatusOr<CopyOp> PlanCopyTo(std::byte* dense) const;
-  void MoveTo(std::byte* dense);
+  void MoveTo(std::byte* dense, const Place& where = {});
 
   // Puts "tensor 'name': " before an error.
   absl::Status Blame(const absl::Status& status) const;
@@ -40,6 +41,25 @@ absl::StatusOr<std::vector<LocalShard>> CheckShards(absl::Span<const Shard> shar
 
 // The same, for shards that will be written.
 absl::StatusOr<std::vector<LocalShard>> CheckDestinations(absl::Span<const Shard> shards);
+
+// Finds GPU memory that is no longer there, and streams that cannot run work, before a kernel does.
+absl::Status CheckGpuMemory(absl::Span<const LocalShard> shards);
+
+// Where the segments for some shards should be.
+struct Home {
+  Gpu* gpu = nullptr;
+  std::string host_staging;  // Why it is the host, though the shards are mostly on GPUs.
+
+  std::string uuid() const { return gpu == nullptr ? "" : gpu->info().uuid; }
+};
+
+// The GPU that has most of their bytes, unless others have some too.
+Home ChooseHome(absl::Span<const LocalShard> shards);
+
+// The same in two steps, for shards that come one at a time.
+using BytesByGpu = std::map<Gpu*, uint64_t>;  // Null is the host.
+void CountBytes(absl::Span<const LocalShard> shards, BytesByGpu& counts);
+Home ChooseHome(BytesByGpu counts);
 
 // A v1::Layout.
 absl::StatusOr<std::string> SerialiseLayout(const std::vector<LocalShard>& shards,

@@ -8,10 +8,12 @@
 
 namespace rdmad::internal {
 
-PendingCommit::PendingCommit(std::shared_ptr<Connection> connection, uint64_t push,
-                             uint64_t version, std::string subject, absl::Duration commit_timeout)
-    : push_(push),
-      version_(version),
+PendingCommit::PendingCommit(std::shared_ptr<Connection> connection,
+                             const v1::BeginPushResponse& begun, std::string subject,
+                             absl::Duration commit_timeout)
+    : push_(begun.push()),
+      version_(begun.version()),
+      host_staging_(begun.host_staging()),
       subject_(std::move(subject)),
       // The daemon aborts at the timeout. Only a catalog outage makes it miss the grace.
       deadline_(MonotonicNow() + commit_timeout + kAnswerGrace),

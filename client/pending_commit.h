@@ -14,10 +14,11 @@ namespace rdmad::internal {
 // told of it. Thread-safe.
 class PendingCommit {
  public:
-  PendingCommit(std::shared_ptr<Connection> connection, uint64_t push, uint64_t version,
+  PendingCommit(std::shared_ptr<Connection> connection, const v1::BeginPushResponse& begun,
                 std::string subject, absl::Duration commit_timeout);
 
   uint64_t version() const { return version_; }
+  const std::string& host_staging() const { return host_staging_; }
 
   // Counts as telling the caller.
   absl::Status Wait(absl::Duration timeout);
@@ -37,6 +38,7 @@ class PendingCommit {
 
   const uint64_t push_;
   const uint64_t version_;
+  const std::string host_staging_;
   const std::string subject_;
   const absl::Time deadline_;
   std::atomic<bool> told_ = false;

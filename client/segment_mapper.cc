@@ -1,6 +1,9 @@
 #include "client/segment_mapper.h"
 
 #include <poll.h>
+#include <sys/socket.h>
+
+#include <algorithm>
 
 #include "client/patience.h"
 #include "common/clock.h"
@@ -12,6 +15,7 @@ namespace rdmad::internal {
 namespace {
 
 constexpr int kMaxSegmentsPerQuestion = 4096;
+constexpr std::chrono::seconds kSweepInterval(1);
 
 absl::StatusOr<DescriptorMessage> Receive(int socket) {
   // The deadline is checked only after a look, in case it is this process that was stopped.
@@ -28,6 +32,16 @@ absl::StatusOr<DescriptorMessage> Receive(int socket) {
 
 }  // namespace
 
+SegmentMapper::~SegmentMapper() {
+  if (!sweeper_.joinable()) return;
+  shutdown(socket_.get(), SHUT_RDWR);  // It may be waiting for an answer.
+  std::unique_lock lock(mutex_);
+  closing_ = true;
+  lock.unlock();
+  closed_.notify_one();
+  sweeper_.join();
+}
+
 absl::StatusOr<uint64_t> SegmentMapper::ReadGreeting() {
   RDMAD_ASSIGN_OR_RETURN(const DescriptorMessage message, Receive(socket_.get()));
   v1::Greeting greeting;
@@ -35,22 +49,46 @@ absl::StatusOr<uint64_t> SegmentMapper::ReadGreeting() {
   return greeting.session();
 }
 
-absl::StatusOr<MappingRef> SegmentMapper::Map(uint64_t segment, Access access) {
+absl::StatusOr<MappingRef> SegmentMapper::Map(uint64_t segment, Access access, Gpu* gpu) {
   const std::scoped_lock lock(mutex_);
-  if (const auto found = mappings_.find({segment, access}); found != mappings_.end())
+  if (const auto found = mappings_.find({segment, access, gpu}); found != mappings_.end())
     return found->second;
 
-  RDMAD_ASSIGN_OR_RETURN(const UniqueFd file, Request(segment, access));
-  RDMAD_ASSIGN_OR_RETURN(Mapping mapping, Mapping::Of(file.get(), access));
-  return mappings_[{segment, access}] = std::make_shared<Mapping>(std::move(mapping));
+  v1::MapResponse described;
+  RDMAD_ASSIGN_OR_RETURN(const UniqueFd file, Borrow(segment, access, described));
+  RDMAD_ASSIGN_OR_RETURN(MappingRef mapping,
+                         MappedSegment::Make(described, file.get(), access, gpu));
+  if (gpu != nullptr && !sweeper_.joinable())
+    sweeper_ = StartThread("rdmad-sweeper", [this] { Sweep(); });
+  return mappings_[{segment, access, gpu}] = std::move(mapping);
 }
 
 absl::StatusOr<UniqueFd> SegmentMapper::Open(uint64_t segment, Access access) {
   const std::scoped_lock lock(mutex_);
-  return Request(segment, access);
+  v1::MapResponse described;
+  return Borrow(segment, access, described);
 }
 
-absl::StatusOr<UniqueFd> SegmentMapper::Request(uint64_t segment, Access access) {
+// The daemon can take back ordinary pages by itself. A GPU's memory, and pinned pages, stay taken
+// until we let go, however long this client is idle (BOUNDED).
+void SegmentMapper::Sweep() {
+  std::unique_lock lock(mutex_);
+  while (!closed_.wait_for(lock, kSweepInterval, [this] { return closing_; })) {
+    if (Disconnected()) return mappings_.clear();
+    v1::MapResponse response;
+    if (!mappings_.empty()) Request(0, Access::kReadOnly, response).IgnoreError();
+  }
+}
+
+absl::StatusOr<UniqueFd> SegmentMapper::Borrow(uint64_t segment, Access access,
+                                               v1::MapResponse& response) {
+  RDMAD_ASSIGN_OR_RETURN(UniqueFd file, Request(segment, access, response));
+  if (file.valid()) return file;
+  return Internal("the daemon did not share a segment: %s", response.error());
+}
+
+absl::StatusOr<UniqueFd> SegmentMapper::Request(uint64_t segment, Access access,
+                                                v1::MapResponse& response) {
   // A second request while one is unanswered would end the session, and with it our loans.
   if (answer_overdue_) RDMAD_RETURN_IF_ERROR(Receive(socket_.get()).status());
   answer_overdue_ = false;
@@ -59,7 +97,7 @@ absl::StatusOr<UniqueFd> SegmentMapper::Request(uint64_t segment, Access access)
   request.set_segment(segment);
   request.set_writable(access == Access::kReadWrite);
   for (const auto& [key, mapping] : mappings_) {
-    if (request.mapped_size() < kMaxSegmentsPerQuestion) request.add_mapped(key.first);
+    if (request.mapped_size() < kMaxSegmentsPerQuestion) request.add_mapped(std::get<0>(key));
   }
   RDMAD_RETURN_IF_ERROR(WithContext(SendMessage(socket_.get(), {request.SerializeAsString()}),
                                     "writing to the daemon"));
@@ -67,15 +105,12 @@ absl::StatusOr<UniqueFd> SegmentMapper::Request(uint64_t segment, Access access)
   answer_overdue_ = absl::IsDeadlineExceeded(answer.status());
   RDMAD_RETURN_IF_ERROR(answer.status());
 
-  v1::MapResponse response;
-  if (!response.ParseFromString(answer->payload) || response.segment() != segment ||
-      !answer->descriptor.valid()) {
-    return Internal("the daemon did not share a segment: %s", response.error());
+  if (!response.ParseFromString(answer->payload) || response.segment() != segment) {
+    return Internal("the daemon's answer is not about segment %d", segment);
   }
-  for (const uint64_t gone : response.gone()) {
-    mappings_.erase({gone, Access::kReadOnly});
-    mappings_.erase({gone, Access::kReadWrite});
-  }
+  std::erase_if(mappings_, [&](const auto& entry) {
+    return std::ranges::count(response.gone(), std::get<0>(entry.first)) > 0;
+  });
   return std::move(answer->descriptor);
 }
 

@@ -1,17 +1,23 @@
 #include "client/snapshot.h"
 
 #include <algorithm>
+#include <array>
+#include <map>
 #include <string>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "client/copies.h"
 #include "common/environment.h"
 #include "common/text.h"
 
 namespace rdmad::internal {
 namespace {
 
-constexpr uint64_t kProgressStepBytes = 128 * kMiB;
+// Their checksums must fit in one message. Beyond this, the daemon takes those that it needs.
+constexpr size_t kMostChecksumsSent = 100'000;
+
+constexpr std::array<std::byte, kShardAlignmentBytes> kPadding = {};
 constexpr size_t kMaxReasonBytes = 1024;
 
 absl::StatusOr<std::string> SerialiseMetadata(const std::map<std::string, std::string>& metadata) {
@@ -28,8 +34,9 @@ absl::StatusOr<std::string> SerialiseMetadata(const std::map<std::string, std::s
 
 absl::StatusOr<v1::BeginPushResponse> Borrow(Connection& connection, const v1::ModelName& name,
                                              const std::vector<LocalShard>& shards,
-                                             const PushOptions& options) {
+                                             const Home& home, const PushOptions& options) {
   v1::BeginPushRequest request;
+  request.set_gpu(home.uuid());
   request.set_session(connection.session());
   *request.mutable_name() = name;
   request.set_run(options.run.empty() ? GetVariable("RDMAD_RUN") : options.run);
@@ -51,19 +58,6 @@ absl::StatusOr<v1::BeginPushResponse> Borrow(Connection& connection, const v1::M
   });
 }
 
-void CopyWithProgress(absl::Span<const CopyOp> ops, uint64_t total_bytes, ThreadPool& threads,
-                      const ProgressCallback& on_progress) {
-  for (uint64_t done = 0; !ops.empty();) {
-    size_t count = 0;
-    for (const uint64_t goal = done + kProgressStepBytes; count < ops.size() && done < goal;) {
-      done += ops[count++].TotalBytes();
-    }
-    RunCopies(ops.first(count), threads);
-    ops.remove_prefix(count);
-    on_progress(done, total_bytes);
-  }
-}
-
 }  // namespace
 
 OpenPart::OpenPart(std::shared_ptr<Connection> connection, v1::BeginPushResponse loan,
@@ -78,43 +72,81 @@ OpenPart::~OpenPart() { GiveUp("its push was interrupted"); }
 absl::StatusOr<std::unique_ptr<OpenPart>> OpenPart::Begin(std::shared_ptr<Connection> connection,
                                                           const v1::ModelName& name,
                                                           const std::vector<LocalShard>& shards,
+                                                          const Home& home,
                                                           const PushOptions& options) {
-  RDMAD_ASSIGN_OR_RETURN(v1::BeginPushResponse loan, Borrow(*connection, name, shards, options));
-  return std::unique_ptr<OpenPart>(
+  RDMAD_ASSIGN_OR_RETURN(v1::BeginPushResponse loan,
+                         Borrow(*connection, name, shards, home, options));
+  if (!home.host_staging.empty()) loan.set_host_staging(home.host_staging);
+  std::unique_ptr<OpenPart> part(
       new OpenPart(std::move(connection), std::move(loan), name.model(), options.timeout));
+  absl::StatusOr<MappingRef> segment =
+      part->connection_->mapper().Map(part->loan_.segment(), Access::kReadWrite, home.gpu);
+  if (!segment.ok()) {
+    part->GiveUp(segment.status().message());
+    return segment.status();
+  }
+  part->segment_ = *std::move(segment);
+  // Only replicas are compared, and a GPU hashes for nothing as it copies.
+  if (home.gpu != nullptr && options.world_size > 1 && shards.size() <= kMostChecksumsSent) {
+    part->checksums_.resize(shards.size());
+  }
+  return part;
 }
 
 absl::StatusOr<std::vector<std::byte*>> OpenPart::Append(absl::Span<const LocalShard> shards,
                                                          const ProgressCallback& on_progress) {
-  RDMAD_ASSIGN_OR_RETURN(const MappingRef segment,
-                         connection_->mapper().Map(loan_.segment(), Access::kReadWrite));
+  RDMAD_RETURN_IF_ERROR(CheckGpuMemory(shards));
   std::vector<std::byte*> places;
-  std::vector<CopyOp> ops;
-  ops.reserve(shards.size());
+  Copies copies;
+  std::map<GpuStream, std::pair<std::vector<size_t>, std::vector<CopyOp>>> fused;
   uint64_t total_bytes = 0;
   for (const LocalShard& shard : shards) {
-    const uint64_t start = RoundUp(end_bytes_, kShardAlignmentBytes);
-    if (start + shard.size_bytes() > segment->size_bytes())
-      return Internal("the segment is too small");
-    std::fill(segment->data() + end_bytes_, segment->data() + start, std::byte{0});
-    places.push_back(segment->data() + start);
-    RDMAD_ASSIGN_OR_RETURN(ops.emplace_back(), shard.PlanCopyTo(places.back()));
-    end_bytes_ = start + shard.size_bytes();
-    total_bytes += shard.size_bytes();
+    const uint64_t size = shard.size_bytes();
+    const uint64_t padded = RoundUp(size, kShardAlignmentBytes);
+    if (padded > segment_->size_bytes() - end_bytes_) return Internal("the segment is too small");
+    std::byte* start = places.emplace_back(segment_->data() + end_bytes_);
+    RDMAD_ASSIGN_OR_RETURN(CopyOp op, shard.PlanCopyTo(start));
+    if (size == 0) {
+      if (!checksums_.empty()) checksums_[appended_] = Checksum({});
+    } else if (!shard.place.on_host && shard.place.gpu == place().gpu) {
+      auto& [indexes, ops] = fused[shard.place.stream];
+      indexes.push_back(appended_);
+      ops.push_back(std::move(op));
+    } else {
+      copies.Add(std::move(op), shard.place, place());
+      if (padded > size) copies.Add({kPadding.data(), start + size, padded - size}, {}, place());
+    }
+    ++appended_;
+    end_bytes_ += padded;
+    total_bytes += size;
   }
-  if (on_progress) {
-    CopyWithProgress(ops, total_bytes, connection_->copy_threads(), on_progress);
-  } else {
-    RunCopies(ops, connection_->copy_threads());
+  for (const auto& [stream, batch] : fused) {
+    RDMAD_RETURN_IF_ERROR(Fuse(stream, batch.first, batch.second));
   }
+  std::function<void(uint64_t)> report;
+  if (on_progress) report = [&](uint64_t done) { on_progress(done, total_bytes); };
+  RDMAD_RETURN_IF_ERROR(copies.Run(connection_->copy_threads(), report));
+  if (on_progress) report(total_bytes);
   return places;
 }
 
+absl::Status OpenPart::Fuse(GpuStream stream, const std::vector<size_t>& shards,
+                            const std::vector<CopyOp>& ops) {
+  if (checksums_.empty()) return place().gpu->Pack(ops, stream);
+  RDMAD_ASSIGN_OR_RETURN(const std::vector<uint64_t> taken, place().gpu->Snapshot(ops, stream));
+  for (size_t i = 0; i < shards.size(); ++i) checksums_[shards[i]] = taken[i];
+  return absl::OkStatus();
+}
+
 absl::StatusOr<std::shared_ptr<PendingCommit>> OpenPart::Seal() {
-  RDMAD_RETURN_IF_ERROR(End({}));
+  v1::EndPushRequest request;
+  if (std::ranges::all_of(checksums_, &std::optional<uint64_t>::has_value)) {
+    for (const std::optional<uint64_t>& checksum : checksums_) request.add_checksums(*checksum);
+  }
+  RDMAD_RETURN_IF_ERROR(End(std::move(request)));
   return MakeSharedForThisProcess<PendingCommit>(
-      connection_, loan_.push(), loan_.version(),
-      absl::StrCat("version ", loan_.version(), " of model ", Quote(model_)), timeout_);
+      connection_, loan_, absl::StrCat("version ", loan_.version(), " of model ", Quote(model_)),
+      timeout_);
 }
 
 absl::Status OpenPart::Withdraw() {
@@ -140,8 +172,8 @@ absl::Status OpenPart::End(v1::EndPushRequest request) {
 
 absl::StatusOr<std::shared_ptr<PendingCommit>> TakeSnapshot(
     const std::shared_ptr<Connection>& connection, const v1::ModelName& name,
-    const std::vector<LocalShard>& shards, const PushOptions& options) {
-  RDMAD_ASSIGN_OR_RETURN(const auto part, OpenPart::Begin(connection, name, shards, options));
+    const std::vector<LocalShard>& shards, const Home& home, const PushOptions& options) {
+  RDMAD_ASSIGN_OR_RETURN(const auto part, OpenPart::Begin(connection, name, shards, home, options));
   absl::Status copied = part->Append(shards, options.on_progress).status();
   if (copied.ok()) return part->Seal();
   part->GiveUp(copied.message());

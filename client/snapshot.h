@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -17,12 +18,15 @@ class OpenPart {
   static absl::StatusOr<std::unique_ptr<OpenPart>> Begin(std::shared_ptr<Connection> connection,
                                                          const v1::ModelName& name,
                                                          const std::vector<LocalShard>& shards,
+                                                         const Home& home,
                                                          const PushOptions& options);
   ~OpenPart();
 
   // Copies the next of the shards that Begin was given. Returns where each now lies.
   absl::StatusOr<std::vector<std::byte*>> Append(absl::Span<const LocalShard> shards,
                                                  const ProgressCallback& on_progress = nullptr);
+
+  const Place& place() const { return segment_->place(); }
 
   absl::StatusOr<std::shared_ptr<PendingCommit>> Seal();
   absl::Status Withdraw();
@@ -32,18 +36,23 @@ class OpenPart {
   OpenPart(std::shared_ptr<Connection> connection, v1::BeginPushResponse loan, std::string model,
            absl::Duration timeout);
   absl::Status End(v1::EndPushRequest request);
+  absl::Status Fuse(GpuStream stream, const std::vector<size_t>& shards,
+                    const std::vector<CopyOp>& ops);
 
   const std::shared_ptr<Connection> connection_;
   const v1::BeginPushResponse loan_;
   const std::string model_;
   const absl::Duration timeout_;
+  MappingRef segment_;
   uint64_t end_bytes_ = 0;
+  size_t appended_ = 0;
+  std::vector<std::optional<uint64_t>> checksums_;  // Of each shard, or empty if none are wanted.
   bool ended_ = false;
 };
 
 // Borrows a segment, copies `shards` into it and seals it.
 absl::StatusOr<std::shared_ptr<PendingCommit>> TakeSnapshot(
     const std::shared_ptr<Connection>& connection, const v1::ModelName& name,
-    const std::vector<LocalShard>& shards, const PushOptions& options);
+    const std::vector<LocalShard>& shards, const Home& home, const PushOptions& options);
 
 }  // namespace rdmad::internal

@@ -24,7 +24,7 @@ Shard Publish(const LocalShard& shard, void* data) {
 }
 
 bool SameMemory(const LocalShard& a, const LocalShard& b) {
-  return a.data == b.data && a.strides == b.strides;
+  return a.data == b.data && a.strides == b.strides && a.place == b.place;
 }
 
 }  // namespace
@@ -103,6 +103,11 @@ absl::StatusOr<StagedTensors> StagedPull::List() {
 }
 
 absl::StatusOr<StagedTensors> StagedPull::Map() {
+  if (wants_->home.gpu != nullptr) {
+    return FailedPrecondition(
+        "this was staged for a GPU, and views are of host memory; install it, or stage with no "
+        "destination");
+  }
   RDMAD_RETURN_IF_ERROR(Wait());
   RDMAD_ASSIGN_OR_RETURN(const std::shared_ptr<const Views> views,
                          Views::Make(loan_, *plan_, memory_, shards()));
@@ -119,7 +124,7 @@ absl::StatusOr<PullReport> StagedPull::Install() {
     return FailedPrecondition("this was staged with no destination; give one to install into");
   }
   RDMAD_RETURN_IF_ERROR(Wait());
-  return Run(copies_, MonotonicNow());
+  return Run(copies_, shards(), MonotonicNow());
 }
 
 absl::StatusOr<PullReport> StagedPull::Install(absl::Span<const Shard> into) {
@@ -133,13 +138,20 @@ absl::StatusOr<PullReport> StagedPull::Install(absl::Span<const Shard> into) {
                                "dtypes and boxes, or stage again"));
   }
   if (!wants_->everything && std::ranges::equal(checked, shards(), SameMemory))
-    return Run(copies_, paused);
+    return Run(copies_, checked, paused);
   RDMAD_ASSIGN_OR_RETURN(const auto copies, PrepareInstall(*plan_, memory_.sources, checked));
-  return Run(copies, paused);
+  return Run(copies, checked, paused);
 }
 
-PullReport StagedPull::Run(absl::Span<const CopyOp> copies, absl::Time paused) {
-  RunCopies(copies, connection_->copy_threads());
+absl::StatusOr<PullReport> StagedPull::Run(const Copies& copies,
+                                           const std::vector<LocalShard>& into, absl::Time paused) {
+  RDMAD_RETURN_IF_ERROR(CheckGpuMemory(into));
+  if (const absl::Status ran = copies.Run(connection_->copy_threads()); !ran.ok()) {
+    return DataLoss(
+        "the GPU failed during the install, and its tensors may be partly written; restart this "
+        "process (%s)",
+        ran.message());
+  }
   const absl::Time now = MonotonicNow();
   report_.install_seconds = absl::ToDoubleSeconds(now - paused);
   report_.seconds = absl::ToDoubleSeconds(now - started_);
@@ -151,13 +163,14 @@ absl::Status StagedPull::Prepare(const v1::Staged& staged) {
   for (const v1::Staged::Source& source : staged.sources()) {
     MappingRef& mapping = memory_.segments[source.segment()];
     if (mapping == nullptr) {
-      RDMAD_ASSIGN_OR_RETURN(mapping,
-                             connection_->mapper().Map(source.segment(), Access::kReadOnly));
+      RDMAD_ASSIGN_OR_RETURN(mapping, connection_->mapper().Map(source.segment(), Access::kReadOnly,
+                                                                wants_->home.gpu));
     }
     if (source.offset() > mapping->size_bytes())
       return Internal("a source lies outside its segment");
     memory_.sources.push_back(
-        std::span(mapping->data(), mapping->size_bytes()).subspan(source.offset()));
+        {std::span(mapping->data(), mapping->size_bytes()).subspan(source.offset()),
+         mapping->place()});
   }
   if (wants_->everything) {
     RDMAD_RETURN_IF_ERROR(ListEverything());
@@ -185,6 +198,8 @@ absl::Status StagedPull::ListEverything() {
 void StagedPull::WriteReport(const v1::Staged& staged) {
   report_.version = staged.version();
   report_.run = staged.run();
+  report_.host_staging =
+      staged.host_staging().empty() ? wants_->home.host_staging : staged.host_staging();
   report_.seconds = absl::ToDoubleSeconds(MonotonicNow() - started_);
   report_.transfer_seconds = staged.transfer_seconds();
   for (const auto& [transport, bytes] : staged.bytes_by_transport()) {

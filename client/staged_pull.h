@@ -39,7 +39,8 @@ class StagedPull {
   absl::Status Prepare(const v1::Staged& staged);
   absl::Status ListEverything();
   void WriteReport(const v1::Staged& staged);
-  PullReport Run(absl::Span<const CopyOp> copies, absl::Time paused);
+  absl::StatusOr<PullReport> Run(const Copies& copies, const std::vector<LocalShard>& into,
+                                 absl::Time paused);
 
   const std::shared_ptr<Connection> connection_;
   const std::shared_ptr<const Wants> wants_;
@@ -53,7 +54,7 @@ class StagedPull {
   StagedMemory memory_;
   std::vector<LocalShard> listed_;  // If everything is wanted. These have no memory.
   std::map<std::string, std::string> aliases_;
-  std::vector<CopyOp> copies_;
+  Copies copies_;
   PullReport report_;
 };
 

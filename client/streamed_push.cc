@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "client/aliases.h"
+#include "client/copies.h"
 
 namespace rdmad::internal {
 
@@ -25,7 +26,8 @@ absl::StatusOr<std::unique_ptr<StreamedPush>> StreamedPush::Begin(
   if (push->expected_ == nullptr) return push;
   PushOptions as_before = push->options_;
   as_before.aliases = push->expected_->aliases;
-  auto part = OpenPart::Begin(push->connection_, push->name_, push->expected_->shards, as_before);
+  auto part = OpenPart::Begin(push->connection_, push->name_, push->expected_->shards,
+                              push->expected_->home, as_before);
   push->over_ = !part.ok();
   RDMAD_ASSIGN_OR_RETURN(push->part_, std::move(part));
   return push;
@@ -49,7 +51,10 @@ absl::StatusOr<bool> StreamedPush::AddAsAlias(absl::Span<const Shard> shards,
     const LocalShard& stored = stored_[(earlier++)->second];
     if (shard.name != checked.front().name || !shard.SameBoxAs(stored)) return false;
     RDMAD_ASSIGN_OR_RETURN(const Buffer copy, CopyAside(shard));
-    if (std::memcmp(copy.get(), stored.data, shard.size_bytes()) != 0) return false;
+    RDMAD_ASSIGN_OR_RETURN(const Buffer earlier_copy,
+                           stored.place.on_host ? Buffer() : CopyAside(stored));
+    const std::byte* before = stored.place.on_host ? stored.data : earlier_copy.get();
+    if (std::memcmp(copy.get(), before, shard.size_bytes()) != 0) return false;
   }
   AddTies({{checked.front().name, target}}, options_.aliases);
   return true;
@@ -58,14 +63,17 @@ absl::StatusOr<bool> StreamedPush::AddAsAlias(absl::Span<const Shard> shards,
 absl::StatusOr<std::shared_ptr<PendingCommit>> StreamedPush::Finish() {
   RDMAD_RETURN_IF_ERROR(CheckOpen());
   over_ = true;
+  const Home home = ChooseHome(given_bytes_);
   const bool as_expected = part_ != nullptr && stored_.size() == expected_->shards.size() &&
                            options_.aliases == expected_->aliases;
   if (!as_expected) RDMAD_RETURN_IF_ERROR(LeaveSegment());
-  RDMAD_ASSIGN_OR_RETURN(auto commit, as_expected
-                                          ? part_->Seal()
-                                          : TakeSnapshot(connection_, name_, stored_, options_));
+  RDMAD_ASSIGN_OR_RETURN(
+      auto commit,
+      as_expected ? part_->Seal() : TakeSnapshot(connection_, name_, stored_, home, options_));
   aside_.clear();
-  if (!as_expected) client_->SetLastStream(name_.model(), {std::move(stored_), options_.aliases});
+  if (!as_expected || home.gpu != expected_->home.gpu) {
+    client_->SetLastStream(name_.model(), {std::move(stored_), options_.aliases, home});
+  }
   client_->Track(commit);
   return commit;
 }
@@ -75,7 +83,7 @@ void StreamedPush::GiveUp(absl::string_view reason) {
   if (part_ == nullptr && options_.world_size > 1) {  // Only a rank that has begun can say why.
     options_.aliases.clear();
     options_.timeout = std::min(options_.timeout, kAnswerGrace);
-    auto empty = OpenPart::Begin(connection_, name_, {}, options_);
+    auto empty = OpenPart::Begin(connection_, name_, {}, {}, options_);
     if (empty.ok()) part_ = *std::move(empty);
   }
   if (part_ != nullptr) part_->GiveUp(reason);
@@ -88,9 +96,14 @@ absl::Status StreamedPush::CheckOpen() const {
 }
 
 absl::Status StreamedPush::Store(std::vector<LocalShard> shards) {
+  CountBytes(shards, given_bytes_);
   if (part_ != nullptr) {
     const auto next = absl::MakeSpan(expected_->shards).subspan(stored_.size(), shards.size());
-    if (!std::ranges::equal(shards, next, &LocalShard::SameEntryAs)) {
+    const auto is_elsewhere = [segment = part_->place()](const LocalShard& shard) {
+      return !CanCopy(shard.place, segment);
+    };
+    if (!std::ranges::equal(shards, next, &LocalShard::SameEntryAs) ||
+        std::ranges::any_of(shards, is_elsewhere)) {
       RDMAD_RETURN_IF_ERROR(LeaveSegment());
     }
   }
@@ -105,7 +118,8 @@ absl::Status StreamedPush::Store(std::vector<LocalShard> shards) {
   }
   for (size_t i = 0; i < shards.size(); ++i) {
     stored_by_name_.emplace(shards[i].name, stored_.size());
-    stored_.emplace_back(std::move(shards[i])).MoveTo(places[i]);
+    stored_.emplace_back(std::move(shards[i]))
+        .MoveTo(places[i], part_ != nullptr ? part_->place() : Place());
   }
   return absl::OkStatus();
 }
@@ -113,7 +127,8 @@ absl::Status StreamedPush::Store(std::vector<LocalShard> shards) {
 absl::StatusOr<StreamedPush::Buffer> StreamedPush::CopyAside(const LocalShard& shard) const {
   Buffer buffer = std::make_unique_for_overwrite<std::byte[]>(shard.size_bytes());
   RDMAD_ASSIGN_OR_RETURN(const CopyOp op, shard.PlanCopyTo(buffer.get()));
-  RunCopies({op}, connection_->copy_threads());
+  RDMAD_RETURN_IF_ERROR(CheckGpuMemory({&shard, 1}));
+  RDMAD_RETURN_IF_ERROR(RunCopy(op, shard.place, {}, connection_->copy_threads()));
   return buffer;
 }
 

@@ -46,6 +46,7 @@ class StreamedPush {
   std::unique_ptr<OpenPart> part_;  // For as long as the stream is as expected.
   std::vector<Buffer> aside_;
   std::vector<LocalShard> stored_;  // These point into the part or the buffers.
+  BytesByGpu given_bytes_;
   std::multimap<std::string, size_t> stored_by_name_;
   bool over_ = false;
 };

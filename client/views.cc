@@ -45,7 +45,8 @@ std::vector<std::optional<uint64_t>> ChoosePhases(const v1::InstallPlan& plan,
     if (!from || !to || ByteCount(shard.dtype, box) <= longest[copy.shard()]) continue;
     longest[copy.shard()] = ByteCount(shard.dtype, box);
     phases[copy.shard()] =
-        (PhaseOf(memory.sources[copy.source()].data()) + copy.offset() + *from - *to) % PageBytes();
+        (PhaseOf(memory.sources[copy.source()].bytes.data()) + copy.offset() + *from - *to) %
+        PageBytes();
   }
   return phases;
 }
@@ -166,8 +167,9 @@ absl::StatusOr<std::shared_ptr<const Views>> Views::Make(std::shared_ptr<const L
     shards[i].MoveTo(views->places_.emplace_back(views->range_.data() + offsets[i]));
   }
 
-  RDMAD_ASSIGN_OR_RETURN(std::vector<CopyOp> ops, PrepareInstall(plan, memory.sources, shards));
-  RDMAD_ASSIGN_OR_RETURN(ops, RunMapper(connection.mapper(), memory).MapLongRuns(std::move(ops)));
+  RDMAD_ASSIGN_OR_RETURN(const Copies copies, PrepareInstall(plan, memory.sources, shards));
+  RDMAD_ASSIGN_OR_RETURN(const auto ops,
+                         RunMapper(connection.mapper(), memory).MapLongRuns(copies.on_host()));
   RunCopies(ops, connection.copy_threads());
   // A child would hold no lease, and so could see these pages change.
   if (madvise(start, size, MADV_DONTFORK) != 0) return ErrnoError(errno, "madvise");

@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "client/install.h"
 #include "client/loan.h"
 #include "client/local_shards.h"
 
@@ -13,8 +14,8 @@ namespace rdmad::internal {
 
 // What a stage has on loan, as this process maps it.
 struct StagedMemory {
-  std::map<uint64_t, MappingRef> segments;    // By ID.
-  std::vector<std::span<std::byte>> sources;  // As the install plan numbers them.
+  std::map<uint64_t, MappingRef> segments;  // By ID.
+  std::vector<Source> sources;              // As the install plan numbers them.
 };
 
 // Staged shards, each dense, in a range of addresses of their own.

@@ -6,6 +6,7 @@ absl::StatusOr<Wants> Wants::Check(std::optional<absl::Span<const Shard>> into, 
   Wants wants = {.everything = !into};
   RDMAD_ASSIGN_OR_RETURN(wants.shards, CheckDestinations(into.value_or(absl::Span<const Shard>())));
   RDMAD_ASSIGN_OR_RETURN(wants.layout, SerialiseLayout(wants.shards, {}));
+  wants.home = ChooseHome(wants.shards);
   v1::Layout flags;
   flags.set_everything(wants.everything);
   flags.set_skip_missing(!strict);

@@ -18,6 +18,7 @@ struct Wants {
   template <typename Response, typename Request>
   absl::StatusOr<Response> Ask(Connection& daemon, Request request, absl::Duration wait) const {
     request.set_session(daemon.session());
+    request.set_gpu(home.uuid());
     return WithDocuments([&](bool again) -> absl::StatusOr<Response> {
       RDMAD_ASSIGN_OR_RETURN(*request.mutable_layout(), daemon.Upload(layout, again));
       return daemon.CallInterruptibly<Response>(request, wait);
@@ -26,6 +27,7 @@ struct Wants {
 
   bool everything = false;
   std::vector<LocalShard> shards;
+  Home home;
   std::string layout;  // A v1::Layout.
 };
 

@@ -20,7 +20,7 @@ endif()
 add_library(rdmad_settings INTERFACE)
 target_include_directories(rdmad_settings INTERFACE "${PROJECT_SOURCE_DIR}")
 target_compile_options(rdmad_settings INTERFACE
-  -Wall -Wextra -Wnon-virtual-dtor -Wimplicit-fallthrough -Wno-missing-field-initializers
+  -Wall -Wextra $<$<COMPILE_LANGUAGE:CXX>:-Wnon-virtual-dtor> -Wimplicit-fallthrough -Wno-missing-field-initializers
   # GCC 12 and 13 raise these falsely inside Abseil, libstdc++ and their own intrinsics.
   $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-restrict -Wno-dangling-reference -Wno-array-bounds -Wno-stringop-overflow>
   $<$<BOOL:${RDMAD_WERROR}>:-Werror>)

@@ -4,6 +4,6 @@ rdmad_library(rdmad_common
     text.cc thread_pool.cc unique_fd.cc units.cc unix_socket.cc version.cc
   DEPS
     absl::any_invocable absl::flat_hash_map absl::function_ref absl::status absl::statusor
-    absl::str_format absl::strings absl::time Threads::Threads)
+    absl::str_format absl::strings absl::time Threads::Threads ${CMAKE_DL_LIBS})
 set_source_files_properties(version.cc PROPERTIES
   COMPILE_DEFINITIONS RDMAD_VERSION="${PROJECT_VERSION}")

@@ -30,14 +30,17 @@ rdmad_library(rdmad_node
     disk/archive.cc disk/deposit.cc disk/deposits.cc disk/keeper.cc disk/publication.cc
     fabric/device.cc fabric/fabric.cc fabric/link.cc fabric/messages.cc fabric/pairing.cc
     fabric/peer_test.cc fabric/reports.cc fabric/trial.cc
-    local_api.cc network/peer_calls.cc node.cc planner/layout_source.cc planner/planner.cc
+    gpu/examination.cc gpu/gpus.cc gpu/ladder.cc gpu/movement.cc gpu/topology.cc
+    local_api.cc network/peer_calls.cc node.cc node_context.cc
+    planner/layout_source.cc planner/planner.cc
     push/committer.cc push/push.cc push/pushes.cc removal.cc
-    store/documents.cc store/memory.cc store/versions.cc
-    transfer/description.cc transfer/fetch.cc transfer/pack_pool.cc transfer/rail_round.cc
+    store/arena.cc store/documents.cc store/gpu_allocation.cc store/memory.cc store/versions.cc
+    transfer/description.cc transfer/fetch.cc transfer/landing_pool.cc transfer/local_copy.cc
+    transfer/rail_round.cc transfer/rail_setup.cc transfer/slot_pool.cc
     transfer/remote_lease.cc transfer/scheduler.cc transfer/stage.cc transfer/staging.cc
     transfer/staging_cache.cc transfer/store_round.cc transfer/striper.cc transfer/subscription.cc
     transfer/supplier.cc transfer/version_search.cc
-  DEPS rdmad_actor rdmad_disk)
+  DEPS rdmad_actor rdmad_disk PkgConfig::hwloc)
 
 rdmad_library(rdmad_config
   SOURCES

@@ -50,6 +50,7 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(
                        .cluster = options.cluster,
                        .join = options.join ? options.join->ToString() : "",
                        .host_memory_bytes = options.host_memory_bytes,
+                       .gpu_memory_bytes = options.gpu_memory_bytes,
                        .keep = options.keep,
                        .persist = options.persist,
                        .clock_offset = absl::Now() - daemon->runtime_.Now()};

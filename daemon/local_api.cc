@@ -28,6 +28,11 @@ absl::StatusOr<ModelKey> ParseModel(const v1::ModelName& name) {
   return ModelKey{std::move(name_space), name.model()};
 }
 
+absl::StatusOr<std::string> ParseGpu(const std::string& uuid) {
+  if (!uuid.empty()) RDMAD_RETURN_IF_ERROR(CheckName("GPU's UUID", uuid));
+  return uuid;
+}
+
 // A negative wait, or one that is not a number, means none.
 absl::Duration ParseWait(double seconds) {
   return seconds > 0 ? std::min(absl::Seconds(seconds), kMaxTimeout) : absl::ZeroDuration();
@@ -57,6 +62,7 @@ absl::StatusOr<PushSpec> ParsePush(const v1::BeginPushRequest& request, const No
                    .keep = request.keep() == 0 ? config.keep : request.keep()};
   RDMAD_ASSIGN_OR_RETURN(spec.model, ParseModel(request.name()));
   RDMAD_ASSIGN_OR_RETURN(spec.timeout, ParseTimeout(request.timeout_seconds()));
+  RDMAD_ASSIGN_OR_RETURN(spec.gpu, ParseGpu(request.gpu()));
   if (request.has_version()) spec.version = request.version();
   if (!spec.run.empty()) RDMAD_RETURN_IF_ERROR(CheckCompoundName("run label", spec.run));
   if (spec.world_size < 1 || spec.world_size > kMaxWorldSize) {
@@ -77,6 +83,7 @@ absl::StatusOr<SubscriptionSpec> ParseSubscription(const v1::SubscribeRequest& r
   SubscriptionSpec spec = {.rank = request.rank(), .size = request.size()};
   RDMAD_ASSIGN_OR_RETURN(spec.key, ParseModel(request.name()));
   RDMAD_ASSIGN_OR_RETURN(spec.timeout, ParseTimeout(request.timeout_seconds()));
+  RDMAD_ASSIGN_OR_RETURN(spec.gpu, ParseGpu(request.gpu()));
   spec.key.group = request.group();
   if (spec.key.group.empty()) {
     if (spec.size == 0) spec.size = 1;
@@ -127,8 +134,10 @@ void Serve(const NodeContext& node, const v1::StageRequest& request,
            Reply<v1::StageResponse> reply) {
   absl::StatusOr<VersionQuery> query = ParseQuery(request.query());
   if (!query.ok()) return reply(query.status());
+  absl::StatusOr<std::string> gpu = ParseGpu(request.gpu());
+  if (!gpu.ok()) return reply(gpu.status());
   node.scheduler.Send(&Scheduler::BeginStage, SessionId{request.session()}, *std::move(query),
-                      request.layout(), std::move(reply));
+                      request.layout(), *std::move(gpu), std::move(reply));
 }
 
 void Serve(const NodeContext& node, const v1::WaitStagedRequest& request,
@@ -215,6 +224,20 @@ void Serve(const NodeContext& node, const v1::TestPeerRequest& request,
   node.fabric.Send(&Fabric::TestPeer, request.peer(),
                    std::min(ParseWait(request.measure_seconds()), kMaxMeasureTime),
                    std::move(reply));
+}
+
+void Serve(const NodeContext& node, const v1::TestGpusRequest& /*request*/,
+           Reply<v1::TestGpusResponse> reply) {
+  node.fabric.Send(&Fabric::TestGpus, std::move(reply));
+}
+
+void Serve(const NodeContext& node, const v1::TrimRequest& /*request*/,
+           Reply<v1::TrimResponse> reply) {
+  auto free_spares = [&node, reply = std::move(reply)](const absl::Status&) mutable {
+    node.memory.Send(&Memory::Trim, std::move(reply));
+  };
+  node.scheduler.Send(&Scheduler::DropIdleCopies, std::optional<std::string>(),
+                      Reply<void>(std::move(free_spares)));
 }
 
 }  // namespace rdmad

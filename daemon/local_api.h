@@ -45,5 +45,8 @@ void Serve(const NodeContext& node, const v1::ListPeersRequest& request,
            Reply<v1::ListPeersResponse> reply);
 void Serve(const NodeContext& node, const v1::TestPeerRequest& request,
            Reply<v1::TestPeerResponse> reply);
+void Serve(const NodeContext& node, const v1::TestGpusRequest& request,
+           Reply<v1::TestGpusResponse> reply);
+void Serve(const NodeContext& node, const v1::TrimRequest& request, Reply<v1::TrimResponse> reply);
 
 }  // namespace rdmad

@@ -93,7 +93,12 @@ void Node::GetStatus(Reply<StatusReport> reply) {
   ReportChildren(supervisor_, own);
   const auto merge = [own](const std::vector<StatusReport>& reports) {
     StatusReport merged = own;
-    for (const StatusReport& report : reports) merged.MergeFrom(report);
+    uint64_t pool_bytes = 0;
+    for (const StatusReport& report : reports) {
+      merged.MergeFrom(report);
+      pool_bytes += report.memory().pool_bytes();
+    }
+    merged.mutable_memory()->set_pool_bytes(pool_bytes);
     merged.set_ready(merged.waiting_for().empty());
     return merged;
   };

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -15,6 +17,7 @@ class CatalogHost;
 class Committer;
 class Documents;
 class Fabric;
+class Gpus;
 class Memory;
 class Node;
 class Planner;
@@ -29,19 +32,20 @@ struct NodeConfig {
   std::string address;  // Where peers reach this node. Empty if it stands alone.
   std::string join;     // The catalog's address. Empty to host it here.
   uint64_t host_memory_bytes = 0;
+  std::optional<uint64_t> gpu_memory_bytes;  // For each GPU.
   int keep = 2;
   std::string store;  // This cluster's folder in the store. Empty if there is none.
   bool persist = false;
   absl::Duration clock_offset;  // From the runtime's time to the date.
+
+  uint64_t GpuBudget(uint64_t total_bytes) const {
+    return gpu_memory_bytes.value_or(total_bytes / 10);
+  }
 };
 
 // What every actor of a node knows: who it is, and the others' addresses. It never changes.
 struct NodeContext {
-  NodeContext(Runtime& node_runtime, Network& node_network, NodeConfig node_config)
-      : runtime(node_runtime), network(node_network), config(std::move(node_config)) {
-    self.set_node(config.name);
-    self.set_incarnation(runtime.Random());
-  }
+  NodeContext(Runtime& node_runtime, Network& node_network, NodeConfig node_config);
 
   bool IsSelf(const wire::Process& process) const {
     return process.node() == self.node() && process.incarnation() == self.incarnation();
@@ -54,6 +58,7 @@ struct NodeContext {
   Runtime& runtime;
   Network& network;
   const NodeConfig config;
+  const std::shared_ptr<Gpus> gpus;  // For workers.
   wire::Process self;
 
   const ActorRef<Node> node{runtime, "node"};

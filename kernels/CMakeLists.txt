@@ -13,3 +13,14 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 rdmad_library(rdmad_safetensors SOURCES safetensors.cc DEPS rdmad_kernels nlohmann_json::nlohmann_json)
+
+rdmad_library(rdmad_gpu SOURCES gpu/gpu.cc gpu/table_writer.cc gpu/workspace.cc DEPS rdmad_kernels)
+target_include_directories(rdmad_gpu SYSTEM PRIVATE "${XXHASH_INCLUDE_DIR}")
+if(RDMAD_HAS_CUDA)
+  rdmad_kernel_image(kernel_image gpu/kernel.cu kRdmadKernelImage)
+  target_sources(rdmad_gpu PRIVATE
+    gpu/cuda_context.cc gpu/cuda_driver.cc gpu/cuda_library.cc gpu/cuda_memory.cc "${kernel_image}")
+  target_include_directories(rdmad_gpu SYSTEM PRIVATE "${RDMAD_CUDA_INCLUDE_DIR}")
+else()
+  target_sources(rdmad_gpu PRIVATE gpu/no_cuda.cc)
+endif()

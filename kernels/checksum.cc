@@ -1,7 +1,9 @@
 #include "kernels/checksum.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
+#include <cstring>
 #include <vector>
 
 #include "kernels/xxh3.h"
@@ -21,11 +23,20 @@ uint64_t Xxh3(std::span<const std::byte> data, uint64_t seed) {
   return fastest(data.data(), data.size(), seed);
 }
 
+uint64_t HashBlock(std::span<const std::byte> block) {
+  if (block.size() % kChecksumPaddingBytes == 0) return Xxh3(block, 0);
+  std::array<std::byte, kChecksumBlockBytes> room;
+  const auto padded = std::span(room).first(RoundUp(block.size(), kChecksumPaddingBytes));
+  std::memcpy(padded.data(), block.data(), block.size());
+  std::ranges::fill(padded.subspan(block.size()), std::byte{0});
+  return Xxh3(padded, 0);
+}
+
 // Fills `hashes` from the blocks at the start of `data`.
 void HashBlocks(std::span<const std::byte> data, std::span<uint64_t> hashes) {
   for (uint64_t& hash : hashes) {
     const size_t size = std::min<size_t>(data.size(), kChecksumBlockBytes);
-    hash = Xxh3(data.first(size), 0);
+    hash = HashBlock(data.first(size));
     data = data.subspan(size);
   }
 }
@@ -45,7 +56,7 @@ std::vector<Xxh3Function> SupportedXxh3Builds() {
 uint64_t Checksum(std::span<const std::byte> data) {
   std::vector<uint64_t> hashes(CeilDiv(data.size(), kChecksumBlockBytes));
   HashBlocks(data, hashes);
-  return Xxh3(std::as_bytes(std::span(hashes)), data.size());
+  return CombineBlockHashes(hashes, data.size());
 }
 
 uint64_t Checksum(std::span<const std::byte> data, ThreadPool& pool) {
@@ -55,7 +66,11 @@ uint64_t Checksum(std::span<const std::byte> data, ThreadPool& pool) {
     HashBlocks(data.subspan(first * kChecksumBlockBytes),
                std::span(hashes).subspan(first, std::min(kBlocksPerTask, hashes.size() - first)));
   });
-  return Xxh3(std::as_bytes(std::span(hashes)), data.size());
+  return CombineBlockHashes(hashes, data.size());
+}
+
+uint64_t CombineBlockHashes(std::span<const uint64_t> hashes, uint64_t size_bytes) {
+  return Xxh3(std::as_bytes(hashes), size_bytes);
 }
 
 Fingerprint FingerprintOf(absl::string_view text) {

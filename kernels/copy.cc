@@ -45,6 +45,34 @@ void Coalesce(CopyOp& op) {
   op.axes = std::move(merged);
 }
 
+void Split(const CopyOp& op, uint64_t max_bytes, std::vector<CopyOp>& parts) {
+  const uint64_t total = op.TotalBytes();
+  if (total <= max_bytes) {
+    if (total > 0) parts.push_back(op);
+    return;
+  }
+  if (op.axes.empty()) {
+    for (uint64_t at = 0; at < total; at += max_bytes) {
+      parts.push_back({op.source + SourceSize(op, at),
+                       op.target + at,
+                       std::min(max_bytes, total - at),
+                       {},
+                       op.cast});
+    }
+    return;
+  }
+  const CopyOp::Axis outer = op.axes.back();
+  const auto step = std::max<int64_t>(1, static_cast<int64_t>(max_bytes / (total / outer.count)));
+  for (int64_t at = 0; at < outer.count; at += step) {
+    CopyOp part = op;
+    part.source += at * outer.source_stride_bytes;
+    part.target += at * outer.target_stride_bytes;
+    part.axes.back().count = std::min(step, outer.count - at);
+    if (part.axes.back().count == 1) part.axes.pop_back();
+    Split(part, max_bytes, parts);
+  }
+}
+
 // With a size known at compile time, each row is one load and one store.
 template <size_t kSizeBytes>
 void CopyElements(const Rows& rows) {
@@ -172,6 +200,27 @@ absl::StatusOr<CopyOp> PlanCopy(Cast dtypes, const Box& box, const View& source,
         box.ToString(), DTypeName(dtypes.to));
   }
   return op;
+}
+
+std::vector<CopyOp> SplitCopy(const CopyOp& op, uint64_t max_bytes) {
+  std::vector<CopyOp> parts;
+  Split(op, max_bytes, parts);
+  return parts;
+}
+
+std::pair<CopyOp, CopyOp> CopyThrough(const CopyOp& op, std::byte* dense) {
+  CopyOp in = op;
+  CopyOp out = op;
+  out.source = in.target = dense;
+  out.cast.reset();
+  auto stride = static_cast<int64_t>(op.run_bytes);
+  for (size_t i = 0; i < op.axes.size(); ++i) {
+    out.axes[i].source_stride_bytes = in.axes[i].target_stride_bytes = stride;
+    stride *= op.axes[i].count;
+  }
+  Coalesce(in);
+  Coalesce(out);
+  return {std::move(in), std::move(out)};
 }
 
 void RunCopy(const CopyOp& op) { CopyRange(op, 0, op.TotalBytes(), /*streaming=*/false); }

@@ -3,6 +3,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <utility>
+#include <vector>
 
 #include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
@@ -45,6 +47,12 @@ absl::StatusOr<CopyOp> PlanCopy(DType dtype, const Box& box, const View& source,
 // The same, for views whose dtypes may differ. If they do, both must be castable.
 absl::StatusOr<CopyOp> PlanCopy(Cast dtypes, const Box& box, const View& source,
                                 const View& target);
+
+// Cuts a copy into ones of at most `max_bytes`, which must be a multiple of 16. None is empty.
+std::vector<CopyOp> SplitCopy(const CopyOp& op, uint64_t max_bytes);
+
+// The same copy in two steps, by way of dense memory of its TotalBytes. The first does any cast.
+std::pair<CopyOp, CopyOp> CopyThrough(const CopyOp& op, std::byte* dense);
 
 // Copies on the calling thread and through the cache, for bytes that will be read again soon.
 void RunCopy(const CopyOp& op);

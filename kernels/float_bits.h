@@ -7,26 +7,28 @@
 #include <bit>
 #include <cstdint>
 
+#include "kernels/host_device.h"
+
 namespace rdmad {
 
 struct F32Bits {
   using Storage = uint32_t;
-  static uint32_t ToF32(uint32_t bits) { return bits; }
-  static uint32_t FromF32(uint32_t bits) { return bits; }
+  RDMAD_HOST_DEVICE static uint32_t ToF32(uint32_t bits) { return bits; }
+  RDMAD_HOST_DEVICE static uint32_t FromF32(uint32_t bits) { return bits; }
 
   static constexpr uint32_t kMagnitude = 0x7fff'ffff;
   static constexpr uint32_t kInfinity = 0x7f80'0000;
 };
 
 // Drops the low `count` bits. A carry runs into the exponent, which is the right result.
-inline uint32_t ShiftRoundingToEven(uint32_t bits, uint32_t count) {
+RDMAD_HOST_DEVICE uint32_t ShiftRoundingToEven(uint32_t bits, uint32_t count) {
   return (bits + (1U << (count - 1)) - 1 + ((bits >> count) & 1U)) >> count;
 }
 
 struct BF16Bits {
   using Storage = uint16_t;
-  static uint32_t ToF32(uint32_t bits) { return bits << 16U; }
-  static uint32_t FromF32(uint32_t bits) {
+  RDMAD_HOST_DEVICE static uint32_t ToF32(uint32_t bits) { return bits << 16U; }
+  RDMAD_HOST_DEVICE static uint32_t FromF32(uint32_t bits) {
     const bool is_nan = (bits & F32Bits::kMagnitude) > F32Bits::kInfinity;
     return is_nan ? (bits >> 16U) | kQuiet : ShiftRoundingToEven(bits, 16);
   }
@@ -37,7 +39,7 @@ struct BF16Bits {
 struct F16Bits {
   using Storage = uint16_t;
 
-  static uint32_t ToF32(uint32_t bits) {
+  RDMAD_HOST_DEVICE static uint32_t ToF32(uint32_t bits) {
     const uint32_t magnitude = bits & ~kSign;
     const uint32_t normal = (magnitude << kExtraBits) + kExtraBias;
     const auto subnormal =
@@ -47,7 +49,7 @@ struct F16Bits {
     return result | ((bits & kSign) << 16U);
   }
 
-  static uint32_t FromF32(uint32_t bits) {
+  RDMAD_HOST_DEVICE static uint32_t FromF32(uint32_t bits) {
     const uint32_t magnitude = bits & F32Bits::kMagnitude;
     const uint32_t normal = ShiftRoundingToEven(magnitude - kExtraBias, kExtraBits);
     const uint32_t subnormal =
@@ -59,7 +61,7 @@ struct F16Bits {
   }
 
   // Given a ternary, the compiler would branch around the floating-point arithmetic.
-  static uint32_t Choose(bool condition, uint32_t if_true, uint32_t if_false) {
+  RDMAD_HOST_DEVICE static uint32_t Choose(bool condition, uint32_t if_true, uint32_t if_false) {
     const uint32_t mask = 0U - static_cast<uint32_t>(condition);
     return (if_true & mask) | (if_false & ~mask);
   }

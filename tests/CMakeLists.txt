@@ -42,7 +42,8 @@ endforeach()
 
 # Preloaded into real programs, this models hardware that we lack.
 add_library(rdma_doubles SHARED
-  doubles/efa_domain.cc doubles/efa_endpoint.cc doubles/host.cc doubles/rdmacm.cc doubles/system.cc
+  doubles/efa_domain.cc doubles/efa_endpoint.cc doubles/gpu_space.cc doubles/host.cc
+  doubles/rdmacm.cc doubles/system.cc
   doubles/verbs_device.cc doubles/verbs_queues.cc doubles/wire.cc)
 target_include_directories(rdma_doubles SYSTEM PRIVATE ${RDMA_INCLUDE_DIRS})
 target_link_libraries(rdma_doubles PRIVATE rdmad_settings nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
@@ -52,10 +53,20 @@ add_library(stalled_disk SHARED doubles/stalled_disk.cc)
 target_link_libraries(stalled_disk PRIVATE rdmad_settings)
 set_target_properties(rdma_doubles stalled_disk PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
 
+if(RDMAD_HAS_CUDA)
+  target_sources(rdma_doubles PRIVATE doubles/cuda_device.cc doubles/cuda_memory.cc doubles/cuda_streams.cc)
+  rdmad_test(gpu_test SOURCES gpu/kernel_test.cc gpu/stream_test.cc DEPS rdmad_client)
+  add_dependencies(gpu_test rdmad)
+  foreach(name IN ITEMS gpu_test rdma_doubles)
+    target_include_directories(${name} SYSTEM PRIVATE "${RDMAD_CUDA_INCLUDE_DIR}")
+  endforeach()
+endif()
+
 # The system tests, which pytest runs, drive this.
 rdmad_program(puppet SOURCES support/puppet.cc DEPS rdmad_test_weights)
 
 rdmad_program(workload_bench SOURCES bench/workload.cc DEPS rdmad_test_weights nlohmann_json::nlohmann_json)
 rdmad_program(ceilings_bench SOURCES bench/ceilings.cc DEPS rdmad_kernels rdmad_transports nlohmann_json::nlohmann_json)
 rdmad_program(kernels_bench SOURCES bench/kernels.cc DEPS rdmad_kernels benchmark::benchmark_main)
+rdmad_program(gpu_bench SOURCES bench/gpu.cc DEPS rdmad_planning rdmad_test_weights nlohmann_json::nlohmann_json)
 add_custom_target(benchmarks DEPENDS workload_bench ceilings_bench kernels_bench rdma_doubles)

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.hardware.lab import Lab
 from tests.system.helpers import Puppet
 from tools import weights
 from tools.cluster import Cluster
@@ -48,3 +49,12 @@ def model():
 @pytest.fixture
 def model_file(tmp_path, model):
     return weights.save(tmp_path / "weights.safetensors", model)
+
+
+@pytest.fixture
+def lab(cluster):
+    made = Lab(cluster)
+    yield made
+    for daemon in cluster.daemons:  # Teardown has rules too.
+        assert daemon.process.returncode is not None or daemon.stop() == 0, daemon.log.read_text()
+    assert [" ".join(words) for host in made.hosts for words in host.log("breach")] == []

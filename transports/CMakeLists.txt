@@ -1,6 +1,6 @@
 rdmad_library(rdmad_transports
   SOURCES
-    child_trial.cc finding.cc pin_ledger.cc probe.cc segment.cc source_channel.cc
+    child_trial.cc finding.cc gpu_probe.cc pin_ledger.cc probe.cc segment.cc source_channel.cc
     discovery/device_filter.cc discovery/family.cc discovery/inventory.cc discovery/sysfs.cc
     disk/disk_transport.cc disk/files.cc
     libfabric/endpoint.cc libfabric/environment.cc libfabric/libfabric_transport.cc
@@ -10,5 +10,5 @@ rdmad_library(rdmad_transports
     verbs/cm_connector.cc verbs/cm_library.cc verbs/device.cc verbs/direct_connector.cc
     verbs/event_watcher.cc verbs/gid.cc verbs/library.cc verbs/port_description.cc
     verbs/queue_pair.cc verbs/read_queue.cc verbs/registration.cc verbs/verbs_transport.cc
-  DEPS rdmad_common absl::cord absl::flat_hash_map ${CMAKE_DL_LIBS})
+  DEPS rdmad_gpu absl::cord absl::flat_hash_map)
 target_include_directories(rdmad_transports SYSTEM PUBLIC ${RDMA_INCLUDE_DIRS})

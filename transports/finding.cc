@@ -25,6 +25,13 @@ constexpr const char* kCannotStore =
 constexpr const char* kRaiseMemlock =
     "Start the daemon with `ulimit -l unlimited`, LimitMEMLOCK=infinity under systemd, or "
     "CAP_IPC_LOCK in a container; limits.conf does not reach running jobs.";
+constexpr const char* kStagedOnHost =
+    "Weights are staged in host memory, so pushes and installs run at the speed of PCIe.";
+constexpr const char* kThroughHost =
+    "Between this port and this GPU, weights pass through pinned host memory.";
+constexpr const char* kMendPeerToPeer =
+    "PCIe ACS or the IOMMU is the likely cause: turn ACS off on the switches and boot with "
+    "iommu=pt, or in a virtual machine enable ATS on the NIC.";
 constexpr const char* kNothingToFix = "Nothing needs fixing.";
 
 // Codes are public: programs match on them. They are never changed or reused.
@@ -169,13 +176,30 @@ constexpr auto kTexts = std::to_array<ProblemText>({
      "Pull another version, or push this one again under a new number."},
     {kStoreTooNew, "store-too-new", kError, "That version is neither read nor removed.",
      "Upgrade rdmad on this node."},
+
+    {kGpuUnavailable, "gpu-unavailable", kWarning, kStagedOnHost,
+     "Let the daemon see every GPU: give it libcuda and /dev/nvidia*, and no "
+     "CUDA_VISIBLE_DEVICES."},
+    {kGpuFull, "gpu-full", kWarning, kStagedOnHost,
+     "Raise --gpu-memory and leave that much of the GPU free, or lower --keep."},
+    {kGpuFailed, "gpu-failed", kError,
+     "New weights are staged in host memory, and those already on that GPU cannot be pulled.",
+     "Look for Xid errors in dmesg, check the driver's release, and restart the daemon."},
+    {kGpuFar, "gpu-far", kNote, kThroughHost,
+     "Nothing needs fixing if the GPU has a nearer NIC; otherwise leave one in --devices."},
+    {kPeermem, "peermem", kNote, "GPUDirect works, through nvidia_peermem instead of dma-buf.",
+     kNothingToFix},
+    {kGpuDirectUnavailable, "gpudirect-unavailable", kWarning, kThroughHost,
+     "Use NVIDIA's open kernel module on Linux 5.12 or later, or run `modprobe nvidia_peermem`."},
+    {kGpuDirectBroken, "gpudirect-broken", kWarning, kThroughHost, kMendPeerToPeer},
+    {kGpuDirectCorrupt, "gpudirect-corrupt", kWarning, kThroughHost, kMendPeerToPeer},
 });
 
 constexpr bool ListsEveryProblemInOrder() {
   for (size_t i = 0; i < kTexts.size(); ++i) {
     if (static_cast<size_t>(kTexts[i].problem) != i) return false;
   }
-  return kTexts.back().problem == kStoreTooNew;
+  return kTexts.back().problem == kGpuDirectCorrupt;
 }
 static_assert(ListsEveryProblemInOrder());
 
@@ -201,6 +225,10 @@ Finding Finding::Of(const absl::Status& error) {
 }
 
 absl::Status Finding::ToError() const { return Diagnose(problem, absl::UnavailableError(message)); }
+
+Finding ExplainGpuRefusal(const absl::Status& error) {
+  return Finding::Of(Diagnose(absl::IsResourceExhausted(error) ? kGpuFull : kGpuFailed, error));
+}
 
 std::string Finding::ToString() const {
   if (problem == kUnexpected) return message + ".";

@@ -74,6 +74,15 @@ enum class Problem : uint8_t {
   kStoreNotShared,
   kStoreDamaged,
   kStoreTooNew,
+  // GPUs.
+  kGpuUnavailable,
+  kGpuFull,
+  kGpuFailed,
+  kGpuFar,
+  kPeermem,
+  kGpuDirectUnavailable,
+  kGpuDirectBroken,
+  kGpuDirectCorrupt,
 };
 
 enum class Severity : uint8_t { kNote, kWarning, kError };
@@ -108,5 +117,8 @@ struct Finding {
 
   bool operator==(const Finding&) const = default;
 };
+
+// For an error in opening a GPU, or in allocating on it.
+Finding ExplainGpuRefusal(const absl::Status& error);
 
 }  // namespace rdmad

@@ -46,7 +46,9 @@ absl::Status PinLedger::CheckLimit(size_t ports, PortInfo& info) const {
 }
 
 absl::StatusOr<std::shared_ptr<void>> PinLedger::Account::Book(uint64_t regions,
-                                                               uint64_t size_bytes) {
+                                                               const Segment& segment) {
+  // A GPU's memory does not count against the limit.
+  const uint64_t size_bytes = segment.gpu() == nullptr ? segment.size_bytes() : 0;
   const uint64_t before = regions_.fetch_add(regions);
   size_bytes_ += size_bytes;
   ledger_->pinned_bytes_ += size_bytes;
@@ -62,10 +64,11 @@ absl::StatusOr<std::shared_ptr<void>> PinLedger::Account::Book(uint64_t regions,
 }
 
 absl::Status PinLedger::Account::Explain(int error_number, const char* call,
-                                         uint64_t size_bytes) const {
-  const absl::Status error = ResourceExhausted(
-      "registering %s with %s, which would make %d regions: %s", FormatBytes(size_bytes), port_,
-      regions_.load(), ErrnoError(error_number, call).message());
+                                         const Segment& segment) const {
+  absl::Status error = ResourceExhausted("registering %s with %s, which would make %d regions: %s",
+                                         FormatBytes(segment.size_bytes()), port_, regions_.load(),
+                                         ErrnoError(error_number, call).message());
+  if (segment.gpu() != nullptr) return error;
   if (const auto limit = MayBeTheLimit(error_number) ? BindingLimit() : std::nullopt) {
     return Diagnose(
         Problem::kMemlockLow,

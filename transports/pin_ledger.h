@@ -29,10 +29,10 @@ class PinLedger {
         : ledger_(std::move(ledger)), port_(std::move(port)), max_regions_(max_regions) {}
 
     // Books regions that are about to be registered, for as long as the result lives.
-    absl::StatusOr<std::shared_ptr<void>> Book(uint64_t regions, uint64_t size_bytes);
+    absl::StatusOr<std::shared_ptr<void>> Book(uint64_t regions, const Segment& segment);
 
-    // The error for a booked registration of `size_bytes` that `call` then failed.
-    absl::Status Explain(int error_number, const char* call, uint64_t size_bytes) const;
+    // The error for a booked registration that `call` then failed.
+    absl::Status Explain(int error_number, const char* call, const Segment& segment) const;
 
     std::map<std::string, std::string> Usage() const;
 

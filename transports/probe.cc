@@ -16,7 +16,7 @@ constexpr uint64_t kSpeedReadsInFlight = 8;
 std::byte PatternAt(uint64_t offset) { return static_cast<std::byte>((offset % 251) + 1); }
 
 absl::StatusOr<SegmentRef> NewTarget(Port& port, uint64_t size_bytes) {
-  RDMAD_ASSIGN_OR_RETURN(SegmentRef segment, Segment::Create(0, size_bytes));
+  RDMAD_ASSIGN_OR_RETURN(SegmentRef segment, Segment::Create(Segment::kUnlisted, size_bytes));
   RDMAD_RETURN_IF_ERROR(port.Register(segment));
   return segment;
 }
@@ -44,7 +44,7 @@ std::future<absl::Status> StartRead(Channel& channel, const RemoteSlice& source,
 }  // namespace
 
 absl::StatusOr<Slice> NewProbePattern(uint64_t size_bytes) {
-  RDMAD_ASSIGN_OR_RETURN(SegmentRef segment, Segment::Create(0, size_bytes));
+  RDMAD_ASSIGN_OR_RETURN(SegmentRef segment, Segment::Create(Segment::kUnlisted, size_bytes));
   for (uint64_t i = 0; i < size_bytes; ++i) segment->data()[i] = PatternAt(i);
   return Slice{std::move(segment), 0, size_bytes};
 }

@@ -28,10 +28,34 @@ absl::StatusOr<SegmentRef> Segment::Create(uint64_t id, uint64_t size_bytes) {
   return std::make_shared<Segment>(id, std::move(fd), std::move(mapping));
 }
 
+absl::StatusOr<SegmentRef> Segment::CreateOnGpu(uint64_t id, uint64_t size_bytes,
+                                                std::shared_ptr<Gpu> gpu) {
+  RDMAD_ASSIGN_OR_RETURN(auto memory, gpu->context().Allocate(size_bytes));
+  return std::make_shared<Segment>(id, size_bytes, std::move(gpu), std::move(memory));
+}
+
 Segment::Segment(uint64_t id, UniqueFd fd, Mapping mapping)
-    : id_(id), fd_(std::move(fd)), mapping_(std::make_shared<Mapping>(std::move(mapping))) {}
+    : id_(id),
+      fd_(std::move(fd)),
+      mapping_(std::make_shared<Mapping>(std::move(mapping))),
+      data_(mapping_->data()),
+      size_bytes_(mapping_->size_bytes()) {}
+
+Segment::Segment(uint64_t id, uint64_t size_bytes, std::shared_ptr<Gpu> gpu,
+                 std::shared_ptr<GpuMemory> memory)
+    : id_(id),
+      gpu_(std::move(gpu)),
+      gpu_memory_(std::move(memory)),
+      data_(gpu_memory_->data()),
+      size_bytes_(size_bytes) {}
+
+std::shared_ptr<const void> Segment::KeepMapped() const {
+  if (gpu_ != nullptr) return gpu_memory_;
+  return mapping_;
+}
 
 absl::StatusOr<UniqueFd> Segment::Share(Access access) const {
+  if (gpu_ != nullptr) return gpu_memory_->Share();
   // Opening the file anew is the only way to drop write access from a descriptor.
   const std::string path = absl::StrCat("/proc/self/fd/", fd());
   UniqueFd shared(
@@ -52,6 +76,7 @@ void Segment::Discard() {
     const std::scoped_lock lock(entries_mutex_);
     entries_.clear();
   }
+  if (gpu_ != nullptr) return;
   fallocate(fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, static_cast<off_t>(size_bytes()));
 }
 

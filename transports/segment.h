@@ -5,12 +5,14 @@
 #include <memory>
 #include <mutex>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "common/mapping.h"
 #include "common/unique_fd.h"
+#include "kernels/gpu/gpu.h"
 
 namespace rdmad {
 
@@ -20,30 +22,47 @@ class Segment;
 // until the last is gone (PINNED).
 using SegmentRef = std::shared_ptr<Segment>;
 
-// Host memory that clients can map and NICs can reach: a memfd sealed against resizing, so that
-// no client can make the daemon fault. Thread-safe.
+// What a GPU's memory is allocated in.
+inline constexpr uint64_t kGpuPageBytes = 2 * kMiB;
+
+// Memory that clients can map and NICs can reach. On the host it is a memfd, sealed against
+// resizing so that no client can make the daemon fault. Thread-safe.
 class Segment {
  public:
+  // The ID of a pool or a probe, which no client is lent.
+  static constexpr uint64_t kUnlisted = 0;
+
   // Pages are allocated when first touched.
   static absl::StatusOr<SegmentRef> Create(uint64_t id, uint64_t size_bytes);
 
+  // This and destroying the result block.
+  static absl::StatusOr<SegmentRef> CreateOnGpu(uint64_t id, uint64_t size_bytes,
+                                                std::shared_ptr<Gpu> gpu);
+
   Segment(uint64_t id, UniqueFd fd, Mapping mapping);
+  Segment(uint64_t id, uint64_t size_bytes, std::shared_ptr<Gpu> gpu,
+          std::shared_ptr<GpuMemory> memory);
 
   uint64_t id() const { return id_; }
-  int fd() const { return fd_.get(); }
-  std::byte* data() const { return mapping_->data(); }
-  uint64_t size_bytes() const { return mapping_->size_bytes(); }
+  int fd() const { return fd_.get(); }  // Of host memory.
+  std::byte* data() const { return data_; }
+  uint64_t size_bytes() const { return size_bytes_; }
+
+  // Null and empty for host memory. Otherwise the CPU cannot follow data().
+  const std::shared_ptr<Gpu>& gpu() const { return gpu_; }
+  std::string gpu_uuid() const { return gpu_ == nullptr ? "" : gpu_->info().uuid; }
+  GpuMemory& gpu_memory() const { return *gpu_memory_; }
 
   // Keeps the addresses valid, though not their contents, after the segment is gone.
-  std::shared_ptr<const void> KeepMapped() const { return mapping_; }
+  std::shared_ptr<const void> KeepMapped() const;
 
   // Where most likely its pages are, or -1 if the system does not say. May allocate one.
   int FindNumaNode() const;
 
-  // A descriptor for a client. A read-only one cannot be mapped for writing.
+  // A descriptor for a client. A read-only one of host memory cannot be mapped for writing.
   absl::StatusOr<UniqueFd> Share(Access access) const;
 
-  // Returns the pages to the kernel, even if idle clients still map them. Slow.
+  // Returns host pages to the kernel, even if idle clients still map them. Slow.
   void Discard();
 
   // Returns the registration that `nic` made, calling `make` the first time. Registrations last
@@ -78,6 +97,10 @@ class Segment {
   const uint64_t id_;
   const UniqueFd fd_;
   const std::shared_ptr<const Mapping> mapping_;
+  const std::shared_ptr<Gpu> gpu_;
+  const std::shared_ptr<GpuMemory> gpu_memory_;
+  std::byte* const data_;
+  const uint64_t size_bytes_;
   std::mutex register_mutex_;
   mutable std::mutex entries_mutex_;
   std::vector<Entry> entries_;  // Last, so that NICs let go before the memory is unmapped.

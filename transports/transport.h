@@ -100,7 +100,8 @@ struct PortInfo {
   bool in_store = false;  // Its calls wait for a file system, which can hang for good.
   double rated_gbps = 0;  // Zero if it is unknown, or known to mean nothing.
   int numa_node = -1;
-  int lanes = 1;  // How many flows it takes to fill the port.
+  std::string pci_address;  // Empty if it has none.
+  int lanes = 1;            // How many flows it takes to fill the port.
 
   // What it means when a test transfer gets no answer.
   Problem silence = Problem::kNoResponse;
@@ -111,6 +112,9 @@ struct PortInfo {
   std::map<std::string, std::string> facts;  // For bug reports: driver, PCI ID, firmware.
   std::vector<Finding> findings;             // Those that do not keep it from being used.
 };
+
+// How a NIC is given a GPU's memory: as a descriptor, or by address through nvidia_peermem.
+enum class GpuDirect : uint8_t { kDmaBuf, kPeermem };
 
 // One NIC port, the TCP stack, or the store. Channels keep their port alive.
 class Port {
@@ -131,6 +135,12 @@ class Port {
   virtual absl::StatusOr<Accepted> Accept(const std::string& reader_address) = 0;
   virtual absl::Status Register(const SegmentRef& segment) = 0;
   virtual absl::StatusOr<Grant> Expose(Slice slice) = 0;
+
+  // A segment on a GPU may be exposed, or read into, only after this. Success is no proof that
+  // bytes will move: see gpu_probe.h. Blocks.
+  virtual absl::Status RegisterGpu(const SegmentRef& /*segment*/, GpuDirect /*method*/) {
+    return absl::UnavailableError("this transport moves only host memory");
+  }
 };
 
 class Transport {

@@ -17,8 +17,21 @@ using Rows = std::vector<std::vector<std::string>>;
 
 constexpr absl::Duration kStatusInterval = absl::Milliseconds(50);
 
+using Memory = v1::GetStatusResponse::Memory;
+
+Json MemoryAsJson(const Memory& memory) {
+  return {{"budget_bytes", memory.budget_bytes()},
+          {"used_bytes", memory.used_bytes()},
+          {"free_bytes", memory.free_bytes()},
+          {"segments", memory.segments()}};
+}
+
+std::string MemoryAsText(const Memory& memory) {
+  return absl::StrFormat("%s of %s in use, %s kept for reuse", FormatBytes(memory.used_bytes()),
+                         FormatBytes(memory.budget_bytes()), FormatBytes(memory.free_bytes()));
+}
+
 Json StatusAsJson(const v1::GetStatusResponse& status) {
-  const v1::GetStatusResponse::Memory& memory = status.memory();
   Json json = {{"node", status.node()},
                {"ready", status.ready()},
                {"waiting_for", status.waiting_for()},
@@ -27,14 +40,13 @@ Json StatusAsJson(const v1::GetStatusResponse& status) {
                {"bytes_sent", status.bytes_sent()},
                {"bytes_received", status.bytes_received()},
                {"checksum_failures", status.checksum_failures()},
-               {"memory",
-                {{"budget_bytes", memory.budget_bytes()},
-                 {"used_bytes", memory.used_bytes()},
-                 {"free_bytes", memory.free_bytes()},
-                 {"pool_bytes", memory.pool_bytes()},
-                 {"segments", memory.segments()}}},
+               {"memory", MemoryAsJson(status.memory())},
+               {"gpus", Json::array()},
                {"actors", Json::array()},
                {"leases", Json::array()}};
+  json["memory"]["pool_bytes"] = status.memory().pool_bytes();
+  for (const Memory& gpu : status.gpus())
+    json["gpus"].emplace_back(MemoryAsJson(gpu))["uuid"] = gpu.gpu();
   for (const v1::GetStatusResponse::Actor& actor : status.actors()) {
     json["actors"].push_back({{"name", actor.name()},
                               {"running", actor.running()},
@@ -51,14 +63,11 @@ Json StatusAsJson(const v1::GetStatusResponse& status) {
 }
 
 std::string StatusAsText(const v1::GetStatusResponse& status) {
-  const v1::GetStatusResponse::Memory& memory = status.memory();
   Rows rows = {
       {"node", absl::StrCat(status.node(), " (rdmad ", status.release(), ")")},
       {"state", status.ready() ? "ready" : "not ready: " + status.waiting_for()},
       {"address", status.address().empty() ? "none: it stands alone" : status.address()},
-      {"memory",
-       absl::StrFormat("%s of %s in use, %s kept for reuse", FormatBytes(memory.used_bytes()),
-                       FormatBytes(memory.budget_bytes()), FormatBytes(memory.free_bytes()))},
+      {"memory", MemoryAsText(status.memory())},
       {"traffic", absl::StrFormat(
                       "%s sent, %s received, %d failed checksums", FormatBytes(status.bytes_sent()),
                       FormatBytes(status.bytes_received()), status.checksum_failures())},
@@ -67,6 +76,8 @@ std::string StatusAsText(const v1::GetStatusResponse& status) {
                      std::ranges::count_if(status.actors(), &v1::GetStatusResponse::Actor::running),
                      status.actors_size())},
   };
+  for (const Memory& gpu : status.gpus())
+    rows.push_back({"gpu", gpu.gpu() + ": " + MemoryAsText(gpu)});
   for (const v1::GetStatusResponse::Actor& actor : status.actors()) {
     if (actor.last_failure().empty()) continue;
     rows.push_back({"failure", absl::StrFormat("%s, restarted %d times: %s", actor.name(),
@@ -124,6 +135,13 @@ absl::StatusOr<Output> Remove(const Arguments& arguments) {
                                                absl::StrJoin(removed, ", "), " of ");
   return Output{{{"model", arguments.model}, {"removed", removed}},
                 absl::StrCat("Removed ", which, Quote(arguments.model), ".\n")};
+}
+
+absl::StatusOr<Output> Trim(const Arguments& arguments) {
+  RDMAD_ASSIGN_OR_RETURN(const auto freed, Ask<v1::TrimResponse>(arguments, v1::TrimRequest()));
+  return Output{{{"host_bytes", freed.host_bytes()}, {"gpu_bytes", freed.gpu_bytes()}},
+                absl::StrFormat("Gave back %s of host memory and %s of GPU memory.\n",
+                                FormatBytes(freed.host_bytes()), FormatBytes(freed.gpu_bytes()))};
 }
 
 absl::StatusOr<Output> ShowStatus(const Arguments& arguments) {

@@ -42,6 +42,7 @@ absl::StatusOr<Output> Pull(const Arguments& arguments);
 absl::StatusOr<Output> ListVersions(const Arguments& arguments);
 absl::StatusOr<Output> Remove(const Arguments& arguments);
 absl::StatusOr<Output> ShowStatus(const Arguments& arguments);
+absl::StatusOr<Output> Trim(const Arguments& arguments);
 
 absl::StatusOr<Output> ListDevices(const Arguments& arguments);
 absl::StatusOr<Output> ListPeers(const Arguments& arguments);

@@ -48,11 +48,13 @@ class CommandLine {
     Add("status", "Show the daemon's state; succeeds once it is ready", ShowStatus)
         .add_option("--wait", wait_, "How long to wait for that")
         ->type_name("SECONDS");
+    Add("trim", "Give back the host and GPU memory that no version or reader needs", Trim);
     Add("devices", "List this node's ports, and whether each works", ListDevices);
     Add("peers", "List the other nodes, with the route from each and why", ListPeers);
 
     CLI::App& doctor =
-        Add("doctor", "Test this node's ports and explain the route; needs no daemon", Doctor);
+        Add("doctor", "Test this node's ports and GPUs, and explain the route; needs no daemon",
+            Doctor);
     AddPeerFlags(doctor, "Also try every pair of ports with that node");
     doctor
         .add_option_function<std::string>(

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/rdmactl/ask.h"
+#include "client/rdmactl/gpu_output.h"
 #include "client/rdmactl/network_output.h"
 #include "client/rdmactl/private_daemon.h"
 #include "client/rdmactl/terminal.h"
@@ -132,6 +133,8 @@ absl::StatusOr<Output> Doctor(const Arguments& arguments) {
                          examiner.Ask<v1::ListDevicesResponse>(v1::ListDevicesRequest()));
   RDMAD_ASSIGN_OR_RETURN(const auto status,
                          examiner.Ask<v1::GetStatusResponse>(v1::GetStatusRequest()));
+  RDMAD_ASSIGN_OR_RETURN(const auto gpus, examiner.Ask<v1::TestGpusResponse>(v1::TestGpusRequest(),
+                                                                             kPeerTestPatience));
   const v1::Route& route = peer ? peer->route() : devices.route();
 
   Output output;
@@ -146,10 +149,12 @@ absl::StatusOr<Output> Doctor(const Arguments& arguments) {
                  {"kernel", DescribeKernel()},
                  {"daemon_running", examiner.absence().ok()},
                  {"devices", AsJson(devices.devices())},
+                 {"cuda", AsJson(gpus)},
                  {"route", AsJson(route)}};
   output.text = FormatOrigin(status, examiner.absence()) + FormatDevices(devices);
   FindingList findings;
   for (const Device& device : devices.devices()) findings.Add(device.name(), device.findings());
+  output.text += FormatGpus(gpus, findings);
   if (peer) {
     output.json["peer"] = {
         {"node", route.node()}, {"address", peer->address()}, {"pairs", AsJson(peer->pairs())}};

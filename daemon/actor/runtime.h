@@ -18,6 +18,7 @@ enum class Work : uint8_t {
   kCompute,   // Keeps a core busy: packing, hashing, planning.
   kBlocking,  // Waits for the kernel or a device.
   kStore,     // Waits for the store. If that hangs, other work must go on (ALONE).
+  kGpu,       // Waits for a GPU, which can hang too.
 };
 
 // All that actors know of time, threads and chance, so that a seeded simulation can replace it.

@@ -11,6 +11,7 @@ namespace {
 // They start only when needed, as when a hundred pairs of ports each wait a second for ARP.
 constexpr int kBlockingThreads = 128;
 constexpr int kStoreThreads = 32;
+constexpr int kGpuThreads = 32;
 
 }  // namespace
 
@@ -18,6 +19,7 @@ ThreadRuntime::ThreadRuntime(int compute_threads)
     : compute_("rdmad-compute", compute_threads),
       blocking_("rdmad-blocking", kBlockingThreads),
       store_("rdmad-store", kStoreThreads),
+      gpu_("rdmad-gpu", kGpuThreads),
       thread_(StartThread("rdmad-control", [this] { Loop(); })) {}
 
 absl::Time ThreadRuntime::Now() const { return MonotonicNow(); }
@@ -35,6 +37,7 @@ void ThreadRuntime::Post(LaneId /*lane*/, Task task) {
 
 void ThreadRuntime::Offload(Work kind, Task task) {
   if (kind == Work::kStore) return store_.Post(std::move(task));
+  if (kind == Work::kGpu) return gpu_.Post(std::move(task));
   (kind == Work::kCompute ? compute_ : blocking_).Post(std::move(task));
 }
 
@@ -61,6 +64,7 @@ void ThreadRuntime::Stop() {
   compute_.Stop();
   blocking_.Stop();
   store_.Stop();
+  gpu_.Stop();
 }
 
 void ThreadRuntime::Loop() {

@@ -39,6 +39,7 @@ class ThreadRuntime final : public Runtime {
   ThreadPool compute_;
   ThreadPool blocking_;
   ThreadPool store_;
+  ThreadPool gpu_;
   std::map<TimerId, Task> timers_;
   uint64_t timers_started_ = 0;
 

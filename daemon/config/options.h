@@ -32,6 +32,7 @@ struct Options {
   bool persist = false;
   int tcp_streams = 4;
   uint64_t host_memory_bytes = 0;
+  std::optional<uint64_t> gpu_memory_bytes;
   int keep = 2;
   LogLevel log_level = LogLevel::kInfo;
   std::optional<int> exit_with;

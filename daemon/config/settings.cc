@@ -17,6 +17,7 @@
 #include "common/units.h"
 #include "common/unix_socket.h"
 #include "daemon/limits.h"
+#include "transports/segment.h"
 
 namespace rdmad {
 namespace {
@@ -127,6 +128,14 @@ absl::Status SetHostMemory(const std::string& value, Options& options) {
   return InvalidArgument("%s is less than one page; give a unit, as in 8GiB", Quote(value));
 }
 
+absl::Status SetGpuMemory(const std::string& value, Options& options) {
+  RDMAD_ASSIGN_OR_RETURN(const uint64_t bytes, ParseSize(value));
+  options.gpu_memory_bytes = bytes;
+  if (bytes == 0 || bytes >= kGpuPageBytes) return absl::OkStatus();
+  return InvalidArgument("%s is less than a GPU's page; give a unit, as in 8GiB, or 0",
+                         Quote(value));
+}
+
 absl::Status SetLogLevel(const std::string& value, Options& options) {
   const std::optional<LogLevel> level = ParseLogLevel(absl::AsciiStrToLower(value));
   if (!level) return InvalidArgument("%s is not debug, info, warning, error or off", Quote(value));
@@ -178,6 +187,8 @@ constexpr auto kSettings = std::to_array<Setting>({
        return Set(o.tcp_streams, ParseNumber(v, 1, kMaxTcpStreams));
      }},
     {"host-memory", "SIZE", "Budget for weights (default: half the memory limit)", SetHostMemory},
+    {"gpu-memory", "SIZE", "Budget on each GPU; 0 leaves them alone (default: a tenth of each)",
+     SetGpuMemory},
     {"keep", "N", "Versions kept of each model (default: 2)",
      [](const std::string& v, Options& o) { return Set(o.keep, ParseNumber(v, 1, kMaxKeep)); }},
     {"log-level", "LEVEL", "debug, info, warning, error or off (default: info)", SetLogLevel},

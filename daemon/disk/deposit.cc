@@ -6,6 +6,7 @@
 
 #include "daemon/disk/part_writer.h"
 #include "daemon/fabric/messages.h"
+#include "daemon/gpu/movement.h"
 #include "daemon/log.h"
 #include "daemon/planner/planner.h"
 
@@ -107,8 +108,11 @@ void Deposit::Write() {
       }
       RDMAD_RETURN_IF_ERROR(disk::MakeFolders(incoming));
       if (rank == 0) RDMAD_RETURN_IF_ERROR(WriteRecord(folder, record, *manifest, part->metadata));
-      RDMAD_RETURN_IF_ERROR(
-          disk::WritePart(incoming, *manifest, *part->index, part->id, part->segment->data()));
+      std::vector<std::byte> buffer;
+      const auto read = [&](uint64_t offset, uint64_t size) {
+        return ReadOnHost({part->segment, offset, size}, buffer);
+      };
+      RDMAD_RETURN_IF_ERROR(disk::WritePart(incoming, *manifest, *part->index, part->id, read));
       return true;
     };
     Offload(Work::kStore, write, std::move(replies[i]));

@@ -69,10 +69,11 @@ SafetensorsHeader DescribeFile(const FileItems& items) {
   return header;
 }
 
-absl::Status AppendShard(File& file, std::span<const std::byte> bytes,
+absl::Status AppendShard(File& file, ReadSnapshot read, uint64_t offset_bytes, uint64_t size_bytes,
                          wire::StoredPart::Shard* entry) {
-  for (uint64_t start = 0; start < bytes.size(); start += kChunkBytes) {
-    const auto chunk = bytes.subspan(start, std::min(kChunkBytes, bytes.size() - start));
+  for (uint64_t start = 0; start < size_bytes; start += kChunkBytes) {
+    RDMAD_ASSIGN_OR_RETURN(const auto chunk,
+                           read(offset_bytes + start, std::min(kChunkBytes, size_bytes - start)));
     for (uint64_t at = 0; entry != nullptr && at < chunk.size(); at += kBlockBytes) {
       entry->add_checksums(Checksum(chunk.subspan(at, std::min(kBlockBytes, chunk.size() - at))));
     }
@@ -83,7 +84,7 @@ absl::Status AppendShard(File& file, std::span<const std::byte> bytes,
 
 // Writes the last file that `record` lists.
 absl::Status WriteFile(const Path& folder, const FileItems& items, const PartIndex& index,
-                       const std::byte* data, wire::StoredPart& record) {
+                       ReadSnapshot read, wire::StoredPart& record) {
   SafetensorsHeader header = DescribeFile(items);
   RDMAD_ASSIGN_OR_RETURN(const std::string start, LayOutSafetensors(header));
   RDMAD_ASSIGN_OR_RETURN(File file, File::Create(folder / *record.files().rbegin()));
@@ -100,8 +101,8 @@ absl::Status WriteFile(const Path& folder, const FileItems& items, const PartInd
       entry->set_file(static_cast<uint32_t>(record.files_size() - 1));
       entry->set_offset(header.tensors[i].offset_bytes);
     }
-    RDMAD_RETURN_IF_ERROR(AppendShard(
-        file, {data + index.offsets_bytes[*items[i].shard], header.tensors[i].size_bytes}, entry));
+    RDMAD_RETURN_IF_ERROR(AppendShard(file, read, index.offsets_bytes[*items[i].shard],
+                                      header.tensors[i].size_bytes, entry));
   }
   return file.Sync();
 }
@@ -109,14 +110,14 @@ absl::Status WriteFile(const Path& folder, const FileItems& items, const PartInd
 }  // namespace
 
 absl::Status WritePart(const Path& folder, const Manifest& manifest, const PartIndex& index,
-                       uint64_t part_id, const std::byte* data) {
+                       uint64_t part_id, ReadSnapshot read) {
   const std::vector<FileItems> files = PlanFiles(manifest, index.rank);
   wire::StoredPart record;
   record.set_id(part_id);
   absl::Status result = MakeFolders(folder);
   for (size_t i = 0; result.ok() && i < files.size(); ++i) {
     record.add_files(ShardFileName(index.rank, i, files.size()));
-    result = WriteFile(folder, files[i], index, data, record);
+    result = WriteFile(folder, files[i], index, read, record);
   }
   if (result.ok()) result = WritePartRecord(folder, index.rank, record);
   for (const std::string& name : record.files()) {

@@ -1,15 +1,21 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 
+#include "absl/functional/function_ref.h"
 #include "daemon/disk/folder.h"
 #include "daemon/planner/manifest.h"
 
 namespace rdmad::disk {
 
-// Writes one rank's snapshot, which lies at `data`, into `folder` as DCP's sharded safetensors.
+// Gives a range of a snapshot, which stays valid until the next call.
+using ReadSnapshot = absl::FunctionRef<absl::StatusOr<std::span<const std::byte>>(
+    uint64_t offset_bytes, uint64_t size_bytes)>;
+
+// Writes one rank's snapshot into `folder` as DCP's sharded safetensors.
 // When it succeeds the part is durable. When it fails it leaves no file behind. Blocks.
 absl::Status WritePart(const Path& folder, const Manifest& manifest, const PartIndex& index,
-                       uint64_t part_id, const std::byte* data);
+                       uint64_t part_id, ReadSnapshot read);
 
 }  // namespace rdmad::disk

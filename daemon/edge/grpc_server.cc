@@ -124,6 +124,8 @@ class Server final : public GrpcServer {
     Accept(&Service::RequestListDevices);
     Accept(&Service::RequestListPeers);
     Accept(&Service::RequestTestPeer);
+    Accept(&Service::RequestTestGpus);
+    Accept(&Service::RequestTrim);
     server_->GetHealthCheckService()->SetServingStatus(v1::Daemon::service_full_name(), true);
   }
 

@@ -9,6 +9,7 @@
 #include "daemon/fabric/messages.h"
 #include "daemon/fabric/peer_test.h"
 #include "daemon/fabric/reports.h"
+#include "daemon/gpu/examination.h"
 #include "daemon/log.h"
 #include "transports/probe.h"
 
@@ -282,6 +283,15 @@ void Fabric::TestPeer(const std::string& peer, absl::Duration measure_for,
   };
   peer_tests_[id] = std::make_unique<PeerTest>(context_, Peer{peer, address}, ports_, measure_for,
                                                Then<v1::TestPeerResponse>(std::move(on_done)));
+}
+
+void Fabric::TestGpus(Reply<v1::TestGpusResponse> reply) {
+  if (Deferred(&Fabric::TestGpus, reply)) return;
+  std::vector<std::shared_ptr<Port>> nics;
+  for (const LocalPort& local : ports_) {
+    if (local.port != nullptr && local.info.rdma) nics.push_back(local.port);
+  }
+  ExamineGpus(context_, std::move(nics), std::move(reply));
 }
 
 void Fabric::Report(Reply<StatusReport> reply) {

@@ -45,6 +45,7 @@ class Fabric final : public Actor {
 
   void ListDevices(Reply<v1::ListDevicesResponse> reply);
   void ListPeers(Reply<v1::ListPeersResponse> reply);
+  void TestGpus(Reply<v1::TestGpusResponse> reply);
   void Report(Reply<StatusReport> reply);
 
   // `peer` is a member's name, or any daemon's address.

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "common/status.h"
-#include "kernels/copy.h"
 
 namespace rdmad {
 namespace {
@@ -73,20 +72,29 @@ absl::StatusOr<PieceLocation> LocatePiece(const PartIndex& part, std::span<const
   return location;
 }
 
-absl::Status PackPiece(const PartIndex& part, std::span<const Cut> cuts, std::byte* segment,
-                       std::byte* piece) {
-  uint64_t end = 0;
+absl::StatusOr<std::vector<CopyOp>> PlanPack(const PartIndex& part, std::span<const Cut> cuts,
+                                             std::byte* segment, std::byte* piece) {
+  std::vector<CopyOp> ops;
+  ops.reserve(cuts.size());
   for (const Cut& cut : cuts) {
-    const uint64_t start = RoundUp(end, kShardAlignmentBytes);
-    std::fill(piece + end, piece + start, std::byte{0});
     const PartLayout::Shard& shard = part.layout->shards[cut.shard];
     const Box held = shard.BoxFor(part.rank);
     RDMAD_ASSIGN_OR_RETURN(
-        const CopyOp op,
+        ops.emplace_back(),
         PlanCopy(shard.tensor.dtype, cut.box, {segment + part.offsets_bytes[cut.shard], held},
-                 {piece + start, cut.box}));
+                 {piece, cut.box}));
+    piece += RoundUp(ops.back().TotalBytes(), kShardAlignmentBytes);
+  }
+  return ops;
+}
+
+absl::Status PackPiece(const PartIndex& part, std::span<const Cut> cuts, std::byte* segment,
+                       std::byte* piece) {
+  RDMAD_ASSIGN_OR_RETURN(const std::vector<CopyOp> ops, PlanPack(part, cuts, segment, piece));
+  for (const CopyOp& op : ops) {
+    std::fill(piece, op.target, std::byte{0});
     RunCopy(op);
-    end = start + op.TotalBytes();
+    piece = op.target + op.TotalBytes();
   }
   return absl::OkStatus();
 }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "daemon/planner/part_layout.h"
+#include "kernels/copy.h"
 
 namespace rdmad {
 
@@ -45,7 +46,11 @@ struct PieceLocation {
 // Validates cuts that came from a peer.
 absl::StatusOr<PieceLocation> LocatePiece(const PartIndex& part, std::span<const Cut> cuts);
 
-// Gathers located cuts from the part's `segment` into `piece`.
+// The copies that gather located cuts from the part's `segment` into `piece`, but for padding.
+absl::StatusOr<std::vector<CopyOp>> PlanPack(const PartIndex& part, std::span<const Cut> cuts,
+                                             std::byte* segment, std::byte* piece);
+
+// Runs them, in host memory, and pads.
 absl::Status PackPiece(const PartIndex& part, std::span<const Cut> cuts, std::byte* segment,
                        std::byte* piece);
 

@@ -9,8 +9,9 @@
 
 namespace rdmad {
 
-// How well this node can reach a rank's part, best first. It decides among replicas.
-enum class Reach : uint8_t { kLocal, kRemote, kGone };
+// How well this node can reach a rank's part, best first. It decides among replicas. A part is near
+// if it is on this node, but on a GPU that the reader cannot map.
+enum class Reach : uint8_t { kLocal, kNear, kRemote, kGone };
 
 // How to turn one version's shards into one reader's. It names no version, segment or node, so it
 // serves for as long as the layouts stay the same.

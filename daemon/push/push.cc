@@ -94,9 +94,10 @@ void Push::OnFirstView(ModelView view) {
 void Push::Allocate() {
   context_.memory.Send(&Memory::Allocate,
                        Allocation{index_->size_bytes, Subject(), deadline_, spec_.session,
-                                  static_cast<uint64_t>(spec_.session)},
-                       IfOk<SegmentRef>([this](SegmentRef segment) {
-                         segment_ = std::move(segment);
+                                  static_cast<uint64_t>(spec_.session), spec_.gpu},
+                       IfOk<Lent>([this](Lent lent) {
+                         segment_ = std::move(lent.segment);
+                         host_staging_ = std::move(lent.host_staging);
                          EnterRunAndLend();
                        }));
 }
@@ -110,6 +111,7 @@ void Push::EnterRunAndLend() {
     response.set_push(id_);
     response.set_version(attempt_->version());
     response.set_segment(segment_->id());
+    response.set_host_staging(host_staging_);
     begun_(std::move(response));
   };
   if (IsCurrentRun(*view_.record, spec_.run) || begun_.abandoned()) return lend(view_.record);
@@ -138,6 +140,11 @@ void Push::OnError(const absl::Status& error) {
 
 absl::Status Push::End(const v1::EndPushRequest& request) {
   if (phase_ != Phase::kWriting) return FailedPrecondition("that push has no segment on loan");
+  if (!request.checksums().empty() &&
+      std::cmp_not_equal(request.checksums_size(), index_->offsets_bytes.size())) {
+    return InvalidArgument("it has %d checksums; give one for each shard, or none",
+                           request.checksums_size());
+  }
   context_.memory.Send(&Memory::RevokeWriter, segment_->id());
   if (request.withdraw()) {
     // Were the rank to begin again after a failure, it would wait for the others in vain.
@@ -151,18 +158,18 @@ absl::Status Push::End(const v1::EndPushRequest& request) {
     client_knows_ = true;
     RequestAbort(Aborted("rank %d gave up: %s", spec_.rank, request.error()));
   } else if (undecided()) {
-    Seal();
+    Seal({request.checksums().begin(), request.checksums().end()});
   }
   segment_.reset();
   FinishIfOver();
   return absl::OkStatus();
 }
 
-void Push::Seal() {
+void Push::Seal(std::vector<uint64_t> checksums) {
   phase_ = Phase::kSealed;
-  context_.versions.Send(&Versions::AddPart,
-                         std::make_shared<const Part>(Part{id_, spec_.model, attempt_->version(),
-                                                           index_, segment_, metadata_}));
+  context_.versions.Send(&Versions::AddPart, std::make_shared<const Part>(
+                                                 Part{id_, spec_.model, attempt_->version(), index_,
+                                                      segment_, metadata_, std::move(checksums)}));
   announced_ = true;
   Announce();
   deadline_ = Now() + spec_.timeout;

@@ -28,6 +28,7 @@ struct PushSpec {
   ContentId metadata;
   int keep = 0;
   absl::Duration timeout;
+  std::string gpu;
 };
 
 // One rank's push, from its request for a segment until both the catalog and the client know the
@@ -74,7 +75,7 @@ class Push final : public Activity {
   void OnFirstView(ModelView view);
   void Allocate();
   void EnterRunAndLend();
-  void Seal();
+  void Seal(std::vector<uint64_t> checksums);
   void Withdraw();
 
   void Review();
@@ -105,6 +106,7 @@ class Push final : public Activity {
   PartIndexRef index_;
   DocumentRef metadata_;
   SegmentRef segment_;
+  std::string host_staging_;
   ModelView view_;
   std::optional<wire::Attempt> attempt_;
   std::map<int, wire::Process> seen_ranks_;

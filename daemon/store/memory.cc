@@ -6,38 +6,71 @@
 #include "absl/strings/str_cat.h"
 #include "common/text.h"
 #include "common/units.h"
+#include "daemon/gpu/movement.h"
+#include "daemon/log.h"
 
 namespace rdmad {
 namespace {
 
-constexpr size_t kMaxFreeSegments = 1024;
 constexpr absl::Duration kSurveyInterval = absl::Milliseconds(50);
 
-// A training loop leaves about one version's worth free between steps. More than is in use, for
-// this long, is left over from something else.
-constexpr absl::Duration kSurplusLifetime = absl::Minutes(10);
-
-uint64_t SegmentSizeFor(uint64_t size_bytes) {
-  return RoundUp(std::max<uint64_t>(size_bytes, 1), kPageBytes);
-}
+// Starting CUDA on a large node takes some seconds. A driver that takes longer may have hung.
+constexpr absl::Duration kGpuPatience = absl::Seconds(30);
 
 }  // namespace
 
 Memory::Memory(const NodeContext& context, std::vector<Surveyor> surveyors)
     : Actor(context.memory),
       context_(context),
-      budget_bytes_(context.config.host_memory_bytes),
-      surveyors_(std::move(surveyors)) {}
+      surveyors_(std::move(surveyors)),
+      host_(arenas_.try_emplace("", context.config.host_memory_bytes).first->second) {}
 
-void Memory::Allocate(Allocation allocation, Reply<SegmentRef> reply) {
-  allocation.size_bytes = SegmentSizeFor(allocation.size_bytes);
-  if (allocation.size_bytes > budget_bytes_) {
-    return reply(ResourceExhausted(
-        "it needs %s of memory on node %s, whose whole budget is %s; raise --host-memory",
-        FormatBytes(allocation.size_bytes), Quote(context_.config.name),
-        FormatBytes(budget_bytes_)));
+void Memory::Allocate(Allocation allocation, Reply<Lent> reply) {
+  allocation.size_bytes = RoundUp(std::max<uint64_t>(allocation.size_bytes, 1), kPageBytes);
+  Waiter waiter = {std::move(allocation), std::move(reply)};
+  const Allocation& wanted = waiter.allocation;
+  if (wanted.gpu.empty() || context_.config.gpu_memory_bytes == 0U)
+    return Enqueue(std::move(waiter));
+
+  const uint64_t id = ++segments_created_;
+  GpuRequest& request = gpu_requests_[id];
+  request.job = std::make_unique<GpuAllocation>(
+      context_, arenas_, GpuAllocation::Spec{wanted.gpu, wanted.size_bytes, wanted.affinity, id},
+      Then<SegmentRef>(std::bind_front(&Memory::OnGpuAnswer, this, id)));
+  const absl::Duration patience = std::min(kGpuPatience, (wanted.deadline - Now()) / 2);
+  request.patience = After(patience, [this, &request, patience] {
+    FallBackToHost(std::move(request.waiter),
+                   {Problem::kGpuFailed, "CUDA did not answer within " + FormatSeconds(patience)});
+  });
+  request.waiter = std::move(waiter);
+}
+
+void Memory::OnGpuAnswer(uint64_t id, const absl::StatusOr<SegmentRef>& segment) {
+  Waiter waiter = std::move(gpu_requests_.extract(id).mapped().waiter);
+  if (!segment.ok()) return FallBackToHost(std::move(waiter), Finding::Of(segment.status()));
+  if (!waiter.reply.pending()) waiter.allocation = {};
+  last_fallback_ = Problem::kUnexpected;
+  waiter.reply(Lent{Lend(*segment, waiter.allocation)});
+}
+
+void Memory::FallBackToHost(Waiter waiter, const Finding& why) {
+  if (!waiter.reply.pending()) return;
+  waiter.host_staging = why.ToString();
+  if (std::exchange(last_fallback_, why.problem) != why.problem) {
+    LogWarning("%s goes to host memory: %s", waiter.allocation.purpose, waiter.host_staging);
   }
-  waiters_.push_back({std::move(allocation), std::move(reply)});
+  Enqueue(std::move(waiter));
+}
+
+void Memory::Enqueue(Waiter waiter) {
+  if (waiter.allocation.size_bytes > host_.budget_bytes()) {
+    return waiter.reply(ResourceExhausted(
+        "it needs %s of memory on node %s, whose whole budget is %s; raise --host-memory%s",
+        FormatBytes(waiter.allocation.size_bytes), Quote(context_.config.name),
+        FormatBytes(host_.budget_bytes()),
+        waiter.host_staging.empty() ? "" : ". The GPU cannot take it: " + waiter.host_staging));
+  }
+  waiters_.push_back(std::move(waiter));
   Serve();
 }
 
@@ -51,16 +84,19 @@ void Memory::Map(SessionId session, const v1::MapRequest& request, Reply<Descrip
   v1::MapResponse response;
   response.set_segment(request.segment());
   for (const uint64_t id : request.mapped()) {
-    const auto is_it = [id](const FreeSegment& free) { return free.segment->id() == id; };
-    if (!loans_.contains(id) && std::ranges::none_of(free_, is_it)) response.add_gone(id);
+    const auto has_it = [id](const auto& arena) { return arena.second.HasSpare(id); };
+    if (!loans_.contains(id) && std::ranges::none_of(arenas_, has_it)) response.add_gone(id);
   }
 
   absl::StatusOr<UniqueFd> fd = NotFound("segment %d is not on loan", request.segment());
   if (const auto loan = loans_.find(request.segment()); loan != loans_.end()) {
+    const Segment& segment = *loan->second.segment;
+    response.set_size_bytes(segment.size_bytes());
+    response.set_gpu(segment.gpu_uuid());
     if (!request.writable()) {
-      fd = loan->second.segment->Share(Access::kReadOnly);
+      fd = segment.Share(Access::kReadOnly);
     } else if (loan->second.allocation.writer == session) {
-      fd = loan->second.segment->Share(Access::kReadWrite);
+      fd = segment.Share(Access::kReadWrite);
     } else {
       fd = FailedPrecondition("segment %d is not this client's to write", request.segment());
     }
@@ -69,17 +105,28 @@ void Memory::Map(SessionId session, const v1::MapRequest& request, Reply<Descrip
   reply(DescriptorMessage{response.SerializeAsString(), fd.ok() ? *std::move(fd) : UniqueFd()});
 }
 
-void Memory::Trim() {
-  while (!free_.empty()) DiscardOldestFree();
+void Memory::Trim(Reply<v1::TrimResponse> reply) {
+  v1::TrimResponse response;
+  Arena::Segments spares;
+  for (auto& [gpu, arena] : arenas_) {
+    for (SegmentRef& segment : arena.DropSpares()) {
+      const uint64_t size = segment->size_bytes();
+      gpu.empty() ? response.set_host_bytes(response.host_bytes() + size)
+                  : response.set_gpu_bytes(response.gpu_bytes() + size);
+      spares.push_back(std::move(segment));
+    }
+  }
+  Discard(std::move(spares),
+          std::move(reply).From<std::vector<bool>>([response](const auto&) { return response; }));
 }
 
 void Memory::Report(Reply<StatusReport> reply) {
   StatusReport report;
-  StatusReport::Memory& memory = *report.mutable_memory();
-  memory.set_budget_bytes(budget_bytes_);
-  memory.set_used_bytes(lent_bytes_);
-  memory.set_free_bytes(free_bytes_);
-  memory.set_segments(loans_.size() + free_.size());
+  for (const auto& [gpu, arena] : arenas_) {
+    StatusReport::Memory& memory = gpu.empty() ? *report.mutable_memory() : *report.add_gpus();
+    memory.set_gpu(gpu);
+    arena.Report(memory);
+  }
   reply(std::move(report));
 }
 
@@ -88,8 +135,10 @@ void Memory::Serve() {
   absl::Time next_look = Now() + kSurveyInterval;
   waiters_.remove_if([&](Waiter& waiter) {
     if (waiter.reply.abandoned()) return true;
-    if (auto obtained = TryToObtain(waiter.allocation)) {
-      waiter.reply(obtained->ok() ? Lend(**obtained, waiter.allocation) : *obtained);
+    if (auto obtained = TryToObtain(waiter.allocation); obtained && obtained->ok()) {
+      waiter.reply(Lent{Lend(**obtained, waiter.allocation), waiter.host_staging});
+    } else if (obtained) {
+      waiter.reply(obtained->status());
     } else if (Now() >= waiter.allocation.deadline) {
       waiter.reply(Shortage(waiter.allocation));
     } else {
@@ -103,30 +152,16 @@ void Memory::Serve() {
 }
 
 std::optional<absl::StatusOr<SegmentRef>> Memory::TryToObtain(const Allocation& allocation) {
-  // Of those that waste at most an eighth: its own, then the tightest fit, then the warmest.
   const uint64_t size_bytes = allocation.size_bytes;
-  const auto cost = [&](const FreeSegment& free) {
-    return std::pair(free.affinity != allocation.affinity, free.segment->size_bytes());
-  };
-  auto best = free_.end();
-  for (auto it = free_.begin(); it != free_.end(); ++it) {
-    const uint64_t size = it->segment->size_bytes();
-    if (size < size_bytes || size > size_bytes + (size_bytes / 8)) continue;
-    if (best == free_.end() || cost(*it) <= cost(*best)) best = it;
-  }
-  if (best != free_.end()) {
-    SegmentRef segment = std::move(best->segment);
-    free_.erase(best);
-    free_bytes_ -= segment->size_bytes();
-    return segment;
-  }
-  if (size_bytes > budget_bytes_ - lent_bytes_) return std::nullopt;
-  while (size_bytes > budget_bytes_ - lent_bytes_ - free_bytes_) DiscardOldestFree();
-  return Segment::Create(++segments_created_, size_bytes);
+  if (SegmentRef spare = host_.TakeSpare(size_bytes, allocation.affinity)) return spare;
+  if (size_bytes > host_.room_bytes()) return std::nullopt;
+  Discard(host_.Reserve(size_bytes));
+  absl::StatusOr<SegmentRef> made = Segment::Create(++segments_created_, size_bytes);
+  if (!made.ok()) host_.Release(size_bytes);
+  return made;
 }
 
 SegmentRef Memory::Lend(SegmentRef segment, Allocation allocation) {
-  lent_bytes_ += segment->size_bytes();
   loans_[segment->id()] = {segment, std::move(allocation)};
   Segment* lent = segment.get();
   return {lent, [memory = context_.memory, owner = std::move(segment)](Segment* returned) mutable {
@@ -138,30 +173,39 @@ SegmentRef Memory::Lend(SegmentRef segment, Allocation allocation) {
 
 void Memory::TakeBack(uint64_t id) {
   auto [segment, allocation] = std::move(loans_.extract(id).mapped());
-  lent_bytes_ -= segment->size_bytes();
-  free_bytes_ += segment->size_bytes();
-  free_.push_back({std::move(segment), Now(), allocation.affinity});
+  Arena& arena = arenas_.at(segment->gpu_uuid());
+  // A writer's kernels can outlive its socket, so what it never handed in is not reused (PINNED).
+  if (segment->gpu() != nullptr && allocation.writer) {
+    arena.Release(segment->size_bytes());
+    Arena::Segments unsafe;
+    unsafe.push_back(std::move(segment));
+    Discard(std::move(unsafe));
+  } else {
+    arena.TakeBack(std::move(segment), allocation.affinity, Now());
+  }
   Serve();
   DiscardSurplus();
 }
 
-void Memory::DiscardOldestFree() {
-  SegmentRef segment = std::move(free_.front().segment);
-  free_.pop_front();
-  free_bytes_ -= segment->size_bytes();
-  runtime().Offload(Work::kBlocking, [segment = std::move(segment)] { segment->Discard(); });
+void Memory::Discard(Arena::Segments segments, Reply<std::vector<bool>> done) {
+  std::vector<Reply<bool>> replies = Gather(segments.size(), std::move(done));
+  for (size_t i = 0; i < segments.size(); ++i) {
+    const Work kind = WorkOn(*segments[i], Work::kBlocking);
+    runtime().Offload(
+        kind, [segment = std::move(segments[i]), discarded = std::move(replies[i])]() mutable {
+          std::exchange(segment, nullptr)->Discard();
+          discarded(true);
+        });
+  }
 }
 
 void Memory::DiscardSurplus() {
-  while (free_.size() > kMaxFreeSegments) DiscardOldestFree();
-  while (free_bytes_ > lent_bytes_) {
-    const absl::Time due = free_.front().since + kSurplusLifetime;
-    if (Now() < due) {
-      surplus_timer_ = At(due, [this] { DiscardSurplus(); });
-      return;
-    }
-    DiscardOldestFree();
+  absl::Time due = absl::InfiniteFuture();
+  for (auto& [gpu, arena] : arenas_) {
+    Discard(arena.DropSurplus(Now()));
+    due = std::min(due, arena.surplus_due().value_or(due));
   }
+  if (due != absl::InfiniteFuture()) surplus_timer_ = At(due, [this] { DiscardSurplus(); });
 }
 
 void Memory::Survey() {
@@ -183,7 +227,7 @@ void Memory::OnSurvey(const std::vector<Holdings>& owners) {
   for (const Holdings::Evictable& item : evictable) evictable_bytes += item.size_bytes;
 
   // Nothing is given up for a request that would fail all the same.
-  uint64_t room = budget_bytes_ - lent_bytes_;
+  uint64_t room = host_.room_bytes();
   const auto helped = std::ranges::find_if(waiters_, [&](const Waiter& waiter) {
     return !waiter.reply.abandoned() && waiter.allocation.size_bytes <= room + evictable_bytes;
   });
@@ -198,14 +242,15 @@ absl::Status Memory::Shortage(const Allocation& allocation) const {
   std::vector<std::string> uses;
   uses.reserve(loans_.size());
   for (const auto& [id, loan] : loans_) {
+    if (loan.segment->gpu() != nullptr) continue;
     uses.push_back(
         absl::StrCat(FormatBytes(loan.segment->size_bytes()), " for ", loan.allocation.purpose));
   }
   return ResourceExhausted(
       "timed out waiting for %s of memory on node %s, where %s of the %s budget is in use: %s.%s "
       "Raise --host-memory, or release or remove what is in the way",
-      FormatBytes(allocation.size_bytes), Quote(context_.config.name), FormatBytes(lent_bytes_),
-      FormatBytes(budget_bytes_), ListSome(uses, 4),
+      FormatBytes(allocation.size_bytes), Quote(context_.config.name),
+      FormatBytes(host_.lent_bytes()), FormatBytes(host_.budget_bytes()), ListSome(uses, 4),
       blockers_.empty() ? "" : absl::StrCat(" In the way: ", ListSome(blockers_, 4), "."));
 }
 

@@ -13,6 +13,8 @@
 #include "daemon/node_context.h"
 #include "daemon/session.h"
 #include "daemon/status_report.h"
+#include "daemon/store/gpu_allocation.h"
+#include "transports/finding.h"
 #include "transports/segment.h"
 
 namespace rdmad {
@@ -26,9 +28,16 @@ struct Allocation {
   // Equal for requests that the same process will map. It gets its old segment back if it can,
   // because filling page tables for another takes several times as long as the copy itself.
   uint64_t affinity = 0;
+
+  std::string gpu;  // The UUID of the GPU that it should be on. Empty for host memory.
 };
 
-// What an owner of segments could give up, and what stops it from giving up more.
+struct Lent {
+  SegmentRef segment;
+  std::string host_staging;  // Why it is not on the GPU that was asked for.
+};
+
+// What host memory an owner of segments could give up, and what stops it from giving up more.
 struct Holdings {
   struct Evictable {
     uint64_t size_bytes = 0;
@@ -38,7 +47,7 @@ struct Holdings {
   std::vector<std::string> blockers;
 };
 
-// Owns the segments and the budget. A segment comes back when its last SegmentRef is gone, and is
+// Owns the segments and the budgets. A segment comes back when its last SegmentRef is gone, and is
 // then kept for reuse, warm and still registered.
 class Memory final : public Actor {
  public:
@@ -47,9 +56,9 @@ class Memory final : public Actor {
 
   Memory(const NodeContext& context, std::vector<Surveyor> surveyors);
 
-  // When the budget is short: evicts, if that would be enough, or else waits until the deadline
-  // and names what is in the way.
-  void Allocate(Allocation allocation, Reply<SegmentRef> reply);
+  // What a GPU has no room for goes to host memory. When that is short: evicts, if that would be
+  // enough, or else waits until the deadline and names what is in the way.
+  void Allocate(Allocation allocation, Reply<Lent> reply);
 
   void RevokeWriter(uint64_t segment);
 
@@ -57,7 +66,7 @@ class Memory final : public Actor {
   void Map(SessionId session, const v1::MapRequest& request, Reply<DescriptorMessage> reply);
 
   // Gives all free segments back to the system.
-  void Trim();
+  void Trim(Reply<v1::TrimResponse> reply);
 
   void Report(Reply<StatusReport> reply);
 
@@ -66,34 +75,39 @@ class Memory final : public Actor {
     SegmentRef segment;
     Allocation allocation;
   };
-  struct FreeSegment {
-    SegmentRef segment;
-    absl::Time since;
-    uint64_t affinity = 0;
-  };
   struct Waiter {
     Allocation allocation;
-    Reply<SegmentRef> reply;
+    Reply<Lent> reply;
+    std::string host_staging;
+  };
+  struct GpuRequest {
+    Waiter waiter;  // Until its patience ends.
+    Timer patience;
+    std::unique_ptr<GpuAllocation> job;
   };
 
+  void OnGpuAnswer(uint64_t id, const absl::StatusOr<SegmentRef>& segment);
+  void FallBackToHost(Waiter waiter, const Finding& why);
+  void Enqueue(Waiter waiter);
   void Serve();
   std::optional<absl::StatusOr<SegmentRef>> TryToObtain(const Allocation& allocation);
   SegmentRef Lend(SegmentRef segment, Allocation allocation);
   void TakeBack(uint64_t id);
-  void DiscardOldestFree();
+  void Discard(Arena::Segments segments, Reply<std::vector<bool>> done = {});
   void DiscardSurplus();
   void Survey();
   void OnSurvey(const std::vector<Holdings>& owners);
   absl::Status Shortage(const Allocation& allocation) const;
 
   const NodeContext& context_;
-  const uint64_t budget_bytes_;
+
   const std::vector<Surveyor> surveyors_;
   uint64_t segments_created_ = 0;
   std::map<uint64_t, Loan> loans_;  // By segment.
-  uint64_t lent_bytes_ = 0;
-  std::list<FreeSegment> free_;  // Oldest first.
-  uint64_t free_bytes_ = 0;
+  Arenas arenas_;
+  Arena& host_;
+  std::map<uint64_t, GpuRequest> gpu_requests_;
+  Problem last_fallback_ = Problem::kUnexpected;  // So that it is not logged at every step.
   Timer surplus_timer_;
 
   std::list<Waiter> waiters_;

@@ -35,7 +35,8 @@ void Versions::OnModelChanged(const ModelView& view) {
   if (std::exchange(model.record, view.record) == view.record || model.committed.empty()) return;
   DropRetired(model);
   // A model that has been removed will not be back for its segments.
-  if (view.record->versions().empty()) context_.memory.Send(&Memory::Trim);
+  if (view.record->versions().empty())
+    context_.memory.Send(&Memory::Trim, Reply<v1::TrimResponse>());
 }
 
 void Versions::Grant(const std::vector<uint64_t>& parts, LeaseTerms terms, Reply<LeaseRef> reply) {
@@ -56,6 +57,14 @@ void Versions::Grant(const std::vector<uint64_t>& parts, LeaseTerms terms, Reply
   reply(std::move(lease));
 }
 
+void Versions::ListPartsOnGpus(Reply<std::map<uint64_t, std::string>> reply) {
+  std::map<uint64_t, std::string> gpus;
+  for (const auto& [id, part] : parts_) {
+    if (part->segment->gpu() != nullptr) gpus[id] = part->segment->gpu_uuid();
+  }
+  reply(std::move(gpus));
+}
+
 void Versions::Survey(Reply<Holdings> reply) {
   Holdings holdings;
   const std::vector<LeaseRef> leases = LiveLeases();
@@ -68,13 +77,17 @@ void Versions::Survey(Reply<Holdings> reply) {
     if (model.committed.empty()) continue;
     for (const wire::Version& version : model.record->versions()) {
       const std::vector<PartRef> parts = PartsHere(version);
-      if (parts.empty() || AnyIsLeased(parts, leases)) continue;
+      uint64_t host_bytes = 0;
+      for (const PartRef& part : parts) {
+        if (part->segment->gpu() == nullptr) host_bytes += part->segment->size_bytes();
+      }
+      if (host_bytes == 0 || AnyIsLeased(parts, leases)) continue;
       if (&version == &*model.record->versions().rbegin()) {
         holdings.blockers.push_back(DescribeVersion(key, version.number()) + " is the newest");
         continue;
       }
       Holdings::Evictable& item = holdings.evictable.emplace_back();
-      for (const PartRef& part : parts) item.size_bytes += part->segment->size_bytes();
+      item.size_bytes = host_bytes;
       item.evict = [self = context_.versions, model_key = key, id = IdOf(version)] {
         self.Send(&Versions::Evict, model_key, id);
       };

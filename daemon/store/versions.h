@@ -19,7 +19,8 @@ struct Part {
   uint64_t version = 0;
   PartIndexRef index;
   SegmentRef segment;
-  DocumentRef metadata;  // May be null. Held so that peers can download it.
+  DocumentRef metadata;             // May be null. Held so that peers can download it.
+  std::vector<uint64_t> checksums;  // Of each shard, if the client took them as it copied.
 };
 
 using PartRef = std::shared_ptr<const Part>;
@@ -53,6 +54,9 @@ class Versions final : public Actor {
 
   // All of the parts, in that order, or NOT_FOUND.
   void Grant(const std::vector<uint64_t>& parts, LeaseTerms terms, Reply<LeaseRef> reply);
+
+  // The UUID of the GPU, by part, for those that are on one.
+  void ListPartsOnGpus(Reply<std::map<uint64_t, std::string>> reply);
 
   void Survey(Reply<Holdings> reply);
   void Report(Reply<StatusReport> reply);

@@ -25,11 +25,11 @@ Route RouteWithoutHolder(const std::string& node) {
 
 }  // namespace
 
-Fetch::Fetch(const NodeContext& context, Spec spec, ReceiveCounters& counters, Reply<void> done)
+Fetch::Fetch(const NodeContext& context, Spec spec, Receiver& receiver, Reply<void> done)
     : Activity(context.scheduler.mailbox()),
       context_(context),
       spec_(std::move(spec)),
-      counters_(counters),
+      receiver_(receiver),
       done_(std::move(done)),
       missing_(spec_.pieces.size()) {
   const wire::Member* member = spec_.found->members->Find(spec_.holder);
@@ -78,7 +78,8 @@ void Fetch::StartRound(Route route) {
   Reply<void> ended = Then<void>([this, from_store, rails = route.rails,
                                   transport = description.transport()](const absl::Status& result) {
     if (result.ok()) return Finish(result);
-    if (from_store && !rails.empty() && !absl::IsNotFound(result)) {
+    if (from_store && !rails.empty() && !absl::IsNotFound(result) &&
+        Finding::Of(result).problem != Problem::kGpuFailed) {
       context_.fabric.Send(&Fabric::OnRailFailed, spec_.holder, rails.front().rail, result);
     }
     OnError(WithContext(result, "over " + transport));
@@ -88,22 +89,22 @@ void Fetch::StartRound(Route route) {
         context_, StoreRound::Spec{spec_.found, spec_.plan, segment_, std::move(pieces), on_piece},
         std::move(ended));
   } else {
-    rail_round_ =
-        std::make_unique<RailRound>(context_, *lease_,
-                                    RailRound::Spec{spec_.holder, std::move(route.rails), segment_,
-                                                    std::move(pieces), on_piece},
-                                    std::move(ended));
+    rail_round_ = std::make_unique<RailRound>(
+        context_, *lease_, receiver_.landing,
+        RailRound::Spec{spec_.holder, std::move(route.rails), segment_, std::move(pieces), on_piece,
+                        [this](const Finding& why) { host_staging_ = why.ToString(); }},
+        std::move(ended));
   }
 }
 
 void Fetch::OnPieceDone(const v1::Route& route, StagedPiece& piece, bool intact) {
   if (!intact) {
-    ++counters_.checksum_failures;
+    ++receiver_.checksum_failures;
     return;
   }
   piece.transport = route.transport();
   routes_.try_emplace(route.transport(), route);
-  counters_.bytes += piece.piece->size_bytes;
+  receiver_.bytes += piece.piece->size_bytes;
   --missing_;
   fruitless_rounds_ = 0;
 }

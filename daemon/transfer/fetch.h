@@ -13,11 +13,6 @@ namespace rdmad {
 
 class StoreRound;
 
-struct ReceiveCounters {
-  uint64_t bytes = 0;
-  uint64_t checksum_failures = 0;
-};
-
 // Brings the pieces of one holder, in rounds. Each takes the route that the link offers then, and
 // lasts until that route has no rail left. What has arrived is kept. If the holder is gone, the
 // pieces come from the store.
@@ -31,13 +26,14 @@ class Fetch final : public Activity {
   };
 
   // Leases the pieces at once.
-  Fetch(const NodeContext& context, Spec spec, ReceiveCounters& counters, Reply<void> done);
+  Fetch(const NodeContext& context, Spec spec, Receiver& receiver, Reply<void> done);
   ~Fetch() override;
 
   // Gives the pieces somewhere to go.
   void Start(SegmentRef segment);
 
   const std::map<std::string, v1::Route>& routes() const { return routes_; }  // By transport.
+  const std::string& host_staging() const { return host_staging_; }
   bool complete() const { return missing_ == 0; }
 
   // "node 'b' has yet to deliver 12 of 40 pieces", and the last thing that went wrong.
@@ -52,13 +48,14 @@ class Fetch final : public Activity {
 
   const NodeContext& context_;
   const Spec spec_;
-  ReceiveCounters& counters_;
+  Receiver& receiver_;
   Reply<void> done_;
   std::unique_ptr<RemoteLease> lease_;  // Null if the holder is gone.
   SegmentRef segment_;
   std::unique_ptr<RailRound> rail_round_;
   std::unique_ptr<StoreRound> store_round_;
   std::map<std::string, v1::Route> routes_;
+  std::string host_staging_;
   size_t missing_;
   absl::Status trouble_;  // What ended the last round.
   int fruitless_rounds_ = 0;

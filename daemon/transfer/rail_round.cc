@@ -3,46 +3,68 @@
 #include <algorithm>
 #include <utility>
 
+#include "common/text.h"
 #include "daemon/fabric/fabric.h"
 #include "daemon/fabric/messages.h"
+#include "daemon/gpu/movement.h"
 #include "daemon/transfer/batches.h"
-#include "kernels/checksum.h"
 
 namespace rdmad {
 
-RailRound::RailRound(const NodeContext& context, RemoteLease& lease, Spec spec, Reply<void> done)
+namespace {
+
+// `via` is where the transport put the piece, which may be `target` itself.
+absl::Status Check(Gpus& gpus, const Slice& via, const Slice& target, uint64_t expected) {
+  const bool landed = via.segment != target.segment;
+  if (landed) RDMAD_RETURN_IF_ERROR(CopySlice(gpus, via, target));
+  RDMAD_ASSIGN_OR_RETURN(const uint64_t actual,
+                         landed ? ChecksumOf(target) : ChecksumAfterRead(target));
+  if (actual == expected) return absl::OkStatus();
+  return Diagnose(Problem::kCorruptData,
+                  DataLoss("a piece failed its checksum, and was not installed"));
+}
+
+}  // namespace
+
+RailRound::RailRound(const NodeContext& context, RemoteLease& lease, LandingPool& landing,
+                     Spec spec, Reply<void> done)
     : Activity(context.scheduler.mailbox()),
       context_(context),
       lease_(lease),
+      landing_(landing),
       spec_(std::move(spec)),
       done_(std::move(done)),
       bytes_by_rail_(spec_.rails.size()) {
   for (const StagedPiece* piece : spec_.pieces) queued_bytes_ += piece->piece->size_bytes;
-  const auto pin = [rails = spec_.rails, segment = spec_.segment] {
-    Pinned pinned;
-    for (const RailUse& use : rails) pinned.by_rail.push_back(use.rail->port->Register(segment));
-    if (rails.size() > 1) pinned.numa_node = segment->FindNumaNode();
-    return pinned;
+  const absl::StatusOr<SegmentRef> pool =
+      spec_.segment->gpu() != nullptr ? landing.segment() : SegmentRef();
+  const auto set_up = [gpus = context.gpus, rails = spec_.rails, segment = spec_.segment,
+                       pool]() -> absl::StatusOr<RailSetup> {
+    RDMAD_RETURN_IF_ERROR(pool.status());
+    return SetUpRails(*gpus, rails, segment, *pool);
   };
-  Offload(Work::kBlocking, pin, IfOk<Pinned>([this](const Pinned& pinned) { Start(pinned); }));
+  Offload(WorkOn(*spec_.segment, Work::kBlocking), set_up,
+          IfOk<RailSetup>(std::bind_front(&RailRound::Start, this)));
 }
 
-void RailRound::Start(const Pinned& pinned) {
+void RailRound::Start(RailSetup setup) {
+  setup_ = std::move(setup);
+  if (setup_.host_staging) spec_.on_host_staging(*setup_.host_staging);
   std::vector<Striper::Rail> rails;
-  for (const RailUse& use : spec_.rails) {
-    const int node = use.rail->port->info().numa_node;
-    rails.push_back({use.bytes_per_second,
-                     /*is_far=*/node >= 0 && pinned.numa_node >= 0 && node != pinned.numa_node});
+  rails.reserve(spec_.rails.size());
+  for (size_t i = 0; i < spec_.rails.size(); ++i) {
+    rails.push_back({spec_.rails[i].bytes_per_second, setup_.ways[i].is_far});
   }
   striper_.emplace(rails);
   for (size_t rail = 0; rail < rails.size(); ++rail) {
-    if (!pinned.by_rail[rail].ok()) Blame(rail, pinned.by_rail[rail]);
+    if (!setup_.ways[rail].chosen) striper_->Drop(rail);
+    if (!setup_.ways[rail].registered.ok()) Blame(rail, setup_.ways[rail].registered);
   }
   Pump();
 }
 
 void RailRound::Pump() {
-  while (!spec_.pieces.empty() && !holder_failed_ && StartBatch()) continue;
+  while (!spec_.pieces.empty() && !hopeless_ && StartBatch()) continue;
   if (batches_in_flight_ == 0) return Finish();
   lease_.Flush();  // Batches that are still to come may be waiting for the space that these took.
 }
@@ -72,11 +94,15 @@ bool RailRound::StartBatch() {
 void RailRound::OnOffers(const BatchRef& batch, const std::vector<StagedPiece*>& pieces,
                          const absl::StatusOr<wire::Offers>& offers) {
   if (!offers.ok()) {
-    holder_failed_ = true;
+    hopeless_ = true;
     trouble_.Update(offers.status());
   } else if (offers->has_obstacle()) {
     Blame(batch->rail, WithContext(FromWire(offers->obstacle()).ToError(), "on the holder"));
   } else if (std::cmp_equal(offers->offers_size(), pieces.size())) {
+    if (offers->has_host_staging()) {
+      const absl::Status why = FromWire(offers->host_staging()).ToError();
+      spec_.on_host_staging(Finding::Of(WithContext(why, "on node " + Quote(spec_.holder.node()))));
+    }
     for (int i = 0; StagedPiece * piece : pieces) Read(batch, piece, offers->offers(i++));
     return;
   }
@@ -86,19 +112,36 @@ void RailRound::OnOffers(const BatchRef& batch, const std::vector<StagedPiece*>&
 }
 
 void RailRound::Read(const BatchRef& batch, StagedPiece* piece, const wire::Offers::Offer& offer) {
-  const Slice target = {spec_.segment, piece->offset_bytes, piece->piece->size_bytes};
+  if (!setup_.ways[batch->rail].lands)
+    return ReadVia(batch, piece, offer, piece->In(spec_.segment));
+  landing_.Take(piece->piece->size_bytes,
+                Then<Slice>([this, batch, piece, offer](const absl::StatusOr<Slice>& slot) {
+                  slot.ok() ? ReadVia(batch, piece, offer, *slot)
+                            : OnPieceDone(batch, piece, slot.status());
+                }));
+}
+
+void RailRound::ReadVia(const BatchRef& batch, StagedPiece* piece, const wire::Offers::Offer& offer,
+                        const Slice& via) {
+  const Rail& rail = *spec_.rails[batch->rail].rail;
+  const Slice target = piece->In(spec_.segment);
+  auto check = [gpus = context_.gpus, port = std::weak_ptr(rail.port), via, target,
+                expected = offer.checksum()] {
+    absl::Status result = Check(*gpus, via, target, expected);
+    if (absl::IsDataLoss(result) && via.segment->gpu() != nullptr) {
+      if (const auto open = port.lock()) gpus->ladder().Distrust(open, via.segment->gpu()->info());
+    }
+    return result;
+  };
   Reply<void> checked = Then<void>(std::bind_front(&RailRound::OnPieceDone, this, batch, piece));
   // From the transport's thread straight to a worker, while the bytes are still in the cache.
-  spec_.rails[batch->rail].rail->channel->Read(
-      FromWire(offer.slice()), target,
-      [&workers = runtime(), guard = lease_.guard(), target, expected = offer.checksum(),
-       checked = std::move(checked)](const absl::Status& read) mutable {
+  rail.channel->Read(
+      FromWire(offer.slice()), via,
+      [&workers = runtime(), kind = WorkOn(*target.segment), guard = lease_.guard(),
+       check = std::move(check), checked = std::move(checked)](const absl::Status& read) mutable {
         if (!read.ok()) return checked(Finding::Of(read).ToError());
-        workers.Offload(Work::kCompute, [target, expected, checked = std::move(checked)]() mutable {
-          checked(Checksum(target.bytes()) == expected
-                      ? absl::OkStatus()
-                      : Diagnose(Problem::kCorruptData,
-                                 DataLoss("a piece failed its checksum, and was not installed")));
+        workers.Offload(kind, [check = std::move(check), checked = std::move(checked)]() mutable {
+          checked(check());
         });
       });
 }
@@ -128,8 +171,12 @@ void RailRound::FinishBatch(const Batch& batch) {
 }
 
 void RailRound::Blame(size_t rail, const absl::Status& cause) {
-  striper_->Drop(rail);
   trouble_.Update(cause);
+  if (Finding::Of(cause).problem == Problem::kGpuFailed) {
+    hopeless_ = true;
+    return;
+  }
+  striper_->Drop(rail);
   context_.fabric.Send(&Fabric::OnRailFailed, spec_.holder, spec_.rails[rail].rail, cause);
 }
 

@@ -7,13 +7,11 @@
 #include <vector>
 
 #include "daemon/fabric/rail.h"
+#include "daemon/transfer/rail_setup.h"
 #include "daemon/transfer/remote_lease.h"
 #include "daemon/transfer/striper.h"
 
 namespace rdmad {
-
-// Told of each piece that has arrived, or that failed its checksum.
-using OnPiece = std::function<void(StagedPiece& piece, bool intact)>;
 
 // Reads pieces from a holder over the rails of one route, with several batches in flight on each,
 // and checks each piece where it will be installed from (CHECKED). A rail that fails hands its
@@ -26,11 +24,13 @@ class RailRound final : public Activity {
     SegmentRef segment;
     std::deque<StagedPiece*> pieces;
     OnPiece on_piece;
+    std::function<void(const Finding&)> on_host_staging;
   };
 
   // `done` gets an error if pieces are left, as when there is no rail for them. No read is then
   // under way. `lease` must outlive this.
-  RailRound(const NodeContext& context, RemoteLease& lease, Spec spec, Reply<void> done);
+  RailRound(const NodeContext& context, RemoteLease& lease, LandingPool& landing, Spec spec,
+            Reply<void> done);
 
   const absl::Status& trouble() const { return trouble_; }
 
@@ -44,18 +44,14 @@ class RailRound final : public Activity {
   };
   using BatchRef = std::shared_ptr<Batch>;
 
-  // What a worker finds out before the first read.
-  struct Pinned {
-    std::vector<absl::Status> by_rail;
-    int numa_node = -1;
-  };
-
-  void Start(const Pinned& pinned);
+  void Start(RailSetup setup);
   void Pump();
   bool StartBatch();
   void OnOffers(const BatchRef& batch, const std::vector<StagedPiece*>& pieces,
                 const absl::StatusOr<wire::Offers>& offers);
   void Read(const BatchRef& batch, StagedPiece* piece, const wire::Offers::Offer& offer);
+  void ReadVia(const BatchRef& batch, StagedPiece* piece, const wire::Offers::Offer& offer,
+               const Slice& via);
   void OnPieceDone(const BatchRef& batch, StagedPiece* piece, const absl::Status& result);
   void Requeue(StagedPiece* piece);
   void FinishBatch(const Batch& batch);
@@ -65,14 +61,16 @@ class RailRound final : public Activity {
 
   const NodeContext& context_;
   RemoteLease& lease_;
+  LandingPool& landing_;
   Spec spec_;  // Its `pieces` are those that no batch has.
   Reply<void> done_;
+  RailSetup setup_;
   std::optional<Striper> striper_;
   std::vector<uint64_t> bytes_by_rail_;
   uint64_t queued_bytes_ = 0;
   size_t batches_in_flight_ = 0;
-  absl::Status trouble_;  // The first failure.
-  bool holder_failed_ = false;
+  absl::Status trouble_;   // The first failure.
+  bool hopeless_ = false;  // The holder or a GPU has failed, which no other rail would mend.
 };
 
 }  // namespace rdmad

@@ -7,17 +7,18 @@
 
 namespace rdmad {
 
-Scheduler::Scheduler(const NodeContext& context) : Actor(context.scheduler), context_(context) {}
+Scheduler::Scheduler(const NodeContext& context)
+    : Actor(context.scheduler), context_(context), receiver_{LandingPool(mailbox())} {}
 
 void Scheduler::BeginStage(SessionId session, VersionQuery query, const ContentId& layout,
-                           Reply<v1::StageResponse> reply) {
-  auto on_parsed = [this, session, query = std::move(query),
+                           const std::string& gpu, Reply<v1::StageResponse> reply) {
+  auto on_parsed = [this, session, gpu, query = std::move(query),
                     reply = std::move(reply)](absl::StatusOr<LayoutRef> wants) mutable {
     if (!wants.ok()) return reply(WithContext(wants.status(), "cannot pull " + query.Describe()));
     const absl::StatusOr<Session*> owner = Admit(session);
     if (!owner.ok()) return reply(owner.status());
     if (reply.abandoned()) return;  // Nobody would ever release it.
-    auto [id, stage] = StartStage((*owner)->client, *wants, std::move(query));
+    auto [id, stage] = StartStage({(*owner)->client, *wants, gpu}, std::move(query));
     (*owner)->stages[id] = std::move(stage);
     v1::StageResponse response;
     response.set_stage(id);
@@ -67,9 +68,10 @@ void Scheduler::Subscribe(SessionId session, SubscriptionSpec spec, const Conten
       response.set_subscription(id);
       reply(std::move(response));
     };
+    Stage::Reader reader = {(*owner)->client, *wants, spec.gpu};
     (*owner)->subscriptions[id] = std::make_unique<Subscription>(
         context_, live_subscriptions_, std::move(spec),
-        std::bind_front(&Scheduler::StartStage, this, (*owner)->client, *wants),
+        std::bind_front(&Scheduler::StartStage, this, std::move(reader)),
         Then<void>(std::move(on_joined)));
   };
   context_.planner.Send(&Planner::GetLayout, layout, Then<LayoutRef>(std::move(on_parsed)));
@@ -102,13 +104,18 @@ void Scheduler::Describe(const VersionQuery& query, Reply<v1::DescribeResponse> 
 void Scheduler::OnModelChanged(const ModelView& view) {
   // A model that has been removed will not be back for its segments.
   if (cache_.OnModelChanged(view) && view.record->versions().empty())
-    context_.memory.Send(&Memory::Trim);
+    context_.memory.Send(&Memory::Trim, Reply<v1::TrimResponse>());
+}
+
+void Scheduler::DropIdleCopies(const std::optional<std::string>& gpu, Reply<void> reply) {
+  for (const auto& [segment, size_bytes] : cache_.ListIdle(gpu)) cache_.EvictIfIdle(segment);
+  reply(absl::OkStatus());
 }
 
 void Scheduler::Survey(Reply<Holdings> reply) {
   const auto evict = Callback<uint64_t>([this](uint64_t segment) { cache_.EvictIfIdle(segment); });
   Holdings holdings;
-  for (const auto& [segment, size_bytes] : cache_.ListIdle()) {
+  for (const auto& [segment, size_bytes] : cache_.ListIdle(/*gpu=*/"")) {
     holdings.evictable.push_back({size_bytes, std::bind_front(evict, segment)});
   }
   reply(std::move(holdings));
@@ -116,8 +123,9 @@ void Scheduler::Survey(Reply<Holdings> reply) {
 
 void Scheduler::Report(Reply<StatusReport> reply) {
   StatusReport report;
-  report.set_bytes_received(counters_.bytes);
-  report.set_checksum_failures(counters_.checksum_failures);
+  report.mutable_memory()->set_pool_bytes(receiver_.landing.size_bytes());
+  report.set_bytes_received(receiver_.bytes);
+  report.set_checksum_failures(receiver_.checksum_failures);
   reply(std::move(report));
 }
 
@@ -131,10 +139,9 @@ absl::StatusOr<Scheduler::Session*> Scheduler::Admit(SessionId session) {
   return &found->second;
 }
 
-Subscription::NumberedStage Scheduler::StartStage(const std::string& client, const LayoutRef& wants,
-                                                  VersionQuery query) {
+Subscription::NumberedStage Scheduler::StartStage(const Stage::Reader& reader, VersionQuery query) {
   return {++requests_started_,
-          std::make_unique<Stage>(context_, cache_, counters_, client, std::move(query), wants)};
+          std::make_unique<Stage>(context_, cache_, receiver_, reader, std::move(query))};
 }
 
 }  // namespace rdmad

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
 
@@ -23,7 +24,7 @@ class Scheduler final : public Actor {
   void OnSessionClosed(SessionId session) { sessions_.erase(session); }
 
   void BeginStage(SessionId session, VersionQuery query, const ContentId& layout,
-                  Reply<v1::StageResponse> reply);
+                  const std::string& gpu, Reply<v1::StageResponse> reply);
   void Wait(SessionId session, uint64_t stage, absl::Duration wait,
             Reply<v1::WaitStagedResponse> reply);
   void Release(SessionId session, uint64_t stage, Reply<v1::ReleaseResponse> reply);
@@ -34,6 +35,9 @@ class Scheduler final : public Actor {
   void Describe(const VersionQuery& query, Reply<v1::DescribeResponse> reply);
 
   void OnModelChanged(const ModelView& view);
+
+  // Lets go of what no reader is using on that GPU, or anywhere. Memory has it back by the answer.
+  void DropIdleCopies(const std::optional<std::string>& gpu, Reply<void> reply);
 
   void Survey(Reply<Holdings> reply);
   void Report(Reply<StatusReport> reply);
@@ -51,11 +55,10 @@ class Scheduler final : public Actor {
 
   // Returns the session if it may open one more stage or subscription.
   absl::StatusOr<Session*> Admit(SessionId session);
-  Subscription::NumberedStage StartStage(const std::string& client, const LayoutRef& wants,
-                                         VersionQuery query);
+  Subscription::NumberedStage StartStage(const Stage::Reader& reader, VersionQuery query);
 
   const NodeContext& context_;
-  ReceiveCounters counters_;
+  Receiver receiver_;
   StagingCache cache_;
   uint64_t requests_started_ = 0;
   std::set<uint64_t> live_subscriptions_;

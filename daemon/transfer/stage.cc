@@ -11,7 +11,6 @@ namespace rdmad {
 namespace {
 
 constexpr int kMaxTries = 8;
-constexpr const char* kSameNode = "shm";
 
 // The wait for memory ends just before the stage's own, because its error says more.
 constexpr absl::Duration kMemoryLead = absl::Milliseconds(20);
@@ -30,6 +29,12 @@ void AddRoute(v1::Staged& staged, const v1::Route& route) {
   }
 }
 
+const StagingRef* FindHolding(const std::vector<StagingRef>& stagings, const Piece& piece) {
+  const auto found = std::ranges::find_if(
+      stagings, [&](const StagingRef& s) { return s->Find(piece.id) != nullptr; });
+  return found == stagings.end() ? nullptr : &*found;
+}
+
 v1::Route SameNodeRoute(const std::string& node) {
   v1::Route route;
   route.set_node(node);
@@ -40,15 +45,14 @@ v1::Route SameNodeRoute(const std::string& node) {
 
 }  // namespace
 
-Stage::Stage(const NodeContext& context, StagingCache& cache, ReceiveCounters& counters,
-             std::string client, VersionQuery query, LayoutRef wants)
+Stage::Stage(const NodeContext& context, StagingCache& cache, Receiver& receiver, Reader reader,
+             VersionQuery query)
     : Activity(context.scheduler.mailbox()),
       context_(context),
       cache_(cache),
-      counters_(counters),
-      client_(std::move(client)),
+      receiver_(receiver),
+      reader_(std::move(reader)),
       query_(std::move(query)),
-      wants_(std::move(wants)),
       deadline_(Now() + query_.timeout),
       waiter_(*this, [this] { return DescribeState(); }) {
   Search();
@@ -64,25 +68,29 @@ void Stage::Search() {
     OnError(
         DeadlineExceeded("timed out after %s: %s", FormatSeconds(query_.timeout), DescribeWait()));
   });
-  try_.search = std::make_unique<VersionSearch>(context_, query_,
-                                                IfOk<FoundVersion>([this](FoundVersion found) {
-                                                  try_.found = std::move(found);
-                                                  MakePlan();
-                                                }));
+  const auto on_found = [this](FoundVersion found) {
+    try_.found = std::move(found);
+    context_.versions.Send(
+        &Versions::ListPartsOnGpus,
+        IfOk<std::map<uint64_t, std::string>>(std::bind_front(&Stage::MakePlan, this)));
+  };
+  try_.search = std::make_unique<VersionSearch>(context_, query_, IfOk<FoundVersion>(on_found));
 }
 
-void Stage::MakePlan() {
+void Stage::MakePlan(const std::map<uint64_t, std::string>& gpus_by_part) {
   const FoundVersion& found = *try_.found;
   std::vector<Reach> reach;
   for (int rank = 0; rank < found.version.parts_size(); ++rank) {
     if (context_.IsSelf(found.HolderOf(rank))) {
-      reach.push_back(Reach::kLocal);
+      const auto on = gpus_by_part.find(found.version.parts(rank).id());
+      reach.push_back(on == gpus_by_part.end() || on->second == reader_.gpu ? Reach::kLocal
+                                                                            : Reach::kNear);
     } else {
       reach.push_back(found.members->Find(found.HolderOf(rank)) != nullptr ? Reach::kRemote
                                                                            : Reach::kGone);
     }
   }
-  context_.planner.Send(&Planner::GetPlan, found.manifest, wants_, std::move(reach),
+  context_.planner.Send(&Planner::GetPlan, found.manifest, reader_.wants, std::move(reach),
                         IfOk<PlanRef>([this](PlanRef plan) {
                           try_.plan = std::move(plan);
                           context_.documents.Send(&Documents::Add, try_.plan->install,
@@ -98,7 +106,7 @@ void Stage::LeaseLocalParts() {
   for (const int rank : try_.plan->local_ranks)
     parts.push_back(try_.found->version.parts(rank).id());
   context_.versions.Send(&Versions::Grant, std::move(parts),
-                         LeaseTerms{client_, try_.found->Describe(), deadline_},
+                         LeaseTerms{reader_.client, try_.found->Describe(), deadline_},
                          Then<LeaseRef>([this](absl::StatusOr<LeaseRef> lease) {
                            if (!lease.ok()) return StartOver(lease.status(), !query_.version);
                            try_.lease = *std::move(lease);
@@ -108,29 +116,30 @@ void Stage::LeaseLocalParts() {
 
 void Stage::GatherPieces() {
   const FoundVersion& found = *try_.found;
-  std::vector<StagingRef> candidates = cache_.Find(IdOf(found.version));
-  const auto holding = [&](const Piece& piece) {
-    return std::ranges::find_if(candidates,
-                                [&](const StagingRef& s) { return s->Find(piece.id) != nullptr; });
-  };
-
-  std::vector<const Piece*> missing;
-  for (const Piece& piece : try_.plan->pieces) {
-    if (holding(piece) != candidates.end()) continue;
-    const wire::Process& holder = found.HolderOf(piece.rank);
-    if (found.members->Find(holder) == nullptr && !found.in_store.ok())
-      return OnError(found.Lost(holder));
-    missing.push_back(&piece);
+  std::vector<StagingRef> candidates;
+  Staging::Spec rest = {
+      .plan = try_.plan, .gpu = reader_.gpu, .memory_deadline = deadline_ - kMemoryLead};
+  for (StagingRef& staging : cache_.Find(IdOf(found.version))) {
+    (staging->Serves(reader_.gpu) ? candidates : rest.siblings).push_back(std::move(staging));
   }
-  if (!missing.empty()) {
-    candidates.push_back(std::make_shared<Staging>(context_, found, try_.plan, missing,
-                                                   deadline_ - kMemoryLead, counters_));
+
+  for (const Piece& piece : try_.plan->pieces) {
+    if (FindHolding(candidates, piece) != nullptr) continue;
+    const wire::Process& holder = found.HolderOf(piece.rank);
+    if (found.members->Find(holder) == nullptr && !found.in_store.ok() &&
+        !context_.IsSelf(holder) && FindHolding(rest.siblings, piece) == nullptr) {
+      return OnError(found.Lost(holder));
+    }
+    rest.pieces.push_back(&piece);
+  }
+  if (!rest.pieces.empty()) {
+    candidates.push_back(std::make_shared<Staging>(context_, found, std::move(rest), receiver_));
     try_.own_staging = candidates.back().get();
     cache_.Add(found, candidates.back());
   }
 
   for (const Piece& piece : try_.plan->pieces) {
-    const StagingRef& staging = *holding(piece);
+    const StagingRef& staging = *FindHolding(candidates, piece);
     try_.locations.push_back({staging.get(), staging->Find(piece.id)});
     if (std::ranges::count(try_.stagings, staging) == 0) try_.stagings.push_back(staging);
   }
@@ -179,18 +188,18 @@ void Stage::Succeed() {
   for (const PartRef& part : try_.lease->parts) {
     AddSource(staged, *part->segment, 0);
     (*staged.mutable_bytes_by_transport())[kSameNode] += *wanted_bytes++;
-    AddRoute(staged, SameNodeRoute(context_.config.name));
   }
   for (const auto& [staging, piece] : try_.locations) {
     AddSource(staged, *staging->segment(), piece->offset_bytes);
     (*staged.mutable_bytes_by_transport())[piece->transport] += *wanted_bytes++;
   }
+  if (staged.bytes_by_transport().contains(kSameNode))
+    AddRoute(staged, SameNodeRoute(context_.config.name));
   for (const StagingRef& staging : try_.stagings) {
     staged.set_transfer_seconds(
         std::max(staged.transfer_seconds(), absl::ToDoubleSeconds(staging->transfer_time())));
-    for (const std::unique_ptr<Fetch>& fetch : staging->fetches()) {
-      for (const auto& [transport, route] : fetch->routes()) AddRoute(staged, route);
-    }
+    for (const v1::Route& route : staging->routes()) AddRoute(staged, route);
+    if (staged.host_staging().empty()) staged.set_host_staging(staging->host_staging());
   }
   waiter_.Answer();
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -15,8 +16,14 @@ namespace rdmad {
 // it is a loan: it pins its segments until it is destroyed, and no timer ends that (PINNED).
 class Stage final : public Activity {
  public:
-  Stage(const NodeContext& context, StagingCache& cache, ReceiveCounters& counters,
-        std::string client, VersionQuery query, LayoutRef wants);
+  struct Reader {
+    std::string client;
+    LayoutRef wants;
+    std::string gpu;  // It maps only this one's memory, and the host's.
+  };
+
+  Stage(const NodeContext& context, StagingCache& cache, Receiver& receiver, Reader reader,
+        VersionQuery query);
 
   void Wait(absl::Duration wait, Reply<v1::WaitStagedResponse> reply);
 
@@ -41,7 +48,7 @@ class Stage final : public Activity {
   };
 
   void Search();
-  void MakePlan();
+  void MakePlan(const std::map<uint64_t, std::string>& gpus_by_part);
   void LeaseLocalParts();
   void GatherPieces();
   void OnStagingDone(const Staging& staging, const absl::Status& result);
@@ -54,10 +61,9 @@ class Stage final : public Activity {
 
   const NodeContext& context_;
   StagingCache& cache_;
-  ReceiveCounters& counters_;
-  const std::string client_;
+  Receiver& receiver_;
+  const Reader reader_;
   const VersionQuery query_;
-  const LayoutRef wants_;
   const absl::Time deadline_;
   Timer deadline_timer_;
   LongPoll<v1::WaitStagedResponse> waiter_;

@@ -1,17 +1,36 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 
 #include "daemon/planner/piece.h"
+#include "daemon/transfer/landing_pool.h"
 
 namespace rdmad {
+
+// What reports call the transport of bytes that were pushed on this node.
+inline constexpr const char* kSameNode = "shm";
 
 // A piece, and its place in a staging segment.
 struct StagedPiece {
   const Piece* piece = nullptr;
   uint64_t offset_bytes = 0;
   std::string transport;  // Set once the bytes are in place and have passed their checksum.
+
+  Slice In(SegmentRef segment) const {
+    return {std::move(segment), offset_bytes, piece->size_bytes};
+  }
+};
+
+// Told of each piece that has arrived, or that failed its checksum.
+using OnPiece = std::function<void(StagedPiece& piece, bool intact)>;
+
+// What all of a node's fetches share.
+struct Receiver {
+  LandingPool landing;
+  uint64_t bytes = 0;
+  uint64_t checksum_failures = 0;
 };
 
 }  // namespace rdmad

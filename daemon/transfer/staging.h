@@ -8,6 +8,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "daemon/planner/plan.h"
 #include "daemon/transfer/fetch.h"
+#include "daemon/transfer/local_copy.h"
 #include "daemon/transfer/version_search.h"
 
 namespace rdmad {
@@ -16,10 +17,21 @@ namespace rdmad {
 // local reader that needs one of them shares it. It is cancelled when the last lets go.
 class Staging final : public Activity {
  public:
-  // `pieces` are some of `plan`'s, and their holders are members or the store has them.
-  Staging(const NodeContext& context, const FoundVersion& found, PlanRef plan,
-          const std::vector<const Piece*>& pieces, absl::Time memory_deadline,
-          ReceiveCounters& counters);
+  struct Spec {
+    PlanRef plan;
+    std::vector<const Piece*> pieces;  // Some of the plan's.
+    std::string gpu;                   // Where they should go. Empty for host memory.
+    absl::Time memory_deadline;
+
+    // Stagings that the reader cannot map. What they have is copied, and not fetched again.
+    std::vector<std::shared_ptr<Staging>> siblings;
+  };
+
+  // Every piece must be a sibling's, or have a holder that is a member, or be in the store.
+  Staging(const NodeContext& context, const FoundVersion& found, Spec spec, Receiver& receiver);
+
+  // Whether a reader on that GPU, or on none, can map it.
+  bool Serves(const std::string& gpu) const { return gpu_.empty() || gpu_ == gpu; }
 
   // Null if the piece is not among these, or if this has failed.
   const StagedPiece* Find(Fingerprint piece) const;
@@ -28,20 +40,30 @@ class Staging final : public Activity {
   void WhenDone(Reply<void> reply);
 
   const SegmentRef& segment() const { return segment_; }
-  const std::vector<std::unique_ptr<Fetch>>& fetches() const { return fetches_; }
+  const std::vector<v1::Route>& routes() const { return routes_; }
+  const std::string& host_staging() const { return host_staging_; }
   absl::Duration transfer_time() const { return transfer_time_; }
   std::string DescribeWait() const;
 
  private:
-  void OnFetched(const absl::Status& result);
+  void Start(Lent lent);
+  void CopyFrom(const Staging& sibling, const std::vector<StagedPiece*>& pieces);
+  void OnSourceDone(const absl::Status& result);
   void OnError(const absl::Status& error) override { Finish(error); }
   void Finish(const absl::Status& result);
 
+  const NodeContext& context_;
   const PlanRef plan_;
+  std::string gpu_;
   std::vector<StagedPiece> pieces_;
   absl::flat_hash_map<Fingerprint, const StagedPiece*> by_id_;
   SegmentRef segment_;
   std::vector<std::unique_ptr<Fetch>> fetches_;
+  std::unique_ptr<LocalCopy> local_copy_;
+  std::vector<std::pair<std::shared_ptr<Staging>, std::vector<StagedPiece*>>> borrowed_;
+  size_t unfinished_sources_ = 0;
+  std::vector<v1::Route> routes_;
+  std::string host_staging_;
   absl::Time started_;
   absl::Duration transfer_time_;
   std::optional<absl::Status> result_;

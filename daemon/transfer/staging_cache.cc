@@ -32,10 +32,11 @@ bool StagingCache::OnModelChanged(const ModelView& view) {
          });
 }
 
-std::vector<std::pair<uint64_t, uint64_t>> StagingCache::ListIdle() const {
+std::vector<std::pair<uint64_t, uint64_t>> StagingCache::ListIdle(
+    const std::optional<std::string>& gpu) const {
   std::vector<std::pair<uint64_t, uint64_t>> idle;
   for (const Entry& entry : entries_) {
-    if (entry.idle())
+    if (entry.idle() && (!gpu || *gpu == entry.kept->segment()->gpu_uuid()))
       idle.emplace_back(entry.kept->segment()->id(), entry.kept->segment()->size_bytes());
   }
   return idle;

@@ -2,6 +2,8 @@
 
 #include <map>
 #include <memory>
+#include <optional>
+#include <string>
 #include <vector>
 
 #include "daemon/transfer/staging.h"
@@ -21,8 +23,9 @@ class StagingCache {
   // Lets go of what has been retired, and returns whether there was any.
   bool OnModelChanged(const ModelView& view);
 
-  // The IDs and sizes of the segments that no reader is using, oldest first.
-  std::vector<std::pair<uint64_t, uint64_t>> ListIdle() const;
+  // The IDs and sizes of the segments that no reader is using, oldest first: on that GPU, or on
+  // the host if it is empty, or anywhere.
+  std::vector<std::pair<uint64_t, uint64_t>> ListIdle(const std::optional<std::string>& gpu) const;
   void EvictIfIdle(uint64_t segment);
 
  private:

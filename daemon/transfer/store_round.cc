@@ -3,12 +3,25 @@
 #include <utility>
 
 #include "daemon/disk/archive.h"
+#include "daemon/gpu/movement.h"
+#include "kernels/checksum.h"
 
 namespace rdmad {
 namespace {
 
 // A network file system needs several requests at once to reach its speed.
 constexpr size_t kReadsInFlight = 8;
+
+absl::Status ReadPiece(const disk::VersionReader& reader, const Piece& piece, const Slice& target) {
+  Gpu* gpu = target.segment->gpu().get();
+  if (gpu == nullptr) return reader.Read(piece, target.data());
+  std::vector<std::byte> buffer(target.size_bytes);
+  RDMAD_RETURN_IF_ERROR(reader.Read(piece, buffer.data()));
+  RDMAD_RETURN_IF_ERROR(Diagnose(Problem::kGpuFailed, gpu->CopyBytes(target.data(), buffer)));
+  RDMAD_ASSIGN_OR_RETURN(const uint64_t arrived, ChecksumOf(target));
+  if (arrived == Checksum(buffer)) return absl::OkStatus();
+  return Diagnose(Problem::kGpuFailed, DataLoss("a piece changed on its way to the GPU"));
+}
 
 }  // namespace
 
@@ -45,9 +58,7 @@ void StoreRound::Pump() {
     Offload(
         Work::kStore,
         [reader = reader_, plan = spec_.plan, piece = staged->piece,
-         target = Slice{spec_.segment, staged->offset_bytes}] {
-          return reader->Read(*piece, target.data());
-        },
+         target = staged->In(spec_.segment)] { return ReadPiece(*reader, *piece, target); },
         Then<void>([this, staged](const absl::Status& result) {
           if (result.ok() || absl::IsDataLoss(result)) spec_.on_piece(*staged, result.ok());
           failure_.Update(result);

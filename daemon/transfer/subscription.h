@@ -19,6 +19,7 @@ struct SubscriptionSpec {
   int rank = 0;
   int size = 1;
   absl::Duration timeout;
+  std::string gpu;
 
   std::string Describe() const;  // "model 'policy' in group 'replica-3'"
 };

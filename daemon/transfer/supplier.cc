@@ -5,7 +5,7 @@
 #include "common/text.h"
 #include "daemon/fabric/fabric.h"
 #include "daemon/fabric/messages.h"
-#include "kernels/checksum.h"
+#include "daemon/gpu/movement.h"
 
 namespace rdmad {
 namespace {
@@ -14,7 +14,7 @@ constexpr size_t kMaxReaders = 65'536;
 constexpr size_t kMaxBatchesOfReader = 4 * kMostBatchesInFlight;
 
 // So that a node that stalls cannot keep the others from packing (ALONE).
-constexpr size_t kMaxSlotsOfNode = PackPool::kSlots / 2;
+constexpr size_t kMaxSlotsOfNode = SlotPool::kSlots / 2;
 
 // Well below the reader's timeout, so that a busy holder is not taken for a dead one.
 constexpr absl::Duration kSlotPatience = absl::Seconds(2);
@@ -37,16 +37,22 @@ absl::StatusOr<wire::Response> DigestShards(const Part& part, const wire::Digest
       std::ranges::any_of(request.shards(), [&](uint32_t i) { return i >= shards.size(); })) {
     return FailedPrecondition("the part has no such shard");
   }
+  std::vector<uint64_t> checksums;
+  std::vector<Slice> unhashed;
+  for (const uint32_t shard : request.shards()) {
+    if (part.checksums.empty()) {
+      unhashed.push_back(
+          {part.segment, part.index->offsets_bytes[shard],
+           ByteCount(shards[shard].tensor.dtype, shards[shard].BoxFor(part.index->rank))});
+    } else {
+      checksums.push_back(part.checksums[shard]);
+    }
+  }
+  if (!unhashed.empty()) {
+    RDMAD_ASSIGN_OR_RETURN(checksums, ChecksumsOf(unhashed, pool));
+  }
   wire::Response response;
-  auto& checksums = *response.mutable_digests()->mutable_checksums();
-  checksums.Resize(request.shards_size(), 0);
-  pool.ParallelFor(checksums.size(), [&](size_t i) {
-    const uint32_t shard = request.shards(static_cast<int>(i));
-    const Slice bytes = {
-        part.segment, part.index->offsets_bytes[shard],
-        ByteCount(shards[shard].tensor.dtype, shards[shard].BoxFor(part.index->rank))};
-    checksums[static_cast<int>(i)] = Checksum(bytes.bytes(), pool);
-  });
+  response.mutable_digests()->mutable_checksums()->Add(checksums.begin(), checksums.end());
   return response;
 }
 
@@ -65,7 +71,7 @@ void Supplier::Digest(const wire::Process& from, wire::Digest request,
                     reply = std::move(reply)](const absl::StatusOr<LeaseRef>& lease) mutable {
     if (!lease.ok()) return reply(lease.status());
     Offload(
-        Work::kCompute,
+        WorkOn(*(*lease)->parts.front()->segment),
         [held = *lease, request = std::move(request), &pool = runtime().compute_pool()] {
           return DigestShards(*held->parts.front(), request, pool);
         },
@@ -121,8 +127,7 @@ void Supplier::Accept(const ReaderKey& key, const wire::Supply& supply,
     return reply(InvalidArgument("the reader repeats a batch, or does not finish its batches"));
   }
   Request request = {.reader = key, .batch = supply.batch(), .orders = *std::move(orders)};
-  request.slots = std::ranges::count_if(
-      request.orders, [](const Order& order) { return !order.location.offset_bytes; });
+
   request.reply = std::move(reply);
   context_.fabric.Send(
       &Fabric::FindPort, supply.port(),
@@ -152,17 +157,50 @@ absl::StatusOr<std::vector<Supplier::Order>> Supplier::ParseOrders(const wire::S
 
 // The first time, this can take seconds, which must not be a compute worker's.
 void Supplier::Register(Request request) {
-  auto work = [port = request.port, orders = request.orders]() -> absl::Status {
-    for (const Order& order : orders) {
-      if (order.location.offset_bytes) RDMAD_RETURN_IF_ERROR(port->Register(order.part->segment));
+  const Work kind = WorkFor(request.orders, Work::kBlocking);
+  auto work = [gpus = context_.gpus, port = request.port,
+               orders = std::move(request.orders)]() mutable -> absl::StatusOr<std::vector<Order>> {
+    for (Order& order : orders) {
+      if (order.part->segment->gpu() != nullptr) {
+        RouteFromGpu(*gpus, port, order);
+      } else if (order.location.offset_bytes) {
+        RDMAD_RETURN_IF_ERROR(port->Register(order.part->segment));
+      }
     }
-    return absl::OkStatus();
+    return std::move(orders);
   };
-  Offload(Work::kBlocking, std::move(work),
-          Then<void>([this, request = std::move(request)](const absl::Status& registered) mutable {
-            if (!registered.ok()) return request.reply(NoOffers(registered));
+  Offload(kind, std::move(work),
+          Then<std::vector<Order>>([this, request = std::move(request)](auto orders) mutable {
+            if (!orders.ok()) return request.reply(NoOffers(orders.status()));
+            request.orders = *std::move(orders);
+            request.slots = std::ranges::count_if(
+                request.orders, [](const Order& order) { return !order.location.offset_bytes; });
             Enqueue(std::move(request));
           }));
+}
+
+// A port that reaches the GPU reads a piece in place, or from where it is packed on that GPU. For
+// any other port, every piece is packed into host memory.
+void Supplier::RouteFromGpu(Gpus& gpus, const std::shared_ptr<Port>& port, Order& order) {
+  const auto reach = [&]() -> absl::Status {
+    const SegmentRef& snapshot = order.part->segment;
+    RDMAD_RETURN_IF_ERROR(gpus.ladder().Reach(port, snapshot));
+    if (order.location.offset_bytes) return absl::OkStatus();
+    const absl::StatusOr<SegmentRef> space = gpus.PackSpace(*snapshot->gpu(), SlotPool::kSizeBytes);
+    if (!space.ok()) return ExplainGpuRefusal(space.status()).ToError();
+    RDMAD_RETURN_IF_ERROR(gpus.ladder().Reach(port, *space));
+    order.pack_space = *space;
+    return absl::OkStatus();
+  };
+  const absl::Status reached = reach();
+  if (reached.ok()) return;
+  order.location.offset_bytes.reset();
+  if (port->info().rdma) order.host_staging = Finding::Of(reached);
+}
+
+Work Supplier::WorkFor(const std::vector<Order>& orders, Work on_host) {
+  const auto is_on_gpu = [](const Order& order) { return order.part->segment->gpu() != nullptr; };
+  return std::ranges::any_of(orders, is_on_gpu) ? Work::kGpu : on_host;
 }
 
 void Supplier::Enqueue(Request request) {
@@ -204,27 +242,27 @@ void Supplier::Prepare(Request request) {
   for (Order& order : request.orders) {
     const auto [size, in_place] = order.location;
     absl::StatusOr<Slice> slice =
-        in_place ? Slice{order.part->segment, *in_place, size} : pool_.Take(size);
+        in_place ? Slice{order.part->segment, *in_place, size} : pool_.Take(size, order.pack_space);
     if (!slice.ok()) return request.reply(slice.status());
     order.slice = *std::move(slice);
   }
-  auto work = [orders = std::move(request.orders), port = request.port]() mutable {
-    return Fulfil(std::move(orders), *port);
-  };
-  Offload(Work::kCompute, std::move(work),
+  const Work kind = WorkFor(request.orders, Work::kCompute);
+  auto work = [gpus = context_.gpus, orders = std::move(request.orders),
+               port = request.port]() mutable { return Fulfil(*gpus, std::move(orders), *port); };
+  Offload(kind, std::move(work),
           Then<std::vector<Order>>([this, request = std::move(request)](auto orders) mutable {
             Offer(std::move(request), std::move(orders));
           }));
 }
 
-absl::StatusOr<std::vector<Supplier::Order>> Supplier::Fulfil(std::vector<Order> orders,
+absl::StatusOr<std::vector<Supplier::Order>> Supplier::Fulfil(Gpus& gpus, std::vector<Order> orders,
                                                               Port& port) {
   for (Order& order : orders) {
     if (!order.location.offset_bytes) {
-      RDMAD_RETURN_IF_ERROR(PackPiece(*order.part->index, order.cuts, order.part->segment->data(),
-                                      order.slice.data()));
+      RDMAD_RETURN_IF_ERROR(
+          GatherPiece(gpus, *order.part->index, order.part->segment, order.cuts, order.slice));
     }
-    order.checksum = Checksum(order.slice.bytes());
+    RDMAD_ASSIGN_OR_RETURN(order.checksum, ChecksumOf(order.slice));
     RDMAD_ASSIGN_OR_RETURN(order.grant, port.Expose(order.slice));
   }
   return orders;
@@ -240,6 +278,8 @@ void Supplier::Offer(Request request, absl::StatusOr<std::vector<Order>> orders)
     wire::Offers::Offer& offer = *response.mutable_offers()->add_offers();
     *offer.mutable_slice() = ToWire(order.grant.remote);
     offer.set_checksum(order.checksum);
+    if (order.host_staging)
+      *response.mutable_offers()->mutable_host_staging() = ToWire(*order.host_staging);
     bytes_sent_ += order.slice.size_bytes;  // One-sided reads cannot be counted as they happen.
   }
   batch->orders = *std::move(orders);

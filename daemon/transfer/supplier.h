@@ -4,6 +4,7 @@
 #include <list>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -11,7 +12,7 @@
 #include "daemon/fabric/rail.h"
 #include "daemon/store/versions.h"
 #include "daemon/transfer/batches.h"
-#include "daemon/transfer/pack_pool.h"
+#include "daemon/transfer/slot_pool.h"
 
 namespace rdmad {
 
@@ -33,7 +34,9 @@ class Supplier final : public Actor {
   struct Order {
     PartRef part;
     std::vector<Cut> cuts;
-    PieceLocation location;
+    PieceLocation location;  // With no offset, it is packed.
+    SegmentRef pack_space;   // Null for the host's pool.
+    std::optional<Finding> host_staging;
     Slice slice;
     uint64_t checksum = 0;
     Grant grant;
@@ -69,10 +72,13 @@ class Supplier final : public Actor {
 
   static absl::StatusOr<std::vector<Order>> ParseOrders(const wire::Supply& supply,
                                                         const Lease& lease);
-  static absl::StatusOr<std::vector<Order>> Fulfil(std::vector<Order> orders, Port& port);
+  static void RouteFromGpu(Gpus& gpus, const std::shared_ptr<Port>& port, Order& order);
+  static absl::StatusOr<std::vector<Order>> Fulfil(Gpus& gpus, std::vector<Order> orders,
+                                                   Port& port);
+  static Work WorkFor(const std::vector<Order>& orders, Work on_host);
 
   const NodeContext& context_;
-  PackPool pool_;
+  SlotPool pool_;
   std::map<ReaderKey, Reader> readers_;
   std::list<Request> waiting_;  // For slots.
   uint64_t bytes_sent_ = 0;

@@ -28,31 +28,6 @@ namespace {
 constexpr int kRanks = 2;
 constexpr int kSteps = 8;
 
-std::vector<TensorPlan> Qwen3(bool tensor_parallel) {
-  const std::optional<int> norm = tensor_parallel ? std::nullopt : std::optional(0);
-  const int inward = tensor_parallel ? 1 : 0;
-  std::vector<TensorPlan> model = {{"model.embed_tokens.weight", {151'936, 1024}},
-                                   {"model.norm.weight", {1024}, norm}};
-  const std::vector<TensorPlan> layer = {{"input_layernorm", {1024}, norm},
-                                         {"self_attn.q_proj", {2048, 1024}},
-                                         {"self_attn.k_proj", {1024, 1024}},
-                                         {"self_attn.v_proj", {1024, 1024}},
-                                         {"self_attn.o_proj", {1024, 2048}, inward},
-                                         {"self_attn.q_norm", {128}, norm},
-                                         {"self_attn.k_norm", {128}, norm},
-                                         {"post_attention_layernorm", {1024}, norm},
-                                         {"mlp.gate_proj", {3072, 1024}},
-                                         {"mlp.up_proj", {3072, 1024}},
-                                         {"mlp.down_proj", {1024, 3072}, inward}};
-  for (int i = 0; i < 28; ++i) {
-    for (TensorPlan tensor : layer) {
-      tensor.name = absl::StrCat("model.layers.", i, ".", tensor.name, ".weight");
-      model.push_back(std::move(tensor));
-    }
-  }
-  return model;
-}
-
 // In memory that all four processes share.
 struct Scoreboard {
   struct Step {

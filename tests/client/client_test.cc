@@ -2,37 +2,23 @@
 
 #include "rdmad/client.h"
 
-#include <spawn.h>
-#include <sys/wait.h>
-
 #include <array>
-#include <csignal>
-#include <filesystem>
 #include <thread>
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "tests/support/matchers.h"
 #include "tests/support/rank_weights.h"
+#include "tests/support/test_daemon.h"
 
 namespace rdmad::test {
 namespace {
 
 class ClientTest : public testing::Test {
  protected:
-  ClientTest() : client(StartDaemon()) {}
+  ~ClientTest() override { client.Close(absl::ZeroDuration()).IgnoreError(); }
 
-  ~ClientTest() override {
-    client.Close(absl::ZeroDuration()).IgnoreError();
-    kill(daemon_, SIGTERM);
-    int status = -1;
-    waitpid(daemon_, &status, 0);
-    EXPECT_EQ(status, 0);
-  }
-
-  Client Connect(const std::string& name_space = "test") {
-    return Must(Client::Connect({socket_, name_space}));
-  }
+  Client Connect(const std::string& name_space = "test") { return daemon_.Connect(name_space); }
 
   absl::Status Commit(absl::Span<const Shard> shards, const PushOptions& options = {}) {
     const absl::StatusOr<PushHandle> push = client.Push("m", shards, options);
@@ -46,22 +32,10 @@ class ClientTest : public testing::Test {
   }
 
  private:
-  Client StartDaemon() {
-    std::string program = std::filesystem::read_symlink("/proc/self/exe").replace_filename("rdmad");
-    std::string flag = "--socket=" + socket_;
-    const std::array<char*, 3> arguments = {program.data(), flag.data(), nullptr};
-    EXPECT_EQ(posix_spawn(&daemon_, program.c_str(), nullptr, nullptr, arguments.data(), nullptr),
-              0);
-    for (int i = 0; i < 3000 && !Client::Connect({socket_}).ok(); ++i)
-      absl::SleepFor(absl::Milliseconds(10));
-    return Connect();
-  }
-
-  const std::string socket_ = absl::StrCat("/tmp/rdmad-client-test-", getpid(), ".sock");
-  pid_t daemon_ = 0;
+  const TestDaemon daemon_;
 
  protected:
-  Client client;
+  Client client = Connect();
   std::array<int32_t, 6> six = {1, 2, 3, 4, 5, 6};
   std::array<int32_t, 6> out = {};
 };

@@ -60,11 +60,11 @@ class Resharding {
   PlanRef Run(const std::vector<Reach>& reach) {
     const ManifestRef manifest = Must(BuildManifest(ranks_));
     const PlanRef plan = Must(BuildPlan(*manifest, wants_, reach));
-    std::vector<std::span<std::byte>> sources;
-    for (const int rank : plan->local_ranks) sources.emplace_back(segments_[rank]);
+    std::vector<internal::Source> sources;
+    for (const int rank : plan->local_ranks) sources.push_back({segments_[rank]});
     std::list<Bytes> fetched;
     for (const Piece& piece : plan->pieces)
-      sources.emplace_back(fetched.emplace_back(Fetch(*manifest, piece)));
+      sources.push_back({fetched.emplace_back(Fetch(*manifest, piece))});
 
     std::list<Bytes> memory;
     std::vector<internal::LocalShard> shards;
@@ -76,7 +76,8 @@ class Resharding {
     }
     v1::InstallPlan install;
     EXPECT_TRUE(install.ParseFromString(plan->install->bytes));
-    for (const CopyOp& op : Must(internal::PrepareInstall(install, sources, shards))) RunCopy(op);
+    const internal::Copies copies = Must(internal::PrepareInstall(install, sources, shards));
+    for (const CopyOp& op : copies.on_host()) RunCopy(op);
 
     auto got = memory.begin();
     for (const auto& [tensor, box, per_rank] : wants_.shards) {

@@ -6,6 +6,7 @@
 #include <rdma/fi_domain.h>
 #include <rdma/fi_endpoint.h>
 
+#include <atomic>
 #include <string>
 
 #include "tests/doubles/wire.h"
@@ -17,6 +18,8 @@ struct EfaDomain : fid_domain {
   int memory_mode = 0;
   bool native_read = false;
   bool has_options = false;  // Those of libfabric 1.18.
+  bool has_dma_buf = false;  // Since 1.20.
+  std::atomic<bool> requires_peer_to_peer = false;
   Regions regions;
   int children = 0;
 };

@@ -66,8 +66,8 @@ int EnableRegion(fid* enabled, int /*command*/, void* /*argument*/) {
   return -region.domain->regions.Add(nic, region.key, region.range);
 }
 
-int Register(fid* owner, const void* start, size_t size, uint64_t access, uint64_t /*offset*/,
-             uint64_t wanted_key, uint64_t /*flags*/, fid_mr** out, void* /*context*/) {
+int AddRegion(fid* owner, const void* start, size_t size, uint64_t access, uint64_t wanted_key,
+              bool by_dma_buf, fid_mr** out) {
   static fi_ops operations = {.close = CloseRegion, .bind = BindRegion, .control = EnableRegion};
   auto& domain = *reinterpret_cast<EfaDomain*>(owner);
   const Nic nic = CurrentNic(domain.nic);
@@ -83,13 +83,48 @@ int Register(fid* owner, const void* start, size_t size, uint64_t access, uint64
                    .base = needs(FI_MR_VIRT_ADDR) ? reinterpret_cast<uintptr_t>(start) : 0,
                    .size_bytes = size,
                    .remote_read = (access & FI_REMOTE_READ) != 0,
-                   .sink = (access & FI_READ) != 0};
+                   .sink = (access & FI_READ) != 0,
+                   .by_dma_buf = by_dma_buf};
   Regions::Region for_now = region->range;
   for_now.remote_read = for_now.remote_read && !needs(FI_MR_ENDPOINT);
   const auto lock = Lock();
   if (const int error = domain.regions.Add(nic, region->key, for_now); error != 0) return -error;
   *out = region.release();
   return 0;
+}
+
+int Register(fid* owner, const void* start, size_t size, uint64_t access, uint64_t /*offset*/,
+             uint64_t wanted_key, uint64_t /*flags*/, fid_mr** out, void* /*context*/) {
+  if (const auto lock = Lock(); FindRange(reinterpret_cast<uintptr_t>(start)) != nullptr) {
+    return Breach("GPU memory was registered as the host's", -FI_EFAULT);
+  }
+  return AddRegion(owner, start, size, access, wanted_key, /*by_dma_buf=*/false, out);
+}
+
+int RegisterOnGpu(fid* owner, const fi_mr_attr* request, uint64_t flags, fid_mr** out) {
+  struct DmaBuf {
+    int fd;
+    uint64_t offset;
+    size_t size;
+    char* base;
+  };
+  const auto& domain = *reinterpret_cast<EfaDomain*>(owner);
+  if (request->iface != FI_HMEM_CUDA || (domain.memory_mode & FI_MR_HMEM) == 0) {
+    return Breach("GPU memory in a domain without FI_HMEM", -FI_ENOSYS);
+  }
+  if (!domain.requires_peer_to_peer)
+    Breach("the provider could have copied through the host unseen");
+  if (flags == 0) {
+    return AddRegion(owner, request->mr_iov->iov_base, request->mr_iov->iov_len, request->access,
+                     request->requested_key, /*by_dma_buf=*/false, out);
+  }
+  if (flags != 1ULL << 40U || !domain.has_dma_buf) return Breach("an unknown flag", -FI_EBADFLAGS);
+  const auto& [fd, offset, size, base] = *reinterpret_cast<const DmaBuf*>(request->mr_iov);
+  if (!DmaBufCovers(fd, offset, reinterpret_cast<uintptr_t>(base) + offset, size)) {
+    return Breach("a registration that its dma-buf does not cover", -FI_EINVAL);
+  }
+  return AddRegion(owner, base + offset, size, request->access, request->requested_key,
+                   /*by_dma_buf=*/true, out);
 }
 
 int CloseDomain(fid* closed) {
@@ -108,7 +143,7 @@ int OpenDomain(fid_fabric* /*fabric*/, fi_info* info, fid_domain** out, void* /*
                    nullptr, nullptr);
   });
   static fi_ops operations = {.close = CloseDomain};
-  static fi_ops_mr memory = {.reg = Register};
+  static fi_ops_mr memory = {.reg = Register, .regattr = RegisterOnGpu};
   static fi_ops_domain children = [] {
     fi_ops_domain made = {};
     AddEndpointOperations(made);
@@ -122,7 +157,8 @@ int OpenDomain(fid_fabric* /*fabric*/, fi_info* info, fid_domain** out, void* /*
                        nic.name,
                        info->domain_attr->mr_mode,
                        /*native_read=*/nic.native_read && (recent || nic.native_write),
-                       recent};
+                       recent,
+                       /*has_dma_buf=*/info->fabric_attr->api_version >= FI_VERSION(1, 20)};
   return 0;
 }
 
@@ -171,7 +207,9 @@ int fi_getinfo(uint32_t version, const char* /*node*/, const char* /*service*/, 
                const fi_info* hints, fi_info** out) {
   const auto profile = CurrentProfile();
   if (version > fi_version()) return Breach("a later API than the library's", -FI_ENOSYS);
-  const int mode = RequiredMemoryMode(*profile);
+  const bool for_gpus = (hints->caps & FI_HMEM) != 0;
+  if (for_gpus && (profile->gpus.empty() || !profile->libfabric_cuda)) return -FI_ENODATA;
+  const int mode = RequiredMemoryMode(*profile) | (for_gpus ? FI_MR_HMEM : 0);
   if (!profile->efa_provider || std::strcmp(hints->fabric_attr->prov_name, "efa") != 0 ||
       hints->ep_attr->type != FI_EP_RDM || (hints->domain_attr->mr_mode & mode) != mode) {
     return -FI_ENODATA;
@@ -183,6 +221,7 @@ int fi_getinfo(uint32_t version, const char* /*node*/, const char* /*service*/, 
     if (nic.kind != "efa") continue;
     fi_info* info = fi_dupinfo(nullptr);
     info->next = std::exchange(*out, info);
+    info->caps = hints->caps;
     info->ep_attr->max_msg_size = nic.max_message;
     *info->domain_attr = {
         .name = strdup((nic.name + "-rdm").c_str()), .mr_mode = mode, .mr_key_size = 4};

@@ -170,8 +170,9 @@ void Execute(Endpoint& endpoint, const Request& request) {
   } else if (request.local_key &&
              !endpoint.domain->regions.MayWrite(*request.local_key, request.target, size)) {
     entry.err = Breach("a read's target was deregistered under it", FI_EIO);
+  } else if (!Regions::Write(nic, request.target, answer.bytes)) {
+    entry.err = FI_EIO;
   } else {
-    std::memcpy(request.target, answer.bytes.data(), size);
     std::memset(request.context, 0xEF, sizeof(fi_context2));  // FI_CONTEXT2 lends it this.
     if (answer.verdict == Verdict::kDone) CountNativeBytes(nic.name, size);
     Note("read " + nic.name + " " + std::to_string(size) + " 0");
@@ -252,9 +253,20 @@ int GetOption(fid* of, int /*level*/, int option, void* value, size_t* /*size*/)
   return 0;
 }
 
+int SetOption(fid* of, int /*level*/, int option, const void* value, size_t /*size*/) {
+  auto& endpoint = *reinterpret_cast<Endpoint*>(of);
+  if (endpoint.station != nullptr)
+    return Breach("an option was set after fi_enable", -FI_EOPBADSTATE);
+  if (option != FI_OPT_FI_HMEM_P2P) return 0;
+  const auto profile = CurrentProfile();
+  if (!profile->peermem && !profile->gpus.front().dma_buf) return -FI_EOPNOTSUPP;
+  endpoint.domain->requires_peer_to_peer = *static_cast<const int*>(value) == FI_HMEM_P2P_REQUIRED;
+  return 0;
+}
+
 int OpenEndpoint(fid_domain* domain, fi_info* /*info*/, fid_ep** out, void* /*context*/) {
   static fi_ops operations = {.close = CloseEndpoint, .bind = Bind, .control = Enable};
-  static fi_ops_ep options = {.getopt = GetOption};
+  static fi_ops_ep options = {.getopt = GetOption, .setopt = SetOption};
   static fi_ops_cm naming = {.getname = GetName};
   static fi_ops_rma reading = {.read = Read};
   fid_ep* endpoint = *out = Make<Endpoint>(domain, &operations, FI_CLASS_EP);

@@ -1,9 +1,9 @@
 #pragma once
 
 // A modelled host. This library is preloaded into real programs, and stands in for libibverbs,
-// librdmacm and libfabric where they are loaded. MODELLED_HOST names the profile, which hosts.py
-// writes, and may rewrite at any time. The doubles are stricter than hardware: whatever a real
-// stack might forgive, or fail at later, is a breach, and a breach fails the test.
+// librdmacm, libfabric and libcuda where they are loaded. MODELLED_HOST names the profile, which
+// hosts.py writes, and may rewrite at any time. The doubles are stricter than hardware: whatever a
+// real stack might forgive, or fail at later, is a breach, and a breach fails the test.
 
 #include <array>
 #include <cstdint>
@@ -33,10 +33,18 @@ struct GidSlot {
 struct Nic {
   std::string name, kind, interface, node, provider, wiring, router;
   bool up = true, cut = false, corrupt = false, loopback = true;
-  bool native_read = true, native_write = true;
+  bool native_read = true, native_write = true, dma_buf = true;
   int mtu = 0, lid = 0, drops_version = 0, max_mr = 0, mr_failure_after = 0;
   uint64_t max_mr_size = 0, max_message = 0, bytes_per_second = 0;
   std::vector<GidSlot> gids;
+};
+
+struct Gpu {
+  std::string pci_address;
+  bool dma_buf = true, linked = true, pins = true;
+  bool behind_acs = false, corrupt = false, failed = false, hung = false;
+  int generation = 0;
+  uint64_t memory_bytes = 0, largest_allocation = 0, window_bytes = 0;
 };
 
 struct Profile {
@@ -44,8 +52,9 @@ struct Profile {
   std::vector<std::string> libraries;
   uint64_t memlock = 0;  // Zero for no limit.
   int libfabric_major = 0, libfabric_minor = 0;
-  bool efa_provider = true, offset_addressing = false;
+  bool efa_provider = true, offset_addressing = false, libfabric_cuda = true, peermem = false;
   std::vector<Nic> nics;
+  std::vector<Gpu> gpus;
 
   const Nic* Find(const std::string& nic) const;
 };

@@ -1,5 +1,6 @@
 """Hosts with hardware that we lack, as data. tests/doubles/host.h says how they are modelled."""
 
+import collections
 import dataclasses
 import ipaddress
 import itertools
@@ -8,10 +9,11 @@ import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tests.doubles import topology
 from tools.cluster import BIN
 
 DOUBLES = BIN / "librdma_doubles.so"
-LIBRARIES = ("libibverbs.so.1", "librdmacm.so.1", "libfabric.so.1")
+LIBRARIES = ("libibverbs.so.1", "librdmacm.so.1", "libfabric.so.1", "libcuda.so.1")
 PCI_IDS = {
     "mlx5_core": (0x15B3, 0x1021),
     "efa": (0x1D0F, 0xEFA0),
@@ -53,6 +55,8 @@ class Nic:
     max_message: int = 2**30
     native_read: bool = True
     native_write: bool = True
+    dma_buf: bool = True
+    switch: int = 0  # PCIe switches 0 and 1 are on one socket, and 2 and 3 on the other.
     # Faults.
     node: str = "present"  # /dev/infiniband/uverbsN: present, missing or denied.
     provider: str = "present"  # present, missing or mismatched.
@@ -64,6 +68,23 @@ class Nic:
     drops_version: int = 0  # That version of RoCE does not reach it.
     mr_failure_after: int = 0  # It runs out of regions sooner than it says.
     bytes_per_second: int = 0
+
+
+@dataclass
+class Gpu:
+    switch: int = 0
+    generation: int = 9
+    memory_bytes: int = 80 * 2**30
+    dma_buf: bool = True
+    linked: bool = True  # GPUs that both are can reach each other's memory.
+    pins: bool = True  # It can pin a process's own pages.
+    # Faults.
+    largest_allocation: int = 2**40  # Zero leaves no room even for a context.
+    window_bytes: int = 2**40  # The most that a NIC can register.
+    behind_acs: bool = False  # Registration works, and then no NIC can write to it.
+    corrupt: bool = False  # What NICs write to it is damaged, except probes.
+    failed: bool = False
+    hung: bool = False  # cuInit does not return.
 
 
 def roce(name, ip, prefix=24, **fields):
@@ -106,9 +127,14 @@ class Host:
         libfabric=(2, 1),
         efa_provider=True,
         offset_addressing=False,
+        gpus=(),
+        peermem=False,
+        libfabric_cuda=True,
     ):
         self.name = name
         self.nics = {nic.name: nic for nic in nics}
+        self.gpus = list(gpus)
+        without = without if gpus else [*without, "libcuda.so.1"]
         self._folder = Path(folder, f"host-{name}")
         self._wire = Path(folder, "wire")
         self._wire.mkdir(exist_ok=True)
@@ -122,14 +148,19 @@ class Host:
             "libfabric_minor": libfabric[1],
             "efa_provider": efa_provider,
             "offset_addressing": offset_addressing,
+            "peermem": peermem,
+            "libfabric_cuda": libfabric_cuda,
         }
         self.variables = {
             "LD_PRELOAD": str(DOUBLES),
             "MODELLED_HOST": str(self._folder / "profile.json"),
             "SYSFS_PATH": str(self._folder / "sys"),
+            "HWLOC_XMLFILE": str(self._folder / "topology.xml"),
             "ASAN_OPTIONS": "verify_asan_link_order=0",
         }
         self._write("log", "")
+        if peermem:
+            self._write("sys/module/nvidia_peermem/version", 1)
         self._save()
 
     def change(self, nic, **fields):
@@ -137,15 +168,19 @@ class Host:
         self.nics[nic] = dataclasses.replace(self.nics[nic], **fields)
         self._save()
 
+    def change_gpu(self, number, **fields):
+        self.gpus[number] = dataclasses.replace(self.gpus[number], **fields)
+        self._save()
+
     def log(self, word):
         """Returns the rest of each line that the doubles logged under that word, split."""
         lines = (self._folder / "log").read_text().splitlines()
         return [line.split()[1:] for line in lines if line.split()[:1] == [word]]
 
-    def bytes_read(self):
-        """Returns what each NIC has read, less probes."""
+    def bytes_read(self, word="read"):
+        """Returns what each NIC has read, or read "to_gpu", less probes."""
         totals = {}
-        for nic, size, _ in self.log("read"):
+        for nic, size, *_ in self.log(word):
             if int(size) != 32 * 1024:
                 totals[nic] = totals.get(nic, 0) + int(size)
         return totals
@@ -165,10 +200,26 @@ class Host:
             else:
                 shutil.rmtree(self._folder / "sys/class/infiniband" / nic.name, ignore_errors=True)
         nics = [dataclasses.asdict(nic) for nic in self.nics.values()]
-        self._write("profile.json", json.dumps(self._profile | {"nics": nics}))
+        gpus = [
+            dataclasses.asdict(gpu) | {"pci_address": topology.pci_address(gpu.switch, 31 - number)}
+            for number, gpu in enumerate(self.gpus)
+        ]
+        devices = collections.defaultdict(list)
+        for number, nic in enumerate(nics):
+            devices[nic["switch"]].append(("0207", topology.pci_address(nic["switch"], number)))
+        for gpu in gpus:
+            devices[gpu["switch"]].append(("0302", gpu["pci_address"]))
+        self._write("topology.xml", topology.to_xml(devices))
+        self._write("profile.json", json.dumps(self._profile | {"nics": nics, "gpus": gpus}))
 
     def _describe(self, number, nic):
         device = f"sys/class/infiniband/{nic.name}"
+        link = self._folder / device / "device"
+        if not link.is_symlink():
+            function = self._folder / "sys/devices" / topology.pci_address(nic.switch, number)
+            for folder in (function, link.parent):
+                folder.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(function)
         vendor, model = PCI_IDS[nic.driver]
         files = {
             f"sys/class/infiniband_verbs/uverbs{number}/ibdev": nic.name,

@@ -68,7 +68,8 @@ extern "C" {
 
 void* dlopen(const char* file, int mode) {
   const std::string name = file == nullptr ? "" : file;
-  if (name != "libibverbs.so.1" && name != "librdmacm.so.1" && name != "libfabric.so.1") {
+  if (name != "libibverbs.so.1" && name != "librdmacm.so.1" && name != "libfabric.so.1" &&
+      name != "libcuda.so.1") {
     return Real(dlopen, "dlopen")(file, mode);
   }
   Note("dlopen " + name);

@@ -41,6 +41,30 @@ void Watch(Context& context, Engine& engine, Nic before) {
   }
 }
 
+ibv_mr* Register(ibv_pd* domain, void* start, size_t size, int access, bool by_dma_buf) {
+  const Nic nic = CurrentNic(domain->context->device->name);
+  const bool remote_write = (access & IBV_ACCESS_REMOTE_WRITE) != 0;
+  if (remote_write && nic.kind != "iwarp") Breach("memory was opened to remote writes");
+  static uint32_t keys_made = 0;
+  const auto lock = Lock();
+  const uint32_t key = (++keys_made << 8U) | Random(256);
+  errno = static_cast<Domain*>(domain)->regions.Add(
+      nic, key,
+      {.data = static_cast<char*>(start),
+       .base = reinterpret_cast<uintptr_t>(start),
+       .size_bytes = size,
+       .remote_read = (access & IBV_ACCESS_REMOTE_READ) != 0,
+       .sink = (access & IBV_ACCESS_LOCAL_WRITE) != 0 && (remote_write || nic.kind != "iwarp"),
+       .by_dma_buf = by_dma_buf});
+  if (errno != 0) return nullptr;
+  return new ibv_mr{.context = domain->context,
+                    .pd = domain,
+                    .addr = start,
+                    .length = size,
+                    .lkey = ~key,
+                    .rkey = key};
+}
+
 thread_local Context* last_event_context = nullptr;
 
 }  // namespace
@@ -179,26 +203,17 @@ int ibv_dealloc_pd(ibv_pd* freed) {
 }
 
 ibv_mr* ibv_reg_mr(ibv_pd* domain, void* start, size_t size, int access) {
-  const Nic nic = CurrentNic(domain->context->device->name);
-  const bool remote_write = (access & IBV_ACCESS_REMOTE_WRITE) != 0;
-  if (remote_write && nic.kind != "iwarp") Breach("memory was opened to remote writes");
-  static uint32_t keys_made = 0;
-  const auto lock = Lock();
-  const uint32_t key = (++keys_made << 8U) | Random(256);
-  errno = static_cast<Domain*>(domain)->regions.Add(
-      nic, key,
-      {.data = static_cast<char*>(start),
-       .base = reinterpret_cast<uintptr_t>(start),
-       .size_bytes = size,
-       .remote_read = (access & IBV_ACCESS_REMOTE_READ) != 0,
-       .sink = (access & IBV_ACCESS_LOCAL_WRITE) != 0 && (remote_write || nic.kind != "iwarp")});
-  if (errno != 0) return nullptr;
-  return new ibv_mr{.context = domain->context,
-                    .pd = domain,
-                    .addr = start,
-                    .length = size,
-                    .lkey = ~key,
-                    .rkey = key};
+  return Register(domain, start, size, access, /*by_dma_buf=*/false);
+}
+
+ibv_mr* ibv_reg_dmabuf_mr(ibv_pd* domain, uint64_t offset, size_t size, uint64_t address, int fd,
+                          int access) {
+  if (!DmaBufCovers(fd, offset, address, size)) {
+    errno = Breach("a registration that its dma-buf does not cover", EINVAL);
+    return nullptr;
+  }
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return Register(domain, reinterpret_cast<void*>(address), size, access, /*by_dma_buf=*/true);
 }
 
 int ibv_dereg_mr(ibv_mr* region) {

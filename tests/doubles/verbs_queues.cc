@@ -108,7 +108,9 @@ void Execute(QueuePair& pair, Engine& engine, const ibv_send_wr& request, const 
     return Complete(pair, request.wr_id, IBV_WC_LOC_PROT_ERR);
   }
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  std::memcpy(reinterpret_cast<void*>(target.addr), answer.bytes.data(), target.length);
+  if (!Regions::Write(nic, reinterpret_cast<void*>(target.addr), answer.bytes)) {
+    return Complete(pair, request.wr_id, IBV_WC_LOC_PROT_ERR);
+  }
   Note("read " + nic.name + " " + std::to_string(target.length) + " " +
        std::to_string(pair.attributes.ah_attr.grh.flow_label));
   Complete(pair, request.wr_id, IBV_WC_SUCCESS);

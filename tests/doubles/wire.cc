@@ -31,6 +31,26 @@ bool Receive(int socket, void* into, size_t size) {
   return size == 0 || recv(socket, into, size, MSG_WAITALL) == static_cast<ssize_t>(size);
 }
 
+Gpu OwnerOf(const Range& range) { return CurrentProfile()->gpus.at(range.physical->gpu); }
+
+// Null for host memory.
+Range* FindOnGpu(const void* start) {
+  Range* range = FindRange(reinterpret_cast<uintptr_t>(start));
+  return range != nullptr && range->physical != nullptr ? range : nullptr;
+}
+
+int TryToMapGpu(const Nic& nic, const Regions::Region& region) {
+  const Range& range = *region.on_gpu;
+  if (FindRange(reinterpret_cast<uintptr_t>(region.data), region.size_bytes) == nullptr) {
+    return Breach("a registration that spans GPU allocations", EINVAL);
+  }
+  if (!range.physical->for_rdma)
+    return Breach("GPU memory that is not for RDMA was registered", EFAULT);
+  if (region.by_dma_buf && !nic.dma_buf) return EOPNOTSUPP;
+  if (!region.by_dma_buf && !CurrentProfile()->peermem) return EFAULT;
+  return region.size_bytes > OwnerOf(range).window_bytes ? ENOMEM : 0;
+}
+
 void Transmit(int socket, const void* from, size_t size) { send(socket, from, size, MSG_NOSIGNAL); }
 
 }  // namespace
@@ -117,7 +137,7 @@ Answer Send(const Nic& nic, uint32_t station, const Packet& packet) {
   return answer;
 }
 
-int Regions::Add(const Nic& nic, uint64_t key, const Region& region) {
+int Regions::Add(const Nic& nic, uint64_t key, Region region) {
   if (region.size_bytes == 0) return Breach("a registration of no bytes", EINVAL);
   if (region.size_bytes > nic.max_mr_size)
     return Breach("a registration beyond max_mr_size", EINVAL);
@@ -125,13 +145,35 @@ int Regions::Add(const Nic& nic, uint64_t key, const Region& region) {
     return Breach("more than max_mr regions", ENOMEM);
   if (nic.mr_failure_after != 0 && std::cmp_greater_equal(by_key_.size(), nic.mr_failure_after))
     return ENOMEM;
-  if (!TryToPin(region.size_bytes)) return ENOMEM;
+  if (region.on_gpu = FindOnGpu(region.data); region.on_gpu != nullptr) {
+    if (const int error = TryToMapGpu(nic, region); error != 0) return error;
+    ++region.on_gpu->registrations;
+  } else if (!TryToPin(region.size_bytes)) {
+    return ENOMEM;
+  }
   by_key_[key] = region;
   Note("register " + nic.name + " " + std::to_string(region.size_bytes));
   return 0;
 }
 
-void Regions::Remove(uint64_t key) { Unpin(by_key_.extract(key).mapped().size_bytes); }
+void Regions::Remove(uint64_t key) {
+  const Region region = by_key_.extract(key).mapped();
+  if (region.on_gpu == nullptr) return Unpin(region.size_bytes);
+  --region.on_gpu->registrations;
+}
+
+bool Regions::Write(const Nic& nic, void* target, std::string bytes) {
+  const Range* range = FindOnGpu(target);
+  if (range == nullptr) {
+    bytes.copy(static_cast<char*>(target), bytes.size());
+    return true;
+  }
+  if (OwnerOf(*range).behind_acs) return false;
+  if (OwnerOf(*range).corrupt && bytes.size() > kLargerThanAProbe) bytes[kLargerThanAProbe] ^= 1;
+  Note("to_gpu " + nic.name + " " + std::to_string(bytes.size()));
+  DeferWrite(*range, reinterpret_cast<uintptr_t>(target), std::move(bytes));
+  return true;
+}
 
 Answer Regions::Read(const Packet& packet) const {
   const auto found = by_key_.find(packet.key);
@@ -140,7 +182,11 @@ Answer Regions::Read(const Packet& packet) const {
   const uint64_t offset = packet.address - region.base;
   if (offset > region.size_bytes || packet.size_bytes > region.size_bytes - offset)
     return {Verdict::kBadKey};
-  return {Verdict::kDone, {region.data + offset, packet.size_bytes}};
+  if (region.on_gpu == nullptr) return {Verdict::kDone, {region.data + offset, packet.size_bytes}};
+  Note("from_gpu - " + std::to_string(packet.size_bytes));
+  return {Verdict::kDone,
+          {region.on_gpu->BytesAt(reinterpret_cast<uintptr_t>(region.data) + offset),
+           packet.size_bytes}};
 }
 
 bool Regions::MayWrite(uint64_t key, const void* target, uint64_t size_bytes) const {

@@ -13,6 +13,7 @@
 #include <thread>
 #include <utility>
 
+#include "tests/doubles/gpu_space.h"
 #include "tests/doubles/host.h"
 
 namespace rdmad::doubles {
@@ -80,15 +81,20 @@ class Regions {
     uint64_t size_bytes = 0;
     bool remote_read = false;
     bool sink = false;
+    bool by_dma_buf = false;
+    Range* on_gpu = nullptr;  // Add sets it.
   };
 
   // Returns an error number, as the NIC and the kernel would.
-  int Add(const Nic& nic, uint64_t key, const Region& region);
+  int Add(const Nic& nic, uint64_t key, Region region);
   void Remove(uint64_t key);
   bool empty() const { return by_key_.empty(); }
 
   Answer Read(const Packet& packet) const;
   bool MayWrite(uint64_t key, const void* target, uint64_t size_bytes) const;
+
+  // Returns false if the bytes cannot get there.
+  static bool Write(const Nic& nic, void* target, std::string bytes);
 
  private:
   std::map<uint64_t, Region> by_key_;

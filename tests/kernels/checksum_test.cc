@@ -18,7 +18,10 @@ namespace {
 uint64_t NaiveChecksum(std::span<const std::byte> data) {
   std::vector<uint64_t> hashes;
   for (size_t start = 0; start < data.size(); start += 65'536) {
-    hashes.push_back(XXH3_64bits(&data[start], std::min<size_t>(65'536, data.size() - start)));
+    const auto given = data.subspan(start, std::min<size_t>(65'536, data.size() - start));
+    std::vector<std::byte> block(given.begin(), given.end());
+    block.resize(RoundUp(block.size(), 1024));
+    hashes.push_back(XXH3_64bits(block.data(), block.size()));
   }
   return XXH3_64bits_withSeed(hashes.data(), 8 * hashes.size(), data.size());
 }

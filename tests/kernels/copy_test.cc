@@ -7,38 +7,10 @@
 #include <numeric>
 
 #include "tests/support/matchers.h"
-#include "tests/support/random_boxes.h"
+#include "tests/support/strided_buffer.h"
 
 namespace rdmad::test {
 namespace {
-
-// Random bytes that hold a box, with its dimensions in any order, padded, and some reversed.
-struct Buffer {
-  Buffer(Dice& dice, DType dtype, Box held) : box(std::move(held)), strides(box.dimensions()) {
-    const bool packed = DTypeBits(dtype) < 8;  // Then the last dimension must stay as it is.
-    std::vector<size_t> order(box.dimensions());
-    std::iota(order.rbegin(), order.rend(), 0);
-    if (dice.OneIn(2)) std::shuffle(order.begin() + (packed ? 1 : 0), order.end(), dice.engine());
-    int64_t elements = 1;
-    for (const size_t d : order) {
-      const int64_t granule = Dice::Granule(dtype, box.extent, d);
-      const bool reversed = granule == 1 && dice.OneIn(8);
-      strides[d] = reversed ? -elements : elements;
-      if (reversed) first += std::max<int64_t>(box.extent[d] - 1, 0) * elements;
-      elements *= std::max(box.extent[d], granule) + (dice.OneIn(4) ? granule : 0);
-    }
-    bytes = dice.Bytes(elements * DTypeBits(dtype) / 8);
-    data = bytes.data() + (first * DTypeBits(dtype) / 8);
-  }
-
-  View view() const { return {data, box, strides}; }
-
-  Box box;
-  Dims strides;
-  int64_t first = 0;
-  std::vector<std::byte> bytes;
-  std::byte* data = nullptr;
-};
 
 TEST(CopyTest, EqualsABitByBitReference) {
   ThreadPool pool("test", 2);
@@ -47,8 +19,8 @@ TEST(CopyTest, EqualsABitByBitReference) {
     Dice dice(seed);
     const DType dtype = dice.AnyDType();
     const Box whole = Box::Whole(dice.Shape(dtype));
-    const Buffer source(dice, dtype, dice.BoxIn(dtype, whole));
-    const Buffer target(dice, dtype, dice.OneIn(2) ? whole : dice.BoxIn(dtype, whole));
+    const StridedBuffer source(dice, dtype, dice.BoxIn(dtype, whole));
+    const StridedBuffer target(dice, dtype, dice.OneIn(2) ? whole : dice.BoxIn(dtype, whole));
     const std::optional<Box> common = Intersect(source.box, target.box);
     if (!common) continue;
     const Box box = dice.BoxIn(dtype, *common);

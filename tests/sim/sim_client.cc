@@ -100,16 +100,15 @@ absl::Status SimClient::Install(const v1::Staged& staged, const RankWeights& int
   if (!plan.ParseFromString(document.chunk())) return Internal("a malformed plan");
 
   std::vector<Mapping> mappings;
-  std::vector<std::span<std::byte>> sources;
+  std::vector<internal::Source> sources;
   for (const v1::Staged::Source& source : staged.sources()) {
     RDMAD_ASSIGN_OR_RETURN(mappings.emplace_back(), Map(source.segment(), Access::kReadOnly));
     sources.push_back(
-        std::span(mappings.back().data(), mappings.back().size_bytes()).subspan(source.offset()));
+        {std::span(mappings.back().data(), mappings.back().size_bytes()).subspan(source.offset())});
   }
   RDMAD_ASSIGN_OR_RETURN(const auto shards, internal::CheckShards(into.shards()));
   RDMAD_ASSIGN_OR_RETURN(const auto copies, internal::PrepareInstall(plan, sources, shards));
-  RunCopies(copies, cluster_.runtime.compute_pool());
-  return absl::OkStatus();
+  return copies.Run(cluster_.runtime.compute_pool());
 }
 
 void SimClient::Release(uint64_t stage) {

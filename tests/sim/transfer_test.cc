@@ -31,7 +31,7 @@ TEST_P(TransferTest, OnlyWantedBytesMoveAndReadersOnANodeShareThem) {
   EXPECT_EQ(cluster.Status("b").bytes_received(), first.size_bytes());
 }
 
-TEST_P(TransferTest, ManyReadersShareThePackPool) {  // BOUNDED
+TEST_P(TransferTest, ManyReadersShareTheSlotPool) {  // BOUNDED
   ASSERT_TRUE(Succeeds(Publish("a", 1, "", 3 * kManyRows)));
   cluster.fast.longest_read = absl::Seconds(3);  // So that slots run out, and waits for them do.
   std::list<std::pair<RankWeights, uint64_t>> pulls;

@@ -1,5 +1,6 @@
 #include "tests/support/rank_weights.h"
 
+#include "absl/strings/str_cat.h"
 #include "kernels/box.h"
 
 namespace rdmad::test {
@@ -11,6 +12,31 @@ uint16_t ValueAt(uint32_t index, uint64_t step) {
 }
 
 }  // namespace
+
+std::vector<TensorPlan> Qwen3(bool tensor_parallel) {
+  const std::optional<int> norm = tensor_parallel ? std::nullopt : std::optional(0);
+  const int inward = tensor_parallel ? 1 : 0;
+  std::vector<TensorPlan> model = {{"model.embed_tokens.weight", {151'936, 1024}},
+                                   {"model.norm.weight", {1024}, norm}};
+  const std::vector<TensorPlan> layer = {{"input_layernorm", {1024}, norm},
+                                         {"self_attn.q_proj", {2048, 1024}},
+                                         {"self_attn.k_proj", {1024, 1024}},
+                                         {"self_attn.v_proj", {1024, 1024}},
+                                         {"self_attn.o_proj", {1024, 2048}, inward},
+                                         {"self_attn.q_norm", {128}, norm},
+                                         {"self_attn.k_norm", {128}, norm},
+                                         {"post_attention_layernorm", {1024}, norm},
+                                         {"mlp.gate_proj", {3072, 1024}},
+                                         {"mlp.up_proj", {3072, 1024}},
+                                         {"mlp.down_proj", {1024, 3072}, inward}};
+  for (int i = 0; i < 28; ++i) {
+    for (TensorPlan tensor : layer) {
+      tensor.name = absl::StrCat("model.layers.", i, ".", tensor.name, ".weight");
+      model.push_back(std::move(tensor));
+    }
+  }
+  return model;
+}
 
 std::vector<TensorPlan> SmallModel(int64_t rows, int matrix_cut) {
   return {{"up", {rows, 256}}, {"down", {rows, 256}, matrix_cut}, {"norm", {255}, std::nullopt}};

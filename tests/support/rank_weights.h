@@ -19,6 +19,9 @@ struct TensorPlan {
 // Two matrices of `rows` by 256 and a vector. `matrix_cut` is for the second matrix.
 std::vector<TensorPlan> SmallModel(int64_t rows, int matrix_cut = 0);
 
+// Qwen3-0.6B, cut on dimension 0 as a trainer does, or as an inference server does.
+std::vector<TensorPlan> Qwen3(bool tensor_parallel);
+
 // One rank's share of a model whose every value is a known function of its place and the step, so
 // that any rank can check what it got. Every byte differs from one step to the next.
 class RankWeights {

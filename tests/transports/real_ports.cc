@@ -44,7 +44,7 @@ absl::StatusOr<std::shared_ptr<Port>> OpenLibfabricLoopback(bool by_address) {
   [[maybe_unused]] static const auto vetted = libfabric::VetEnvironment();
   RDMAD_ASSIGN_OR_RETURN(auto library, libfabric::Library::Load());
   testing::Test::RecordProperty("library", library->DescribeRelease());
-  RDMAD_ASSIGN_OR_RETURN(const auto domains, library->ListDomains("tcp"));
+  RDMAD_ASSIGN_OR_RETURN(const auto domains, library->ListDomains("tcp", /*for_gpus=*/false));
   const auto loopback = std::ranges::find_if(domains, [](const libfabric::Info& info) {
     return std::strcmp(info->domain_attr->name, "lo") == 0;
   });

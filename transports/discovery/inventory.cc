@@ -145,9 +145,11 @@ RdmaPort Inventory::Describe(const Sighting& sighting, const SysfsPort& port) {
   info.rdma = true;
   info.rated_gbps = family.reports_true_speed ? port.rated_gbps : 0;
   info.numa_node = device.numa_node;
+  info.pci_address = device.pci_address;
   info.facts = {{"family", family.name},
                 {"driver", device.driver},
                 {"firmware", device.firmware},
+                {"pci_address", device.pci_address},
                 {"node_type", device.node_type},
                 {"link_layer", port.link_layer},
                 {"in_sysfs", sighting.in_sysfs ? "yes" : "no"},

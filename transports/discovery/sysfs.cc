@@ -16,10 +16,12 @@ namespace {
 
 namespace fs = std::filesystem;
 
-fs::path ClassFolder(const char* name) {
+fs::path Root() {
   const std::string root = GetVariable("SYSFS_PATH");
-  return fs::path(root.empty() ? "/sys" : root) / "class" / name;
+  return root.empty() ? "/sys" : root;
 }
+
+fs::path ClassFolder(const char* name) { return Root() / "class" / name; }
 
 std::string ReadLine(const fs::path& path) {
   std::string line;
@@ -49,6 +51,7 @@ SysfsDevice ReadDevice(const std::string& name) {
                         .driver = fs::read_symlink(folder / "device/driver", ignored).filename(),
                         .pci_vendor = ReadHex(folder / "device/vendor"),
                         .pci_device = ReadHex(folder / "device/device"),
+                        .pci_address = fs::read_symlink(folder / "device", ignored).filename(),
                         .firmware = ReadLine(folder / "fw_ver")};
   const std::string node_type = ReadLine(folder / "node_type");  // "1: CA"
   device.node_type = node_type.substr(node_type.rfind(' ') + 1);
@@ -83,6 +86,14 @@ std::vector<SysfsDevice> ListSysfsDevices() {
 
 std::string ReadPortAttribute(const std::string& device, int port, const std::string& attribute) {
   return ReadLine(ClassFolder("infiniband") / device / "ports" / std::to_string(port) / attribute);
+}
+
+std::string FindPeermemModule() {
+  std::error_code ignored;
+  for (const char* name : {"nvidia_peermem", "nv_peer_mem", "efa_nv_peermem"}) {
+    if (fs::exists(Root() / "module" / name, ignored)) return name;
+  }
+  return {};
 }
 
 std::vector<BondMember> ListBondMembers(const std::string& interface) {

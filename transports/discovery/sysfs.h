@@ -21,7 +21,8 @@ struct SysfsDevice {
   std::string driver;       // Empty for a software device.
   uint32_t pci_vendor = 0;  // Not the same as the vendor ID that verbs reports.
   uint32_t pci_device = 0;
-  std::string node_type;  // "CA", "RNIC" or "unspecified".
+  std::string pci_address;  // "0000:1a:00.0"
+  std::string node_type;    // "CA", "RNIC" or "unspecified".
   std::string firmware;
   int numa_node = -1;
   std::string uverbs;  // "uverbs3". Empty if the kernel offers it to no program.
@@ -42,6 +43,9 @@ struct BondMember {
 
 // Empty unless that network interface is a bond.
 std::vector<BondMember> ListBondMembers(const std::string& interface);
+
+// The kernel module that lets NICs reach GPU memory by address. Empty if none is loaded.
+std::string FindPeermemModule();
 
 bool NaturallyBefore(const std::string& a, const std::string& b);
 

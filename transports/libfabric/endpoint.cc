@@ -97,6 +97,7 @@ absl::Status Endpoint::Enable() {
   if (rc == 0) rc = fi_ep_bind(get(), &peers_->fid, 0);
   if (rc == 0) rc = fi_ep_bind(get(), &completions_->fid, FI_TRANSMIT | FI_RECV);
   if (rc != 0) return library.Error(rc, "fi_ep_bind");
+  peer_to_peer_ = RequirePeerToPeer();
   if (rc = fi_enable(get()); rc != 0) return library.Error(rc, "fi_enable");
 
   size_t size = kMaxNameBytes;
@@ -106,6 +107,25 @@ absl::Status Endpoint::Enable() {
   }
   name_.resize(size);
   return absl::OkStatus();
+}
+
+// Left to itself, the provider would hide the lack of GPUDirect behind slow copies of its own.
+absl::Status Endpoint::RequirePeerToPeer() {
+  if ((domain_->info->caps & FI_HMEM) == 0) {
+    return Unavailable("this libfabric offers no FI_HMEM, as when it was built without CUDA");
+  }
+  constexpr int kCudaCallsPermitted = FI_OPT_FI_HMEM_P2P + 2;  // Since 1.18. It may be refused.
+  const bool permitted = false;
+  fi_setopt(&get()->fid, FI_OPT_ENDPOINT, kCudaCallsPermitted, &permitted, sizeof(permitted));
+  const int required = FI_HMEM_P2P_REQUIRED;
+  const int rc =
+      fi_setopt(&get()->fid, FI_OPT_ENDPOINT, FI_OPT_FI_HMEM_P2P, &required, sizeof(required));
+  return rc == 0 ? absl::OkStatus() : domain_->library->Error(rc, "requiring FI_OPT_FI_HMEM_P2P");
+}
+
+absl::Status Endpoint::CheckReachesGpus() const {
+  if (EmulatesReads().value_or(false)) return Unavailable("the provider emulates reads");
+  return peer_to_peer_;
 }
 
 absl::StatusOr<Endpoint::Peer> Endpoint::AddPeer(const std::string& peer_name) {

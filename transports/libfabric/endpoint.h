@@ -50,6 +50,9 @@ class Endpoint {
   // Opaque bytes for another endpoint's AddPeer.
   const std::string& name() const { return name_; }
 
+  // Why its NIC cannot read and write GPU memory itself, or OK.
+  absl::Status CheckReachesGpus() const;
+
   struct Peer {
     fi_addr_t address = FI_ADDR_NOTAVAIL;
     std::string identity;
@@ -80,6 +83,7 @@ class Endpoint {
   explicit Endpoint(std::shared_ptr<const Domain> domain) : domain_(std::move(domain)) {}
   absl::Status OpenQueues();
   absl::Status Enable();
+  absl::Status RequirePeerToPeer();
   absl::Status ReadFailure();
   absl::Status Explain(const char* what, int error, int provider_error) const;
   void RemoveNow(const Peer& peer);
@@ -90,6 +94,7 @@ class Endpoint {
   Handle<fid_cq> completions_;
   Handle<fid_ep> endpoint_;
   std::string name_;
+  absl::Status peer_to_peer_;
   std::map<std::string, Peer> known_;  // By identity. Under the domain's mutex.
   uint64_t peers_added_ = 0;
   std::mutex leaving_mutex_;

@@ -100,8 +100,12 @@ class LibfabricTransport final : public Transport {
     std::call_once(loaded_, [this] {
       provider_ = [&]() -> absl::StatusOr<Provider> {
         RDMAD_ASSIGN_OR_RETURN(auto library, Library::Load());
-        RDMAD_ASSIGN_OR_RETURN(auto domains, library->ListDomains(options_.provider));
-        return Provider{std::move(library), std::move(domains)};
+        // A provider that was built without CUDA, or finds no GPU, refuses the first request.
+        const bool is_hardware = !IsSoftwareProvider(options_.provider);
+        auto domains = library->ListDomains(options_.provider, /*for_gpus=*/is_hardware);
+        if (!domains.ok() && is_hardware) domains = library->ListDomains(options_.provider, false);
+        RDMAD_RETURN_IF_ERROR(domains.status());
+        return Provider{std::move(library), *std::move(domains)};
       }();
     });
     return provider_;

@@ -5,15 +5,16 @@
 #include <algorithm>
 #include <cstring>
 
+#include "common/dynamic_library.h"
 #include "common/text.h"
-#include "transports/dynamic_library.h"
 #include "transports/finding.h"
 
 namespace rdmad::libfabric {
 namespace {
 
-// Asking for less leaves RDMA switched off on p4d. Its structs are the same as 1.17's.
-constexpr uint32_t kApiVersion = FI_VERSION(1, 18);
+// Asking for less than 1.18 leaves RDMA switched off on p4d, and for less than this, dma-buf. The
+// symbols that we bind keep 1.17's structs.
+constexpr uint32_t kApiVersion = kFirstWithDmaBuf;
 
 // Each rail has an endpoint, and EFA pins a packet for each entry, by default thousands.
 constexpr size_t kQueueSize = 256;
@@ -37,14 +38,15 @@ absl::StatusOr<std::shared_ptr<const Library>> Library::Load() {
   return library;
 }
 
-absl::StatusOr<std::vector<Info>> Library::ListDomains(const std::string& provider) const {
+absl::StatusOr<std::vector<Info>> Library::ListDomains(const std::string& provider,
+                                                       bool for_gpus) const {
   const Info hints(dupinfo(nullptr), freeinfo);
   if (hints == nullptr) return Error(-FI_ENOMEM, "fi_dupinfo");
-  hints->caps = FI_RMA | FI_READ | FI_REMOTE_READ;
+  hints->caps = FI_RMA | FI_READ | FI_REMOTE_READ | (for_gpus ? FI_HMEM : 0);
   hints->mode = FI_CONTEXT | FI_CONTEXT2;
   hints->ep_attr->type = FI_EP_RDM;
   hints->tx_attr->size = hints->rx_attr->size = kQueueSize;
-  hints->domain_attr->mr_mode = kMemoryModes;
+  hints->domain_attr->mr_mode = kMemoryModes | (for_gpus ? FI_MR_HMEM : 0);
   hints->domain_attr->threading = FI_THREAD_SAFE;
   hints->fabric_attr->prov_name = strdup(provider.c_str());
   // "efa-direct" would come first, and it cannot stand in for reads that the device lacks.

@@ -12,6 +12,8 @@ namespace rdmad::libfabric {
 
 inline constexpr const char* kEfa = "efa";
 
+inline constexpr uint32_t kFirstWithDmaBuf = FI_VERSION(1, 20);
+
 using Info = std::shared_ptr<fi_info>;
 
 // libfabric 1.17 or any later release. All but these few calls are inline in the real headers.
@@ -19,7 +21,7 @@ struct Library {
   static absl::StatusOr<std::shared_ptr<const Library>> Load();
 
   // One entry for each domain of `provider` that has reliable datagrams and RMA reads.
-  absl::StatusOr<std::vector<Info>> ListDomains(const std::string& provider) const;
+  absl::StatusOr<std::vector<Info>> ListDomains(const std::string& provider, bool for_gpus) const;
 
   // For a call that returned `rc`, which is a negated error number.
   absl::Status Error(int64_t rc, absl::string_view what) const;

@@ -78,6 +78,10 @@ class FabricPort final : public Port, public std::enable_shared_from_this<Fabric
 
   absl::Status Register(const SegmentRef& segment) override { return Pin(*segment).status(); }
 
+  absl::Status RegisterGpu(const SegmentRef& segment, GpuDirect method) override {
+    return Pin(*segment, method).status();
+  }
+
   absl::StatusOr<Grant> Expose(Slice slice) override {
     RDMAD_ASSIGN_OR_RETURN(const auto registration, Pin(*slice.segment));
     progress_.ExpectTraffic();
@@ -136,11 +140,12 @@ class FabricPort final : public Port, public std::enable_shared_from_this<Fabric
     return stated == 0 ? UINT32_MAX : stated;
   }
 
-  absl::StatusOr<std::shared_ptr<Registration>> Pin(Segment& segment) {
+  absl::StatusOr<std::shared_ptr<Registration>> Pin(Segment& segment,
+                                                    std::optional<GpuDirect> method = {}) {
     const auto make = [&]() -> absl::StatusOr<std::shared_ptr<Registration>> {
-      RDMAD_ASSIGN_OR_RETURN(
-          const auto made,
-          Registration::Make(serving_, *account_, segment, progress_.Linger(segment.KeepMapped())));
+      RDMAD_ASSIGN_OR_RETURN(const auto made,
+                             Registration::Make(serving_, *account_, segment, method,
+                                                progress_.Linger(segment.KeepMapped())));
       // EFA also keeps a pointer to the region while it serves an emulated read.
       return domain_->is_efa() ? std::shared_ptr<Registration>(progress_.Linger(made), made.get())
                                : made;

@@ -5,8 +5,8 @@
 #include <cerrno>
 #include <utility>
 
+#include "common/dynamic_library.h"
 #include "common/units.h"
-#include "transports/dynamic_library.h"
 #include "transports/finding.h"
 #include "transports/verbs/library.h"
 

@@ -4,7 +4,7 @@
 
 #include <cerrno>
 
-#include "transports/dynamic_library.h"
+#include "common/dynamic_library.h"
 #include "transports/finding.h"
 
 namespace rdmad::verbs {
@@ -41,6 +41,7 @@ absl::StatusOr<std::shared_ptr<const Library>> Library::Load() {
   bind(library->event_type_str, "ibv_event_type_str");
   bind(library->port_state_str, "ibv_port_state_str");
   RDMAD_RETURN_IF_ERROR(Diagnose(Problem::kVerbsLibraryMissing, file.status()));
+  bind(library->reg_dmabuf_mr, "ibv_reg_dmabuf_mr", "IBVERBS_1.12");
   return library;
 }
 

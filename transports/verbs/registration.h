@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "transports/pin_ledger.h"
@@ -18,9 +19,11 @@ class Registration {
     uint64_t size_bytes;  // From the offset that was asked about to the end of its region.
   };
 
+  // `method` is for a segment on a GPU.
   static absl::StatusOr<std::shared_ptr<Registration>> Make(std::shared_ptr<const Device> device,
                                                             PinLedger::Account& account,
-                                                            const Segment& segment);
+                                                            const Segment& segment,
+                                                            std::optional<GpuDirect> method);
 
   LocalKey LocalKeyAt(uint64_t offset_bytes) const;
   RemoteSlice Advertise(const Slice& slice) const;

@@ -44,6 +44,10 @@ class VerbsPort final : public Port, public std::enable_shared_from_this<VerbsPo
 
   absl::Status Register(const SegmentRef& segment) override { return Pin(*segment).status(); }
 
+  absl::Status RegisterGpu(const SegmentRef& segment, GpuDirect method) override {
+    return Pin(*segment, method).status();
+  }
+
   absl::StatusOr<Grant> Expose(Slice slice) override {
     RDMAD_ASSIGN_OR_RETURN(const auto registration, Pin(*slice.segment));
     return Grant{registration->Advertise(slice), slice.segment};
@@ -75,9 +79,10 @@ class VerbsPort final : public Port, public std::enable_shared_from_this<VerbsPo
     ChannelInfo info_;
   };
 
-  absl::StatusOr<std::shared_ptr<Registration>> Pin(Segment& segment) {
+  absl::StatusOr<std::shared_ptr<Registration>> Pin(Segment& segment,
+                                                    std::optional<GpuDirect> method = {}) {
     return segment.Register<Registration>(
-        lifetime_, [&] { return Registration::Make(device_, *account_, segment); });
+        lifetime_, [&] { return Registration::Make(device_, *account_, segment, method); });
   }
 
   const std::shared_ptr<const Device> device_;

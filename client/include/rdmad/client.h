@@ -23,7 +23,7 @@
 
 namespace rdmad {
 
-// Host memory that holds a named tensor, or one box of it. A name may have several shards.
+// Host or GPU memory that holds a named tensor, or one box of it. A name may have several shards.
 struct Shard {
   std::string name;
   DType dtype = DType::kU8;
@@ -40,6 +40,13 @@ struct Shard {
 
   // A push stores it as this, rounding to nearest even. Both types must be F32, BF16 or F16.
   std::optional<DType> cast_to;
+
+  // Set if `data` is on that GPU, as cudaSetDevice numbers them.
+  std::optional<int> cuda_device;
+
+  // A cudaStream_t of that device; null is the default stream. A push or an install follows the
+  // work that is queued there, and is complete when its call returns.
+  void* cuda_stream = nullptr;
 };
 
 // Called now and then on the thread that is working or waiting.
@@ -108,6 +115,9 @@ struct PullReport {
   double transfer_seconds = 0;       // Of which, moving bytes between nodes,
   double install_seconds = 0;        // and writing to the shards.
   std::vector<std::string> missing;  // The names that were skipped, if it was not strict.
+
+  // Why bytes for a GPU went through host memory, if they need not have. Otherwise empty.
+  std::string host_staging;
 };
 
 // What a committed version holds.
@@ -144,6 +154,9 @@ class StreamedPush;
 class PushHandle {
  public:
   uint64_t version() const;
+
+  // Why the snapshot of GPU shards is in host memory. Otherwise empty.
+  const std::string& host_staging() const;
 
   // Waits until the version commits, or returns why it did not. The push's own timeout bounds
   // that. If `timeout` ends first, the result is DEADLINE_EXCEEDED and the push goes on.
@@ -199,10 +212,12 @@ class Staged {
   absl::Status Wait();
 
   // Waits, then writes the shards. It writes all of them, from one version, or returns an error
-  // and has written nothing. Once Wait has succeeded it cannot fail, even if the daemon dies.
+  // and has written nothing. The daemon's death does not stop it. Only a GPU's can stop it
+  // half-way.
   absl::StatusOr<PullReport> Install();
 
-  // The same, into the staged shards wherever they are now: only `data` and `strides` may differ.
+  // The same, into the staged shards wherever they are now: only `data`, `strides` and
+  // `cuda_stream` may differ, unless they were staged for the host.
   absl::StatusOr<PullReport> Install(absl::Span<const Shard> into);
 
   // These wait too, and write nothing. The first gives the report so far.
@@ -212,7 +227,8 @@ class Staged {
   absl::StatusOr<StagedTensors> List();
 
   // The shards are dense views of the daemon's memory. They may outlive this and the client, but a
-  // forked child lacks them. Writing to one changes it for nobody else.
+  // forked child lacks them. Writing to one changes it for nobody else. Not for a stage
+  // whose destination is on a GPU.
   absl::StatusOr<StagedTensors> Map();
 
  private:

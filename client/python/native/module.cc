@@ -39,13 +39,13 @@ void BindInputs(nb::module_& module) {
           "add",
           [](ShardList& list, const nb::str& name, nb::handle array, Dims global_shape, Dims offset,
              std::optional<std::pair<uintptr_t, uint64_t>> allocation, std::optional<DType> dtype,
-             std::optional<DType> cast_to, bool per_rank, bool declare_only) {
+             std::optional<DType> cast_to, bool per_rank, bool declare_only, uintptr_t stream) {
             list.Add(name, array,
                      {std::move(global_shape), std::move(offset), allocation, dtype, cast_to,
-                      per_rank, declare_only});
+                      per_rank, declare_only, stream});
           },
           "name"_a, "array"_a.none(), "global_shape"_a, "offset"_a, "allocation"_a.none(),
-          "dtype"_a.none(), "cast_to"_a.none(), "per_rank"_a, "declare_only"_a)
+          "dtype"_a.none(), "cast_to"_a.none(), "per_rank"_a, "declare_only"_a, "stream"_a)
       .def("address", [](const ShardList& list) {
         const auto held = std::ranges::find_if(list.shards(), HoldsBytes);
         return held == list.shards().end() ? 0 : reinterpret_cast<uintptr_t>(held->data);
@@ -73,6 +73,7 @@ void BindInputs(nb::module_& module) {
 void BindPushing(nb::module_& module) {
   nb::class_<Held<PushHandle>>(module, "PushHandle")
       .def("version", [](const Held<PushHandle>& push) { return push->version(); })
+      .def("host_staging", [](const Held<PushHandle>& push) { return push->host_staging(); })
       .def("wait_committed", [](const Held<PushHandle>& push, double timeout) {
         CallUnlocked([&] { return push->WaitCommitted(absl::Seconds(timeout)); });
       });

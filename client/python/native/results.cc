@@ -29,7 +29,8 @@ void BindReport(nb::module_& module) {
       .def_ro("seconds", &PullReport::seconds)
       .def_ro("transfer_seconds", &PullReport::transfer_seconds)
       .def_ro("install_seconds", &PullReport::install_seconds)
-      .def_ro("missing", &PullReport::missing);
+      .def_ro("missing", &PullReport::missing)
+      .def_ro("host_staging", &PullReport::host_staging);
 }
 
 nb::list ListShards(const HeldTensors& tensors) {

@@ -117,10 +117,13 @@ void ShardList::Add(nb::handle name, nb::handle array, Facts facts) {
 
 absl::Status ShardList::Read(nb::handle array, Facts facts, Shard& shard) {
   RDMAD_ASSIGN_OR_RETURN(nb::ndarray<nb::ro> imported, Import(array, writable_));
-  if (imported.device_type() != nb::device::cpu::value &&
-      imported.device_type() != nb::device::cuda_host::value) {
+  if (imported.device_type() == nb::device::cuda::value) {
+    shard.cuda_device = imported.device_id();
+    shard.cuda_stream = reinterpret_cast<void*>(facts.stream);  // NOLINT(performance-no-int-to-ptr)
+  } else if (imported.device_type() != nb::device::cpu::value &&
+             imported.device_type() != nb::device::cuda_host::value) {
     return InvalidArgument(
-        "it is not in host memory, which this release needs; move it to the CPU");
+        "it is in neither host memory nor a CUDA GPU's own; move it to one of those");
   }
   if (facts.allocation) {
     RDMAD_RETURN_IF_ERROR(

@@ -29,6 +29,7 @@ class ShardList {
     std::optional<DType> cast_to;
     bool per_rank = false;
     bool declare_only = false;
+    uintptr_t stream = 0;
   };
 
   explicit ShardList(bool writable) : writable_(writable) {}

@@ -121,6 +121,7 @@ class Client:
         )
         rules = name_rules(dtype, per_rank)
         pushed = _push.push(self._native, text("model", model), tensors, options, world_size, rules)
+        self._fallbacks.check_staging(pushed.host_staging())
         return PushHandle(pushed, self)
 
     @overload

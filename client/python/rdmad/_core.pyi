@@ -32,6 +32,7 @@ class ShardList:
         cast_to: DType | None,
         per_rank: bool,
         declare_only: bool,
+        stream: int,
     ) -> None:
         """Adds whatever has DLPack or the buffer protocol, or a DLPack capsule.
 
@@ -41,6 +42,7 @@ class ShardList:
             dtype: What the elements really are, if they had to be exported as integers.
             cast_to: Ignored unless the array is fp32, bf16 or fp16.
             declare_only: Name the tensor, but hold none of it.
+            stream: The CUDA stream that the array is used on, or 0 for the default one.
         """
 
     def address(self) -> int:
@@ -61,6 +63,7 @@ class PushOptions:
 
 class PushHandle:
     def version(self) -> int: ...
+    def host_staging(self) -> str: ...
     def wait_committed(self, timeout: float, /) -> None: ...
 
 class PushStream:
@@ -85,6 +88,7 @@ class Report:
     transfer_seconds: float
     install_seconds: float
     missing: list[str]
+    host_staging: str
 
 class StagedTensors:
     def shards(self) -> list[tuple[str, DType, list[int]]]: ...

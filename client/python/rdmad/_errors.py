@@ -42,7 +42,7 @@ class DataLossError(Error):
 
 
 class FallbackWarning(UserWarning):
-    """Weights came over a slower transport than the first choice. The message says why."""
+    """Weights took a slower way than the first choice. The message says why."""
 
 
 _BY_CODE: dict[str, type[Error]] = {

@@ -39,10 +39,9 @@ def export_torch(name: str, tensor: Any, writing: bool) -> tuple[object, tuple[i
     """Returns a DLPack capsule, and the address and size of the tensor's storage."""
     if hasattr(tensor, "trigger_wait"):  # The result of a collective that may still be running.
         tensor = tensor.trigger_wait()
-    if not tensor.is_cpu:
+    if not (tensor.is_cpu or tensor.is_cuda):
         raise InvalidArgumentError(
-            f"tensor {name!r} is on the device {tensor.device}, and this release needs host "
-            "memory; move it to the CPU"
+            f"tensor {name!r} is on the device {tensor.device}; move it to the CPU or a CUDA GPU"
         )
     try:
         is_signed_lazily = tensor.is_neg() or tensor.is_conj()  # DLPack would drop these flags.

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from rdmad import _core, _dtensor, _frameworks
+from rdmad import _core, _cuda, _dtensor, _frameworks
 from rdmad._arguments import text
 from rdmad._errors import InvalidArgumentError
 from rdmad._name_rules import NameRules, name_rules
@@ -49,6 +49,7 @@ class Intake:
         self._rules = rules
         self._torch_tensor = _frameworks.torch_tensor_type()
         self._dtensor = _dtensor.dtensor_type()
+        self._streams = _cuda.CurrentStreams()
         self.shards = _core.ShardList(self._writing)
         self.last_tensor: Any = None
 
@@ -103,13 +104,25 @@ class Intake:
         if declare_only and not global_shape:
             return  # A scalar has no empty box.
         allocation = dtype = None
+        stream = 0  # By DLPack's rules, other frameworks order their work before that one.
         if isinstance(tensor, self._torch_tensor):
             array, allocation = _frameworks.export_torch(name, tensor, self._writing)
+            if tensor.is_cuda:
+                stream = self._streams[tensor.get_device()]
         else:
             array, dtype = _frameworks.export_other(tensor)
         cast_to, per_rank = self._rules[name]
         self.shards.add(
-            name, array, global_shape, offset, allocation, dtype, cast_to, per_rank, declare_only
+            name,
+            array,
+            global_shape,
+            offset,
+            allocation,
+            dtype,
+            cast_to,
+            per_rank,
+            declare_only,
+            stream,
         )
         self.last_tensor = tensor
 

@@ -25,6 +25,11 @@ class PushHandle:
     def version(self) -> int:
         return self._native.version()
 
+    @property
+    def host_staging(self) -> str:
+        """Why the snapshot of GPU tensors is in host memory. Otherwise empty."""
+        return self._native.host_staging()
+
     def wait_committed(self, timeout: float | None = None) -> None:
         """Waits until the version commits, or raises why it did not.
 

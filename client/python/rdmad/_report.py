@@ -35,6 +35,8 @@ class PullReport:
     install_seconds: float
     missing: list[str]
     """The names that were left as they are, if the pull was not strict."""
+    host_staging: str
+    """Why bytes for a GPU went through host memory, if they need not have. Otherwise empty."""
 
 
 class Tensors(dict[str, Any]):
@@ -63,6 +65,7 @@ def read_report(native: _core.Report) -> PullReport:
         transfer_seconds=native.transfer_seconds,
         install_seconds=native.install_seconds,
         missing=native.missing,
+        host_staging=native.host_staging,
     )
 
 
@@ -71,8 +74,18 @@ class FallbackWatch:
 
     def __init__(self) -> None:
         self._known: set[tuple[str, str]] = set()
+        self._told_of_staging: set[str] = set()
+
+    def check_staging(self, why: str) -> None:
+        """Once for each kind of cause, since versions may fit and not fit by turns."""
+        kind = why.rpartition(" ")[2]
+        if why and kind not in self._told_of_staging:
+            self._told_of_staging.add(kind)
+            message = f"GPU weights go through host memory, which is slower: {why}"
+            warnings.warn(message, FallbackWarning, stacklevel=_depth_of_caller())
 
     def check(self, report: PullReport) -> None:
+        self.check_staging(report.host_staging)
         recovered = {route.node for route in report.routes if not route.fallback_cause}
         slow = [route for route in report.routes if route.fallback_cause]
         fresh = [route for route in slow if (route.node, route.transport) not in self._known]

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
-from rdmad import _core
+from rdmad import _core, _cuda
 from rdmad._errors import Error, FailedPreconditionError
 
 P = ParamSpec("P")
@@ -23,11 +23,12 @@ async def in_thread(work: Callable[[], T]) -> T:
     thread, because waits that filled a pool could keep out the push that they wait for.
     """
     stop = _core.Stop()
+    streams = _cuda.carry_streams()
     outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
 
     def run() -> None:
         try:
-            with stop:
+            with stop, streams:
                 outcome.set_result(work())
         except BaseException as error:
             outcome.set_exception(error)

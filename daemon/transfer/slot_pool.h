@@ -10,22 +10,25 @@
 
 namespace rdmad {
 
-// The fixed space in which a holder packs strided pieces, shared by all readers. It is outside the
-// memory budget, so a node that is full can still be read from. Made on first use.
-class PackPool {
+// Fixed room for pieces in transit, shared by all transfers. It is outside the memory budget, so a
+// node that is full can still be read from. Made on first use.
+class SlotPool {
  public:
   static constexpr size_t kSlots = 32;
+  static constexpr uint64_t kSizeBytes = kSlots * kMaxPieceBytes;
 
   // Called, on any thread, when the last reference to a slot is gone. It should post a Return.
   using OnIdle = std::function<void(size_t slot)>;
 
-  explicit PackPool(OnIdle on_idle);
+  explicit SlotPool(OnIdle on_idle);
 
   size_t free_slots() const { return free_.size(); }
   uint64_t size_bytes() const { return segment_ == nullptr ? 0 : segment_->size_bytes(); }
 
-  // There must be a free slot.
-  absl::StatusOr<Slice> Take(uint64_t size_bytes);
+  absl::StatusOr<SegmentRef> segment();
+
+  // There must be a free slot. It lies in `space`, of kSizeBytes, or by default in host memory.
+  absl::StatusOr<Slice> Take(uint64_t size_bytes, SegmentRef space = nullptr);
   void Return(size_t slot) { free_.push_back(slot); }
 
  private:

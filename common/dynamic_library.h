@@ -8,7 +8,7 @@
 
 namespace rdmad {
 
-// A vendor's library, loaded at run time so that the daemon also starts where it is missing. It is
+// A vendor's library, loaded at run time so that programs also start where it is missing. It is
 // never closed: providers keep global state that does not survive an unload.
 class DynamicLibrary {
  public:
@@ -25,6 +25,14 @@ class DynamicLibrary {
     if (!status_.ok()) return;
     function = reinterpret_cast<Function*>(dlvsym(handle_, name, version));
     if (function == nullptr) status_ = Unavailable("%s is too old for %s@%s", name_, name, version);
+  }
+
+  // For a library that puts the version in the name.
+  template <typename Function>
+  void Bind(Function*& function, const char* name) {
+    if (!status_.ok()) return;
+    function = reinterpret_cast<Function*>(dlsym(handle_, name));
+    if (function == nullptr) status_ = Unavailable("%s is too old for %s", name_, name);
   }
 
   // The first failure so far.

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "daemon/gpu/topology.h"
+#include "transports/transport.h"
+
+namespace rdmad {
+
+// How an RDMA port gets at one GPU's memory.
+struct Rung {
+  std::optional<GpuDirect> direct;  // Nothing if bytes must pass through host memory.
+  std::optional<Finding> finding;   // What ruled out the rungs above.
+
+  const char* name() const;  // "dma-buf", "peermem" or "host"
+};
+
+// Finds the highest rung that works for each GPU and port, when it is first needed, and remembers
+// it until the port is opened anew. Thread-safe, and all of it blocks.
+class GpuLadder {
+ public:
+  PciDistance Distance(const GpuInfo& gpu, const PortInfo& port);
+
+  // Registers a GPU segment with the port. An error means: go through host memory, and this is why.
+  absl::Status Reach(const std::shared_ptr<Port>& port, const SegmentRef& segment);
+
+  // Tests again what has failed before, since it may have been fixed.
+  Rung Reexamine(const std::shared_ptr<Port>& port, const std::shared_ptr<Gpu>& gpu);
+
+  // For a rung that passed its test, and then damaged weights.
+  void Distrust(const std::shared_ptr<Port>& port, const GpuInfo& gpu);
+
+ private:
+  struct Pair {
+    std::weak_ptr<Port> port;
+    std::mutex mutex;
+    std::optional<Rung> rung;
+  };
+
+  std::shared_ptr<Pair> FindPair(const std::shared_ptr<Port>& port, const GpuInfo& gpu);
+  Rung Settle(Pair& pair, Port& port, const std::shared_ptr<Gpu>& gpu);  // Needs `pair.mutex`.
+  Rung Climb(Port& port, const std::shared_ptr<Gpu>& gpu);
+
+  std::once_flag topology_read_;
+  std::optional<PciTopology> topology_;
+  std::mutex mutex_;
+  std::map<std::pair<std::string, std::string>, std::shared_ptr<Pair>> pairs_;  // By GPU and port.
+};
+
+}  // namespace rdmad

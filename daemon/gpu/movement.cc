@@ -1,0 +1,114 @@
+#include "daemon/gpu/movement.h"
+
+#include <algorithm>
+
+#include "common/status.h"
+#include "kernels/checksum.h"
+
+namespace rdmad {
+namespace {
+
+absl::Status BlameGpu(const Gpu& gpu, const absl::Status& result) {
+  return Diagnose(Problem::kGpuFailed, WithContext(result, "on " + gpu.info().uuid));
+}
+
+// Where the kernels of `gpu` can reach the slice, or null.
+std::byte* AddressFor(Gpus& gpus, const Gpu& gpu, const Slice& slice) {
+  const Segment& segment = *slice.segment;
+  if (segment.gpu() != nullptr) {
+    const bool reaches =
+        segment.gpu().get() == &gpu || segment.gpu_memory().AdmitPeer(gpu.info()).ok();
+    return reaches ? slice.data() : nullptr;
+  }
+  std::byte* pinned = segment.id() == Segment::kUnlisted ? gpus.PinPool(gpu, segment) : nullptr;
+  return pinned == nullptr ? nullptr : pinned + slice.offset_bytes;
+}
+
+absl::Status PackOnGpu(Gpus& gpus, const PartIndex& part, const Segment& segment,
+                       std::span<const Cut> cuts, const Slice& target) {
+  Gpu& gpu = *segment.gpu();
+  if (std::byte* reachable = AddressFor(gpus, gpu, target)) {
+    RDMAD_ASSIGN_OR_RETURN(const auto ops, PlanPack(part, cuts, segment.data(), reachable));
+    return BlameGpu(gpu, gpu.Pack(ops));
+  }
+  Gpu* other = target.segment->gpu().get();
+  std::vector<std::byte> buffer(other == nullptr ? 0 : target.size_bytes);
+  const std::span<std::byte> on_host = other == nullptr ? target.bytes() : buffer;
+  std::ranges::fill(on_host, std::byte{0});
+  RDMAD_ASSIGN_OR_RETURN(const auto ops, PlanPack(part, cuts, segment.data(), on_host.data()));
+  ThreadPool this_thread("", 0);
+  RDMAD_RETURN_IF_ERROR(BlameGpu(gpu, gpu.Download(ops, this_thread)));
+  return other == nullptr ? absl::OkStatus()
+                          : BlameGpu(*other, other->CopyBytes(target.data(), on_host));
+}
+
+}  // namespace
+
+absl::StatusOr<uint64_t> ChecksumOf(const Slice& slice) {
+  Gpu* gpu = slice.segment->gpu().get();
+  if (gpu == nullptr) return Checksum(slice.bytes());
+  const absl::StatusOr<std::vector<uint64_t>> checksums = gpu->Checksum({slice.bytes()});
+  if (!checksums.ok()) return BlameGpu(*gpu, checksums.status());
+  return checksums->front();
+}
+
+absl::StatusOr<std::vector<uint64_t>> ChecksumsOf(const std::vector<Slice>& slices,
+                                                  ThreadPool& threads) {
+  std::vector<std::span<const std::byte>> ranges;
+  ranges.reserve(slices.size());
+  for (const Slice& slice : slices) ranges.emplace_back(slice.bytes());
+  if (Gpu* gpu = slices.empty() ? nullptr : slices.front().segment->gpu().get()) {
+    absl::StatusOr<std::vector<uint64_t>> checksums = gpu->Checksum(ranges);
+    return checksums.ok() ? checksums : BlameGpu(*gpu, checksums.status());
+  }
+  std::vector<uint64_t> checksums(ranges.size());
+  threads.ParallelFor(ranges.size(),
+                      [&](size_t i) { checksums[i] = Checksum(ranges[i], threads); });
+  return checksums;
+}
+
+absl::StatusOr<uint64_t> ChecksumAfterRead(const Slice& slice) {
+  if (const Gpu* gpu = slice.segment->gpu().get()) {
+    RDMAD_RETURN_IF_ERROR(BlameGpu(*gpu, gpu->context().FlushRdmaWrites()));
+  }
+  return ChecksumOf(slice);
+}
+
+absl::StatusOr<std::span<const std::byte>> ReadOnHost(const Slice& slice,
+                                                      std::vector<std::byte>& buffer) {
+  Gpu* gpu = slice.segment->gpu().get();
+  if (gpu == nullptr) return slice.bytes();
+  buffer.resize(slice.size_bytes);
+  RDMAD_RETURN_IF_ERROR(BlameGpu(*gpu, gpu->CopyBytes(buffer.data(), slice.bytes())));
+  return buffer;
+}
+
+absl::Status CopySlice(Gpus& gpus, const Slice& source, const Slice& target) {
+  Gpu* from = source.segment->gpu().get();
+  Gpu* to = target.segment->gpu().get();
+  if (from != nullptr) {
+    std::byte* reachable = AddressFor(gpus, *from, target);
+    if (reachable == nullptr && to == nullptr) reachable = target.data();
+    if (reachable != nullptr) return BlameGpu(*from, from->CopyBytes(reachable, source.bytes()));
+  }
+  std::vector<std::byte> buffer;
+  RDMAD_ASSIGN_OR_RETURN(std::span<const std::byte> bytes, ReadOnHost(source, buffer));
+  if (to == nullptr) {
+    std::ranges::copy(bytes, target.data());
+    return absl::OkStatus();
+  }
+  if (const std::byte* pinned = from == nullptr ? AddressFor(gpus, *to, source) : nullptr) {
+    bytes = {pinned, bytes.size()};
+  }
+  return BlameGpu(*to, to->CopyBytes(target.data(), bytes));
+}
+
+absl::Status GatherPiece(Gpus& gpus, const PartIndex& part, const SegmentRef& segment,
+                         std::span<const Cut> cuts, const Slice& target) {
+  if (segment->gpu() == nullptr) return PackPiece(part, cuts, segment->data(), target.data());
+  RDMAD_ASSIGN_OR_RETURN(const PieceLocation location, LocatePiece(part, cuts));
+  if (!location.offset_bytes) return PackOnGpu(gpus, part, *segment, cuts, target);
+  return CopySlice(gpus, {segment, *location.offset_bytes, location.size_bytes}, target);
+}
+
+}  // namespace rdmad

@@ -1,0 +1,163 @@
+#pragma once
+
+// The kernel: one thread block copies 64 KiB of an entry, and takes its XXH3-64 on the way.
+//
+// XXH3 reads rounds of 1 KiB, each of 16 stripes, each of 4 chunks. It keeps one pair of sums for
+// each place in a stripe, and scrambles them between rounds. Within a round it only adds, so all
+// threads add at once, and four of them then go through the rounds in order. The checksum pads
+// blocks to whole rounds, so XXH3's other cases never arise.
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/gpu/chunks.h"
+
+namespace rdmad::gpu {
+
+inline constexpr uint64_t kRoundBytes = 1024;
+inline constexpr uint64_t kStripeBytes = 64;
+inline constexpr uint32_t kBlockRounds = kBlockBytes / kRoundBytes;
+inline constexpr uint32_t kStripeChunks = kStripeBytes / kChunkBytes;
+
+// Neighbouring threads take neighbouring chunks, a whole cache line between them.
+inline constexpr uint32_t kRoundThreads = kBatchStrideBytes / kChunkBytes;
+
+struct SharedMemory {
+  std::array<std::array<Chunk, kRoundThreads>, kBlockRounds> sums;
+  std::array<uint64_t, kStripeChunks> merged;
+};
+
+template <typename Memory>
+class Block {
+ public:
+  // `index` counts from the launch's first block.
+  RDMAD_HOST_DEVICE Block(Memory& memory, const Launch& launch, uint32_t index,
+                          SharedMemory& shared)
+      : memory_(memory), launch_(launch), shared_(shared), index_(index), entry_(FindEntry()) {
+    start_ = (launch.first_block + index - entry_.first_block) * kBlockBytes;
+    const uint64_t rounds = (entry_.total_bytes - start_ + kRoundBytes - 1) / kRoundBytes;
+    rounds_ = rounds < kBlockRounds ? static_cast<uint32_t>(rounds) : kBlockRounds;
+  }
+
+  // `all(step)` has every thread call `step(thread)`, and returns when they all have.
+  template <typename All>
+  RDMAD_HOST_DEVICE void Run(All all) const {
+    all([&](uint32_t thread) { Copy(thread); });
+    if (launch_.hashes == 0) return;
+    all([&](uint32_t thread) {
+      if (thread < kStripeChunks) shared_.merged[thread] = Fold(thread);
+    });
+    all([&](uint32_t thread) {
+      if (thread == 0) memory_.Store(launch_.hashes + (index_ * sizeof(uint64_t)), Finish());
+    });
+  }
+
+ private:
+  static constexpr uint64_t kScramblePrime = 0x9E37'79B1;
+  static constexpr uint64_t kLengthPrime = 0x9E37'79B1'85EB'CA87;
+  static constexpr uint64_t kAvalanchePrime = 0x1656'6791'9E37'79F9;
+
+  // The last one that starts at or before this block. Empty entries are so passed over.
+  RDMAD_HOST_DEVICE Entry FindEntry() const {
+    const uint64_t entries = launch_.table + sizeof(Keys);
+    uint32_t first = 0;
+    for (uint32_t count = launch_.entry_count; count > 1;) {
+      const uint32_t half = count / 2;
+      const auto begins =
+          memory_.template Load<uint64_t>(entries + ((first + half) * sizeof(Entry)));
+      if (begins <= launch_.first_block + index_) first += half;
+      count -= half;
+    }
+    return memory_.template Load<Entry>(entries + (first * sizeof(Entry)));
+  }
+
+  RDMAD_HOST_DEVICE void Copy(uint32_t thread) const {
+    if (entry_.from == Format::kBytes) return CopyAs<NoCast, NoCast>(thread);
+    if (entry_.from == Format::kF32) {
+      return entry_.to == Format::kBF16 ? CopyAs<F32Bits, BF16Bits>(thread)
+                                        : CopyAs<F32Bits, F16Bits>(thread);
+    }
+    if (entry_.from == Format::kBF16) {
+      return entry_.to == Format::kF32 ? CopyAs<BF16Bits, F32Bits>(thread)
+                                       : CopyAs<BF16Bits, F16Bits>(thread);
+    }
+    entry_.to == Format::kF32 ? CopyAs<F16Bits, F32Bits>(thread)
+                              : CopyAs<F16Bits, BF16Bits>(thread);
+  }
+
+  template <typename From, typename To>
+  RDMAD_HOST_DEVICE void CopyAs(uint32_t thread) const {
+    const ChunkMover<Memory, From, To> mover(memory_, launch_, entry_);
+    const uint32_t lane = thread % kRoundThreads;
+    RDMAD_NO_UNROLL
+    for (uint32_t round = thread / kRoundThreads; round < rounds_;
+         round += kBlockThreads / kRoundThreads) {
+      Chunk sum = {};
+      RDMAD_NO_UNROLL
+      for (uint32_t at = lane * kChunkBytes; at < kRoundBytes;
+           at += kBatchChunks * kBatchStrideBytes) {
+        mover.Move(start_ + (round * kRoundBytes) + at, [&](uint32_t offset, const Chunk& chunk) {
+          if (launch_.hashes != 0) Accumulate(sum, chunk, StripeKey(round, at + offset));
+        });
+      }
+      shared_.sums[round][lane] = sum;
+    }
+  }
+
+  RDMAD_HOST_DEVICE Chunk LoadKey(uint64_t offset) const {
+    return {{memory_.template Load<uint64_t>(launch_.table + offset),
+             memory_.template Load<uint64_t>(launch_.table + offset + sizeof(uint64_t))}};
+  }
+
+  RDMAD_HOST_DEVICE Chunk StripeKey(uint32_t round, uint32_t at) const {
+    const bool is_last = round + 1 == rounds_ && at >= kRoundBytes - kStripeBytes;
+    const uint64_t stripe = offsetof(Keys, stripes) + (at / kStripeBytes * sizeof(uint64_t));
+    return LoadKey((is_last ? offsetof(Keys, last_stripe) : stripe) + (at % kStripeBytes));
+  }
+
+  RDMAD_HOST_DEVICE static void Accumulate(Chunk& sum, const Chunk& data, const Chunk& key) {
+    RDMAD_UNROLL
+    for (uint32_t i = 0; i < 2; ++i) {
+      const uint64_t keyed = data.words[i] ^ key.words[i];
+      sum.words[i] += data.words[1 - i] + ((keyed & UINT32_MAX) * (keyed >> 32U));
+    }
+  }
+
+  // Takes one place's pair of sums through all the rounds, and merges the two.
+  RDMAD_HOST_DEVICE uint64_t Fold(uint32_t place) const {
+    const Chunk key = LoadKey(offsetof(Keys, scramble) + (place * kChunkBytes));
+    Chunk state = LoadKey(offsetof(Keys, start) + (place * kChunkBytes));
+    for (uint32_t round = 0; round < rounds_; ++round) {
+      RDMAD_UNROLL
+      for (uint32_t i = 0; i < 2; ++i) {
+        uint64_t& word = state.words[i];
+        if (round > 0) word = (word ^ (word >> 47U) ^ key.words[i]) * kScramblePrime;
+        for (uint32_t lane = 0; lane < kRoundThreads; lane += kStripeChunks) {
+          word += shared_.sums[round][lane + place].words[i];
+        }
+      }
+    }
+    const Chunk merge = LoadKey(offsetof(Keys, merge) + (place * kChunkBytes));
+    const __uint128_t product = static_cast<__uint128_t>(state.words[0] ^ merge.words[0]) *
+                                (state.words[1] ^ merge.words[1]);
+    return static_cast<uint64_t>(product) ^ static_cast<uint64_t>(product >> 64U);
+  }
+
+  RDMAD_HOST_DEVICE uint64_t Finish() const {
+    uint64_t hash = rounds_ * kRoundBytes * kLengthPrime;
+    for (const uint64_t merged : shared_.merged) hash += merged;
+    hash = (hash ^ (hash >> 37U)) * kAvalanchePrime;
+    return hash ^ (hash >> 32U);
+  }
+
+  Memory& memory_;
+  const Launch& launch_;
+  SharedMemory& shared_;
+  const uint32_t index_;
+  const Entry entry_;
+  uint64_t start_ = 0;  // Within the entry.
+  uint32_t rounds_ = 0;
+};
+
+}  // namespace rdmad::gpu

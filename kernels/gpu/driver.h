@@ -1,0 +1,99 @@
+#pragma once
+
+// All that rdmad asks of the GPU's driver. Every call is thread-safe, may block, and leaves the
+// calling thread's current context as it was. None waits for the whole device, but freeing may.
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/mapping.h"
+#include "common/unique_fd.h"
+#include "kernels/gpu/table.h"
+
+namespace rdmad {
+
+using GpuStream = void*;  // A CUstream or a cudaStream_t. Null is the default stream.
+
+struct GpuInfo {
+  std::string uuid;  // As nvidia-smi gives it. It is the one name that all processes agree on.
+  int ordinal = 0;   // In this process.
+  std::string name;
+  std::string pci_address;
+  uint64_t memory_bytes = 0;
+  std::string capability;  // "9.0"
+  bool dma_buf = false;
+};
+
+// Device memory that can be shared between processes. It keeps its context alive.
+class GpuMemory {
+ public:
+  virtual ~GpuMemory() = default;
+
+  // The CPU cannot follow this.
+  virtual std::byte* data() const = 0;
+
+  // Descriptors for another process's Import, and for a NIC.
+  virtual absl::StatusOr<UniqueFd> Share() const = 0;
+  virtual absl::StatusOr<UniqueFd> ExportDmaBuf() const = 0;
+
+  // Lets another GPU's kernels and copies reach it, if the two are linked.
+  virtual absl::Status AdmitPeer(const GpuInfo& peer) = 0;
+};
+
+// A GPU's primary context, which is the one that torch and the CUDA runtime use, with our kernel.
+class GpuContext {
+ public:
+  enum class Scratch : uint8_t { kOnDevice, kPinnedOnHost };
+
+  virtual ~GpuContext() = default;
+
+  virtual const GpuInfo& info() const = 0;
+
+  // Makes this the thread's context while the result lives, for a library that calls CUDA itself.
+  virtual std::shared_ptr<void> Enter() const = 0;
+
+  virtual absl::StatusOr<std::unique_ptr<GpuMemory>> Allocate(uint64_t size_bytes) = 0;
+  virtual absl::StatusOr<std::unique_ptr<GpuMemory>> Import(int fd, uint64_t size_bytes,
+                                                            Access access) = 0;
+  virtual absl::StatusOr<std::shared_ptr<std::byte>> AllocateScratch(uint64_t size_bytes,
+                                                                     Scratch where) = 0;
+
+  // Lets this GPU reach host memory, at the same addresses, while the result lives.
+  virtual absl::StatusOr<std::shared_ptr<void>> Pin(const Mapping& mapping, Access access) = 0;
+
+  // These find, beforehand, what would make a kernel fault or be recorded instead of run.
+  virtual absl::Status CheckAddress(const void* address) const = 0;
+  virtual absl::Status CheckStream(GpuStream stream) const = 0;
+
+  // One that does not wait for the default stream.
+  virtual absl::StatusOr<std::shared_ptr<void>> NewStream() = 0;
+
+  virtual absl::Status StartCopy(std::byte* target, const std::byte* source, uint64_t size_bytes,
+                                 GpuStream stream) = 0;
+  virtual absl::Status StartKernel(const gpu::Launch& launch, uint32_t blocks,
+                                   GpuStream stream) = 0;
+  virtual absl::Status Wait(GpuStream stream) = 0;
+
+  // Makes what NICs have finished writing to this GPU visible to every kernel and copy.
+  virtual absl::Status FlushRdmaWrites() = 0;
+};
+
+class GpuDriver {
+ public:
+  // Loads libcuda and lists the GPUs, but makes no context. An error says why there are none.
+  static absl::StatusOr<std::shared_ptr<GpuDriver>> Load();
+
+  virtual ~GpuDriver() = default;
+
+  virtual std::string release() const = 0;               // "CUDA 13.0"
+  virtual const std::vector<GpuInfo>& gpus() const = 0;  // By ordinal.
+
+  virtual absl::StatusOr<std::shared_ptr<GpuContext>> Open(const GpuInfo& gpu) = 0;
+};
+
+}  // namespace rdmad

@@ -1,0 +1,99 @@
+#include "kernels/gpu/gpu.h"
+
+#include <utility>
+
+#include "common/status.h"
+
+namespace rdmad {
+namespace {
+
+using gpu::Output;
+using gpu::Workspace;
+
+constexpr size_t kMostWorkspaces = 4;
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<Gpu>> Gpu::Open(GpuDriver& driver, const GpuInfo& info) {
+  RDMAD_ASSIGN_OR_RETURN(auto context, driver.Open(info));
+  auto gpu = std::make_shared<Gpu>(std::move(context));
+  RDMAD_ASSIGN_OR_RETURN(gpu->idle_.emplace_back(), Workspace::Make(gpu->context()));
+  gpu->workspaces_ = 1;
+  return gpu;
+}
+
+absl::Status Gpu::Copy(absl::Span<const CopyOp> ops, Stream stream) {
+  return WithWorkspace(
+      stream, [&](Workspace& space, GpuStream on) { return space.Run(ops, Output::kExact, on); });
+}
+
+absl::Status Gpu::Pack(absl::Span<const CopyOp> ops, Stream stream) {
+  return WithWorkspace(
+      stream, [&](Workspace& space, GpuStream on) { return space.Run(ops, Output::kPadded, on); });
+}
+
+absl::StatusOr<std::vector<uint64_t>> Gpu::Snapshot(absl::Span<const CopyOp> ops, Stream stream) {
+  std::vector<uint64_t> checksums;
+  RDMAD_RETURN_IF_ERROR(WithWorkspace(stream, [&](Workspace& space, GpuStream on) {
+    return space.Run(ops, Output::kPadded, on, &checksums);
+  }));
+  return checksums;
+}
+
+absl::StatusOr<std::vector<uint64_t>> Gpu::Checksum(
+    absl::Span<const std::span<const std::byte>> ranges) {
+  std::vector<CopyOp> ops;
+  ops.reserve(ranges.size());
+  for (const auto& range : ranges)
+    ops.push_back({.source = range.data(), .run_bytes = range.size()});
+  std::vector<uint64_t> checksums;
+  RDMAD_RETURN_IF_ERROR(WithWorkspace({}, [&](Workspace& space, GpuStream on) {
+    return space.Run(ops, Output::kNone, on, &checksums);
+  }));
+  return checksums;
+}
+
+absl::Status Gpu::Upload(absl::Span<const CopyOp> ops, ThreadPool& threads, Stream stream) {
+  return WithWorkspace(
+      stream, [&](Workspace& space, GpuStream on) { return space.Upload(ops, on, threads); });
+}
+
+absl::Status Gpu::Download(absl::Span<const CopyOp> ops, ThreadPool& threads, Stream stream) {
+  return WithWorkspace(
+      stream, [&](Workspace& space, GpuStream on) { return space.Download(ops, on, threads); });
+}
+
+absl::Status Gpu::CopyBytes(std::byte* target, std::span<const std::byte> source) {
+  return WithWorkspace({}, [&](Workspace& /*space*/, GpuStream on) {
+    RDMAD_RETURN_IF_ERROR(context_->StartCopy(target, source.data(), source.size(), on));
+    return context_->Wait(on);
+  });
+}
+
+absl::Status Gpu::WithWorkspace(Stream stream,
+                                absl::FunctionRef<absl::Status(Workspace&, GpuStream)> work) {
+  const auto give_back = [this](Workspace* used) {
+    const std::scoped_lock lock(mutex_);
+    idle_.emplace_back(used);
+    returned_.notify_one();
+  };
+  const std::unique_ptr<Workspace, decltype(give_back)> space(TakeWorkspace().release(), give_back);
+  return work(*space, stream.value_or(space->own_stream()));
+}
+
+// There is always at least one, so failing to make another only means waiting for that.
+std::unique_ptr<Workspace> Gpu::TakeWorkspace() {
+  std::unique_lock lock(mutex_);
+  if (idle_.empty() && workspaces_ < kMostWorkspaces) {
+    ++workspaces_;
+    lock.unlock();
+    if (auto made = Workspace::Make(*context_); made.ok()) return *std::move(made);
+    lock.lock();
+  }
+  returned_.wait(lock, [this] { return !idle_.empty(); });
+  std::unique_ptr<Workspace> space = std::move(idle_.back());
+  idle_.pop_back();
+  return space;
+}
+
+}  // namespace rdmad

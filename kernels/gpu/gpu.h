@@ -1,0 +1,61 @@
+#pragma once
+
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "kernels/gpu/workspace.h"
+
+namespace rdmad {
+
+// Copies, casts and checksums on one GPU, with the same results as on the CPU. Thread-safe.
+//
+// Each call returns when its work is done. Given a stream, that work follows all that was queued
+// there before. Without one, it runs on a stream of its own. No other stream is waited for.
+class Gpu {
+ public:
+  using Stream = std::optional<GpuStream>;
+
+  static absl::StatusOr<std::shared_ptr<Gpu>> Open(GpuDriver& driver, const GpuInfo& info);
+
+  explicit Gpu(std::shared_ptr<GpuContext> context) : context_(std::move(context)) {}
+
+  GpuContext& context() const { return *context_; }
+  const GpuInfo& info() const { return context_->info(); }
+
+  // The next three are one launch each. Both sides must be this GPU's memory, or pinned for it.
+  absl::Status Copy(absl::Span<const CopyOp> ops, Stream stream = {});
+
+  // Each target must be dense and start on a multiple of 16, and is padded with zeros to the next.
+  absl::Status Pack(absl::Span<const CopyOp> ops, Stream stream = {});
+
+  // As Pack, and returns each target's checksum.
+  absl::StatusOr<std::vector<uint64_t>> Snapshot(absl::Span<const CopyOp> ops, Stream stream = {});
+
+  absl::StatusOr<std::vector<uint64_t>> Checksum(
+      absl::Span<const std::span<const std::byte>> ranges);
+
+  // From and to any host memory.
+  absl::Status Upload(absl::Span<const CopyOp> ops, ThreadPool& threads, Stream stream = {});
+  absl::Status Download(absl::Span<const CopyOp> ops, ThreadPool& threads, Stream stream = {});
+
+  // By a copy engine, which does not take turns with other processes' kernels. Either side may be
+  // any host memory, though pinned is faster.
+  absl::Status CopyBytes(std::byte* target, std::span<const std::byte> source);
+
+ private:
+  absl::Status WithWorkspace(Stream stream,
+                             absl::FunctionRef<absl::Status(gpu::Workspace&, GpuStream)> work);
+  std::unique_ptr<gpu::Workspace> TakeWorkspace();
+
+  const std::shared_ptr<GpuContext> context_;
+  std::mutex mutex_;
+  std::condition_variable returned_;
+  std::vector<std::unique_ptr<gpu::Workspace>> idle_;
+  size_t workspaces_ = 0;
+};
+
+}  // namespace rdmad

@@ -1,0 +1,32 @@
+// Blocks are independent, so any GPU can run any number of them, in any order.
+
+#include "kernels/gpu/block.h"
+
+namespace rdmad::gpu {
+namespace {
+
+struct GlobalMemory {
+  template <typename T>
+  __device__ T Load(uint64_t address) const {
+    return *reinterpret_cast<const T*>(address);
+  }
+
+  template <typename T>
+  __device__ void Store(uint64_t address, const T& value) const {
+    *reinterpret_cast<T*>(address) = value;
+  }
+};
+
+}  // namespace
+
+// Four blocks to a multiprocessor leave each thread the registers for a whole batch.
+extern "C" __global__ void __launch_bounds__(kBlockThreads, 4) rdmad_copy(const Launch launch) {
+  __shared__ SharedMemory shared;
+  GlobalMemory memory;
+  Block(memory, launch, blockIdx.x, shared).Run([](auto step) {
+    step(threadIdx.x);
+    __syncthreads();
+  });
+}
+
+}  // namespace rdmad::gpu

@@ -1,0 +1,68 @@
+#pragma once
+
+// What one launch of the kernel is told. The table lies in GPU memory, and holds the hash's keys,
+// then an entry for each copy, then the entries' outer axes.
+
+#include <array>
+#include <cstdint>
+
+namespace rdmad::gpu {
+
+inline constexpr const char* kKernelName = "rdmad_copy";
+
+// Each thread block copies and hashes this much of one entry, as the checksum's blocks are cut.
+inline constexpr uint64_t kBlockBytes = 65'536;
+inline constexpr uint32_t kBlockThreads = 128;
+
+// What a thread loads or stores at once, where alignment allows.
+inline constexpr uint64_t kChunkBytes = 16;
+
+enum class Format : uint8_t { kBytes, kF32, kBF16, kF16 };
+
+enum class Output : uint8_t {
+  kNone,    // The source is only hashed.
+  kExact,   // The target's own bytes are written, and no other.
+  kPadded,  // The target is dense and aligned, and zeros fill its last chunk.
+};
+
+struct Axis {
+  uint64_t count;
+  int64_t source_stride_bytes;
+  int64_t target_stride_bytes;
+};
+
+// A CopyOp. Sizes are those of the target.
+struct alignas(kChunkBytes) Entry {
+  uint64_t first_block;  // Counted over the whole table. First, since entries are searched by it.
+  uint64_t source;
+  uint64_t target;
+  uint64_t run_bytes;
+  uint64_t total_bytes;
+  Axis inner;
+  uint32_t outer_axes;  // A byte offset into the table.
+  uint8_t axis_count;
+  Format from;
+  Format to;
+  uint8_t unit_bytes;  // The widest access, up to 8, that suits every run. In a cast, an element.
+  bool by_chunks;      // Runs start on whole chunks, on both sides.
+};
+
+// XXH3's starting state and its secret, as the words that each step takes.
+struct alignas(kChunkBytes) Keys {
+  std::array<uint64_t, 8> start;
+  std::array<uint64_t, 24> stripes;  // Stripe s takes 8 of them, from word s on.
+  std::array<uint64_t, 8> last_stripe;
+  std::array<uint64_t, 8> scramble;
+  std::array<uint64_t, 8> merge;
+};
+
+// The kernel's one argument.
+struct Launch {
+  uint64_t table;
+  uint64_t first_block;  // The table's block that this launch starts with.
+  uint64_t hashes;       // Room for a hash of each of this launch's blocks, or zero for none.
+  uint32_t entry_count;
+  Output output;
+};
+
+}  // namespace rdmad::gpu

@@ -1,0 +1,96 @@
+#include "kernels/gpu/table_writer.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "kernels/checksum.h"
+#include "kernels/gpu/block.h"
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+namespace rdmad::gpu {
+namespace {
+
+static_assert(kBlockBytes == kChecksumBlockBytes && kRoundBytes == kChecksumPaddingBytes);
+static_assert(kChunkBytes == kShardAlignmentBytes);
+
+Keys MakeKeys() {
+  Keys keys = {.start = XXH3_INIT_ACC};
+  const auto take = [](auto& words, size_t offset) {
+    std::memcpy(words.data(), &XXH3_kSecret[offset], sizeof(words));
+  };
+  take(keys.stripes, 0);
+  take(keys.scramble, sizeof(XXH3_kSecret) - kStripeBytes);
+  take(keys.last_stripe, sizeof(XXH3_kSecret) - kStripeBytes - XXH_SECRET_LASTACC_START);
+  take(keys.merge, XXH_SECRET_MERGEACCS_START);
+  return keys;
+}
+
+Format FormatOf(DType dtype) {
+  if (dtype == DType::kF32) return Format::kF32;
+  return dtype == DType::kBF16 ? Format::kBF16 : Format::kF16;
+}
+
+Axis AxisOf(const CopyOp::Axis& axis) {
+  return {static_cast<uint64_t>(axis.count), axis.source_stride_bytes, axis.target_stride_bytes};
+}
+
+Entry Describe(const CopyOp& op) {
+  Entry entry = {.source = reinterpret_cast<uintptr_t>(op.source),
+                 .target = reinterpret_cast<uintptr_t>(op.target),
+                 .run_bytes = op.run_bytes,
+                 .total_bytes = op.TotalBytes(),
+                 .inner = op.axes.empty() ? Axis{} : AxisOf(op.axes.front()),
+                 .axis_count = static_cast<uint8_t>(op.axes.size())};
+
+  // The lowest bit of this is the alignment that all runs have.
+  uint64_t starts = entry.source | entry.target | (op.axes.empty() ? 0 : op.run_bytes);
+  for (const CopyOp::Axis& axis : op.axes) {
+    starts |= static_cast<uint64_t>(axis.source_stride_bytes);
+    starts |= static_cast<uint64_t>(axis.target_stride_bytes);
+  }
+  entry.by_chunks = starts % kChunkBytes == 0;
+  entry.unit_bytes = 1U << std::countr_zero(starts | op.run_bytes | sizeof(uint64_t));
+  if (op.cast) {
+    entry.from = FormatOf(op.cast->from);
+    entry.to = FormatOf(op.cast->to);
+    entry.unit_bytes = DTypeBits(op.cast->to) / 8;
+  }
+  return entry;
+}
+
+size_t OuterAxisBytes(const CopyOp& op) {
+  return (std::max<size_t>(op.axes.size(), 1) - 1) * sizeof(Axis);
+}
+
+}  // namespace
+
+WrittenTable WriteTable(absl::Span<const CopyOp> ops, std::span<std::byte> room) {
+  WrittenTable table = {.size_bytes = sizeof(Keys)};
+  for (const CopyOp& op : ops) {
+    if (table.size_bytes + sizeof(Entry) + OuterAxisBytes(op) > room.size()) break;
+    table.size_bytes += sizeof(Entry) + OuterAxisBytes(op);
+    ++table.entry_count;
+  }
+
+  const auto put = [room](size_t& offset, const auto& record) {
+    std::memcpy(&room[offset], &record, sizeof(record));
+    offset += sizeof(record);
+  };
+  size_t next_entry = 0;
+  size_t next_axis = sizeof(Keys) + (table.entry_count * sizeof(Entry));
+  put(next_entry, MakeKeys());
+  for (const CopyOp& op : ops.first(table.entry_count)) {
+    Entry entry = Describe(op);
+    entry.first_block = table.block_count;
+    entry.outer_axes = static_cast<uint32_t>(next_axis);
+    put(next_entry, entry);
+    for (size_t i = 1; i < op.axes.size(); ++i) put(next_axis, AxisOf(op.axes[i]));
+    table.block_count += CeilDiv(entry.total_bytes, kBlockBytes);
+  }
+  return table;
+}
+
+}  // namespace rdmad::gpu

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "kernels/copy.h"
+#include "kernels/gpu/table.h"
+
+namespace rdmad::gpu {
+
+struct WrittenTable {
+  uint32_t entry_count = 0;
+  uint64_t block_count = 0;
+  uint64_t size_bytes = 0;
+};
+
+// Writes a table for as many of `ops` as fit in `room`, which must have space for one.
+WrittenTable WriteTable(absl::Span<const CopyOp> ops, std::span<std::byte> room);
+
+}  // namespace rdmad::gpu

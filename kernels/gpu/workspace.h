@@ -1,0 +1,54 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "kernels/copy.h"
+#include "kernels/gpu/driver.h"
+
+namespace rdmad::gpu {
+
+// The fixed memory that one thread needs to run copies of any number and size. Nothing is allocated
+// later, so a GPU that has filled up cannot fail an install (WHOLE).
+//
+// Each call queues its work on `stream`, and returns once that is done, even after an error.
+class Workspace {
+ public:
+  static absl::StatusOr<std::unique_ptr<Workspace>> Make(GpuContext& context);
+
+  GpuStream own_stream() const { return stream_.get(); }
+
+  // For ops whose two sides the GPU can reach. If `checksums` is given, it gets one for each op.
+  absl::Status Run(absl::Span<const CopyOp> ops, Output output, GpuStream stream,
+                   std::vector<uint64_t>* checksums = nullptr);
+
+  // For ops with ordinary host memory on one side. They pass through two pinned buffers, so that
+  // the CPU works on one while the GPU works on the other.
+  absl::Status Upload(absl::Span<const CopyOp> ops, GpuStream stream, ThreadPool& threads);
+  absl::Status Download(absl::Span<const CopyOp> ops, GpuStream stream, ThreadPool& threads);
+
+ private:
+  // What fills a buffer: copies into it, and copies out of it.
+  struct Load {
+    std::vector<CopyOp> in;
+    std::vector<CopyOp> out;
+  };
+
+  explicit Workspace(GpuContext& context) : context_(context) {}
+
+  // As Run, but it may leave the last launch under way.
+  absl::Status Start(absl::Span<const CopyOp> ops, Output output, GpuStream stream,
+                     std::vector<uint64_t>* block_hashes = nullptr);
+  absl::Status Finish(absl::Status started, GpuStream stream);
+  std::vector<Load> PlanLoads(absl::Span<const CopyOp> ops) const;
+
+  GpuContext& context_;
+  std::shared_ptr<void> stream_;
+  std::shared_ptr<std::byte> table_;
+  std::shared_ptr<std::byte> table_draft_;  // This and the rest are on the host.
+  std::shared_ptr<std::byte> hashes_;
+  std::shared_ptr<std::byte> buffers_;
+};
+
+}  // namespace rdmad::gpu

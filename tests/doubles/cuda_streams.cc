@@ -1,0 +1,229 @@
+// libcuda: streams, copies and launches. A launch runs the kernel's own code, on the CPU.
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <stdexcept>
+#include <utility>
+
+#include "kernels/gpu/block.h"
+#include "tests/doubles/cuda.h"
+
+// NOLINTBEGIN(readability-identifier-naming)
+struct CUstream_st {
+  int gpu = 0;
+  bool capturing = false;
+  std::mutex running;
+  std::deque<std::function<void()>> work;  // Under the lock, though it runs without.
+};
+
+struct CUmod_st {
+  int gpu = 0;
+};
+// NOLINTEND(readability-identifier-naming)
+
+namespace rdmad::doubles {
+namespace {
+
+// Checks every access that one GPU makes. Under the lock.
+class CheckedMemory {
+ public:
+  explicit CheckedMemory(int gpu) : gpu_(gpu) {}
+
+  template <typename T>
+  T Load(uint64_t address) {
+    T value;
+    std::memcpy(&value, Find(address, sizeof(T), alignof(T), /*writing=*/false), sizeof(T));
+    return value;
+  }
+
+  template <typename T>
+  void Store(uint64_t address, const T& value) {
+    std::memcpy(Find(address, sizeof(T), alignof(T), /*writing=*/true), &value, sizeof(T));
+  }
+
+  char* Find(uint64_t address, uint64_t size, uint64_t alignment, bool writing) {
+    if (address % alignment != 0) throw std::runtime_error("a misaligned access");
+    auto& known = known_.at(writing ? 1 : 0);
+    for (const Range* range : known) {
+      if (range != nullptr && address - range->start < range->size_bytes &&
+          size <= range->start + range->size_bytes - address) {
+        return range->BytesAt(address);
+      }
+    }
+    const Range* range = FindRange(address, size);
+    if (range == nullptr || !range->may_write.contains(gpu_) ||
+        (writing && !range->may_write.at(gpu_))) {
+      throw std::runtime_error("an access to memory that this GPU may not touch");
+    }
+    known = {range, known[0]};
+    return range->BytesAt(address);
+  }
+
+ private:
+  const int gpu_;
+  std::array<std::array<const Range*, 2>, 2> known_ = {};  // The last two read, and written.
+};
+
+// Blocks and threads run last first, since a GPU promises no order.
+void RunKernel(int gpu, const gpu::Launch& launch, uint32_t blocks) {
+  for (uint32_t block = blocks; block-- > 0;) {
+    const auto lock = Lock();
+    CheckedMemory memory(gpu);
+    gpu::SharedMemory shared;
+    std::memset(&shared, 0xCD, sizeof(shared));
+    gpu::Block(memory, launch, block, shared).Run([](auto step) {
+      for (uint32_t thread = gpu::kBlockThreads; thread-- > 0;) step(thread);
+    });
+  }
+}
+
+CUstream Resolve(CUstream stream) {
+  static auto* defaults = new std::array<CUstream_st, 16>();
+  const std::optional<int> gpu = CurrentGpu();
+  if (!gpu) return nullptr;
+  if (stream == nullptr) {
+    const auto lock = Lock();
+    (stream = &defaults->at(*gpu))->gpu = *gpu;
+  }
+  if (stream->gpu == *gpu) return stream;
+  Breach("a stream was used in another GPU's context");
+  return nullptr;
+}
+
+CUresult Queue(CUstream given, std::function<void()> work) {
+  CUstream stream = Resolve(given);
+  if (stream == nullptr) return CUDA_ERROR_INVALID_CONTEXT;
+  const auto lock = Lock();
+  if (stream->capturing) return Refuse("work was recorded into a graph");
+  stream->work.push_back(std::move(work));
+  return CUDA_SUCCESS;
+}
+
+bool IsKnownToCuda(uint64_t address) {
+  const auto lock = Lock();
+  return FindRange(address) != nullptr;
+}
+
+char* OnHost(uint64_t address) {
+  return reinterpret_cast<char*>(address);
+}  // NOLINT(performance-no-int-to-ptr)
+
+}  // namespace
+
+// NOLINTBEGIN(readability-identifier-naming, readability-inconsistent-declaration-parameter-name)
+extern "C" {
+
+CUresult cuModuleLoadData(CUmodule* out, const void* image) {
+  constexpr uint32_t kFatbinMagic = 0xBA55ED50;
+  const std::optional<int> gpu = CurrentGpu();
+  if (!gpu) return CUDA_ERROR_INVALID_CONTEXT;
+  if (*static_cast<const uint32_t*>(image) != kFatbinMagic)
+    return Refuse("a module that is no fatbin");
+  if (CurrentProfile()->gpus.at(*gpu).generation < 8) return CUDA_ERROR_NO_BINARY_FOR_GPU;
+  *out = std::make_unique<CUmod_st>(CUmod_st{*gpu}).release();
+  return CUDA_SUCCESS;
+}
+
+CUresult cuModuleGetFunction(CUfunction* out, CUmodule module, const char* /*name*/) {
+  *out = reinterpret_cast<CUfunction>(module);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuModuleUnload(CUmodule module) {
+  delete module;
+  return CurrentGpu() ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT;
+}
+
+CUresult cuStreamCreate(CUstream* out, unsigned flags) {
+  const std::optional<int> gpu = CurrentGpu();
+  if (!gpu) return CUDA_ERROR_INVALID_CONTEXT;
+  if (flags != CU_STREAM_NON_BLOCKING) return Refuse("a stream that waits for the default one");
+  (*out = std::make_unique<CUstream_st>().release())->gpu = *gpu;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamDestroy(CUstream stream) {
+  const std::unique_ptr<CUstream_st> owned(stream);
+  return stream->work.empty() ? CUDA_SUCCESS : Refuse("a stream was destroyed with work on it");
+}
+
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode /*mode*/) {
+  stream->capturing = true;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
+  stream->capturing = false;
+  *graph = nullptr;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamIsCapturing(CUstream given, CUstreamCaptureStatus* status) {
+  const CUstream_st* stream = Resolve(given);
+  if (stream == nullptr) return CUDA_ERROR_INVALID_CONTEXT;
+  *status = stream->capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamSynchronize(CUstream given) {
+  CUstream stream = Resolve(given);
+  if (stream == nullptr) return CUDA_ERROR_INVALID_CONTEXT;
+  const bool failed = CurrentProfile()->gpus.at(stream->gpu).failed;
+  const std::scoped_lock in_order(stream->running);
+  auto lock = Lock();
+  const std::deque<std::function<void()>> work = std::exchange(stream->work, {});
+  lock.unlock();
+  if (failed) return CUDA_ERROR_ECC_UNCORRECTABLE;
+  try {
+    for (const std::function<void()>& step : work) step();
+  } catch (const std::runtime_error& fault) {
+    return Refuse(fault.what(), CUDA_ERROR_ILLEGAL_ADDRESS);
+  }
+  return CUDA_SUCCESS;
+}
+
+CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* argument) {
+  return Queue(stream, [=] { function(argument); });
+}
+
+// Ordinary host memory is read at once, and written before the call returns.
+CUresult cuMemcpyAsync(CUdeviceptr target, CUdeviceptr source, size_t size, CUstream stream) {
+  const std::optional<int> gpu = CurrentGpu();
+  if (!gpu) return CUDA_ERROR_INVALID_CONTEXT;
+  std::optional<std::string> staged;
+  if (!IsKnownToCuda(source)) staged.emplace(OnHost(source), size);
+  const bool to_pageable = !IsKnownToCuda(target);
+  Note("memcpy " + std::to_string(size) + (staged || to_pageable ? " pageable" : " direct"));
+  const CUresult queued = Queue(stream, [=, staged = std::move(staged)] {
+    const auto lock = Lock();
+    CheckedMemory memory(*gpu);
+    std::memcpy(to_pageable ? OnHost(target) : memory.Find(target, size, 1, /*writing=*/true),
+                staged ? staged->data() : memory.Find(source, size, 1, /*writing=*/false), size);
+  });
+  return queued == CUDA_SUCCESS && to_pageable ? cuStreamSynchronize(stream) : queued;
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned blocks_y, unsigned blocks_z,
+                        unsigned threads, unsigned threads_y, unsigned threads_z,
+                        unsigned /*shared_bytes*/, CUstream stream, void** arguments,
+                        void** /*extra*/) {
+  const int gpu = reinterpret_cast<CUmodule>(function)->gpu;
+  if (CurrentGpu() != gpu || blocks == 0 || threads != gpu::kBlockThreads ||
+      blocks_y * blocks_z * threads_y * threads_z != 1) {
+    return Refuse("a malformed launch");
+  }
+  const auto launch = *static_cast<const gpu::Launch*>(arguments[0]);
+  Note("launch " + std::to_string(getpid()) + " " + std::to_string(launch.entry_count) +
+       (launch.hashes != 0 ? " hashing" : " plain"));
+  return Queue(stream, [=] { RunKernel(gpu, launch, blocks); });
+}
+
+}  // extern "C"
+// NOLINTEND(readability-identifier-naming, readability-inconsistent-declaration-parameter-name)
+
+}  // namespace rdmad::doubles

@@ -74,9 +74,16 @@ absl::StatusOr<UniqueFd> SegmentMapper::Open(uint64_t segment, Access access) {
 void SegmentMapper::Sweep() {
   std::unique_lock lock(mutex_);
   while (!closed_.wait_for(lock, kSweepInterval, [this] { return closing_; })) {
-    if (Disconnected()) return mappings_.clear();
     v1::MapResponse response;
-    if (!mappings_.empty()) Request(0, Access::kReadOnly, response).IgnoreError();
+    if (Disconnected()) {
+      for (auto& [key, mapping] : std::exchange(mappings_, {})) gone_.push_back(std::move(mapping));
+    } else if (!mappings_.empty()) {
+      Request(0, Access::kReadOnly, response).IgnoreError();
+    }
+    std::vector<MappingRef> gone = std::exchange(gone_, {});
+    lock.unlock();
+    gone.clear();  // CUDA may wait for the device here, and no push must wait with it.
+    lock.lock();
   }
 }
 
@@ -109,7 +116,10 @@ absl::StatusOr<UniqueFd> SegmentMapper::Request(uint64_t segment, Access access,
     return Internal("the daemon's answer is not about segment %d", segment);
   }
   std::erase_if(mappings_, [&](const auto& entry) {
-    return std::ranges::count(response.gone(), std::get<0>(entry.first)) > 0;
+    const auto& [key, mapping] = entry;
+    const bool is_gone = std::ranges::count(response.gone(), std::get<0>(key)) > 0;
+    if (is_gone && mapping->place().gpu != nullptr) gone_.push_back(mapping);
+    return is_gone;
   });
   return std::move(answer->descriptor);
 }

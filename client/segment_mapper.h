@@ -8,6 +8,7 @@
 #include <thread>
 #include <tuple>
 #include <utility>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "client/mapped_segment.h"
@@ -43,6 +44,7 @@ class SegmentMapper {
   const UniqueFd socket_;
   std::mutex mutex_;
   std::map<std::tuple<uint64_t, Access, Gpu*>, MappingRef> mappings_;
+  std::vector<MappingRef> gone_;  // For the sweeper to let go of.
   bool answer_overdue_ = false;
   bool closing_ = false;
   std::condition_variable closed_;

@@ -236,8 +236,7 @@ void Serve(const NodeContext& node, const v1::TrimRequest& /*request*/,
   auto free_spares = [&node, reply = std::move(reply)](const absl::Status&) mutable {
     node.memory.Send(&Memory::Trim, std::move(reply));
   };
-  node.scheduler.Send(&Scheduler::DropIdleCopies, std::optional<std::string>(),
-                      Reply<void>(std::move(free_spares)));
+  node.scheduler.Send(&Scheduler::DropIdleCopies, Reply<void>(std::move(free_spares)));
 }
 
 }  // namespace rdmad

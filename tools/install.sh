@@ -11,8 +11,9 @@ BUILD_PACKAGES=(
   libtomlplusplus-dev libxxhash-dev nlohmann-json3-dev protobuf-compiler protobuf-compiler-grpc
 )
 PYTHON_PACKAGES=(python3-dev python3-venv)
+BUNDLE_PACKAGES=(binutils patchelf)
 TEST_PACKAGES=(
-  "${PYTHON_PACKAGES[@]}"
+  "${PYTHON_PACKAGES[@]}" "${BUNDLE_PACKAGES[@]}"
   busybox-static cpio ibverbs-providers iproute2 kmod perftest qemu-system-x86 xz-utils zstd
 )
 LINT_PACKAGES=("${PYTHON_PACKAGES[@]}" "$CLANG_FORMAT" shellcheck)
@@ -116,4 +117,24 @@ need_libfabric_2() {
   [[ -e $folder/lib/libfabric.so.1 ]] && return
   command -v micromamba >/dev/null || return 0
   micromamba create --yes --quiet --prefix "$folder" --override-channels --channel conda-forge 'libfabric1=2.6'
+}
+
+bundle_python() {
+  local python
+  for python in "$PWD/.cache/python-3.12/bin/python3.12" python3.12; do
+    "$python" -c 'import os, sys, sysconfig
+assert os.path.exists(sysconfig.get_path("include") + "/Python.h")
+print(sys.executable)' 2>/dev/null && return
+  done
+  return 1
+}
+
+# GPU images mostly have Python 3.12, and Debian 12 does not.
+need_bundle_python() {
+  bundle_python >/dev/null && return
+  if ! command -v micromamba >/dev/null; then
+    echo "This needs python3.12 and its headers. Install them, or put micromamba on the PATH." >&2
+    exit 1
+  fi
+  micromamba create --yes --quiet --prefix "$PWD/.cache/python-3.12" --override-channels --channel conda-forge python=3.12
 }

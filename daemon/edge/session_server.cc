@@ -46,7 +46,7 @@ class Session final : public Poller::Source, public std::enable_shared_from_this
     if (message.ok() && !message->has_value()) return Poller::Next::kReadable;
     v1::MapRequest request;
     // One request at a time, so that a client cannot flood a mailbox (BOUNDED).
-    if (!message.ok() || !request.ParseFromString((*message)->payload) || request.segment() == 0 ||
+    if (!message.ok() || !request.ParseFromString((*message)->payload) ||
         answering_.exchange(true)) {
       CloseSession(node_, id_);
       return Poller::Next::kFinished;

@@ -1,6 +1,7 @@
 #include "daemon/gpu/ladder.h"
 
 #include "absl/strings/str_cat.h"
+#include "common/clock.h"
 #include "common/status.h"
 #include "daemon/log.h"
 #include "transports/discovery/sysfs.h"
@@ -8,6 +9,8 @@
 
 namespace rdmad {
 namespace {
+
+constexpr absl::Duration kDistrustTime = absl::Minutes(1);
 
 std::string NamePair(const Port& port, const GpuInfo& gpu) {
   return absl::StrCat(port.info().name, " and ", gpu.uuid);
@@ -52,10 +55,7 @@ absl::Status GpuLadder::Reach(const std::shared_ptr<Port>& port, const SegmentRe
 Rung GpuLadder::Reexamine(const std::shared_ptr<Port>& port, const std::shared_ptr<Gpu>& gpu) {
   const std::shared_ptr<Pair> pair = FindPair(port, gpu->info());
   const std::scoped_lock lock(pair->mutex);
-  // What a test did not catch before, it would not catch now.
-  const bool distrusted = pair->rung && pair->rung->finding &&
-                          pair->rung->finding->problem == Problem::kGpuDirectCorrupt;
-  if (pair->rung && !pair->rung->direct && !distrusted) pair->rung.reset();
+  if (pair->rung && !pair->rung->direct && !pair->distrusted_until) pair->rung.reset();
   return Settle(*pair, *port, gpu);
 }
 
@@ -66,6 +66,7 @@ void GpuLadder::Distrust(const std::shared_ptr<Port>& port, const GpuInfo& gpu) 
   pair->rung = {.finding =
                     Finding{Problem::kGpuDirectCorrupt,
                             "a piece that was read straight into the GPU failed its checksum"}};
+  pair->distrusted_until = MonotonicNow() + kDistrustTime;
   Warn(*port, gpu, *pair->rung->finding).IgnoreError();
 }
 
@@ -81,6 +82,10 @@ std::shared_ptr<GpuLadder::Pair> GpuLadder::FindPair(const std::shared_ptr<Port>
 }
 
 Rung GpuLadder::Settle(Pair& pair, Port& port, const std::shared_ptr<Gpu>& gpu) {
+  if (pair.distrusted_until && *pair.distrusted_until < MonotonicNow()) {
+    pair.distrusted_until.reset();
+    pair.rung.reset();
+  }
   if (pair.rung) return *pair.rung;
   Rung rung = Climb(port, gpu);
   // A GPU that had no room for the test has said nothing about the port.

@@ -32,7 +32,7 @@ class GpuLadder {
   // Tests again what has failed before, since it may have been fixed.
   Rung Reexamine(const std::shared_ptr<Port>& port, const std::shared_ptr<Gpu>& gpu);
 
-  // For a rung that passed its test, and then damaged weights.
+  // For a rung over which damaged weights came. The fault may lie elsewhere, so it lasts a minute.
   void Distrust(const std::shared_ptr<Port>& port, const GpuInfo& gpu);
 
  private:
@@ -40,6 +40,7 @@ class GpuLadder {
     std::weak_ptr<Port> port;
     std::mutex mutex;
     std::optional<Rung> rung;
+    std::optional<absl::Time> distrusted_until;
   };
 
   std::shared_ptr<Pair> FindPair(const std::shared_ptr<Port>& port, const GpuInfo& gpu);

@@ -34,8 +34,9 @@ void GpuAllocation::Try(bool may_evict) {
     return done_(std::move(spare));
   }
   if (spec_.size_bytes <= arena.room_bytes()) return Create(arena);
-  if (may_evict && spec_.size_bytes <= arena.budget_bytes()) {
-    return context_.scheduler.Send(&Scheduler::DropIdleCopies, std::optional(spec_.gpu),
+  if (may_evict) {
+    return context_.scheduler.Send(&Scheduler::MakeRoomOnGpu, spec_.gpu,
+                                   spec_.size_bytes - arena.room_bytes(),
                                    Then<void>([this](const auto&) { Try(/*may_evict=*/false); }));
   }
   OnError(ResourceExhausted("%s more are needed, and %s of the %s budget is in use",

@@ -175,7 +175,7 @@ void Memory::TakeBack(uint64_t id) {
   auto [segment, allocation] = std::move(loans_.extract(id).mapped());
   Arena& arena = arenas_.at(segment->gpu_uuid());
   // A writer's kernels can outlive its socket, so what it never handed in is not reused (PINNED).
-  if (segment->gpu() != nullptr && allocation.writer) {
+  if (allocation.writer && !allocation.gpu.empty()) {
     arena.Release(segment->size_bytes());
     Arena::Segments unsafe;
     unsafe.push_back(std::move(segment));

@@ -1,8 +1,9 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
-#include <deque>
-#include <utility>
+#include <list>
+#include <string>
 
 #include "daemon/actor/actor.h"
 #include "daemon/transfer/slot_pool.h"
@@ -18,14 +19,21 @@ class LandingPool final : public Activity {
   absl::StatusOr<SegmentRef> segment() { return slots_.segment(); }
   uint64_t size_bytes() const { return slots_.size_bytes(); }
 
-  // Answers in turn, as slots come free.
-  void Take(uint64_t size_bytes, Reply<Slice> reply);
+  // Answers in turn, as slots come free. A holder that stalls cannot keep them all (ALONE).
+  void Take(const std::string& holder, uint64_t size_bytes, Reply<Slice> reply);
 
  private:
+  struct Waiter {
+    std::string holder;
+    uint64_t size_bytes = 0;
+    Reply<Slice> reply;
+  };
+
   void Serve();
 
   SlotPool slots_;
-  std::deque<std::pair<uint64_t, Reply<Slice>>> waiting_;
+  std::array<std::string, SlotPool::kSlots> holders_;  // Of the slots that are taken.
+  std::list<Waiter> waiting_;
 };
 
 }  // namespace rdmad

@@ -114,7 +114,7 @@ void RailRound::OnOffers(const BatchRef& batch, const std::vector<StagedPiece*>&
 void RailRound::Read(const BatchRef& batch, StagedPiece* piece, const wire::Offers::Offer& offer) {
   if (!setup_.ways[batch->rail].lands)
     return ReadVia(batch, piece, offer, piece->In(spec_.segment));
-  landing_.Take(piece->piece->size_bytes,
+  landing_.Take(spec_.holder.node(), piece->piece->size_bytes,
                 Then<Slice>([this, batch, piece, offer](const absl::StatusOr<Slice>& slot) {
                   slot.ok() ? ReadVia(batch, piece, offer, *slot)
                             : OnPieceDone(batch, piece, slot.status());

@@ -107,8 +107,22 @@ void Scheduler::OnModelChanged(const ModelView& view) {
     context_.memory.Send(&Memory::Trim, Reply<v1::TrimResponse>());
 }
 
-void Scheduler::DropIdleCopies(const std::optional<std::string>& gpu, Reply<void> reply) {
-  for (const auto& [segment, size_bytes] : cache_.ListIdle(gpu)) cache_.EvictIfIdle(segment);
+void Scheduler::DropIdleCopies(Reply<void> reply) {
+  for (const auto& [segment, size_bytes] : cache_.ListIdle(std::nullopt))
+    cache_.EvictIfIdle(segment);
+  reply(absl::OkStatus());
+}
+
+void Scheduler::MakeRoomOnGpu(const std::string& gpu, uint64_t size_bytes, Reply<void> reply) {
+  std::vector<uint64_t> chosen;
+  uint64_t chosen_bytes = 0;
+  for (const auto& [segment, segment_bytes] : cache_.ListIdle(gpu)) {
+    if (chosen_bytes >= size_bytes) break;
+    chosen.push_back(segment);
+    chosen_bytes += segment_bytes;
+  }
+  if (chosen_bytes < size_bytes) chosen.clear();
+  for (const uint64_t segment : chosen) cache_.EvictIfIdle(segment);
   reply(absl::OkStatus());
 }
 

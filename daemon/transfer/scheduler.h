@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <optional>
 #include <set>
 #include <string>
 
@@ -36,8 +35,10 @@ class Scheduler final : public Actor {
 
   void OnModelChanged(const ModelView& view);
 
-  // Lets go of what no reader is using on that GPU, or anywhere. Memory has it back by the answer.
-  void DropIdleCopies(const std::optional<std::string>& gpu, Reply<void> reply);
+  // These let go of copies that no reader is using, and Memory has them back by the answer. The
+  // second takes the oldest on that GPU, and none unless they come to that much.
+  void DropIdleCopies(Reply<void> reply);
+  void MakeRoomOnGpu(const std::string& gpu, uint64_t size_bytes, Reply<void> reply);
 
   void Survey(Reply<Holdings> reply);
   void Report(Reply<StatusReport> reply);

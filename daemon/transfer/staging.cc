@@ -27,7 +27,7 @@ Staging::Staging(const NodeContext& context, const FoundVersion& found, Spec spe
       context_(context),
       plan_(std::move(spec.plan)),
       gpu_(std::move(spec.gpu)) {
-  for (StagingRef& sibling : spec.siblings) borrowed_.emplace_back(std::move(sibling), 0);
+  for (StagingRef& sibling : spec.siblings) borrowed_.push_back({std::move(sibling)});
   uint64_t size_bytes = 0;
   const auto version = std::make_shared<const FoundVersion>(found);
   std::map<std::string, Fetch::Spec> by_node;
@@ -41,18 +41,23 @@ Staging::Staging(const NodeContext& context, const FoundVersion& found, Spec spe
 
     const wire::Process& holder = found.HolderOf(piece->rank);
     const auto lender = std::ranges::find_if(
-        borrowed_, [&](const auto& from) { return from.first->Find(piece->id) != nullptr; });
+        borrowed_, [&](const auto& from) { return from.sibling->Find(piece->id) != nullptr; });
     if (context.IsSelf(holder)) {
       own.pieces.push_back(&staged);
     } else if (lender != borrowed_.end()) {
-      lender->second.push_back(&staged);
+      lender->pieces.push_back(&staged);
     } else {
       by_node.try_emplace(holder.node(), Fetch::Spec{version, plan_, holder})
           .first->second.pieces.push_back(&staged);
     }
   }
-  std::erase_if(borrowed_, [](const auto& from) { return from.second.empty(); });
+  std::erase_if(borrowed_, [](const auto& from) { return from.pieces.empty(); });
   unfinished_sources_ = by_node.size() + borrowed_.size() + (own.pieces.empty() ? 0 : 1);
+
+  for (Borrowed& from : borrowed_) {
+    from.sibling->WhenDone(
+        Then<void>(std::bind_front(&Staging::OnSiblingDone, this, std::ref(from))));
+  }
 
   // The leases are taken now, so that the version cannot go while this waits for memory.
   const auto on_done = std::bind_front(&Staging::OnSourceDone, this);
@@ -77,12 +82,18 @@ void Staging::Start(Lent lent) {
   started_ = Now();
   for (const std::unique_ptr<Fetch>& fetch : fetches_) fetch->Start(segment_);
   if (local_copy_ != nullptr) local_copy_->Start(segment_);
-  for (const auto& from : borrowed_) {
-    from.first->WhenDone(Then<void>([this, &from](const absl::Status& result) {
-      // Its failure may be of its own reader's making, and this code has ours try again.
-      result.ok() ? CopyFrom(*from.first, from.second) : Finish(NotFound("%s", result.message()));
-    }));
+  for (const Borrowed& from : borrowed_) {
+    if (from.arrived) CopyFrom(*from.sibling, from.pieces);
   }
+}
+
+// NOT_FOUND has the reader start over. A sibling's failure may be of its own reader's making, and
+// one that ended up in host memory can be shared as it is.
+void Staging::OnSiblingDone(Borrowed& from, const absl::Status& result) {
+  if (!result.ok()) return Finish(NotFound("%s", result.message()));
+  if (from.sibling->Serves(gpu_)) return Finish(NotFound("another reader's copy has moved"));
+  from.arrived = true;
+  if (segment_ != nullptr) CopyFrom(*from.sibling, from.pieces);
 }
 
 void Staging::CopyFrom(const Staging& sibling, const std::vector<StagedPiece*>& pieces) {

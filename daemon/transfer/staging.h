@@ -46,7 +46,14 @@ class Staging final : public Activity {
   std::string DescribeWait() const;
 
  private:
+  struct Borrowed {
+    std::shared_ptr<Staging> sibling;
+    std::vector<StagedPiece*> pieces;
+    bool arrived = false;
+  };
+
   void Start(Lent lent);
+  void OnSiblingDone(Borrowed& from, const absl::Status& result);
   void CopyFrom(const Staging& sibling, const std::vector<StagedPiece*>& pieces);
   void OnSourceDone(const absl::Status& result);
   void OnError(const absl::Status& error) override { Finish(error); }
@@ -60,7 +67,7 @@ class Staging final : public Activity {
   SegmentRef segment_;
   std::vector<std::unique_ptr<Fetch>> fetches_;
   std::unique_ptr<LocalCopy> local_copy_;
-  std::vector<std::pair<std::shared_ptr<Staging>, std::vector<StagedPiece*>>> borrowed_;
+  std::vector<Borrowed> borrowed_;
   size_t unfinished_sources_ = 0;
   std::vector<v1::Route> routes_;
   std::string host_staging_;

@@ -11,6 +11,7 @@ using gpu::Output;
 using gpu::Workspace;
 
 constexpr size_t kMostWorkspaces = 4;
+constexpr std::chrono::seconds kPatience(10);
 
 }  // namespace
 
@@ -75,14 +76,19 @@ absl::Status Gpu::WithWorkspace(Stream stream,
   const auto give_back = [this](Workspace* used) {
     const std::scoped_lock lock(mutex_);
     idle_.emplace_back(used);
+    stuck_ = false;
     returned_.notify_one();
   };
-  const std::unique_ptr<Workspace, decltype(give_back)> space(TakeWorkspace().release(), give_back);
+  RDMAD_ASSIGN_OR_RETURN(std::unique_ptr<Workspace> taken,
+                         TakeWorkspace(/*patient=*/stream.has_value()));
+  const std::unique_ptr<Workspace, decltype(give_back)> space(taken.release(), give_back);
   return work(*space, stream.value_or(space->own_stream()));
 }
 
-// There is always at least one, so failing to make another only means waiting for that.
-std::unique_ptr<Workspace> Gpu::TakeWorkspace() {
+// There is always at least one, so failing to make another only means waiting for that. A caller's
+// stream may be busy for any time. Our own never are, unless the GPU has hung, and then it must not
+// take every worker with it (ALONE).
+absl::StatusOr<std::unique_ptr<Workspace>> Gpu::TakeWorkspace(bool patient) {
   std::unique_lock lock(mutex_);
   if (idle_.empty() && workspaces_ < kMostWorkspaces) {
     ++workspaces_;
@@ -90,7 +96,13 @@ std::unique_ptr<Workspace> Gpu::TakeWorkspace() {
     if (auto made = Workspace::Make(*context_); made.ok()) return *std::move(made);
     lock.lock();
   }
-  returned_.wait(lock, [this] { return !idle_.empty(); });
+  const auto has_idle = [this] { return !idle_.empty(); };
+  if (patient) {
+    returned_.wait(lock, has_idle);
+  } else if (stuck_ || !returned_.wait_for(lock, kPatience, has_idle)) {
+    stuck_ = true;
+    return DeadlineExceeded("CUDA did not answer within %d s", kPatience.count());
+  }
   std::unique_ptr<Workspace> space = std::move(idle_.back());
   idle_.pop_back();
   return space;

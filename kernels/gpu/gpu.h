@@ -49,13 +49,14 @@ class Gpu {
  private:
   absl::Status WithWorkspace(Stream stream,
                              absl::FunctionRef<absl::Status(gpu::Workspace&, GpuStream)> work);
-  std::unique_ptr<gpu::Workspace> TakeWorkspace();
+  absl::StatusOr<std::unique_ptr<gpu::Workspace>> TakeWorkspace(bool patient);
 
   const std::shared_ptr<GpuContext> context_;
   std::mutex mutex_;
   std::condition_variable returned_;
   std::vector<std::unique_ptr<gpu::Workspace>> idle_;
   size_t workspaces_ = 0;
+  bool stuck_ = false;
 };
 
 }  // namespace rdmad

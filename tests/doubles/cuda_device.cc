@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cerrno>
 #include <cstdlib>
 #include <cstring>
 #include <numeric>
@@ -75,7 +76,8 @@ CUresult Refuse(const std::string& breach, CUresult result) {
 extern "C" {
 
 CUresult cuInit(unsigned /*flags*/) {
-  while (std::ranges::any_of(CurrentProfile()->gpus, &Gpu::hung)) usleep(10'000);
+  const bool is_daemon = std::strcmp(program_invocation_short_name, "rdmad") == 0;
+  while (is_daemon && std::ranges::any_of(CurrentProfile()->gpus, &Gpu::hung)) usleep(10'000);
   return VisibleGpus().empty() ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS;
 }
 

@@ -84,7 +84,7 @@ class Gpu:
     behind_acs: bool = False  # Registration works, and then no NIC can write to it.
     corrupt: bool = False  # What NICs write to it is damaged, except probes.
     failed: bool = False
-    hung: bool = False  # cuInit does not return.
+    hung: bool = False  # The daemon's cuInit does not return.
 
 
 def roce(name, ip, prefix=24, **fields):

@@ -1,5 +1,7 @@
 """Snapshots, installs and memory on one node."""
 
+import time
+
 import numpy as np
 import pytest
 
@@ -170,8 +172,8 @@ def test_an_install_on_another_gpu_is_refused(lab, engine):  # WHOLE
 @pytest.mark.parametrize(
     ("flags", "gpu", "variables", "phrases"),
     [
-        (["--gpu-memory=4MiB"], {}, {}, ["4 MiB budget", "[gpu-full]"]),
-        ([], {"memory_bytes": 100 * 2**20}, {}, ["10 MiB budget", "[gpu-full]"]),
+        (["--gpu-memory=4MiB"], {}, {}, ["4.00 MiB budget", "[gpu-full]"]),
+        ([], {"memory_bytes": 100 * 2**20}, {}, ["10.0 MiB budget", "[gpu-full]"]),
         ([], {"largest_allocation": 2**21}, {}, ["CUDA_ERROR_OUT_OF_MEMORY", "[gpu-full]"]),
         ([], {}, {"CUDA_VISIBLE_DEVICES": "1"}, ["not among the 1", "[gpu-unavailable]"]),
     ],
@@ -216,7 +218,7 @@ def test_with_no_budget_the_daemon_leaves_cuda_alone(lab, engine):
 def test_a_driver_that_hangs_in_the_daemon_holds_up_no_push(node, engine):  # BOUNDED
     trainer, server = engine(node), engine(node)
     node.host.change_gpu(0, hung=True)
-    assert "did not answer within 1 s" in trainer.push(1, timeout=2).replace("1.0 s", "1 s")
+    assert "CUDA did not answer" in trainer.push(1, timeout=2)
     node.host.change_gpu(0, hung=False)
     server.pull(1)
     assert trainer.push(2) == ""
@@ -240,6 +242,14 @@ def test_trim_and_rm_give_memory_back_though_clients_stay(node, engine):  # BOUN
     sync(trainer, server, 5)
 
 
+def test_an_idle_client_keeps_its_session_and_its_loans(node, engine):  # PINNED
+    trainer, server = engine(node), engine(node)
+    trainer.push(1)
+    server.stage(1)
+    time.sleep(2.5)  # It asks every second which segments are gone.
+    assert len(node.ctl("status")["leases"]) == 1
+
+
 def test_clients_let_go_when_the_daemon_dies(node, engine):  # BOUNDED
     trainer, server = engine(node), engine(node)
     trainer.push(1)
@@ -261,6 +271,18 @@ def test_a_reader_that_is_killed_with_a_segment_mapped(node, engine):  # PINNED,
     doomed.kill()
     eventually(lambda: in_use(node)[1] < 2 * MODEL_BYTES and not node.ctl("status")["leases"])
     sync(trainer, engine(node), 3)
+
+
+def test_a_host_segment_that_a_killed_writers_gpu_had_is_never_reused(lab, engine):  # PINNED
+    node = gpu_node(lab, "solo", "--gpu-memory=0")
+    doomed = engine(node)
+    doomed.push(1, streamed=True)
+    doomed.commit()
+    doomed.send("push_and_hang", 2)
+    assert doomed.process.stdout.readline() == b"lent\n"
+    assert node.ctl("status")["memory"]["segments"] == 2
+    doomed.kill()
+    eventually(lambda: node.ctl("status")["memory"]["segments"] == 1)
 
 
 def test_the_segment_of_a_writer_that_is_killed_is_never_reused(node, engine):  # PINNED, ALONE

@@ -80,9 +80,8 @@ def test_rdma_through_pinned_host_memory(lab, engine, nics, gpu, facts, code, ph
     assert (path["rung"], f"[gpudirect-{code}]" in warning) == ("host", True)
     assert all(p in seen["message"] and p in report["host_staging"] for p in phrases)
     assert ("ACS" in seen["fix"]) == (code == "broken")
-    assert [kind for size, kind in nodes[1].host.log("memcpy") if 2**20 < int(size) < 2**21] == [
-        "direct"
-    ] * 3
+    large = {kind for size, kind in nodes[1].host.log("memcpy") if 2**20 < int(size) < 2**21}
+    assert large == {"direct"}  # The pool is pinned.
 
 
 def test_only_the_holder_lacks_gpudirect_until_it_is_mended(lab, engine):
@@ -114,7 +113,7 @@ def test_a_rung_that_damages_weights_is_given_up(lab, engine):  # CHECKED
 
 
 def test_field_case_24_expandable_segments_are_never_registered(lab, engine):
-    """Each tensor here spans several mappings, and the doubles refuse to export or register that."""
+    """Each tensor spans several mappings, and the doubles refuse to export or register that."""
     nodes = gpu_pair(lab, one_roce)
     trainer, server = engine(nodes[0]), engine(nodes[1], serving=True)
     for step in (1, 2):
@@ -175,6 +174,21 @@ def test_readers_on_two_gpus_and_the_host_share_one_fetch(lab, engine):
     reports = [server.answer() for server in servers] + [engine(nodes[1], device=None).pull(1)]
     assert [[route["transport"] for route in r["routes"]] for r in reports] == [["verbs"]] * 3
     assert MODEL_BYTES <= nodes[1].ctl("status")["bytes_received"] < MODEL_BYTES + 100
+
+
+def test_readers_whose_gpus_are_full_share_one_copy_on_the_host(lab, engine):
+    holder = gpu_node(lab, "trainer", nics=one_roce(1))
+    flags = ["--gpu-memory=2MiB", "--host-memory=16MiB"]
+    reader = gpu_node(lab, "reader", *flags, nics=one_roce(2), gpus=[Gpu(), Gpu()])
+    servers = [engine(reader, device=device) for device in (0, 1)]
+    reader.host.change_gpu(0, hung=True)  # So that neither knows yet where its copy will be.
+    trainer = engine(holder)
+    trainer.push(1)
+    for server in servers:
+        server.send("pull", 1, timeout=20)
+    eventually(lambda: len(reader.ctl("status")["leases"]) == 2)
+    reader.host.change_gpu(0, hung=False)
+    assert all("[gpu-full]" in server.answer()["host_staging"] for server in servers)
 
 
 def test_an_old_copy_makes_way_and_a_held_one_does_not(lab, engine):  # PINNED

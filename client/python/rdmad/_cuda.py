@@ -19,15 +19,16 @@ def carry_streams() -> contextlib.AbstractContextManager[None]:
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     if cuda is None or not cuda.is_initialized():
         return contextlib.nullcontext()
-    streams = [cuda.current_stream(device) for device in range(cuda.device_count())]
-    # Setting a stream also selects its GPU, and makes a context there.
-    return _using(cuda, [s for s in streams if s.cuda_stream != 0], cuda.current_device())
+    current = cuda.current_device()
+    # Setting a stream selects its GPU, and would make a context on one that has none.
+    used = filter(sys.modules["torch"]._C._cuda_hasPrimaryContext, range(cuda.device_count()))
+    current_last = sorted(used, key=lambda device: device == current)
+    return _using(cuda, [cuda.current_stream(device) for device in current_last])
 
 
 @contextlib.contextmanager
-def _using(cuda: Any, streams: list[Any], device: int) -> Iterator[None]:
+def _using(cuda: Any, streams: list[Any]) -> Iterator[None]:
     """The thread ends with its call, so nothing is put back."""
     for stream in streams:
         cuda.set_stream(stream)
-    cuda.set_device(device)
     yield

@@ -7,12 +7,16 @@ rdmad_library(rdmad_client
 target_include_directories(rdmad_client PUBLIC include)
 add_library(rdmad::client ALIAS rdmad_client)
 
+# What rdmactl reads.
+rdmad_library(rdmad_checkpoint
+  SOURCES rdmactl/checkpoint.cc rdmactl/dcp_sharding.cc rdmactl/sharding.cc
+  DEPS rdmad_client rdmad_safetensors)
+
 rdmad_program(rdmactl
   SOURCES
-    rdmactl/admin_commands.cc rdmactl/checkpoint.cc rdmactl/dcp_sharding.cc rdmactl/gpu_output.cc
-    rdmactl/main.cc
+    rdmactl/admin_commands.cc rdmactl/certs_command.cc rdmactl/gpu_output.cc rdmactl/main.cc
     rdmactl/network_commands.cc rdmactl/network_output.cc rdmactl/output_file.cc
-    rdmactl/private_daemon.cc rdmactl/sharding.cc rdmactl/terminal.cc rdmactl/transfer_commands.cc
-  DEPS rdmad_client rdmad_safetensors CLI11::CLI11)
+    rdmactl/private_daemon.cc rdmactl/terminal.cc rdmactl/transfer_commands.cc
+  DEPS rdmad_checkpoint rdmad_pem CLI11::CLI11)
 
 rdmad_program(rdmad-example SOURCES examples/reshard.cc DEPS rdmad::client)

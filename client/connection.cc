@@ -102,14 +102,15 @@ absl::Status Connection::Download(const std::string& id, google::protobuf::Messa
   return Internal("the daemon sent a malformed %s", document.GetTypeName());
 }
 
-void Connection::Release(uint64_t stage) {
+void Connection::Release(uint64_t stage, bool installed) {
   if (!CheckNotForked().ok()) return;  // The loan is the parent's.
   const std::scoped_lock lock(release_mutex_);
-  v1::ReleaseRequest request;
+  v1::ReleaseRequest& request = unreleased_.emplace_back();
   request.set_session(session_);
-  for (unreleased_.push_back(stage); !unreleased_.empty(); unreleased_.pop_back()) {
-    request.set_stage(unreleased_.back());
-    if (!Call<v1::ReleaseResponse>(request).ok()) return;
+  request.set_stage(stage);
+  request.set_installed(installed);
+  while (!unreleased_.empty() && Call<v1::ReleaseResponse>(unreleased_.front()).ok()) {
+    unreleased_.erase(unreleased_.begin());
   }
 }
 

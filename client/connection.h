@@ -55,7 +55,7 @@ class Connection {
 
   // Ends a stage or a subscription. One that the daemon does not confirm is sent again with the
   // next.
-  void Release(uint64_t stage);
+  void Release(uint64_t stage, bool installed = false);
 
   // Downloads a plan only the first time.
   absl::StatusOr<std::shared_ptr<const v1::InstallPlan>> GetPlan(const std::string& id);
@@ -79,7 +79,7 @@ class Connection {
   std::mutex upload_mutex_;
   std::map<Fingerprint, std::string> uploaded_;
   std::mutex release_mutex_;
-  std::vector<uint64_t> unreleased_;
+  std::vector<v1::ReleaseRequest> unreleased_;
   std::mutex plan_mutex_;
   std::map<std::string, std::shared_ptr<const v1::InstallPlan>> plans_;
 };

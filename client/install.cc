@@ -105,6 +105,20 @@ std::vector<bool> FindMissing(const v1::InstallPlan& plan) {
   return missing;
 }
 
+absl::InlinedVector<Repeat, 1> ListRepeats(const v1::InstallPlan& plan,
+                                           const v1::InstallPlan::Copy& copy) {
+  const auto is_shard = [&](uint32_t i) { return std::cmp_less(i, plan.tensors_size()); };
+  if (!is_shard(copy.shard()) || !is_shard(copy.repeats())) return {};
+  if (copy.repeats() > 0 && plan.next_size() != plan.tensors_size()) return {};
+  absl::InlinedVector<Repeat, 1> repeats = {{copy.shard(), copy.offset()}};
+  while (repeats.size() <= copy.repeats()) {
+    const Repeat last = repeats.back();
+    repeats.push_back({plan.next(static_cast<int>(last.shard)), last.offset_bytes + copy.stride()});
+    if (!is_shard(repeats.back().shard)) return {};
+  }
+  return repeats;
+}
+
 absl::StatusOr<Copies> PrepareInstall(const v1::InstallPlan& plan,
                                       const std::vector<Source>& sources,
                                       const std::vector<LocalShard>& shards) {
@@ -121,26 +135,30 @@ absl::StatusOr<Copies> PrepareInstall(const v1::InstallPlan& plan,
   Copies copies;
   std::vector<uint64_t> filled_bytes(shards.size());
   for (const v1::InstallPlan::Copy& copy : plan.copies()) {
-    if (copy.shard() >= shards.size() || copy.source() >= sources.size()) return malformed;
-    const LocalShard& shard = shards[copy.shard()];
+    const auto repeats = ListRepeats(plan, copy);
+    if (repeats.empty() || copy.source() >= sources.size()) return malformed;
     const auto& [source, place] = sources[copy.source()];
-    if (!CanCopy(place, shard.place)) {
-      return shard.Blame(
-          InvalidArgument("it was staged for another GPU than it is on; stage again"));
-    }
     const Box stored = ReadBox(copy.stored());
-    if (!Box::Whole(shard.global_shape).Contains(stored) || copy.offset() > source.size() ||
-        ByteCount(shard.dtype, stored) > source.size() - copy.offset()) {
-      return malformed;
+    const Box box = ReadBox(copy.box());
+    for (const auto [target, offset] : repeats) {
+      const LocalShard& shard = shards[target];
+      if (!CanCopy(place, shard.place)) {
+        return shard.Blame(
+            InvalidArgument("it was staged for another GPU than it is on; stage again"));
+      }
+      if (!Box::Whole(shard.global_shape).Contains(stored) || offset > source.size() ||
+          ByteCount(shard.dtype, stored) > source.size() - offset) {
+        return malformed;
+      }
+      absl::StatusOr<CopyOp> op =
+          PlanCopy(shard.dtype, box, {source.data() + offset, stored}, shard.view());
+      if (!op.ok()) return shard.Blame(op.status());
+      filled_bytes[target] += op->TotalBytes();
+      const auto index = static_cast<int>(target);
+      if (!ties.contains(index)) copies.Add(*std::move(op), place, shard.place);
+      if (origins.contains(index))
+        origins[index].push_back({box, stored, source.data() + offset, place});
     }
-    absl::StatusOr<CopyOp> op = PlanCopy(shard.dtype, ReadBox(copy.box()),
-                                         {source.data() + copy.offset(), stored}, shard.view());
-    if (!op.ok()) return shard.Blame(op.status());
-    filled_bytes[copy.shard()] += op->TotalBytes();
-    const auto index = static_cast<int>(copy.shard());
-    if (!ties.contains(index)) copies.Add(*std::move(op), place, shard.place);
-    if (origins.contains(index))
-      origins[index].push_back({ReadBox(copy.box()), stored, source.data() + copy.offset(), place});
   }
   for (size_t i = 0; i < shards.size(); ++i) {
     if (filled_bytes[i] != (missing[i] ? 0 : shards[i].size_bytes())) return malformed;

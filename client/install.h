@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "client/copies.h"
 #include "client/local_shards.h"
 #include "rdmad/v1/daemon.pb.h"
@@ -18,6 +19,16 @@ struct Source {
 
 // For each wanted shard, whether it is skipped because the version lacks it.
 std::vector<bool> FindMissing(const v1::InstallPlan& plan);
+
+// One of the times that a copy is made.
+struct Repeat {
+  uint32_t shard;
+  uint64_t offset_bytes;
+};
+
+// At least one, or none if the copy runs through a shard that the plan lacks.
+absl::InlinedVector<Repeat, 1> ListRepeats(const v1::InstallPlan& plan,
+                                           const v1::InstallPlan::Copy& copy);
 
 // Turns the daemon's plan into copies from `sources` to `shards`. It finds every reason not to
 // install now, so that running the copies cannot fail half-way (WHOLE).

@@ -15,14 +15,16 @@ class Loan {
       : connection_(std::move(connection)), id_(id) {}
   Loan(const Loan&) = delete;
   Loan& operator=(const Loan&) = delete;
-  ~Loan() { connection_->Release(id_); }
+  ~Loan() { connection_->Release(id_, installed_); }
 
   const std::shared_ptr<Connection>& connection() const { return connection_; }
   uint64_t id() const { return id_; }
+  void MarkInstalled() { installed_ = true; }
 
  private:
   const std::shared_ptr<Connection> connection_;
   const uint64_t id_;
+  bool installed_ = false;
 };
 
 }  // namespace rdmad::internal

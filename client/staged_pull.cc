@@ -152,6 +152,7 @@ absl::StatusOr<PullReport> StagedPull::Run(const Copies& copies,
         "process (%s)",
         ran.message());
   }
+  loan_->MarkInstalled();
   const absl::Time now = MonotonicNow();
   report_.install_seconds = absl::ToDoubleSeconds(now - paused);
   report_.seconds = absl::ToDoubleSeconds(now - started_);

@@ -47,7 +47,7 @@ class StagedPull {
   const ProgressCallback on_progress_;
   const absl::Time deadline_;
   absl::Time started_;
-  std::shared_ptr<const Loan> loan_;  // While the daemon holds something for us.
+  std::shared_ptr<Loan> loan_;  // While the daemon holds something for us.
   std::optional<absl::Status> result_;
 
   std::shared_ptr<const v1::InstallPlan> plan_;

@@ -35,18 +35,22 @@ std::vector<std::optional<uint64_t>> ChoosePhases(const v1::InstallPlan& plan,
   std::vector<std::optional<uint64_t>> phases(shards.size());
   std::vector<uint64_t> longest(shards.size(), kMinMappedBytes - 1);
   for (const v1::InstallPlan::Copy& copy : plan.copies()) {
-    if (copy.shard() >= shards.size() || copy.source() >= memory.sources.size()) continue;
-    const LocalShard& shard = shards[copy.shard()];
+    if (copy.source() >= memory.sources.size()) continue;
     const Box box = ReadBox(copy.box());
     const Box stored = ReadBox(copy.stored());
-    if (!shard.box.Contains(box) || !stored.Contains(box)) continue;  // PrepareInstall refuses it.
-    const std::optional<uint64_t> from = ContiguousByteOffset(shard.dtype, stored, box);
-    const std::optional<uint64_t> to = ContiguousByteOffset(shard.dtype, shard.box, box);
-    if (!from || !to || ByteCount(shard.dtype, box) <= longest[copy.shard()]) continue;
-    longest[copy.shard()] = ByteCount(shard.dtype, box);
-    phases[copy.shard()] =
-        (PhaseOf(memory.sources[copy.source()].bytes.data()) + copy.offset() + *from - *to) %
-        PageBytes();
+    for (const auto [target, offset] : ListRepeats(plan, copy)) {
+      if (target >= shards.size()) continue;
+      const LocalShard& shard = shards[target];
+      // PrepareInstall refuses it.
+      if (!shard.box.Contains(box) || !stored.Contains(box)) continue;
+      const std::optional<uint64_t> from = ContiguousByteOffset(shard.dtype, stored, box);
+      const std::optional<uint64_t> to = ContiguousByteOffset(shard.dtype, shard.box, box);
+      if (!from || !to || ByteCount(shard.dtype, box) <= longest[target]) continue;
+      longest[target] = ByteCount(shard.dtype, box);
+      phases[target] =
+          (PhaseOf(memory.sources[copy.source()].bytes.data()) + offset + *from - *to) %
+          PageBytes();
+    }
   }
   return phases;
 }

@@ -7,3 +7,6 @@ rdmad_library(rdmad_common
     absl::str_format absl::strings absl::time Threads::Threads ${CMAKE_DL_LIBS})
 set_source_files_properties(version.cc PROPERTIES
   COMPILE_DEFINITIONS RDMAD_VERSION="${PROJECT_VERSION}")
+
+# Apart, so that the client library does not need OpenSSL's headers.
+rdmad_library(rdmad_pem SOURCES pem.cc DEPS rdmad_common OpenSSL::Crypto)

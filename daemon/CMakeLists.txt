@@ -1,5 +1,6 @@
 rdmad_proto(rdmad_wire ROOT "${PROJECT_SOURCE_DIR}" FILE daemon/wire/peer.proto)
 rdmad_proto(rdmad_stored ROOT "${PROJECT_SOURCE_DIR}" FILE daemon/disk/store.proto DEPS rdmad_wire)
+rdmad_proto(rdmad_etcd ROOT "${PROJECT_SOURCE_DIR}" FILE daemon/wire/etcd.proto)
 
 rdmad_library(rdmad_actor
   SOURCES actor/mailbox.cc actor/supervisor.cc actor/thread_runtime.cc log.cc
@@ -8,8 +9,9 @@ rdmad_library(rdmad_actor
 # Pure functions from layouts to plans.
 rdmad_library(rdmad_planning
   SOURCES
-    planner/layout.cc planner/manifest.cc planner/match.cc planner/part_layout.cc planner/piece.cc
-    planner/plan.cc planner/replicas.cc planner/tiling.cc
+    planner/cuts.cc planner/family.cc planner/layout.cc planner/manifest.cc planner/match.cc
+    planner/part_layout.cc planner/piece.cc planner/piece_list.cc planner/plan.cc planner/replan.cc
+    planner/replicas.cc planner/tiling.cc
   DEPS rdmad_api rdmad_kernels rdmad_wire)
 
 # The rules for the catalog's records.
@@ -31,25 +33,35 @@ rdmad_library(rdmad_node
     fabric/device.cc fabric/fabric.cc fabric/link.cc fabric/messages.cc fabric/pairing.cc
     fabric/peer_test.cc fabric/reports.cc fabric/trial.cc
     gpu/examination.cc gpu/gpus.cc gpu/ladder.cc gpu/movement.cc gpu/topology.cc
-    local_api.cc network/peer_calls.cc node.cc node_context.cc
+    network/peer_calls.cc
     planner/layout_source.cc planner/planner.cc
-    push/committer.cc push/push.cc push/pushes.cc removal.cc
-    store/arena.cc store/documents.cc store/gpu_allocation.cc store/memory.cc store/versions.cc
-    transfer/description.cc transfer/fetch.cc transfer/landing_pool.cc transfer/local_copy.cc
-    transfer/rail_round.cc transfer/rail_setup.cc transfer/slot_pool.cc
-    transfer/remote_lease.cc transfer/scheduler.cc transfer/stage.cc transfer/staging.cc
-    transfer/staging_cache.cc transfer/store_round.cc transfer/striper.cc transfer/subscription.cc
-    transfer/supplier.cc transfer/version_search.cc
+    push/committer.cc push/push.cc push/pushes.cc
+    relay/holding_board.cc relay/lines.cc relay/pace.cc relay/relay_desk.cc relay/relays.cc
+    relay/replanning.cc
+    store/arena.cc store/documents.cc store/gpu_allocation.cc store/memory.cc store/quotas.cc
+    store/versions.cc
+    transfer/description.cc transfer/fetch.cc transfer/landing_pool.cc transfer/leg.cc
+    transfer/local_copy.cc transfer/order.cc transfer/rail_round.cc transfer/rail_setup.cc
+    transfer/remote_lease.cc transfer/scheduler.cc transfer/slot_pool.cc transfer/source.cc
+    transfer/stage.cc transfer/staging.cc transfer/staging_cache.cc transfer/store_round.cc
+    transfer/striper.cc transfer/subscription.cc transfer/supplier.cc transfer/throttle.cc
+    transfer/version_search.cc
+    local_api.cc node.cc node_context.cc removal.cc
   DEPS rdmad_actor rdmad_disk PkgConfig::hwloc)
+
+rdmad_library(rdmad_etcd_store SOURCES catalog/etcd_store.cc DEPS rdmad_etcd rdmad_node)
 
 rdmad_library(rdmad_config
   SOURCES
-    config/host_facts.cc config/options.cc config/settings.cc config/toml_file.cc
-    config/transports.cc
-  DEPS rdmad_actor rdmad_transports CLI11::CLI11 tomlplusplus::tomlplusplus)
+    config/etcd_url.cc config/host_facts.cc config/options.cc config/settings.cc config/toml_file.cc
+    config/sharing.cc config/transports.cc
+  DEPS rdmad_actor rdmad_transports rdmad_wire CLI11::CLI11 tomlplusplus::tomlplusplus)
 
 rdmad_program(rdmad
   SOURCES
     daemon.cc main.cc
-    edge/grpc_network.cc edge/grpc_server.cc edge/session_server.cc edge/socket_claim.cc
-  DEPS rdmad_api_grpc rdmad_config rdmad_node rdmad_wire_grpc "${GRPC_REFLECTION_LIBRARY}")
+    edge/grpc_etcd.cc edge/grpc_network.cc edge/grpc_security.cc edge/grpc_server.cc
+    edge/session_server.cc edge/socket_claim.cc edge/tls_folder.cc
+  DEPS
+    rdmad_api_grpc rdmad_config rdmad_etcd_store rdmad_node rdmad_pem rdmad_wire_grpc
+    "${GRPC_REFLECTION_LIBRARY}")

@@ -6,9 +6,11 @@
 #include "absl/time/clock.h"
 #include "common/units.h"
 #include "common/version.h"
+#include "daemon/catalog/etcd_store.h"
 #include "daemon/config/host_facts.h"
 #include "daemon/config/transports.h"
 #include "daemon/disk/folder.h"
+#include "daemon/edge/grpc_etcd.h"
 #include "daemon/edge/grpc_network.h"
 #include "daemon/edge/session_server.h"
 
@@ -27,7 +29,8 @@ absl::StatusOr<std::string> AdvertisedAddress(const Options& options, uint16_t b
     RDMAD_ASSIGN_OR_RETURN(const std::vector<SocketAddress> resolved, Resolve(address));
     const SocketAddress& bound = resolved.front();
     if (bound.IsWildcard()) {
-      address.host = GuessOwnAddress(options.join, bound.storage.ss_family == AF_INET);
+      address.host = GuessOwnAddress(options.etcd ? options.etcd->members.front() : options.join,
+                                     bound.storage.ss_family == AF_INET);
     } else if (bound.IsLoopback() && address.host == HostName()) {
       LogWarning(
           "%s resolves to loopback here, so no other machine can reach this node; listen on "
@@ -38,9 +41,52 @@ absl::StatusOr<std::string> AdvertisedAddress(const Options& options, uint16_t b
   return address.ToString();
 }
 
+std::string CatalogName(const Options& options) {
+  if (options.etcd) return options.etcd->ToString();
+  return options.join ? options.join->ToString() : "";
+}
+
+Node::StoreFactory ChooseStore(const Options& options, EtcdClient* etcd) {
+  if (!options.etcd) return NewBuiltInStore;
+  return [etcd, url = *options.etcd](const NodeContext& context) {
+    return NewEtcdStore(context, *etcd, url.members, url.RootOf(context.config.cluster));
+  };
+}
+
+class NoNetwork final : public Network {
+ public:
+  explicit NoNetwork(absl::string_view why) : error_(FailedPrecondition("%s", why)) {}
+
+  void Call(const std::string& /*address*/, wire::Request /*request*/, absl::Duration /*timeout*/,
+            Reply<wire::Response> reply) override {
+    reply(error_);
+  }
+
+ private:
+  const absl::Status error_;
+};
+
 }  // namespace
 
 Daemon::Daemon() : runtime_(ThreadsOfAKind()) {}
+
+absl::Status Daemon::OpenNetworks(const Options& options) {
+  if (!options.tls_dir.empty()) {
+    auto tls = TlsFolder::Open(options.tls_dir, TlsFolder::Use::kPeers);
+    // A user who may not read the key can still have this node's ports examined.
+    if (!tls.ok() && options.for_doctor) {
+      network_ = std::make_unique<NoNetwork>(tls.status().message());
+      return absl::OkStatus();
+    }
+    RDMAD_ASSIGN_OR_RETURN(peer_tls_, std::move(tls));
+  }
+  if (!options.etcd_tls_dir.empty()) {
+    RDMAD_ASSIGN_OR_RETURN(etcd_tls_, TlsFolder::Open(options.etcd_tls_dir, TlsFolder::Use::kEtcd));
+  }
+  network_ = NewGrpcNetwork(peer_tls_.get());
+  if (options.etcd) etcd_ = NewGrpcEtcdClient(etcd_tls_.get());
+  return absl::OkStatus();
+}
 
 absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(
     const Options& options, std::function<void(const absl::Status&)> on_fatal) {
@@ -48,31 +94,36 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(
   std::unique_ptr<Daemon> daemon(new Daemon());
   NodeConfig config = {.name = options.node_name,
                        .cluster = options.cluster,
-                       .join = options.join ? options.join->ToString() : "",
+                       .join = CatalogName(options),
                        .host_memory_bytes = options.host_memory_bytes,
                        .gpu_memory_bytes = options.gpu_memory_bytes,
+                       .quotas = options.quotas,
+                       .rate_limit = options.rate_limit,
                        .keep = options.keep,
                        .persist = options.persist,
                        .clock_offset = absl::Now() - daemon->runtime_.Now()};
   if (!options.store.empty())
     config.store = disk::Path(options.store) / disk::Escape(options.cluster);
 
+  RDMAD_RETURN_IF_ERROR(daemon->OpenNetworks(options));
   RDMAD_ASSIGN_OR_RETURN(daemon->claim_, SocketClaim::Make(options.socket));
   if (options.listen) {
-    RDMAD_ASSIGN_OR_RETURN(daemon->peer_server_, GrpcServer::ForPeers(*options.listen));
+    RDMAD_ASSIGN_OR_RETURN(daemon->peer_server_,
+                           GrpcServer::ForPeers(*options.listen, daemon->peer_tls_.get()));
     RDMAD_ASSIGN_OR_RETURN(config.address,
                            AdvertisedAddress(options, daemon->peer_server_->port()));
   }
   RDMAD_ASSIGN_OR_RETURN(daemon->client_server_, GrpcServer::ForClients(options.socket));
   LogInfo("rdmad %s: node %s, socket %s, %s, memory budget %s", ReleaseVersion(),
           Quote(config.name), Quote(options.socket),
-          options.listen ? "address " + config.address : "no peers",
+          options.listen ? "address " + config.address + (daemon->peer_tls_ ? " with TLS" : "")
+                         : "no peers",
           FormatBytes(config.host_memory_bytes));
 
-  daemon->network_ = NewGrpcNetwork();
   daemon->runtime_.RunAndWait([&] {
     daemon->context_ = std::make_unique<NodeContext>(daemon->runtime_, *daemon->network_, config);
-    daemon->node_ = std::make_unique<Node>(*daemon->context_, transports, std::move(on_fatal));
+    daemon->node_ = std::make_unique<Node>(*daemon->context_, transports, std::move(on_fatal),
+                                           ChooseStore(options, daemon->etcd_.get()));
   });
   const NodeContext& context = *daemon->context_;
   if (options.listen) daemon->peer_server_->Start(context);
@@ -90,6 +141,7 @@ Daemon::~Daemon() {
   peer_server_.reset();
   runtime_.RunAndWait([this] { node_.reset(); });
   network_.reset();
+  etcd_.reset();
   runtime_.Stop();
 }
 

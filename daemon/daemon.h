@@ -8,6 +8,8 @@
 #include "daemon/config/options.h"
 #include "daemon/edge/grpc_server.h"
 #include "daemon/edge/socket_claim.h"
+#include "daemon/edge/tls_folder.h"
+#include "daemon/network/etcd_client.h"
 #include "daemon/node.h"
 
 namespace rdmad {
@@ -25,10 +27,14 @@ class Daemon {
 
  private:
   Daemon();
+  absl::Status OpenNetworks(const Options& options);
 
   ThreadRuntime runtime_;
   std::unique_ptr<SocketClaim> claim_;
+  std::unique_ptr<TlsFolder> peer_tls_;
+  std::unique_ptr<TlsFolder> etcd_tls_;
   std::unique_ptr<Network> network_;
+  std::unique_ptr<EtcdClient> etcd_;
   std::unique_ptr<NodeContext> context_;
   std::unique_ptr<Node> node_;
   std::unique_ptr<GrpcServer> peer_server_;

@@ -149,7 +149,7 @@ void Serve(const NodeContext& node, const v1::WaitStagedRequest& request,
 void Serve(const NodeContext& node, const v1::ReleaseRequest& request,
            Reply<v1::ReleaseResponse> reply) {
   node.scheduler.Send(&Scheduler::Release, SessionId{request.session()}, request.stage(),
-                      std::move(reply));
+                      request.installed(), std::move(reply));
 }
 
 void Serve(const NodeContext& node, const v1::SubscribeRequest& request,
@@ -185,7 +185,9 @@ void Serve(const NodeContext& node, const v1::ListVersionsRequest& request,
     for (const ModelView& view : *views) {
       if (!only.empty() && view.key.model != only) continue;
       for (const wire::Version& version : view.record->versions()) {
-        *response.add_versions() = Summarise(view.key, version, *view.members);
+        v1::VersionInfo& info = *response.add_versions() =
+            Summarise(view.key, version, *view.members);
+        AddHoldings(view, IdOf(version), info);
         folders.push_back(
             disk::PublishedFolder(disk::ModelFolder(node.config.store, view.key), version));
       }

@@ -35,7 +35,11 @@ Catalog::Listeners CatalogListeners(const NodeContext& context) {
             context.archive.Send(&Archive::OnModelChanged, view);
             context.pushes.Send(&Pushes::OnModelChanged, view);
           },
-      .on_start = [&context] { context.pushes.Send(&Pushes::AnnounceAgain); },
+      .on_start =
+          [&context] {
+            context.pushes.Send(&Pushes::AnnounceAgain);
+            context.scheduler.Send(&Scheduler::AnnounceAgain);
+          },
   };
 }
 
@@ -60,7 +64,7 @@ void Node::Start(const ActorRef<A>& address, OnFailure policy, const Args&... ar
 }
 
 Node::Node(const NodeContext& context, const Transports& transports,
-           std::function<void(const absl::Status&)> on_fatal)
+           std::function<void(const absl::Status&)> on_fatal, StoreFactory new_store)
     : Actor(context.node), context_(context), supervisor_(mailbox()) {
   mailbox()->Attach(*this, std::move(on_fatal));
 
@@ -78,9 +82,10 @@ Node::Node(const NodeContext& context, const Transports& transports,
   Start(context.committer, OnFailure::kRestart);
   Start(context.supplier, OnFailure::kRestart);
   Start(context.catalog_host, OnFailure::kRestart);
-  supervisor_.Start(context.catalog.mailbox(), OnFailure::kRestart, [&context] {
-    return std::make_unique<Catalog>(context, NewBuiltInStore(context), CatalogListeners(context));
-  });
+  supervisor_.Start(
+      context.catalog.mailbox(), OnFailure::kRestart, [&context, new_store = std::move(new_store)] {
+        return std::make_unique<Catalog>(context, new_store(context), CatalogListeners(context));
+      });
 }
 
 Node::~Node() { mailbox()->Detach(); }

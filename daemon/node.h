@@ -1,7 +1,9 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 
+#include "daemon/catalog/key_value_store.h"
 #include "daemon/fabric/fabric.h"
 #include "daemon/node_context.h"
 #include "daemon/session.h"
@@ -14,9 +16,12 @@ namespace rdmad {
 // control thread.
 class Node final : public Actor {
  public:
+  // Called for each life of the catalog actor.
+  using StoreFactory = std::function<std::unique_ptr<KeyValueStore>(const NodeContext&)>;
+
   // After `on_fatal` the node must be destroyed.
   Node(const NodeContext& context, const Transports& transports,
-       std::function<void(const absl::Status&)> on_fatal);
+       std::function<void(const absl::Status&)> on_fatal, StoreFactory new_store = NewBuiltInStore);
   ~Node() override;
 
   void GetStatus(Reply<StatusReport> reply);

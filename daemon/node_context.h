@@ -26,13 +26,23 @@ class Scheduler;
 class Supplier;
 class Versions;
 
+// A limit on the host memory of a namespace, or of one model in it. A name of "*" gives each its
+// own.
+struct Quota {
+  std::string name_space;
+  std::string model;  // Empty for the namespace as a whole.
+  uint64_t bytes = 0;
+};
+
 struct NodeConfig {
   std::string name;
   std::string cluster = "default";
   std::string address;  // Where peers reach this node. Empty if it stands alone.
-  std::string join;     // The catalog's address. Empty to host it here.
+  std::string join;     // The catalog's address, or etcd's URL. Empty to host it here.
   uint64_t host_memory_bytes = 0;
   std::optional<uint64_t> gpu_memory_bytes;  // For each GPU.
+  std::vector<Quota> quotas;
+  double rate_limit = 0;  // Bytes a second, for each direction. Zero for none.
   int keep = 2;
   std::string store;  // This cluster's folder in the store. Empty if there is none.
   bool persist = false;

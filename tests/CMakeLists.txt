@@ -10,6 +10,7 @@ function(rdmad_test name)
 endfunction()
 
 rdmad_library(rdmad_test_weights SOURCES support/rank_weights.cc DEPS rdmad_client)
+rdmad_library(rdmad_test_moe SOURCES support/moe_model.cc DEPS rdmad_api rdmad_kernels)
 rdmad_library(rdmad_sim
   SOURCES sim/sim_client.cc sim/sim_cluster.cc sim/sim_network.cc sim/sim_runtime.cc sim/sim_transport.cc
   DEPS rdmad_node rdmad_test_weights)
@@ -29,14 +30,42 @@ rdmad_test(disk_test SOURCES daemon/disk_test.cc DEPS rdmad_disk)
 rdmad_test(actor_test SOURCES daemon/actor_test.cc DEPS rdmad_sim)
 rdmad_test(sim_test
   SOURCES
-    sim/catalog_test.cc sim/chaos_test.cc sim/commit_test.cc sim/memory_test.cc
-    sim/subscription_test.cc sim/transfer_test.cc
+    sim/catalog_test.cc sim/commit_test.cc sim/memory_test.cc sim/relay_test.cc
+    sim/sharing_test.cc sim/subscription_test.cc sim/transfer_test.cc
   DEPS rdmad_sim)
+rdmad_library(rdmad_storm SOURCES sim/faults.cc sim/storm.cc DEPS rdmad_sim)
+rdmad_program(storm SOURCES sim/storm_main.cc DEPS rdmad_storm)
+foreach(first IN ITEMS 0 250)
+  add_test(NAME Storm.SeedsFrom${first} COMMAND storm 250 ${first})
+  set_tests_properties(Storm.SeedsFrom${first} PROPERTIES TIMEOUT 900)
+endforeach()
+include(sim/planted_bugs.cmake)
+
+rdmad_program(scale_sim
+  SOURCES
+    sim/scale/bounds.cc sim/scale/charged_movement.cc sim/scale/datacentre.cc sim/scale/machine.cc
+    sim/scale/main.cc sim/scale/rails.cc sim/scale/stamps.cc sim/scale/timeline.cc
+    sim/scale/weight_sync.cc
+  DEPS rdmad_node rdmad_test_moe nlohmann_json::nlohmann_json)
+
+rdmad_library(rdmad_fuzz_targets
+  SOURCES
+    fuzz/document_targets.cc fuzz/file_targets.cc fuzz/node_targets.cc fuzz/port_targets.cc
+    fuzz/text_targets.cc
+  DEPS rdmad_checkpoint rdmad_config rdmad_etcd_store rdmad_pem rdmad_sim)
+target_compile_definitions(rdmad_fuzz_targets
+  PRIVATE RDMAD_STORE_FIXTURE="${CMAKE_CURRENT_SOURCE_DIR}/system/store_format_1")
+rdmad_test(fuzz_test SOURCES fuzz/fuzz_test.cc DEPS rdmad_fuzz_targets)
+if(RDMAD_SANITIZE MATCHES fuzzer-no-link)
+  rdmad_program(fuzzer SOURCES fuzz/fuzzer.cc DEPS rdmad_fuzz_targets)
+  target_link_options(fuzzer PRIVATE -fsanitize=fuzzer)
+endif()
+
 rdmad_test(client_test SOURCES client/client_test.cc DEPS rdmad_test_weights)
 add_dependencies(client_test rdmad)
 
 # These have no loops of their own worth optimising, so their time would all go to the compiler.
-foreach(name IN ITEMS actor_test client_test common_test disk_test routing_test sim_test)
+foreach(name IN ITEMS actor_test client_test common_test disk_test fuzz_test rdmad_fuzz_targets routing_test sim_test)
   target_compile_options(${name} PRIVATE -O0)
 endforeach()
 
@@ -68,5 +97,6 @@ rdmad_program(puppet SOURCES support/puppet.cc DEPS rdmad_test_weights)
 rdmad_program(workload_bench SOURCES bench/workload.cc DEPS rdmad_test_weights nlohmann_json::nlohmann_json)
 rdmad_program(ceilings_bench SOURCES bench/ceilings.cc DEPS rdmad_kernels rdmad_transports nlohmann_json::nlohmann_json)
 rdmad_program(kernels_bench SOURCES bench/kernels.cc DEPS rdmad_kernels benchmark::benchmark_main)
+rdmad_program(planner_bench SOURCES bench/planner.cc DEPS rdmad_sim rdmad_test_moe nlohmann_json::nlohmann_json)
 rdmad_program(gpu_bench SOURCES bench/gpu.cc DEPS rdmad_planning rdmad_test_weights nlohmann_json::nlohmann_json)
-add_custom_target(benchmarks DEPENDS workload_bench ceilings_bench kernels_bench rdma_doubles)
+add_custom_target(benchmarks DEPENDS workload_bench ceilings_bench kernels_bench planner_bench puppet scale_sim rdma_doubles)

@@ -8,13 +8,13 @@ BUILD_PACKAGES=(
   ca-certificates ccache cmake g++ mold ninja-build pkg-config python3
   libabsl-dev libbenchmark-dev libcli11-dev libgmock-dev libgrpc++-dev libgtest-dev libhwy-dev
   libfabric-dev libhwloc-dev libibverbs-dev libprotobuf-dev librdmacm-dev libspdlog-dev
-  libtomlplusplus-dev libxxhash-dev nlohmann-json3-dev protobuf-compiler protobuf-compiler-grpc
+  libssl-dev libtomlplusplus-dev libxxhash-dev nlohmann-json3-dev protobuf-compiler protobuf-compiler-grpc
 )
 PYTHON_PACKAGES=(python3-dev python3-venv)
 BUNDLE_PACKAGES=(binutils patchelf)
 TEST_PACKAGES=(
   "${PYTHON_PACKAGES[@]}" "${BUNDLE_PACKAGES[@]}"
-  busybox-static cpio ibverbs-providers iproute2 kmod perftest qemu-system-x86 xz-utils zstd
+  busybox-static cpio ibverbs-providers iproute2 kmod openssl perftest qemu-system-x86 xz-utils zstd
 )
 LINT_PACKAGES=("${PYTHON_PACKAGES[@]}" "$CLANG_FORMAT" shellcheck)
 
@@ -83,10 +83,25 @@ kernel_packages() {
   fi
 }
 
-download_kernel() {
+download() {
   local packages
-  read -ra packages <<<"$(kernel_packages)"
+  read -ra packages <<<"$("$2")"
   ((${#packages[@]} > 0)) && (cd "$1" && apt-get -o APT::Sandbox::User=root download "${packages[@]}")
+}
+
+# Fills a new folder with the packages that a function names. None of their scripts run.
+unpack() {
+  local package
+  rm -rf "$1"
+  mkdir -p "$1"
+  if ! download "$1" "$2"; then
+    as_root "apt-get update" # The package lists are missing, or too old.
+    download "$1" "$2"
+  fi
+  for package in "$1"/*.deb; do
+    dpkg-deb --extract "$package" "$1"
+    rm "$package"
+  done
 }
 
 # Unpacks that kernel for the test guests. It is not installed on this machine.
@@ -94,20 +109,22 @@ need_guest_kernel() {
   local folder=.cache/guest-kernel
   [[ -d $folder || $(uname -m) != x86_64 ]] && return
   command -v apt-get >/dev/null || return 0
-  local scratch=$folder.partial package
-  rm -rf "$scratch"
-  mkdir -p "$scratch"
-  if ! download_kernel "$scratch"; then
-    as_root "apt-get update" # The package lists are missing, or too old.
-    download_kernel "$scratch"
-  fi
-  for package in "$scratch"/*.deb; do
-    dpkg-deb --extract "$package" "$scratch"
-    rm "$package"
-  done
+  local scratch=$folder.partial
+  unpack "$scratch" kernel_packages
   [[ -d $scratch/lib/modules ]] || ln -s usr/lib "$scratch/lib"
   PATH=$PATH:/usr/sbin depmod --basedir "$scratch" "$(basename "$scratch"/lib/modules/*)"
   mv "$scratch" "$folder"
+}
+
+etcd_packages() { echo etcd-server; }
+
+# Installing it would start etcd as a system service.
+need_etcd() {
+  local folder=.cache/etcd
+  [[ -d $folder ]] && return
+  command -v apt-get >/dev/null || return 0
+  unpack "$folder.partial" etcd_packages
+  mv "$folder.partial" "$folder"
 }
 
 # Both distributions have libfabric 1.17, and the daemon must also work with 2. That comes from

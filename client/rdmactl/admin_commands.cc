@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <utility>
 
+#include <map>
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
@@ -18,6 +19,32 @@ using Rows = std::vector<std::vector<std::string>>;
 constexpr absl::Duration kStatusInterval = absl::Milliseconds(50);
 
 using Memory = v1::GetStatusResponse::Memory;
+
+constexpr size_t kListed = 3;  // In one cell of a table.
+
+Json ReadersAsJson(const v1::VersionInfo& info) {
+  Json readers = Json::array();
+  for (const v1::VersionInfo::Reader& reader : info.readers()) {
+    readers.push_back({{"node", reader.node()},
+                       {"client", reader.client()},
+                       {"group", reader.group()},
+                       {"rank", reader.rank()},
+                       {"connected", reader.connected()}});
+  }
+  return readers;
+}
+
+// "2 on node-b, 8 in replica-3"
+std::string ReadersAsText(const v1::VersionInfo& info) {
+  std::map<std::string, int> counts;
+  for (const v1::VersionInfo::Reader& reader : info.readers()) {
+    ++counts[reader.group().empty() ? " on " + reader.node() : " in " + reader.group()];
+  }
+  std::vector<std::string> items;
+  items.reserve(counts.size());
+  for (const auto& [where, count] : counts) items.push_back(absl::StrCat(count, where));
+  return ListSome(items, kListed);
+}
 
 Json MemoryAsJson(const Memory& memory) {
   return {{"budget_bytes", memory.budget_bytes()},
@@ -42,11 +69,17 @@ Json StatusAsJson(const v1::GetStatusResponse& status) {
                {"checksum_failures", status.checksum_failures()},
                {"memory", MemoryAsJson(status.memory())},
                {"gpus", Json::array()},
+               {"quotas", Json::array()},
                {"actors", Json::array()},
                {"leases", Json::array()}};
   json["memory"]["pool_bytes"] = status.memory().pool_bytes();
   for (const Memory& gpu : status.gpus())
     json["gpus"].emplace_back(MemoryAsJson(gpu))["uuid"] = gpu.gpu();
+  for (const v1::GetStatusResponse::Quota& quota : status.quotas()) {
+    json["quotas"].push_back({{"scope", quota.scope()},
+                              {"quota_bytes", quota.quota_bytes()},
+                              {"used_bytes", quota.used_bytes()}});
+  }
   for (const v1::GetStatusResponse::Actor& actor : status.actors()) {
     json["actors"].push_back({{"name", actor.name()},
                               {"running", actor.running()},
@@ -78,6 +111,11 @@ std::string StatusAsText(const v1::GetStatusResponse& status) {
   };
   for (const Memory& gpu : status.gpus())
     rows.push_back({"gpu", gpu.gpu() + ": " + MemoryAsText(gpu)});
+  for (const v1::GetStatusResponse::Quota& quota : status.quotas()) {
+    rows.push_back({"quota", absl::StrFormat("%s: %s of %s in use", quota.scope(),
+                                             FormatBytes(quota.used_bytes()),
+                                             FormatBytes(quota.quota_bytes()))});
+  }
   for (const v1::GetStatusResponse::Actor& actor : status.actors()) {
     if (actor.last_failure().empty()) continue;
     rows.push_back({"failure", absl::StrFormat("%s, restarted %d times: %s", actor.name(),
@@ -103,9 +141,11 @@ absl::StatusOr<Output> ListVersions(const Arguments& arguments) {
   }
   RDMAD_ASSIGN_OR_RETURN(const auto response, Ask<v1::ListVersionsResponse>(arguments, request));
   Json versions = Json::array();
-  Rows rows = {{"MODEL", "VERSION", "RUN", "TENSORS", "SIZE", "RANKS", "STORED", "NODES"}};
+  Rows rows = {{"MODEL", "VERSION", "RUN", "TENSORS", "SIZE", "RANKS", "STORED", "NODES", "RELAYS",
+                "READERS"}};
   for (const v1::VersionInfo& info : response.versions()) {
     const std::vector<std::string> nodes(info.nodes().begin(), info.nodes().end());
+    const std::vector<std::string> relays(info.relays().begin(), info.relays().end());
     versions.push_back({{"model", info.model()},
                         {"version", info.version()},
                         {"run", info.run()},
@@ -113,11 +153,14 @@ absl::StatusOr<Output> ListVersions(const Arguments& arguments) {
                         {"bytes", info.bytes()},
                         {"world_size", info.world_size()},
                         {"nodes", nodes},
+                        {"relays", relays},
+                        {"readers", ReadersAsJson(info)},
                         {"folder", info.folder()}});
     rows.push_back({info.model(), absl::StrCat(info.version()), OrDash(info.run()),
                     absl::StrCat(info.tensors()), FormatBytes(info.bytes()),
                     absl::StrCat(info.world_size()), info.folder().empty() ? "no" : "yes",
-                    OrDash(ListSome(nodes))});
+                    OrDash(ListSome(nodes, kListed)), OrDash(ListSome(relays, kListed)),
+                    OrDash(ReadersAsText(info))});
   }
   return Output{{{"versions", versions}}, versions.empty() ? "No versions.\n" : FormatTable(rows)};
 }

@@ -12,6 +12,8 @@ namespace rdmad::ctl {
 
 using Json = nlohmann::ordered_json;
 
+inline constexpr int kMaxCertificateDays = 3650;  // A new CA lasts this long.
+
 // The command line, validated. Each command reads the fields that it has flags for.
 struct Arguments {
   ConnectOptions connect;
@@ -27,6 +29,8 @@ struct Arguments {
   std::string config;
   bool require_rdma = false;
   absl::Duration measure = absl::Milliseconds(500);
+  int days = 365;
+  bool renew = false;
 };
 
 // A command's result, both for programs and for people.
@@ -48,5 +52,7 @@ absl::StatusOr<Output> ListDevices(const Arguments& arguments);
 absl::StatusOr<Output> ListPeers(const Arguments& arguments);
 absl::StatusOr<Output> Doctor(const Arguments& arguments);
 absl::StatusOr<Output> Bench(const Arguments& arguments);
+
+absl::StatusOr<Output> MakeCertificates(const Arguments& arguments);
 
 }  // namespace rdmad::ctl

@@ -67,6 +67,13 @@ class CommandLine {
     AddPeerFlags(bench, "The node to read from")->required();
     bench.add_option("--seconds", seconds_, "How long to measure each rail (default: 0.5)")
         ->type_name("SECONDS");
+
+    CLI::App& certs = Add("certs", "Make a CA, and a certificate for --tls-dir; needs no daemon",
+                          MakeCertificates);
+    certs.add_option("DIR", arguments_.path, "The folder to write in")->required();
+    certs.add_flag("--renew", arguments_.renew, "Replace the certificate, from the CA in DIR");
+    certs.add_option("--days", days_, "How long the certificate lasts (default: 365)")
+        ->type_name("N");
   }
 
   // Returns the command to run, or null after printing help or the release.
@@ -156,6 +163,11 @@ class CommandLine {
          arguments_.measure == absl::ZeroDuration() || arguments_.measure > absl::Seconds(10))) {
       return InvalidArgument("--seconds %s is not a number above 0 and up to 10", Quote(seconds_));
     }
+    if (given("--days") && (!absl::SimpleAtoi(days_, &arguments_.days) || arguments_.days < 1 ||
+                            arguments_.days > kMaxCertificateDays)) {
+      return InvalidArgument("--days %s is not a whole number from 1 to %d", Quote(days_),
+                             kMaxCertificateDays);
+    }
     if (given("--peer") && arguments_.peer.empty())
       return InvalidArgument("--peer is empty; name a node");
     if ((given("PATH") || given("DIR")) && arguments_.path.empty())
@@ -179,6 +191,7 @@ class CommandLine {
   std::string timeout_;
   std::string wait_;
   std::string seconds_;
+  std::string days_;
   std::string shard_;
   std::vector<std::string> splits_;
 };

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "common/text.h"
 #include "daemon/limits.h"
@@ -86,6 +87,11 @@ void Catalog::Withdraw(const ModelKey& key, uint64_t part) {
   mirror_.Maintain(FormatKey(PartKey{key, part}), std::nullopt);
 }
 
+void Catalog::SetHolding(const ModelKey& key, const std::string& holding) {
+  mirror_.Maintain(FormatKey(HoldingKey{key, context_.config.name}),
+                   holding.empty() ? std::nullopt : std::optional(holding));
+}
+
 void Catalog::Report(Reply<StatusReport> reply) {
   StatusReport report;
   report.set_waiting_for(Printable(Health().message()));
@@ -96,6 +102,7 @@ void Catalog::OnMirrorChanged(const std::set<std::string>& keys) {
   ++serial_;
   bool members_changed = keys.empty() || !mirror_.settled();
   std::set<ModelKey> changed;
+  std::map<ModelKey, std::vector<std::string>> holdings;
   for (const std::string& text : keys) {
     const auto key = ParseKey(text);
     if (const auto* member = std::get_if<MemberKey>(&key)) {
@@ -107,8 +114,11 @@ void Catalog::OnMirrorChanged(const std::set<std::string>& keys) {
     } else if (const auto* part = std::get_if<PartKey>(&key)) {
       ReadPart(*part);
       changed.insert(part->model);
+    } else if (const auto* holding = std::get_if<HoldingKey>(&key)) {
+      holdings[holding->model].push_back(holding->node);
     }
   }
+  for (const auto& [key, nodes] : holdings) ReadHoldings(key, nodes);
 
   if (members_changed) PublishMembers();
   for (const ModelKey& key : changed) {
@@ -148,6 +158,20 @@ void Catalog::ReadPart(const PartKey& key) {
   } else {
     parts.erase(key.part);
   }
+}
+
+void Catalog::ReadHoldings(const ModelKey& key, const std::vector<std::string>& nodes) {
+  ModelView& view = ModelAt(key).view;
+  auto holdings = std::make_shared<HoldingsByNode>(*view.holdings);
+  for (const std::string& node : nodes) {
+    auto holding = Decode<wire::Holding>(mirror_.Find(FormatKey(HoldingKey{key, node})));
+    if (holding != nullptr && holding->node().node() == node) {
+      (*holdings)[node] = std::move(holding);
+    } else {
+      holdings->erase(node);
+    }
+  }
+  view.holdings = std::move(holdings);
 }
 
 void Catalog::PublishMembers() {
@@ -220,7 +244,10 @@ void Catalog::Write(Model& model, const wire::Model& record, bool for_update) {
                          Then<bool>([this, &model, for_update, before = model.view.record](
                                         const absl::StatusOr<bool>& written) {
                            model.being_written = false;
-                           if (for_update && written.value_or(false)) {
+                           if (absl::IsInvalidArgument(written.status())) {  // For good.
+                             model.needs_restoring = false;
+                             if (for_update) model.updates.front().reply(written.status());
+                           } else if (for_update && written.value_or(false)) {
                              model.updates.front().reply(before);
                            }
                            WriteNext(model);
@@ -258,9 +285,11 @@ ModelView Catalog::ViewOf(const ModelKey& key) const {
 absl::Status Catalog::Health() const {
   const NodeConfig& config = context_.config;
   if (!mirror_.connection().ok()) {
-    return Unavailable("cannot join the catalog at %s (%s); start the daemon there, or fix --join",
-                       config.join.empty() ? "this node" : config.join,
-                       mirror_.connection().message());
+    const absl::string_view cause = mirror_.connection().message();
+    const bool has_fix = absl::StrContains(cause, "; ");
+    return Unavailable("cannot join the catalog at %s (%s)%s",
+                       config.join.empty() ? "this node" : config.join, cause,
+                       has_fix ? "" : "; start it there, or fix --join");
   }
   const auto holder = stored_members_.find(config.name);
   if (holder != stored_members_.end() && holder->second.address() != config.address) {

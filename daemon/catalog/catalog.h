@@ -14,7 +14,7 @@
 
 namespace rdmad {
 
-// This node's window on the cluster: members, model records and sealed parts.
+// This node's window on the cluster: members, model records, sealed parts and holdings.
 //
 // The catalog is soft state. Every daemon mirrors all of it, and writes a model's record back if
 // the store has lost it.
@@ -47,6 +47,9 @@ class Catalog final : public Actor {
   void Announce(const ModelKey& key, const wire::SealedPart& part);
   void Withdraw(const ModelKey& key, uint64_t part);
 
+  // A serialised wire::Holding, or empty for none.
+  void SetHolding(const ModelKey& key, const std::string& holding);
+
   void Report(Reply<StatusReport> reply);
 
  private:
@@ -75,6 +78,7 @@ class Catalog final : public Actor {
   void ReadMember(const MemberKey& key);
   void ReadRecord(Model& model);
   void ReadPart(const PartKey& key);
+  void ReadHoldings(const ModelKey& key, const std::vector<std::string>& nodes);
   void PublishMembers();
   void OnHealthChanged();
   void ClaimName();

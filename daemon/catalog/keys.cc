@@ -26,17 +26,26 @@ std::string FormatKey(const ModelKey& key) {
   return absl::StrCat("group/", key.name_space, "/", key.group, "/", key.model);
 }
 
+std::string FormatKey(const HoldingKey& key) {
+  return absl::StrCat("holding/", key.model.name_space, "/", key.model.model, "/", key.node);
+}
+
 std::string FormatKey(const PartKey& key) {
   return absl::StrCat("part/", key.model.name_space, "/", key.model.model, "/", key.part);
 }
 
-std::variant<std::monostate, MemberKey, ModelKey, PartKey> ParseKey(absl::string_view key) {
+std::variant<std::monostate, MemberKey, ModelKey, PartKey, HoldingKey> ParseKey(
+    absl::string_view key) {
   if (absl::ConsumePrefix(&key, "node/")) return MemberKey{std::string(key)};
   if (absl::ConsumePrefix(&key, "model/")) return ParseModel(key);
   if (absl::ConsumePrefix(&key, "group/")) {
     const std::vector<std::string> names = absl::StrSplit(key, absl::MaxSplits('/', 2));
     if (names.size() != 3 || names[1].empty()) return {};
     return ModelKey{.name_space = names[0], .model = names[2], .group = names[1]};
+  }
+  if (absl::ConsumePrefix(&key, "holding/")) {
+    const size_t slash = key.rfind('/');
+    return HoldingKey{ParseModel(key.substr(0, slash)), std::string(key.substr(slash + 1))};
   }
   uint64_t part = 0;
   if (absl::ConsumePrefix(&key, "part/") &&

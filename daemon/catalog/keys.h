@@ -14,16 +14,22 @@ struct MemberKey {
   std::string node;
 };
 
+struct HoldingKey {
+  ModelKey model;
+  std::string node;
+};
 struct PartKey {
   ModelKey model;
   uint64_t part = 0;
 };
 
 std::string FormatKey(const MemberKey& key);
+std::string FormatKey(const HoldingKey& key);
 std::string FormatKey(const ModelKey& key);
 std::string FormatKey(const PartKey& key);
 
 // A key that this release does not know gives the first alternative.
-std::variant<std::monostate, MemberKey, ModelKey, PartKey> ParseKey(absl::string_view key);
+std::variant<std::monostate, MemberKey, ModelKey, PartKey, HoldingKey> ParseKey(
+    absl::string_view key);
 
 }  // namespace rdmad

@@ -38,11 +38,13 @@ void Mirror::CompareAndSwap(const std::string& key, std::string value, bool leas
   write.set_leased(leased);
   const auto entry = entries_.find(key);
   write.set_if_revision(entry == entries_.end() ? 0 : entry->second.revision);
-  store_->Write(
-      std::move(write),
-      IfOk<wire::Written>([this, reply = std::move(reply)](const wire::Written& written) mutable {
-        AnswerAt(written.revision(), {written.applied(), std::move(reply)});
-      }));
+  store_->Write(std::move(write),
+                Then<wire::Written>([this, reply = std::move(reply)](auto written) mutable {
+                  // The store will never take that value, but is otherwise well.
+                  if (absl::IsInvalidArgument(written.status())) return reply(written.status());
+                  if (!written.ok()) return OnError(written.status());
+                  AnswerAt(written->revision(), {written->applied(), std::move(reply)});
+                }));
 }
 
 void Mirror::CatchUp(Reply<bool> reply) {

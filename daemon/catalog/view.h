@@ -31,6 +31,8 @@ struct Members {
 
 using MembersRef = std::shared_ptr<const Members>;
 
+using HoldingsByNode = std::map<std::string, std::shared_ptr<const wire::Holding>>;
+
 struct ModelView {
   ModelKey key;
   ModelRecord record = std::make_shared<wire::Model>();
@@ -39,6 +41,9 @@ struct ModelView {
   MembersRef members;
   absl::Status catalog;  // Why this may be out of date, if it may.
   uint64_t serial = 0;   // Grows with every change to the above.
+
+  // This changes with every pull in the cluster, so nobody is told when it does.
+  std::shared_ptr<const HoldingsByNode> holdings = std::make_shared<HoldingsByNode>();
 };
 
 }  // namespace rdmad

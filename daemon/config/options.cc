@@ -68,9 +68,12 @@ void ReadVariable(const std::string& name, GivenValues& given) {
 // `rdmactl doctor` starts a daemon when there is none. That one must treat the ports as the real
 // one would, but neither join its cluster nor touch its versions.
 void KeepApart(Options& options) {
+  options.for_doctor = true;
   options.listen = HostPort{"127.0.0.1", 0};
   options.advertise.reset();
   options.join.reset();
+  options.etcd.reset();
+  options.etcd_tls_dir.clear();
   options.data_port = 0;
   options.persist = false;
 }
@@ -84,18 +87,38 @@ absl::Status CheckStore(const Options& options) {
 
 absl::Status CheckNetwork(const Options& options) {
   if (!options.listen) {
-    if (!options.join && !options.advertise && options.data_port == 0) return absl::OkStatus();
+    if (!options.join && !options.etcd && !options.advertise && options.data_port == 0) {
+      return absl::OkStatus();
+    }
     return InvalidArgument(
         "--join, --advertise and --data-port are for a node with peers; add --listen HOST:PORT");
   }
   RDMAD_ASSIGN_OR_RETURN(const std::vector<SocketAddress> addresses, Resolve(*options.listen));
-  if (options.insecure || std::ranges::all_of(addresses, &SocketAddress::IsLoopback)) {
+  if (options.insecure || !options.tls_dir.empty() ||
+      std::ranges::all_of(addresses, &SocketAddress::IsLoopback)) {
     return absl::OkStatus();
   }
   return InvalidArgument(
-      "--listen %s is not loopback, and this release has no TLS, so whoever reaches that port "
-      "could read every model; add --insecure if the network is private",
+      "--listen %s is not loopback, so whoever reaches that port could read every model; run "
+      "`rdmactl certs DIR` and add --tls-dir DIR, or add --insecure if the network is private",
       options.listen->ToString());
+}
+
+absl::Status CheckEtcd(const Options& options) {
+  if (!options.etcd) {
+    if (options.etcd_tls_dir.empty()) return absl::OkStatus();
+    return InvalidArgument("--etcd-tls-dir is for etcd; add --join etcd://HOST:PORT");
+  }
+  if (options.insecure || !options.etcd_tls_dir.empty()) return absl::OkStatus();
+  for (const HostPort& member : options.etcd->members) {
+    const absl::StatusOr<std::vector<SocketAddress>> addresses = Resolve(member);
+    if (addresses.ok() && std::ranges::all_of(*addresses, &SocketAddress::IsLoopback)) continue;
+    return InvalidArgument(
+        "etcd at %s is not on loopback, so without TLS others could change the catalog; add "
+        "--etcd-tls-dir DIR, or --insecure if the network is private",
+        member.ToString());
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -125,6 +148,7 @@ absl::StatusOr<std::variant<Options, Printout>> ParseOptions(int argc, const cha
   RDMAD_RETURN_IF_ERROR(CheckStore(options));
   if (for_doctor) KeepApart(options);
   RDMAD_RETURN_IF_ERROR(CheckNetwork(options));
+  RDMAD_RETURN_IF_ERROR(CheckEtcd(options));
   return options;
 }
 

@@ -8,7 +8,9 @@
 #include <vector>
 
 #include "common/host_port.h"
+#include "daemon/config/etcd_url.h"
 #include "daemon/log.h"
+#include "daemon/node_context.h"
 
 namespace rdmad {
 
@@ -19,6 +21,9 @@ struct Options {
   std::optional<HostPort> advertise;  // A port of zero means the one that is listened on.
   uint16_t data_port = 0;
   std::optional<HostPort> join;
+  std::optional<EtcdUrl> etcd;  // In place of `join`.
+  std::string tls_dir;          // These two are absolute paths, or empty.
+  std::string etcd_tls_dir;
   bool insecure = false;
   std::string cluster = "default";
   std::string node_name;
@@ -33,9 +38,12 @@ struct Options {
   int tcp_streams = 4;
   uint64_t host_memory_bytes = 0;
   std::optional<uint64_t> gpu_memory_bytes;
+  std::vector<Quota> quotas;
+  double rate_limit = 0;  // Bytes a second.
   int keep = 2;
   LogLevel log_level = LogLevel::kInfo;
   std::optional<int> exit_with;
+  bool for_doctor = false;
 };
 
 // Text to print instead of running, as for --help.

@@ -16,6 +16,7 @@
 #include "common/text.h"
 #include "common/units.h"
 #include "common/unix_socket.h"
+#include "daemon/config/sharing.h"
 #include "daemon/limits.h"
 #include "transports/segment.h"
 
@@ -48,11 +49,21 @@ absl::Status SetAdvertise(const std::string& value, Options& options) {
 }
 
 absl::Status SetJoin(const std::string& value, Options& options) {
-  if (absl::StartsWith(value, "etcd://")) {
-    return InvalidArgument(
-        "this release has only the built-in catalog; give one daemon's HOST:PORT");
+  if (absl::StartsWith(value, EtcdUrl::kScheme)) return Set(options.etcd, EtcdUrl::Parse(value));
+  const absl::StatusOr<HostPort> host = HostPort::Parse(value);
+  if (!host.ok() && absl::StrContains(value, "://")) {
+    return WithAdvice(host.status(), "For etcd, with TLS or without, write etcd://HOST:PORT");
   }
-  return Set(options.join, HostPort::Parse(value));
+  return Set(options.join, host);
+}
+
+absl::StatusOr<std::string> ParseTlsFolder(const std::string& value) {
+  std::error_code error;
+  const std::filesystem::path folder = std::filesystem::absolute(value, error);
+  if (value.empty() || absl::StrContains(value, '\0') || error) {
+    return InvalidArgument("%s is not a folder; name the one that has ca.crt", Quote(value));
+  }
+  return folder.string();
 }
 
 absl::StatusOr<bool> ParseSwitch(const std::string& text) {
@@ -160,8 +171,13 @@ constexpr auto kSettings = std::to_array<Setting>({
      [](const std::string& v, Options& o) {
        return Set(o.data_port, ParseNumber(v, 0, UINT16_MAX));
      }},
-    {"join", "HOST:PORT", "The daemon that hosts the catalog (default: this one)", SetJoin},
-    {"insecure", nullptr, "Allow --listen off loopback, with no authentication",
+    {"join", "HOST:PORT|etcd://...",
+     "The daemon that hosts the catalog (default: this one), or etcd://H:P,H:P[/PREFIX]", SetJoin},
+    {"tls-dir", "DIR", "ca.crt, tls.crt and tls.key, for mutual TLS between daemons",
+     [](const std::string& v, Options& o) { return Set(o.tls_dir, ParseTlsFolder(v)); }},
+    {"etcd-tls-dir", "DIR", "ca.crt, and optionally tls.crt and tls.key, for TLS to etcd",
+     [](const std::string& v, Options& o) { return Set(o.etcd_tls_dir, ParseTlsFolder(v)); }},
+    {"insecure", nullptr, "Allow peers and etcd off loopback without TLS",
      [](const std::string& v, Options& o) { return Set(o.insecure, ParseSwitch(v)); }},
     {"cluster", "ID", "Must be the same on every node",
      [](const std::string& v, Options& o) { return CheckName("cluster ID", o.cluster = v); }},
@@ -189,6 +205,10 @@ constexpr auto kSettings = std::to_array<Setting>({
     {"host-memory", "SIZE", "Budget for weights (default: half the memory limit)", SetHostMemory},
     {"gpu-memory", "SIZE", "Budget on each GPU; 0 leaves them alone (default: a tenth of each)",
      SetGpuMemory},
+    {"memory-quota", "NAMESPACE[/MODEL]=SIZE,...", "Limits on host memory; * gives each its own",
+     [](const std::string& v, Options& o) { return Set(o.quotas, ParseQuotas(v)); }},
+    {"rate-limit", "RATE", "The most to send, and to receive, as in 100Gb/s (default: no limit)",
+     [](const std::string& v, Options& o) { return Set(o.rate_limit, ParseRate(v)); }},
     {"keep", "N", "Versions kept of each model (default: 2)",
      [](const std::string& v, Options& o) { return Set(o.keep, ParseNumber(v, 1, kMaxKeep)); }},
     {"log-level", "LEVEL", "debug, info, warning, error or off (default: info)", SetLogLevel},

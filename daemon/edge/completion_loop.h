@@ -3,9 +3,11 @@
 #include <grpcpp/completion_queue.h>
 
 #include <memory>
+#include <mutex>
 #include <utility>
 
 #include "absl/functional/any_invocable.h"
+#include "absl/functional/function_ref.h"
 
 namespace rdmad {
 
@@ -23,6 +25,24 @@ inline void RunCompletions(grpc::CompletionQueue& queue) {
     std::move (*completion)(ok);
   }
 }
+
+// Nothing may be added to a completion queue that has been shut down, yet answers come from any
+// thread at any time.
+class Gate {
+ public:
+  void IfOpen(absl::FunctionRef<void()> action) {
+    const std::scoped_lock lock(mutex_);
+    if (open_) action();
+  }
+  void Close() {
+    const std::scoped_lock lock(mutex_);
+    open_ = false;
+  }
+
+ private:
+  std::mutex mutex_;
+  bool open_ = true;
+};
 
 // Far above any catalog page or batch. Documents, which have no such bound, go in chunks.
 inline constexpr int kMaxPeerMessageBytes = 64 * 1024 * 1024;

@@ -1,7 +1,5 @@
 #include "daemon/edge/grpc_network.h"
 
-#include <grpcpp/create_channel.h>
-
 #include <map>
 #include <mutex>
 #include <set>
@@ -10,10 +8,12 @@
 
 #include "common/answered.h"
 #include "common/host_port.h"
+#include "common/pem.h"
 #include "common/status.h"
 #include "common/thread_pool.h"
 #include "common/units.h"
 #include "daemon/edge/completion_loop.h"
+#include "daemon/edge/grpc_security.h"
 #include "daemon/wire/peer.grpc.pb.h"
 
 namespace rdmad {
@@ -21,19 +21,10 @@ namespace {
 
 using Stub = wire::Peer::Stub;
 
-std::shared_ptr<Stub> Dial(const HostPort& peer) {
-  grpc::ChannelArguments arguments;
-  arguments.SetMaxReceiveMessageSize(kMaxPeerMessageBytes);
-  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
-  arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1);
-  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
-  return wire::Peer::NewStub(grpc::CreateCustomChannel(
-      "dns:///" + peer.ToString(), grpc::InsecureChannelCredentials(), arguments));
-}
-
 class GrpcNetwork final : public Network {
  public:
+  explicit GrpcNetwork(const TlsFolder* tls) : tls_(tls) {}
+
   ~GrpcNetwork() override {
     {
       const std::scoped_lock lock(mutex_);
@@ -56,7 +47,9 @@ class GrpcNetwork final : public Network {
     {
       const std::scoped_lock lock(mutex_);
       std::shared_ptr<Stub>& stub = stubs_[address];
-      if (stub == nullptr) stub = Dial(*peer);
+      if (stub == nullptr) {
+        stub = wire::Peer::NewStub(OpenChannel(*peer, tls_, kDaemonDnsName, kMaxPeerMessageBytes));
+      }
       call.stub = stub;
       pending_.insert(&call);
     }
@@ -96,13 +89,11 @@ class GrpcNetwork final : public Network {
       return call.reply(DeadlineExceeded("%s did not answer within %s", call.address,
                                          FormatSeconds(call.timeout)));
     }
-    // gRPC's text ends with the part that says what happened, such as "Connection refused".
-    const std::string text = call.status.error_message();
-    const size_t last_clause = text.rfind(": ");
     call.reply(Unavailable("no daemon answers at %s: %s", call.address,
-                           last_clause == std::string::npos ? text : text.substr(last_clause + 2)));
+                           ExplainConnectionError(call.status.error_message(), tls_, "--tls-dir")));
   }
 
+  const TlsFolder* const tls_;
   grpc::CompletionQueue queue_;
   std::mutex mutex_;
   std::map<std::string, std::shared_ptr<Stub>> stubs_;
@@ -112,6 +103,8 @@ class GrpcNetwork final : public Network {
 
 }  // namespace
 
-std::unique_ptr<Network> NewGrpcNetwork() { return std::make_unique<GrpcNetwork>(); }
+std::unique_ptr<Network> NewGrpcNetwork(const TlsFolder* tls) {
+  return std::make_unique<GrpcNetwork>(tls);
+}
 
 }  // namespace rdmad

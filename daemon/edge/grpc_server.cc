@@ -7,7 +7,6 @@
 #include <grpcpp/server_builder.h>
 
 #include <chrono>
-#include <mutex>
 #include <thread>
 #include <utility>
 
@@ -16,6 +15,7 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "daemon/edge/completion_loop.h"
+#include "daemon/edge/grpc_security.h"
 #include "daemon/local_api.h"
 #include "daemon/log.h"
 #include "daemon/network/peer_calls.h"
@@ -34,24 +34,6 @@ constexpr size_t kMaxErrorBytes = 2400;
 void Serve(const NodeContext& node, wire::Request request, Reply<wire::Response> reply) {
   ServePeer(node, std::move(request), std::move(reply));
 }
-
-// Nothing may be added to a completion queue that has been shut down, yet answers come from any
-// thread at any time.
-class Gate {
- public:
-  void IfOpen(absl::FunctionRef<void()> action) {
-    const std::scoped_lock lock(mutex_);
-    if (open_) action();
-  }
-  void Close() {
-    const std::scoped_lock lock(mutex_);
-    open_ = false;
-  }
-
- private:
-  std::mutex mutex_;
-  bool open_ = true;
-};
 
 // Lives from the arrival of a request until gRPC says that the call is over.
 template <typename Request, typename Response>
@@ -81,8 +63,9 @@ class Server final : public GrpcServer {
   }
 
   // `builder` may hold further settings.
-  bool Bind(const std::string& uri, grpc::ServerBuilder& builder) {
-    builder.AddListeningPort(uri, grpc::InsecureServerCredentials(), &port_);
+  bool Bind(const std::string& uri, const TlsFolder* tls, grpc::ServerBuilder& builder) {
+    credentials_ = ListenerCredentials(tls);
+    builder.AddListeningPort(uri, credentials_, &port_);
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);  // Two daemons must not share a port.
     builder.RegisterService(&service_);
     queue_ = builder.AddCompletionQueue();
@@ -163,6 +146,7 @@ class Server final : public GrpcServer {
   }
 
   const std::shared_ptr<Gate> gate_ = std::make_shared<Gate>();
+  std::shared_ptr<grpc::ServerCredentials> credentials_;  // The server calls back into them.
   Service service_;
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::unique_ptr<grpc::Server> server_;
@@ -179,17 +163,19 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::ForClients(const std::st
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
   auto server = std::make_unique<Server<v1::Daemon::AsyncService>>();
-  if (!server->Bind("unix:" + absl::StrReplaceAll(socket_path, {{"%", "%25"}}), builder)) {
+  if (!server->Bind("unix:" + absl::StrReplaceAll(socket_path, {{"%", "%25"}}), /*tls=*/nullptr,
+                    builder)) {
     return Unavailable("cannot listen on %s; choose another --socket", Quote(socket_path));
   }
   return server;
 }
 
-absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::ForPeers(const HostPort& listen) {
+absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::ForPeers(const HostPort& listen,
+                                                                 const TlsFolder* tls) {
   grpc::ServerBuilder builder;
   builder.SetMaxReceiveMessageSize(kMaxPeerMessageBytes);
   auto server = std::make_unique<Server<wire::Peer::AsyncService>>();
-  if (!server->Bind(listen.ToString(), builder)) {
+  if (!server->Bind(listen.ToString(), tls, builder)) {
     return Unavailable(
         "cannot listen on %s: the port is in use, or the address is not this node's; choose "
         "another --listen",

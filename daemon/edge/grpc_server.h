@@ -9,6 +9,7 @@
 
 namespace rdmad {
 
+class TlsFolder;
 struct NodeContext;
 
 // A gRPC server whose handlers only post to the node's actors. A call that waits holds no thread.
@@ -17,8 +18,9 @@ class GrpcServer {
   // rdmad.v1.Daemon, with the health service and reflection.
   static absl::StatusOr<std::unique_ptr<GrpcServer>> ForClients(const std::string& socket_path);
 
-  // rdmad.wire.Peer.
-  static absl::StatusOr<std::unique_ptr<GrpcServer>> ForPeers(const HostPort& listen);
+  // rdmad.wire.Peer. `tls` is null for plain text, or else must outlive the server.
+  static absl::StatusOr<std::unique_ptr<GrpcServer>> ForPeers(const HostPort& listen,
+                                                              const TlsFolder* tls);
 
   // Cancels the calls that are under way. Later answers to them are dropped.
   virtual ~GrpcServer() = default;

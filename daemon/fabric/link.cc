@@ -154,7 +154,7 @@ void Link::AnswerWaiters(const absl::Status& failure) {
       waiter(failure);
       continue;
     }
-    Route route = {.description = Description()};
+    Route route = {.description = Description(), .address = peer_.address};
     for (const PortPair& pair : pairing_.BestRails())
       route.rails.push_back(rails_.at(pair.names()));
     waiter(std::move(route));

@@ -46,6 +46,7 @@ struct RailUse {
 struct Route {
   std::vector<RailUse> rails;
   v1::Route description;
+  std::string address;  // Of its control port.
 };
 
 }  // namespace rdmad

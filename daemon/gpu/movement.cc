@@ -24,8 +24,8 @@ std::byte* AddressFor(Gpus& gpus, const Gpu& gpu, const Slice& slice) {
   return pinned == nullptr ? nullptr : pinned + slice.offset_bytes;
 }
 
-absl::Status PackOnGpu(Gpus& gpus, const PartIndex& part, const Segment& segment,
-                       std::span<const Cut> cuts, const Slice& target) {
+absl::Status PackOnGpu(Gpus& gpus, const PartIndex& part, const Segment& segment, const Cuts& cuts,
+                       const Slice& target) {
   Gpu& gpu = *segment.gpu();
   if (std::byte* reachable = AddressFor(gpus, gpu, target)) {
     RDMAD_ASSIGN_OR_RETURN(const auto ops, PlanPack(part, cuts, segment.data(), reachable));
@@ -104,7 +104,7 @@ absl::Status CopySlice(Gpus& gpus, const Slice& source, const Slice& target) {
 }
 
 absl::Status GatherPiece(Gpus& gpus, const PartIndex& part, const SegmentRef& segment,
-                         std::span<const Cut> cuts, const Slice& target) {
+                         const Cuts& cuts, const Slice& target) {
   if (segment->gpu() == nullptr) return PackPiece(part, cuts, segment->data(), target.data());
   RDMAD_ASSIGN_OR_RETURN(const PieceLocation location, LocatePiece(part, cuts));
   if (!location.offset_bytes) return PackOnGpu(gpus, part, *segment, cuts, target);

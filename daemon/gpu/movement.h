@@ -35,6 +35,6 @@ absl::Status CopySlice(Gpus& gpus, const Slice& source, const Slice& target);
 // Gathers located cuts of the part that lies in `segment`. Up to 15 bytes after `target` may be
 // zeroed.
 absl::Status GatherPiece(Gpus& gpus, const PartIndex& part, const SegmentRef& segment,
-                         std::span<const Cut> cuts, const Slice& target);
+                         const Cuts& cuts, const Slice& target);
 
 }  // namespace rdmad

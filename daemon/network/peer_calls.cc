@@ -1,13 +1,17 @@
 #include "daemon/network/peer_calls.h"
 
+#include <algorithm>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "common/names.h"
 #include "common/text.h"
+#include "common/version.h"
 #include "daemon/catalog/catalog_host.h"
 #include "daemon/disk/archive.h"
 #include "daemon/fabric/fabric.h"
 #include "daemon/store/documents.h"
+#include "daemon/transfer/scheduler.h"
 #include "daemon/transfer/supplier.h"
 
 namespace rdmad {
@@ -15,12 +19,25 @@ namespace {
 
 static_assert(kChecksumVersion == 1, "a new checksum needs a new kPeerProtocol");
 
+std::string DescribeRelease(absl::string_view release, uint32_t oldest, uint32_t newest) {
+  return absl::StrCat("release ", Quote(release), " (protocol ", oldest,
+                      oldest == newest ? "" : absl::StrCat(" to ", newest), ")");
+}
+
+// The newest protocol that both speak.
+absl::StatusOr<uint32_t> Negotiate(const NodeContext& context, const wire::Request& request) {
+  const uint32_t oldest =
+      request.oldest_protocol() == 0 ? request.protocol() : request.oldest_protocol();
+  const uint32_t common = std::min(request.protocol(), kPeerProtocol);
+  if (common >= std::max(oldest, kOldestPeerProtocol)) return common;
+  return FailedPrecondition(
+      "node %s runs %s and node %s runs %s, which share no protocol; upgrade the older",
+      Quote(context.config.name),
+      DescribeRelease(ReleaseVersion(), kOldestPeerProtocol, kPeerProtocol),
+      Quote(request.from().node()), DescribeRelease(request.release(), oldest, request.protocol()));
+}
+
 absl::Status CheckCaller(const NodeContext& context, const wire::Request& request) {
-  if (request.protocol() != kPeerProtocol) {
-    return FailedPrecondition(
-        "node %s speaks protocol %d and the caller speaks %d; run one release on every node",
-        Quote(context.config.name), kPeerProtocol, request.protocol());
-  }
   if (request.cluster() != context.config.cluster) {
     return FailedPrecondition("node %s is not in cluster %s; give every node the same --cluster",
                               Quote(context.config.name), Quote(request.cluster()));
@@ -33,6 +50,8 @@ absl::Status CheckCaller(const NodeContext& context, const wire::Request& reques
 void CallPeer(const NodeContext& context, const std::string& address, wire::Request request,
               Reply<wire::Response> reply, absl::Duration timeout) {
   request.set_protocol(kPeerProtocol);
+  request.set_oldest_protocol(kOldestPeerProtocol);
+  request.set_release(ReleaseVersion());
   request.set_cluster(context.config.cluster);
   *request.mutable_from() = context.self;
   if (address.empty()) {
@@ -43,6 +62,12 @@ void CallPeer(const NodeContext& context, const std::string& address, wire::Requ
 }
 
 void ServePeer(const NodeContext& context, wire::Request request, Reply<wire::Response> reply) {
+  const absl::StatusOr<uint32_t> protocol = Negotiate(context, request);
+  if (!protocol.ok()) return reply(protocol.status());
+  reply = std::move(reply).From<wire::Response>([protocol = *protocol](wire::Response response) {
+    response.set_protocol(protocol);
+    return response;
+  });
   if (const absl::Status caller = CheckCaller(context, request); !caller.ok()) return reply(caller);
   const auto post = [&](const auto& actor, auto method, auto* body) {
     actor.Send(method, request.from(), std::move(*body), std::move(reply));
@@ -66,10 +91,14 @@ void ServePeer(const NodeContext& context, wire::Request request, Reply<wire::Re
       return post(context.supplier, &Supplier::Supply, request.mutable_supply());
     case wire::Request::kSave:
       return post(context.archive, &Archive::Save, request.mutable_save());
+    case wire::Request::kListPieces:
+      return post(context.scheduler, &Scheduler::ListPieces, request.mutable_list_pieces());
     case wire::Request::BODY_NOT_SET:
       break;
   }
-  reply(InvalidArgument("the request has no body that this release knows"));
+  reply(InvalidArgument("node %s runs release %s, which does not know this request of release %s",
+                        Quote(context.config.name), Quote(ReleaseVersion()),
+                        Quote(request.release())));
 }
 
 }  // namespace rdmad

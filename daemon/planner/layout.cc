@@ -56,13 +56,16 @@ absl::Status CheckLayoutSize(size_t shards, uint64_t bytes) {
 }
 
 absl::StatusOr<LayoutRef> Layout::Parse(const Document& document) {
-  v1::Layout message;
+  google::protobuf::Arena arena;
+  v1::Layout& message = *google::protobuf::Arena::CreateMessage<v1::Layout>(&arena);
   if (!message.ParseFromString(document.bytes)) {
     return InvalidArgument("the layout is not a valid rdmad.v1.Layout message");
   }
   auto layout = std::make_shared<Layout>(Layout{.id = document.id,
                                                 .everything = message.everything(),
                                                 .skip_missing = message.skip_missing()});
+  RDMAD_RETURN_IF_ERROR(CheckLayoutSize(message.shards().size(), 0));
+  layout->shards.reserve(message.shards().size());
   uint64_t bytes = 0;
   for (const v1::Shard& entry : message.shards()) {
     Shard shard = {.box = ReadBox(entry.box()), .per_rank = entry.per_rank()};

@@ -26,6 +26,12 @@ absl::StatusOr<ManifestRef> Manifest::Build(std::vector<PartLayoutRef> by_rank) 
   manifest->id_ = IdOf(ids);
 
   RDMAD_RETURN_IF_ERROR(manifest->CollectAliases());
+  size_t least_tensors = 0;
+  for (const Group& group : manifest->groups_) {
+    least_tensors = std::max(least_tensors, group.layout->shards.size());
+  }
+  manifest->tensors_.reserve(least_tensors);
+  manifest->index_.reserve(least_tensors);
   for (uint32_t group = 0; group < manifest->groups_.size(); ++group) {
     RDMAD_RETURN_IF_ERROR(manifest->AddTensors(group));
   }
@@ -127,7 +133,7 @@ const PartLayout::Shard& Manifest::ShardAt(const Entry& entry) const {
 absl::Status Manifest::Cover(Tensor& tensor) {
   // A model has very many tensors but few ways of cutting them, and each way is checked once.
   const TensorSpec& spec = *tensor.spec;
-  std::vector<int64_t> signature = {DTypeBits(spec.dtype), static_cast<int64_t>(spec.shape.size())};
+  Signature signature = {DTypeBits(spec.dtype), static_cast<int64_t>(spec.shape.size())};
   signature.insert(signature.end(), spec.shape.begin(), spec.shape.end());
   for (const Entry& entry : tensor.entries) {
     signature.insert(signature.end(), {entry.layout, ShardAt(entry).per_rank ? 1 : 0});

@@ -60,6 +60,8 @@ class Manifest {
     std::vector<int> ranks;
   };
 
+  using Signature = absl::InlinedVector<int64_t, 16>;  // All that a tiling depends on.
+
   absl::Status CollectAliases();
   absl::Status AddTensors(uint32_t group);
   absl::Status IndexAliases();
@@ -71,7 +73,7 @@ class Manifest {
   std::vector<Group> groups_;
   std::vector<Tensor> tensors_;
   absl::flat_hash_map<absl::string_view, uint32_t> index_;
-  absl::flat_hash_map<std::vector<int64_t>, std::unique_ptr<Tiling>> tilings_;
+  absl::flat_hash_map<Signature, std::unique_ptr<Tiling>> tilings_;
   std::vector<uint32_t> replicated_;
   Aliases aliases_;
   uint64_t size_bytes_ = 0;

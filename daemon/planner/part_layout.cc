@@ -41,6 +41,8 @@ bool IsValid(const DimensionRule& rule, int64_t size) {
 }
 
 std::string Serialise(const PartLayout& layout) {
+  // Messages laid end to end read as one, so a small one serves for each shard in turn.
+  std::string bytes;
   wire::PartLayout message;
   for (const PartLayout::Shard& shard : layout.shards) {
     wire::PartLayout::Shard& entry = *message.add_shards();
@@ -52,13 +54,16 @@ std::string Serialise(const PartLayout& layout) {
         entry.add_rules(field);
     }
     entry.set_per_rank(shard.per_rank);
+    message.AppendToString(&bytes);
+    message.Clear();
   }
   for (const auto& [name, target] : layout.aliases) {
     wire::PartLayout::Alias& alias = *message.add_aliases();
     alias.set_name(name);
     alias.set_target(target);
   }
-  return message.SerializeAsString();
+  message.AppendToString(&bytes);
+  return bytes;
 }
 
 }  // namespace
@@ -94,9 +99,12 @@ PartLayoutRef PartLayout::Generalise(const Layout& layout, int rank, int world_s
 
 absl::StatusOr<PartLayoutRef> PartLayout::Parse(DocumentRef document) {
   absl::Status malformed = InvalidArgument("a peer sent a malformed layout");
-  wire::PartLayout message;
+  google::protobuf::Arena arena;
+  wire::PartLayout& message = *google::protobuf::Arena::CreateMessage<wire::PartLayout>(&arena);
   if (!message.ParseFromString(document->bytes)) return malformed;
+  RDMAD_RETURN_IF_ERROR(CheckLayoutSize(message.shards().size(), 0));
   auto part = std::make_shared<PartLayout>(PartLayout{.document = std::move(document)});
+  part->shards.reserve(message.shards().size());
   for (const wire::PartLayout::Shard& entry : message.shards()) {
     Shard shard = {.per_rank = entry.per_rank()};
     RDMAD_ASSIGN_OR_RETURN(shard.tensor,
@@ -108,7 +116,6 @@ absl::StatusOr<PartLayoutRef> PartLayout::Parse(DocumentRef document) {
       if (!IsValid(shard.rules.back(), entry.shape(d))) return malformed;
     }
     part->shards.push_back(std::move(shard));
-    RDMAD_RETURN_IF_ERROR(CheckLayoutSize(part->shards.size(), 0));
   }
   for (const wire::PartLayout::Alias& alias : message.aliases()) {
     RDMAD_RETURN_IF_ERROR(AddAlias(part->aliases, alias.name(), alias.target()));

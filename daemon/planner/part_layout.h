@@ -17,6 +17,7 @@ struct DimensionRule {
   int64_t second = 0;
 
   Interval For(int64_t size, int rank) const;
+  bool operator==(const DimensionRule&) const = default;
 };
 
 // One rank's shards, with boxes given as rules of the rank. Ranks that shard alike therefore have
@@ -28,6 +29,9 @@ struct PartLayout {
     bool per_rank = false;
 
     Box BoxFor(int rank) const;
+    bool IsCutLike(const Shard& other) const {
+      return tensor.SameTypeAs(other.tensor) && rules == other.rules;
+    }
   };
 
   // Finds rules that give `layout`'s boxes at `rank`.

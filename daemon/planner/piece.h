@@ -3,9 +3,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
-#include <span>
 #include <vector>
 
+#include "daemon/planner/cuts.h"
 #include "daemon/planner/part_layout.h"
 #include "kernels/copy.h"
 
@@ -14,23 +14,20 @@ namespace rdmad {
 inline constexpr uint64_t kMaxPieceBytes = 2 * kMiB;
 inline constexpr size_t kMaxCutsInPiece = 2048;
 
-// A box within one shard of a part.
-struct Cut {
-  uint32_t shard = 0;
-  Box box;
-};
-
 // The unit of transfer, checksum and retry: cuts of one part, each dense and row-major, laid end
 // to end as shards are in a segment.
 struct Piece {
   Fingerprint id = 0;  // Equal for equal cuts of one rank, so that readers can share a piece.
   int rank = 0;
-  std::vector<Cut> cuts;
+  Cuts cuts;
   uint64_t size_bytes = 0;
 
   // Where the piece starts within the shard that wants it, if it is one run of that shard.
   std::optional<uint64_t> wanted_offset_bytes;
 };
+
+// What `piece.id` must be. It does not depend on how the cuts are grouped in series.
+Fingerprint IdOf(const Piece& piece);
 
 // Splits a non-empty box into boxes of at most `max_bytes`, in row-major order. They are
 // contiguous wherever the box was.
@@ -44,14 +41,14 @@ struct PieceLocation {
 };
 
 // Validates cuts that came from a peer.
-absl::StatusOr<PieceLocation> LocatePiece(const PartIndex& part, std::span<const Cut> cuts);
+absl::StatusOr<PieceLocation> LocatePiece(const PartIndex& part, const Cuts& cuts);
 
 // The copies that gather located cuts from the part's `segment` into `piece`, but for padding.
-absl::StatusOr<std::vector<CopyOp>> PlanPack(const PartIndex& part, std::span<const Cut> cuts,
+absl::StatusOr<std::vector<CopyOp>> PlanPack(const PartIndex& part, const Cuts& cuts,
                                              std::byte* segment, std::byte* piece);
 
 // Runs them, in host memory, and pads.
-absl::Status PackPiece(const PartIndex& part, std::span<const Cut> cuts, std::byte* segment,
+absl::Status PackPiece(const PartIndex& part, const Cuts& cuts, std::byte* segment,
                        std::byte* piece);
 
 }  // namespace rdmad

@@ -3,13 +3,11 @@
 #include <algorithm>
 #include <map>
 #include <string>
-#include <tuple>
 #include <utility>
 
-#include "absl/container/flat_hash_set.h"
 #include "common/status.h"
 #include "daemon/limits.h"
-#include "daemon/planner/match.h"
+#include "daemon/planner/family.h"
 #include "rdmad/v1/daemon.pb.h"
 
 namespace rdmad {
@@ -18,11 +16,17 @@ namespace {
 // A contiguous cut at least this large gets pieces of its own, which the holder need not pack.
 constexpr uint64_t kInPlaceBytes = 256 * kKiB;
 
-// One wanted shard's share of one held shard.
+// The same box of some consecutive members of a family, and the shards of one rank that hold it.
 struct Need {
-  Cut cut;
-  uint32_t want;
-  bool is_repeat;  // The same box of the same tensor is also wanted under an earlier name.
+  const Family* family;
+  const Box* held;
+  Box box;
+  ShardList shards;  // For all members.
+  uint32_t first;
+  uint32_t count;
+
+  uint32_t end() const { return first + count; }
+  uint32_t ShardOf(uint32_t member) const { return (*shards)[member]; }
 };
 
 // Of the replicas that are easiest to reach, `turn` picks one, which spreads the load.
@@ -34,15 +38,40 @@ const TileSource& ChooseReplica(const Tile& tile, const std::vector<Reach>& reac
   return *best;
 }
 
-Fingerprint IdOf(const Piece& piece) {
-  std::vector<int64_t> words = {piece.rank};
-  for (const Cut& cut : piece.cuts) {
-    words.push_back(cut.shard);
-    words.insert(words.end(), cut.box.offset.begin(), cut.box.offset.end());
-    words.insert(words.end(), cut.box.extent.begin(), cut.box.extent.end());
+// Returns how many copies the client will make for them.
+uint64_t AddNeeds(const Manifest& manifest, const Family& family, const std::vector<Reach>& reach,
+                  std::map<int, std::vector<Need>>& needs_by_rank) {
+  const Manifest::Tensor& eldest = manifest.tensors()[family.members.front().tensor];
+  const size_t size = family.members.size();
+  std::vector<ShardList> shards_by_entry(eldest.entries.size());
+  uint64_t copies = 0;
+  for (const Tile& tile : *eldest.tiling) {
+    const std::optional<Box> common = Intersect(tile.box, *family.box);
+    if (!common) continue;
+    const uint64_t boxes = CeilDiv(ByteCount(family.dtype, *common), kMaxPieceBytes);
+    copies += boxes * (size + family.echoes.size());
+    const size_t shares = std::min(size, tile.sources.size());
+    for (size_t i = 0; i < shares; ++i) {
+      const TileSource& source = ChooseReplica(tile, reach, family.members.front().tensor + i);
+      ShardList& shards = shards_by_entry[source.entry];
+      if (shards == nullptr) shards = family.ListShards(manifest, source);
+      const auto first = static_cast<uint32_t>(size * i / shares);
+      const auto end = static_cast<uint32_t>(size * (i + 1) / shares);
+      needs_by_rank[source.rank].push_back(
+          {&family, &tile.box, *common, shards, first, end - first});
+    }
   }
-  return FingerprintOf(
-      {reinterpret_cast<const char*>(words.data()), words.size() * sizeof(int64_t)});
+  return copies;
+}
+
+std::vector<Need> OneByOne(const std::vector<Need>& needs) {
+  std::vector<Need> singles;
+  for (const Need& need : needs) {
+    for (uint32_t member = need.first; member < need.end(); ++member) {
+      singles.push_back({need.family, need.held, need.box, need.shards, member, 1});
+    }
+  }
+  return singles;
 }
 
 class PlanBuilder {
@@ -55,32 +84,44 @@ class PlanBuilder {
     plan_.local_ranks.push_back(rank);
     const size_t source = NewSource();
     for (const Need& need : needs) {
-      const Cut& cut = need.cut;
-      AddCopy(need, source, part.offsets_bytes[cut.shard],
-              part.layout->shards[cut.shard].BoxFor(rank), cut.box);
+      const auto offset_of = [&](uint32_t i) { return part.offsets_bytes[need.ShardOf(i)]; };
+      for (uint32_t first = need.first, end = 0; first < need.end(); first = end) {
+        Spacing spacing = {source, offset_of(first)};
+        end = first + 1;
+        if (end < need.end() && offset_of(end) > spacing.offset_bytes) {
+          spacing.stride_bytes = offset_of(end) - spacing.offset_bytes;
+          while (end < need.end() && offset_of(end) == spacing.At(end - first)) ++end;
+        }
+        AddCopies(*need.family, first, end, spacing, *need.held, need.box);
+      }
     }
   }
 
   void AddRemoteRank(int rank, std::vector<Need> needs) {
+    // Whole shards that keep their order are often side by side, and then need no packing.
+    if (std::ranges::all_of(needs, [](const Need& need) { return need.box == *need.held; })) {
+      needs = OneByOne(needs);
+    }
     // Sorted, the pieces do not depend on the order in which a reader lists its shards.
-    std::ranges::stable_sort(needs, [](const Need& a, const Need& b) {
-      return std::tie(a.cut.shard, a.cut.box) < std::tie(b.cut.shard, b.cut.box);
+    std::ranges::sort(needs, [](const Need& a, const Need& b) {
+      if (a.ShardOf(a.first) != b.ShardOf(b.first)) return a.ShardOf(a.first) < b.ShardOf(b.first);
+      return *a.family->box < *b.family->box;
     });
     shared_piece_.reset();
-    for (auto first = needs.begin(); first != needs.end();) {
-      const auto last = std::find_if(first, needs.end(), [&](const Need& other) {
-        return other.cut.shard != first->cut.shard || other.cut.box != first->cut.box;
-      });
-      AddRemoteCut(rank, {first, last});
-      first = last;
-    }
+    for (const Need& need : needs) AddRemoteNeed(rank, need);
   }
 
-  PlanRef Finish(const Matches& tensors) && {
+  PlanRef Finish(const Matches& tensors, const std::vector<Family>& families) && {
     for (Piece& piece : plan_.pieces) piece.id = IdOf(piece);
     for (uint32_t want = 0; want < tensors.size(); ++want) {
       install_.add_tensors(tensors[want].value_or(0));
       if (!tensors[want]) install_.add_missing(want);
+    }
+    install_.mutable_next()->Resize(install_.tensors_size(), 0);
+    for (const Family& family : families) {
+      for (size_t i = 1; i < family.members.size(); ++i) {
+        install_.set_next(static_cast<int>(family.members[i - 1].want), family.members[i].want);
+      }
     }
     if (wants_.everything)
       install_.mutable_contents()->ParseFromString(manifest_.ListContents()->bytes);
@@ -90,38 +131,51 @@ class PlanBuilder {
   }
 
  private:
-  // `needs` all have the same cut.
-  void AddRemoteCut(int rank, std::span<const Need> needs) {
-    const Cut& cut = needs.front().cut;
-    const PartLayout::Shard& shard = manifest_.layout(rank)->shards[cut.shard];
-    const DType dtype = shard.tensor.dtype;
-    const bool in_place = ByteCount(dtype, cut.box) >= kInPlaceBytes &&
-                          ContiguousByteOffset(dtype, shard.BoxFor(rank), cut.box).has_value();
-    for (const Box& box : SplitBox(dtype, cut.box, kMaxPieceBytes)) {
-      const uint64_t size = ByteCount(dtype, box);
-      const size_t index = in_place ? NewPiece(rank) : SharedPieceWithRoom(rank, size);
-      Piece& piece = plan_.pieces[index];
-      const uint64_t offset = RoundUp(piece.size_bytes, kShardAlignmentBytes);
-      piece.cuts.push_back({cut.shard, box});
-      piece.size_bytes = offset + size;
-      if (in_place) {
-        piece.wanted_offset_bytes =
-            ContiguousByteOffset(dtype, wants_.shards[needs.front().want].box, box);
-      }
-      for (const Need& need : needs) {
-        AddCopy(need, plan_.local_ranks.size() + index, offset, box, box);
+  // Where evenly spaced boxes lie.
+  struct Spacing {
+    size_t source;
+    uint64_t offset_bytes;
+    uint64_t stride_bytes = 0;
+
+    uint64_t At(uint32_t index) const { return offset_bytes + (index * stride_bytes); }
+  };
+
+  void AddRemoteNeed(int rank, const Need& need) {
+    const DType dtype = need.family->dtype;
+    const bool in_place = ByteCount(dtype, need.box) >= kInPlaceBytes &&
+                          ContiguousByteOffset(dtype, *need.held, need.box).has_value();
+    const std::vector<Box> boxes = SplitBox(dtype, need.box, kMaxPieceBytes);
+    for (uint32_t first = need.first, count = 1; first < need.end(); first += count) {
+      for (const Box& box : boxes) {
+        const uint64_t size = ByteCount(dtype, box);
+        const size_t index = in_place ? NewPiece(rank) : SharedPieceWithRoom(rank, size);
+        Piece& piece = plan_.pieces[index];
+        if (in_place) {
+          piece.wanted_offset_bytes = ContiguousByteOffset(dtype, *need.family->box, box);
+        } else if (boxes.size() == 1) {
+          count = std::min(need.end() - first, RoomIn(piece, size));
+        }
+        const Spacing spacing = {plan_.local_ranks.size() + index,
+                                 RoundUp(piece.size_bytes, kShardAlignmentBytes),
+                                 RoundUp(size, kShardAlignmentBytes)};
+        piece.cuts.Add({box, std::span(*need.shards).subspan(first, count), need.shards});
+        piece.size_bytes = spacing.At(count - 1) + size;
+        AddCopies(*need.family, first, first + count, spacing, box, box);
       }
     }
   }
 
+  // How many more cuts of this size fit.
+  static uint32_t RoomIn(const Piece& piece, uint64_t size_bytes) {
+    const uint64_t free_bytes = kMaxPieceBytes - RoundUp(piece.size_bytes, kShardAlignmentBytes);
+    return static_cast<uint32_t>(
+        std::min<uint64_t>(kMaxCutsInPiece - piece.cuts.size(),
+                           free_bytes / RoundUp(size_bytes, kShardAlignmentBytes)));
+  }
+
   size_t SharedPieceWithRoom(int rank, uint64_t size_bytes) {
-    if (shared_piece_) {
-      const Piece& piece = plan_.pieces[*shared_piece_];
-      if (piece.cuts.size() < kMaxCutsInPiece &&
-          RoundUp(piece.size_bytes, kShardAlignmentBytes) + size_bytes <= kMaxPieceBytes) {
-        return *shared_piece_;
-      }
-    }
+    if (shared_piece_ && RoomIn(plan_.pieces[*shared_piece_], size_bytes) > 0)
+      return *shared_piece_;
     return shared_piece_.emplace(NewPiece(rank));
   }
 
@@ -136,22 +190,33 @@ class PlanBuilder {
     return plan_.wanted_bytes.size() - 1;
   }
 
-  void AddCopy(const Need& need, size_t source, uint64_t offset, const Box& stored,
-               const Box& box) {
-    v1::InstallPlan::Copy& copy = *install_.add_copies();
-    copy.set_shard(need.want);
-    copy.set_source(static_cast<uint32_t>(source));
-    copy.set_offset(offset);
-    WriteBox(stored, *copy.mutable_stored());
-    WriteBox(box, *copy.mutable_box());
-    if (need.is_repeat) return;
-    plan_.wanted_bytes[source] += ByteCount(wants_.shards[need.want].tensor.dtype, box);
+  // For the members from `first` up to `end`, and their echoes.
+  void AddCopies(const Family& family, uint32_t first, uint32_t end, const Spacing& spacing,
+                 const Box& stored, const Box& box) {
+    const auto add = [&](uint32_t want, uint32_t member) -> v1::InstallPlan::Copy& {
+      v1::InstallPlan::Copy& copy = *install_.add_copies();
+      copy.set_shard(want);
+      copy.set_source(static_cast<uint32_t>(spacing.source));
+      copy.set_offset(spacing.At(member - first));
+      WriteBox(stored, *copy.mutable_stored());
+      WriteBox(box, *copy.mutable_box());
+      return copy;
+    };
+    v1::InstallPlan::Copy& copy = add(family.members[first].want, first);
+    copy.set_repeats(end - first - 1);
+    if (copy.repeats() > 0) copy.set_stride(spacing.stride_bytes);
+    plan_.wanted_bytes[spacing.source] += (end - first) * ByteCount(family.dtype, box);
+    for (auto echo = std::ranges::lower_bound(family.echoes, first, {}, &Family::Echo::member);
+         echo != family.echoes.end() && echo->member < end; ++echo) {
+      add(echo->want, echo->member);
+    }
   }
 
   const Manifest& manifest_;
   const Layout& wants_;
   Plan plan_;
-  v1::InstallPlan install_;
+  google::protobuf::Arena arena_;
+  v1::InstallPlan& install_ = *google::protobuf::Arena::CreateMessage<v1::InstallPlan>(&arena_);
   std::optional<size_t> shared_piece_;  // Where the current rank's small or strided cuts go.
 };
 
@@ -171,21 +236,11 @@ absl::StatusOr<PlanRef> BuildPlan(const Manifest& manifest, const Layout& asked,
   const Layout& wants = asked.everything ? everything : asked;
   RDMAD_ASSIGN_OR_RETURN(const Matches tensors, MatchTensors(manifest, wants));
 
-  absl::flat_hash_set<std::pair<uint32_t, Box>> seen;
+  const std::vector<Family> families = FindFamilies(manifest, wants, tensors);
   std::map<int, std::vector<Need>> needs_by_rank;
   uint64_t copies = 0;
-  for (uint32_t want = 0; want < tensors.size(); ++want) {
-    if (!tensors[want]) continue;
-    const Manifest::Tensor& tensor = manifest.tensors()[*tensors[want]];
-    const bool is_repeat = !seen.emplace(*tensors[want], wants.shards[want].box).second;
-    for (const Tile& tile : *tensor.tiling) {
-      std::optional<Box> common = Intersect(tile.box, wants.shards[want].box);
-      if (!common) continue;
-      copies += CeilDiv(ByteCount(tensor.spec->dtype, *common), kMaxPieceBytes);
-      const TileSource& source = ChooseReplica(tile, reach_by_rank, *tensors[want]);
-      needs_by_rank[source.rank].push_back(
-          {{tensor.ShardOf(source), *std::move(common)}, want, is_repeat});
-    }
+  for (const Family& family : families) {
+    copies += AddNeeds(manifest, family, reach_by_rank, needs_by_rank);
     if (copies > kMaxCopiesInPlan) {
       return ResourceExhausted("this pull needs more than %d copies; pull fewer tensors at a time",
                                kMaxCopiesInPlan);
@@ -199,7 +254,7 @@ absl::StatusOr<PlanRef> BuildPlan(const Manifest& manifest, const Layout& asked,
   for (auto& [rank, needs] : needs_by_rank) {
     if (reach_by_rank[rank] != Reach::kLocal) builder.AddRemoteRank(rank, std::move(needs));
   }
-  return std::move(builder).Finish(tensors);
+  return std::move(builder).Finish(tensors, families);
 }
 
 }  // namespace rdmad

@@ -23,7 +23,7 @@ struct Plan {
 
   // How many of the wanted bytes each source provides. Tied names count once.
   std::vector<uint64_t> wanted_bytes;
-  size_t copies = 0;
+  size_t copies = 0;  // In `install`, where one may repeat for many shards.
 };
 
 using PlanRef = std::shared_ptr<const Plan>;

@@ -17,7 +17,9 @@ size_t CountRecords(const Layout& layout) { return layout.shards.size(); }
 size_t CountRecords(const PartLayout& layout) { return layout.shards.size(); }
 size_t CountRecords(const PartIndex& index) { return index.offsets_bytes.size(); }
 size_t CountRecords(const Manifest& manifest) { return manifest.CountRecords(); }
-size_t CountRecords(const Plan& plan) { return plan.copies; }
+
+// A copy that repeats is one record, but the shards that it runs through take room too.
+size_t CountRecords(const Plan& plan) { return plan.copies + (plan.install->bytes.size() / 32); }
 
 }  // namespace
 

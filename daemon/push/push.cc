@@ -94,7 +94,7 @@ void Push::OnFirstView(ModelView view) {
 void Push::Allocate() {
   context_.memory.Send(&Memory::Allocate,
                        Allocation{index_->size_bytes, Subject(), deadline_, spec_.session,
-                                  static_cast<uint64_t>(spec_.session), spec_.gpu},
+                                  static_cast<uint64_t>(spec_.session), spec_.gpu, spec_.model},
                        IfOk<Lent>([this](Lent lent) {
                          segment_ = std::move(lent.segment);
                          host_staging_ = std::move(lent.host_staging);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include <set>
 #include "absl/strings/str_cat.h"
 #include "common/text.h"
 #include "common/units.h"
@@ -17,13 +18,32 @@ constexpr absl::Duration kSurveyInterval = absl::Milliseconds(50);
 // Starting CUDA on a large node takes some seconds. A driver that takes longer may have hung.
 constexpr absl::Duration kGpuPatience = absl::Seconds(30);
 
+// Evicts the least valuable that make room under every limit. Nothing is given up for a request
+// that would fail all the same, and then this returns false.
+bool MakeRoom(uint64_t size_bytes, const std::vector<Quotas::Limit>& limits,
+              const std::vector<Holdings::Evictable>& evictable) {
+  std::set<size_t> chosen;
+  for (const Quotas::Limit& limit : limits) {
+    uint64_t room = limit.room_bytes;
+    for (const size_t i : chosen) room += evictable[i].size_bytes;  // Limits only widen.
+    for (size_t i = 0; i < evictable.size() && room < size_bytes; ++i) {
+      if (limit.Covers(evictable[i].model) && chosen.insert(i).second)
+        room += evictable[i].size_bytes;
+    }
+    if (room < size_bytes) return false;
+  }
+  for (const size_t i : chosen) evictable[i].evict();
+  return true;
+}
+
 }  // namespace
 
 Memory::Memory(const NodeContext& context, std::vector<Surveyor> surveyors)
     : Actor(context.memory),
       context_(context),
       surveyors_(std::move(surveyors)),
-      host_(arenas_.try_emplace("", context.config.host_memory_bytes).first->second) {}
+      host_(arenas_.try_emplace("", context.config.host_memory_bytes).first->second),
+      quotas_(context.config.quotas) {}
 
 void Memory::Allocate(Allocation allocation, Reply<Lent> reply) {
   allocation.size_bytes = RoundUp(std::max<uint64_t>(allocation.size_bytes, 1), kPageBytes);
@@ -69,6 +89,12 @@ void Memory::Enqueue(Waiter waiter) {
         FormatBytes(waiter.allocation.size_bytes), Quote(context_.config.name),
         FormatBytes(host_.budget_bytes()),
         waiter.host_staging.empty() ? "" : ". The GPU cannot take it: " + waiter.host_staging));
+  }
+  for (const Quotas::Limit& limit : quotas_.LimitsOf(waiter.allocation.model)) {
+    if (waiter.allocation.size_bytes <= limit.bytes) continue;
+    return waiter.reply(ResourceExhausted(
+        "it needs %s of memory on node %s, more than %s; raise --memory-quota",
+        FormatBytes(waiter.allocation.size_bytes), Quote(context_.config.name), limit.Describe()));
   }
   waiters_.push_back(std::move(waiter));
   Serve();
@@ -127,6 +153,7 @@ void Memory::Report(Reply<StatusReport> reply) {
     memory.set_gpu(gpu);
     arena.Report(memory);
   }
+  quotas_.Report(report);
   reply(std::move(report));
 }
 
@@ -153,6 +180,9 @@ void Memory::Serve() {
 
 std::optional<absl::StatusOr<SegmentRef>> Memory::TryToObtain(const Allocation& allocation) {
   const uint64_t size_bytes = allocation.size_bytes;
+  for (const Quotas::Limit& limit : quotas_.LimitsOf(allocation.model)) {
+    if (size_bytes > limit.room_bytes) return std::nullopt;
+  }
   if (SegmentRef spare = host_.TakeSpare(size_bytes, allocation.affinity)) return spare;
   if (size_bytes > host_.room_bytes()) return std::nullopt;
   Discard(host_.Reserve(size_bytes));
@@ -162,6 +192,7 @@ std::optional<absl::StatusOr<SegmentRef>> Memory::TryToObtain(const Allocation& 
 }
 
 SegmentRef Memory::Lend(SegmentRef segment, Allocation allocation) {
+  if (segment->gpu() == nullptr) quotas_.Charge(allocation.model, allocation.size_bytes);
   loans_[segment->id()] = {segment, std::move(allocation)};
   Segment* lent = segment.get();
   return {lent, [memory = context_.memory, owner = std::move(segment)](Segment* returned) mutable {
@@ -174,6 +205,7 @@ SegmentRef Memory::Lend(SegmentRef segment, Allocation allocation) {
 void Memory::TakeBack(uint64_t id) {
   auto [segment, allocation] = std::move(loans_.extract(id).mapped());
   Arena& arena = arenas_.at(segment->gpu_uuid());
+  if (segment->gpu() == nullptr) quotas_.Refund(allocation.model, allocation.size_bytes);
   // A writer's kernels can outlive its socket, so what it never handed in is not reused (PINNED).
   if (allocation.writer && !allocation.gpu.empty()) {
     arena.Release(segment->size_bytes());
@@ -219,39 +251,44 @@ void Memory::OnSurvey(const std::vector<Holdings>& owners) {
   surveying_ = false;
   blockers_.clear();
   std::vector<Holdings::Evictable> evictable;
-  uint64_t evictable_bytes = 0;
   for (const Holdings& owner : owners) {
     blockers_.insert(blockers_.end(), owner.blockers.begin(), owner.blockers.end());
     evictable.insert(evictable.end(), owner.evictable.begin(), owner.evictable.end());
   }
-  for (const Holdings::Evictable& item : evictable) evictable_bytes += item.size_bytes;
-
-  // Nothing is given up for a request that would fail all the same.
-  uint64_t room = host_.room_bytes();
-  const auto helped = std::ranges::find_if(waiters_, [&](const Waiter& waiter) {
-    return !waiter.reply.abandoned() && waiter.allocation.size_bytes <= room + evictable_bytes;
-  });
-  if (helped == waiters_.end()) return;
-  for (auto item = evictable.begin(); room < helped->allocation.size_bytes; ++item) {
-    item->evict();
-    room += item->size_bytes;
+  for (const auto& [allocation, reply, host_staging] : waiters_) {
+    if (!reply.abandoned() && MakeRoom(allocation.size_bytes, LimitsOf(allocation), evictable))
+      return;
   }
 }
 
+// Narrowest first. The last is the budget.
+std::vector<Quotas::Limit> Memory::LimitsOf(const Allocation& allocation) const {
+  std::vector<Quotas::Limit> limits = quotas_.LimitsOf(allocation.model);
+  limits.push_back({.bytes = host_.budget_bytes(), .room_bytes = host_.room_bytes()});
+  return limits;
+}
+
 absl::Status Memory::Shortage(const Allocation& allocation) const {
+  const std::vector<Quotas::Limit> limits = LimitsOf(allocation);
+  const Quotas::Limit& limit =
+      *std::find_if(limits.begin(), limits.end() - 1,
+                    [&](const auto& quota) { return quota.room_bytes < allocation.size_bytes; });
+  const bool is_quota = &limit != &limits.back();
   std::vector<std::string> uses;
-  uses.reserve(loans_.size());
   for (const auto& [id, loan] : loans_) {
-    if (loan.segment->gpu() != nullptr) continue;
+    if (loan.segment->gpu() != nullptr || !limit.Covers(loan.allocation.model)) continue;
     uses.push_back(
         absl::StrCat(FormatBytes(loan.segment->size_bytes()), " for ", loan.allocation.purpose));
   }
   return ResourceExhausted(
-      "timed out waiting for %s of memory on node %s, where %s of the %s budget is in use: %s.%s "
-      "Raise --host-memory, or release or remove what is in the way",
+      "timed out waiting for %s of memory on node %s, where %s of %s is in use: %s.%s "
+      "Raise %s, or release or remove what is in the way",
       FormatBytes(allocation.size_bytes), Quote(context_.config.name),
-      FormatBytes(host_.lent_bytes()), FormatBytes(host_.budget_bytes()), ListSome(uses, 4),
-      blockers_.empty() ? "" : absl::StrCat(" In the way: ", ListSome(blockers_, 4), "."));
+      FormatBytes(is_quota ? limit.bytes - limit.room_bytes : host_.lent_bytes()),
+      is_quota ? limit.Describe() : absl::StrCat("the ", FormatBytes(limit.bytes), " budget"),
+      ListSome(uses, 4),
+      blockers_.empty() ? "" : absl::StrCat(" In the way: ", ListSome(blockers_, 4), "."),
+      is_quota ? "--memory-quota" : "--host-memory");
 }
 
 }  // namespace rdmad

@@ -14,6 +14,7 @@
 #include "daemon/session.h"
 #include "daemon/status_report.h"
 #include "daemon/store/gpu_allocation.h"
+#include "daemon/store/quotas.h"
 #include "transports/finding.h"
 #include "transports/segment.h"
 
@@ -30,6 +31,7 @@ struct Allocation {
   uint64_t affinity = 0;
 
   std::string gpu;  // The UUID of the GPU that it should be on. Empty for host memory.
+  ModelKey model;   // Whose quotas it counts against, if it is in host memory.
 };
 
 struct Lent {
@@ -40,6 +42,7 @@ struct Lent {
 // What host memory an owner of segments could give up, and what stops it from giving up more.
 struct Holdings {
   struct Evictable {
+    ModelKey model;
     uint64_t size_bytes = 0;
     std::function<void()> evict;  // Posts to the owner.
   };
@@ -97,6 +100,7 @@ class Memory final : public Actor {
   void DiscardSurplus();
   void Survey();
   void OnSurvey(const std::vector<Holdings>& owners);
+  std::vector<Quotas::Limit> LimitsOf(const Allocation& allocation) const;
   absl::Status Shortage(const Allocation& allocation) const;
 
   const NodeContext& context_;
@@ -106,6 +110,7 @@ class Memory final : public Actor {
   std::map<uint64_t, Loan> loans_;  // By segment.
   Arenas arenas_;
   Arena& host_;
+  Quotas quotas_;
   std::map<uint64_t, GpuRequest> gpu_requests_;
   Problem last_fallback_ = Problem::kUnexpected;  // So that it is not logged at every step.
   Timer surplus_timer_;

@@ -87,6 +87,7 @@ void Versions::Survey(Reply<Holdings> reply) {
         continue;
       }
       Holdings::Evictable& item = holdings.evictable.emplace_back();
+      item.model = key;
       item.size_bytes = host_bytes;
       item.evict = [self = context_.versions, model_key = key, id = IdOf(version)] {
         self.Send(&Versions::Evict, model_key, id);

@@ -19,4 +19,7 @@ inline constexpr size_t kMostBatchesInFlight = 96;
 // reads from reused memory fails the checksums that it already has.
 inline constexpr absl::Duration kLeaseLifetime = absl::Seconds(10);
 
+// How long a relay waits for a batch's pieces to arrive before it has the reader ask again.
+inline constexpr absl::Duration kRelayPatience = absl::Milliseconds(500);
+
 }  // namespace rdmad

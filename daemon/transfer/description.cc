@@ -21,6 +21,22 @@ v1::VersionInfo Summarise(const ModelKey& model, const wire::Version& version,
   return info;
 }
 
+void AddHoldings(const ModelView& view, VersionId version, v1::VersionInfo& info) {
+  for (const Relay& relay : ListRelays(view, version)) info.add_relays(relay.process.node());
+  for (const auto& [node, holding] : *view.holdings) {
+    if (view.members->IsGone(holding->node())) continue;
+    for (const wire::Holding::Reader& listed : holding->readers()) {
+      if (VersionId{listed.version_id()} != version) continue;
+      v1::VersionInfo::Reader& reader = *info.add_readers();
+      reader.set_node(node);
+      reader.set_client(listed.client());
+      reader.set_group(listed.group());
+      reader.set_rank(listed.rank());
+      reader.set_connected(listed.connected());
+    }
+  }
+}
+
 Description::Description(const NodeContext& context, const VersionQuery& query,
                          Reply<v1::DescribeResponse> done)
     : Activity(context.scheduler.mailbox()),
@@ -50,18 +66,22 @@ void Description::ListContents() {
 void Description::FetchMetadata() {
   response_.set_metadata(found_.version.metadata());
   if (response_.metadata().empty()) return done_(response_);
-  const wire::Process& holder = found_.HolderOf(0);
-  const wire::Member* member = found_.members->Find(holder);
-  const bool remote = member != nullptr && !context_.IsSelf(holder);
-  context_.documents.Send(
-      &Documents::Get, response_.metadata(), remote ? member->address() : "",
-      Then<DocumentRef>(
-          [this, holder, gone = member == nullptr](const absl::StatusOr<DocumentRef>& got) {
-            if (got.ok()) return done_(response_);
-            OnError(gone ? found_.Lost(holder)
-                         : WithContext(got.status(),
-                                       "getting its metadata from node " + Quote(holder.node())));
-          }));
+  AskForMetadata(found_.MetadataAddress(context_));
+}
+
+void Description::AskForMetadata(const std::string& address) {
+  const auto on_answer = [this, address](const absl::StatusOr<DocumentRef>& got) {
+    if (got.ok()) return done_(response_);
+    const std::string relay = found_.RelayAddress(context_);
+    if (!relay.empty() && relay != address) return AskForMetadata(relay);
+    const wire::Process& holder = found_.HolderOf(0);
+    OnError(
+        found_.members->Find(holder) == nullptr
+            ? found_.Lost(holder)
+            : WithContext(got.status(), "getting its metadata from node " + Quote(holder.node())));
+  };
+  context_.documents.Send(&Documents::Get, response_.metadata(), address,
+                          Then<DocumentRef>(on_answer));
 }
 
 void Description::OnError(const absl::Status& error) {

@@ -1,38 +1,50 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
+#include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
-#include "daemon/transfer/rail_round.h"
-#include "daemon/transfer/version_search.h"
+#include "daemon/relay/pace.h"
+#include "daemon/transfer/leg.h"
 
 namespace rdmad {
 
-class StoreRound;
-
-// Brings the pieces of one holder, in rounds. Each takes the route that the link offers then, and
-// lasts until that route has no rail left. What has arrived is kept. If the holder is gone, the
-// pieces come from the store.
+// Brings the pieces of one holder, from one source at a time. It leases them from the holder, which
+// places it in a line: behind a relay, or first. It leaves a relay that fails or is slow. If the
+// holder is lost it tries the finished copies, then replicas, then the store. What has arrived is
+// always kept.
 class Fetch final : public Activity {
  public:
   struct Spec {
     std::shared_ptr<const FoundVersion> found;
     std::shared_ptr<const void> plan;
+    uint64_t plan_signature = 0;
     wire::Process holder;
-    std::vector<StagedPiece*> pieces;  // Must outlive the fetch.
+    uint64_t line = 0;  // Equal for readers that want the same of this holder.
+    std::function<void(const StagedPiece&)> on_arrived;
+    std::vector<StagedPiece*> pieces;  // In the order of their addresses. Must outlive the fetch.
   };
 
   // Leases the pieces at once.
   Fetch(const NodeContext& context, Spec spec, Receiver& receiver, Reply<void> done);
-  ~Fetch() override;
 
   // Gives the pieces somewhere to go.
   void Start(SegmentRef segment);
 
-  const std::map<std::string, v1::Route>& routes() const { return routes_; }  // By transport.
+  // Whether a reader with that ticket from the same holder may wait for these pieces. Tickets only
+  // fall along a chain of waits, so it has no cycle.
+  bool IsAheadOf(uint64_t ticket) const;
+  // Anything but NONE means that this node is not itself what holds the pieces up.
+  wire::Offers::Wait source_wait() const;
+
+  // By node and transport.
+  const std::map<std::pair<std::string, std::string>, v1::Route>& routes() const { return routes_; }
   const std::string& host_staging() const { return host_staging_; }
   bool complete() const { return missing_ == 0; }
 
@@ -40,26 +52,49 @@ class Fetch final : public Activity {
   std::string DescribeWait() const;
 
  private:
-  void FindRoute();
-  void StartRound(Route route);
+  void JoinLine();
+  void Use(Source source);
+  void Continue();
+  std::vector<StagedPiece*> ListMissing(const Source& source) const;
+  void StartLeg(const Source& source, std::vector<StagedPiece*> pieces);
   void OnPieceDone(const v1::Route& route, StagedPiece& piece, bool intact);
-  void OnError(const absl::Status& error) override;
+  void OnLegDone(uint64_t id, const absl::Status& result);
+  void SetLegAside();
+
+  void ReviewWhenDue();
+  void Review();
+  void LeaveRelay(const absl::Status& why);
+
+  void OnHolderLost(const absl::Status& why);
+  void UseNextFallback();
+  void ListFallbacks(const absl::StatusOr<ModelView>& view);
   void Finish(const absl::Status& result);
 
   const NodeContext& context_;
   const Spec spec_;
+  const Source holder_;
   Receiver& receiver_;
   Reply<void> done_;
-  std::unique_ptr<RemoteLease> lease_;  // Null if the holder is gone.
   SegmentRef segment_;
-  std::unique_ptr<RailRound> rail_round_;
-  std::unique_ptr<StoreRound> store_round_;
-  std::map<std::string, v1::Route> routes_;
+
+  std::shared_ptr<RemoteLease> lease_;  // With the holder. Null if that is lost.
+  absl::Status failure_;                // What to report if no other source will do.
+  wire::Supply::Line line_;
+  std::optional<uint64_t> ticket_;  // Until the holder has answered.
+  bool awaiting_source_ = false;
+  std::optional<std::deque<Source>> fallbacks_;
+
+  std::optional<Source> source_;
+  std::optional<Pace> pace_;  // While that is a relay.
+  Timer review_;
+  uint64_t legs_started_ = 0;
+  std::unique_ptr<Leg> leg_;
+  std::map<uint64_t, std::unique_ptr<Leg>> draining_;
+
+  std::map<std::pair<std::string, std::string>, v1::Route> routes_;
   std::string host_staging_;
   size_t missing_;
-  absl::Status trouble_;  // What ended the last round.
-  int fruitless_rounds_ = 0;
-  Timer pause_;
+  uint64_t arrived_bytes_ = 0;
 };
 
 }  // namespace rdmad

@@ -13,6 +13,8 @@ namespace rdmad {
 
 namespace {
 
+constexpr absl::Duration kDrainPatience = absl::Seconds(1);
+
 // `via` is where the transport put the piece, which may be `target` itself.
 absl::Status Check(Gpus& gpus, const Slice& via, const Slice& target, uint64_t expected) {
   const bool landed = via.segment != target.segment;
@@ -26,18 +28,18 @@ absl::Status Check(Gpus& gpus, const Slice& via, const Slice& target, uint64_t e
 
 }  // namespace
 
-RailRound::RailRound(const NodeContext& context, RemoteLease& lease, LandingPool& landing,
-                     Spec spec, Reply<void> done)
+RailRound::RailRound(const NodeContext& context, RemoteLease& lease, Receiver& receiver, Spec spec,
+                     Reply<void> done)
     : Activity(context.scheduler.mailbox()),
       context_(context),
       lease_(lease),
-      landing_(landing),
+      receiver_(receiver),
       spec_(std::move(spec)),
       done_(std::move(done)),
       bytes_by_rail_(spec_.rails.size()) {
   for (const StagedPiece* piece : spec_.pieces) queued_bytes_ += piece->piece->size_bytes;
   const absl::StatusOr<SegmentRef> pool =
-      spec_.segment->gpu() != nullptr ? landing.segment() : SegmentRef();
+      spec_.segment->gpu() != nullptr ? receiver.landing.segment() : SegmentRef();
   const auto set_up = [gpus = context.gpus, rails = spec_.rails, segment = spec_.segment,
                        pool]() -> absl::StatusOr<RailSetup> {
     RDMAD_RETURN_IF_ERROR(pool.status());
@@ -45,6 +47,19 @@ RailRound::RailRound(const NodeContext& context, RemoteLease& lease, LandingPool
   };
   Offload(WorkOn(*spec_.segment, Work::kBlocking), set_up,
           IfOk<RailSetup>(std::bind_front(&RailRound::Start, this)));
+}
+
+void RailRound::Stop() {
+  starting_.reset();
+  if (reads_.empty()) Finish();
+}
+
+void RailRound::Hurry() {
+  hurry_ = After(kDrainPatience, [this] {
+    for (const size_t rail : std::set(reads_.begin(), reads_.end())) {
+      Blame(rail, Diagnose(Problem::kNoResponse, Unavailable("a relay's reads did not finish")));
+    }
+  });
 }
 
 void RailRound::Start(RailSetup setup) {
@@ -64,8 +79,9 @@ void RailRound::Start(RailSetup setup) {
 }
 
 void RailRound::Pump() {
+  if (!starting_) return;
   while (!spec_.pieces.empty() && !hopeless_ && StartBatch()) continue;
-  if (batches_in_flight_ == 0) return Finish();
+  if (open_batches_.empty()) return Finish();
   lease_.Flush();  // Batches that are still to come may be waiting for the space that these took.
 }
 
@@ -83,11 +99,11 @@ bool RailRound::StartBatch() {
   batch->rail = *rail;
   spec_.pieces.erase(spec_.pieces.begin(), end);
   queued_bytes_ -= batch->size_bytes;
-  ++batches_in_flight_;
   striper_->OnStarted(*rail, batch->size_bytes, Now());
-  batch->number =
-      lease_.Ask(spec_.rails[*rail].rail->holder_port, pieces,
-                 Then<wire::Offers>(std::bind_front(&RailRound::OnOffers, this, batch, pieces)));
+  batch->number = lease_.Ask(
+      spec_.rails[*rail].rail->holder_port, pieces,
+      starting_->Then<wire::Offers>(std::bind_front(&RailRound::OnOffers, this, batch, pieces)));
+  open_batches_.insert(batch->number);
   return true;
 }
 
@@ -103,7 +119,7 @@ void RailRound::OnOffers(const BatchRef& batch, const std::vector<StagedPiece*>&
       const absl::Status why = FromWire(offers->host_staging()).ToError();
       spec_.on_host_staging(Finding::Of(WithContext(why, "on node " + Quote(spec_.holder.node()))));
     }
-    for (int i = 0; StagedPiece * piece : pieces) Read(batch, piece, offers->offers(i++));
+    for (int i = 0; StagedPiece * piece : pieces) Admit(batch, piece, offers->offers(i++));
     return;
   }
   batch->intact = false;
@@ -111,14 +127,29 @@ void RailRound::OnOffers(const BatchRef& batch, const std::vector<StagedPiece*>&
   FinishBatch(*batch);
 }
 
+void RailRound::Admit(const BatchRef& batch, StagedPiece* piece, const wire::Offers::Offer& offer) {
+  if (offer.declined()) {
+    declined_ = true;
+    batch->intact = false;
+    if (--batch->unfinished == 0) FinishBatch(*batch);
+  } else if (receiver_.throttle.limits()) {
+    receiver_.throttle.Take(spec_.model, piece->piece->size_bytes,
+                            starting_->Then<void>([this, batch, piece, offer](const auto&) {
+                              Read(batch, piece, offer);
+                            }));
+  } else {
+    Read(batch, piece, offer);
+  }
+}
+
 void RailRound::Read(const BatchRef& batch, StagedPiece* piece, const wire::Offers::Offer& offer) {
   if (!setup_.ways[batch->rail].lands)
     return ReadVia(batch, piece, offer, piece->In(spec_.segment));
-  landing_.Take(spec_.holder.node(), piece->piece->size_bytes,
-                Then<Slice>([this, batch, piece, offer](const absl::StatusOr<Slice>& slot) {
-                  slot.ok() ? ReadVia(batch, piece, offer, *slot)
-                            : OnPieceDone(batch, piece, slot.status());
-                }));
+  receiver_.landing.Take(
+      spec_.holder.node(), piece->piece->size_bytes,
+      starting_->Then<Slice>([this, batch, piece, offer](const absl::StatusOr<Slice>& slot) {
+        slot.ok() ? ReadVia(batch, piece, offer, *slot) : OnPieceDone(batch, piece, slot.status());
+      }));
 }
 
 void RailRound::ReadVia(const BatchRef& batch, StagedPiece* piece, const wire::Offers::Offer& offer,
@@ -133,7 +164,15 @@ void RailRound::ReadVia(const BatchRef& batch, StagedPiece* piece, const wire::O
     }
     return result;
   };
-  Reply<void> checked = Then<void>(std::bind_front(&RailRound::OnPieceDone, this, batch, piece));
+  piece->being_read = true;
+  Reply<void> checked = Then<void>([this, batch, piece, read = reads_.insert(batch->rail),
+                                    checksum = offer.checksum()](const absl::Status& result) {
+    reads_.erase(read);
+    piece->being_read = false;
+    if (result.ok()) piece->checksum = checksum;
+    OnPieceDone(batch, piece, result);
+    if (!starting_) Stop();
+  });
   // From the transport's thread straight to a worker, while the bytes are still in the cache.
   rail.channel->Read(
       FromWire(offer.slice()), via,
@@ -158,13 +197,14 @@ void RailRound::OnPieceDone(const BatchRef& batch, StagedPiece* piece, const abs
   if (--batch->unfinished == 0) FinishBatch(*batch);
 }
 
+// In its old place, because the readers behind this node wait for pieces in that order.
 void RailRound::Requeue(StagedPiece* piece) {
-  spec_.pieces.push_front(piece);
+  spec_.pieces.insert(std::ranges::lower_bound(spec_.pieces, piece), piece);
   queued_bytes_ += piece->piece->size_bytes;
 }
 
 void RailRound::FinishBatch(const Batch& batch) {
-  --batches_in_flight_;
+  open_batches_.erase(batch.number);
   striper_->OnFinished(batch.rail, batch.size_bytes, batch.intact, Now());
   lease_.Finish(batch.number);
   Pump();
@@ -181,12 +221,20 @@ void RailRound::Blame(size_t rail, const absl::Status& cause) {
 }
 
 void RailRound::Finish() {
-  for (size_t i = 0; i < spec_.rails.size(); ++i) {
+  if (!done_.pending()) return;
+  ForgetCallbacks();
+  for (size_t i = 0; striper_ && i < spec_.rails.size(); ++i) {
     context_.fabric.Send(
         &Fabric::OnRailUsed, spec_.holder,
         RailUse{spec_.rails[i].rail, bytes_by_rail_[i], striper_->MeasuredSpeed(i)});
   }
-  done_(spec_.pieces.empty() ? absl::OkStatus() : trouble_);
+  for (const uint64_t batch : open_batches_) lease_.Finish(batch);
+  if (!starting_) {
+    lease_.Flush();
+    return done_(absl::CancelledError());
+  }
+  if (!spec_.pieces.empty()) return done_(trouble_);
+  done_(declined_ ? NotFound("it does not have all of the pieces") : absl::OkStatus());
 }
 
 }  // namespace rdmad

@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include <set>
 #include "daemon/fabric/rail.h"
 #include "daemon/transfer/rail_setup.h"
 #include "daemon/transfer/remote_lease.h"
@@ -19,18 +20,23 @@ namespace rdmad {
 class RailRound final : public Activity {
  public:
   struct Spec {
+    ModelKey model;
     wire::Process holder;
     std::vector<RailUse> rails;
     SegmentRef segment;
-    std::deque<StagedPiece*> pieces;
+    std::deque<StagedPiece*> pieces;  // In the order of their addresses.
     OnPiece on_piece;
     std::function<void(const Finding&)> on_host_staging;
   };
 
-  // `done` gets an error if pieces are left, as when there is no rail for them. No read is then
+  // `done` gets an error if pieces are left: NOT_FOUND if a relay declined them. No read is then
   // under way. `lease` must outlive this.
-  RailRound(const NodeContext& context, RemoteLease& lease, LandingPool& landing, Spec spec,
+  RailRound(const NodeContext& context, RemoteLease& lease, Receiver& receiver, Spec spec,
             Reply<void> done);
+
+  // As for a Leg.
+  void Stop();
+  void Hurry();
 
   const absl::Status& trouble() const { return trouble_; }
 
@@ -49,6 +55,7 @@ class RailRound final : public Activity {
   bool StartBatch();
   void OnOffers(const BatchRef& batch, const std::vector<StagedPiece*>& pieces,
                 const absl::StatusOr<wire::Offers>& offers);
+  void Admit(const BatchRef& batch, StagedPiece* piece, const wire::Offers::Offer& offer);
   void Read(const BatchRef& batch, StagedPiece* piece, const wire::Offers::Offer& offer);
   void ReadVia(const BatchRef& batch, StagedPiece* piece, const wire::Offers::Offer& offer,
                const Slice& via);
@@ -61,14 +68,19 @@ class RailRound final : public Activity {
 
   const NodeContext& context_;
   RemoteLease& lease_;
-  LandingPool& landing_;
+  Receiver& receiver_;
   Spec spec_;  // Its `pieces` are those that no batch has.
   Reply<void> done_;
   RailSetup setup_;
   std::optional<Striper> striper_;
   std::vector<uint64_t> bytes_by_rail_;
   uint64_t queued_bytes_ = 0;
-  size_t batches_in_flight_ = 0;
+  std::set<uint64_t> open_batches_;
+  std::multiset<size_t> reads_;  // The rail of each that is under way.
+  // What leads up to a read is called back through this. It is gone once the round has stopped.
+  std::optional<Activity> starting_{std::in_place, mailbox()};
+  Timer hurry_;
+  bool declined_ = false;
   absl::Status trouble_;   // The first failure.
   bool hopeless_ = false;  // The holder or a GPU has failed, which no other rail would mend.
 };

@@ -8,29 +8,40 @@ namespace rdmad {
 namespace {
 
 // Ends the lease when the last reference goes, on whichever thread.
-std::shared_ptr<void> Guard(const NodeContext& context, const std::string& holder, uint64_t lease) {
-  return {nullptr, [&context, scheduler = context.scheduler.mailbox(), holder, lease](void*) {
-            scheduler->Post([&context, holder, lease] {
+std::shared_ptr<bool> Guard(const NodeContext& context, const std::string& address,
+                            uint64_t lease) {
+  return {new bool(false),
+          [&context, scheduler = context.scheduler.mailbox(), address, lease](const bool* flag) {
+            scheduler->Post([&context, address, lease, complete = *flag] {
               wire::Request request;
               request.mutable_supply()->set_lease(lease);
               request.mutable_supply()->set_end_lease(true);
-              CallPeer(context, holder, std::move(request), {});
+              request.mutable_supply()->set_complete(complete);
+              CallPeer(context, address, std::move(request), {});
             });
+            delete flag;
           }};
 }
 
 }  // namespace
 
-RemoteLease::RemoteLease(const NodeContext& context, std::string holder_address,
-                         std::map<int, uint64_t> parts, Reply<void> on_lost)
+RemoteLease::RemoteLease(const NodeContext& context, std::string address, Subject subject,
+                         Reply<void> on_lost)
     : Activity(context.scheduler.mailbox()),
       context_(context),
-      holder_address_(std::move(holder_address)),
-      parts_(std::move(parts)),
+      address_(std::move(address)),
+      subject_(std::move(subject)),
       on_lost_(std::move(on_lost)),
       id_(runtime().Random()),
-      guard_(Guard(context, holder_address_, id_)) {
-  Heartbeat();
+      complete_(Guard(context, address_, id_)) {
+  RenewLater();
+}
+
+void RemoteLease::Join(const wire::Supply::Line& line, Reply<wire::Offers::Place> reply) {
+  wire::Request request = NewSupply();
+  *request.mutable_supply()->mutable_line() = line;
+  Send(std::move(request), std::move(reply).From<wire::Offers>(
+                               [](const wire::Offers& offers) { return offers.place(); }));
 }
 
 uint64_t RemoteLease::Ask(const std::string& holder_port, const std::vector<StagedPiece*>& pieces,
@@ -40,50 +51,67 @@ uint64_t RemoteLease::Ask(const std::string& holder_port, const std::vector<Stag
   supply.set_batch(++batches_started_);
   supply.set_port(holder_port);
   for (const StagedPiece* staged : pieces) {
-    wire::Supply::Piece& entry = *supply.add_pieces();
-    entry.set_part(
-        static_cast<uint32_t>(std::distance(parts_.begin(), parts_.find(staged->piece->rank))));
-    for (const auto& [shard, box] : staged->piece->cuts) {
-      wire::Supply::Cut& cut = *entry.add_cuts();
-      cut.set_shard(shard);
-      WriteBox(box, cut);
+    const Piece& piece = *staged->piece;
+    if (subject_.relay) {
+      supply.mutable_relay()->add_piece_ids(absl::Uint128High64(piece.id));
+      supply.mutable_relay()->add_piece_ids(absl::Uint128Low64(piece.id));
+      continue;
     }
+    wire::Supply::Piece& entry = *supply.add_pieces();
+    const auto& parts = subject_.parts;
+    entry.set_part(static_cast<uint32_t>(std::distance(parts.begin(), parts.find(piece.rank))));
+    piece.cuts.Write(entry);
   }
   Send(std::move(request), std::move(reply));
   return batches_started_;
 }
 
 void RemoteLease::Flush() {
-  if (!finished_batches_.empty()) Renew();
+  if (!finished_batches_.empty()) Send(NewSupply(), {});
 }
 
-void RemoteLease::Heartbeat() {
-  Renew();
-  heartbeat_ = After(kLeaseLifetime / 4, [this] { Heartbeat(); });
+wire::Offers::Wait RemoteLease::wait() const {
+  return Now() - waited_at_ < 2 * kRelayPatience ? wait_ : wire::Offers::NONE;
 }
 
-void RemoteLease::Renew() { Send(NewSupply(), {}); }
+void RemoteLease::RenewLater() {
+  heartbeat_ = After(kLeaseLifetime / 4, [this] {
+    Send(NewSupply(), {});
+    RenewLater();
+  });
+}
 
-// Every request names the parts, so that whichever arrives first can take the lease.
+// Every request names the subject, so that whichever arrives first can take the lease.
 wire::Request RemoteLease::NewSupply() {
   wire::Request request;
   wire::Supply& supply = *request.mutable_supply();
   supply.set_lease(id_);
-  for (const auto& [rank, part] : parts_) supply.add_parts(part);
+  for (const auto& [rank, part] : subject_.parts) supply.add_parts(part);
+  if (subject_.relay) *supply.mutable_relay() = *subject_.relay;
   for (const uint64_t batch : std::exchange(finished_batches_, {})) supply.add_finished(batch);
   return request;
 }
 
 void RemoteLease::Send(wire::Request request, Reply<wire::Offers> reply) {
   auto on_response = [this, finished = request.supply().finished(),
+                      batch = request.supply().batch(),
                       reply = std::move(reply)](absl::StatusOr<wire::Response> response) mutable {
-    if (response.ok()) return reply(std::move(*response->mutable_offers()));
-    finished_batches_.insert(finished_batches_.end(), finished.begin(), finished.end());
-    if (absl::IsNotFound(response.status())) on_lost_(response.status());
-    reply(response.status());
+    if (batch != 0 && reply.abandoned()) {
+      Finish(batch);
+      Flush();
+    }
+    if (!response.ok()) {
+      finished_batches_.insert(finished_batches_.end(), finished.begin(), finished.end());
+      if (absl::IsNotFound(response.status())) on_lost_(response.status());
+      return reply(response.status());
+    }
+    if (response->offers().wait() != wire::Offers::NONE) {
+      wait_ = response->offers().wait();
+      waited_at_ = Now();
+    }
+    reply(std::move(*response->mutable_offers()));
   };
-  CallPeer(context_, holder_address_, std::move(request),
-           Then<wire::Response>(std::move(on_response)));
+  CallPeer(context_, address_, std::move(request), Then<wire::Response>(std::move(on_response)));
 }
 
 }  // namespace rdmad

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -12,19 +13,31 @@
 
 namespace rdmad {
 
-// A reader's lease on some of a holder's parts. It is taken at once and renewed for as long as
-// this lives, and every request for pieces goes through it.
+// A reader's lease with a holder or a relay. Its first request takes it, it is renewed for as long
+// as this lives, and every request for pieces goes through it.
 class RemoteLease final : public Activity {
  public:
-  // `parts` maps ranks to part IDs. `on_lost` is answered if the holder no longer has them.
-  RemoteLease(const NodeContext& context, std::string holder_address, std::map<int, uint64_t> parts,
+  // One or the other.
+  struct Subject {
+    std::map<int, uint64_t> parts;             // IDs, by rank.
+    std::optional<wire::Supply::Relay> relay;  // With no pieces.
+  };
+
+  // `on_lost` is answered if a holder no longer has the parts.
+  RemoteLease(const NodeContext& context, std::string address, Subject subject,
               Reply<void> on_lost);
 
   // The lease also lasts until these are gone. Ending it under a read would fail that read, and
   // with it a rail that other fetches share (ALONE).
-  std::shared_ptr<void> guard() const { return guard_; }
+  std::shared_ptr<void> guard() const { return complete_; }
 
-  // Returns the batch's number, for Finish.
+  // Asks a holder whom to read from.
+  void Join(const wire::Supply::Line& line, Reply<wire::Offers::Place> reply);
+
+  // Has the holder told, when the lease ends, that it may send others to this node.
+  void MarkComplete() { *complete_ = true; }
+
+  // Returns the batch's number, for Finish. If `reply` is abandoned, the batch finishes itself.
   uint64_t Ask(const std::string& holder_port, const std::vector<StagedPiece*>& pieces,
                Reply<wire::Offers> reply);
 
@@ -32,20 +45,24 @@ class RemoteLease final : public Activity {
   void Finish(uint64_t batch) { finished_batches_.push_back(batch); }
   void Flush();
 
+  // What a relay has lately said that it waits for.
+  wire::Offers::Wait wait() const;
+
  private:
-  void Heartbeat();
-  void Renew();
+  void RenewLater();
   wire::Request NewSupply();
   void Send(wire::Request request, Reply<wire::Offers> reply);
 
   const NodeContext& context_;
-  const std::string holder_address_;
-  const std::map<int, uint64_t> parts_;
+  const std::string address_;
+  const Subject subject_;
   Reply<void> on_lost_;
   const uint64_t id_;
-  const std::shared_ptr<void> guard_;
+  const std::shared_ptr<bool> complete_;  // Its deleter ends the lease.
   uint64_t batches_started_ = 0;
   std::vector<uint64_t> finished_batches_;
+  wire::Offers::Wait wait_ = wire::Offers::NONE;
+  absl::Time waited_at_;
   Timer heartbeat_;
 };
 

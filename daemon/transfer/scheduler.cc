@@ -3,12 +3,24 @@
 #include <utility>
 
 #include "daemon/limits.h"
+#include "daemon/planner/piece_list.h"
 #include "daemon/planner/planner.h"
+#include "daemon/store/documents.h"
 
 namespace rdmad {
 
 Scheduler::Scheduler(const NodeContext& context)
-    : Actor(context.scheduler), context_(context), receiver_{LandingPool(mailbox())} {}
+    : Actor(context.scheduler),
+      context_(context),
+      receiver_{LandingPool(mailbox()), Throttle(mailbox(), context.config.rate_limit)},
+      cache_([this](const ModelKey& model) { board_.OnCopiesChanged(model); }),
+      desk_(mailbox(), cache_),
+      board_(context, cache_) {}
+
+void Scheduler::OnSessionClosed(SessionId session) {
+  sessions_.erase(session);
+  board_.OnSessionClosed(session);
+}
 
 void Scheduler::BeginStage(SessionId session, VersionQuery query, const ContentId& layout,
                            const std::string& gpu, Reply<v1::StageResponse> reply) {
@@ -43,9 +55,11 @@ void Scheduler::Wait(SessionId session, uint64_t stage, absl::Duration wait,
   found->second->Wait(wait, std::move(reply));
 }
 
-void Scheduler::Release(SessionId session, uint64_t stage, Reply<v1::ReleaseResponse> reply) {
+void Scheduler::Release(SessionId session, uint64_t stage, bool installed,
+                        Reply<v1::ReleaseResponse> reply) {
   if (const auto owner = sessions_.find(session); owner != sessions_.end()) {
-    owner->second.stages.erase(stage);
+    const auto released = owner->second.stages.extract(stage);
+    if (released && installed) board_.OnInstalled(session, *released.mapped());
     owner->second.subscriptions.erase(stage);
   }
   reply(v1::ReleaseResponse());
@@ -62,13 +76,13 @@ void Scheduler::Subscribe(SessionId session, SubscriptionSpec spec, const Conten
     const uint64_t id = ++requests_started_;
     auto on_joined = [this, session, id, context,
                       reply = std::move(reply)](const absl::Status& joined) mutable {
-      if (!joined.ok() || reply.abandoned()) Release(session, id, {});
+      if (!joined.ok() || reply.abandoned()) Release(session, id, /*installed=*/false, {});
       if (!joined.ok()) return reply(WithContext(joined, context));
       v1::SubscribeResponse response;
       response.set_subscription(id);
       reply(std::move(response));
     };
-    Stage::Reader reader = {(*owner)->client, *wants, spec.gpu};
+    Stage::Reader reader = {(*owner)->client, *wants, spec.gpu, spec.key.group, spec.rank};
     (*owner)->subscriptions[id] = std::make_unique<Subscription>(
         context_, live_subscriptions_, std::move(spec),
         std::bind_front(&Scheduler::StartStage, this, std::move(reader)),
@@ -101,14 +115,39 @@ void Scheduler::Describe(const VersionQuery& query, Reply<v1::DescribeResponse> 
                        std::make_unique<Description>(context_, query, std::move(on_done))};
 }
 
+void Scheduler::ListPieces(const wire::Process& /*from*/, const wire::ListPieces& request,
+                           Reply<wire::Response> reply) {
+  const std::vector<StagingRef> stagings = cache_.Find(VersionId{request.version_id()});
+  std::vector<Reply<DocumentRef>> lists = Gather(
+      stagings.size(), std::move(reply).From<std::vector<DocumentRef>>([](const auto& documents) {
+        wire::Response response;
+        for (const DocumentRef& list : documents)
+          response.mutable_piece_lists()->add_documents(list->id);
+        return response;
+      }));
+  for (size_t i = 0; const StagingRef& staging : stagings) {
+    auto share = [this, listed = std::move(lists[i++])](absl::StatusOr<DocumentRef> list) mutable {
+      if (!list.ok()) return listed(list.status());
+      context_.documents.Send(&Documents::Add, *std::move(list), std::move(listed));
+    };
+    Offload(
+        Work::kCompute,
+        [plan = staging->plan(), pieces = staging->ListRelayable()] {
+          return WritePieceList(pieces);
+        },
+        Then<DocumentRef>(std::move(share)));
+  }
+}
+
 void Scheduler::OnModelChanged(const ModelView& view) {
+  board_.OnModelChanged(view);
   // A model that has been removed will not be back for its segments.
   if (cache_.OnModelChanged(view) && view.record->versions().empty())
     context_.memory.Send(&Memory::Trim, Reply<v1::TrimResponse>());
 }
 
 void Scheduler::DropIdleCopies(Reply<void> reply) {
-  for (const auto& [segment, size_bytes] : cache_.ListIdle(std::nullopt))
+  for (const auto& [model, segment, size_bytes] : cache_.ListIdle(std::nullopt))
     cache_.EvictIfIdle(segment);
   reply(absl::OkStatus());
 }
@@ -116,7 +155,7 @@ void Scheduler::DropIdleCopies(Reply<void> reply) {
 void Scheduler::MakeRoomOnGpu(const std::string& gpu, uint64_t size_bytes, Reply<void> reply) {
   std::vector<uint64_t> chosen;
   uint64_t chosen_bytes = 0;
-  for (const auto& [segment, segment_bytes] : cache_.ListIdle(gpu)) {
+  for (const auto& [model, segment, segment_bytes] : cache_.ListIdle(gpu)) {
     if (chosen_bytes >= size_bytes) break;
     chosen.push_back(segment);
     chosen_bytes += segment_bytes;
@@ -129,8 +168,8 @@ void Scheduler::MakeRoomOnGpu(const std::string& gpu, uint64_t size_bytes, Reply
 void Scheduler::Survey(Reply<Holdings> reply) {
   const auto evict = Callback<uint64_t>([this](uint64_t segment) { cache_.EvictIfIdle(segment); });
   Holdings holdings;
-  for (const auto& [segment, size_bytes] : cache_.ListIdle(/*gpu=*/"")) {
-    holdings.evictable.push_back({size_bytes, std::bind_front(evict, segment)});
+  for (const auto& [model, segment, size_bytes] : cache_.ListIdle(/*gpu=*/"")) {
+    holdings.evictable.push_back({model, size_bytes, std::bind_front(evict, segment)});
   }
   reply(std::move(holdings));
 }

@@ -6,6 +6,8 @@
 #include <set>
 #include <string>
 
+#include "daemon/relay/holding_board.h"
+#include "daemon/relay/relay_desk.h"
 #include "daemon/transfer/description.h"
 #include "daemon/transfer/subscription.h"
 
@@ -20,20 +22,28 @@ class Scheduler final : public Actor {
   void OnSessionOpened(const SessionInfo& session) {
     sessions_[session.id].client = session.client;
   }
-  void OnSessionClosed(SessionId session) { sessions_.erase(session); }
+  void OnSessionClosed(SessionId session);
 
   void BeginStage(SessionId session, VersionQuery query, const ContentId& layout,
                   const std::string& gpu, Reply<v1::StageResponse> reply);
   void Wait(SessionId session, uint64_t stage, absl::Duration wait,
             Reply<v1::WaitStagedResponse> reply);
-  void Release(SessionId session, uint64_t stage, Reply<v1::ReleaseResponse> reply);
+  void Release(SessionId session, uint64_t stage, bool installed, Reply<v1::ReleaseResponse> reply);
   void Subscribe(SessionId session, SubscriptionSpec spec, const ContentId& layout,
                  Reply<v1::SubscribeResponse> reply);
   void NextUpdate(SessionId session, uint64_t subscription, absl::Duration wait,
                   Reply<v1::NextUpdateResponse> reply);
   void Describe(const VersionQuery& query, Reply<v1::DescribeResponse> reply);
 
+  // For peers that use this node as a relay.
+  void FindForPeer(const wire::Supply::Relay& request, Reply<Relayed> reply) {
+    desk_.Serve(request, std::move(reply));
+  }
+  void ListPieces(const wire::Process& from, const wire::ListPieces& request,
+                  Reply<wire::Response> reply);
+
   void OnModelChanged(const ModelView& view);
+  void AnnounceAgain() { board_.AnnounceAgain(); }
 
   // These let go of copies that no reader is using, and Memory has them back by the answer. The
   // second takes the oldest on that GPU, and none unless they come to that much.
@@ -61,6 +71,8 @@ class Scheduler final : public Actor {
   const NodeContext& context_;
   Receiver receiver_;
   StagingCache cache_;
+  RelayDesk desk_;
+  HoldingBoard board_;
   uint64_t requests_started_ = 0;
   std::set<uint64_t> live_subscriptions_;
   std::map<SessionId, Session> sessions_;

@@ -4,6 +4,8 @@
 #include <utility>
 
 #include "common/text.h"
+
+#include "daemon/planner/piece_list.h"
 #include "daemon/planner/planner.h"
 #include "daemon/store/documents.h"
 
@@ -11,6 +13,8 @@ namespace rdmad {
 namespace {
 
 constexpr int kMaxTries = 8;
+// The tries then outlast the time that the catalog may take to notice a death.
+constexpr absl::Duration kObituaryPause = absl::Seconds(2);
 
 // The wait for memory ends just before the stage's own, because its error says more.
 constexpr absl::Duration kMemoryLead = absl::Milliseconds(20);
@@ -91,14 +95,55 @@ void Stage::MakePlan(const std::map<uint64_t, std::string>& gpus_by_part) {
     }
   }
   context_.planner.Send(&Planner::GetPlan, found.manifest, reader_.wants, std::move(reach),
-                        IfOk<PlanRef>([this](PlanRef plan) {
-                          try_.plan = std::move(plan);
-                          context_.documents.Send(&Documents::Add, try_.plan->install,
-                                                  IfOk<DocumentRef>([this](DocumentRef install) {
-                                                    try_.install = std::move(install);
-                                                    LeaseLocalParts();
-                                                  }));
-                        }));
+                        IfOk<PlanRef>(std::bind_front(&Stage::VetPlan, this)));
+}
+
+// Pieces whose holder is gone must come from the store, or from a relay that has the very same.
+// Failing both, the plan is made again from the pieces that relays do have.
+void Stage::VetPlan(PlanRef plan) {
+  const FoundVersion& found = *try_.found;
+  std::vector<bool> lost = FindLostRanks(*plan);
+  const auto first_lost = std::ranges::find(lost, true);
+  if (first_lost == lost.end() || found.in_store.ok()) return UsePlan(std::move(plan));
+  const absl::Status error =
+      found.Lost(found.HolderOf(static_cast<int>(first_lost - lost.begin())));
+  if (found.relays.empty()) return OnError(error);
+  const auto has_it = [signature = SignatureOf(plan->pieces)](const Relay& relay) {
+    return relay.Has(signature);
+  };
+  if (!relays_failed_ && std::ranges::any_of(found.relays, has_it)) return UsePlan(std::move(plan));
+  try_.replanning = std::make_unique<Replanning>(
+      context_, found, std::move(plan), std::move(lost),
+      Then<PlanRef>([this, error](absl::StatusOr<PlanRef> made) {
+        if (made.ok()) return UsePlan(*std::move(made));
+        OnError({error.code(), absl::StrCat(made.status().message(), ", and ", error.message())});
+      }));
+}
+
+// Those that are gone, and have pieces in the plan that are not on this node either.
+std::vector<bool> Stage::FindLostRanks(const Plan& plan) const {
+  const FoundVersion& found = *try_.found;
+  std::vector<bool> gone;
+  for (const wire::Process& holder : found.version.holders()) {
+    gone.push_back(found.members->Find(holder) == nullptr && !context_.IsSelf(holder));
+  }
+  const std::vector<StagingRef> here = cache_.Find(IdOf(found.version));
+  std::vector<bool> lost(found.version.parts().size());
+  for (const Piece& piece : plan.pieces) {
+    if (gone[found.version.parts(piece.rank).holder()] && FindHolding(here, piece) == nullptr) {
+      lost[piece.rank] = true;
+    }
+  }
+  return lost;
+}
+
+void Stage::UsePlan(PlanRef plan) {
+  try_.plan = std::move(plan);
+  context_.documents.Send(&Documents::Add, try_.plan->install,
+                          IfOk<DocumentRef>([this](DocumentRef install) {
+                            try_.install = std::move(install);
+                            LeaseLocalParts();
+                          }));
 }
 
 void Stage::LeaseLocalParts() {
@@ -117,25 +162,21 @@ void Stage::LeaseLocalParts() {
 void Stage::GatherPieces() {
   const FoundVersion& found = *try_.found;
   std::vector<StagingRef> candidates;
-  Staging::Spec rest = {
-      .plan = try_.plan, .gpu = reader_.gpu, .memory_deadline = deadline_ - kMemoryLead};
+  Staging::Spec rest = {.plan = try_.plan,
+                        .signature = SignatureOf(try_.plan->pieces),
+                        .gpu = reader_.gpu,
+                        .memory_deadline = deadline_ - kMemoryLead};
   for (StagingRef& staging : cache_.Find(IdOf(found.version))) {
     (staging->Serves(reader_.gpu) ? candidates : rest.siblings).push_back(std::move(staging));
   }
 
   for (const Piece& piece : try_.plan->pieces) {
-    if (FindHolding(candidates, piece) != nullptr) continue;
-    const wire::Process& holder = found.HolderOf(piece.rank);
-    if (found.members->Find(holder) == nullptr && !found.in_store.ok() &&
-        !context_.IsSelf(holder) && FindHolding(rest.siblings, piece) == nullptr) {
-      return OnError(found.Lost(holder));
-    }
-    rest.pieces.push_back(&piece);
+    if (FindHolding(candidates, piece) == nullptr) rest.pieces.push_back(&piece);
   }
   if (!rest.pieces.empty()) {
     candidates.push_back(std::make_shared<Staging>(context_, found, std::move(rest), receiver_));
     try_.own_staging = candidates.back().get();
-    cache_.Add(found, candidates.back());
+    cache_.Add(candidates.back());
   }
 
   for (const Piece& piece : try_.plan->pieces) {
@@ -152,6 +193,10 @@ void Stage::GatherPieces() {
 }
 
 void Stage::OnStagingDone(const Staging& staging, const absl::Status& result) {
+  if (absl::IsUnavailable(result) && &staging == try_.own_staging && OthersHaveCopies()) {
+    // If the holder turns out to be dead, the next try makes do with the pieces that they have.
+    return StartOver(result, /*could_help=*/true, kObituaryPause);
+  }
   if (!result.ok()) {
     // What is gone may have a replica or a successor. And another reader's staging can fail over a
     // deadline or a holder that is not ours (ALONE).
@@ -161,12 +206,18 @@ void Stage::OnStagingDone(const Staging& staging, const absl::Status& result) {
   if (--try_.unfinished == 0) Succeed();
 }
 
-void Stage::StartOver(const absl::Status& error, bool could_help) {
-  if (!could_help || ++tries_ == kMaxTries) return OnError(error);
+bool Stage::OthersHaveCopies() const {
+  return std::ranges::any_of(
+      try_.found->relays, [this](const Relay& relay) { return !context_.IsSelf(relay.process); });
+}
+
+void Stage::StartOver(const absl::Status& error, bool could_help, absl::Duration pause) {
+  if (!could_help || ++tries_ == kMaxTries || Now() + pause >= deadline_) return OnError(error);
   ForgetCallbacks();
   waiter_.Answer();
+  relays_failed_ = !try_.found->relays.empty();
   try_ = {};
-  Search();
+  deadline_timer_ = After(pause, [this] { Search(); });  // Which sets it again.
 }
 
 void Stage::OnError(const absl::Status& error) {
@@ -218,8 +269,7 @@ v1::WaitStagedResponse Stage::DescribeState() const {
   v1::Progress& progress = *response.mutable_pending();
   for (const auto& [staging, piece] : try_.locations) {
     progress.set_total_bytes(progress.total_bytes() + piece->piece->size_bytes);
-    if (!piece->transport.empty())
-      progress.set_done_bytes(progress.done_bytes() + piece->piece->size_bytes);
+    if (piece->arrived()) progress.set_done_bytes(progress.done_bytes() + piece->piece->size_bytes);
   }
   return response;
 }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "daemon/actor/long_poll.h"
+#include "daemon/relay/replanning.h"
 #include "daemon/store/versions.h"
 #include "daemon/transfer/staging_cache.h"
 
@@ -20,12 +21,17 @@ class Stage final : public Activity {
     std::string client;
     LayoutRef wants;
     std::string gpu;  // It maps only this one's memory, and the host's.
+    std::string group;
+    int rank = 0;
   };
 
   Stage(const NodeContext& context, StagingCache& cache, Receiver& receiver, Reader reader,
         VersionQuery query);
 
   void Wait(absl::Duration wait, Reply<v1::WaitStagedResponse> reply);
+
+  const Reader& reader() const { return reader_; }
+  const FoundVersion* staged() const { return result_ && try_.found ? &*try_.found : nullptr; }
 
  private:
   // Where one of the plan's pieces is, or will be.
@@ -38,6 +44,7 @@ class Stage final : public Activity {
   struct Try {
     std::unique_ptr<VersionSearch> search;
     std::optional<FoundVersion> found;
+    std::unique_ptr<Replanning> replanning;
     PlanRef plan;
     DocumentRef install;
     LeaseRef lease;
@@ -49,10 +56,14 @@ class Stage final : public Activity {
 
   void Search();
   void MakePlan(const std::map<uint64_t, std::string>& gpus_by_part);
+  void VetPlan(PlanRef plan);
+  std::vector<bool> FindLostRanks(const Plan& plan) const;
+  void UsePlan(PlanRef plan);
   void LeaseLocalParts();
   void GatherPieces();
   void OnStagingDone(const Staging& staging, const absl::Status& result);
-  void StartOver(const absl::Status& error, bool could_help);
+  bool OthersHaveCopies() const;
+  void StartOver(const absl::Status& error, bool could_help, absl::Duration pause = {});
   void OnError(const absl::Status& error) override;
   void Succeed();
 
@@ -69,6 +80,7 @@ class Stage final : public Activity {
   LongPoll<v1::WaitStagedResponse> waiter_;
   Try try_;
   int tries_ = 0;
+  bool relays_failed_ = false;  // To give the plan's own pieces, in the last try.
   std::optional<v1::WaitStagedResponse> result_;
 };
 

@@ -6,6 +6,8 @@
 
 #include "common/text.h"
 #include "daemon/gpu/movement.h"
+#include "daemon/planner/piece_list.h"
+#include "daemon/store/documents.h"
 
 namespace rdmad {
 namespace {
@@ -25,13 +27,14 @@ Staging::Staging(const NodeContext& context, const FoundVersion& found, Spec spe
                  Receiver& receiver)
     : Activity(context.scheduler.mailbox()),
       context_(context),
+      found_(std::make_shared<const FoundVersion>(found)),
       plan_(std::move(spec.plan)),
+      signature_(spec.signature),
       gpu_(std::move(spec.gpu)) {
   for (StagingRef& sibling : spec.siblings) borrowed_.push_back({std::move(sibling)});
   uint64_t size_bytes = 0;
-  const auto version = std::make_shared<const FoundVersion>(found);
   std::map<std::string, Fetch::Spec> by_node;
-  LocalCopy::Spec own = {version, plan_};
+  LocalCopy::Spec own = {found_, plan_};
   pieces_.reserve(spec.pieces.size());
   for (const Piece* piece : spec.pieces) {
     if (by_id_.contains(piece->id)) continue;
@@ -47,7 +50,7 @@ Staging::Staging(const NodeContext& context, const FoundVersion& found, Spec spe
     } else if (lender != borrowed_.end()) {
       lender->pieces.push_back(&staged);
     } else {
-      by_node.try_emplace(holder.node(), Fetch::Spec{version, plan_, holder})
+      by_node.try_emplace(holder.node(), Fetch::Spec{found_, plan_, signature_, holder})
           .first->second.pieces.push_back(&staged);
     }
   }
@@ -60,22 +63,62 @@ Staging::Staging(const NodeContext& context, const FoundVersion& found, Spec spe
   }
 
   // The leases are taken now, so that the version cannot go while this waits for memory.
-  const auto on_done = std::bind_front(&Staging::OnSourceDone, this);
-  for (auto& [node, fetch] : by_node) {
-    fetches_.push_back(
-        std::make_unique<Fetch>(context, std::move(fetch), receiver, Then<void>(on_done)));
+  StartFetches(std::move(by_node), receiver);
+  if (!own.pieces.empty()) {
+    local_copy_ = std::make_unique<LocalCopy>(
+        context, std::move(own), Then<void>(std::bind_front(&Staging::OnSourceDone, this)));
   }
-  if (!own.pieces.empty())
-    local_copy_ = std::make_unique<LocalCopy>(context, std::move(own), Then<void>(on_done));
+  KeepMetadata();
+
   const uint64_t same_reader =
       absl::Uint128Low64(spec.pieces.front()->id);  // It wants the same pieces.
-  context.memory.Send(&Memory::Allocate,
-                      Allocation{size_bytes, "a copy of " + found.Describe(), spec.memory_deadline,
-                                 std::nullopt, same_reader, gpu_},
-                      IfOk<Lent>(std::bind_front(&Staging::Start, this)));
+  allocation_ = {size_bytes,           "a copy of " + found.Describe(),
+                 spec.memory_deadline, std::nullopt,
+                 same_reader,          gpu_,
+                 found.model};
+  Allocate();
+}
+
+void Staging::Allocate() {
+  context_.memory.Send(&Memory::Allocate, allocation_,
+                       IfOk<Lent>(std::bind_front(&Staging::Start, this)));
+}
+
+void Staging::StartFetches(std::map<std::string, Fetch::Spec> by_node, Receiver& receiver) {
+  // A line is named by all that the plan wants of a holder, whichever staging here brings it.
+  std::map<uint32_t, uint64_t> lines;
+  for (const Piece& piece : plan_->pieces) {
+    lines[found_->version.parts(piece.rank).holder()] += SignatureOf({&piece, 1});
+  }
+  for (auto& [node, fetch] : by_node) {
+    const wire::Version::Part& part = found_->version.parts(fetch.pieces.front()->piece->rank);
+    fetch.line = lines.at(part.holder()) + static_cast<uint64_t>(IdOf(found_->version));
+    fetch.on_arrived = [this](const StagedPiece& piece) {
+      auto waiting = piece_waiters_.extract(&piece);
+      if (!waiting) return;
+      for (Reply<void>& waiter : waiting.mapped()) waiter(absl::OkStatus());
+    };
+    fetches_.push_back(
+        std::make_unique<Fetch>(context_, std::move(fetch), receiver,
+                                Then<void>(std::bind_front(&Staging::OnSourceDone, this))));
+  }
+}
+
+void Staging::KeepMetadata() {
+  const ContentId& id = found_->version.metadata();
+  if (id.empty()) return;
+  context_.documents.Send(
+      &Documents::Get, id, found_->MetadataAddress(context_),
+      keeping_.Then<DocumentRef>(
+          [this](const absl::StatusOr<DocumentRef>& got) { metadata_ = got.value_or(nullptr); }));
 }
 
 void Staging::Start(Lent lent) {
+  // A sibling that has no memory yet may need this very memory, so this waits without it.
+  const auto is_homeless = [](const Borrowed& from) { return from.sibling->segment() == nullptr; };
+  yielded_ = lent.segment->gpu() == nullptr && std::ranges::any_of(borrowed_, is_homeless);
+  if (yielded_) return;
+
   segment_ = std::move(lent.segment);
   gpu_ = segment_->gpu_uuid();
   host_staging_ = std::move(lent.host_staging);
@@ -94,6 +137,7 @@ void Staging::OnSiblingDone(Borrowed& from, const absl::Status& result) {
   if (from.sibling->Serves(gpu_)) return Finish(NotFound("another reader's copy has moved"));
   from.arrived = true;
   if (segment_ != nullptr) CopyFrom(*from.sibling, from.pieces);
+  if (yielded_ && std::ranges::all_of(borrowed_, &Borrowed::arrived)) Allocate();
 }
 
 void Staging::CopyFrom(const Staging& sibling, const std::vector<StagedPiece*>& pieces) {
@@ -109,8 +153,11 @@ void Staging::CopyFrom(const Staging& sibling, const std::vector<StagedPiece*>& 
   };
   Offload(Work::kGpu, copy, Then<void>([this, &sibling, &pieces](const absl::Status& result) {
             if (!result.ok()) return Finish(result);
-            for (StagedPiece* staged : pieces)
-              staged->transport = sibling.Find(staged->piece->id)->transport;
+            for (StagedPiece* staged : pieces) {
+              const StagedPiece& original = *sibling.Find(staged->piece->id);
+              staged->transport = original.transport;
+              staged->checksum = original.checksum;
+            }
             routes_.insert(routes_.end(), sibling.routes().begin(), sibling.routes().end());
             OnSourceDone(result);
           }));
@@ -124,6 +171,20 @@ const StagedPiece* Staging::Find(Fingerprint piece) const {
 void Staging::WhenDone(Reply<void> reply) {
   if (result_) return reply(*result_);
   waiters_.push_back(std::move(reply));
+}
+
+void Staging::WhenArrived(const StagedPiece& piece, Reply<void> reply) {
+  std::vector<Reply<void>>& waiters = piece_waiters_[&piece];
+  std::erase_if(waiters, [](const Reply<void>& waiter) { return waiter.abandoned(); });
+  waiters.push_back(std::move(reply));
+}
+
+std::vector<const Piece*> Staging::ListRelayable() const {
+  std::vector<const Piece*> relayable;
+  for (const StagedPiece& staged : pieces_) {
+    if (staged.checksum && segment_ != nullptr) relayable.push_back(staged.piece);
+  }
+  return relayable;
 }
 
 std::string Staging::DescribeWait() const {
@@ -145,10 +206,11 @@ void Staging::Finish(const absl::Status& result) {
   result_ = result;
   transfer_time_ = Now() - started_;
   for (const std::unique_ptr<Fetch>& fetch : fetches_) {
-    for (const auto& [transport, route] : fetch->routes()) routes_.push_back(route);
+    for (const auto& [source, route] : fetch->routes()) routes_.push_back(route);
     if (host_staging_.empty()) host_staging_ = fetch->host_staging();
   }
   fetches_.clear();
+  piece_waiters_.clear();
   local_copy_.reset();
   borrowed_.clear();
   if (!result.ok()) segment_.reset();

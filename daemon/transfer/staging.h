@@ -19,6 +19,7 @@ class Staging final : public Activity {
  public:
   struct Spec {
     PlanRef plan;
+    uint64_t signature = 0;            // Of all the plan's pieces.
     std::vector<const Piece*> pieces;  // Some of the plan's.
     std::string gpu;                   // Where they should go. Empty for host memory.
     absl::Time memory_deadline;
@@ -27,7 +28,6 @@ class Staging final : public Activity {
     std::vector<std::shared_ptr<Staging>> siblings;
   };
 
-  // Every piece must be a sibling's, or have a holder that is a member, or be in the store.
   Staging(const NodeContext& context, const FoundVersion& found, Spec spec, Receiver& receiver);
 
   // Whether a reader on that GPU, or on none, can map it.
@@ -39,6 +39,15 @@ class Staging final : public Activity {
   // Answers when every piece is in place and checked, or with the first failure.
   void WhenDone(Reply<void> reply);
 
+  // Answers when one of its pieces has arrived, or never will.
+  void WhenArrived(const StagedPiece& piece, Reply<void> reply);
+
+  // Those that have arrived, and can be relayed. They last as long as plan().
+  std::vector<const Piece*> ListRelayable() const;
+
+  const FoundVersion& found() const { return *found_; }
+  const PlanRef& plan() const { return plan_; }
+  uint64_t signature() const { return signature_; }
   const SegmentRef& segment() const { return segment_; }
   const std::vector<v1::Route>& routes() const { return routes_; }
   const std::string& host_staging() const { return host_staging_; }
@@ -52,6 +61,9 @@ class Staging final : public Activity {
     bool arrived = false;
   };
 
+  void StartFetches(std::map<std::string, Fetch::Spec> by_node, Receiver& receiver);
+  void KeepMetadata();
+  void Allocate();
   void Start(Lent lent);
   void OnSiblingDone(Borrowed& from, const absl::Status& result);
   void CopyFrom(const Staging& sibling, const std::vector<StagedPiece*>& pieces);
@@ -60,10 +72,17 @@ class Staging final : public Activity {
   void Finish(const absl::Status& result);
 
   const NodeContext& context_;
+  // These two keep the version's documents here, for peers that come after its holders are gone.
+  const std::shared_ptr<const FoundVersion> found_;
+  DocumentRef metadata_;
+  Activity keeping_{mailbox()};  // The metadata may come after the last piece.
   const PlanRef plan_;
+  const uint64_t signature_;
   std::string gpu_;
   std::vector<StagedPiece> pieces_;
   absl::flat_hash_map<Fingerprint, const StagedPiece*> by_id_;
+  Allocation allocation_;
+  bool yielded_ = false;  // It gave its memory back, and asks again when its siblings are done.
   SegmentRef segment_;
   std::vector<std::unique_ptr<Fetch>> fetches_;
   std::unique_ptr<LocalCopy> local_copy_;
@@ -75,6 +94,7 @@ class Staging final : public Activity {
   absl::Duration transfer_time_;
   std::optional<absl::Status> result_;
   std::vector<Reply<void>> waiters_;
+  std::map<const StagedPiece*, std::vector<Reply<void>>> piece_waiters_;
 };
 
 using StagingRef = std::shared_ptr<Staging>;

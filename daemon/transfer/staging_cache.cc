@@ -1,4 +1,5 @@
 #include "daemon/transfer/staging_cache.h"
+#include <algorithm>
 
 namespace rdmad {
 
@@ -11,41 +12,62 @@ std::vector<StagingRef> StagingCache::Find(VersionId version) const {
   return found;
 }
 
-void StagingCache::Add(const FoundVersion& found, const StagingRef& staging) {
+std::map<VersionId, std::set<uint64_t>> StagingCache::ListCopies(const ModelKey& model) const {
+  std::map<VersionId, std::set<uint64_t>> copies;
+  for (const Entry& entry : entries_) {
+    if (entry.model == model && entry.kept != nullptr && entry.relayable) {
+      copies[entry.version].insert(entry.kept->signature());
+    }
+  }
+  return copies;
+}
+
+void StagingCache::Add(const StagingRef& staging) {
   std::erase_if(entries_, [](const Entry& entry) { return entry.staging.expired(); });
-  // The version may have retired since the reader found it, and nothing would then drop this.
-  const VersionId version = IdOf(found.version);
-  if (FindVersion(*records_.at(found.model), version) == nullptr) return;
-  entries_.push_back({found.model, version, staging});
+  entries_.push_back({staging->found().model, IdOf(staging->found().version), staging});
 }
 
 void StagingCache::Keep(const Staging& staging) {
-  for (Entry& entry : entries_) {
-    if (entry.staging.lock().get() == &staging) entry.kept = entry.staging.lock();
-  }
+  const auto entry =
+      std::ranges::find(entries_, &staging, [](const Entry& e) { return e.staging.lock().get(); });
+  // The version may have retired since the reader found it, and nothing would then drop this.
+  if (entry->kept != nullptr || FindVersion(*records_.at(entry->model), entry->version) == nullptr)
+    return;
+  entry->kept = entry->staging.lock();
+  entry->relayable = !staging.ListRelayable().empty();
+  on_change_(entry->model);
 }
 
+// What is still in use can still be found, since peers may be reading it.
 bool StagingCache::OnModelChanged(const ModelView& view) {
   if (std::exchange(records_[view.key], view.record) == view.record) return false;
-  return 0 < std::erase_if(entries_, [&](const Entry& entry) {
-           return entry.model == view.key && FindVersion(*view.record, entry.version) == nullptr;
-         });
+  bool changed = false;
+  for (Entry& entry : entries_) {
+    if (entry.model != view.key || FindVersion(*view.record, entry.version) != nullptr) continue;
+    changed = std::exchange(entry.kept, nullptr) != nullptr || changed;
+  }
+  if (changed) on_change_(view.key);
+  return changed;
 }
 
-std::vector<std::pair<uint64_t, uint64_t>> StagingCache::ListIdle(
+std::vector<StagingCache::Idle> StagingCache::ListIdle(
     const std::optional<std::string>& gpu) const {
-  std::vector<std::pair<uint64_t, uint64_t>> idle;
+  std::vector<Idle> idle;
   for (const Entry& entry : entries_) {
-    if (entry.idle() && (!gpu || *gpu == entry.kept->segment()->gpu_uuid()))
-      idle.emplace_back(entry.kept->segment()->id(), entry.kept->segment()->size_bytes());
+    if (!entry.idle()) continue;
+    const Segment& segment = *entry.kept->segment();
+    if (!gpu || *gpu == segment.gpu_uuid())
+      idle.push_back({entry.model, segment.id(), segment.size_bytes()});
   }
   return idle;
 }
 
 void StagingCache::EvictIfIdle(uint64_t segment) {
-  std::erase_if(entries_, [segment](const Entry& entry) {
-    return entry.idle() && entry.kept->segment()->id() == segment;
-  });
+  for (Entry& entry : entries_) {
+    if (!entry.idle() || entry.kept->segment()->id() != segment) continue;
+    entry.kept.reset();
+    on_change_(entry.model);
+  }
 }
 
 }  // namespace rdmad

@@ -6,16 +6,32 @@
 #include <string>
 #include <vector>
 
+#include <functional>
+#include <set>
 #include "daemon/transfer/staging.h"
 
 namespace rdmad {
 
-// Finds the stagings of a version, so that readers on one node share what is fetched. A finished
-// one is kept until its version retires or its memory is needed.
+// Finds the stagings of a version, so that readers on this node and on others share what is
+// fetched. A finished one is kept until its version retires or its memory is needed.
 class StagingCache {
  public:
+  struct Idle {
+    ModelKey model;
+    uint64_t segment = 0;
+    uint64_t size_bytes = 0;
+  };
+
+  // `on_change` is called when what ListCopies gives for that model may have changed.
+  explicit StagingCache(std::function<void(const ModelKey&)> on_change)
+      : on_change_(std::move(on_change)) {}
+
   std::vector<StagingRef> Find(VersionId version) const;
-  void Add(const FoundVersion& found, const StagingRef& staging);
+
+  // The signatures of the kept stagings that have anything to relay.
+  std::map<VersionId, std::set<uint64_t>> ListCopies(const ModelKey& model) const;
+
+  void Add(const StagingRef& staging);
 
   // Keeps a finished staging beyond its readers.
   void Keep(const Staging& staging);
@@ -23,9 +39,9 @@ class StagingCache {
   // Lets go of what has been retired, and returns whether there was any.
   bool OnModelChanged(const ModelView& view);
 
-  // The IDs and sizes of the segments that no reader is using, oldest first: on that GPU, or on
+  // The segments that no reader is using, oldest first: on that GPU, or on
   // the host if it is empty, or anywhere.
-  std::vector<std::pair<uint64_t, uint64_t>> ListIdle(const std::optional<std::string>& gpu) const;
+  std::vector<Idle> ListIdle(const std::optional<std::string>& gpu) const;
   void EvictIfIdle(uint64_t segment);
 
  private:
@@ -34,10 +50,12 @@ class StagingCache {
     VersionId version;
     std::weak_ptr<Staging> staging;
     StagingRef kept;
+    bool relayable = false;
 
     bool idle() const { return kept.use_count() == 1; }  // Only one actor holds references.
   };
 
+  const std::function<void(const ModelKey&)> on_change_;
   std::vector<Entry> entries_;  // Oldest first.
   std::map<ModelKey, ModelRecord> records_;
 };

@@ -35,6 +35,11 @@ StoreRound::StoreRound(const NodeContext& context, Spec spec, Reply<void> done)
                        }));
 }
 
+void StoreRound::Stop() {
+  failure_.Update(absl::CancelledError());
+  Pump();
+}
+
 void StoreRound::Open(const disk::Path& folder) {
   std::vector<const Piece*> pieces;
   pieces.reserve(spec_.pieces.size());
@@ -55,6 +60,7 @@ void StoreRound::Pump() {
        spec_.pieces.pop_front()) {
     StagedPiece* staged = spec_.pieces.front();
     ++reads_in_flight_;
+    staged->being_read = true;
     Offload(
         Work::kStore,
         [reader = reader_, plan = spec_.plan, piece = staged->piece,
@@ -63,6 +69,7 @@ void StoreRound::Pump() {
           if (result.ok() || absl::IsDataLoss(result)) spec_.on_piece(*staged, result.ok());
           failure_.Update(result);
           --reads_in_flight_;
+          staged->being_read = false;
           Pump();
         }));
   }

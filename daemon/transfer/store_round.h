@@ -23,6 +23,9 @@ class StoreRound final : public Activity {
   // After an error, no read is under way (PINNED).
   StoreRound(const NodeContext& context, Spec spec, Reply<void> done);
 
+  // Starts no more reads, and ends when those under way have.
+  void Stop();
+
   bool is_reading() const { return reader_ != nullptr; }
 
  private:

@@ -6,6 +6,7 @@
 #include "daemon/fabric/fabric.h"
 #include "daemon/fabric/messages.h"
 #include "daemon/gpu/movement.h"
+#include "daemon/transfer/scheduler.h"
 
 namespace rdmad {
 namespace {
@@ -17,7 +18,7 @@ constexpr size_t kMaxBatchesOfReader = 4 * kMostBatchesInFlight;
 constexpr size_t kMaxSlotsOfNode = SlotPool::kSlots / 2;
 
 // Well below the reader's timeout, so that a busy holder is not taken for a dead one.
-constexpr absl::Duration kSlotPatience = absl::Seconds(2);
+constexpr absl::Duration kQueuePatience = absl::Seconds(2);
 
 wire::Response NoOffers(const absl::Status& port_error = absl::OkStatus()) {
   wire::Response response;
@@ -59,10 +60,13 @@ absl::StatusOr<wire::Response> DigestShards(const Part& part, const wire::Digest
 }  // namespace
 
 Supplier::Supplier(const NodeContext& context)
-    : Actor(context.supplier), context_(context), pool_(Callback<size_t>([this](size_t slot) {
+    : Actor(context.supplier),
+      context_(context),
+      pool_(Callback<size_t>([this](size_t slot) {
         pool_.Return(slot);
         StartRequests();
-      })) {}
+      })),
+      throttle_(mailbox(), context.config.rate_limit) {}
 
 void Supplier::Digest(const wire::Process& from, wire::Digest request,
                       Reply<wire::Response> reply) {
@@ -85,7 +89,7 @@ void Supplier::Supply(const wire::Process& from, wire::Supply request,
                       Reply<wire::Response> reply) {
   const ReaderKey key = {from.node(), request.lease()};
   if (request.end_lease()) {
-    readers_.erase(key);
+    EndLease(key, request.complete());
     return reply(NoOffers());
   }
   if (readers_.contains(key)) return Accept(key, request, std::move(reply));
@@ -103,7 +107,12 @@ void Supplier::Supply(const wire::Process& from, wire::Supply request,
 }
 
 void Supplier::OnMembersChanged(const MembersRef& members) {
-  std::erase_if(readers_, [&](const auto& entry) { return members->IsGone(entry.second.process); });
+  std::vector<ReaderKey> gone;
+  for (const auto& [key, reader] : readers_) {
+    if (members->IsGone(reader.process)) gone.push_back(key);
+  }
+  for (const ReaderKey& key : gone) EndLease(key, /*complete=*/false);
+  lines_.OnMembersChanged(*members);
 }
 
 void Supplier::Report(Reply<StatusReport> reply) {
@@ -116,21 +125,68 @@ void Supplier::Report(Reply<StatusReport> reply) {
 void Supplier::Accept(const ReaderKey& key, const wire::Supply& supply,
                       Reply<wire::Response> reply) {
   Reader& reader = readers_.at(key);
-  reader.expiry = After(kLeaseLifetime, [this, key] { readers_.erase(key); });
+  reader.expiry = After(kLeaseLifetime, [this, key] { EndLease(key, /*complete=*/false); });
   for (const uint64_t batch : supply.finished()) reader.batches.erase(batch);
-  if (supply.pieces().empty()) return reply(NoOffers());
+  const int id_words = supply.relay().piece_ids_size();
+  const int pieces = supply.has_relay() ? id_words / 2 : supply.pieces_size();
+  if (pieces == 0) {
+    wire::Response response = NoOffers();
+    if (supply.has_line() && !reader.lease->parts.empty() &&
+        reader.line.value_or(supply.line().id()) == supply.line().id()) {
+      reader.line = supply.line().id();
+      *response.mutable_offers()->mutable_place() =
+          lines_.Join(supply.line(), reader.process, key.second, reader.lease->parts.front());
+    }
+    return reply(std::move(response));
+  }
 
+  if (std::cmp_greater(pieces, kPiecesPerBatch) || id_words % 2 != 0) {
+    return reply(InvalidArgument("a batch is not of 1 to %d pieces", kPiecesPerBatch));
+  }
   absl::StatusOr<std::vector<Order>> orders = ParseOrders(supply, *reader.lease);
   if (!orders.ok()) return reply(orders.status());
   if (reader.batches.size() >= kMaxBatchesOfReader ||
       !reader.batches.try_emplace(supply.batch()).second) {
     return reply(InvalidArgument("the reader repeats a batch, or does not finish its batches"));
   }
-  Request request = {.reader = key, .batch = supply.batch(), .orders = *std::move(orders)};
+  Request request = {.reader = key, .batch = supply.batch(), .reply = std::move(reply)};
+  if (supply.has_relay()) return FindCopies(std::move(request), supply);
+  request.model = orders->front().part->model;
+  request.orders = *std::move(orders);
+  for (int i = 0; i < pieces; ++i) request.offers.add_offers();
+  FindPort(std::move(request), supply.port());
+}
 
-  request.reply = std::move(reply);
+void Supplier::EndLease(const ReaderKey& key, bool complete) {
+  const auto reader = readers_.extract(key);
+  if (reader && reader.mapped().line) {
+    lines_.Leave(*reader.mapped().line, key.first, key.second, complete);
+  }
+}
+
+void Supplier::FindCopies(Request request, const wire::Supply& supply) {
+  auto on_found = [this, request = std::move(request),
+                   port = supply.port()](absl::StatusOr<Relayed> relayed) mutable {
+    if (!relayed.ok()) return request.reply(relayed.status());
+    request.model = relayed->model;
+    request.offers.set_wait(relayed->wait);
+    for (std::optional<Relayed::Checked>& piece : relayed->pieces) {
+      request.offers.add_offers()->set_declined(!piece);
+      if (!piece) continue;
+      const PieceLocation location = {piece->slice.size_bytes, piece->slice.offset_bytes};
+      request.orders.push_back(
+          {.copy = std::move(piece->slice), .location = location, .checksum = piece->checksum});
+    }
+    if (request.orders.empty()) return Offer(std::move(request), std::vector<Order>());
+    FindPort(std::move(request), port);
+  };
+  context_.scheduler.Send(&Scheduler::FindForPeer, supply.relay(),
+                          Then<Relayed>(std::move(on_found)));
+}
+
+void Supplier::FindPort(Request request, const std::string& name) {
   context_.fabric.Send(
-      &Fabric::FindPort, supply.port(),
+      &Fabric::FindPort, name,
       Then<std::shared_ptr<Port>>([this, request = std::move(request)](auto port) mutable {
         if (!port.ok()) return request.reply(NoOffers(port.status()));
         request.port = *std::move(port);
@@ -138,77 +194,41 @@ void Supplier::Accept(const ReaderKey& key, const wire::Supply& supply,
       }));
 }
 
-absl::StatusOr<std::vector<Supplier::Order>> Supplier::ParseOrders(const wire::Supply& supply,
-                                                                   const Lease& lease) {
-  if (std::cmp_greater(supply.pieces_size(), kPiecesPerBatch)) {
-    return InvalidArgument("a batch has more than %d pieces", kPiecesPerBatch);
-  }
-  std::vector<Order> orders;
-  for (const wire::Supply::Piece& piece : supply.pieces()) {
-    if (piece.part() >= lease.parts.size()) return InvalidArgument("a piece names no leased part");
-    Order& order = orders.emplace_back(Order{.part = lease.parts[piece.part()]});
-    for (const wire::Supply::Cut& cut : piece.cuts()) {
-      order.cuts.push_back({cut.shard(), ReadBox(cut)});
-    }
-    RDMAD_ASSIGN_OR_RETURN(order.location, LocatePiece(*order.part->index, order.cuts));
-  }
-  return orders;
-}
-
 // The first time, this can take seconds, which must not be a compute worker's.
 void Supplier::Register(Request request) {
   const Work kind = WorkFor(request.orders, Work::kBlocking);
   auto work = [gpus = context_.gpus, port = request.port,
                orders = std::move(request.orders)]() mutable -> absl::StatusOr<std::vector<Order>> {
-    for (Order& order : orders) {
-      if (order.part->segment->gpu() != nullptr) {
-        RouteFromGpu(*gpus, port, order);
-      } else if (order.location.offset_bytes) {
-        RDMAD_RETURN_IF_ERROR(port->Register(order.part->segment));
-      }
-    }
+    RDMAD_RETURN_IF_ERROR(RegisterOrders(*gpus, port, orders));
     return std::move(orders);
   };
   Offload(kind, std::move(work),
           Then<std::vector<Order>>([this, request = std::move(request)](auto orders) mutable {
             if (!orders.ok()) return request.reply(NoOffers(orders.status()));
             request.orders = *std::move(orders);
-            request.slots = std::ranges::count_if(
-                request.orders, [](const Order& order) { return !order.location.offset_bytes; });
             Enqueue(std::move(request));
           }));
 }
 
-// A port that reaches the GPU reads a piece in place, or from where it is packed on that GPU. For
-// any other port, every piece is packed into host memory.
-void Supplier::RouteFromGpu(Gpus& gpus, const std::shared_ptr<Port>& port, Order& order) {
-  const auto reach = [&]() -> absl::Status {
-    const SegmentRef& snapshot = order.part->segment;
-    RDMAD_RETURN_IF_ERROR(gpus.ladder().Reach(port, snapshot));
-    if (order.location.offset_bytes) return absl::OkStatus();
-    const absl::StatusOr<SegmentRef> space = gpus.PackSpace(*snapshot->gpu(), SlotPool::kSizeBytes);
-    if (!space.ok()) return ExplainGpuRefusal(space.status()).ToError();
-    RDMAD_RETURN_IF_ERROR(gpus.ladder().Reach(port, *space));
-    order.pack_space = *space;
-    return absl::OkStatus();
-  };
-  const absl::Status reached = reach();
-  if (reached.ok()) return;
-  order.location.offset_bytes.reset();
-  if (port->info().rdma) order.host_staging = Finding::Of(reached);
-}
-
-Work Supplier::WorkFor(const std::vector<Order>& orders, Work on_host) {
-  const auto is_on_gpu = [](const Order& order) { return order.part->segment->gpu() != nullptr; };
-  return std::ranges::any_of(orders, is_on_gpu) ? Work::kGpu : on_host;
-}
-
 void Supplier::Enqueue(Request request) {
+  uint64_t size_bytes = 0;
+  for (const Order& order : request.orders) {
+    size_bytes += order.location.size_bytes;
+    if (!order.location.offset_bytes) ++request.slots;
+  }
   const auto queued = waiting_.insert(waiting_.end(), std::move(request));
-  queued->patience = After(kSlotPatience, [this, queued] {
+  queued->patience = After(kQueuePatience, [this, queued] {
     queued->reply(NoOffers());
     waiting_.erase(queued);
   });
+  if (throttle_.limits()) {
+    queued->throttled = std::make_unique<Activity>(mailbox());
+    throttle_.Take(queued->model, size_bytes,
+                   queued->throttled->Then<void>([this, queued](const absl::Status&) {
+                     queued->throttled.reset();
+                     StartRequests();
+                   }));
+  }
   StartRequests();
 }
 
@@ -216,7 +236,7 @@ void Supplier::StartRequests() {
   for (auto request = waiting_.begin(); request != waiting_.end();) {
     if (FindBatch(*request) == nullptr) {
       request->reply(NoOffers());
-    } else if (HasRoomFor(*request)) {
+    } else if (request->throttled == nullptr && HasRoomFor(*request)) {
       request->patience.Cancel();
       Prepare(std::move(*request));
     } else {
@@ -242,30 +262,20 @@ void Supplier::Prepare(Request request) {
   for (Order& order : request.orders) {
     const auto [size, in_place] = order.location;
     absl::StatusOr<Slice> slice =
-        in_place ? Slice{order.part->segment, *in_place, size} : pool_.Take(size, order.pack_space);
+        in_place ? Slice{order.segment(), *in_place, size} : pool_.Take(size, order.pack_space);
     if (!slice.ok()) return request.reply(slice.status());
     order.slice = *std::move(slice);
   }
   const Work kind = WorkFor(request.orders, Work::kCompute);
   auto work = [gpus = context_.gpus, orders = std::move(request.orders),
-               port = request.port]() mutable { return Fulfil(*gpus, std::move(orders), *port); };
+               port = request.port]() mutable -> absl::StatusOr<std::vector<Order>> {
+    RDMAD_RETURN_IF_ERROR(FulfilOrders(*gpus, *port, orders));
+    return std::move(orders);
+  };
   Offload(kind, std::move(work),
           Then<std::vector<Order>>([this, request = std::move(request)](auto orders) mutable {
             Offer(std::move(request), std::move(orders));
           }));
-}
-
-absl::StatusOr<std::vector<Supplier::Order>> Supplier::Fulfil(Gpus& gpus, std::vector<Order> orders,
-                                                              Port& port) {
-  for (Order& order : orders) {
-    if (!order.location.offset_bytes) {
-      RDMAD_RETURN_IF_ERROR(
-          GatherPiece(gpus, *order.part->index, order.part->segment, order.cuts, order.slice));
-    }
-    RDMAD_ASSIGN_OR_RETURN(order.checksum, ChecksumOf(order.slice));
-    RDMAD_ASSIGN_OR_RETURN(order.grant, port.Expose(order.slice));
-  }
-  return orders;
 }
 
 void Supplier::Offer(Request request, absl::StatusOr<std::vector<Order>> orders) {
@@ -274,13 +284,15 @@ void Supplier::Offer(Request request, absl::StatusOr<std::vector<Order>> orders)
     return request.reply(NoOffers(orders.status()));
   }
   wire::Response response;
-  for (const Order& order : *orders) {
-    wire::Offers::Offer& offer = *response.mutable_offers()->add_offers();
-    *offer.mutable_slice() = ToWire(order.grant.remote);
-    offer.set_checksum(order.checksum);
-    if (order.host_staging)
-      *response.mutable_offers()->mutable_host_staging() = ToWire(*order.host_staging);
-    bytes_sent_ += order.slice.size_bytes;  // One-sided reads cannot be counted as they happen.
+  wire::Offers& offers = *response.mutable_offers() = std::move(request.offers);
+  auto order = orders->begin();
+  for (wire::Offers::Offer& offer : *offers.mutable_offers()) {
+    if (offer.declined()) continue;
+    *offer.mutable_slice() = ToWire(order->grant.remote);
+    offer.set_checksum(order->checksum.value());
+    if (order->host_staging) *offers.mutable_host_staging() = ToWire(*order->host_staging);
+    bytes_sent_ += order->slice.size_bytes;  // One-sided reads cannot be counted as they happen.
+    ++order;
   }
   batch->orders = *std::move(orders);
   request.reply(std::move(response));

@@ -10,14 +10,18 @@
 #include <vector>
 
 #include "daemon/fabric/rail.h"
+#include "daemon/relay/lines.h"
 #include "daemon/store/versions.h"
 #include "daemon/transfer/batches.h"
+#include "daemon/transfer/order.h"
 #include "daemon/transfer/slot_pool.h"
+#include "daemon/transfer/throttle.h"
 
 namespace rdmad {
 
-// The holder's side of a transfer: leases parts to peers, packs the pieces that are not
-// contiguous, checksums each piece, and exposes it to be read.
+// The serving side of a transfer. As a holder it leases parts to peers and lines them up, packs the
+// pieces that are not contiguous, checksums each piece, and exposes it to be read. As a relay it
+// exposes what this node has fetched.
 class Supplier final : public Actor {
  public:
   explicit Supplier(const NodeContext& context);
@@ -31,37 +35,34 @@ class Supplier final : public Actor {
  private:
   using ReaderKey = std::pair<std::string, uint64_t>;  // A node, and the lease ID that it chose.
 
-  struct Order {
-    PartRef part;
-    std::vector<Cut> cuts;
-    PieceLocation location;  // With no offset, it is packed.
-    SegmentRef pack_space;   // Null for the host's pool.
-    std::optional<Finding> host_staging;
-    Slice slice;
-    uint64_t checksum = 0;
-    Grant grant;
-  };
   struct Batch {
     size_t slots = 0;
     std::vector<Order> orders;  // Empty until they are ready.
   };
   struct Reader {
     wire::Process process;
-    LeaseRef lease;
+    LeaseRef lease;  // Of no part, if this node is its relay.
+    std::optional<uint64_t> line;
     Timer expiry;
     std::map<uint64_t, Batch> batches;
   };
   struct Request {
     ReaderKey reader;
     uint64_t batch = 0;
+    ModelKey model;
     std::shared_ptr<Port> port;
     std::vector<Order> orders;
+    wire::Offers offers;  // One for each piece, and an order for each that is not declined.
     size_t slots = 0;
+    std::unique_ptr<Activity> throttled;  // While it waits for the rate limit.
     Reply<wire::Response> reply;
     Timer patience;
   };
 
   void Accept(const ReaderKey& key, const wire::Supply& supply, Reply<wire::Response> reply);
+  void EndLease(const ReaderKey& key, bool complete);
+  void FindCopies(Request request, const wire::Supply& supply);
+  void FindPort(Request request, const std::string& name);
   void Register(Request request);
   void Enqueue(Request request);
   void StartRequests();
@@ -70,17 +71,12 @@ class Supplier final : public Actor {
   Batch* FindBatch(const Request& request);
   bool HasRoomFor(const Request& request) const;
 
-  static absl::StatusOr<std::vector<Order>> ParseOrders(const wire::Supply& supply,
-                                                        const Lease& lease);
-  static void RouteFromGpu(Gpus& gpus, const std::shared_ptr<Port>& port, Order& order);
-  static absl::StatusOr<std::vector<Order>> Fulfil(Gpus& gpus, std::vector<Order> orders,
-                                                   Port& port);
-  static Work WorkFor(const std::vector<Order>& orders, Work on_host);
-
   const NodeContext& context_;
   SlotPool pool_;
   std::map<ReaderKey, Reader> readers_;
-  std::list<Request> waiting_;  // For slots.
+  Lines lines_;
+  Throttle throttle_;
+  std::list<Request> waiting_;  // For the rate limit, and then for slots.
   uint64_t bytes_sent_ = 0;
 };
 

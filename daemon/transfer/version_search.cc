@@ -22,6 +22,16 @@ std::string VersionQuery::Describe() const {
   return version ? DescribeVersion(model, *version) : "model " + Quote(model.model);
 }
 
+std::string FoundVersion::RelayAddress(const NodeContext& context) const {
+  return relays.empty() || context.IsSelf(relays.front().process) ? "" : relays.front().address;
+}
+
+std::string FoundVersion::MetadataAddress(const NodeContext& context) const {
+  if (context.IsSelf(HolderOf(0))) return {};
+  const wire::Member* member = members->Find(HolderOf(0));
+  return member != nullptr ? member->address() : RelayAddress(context);
+}
+
 absl::Status FoundVersion::Lost(const wire::Process& holder) const {
   if (!in_store.ok() && !absl::IsNotFound(in_store)) {
     return {in_store.code(),
@@ -66,9 +76,11 @@ void VersionSearch::Examine(const ModelView& view) {
     }
   }
   FoundVersion found = {query_.model, **version, view.members};
+  found.relays = ListRelays(view, IdOf(found.version));
+  OrderRelays(found.relays, /*plan=*/0, runtime());
   const auto is_gone = std::bind_front(&Members::IsGone, view.members.get());
-  std::ranges::any_of(found.version.holders(), is_gone) ? TryStore(std::move(found))
-                                                        : GetManifest(std::move(found));
+  if (std::ranges::none_of(found.version.holders(), is_gone)) return GetManifest(std::move(found));
+  TryStore(std::move(found));
 }
 
 void VersionSearch::TryStore(FoundVersion found) {
@@ -99,6 +111,11 @@ void VersionSearch::GetManifest(FoundVersion found) {
     }
   }
   std::vector<LayoutSource> sources = ListLayoutSources(context_, found.version, *found.members);
+  for (LayoutSource& source : sources) {
+    // A holder may have died without the catalog knowing yet.
+    const bool try_relay = manifest_failures_ % 2 == 1 && !found.relays.empty();
+    if (source.address.empty() || try_relay) source.address = found.RelayAddress(context_);
+  }
 
   const std::string whom = asked.empty() ? "this node" : "node " + ListSome(asked);
   waiting_for_ = absl::StrCat(whom, " has not delivered its layout");
@@ -108,8 +125,9 @@ void VersionSearch::GetManifest(FoundVersion found) {
       found.manifest = *std::move(manifest);
       return done_(std::move(found));
     }
-    if (!lost.ok()) return done_(lost);
-    if (++manifest_failures_ > kMaxManifestFailures) {
+    const bool give_up = ++manifest_failures_ > kMaxManifestFailures;
+    if (!lost.ok() && (give_up || found.relays.empty())) return done_(lost);
+    if (give_up) {
       return done_(
           Unavailable("cannot get its layout from %s: %s", whom, manifest.status().message()));
     }

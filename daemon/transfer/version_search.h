@@ -7,6 +7,7 @@
 #include "daemon/catalog/view.h"
 #include "daemon/node_context.h"
 #include "daemon/planner/manifest.h"
+#include "daemon/relay/relays.h"
 
 namespace rdmad {
 
@@ -30,9 +31,14 @@ struct FoundVersion {
   // Looked into only if a holder is gone. If OK, the documents are those from the store.
   absl::Status in_store = absl::NotFoundError("");
   std::vector<DocumentRef> documents;
+  std::vector<Relay> relays;  // In random order.
 
   std::string Describe() const { return DescribeVersion(model, version.number()); }
   const wire::Process& HolderOf(int rank) const { return rdmad::HolderOf(version, rank); }
+
+  // Of daemons that should have its documents, and its metadata. Empty for this one.
+  std::string RelayAddress(const NodeContext& context) const;
+  std::string MetadataAddress(const NodeContext& context) const;
 
   // The error for a version that needs `holder`, which is gone.
   absl::Status Lost(const wire::Process& holder) const;

@@ -11,6 +11,8 @@ import time
 from pathlib import Path
 
 from tests.bench.python_client import bench_disk, bench_python
+from tests.bench.relay import bench_relay
+from tests.bench.scale import bench_planner, bench_scale
 from tests.bench.targets import WARM_UPS, Targets
 from tests.guests import qemu
 from tests.hardware.lab import Lab, ten_ports
@@ -136,6 +138,9 @@ def main():
     parts = {
         "kernels": bench_kernels,
         "node": bench_node,
+        "relay": bench_relay,
+        "planner": bench_planner,
+        "scale": bench_scale,
         "python": bench_python,
         "disk": bench_disk,
         "doctor": bench_doctor,

@@ -76,6 +76,7 @@ class Resharding {
     }
     v1::InstallPlan install;
     EXPECT_TRUE(install.ParseFromString(plan->install->bytes));
+    for (const v1::InstallPlan::Copy& copy : install.copies()) repeats += copy.repeats();
     const internal::Copies copies = Must(internal::PrepareInstall(install, sources, shards));
     for (const CopyOp& op : copies.on_host()) RunCopy(op);
 
@@ -91,6 +92,7 @@ class Resharding {
 
   Dice dice;
   int packed_pieces = 0;
+  uint64_t repeats = 0;
 
  private:
   Bytes Fetch(const Manifest& manifest, const Piece& piece) {
@@ -98,6 +100,9 @@ class Resharding {
     Bytes& segment = segments_[piece.rank];
     EXPECT_EQ(part.size_bytes, segment.size());
     const PieceLocation location = Must(LocatePiece(part, piece.cuts));
+    Piece singly = {.rank = piece.rank};
+    for (const Cut& cut : piece.cuts) singly.cuts.push_back(cut);
+    EXPECT_EQ(IdOf(singly), piece.id);
     EXPECT_EQ(location.size_bytes, piece.size_bytes);
     Bytes packed(location.size_bytes, std::byte{0xAA});
     EXPECT_TRUE(Succeeds(PackPiece(part, piece.cuts, segment.data(), packed.data())));
@@ -147,6 +152,55 @@ TEST(PlanTest, AnyBoxesBecomeAnyOthers) {
   }
   EXPECT_GT(packed, 500);
   EXPECT_GT(in_place, 500);
+}
+
+TEST(PlanTest, TensorsThatAreCutAlikeArePlannedTogether) {
+  std::map<bool, uint64_t> repeats_by_locality;
+  for (uint64_t seed = 0; seed < 600 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    const int replicas = 1 + static_cast<int>(seed % 3);
+    const int chunks = 1 + static_cast<int>(seed / 3 % 4);
+    Resharding job(seed, chunks * replicas);
+    Dice& dice = job.dice;
+    std::vector<Layout::Shard> kinds;
+    for (int i = 0; i < 4; ++i) {
+      const Dims shape = {5 + (i / 2), 7};
+      kinds.push_back({{"", DType::kBF16, shape}, dice.BoxIn(DType::kBF16, Box::Whole(shape))});
+    }
+    std::vector<Layout::Shard> wants;
+    for (int i = 0; i < 30; ++i) {
+      auto [tensor, box, per_rank] = kinds[dice.Between(0, 3)];
+      tensor.name = absl::StrCat("t", i);
+      job.AddTensor(tensor);
+      for (int rank = 0; rank < chunks * replicas; ++rank) {
+        const Interval rows = Chunk(tensor.shape[0], chunks, rank % chunks);
+        job.Give(rank, tensor, {{rows.offset, 0}, {rows.extent, 7}});
+      }
+      for (int64_t times = dice.Between(0, 2); times > 0; --times) {
+        wants.insert(wants.begin() + dice.Between(0, std::ssize(wants)), {tensor, box});
+      }
+    }
+    for (const Layout::Shard& want : wants) job.Want(want.tensor, want.box);
+    const bool local = dice.OneIn(3);
+    job.Run(std::vector(chunks * replicas, local ? Reach::kLocal : Reach::kRemote));
+    repeats_by_locality[local] += job.repeats;
+  }
+  EXPECT_GT(repeats_by_locality[false], 1000);
+  EXPECT_GT(repeats_by_locality[true], 500);
+}
+
+TEST(PlanTest, RowsBecomeColumnsInOneCopyForEachPiece) {
+  constexpr int kTensors = 5000;
+  Resharding job(1, 4);
+  for (int i = 0; i < kTensors; ++i) {
+    const TensorSpec tensor = {absl::StrCat(i), DType::kU8, {8, 6}};
+    job.AddTensor(tensor);
+    for (int rank = 0; rank < 4; ++rank) job.Give(rank, tensor, {{2 * rank, 0}, {2, 6}});
+    job.Want(tensor, {{0, 3}, {8, 3}});
+  }
+  const PlanRef plan = job.Run(std::vector(4, Reach::kRemote));
+  EXPECT_EQ(plan->pieces.size(), 4 * CeilDiv(kTensors, kMaxCutsInPiece));
+  EXPECT_EQ(plan->copies, plan->pieces.size());
 }
 
 TEST(PlanTest, LargeTensorsMakeManyPiecesAndOnlyStridedOnesArePacked) {
@@ -199,10 +253,26 @@ TEST(PlanTest, SmallTensorsSharePiecesAndTiedOnesMoveOnce) {
   EXPECT_TRUE(job.Run({Reach::kRemote, Reach::kLocal})->pieces.empty());
 }
 
+TEST(PlanTest, AHolderChecksEveryShardOfASeries) {  // ALONE
+  const Layout layout = {.shards = {{{"a", DType::kU8, {8}}, Box::Whole({8})},
+                                    {{"b", DType::kU8, {8}}, Box::Whole({8})},
+                                    {{"short", DType::kU8, {4}}, Box::Whole({4})}}};
+  const PartIndex part(PartLayout::Generalise(layout, 0, 1), 0);
+  const auto locate = [&](const std::vector<uint32_t>& shards) {
+    Cuts cuts;
+    cuts.Add({Box::Whole({8}), shards});
+    return LocatePiece(part, cuts);
+  };
+  EXPECT_EQ(Must(locate({0, 1})).offset_bytes, 0);
+  EXPECT_EQ(Must(locate({1, 0})).offset_bytes, std::nullopt);
+  EXPECT_TRUE(Fails(locate({0, 1, 2}), Code::kInvalidArgument, {"'short'"}));
+  EXPECT_TRUE(Fails(locate({0, 3}), Code::kInvalidArgument, {"no shard"}));
+}
+
 TEST(PlanTest, AHolderRefusesCutsOutsideItsShards) {  // ALONE
   const Layout layout = {.shards = {{{"w", DType::kU8, {4, 4 * kMiB}}, {{2, 0}, {2, 4 * kMiB}}}}};
   const PartIndex part(PartLayout::Generalise(layout, 1, 2), 1);
-  const auto locate = [&](std::vector<Cut> cuts) { return LocatePiece(part, cuts); };
+  const auto locate = [&](const std::vector<Cut>& cuts) { return LocatePiece(part, cuts); };
   EXPECT_TRUE(Succeeds(locate({{0, {{2, 0}, {1, 1}}}})));
   for (const Cut& cut : std::vector<Cut>{{1, {{2, 0}, {1, 1}}},
                                          {0, {{1, 0}, {1, 1}}},

@@ -15,15 +15,25 @@ constexpr double kPatienceSeconds = 600;
 
 }  // namespace
 
-SimClient::SimClient(SimCluster& cluster, const std::string& node)
-    : cluster_(cluster), node_(cluster.node(node)), session_{cluster.runtime.Random()} {
+v1::ModelName NameOf(const ModelKey& model) {
+  v1::ModelName name;
+  name.set_name_space(model.name_space);
+  name.set_model(model.model);
+  return name;
+}
+
+SimClient::SimClient(SimCluster& cluster, const std::string& node, const ModelKey& model)
+    : cluster_(cluster),
+      node_(cluster.node(node)),
+      session_{cluster.runtime.Random()},
+      name_(NameOf(model)) {
   OpenSession(node_, {session_, "a simulated client"});
 }
 
 absl::StatusOr<uint64_t> SimClient::BeginPush(const RankWeights& weights,
                                               const PushOptions& options) {
   v1::BeginPushRequest request;
-  request.mutable_name()->set_model(kSimModel);
+  *request.mutable_name() = name_;
   request.set_run(options.run);
   if (options.version) request.set_version(*options.version);
   request.set_rank(options.rank);
@@ -71,7 +81,7 @@ absl::Status SimClient::PushAndCommit(const RankWeights& weights, const PushOpti
 absl::StatusOr<uint64_t> SimClient::Stage(const RankWeights& into, const PullOptions& options) {
   v1::StageRequest request;
   v1::VersionQuery& query = *request.mutable_query();
-  query.mutable_name()->set_model(kSimModel);
+  *query.mutable_name() = name_;
   if (options.version) query.set_version(*options.version);
   query.set_timeout_seconds(absl::ToDoubleSeconds(options.timeout));
   RDMAD_ASSIGN_OR_RETURN(*request.mutable_layout(), UploadLayout(into));
@@ -132,7 +142,7 @@ absl::StatusOr<v1::Staged> SimClient::Pull(const RankWeights& into, const PullOp
 absl::StatusOr<uint64_t> SimClient::Subscribe(const RankWeights& into,
                                               const SubscribeOptions& options) {
   v1::SubscribeRequest request;
-  request.mutable_name()->set_model(kSimModel);
+  *request.mutable_name() = name_;
   request.set_group(options.group);
   request.set_rank(options.rank);
   request.set_size(options.size);

@@ -5,16 +5,19 @@
 #include <string>
 
 #include "common/mapping.h"
+#include "daemon/catalog/model_record.h"
 #include "tests/sim/sim_cluster.h"
 #include "tests/support/rank_weights.h"
 
 namespace rdmad::test {
 
+v1::ModelName NameOf(const ModelKey& model);
+
 // A client of one life of a simulated node. It speaks the real API and maps real segments. Each
 // step is a call of its own, so that a test can put faults between them. Destroying it is a death.
 class SimClient {
  public:
-  SimClient(SimCluster& cluster, const std::string& node);
+  SimClient(SimCluster& cluster, const std::string& node, const ModelKey& model = {"", kSimModel});
   SimClient(const SimClient&) = delete;
   SimClient& operator=(const SimClient&) = delete;
   ~SimClient() { CloseSession(node_, session_); }
@@ -50,6 +53,7 @@ class SimClient {
   SimCluster& cluster_;
   const NodeContext& node_;
   const SessionId session_;
+  const v1::ModelName name_;
 };
 
 }  // namespace rdmad::test

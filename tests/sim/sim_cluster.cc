@@ -7,6 +7,9 @@ namespace rdmad::test {
 
 SimCluster::SimCluster(uint64_t seed) : runtime(seed) {
   SetLogLevel(ParseLogLevel(GetVariable("RDMAD_LOG_LEVEL")).value_or(LogLevel::kOff));
+  fast.network = slow.network = &network;
+  slow.reads = fast.reads;
+  fast.scribbles = slow.scribbles = true;
   Start("catalog");
 }
 
@@ -15,25 +18,36 @@ SimCluster::~SimCluster() {
   runtime.Stop();
 }
 
-void SimCluster::Launch(const std::string& name, uint64_t memory_bytes) {
+void SimCluster::Launch(const std::string& name, std::optional<uint64_t> memory_bytes) {
   Crash(name);
-  const NodeContext& context =
-      contexts_.emplace_back(runtime, network,
-                             NodeConfig{.name = name,
-                                        .address = name + ":1",
-                                        .join = "catalog:1",
-                                        .host_memory_bytes = memory_bytes});
+  NodeConfig config = defaults;
+  config.name = name;
+  config.address = name + ":1";
+  config.host_memory_bytes = memory_bytes.value_or(defaults.host_memory_bytes);
+  const NodeContext& context = contexts_.emplace_back(runtime, network, std::move(config));
   network.Attach(context);
   const auto on_fatal = [](const absl::Status& cause) {
     throw std::runtime_error(cause.ToString());
   };
   running_[name] = {
       &context, std::make_unique<Node>(
-                    context, Transports{NewSimTransport(fast), NewSimTransport(slow)}, on_fatal)};
+                    context, Transports{NewSimTransport(fast, name), NewSimTransport(slow, name)},
+                    on_fatal, new_store)};
 }
 
-void SimCluster::Start(const std::string& name, uint64_t memory_bytes) {
+void SimCluster::Start(const std::string& name, std::optional<uint64_t> memory_bytes) {
   Launch(name, memory_bytes);
+  AwaitReady(name);
+}
+
+std::vector<std::string> SimCluster::ListRunning() const {
+  std::vector<std::string> names;
+  names.reserve(running_.size());
+  for (const auto& [name, life] : running_) names.push_back(name);
+  return names;
+}
+
+void SimCluster::AwaitReady(const std::string& name) {
   const absl::Time deadline = runtime.Now() + absl::Minutes(1);
   while (!Status(name).ready()) {
     if (runtime.Now() > deadline) throw std::runtime_error(Status(name).waiting_for());

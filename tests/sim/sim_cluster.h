@@ -24,8 +24,10 @@ class SimCluster {
   ~SimCluster();
 
   // Starts a node, or a new life of one, and does not wait for it.
-  void Launch(const std::string& name, uint64_t memory_bytes = kGiB);
-  void Start(const std::string& name, uint64_t memory_bytes = kGiB);
+  void Launch(const std::string& name, std::optional<uint64_t> memory_bytes = {});
+  void AwaitReady(const std::string& name);
+  void Start(const std::string& name, std::optional<uint64_t> memory_bytes = {});
+  std::vector<std::string> ListRunning() const;
   void Crash(const std::string& name);
   bool IsRunning(const std::string& name) const { return running_.contains(name); }
 
@@ -53,6 +55,8 @@ class SimCluster {
   std::vector<uint64_t> ListVersions(const std::string& name);
   absl::Status Remove(const std::string& name, std::optional<uint64_t> version = {});
 
+  NodeConfig defaults = {.join = "catalog:1", .host_memory_bytes = kGiB};  // For later launches.
+  Node::StoreFactory new_store = NewBuiltInStore;                          // Likewise.
   SimRuntime runtime;
   SimNetwork network{runtime};
   SimWire fast{runtime, "fast", 2};  // The first choice.
@@ -68,7 +72,7 @@ class SimCluster {
   std::map<std::string, Life> running_;
 };
 
-// The one model that simulated clients use.
+// The model that simulated clients use, unless they name another.
 inline constexpr const char* kSimModel = "policy";
 
 }  // namespace rdmad::test

@@ -7,11 +7,6 @@
 #include "kernels/checksum.h"
 
 namespace rdmad::test {
-namespace {
-
-constexpr absl::Duration kLongestDelay = absl::Milliseconds(3);
-
-}  // namespace
 
 struct SimNetwork::OpenCall {
   std::string caller;
@@ -30,7 +25,7 @@ void SimNetwork::Call(const std::string& address, wire::Request request, absl::D
     call->connection.reset();
     call->reply(DeadlineExceeded("%s did not answer", address));
   });
-  runtime_.Later(kLongestDelay, [this, call, address, request = std::move(request)]() mutable {
+  runtime_.Later(longest_delay_, [this, call, address, request = std::move(request)]() mutable {
     Deliver(call, address, std::move(request));
   });
 }
@@ -41,9 +36,11 @@ void SimNetwork::Deliver(const std::shared_ptr<OpenCall>& call, const std::strin
   if (found == nodes_.end()) return call->reply(Unavailable("no daemon answers at %s", address));
   const std::string& callee = found->second->config.name;
   if (Loses(call->caller, callee)) return;
-  auto answer = [this, call, callee](absl::StatusOr<wire::Response> response) {
+  auto answer = [this, call, callee, asked = tamper ? request : wire::Request()](
+                    absl::StatusOr<wire::Response> response) {
+    if (tamper && response.ok()) tamper(asked, *response);
     if (Loses(callee, call->caller)) return;
-    runtime_.Later(kLongestDelay, [this, call, response = std::move(response)]() mutable {
+    runtime_.Later(longest_delay_, [this, call, response = std::move(response)]() mutable {
       runtime_.CancelTimer(call->timeout);
       call->reply(std::move(response));
     });
@@ -67,9 +64,15 @@ void SimNetwork::SetIsolated(const std::string& node, bool isolated) {
   }
 }
 
+void SimNetwork::Heal() {
+  isolated_.clear();
+  parted_.clear();
+  loss_per_thousand_ = 0;
+  longest_delay_ = kUsualDelay;
+}
+
 bool SimNetwork::Loses(const std::string& from, const std::string& to) {
-  return IsIsolated(from) || IsIsolated(to) ||
-         std::cmp_less(runtime_.Random() % 1000, loss_per_thousand_);
+  return AreParted(from, to) || std::cmp_less(runtime_.Random() % 1000, loss_per_thousand_);
 }
 
 }  // namespace rdmad::test

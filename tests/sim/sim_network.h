@@ -26,12 +26,28 @@ class SimNetwork final : public Network {
 
   // Messages to and from an isolated node vanish.
   void SetIsolated(const std::string& node, bool isolated);
+
+  // So do those between these two.
+  void Part(const std::string& first, const std::string& second) {
+    parted_.insert({{first, second}, {second, first}});
+  }
+  bool AreParted(const std::string& from, const std::string& to) const {
+    return IsIsolated(from) || IsIsolated(to) || parted_.contains({from, to});
+  }
   bool IsIsolated(const std::string& node) const { return isolated_.contains(node); }
 
   // Loses this many of every thousand messages.
   void SetLoss(int per_thousand) { loss_per_thousand_ = per_thousand; }
 
+  void SetLongestDelay(absl::Duration delay) { longest_delay_ = delay; }
+  void Heal();
+
+  // If set, it sees every answered call, and may change the answer.
+  std::function<void(const wire::Request&, wire::Response&)> tamper;
+
  private:
+  static constexpr absl::Duration kUsualDelay = absl::Milliseconds(3);
+
   struct OpenCall;
 
   void Deliver(const std::shared_ptr<OpenCall>& call, const std::string& address,
@@ -42,7 +58,9 @@ class SimNetwork final : public Network {
   std::map<std::string, const NodeContext*> nodes_;  // By address.
   std::vector<std::weak_ptr<OpenCall>> calls_;
   std::set<std::string> isolated_;
+  std::set<std::pair<std::string, std::string>> parted_;
   int loss_per_thousand_ = 0;
+  absl::Duration longest_delay_ = kUsualDelay;
 };
 
 }  // namespace rdmad::test

@@ -20,8 +20,8 @@ TimerId SimRuntime::StartTimer(absl::Time due, Task task) {
   return id;
 }
 
-void SimRuntime::Later(absl::Duration most, Task task) {
-  StartTimer(now_ + (most * static_cast<int64_t>(Random() % 1000) / 1000), std::move(task));
+TimerId SimRuntime::Later(absl::Duration most, Task task) {
+  return StartTimer(now_ + (most * static_cast<int64_t>(Random() % 1000) / 1000), std::move(task));
 }
 
 bool SimRuntime::RunUntil(absl::FunctionRef<bool()> done, absl::Duration limit) {

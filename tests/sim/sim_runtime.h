@@ -27,7 +27,7 @@ class SimRuntime final : public Runtime {
   void CancelTimer(TimerId id) override { timers_.erase(id); }
 
   // Runs `task` after a random delay of up to `most`.
-  void Later(absl::Duration most, Task task);
+  TimerId Later(absl::Duration most, Task task);
 
   // Returns whether `done` came true within `limit` of simulated time.
   bool RunUntil(absl::FunctionRef<bool()> done, absl::Duration limit);

@@ -6,6 +6,7 @@
 #include <set>
 #include <string>
 
+#include "tests/sim/sim_network.h"
 #include "tests/sim/sim_runtime.h"
 #include "transports/transport.h"
 
@@ -17,15 +18,29 @@ struct SimWire {
   SimWire(SimRuntime& sim, std::string transport_name, int ports_of_node = 1)
       : runtime(sim), name(std::move(transport_name)), ports(ports_of_node) {}
 
+  // Ends the faults. Reads that are under way are then soon over.
+  void Heal();
+
   SimRuntime& runtime;
+  const SimNetwork* network = nullptr;  // Its partitions also cut this wire.
   const std::string name;
   const int ports;  // On each node, named as the wire is, with a number.
 
   absl::Duration longest_read = absl::Milliseconds(2);
+  bool scribbles = false;           // As it may on a NIC, a read that fails still writes something.
   bool cut = false;                 // Reads between nodes fail.
   std::set<std::string> cut_ports;  // Only those through these ports do.
   int reads_to_flip = 0;            // This many reads of weights each get one bit wrong.
   int flipped = 0;                  // How many have.
+  std::set<std::string> corrupting_nodes;  // Every read from these does, probes too.
+  std::set<std::string> damaged_memory;    // The weights that these offer are changed in place.
+  std::map<std::string, absl::Duration> slow_senders, slow_receivers;  // The longest read of each.
+
+  // Where the reads that are under way will write, by first byte. Wires of one cluster share it.
+  std::shared_ptr<std::multimap<const std::byte*, uint64_t>> reads =
+      std::make_shared<std::multimap<const std::byte*, uint64_t>>();
+  int overlapping_reads = 0;
+
   uint64_t bytes_read = 0;
   std::map<std::string, uint64_t> bytes_by_port;
 
@@ -34,6 +49,6 @@ struct SimWire {
 };
 
 // A node's ports on `wire`, which must outlive it.
-std::shared_ptr<Transport> NewSimTransport(SimWire& wire);
+std::shared_ptr<Transport> NewSimTransport(SimWire& wire, std::string node = {});
 
 }  // namespace rdmad::test

@@ -163,7 +163,9 @@ TEST_P(TransferTest, APullGoesOnFromAReplicaWhenItsHolderDies) {
   ASSERT_TRUE(
       cluster.runtime.RunUntil([&] { return cluster.fast.bytes_read > kMiB; }, absl::Seconds(5)));
   cluster.Crash("a");
-  EXPECT_EQ(Must(reader.Finish(stage, whole)).routes(0).node(), "catalog");
+  Must(reader.Finish(stage, whole));
+  EXPECT_GT(cluster.Status("catalog").bytes_sent(), 0);
+  EXPECT_EQ(cluster.Status("b").bytes_received(), whole.size_bytes());  // What had come was kept.
   EXPECT_TRUE(whole.Holds(1));
 }
 

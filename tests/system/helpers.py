@@ -41,6 +41,15 @@ def pulled(daemon, *flags, name="policy"):
     )
 
 
+def waits_for(daemon, phrase):
+    """Returns once `rdmactl status` says that."""
+    eventually(lambda: phrase in run("rdmactl", "status", "--socket", daemon.socket)[1], 15)
+
+
+def logs(daemon, phrase, times=1):
+    eventually(lambda: daemon.log.read_text().count(phrase) >= times, 15)
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]

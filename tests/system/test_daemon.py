@@ -33,10 +33,14 @@ def test_a_flag_beats_a_variable_which_beats_the_file(cluster, tmp_path):
 @pytest.mark.parametrize(
     ("setting", "phrase"),
     [
-        ("--listen=0.0.0.0:7450", "--insecure"),
+        ("--listen=0.0.0.0:7450", "--tls-dir DIR, or add --insecure"),
         ("--listen=7450", "HOST:PORT"),
         ("--join=127.0.0.1:7450", "add --listen"),
-        ("--join=etcd://127.0.0.1:2379", "built-in catalog"),
+        ("--join=etcd://127.0.0.1:1", "add --listen"),
+        ("--join=etcd://127.0.0.1:1,,127.0.0.1:2", "etcd://HOST:PORT,HOST:PORT"),
+        ("--join=etcd://127.0.0.1:1/cluster=x", "prefix"),
+        ("--join=https://127.0.0.1:1", "write etcd://"),
+        ("--etcd-tls-dir=/nonexistent", "add --join etcd://"),
         ("--host-memory=lots", "8GiB"),
         ("--host-memory=8", "give a unit"),
         ("--keep=0", "from 1 to"),
@@ -77,6 +81,7 @@ def test_bad_settings_exit_with_2(tmp_path, setting, phrase):
                     "peers",
                     "doctor",
                     "bench",
+                    "certs",
                 ]
             ],
         ),

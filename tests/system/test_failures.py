@@ -224,10 +224,10 @@ def test_versions_survive_a_restart_of_the_catalogs_host(pair, model, model_file
 
 def test_a_seed_replays_in_another_process():
     def traces():
-        status, output, _ = run("sim_test", "--gtest_filter=*ASeedReplaysExactly")
+        status, output, _ = run("storm", 3)
         assert status == 0
-        return [line for line in output.splitlines() if "has trace" in line]
+        return output
 
     first = traces()
-    assert len(first) == 3
+    assert "trace" in first
     assert traces() == first

@@ -125,6 +125,31 @@ def test_only_an_open_push_can_be_mapped_for_writing_and_none_can_be_resized(dae
     assert pulled(daemon, name="raw")["w"].data == b"weights!"
 
 
+def test_releases_agree_on_a_protocol_or_say_why_not(cluster):
+    node = cluster.node("current")
+    ours = node.ctl("status")["release"]
+    with session_with(node) as (api, _, _), open_channel(node.address) as channel:
+        peer = Service(channel, api.channel, "rdmad.wire.Peer")
+
+        def call(oldest, newest, **body):
+            fields = {"release": "9.9.9", "cluster": "default", "from": {"node": "other"}, **body}
+            request = peer.message(
+                "rdmad.wire.Request", oldest_protocol=oldest, protocol=newest, **fields
+            )
+            return peer.send("Call", request)
+
+        for oldest, newest in [(1, 1), (0, 1), (1, 900)]:
+            response = call(oldest, newest, hello={})
+            assert (response.protocol, response.ports.node) == (1, "current")
+        for oldest, newest, spoken in [(800, 900, "800 to 900"), (0, 900, "900"), (0, 0, "0")]:
+            with pytest.raises(grpc.RpcError) as refusal:
+                call(oldest, newest, hello={})
+            assert f"'current' runs release '{ours}' (protocol 1)" in refusal.value.details()
+            assert f"'other' runs release '9.9.9' (protocol {spoken})" in refusal.value.details()
+        with pytest.raises(grpc.RpcError, match=f"'{ours}', which does not know .* '9.9.9'"):
+            call(1, 900)
+
+
 def scramble(message, dice, known):
     """Fills a message with edge values, and with true ones so that it gets past the first check."""
     numbers = [0, 1, 2, 3, 2**31 - 1, -1, 2**40, 2**63 - 1, -(2**63), 2**64 - 1]
@@ -171,7 +196,8 @@ def test_well_formed_nonsense_harms_nothing(pair, model, model_file):  # ALONE
                 "timeout_seconds": [0.01],
                 "wait_seconds": [0],
             },
-            **{"protocol": [1], "cluster": ["default"], "node": ["fuzzer"], "port": ["tcp"]},
+            **{"protocol": [1, 2], "oldest_protocol": [1]},
+            **{"cluster": ["default"], "node": ["fuzzer"], "port": ["tcp"]},
             **{
                 "parts": [part],
                 "part": [part, 0, 0],

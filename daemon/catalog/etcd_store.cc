@@ -1,0 +1,387 @@
+// Beside the catalog's own keys, the root has two kinds:
+//
+//   head           The catalog's ID. Every write puts it again, so its revision is the last that a
+//                  watch of the root will see. etcd's own revision also moves for strangers' keys.
+//   session/LEASE  Put again for each session. Every write requires its revision, so one that was
+//                  given up on cannot land later, as from a member that was stopped.
+//
+// Any trouble ends the session. The next tries the next member, keeps the lease if that is still
+// alive, and reads everything afresh. That also covers compaction, and an etcd that has lost data.
+
+#include "daemon/catalog/etcd_store.h"
+
+#include <map>
+#include <utility>
+
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
+#include "daemon/wire/etcd.pb.h"
+
+namespace rdmad {
+namespace {
+
+// Together, well under kSessionLifetime: a member that hangs must not cost the lease.
+constexpr absl::Duration kRenewInterval = absl::Seconds(2);
+constexpr absl::Duration kCallTimeout = absl::Seconds(3);
+
+constexpr absl::Duration kPageTimeout = absl::Seconds(10);
+constexpr absl::Duration kRevokeTimeout = absl::Seconds(1);
+constexpr int kKeysInPage = 256;
+
+constexpr const char* kRange = "/etcdserverpb.KV/Range";
+constexpr const char* kTxn = "/etcdserverpb.KV/Txn";
+constexpr const char* kGrant = "/etcdserverpb.Lease/LeaseGrant";
+constexpr const char* kRenew = "/etcdserverpb.Lease/LeaseKeepAlive";
+constexpr const char* kRevoke = "/etcdserverpb.Lease/LeaseRevoke";
+
+etcd::Txn::Condition& Require(etcd::Txn& txn, const std::string& key,
+                              etcd::Txn::Condition::Target target) {
+  etcd::Txn::Condition& condition = *txn.add_conditions();
+  condition.set_key(key);
+  condition.set_target(target);
+  return condition;
+}
+
+void RequireRevision(etcd::Txn& txn, const std::string& key, int64_t revision) {
+  Require(txn, key, etcd::Txn::Condition::MOD_REVISION).set_mod_revision(revision);
+}
+
+void Put(etcd::Txn& txn, const std::string& key, std::string value, int64_t lease = 0) {
+  etcd::Txn::Put& put = *txn.add_then_steps()->mutable_put();
+  put.set_key(key);
+  put.set_value(std::move(value));
+  put.set_lease(lease);
+}
+
+// These two give an empty entry, of revision zero, for a key that is absent.
+const etcd::Entry& FirstOf(const etcd::Entries& found) {
+  return found.entries().empty() ? etcd::Entry::default_instance() : found.entries(0);
+}
+
+const etcd::Entry& ReadBy(const etcd::TxnResult& result, int step) {
+  return step < result.steps_size() ? FirstOf(result.steps(step).range())
+                                    : etcd::Entry::default_instance();
+}
+
+bool Says(const absl::Status& error, const char* text) {
+  return absl::StrContains(error.message(), text);
+}
+
+// The second is from etcd's gRPC server, for a request that is far too large.
+bool IsTooLarge(const absl::Status& error) {
+  return Says(error, "request is too large") || Says(error, "larger than max");
+}
+
+std::string Advise(const absl::Status& error) {
+  if (Says(error, "database space exceeded")) {
+    return "etcd is full; compact and defragment it, disarm its alarm, and set its "
+           "--auto-compaction-retention";
+  }
+  if (Says(error, "permission denied") || Says(error, "user name is empty")) {
+    return absl::StrCat(error.message(),
+                        "; give --etcd-tls-dir the certificate of a user who may write the prefix");
+  }
+  return std::string(error.message());
+}
+
+class EtcdStore final : public KeyValueStore, private Activity {
+ public:
+  EtcdStore(const NodeContext& context, EtcdClient& client, std::vector<HostPort> members,
+            std::string root)
+      : Activity(context.catalog.mailbox()),
+        client_(client),
+        members_(std::move(members)),
+        root_(std::move(root)),
+        root_end_(root_.substr(0, root_.size() - 1) + static_cast<char>('/' + 1)),
+        head_key_(root_ + "head"),
+        member_(runtime().Random() % members_.size()) {}
+
+  ~EtcdStore() override {
+    if (lease_.id() == 0) return;
+    if (connection_ == nullptr) connection_ = client_.Connect(members_[member_]);
+    connection_->Call(kRevoke, lease_.SerializeAsString(), kRevokeTimeout, {});
+  }
+
+  void Open(wire::OpenSession /*request*/, Reply<wire::SessionOpened> reply) override {
+    EndSession(Unavailable("the catalog session has ended"));
+    opened_ = std::move(reply);
+    connection_ = client_.Connect(members_[member_]);
+    if (lease_.id() == 0) return FindCatalog(0);
+    Call<etcd::Lease>(kRenew, lease_, [this](const etcd::Lease& renewed) {
+      if (renewed.seconds() <= 0) lease_.Clear();
+      FindCatalog(0);
+    });
+  }
+
+  void Write(wire::Write request, Reply<wire::Written> reply) override {
+    if (!session_.ok()) return reply(session_);
+    const std::string key = root_ + request.key();
+    etcd::Txn txn = InThisCatalog();
+    RequireRevision(txn, SessionKey(), opened_at_);
+    if (request.has_if_revision()) {
+      RequireRevision(txn, key, static_cast<int64_t>(request.if_revision()));
+    }
+    if (request.has_value()) {
+      Put(txn, key, std::move(*request.mutable_value()), request.leased() ? lease_.id() : 0);
+    } else {
+      txn.add_then_steps()->mutable_erase()->set_key(key);
+    }
+    Put(txn, head_key_, absl::StrCat(catalog_));
+    txn.add_else_steps()->mutable_range()->set_key(head_key_);
+    txn.add_else_steps()->mutable_range()->set_key(SessionKey());
+
+    const uint64_t id = ++calls_;
+    writes_[id] = std::move(reply);
+    connection_->Call(kTxn, txn.SerializeAsString(), kCallTimeout,
+                      Then<std::string>([this, id](const absl::StatusOr<std::string>& answer) {
+                        OnWritten(id, answer);
+                      }));
+  }
+
+  void Watch(wire::Watch request, Reply<wire::Changes> reply) override {
+    if (!session_.ok()) return reply(session_);
+    if (!request.has_after()) return ReadHead(std::move(reply));
+    changes_ = std::move(reply);
+    if (!unread_from_.empty()) return ReadPage();
+    if (std::exchange(watching_, true)) return connection_->Next(ExpectEvents());
+    etcd::Watch watch;
+    watch.mutable_create()->set_key(root_);
+    watch.mutable_create()->set_end(root_end_);
+    watch.mutable_create()->set_start_revision(opened_at_ + 1);
+    connection_->Watch(watch.SerializeAsString(), ExpectEvents());
+  }
+
+ private:
+  static absl::Status NotEtcd() { return Unavailable("its answer is not etcd's"); }
+  static absl::Status LostCatalog() { return Unavailable("it has lost the catalog's keys"); }
+  static absl::Status LostLease() { return Unavailable("this node's lease has ended"); }
+
+  std::string SessionKey() const { return absl::StrCat(root_, "session/", absl::Hex(lease_.id())); }
+  bool IsOurs(const etcd::Entry& head) const { return head.value() == absl::StrCat(catalog_); }
+
+  etcd::Txn InThisCatalog() const {
+    etcd::Txn txn;
+    Require(txn, head_key_, etcd::Txn::Condition::VALUE).set_value(absl::StrCat(catalog_));
+    return txn;
+  }
+
+  template <typename Response, typename Handler>
+  Reply<std::string> Expect(Handler handler) {
+    return IfOk<std::string>([this, handler = std::move(handler)](const std::string& bytes) {
+      Response response;
+      if (!response.ParseFromString(bytes)) return OnError(NotEtcd());
+      handler(response);
+    });
+  }
+
+  template <typename Response, typename Handler>
+  void Call(const char* method, const google::protobuf::MessageLite& request, Handler handler,
+            absl::Duration timeout = kCallTimeout) {
+    connection_->Call(method, request.SerializeAsString(), timeout,
+                      Expect<Response>(std::move(handler)));
+  }
+
+  void OnWritten(uint64_t id, const absl::StatusOr<std::string>& answer) {
+    if (IsTooLarge(answer.status())) {
+      return writes_.extract(id).mapped()(InvalidArgument(
+          "the model's record is too large for etcd; keep fewer versions (--keep), or raise "
+          "etcd's --max-request-bytes"));
+    }
+    if (!answer.ok()) return OnError(answer.status());
+    etcd::TxnResult result;
+    if (!result.ParseFromString(*answer)) return OnError(NotEtcd());
+    const etcd::Entry& head = ReadBy(result, 0);
+    if (!result.succeeded()) {
+      if (!IsOurs(head)) return OnError(LostCatalog());
+      if (ReadBy(result, 1).mod_revision() != opened_at_) return OnError(LostLease());
+    }
+    wire::Written written;
+    written.set_applied(result.succeeded());
+    written.set_revision(result.succeeded() ? result.header().revision() : head.mod_revision());
+    writes_.extract(id).mapped()(std::move(written));
+  }
+
+  // ---- The session
+
+  // Starts a new catalog if the head has that revision, and in any case reads the head.
+  void FindCatalog(int64_t replace_revision) {
+    etcd::Txn txn;
+    RequireRevision(txn, head_key_, replace_revision);
+    Put(txn, head_key_, absl::StrCat(runtime().Random() | 1));
+    txn.add_else_steps()->mutable_range()->set_key(head_key_);
+    txn.add_then_steps()->mutable_range()->set_key(head_key_);
+    Call<etcd::TxnResult>(kTxn, txn, [this](const etcd::TxnResult& result) {
+      OnHead(ReadBy(result, result.succeeded() ? 1 : 0), /*is_new=*/result.succeeded());
+    });
+  }
+
+  void OnHead(const etcd::Entry& head, bool is_new) {
+    uint64_t catalog = 0;
+    const bool parsed = absl::SimpleAtoi(head.value(), &catalog) && catalog != 0;
+    // From a backup. Under its old ID, its records would count for more than the daemons' own.
+    const bool went_back = catalog == catalog_ && head.mod_revision() < head_revision_;
+    if (!parsed || went_back) {
+      return is_new ? OnError(LostCatalog()) : FindCatalog(head.mod_revision());
+    }
+    // The old lease may hold keys in this catalog that were withdrawn in the last.
+    if (std::exchange(catalog_, catalog) != catalog) lease_.Clear();
+    head_revision_ = head.mod_revision();
+    if (lease_.id() != 0) return BeginSession();
+    etcd::Grant grant;
+    grant.set_seconds(absl::ToInt64Seconds(kSessionLifetime));
+    Call<etcd::Lease>(kGrant, grant, [this](const etcd::Lease& granted) {
+      lease_.set_id(granted.id());
+      BeginSession();
+    });
+  }
+
+  void BeginSession() {
+    etcd::Txn txn = InThisCatalog();
+    Put(txn, SessionKey(), "", lease_.id());
+    Call<etcd::TxnResult>(kTxn, txn, [this](const etcd::TxnResult& result) {
+      if (!result.succeeded()) return OnError(LostCatalog());
+      session_ = absl::OkStatus();
+      opened_at_ = result.header().revision();
+      unread_from_ = root_;
+      watching_ = false;
+      errors_.clear();
+      RenewLater();
+
+      wire::SessionOpened opened;
+      opened.set_session(runtime().Random() | 1);
+      opened.set_catalog(catalog_);
+      // Nothing tells whether etcd has only just come back, and others have yet to.
+      opened.set_settle_ms(absl::ToInt64Milliseconds(kSettleTime));
+      opened_(std::move(opened));
+    });
+  }
+
+  void RenewLater() {
+    renewal_ = After(kRenewInterval, [this] {
+      Call<etcd::Lease>(kRenew, lease_, [this](const etcd::Lease& renewed) {
+        if (renewed.seconds() <= 0) return OnError(LostLease());
+        RenewLater();
+      });
+    });
+  }
+
+  // The error has every member's last, so that it stays the same while they are tried in turn.
+  void OnError(const absl::Status& error) override {
+    errors_[members_[member_].ToString()] = Advise(error);
+    member_ = (member_ + 1) % members_.size();
+    EndSession(Unavailable("%s", absl::StrJoin(errors_, ". ", absl::PairFormatter(": "))));
+  }
+
+  void EndSession(const absl::Status& cause) {
+    ForgetCallbacks();
+    connection_.reset();
+    session_ = cause;
+    for (auto& [id, reply] : std::exchange(writes_, {})) reply(session_);
+    for (auto& [id, reply] : std::exchange(head_reads_, {})) reply(session_);
+    opened_(session_);
+    changes_(session_);
+  }
+
+  // ---- Reading
+
+  void ReadHead(Reply<wire::Changes> reply) {
+    etcd::Range range;
+    range.set_key(head_key_);
+    const uint64_t id = ++calls_;
+    head_reads_[id] = std::move(reply);
+    Call<etcd::Entries>(kRange, range, [this, id](const etcd::Entries& found) {
+      if (!IsOurs(FirstOf(found))) return OnError(LostCatalog());
+      wire::Changes now;
+      now.set_revision(FirstOf(found).mod_revision());
+      head_reads_.extract(id).mapped()(std::move(now));
+    });
+  }
+
+  void ReadPage() {
+    etcd::Range range;
+    range.set_key(unread_from_);
+    range.set_end(root_end_);
+    range.set_limit(kKeysInPage);
+    range.set_revision(opened_at_);
+    const auto on_page = [this](const etcd::Entries& found) {
+      wire::Changes page;
+      for (const etcd::Entry& entry : found.entries()) Add(entry, /*deleted=*/false, page);
+      page.set_revision(opened_at_);
+      page.set_more(found.more() && !found.entries().empty());
+      unread_from_ = page.more() ? found.entries().rbegin()->key() + '\0' : "";
+      changes_(std::move(page));
+    };
+    Call<etcd::Entries>(kRange, range, on_page, kPageTimeout);
+  }
+
+  Reply<std::string> ExpectEvents() {
+    return Expect<etcd::Events>([this](const etcd::Events& batch) { OnEvents(batch); });
+  }
+
+  void OnEvents(const etcd::Events& batch) {
+    if (batch.compact_revision() != 0) {
+      return OnError(Unavailable("it has compacted changes that this node had yet to see"));
+    }
+    if (batch.canceled())
+      return OnError(Unavailable("it ended the watch: %s", batch.cancel_reason()));
+    if (batch.events().empty()) return connection_->Next(ExpectEvents());
+    wire::Changes page;
+    for (const etcd::Events::Event& event : batch.events()) {
+      const etcd::Entry& entry = event.entry();
+      if (entry.key() == head_key_ && !IsOurs(entry)) return OnError(LostCatalog());
+      if (event.deleted() && entry.key() == SessionKey()) return OnError(LostLease());
+      Add(entry, event.deleted(), page);
+      page.set_revision(entry.mod_revision());
+    }
+    changes_(std::move(page));
+  }
+
+  void Add(const etcd::Entry& entry, bool deleted, wire::Changes& page) {
+    if (entry.key() == head_key_) head_revision_ = entry.mod_revision();
+    absl::string_view key = entry.key();
+    if (!absl::ConsumePrefix(&key, root_) || key == "head" || absl::StartsWith(key, "session/")) {
+      return;
+    }
+    wire::Changes::Change& change = *page.add_changes();
+    change.set_key(std::string(key));
+    change.set_revision(entry.mod_revision());
+    if (!deleted) change.set_value(entry.value());
+  }
+
+  EtcdClient& client_;
+  const std::vector<HostPort> members_;
+  const std::string root_;
+  const std::string root_end_;  // The first key after all that start with the root.
+  const std::string head_key_;
+
+  size_t member_;
+  std::map<std::string, std::string> errors_;  // By member, since the last session.
+  uint64_t catalog_ = 0;
+  int64_t head_revision_ = 0;  // The last that was seen.
+  etcd::LeaseId lease_;
+
+  std::unique_ptr<EtcdConnection> connection_;
+  absl::Status session_ = Unavailable("still connecting");
+  int64_t opened_at_ = 0;    // The revision of the session's key, and of the first reading.
+  std::string unread_from_;  // Empty once that reading is complete.
+  bool watching_ = false;
+  Timer renewal_;
+
+  Reply<wire::SessionOpened> opened_;
+  Reply<wire::Changes> changes_;
+  uint64_t calls_ = 0;
+  std::map<uint64_t, Reply<wire::Written>> writes_;
+  std::map<uint64_t, Reply<wire::Changes>> head_reads_;
+};
+
+}  // namespace
+
+std::unique_ptr<KeyValueStore> NewEtcdStore(const NodeContext& context, EtcdClient& client,
+                                            std::vector<HostPort> members, std::string root) {
+  return std::make_unique<EtcdStore>(context, client, std::move(members), std::move(root));
+}
+
+}  // namespace rdmad

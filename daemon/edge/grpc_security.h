@@ -1,0 +1,29 @@
+#pragma once
+
+// How gRPC connects, with TLS or without. A null `tls` means without.
+
+#include <grpcpp/channel.h>
+#include <grpcpp/security/server_credentials.h>
+
+#include <memory>
+#include <string>
+
+#include "common/host_port.h"
+#include "daemon/edge/tls_folder.h"
+
+namespace rdmad {
+
+// Admits only callers that the CA vouches for. Each handshake takes the folder's latest files, so
+// `tls` must outlive the server.
+std::shared_ptr<grpc::ServerCredentials> ListenerCredentials(const TlsFolder* tls);
+
+// A channel that shares no connection and no back-off with any other. The server's certificate must
+// have `dns_name`, or if that is empty, the host's.
+std::shared_ptr<grpc::Channel> OpenChannel(const HostPort& server, const TlsFolder* tls,
+                                           const std::string& dns_name, int max_message_bytes);
+
+// The cause of a call's failure to connect, and if that may be TLS, the fix. `flag` sets `tls`.
+std::string ExplainConnectionError(const std::string& grpc_text, const TlsFolder* tls,
+                                   absl::string_view flag);
+
+}  // namespace rdmad

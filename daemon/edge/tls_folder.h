@@ -1,0 +1,64 @@
+#pragma once
+
+#include <condition_variable>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <thread>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+
+namespace rdmad {
+
+// In PEM form, and checked to go together.
+struct TlsFiles {
+  std::string ca;
+  std::string certificate;  // With `key`, empty if etcd wants none.
+  std::string key;
+
+  bool operator==(const TlsFiles&) const = default;
+};
+
+// A folder of certificates, whose changes are followed. What is broken, or half written, never
+// replaces what works.
+class TlsFolder {
+ public:
+  enum class Use : uint8_t { kPeers, kEtcd };
+
+  static absl::StatusOr<std::unique_ptr<TlsFolder>> Open(const std::string& path, Use use);
+  ~TlsFolder();
+
+  // The last good ones. Thread-safe, and touches no file.
+  std::shared_ptr<const TlsFiles> files() const;
+
+  // An error once they have expired. Thread-safe.
+  absl::Status CheckExpiry() const;
+
+ private:
+  struct Span {
+    absl::Time from = absl::InfinitePast();
+    absl::Time until = absl::InfiniteFuture();
+  };
+
+  TlsFolder(std::string path, Use use);
+  absl::StatusOr<TlsFiles> Read() const;
+  absl::StatusOr<Span> Check(const TlsFiles& files) const;
+  absl::Status Reload();
+  std::string Trouble(const absl::Status& reloaded) const;
+  void Follow();
+
+  const std::string path_;
+  const Use use_;
+  const std::string title_;  // As in "--tls-dir '/etc/rdmad'".
+
+  mutable std::mutex mutex_;
+  std::shared_ptr<const TlsFiles> files_;
+  Span valid_;
+  bool stopping_ = false;
+  std::condition_variable stop_;
+  std::thread thread_;
+};
+
+}  // namespace rdmad

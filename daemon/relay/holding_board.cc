@@ -1,0 +1,73 @@
+#include "daemon/relay/holding_board.h"
+
+#include <ranges>
+#include <utility>
+#include <vector>
+
+#include "daemon/catalog/catalog.h"
+
+namespace rdmad {
+namespace {
+
+constexpr size_t kDepartedRemembered = 64;
+
+}  // namespace
+
+void HoldingBoard::OnInstalled(SessionId session, const Stage& stage) {
+  const FoundVersion* found = stage.staged();
+  if (found == nullptr) return;
+  wire::Holding::Reader& reader = models_[found->model].connected[session];
+  reader.set_client(stage.reader().client);
+  reader.set_group(stage.reader().group);
+  reader.set_rank(stage.reader().rank);
+  reader.set_version_id(static_cast<uint64_t>(IdOf(found->version)));
+  reader.set_connected(true);
+  Announce(found->model);
+}
+
+void HoldingBoard::OnSessionClosed(SessionId session) {
+  std::vector<ModelKey> changed;
+  for (auto& [key, model] : models_) {
+    auto reader = model.connected.extract(session);
+    if (!reader) continue;
+    model.departed.emplace_back(std::move(reader.mapped())).set_connected(false);
+    if (model.departed.size() > kDepartedRemembered) model.departed.pop_front();
+    changed.push_back(key);
+  }
+  for (const ModelKey& key : changed) Announce(key);
+}
+
+void HoldingBoard::OnModelChanged(const ModelView& view) {
+  const auto model = models_.find(view.key);
+  if (model == models_.end()) return;
+  const auto is_retired = [&](const wire::Holding::Reader& reader) {
+    return FindVersion(*view.record, VersionId{reader.version_id()}) == nullptr;
+  };
+  if (std::erase_if(model->second.departed, is_retired) > 0) Announce(view.key);
+}
+
+void HoldingBoard::AnnounceAgain() {
+  for (const auto& [key, model] : models_) {
+    context_.catalog.Send(&Catalog::SetHolding, key, model.announced);
+  }
+}
+
+void HoldingBoard::Announce(const ModelKey& key) {
+  Model& model = models_[key];
+  wire::Holding holding;
+  for (const auto& [version, plans] : cache_.ListCopies(key)) {
+    wire::Holding::Copy& copy = *holding.add_copies();
+    copy.set_version_id(static_cast<uint64_t>(version));
+    copy.mutable_plans()->Add(plans.begin(), plans.end());
+  }
+  for (const auto& reader : std::views::values(model.connected)) *holding.add_readers() = reader;
+  for (const auto& reader : model.departed) *holding.add_readers() = reader;
+  if (holding.ByteSizeLong() > 0) *holding.mutable_node() = context_.self;
+
+  if (std::exchange(model.announced, holding.SerializeAsString()) != model.announced) {
+    context_.catalog.Send(&Catalog::SetHolding, key, model.announced);
+  }
+  if (model.announced.empty()) models_.erase(key);
+}
+
+}  // namespace rdmad

@@ -1,0 +1,159 @@
+#include "daemon/transfer/leg.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "daemon/fabric/fabric.h"
+#include "daemon/transfer/store_round.h"
+#include "transports/disk/disk_transport.h"
+
+namespace rdmad {
+namespace {
+
+constexpr int kMaxFruitlessRounds = 5;
+constexpr int kMaxFruitlessRoundsOfRelay = 1;  // There are others.
+constexpr absl::Duration kPausePerRound = absl::Milliseconds(100);
+
+Route RouteWithoutHolder(const std::string& node) {
+  Route route;
+  route.description.set_node(node);
+  route.description.set_transport(kDiskTransport);
+  route.description.set_fallback_cause("The daemon that held it has stopped or restarted.");
+  route.description.set_reason(route.description.fallback_cause() + " The store has a copy.");
+  return route;
+}
+
+// `other` is a route that is not the first choice.
+bool IsBetter(const Route& route, const Route& other) {
+  const auto is_rdma = [](const Route& r) { return r.rails.front().rail->port->info().rdma; };
+  return route.description.transport() != other.description.transport() &&
+         (route.description.fallback_cause().empty() || (is_rdma(route) && !is_rdma(other)));
+}
+
+}  // namespace
+
+Leg::Leg(const NodeContext& context, Spec spec, Receiver& receiver, Reply<void> done)
+    : Activity(context.scheduler.mailbox()),
+      context_(context),
+      spec_(std::move(spec)),
+      receiver_(receiver),
+      done_(std::move(done)) {
+  FindRoute();
+}
+
+Leg::~Leg() = default;
+
+void Leg::Stop() {
+  stopped_ = true;
+  if (rail_round_ != nullptr) return rail_round_->Stop();
+  if (store_round_ != nullptr) return store_round_->Stop();
+  Finish(absl::CancelledError());
+}
+
+void Leg::Hurry() {
+  if (rail_round_ != nullptr) rail_round_->Hurry();
+}
+
+std::string Leg::DescribeTrouble() const {
+  absl::Status trouble = rail_round_ != nullptr ? rail_round_->trouble() : absl::OkStatus();
+  trouble.Update(trouble_);
+  const bool writing = store_round_ != nullptr && !store_round_->is_reading();
+  return absl::StrCat(writing ? ", as the version is still being written to the store" : "",
+                      trouble.ok() ? "" : absl::StrCat(" (", trouble.message(), ")"));
+}
+
+void Leg::FindRoute() {
+  const Source& source = spec_.source;
+  if (source.kind == Source::Kind::kStore)
+    return StartRound(RouteWithoutHolder(source.node.node()));
+  context_.fabric.Send(&Fabric::FindRoute, source.node,
+                       IfOk<Route>(std::bind_front(&Leg::VetRoute, this)));
+}
+
+void Leg::VetRoute(Route route) {
+  if (spec_.source.kind != Source::Kind::kRelay) return StartRound(std::move(route));
+  if (route.description.transport() == kDiskTransport) {
+    return Finish(Unavailable("only the store connects it to this node"));
+  }
+  if (!spec_.rival || route.description.fallback_cause().empty())
+    return StartRound(std::move(route));
+  auto compare = [this, route = std::move(route)](const absl::StatusOr<Route>& rival) mutable {
+    if (!rival.ok() || !IsBetter(*rival, route)) return StartRound(std::move(route));
+    Finish(Unavailable("it is reached only over %s, and the holder over %s",
+                       route.description.transport(), rival->description.transport()));
+  };
+  context_.fabric.Send(&Fabric::FindRoute, *spec_.rival, Then<Route>(std::move(compare)));
+}
+
+void Leg::StartRound(Route route) {
+  std::deque<StagedPiece*> pieces;
+  std::ranges::copy_if(spec_.pieces, std::back_inserter(pieces),
+                       [](const StagedPiece* piece) { return !piece->arrived(); });
+  v1::Route& description = route.description;
+  description.clear_rails();
+  description.clear_findings();
+  const OnPiece on_piece = [this, description](StagedPiece& piece, bool intact) {
+    if (intact) fruitless_rounds_ = 0;
+    spec_.on_piece(description, piece, intact);
+  };
+  const bool from_store = description.transport() == kDiskTransport;
+  Reply<void> ended = Then<void>([this, from_store, rails = route.rails,
+                                  transport = description.transport()](const absl::Status& result) {
+    if (result.ok() || stopped_) return Finish(result);
+    if (from_store && !rails.empty() && !absl::IsNotFound(result) &&
+        Finding::Of(result).problem != Problem::kGpuFailed) {
+      context_.fabric.Send(&Fabric::OnRailFailed, spec_.source.node, rails.front().rail, result);
+    }
+    OnError(WithContext(result, "over " + transport));
+  });
+  if (from_store) {
+    store_round_ = std::make_unique<StoreRound>(
+        context_,
+        StoreRound::Spec{spec_.found, spec_.plan, spec_.segment, std::move(pieces), on_piece},
+        std::move(ended));
+    return;
+  }
+  if (spec_.lease == nullptr) TakeLease(route.address);
+  rail_round_ = std::make_unique<RailRound>(
+      context_, *spec_.lease, receiver_,
+      RailRound::Spec{spec_.found->model, spec_.source.node, std::move(route.rails), spec_.segment,
+                      std::move(pieces), on_piece, spec_.on_host_staging},
+      std::move(ended));
+}
+
+void Leg::TakeLease(const std::string& address) {
+  RemoteLease::Subject subject = {spec_.source.parts};
+  if (spec_.source.kind == Source::Kind::kRelay) {
+    subject.relay.emplace().set_version_id(static_cast<uint64_t>(IdOf(spec_.found->version)));
+    subject.relay->set_ticket(spec_.ticket);
+  }
+  spec_.lease = std::make_shared<RemoteLease>(context_, address, std::move(subject), Reply<void>());
+}
+
+// A round has failed, or there was no route for one.
+void Leg::OnError(const absl::Status& error) {
+  if (absl::IsNotFound(error)) return Finish(error);  // The pieces or their source are gone.
+  rail_round_.reset();
+  store_round_.reset();
+  trouble_ = error;
+  const bool is_relay = spec_.source.kind == Source::Kind::kRelay;
+  if (++fruitless_rounds_ <= (is_relay ? kMaxFruitlessRoundsOfRelay : kMaxFruitlessRounds)) {
+    pause_ = After((fruitless_rounds_ - 1) * kPausePerRound, [this] { FindRoute(); });
+    return;
+  }
+  const Finding finding = Finding::Of(error);
+  const std::string text =
+      finding.problem == Problem::kUnexpected ? finding.message : finding.ToString();
+  Finish(absl::IsDataLoss(error) ? DataLoss("%s", text) : Unavailable("%s", text));
+}
+
+void Leg::Finish(const absl::Status& result) {
+  ForgetCallbacks();
+  rail_round_.reset();
+  store_round_.reset();
+  spec_.lease.reset();
+  done_(result);
+}
+
+}  // namespace rdmad

@@ -1,0 +1,77 @@
+#include "daemon/transfer/order.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "daemon/gpu/movement.h"
+#include "daemon/transfer/slot_pool.h"
+
+namespace rdmad {
+namespace {
+
+// A port that reaches the GPU reads a piece in place, or from where it is packed on that GPU. For
+// any other port, every piece is packed into host memory.
+void RouteFromGpu(Gpus& gpus, const std::shared_ptr<Port>& port, Order& order) {
+  const auto reach = [&]() -> absl::Status {
+    RDMAD_RETURN_IF_ERROR(gpus.ladder().Reach(port, order.segment()));
+    if (order.location.offset_bytes) return absl::OkStatus();
+    const absl::StatusOr<SegmentRef> space =
+        gpus.PackSpace(*order.segment()->gpu(), SlotPool::kSizeBytes);
+    if (!space.ok()) return ExplainGpuRefusal(space.status()).ToError();
+    RDMAD_RETURN_IF_ERROR(gpus.ladder().Reach(port, *space));
+    order.pack_space = *space;
+    return absl::OkStatus();
+  };
+  const absl::Status reached = reach();
+  if (reached.ok()) return;
+  order.location.offset_bytes.reset();
+  if (port->info().rdma) order.host_staging = Finding::Of(reached);
+}
+
+absl::Status Fill(Gpus& gpus, const Order& order) {
+  if (order.location.offset_bytes) return absl::OkStatus();
+  if (order.part == nullptr) return CopySlice(gpus, order.copy, order.slice);
+  return GatherPiece(gpus, *order.part->index, order.part->segment, order.cuts, order.slice);
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<Order>> ParseOrders(const wire::Supply& supply, const Lease& lease) {
+  std::vector<Order> orders;
+  for (const wire::Supply::Piece& piece : supply.pieces()) {
+    if (piece.part() >= lease.parts.size()) return InvalidArgument("a piece names no leased part");
+    Order& order = orders.emplace_back(Order{lease.parts[piece.part()], Cuts::Read(piece)});
+    RDMAD_ASSIGN_OR_RETURN(order.location, LocatePiece(*order.part->index, order.cuts));
+  }
+  return orders;
+}
+
+Work WorkFor(const std::vector<Order>& orders, Work on_host) {
+  const auto is_on_gpu = [](const Order& order) { return order.segment()->gpu() != nullptr; };
+  return std::ranges::any_of(orders, is_on_gpu) ? Work::kGpu : on_host;
+}
+
+absl::Status RegisterOrders(Gpus& gpus, const std::shared_ptr<Port>& port,
+                            std::vector<Order>& orders) {
+  for (Order& order : orders) {
+    if (order.segment()->gpu() != nullptr) {
+      RouteFromGpu(gpus, port, order);
+    } else if (order.location.offset_bytes) {
+      RDMAD_RETURN_IF_ERROR(port->Register(order.segment()));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status FulfilOrders(Gpus& gpus, Port& port, std::vector<Order>& orders) {
+  for (Order& order : orders) {
+    RDMAD_RETURN_IF_ERROR(Fill(gpus, order));
+    if (!order.checksum) {
+      RDMAD_ASSIGN_OR_RETURN(order.checksum, ChecksumOf(order.slice));
+    }
+    RDMAD_ASSIGN_OR_RETURN(order.grant, port.Expose(order.slice));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace rdmad

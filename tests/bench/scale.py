@@ -1,0 +1,60 @@
+"""A model of 1T parameters: its plans, measured, and its transfers, simulated."""
+
+import statistics
+
+from tools.cluster import finish, start
+
+LAYOUTS = {"experts": "Expert-parallel", "fsdp": "FSDP to TP"}
+LAYERS = 61
+LAYERS_OF_A_TENTH = 7
+RUNS = 5
+
+
+def measure_plans(layout):
+    """Returns the medians for a tenth of the model and for all of it, which take turns."""
+    runs = [
+        [finish(start("planner_bench", layout, layers)) for layers in (LAYERS_OF_A_TENTH, LAYERS)]
+        for _ in range(RUNS)
+    ]
+    return [
+        {field: statistics.median(run[field] for run in size) for field in size[0]}
+        for size in zip(*runs, strict=True)
+    ]
+
+
+def bench_planner(targets):
+    for layout, title in LAYOUTS.items():
+        tenth, full = measure_plans(layout)
+        print(
+            f"{title}: one rank's plan for {full['wanted_bytes'] / 1e9:.1f} GB of "
+            f"{full['tensors']} tensors, in {full['pieces']} pieces of {full['cuts']} boxes"
+        )
+        print(
+            f"  memory: {full['peak_bytes'] / 2**20:.0f} MiB at the peak, and "
+            f"{full['node_bytes'] / 2**20:.0f} MiB cached for a node's eight ranks"
+        )
+        cold, repeated = full["cold_seconds"], full["repeated_seconds"]
+        targets.check("cold, under 1 s", f"{cold:.3f} s", cold < 1)
+        targets.check("repeated, under 20 ms", f"{repeated * 1e3:.2f} ms", repeated < 0.02)
+        growth = full["tensors"] / tenth["tensors"]
+        for what, field in (("time", "cold_seconds"), ("memory", "peak_bytes")):
+            ratio = full[field] / tenth[field]
+            targets.check(
+                f"{what} for {growth:.2f}x the tensors, at most 12x", f"{ratio:.1f}x", ratio <= 12
+            )
+
+
+def bench_scale(targets):
+    for job, title in (LAYOUTS | {"fan-out": "Fan-out to 256 nodes"}).items():
+        step = finish(start("scale_sim", job))
+        print(
+            f"{title}, simulated: {step['tensors']} tensors, {step['model_bytes'] / 1e12:.2f} TB "
+            f"in {step['seconds']:.3f} s, of which the commit takes {step['commit_seconds']:.3f} s"
+        )
+        print(
+            f"  bounds: links {step['link_bound_seconds']:.3f} s, "
+            f"compute {step['compute_bound_seconds']:.3f} s"
+        )
+        print(f"  not charged: {step['real_control_seconds']:.2f} s of the busiest control thread")
+        ratio = step["ratio"]
+        targets.check("against the higher, at most 1.25x", f"{ratio:.2f}x", ratio <= 1.25)

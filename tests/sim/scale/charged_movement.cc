@@ -1,0 +1,56 @@
+// Linked in place of daemon/gpu/movement.cc. These touch no memory, and charge a worker instead.
+
+#include "common/status.h"
+#include "daemon/gpu/movement.h"
+#include "tests/sim/scale/machine.h"
+#include "tests/sim/scale/stamps.h"
+
+namespace rdmad {
+namespace {
+
+using test::Hardware;
+using test::Machine;
+
+void Charge(const Slice& slice, double Hardware::* speed) {
+  Machine& machine = Machine::AtWork();
+  machine.Charge(test::TimeFor(slice.size_bytes, machine.hardware().*speed));
+}
+
+}  // namespace
+
+absl::StatusOr<uint64_t> ChecksumOf(const Slice& slice) {
+  Charge(slice, &Hardware::hash_speed);
+  return test::StampOf(slice);
+}
+
+absl::StatusOr<uint64_t> ChecksumAfterRead(const Slice& slice) { return ChecksumOf(slice); }
+
+// Only replicas are hashed like this, and they agree.
+absl::StatusOr<std::vector<uint64_t>> ChecksumsOf(const std::vector<Slice>& slices,
+                                                  ThreadPool& /*threads*/) {
+  Machine& machine = Machine::AtWork();
+  uint64_t bytes = 0;
+  for (const Slice& slice : slices) bytes += slice.size_bytes;
+  machine.ChargeAllWorkers(test::TimeFor(bytes, machine.hardware().hash_speed));
+  return std::vector<uint64_t>(slices.size());
+}
+
+absl::StatusOr<std::span<const std::byte>> ReadOnHost(const Slice& /*slice*/,
+                                                      std::vector<std::byte>& /*buffer*/) {
+  return Internal("simulated weights have no bytes");
+}
+
+absl::Status CopySlice(Gpus& /*gpus*/, const Slice& source, const Slice& target) {
+  Charge(target, &Hardware::pack_speed);
+  test::SetStamp(target, test::StampOf(source));
+  return absl::OkStatus();
+}
+
+absl::Status GatherPiece(Gpus& /*gpus*/, const PartIndex& /*part*/, const SegmentRef& /*segment*/,
+                         const Cuts& /*cuts*/, const Slice& target) {
+  Charge(target, &Hardware::pack_speed);
+  test::SetStamp(target, test::NewStamp());
+  return absl::OkStatus();
+}
+
+}  // namespace rdmad

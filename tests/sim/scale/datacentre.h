@@ -1,0 +1,50 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "daemon/node.h"
+#include "tests/sim/scale/machine.h"
+#include "tests/sim/scale/rails.h"
+
+namespace rdmad::test {
+
+// The real actors of many nodes, on simulated machines that never fail. Node 0 hosts the catalog.
+// This is also their control network, which has a latency and no other limit.
+class Datacentre final : public Network {
+ public:
+  // What one node has done since the last TakeUsage.
+  struct Usage : Machine::Usage {
+    uint64_t sent_bytes = 0;
+    uint64_t received_bytes = 0;
+  };
+
+  Datacentre(const Hardware& hardware, int nodes);
+  ~Datacentre() override;
+
+  Timeline& timeline() { return timeline_; }
+  const NodeContext& node(int index) const { return contexts_[index]; }
+
+  // Has a node use the planner and the documents of one that would hold the same in them. It is
+  // only so that hundreds fit in one process: warm plans cost no simulated time either way.
+  void SharePlans(int node, int twin);
+
+  Usage TakeUsage(int node);
+
+  void Call(const std::string& address, wire::Request request, absl::Duration timeout,
+            Reply<wire::Response> reply) override;
+
+ private:
+  const Hardware hardware_;
+  Timeline timeline_;
+  std::deque<Machine> machines_;
+  Rails rails_{timeline_, hardware_};
+  std::deque<NodeContext> contexts_;
+  absl::flat_hash_map<std::string, const NodeContext*> by_address_;
+  std::vector<std::unique_ptr<Node>> nodes_;
+};
+
+}  // namespace rdmad::test

@@ -1,0 +1,77 @@
+// Simulates two steps of a job, and prints the second as JSON.
+
+#include <sys/resource.h>
+
+#include <iostream>
+#include <map>
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
+#include "tests/sim/scale/weight_sync.h"
+
+namespace rdmad::test {
+namespace {
+
+constexpr const char* kUsage =
+    "usage: scale_sim experts|fsdp|fan-out [layers=N] [nodes=N] [replica=N] [workers=N]\n"
+    "`nodes` counts the inference nodes of a fan-out, and `replica` those of each replica.\n";
+
+nlohmann::json Simulate(const MoeJob& job, const Hardware& hardware) {
+  WeightSync sync(job, hardware);
+  sync.RunStep();
+  const WeightSync::Step step = sync.RunStep();
+  rusage usage = {};
+  getrusage(RUSAGE_SELF, &usage);
+  return {{"tensors", job.model.tensors().size()},
+          {"model_bytes", sync.bounds().model_bytes},
+          {"link_bound_seconds", sync.bounds().link_seconds},
+          {"compute_bound_seconds", sync.bounds().compute_seconds},
+          {"seconds", step.seconds},
+          {"ratio", step.seconds / sync.bounds().seconds()},
+          {"commit_seconds", step.commit_seconds},
+          {"worker_seconds", step.worker_seconds},
+          {"sent_bytes", step.sent_bytes},
+          {"received_bytes", step.received_bytes},
+          {"real_control_seconds", step.control_seconds},
+          {"real_peak_bytes", usage.ru_maxrss * kKiB}};
+}
+
+// Returns false if the arguments make no sense.
+bool Run(const std::string& name, std::span<char*> settings) {
+  MoeModel::Size size;
+  Hardware hardware;
+  int nodes = 256;
+  int replica = 16;
+  const std::map<std::string, int*> numbers = {{"layers", &size.layers},
+                                               {"nodes", &nodes},
+                                               {"replica", &replica},
+                                               {"workers", &hardware.workers}};
+  for (const char* setting : settings) {
+    const std::pair<std::string, std::string> sides = absl::StrSplit(setting, '=');
+    const auto number = numbers.find(sides.first);
+    if (number == numbers.end() || !absl::SimpleAtoi(sides.second, number->second)) return false;
+    if (*number->second < 1) return false;
+  }
+  std::optional<MoeJob> job;
+  if (name == "experts") job.emplace(MoeJob::ExpertParallel(size));
+  if (name == "fsdp") job.emplace(MoeJob::FsdpToTp(size));
+  if (name == "fan-out") job.emplace(MoeJob::FanOut(size, nodes, replica));
+  if (job) std::cout << Simulate(*job, hardware) << '\n';
+  return job.has_value();
+}
+
+}  // namespace
+}  // namespace rdmad::test
+
+int main(int argc, char** argv) try {
+  if (argc >= 2 && rdmad::test::Run(argv[1], {argv + 2, argv + argc})) return 0;
+  std::cerr << rdmad::test::kUsage;
+  return 2;
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
+}

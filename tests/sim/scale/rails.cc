@@ -1,0 +1,139 @@
+#include "tests/sim/scale/rails.h"
+
+#include <algorithm>
+#include <cstring>
+#include <string>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "common/status.h"
+#include "tests/sim/scale/stamps.h"
+#include "transports/probe.h"
+
+namespace rdmad::test {
+namespace {
+
+// An address is an index into Rails::nics.
+class RailChannel final : public Channel {
+ public:
+  RailChannel(Rails& rails, size_t nic) : rails_(rails), reader_(nic) {}
+
+  std::string address() const override { return std::to_string(reader_); }
+  ChannelInfo Inspect() const override { return {"simulated"}; }
+  void Abort(const absl::Status& cause) override { failure_.Update(cause); }
+
+  absl::Status Connect(const std::string& holder_address, const std::string& /*host*/) override {
+    holder_ = std::stoul(holder_address);
+    return absl::OkStatus();
+  }
+
+  void Read(RemoteSlice source, Slice target, ReadDone done) override {
+    const uint64_t size = target.size_bytes;
+    const bool is_probe = target.segment->id() == Segment::kUnlisted && size == kProbeBytes;
+    Task finish = [&rails = rails_, key = source.key, is_probe, failure = failure_,
+                   target = std::move(target), done = std::move(done)]() mutable {
+      std::move(done)(failure.ok() ? Deliver(rails, key, target, is_probe) : failure);
+    };
+    // Each probe holds a descriptor, and all nodes share this process's.
+    if (is_probe) return rails_.timeline.Next(std::move(finish));
+
+    const Timeline::Nanos latency = absl::ToInt64Nanoseconds(rails_.hardware.rail_latency);
+    const Timeline::Nanos length = TimeFor(size, rails_.hardware.rail_speed);
+    Timeline& timeline = rails_.timeline;
+    Rails::Nic& from = rails_.nics[holder_];
+    Rails::Nic& to = rails_.nics[reader_];
+    const Timeline::Nanos leaves = std::max(timeline.now() + latency, from.sending_until);
+    from.sending_until = leaves + length;
+    from.sent_bytes += size;
+    to.received_bytes += size;
+    timeline.At(leaves + latency, [&timeline, &to, length, finish = std::move(finish)]() mutable {
+      to.receiving_until = std::max(timeline.now(), to.receiving_until) + length;
+      timeline.At(to.receiving_until, std::move(finish));
+    });
+  }
+
+ private:
+  static absl::Status Deliver(Rails& rails, uint64_t key, const Slice& target, bool is_probe) {
+    const auto grant = rails.grants.find(key);
+    if (grant == rails.grants.end() || target.size_bytes > grant->second.size_bytes) {
+      return Aborted("the read was refused");
+    }
+    if (is_probe) {
+      std::memcpy(target.data(), grant->second.data(), target.size_bytes);
+    } else {
+      SetStamp(target, StampOf(grant->second));
+    }
+    return absl::OkStatus();
+  }
+
+  Rails& rails_;
+  const size_t reader_;
+  size_t holder_ = 0;
+  absl::Status failure_;
+};
+
+class RailPort final : public Port {
+ public:
+  RailPort(Rails& rails, size_t nic, PortInfo info)
+      : rails_(rails), nic_(nic), info_(std::move(info)) {}
+
+  const PortInfo& info() const override { return info_; }
+  absl::Status Register(const SegmentRef& /*segment*/) override { return absl::OkStatus(); }
+
+  absl::StatusOr<std::unique_ptr<Channel>> Dial(int /*lanes*/) override {
+    return std::make_unique<RailChannel>(rails_, nic_);
+  }
+
+  absl::StatusOr<Accepted> Accept(const std::string& /*reader_address*/) override {
+    return Accepted{std::to_string(nic_)};
+  }
+
+  absl::StatusOr<Grant> Expose(Slice slice) override {
+    const uint64_t key = ++rails_.grants_made;
+    rails_.grants[key] = std::move(slice);
+    return Grant{{.key = key},
+                 {nullptr, [&rails = rails_, key](void*) { rails.grants.erase(key); }}};
+  }
+
+ private:
+  Rails& rails_;
+  const size_t nic_;
+  const PortInfo info_;
+};
+
+class RailTransport final : public Transport {
+ public:
+  RailTransport(Rails& rails, size_t first_nic) : rails_(rails), first_nic_(first_nic) {
+    for (int i = 0; i < rails.hardware.rails; ++i) {
+      ports_.push_back({.name = absl::StrCat("rail", i),
+                        .link_layer = "simulated",
+                        .subnet = absl::StrCat(i),
+                        .rdma = true,
+                        .rated_gbps = rails.hardware.rail_speed * 8 / 1e9});
+    }
+  }
+
+  std::string name() const override { return "simulated"; }
+  absl::StatusOr<std::vector<PortInfo>> Discover() override { return ports_; }
+
+  absl::StatusOr<std::shared_ptr<Port>> Open(const std::string& name,
+                                             PortFailed /*on_failure*/) override {
+    const auto port = std::ranges::find(ports_, name, &PortInfo::name);
+    return std::make_shared<RailPort>(rails_, first_nic_ + (port - ports_.begin()), *port);
+  }
+
+ private:
+  Rails& rails_;
+  const size_t first_nic_;
+  std::vector<PortInfo> ports_;
+};
+
+}  // namespace
+
+std::shared_ptr<Transport> Rails::AddNode() {
+  const size_t first = nics.size();
+  nics.resize(first + hardware.rails);
+  return std::make_shared<RailTransport>(*this, first);
+}
+
+}  // namespace rdmad::test

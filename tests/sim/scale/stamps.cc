@@ -1,0 +1,34 @@
+#include "tests/sim/scale/stamps.h"
+
+#include <utility>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/hash/hash.h"
+
+namespace rdmad::test {
+namespace {
+
+absl::flat_hash_map<const std::byte*, uint64_t> stamps;
+uint64_t stamps_made = 0;
+uint64_t generation = 0;
+
+}  // namespace
+
+uint64_t StampOf(const Slice& slice) {
+  const auto found = stamps.find(slice.data());
+  if (found != stamps.end()) return found->second + slice.size_bytes;
+  return absl::HashOf(slice.data(), slice.size_bytes, generation);
+}
+
+void SetStamp(const Slice& slice, uint64_t stamp) {
+  stamps[slice.data()] = stamp - slice.size_bytes;
+}
+
+uint64_t NewStamp() { return absl::HashOf(++stamps_made); }
+
+void ForgetStamps() {
+  stamps.clear();
+  ++generation;
+}
+
+}  // namespace rdmad::test

@@ -1,0 +1,23 @@
+#pragma once
+
+// No byte of a simulated weight exists. A range of memory has a stamp in place of its contents and
+// of their checksum, and copies carry it along. So a piece that is read too early, too late or from
+// the wrong place still fails its check.
+
+#include <cstdint>
+
+#include "transports/segment.h"
+
+namespace rdmad::test {
+
+// A range that nothing was copied to has a stamp of its own.
+uint64_t StampOf(const Slice& slice);
+void SetStamp(const Slice& slice, uint64_t stamp);
+
+// One that no other range has.
+uint64_t NewStamp();
+
+// As if all memory had been overwritten.
+void ForgetStamps();
+
+}  // namespace rdmad::test

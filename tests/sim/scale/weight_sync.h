@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "daemon/planner/document.h"
+#include "tests/sim/scale/bounds.h"
+#include "tests/sim/scale/datacentre.h"
+
+namespace rdmad::test {
+
+// The ranks of a job, as clients of a simulated datacentre. They copy nothing in or out.
+class WeightSync {
+ public:
+  // From when all trainer ranks seal their parts until the last reader has staged its pieces.
+  struct Step {
+    double seconds = 0;
+    double commit_seconds = 0;  // The start of that.
+
+    // Each is of the node with the most.
+    double control_seconds = 0;  // Real, and not charged.
+    double worker_seconds = 0;   // For each worker.
+    uint64_t sent_bytes = 0;
+    uint64_t received_bytes = 0;
+  };
+
+  // `job` must outlive this.
+  WeightSync(const MoeJob& job, const Hardware& hardware);
+
+  const Bounds& bounds() const { return bounds_; }
+
+  // The first also makes plans and links. Throws unless every reader gets all that it wants, with
+  // no checksum failing.
+  Step RunStep();
+
+ private:
+  struct Rank {
+    const NodeContext* node;
+    uint64_t session;
+    ContentId layout;
+    uint64_t request = 0;  // Its push or its stage.
+    uint64_t wanted_bytes = 0;
+  };
+
+  Rank NewRank(int node);
+  void BeginPushes();
+  void BeginStages();
+  void Transfer(Step& step);
+  void Release();
+  void Audit(Step& step);
+
+  // Calls `on_answer(response)` in its own time, which Await waits for.
+  template <typename Response, typename Request, typename Handler>
+  void Ask(const NodeContext& node, const Request& request, Handler on_answer);
+  void Await();
+
+  const MoeJob& job_;
+  const Bounds bounds_;
+  const int trainer_nodes_;
+  const int nodes_;
+  const int workers_;
+  size_t unanswered_ = 0;
+  absl::Status failure_;
+  Datacentre datacentre_;
+  std::vector<Rank> trainers_;
+  std::vector<Rank> readers_;
+  std::vector<DocumentRef> wants_;  // Of one replica.
+  uint64_t version_ = 0;
+};
+
+}  // namespace rdmad::test

@@ -1,0 +1,43 @@
+// storm COUNT [FIRST_SEED]
+//
+// Runs that many seeds of the simulation, and stops at the first that breaks a promise.
+// RDMAD_LOG_LEVEL=info shows the faults and the nodes' logs.
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "tests/sim/storm.h"
+
+int main(int argc, char** argv) {
+  uint64_t count = 0;
+  uint64_t first = 0;
+  if (argc < 2 || argc > 3 || !absl::SimpleAtoi(argv[1], &count) ||
+      (argc == 3 && !absl::SimpleAtoi(argv[2], &first))) {
+    absl::FPrintF(stderr, "Usage: storm COUNT [FIRST_SEED]\n");
+    return 2;
+  }
+  rdmad::test::StormCounts counts;
+  uint64_t trace = 0;
+  for (uint64_t seed = first; seed - first < count; ++seed) {
+    const rdmad::test::StormResult result = rdmad::test::RunStorm(seed);
+    if (!result.breach.empty()) {
+      absl::PrintF("Seed %d broke %s\nReplay it with: RDMAD_LOG_LEVEL=info ./dev sim 1 %d\n", seed,
+                   result.breach, seed);
+      return 1;
+    }
+    counts += result.counts;
+    trace ^= result.trace;
+  }
+  absl::PrintF(
+      "%d seeds from %d held: %d installs (%d relayed, %d after a trainer's node had gone), %d "
+      "failed pulls, trace %x\n",
+      count, first, counts.installs, counts.relayed_installs, counts.orphan_installs,
+      counts.failed_pulls, trace);
+
+  // The faults must bite, yet not so hard that there are no installs to check.
+  const bool is_telling =
+      counts.failed_pulls > counts.installs / 20 && counts.installs > counts.failed_pulls &&
+      counts.relayed_installs > counts.installs / 10 && counts.orphan_installs > 0;
+  if (is_telling || count < 100) return 0;
+  absl::PrintF("That mix of outcomes shows too little; look at the faults\n");
+  return 1;
+}

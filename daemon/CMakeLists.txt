@@ -42,6 +42,7 @@ rdmad_library(rdmad_node
     store/versions.cc
     transfer/description.cc transfer/fetch.cc transfer/landing_pool.cc transfer/leg.cc
     transfer/local_copy.cc transfer/order.cc transfer/rail_round.cc transfer/rail_setup.cc
+    transfer/read_window.cc
     transfer/remote_lease.cc transfer/scheduler.cc transfer/slot_pool.cc transfer/source.cc
     transfer/stage.cc transfer/staging.cc transfer/staging_cache.cc transfer/store_round.cc
     transfer/striper.cc transfer/subscription.cc transfer/supplier.cc transfer/throttle.cc

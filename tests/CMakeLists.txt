@@ -81,6 +81,12 @@ target_link_options(rdma_doubles PRIVATE "LINKER:--version-script=${CMAKE_CURREN
 add_library(stalled_disk SHARED doubles/stalled_disk.cc)
 target_link_libraries(stalled_disk PRIVATE rdmad_settings)
 set_target_properties(rdma_doubles stalled_disk PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
+if(RDMAD_SANITIZE)  # They are also preloaded into Python, which has no sanitizer's runtime.
+  foreach(name IN ITEMS rdma_doubles stalled_disk)
+    target_compile_options(${name} PRIVATE -fno-sanitize=all)
+    target_link_options(${name} PRIVATE -fno-sanitize=all)
+  endforeach()
+endif()
 
 if(RDMAD_HAS_CUDA)
   target_sources(rdma_doubles PRIVATE doubles/cuda_device.cc doubles/cuda_memory.cc doubles/cuda_streams.cc)

@@ -155,3 +155,12 @@ need_bundle_python() {
   fi
   micromamba create --yes --quiet --prefix "$PWD/.cache/python-3.12" --override-channels --channel conda-forge python=3.12
 }
+
+need_test_tools() {
+  need_packages "${BUILD_PACKAGES[@]}" "${TEST_PACKAGES[@]}"
+  need_python_tools
+  need_frameworks
+  need_guest_kernel
+  need_etcd
+  need_libfabric_2
+}

@@ -10,6 +10,9 @@ namespace {
 // Beyond this, the readers of a new line all read from the holder (BOUNDED).
 constexpr size_t kMaxLines = 16'384;
 
+// Each hop delays a piece a little. Beyond this many, it is better for a node to serve two.
+constexpr int kMaxDepth = 16;
+
 }  // namespace
 
 wire::Offers::Place Lines::Join(const wire::Supply::Line& request, const wire::Process& reader,
@@ -34,8 +37,10 @@ wire::Offers::Place Lines::Join(const wire::Supply::Line& request, const wire::P
   }
 
   place.set_ticket(self.ticket);
+  self.depth = 1;
   if (const Reader* source = ChooseSource(line, self, request)) {
     self.source = source->process.node();
+    self.depth = source->depth + 1;
     *place.mutable_relay() = source->process;
   }
   return place;
@@ -49,6 +54,7 @@ void Lines::Leave(uint64_t line, const std::string& node, uint64_t lease, bool c
   if (reader == readers.end() || reader->second.lease != lease) return;
   reader->second.source.clear();
   reader->second.complete = complete;
+  reader->second.depth = 0;
   if (!complete) readers.erase(reader);
 }
 
@@ -66,13 +72,14 @@ const Lines::Reader* Lines::ChooseSource(const Line& line, const Reader& reader,
   std::map<absl::string_view, int> load;
   for (const auto& [node, other] : line.readers) ++load[other.source];
   const auto cost = [&](const Reader& source) {
-    return std::tuple(load[source.process.node()] + source.complaints, !source.complete,
+    return std::tuple(load[source.process.node()] + source.complaints, source.depth,
                       ~source.ticket);
   };
   const Reader* best = nullptr;
   for (const auto& [node, other] : line.readers) {
     const bool is_ahead = other.complete || other.ticket < reader.ticket;
     if (&other == &reader || !is_ahead || std::ranges::count(request.avoid(), node) > 0) continue;
+    if (other.depth >= kMaxDepth) continue;
     if (best == nullptr || cost(other) < cost(*best)) best = &other;
   }
   return best;

@@ -11,7 +11,7 @@ namespace rdmad {
 
 // How a holder spreads its readers over each other. Those that want the same pieces form a line.
 // Only the first reads from the holder, and each later one from the least busy node ahead of it,
-// so readers that come at once make a chain, and those that come late share the finished copies.
+// so readers that come at once make chains, and those that come late share the finished copies.
 class Lines {
  public:
   // Places a reader, or places it again with the ticket that it has. The line lasts no longer than
@@ -30,6 +30,7 @@ class Lines {
     uint64_t lease = 0;
     uint64_t ticket = 0;
     std::string source;  // The node that it is reading from, unless that is the holder.
+    int depth = 0;       // Hops from a finished copy.
     bool complete = false;
     int complaints = 0;  // From readers that gave up on it.
   };

@@ -8,6 +8,7 @@
 
 #include "daemon/catalog/view.h"
 #include "daemon/planner/part_layout.h"
+#include "daemon/store/checksum_memo.h"
 #include "daemon/store/memory.h"
 
 namespace rdmad {
@@ -21,6 +22,7 @@ struct Part {
   SegmentRef segment;
   DocumentRef metadata;             // May be null. Held so that peers can download it.
   std::vector<uint64_t> checksums;  // Of each shard, if the client took them as it copied.
+  std::shared_ptr<ChecksumMemo> memo = std::make_shared<ChecksumMemo>();
 };
 
 using PartRef = std::shared_ptr<const Part>;

@@ -34,6 +34,15 @@ absl::Status Fill(Gpus& gpus, const Order& order) {
   return GatherPiece(gpus, *order.part->index, order.part->segment, order.cuts, order.slice);
 }
 
+absl::StatusOr<uint64_t> Hash(const Order& order) {
+  if (order.checksum) return *order.checksum;
+  if (!order.location.offset_bytes) return ChecksumOf(order.slice);
+  if (const std::optional<uint64_t> known = order.part->memo->Find(order.slice)) return *known;
+  RDMAD_ASSIGN_OR_RETURN(const uint64_t checksum, ChecksumOf(order.slice));
+  order.part->memo->Add(order.slice, checksum);
+  return checksum;
+}
+
 }  // namespace
 
 absl::StatusOr<std::vector<Order>> ParseOrders(const wire::Supply& supply, const Lease& lease) {
@@ -66,9 +75,7 @@ absl::Status RegisterOrders(Gpus& gpus, const std::shared_ptr<Port>& port,
 absl::Status FulfilOrders(Gpus& gpus, Port& port, std::vector<Order>& orders) {
   for (Order& order : orders) {
     RDMAD_RETURN_IF_ERROR(Fill(gpus, order));
-    if (!order.checksum) {
-      RDMAD_ASSIGN_OR_RETURN(order.checksum, ChecksumOf(order.slice));
-    }
+    RDMAD_ASSIGN_OR_RETURN(order.checksum, Hash(order));
     RDMAD_ASSIGN_OR_RETURN(order.grant, port.Expose(order.slice));
   }
   return absl::OkStatus();

@@ -119,7 +119,17 @@ void RailRound::OnOffers(const BatchRef& batch, const std::vector<StagedPiece*>&
       const absl::Status why = FromWire(offers->host_staging()).ToError();
       spec_.on_host_staging(Finding::Of(WithContext(why, "on node " + Quote(spec_.holder.node()))));
     }
-    for (int i = 0; StagedPiece * piece : pieces) Admit(batch, piece, offers->offers(i++));
+    batch->fresh = offers->wait() != wire::Offers::NONE;
+    for (auto piece = pieces.begin(); const wire::Offers::Offer& offer : offers->offers()) {
+      if (offer.declined()) {
+        declined_ = true;
+        batch->intact = false;
+        if (--batch->unfinished == 0) FinishBatch(*batch);
+      } else {
+        Admit({batch, *piece, FromWire(offer.slice()), offer.checksum()});
+      }
+      ++piece;
+    }
     return;
   }
   batch->intact = false;
@@ -127,65 +137,69 @@ void RailRound::OnOffers(const BatchRef& batch, const std::vector<StagedPiece*>&
   FinishBatch(*batch);
 }
 
-void RailRound::Admit(const BatchRef& batch, StagedPiece* piece, const wire::Offers::Offer& offer) {
-  if (offer.declined()) {
-    declined_ = true;
-    batch->intact = false;
-    if (--batch->unfinished == 0) FinishBatch(*batch);
-  } else if (receiver_.throttle.limits()) {
-    receiver_.throttle.Take(spec_.model, piece->piece->size_bytes,
-                            starting_->Then<void>([this, batch, piece, offer](const auto&) {
-                              Read(batch, piece, offer);
-                            }));
-  } else {
-    Read(batch, piece, offer);
-  }
+void RailRound::Admit(Read read) {
+  if (!receiver_.throttle.limits()) return EnterWindow(std::move(read));
+  receiver_.throttle.Take(spec_.model, read.piece->piece->size_bytes,
+                          starting_->Then<void>([this, read](const auto&) { EnterWindow(read); }));
 }
 
-void RailRound::Read(const BatchRef& batch, StagedPiece* piece, const wire::Offers::Offer& offer) {
-  if (!setup_.ways[batch->rail].lands)
-    return ReadVia(batch, piece, offer, piece->In(spec_.segment));
+void RailRound::EnterWindow(Read read) {
+  if (const std::optional<ReadWindow::Pass> pass = receiver_.window.TryEnter()) {
+    read.pass = *pass;
+    return FindTarget(std::move(read));
+  }
+  receiver_.window.Wait(read.batch->fresh,
+                        starting_->Then<ReadWindow::Pass>([this, read](const auto& pass) mutable {
+                          read.pass = pass.value_or(read.pass);
+                          FindTarget(std::move(read));
+                        }));
+}
+
+void RailRound::FindTarget(Read read) {
+  if (!setup_.ways[read.batch->rail].lands) return ReadVia(read, read.piece->In(spec_.segment));
+  const uint64_t size_bytes = read.piece->piece->size_bytes;
   receiver_.landing.Take(
-      spec_.holder.node(), piece->piece->size_bytes,
-      starting_->Then<Slice>([this, batch, piece, offer](const absl::StatusOr<Slice>& slot) {
-        slot.ok() ? ReadVia(batch, piece, offer, *slot) : OnPieceDone(batch, piece, slot.status());
+      spec_.holder.node(), size_bytes,
+      starting_->Then<Slice>([this, read = std::move(read)](const absl::StatusOr<Slice>& slot) {
+        slot.ok() ? ReadVia(read, *slot) : OnPieceDone(read, slot.status());
       }));
 }
 
-void RailRound::ReadVia(const BatchRef& batch, StagedPiece* piece, const wire::Offers::Offer& offer,
-                        const Slice& via) {
-  const Rail& rail = *spec_.rails[batch->rail].rail;
-  const Slice target = piece->In(spec_.segment);
+void RailRound::ReadVia(const Read& read, const Slice& via) {
+  const Rail& rail = *spec_.rails[read.batch->rail].rail;
+  const Slice target = read.piece->In(spec_.segment);
   auto check = [gpus = context_.gpus, port = std::weak_ptr(rail.port), via, target,
-                expected = offer.checksum()] {
+                expected = read.checksum] {
     absl::Status result = Check(*gpus, via, target, expected);
     if (absl::IsDataLoss(result) && via.segment->gpu() != nullptr) {
       if (const auto open = port.lock()) gpus->ladder().Distrust(open, via.segment->gpu()->info());
     }
     return result;
   };
-  piece->being_read = true;
-  Reply<void> checked = Then<void>([this, batch, piece, read = reads_.insert(batch->rail),
-                                    checksum = offer.checksum()](const absl::Status& result) {
-    reads_.erase(read);
-    piece->being_read = false;
-    if (result.ok()) piece->checksum = checksum;
-    OnPieceDone(batch, piece, result);
-    if (!starting_) Stop();
-  });
+  read.piece->being_read = true;
+  Reply<void> checked =
+      Then<void>([this, read, entry = reads_.insert(read.batch->rail)](const absl::Status& result) {
+        reads_.erase(entry);
+        read.piece->being_read = false;
+        OnPieceDone(read, result);
+        if (!starting_) Stop();
+      });
   // From the transport's thread straight to a worker, while the bytes are still in the cache.
   rail.channel->Read(
-      FromWire(offer.slice()), via,
+      read.source, via,
       [&workers = runtime(), kind = WorkOn(*target.segment), guard = lease_.guard(),
-       check = std::move(check), checked = std::move(checked)](const absl::Status& read) mutable {
-        if (!read.ok()) return checked(Finding::Of(read).ToError());
+       check = std::move(check), checked = std::move(checked)](const absl::Status& moved) mutable {
+        if (!moved.ok()) return checked(Finding::Of(moved).ToError());
         workers.Offload(kind, [check = std::move(check), checked = std::move(checked)]() mutable {
           checked(check());
         });
       });
 }
 
-void RailRound::OnPieceDone(const BatchRef& batch, StagedPiece* piece, const absl::Status& result) {
+void RailRound::OnPieceDone(const Read& read, const absl::Status& result) {
+  const auto& [batch, piece, source, checksum, pass] = read;
+  receiver_.window.Leave(pass);
+  if (result.ok()) piece->checksum = checksum;
   if (result.ok() || absl::IsDataLoss(result)) spec_.on_piece(*piece, result.ok());
   if (result.ok()) {
     bytes_by_rail_[batch->rail] += piece->piece->size_bytes;

@@ -47,19 +47,27 @@ class RailRound final : public Activity {
     uint64_t size_bytes = 0;
     size_t unfinished = 0;
     bool intact = true;
+    bool fresh = false;  // The relay has only just had it.
   };
   using BatchRef = std::shared_ptr<Batch>;
+  struct Read {
+    BatchRef batch;
+    StagedPiece* piece = nullptr;
+    RemoteSlice source;
+    uint64_t checksum = 0;
+    ReadWindow::Pass pass = {};
+  };
 
   void Start(RailSetup setup);
   void Pump();
   bool StartBatch();
   void OnOffers(const BatchRef& batch, const std::vector<StagedPiece*>& pieces,
                 const absl::StatusOr<wire::Offers>& offers);
-  void Admit(const BatchRef& batch, StagedPiece* piece, const wire::Offers::Offer& offer);
-  void Read(const BatchRef& batch, StagedPiece* piece, const wire::Offers::Offer& offer);
-  void ReadVia(const BatchRef& batch, StagedPiece* piece, const wire::Offers::Offer& offer,
-               const Slice& via);
-  void OnPieceDone(const BatchRef& batch, StagedPiece* piece, const absl::Status& result);
+  void Admit(Read read);
+  void EnterWindow(Read read);
+  void FindTarget(Read read);
+  void ReadVia(const Read& read, const Slice& via);
+  void OnPieceDone(const Read& read, const absl::Status& result);
   void Requeue(StagedPiece* piece);
   void FinishBatch(const Batch& batch);
   void Blame(size_t rail, const absl::Status& cause);

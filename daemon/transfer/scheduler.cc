@@ -12,7 +12,8 @@ namespace rdmad {
 Scheduler::Scheduler(const NodeContext& context)
     : Actor(context.scheduler),
       context_(context),
-      receiver_{LandingPool(mailbox()), Throttle(mailbox(), context.config.rate_limit)},
+      receiver_{LandingPool(mailbox()), Throttle(mailbox(), context.config.rate_limit),
+                ReadWindow(mailbox())},
       cache_([this](const ModelKey& model) { board_.OnCopiesChanged(model); }),
       desk_(mailbox(), cache_),
       board_(context, cache_) {}

@@ -7,6 +7,7 @@
 
 #include "daemon/planner/piece.h"
 #include "daemon/transfer/landing_pool.h"
+#include "daemon/transfer/read_window.h"
 #include "daemon/transfer/throttle.h"
 
 namespace rdmad {
@@ -38,6 +39,7 @@ using OnPiece = std::function<void(StagedPiece& piece, bool intact)>;
 struct Receiver {
   LandingPool landing;
   Throttle throttle;
+  ReadWindow window;
   uint64_t bytes = 0;
   uint64_t checksum_failures = 0;
 };

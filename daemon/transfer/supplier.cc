@@ -126,7 +126,9 @@ void Supplier::Accept(const ReaderKey& key, const wire::Supply& supply,
                       Reply<wire::Response> reply) {
   Reader& reader = readers_.at(key);
   reader.expiry = After(kLeaseLifetime, [this, key] { EndLease(key, /*complete=*/false); });
-  for (const uint64_t batch : supply.finished()) reader.batches.erase(batch);
+  for (const uint64_t number : supply.finished()) {
+    if (const auto batch = reader.batches.extract(number)) reader.slots -= batch.mapped().slots;
+  }
   const int id_words = supply.relay().piece_ids_size();
   const int pieces = supply.has_relay() ? id_words / 2 : supply.pieces_size();
   if (pieces == 0) {
@@ -226,39 +228,43 @@ void Supplier::Enqueue(Request request) {
     throttle_.Take(queued->model, size_bytes,
                    queued->throttled->Then<void>([this, queued](const absl::Status&) {
                      queued->throttled.reset();
-                     StartRequests();
+                     TryToStart(queued);
                    }));
   }
-  StartRequests();
+  TryToStart(queued);
 }
 
 void Supplier::StartRequests() {
-  for (auto request = waiting_.begin(); request != waiting_.end();) {
-    if (FindBatch(*request) == nullptr) {
-      request->reply(NoOffers());
-    } else if (request->throttled == nullptr && HasRoomFor(*request)) {
-      request->patience.Cancel();
-      Prepare(std::move(*request));
-    } else {
-      ++request;
-      continue;
-    }
-    request = waiting_.erase(request);
+  for (auto next = waiting_.begin(); next != waiting_.end() && pool_.free_slots() > 0;) {
+    TryToStart(next++);
   }
 }
 
-bool Supplier::HasRoomFor(const Request& request) const {
-  size_t slots = request.slots;
-  const std::string& node = request.reader.first;
+void Supplier::TryToStart(std::list<Request>::iterator request) {
+  if (request->throttled != nullptr || request->slots > pool_.free_slots()) return;
+  if (FindBatch(*request) == nullptr) {
+    request->reply(NoOffers());
+  } else if (request->slots + CountSlotsOf(request->reader.first) <= kMaxSlotsOfNode) {
+    request->patience.Cancel();
+    Prepare(std::move(*request));
+  } else {
+    return;
+  }
+  waiting_.erase(request);
+}
+
+size_t Supplier::CountSlotsOf(const std::string& node) const {
+  size_t slots = 0;
   for (auto it = readers_.lower_bound({node, 0}); it != readers_.end() && it->first.first == node;
        ++it) {
-    for (const auto& [id, batch] : it->second.batches) slots += batch.slots;
+    slots += it->second.slots;
   }
-  return request.slots <= pool_.free_slots() && slots <= kMaxSlotsOfNode;
+  return slots;
 }
 
 void Supplier::Prepare(Request request) {
   FindBatch(request)->slots = request.slots;
+  readers_.at(request.reader).slots += request.slots;
   for (Order& order : request.orders) {
     const auto [size, in_place] = order.location;
     absl::StatusOr<Slice> slice =

@@ -45,6 +45,7 @@ class Supplier final : public Actor {
     std::optional<uint64_t> line;
     Timer expiry;
     std::map<uint64_t, Batch> batches;
+    size_t slots = 0;  // Of all those.
   };
   struct Request {
     ReaderKey reader;
@@ -66,10 +67,11 @@ class Supplier final : public Actor {
   void Register(Request request);
   void Enqueue(Request request);
   void StartRequests();
+  void TryToStart(std::list<Request>::iterator request);
   void Prepare(Request request);
   void Offer(Request request, absl::StatusOr<std::vector<Order>> orders);
   Batch* FindBatch(const Request& request);
-  bool HasRoomFor(const Request& request) const;
+  size_t CountSlotsOf(const std::string& node) const;
 
   const NodeContext& context_;
   SlotPool pool_;

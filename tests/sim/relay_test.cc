@@ -147,7 +147,8 @@ TEST_P(RelayTest, ASlowHolderIsNotMistakenForASlowRelay) {
   ASSERT_TRUE(Succeeds(Publish("a", 1, "", kManyRows)));
   LineUp(4);
   for (Replica& replica : replicas) replica.Finish();
-  EXPECT_LT(Sent("a"), replicas.back().weights.size_bytes() * 5 / 4);
+  // Each trial takes a piece or two from the holder. A reader that left its relay would take more.
+  EXPECT_LT(Sent("a"), replicas.back().weights.size_bytes() * 7 / 5);
 }
 
 TEST_P(RelayTest, ARelayOnAWorseTransportThanTheHolderIsPassedOver) {  // LOUD

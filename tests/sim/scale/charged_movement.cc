@@ -25,14 +25,9 @@ absl::StatusOr<uint64_t> ChecksumOf(const Slice& slice) {
 
 absl::StatusOr<uint64_t> ChecksumAfterRead(const Slice& slice) { return ChecksumOf(slice); }
 
-// Only replicas are hashed like this, and they agree.
-absl::StatusOr<std::vector<uint64_t>> ChecksumsOf(const std::vector<Slice>& slices,
+absl::StatusOr<std::vector<uint64_t>> ChecksumsOf(const std::vector<Slice>& /*slices*/,
                                                   ThreadPool& /*threads*/) {
-  Machine& machine = Machine::AtWork();
-  uint64_t bytes = 0;
-  for (const Slice& slice : slices) bytes += slice.size_bytes;
-  machine.ChargeAllWorkers(test::TimeFor(bytes, machine.hardware().hash_speed));
-  return std::vector<uint64_t>(slices.size());
+  return InvalidArgument("simulated ranks must hand in the checksums of their replicas");
 }
 
 absl::StatusOr<std::span<const std::byte>> ReadOnHost(const Slice& /*slice*/,

@@ -24,15 +24,6 @@ void Machine::Charge(Timeline::Nanos time) {
   usage_.workers += time;
 }
 
-void Machine::ChargeAllWorkers(Timeline::Nanos time_for_one) {
-  const Timeline::Nanos start = *worker_;
-  for (Timeline::Nanos& free_at : free_at_) {
-    free_at = std::max(free_at, start) + (time_for_one / hardware_.workers);
-  }
-  *worker_ = std::ranges::max(free_at_);
-  usage_.workers += time_for_one;
-}
-
 void Machine::Post(LaneId /*lane*/, Task task) {
   timeline_.At(at_work == nullptr ? timeline_.now() : *at_work->worker_, Timed(std::move(task)));
 }

@@ -25,7 +25,6 @@ class Machine final : public Runtime {
 
   const Hardware& hardware() const { return hardware_; }
   void Charge(Timeline::Nanos time);
-  void ChargeAllWorkers(Timeline::Nanos time_for_one);
 
   // Since the last call.
   Usage TakeUsage() { return std::exchange(usage_, {}); }

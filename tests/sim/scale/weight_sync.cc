@@ -93,6 +93,12 @@ void WeightSync::BeginPushes() {
     if (trainer.layout.empty()) {
       layout = std::make_shared<Document>(job_.model.Serialise(job_.Trainer(rank)));
       trainer.layout = Upload(*trainer.node, layout);
+      if (job_.scheme == MoeJob::Scheme::kExpertParallel) {
+        trainer.checksums =
+            static_cast<int>(std::ranges::count_if(job_.model.tensors(), [&](const auto& tensor) {
+              return job_.Trainer(rank)(tensor).has_value();
+            }));
+      }
     }
     v1::BeginPushRequest request;
     request.set_session(trainer.session);
@@ -130,6 +136,7 @@ void WeightSync::Transfer(Step& step) {
     v1::EndPushRequest seal;
     seal.set_session(trainer.session);
     seal.set_push(trainer.request);
+    seal.mutable_checksums()->Resize(trainer.checksums, 0);
     Ask<v1::EndPushResponse>(*trainer.node, seal, [](const auto&) {});
     v1::WaitCommitRequest wait;
     wait.set_session(trainer.session);

@@ -40,6 +40,8 @@ class WeightSync {
     ContentId layout;
     uint64_t request = 0;  // Its push or its stage.
     uint64_t wanted_bytes = 0;
+    int checksums =
+        0;  // A rank with replicas hands in one for each shard, as a GPU's snapshot does.
   };
 
   Rank NewRank(int node);

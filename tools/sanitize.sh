@@ -1,0 +1,51 @@
+# shellcheck shell=bash
+# ./dev sanitize and ./dev fuzz. Both build with Clang, in folders of their own.
+
+CLANG_PACKAGES=(clang-19 libclang-rt-19-dev llvm-19)
+
+# build_sanitized address|thread TARGET
+build_sanitized() {
+  local checks=thread
+  [[ $1 == thread ]] || checks=address,undefined,fuzzer-no-link
+  need_packages "${CLANG_PACKAGES[@]}"
+  [[ -f build-$1/build.ninja ]] ||
+    CC=clang-19 CXX=clang++-19 cmake -S . -B "build-$1" "${CMAKE_FLAGS[@]}" -DRDMAD_WERROR=OFF \
+      -DRDMAD_SANITIZE=$checks
+  cmake --build "build-$1" --parallel "$(nproc)" --target "$2"
+}
+
+# Reports go to files, so that one from a process which a test then kills is not missed.
+sanitize() {
+  local folder=$PWD/build-$1 status=0
+  build_sanitized "$1" all
+  shift
+  rm -rf "$folder/reports"
+  mkdir "$folder/reports"
+  local common="log_path=$folder/reports/report"
+  export ASAN_OPTIONS=$common:verify_asan_link_order=0 UBSAN_OPTIONS=$common:print_stacktrace=1
+  export LSAN_OPTIONS=suppressions=$PWD/tests/lsan.supp:print_suppressions=0
+  export TSAN_OPTIONS=$common:suppressions=$PWD/tests/tsan.supp:die_after_fork=0
+  if (($# == 0)); then
+    ctest --test-dir "$folder" --output-on-failure --parallel "$(nproc)" || status=1
+    set -- --ignore tests/guests
+  fi
+  RDMAD_TEST_BIN=$folder/bin .venv/bin/pytest "$@" || status=1
+  [[ -z $(ls "$folder/reports") ]] || { tail -n 100 "$folder"/reports/* && status=1; }
+  return "$status"
+}
+
+fuzz() {
+  local seconds=${1:-60} target targets=("${@:2}")
+  build_sanitized address fuzzer
+  ((${#targets[@]} > 0)) || mapfile -t targets < <(build-address/bin/fuzzer)
+  for target in "${targets[@]}"; do
+    local folder=build-address/fuzz/$target
+    mkdir -p "$folder/corpus"
+    if ! RDMAD_FUZZ_TARGET=$target build-address/bin/fuzzer -max_total_time="$seconds" -timeout=30 \
+      -artifact_prefix="$folder/" "$folder/corpus" 2>"$folder/log"; then
+      tail -n 60 "$folder/log"
+      return 1
+    fi
+    echo "$target: $(tail -n 1 "$folder/log")"
+  done
+}

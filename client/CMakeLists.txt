@@ -2,7 +2,8 @@ rdmad_library(rdmad_client
   SOURCES
     client.cc client_state.cc connection.cc contents.cc copies.cc follower.cc fork_safety.cc
     install.cc interruption.cc local_shards.cc mapped_segment.cc pending_commit.cc place.cc
-    rpc_channel.cc segment_mapper.cc snapshot.cc staged_pull.cc streamed_push.cc views.cc wants.cc
+    rpc_channel.cc segment_mapper.cc snapshot.cc staged_pull.cc streamed_push.cc verification.cc
+    views.cc wants.cc
   DEPS rdmad_api rdmad_gpu PkgConfig::grpc)
 target_include_directories(rdmad_client PUBLIC include)
 add_library(rdmad::client ALIAS rdmad_client)
@@ -14,7 +15,8 @@ rdmad_library(rdmad_checkpoint
 
 rdmad_program(rdmactl
   SOURCES
-    rdmactl/admin_commands.cc rdmactl/certs_command.cc rdmactl/gpu_output.cc rdmactl/main.cc
+    rdmactl/admin_commands.cc rdmactl/certs_command.cc rdmactl/diff_command.cc
+    rdmactl/gpu_output.cc rdmactl/main.cc
     rdmactl/network_commands.cc rdmactl/network_output.cc rdmactl/output_file.cc
     rdmactl/private_daemon.cc rdmactl/terminal.cc rdmactl/transfer_commands.cc
   DEPS rdmad_checkpoint rdmad_pem CLI11::CLI11)

@@ -7,6 +7,7 @@
 #include "client/contents.h"
 #include "client/follower.h"
 #include "client/streamed_push.h"
+#include "client/verification.h"
 #include "common/text.h"
 
 namespace rdmad {
@@ -14,6 +15,8 @@ namespace {
 
 using internal::Connection;
 using internal::Wants;
+
+constexpr absl::Duration kCatalogPatience = absl::Seconds(30);
 
 absl::StatusOr<v1::VersionQuery> MakeQuery(const internal::ClientState& state,
                                            const std::string& model, const PullOptions& options) {
@@ -204,6 +207,44 @@ absl::StatusOr<VersionContents> Client::Describe(const std::string& model,
   RDMAD_ASSIGN_OR_RETURN(const auto described, connection->CallInterruptibly<v1::DescribeResponse>(
                                                    request, options.timeout));
   return DownloadContents(*connection, described);
+}
+
+absl::StatusOr<std::vector<std::string>> Client::Verify(const std::string& model,
+                                                        absl::Span<const Shard> shards,
+                                                        const PullOptions& options) {
+  RDMAD_ASSIGN_OR_RETURN(const v1::VersionQuery query, MakeQuery(*state_, model, options));
+  RDMAD_ASSIGN_OR_RETURN(const auto checked, internal::CheckShards(shards));
+  RDMAD_ASSIGN_OR_RETURN(const auto connection, state_->LiveConnection(options.timeout));
+  return internal::FindDifferences(*connection, query, checked);
+}
+
+absl::StatusOr<std::vector<VersionInfo>> Client::ListVersions(const std::string& model) {
+  const std::string& name_space = state_->options().name_space;
+  v1::ListVersionsRequest request;
+  RDMAD_ASSIGN_OR_RETURN(*request.mutable_name(), model.empty()
+                                                      ? internal::NameNamespace(name_space)
+                                                      : internal::NameModel(name_space, model));
+  RDMAD_ASSIGN_OR_RETURN(const auto connection, state_->LiveConnection(kCatalogPatience));
+  RDMAD_ASSIGN_OR_RETURN(const auto listed, connection->CallInterruptibly<v1::ListVersionsResponse>(
+                                                request, kCatalogPatience));
+  std::vector<VersionInfo> versions;
+  for (const v1::VersionInfo& info : listed.versions()) {
+    versions.push_back({info.model(),
+                        info.version(),
+                        info.run(),
+                        info.bytes(),
+                        {info.fetching().begin(), info.fetching().end()}});
+  }
+  return versions;
+}
+
+absl::Status Client::Remove(const std::string& model, std::optional<uint64_t> version) {
+  v1::RemoveRequest request;
+  RDMAD_ASSIGN_OR_RETURN(*request.mutable_name(),
+                         internal::NameModel(state_->options().name_space, model));
+  if (version) request.set_version(*version);
+  RDMAD_ASSIGN_OR_RETURN(const auto connection, state_->LiveConnection(kCatalogPatience));
+  return connection->CallInterruptibly<v1::RemoveResponse>(request, kCatalogPatience).status();
 }
 
 absl::Status Client::Close(absl::Duration timeout) {

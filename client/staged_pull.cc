@@ -111,6 +111,7 @@ absl::StatusOr<StagedTensors> StagedPull::Map() {
   RDMAD_RETURN_IF_ERROR(Wait());
   RDMAD_ASSIGN_OR_RETURN(const std::shared_ptr<const Views> views,
                          Views::Make(loan_, *plan_, memory_, shards()));
+  loan_->MarkInstalled();
   StagedTensors tensors = {.aliases = aliases_, .owner = views};
   const std::vector<bool> missing = FindMissing(*plan_);
   for (size_t i = 0; i < shards().size(); ++i) {

@@ -11,6 +11,7 @@
 #include "daemon/push/pushes.h"
 #include "daemon/removal.h"
 #include "daemon/store/documents.h"
+#include "daemon/transfer/description.h"
 #include "daemon/transfer/scheduler.h"
 
 namespace rdmad {
@@ -173,17 +174,23 @@ void Serve(const NodeContext& node, const v1::DescribeRequest& request,
   node.scheduler.Send(&Scheduler::Describe, *std::move(query), std::move(reply));
 }
 
+void Serve(const NodeContext& node, const v1::DigestRequest& request,
+           Reply<v1::DigestResponse> reply) {
+  absl::StatusOr<VersionQuery> query = ParseQuery(request.query());
+  if (!query.ok()) return reply(query.status());
+  node.scheduler.Send(&Scheduler::Digest, *std::move(query), request.layout(), std::move(reply));
+}
+
 void Serve(const NodeContext& node, const v1::ListVersionsRequest& request,
            Reply<v1::ListVersionsResponse> reply) {
   absl::StatusOr<std::string> name_space = ParseNamespace(request.name());
   if (!name_space.ok()) return reply(name_space.status());
-  auto list = [&node, only = request.name().model(), reply = std::move(reply)](
+  auto list = [&node, reply = std::move(reply)](
                   const absl::StatusOr<std::vector<ModelView>>& views) mutable {
     if (!views.ok()) return reply(views.status());
     v1::ListVersionsResponse response;
     std::vector<disk::Path> folders;
     for (const ModelView& view : *views) {
-      if (!only.empty() && view.key.model != only) continue;
       for (const wire::Version& version : view.record->versions()) {
         v1::VersionInfo& info = *response.add_versions() =
             Summarise(view.key, version, *view.members);
@@ -194,7 +201,7 @@ void Serve(const NodeContext& node, const v1::ListVersionsRequest& request,
     }
     node.archive.Send(&Archive::Locate, std::move(response), std::move(folders), std::move(reply));
   };
-  node.catalog.Send(&Catalog::List, *std::move(name_space),
+  node.catalog.Send(&Catalog::List, *std::move(name_space), request.name().model(),
                     Reply<std::vector<ModelView>>(std::move(list)));
 }
 

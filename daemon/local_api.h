@@ -32,6 +32,8 @@ void Serve(const NodeContext& node, const v1::NextUpdateRequest& request,
 
 void Serve(const NodeContext& node, const v1::DescribeRequest& request,
            Reply<v1::DescribeResponse> reply);
+void Serve(const NodeContext& node, const v1::DigestRequest& request,
+           Reply<v1::DigestResponse> reply);
 void Serve(const NodeContext& node, const v1::ListVersionsRequest& request,
            Reply<v1::ListVersionsResponse> reply);
 void Serve(const NodeContext& node, const v1::RemoveRequest& request,

@@ -17,7 +17,7 @@ rdmad_library(rdmad_sim
 
 rdmad_test(common_test SOURCES common/common_test.cc DEPS rdmad_common)
 rdmad_test(kernels_test
-  SOURCES kernels/cast_test.cc kernels/checksum_test.cc kernels/copy_test.cc
+  SOURCES kernels/cast_test.cc kernels/checksum_test.cc kernels/copy_test.cc kernels/digest_test.cc
   DEPS rdmad_kernels)
 rdmad_test(transports_test
   SOURCES transports/conformance_test.cc transports/gid_test.cc transports/real_ports.cc

@@ -146,16 +146,18 @@ absl::StatusOr<Output> ListVersions(const Arguments& arguments) {
   for (const v1::VersionInfo& info : response.versions()) {
     const std::vector<std::string> nodes(info.nodes().begin(), info.nodes().end());
     const std::vector<std::string> relays(info.relays().begin(), info.relays().end());
-    versions.push_back({{"model", info.model()},
-                        {"version", info.version()},
-                        {"run", info.run()},
-                        {"tensors", info.tensors()},
-                        {"bytes", info.bytes()},
-                        {"world_size", info.world_size()},
-                        {"nodes", nodes},
-                        {"relays", relays},
-                        {"readers", ReadersAsJson(info)},
-                        {"folder", info.folder()}});
+    versions.push_back(
+        {{"model", info.model()},
+         {"version", info.version()},
+         {"run", info.run()},
+         {"tensors", info.tensors()},
+         {"bytes", info.bytes()},
+         {"world_size", info.world_size()},
+         {"nodes", nodes},
+         {"relays", relays},
+         {"fetching", std::vector<std::string>(info.fetching().begin(), info.fetching().end())},
+         {"readers", ReadersAsJson(info)},
+         {"folder", info.folder()}});
     rows.push_back({info.model(), absl::StrCat(info.version()), OrDash(info.run()),
                     absl::StrCat(info.tensors()), FormatBytes(info.bytes()),
                     absl::StrCat(info.world_size()), info.folder().empty() ? "no" : "yes",

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include <array>
 #include "client/rdmactl/sharding.h"
 #include "rdmad/client.h"
 
@@ -20,6 +21,7 @@ struct Arguments {
   std::string model;
   std::string path;
   std::optional<uint64_t> version;
+  std::array<uint64_t, 2> versions = {};  // To compare.
   std::string run;
   int keep = 0;
   Sharding sharding;
@@ -44,6 +46,7 @@ absl::StatusOr<Output> Push(const Arguments& arguments);
 absl::StatusOr<Output> Pull(const Arguments& arguments);
 
 absl::StatusOr<Output> ListVersions(const Arguments& arguments);
+absl::StatusOr<Output> Diff(const Arguments& arguments);
 absl::StatusOr<Output> Remove(const Arguments& arguments);
 absl::StatusOr<Output> ShowStatus(const Arguments& arguments);
 absl::StatusOr<Output> Trim(const Arguments& arguments);

@@ -43,6 +43,11 @@ class CommandLine {
 
     Add("ls", "List committed versions", ListVersions)
         .add_option("MODEL", arguments_.model, "Only this model");
+    CLI::App& diff = Add("diff", "Say which tensors differ between two versions", Diff);
+    diff.add_option("MODEL", arguments_.model, "The model's name")->required();
+    diff.add_option("FROM", compared_[0], "A version's number")->required();
+    diff.add_option("TO", compared_[1], "Another's")->required();
+    diff.add_option("--timeout", timeout_, "How long to wait (default: 300)")->type_name("SECONDS");
     AddModelAndVersion(Add("rm", "Remove a model, or one version of it", Remove),
                        "default: all of them");
     Add("status", "Show the daemon's state; succeeds once it is ready", ShowStatus)
@@ -148,6 +153,10 @@ class CommandLine {
     if (given("--version") && !absl::SimpleAtoi(version_, &arguments_.version.emplace())) {
       return InvalidArgument("--version %s is not a whole number from 0 up", Quote(version_));
     }
+    for (size_t i = 0; given("TO") && i < compared_.size(); ++i) {
+      if (absl::SimpleAtoi(compared_[i], &arguments_.versions[i])) continue;
+      return InvalidArgument("version %s is not a whole number from 0 up", Quote(compared_[i]));
+    }
     if (given("--timeout")) {
       if (!ParseSeconds(timeout_, arguments_.timeout) ||
           arguments_.timeout == absl::ZeroDuration()) {
@@ -188,6 +197,7 @@ class CommandLine {
   Arguments arguments_;
   bool json_ = false;
   std::string version_;
+  std::array<std::string, 2> compared_;
   std::string timeout_;
   std::string wait_;
   std::string seconds_;

@@ -15,6 +15,16 @@ namespace {
 // After this a read goes ahead on what the mirror has: an outage must not stop a pull.
 constexpr absl::Duration kCatchUpPatience = absl::Seconds(1);
 
+// How long a removed model's record stays, so that nodes which were away hear of the removal. Jobs
+// that name every tensor of every step would otherwise fill the catalog (BOUNDED).
+constexpr uint64_t kRemovalMemoryMicros = uint64_t{600} * 1'000'000;
+constexpr absl::Duration kSweepInterval = absl::Minutes(1);
+
+// Nodes' clocks may differ by half of that.
+bool IsForgotten(const wire::Model& record, uint64_t now_micros) {
+  return WasResetBefore(record, now_micros - std::min(now_micros, kRemovalMemoryMicros / 2));
+}
+
 // A value that does not parse counts as absent.
 template <typename Message>
 std::shared_ptr<Message> Decode(const std::string* value) {
@@ -36,19 +46,23 @@ Catalog::Catalog(const NodeContext& context, std::unique_ptr<KeyValueStore> stor
       listeners_(std::move(listeners)),
       mirror_(mailbox(), std::move(store), [this](const auto& keys) { OnMirrorChanged(keys); }) {
   listeners_.on_start();
+  Sweep();
 }
 
 void Catalog::Read(const ModelKey& key, Reply<ModelView> reply) {
   AfterCatchUp([this, key, reply = std::move(reply)]() mutable { reply(ViewOf(key)); });
 }
 
-void Catalog::List(const std::string& name_space, Reply<std::vector<ModelView>> reply) {
-  AfterCatchUp([this, name_space, reply = std::move(reply)]() mutable {
+void Catalog::List(const std::string& name_space, const std::string& model,
+                   Reply<std::vector<ModelView>> reply) {
+  AfterCatchUp([this, first = ModelKey{name_space, model}, reply = std::move(reply)]() mutable {
     // With nothing to go on, an empty list would be a guess.
     if (models_.empty() && !mirror_.connection().ok()) return reply(Health());
     std::vector<ModelView> views;
-    for (const auto& [key, model] : models_) {
-      if (key.name_space == name_space && key.group.empty()) views.push_back(ViewOf(key));
+    for (auto it = models_.lower_bound(first); it != models_.end(); ++it) {
+      const ModelKey& key = it->first;
+      if (key.name_space != first.name_space || (!first.model.empty() && key != first)) break;
+      if (key.group.empty()) views.push_back(ViewOf(key));
     }
     reply(std::move(views));
   });
@@ -146,7 +160,8 @@ void Catalog::ReadRecord(Model& model) {
   if (stored == nullptr || !IsWellFormed(*stored)) stored = std::make_shared<wire::Model>();
   // What this catalog has decided stands, even against a longer history from before its restart.
   model.needs_restoring = stored->catalog() != mirror_.catalog_id() &&
-                          stored->revision() < model.view.record->revision();
+                          stored->revision() < model.view.record->revision() &&
+                          !IsForgotten(*model.view.record, context_.WallMicros());
   if (!model.needs_restoring) model.view.record = std::move(stored);
 }
 
@@ -252,6 +267,22 @@ void Catalog::Write(Model& model, const wire::Model& record, bool for_update) {
                            }
                            WriteNext(model);
                          }));
+}
+
+void Catalog::Sweep() {
+  sweep_ = After(kSweepInterval, [this] { Sweep(); });
+  if (!Health().ok()) return;
+  const bool is_sweeper = stored_members_.begin()->first == context_.config.name;
+  const uint64_t now = context_.WallMicros();
+  std::erase_if(models_, [&](const auto& entry) {
+    const auto& [key, model] = entry;
+    const ModelView& view = model.view;
+    if (model.being_written || !model.updates.empty() || !view.sealed_parts.empty()) return false;
+    if (is_sweeper && WasResetBefore(*view.record, now - std::min(now, kRemovalMemoryMicros))) {
+      mirror_.CompareAndSwap(FormatKey(key), std::nullopt, /*leased=*/false, {});
+    }
+    return view.record->revision() == 0 && view.holdings->empty();
+  });
 }
 
 void Catalog::AfterCatchUp(Task task) {

@@ -35,7 +35,9 @@ class Catalog final : public Actor {
 
   // The views include all that was decided before the call, unless the catalog is out of reach.
   void Read(const ModelKey& key, Reply<ModelView> reply);
-  void List(const std::string& name_space, Reply<std::vector<ModelView>> reply);
+  // An empty `model` means all of them.
+  void List(const std::string& name_space, const std::string& model,
+            Reply<std::vector<ModelView>> reply);
 
   // Answers once the view's serial is no longer `seen_serial`.
   void NextChange(const ModelKey& key, uint64_t seen_serial, Reply<ModelView> reply);
@@ -84,6 +86,7 @@ class Catalog final : public Actor {
   void ClaimName();
   void WriteNext(Model& model);
   void Write(Model& model, const wire::Model& record, bool for_update);
+  void Sweep();
   void AfterCatchUp(Task task);
 
   Model& ModelAt(const ModelKey& key);
@@ -104,6 +107,7 @@ class Catalog final : public Actor {
   uint64_t claimed_in_session_ = 0;
   bool claiming_ = false;
   std::string logged_health_;
+  Timer sweep_;
 
   Mirror mirror_;
 };

@@ -26,7 +26,7 @@ void Mirror::Maintain(const std::string& key, std::optional<std::string> value) 
   Flush(key);
 }
 
-void Mirror::CompareAndSwap(const std::string& key, std::string value, bool leased,
+void Mirror::CompareAndSwap(const std::string& key, std::optional<std::string> value, bool leased,
                             Reply<bool> reply) {
   if (!connection_.ok()) return reply(connection_);
   // Between the pages of a change, the copy is ahead of what the caller has been told.
@@ -34,7 +34,7 @@ void Mirror::CompareAndSwap(const std::string& key, std::string value, bool leas
   wire::Write write;
   write.set_session(session_id());
   write.set_key(key);
-  write.set_value(std::move(value));
+  if (value) write.set_value(*std::move(value));
   write.set_leased(leased);
   const auto entry = entries_.find(key);
   write.set_if_revision(entry == entries_.end() ? 0 : entry->second.revision);

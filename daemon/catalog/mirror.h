@@ -36,9 +36,10 @@ class Mirror final : private Activity {
   // Keeps `key` at `value`, or absent, in this session and in later ones.
   void Maintain(const std::string& key, std::optional<std::string> value);
 
-  // Writes unless the key has changed since the copy saw it. Answers, with whether it wrote, once
-  // the copy shows the result.
-  void CompareAndSwap(const std::string& key, std::string value, bool leased, Reply<bool> reply);
+  // Writes, or deletes, unless the key has changed since the copy saw it. Answers, with whether it
+  // wrote, once the copy shows the result.
+  void CompareAndSwap(const std::string& key, std::optional<std::string> value, bool leased,
+                      Reply<bool> reply);
 
   // Answers once the copy has everything that the store had at the time of the call.
   void CatchUp(Reply<bool> reply);

@@ -159,6 +159,11 @@ bool WasRemoved(const wire::Model& record, VersionId id, uint64_t sequence) {
          std::ranges::count(record.removed(), static_cast<uint64_t>(id)) > 0;
 }
 
+bool WasResetBefore(const wire::Model& record, uint64_t micros) {
+  return record.removed_through() != 0 && record.removed_through() == record.last_sequence() &&
+         record.removed_through() < micros;
+}
+
 std::string ExplainAbsence(const wire::Model& record, std::optional<uint64_t> number) {
   if (record.runs().empty()) {
     return "nothing has been pushed under that name; check it, and the namespace, with `rdmactl "

@@ -63,6 +63,9 @@ const wire::Version* FindVersion(const wire::Model& record, VersionId id);
 // Whether `rm` took it, as opposed to retention.
 bool WasRemoved(const wire::Model& record, VersionId id, uint64_t sequence);
 
+// Whether the whole model was removed before that time, and has had no commit since.
+bool WasResetBefore(const wire::Model& record, uint64_t micros);
+
 // Says what there is instead, for a pull that gave up waiting.
 std::string ExplainAbsence(const wire::Model& record, std::optional<uint64_t> number);
 

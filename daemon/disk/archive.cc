@@ -144,6 +144,7 @@ void Archive::Persist(const ModelKey& model, const wire::Version& version, Reply
                            }));
     }
     if (!absl::IsNotFound(folder.status())) return reply(folder.status());
+    if (!records_.contains(model)) return reply(absl::OkStatus());
     const auto& versions = records_.at(model)->versions();
     if (versions.empty() || versions.rbegin()->sequence() <= sequence)
       return reply(absl::OkStatus());  // By `rm`.
@@ -167,6 +168,10 @@ void Archive::OnModelChanged(const ModelView& view) {
   const ModelRecord before = std::exchange(records_[view.key], view.record);
   if (before == view.record) return;
   deposits_.OnModelChanged(view.key, view.record);
+  if (view.record->revision() == 0) {  // The catalog has forgotten it.
+    records_.erase(view.key);
+    return;
+  }
   // The node that served an `rm` may have no store, or only a read-only one.
   const wire::Model& was = before == nullptr ? wire::Model::default_instance() : *before;
   if (was.removed_through() != view.record->removed_through() ||

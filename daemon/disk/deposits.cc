@@ -65,6 +65,7 @@ void Deposits::Save(const wire::Save& request, Reply<wire::Saved> reply) {
 void Deposits::OnModelChanged(const ModelKey& model, const ModelRecord& record) {
   models_[model].record = record;
   Review(model);
+  if (record->revision() == 0 && models_.at(model).deposits.empty()) models_.erase(model);
 }
 
 size_t Deposits::CountUnwritten(const ModelKey& model) const {
@@ -120,6 +121,7 @@ void Deposits::OnDepositEvent(const ModelKey& model, VersionId id) {
 }
 
 void Deposits::Review(const ModelKey& key) {
+  if (!models_.contains(key)) return;
   auto& [record, deposits, to_sweep] = models_.at(key);
   for (const Open& open : deposits) {
     if (WasRemoved(*record, open.deposit->id(), open.deposit->sequence())) open.deposit->Cancel();

@@ -101,6 +101,7 @@ class Server final : public GrpcServer {
     Accept(&Service::RequestSubscribe);
     Accept(&Service::RequestNextUpdate);
     Accept(&Service::RequestDescribe);
+    Accept(&Service::RequestDigest);
     Accept(&Service::RequestListVersions);
     Accept(&Service::RequestRemove);
     Accept(&Service::RequestGetStatus);

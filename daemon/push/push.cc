@@ -250,7 +250,8 @@ void Push::Review() {
   if (const absl::Status sound = CollectRanks(ranks); !sound.ok()) return RequestAbort(sound);
   // Parts return to a restarted catalog in any order, but versions must commit in theirs.
   const bool complete = view_.members->settled && std::cmp_equal(ranks.size(), spec_.world_size);
-  if (spec_.rank == 0 && complete && !committing_) StartCommit(ranks);
+  // Another node's rank 0 may show before this one's own does, and is not this one's to commit.
+  if (complete && ranks.begin()->second->id() == id_ && !committing_) StartCommit(ranks);
 }
 
 absl::Status Push::CollectRanks(std::map<int, std::shared_ptr<const wire::SealedPart>>& ranks) {

@@ -60,6 +60,8 @@ void HoldingBoard::Announce(const ModelKey& key) {
     copy.set_version_id(static_cast<uint64_t>(version));
     copy.mutable_plans()->Add(plans.begin(), plans.end());
   }
+  for (const VersionId id : cache_.ListFetches(key))
+    holding.add_fetching(static_cast<uint64_t>(id));
   for (const auto& reader : std::views::values(model.connected)) *holding.add_readers() = reader;
   for (const auto& reader : model.departed) *holding.add_readers() = reader;
   if (holding.ByteSizeLong() > 0) *holding.mutable_node() = context_.self;

@@ -25,13 +25,18 @@ Versions::Versions(const NodeContext& context) : Actor(context.versions), contex
 void Versions::MarkCommitted(uint64_t id) {
   const auto part = parts_.find(id);
   if (part == parts_.end()) return;
-  Model& model = models_.at(part->second->model);  // The record came first: see Node.
-  model.committed.push_back(id);
-  DropRetired(model);
+  const auto model = models_.find(part->second->model);  // The record came first: see Node.
+  if (model == models_.end()) return DropPart(id);
+  model->second.committed.push_back(id);
+  DropRetired(model->second);
 }
 
 void Versions::OnModelChanged(const ModelView& view) {
   Model& model = models_[view.key];
+  if (view.record->revision() == 0 && model.committed.empty()) {
+    models_.erase(view.key);
+    return;
+  }
   if (std::exchange(model.record, view.record) == view.record || model.committed.empty()) return;
   DropRetired(model);
   // A model that has been removed will not be back for its segments.
@@ -122,6 +127,7 @@ void Versions::DropRetired(Model& model) {
 
 // Things may have changed since the survey.
 void Versions::Evict(const ModelKey& key, VersionId id) {
+  if (!models_.contains(key)) return;
   const wire::Model& record = *models_.at(key).record;
   const wire::Version* version = FindVersion(record, id);
   if (version == nullptr || version == &*record.versions().rbegin()) return;

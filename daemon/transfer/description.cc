@@ -25,6 +25,8 @@ void AddHoldings(const ModelView& view, VersionId version, v1::VersionInfo& info
   for (const Relay& relay : ListRelays(view, version)) info.add_relays(relay.process.node());
   for (const auto& [node, holding] : *view.holdings) {
     if (view.members->IsGone(holding->node())) continue;
+    if (std::ranges::count(holding->fetching(), static_cast<uint64_t>(version)) > 0)
+      info.add_fetching(node);
     for (const wire::Holding::Reader& listed : holding->readers()) {
       if (VersionId{listed.version_id()} != version) continue;
       v1::VersionInfo::Reader& reader = *info.add_readers();

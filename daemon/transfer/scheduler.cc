@@ -6,6 +6,8 @@
 #include "daemon/planner/piece_list.h"
 #include "daemon/planner/planner.h"
 #include "daemon/store/documents.h"
+#include "daemon/transfer/description.h"
+#include "daemon/verify/digestion.h"
 
 namespace rdmad {
 
@@ -14,7 +16,7 @@ Scheduler::Scheduler(const NodeContext& context)
       context_(context),
       receiver_{LandingPool(mailbox()), Throttle(mailbox(), context.config.rate_limit),
                 ReadWindow(mailbox())},
-      cache_([this](const ModelKey& model) { board_.OnCopiesChanged(model); }),
+      cache_(Callback<ModelKey>([this](const ModelKey& model) { board_.OnCopiesChanged(model); })),
       desk_(mailbox(), cache_),
       board_(context, cache_) {}
 
@@ -105,15 +107,26 @@ void Scheduler::NextUpdate(SessionId session, uint64_t subscription, absl::Durat
   found->second->Next(wait, std::move(reply));
 }
 
-void Scheduler::Describe(const VersionQuery& query, Reply<v1::DescribeResponse> reply) {
-  std::erase_if(descriptions_, [](const auto& entry) { return entry.second.reply.abandoned(); });
+template <typename Job, typename Response, typename... Args>
+void Scheduler::StartInquiry(Reply<Response> reply, const Args&... args) {
+  std::erase_if(inquiries_, [](const auto& entry) { return entry.second.abandoned(); });
   const uint64_t id = ++requests_started_;
-  auto on_done =
-      Then<v1::DescribeResponse>([this, id](absl::StatusOr<v1::DescribeResponse> result) {
-        if (auto open = descriptions_.extract(id)) open.mapped().reply(std::move(result));
-      });
-  descriptions_[id] = {std::move(reply),
-                       std::make_unique<Description>(context_, query, std::move(on_done))};
+  const auto asker = std::make_shared<Reply<Response>>(std::move(reply));
+  auto on_done = Then<Response>([this, id, asker](absl::StatusOr<Response> result) {
+    inquiries_.erase(id);
+    (*asker)(std::move(result));
+  });
+  inquiries_[id] = {[asker] { return asker->abandoned(); },
+                    std::make_unique<Job>(context_, args..., std::move(on_done))};
+}
+
+void Scheduler::Describe(const VersionQuery& query, Reply<v1::DescribeResponse> reply) {
+  StartInquiry<Description>(std::move(reply), query);
+}
+
+void Scheduler::Digest(const VersionQuery& query, const ContentId& layout,
+                       Reply<v1::DigestResponse> reply) {
+  StartInquiry<Digestion>(std::move(reply), query, layout);
 }
 
 void Scheduler::ListPieces(const wire::Process& /*from*/, const wire::ListPieces& request,

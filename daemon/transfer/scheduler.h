@@ -8,7 +8,7 @@
 
 #include "daemon/relay/holding_board.h"
 #include "daemon/relay/relay_desk.h"
-#include "daemon/transfer/description.h"
+
 #include "daemon/transfer/subscription.h"
 
 namespace rdmad {
@@ -34,6 +34,7 @@ class Scheduler final : public Actor {
   void NextUpdate(SessionId session, uint64_t subscription, absl::Duration wait,
                   Reply<v1::NextUpdateResponse> reply);
   void Describe(const VersionQuery& query, Reply<v1::DescribeResponse> reply);
+  void Digest(const VersionQuery& query, const ContentId& layout, Reply<v1::DigestResponse> reply);
 
   // For peers that use this node as a relay.
   void FindForPeer(const wire::Supply::Relay& request, Reply<Relayed> reply) {
@@ -59,10 +60,14 @@ class Scheduler final : public Actor {
     std::map<uint64_t, std::unique_ptr<Stage>> stages;
     std::map<uint64_t, std::unique_ptr<Subscription>> subscriptions;
   };
-  struct OpenDescription {
-    Reply<v1::DescribeResponse> reply;
-    std::unique_ptr<Description> job;
+  // A question about a version, which needs no session.
+  struct Inquiry {
+    std::function<bool()> abandoned;
+    std::unique_ptr<Activity> job;
   };
+
+  template <typename Job, typename Response, typename... Args>
+  void StartInquiry(Reply<Response> reply, const Args&... args);
 
   // Returns the session if it may open one more stage or subscription.
   absl::StatusOr<Session*> Admit(SessionId session);
@@ -76,7 +81,7 @@ class Scheduler final : public Actor {
   uint64_t requests_started_ = 0;
   std::set<uint64_t> live_subscriptions_;
   std::map<SessionId, Session> sessions_;
-  std::map<uint64_t, OpenDescription> descriptions_;
+  std::map<uint64_t, Inquiry> inquiries_;
 };
 
 }  // namespace rdmad

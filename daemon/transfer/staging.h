@@ -45,6 +45,7 @@ class Staging final : public Activity {
   // Those that have arrived, and can be relayed. They last as long as plan().
   std::vector<const Piece*> ListRelayable() const;
 
+  bool done() const { return result_.has_value(); }
   const FoundVersion& found() const { return *found_; }
   const PlanRef& plan() const { return plan_; }
   uint64_t signature() const { return signature_; }

@@ -22,17 +22,33 @@ std::map<VersionId, std::set<uint64_t>> StagingCache::ListCopies(const ModelKey&
   return copies;
 }
 
+std::set<VersionId> StagingCache::ListFetches(const ModelKey& model) const {
+  std::set<VersionId> versions;
+  for (const Entry& entry : entries_) {
+    const StagingRef staging = entry.model == model ? entry.staging.lock() : nullptr;
+    if (staging != nullptr && !staging->done()) versions.insert(entry.version);
+  }
+  return versions;
+}
+
 void StagingCache::Add(const StagingRef& staging) {
   std::erase_if(entries_, [](const Entry& entry) { return entry.staging.expired(); });
   entries_.push_back({staging->found().model, IdOf(staging->found().version), staging});
+  on_change_(staging->found().model);
+  // This is also answered if the staging is cancelled.
+  staging->WhenDone(Reply<void>(
+      [tell = on_change_, model = staging->found().model](const absl::Status&) { tell(model); }));
 }
 
 void StagingCache::Keep(const Staging& staging) {
   const auto entry =
       std::ranges::find(entries_, &staging, [](const Entry& e) { return e.staging.lock().get(); });
+  const auto record = records_.find(entry->model);
   // The version may have retired since the reader found it, and nothing would then drop this.
-  if (entry->kept != nullptr || FindVersion(*records_.at(entry->model), entry->version) == nullptr)
+  if (entry->kept != nullptr || record == records_.end() ||
+      FindVersion(*record->second, entry->version) == nullptr) {
     return;
+  }
   entry->kept = entry->staging.lock();
   entry->relayable = !staging.ListRelayable().empty();
   on_change_(entry->model);
@@ -46,6 +62,7 @@ bool StagingCache::OnModelChanged(const ModelView& view) {
     if (entry.model != view.key || FindVersion(*view.record, entry.version) != nullptr) continue;
     changed = std::exchange(entry.kept, nullptr) != nullptr || changed;
   }
+  if (view.record->versions().empty()) records_.erase(view.key);
   if (changed) on_change_(view.key);
   return changed;
 }

@@ -22,7 +22,7 @@ class StagingCache {
     uint64_t size_bytes = 0;
   };
 
-  // `on_change` is called when what ListCopies gives for that model may have changed.
+  // `on_change` is called when either list of that model may have changed. It should only post.
   explicit StagingCache(std::function<void(const ModelKey&)> on_change)
       : on_change_(std::move(on_change)) {}
 
@@ -30,6 +30,8 @@ class StagingCache {
 
   // The signatures of the kept stagings that have anything to relay.
   std::map<VersionId, std::set<uint64_t>> ListCopies(const ModelKey& model) const;
+
+  std::set<VersionId> ListFetches(const ModelKey& model) const;
 
   void Add(const StagingRef& staging);
 

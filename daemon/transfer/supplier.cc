@@ -7,6 +7,7 @@
 #include "daemon/fabric/messages.h"
 #include "daemon/gpu/movement.h"
 #include "daemon/transfer/scheduler.h"
+#include "daemon/verify/part_digests.h"
 
 namespace rdmad {
 namespace {
@@ -31,32 +32,6 @@ LeaseTerms TermsFor(const wire::Process& reader) {
   return {.holder = "node " + Quote(reader.node())};
 }
 
-absl::StatusOr<wire::Response> DigestShards(const Part& part, const wire::Digest& request,
-                                            ThreadPool& pool) {
-  const std::vector<PartLayout::Shard>& shards = part.index->layout->shards;
-  if (std::cmp_greater(request.shards_size(), shards.size()) ||
-      std::ranges::any_of(request.shards(), [&](uint32_t i) { return i >= shards.size(); })) {
-    return FailedPrecondition("the part has no such shard");
-  }
-  std::vector<uint64_t> checksums;
-  std::vector<Slice> unhashed;
-  for (const uint32_t shard : request.shards()) {
-    if (part.checksums.empty()) {
-      unhashed.push_back(
-          {part.segment, part.index->offsets_bytes[shard],
-           ByteCount(shards[shard].tensor.dtype, shards[shard].BoxFor(part.index->rank))});
-    } else {
-      checksums.push_back(part.checksums[shard]);
-    }
-  }
-  if (!unhashed.empty()) {
-    RDMAD_ASSIGN_OR_RETURN(checksums, ChecksumsOf(unhashed, pool));
-  }
-  wire::Response response;
-  response.mutable_digests()->mutable_checksums()->Add(checksums.begin(), checksums.end());
-  return response;
-}
-
 }  // namespace
 
 Supplier::Supplier(const NodeContext& context)
@@ -76,8 +51,9 @@ void Supplier::Digest(const wire::Process& from, wire::Digest request,
     if (!lease.ok()) return reply(lease.status());
     Offload(
         WorkOn(*(*lease)->parts.front()->segment),
-        [held = *lease, request = std::move(request), &pool = runtime().compute_pool()] {
-          return DigestShards(*held->parts.front(), request, pool);
+        [held = *lease, request = std::move(request), gpus = context_.gpus,
+         &pool = runtime().compute_pool()] {
+          return DigestPart(*gpus, pool, *held->parts.front(), request);
         },
         std::move(reply));
   };

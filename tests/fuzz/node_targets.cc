@@ -112,6 +112,7 @@ void CallAsClient(const std::string& bytes) {
   Try<v1::NextUpdateRequest, v1::NextUpdateResponse>(node, bytes);
   Try<v1::ReleaseRequest, v1::ReleaseResponse>(node, bytes);
   Try<v1::DescribeRequest, v1::DescribeResponse>(node, bytes);
+  Try<v1::DigestRequest, v1::DigestResponse>(node, bytes);
   Try<v1::ListVersionsRequest, v1::ListVersionsResponse>(node, bytes);
   Try<v1::RemoveRequest, v1::RemoveResponse>(node, bytes);
   Try<v1::TestPeerRequest, v1::TestPeerResponse>(node, bytes);

@@ -133,7 +133,7 @@ def test_several_boxes_on_a_rank_empty_tensors_and_metadata_survive_the_store(pe
     with rdmad.connect(persisting.socket) as client:
         with pytest.warns(rdmad.FallbackWarning, match="has stopped or restarted"):
             assert same(client.pull("policy"), tensors)
-        assert client.metadata("policy") == {"step": "3"}
+        assert client.describe("policy").metadata == {"step": "3"}
 
 
 @pytest.mark.parametrize(
@@ -159,7 +159,7 @@ def test_rdmactl_pushes_what_the_stock_writer_wrote(ranks, daemon, client, tmp_p
         alone(dcp.save, untied(), storage_writer=dcp.HuggingFaceStorageWriter(str(tmp_path)))
     assert daemon.ctl("push", "policy", tmp_path)["tensors"] == len(expected)
     assert same(client.pull("policy"), expected)
-    assert not [key for key in client.metadata("policy") if key.startswith("DCP")]
+    assert not [key for key in client.describe("policy").metadata if key.startswith("DCP")]
     daemon.ctl_ranks(3, "push", "policy", tmp_path, "--version=2")
     assert same(client.pull("policy", version=2), expected)
 

@@ -51,7 +51,7 @@ def test_it_needs_neither_torch_nor_numpy(daemon):
         "client.pull('absent')",
         "client.stage('absent').wait()",
         "client.subscribe('absent').wait()",
-        "client.metadata('absent')",
+        "client.describe('absent')",
         "client.push('lonely', {}, world_size=2).wait_committed()",
         "client.push('m', large, version=2)",
         "asyncio.run(client.pull_async('absent'))",

@@ -36,7 +36,7 @@ def test_a_module_goes_from_one_node_to_another_in_two_lines(clients):
     assert report.bytes_by_transport == {"tcp": size}
     assert [(route.node, route.fallback_cause) for route in report.routes] == [("trainer", "")]
     assert 0 < report.install_seconds < report.seconds
-    assert reader.metadata("policy") == {"lr": "1e-5"}
+    assert reader.describe("policy").metadata == {"lr": "1e-5"}
 
 
 def test_every_torch_dtype_comes_back_as_a_new_tensor_and_as_a_view(client):

@@ -1,3 +1,4 @@
+#include "daemon/catalog/catalog.h"
 #include "tests/sim/sim_test.h"
 
 namespace rdmad::test {
@@ -20,6 +21,26 @@ TEST_P(CatalogTest, ARestartKeepsCommitsRunsAndRemovals) {
   EXPECT_TRUE(Fails(Publish("catalog", 2, "new"), Code::kFailedPrecondition, {"must increase"}));
   EXPECT_THAT(cluster.ListVersions("catalog"), ElementsAre(1));
   EXPECT_TRUE(PullGives("catalog", 1));
+}
+
+TEST_P(CatalogTest, ARemovedModelIsForgottenInTimeAndCanStartAgain) {  // BOUNDED
+  const auto count_records = [&](const std::string& node) {
+    const auto list = [&](Reply<std::vector<ModelView>> reply) {
+      cluster.node(node).catalog.Send(&Catalog::List, "default", "", std::move(reply));
+    };
+    return cluster.Await<std::vector<ModelView>>(list)->size();
+  };
+  ASSERT_TRUE(Succeeds(Publish("a", 5)));
+  ASSERT_TRUE(PullGives("b", 5));
+  cluster.runtime.RunFor(absl::Minutes(13));
+  ASSERT_TRUE(Succeeds(cluster.Remove("b")));
+  cluster.runtime.RunFor(absl::Minutes(9));
+  EXPECT_EQ(count_records("b"), 1);
+  cluster.runtime.RunFor(absl::Minutes(4));
+  for (const std::string& node : cluster.ListRunning()) EXPECT_EQ(count_records(node), 0) << node;
+
+  ASSERT_TRUE(Succeeds(Publish("a", 1)));
+  EXPECT_TRUE(PullGives("b", 1));
 }
 
 TEST_P(CatalogTest, PartsWhoseOutcomeIsUnknownCommitAfterARestart) {

@@ -18,6 +18,24 @@ class CommitTest : public SimTest {
 };
 INSTANTIATE_TEST_SUITE_P(Seeds, CommitTest, Seeds());
 
+TEST_P(CommitTest, RacesForAVersionLeaveBothNodesAbleToCommit) {  // BOUNDED
+  SimClient first(cluster, "a");
+  SimClient second(cluster, "b");
+  for (uint64_t version = 1; version < 40; ++version) {
+    const PushOptions options = {.version = version, .timeout = absl::Seconds(5)};
+    const uint64_t one = Must(first.BeginPush(Weights(1), options));
+    const uint64_t other = Must(second.BeginPush(Weights(2), options));
+    ASSERT_TRUE(Succeeds(first.Seal(one)));
+    cluster.runtime.RunFor(absl::Microseconds(100 * version));
+    ASSERT_TRUE(Succeeds(second.Seal(other)));
+    for (const absl::Status& outcome : {first.WaitCommitted(one), second.WaitCommitted(other)}) {
+      ASSERT_FALSE(absl::IsDeadlineExceeded(outcome)) << outcome;
+    }
+  }
+  EXPECT_TRUE(Succeeds(Publish("a", 40)));
+  EXPECT_TRUE(Succeeds(Publish("b", 41)));
+}
+
 TEST_P(CommitTest, CommitsOnlyWhenEveryRankHasSealed) {  // WHOLE
   const uint64_t push = Must(first.Push(Weights(1, 0, 2), Rank(0)));
   const uint64_t open = Must(second.BeginPush(Weights(1, 1, 2), Rank(1)));

@@ -135,6 +135,15 @@ struct VersionContents {
   std::map<std::string, std::string> metadata;
 };
 
+// A committed version, as `rdmactl ls` shows it.
+struct VersionInfo {
+  std::string model;
+  uint64_t version = 0;
+  std::string run;
+  uint64_t bytes = 0;
+  std::vector<std::string> fetching;  // The nodes that are staging some of it now.
+};
+
 // What a Staged holds.
 struct StagedTensors {
   std::vector<Shard> shards;  // In the order in which they were asked for, less any missing.
@@ -301,6 +310,18 @@ class Client {
   // Waits for a version as Pull does, and lists what it holds.
   absl::StatusOr<VersionContents> Describe(const std::string& model,
                                            const PullOptions& options = {});
+
+  // Returns the names whose bytes differ from that version's, or which it lacks. Each side hashes
+  // its own, and no weights move. The shards may be cut in any way.
+  absl::StatusOr<std::vector<std::string>> Verify(const std::string& model,
+                                                  absl::Span<const Shard> shards,
+                                                  const PullOptions& options = {});
+
+  // Those of one model, or of the whole namespace, by name and then oldest first.
+  absl::StatusOr<std::vector<VersionInfo>> ListVersions(const std::string& model = "");
+
+  // Removes one version, or else the model, whose numbers may then start again.
+  absl::Status Remove(const std::string& model, std::optional<uint64_t> version = {});
 
   // Waits for pending commits, since leaving aborts them, and returns the first failure that
   // nobody has been told of.

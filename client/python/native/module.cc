@@ -175,12 +175,29 @@ Held<Subscription> Subscribe(const Connected& client, const nb::str& model, cons
   }));
 }
 
-std::map<std::string, std::string> ReadMetadata(const Connected& client, const nb::str& model,
-                                                std::optional<uint64_t> version, nb::handle run,
-                                                double timeout) {
+VersionContents Describe(const Connected& client, const nb::str& model,
+                         std::optional<uint64_t> version, nb::handle run, double timeout) {
   const std::string name = ToUtf8(model);
   const PullOptions options = ToPullOptions(version, run, timeout);
-  return CallUnlocked([&] { return client->Describe(name, options); }).metadata;
+  return CallUnlocked([&] { return client->Describe(name, options); });
+}
+
+std::vector<std::string> Verify(const Connected& client, const nb::str& model,
+                                const ShardList& list, std::optional<uint64_t> version,
+                                nb::handle run, double timeout) {
+  const std::string name = ToUtf8(model);
+  const PullOptions options = ToPullOptions(version, run, timeout);
+  return CallUnlocked([&] { return client->Verify(name, list.shards(), options); });
+}
+
+std::vector<VersionInfo> ListVersions(const Connected& client, const nb::str& model) {
+  const std::string name = ToUtf8(model);
+  return CallUnlocked([&] { return client->ListVersions(name); });
+}
+
+void Remove(const Connected& client, const nb::str& model, std::optional<uint64_t> version) {
+  const std::string name = ToUtf8(model);
+  CallUnlocked([&] { return client->Remove(name, version); });
 }
 
 void BindClient(nb::module_& module) {
@@ -192,7 +209,10 @@ void BindClient(nb::module_& module) {
            "strict"_a, "timeout"_a)
       .def("subscribe", Subscribe, "model"_a, "into"_a.none(), "group"_a, "rank"_a, "size"_a,
            "strict"_a, "timeout"_a)
-      .def("metadata", ReadMetadata, "model"_a, "version"_a.none(), "run"_a.none(), "timeout"_a)
+      .def("verify", Verify, "model"_a, "shards"_a, "version"_a.none(), "run"_a.none(), "timeout"_a)
+      .def("versions", ListVersions)
+      .def("remove", Remove, "model"_a, "version"_a.none())
+      .def("describe", Describe, "model"_a, "version"_a.none(), "run"_a.none(), "timeout"_a)
       .def("close", [](const Connected& client, double timeout) {
         CallUnlocked([&] { return client->Close(absl::Seconds(timeout)); });
       });

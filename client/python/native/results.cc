@@ -33,6 +33,26 @@ void BindReport(nb::module_& module) {
       .def_ro("host_staging", &PullReport::host_staging);
 }
 
+void BindVersions(nb::module_& module) {
+  nb::class_<VersionInfo>(module, "VersionInfo")
+      .def_ro("model", &VersionInfo::model)
+      .def_ro("version", &VersionInfo::version)
+      .def_ro("run", &VersionInfo::run)
+      .def_ro("bytes", &VersionInfo::bytes)
+      .def_ro("fetching", &VersionInfo::fetching);
+  nb::class_<VersionContents>(module, "Contents")
+      .def_ro("version", &VersionContents::version)
+      .def_ro("run", &VersionContents::run)
+      .def_ro("aliases", &VersionContents::aliases)
+      .def_ro("metadata", &VersionContents::metadata)
+      .def("tensors", [](const VersionContents& contents) {
+        nb::list listed;
+        for (const auto& [name, dtype, shape] : contents.tensors)
+          listed.append(nb::make_tuple(name, dtype, shape));
+        return listed;
+      });
+}
+
 nb::list ListShards(const HeldTensors& tensors) {
   nb::list listed;
   for (const Shard& shard : tensors->shards) {
@@ -56,6 +76,7 @@ void BindResults(nb::module_& module) {
     dtypes.value(std::string(DTypeName(static_cast<DType>(i))).c_str(), static_cast<DType>(i));
   }
   BindReport(module);
+  BindVersions(module);
   nb::class_<HeldTensors>(module, "StagedTensors")
       .def("shards", ListShards)
       .def("aliases", [](const HeldTensors& tensors) { return tensors->aliases; })

@@ -29,6 +29,7 @@ from rdmad._report import PullReport, Route, Tensors
 from rdmad._shard import Shard
 from rdmad._staged import Staged
 from rdmad._subscription import Subscription
+from rdmad._versions import Contents, VersionInfo
 
 __version__ = _core.RELEASE
 
@@ -36,6 +37,7 @@ __all__ = [
     "AbortedError",
     "AlreadyExistsError",
     "Client",
+    "Contents",
     "Daemon",
     "DataLossError",
     "DeadlineExceededError",
@@ -53,6 +55,7 @@ __all__ = [
     "Subscription",
     "Tensors",
     "UnavailableError",
+    "VersionInfo",
     "connect",
     "split_experts",
     "split_gate_up",

@@ -26,6 +26,7 @@ from rdmad._report import FallbackWatch, PullReport, Tensors
 from rdmad._staged import Staged
 from rdmad._subscription import Subscription
 from rdmad._threads import awaitable, in_thread
+from rdmad._versions import Contents, VersionInfo, read_contents, read_info
 
 _CLOSE_TIMEOUT = 60.0
 
@@ -222,21 +223,52 @@ class Client:
         self._subscriptions.add(subscription)
         return subscription
 
-    def metadata(
+    def verify(
+        self,
+        model: str,
+        tensors: NamedTensors,
+        version: int | None = None,
+        *,
+        run: str | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> list[str]:
+        """Returns the names whose bytes differ from that version's, or which it lacks.
+
+        Each side hashes its own, so no weights move. `tensors` is as `into` is for `pull`.
+        """
+        return self._native.verify(
+            text("model", model),
+            destinations(tensors, writing=False),
+            version_number(version),
+            optional_text("run", run),
+            seconds(timeout),
+        )
+
+    def describe(
         self,
         model: str,
         *,
         version: int | None = None,
         run: str | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
-    ) -> dict[str, str]:
-        """Waits for a version as `pull` does, and returns the metadata that it was pushed with."""
-        return self._native.metadata(
-            text("model", model),
-            version_number(version),
-            optional_text("run", run),
-            seconds(timeout),
+    ) -> Contents:
+        """Waits for a version as `pull` does, and says what it holds."""
+        return read_contents(
+            self._native.describe(
+                text("model", model),
+                version_number(version),
+                optional_text("run", run),
+                seconds(timeout),
+            )
         )
+
+    def versions(self, model: str | None = None) -> list[VersionInfo]:
+        """Lists those of one model, or of the whole namespace, by name and then oldest first."""
+        return [read_info(v) for v in self._native.versions(optional_text("model", model) or "")]
+
+    def remove(self, model: str, *, version: int | None = None) -> None:
+        """Removes one version, or else the model, whose numbers may then start again."""
+        self._native.remove(text("model", model), version_number(version))
 
     def import_dcp(
         self,
@@ -292,7 +324,8 @@ class Client:
         self._native.close(seconds(timeout))
 
     push_async = awaitable(push)
-    metadata_async = awaitable(metadata)
+    verify_async = awaitable(verify)
+    describe_async = awaitable(describe)
     close_async = awaitable(close)
 
     @overload

@@ -90,6 +90,20 @@ class Report:
     missing: list[str]
     host_staging: str
 
+class VersionInfo:
+    model: str
+    version: int
+    run: str
+    bytes: int
+    fetching: list[str]
+
+class Contents:
+    version: int
+    run: str
+    aliases: dict[str, str]
+    metadata: dict[str, str]
+    def tensors(self) -> list[tuple[str, DType, list[int]]]: ...
+
 class StagedTensors:
     def shards(self) -> list[tuple[str, DType, list[int]]]: ...
     def aliases(self) -> dict[str, str]: ...
@@ -130,9 +144,14 @@ class Client:
         strict: bool,
         timeout: float,
     ) -> Subscription: ...
-    def metadata(
+    def describe(
         self, model: str, version: int | None, run: str | None, timeout: float
-    ) -> dict[str, str]: ...
+    ) -> Contents: ...
+    def verify(
+        self, model: str, shards: ShardList, version: int | None, run: str | None, timeout: float
+    ) -> list[str]: ...
+    def versions(self, model: str, /) -> list[VersionInfo]: ...
+    def remove(self, model: str, version: int | None) -> None: ...
     def close(self, timeout: float, /) -> None: ...
 
 def connect(socket: bytes, namespace: str, /) -> Client: ...

@@ -35,6 +35,13 @@ def torch_tensor_type() -> Any:
     return getattr(sys.modules.get("torch"), "Tensor", ())
 
 
+def torch_dtype(name: str) -> Any:
+    """From safetensors' spelling, for the dtypes whose elements torch counts as it does."""
+    if name == "F4" or name not in _TORCH_NAMES:
+        raise InvalidArgumentError(f"torch has no dtype like {name}; push such tensors as uint8")
+    return getattr(sys.modules["torch"], _TORCH_NAMES[name])
+
+
 def export_torch(name: str, tensor: Any, writing: bool) -> tuple[object, tuple[int, int]]:
     """Returns a DLPack capsule, and the address and size of the tensor's storage."""
     if hasattr(tensor, "trigger_wait"):  # The result of a collective that may still be running.

@@ -40,11 +40,11 @@ class Intake:
     """Collects the shards of one call.
 
     Args:
-        world_size: Of a push. None for a pull, whose shards are written.
+        world_size: Of a push. None if this rank answers for all that it holds.
     """
 
-    def __init__(self, world_size: int | None, rules: NameRules) -> None:
-        self._writing = world_size is None
+    def __init__(self, world_size: int | None, rules: NameRules, *, writing: bool = False) -> None:
+        self._writing = writing
         self._world_size = world_size
         self._rules = rules
         self._torch_tensor = _frameworks.torch_tensor_type()
@@ -127,9 +127,9 @@ class Intake:
         self.last_tensor = tensor
 
 
-def destinations(into: NamedTensors) -> _core.ShardList:
+def destinations(into: NamedTensors, *, writing: bool = True) -> _core.ShardList:
     """The tensors where they are at this moment."""
-    intake = Intake(None, name_rules())
+    intake = Intake(None, name_rules(), writing=writing)
     for name, value in each_named(into):
         intake.add(name, value)
     return intake.shards

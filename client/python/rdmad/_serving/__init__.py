@@ -1,0 +1,1 @@
+"""What the adapters of inference engines share. It needs torch, and no engine."""

@@ -1,0 +1,219 @@
+"""Brings one rank of an inference engine to a version, through the engine's own loader."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+import rdmad
+from rdmad._frameworks import torch_dtype
+from rdmad._serving.rehearsal import Specs, rehearse
+from rdmad._serving.stand_in import StandIn
+from rdmad._serving.windows import Box, bound, cut
+
+_NAMES_LISTED = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """Which weights to load. `strict` refuses a version that leaves a parameter unfilled."""
+
+    model: str = "policy"
+    version: int | None = None
+    run: str | None = None
+    strict: bool = True
+    timeout: float = 300
+
+
+class Engine:
+    """What differs between engines. This will do for one whose loader may simply run again."""
+
+    def __init__(self, model: Any, group: Any = None) -> None:
+        self.model = model
+        self.group = group  # Of the replica's ranks, on the CPU.
+
+    def rehearsing(self) -> contextlib.AbstractContextManager[None]:
+        """Meanwhile the model's parameters have the layout that its loader fills."""
+        return contextlib.nullcontext()
+
+    def reloading(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def needs(self, parameter: str) -> bool:
+        """Whether a version must fill it. A quantised model may make these scales itself."""
+        return not parameter.endswith(
+            ("q_scale", "k_scale", "v_scale", "prob_scale", "input_scale")
+        )
+
+
+class Updater:
+    """Every rank of a replica must make the same calls. If any fails, none loads."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._client: rdmad.Client | None = None
+        self._specs: Specs | None = None
+        self._boxes: dict[str, list[Box]] | None = None  # None if whole tensors are needed.
+        self._unfilled: list[str] = []
+        self._pending: tuple[Request, rdmad.Staged] | None = None
+
+    def stage(self, request: Request, *, wait: bool) -> bool:
+        """Starts to fetch this rank's slices, unless it has. Returns whether they are here."""
+        failure: Exception | None = None
+        staged = None
+        try:
+            staged = self._stage(request)
+            if wait:
+                staged.wait()
+            ready = staged.ready()
+            outcome = (staged.run, staged.version) if ready else None
+        except Exception as error:
+            failure, outcome = error, None
+        outcomes = self._gather((None if failure is None else str(failure), outcome))
+        found = {version for _, version in outcomes}
+        if failure is None and (errors := [text for text, _ in outcomes if text is not None]):
+            failure = rdmad.AbortedError(f"another rank of this replica failed: {errors[0]}")
+        if failure is None and len(found - {None}) > 1:
+            failure = rdmad.AbortedError("the ranks found different newest versions; try again")
+        if failure is not None:
+            self.cancel()
+            raise failure
+        return None not in found
+
+    def install(self, request: Request) -> rdmad.PullReport:
+        self.stage(request, wait=True)
+        assert self._pending is not None
+        (_, staged), self._pending = self._pending, None
+        with staged:
+            tensors = staged.tensors("torch")
+            with torch.no_grad(), self._engine.reloading():
+                self._engine.model.load_weights(self._feed(tensors))
+            if torch.cuda.is_initialized():
+                torch.cuda.current_stream().synchronize()  # It may still be reading the views.
+            return tensors.report
+
+    def cancel(self) -> None:
+        if self._pending is not None:
+            self._pending[1].close()
+            self._pending = None
+
+    def close(self) -> None:
+        self.cancel()
+        if self._client is not None:
+            self._client.close()
+            self._client = None
+
+    def _stage(self, request: Request) -> rdmad.Staged:
+        if self._pending is not None and self._pending[0] == request:
+            return self._pending[1]
+        self.cancel()
+        self._client = self._client or rdmad.connect()
+        contents = self._client.describe(
+            request.model, version=request.version, run=request.run, timeout=request.timeout
+        )
+        self._learn(contents)
+        if request.strict and self._unfilled:
+            raise rdmad.InvalidArgumentError(
+                f"version {contents.version} of model {request.model!r} would leave "
+                f"{len(self._unfilled)} parameters unfilled, such as "
+                f"{self._unfilled[:_NAMES_LISTED]}; push them under the checkpoint's names, or set "
+                "strict to false if they should keep their values"
+            )
+        staged = self._client.stage(
+            request.model,
+            self._describe_slices(),
+            version=contents.version,
+            run=contents.run,
+            timeout=request.timeout,
+        )
+        self._pending = request, staged
+        return staged
+
+    def _learn(self, contents: rdmad.Contents) -> None:
+        specs = {name: (torch_dtype(d), shape) for name, (d, shape) in contents.tensors.items()}
+        specs |= {name: specs[target] for name, target in contents.aliases.items()}
+        if specs == self._specs:
+            return
+        names_by_parameter: dict[int, set[str]] = {}
+        for name, parameter in self._engine.model.named_parameters(remove_duplicate=False):
+            names_by_parameter.setdefault(id(parameter), set()).add(name)
+        try:
+            with self._engine.rehearsing():
+                lesson = rehearse(self._engine.model, specs)
+        except Exception as error:
+            if not _needs_values(error):
+                raise rdmad.InvalidArgumentError(
+                    f"the engine's loader refuses version {contents.version} "
+                    f"({type(error).__name__}: {error}); push the checkpoint's names and shapes"
+                ) from error
+            warnings.warn(
+                f"this rank's slices cannot be learned from the engine's loader ({error}), so it "
+                "fetches whole tensors, and cannot tell whether they fill every parameter",
+                rdmad.FallbackWarning,
+                stacklevel=1,
+            )
+            self._specs, self._boxes, self._unfilled = specs, None, []
+            return
+        self._specs, self._boxes = specs, lesson.boxes
+        self._unfilled = sorted(
+            min(names)
+            for names in names_by_parameter.values()
+            if names <= lesson.unfilled and self._engine.needs(min(names))
+        )
+
+    def _describe_slices(self) -> dict[str, list[rdmad.Shard]] | None:
+        """They are never installed, so their memory is never touched, and takes no room."""
+        if self._specs is None or self._boxes is None:
+            return None
+        wanted = {}
+        for name, boxes in self._boxes.items():
+            dtype, shape = self._specs[name]
+            wanted[name] = [
+                rdmad.Shard(torch.empty(box.extent, dtype=dtype, device="cpu"), shape, box.offset)
+                for box in boxes
+            ]
+        return wanted
+
+    def _feed(self, tensors: rdmad.Tensors) -> Iterator[tuple[str, Any]]:
+        if self._specs is None or self._boxes is None:
+            yield from tensors.items()
+            return
+        for name, (dtype, shape) in self._specs.items():
+            boxes = self._boxes.get(name, [])
+            if boxes == [Box.whole(shape)]:
+                yield name, tensors[name][0]
+                continue
+            slices = list(zip(boxes, tensors.get(name, []), strict=True))
+            whole = torch.empty(shape, dtype=dtype, device="meta")
+            yield name, StandIn(whole, functools.partial(_read, name, shape, slices))
+
+    def _gather(self, value: Any) -> list[Any]:
+        group = self._engine.group
+        if group is None:
+            return [value]
+        values = [None] * torch.distributed.get_world_size(group)
+        torch.distributed.all_gather_object(values, value, group=group)
+        return values
+
+
+def _needs_values(error: Exception) -> bool:
+    """Whether a rehearsal failed only for being one. Anything else would fail a load half-way."""
+    text = str(error).lower()
+    return any(word in text for word in ("meta", "the loader ", "subclass"))
+
+
+def _read(name: str, shape: tuple[int, ...], slices: list[tuple[Box, Any]], view: Any) -> Any:
+    if view.numel() == 0:
+        return torch.empty(view.shape, dtype=view.dtype, device="cpu")
+    wanted = bound(view, shape)
+    for box, values in slices:
+        if box.contains(wanted):
+            return cut(view, shape, box, values)
+    raise rdmad.DataLossError(
+        f"the engine's loader reads other parts of tensor {name!r} than it did when they were "
+        "learned, so the model may be partly loaded; restart this replica"
+    )

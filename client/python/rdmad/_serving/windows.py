@@ -1,0 +1,57 @@
+"""From a strided view of a dense tensor to the box that it lies in."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+Dims = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Box:
+    offset: Dims
+    extent: Dims
+
+    @staticmethod
+    def whole(shape: Dims) -> "Box":
+        return Box((0,) * len(shape), shape)
+
+    def contains(self, other: "Box") -> bool:
+        sides = zip(self.offset, self.extent, other.offset, other.extent, strict=True)
+        return all(a <= b and b + m <= a + n for a, n, b, m in sides)
+
+
+def _unravel(position: int, shape: Dims) -> Dims:
+    return tuple(position // math.prod(shape[d + 1 :]) % shape[d] for d in range(len(shape)))
+
+
+def _steps(view: Any, shape: Dims) -> list[Dims]:
+    """How far one step along each of the view's dimensions goes in each of the tensor's."""
+    sides = zip(view.shape, view.stride(), strict=True)
+    return [_unravel(stride if size > 1 else 0, shape) for size, stride in sides]
+
+
+def bound(view: Any, shape: Dims) -> Box:
+    """The least box of a tensor of `shape` that holds a view of it. That must not be empty."""
+    offset = _unravel(view.storage_offset(), shape)
+    moves = list(zip(view.shape, _steps(view, shape), strict=True))
+    extent = tuple(1 + sum((n - 1) * step[d] for n, step in moves) for d in range(len(shape)))
+    box, whole = Box(offset, extent), Box.whole(shape)
+    return box if whole.contains(box) else whole  # A flattened view runs over the ends of rows.
+
+
+def cut(view: Any, shape: Dims, box: Box, values: Any) -> Any:
+    """The same view, of `values`: a dense tensor that holds `box`, which contains its bound."""
+    if box.extent == shape:
+        strides, start = view.stride(), view.storage_offset()
+    else:
+        dense = torch.empty(box.extent, device="meta").stride()
+
+        def distance(steps: Dims) -> int:
+            return int(sum(n * stride for n, stride in zip(steps, dense, strict=True)))
+
+        strides = [distance(step) for step in _steps(view, shape)]
+        start = distance(_unravel(view.storage_offset(), shape)) - distance(box.offset)
+    return values.as_strided(view.shape, strides, values.storage_offset() + start)

@@ -1,0 +1,122 @@
+"""TorchStore's calls, on rdmad: `import rdmad.torchstore as ts`. See docs/torchstore.md."""
+
+import asyncio
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from rdmad._threads import in_thread
+from rdmad.torchstore._store import Store, forget, store_named
+
+__all__ = [
+    "ControllerStorageVolumes",
+    "HostStrategy",
+    "LocalRankStrategy",
+    "SingletonStrategy",
+    "TorchStoreStrategy",
+    "delete",
+    "delete_batch",
+    "exists",
+    "get",
+    "get_batch",
+    "get_state_dict",
+    "initialize",
+    "keys",
+    "put",
+    "put_batch",
+    "put_state_dict",
+    "shutdown",
+]
+
+_DEFAULT = "TorchStore"
+
+
+class TorchStoreStrategy:
+    """Accepted, and of no effect: a value lives with the daemon of the node that put it."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+
+LocalRankStrategy = HostStrategy = SingletonStrategy = ControllerStorageVolumes = TorchStoreStrategy
+
+
+async def initialize(
+    num_storage_volumes: int = 1, strategy: Any = None, store_name: str = _DEFAULT, mesh: Any = None
+) -> None:
+    """Checks that this node's daemon answers. Other processes need not call it."""
+    await _call(store_name, Store.keys, None)
+
+
+async def shutdown(store_name: str = _DEFAULT) -> None:
+    """Deletes every key of the store."""
+    await delete_batch(await keys(store_name=store_name), store_name=store_name)
+    forget(store_name)
+
+
+async def put(key: str, value: Any, store_name: str = _DEFAULT) -> None:
+    """Returns once the key is readable, and so for a DTensor once all its ranks have put it."""
+    await _call(store_name, Store.put, key, value)
+
+
+async def put_batch(entries: Mapping[str, Any], store_name: str = _DEFAULT) -> None:
+    for key in sorted(entries):  # Ranks wait for each other, so they must agree on the order.
+        await put(key, entries[key], store_name)
+
+
+async def get(
+    key: str, inplace_tensor: Any = None, tensor_slice_spec: Any = None, store_name: str = _DEFAULT
+) -> Any:
+    return await _call(store_name, Store.get, key, inplace_tensor, tensor_slice_spec)
+
+
+async def get_batch(keys: Iterable[str], store_name: str = _DEFAULT) -> dict[str, Any]:
+    """`keys` may map each to a tensor to fill. If one is missing, none is filled."""
+    wanted = dict(keys) if isinstance(keys, Mapping) else dict.fromkeys(keys)
+    await asyncio.gather(*(_call(store_name, Store.require, key) for key in wanted))
+    values = await asyncio.gather(*(get(k, into, None, store_name) for k, into in wanted.items()))
+    return dict(zip(wanted, values, strict=True))
+
+
+async def put_state_dict(
+    state_dict: Mapping[str, Any],
+    key: str,
+    store_name: str = _DEFAULT,
+    direct_rdma: bool = False,
+    transfer_dtype: Any = None,
+) -> None:
+    """It commits as one, so that no reader gets tensors of two steps."""
+    await _call(store_name, Store.put_state_dict, key, state_dict, transfer_dtype)
+
+
+async def get_state_dict(
+    key: str,
+    user_state_dict: Mapping[str, Any] | None = None,
+    strict: bool = True,
+    store_name: str = _DEFAULT,
+    direct_rdma: bool = False,
+) -> Any:
+    return await _call(store_name, Store.get_state_dict, key, user_state_dict, strict)
+
+
+async def keys(prefix: str | None = None, *, store_name: str = _DEFAULT) -> list[str]:
+    """A prefix is whole parts of a key, between dots: "v1" finds "v1.w", and not "v10.w"."""
+    return list(await _call(store_name, Store.keys, prefix))
+
+
+async def exists(key: str, store_name: str = _DEFAULT) -> bool:
+    return bool(await _call(store_name, Store.exists, key))
+
+
+async def delete(key: str, *, store_name: str = _DEFAULT) -> None:
+    if not await _call(store_name, Store.delete, key):
+        raise KeyError(key)
+
+
+async def delete_batch(keys: Iterable[str], *, store_name: str = _DEFAULT) -> None:
+    """Passes over keys that are missing."""
+    for key in keys:
+        await _call(store_name, Store.delete, key)
+
+
+async def _call(store_name: str, method: Any, *arguments: Any) -> Any:
+    return await in_thread(lambda: method(store_named(store_name), *arguments))

@@ -1,0 +1,122 @@
+"""The trainer's side of vLLM's weight-transfer API."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from vllm.distributed.weight_transfer import WeightTransferTrainerFactory, base
+
+import rdmad
+
+_POLL_SECONDS = 0.05
+
+
+@dataclass(kw_only=True)
+class TrainerInitInfo(base.TrainerInitInfo):
+    """For WeightTransferTrainerFactory.trainer_init, with `rank`. The fields are as for a push.
+
+    Attributes:
+        strict: If false, the source may lack some parameters, which then keep their values.
+    """
+
+    backend: ClassVar[str] = "rdmad"
+
+    world_size: int = 1
+    model: str = "policy"
+    run: str | None = None
+    dtype: Any = None
+    strict: bool = True
+    timeout: float = 300
+
+
+class _TrainerEngine(base.TrainerWeightTransferEngine):
+    init_info_cls = TrainerInitInfo
+
+    def __init__(self, info: Any, client: Any, source: Any) -> None:
+        super().__init__(client=client, source=source, is_sender=info.is_sender, rank=info.rank)
+        self._info = info
+        self._daemon = rdmad.connect()
+        self._staged: dict[str, Any] | None = None
+
+    @classmethod
+    def trainer_init(cls, init_info: Any, *, client: Any, source: Any = None) -> "_TrainerEngine":
+        if source is None:
+            raise rdmad.InvalidArgumentError("give a source, such as ModuleSource(model)")
+        return cls(init_info, client, source)
+
+    def stage_weights(self, version: int | None = None) -> None:
+        """Pushes, and returns once the servers have their slices. They go on generating."""
+        info, self._staged = self._info, None
+        pushed = self._daemon.push(
+            info.model,
+            self._list_tensors(),
+            version=version,
+            rank=info.rank,
+            world_size=info.world_size,
+            run=info.run,
+            dtype=info.dtype,
+            timeout=info.timeout,
+        )
+        pushed.wait_committed()  # So every rank will also guess the same next number.
+        request = {name: getattr(info, name) for name in ("model", "run", "strict", "timeout")}
+        request["version"] = pushed.version
+        if self.is_sender:
+            # A worker that waits does not generate, so most of the waiting is done here.
+            self.client.init_weight_transfer_engine(request | {"wait": False})
+            self._await_fetches(pushed.version)
+            self.client.init_weight_transfer_engine(request)
+        self._staged = request
+
+    def send_weights(self) -> None:
+        """Has the servers load what `stage_weights` staged, and calls that first if need be."""
+        if self._staged is None:
+            self.stage_weights()
+        request, self._staged = self._staged, None
+        if self.is_sender and request is not None:
+            self.client.start_weight_update()
+            self.client.update_weights(request)
+            self.client.finish_weight_update(str(request["version"]))
+
+    def shutdown(self) -> None:
+        self._daemon.close()
+
+    def _await_fetches(self, version: int) -> None:
+        deadline = time.monotonic() + self._info.timeout
+        while time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+            listed = self._daemon.versions(self._info.model)
+            if not any(entry.fetching for entry in listed if entry.version == version):
+                return
+
+    def _list_tensors(self) -> Iterator[tuple[str, Any]]:
+        """Yields this rank's share. Of what several ranks hold, only the first pushes it."""
+        declared = {meta.name: meta for meta in self.source.metadata}
+        is_local = self.source.implements_iter_local()
+        for name, tensor in self.source.iter_local() if is_local else self.source.iter_full():
+            meta = declared[name]
+            if is_local and meta.placements is not None:
+                if (offset := _find_offset(meta, self.rank)) is not None:
+                    yield name, rdmad.Shard(tensor, meta.shape, offset)
+            elif self.rank == (meta.owners or (0,))[0]:
+                yield name, tensor
+
+
+def _find_offset(meta: Any, rank: int) -> list[int] | None:
+    """Where a rank's piece starts, or None if another rank holds the same and comes first."""
+    offset, extent = [0] * len(meta.shape), list(meta.shape)
+    position, ranks_below = meta.owners.index(rank), len(meta.owners)
+    for size, placement in zip(meta.mesh_shape, meta.placements, strict=True):
+        ranks_below //= size
+        index, position = divmod(position, ranks_below)
+        if isinstance(placement, base.Shard):
+            chunk = -(-extent[placement.dim] // size)
+            start = min(index * chunk, extent[placement.dim])
+            offset[placement.dim] += start
+            extent[placement.dim] = min(chunk, extent[placement.dim] - start)
+        elif index > 0:
+            return None
+    return offset
+
+
+WeightTransferTrainerFactory.register_engine(TrainerInitInfo.backend, _TrainerEngine)

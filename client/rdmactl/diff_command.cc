@@ -1,0 +1,72 @@
+#include <map>
+
+#include "absl/strings/str_format.h"
+#include "client/client_state.h"
+#include "client/rdmactl/commands.h"
+#include "client/rdmactl/terminal.h"
+#include "client/verification.h"
+#include "common/text.h"
+
+namespace rdmad::ctl {
+namespace {
+
+// By name, aliases included: the dtype and shape, and the digest.
+using Summary = std::map<std::string, std::pair<std::string, uint64_t>>;
+
+absl::StatusOr<Summary> Summarise(internal::Connection& daemon, const Arguments& arguments,
+                                  uint64_t version) {
+  v1::VersionQuery query;
+  RDMAD_ASSIGN_OR_RETURN(*query.mutable_name(),
+                         internal::NameModel(arguments.connect.name_space, arguments.model));
+  query.set_version(version);
+  query.set_timeout_seconds(absl::ToDoubleSeconds(arguments.timeout));
+  v1::Layout everything;
+  everything.set_everything(true);
+  RDMAD_ASSIGN_OR_RETURN(const v1::Digests sums,
+                         internal::AskForDigests(daemon, query, everything.SerializeAsString()));
+  if (sums.digests_size() != sums.contents().tensors_size())
+    return Internal("the daemon's digests do not fit its tensors");
+  Summary summary;
+  for (int i = 0; const v1::Tensor& tensor : sums.contents().tensors()) {
+    summary[tensor.name()] = {tensor.dtype() + FormatShape(ToDims(tensor.shape())),
+                              sums.digests(i++)};
+  }
+  for (const v1::Alias& alias : sums.contents().aliases())
+    summary[alias.name()] = summary[alias.target()];
+  return summary;
+}
+
+}  // namespace
+
+absl::StatusOr<Output> Diff(const Arguments& arguments) {
+  RDMAD_ASSIGN_OR_RETURN(const auto daemon, internal::Connection::Open(
+                                                internal::ChooseSocket(arguments.connect.socket)));
+  const auto [from, to] = arguments.versions;
+  RDMAD_ASSIGN_OR_RETURN(Summary before, Summarise(*daemon, arguments, from));
+  RDMAD_ASSIGN_OR_RETURN(const Summary after, Summarise(*daemon, arguments, to));
+
+  Json json = {{"model", arguments.model}, {"from", from}, {"to", to}};
+  for (const char* kind : {"changed", "added", "removed", "unchanged"}) json[kind] = Json::array();
+  std::vector<std::vector<std::string>> rows = {{"TENSOR", "STATE"}};
+  const auto add = [&](const std::string& name, const char* kind) {
+    json[kind].push_back(name);
+    rows.push_back({name, kind});
+  };
+  for (const auto& [name, now] : after) {
+    const auto old = before.extract(name);
+    if (old) {
+      add(name, old.mapped() == now ? "unchanged" : "changed");
+    } else {
+      add(name, "added");
+    }
+  }
+  for (const auto& [name, old] : before) add(name, "removed");
+  return Output{
+      json,
+      absl::StrFormat(
+          "%s\nFrom version %d to %d of %s: %d changed, %d added, %d removed, %d unchanged.\n",
+          FormatTable(rows), from, to, Quote(arguments.model), json["changed"].size(),
+          json["added"].size(), json["removed"].size(), json["unchanged"].size())};
+}
+
+}  // namespace rdmad::ctl

@@ -1,0 +1,179 @@
+"""Our side of the vLLM and SGLang adapters, on a small loader of our own. It is neither of them."""
+
+import os
+import random
+import sys
+
+import pytest
+import torch
+
+import rdmad
+import rdmad.sglang
+from rdmad._serving import windows
+from rdmad._serving.updater import Engine, Request, Updater
+from tests.python.helpers import commit, raises, run_script, same
+from tests.python.ranks import Ranks
+from tests.system.helpers import eventually
+
+SHAPES = {"qkv": (12, 8), "down": (8, 16), "experts": (4, 6, 8), "norm": (8,)}
+
+
+def checkpoint(seed):
+    generator = torch.Generator().manual_seed(seed)
+    return {name: torch.randn(shape, generator=generator) for name, shape in SHAPES.items()}
+
+
+class Half(torch.nn.Module):
+    """One of two tensor-parallel ranks."""
+
+    def __init__(self, rank):
+        super().__init__()
+        self.rank = rank
+        for name, shape in {
+            "qkv": (6, 8),
+            "down": (8, 8),
+            "experts": (2, 8, 6),
+            "norm": (10,),
+        }.items():
+            self.register_parameter(name, torch.nn.Parameter(torch.full(shape, -1.0).bfloat16()))
+
+    def load_weights(self, weights):
+        for name, whole in weights:
+            if name == "qkv":
+                parts = [part.chunk(2)[self.rank] for part in whole.split(4)]
+                self.qkv.data.copy_(torch.cat(parts))
+            elif name == "down":
+                self.down.data.copy_(whole.narrow(1, 8 * self.rank, 8).to(torch.bfloat16))
+            elif name == "experts":
+                for local, expert in enumerate(whole.unbind()[2 * self.rank :][:2]):
+                    self.experts.data[local] = expert.t()
+            elif name == "norm":
+                self.norm.data[:8].copy_(whole)
+                self.norm.data[8:].fill_(0)
+
+
+class Curious(Half):
+    def load_weights(self, weights):
+        super().load_weights((name, whole) for name, whole in weights if whole.sum().item() != 0)
+
+
+def loaded(rank, seed):
+    model = Half(rank)
+    model.load_weights(checkpoint(seed).items())
+    return model.state_dict()
+
+
+@pytest.fixture
+def trainer(clients, pair, monkeypatch):
+    monkeypatch.setenv("RDMAD_SOCKET", str(pair[0].socket))
+    return clients[1]
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_rank_fetches_only_its_slices_and_staging_writes_nothing(trainer, rank):
+    model = Half(rank)
+    updater = Updater(Engine(model))
+    before = Half(rank).state_dict()
+    for version in (1, 2):
+        commit(trainer, checkpoint(version) | {"unused": torch.ones(1000)})
+        request = Request(model="m", version=version)
+        eventually(lambda request=request: updater.stage(request, wait=False))
+        assert same(dict(model.state_dict()), dict(before))
+        assert updater.install(request).bytes == 4 * (48 + 64 + 96 + 8)
+        assert same(dict(model.state_dict()), dict(before := loaded(rank, version)))
+
+
+def test_a_loader_that_needs_values_gets_whole_tensors_and_a_warning(trainer):
+    commit(trainer, checkpoint(1))
+    model = Curious(1)
+    with pytest.warns(rdmad.FallbackWarning, match="fetches whole tensors"):
+        report = Updater(Engine(model)).install(Request(model="m"))
+    assert report.bytes == sum(tensor.nbytes for tensor in checkpoint(1).values())
+    assert same(dict(model.state_dict()), dict(loaded(1, 1)))
+
+
+def test_what_would_load_by_half_is_refused_first(trainer, pair):  # WHOLE, case 35
+    model = Half(0)
+    updater = Updater(Engine(model))
+    commit(trainer, {name: t for name, t in checkpoint(1).items() if name != "norm"})
+    with raises(rdmad.InvalidArgumentError, "unfilled", "['norm']"):
+        updater.install(Request(model="m"))
+    commit(trainer, checkpoint(2) | {"down": torch.ones(8, 4)})
+    with raises(rdmad.InvalidArgumentError, "loader refuses version 2"):
+        updater.install(Request(model="m"))
+    commit(trainer, checkpoint(3))
+    pair[1].kill()
+    with raises(rdmad.UnavailableError, "'trainer'"):
+        updater.install(Request(model="m", version=3))
+    assert same(dict(model.state_dict()), dict(Half(0).state_dict()))
+
+
+def test_without_strict_what_is_missing_keeps_its_values(trainer):
+    model = Half(0)
+    commit(trainer, {"down": checkpoint(1)["down"]})
+    Updater(Engine(model)).install(Request(model="m", strict=False))
+    assert same(dict(model.state_dict()), Half(0).state_dict() | {"down": loaded(0, 1)["down"]})
+
+
+def install_unless_rank_1_cannot(socket):
+    rank = torch.distributed.get_rank()
+    os.environ["RDMAD_SOCKET"] = socket + ("-absent" if rank == 1 else "")
+    model = Half(rank)
+    with pytest.raises(rdmad.Error) as caught:
+        Updater(Engine(model, torch.distributed.group.WORLD)).install(Request(model="m"))
+    assert same(dict(model.state_dict()), dict(Half(rank).state_dict()))
+    return str(caught.value)
+
+
+def test_if_one_rank_fails_none_loads(client, daemon, tmp_path):  # WHOLE, case 39
+    commit(client, checkpoint(1))
+    with Ranks(2, tmp_path / "store") as ranks:
+        errors = ranks.run(install_unless_rank_1_cannot, str(daemon.socket))
+    assert errors[0] == f"another rank of this replica failed: {errors[1]}"
+
+
+def test_the_sglang_loader_obeys_its_request(trainer):
+    commit(trainer, checkpoint(1))
+    model = Half(1)
+    rdmad.sglang.load_weights(model, rdmad.sglang.request("m", 1, install=False))
+    assert same(dict(model.state_dict()), dict(Half(1).state_dict()))
+    rdmad.sglang.load_weights(model, rdmad.sglang.request("m", 1))
+    assert same(dict(model.state_dict()), dict(loaded(1, 1)))
+    with raises(rdmad.InvalidArgumentError, "send only"):
+        rdmad.sglang.load_weights(model, checkpoint(1).items())
+
+
+def test_any_view_is_cut_from_its_bound():
+    dice = random.Random(0)
+    whole = torch.arange(4 * 6 * 8).reshape(4, 6, 8)
+    for _ in range(2000):
+        view = whole
+        for _ in range(dice.randrange(4)):
+            if view.ndim == 0:
+                break
+            d = dice.randrange(view.ndim)
+            start = dice.randrange(view.shape[d])
+            view = dice.choice(
+                [
+                    view.narrow(d, start, dice.randint(1, view.shape[d] - start)),
+                    view.select(d, start),
+                    view.transpose(0, d),
+                    view[:: dice.randint(1, 3)],
+                    view.unsqueeze(d).expand(*view.shape[:d], 2, *view.shape[d:]),
+                    view.view(-1) if view.is_contiguous() else view,
+                    view.unflatten(d, (2, -1)) if view.shape[d] % 2 == 0 else view,
+                ]
+            )
+        box = windows.bound(view, (4, 6, 8))
+        values = whole[tuple(slice(o, o + n) for o, n in zip(box.offset, box.extent, strict=True))]
+        assert torch.equal(windows.cut(view, (4, 6, 8), box, values.contiguous()), view)
+
+
+def test_no_adapter_imports_a_framework_until_it_is_used():
+    source = """
+        import importlib.metadata, sys, rdmad.sglang, rdmad.vllm
+        (plugin,) = importlib.metadata.entry_points(group="vllm.general_plugins", name="rdmad")
+        assert callable(plugin.load())
+        print([name for name in ("torch", "vllm", "sglang") if name in sys.modules])
+    """
+    assert run_script(source, python=sys.executable) == "[]"

@@ -164,3 +164,16 @@ need_test_tools() {
   need_etcd
   need_libfabric_2
 }
+
+# Beside .venv/, whose packages it also sees, so that their pins stay as they are.
+need_real_frameworks() {
+  local folder=.cache/frameworks lists=(tests/frameworks/{requirements,dependencies}.txt)
+  cat "${lists[@]}" | cmp -s - "$folder/installed" && return
+  python3 -m venv "$folder"
+  local where='import sysconfig; print(sysconfig.get_path("purelib"))'
+  echo "import site; site.addsitedir('$(.venv/bin/python -c "$where")')" \
+    >"$("$folder/bin/python" -c "$where")/project.pth"
+  "$folder/bin/pip" install --quiet --no-warn-conflicts --requirement "${lists[1]}"
+  "$folder/bin/pip" install --quiet --no-deps --requirement "${lists[0]}"
+  cat "${lists[@]}" >"$folder/installed"
+}

@@ -27,6 +27,7 @@ def environment(daemon):
     return clean_environment(
         RDMAD_SOCKET=str(daemon.socket),
         VLLM_SERVER_DEV_MODE="1",
+        VLLM_RELOAD_MODE="layerwise",
         VLLM_NO_USAGE_STATS="1",  # Or it would look for its cloud, and call home.
         VLLM_HOST_IP="127.0.0.1",
         VLLM_CPU_OMP_THREADS_BIND="nobind",

@@ -47,6 +47,11 @@ class ServingModel(NewModel):
             raise rdmad.FailedPreconditionError(
                 "this release of vLLM cannot reload weights that it has repacked; upgrade it"
             )
+        is_direct = getattr(getattr(self._reload, "direct", None), "reloads_directly", None)
+        if device.type == "cpu" and is_direct and is_direct(model):
+            raise rdmad.FailedPreconditionError(
+                "on a CPU, vLLM's direct reload fails half-way; set VLLM_RELOAD_MODE=layerwise"
+            )
 
     @contextlib.contextmanager
     def rehearsing(self) -> Iterator[None]:

@@ -39,14 +39,6 @@ foreach(first IN ITEMS 0 250)
   add_test(NAME Storm.SeedsFrom${first} COMMAND storm 250 ${first})
   set_tests_properties(Storm.SeedsFrom${first} PROPERTIES TIMEOUT 900)
 endforeach()
-include(sim/planted_bugs.cmake)
-
-rdmad_program(scale_sim
-  SOURCES
-    sim/scale/bounds.cc sim/scale/charged_movement.cc sim/scale/datacentre.cc sim/scale/machine.cc
-    sim/scale/main.cc sim/scale/rails.cc sim/scale/stamps.cc sim/scale/timeline.cc
-    sim/scale/weight_sync.cc
-  DEPS rdmad_node rdmad_test_moe nlohmann_json::nlohmann_json)
 
 rdmad_library(rdmad_fuzz_targets
   SOURCES
@@ -100,9 +92,24 @@ endif()
 # The system tests, which pytest runs, drive this.
 rdmad_program(puppet SOURCES support/puppet.cc DEPS rdmad_test_weights)
 
+rdmad_program(gpu_bench SOURCES bench/gpu.cc DEPS rdmad_planning rdmad_test_weights nlohmann_json::nlohmann_json)
+
+if(RDMAD_SANITIZE)
+  return() # The rest only measures, or breaks the product on purpose.
+endif()
+
+include(sim/planted_bugs.cmake)
+
+rdmad_program(scale_sim
+  SOURCES
+    sim/scale/bounds.cc sim/scale/charged_movement.cc sim/scale/datacentre.cc sim/scale/machine.cc
+    sim/scale/main.cc sim/scale/rails.cc sim/scale/stamps.cc sim/scale/timeline.cc
+    sim/scale/weight_sync.cc
+  DEPS rdmad_node rdmad_test_moe nlohmann_json::nlohmann_json)
+add_test(NAME Scale.ASmallFanOutDeliversEverything COMMAND scale_sim fan-out layers=2 nodes=3 replica=1)
+
 rdmad_program(workload_bench SOURCES bench/workload.cc DEPS rdmad_test_weights nlohmann_json::nlohmann_json)
 rdmad_program(ceilings_bench SOURCES bench/ceilings.cc DEPS rdmad_kernels rdmad_transports nlohmann_json::nlohmann_json)
 rdmad_program(kernels_bench SOURCES bench/kernels.cc DEPS rdmad_kernels benchmark::benchmark_main)
 rdmad_program(planner_bench SOURCES bench/planner.cc DEPS rdmad_sim rdmad_test_moe nlohmann_json::nlohmann_json)
-rdmad_program(gpu_bench SOURCES bench/gpu.cc DEPS rdmad_planning rdmad_test_weights nlohmann_json::nlohmann_json)
 add_custom_target(benchmarks DEPENDS workload_bench ceilings_bench kernels_bench planner_bench puppet scale_sim rdma_doubles)

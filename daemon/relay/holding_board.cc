@@ -43,7 +43,10 @@ void HoldingBoard::OnModelChanged(const ModelView& view) {
   const auto is_retired = [&](const wire::Holding::Reader& reader) {
     return FindVersion(*view.record, VersionId{reader.version_id()}) == nullptr;
   };
-  if (std::erase_if(model->second.departed, is_retired) > 0) Announce(view.key);
+  // Once the model is removed, a client that stays connected must not keep its key alive (BOUNDED).
+  const bool removed = view.record->versions().empty();
+  if (removed) model->second.connected.clear();
+  if (std::erase_if(model->second.departed, is_retired) > 0 || removed) Announce(view.key);
 }
 
 void HoldingBoard::AnnounceAgain() {

@@ -2,6 +2,8 @@
 
 import dataclasses
 import os
+import sys
+import types
 
 import safetensors.torch
 import torch
@@ -13,6 +15,8 @@ from tests.python.ranks import Ranks
 
 
 def start_sglang():
+    # Without its own kernels it imports vLLM's, for a forward pass, which is not run here.
+    sys.modules["vllm._custom_ops"] = types.SimpleNamespace(rotary_embedding=None)
     from sglang.srt import distributed, runtime_context
     from sglang.srt.server_args import ServerArgs
 

@@ -31,7 +31,8 @@ TEST_P(CatalogTest, ARemovedModelIsForgottenInTimeAndCanStartAgain) {  // BOUNDE
     return cluster.Await<std::vector<ModelView>>(list)->size();
   };
   ASSERT_TRUE(Succeeds(Publish("a", 5)));
-  ASSERT_TRUE(PullGives("b", 5));
+  SimClient reader(cluster, "b");
+  Must(reader.Pull(Weights(0)));
   cluster.runtime.RunFor(absl::Minutes(13));
   ASSERT_TRUE(Succeeds(cluster.Remove("b")));
   cluster.runtime.RunFor(absl::Minutes(9));

@@ -121,8 +121,9 @@ absl::Status SimClient::Install(const v1::Staged& staged, const RankWeights& int
   return copies.Run(cluster_.runtime.compute_pool());
 }
 
-void SimClient::Release(uint64_t stage) {
+void SimClient::Release(uint64_t stage, bool installed) {
   v1::ReleaseRequest request;
+  request.set_installed(installed);
   request.set_stage(stage);
   Call<v1::ReleaseResponse>(request).IgnoreError();
 }
@@ -130,7 +131,7 @@ void SimClient::Release(uint64_t stage) {
 absl::StatusOr<v1::Staged> SimClient::Finish(uint64_t stage, const RankWeights& into) {
   const absl::StatusOr<v1::Staged> staged = WaitStaged(stage);
   const absl::Status installed = staged.ok() ? Install(*staged, into) : staged.status();
-  Release(stage);
+  Release(stage, installed.ok());
   return installed.ok() ? staged : installed;
 }
 

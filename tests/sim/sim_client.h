@@ -32,7 +32,7 @@ class SimClient {
   absl::StatusOr<uint64_t> Stage(const RankWeights& into, const PullOptions& options = {});
   absl::StatusOr<v1::Staged> WaitStaged(uint64_t stage);
   absl::Status Install(const v1::Staged& staged, const RankWeights& into);
-  void Release(uint64_t stage);
+  void Release(uint64_t stage, bool installed = false);
   absl::StatusOr<v1::Staged> Finish(uint64_t stage, const RankWeights& into);
   absl::StatusOr<v1::Staged> Pull(const RankWeights& into, const PullOptions& options = {});
 

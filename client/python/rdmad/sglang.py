@@ -47,15 +47,15 @@ def load_weights(model: Any, named_tensors: Iterable[tuple[str, Any]]) -> None:
         raise InvalidArgumentError(f"with {LOAD_FORMAT}, send only rdmad.sglang.request(...)")
     fields, install = json.loads(bytes(given[_NAME].tolist()))
     if model not in _updaters:
-        _updaters[model] = Updater(Engine(weakref.proxy(model), _find_ranks()))
+        _updaters[model] = Updater(Engine(weakref.proxy(model), *_find_groups()))
     if install:
         _updaters[model].install(Request(**fields))
     else:
         _updaters[model].stage(Request(**fields), wait=False)
 
 
-def _find_ranks() -> Any:
+def _find_groups() -> list[Any]:
     """Pipeline stages get the request one after another, so only those of one stage can confer."""
     parallel = sys.modules.get("sglang.srt.distributed.parallel_state")
     is_ready = parallel is not None and parallel.model_parallel_is_initialized()
-    return parallel.get_tp_group().cpu_group if parallel and is_ready else None
+    return [parallel.get_tp_group().cpu_group] if parallel and is_ready else []

@@ -32,9 +32,9 @@ class Request:
 class Engine:
     """What differs between engines. This will do for one whose loader may simply run again."""
 
-    def __init__(self, model: Any, group: Any = None) -> None:
+    def __init__(self, model: Any, *groups: Any) -> None:
         self.model = model
-        self.group = group  # Of the replica's ranks, on the CPU.
+        self.groups = groups  # One for each axis of the replica's ranks, on the CPU.
 
     def rehearsing(self) -> contextlib.AbstractContextManager[None]:
         """Meanwhile the model's parameters have the layout that its loader fills."""
@@ -192,11 +192,11 @@ class Updater:
             yield name, StandIn(whole, functools.partial(_read, name, shape, slices))
 
     def _gather(self, value: Any) -> list[Any]:
-        group = self._engine.group
-        if group is None:
-            return [value]
-        values = [None] * torch.distributed.get_world_size(group)
-        torch.distributed.all_gather_object(values, value, group=group)
+        values = [value]
+        for group in self._engine.groups:
+            gathered: list[Any] = [None] * torch.distributed.get_world_size(group)
+            torch.distributed.all_gather_object(gathered, values, group=group)
+            values = [item for items in gathered for item in items]
         return values
 
 

@@ -1,15 +1,12 @@
 """The workers' side of vLLM's weight-transfer API."""
 
-import logging
 from dataclasses import dataclass
 from typing import Any
 
 from vllm.distributed.weight_transfer.base import WeightTransferEngine
 
-from rdmad._serving.updater import Request, Updater
-from rdmad.vllm._model import ServingModel
-
-_log = logging.getLogger("vllm.rdmad")
+from rdmad._serving.updater import Request
+from rdmad.vllm._rank import Rank
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,13 +23,13 @@ class TransferEngine(WeightTransferEngine):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._updater = Updater(ServingModel(self.model, self.vllm_config, self.device))
+        self._rank = Rank(self.model, self.vllm_config, self.device)
 
     def init_transfer_engine(self, init_info: _InitInfo) -> None:
         fields = dict(vars(init_info))
         wait = fields.pop("wait")
         if init_info.version is not None:
-            self._updater.stage(Request(**fields), wait=wait)
+            self._rank.stage(Request(**fields), wait=wait)
 
     def start_weight_update(self) -> None:
         """The whole reload is in one call, so that no request can run on half of it."""
@@ -42,11 +39,10 @@ class TransferEngine(WeightTransferEngine):
         self.receive_weights(self.parse_update_info(update_info))
 
     def receive_weights(self, update_info: Request) -> None:
-        report = self._updater.install(update_info)
-        _log.info("Loaded version %d, from %d bytes", report.version, report.bytes)
+        self._rank.install(update_info)
 
     def finish_weight_update(self) -> None:
         pass
 
     def shutdown(self) -> None:
-        self._updater.close()
+        self._rank.close()

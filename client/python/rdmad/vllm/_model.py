@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from vllm.config import set_current_vllm_config
-from vllm.distributed import get_world_group
+from vllm.distributed import get_pp_group, get_tp_group
 
 import rdmad
 from rdmad._serving.updater import Engine
@@ -18,7 +18,7 @@ class NewModel(Engine):
     """One that is being loaded for the first time."""
 
     def __init__(self, model: Any) -> None:
-        super().__init__(model, get_world_group().cpu_group)
+        super().__init__(model, get_tp_group().cpu_group, get_pp_group().cpu_group)
 
     @contextlib.contextmanager
     def rehearsing(self) -> Iterator[None]:

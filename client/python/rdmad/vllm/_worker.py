@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any
 
-from rdmad._serving.updater import Request, Updater
-from rdmad.vllm._model import ServingModel
+from rdmad._serving.updater import Request
+from rdmad.vllm._rank import Rank
 
 
 class WorkerExtension:
@@ -12,16 +12,16 @@ class WorkerExtension:
 
     def rdmad_stage(self, **options: Any) -> bool:
         """Starts to fetch a version, unless it has. Returns whether every rank is ready."""
-        return _updater_of(self).stage(Request(**options), wait=False)
+        return _rank_of(self).stage(Request(**options), wait=False)
 
     def rdmad_install(self, **options: Any) -> dict[str, Any]:
         """Loads a version, and returns the fields of this rank's PullReport."""
-        return dataclasses.asdict(_updater_of(self).install(Request(**options)))
+        report = _rank_of(self).install(Request(**options))
+        return dataclasses.asdict(report) if report else {}
 
 
-def _updater_of(worker: Any) -> Updater:
-    if not hasattr(worker, "_rdmad_updater"):
-        model = ServingModel(worker.model_runner.get_model(), worker.vllm_config, worker.device)
-        worker._rdmad_updater = Updater(model)
-    updater: Updater = worker._rdmad_updater
-    return updater
+def _rank_of(worker: Any) -> Rank:
+    if not hasattr(worker, "_rdmad"):
+        worker._rdmad = Rank(worker.model_runner.get_model(), worker.vllm_config, worker.device)
+    rank: Rank = worker._rdmad
+    return rank

@@ -271,7 +271,7 @@ void Catalog::Write(Model& model, const wire::Model& record, bool for_update) {
 
 void Catalog::Sweep() {
   sweep_ = After(kSweepInterval, [this] { Sweep(); });
-  if (!Health().ok()) return;
+  if (!Health().ok() || stored_members_.empty()) return;
   const bool is_sweeper = stored_members_.begin()->first == context_.config.name;
   const uint64_t now = context_.WallMicros();
   std::erase_if(models_, [&](const auto& entry) {

@@ -10,6 +10,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from tests.system.helpers import eventually, free_port
 from tools.cluster import clean_environment
@@ -160,6 +161,18 @@ def test_a_server_then_says_what_a_fresh_one_does(pair, checkpoints, ranks):
         assert [report["version"] for report in server.rpc("rdmad_install", version=3)] == [
             3
         ] * ranks
+        assert server.generate() == old
+
+        # vLLM would make the fused layer anew, with zeros for its keys and values.
+        part = node.socket.parent / "part.safetensors"
+        query = "model.layers.0.self_attn.q_proj.weight"
+        save_file({query: load_file(checkpoints[1] / "model.safetensors")[query]}, part)
+        node.ctl("push", "policy", part)
+        status, text = server.call(
+            "init_weight_transfer_engine", init_info={"version": 4, "strict": False}
+        )
+        assert status != 200
+        assert "layers.0.self_attn.qkv_proj" in text
         assert server.generate() == old
 
     node.ctl("push", "policy", checkpoints[1])

@@ -115,6 +115,44 @@ def test_without_strict_what_is_missing_keeps_its_values(trainer):
     assert same(dict(model.state_dict()), Half(0).state_dict() | {"down": loaded(0, 1)["down"]})
 
 
+def test_a_stage_neither_waits_for_a_commit_nor_outlives_its_run(trainer):
+    model, request = Half(0), Request(model="m", version=7)
+    updater = Updater(Engine(model))
+    assert not updater.stage(request, wait=False)
+    commit(trainer, checkpoint(1), version=7, run="died")
+    assert updater.stage(request, wait=True)
+    commit(trainer, checkpoint(2), version=7, run="resumed")
+    assert updater.install(request).run == "resumed"
+    assert same(dict(model.state_dict()), dict(loaded(0, 2)))
+
+
+class Experts(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.w2_weight = torch.nn.Parameter(torch.zeros(4, 4, 4))  # With a row of padding.
+
+    def load_weights(self, weights):
+        for name, whole in weights:
+            self.w2_weight.data[int(name), :3].copy_(whole[:, 1:].t().contiguous())
+
+
+def test_padded_experts_load_but_not_a_missing_or_oversized_one(trainer):  # Case 34
+    model = Experts()
+    updater = Updater(Engine(model))
+    experts = {str(i): torch.randn(4, 4) for i in range(4)}
+    commit(trainer, {name: experts[name] for name in "012"})
+    with raises(rdmad.InvalidArgumentError, "unfilled"):
+        updater.install(Request(model="m"))
+    commit(trainer, experts | {"3": torch.ones(5, 4)})
+    with raises(rdmad.InvalidArgumentError, "loader refuses"):
+        updater.install(Request(model="m"))
+    assert not model.w2_weight.any()
+    commit(trainer, experts)
+    with torch.inference_mode():
+        updater.install(Request(model="m"))
+    assert same(model.w2_weight[:, :3], torch.stack([t[:, 1:].t() for t in experts.values()]))
+
+
 def install_unless_rank_1_cannot(socket):
     rank = torch.distributed.get_rank()
     os.environ["RDMAD_SOCKET"] = socket + ("-absent" if rank == 1 else "")

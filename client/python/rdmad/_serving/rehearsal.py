@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from rdmad._serving.stand_in import StandIn
+from rdmad._serving.stand_in import StandIn, memory_of
 from rdmad._serving.windows import Box, Dims, bound
 
 # A torch dtype and a shape, by name.
@@ -19,30 +19,46 @@ Specs = dict[str, tuple[Any, Dims]]
 @dataclass(frozen=True)
 class Lesson:
     boxes: dict[str, list[Box]]  # No box of a name contains another.
-    unfilled: set[str]  # The parameters that were not written in full.
-
-
-def _memory_of(tensor: Any) -> int:
-    return int(tensor.untyped_storage()._cdata)
+    touched: set[str]  # The parameters that were written at all,
+    unfilled: set[str]  # and those that were not written in full.
 
 
 class _NoWrites(TorchDispatchMode):
-    """Counts the elements that would be written to a model's tensors, and writes none (WHOLE)."""
+    """Notes the views of a model's tensors that would be written, and writes none (WHOLE)."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self.written = {_memory_of(t): 0 for t in (*model.parameters(), *model.buffers())}
+        self.written: dict[int, list[Any]] = {
+            memory_of(tensor): [] for tensor in (*model.parameters(), *model.buffers())
+        }
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func._schema.is_mutable:
             target = kwargs.get("out", args[0])
             for tensor in tree_leaves(target):
-                if not isinstance(tensor, StandIn) and _memory_of(tensor) in self.written:
-                    tree_map_only(StandIn, StandIn.resolve, (args, kwargs))
-                    self.written[_memory_of(tensor)] += tensor.numel()
+                if not isinstance(tensor, StandIn) and memory_of(tensor) in self.written:
+                    args, _ = tree_map_only(StandIn, StandIn.resolve, (args, kwargs))
+                    if func is torch.ops.aten.copy_.default:
+                        args[1].expand(tensor.shape)  # Raises if the real copy would.
+                    self.written[memory_of(tensor)].append(tensor)
                     return target
         return func(*args, **kwargs)
+
+
+def _is_filled(name: str, parameter: Any, views: list[Any]) -> bool:
+    count = sum(view.numel() for view in views)
+    if count >= getattr(parameter, "weight_loader_numel", parameter.numel()):
+        return True
+    # Stacked experts may be padded for a kernel. Each then gets the same, and most of its room.
+    if not name.rpartition(".")[2].startswith(("w13_", "w2_")) or 2 * count <= parameter.numel():
+        return False
+    by_expert: collections.Counter[int] = collections.Counter()
+    for view in views:
+        first = (view.storage_offset() - parameter.storage_offset()) // parameter.stride(0)
+        experts = len(view) if view.ndim == parameter.ndim else 1
+        by_expert.update(dict.fromkeys(range(first, first + experts), view.numel() // experts))
+    return len(by_expert) == len(parameter) and len(set(by_expert.values())) == 1
 
 
 def rehearse(model: Any, specs: Specs) -> Lesson:
@@ -65,9 +81,11 @@ def rehearse(model: Any, specs: Specs) -> Lesson:
     ]
     with torch.no_grad(), _NoWrites(model) as guard:
         model.load_weights(iter(stand_ins))
-    unfilled = {
-        name
-        for name, parameter in model.named_parameters(remove_duplicate=False)
-        if guard.written.get(_memory_of(parameter), parameter.numel()) < parameter.numel()
-    }
-    return Lesson(dict(boxes), unfilled)
+    lesson = Lesson(dict(boxes), set(), set())
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        views = guard.written.get(memory_of(parameter), [parameter])
+        if views:
+            lesson.touched.add(name)
+        if not _is_filled(name, parameter, views):
+            lesson.unfilled.add(name)
+    return lesson

@@ -7,6 +7,11 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 
+def memory_of(tensor: Any) -> int:
+    """Equal for views of one storage, even on the meta device."""
+    return int(tensor.untyped_storage()._cdata)
+
+
 class StandIn(torch.Tensor):
     """Its views are stand-ins too. Any other operation gets `read(view)` in its place.
 
@@ -14,6 +19,8 @@ class StandIn(torch.Tensor):
     """
 
     __torch_function__ = torch._C._disabled_torch_function_impl
+    # Or some of SGLang's loaders would copy it on other threads, where no rehearsal can see.
+    _sglang_runai_streamer_tensor = True
 
     @staticmethod
     def __new__(cls: Any, view: Any, read: Callable[[Any], Any]) -> Any:
@@ -40,7 +47,9 @@ class StandIn(torch.Tensor):
             raise TypeError(f"the loader changes a tensor in place, with {func}")
         if isinstance(first, cls) and func.is_view:
             views = func(first._view, *args[1:], **kwargs)
-            if all(view.dtype == first.dtype for view in tree_leaves(views)):
+            # In inference mode, the likes of contiguous() come here even when they copy.
+            same = first.dtype, memory_of(first._view)
+            if all((view.dtype, memory_of(view)) == same for view in tree_leaves(views)):
                 return tree_map_only(torch.Tensor, lambda view: cls(view, first._read), views)
         args, kwargs = tree_map_only(cls, cls.resolve, (args, kwargs))
         if "device" in kwargs and getattr(args[0], "is_meta", False):

@@ -5,7 +5,7 @@ import functools
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,6 +16,11 @@ from rdmad._serving.stand_in import StandIn
 from rdmad._serving.windows import Box, bound, cut
 
 _NAMES_LISTED = 5
+# Parameters that a quantised model may make for itself.
+_OPTIONAL = (
+    *(f"{kind}_{what}" for kind in (".q", ".k", ".v", ".prob") for what in ("scale", "zero_point")),
+    *("input_scale", "input_scale_ub"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +32,12 @@ class Request:
     run: str | None = None
     strict: bool = True
     timeout: float = 300
+
+
+class _Pending(NamedTuple):
+    request: Request
+    run: str
+    staged: rdmad.Staged
 
 
 class Engine:
@@ -43,11 +54,9 @@ class Engine:
     def reloading(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def needs(self, parameter: str) -> bool:
-        """Whether a version must fill it. A quantised model may make these scales itself."""
-        return not parameter.endswith(
-            ("q_scale", "k_scale", "v_scale", "prob_scale", "input_scale")
-        )
+    def cannot_keep(self, unfilled: list[str], touched: set[str]) -> list[str]:
+        """Which of the parameters that a version leaves unfilled would lose their values."""
+        return []
 
 
 class Updater:
@@ -59,20 +68,19 @@ class Updater:
         self._specs: Specs | None = None
         self._boxes: dict[str, list[Box]] | None = None  # None if whole tensors are needed.
         self._unfilled: list[str] = []
-        self._pending: tuple[Request, rdmad.Staged] | None = None
+        self._unkept: list[str] = []
+        self._pending: _Pending | None = None
 
     def stage(self, request: Request, *, wait: bool) -> bool:
         """Starts to fetch this rank's slices, unless it has. Returns whether they are here."""
         failure: Exception | None = None
-        staged = None
+        outcome = None
         try:
-            staged = self._stage(request)
-            if wait:
-                staged.wait()
-            ready = staged.ready()
-            outcome = (staged.run, staged.version) if ready else None
+            staged = self._stage(request, wait=wait)
+            if staged is not None and (wait or staged.ready()):
+                outcome = staged.run, staged.version
         except Exception as error:
-            failure, outcome = error, None
+            failure = error
         outcomes = self._gather((None if failure is None else str(failure), outcome))
         found = {version for _, version in outcomes}
         if failure is None and (errors := [text for text, _ in outcomes if text is not None]):
@@ -87,18 +95,20 @@ class Updater:
     def install(self, request: Request) -> rdmad.PullReport:
         self.stage(request, wait=True)
         assert self._pending is not None
-        (_, staged), self._pending = self._pending, None
+        staged, self._pending = self._pending.staged, None
         with staged:
             tensors = staged.tensors("torch")
             with torch.no_grad(), self._engine.reloading():
-                self._engine.model.load_weights(self._feed(tensors))
+                loaded = self._engine.model.load_weights(self._feed(tensors))
+            if self._boxes is None and request.strict and loaded is not None:
+                self._check_afterwards(set(loaded))
             if torch.cuda.is_initialized():
                 torch.cuda.current_stream().synchronize()  # It may still be reading the views.
             return tensors.report
 
     def cancel(self) -> None:
         if self._pending is not None:
-            self._pending[1].close()
+            self._pending.staged.close()
             self._pending = None
 
     def close(self) -> None:
@@ -107,21 +117,28 @@ class Updater:
             self._client.close()
             self._client = None
 
-    def _stage(self, request: Request) -> rdmad.Staged:
-        if self._pending is not None and self._pending[0] == request:
-            return self._pending[1]
-        self.cancel()
+    def _stage(self, request: Request, *, wait: bool) -> rdmad.Staged | None:
+        """Returns None if the version has yet to commit, unless it should wait."""
         self._client = self._client or rdmad.connect()
+        listed = self._client.versions(request.model)
+        if self._pending is not None and self._pending.request == request:
+            # A trainer that has restarted may have pushed that number again.
+            runs = {entry.run for entry in listed} if request.run is None else set()
+            if runs <= {self._pending.run}:
+                return self._pending.staged
+        self.cancel()
+        if not wait and all(entry.version < (request.version or 0) for entry in listed):
+            return None
         contents = self._client.describe(
             request.model, version=request.version, run=request.run, timeout=request.timeout
         )
         self._learn(contents)
-        if request.strict and self._unfilled:
+        if unfilled := self._unfilled if request.strict else self._unkept:
+            keepable = ", or set strict to false to keep their values" if not self._unkept else ""
             raise rdmad.InvalidArgumentError(
                 f"version {contents.version} of model {request.model!r} would leave "
-                f"{len(self._unfilled)} parameters unfilled, such as "
-                f"{self._unfilled[:_NAMES_LISTED]}; push them under the checkpoint's names, or set "
-                "strict to false if they should keep their values"
+                f"{len(unfilled)} parameters unfilled, such as {unfilled[:_NAMES_LISTED]}; push "
+                f"them under the checkpoint's names{keepable}"
             )
         staged = self._client.stage(
             request.model,
@@ -130,7 +147,7 @@ class Updater:
             run=contents.run,
             timeout=request.timeout,
         )
-        self._pending = request, staged
+        self._pending = _Pending(request, contents.run, staged)
         return staged
 
     def _learn(self, contents: rdmad.Contents) -> None:
@@ -138,9 +155,7 @@ class Updater:
         specs |= {name: specs[target] for name, target in contents.aliases.items()}
         if specs == self._specs:
             return
-        names_by_parameter: dict[int, set[str]] = {}
-        for name, parameter in self._engine.model.named_parameters(remove_duplicate=False):
-            names_by_parameter.setdefault(id(parameter), set()).add(name)
+        required = self._list_required()
         try:
             with self._engine.rehearsing():
                 lesson = rehearse(self._engine.model, specs)
@@ -152,18 +167,30 @@ class Updater:
                 ) from error
             warnings.warn(
                 f"this rank's slices cannot be learned from the engine's loader ({error}), so it "
-                "fetches whole tensors, and cannot tell whether they fill every parameter",
+                "fetches whole tensors, and can tell only afterwards whether they filled the model",
                 rdmad.FallbackWarning,
                 stacklevel=1,
             )
-            self._specs, self._boxes, self._unfilled = specs, None, []
+            self._specs, self._boxes, self._unfilled, self._unkept = specs, None, [], []
             return
         self._specs, self._boxes = specs, lesson.boxes
-        self._unfilled = sorted(
-            min(names)
-            for names in names_by_parameter.values()
-            if names <= lesson.unfilled and self._engine.needs(min(names))
-        )
+        self._unfilled = sorted(min(names) for names in required if names <= lesson.unfilled)
+        self._unkept = self._engine.cannot_keep(self._unfilled, lesson.touched)
+
+    def _list_required(self) -> list[set[str]]:
+        """The names of each parameter that a whole version fills. A tied one has several."""
+        names: dict[int, set[str]] = {}
+        for name, parameter in self._engine.model.named_parameters(remove_duplicate=False):
+            if not name.endswith(_OPTIONAL):
+                names.setdefault(id(parameter), set()).add(name)
+        return list(names.values())
+
+    def _check_afterwards(self, loaded: set[str]) -> None:
+        if lacking := sorted(min(names) for names in self._list_required() if not names & loaded):
+            raise rdmad.DataLossError(
+                f"the version was loaded, but lacks {lacking[:_NAMES_LISTED]}, so the model is "
+                "not whole; push every tensor, and update again"
+            )
 
     def _describe_slices(self) -> dict[str, list[rdmad.Shard]] | None:
         """They are never installed, so their memory is never touched, and takes no room."""

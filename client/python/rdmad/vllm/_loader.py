@@ -5,6 +5,7 @@ import dataclasses
 import logging
 from typing import Any
 
+from vllm.distributed import get_dp_group
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 import rdmad
@@ -31,7 +32,8 @@ class Loader(BaseModelLoader):
         pass
 
     def load_weights(self, model: Any, model_config: Any) -> None:
-        with contextlib.closing(Updater(NewModel(model))) as updater:
+        # Experts may be spread over data-parallel ranks, which must then start from one version.
+        with contextlib.closing(Updater(NewModel(model, get_dp_group().cpu_group))) as updater:
             for _ in range(_TRIES - 1):
                 # The trainer goes on, so the newest may change or retire while the ranks look.
                 with contextlib.suppress(rdmad.AbortedError, rdmad.NotFoundError):

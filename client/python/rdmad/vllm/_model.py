@@ -17,8 +17,8 @@ _RELOAD = "vllm.model_executor.model_loader.reload"
 class NewModel(Engine):
     """One that is being loaded for the first time."""
 
-    def __init__(self, model: Any) -> None:
-        super().__init__(model, get_tp_group().cpu_group, get_pp_group().cpu_group)
+    def __init__(self, model: Any, *more_groups: Any) -> None:
+        super().__init__(model, get_tp_group().cpu_group, get_pp_group().cpu_group, *more_groups)
 
     @contextlib.contextmanager
     def rehearsing(self) -> Iterator[None]:
@@ -48,10 +48,18 @@ class ServingModel(NewModel):
                 "this release of vLLM cannot reload weights that it has repacked; upgrade it"
             )
         is_direct = getattr(getattr(self._reload, "direct", None), "reloads_directly", None)
-        if device.type == "cpu" and is_direct and is_direct(model):
+        self._is_direct = bool(is_direct and is_direct(model))
+        if device.type == "cpu" and self._is_direct:
             raise rdmad.FailedPreconditionError(
                 "on a CPU, vLLM's direct reload fails half-way; set VLLM_RELOAD_MODE=layerwise"
             )
+
+    def cannot_keep(self, unfilled: list[str], touched: set[str]) -> list[str]:
+        """A direct reload needs everything. Otherwise a layer that gets anything is made anew."""
+        if self._reload is None:
+            return []
+        layers = {name.rpartition(".")[0] for name in touched}
+        return [name for name in unfilled if self._is_direct or name.rpartition(".")[0] in layers]
 
     @contextlib.contextmanager
     def rehearsing(self) -> Iterator[None]:

@@ -45,8 +45,8 @@ absl::Status GpuLadder::Reach(const std::shared_ptr<Port>& port, const SegmentRe
   // A large segment can fail where the test did not, as when the GPU's PCIe window is small.
   if (const auto failure = segment->FindRegistration<absl::Status>(pair.get())) return *failure;
   const absl::Status registered = port->RegisterGpu(segment, *rung.direct);
-  if (registered.ok()) return registered;
-  const auto failure = std::make_shared<absl::Status>(
+  if (registered.ok()) return absl::OkStatus();
+  auto failure = std::make_shared<absl::Status>(
       Warn(*port, gpu, {Problem::kGpuDirectUnavailable, std::string(registered.message())}));
   segment->Register<absl::Status>(pair, [&] { return failure; }).IgnoreError();
   return *failure;

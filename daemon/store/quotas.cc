@@ -45,7 +45,9 @@ void Quotas::Charge(const ModelKey& model, uint64_t size_bytes) {
 
 void Quotas::Refund(const ModelKey& model, uint64_t size_bytes) {
   for (const Limit& limit : LimitsOf(model)) {
-    if ((used_bytes_.at(limit.scope) -= size_bytes) == 0) used_bytes_.erase(limit.scope);
+    uint64_t& used_bytes = used_bytes_.at(limit.scope);
+    used_bytes -= size_bytes;
+    if (used_bytes == 0) used_bytes_.erase(limit.scope);
   }
 }
 

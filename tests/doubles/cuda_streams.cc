@@ -110,8 +110,8 @@ bool IsKnownToCuda(uint64_t address) {
 }
 
 char* OnHost(uint64_t address) {
-  return reinterpret_cast<char*>(address);
-}  // NOLINT(performance-no-int-to-ptr)
+  return reinterpret_cast<char*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
 
 }  // namespace
 

@@ -26,6 +26,10 @@ if(RDMAD_BUILD_PYTHON)
   add_subdirectory(client/python)
 endif()
 
+if(PROJECT_IS_TOP_LEVEL)
+  include(cmake/install.cmake)
+endif()
+
 if(RDMAD_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)

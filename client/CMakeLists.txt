@@ -18,7 +18,18 @@ rdmad_program(rdmactl
     rdmactl/admin_commands.cc rdmactl/certs_command.cc rdmactl/diff_command.cc
     rdmactl/gpu_output.cc rdmactl/main.cc
     rdmactl/network_commands.cc rdmactl/network_output.cc rdmactl/output_file.cc
-    rdmactl/private_daemon.cc rdmactl/terminal.cc rdmactl/transfer_commands.cc
+    rdmactl/private_daemon.cc rdmactl/terminal.cc rdmactl/timeline_command.cc rdmactl/top_command.cc
+    rdmactl/transfer_commands.cc
   DEPS rdmad_checkpoint rdmad_pem CLI11::CLI11)
 
 rdmad_program(rdmad-example SOURCES examples/reshard.cc DEPS rdmad::client)
+
+# What is installed. It exports the public classes and nothing else.
+add_library(rdmad_shared SHARED $<TARGET_OBJECTS:rdmad_client>)
+target_link_libraries(rdmad_shared
+  PRIVATE rdmad_api rdmad_gpu PkgConfig::grpc
+  INTERFACE absl::span absl::statusor absl::strings absl::time)
+target_compile_features(rdmad_shared INTERFACE cxx_std_17)
+target_link_options(rdmad_shared PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
+set_target_properties(rdmad_shared PROPERTIES
+  OUTPUT_NAME rdmad EXPORT_NAME client VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})

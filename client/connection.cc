@@ -6,6 +6,7 @@
 
 #include <utility>
 
+#include "common/clock.h"
 #include "common/environment.h"
 #include "common/text.h"
 #include "common/unix_socket.h"
@@ -102,13 +103,17 @@ absl::Status Connection::Download(const std::string& id, google::protobuf::Messa
   return Internal("the daemon sent a malformed %s", document.GetTypeName());
 }
 
-void Connection::Release(uint64_t stage, bool installed) {
+void Connection::Release(uint64_t stage, std::optional<Install> install) {
   if (!CheckNotForked().ok()) return;  // The loan is the parent's.
   const std::scoped_lock lock(release_mutex_);
   v1::ReleaseRequest& request = unreleased_.emplace_back();
   request.set_session(session_);
   request.set_stage(stage);
-  request.set_installed(installed);
+  if (install) {
+    request.set_installed(true);
+    request.set_install_seconds(absl::ToDoubleSeconds(install->ended - install->began));
+    request.set_install_age_seconds(absl::ToDoubleSeconds(MonotonicNow() - install->ended));
+  }
   while (!unreleased_.empty() && Call<v1::ReleaseResponse>(unreleased_.front()).ok()) {
     unreleased_.erase(unreleased_.begin());
   }

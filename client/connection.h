@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include <optional>
 #include "client/fork_safety.h"
 #include "client/patience.h"
 #include "client/rpc_channel.h"
@@ -26,6 +27,11 @@ std::string ChooseSocket(const std::string& given);
 // ends with the session (PINNED). Thread-safe.
 class Connection {
  public:
+  struct Install {
+    absl::Time began;
+    absl::Time ended;
+  };
+
   static absl::StatusOr<std::shared_ptr<Connection>> Open(const std::string& socket_path);
 
   Connection(UniqueFd descriptor_socket, UniqueFd rpc_socket);
@@ -55,7 +61,7 @@ class Connection {
 
   // Ends a stage or a subscription. One that the daemon does not confirm is sent again with the
   // next.
-  void Release(uint64_t stage, bool installed = false);
+  void Release(uint64_t stage, std::optional<Install> install = std::nullopt);
 
   // Downloads a plan only the first time.
   absl::StatusOr<std::shared_ptr<const v1::InstallPlan>> GetPlan(const std::string& id);

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "client/connection.h"
+#include "common/clock.h"
 
 namespace rdmad::internal {
 
@@ -15,16 +16,16 @@ class Loan {
       : connection_(std::move(connection)), id_(id) {}
   Loan(const Loan&) = delete;
   Loan& operator=(const Loan&) = delete;
-  ~Loan() { connection_->Release(id_, installed_); }
+  ~Loan() { connection_->Release(id_, install_); }
 
   const std::shared_ptr<Connection>& connection() const { return connection_; }
   uint64_t id() const { return id_; }
-  void MarkInstalled() { installed_ = true; }
+  void MarkInstalled(absl::Time began) { install_ = {began, MonotonicNow()}; }
 
  private:
   const std::shared_ptr<Connection> connection_;
   const uint64_t id_;
-  bool installed_ = false;
+  std::optional<Connection::Install> install_;
 };
 
 }  // namespace rdmad::internal

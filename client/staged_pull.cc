@@ -111,7 +111,7 @@ absl::StatusOr<StagedTensors> StagedPull::Map() {
   RDMAD_RETURN_IF_ERROR(Wait());
   RDMAD_ASSIGN_OR_RETURN(const std::shared_ptr<const Views> views,
                          Views::Make(loan_, *plan_, memory_, shards()));
-  loan_->MarkInstalled();
+  loan_->MarkInstalled(MonotonicNow());
   StagedTensors tensors = {.aliases = aliases_, .owner = views};
   const std::vector<bool> missing = FindMissing(*plan_);
   for (size_t i = 0; i < shards().size(); ++i) {
@@ -153,7 +153,7 @@ absl::StatusOr<PullReport> StagedPull::Run(const Copies& copies,
         "process (%s)",
         ran.message());
   }
-  loan_->MarkInstalled();
+  loan_->MarkInstalled(paused);
   const absl::Time now = MonotonicNow();
   report_.install_seconds = absl::ToDoubleSeconds(now - paused);
   report_.seconds = absl::ToDoubleSeconds(now - started_);

@@ -33,6 +33,7 @@ rdmad_library(rdmad_node
     fabric/device.cc fabric/fabric.cc fabric/link.cc fabric/messages.cc fabric/pairing.cc
     fabric/peer_test.cc fabric/reports.cc fabric/trial.cc
     gpu/examination.cc gpu/gpus.cc gpu/ladder.cc gpu/movement.cc gpu/topology.cc
+    monitor/monitor.cc monitor/timeline.cc
     network/peer_calls.cc
     planner/layout_source.cc planner/planner.cc
     push/committer.cc push/push.cc push/pushes.cc
@@ -56,14 +57,15 @@ rdmad_library(rdmad_etcd_store SOURCES catalog/etcd_store.cc DEPS rdmad_etcd rdm
 rdmad_library(rdmad_config
   SOURCES
     config/etcd_url.cc config/host_facts.cc config/options.cc config/settings.cc config/toml_file.cc
-    config/sharing.cc config/transports.cc
+    config/sharing.cc config/spelling.cc config/transports.cc
   DEPS rdmad_actor rdmad_transports rdmad_wire CLI11::CLI11 tomlplusplus::tomlplusplus)
 
 rdmad_program(rdmad
   SOURCES
-    daemon.cc main.cc
+    daemon.cc lifetime.cc main.cc
     edge/grpc_etcd.cc edge/grpc_network.cc edge/grpc_security.cc edge/grpc_server.cc
-    edge/session_server.cc edge/socket_claim.cc edge/tls_folder.cc
+    edge/metrics_server.cc edge/service_manager.cc edge/session_server.cc edge/socket_claim.cc
+    edge/tls_folder.cc monitor/prometheus.cc
   DEPS
     rdmad_api_grpc rdmad_config rdmad_etcd_store rdmad_node rdmad_pem rdmad_wire_grpc
-    "${GRPC_REFLECTION_LIBRARY}")
+    PkgConfig::prometheus "${CIVETWEB_LIBRARY}" "${GRPC_REFLECTION_LIBRARY}")

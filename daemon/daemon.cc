@@ -10,6 +10,7 @@
 #include "daemon/config/host_facts.h"
 #include "daemon/config/transports.h"
 #include "daemon/disk/folder.h"
+#include "daemon/edge/ask_actor.h"
 #include "daemon/edge/grpc_etcd.h"
 #include "daemon/edge/grpc_network.h"
 #include "daemon/edge/session_server.h"
@@ -19,6 +20,10 @@ namespace {
 
 // The daemon shares its node with a trainer, and more threads than this only fight for memory.
 constexpr int kMaxThreadsOfAKind = 16;
+
+// Beside its budget the daemon needs its pools and plans, and then page tables and registrations.
+constexpr uint64_t kOverheadBytes = 512 * kMiB;
+constexpr uint64_t kBytesForEachOfOverhead = 32;
 
 int ThreadsOfAKind() { return std::min(UsableCores(), kMaxThreadsOfAKind); }
 
@@ -39,6 +44,19 @@ absl::StatusOr<std::string> AdvertisedAddress(const Options& options, uint16_t b
     }
   }
   return address.ToString();
+}
+
+// A budget beyond the memory limit would bring the OOM killer in place of an error.
+uint64_t FitBudget(uint64_t wanted_bytes) {
+  const uint64_t limit = MemoryLimitBytes();
+  const uint64_t most =
+      limit - std::min(limit / 2, kOverheadBytes + (limit / kBytesForEachOfOverhead));
+  if (wanted_bytes <= most) return wanted_bytes;
+  LogWarning(
+      "--host-memory %s does not fit in the memory limit of %s, so the budget is %s; raise the "
+      "limit for more",
+      FormatBytes(wanted_bytes), FormatBytes(limit), FormatBytes(most));
+  return most;
 }
 
 std::string CatalogName(const Options& options) {
@@ -95,7 +113,8 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(
   NodeConfig config = {.name = options.node_name,
                        .cluster = options.cluster,
                        .join = CatalogName(options),
-                       .host_memory_bytes = options.host_memory_bytes,
+                       .host_memory_bytes = FitBudget(options.host_memory_bytes),
+                       .owns_pages = GroupLimitBytes().has_value(),
                        .gpu_memory_bytes = options.gpu_memory_bytes,
                        .quotas = options.quotas,
                        .rate_limit = options.rate_limit,
@@ -114,6 +133,7 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(
                            AdvertisedAddress(options, daemon->peer_server_->port()));
   }
   RDMAD_ASSIGN_OR_RETURN(daemon->client_server_, GrpcServer::ForClients(options.socket));
+  if (options.socket_mode) RDMAD_RETURN_IF_ERROR(daemon->claim_->SetMode(*options.socket_mode));
   LogInfo("rdmad %s: node %s, socket %s, %s, memory budget %s", ReleaseVersion(),
           Quote(config.name), Quote(options.socket),
           options.listen ? "address " + config.address + (daemon->peer_tls_ ? " with TLS" : "")
@@ -130,12 +150,23 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(
   daemon->client_server_->Start(context);
   RDMAD_ASSIGN_OR_RETURN(daemon->session_server_,
                          StartSessionServer(daemon->claim_->descriptor_listener(), context));
+  if (options.metrics) {
+    RDMAD_ASSIGN_OR_RETURN(daemon->metrics_server_,
+                           MetricsServer::Start(*options.metrics, context));
+  }
   return daemon;
 }
+
+absl::StatusOr<StatusReport> Daemon::GetStatus() const {
+  return AskActor(context_->node, &Node::GetStatus);
+}
+
+void Daemon::Drain() const { context_->node.Send(&Node::Drain); }
 
 // First nothing more can reach the actors, then they go, then what they used. Sessions close only
 // after that: until then a client may take its loans to be valid.
 Daemon::~Daemon() {
+  metrics_server_.reset();
   if (session_server_ != nullptr) session_server_->Stop();
   client_server_.reset();
   peer_server_.reset();

@@ -7,10 +7,12 @@
 #include "daemon/actor/thread_runtime.h"
 #include "daemon/config/options.h"
 #include "daemon/edge/grpc_server.h"
+#include "daemon/edge/metrics_server.h"
 #include "daemon/edge/socket_claim.h"
 #include "daemon/edge/tls_folder.h"
 #include "daemon/network/etcd_client.h"
 #include "daemon/node.h"
+#include "daemon/status_report.h"
 
 namespace rdmad {
 
@@ -24,6 +26,12 @@ class Daemon {
 
   // Clients keep what they have mapped, so an install that is under way still completes.
   ~Daemon();
+
+  // Blocks, and fails if the actors do not answer soon.
+  absl::StatusOr<StatusReport> GetStatus() const;
+
+  // As for a Node.
+  void Drain() const;
 
  private:
   Daemon();
@@ -40,6 +48,7 @@ class Daemon {
   std::unique_ptr<GrpcServer> peer_server_;
   std::unique_ptr<GrpcServer> client_server_;
   std::unique_ptr<Poller> session_server_;
+  std::unique_ptr<MetricsServer> metrics_server_;
 };
 
 }  // namespace rdmad

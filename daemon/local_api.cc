@@ -7,6 +7,7 @@
 #include "daemon/catalog/catalog.h"
 #include "daemon/disk/archive.h"
 #include "daemon/limits.h"
+#include "daemon/monitor/timeline.h"
 #include "daemon/node.h"
 #include "daemon/push/pushes.h"
 #include "daemon/removal.h"
@@ -149,8 +150,11 @@ void Serve(const NodeContext& node, const v1::WaitStagedRequest& request,
 
 void Serve(const NodeContext& node, const v1::ReleaseRequest& request,
            Reply<v1::ReleaseResponse> reply) {
-  node.scheduler.Send(&Scheduler::Release, SessionId{request.session()}, request.stage(),
-                      request.installed(), std::move(reply));
+  std::optional<Stage::Install> install;
+  if (request.installed())
+    install = {ParseWait(request.install_seconds()), ParseWait(request.install_age_seconds())};
+  node.scheduler.Send(&Scheduler::Release, SessionId{request.session()}, request.stage(), install,
+                      std::move(reply));
 }
 
 void Serve(const NodeContext& node, const v1::SubscribeRequest& request,
@@ -216,6 +220,15 @@ void Serve(const NodeContext& node, const v1::RemoveRequest& request,
 void Serve(const NodeContext& node, const v1::GetStatusRequest& /*request*/,
            Reply<v1::GetStatusResponse> reply) {
   node.node.Send(&Node::GetStatus, std::move(reply));
+}
+
+void Serve(const NodeContext& node, const v1::GetTimelineRequest& request,
+           Reply<v1::GetTimelineResponse> reply) {
+  const absl::StatusOr<ModelKey> key = ParseModel(request.name());
+  if (!key.ok()) return reply(key.status());
+  GatherTimeline(node, *key,
+                 request.has_version() ? std::optional(request.version()) : std::nullopt,
+                 std::move(reply));
 }
 
 void Serve(const NodeContext& node, const v1::ListDevicesRequest& /*request*/,

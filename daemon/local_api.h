@@ -41,6 +41,8 @@ void Serve(const NodeContext& node, const v1::RemoveRequest& request,
 
 void Serve(const NodeContext& node, const v1::GetStatusRequest& request,
            Reply<v1::GetStatusResponse> reply);
+void Serve(const NodeContext& node, const v1::GetTimelineRequest& request,
+           Reply<v1::GetTimelineResponse> reply);
 void Serve(const NodeContext& node, const v1::ListDevicesRequest& request,
            Reply<v1::ListDevicesResponse> reply);
 void Serve(const NodeContext& node, const v1::ListPeersRequest& request,

@@ -6,6 +6,8 @@
 #include <array>
 #include <memory>
 
+#include <spdlog/pattern_formatter.h>
+#include "absl/strings/str_replace.h"
 #include "common/text.h"
 
 namespace rdmad {
@@ -32,6 +34,20 @@ spdlog::logger& Logger() {
   return logger;
 }
 
+// The message, inside a JSON string. Printable has left nothing else in it to escape.
+class JsonMessage final : public spdlog::custom_flag_formatter {
+ public:
+  void format(const spdlog::details::log_msg& entry, const std::tm& /*time*/,
+              spdlog::memory_buf_t& line) override {
+    const std::string text = absl::StrReplaceAll({entry.payload.data(), entry.payload.size()},
+                                                 {{"\\", R"(\\)"}, {"\"", R"(\")"}});
+    line.append(text.data(), text.data() + text.size());
+  }
+  std::unique_ptr<custom_flag_formatter> clone() const override {
+    return std::make_unique<JsonMessage>();
+  }
+};
+
 }  // namespace
 
 std::optional<LogLevel> ParseLogLevel(absl::string_view name) {
@@ -42,6 +58,14 @@ std::optional<LogLevel> ParseLogLevel(absl::string_view name) {
 }
 
 void SetLogLevel(LogLevel level) { Logger().set_level(Native(level)); }
+
+void SetLogFormat(LogFormat format) {
+  if (format != LogFormat::kJson) return;
+  auto formatter = std::make_unique<spdlog::pattern_formatter>(spdlog::pattern_time_type::utc);
+  formatter->add_flag<JsonMessage>('*').set_pattern(
+      R"({"time":"%Y-%m-%dT%H:%M:%S.%fZ","level":"%l","message":"%*"})");
+  Logger().set_formatter(std::move(formatter));
+}
 
 void Log(LogLevel level, absl::string_view message) {
   if (!Logger().should_log(Native(level))) return;

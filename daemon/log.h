@@ -13,6 +13,11 @@ enum class LogLevel : uint8_t { kDebug, kInfo, kWarning, kError, kOff };
 std::optional<LogLevel> ParseLogLevel(absl::string_view name);
 void SetLogLevel(LogLevel level);
 
+enum class LogFormat : uint8_t { kText, kJson };
+
+// Call it before there are other threads.
+void SetLogFormat(LogFormat format);
+
 // Writes one line to standard error. Whatever the message holds stays text on that one line.
 void Log(LogLevel level, absl::string_view message);
 

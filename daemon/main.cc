@@ -7,15 +7,13 @@
 
 #include "common/text.h"
 #include "daemon/daemon.h"
+#include "daemon/lifetime.h"
 
 namespace rdmad {
 namespace {
 
 constexpr int kExitFailure = 1;
 constexpr int kExitUsage = 2;
-
-// If a driver hangs on the way out, SIGALRM ends the process after this long.
-constexpr unsigned kShutdownSeconds = 15;
 
 int Complain(const absl::Status& error, int exit_code) {
   absl::FPrintF(stderr, "rdmad: %s\n", Printable(error.message()));
@@ -32,25 +30,14 @@ void RaiseLimits() {
   }
 }
 
-// PR_SET_PDEATHSIG would not do: it fires when the thread that started us ends.
-void WaitForStop(const sigset_t& signals, std::optional<int> parent) {
-  const timespec interval = absl::ToTimespec(absl::Milliseconds(250));
-  while (sigtimedwait(&signals, nullptr, parent ? &interval : nullptr) < 0) {
-    if (parent && getppid() != *parent) return;
-  }
-}
-
 int Run(const Options& options) {
-  sigset_t stop_signals;
-  sigemptyset(&stop_signals);
-  sigaddset(&stop_signals, SIGTERM);
-  sigaddset(&stop_signals, SIGINT);
-  pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
+  Lifetime lifetime(options);
   std::ignore = std::signal(SIGPIPE, SIG_IGN);
   std::ignore = std::signal(SIGXFSZ, SIG_IGN);  // A file that grows too large is then an error.
   std::ignore = std::signal(SIGCHLD, SIG_DFL);  // If ignored, a trial's outcome would be lost.
   RaiseLimits();
   SetLogLevel(options.log_level);
+  SetLogFormat(options.log_format);
   RedirectGrpcLog();
 
   std::atomic<bool> failed = false;
@@ -59,9 +46,15 @@ int Run(const Options& options) {
     failed = true;
     kill(getpid(), SIGTERM);
   });
+  if (!daemon.ok() && options.log_format == LogFormat::kJson &&
+      options.log_level != LogLevel::kOff) {
+    LogError("%s", daemon.status().message());
+    return kExitFailure;
+  }
   if (!daemon.ok()) return Complain(daemon.status(), kExitFailure);
 
-  WaitForStop(stop_signals, options.exit_with);
+  lifetime.Serve(**daemon);
+  if (!failed) lifetime.Drain(**daemon);
   LogInfo("stopping");
   alarm(kShutdownSeconds);
   return failed ? kExitFailure : 0;

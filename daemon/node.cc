@@ -6,6 +6,7 @@
 #include "daemon/catalog/catalog.h"
 #include "daemon/catalog/catalog_host.h"
 #include "daemon/disk/archive.h"
+#include "daemon/monitor/monitor.h"
 #include "daemon/planner/planner.h"
 #include "daemon/push/committer.h"
 #include "daemon/push/pushes.h"
@@ -78,6 +79,7 @@ Node::Node(const NodeContext& context, const Transports& transports,
   Start(context.archive, OnFailure::kEscalate);
 
   // These hold only caches and soft state.
+  Start(context.monitor, OnFailure::kRestart);
   Start(context.planner, OnFailure::kRestart);
   Start(context.committer, OnFailure::kRestart);
   Start(context.supplier, OnFailure::kRestart);
@@ -96,24 +98,33 @@ void Node::GetStatus(Reply<StatusReport> reply) {
   own.set_release(ReleaseVersion());
   own.set_address(context_.config.address);
   ReportChildren(supervisor_, own);
-  const auto merge = [own](const std::vector<StatusReport>& reports) {
-    StatusReport merged = own;
+  auto merge = [own, draining = draining_, &monitor = context_.monitor, reply = std::move(reply)](
+                   const absl::StatusOr<std::vector<StatusReport>>& reports) mutable {
+    if (!reports.ok()) return reply(reports.status());
     uint64_t pool_bytes = 0;
-    for (const StatusReport& report : reports) {
-      merged.MergeFrom(report);
+    for (const StatusReport& report : *reports) {
+      own.MergeFrom(report);
       pool_bytes += report.memory().pool_bytes();
     }
-    merged.mutable_memory()->set_pool_bytes(pool_bytes);
-    merged.set_ready(merged.waiting_for().empty());
-    return merged;
+    own.mutable_memory()->set_pool_bytes(pool_bytes);
+    if (draining) own.set_waiting_for("it is stopping, once the transfers under way have ended");
+    own.set_ready(own.waiting_for().empty());
+    monitor.Send(&Monitor::Complete, std::move(own), std::move(reply));
   };
   const auto ask = [&]<typename... A>(const ActorRef<A>&... actors) {
-    auto replies = Gather(sizeof...(A), std::move(reply).From<std::vector<StatusReport>>(merge));
+    auto replies = Gather(sizeof...(A), Reply<std::vector<StatusReport>>(std::move(merge)));
     size_t next = 0;
     (actors.Send(&A::Report, std::move(replies[next++])), ...);
   };
   ask(context_.memory, context_.versions, context_.pushes, context_.scheduler, context_.supplier,
       context_.archive, context_.fabric, context_.catalog);
+}
+
+void Node::Drain() {
+  draining_ = true;
+  context_.pushes.Send(&Pushes::Drain);
+  context_.scheduler.Send(&Scheduler::Drain);
+  context_.supplier.Send(&Supplier::Drain);
 }
 
 void OpenSession(const NodeContext& context, const SessionInfo& session) {

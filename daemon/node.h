@@ -26,12 +26,16 @@ class Node final : public Actor {
 
   void GetStatus(Reply<StatusReport> reply);
 
+  // From now on it takes no new push, pull or reader. Its status lists those that are left.
+  void Drain();
+
  private:
   template <typename A, typename... Args>
   void Start(const ActorRef<A>& address, OnFailure policy, const Args&... args);
 
   const NodeContext& context_;
   Supervisor supervisor_;
+  bool draining_ = false;
 };
 
 // Tell every actor that keeps state for clients. Thread-safe.

@@ -19,6 +19,7 @@ class Documents;
 class Fabric;
 class Gpus;
 class Memory;
+class Monitor;
 class Node;
 class Planner;
 class Pushes;
@@ -40,6 +41,8 @@ struct NodeConfig {
   std::string address;  // Where peers reach this node. Empty if it stands alone.
   std::string join;     // The catalog's address, or etcd's URL. Empty to host it here.
   uint64_t host_memory_bytes = 0;
+  // Take the pages of a push before its client does, so that they count against this control group.
+  bool owns_pages = false;
   std::optional<uint64_t> gpu_memory_bytes;  // For each GPU.
   std::vector<Quota> quotas;
   double rate_limit = 0;  // Bytes a second, for each direction. Zero for none.
@@ -79,6 +82,7 @@ struct NodeContext {
   const ActorRef<Documents> documents{runtime, "documents"};
   const ActorRef<Fabric> fabric{runtime, "fabric"};
   const ActorRef<Memory> memory{runtime, "memory"};
+  const ActorRef<Monitor> monitor{runtime, "monitor"};
   const ActorRef<Planner> planner{runtime, "planner"};
   const ActorRef<Pushes> pushes{runtime, "pushes"};
   const ActorRef<Scheduler> scheduler{runtime, "scheduler"};

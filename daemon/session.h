@@ -21,6 +21,12 @@ inline absl::Status NoSuchSession() {
   return Unavailable("the daemon does not know this client's session; connect again");
 }
 
+inline absl::Status Draining(const std::string& node) {
+  return Unavailable(
+      "the daemon on node %s is stopping, and takes no new work; try again when it is back",
+      Quote(node));
+}
+
 inline void SetFailure(const absl::Status& status, v1::Failure& failure) {
   failure.set_code(static_cast<int>(status.code()));
   failure.set_message(Printable(status.message()));

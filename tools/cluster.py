@@ -54,6 +54,7 @@ class Daemon:
 
     def _spawn(self) -> "subprocess.Popen[bytes]":
         command = [str(BIN / "rdmad"), f"--socket={self.socket}", f"--node-name={self.name}"]
+        command.append("--drain-seconds=0")  # Unless the flags say otherwise.
         with self.log.open("a") as log:
             environment = clean_environment(**self.variables)
             return subprocess.Popen(command + self.flags, stderr=log, env=environment)

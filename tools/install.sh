@@ -6,12 +6,14 @@ CLANG_FORMAT=clang-format-19 # Both distributions have it, and releases format d
 
 BUILD_PACKAGES=(
   ca-certificates ccache cmake g++ mold ninja-build pkg-config python3
-  libabsl-dev libbenchmark-dev libcli11-dev libgmock-dev libgrpc++-dev libgtest-dev libhwy-dev
+  libabsl-dev libbenchmark-dev libcivetweb-dev libcli11-dev libgmock-dev libgrpc++-dev libgtest-dev libhwy-dev
   libfabric-dev libhwloc-dev libibverbs-dev libprotobuf-dev librdmacm-dev libspdlog-dev
-  libssl-dev libtomlplusplus-dev libxxhash-dev nlohmann-json3-dev protobuf-compiler protobuf-compiler-grpc
+  libssl-dev libtomlplusplus-dev libxxhash-dev lowdown nlohmann-json3-dev prometheus-cpp-dev
+  protobuf-compiler protobuf-compiler-grpc
 )
 PYTHON_PACKAGES=(python3-dev python3-venv)
 BUNDLE_PACKAGES=(binutils patchelf)
+PACKAGING_PACKAGES=("${BUNDLE_PACKAGES[@]}" dpkg-dev file)
 TEST_PACKAGES=(
   "${PYTHON_PACKAGES[@]}" "${BUNDLE_PACKAGES[@]}"
   busybox-static cpio ibverbs-providers iproute2 kmod openssl perftest qemu-system-x86 xz-utils zstd
@@ -117,14 +119,24 @@ need_guest_kernel() {
 }
 
 etcd_packages() { echo etcd-server; }
+prometheus_packages() { echo prometheus "$(depends_on prometheus '^promtool$')"; }
 
-# Installing it would start etcd as a system service.
-need_etcd() {
-  local folder=.cache/etcd
+# need_server etcd|prometheus. Installing either would start it as a system service.
+need_server() {
+  local folder=.cache/$1
   [[ -d $folder ]] && return
   command -v apt-get >/dev/null || return 0
-  unpack "$folder.partial" etcd_packages
+  unpack "$folder.partial" "$1_packages"
   mv "$folder.partial" "$folder"
+}
+
+helm_program() { command -v "$PWD/.cache/helm/bin/helm" || command -v helm; }
+
+# Neither distribution has it. Without it, the chart's tests are skipped.
+need_helm() {
+  helm_program >/dev/null && return
+  command -v micromamba >/dev/null || return 0
+  micromamba create --yes --quiet --prefix "$PWD/.cache/helm" --override-channels --channel conda-forge 'kubernetes-helm=4.2'
 }
 
 # Both distributions have libfabric 1.17, and the daemon must also work with 2. That comes from
@@ -161,7 +173,9 @@ need_test_tools() {
   need_python_tools
   need_frameworks
   need_guest_kernel
-  need_etcd
+  need_server etcd
+  need_server prometheus
+  need_helm
   need_libfabric_2
 }
 

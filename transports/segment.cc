@@ -71,6 +71,14 @@ int Segment::FindNumaNode() const {
   return rc == 0 ? node : -1;
 }
 
+absl::Status Segment::Populate() {
+  while (fallocate(fd(), 0, 0, static_cast<off_t>(size_bytes())) != 0) {
+    if (errno != EINTR) return ErrnoError(errno, "allocating a segment's pages");
+  }
+  populated_ = true;
+  return absl::OkStatus();
+}
+
 void Segment::Discard() {
   {
     const std::scoped_lock lock(entries_mutex_);

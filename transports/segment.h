@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include <atomic>
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "common/mapping.h"
@@ -62,6 +63,10 @@ class Segment {
   // A descriptor for a client. A read-only one of host memory cannot be mapped for writing.
   absl::StatusOr<UniqueFd> Share(Access access) const;
 
+  // Allocates the pages now. They count against the control group that first takes them. Slow.
+  absl::Status Populate();
+  bool populated() const { return gpu_ != nullptr || populated_; }
+
   // Returns host pages to the kernel, even if idle clients still map them. Slow.
   void Discard();
 
@@ -101,6 +106,7 @@ class Segment {
   const std::shared_ptr<GpuMemory> gpu_memory_;
   std::byte* const data_;
   const uint64_t size_bytes_;
+  std::atomic<bool> populated_ = false;
   std::mutex register_mutex_;
   mutable std::mutex entries_mutex_;
   std::vector<Entry> entries_;  // Last, so that NICs let go before the memory is unmapped.

@@ -12,5 +12,5 @@ target_link_libraries(_core PRIVATE rdmad_client rdmad_settings)
 # Other extensions have their own Abseil and Protobuf, and must not bind to ours.
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
 
-install(TARGETS _core LIBRARY DESTINATION rdmad COMPONENT python)
-install(TARGETS rdmad rdmactl RUNTIME DESTINATION rdmad/bin COMPONENT python)
+install(TARGETS _core LIBRARY DESTINATION rdmad COMPONENT python EXCLUDE_FROM_ALL)
+install(TARGETS rdmad rdmactl RUNTIME DESTINATION rdmad/bin COMPONENT python EXCLUDE_FROM_ALL)

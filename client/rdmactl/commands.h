@@ -33,6 +33,7 @@ struct Arguments {
   absl::Duration measure = absl::Milliseconds(500);
   int days = 365;
   bool renew = false;
+  bool json = false;
 };
 
 // A command's result, both for programs and for people.
@@ -49,6 +50,8 @@ absl::StatusOr<Output> ListVersions(const Arguments& arguments);
 absl::StatusOr<Output> Diff(const Arguments& arguments);
 absl::StatusOr<Output> Remove(const Arguments& arguments);
 absl::StatusOr<Output> ShowStatus(const Arguments& arguments);
+absl::StatusOr<Output> Top(const Arguments& arguments);
+absl::StatusOr<Output> WriteTimeline(const Arguments& arguments);
 absl::StatusOr<Output> Trim(const Arguments& arguments);
 
 absl::StatusOr<Output> ListDevices(const Arguments& arguments);

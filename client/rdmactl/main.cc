@@ -53,6 +53,11 @@ class CommandLine {
     Add("status", "Show the daemon's state; succeeds once it is ready", ShowStatus)
         .add_option("--wait", wait_, "How long to wait for that")
         ->type_name("SECONDS");
+    Add("top", "Watch this node's transfers and ports", Top);
+    CLI::App& timeline =
+        Add("timeline", "Write what every node did for one version, for Perfetto", WriteTimeline);
+    AddModelAndVersion(timeline, "default: the newest");
+    timeline.add_option("FILE", arguments_.path, "The JSON file to write")->required();
     Add("trim", "Give back the host and GPU memory that no version or reader needs", Trim);
     Add("devices", "List this node's ports, and whether each works", ListDevices);
     Add("peers", "List the other nodes, with the route from each and why", ListPeers);
@@ -99,7 +104,6 @@ class CommandLine {
   }
 
   const Arguments& arguments() const { return arguments_; }
-  bool json() const { return json_; }
 
  private:
   CLI::App& Add(const char* name, const char* help, Command command) {
@@ -116,7 +120,7 @@ class CommandLine {
     app.add_option("--namespace", arguments_.connect.name_space,
                    "Where model names live (default: RDMAD_NAMESPACE)")
         ->type_name("NAME");
-    app.add_flag_callback("--json", [this] { json_ = true; }, "Print one JSON object");
+    app.add_flag_callback("--json", [this] { arguments_.json = true; }, "Print one JSON object");
   }
 
   void AddModelAndVersion(CLI::App& app, const char* version_default) {
@@ -179,7 +183,7 @@ class CommandLine {
     }
     if (given("--peer") && arguments_.peer.empty())
       return InvalidArgument("--peer is empty; name a node");
-    if ((given("PATH") || given("DIR")) && arguments_.path.empty())
+    if ((given("PATH") || given("DIR") || given("FILE")) && arguments_.path.empty())
       return InvalidArgument("the path is empty; give one");
     RDMAD_ASSIGN_OR_RETURN(arguments_.sharding, Sharding::Parse(shard_, splits_));
     return absl::OkStatus();
@@ -195,7 +199,7 @@ class CommandLine {
   CLI::App app_{"Moves and inspects model weights through this node's rdmad.", "rdmactl"};
   std::map<const CLI::App*, Command> commands_;
   Arguments arguments_;
-  bool json_ = false;
+
   std::string version_;
   std::array<std::string, 2> compared_;
   std::string timeout_;
@@ -224,8 +228,8 @@ int Run(int argc, char** argv) {
   const absl::StatusOr<Output> output =
       command.ok() ? (*command)(line.arguments()) : command.status();
   if (output.ok()) {
-    const int exit_code =
-        Print(line.json() ? Dump(output->json) : output->text, output->failure ? kExitFailure : 0);
+    const int exit_code = Print(line.arguments().json ? Dump(output->json) : output->text,
+                                output->failure ? kExitFailure : 0);
     if (!output->failure.value_or("").empty()) Complain(*output->failure);
     return exit_code;
   }
@@ -234,7 +238,7 @@ int Run(int argc, char** argv) {
   const Json error = {{"error",
                        {{"code", absl::StatusCodeToString(output.status().code())},
                         {"message", std::string(output.status().message())}}}};
-  return Print(line.json() ? Dump(error) : "", command.ok() ? kExitFailure : kExitUsage);
+  return Print(line.arguments().json ? Dump(error) : "", command.ok() ? kExitFailure : kExitUsage);
 }
 
 }  // namespace

@@ -20,6 +20,10 @@
 namespace rdmad {
 namespace {
 
+uint64_t MachineBytes() {
+  return static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
+}
+
 // A limit on any ancestor binds too.
 uint64_t LowestLimit(const std::string& mount, const std::string& group, const char* file) {
   uint64_t lowest = UINT64_MAX;
@@ -66,8 +70,8 @@ std::string HostName() {
   return gethostname(name.data(), name.size()) == 0 && name[0] != '\0' ? name.data() : "localhost";
 }
 
-uint64_t MemoryLimitBytes() {
-  uint64_t limit = static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
+std::optional<uint64_t> GroupLimitBytes() {
+  uint64_t limit = UINT64_MAX;
   std::ifstream groups("/proc/self/cgroup");
   for (std::string line; std::getline(groups, line);) {
     const std::vector<std::string> fields = absl::StrSplit(line, absl::MaxSplits(':', 2));
@@ -79,8 +83,10 @@ uint64_t MemoryLimitBytes() {
           std::min(limit, LowestLimit("/sys/fs/cgroup/memory", fields[2], "memory.limit_in_bytes"));
     }
   }
-  return limit;
+  return limit < MachineBytes() ? std::optional(limit) : std::nullopt;
 }
+
+uint64_t MemoryLimitBytes() { return GroupLimitBytes().value_or(MachineBytes()); }
 
 std::string GuessOwnAddress(const std::optional<HostPort>& catalog, bool ipv4_only) {
   std::optional<std::string> address =

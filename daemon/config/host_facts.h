@@ -10,7 +10,10 @@ namespace rdmad {
 
 std::string HostName();
 
-// The machine's memory, or the limit of this process's control group if that is lower.
+// The memory limit of this process's control group, if it has one below the machine's memory.
+std::optional<uint64_t> GroupLimitBytes();
+
+// That, or else the machine's memory.
 uint64_t MemoryLimitBytes();
 
 // For a node that listens on every interface: the address that peers are likeliest to reach. It

@@ -8,6 +8,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
 #include "common/environment.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -15,6 +16,7 @@
 #include "common/version.h"
 #include "daemon/config/host_facts.h"
 #include "daemon/config/settings.h"
+#include "daemon/config/spelling.h"
 #include "daemon/config/toml_file.h"
 
 namespace rdmad {
@@ -28,6 +30,14 @@ std::string VariableFor(const std::string& name) {
   return "RDMAD_" + absl::AsciiStrToUpper(absl::StrReplaceAll(name, {{"-", "_"}}));
 }
 
+absl::Status NoSuchSetting(absl::string_view origin, absl::string_view name,
+                           absl::string_view prefix) {
+  const std::string nearest = NearestSetting(name);
+  return InvalidArgument(
+      "%s: there is no such setting; %s", origin,
+      nearest.empty() ? "see rdmad --help" : absl::StrCat("did you mean ", prefix, nearest, "?"));
+}
+
 // Fills `given`, or returns the text that was asked for instead.
 absl::StatusOr<std::optional<Printout>> ReadFlags(int argc, const char* const* argv,
                                                   GivenValues& given) {
@@ -35,6 +45,7 @@ absl::StatusOr<std::optional<Printout>> ReadFlags(int argc, const char* const* a
   app.footer("Each flag also has a variable, as in RDMAD_NODE_NAME, and a key in the config file.");
   app.set_version_flag("--version", absl::StrCat("rdmad ", ReleaseVersion()));
   app.option_defaults()->take_last();
+  app.allow_extras();
   app.add_option("--config", "A TOML file of settings")->type_name("FILE");
   app.add_flag(absl::StrCat("--", kForDoctor))->group("");  // Not for users.
   for (const Setting& setting : AllSettings()) {
@@ -53,6 +64,11 @@ absl::StatusOr<std::optional<Printout>> ReadFlags(int argc, const char* const* a
     return Printout{app.help()};
   } catch (const CLI::ParseError& error) {
     return InvalidArgument("%s; see rdmad --help", error.what());
+  }
+  if (const std::vector<std::string> extras = app.remaining(); !extras.empty()) {
+    const absl::string_view flag =
+        absl::string_view(extras.front()).substr(0, extras.front().find('='));
+    return NoSuchSetting(Quote(flag), absl::StripPrefix(flag, "--"), "--");
   }
   for (const CLI::Option* flag : app.parse_order()) {
     given[flag->get_single_name()] = {flag->results().back(), flag->get_name()};
@@ -76,6 +92,9 @@ void KeepApart(Options& options) {
   options.etcd_tls_dir.clear();
   options.data_port = 0;
   options.persist = false;
+  options.metrics.reset();
+  options.drain = absl::ZeroDuration();
+  options.log_format = LogFormat::kText;
 }
 
 absl::Status CheckStore(const Options& options) {
@@ -141,7 +160,7 @@ absl::StatusOr<std::variant<Options, Printout>> ParseOptions(int argc, const cha
   for (const auto& [name, value] : given) {
     const auto setting = std::ranges::find(AllSettings(), name, &Setting::name);
     if (setting == AllSettings().end()) {
-      return InvalidArgument("%s: there is no such setting; see rdmad --help", value.origin);
+      return NoSuchSetting(value.origin, name, "");
     }
     RDMAD_RETURN_IF_ERROR(WithContext(setting->apply(value.text, options), value.origin));
   }

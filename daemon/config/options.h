@@ -7,6 +7,8 @@
 #include <variant>
 #include <vector>
 
+#include <sys/types.h>
+#include "absl/time/time.h"
 #include "common/host_port.h"
 #include "daemon/config/etcd_url.h"
 #include "daemon/log.h"
@@ -17,6 +19,8 @@ namespace rdmad {
 // The daemon's settings. docs/configuration.md describes each.
 struct Options {
   std::string socket;
+  std::optional<mode_t> socket_mode;  // Absent leaves it to the umask.
+  std::optional<HostPort> metrics;
   std::optional<HostPort> listen;
   std::optional<HostPort> advertise;  // A port of zero means the one that is listened on.
   uint16_t data_port = 0;
@@ -42,6 +46,8 @@ struct Options {
   double rate_limit = 0;  // Bytes a second.
   int keep = 2;
   LogLevel log_level = LogLevel::kInfo;
+  LogFormat log_format = LogFormat::kText;
+  absl::Duration drain = absl::Seconds(30);
   std::optional<int> exit_with;
   bool for_doctor = false;
 };

@@ -24,6 +24,7 @@ namespace rdmad {
 namespace {
 
 constexpr int kMaxTcpStreams = 64;
+constexpr int kMaxDrainSeconds = 3600;
 
 template <typename Field, typename Value>
 absl::Status Set(Field& field, const absl::StatusOr<Value>& value) {
@@ -40,6 +41,21 @@ absl::StatusOr<int> ParseNumber(const std::string& text, int least, int most) {
 absl::Status SetSocket(const std::string& value, Options& options) {
   options.socket = value;
   return CheckSocketPath(value);
+}
+
+absl::Status SetSocketAccess(const std::string& value, Options& options) {
+  for (const auto& [name, mode] : {std::pair("owner", 0600), {"group", 0660}, {"all", 0666}}) {
+    if (!absl::EqualsIgnoreCase(value, name)) continue;
+    options.socket_mode = mode;
+    return absl::OkStatus();
+  }
+  return InvalidArgument("%s is not owner, group or all", Quote(value));
+}
+
+absl::Status SetMetrics(const std::string& value, Options& options) {
+  RDMAD_ASSIGN_OR_RETURN(options.metrics, HostPort::Parse(value));
+  return options.metrics->port != 0 ? absl::OkStatus()
+                                    : InvalidArgument("give a port other than 0");
 }
 
 absl::Status SetAdvertise(const std::string& value, Options& options) {
@@ -154,6 +170,20 @@ absl::Status SetLogLevel(const std::string& value, Options& options) {
   return absl::OkStatus();
 }
 
+absl::Status SetLogFormat(const std::string& value, Options& options) {
+  const std::string name = absl::AsciiStrToLower(value);
+  if (name != "text" && name != "json")
+    return InvalidArgument("%s is neither text nor json", Quote(value));
+  options.log_format = name == "json" ? LogFormat::kJson : LogFormat::kText;
+  return absl::OkStatus();
+}
+
+absl::Status SetDrain(const std::string& value, Options& options) {
+  RDMAD_ASSIGN_OR_RETURN(const int seconds, ParseNumber(value, 0, kMaxDrainSeconds));
+  options.drain = absl::Seconds(seconds);
+  return absl::OkStatus();
+}
+
 absl::Status SetExitWith(const std::string& value, Options& options) {
   RDMAD_ASSIGN_OR_RETURN(options.exit_with, ParseNumber(value, 1, INT32_MAX));
   if (options.exit_with == getppid()) return absl::OkStatus();
@@ -163,6 +193,8 @@ absl::Status SetExitWith(const std::string& value, Options& options) {
 
 constexpr auto kSettings = std::to_array<Setting>({
     {"socket", "PATH", "Where local clients connect", SetSocket},
+    {"socket-access", "WHO", "Who may connect: owner, group or all (default: as the umask says)",
+     SetSocketAccess},
     {"listen", "HOST:PORT", "Control port for peers; without it the node stands alone",
      [](const std::string& v, Options& o) { return Set(o.listen, HostPort::Parse(v)); }},
     {"advertise", "HOST[:PORT]", "The address that peers should use, if not --listen's",
@@ -211,6 +243,9 @@ constexpr auto kSettings = std::to_array<Setting>({
      [](const std::string& v, Options& o) { return Set(o.rate_limit, ParseRate(v)); }},
     {"keep", "N", "Versions kept of each model (default: 2)",
      [](const std::string& v, Options& o) { return Set(o.keep, ParseNumber(v, 1, kMaxKeep)); }},
+    {"metrics", "HOST:PORT", "Serve /metrics, /healthz and /readyz over HTTP", SetMetrics},
+    {"drain-seconds", "N", "How long transfers may go on after SIGTERM (default: 30)", SetDrain},
+    {"log-format", "FORMAT", "text or json (default: text)", SetLogFormat},
     {"log-level", "LEVEL", "debug, info, warning, error or off (default: info)", SetLogLevel},
     {"exit-with", "PID", "Stop when this process, the daemon's parent, ends", SetExitWith},
 });

@@ -8,8 +8,11 @@
 #include <memory>
 #include <optional>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "common/units.h"
@@ -18,6 +21,7 @@ namespace rdmad {
 namespace {
 
 constexpr size_t kMaxFileBytes = 64 * kKiB;
+constexpr int kMaxBareValues = 64;
 
 // Streams, not seeks, so that a pipe works too.
 absl::StatusOr<std::string> ReadText(const std::string& path) {
@@ -32,6 +36,37 @@ absl::StatusOr<std::string> ReadText(const std::string& path) {
   if (absl::StrContains(text, '\0'))
     return InvalidArgument("it is not UTF-8 text; save it as UTF-8");
   return text;
+}
+
+// Puts quotes around that line's value, if it is plain text such as `8 GiB` or `node-0:7450`.
+bool QuoteValue(std::string& text, size_t line_number) {
+  std::vector<std::string> lines = absl::StrSplit(text, '\n');
+  if (line_number < 1 || line_number > lines.size()) return false;
+  std::string& line = lines[line_number - 1];
+  const size_t equals = line.find('=');
+  if (equals == std::string::npos) return false;
+  const absl::string_view rest = absl::string_view(line).substr(equals + 1);
+  const absl::string_view value =
+      absl::StripAsciiWhitespace(rest.substr(0, std::min(rest.find(" #"), rest.find("\t#"))));
+  const auto is_plain = [](char c) {
+    return absl::ascii_isalnum(c) || absl::StrContains(" *,-./:=_", c);
+  };
+  if (value.empty() || !std::ranges::all_of(value, is_plain)) return false;
+  line = absl::StrCat(line.substr(0, equals), "= '", value, "'");
+  text = absl::StrJoin(lines, "\n");
+  return true;
+}
+
+absl::StatusOr<toml::table> Parse(std::string text, const std::string& file) {
+  for (int quoted = 0;; ++quoted) {
+    try {
+      return toml::parse(text);
+    } catch (const toml::parse_error& error) {
+      if (quoted < kMaxBareValues && QuoteValue(text, error.source().begin.line)) continue;
+      return InvalidArgument("%s, line %d: %s. Write each setting as in: host-memory = \"8GiB\"",
+                             file, error.source().begin.line, std::string(error.description()));
+    }
+  }
 }
 
 std::optional<std::string> Spell(const toml::node& node) {
@@ -53,13 +88,7 @@ absl::StatusOr<std::map<std::string, GivenValue>> ReadTomlFile(const std::string
   const std::string file = "config file " + Quote(path);
   const absl::StatusOr<std::string> text = ReadText(path);
   if (!text.ok()) return WithContext(text.status(), file);
-  toml::table table;
-  try {
-    table = toml::parse(*text);
-  } catch (const toml::parse_error& error) {
-    return InvalidArgument("%s, line %d: %s. Write each setting as in: host-memory = \"8GiB\"",
-                           file, error.source().begin.line, std::string(error.description()));
-  }
+  RDMAD_ASSIGN_OR_RETURN(const toml::table table, Parse(*text, file));
 
   std::map<std::string, GivenValue> values;
   for (const auto& [key, node] : table) {

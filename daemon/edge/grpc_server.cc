@@ -105,6 +105,7 @@ class Server final : public GrpcServer {
     Accept(&Service::RequestListVersions);
     Accept(&Service::RequestRemove);
     Accept(&Service::RequestGetStatus);
+    Accept(&Service::RequestGetTimeline);
     Accept(&Service::RequestListDevices);
     Accept(&Service::RequestListPeers);
     Accept(&Service::RequestTestPeer);

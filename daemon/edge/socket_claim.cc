@@ -65,6 +65,14 @@ absl::StatusOr<std::unique_ptr<SocketClaim>> SocketClaim::Make(const std::string
 SocketClaim::SocketClaim(std::string socket_path, UniqueFd listener)
     : socket_path_(std::move(socket_path)), listener_(std::move(listener)) {}
 
+absl::Status SocketClaim::SetMode(mode_t mode) const {
+  for (const std::string& path : {socket_path_, DescriptorSocketPath(socket_path_)}) {
+    if (chmod(path.c_str(), mode) != 0)
+      return ErrnoError(errno, "cannot apply --socket-access to " + Quote(path));
+  }
+  return absl::OkStatus();
+}
+
 SocketClaim::~SocketClaim() {
   unlink(socket_path_.c_str());
   unlink(DescriptorSocketPath(socket_path_).c_str());

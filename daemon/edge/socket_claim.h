@@ -3,6 +3,7 @@
 #include <memory>
 #include <string>
 
+#include <sys/types.h>
 #include "absl/status/statusor.h"
 #include "common/unique_fd.h"
 
@@ -18,6 +19,9 @@ class SocketClaim {
   ~SocketClaim();
 
   int descriptor_listener() const { return listener_.get(); }
+
+  // Of both sockets, once both exist.
+  absl::Status SetMode(mode_t mode) const;
 
  private:
   SocketClaim(std::string socket_path, UniqueFd listener);

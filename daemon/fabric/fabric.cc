@@ -16,6 +16,8 @@
 namespace rdmad {
 namespace {
 
+constexpr const char* kDiscoveryStep = "look for devices";
+
 constexpr size_t kMaxIncoming = 65'536;
 constexpr size_t kMaxPeerTests = 4;
 
@@ -76,7 +78,7 @@ void Fabric::StartDevices(const std::vector<Discovered>& discovered) {
     const std::shared_ptr<Transport>& transport = transports_[i];
     if (!discovered[i].ok()) {
       LogVerdict(ports_.emplace_back(LocalPort{
-          transport->name(), {transport->name()}, discovered[i].status(), {"look for devices"}}));
+          transport->name(), {transport->name()}, discovered[i].status(), {kDiscoveryStep}}));
       continue;
     }
     for (const PortInfo& info : *discovered[i]) {
@@ -297,6 +299,14 @@ void Fabric::TestGpus(Reply<v1::TestGpusResponse> reply) {
 void Fabric::Report(Reply<StatusReport> reply) {
   StatusReport report;
   if (Starting()) report.set_waiting_for("testing this node's ports");
+  for (const LocalPort& local : ports_) {
+    if (local.tried == std::vector<std::string>{kDiscoveryStep})
+      continue;  // It stands for a transport with no port.
+    StatusReport::Port& port = *report.add_ports();
+    port.set_name(Printable(local.info.name));
+    port.set_transport(local.transport);
+    port.set_usable(local.verdict.ok());
+  }
   ReportChildren(supervisor_, report);
   reply(std::move(report));
 }

@@ -10,6 +10,7 @@
 #include "daemon/catalog/catalog_host.h"
 #include "daemon/disk/archive.h"
 #include "daemon/fabric/fabric.h"
+#include "daemon/monitor/monitor.h"
 #include "daemon/store/documents.h"
 #include "daemon/transfer/scheduler.h"
 #include "daemon/transfer/supplier.h"
@@ -93,6 +94,8 @@ void ServePeer(const NodeContext& context, wire::Request request, Reply<wire::Re
       return post(context.archive, &Archive::Save, request.mutable_save());
     case wire::Request::kListPieces:
       return post(context.scheduler, &Scheduler::ListPieces, request.mutable_list_pieces());
+    case wire::Request::kListSpans:
+      return post(context.monitor, &Monitor::ListSpans, request.mutable_list_spans());
     case wire::Request::BODY_NOT_SET:
       break;
   }

@@ -31,6 +31,7 @@ Push::Push(const NodeContext& context, uint64_t id, PushSpec spec, std::string c
       client_(std::move(client)),
       admit_(std::move(admit)),
       started_(Now()),
+      stopwatch_(context, absl::StrCat("push of rank ", spec_.rank)),
       begun_(std::move(begun)),
       finished_(std::move(finished)),
       waiter_(*this, [this] { return DescribeOutcome(); }),
@@ -98,15 +99,24 @@ void Push::Allocate() {
                        IfOk<Lent>([this](Lent lent) {
                          segment_ = std::move(lent.segment);
                          host_staging_ = std::move(lent.host_staging);
-                         EnterRunAndLend();
+                         TakePages();
                        }));
+}
+
+void Push::TakePages() {
+  if (!context_.config.owns_pages || segment_->populated()) return EnterRunAndLend();
+  Offload(
+      Work::kBlocking, [segment = segment_] { return segment->Populate(); },
+      Then<void>(
+          [this](const absl::Status& taken) { taken.ok() ? EnterRunAndLend() : OnError(taken); }));
 }
 
 void Push::EnterRunAndLend() {
   const auto lend = [this](const ModelRecord&) {
     // The client would never learn of the loan, and so never end it.
     if (begun_.abandoned()) return OnError(Aborted("the client stopped waiting"));
-    phase_ = Phase::kWriting;
+    Lap(Phase::kAllocate);
+    state_ = State::kWriting;
     v1::BeginPushResponse response;
     response.set_push(id_);
     response.set_version(attempt_->version());
@@ -124,14 +134,15 @@ void Push::EnterRunAndLend() {
 // Only the steps above fail this way.
 void Push::OnError(const absl::Status& error) {
   ForgetCallbacks();
+
   begun_(WithContext(error, "cannot push " + Subject()));
   client_knows_ = true;
-  phase_ = Phase::kOver;
+  state_ = State::kOver;
   segment_.reset();
   if (undecided() && spec_.world_size > 1) {
     RequestAbort(WithContext(error, absl::StrCat("rank ", spec_.rank, " could not push")));
   } else {
-    outcome_ = error;
+    SetOutcome(error);
   }
   FinishIfOver();
 }
@@ -139,7 +150,7 @@ void Push::OnError(const absl::Status& error) {
 // ---- The client
 
 absl::Status Push::End(const v1::EndPushRequest& request) {
-  if (phase_ != Phase::kWriting) return FailedPrecondition("that push has no segment on loan");
+  if (state_ != State::kWriting) return FailedPrecondition("that push has no segment on loan");
   if (!request.checksums().empty() &&
       std::cmp_not_equal(request.checksums_size(), index_->offsets_bytes.size())) {
     return InvalidArgument("it has %d checksums; give one for each shard, or none",
@@ -153,7 +164,7 @@ absl::Status Push::End(const v1::EndPushRequest& request) {
     Withdraw();
     return failure;
   }
-  phase_ = Phase::kOver;
+  state_ = State::kOver;
   if (!request.error().empty()) {
     client_knows_ = true;
     RequestAbort(Aborted("rank %d gave up: %s", spec_.rank, request.error()));
@@ -166,7 +177,8 @@ absl::Status Push::End(const v1::EndPushRequest& request) {
 }
 
 void Push::Seal(std::vector<uint64_t> checksums) {
-  phase_ = Phase::kSealed;
+  Lap(Phase::kSnapshot);
+  state_ = State::kSealed;
   context_.versions.Send(&Versions::AddPart, std::make_shared<const Part>(
                                                  Part{id_, spec_.model, attempt_->version(), index_,
                                                       segment_, metadata_, std::move(checksums)}));
@@ -182,7 +194,7 @@ void Push::Seal(std::vector<uint64_t> checksums) {
 // The catalog has not heard of this part, so the version is as open as it was.
 void Push::Withdraw() {
   ForgetCallbacks();
-  phase_ = Phase::kOver;
+  state_ = State::kOver;
   outcome_ = Aborted("it was withdrawn");
   client_knows_ = true;
   segment_.reset();
@@ -190,7 +202,7 @@ void Push::Withdraw() {
 }
 
 void Push::WithdrawIfAbandoned() {
-  if (phase_ == Phase::kPreparing && begun_.abandoned()) Withdraw();
+  if (state_ == State::kPreparing && begun_.abandoned()) Withdraw();
 }
 
 void Push::Wait(absl::Duration wait, Reply<v1::WaitCommitResponse> reply) {
@@ -202,8 +214,8 @@ void Push::OnClientGone() {
   const absl::Status gone =
       Aborted("rank %d (%s on node %s) died or disconnected before the commit", spec_.rank, client_,
               Quote(context_.config.name));
-  if (phase_ == Phase::kPreparing) return OnError(gone);
-  if (phase_ == Phase::kWriting) phase_ = Phase::kOver;
+  if (state_ == State::kPreparing) return OnError(gone);
+  if (state_ == State::kWriting) state_ = State::kOver;
   client_knows_ = true;
   segment_.reset();
   RequestAbort(gone);
@@ -237,7 +249,7 @@ void Push::OnModelChanged(const ModelView& view) {
 
 void Push::OnMembersChanged(const MembersRef& members) {
   view_.members = members;
-  if (phase_ == Phase::kSealed) Review();
+  if (state_ == State::kSealed) Review();
 }
 
 void Push::Review() {
@@ -245,7 +257,7 @@ void Push::Review() {
   if (std::optional<absl::Status> outcome = OutcomeOf(*view_.record, *attempt_)) {
     return Decide(*std::move(outcome));
   }
-  if (phase_ != Phase::kSealed || aborting_) return;
+  if (state_ != State::kSealed || aborting_) return;
   std::map<int, std::shared_ptr<const wire::SealedPart>> ranks;
   if (const absl::Status sound = CollectRanks(ranks); !sound.ok()) return RequestAbort(sound);
   // Parts return to a restarted catalog in any order, but versions must commit in theirs.
@@ -317,21 +329,21 @@ void Push::Decide(absl::Status outcome) {
     const wire::Version* version =
         FindVersion(*view_.record, attempt_->version(), spec_.run).value_or(nullptr);
     const auto is_ours = [this](const wire::Version::Part& part) { return part.id() == id_; };
-    if (phase_ != Phase::kSealed ||
+    if (state_ != State::kSealed ||
         (version != nullptr && std::ranges::none_of(version->parts(), is_ours))) {
       outcome = AlreadyExists("other processes committed it first; give each its own rank");
     } else if (context_.config.persist && !view_.record->versions().empty()) {
       Persist(version != nullptr ? *version : *view_.record->versions().rbegin());
     }
   }
-  outcome_ = outcome;
-  if (phase_ == Phase::kPreparing) return OnError(outcome);
+  SetOutcome(outcome);
+  if (state_ == State::kPreparing) return OnError(outcome);
   if (!persisting_) deadline_timer_.Cancel();
   Unannounce();
   if (committing_) context_.committer.Send(&Committer::Finish, spec_.model, id_);
-  if (phase_ == Phase::kSealed) {
+  if (state_ == State::kSealed) {
     context_.versions.Send(outcome.ok() ? &Versions::MarkCommitted : &Versions::DropPart, id_);
-    phase_ = Phase::kOver;
+    state_ = State::kOver;
   }
   if (!outcome.ok()) {
     LogWarning("%s did not commit: %s", Subject(), outcome.message());
@@ -339,6 +351,14 @@ void Push::Decide(absl::Status outcome) {
     LogInfo("committed %s", DescribeVersion(spec_.model, attempt_->version()));
   }
   FinishIfOver();
+}
+
+void Push::SetOutcome(const absl::Status& outcome) {
+  if (!outcome_)
+    context_.monitor.Send(&Monitor::OnEnded,
+                          outcome.ok() ? Ending::kPushCommitted : Ending::kPushFailed);
+  if (!outcome_ && state_ == State::kSealed) Lap(Phase::kCommit);
+  outcome_ = outcome;
 }
 
 void Push::Persist(const wire::Version& version) {
@@ -352,16 +372,21 @@ void Push::Persist(const wire::Version& version) {
 
 void Push::OnPersisted(const absl::Status& result) {
   if (!std::exchange(persisting_, false)) return;
+  Lap(Phase::kPersist);
   persisted_ = result;
   FinishIfOver();
 }
 
 void Push::FinishIfOver() {
-  if (!outcome_ || phase_ != Phase::kOver || persisting_) return;
+  if (!outcome_ || state_ != State::kOver || persisting_) return;
   if (waiter_.Answer() || client_knows_) finished_(absl::OkStatus());
 }
 
 // ---- Words
+
+void Push::Lap(Phase phase) {
+  stopwatch_.Lap({spec_.model, spec_.run, attempt_->version()}, phase, index_->size_bytes);
+}
 
 std::string Push::Subject() const {
   const std::optional<uint64_t> version = attempt_ ? attempt_->version() : spec_.version;
@@ -372,7 +397,7 @@ std::string Push::Subject() const {
 
 std::string Push::ExplainWait() const {
   if (persisting_) return "waiting for the store";
-  if (phase_ != Phase::kSealed) return "waiting for this rank's shards";
+  if (state_ != State::kSealed) return "waiting for this rank's shards";
   if (!seen_ranks_.contains(spec_.rank) || !view_.members->settled) {
     return "waiting for the catalog";
   }
@@ -388,7 +413,7 @@ std::string Push::ExplainWait() const {
 
 v1::WaitCommitResponse Push::DescribeOutcome() const {
   v1::WaitCommitResponse response;
-  if (!outcome_ || phase_ != Phase::kOver || persisting_) {
+  if (!outcome_ || state_ != State::kOver || persisting_) {
     response.set_pending(ExplainWait());
   } else if (!persisted_.ok()) {
     SetFailure(
@@ -405,8 +430,17 @@ v1::WaitCommitResponse Push::DescribeOutcome() const {
   return response;
 }
 
-void Push::ReportLoan(StatusReport& report) const {
-  if (phase_ != Phase::kWriting) return;
+void Push::Report(StatusReport& report) const {
+  if (!attempt_ || (state_ == State::kOver && !persisting_)) return;
+  constexpr std::array kPhaseOfState = {Phase::kAllocate, Phase::kSnapshot, Phase::kCommit,
+                                        Phase::kPersist};
+  StatusReport::Transfer& transfer =
+      AddTransfer(report, "push", spec_.model, attempt_->version(), client_, Now() - started_);
+  transfer.set_phase(NameOf(kPhaseOfState.at(static_cast<size_t>(state_))));
+  transfer.set_total_bytes(index_->size_bytes);
+  transfer.set_done_bytes(state_ >= State::kSealed ? index_->size_bytes : 0);
+
+  if (state_ != State::kWriting) return;
   StatusReport::Lease& loan = *report.add_leases();
   loan.set_holder(client_);
   loan.set_purpose("pushing " + Subject());

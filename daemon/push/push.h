@@ -8,6 +8,7 @@
 
 #include "daemon/actor/long_poll.h"
 #include "daemon/catalog/view.h"
+#include "daemon/monitor/stopwatch.h"
 #include "daemon/node_context.h"
 #include "daemon/planner/part_layout.h"
 #include "daemon/session.h"
@@ -58,10 +59,10 @@ class Push final : public Activity {
   void OnMembersChanged(const MembersRef& members);
   void Announce();
 
-  void ReportLoan(StatusReport& report) const;
+  void Report(StatusReport& report) const;
 
  private:
-  enum class Phase : uint8_t {
+  enum class State : uint8_t {
     kPreparing,  // The client waits for a segment.
     kWriting,    // The client has it on loan, however long it takes and whatever is decided.
     kSealed,     // It is a part, and the version may commit.
@@ -74,6 +75,7 @@ class Push final : public Activity {
   void Enter();
   void OnFirstView(ModelView view);
   void Allocate();
+  void TakePages();
   void EnterRunAndLend();
   void Seal(std::vector<uint64_t> checksums);
   void Withdraw();
@@ -83,11 +85,13 @@ class Push final : public Activity {
   void StartCommit(const std::map<int, std::shared_ptr<const wire::SealedPart>>& ranks);
   void RequestAbort(const absl::Status& cause);
   void Decide(absl::Status outcome);
+  void SetOutcome(const absl::Status& outcome);
   void Persist(const wire::Version& version);
   void OnPersisted(const absl::Status& result);
   void Unannounce();
   void FinishIfOver();
 
+  void Lap(Phase phase);
   std::string Subject() const;
   std::string ExplainWait() const;
   v1::WaitCommitResponse DescribeOutcome() const;
@@ -98,11 +102,12 @@ class Push final : public Activity {
   const std::string client_;
   const Admit admit_;
   const absl::Time started_;
+  Stopwatch stopwatch_;
   Reply<v1::BeginPushResponse> begun_;
   Reply<void> finished_;
   LongPoll<v1::WaitCommitResponse> waiter_;
 
-  Phase phase_ = Phase::kPreparing;
+  State state_ = State::kPreparing;
   PartIndexRef index_;
   DocumentRef metadata_;
   SegmentRef segment_;

@@ -76,7 +76,7 @@ void Pushes::AnnounceAgain() {
 
 void Pushes::Report(Reply<StatusReport> reply) {
   StatusReport report;
-  for (const auto& [id, push] : pushes_) push->ReportLoan(report);
+  for (const auto& [id, push] : pushes_) push->Report(report);
   reply(std::move(report));
 }
 
@@ -97,6 +97,8 @@ absl::StatusOr<wire::Attempt> Pushes::Admit(const Push& push, const ModelView& v
     }
     attempt = NextAttempt(*view.record, spec.run, attempt.version() + 1);
   }
+  // The rest of a version that has begun here is not new work.
+  if (draining_ && !pending.contains(attempt.version())) return Draining(context_.config.name);
   RDMAD_RETURN_IF_ERROR(CheckMayPush(*view.record, spec.run, attempt.version()));
   if (pending.size() >= kMaxPendingVersions && !pending.contains(attempt.version())) {
     return ResourceExhausted(

@@ -25,6 +25,7 @@ class Pushes final : public Actor {
   void OnModelChanged(const ModelView& view);
   void OnMembersChanged(const MembersRef& members);
   void AnnounceAgain();
+  void Drain() { draining_ = true; }
 
   void Report(Reply<StatusReport> reply);
 
@@ -56,6 +57,7 @@ class Pushes final : public Actor {
   std::map<SessionId, Session> sessions_;
   std::map<uint64_t, std::unique_ptr<Push>> pushes_;
   std::map<ModelKey, RecentAbort> recent_aborts_;
+  bool draining_ = false;
 };
 
 }  // namespace rdmad

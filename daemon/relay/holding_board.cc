@@ -4,6 +4,7 @@
 #include <utility>
 #include <vector>
 
+#include <algorithm>
 #include "daemon/catalog/catalog.h"
 
 namespace rdmad {
@@ -16,7 +17,10 @@ constexpr size_t kDepartedRemembered = 64;
 void HoldingBoard::OnInstalled(SessionId session, const Stage& stage) {
   const FoundVersion* found = stage.staged();
   if (found == nullptr) return;
-  wire::Holding::Reader& reader = models_[found->model].connected[session];
+  Reader& connected = models_[found->model].connected[session];
+  connected.installed = Sync::Of(found->model, found->version);
+  connected.sequence = found->version.sequence();
+  wire::Holding::Reader& reader = connected.entry;
   reader.set_client(stage.reader().client);
   reader.set_group(stage.reader().group);
   reader.set_rank(stage.reader().rank);
@@ -30,7 +34,7 @@ void HoldingBoard::OnSessionClosed(SessionId session) {
   for (auto& [key, model] : models_) {
     auto reader = model.connected.extract(session);
     if (!reader) continue;
-    model.departed.emplace_back(std::move(reader.mapped())).set_connected(false);
+    model.departed.emplace_back(std::move(reader.mapped().entry)).set_connected(false);
     if (model.departed.size() > kDepartedRemembered) model.departed.pop_front();
     changed.push_back(key);
   }
@@ -38,6 +42,11 @@ void HoldingBoard::OnSessionClosed(SessionId session) {
 }
 
 void HoldingBoard::OnModelChanged(const ModelView& view) {
+  if (view.record->versions().empty()) {
+    records_.erase(view.key);
+  } else {
+    records_[view.key] = view.record;
+  }
   const auto model = models_.find(view.key);
   if (model == models_.end()) return;
   const auto is_retired = [&](const wire::Holding::Reader& reader) {
@@ -55,6 +64,26 @@ void HoldingBoard::AnnounceAgain() {
   }
 }
 
+void HoldingBoard::Report(StatusReport& report) const {
+  for (const auto& [key, model] : models_) {
+    const auto record = records_.find(key);
+    if (model.connected.empty() || record == records_.end()) continue;
+    const auto& versions = record->second->versions();
+    const wire::Version& newest = *versions.rbegin();
+    const auto readers = std::views::values(model.connected);
+    const Reader& stalest = *std::ranges::min_element(readers, {}, &Reader::sequence);
+    // Numbers compare only within a run.
+    const bool comparable =
+        newest.run() == stalest.installed.run && newest.number() >= stalest.installed.version;
+    StatusReport::Lag& lag = *report.add_lags();
+    SetName(key, *lag.mutable_name());
+    lag.set_versions(comparable ? newest.number() - stalest.installed.version
+                                : std::ranges::count_if(versions, [&](const wire::Version& v) {
+                                    return v.sequence() > stalest.sequence;
+                                  }));
+  }
+}
+
 void HoldingBoard::Announce(const ModelKey& key) {
   Model& model = models_[key];
   wire::Holding holding;
@@ -65,7 +94,8 @@ void HoldingBoard::Announce(const ModelKey& key) {
   }
   for (const VersionId id : cache_.ListFetches(key))
     holding.add_fetching(static_cast<uint64_t>(id));
-  for (const auto& reader : std::views::values(model.connected)) *holding.add_readers() = reader;
+  for (const auto& reader : std::views::values(model.connected))
+    *holding.add_readers() = reader.entry;
   for (const auto& reader : model.departed) *holding.add_readers() = reader;
   if (holding.ByteSizeLong() > 0) *holding.mutable_node() = context_.self;
 

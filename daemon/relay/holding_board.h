@@ -5,6 +5,7 @@
 #include <string>
 
 #include "daemon/session.h"
+#include "daemon/status_report.h"
 #include "daemon/transfer/stage.h"
 
 namespace rdmad {
@@ -24,9 +25,17 @@ class HoldingBoard {
   // For a catalog actor that has restarted.
   void AnnounceAgain();
 
+  // Adds the lag of each model that has a connected reader.
+  void Report(StatusReport& report) const;
+
  private:
+  struct Reader {
+    wire::Holding::Reader entry;
+    Sync installed;
+    uint64_t sequence = 0;  // Of that version.
+  };
   struct Model {
-    std::map<SessionId, wire::Holding::Reader> connected;
+    std::map<SessionId, Reader> connected;
     std::deque<wire::Holding::Reader> departed;  // Oldest first, while their versions are kept.
     std::string announced;
   };
@@ -36,6 +45,7 @@ class HoldingBoard {
   const NodeContext& context_;
   const StagingCache& cache_;
   std::map<ModelKey, Model> models_;
+  std::map<ModelKey, ModelRecord> records_;  // Of the models that have versions.
 };
 
 }  // namespace rdmad

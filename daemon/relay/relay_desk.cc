@@ -28,6 +28,7 @@ void RelayDesk::Look(Requests::iterator request) {
       if (piece->arrived() && piece->checksum) {
         found = {piece->In(staging->segment()), *piece->checksum};
         relayed.model = staging->found().model;
+        relayed.version = staging->found().version.number();
       } else if (piece->fetch != nullptr && piece->fetch->IsAheadOf(request->ticket)) {
         bringing = staging.get();
       }

@@ -18,6 +18,7 @@ struct Relayed {
   };
 
   ModelKey model;
+  std::optional<uint64_t> version;  // These two are set if any piece was found.
   // One for each, and empty where it is declined. With none at all, the peer should ask again.
   std::vector<std::optional<Checked>> pieces;
   wire::Offers::Wait wait = wire::Offers::NONE;

@@ -9,6 +9,7 @@
 #include "common/units.h"
 #include "daemon/gpu/movement.h"
 #include "daemon/log.h"
+#include "daemon/monitor/monitor.h"
 
 namespace rdmad {
 namespace {
@@ -76,6 +77,7 @@ void Memory::OnGpuAnswer(uint64_t id, const absl::StatusOr<SegmentRef>& segment)
 void Memory::FallBackToHost(Waiter waiter, const Finding& why) {
   if (!waiter.reply.pending()) return;
   waiter.host_staging = why.ToString();
+  context_.monitor.Send(&Monitor::OnFallback, "host", TextOf(why.problem).code);
   if (std::exchange(last_fallback_, why.problem) != why.problem) {
     LogWarning("%s goes to host memory: %s", waiter.allocation.purpose, waiter.host_staging);
   }

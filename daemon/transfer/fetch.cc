@@ -6,6 +6,7 @@
 #include "common/text.h"
 #include "daemon/catalog/catalog.h"
 #include "daemon/log.h"
+#include "daemon/monitor/monitor.h"
 
 namespace rdmad {
 namespace {
@@ -113,15 +114,14 @@ std::vector<StagedPiece*> Fetch::ListMissing(const Source& source) const {
 }
 
 void Fetch::StartLeg(const Source& source, std::vector<StagedPiece*> pieces) {
-  Leg::Spec leg = {
-      .found = spec_.found,
-      .plan = spec_.plan,
-      .source = source,
-      .ticket = ticket_.value_or(0),
-      .segment = segment_,
-      .pieces = std::move(pieces),
-      .on_piece = std::bind_front(&Fetch::OnPieceDone, this),
-      .on_host_staging = [this](const Finding& why) { host_staging_ = why.ToString(); }};
+  Leg::Spec leg = {.found = spec_.found,
+                   .plan = spec_.plan,
+                   .source = source,
+                   .ticket = ticket_.value_or(0),
+                   .segment = segment_,
+                   .pieces = std::move(pieces),
+                   .on_piece = std::bind_front(&Fetch::OnPieceDone, this),
+                   .on_host_staging = std::bind_front(&Fetch::OnHostStaging, this)};
   if (source.kind == Source::Kind::kHolder) {
     leg.lease = lease_;
   } else if (lease_ != nullptr) {
@@ -144,6 +144,12 @@ void Fetch::OnPieceDone(const v1::Route& route, StagedPiece& piece, bool intact)
   arrived_bytes_ += piece.piece->size_bytes;
   --missing_;
   spec_.on_arrived(piece);
+}
+
+void Fetch::OnHostStaging(const Finding& why) {
+  if (host_staging_.empty())
+    context_.monitor.Send(&Monitor::OnFallback, "host", TextOf(why.problem).code);
+  host_staging_ = why.ToString();
 }
 
 void Fetch::OnLegDone(uint64_t id, const absl::Status& result) {
@@ -203,6 +209,7 @@ void Fetch::Review() {
 
 void Fetch::LeaveRelay(const absl::Status& why) {
   const std::string relay = source_->node.node();
+  context_.monitor.Send(&Monitor::OnRetry, Retry::kSource);
   Log(absl::IsNotFound(why) ? LogLevel::kDebug : LogLevel::kInfo,
       absl::StrCat("no longer reading ", spec_.found->Describe(), " from node ", Quote(relay), ": ",
                    why.message()));
@@ -223,6 +230,7 @@ void Fetch::LeaveRelay(const absl::Status& why) {
 void Fetch::OnHolderLost(const absl::Status& why) {
   if (lease_ == nullptr) return;
   failure_ = why;
+  context_.monitor.Send(&Monitor::OnRetry, Retry::kSource);
   if (leg_ != nullptr && leg_->source().kind == Source::Kind::kHolder) SetLegAside();
   lease_.reset();
   if (source_ && source_->kind == Source::Kind::kRelay) return Use(*source_);

@@ -58,6 +58,7 @@ class Fetch final : public Activity {
   std::vector<StagedPiece*> ListMissing(const Source& source) const;
   void StartLeg(const Source& source, std::vector<StagedPiece*> pieces);
   void OnPieceDone(const v1::Route& route, StagedPiece& piece, bool intact);
+  void OnHostStaging(const Finding& why);
   void OnLegDone(uint64_t id, const absl::Status& result);
   void SetLegAside();
 

@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "daemon/fabric/fabric.h"
+#include "daemon/monitor/monitor.h"
 #include "daemon/transfer/store_round.h"
 #include "transports/disk/disk_transport.h"
 
@@ -22,6 +24,17 @@ Route RouteWithoutHolder(const std::string& node) {
   route.description.set_fallback_cause("The daemon that held it has stopped or restarted.");
   route.description.set_reason(route.description.fallback_cause() + " The store has a copy.");
   return route;
+}
+
+void CountFallbacks(const NodeContext& context, const Route& route) {
+  const v1::Route& way = route.description;
+  if (route.rails.empty())
+    context.monitor.Send(&Monitor::OnFallback, way.transport(), "holder-gone");
+  for (const v1::Finding& finding : way.findings()) {
+    // The cause cites the most telling finding for each transport that was passed over.
+    if (!absl::StrContains(way.fallback_cause(), absl::StrCat("[", finding.code(), "]"))) continue;
+    context.monitor.Send(&Monitor::OnFallback, way.transport(), finding.code());
+  }
 }
 
 // `other` is a route that is not the first choice.
@@ -90,14 +103,17 @@ void Leg::StartRound(Route route) {
   std::deque<StagedPiece*> pieces;
   std::ranges::copy_if(spec_.pieces, std::back_inserter(pieces),
                        [](const StagedPiece* piece) { return !piece->arrived(); });
+  CountFallbacks(context_, route);
   v1::Route& description = route.description;
   description.clear_rails();
   description.clear_findings();
-  const OnPiece on_piece = [this, description](StagedPiece& piece, bool intact) {
+  const bool from_store = description.transport() == kDiskTransport;
+  const OnPiece on_piece = [this, description, from_store](StagedPiece& piece, bool intact) {
     if (intact) fruitless_rounds_ = 0;
+    if (intact && from_store)
+      context_.monitor.Send(&Monitor::OnReceived, kDiskTransport, piece.piece->size_bytes);
     spec_.on_piece(description, piece, intact);
   };
-  const bool from_store = description.transport() == kDiskTransport;
   Reply<void> ended = Then<void>([this, from_store, rails = route.rails,
                                   transport = description.transport()](const absl::Status& result) {
     if (result.ok() || stopped_) return Finish(result);
@@ -117,8 +133,9 @@ void Leg::StartRound(Route route) {
   if (spec_.lease == nullptr) TakeLease(route.address);
   rail_round_ = std::make_unique<RailRound>(
       context_, *spec_.lease, receiver_,
-      RailRound::Spec{spec_.found->model, spec_.source.node, std::move(route.rails), spec_.segment,
-                      std::move(pieces), on_piece, spec_.on_host_staging},
+      RailRound::Spec{Sync::Of(spec_.found->model, spec_.found->version), spec_.source.node,
+                      std::move(route.rails), spec_.segment, std::move(pieces), on_piece,
+                      spec_.on_host_staging},
       std::move(ended));
 }
 
@@ -139,6 +156,7 @@ void Leg::OnError(const absl::Status& error) {
   trouble_ = error;
   const bool is_relay = spec_.source.kind == Source::Kind::kRelay;
   if (++fruitless_rounds_ <= (is_relay ? kMaxFruitlessRoundsOfRelay : kMaxFruitlessRounds)) {
+    context_.monitor.Send(&Monitor::OnRetry, Retry::kRoute);
     pause_ = After((fruitless_rounds_ - 1) * kPausePerRound, [this] { FindRoute(); });
     return;
   }

@@ -7,6 +7,7 @@
 #include "daemon/fabric/fabric.h"
 #include "daemon/fabric/messages.h"
 #include "daemon/gpu/movement.h"
+#include "daemon/monitor/monitor.h"
 #include "daemon/transfer/batches.h"
 
 namespace rdmad {
@@ -91,7 +92,7 @@ bool RailRound::StartBatch() {
   const auto end =
       spec_.pieces.begin() + static_cast<int>(std::clamp<size_t>(share, 1, kPiecesPerBatch));
   const std::vector<StagedPiece*> pieces(spec_.pieces.begin(), end);
-  const auto batch = std::make_shared<Batch>(Batch{.unfinished = pieces.size()});
+  const auto batch = std::make_shared<Batch>(Batch{.started = Now(), .unfinished = pieces.size()});
   for (const StagedPiece* piece : pieces) batch->size_bytes += piece->piece->size_bytes;
 
   const std::optional<size_t> rail = striper_->Choose(batch->size_bytes, queued_bytes_);
@@ -103,7 +104,7 @@ bool RailRound::StartBatch() {
   batch->number = lease_.Ask(
       spec_.rails[*rail].rail->holder_port, pieces,
       starting_->Then<wire::Offers>(std::bind_front(&RailRound::OnOffers, this, batch, pieces)));
-  open_batches_.insert(batch->number);
+  open_batches_[batch->number] = batch;
   return true;
 }
 
@@ -139,7 +140,7 @@ void RailRound::OnOffers(const BatchRef& batch, const std::vector<StagedPiece*>&
 
 void RailRound::Admit(Read read) {
   if (!receiver_.throttle.limits()) return EnterWindow(std::move(read));
-  receiver_.throttle.Take(spec_.model, read.piece->piece->size_bytes,
+  receiver_.throttle.Take(spec_.sync.model, read.piece->piece->size_bytes,
                           starting_->Then<void>([this, read](const auto&) { EnterWindow(read); }));
 }
 
@@ -203,8 +204,10 @@ void RailRound::OnPieceDone(const Read& read, const absl::Status& result) {
   if (result.ok() || absl::IsDataLoss(result)) spec_.on_piece(*piece, result.ok());
   if (result.ok()) {
     bytes_by_rail_[batch->rail] += piece->piece->size_bytes;
+    batch->arrived_bytes += piece->piece->size_bytes;
   } else {
     batch->intact = false;
+    context_.monitor.Send(&Monitor::OnRetry, Retry::kPiece);
     Requeue(piece);
     Blame(batch->rail, result);
   }
@@ -219,9 +222,19 @@ void RailRound::Requeue(StagedPiece* piece) {
 
 void RailRound::FinishBatch(const Batch& batch) {
   open_batches_.erase(batch.number);
+  Record(batch);
   striper_->OnFinished(batch.rail, batch.size_bytes, batch.intact, Now());
   lease_.Finish(batch.number);
   Pump();
+}
+
+void RailRound::Record(const Batch& batch) const {
+  if (batch.arrived_bytes == 0) return;
+  const std::string& port = spec_.rails[batch.rail].rail->port->info().name;
+  context_.monitor.Send(&Monitor::OnReceived, port, batch.arrived_bytes);
+  context_.monitor.Send(&Monitor::OnSpan, spec_.sync,
+                        Span{Phase::kRead, absl::StrCat(port, " from ", spec_.holder.node()),
+                             batch.started, Now(), batch.arrived_bytes});
 }
 
 void RailRound::Blame(size_t rail, const absl::Status& cause) {
@@ -242,7 +255,10 @@ void RailRound::Finish() {
         &Fabric::OnRailUsed, spec_.holder,
         RailUse{spec_.rails[i].rail, bytes_by_rail_[i], striper_->MeasuredSpeed(i)});
   }
-  for (const uint64_t batch : open_batches_) lease_.Finish(batch);
+  for (const auto& [number, batch] : open_batches_) {
+    Record(*batch);
+    lease_.Finish(number);
+  }
   if (!starting_) {
     lease_.Flush();
     return done_(absl::CancelledError());

@@ -8,6 +8,7 @@
 
 #include <set>
 #include "daemon/fabric/rail.h"
+#include "daemon/monitor/events.h"
 #include "daemon/transfer/rail_setup.h"
 #include "daemon/transfer/remote_lease.h"
 #include "daemon/transfer/striper.h"
@@ -20,7 +21,7 @@ namespace rdmad {
 class RailRound final : public Activity {
  public:
   struct Spec {
-    ModelKey model;
+    Sync sync;
     wire::Process holder;
     std::vector<RailUse> rails;
     SegmentRef segment;
@@ -44,7 +45,9 @@ class RailRound final : public Activity {
   struct Batch {
     size_t rail = 0;
     uint64_t number = 0;  // The lease's.
+    absl::Time started;
     uint64_t size_bytes = 0;
+    uint64_t arrived_bytes = 0;
     size_t unfinished = 0;
     bool intact = true;
     bool fresh = false;  // The relay has only just had it.
@@ -70,6 +73,7 @@ class RailRound final : public Activity {
   void OnPieceDone(const Read& read, const absl::Status& result);
   void Requeue(StagedPiece* piece);
   void FinishBatch(const Batch& batch);
+  void Record(const Batch& batch) const;
   void Blame(size_t rail, const absl::Status& cause);
   void Finish();
   void OnError(const absl::Status& error) override { done_(error); }
@@ -83,8 +87,8 @@ class RailRound final : public Activity {
   std::optional<Striper> striper_;
   std::vector<uint64_t> bytes_by_rail_;
   uint64_t queued_bytes_ = 0;
-  std::set<uint64_t> open_batches_;
-  std::multiset<size_t> reads_;  // The rail of each that is under way.
+  std::map<uint64_t, BatchRef> open_batches_;  // By number.
+  std::multiset<size_t> reads_;                // The rail of each that is under way.
   // What leads up to a read is called back through this. It is gone once the round has stopped.
   std::optional<Activity> starting_{std::in_place, mailbox()};
   Timer hurry_;

@@ -58,11 +58,14 @@ void Scheduler::Wait(SessionId session, uint64_t stage, absl::Duration wait,
   found->second->Wait(wait, std::move(reply));
 }
 
-void Scheduler::Release(SessionId session, uint64_t stage, bool installed,
+void Scheduler::Release(SessionId session, uint64_t stage, std::optional<Stage::Install> install,
                         Reply<v1::ReleaseResponse> reply) {
   if (const auto owner = sessions_.find(session); owner != sessions_.end()) {
     const auto released = owner->second.stages.extract(stage);
-    if (released && installed) board_.OnInstalled(session, *released.mapped());
+    if (released && install) {
+      released.mapped()->OnInstalled(*install);
+      board_.OnInstalled(session, *released.mapped());
+    }
     owner->second.subscriptions.erase(stage);
   }
   reply(v1::ReleaseResponse());
@@ -79,7 +82,7 @@ void Scheduler::Subscribe(SessionId session, SubscriptionSpec spec, const Conten
     const uint64_t id = ++requests_started_;
     auto on_joined = [this, session, id, context,
                       reply = std::move(reply)](const absl::Status& joined) mutable {
-      if (!joined.ok() || reply.abandoned()) Release(session, id, /*installed=*/false, {});
+      if (!joined.ok() || reply.abandoned()) Release(session, id, /*install=*/std::nullopt, {});
       if (!joined.ok()) return reply(WithContext(joined, context));
       v1::SubscribeResponse response;
       response.set_subscription(id);
@@ -193,6 +196,11 @@ void Scheduler::Report(Reply<StatusReport> reply) {
   report.mutable_memory()->set_pool_bytes(receiver_.landing.size_bytes());
   report.set_bytes_received(receiver_.bytes);
   report.set_checksum_failures(receiver_.checksum_failures);
+  for (const auto& [id, session] : sessions_) {
+    for (const auto& [number, stage] : session.stages) stage->Report(report);
+    for (const auto& [number, subscription] : session.subscriptions) subscription->Report(report);
+  }
+  board_.Report(report);
   reply(std::move(report));
 }
 

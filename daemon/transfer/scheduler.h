@@ -28,7 +28,8 @@ class Scheduler final : public Actor {
                   const std::string& gpu, Reply<v1::StageResponse> reply);
   void Wait(SessionId session, uint64_t stage, absl::Duration wait,
             Reply<v1::WaitStagedResponse> reply);
-  void Release(SessionId session, uint64_t stage, bool installed, Reply<v1::ReleaseResponse> reply);
+  void Release(SessionId session, uint64_t stage, std::optional<Stage::Install> install,
+               Reply<v1::ReleaseResponse> reply);
   void Subscribe(SessionId session, SubscriptionSpec spec, const ContentId& layout,
                  Reply<v1::SubscribeResponse> reply);
   void NextUpdate(SessionId session, uint64_t subscription, absl::Duration wait,
@@ -45,6 +46,7 @@ class Scheduler final : public Actor {
 
   void OnModelChanged(const ModelView& view);
   void AnnounceAgain() { board_.AnnounceAgain(); }
+  void Drain() { receiver_.draining = true; }
 
   // These let go of copies that no reader is using, and Memory has them back by the answer. The
   // second takes the oldest on that GPU, and none unless they come to that much.

@@ -5,6 +5,7 @@
 
 #include "common/text.h"
 
+#include <numeric>
 #include "daemon/planner/piece_list.h"
 #include "daemon/planner/planner.h"
 #include "daemon/store/documents.h"
@@ -58,8 +59,9 @@ Stage::Stage(const NodeContext& context, StagingCache& cache, Receiver& receiver
       reader_(std::move(reader)),
       query_(std::move(query)),
       deadline_(Now() + query_.timeout),
+      stopwatch_(context, "pull for " + reader_.client),
       waiter_(*this, [this] { return DescribeState(); }) {
-  Search();
+  receiver.draining ? Fail(Draining(context.config.name)) : Search();
 }
 
 void Stage::Wait(absl::Duration wait, Reply<v1::WaitStagedResponse> reply) {
@@ -74,6 +76,8 @@ void Stage::Search() {
   });
   const auto on_found = [this](FoundVersion found) {
     try_.found = std::move(found);
+    found_at_ = Now();
+    stopwatch_.Lap(sync(), Phase::kWait);
     context_.versions.Send(
         &Versions::ListPartsOnGpus,
         IfOk<std::map<uint64_t, std::string>>(std::bind_front(&Stage::MakePlan, this)));
@@ -139,6 +143,7 @@ std::vector<bool> Stage::FindLostRanks(const Plan& plan) const {
 
 void Stage::UsePlan(PlanRef plan) {
   try_.plan = std::move(plan);
+  stopwatch_.Lap(sync(), Phase::kPlan);
   context_.documents.Send(&Documents::Add, try_.plan->install,
                           IfOk<DocumentRef>([this](DocumentRef install) {
                             try_.install = std::move(install);
@@ -213,6 +218,7 @@ bool Stage::OthersHaveCopies() const {
 
 void Stage::StartOver(const absl::Status& error, bool could_help, absl::Duration pause) {
   if (!could_help || ++tries_ == kMaxTries || Now() + pause >= deadline_) return OnError(error);
+  context_.monitor.Send(&Monitor::OnRetry, Retry::kPull);
   ForgetCallbacks();
   waiter_.Answer();
   relays_failed_ = !try_.found->relays.empty();
@@ -220,7 +226,10 @@ void Stage::StartOver(const absl::Status& error, bool could_help, absl::Duration
   deadline_timer_ = After(pause, [this] { Search(); });  // Which sets it again.
 }
 
-void Stage::OnError(const absl::Status& error) {
+void Stage::Fail(const absl::Status& error) {
+  context_.monitor.Send(&Monitor::OnEnded, Ending::kPullFailed);
+  if (try_.plan != nullptr)
+    stopwatch_.Lap(sync(), Phase::kTransfer, MeasureProgress().done_bytes());
   const std::string subject = try_.found ? try_.found->Describe() : query_.Describe();
   SetFailure(WithContext(error, "cannot pull " + subject), *result_.emplace().mutable_failure());
   ForgetCallbacks();
@@ -230,6 +239,8 @@ void Stage::OnError(const absl::Status& error) {
 
 void Stage::Succeed() {
   deadline_timer_.Cancel();
+  context_.monitor.Send(&Monitor::OnEnded, Ending::kPullStaged);
+  stopwatch_.Lap(sync(), Phase::kTransfer, MeasureProgress().done_bytes());
   v1::Staged& staged = *result_.emplace().mutable_staged();
   staged.set_run(try_.found->version.run());
   staged.set_version(try_.found->version.number());
@@ -266,12 +277,38 @@ std::string Stage::DescribeWait() const {
 v1::WaitStagedResponse Stage::DescribeState() const {
   if (result_) return *result_;
   v1::WaitStagedResponse response;
-  v1::Progress& progress = *response.mutable_pending();
+  *response.mutable_pending() = MeasureProgress();
+  return response;
+}
+
+v1::Progress Stage::MeasureProgress() const {
+  v1::Progress progress;
   for (const auto& [staging, piece] : try_.locations) {
     progress.set_total_bytes(progress.total_bytes() + piece->piece->size_bytes);
     if (piece->arrived()) progress.set_done_bytes(progress.done_bytes() + piece->piece->size_bytes);
   }
-  return response;
+  return progress;
+}
+
+void Stage::OnInstalled(const Install& install) const {
+  if (staged() == nullptr) return;
+  const absl::Time end = std::max(Now() - install.age, stopwatch_.lap_began());
+  const uint64_t bytes =
+      std::reduce(try_.plan->wanted_bytes.begin(), try_.plan->wanted_bytes.end());
+  stopwatch_.Record(sync(), Phase::kInstall, std::max(end - install.length, stopwatch_.lap_began()),
+                    end, bytes);
+}
+
+void Stage::Report(StatusReport& report) const {
+  if (!try_.found) return;
+  StatusReport::Transfer& transfer =
+      AddTransfer(report, "pull", try_.found->model, try_.found->version.number(), reader_.client,
+                  Now() - found_at_);
+  const Phase before_install = try_.plan == nullptr ? Phase::kPlan : Phase::kTransfer;
+  transfer.set_phase(NameOf(result_ ? Phase::kInstall : before_install));
+  const v1::Progress progress = MeasureProgress();
+  transfer.set_done_bytes(progress.done_bytes());
+  transfer.set_total_bytes(progress.total_bytes());
 }
 
 }  // namespace rdmad

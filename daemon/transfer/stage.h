@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "daemon/actor/long_poll.h"
+#include "daemon/monitor/stopwatch.h"
 #include "daemon/relay/replanning.h"
 #include "daemon/store/versions.h"
 #include "daemon/transfer/staging_cache.h"
@@ -25,10 +26,20 @@ class Stage final : public Activity {
     int rank = 0;
   };
 
+  // As the client timed it.
+  struct Install {
+    absl::Duration length;
+    absl::Duration age;  // Since its end.
+  };
+
   Stage(const NodeContext& context, StagingCache& cache, Receiver& receiver, Reader reader,
         VersionQuery query);
 
   void Wait(absl::Duration wait, Reply<v1::WaitStagedResponse> reply);
+  void OnInstalled(const Install& install) const;
+
+  // It is a transfer from when its version is found until it fails or is released.
+  void Report(StatusReport& report) const;
 
   const Reader& reader() const { return reader_; }
   const FoundVersion* staged() const { return result_ && try_.found ? &*try_.found : nullptr; }
@@ -64,9 +75,12 @@ class Stage final : public Activity {
   void OnStagingDone(const Staging& staging, const absl::Status& result);
   bool OthersHaveCopies() const;
   void StartOver(const absl::Status& error, bool could_help, absl::Duration pause = {});
-  void OnError(const absl::Status& error) override;
+  void OnError(const absl::Status& error) override { Fail(error); }
+  void Fail(const absl::Status& error);
   void Succeed();
 
+  Sync sync() const { return Sync::Of(try_.found->model, try_.found->version); }
+  v1::Progress MeasureProgress() const;
   std::string DescribeWait() const;
   v1::WaitStagedResponse DescribeState() const;
 
@@ -76,6 +90,8 @@ class Stage final : public Activity {
   const Reader reader_;
   const VersionQuery query_;
   const absl::Time deadline_;
+  Stopwatch stopwatch_;
+  absl::Time found_at_;
   Timer deadline_timer_;
   LongPoll<v1::WaitStagedResponse> waiter_;
   Try try_;

@@ -42,6 +42,7 @@ struct Receiver {
   ReadWindow window;
   uint64_t bytes = 0;
   uint64_t checksum_failures = 0;
+  bool draining = false;  // No stage may begin.
 };
 
 }  // namespace rdmad

@@ -82,6 +82,12 @@ std::unique_ptr<Stage> Subscription::Claim(uint64_t stage) {
   return std::move(claimed.mapped().numbered.stage);
 }
 
+void Subscription::Report(StatusReport& report) const {
+  for (const auto& [round, held] : held_) {
+    if (!held.result && held.numbered.stage != nullptr) held.numbered.stage->Report(report);
+  }
+}
+
 const wire::Version* Subscription::Newest() const {
   return model().versions().empty() ? nullptr : &*model().versions().rbegin();
 }

@@ -48,6 +48,9 @@ class Subscription final : public Activity {
   // Hands over the stage on offer. Null if that is not its ID.
   std::unique_ptr<Stage> Claim(uint64_t stage);
 
+  // Lists the stages that are still arriving. Nobody may ever come for the others.
+  void Report(StatusReport& report) const;
+
  private:
   using Change = std::function<absl::Status(wire::Group&)>;
 

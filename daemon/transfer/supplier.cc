@@ -6,6 +6,7 @@
 #include "daemon/fabric/fabric.h"
 #include "daemon/fabric/messages.h"
 #include "daemon/gpu/movement.h"
+#include "daemon/monitor/monitor.h"
 #include "daemon/transfer/scheduler.h"
 #include "daemon/verify/part_digests.h"
 
@@ -69,13 +70,18 @@ void Supplier::Supply(const wire::Process& from, wire::Supply request,
     return reply(NoOffers());
   }
   if (readers_.contains(key)) return Accept(key, request, std::move(reply));
+  if (draining_) return reply(Draining(context_.config.name));
   if (readers_.size() >= kMaxReaders) return reply(Unavailable("the holder has too many readers"));
 
   const std::vector<uint64_t> parts(request.parts().begin(), request.parts().end());
   auto on_leased = [this, from, key, request = std::move(request),
                     reply = std::move(reply)](const absl::StatusOr<LeaseRef>& lease) mutable {
     if (!lease.ok()) return reply(lease.status());
-    readers_.try_emplace(key, Reader{from, *lease});
+    Reader& reader = readers_.try_emplace(key, Reader{from, *lease}).first->second;
+    if (!(*lease)->parts.empty()) {
+      reader.model = (*lease)->parts.front()->model;
+      reader.version = (*lease)->parts.front()->version;
+    }
     Accept(key, request, std::move(reply));
   };
   context_.versions.Send(&Versions::Grant, parts, TermsFor(from),
@@ -95,6 +101,13 @@ void Supplier::Report(Reply<StatusReport> reply) {
   StatusReport report;
   report.set_bytes_sent(bytes_sent_);
   report.mutable_memory()->set_pool_bytes(pool_.size_bytes());
+  for (const auto& [key, reader] : readers_) {
+    StatusReport::Transfer& transfer =
+        AddTransfer(report, "serve", reader.model, reader.version, reader.lease->terms.holder,
+                    Now() - reader.lease->since);
+    transfer.set_phase(NameOf(Phase::kTransfer));
+    transfer.set_done_bytes(reader.offered_bytes);
+  }
   reply(std::move(report));
 }
 
@@ -147,6 +160,11 @@ void Supplier::FindCopies(Request request, const wire::Supply& supply) {
                    port = supply.port()](absl::StatusOr<Relayed> relayed) mutable {
     if (!relayed.ok()) return request.reply(relayed.status());
     request.model = relayed->model;
+    if (const auto reader = readers_.find(request.reader);
+        reader != readers_.end() && relayed->version) {
+      reader->second.model = relayed->model;
+      reader->second.version = *relayed->version;
+    }
     request.offers.set_wait(relayed->wait);
     for (std::optional<Relayed::Checked>& piece : relayed->pieces) {
       request.offers.add_offers()->set_declined(!piece);
@@ -267,15 +285,20 @@ void Supplier::Offer(Request request, absl::StatusOr<std::vector<Order>> orders)
   }
   wire::Response response;
   wire::Offers& offers = *response.mutable_offers() = std::move(request.offers);
+  uint64_t bytes = 0;
   auto order = orders->begin();
   for (wire::Offers::Offer& offer : *offers.mutable_offers()) {
     if (offer.declined()) continue;
     *offer.mutable_slice() = ToWire(order->grant.remote);
     offer.set_checksum(order->checksum.value());
     if (order->host_staging) *offers.mutable_host_staging() = ToWire(*order->host_staging);
-    bytes_sent_ += order->slice.size_bytes;  // One-sided reads cannot be counted as they happen.
+    bytes += order->slice.size_bytes;
     ++order;
   }
+  // One-sided reads cannot be counted as they happen.
+  bytes_sent_ += bytes;
+  readers_.at(request.reader).offered_bytes += bytes;
+  if (bytes > 0) context_.monitor.Send(&Monitor::OnSent, request.port->info().name, bytes);
   batch->orders = *std::move(orders);
   request.reply(std::move(response));
 }

@@ -30,6 +30,7 @@ class Supplier final : public Actor {
   void Digest(const wire::Process& from, wire::Digest request, Reply<wire::Response> reply);
 
   void OnMembersChanged(const MembersRef& members);
+  void Drain() { draining_ = true; }
   void Report(Reply<StatusReport> reply);
 
  private:
@@ -46,6 +47,11 @@ class Supplier final : public Actor {
     Timer expiry;
     std::map<uint64_t, Batch> batches;
     size_t slots = 0;  // Of all those.
+
+    // For reports. A relay learns the first two from the first batch.
+    ModelKey model;
+    uint64_t version = 0;
+    uint64_t offered_bytes = 0;
   };
   struct Request {
     ReaderKey reader;
@@ -80,6 +86,7 @@ class Supplier final : public Actor {
   Throttle throttle_;
   std::list<Request> waiting_;  // For the rate limit, and then for slots.
   uint64_t bytes_sent_ = 0;
+  bool draining_ = false;
 };
 
 }  // namespace rdmad

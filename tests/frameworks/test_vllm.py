@@ -19,7 +19,7 @@ PYTHON = os.environ.get("RDMAD_TEST_VLLM")
 PROMPTS = ["The capital of France is", "def add(a, b):", "Once upon a time"]
 
 pytestmark = [
-    pytest.mark.skipif(not PYTHON, reason="set RDMAD_TEST_VLLM; see docs/development.md"),
+    pytest.mark.skipif(not PYTHON, reason="set RDMAD_TEST_VLLM; see docs/contributing.md"),
     pytest.mark.timeout(1200),
 ]
 

@@ -115,6 +115,7 @@ void CallAsClient(const std::string& bytes) {
   Try<v1::DigestRequest, v1::DigestResponse>(node, bytes);
   Try<v1::ListVersionsRequest, v1::ListVersionsResponse>(node, bytes);
   Try<v1::RemoveRequest, v1::RemoveResponse>(node, bytes);
+  Try<v1::GetTimelineRequest, v1::GetTimelineResponse>(node, bytes);
   Try<v1::TestPeerRequest, v1::TestPeerResponse>(node, bytes);
   hand.RequireNoFailure();
 }

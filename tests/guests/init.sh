@@ -1,7 +1,7 @@
 #!/bin/busybox sh
 # shellcheck shell=dash
 # A guest's first process. It brings up Soft-RoCE, then runs the host's commands among the host's
-# files. The kernel passes NUMBER and MTU from its command line.
+# files. The kernel passes NUMBER, MTU and SYSTEMD from its command line.
 /bin/busybox --install -s /bin
 set -e
 
@@ -13,6 +13,12 @@ for module in /modules/*.ko; do insmod "$module" || echo "skipped $module"; done
 options=trans=virtio,version=9p2000.L,msize=512000
 shared=$(cat /shared-path)
 mount -t 9p -o "$options,ro,cache=loose" host /host
+if [ -n "$SYSTEMD" ]; then # Packages can then be installed, into the guest's memory.
+  mkdir /changes
+  mount -t tmpfs changes /changes
+  mkdir /changes/upper /changes/work
+  mount -t overlay -o lowerdir=/host,upperdir=/changes/upper,workdir=/changes/work root /host
+fi
 mount -t 9p -o "$options" shared "/host$shared"
 mount -t devtmpfs dev /host/dev
 mount -t proc proc /host/proc
@@ -30,14 +36,10 @@ for rail in 0 1; do
   chroot /host rdma link add "rxe$rail" type rxe netdev "eth$rail"
 done
 
-# Each line names a script in the shared folder. The answer is its exit status.
-exec 3<>/dev/ttyS1
-stty -echo <&3
-echo ready >&3
-set +e
-while read -r job <&3; do
-  # shellcheck disable=SC2016 # The inner shell expands these.
-  chroot /host /bin/sh -c 'cd "$1" && exec /bin/sh -e "$2.sh" >"$2.out" 2>"$2.err"' sh "$shared" "$job" \
-    </dev/null 3>&-
-  echo "$?" >&3
-done
+[ -n "$SYSTEMD" ] || exec chroot /host /bin/sh "$shared/jobs.sh"
+
+cat >/host/etc/systemd/system/jobs.service <<EOF
+[Service]
+ExecStart=/bin/sh $shared/jobs.sh
+EOF
+exec switch_root /host /lib/systemd/systemd --unit=jobs.service

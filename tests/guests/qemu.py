@@ -20,7 +20,7 @@ from tools.cluster import BIN, ROOT, CommandError
 
 KERNEL = ROOT / ".cache" / "guest-kernel"
 MODULES = [
-    *["virtio_pci", "virtio_net", "9pnet_virtio", "9p"],
+    *["virtio_pci", "virtio_net", "9pnet_virtio", "9p", "overlay"],
     *["crc32_generic", "ib_uverbs", "rdma_ucm", "rdma_rxe"],
     *["sch_ingress", "cls_u32", "act_gact", "sch_netem"],
 ]
@@ -28,6 +28,8 @@ TOOLS = ["qemu-system-x86_64", "busybox", "cpio", "modprobe", "rdma", "tc", "ib_
 SEARCH_PATH = os.environ["PATH"] + ":/usr/sbin:/sbin"
 BOOT_SECONDS = 180
 CONTROL_PORT = 7450
+# The files are the host's, so its disks and its clean-up of /tmp are left out.
+SYSTEMD_SETTINGS = "SYSTEMD=1 fstab=no systemd.mask=systemd-tmpfiles-setup.service"
 
 
 def why_unavailable():
@@ -83,13 +85,14 @@ def _share(path, tag, extra=""):
 
 
 class Guest:
-    def __init__(self, number, mtu, initramfs, shared, wires):
+    def __init__(self, number, settings, initramfs, shared, wires):
         self.name = f"guest{number}"
         self.address = f"192.168.70.{number}"
         self.shared = shared
         self.console = shared / f"{self.name}.console"
+        self.prologue = f"export PATH={shlex.quote(str(BIN))}:$PATH RDMAD_SOCKET=/run/rdmad.sock\n"
         self._jobs = 0
-        boot = f"console=ttyS0 quiet panic=-1 mitigations=off NUMBER={number} MTU={mtu}"
+        boot = f"console=ttyS0 quiet panic=-1 mitigations=off NUMBER={number} {settings}"
         network = []
         for rail, wire in enumerate(wires):
             mac = f"52:54:00:00:0{rail}:0{number}"
@@ -126,8 +129,7 @@ class Guest:
         """Runs a shell script in the shared folder, and returns what it printed."""
         self._jobs += 1
         job = self.shared / f"{self.name}-{self._jobs}"
-        prologue = f"export PATH={shlex.quote(str(BIN))}:$PATH RDMAD_SOCKET=/run/rdmad.sock\n"
-        job.with_suffix(".sh").write_text(prologue + script)
+        job.with_suffix(".sh").write_text(self.prologue + script)
         self.process.stdin.write(f"{job.name}\n".encode())
         status = self.read_line(timeout)
         output = job.with_suffix(".out").read_text()
@@ -161,16 +163,18 @@ def _cable():
 
 
 @contextlib.contextmanager
-def boot_pair(folder, mtus) -> Iterator[list[Guest]]:
+def boot_pair(folder, mtus, systemd=False) -> Iterator[list[Guest]]:
     """`mtus` are those of the first rail's two ends."""
     shared = folder.resolve() / "shared"
     shared.mkdir()
+    shutil.copy(Path(__file__).with_name("jobs.sh"), shared)
     initramfs = _make_initramfs(folder, shared)
     with contextlib.ExitStack() as stack:
         guests = []
         for number, (mtu, *ends) in enumerate(zip(mtus, _cable(), _cable(), strict=True), start=1):
             with ends[0], ends[1]:
-                guests.append(Guest(number, mtu, initramfs, shared, ends))
+                settings = f"MTU={mtu} {SYSTEMD_SETTINGS if systemd else ''}"
+                guests.append(Guest(number, settings, initramfs, shared, ends))
             stack.enter_context(guests[-1].process)
             stack.callback(guests[-1].process.kill)
         for guest in guests:

@@ -22,7 +22,8 @@ class TestDaemon {
   TestDaemon() {
     std::string program = std::filesystem::read_symlink("/proc/self/exe").replace_filename("rdmad");
     std::string flag = "--socket=" + socket_;
-    const std::array<char*, 3> arguments = {program.data(), flag.data(), nullptr};
+    std::string no_drain = "--drain-seconds=0";
+    const std::array<char*, 4> arguments = {program.data(), flag.data(), no_drain.data(), nullptr};
     EXPECT_EQ(posix_spawn(&process_, program.c_str(), nullptr, nullptr, arguments.data(), environ),
               0);
     for (int i = 0; i < 3000 && !Client::Connect({socket_}).ok(); ++i)

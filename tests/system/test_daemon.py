@@ -1,5 +1,6 @@
 """Starting, configuring, joining and stopping."""
 
+import os
 import re
 
 import pytest
@@ -31,6 +32,38 @@ def test_a_flag_beats_a_variable_which_beats_the_file(cluster, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("value", "size"),
+    [
+        ('"8 GiB"', 8 * 2**30),
+        ("8 GiB", 8 * 2**30),
+        ("8gb  # For now.", 8 * 10**9),
+        ("1.5G", 3 * 2**29),
+    ],
+)
+def test_a_config_file_may_be_as_people_save_it(cluster, tmp_path, value, size):
+    config = tmp_path / "rdmad.toml"
+    text = f"host-memory = {value}\nlisten = 127.0.0.1:0\ntransports = tcp, verbs"
+    config.write_text(text, encoding="utf-8-sig", newline="\r\n")
+    most = cluster.alone("greedy", "--host-memory=1000T").ctl("status")["memory"]["budget_bytes"]
+    status = cluster.alone("solo", "--config", config).ctl("status")
+    assert status["memory"]["budget_bytes"] == min(size, most)
+    assert status["address"].startswith("127.0.0.1:")
+
+
+def test_the_budget_stays_below_the_memory_limit(cluster):
+    daemon = cluster.alone("greedy", "--host-memory=1000T")
+    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
+    assert daemon.ctl("status")["memory"]["budget_bytes"] < machine
+    assert "does not fit in the memory limit" in daemon.log.read_text()
+
+
+@pytest.mark.parametrize(("who", "mode"), [("owner", 0o600), ("group", 0o660), ("all", 0o666)])
+def test_socket_access_sets_the_mode_of_both_sockets(cluster, who, mode):
+    cluster.alone("solo", "--socket-access", who)
+    assert [path.stat().st_mode & 0o777 for path in cluster.folder.glob("*.sock*")] == [mode] * 2
+
+
+@pytest.mark.parametrize(
     ("setting", "phrase"),
     [
         ("--listen=0.0.0.0:7450", "--tls-dir DIR, or add --insecure"),
@@ -49,8 +82,15 @@ def test_a_flag_beats_a_variable_which_beats_the_file(cluster, tmp_path):
         (f"--socket=/tmp/{'x' * 200}", "socket path"),
         ("--bogus", "--bogus"),
         ("--config=/nonexistent", "No such file"),
-        ("keep = 1\nkep = 2", "line 2, key 'kep'"),
-        ("host-memory = 8GiB", "line 1"),
+        ("--host-memroy=1G", "did you mean --host-memory?"),
+        ("--metrics=127.0.0.1:0", "other than 0"),
+        ("--socket-access=660", "owner, group or all"),
+        ("keep = 1\nkep = 2", "line 2, key 'kep': there is no such setting; did you mean keep?"),
+        ("Host_Memory = '1G'", "did you mean host-memory?"),
+        ("tls = 'certs'", "did you mean tls-dir?"),
+        ("colour = 'red'", "see rdmad --help"),
+        ("host-memory = '8GiB", "line 1"),
+        ("keep = 1\nkeep = 2", "line 2"),
         ("[rdmad]\nkeep = 1", "[section]"),
         ("node_name = 'a'\nnode-name = 'b'", "twice"),
     ],
@@ -82,6 +122,9 @@ def test_bad_settings_exit_with_2(tmp_path, setting, phrase):
                     "doctor",
                     "bench",
                     "certs",
+                    "diff",
+                    "top",
+                    "timeline",
                 ]
             ],
         ),

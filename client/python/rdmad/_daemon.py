@@ -9,12 +9,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from rdmad import _core
 from rdmad._client import Client, connect
 from rdmad._errors import DeadlineExceededError, InvalidArgumentError, UnavailableError
+from rdmad._programs import PROGRAMS
 
-# In an editable install the extension and the programs are not beside this file.
-_PROGRAMS = Path(_core.__file__).parent / "bin"
 _SOCKET_VARIABLE = "RDMAD_SOCKET"
 _START_SECONDS = 60
 _STOP_SECONDS = 20
@@ -33,6 +31,7 @@ def start(**settings: object) -> "Daemon":
 
     Args:
         settings: The daemon's flags, with underscores: `host_memory="8GiB"`, `listen=…`, `join=…`.
+            Here `drain_seconds` is 0 unless it is given.
     """
     return Daemon(settings)
 
@@ -49,14 +48,14 @@ class Daemon:
     def __init__(self, settings: dict[str, object]) -> None:
         # A socket's path must be short, so this is not under whatever TMPDIR names.
         folder = Path(tempfile.mkdtemp(prefix="rdmad-", dir="/tmp"))
-        defaults = {"socket": folder / "rdmad.sock", "node_name": folder.name}
+        defaults = {"socket": folder / "rdmad.sock", "node_name": folder.name, "drain_seconds": 0}
         given = {name: value for name, value in settings.items() if value is not None}
         chosen = {**defaults, **given, "exit_with": os.getpid()}
         self.socket = str(chosen["socket"])
         self.log = folder / "rdmad.log"
         with self.log.open("w") as log:
             self._process = subprocess.Popen(
-                [_PROGRAMS / "rdmad", *(_flag(name, value) for name, value in chosen.items())],
+                [PROGRAMS / "rdmad", *(_flag(name, value) for name, value in chosen.items())],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -64,6 +63,7 @@ class Daemon:
                 start_new_session=True,  # Ctrl-C is for the program, which may well go on.
             )
         self._owner = os.getpid()
+        self._drain_seconds = 0
         self._stopped = False
         atexit.register(self.stop)  # This also keeps it running when nothing refers to it.
         try:
@@ -71,6 +71,7 @@ class Daemon:
         except BaseException:
             self.stop()
             raise
+        self._drain_seconds = int(str(chosen["drain_seconds"]))  # The daemon has checked it.
 
     def __enter__(self) -> "Daemon":
         _entered.append((self, os.environ.get(_SOCKET_VARIABLE)))
@@ -88,7 +89,7 @@ class Daemon:
         atexit.unregister(self.stop)
         self._stopped = True
         if os.getpid() == self._owner:  # Or else a forked child is leaving.
-            _end(self._process)
+            _end(self._process, self._drain_seconds + _STOP_SECONDS)
             shutil.rmtree(self.log.parent, ignore_errors=True)
         while _entered and _entered[-1][0]._stopped:
             if (earlier := _entered.pop()[1]) is None:
@@ -99,7 +100,7 @@ class Daemon:
     def _wait_until_ready(self) -> str:
         # A connection of our own would keep this process from forking ranks that connect.
         ask = [
-            str(_PROGRAMS / "rdmactl"),
+            str(PROGRAMS / "rdmactl"),
             "status",
             "--json",
             "--wait=0.2",
@@ -129,10 +130,10 @@ def _flag(name: str, value: object) -> str:
     return f"--{name.replace('_', '-')}={str(value).lower() if isinstance(value, bool) else value}"
 
 
-def _end(process: "subprocess.Popen[bytes]") -> None:
+def _end(process: "subprocess.Popen[bytes]", seconds: float) -> None:
     process.terminate()
     try:
-        process.wait(_STOP_SECONDS)
+        process.wait(seconds)
     except subprocess.TimeoutExpired:
         process.kill()
         process.wait()

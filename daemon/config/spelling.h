@@ -1,0 +1,12 @@
+#pragma once
+
+#include <string>
+
+#include "absl/strings/string_view.h"
+
+namespace rdmad {
+
+// The setting that someone who typed this most likely meant, or "" if none is near.
+std::string NearestSetting(absl::string_view typed);
+
+}  // namespace rdmad

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "absl/strings/string_view.h"
+#include "absl/time/time.h"
+
+namespace rdmad {
+
+// Tells systemd how the daemon is, as sd_notify(3) describes. That is one datagram, so it does not
+// take libsystemd.
+class ServiceManager {
+ public:
+  // One that tells nobody.
+  ServiceManager() = default;
+  static ServiceManager FromEnvironment();
+
+  // How often Alive must be called. Nothing if nobody listens.
+  std::optional<absl::Duration> interval() const;
+
+  // The first call also says that the daemon has started.
+  void Alive(absl::string_view state);
+  void Stopping(absl::Duration at_most);
+
+ private:
+  void Send(const std::string& message) const;
+
+  std::string socket_;
+  absl::Duration watchdog_ = absl::InfiniteDuration();
+  bool started_ = false;
+};
+
+}  // namespace rdmad

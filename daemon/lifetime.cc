@@ -1,0 +1,75 @@
+#include "daemon/lifetime.h"
+
+#include <unistd.h>
+
+#include "common/clock.h"
+#include "common/text.h"
+
+namespace rdmad {
+namespace {
+
+constexpr absl::Duration kParentInterval = absl::Milliseconds(250);
+constexpr absl::Duration kDrainInterval = absl::Milliseconds(50);
+
+std::string ListTransfers(const StatusReport& status) {
+  std::vector<std::string> items;
+  for (const StatusReport::Transfer& transfer : status.transfers()) {
+    items.push_back(absl::StrFormat(
+        "%s of %s for %s", transfer.kind(),
+        DescribeVersion({.model = transfer.name().model()}, transfer.version()), transfer.party()));
+  }
+  return ListSome(items);
+}
+
+}  // namespace
+
+// The manager that a program's private daemon hears of is the program's.
+Lifetime::Lifetime(const Options& options)
+    : parent_(options.exit_with),
+      drain_(options.drain),
+      manager_(parent_ ? ServiceManager() : ServiceManager::FromEnvironment()) {
+  sigemptyset(&signals_);
+  sigaddset(&signals_, SIGTERM);
+  sigaddset(&signals_, SIGINT);
+  pthread_sigmask(SIG_BLOCK, &signals_, nullptr);
+}
+
+// PR_SET_PDEATHSIG would not do: it fires when the thread that started us ends.
+void Lifetime::Serve(const Daemon& daemon) {
+  const absl::Duration interval =
+      parent_ ? kParentInterval : manager_.interval().value_or(absl::Hours(1));
+  do {
+    if (parent_ && getppid() != *parent_) return;
+    if (!manager_.interval()) continue;
+    // Only an answer from the actors feeds the watchdog.
+    if (const absl::StatusOr<StatusReport> status = daemon.GetStatus(); status.ok()) {
+      manager_.Alive(status->ready() ? "ready" : "not ready: " + status->waiting_for());
+    }
+  } while (!AwaitSignal(interval));
+}
+
+void Lifetime::Drain(const Daemon& daemon) {
+  manager_.Stopping(drain_ + absl::Seconds(2 * kShutdownSeconds));
+  if (drain_ == absl::ZeroDuration()) return;
+  daemon.Drain();
+  const absl::Time deadline = MonotonicNow() + drain_;
+  for (bool first = true;; first = false) {
+    const absl::StatusOr<StatusReport> status = daemon.GetStatus();
+    if (!status.ok() || status->transfers().empty()) return;
+    manager_.Alive("draining");
+    if (first) {
+      LogInfo("draining for up to %s, or until another signal: %s", FormatSeconds(drain_),
+              ListTransfers(*status));
+    }
+    if (MonotonicNow() >= deadline || AwaitSignal(kDrainInterval)) {
+      return LogWarning("cutting short: %s", ListTransfers(*status));
+    }
+  }
+}
+
+bool Lifetime::AwaitSignal(absl::Duration patience) const {
+  const timespec limit = absl::ToTimespec(patience);
+  return sigtimedwait(&signals_, nullptr, &limit) > 0;
+}
+
+}  // namespace rdmad

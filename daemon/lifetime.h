@@ -1,0 +1,34 @@
+#pragma once
+
+#include <csignal>
+
+#include "daemon/daemon.h"
+#include "daemon/edge/service_manager.h"
+
+namespace rdmad {
+
+// What the main thread does while the daemon runs: it waits for the word to stop, and keeps the
+// service manager told. Make it before any other thread, which then inherit its signal mask.
+class Lifetime {
+ public:
+  explicit Lifetime(const Options& options);
+
+  // Returns on SIGTERM or SIGINT, or when the process of --exit-with has ended.
+  void Serve(const Daemon& daemon);
+
+  // Refuses new work. Returns when what is under way has ended, at the deadline, or on a signal.
+  void Drain(const Daemon& daemon);
+
+ private:
+  bool AwaitSignal(absl::Duration patience) const;
+
+  const std::optional<int> parent_;
+  const absl::Duration drain_;
+  ServiceManager manager_;
+  sigset_t signals_ = {};
+};
+
+// If a driver hangs on the way out, SIGALRM ends the process after this long.
+inline constexpr unsigned kShutdownSeconds = 15;
+
+}  // namespace rdmad

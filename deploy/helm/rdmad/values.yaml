@@ -1,0 +1,63 @@
+image:
+  # Where you pushed the image that deploy/Containerfile builds.
+  repository: rdmad
+  # Empty means the chart's appVersion.
+  tag: ""
+  pullSecrets: []
+
+# A Secret with ca.crt, tls.crt and tls.key. `rdmactl certs` makes them.
+tlsSecret: rdmad-tls
+
+# With no endpoints, the chart runs a catalog pod.
+etcd:
+  # Each is HOST:PORT.
+  endpoints: []
+  prefix: ""
+  # A Secret with ca.crt, and optionally tls.crt and tls.key. Without one, set settings.insecure.
+  tlsSecret: ""
+
+# These are on the node's own network.
+ports:
+  control: 7450
+  metrics: 7451
+  data: 7452
+
+socket:
+  # The node's folder that client pods mount.
+  hostPath: /run/rdmad
+  # Client pods run in this group.
+  group: 7450
+
+# What the pod requests, and its limit. Weights count against this, and not against the client pods.
+# It must hold three copies of a trainer node's share of the model.
+memory: 64Gi
+cpu: "2"
+
+# Extended resources that grant /dev/infiniband. The files in deploy/helm/ name one for each kind of NIC.
+rdmaResources: {}
+
+gpus:
+  # See every GPU of the node, and reserve none.
+  enabled: true
+  # Needed where NVIDIA's is not the node's default runtime.
+  runtimeClassName: ""
+
+drainSeconds: 30
+
+# Further flags, without their dashes: {keep: 3, rate-limit: 100Gb/s}.
+settings: {}
+
+# OnDelete, because a restart drops the weights that a node holds.
+updateStrategy: OnDelete
+
+env: []
+volumes: []
+volumeMounts: []
+priorityClassName: ""
+nodeSelector: {}
+tolerations:
+  - key: nvidia.com/gpu
+    operator: Exists
+
+# Needs the Prometheus operator.
+podMonitor: false

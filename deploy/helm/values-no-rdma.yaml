@@ -1,0 +1,3 @@
+# TCP is then the first choice, and so raises no alert.
+settings:
+  transports: [tcp]

@@ -1,0 +1,1 @@
+"""What an operator uses: monitoring, draining, and the files in deploy/."""

@@ -1,0 +1,52 @@
+import contextlib
+import http.client
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from tests.system.helpers import free_port
+from tools.cluster import ROOT
+
+DEPLOY = ROOT / "deploy"
+
+
+def tool(name, cached):
+    """Returns a function that runs that program, and gives what it printed."""
+    program = shutil.which(ROOT / ".cache" / cached) or shutil.which(name)
+    if program is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"there is no {name}")
+
+    def run(*arguments, **options):
+        done = subprocess.run([program, *arguments], capture_output=True, text=True, **options)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    return run
+
+
+def get(address, path, method="GET"):
+    with contextlib.closing(http.client.HTTPConnection(address, timeout=30)) as server:
+        server.request(method, path)
+        response = server.getresponse()
+        return response.status, response.read().decode()
+
+
+def watched(cluster, name, *flags, **variables):
+    """A node that serves its metrics."""
+    address = f"127.0.0.1:{free_port()}"
+    daemon = cluster.node(name, "--metrics", address, *flags, **variables)
+    daemon.metrics = address
+    return daemon
+
+
+def total(daemon, name, **labels):
+    """The sum of the series that have those labels."""
+    page = get(daemon.metrics, "/metrics")[1]
+    return sum(
+        float(value)
+        for found, value in re.findall(rf"^rdmad_{name}(\{{.*\}})? (\S+)$", page, re.MULTILINE)
+        if all(f'{key}="{text}"' in found for key, text in labels.items())
+    )

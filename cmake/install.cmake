@@ -2,6 +2,15 @@
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
+# A wheel gets these too. Its build folder may be the one that the .deb is made from.
+function(rdmad_share file folder name)
+  install(FILES "${file}" DESTINATION "${CMAKE_INSTALL_DATAROOTDIR}/${folder}" RENAME ${name} COMPONENT system)
+  if(SKBUILD)
+    install(FILES "${file}" DESTINATION "${SKBUILD_DATA_DIR}/share/${folder}" RENAME ${name}
+      COMPONENT python EXCLUDE_FROM_ALL)
+  endif()
+endfunction()
+
 # The manual pages are the docs' own, so they cannot fall behind.
 find_program(RDMAD_LOWDOWN lowdown)
 add_custom_target(manual ALL)
@@ -17,24 +26,17 @@ function(rdmad_manual name section page summary)
     DEPENDS "${source}" "${script}"
     VERBATIM)
   target_sources(manual PRIVATE "${output}")
-  install(FILES "${output}" DESTINATION "${share}/man/man${section}" COMPONENT ${component})
+  rdmad_share("${output}" man/man${section} ${name}.${section})
 endfunction()
-
-if(SKBUILD)
-  set(share "${SKBUILD_DATA_DIR}/share")
-  set(component python)
-else()
-  set(share "${CMAKE_INSTALL_DATAROOTDIR}")
-  set(component system)
-endif()
 
 if(RDMAD_LOWDOWN)
   rdmad_manual(rdmactl 1 cli.md "move and inspect model weights through this node's rdmad")
   rdmad_manual(rdmad 8 configuration.md "the daemon that moves model weights between nodes")
+else()
+  message(WARNING "There will be no manual pages. For those, install lowdown.")
 endif()
 foreach(program IN ITEMS rdmad rdmactl)
-  install(FILES deploy/completion.bash DESTINATION "${share}/bash-completion/completions"
-    RENAME ${program} COMPONENT ${component})
+  rdmad_share(deploy/completion.bash bash-completion/completions ${program})
 endforeach()
 
 set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME system)

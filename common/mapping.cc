@@ -22,6 +22,7 @@ absl::StatusOr<Mapping> Mapping::Of(int fd, Access access) {
   mapping.data_ = {static_cast<std::byte*>(address), Unmap{size}};
   if (madvise(address, size, MADV_DONTFORK) != 0) return ErrnoError(errno, "madvise");
   madvise(address, size, MADV_HUGEPAGE);  // Only a hint; many kernels refuse it for shared memory.
+  madvise(address, size, MADV_DONTDUMP);  // A core file should not hold the weights.
   return mapping;
 }
 

@@ -68,4 +68,4 @@ rdmad_program(rdmad
     edge/tls_folder.cc monitor/prometheus.cc
   DEPS
     rdmad_api_grpc rdmad_config rdmad_etcd_store rdmad_node rdmad_pem rdmad_wire_grpc
-    PkgConfig::prometheus "${CIVETWEB_LIBRARY}" "${GRPC_REFLECTION_LIBRARY}")
+    PkgConfig::microhttpd PkgConfig::prometheus "${GRPC_REFLECTION_LIBRARY}")

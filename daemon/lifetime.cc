@@ -55,14 +55,14 @@ void Lifetime::Drain(const Daemon& daemon) {
   const absl::Time deadline = MonotonicNow() + drain_;
   for (bool first = true;; first = false) {
     const absl::StatusOr<StatusReport> status = daemon.GetStatus();
-    if (!status.ok() || status->transfers().empty()) return;
+    if (status.ok() && status->transfers().empty()) return;
     manager_.Alive("draining");
-    if (first) {
-      LogInfo("draining for up to %s, or until another signal: %s", FormatSeconds(drain_),
-              ListTransfers(*status));
-    }
+    const std::string left =
+        status.ok() ? ListTransfers(*status) : std::string(status.status().message());
+    if (first)
+      LogInfo("draining for up to %s, or until another signal: %s", FormatSeconds(drain_), left);
     if (MonotonicNow() >= deadline || AwaitSignal(kDrainInterval)) {
-      return LogWarning("cutting short: %s", ListTransfers(*status));
+      return LogWarning("cutting short: %s", left);
     }
   }
 }

@@ -1,22 +1,24 @@
 #include "daemon/edge/metrics_server.h"
 
-#include <civetweb.h>
+#include <microhttpd.h>
 
-#include <array>
-
-#include "absl/strings/str_cat.h"
 #include "common/text.h"
 #include "daemon/edge/ask_actor.h"
-#include "daemon/log.h"
 #include "daemon/monitor/monitor.h"
 #include "daemon/monitor/prometheus.h"
 #include "daemon/node.h"
+#include "transports/tcp/socket.h"
 
 namespace rdmad {
 namespace {
 
+// A thread is held only while the actors are asked, and not by an idle connection.
+constexpr unsigned kThreads = 4;
+constexpr unsigned kMaxConnections = 512;
+constexpr unsigned kIdleSeconds = 2;
+
 struct Response {
-  int code = 0;
+  unsigned code = 0;
   std::string body;
 };
 
@@ -38,51 +40,41 @@ Response Answer(const NodeContext& node, absl::string_view method, absl::string_
                     : Unwell(tally.status().message());
 }
 
-// Takes every request, so that none reaches the library's own file server.
-int Handle(mg_connection* connection) noexcept {
-  const mg_request_info& request = *mg_get_request_info(connection);
-  const absl::string_view method = absl::NullSafeStringView(request.request_method);
-  const Response response = Answer(*static_cast<const NodeContext*>(request.user_data), method,
-                                   absl::NullSafeStringView(request.local_uri));
-  const std::string text = absl::StrCat(
-      "HTTP/1.1 ", response.code, " ", mg_get_response_code_text(connection, response.code),
-      "\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\nX-Content-Type-Options: "
-      "nosniff"
-      "\r\nAllow: GET, HEAD\r\nConnection: close\r\nContent-Length: ",
-      response.body.size(), "\r\n\r\n", method == "HEAD" ? "" : response.body);
-  mg_write(connection, text.data(), text.size());
-  return response.code;
-}
-
-int LogTrouble(const mg_connection* /*connection*/, const char* message) noexcept {
-  LogDebug("http: %s", message);
-  return 1;
+MHD_Result Handle(void* node, MHD_Connection* connection, const char* path, const char* method,
+                  const char* /*version*/, const char* /*upload*/, size_t* /*upload_bytes*/,
+                  void** /*state*/) noexcept {
+  auto [code, body] = Answer(*static_cast<const NodeContext*>(node), method, path);
+  const std::unique_ptr<MHD_Response, decltype(&MHD_destroy_response)> response(
+      MHD_create_response_from_buffer(body.size(), body.data(), MHD_RESPMEM_MUST_COPY),
+      MHD_destroy_response);
+  if (response == nullptr) return MHD_NO;
+  MHD_add_response_header(response.get(), "Content-Type",
+                          "text/plain; version=0.0.4; charset=utf-8");
+  MHD_add_response_header(response.get(), "X-Content-Type-Options", "nosniff");
+  MHD_add_response_header(response.get(), "Allow", "GET, HEAD");
+  return MHD_queue_response(connection, code, response.get());
 }
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<MetricsServer>> MetricsServer::Start(const HostPort& address,
                                                                     const NodeContext& node) {
-  RDMAD_ASSIGN_OR_RETURN(const std::vector<SocketAddress> resolved, Resolve(address));
-  const std::string listen = resolved.front().ToHostPort().ToString();
-  // An idle connection holds a thread until it times out, and must not starve the probes.
-  auto settings = std::to_array<const char*>({"listening_ports", listen.c_str(), "num_threads", "8",
-                                              "request_timeout_ms", "2000", nullptr});
-  const mg_callbacks callbacks = {.begin_request = Handle, .log_message = LogTrouble};
-  mg_init_library(MG_FEATURES_DEFAULT);
+  absl::StatusOr<UniqueFd> listener = tcp::Listen(address);
+  if (!listener.ok()) {
+    return Unavailable("cannot listen on %s (%s); choose another --metrics", address.ToString(),
+                       listener.status().message());
+  }
   // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): Handle makes it const again.
-  mg_context* server = mg_start(&callbacks, const_cast<NodeContext*>(&node), settings.data());
-  if (server != nullptr) return std::make_unique<MetricsServer>(server);
-  mg_exit_library();
-  return Unavailable(
-      "cannot listen on %s: the port is in use, or the address is not this node's; choose another "
-      "--metrics",
-      address.ToString());
+  auto* context = const_cast<NodeContext*>(&node);
+  MHD_Daemon* server =
+      MHD_start_daemon(MHD_USE_EPOLL_INTERNAL_THREAD, /*port=*/0, nullptr, nullptr, Handle, context,
+                       MHD_OPTION_LISTEN_SOCKET, listener->Release(), MHD_OPTION_THREAD_POOL_SIZE,
+                       kThreads, MHD_OPTION_CONNECTION_LIMIT, kMaxConnections,
+                       MHD_OPTION_CONNECTION_TIMEOUT, kIdleSeconds, MHD_OPTION_END);
+  if (server == nullptr) return ErrnoError(errno, "starting the server of --metrics");
+  return std::make_unique<MetricsServer>(server);
 }
 
-MetricsServer::~MetricsServer() {
-  mg_stop(server_);
-  mg_exit_library();
-}
+MetricsServer::~MetricsServer() { MHD_stop_daemon(server_); }
 
 }  // namespace rdmad

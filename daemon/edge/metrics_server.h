@@ -6,7 +6,7 @@
 #include "common/host_port.h"
 #include "daemon/node_context.h"
 
-struct mg_context;
+struct MHD_Daemon;
 
 namespace rdmad {
 
@@ -17,13 +17,13 @@ class MetricsServer {
   static absl::StatusOr<std::unique_ptr<MetricsServer>> Start(const HostPort& address,
                                                               const NodeContext& node);
 
-  explicit MetricsServer(mg_context* server) : server_(server) {}
+  explicit MetricsServer(MHD_Daemon* server) : server_(server) {}
   MetricsServer(const MetricsServer&) = delete;
   MetricsServer& operator=(const MetricsServer&) = delete;
   ~MetricsServer();
 
  private:
-  mg_context* const server_;
+  MHD_Daemon* const server_;
 };
 
 }  // namespace rdmad

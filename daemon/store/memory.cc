@@ -188,6 +188,11 @@ std::optional<absl::StatusOr<SegmentRef>> Memory::TryToObtain(const Allocation& 
   if (SegmentRef spare = host_.TakeSpare(size_bytes, allocation.affinity)) return spare;
   if (size_bytes > host_.room_bytes()) return std::nullopt;
   Discard(host_.Reserve(size_bytes));
+  // Under a control group's limit, old pages must be gone before new ones are taken.
+  if (context_.config.owns_pages && host_discards_ > 0) {
+    host_.Release(size_bytes);
+    return std::nullopt;
+  }
   absl::StatusOr<SegmentRef> made = Segment::Create(++segments_created_, size_bytes);
   if (!made.ok()) host_.Release(size_bytes);
   return made;
@@ -225,10 +230,18 @@ void Memory::Discard(Arena::Segments segments, Reply<std::vector<bool>> done) {
   std::vector<Reply<bool>> replies = Gather(segments.size(), std::move(done));
   for (size_t i = 0; i < segments.size(); ++i) {
     const Work kind = WorkOn(*segments[i], Work::kBlocking);
+    const size_t on_host = segments[i]->gpu() == nullptr ? 1 : 0;
+    host_discards_ += on_host;
+    Reply<void> discarded =
+        Then<void>([this, on_host, reply = std::move(replies[i])](const absl::Status&) mutable {
+          host_discards_ -= on_host;
+          reply(true);
+          Serve();
+        });
     runtime().Offload(
-        kind, [segment = std::move(segments[i]), discarded = std::move(replies[i])]() mutable {
+        kind, [segment = std::move(segments[i]), discarded = std::move(discarded)]() mutable {
           std::exchange(segment, nullptr)->Discard();
-          discarded(true);
+          discarded(absl::OkStatus());
         });
   }
 }

@@ -114,6 +114,7 @@ class Memory final : public Actor {
   std::map<uint64_t, GpuRequest> gpu_requests_;
   Problem last_fallback_ = Problem::kUnexpected;  // So that it is not logged at every step.
   Timer surplus_timer_;
+  size_t host_discards_ = 0;  // Those under way.
 
   std::list<Waiter> waiters_;
   std::vector<std::string> blockers_;

@@ -73,6 +73,10 @@ void Fetch::JoinLine() {
   awaiting_source_ = true;
   lease_->Join(line_, Then<wire::Offers::Place>([this](const auto& place) {
                  awaiting_source_ = false;
+                 if (absl::IsAborted(place.status())) {
+                   holder_is_stopping_ = true;
+                   OnHolderLost(Unavailable("%s", place.status().message()));
+                 }
                  if (place.ok()) ticket_ = place->ticket();
                  if (place.ok() && place->has_relay() && !context_.IsSelf(place->relay())) {
                    Use({Source::Kind::kRelay, place->relay()});
@@ -266,7 +270,8 @@ void Fetch::ListFallbacks(const absl::StatusOr<ModelView>& view) {
     fallbacks_->push_back(std::move(replica));
   }
   std::erase_if(*fallbacks_, [this](const Source& source) { return context_.IsSelf(source.node); });
-  if (!context_.config.store.empty() && members.Find(spec_.holder) == nullptr) {
+  if (!context_.config.store.empty() &&
+      (holder_is_stopping_ || members.Find(spec_.holder) == nullptr)) {
     fallbacks_->push_back({Source::Kind::kStore, spec_.holder});
   }
   Continue();

@@ -80,6 +80,7 @@ class Fetch final : public Activity {
 
   std::shared_ptr<RemoteLease> lease_;  // With the holder. Null if that is lost.
   absl::Status failure_;                // What to report if no other source will do.
+  bool holder_is_stopping_ = false;
   wire::Supply::Line line_;
   std::optional<uint64_t> ticket_;  // Until the holder has answered.
   bool awaiting_source_ = false;

@@ -31,7 +31,7 @@ class RemoteLease final : public Activity {
   // with it a rail that other fetches share (ALONE).
   std::shared_ptr<void> guard() const { return complete_; }
 
-  // Asks a holder whom to read from.
+  // Asks a holder whom to read from. ABORTED means that it is stopping, and gives no lease.
   void Join(const wire::Supply::Line& line, Reply<wire::Offers::Place> reply);
 
   // Has the holder told, when the lease ends, that it may send others to this node.

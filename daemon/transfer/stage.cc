@@ -76,8 +76,9 @@ void Stage::Search() {
   });
   const auto on_found = [this](FoundVersion found) {
     try_.found = std::move(found);
-    found_at_ = Now();
-    stopwatch_.Lap(sync(), Phase::kWait);
+    sync_ = Sync::Of(try_.found->model, try_.found->version);
+    found_at_ = found_at_.value_or(Now());
+    stopwatch_.Lap(sync_, Phase::kWait);
     context_.versions.Send(
         &Versions::ListPartsOnGpus,
         IfOk<std::map<uint64_t, std::string>>(std::bind_front(&Stage::MakePlan, this)));
@@ -143,7 +144,7 @@ std::vector<bool> Stage::FindLostRanks(const Plan& plan) const {
 
 void Stage::UsePlan(PlanRef plan) {
   try_.plan = std::move(plan);
-  stopwatch_.Lap(sync(), Phase::kPlan);
+  stopwatch_.Lap(sync_, Phase::kPlan);
   context_.documents.Send(&Documents::Add, try_.plan->install,
                           IfOk<DocumentRef>([this](DocumentRef install) {
                             try_.install = std::move(install);
@@ -219,6 +220,7 @@ bool Stage::OthersHaveCopies() const {
 void Stage::StartOver(const absl::Status& error, bool could_help, absl::Duration pause) {
   if (!could_help || ++tries_ == kMaxTries || Now() + pause >= deadline_) return OnError(error);
   context_.monitor.Send(&Monitor::OnRetry, Retry::kPull);
+  stopwatch_.Lap(sync_, Phase::kTransfer, MeasureProgress().done_bytes());
   ForgetCallbacks();
   waiter_.Answer();
   relays_failed_ = !try_.found->relays.empty();
@@ -228,10 +230,10 @@ void Stage::StartOver(const absl::Status& error, bool could_help, absl::Duration
 
 void Stage::Fail(const absl::Status& error) {
   context_.monitor.Send(&Monitor::OnEnded, Ending::kPullFailed);
-  if (try_.plan != nullptr)
-    stopwatch_.Lap(sync(), Phase::kTransfer, MeasureProgress().done_bytes());
+  if (try_.plan != nullptr) stopwatch_.Lap(sync_, Phase::kTransfer, MeasureProgress().done_bytes());
   const std::string subject = try_.found ? try_.found->Describe() : query_.Describe();
   SetFailure(WithContext(error, "cannot pull " + subject), *result_.emplace().mutable_failure());
+  found_at_.reset();
   ForgetCallbacks();
   try_ = {};
   waiter_.Answer();
@@ -240,7 +242,7 @@ void Stage::Fail(const absl::Status& error) {
 void Stage::Succeed() {
   deadline_timer_.Cancel();
   context_.monitor.Send(&Monitor::OnEnded, Ending::kPullStaged);
-  stopwatch_.Lap(sync(), Phase::kTransfer, MeasureProgress().done_bytes());
+  stopwatch_.Lap(sync_, Phase::kTransfer, MeasureProgress().done_bytes());
   v1::Staged& staged = *result_.emplace().mutable_staged();
   staged.set_run(try_.found->version.run());
   staged.set_version(try_.found->version.number());
@@ -295,15 +297,14 @@ void Stage::OnInstalled(const Install& install) const {
   const absl::Time end = std::max(Now() - install.age, stopwatch_.lap_began());
   const uint64_t bytes =
       std::reduce(try_.plan->wanted_bytes.begin(), try_.plan->wanted_bytes.end());
-  stopwatch_.Record(sync(), Phase::kInstall, std::max(end - install.length, stopwatch_.lap_began()),
+  stopwatch_.Record(sync_, Phase::kInstall, std::max(end - install.length, stopwatch_.lap_began()),
                     end, bytes);
 }
 
 void Stage::Report(StatusReport& report) const {
-  if (!try_.found) return;
+  if (!found_at_) return;
   StatusReport::Transfer& transfer =
-      AddTransfer(report, "pull", try_.found->model, try_.found->version.number(), reader_.client,
-                  Now() - found_at_);
+      AddTransfer(report, "pull", sync_.model, sync_.version, reader_.client, Now() - *found_at_);
   const Phase before_install = try_.plan == nullptr ? Phase::kPlan : Phase::kTransfer;
   transfer.set_phase(NameOf(result_ ? Phase::kInstall : before_install));
   const v1::Progress progress = MeasureProgress();

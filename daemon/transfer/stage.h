@@ -79,7 +79,6 @@ class Stage final : public Activity {
   void Fail(const absl::Status& error);
   void Succeed();
 
-  Sync sync() const { return Sync::Of(try_.found->model, try_.found->version); }
   v1::Progress MeasureProgress() const;
   std::string DescribeWait() const;
   v1::WaitStagedResponse DescribeState() const;
@@ -91,7 +90,8 @@ class Stage final : public Activity {
   const VersionQuery query_;
   const absl::Time deadline_;
   Stopwatch stopwatch_;
-  absl::Time found_at_;
+  Sync sync_;                           // The version that was last found.
+  std::optional<absl::Time> found_at_;  // Until it fails.
   Timer deadline_timer_;
   LongPoll<v1::WaitStagedResponse> waiter_;
   Try try_;

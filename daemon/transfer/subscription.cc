@@ -23,6 +23,8 @@ constexpr absl::Duration kChoicePatience = absl::Seconds(1);
 
 // A subscriber whose daemon has restarted joins from within a poll, which must not hang.
 constexpr absl::Duration kJoinPatience = absl::Seconds(2);
+// How long a daemon that is stopping gives a subscriber to take what has arrived.
+constexpr absl::Duration kClaimPatience = absl::Seconds(5);
 
 template <typename Function, typename... Args>
 auto Infallible(Function change, const Args&... args) {
@@ -84,7 +86,8 @@ std::unique_ptr<Stage> Subscription::Claim(uint64_t stage) {
 
 void Subscription::Report(StatusReport& report) const {
   for (const auto& [round, held] : held_) {
-    if (!held.result && held.numbered.stage != nullptr) held.numbered.stage->Report(report);
+    if (Now() < held.ended + kClaimPatience && held.numbered.stage != nullptr)
+      held.numbered.stage->Report(report);
   }
 }
 
@@ -235,6 +238,7 @@ void Subscription::AwaitStage(uint64_t round) {
     if (!state.ok() || state->has_pending()) return AwaitStage(round);
     held->second.result = absl::Status(static_cast<absl::StatusCode>(state->failure().code()),
                                        state->failure().message());
+    held->second.ended = Now();
     if (held->second.result->ok()) {
       failure_ = absl::OkStatus();
       failure_untold_ = false;

@@ -48,7 +48,7 @@ class Subscription final : public Activity {
   // Hands over the stage on offer. Null if that is not its ID.
   std::unique_ptr<Stage> Claim(uint64_t stage);
 
-  // Lists the stages that are still arriving. Nobody may ever come for the others.
+  // Lists the stages that are arriving, or have just arrived. Nobody may ever come for the others.
   void Report(StatusReport& report) const;
 
  private:
@@ -57,6 +57,7 @@ class Subscription final : public Activity {
   struct Held {
     NumberedStage numbered;
     std::optional<absl::Status> result;
+    absl::Time ended = absl::InfiniteFuture();
   };
 
   bool grouped() const { return !spec_.key.group.empty(); }

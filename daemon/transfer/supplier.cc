@@ -70,7 +70,7 @@ void Supplier::Supply(const wire::Process& from, wire::Supply request,
     return reply(NoOffers());
   }
   if (readers_.contains(key)) return Accept(key, request, std::move(reply));
-  if (draining_) return reply(Draining(context_.config.name));
+  if (draining_) return reply(Aborted("%s", Draining(context_.config.name).message()));
   if (readers_.size() >= kMaxReaders) return reply(Unavailable("the holder has too many readers"));
 
   const std::vector<uint64_t> parts(request.parts().begin(), request.parts().end());

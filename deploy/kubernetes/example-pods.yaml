@@ -15,7 +15,8 @@ spec:
       env:
         - {name: RDMAD_SOCKET, value: /run/rdmad/rdmad.sock}
         - {name: RDMAD_NAMESPACE, value: my-job}
-        # The same on all of a trainer's pods, and new each time that it starts.
+        # New each time that the trainer starts. A trainer of several pods needs one value for all,
+        # such as their Job's label batch.kubernetes.io/controller-uid.
         - name: RDMAD_RUN
           valueFrom: {fieldRef: {fieldPath: metadata.uid}}
       resources:

@@ -2,7 +2,8 @@ groups:
   - name: rdmad
     rules:
       - alert: RdmadDown
-        expr: up == 0 and on (job, instance) last_over_time(rdmad_info[1h])
+        # Under a job of another name, a daemon is known only for a day after its last answer.
+        expr: up{job=~".*rdmad.*"} == 0 or (up == 0 and on (job, instance) last_over_time(rdmad_info[1d]))
         for: 2m
         labels: {severity: critical}
         annotations:

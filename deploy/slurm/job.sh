@@ -1,6 +1,8 @@
 #!/usr/bin/env bash
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
+#SBATCH --exclusive
+#SBATCH --mem=0
 #
 # Runs a command on each node of a job, with a daemon beside it. It needs no root: only rdmad and
 # rdmactl on the PATH, as the wheel puts them, and a working folder that all nodes share.
@@ -14,16 +16,18 @@ each_node=(srun --overlap --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NU
 
 # Other users can reach the port, so the job has certificates of its own.
 certificates=$(mktemp -d "$PWD/rdmad-certs-XXXXXX")
+sockets=/tmp/rdmad-job-$SLURM_JOB_ID
 daemons=''
 finish() {
-  # Slurm ends the daemons with the job in any case.
   [[ -z $daemons ]] || kill "$daemons" 2>/dev/null || true
+  wait
   rm -rf "$certificates"
+  "${each_node[@]}" rm -rf "$sockets" || true
 }
 trap finish EXIT
 rdmactl certs "$certificates" >/dev/null
 
-export RDMAD_SOCKET=/tmp/rdmad-job-$SLURM_JOB_ID/rdmad.sock
+export RDMAD_SOCKET=$sockets/rdmad.sock
 export RDMAD_RUN=$SLURM_JOB_ID.${SLURM_RESTART_COUNT:-0}
 
 # Slurm would otherwise pass on the submitting shell's limit on locked memory.

@@ -1,6 +1,7 @@
 rule_files: [../../deploy/monitoring/alerts.yaml]
 tests:
   - name: A node that goes wrong in every way
+    interval: 1m
     input_series:
       - {series: 'rdmad_info{job="j", instance="a"}', values: 1x30}
       - {series: 'up{job="j", instance="a"}', values: 1x30 0x10}
@@ -22,7 +23,16 @@ tests:
       - expr: count(ALERTS{alertstate="firing", alertname="RdmadDown"})
         eval_time: 35m
         exp_samples: [{labels: "{}", value: 1}]
+  - name: A daemon that has never answered
+    interval: 1m
+    input_series:
+      - {series: 'up{job="rdmad", instance="a"}', values: 0x10}
+    promql_expr_test:
+      - expr: count(ALERTS{alertstate="firing", alertname="RdmadDown"})
+        eval_time: 5m
+        exp_samples: [{labels: "{}", value: 1}]
   - name: Old trouble, a port that never worked, and another program's outage
+    interval: 1m
     input_series:
       - {series: 'up{job="other", instance="a"}', values: 0x30}
       - {series: 'rdmad_info{job="j", instance="a"}', values: 1x30}

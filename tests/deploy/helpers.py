@@ -42,11 +42,18 @@ def watched(cluster, name, *flags, **variables):
     return daemon
 
 
-def total(daemon, name, **labels):
-    """The sum of the series that have those labels."""
-    page = get(daemon.metrics, "/metrics")[1]
-    return sum(
+def series(daemon, name, **labels):
+    """The values of those that have these labels."""
+    code, page = get(daemon.metrics, "/metrics")
+    assert code == 200, page
+    return [
         float(value)
         for found, value in re.findall(rf"^rdmad_{name}(\{{.*\}})? (\S+)$", page, re.MULTILINE)
         if all(f'{key}="{text}"' in found for key, text in labels.items())
-    )
+    ]
+
+
+def total(daemon, name, **labels):
+    values = series(daemon, name, **labels)
+    assert values, f"there is no {name} with {labels}"
+    return sum(values)

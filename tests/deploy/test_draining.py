@@ -1,12 +1,16 @@
 """Stopping gently, and what the service manager is told."""
 
+import contextlib
 import signal
 import socket
+import subprocess
 
+import numpy as np
 import pytest
 
+import rdmad
 from tests.deploy.helpers import get, watched
-from tests.system.helpers import Tap, eventually, fails, logs
+from tests.system.helpers import Tap, eventually, fails, logs, pulled
 
 ROWS = 20_000
 
@@ -63,6 +67,43 @@ def test_a_local_reader_may_install_what_it_has_staged(cluster, puppet):
     reader.do("install", "release")
     assert reader.holds(1)
     assert daemon.process.wait(30) == 0
+
+
+def test_a_subscriber_may_take_what_was_on_its_way(cluster):
+    tap = Tap(cluster, "trainer")
+    sink = cluster.node("reader", "--transports=tcp", "--drain-seconds=600")
+    into = {"w": np.zeros(1_000_000)}
+    with (
+        contextlib.closing(tap),
+        rdmad.connect(tap.daemon.socket) as trainer,
+        rdmad.connect(sink.socket) as reader,
+        reader.subscribe("policy", into) as updates,
+    ):
+        tap.arm(pause_after=1_000_000)
+        trainer.push("policy", {"w": np.ones(1_000_000)})
+        assert tap.paused.wait(30)
+        sink.process.terminate()
+        logs(sink, "draining")
+        tap.flow.set()
+        with pytest.raises(subprocess.TimeoutExpired):
+            sink.process.wait(1)
+        updates.wait(30).install()
+        assert sink.process.wait(30) == 0
+    assert into["w"].all()
+
+
+def test_a_late_reader_turns_to_the_store(cluster, puppet, model, model_file, tmp_path):
+    (tmp_path / "store").mkdir()
+    flags = ["--store", tmp_path / "store", "--persist", "--drain-seconds=600"]
+    sink, source = (cluster.node(name, *flags) for name in ("reader", "trainer"))
+    source.ctl("push", "policy", model_file)
+    busy = puppet(source, RDMAD_NAMESPACE="other")
+    busy.publish(1)
+    busy.do("stage 1 30", "wait")
+    source.process.terminate()
+    logs(source, "draining")
+    assert pulled(sink) == model
+    assert source.process.poll() is None
 
 
 def test_the_deadline_ends_it(cluster, puppet):  # BOUNDED

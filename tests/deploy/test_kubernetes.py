@@ -107,11 +107,13 @@ def test_each_values_file_lints_and_its_pods_sync(helm, render, cluster, model, 
 def test_with_etcd_there_is_no_catalog_pod(render, cluster, model, model_file):
     with Etcd() as etcd:
         objects = render(
-            f"--set=etcd.endpoints={{{etcd.members[0].address}}},etcd.prefix=/team/,podMonitor=true",
+            f"--set=etcd.endpoints={{{etcd.members[0].address}}},etcd.prefix=/team/",
+            "--set=podMonitor.enabled=true,podMonitor.labels.release=ours",
             "--set=settings.insecure=true,settings.keep=3,gpus.enabled=false,memory=1500M",
             *free_ports(),
         )
         assert set(objects) == {"DaemonSet", "PodMonitor"}
+        assert objects["PodMonitor"]["metadata"]["labels"] == {"release": "ours"}
         sync_between_two_pods(Kubelet(cluster), objects["DaemonSet"], model, model_file)
 
 
@@ -122,6 +124,18 @@ def test_with_etcd_there_is_no_catalog_pod(render, cluster, model, model_file):
 def test_bad_values_are_refused(render, setting, phrase):
     with pytest.raises(AssertionError, match=phrase):
         render("--set", setting)
+
+
+def test_settings_keep_their_values(render, tmp_path):
+    settings = {"cluster": 20240101, "drain-seconds": 1.5, "transports": ["verbs", "tcp"]}
+    (tmp_path / "values.yaml").write_text(yaml.dump({"settings": settings}))
+    objects = render("--values", tmp_path / "values.yaml")
+    node, catalog = (
+        objects[kind]["spec"]["template"]["spec"]["containers"][0]["args"]
+        for kind in ("DaemonSet", "Deployment")
+    )
+    assert node[-3:] == ["--cluster=20240101", "--drain-seconds=1.5", "--transports=verbs,tcp"]
+    assert node[-3] in catalog
 
 
 def test_the_plain_manifest_is_the_charts(render):

@@ -5,7 +5,7 @@ import socket
 import pytest
 import yaml
 
-from tests.deploy.helpers import DEPLOY, get, tool, total, watched
+from tests.deploy.helpers import DEPLOY, get, series, tool, total, watched
 from tests.hardware.lab import big_model, isolated_rails
 from tests.system.helpers import Tap, eventually, fails, free_port, run
 from tools import weights
@@ -25,12 +25,12 @@ def nodes(cluster):
     return watched(cluster, "reader"), watched(cluster, "trainer", "--transports=tcp")
 
 
-def test_a_sync_is_counted(nodes, model_file, tmp_path):
+def test_a_sync_is_counted(nodes, puppet, model_file, tmp_path):
     reader, trainer = nodes
     trainer.ctl("push", "policy", model_file)
     reader.ctl("pull", "policy", tmp_path / "out")
     with fails("timed out"):
-        reader.ctl("pull", "policy", tmp_path / "out", "--version=9", "--timeout=0.05")
+        puppet(reader).pull(9, timeout=0.05)
 
     moved = reader.ctl("status")["bytes_received"]
     assert moved > 0
@@ -58,7 +58,7 @@ def test_each_rail_has_its_own_bytes(lab):
     for rail in rails:
         counted = total(reader, "received_bytes_total", transport="verbs", port=rail["port"])
         assert counted == rail["bytes"] > 0
-    assert total(reader, "fallbacks_total") == 0
+    assert series(reader, "fallbacks_total") == []
 
 
 def test_damage_and_retries_are_counted(cluster, tmp_path):  # CHECKED
@@ -140,6 +140,16 @@ def test_a_node_that_cannot_join_is_healthy_and_not_ready(cluster):
     assert (code, "cannot join the catalog" in why) == (503, True)
     cluster.alone("host", "--listen", catalog)
     eventually(lambda: get(address, "/readyz")[0] == 200)
+
+
+def test_the_port_may_be_on_ipv6(cluster):
+    try:
+        with socket.create_server(("::1", 0), family=socket.AF_INET6) as server:
+            address = f"[::1]:{server.getsockname()[1]}"
+    except OSError:
+        pytest.skip("loopback has no IPv6")
+    cluster.alone("solo", "--metrics", address)
+    assert get(address, "/readyz") == (200, "ok\n")
 
 
 def test_the_port_serves_nothing_else_and_survives_nonsense(cluster):  # ALONE

@@ -1,12 +1,10 @@
 """The example job on one node, with stand-ins for Slurm's two commands."""
 
 import os
-import shutil
 import subprocess
 from pathlib import Path
 
 from tests.deploy.helpers import DEPLOY
-from tests.system.helpers import eventually
 from tools import weights
 from tools.cluster import BIN, clean_environment
 
@@ -31,6 +29,4 @@ def test_the_job_has_a_daemon_and_leaves_nothing(tmp_path, model, model_file):
     subprocess.run(command, env=environment, cwd=tmp_path, check=True)
     assert weights.load(tmp_path / "out/model.safetensors") == model
     assert list(tmp_path.glob("rdmad-certs-*")) == []
-    sockets = Path(f"/tmp/rdmad-job-{os.getpid()}")
-    eventually(lambda: not any(sockets.iterdir()))
-    shutil.rmtree(sockets)
+    assert not Path(f"/tmp/rdmad-job-{os.getpid()}").exists()

@@ -94,7 +94,7 @@ def test_the_wheel(folder, model):
     assert not re.search("verbs|rdmacm|fabric|mlx|efa\\b|cuda", " ".join(libraries))
     (package,) = folder.glob("env/lib/*/site-packages/rdmad")
     for binary in [*package.glob("bin/*"), *package.glob("*.so")]:
-        outside = re.findall(r"(\S+)\.so\S* => /(?:usr/)?lib", shell("ldd", binary))
+        outside = re.findall(r"(\S+)\.so\S* => (?:/(?:usr/)?lib|not found)", shell("ldd", binary))
         assert set(outside) <= {"libc", "libm", "libgcc_s", "libstdc++", "libz", "libatomic"}
 
 

@@ -19,6 +19,8 @@ TEST_P(CatalogTest, ARestartKeepsCommitsRunsAndRemovals) {
   // Its own first client comes at once, and must still lose to what the others know.
   EXPECT_TRUE(Fails(Publish("catalog", 9, "old"), Code::kFailedPrecondition, {"fenced"}));
   EXPECT_TRUE(Fails(Publish("catalog", 2, "new"), Code::kFailedPrecondition, {"must increase"}));
+  cluster.AwaitReady(
+      "catalog");  // Until then it may have heard only from "a", which can be behind.
   EXPECT_THAT(cluster.ListVersions("catalog"), ElementsAre(1));
   EXPECT_TRUE(PullGives("catalog", 1));
 }

@@ -41,6 +41,19 @@ TEST_P(MemoryTest, EachRankGetsBackTheSegmentsThatItHasMapped) {
   EXPECT_EQ(writers.size(), 6);
 }
 
+TEST_P(MemoryTest, UnderALimitSparesAreFreedBeforeTheirRoomIsUsed) {
+  cluster.defaults.owns_pages = true;
+  LimitTo(3);
+  for (const uint64_t version : {1, 2, 3}) ASSERT_TRUE(Succeeds(Publish("a", version)));
+  cluster.runtime.RunFor(absl::Seconds(1));
+  ASSERT_GT(cluster.Status("a").memory().free_bytes(), 0);
+
+  SimClient trainer(cluster, "a");
+  Must(trainer.BeginPush(Weights(4, 0, 4), {.world_size = 4}));  // The spare is too large for it.
+  EXPECT_EQ(cluster.Status("a").memory().free_bytes(), 0);
+  EXPECT_THAT(cluster.ListVersions("b"), ElementsAre(2, 3));
+}
+
 TEST_P(MemoryTest, APushEvictsOldVersions) {
   LimitTo(2);
   for (const uint64_t version : {1, 2}) ASSERT_TRUE(Succeeds(Publish("a", version)));

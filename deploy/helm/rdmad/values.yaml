@@ -60,4 +60,7 @@ tolerations:
     operator: Exists
 
 # Needs the Prometheus operator.
-podMonitor: false
+podMonitor:
+  enabled: false
+  # What your Prometheus selects by, such as {release: kube-prometheus-stack}.
+  labels: {}

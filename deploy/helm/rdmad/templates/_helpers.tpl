@@ -34,6 +34,11 @@ priorityClassName: {{ . | quote }}
 - --log-format=json
 {{- end }}
 
+{{/* Takes a setting's value. Helm reads every number of a values file as a float. */}}
+{{- define "rdmad.value" -}}
+{{ if kindIs "float64" . }}{{ toJson . }}{{ else }}{{ join "," . }}{{ end }}
+{{- end }}
+
 {{/* Takes the field that names the node. */}}
 {{- define "rdmad.env" -}}
 - name: NODE_NAME

@@ -30,7 +30,7 @@ spec:
             - --transports=tcp
             - --gpu-memory=0
             {{- with .Values.settings.cluster }}
-            - {{ printf "--cluster=%v" . | quote }}
+            - {{ printf "--cluster=%s" (include "rdmad.value" .) | quote }}
             {{- end }}
           env: {{- include "rdmad.env" "metadata.name" | nindent 12 }}
           ports:

@@ -53,8 +53,7 @@ spec:
             - --gpu-memory=0
             {{- end }}
             {{- range $name, $value := .Values.settings }}
-            {{- $text := kindIs "float64" $value | ternary (int64 $value) $value }}
-            - {{ printf "--%s=%s" $name (join "," $text) | quote }}
+            - {{ printf "--%s=%s" $name (include "rdmad.value" $value) | quote }}
             {{- end }}
           env:
             {{- include "rdmad.env" "spec.nodeName" | nindent 12 }}

@@ -1,9 +1,10 @@
-{{- if .Values.podMonitor }}
+{{- if .Values.podMonitor.enabled }}
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
   name: {{ .Release.Name }}
   namespace: {{ .Release.Namespace }}
+  labels: {{- toYaml .Values.podMonitor.labels | nindent 4 }}
 spec:
   jobLabel: app.kubernetes.io/name
   selector:

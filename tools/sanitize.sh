@@ -27,7 +27,8 @@ sanitize() {
   export TSAN_OPTIONS=$common:suppressions=$PWD/tests/tsan.supp:die_after_fork=0
   if (($# == 0)); then
     ctest --test-dir "$folder" --output-on-failure --parallel "$(nproc)" || status=1
-    set -- --ignore tests/guests --ignore tests/gpu/test_bundle.py # That needs the extension.
+    # The bundle needs the extension.
+    set -- "${PYTEST_IN_PARALLEL[@]}" --ignore tests/guests --ignore tests/gpu/test_bundle.py
   fi
   RDMAD_TEST_BIN=$folder/bin .venv/bin/pytest "$@" || status=1
   [[ -z $(ls "$folder/reports") ]] || { tail -n 100 "$folder"/reports/* && status=1; }

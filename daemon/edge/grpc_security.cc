@@ -95,7 +95,9 @@ std::string ExplainConnectionError(const std::string& grpc_text, const TlsFolder
   if (says("is not in peer certificate")) {
     return "its certificate is for another name; check the address, and the names that it lists";
   }
-  const bool hung_up = says("failed to connect") && std::ranges::any_of(kHangUps, says);
+  // In TLS 1.3, a server may refuse a certificate after its client thinks that it has connected.
+  const bool hung_up = (says("failed to connect") && std::ranges::any_of(kHangUps, says)) ||
+                       (tls != nullptr && says("Endpoint read failed"));
   if (hung_up && tls == nullptr) {
     return absl::StrFormat("it hung up; if it uses TLS, give this node %s", flag);
   }

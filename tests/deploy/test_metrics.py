@@ -30,7 +30,7 @@ def test_a_sync_is_counted(nodes, puppet, model_file, tmp_path):
     trainer.ctl("push", "policy", model_file)
     reader.ctl("pull", "policy", tmp_path / "out")
     with fails("timed out"):
-        puppet(reader).pull(9, timeout=0.05)
+        puppet(reader).pull(9, timeout=1)
 
     moved = reader.ctl("status")["bytes_received"]
     assert moved > 0

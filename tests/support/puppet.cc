@@ -67,6 +67,7 @@ class Puppet {
                                    .timeout = absl::Seconds(next())};
       RDMAD_ASSIGN_OR_RETURN(push_, client_.Push("policy", weights_->shards(), options));
     } else if (command == "commit") {
+      if (!push_) return FailedPrecondition("there has been no push");
       RDMAD_RETURN_IF_ERROR(push_->WaitCommitted());
     } else if (command == "stage") {
       PullOptions options = {.version = next(), .timeout = absl::Seconds(next())};

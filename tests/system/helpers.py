@@ -43,7 +43,16 @@ def pulled(daemon, *flags, name="policy"):
 
 def waits_for(daemon, phrase):
     """Returns once `rdmactl status` says that."""
-    eventually(lambda: phrase in run("rdmactl", "status", "--socket", daemon.socket)[1], 15)
+    said = set()
+
+    def says_it():
+        said.add(run("rdmactl", "status", "--socket", daemon.socket)[1])
+        return any(phrase in text for text in said)
+
+    try:
+        eventually(says_it, 15)
+    except AssertionError:
+        pytest.fail(f"{phrase!r} is in none of {said}")
 
 
 def logs(daemon, phrase, times=1):

@@ -153,7 +153,7 @@ def test_a_record_that_is_too_large_fails_only_its_push(cluster, model_file):  #
     with Etcd(1, "--max-request-bytes=1000") as etcd:
         (node,) = join(cluster, etcd.url, "node")
         with fails("too large for etcd", "--keep", "--max-request-bytes"):
-            node.ctl_ranks(40, "push", "wide", model_file, "--version=1")
+            node.ctl_ranks(80, "push", "wide", model_file, "--version=1")
         assert node.ctl("push", "narrow", model_file)["version"] == 1
         assert "cannot join" not in node.log.read_text()
 

@@ -160,7 +160,7 @@ def test_ls_rm_keep_and_namespaces(daemon, model, model_file):
     assert [entry["version"] for entry in listed] == [2, 3, 4]
     assert listed[0] == {
         **{"model": "policy", "version": 2, "run": "", "world_size": 1, "nodes": ["solo"]},
-        "folder": "",
+        **{"folder": "", "relays": [], "fetching": [], "readers": []},
         **{"tensors": len(model), "bytes": weights.total_bytes(model)},
     }
     assert daemon.ctl("rm", "policy", "--version=3")["removed"] == [3]

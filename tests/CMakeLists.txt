@@ -94,6 +94,16 @@ rdmad_program(puppet SOURCES support/puppet.cc DEPS rdmad_test_weights)
 
 rdmad_program(gpu_bench SOURCES bench/gpu.cc DEPS rdmad_planning rdmad_test_weights nlohmann_json::nlohmann_json)
 
+add_library(grpc_for_tsan OBJECT support/grpc_for_tsan.cc)
+target_link_libraries(grpc_for_tsan PRIVATE rdmad_settings PkgConfig::grpc)
+if(RDMAD_SANITIZE MATCHES thread)
+  foreach(name IN ITEMS client_test gpu_test puppet rdmactl rdmad)
+    if(TARGET ${name})
+      target_link_libraries(${name} PRIVATE grpc_for_tsan)
+    endif()
+  endforeach()
+endif()
+
 if(RDMAD_SANITIZE)
   return() # The rest only measures, or breaks the product on purpose.
 endif()

@@ -1,5 +1,6 @@
 #include <list>
 
+#include "daemon/network/peer_calls.h"
 #include "tests/sim/sim_test.h"
 
 namespace rdmad::test {
@@ -136,7 +137,8 @@ TEST_P(RelayTest, NobodyWaitsForASlowOrSilentRelay) {  // ALONE
     LineUp(3);
     RunUntilSomeHasReached(replicas.back());
     fault();
-    EXPECT_LT(Time([&] { replicas.back().Finish(); }), absl::Seconds(6));
+    // Sooner than any timeout would tell of it.
+    EXPECT_LT(Time([&] { replicas.back().Finish(); }), kPeerCallTimeout - absl::Seconds(2));
     EXPECT_EQ(Received(replicas.back()), replicas.back().weights.size_bytes());
   }
 }

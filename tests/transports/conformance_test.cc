@@ -203,10 +203,13 @@ TEST_P(Conformance, AGrantPinsItsSegmentAndNothingElseDoes) {  // PINNED
 }
 
 TEST_P(Conformance, NothingIsWrittenAfterAnAbortedReadIsReported) {  // PINNED
-  const Slice target = Target(4 * kMiB);
-  const Grant grant = Must(holder->Expose(Source(target.size_bytes)));
-  std::vector<const Outcome*> reads(64);
-  for (const Outcome*& read : reads) read = &StartRead(grant.remote, target);
+  constexpr uint64_t kReadBytes = kMiB;
+  const Slice target = Target(32 * kReadBytes);
+  const Grant grant = Must(holder->Expose(Source(kReadBytes)));
+  std::vector<const Outcome*> reads;
+  for (uint64_t offset = 0; offset < target.size_bytes; offset += kReadBytes) {
+    reads.push_back(&StartRead(grant.remote, {target.segment, offset, kReadBytes}));
+  }
   ASSERT_TRUE(Succeeds(Wait(*reads.front())));
   channel->Abort(absl::CancelledError("enough"));
   for (const Outcome* read : reads) {
@@ -214,10 +217,11 @@ TEST_P(Conformance, NothingIsWrittenAfterAnAbortedReadIsReported) {  // PINNED
     EXPECT_TRUE(status.ok() || absl::IsCancelled(status)) << status;
   }
   std::ranges::fill(target.bytes(), std::byte{0});
-  EXPECT_TRUE(Fails(Read(grant.remote, target), Code::kCancelled, {"enough"}));
+  EXPECT_TRUE(
+      Fails(Read(grant.remote, {target.segment, 0, kReadBytes}), Code::kCancelled, {"enough"}));
 
   channel = Connect();  // A whole read on another channel gives stragglers time to land.
-  EXPECT_TRUE(Succeeds(Read(grant.remote, Target(target.size_bytes))));
+  EXPECT_TRUE(Succeeds(Read(grant.remote, Target(kReadBytes))));
   EXPECT_TRUE(Untouched(target));
 }
 

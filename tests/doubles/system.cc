@@ -36,6 +36,7 @@ struct Interface {
 struct InterfaceList {
   ifaddrs head = {};  // First, so that freeifaddrs finds the list. It has no address.
   std::deque<Interface>* interfaces = nullptr;
+  char no_name = '\0';
 };
 
 void Fill(sockaddr_in6& into, const Ip& ip, bool ipv4) {
@@ -92,7 +93,7 @@ int getifaddrs(ifaddrs** out) {
   auto* list = std::make_unique<InterfaceList>().release();
   list->interfaces = std::make_unique<std::deque<Interface>>().release();
   ifaddrs* last = *out = &list->head;
-  last->ifa_name = const_cast<char*>("");
+  last->ifa_name = &list->no_name;
   const auto profile = CurrentProfile();
   for (const Nic& nic : profile->nics) {
     for (const GidSlot& slot : nic.gids) {

@@ -73,7 +73,9 @@ ibv_device* FindDevice(const std::string& nic) {
   static auto* devices = new std::map<std::string, ibv_device>();
   const std::string kind = CurrentNic(nic).kind;
   const auto lock = Lock();
-  ibv_device& device = (*devices)[nic];
+  const auto [entry, is_new] = devices->try_emplace(nic);
+  ibv_device& device = entry->second;
+  if (!is_new) return &device;
   nic.copy(device.name, sizeof(device.name) - 1);
   device.transport_type = kind == "iwarp" ? IBV_TRANSPORT_IWARP : IBV_TRANSPORT_IB;
   if (kind == "efa") device.transport_type = IBV_TRANSPORT_UNSPECIFIED;

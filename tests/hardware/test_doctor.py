@@ -15,7 +15,7 @@ from tests.hardware.lab import (
     ten_ports,
     twins,
 )
-from tests.system.helpers import fails, run
+from tests.system.helpers import fails, run, unless_sanitized
 from tools.cluster import BIN, ROOT, clean_environment
 
 
@@ -133,6 +133,7 @@ def test_bench_measures_each_rail_of_each_transport(lab):
 @pytest.mark.skipif(
     os.geteuid() != 0, reason="only root can make a bare file system and drop to nobody"
 )
+@unless_sanitized("needs files that the bare root lacks")
 def test_as_nobody_where_no_rdma_library_is_installed(cluster):
     root = cluster.folder / "root"
     for program in ("rdmad", "rdmactl"):

@@ -13,7 +13,7 @@ import pytest
 
 import rdmad
 from tests.python.helpers import commit, raises, run_script, start_script
-from tests.system.helpers import eventually
+from tests.system.helpers import eventually, unless_sanitized
 
 USE_THE_OTHERS = """
 import grpc, torch
@@ -261,6 +261,7 @@ STEPPER = """
 """
 
 
+@unless_sanitized("keeps memory of its own")
 @pytest.mark.timeout(600)
 def test_a_thousand_steps_leave_resources_flat(pair):  # BOUNDED
     with start_script(STEPPER, pair[1]) as trainer, start_script(STEPPER, pair[0]) as reader:

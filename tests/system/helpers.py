@@ -12,6 +12,10 @@ from tools import weights
 from tools.cluster import CommandError, start
 
 
+def unless_sanitized(why):
+    return pytest.mark.skipif("TSAN_OPTIONS" in os.environ, reason=f"a sanitizer {why}")
+
+
 def eventually(condition, seconds=30):
     deadline = time.monotonic() + seconds
     while not (result := condition()):

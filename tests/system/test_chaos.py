@@ -171,6 +171,8 @@ def test_no_wrong_install_no_hang_and_nothing_left(cluster, catalog):
         job.heal()
         for daemon in job.daemons:
             daemon.wait_ready()
+        for trainer in job.trainers:
+            trainer.try_to("commit")  # Or the next push would be the one to tell of a failure.
         assert job.step(2 + STEPS, faults=0) == len(job.readers)  # BOUNDED
         after = job.measure_idle()
 

@@ -38,6 +38,8 @@ done
 
 [ -n "$SYSTEMD" ] || exec chroot /host /bin/sh "$shared/jobs.sh"
 
+# If the host is a container, systemd would take this guest for one, and ignore its command line.
+rm -f /host/.dockerenv
 cat >/host/etc/systemd/system/jobs.service <<EOF
 [Service]
 ExecStart=/bin/sh $shared/jobs.sh

@@ -6,6 +6,11 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 
+# Most of a file's cost is its libraries' headers, so a target's files are compiled in batches.
+# Names that are local to a file must therefore differ from those of the target's other files.
+set(CMAKE_UNITY_BUILD ON CACHE BOOL "Compile each target's files in batches")
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 10 CACHE STRING "The files in a batch, or 0 for all")
+
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE RelWithDebInfo CACHE STRING "Build type" FORCE)
 endif()

@@ -52,6 +52,10 @@ rdmad_library(rdmad_node
     local_api.cc node.cc node_context.cc removal.cc
   DEPS rdmad_actor rdmad_disk PkgConfig::hwloc)
 
+# The simulations link their own versions of these, so each needs an object file to itself.
+set_source_files_properties(gpu/movement.cc relay/pace.cc transfer/fetch.cc transfer/rail_round.cc
+  PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
 rdmad_library(rdmad_etcd_store SOURCES catalog/etcd_store.cc DEPS rdmad_etcd rdmad_node)
 
 rdmad_library(rdmad_config

@@ -4,6 +4,8 @@ rdmad_library(rdmad_kernels
 target_include_directories(rdmad_kernels PUBLIC include)
 target_include_directories(rdmad_kernels SYSTEM PRIVATE "${XXHASH_INCLUDE_DIR}")
 
+# Several of these files configure xxHash or Highway for themselves.
+set_target_properties(rdmad_kernels PROPERTIES UNITY_BUILD OFF)
 set_source_files_properties(cast.cc PROPERTIES COMPILE_OPTIONS -O3) # To vectorise its loops.
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

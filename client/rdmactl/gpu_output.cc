@@ -13,13 +13,13 @@ namespace rdmad::ctl {
 namespace {
 
 using Gpu = v1::TestGpusResponse::Gpu;
-using Path = v1::TestGpusResponse::Path;
+using GpuPath = v1::TestGpusResponse::Path;
 using Rows = std::vector<std::vector<std::string>>;
 
 // A node can have hundreds of pairs, so ports that are alike share a row.
 void AddPathRows(const Gpu& gpu, Rows& rows) {
-  std::vector<std::pair<const Path*, std::vector<std::string>>> kinds;
-  for (const Path& path : gpu.paths()) {
+  std::vector<std::pair<const GpuPath*, std::vector<std::string>>> kinds;
+  for (const GpuPath& path : gpu.paths()) {
     auto kind = std::ranges::find_if(kinds, [&](const auto& known) {
       return known.first->distance() == path.distance() && known.first->rung() == path.rung();
     });
@@ -37,7 +37,7 @@ Json AsJson(const v1::TestGpusResponse& response) {
   Json gpus = Json::array();
   for (const Gpu& gpu : response.gpus()) {
     Json paths = Json::array();
-    for (const Path& path : gpu.paths()) {
+    for (const GpuPath& path : gpu.paths()) {
       paths.push_back({{"port", path.port()},
                        {"distance", path.distance()},
                        {"rung", path.rung()},
@@ -69,7 +69,7 @@ std::string FormatGpus(const v1::TestGpusResponse& response, FindingList& findin
                     FormatBytes(gpu.budget_bytes()), gpu.dma_buf() ? "yes" : "no", gpu.uuid()});
     AddPathRows(gpu, paths);
     findings.Add(gpu.pci_address(), gpu.findings());
-    for (const Path& path : gpu.paths()) {
+    for (const GpuPath& path : gpu.paths()) {
       findings.Add(absl::StrCat(gpu.pci_address(), " with ", path.port()), path.findings());
     }
   }

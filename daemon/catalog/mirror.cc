@@ -6,7 +6,7 @@
 namespace rdmad {
 namespace {
 
-constexpr absl::Duration kRetryInterval = absl::Milliseconds(200);
+constexpr absl::Duration kWatchRetryInterval = absl::Milliseconds(200);
 
 }  // namespace
 
@@ -63,7 +63,7 @@ void Mirror::OnError(const absl::Status& error) {
   settled_ = false;
   waiters_.clear();
   being_written_.clear();
-  timer_ = After(kRetryInterval, [this] { Open(); });
+  timer_ = After(kWatchRetryInterval, [this] { Open(); });
   listener_({});
 }
 

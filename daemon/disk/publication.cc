@@ -12,7 +12,7 @@ namespace {
 
 // How long one node's files may take to show on another.
 constexpr absl::Duration kVisibilityTimeout = absl::Seconds(10);
-constexpr absl::Duration kLongestPause = absl::Milliseconds(200);
+constexpr absl::Duration kLongestVisibilityPause = absl::Milliseconds(200);
 constexpr absl::Duration kShortestPause = absl::Milliseconds(1);
 
 }  // namespace
@@ -52,9 +52,9 @@ void Publication::Look() {
                                    Printable(folder.string()))));
         }
         const bool is_writing = all_written_at_ == absl::InfiniteFuture();
-        pause_ = After(
-            is_writing ? kLongestPause / 10 : std::clamp(waited, kShortestPause, kLongestPause),
-            [this] { AskHolders(); });
+        pause_ = After(is_writing ? kLongestVisibilityPause / 10
+                                  : std::clamp(waited, kShortestPause, kLongestVisibilityPause),
+                       [this] { AskHolders(); });
       }));
 }
 

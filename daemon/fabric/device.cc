@@ -8,7 +8,7 @@
 namespace rdmad {
 namespace {
 
-constexpr absl::Duration kRetryInterval = absl::Seconds(10);
+constexpr absl::Duration kReopenInterval = absl::Seconds(10);
 constexpr absl::Duration kHungRetryInterval = absl::Hours(1);
 
 // A driver that hangs must not keep the node's other ports from being used (ALONE).
@@ -98,7 +98,7 @@ void Device::OnError(const absl::Status& error) {
   state_.pattern = {};
   Publish(error);
   const bool hung = Finding::Of(error).problem == Problem::kDriverHung;
-  timer_ = After(hung ? kHungRetryInterval : kRetryInterval, [this] { Open(); });
+  timer_ = After(hung ? kHungRetryInterval : kReopenInterval, [this] { Open(); });
 }
 
 void Device::OnPortFailed(const absl::Status& cause) {

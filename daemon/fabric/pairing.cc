@@ -9,8 +9,8 @@
 namespace rdmad {
 namespace {
 
-constexpr absl::Duration kFirstPause = absl::Seconds(5);
-constexpr absl::Duration kLongestPause = absl::Minutes(2);
+constexpr absl::Duration kFirstProbePause = absl::Seconds(5);
+constexpr absl::Duration kLongestProbePause = absl::Minutes(2);
 constexpr absl::Duration kMemory = absl::Minutes(10);
 
 // A pair that cannot talk takes seconds to say so, and 32 ports make 1024 pairs. What one search
@@ -130,8 +130,8 @@ void Pairing::OnFailed(const PortNames& pair, Finding cause, absl::Time now) {
   std::erase_if(rails_, [&](const PortPair& rail) { return rail.names() == pair; });
   Setback& setback = setbacks_[pair];
   const bool forgiven = now > setback.until + kMemory;
-  setback.pause =
-      forgiven ? kFirstPause : std::clamp(2 * setback.pause, kFirstPause, kLongestPause);
+  setback.pause = forgiven ? kFirstProbePause
+                           : std::clamp(2 * setback.pause, kFirstProbePause, kLongestProbePause);
   setback.until = now + setback.pause;
   setback.cause = std::move(cause);
 }

@@ -1,6 +1,7 @@
 #include "daemon/monitor/timeline.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "common/text.h"
 #include "common/units.h"
@@ -20,8 +21,8 @@ constexpr size_t kMaxBytes = 3 * kMiB;
 
 absl::StatusOr<Sync> Identify(const ModelView& view, std::optional<uint64_t> number) {
   const wire::Model& record = *view.record;
-  for (auto version = record.versions().rbegin(); version != record.versions().rend(); ++version) {
-    if (!number || version->number() == *number) return Sync::Of(view.key, *version);
+  for (const auto& version : std::views::reverse(record.versions())) {
+    if (!number || version.number() == *number) return Sync::Of(view.key, version);
   }
   // A version that has retired or failed has a timeline too.
   if (number) return Sync{view.key, record.runs().empty() ? "" : *record.runs().rbegin(), *number};

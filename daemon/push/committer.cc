@@ -14,7 +14,7 @@ namespace rdmad {
 namespace {
 
 constexpr size_t kShardsPerDigestCall = 65'536;
-constexpr absl::Duration kRetryInterval = absl::Milliseconds(200);
+constexpr absl::Duration kCommitRetryInterval = absl::Milliseconds(200);
 
 // Returns the index of `value` in `table`, adding it if `key` is new.
 template <typename T>
@@ -78,7 +78,7 @@ class Committer::Job final : public Activity {
     if (!std::exchange(warned_, true)) {
       LogWarning("cannot commit model %s yet: %s", Quote(version_.model.model), error.message());
     }
-    pause_ = After(kRetryInterval, [this] { Start(); });
+    pause_ = After(kCommitRetryInterval, [this] { Start(); });
   }
 
   void CollectChecksums() {

@@ -18,7 +18,7 @@
 namespace rdmad {
 namespace {
 
-constexpr absl::Duration kRetryInterval = absl::Milliseconds(200);
+constexpr absl::Duration kPushRetryInterval = absl::Milliseconds(200);
 
 }  // namespace
 
@@ -317,7 +317,7 @@ void Push::RequestAbort(const absl::Status& cause) {
   };
   context_.catalog.Send(&Catalog::Update, spec_.model, abort, Now() + kSessionLifetime,
                         Then<ModelRecord>([this, cause](const absl::StatusOr<ModelRecord>&) {
-                          retry_timer_ = After(kRetryInterval, [this, cause] {
+                          retry_timer_ = After(kPushRetryInterval, [this, cause] {
                             aborting_ = false;
                             RequestAbort(cause);
                           });

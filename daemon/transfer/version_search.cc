@@ -14,7 +14,7 @@ namespace rdmad {
 namespace {
 
 constexpr int kMaxManifestFailures = 5;
-constexpr absl::Duration kRetryInterval = absl::Milliseconds(200);
+constexpr absl::Duration kSearchRetryInterval = absl::Milliseconds(200);
 
 }  // namespace
 
@@ -57,7 +57,7 @@ void VersionSearch::Look() {
 
 void VersionSearch::OnView(const absl::StatusOr<ModelView>& view) {
   if (view.ok()) return Examine(*view);
-  pause_ = After(kRetryInterval, [this] { Look(); });  // The catalog actor restarted.
+  pause_ = After(kSearchRetryInterval, [this] { Look(); });  // The catalog actor restarted.
 }
 
 void VersionSearch::Examine(const ModelView& view) {
@@ -131,7 +131,7 @@ void VersionSearch::GetManifest(FoundVersion found) {
       return done_(
           Unavailable("cannot get its layout from %s: %s", whom, manifest.status().message()));
     }
-    pause_ = After(kRetryInterval, [this] { Look(); });
+    pause_ = After(kSearchRetryInterval, [this] { Look(); });
   };
   context_.planner.Send(&Planner::GetManifest, std::move(sources),
                         Then<ManifestRef>(std::move(on_manifest)));

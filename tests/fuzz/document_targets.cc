@@ -105,7 +105,7 @@ void Install(const std::string& bytes) {
 
 std::vector<std::string> InstallSeeds() { return {UsualPlan()->install->bytes}; }
 
-constexpr auto kTargets = std::to_array<FuzzTarget>({
+constexpr auto kDocumentTargets = std::to_array<FuzzTarget>({
     {"layout", ReadClientsLayout, LayoutSeeds},
     {"part_layout", ReadPeersLayout, PartLayoutSeeds},
     {"piece_list", ReadPieceList, PieceListSeeds},
@@ -114,6 +114,6 @@ constexpr auto kTargets = std::to_array<FuzzTarget>({
 
 }  // namespace
 
-std::span<const FuzzTarget> DocumentTargets() { return kTargets; }
+std::span<const FuzzTarget> DocumentTargets() { return kDocumentTargets; }
 
 }  // namespace rdmad::test

@@ -135,7 +135,7 @@ void ReadSysfs(const std::string& text) {
 
 std::vector<std::string> SysfsSeeds() { return {"1: CA\n", "400 Gb/sec (4X NDR)\n", "0x15b3\n"}; }
 
-constexpr auto kTargets = std::to_array<FuzzTarget>({
+constexpr auto kFileTargets = std::to_array<FuzzTarget>({
     {"config_file", ReadConfig, ConfigSeeds},
     {"checkpoint", OpenCheckpoint, CheckpointSeeds},
     {"store", ReadStore, StoreSeeds},
@@ -145,6 +145,6 @@ constexpr auto kTargets = std::to_array<FuzzTarget>({
 
 }  // namespace
 
-std::span<const FuzzTarget> FileTargets() { return kTargets; }
+std::span<const FuzzTarget> FileTargets() { return kFileTargets; }
 
 }  // namespace rdmad::test

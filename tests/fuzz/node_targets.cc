@@ -208,7 +208,7 @@ std::vector<std::string> EtcdSeeds() {
       kFuzzSeparator)};
 }
 
-constexpr auto kTargets = std::to_array<FuzzTarget>({
+constexpr auto kNodeTargets = std::to_array<FuzzTarget>({
     {"peer_request", CallAsPeer, RequestSeeds},
     {"peer_response", AnswerAsPeer, ResponseSeeds},
     {"client_request", CallAsClient, ClientSeeds},
@@ -217,6 +217,6 @@ constexpr auto kTargets = std::to_array<FuzzTarget>({
 
 }  // namespace
 
-std::span<const FuzzTarget> NodeTargets() { return kTargets; }
+std::span<const FuzzTarget> NodeTargets() { return kNodeTargets; }
 
 }  // namespace rdmad::test

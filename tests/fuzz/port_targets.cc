@@ -48,10 +48,11 @@ std::vector<std::string> DataPortSeeds() {
   return {EncodeRecord(tcp::Request{.size_bytes = kGrantedBytes}) + EncodeRecord(tcp::Request{})};
 }
 
-constexpr auto kTargets = std::to_array<FuzzTarget>({{"data_port", TalkToDataPort, DataPortSeeds}});
+constexpr auto kPortTargets =
+    std::to_array<FuzzTarget>({{"data_port", TalkToDataPort, DataPortSeeds}});
 
 }  // namespace
 
-std::span<const FuzzTarget> PortTargets() { return kTargets; }
+std::span<const FuzzTarget> PortTargets() { return kPortTargets; }
 
 }  // namespace rdmad::test

@@ -71,7 +71,7 @@ void ReadSharding(const std::string& text) {
 
 std::vector<std::string> ShardingSeeds() { return {"1/3 *o_proj=-1 *norm*=none"}; }
 
-constexpr auto kTargets = std::to_array<FuzzTarget>({
+constexpr auto kTextTargets = std::to_array<FuzzTarget>({
     {"settings", ApplyToEverySetting, SettingSeeds},
     {"text", ShowText, TextSeeds},
     {"catalog_key", ReadKey, KeySeeds},
@@ -80,6 +80,6 @@ constexpr auto kTargets = std::to_array<FuzzTarget>({
 
 }  // namespace
 
-std::span<const FuzzTarget> TextTargets() { return kTargets; }
+std::span<const FuzzTarget> TextTargets() { return kTextTargets; }
 
 }  // namespace rdmad::test

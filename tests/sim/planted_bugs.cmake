@@ -1,5 +1,5 @@
 # The simulation must catch each of these bugs, and name the promise that it breaks. The changed
-# copy of the file is linked ahead of the library that has the real one.
+# copy of the file is linked ahead of the library that has the real one, which must be in no batch.
 function(plant_bug name promise file right wrong)
   set(original "${PROJECT_SOURCE_DIR}/${file}")
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${original}")
@@ -14,6 +14,7 @@ function(plant_bug name promise file right wrong)
 
   rdmad_program(storm_${name} SOURCES "${copy}" sim/storm_main.cc DEPS rdmad_storm)
   target_compile_options(storm_${name} PRIVATE -O0 -w)
+  set_target_properties(storm_${name} PROPERTIES UNITY_BUILD OFF)
   add_test(NAME PlantedBug.${name} COMMAND storm_${name} 500)
   set_tests_properties(PlantedBug.${name} PROPERTIES PASS_REGULAR_EXPRESSION "broke ${promise}" TIMEOUT 900)
 endfunction()

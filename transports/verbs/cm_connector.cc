@@ -20,7 +20,6 @@ constexpr const char* kReaderAddress = "rdma_cm";
 constexpr int kBacklog = 1024;
 constexpr int kResolveMilliseconds = 1500;
 constexpr absl::Duration kEventTimeout = absl::Seconds(3);
-constexpr uint8_t kRetries = 7;
 
 struct HolderAddress {
   Gid ip;

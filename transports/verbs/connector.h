@@ -10,6 +10,7 @@
 namespace rdmad::verbs {
 
 inline constexpr int kQueueDepth = 128;
+inline constexpr uint8_t kRetries = 7;  // The most that verbs allows.
 
 using QueuePairs = std::vector<std::unique_ptr<QueuePair>>;
 

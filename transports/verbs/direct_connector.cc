@@ -16,7 +16,6 @@ constexpr uint32_t kFlowLabelMask = 0xFFFFF;
 
 // Each of the 8 tries waits 4.096 us * 2^18, so a dead peer shows after about 8.6 s.
 constexpr uint8_t kAckTimeout = 18;
-constexpr uint8_t kRetries = 7;
 constexpr uint8_t kRnrTimer = 12;
 constexpr uint8_t kHopLimit = 255;
 

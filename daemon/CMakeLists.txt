@@ -46,7 +46,7 @@ rdmad_library(rdmad_node
     transfer/read_window.cc
     transfer/remote_lease.cc transfer/scheduler.cc transfer/slot_pool.cc transfer/source.cc
     transfer/stage.cc transfer/staging.cc transfer/staging_cache.cc transfer/store_round.cc
-    transfer/striper.cc transfer/subscription.cc transfer/supplier.cc transfer/throttle.cc
+    transfer/striper.cc transfer/subscriber.cc transfer/supplier.cc transfer/throttle.cc
     transfer/version_search.cc
     verify/digestion.cc verify/part_digests.cc
     local_api.cc node.cc node_context.cc removal.cc

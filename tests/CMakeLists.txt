@@ -49,10 +49,12 @@ rdmad_library(rdmad_fuzz_targets
 target_compile_definitions(rdmad_fuzz_targets
   PRIVATE RDMAD_STORE_FIXTURE="${CMAKE_CURRENT_SOURCE_DIR}/system/store_format_1")
 rdmad_test(fuzz_test SOURCES fuzz/fuzz_test.cc DEPS rdmad_fuzz_targets)
-if(RDMAD_SANITIZE MATCHES fuzzer-no-link)
-  rdmad_program(fuzzer SOURCES fuzz/fuzzer.cc DEPS rdmad_fuzz_targets)
-  target_link_options(fuzzer PRIVATE -fsanitize=fuzzer)
-endif()
+
+# Not built by default: the first needs Clang, and the second is meant for an installed rdmad.
+rdmad_program(fuzzer SOURCES fuzz/fuzzer.cc DEPS rdmad_fuzz_targets)
+target_link_options(fuzzer PRIVATE -fsanitize=fuzzer)
+rdmad_program(consumer SOURCES packages/consumer/consumer.cc DEPS rdmad_client)
+set_target_properties(consumer fuzzer PROPERTIES EXCLUDE_FROM_ALL ON)
 
 rdmad_test(client_test SOURCES client/client_test.cc DEPS rdmad_test_weights)
 add_dependencies(client_test rdmad)

@@ -89,7 +89,7 @@ void Scheduler::Subscribe(SessionId session, SubscriptionSpec spec, const Conten
       reply(std::move(response));
     };
     Stage::Reader reader = {(*owner)->client, *wants, spec.gpu, spec.key.group, spec.rank};
-    (*owner)->subscriptions[id] = std::make_unique<Subscription>(
+    (*owner)->subscriptions[id] = std::make_unique<Subscriber>(
         context_, live_subscriptions_, std::move(spec),
         std::bind_front(&Scheduler::StartStage, this, std::move(reader)),
         Then<void>(std::move(on_joined)));
@@ -214,7 +214,7 @@ absl::StatusOr<Scheduler::Session*> Scheduler::Admit(SessionId session) {
   return &found->second;
 }
 
-Subscription::NumberedStage Scheduler::StartStage(const Stage::Reader& reader, VersionQuery query) {
+Subscriber::NumberedStage Scheduler::StartStage(const Stage::Reader& reader, VersionQuery query) {
   return {++requests_started_,
           std::make_unique<Stage>(context_, cache_, receiver_, reader, std::move(query))};
 }

@@ -9,7 +9,7 @@
 #include "daemon/relay/holding_board.h"
 #include "daemon/relay/relay_desk.h"
 
-#include "daemon/transfer/subscription.h"
+#include "daemon/transfer/subscriber.h"
 
 namespace rdmad {
 
@@ -60,7 +60,7 @@ class Scheduler final : public Actor {
   struct Session {
     std::string client;
     std::map<uint64_t, std::unique_ptr<Stage>> stages;
-    std::map<uint64_t, std::unique_ptr<Subscription>> subscriptions;
+    std::map<uint64_t, std::unique_ptr<Subscriber>> subscriptions;
   };
   // A question about a version, which needs no session.
   struct Inquiry {
@@ -73,7 +73,7 @@ class Scheduler final : public Actor {
 
   // Returns the session if it may open one more stage or subscription.
   absl::StatusOr<Session*> Admit(SessionId session);
-  Subscription::NumberedStage StartStage(const Stage::Reader& reader, VersionQuery query);
+  Subscriber::NumberedStage StartStage(const Stage::Reader& reader, VersionQuery query);
 
   const NodeContext& context_;
   Receiver receiver_;

@@ -10,7 +10,7 @@ namespace {
 struct Rule {
   const char* driver_prefix;
   uint32_t pci_vendor;
-  Family family;
+  NicFamily family;
 };
 
 constexpr auto kRules = std::to_array<Rule>({
@@ -23,12 +23,13 @@ constexpr auto kRules = std::to_array<Rule>({
     {"irdma", 0x8086, {.name = "Intel irdma"}},
 });
 
-constexpr Family kSoftware = {.name = "software", .is_software = true, .reports_true_speed = false};
-constexpr Family kUnknown = {.name = "unknown", .is_known = false};
+constexpr NicFamily kSoftware = {
+    .name = "software", .is_software = true, .reports_true_speed = false};
+constexpr NicFamily kUnknown = {.name = "unknown", .is_known = false};
 
 }  // namespace
 
-const Family& Classify(const SysfsDevice& device) {
+const NicFamily& Classify(const SysfsDevice& device) {
   for (const Rule& rule : kRules) {
     if (absl::StartsWith(device.driver, rule.driver_prefix) || device.pci_vendor == rule.pci_vendor)
       return rule.family;

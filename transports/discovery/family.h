@@ -6,7 +6,7 @@ namespace rdmad {
 
 // A kind of NIC, and the few ways in which it must be treated differently. Everything else about
 // a device is asked of it, or found out by trying.
-struct Family {
+struct NicFamily {
   const char* name;
   bool is_efa = false;
   bool is_known = true;
@@ -17,6 +17,6 @@ struct Family {
 
 // Goes by driver and PCI ID, before anything is created on the device. Names mean nothing, since
 // udev changes them, and GUIDs can be zero.
-const Family& Classify(const SysfsDevice& device);
+const NicFamily& Classify(const SysfsDevice& device);
 
 }  // namespace rdmad

@@ -40,7 +40,7 @@ SysfsDevice StandInFor(const verbs::Library& library, ibv_device* listed) {
   return device;
 }
 
-void AddFamilyFindings(const Family& family, const SysfsDevice& device, PortInfo& info) {
+void AddFamilyFindings(const NicFamily& family, const SysfsDevice& device, PortInfo& info) {
   if (family.is_software) {
     info.findings.push_back(
         {Problem::kSoftwareDevice, "it is a software device, such as Soft-RoCE"});
@@ -132,7 +132,7 @@ absl::Status Inventory::ExplainAbsence(const SysfsDevice& device) {
 
 RdmaPort Inventory::Describe(const Sighting& sighting, const SysfsPort& port) {
   const SysfsDevice& device = sighting.device;
-  const Family& family = Classify(device);
+  const NicFamily& family = Classify(device);
   const ibv_transport_type transport = sighting.listed_as.value_or(IBV_TRANSPORT_IB);
   RdmaPort described = {.device = device.name,
                         .number = port.number,

@@ -17,7 +17,7 @@ namespace rdmad {
 struct RdmaPort {
   std::string device;
   int number = 1;
-  const Family* family = nullptr;
+  const NicFamily* family = nullptr;
   bool has_rc_queue_pairs = true;
   absl::Status obstacle;  // Why no transport may open it.
   PortInfo info;

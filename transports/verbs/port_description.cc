@@ -48,7 +48,7 @@ void DescribeRoce(const GidEntry& chosen, const std::vector<GidEntry>& table, Po
 
 }  // namespace
 
-void DescribePort(const Device& device, const Family& family, const std::vector<GidEntry>& table,
+void DescribePort(const Device& device, const NicFamily& family, const std::vector<GidEntry>& table,
                   PortInfo& info) {
   if (device.is_iwarp()) {
     info.link_layer = info.detail = "iWARP";

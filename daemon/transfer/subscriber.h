@@ -29,7 +29,7 @@ struct SubscriptionSpec {
 // never leaves this object.
 //
 // It holds at most three stages (BOUNDED), and each goes when the record stops naming it.
-class Subscription final : public Activity {
+class Subscriber final : public Activity {
  public:
   struct NumberedStage {
     uint64_t id = 0;
@@ -39,9 +39,9 @@ class Subscription final : public Activity {
 
   // `live` lists the subscriptions of this node, and outlives them. After `joined` gets an error,
   // this is of no use. If the catalog is slow it gets OK, and Next tells of any error.
-  Subscription(const NodeContext& context, std::set<uint64_t>& live, SubscriptionSpec spec,
-               StartStage start_stage, Reply<void> joined);
-  ~Subscription() override;
+  Subscriber(const NodeContext& context, std::set<uint64_t>& live, SubscriptionSpec spec,
+             StartStage start_stage, Reply<void> joined);
+  ~Subscriber() override;
 
   void Next(absl::Duration wait, Reply<v1::NextUpdateResponse> reply);
 

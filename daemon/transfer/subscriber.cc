@@ -1,4 +1,4 @@
-#include "daemon/transfer/subscription.h"
+#include "daemon/transfer/subscriber.h"
 
 #include <algorithm>
 #include <set>
@@ -46,8 +46,8 @@ std::string SubscriptionSpec::Describe() const {
                       key.group.empty() ? "" : " in group " + Quote(key.group));
 }
 
-Subscription::Subscription(const NodeContext& context, std::set<uint64_t>& live,
-                           SubscriptionSpec spec, StartStage start_stage, Reply<void> joined)
+Subscriber::Subscriber(const NodeContext& context, std::set<uint64_t>& live, SubscriptionSpec spec,
+                       StartStage start_stage, Reply<void> joined)
     : Activity(context.scheduler.mailbox()),
       context_(context),
       live_(live),
@@ -61,7 +61,7 @@ Subscription::Subscription(const NodeContext& context, std::set<uint64_t>& live,
   Watch();
 }
 
-Subscription::~Subscription() {
+Subscriber::~Subscriber() {
   live_.erase(id_);
   if (!grouped()) return;
   // The rank stays taken until this gets through, so it outlasts any outage.
@@ -69,7 +69,7 @@ Subscription::~Subscription() {
                         Now() + kMaxTimeout, Reply<ModelRecord>());
 }
 
-void Subscription::Next(absl::Duration wait, Reply<v1::NextUpdateResponse> reply) {
+void Subscriber::Next(absl::Duration wait, Reply<v1::NextUpdateResponse> reply) {
   if (view_.members == nullptr) return waiter_.Park(wait, std::move(reply));
   const bool choosing = MayChoose(group()) && (!grouped() || view_.catalog.ok());
   waiter_.Park(choosing ? std::max(wait, kChoicePatience) : wait, std::move(reply));
@@ -77,65 +77,65 @@ void Subscription::Next(absl::Duration wait, Reply<v1::NextUpdateResponse> reply
   Review();
 }
 
-std::unique_ptr<Stage> Subscription::Claim(uint64_t stage) {
+std::unique_ptr<Stage> Subscriber::Claim(uint64_t stage) {
   if (Offer() == nullptr || Offer()->numbered.id != stage) return nullptr;
   auto claimed = held_.extract(group().chosen().id());
   Review();
   return std::move(claimed.mapped().numbered.stage);
 }
 
-void Subscription::Report(StatusReport& report) const {
+void Subscriber::Report(StatusReport& report) const {
   for (const auto& [round, held] : held_) {
     if (Now() < held.ended + kClaimPatience && held.numbered.stage != nullptr)
       held.numbered.stage->Report(report);
   }
 }
 
-const wire::Version* Subscription::Newest() const {
+const wire::Version* Subscriber::Newest() const {
   return model().versions().empty() ? nullptr : &*model().versions().rbegin();
 }
 
-const Subscription::Held* Subscription::FindHeld(const wire::Group::Round& round) const {
+const Subscriber::Held* Subscriber::FindHeld(const wire::Group::Round& round) const {
   const auto found = held_.find(round.id());
   return found == held_.end() ? nullptr : &found->second;
 }
 
-const Subscription::Held* Subscription::Offer() const {
+const Subscriber::Held* Subscriber::Offer() const {
   return view_.members == nullptr ? nullptr : FindHeld(group().chosen());
 }
 
 // This node knows its own better than the catalog does, even if a departure never got through.
-bool Subscription::IsGone(const wire::Group::Member& member) const {
+bool Subscriber::IsGone(const wire::Group::Member& member) const {
   if (member.node().node() == context_.self.node()) return !live_.contains(member.subscription());
   return view_.members->IsGone(member.node());
 }
 
-const wire::Group::Member* Subscription::FindGone() const {
+const wire::Group::Member* Subscriber::FindGone() const {
   const auto found =
-      std::ranges::find_if(group().members(), std::bind_front(&Subscription::IsGone, this));
+      std::ranges::find_if(group().members(), std::bind_front(&Subscriber::IsGone, this));
   return found == group().members().end() ? nullptr : &*found;
 }
 
 // ---- Following the records
 
-void Subscription::Watch() {
+void Subscriber::Watch() {
   context_.catalog.Send(&Catalog::Read, spec_.key,
-                        Then<ModelView>(std::bind_front(&Subscription::OnView, this)));
+                        Then<ModelView>(std::bind_front(&Subscriber::OnView, this)));
 }
 
-void Subscription::OnView(absl::StatusOr<ModelView> view) {
+void Subscriber::OnView(absl::StatusOr<ModelView> view) {
   if (!view.ok()) {  // The catalog actor restarted.
     watch_timer_ = After(kFirstPause, [this] { Watch(); });
     return;
   }
   view_ = *std::move(view);
   context_.catalog.Send(&Catalog::NextChange, spec_.key, view_.serial,
-                        Then<ModelView>(std::bind_front(&Subscription::OnView, this)));
+                        Then<ModelView>(std::bind_front(&Subscriber::OnView, this)));
   Review();
 }
 
 // Everything follows from the record as it is now, so a missed or repeated view does no harm.
-void Subscription::Review() {
+void Subscriber::Review() {
   const bool is_member = FindMember(group(), id_) != nullptr;
   std::erase_if(held_, [&](const auto& entry) {
     const uint64_t round = entry.first;
@@ -152,7 +152,7 @@ void Subscription::Review() {
   if (Change change = NeededChange()) Apply(std::move(change));
 }
 
-Subscription::Change Subscription::JoinChange() const {
+Subscriber::Change Subscriber::JoinChange() const {
   if (grouped() && !view_.members->settled) return nullptr;  // It cannot yet tell who is gone.
   wire::Group::Member member;
   member.set_rank(spec_.rank);
@@ -165,7 +165,7 @@ Subscription::Change Subscription::JoinChange() const {
   return [member, size = spec_.size, gone](wire::Group& g) { return Join(g, member, size, gone); };
 }
 
-Subscription::Change Subscription::NeededChange() {
+Subscriber::Change Subscriber::NeededChange() {
   const wire::Group& record = group();
   const wire::Group::Member* self = FindMember(record, id_);
   if (self == nullptr) return JoinChange();
@@ -188,7 +188,7 @@ Subscription::Change Subscription::NeededChange() {
   return Infallible(AimAt, *newest, runtime().Random() | 1U, record.rounds());
 }
 
-bool Subscription::IsTimeToChoose() {
+bool Subscriber::IsTimeToChoose() {
   if (!waiter_.waiting() || !MayChoose(group())) return false;
   if (!choose_by_) {
     choose_by_ = Now() + kLinger;
@@ -198,7 +198,7 @@ bool Subscription::IsTimeToChoose() {
   return !newer_is_coming || Now() >= *choose_by_;
 }
 
-void Subscription::Apply(Change change) {
+void Subscriber::Apply(Change change) {
   if (!grouped()) return OnApplied(change(own_record_));
   changing_ = true;
   context_.catalog.Send(
@@ -206,7 +206,7 @@ void Subscription::Apply(Change change) {
       Then<ModelRecord>([this](const absl::StatusOr<ModelRecord>& r) { OnApplied(r.status()); }));
 }
 
-void Subscription::OnApplied(const absl::Status& result) {
+void Subscriber::OnApplied(const absl::Status& result) {
   const auto go_on = [this] {
     changing_ = false;
     Review();
@@ -221,7 +221,7 @@ void Subscription::OnApplied(const absl::Status& result) {
 
 // ---- Staging
 
-void Subscription::StageTarget() {
+void Subscriber::StageTarget() {
   const wire::Group::Round& target = group().target();
   held_[target.id()].numbered = start_stage_({.model = {spec_.key.name_space, spec_.key.model},
                                               .version = target.version_number(),
@@ -230,7 +230,7 @@ void Subscription::StageTarget() {
   AwaitStage(target.id());
 }
 
-void Subscription::AwaitStage(uint64_t round) {
+void Subscriber::AwaitStage(uint64_t round) {
   const NumberedStage& numbered = held_.at(round).numbered;
   auto on_news = [this, round, id = numbered.id](absl::StatusOr<v1::WaitStagedResponse> state) {
     const auto held = held_.find(round);
@@ -251,7 +251,7 @@ void Subscription::AwaitStage(uint64_t round) {
 }
 
 // The client hears of each version's failure once. It is tried again until there is a newer one.
-void Subscription::OnStageFailed(uint64_t round, const absl::Status& error) {
+void Subscriber::OnStageFailed(uint64_t round, const absl::Status& error) {
   const bool is_first = std::exchange(failed_round_, round) != round;
   const bool merely_late =
       absl::IsNotFound(error) && FindVersion(model(), VersionId{group().last_target()}) == nullptr;
@@ -268,7 +268,7 @@ void Subscription::OnStageFailed(uint64_t round, const absl::Status& error) {
 
 // ---- Words
 
-std::string Subscription::ExplainWait() const {
+std::string Subscriber::ExplainWait() const {
   if (!failure_.ok()) return std::string(failure_.message());
   if (view_.members == nullptr) return "the catalog has not answered";
   if (!view_.catalog.ok()) return std::string(view_.catalog.message());
@@ -282,7 +282,7 @@ std::string Subscription::ExplainWait() const {
   return ExplainAbsence(model(), std::nullopt);
 }
 
-v1::NextUpdateResponse Subscription::TakeNews() {
+v1::NextUpdateResponse Subscriber::TakeNews() {
   v1::NextUpdateResponse response;
   if (const Held* offer = Offer()) {
     response.set_stage(offer->numbered.id);

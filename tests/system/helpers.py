@@ -173,9 +173,9 @@ class Tap:
 
     def _accept(self, listener, tamper):
         with contextlib.suppress(OSError):
+            address = ("127.0.0.1", listener.getsockname()[1])
             while True:
-                near = listener.accept()[0]
-                address = ("127.0.0.1", listener.getsockname()[1])
+                near = listener.accept()[0]  # Nothing may fail before its thread owns it.
                 threading.Thread(
                     target=self._relay, args=(near, address, tamper), daemon=True
                 ).start()

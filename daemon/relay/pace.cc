@@ -23,6 +23,10 @@ Pace::Pace(absl::Time now, uint64_t bytes) : interval_(kFirstInterval) {
   Mark(now, bytes, interval_);
 }
 
+bool Pace::CouldBeBeaten(absl::Time now, uint64_t bytes, double top_speed) const {
+  return top_speed == 0 || kWinningFactor * SpeedSinceMark(now, bytes) <= top_speed;
+}
+
 bool Pace::Excuse(absl::Time now, uint64_t bytes) {
   if (++excuses_ > kMaxExcuses) return false;
   Mark(now, bytes, interval_);

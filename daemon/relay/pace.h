@@ -21,6 +21,10 @@ class Pace {
   bool in_trial() const { return relay_speed_.has_value(); }
   bool IsStalled(uint64_t bytes) const { return bytes == since_bytes_; }
 
+  // Whether the holder could win a trial, for a reader that takes at most `top_speed` bytes a
+  // second. Zero is no limit.
+  bool CouldBeBeaten(absl::Time now, uint64_t bytes, double top_speed) const;
+
   // Puts the trial off, for a relay that is itself held up by another. Returns false, and does
   // not, if that has gone on for too long.
   bool Excuse(absl::Time now, uint64_t bytes);

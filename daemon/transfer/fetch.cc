@@ -203,6 +203,8 @@ void Fetch::Review() {
   } else if (pace_->in_trial()) {
     SetLegAside();
     pace_->EndTrial(Now(), arrived_bytes_);
+  } else if (!pace_->CouldBeBeaten(Now(), arrived_bytes_, context_.config.rate_limit)) {
+    return Use(*source_);  // A trial would only take the holder's link from the head of the line.
   } else if (source_wait() != wire::Offers::FOR_RELAY || !pace_->Excuse(Now(), arrived_bytes_)) {
     SetLegAside();
     pace_->StartTrial(Now(), arrived_bytes_);

@@ -153,6 +153,15 @@ TEST_P(RelayTest, ASlowHolderIsNotMistakenForASlowRelay) {
   EXPECT_LT(Sent("a"), replicas.back().weights.size_bytes() * 7 / 5);
 }
 
+TEST_P(RelayTest, ARelayThatFillsTheReadersLimitIsNotTriedAgainstTheHolder) {
+  cluster.defaults.rate_limit = 8e6;
+  cluster.Start("a");
+  ASSERT_TRUE(Succeeds(Publish("a", 1, "", kManyRows)));
+  LineUp(2);
+  for (Replica& replica : replicas) replica.Finish();
+  EXPECT_EQ(Sent("a"), replicas.back().weights.size_bytes());
+}
+
 TEST_P(RelayTest, ARelayOnAWorseTransportThanTheHolderIsPassedOver) {  // LOUD
   PublishSlowly();
   cluster.fast.corrupting_nodes = {"r0"};

@@ -154,7 +154,7 @@ TEST_P(RelayTest, ASlowHolderIsNotMistakenForASlowRelay) {
 }
 
 TEST_P(RelayTest, ARelayThatFillsTheReadersLimitIsNotTriedAgainstTheHolder) {
-  cluster.defaults.rate_limit = 8e6;
+  cluster.defaults.rate_limit = 16e6;
   cluster.Start("a");
   ASSERT_TRUE(Succeeds(Publish("a", 1, "", kManyRows)));
   LineUp(2);

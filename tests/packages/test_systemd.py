@@ -26,7 +26,9 @@ def guests(tmp_path_factory, deb):
         for guest in pair:
             guest.prologue = ""
             # No udev runs here. The first line does what rdma-core's rules would.
+            # The second spares dpkg minutes of indexing the host's man pages.
             guest.run(f"""chmod 666 /dev/infiniband/*
+                rm -f /var/lib/man-db/auto-update
                 hostname {guest.name}
                 dpkg --install rdmad.deb
                 install -D -g rdmad -m 640 -t /etc/rdmad/tls certs/ca.crt certs/tls.*

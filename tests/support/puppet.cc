@@ -50,6 +50,10 @@ class Puppet {
       words >> number;
       return number;
     };
+    if (command != "weights" && !weights_) return FailedPrecondition("there are no weights");
+    if ((command == "wait" || command == "install") && !staged_) {
+      return FailedPrecondition("nothing is staged");
+    }
     if (command == "weights") {
       const int rows = next();
       const int rank = next();

@@ -16,7 +16,7 @@ from tests.hardware.lab import (
     rails,
     twins,
 )
-from tests.system.helpers import eventually, fails
+from tests.system.helpers import eventually, fails, unless_sanitized
 
 SLOW_ENOUGH_TO_INTERRUPT = 10_000_000
 
@@ -36,6 +36,7 @@ def start_and_wait_for_bytes(lab, trainer, reader):
     return pull
 
 
+@unless_sanitized("makes the CPU slower than the faster rail")
 def test_a_faster_rail_carries_more_though_both_are_rated_alike(lab):
     speeds = {"mlx5_0": 5_000_000, "mlx5_1": 50_000_000}
     nics = [dataclasses.replace(n, bytes_per_second=speeds[n.name]) for n in isolated_rails(2, 2)]

@@ -2,7 +2,7 @@
 
 import signal
 
-from tests.system.helpers import eventually, fails, pulled
+from tests.system.helpers import eventually, fails, pulled, unless_sanitized
 
 ROWS = 32_000
 MODEL_BYTES = 2 * 2 * ROWS * 256  # Less a small vector.
@@ -25,6 +25,7 @@ def pull_at_once(readers, version=1):
         assert reader.holds(version)
 
 
+@unless_sanitized("slows nine daemons so much that readers leave their relays")
 def test_eight_receivers_cost_the_trainer_about_one_model(cluster, puppet):
     source = cluster.node("trainer", "--transports=tcp")
     receivers = nodes(cluster, 8)

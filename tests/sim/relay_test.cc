@@ -37,12 +37,17 @@ class RelayTest : public SimTest {
     return replicas.emplace_back(cluster, name);
   }
 
+  // The limit holds for the trainer's node, and for those that start later.
+  void PublishUnderLimit(double bytes_per_second) {
+    cluster.defaults.rate_limit = bytes_per_second;
+    cluster.Start("a");
+    ASSERT_TRUE(Succeeds(Publish("a", 1, "", kManyRows)));
+  }
+
   // The trainer's node sends slowly enough that a transfer has a middle.
   void PublishSlowly() {
-    cluster.defaults.rate_limit = 4e7;
-    cluster.Start("a");
+    PublishUnderLimit(4e7);
     cluster.defaults.rate_limit = 0;
-    ASSERT_TRUE(Succeeds(Publish("a", 1, "", kManyRows)));
   }
 
   // Each is then behind the one before.
@@ -144,9 +149,7 @@ TEST_P(RelayTest, NobodyWaitsForASlowOrSilentRelay) {  // ALONE
 }
 
 TEST_P(RelayTest, ASlowHolderIsNotMistakenForASlowRelay) {
-  cluster.defaults.rate_limit = 5e6;
-  cluster.Start("a");
-  ASSERT_TRUE(Succeeds(Publish("a", 1, "", kManyRows)));
+  PublishUnderLimit(5e6);
   LineUp(4);
   for (Replica& replica : replicas) replica.Finish();
   // Each trial takes a piece or two from the holder. A reader that left its relay would take more.
@@ -154,9 +157,7 @@ TEST_P(RelayTest, ASlowHolderIsNotMistakenForASlowRelay) {
 }
 
 TEST_P(RelayTest, ARelayThatFillsTheReadersLimitIsNotTriedAgainstTheHolder) {
-  cluster.defaults.rate_limit = 16e6;
-  cluster.Start("a");
-  ASSERT_TRUE(Succeeds(Publish("a", 1, "", kManyRows)));
+  PublishUnderLimit(16e6);
   LineUp(2);
   for (Replica& replica : replicas) replica.Finish();
   EXPECT_EQ(Sent("a"), replicas.back().weights.size_bytes());

@@ -203,6 +203,7 @@ void StagedPull::WriteReport(const v1::Staged& staged) {
   report_.host_staging =
       staged.host_staging().empty() ? wants_->home.host_staging : staged.host_staging();
   report_.seconds = absl::ToDoubleSeconds(MonotonicNow() - started_);
+  report_.wire_bytes = staged.wire_bytes();
   report_.transfer_seconds = staged.transfer_seconds();
   for (const auto& [transport, bytes] : staged.bytes_by_transport()) {
     report_.bytes_by_transport[transport] = bytes;

@@ -29,6 +29,7 @@ rdmad_library(rdmad_node
   SOURCES
     catalog/built_in_store.cc catalog/catalog.cc catalog/catalog_host.cc catalog/keys.cc
     catalog/mirror.cc
+    delta/delta_policy.cc delta/rebuild.cc
     disk/archive.cc disk/deposit.cc disk/deposits.cc disk/keeper.cc disk/publication.cc
     fabric/device.cc fabric/fabric.cc fabric/link.cc fabric/messages.cc fabric/pairing.cc
     fabric/peer_test.cc fabric/reports.cc fabric/trial.cc

@@ -35,6 +35,9 @@ struct Quota {
   uint64_t bytes = 0;
 };
 
+// When a node asks for deltas in place of whole pieces.
+enum class DeltaMode : uint8_t { kAuto, kAlways, kNever };
+
 struct NodeConfig {
   std::string name;
   std::string cluster = "default";
@@ -46,6 +49,7 @@ struct NodeConfig {
   std::optional<uint64_t> gpu_memory_bytes;  // For each GPU.
   std::vector<Quota> quotas;
   double rate_limit = 0;  // Bytes a second, for each direction. Zero for none.
+  DeltaMode delta = DeltaMode::kAuto;
   int keep = 2;
   std::string store;  // This cluster's folder in the store. Empty if there is none.
   bool persist = false;

@@ -17,7 +17,7 @@ rdmad_library(rdmad_sim
 
 rdmad_test(common_test SOURCES common/common_test.cc DEPS rdmad_common)
 rdmad_test(kernels_test
-  SOURCES kernels/cast_test.cc kernels/checksum_test.cc kernels/copy_test.cc kernels/digest_test.cc
+  SOURCES kernels/cast_test.cc kernels/checksum_test.cc kernels/copy_test.cc kernels/delta_test.cc kernels/digest_test.cc
   DEPS rdmad_kernels)
 set_source_files_properties(kernels/checksum_test.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON) # It configures xxHash.
 rdmad_test(transports_test
@@ -26,12 +26,12 @@ rdmad_test(transports_test
 rdmad_test(planner_test
   SOURCES daemon/manifest_test.cc daemon/plan_test.cc
   DEPS rdmad_client rdmad_planning)
-rdmad_test(routing_test SOURCES daemon/pairing_test.cc daemon/striper_test.cc DEPS rdmad_node)
+rdmad_test(routing_test SOURCES daemon/delta_policy_test.cc daemon/pairing_test.cc daemon/striper_test.cc DEPS rdmad_node)
 rdmad_test(disk_test SOURCES daemon/disk_test.cc DEPS rdmad_disk)
 rdmad_test(actor_test SOURCES daemon/actor_test.cc DEPS rdmad_sim)
 rdmad_test(sim_test
   SOURCES
-    sim/catalog_test.cc sim/commit_test.cc sim/memory_test.cc sim/relay_test.cc
+    sim/catalog_test.cc sim/commit_test.cc sim/delta_test.cc sim/memory_test.cc sim/relay_test.cc
     sim/sharing_test.cc sim/subscription_test.cc sim/transfer_test.cc
   DEPS rdmad_sim)
 rdmad_library(rdmad_storm SOURCES sim/faults.cc sim/storm.cc DEPS rdmad_sim)
@@ -123,6 +123,7 @@ add_test(NAME Scale.ASmallFanOutDeliversEverything COMMAND scale_sim fan-out lay
 
 rdmad_program(workload_bench SOURCES bench/workload.cc DEPS rdmad_test_weights nlohmann_json::nlohmann_json)
 rdmad_program(ceilings_bench SOURCES bench/ceilings.cc DEPS rdmad_kernels rdmad_transports nlohmann_json::nlohmann_json)
+rdmad_program(round_trip_bench SOURCES bench/round_trip.cc DEPS rdmad_api_grpc rdmad_common)
 rdmad_program(kernels_bench SOURCES bench/kernels.cc DEPS rdmad_kernels benchmark::benchmark_main)
 rdmad_program(planner_bench SOURCES bench/planner.cc DEPS rdmad_sim rdmad_test_moe nlohmann_json::nlohmann_json)
-add_custom_target(benchmarks DEPENDS workload_bench ceilings_bench kernels_bench planner_bench puppet scale_sim rdma_doubles)
+add_custom_target(benchmarks DEPENDS round_trip_bench workload_bench ceilings_bench kernels_bench planner_bench puppet scale_sim rdma_doubles)

@@ -114,6 +114,7 @@ Output DescribePull(const Arguments& arguments, const PullReport& report, size_t
                  {"tensors", tensors},
                  {"bytes", report.bytes},
                  {"seconds", report.seconds},
+                 {"wire_bytes", report.wire_bytes},
                  {"transfer_seconds", report.transfer_seconds},
                  {"install_seconds", report.install_seconds},
                  {"bytes_by_transport", report.bytes_by_transport},

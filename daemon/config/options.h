@@ -44,6 +44,7 @@ struct Options {
   std::optional<uint64_t> gpu_memory_bytes;
   std::vector<Quota> quotas;
   double rate_limit = 0;  // Bytes a second.
+  DeltaMode delta = DeltaMode::kAuto;
   int keep = 2;
   LogLevel log_level = LogLevel::kInfo;
   LogFormat log_format = LogFormat::kText;

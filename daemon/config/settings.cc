@@ -163,6 +163,17 @@ absl::Status SetGpuMemory(const std::string& value, Options& options) {
                          Quote(value));
 }
 
+absl::Status SetDelta(const std::string& value, Options& options) {
+  for (const auto& [name, mode] : {std::pair("auto", DeltaMode::kAuto),
+                                   {"always", DeltaMode::kAlways},
+                                   {"never", DeltaMode::kNever}}) {
+    if (!absl::EqualsIgnoreCase(value, name)) continue;
+    options.delta = mode;
+    return absl::OkStatus();
+  }
+  return InvalidArgument("%s is not auto, always or never", Quote(value));
+}
+
 absl::Status SetLogLevel(const std::string& value, Options& options) {
   const std::optional<LogLevel> level = ParseLogLevel(absl::AsciiStrToLower(value));
   if (!level) return InvalidArgument("%s is not debug, info, warning, error or off", Quote(value));
@@ -241,6 +252,7 @@ constexpr auto kSettings = std::to_array<Setting>({
      [](const std::string& v, Options& o) { return Set(o.quotas, ParseQuotas(v)); }},
     {"rate-limit", "RATE", "The most to send, and to receive, as in 100Gb/s (default: no limit)",
      [](const std::string& v, Options& o) { return Set(o.rate_limit, ParseRate(v)); }},
+    {"delta", "WHEN", "Fetch only what changed: auto, always or never (default: auto)", SetDelta},
     {"keep", "N", "Versions kept of each model (default: 2)",
      [](const std::string& v, Options& o) { return Set(o.keep, ParseNumber(v, 1, kMaxKeep)); }},
     {"metrics", "HOST:PORT", "Serve /metrics, /healthz and /readyz over HTTP", SetMetrics},

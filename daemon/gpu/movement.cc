@@ -24,6 +24,14 @@ std::byte* AddressFor(Gpus& gpus, const Gpu& gpu, const Slice& slice) {
   return pinned == nullptr ? nullptr : pinned + slice.offset_bytes;
 }
 
+absl::Status PackFromGpu(const PartIndex& part, const Segment& segment, const Cuts& cuts,
+                         std::span<std::byte> on_host) {
+  std::ranges::fill(on_host, std::byte{0});
+  RDMAD_ASSIGN_OR_RETURN(const auto ops, PlanPack(part, cuts, segment.data(), on_host.data()));
+  ThreadPool this_thread("", 0);
+  return BlameGpu(*segment.gpu(), segment.gpu()->Download(ops, this_thread));
+}
+
 absl::Status PackOnGpu(Gpus& gpus, const PartIndex& part, const Segment& segment, const Cuts& cuts,
                        const Slice& target) {
   Gpu& gpu = *segment.gpu();
@@ -31,15 +39,10 @@ absl::Status PackOnGpu(Gpus& gpus, const PartIndex& part, const Segment& segment
     RDMAD_ASSIGN_OR_RETURN(const auto ops, PlanPack(part, cuts, segment.data(), reachable));
     return BlameGpu(gpu, gpu.Pack(ops));
   }
-  Gpu* other = target.segment->gpu().get();
-  std::vector<std::byte> buffer(other == nullptr ? 0 : target.size_bytes);
-  const std::span<std::byte> on_host = other == nullptr ? target.bytes() : buffer;
-  std::ranges::fill(on_host, std::byte{0});
-  RDMAD_ASSIGN_OR_RETURN(const auto ops, PlanPack(part, cuts, segment.data(), on_host.data()));
-  ThreadPool this_thread("", 0);
-  RDMAD_RETURN_IF_ERROR(BlameGpu(gpu, gpu.Download(ops, this_thread)));
-  return other == nullptr ? absl::OkStatus()
-                          : BlameGpu(*other, other->CopyBytes(target.data(), on_host));
+  if (target.segment->gpu() == nullptr) return PackFromGpu(part, segment, cuts, target.bytes());
+  std::vector<std::byte> buffer(target.size_bytes);
+  RDMAD_RETURN_IF_ERROR(PackFromGpu(part, segment, cuts, buffer));
+  return CopyToGpu(buffer, target);
 }
 
 }  // namespace
@@ -67,11 +70,9 @@ absl::StatusOr<std::vector<uint64_t>> ChecksumsOf(const std::vector<Slice>& slic
   return checksums;
 }
 
-absl::StatusOr<uint64_t> ChecksumAfterRead(const Slice& slice) {
-  if (const Gpu* gpu = slice.segment->gpu().get()) {
-    RDMAD_RETURN_IF_ERROR(BlameGpu(*gpu, gpu->context().FlushRdmaWrites()));
-  }
-  return ChecksumOf(slice);
+absl::Status SettleReads(const Segment& segment) {
+  const Gpu* gpu = segment.gpu().get();
+  return gpu == nullptr ? absl::OkStatus() : BlameGpu(*gpu, gpu->context().FlushRdmaWrites());
 }
 
 absl::StatusOr<std::span<const std::byte>> ReadOnHost(const Slice& slice,
@@ -81,6 +82,18 @@ absl::StatusOr<std::span<const std::byte>> ReadOnHost(const Slice& slice,
   buffer.resize(slice.size_bytes);
   RDMAD_RETURN_IF_ERROR(BlameGpu(*gpu, gpu->CopyBytes(buffer.data(), slice.bytes())));
   return buffer;
+}
+
+absl::StatusOr<std::vector<std::byte>> CopyToHost(const Slice& slice) {
+  std::vector<std::byte> buffer;
+  RDMAD_ASSIGN_OR_RETURN(const std::span<const std::byte> bytes, ReadOnHost(slice, buffer));
+  if (buffer.empty()) buffer.assign(bytes.begin(), bytes.end());
+  return buffer;
+}
+
+absl::Status CopyToGpu(std::span<const std::byte> bytes, const Slice& target) {
+  Gpu& gpu = *target.segment->gpu();
+  return BlameGpu(gpu, gpu.CopyBytes(target.data(), bytes));
 }
 
 absl::Status CopySlice(Gpus& gpus, const Slice& source, const Slice& target) {
@@ -100,7 +113,7 @@ absl::Status CopySlice(Gpus& gpus, const Slice& source, const Slice& target) {
   if (const std::byte* pinned = from == nullptr ? AddressFor(gpus, *to, source) : nullptr) {
     bytes = {pinned, bytes.size()};
   }
-  return BlameGpu(*to, to->CopyBytes(target.data(), bytes));
+  return CopyToGpu(bytes, target);
 }
 
 absl::Status GatherPiece(Gpus& gpus, const PartIndex& part, const SegmentRef& segment,
@@ -109,6 +122,20 @@ absl::Status GatherPiece(Gpus& gpus, const PartIndex& part, const SegmentRef& se
   RDMAD_ASSIGN_OR_RETURN(const PieceLocation location, LocatePiece(part, cuts));
   if (!location.offset_bytes) return PackOnGpu(gpus, part, *segment, cuts, target);
   return CopySlice(gpus, {segment, *location.offset_bytes, location.size_bytes}, target);
+}
+
+absl::StatusOr<std::span<const std::byte>> GatherOnHost(const PartIndex& part,
+                                                        const SegmentRef& segment, const Cuts& cuts,
+                                                        std::vector<std::byte>& buffer) {
+  RDMAD_ASSIGN_OR_RETURN(const PieceLocation location, LocatePiece(part, cuts));
+  if (location.offset_bytes) {
+    return ReadOnHost({segment, *location.offset_bytes, location.size_bytes}, buffer);
+  }
+  buffer.resize(location.size_bytes);
+  RDMAD_RETURN_IF_ERROR(segment->gpu() == nullptr
+                            ? PackPiece(part, cuts, segment->data(), buffer.data())
+                            : PackFromGpu(part, *segment, cuts, buffer));
+  return buffer;
 }
 
 }  // namespace rdmad

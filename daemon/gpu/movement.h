@@ -23,12 +23,15 @@ absl::StatusOr<uint64_t> ChecksumOf(const Slice& slice);
 absl::StatusOr<std::vector<uint64_t>> ChecksumsOf(const std::vector<Slice>& slices,
                                                   ThreadPool& threads);
 
-// For bytes that a NIC has just written.
-absl::StatusOr<uint64_t> ChecksumAfterRead(const Slice& slice);
+// Makes what a NIC has just written to the segment visible to the rest of these.
+absl::Status SettleReads(const Segment& segment);
 
 // The slice's bytes where the CPU can read them: in place, or else copied into `buffer`.
 absl::StatusOr<std::span<const std::byte>> ReadOnHost(const Slice& slice,
                                                       std::vector<std::byte>& buffer);
+
+absl::StatusOr<std::vector<std::byte>> CopyToHost(const Slice& slice);
+absl::Status CopyToGpu(std::span<const std::byte> bytes, const Slice& target);
 
 absl::Status CopySlice(Gpus& gpus, const Slice& source, const Slice& target);
 
@@ -36,5 +39,9 @@ absl::Status CopySlice(Gpus& gpus, const Slice& source, const Slice& target);
 // zeroed.
 absl::Status GatherPiece(Gpus& gpus, const PartIndex& part, const SegmentRef& segment,
                          const Cuts& cuts, const Slice& target);
+// The same piece where the CPU can read it: in place, or else gathered into `buffer`.
+absl::StatusOr<std::span<const std::byte>> GatherOnHost(const PartIndex& part,
+                                                        const SegmentRef& segment, const Cuts& cuts,
+                                                        std::vector<std::byte>& buffer);
 
 }  // namespace rdmad

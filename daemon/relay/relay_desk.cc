@@ -4,12 +4,14 @@
 
 namespace rdmad {
 
-void RelayDesk::Serve(const wire::Supply::Relay& request, Reply<Relayed> reply) {
+void RelayDesk::Serve(const wire::Supply& supply, Reply<Relayed> reply) {
+  const wire::Supply::Relay& request = supply.relay();
   const auto open = waiting_.emplace(waiting_.end(), owner_);
   open->version = VersionId{request.version_id()};
   for (int i = 0; i < request.piece_ids_size(); i += 2) {
     open->pieces.push_back(absl::MakeUint128(request.piece_ids(i), request.piece_ids(i + 1)));
   }
+  if (supply.most_delta_percent() > 0) open->bases = {supply.bases().begin(), supply.bases().end()};
   open->ticket = request.ticket();
   open->reply = std::move(reply);
   open->patience = open->After(kRelayPatience, [this, open] { Answer(open, {}); });
@@ -27,6 +29,8 @@ void RelayDesk::Look(Requests::iterator request) {
       if (piece == nullptr) continue;
       if (piece->arrived() && piece->checksum) {
         found = {piece->In(staging->segment()), *piece->checksum};
+        if (!request->bases.empty())
+          found->base = FindBase(request->bases[relayed.pieces.size() - 1], *piece->piece);
         relayed.model = staging->found().model;
         relayed.version = staging->found().version.number();
       } else if (piece->fetch != nullptr && piece->fetch->IsAheadOf(request->ticket)) {
@@ -41,6 +45,14 @@ void RelayDesk::Look(Requests::iterator request) {
         awaited, request->Then<void>([this, request](const absl::Status&) { Look(request); }));
   }
   Answer(request, std::move(relayed));
+}
+
+Slice RelayDesk::FindBase(const wire::Supply::Base& base, const Piece& piece) const {
+  for (const StagingRef& staging : cache_.Find(VersionId{base.version_id()})) {
+    const StagedPiece* same = staging->FindChecked(piece.id);
+    if (same != nullptr && same->checksum == base.checksum()) return same->In(staging->segment());
+  }
+  return {};
 }
 
 void RelayDesk::Answer(Requests::iterator request, Relayed relayed) {

@@ -15,6 +15,7 @@ struct Relayed {
   struct Checked {
     Slice slice;
     uint64_t checksum = 0;  // The holder's, so that no relay can bless damage (CHECKED).
+    Slice base;  // This node's copy of the base that the peer named, if it has one.
   };
 
   ModelKey model;
@@ -31,8 +32,8 @@ class RelayDesk {
   RelayDesk(std::shared_ptr<Mailbox> owner, const StagingCache& cache)
       : owner_(std::move(owner)), cache_(cache) {}
 
-  // `request` has been validated.
-  void Serve(const wire::Supply::Relay& request, Reply<Relayed> reply);
+  // `supply` has been validated.
+  void Serve(const wire::Supply& supply, Reply<Relayed> reply);
 
  private:
   struct Request : Activity {
@@ -40,6 +41,7 @@ class RelayDesk {
 
     VersionId version = {};
     std::vector<Fingerprint> pieces;
+    std::vector<wire::Supply::Base> bases;  // One for each, or none.
     uint64_t ticket = 0;
     wire::Offers::Wait wait = wire::Offers::NONE;
     Reply<Relayed> reply;
@@ -48,6 +50,7 @@ class RelayDesk {
   using Requests = std::list<Request>;
 
   void Look(Requests::iterator request);
+  Slice FindBase(const wire::Supply::Base& base, const Piece& piece) const;
   void Answer(Requests::iterator request, Relayed relayed);
 
   const std::shared_ptr<Mailbox> owner_;

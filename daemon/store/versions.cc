@@ -62,6 +62,15 @@ void Versions::Grant(const std::vector<uint64_t>& parts, LeaseTerms terms, Reply
   reply(std::move(lease));
 }
 
+void Versions::Peek(const std::vector<uint64_t>& parts, Reply<std::vector<PartRef>> reply) {
+  std::vector<PartRef> found;
+  for (const uint64_t id : parts) {
+    const auto part = parts_.find(id);
+    found.push_back(part == parts_.end() ? nullptr : part->second);
+  }
+  reply(std::move(found));
+}
+
 void Versions::ListPartsOnGpus(Reply<std::map<uint64_t, std::string>> reply) {
   std::map<uint64_t, std::string> gpus;
   for (const auto& [id, part] : parts_) {

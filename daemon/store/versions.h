@@ -57,6 +57,8 @@ class Versions final : public Actor {
   // All of the parts, in that order, or NOT_FOUND.
   void Grant(const std::vector<uint64_t>& parts, LeaseTerms terms, Reply<LeaseRef> reply);
 
+  // With no lease, so only for a moment's use. Null for each that is not here.
+  void Peek(const std::vector<uint64_t>& parts, Reply<std::vector<PartRef>> reply);
   // The UUID of the GPU, by part, for those that are on one.
   void ListPartsOnGpus(Reply<std::map<uint64_t, std::string>> reply);
 

@@ -144,7 +144,7 @@ void Fetch::OnPieceDone(const v1::Route& route, StagedPiece& piece, bool intact)
   piece.transport = route.transport();
   piece.fetch = nullptr;
   routes_.try_emplace({route.node(), route.transport()}, route);
-  receiver_.bytes += piece.piece->size_bytes;
+  receiver_.bytes += piece.wire_bytes();
   arrived_bytes_ += piece.piece->size_bytes;
   --missing_;
   spec_.on_arrived(piece);

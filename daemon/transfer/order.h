@@ -17,6 +17,17 @@ class Gpus;
 // One piece that a peer has asked for, on its way to being offered. It comes from a part of this
 // node's, or else from a copy that this node fetched.
 struct Order {
+  // What the reader has of the same piece in another version.
+  struct Base {
+    std::optional<uint64_t> checksum;
+    uint64_t most_delta_bytes = 0;
+    // At most one of these is set: if it wants a delta, and this node has that version too.
+    PartRef part;
+    Slice copy;
+
+    const SegmentRef& segment() const { return part != nullptr ? part->segment : copy.segment; }
+  };
+
   PartRef part;
   Cuts cuts;
   Slice copy;
@@ -24,15 +35,22 @@ struct Order {
   PieceLocation location;  // With no offset, it goes through a slot of the pool.
   SegmentRef pack_space;   // Null for the host's pool.
   std::optional<Finding> host_staging;
-  Slice slice;
+  Base base;
+  Slice slot;   // Of the pool, for as long as it needs one.
+  Slice slice;  // What is offered: the piece, or its delta.
+  std::optional<uint64_t> delta_bytes;
   std::optional<uint64_t> checksum;  // A copy comes with its holder's.
   Grant grant;
 
   const SegmentRef& segment() const { return part != nullptr ? part->segment : copy.segment; }
+  bool NeedsSlot() const { return !location.offset_bytes || base.segment() != nullptr; }
 };
 
 // Validates what a peer asks of the parts that it has leased.
 absl::StatusOr<std::vector<Order>> ParseOrders(const wire::Supply& supply, const Lease& lease);
+
+// For the piece of that index. Its number of bases has been validated.
+Order::Base ReadBase(const wire::Supply& supply, int index, uint64_t piece_bytes);
 
 // Which workers should do the following.
 Work WorkFor(const std::vector<Order>& orders, Work on_host);
@@ -41,7 +59,7 @@ Work WorkFor(const std::vector<Order>& orders, Work on_host);
 absl::Status RegisterOrders(Gpus& gpus, const std::shared_ptr<Port>& port,
                             std::vector<Order>& orders);
 
-// Fills, hashes and exposes each order's slice. Blocks.
+// Fills and hashes each order's slice, makes it a delta if that pays, and exposes it. Blocks.
 absl::Status FulfilOrders(Gpus& gpus, Port& port, std::vector<Order>& orders);
 
 }  // namespace rdmad

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "common/text.h"
+#include "daemon/delta/rebuild.h"
 #include "daemon/fabric/fabric.h"
 #include "daemon/fabric/messages.h"
 #include "daemon/gpu/movement.h"
@@ -16,15 +17,28 @@ namespace {
 
 constexpr absl::Duration kDrainPatience = absl::Seconds(1);
 
-// `via` is where the transport put the piece, which may be `target` itself.
-absl::Status Check(Gpus& gpus, const Slice& via, const Slice& target, uint64_t expected) {
-  const bool landed = via.segment != target.segment;
-  if (landed) RDMAD_RETURN_IF_ERROR(CopySlice(gpus, via, target));
-  RDMAD_ASSIGN_OR_RETURN(const uint64_t actual,
-                         landed ? ChecksumOf(target) : ChecksumAfterRead(target));
+// `via` is where the transport put its bytes, which may be within `target`. If there is a base,
+// they are a delta.
+absl::Status Check(Gpus& gpus, const Slice& base, const Slice& via, const Slice& target,
+                   uint64_t expected) {
+  if (base.segment != nullptr) {
+    RDMAD_RETURN_IF_ERROR(Rebuild(gpus, base, via, target));
+  } else if (via.segment != target.segment) {
+    RDMAD_RETURN_IF_ERROR(CopySlice(gpus, via, target));
+  } else {
+    RDMAD_RETURN_IF_ERROR(SettleReads(*target.segment));
+  }
+  RDMAD_ASSIGN_OR_RETURN(const uint64_t actual, ChecksumOf(target));
   if (actual == expected) return absl::OkStatus();
   return Diagnose(Problem::kCorruptData,
                   DataLoss("a piece failed its checksum, and was not installed"));
+}
+
+// In bytes a second.
+double RatedSpeed(const std::vector<RailUse>& rails) {
+  double gbps = 0;
+  for (const RailUse& use : rails) gbps += use.rail->port->info().rated_gbps;
+  return gbps * 1e9 / 8;
 }
 
 }  // namespace
@@ -101,46 +115,63 @@ bool RailRound::StartBatch() {
   spec_.pieces.erase(spec_.pieces.begin(), end);
   queued_bytes_ -= batch->size_bytes;
   striper_->OnStarted(*rail, batch->size_bytes, Now());
+  std::vector<Read> reads;
+  reads.reserve(pieces.size());
+  for (StagedPiece* piece : pieces) reads.push_back({batch, piece, piece->HoldBase()});
   batch->number = lease_.Ask(
       spec_.rails[*rail].rail->holder_port, pieces,
-      starting_->Then<wire::Offers>(std::bind_front(&RailRound::OnOffers, this, batch, pieces)));
+      receiver_.deltas.MostPercent(spec_.transport, RatedSpeed(spec_.rails)),
+      starting_->Then<wire::Offers>(
+          std::bind_front(&RailRound::OnOffers, this, batch, std::move(reads))));
   open_batches_[batch->number] = batch;
   return true;
 }
 
-void RailRound::OnOffers(const BatchRef& batch, const std::vector<StagedPiece*>& pieces,
+void RailRound::OnOffers(const BatchRef& batch, std::vector<Read> reads,
                          const absl::StatusOr<wire::Offers>& offers) {
   if (!offers.ok()) {
     hopeless_ = true;
     trouble_.Update(offers.status());
   } else if (offers->has_obstacle()) {
     Blame(batch->rail, WithContext(FromWire(offers->obstacle()).ToError(), "on the holder"));
-  } else if (std::cmp_equal(offers->offers_size(), pieces.size())) {
+  } else if (std::cmp_equal(offers->offers_size(), reads.size())) {
     if (offers->has_host_staging()) {
       const absl::Status why = FromWire(offers->host_staging()).ToError();
       spec_.on_host_staging(Finding::Of(WithContext(why, "on node " + Quote(spec_.holder.node()))));
     }
     batch->fresh = offers->wait() != wire::Offers::NONE;
-    for (auto piece = pieces.begin(); const wire::Offers::Offer& offer : offers->offers()) {
-      if (offer.declined()) {
-        declined_ = true;
-        batch->intact = false;
-        if (--batch->unfinished == 0) FinishBatch(*batch);
-      } else {
-        Admit({batch, *piece, FromWire(offer.slice()), offer.checksum()});
-      }
-      ++piece;
+    for (auto read = reads.begin(); const wire::Offers::Offer& offer : offers->offers()) {
+      Take(std::move(*read++), offer);
     }
     return;
   }
   batch->intact = false;
-  for (StagedPiece* piece : pieces) Requeue(piece);
+  for (const Read& read : reads) Requeue(read.piece);
   FinishBatch(*batch);
+}
+
+void RailRound::Take(Read read, const wire::Offers::Offer& offer) {
+  if (offer.declined()) {
+    declined_ = true;
+    read.batch->intact = false;
+    if (--read.batch->unfinished == 0) FinishBatch(*read.batch);
+    return;
+  }
+  read.source = FromWire(offer.slice());
+  read.checksum = offer.checksum();
+  if (!offer.has_delta_bytes()) {
+    read.base = {};
+  } else if (offer.delta_bytes() < read.base.size_bytes) {
+    read.delta_bytes = offer.delta_bytes();
+  } else {
+    return OnPieceDone(read, Internal("the sender offered a delta that was not asked for"));
+  }
+  Admit(std::move(read));
 }
 
 void RailRound::Admit(Read read) {
   if (!receiver_.throttle.limits()) return EnterWindow(std::move(read));
-  receiver_.throttle.Take(spec_.sync.model, read.piece->piece->size_bytes,
+  receiver_.throttle.Take(spec_.sync.model, read.wire_bytes(),
                           starting_->Then<void>([this, read](const auto&) { EnterWindow(read); }));
 }
 
@@ -157,8 +188,10 @@ void RailRound::EnterWindow(Read read) {
 }
 
 void RailRound::FindTarget(Read read) {
-  if (!setup_.ways[read.batch->rail].lands) return ReadVia(read, read.piece->In(spec_.segment));
-  const uint64_t size_bytes = read.piece->piece->size_bytes;
+  const uint64_t size_bytes = read.wire_bytes();
+  if (!setup_.ways[read.batch->rail].lands || size_bytes == 0) {
+    return ReadVia(read, {spec_.segment, read.piece->offset_bytes, size_bytes});
+  }
   receiver_.landing.Take(
       spec_.holder.node(), size_bytes,
       starting_->Then<Slice>([this, read = std::move(read)](const absl::StatusOr<Slice>& slot) {
@@ -169,10 +202,10 @@ void RailRound::FindTarget(Read read) {
 void RailRound::ReadVia(const Read& read, const Slice& via) {
   const Rail& rail = *spec_.rails[read.batch->rail].rail;
   const Slice target = read.piece->In(spec_.segment);
-  auto check = [gpus = context_.gpus, port = std::weak_ptr(rail.port), via, target,
+  auto check = [gpus = context_.gpus, port = std::weak_ptr(rail.port), base = read.base, via, target,
                 expected = read.checksum] {
-    absl::Status result = Check(*gpus, via, target, expected);
-    if (absl::IsDataLoss(result) && via.segment->gpu() != nullptr) {
+    absl::Status result = Check(*gpus, base, via, target, expected);
+    if (absl::IsDataLoss(result) && base.segment == nullptr && via.segment->gpu() != nullptr) {
       if (const auto open = port.lock()) gpus->ladder().Distrust(open, via.segment->gpu()->info());
     }
     return result;
@@ -185,10 +218,13 @@ void RailRound::ReadVia(const Read& read, const Slice& via) {
         OnPieceDone(read, result);
         if (!starting_) Stop();
       });
+  const bool base_is_on_gpu = read.base.segment != nullptr && read.base.segment->gpu() != nullptr;
+  const Work kind = base_is_on_gpu ? Work::kGpu : WorkOn(*target.segment);
+  if (via.size_bytes == 0) return Offload(kind, std::move(check), std::move(checked));
   // From the transport's thread straight to a worker, while the bytes are still in the cache.
   rail.channel->Read(
       read.source, via,
-      [&workers = runtime(), kind = WorkOn(*target.segment), guard = lease_.guard(),
+      [&workers = runtime(), kind, guard = lease_.guard(),
        check = std::move(check), checked = std::move(checked)](const absl::Status& moved) mutable {
         if (!moved.ok()) return checked(Finding::Of(moved).ToError());
         workers.Offload(kind, [check = std::move(check), checked = std::move(checked)]() mutable {
@@ -198,20 +234,36 @@ void RailRound::ReadVia(const Read& read, const Slice& via) {
 }
 
 void RailRound::OnPieceDone(const Read& read, const absl::Status& result) {
-  const auto& [batch, piece, source, checksum, pass] = read;
-  receiver_.window.Leave(pass);
-  if (result.ok()) piece->checksum = checksum;
-  if (result.ok() || absl::IsDataLoss(result)) spec_.on_piece(*piece, result.ok());
+  receiver_.window.Leave(read.pass);
   if (result.ok()) {
-    bytes_by_rail_[batch->rail] += piece->piece->size_bytes;
-    batch->arrived_bytes += piece->piece->size_bytes;
+    OnArrived(read);
   } else {
-    batch->intact = false;
+    if (absl::IsDataLoss(result)) spec_.on_piece(*read.piece, /*intact=*/false);
+    read.batch->intact = false;
     context_.monitor.Send(&Monitor::OnRetry, Retry::kPiece);
-    Requeue(piece);
-    Blame(batch->rail, result);
+    Requeue(read.piece);
+    // Either base may be what is damaged. If it is the rail, the whole piece will show that.
+    if (read.delta_bytes && absl::IsDataLoss(result)) {
+      read.piece->base.reset();
+    } else {
+      Blame(read.batch->rail, result);
+    }
   }
-  if (--batch->unfinished == 0) FinishBatch(*batch);
+  if (--read.batch->unfinished == 0) FinishBatch(*read.batch);
+}
+
+void RailRound::OnArrived(const Read& read) {
+  if (read.delta_bytes) {
+    shortened_ = true;
+    receiver_.deltas.OnShortenedPiece(spec_.transport, Now());
+  } else {
+    receiver_.deltas.OnWholePiece(spec_.transport, read.wire_bytes(), read.batch->started, Now());
+  }
+  bytes_by_rail_[read.batch->rail] += read.wire_bytes();
+  read.batch->arrived_bytes += read.wire_bytes();
+  read.piece->checksum = read.checksum;
+  read.piece->delta_bytes = read.delta_bytes;
+  spec_.on_piece(*read.piece, /*intact=*/true);
 }
 
 // In its old place, because the readers behind this node wait for pieces in that order.
@@ -251,9 +303,9 @@ void RailRound::Finish() {
   if (!done_.pending()) return;
   ForgetCallbacks();
   for (size_t i = 0; striper_ && i < spec_.rails.size(); ++i) {
-    context_.fabric.Send(
-        &Fabric::OnRailUsed, spec_.holder,
-        RailUse{spec_.rails[i].rail, bytes_by_rail_[i], striper_->MeasuredSpeed(i)});
+    const double speed = shortened_ ? 0 : striper_->MeasuredSpeed(i);  // It counts whole pieces.
+    context_.fabric.Send(&Fabric::OnRailUsed, spec_.holder,
+                         RailUse{spec_.rails[i].rail, bytes_by_rail_[i], speed});
   }
   for (const auto& [number, batch] : open_batches_) {
     Record(*batch);

@@ -23,6 +23,7 @@ class RailRound final : public Activity {
   struct Spec {
     Sync sync;
     wire::Process holder;
+    std::string transport;
     std::vector<RailUse> rails;
     SegmentRef segment;
     std::deque<StagedPiece*> pieces;  // In the order of their addresses.
@@ -47,7 +48,7 @@ class RailRound final : public Activity {
     uint64_t number = 0;  // The lease's.
     absl::Time started;
     uint64_t size_bytes = 0;
-    uint64_t arrived_bytes = 0;
+    uint64_t arrived_bytes = 0;  // On the wire.
     size_t unfinished = 0;
     bool intact = true;
     bool fresh = false;  // The relay has only just had it.
@@ -56,21 +57,27 @@ class RailRound final : public Activity {
   struct Read {
     BatchRef batch;
     StagedPiece* piece = nullptr;
+    Slice base;  // Held from when it is named to the sender. It has no segment if there is none.
     RemoteSlice source;
     uint64_t checksum = 0;
+    std::optional<uint64_t> delta_bytes;
     ReadWindow::Pass pass = {};
+
+    uint64_t wire_bytes() const { return delta_bytes.value_or(piece->piece->size_bytes); }
   };
 
   void Start(RailSetup setup);
   void Pump();
   bool StartBatch();
-  void OnOffers(const BatchRef& batch, const std::vector<StagedPiece*>& pieces,
+  void OnOffers(const BatchRef& batch, std::vector<Read> reads,
                 const absl::StatusOr<wire::Offers>& offers);
+  void Take(Read read, const wire::Offers::Offer& offer);
   void Admit(Read read);
   void EnterWindow(Read read);
   void FindTarget(Read read);
   void ReadVia(const Read& read, const Slice& via);
   void OnPieceDone(const Read& read, const absl::Status& result);
+  void OnArrived(const Read& read);
   void Requeue(StagedPiece* piece);
   void FinishBatch(const Batch& batch);
   void Record(const Batch& batch) const;
@@ -93,6 +100,7 @@ class RailRound final : public Activity {
   std::optional<Activity> starting_{std::in_place, mailbox()};
   Timer hurry_;
   bool declined_ = false;
+  bool shortened_ = false;  // Some piece came as less than itself.
   absl::Status trouble_;   // The first failure.
   bool hopeless_ = false;  // The holder or a GPU has failed, which no other rail would mend.
 };

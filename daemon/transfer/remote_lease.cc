@@ -1,5 +1,6 @@
 #include "daemon/transfer/remote_lease.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "daemon/transfer/batches.h"
@@ -21,6 +22,13 @@ std::shared_ptr<bool> Guard(const NodeContext& context, const std::string& addre
             });
             delete flag;
           }};
+}
+
+void WriteBase(const std::optional<StagedPiece::Base>& base, wire::Supply::Base& message) {
+  if (!base) return;
+  message.set_checksum(base->checksum);
+  message.set_version_id(static_cast<uint64_t>(base->version));
+  message.set_part(base->part);
 }
 
 }  // namespace
@@ -45,11 +53,15 @@ void RemoteLease::Join(const wire::Supply::Line& line, Reply<wire::Offers::Place
 }
 
 uint64_t RemoteLease::Ask(const std::string& holder_port, const std::vector<StagedPiece*>& pieces,
-                          Reply<wire::Offers> reply) {
+                          uint32_t most_delta_percent, Reply<wire::Offers> reply) {
   wire::Request request = NewSupply();
   wire::Supply& supply = *request.mutable_supply();
   supply.set_batch(++batches_started_);
   supply.set_port(holder_port);
+  if (std::ranges::any_of(pieces, [](const StagedPiece* piece) { return piece->base.has_value(); })) {
+    supply.set_most_delta_percent(most_delta_percent);
+    for (const StagedPiece* piece : pieces) WriteBase(piece->base, *supply.add_bases());
+  }
   for (const StagedPiece* staged : pieces) {
     const Piece& piece = *staged->piece;
     if (subject_.relay) {

@@ -15,7 +15,7 @@ Scheduler::Scheduler(const NodeContext& context)
     : Actor(context.scheduler),
       context_(context),
       receiver_{LandingPool(mailbox()), Throttle(mailbox(), context.config.rate_limit),
-                ReadWindow(mailbox())},
+                ReadWindow(mailbox()), DeltaPolicy(context.config)},
       cache_(Callback<ModelKey>([this](const ModelKey& model) { board_.OnCopiesChanged(model); })),
       desk_(mailbox(), cache_),
       board_(context, cache_) {}

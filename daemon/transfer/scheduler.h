@@ -38,7 +38,7 @@ class Scheduler final : public Actor {
   void Digest(const VersionQuery& query, const ContentId& layout, Reply<v1::DigestResponse> reply);
 
   // For peers that use this node as a relay.
-  void FindForPeer(const wire::Supply::Relay& request, Reply<Relayed> reply) {
+  void FindForPeer(const wire::Supply& request, Reply<Relayed> reply) {
     desk_.Serve(request, std::move(reply));
   }
   void ListPieces(const wire::Process& from, const wire::ListPieces& request,

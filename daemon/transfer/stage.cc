@@ -180,6 +180,7 @@ void Stage::GatherPieces() {
     if (FindHolding(candidates, piece) == nullptr) rest.pieces.push_back(&piece);
   }
   if (!rest.pieces.empty()) {
+    rest.bases = cache_.FindBases(found, rest.signature);
     candidates.push_back(std::make_shared<Staging>(context_, found, std::move(rest), receiver_));
     try_.own_staging = candidates.back().get();
     cache_.Add(candidates.back());
@@ -256,6 +257,8 @@ void Stage::Succeed() {
   for (const auto& [staging, piece] : try_.locations) {
     AddSource(staged, *staging->segment(), piece->offset_bytes);
     (*staged.mutable_bytes_by_transport())[piece->transport] += *wanted_bytes++;
+    if (piece->transport != kSameNode)
+      staged.set_wire_bytes(staged.wire_bytes() + piece->wire_bytes());
   }
   if (staged.bytes_by_transport().contains(kSameNode))
     AddRoute(staged, SameNodeRoute(context_.config.name));

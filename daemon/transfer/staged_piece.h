@@ -2,9 +2,12 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 
+#include "daemon/catalog/model_record.h"
+#include "daemon/delta/delta_policy.h"
 #include "daemon/planner/piece.h"
 #include "daemon/transfer/landing_pool.h"
 #include "daemon/transfer/read_window.h"
@@ -19,6 +22,15 @@ inline constexpr const char* kSameNode = "shm";
 
 // A piece, and its place in a staging segment.
 struct StagedPiece {
+  // The same piece of another version. It does not keep that version's memory from being evicted.
+  struct Base {
+    std::weak_ptr<Segment> segment;
+    uint64_t offset_bytes = 0;
+    uint64_t checksum = 0;
+    VersionId version = {};
+    uint64_t part = 0;
+  };
+
   const Piece* piece = nullptr;
   uint64_t offset_bytes = 0;
   std::string transport;  // Set once the bytes are in place and have passed their checksum.
@@ -26,9 +38,21 @@ struct StagedPiece {
   const Fetch* fetch = nullptr;      // What is bringing it, if it has yet to arrive.
   bool being_read = false;           // No other read may target it meanwhile (PINNED).
 
+  std::optional<Base> base;
+  std::optional<uint64_t> delta_bytes;  // If it was rebuilt from that.
+
   bool arrived() const { return !transport.empty(); }
+  uint64_t wire_bytes() const { return delta_bytes.value_or(piece->size_bytes); }
   Slice In(SegmentRef segment) const {
     return {std::move(segment), offset_bytes, piece->size_bytes};
+  }
+  // Forgets a base that has been evicted, and then returns a slice of no segment.
+  Slice HoldBase() {
+    if (SegmentRef held = base ? base->segment.lock() : nullptr) {
+      return {std::move(held), base->offset_bytes, piece->size_bytes};
+    }
+    base.reset();
+    return {};
   }
 };
 
@@ -40,6 +64,7 @@ struct Receiver {
   LandingPool landing;
   Throttle throttle;
   ReadWindow window;
+  DeltaPolicy deltas;
   uint64_t bytes = 0;
   uint64_t checksum_failures = 0;
   bool draining = false;  // No stage may begin.

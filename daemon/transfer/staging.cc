@@ -21,6 +21,19 @@ uint64_t Place(const Piece& piece, uint64_t free_offset, const std::string& gpu)
   return free_offset + ((*piece.wanted_offset_bytes - free_offset) % kPageBytes);
 }
 
+std::optional<StagedPiece::Base> FindBase(const std::vector<StagingRef>& bases,
+                                          const Piece& piece) {
+  for (const StagingRef& staging : bases) {
+    const StagedPiece* same = staging->FindChecked(piece.id);
+    // An ID names cuts, which under another layout may be of other tensors.
+    if (same == nullptr || same->piece->size_bytes != piece.size_bytes) continue;
+    const wire::Version& version = staging->found().version;
+    return StagedPiece::Base{staging->segment(), same->offset_bytes, same->checksum.value(),
+                             IdOf(version), version.parts(piece.rank).id()};
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 Staging::Staging(const NodeContext& context, const FoundVersion& found, Spec spec,
@@ -50,6 +63,7 @@ Staging::Staging(const NodeContext& context, const FoundVersion& found, Spec spe
     } else if (lender != borrowed_.end()) {
       lender->pieces.push_back(&staged);
     } else {
+      staged.base = FindBase(spec.bases, *piece);
       by_node.try_emplace(holder.node(), Fetch::Spec{found_, plan_, signature_, holder})
           .first->second.pieces.push_back(&staged);
     }
@@ -157,6 +171,7 @@ void Staging::CopyFrom(const Staging& sibling, const std::vector<StagedPiece*>& 
               const StagedPiece& original = *sibling.Find(staged->piece->id);
               staged->transport = original.transport;
               staged->checksum = original.checksum;
+              staged->delta_bytes = original.delta_bytes;
             }
             routes_.insert(routes_.end(), sibling.routes().begin(), sibling.routes().end());
             OnSourceDone(result);
@@ -166,6 +181,11 @@ void Staging::CopyFrom(const Staging& sibling, const std::vector<StagedPiece*>& 
 const StagedPiece* Staging::Find(Fingerprint piece) const {
   const auto found = by_id_.find(piece);
   return found == by_id_.end() || (result_ && !result_->ok()) ? nullptr : found->second;
+}
+
+const StagedPiece* Staging::FindChecked(Fingerprint piece) const {
+  const StagedPiece* found = Find(piece);
+  return found != nullptr && found->arrived() && found->checksum ? found : nullptr;
 }
 
 void Staging::WhenDone(Reply<void> reply) {

@@ -26,6 +26,8 @@ class Staging final : public Activity {
 
     // Stagings that the reader cannot map. What they have is copied, and not fetched again.
     std::vector<std::shared_ptr<Staging>> siblings;
+    // Stagings of other versions, best first. Only what differs from their pieces need be fetched.
+    std::vector<std::shared_ptr<Staging>> bases;
   };
 
   Staging(const NodeContext& context, const FoundVersion& found, Spec spec, Receiver& receiver);
@@ -35,6 +37,9 @@ class Staging final : public Activity {
 
   // Null if the piece is not among these, or if this has failed.
   const StagedPiece* Find(Fingerprint piece) const;
+
+  // Null unless it has also arrived, with its holder's checksum.
+  const StagedPiece* FindChecked(Fingerprint piece) const;
 
   // Answers when every piece is in place and checked, or with the first failure.
   void WhenDone(Reply<void> reply);

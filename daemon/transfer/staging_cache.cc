@@ -12,6 +12,19 @@ std::vector<StagingRef> StagingCache::Find(VersionId version) const {
   return found;
 }
 
+std::vector<StagingRef> StagingCache::FindBases(const FoundVersion& found,
+                                                uint64_t signature) const {
+  std::vector<StagingRef> bases;
+  for (const Entry& entry : entries_) {
+    if (entry.model != found.model || entry.version == IdOf(found.version)) continue;
+    if (StagingRef staging = entry.staging.lock()) bases.push_back(std::move(staging));
+  }
+  std::ranges::stable_sort(bases, std::greater(), [signature](const StagingRef& base) {
+    return std::pair(base->found().version.sequence(), base->signature() == signature);
+  });
+  return bases;
+}
+
 std::map<VersionId, std::set<uint64_t>> StagingCache::ListCopies(const ModelKey& model) const {
   std::map<VersionId, std::set<uint64_t>> copies;
   for (const Entry& entry : entries_) {

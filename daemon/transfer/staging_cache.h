@@ -27,6 +27,8 @@ class StagingCache {
       : on_change_(std::move(on_change)) {}
 
   std::vector<StagingRef> Find(VersionId version) const;
+  // Those of the model's other versions: the newest first, and of one version, that of this plan.
+  std::vector<StagingRef> FindBases(const FoundVersion& found, uint64_t signature) const;
 
   // The signatures of the kept stagings that have anything to relay.
   std::map<VersionId, std::set<uint64_t>> ListCopies(const ModelKey& model) const;

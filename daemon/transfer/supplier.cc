@@ -134,6 +134,12 @@ void Supplier::Accept(const ReaderKey& key, const wire::Supply& supply,
   if (std::cmp_greater(pieces, kPiecesPerBatch) || id_words % 2 != 0) {
     return reply(InvalidArgument("a batch is not of 1 to %d pieces", kPiecesPerBatch));
   }
+  if (!supply.bases().empty() && supply.bases_size() != pieces) {
+    return reply(InvalidArgument("a batch has bases for only some of its pieces"));
+  }
+  if (supply.has_relay() && !supply.pieces().empty()) {
+    return reply(InvalidArgument("a batch asks both a holder and a relay"));
+  }
   absl::StatusOr<std::vector<Order>> orders = ParseOrders(supply, *reader.lease);
   if (!orders.ok()) return reply(orders.status());
   if (reader.batches.size() >= kMaxBatchesOfReader ||
@@ -145,7 +151,24 @@ void Supplier::Accept(const ReaderKey& key, const wire::Supply& supply,
   request.model = orders->front().part->model;
   request.orders = *std::move(orders);
   for (int i = 0; i < pieces; ++i) request.offers.add_offers();
-  FindPort(std::move(request), supply.port());
+  if (supply.bases().empty() || supply.most_delta_percent() == 0) {
+    return FindPort(std::move(request), supply.port());
+  }
+  FindBases(std::move(request), supply);
+}
+
+void Supplier::FindBases(Request request, const wire::Supply& supply) {
+  std::vector<uint64_t> ids;
+  for (const wire::Supply::Base& base : supply.bases()) ids.push_back(base.part());
+  auto on_found = [this, request = std::move(request),
+                   port = supply.port()](absl::StatusOr<std::vector<PartRef>> parts) mutable {
+    for (size_t i = 0; parts.ok() && i < parts->size(); ++i) {
+      request.orders[i].base.part = std::move((*parts)[i]);
+    }
+    FindPort(std::move(request), port);
+  };
+  context_.versions.Send(&Versions::Peek, std::move(ids),
+                         Then<std::vector<PartRef>>(std::move(on_found)));
 }
 
 void Supplier::EndLease(const ReaderKey& key, bool complete) {
@@ -157,7 +180,7 @@ void Supplier::EndLease(const ReaderKey& key, bool complete) {
 
 void Supplier::FindCopies(Request request, const wire::Supply& supply) {
   auto on_found = [this, request = std::move(request),
-                   port = supply.port()](absl::StatusOr<Relayed> relayed) mutable {
+                   supply](absl::StatusOr<Relayed> relayed) mutable {
     if (!relayed.ok()) return request.reply(relayed.status());
     request.model = relayed->model;
     if (const auto reader = readers_.find(request.reader);
@@ -170,13 +193,17 @@ void Supplier::FindCopies(Request request, const wire::Supply& supply) {
       request.offers.add_offers()->set_declined(!piece);
       if (!piece) continue;
       const PieceLocation location = {piece->slice.size_bytes, piece->slice.offset_bytes};
-      request.orders.push_back(
-          {.copy = std::move(piece->slice), .location = location, .checksum = piece->checksum});
+      Order::Base base = ReadBase(supply, request.offers.offers_size() - 1, location.size_bytes);
+      base.copy = std::move(piece->base);
+      request.orders.push_back({.copy = std::move(piece->slice),
+                                .location = location,
+                                .base = std::move(base),
+                                .checksum = piece->checksum});
     }
     if (request.orders.empty()) return Offer(std::move(request), std::vector<Order>());
-    FindPort(std::move(request), port);
+    FindPort(std::move(request), supply.port());
   };
-  context_.scheduler.Send(&Scheduler::FindForPeer, supply.relay(),
+  context_.scheduler.Send(&Scheduler::FindForPeer, supply,
                           Then<Relayed>(std::move(on_found)));
 }
 
@@ -210,7 +237,7 @@ void Supplier::Enqueue(Request request) {
   uint64_t size_bytes = 0;
   for (const Order& order : request.orders) {
     size_bytes += order.location.size_bytes;
-    if (!order.location.offset_bytes) ++request.slots;
+    if (order.NeedsSlot()) ++request.slots;
   }
   const auto queued = waiting_.insert(waiting_.end(), std::move(request));
   queued->patience = After(kQueuePatience, [this, queued] {
@@ -257,14 +284,13 @@ size_t Supplier::CountSlotsOf(const std::string& node) const {
 }
 
 void Supplier::Prepare(Request request) {
-  FindBatch(request)->slots = request.slots;
-  readers_.at(request.reader).slots += request.slots;
+  SetSlots(request, request.slots);
   for (Order& order : request.orders) {
     const auto [size, in_place] = order.location;
-    absl::StatusOr<Slice> slice =
-        in_place ? Slice{order.segment(), *in_place, size} : pool_.Take(size, order.pack_space);
-    if (!slice.ok()) return request.reply(slice.status());
-    order.slice = *std::move(slice);
+    absl::StatusOr<Slice> slot = order.NeedsSlot() ? pool_.Take(size, order.pack_space) : Slice();
+    if (!slot.ok()) return request.reply(slot.status());
+    order.slot = *std::move(slot);
+    order.slice = in_place ? Slice{order.segment(), *in_place, size} : order.slot;
   }
   const Work kind = WorkFor(request.orders, Work::kCompute);
   auto work = [gpus = context_.gpus, orders = std::move(request.orders),
@@ -286,21 +312,33 @@ void Supplier::Offer(Request request, absl::StatusOr<std::vector<Order>> orders)
   wire::Response response;
   wire::Offers& offers = *response.mutable_offers() = std::move(request.offers);
   uint64_t bytes = 0;
+  uint64_t saved_bytes = 0;
   auto order = orders->begin();
   for (wire::Offers::Offer& offer : *offers.mutable_offers()) {
     if (offer.declined()) continue;
     *offer.mutable_slice() = ToWire(order->grant.remote);
     offer.set_checksum(order->checksum.value());
     if (order->host_staging) *offers.mutable_host_staging() = ToWire(*order->host_staging);
+    if (order->delta_bytes) offer.set_delta_bytes(*order->delta_bytes);
     bytes += order->slice.size_bytes;
+    saved_bytes += order->location.size_bytes - order->slice.size_bytes;
     ++order;
   }
   // One-sided reads cannot be counted as they happen.
   bytes_sent_ += bytes;
   readers_.at(request.reader).offered_bytes += bytes;
   if (bytes > 0) context_.monitor.Send(&Monitor::OnSent, request.port->info().name, bytes);
+  throttle_.Refund(request.model, saved_bytes);
+  SetSlots(request, std::ranges::count_if(
+                        *orders, [](const Order& kept) { return kept.slot.segment != nullptr; }));
   batch->orders = *std::move(orders);
   request.reply(std::move(response));
+  if (batch->slots < request.slots) StartRequests();
+}
+
+void Supplier::SetSlots(const Request& request, size_t slots) {
+  size_t& of_reader = readers_.at(request.reader).slots;
+  of_reader = of_reader - std::exchange(FindBatch(request)->slots, slots) + slots;
 }
 
 Supplier::Batch* Supplier::FindBatch(const Request& request) {

@@ -69,6 +69,7 @@ class Supplier final : public Actor {
   void Accept(const ReaderKey& key, const wire::Supply& supply, Reply<wire::Response> reply);
   void EndLease(const ReaderKey& key, bool complete);
   void FindCopies(Request request, const wire::Supply& supply);
+  void FindBases(Request request, const wire::Supply& supply);
   void FindPort(Request request, const std::string& name);
   void Register(Request request);
   void Enqueue(Request request);
@@ -76,6 +77,7 @@ class Supplier final : public Actor {
   void TryToStart(std::list<Request>::iterator request);
   void Prepare(Request request);
   void Offer(Request request, absl::StatusOr<std::vector<Order>> orders);
+  void SetSlots(const Request& request, size_t slots);
   Batch* FindBatch(const Request& request);
   size_t CountSlotsOf(const std::string& node) const;
 

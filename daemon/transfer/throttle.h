@@ -22,6 +22,8 @@ class Throttle final : public Activity {
 
   // Answers when that many bytes may move. A reply that is abandoned by then costs nothing.
   void Take(const ModelKey& model, uint64_t size_bytes, Reply<void> reply);
+  // For bytes that were taken, and then did not need to move.
+  void Refund(const ModelKey& model, uint64_t size_bytes);
 
  private:
   struct Flow {

@@ -3,10 +3,12 @@
 #include <benchmark/benchmark.h>
 
 #include <cstring>
+#include <random>
 #include <vector>
 
 #include "kernels/checksum.h"
 #include "kernels/copy.h"
+#include "kernels/delta.h"
 #include "kernels/xxh3.h"
 
 namespace rdmad::test {
@@ -63,6 +65,30 @@ void ChecksumInBlocks(benchmark::State& state) {
   });
 }
 BENCHMARK(ChecksumInBlocks);
+
+// Two in a hundred words change, at random. Applying includes the copy of the base.
+void DeltaOfEachPiece(benchmark::State& state, bool apply) {
+  constexpr size_t kPieceBytes = 2 * kMiB;
+  const std::vector<std::byte> base(kBytes, std::byte{1});
+  std::vector<std::byte> changed = base;
+  std::mt19937 random(state.iterations());
+  for (int64_t i = 0; i < kBytes / 100; ++i) changed[(random() % kBytes) | 1U] = std::byte{2};
+  std::vector<std::byte> room(kPieceBytes);
+  const auto encode = [&](size_t at) {
+    return EncodeDelta({&base[at], kPieceBytes}, {&changed[at], kPieceBytes}, room).value();
+  };
+  const std::span<std::byte> first = encode(0);
+  for ([[maybe_unused]] auto iteration : state) {
+    for (size_t at = 0; at < kBytes; at += kPieceBytes) {
+      if (apply) std::memcpy(&changed[at], &base[at], kPieceBytes);
+      benchmark::DoNotOptimize(apply ? ApplyDelta(first, {&changed[at], kPieceBytes})
+                                     : encode(at).empty());
+    }
+  }
+  state.SetBytesProcessed(state.iterations() * kBytes);
+}
+BENCHMARK_CAPTURE(DeltaOfEachPiece, encode, false);
+BENCHMARK_CAPTURE(DeltaOfEachPiece, apply, true);
 
 void Xxh3WithoutDispatch(benchmark::State& state) {
   Measure(state, [](std::byte* source, std::byte*) {

@@ -30,13 +30,13 @@ def bench_python(targets):
             socket = cluster.alone("both").socket
             ours = time_route("rdmad, same node", ranks, torch_routes.through_rdmad, socket, socket)
         ratio = time_route("DCP on tmpfs", ranks, torch_routes.through_dcp, tmpfs) / ours
-        targets.check("at least 6x as fast as DCP", f"{ratio:.1f}x", ratio >= 6)
+        targets.at_least("speed against DCP", ratio, 10)
 
         with Cluster() as cluster:
             sockets = [cluster.node(name, "--transports=tcp").socket for name in ("a", "b")]
             ours = time_route("rdmad over TCP", ranks, torch_routes.through_rdmad, *sockets)
         ratio = time_route("Gloo gather and broadcast", ranks, torch_routes.through_gloo) / ours
-        targets.check("at least 2.5x as fast as Gloo", f"{ratio:.1f}x", ratio >= 2.5)
+        targets.at_least("speed against Gloo", ratio, 4)
 
         with Cluster() as cluster:
             socket = cluster.alone("both").socket

@@ -1,83 +1,24 @@
 """Measures rdmad beside the machine's ceilings. Only ratios within one run mean anything."""
 
 import argparse
-import os
 import re
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+from tests.bench.deltas import bench_deltas
+from tests.bench.node import bench_node, bench_size, bench_small
 from tests.bench.python_client import bench_disk, bench_python
 from tests.bench.relay import bench_relay
 from tests.bench.scale import bench_planner, bench_scale
-from tests.bench.targets import WARM_UPS, Targets
+from tests.bench.targets import WARM_UPS, Targets, median_of
 from tests.guests import qemu
 from tests.hardware.lab import Lab, ten_ports
 from tools import weights
-from tools.cluster import BIN, Cluster, finish, start
+from tools.cluster import BIN, Cluster
 
-IDLE_SECONDS = 20
-
-
-def median_of(steps, field):
-    return statistics.median(step[field] for step in steps[WARM_UPS:])
-
-
-def run_workload(title, trainer, inference, transport):
-    """Returns the median seconds of a step, and the ceilings taken straight afterwards."""
-    result = finish(start("workload_bench", trainer.socket, inference.socket))
-    steps = result["steps"]
-    assert {step["transport"] for step in steps} == {transport}
-    ceilings = finish(start("ceilings_bench", result["bytes"]))
-    seconds = median_of(steps, "seconds")
-    print(f"{title}: {result['tensors']} tensors, {result['bytes'] / 1e9:.2f} GB")
-    print(
-        f"  step {seconds:.3f} s (push {median_of(steps, 'push_seconds'):.3f} s, "
-        f"install {median_of(steps, 'install_seconds'):.3f} s); cold {steps[0]['seconds']:.2f} s"
-    )
-    print("  ceilings: " + ", ".join(f"{name} {value:.3f} s" for name, value in ceilings.items()))
-    return seconds, ceilings
-
-
-def cpu_seconds(daemon):
-    fields = Path(f"/proc/{daemon.process.pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-
-
-def mebibytes_beyond_segments(daemon):
-    status = Path(f"/proc/{daemon.process.pid}/status").read_text()
-    return sum(map(int, re.findall(r"Rss(?:Anon|File):\s+(\d+) kB", status))) / 1024
-
-
-def measure_idle(targets, daemons):
-    print(f"Idle for {IDLE_SECONDS} s after that, the worse of the two daemons")
-    before = [cpu_seconds(daemon) for daemon in daemons]
-    time.sleep(IDLE_SECONDS)
-    share = max(cpu_seconds(d) - b for d, b in zip(daemons, before, strict=True)) / IDLE_SECONDS
-    targets.check("CPU, under 1% of a core", f"{share:.2%}", share < 0.01)
-    resident = max(map(mebibytes_beyond_segments, daemons))
-    targets.check("memory beyond segments, under 64 MiB", f"{resident:.0f} MiB", resident < 64)
-
-
-def bench_node(targets):
-    with Cluster() as cluster:
-        daemon = cluster.alone("both")
-        seconds, ceilings = run_workload("Same node", daemon, daemon, "shm")
-        ratio = seconds / (2 * ceilings["copy"])
-        targets.check("against two copies, at most 2x", f"{ratio:.2f}x", ratio <= 2)
-    with Cluster() as cluster:
-        daemons = [cluster.node(name, "--transports=tcp") for name in ("trainer", "inference")]
-        seconds, ceilings = run_workload("Two daemons over TCP", *daemons, "tcp")
-        ratio = seconds / (2 * ceilings["copy"] + 2 * ceilings["checksum"] + ceilings["sendfile"])
-        targets.check(
-            "against two copies, two checksums and sendfile, at most 2x",
-            f"{ratio:.2f}x",
-            ratio <= 2,
-        )
-        measure_idle(targets, daemons)
 
 
 def ib_read_bw(holder, reader):
@@ -138,6 +79,9 @@ def main():
     parts = {
         "kernels": bench_kernels,
         "node": bench_node,
+        "small": bench_small,
+        "size": bench_size,
+        "deltas": bench_deltas,
         "relay": bench_relay,
         "planner": bench_planner,
         "scale": bench_scale,

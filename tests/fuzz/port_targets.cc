@@ -1,9 +1,10 @@
-// What strangers can send to the TCP data port.
+// What strangers can send to the TCP data port, and what a peer can send from its own.
 #include <sys/socket.h>
 
 #include <array>
 
 #include "common/check.h"
+#include "kernels/delta.h"
 #include "tests/fuzz/targets.h"
 #include "transports/fixed_record.h"
 #include "transports/tcp/protocol.h"
@@ -48,8 +49,20 @@ std::vector<std::string> DataPortSeeds() {
   return {EncodeRecord(tcp::Request{.size_bytes = kGrantedBytes}) + EncodeRecord(tcp::Request{})};
 }
 
-constexpr auto kPortTargets =
-    std::to_array<FuzzTarget>({{"data_port", TalkToDataPort, DataPortSeeds}});
+// Whatever it makes of a base, a delta of our own making must give the same.
+void ApplyPeersDelta(const std::string& delta) {
+  const std::vector<std::byte> base(1001, std::byte{0x5A});
+  std::vector<std::byte> changed = base;
+  if (!ApplyDelta(std::as_bytes(std::span(delta)), changed)) return;
+  std::vector<std::byte> room(4 * base.size());
+  std::vector<std::byte> rebuilt = base;
+  RDMAD_CHECK(ApplyDelta(EncodeDelta(base, changed, room).value(), rebuilt) && rebuilt == changed);
+}
+
+std::vector<std::string> DeltaSeeds() { return {"\x03\x01\xFF\x02\x10\x80\x34\x12\xDF\x7F"}; }
+
+constexpr auto kPortTargets = std::to_array<FuzzTarget>(
+    {{"data_port", TalkToDataPort, DataPortSeeds}, {"delta", ApplyPeersDelta, DeltaSeeds}});
 
 }  // namespace
 

@@ -1,5 +1,7 @@
 #include "tests/sim/sim_client.h"
 
+#include <fcntl.h>
+
 #include <cstring>
 #include <vector>
 
@@ -172,15 +174,26 @@ absl::StatusOr<std::string> SimClient::UploadLayout(const RankWeights& weights) 
   return response.document();
 }
 
-absl::StatusOr<Mapping> SimClient::Map(uint64_t segment, Access access) {
+absl::StatusOr<UniqueFd> SimClient::Open(uint64_t segment, Access access) {
   v1::MapRequest request;
   request.set_segment(segment);
   request.set_writable(access == Access::kReadWrite);
-  RDMAD_ASSIGN_OR_RETURN(const DescriptorMessage answer,
+  RDMAD_ASSIGN_OR_RETURN(DescriptorMessage answer,
                          cluster_.Await<DescriptorMessage>([&](Reply<DescriptorMessage> reply) {
                            node_.memory.Send(&Memory::Map, session_, request, std::move(reply));
                          }));
-  return Mapping::Of(answer.descriptor.get(), access);
+  return std::move(answer.descriptor);
+}
+
+absl::StatusOr<Mapping> SimClient::Map(uint64_t segment, Access access) {
+  RDMAD_ASSIGN_OR_RETURN(const UniqueFd file, Open(segment, access));
+  return Mapping::Of(file.get(), access);
+}
+
+absl::StatusOr<Mapping> SimClient::MapToDamage(uint64_t segment) {
+  RDMAD_ASSIGN_OR_RETURN(const UniqueFd file, Open(segment, Access::kReadOnly));
+  const UniqueFd writable(open(absl::StrCat("/proc/self/fd/", file.get()).c_str(), O_RDWR));
+  return Mapping::Of(writable.get(), Access::kReadWrite);
 }
 
 }  // namespace rdmad::test

@@ -40,8 +40,12 @@ class SimClient {
   // Returns the stage on offer, or DEADLINE_EXCEEDED with the reason why there is none.
   absl::StatusOr<uint64_t> NextUpdate(uint64_t subscription, absl::Duration wait);
 
+  // A segment that is on loan, writable as it never is for a real client.
+  absl::StatusOr<Mapping> MapToDamage(uint64_t segment);
+
  private:
   absl::StatusOr<std::string> UploadLayout(const RankWeights& weights);
+  absl::StatusOr<UniqueFd> Open(uint64_t segment, Access access);
   absl::StatusOr<Mapping> Map(uint64_t segment, Access access);
 
   template <typename Response, typename Request>

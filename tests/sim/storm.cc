@@ -22,6 +22,9 @@ constexpr std::array kReplicas = {"r1", "r2", "r3"};  // They want the same, and
 std::vector<TensorPlan> Model(bool large, int matrix_cut) {
   std::vector<TensorPlan> model = SmallModel(200, matrix_cut);
   for (int i = 0; large && i < 6; ++i) model.push_back({absl::StrCat("wide", i), {1024, 256}});
+  // Between steps, a piece may then be the same, a delta or all new.
+  constexpr std::array<uint32_t, 9> kChangeOneIn = {50, 10, 0, 0, 1, 1, 50, 10, 5};
+  for (size_t i = 0; i < model.size(); ++i) model[i].change_one_in = kChangeOneIn.at(i);
   return model;
 }
 
@@ -81,6 +84,7 @@ class Storm {
     if (Roll(3) == 0)
       cluster_.defaults.host_memory_bytes = 4 * RankWeights(Model(large_, 0)).size_bytes();
     if (Roll(4) == 0) cluster_.defaults.rate_limit = large_ ? 2e7 : 2e6;
+    if (Roll(2) == 0) cluster_.defaults.delta = DeltaMode::kAlways;
     for (const char* node : {"a", "b", "r1", "r2", "r3"}) cluster_.Launch(node);
     for (const char* node : {"a", "b", "r1", "r2", "r3"}) cluster_.AwaitReady(node);
     readers_.push_back({"b", RankWeights(Model(large_, 1), 0, 2)});
@@ -178,6 +182,9 @@ class Storm {
               " stepped down for no stated reason");
       relayed = relayed || std::ranges::count(kReplicas, route.node()) > 0;
     }
+    const bool all_remote = !pull.staged->bytes_by_transport().contains("shm");
+    counts_.delta_installs +=
+        all_remote && pull.staged->wire_bytes() < reader.weights.size_bytes() / 2 ? 1 : 0;
     counts_.relayed_installs += relayed ? 1 : 0;
     return true;
   }
@@ -235,6 +242,7 @@ StormCounts& StormCounts::operator+=(const StormCounts& other) {
   installs += other.installs;
   failed_pulls += other.failed_pulls;
   relayed_installs += other.relayed_installs;
+  delta_installs += other.delta_installs;
   orphan_installs += other.orphan_installs;
   return *this;
 }

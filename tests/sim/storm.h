@@ -10,6 +10,7 @@ struct StormCounts {
   uint64_t installs = 0;
   uint64_t failed_pulls = 0;
   uint64_t relayed_installs = 0;
+  uint64_t delta_installs = 0;
   uint64_t orphan_installs = 0;  // After the trainer's node had gone.
 
   StormCounts& operator+=(const StormCounts& other);

@@ -6,18 +6,25 @@
 namespace rdmad::test {
 namespace {
 
-uint16_t ValueAt(uint32_t index, uint64_t step) {
+uint32_t CountChanges(uint32_t index, uint32_t step, uint32_t one_in) {
+  if (one_in <= 1) return step * one_in;
+  uint32_t phase = (index ^ (index >> 15U)) * 0x2C1B3C6DU;
+  phase = (phase ^ (phase >> 12U)) * 0x297A2D39U;
+  return (step + ((phase >> 8U) % one_in)) / one_in;
+}
+
+uint16_t ValueAt(uint32_t index, uint64_t step, uint32_t one_in) {
+  const uint32_t changes = CountChanges(index, static_cast<uint32_t>(step), one_in);
   return static_cast<uint16_t>((index * 2654435761U) >> 16U) ^
-         static_cast<uint16_t>(step % 256 * 0x0101);
+         static_cast<uint16_t>(changes % 256 * 0x0101);
 }
 
 }  // namespace
 
-std::vector<TensorPlan> Qwen3(bool tensor_parallel) {
+std::vector<TensorPlan> Qwen3Layers(bool tensor_parallel, int layers) {
   const std::optional<int> norm = tensor_parallel ? std::nullopt : std::optional(0);
   const int inward = tensor_parallel ? 1 : 0;
-  std::vector<TensorPlan> model = {{"model.embed_tokens.weight", {151'936, 1024}},
-                                   {"model.norm.weight", {1024}, norm}};
+  std::vector<TensorPlan> model;
   const std::vector<TensorPlan> layer = {{"input_layernorm", {1024}, norm},
                                          {"self_attn.q_proj", {2048, 1024}},
                                          {"self_attn.k_proj", {1024, 1024}},
@@ -29,7 +36,7 @@ std::vector<TensorPlan> Qwen3(bool tensor_parallel) {
                                          {"mlp.gate_proj", {3072, 1024}},
                                          {"mlp.up_proj", {3072, 1024}},
                                          {"mlp.down_proj", {1024, 3072}, inward}};
-  for (int i = 0; i < 28; ++i) {
+  for (int i = 0; i < layers; ++i) {
     for (TensorPlan tensor : layer) {
       tensor.name = absl::StrCat("model.layers.", i, ".", tensor.name, ".weight");
       model.push_back(std::move(tensor));
@@ -38,12 +45,20 @@ std::vector<TensorPlan> Qwen3(bool tensor_parallel) {
   return model;
 }
 
+std::vector<TensorPlan> Qwen3(bool tensor_parallel) {
+  std::vector<TensorPlan> model = Qwen3Layers(tensor_parallel, 28);
+  model.insert(model.begin(), {{"model.embed_tokens.weight", {151'936, 1024}},
+                               {"model.norm.weight", {1024}, model.front().cut}});
+  return model;
+}
+
 std::vector<TensorPlan> SmallModel(int64_t rows, int matrix_cut) {
   return {{"up", {rows, 256}}, {"down", {rows, 256}, matrix_cut}, {"norm", {255}, std::nullopt}};
 }
 
 RankWeights::RankWeights(const std::vector<TensorPlan>& model, int rank, int world_size) {
-  for (const auto& [name, shape, cut] : model) {
+  for (const auto& [name, shape, cut, change_one_in] : model) {
+    change_one_in_.push_back(change_one_in);
     Box box = Box::Whole(shape);
     if (cut) {
       const Interval share = Chunk(shape[*cut], world_size, rank);
@@ -62,30 +77,31 @@ RankWeights::RankWeights(const std::vector<TensorPlan>& model, int rank, int wor
 template <typename Visit>
 void RankWeights::ForEachRow(Visit visit) const {
   uint32_t salt = 0;
-  for (const Shard& shard : shards_) {
+  for (auto one_in = change_one_in_.begin(); const Shard& shard : shards_) {
     salt += 0x9E3779B9U;
     const bool matrix = shard.shape.size() == 2;
     for (int64_t row = 0; row < (matrix ? shard.shape[0] : 1); ++row) {
       const int64_t first =
           ((matrix ? shard.offset[0] + row : 0) * shard.global_shape.back()) + shard.offset.back();
       visit(static_cast<uint16_t*>(shard.data) + (row * shard.shape.back()),
-            static_cast<uint32_t>(shard.shape.back()), salt + static_cast<uint32_t>(first));
+            static_cast<uint32_t>(shard.shape.back()), salt + static_cast<uint32_t>(first), *one_in);
     }
+    ++one_in;
   }
 }
 
 RankWeights& RankWeights::Fill(uint64_t step) {
-  ForEachRow([step](uint16_t* row, uint32_t count, uint32_t first) {
-    for (uint32_t i = 0; i < count; ++i) row[i] = ValueAt(first + i, step);
+  ForEachRow([step](uint16_t* row, uint32_t count, uint32_t first, uint32_t one_in) {
+    for (uint32_t i = 0; i < count; ++i) row[i] = ValueAt(first + i, step, one_in);
   });
   return *this;
 }
 
 bool RankWeights::Holds(uint64_t step) const {
   unsigned differences = 0;
-  ForEachRow([step, &differences](const uint16_t* row, uint32_t count, uint32_t first) {
+  ForEachRow([step, &differences](const uint16_t* row, uint32_t count, uint32_t first, uint32_t one_in) {
     for (uint32_t i = 0; i < count; ++i)
-      differences |= static_cast<unsigned>(row[i] ^ ValueAt(first + i, step));
+      differences |= static_cast<unsigned>(row[i] ^ ValueAt(first + i, step, one_in));
   });
   return differences == 0;
 }

@@ -118,6 +118,7 @@ struct PullReport {
 
   // Why bytes for a GPU went through host memory, if they need not have. Otherwise empty.
   std::string host_staging;
+  uint64_t wire_bytes = 0;  // What crossed between nodes: less than `bytes`, if little had changed.
 };
 
 // What a committed version holds.

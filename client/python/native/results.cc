@@ -25,6 +25,7 @@ void BindReport(nb::module_& module) {
       .def_ro("run", &PullReport::run)
       .def_ro("bytes", &PullReport::bytes)
       .def_ro("bytes_by_transport", &PullReport::bytes_by_transport)
+      .def_ro("wire_bytes", &PullReport::wire_bytes)
       .def_ro("routes", &PullReport::routes)
       .def_ro("seconds", &PullReport::seconds)
       .def_ro("transfer_seconds", &PullReport::transfer_seconds)

@@ -85,6 +85,7 @@ class Report:
     bytes_by_transport: dict[str, int]
     routes: list[Route]
     seconds: float
+    wire_bytes: int
     transfer_seconds: float
     install_seconds: float
     missing: list[str]

@@ -28,6 +28,8 @@ class PullReport:
     bytes: int
     """Tied names count once."""
     bytes_by_transport: dict[str, int]
+    wire_bytes: int
+    """What crossed between nodes: less than `bytes`, if little had changed."""
     routes: list[Route]
     seconds: float
     """From the request to the end of the install."""
@@ -55,6 +57,7 @@ def read_report(native: _core.Report) -> PullReport:
         run=native.run,
         bytes=native.bytes,
         bytes_by_transport=native.bytes_by_transport,
+        wire_bytes=native.wire_bytes,
         routes=[
             Route(
                 node=r.node, transport=r.transport, reason=r.reason, fallback_cause=r.fallback_cause

@@ -11,6 +11,8 @@ namespace {
 using test::Hardware;
 using test::Machine;
 
+absl::Status NoBytes() { return Internal("simulated weights have no bytes"); }
+
 void Charge(const Slice& slice, double Hardware::* speed) {
   Machine& machine = Machine::AtWork();
   machine.Charge(test::TimeFor(slice.size_bytes, machine.hardware().*speed));
@@ -23,7 +25,7 @@ absl::StatusOr<uint64_t> ChecksumOf(const Slice& slice) {
   return test::StampOf(slice);
 }
 
-absl::StatusOr<uint64_t> ChecksumAfterRead(const Slice& slice) { return ChecksumOf(slice); }
+absl::Status SettleReads(const Segment& /*segment*/) { return absl::OkStatus(); }
 
 absl::StatusOr<std::vector<uint64_t>> ChecksumsOf(const std::vector<Slice>& /*slices*/,
                                                   ThreadPool& /*threads*/) {
@@ -32,7 +34,20 @@ absl::StatusOr<std::vector<uint64_t>> ChecksumsOf(const std::vector<Slice>& /*sl
 
 absl::StatusOr<std::span<const std::byte>> ReadOnHost(const Slice& /*slice*/,
                                                       std::vector<std::byte>& /*buffer*/) {
-  return Internal("simulated weights have no bytes");
+  return NoBytes();
+}
+
+absl::StatusOr<std::vector<std::byte>> CopyToHost(const Slice& /*slice*/) { return NoBytes(); }
+
+absl::Status CopyToGpu(std::span<const std::byte> /*bytes*/, const Slice& /*target*/) {
+  return NoBytes();
+}
+
+absl::StatusOr<std::span<const std::byte>> GatherOnHost(const PartIndex& /*part*/,
+                                                        const SegmentRef& /*segment*/,
+                                                        const Cuts& /*cuts*/,
+                                                        std::vector<std::byte>& /*buffer*/) {
+  return NoBytes();
 }
 
 absl::Status CopySlice(Gpus& /*gpus*/, const Slice& source, const Slice& target) {

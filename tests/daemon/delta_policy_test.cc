@@ -1,0 +1,57 @@
+#include "daemon/delta/delta_policy.h"
+
+#include <gtest/gtest.h>
+
+#include "common/units.h"
+
+namespace rdmad {
+namespace {
+
+class DeltaPolicyTest : public testing::Test {
+ protected:
+  // Pieces are asked for eight at a time, and share the link.
+  void Receive(uint64_t total_bytes, double speed, bool among_deltas = false) {
+    for (uint64_t done = 0; done < total_bytes; done += 8 * kMiB) {
+      const absl::Time asked = now;
+      if (among_deltas) policy.OnShortenedPiece("tcp", now);
+      for (int i = 0; i < 8; ++i) {
+        now += absl::Seconds(static_cast<double>(kMiB) / speed);
+        policy.OnWholePiece("tcp", kMiB, asked, now);
+      }
+    }
+  }
+
+  DeltaPolicy policy{NodeConfig{}};
+  absl::Time now;
+};
+
+TEST_F(DeltaPolicyTest, TheSlowerTheLinkTheLargerADeltaMayBe) {
+  EXPECT_EQ(policy.MostPercent("tcp", 0), 0);
+  Receive(4 * kGiB, 1.25e8);
+  EXPECT_EQ(policy.MostPercent("tcp", 0), kMostDeltaPercent);
+  EXPECT_EQ(policy.MostPercent("verbs", 0), 0);
+  Receive(4 * kGiB, 1.5e9);
+  EXPECT_NEAR(policy.MostPercent("tcp", 0), 25, 1);
+  Receive(4 * kGiB, 1e10);
+  EXPECT_EQ(policy.MostPercent("tcp", 0), 0);
+}
+
+TEST_F(DeltaPolicyTest, NeitherIdleTimeNorDeltasCountAsTheLinksSpeed) {
+  Receive(64 * kMiB, 1e10);
+  now += absl::Hours(1);
+  Receive(64 * kMiB, 1e10);
+  Receive(4 * kGiB, 1e6, /*among_deltas=*/true);
+  EXPECT_EQ(policy.MostPercent("tcp", 0), 0);
+}
+
+TEST_F(DeltaPolicyTest, AFastNicGetsDeltasOnlyUnderARateLimitOrWhenTold) {
+  Receive(64 * kMiB, 1e8);
+  EXPECT_EQ(policy.MostPercent("tcp", 5e10), 0);
+  EXPECT_EQ(DeltaPolicy({.rate_limit = 1e8}).MostPercent("verbs", 5e10), kMostDeltaPercent);
+  EXPECT_EQ(DeltaPolicy({.delta = DeltaMode::kAlways}).MostPercent("verbs", 5e10),
+            kMostDeltaPercent);
+  EXPECT_EQ(DeltaPolicy({.rate_limit = 1e8, .delta = DeltaMode::kNever}).MostPercent("tcp", 0), 0);
+}
+
+}  // namespace
+}  // namespace rdmad

@@ -1,5 +1,6 @@
 rdmad_proto(rdmad_wire ROOT "${PROJECT_SOURCE_DIR}" FILE daemon/wire/peer.proto)
 rdmad_proto(rdmad_stored ROOT "${PROJECT_SOURCE_DIR}" FILE daemon/disk/store.proto DEPS rdmad_wire)
+rdmad_proto(rdmad_health ROOT "${PROJECT_SOURCE_DIR}" FILE daemon/wire/health.proto)
 rdmad_proto(rdmad_etcd ROOT "${PROJECT_SOURCE_DIR}" FILE daemon/wire/etcd.proto)
 
 rdmad_library(rdmad_actor
@@ -72,5 +73,5 @@ rdmad_program(rdmad
     edge/metrics_server.cc edge/service_manager.cc edge/session_server.cc edge/socket_claim.cc
     edge/tls_folder.cc monitor/prometheus.cc
   DEPS
-    rdmad_api_grpc rdmad_config rdmad_etcd_store rdmad_node rdmad_pem rdmad_wire_grpc
+    rdmad_api_grpc rdmad_config rdmad_etcd_store rdmad_health_grpc rdmad_node rdmad_pem rdmad_wire_grpc
     PkgConfig::microhttpd PkgConfig::prometheus "${GRPC_REFLECTION_LIBRARY}")

@@ -10,6 +10,7 @@ function(rdmad_test name)
 endfunction()
 
 rdmad_library(rdmad_test_weights SOURCES support/rank_weights.cc DEPS rdmad_client)
+target_compile_options(rdmad_test_weights PRIVATE -O3) # To vectorise its loops.
 rdmad_library(rdmad_test_moe SOURCES support/moe_model.cc DEPS rdmad_api rdmad_kernels)
 rdmad_library(rdmad_sim
   SOURCES sim/sim_client.cc sim/sim_cluster.cc sim/sim_network.cc sim/sim_runtime.cc sim/sim_transport.cc

@@ -12,6 +12,9 @@ namespace rdmad {
 namespace {
 
 constexpr absl::Duration kTickInterval = absl::Milliseconds(250);
+// A sync writes many leased keys in a burst: a part for each rank, and each reader's holdings.
+// Other nodes hear of them together, or with the next decision, if that comes sooner.
+constexpr absl::Duration kGatheringTime = absl::Milliseconds(2);
 constexpr uint64_t kMaxChangesBytes = 1 * kMiB;
 constexpr size_t kMaxCatalogSessions = 16'384;
 constexpr size_t kMaxKeys = 1'000'000;
@@ -50,7 +53,8 @@ void CatalogHost::Open(const wire::Process& from, const wire::OpenSession& reque
 
 void CatalogHost::Write(const wire::Process& /*from*/, const wire::Write& request,
                         Reply<wire::Response> reply) {
-  if (const auto session = Renew(request.session()); !session.ok()) return reply(session.status());
+  const absl::StatusOr<Session*> writer = Renew(request.session());
+  if (!writer.ok()) return reply(writer.status());
   const auto entry = entries_.find(request.key());
   const bool exists = entry != entries_.end() && entry->second.value.has_value();
   if (!exists && request.has_value() && entries_.size() >= kMaxKeys) {
@@ -61,8 +65,14 @@ void CatalogHost::Write(const wire::Process& /*from*/, const wire::Write& reques
   if (applied && (exists || request.has_value())) {
     Set(request.key(), request.has_value() ? std::optional(request.value()) : std::nullopt,
         request.leased() ? request.session() : 0);
-    AnswerWatches();
+    if (request.has_if_revision()) {
+      AnswerWatches();
+    } else if (!gathering_) {
+      gathering_ = After(kGatheringTime, [this] { AnswerWatches(); });
+    }
   }
+  (*writer)->awaited_revision = revision_;
+  AnswerIfAwaited(**writer);
   wire::Response response;
   response.mutable_written()->set_applied(applied);
   response.mutable_written()->set_revision(revision_);
@@ -73,17 +83,19 @@ void CatalogHost::Watch(const wire::Process& /*from*/, const wire::Watch& reques
                         Reply<wire::Response> reply) {
   const absl::StatusOr<Session*> found = Renew(request.session());
   if (!found.ok()) return reply(found.status());
+  Session& session = **found;
   if (!request.has_after()) {
+    session.awaited_revision = revision_;
+    AnswerIfAwaited(session);
     wire::Response response;
     response.mutable_changes()->set_revision(revision_);
     return reply(std::move(response));
   }
-  Session& session = **found;
   session.seen_revision = request.after();
   session.watch = std::move(reply);
   session.watch_until = Now() + kWatchWait;
   // A first watch is a request for the contents, even if there are none.
-  if (request.after() < revision_ || request.after() == 0) AnswerWatch(session);
+  request.after() == 0 ? AnswerWatch(session) : AnswerIfAwaited(session);
 }
 
 absl::StatusOr<CatalogHost::Session*> CatalogHost::Renew(uint64_t id) {
@@ -102,9 +114,18 @@ void CatalogHost::Set(const std::string& key, std::optional<std::string> value, 
 }
 
 void CatalogHost::AnswerWatches() {
+  gathering_.reset();
   for (auto& [id, session] : sessions_) {
+    session.awaited_revision = revision_;
     if (!session.watch.pending() || session.watch.abandoned()) continue;
     if (session.seen_revision < revision_ || Now() >= session.watch_until) AnswerWatch(session);
+  }
+}
+
+void CatalogHost::AnswerIfAwaited(Session& session) {
+  if (session.seen_revision < session.awaited_revision && session.watch.pending() &&
+      !session.watch.abandoned()) {
+    AnswerWatch(session);
   }
 }
 

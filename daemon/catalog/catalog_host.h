@@ -34,11 +34,13 @@ class CatalogHost final : public Actor {
     uint64_t seen_revision = 0;
     Reply<wire::Response> watch;
     absl::Time watch_until;
+    uint64_t awaited_revision = 0;  // It hears of changes up to this one without delay.
   };
 
   absl::StatusOr<Session*> Renew(uint64_t id);
   void Set(const std::string& key, std::optional<std::string> value, uint64_t session);
   void AnswerWatches();
+  void AnswerIfAwaited(Session& session);
   void AnswerWatch(Session& session);
   void Tick();
   void ForgetSeenDeletions();
@@ -52,6 +54,7 @@ class CatalogHost final : public Actor {
   std::map<uint64_t, std::string> keys_by_revision_;
   std::map<uint64_t, Session> sessions_;
   Timer tick_;
+  std::optional<Timer> gathering_;
 };
 
 }  // namespace rdmad

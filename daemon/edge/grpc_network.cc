@@ -31,7 +31,8 @@ class GrpcNetwork final : public Network {
       for (Pending* call : pending_) call->context.TryCancel();
     }
     queue_.Shutdown();
-    thread_.join();
+    if (thread_.joinable()) thread_.join();
+    RunCompletions(queue_);
   }
 
   void Call(const std::string& address, wire::Request request, absl::Duration timeout,
@@ -46,6 +47,8 @@ class GrpcNetwork final : public Network {
     call.context.set_deadline(absl::ToChronoTime(absl::Now() + timeout));
     {
       const std::scoped_lock lock(mutex_);
+      if (!thread_.joinable())
+        thread_ = StartThread("rdmad-peers", [this] { RunCompletions(queue_); });
       std::shared_ptr<Stub>& stub = stubs_[address];
       if (stub == nullptr) {
         stub = wire::Peer::NewStub(OpenChannel(*peer, tls_, kDaemonDnsName, kMaxPeerMessageBytes));
@@ -98,7 +101,8 @@ class GrpcNetwork final : public Network {
   std::mutex mutex_;
   std::map<std::string, std::shared_ptr<Stub>> stubs_;
   std::set<Pending*> pending_;
-  std::thread thread_ = StartThread("rdmad-peers", [this] { RunCompletions(queue_); });
+  // From the first call on. It polls the servers' connections too, and has to hand their calls over.
+  std::thread thread_;
 };
 
 }  // namespace

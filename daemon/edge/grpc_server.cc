@@ -2,12 +2,12 @@
 
 #include <grpc/support/log.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
-#include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 
 #include <chrono>
 #include <thread>
+#include <tuple>
 #include <utility>
 
 #include "absl/strings/str_replace.h"
@@ -19,6 +19,7 @@
 #include "daemon/local_api.h"
 #include "daemon/log.h"
 #include "daemon/network/peer_calls.h"
+#include "daemon/wire/health.grpc.pb.h"
 #include "daemon/wire/peer.grpc.pb.h"
 #include "rdmad/v1/daemon.grpc.pb.h"
 
@@ -33,6 +34,18 @@ constexpr size_t kMaxErrorBytes = 2400;
 
 void Serve(const NodeContext& node, wire::Request request, Reply<wire::Response> reply) {
   ServePeer(node, std::move(request), std::move(reply));
+}
+
+namespace health = grpc::health::v1;
+
+void Serve(const NodeContext& /*node*/, const health::HealthCheckRequest& request,
+           Reply<health::HealthCheckResponse> reply) {
+  if (!request.service().empty() && request.service() != v1::Daemon::service_full_name()) {
+    return reply(NotFound("there is no service named %s", Quote(request.service())));
+  }
+  health::HealthCheckResponse response;
+  response.set_status(health::HealthCheckResponse::SERVING);
+  reply(std::move(response));
 }
 
 // Lives from the arrival of a request until gRPC says that the call is over.
@@ -67,7 +80,7 @@ class Server final : public GrpcServer {
     credentials_ = ListenerCredentials(tls);
     builder.AddListeningPort(uri, credentials_, &port_);
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);  // Two daemons must not share a port.
-    builder.RegisterService(&service_);
+    builder.RegisterService(&std::get<0>(services_)).RegisterService(&std::get<1>(services_));
     queue_ = builder.AddCompletionQueue();
     server_ = builder.BuildAndStart();
     return server_ != nullptr;
@@ -77,7 +90,8 @@ class Server final : public GrpcServer {
 
   void Start(const NodeContext& node) override {
     node_ = &node;
-    AcceptMethods(service_);
+    AcceptMethods(std::get<Service>(services_));
+    Accept(&health::Health::AsyncService::RequestCheck);
     thread_ = StartThread("rdmad-grpc", [this] { RunCompletions(*queue_); });
   }
 
@@ -86,6 +100,10 @@ class Server final : public GrpcServer {
   using Method = void (Base::*)(grpc::ServerContext*, Request*,
                                 grpc::ServerAsyncResponseWriter<Response>*, grpc::CompletionQueue*,
                                 grpc::ServerCompletionQueue*, void*);
+
+  template <typename Request>
+  using ServiceOf = std::conditional_t<std::is_same_v<Request, health::HealthCheckRequest>,
+                                       health::Health::AsyncService, Service>;
 
   void AcceptMethods(wire::Peer::AsyncService& /*service*/) { Accept(&Service::RequestCall); }
 
@@ -111,7 +129,6 @@ class Server final : public GrpcServer {
     Accept(&Service::RequestTestPeer);
     Accept(&Service::RequestTestGpus);
     Accept(&Service::RequestTrim);
-    server_->GetHealthCheckService()->SetServingStatus(v1::Daemon::service_full_name(), true);
   }
 
   template <typename Base, typename Request, typename Response>
@@ -119,7 +136,7 @@ class Server final : public GrpcServer {
     const auto call = std::make_shared<Call<Request, Response>>();
     void* over = NewTag([this, call](bool) { --calls_in_flight_; });
     call->context.AsyncNotifyWhenDone(over);
-    (service_.*method)(&call->context, &call->request, &call->writer, queue_.get(), queue_.get(),
+    (std::get<ServiceOf<Request>>(services_).*method)(&call->context, &call->request, &call->writer, queue_.get(), queue_.get(),
                        NewTag([this, method, call, over](bool arrived) {
                          if (!arrived) {  // The server is stopping, and `over` will never come.
                            delete static_cast<Completion*>(over);
@@ -149,7 +166,7 @@ class Server final : public GrpcServer {
 
   const std::shared_ptr<Gate> gate_ = std::make_shared<Gate>();
   std::shared_ptr<grpc::ServerCredentials> credentials_;  // The server calls back into them.
-  Service service_;
+  std::tuple<Service, health::Health::AsyncService> services_;
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::unique_ptr<grpc::Server> server_;
   int port_ = 0;
@@ -161,7 +178,6 @@ class Server final : public GrpcServer {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::ForClients(const std::string& socket_path) {
-  grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
   auto server = std::make_unique<Server<v1::Daemon::AsyncService>>();

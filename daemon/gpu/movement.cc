@@ -1,6 +1,7 @@
 #include "daemon/gpu/movement.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "common/status.h"
 #include "kernels/checksum.h"
@@ -107,7 +108,7 @@ absl::Status CopySlice(Gpus& gpus, const Slice& source, const Slice& target) {
   std::vector<std::byte> buffer;
   RDMAD_ASSIGN_OR_RETURN(std::span<const std::byte> bytes, ReadOnHost(source, buffer));
   if (to == nullptr) {
-    std::ranges::copy(bytes, target.data());
+    std::memcpy(target.data(), bytes.data(), bytes.size());
     return absl::OkStatus();
   }
   if (const std::byte* pinned = from == nullptr ? AddressFor(gpus, *to, source) : nullptr) {

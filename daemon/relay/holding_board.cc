@@ -11,8 +11,18 @@ namespace rdmad {
 namespace {
 
 constexpr size_t kDepartedRemembered = 64;
+// A short fetch is then told once, with its install, and no write competes with it.
+constexpr absl::Duration kCopiesDelay = absl::Milliseconds(2);
 
 }  // namespace
+
+HoldingBoard::HoldingBoard(const NodeContext& context, const StagingCache& cache)
+    : Activity(context.scheduler.mailbox()), context_(context), cache_(cache) {}
+
+void HoldingBoard::OnCopiesChanged(const ModelKey& key) {
+  std::optional<Timer>& due = models_[key].due;
+  if (!due) due = After(kCopiesDelay, [this, key] { Announce(key); });
+}
 
 void HoldingBoard::OnInstalled(SessionId session, const Stage& stage) {
   const FoundVersion* found = stage.staged();
@@ -86,6 +96,7 @@ void HoldingBoard::Report(StatusReport& report) const {
 
 void HoldingBoard::Announce(const ModelKey& key) {
   Model& model = models_[key];
+  model.due.reset();
   wire::Holding holding;
   for (const auto& [version, plans] : cache_.ListCopies(key)) {
     wire::Holding::Copy& copy = *holding.add_copies();

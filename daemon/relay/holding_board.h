@@ -2,6 +2,7 @@
 
 #include <deque>
 #include <map>
+#include <optional>
 #include <string>
 
 #include "daemon/session.h"
@@ -12,12 +13,11 @@ namespace rdmad {
 
 // Keeps the catalog told of this node's finished copies, for late joiners, and of what its readers
 // have installed, for `rdmactl ls`.
-class HoldingBoard {
+class HoldingBoard final : private Activity {
  public:
-  HoldingBoard(const NodeContext& context, const StagingCache& cache)
-      : context_(context), cache_(cache) {}
+  HoldingBoard(const NodeContext& context, const StagingCache& cache);
 
-  void OnCopiesChanged(const ModelKey& model) { Announce(model); }
+  void OnCopiesChanged(const ModelKey& key);
   void OnInstalled(SessionId session, const Stage& stage);
   void OnSessionClosed(SessionId session);
   void OnModelChanged(const ModelView& view);
@@ -38,6 +38,7 @@ class HoldingBoard {
     std::map<SessionId, Reader> connected;
     std::deque<wire::Holding::Reader> departed;  // Oldest first, while their versions are kept.
     std::string announced;
+    std::optional<Timer> due;
   };
 
   void Announce(const ModelKey& key);

@@ -12,6 +12,7 @@ namespace rdmad {
 namespace {
 
 constexpr int kMaxRelaysTried = 4;  // Then the holder itself is read.
+constexpr uint64_t kTinyFetchBytes = 16 * kKiB;
 
 void KeepFirst(std::vector<StagedPiece*>& pieces, uint64_t size_bytes) {
   size_t count = 0;
@@ -42,6 +43,11 @@ Fetch::Fetch(const NodeContext& context, Spec spec, Receiver& receiver, Reply<vo
                                     }));
   line_.set_id(spec_.line);
   JoinLine();
+  // This does not wait to hear of its place, which could not save the holder as much as it costs.
+  if (spec_.pieces.size() == 1 && spec_.pieces.front()->piece->size_bytes <= kTinyFetchBytes) {
+    awaiting_source_ = false;
+    Use(holder_);
+  }
 }
 
 void Fetch::Start(SegmentRef segment) {
@@ -72,12 +78,14 @@ std::string Fetch::DescribeWait() const {
 void Fetch::JoinLine() {
   awaiting_source_ = true;
   lease_->Join(line_, Then<wire::Offers::Place>([this](const auto& place) {
-                 awaiting_source_ = false;
+                 const bool was_awaited = !source_ && !fallbacks_;
+                 if (was_awaited) awaiting_source_ = false;
                  if (absl::IsAborted(place.status())) {
                    holder_is_stopping_ = true;
                    OnHolderLost(Unavailable("%s", place.status().message()));
                  }
                  if (place.ok()) ticket_ = place->ticket();
+                 if (!was_awaited) return Continue();
                  if (place.ok() && place->has_relay() && !context_.IsSelf(place->relay())) {
                    Use({Source::Kind::kRelay, place->relay()});
                  } else if (lease_ != nullptr) {

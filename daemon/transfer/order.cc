@@ -68,7 +68,7 @@ void Shorten(Order& order, Scratch& scratch) {
   if (!before.ok() || before->size() != order.slice.size_bytes) return;
   scratch.delta.resize(base.most_delta_bytes);
   if (const auto delta = EncodeDelta(*before, order.slice.bytes(), scratch.delta)) {
-    std::ranges::copy(*delta, order.slot.data());
+    std::copy_n(delta->data(), delta->size(), order.slot.data());
     order.slice = {order.slot.segment, order.slot.offset_bytes, delta->size()};
     order.delta_bytes = delta->size();
   }

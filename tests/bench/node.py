@@ -65,11 +65,17 @@ def bench_node(targets):
 def bench_small(targets):
     for transport, most_round_trips in {"shm": 8, "tcp": 20}.items():
         print(f"{ROUTES[transport]}, small and many, on one rank each", flush=True)
-        tiny = measure(transport, ranks=1, tensors=1, elements=512, steps=5000)["seconds"]
+        tiny, unasked = (
+            measure(transport, ranks=1, tensors=1, elements=512, steps=5000, ask_first=ask_first)
+            for ask_first in (1, 0)
+        )
         with tempfile.TemporaryDirectory() as folder:
             round_trip = finish(start("round_trip_bench", f"{folder}/socket"))
-        print(f"  1 KiB: {tiny * 1e6:.0f} us; a bare gRPC round trip: {round_trip * 1e6:.0f} us")
-        targets.at_most("against that", tiny / round_trip, most_round_trips)
+        print(
+            f"  1 KiB: {tiny['seconds'] * 1e6:.0f} us, or {unasked['seconds'] * 1e6:.0f} us if the "
+            f"reader is not yet waiting; a bare gRPC round trip: {round_trip * 1e6:.0f} us"
+        )
+        targets.at_most("against that", tiny["seconds"] / round_trip, most_round_trips)
         many = measure(transport, ranks=1, tensors=100_000, elements=5000)["seconds"]
         one = measure(transport, ranks=1, tensors=1, elements=100_000 * 5000)["seconds"]
         print(f"  100,000 tensors of 10 KB: {many:.3f} s; one of 1 GB: {one:.3f} s")

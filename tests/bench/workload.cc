@@ -8,6 +8,7 @@
 //   layers=N             That many of its layers, and no embedding.
 //   tensors=N elements=M That many vectors instead.
 //   change_one_in=N      Of the elements, at each step. By default all change.
+//   ask_first=1          Readers ask for each version before its push, and not at the same time.
 //   ranks=N steps=N
 //
 // Prints JSON with one record for each step.
@@ -75,8 +76,9 @@ absl::Status Train(const std::string& socket, const Settings& settings, int rank
     weights.Fill(step + 1);
     pthread_barrier_wait(&board.barrier);
     record.push_started = MonotonicNow();
-    RDMAD_RETURN_IF_ERROR(client.Push("reference", shards, options).status());
+    RDMAD_ASSIGN_OR_RETURN(const PushHandle push, client.Push("reference", shards, options));
     record.push_ended = MonotonicNow();
+    RDMAD_RETURN_IF_ERROR(push.WaitCommitted());
     pthread_barrier_wait(&board.barrier);
   }
   return client.Close();
@@ -87,12 +89,15 @@ absl::Status Infer(const std::string& socket, const Settings& settings, int rank
   RDMAD_ASSIGN_OR_RETURN(Client client, Client::Connect({.socket = socket}));
   const RankWeights weights(ChooseModel(settings, true), rank, settings.at("ranks"));
   const auto& shards = weights.shards();
+  const bool asks_first = settings.at("ask_first") != 0;
   for (int step = 0; step < settings.at("steps"); ++step) {
     Scoreboard::Rank& record = board.steps[step][rank];
-    pthread_barrier_wait(&board.barrier);
-    RDMAD_ASSIGN_OR_RETURN(const PullReport report,
-                           client.Pull("reference", shards, {.version = step + 1}));
+    if (!asks_first) pthread_barrier_wait(&board.barrier);
+    RDMAD_ASSIGN_OR_RETURN(Staged staged, client.Stage("reference", shards, {.version = step + 1}));
+    if (asks_first) pthread_barrier_wait(&board.barrier);
+    RDMAD_ASSIGN_OR_RETURN(const PullReport report, staged.Install());
     record.install_ended = MonotonicNow();
+    std::ignore = Staged(std::move(staged));  // Releases it.
     record.install_seconds = report.install_seconds;
     record.wire_bytes = report.wire_bytes;
     report.routes.at(0).transport.copy(record.transport.data(), record.transport.size() - 1);
@@ -167,7 +172,7 @@ int Run(const std::string& trainer_socket, const std::string& inference_socket,
 
 std::optional<Settings> ReadSettings(std::span<char*> arguments) {
   Settings settings = {{"layers", 0},        {"tensors", 0},       {"elements", 1},
-                       {"change_one_in", 1}, {"ranks", kMaxRanks}, {"steps", 8}};
+                       {"change_one_in", 1}, {"ranks", kMaxRanks}, {"steps", 8}, {"ask_first", 0}};
   for (const char* argument : arguments) {
     const std::pair<std::string, std::string> setting = absl::StrSplit(argument, '=');
     const auto known = settings.find(setting.first);

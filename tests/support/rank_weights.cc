@@ -6,18 +6,24 @@
 namespace rdmad::test {
 namespace {
 
-uint32_t CountChanges(uint32_t index, uint32_t step, uint32_t one_in) {
-  if (one_in <= 1) return step * one_in;
-  uint32_t phase = (index ^ (index >> 15U)) * 0x2C1B3C6DU;
-  phase = (phase ^ (phase >> 12U)) * 0x297A2D39U;
-  return (step + ((phase >> 8U) % one_in)) / one_in;
-}
+// A tensor's values at one step. Each element changes every `one_in` steps, in a phase of its own.
+class Values {
+ public:
+  Values(uint64_t step, uint32_t one_in)
+      : rounds_(one_in == 0 ? 0 : static_cast<uint32_t>(step / one_in)),
+        phases_done_(one_in == 0 ? 0 : static_cast<uint32_t>((step % one_in << 32U) / one_in)) {}
 
-uint16_t ValueAt(uint32_t index, uint64_t step, uint32_t one_in) {
-  const uint32_t changes = CountChanges(index, static_cast<uint32_t>(step), one_in);
-  return static_cast<uint16_t>((index * 2654435761U) >> 16U) ^
-         static_cast<uint16_t>(changes % 256 * 0x0101);
-}
+  uint16_t At(uint32_t index) const {
+    const uint32_t hash = index * 2654435761U;
+    const uint32_t phase = (hash ^ (hash >> 15U)) * 0x2C1B3C6DU;
+    const uint32_t changes = rounds_ + (phase < phases_done_ ? 1 : 0);
+    return static_cast<uint16_t>((hash >> 16U) ^ (changes % 256 * 0x0101));
+  }
+
+ private:
+  uint32_t rounds_;
+  uint32_t phases_done_;
+};
 
 }  // namespace
 
@@ -92,7 +98,8 @@ void RankWeights::ForEachRow(Visit visit) const {
 
 RankWeights& RankWeights::Fill(uint64_t step) {
   ForEachRow([step](uint16_t* row, uint32_t count, uint32_t first, uint32_t one_in) {
-    for (uint32_t i = 0; i < count; ++i) row[i] = ValueAt(first + i, step, one_in);
+    const Values values(step, one_in);
+    for (uint32_t i = 0; i < count; ++i) row[i] = values.At(first + i);
   });
   return *this;
 }
@@ -100,8 +107,9 @@ RankWeights& RankWeights::Fill(uint64_t step) {
 bool RankWeights::Holds(uint64_t step) const {
   unsigned differences = 0;
   ForEachRow([step, &differences](const uint16_t* row, uint32_t count, uint32_t first, uint32_t one_in) {
+    const Values values(step, one_in);
     for (uint32_t i = 0; i < count; ++i)
-      differences |= static_cast<unsigned>(row[i] ^ ValueAt(first + i, step, one_in));
+      differences |= static_cast<unsigned>(row[i] ^ values.At(first + i));
   });
   return differences == 0;
 }

@@ -82,6 +82,10 @@ def test_health_and_reflection(daemon):
                 health_pb2.HealthCheckRequest(service=service)
             )
             assert health.status == health_pb2.HealthCheckResponse.SERVING
+        with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
+            health_pb2_grpc.HealthStub(api.channel).Check(
+                health_pb2.HealthCheckRequest(service="another")
+            )
         assert api("GetStatus").node == "solo"
 
 

@@ -97,6 +97,7 @@ struct PortInfo {
   std::string address;     // For people: "10.1.0.5 on eth2". May be empty.
   std::string detail;      // For people: what it is, and how it is set up.
   bool rdma = false;
+  bool pins_memory = true;  // If not, Register does nothing, and need not wait for a worker.
   bool in_store = false;  // Its calls wait for a file system, which can hang for good.
   double rated_gbps = 0;  // Zero if it is unknown, or known to mean nothing.
   int numa_node = -1;

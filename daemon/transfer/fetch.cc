@@ -12,7 +12,11 @@ namespace rdmad {
 namespace {
 
 constexpr int kMaxRelaysTried = 4;  // Then the holder itself is read.
+
+// A place in a line would cost the holder more than so small a piece does, and the request for the
+// piece takes the lease. Only if that is held up does the fetch join, for its lease's sake.
 constexpr uint64_t kTinyFetchBytes = 16 * kKiB;
+constexpr absl::Duration kTinyFetchTime = absl::Milliseconds(5);
 
 void KeepFirst(std::vector<StagedPiece*>& pieces, uint64_t size_bytes) {
   size_t count = 0;
@@ -42,12 +46,14 @@ Fetch::Fetch(const NodeContext& context, Spec spec, Receiver& receiver, Reply<vo
                                       Continue();
                                     }));
   line_.set_id(spec_.line);
-  JoinLine();
-  // This does not wait to hear of its place, which could not save the holder as much as it costs.
-  if (spec_.pieces.size() == 1 && spec_.pieces.front()->piece->size_bytes <= kTinyFetchBytes) {
-    awaiting_source_ = false;
-    Use(holder_);
+  if (spec_.pieces.size() > 1 || spec_.pieces.front()->piece->size_bytes > kTinyFetchBytes) {
+    JoinLine();
+    return;
   }
+  Use(holder_);
+  late_join_ = After(kTinyFetchTime, [this] {
+    if (lease_ != nullptr) JoinLine();
+  });
 }
 
 void Fetch::Start(SegmentRef segment) {
@@ -76,9 +82,8 @@ std::string Fetch::DescribeWait() const {
 // ---- Reading
 
 void Fetch::JoinLine() {
-  awaiting_source_ = true;
-  lease_->Join(line_, Then<wire::Offers::Place>([this](const auto& place) {
-                 const bool was_awaited = !source_ && !fallbacks_;
+  awaiting_source_ = !source_;
+  lease_->Join(line_, Then<wire::Offers::Place>([this, was_awaited = awaiting_source_](const auto& place) {
                  if (was_awaited) awaiting_source_ = false;
                  if (absl::IsAborted(place.status())) {
                    holder_is_stopping_ = true;

@@ -31,7 +31,7 @@ class Fetch final : public Activity {
     std::vector<StagedPiece*> pieces;  // In the order of their addresses. Must outlive the fetch.
   };
 
-  // Leases the pieces at once.
+  // Leases the pieces without waiting for memory.
   Fetch(const NodeContext& context, Spec spec, Receiver& receiver, Reply<void> done);
 
   // Gives the pieces somewhere to go.
@@ -84,6 +84,7 @@ class Fetch final : public Activity {
   wire::Supply::Line line_;
   std::optional<uint64_t> ticket_;  // Until the holder has answered.
   bool awaiting_source_ = false;
+  Timer late_join_;
   std::optional<std::deque<Source>> fallbacks_;
 
   std::optional<Source> source_;

@@ -53,6 +53,11 @@ RailRound::RailRound(const NodeContext& context, RemoteLease& lease, Receiver& r
       done_(std::move(done)),
       bytes_by_rail_(spec_.rails.size()) {
   for (const StagedPiece* piece : spec_.pieces) queued_bytes_ += piece->piece->size_bytes;
+  const auto pins = [](const RailUse& use) { return use.rail->port->info().pins_memory; };
+  if (spec_.segment->gpu() == nullptr && std::ranges::none_of(spec_.rails, pins)) {
+    Start({std::vector<RailSetup::Way>(spec_.rails.size())});
+    return;
+  }
   const absl::StatusOr<SegmentRef> pool =
       spec_.segment->gpu() != nullptr ? receiver.landing.segment() : SegmentRef();
   const auto set_up = [gpus = context.gpus, rails = spec_.rails, segment = spec_.segment,

@@ -220,6 +220,7 @@ void Supplier::FindPort(Request request, const std::string& name) {
 // The first time, this can take seconds, which must not be a compute worker's.
 void Supplier::Register(Request request) {
   const Work kind = WorkFor(request.orders, Work::kBlocking);
+  if (kind != Work::kGpu && !request.port->info().pins_memory) return Enqueue(std::move(request));
   auto work = [gpus = context_.gpus, port = request.port,
                orders = std::move(request.orders)]() mutable -> absl::StatusOr<std::vector<Order>> {
     RDMAD_RETURN_IF_ERROR(RegisterOrders(*gpus, port, orders));

@@ -26,6 +26,7 @@ class TcpPort final : public Port, public std::enable_shared_from_this<TcpPort> 
         info_{.name = kName,
               .link_layer = "IP",
               .detail = absl::StrCat("data port ", bound.ToHostPort().ToString()),
+              .pins_memory = false,
               .silence = Problem::kDataPortUnreachable},
         pollers_(std::move(pollers)) {
     pollers_.front()->Wake(tcp::NewServer(std::move(listener), grants_, [this](auto connection) {

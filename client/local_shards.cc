@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "client/fp8_shards.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "rdmad/v1/daemon.pb.h"
@@ -39,6 +40,7 @@ absl::Status Check(const Shard& given, LocalShard& shard) {
     }
     shard.cast_from = std::exchange(shard.dtype, *given.cast_to);
   }
+  if (given.fp8) RDMAD_RETURN_IF_ERROR(MarkFp8(*given.fp8, shard));
   RDMAD_RETURN_IF_ERROR(CheckShape(shard.dtype, shard.global_shape));
   RDMAD_RETURN_IF_ERROR(CheckBox(shard.dtype, shard.global_shape, shard.box));
   if (shard.data == nullptr && shard.box.Elements() > 0) {
@@ -71,10 +73,11 @@ absl::Status CheckEnds(const LocalShard& shard) {
 
 bool LocalShard::SameBoxAs(const LocalShard& other) const {
   return dtype == other.dtype && global_shape == other.global_shape && box == other.box &&
-         per_rank == other.per_rank;
+         per_rank == other.per_rank && fp8 == other.fp8;
 }
 
 absl::StatusOr<CopyOp> LocalShard::PlanCopyTo(std::byte* dense) const {
+  if (AwaitsFp8()) return Blame(InvalidArgument("only a push can quantise; leave fp8 unset"));
   absl::StatusOr<CopyOp> op =
       PlanCopy(Cast{cast_from.value_or(dtype), dtype}, box, view(), {dense, box});
   if (!op.ok()) return Blame(op.status());
@@ -111,6 +114,7 @@ absl::StatusOr<std::vector<LocalShard>> CheckShards(absl::Span<const Shard> shar
         .per_rank = given.per_rank});
     if (!given.offset.empty()) shard.box.offset = ToDims(given.offset);
     RDMAD_RETURN_IF_ERROR(shard.Blame(Check(given, shard)));
+    if (std::optional<LocalShard> scales = ScalesOf(shard)) checked.push_back(*std::move(scales));
   }
   return checked;
 }
@@ -118,6 +122,7 @@ absl::StatusOr<std::vector<LocalShard>> CheckShards(absl::Span<const Shard> shar
 absl::StatusOr<std::vector<LocalShard>> CheckDestinations(absl::Span<const Shard> shards) {
   RDMAD_ASSIGN_OR_RETURN(std::vector<LocalShard> checked, CheckShards(shards));
   for (const LocalShard& shard : checked) {
+    if (shard.fp8) return shard.Blame(InvalidArgument("only a push can quantise; do it there"));
     if (shard.cast_from) return shard.Blame(InvalidArgument("only a push can cast; cast it there"));
   }
   return checked;

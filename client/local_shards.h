@@ -21,7 +21,10 @@ struct LocalShard {
   bool per_rank = false;
   std::optional<DType> cast_from;  // What `data` holds, if not `dtype`.
   Place place;
+  std::optional<Fp8Scale> fp8;  // Set for a weight that is quantised, and for its scales after it.
 
+  bool IsScales() const { return fp8 && dtype == DType::kF32; }
+  bool AwaitsFp8() const { return fp8 && cast_from; }  // Then a Quantiser makes it, not a copy.
   View view() const { return {data, box, strides}; }
   uint64_t size_bytes() const { return ByteCount(dtype, box); }
 
@@ -37,6 +40,7 @@ struct LocalShard {
   absl::Status Blame(const absl::Status& status) const;
 };
 
+// A shard that is to be quantised gives two.
 absl::StatusOr<std::vector<LocalShard>> CheckShards(absl::Span<const Shard> shards);
 
 // The same, for shards that will be written.

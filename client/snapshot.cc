@@ -8,6 +8,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/copies.h"
+#include "client/fp8_shards.h"
+#include "client/quantiser.h"
 #include "common/environment.h"
 #include "common/text.h"
 
@@ -98,6 +100,7 @@ absl::StatusOr<std::vector<std::byte*>> OpenPart::Append(absl::Span<const LocalS
   RDMAD_RETURN_IF_ERROR(CheckGpuMemory(shards));
   std::vector<std::byte*> places;
   Copies copies;
+  Quantiser quantiser;
   std::map<GpuStream, std::pair<std::vector<size_t>, std::vector<CopyOp>>> fused;
   uint64_t total_bytes = 0;
   for (const LocalShard& shard : shards) {
@@ -105,8 +108,11 @@ absl::StatusOr<std::vector<std::byte*>> OpenPart::Append(absl::Span<const LocalS
     const uint64_t padded = RoundUp(size, kShardAlignmentBytes);
     if (padded > segment_->size_bytes() - end_bytes_) return Internal("the segment is too small");
     std::byte* start = places.emplace_back(segment_->data() + end_bytes_);
-    RDMAD_ASSIGN_OR_RETURN(CopyOp op, shard.PlanCopyTo(start));
-    if (size == 0) {
+    RDMAD_ASSIGN_OR_RETURN(CopyOp op, shard.AwaitsFp8() ? CopyOp() : shard.PlanCopyTo(start));
+    if (shard.AwaitsFp8()) {
+      quantiser.Add(shard, start);
+      if (padded > size) copies.Add({kPadding.data(), start + size, padded - size}, {}, place());
+    } else if (size == 0) {
       if (!checksums_.empty()) checksums_[appended_] = Checksum({});
     } else if (!shard.place.on_host && shard.place.gpu == place().gpu) {
       auto& [indexes, ops] = fused[shard.place.stream];
@@ -120,6 +126,7 @@ absl::StatusOr<std::vector<std::byte*>> OpenPart::Append(absl::Span<const LocalS
     end_bytes_ += padded;
     total_bytes += size;
   }
+  RDMAD_RETURN_IF_ERROR(quantiser.Run(place(), connection_->copy_threads()));
   for (const auto& [stream, batch] : fused) {
     RDMAD_RETURN_IF_ERROR(Fuse(stream, batch.first, batch.second));
   }
@@ -170,9 +177,25 @@ absl::Status OpenPart::End(v1::EndPushRequest request) {
   return connection_->Call<v1::EndPushResponse>(request).status();
 }
 
+void AbortVersion(std::shared_ptr<Connection> connection, const v1::ModelName& name,
+                  PushOptions options, absl::string_view reason) {
+  if (options.world_size <= 1) return;
+  options.aliases.clear();
+  options.timeout = std::min(options.timeout, kAnswerGrace);
+  // Only a rank that has begun can say why.
+  const auto empty = OpenPart::Begin(std::move(connection), name, {}, {}, options);
+  if (empty.ok()) (*empty)->GiveUp(reason);
+}
+
 absl::StatusOr<std::shared_ptr<PendingCommit>> TakeSnapshot(
     const std::shared_ptr<Connection>& connection, const v1::ModelName& name,
     const std::vector<LocalShard>& shards, const Home& home, const PushOptions& options) {
+  absl::Status refusal = CheckFp8Boxes(shards);
+  refusal.Update(CheckFp8Names(shards, options.aliases));
+  if (!refusal.ok()) {
+    AbortVersion(connection, name, options, refusal.message());
+    return refusal;
+  }
   RDMAD_ASSIGN_OR_RETURN(const auto part, OpenPart::Begin(connection, name, shards, home, options));
   absl::Status copied = part->Append(shards, options.on_progress).status();
   if (copied.ok()) return part->Seal();

@@ -50,6 +50,10 @@ class OpenPart {
   bool ended_ = false;
 };
 
+// Fails the version for the other ranks, from one that has not begun its part.
+void AbortVersion(std::shared_ptr<Connection> connection, const v1::ModelName& name,
+                  PushOptions options, absl::string_view reason);
+
 // Borrows a segment, copies `shards` into it and seals it.
 absl::StatusOr<std::shared_ptr<PendingCommit>> TakeSnapshot(
     const std::shared_ptr<Connection>& connection, const v1::ModelName& name,

@@ -6,6 +6,8 @@
 
 #include "client/aliases.h"
 #include "client/copies.h"
+#include "client/fp8_shards.h"
+#include "client/quantiser.h"
 
 namespace rdmad::internal {
 
@@ -45,16 +47,18 @@ absl::StatusOr<bool> StreamedPush::AddAsAlias(absl::Span<const Shard> shards,
                                               const std::string& target) {
   RDMAD_RETURN_IF_ERROR(CheckOpen());
   RDMAD_ASSIGN_OR_RETURN(const std::vector<LocalShard> checked, CheckShards(shards));
-  if (checked.empty() || checked.size() != stored_by_name_.count(target)) return false;
-  auto earlier = stored_by_name_.lower_bound(target);
-  for (const LocalShard& shard : checked) {
-    const LocalShard& stored = stored_[(earlier++)->second];
-    if (shard.name != checked.front().name || !shard.SameBoxAs(stored)) return false;
-    RDMAD_ASSIGN_OR_RETURN(const Buffer copy, CopyAside(shard));
-    RDMAD_ASSIGN_OR_RETURN(const Buffer earlier_copy,
-                           stored.place.on_host ? Buffer() : CopyAside(stored));
-    const std::byte* before = stored.place.on_host ? stored.data : earlier_copy.get();
-    if (std::memcmp(copy.get(), before, shard.size_bytes()) != 0) return false;
+  const std::vector<LocalShard> earlier = ListStored(target);
+  const auto is_alike = [&](const LocalShard& shard, const LocalShard& stored) {
+    return (shard.IsScales() || shard.name == checked.front().name) && shard.SameBoxAs(stored);
+  };
+  if (checked.empty() || !std::ranges::equal(checked, earlier, is_alike)) return false;
+  RDMAD_ASSIGN_OR_RETURN(const std::vector<Buffer> copies, CopyAside(checked));
+  for (size_t i = 0; i < checked.size(); ++i) {
+    const LocalShard& stored = earlier[i];
+    RDMAD_ASSIGN_OR_RETURN(const std::vector<Buffer> fetched,
+                           CopyAside({&stored, stored.place.on_host ? 0U : 1U}));
+    const std::byte* before = fetched.empty() ? stored.data : fetched.front().get();
+    if (std::memcmp(copies[i].get(), before, stored.size_bytes()) != 0) return false;
   }
   AddTies({{checked.front().name, target}}, options_.aliases);
   return true;
@@ -80,13 +84,7 @@ absl::StatusOr<std::shared_ptr<PendingCommit>> StreamedPush::Finish() {
 
 void StreamedPush::GiveUp(absl::string_view reason) {
   if (std::exchange(over_, true)) return;
-  if (part_ == nullptr && options_.world_size > 1) {  // Only a rank that has begun can say why.
-    options_.aliases.clear();
-    options_.timeout = std::min(options_.timeout, kAnswerGrace);
-    auto empty = OpenPart::Begin(connection_, name_, {}, {}, options_);
-    if (empty.ok()) part_ = *std::move(empty);
-  }
-  if (part_ != nullptr) part_->GiveUp(reason);
+  part_ != nullptr ? part_->GiveUp(reason) : AbortVersion(connection_, name_, options_, reason);
   aside_.clear();
 }
 
@@ -96,6 +94,7 @@ absl::Status StreamedPush::CheckOpen() const {
 }
 
 absl::Status StreamedPush::Store(std::vector<LocalShard> shards) {
+  RDMAD_RETURN_IF_ERROR(CheckFp8Boxes(shards));
   CountBytes(shards, given_bytes_);
   if (part_ != nullptr) {
     const auto next = absl::MakeSpan(expected_->shards).subspan(stored_.size(), shards.size());
@@ -107,37 +106,60 @@ absl::Status StreamedPush::Store(std::vector<LocalShard> shards) {
       RDMAD_RETURN_IF_ERROR(LeaveSegment());
     }
   }
-  std::vector<std::byte*> places;
   if (part_ != nullptr) {
-    RDMAD_ASSIGN_OR_RETURN(places, part_->Append(shards));
+    RDMAD_ASSIGN_OR_RETURN(const std::vector<std::byte*> places, part_->Append(shards));
+    for (size_t i = 0; i < shards.size(); ++i) shards[i].MoveTo(places[i], part_->place());
   } else {
-    for (const LocalShard& shard : shards) {
-      RDMAD_ASSIGN_OR_RETURN(aside_.emplace_back(), CopyAside(shard));
-      places.push_back(aside_.back().get());
-    }
+    RDMAD_RETURN_IF_ERROR(MoveAside(absl::MakeSpan(shards)));
   }
-  for (size_t i = 0; i < shards.size(); ++i) {
-    stored_by_name_.emplace(shards[i].name, stored_.size());
-    stored_.emplace_back(std::move(shards[i]))
-        .MoveTo(places[i], part_ != nullptr ? part_->place() : Place());
+  for (LocalShard& shard : shards) {
+    stored_by_name_.emplace(shard.name, stored_.size());
+    stored_.push_back(std::move(shard));
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<StreamedPush::Buffer> StreamedPush::CopyAside(const LocalShard& shard) const {
-  Buffer buffer = std::make_unique_for_overwrite<std::byte[]>(shard.size_bytes());
-  RDMAD_ASSIGN_OR_RETURN(const CopyOp op, shard.PlanCopyTo(buffer.get()));
-  RDMAD_RETURN_IF_ERROR(CheckGpuMemory({&shard, 1}));
-  RDMAD_RETURN_IF_ERROR(RunCopy(op, shard.place, {}, connection_->copy_threads()));
-  return buffer;
+// Each with its scales, if it has any.
+std::vector<LocalShard> StreamedPush::ListStored(const std::string& name) const {
+  std::vector<LocalShard> shards;
+  for (auto [entry, end] = stored_by_name_.equal_range(name); entry != end; ++entry) {
+    const size_t next = entry->second + 1;
+    shards.push_back(stored_[entry->second]);
+    if (next < stored_.size() && stored_[next].IsScales()) shards.push_back(stored_[next]);
+  }
+  return shards;
+}
+
+absl::StatusOr<std::vector<StreamedPush::Buffer>> StreamedPush::CopyAside(
+    absl::Span<const LocalShard> shards) const {
+  RDMAD_RETURN_IF_ERROR(CheckGpuMemory(shards));
+  std::vector<Buffer> buffers;
+  Quantiser quantiser;
+  for (const LocalShard& shard : shards) {
+    std::byte* dense =
+        buffers.emplace_back(std::make_unique_for_overwrite<std::byte[]>(shard.size_bytes())).get();
+    if (shard.AwaitsFp8()) {
+      quantiser.Add(shard, dense);
+    } else {
+      RDMAD_ASSIGN_OR_RETURN(const CopyOp op, shard.PlanCopyTo(dense));
+      RDMAD_RETURN_IF_ERROR(RunCopy(op, shard.place, {}, connection_->copy_threads()));
+    }
+  }
+  RDMAD_RETURN_IF_ERROR(quantiser.Run({}, connection_->copy_threads()));
+  return buffers;
+}
+
+absl::Status StreamedPush::MoveAside(absl::Span<LocalShard> shards) {
+  RDMAD_ASSIGN_OR_RETURN(std::vector<Buffer> buffers, CopyAside(shards));
+  for (size_t i = 0; i < shards.size(); ++i) {
+    shards[i].MoveTo(aside_.emplace_back(std::move(buffers[i])).get());
+  }
+  return absl::OkStatus();
 }
 
 absl::Status StreamedPush::LeaveSegment() {
   if (part_ == nullptr) return absl::OkStatus();
-  for (LocalShard& shard : stored_) {
-    RDMAD_ASSIGN_OR_RETURN(aside_.emplace_back(), CopyAside(shard));
-    shard.MoveTo(aside_.back().get());
-  }
+  RDMAD_RETURN_IF_ERROR(MoveAside(absl::MakeSpan(stored_)));
   RDMAD_RETURN_IF_ERROR(part_->Withdraw());
   part_.reset();
   return absl::OkStatus();

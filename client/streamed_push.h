@@ -35,7 +35,9 @@ class StreamedPush {
                v1::ModelName name, PushOptions options);
   absl::Status CheckOpen() const;
   absl::Status Store(std::vector<LocalShard> shards);
-  absl::StatusOr<Buffer> CopyAside(const LocalShard& shard) const;
+  std::vector<LocalShard> ListStored(const std::string& name) const;
+  absl::StatusOr<std::vector<Buffer>> CopyAside(absl::Span<const LocalShard> shards) const;
+  absl::Status MoveAside(absl::Span<LocalShard> shards);
   absl::Status LeaveSegment();
 
   const std::shared_ptr<ClientState> client_;

@@ -1,12 +1,14 @@
 rdmad_library(rdmad_kernels
-  SOURCES box.cc cast.cc checksum.cc copy.cc delta.cc digest.cc dtype.cc stream_rows.cc xxh3_baseline.cc
+  SOURCES
+    box.cc cast.cc checksum.cc copy.cc delta.cc digest.cc dtype.cc fp8.cc fp8_layout.cc
+    fp8_strip.cc stream_rows.cc xxh3_baseline.cc
   DEPS rdmad_common absl::inlined_vector absl::int128 absl::span PkgConfig::hwy)
 target_include_directories(rdmad_kernels PUBLIC include)
 target_include_directories(rdmad_kernels SYSTEM PRIVATE "${XXHASH_INCLUDE_DIR}")
 
 # Several of these files configure xxHash or Highway for themselves.
 set_target_properties(rdmad_kernels PROPERTIES UNITY_BUILD OFF)
-set_source_files_properties(cast.cc PROPERTIES COMPILE_OPTIONS -O3) # To vectorise its loops.
+set_source_files_properties(cast.cc fp8_strip.cc PROPERTIES COMPILE_OPTIONS -O3) # To vectorise their loops.
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(rdmad_kernels PRIVATE xxh3_avx2.cc xxh3_avx512.cc)

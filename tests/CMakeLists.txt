@@ -18,7 +18,9 @@ rdmad_library(rdmad_sim
 
 rdmad_test(common_test SOURCES common/common_test.cc DEPS rdmad_common)
 rdmad_test(kernels_test
-  SOURCES kernels/cast_test.cc kernels/checksum_test.cc kernels/copy_test.cc kernels/delta_test.cc kernels/digest_test.cc
+  SOURCES
+    kernels/cast_test.cc kernels/checksum_test.cc kernels/copy_test.cc kernels/delta_test.cc
+    kernels/digest_test.cc kernels/fp8_test.cc
   DEPS rdmad_kernels)
 set_source_files_properties(kernels/checksum_test.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON) # It configures xxHash.
 rdmad_test(transports_test
@@ -86,7 +88,7 @@ endif()
 
 if(RDMAD_HAS_CUDA)
   target_sources(rdma_doubles PRIVATE doubles/cuda_device.cc doubles/cuda_memory.cc doubles/cuda_streams.cc)
-  rdmad_test(gpu_test SOURCES gpu/kernel_test.cc gpu/stream_test.cc DEPS rdmad_client)
+  rdmad_test(gpu_test SOURCES gpu/fp8_test.cc gpu/kernel_test.cc gpu/stream_test.cc DEPS rdmad_client)
   add_dependencies(gpu_test rdmad)
   foreach(name IN ITEMS gpu_test rdma_doubles)
     target_include_directories(${name} SYSTEM PRIVATE "${RDMAD_CUDA_INCLUDE_DIR}")

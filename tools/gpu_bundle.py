@@ -35,7 +35,7 @@ def assemble(build: Path, folder: Path) -> None:
     caches = shutil.ignore_patterns("__pycache__")
     shutil.copytree(ROOT / "tests/gpu/bundle", folder, ignore=caches, dirs_exist_ok=True)
     shutil.copytree(ROOT / "client/python/rdmad", folder / "rdmad", ignore=caches)
-    for helper in ("tools/cluster.py", "tests/bench/targets.py"):
+    for helper in ("tools/cluster.py", "tests/bench/targets.py", "tests/python/fp8_reference.py"):
         shutil.copy(ROOT / helper, folder)
 
     programs = [build / "bin" / name for name in PROGRAMS]

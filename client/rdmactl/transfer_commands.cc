@@ -12,6 +12,7 @@
 #include "common/clock.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "kernels/fp8_layout.h"
 #include "kernels/safetensors.h"
 
 namespace rdmad::ctl {
@@ -56,6 +57,27 @@ absl::Status AddPieces(const Checkpoint::Tensor& tensor, Shard share, std::vecto
 void WarnOfUnusedGlobs(const Sharding& sharding) {
   for (const std::string& glob : sharding.UnusedGlobs()) {
     Complain(absl::StrCat("warning: --split ", Quote(glob), " matches no tensor"));
+  }
+}
+
+// One warning will do for a model whose every layer is cut alike.
+void WarnOfCutBlocks(const std::vector<Shard>& shares) {
+  std::map<std::string, const Shard*> by_name;
+  for (const Shard& share : shares) by_name[share.name] = &share;
+  const auto box_of = [](const Shard& share) {
+    return Box{ToDims(share.offset), ToDims(share.shape)};
+  };
+  for (const Shard& weight : shares) {
+    const auto scales = by_name.find(absl::StrCat(weight.name, kBlockScalesSuffix));
+    if (!IsFp8Weight(weight.dtype) || scales == by_name.end() ||
+        !AreBlockScales(weight.global_shape, scales->second->global_shape)) {
+      continue;
+    }
+    const Box held = box_of(*scales->second);
+    const absl::Status fit = CheckScalesFit(weight.global_shape, box_of(weight), {&held});
+    if (fit.ok()) continue;
+    return Complain(absl::StrCat("warning: tensor ", Quote(weight.name), ": ", fit.message(),
+                                 ". To serve from this share, cut both at the same blocks"));
   }
 }
 
@@ -143,6 +165,7 @@ absl::StatusOr<Output> PullOnce(Client& client, const Arguments& arguments, absl
       const VersionContents contents,
       client.Describe(arguments.model, {.version = arguments.version, .timeout = time_left()}));
   RDMAD_ASSIGN_OR_RETURN(std::vector<Shard> shards, ListShares(contents, arguments.sharding));
+  WarnOfCutBlocks(shards);
   RDMAD_ASSIGN_OR_RETURN(const auto file,
                          CreateFileFor(shards, contents.metadata, OutputPath(arguments)));
 
@@ -153,7 +176,8 @@ absl::StatusOr<Output> PullOnce(Client& client, const Arguments& arguments, absl
                   {.version = contents.version,
                    .timeout = time_left(),
                    .on_progress = std::bind_front(&ProgressLine::Update, &progress),
-                   .run = contents.run}));
+                   .run = contents.run,
+                   .strict = false}));  // So that scales are cut as --shard says.
   progress.Show("writing to disk");
   RDMAD_RETURN_IF_ERROR(file->Publish());
   return DescribePull(arguments, report, shards.size());

@@ -53,6 +53,7 @@ struct Layout {
   Aliases aliases;
   bool everything = false;
   bool skip_missing = false;
+  bool only_compared = false;  // Nothing will be installed from it.
 };
 
 using LayoutRef = std::shared_ptr<const Layout>;

@@ -6,6 +6,7 @@
 #include "absl/strings/str_join.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "daemon/planner/scales.h"
 #include "rdmad/v1/daemon.pb.h"
 
 namespace rdmad {
@@ -122,6 +123,10 @@ absl::Status Manifest::IndexAliases() {
       return InvalidArgument("%s is both a tensor and an alias of %s; push it as one or the other",
                              Quote(name), Quote(target));
     }
+  }
+  for (const auto& [name, target] : ListImpliedAliases(*this)) {
+    const uint32_t scales = *Find(target);
+    index_.emplace(aliases_.emplace(name, target).first->first, scales);
   }
   return absl::OkStatus();
 }

@@ -8,6 +8,7 @@
 #include "absl/strings/str_replace.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "daemon/planner/scales.h"
 
 namespace rdmad {
 namespace {
@@ -73,7 +74,10 @@ absl::StatusOr<Matches> MatchTensors(const Manifest& manifest, const Layout& wan
     }
   }
   // To skip everything would be to serve stale weights with no error.
-  if (missing.empty() || (wants.skip_missing && missing.size() < tensors.size())) return tensors;
+  if (missing.empty() || (wants.skip_missing && missing.size() < tensors.size())) {
+    RDMAD_RETURN_IF_ERROR(CheckScalesAreWanted(manifest, wants, tensors));
+    return tensors;
+  }
   return NotFound("it has no tensor %s. %s", ListSome(missing, kNamesListed),
                   Suggest(manifest, *first_missing));
 }

@@ -12,7 +12,7 @@ namespace rdmad {
 using Matches = std::vector<std::optional<uint32_t>>;
 
 // A name that is missing, or that has another dtype or shape there, is an error that suggests what
-// was meant.
+// was meant. So is an FP8 weight without its scales.
 absl::StatusOr<Matches> MatchTensors(const Manifest& manifest, const Layout& wants);
 
 }  // namespace rdmad

@@ -41,6 +41,13 @@ DocumentRef SumByShard(const Manifest& manifest, const Plan& plan,
   return std::make_shared<Document>(sums.SerializeAsString());
 }
 
+// Its ID differs, so that a pull of the same shards does not get this one's plan.
+LayoutRef OnlyCompared(Layout wants) {
+  wants.id += "/compared";
+  wants.only_compared = true;
+  return std::make_shared<const Layout>(std::move(wants));
+}
+
 }  // namespace
 
 Digestion::Digestion(const NodeContext& context, const VersionQuery& query, const ContentId& layout,
@@ -55,11 +62,12 @@ Digestion::Digestion(const NodeContext& context, const VersionQuery& query, cons
         DeadlineExceeded("timed out after %s: %s", FormatSeconds(timeout),
                          searching ? search_->DescribeWait() : "its holders are still hashing it"));
   });
-  context.planner.Send(&Planner::GetLayout, layout, IfOk<LayoutRef>([this, query](LayoutRef wants) {
-    wants_ = std::move(wants);
-    search_ = std::make_unique<VersionSearch>(
-        context_, query, IfOk<FoundVersion>(std::bind_front(&Digestion::MakePlan, this)));
-  }));
+  context.planner.Send(
+      &Planner::GetLayout, layout, IfOk<LayoutRef>([this, query](const LayoutRef& wants) {
+        wants_ = OnlyCompared(*wants);
+        search_ = std::make_unique<VersionSearch>(
+            context_, query, IfOk<FoundVersion>(std::bind_front(&Digestion::MakePlan, this)));
+      }));
 }
 
 // No part counts as local, so that all that is wanted comes in pieces.

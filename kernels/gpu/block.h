@@ -34,7 +34,12 @@ class Block {
   // `index` counts from the launch's first block.
   RDMAD_HOST_DEVICE Block(Memory& memory, const Launch& launch, uint32_t index,
                           SharedMemory& shared)
-      : memory_(memory), launch_(launch), shared_(shared), index_(index), entry_(FindEntry()) {
+      : memory_(memory),
+        launch_(launch),
+        shared_(shared),
+        index_(index),
+        entry_(FindEntry<Entry>(memory, launch.table + sizeof(Keys), launch.entry_count,
+                                launch.first_block + index)) {
     start_ = (launch.first_block + index - entry_.first_block) * kBlockBytes;
     const uint64_t rounds = (entry_.total_bytes - start_ + kRoundBytes - 1) / kRoundBytes;
     rounds_ = rounds < kBlockRounds ? static_cast<uint32_t>(rounds) : kBlockRounds;
@@ -57,20 +62,6 @@ class Block {
   static constexpr uint64_t kScramblePrime = 0x9E37'79B1;
   static constexpr uint64_t kLengthPrime = 0x9E37'79B1'85EB'CA87;
   static constexpr uint64_t kAvalanchePrime = 0x1656'6791'9E37'79F9;
-
-  // The last one that starts at or before this block. Empty entries are so passed over.
-  RDMAD_HOST_DEVICE Entry FindEntry() const {
-    const uint64_t entries = launch_.table + sizeof(Keys);
-    uint32_t first = 0;
-    for (uint32_t count = launch_.entry_count; count > 1;) {
-      const uint32_t half = count / 2;
-      const auto begins =
-          memory_.template Load<uint64_t>(entries + ((first + half) * sizeof(Entry)));
-      if (begins <= launch_.first_block + index_) first += half;
-      count -= half;
-    }
-    return memory_.template Load<Entry>(entries + (first * sizeof(Entry)));
-  }
 
   RDMAD_HOST_DEVICE void Copy(uint32_t thread) const {
     if (entry_.from == Format::kBytes) return CopyAs<NoCast, NoCast>(thread);

@@ -26,6 +26,20 @@ using Chunk = Words<kChunkBytes>;
 inline constexpr uint32_t kBatchChunks = 4;
 inline constexpr uint32_t kBatchStrideBytes = 128;
 
+// The last of `count` entries that starts at or before `block`. Empty ones are so passed over.
+template <typename Record, typename Memory>
+RDMAD_HOST_DEVICE Record FindEntry(Memory& memory, uint64_t entries, uint32_t count,
+                                   uint64_t block) {
+  uint32_t first = 0;
+  while (count > 1) {
+    const uint32_t half = count / 2;
+    const auto begins = memory.template Load<uint64_t>(entries + ((first + half) * sizeof(Record)));
+    if (begins <= block) first += half;
+    count -= half;
+  }
+  return memory.template Load<Record>(entries + (first * sizeof(Record)));
+}
+
 // Stands for both types of a copy that does not cast.
 struct NoCast {
   using Storage = uint64_t;

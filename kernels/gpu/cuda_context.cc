@@ -22,7 +22,11 @@ class Context final : public GpuContext {
     CUmodule module = nullptr;
     RDMAD_RETURN_IF_ERROR(RDMAD_CUDA_CALL(cuda_, cuModuleLoadData, &module, kRdmadKernelImage));
     module_ = Own(module, cuda_.cuModuleUnload);
-    return RDMAD_CUDA_CALL(cuda_, cuModuleGetFunction, &kernel_, module, gpu::kKernelName);
+    for (size_t i = 0; i < kernels_.size(); ++i) {
+      RDMAD_RETURN_IF_ERROR(
+          RDMAD_CUDA_CALL(cuda_, cuModuleGetFunction, &kernels_[i], module, gpu::kKernelNames[i]));
+    }
+    return absl::OkStatus();
   }
 
   const GpuInfo& info() const override { return info_; }
@@ -111,12 +115,14 @@ class Context final : public GpuContext {
                            static_cast<CUstream>(stream));
   }
 
-  absl::Status StartKernel(const gpu::Launch& launch, uint32_t blocks, GpuStream stream) override {
+  absl::Status StartKernel(gpu::Kernel kernel, const gpu::Launch& launch, uint32_t blocks,
+                           GpuStream stream) override {
     const Primary::Scope scope(*primary_);
     gpu::Launch argument = launch;
     std::array<void*, 1> arguments = {&argument};
-    return RDMAD_CUDA_CALL(cuda_, cuLaunchKernel, kernel_, blocks, 1, 1, gpu::kBlockThreads, 1, 1,
-                           0, static_cast<CUstream>(stream), arguments.data(), nullptr);
+    return RDMAD_CUDA_CALL(cuda_, cuLaunchKernel, kernels_[static_cast<size_t>(kernel)], blocks, 1,
+                           1, gpu::kBlockThreads, 1, 1, 0, static_cast<CUstream>(stream),
+                           arguments.data(), nullptr);
   }
 
   absl::Status Wait(GpuStream stream) override {
@@ -149,7 +155,7 @@ class Context final : public GpuContext {
   const Library& cuda_;
   const GpuInfo info_;
   std::shared_ptr<void> module_;
-  CUfunction kernel_ = nullptr;
+  std::array<CUfunction, gpu::kKernelNames.size()> kernels_ = {};
 };
 
 }  // namespace

@@ -75,7 +75,7 @@ class GpuContext {
 
   virtual absl::Status StartCopy(std::byte* target, const std::byte* source, uint64_t size_bytes,
                                  GpuStream stream) = 0;
-  virtual absl::Status StartKernel(const gpu::Launch& launch, uint32_t blocks,
+  virtual absl::Status StartKernel(gpu::Kernel kernel, const gpu::Launch& launch, uint32_t blocks,
                                    GpuStream stream) = 0;
   virtual absl::Status Wait(GpuStream stream) = 0;
 

@@ -54,6 +54,13 @@ absl::StatusOr<std::vector<uint64_t>> Gpu::Checksum(
   return checksums;
 }
 
+absl::StatusOr<std::vector<uint32_t>> Gpu::Quantise(absl::Span<const Fp8Op> ops, Stream stream) {
+  std::vector<uint32_t> largest;
+  RDMAD_RETURN_IF_ERROR(WithWorkspace(
+      stream, [&](Workspace& space, GpuStream on) { return space.Quantise(ops, on, largest); }));
+  return largest;
+}
+
 absl::Status Gpu::Upload(absl::Span<const CopyOp> ops, ThreadPool& threads, Stream stream) {
   return WithWorkspace(
       stream, [&](Workspace& space, GpuStream on) { return space.Upload(ops, on, threads); });

@@ -38,6 +38,9 @@ class Gpu {
   absl::StatusOr<std::vector<uint64_t>> Checksum(
       absl::Span<const std::span<const std::byte>> ranges);
 
+  // As RunFp8, in one launch. Both sides are as for Copy.
+  absl::StatusOr<std::vector<uint32_t>> Quantise(absl::Span<const Fp8Op> ops, Stream stream = {});
+
   // From and to any host memory.
   absl::Status Upload(absl::Span<const CopyOp> ops, ThreadPool& threads, Stream stream = {});
   absl::Status Download(absl::Span<const CopyOp> ops, ThreadPool& threads, Stream stream = {});

@@ -1,6 +1,7 @@
 // Blocks are independent, so any GPU can run any number of them, in any order.
 
 #include "kernels/gpu/block.h"
+#include "kernels/gpu/fp8_block.h"
 
 namespace rdmad::gpu {
 namespace {
@@ -24,6 +25,15 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads, 4) rdmad_copy(const 
   __shared__ SharedMemory shared;
   GlobalMemory memory;
   Block(memory, launch, blockIdx.x, shared).Run([](auto step) {
+    step(threadIdx.x);
+    __syncthreads();
+  });
+}
+
+extern "C" __global__ void __launch_bounds__(kBlockThreads, 4) rdmad_fp8(const Launch launch) {
+  __shared__ Fp8SharedMemory shared;
+  GlobalMemory memory;
+  Fp8Block(memory, launch, blockIdx.x, shared).Run([](auto step) {
     step(threadIdx.x);
     __syncthreads();
   });

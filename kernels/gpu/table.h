@@ -1,14 +1,15 @@
 #pragma once
 
-// What one launch of the kernel is told. The table lies in GPU memory, and holds the hash's keys,
-// then an entry for each copy, then the entries' outer axes.
+// What one launch of a kernel is told. The table lies in GPU memory. For copies it holds the hash's
+// keys, then an entry for each copy, then the entries' outer axes. For FP8 it holds only entries.
 
 #include <array>
 #include <cstdint>
 
 namespace rdmad::gpu {
 
-inline constexpr const char* kKernelName = "rdmad_copy";
+enum class Kernel : uint8_t { kCopy, kFp8 };
+inline constexpr std::array<const char*, 2> kKernelNames = {"rdmad_copy", "rdmad_fp8"};
 
 // Each thread block copies and hashes this much of one entry, as the checksum's blocks are cut.
 inline constexpr uint64_t kBlockBytes = 65'536;
@@ -47,6 +48,22 @@ struct alignas(kChunkBytes) Entry {
   bool by_chunks;      // Runs start on whole chunks, on both sides.
 };
 
+// An Fp8Op.
+struct alignas(kChunkBytes) Fp8Entry {
+  uint64_t first_block;  // As in an Entry.
+  uint64_t source;
+  uint64_t rows;
+  uint64_t columns;
+  int64_t row_stride_bytes;
+  int64_t column_stride_bytes;
+  uint64_t target;
+  uint64_t target_stride_bytes;
+  uint64_t scales;
+  uint64_t scales_stride_bytes;
+  float scale;
+  Format from;
+};
+
 // XXH3's starting state and its secret, as the words that each step takes.
 struct alignas(kChunkBytes) Keys {
   std::array<uint64_t, 8> start;
@@ -56,7 +73,7 @@ struct alignas(kChunkBytes) Keys {
   std::array<uint64_t, 8> merge;
 };
 
-// The kernel's one argument.
+// A kernel's one argument. The FP8 kernel's `hashes` get each block's largest magnitude.
 struct Launch {
   uint64_t table;
   uint64_t first_block;  // The table's block that this launch starts with.

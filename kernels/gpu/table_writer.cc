@@ -93,4 +93,27 @@ WrittenTable WriteTable(absl::Span<const CopyOp> ops, std::span<std::byte> room)
   return table;
 }
 
+WrittenTable WriteTable(absl::Span<const Fp8Op> ops, std::span<std::byte> room) {
+  WrittenTable table = {.kernel = Kernel::kFp8};
+  for (const Fp8Op& op : ops.subspan(0, room.size() / sizeof(Fp8Entry))) {
+    const Fp8Entry entry = {.first_block = table.block_count,
+                            .source = reinterpret_cast<uintptr_t>(op.source),
+                            .rows = static_cast<uint64_t>(op.rows),
+                            .columns = static_cast<uint64_t>(op.columns),
+                            .row_stride_bytes = op.row_stride_bytes,
+                            .column_stride_bytes = op.column_stride_bytes,
+                            .target = reinterpret_cast<uintptr_t>(op.target),
+                            .target_stride_bytes = static_cast<uint64_t>(op.target_stride_bytes),
+                            .scales = reinterpret_cast<uintptr_t>(op.scales),
+                            .scales_stride_bytes = static_cast<uint64_t>(op.scales_stride_bytes),
+                            .scale = op.scale,
+                            .from = FormatOf(op.from)};
+    std::memcpy(&room[table.size_bytes], &entry, sizeof(entry));
+    table.size_bytes += sizeof(entry);
+    table.block_count += op.BlockRows() * op.BlockColumns();
+    ++table.entry_count;
+  }
+  return table;
+}
+
 }  // namespace rdmad::gpu

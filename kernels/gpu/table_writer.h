@@ -5,6 +5,7 @@
 #include <span>
 
 #include "kernels/copy.h"
+#include "kernels/fp8.h"
 #include "kernels/gpu/table.h"
 
 namespace rdmad::gpu {
@@ -13,9 +14,11 @@ struct WrittenTable {
   uint32_t entry_count = 0;
   uint64_t block_count = 0;
   uint64_t size_bytes = 0;
+  Kernel kernel = Kernel::kCopy;
 };
 
 // Writes a table for as many of `ops` as fit in `room`, which must have space for one.
 WrittenTable WriteTable(absl::Span<const CopyOp> ops, std::span<std::byte> room);
+WrittenTable WriteTable(absl::Span<const Fp8Op> ops, std::span<std::byte> room);
 
 }  // namespace rdmad::gpu

@@ -52,7 +52,21 @@ absl::Status Workspace::Run(absl::Span<const CopyOp> ops, Output output, GpuStre
   return absl::OkStatus();
 }
 
-absl::Status Workspace::Start(absl::Span<const CopyOp> ops, Output output, GpuStream stream,
+absl::Status Workspace::Quantise(absl::Span<const Fp8Op> ops, GpuStream stream,
+                                 std::vector<uint32_t>& largest) {
+  std::vector<uint64_t> by_block;
+  RDMAD_RETURN_IF_ERROR(Finish(Start(ops, Output::kExact, stream, &by_block), stream));
+  auto next = by_block.begin();
+  for (const Fp8Op& op : ops) {
+    uint64_t most = 0;
+    for (int64_t i = op.BlockRows() * op.BlockColumns(); i > 0; --i) most = std::max(most, *next++);
+    largest.push_back(static_cast<uint32_t>(most));
+  }
+  return absl::OkStatus();
+}
+
+template <typename Op>
+absl::Status Workspace::Start(absl::Span<const Op> ops, Output output, GpuStream stream,
                               std::vector<uint64_t>* block_hashes) {
   while (!ops.empty()) {
     const WrittenTable table = WriteTable(ops, {table_draft_.get(), kTableBytes});
@@ -65,7 +79,8 @@ absl::Status Workspace::Start(absl::Span<const CopyOp> ops, Output output, GpuSt
     while (launch.first_block < table.block_count) {
       const uint64_t blocks = std::min(table.block_count - launch.first_block,
                                        block_hashes == nullptr ? kMostBlocks : kMostHashes);
-      RDMAD_RETURN_IF_ERROR(context_.StartKernel(launch, static_cast<uint32_t>(blocks), stream));
+      RDMAD_RETURN_IF_ERROR(
+          context_.StartKernel(table.kernel, launch, static_cast<uint32_t>(blocks), stream));
       launch.first_block += blocks;
       if (block_hashes == nullptr) continue;
       RDMAD_RETURN_IF_ERROR(context_.Wait(stream));
@@ -110,7 +125,7 @@ absl::Status Workspace::Upload(absl::Span<const CopyOp> ops, GpuStream stream,
   for (const Load& load : PlanLoads(ops)) {
     RunCopies(load.in, threads);
     RDMAD_RETURN_IF_ERROR(Finish(status, stream));
-    status = Start(load.out, Output::kExact, stream);
+    status = Start<CopyOp>(load.out, Output::kExact, stream);
   }
   return Finish(status, stream);
 }
@@ -120,7 +135,7 @@ absl::Status Workspace::Download(absl::Span<const CopyOp> ops, GpuStream stream,
   absl::Span<const CopyOp> arrived;
   const std::vector<Load> loads = PlanLoads(ops);
   for (const Load& load : loads) {
-    const absl::Status started = Start(load.in, Output::kPadded, stream);
+    const absl::Status started = Start<CopyOp>(load.in, Output::kPadded, stream);
     RunCopies(std::exchange(arrived, load.out), threads);
     RDMAD_RETURN_IF_ERROR(Finish(started, stream));
   }

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "kernels/copy.h"
+#include "kernels/fp8.h"
 #include "kernels/gpu/driver.h"
 
 namespace rdmad::gpu {
@@ -23,6 +24,10 @@ class Workspace {
   absl::Status Run(absl::Span<const CopyOp> ops, Output output, GpuStream stream,
                    std::vector<uint64_t>* checksums = nullptr);
 
+  // Likewise. `largest` gets each op's largest magnitude.
+  absl::Status Quantise(absl::Span<const Fp8Op> ops, GpuStream stream,
+                        std::vector<uint32_t>& largest);
+
   // For ops with ordinary host memory on one side. They pass through two pinned buffers, so that
   // the CPU works on one while the GPU works on the other.
   absl::Status Upload(absl::Span<const CopyOp> ops, GpuStream stream, ThreadPool& threads);
@@ -38,7 +43,8 @@ class Workspace {
   explicit Workspace(GpuContext& context) : context_(context) {}
 
   // As Run, but it may leave the last launch under way.
-  absl::Status Start(absl::Span<const CopyOp> ops, Output output, GpuStream stream,
+  template <typename Op>
+  absl::Status Start(absl::Span<const Op> ops, Output output, GpuStream stream,
                      std::vector<uint64_t>* block_hashes = nullptr);
   absl::Status Finish(absl::Status started, GpuStream stream);
   std::vector<Load> PlanLoads(absl::Span<const CopyOp> ops) const;

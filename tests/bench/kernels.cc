@@ -9,6 +9,7 @@
 #include "kernels/checksum.h"
 #include "kernels/copy.h"
 #include "kernels/delta.h"
+#include "kernels/fp8.h"
 #include "kernels/xxh3.h"
 
 namespace rdmad::test {
@@ -58,6 +59,23 @@ void CastFromF32(benchmark::State& state, DType to) {
 }
 BENCHMARK_CAPTURE(CastFromF32, bf16, DType::kBF16);
 BENCHMARK_CAPTURE(CastFromF32, fp16, DType::kF16);
+
+// With block scales, in rows of 4096. Bytes are counted as read.
+void Fp8From(benchmark::State& state, DType from) {
+  constexpr int64_t kColumns = 4096;
+  ThreadPool no_threads("", 0);
+  const Box box = Box::Whole({kBytes * 8 / DTypeBits(from) / kColumns, kColumns});
+  Measure(state, [&](std::byte* source, std::byte* target) {
+    Fp8Op op = ListMatrices(from, {source, box}).front();
+    op.target = target;
+    op.target_stride_bytes = kColumns;
+    op.scales = target + box.Elements();
+    op.scales_stride_bytes = op.BlockColumns() * int64_t{sizeof(float)};
+    RunFp8({op}, no_threads);
+  });
+}
+BENCHMARK_CAPTURE(Fp8From, fp32, DType::kF32);
+BENCHMARK_CAPTURE(Fp8From, bf16, DType::kBF16);
 
 void ChecksumInBlocks(benchmark::State& state) {
   Measure(state, [](std::byte* source, std::byte*) {

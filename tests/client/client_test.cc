@@ -50,6 +50,29 @@ TEST_F(ClientTest, WeightsMayChangeAsSoonAsPushReturns) {  // FROZEN
             (std::map<std::string, uint64_t>{{"shm", weights.size_bytes()}}));
 }
 
+TEST_F(ClientTest, OnlyAPushQuantisesAndOnlyAMatrixOfFloats) {
+  std::array<float, 4> values = {896, -2, 0, 3};
+  Shard weight = {.name = "w",
+                  .dtype = DType::kF32,
+                  .data = values.data(),
+                  .shape = {2, 2},
+                  .fp8 = Fp8Scale::kPerTensor};
+  ASSERT_TRUE(Succeeds(Commit({weight})));
+  std::array<uint8_t, 4> stored = {};
+  float scale = 0;
+  Must(client.Pull(
+      "m", {{"w", DType::kF8E4M3, stored.data(), {2, 2}}, {"w_scale", DType::kF32, &scale}}));
+  EXPECT_EQ(stored, (std::array<uint8_t, 4>{0x7e, 0xb8, 0x00, 0x3c}));
+  EXPECT_EQ(scale, 2);
+
+  EXPECT_TRUE(Fails(client.Pull("m", {weight}), Code::kInvalidArgument, {"'w'", "only a push"}));
+  EXPECT_TRUE(Fails(client.Verify("m", {weight}), Code::kInvalidArgument, {"'w'", "only a push"}));
+  weight.shape = {4};
+  EXPECT_TRUE(Fails(Commit({weight}), Code::kInvalidArgument, {"'w'", "two dimensions"}));
+  weight.cast_to = DType::kBF16;
+  EXPECT_TRUE(Fails(Commit({weight}), Code::kInvalidArgument, {"'w'", "both cast_to and fp8"}));
+}
+
 TEST_F(ClientTest, StagingWritesNothingUntilInstall) {  // WHOLE
   Staged staged = Must(client.Stage("m", {Of("w", out)}, {.version = 3}));
   EXPECT_FALSE(Must(staged.Ready()));

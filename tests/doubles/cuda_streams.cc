@@ -8,9 +8,11 @@
 #include <deque>
 #include <functional>
 #include <stdexcept>
+#include <string_view>
 #include <utility>
 
 #include "kernels/gpu/block.h"
+#include "kernels/gpu/fp8_block.h"
 #include "tests/doubles/cuda.h"
 
 // NOLINTBEGIN(readability-identifier-naming)
@@ -21,8 +23,14 @@ struct CUstream_st {
   std::deque<std::function<void()>> work;  // Under the lock, though it runs without.
 };
 
+struct CUfunc_st {
+  int gpu = 0;
+  rdmad::gpu::Kernel kernel = {};
+};
+
 struct CUmod_st {
   int gpu = 0;
+  std::deque<CUfunc_st> functions;
 };
 // NOLINTEND(readability-identifier-naming)
 
@@ -70,13 +78,14 @@ class CheckedMemory {
 };
 
 // Blocks and threads run last first, since a GPU promises no order.
+template <typename Block, typename SharedMemory>
 void RunKernel(int gpu, const gpu::Launch& launch, uint32_t blocks) {
   for (uint32_t block = blocks; block-- > 0;) {
     const auto lock = Lock();
     CheckedMemory memory(gpu);
-    gpu::SharedMemory shared;
+    SharedMemory shared;
     std::memset(&shared, 0xCD, sizeof(shared));
-    gpu::Block(memory, launch, block, shared).Run([](auto step) {
+    Block(memory, launch, block, shared).Run([](auto step) {
       for (uint32_t thread = gpu::kBlockThreads; thread-- > 0;) step(thread);
     });
   }
@@ -129,8 +138,11 @@ CUresult cuModuleLoadData(CUmodule* out, const void* image) {
   return CUDA_SUCCESS;
 }
 
-CUresult cuModuleGetFunction(CUfunction* out, CUmodule module, const char* /*name*/) {
-  *out = reinterpret_cast<CUfunction>(module);
+CUresult cuModuleGetFunction(CUfunction* out, CUmodule module, const char* name) {
+  const auto* found = std::ranges::find(gpu::kKernelNames, std::string_view(name));
+  if (found == gpu::kKernelNames.end()) return CUDA_ERROR_NOT_FOUND;
+  const auto kernel = static_cast<gpu::Kernel>(found - gpu::kKernelNames.begin());
+  *out = &module->functions.emplace_back(CUfunc_st{module->gpu, kernel});
   return CUDA_SUCCESS;
 }
 
@@ -212,15 +224,19 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned blocks_y,
                         unsigned threads, unsigned threads_y, unsigned threads_z,
                         unsigned /*shared_bytes*/, CUstream stream, void** arguments,
                         void** /*extra*/) {
-  const int gpu = reinterpret_cast<CUmodule>(function)->gpu;
+  const int gpu = function->gpu;
   if (CurrentGpu() != gpu || blocks == 0 || threads != gpu::kBlockThreads ||
       blocks_y * blocks_z * threads_y * threads_z != 1) {
     return Refuse("a malformed launch");
   }
   const auto launch = *static_cast<const gpu::Launch*>(arguments[0]);
+  const bool is_fp8 = function->kernel == gpu::Kernel::kFp8;
+  const char* copying = launch.hashes != 0 ? " hashing" : " plain";
   Note("launch " + std::to_string(getpid()) + " " + std::to_string(launch.entry_count) +
-       (launch.hashes != 0 ? " hashing" : " plain"));
-  return Queue(stream, [=] { RunKernel(gpu, launch, blocks); });
+       (is_fp8 ? " fp8" : copying));
+  const auto run = is_fp8 ? RunKernel<gpu::Fp8Block<CheckedMemory>, gpu::Fp8SharedMemory>
+                          : RunKernel<gpu::Block<CheckedMemory>, gpu::SharedMemory>;
+  return Queue(stream, [=] { run(gpu, launch, blocks); });
 }
 
 }  // extern "C"

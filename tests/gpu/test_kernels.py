@@ -20,7 +20,7 @@ def test_it_is_compiled_for_every_target_and_as_ptx():
     assert targets == {("ptx", 80), ("sm", 80), ("sm", 90), ("sm", 100)}
 
 
-@pytest.mark.parametrize("suite", ["KernelTest", "StreamTest"])
+@pytest.mark.parametrize("suite", ["KernelTest", "Fp8KernelTest", "StreamTest"])
 def test_on_the_double(lab, tmp_path, suite):
     flags = [f"--gtest_filter={suite}.*", f"--gtest_output=json:{tmp_path}/suite.json"]
     host = lab.host([], gpus=[Gpu()])

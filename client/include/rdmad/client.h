@@ -23,6 +23,12 @@
 
 namespace rdmad {
 
+// How much of an FP8 weight shares one scale. docs/fp8.md has the arithmetic.
+enum class Fp8Scale : uint8_t {
+  kPerTensor,  // All of it. The scale is a scalar, under the weight's name and "_scale".
+  kPerBlock,   // Each 128 x 128 block of its last two dimensions, under its name and "_scale_inv".
+};
+
 // Host or GPU memory that holds a named tensor, or one box of it. A name may have several shards.
 struct Shard {
   std::string name;
@@ -47,6 +53,10 @@ struct Shard {
   // A cudaStream_t of that device; null is the default stream. A push or an install follows the
   // work that is queued there, and is complete when its call returns.
   void* cuda_stream = nullptr;
+
+  // A push stores it as F8_E4M3, and adds its F32 scales. It must be F32, BF16 or F16, have two
+  // dimensions or more, be finite, and hold everything that shares a scale with any of it.
+  std::optional<Fp8Scale> fp8;
 };
 
 // Called now and then on the thread that is working or waiting.
@@ -84,6 +94,7 @@ struct PullOptions {
   std::optional<std::string> run;
 
   // If false, names that the version lacks are left as they are, unless it lacks them all.
+  // An FP8 weight and its scales may then be cut differently, too.
   bool strict = true;
 };
 

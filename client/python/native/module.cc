@@ -33,19 +33,25 @@ void BindInputs(nb::module_& module) {
       .def("__enter__", &Stop::Enter)
       .def("__exit__", [](const Stop& stop, const nb::args&) { stop.Exit(); });
 
+  nb::enum_<Fp8Scale>(module, "Fp8Scale")
+      .value("PER_TENSOR", Fp8Scale::kPerTensor)
+      .value("PER_BLOCK", Fp8Scale::kPerBlock);
+
   nb::class_<ShardList>(module, "ShardList")
       .def(nb::init<bool>(), "writable"_a)
       .def(
           "add",
           [](ShardList& list, const nb::str& name, nb::handle array, Dims global_shape, Dims offset,
              std::optional<std::pair<uintptr_t, uint64_t>> allocation, std::optional<DType> dtype,
-             std::optional<DType> cast_to, bool per_rank, bool declare_only, uintptr_t stream) {
+             std::optional<DType> cast_to, bool per_rank, bool declare_only, uintptr_t stream,
+             std::optional<Fp8Scale> fp8) {
             list.Add(name, array,
                      {std::move(global_shape), std::move(offset), allocation, dtype, cast_to,
-                      per_rank, declare_only, stream});
+                      per_rank, declare_only, stream, fp8});
           },
           "name"_a, "array"_a.none(), "global_shape"_a, "offset"_a, "allocation"_a.none(),
-          "dtype"_a.none(), "cast_to"_a.none(), "per_rank"_a, "declare_only"_a, "stream"_a)
+          "dtype"_a.none(), "cast_to"_a.none(), "per_rank"_a, "declare_only"_a, "stream"_a,
+          "fp8"_a.none())
       .def("address", [](const ShardList& list) {
         const auto held = std::ranges::find_if(list.shards(), HoldsBytes);
         return held == list.shards().end() ? 0 : reinterpret_cast<uintptr_t>(held->data);

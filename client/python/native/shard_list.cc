@@ -102,7 +102,7 @@ absl::Status CountPairsSingly(Shard& shard) {
 bool SameView(const Shard& a, const Shard& b) {
   return a.data == b.data && a.dtype == b.dtype && a.cast_to == b.cast_to && a.shape == b.shape &&
          a.strides == b.strides && a.global_shape == b.global_shape && a.offset == b.offset &&
-         a.per_rank == b.per_rank;
+         a.per_rank == b.per_rank && a.fp8 == b.fp8;
 }
 
 }  // namespace
@@ -138,7 +138,8 @@ absl::Status ShardList::Read(nb::handle array, Facts facts, Shard& shard) {
   shard.offset = std::move(facts.offset);
   if (shard.offset.empty()) shard.offset.resize(shard.shape.size());
   shard.per_rank = facts.per_rank;
-  if (IsCastable(shard.dtype)) shard.cast_to = facts.cast_to.value_or(shard.dtype);
+  if (IsCastable(shard.dtype) && shard.shape.size() >= 2) shard.fp8 = facts.fp8;
+  if (IsCastable(shard.dtype) && !shard.fp8) shard.cast_to = facts.cast_to.value_or(shard.dtype);
   if (shard.dtype == DType::kF4) RDMAD_RETURN_IF_ERROR(CountPairsSingly(shard));
   if (facts.declare_only) {
     std::ranges::fill(shard.shape, 0);

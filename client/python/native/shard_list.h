@@ -30,6 +30,7 @@ class ShardList {
     bool per_rank = false;
     bool declare_only = false;
     uintptr_t stream = 0;
+    std::optional<Fp8Scale> fp8;
   };
 
   explicit ShardList(bool writable) : writable_(writable) {}

@@ -84,6 +84,7 @@ class Client:
         rank: int = 0,
         world_size: int = 1,
         dtype: Any = None,
+        fp8: str | Mapping[str, str | None] | None = None,
         run: str | None = None,
         keep: int | None = None,
         aliases: Mapping[str, str] | None = None,
@@ -102,6 +103,9 @@ class Client:
             version: By default one more than the run's highest. With several ranks, give it.
             dtype: Casts fp32, bf16 and fp16 tensors to one of those. A dict gives one for each name
                 pattern, or None for no cast: the first match counts, and "*" is tried last.
+            fp8: Stores such tensors, if they have two dimensions or more, as e4m3, and adds their
+                scales: one for each 128 x 128 "block", or for the "tensor". A dict is as for
+                `dtype`, which then applies to the rest.
             run: This life of the trainer. A new label fences the last. By default RDMAD_RUN.
             keep: How many versions to keep. By default, the daemon's setting.
             aliases: Further names for pushed tensors. Tied weights are found without this.
@@ -120,7 +124,7 @@ class Client:
             metadata=texts("metadata", metadata),
             timeout=seconds(timeout),
         )
-        rules = name_rules(dtype, per_rank)
+        rules = name_rules(dtype, per_rank, fp8)
         pushed = _push.push(self._native, text("model", model), tensors, options, world_size, rules)
         self._fallbacks.check_staging(pushed.host_staging())
         return PushHandle(pushed, self)
@@ -166,7 +170,8 @@ class Client:
             version: Waits for that one. By default, takes the newest.
             run: Only this run's versions. By default a number means the current run's.
             strict: If false, names that the version lacks are left alone and listed in the report.
-                A wrong shape or dtype is an error either way.
+                A wrong shape or dtype is an error either way, as is an FP8 weight without its
+                scales, but those two may then be cut differently.
             timeout: For the version to commit and to arrive.
             framework: Of new tensors. By default torch if it has been imported, or else NumPy.
         """

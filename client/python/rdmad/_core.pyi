@@ -12,6 +12,10 @@ class DType(enum.Enum):
     F32 = ...
     F4 = ...
 
+class Fp8Scale(enum.Enum):
+    PER_TENSOR = ...
+    PER_BLOCK = ...
+
 class Stop:
     """Once set, ends the waits of each thread that is inside `with` it."""
 
@@ -33,6 +37,7 @@ class ShardList:
         per_rank: bool,
         declare_only: bool,
         stream: int,
+        fp8: Fp8Scale | None,
     ) -> None:
         """Adds whatever has DLPack or the buffer protocol, or a DLPack capsule.
 
@@ -43,6 +48,7 @@ class ShardList:
             cast_to: Ignored unless the array is fp32, bf16 or fp16.
             declare_only: Name the tensor, but hold none of it.
             stream: The CUDA stream that the array is used on, or 0 for the default one.
+            fp8: As `cast_to`, which it overrides, but also ignored below two dimensions.
         """
 
     def address(self) -> int:

@@ -111,7 +111,7 @@ class Intake:
                 stream = self._streams[tensor.get_device()]
         else:
             array, dtype = _frameworks.export_other(tensor)
-        cast_to, per_rank = self._rules[name]
+        cast_to, per_rank, fp8 = self._rules[name]
         self.shards.add(
             name,
             array,
@@ -123,6 +123,7 @@ class Intake:
             per_rank,
             declare_only,
             stream,
+            fp8,
         )
         self.last_tensor = tensor
 

@@ -2,11 +2,11 @@
 
 import fnmatch
 import functools
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
 
 from rdmad._arguments import text
-from rdmad._core import DType
+from rdmad._core import DType, Fp8Scale
 from rdmad._errors import InvalidArgumentError
 
 _CASTS = {
@@ -14,35 +14,63 @@ _CASTS = {
     **dict.fromkeys(["bfloat16", "bf16"], DType.BF16),
     **dict.fromkeys(["float16", "fp16", "f16"], DType.F16),
 }
+_FP8 = {"block": Fp8Scale.PER_BLOCK, "tensor": Fp8Scale.PER_TENSOR}
+_SCALES = ("_scale_inv", "_scale")  # Those of a weight that is FP8 already must stay as they are.
 _NAMES_REMEMBERED = 1 << 20
 
+T = TypeVar("T")
+_Choices = tuple[tuple[str, T | None], ...]
+_Rule = tuple[DType | None, bool, Fp8Scale | None]
 
-class NameRules(dict[str, tuple[DType | None, bool]]):
-    """From a name to its cast, and whether it may differ by rank. Each is matched only once."""
 
-    def __init__(self, casts: tuple[tuple[str, DType | None], ...], per_rank: tuple[str, ...]):
+class NameRules(dict[str, _Rule]):
+    """From a name to its cast, whether it may differ by rank, and its FP8. Each is matched once."""
+
+    def __init__(self, casts: _Choices[DType], per_rank: tuple[str, ...], fp8: _Choices[Fp8Scale]):
         self._casts = casts
         self._per_rank = per_rank
+        self._fp8 = fp8
 
-    def __missing__(self, name: str) -> tuple[DType | None, bool]:
+    def __missing__(self, name: str) -> _Rule:
         if len(self) >= _NAMES_REMEMBERED:
             self.clear()
-        cast = next((to for glob, to in self._casts if fnmatch.fnmatchcase(name, glob)), None)
-        rule = self[name] = cast, any(fnmatch.fnmatchcase(name, glob) for glob in self._per_rank)
+        per_rank = any(fnmatch.fnmatchcase(name, glob) for glob in self._per_rank)
+        fp8 = None if name.endswith(_SCALES) else _choose(self._fp8, name)
+        rule = self[name] = _choose(self._casts, name), per_rank, fp8
         return rule
 
 
 _shared_rules = functools.lru_cache(maxsize=16)(NameRules)
 
 
-def name_rules(dtype: Any = None, per_rank: str | Iterable[str] = ()) -> NameRules:
-    given = dtype if isinstance(dtype, Mapping) else {"*": dtype}
-    casts = [(text("a key of dtype", glob), _parse_dtype(to)) for glob, to in given.items()]
-    casts.sort(key=lambda rule: rule[0] == "*")  # Wherever the default is, it hides nothing.
+def name_rules(dtype: Any = None, per_rank: str | Iterable[str] = (), fp8: Any = None) -> NameRules:
     globs = (
         per_rank if isinstance(per_rank, Iterable) and not isinstance(per_rank, str) else [per_rank]
     )
-    return _shared_rules(tuple(casts), tuple(text("a pattern of per_rank", glob) for glob in globs))
+    return _shared_rules(
+        _read_choices("dtype", dtype, _parse_dtype),
+        tuple(text("a pattern of per_rank", glob) for glob in globs),
+        _read_choices("fp8", fp8, _parse_fp8),
+    )
+
+
+def _read_choices(option: str, given: Any, parse: Callable[[Any], T | None]) -> _Choices[T]:
+    by_glob = given if isinstance(given, Mapping) else {"*": given}
+    choices = [(text(f"a key of {option}", glob), parse(to)) for glob, to in by_glob.items()]
+    choices.sort(key=lambda choice: choice[0] == "*")  # Wherever the default is, it hides nothing.
+    return tuple(choices)
+
+
+def _choose(choices: _Choices[T], name: str) -> T | None:
+    return next((to for glob, to in choices if fnmatch.fnmatchcase(name, glob)), None)
+
+
+def _parse_fp8(given: Any) -> Fp8Scale | None:
+    if given is None:
+        return None
+    if isinstance(given, str) and given in _FP8:
+        return _FP8[given]
+    raise InvalidArgumentError(f'fp8 is {given!r}; give "block", "tensor" or None')
 
 
 def _parse_dtype(given: Any) -> DType | None:
@@ -51,4 +79,7 @@ def _parse_dtype(given: Any) -> DType | None:
     spelling = getattr(given, "__name__", None) or str(given)  # np.float16 is a class.
     if dtype := _CASTS.get(spelling.removeprefix("torch.").lower()):
         return dtype
-    raise InvalidArgumentError(f"dtype is {given!r}; give float32, bfloat16, float16 or None")
+    advice = ". FP8 needs scales, so it has its own option, fp8=" if "e4m3" in spelling else ""
+    raise InvalidArgumentError(
+        f"dtype is {given!r}; give float32, bfloat16, float16 or None{advice}"
+    )

@@ -35,7 +35,7 @@ def sanitizer():
     )
     if program is None:
         return "there is no compute-sanitizer"
-    tests = [BIN / "gpu_test", "--gtest_filter=KernelTest.*", "--gtest_brief=1"]
+    tests = [BIN / "gpu_test", "--gtest_filter=*KernelTest.*", "--gtest_brief=1"]
     tools = ("memcheck", "racecheck", "synccheck")
     verdicts = [
         succeeds(program, "--tool", tool, "--error-exitcode", "1", *tests) for tool in tools

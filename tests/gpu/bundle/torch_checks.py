@@ -11,6 +11,7 @@ import warnings
 
 import torch
 from cluster import Cluster
+from fp8_reference import all_quantised
 
 import rdmad
 
@@ -38,6 +39,10 @@ def share(tensors, rank, by_column=()):
         offset[dim] = rank * halves[0].shape[dim]
         shards[name] = rdmad.Shard(halves[rank], global_shape=whole.shape, offset=offset)
     return shards
+
+
+def as_bytes(tensors):
+    return {name: tensor.cpu().reshape(-1).view(torch.uint8) for name, tensor in tensors.items()}
 
 
 class Checks(unittest.TestCase):
@@ -79,6 +84,18 @@ class Checks(unittest.TestCase):
     def test_one_daemon(self):
         node = self.cluster.alone("a")
         self.assertEqual(self.reshard(node, node).host_staging, "")
+
+    def test_fp8_has_the_bits_of_torch_on_the_cpu(self):
+        client = self.connect(self.cluster.alone("a"))
+        for dtype in (torch.float32, torch.bfloat16, torch.float16):
+            made = weights(1, dtype)
+            trained = {"down": made["down"], "odd": made["odd"], "strided": made["embed"][:999].T}
+            for kind in ("block", "tensor"):
+                expected = all_quantised(trained, kind)
+                served = {k: torch.empty_like(v, device=DEVICE) for k, v in expected.items()}
+                client.push("m", trained, fp8=kind).wait_committed()
+                client.pull("m", served)
+                self.assert_equal(as_bytes(served), as_bytes(expected))
 
     @needs_gpu
     def test_a_gpu_with_no_room(self):

@@ -140,9 +140,11 @@ class Updater:
                 f"{len(unfilled)} parameters unfilled, such as {unfilled[:_NAMES_LISTED]}; push "
                 f"them under the checkpoint's names{keepable}"
             )
+        slices = self._describe_slices()
         staged = self._client.stage(
             request.model,
-            self._describe_slices(),
+            slices,
+            strict=not slices,  # The loader may cut an FP8 weight and its scales as it likes.
             version=contents.version,
             run=contents.run,
             timeout=request.timeout,

@@ -26,6 +26,7 @@ class TrainerInitInfo(base.TrainerInitInfo):
     model: str = "policy"
     run: str | None = None
     dtype: Any = None
+    fp8: Any = None
     strict: bool = True
     timeout: float = 300
 
@@ -56,6 +57,7 @@ class _TrainerEngine(base.TrainerWeightTransferEngine):
             world_size=info.world_size,
             run=info.run,
             dtype=info.dtype,
+            fp8=info.fp8,
             timeout=info.timeout,
         )
         pushed.wait_committed()  # So every rank will also guess the same next number.

@@ -1,0 +1,23 @@
+"""FP8 in plain torch, on the CPU. On CUDA, torch divides by a number through its reciprocal."""
+
+import torch
+
+
+def quantised(name, weight, kind="block"):
+    """The two tensors that a push makes of one."""
+    weight = weight.detach().cpu().float()
+    if kind == "tensor":
+        scale = weight.abs().max().clamp(min=1e-12) / 448
+        return {name: (weight / scale).to(torch.float8_e4m3fn), f"{name}_scale": scale}
+    rows, columns = weight.shape[-2:]
+    padded = torch.nn.functional.pad(weight, (0, -columns % 128, 0, -rows % 128))
+    blocks = padded.unflatten(-1, (-1, 128)).unflatten(-3, (-1, 128))
+    scales = blocks.abs().amax(dim=(-3, -1)).clamp(min=1e-12) / 448
+    each = scales.repeat_interleave(128, -2).repeat_interleave(128, -1)[..., :rows, :columns]
+    return {name: (weight / each).to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
+
+
+def all_quantised(tensors, kind="block"):
+    return {
+        k: v for name, weight in tensors.items() for k, v in quantised(name, weight, kind).items()
+    }

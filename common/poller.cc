@@ -16,6 +16,9 @@
 namespace rdmad {
 namespace {
 
+// Lists of sources start with this much room, so that few pollers ever allocate for them again.
+constexpr size_t kEventsAtOnce = 64;
+
 uint32_t EventsFor(Poller::Next next) {
   switch (next) {
     case Poller::Next::kReadable:
@@ -48,7 +51,9 @@ absl::StatusOr<std::unique_ptr<Poller>> Poller::Start(const std::string& thread_
 }
 
 Poller::Poller(UniqueFd epoll, UniqueFd doorbell)
-    : epoll_(std::move(epoll)), doorbell_(std::move(doorbell)) {}
+    : epoll_(std::move(epoll)), doorbell_(std::move(doorbell)) {
+  woken_.reserve(kEventsAtOnce);
+}
 
 void Poller::Stop() {
   {
@@ -61,16 +66,19 @@ void Poller::Stop() {
 
 void Poller::Wake(std::shared_ptr<Source> source) {
   const std::scoped_lock lock(mutex_);
+  if (std::exchange(source->woken_, true)) return;
   if (woken_.empty()) Ring();
-  if (woken_.empty() || woken_.back() != source) woken_.push_back(std::move(source));
+  woken_.push_back(std::move(source));
 }
 
 void Poller::Ring() const { eventfd_write(doorbell_.get(), 1); }
 
 void Poller::Run() {
-  std::array<epoll_event, 64> events = {};
+  std::array<epoll_event, kEventsAtOnce> events = {};
   std::vector<std::shared_ptr<Source>> due;
   std::vector<std::shared_ptr<Source>> woken;
+  due.reserve(kEventsAtOnce);
+  woken.reserve(kEventsAtOnce);
   absl::Time next_tick = MonotonicNow() + kTickInterval;
   while (true) {
     const int64_t wait_ms =
@@ -89,6 +97,7 @@ void Poller::Run() {
       eventfd_t rings = 0;
       eventfd_read(doorbell_.get(), &rings);
       woken.swap(woken_);
+      for (const std::shared_ptr<Source>& source : woken) source->woken_ = false;
     }
     if (const absl::Time now = MonotonicNow(); now >= next_tick) {
       next_tick = now + kTickInterval;

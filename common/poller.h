@@ -20,7 +20,8 @@ class Poller {
   // What a source waits for after a step.
   enum class Next : uint8_t { kReadable, kWritable, kEither, kTick, kFinished };
 
-  // A state machine over one descriptor, which stays open for as long as the source lives.
+  // A state machine over one descriptor, which stays open for as long as the source lives. It
+  // belongs to one poller.
   class Source {
    public:
     virtual ~Source() = default;
@@ -30,6 +31,10 @@ class Poller {
     // ready, after Wake, and at every tick, which is where a source checks its deadlines. Only
     // Wake has a finished source take another.
     virtual Next Step() = 0;
+
+   private:
+    friend Poller;
+    bool woken_ = false;  // Under the poller's mutex.
   };
 
   static constexpr absl::Duration kTickInterval = absl::Milliseconds(500);
@@ -41,7 +46,8 @@ class Poller {
   // Ends the thread, and so must not run on it. Sources are released with the poller.
   void Stop();
 
-  // Has `source` take a step soon, and keeps it until a step returns kFinished. Thread-safe.
+  // Has `source` take a step soon, and keeps it until a step returns kFinished. Calls that
+  // come before that step share it. Thread-safe.
   void Wake(std::shared_ptr<Source> source);
 
  private:

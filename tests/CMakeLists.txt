@@ -25,6 +25,7 @@ rdmad_test(kernels_test
 set_source_files_properties(kernels/checksum_test.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON) # It configures xxHash.
 rdmad_test(transports_test
   SOURCES transports/conformance_test.cc transports/gid_test.cc transports/real_ports.cc
+    transports/ring_queue_test.cc
   DEPS rdmad_sim)
 rdmad_test(planner_test
   SOURCES daemon/manifest_test.cc daemon/plan_test.cc
@@ -115,6 +116,7 @@ if(RDMAD_SANITIZE)
 endif()
 
 include(sim/planted_bugs.cmake)
+include(transports/instant_verbs.cmake)
 
 rdmad_program(scale_sim
   SOURCES
@@ -129,4 +131,6 @@ rdmad_program(ceilings_bench SOURCES bench/ceilings.cc DEPS rdmad_kernels rdmad_
 rdmad_program(round_trip_bench SOURCES bench/round_trip.cc DEPS rdmad_api_grpc rdmad_common)
 rdmad_program(kernels_bench SOURCES bench/kernels.cc DEPS rdmad_kernels benchmark::benchmark_main)
 rdmad_program(planner_bench SOURCES bench/planner.cc DEPS rdmad_sim rdmad_test_moe nlohmann_json::nlohmann_json)
-add_custom_target(benchmarks DEPENDS round_trip_bench workload_bench ceilings_bench kernels_bench planner_bench puppet scale_sim rdma_doubles)
+add_custom_target(benchmarks DEPENDS
+  ceilings_bench kernels_bench planner_bench puppet rdma_doubles round_trip_bench scale_sim
+  verbs_bench workload_bench)

@@ -179,15 +179,25 @@ need_test_tools() {
   need_libfabric_2
 }
 
+# need_environment FOLDER FOLDER_OF_LISTS
 # Beside .venv/, whose packages it also sees, so that their pins stay as they are.
-need_real_frameworks() {
-  local folder=.cache/frameworks lists=(tests/frameworks/{requirements,dependencies}.txt)
+need_environment() {
+  local folder=$1 lists=("$2"/{requirements,dependencies}.txt)
   cat "${lists[@]}" | cmp -s - "$folder/installed" && return
   python3 -m venv "$folder"
   local where='import sysconfig; print(sysconfig.get_path("purelib"))'
   echo "import site; site.addsitedir('$(.venv/bin/python -c "$where")')" \
     >"$("$folder/bin/python" -c "$where")/project.pth"
-  "$folder/bin/pip" install --quiet --no-warn-conflicts --requirement "${lists[1]}"
-  "$folder/bin/pip" install --quiet --no-deps --requirement "${lists[0]}"
-  cat "${lists[@]}" >"$folder/installed"
+  "$folder/bin/pip" install --quiet --no-warn-conflicts --requirement "${lists[1]}" &&
+    "$folder/bin/pip" install --quiet --no-deps --requirement "${lists[0]}" &&
+    cat "${lists[@]}" >"$folder/installed"
+}
+
+need_real_frameworks() { need_environment .cache/frameworks tests/frameworks; }
+
+# What ./dev bench peers compares rdmad with. Mooncake's wheel needs these libraries even for TCP.
+need_peers() {
+  need_packages libibverbs1 libnuma1 curl
+  need_environment .cache/peers tests/bench/peers ||
+    echo "The peers did not install. The benchmark will say which are missing." >&2
 }

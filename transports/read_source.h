@@ -1,7 +1,6 @@
 #pragma once
 
 #include <atomic>
-#include <deque>
 #include <mutex>
 #include <utility>
 
@@ -9,13 +8,15 @@
 #include "common/poller.h"
 #include "common/status.h"
 #include "common/units.h"
+#include "transports/ring_queue.h"
 #include "transports/transport.h"
 
 namespace rdmad {
 
 // The part of a channel's contract that is the same on every transport: reads are handed over
 // from any thread, the first failure is final, a stall is a failure, and nothing is reported
-// before the hardware has let go. A subclass only moves the bytes.
+// before the hardware has let go. A subclass only moves the bytes. Nothing here allocates for a
+// read, unless more are waiting than ever before.
 class ReadSource : public Poller::Source {
  public:
   struct Read {
@@ -32,7 +33,7 @@ class ReadSource : public Poller::Source {
   void Submit(Read read) {
     backlog_bytes_ += read.target.size_bytes;
     const std::scoped_lock lock(mutex_);
-    submitted_.push_back(std::move(read));
+    submitted_.Push(std::move(read));
   }
   void Abort(const absl::Status& cause) {
     const std::scoped_lock lock(mutex_);
@@ -65,28 +66,26 @@ class ReadSource : public Poller::Source {
   virtual void Quiesce() = 0;
 
   // Unfinished reads, oldest first.
-  std::deque<Read>& reads() { return reads_; }
+  RingQueue<Read>& reads() { return reads_; }
 
   // For when the hardware may still write. The caller would reuse the targets as soon as it heard
   // of a failure, so it never does: the reads, and their memory, are kept for good (PINNED).
   void Quarantine() {
-    std::ignore = std::make_unique<std::deque<Read>>(std::exchange(reads_, {})).release();
+    std::ignore = std::make_unique<RingQueue<Read>>(std::move(reads_)).release();
   }
 
   void NoteProgress() { last_progress_ = MonotonicNow(); }
 
   void FinishOldest() {
     backlog_bytes_ -= reads_.front().target.size_bytes;
-    ReadDone done = std::move(reads_.front().done);
-    reads_.pop_front();
+    ReadDone done = reads_.Pop().done;  // Lets go of the target first.
     std::move(done)(absl::OkStatus());
   }
 
  private:
   void TakeSubmitted() {
     const std::scoped_lock lock(mutex_);
-    for (Read& read : submitted_) reads_.push_back(std::move(read));
-    submitted_.clear();
+    while (!submitted_.empty()) reads_.Push(submitted_.Pop());
     failure_.Update(abort_cause_);
   }
 
@@ -100,18 +99,18 @@ class ReadSource : public Poller::Source {
 
   void FailAll(const absl::Status& cause) {
     TakeSubmitted();
-    for (Read& read : std::exchange(reads_, {})) std::move(read.done)(cause);
+    while (!reads_.empty()) reads_.Pop().done(cause);
   }
 
   const absl::Duration stall_timeout_;
-  std::deque<Read> reads_;
+  RingQueue<Read> reads_;
   absl::Time last_progress_;
   absl::Status failure_;
   bool quiesced_ = false;
 
   std::atomic<uint64_t> backlog_bytes_ = 0;
   std::mutex mutex_;
-  std::deque<Read> submitted_;
+  RingQueue<Read> submitted_;
   absl::Status abort_cause_;
 };
 

@@ -10,10 +10,12 @@ from pathlib import Path
 
 from tests.bench.deltas import bench_deltas
 from tests.bench.node import bench_node, bench_size, bench_small
+from tests.bench.peers.isolation import bench_peers
 from tests.bench.python_client import bench_disk, bench_python
 from tests.bench.relay import bench_relay
 from tests.bench.scale import bench_planner, bench_scale
 from tests.bench.targets import WARM_UPS, Targets, median_of
+from tests.bench.verbs import bench_verbs
 from tests.guests import qemu
 from tests.hardware.lab import Lab, ten_ports
 from tools import weights
@@ -52,7 +54,7 @@ def bench_guests(targets):
     print(f"  {report['bytes'] / 1e6:.0f} MB at {ours / 1e6:.1f} MB/s")
     print(f"  ceiling: ib_read_bw {ceiling / 1e6:.1f} MB/s")
     targets.check(
-        "transfer phase, at least 70% of it", f"{ours / ceiling:.0%}", ours >= 0.7 * ceiling
+        "transfer phase, at least 90% of it", f"{ours / ceiling:.0%}", ours >= 0.9 * ceiling
     )
 
 
@@ -89,6 +91,8 @@ def main():
         "disk": bench_disk,
         "doctor": bench_doctor,
         "guests": bench_guests,
+        "verbs": bench_verbs,
+        "peers": bench_peers,
     }
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"some of: {', '.join(parts)}")

@@ -5,6 +5,7 @@ shards. The other two serve, and hold tensor-parallel ones. All of these are DTe
 """
 
 import functools
+import math
 import shutil
 import time
 import zlib
@@ -38,6 +39,15 @@ QWEN3 = {
     "model.norm.weight": (1024,),
     **{f"model.layers.{i}.{k}.weight": shape for i in range(28) for k, shape in LAYER.items()},
 }
+MODEL_BYTES = 2 * sum(map(math.prod, QWEN3.values()))
+
+
+def step_seconds(spans):
+    """From the first push to the last install, given each rank's result of time_steps."""
+    return [
+        max(end for _, end in step) - min(start for start, _ in step)
+        for step in zip(*spans, strict=True)
+    ]
 
 
 def served_dim(name):

@@ -1,10 +1,9 @@
 rdmad_library(rdmad_client
   SOURCES
     client.cc client_state.cc connection.cc contents.cc copies.cc follower.cc fork_safety.cc
-    install.cc interruption.cc local_shards.cc mapped_segment.cc pending_commit.cc place.cc
-    rpc_channel.cc segment_mapper.cc snapshot.cc staged_pull.cc streamed_push.cc verification.cc
-    views.cc wants.cc
-    fp8_shards.cc quantiser.cc
+    fp8_shards.cc install.cc interruption.cc local_shards.cc mapped_segment.cc pending_commit.cc
+    place.cc quantiser.cc rpc_channel.cc segment_mapper.cc shard_set.cc snapshot.cc staged_pull.cc
+    streamed_push.cc verification.cc views.cc wants.cc
   DEPS rdmad_api rdmad_gpu PkgConfig::grpc)
 target_include_directories(rdmad_client PUBLIC include)
 add_library(rdmad::client ALIAS rdmad_client)

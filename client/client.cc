@@ -48,10 +48,10 @@ absl::StatusOr<VersionContents> DownloadContents(Connection& connection,
   return contents;
 }
 
-using Into = std::optional<absl::Span<const Shard>>;
+using Into = std::shared_ptr<const internal::ShardSet>;  // Null asks for everything.
 
 absl::StatusOr<std::unique_ptr<internal::StagedPull>> BeginPull(internal::ClientState& state,
-                                                                const std::string& model, Into into,
+                                                                const std::string& model, const Into& into,
                                                                 const PullOptions& options) {
   RDMAD_ASSIGN_OR_RETURN(const v1::VersionQuery query, MakeQuery(state, model, options));
   RDMAD_ASSIGN_OR_RETURN(Wants wants, Wants::Check(into, options.strict));
@@ -61,13 +61,21 @@ absl::StatusOr<std::unique_ptr<internal::StagedPull>> BeginPull(internal::Client
 }
 
 absl::StatusOr<std::unique_ptr<internal::Follower>> Follow(
-    std::shared_ptr<internal::ClientState> state, const std::string& model, Into into,
+    std::shared_ptr<internal::ClientState> state, const std::string& model, const Into& into,
     const SubscribeOptions& options) {
   RDMAD_ASSIGN_OR_RETURN(Wants wants, Wants::Check(into, options.strict));
   return internal::Follower::Begin(std::move(state), model, std::move(wants), options);
 }
 
 }  // namespace
+
+PreparedShards::PreparedShards(std::shared_ptr<const internal::ShardSet> set)
+    : set_(std::move(set)) {}
+
+absl::StatusOr<PreparedShards> PreparedShards::Create(absl::Span<const Shard> shards) {
+  RDMAD_ASSIGN_OR_RETURN(auto set, internal::ShardSet::Check(shards));
+  return PreparedShards(std::move(set));
+}
 
 PushHandle::PushHandle(std::shared_ptr<internal::PendingCommit> commit)
     : commit_(std::move(commit)) {}
@@ -149,13 +157,18 @@ Client::~Client() {
 
 absl::StatusOr<PushHandle> Client::Push(const std::string& model, absl::Span<const Shard> shards,
                                         const PushOptions& options) {
+  RDMAD_ASSIGN_OR_RETURN(const auto prepared, PreparedShards::Create(shards));
+  return Push(model, prepared, options);
+}
+
+absl::StatusOr<PushHandle> Client::Push(const std::string& model, const PreparedShards& shards,
+                                        const PushOptions& options) {
   RDMAD_ASSIGN_OR_RETURN(const v1::ModelName name,
                          internal::NameModel(state_->options().name_space, model));
-  RDMAD_ASSIGN_OR_RETURN(const auto checked, internal::CheckShards(shards));
   RDMAD_ASSIGN_OR_RETURN(const auto connection, state_->ConnectionForPush(options.timeout));
   RDMAD_ASSIGN_OR_RETURN(
       auto commit,
-      internal::TakeSnapshot(connection, name, checked, internal::ChooseHome(checked), options));
+      internal::TakeSnapshot(connection, name, *shards.set_, options));
   state_->Track(commit);
   return PushHandle(std::move(commit));
 }
@@ -171,29 +184,42 @@ absl::StatusOr<PushStream> Client::BeginPush(const std::string& model, const Pus
 
 absl::StatusOr<Staged> Client::Stage(const std::string& model, absl::Span<const Shard> into,
                                      const PullOptions& options) {
-  RDMAD_ASSIGN_OR_RETURN(auto pull, BeginPull(*state_, model, into, options));
+  RDMAD_ASSIGN_OR_RETURN(const auto prepared, PreparedShards::Create(into));
+  return Stage(model, prepared, options);
+}
+
+absl::StatusOr<Staged> Client::Stage(const std::string& model, const PreparedShards& into,
+                                     const PullOptions& options) {
+  RDMAD_ASSIGN_OR_RETURN(auto pull, BeginPull(*state_, model, into.set_, options));
   return Staged(std::move(pull));
 }
 
 absl::StatusOr<Staged> Client::StageAll(const std::string& model, const PullOptions& options) {
-  RDMAD_ASSIGN_OR_RETURN(auto pull, BeginPull(*state_, model, std::nullopt, options));
+  RDMAD_ASSIGN_OR_RETURN(auto pull, BeginPull(*state_, model, nullptr, options));
   return Staged(std::move(pull));
 }
 
 absl::StatusOr<Subscription> Client::Subscribe(const std::string& model,
                                                absl::Span<const Shard> into,
                                                const SubscribeOptions& options) {
-  RDMAD_ASSIGN_OR_RETURN(auto follower, Follow(state_, model, into, options));
+  RDMAD_ASSIGN_OR_RETURN(const auto set, internal::ShardSet::Check(into));
+  RDMAD_ASSIGN_OR_RETURN(auto follower, Follow(state_, model, set, options));
   return Subscription(std::move(follower));
 }
 
 absl::StatusOr<Subscription> Client::SubscribeAll(const std::string& model,
                                                   const SubscribeOptions& options) {
-  RDMAD_ASSIGN_OR_RETURN(auto follower, Follow(state_, model, std::nullopt, options));
+  RDMAD_ASSIGN_OR_RETURN(auto follower, Follow(state_, model, nullptr, options));
   return Subscription(std::move(follower));
 }
 
 absl::StatusOr<PullReport> Client::Pull(const std::string& model, absl::Span<const Shard> into,
+                                        const PullOptions& options) {
+  RDMAD_ASSIGN_OR_RETURN(Staged staged, Stage(model, into, options));
+  return staged.Install();
+}
+
+absl::StatusOr<PullReport> Client::Pull(const std::string& model, const PreparedShards& into,
                                         const PullOptions& options) {
   RDMAD_ASSIGN_OR_RETURN(Staged staged, Stage(model, into, options));
   return staged.Install();

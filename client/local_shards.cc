@@ -119,13 +119,12 @@ absl::StatusOr<std::vector<LocalShard>> CheckShards(absl::Span<const Shard> shar
   return checked;
 }
 
-absl::StatusOr<std::vector<LocalShard>> CheckDestinations(absl::Span<const Shard> shards) {
-  RDMAD_ASSIGN_OR_RETURN(std::vector<LocalShard> checked, CheckShards(shards));
-  for (const LocalShard& shard : checked) {
+absl::Status CheckDestinations(absl::Span<const LocalShard> shards) {
+  for (const LocalShard& shard : shards) {
     if (shard.fp8) return shard.Blame(InvalidArgument("only a push can quantise; do it there"));
     if (shard.cast_from) return shard.Blame(InvalidArgument("only a push can cast; cast it there"));
   }
-  return checked;
+  return absl::OkStatus();
 }
 
 absl::Status CheckGpuMemory(absl::Span<const LocalShard> shards) {
@@ -163,8 +162,7 @@ Home ChooseHome(BytesByGpu counts) {
   return {.gpu = mostly_on_gpu ? counts.begin()->first : nullptr};
 }
 
-absl::StatusOr<std::string> SerialiseLayout(const std::vector<LocalShard>& shards,
-                                            const std::map<std::string, std::string>& aliases) {
+std::string SerialiseLayout(absl::Span<const LocalShard> shards) {
   google::protobuf::Arena arena;  // A layout is very many small objects.
   v1::Layout& layout = *google::protobuf::Arena::CreateMessage<v1::Layout>(&arena);
   for (const LocalShard& shard : shards) {
@@ -175,13 +173,6 @@ absl::StatusOr<std::string> SerialiseLayout(const std::vector<LocalShard>& shard
     tensor.mutable_shape()->Add(shard.global_shape.begin(), shard.global_shape.end());
     WriteBox(shard.box, *entry.mutable_box());
     entry.set_per_rank(shard.per_rank);
-  }
-  for (const auto& [name, target] : aliases) {
-    RDMAD_RETURN_IF_ERROR(CheckUtf8("alias", name));
-    RDMAD_RETURN_IF_ERROR(CheckUtf8("alias target", target));
-    v1::Alias& alias = *layout.add_aliases();
-    alias.set_name(name);
-    alias.set_target(target);
   }
   return layout.SerializeAsString();
 }

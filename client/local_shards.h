@@ -43,8 +43,8 @@ struct LocalShard {
 // A shard that is to be quantised gives two.
 absl::StatusOr<std::vector<LocalShard>> CheckShards(absl::Span<const Shard> shards);
 
-// The same, for shards that will be written.
-absl::StatusOr<std::vector<LocalShard>> CheckDestinations(absl::Span<const Shard> shards);
+// What more must hold of shards that will be written.
+absl::Status CheckDestinations(absl::Span<const LocalShard> shards);
 
 // Finds GPU memory that is no longer there, and streams that cannot run work, before a kernel does.
 absl::Status CheckGpuMemory(absl::Span<const LocalShard> shards);
@@ -66,8 +66,7 @@ void CountBytes(absl::Span<const LocalShard> shards, BytesByGpu& counts);
 Home ChooseHome(BytesByGpu counts);
 
 // A v1::Layout.
-absl::StatusOr<std::string> SerialiseLayout(const std::vector<LocalShard>& shards,
-                                            const std::map<std::string, std::string>& aliases);
+std::string SerialiseLayout(absl::Span<const LocalShard> shards);
 
 // Protobuf strings must be UTF-8. `what` names the text in the error.
 absl::Status CheckUtf8(absl::string_view what, absl::string_view text);

@@ -34,11 +34,22 @@ absl::StatusOr<std::string> SerialiseMetadata(const std::map<std::string, std::s
   return message.SerializeAsString();
 }
 
+absl::StatusOr<std::string> SerialiseAliases(const std::map<std::string, std::string>& aliases) {
+  v1::Layout layout;
+  for (const auto& [name, target] : aliases) {
+    RDMAD_RETURN_IF_ERROR(CheckUtf8("alias", name));
+    RDMAD_RETURN_IF_ERROR(CheckUtf8("alias target", target));
+    v1::Alias& alias = *layout.add_aliases();
+    alias.set_name(name);
+    alias.set_target(target);
+  }
+  return layout.SerializeAsString();
+}
+
 absl::StatusOr<v1::BeginPushResponse> Borrow(Connection& connection, const v1::ModelName& name,
-                                             const std::vector<LocalShard>& shards,
-                                             const Home& home, const PushOptions& options) {
+                                             const ShardSet& set, const PushOptions& options) {
   v1::BeginPushRequest request;
-  request.set_gpu(home.uuid());
+  request.set_gpu(set.home.uuid());
   request.set_session(connection.session());
   *request.mutable_name() = name;
   request.set_run(options.run.empty() ? GetVariable("RDMAD_RUN") : options.run);
@@ -48,7 +59,8 @@ absl::StatusOr<v1::BeginPushResponse> Borrow(Connection& connection, const v1::M
   request.set_keep(options.keep);
   request.set_timeout_seconds(absl::ToDoubleSeconds(options.timeout));
   RDMAD_RETURN_IF_ERROR(CheckUtf8("run label", request.run()));
-  RDMAD_ASSIGN_OR_RETURN(const std::string layout, SerialiseLayout(shards, options.aliases));
+  RDMAD_ASSIGN_OR_RETURN(const std::string aliases, SerialiseAliases(options.aliases));
+  const std::string layout = set.layout + aliases;
   RDMAD_ASSIGN_OR_RETURN(const std::string metadata, SerialiseMetadata(options.metadata));
 
   return WithDocuments([&](bool again) -> absl::StatusOr<v1::BeginPushResponse> {
@@ -73,11 +85,10 @@ OpenPart::~OpenPart() { GiveUp("its push was interrupted"); }
 
 absl::StatusOr<std::unique_ptr<OpenPart>> OpenPart::Begin(std::shared_ptr<Connection> connection,
                                                           const v1::ModelName& name,
-                                                          const std::vector<LocalShard>& shards,
-                                                          const Home& home,
+                                                          const ShardSet& set,
                                                           const PushOptions& options) {
-  RDMAD_ASSIGN_OR_RETURN(v1::BeginPushResponse loan,
-                         Borrow(*connection, name, shards, home, options));
+  const Home& home = set.home;
+  RDMAD_ASSIGN_OR_RETURN(v1::BeginPushResponse loan, Borrow(*connection, name, set, options));
   if (!home.host_staging.empty()) loan.set_host_staging(home.host_staging);
   std::unique_ptr<OpenPart> part(
       new OpenPart(std::move(connection), std::move(loan), name.model(), options.timeout));
@@ -89,8 +100,8 @@ absl::StatusOr<std::unique_ptr<OpenPart>> OpenPart::Begin(std::shared_ptr<Connec
   }
   part->segment_ = *std::move(segment);
   // Only replicas are compared, and a GPU hashes for nothing as it copies.
-  if (home.gpu != nullptr && options.world_size > 1 && shards.size() <= kMostChecksumsSent) {
-    part->checksums_.resize(shards.size());
+  if (home.gpu != nullptr && options.world_size > 1 && set.shards.size() <= kMostChecksumsSent) {
+    part->checksums_.resize(set.shards.size());
   }
   return part;
 }
@@ -183,21 +194,21 @@ void AbortVersion(std::shared_ptr<Connection> connection, const v1::ModelName& n
   options.aliases.clear();
   options.timeout = std::min(options.timeout, kAnswerGrace);
   // Only a rank that has begun can say why.
-  const auto empty = OpenPart::Begin(std::move(connection), name, {}, {}, options);
+  const auto empty = OpenPart::Begin(std::move(connection), name, {}, options);
   if (empty.ok()) (*empty)->GiveUp(reason);
 }
 
 absl::StatusOr<std::shared_ptr<PendingCommit>> TakeSnapshot(
     const std::shared_ptr<Connection>& connection, const v1::ModelName& name,
-    const std::vector<LocalShard>& shards, const Home& home, const PushOptions& options) {
-  absl::Status refusal = CheckFp8Boxes(shards);
-  refusal.Update(CheckFp8Names(shards, options.aliases));
+    const ShardSet& set, const PushOptions& options) {
+  absl::Status refusal = CheckFp8Boxes(set.shards);
+  refusal.Update(CheckFp8Names(set.shards, options.aliases));
   if (!refusal.ok()) {
     AbortVersion(connection, name, options, refusal.message());
     return refusal;
   }
-  RDMAD_ASSIGN_OR_RETURN(const auto part, OpenPart::Begin(connection, name, shards, home, options));
-  absl::Status copied = part->Append(shards, options.on_progress).status();
+  RDMAD_ASSIGN_OR_RETURN(const auto part, OpenPart::Begin(connection, name, set, options));
+  absl::Status copied = part->Append(set.shards, options.on_progress).status();
   if (copied.ok()) return part->Seal();
   part->GiveUp(copied.message());
   return copied;

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "client/local_shards.h"
 #include "client/pending_commit.h"
+#include "client/shard_set.h"
 
 namespace rdmad::internal {
 
@@ -17,8 +17,7 @@ class OpenPart {
   // The aliases are those in `options`.
   static absl::StatusOr<std::unique_ptr<OpenPart>> Begin(std::shared_ptr<Connection> connection,
                                                          const v1::ModelName& name,
-                                                         const std::vector<LocalShard>& shards,
-                                                         const Home& home,
+                                                         const ShardSet& set,
                                                          const PushOptions& options);
   ~OpenPart();
 
@@ -54,9 +53,9 @@ class OpenPart {
 void AbortVersion(std::shared_ptr<Connection> connection, const v1::ModelName& name,
                   PushOptions options, absl::string_view reason);
 
-// Borrows a segment, copies `shards` into it and seals it.
+// Borrows a segment, copies the shards into it and seals it.
 absl::StatusOr<std::shared_ptr<PendingCommit>> TakeSnapshot(
     const std::shared_ptr<Connection>& connection, const v1::ModelName& name,
-    const std::vector<LocalShard>& shards, const Home& home, const PushOptions& options);
+    const ShardSet& set, const PushOptions& options);
 
 }  // namespace rdmad::internal

@@ -103,7 +103,7 @@ absl::StatusOr<StagedTensors> StagedPull::List() {
 }
 
 absl::StatusOr<StagedTensors> StagedPull::Map() {
-  if (wants_->home.gpu != nullptr) {
+  if (wants_->into->home.gpu != nullptr) {
     return FailedPrecondition(
         "this was staged for a GPU, and views are of host memory; install it, or stage with no "
         "destination");
@@ -131,7 +131,8 @@ absl::StatusOr<PullReport> StagedPull::Install() {
 absl::StatusOr<PullReport> StagedPull::Install(absl::Span<const Shard> into) {
   RDMAD_RETURN_IF_ERROR(Wait());
   const absl::Time paused = MonotonicNow();
-  RDMAD_ASSIGN_OR_RETURN(const std::vector<LocalShard> checked, CheckDestinations(into));
+  RDMAD_ASSIGN_OR_RETURN(const std::vector<LocalShard> checked, CheckShards(into));
+  RDMAD_RETURN_IF_ERROR(CheckDestinations(checked));
   const auto [given, staged] = std::ranges::mismatch(checked, shards(), &LocalShard::SameEntryAs);
   if (given != checked.end() || staged != shards().end()) {
     return (given != checked.end() ? *given : *staged)
@@ -166,7 +167,7 @@ absl::Status StagedPull::Prepare(const v1::Staged& staged) {
     MappingRef& mapping = memory_.segments[source.segment()];
     if (mapping == nullptr) {
       RDMAD_ASSIGN_OR_RETURN(mapping, connection_->mapper().Map(source.segment(), Access::kReadOnly,
-                                                                wants_->home.gpu));
+                                                                wants_->into->home.gpu));
     }
     if (source.offset() > mapping->size_bytes())
       return Internal("a source lies outside its segment");
@@ -201,7 +202,7 @@ void StagedPull::WriteReport(const v1::Staged& staged) {
   report_.version = staged.version();
   report_.run = staged.run();
   report_.host_staging =
-      staged.host_staging().empty() ? wants_->home.host_staging : staged.host_staging();
+      staged.host_staging().empty() ? wants_->into->home.host_staging : staged.host_staging();
   report_.seconds = absl::ToDoubleSeconds(MonotonicNow() - started_);
   report_.wire_bytes = staged.wire_bytes();
   report_.transfer_seconds = staged.transfer_seconds();

@@ -34,7 +34,7 @@ class StagedPull {
 
  private:
   const std::vector<LocalShard>& shards() const {
-    return wants_->everything ? listed_ : wants_->shards;
+    return wants_->everything ? listed_ : wants_->into->shards;
   }
   absl::Status Prepare(const v1::Staged& staged);
   absl::Status ListEverything();

@@ -28,8 +28,7 @@ absl::StatusOr<std::unique_ptr<StreamedPush>> StreamedPush::Begin(
   if (push->expected_ == nullptr) return push;
   PushOptions as_before = push->options_;
   as_before.aliases = push->expected_->aliases;
-  auto part = OpenPart::Begin(push->connection_, push->name_, push->expected_->shards,
-                              push->expected_->home, as_before);
+  auto part = OpenPart::Begin(push->connection_, push->name_, {push->expected_->shards, push->expected_->home}, as_before);
   push->over_ = !part.ok();
   RDMAD_ASSIGN_OR_RETURN(push->part_, std::move(part));
   return push;
@@ -73,7 +72,7 @@ absl::StatusOr<std::shared_ptr<PendingCommit>> StreamedPush::Finish() {
   if (!as_expected) RDMAD_RETURN_IF_ERROR(LeaveSegment());
   RDMAD_ASSIGN_OR_RETURN(
       auto commit,
-      as_expected ? part_->Seal() : TakeSnapshot(connection_, name_, stored_, home, options_));
+      as_expected ? part_->Seal() : TakeSnapshot(connection_, name_, {stored_, home}, options_));
   aside_.clear();
   if (!as_expected || home.gpu != expected_->home.gpu) {
     client_->SetLastStream(name_.model(), {std::move(stored_), options_.aliases, home});

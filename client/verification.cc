@@ -47,7 +47,7 @@ absl::StatusOr<std::vector<std::string>> FindDifferences(Connection& daemon,
     return InvalidArgument("there are no tensors to check; look for an iterator that was used up");
   }
   RDMAD_RETURN_IF_ERROR(CheckGpuMemory(shards));
-  RDMAD_ASSIGN_OR_RETURN(std::string layout, SerialiseLayout(shards, {}));
+  std::string layout = SerialiseLayout(shards);
   v1::Layout flags;
   flags.set_skip_missing(true);
   flags.AppendToString(&layout);

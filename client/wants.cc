@@ -1,16 +1,17 @@
 #include "client/wants.h"
 
+#include <utility>
+
 namespace rdmad::internal {
 
-absl::StatusOr<Wants> Wants::Check(std::optional<absl::Span<const Shard>> into, bool strict) {
-  Wants wants = {.everything = !into};
-  RDMAD_ASSIGN_OR_RETURN(wants.shards, CheckDestinations(into.value_or(absl::Span<const Shard>())));
-  RDMAD_ASSIGN_OR_RETURN(wants.layout, SerialiseLayout(wants.shards, {}));
-  wants.home = ChooseHome(wants.shards);
+absl::StatusOr<Wants> Wants::Check(std::shared_ptr<const ShardSet> into, bool strict) {
+  Wants wants = {.everything = into == nullptr};
+  wants.into = wants.everything ? std::make_shared<const ShardSet>() : std::move(into);
+  RDMAD_RETURN_IF_ERROR(CheckDestinations(wants.into->shards));
   v1::Layout flags;
   flags.set_everything(wants.everything);
   flags.set_skip_missing(!strict);
-  flags.AppendToString(&wants.layout);  // Messages laid end to end are read as one.
+  wants.layout = wants.into->layout + flags.SerializeAsString();
   return wants;
 }
 

@@ -1,24 +1,23 @@
 #pragma once
 
-#include <optional>
+#include <memory>
 #include <string>
-#include <vector>
 
 #include "client/connection.h"
-#include "client/local_shards.h"
+#include "client/shard_set.h"
 
 namespace rdmad::internal {
 
 // What a reader asks for.
 struct Wants {
-  // With no shards, it asks for every tensor.
-  static absl::StatusOr<Wants> Check(std::optional<absl::Span<const Shard>> into, bool strict);
+  // With null, it asks for every tensor.
+  static absl::StatusOr<Wants> Check(std::shared_ptr<const ShardSet> into, bool strict);
 
   // Makes a call that names the layout, which is uploaded if the daemon lacks it.
   template <typename Response, typename Request>
   absl::StatusOr<Response> Ask(Connection& daemon, Request request, absl::Duration wait) const {
     request.set_session(daemon.session());
-    request.set_gpu(home.uuid());
+    request.set_gpu(into->home.uuid());
     return WithDocuments([&](bool again) -> absl::StatusOr<Response> {
       RDMAD_ASSIGN_OR_RETURN(*request.mutable_layout(), daemon.Upload(layout, again));
       return daemon.CallInterruptibly<Response>(request, wait);
@@ -26,8 +25,7 @@ struct Wants {
   }
 
   bool everything = false;
-  std::vector<LocalShard> shards;
-  Home home;
+  std::shared_ptr<const ShardSet> into;  // Empty, if everything is wanted.
   std::string layout;  // A v1::Layout.
 };
 

@@ -28,13 +28,13 @@ RANKS = 2  # Of the trainer. Each has one actor to sample for it.
 PROMPT = "My favourite number is"
 SAMPLES = 8
 NEW_TOKENS = 12
-LEARNING_RATE = 5e-5
 
 
 @dataclass
 class Job:
     model: str
     steps: int
+    learning_rate: float
     trainer_socket: str
     actor_socket: str
     rendezvous: str
@@ -48,6 +48,8 @@ class Rollout:
     example: str
     pause: float
     digest: str
+    changed: float  # The share of the elements that differ from the last step's.
+    sent: float  # The share of the bytes that crossed between the daemons.
 
 
 def reward(text: str) -> float:
@@ -73,9 +75,12 @@ def act(rank: int, job: Job) -> None:
         updates = client.subscribe("policy", into=model.state_dict())
         for _ in range(job.steps + 1):
             staged = updates.wait()  # A server would poll() between batches instead.
+            before = [tensor.clone() for tensor in model.parameters()]
             paused = time.perf_counter()
-            staged.install()
+            pulled = staged.install()
             pause = time.perf_counter() - paused
+            differing = sum(map(torch.count_nonzero, map(torch.ne, before, model.parameters())))
+            changed, sent = int(differing) / model.num_parameters(), pulled.wire_bytes / pulled.bytes
 
             tokens = model.generate(
                 **prompt,
@@ -88,7 +93,8 @@ def act(rank: int, job: Job) -> None:
             texts = tokenizer.batch_decode(tokens[:, -NEW_TOKENS:])
             weights = digest(model.state_dict().items())
             rewards = [reward(text) for text in texts]
-            job.queues[rank].put(Rollout(tokens.tolist(), rewards, texts[0], pause, weights))
+            rollout = Rollout(tokens.tolist(), rewards, texts[0], pause, weights, changed, sent)
+            job.queues[rank].put(rollout)
 
 
 def train(rank: int, job: Job) -> None:
@@ -98,7 +104,7 @@ def train(rank: int, job: Job) -> None:
     for layer in [m for m in model.modules() if type(m).__name__ in model._no_split_modules]:
         fully_shard(layer, mesh=mesh)
     fully_shard(model, mesh=mesh)
-    optimizer = torch.optim.Adam(model.parameters(), lr=LEARNING_RATE)
+    optimizer = torch.optim.Adam(model.parameters(), lr=job.learning_rate)
 
     with rdmad.connect(job.trainer_socket) as client:
         for step in range(job.steps + 1):
@@ -143,6 +149,7 @@ def report(step: int, stall: float, rollout: Rollout) -> None:
             f"step {step:2}  reward {statistics.mean(rewards):.3f}  "
             f"trainer stall {max(stalls) * 1e3:4.0f} ms  "
             f"inference pause {max(pauses) * 1e3:4.0f} ms  "
+            f"changed {rollout.changed:6.1%}  sent {rollout.sent:6.1%}  "
             f"weights equal ({rollout.digest[:8]})  {rollout.example[:40]!r}",
             flush=True,
         )
@@ -162,9 +169,11 @@ def main() -> None:
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="or a folder"
     )
     parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--learning-rate", type=float, default=5e-5)
+    parser.add_argument("--delta", choices=["auto", "always", "never"], default="auto")
     flags = parser.parse_args()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    peers = {"listen": "127.0.0.1:0", "transports": "tcp"}
+    peers = {"listen": "127.0.0.1:0", "transports": "tcp", "delta": flags.delta}
 
     with (
         rdmad.start(node_name="trainer", **peers) as trainer,
@@ -172,7 +181,8 @@ def main() -> None:
         tempfile.TemporaryDirectory() as folder,
     ):
         queues = [mp.get_context("spawn").SimpleQueue() for _ in range(RANKS)]
-        job = Job(flags.model, flags.steps, trainer.socket, inference.socket, f"{folder}/s", queues)
+        sockets = trainer.socket, inference.socket
+        job = Job(flags.model, flags.steps, flags.learning_rate, *sockets, f"{folder}/s", queues)
         mp.spawn(work, args=(job,), nprocs=2 * RANKS)  # If one fails, this ends the others.
 
 

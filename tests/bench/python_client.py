@@ -13,11 +13,7 @@ TINY_TENSORS = 2000
 
 def time_route(title, ranks, route, *arguments):
     """Returns the median time from the first push to the last install."""
-    spans = ranks.run(route, *arguments)
-    steps = [
-        max(end for _, end in step) - min(start for start, _ in step)
-        for step in zip(*spans, strict=True)
-    ]
+    steps = torch_routes.step_seconds(ranks.run(route, *arguments))
     seconds = statistics.median(steps[WARM_UPS:])
     print(f"  {title}: {seconds:.3f} s", flush=True)
     return seconds

@@ -68,7 +68,7 @@ absl::Status Train(const std::string& socket, const Settings& settings, int rank
                    Scoreboard& board) {
   RDMAD_ASSIGN_OR_RETURN(Client client, Client::Connect({.socket = socket}));
   RankWeights weights(ChooseModel(settings, false), rank, settings.at("ranks"));
-  const auto& shards = weights.shards();
+  RDMAD_ASSIGN_OR_RETURN(const auto shards, PreparedShards::Create(weights.shards()));
   PushOptions options = {.rank = rank, .world_size = settings.at("ranks")};
   for (int step = 0; step < settings.at("steps"); ++step) {
     Scoreboard::Rank& record = board.steps[step][rank];
@@ -88,7 +88,7 @@ absl::Status Infer(const std::string& socket, const Settings& settings, int rank
                    Scoreboard& board) {
   RDMAD_ASSIGN_OR_RETURN(Client client, Client::Connect({.socket = socket}));
   const RankWeights weights(ChooseModel(settings, true), rank, settings.at("ranks"));
-  const auto& shards = weights.shards();
+  RDMAD_ASSIGN_OR_RETURN(const auto shards, PreparedShards::Create(weights.shards()));
   const bool asks_first = settings.at("ask_first") != 0;
   for (int step = 0; step < settings.at("steps"); ++step) {
     Scoreboard::Rank& record = board.steps[step][rank];

@@ -50,6 +50,33 @@ TEST_F(ClientTest, WeightsMayChangeAsSoonAsPushReturns) {  // FROZEN
             (std::map<std::string, uint64_t>{{"shm", weights.size_bytes()}}));
 }
 
+TEST_F(ClientTest, PreparedShardsServeEveryStepClientAndOption) {
+  const PreparedShards source = Must(PreparedShards::Create({Of("w", six)}));
+  const PreparedShards target = Must(PreparedShards::Create({Of("tied", out)}));
+  for (const int step : {1, 2}) {
+    six.fill(step);
+    Must(client.Push("m", source, {.version = step, .aliases = {{"tied", "w"}}}));
+    Must(Connect().Pull("m", target, {.version = step}));
+    EXPECT_EQ(out, six);
+  }
+  Must(client.Push("m", source, {.version = 3}));
+  EXPECT_TRUE(Fails(client.Pull("m", target, {.version = 3}), Code::kNotFound, {"'tied'"}));
+
+  const PreparedShards both = Must(PreparedShards::Create({Of("w", six), Of("tied", out)}));
+  EXPECT_EQ(Must(client.Pull("m", both, {.strict = false})).missing,
+            std::vector<std::string>{"tied"});
+  EXPECT_TRUE(Fails(client.Pull("m", both), Code::kNotFound, {"'tied'"}));
+}
+
+TEST_F(ClientTest, PreparedShardsAreCheckedWhenMadeAndAsDestinations) {
+  EXPECT_TRUE(Fails(PreparedShards::Create({{"w", DType::kF32, nullptr, {6}}}),
+                    Code::kInvalidArgument, {"'w'", "null"}));
+  const PreparedShards cast = Must(PreparedShards::Create(
+      {{.name = "w", .dtype = DType::kF32, .data = six.data(), .cast_to = DType::kBF16}}));
+  Must(client.Push("m", cast));
+  EXPECT_TRUE(Fails(client.Pull("m", cast), Code::kInvalidArgument, {"'w'", "only a push"}));
+}
+
 TEST_F(ClientTest, OnlyAPushQuantisesAndOnlyAMatrixOfFloats) {
   std::array<float, 4> values = {896, -2, 0, 3};
   Shard weight = {.name = "w",

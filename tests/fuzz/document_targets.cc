@@ -17,7 +17,7 @@ constexpr int64_t kRows = 6;
 constexpr uint64_t kLargestPlannedBytes = 16 * kGiB;
 
 std::string LayoutOf(const RankWeights& weights) {
-  return *internal::SerialiseLayout(*internal::CheckShards(weights.shards()), {});
+  return internal::SerialiseLayout(*internal::CheckShards(weights.shards()));
 }
 
 RankWeights Trainer() { return RankWeights(SmallModel(kRows), 0, kRanks); }

@@ -123,7 +123,7 @@ void CallAsClient(const std::string& bytes) {
 std::vector<std::string> ClientSeeds() {
   const RankWeights weights(SmallModel(4, 1), 1, 2);  // Sync has uploaded its layout.
   const ContentId layout =
-      ContentIdOf(*internal::SerialiseLayout(*internal::CheckShards(weights.shards()), {}));
+      ContentIdOf(internal::SerialiseLayout(*internal::CheckShards(weights.shards())));
   v1::BeginPushRequest push;
   push.set_session(kSession);
   *push.mutable_name() = NameOf({"", kSimModel});

@@ -168,7 +168,7 @@ absl::StatusOr<uint64_t> SimClient::NextUpdate(uint64_t subscription, absl::Dura
 absl::StatusOr<std::string> SimClient::UploadLayout(const RankWeights& weights) {
   RDMAD_ASSIGN_OR_RETURN(const auto shards, internal::CheckShards(weights.shards()));
   v1::UploadRequest request;
-  RDMAD_ASSIGN_OR_RETURN(*request.mutable_chunk(), internal::SerialiseLayout(shards, {}));
+  request.set_chunk(internal::SerialiseLayout(shards));
   request.set_last(true);
   RDMAD_ASSIGN_OR_RETURN(const auto response, Call<v1::UploadResponse>(request));
   return response.document();

@@ -169,7 +169,26 @@ class Follower;
 class PendingCommit;
 class StagedPull;
 class StreamedPush;
+struct ShardSet;
 }  // namespace internal
+
+// Shards that are checked and described once, for a loop that pushes or pulls very many at each
+// step. Their memory must stay where it is. It belongs to no client, and copies are cheap.
+// Thread-safe.
+class PreparedShards {
+ public:
+  static absl::StatusOr<PreparedShards> Create(absl::Span<const Shard> shards);
+
+  // A move copies too, so that none is ever empty.
+  PreparedShards(const PreparedShards&) = default;
+  PreparedShards& operator=(const PreparedShards&) = default;
+
+ private:
+  friend class Client;
+  explicit PreparedShards(std::shared_ptr<const internal::ShardSet> set);
+
+  std::shared_ptr<const internal::ShardSet> set_;
+};
 
 // One rank's sealed part of a version. Copies share one outcome. Thread-safe.
 class PushHandle {
@@ -297,6 +316,8 @@ class Client {
   // rank. If an earlier push has failed and nobody waited for it, this returns that error instead.
   absl::StatusOr<PushHandle> Push(const std::string& model, absl::Span<const Shard> shards,
                                   const PushOptions& options = {});
+  absl::StatusOr<PushHandle> Push(const std::string& model, const PreparedShards& shards,
+                                  const PushOptions& options = {});
 
   // The same, for tensors that do not all exist at once.
   absl::StatusOr<PushStream> BeginPush(const std::string& model, const PushOptions& options = {});
@@ -304,6 +325,8 @@ class Client {
   // Starts to fetch a version for `into`, and writes nothing yet. That memory must stay valid
   // until Install returns.
   absl::StatusOr<Staged> Stage(const std::string& model, absl::Span<const Shard> into,
+                               const PullOptions& options = {});
+  absl::StatusOr<Staged> Stage(const std::string& model, const PreparedShards& into,
                                const PullOptions& options = {});
 
   // Starts to fetch every tensor of a version, whole, to be mapped or to be listed and installed.
@@ -317,6 +340,8 @@ class Client {
 
   // Stage, then Install.
   absl::StatusOr<PullReport> Pull(const std::string& model, absl::Span<const Shard> into,
+                                  const PullOptions& options = {});
+  absl::StatusOr<PullReport> Pull(const std::string& model, const PreparedShards& into,
                                   const PullOptions& options = {});
 
   // Waits for a version as Pull does, and lists what it holds.

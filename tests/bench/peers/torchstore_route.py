@@ -22,7 +22,7 @@ from torchstore.controller import Controller
 
 from tests.bench.torch_routes import this_rank
 
-CALLS_AT_ONCE = int(os.environ.get("AT_ONCE", "8"))
+CALLS_AT_ONCE = 8
 
 
 def as_coroutine(plain_endpoint):

@@ -1,0 +1,18 @@
+#include "client/shard_set.h"
+
+#include <utility>
+
+#include "common/status.h"
+
+namespace rdmad::internal {
+
+absl::StatusOr<std::shared_ptr<const ShardSet>> ShardSet::Check(absl::Span<const Shard> shards) {
+  RDMAD_ASSIGN_OR_RETURN(std::vector<LocalShard> checked, CheckShards(shards));
+  Home home = ChooseHome(checked);
+  return std::make_shared<const ShardSet>(std::move(checked), std::move(home));
+}
+
+ShardSet::ShardSet(std::vector<LocalShard> checked, Home chosen)
+    : shards(std::move(checked)), home(std::move(chosen)), layout(SerialiseLayout(shards)) {}
+
+}  // namespace rdmad::internal

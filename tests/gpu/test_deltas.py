@@ -1,0 +1,43 @@
+"""Deltas when the base, the new version or both are on a GPU."""
+
+import numpy as np
+import pytest
+
+from tests.gpu.engine import values
+from tests.gpu.helpers import gpu_pair
+from tests.hardware.lab import one_roce
+
+
+def nudged(rank, name, step):
+    bits = values(name, 0).view(np.uint16)
+    bits.reshape(-1)[::50] ^= step
+    return bits.view(np.float16)[rank.slices[name]]
+
+
+def push(rank, step):
+    for name, shard in rank.state.items():
+        shard.tensor.set(nudged(rank, name, step))
+    rank.client.push("policy", rank.state, version=step).wait_committed()
+
+
+def pull(rank, step):
+    report = rank.client.pull("policy", rank.state, version=step)
+    for name, shard in rank.state.items():
+        assert np.array_equal(shard.tensor.get(), nudged(rank, name, step))
+    return report.wire_bytes / report.bytes
+
+
+@pytest.mark.parametrize(
+    ("transport", "source", "target"),
+    [("verbs", 0, 0), ("tcp", 0, 0), ("verbs", None, 0), ("verbs", 0, None)],
+)
+def test_only_the_changed_elements_move(lab, engine, transport, source, target):
+    nodes = gpu_pair(lab, one_roce, "--delta=always", f"--transports={transport}")
+    trainer = engine(nodes[0], device=source)
+    server = engine(nodes[1], 1, 2, serving=True, device=target)
+    moved = []
+    for step in (1, 2, 3):
+        trainer.call(push, step)
+        moved.append(server.call(pull, step))
+    assert moved == [1, pytest.approx(0.02, rel=0.1), pytest.approx(0.02, rel=0.1)]
+    assert nodes[1].ctl("status")["checksum_failures"] == 0

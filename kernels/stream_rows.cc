@@ -17,26 +17,48 @@ namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-// Only whole cache lines are streamed: a partial one would be flushed at great cost.
-void StreamRow(const std::byte* source, std::byte* target, size_t size_bytes) {
+// Only whole cache lines are streamed: a partial one would be flushed at great cost. `next` is a row
+// to prefetch, or null.
+void StreamRow(const std::byte* source, std::byte* target, size_t size_bytes,
+               const std::byte* next) {
   constexpr size_t kLineBytes = 64;
   const hn::CappedTag<uint32_t, kLineBytes / sizeof(uint32_t)> words;
+  const size_t step = hn::Lanes(words) * sizeof(uint32_t);
+  const auto load = [&](size_t at) HWY_ATTR {
+    return hn::LoadU(words, reinterpret_cast<const uint32_t*>(source + at));
+  };
+  const auto store = [&](auto vector, size_t at) HWY_ATTR {
+    hn::Stream(vector, words, reinterpret_cast<uint32_t*>(target + at));
+  };
 
   size_t done = std::min(size_bytes, -reinterpret_cast<uintptr_t>(target) % kLineBytes);
   std::memcpy(target, source, done);
   const size_t lines_end = done + ((size_bytes - done) / kLineBytes * kLineBytes);
-  for (; done < lines_end; done += hn::Lanes(words) * sizeof(uint32_t)) {
-    hn::Stream(hn::LoadU(words, reinterpret_cast<const uint32_t*>(source + done)), words,
-               reinterpret_cast<uint32_t*>(target + done));
+  // A load waits for a store whose address agrees with it modulo 4 KiB, so the loads go first.
+  for (; lines_end - done >= 4 * step; done += 4 * step) {
+    for (size_t line = 0; next != nullptr && line < 4 * step; line += kLineBytes) {
+      hwy::Prefetch(next + done + line);
+    }
+    const auto first = load(done);
+    const auto second = load(done + step);
+    const auto third = load(done + (2 * step));
+    const auto fourth = load(done + (3 * step));
+    store(first, done);
+    store(second, done + step);
+    store(third, done + (2 * step));
+    store(fourth, done + (3 * step));
   }
+  for (; done < lines_end; done += step) store(load(done), done);
   std::memcpy(target + done, source + done, size_bytes - done);
 }
 
 [[maybe_unused]] void StreamEachRow(const Rows& rows) {
+  constexpr size_t kShortRowBytes = 8192;  // The CPU's own prefetcher is slow to start on each.
   for (int64_t i = 0; i < rows.count; ++i) {
     const std::byte* source = rows.source + (i * rows.source_stride_bytes);
-    std::byte* target = rows.target + (i * rows.target_stride_bytes);
-    StreamRow(source, target, rows.size_bytes);
+    const bool prefetches = rows.size_bytes <= kShortRowBytes && i + 1 < rows.count;
+    StreamRow(source, rows.target + (i * rows.target_stride_bytes), rows.size_bytes,
+              prefetches ? source + rows.source_stride_bytes : nullptr);
   }
 }
 

@@ -2,13 +2,17 @@
 
 import os
 import re
+import statistics
 import tempfile
 import time
 from pathlib import Path
 
+from tests.bench.targets import WARM_UPS
 from tests.bench.workload import ROUTES, daemons_for, measure, run_workload
 from tools.cluster import finish, start
 
+ROUNDS = 3
+CEILINGS = ("copy", "checksum", "sendfile")
 IDLE_SECONDS = 20
 MOST_MEBIBYTES_BEYOND_SEGMENTS = 64
 
@@ -40,25 +44,33 @@ def measure_idle(targets, daemons):
     check_memory_beyond_segments(targets, daemons)
 
 
+def measure_round(daemons):
+    step = run_workload(daemons)
+    daemons[0].ctl("rm", "reference")
+    return step | finish(start("ceilings_bench", step["bytes"]))
+
+
 def bench_node(targets):
+    """A shared machine's speed drifts, so the workload and the ceilings take turns."""
     for transport, title in ROUTES.items():
         with daemons_for(transport) as daemons:
-            step = run_workload(daemons)
-            ceilings = finish(start("ceilings_bench", step["bytes"]))
+            rounds = [measure_round(daemons) for _ in range(ROUNDS)]
+            step = {name: statistics.median(each[name] for each in rounds) for name in rounds[0]}
             print(f"{title}: {step['tensors']} tensors, {step['bytes'] / 1e9:.2f} GB")
             print(
                 f"  step {step['seconds']:.3f} s (push {step['push_seconds']:.3f} s, "
                 f"install {step['install_seconds']:.3f} s); cold {step['cold']:.2f} s"
             )
-            print("  ceilings: " + ", ".join(f"{name} {s:.3f} s" for name, s in ceilings.items()))
-            what, ceiling = "against two copies", 2 * ceilings["copy"]
+            print("  ceilings: " + ", ".join(f"{name} {step[name]:.3f} s" for name in CEILINGS))
+            what, ceiling = "against two copies", 2 * step["copy"]
             if transport == "tcp":
                 what += ", two checksums and sendfile"
-                ceiling += 2 * ceilings["checksum"] + ceilings["sendfile"]
+                ceiling += 2 * step["checksum"] + step["sendfile"]
             targets.at_most(what, step["seconds"] / ceiling, 1.25)
             for what, field in {"stall": "push_seconds", "pause": "install_seconds"}.items():
-                targets.at_most(f"the {what} against one copy", step[field] / ceilings["copy"], 1.2)
+                targets.at_most(f"the {what} against one copy", step[field] / step["copy"], 1.2)
             if transport == "tcp":
+                run_workload(daemons, steps=WARM_UPS + 1)
                 measure_idle(targets, daemons)
 
 

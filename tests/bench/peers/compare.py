@@ -25,12 +25,13 @@ class NotRunError(Exception):
     pass
 
 
-def report(title, measure):
+def report(title, measure, *, over_tcp=True):
     """Returns the median time from the first push to the last install."""
     before = loopback_bytes()
     spans, held = zip(*measure(), strict=True)
     crossed = (loopback_bytes() - before) / torch_routes.STEPS
-    assert crossed >= torch_routes.MODEL_BYTES, f"only {crossed:.0f} bytes a step crossed loopback"
+    if over_tcp:
+        assert crossed >= torch_routes.MODEL_BYTES, f"only {crossed:.0f} bytes a step used TCP"
     steps = torch_routes.step_seconds(spans)[WARM_UPS:]
     trainer, server = (
         statistics.median(list(map(max, *(held[rank] for rank in side)))[WARM_UPS:])
@@ -126,7 +127,9 @@ def main():
         print(f"  against it with snapshot and staging, not a target: {staged / ours:.2f}x as fast")
     try:
         print(f"{release_of('torchstore')} on {release_of('torchmonarch')}", flush=True)
-        check_faster(targets, "TorchStore", ours, report("put and get, no checksum", run_torchstore))
+        # Monarch does not use TCP between the processes of one host, whatever it is told.
+        theirs = report("put and get, no checksum", run_torchstore, over_tcp=False)
+        check_faster(targets, "TorchStore", ours, theirs)
     except NotRunError as error:
         print(f"  TorchStore WOULD NOT RUN: {error}")
     return int(targets.missed)

@@ -51,7 +51,8 @@ absl::StatusOr<VersionContents> DownloadContents(Connection& connection,
 using Into = std::shared_ptr<const internal::ShardSet>;  // Null asks for everything.
 
 absl::StatusOr<std::unique_ptr<internal::StagedPull>> BeginPull(internal::ClientState& state,
-                                                                const std::string& model, const Into& into,
+                                                                const std::string& model,
+                                                                const Into& into,
                                                                 const PullOptions& options) {
   RDMAD_ASSIGN_OR_RETURN(const v1::VersionQuery query, MakeQuery(state, model, options));
   RDMAD_ASSIGN_OR_RETURN(Wants wants, Wants::Check(into, options.strict));
@@ -166,9 +167,8 @@ absl::StatusOr<PushHandle> Client::Push(const std::string& model, const Prepared
   RDMAD_ASSIGN_OR_RETURN(const v1::ModelName name,
                          internal::NameModel(state_->options().name_space, model));
   RDMAD_ASSIGN_OR_RETURN(const auto connection, state_->ConnectionForPush(options.timeout));
-  RDMAD_ASSIGN_OR_RETURN(
-      auto commit,
-      internal::TakeSnapshot(connection, name, *shards.set_, options));
+  RDMAD_ASSIGN_OR_RETURN(auto commit,
+                         internal::TakeSnapshot(connection, name, *shards.set_, options));
   state_->Track(commit);
   return PushHandle(std::move(commit));
 }

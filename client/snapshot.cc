@@ -100,7 +100,8 @@ absl::StatusOr<std::unique_ptr<OpenPart>> OpenPart::Begin(std::shared_ptr<Connec
   }
   part->segment_ = *std::move(segment);
   // Only replicas are compared, and a GPU hashes for nothing as it copies.
-  if (home.gpu != nullptr && options.world_size > 1 && set.shards.size() <= kMostChecksumsSent) {
+  if (home.gpu != nullptr && options.world_size > 1 && set.shards.size() <= kMostChecksumsSent &&
+      std::ranges::none_of(set.shards, &LocalShard::AwaitsFp8)) {
     part->checksums_.resize(set.shards.size());
   }
   return part;
@@ -199,8 +200,8 @@ void AbortVersion(std::shared_ptr<Connection> connection, const v1::ModelName& n
 }
 
 absl::StatusOr<std::shared_ptr<PendingCommit>> TakeSnapshot(
-    const std::shared_ptr<Connection>& connection, const v1::ModelName& name,
-    const ShardSet& set, const PushOptions& options) {
+    const std::shared_ptr<Connection>& connection, const v1::ModelName& name, const ShardSet& set,
+    const PushOptions& options) {
   absl::Status refusal = CheckFp8Boxes(set.shards);
   refusal.Update(CheckFp8Names(set.shards, options.aliases));
   if (!refusal.ok()) {

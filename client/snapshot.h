@@ -55,7 +55,7 @@ void AbortVersion(std::shared_ptr<Connection> connection, const v1::ModelName& n
 
 // Borrows a segment, copies the shards into it and seals it.
 absl::StatusOr<std::shared_ptr<PendingCommit>> TakeSnapshot(
-    const std::shared_ptr<Connection>& connection, const v1::ModelName& name,
-    const ShardSet& set, const PushOptions& options);
+    const std::shared_ptr<Connection>& connection, const v1::ModelName& name, const ShardSet& set,
+    const PushOptions& options);
 
 }  // namespace rdmad::internal

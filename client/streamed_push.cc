@@ -28,7 +28,8 @@ absl::StatusOr<std::unique_ptr<StreamedPush>> StreamedPush::Begin(
   if (push->expected_ == nullptr) return push;
   PushOptions as_before = push->options_;
   as_before.aliases = push->expected_->aliases;
-  auto part = OpenPart::Begin(push->connection_, push->name_, {push->expected_->shards, push->expected_->home}, as_before);
+  auto part = OpenPart::Begin(push->connection_, push->name_,
+                              {push->expected_->shards, push->expected_->home}, as_before);
   push->over_ = !part.ok();
   RDMAD_ASSIGN_OR_RETURN(push->part_, std::move(part));
   return push;

@@ -26,7 +26,7 @@ struct Wants {
 
   bool everything = false;
   std::shared_ptr<const ShardSet> into;  // Empty, if everything is wanted.
-  std::string layout;  // A v1::Layout.
+  std::string layout;                    // A v1::Layout.
 };
 
 }  // namespace rdmad::internal

@@ -118,7 +118,7 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(
                        .gpu_memory_bytes = options.gpu_memory_bytes,
                        .quotas = options.quotas,
                        .rate_limit = options.rate_limit,
-.delta = options.delta,
+                       .delta = options.delta,
                        .keep = options.keep,
                        .persist = options.persist,
                        .clock_offset = absl::Now() - daemon->runtime_.Now()};

@@ -63,7 +63,8 @@ HWY_EXPORT(CompareWords);
 
 constexpr size_t kWordsOfMask = 64;
 constexpr size_t kBytesOfMask = 2 * kWordsOfMask;
-constexpr size_t kMasksAtOnce = 64;  // What they cover is still in the first-level cache afterwards.
+constexpr size_t kMasksAtOnce =
+    64;  // What they cover is still in the first-level cache afterwards.
 constexpr size_t kLongestSkip = 255;
 constexpr int8_t kLiteral = -128;
 

@@ -2,6 +2,8 @@
 
 // How a checkpoint names and shapes an FP8 weight's scales, as vLLM and SGLang load them.
 
+#include <array>
+
 #include "absl/strings/string_view.h"
 #include "kernels/box.h"
 
@@ -10,6 +12,7 @@ namespace rdmad {
 // What follows the weight's name. Despite "inv", a stored value is multiplied by either.
 inline constexpr absl::string_view kBlockScalesSuffix = "_scale_inv";
 inline constexpr absl::string_view kTensorScaleSuffix = "_scale";
+inline constexpr std::array kScaleSuffixes = {kBlockScalesSuffix, kTensorScaleSuffix};
 
 inline bool IsFp8Weight(DType dtype) {
   return dtype == DType::kF8E4M3 || dtype == DType::kF8E4M3Fnuz || dtype == DType::kF8E5M2 ||

@@ -17,8 +17,8 @@ namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-// Only whole cache lines are streamed: a partial one would be flushed at great cost. `next` is a row
-// to prefetch, or null.
+// Only whole cache lines are streamed: a partial one would be flushed at great cost. `next` is a
+// row to prefetch, or null.
 void StreamRow(const std::byte* source, std::byte* target, size_t size_bytes,
                const std::byte* next) {
   constexpr size_t kLineBytes = 64;

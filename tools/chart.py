@@ -39,7 +39,9 @@ def draw(page: str) -> str:
         ]
         row += 1
     size = f'width="{WIDTH}" height="{row * ROW_HEIGHT + 8}"'
-    start = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
+    start = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
+    )
     return "\n".join([start, f'<rect {size} fill="white"/>', *shapes, "</svg>\n"])
 
 

@@ -98,8 +98,8 @@ struct PortInfo {
   std::string detail;      // For people: what it is, and how it is set up.
   bool rdma = false;
   bool pins_memory = true;  // If not, Register does nothing, and need not wait for a worker.
-  bool in_store = false;  // Its calls wait for a file system, which can hang for good.
-  double rated_gbps = 0;  // Zero if it is unknown, or known to mean nothing.
+  bool in_store = false;    // Its calls wait for a file system, which can hang for good.
+  double rated_gbps = 0;    // Zero if it is unknown, or known to mean nothing.
   int numa_node = -1;
   std::string pci_address;  // Empty if it has none.
   int lanes = 1;            // How many flows it takes to fill the port.

@@ -80,7 +80,10 @@ def act(rank: int, job: Job) -> None:
             pulled = staged.install()
             pause = time.perf_counter() - paused
             differing = sum(map(torch.count_nonzero, map(torch.ne, before, model.parameters())))
-            changed, sent = int(differing) / model.num_parameters(), pulled.wire_bytes / pulled.bytes
+            changed, sent = (
+                int(differing) / model.num_parameters(),
+                pulled.wire_bytes / pulled.bytes,
+            )
 
             tokens = model.generate(
                 **prompt,

@@ -68,16 +68,18 @@ void WarnOfCutBlocks(const std::vector<Shard>& shares) {
     return Box{ToDims(share.offset), ToDims(share.shape)};
   };
   for (const Shard& weight : shares) {
-    const auto scales = by_name.find(absl::StrCat(weight.name, kBlockScalesSuffix));
-    if (!IsFp8Weight(weight.dtype) || scales == by_name.end() ||
-        !AreBlockScales(weight.global_shape, scales->second->global_shape)) {
-      continue;
+    for (const absl::string_view suffix : kScaleSuffixes) {
+      const auto scales = by_name.find(absl::StrCat(weight.name, suffix));
+      if (!IsFp8Weight(weight.dtype) || scales == by_name.end() ||
+          !AreBlockScales(weight.global_shape, scales->second->global_shape)) {
+        continue;
+      }
+      const Box held = box_of(*scales->second);
+      const absl::Status fit = CheckScalesFit(weight.global_shape, box_of(weight), {&held});
+      if (fit.ok()) continue;
+      return Complain(absl::StrCat("warning: tensor ", Quote(weight.name), ": ", fit.message(),
+                                   ". To serve from this share, cut both at the same blocks"));
     }
-    const Box held = box_of(*scales->second);
-    const absl::Status fit = CheckScalesFit(weight.global_shape, box_of(weight), {&held});
-    if (fit.ok()) continue;
-    return Complain(absl::StrCat("warning: tensor ", Quote(weight.name), ": ", fit.message(),
-                                 ". To serve from this share, cut both at the same blocks"));
   }
 }
 

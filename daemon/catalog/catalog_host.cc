@@ -142,6 +142,7 @@ void CatalogHost::AnswerWatch(Session& session) {
     size_bytes += change.ByteSizeLong();
   }
   page.set_more(next != keys_by_revision_.end());
+  if (page.more()) session.awaited_revision = revision_;
   page.set_revision(page.more() ? next->first - 1 : revision_);
   session.watch(std::move(response));
 }

@@ -101,7 +101,8 @@ class GrpcNetwork final : public Network {
   std::mutex mutex_;
   std::map<std::string, std::shared_ptr<Stub>> stubs_;
   std::set<Pending*> pending_;
-  // From the first call on. It polls the servers' connections too, and has to hand their calls over.
+  // From the first call on. It polls the servers' connections too, and has to hand their calls
+  // over.
   std::thread thread_;
 };
 

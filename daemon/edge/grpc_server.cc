@@ -136,15 +136,16 @@ class Server final : public GrpcServer {
     const auto call = std::make_shared<Call<Request, Response>>();
     void* over = NewTag([this, call](bool) { --calls_in_flight_; });
     call->context.AsyncNotifyWhenDone(over);
-    (std::get<ServiceOf<Request>>(services_).*method)(&call->context, &call->request, &call->writer, queue_.get(), queue_.get(),
-                       NewTag([this, method, call, over](bool arrived) {
-                         if (!arrived) {  // The server is stopping, and `over` will never come.
-                           delete static_cast<Completion*>(over);
-                           return;
-                         }
-                         gate_->IfOpen([&] { Accept(method); });
-                         Dispatch(call);
-                       }));
+    (std::get<ServiceOf<Request>>(services_).*method)(
+        &call->context, &call->request, &call->writer, queue_.get(), queue_.get(),
+        NewTag([this, method, call, over](bool arrived) {
+          if (!arrived) {  // The server is stopping, and `over` will never come.
+            delete static_cast<Completion*>(over);
+            return;
+          }
+          gate_->IfOpen([&] { Accept(method); });
+          Dispatch(call);
+        }));
   }
 
   template <typename Request, typename Response>

@@ -4,6 +4,7 @@
 #include <array>
 #include <string>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "common/status.h"
@@ -12,8 +13,6 @@
 
 namespace rdmad {
 namespace {
-
-constexpr std::array kScaleSuffixes = {kBlockScalesSuffix, kTensorScaleSuffix};
 
 // Each box of a weight is compared with each of its scales', so more than this go unchecked.
 constexpr size_t kMostScaleBoxes = 256;
@@ -37,7 +36,10 @@ absl::flat_hash_map<absl::string_view, WantedBySuffix> IndexScales(const Layout&
       WantedScales& scales = by_weight[weight][i];
       scales.tensor = &shard.tensor;
       scales.found = tensors[want].has_value();
-      scales.boxes.push_back(&shard.box);
+      const auto is_same = [&](const Box* box) { return *box == shard.box; };
+      if (scales.boxes.size() <= kMostScaleBoxes && std::ranges::none_of(scales.boxes, is_same)) {
+        scales.boxes.push_back(&shard.box);
+      }
     }
   }
   return by_weight;
@@ -100,6 +102,7 @@ absl::Status CheckScalesAreWanted(const Manifest& manifest, const Layout& wants,
   }
 
   const auto by_weight = IndexScales(wants, tensors);
+  const absl::flat_hash_set<std::optional<uint32_t>> matched(tensors.begin(), tensors.end());
   const WantedBySuffix none;
   std::string name;
   for (size_t want = 0; want < wants.shards.size(); ++want) {
@@ -114,7 +117,9 @@ absl::Status CheckScalesAreWanted(const Manifest& manifest, const Layout& wants,
         continue;
       }
       name.assign(weight.tensor.name).append(kScaleSuffixes[i].data(), kScaleSuffixes[i].size());
-      if (weight.box.Elements() == 0 || !manifest.Find(name)) continue;
+      const std::optional<uint32_t> scales = manifest.Find(name);
+      // A tied weight's scales may be wanted under its twin's name.
+      if (weight.box.Elements() == 0 || !scales || matched.contains(scales)) continue;
       return weight.tensor.Blame(
           InvalidArgument("it is FP8, and the destination lacks its scales; add %s", Quote(name)));
     }

@@ -15,7 +15,7 @@ struct Relayed {
   struct Checked {
     Slice slice;
     uint64_t checksum = 0;  // The holder's, so that no relay can bless damage (CHECKED).
-    Slice base;  // This node's copy of the base that the peer named, if it has one.
+    Slice base;             // This node's copy of the base that the peer named, if it has one.
   };
 
   ModelKey model;

@@ -83,7 +83,8 @@ std::string Fetch::DescribeWait() const {
 
 void Fetch::JoinLine() {
   awaiting_source_ = !source_;
-  lease_->Join(line_, Then<wire::Offers::Place>([this, was_awaited = awaiting_source_](const auto& place) {
+  lease_->Join(line_,
+               Then<wire::Offers::Place>([this, was_awaited = awaiting_source_](const auto& place) {
                  if (was_awaited) awaiting_source_ = false;
                  if (absl::IsAborted(place.status())) {
                    holder_is_stopping_ = true;

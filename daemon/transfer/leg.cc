@@ -133,9 +133,9 @@ void Leg::StartRound(Route route) {
   if (spec_.lease == nullptr) TakeLease(route.address);
   rail_round_ = std::make_unique<RailRound>(
       context_, *spec_.lease, receiver_,
-      RailRound::Spec{Sync::Of(spec_.found->model, spec_.found->version), spec_.source.node, description.transport(),
-                      std::move(route.rails), spec_.segment, std::move(pieces), on_piece,
-                      spec_.on_host_staging},
+      RailRound::Spec{Sync::Of(spec_.found->model, spec_.found->version), spec_.source.node,
+                      description.transport(), std::move(route.rails), spec_.segment,
+                      std::move(pieces), on_piece, spec_.on_host_staging},
       std::move(ended));
 }
 

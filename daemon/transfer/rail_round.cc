@@ -8,6 +8,7 @@
 #include "daemon/fabric/fabric.h"
 #include "daemon/fabric/messages.h"
 #include "daemon/gpu/movement.h"
+#include "daemon/log.h"
 #include "daemon/monitor/monitor.h"
 #include "daemon/transfer/batches.h"
 
@@ -123,11 +124,10 @@ bool RailRound::StartBatch() {
   std::vector<Read> reads;
   reads.reserve(pieces.size());
   for (StagedPiece* piece : pieces) reads.push_back({batch, piece, piece->HoldBase()});
-  batch->number = lease_.Ask(
-      spec_.rails[*rail].rail->holder_port, pieces,
-      receiver_.deltas.MostPercent(spec_.transport, RatedSpeed(spec_.rails)),
-      starting_->Then<wire::Offers>(
-          std::bind_front(&RailRound::OnOffers, this, batch, std::move(reads))));
+  batch->number = lease_.Ask(spec_.rails[*rail].rail->holder_port, pieces,
+                             receiver_.deltas.MostPercent(spec_.transport, RatedSpeed(spec_.rails)),
+                             starting_->Then<wire::Offers>(std::bind_front(
+                                 &RailRound::OnOffers, this, batch, std::move(reads))));
   open_batches_[batch->number] = batch;
   return true;
 }
@@ -207,8 +207,8 @@ void RailRound::FindTarget(Read read) {
 void RailRound::ReadVia(const Read& read, const Slice& via) {
   const Rail& rail = *spec_.rails[read.batch->rail].rail;
   const Slice target = read.piece->In(spec_.segment);
-  auto check = [gpus = context_.gpus, port = std::weak_ptr(rail.port), base = read.base, via, target,
-                expected = read.checksum] {
+  auto check = [gpus = context_.gpus, port = std::weak_ptr(rail.port), base = read.base, via,
+                target, expected = read.checksum] {
     absl::Status result = Check(*gpus, base, via, target, expected);
     if (absl::IsDataLoss(result) && base.segment == nullptr && via.segment->gpu() != nullptr) {
       if (const auto open = port.lock()) gpus->ladder().Distrust(open, via.segment->gpu()->info());
@@ -227,15 +227,14 @@ void RailRound::ReadVia(const Read& read, const Slice& via) {
   const Work kind = base_is_on_gpu ? Work::kGpu : WorkOn(*target.segment);
   if (via.size_bytes == 0) return Offload(kind, std::move(check), std::move(checked));
   // From the transport's thread straight to a worker, while the bytes are still in the cache.
-  rail.channel->Read(
-      read.source, via,
-      [&workers = runtime(), kind, guard = lease_.guard(),
-       check = std::move(check), checked = std::move(checked)](const absl::Status& moved) mutable {
-        if (!moved.ok()) return checked(Finding::Of(moved).ToError());
-        workers.Offload(kind, [check = std::move(check), checked = std::move(checked)]() mutable {
-          checked(check());
-        });
-      });
+  rail.channel->Read(read.source, via,
+                     [&workers = runtime(), kind, guard = lease_.guard(), check = std::move(check),
+                      checked = std::move(checked)](const absl::Status& moved) mutable {
+                       if (!moved.ok()) return checked(Finding::Of(moved).ToError());
+                       workers.Offload(
+                           kind, [check = std::move(check),
+                                  checked = std::move(checked)]() mutable { checked(check()); });
+                     });
 }
 
 void RailRound::OnPieceDone(const Read& read, const absl::Status& result) {
@@ -247,14 +246,24 @@ void RailRound::OnPieceDone(const Read& read, const absl::Status& result) {
     read.batch->intact = false;
     context_.monitor.Send(&Monitor::OnRetry, Retry::kPiece);
     Requeue(read.piece);
-    // Either base may be what is damaged. If it is the rail, the whole piece will show that.
-    if (read.delta_bytes && absl::IsDataLoss(result)) {
-      read.piece->base.reset();
-    } else {
-      Blame(read.batch->rail, result);
-    }
+    if (!read.delta_bytes || !DistrustBase(read, result)) Blame(read.batch->rail, result);
   }
   if (--read.batch->unfinished == 0) FinishBatch(*read.batch);
+}
+
+// If the fault is the rail's, or that of the target's GPU, the whole piece will show that.
+bool RailRound::DistrustBase(const Read& read, const absl::Status& cause) const {
+  if (absl::IsDataLoss(cause)) {
+    Log(LogLevel::kWarning,
+        absl::StrCat("a piece that was rebuilt from an earlier version is damaged, and will be "
+                     "fetched whole; the cause is ",
+                     spec_.rails[read.batch->rail].rail->port->info().name, " from node ",
+                     Quote(spec_.holder.node()), ", or the memory of either node"));
+  } else if (Finding::Of(cause).problem != Problem::kGpuFailed) {
+    return false;
+  }
+  read.piece->base.reset();
+  return true;
 }
 
 void RailRound::OnArrived(const Read& read) {

@@ -77,6 +77,8 @@ class RailRound final : public Activity {
   void FindTarget(Read read);
   void ReadVia(const Read& read, const Slice& via);
   void OnPieceDone(const Read& read, const absl::Status& result);
+  // Returns false if the earlier version cannot be why a shortened piece failed.
+  bool DistrustBase(const Read& read, const absl::Status& cause) const;
   void OnArrived(const Read& read);
   void Requeue(StagedPiece* piece);
   void FinishBatch(const Batch& batch);
@@ -101,8 +103,8 @@ class RailRound final : public Activity {
   Timer hurry_;
   bool declined_ = false;
   bool shortened_ = false;  // Some piece came as less than itself.
-  absl::Status trouble_;   // The first failure.
-  bool hopeless_ = false;  // The holder or a GPU has failed, which no other rail would mend.
+  absl::Status trouble_;    // The first failure.
+  bool hopeless_ = false;   // The holder or a GPU has failed, which no other rail would mend.
 };
 
 }  // namespace rdmad

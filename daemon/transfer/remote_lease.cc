@@ -58,7 +58,8 @@ uint64_t RemoteLease::Ask(const std::string& holder_port, const std::vector<Stag
   wire::Supply& supply = *request.mutable_supply();
   supply.set_batch(++batches_started_);
   supply.set_port(holder_port);
-  if (std::ranges::any_of(pieces, [](const StagedPiece* piece) { return piece->base.has_value(); })) {
+  if (std::ranges::any_of(pieces,
+                          [](const StagedPiece* piece) { return piece->base.has_value(); })) {
     supply.set_most_delta_percent(most_delta_percent);
     for (const StagedPiece* piece : pieces) WriteBase(piece->base, *supply.add_bases());
   }

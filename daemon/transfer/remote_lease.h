@@ -39,8 +39,7 @@ class RemoteLease final : public Activity {
 
   // Returns the batch's number, for Finish. If `reply` is abandoned, the batch finishes itself.
   uint64_t Ask(const std::string& holder_port, const std::vector<StagedPiece*>& pieces,
-               uint32_t most_delta_percent,
-               Reply<wire::Offers> reply);
+               uint32_t most_delta_percent, Reply<wire::Offers> reply);
 
   // The holder hears of it with the next request, or at Flush, and then reuses the batch's space.
   void Finish(uint64_t batch) { finished_batches_.push_back(batch); }

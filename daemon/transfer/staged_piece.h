@@ -24,7 +24,7 @@ inline constexpr const char* kSameNode = "shm";
 struct StagedPiece {
   // The same piece of another version. It does not keep that version's memory from being evicted.
   struct Base {
-    std::weak_ptr<Segment> segment;
+    std::weak_ptr<const SegmentRef> segment;  // Expires with its staging, even if reads hold it.
     uint64_t offset_bytes = 0;
     uint64_t checksum = 0;
     VersionId version = {};
@@ -48,8 +48,8 @@ struct StagedPiece {
   }
   // Forgets a base that has been evicted, and then returns a slice of no segment.
   Slice HoldBase() {
-    if (SegmentRef held = base ? base->segment.lock() : nullptr) {
-      return {std::move(held), base->offset_bytes, piece->size_bytes};
+    if (const auto held = base ? base->segment.lock() : nullptr; held && *held) {
+      return {*held, base->offset_bytes, piece->size_bytes};
     }
     base.reset();
     return {};

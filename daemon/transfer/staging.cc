@@ -28,8 +28,9 @@ std::optional<StagedPiece::Base> FindBase(const std::vector<StagingRef>& bases,
     // An ID names cuts, which under another layout may be of other tensors.
     if (same == nullptr || same->piece->size_bytes != piece.size_bytes) continue;
     const wire::Version& version = staging->found().version;
-    return StagedPiece::Base{staging->segment(), same->offset_bytes, same->checksum.value(),
-                             IdOf(version), version.parts(piece.rank).id()};
+    return StagedPiece::Base{std::shared_ptr<const SegmentRef>(staging, &staging->segment()),
+                             same->offset_bytes, same->checksum.value(), IdOf(version),
+                             version.parts(piece.rank).id()};
   }
   return std::nullopt;
 }

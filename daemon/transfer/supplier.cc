@@ -203,8 +203,7 @@ void Supplier::FindCopies(Request request, const wire::Supply& supply) {
     if (request.orders.empty()) return Offer(std::move(request), std::vector<Order>());
     FindPort(std::move(request), supply.port());
   };
-  context_.scheduler.Send(&Scheduler::FindForPeer, supply,
-                          Then<Relayed>(std::move(on_found)));
+  context_.scheduler.Send(&Scheduler::FindForPeer, supply, Then<Relayed>(std::move(on_found)));
 }
 
 void Supplier::FindPort(Request request, const std::string& name) {

@@ -22,7 +22,6 @@ from tools import weights
 from tools.cluster import BIN, Cluster
 
 
-
 def ib_read_bw(holder, reader):
     """Returns bytes a second. The tool reports mebibytes."""
     command = "ib_read_bw -d rxe0 -x 1 -s 1048576 -n 32 -F"

@@ -59,7 +59,8 @@ int main(int argc, char** argv) {
   if (argc < 2 || argc > 3 || !absl::SimpleAtoi(argv[1], &shape.reads_in_flight) ||
       (argc == 3 && !absl::SimpleAtoi(argv[2], &shape.read_bytes)) || shape.reads_in_flight < 1 ||
       shape.read_bytes == 0) {
-    std::cerr << "usage: verbs_bench READS_IN_FLIGHT [READ_BYTES]\nA read is a whole piece by default.\n";
+    std::cerr
+        << "usage: verbs_bench READS_IN_FLIGHT [READ_BYTES]\nA read is a whole piece by default.\n";
     return 2;
   }
   rdmad::test::TimeReads(shape);

@@ -34,6 +34,8 @@ def bench_verbs(targets):
     pieces = [time_reads(WINDOW), time_reads(1)]
     small = [time_reads(WINDOW, size) for size in (64 * 1024, 4 * 1024)]
     ratio = min(gbps for gbps, _, _ in pieces) / LINK_GBPS
-    targets.check(f"whole pieces, the slower, at least {LINK_GBPS} Gb/s", f"{ratio:.1f}x", ratio >= 1)
+    targets.check(
+        f"whole pieces, the slower, at least {LINK_GBPS} Gb/s", f"{ratio:.1f}x", ratio >= 1
+    )
     _, allocations, requests = map(sum, zip(*pieces, *small, strict=True))
     targets.check("no allocation", f"{allocations} in {requests:,} requests", allocations == 0)

@@ -171,8 +171,8 @@ int Run(const std::string& trainer_socket, const std::string& inference_socket,
 }
 
 std::optional<Settings> ReadSettings(std::span<char*> arguments) {
-  Settings settings = {{"layers", 0},        {"tensors", 0},       {"elements", 1},
-                       {"change_one_in", 1}, {"ranks", kMaxRanks}, {"steps", 8}, {"ask_first", 0}};
+  Settings settings = {{"layers", 0},        {"tensors", 0}, {"elements", 1}, {"change_one_in", 1},
+                       {"ranks", kMaxRanks}, {"steps", 8},   {"ask_first", 0}};
   for (const char* argument : arguments) {
     const std::pair<std::string, std::string> setting = absl::StrSplit(argument, '=');
     const auto known = settings.find(setting.first);

@@ -12,6 +12,9 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file, save_file
 
+import rdmad
+from tests.python.fp8_reference import quantised
+from tests.python.helpers import same
 from tests.system.helpers import eventually, free_port
 from tools.cluster import clean_environment
 
@@ -101,15 +104,16 @@ class Server:
 
 
 @contextlib.contextmanager
-def staged_by_fsdp(daemon, server, checkpoint):
+def staged_by_fsdp(daemon, server, checkpoint, *fp8):
     """Two trainer ranks stage it on entry, and send it on exit."""
     script = Path(__file__).with_name("vllm_trainer.py")
-    arguments = [f"http://127.0.0.1:{server.port}", checkpoint, daemon.socket.parent / "rendezvous"]
+    url = f"http://127.0.0.1:{server.port}" if server else ""
+    arguments = [url, checkpoint, daemon.socket.parent / "rendezvous"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with contextlib.ExitStack() as stack:
         ranks = []
         for rank in "01":
-            command = [PYTHON, script, *arguments, rank]
+            command = [PYTHON, script, *arguments, rank, *fp8]
             ranks.append(
                 stack.enter_context(subprocess.Popen(command, env=environment(daemon), **pipes))
             )
@@ -119,6 +123,14 @@ def staged_by_fsdp(daemon, server, checkpoint):
         for rank in ranks:
             rank.stdin.close()
         assert [rank.wait() for rank in ranks] == [0, 0]
+
+
+def test_a_sharded_trainer_can_quantise(pair, checkpoints):
+    name = "model.layers.0.mlp.down_proj.weight"
+    weight = load_file(checkpoints[1] / "model.safetensors")[name]
+    with staged_by_fsdp(pair[1], None, checkpoints[1], "block"), rdmad.connect(pair[0].socket) as c:
+        pulled, expected = c.pull("policy"), quantised(name, weight)
+    assert same({key: pulled[key] for key in expected}, expected)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -1,10 +1,11 @@
-"""One of two FSDP ranks, run by vLLM's Python: URL CHECKPOINT RENDEZVOUS RANK
+"""One of two FSDP ranks, run by vLLM's Python: URL CHECKPOINT RENDEZVOUS RANK [FP8]
 
-It stages, prints "staged", and sends when standard input ends.
+It stages, prints "staged", and sends when standard input ends. With no URL there is no server.
 """
 
 import os
 import sys
+from unittest import mock
 
 import torch
 import transformers
@@ -17,14 +18,15 @@ from vllm.distributed.weight_transfer.clients import HTTPVLLMWeightSyncClient
 import rdmad.vllm
 
 url, checkpoint, rendezvous, rank = *sys.argv[1:4], int(sys.argv[4])
+fp8 = {"*_proj.weight": sys.argv[5]} if sys.argv[5:] else None
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 torch.distributed.init_process_group("gloo", f"file://{rendezvous}", world_size=2, rank=rank)
 model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
 fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
 
 engine = WeightTransferTrainerFactory.trainer_init(
-    rdmad.vllm.TrainerInitInfo(rank=rank, world_size=2, dtype=torch.bfloat16),
-    client=HTTPVLLMWeightSyncClient(url),
+    rdmad.vllm.TrainerInitInfo(rank=rank, world_size=2, dtype=torch.bfloat16, fp8=fp8),
+    client=HTTPVLLMWeightSyncClient(url) if url else mock.Mock(),
     source=ModuleSource(model),
 )
 engine.stage_weights()

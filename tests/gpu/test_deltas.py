@@ -39,5 +39,15 @@ def test_only_the_changed_elements_move(lab, engine, transport, source, target):
     for step in (1, 2, 3):
         trainer.call(push, step)
         moved.append(server.call(pull, step))
-    assert moved == [1, pytest.approx(0.02, rel=0.1), pytest.approx(0.02, rel=0.1)]
+    assert moved == pytest.approx([1, 0.02, 0.02], rel=0.1)
     assert nodes[1].ctl("status")["checksum_failures"] == 0
+
+
+def test_a_base_on_a_failed_gpu_is_done_without(lab, engine):  # ALONE
+    nodes = gpu_pair(lab, one_roce, "--delta=always")
+    trainer, doomed = engine(nodes[0]), engine(nodes[1])
+    trainer.call(push, 1)
+    doomed.call(pull, 1)
+    nodes[1].host.change_gpu(0, failed=True)
+    trainer.call(push, 2)
+    assert engine(nodes[1], device=None).call(pull, 2) >= 1

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tests.doubles.hosts import Host, efa, roce
@@ -15,6 +15,11 @@ from tools import weights
 def big_model():
     """About 50 MB: enough pieces for every one of eight rails."""
     return weights.random_transformer(layers=4, hidden=768)
+
+
+def shifted(model, step):
+    table = bytes((byte + step) % 256 for byte in range(256))
+    return {name: replace(t, data=t.data.translate(table)) for name, t in model.items()}
 
 
 def codes(subject):
@@ -77,6 +82,7 @@ class Lab:
         self.cluster = cluster
         self.hosts = []
         self._versions = itertools.count(1)
+        self._shifts = itertools.count(1)
 
     def host(self, nics, **facts):
         self.hosts.append(Host(self.cluster.folder, str(len(self.hosts)), nics, **facts))
@@ -114,6 +120,7 @@ class Lab:
     def sync(self, trainer, reader, model=None):
         """Moves a new version, and checks that every byte arrived."""
         model = model or weights.random_transformer(layers=1, hidden=256)
+        model = shifted(model, next(self._shifts))  # What is unchanged would not move.
         self.push(trainer, model)
         return self.finish_pull(reader, self.start_pull(reader), model)
 

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 import rdmad
 from tests.python.fp8_reference import all_quantised, quantised
@@ -85,7 +85,7 @@ def test_patterns_choose_and_what_is_no_matrix_is_left_to_dtype(client):
         "empty": torch.ones(0, 200),
     }
     fp8 = {"*": "block", "embed.*": None, "down.*": "tensor"}
-    commit(client, tensors, fp8=fp8, dtype={"*.weight": torch.bfloat16})
+    commit(client, tensors, fp8=fp8, dtype=torch.bfloat16)
     tensors |= {name: tensors[name].bfloat16() for name in ("embed.weight", "norm.weight")}
     tensors |= quantised("up.weight", tensors["up.weight"])
     tensors |= quantised("down.weight", tensors["down.weight"], "tensor")
@@ -262,11 +262,18 @@ def test_dtensor_ranks_quantise_as_one_would(ranks, pair, clients, stream):
     )
 
 
+def gathered(state):
+    for index, (name, tensor) in enumerate(state.items()):
+        whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+        if index % dist.get_world_size() == dist.get_rank():
+            yield name, whole
+
+
 def push_fsdp(socket, features, gather):
     layer = nn.Linear(130, features, bias=False)
     layer.weight.data = weight(features, 130)
     state = fully_shard(layer, mesh=init_device_mesh("cpu", (4,))).state_dict()
-    given = ((name, tensor.full_tensor()) for name, tensor in state.items()) if gather else state
+    given = gathered(state) if gather else state
     with rdmad.connect(socket) as client:
         try:
             commit(client, given, version=1, rank=dist.get_rank(), world_size=4, fp8="block")

@@ -78,6 +78,25 @@ def test_skipping_what_is_missing_never_updates_half_a_unit(client, pushed):  # 
     assert client.pull("m", blank(*VERSION), strict=False).missing == ["w", "w_scale_inv"]
 
 
+def test_a_tied_weight_needs_its_scales_under_only_one_name(client):
+    commit(client, VERSION | {"tied": VERSION["w"]})
+    into = blank(*VERSION)
+    client.pull("m", into | {"tied": into["w"]})
+    assert same(into, VERSION)
+
+
+def test_a_box_of_scales_that_is_wanted_twice_counts_once(reader):
+    into = {"w": share("w", 0, 256), "w_scale_inv": [share("w_scale_inv", 0, 1) for _ in range(2)]}
+    with raises(rdmad.InvalidArgumentError, "needs box [0:2, 0:2]"):
+        reader.pull("m", into)
+
+
+def test_rdmactl_warns_of_block_scales_under_the_other_name(client, daemon, tmp_path):
+    commit(client, {"w": VERSION["w"], "w_scale": VERSION["w_scale_inv"]})
+    errors = run("rdmactl", "pull", "m", tmp_path, "--socket", daemon.socket, "--shard", "1/2")[2]
+    assert "warning: tensor 'w': its box [1856:3712, 0:256] needs" in errors
+
+
 def test_one_tensor_at_a_time_still_works(reader):
     for name in VERSION:
         into = blank(name)

@@ -8,7 +8,8 @@ namespace {
 
 class DeltaSimTest : public SimTest {
  protected:
-  static constexpr int64_t kTall = 12'000;  // 12 MB: pieces that are read in place, and packed ones.
+  static constexpr int64_t kTall =
+      12'000;  // 12 MB: pieces that are read in place, and packed ones.
 
   DeltaSimTest() { StartNodes(DeltaMode::kAlways); }
 
@@ -28,8 +29,9 @@ class DeltaSimTest : public SimTest {
     std::array<SimClient, 2> ranks = {SimClient(cluster, "a"), SimClient(cluster, "a")};
     std::array<uint64_t, 2> pushes = {};
     for (int rank = 0; rank < 2; ++rank) {
-      pushes.at(rank) = Must(ranks.at(rank).Push(RankWeights(Model(0), rank, 2).Fill(version),
-                                                 {.version = version, .rank = rank, .world_size = 2}));
+      pushes.at(rank) =
+          Must(ranks.at(rank).Push(RankWeights(Model(0), rank, 2).Fill(version),
+                                   {.version = version, .rank = rank, .world_size = 2}));
     }
     for (int rank = 0; rank < 2; ++rank)
       ASSERT_TRUE(Succeeds(ranks.at(rank).WaitCommitted(pushes.at(rank))));
@@ -54,7 +56,8 @@ class DeltaSimTest : public SimTest {
   // Flips a bit in the middle of the last piece of the last pull, on that node.
   void DamageCopy(const std::string& node) {
     SimClient reader(cluster, node);
-    const v1::Staged copy = Must(reader.WaitStaged(Must(reader.Stage(RankWeights(Model(1), 1, 2)))));
+    const v1::Staged copy =
+        Must(reader.WaitStaged(Must(reader.Stage(RankWeights(Model(1), 1, 2)))));
     const v1::Staged::Source& source = *copy.sources().rbegin();
     Must(reader.MapToDamage(source.segment())).data()[source.offset() + 100] ^= std::byte{1};
   }
@@ -105,6 +108,22 @@ TEST_P(DeltaSimTest, WithoutItsBaseAReaderGetsWholePieces) {
 TEST_P(DeltaSimTest, ABaseGivesWayWhenItsMemoryIsNeeded) {  // BOUNDED
   cluster.Start("b", RankWeights(Model(1), 1, 2).size_bytes() * 3 / 2);
   for (const uint64_t version : {1, 2, 3}) EXPECT_GE(Sync(version), 1);
+}
+
+TEST_P(DeltaSimTest, ABaseGivesWayInTheMiddleOfAFetch) {  // BOUNDED
+  rows = 300'000;  // Many more pieces than are in flight at once.
+  const RankWeights into(Model(1), 1, 2);
+  cluster.Start("b", into.size_bytes() * 5 / 2);
+  Sync(1);
+  Push(2);
+  cluster.fast.longest_read = absl::Milliseconds(200);
+  SimClient reader(cluster, "b");
+  const uint64_t read = cluster.fast.bytes_read;
+  const uint64_t stage = Must(reader.Stage(into, {.version = 2}));
+  while (cluster.fast.bytes_read == read) cluster.runtime.RunFor(absl::Milliseconds(1));
+  Must(SimClient(cluster, "b", {"", "other"}).BeginPush(into, {}));
+  EXPECT_GT(Must(reader.Finish(stage, into)).wire_bytes(), into.size_bytes() / 10);
+  EXPECT_TRUE(into.Holds(2));
 }
 
 TEST_P(DeltaSimTest, ARelaySendsDeltasFromItsOwnCopies) {

@@ -116,6 +116,24 @@ TEST_P(MemoryTest, AnAbortedPushKeepsItsSegmentWhileTheClientLives) {  // PINNED
   EXPECT_EQ(UsedBytes("a"), 0);
 }
 
+TEST_P(MemoryTest, ATinyFetchThatWaitsForMemoryKeepsItsVersion) {
+  constexpr int64_t kFewRows = 14;  // One piece, of under 16 KiB.
+  cluster.Start("a", 24 * kKiB);
+  const RankWeights into = Weights(0, 0, 1, kFewRows);
+  std::optional<SimClient> hog(std::in_place, cluster, "a", ModelKey{"", "other"});
+  Must(hog->BeginPush(into, {}));
+  ASSERT_TRUE(Succeeds(Publish("b", 1, "", kFewRows)));
+  SimClient reader(cluster, "a");
+  const uint64_t stage = Must(reader.Stage(into, {.version = 1}));
+  cluster.runtime.RunFor(absl::Seconds(1));
+  for (const uint64_t version : {2, 3}) ASSERT_TRUE(Succeeds(Publish("b", version, "", kFewRows)));
+  cluster.runtime.RunFor(absl::Seconds(1));
+  EXPECT_EQ(cluster.Status("a").bytes_received(), 0);
+  hog.reset();
+  Must(reader.Finish(stage, into));
+  EXPECT_TRUE(into.Holds(1));
+}
+
 TEST_P(MemoryTest, AReaderWithRoomForOneVersionFollowsTheTrainer) {
   LimitTo(1);
   for (uint64_t version = 1; version <= 3; ++version) {

@@ -28,15 +28,17 @@ int main(int argc, char** argv) {
     trace ^= result.trace;
   }
   absl::PrintF(
-      "%d seeds from %d held: %d installs (%d relayed, %d from deltas, %d after a trainer's node had gone), %d "
+      "%d seeds from %d held: %d installs (%d relayed, %d from deltas, %d after a trainer's node "
+      "had gone), %d "
       "failed pulls, trace %x\n",
-      count, first, counts.installs, counts.relayed_installs, counts.delta_installs, counts.orphan_installs,
-      counts.failed_pulls, trace);
+      count, first, counts.installs, counts.relayed_installs, counts.delta_installs,
+      counts.orphan_installs, counts.failed_pulls, trace);
 
   // The faults must bite, yet not so hard that there are no installs to check.
   const bool is_telling =
       counts.failed_pulls > counts.installs / 20 && counts.installs > counts.failed_pulls &&
-      counts.relayed_installs > counts.installs / 10 && counts.delta_installs > counts.installs / 10 && counts.orphan_installs > 0;
+      counts.relayed_installs > counts.installs / 10 &&
+      counts.delta_installs > counts.installs / 10 && counts.orphan_installs > 0;
   if (is_telling || count < 100) return 0;
   absl::PrintF("That mix of outcomes shows too little; look at the faults\n");
   return 1;

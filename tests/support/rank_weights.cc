@@ -90,7 +90,8 @@ void RankWeights::ForEachRow(Visit visit) const {
       const int64_t first =
           ((matrix ? shard.offset[0] + row : 0) * shard.global_shape.back()) + shard.offset.back();
       visit(static_cast<uint16_t*>(shard.data) + (row * shard.shape.back()),
-            static_cast<uint32_t>(shard.shape.back()), salt + static_cast<uint32_t>(first), *one_in);
+            static_cast<uint32_t>(shard.shape.back()), salt + static_cast<uint32_t>(first),
+            *one_in);
     }
     ++one_in;
   }
@@ -106,11 +107,12 @@ RankWeights& RankWeights::Fill(uint64_t step) {
 
 bool RankWeights::Holds(uint64_t step) const {
   unsigned differences = 0;
-  ForEachRow([step, &differences](const uint16_t* row, uint32_t count, uint32_t first, uint32_t one_in) {
-    const Values values(step, one_in);
-    for (uint32_t i = 0; i < count; ++i)
-      differences |= static_cast<unsigned>(row[i] ^ values.At(first + i));
-  });
+  ForEachRow(
+      [step, &differences](const uint16_t* row, uint32_t count, uint32_t first, uint32_t one_in) {
+        const Values values(step, one_in);
+        for (uint32_t i = 0; i < count; ++i)
+          differences |= static_cast<unsigned>(row[i] ^ values.At(first + i));
+      });
   return differences == 0;
 }
 

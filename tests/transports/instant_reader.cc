@@ -22,7 +22,8 @@ InstantReader::InstantReader(Shape shape) : shape_(shape) {
   channel_ = port_->Dial(shape.lanes).value();
   accepted_ = port_->Accept(channel_->address()).value();
   RDMAD_CHECK(channel_->Connect(accepted_.address, port_->LoopbackHost()).ok());
-  grant_ = port_->Expose({Segment::Create(1, shape.read_bytes).value(), 0, shape.read_bytes}).value();
+  grant_ =
+      port_->Expose({Segment::Create(1, shape.read_bytes).value(), 0, shape.read_bytes}).value();
   target_ = {Segment::Create(2, shape.read_bytes).value(), 0, shape.read_bytes};
   RDMAD_CHECK(port_->Register(target_.segment).ok());
   StretchQueues();

@@ -15,7 +15,8 @@ _CASTS = {
     **dict.fromkeys(["float16", "fp16", "f16"], DType.F16),
 }
 _FP8 = {"block": Fp8Scale.PER_BLOCK, "tensor": Fp8Scale.PER_TENSOR}
-_SCALES = ("_scale_inv", "_scale")  # Those of a weight that is FP8 already must stay as they are.
+# The scales of a weight that is FP8 already. Nothing quantises the first, nor "*" casts the second.
+_MAYBE_SCALES, _SURELY_SCALES = ("_scale_inv", "_scale"), ("_scale_inv", "weight_scale")
 _NAMES_REMEMBERED = 1 << 20
 
 T = TypeVar("T")
@@ -35,8 +36,11 @@ class NameRules(dict[str, _Rule]):
         if len(self) >= _NAMES_REMEMBERED:
             self.clear()
         per_rank = any(fnmatch.fnmatchcase(name, glob) for glob in self._per_rank)
-        fp8 = None if name.endswith(_SCALES) else _choose(self._fp8, name)
-        rule = self[name] = _choose(self._casts, name), per_rank, fp8
+        fp8 = None if name.endswith(_MAYBE_SCALES) else _choose(self._fp8, name)
+        casts = self._casts
+        if name.endswith(_SURELY_SCALES):
+            casts = tuple(choice for choice in casts if choice[0] != "*")
+        rule = self[name] = _choose(casts, name), per_rank, fp8
         return rule
 
 

@@ -16,7 +16,14 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torchstore
-from monarch.actor import Actor, current_rank, enable_transport, endpoint, get_or_spawn_controller, this_host
+from monarch.actor import (
+    Actor,
+    current_rank,
+    enable_transport,
+    endpoint,
+    get_or_spawn_controller,
+    this_host,
+)
 from torchstore.api import DEFAULT_TORCHSTORE_NAME
 from torchstore.controller import Controller
 

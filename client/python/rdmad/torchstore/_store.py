@@ -160,7 +160,8 @@ class Store:
                     tensor if tensor.dtype == dtype else torch.empty_like(tensor, dtype=dtype)
                 )
         if targets:
-            self._client.pull(self._model(key), targets, version=contents.version)
+            # No name is missing. This lets FP8 scales be cut in any way, as TorchStore does.
+            self._client.pull(self._model(key), targets, version=contents.version, strict=False)
         for name, tensor in into.items():
             if isinstance(tensor, torch.Tensor) and targets[name] is not tensor:
                 tensor.detach().copy_(targets[name])

@@ -94,7 +94,8 @@ class _TrainerEngine(base.TrainerWeightTransferEngine):
     def _list_tensors(self) -> Iterator[tuple[str, Any]]:
         """Yields this rank's share. Of what several ranks hold, only the first pushes it."""
         declared = {meta.name: meta for meta in self.source.metadata}
-        is_local = self.source.implements_iter_local()
+        # A rank's own share would seldom be of whole FP8 blocks.
+        is_local = self.source.implements_iter_local() and self._info.fp8 is None
         for name, tensor in self.source.iter_local() if is_local else self.source.iter_full():
             meta = declared[name]
             if is_local and meta.placements is not None:

@@ -15,6 +15,7 @@ enum class LaneId : uint64_t {};
 using TimerId = std::pair<absl::Time, uint64_t>;
 
 enum class Work : uint8_t {
+  kBrief,     // Takes less than waking a worker would, so the caller's thread may do it at once.
   kCompute,   // Keeps a core busy: packing, hashing, planning.
   kBlocking,  // Waits for the kernel or a device.
   kStore,     // Waits for the store. If that hangs, other work must go on (ALONE).

@@ -36,6 +36,7 @@ void ThreadRuntime::Post(LaneId /*lane*/, Task task) {
 }
 
 void ThreadRuntime::Offload(Work kind, Task task) {
+  if (kind == Work::kBrief) return std::move(task)();
   if (kind == Work::kStore) return store_.Post(std::move(task));
   if (kind == Work::kGpu) return gpu_.Post(std::move(task));
   (kind == Work::kCompute ? compute_ : blocking_).Post(std::move(task));

@@ -5,10 +5,14 @@
 #include <cstddef>
 
 #include "absl/time/time.h"
+#include "common/units.h"
 
 namespace rdmad {
 
 inline constexpr size_t kPiecesPerBatch = 4;
+
+// Up to this, handing work to another thread or node costs more than doing it.
+inline constexpr uint64_t kTinyBytes = 16 * kKiB;
 
 // A fetch has this many in flight, or more if it needs them to give each rail its least.
 inline constexpr size_t kBatchesInFlight = 8;

@@ -6,6 +6,7 @@
 #include "common/text.h"
 #include "daemon/catalog/catalog.h"
 #include "daemon/log.h"
+#include "daemon/transfer/batches.h"
 #include "daemon/monitor/monitor.h"
 
 namespace rdmad {
@@ -13,9 +14,8 @@ namespace {
 
 constexpr int kMaxRelaysTried = 4;  // Then the holder itself is read.
 
-// A place in a line would cost the holder more than so small a piece does, and the request for the
+// A place in a line would cost the holder more than one tiny piece does, and the request for the
 // piece takes the lease. Only if that is held up does the fetch join, for its lease's sake.
-constexpr uint64_t kTinyFetchBytes = 16 * kKiB;
 constexpr absl::Duration kTinyFetchTime = absl::Milliseconds(5);
 
 void KeepFirst(std::vector<StagedPiece*>& pieces, uint64_t size_bytes) {
@@ -46,7 +46,7 @@ Fetch::Fetch(const NodeContext& context, Spec spec, Receiver& receiver, Reply<vo
                                       Continue();
                                     }));
   line_.set_id(spec_.line);
-  if (spec_.pieces.size() > 1 || spec_.pieces.front()->piece->size_bytes > kTinyFetchBytes) {
+  if (spec_.pieces.size() > 1 || spec_.pieces.front()->piece->size_bytes > kTinyBytes) {
     JoinLine();
     return;
   }

@@ -224,7 +224,8 @@ void RailRound::ReadVia(const Read& read, const Slice& via) {
         if (!starting_) Stop();
       });
   const bool base_is_on_gpu = read.base.segment != nullptr && read.base.segment->gpu() != nullptr;
-  const Work kind = base_is_on_gpu ? Work::kGpu : WorkOn(*target.segment);
+  const Work on_host = target.size_bytes <= kTinyBytes ? Work::kBrief : Work::kCompute;
+  const Work kind = base_is_on_gpu ? Work::kGpu : WorkOn(*target.segment, on_host);
   if (via.size_bytes == 0) return Offload(kind, std::move(check), std::move(checked));
   // From the transport's thread straight to a worker, while the bytes are still in the cache.
   rail.channel->Read(read.source, via,

@@ -285,14 +285,18 @@ size_t Supplier::CountSlotsOf(const std::string& node) const {
 
 void Supplier::Prepare(Request request) {
   SetSlots(request, request.slots);
+  uint64_t size_bytes = 0;
   for (Order& order : request.orders) {
     const auto [size, in_place] = order.location;
     absl::StatusOr<Slice> slot = order.NeedsSlot() ? pool_.Take(size, order.pack_space) : Slice();
     if (!slot.ok()) return request.reply(slot.status());
     order.slot = *std::move(slot);
     order.slice = in_place ? Slice{order.segment(), *in_place, size} : order.slot;
+    size_bytes += size;
   }
-  const Work kind = WorkFor(request.orders, Work::kCompute);
+  // A port that pins may have yet to register the pool.
+  const bool is_brief = size_bytes <= kTinyBytes && !request.port->info().pins_memory;
+  const Work kind = WorkFor(request.orders, is_brief ? Work::kBrief : Work::kCompute);
   auto work = [gpus = context_.gpus, orders = std::move(request.orders),
                port = request.port]() mutable -> absl::StatusOr<std::vector<Order>> {
     RDMAD_RETURN_IF_ERROR(FulfilOrders(*gpus, *port, orders));

@@ -1,4 +1,4 @@
-"""Draws docs/performance.svg from the first table of docs/performance.md."""
+"""Draws docs/performance.svg from the first table in docs/performance.md."""
 
 import html
 import re

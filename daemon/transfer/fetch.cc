@@ -6,8 +6,8 @@
 #include "common/text.h"
 #include "daemon/catalog/catalog.h"
 #include "daemon/log.h"
-#include "daemon/transfer/batches.h"
 #include "daemon/monitor/monitor.h"
+#include "daemon/transfer/batches.h"
 
 namespace rdmad {
 namespace {

@@ -66,7 +66,7 @@ absl::Status CheckScaleBoxes(const Layout::Shard& weight, const WantedScales& sc
       scales.boxes.size() > kMostScaleBoxes) {
     return absl::OkStatus();
   }
-  const absl::Status fit = CheckScalesFit(weight.tensor.shape, weight.box, scales.boxes);
+  absl::Status fit = CheckScalesFit(weight.tensor.shape, weight.box, scales.boxes);
   if (fit.ok()) return fit;
   return WithAdvice(fit,
                     absl::StrCat("Cut it at multiples of 128, and ", Quote(scales.tensor->name),

@@ -7,12 +7,14 @@
 #include <random>
 #include <vector>
 
-namespace rdmad {
+#include "tests/support/random_boxes.h"
+
+namespace rdmad::test {
 namespace {
 
 using Buffer = std::vector<std::byte>;
 
-Buffer Noise(size_t size, std::mt19937& random) {
+Buffer Noise(size_t size, std::mt19937_64& random) {
   Buffer bytes(size);
   std::ranges::generate(bytes, [&] { return static_cast<std::byte>(random()); });
   return bytes;
@@ -29,7 +31,8 @@ size_t RoundTrip(std::span<const std::byte> base, std::span<const std::byte> cha
 }
 
 TEST(DeltaTest, RebuildsAnySizeAlignmentAndDensity) {
-  std::mt19937 random(1);
+  Dice dice(1);
+  std::mt19937_64& random = dice.engine();
   for (const size_t size : {1, 2, 3, 127, 128, 129, 511, 513, 8191, 8192, 8195, 100'001}) {
     for (const unsigned one_in : {1, 2, 50, 600, 20'000}) {
       const size_t shift = random() % 4;
@@ -67,7 +70,8 @@ TEST(DeltaTest, LongGapsCostTwoBytesForEach256Words) {
 }
 
 TEST(DeltaTest, GivesUpWithoutWritingBeyondItsRoom) {
-  std::mt19937 random(2);
+  Dice dice(2);
+  std::mt19937_64& random = dice.engine();
   const Buffer base = Noise(4096, random);
   const Buffer changed = Noise(4096, random);
   for (const size_t size : {0, 1, 3, 4, 5, 2048}) {
@@ -86,4 +90,4 @@ TEST(DeltaTest, RefusesRecordsThatAreCutShortOrReachBeyondTheEnd) {  // ALONE
 }
 
 }  // namespace
-}  // namespace rdmad
+}  // namespace rdmad::test

@@ -16,14 +16,14 @@ double ValueOfE4M3(int code) {
 
 // By search, with ties to the even code.
 std::byte NearestE4M3(float value) {
-  static const std::vector<double> kMidpoints = [] {
+  static const std::vector<double> midpoints = [] {
     std::vector<double> between(0x7e);
     for (int i = 0; i < 0x7e; ++i) between[i] = (ValueOfE4M3(i) + ValueOfE4M3(i + 1)) / 2;
     return between;
   }();
-  const auto above = std::ranges::lower_bound(kMidpoints, std::abs(value));
-  auto code = above - kMidpoints.begin();
-  if (above != kMidpoints.end() && *above == std::abs(value)) code += code % 2;
+  const auto above = std::ranges::lower_bound(midpoints, std::abs(value));
+  auto code = above - midpoints.begin();
+  if (above != midpoints.end() && *above == std::abs(value)) code += code % 2;
   return static_cast<std::byte>(code + (std::signbit(value) ? 0x80 : 0));
 }
 

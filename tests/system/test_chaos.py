@@ -146,7 +146,8 @@ class Job:
         self.daemons[0].ctl("rm", "policy")
         held = []
         for daemon in self.daemons:
-            eventually(lambda node=daemon: is_empty(node.ctl("status")))
+            # A call that was lost in etcd's election takes seconds to time out.
+            eventually(lambda node=daemon: is_empty(node.ctl("status", "--wait=30")))
             daemon.ctl("peers")  # Links are made on first use, and then kept.
         for daemon in self.daemons:
             folder = Path(f"/proc/{daemon.process.pid}")

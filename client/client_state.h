@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "client/local_shards.h"
 #include "client/pending_commit.h"
+#include "client/shard_set.h"
 #include "rdmad/client.h"
 
 namespace rdmad::internal {
@@ -19,9 +19,8 @@ absl::StatusOr<v1::ModelName> NameModel(const std::string& given_namespace,
 
 // What a PushStream held. The shards' memory is gone.
 struct StreamLayout {
-  std::vector<LocalShard> shards;
+  ShardSet set;
   std::map<std::string, std::string> aliases;
-  Home home;
 };
 
 // What a Client keeps between calls: its connection, the pushes whose outcome is untold, and the

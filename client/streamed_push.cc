@@ -28,8 +28,7 @@ absl::StatusOr<std::unique_ptr<StreamedPush>> StreamedPush::Begin(
   if (push->expected_ == nullptr) return push;
   PushOptions as_before = push->options_;
   as_before.aliases = push->expected_->aliases;
-  auto part = OpenPart::Begin(push->connection_, push->name_,
-                              {push->expected_->shards, push->expected_->home}, as_before);
+  auto part = OpenPart::Begin(push->connection_, push->name_, push->expected_->set, as_before);
   push->over_ = !part.ok();
   RDMAD_ASSIGN_OR_RETURN(push->part_, std::move(part));
   return push;
@@ -68,16 +67,15 @@ absl::StatusOr<std::shared_ptr<PendingCommit>> StreamedPush::Finish() {
   RDMAD_RETURN_IF_ERROR(CheckOpen());
   over_ = true;
   const Home home = ChooseHome(given_bytes_);
-  const bool as_expected = part_ != nullptr && stored_.size() == expected_->shards.size() &&
+  const bool as_expected = part_ != nullptr && stored_.size() == expected_->set.shards.size() &&
                            options_.aliases == expected_->aliases;
   if (!as_expected) RDMAD_RETURN_IF_ERROR(LeaveSegment());
+  const bool is_new = !as_expected || home.gpu != expected_->set.home.gpu;
+  ShardSet set = is_new ? ShardSet(std::move(stored_), home) : ShardSet();
   RDMAD_ASSIGN_OR_RETURN(
-      auto commit,
-      as_expected ? part_->Seal() : TakeSnapshot(connection_, name_, {stored_, home}, options_));
+      auto commit, as_expected ? part_->Seal() : TakeSnapshot(connection_, name_, set, options_));
   aside_.clear();
-  if (!as_expected || home.gpu != expected_->home.gpu) {
-    client_->SetLastStream(name_.model(), {std::move(stored_), options_.aliases, home});
-  }
+  if (is_new) client_->SetLastStream(name_.model(), {std::move(set), options_.aliases});
   client_->Track(commit);
   return commit;
 }
@@ -97,7 +95,7 @@ absl::Status StreamedPush::Store(std::vector<LocalShard> shards) {
   RDMAD_RETURN_IF_ERROR(CheckFp8Boxes(shards));
   CountBytes(shards, given_bytes_);
   if (part_ != nullptr) {
-    const auto next = absl::MakeSpan(expected_->shards).subspan(stored_.size(), shards.size());
+    const auto next = absl::MakeSpan(expected_->set.shards).subspan(stored_.size(), shards.size());
     const auto is_elsewhere = [segment = part_->place()](const LocalShard& shard) {
       return !CanCopy(shard.place, segment);
     };

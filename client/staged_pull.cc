@@ -214,6 +214,7 @@ void StagedPull::WriteReport(const v1::Staged& staged) {
     report_.routes.push_back(
         {route.node(), route.transport(), route.reason(), route.fallback_cause()});
   }
+  report_.unread.assign(plan_->unread().begin(), plan_->unread().end());
   const std::vector<bool> missing = FindMissing(*plan_);
   std::set<std::string> named;
   for (size_t i = 0; i < missing.size(); ++i) {

@@ -130,6 +130,8 @@ struct PullReport {
   // Why bytes for a GPU went through host memory, if they need not have. Otherwise empty.
   std::string host_staging;
   uint64_t wire_bytes = 0;  // What crossed between nodes: less than `bytes`, if little had changed.
+
+  std::vector<std::string> unread;  // Pushed names that this pull did not ask for.
 };
 
 // What a committed version holds.

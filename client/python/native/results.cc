@@ -31,6 +31,7 @@ void BindReport(nb::module_& module) {
       .def_ro("transfer_seconds", &PullReport::transfer_seconds)
       .def_ro("install_seconds", &PullReport::install_seconds)
       .def_ro("missing", &PullReport::missing)
+      .def_ro("unread", &PullReport::unread)
       .def_ro("host_staging", &PullReport::host_staging);
 }
 

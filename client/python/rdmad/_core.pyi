@@ -95,6 +95,7 @@ class Report:
     transfer_seconds: float
     install_seconds: float
     missing: list[str]
+    unread: list[str]
     host_staging: str
 
 class VersionInfo:

@@ -37,6 +37,8 @@ class PullReport:
     install_seconds: float
     missing: list[str]
     """The names that were left as they are, if the pull was not strict."""
+    unread: list[str]
+    """Pushed names that this pull did not ask for."""
     host_staging: str
     """Why bytes for a GPU went through host memory, if they need not have. Otherwise empty."""
 
@@ -68,6 +70,7 @@ def read_report(native: _core.Report) -> PullReport:
         transfer_seconds=native.transfer_seconds,
         install_seconds=native.install_seconds,
         missing=native.missing,
+        unread=native.unread,
         host_staging=native.host_staging,
     )
 

@@ -1,10 +1,11 @@
 rdmad_library(rdmad_client
   SOURCES
     client.cc client_state.cc connection.cc contents.cc copies.cc follower.cc fork_safety.cc
-    fp8_shards.cc install.cc interruption.cc local_shards.cc mapped_segment.cc pending_commit.cc
+    fp8_shards.cc grpc_format.cc http2_client.cc http2_session.cc
+    install.cc interruption.cc local_shards.cc mapped_segment.cc pending_commit.cc
     place.cc quantiser.cc rpc_channel.cc segment_mapper.cc shard_set.cc snapshot.cc staged_pull.cc
     streamed_push.cc verification.cc views.cc wants.cc
-  DEPS rdmad_api rdmad_gpu PkgConfig::grpc)
+  DEPS rdmad_api rdmad_gpu PkgConfig::nghttp2)
 target_include_directories(rdmad_client PUBLIC include)
 add_library(rdmad::client ALIAS rdmad_client)
 
@@ -27,7 +28,7 @@ rdmad_program(rdmad-example SOURCES examples/reshard.cc DEPS rdmad::client)
 # What is installed. It exports the public classes and nothing else.
 add_library(rdmad_shared SHARED $<TARGET_OBJECTS:rdmad_client>)
 target_link_libraries(rdmad_shared
-  PRIVATE rdmad_api rdmad_gpu PkgConfig::grpc
+  PRIVATE rdmad_api rdmad_gpu PkgConfig::nghttp2
   INTERFACE absl::span absl::statusor absl::strings absl::time)
 target_compile_features(rdmad_shared INTERFACE cxx_std_17)
 target_link_options(rdmad_shared PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map")

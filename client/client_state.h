@@ -25,7 +25,7 @@ struct StreamLayout {
 
 // What a Client keeps between calls: its connection, the pushes whose outcome is untold, and the
 // layouts of its streams.
-class ClientState {
+class ClientState : public ProcessBound {
  public:
   ClientState(ConnectOptions options, std::shared_ptr<Connection> connection);
 

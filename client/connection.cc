@@ -21,6 +21,14 @@ constexpr size_t kPlansRemembered = 16;
 // Every rank of a node copies at once, and a few threads each already saturate its memory.
 constexpr int kMaxCopyThreads = 8;
 
+// Each of these takes a lock for its first use. A child that was forked just then would find that
+// lock taken for ever.
+void InitialiseLazyGlobals() {
+  const auto no_forks = HoldOffForks();
+  v1::Greeting::descriptor();  // And with it, those of all the API's messages.
+  Checksum({});                // Chooses an instruction set.
+}
+
 absl::StatusOr<UniqueFd> ConnectTo(const std::string& path, int type) {
   RDMAD_ASSIGN_OR_RETURN(UniqueFd socket, NewUninheritedSocket(type));
   RDMAD_RETURN_IF_ERROR(ConnectUnix(socket.get(), path));
@@ -46,7 +54,7 @@ std::string ChooseSocket(const std::string& given) {
 }
 
 absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(const std::string& socket_path) {
-  RDMAD_RETURN_IF_ERROR(CheckNotForked());
+  InitialiseLazyGlobals();
   RDMAD_RETURN_IF_ERROR(CheckSocketPath(socket_path));
   absl::StatusOr<std::shared_ptr<Connection>> connection = ConnectBoth(socket_path);
   const absl::StatusOr<uint64_t> session =
@@ -70,6 +78,7 @@ Connection::Connection(UniqueFd descriptor_socket, UniqueFd rpc_socket)
       copy_threads_("rdmad-copy", std::min(UsableCores(), kMaxCopyThreads) - 1) {}
 
 absl::StatusOr<std::string> Connection::Upload(const std::string& bytes, bool again) {
+  RDMAD_RETURN_IF_ERROR(CheckNotForked());
   const Fingerprint key = FingerprintOf(bytes);
   const std::scoped_lock lock(upload_mutex_);
   if (const auto known = uploaded_.find(key); known != uploaded_.end() && !again)

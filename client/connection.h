@@ -25,7 +25,7 @@ std::string ChooseSocket(const std::string& given);
 
 // One session with one life of the daemon. Whatever has a loan holds a reference, because the loan
 // ends with the session (PINNED). Thread-safe.
-class Connection {
+class Connection : public ProcessBound {
  public:
   struct Install {
     absl::Time began;
@@ -70,7 +70,6 @@ class Connection {
   template <typename Response>
   absl::StatusOr<Response> Exchange(const google::protobuf::Message& request, absl::Duration wait,
                                     bool interruptible) {
-    RDMAD_RETURN_IF_ERROR(CheckNotForked());
     Response response;
     const absl::Duration timeout = std::max(wait, absl::ZeroDuration()) + kAnswerGrace;
     RDMAD_RETURN_IF_ERROR(channel_.Call(request, response, timeout, interruptible));

@@ -1,12 +1,14 @@
 #include "client/mapped_segment.h"
 
+#include "client/fork_safety.h"
 #include "common/status.h"
 
 namespace rdmad::internal {
 
 absl::StatusOr<MappingRef> MappedSegment::Make(const v1::MapResponse& described, int fd,
                                                Access access, Gpu* gpu) {
-  auto made = std::make_shared<MappedSegment>();
+  // A forked child lacks the mapping, and may have put one of its own at that address.
+  auto made = MakeSharedForThisProcess<MappedSegment>();
   if (described.gpu().empty()) {
     RDMAD_ASSIGN_OR_RETURN(made->on_host_, Mapping::Of(fd, access));
     made->size_bytes_ = made->on_host_.size_bytes();

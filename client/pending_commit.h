@@ -12,7 +12,7 @@ namespace rdmad::internal {
 
 // The client's side of a sealed push: learns its outcome once, and knows whether anyone has been
 // told of it. Thread-safe.
-class PendingCommit {
+class PendingCommit : private ProcessBound {
  public:
   PendingCommit(std::shared_ptr<Connection> connection, const v1::BeginPushResponse& begun,
                 std::string subject, absl::Duration commit_timeout);

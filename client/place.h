@@ -14,7 +14,8 @@ struct Place {
 };
 
 // By CUDA ordinal. The first call loads libcuda. A GPU stays open until the process ends, because
-// closing it would wait for the whole device. Thread-safe.
+// closing it would wait for the whole device. Fails in a process that was forked after its parent
+// had used CUDA. Thread-safe.
 absl::StatusOr<Gpu*> OpenGpu(int ordinal);
 
 }  // namespace rdmad::internal

@@ -1,76 +1,68 @@
 #include "client/rpc_channel.h"
 
-#include <grpcpp/create_channel_posix.h>
-#include <grpcpp/generic/generic_stub.h>
-#include <grpcpp/impl/codegen/proto_utils.h>
-
+#include <algorithm>
+#include <optional>
 #include <string>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "client/grpc_format.h"
 #include "client/interruption.h"
 #include "client/patience.h"
 #include "common/answered.h"
+#include "common/clock.h"
 #include "common/status.h"
 
 namespace rdmad::internal {
-namespace {
 
-using google::protobuf::Message;
-
-std::shared_ptr<grpc::Channel> Adopt(UniqueFd socket) {
-  grpc::ChannelArguments arguments;
-  arguments.SetMaxReceiveMessageSize(-1);
-  return grpc::CreateCustomInsecureChannelFromFd("rdmad", socket.Release(), arguments);
-}
-
-}  // namespace
-
-struct RpcChannel::Stub {
-  grpc::TemplatedGenericStub<Message, Message> generic;
-};
-
-RpcChannel::RpcChannel(UniqueFd socket)
-    : stub_(new Stub{decltype(Stub::generic)(Adopt(std::move(socket)))}) {}
-
-RpcChannel::~RpcChannel() = default;
-
-absl::Status RpcChannel::Call(const Message& request, Message& response, absl::Duration timeout,
+absl::Status RpcChannel::Call(const google::protobuf::Message& request,
+                              google::protobuf::Message& response, absl::Duration timeout,
                               bool interruptible) {
+  RDMAD_RETURN_IF_ERROR(CheckNotForked());
   const std::string method = absl::StrCat(
       "/rdmad.v1.Daemon/", absl::StripSuffix(request.GetDescriptor()->name(), "Request"));
-  grpc::CompletionQueue queue;
-  grpc::ClientContext context;
-  context.set_deadline(absl::ToChronoTime(absl::Now() + timeout));
-  grpc::Status status;
-  const auto call = stub_->generic.PrepareUnaryCall(&context, method, request, &queue);
-  call->StartCall();
-  call->Finish(&response, &status, &status);
-  void* tag = nullptr;
-  bool ok = false;
-  absl::Status interruption;
-  const auto soon = [] { return absl::ToChronoTime(absl::Now() + kInterruptionInterval); };
-  while (queue.AsyncNext(&tag, &ok, soon()) == grpc::CompletionQueue::TIMEOUT) {
-    if (!interruptible || !interruption.ok()) continue;
-    interruption = CheckNotInterrupted();
-    if (!interruption.ok()) context.TryCancel();
-  }
+  Http2Stream stream = {.request = EncodeGrpcRequest(method, request, timeout)};
+  const absl::Time deadline = MonotonicNow() + timeout;
+  RDMAD_RETURN_IF_ERROR(Exchange(stream, timeout, interruptible));
 
-  if (status.ok() || context.GetServerTrailingMetadata().contains(kAnsweredTrailer)) {
-    return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
+  const std::optional<absl::Status> status = DecodeGrpcStatus(stream.response);
+  if (status && status->ok()) {
+    if (DecodeGrpcMessage(stream.response, response)) return absl::OkStatus();
+    return Break("its answer is malformed");
   }
-  RDMAD_RETURN_IF_ERROR(interruption);
-  switch (status.error_code()) {
-    case grpc::DEADLINE_EXCEEDED:
-      return NoAnswer(timeout);
-    case grpc::UNIMPLEMENTED:
-      return absl::UnimplementedError(absl::StrCat("the daemon lacks ", method, "; upgrade it"));
-    default:
-      broken_ = true;
-      return Unavailable(
-          "lost the connection to the daemon (%s); check that it is running, and try again",
-          status.error_message());
+  if (status && stream.response.fields.contains(kAnsweredTrailer)) return *status;
+  if (status && absl::IsUnimplemented(*status)) {
+    return absl::UnimplementedError(absl::StrCat("the daemon lacks ", method, "; upgrade it"));
   }
+  // The daemon's gRPC drops a call that is overdue, which we see first if we were stopped.
+  if (MonotonicNow() >= deadline && !http2_.closed()) return NoAnswer(timeout);
+  if (status) return Break(status->message());
+  return Break(stream.failure.ok() ? "its answer has no status" : stream.failure.message());
+}
+
+absl::Status RpcChannel::Exchange(Http2Stream& stream, absl::Duration timeout, bool interruptible) {
+  const absl::Time deadline = MonotonicNow() + timeout;
+  http2_.Begin(stream);
+  while (!http2_.Await(stream, std::min(deadline, MonotonicNow() + kInterruptionInterval))) {
+    const bool is_late = MonotonicNow() >= deadline;
+    absl::Status reason = is_late ? NoAnswer(timeout) : absl::OkStatus();
+    if (interruptible && !is_late) {
+      reason = CheckNotInterrupted();
+      RDMAD_RETURN_IF_ERROR(CheckNotForked());  // That may have run a signal handler which forks.
+    }
+    if (reason.ok()) continue;
+    // An answer that came meanwhile may hold a loan, which only the caller can give back.
+    if (http2_.Await(stream, absl::InfinitePast())) break;
+    http2_.Cancel(stream);
+    if (!stream.ended) return reason;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status RpcChannel::Break(absl::string_view cause) {
+  broken_ = true;
+  return Unavailable(
+      "lost the connection to the daemon (%s); check that it is running, and try again", cause);
 }
 
 }  // namespace rdmad::internal

@@ -53,7 +53,7 @@ absl::StatusOr<std::unique_ptr<StagedPull>> StagedPull::Begin(
 }
 
 absl::StatusOr<bool> StagedPull::Poll(absl::Duration wait) {
-  RDMAD_RETURN_IF_ERROR(CheckNotForked());
+  RDMAD_RETURN_IF_ERROR(connection_->CheckNotForked());
   if (!result_) {
     v1::WaitStagedRequest request;
     request.set_session(connection_->session());

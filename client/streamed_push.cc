@@ -87,7 +87,7 @@ void StreamedPush::GiveUp(absl::string_view reason) {
 }
 
 absl::Status StreamedPush::CheckOpen() const {
-  RDMAD_RETURN_IF_ERROR(CheckNotForked());
+  RDMAD_RETURN_IF_ERROR(connection_->CheckNotForked());
   return over_ ? FailedPrecondition("this push has ended; begin another") : absl::OkStatus();
 }
 

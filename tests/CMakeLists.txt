@@ -60,7 +60,9 @@ target_link_options(fuzzer PRIVATE -fsanitize=fuzzer)
 rdmad_program(consumer SOURCES packages/consumer/consumer.cc DEPS rdmad_client)
 set_target_properties(consumer fuzzer PROPERTIES EXCLUDE_FROM_ALL ON)
 
-rdmad_test(client_test SOURCES client/client_test.cc DEPS rdmad_test_weights)
+rdmad_test(client_test
+  SOURCES client/client_test.cc client/fork_test.cc client/rpc_channel_test.cc
+  DEPS rdmad_test_weights)
 add_dependencies(client_test rdmad)
 
 # These have no loops of their own worth optimising, so their time would all go to the compiler.
@@ -104,11 +106,7 @@ rdmad_program(gpu_bench SOURCES bench/gpu.cc DEPS rdmad_planning rdmad_test_weig
 add_library(grpc_for_tsan OBJECT support/grpc_for_tsan.cc)
 target_link_libraries(grpc_for_tsan PRIVATE rdmad_settings PkgConfig::grpc)
 if(RDMAD_SANITIZE MATCHES thread)
-  foreach(name IN ITEMS client_test gpu_test puppet rdmactl rdmad)
-    if(TARGET ${name})
-      target_link_libraries(${name} PRIVATE grpc_for_tsan)
-    endif()
-  endforeach()
+  target_link_libraries(rdmad PRIVATE grpc_for_tsan)
 endif()
 
 if(RDMAD_SANITIZE)

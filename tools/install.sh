@@ -7,8 +7,8 @@ CLANG_FORMAT=clang-format-19 # Both distributions have it, and releases format d
 BUILD_PACKAGES=(
   ca-certificates ccache cmake g++ mold ninja-build pkg-config python3
   libabsl-dev libbenchmark-dev libcli11-dev libgmock-dev libgrpc++-dev libgtest-dev libhwy-dev
-  libfabric-dev libhwloc-dev libibverbs-dev libmicrohttpd-dev libprotobuf-dev librdmacm-dev libspdlog-dev
-  libssl-dev libtomlplusplus-dev libxxhash-dev lowdown nlohmann-json3-dev prometheus-cpp-dev
+  libfabric-dev libhwloc-dev libibverbs-dev libmicrohttpd-dev libnghttp2-dev libprotobuf-dev librdmacm-dev
+  libspdlog-dev libssl-dev libtomlplusplus-dev libxxhash-dev lowdown nlohmann-json3-dev prometheus-cpp-dev
   protobuf-compiler protobuf-compiler-grpc
 )
 PYTHON_PACKAGES=(python3-dev python3-venv)

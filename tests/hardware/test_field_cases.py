@@ -353,7 +353,7 @@ def test_case_29_nothing_forks_once_a_nic_is_open_and_clients_load_no_rdma_libra
     reader.ctl("pull", "policy", lab.cluster.folder / "out", **client.variables)
     assert client.log("dlopen") == []
     linked = subprocess.check_output(["ldd", BIN / "rdmactl"], text=True)
-    assert "libgrpc" in linked
+    assert "libnghttp2" in linked
     assert not any(name in linked for name in ("libfabric", "libibverbs", "librdmacm"))
 
 

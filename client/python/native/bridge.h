@@ -58,7 +58,7 @@ auto CallUnlocked(Call call) {
 }
 
 // Python's hold on a C++ object whose destructor talks to the daemon. That runs without the GIL,
-// and not at all in a forked child.
+// and only in the process that made the object.
 template <typename T>
 class Held {
  public:

@@ -98,7 +98,7 @@ class Daemon:
                 os.environ[_SOCKET_VARIABLE] = earlier
 
     def _wait_until_ready(self) -> str:
-        # A connection of our own would keep this process from forking ranks that connect.
+        # A Client cannot ask for the daemon's address, so rdmactl does.
         ask = [
             str(PROGRAMS / "rdmactl"),
             "status",

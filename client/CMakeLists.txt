@@ -1,8 +1,8 @@
 rdmad_library(rdmad_client
   SOURCES
     client.cc client_state.cc connection.cc contents.cc copies.cc follower.cc fork_safety.cc
-    fp8_shards.cc grpc_format.cc http2_client.cc http2_session.cc
-    install.cc interruption.cc local_shards.cc mapped_segment.cc pending_commit.cc
+    fp8_shards.cc grpc_format.cc history.cc http2_client.cc http2_session.cc identity.cc
+    inquiries.cc install.cc interruption.cc local_shards.cc mapped_segment.cc pending_commit.cc
     place.cc quantiser.cc rpc_channel.cc segment_mapper.cc shard_set.cc snapshot.cc staged_pull.cc
     streamed_push.cc verification.cc views.cc wants.cc
   DEPS rdmad_api rdmad_gpu PkgConfig::nghttp2)
@@ -20,7 +20,7 @@ rdmad_program(rdmactl
     rdmactl/gpu_output.cc rdmactl/main.cc
     rdmactl/network_commands.cc rdmactl/network_output.cc rdmactl/output_file.cc
     rdmactl/private_daemon.cc rdmactl/terminal.cc rdmactl/timeline_command.cc rdmactl/top_command.cc
-    rdmactl/transfer_commands.cc
+    rdmactl/transfer_commands.cc rdmactl/version_commands.cc
   DEPS rdmad_checkpoint rdmad_pem CLI11::CLI11)
 
 rdmad_program(rdmad-example SOURCES examples/reshard.cc DEPS rdmad::client)

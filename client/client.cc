@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "client/client_state.h"
-#include "client/contents.h"
 #include "client/follower.h"
+#include "client/inquiries.h"
 #include "client/streamed_push.h"
 #include "client/verification.h"
 #include "common/text.h"
@@ -16,48 +16,17 @@ namespace {
 using internal::Connection;
 using internal::Wants;
 
-constexpr absl::Duration kCatalogPatience = absl::Seconds(30);
-
-absl::StatusOr<v1::VersionQuery> MakeQuery(const internal::ClientState& state,
-                                           const std::string& model, const PullOptions& options) {
-  v1::VersionQuery query;
-  RDMAD_ASSIGN_OR_RETURN(*query.mutable_name(),
-                         internal::NameModel(state.options().name_space, model));
-  if (options.version) query.set_version(*options.version);
-  if (options.run) {
-    RDMAD_RETURN_IF_ERROR(internal::CheckUtf8("run label", *options.run));
-    query.set_run(*options.run);
-  }
-  query.set_timeout_seconds(absl::ToDoubleSeconds(options.timeout));
-  return query;
-}
-
-absl::StatusOr<VersionContents> DownloadContents(Connection& connection,
-                                                 const v1::DescribeResponse& described) {
-  v1::Contents listed;
-  v1::Metadata metadata;
-  RDMAD_RETURN_IF_ERROR(connection.Download(described.contents(), listed));
-  if (!described.metadata().empty())
-    RDMAD_RETURN_IF_ERROR(connection.Download(described.metadata(), metadata));
-
-  RDMAD_ASSIGN_OR_RETURN(VersionContents contents, internal::ReadContents(listed));
-  contents.version = described.info().version();
-  contents.run = described.info().run();
-  for (const v1::Metadata::Entry& entry : metadata.entries())
-    contents.metadata[entry.key()] = entry.value();
-  return contents;
-}
-
 using Into = std::shared_ptr<const internal::ShardSet>;  // Null asks for everything.
 
 absl::StatusOr<std::unique_ptr<internal::StagedPull>> BeginPull(internal::ClientState& state,
                                                                 const std::string& model,
                                                                 const Into& into,
                                                                 const PullOptions& options) {
-  RDMAD_ASSIGN_OR_RETURN(const v1::VersionQuery query, MakeQuery(state, model, options));
+  RDMAD_ASSIGN_OR_RETURN(auto history, state.HistoryOf(model));
+  RDMAD_ASSIGN_OR_RETURN(const v1::VersionQuery query, internal::MakeQuery(*history, options));
   RDMAD_ASSIGN_OR_RETURN(Wants wants, Wants::Check(into, options.strict));
   RDMAD_ASSIGN_OR_RETURN(auto connection, state.LiveConnection(options.timeout));
-  return internal::StagedPull::Begin(std::move(connection), query,
+  return internal::StagedPull::Begin(std::move(connection), std::move(history), query,
                                      std::make_shared<Wants>(std::move(wants)), options);
 }
 
@@ -81,6 +50,7 @@ absl::StatusOr<PreparedShards> PreparedShards::Create(absl::Span<const Shard> sh
 PushHandle::PushHandle(std::shared_ptr<internal::PendingCommit> commit)
     : commit_(std::move(commit)) {}
 uint64_t PushHandle::version() const { return commit_->version(); }
+const std::string& PushHandle::run() const { return commit_->run(); }
 const std::string& PushHandle::host_staging() const { return commit_->host_staging(); }
 absl::Status PushHandle::WaitCommitted(absl::Duration timeout) const {
   return commit_->Wait(timeout);
@@ -107,9 +77,9 @@ Staged& Staged::operator=(Staged&&) noexcept = default;
 Staged::~Staged() = default;
 absl::StatusOr<bool> Staged::Ready() { return pull_->Poll(absl::ZeroDuration()); }
 absl::Status Staged::Wait() { return pull_->Wait(); }
-absl::StatusOr<PullReport> Staged::Install() { return pull_->Install(); }
+absl::StatusOr<PullReport> Staged::Install() { return pull_->Tell(pull_->Install()); }
 absl::StatusOr<PullReport> Staged::Install(absl::Span<const Shard> into) {
-  return pull_->Install(into);
+  return pull_->Tell(pull_->Install(into));
 }
 absl::StatusOr<PullReport> Staged::Report() { return pull_->Report(); }
 absl::StatusOr<StagedTensors> Staged::List() { return pull_->List(); }
@@ -132,6 +102,12 @@ absl::StatusOr<Staged> Subscription::Wait(absl::Duration timeout) {
   if (pull == nullptr) return follower_->TimedOut(timeout);
   return Staged(std::move(pull));
 }
+
+Pin::Pin(std::unique_ptr<internal::Loan> loan, uint64_t version, std::string run)
+    : loan_(std::move(loan)), version_(version), run_(std::move(run)) {}
+Pin::Pin(Pin&&) noexcept = default;
+Pin& Pin::operator=(Pin&&) noexcept = default;
+Pin::~Pin() = default;
 
 absl::StatusOr<Client> Client::Connect(const ConnectOptions& options) {
   ConnectOptions chosen = options;
@@ -164,21 +140,19 @@ absl::StatusOr<PushHandle> Client::Push(const std::string& model, absl::Span<con
 
 absl::StatusOr<PushHandle> Client::Push(const std::string& model, const PreparedShards& shards,
                                         const PushOptions& options) {
-  RDMAD_ASSIGN_OR_RETURN(const v1::ModelName name,
-                         internal::NameModel(state_->options().name_space, model));
-  RDMAD_ASSIGN_OR_RETURN(const auto connection, state_->ConnectionForPush(options.timeout));
+  RDMAD_ASSIGN_OR_RETURN(const auto history, state_->HistoryOf(model));
+  RDMAD_ASSIGN_OR_RETURN(const auto connection, state_->LiveConnection(options.timeout));
   RDMAD_ASSIGN_OR_RETURN(auto commit,
-                         internal::TakeSnapshot(connection, name, *shards.set_, options));
-  state_->Track(commit);
+                         internal::TakeSnapshot(connection, *history, *shards.set_, options));
+  RDMAD_RETURN_IF_ERROR(state_->Track(commit));
   return PushHandle(std::move(commit));
 }
 
 absl::StatusOr<PushStream> Client::BeginPush(const std::string& model, const PushOptions& options) {
-  RDMAD_ASSIGN_OR_RETURN(v1::ModelName name,
-                         internal::NameModel(state_->options().name_space, model));
-  RDMAD_ASSIGN_OR_RETURN(auto connection, state_->ConnectionForPush(options.timeout));
+  RDMAD_ASSIGN_OR_RETURN(auto history, state_->HistoryOf(model));
+  RDMAD_ASSIGN_OR_RETURN(auto connection, state_->LiveConnection(options.timeout));
   RDMAD_ASSIGN_OR_RETURN(auto push, internal::StreamedPush::Begin(state_, std::move(connection),
-                                                                  std::move(name), options));
+                                                                  std::move(history), options));
   return PushStream(std::move(push));
 }
 
@@ -215,66 +189,61 @@ absl::StatusOr<Subscription> Client::SubscribeAll(const std::string& model,
 
 absl::StatusOr<PullReport> Client::Pull(const std::string& model, absl::Span<const Shard> into,
                                         const PullOptions& options) {
-  RDMAD_ASSIGN_OR_RETURN(Staged staged, Stage(model, into, options));
-  return staged.Install();
+  RDMAD_ASSIGN_OR_RETURN(const Staged staged, Stage(model, into, options));
+  return staged.pull_->Install();
 }
 
 absl::StatusOr<PullReport> Client::Pull(const std::string& model, const PreparedShards& into,
                                         const PullOptions& options) {
-  RDMAD_ASSIGN_OR_RETURN(Staged staged, Stage(model, into, options));
-  return staged.Install();
+  RDMAD_ASSIGN_OR_RETURN(const Staged staged, Stage(model, into, options));
+  return staged.pull_->Install();
 }
 
 absl::StatusOr<VersionContents> Client::Describe(const std::string& model,
                                                  const PullOptions& options) {
-  v1::DescribeRequest request;
-  RDMAD_ASSIGN_OR_RETURN(*request.mutable_query(), MakeQuery(*state_, model, options));
-  RDMAD_ASSIGN_OR_RETURN(const auto connection, state_->LiveConnection(options.timeout));
-  RDMAD_ASSIGN_OR_RETURN(const auto described, connection->CallInterruptibly<v1::DescribeResponse>(
-                                                   request, options.timeout));
-  return DownloadContents(*connection, described);
+  return internal::Describe(*state_, model, options);
 }
 
 absl::StatusOr<std::vector<std::string>> Client::Verify(const std::string& model,
                                                         absl::Span<const Shard> shards,
                                                         const PullOptions& options) {
-  RDMAD_ASSIGN_OR_RETURN(const v1::VersionQuery query, MakeQuery(*state_, model, options));
+  RDMAD_ASSIGN_OR_RETURN(const auto history, state_->HistoryOf(model));
+  RDMAD_ASSIGN_OR_RETURN(const v1::VersionQuery query, internal::MakeQuery(*history, options));
   RDMAD_ASSIGN_OR_RETURN(const auto checked, internal::CheckShards(shards));
   RDMAD_ASSIGN_OR_RETURN(const auto connection, state_->LiveConnection(options.timeout));
   return internal::FindDifferences(*connection, query, checked);
 }
 
 absl::StatusOr<std::vector<VersionInfo>> Client::ListVersions(const std::string& model) {
-  const std::string& name_space = state_->options().name_space;
-  v1::ListVersionsRequest request;
-  RDMAD_ASSIGN_OR_RETURN(*request.mutable_name(), model.empty()
-                                                      ? internal::NameNamespace(name_space)
-                                                      : internal::NameModel(name_space, model));
-  RDMAD_ASSIGN_OR_RETURN(const auto connection, state_->LiveConnection(kCatalogPatience));
-  RDMAD_ASSIGN_OR_RETURN(const auto listed, connection->CallInterruptibly<v1::ListVersionsResponse>(
-                                                request, kCatalogPatience));
-  std::vector<VersionInfo> versions;
-  for (const v1::VersionInfo& info : listed.versions()) {
-    versions.push_back({info.model(),
-                        info.version(),
-                        info.run(),
-                        info.bytes(),
-                        {info.fetching().begin(), info.fetching().end()}});
-  }
-  return versions;
+  return internal::ListVersions(*state_, model);
+}
+
+absl::StatusOr<Pin> Client::PinVersion(const std::string& model, const PullOptions& options) {
+  RDMAD_ASSIGN_OR_RETURN(const internal::Pinned pinned,
+                         internal::PinVersion(*state_, model, options));
+  return Pin(std::make_unique<internal::Loan>(pinned.connection, pinned.pin.pin()),
+             pinned.pin.version(), pinned.pin.run());
+}
+
+absl::StatusOr<std::vector<ReaderInfo>> Client::ListReaders(const std::string& model) {
+  return internal::ListReaders(*state_, model);
+}
+
+absl::Status Client::WaitInstalled(const std::string& model, uint64_t version,
+                                   const WaitInstalledOptions& options) {
+  return internal::WaitInstalled(*state_, model, version, options);
 }
 
 absl::Status Client::Remove(const std::string& model, std::optional<uint64_t> version) {
-  v1::RemoveRequest request;
-  RDMAD_ASSIGN_OR_RETURN(*request.mutable_name(),
-                         internal::NameModel(state_->options().name_space, model));
-  if (version) request.set_version(*version);
-  RDMAD_ASSIGN_OR_RETURN(const auto connection, state_->LiveConnection(kCatalogPatience));
-  return connection->CallInterruptibly<v1::RemoveResponse>(request, kCatalogPatience).status();
+  return internal::Remove(*state_, model, version);
 }
 
 absl::Status Client::Close(absl::Duration timeout) {
-  return state_ == nullptr ? absl::OkStatus() : state_->Close(timeout);
+  return state_ == nullptr ? absl::OkStatus() : state_->Close(timeout, /*failed=*/false);
+}
+
+absl::Status Client::CloseAfterFailure(absl::Duration timeout) {
+  return state_ == nullptr ? absl::OkStatus() : state_->Close(timeout, /*failed=*/true);
 }
 
 }  // namespace rdmad

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "client/interruption.h"
 #include "common/clock.h"
@@ -14,6 +15,7 @@ namespace {
 
 constexpr absl::Duration kRestartPatience = absl::Seconds(10);
 constexpr size_t kStreamsRemembered = 16;
+constexpr size_t kHistoriesRemembered = 4096;
 
 }  // namespace
 
@@ -30,6 +32,13 @@ absl::StatusOr<v1::ModelName> NameModel(const std::string& given_namespace,
   RDMAD_ASSIGN_OR_RETURN(v1::ModelName name, NameNamespace(given_namespace));
   name.set_model(model);
   return name;
+}
+
+absl::StatusOr<std::optional<std::string>> ChooseRun(const std::optional<std::string>& given) {
+  std::string run = given.value_or(GetVariable("RDMAD_RUN"));
+  if (!given && run.empty()) return std::nullopt;
+  RDMAD_RETURN_IF_ERROR(CheckUtf8("run label", run));
+  return run;
 }
 
 ClientState::ClientState(ConnectOptions options, std::shared_ptr<Connection> connection)
@@ -51,11 +60,21 @@ absl::StatusOr<std::shared_ptr<Connection>> ClientState::LiveConnection(absl::Du
   }
 }
 
-absl::StatusOr<std::shared_ptr<Connection>> ClientState::ConnectionForPush(absl::Duration timeout) {
-  RDMAD_ASSIGN_OR_RETURN(std::shared_ptr<Connection> connection, LiveConnection(timeout));
-  RDMAD_RETURN_IF_ERROR(
-      WithContext(CollectFailure(), "an earlier push failed, so this one was not made"));
-  return connection;
+absl::StatusOr<std::shared_ptr<ModelHistory>> ClientState::HistoryOf(const std::string& model) {
+  RDMAD_RETURN_IF_ERROR(CheckNotForked());
+  RDMAD_ASSIGN_OR_RETURN(v1::ModelName name, NameModel(options_.name_space, model));
+  const std::string key = absl::StrCat(name.name_space(), "/", model);  // The variable may change.
+  const std::scoped_lock lock(mutex_);
+  if (histories_.size() >= kHistoriesRemembered && !histories_.contains(key)) {
+    histories_.erase(std::ranges::min_element(
+        histories_, {}, [](const auto& entry) { return entry.second.last_used; }));
+  }
+  KeptHistory& kept = histories_[key];
+  kept.last_used = ++history_uses_;
+  if (kept.history == nullptr) {
+    kept.history = std::make_shared<ModelHistory>(ProcessHistory::OfThisProcess(), std::move(name));
+  }
+  return kept.history;
 }
 
 std::shared_ptr<const StreamLayout> ClientState::LastStream(const std::string& model) {
@@ -70,27 +89,27 @@ void ClientState::SetLastStream(const std::string& model, StreamLayout layout) {
   streams_[model] = std::make_shared<StreamLayout>(std::move(layout));
 }
 
-void ClientState::Track(std::shared_ptr<PendingCommit> commit) {
+absl::Status ClientState::Track(std::shared_ptr<PendingCommit> commit) {
   const std::scoped_lock lock(mutex_);
-  commits_.push_back(std::move(commit));
-}
-
-absl::Status ClientState::CollectFailure() {
-  const std::scoped_lock lock(mutex_);
-  for (auto commit = commits_.begin(); commit != commits_.end();) {
-    const std::optional<absl::Status> untold = (*commit)->Collect();
-    commit = untold ? commits_.erase(commit) : commit + 1;
-    if (untold && !untold->ok()) return *untold;
+  absl::Status failure;
+  for (auto earlier = commits_.begin(); earlier != commits_.end() && failure.ok();) {
+    const std::optional<absl::Status> untold = (*earlier)->Collect();
+    earlier = untold ? commits_.erase(earlier) : earlier + 1;
+    failure = untold.value_or(absl::OkStatus());
   }
-  return absl::OkStatus();
+  const uint64_t version = commits_.emplace_back(std::move(commit))->version();
+  if (failure.ok()) return failure;
+  return WithContext(failure,
+                     absl::StrCat("version ", version, " is pushed, but an earlier push failed"));
 }
 
-absl::Status ClientState::Close(absl::Duration timeout) {
+absl::Status ClientState::Close(absl::Duration timeout, bool failed) {
   if (!CheckNotForked().ok()) return absl::OkStatus();  // The parent's pushes are not ours.
   const absl::Time deadline = MonotonicNow() + timeout;
   std::unique_lock lock(mutex_);
   const std::shared_ptr<Connection> connection = std::move(connection_);
   const std::vector<std::shared_ptr<PendingCommit>> commits = std::exchange(commits_, {});
+  const bool took_part = !histories_.empty();
   lock.unlock();
 
   absl::Status first_failure;
@@ -99,6 +118,12 @@ absl::Status ClientState::Close(absl::Duration timeout) {
     const absl::Status outcome = commit->Wait(deadline - MonotonicNow());
     commit->Abandon(WithAdvice(outcome, "The client was closed, which aborts it"));
     first_failure.Update(commit->Wait(absl::ZeroDuration()));
+  }
+  if (connection != nullptr && took_part) {
+    v1::LeaveRequest request;
+    request.set_session(connection->session());
+    request.set_failed(failed);
+    connection->Call<v1::LeaveResponse>(request).IgnoreError();
   }
   return first_failure;
 }

@@ -112,12 +112,13 @@ absl::Status Connection::Download(const std::string& id, google::protobuf::Messa
   return Internal("the daemon sent a malformed %s", document.GetTypeName());
 }
 
-void Connection::Release(uint64_t stage, std::optional<Install> install) {
+void Connection::Release(uint64_t stage, std::optional<Install> install, bool keep) {
   if (!CheckNotForked().ok()) return;  // The loan is the parent's.
   const std::scoped_lock lock(release_mutex_);
   v1::ReleaseRequest& request = unreleased_.emplace_back();
   request.set_session(session_);
   request.set_stage(stage);
+  request.set_keep(keep);
   if (install) {
     request.set_installed(true);
     request.set_install_seconds(absl::ToDoubleSeconds(install->ended - install->began));

@@ -59,9 +59,9 @@ class Connection : public ProcessBound {
   absl::StatusOr<std::string> Upload(const std::string& bytes, bool again);
   absl::Status Download(const std::string& id, google::protobuf::Message& document);
 
-  // Ends a stage or a subscription. One that the daemon does not confirm is sent again with the
-  // next.
-  void Release(uint64_t stage, std::optional<Install> install = std::nullopt);
+  // Ends a stage, a subscription or a pin, or with `keep` only tells of the install. One that the
+  // daemon does not confirm is sent again with the next.
+  void Release(uint64_t stage, std::optional<Install> install, bool keep = false);
 
   // Downloads a plan only the first time.
   absl::StatusOr<std::shared_ptr<const v1::InstallPlan>> GetPlan(const std::string& id);

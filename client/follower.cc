@@ -3,24 +3,29 @@
 #include <algorithm>
 #include <utility>
 
+#include "client/interruption.h"
 #include "common/clock.h"
 #include "common/text.h"
 
 namespace rdmad::internal {
 
-Follower::Follower(std::shared_ptr<ClientState> client, Wants wants, absl::Duration timeout)
+Follower::Follower(std::shared_ptr<ClientState> client, std::shared_ptr<ModelHistory> model,
+                   Wants wants, absl::Duration timeout)
     : client_(std::move(client)),
+      model_(std::move(model)),
       wants_(std::make_shared<Wants>(std::move(wants))),
       timeout_(timeout) {}
 
 absl::StatusOr<std::unique_ptr<Follower>> Follower::Begin(std::shared_ptr<ClientState> client,
                                                           const std::string& model, Wants wants,
                                                           const SubscribeOptions& options) {
+  RDMAD_ASSIGN_OR_RETURN(std::shared_ptr<ModelHistory> history, client->HistoryOf(model));
   std::unique_ptr<Follower> follower(
-      new Follower(std::move(client), std::move(wants), options.timeout));
+      new Follower(std::move(client), std::move(history), std::move(wants), options.timeout));
   v1::SubscribeRequest& request = follower->request_;
-  RDMAD_ASSIGN_OR_RETURN(*request.mutable_name(),
-                         NameModel(follower->client_->options().name_space, model));
+  *request.mutable_name() = follower->model_->name();
+  RDMAD_ASSIGN_OR_RETURN(const std::optional<std::string> run, ChooseRun(options.run));
+  if (run) request.set_run(*run);
   RDMAD_RETURN_IF_ERROR(CheckUtf8("group name", options.group));
   if (options.size < 1)
     return InvalidArgument("the group's size is %d; give 1 or more", options.size);
@@ -57,10 +62,16 @@ absl::Status Follower::EnsureSubscribed(absl::Duration wait) {
   if (subscription_ != nullptr && subscription_->connection() == connection)
     return absl::OkStatus();
   subscription_.reset();
+  *request_.mutable_history() = model_->AsReader();
   RDMAD_ASSIGN_OR_RETURN(const auto response,
                          wants_->Ask<v1::SubscribeResponse>(*connection, request_, kAnswerGrace));
   subscription_ = std::make_unique<Loan>(std::move(connection), response.subscription());
+  PassOn(response.warning());
   return absl::OkStatus();
+}
+
+void Follower::PassOn(const std::string& warning) {
+  if (!std::exchange(warned_, !warning.empty()) && warned_) Warn(warning);
 }
 
 absl::Status Follower::AskForOffer(absl::Duration wait) {
@@ -73,8 +84,10 @@ absl::Status Follower::AskForOffer(absl::Duration wait) {
                          connection->CallInterruptibly<v1::NextUpdateResponse>(request, wait));
   if (response.has_failure()) return ToStatus(response.failure());
   waiting_for_ = response.pending();
+  PassOn(response.warning());
+  if (response.has_pending()) RDMAD_RETURN_IF_ERROR(CheckNotInterrupted());
   if (response.has_stage()) {
-    offer_ = std::make_unique<StagedPull>(connection, response.stage(), wants_,
+    offer_ = std::make_unique<StagedPull>(connection, model_, response.stage(), wants_,
                                           PullOptions{.timeout = timeout_});
   }
   return absl::OkStatus();

@@ -22,17 +22,21 @@ class Follower {
   absl::Status TimedOut(absl::Duration waited) const;
 
  private:
-  Follower(std::shared_ptr<ClientState> client, Wants wants, absl::Duration timeout);
+  Follower(std::shared_ptr<ClientState> client, std::shared_ptr<ModelHistory> model, Wants wants,
+           absl::Duration timeout);
   absl::Status EnsureSubscribed(absl::Duration wait);
+  void PassOn(const std::string& warning);
   absl::Status AskForOffer(absl::Duration wait);
 
   const std::shared_ptr<ClientState> client_;
+  const std::shared_ptr<ModelHistory> model_;
   const std::shared_ptr<const Wants> wants_;
   const absl::Duration timeout_;
   v1::SubscribeRequest request_;
   std::unique_ptr<Loan> subscription_;
   std::unique_ptr<StagedPull> offer_;  // Kept through an interruption, since the group took it too.
   std::string waiting_for_;
+  bool warned_ = false;  // Of the present wait for a run.
 };
 
 }  // namespace rdmad::internal

@@ -1,9 +1,10 @@
 #pragma once
 
-// How a language binding gets a thread out of a wait, as for Ctrl-C.
+// How a language binding gets a thread out of a wait, as for Ctrl-C, and how it hears of warnings.
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
+#include "absl/strings/string_view.h"
 #include "absl/time/time.h"
 
 namespace rdmad::internal {
@@ -14,19 +15,25 @@ inline constexpr absl::Duration kInterruptionInterval = absl::Milliseconds(50);
 // Copies are never interrupted (WHOLE).
 class InterruptionScope {
  public:
-  explicit InterruptionScope(absl::FunctionRef<bool()> should_stop);
+  InterruptionScope(absl::FunctionRef<bool()> should_stop,
+                    absl::FunctionRef<void(absl::string_view)> warn);
   InterruptionScope(const InterruptionScope&) = delete;
   InterruptionScope& operator=(const InterruptionScope&) = delete;
   ~InterruptionScope();
 
  private:
   friend absl::Status CheckNotInterrupted();
+  friend void Warn(absl::string_view message);
 
   const absl::FunctionRef<bool()> should_stop_;
+  const absl::FunctionRef<void(absl::string_view)> warn_;
   const InterruptionScope* const outer_;
 };
 
 // CANCELLED if this thread should stop waiting.
 absl::Status CheckNotInterrupted();
+
+// Tells this thread's scope, or else standard error, why a wait may be long. No lock may be held.
+void Warn(absl::string_view message);
 
 }  // namespace rdmad::internal

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <utility>
 
 #include "client/connection.h"
@@ -9,7 +10,7 @@
 
 namespace rdmad::internal {
 
-// A stage or a subscription, which the daemon keeps until this is destroyed (PINNED).
+// A stage, a subscription or a pin, which the daemon keeps until this is destroyed (PINNED).
 class Loan {
  public:
   Loan(std::shared_ptr<Connection> connection, uint64_t id)
@@ -21,6 +22,9 @@ class Loan {
   const std::shared_ptr<Connection>& connection() const { return connection_; }
   uint64_t id() const { return id_; }
   void MarkInstalled(absl::Time began) { install_ = {began, MonotonicNow()}; }
+
+  // The end of the loan tells the daemon of an install too, but that may be a long way off.
+  void TellOfInstall() { connection_->Release(id_, std::exchange(install_, {}), /*keep=*/true); }
 
  private:
   const std::shared_ptr<Connection> connection_;

@@ -13,6 +13,7 @@ PendingCommit::PendingCommit(std::shared_ptr<Connection> connection,
                              absl::Duration commit_timeout)
     : push_(begun.push()),
       version_(begun.version()),
+      run_(begun.run()),
       host_staging_(begun.host_staging()),
       subject_(std::move(subject)),
       // The daemon aborts at the timeout. Only a catalog outage makes it miss the grace.

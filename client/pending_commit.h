@@ -18,6 +18,7 @@ class PendingCommit : private ProcessBound {
                 std::string subject, absl::Duration commit_timeout);
 
   uint64_t version() const { return version_; }
+  const std::string& run() const { return run_; }
   const std::string& host_staging() const { return host_staging_; }
 
   // Counts as telling the caller.
@@ -38,6 +39,7 @@ class PendingCommit : private ProcessBound {
 
   const uint64_t push_;
   const uint64_t version_;
+  const std::string run_;
   const std::string host_staging_;
   const std::string subject_;
   const absl::Time deadline_;

@@ -9,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "client/copies.h"
 #include "client/fp8_shards.h"
+#include "client/identity.h"
 #include "client/quantiser.h"
 #include "common/environment.h"
 #include "common/text.h"
@@ -46,12 +47,15 @@ absl::StatusOr<std::string> SerialiseAliases(const std::map<std::string, std::st
   return layout.SerializeAsString();
 }
 
-absl::StatusOr<v1::BeginPushResponse> Borrow(Connection& connection, const v1::ModelName& name,
+absl::StatusOr<v1::BeginPushResponse> Borrow(Connection& connection, ModelHistory& model,
                                              const ShardSet& set, const PushOptions& options) {
   v1::BeginPushRequest request;
   request.set_gpu(set.home.uuid());
   request.set_session(connection.session());
-  *request.mutable_name() = name;
+  *request.mutable_name() = model.name();
+  *request.mutable_trainer() = model.AsTrainer();
+  RDMAD_RETURN_IF_ERROR(IdentifyJob(options, *request.mutable_trainer()));
+  request.set_force(options.force);
   request.set_run(options.run.empty() ? GetVariable("RDMAD_RUN") : options.run);
   if (options.version) request.set_version(*options.version);
   request.set_rank(options.rank);
@@ -84,14 +88,14 @@ OpenPart::OpenPart(std::shared_ptr<Connection> connection, v1::BeginPushResponse
 OpenPart::~OpenPart() { GiveUp("its push was interrupted"); }
 
 absl::StatusOr<std::unique_ptr<OpenPart>> OpenPart::Begin(std::shared_ptr<Connection> connection,
-                                                          const v1::ModelName& name,
-                                                          const ShardSet& set,
+                                                          ModelHistory& model, const ShardSet& set,
                                                           const PushOptions& options) {
   const Home& home = set.home;
-  RDMAD_ASSIGN_OR_RETURN(v1::BeginPushResponse loan, Borrow(*connection, name, set, options));
+  RDMAD_ASSIGN_OR_RETURN(v1::BeginPushResponse loan, Borrow(*connection, model, set, options));
+  model.OnPushBegun(loan);
   if (!home.host_staging.empty()) loan.set_host_staging(home.host_staging);
   std::unique_ptr<OpenPart> part(
-      new OpenPart(std::move(connection), std::move(loan), name.model(), options.timeout));
+      new OpenPart(std::move(connection), std::move(loan), model.name().model(), options.timeout));
   absl::StatusOr<MappingRef> segment =
       part->connection_->mapper().Map(part->loan_.segment(), Access::kReadWrite, home.gpu);
   if (!segment.ok()) {
@@ -99,6 +103,9 @@ absl::StatusOr<std::unique_ptr<OpenPart>> OpenPart::Begin(std::shared_ptr<Connec
     return segment.status();
   }
   part->segment_ = *std::move(segment);
+  part->fp8_asked_ = options.expect_fp8;
+  part->fp8_made_ = std::ranges::any_of(
+      set.shards, [](const LocalShard& shard) { return shard.fp8.has_value(); });
   // Only replicas are compared, and a GPU hashes for nothing as it copies.
   if (home.gpu != nullptr && options.world_size > 1 && set.shards.size() <= kMostChecksumsSent &&
       std::ranges::none_of(set.shards, &LocalShard::AwaitsFp8)) {
@@ -159,6 +166,8 @@ absl::Status OpenPart::Fuse(GpuStream stream, const std::vector<size_t>& shards,
 
 absl::StatusOr<std::shared_ptr<PendingCommit>> OpenPart::Seal() {
   v1::EndPushRequest request;
+  request.set_fp8_asked(fp8_asked_);
+  request.set_fp8_made(fp8_made_);
   if (std::ranges::all_of(checksums_, &std::optional<uint64_t>::has_value)) {
     for (const std::optional<uint64_t>& checksum : checksums_) request.add_checksums(*checksum);
   }
@@ -189,26 +198,26 @@ absl::Status OpenPart::End(v1::EndPushRequest request) {
   return connection_->Call<v1::EndPushResponse>(request).status();
 }
 
-void AbortVersion(std::shared_ptr<Connection> connection, const v1::ModelName& name,
-                  PushOptions options, absl::string_view reason) {
+void AbortVersion(std::shared_ptr<Connection> connection, ModelHistory& model, PushOptions options,
+                  absl::string_view reason) {
   if (options.world_size <= 1) return;
   options.aliases.clear();
   options.timeout = std::min(options.timeout, kAnswerGrace);
   // Only a rank that has begun can say why.
-  const auto empty = OpenPart::Begin(std::move(connection), name, {}, options);
+  const auto empty = OpenPart::Begin(std::move(connection), model, {}, options);
   if (empty.ok()) (*empty)->GiveUp(reason);
 }
 
 absl::StatusOr<std::shared_ptr<PendingCommit>> TakeSnapshot(
-    const std::shared_ptr<Connection>& connection, const v1::ModelName& name, const ShardSet& set,
+    const std::shared_ptr<Connection>& connection, ModelHistory& model, const ShardSet& set,
     const PushOptions& options) {
   absl::Status refusal = CheckFp8Boxes(set.shards);
   refusal.Update(CheckFp8Names(set.shards, options.aliases));
   if (!refusal.ok()) {
-    AbortVersion(connection, name, options, refusal.message());
+    AbortVersion(connection, model, options, refusal.message());
     return refusal;
   }
-  RDMAD_ASSIGN_OR_RETURN(const auto part, OpenPart::Begin(connection, name, set, options));
+  RDMAD_ASSIGN_OR_RETURN(const auto part, OpenPart::Begin(connection, model, set, options));
   absl::Status copied = part->Append(set.shards, options.on_progress).status();
   if (copied.ok()) return part->Seal();
   part->GiveUp(copied.message());

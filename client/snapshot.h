@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "client/history.h"
 #include "client/pending_commit.h"
 #include "client/shard_set.h"
 
@@ -16,8 +17,7 @@ class OpenPart {
  public:
   // The aliases are those in `options`.
   static absl::StatusOr<std::unique_ptr<OpenPart>> Begin(std::shared_ptr<Connection> connection,
-                                                         const v1::ModelName& name,
-                                                         const ShardSet& set,
+                                                         ModelHistory& model, const ShardSet& set,
                                                          const PushOptions& options);
   ~OpenPart();
 
@@ -46,16 +46,18 @@ class OpenPart {
   uint64_t end_bytes_ = 0;
   size_t appended_ = 0;
   std::vector<std::optional<uint64_t>> checksums_;  // Of each shard, or empty if none are wanted.
+  bool fp8_asked_ = false;
+  bool fp8_made_ = false;
   bool ended_ = false;
 };
 
 // Fails the version for the other ranks, from one that has not begun its part.
-void AbortVersion(std::shared_ptr<Connection> connection, const v1::ModelName& name,
-                  PushOptions options, absl::string_view reason);
+void AbortVersion(std::shared_ptr<Connection> connection, ModelHistory& model, PushOptions options,
+                  absl::string_view reason);
 
 // Borrows a segment, copies the shards into it and seals it.
 absl::StatusOr<std::shared_ptr<PendingCommit>> TakeSnapshot(
-    const std::shared_ptr<Connection>& connection, const v1::ModelName& name, const ShardSet& set,
+    const std::shared_ptr<Connection>& connection, ModelHistory& model, const ShardSet& set,
     const PushOptions& options);
 
 }  // namespace rdmad::internal

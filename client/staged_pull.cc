@@ -6,6 +6,7 @@
 
 #include "client/contents.h"
 #include "client/install.h"
+#include "client/interruption.h"
 #include "common/clock.h"
 
 namespace rdmad::internal {
@@ -29,9 +30,11 @@ bool SameMemory(const LocalShard& a, const LocalShard& b) {
 
 }  // namespace
 
-StagedPull::StagedPull(std::shared_ptr<Connection> connection, uint64_t stage,
-                       std::shared_ptr<const Wants> wants, const PullOptions& options)
+StagedPull::StagedPull(std::shared_ptr<Connection> connection, std::shared_ptr<ModelHistory> model,
+                       uint64_t stage, std::shared_ptr<const Wants> wants,
+                       const PullOptions& options)
     : connection_(std::move(connection)),
+      model_(std::move(model)),
       wants_(std::move(wants)),
       on_progress_(options.on_progress),
       deadline_(MonotonicNow() + options.timeout),
@@ -39,17 +42,22 @@ StagedPull::StagedPull(std::shared_ptr<Connection> connection, uint64_t stage,
       loan_(std::make_shared<Loan>(connection_, stage)) {}
 
 absl::StatusOr<std::unique_ptr<StagedPull>> StagedPull::Begin(
-    std::shared_ptr<Connection> connection, const v1::VersionQuery& query,
-    std::shared_ptr<const Wants> wants, const PullOptions& options) {
+    std::shared_ptr<Connection> connection, std::shared_ptr<ModelHistory> model,
+    const v1::VersionQuery& query, std::shared_ptr<const Wants> wants, const PullOptions& options) {
   const absl::Time started = MonotonicNow();
   v1::StageRequest request;
   *request.mutable_query() = query;
   RDMAD_ASSIGN_OR_RETURN(const auto response,
                          wants->Ask<v1::StageResponse>(*connection, request, options.timeout));
-  auto pull = std::make_unique<StagedPull>(std::move(connection), response.stage(),
-                                           std::move(wants), options);
+  auto pull = std::make_unique<StagedPull>(std::move(connection), std::move(model),
+                                           response.stage(), std::move(wants), options);
   pull->started_ = started;
+  pull->WarnOnce(response.warning());
   return pull;
+}
+
+void StagedPull::WarnOnce(const std::string& warning) {
+  if (!warning.empty() && !std::exchange(warned_, true)) Warn(warning);
 }
 
 absl::StatusOr<bool> StagedPull::Poll(absl::Duration wait) {
@@ -64,6 +72,8 @@ absl::StatusOr<bool> StagedPull::Poll(absl::Duration wait) {
     // A call also times out when it is this process that was stopped for a while.
     if (absl::IsDeadlineExceeded(response.status()) && MonotonicNow() < deadline_) return false;
     if (response.ok() && response->has_pending()) {
+      WarnOnce(response->warning());
+      RDMAD_RETURN_IF_ERROR(CheckNotInterrupted());
       if (on_progress_)
         on_progress_(response->pending().done_bytes(), response->pending().total_bytes());
       return false;
@@ -111,7 +121,7 @@ absl::StatusOr<StagedTensors> StagedPull::Map() {
   RDMAD_RETURN_IF_ERROR(Wait());
   RDMAD_ASSIGN_OR_RETURN(const std::shared_ptr<const Views> views,
                          Views::Make(loan_, *plan_, memory_, shards()));
-  loan_->MarkInstalled(MonotonicNow());
+  MarkInstalled(MonotonicNow());
   StagedTensors tensors = {.aliases = aliases_, .owner = views};
   const std::vector<bool> missing = FindMissing(*plan_);
   for (size_t i = 0; i < shards().size(); ++i) {
@@ -154,14 +164,25 @@ absl::StatusOr<PullReport> StagedPull::Run(const Copies& copies,
         "process (%s)",
         ran.message());
   }
-  loan_->MarkInstalled(paused);
+  MarkInstalled(paused);
   const absl::Time now = MonotonicNow();
   report_.install_seconds = absl::ToDoubleSeconds(now - paused);
   report_.seconds = absl::ToDoubleSeconds(now - started_);
   return report_;
 }
 
+void StagedPull::MarkInstalled(absl::Time began) {
+  loan_->MarkInstalled(began);
+  model_->OnInstalled(report_.run, report_.version);
+}
+
+absl::StatusOr<PullReport> StagedPull::Tell(absl::StatusOr<PullReport> installed) {
+  if (installed.ok()) loan_->TellOfInstall();
+  return installed;
+}
+
 absl::Status StagedPull::Prepare(const v1::Staged& staged) {
+  model_->OnStaged(staged);
   RDMAD_ASSIGN_OR_RETURN(plan_, connection_->GetPlan(staged.plan()));
   for (const v1::Staged::Source& source : staged.sources()) {
     MappingRef& mapping = memory_.segments[source.segment()];
@@ -204,6 +225,7 @@ void StagedPull::WriteReport(const v1::Staged& staged) {
   report_.host_staging =
       staged.host_staging().empty() ? wants_->into->home.host_staging : staged.host_staging();
   report_.seconds = absl::ToDoubleSeconds(MonotonicNow() - started_);
+  report_.passed_over.assign(staged.passed_over().begin(), staged.passed_over().end());
   report_.wire_bytes = staged.wire_bytes();
   report_.transfer_seconds = staged.transfer_seconds();
   for (const auto& [transport, bytes] : staged.bytes_by_transport()) {

@@ -12,23 +12,23 @@
 namespace rdmad::internal {
 
 StreamedPush::StreamedPush(std::shared_ptr<ClientState> client,
-                           std::shared_ptr<Connection> connection, v1::ModelName name,
-                           PushOptions options)
+                           std::shared_ptr<Connection> connection,
+                           std::shared_ptr<ModelHistory> model, PushOptions options)
     : client_(std::move(client)),
       connection_(std::move(connection)),
-      name_(std::move(name)),
+      model_(std::move(model)),
       options_(std::move(options)),
-      expected_(client_->LastStream(name_.model())) {}
+      expected_(client_->LastStream(model_->name().model())) {}
 
 absl::StatusOr<std::unique_ptr<StreamedPush>> StreamedPush::Begin(
-    std::shared_ptr<ClientState> client, std::shared_ptr<Connection> connection, v1::ModelName name,
-    PushOptions options) {
+    std::shared_ptr<ClientState> client, std::shared_ptr<Connection> connection,
+    std::shared_ptr<ModelHistory> model, PushOptions options) {
   std::unique_ptr<StreamedPush> push(new StreamedPush(std::move(client), std::move(connection),
-                                                      std::move(name), std::move(options)));
+                                                      std::move(model), std::move(options)));
   if (push->expected_ == nullptr) return push;
   PushOptions as_before = push->options_;
   as_before.aliases = push->expected_->aliases;
-  auto part = OpenPart::Begin(push->connection_, push->name_, push->expected_->set, as_before);
+  auto part = OpenPart::Begin(push->connection_, *push->model_, push->expected_->set, as_before);
   push->over_ = !part.ok();
   RDMAD_ASSIGN_OR_RETURN(push->part_, std::move(part));
   return push;
@@ -73,16 +73,16 @@ absl::StatusOr<std::shared_ptr<PendingCommit>> StreamedPush::Finish() {
   const bool is_new = !as_expected || home.gpu != expected_->set.home.gpu;
   ShardSet set = is_new ? ShardSet(std::move(stored_), home) : ShardSet();
   RDMAD_ASSIGN_OR_RETURN(
-      auto commit, as_expected ? part_->Seal() : TakeSnapshot(connection_, name_, set, options_));
+      auto commit, as_expected ? part_->Seal() : TakeSnapshot(connection_, *model_, set, options_));
   aside_.clear();
-  if (is_new) client_->SetLastStream(name_.model(), {std::move(set), options_.aliases});
-  client_->Track(commit);
+  if (is_new) client_->SetLastStream(model_->name().model(), {std::move(set), options_.aliases});
+  RDMAD_RETURN_IF_ERROR(client_->Track(commit));
   return commit;
 }
 
 void StreamedPush::GiveUp(absl::string_view reason) {
   if (std::exchange(over_, true)) return;
-  part_ != nullptr ? part_->GiveUp(reason) : AbortVersion(connection_, name_, options_, reason);
+  part_ != nullptr ? part_->GiveUp(reason) : AbortVersion(connection_, *model_, options_, reason);
   aside_.clear();
 }
 

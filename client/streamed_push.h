@@ -19,7 +19,7 @@ class StreamedPush {
  public:
   static absl::StatusOr<std::unique_ptr<StreamedPush>> Begin(std::shared_ptr<ClientState> client,
                                                              std::shared_ptr<Connection> connection,
-                                                             v1::ModelName name,
+                                                             std::shared_ptr<ModelHistory> model,
                                                              PushOptions options);
   ~StreamedPush() { GiveUp("its push was not finished"); }
 
@@ -32,7 +32,7 @@ class StreamedPush {
   using Buffer = std::unique_ptr<std::byte[]>;
 
   StreamedPush(std::shared_ptr<ClientState> client, std::shared_ptr<Connection> connection,
-               v1::ModelName name, PushOptions options);
+               std::shared_ptr<ModelHistory> model, PushOptions options);
   absl::Status CheckOpen() const;
   absl::Status Store(std::vector<LocalShard> shards);
   std::vector<LocalShard> ListStored(const std::string& name) const;
@@ -42,7 +42,7 @@ class StreamedPush {
 
   const std::shared_ptr<ClientState> client_;
   const std::shared_ptr<Connection> connection_;
-  const v1::ModelName name_;
+  const std::shared_ptr<ModelHistory> model_;
   PushOptions options_;
   std::shared_ptr<const StreamLayout> expected_;
   std::unique_ptr<OpenPart> part_;  // For as long as the stream is as expected.

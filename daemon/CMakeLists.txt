@@ -17,7 +17,7 @@ rdmad_library(rdmad_planning
 
 # The rules for the catalog's records.
 rdmad_library(rdmad_records
-  SOURCES catalog/group_record.cc catalog/model_record.cc
+  SOURCES catalog/group_record.cc catalog/lives.cc catalog/model_record.cc
   DEPS rdmad_common rdmad_wire)
 
 # The files of the store.
@@ -29,7 +29,7 @@ rdmad_library(rdmad_disk
 rdmad_library(rdmad_node
   SOURCES
     catalog/built_in_store.cc catalog/catalog.cc catalog/catalog_host.cc catalog/keys.cc
-    catalog/mirror.cc
+    catalog/mirror.cc catalog/roster.cc
     delta/delta_policy.cc delta/rebuild.cc
     disk/archive.cc disk/deposit.cc disk/deposits.cc disk/keeper.cc disk/publication.cc
     fabric/device.cc fabric/fabric.cc fabric/link.cc fabric/messages.cc fabric/pairing.cc
@@ -38,24 +38,26 @@ rdmad_library(rdmad_node
     monitor/monitor.cc monitor/timeline.cc
     network/peer_calls.cc
     planner/layout_source.cc planner/planner.cc
-    push/committer.cc push/push.cc push/pushes.cc
+    push/committer.cc push/push.cc push/pushes.cc push/succession.cc
     relay/holding_board.cc relay/lines.cc relay/pace.cc relay/relay_desk.cc relay/relays.cc
     relay/replanning.cc
     store/arena.cc store/documents.cc store/gpu_allocation.cc store/memory.cc store/quotas.cc
     store/versions.cc
-    transfer/description.cc transfer/fetch.cc transfer/landing_pool.cc transfer/leg.cc
-    transfer/local_copy.cc transfer/order.cc transfer/rail_round.cc transfer/rail_setup.cc
-    transfer/read_window.cc
+    transfer/description.cc transfer/fetch.cc transfer/install_watch.cc transfer/landing_pool.cc
+    transfer/leg.cc transfer/local_copy.cc transfer/order.cc transfer/pin.cc transfer/rail_round.cc
+    transfer/rail_setup.cc transfer/read_window.cc
     transfer/remote_lease.cc transfer/scheduler.cc transfer/slot_pool.cc transfer/source.cc
     transfer/stage.cc transfer/staging.cc transfer/staging_cache.cc transfer/store_round.cc
     transfer/striper.cc transfer/subscriber.cc transfer/supplier.cc transfer/throttle.cc
-    transfer/version_search.cc
+    transfer/version_choice.cc transfer/version_search.cc
     verify/digestion.cc verify/part_digests.cc
-    local_api.cc node.cc node_context.cc removal.cc
+    listing.cc local_api.cc node.cc node_context.cc removal.cc
   DEPS rdmad_actor rdmad_disk PkgConfig::hwloc)
 
 # The simulations link their own versions of these, so each needs an object file to itself.
-set_source_files_properties(gpu/movement.cc relay/pace.cc transfer/fetch.cc transfer/rail_round.cc
+set_source_files_properties(
+  gpu/movement.cc push/push.cc push/succession.cc relay/pace.cc transfer/fetch.cc
+  transfer/rail_round.cc transfer/version_choice.cc
   PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 rdmad_library(rdmad_etcd_store SOURCES catalog/etcd_store.cc DEPS rdmad_etcd rdmad_node)

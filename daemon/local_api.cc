@@ -5,14 +5,14 @@
 
 #include "common/names.h"
 #include "daemon/catalog/catalog.h"
-#include "daemon/disk/archive.h"
+#include "daemon/catalog/roster.h"
 #include "daemon/limits.h"
+#include "daemon/listing.h"
 #include "daemon/monitor/timeline.h"
 #include "daemon/node.h"
 #include "daemon/push/pushes.h"
 #include "daemon/removal.h"
 #include "daemon/store/documents.h"
-#include "daemon/transfer/description.h"
 #include "daemon/transfer/scheduler.h"
 
 namespace rdmad {
@@ -45,36 +45,70 @@ absl::StatusOr<absl::Duration> ParseTimeout(double seconds) {
   return InvalidArgument("the timeout is %g seconds; give one above zero", seconds);
 }
 
-absl::StatusOr<VersionQuery> ParseQuery(const v1::VersionQuery& message) {
-  VersionQuery query;
+absl::Status CheckRun(const std::string& run) {
+  return run.empty() ? absl::OkStatus() : CheckCompoundName("run label", run);
+}
+
+// For a v1::VersionQuery, or a message that has the same fields for the newest version.
+template <typename Message>
+absl::StatusOr<VersionQuery> ParseNewest(const Message& message) {
+  VersionQuery query = {.history = message.history()};
   RDMAD_ASSIGN_OR_RETURN(query.model, ParseModel(message.name()));
   RDMAD_ASSIGN_OR_RETURN(query.timeout, ParseTimeout(message.timeout_seconds()));
-  if (message.has_version()) query.version = message.version();
+  RDMAD_RETURN_IF_ERROR(CheckRun(message.run()));
   if (message.has_run()) query.run = message.run();
+  if (query.history.lives_size() > kMaxLivesInHistory) {
+    return InvalidArgument("the history has %d lives; give the latest %d at most",
+                           query.history.lives_size(), kMaxLivesInHistory);
+  }
   return query;
+}
+
+absl::StatusOr<VersionQuery> ParseQuery(const v1::VersionQuery& message) {
+  RDMAD_ASSIGN_OR_RETURN(VersionQuery query, ParseNewest(message));
+  if (message.has_version()) query.version = message.version();
+  query.observer = message.observer();
+  query.stop_at_warning = message.stop_at_warning();
+  return query;
+}
+
+absl::StatusOr<Claim> ParseClaim(const v1::BeginPushRequest& request) {
+  Claim claim = {.trainer = request.trainer(),
+                 .label = request.run(),
+                 .rank = request.rank(),
+                 .world_size = request.world_size(),
+                 .force = request.force()};
+  if (request.has_version()) claim.version = request.version();
+  if (claim.trainer.process() == 0) claim.trainer.set_process(request.session());
+  RDMAD_RETURN_IF_ERROR(CheckRun(claim.label));
+  RDMAD_RETURN_IF_ERROR(CheckRun(claim.trainer.run()));
+  for (const std::string& text :
+       {claim.trainer.job(), claim.trainer.launch(), claim.trainer.user()}) {
+    if (text.size() <= kMaxIdentityBytes) continue;
+    return InvalidArgument("%s is too long to name a job or a user; use at most %d bytes",
+                           Quote(text), kMaxIdentityBytes);
+  }
+  if (claim.world_size < 1 || claim.world_size > kMaxWorldSize) {
+    return InvalidArgument("the world size is %d; give one from 1 to %d", claim.world_size,
+                           kMaxWorldSize);
+  }
+  if (claim.rank < 0 || claim.rank >= claim.world_size) {
+    return InvalidArgument("the rank is %d; with world size %d, give one from 0 to %d", claim.rank,
+                           claim.world_size, claim.world_size - 1);
+  }
+  return claim;
 }
 
 absl::StatusOr<PushSpec> ParsePush(const v1::BeginPushRequest& request, const NodeConfig& config) {
   PushSpec spec = {.session = SessionId{request.session()},
-                   .run = request.run(),
-                   .rank = request.rank(),
-                   .world_size = request.world_size(),
+                   .mortal = request.has_trainer() && !request.trainer().publisher(),
                    .layout = request.layout(),
                    .metadata = request.metadata(),
                    .keep = request.keep() == 0 ? config.keep : request.keep()};
   RDMAD_ASSIGN_OR_RETURN(spec.model, ParseModel(request.name()));
   RDMAD_ASSIGN_OR_RETURN(spec.timeout, ParseTimeout(request.timeout_seconds()));
   RDMAD_ASSIGN_OR_RETURN(spec.gpu, ParseGpu(request.gpu()));
-  if (request.has_version()) spec.version = request.version();
-  if (!spec.run.empty()) RDMAD_RETURN_IF_ERROR(CheckCompoundName("run label", spec.run));
-  if (spec.world_size < 1 || spec.world_size > kMaxWorldSize) {
-    return InvalidArgument("the world size is %d; give one from 1 to %d", spec.world_size,
-                           kMaxWorldSize);
-  }
-  if (spec.rank < 0 || spec.rank >= spec.world_size) {
-    return InvalidArgument("the rank is %d; with world size %d, give one from 0 to %d", spec.rank,
-                           spec.world_size, spec.world_size - 1);
-  }
+  RDMAD_ASSIGN_OR_RETURN(spec.claim, ParseClaim(request));
   if (spec.keep < 1 || spec.keep > kMaxKeep) {
     return InvalidArgument("keep is %d; give a number from 1 to %d", spec.keep, kMaxKeep);
   }
@@ -83,9 +117,9 @@ absl::StatusOr<PushSpec> ParsePush(const v1::BeginPushRequest& request, const No
 
 absl::StatusOr<SubscriptionSpec> ParseSubscription(const v1::SubscribeRequest& request) {
   SubscriptionSpec spec = {.rank = request.rank(), .size = request.size()};
-  RDMAD_ASSIGN_OR_RETURN(spec.key, ParseModel(request.name()));
-  RDMAD_ASSIGN_OR_RETURN(spec.timeout, ParseTimeout(request.timeout_seconds()));
+  RDMAD_ASSIGN_OR_RETURN(spec.newest, ParseNewest(request));
   RDMAD_ASSIGN_OR_RETURN(spec.gpu, ParseGpu(request.gpu()));
+  spec.key = spec.newest.model;
   spec.key.group = request.group();
   if (spec.key.group.empty()) {
     if (spec.size == 0) spec.size = 1;
@@ -102,6 +136,23 @@ absl::StatusOr<SubscriptionSpec> ParseSubscription(const v1::SubscribeRequest& r
                            spec.size, spec.size - 1);
   }
   return spec;
+}
+
+absl::StatusOr<InstallQuery> ParseInstallQuery(const v1::WaitInstalledRequest& request) {
+  InstallQuery query = {.version = request.version(),
+                        .groups = {request.groups().begin(), request.groups().end()},
+                        .count = request.count()};
+  RDMAD_ASSIGN_OR_RETURN(query.model, ParseModel(request.name()));
+  RDMAD_ASSIGN_OR_RETURN(query.timeout, ParseTimeout(request.timeout_seconds()));
+  RDMAD_RETURN_IF_ERROR(CheckRun(request.run()));
+  if (request.has_run()) query.run = request.run();
+  for (const std::string& group : query.groups)
+    RDMAD_RETURN_IF_ERROR(CheckName("group name", group));
+  if (!query.groups.empty() && query.count > query.groups.size()) {
+    return InvalidArgument("count is %d, but only %d groups are named; lower it, or name more",
+                           query.count, query.groups.size());
+  }
+  return query;
 }
 
 }  // namespace
@@ -154,7 +205,7 @@ void Serve(const NodeContext& node, const v1::ReleaseRequest& request,
   if (request.installed())
     install = {ParseWait(request.install_seconds()), ParseWait(request.install_age_seconds())};
   node.scheduler.Send(&Scheduler::Release, SessionId{request.session()}, request.stage(), install,
-                      std::move(reply));
+                      request.keep(), std::move(reply));
 }
 
 void Serve(const NodeContext& node, const v1::SubscribeRequest& request,
@@ -175,6 +226,7 @@ void Serve(const NodeContext& node, const v1::DescribeRequest& request,
            Reply<v1::DescribeResponse> reply) {
   absl::StatusOr<VersionQuery> query = ParseQuery(request.query());
   if (!query.ok()) return reply(query.status());
+  query->wants_whole = true;
   node.scheduler.Send(&Scheduler::Describe, *std::move(query), std::move(reply));
 }
 
@@ -182,6 +234,7 @@ void Serve(const NodeContext& node, const v1::DigestRequest& request,
            Reply<v1::DigestResponse> reply) {
   absl::StatusOr<VersionQuery> query = ParseQuery(request.query());
   if (!query.ok()) return reply(query.status());
+  query->observer = true;  // It installs nothing.
   node.scheduler.Send(&Scheduler::Digest, *std::move(query), request.layout(), std::move(reply));
 }
 
@@ -189,24 +242,45 @@ void Serve(const NodeContext& node, const v1::ListVersionsRequest& request,
            Reply<v1::ListVersionsResponse> reply) {
   absl::StatusOr<std::string> name_space = ParseNamespace(request.name());
   if (!name_space.ok()) return reply(name_space.status());
-  auto list = [&node, reply = std::move(reply)](
-                  const absl::StatusOr<std::vector<ModelView>>& views) mutable {
-    if (!views.ok()) return reply(views.status());
-    v1::ListVersionsResponse response;
-    std::vector<disk::Path> folders;
-    for (const ModelView& view : *views) {
-      for (const wire::Version& version : view.record->versions()) {
-        v1::VersionInfo& info = *response.add_versions() =
-            Summarise(view.key, version, *view.members);
-        AddHoldings(view, IdOf(version), info);
-        folders.push_back(
-            disk::PublishedFolder(disk::ModelFolder(node.config.store, view.key), version));
-      }
+  ListVersions(node, request.all_namespaces() ? "" : *name_space, request.name().model(),
+               std::move(reply));
+}
+
+void Serve(const NodeContext& node, const v1::PinRequest& request, Reply<v1::PinResponse> reply) {
+  absl::StatusOr<VersionQuery> query = ParseQuery(request.query());
+  if (!query.ok()) return reply(query.status());
+  node.scheduler.Send(&Scheduler::BeginPin, SessionId{request.session()}, *std::move(query),
+                      std::move(reply));
+}
+
+void Serve(const NodeContext& node, const v1::ListReadersRequest& request,
+           Reply<v1::ListReadersResponse> reply) {
+  const absl::StatusOr<ModelKey> key = ParseModel(request.name());
+  if (!key.ok()) return reply(key.status());
+  auto list = [&node, reply = std::move(reply)](const absl::StatusOr<ModelView>& view) mutable {
+    // What a node that is cut off remembers would pass for what the readers serve now.
+    if (!view.ok() || !view->catalog.ok()) return reply(view.ok() ? view->catalog : view.status());
+    v1::ListReadersResponse response;
+    for (auto& reader : ListReaders(*view, node.WallMicros())) {
+      *response.add_readers() = std::move(reader);
     }
-    node.archive.Send(&Archive::Locate, std::move(response), std::move(folders), std::move(reply));
+    reply(std::move(response));
   };
-  node.catalog.Send(&Catalog::List, *std::move(name_space), request.name().model(),
-                    Reply<std::vector<ModelView>>(std::move(list)));
+  node.catalog.Send(&Catalog::Read, *key, Reply<ModelView>(std::move(list)));
+}
+
+void Serve(const NodeContext& node, const v1::WaitInstalledRequest& request,
+           Reply<v1::WaitInstalledResponse> reply) {
+  absl::StatusOr<InstallQuery> query = ParseInstallQuery(request);
+  if (!query.ok()) return reply(query.status());
+  node.scheduler.Send(&Scheduler::WaitInstalled, *std::move(query), std::move(reply));
+}
+
+void Serve(const NodeContext& node, const v1::LeaveRequest& request,
+           Reply<v1::LeaveResponse> reply) {
+  const SessionId session{request.session()};
+  node.scheduler.Send(&Scheduler::OnLeft, session);
+  node.roster.Send(&Roster::Leave, session, request.failed(), std::move(reply));
 }
 
 void Serve(const NodeContext& node, const v1::RemoveRequest& request,

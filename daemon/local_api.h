@@ -38,6 +38,14 @@ void Serve(const NodeContext& node, const v1::ListVersionsRequest& request,
            Reply<v1::ListVersionsResponse> reply);
 void Serve(const NodeContext& node, const v1::RemoveRequest& request,
            Reply<v1::RemoveResponse> reply);
+void Serve(const NodeContext& node, const v1::PinRequest& request, Reply<v1::PinResponse> reply);
+
+void Serve(const NodeContext& node, const v1::ListReadersRequest& request,
+           Reply<v1::ListReadersResponse> reply);
+void Serve(const NodeContext& node, const v1::WaitInstalledRequest& request,
+           Reply<v1::WaitInstalledResponse> reply);
+void Serve(const NodeContext& node, const v1::LeaveRequest& request,
+           Reply<v1::LeaveResponse> reply);
 
 void Serve(const NodeContext& node, const v1::GetStatusRequest& request,
            Reply<v1::GetStatusResponse> reply);

@@ -5,6 +5,7 @@
 #include "common/version.h"
 #include "daemon/catalog/catalog.h"
 #include "daemon/catalog/catalog_host.h"
+#include "daemon/catalog/roster.h"
 #include "daemon/disk/archive.h"
 #include "daemon/monitor/monitor.h"
 #include "daemon/planner/planner.h"
@@ -26,6 +27,8 @@ Catalog::Listeners CatalogListeners(const NodeContext& context) {
             context.fabric.Send(&Fabric::OnMembersChanged, members);
             context.supplier.Send(&Supplier::OnMembersChanged, members);
             context.archive.Send(&Archive::OnMembersChanged, members);
+            context.versions.Send(&Versions::OnMembersChanged, members);
+            context.scheduler.Send(&Scheduler::OnMembersChanged, members);
             context.pushes.Send(&Pushes::OnMembersChanged, members);
           },
       .on_model =
@@ -34,10 +37,12 @@ Catalog::Listeners CatalogListeners(const NodeContext& context) {
             context.versions.Send(&Versions::OnModelChanged, view);
             context.scheduler.Send(&Scheduler::OnModelChanged, view);
             context.archive.Send(&Archive::OnModelChanged, view);
+            context.roster.Send(&Roster::OnModelChanged, view);
             context.pushes.Send(&Pushes::OnModelChanged, view);
           },
       .on_start =
           [&context] {
+            context.roster.Send(&Roster::AnnounceAgain);
             context.pushes.Send(&Pushes::AnnounceAgain);
             context.scheduler.Send(&Scheduler::AnnounceAgain);
           },
@@ -74,6 +79,7 @@ Node::Node(const NodeContext& context, const Transports& transports,
   Start(context.versions, OnFailure::kEscalate);
   Start(context.pushes, OnFailure::kEscalate);
   Start(context.scheduler, OnFailure::kEscalate);
+  Start(context.roster, OnFailure::kEscalate);
   Start(context.documents, OnFailure::kEscalate);
   Start(context.fabric, OnFailure::kEscalate, transports);
   Start(context.archive, OnFailure::kEscalate);
@@ -128,12 +134,14 @@ void Node::Drain() {
 }
 
 void OpenSession(const NodeContext& context, const SessionInfo& session) {
+  context.roster.Send(&Roster::OnSessionOpened, session);
   context.documents.Send(&Documents::OnSessionOpened, session);
   context.pushes.Send(&Pushes::OnSessionOpened, session);
   context.scheduler.Send(&Scheduler::OnSessionOpened, session);
 }
 
 void CloseSession(const NodeContext& context, SessionId session) {
+  context.roster.Send(&Roster::OnSessionClosed, session);
   context.documents.Send(&Documents::OnSessionClosed, session);
   context.pushes.Send(&Pushes::OnSessionClosed, session);
   context.scheduler.Send(&Scheduler::OnSessionClosed, session);

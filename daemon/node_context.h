@@ -23,6 +23,7 @@ class Monitor;
 class Node;
 class Planner;
 class Pushes;
+class Roster;
 class Scheduler;
 class Supplier;
 class Versions;
@@ -89,6 +90,7 @@ struct NodeContext {
   const ActorRef<Monitor> monitor{runtime, "monitor"};
   const ActorRef<Planner> planner{runtime, "planner"};
   const ActorRef<Pushes> pushes{runtime, "pushes"};
+  const ActorRef<Roster> roster{runtime, "roster"};
   const ActorRef<Scheduler> scheduler{runtime, "scheduler"};
   const ActorRef<Supplier> supplier{runtime, "supplier"};
   const ActorRef<Versions> versions{runtime, "versions"};

@@ -15,6 +15,7 @@ enum class SessionId : uint64_t {};
 struct SessionInfo {
   SessionId id = {};
   std::string client;  // For people: "pid 4242".
+  uint32_t uid = 0;
 };
 
 inline absl::Status NoSuchSession() {

@@ -35,10 +35,11 @@ rdmad_test(disk_test SOURCES daemon/disk_test.cc DEPS rdmad_disk)
 rdmad_test(actor_test SOURCES daemon/actor_test.cc DEPS rdmad_sim)
 rdmad_test(sim_test
   SOURCES
-    sim/catalog_test.cc sim/commit_test.cc sim/delta_test.cc sim/memory_test.cc sim/relay_test.cc
-    sim/sharing_test.cc sim/subscription_test.cc sim/transfer_test.cc
+    sim/catalog_test.cc sim/commit_test.cc sim/delta_test.cc sim/lives_test.cc
+    sim/memory_test.cc sim/pin_test.cc sim/relay_test.cc sim/sharing_test.cc
+    sim/subscription_test.cc sim/transfer_test.cc
   DEPS rdmad_sim)
-rdmad_library(rdmad_storm SOURCES sim/faults.cc sim/storm.cc DEPS rdmad_sim)
+rdmad_library(rdmad_storm SOURCES sim/faults.cc sim/jobs.cc sim/storm.cc DEPS rdmad_sim)
 rdmad_program(storm SOURCES sim/storm_main.cc DEPS rdmad_storm)
 foreach(first IN ITEMS 0 250)
   add_test(NAME Storm.SeedsFrom${first} COMMAND storm 250 ${first})

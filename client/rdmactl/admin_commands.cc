@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <utility>
 
-#include <map>
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
@@ -19,32 +18,6 @@ using Rows = std::vector<std::vector<std::string>>;
 constexpr absl::Duration kStatusInterval = absl::Milliseconds(50);
 
 using Memory = v1::GetStatusResponse::Memory;
-
-constexpr size_t kListed = 3;  // In one cell of a table.
-
-Json ReadersAsJson(const v1::VersionInfo& info) {
-  Json readers = Json::array();
-  for (const v1::VersionInfo::Reader& reader : info.readers()) {
-    readers.push_back({{"node", reader.node()},
-                       {"client", reader.client()},
-                       {"group", reader.group()},
-                       {"rank", reader.rank()},
-                       {"connected", reader.connected()}});
-  }
-  return readers;
-}
-
-// "2 on node-b, 8 in replica-3"
-std::string ReadersAsText(const v1::VersionInfo& info) {
-  std::map<std::string, int> counts;
-  for (const v1::VersionInfo::Reader& reader : info.readers()) {
-    ++counts[reader.group().empty() ? " on " + reader.node() : " in " + reader.group()];
-  }
-  std::vector<std::string> items;
-  items.reserve(counts.size());
-  for (const auto& [where, count] : counts) items.push_back(absl::StrCat(count, where));
-  return ListSome(items, kListed);
-}
 
 Json MemoryAsJson(const Memory& memory) {
   return {{"budget_bytes", memory.budget_bytes()},
@@ -130,42 +103,6 @@ std::string StatusAsText(const v1::GetStatusResponse& status) {
 }
 
 }  // namespace
-
-absl::StatusOr<Output> ListVersions(const Arguments& arguments) {
-  v1::ListVersionsRequest request;
-  RDMAD_ASSIGN_OR_RETURN(*request.mutable_name(),
-                         internal::NameNamespace(arguments.connect.name_space));
-  if (!arguments.model.empty()) {
-    RDMAD_ASSIGN_OR_RETURN(*request.mutable_name(),
-                           internal::NameModel(arguments.connect.name_space, arguments.model));
-  }
-  RDMAD_ASSIGN_OR_RETURN(const auto response, Ask<v1::ListVersionsResponse>(arguments, request));
-  Json versions = Json::array();
-  Rows rows = {{"MODEL", "VERSION", "RUN", "TENSORS", "SIZE", "RANKS", "STORED", "NODES", "RELAYS",
-                "READERS"}};
-  for (const v1::VersionInfo& info : response.versions()) {
-    const std::vector<std::string> nodes(info.nodes().begin(), info.nodes().end());
-    const std::vector<std::string> relays(info.relays().begin(), info.relays().end());
-    versions.push_back(
-        {{"model", info.model()},
-         {"version", info.version()},
-         {"run", info.run()},
-         {"tensors", info.tensors()},
-         {"bytes", info.bytes()},
-         {"world_size", info.world_size()},
-         {"nodes", nodes},
-         {"relays", relays},
-         {"fetching", std::vector<std::string>(info.fetching().begin(), info.fetching().end())},
-         {"readers", ReadersAsJson(info)},
-         {"folder", info.folder()}});
-    rows.push_back({info.model(), absl::StrCat(info.version()), OrDash(info.run()),
-                    absl::StrCat(info.tensors()), FormatBytes(info.bytes()),
-                    absl::StrCat(info.world_size()), info.folder().empty() ? "no" : "yes",
-                    OrDash(ListSome(nodes, kListed)), OrDash(ListSome(relays, kListed)),
-                    OrDash(ReadersAsText(info))});
-  }
-  return Output{{{"versions", versions}}, versions.empty() ? "No versions.\n" : FormatTable(rows)};
-}
 
 absl::StatusOr<Output> Remove(const Arguments& arguments) {
   v1::RemoveRequest request;

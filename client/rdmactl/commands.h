@@ -1,11 +1,11 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
 
-#include <array>
 #include "client/rdmactl/sharding.h"
 #include "rdmad/client.h"
 
@@ -22,7 +22,9 @@ struct Arguments {
   std::string path;
   std::optional<uint64_t> version;
   std::array<uint64_t, 2> versions = {};  // To compare.
-  std::string run;
+  std::optional<std::string> run;
+  bool force = false;
+  bool all = false;  // Every namespace.
   int keep = 0;
   Sharding sharding;
   absl::Duration timeout = absl::Minutes(5);
@@ -47,6 +49,7 @@ absl::StatusOr<Output> Push(const Arguments& arguments);
 absl::StatusOr<Output> Pull(const Arguments& arguments);
 
 absl::StatusOr<Output> ListVersions(const Arguments& arguments);
+absl::StatusOr<Output> Describe(const Arguments& arguments);
 absl::StatusOr<Output> Diff(const Arguments& arguments);
 absl::StatusOr<Output> Remove(const Arguments& arguments);
 absl::StatusOr<Output> ShowStatus(const Arguments& arguments);

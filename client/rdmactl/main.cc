@@ -32,22 +32,28 @@ class CommandLine {
 
     CLI::App& push = Add("push", "Push a safetensors file or a Hugging Face folder", Push);
     AddTransferFlags(push, "PATH", "The file or folder", "default: one more than the highest");
-    push.add_option("--run", arguments_.run, "The trainer's run label (default: RDMAD_RUN)")
-        ->type_name("LABEL");
+    AddRun(push, "The trainer's run label");
+    push.add_flag("--force", arguments_.force, "Push over a live trainer, which fences it");
     push.add_option("--keep", arguments_.keep, "Versions to keep (default: the daemon's)")
         ->type_name("N")
         ->check(CLI::PositiveNumber.description(""));
 
     CLI::App& pull = Add("pull", "Write a version to a folder as safetensors", Pull);
     AddTransferFlags(pull, "DIR", "The folder to write in", "default: the newest");
+    AddRun(pull, "Only this run's versions");
 
-    Add("ls", "List committed versions", ListVersions)
-        .add_option("MODEL", arguments_.model, "Only this model");
+    CLI::App& ls = Add("ls", "List committed versions, and who serves which", ListVersions);
+    ls.add_option("MODEL", arguments_.model, "Only this model");
+    ls.add_flag("--all", arguments_.all, "Those of every namespace");
+    CLI::App& describe = Add("describe", "List a version's tensors", Describe);
+    AddModelAndVersion(describe, "default: the newest");
+    AddRun(describe, "Only this run's versions");
+    AddTimeout(describe);
     CLI::App& diff = Add("diff", "Say which tensors differ between two versions", Diff);
     diff.add_option("MODEL", arguments_.model, "The model's name")->required();
     diff.add_option("FROM", compared_[0], "A version's number")->required();
     diff.add_option("TO", compared_[1], "Another's")->required();
-    diff.add_option("--timeout", timeout_, "How long to wait (default: 300)")->type_name("SECONDS");
+    AddTimeout(diff);
     AddModelAndVersion(Add("rm", "Remove a model, or one version of it", Remove),
                        "default: all of them");
     Add("status", "Show the daemon's state; succeeds once it is ready", ShowStatus)
@@ -139,7 +145,15 @@ class CommandLine {
     app.add_option("--split", splits_, "Cut matching tensors on DIM instead, or not at all (none)")
         ->type_name("GLOB=DIM")
         ->allow_extra_args(false);
+    AddTimeout(app);
+  }
+
+  void AddTimeout(CLI::App& app) {
     app.add_option("--timeout", timeout_, "How long to wait (default: 300)")->type_name("SECONDS");
+  }
+
+  void AddRun(CLI::App& app, const char* help) {
+    app.add_option("--run", run_, absl::StrCat(help, " (default: RDMAD_RUN)"))->type_name("LABEL");
   }
 
   CLI::Option* AddPeerFlags(CLI::App& app, const char* peer_help) {
@@ -161,6 +175,7 @@ class CommandLine {
       if (absl::SimpleAtoi(compared_[i], &arguments_.versions[i])) continue;
       return InvalidArgument("version %s is not a whole number from 0 up", Quote(compared_[i]));
     }
+    if (given("--run")) arguments_.run = run_;
     if (given("--timeout")) {
       if (!ParseSeconds(timeout_, arguments_.timeout) ||
           arguments_.timeout == absl::ZeroDuration()) {
@@ -202,6 +217,7 @@ class CommandLine {
 
   std::string version_;
   std::array<std::string, 2> compared_;
+  std::string run_;
   std::string timeout_;
   std::string wait_;
   std::string seconds_;

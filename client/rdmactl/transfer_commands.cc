@@ -142,10 +142,15 @@ Output DescribePull(const Arguments& arguments, const PullReport& report, size_t
                  {"transfer_seconds", report.transfer_seconds},
                  {"install_seconds", report.install_seconds},
                  {"bytes_by_transport", report.bytes_by_transport},
+                 {"passed_over", report.passed_over},
                  {"routes", Json::array()}};
   output.text = absl::StrFormat("Pulled version %d of %s to %s: %s.\n", report.version,
                                 Quote(arguments.model), Printable(file),
                                 Summarise(tensors, report.bytes, absl::Seconds(report.seconds)));
+  for (const uint64_t version : report.passed_over) {
+    absl::StrAppendFormat(&output.text, "Version %d is newer, but was lost with its holder.\n",
+                          version);
+  }
   for (const auto& [node, transport, reason, fallback_cause] : report.routes) {
     output.json["routes"].push_back({{"node", node},
                                      {"transport", transport},
@@ -163,9 +168,11 @@ absl::StatusOr<Output> PullOnce(Client& client, const Arguments& arguments, absl
   const auto time_left = [deadline] {
     return std::max(deadline - MonotonicNow(), absl::Milliseconds(1));
   };
-  RDMAD_ASSIGN_OR_RETURN(
-      const VersionContents contents,
-      client.Describe(arguments.model, {.version = arguments.version, .timeout = time_left()}));
+  RDMAD_ASSIGN_OR_RETURN(const VersionContents contents,
+                         client.Describe(arguments.model, {.version = arguments.version,
+                                                           .timeout = time_left(),
+                                                           .run = arguments.run,
+                                                           .observer = true}));
   RDMAD_ASSIGN_OR_RETURN(std::vector<Shard> shards, ListShares(contents, arguments.sharding));
   WarnOfCutBlocks(shards);
   RDMAD_ASSIGN_OR_RETURN(const auto file,
@@ -173,13 +180,15 @@ absl::StatusOr<Output> PullOnce(Client& client, const Arguments& arguments, absl
 
   progress.Update(0, 0);
   RDMAD_ASSIGN_OR_RETURN(
-      const PullReport report,
+      PullReport report,
       client.Pull(arguments.model, shards,
                   {.version = contents.version,
                    .timeout = time_left(),
                    .on_progress = std::bind_front(&ProgressLine::Update, &progress),
                    .run = contents.run,
-                   .strict = false}));  // So that scales are cut as --shard says.
+                   .strict = false,  // So that scales are cut as --shard says.
+                   .observer = true}));
+  report.passed_over = contents.passed_over;
   progress.Show("writing to disk");
   RDMAD_RETURN_IF_ERROR(file->Publish());
   return DescribePull(arguments, report, shards.size());
@@ -215,23 +224,24 @@ absl::StatusOr<Output> Push(const Arguments& arguments) {
                   {.version = arguments.version,
                    .rank = sharding.rank(),
                    .world_size = sharding.world_size(),
-                   .run = arguments.run,
+                   .run = arguments.run.value_or(""),
                    .keep = arguments.keep,
                    .metadata = checkpoint.metadata,
                    .timeout = arguments.timeout,
-                   .on_progress = std::bind_front(&ProgressLine::Update, &progress)}));
+                   .on_progress = std::bind_front(&ProgressLine::Update, &progress),
+                   .publication = true,
+                   .force = arguments.force}));
   progress.Show(sharding.world_size() > 1 ? "waiting for the other ranks" : "committing");
   RDMAD_RETURN_IF_ERROR(push.WaitCommitted());
   const absl::Duration elapsed = MonotonicNow() - started;
 
   Output output;
-  output.json = {{"model", arguments.model},
-                 {"version", push.version()},
-                 {"tensors", checkpoint.tensors.size()},
-                 {"bytes", bytes},
-                 {"seconds", absl::ToDoubleSeconds(elapsed)}};
+  output.json = {{"model", arguments.model}, {"version", push.version()},
+                 {"run", push.run()},        {"tensors", checkpoint.tensors.size()},
+                 {"bytes", bytes},           {"seconds", absl::ToDoubleSeconds(elapsed)}};
   output.text =
-      absl::StrFormat("Committed version %d of %s: %s.\n", push.version(), Quote(arguments.model),
+      absl::StrFormat("Committed version %d of %s%s: %s.\n", push.version(), Quote(arguments.model),
+                      push.run().empty() ? "" : ", run " + Quote(push.run()),
                       Summarise(checkpoint.tensors.size(), bytes, elapsed));
   return output;
 }

@@ -61,20 +61,36 @@ void Catalog::List(const std::string& name_space, const std::string& model,
     std::vector<ModelView> views;
     for (auto it = models_.lower_bound(first); it != models_.end(); ++it) {
       const ModelKey& key = it->first;
-      if (key.name_space != first.name_space || (!first.model.empty() && key != first)) break;
-      if (key.group.empty()) views.push_back(ViewOf(key));
+      if (!first.name_space.empty() && key.name_space != first.name_space) break;
+      if (key.group.empty() && (first.model.empty() || key.model == first.model)) {
+        views.push_back(ViewOf(key));
+      } else if (!first.name_space.empty() && !first.model.empty()) {
+        break;
+      }
     }
     reply(std::move(views));
   });
 }
 
 void Catalog::NextChange(const ModelKey& key, uint64_t seen_serial, Reply<ModelView> reply) {
-  if (ModelView view = ViewOf(key); view.serial != seen_serial) return reply(std::move(view));
+  Watch({key, seen_serial, nullptr, std::move(reply)});
+}
+
+void Catalog::NextHoldings(const ModelView& seen, Reply<ModelView> reply) {
+  Watch({seen.key, seen.serial, seen.holdings, std::move(reply)});
+}
+
+void Catalog::Watch(Watcher watcher) {
+  ModelView view = ViewOf(watcher.key);
+  if (view.serial != watcher.seen_serial ||
+      (watcher.seen_holdings != nullptr && *view.holdings != *watcher.seen_holdings)) {
+    return watcher.reply(std::move(view));
+  }
   // Sweeping only when the list would grow keeps it bounded at a constant cost for each call.
   if (watchers_.size() == watchers_.capacity()) {
-    std::erase_if(watchers_, [](const Watcher& watcher) { return watcher.reply.abandoned(); });
+    std::erase_if(watchers_, [](const Watcher& other) { return other.reply.abandoned(); });
   }
-  watchers_.push_back({key, seen_serial, std::move(reply)});
+  watchers_.push_back(std::move(watcher));
 }
 
 void Catalog::Update(const ModelKey& key, Change change, absl::Time deadline,
@@ -106,6 +122,36 @@ void Catalog::SetHolding(const ModelKey& key, const std::string& holding) {
                    holding.empty() ? std::nullopt : std::optional(holding));
 }
 
+void Catalog::SetRoster(const ModelKey& key, const wire::Roster& roster, Reply<void> reply) {
+  Model& model = ModelAt(key);
+  auto rosters = std::make_shared<RostersByNode>(*model.view.rosters);
+  std::optional<std::string> value;
+  if (roster.has_node()) {
+    (*rosters)[context_.config.name] = std::make_shared<wire::Roster>(roster);
+    value = roster.SerializeAsString();
+  } else {
+    rosters->erase(context_.config.name);
+  }
+  model.view.rosters = std::move(rosters);
+  mirror_.Maintain(FormatKey(RosterKey{key, context_.config.name}), std::move(value));
+  std::erase_if(model.roster_waiters, std::mem_fn(&Reply<void>::abandoned));
+  if (reply.pending()) model.roster_waiters.push_back(std::move(reply));
+  ConfirmRoster(model);
+  ++serial_;
+  PublishModels({key});
+}
+
+void Catalog::ConfirmRoster(Model& model) {
+  const auto own = model.view.rosters->find(context_.config.name);
+  const std::string* stored =
+      mirror_.Find(FormatKey(RosterKey{model.view.key, context_.config.name}));
+  const bool is_stored = own == model.view.rosters->end()
+                             ? stored == nullptr
+                             : stored != nullptr && *stored == own->second->SerializeAsString();
+  if (!is_stored) return;
+  for (Reply<void>& waiter : std::exchange(model.roster_waiters, {})) waiter(absl::OkStatus());
+}
+
 void Catalog::Report(Reply<StatusReport> reply) {
   StatusReport report;
   report.set_waiting_for(Printable(Health().message()));
@@ -117,6 +163,7 @@ void Catalog::OnMirrorChanged(const std::set<std::string>& keys) {
   bool members_changed = keys.empty() || !mirror_.settled();
   std::set<ModelKey> changed;
   std::map<ModelKey, std::vector<std::string>> holdings;
+  std::map<ModelKey, std::vector<std::string>> rosters;
   for (const std::string& text : keys) {
     const auto key = ParseKey(text);
     if (const auto* member = std::get_if<MemberKey>(&key)) {
@@ -130,20 +177,34 @@ void Catalog::OnMirrorChanged(const std::set<std::string>& keys) {
       changed.insert(part->model);
     } else if (const auto* holding = std::get_if<HoldingKey>(&key)) {
       holdings[holding->model].push_back(holding->node);
+    } else if (const auto* roster = std::get_if<RosterKey>(&key)) {
+      if (roster->node == context_.config.name) {
+        ConfirmRoster(ModelAt(roster->model));
+      } else {
+        rosters[roster->model].push_back(roster->node);
+      }
     }
   }
-  for (const auto& [key, nodes] : holdings) ReadHoldings(key, nodes);
+  for (const auto& [key, nodes] : holdings) {
+    ReadByNode<HoldingKey>(key, nodes, ModelAt(key).view.holdings);
+  }
+  for (const auto& [key, nodes] : rosters) {
+    ReadByNode<RosterKey>(key, nodes, ModelAt(key).view.rosters);
+    changed.insert(key);
+  }
 
   if (members_changed) PublishMembers();
+  PublishModels(changed);
+  if (members_changed) OnHealthChanged();
+}
+
+void Catalog::PublishModels(const std::set<ModelKey>& changed) {
   for (const ModelKey& key : changed) {
     ModelAt(key).view.serial = serial_;
     if (key.group.empty()) listeners_.on_model(ViewOf(key));
     WriteNext(ModelAt(key));
   }
-  for (Watcher& watcher : std::exchange(watchers_, {})) {
-    NextChange(watcher.key, watcher.seen_serial, std::move(watcher.reply));
-  }
-  if (members_changed) OnHealthChanged();
+  for (Watcher& watcher : std::exchange(watchers_, {})) Watch(std::move(watcher));
 }
 
 void Catalog::ReadMember(const MemberKey& key) {
@@ -175,18 +236,20 @@ void Catalog::ReadPart(const PartKey& key) {
   }
 }
 
-void Catalog::ReadHoldings(const ModelKey& key, const std::vector<std::string>& nodes) {
-  ModelView& view = ModelAt(key).view;
-  auto holdings = std::make_shared<HoldingsByNode>(*view.holdings);
+template <typename Key, typename ByNode>
+void Catalog::ReadByNode(const ModelKey& key, const std::vector<std::string>& nodes,
+                         std::shared_ptr<const ByNode>& by_node) const {
+  using Message = std::remove_const_t<typename ByNode::mapped_type::element_type>;
+  auto fresh = std::make_shared<ByNode>(*by_node);
   for (const std::string& node : nodes) {
-    auto holding = Decode<wire::Holding>(mirror_.Find(FormatKey(HoldingKey{key, node})));
-    if (holding != nullptr && holding->node().node() == node) {
-      (*holdings)[node] = std::move(holding);
+    auto message = Decode<Message>(mirror_.Find(FormatKey(Key{key, node})));
+    if (message != nullptr && message->node().node() == node) {
+      (*fresh)[node] = std::move(message);
     } else {
-      holdings->erase(node);
+      fresh->erase(node);
     }
   }
-  view.holdings = std::move(holdings);
+  by_node = std::move(fresh);
 }
 
 void Catalog::PublishMembers() {
@@ -281,7 +344,7 @@ void Catalog::Sweep() {
     if (is_sweeper && WasResetBefore(*view.record, now - std::min(now, kRemovalMemoryMicros))) {
       mirror_.CompareAndSwap(FormatKey(key), std::nullopt, /*leased=*/false, {});
     }
-    return view.record->revision() == 0 && view.holdings->empty();
+    return view.record->revision() == 0 && view.holdings->empty() && view.rosters->empty();
   });
 }
 
@@ -308,6 +371,7 @@ ModelView Catalog::ViewOf(const ModelKey& key) const {
   if (!key.group.empty()) {
     const ModelView followed = ViewOf({key.name_space, key.model});
     view.followed = followed.record;
+    view.rosters = followed.rosters;
     view.serial = std::max(view.serial, followed.serial);
   }
   return view;

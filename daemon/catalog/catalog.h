@@ -14,7 +14,7 @@
 
 namespace rdmad {
 
-// This node's window on the cluster: members, model records, sealed parts and holdings.
+// This node's window on the cluster: members, model records, sealed parts, holdings and rosters.
 //
 // The catalog is soft state. Every daemon mirrors all of it, and writes a model's record back if
 // the store has lost it.
@@ -35,12 +35,15 @@ class Catalog final : public Actor {
 
   // The views include all that was decided before the call, unless the catalog is out of reach.
   void Read(const ModelKey& key, Reply<ModelView> reply);
-  // An empty `model` means all of them.
+  // An empty `name_space`, or `model`, means all of them.
   void List(const std::string& name_space, const std::string& model,
             Reply<std::vector<ModelView>> reply);
 
   // Answers once the view's serial is no longer `seen_serial`.
   void NextChange(const ModelKey& key, uint64_t seen_serial, Reply<ModelView> reply);
+
+  // The same, or once the holdings are no longer those of `seen`.
+  void NextHoldings(const ModelView& seen, Reply<ModelView> reply);
 
   // Answers with the record that the change was applied to. After DEADLINE_EXCEEDED it may still
   // have been made.
@@ -51,6 +54,9 @@ class Catalog final : public Actor {
 
   // A serialised wire::Holding, or empty for none.
   void SetHolding(const ModelKey& key, const std::string& holding);
+
+  // This node's views show it at once. The answer comes when other nodes' reads will too.
+  void SetRoster(const ModelKey& key, const wire::Roster& roster, Reply<void> reply);
 
   void Report(Reply<StatusReport> reply);
 
@@ -65,6 +71,7 @@ class Catalog final : public Actor {
     bool needs_restoring = false;
     bool being_written = false;
     std::list<PendingUpdate> updates;
+    std::vector<Reply<void>> roster_waiters;
   };
   struct PendingRead {
     Task task;
@@ -73,6 +80,7 @@ class Catalog final : public Actor {
   struct Watcher {
     ModelKey key;
     uint64_t seen_serial;
+    std::shared_ptr<const HoldingsByNode> seen_holdings;  // Null if they are of no interest.
     Reply<ModelView> reply;
   };
 
@@ -80,7 +88,12 @@ class Catalog final : public Actor {
   void ReadMember(const MemberKey& key);
   void ReadRecord(Model& model);
   void ReadPart(const PartKey& key);
-  void ReadHoldings(const ModelKey& key, const std::vector<std::string>& nodes);
+  template <typename Key, typename ByNode>
+  void ReadByNode(const ModelKey& key, const std::vector<std::string>& nodes,
+                  std::shared_ptr<const ByNode>& by_node) const;
+  void ConfirmRoster(Model& model);
+  void Watch(Watcher watcher);
+  void PublishModels(const std::set<ModelKey>& changed);
   void PublishMembers();
   void OnHealthChanged();
   void ClaimName();

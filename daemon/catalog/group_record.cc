@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "daemon/limits.h"
 
 namespace rdmad {
 namespace {
@@ -18,6 +19,8 @@ void StartOver(wire::Group& group) {
   group.clear_target();
   group.clear_ready();
   group.clear_last_target();
+  group.clear_lost();
+  group.clear_staged_sequence();
 }
 
 void EndChoiceIfTaken(wire::Group& group) {
@@ -41,7 +44,7 @@ const Member* FindMember(const wire::Group& group, uint64_t subscription) {
 }
 
 absl::Status Join(wire::Group& group, const Member& member, int size,
-                  const std::set<uint64_t>& gone) {
+                  const std::optional<std::string>& run, const std::set<uint64_t>& gone) {
   if (FindMember(group, member.subscription()) != nullptr) return absl::OkStatus();
   for (const uint64_t subscription : gone) Leave(group, subscription);
   if (!group.members().empty() && group.size() != size) {
@@ -49,6 +52,11 @@ absl::Status Join(wire::Group& group, const Member& member, int size,
         "its other ranks gave the size %d, not %d; give every rank the same, and each replica its "
         "own group",
         group.size(), size);
+  }
+  if (!group.members().empty() &&
+      run != (group.has_run() ? std::optional(group.run()) : std::nullopt)) {
+    return InvalidArgument("its other ranks follow %s; give every rank the same (run=, RDMAD_RUN)",
+                           group.has_run() ? "only " + DescribeRun(group.run()) : "any run");
   }
   const auto rival = std::ranges::find(group.members(), member.rank(), &Member::rank);
   if (rival != group.members().end()) {
@@ -58,6 +66,8 @@ absl::Status Join(wire::Group& group, const Member& member, int size,
         member.rank(), Quote(rival->node().node()));
   }
   group.set_size(size);
+  group.clear_run();
+  if (run) group.set_run(*run);
   *group.add_members() = member;
   StartOver(group);
   return absl::OkStatus();
@@ -84,6 +94,8 @@ void AimAt(wire::Group& group, const wire::Version& version, uint64_t round, uin
   target.set_id(round);
   target.set_version_id(group.last_target());
   target.set_version_number(version.number());
+  target.set_run(version.run());
+  target.set_sequence(version.sequence());
   for (Member& member : *group.mutable_members()) member.set_staged(false);
 }
 
@@ -97,12 +109,20 @@ void MarkStaged(wire::Group& group, uint64_t subscription, uint64_t round) {
     if (member.subscription() == subscription) member.set_staged(true);
   }
   if (!std::ranges::all_of(group.members(), &Member::staged)) return;
+  group.set_staged_sequence(group.target().sequence());
   *group.mutable_ready() = group.target();
   group.clear_target();
 }
 
 void DropTarget(wire::Group& group, uint64_t round) {
   if (group.target().id() == round) group.clear_target();
+}
+
+void PassOverTarget(wire::Group& group, uint64_t round) {
+  if (group.target().id() != round) return;
+  if (group.lost_size() >= kMaxKeep) group.mutable_lost()->erase(group.lost().begin());
+  group.add_lost(group.target().version_id());
+  group.clear_target();
 }
 
 bool MayChoose(const wire::Group& group) { return group.has_ready() && !group.has_chosen(); }

@@ -11,6 +11,7 @@
 // Applying a change twice is the same as applying it once.
 
 #include <cstdint>
+#include <optional>
 #include <set>
 #include <string>
 
@@ -24,7 +25,7 @@ const wire::Group::Member* FindMember(const wire::Group& group, uint64_t subscri
 // Starts the group over from the newest version, which the newcomer lacks. First removes the
 // subscriptions that are `gone`.
 absl::Status Join(wire::Group& group, const wire::Group::Member& member, int size,
-                  const std::set<uint64_t>& gone);
+                  const std::optional<std::string>& run, const std::set<uint64_t>& gone);
 
 // The others keep what they are owed.
 void Leave(wire::Group& group, uint64_t subscription);
@@ -38,6 +39,9 @@ void Retract(wire::Group& group, uint64_t rounds_seen);
 
 void MarkStaged(wire::Group& group, uint64_t subscription, uint64_t round);
 void DropTarget(wire::Group& group, uint64_t round);
+
+// Drops a target that was lost with its holder, and lists it as such.
+void PassOverTarget(wire::Group& group, uint64_t round);
 
 bool MayChoose(const wire::Group& group);
 void Choose(wire::Group& group);

@@ -17,6 +17,12 @@ ModelKey ParseModel(absl::string_view text) {
   return {std::move(names.first), std::move(names.second)};
 }
 
+template <typename Key>
+Key ParseModelAndNode(absl::string_view text) {
+  const size_t slash = text.rfind('/');
+  return {ParseModel(text.substr(0, slash)), std::string(text.substr(slash + 1))};
+}
+
 }  // namespace
 
 std::string FormatKey(const MemberKey& key) { return absl::StrCat("node/", key.node); }
@@ -30,11 +36,15 @@ std::string FormatKey(const HoldingKey& key) {
   return absl::StrCat("holding/", key.model.name_space, "/", key.model.model, "/", key.node);
 }
 
+std::string FormatKey(const RosterKey& key) {
+  return absl::StrCat("roster/", key.model.name_space, "/", key.model.model, "/", key.node);
+}
+
 std::string FormatKey(const PartKey& key) {
   return absl::StrCat("part/", key.model.name_space, "/", key.model.model, "/", key.part);
 }
 
-std::variant<std::monostate, MemberKey, ModelKey, PartKey, HoldingKey> ParseKey(
+std::variant<std::monostate, MemberKey, ModelKey, PartKey, HoldingKey, RosterKey> ParseKey(
     absl::string_view key) {
   if (absl::ConsumePrefix(&key, "node/")) return MemberKey{std::string(key)};
   if (absl::ConsumePrefix(&key, "model/")) return ParseModel(key);
@@ -43,10 +53,8 @@ std::variant<std::monostate, MemberKey, ModelKey, PartKey, HoldingKey> ParseKey(
     if (names.size() != 3 || names[1].empty()) return {};
     return ModelKey{.name_space = names[0], .model = names[2], .group = names[1]};
   }
-  if (absl::ConsumePrefix(&key, "holding/")) {
-    const size_t slash = key.rfind('/');
-    return HoldingKey{ParseModel(key.substr(0, slash)), std::string(key.substr(slash + 1))};
-  }
+  if (absl::ConsumePrefix(&key, "holding/")) return ParseModelAndNode<HoldingKey>(key);
+  if (absl::ConsumePrefix(&key, "roster/")) return ParseModelAndNode<RosterKey>(key);
   uint64_t part = 0;
   if (absl::ConsumePrefix(&key, "part/") &&
       absl::SimpleAtoi(key.substr(key.rfind('/') + 1), &part)) {

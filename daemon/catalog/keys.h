@@ -18,6 +18,10 @@ struct HoldingKey {
   ModelKey model;
   std::string node;
 };
+struct RosterKey {
+  ModelKey model;
+  std::string node;
+};
 struct PartKey {
   ModelKey model;
   uint64_t part = 0;
@@ -25,11 +29,12 @@ struct PartKey {
 
 std::string FormatKey(const MemberKey& key);
 std::string FormatKey(const HoldingKey& key);
+std::string FormatKey(const RosterKey& key);
 std::string FormatKey(const ModelKey& key);
 std::string FormatKey(const PartKey& key);
 
 // A key that this release does not know gives the first alternative.
-std::variant<std::monostate, MemberKey, ModelKey, PartKey, HoldingKey> ParseKey(
+std::variant<std::monostate, MemberKey, ModelKey, PartKey, HoldingKey, RosterKey> ParseKey(
     absl::string_view key);
 
 }  // namespace rdmad

@@ -4,6 +4,7 @@
 #include <ranges>
 #include <vector>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -13,6 +14,7 @@ namespace rdmad {
 namespace {
 
 constexpr int kRunsRemembered = 256;
+constexpr int kLivesRemembered = 16;  // Beside those that have a version.
 constexpr int kOutcomesRemembered = 4 * kMaxPendingVersions;
 constexpr size_t kMaxErrorBytes = 1024;
 
@@ -21,34 +23,60 @@ void KeepLast(google::protobuf::RepeatedPtrField<T>& items, int count) {
   if (items.size() > count) items.DeleteSubrange(0, items.size() - count);
 }
 
-template <typename Predicate>
-void EraseVersionsIf(wire::Model& record, Predicate predicate) {
-  auto& versions = *record.mutable_versions();
-  versions.erase(std::remove_if(versions.begin(), versions.end(), predicate), versions.end());
-}
-
-std::string DescribeRun(const std::string& run) {
-  return run.empty() ? "the unlabelled run" : "run " + Quote(run);
+template <typename T, typename Predicate>
+void EraseIf(google::protobuf::RepeatedPtrField<T>& items, Predicate predicate) {
+  items.erase(std::remove_if(items.begin(), items.end(), predicate), items.end());
 }
 
 const std::string& CurrentRun(const wire::Model& record) { return *record.runs().rbegin(); }
 
-absl::Status CheckNotFenced(const wire::Model& record, const std::string& run) {
-  if (IsCurrentRun(record, run) || std::ranges::count(record.runs(), run) == 0) {
-    return absl::OkStatus();
-  }
-  return FailedPrecondition(
-      "%s is fenced, because %s started after it; stop this trainer, or restart it under a new run "
-      "label (RDMAD_RUN)",
-      DescribeRun(run), DescribeRun(CurrentRun(record)));
+// 2 for "@2", and nothing for a label that a trainer chose.
+std::optional<uint32_t> AutomaticOrdinal(absl::string_view run) {
+  if (run.empty()) return 1;
+  uint32_t ordinal = 0;
+  const bool parsed = absl::SimpleAtoi(run.substr(1), &ordinal);
+  return parsed && run == absl::StrCat("@", ordinal) ? std::optional(ordinal) : std::nullopt;
 }
 
-const wire::Outcome* LastOutcome(const wire::Model& record, const std::string& run,
-                                 uint64_t number) {
+wire::Life* MutableLife(wire::Model& record, uint64_t id) {
+  const auto found = std::ranges::find(*record.mutable_lives(), id, &wire::Life::id);
+  return found == record.mutable_lives()->end() ? nullptr : &*found;
+}
+
+bool IsEarlier(const wire::Attempt& a, const wire::Attempt& b) {
+  return std::pair(a.version(), a.serial()) < std::pair(b.version(), b.serial());
+}
+
+template <typename Predicate>
+const wire::Outcome* LastOutcome(const wire::Model& record, Predicate is_wanted) {
   for (const wire::Outcome& outcome : std::views::reverse(record.outcomes())) {
-    if (outcome.attempt().run() == run && outcome.attempt().version() == number) return &outcome;
+    if (is_wanted(outcome.attempt())) return &outcome;
   }
   return nullptr;
+}
+
+// Makes `run` the current one, which fences the one before.
+absl::Status EnterRun(wire::Model& record, const std::string& run) {
+  RDMAD_RETURN_IF_ERROR(CheckNotFenced(record, run));
+  if (IsCurrentRun(record, run)) return absl::OkStatus();
+  for (wire::Life& life : *record.mutable_lives()) life.set_fenced(true);
+  record.add_runs(run);
+  record.clear_highest();
+  KeepLast(*record.mutable_runs(), kRunsRemembered);
+  return absl::OkStatus();
+}
+
+// Leaves the newest version, as many earlier ones of its run as it keeps, and what is pinned.
+void RetireSurplus(wire::Model& record) {
+  if (record.versions().empty()) return;
+  const wire::Version& newest = *record.versions().rbegin();
+  std::vector<VersionId> surplus;
+  for (int kept = 0; const wire::Version& version : std::views::reverse(record.versions())) {
+    if (version.run() != newest.run() || ++kept > std::max(newest.keep(), 1)) {
+      surplus.push_back(IdOf(version));
+    }
+  }
+  for (const VersionId id : surplus) Retire(record, id);
 }
 
 void Record(wire::Model& record, const wire::Attempt& attempt, int world_size,
@@ -91,12 +119,52 @@ bool IsWellFormed(const wire::Model& record) {
   });
 }
 
+std::string DescribeRun(const std::string& run) {
+  return run.empty() ? "the unlabelled run" : "run " + Quote(run);
+}
+
+bool IsAutomatic(const std::string& run) { return AutomaticOrdinal(run).has_value(); }
+
+std::string NextAutomaticRun(const wire::Model& record) {
+  // With no label it would pass for the first, after which the store keeps no earlier run.
+  uint64_t last = record.last_sequence() > record.removed_through() ? 1 : 0;
+  for (const std::string& run : record.runs()) {
+    last = std::max<uint64_t>(last, AutomaticOrdinal(run).value_or(0));
+  }
+  return last == 0 ? "" : absl::StrCat("@", last + 1);
+}
+
 bool IsCurrentRun(const wire::Model& record, const std::string& run) {
   return !record.runs().empty() && CurrentRun(record) == run;
 }
 
 bool SameAttempt(const wire::Attempt& a, const wire::Attempt& b) {
-  return a.version() == b.version() && a.serial() == b.serial() && a.run() == b.run();
+  return a.version() == b.version() && a.serial() == b.serial() && a.life() == b.life() &&
+         a.run() == b.run();
+}
+
+const wire::Life* FindLife(const wire::Model& record, uint64_t id) {
+  const auto found = std::ranges::find(record.lives(), id, &wire::Life::id);
+  return found == record.lives().end() ? nullptr : &*found;
+}
+
+absl::Status CheckNotFenced(const wire::Model& record, const std::string& run) {
+  if (IsCurrentRun(record, run) || std::ranges::count(record.runs(), run) == 0) {
+    return absl::OkStatus();
+  }
+  return FailedPrecondition(
+      "%s is fenced, because %s started after it; stop this trainer, or restart it under a new run "
+      "label (RDMAD_RUN)",
+      DescribeRun(run), DescribeRun(CurrentRun(record)));
+}
+
+absl::Status CheckNotFenced(const wire::Model& record, const wire::Life& life) {
+  RDMAD_RETURN_IF_ERROR(CheckNotFenced(record, life.run()));
+  if (!life.fenced()) return absl::OkStatus();
+  return FailedPrecondition(
+      "this trainer is fenced, because %s; stop it, or restart all of its ranks together",
+      life.has_death() ? "one of its ranks died and another trainer has started since"
+                       : "a push was forced over it");
 }
 
 absl::Status CheckMayPush(const wire::Model& record, const std::string& run, uint64_t version) {
@@ -110,12 +178,16 @@ absl::Status CheckMayPush(const wire::Model& record, const std::string& run, uin
       DescribeRun(run), record.highest());
 }
 
-wire::Attempt NextAttempt(const wire::Model& record, const std::string& run,
+wire::Attempt NextAttempt(const wire::Model& record, const wire::Life& life,
                           std::optional<uint64_t> version) {
   wire::Attempt attempt;
-  attempt.set_run(run);
-  attempt.set_version(version.value_or(IsCurrentRun(record, run) ? record.highest() + 1 : 1));
-  const wire::Outcome* last = LastOutcome(record, run, attempt.version());
+  attempt.set_run(life.run());
+  attempt.set_life(life.id());
+  attempt.set_version(
+      version.value_or(IsCurrentRun(record, life.run()) ? record.highest() + 1 : 1));
+  const wire::Outcome* last = LastOutcome(record, [&](const wire::Attempt& earlier) {
+    return earlier.life() == life.id() && earlier.version() == attempt.version();
+  });
   attempt.set_serial(last == nullptr ? 0 : last->attempt().serial() + 1);
   return attempt;
 }
@@ -125,24 +197,30 @@ std::optional<absl::Status> OutcomeOf(const wire::Model& record, const wire::Att
     if (!SameAttempt(outcome.attempt(), attempt)) continue;
     return absl::Status(static_cast<absl::StatusCode>(outcome.code()), outcome.error());
   }
-  const absl::Status possible = CheckMayPush(record, attempt.run(), attempt.version());
+  const wire::Life* life = FindLife(record, attempt.life());
+  absl::Status possible = life == nullptr ? absl::OkStatus() : CheckNotFenced(record, *life);
+  possible.Update(CheckMayPush(record, attempt.run(), attempt.version()));
   return possible.ok() ? std::nullopt : std::optional(possible);
 }
 
-absl::StatusOr<const wire::Version*> FindVersion(const wire::Model& record,
-                                                 std::optional<uint64_t> number,
+absl::Status CheckMayFollow(const wire::Model& record, const std::string& run) {
+  if (CheckNotFenced(record, run).ok()) return absl::OkStatus();
+  return NotFound(
+      "%s is fenced, because %s started after it. Ask for that one, or for none (run=, RDMAD_RUN)",
+      DescribeRun(run), DescribeRun(CurrentRun(record)));
+}
+
+absl::StatusOr<const wire::Version*> FindVersion(const wire::Model& record, uint64_t number,
                                                  const std::optional<std::string>& run) {
   if (record.runs().empty()) return nullptr;
-  // The newest may still be a fenced run's, but a bare number means the current run's.
-  const std::optional<std::string> meant = run || !number ? run : CurrentRun(record);
-  for (const wire::Version& version : std::views::reverse(record.versions())) {
-    if ((!number || version.number() == *number) && (!meant || version.run() == *meant))
-      return &version;
+  const std::string meant = run.value_or(CurrentRun(record));
+  for (const wire::Version& version : record.versions()) {
+    if (version.number() == number && version.run() == meant) return &version;
   }
-  if (!meant) return nullptr;
-  const bool passed =
-      number && IsCurrentRun(record, *meant) && record.has_highest() && *number <= record.highest();
-  if (!passed && CheckNotFenced(record, *meant).ok()) return nullptr;
+  RDMAD_RETURN_IF_ERROR(CheckMayFollow(record, meant));
+  if (!IsCurrentRun(record, meant) || !record.has_highest() || number > record.highest()) {
+    return nullptr;
+  }
   return NotFound(
       "it has been retired or removed, or never committed; %s. Pull the newest, or keep more "
       "versions (--keep)",
@@ -152,6 +230,11 @@ absl::StatusOr<const wire::Version*> FindVersion(const wire::Model& record,
 const wire::Version* FindVersion(const wire::Model& record, VersionId id) {
   const auto found = std::ranges::find(record.versions(), id, IdOf);
   return found == record.versions().end() ? nullptr : &*found;
+}
+
+bool IsPinned(const wire::Model& record, VersionId id) {
+  return std::ranges::count(record.pins(), static_cast<uint64_t>(id),
+                            &wire::Model::Pin::version_id) > 0;
 }
 
 bool WasRemoved(const wire::Model& record, VersionId id, uint64_t sequence) {
@@ -164,42 +247,64 @@ bool WasResetBefore(const wire::Model& record, uint64_t micros) {
          record.removed_through() < micros;
 }
 
-std::string ExplainAbsence(const wire::Model& record, std::optional<uint64_t> number) {
+std::string ExplainAbsence(const wire::Model& record, std::optional<uint64_t> number,
+                           const std::optional<std::string>& run) {
   if (record.runs().empty()) {
     return "nothing has been pushed under that name; check it, and the namespace, with `rdmactl "
            "ls`";
   }
-  const wire::Outcome* last = nullptr;
-  if (number) {
-    last = LastOutcome(record, CurrentRun(record), *number);
-  } else if (!record.outcomes().empty()) {
-    last = &*record.outcomes().rbegin();
+  if (run && !IsCurrentRun(record, *run)) {
+    return absl::StrCat(DescribeRun(*run), " has not started; ", ListKept(record));
   }
+  const wire::Outcome* last = LastOutcome(record, [&](const wire::Attempt& attempt) {
+    return !number || (attempt.run() == CurrentRun(record) && attempt.version() == *number);
+  });
   if (last == nullptr || last->code() == 0) return ListKept(record);
   return absl::StrCat("its last push failed: ", last->error());
 }
 
-absl::Status EnterRun(wire::Model& record, const std::string& run) {
-  RDMAD_RETURN_IF_ERROR(CheckNotFenced(record, run));
-  if (IsCurrentRun(record, run)) return absl::OkStatus();
-  record.add_runs(run);
-  record.clear_highest();
-  KeepLast(*record.mutable_runs(), kRunsRemembered);
+absl::Status BeginLife(wire::Model& record, const wire::Life& life,
+                       const std::vector<uint64_t>& replaced) {
+  if (FindLife(record, life.id()) != nullptr) return absl::OkStatus();
+  RDMAD_RETURN_IF_ERROR(EnterRun(record, life.run()));
+  for (const uint64_t id : replaced) {
+    if (wire::Life* old = MutableLife(record, id)) old->set_fenced(true);
+  }
+  *record.add_lives() = life;
+  int surplus = record.lives_size() - kLivesRemembered;
+  EraseIf(*record.mutable_lives(), [&](const wire::Life& old) {
+    return surplus-- > 0 &&
+           std::ranges::count(record.versions(), old.id(), &wire::Version::life) == 0;
+  });
   return absl::OkStatus();
 }
 
+void AddNews(wire::Life& life, const wire::Life& news) {
+  if (news.had_reader()) life.set_had_reader(true);
+  if (news.has_death() && (!life.has_death() || IsEarlier(life.death(), news.death()))) {
+    *life.mutable_death() = news.death();
+  }
+}
+
+void AddNews(wire::Model& record, const wire::Life& news) {
+  if (wire::Life* life = MutableLife(record, news.id())) AddNews(*life, news);
+}
+
 void Commit(wire::Model& record, const wire::Attempt& attempt, const wire::Version& version,
-            int keep) {
+            bool persistent) {
   // A catalog that lost everything may have to learn of the run from its commit.
   if (OutcomeOf(record, attempt) || !EnterRun(record, attempt.run()).ok()) return;
   Record(record, attempt, version.parts_size(), absl::OkStatus());
   record.set_highest(attempt.version());
-  EraseVersionsIf(record, [&](const wire::Version& old) { return old.run() != attempt.run(); });
+  if (wire::Life* life = MutableLife(record, attempt.life())) {
+    life->set_commits(life->commits() + 1);
+    life->set_persistent(persistent);
+    if (IsEarlier(life->death(), attempt)) life->clear_death();  // It is whole again.
+  }
   wire::Version& added = *record.add_versions() = version;
-  added.set_keep(keep);
   added.set_sequence(std::max(version.sequence(), record.last_sequence() + 1));
   record.set_last_sequence(added.sequence());
-  KeepLast(*record.mutable_versions(), keep);
+  RetireSurplus(record);
 }
 
 void Abort(wire::Model& record, const wire::Attempt& attempt, int world_size,
@@ -207,11 +312,34 @@ void Abort(wire::Model& record, const wire::Attempt& attempt, int world_size,
   if (!OutcomeOf(record, attempt)) Record(record, attempt, world_size, cause);
 }
 
+absl::Status AddPin(wire::Model& record, const wire::Model::Pin& pin) {
+  if (std::ranges::count(record.pins(), pin.id(), &wire::Model::Pin::id) > 0) {
+    return absl::OkStatus();
+  }
+  if (FindVersion(record, VersionId{pin.version_id()}) == nullptr) {
+    return NotFound("it has just been retired or removed; %s", ListKept(record));
+  }
+  if (record.pins_size() >= kMaxPins) {
+    return ResourceExhausted("the model has %d pins; release some", kMaxPins);
+  }
+  *record.add_pins() = pin;
+  return absl::OkStatus();
+}
+
+void RemovePin(wire::Model& record, uint64_t id) {
+  EraseIf(*record.mutable_pins(), [id](const wire::Model::Pin& pin) { return pin.id() == id; });
+  RetireSurplus(record);
+}
+
 void Retire(wire::Model& record, VersionId id) {
-  EraseVersionsIf(record, [id](const wire::Version& version) { return IdOf(version) == id; });
+  if (IsPinned(record, id)) return;
+  EraseIf(*record.mutable_versions(),
+          [id](const wire::Version& version) { return IdOf(version) == id; });
 }
 
 void RemoveVersion(wire::Model& record, VersionId id) {
+  EraseIf(*record.mutable_pins(),
+          [id](const wire::Model::Pin& pin) { return VersionId{pin.version_id()} == id; });
   Retire(record, id);
   auto& removed = *record.mutable_removed();
   if (removed.size() >= kMaxKeep) removed.erase(removed.begin());
@@ -219,10 +347,12 @@ void RemoveVersion(wire::Model& record, VersionId id) {
 }
 
 void Reset(wire::Model& record, uint64_t now_micros) {
-  record.set_last_sequence(std::max(record.last_sequence(), now_micros));
+  record.set_last_sequence(std::max(record.last_sequence() + 1, now_micros));
   record.set_removed_through(record.last_sequence());
   record.clear_removed();
   record.clear_versions();
+  record.clear_pins();
+  record.clear_lives();
   record.clear_highest();
   KeepLast(*record.mutable_runs(), 1);
 }

@@ -8,6 +8,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "daemon/wire/peer.pb.h"
@@ -40,25 +41,44 @@ std::string DescribeVersion(const ModelKey& key, uint64_t number);
 bool IsWellFormed(const wire::Version& version);
 bool IsWellFormed(const wire::Model& record);
 
+// "run 'a'", or "the unlabelled run".
+std::string DescribeRun(const std::string& run);
+
+// Whether no trainer chose that label. A model's first such run has none, and later ones are "@2",
+// "@3" and so on.
+bool IsAutomatic(const std::string& run);
+std::string NextAutomaticRun(const wire::Model& record);
+
 bool IsCurrentRun(const wire::Model& record, const std::string& run);
 bool SameAttempt(const wire::Attempt& a, const wire::Attempt& b);
 
-// Refuses a run that a later one has fenced, and a number that does not go forwards.
+// Null if the record has forgotten it.
+const wire::Life* FindLife(const wire::Model& record, uint64_t id);
+
+// These refuse a run that a later one has fenced, and a life that another has.
+absl::Status CheckNotFenced(const wire::Model& record, const std::string& run);
+absl::Status CheckNotFenced(const wire::Model& record, const wire::Life& life);
+
+// Also refuses a number that does not go forwards.
 absl::Status CheckMayPush(const wire::Model& record, const std::string& run, uint64_t version);
 
 // What a push of this version would take part in now. With no version, the run's next.
-wire::Attempt NextAttempt(const wire::Model& record, const std::string& run,
+wire::Attempt NextAttempt(const wire::Model& record, const wire::Life& life,
                           std::optional<uint64_t> version);
 
 // OK if the attempt committed, its error if it failed or never can commit, nothing while it is
 // open.
 std::optional<absl::Status> OutcomeOf(const wire::Model& record, const wire::Attempt& attempt);
 
-// The version that a pull means, null if it may yet come, or an error if it never will.
-absl::StatusOr<const wire::Version*> FindVersion(const wire::Model& record,
-                                                 std::optional<uint64_t> number,
+// Refuses a reader of a run that is fenced, and so will have no more versions.
+absl::Status CheckMayFollow(const wire::Model& record, const std::string& run);
+
+// Null if it may yet come, or an error if it never will. With no run, the current one's.
+absl::StatusOr<const wire::Version*> FindVersion(const wire::Model& record, uint64_t number,
                                                  const std::optional<std::string>& run);
 const wire::Version* FindVersion(const wire::Model& record, VersionId id);
+
+bool IsPinned(const wire::Model& record, VersionId id);
 
 // Whether `rm` took it, as opposed to retention.
 bool WasRemoved(const wire::Model& record, VersionId id, uint64_t sequence);
@@ -67,19 +87,31 @@ bool WasRemoved(const wire::Model& record, VersionId id, uint64_t sequence);
 bool WasResetBefore(const wire::Model& record, uint64_t micros);
 
 // Says what there is instead, for a pull that gave up waiting.
-std::string ExplainAbsence(const wire::Model& record, std::optional<uint64_t> number);
+std::string ExplainAbsence(const wire::Model& record, std::optional<uint64_t> number,
+                           const std::optional<std::string>& run);
 
 // ---- Changes. Applying one twice is the same as applying it once.
 
-// Makes `run` the current one, which fences the one before.
-absl::Status EnterRun(wire::Model& record, const std::string& run);
+// Adds a life, whose run becomes the current one. That fences the lives of other runs, and those
+// that are listed.
+absl::Status BeginLife(wire::Model& record, const wire::Life& life,
+                       const std::vector<uint64_t>& replaced);
+
+// Adds a death or a first reader to what is known of the life with that ID.
+void AddNews(wire::Life& life, const wire::Life& news);
+void AddNews(wire::Model& record, const wire::Life& news);
 
 // Each does nothing if the attempt already has an outcome.
 void Commit(wire::Model& record, const wire::Attempt& attempt, const wire::Version& version,
-            int keep);
+            bool persistent);
 void Abort(wire::Model& record, const wire::Attempt& attempt, int world_size,
            const absl::Status& cause);
 
+// A pinned version does not count against `keep`, and only `rm` takes it.
+absl::Status AddPin(wire::Model& record, const wire::Model::Pin& pin);
+void RemovePin(wire::Model& record, uint64_t id);
+
+// Unless it is pinned.
 void Retire(wire::Model& record, VersionId id);
 void RemoveVersion(wire::Model& record, VersionId id);
 

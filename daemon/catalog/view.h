@@ -32,18 +32,22 @@ struct Members {
 using MembersRef = std::shared_ptr<const Members>;
 
 using HoldingsByNode = std::map<std::string, std::shared_ptr<const wire::Holding>>;
+using RostersByNode = std::map<std::string, std::shared_ptr<const wire::Roster>>;
 
 struct ModelView {
   ModelKey key;
   ModelRecord record = std::make_shared<wire::Model>();
   ModelRecord followed;  // If `record` is a group's: its model's, as of the same moment.
-  std::map<uint64_t, std::shared_ptr<const wire::SealedPart>> sealed_parts;  // By ID.
+  std::map<uint64_t, std::shared_ptr<const wire::SealedPart>> sealed_parts;          // By ID.
+  std::shared_ptr<const RostersByNode> rosters = std::make_shared<RostersByNode>();  // The model's.
   MembersRef members;
   absl::Status catalog;  // Why this may be out of date, if it may.
   uint64_t serial = 0;   // Grows with every change to the above.
 
-  // This changes with every pull in the cluster, so nobody is told when it does.
+  // This changes with every pull in the cluster, so only those who ask are told when it does.
   std::shared_ptr<const HoldingsByNode> holdings = std::make_shared<HoldingsByNode>();
+
+  const wire::Model& model() const { return followed != nullptr ? *followed : *record; }
 };
 
 }  // namespace rdmad

@@ -122,6 +122,10 @@ class Server final : public GrpcServer {
     Accept(&Service::RequestDigest);
     Accept(&Service::RequestListVersions);
     Accept(&Service::RequestRemove);
+    Accept(&Service::RequestPin);
+    Accept(&Service::RequestListReaders);
+    Accept(&Service::RequestWaitInstalled);
+    Accept(&Service::RequestLeave);
     Accept(&Service::RequestGetStatus);
     Accept(&Service::RequestGetTimeline);
     Accept(&Service::RequestListDevices);

@@ -16,14 +16,15 @@
 namespace rdmad {
 namespace {
 
-std::string DescribeClient(int socket) {
+ucred IdentifyClient(int socket) {
   ucred peer = {};
   socklen_t size = sizeof(peer);
-  // The ID is zero for a process that our PID namespace cannot see.
-  if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0 || peer.pid == 0) {
-    return "a client in another container";
-  }
-  return absl::StrCat("pid ", peer.pid);
+  return getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 ? peer : ucred();
+}
+
+// The ID is zero for a process that our PID namespace cannot see.
+std::string DescribeClient(const ucred& peer) {
+  return peer.pid == 0 ? "a client in another container" : absl::StrCat("pid ", peer.pid);
 }
 
 class Session final : public Poller::Source, public std::enable_shared_from_this<Session> {
@@ -33,7 +34,8 @@ class Session final : public Poller::Source, public std::enable_shared_from_this
         node_(node),
         id_{node.runtime.Random()},
         seat_(std::move(seat)) {
-    OpenSession(node_, {id_, DescribeClient(fd())});
+    const ucred peer = IdentifyClient(fd());
+    OpenSession(node_, {id_, DescribeClient(peer), peer.uid});
     v1::Greeting greeting;
     greeting.set_session(static_cast<uint64_t>(id_));
     Send({greeting.SerializeAsString()});
@@ -82,8 +84,8 @@ class Listener final : public Poller::Source {
     // Out of descriptors, the listener stays readable; waiting for a tick avoids a busy loop.
     if (!socket.valid()) return errno == EAGAIN ? Poller::Next::kReadable : Poller::Next::kTick;
     if (std::cmp_greater(seats_.use_count(), kMaxSessions)) {
-      LogWarning("refused %s: %d clients are connected", DescribeClient(socket.get()),
-                 kMaxSessions);
+      LogWarning("refused %s: %d clients are connected",
+                 DescribeClient(IdentifyClient(socket.get())), kMaxSessions);
     } else {
       poller_.Wake(std::make_shared<Session>(std::move(socket), node_, seats_));
     }

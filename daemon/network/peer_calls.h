@@ -9,8 +9,8 @@ namespace rdmad {
 // The protocols that this release speaks. The newest changes whenever daemons of two releases could
 // misunderstand each other. A request must be one that the oldest allows, unless a response from
 // that peer has named a newer.
-inline constexpr uint32_t kOldestPeerProtocol = 1;
-inline constexpr uint32_t kPeerProtocol = 1;
+inline constexpr uint32_t kOldestPeerProtocol = 2;
+inline constexpr uint32_t kPeerProtocol = 2;
 
 inline constexpr absl::Duration kPeerCallTimeout = absl::Seconds(10);
 

@@ -30,6 +30,8 @@ wire::Version Summarise(const CompleteVersion& complete, const Manifest& manifes
   wire::Version version;
   version.set_run(first.attempt().run());
   version.set_number(first.attempt().version());
+  version.set_life(first.attempt().life());
+  version.set_keep(first.keep());
   version.set_metadata(first.metadata());
   version.set_tensors(manifest.tensors().size());
   version.set_bytes(manifest.size_bytes());
@@ -45,6 +47,19 @@ wire::Version Summarise(const CompleteVersion& complete, const Manifest& manifes
   return version;
 }
 
+// A pipeline stage may rightly have nothing to quantise, so only the whole version can tell.
+absl::Status CheckFp8WasMade(const CompleteVersion& complete) {
+  bool asked = false;
+  for (const auto& [part, address] : complete.ranks) {
+    if (part->fp8_made()) return absl::OkStatus();
+    asked = asked || part->fp8_asked();
+  }
+  if (!asked) return absl::OkStatus();
+  return InvalidArgument(
+      "fp8= matches no fp32, bf16 or fp16 tensor of two dimensions or more, on any rank; check its "
+      "patterns against the tensors' names, or leave it out");
+}
+
 }  // namespace
 
 class Committer::Job final : public Activity {
@@ -58,6 +73,7 @@ class Committer::Job final : public Activity {
   uint64_t id() const { return version_.ranks.front().part->id(); }
 
   void Start() {
+    if (const absl::Status made = CheckFp8WasMade(version_); !made.ok()) return done_(made);
     std::vector<LayoutSource> layouts;
     layouts.reserve(version_.ranks.size());
     for (const auto& [part, address] : version_.ranks) layouts.push_back({part->layout(), address});
@@ -122,9 +138,9 @@ class Committer::Job final : public Activity {
   void Record() {
     wire::Version version = Summarise(version_, *manifest_);
     version.set_sequence(context_.WallMicros());
-    const Catalog::Change commit = [first = version_.ranks.front().part,
-                                    version](wire::Model& record) {
-      rdmad::Commit(record, first->attempt(), version, first->keep());
+    const Catalog::Change commit = [first = version_.ranks.front().part, version,
+                                    persistent = context_.config.persist](wire::Model& record) {
+      rdmad::Commit(record, first->attempt(), version, persistent);
       return absl::OkStatus();
     };
     context_.catalog.Send(

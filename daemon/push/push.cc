@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/text.h"
 #include "daemon/catalog/catalog.h"
+#include "daemon/catalog/roster.h"
 #include "daemon/disk/archive.h"
 #include "daemon/limits.h"
 #include "daemon/log.h"
@@ -20,6 +21,16 @@ namespace {
 
 constexpr absl::Duration kPushRetryInterval = absl::Milliseconds(200);
 
+// A trainer that is in the way may have just ended, and the news be on its way.
+constexpr absl::Duration kSuccessionPatience = absl::Seconds(1);
+
+Catalog::Change Aborting(const wire::Attempt& attempt, int world_size, const absl::Status& cause) {
+  return [=](wire::Model& record) {
+    Abort(record, attempt, world_size, cause);
+    return absl::OkStatus();
+  };
+}
+
 }  // namespace
 
 Push::Push(const NodeContext& context, uint64_t id, PushSpec spec, std::string client, Admit admit,
@@ -31,12 +42,12 @@ Push::Push(const NodeContext& context, uint64_t id, PushSpec spec, std::string c
       client_(std::move(client)),
       admit_(std::move(admit)),
       started_(Now()),
-      stopwatch_(context, absl::StrCat("push of rank ", spec_.rank)),
+      stopwatch_(context, absl::StrCat("push of rank ", claim_.rank)),
       begun_(std::move(begun)),
       finished_(std::move(finished)),
       waiter_(*this, [this] { return DescribeOutcome(); }),
       deadline_(started_ + spec_.timeout) {
-  context_.planner.Send(&Planner::GetPartIndex, spec_.layout, spec_.rank, spec_.world_size,
+  context_.planner.Send(&Planner::GetPartIndex, spec_.layout, claim_.rank, claim_.world_size,
                         IfOk<PartIndexRef>([this](PartIndexRef index) {
                           index_ = std::move(index);
                           FindMetadata();
@@ -55,7 +66,7 @@ void Push::FindMetadata() {
 }
 
 void Push::AwaitStore() {
-  if (!context_.config.persist) return Enter();
+  if (!context_.config.persist) return ReadCatalog();
   deadline_timer_ = At(deadline_, [this] {
     OnError(
         DeadlineExceeded("timed out on the store, which is %d versions behind or is still being "
@@ -63,35 +74,56 @@ void Push::AwaitStore() {
                          kMaxUnwrittenVersions));
   });
   context_.archive.Send(&Archive::AdmitPush, spec_.model,
-                        Then<void>([this](const absl::Status&) { Enter(); }));
+                        Then<void>([this](const absl::Status&) { ReadCatalog(); }));
 }
 
-void Push::Enter() {
+void Push::ReadCatalog() {
   context_.catalog.Send(&Catalog::Read, spec_.model,
-                        IfOk<ModelView>([this](ModelView view) { OnFirstView(std::move(view)); }));
+                        IfOk<ModelView>(std::bind_front(&Push::SeekLife, this)));
 }
 
-void Push::OnFirstView(ModelView view) {
-  // An empty record says nothing until the catalog has settled, and would give a wrong attempt.
-  if (!view.members->settled && view.record->runs().empty()) {
-    deadline_timer_ = At(deadline_, [this, why = view.catalog] {
-      OnError(
-          DeadlineExceeded("timed out on the catalog%s%s", why.ok() ? "" : ": ", why.message()));
-    });
-    return context_.catalog.Send(
-        &Catalog::NextChange, spec_.model, view.serial,
-        IfOk<ModelView>([this](ModelView next) { OnFirstView(std::move(next)); }));
-  }
+// This runs again whenever a ruling could not be acted on.
+void Push::SeekLife(ModelView view) {
   deadline_timer_.Cancel();
-  absl::StatusOr<wire::Attempt> admitted = admit_(*this, view);
-  if (!admitted.ok()) return OnError(admitted.status());
-  attempt_ = *std::move(admitted);
   view_ = std::move(view);
-  Allocate();
+  attempt_.reset();
+  Ruling ruling = RuleOn(claim_, view_, runtime().Random() | 1U);
+  // Until the catalog has settled, who is missing from it may not have gone.
+  if (ruling.kind != Ruling::Kind::kJoin && !view_.members->settled) {
+    const absl::Status& why = view_.catalog;
+    return AwaitChange(deadline_, DeadlineExceeded("timed out on the catalog%s%s",
+                                                   why.ok() ? "" : ": ", why.message()));
+  }
+  if (ruling.kind == Ruling::Kind::kDefer) {
+    deferred_until_ = deferred_until_.value_or(std::min(deadline_, Now() + kSuccessionPatience));
+    return AwaitChange(*deferred_until_, ruling.refusal);
+  }
+  if (ruling.spoiled) {
+    context_.catalog.Send(&Catalog::Update, spec_.model,
+                          Aborting(*ruling.spoiled, claim_.world_size, ruling.refusal),
+                          Now() + kSessionLifetime, Reply<ModelRecord>());
+  }
+  if (const absl::Status taken = TakeAttempt(std::move(ruling)); !taken.ok()) return OnError(taken);
+  if (ruling_.kind == Ruling::Kind::kJoin) Enrol({});
+  segment_ == nullptr ? Allocate() : OnSegmentReady();
 }
 
-// Memory comes after admission and before the run, so that a push which is refused evicts nothing,
-// and one which does not fit fences nobody.
+void Push::AwaitChange(absl::Time until, absl::Status otherwise) {
+  deadline_timer_ = At(until, [this, error = std::move(otherwise)] { OnError(error); });
+  context_.catalog.Send(&Catalog::NextChange, spec_.model, view_.serial,
+                        IfOk<ModelView>(std::bind_front(&Push::SeekLife, this)));
+}
+
+absl::Status Push::TakeAttempt(Ruling ruling) {
+  RDMAD_RETURN_IF_ERROR(ruling.refusal);
+  RDMAD_ASSIGN_OR_RETURN(attempt_, admit_(spec_, ruling.life, view_));
+  ruling_ = std::move(ruling);
+  ruled_serial_ = view_.serial;
+  return absl::OkStatus();
+}
+
+// Memory comes after admission and before a new life, so that a push which is refused evicts
+// nothing, and one which does not fit fences nobody.
 void Push::Allocate() {
   context_.memory.Send(&Memory::Allocate,
                        Allocation{index_->size_bytes, Subject(), deadline_, spec_.session,
@@ -104,31 +136,69 @@ void Push::Allocate() {
 }
 
 void Push::TakePages() {
-  if (!context_.config.owns_pages || segment_->populated()) return EnterRunAndLend();
+  if (!context_.config.owns_pages || segment_->populated()) return OnSegmentReady();
   Offload(
       Work::kBlocking, [segment = segment_] { return segment->Populate(); },
       Then<void>(
-          [this](const absl::Status& taken) { taken.ok() ? EnterRunAndLend() : OnError(taken); }));
+          [this](const absl::Status& taken) { taken.ok() ? OnSegmentReady() : OnError(taken); }));
 }
 
-void Push::EnterRunAndLend() {
-  const auto lend = [this](const ModelRecord&) {
-    // The client would never learn of the loan, and so never end it.
-    if (begun_.abandoned()) return OnError(Aborted("the client stopped waiting"));
-    Lap(Phase::kAllocate);
-    state_ = State::kWriting;
-    v1::BeginPushResponse response;
-    response.set_push(id_);
-    response.set_version(attempt_->version());
-    response.set_segment(segment_->id());
-    response.set_host_staging(host_staging_);
-    begun_(std::move(response));
+void Push::OnSegmentReady() {
+  if (ruling_.kind == Ruling::Kind::kJoin || begun_.abandoned()) return Lend();
+  if (view_.serial != ruled_serial_) return SeekLife(view_);
+  deadline_timer_ =
+      At(deadline_, [this] { OnError(DeadlineExceeded("timed out on the catalog")); });
+  // The roster comes first, so that no node sees the life without its trainer.
+  Enrol(Then<void>([this, revision = view_.record->revision()](const absl::Status& enrolled) {
+    enrolled.ok() ? BeginLife(revision) : ReadCatalog();
+  }));
+}
+
+void Push::Enrol(Reply<void> reply) {
+  Roster::Trainer trainer = {.last_push = *attempt_,
+                             .mortal = spec_.mortal,
+                             .sequence = view_.record->last_sequence() + 1};
+  trainer.entry.set_life(attempt_->life());
+  trainer.entry.set_process(claim_.trainer.process());
+  trainer.entry.set_rank(claim_.rank);
+  trainer.entry.set_client(client_);
+  context_.roster.Send(&Roster::AddTrainer, spec_.session, spec_.model, std::move(trainer),
+                       std::move(reply));
+}
+
+void Push::BeginLife(uint64_t ruled_revision) {
+  const Catalog::Change begin = [ruling = ruling_, ruled_revision](wire::Model& record) {
+    if (record.revision() != ruled_revision && FindLife(record, ruling.life.id()) == nullptr) {
+      return Aborted("the model has changed since the ruling");
+    }
+    return rdmad::BeginLife(record, ruling.life, ruling.replaced);
   };
-  if (IsCurrentRun(*view_.record, spec_.run) || begun_.abandoned()) return lend(view_.record);
-  const Catalog::Change enter = [run = spec_.run](wire::Model& record) {
-    return EnterRun(record, run);
+  const auto on_answer = [this](const absl::StatusOr<ModelRecord>& before) {
+    if (absl::IsAborted(before.status())) return ReadCatalog();
+    if (!before.ok()) return OnError(before.status());
+    if (!(*before)->runs().empty() && !IsCurrentRun(**before, attempt_->run())) {
+      LogInfo("%s of model %s has started", DescribeRun(attempt_->run()), Quote(spec_.model.model));
+    }
+    Lend();
   };
-  context_.catalog.Send(&Catalog::Update, spec_.model, enter, deadline_, IfOk<ModelRecord>(lend));
+  deadline_timer_.Cancel();
+  context_.catalog.Send(&Catalog::Update, spec_.model, begin, deadline_,
+                        Then<ModelRecord>(on_answer));
+}
+
+void Push::Lend() {
+  // The client would never learn of the loan, and so never end it.
+  if (begun_.abandoned()) return OnError(Aborted("the client stopped waiting"));
+  Lap(Phase::kAllocate);
+  state_ = State::kWriting;
+  v1::BeginPushResponse response;
+  response.set_push(id_);
+  response.set_version(attempt_->version());
+  response.set_run(attempt_->run());
+  response.set_life(attempt_->life());
+  response.set_segment(segment_->id());
+  response.set_host_staging(host_staging_);
+  begun_(std::move(response));
 }
 
 // Only the steps above fail this way.
@@ -139,8 +209,14 @@ void Push::OnError(const absl::Status& error) {
   client_knows_ = true;
   state_ = State::kOver;
   segment_.reset();
-  if (undecided() && spec_.world_size > 1) {
-    RequestAbort(WithContext(error, absl::StrCat("rank ", spec_.rank, " could not push")));
+  if (undecided() && claim_.world_size > 1) {
+    // The other ranks may have begun a life meanwhile, and it is they who must hear.
+    if (ruling_.kind == Ruling::Kind::kBegin) {
+      const Ruling now = RuleOn(claim_, view_, attempt_->life());
+      if (now.kind == Ruling::Kind::kJoin)
+        attempt_ = NextAttempt(*view_.record, now.life, attempt_->version());
+    }
+    RequestAbort(WithContext(error, absl::StrCat("rank ", claim_.rank, " could not push")));
   } else {
     SetOutcome(error);
   }
@@ -167,21 +243,32 @@ absl::Status Push::End(const v1::EndPushRequest& request) {
   state_ = State::kOver;
   if (!request.error().empty()) {
     client_knows_ = true;
-    RequestAbort(Aborted("rank %d gave up: %s", spec_.rank, request.error()));
+    RequestAbort(Aborted("rank %d gave up: %s", claim_.rank, request.error()));
   } else if (undecided()) {
-    Seal({request.checksums().begin(), request.checksums().end()});
+    Seal(request);
   }
   segment_.reset();
   FinishIfOver();
   return absl::OkStatus();
 }
 
-void Push::Seal(std::vector<uint64_t> checksums) {
+void Push::Seal(const v1::EndPushRequest& request) {
+  std::vector<uint64_t> checksums(request.checksums().begin(), request.checksums().end());
   Lap(Phase::kSnapshot);
   state_ = State::kSealed;
   context_.versions.Send(&Versions::AddPart, std::make_shared<const Part>(
                                                  Part{id_, spec_.model, attempt_->version(), index_,
                                                       segment_, metadata_, std::move(checksums)}));
+  sealed_.set_id(id_);
+  *sealed_.mutable_attempt() = *attempt_;
+  sealed_.set_rank(claim_.rank);
+  sealed_.set_world_size(claim_.world_size);
+  *sealed_.mutable_holder() = context_.self;
+  sealed_.set_layout(index_->layout->document->id);
+  sealed_.set_metadata(spec_.metadata);
+  sealed_.set_keep(spec_.keep);
+  sealed_.set_fp8_asked(request.fp8_asked());
+  sealed_.set_fp8_made(request.fp8_made());
   announced_ = true;
   Announce();
   deadline_ = Now() + spec_.timeout;
@@ -212,8 +299,8 @@ void Push::Wait(absl::Duration wait, Reply<v1::WaitCommitResponse> reply) {
 
 void Push::OnClientGone() {
   const absl::Status gone =
-      Aborted("rank %d (%s on node %s) died or disconnected before the commit", spec_.rank, client_,
-              Quote(context_.config.name));
+      Aborted("rank %d (%s on node %s) died or disconnected before the commit", claim_.rank,
+              client_, Quote(context_.config.name));
   if (state_ == State::kPreparing) return OnError(gone);
   if (state_ == State::kWriting) state_ = State::kOver;
   client_knows_ = true;
@@ -225,17 +312,7 @@ void Push::OnClientGone() {
 // ---- The catalog
 
 void Push::Announce() {
-  if (!announced_) return;
-  wire::SealedPart part;
-  part.set_id(id_);
-  *part.mutable_attempt() = *attempt_;
-  part.set_rank(spec_.rank);
-  part.set_world_size(spec_.world_size);
-  *part.mutable_holder() = context_.self;
-  part.set_layout(index_->layout->document->id);
-  part.set_metadata(spec_.metadata);
-  part.set_keep(spec_.keep);
-  context_.catalog.Send(&Catalog::Announce, spec_.model, std::move(part));
+  if (announced_) context_.catalog.Send(&Catalog::Announce, spec_.model, sealed_);
 }
 
 void Push::Unannounce() {
@@ -253,7 +330,8 @@ void Push::OnMembersChanged(const MembersRef& members) {
 }
 
 void Push::Review() {
-  if (!undecided()) return;
+  // A life that has yet to begin is ruled on afresh.
+  if (!undecided() || (state_ == State::kPreparing && ruling_.kind == Ruling::Kind::kBegin)) return;
   if (std::optional<absl::Status> outcome = OutcomeOf(*view_.record, *attempt_)) {
     return Decide(*std::move(outcome));
   }
@@ -261,7 +339,7 @@ void Push::Review() {
   std::map<int, std::shared_ptr<const wire::SealedPart>> ranks;
   if (const absl::Status sound = CollectRanks(ranks); !sound.ok()) return RequestAbort(sound);
   // Parts return to a restarted catalog in any order, but versions must commit in theirs.
-  const bool complete = view_.members->settled && std::cmp_equal(ranks.size(), spec_.world_size);
+  const bool complete = view_.members->settled && std::cmp_equal(ranks.size(), claim_.world_size);
   // Another node's rank 0 may show before this one's own does, and is not this one's to commit.
   if (complete && ranks.begin()->second->id() == id_ && !committing_) StartCommit(ranks);
 }
@@ -272,10 +350,10 @@ absl::Status Push::CollectRanks(std::map<int, std::shared_ptr<const wire::Sealed
         view_.members->Find(part->holder()) == nullptr) {
       continue;
     }
-    if (part->world_size() != spec_.world_size) {
+    if (part->world_size() != claim_.world_size) {
       return InvalidArgument(
-          "rank %d has world size %d but rank %d has %d; give every rank the same", spec_.rank,
-          spec_.world_size, part->rank(), part->world_size());
+          "rank %d has world size %d but rank %d has %d; give every rank the same", claim_.rank,
+          claim_.world_size, part->rank(), part->world_size());
     }
     if (const auto [earlier, is_new] = ranks.try_emplace(part->rank(), part); !is_new) {
       return InvalidArgument(
@@ -310,12 +388,8 @@ void Push::StartCommit(const std::map<int, std::shared_ptr<const wire::SealedPar
 
 void Push::RequestAbort(const absl::Status& cause) {
   if (!undecided() || std::exchange(aborting_, true)) return;
-  const Catalog::Change abort = [attempt = *attempt_, world_size = spec_.world_size,
-                                 cause](wire::Model& record) {
-    Abort(record, attempt, world_size, cause);
-    return absl::OkStatus();
-  };
-  context_.catalog.Send(&Catalog::Update, spec_.model, abort, Now() + kSessionLifetime,
+  context_.catalog.Send(&Catalog::Update, spec_.model,
+                        Aborting(*attempt_, claim_.world_size, cause), Now() + kSessionLifetime,
                         Then<ModelRecord>([this, cause](const absl::StatusOr<ModelRecord>&) {
                           retry_timer_ = After(kPushRetryInterval, [this, cause] {
                             aborting_ = false;
@@ -327,7 +401,7 @@ void Push::RequestAbort(const absl::Status& cause) {
 void Push::Decide(absl::Status outcome) {
   if (outcome.ok()) {
     const wire::Version* version =
-        FindVersion(*view_.record, attempt_->version(), spec_.run).value_or(nullptr);
+        FindVersion(*view_.record, attempt_->version(), attempt_->run()).value_or(nullptr);
     const auto is_ours = [this](const wire::Version::Part& part) { return part.id() == id_; };
     if (state_ != State::kSealed ||
         (version != nullptr && std::ranges::none_of(version->parts(), is_ours))) {
@@ -347,7 +421,7 @@ void Push::Decide(absl::Status outcome) {
   }
   if (!outcome.ok()) {
     LogWarning("%s did not commit: %s", Subject(), outcome.message());
-  } else if (spec_.rank == 0) {
+  } else if (claim_.rank == 0) {
     LogInfo("committed %s", DescribeVersion(spec_.model, attempt_->version()));
   }
   FinishIfOver();
@@ -385,30 +459,45 @@ void Push::FinishIfOver() {
 // ---- Words
 
 void Push::Lap(Phase phase) {
-  stopwatch_.Lap({spec_.model, spec_.run, attempt_->version()}, phase, index_->size_bytes);
+  stopwatch_.Lap({spec_.model, attempt_->run(), attempt_->version()}, phase, index_->size_bytes);
 }
 
 std::string Push::Subject() const {
-  const std::optional<uint64_t> version = attempt_ ? attempt_->version() : spec_.version;
+  const std::optional<uint64_t> version = attempt_ ? attempt_->version() : claim_.version;
   const std::string what =
       version ? DescribeVersion(spec_.model, *version) : "model " + Quote(spec_.model.model);
-  return spec_.world_size == 1 ? what : absl::StrCat("rank ", spec_.rank, " of ", what);
+  return claim_.world_size == 1 ? what : absl::StrCat("rank ", claim_.rank, " of ", what);
 }
 
 std::string Push::ExplainWait() const {
   if (persisting_) return "waiting for the store";
   if (state_ != State::kSealed) return "waiting for this rank's shards";
-  if (!seen_ranks_.contains(spec_.rank) || !view_.members->settled) {
+  if (!seen_ranks_.contains(claim_.rank) || !view_.members->settled) {
     return "waiting for the catalog";
   }
   std::vector<int> missing;
-  for (int rank = 0; rank < spec_.world_size; ++rank) {
+  for (int rank = 0; rank < claim_.world_size; ++rank) {
     if (!seen_ranks_.contains(rank)) missing.push_back(rank);
   }
   if (!missing.empty()) {
-    return absl::StrCat("waiting for ", FormatRanks(missing), " of ", spec_.world_size, " to push");
+    return absl::StrCat("waiting for ", FormatRanks(missing), " of ", claim_.world_size, " to push",
+                        ExplainStrangers());
   }
   return absl::StrCat("waiting for node ", Quote(seen_ranks_.at(0).node()), " to commit");
+}
+
+std::string Push::ExplainStrangers() const {
+  for (const auto& [id, part] : view_.sealed_parts) {
+    if (part->attempt().version() != attempt_->version() ||
+        part->attempt().life() == attempt_->life()) {
+      continue;
+    }
+    return absl::StrFormat(
+        ". Node %s has a rank %d with that number, but of another job, or another life of this "
+        "one; start all of a trainer's ranks together, as one user",
+        Quote(part->holder().node()), part->rank());
+  }
+  return "";
 }
 
 v1::WaitCommitResponse Push::DescribeOutcome() const {

@@ -11,6 +11,7 @@
 #include "daemon/monitor/stopwatch.h"
 #include "daemon/node_context.h"
 #include "daemon/planner/part_layout.h"
+#include "daemon/push/succession.h"
 #include "daemon/session.h"
 #include "daemon/status_report.h"
 #include "transports/segment.h"
@@ -21,10 +22,8 @@ namespace rdmad {
 struct PushSpec {
   SessionId session = {};
   ModelKey model;
-  std::string run;
-  std::optional<uint64_t> version;
-  int rank = 0;
-  int world_size = 1;
+  Claim claim;
+  bool mortal = false;  // Its client has promised to Leave.
   ContentId layout;
   ContentId metadata;
   int keep = 0;
@@ -37,8 +36,9 @@ struct PushSpec {
 // commit.
 class Push final : public Activity {
  public:
-  // Gives the push its attempt, or refuses it.
-  using Admit = std::function<absl::StatusOr<wire::Attempt>(const Push&, const ModelView&)>;
+  // Gives the push its attempt in that life, or refuses it.
+  using Admit = std::function<absl::StatusOr<wire::Attempt>(const PushSpec&, const wire::Life&,
+                                                            const ModelView&)>;
 
   // `finished` is answered when this may be destroyed.
   Push(const NodeContext& context, uint64_t id, PushSpec spec, std::string client, Admit admit,
@@ -72,12 +72,17 @@ class Push final : public Activity {
   void OnError(const absl::Status& error) override;
   void FindMetadata();
   void AwaitStore();
-  void Enter();
-  void OnFirstView(ModelView view);
+  void ReadCatalog();
+  void SeekLife(ModelView view);
+  void AwaitChange(absl::Time until, absl::Status otherwise);
+  absl::Status TakeAttempt(Ruling ruling);
   void Allocate();
   void TakePages();
-  void EnterRunAndLend();
-  void Seal(std::vector<uint64_t> checksums);
+  void OnSegmentReady();
+  void Enrol(Reply<void> reply);
+  void BeginLife(uint64_t ruled_revision);
+  void Lend();
+  void Seal(const v1::EndPushRequest& request);
   void Withdraw();
 
   void Review();
@@ -94,11 +99,13 @@ class Push final : public Activity {
   void Lap(Phase phase);
   std::string Subject() const;
   std::string ExplainWait() const;
+  std::string ExplainStrangers() const;
   v1::WaitCommitResponse DescribeOutcome() const;
 
   const NodeContext& context_;
   const uint64_t id_;
   const PushSpec spec_;
+  const Claim& claim_ = spec_.claim;
   const std::string client_;
   const Admit admit_;
   const absl::Time started_;
@@ -113,7 +120,11 @@ class Push final : public Activity {
   SegmentRef segment_;
   std::string host_staging_;
   ModelView view_;
+  Ruling ruling_;
+  uint64_t ruled_serial_ = 0;  // Of the view that it was made on.
+  std::optional<absl::Time> deferred_until_;
   std::optional<wire::Attempt> attempt_;
+  wire::SealedPart sealed_;
   std::map<int, wire::Process> seen_ranks_;
   bool announced_ = false;
   bool committing_ = false;

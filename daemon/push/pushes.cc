@@ -10,7 +10,7 @@ namespace rdmad {
 Pushes::Pushes(const NodeContext& context) : Actor(context.pushes), context_(context) {}
 
 void Pushes::OnSessionOpened(const SessionInfo& session) {
-  sessions_[session.id] = {session.client, Now()};
+  sessions_[session.id] = {session.client, session.uid, Now()};
 }
 
 void Pushes::OnSessionClosed(SessionId session) {
@@ -32,6 +32,7 @@ void Pushes::Begin(PushSpec spec, Reply<v1::BeginPushResponse> reply) {
   // This may be a second try by a client that was interrupted while it waited for memory.
   for (const auto& [id, push] : pushes_) push->WithdrawIfAbandoned();
   ++session->second.pushes;
+  spec.claim.uid = session->second.uid;
   const uint64_t id = runtime().Random();
   auto on_finished = Then<void>([this, id, owner = spec.session](const absl::Status&) {
     pushes_.erase(id);
@@ -80,26 +81,31 @@ void Pushes::Report(Reply<StatusReport> reply) {
   reply(std::move(report));
 }
 
-absl::StatusOr<wire::Attempt> Pushes::Admit(const Push& push, const ModelView& view) {
-  const PushSpec& spec = push.spec();
-  wire::Attempt attempt = NextAttempt(*view.record, spec.run, spec.version);
+absl::StatusOr<wire::Attempt> Pushes::Admit(const PushSpec& spec, const wire::Life& life,
+                                            const ModelView& view) {
+  const Claim& claim = spec.claim;
+  wire::Attempt attempt = NextAttempt(*view.record, life, claim.version);
   std::set<uint64_t> pending;
   for (const Push* other : Undecided(spec.model)) {
-    if (other->spec().run != spec.run) continue;
-    pending.insert(other->attempt()->version());
-    if (other->spec().rank != spec.rank || !SameAttempt(*other->attempt(), attempt)) continue;
+    const wire::Attempt& theirs = *other->attempt();
+    if (theirs.run() != life.run()) continue;
+    pending.insert(theirs.version());
+    // What is left of another life's ranks is not in the way, since no version mixes the two.
+    const bool is_twin = SameAttempt(theirs, attempt) ||
+                         (claim.world_size == 1 && theirs.version() == attempt.version());
+    if (other->spec().claim.rank != claim.rank || !is_twin) continue;
     // Ranks that each guessed the number after a pending one could disagree, and mix two steps.
-    if (spec.version || spec.world_size > 1) {
+    if (claim.version || claim.world_size > 1) {
       return AlreadyExists(
           "rank %d is already pushing version %d; give each process its own rank, and each step "
           "its own version",
-          spec.rank, attempt.version());
+          claim.rank, attempt.version());
     }
-    attempt = NextAttempt(*view.record, spec.run, attempt.version() + 1);
+    attempt = NextAttempt(*view.record, life, attempt.version() + 1);
   }
   // The rest of a version that has begun here is not new work.
   if (draining_ && !pending.contains(attempt.version())) return Draining(context_.config.name);
-  RDMAD_RETURN_IF_ERROR(CheckMayPush(*view.record, spec.run, attempt.version()));
+  RDMAD_RETURN_IF_ERROR(CheckMayPush(*view.record, life.run(), attempt.version()));
   if (pending.size() >= kMaxPendingVersions && !pending.contains(attempt.version())) {
     return ResourceExhausted(
         "%d versions are waiting to commit, from version %d on; check that every rank pushes",
@@ -116,12 +122,12 @@ absl::Status Pushes::TellOfRecentAbort(const PushSpec& spec, const wire::Attempt
   auto& [outcome, seen, told_ranks] = found->second;
   const bool was_expected = outcome.attempt().run() == attempt.run() &&
                             outcome.attempt().version() == attempt.version() &&
-                            outcome.world_size() == spec.world_size && spec.world_size > 1 &&
-                            sessions_.at(spec.session).opened < seen;
+                            outcome.world_size() == spec.claim.world_size &&
+                            spec.claim.world_size > 1 && sessions_.at(spec.session).opened < seen;
   const bool retry_under_way = std::ranges::any_of(view.sealed_parts, [&](const auto& entry) {
     return SameAttempt(entry.second->attempt(), attempt);
   });
-  if (!was_expected || retry_under_way || !told_ranks.insert(spec.rank).second) {
+  if (!was_expected || retry_under_way || !told_ranks.insert(spec.claim.rank).second) {
     return absl::OkStatus();
   }
   return Aborted("it has already failed: %s", outcome.error());
@@ -141,7 +147,8 @@ void Pushes::NoteAbort(const ModelView& view, const std::vector<Push*>& undecide
   }
   RecentAbort& abort = recent_aborts_[view.key] = {latest, Now()};
   for (const Push* push : undecided) {
-    if (SameAttempt(*push->attempt(), latest.attempt())) abort.told_ranks.insert(push->spec().rank);
+    if (SameAttempt(*push->attempt(), latest.attempt()))
+      abort.told_ranks.insert(push->spec().claim.rank);
   }
 }
 

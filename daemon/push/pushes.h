@@ -32,6 +32,7 @@ class Pushes final : public Actor {
  private:
   struct Session {
     std::string client;
+    uint32_t uid = 0;
     absl::Time opened;
     size_t pushes = 0;
   };
@@ -44,7 +45,8 @@ class Pushes final : public Actor {
     std::set<int> told_ranks;
   };
 
-  absl::StatusOr<wire::Attempt> Admit(const Push& push, const ModelView& view);
+  absl::StatusOr<wire::Attempt> Admit(const PushSpec& spec, const wire::Life& life,
+                                      const ModelView& view);
   absl::Status TellOfRecentAbort(const PushSpec& spec, const wire::Attempt& attempt,
                                  const ModelView& view);
   void NoteAbort(const ModelView& view, const std::vector<Push*>& undecided);

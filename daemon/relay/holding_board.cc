@@ -1,10 +1,10 @@
 #include "daemon/relay/holding_board.h"
 
+#include <algorithm>
 #include <ranges>
 #include <utility>
 #include <vector>
 
-#include <algorithm>
 #include "daemon/catalog/catalog.h"
 
 namespace rdmad {
@@ -24,29 +24,58 @@ void HoldingBoard::OnCopiesChanged(const ModelKey& key) {
   if (!due) due = After(kCopiesDelay, [this, key] { Announce(key); });
 }
 
-void HoldingBoard::OnInstalled(SessionId session, const Stage& stage) {
+HoldingBoard::Reader& HoldingBoard::Seated(const ModelKey& key, const Stage::Reader& reader) {
+  Reader& seated = models_[key].connected[{reader.session, reader.group, reader.rank}];
+  seated.entry.set_client(reader.client);
+  seated.entry.set_group(reader.group);
+  seated.entry.set_rank(reader.rank);
+  seated.entry.set_size(reader.size);
+  seated.entry.set_connected(true);
+  return seated;
+}
+
+void HoldingBoard::OnInstalled(const Stage& stage) {
   const FoundVersion* found = stage.staged();
   if (found == nullptr) return;
-  Reader& connected = models_[found->model].connected[session];
-  connected.installed = Sync::Of(found->model, found->version);
-  connected.sequence = found->version.sequence();
-  wire::Holding::Reader& reader = connected.entry;
-  reader.set_client(stage.reader().client);
-  reader.set_group(stage.reader().group);
-  reader.set_rank(stage.reader().rank);
-  reader.set_version_id(static_cast<uint64_t>(IdOf(found->version)));
-  reader.set_connected(true);
+  const Stage::Reader& who = stage.reader();
+  // A client that pulls first and then joins a group, or the reverse, is still one reader.
+  std::erase_if(models_[found->model].connected, [&](const auto& entry) {
+    const auto& [session, group, rank] = entry.first;
+    return session == who.session && group.empty() != who.group.empty() &&
+           entry.second.sequence != 0;
+  });
+  Reader& reader = Seated(found->model, who);
+  reader.sequence = found->version.sequence();
+  reader.entry.set_version_id(static_cast<uint64_t>(IdOf(found->version)));
+  reader.entry.set_run(found->version.run());
+  reader.entry.set_version_number(found->version.number());
+  reader.entry.set_installed_micros(context_.WallMicros());
   Announce(found->model);
+}
+
+void HoldingBoard::OnSubscribed(const ModelKey& key, const Stage::Reader& reader) {
+  Seated(key, reader);
+  Announce(key);
+}
+
+void HoldingBoard::OnUnsubscribed(const ModelKey& key, const Stage::Reader& reader) {
+  if (Seated(key, reader).sequence == 0) {
+    models_[key].connected.erase({reader.session, reader.group, reader.rank});
+  }
+  Announce(key);
 }
 
 void HoldingBoard::OnSessionClosed(SessionId session) {
   std::vector<ModelKey> changed;
   for (auto& [key, model] : models_) {
-    auto reader = model.connected.extract(session);
-    if (!reader) continue;
-    model.departed.emplace_back(std::move(reader.mapped().entry)).set_connected(false);
-    if (model.departed.size() > kDepartedRemembered) model.departed.pop_front();
-    changed.push_back(key);
+    auto seat = model.connected.lower_bound({session, "", 0});
+    for (; seat != model.connected.end() && std::get<SessionId>(seat->first) == session;
+         seat = model.connected.erase(seat)) {
+      changed.push_back(key);
+      if (seat->second.sequence == 0) continue;
+      model.departed.emplace_back(std::move(seat->second.entry)).set_connected(false);
+      if (model.departed.size() > kDepartedRemembered) model.departed.pop_front();
+    }
   }
   for (const ModelKey& key : changed) Announce(key);
 }
@@ -63,9 +92,13 @@ void HoldingBoard::OnModelChanged(const ModelView& view) {
     return FindVersion(*view.record, VersionId{reader.version_id()}) == nullptr;
   };
   // Once the model is removed, a client that stays connected must not keep its key alive (BOUNDED).
-  const bool removed = view.record->versions().empty();
-  if (removed) model->second.connected.clear();
-  if (std::erase_if(model->second.departed, is_retired) > 0 || removed) Announce(view.key);
+  const auto is_removed = [&](const auto& entry) {
+    const uint64_t sequence = entry.second.sequence;
+    return sequence != 0 && sequence <= view.record->removed_through();
+  };
+  const size_t dropped = std::erase_if(model->second.connected, is_removed) +
+                         std::erase_if(model->second.departed, is_retired);
+  if (dropped > 0) Announce(view.key);
 }
 
 void HoldingBoard::AnnounceAgain() {
@@ -77,17 +110,18 @@ void HoldingBoard::AnnounceAgain() {
 void HoldingBoard::Report(StatusReport& report) const {
   for (const auto& [key, model] : models_) {
     const auto record = records_.find(key);
-    if (model.connected.empty() || record == records_.end()) continue;
+    auto readers = std::views::values(model.connected) |
+                   std::views::filter([](const Reader& reader) { return reader.sequence != 0; });
+    if (readers.empty() || record == records_.end()) continue;
     const auto& versions = record->second->versions();
     const wire::Version& newest = *versions.rbegin();
-    const auto readers = std::views::values(model.connected);
     const Reader& stalest = *std::ranges::min_element(readers, {}, &Reader::sequence);
+    const uint64_t installed = stalest.entry.version_number();
     // Numbers compare only within a run.
-    const bool comparable =
-        newest.run() == stalest.installed.run && newest.number() >= stalest.installed.version;
+    const bool comparable = newest.run() == stalest.entry.run() && newest.number() >= installed;
     StatusReport::Lag& lag = *report.add_lags();
     SetName(key, *lag.mutable_name());
-    lag.set_versions(comparable ? newest.number() - stalest.installed.version
+    lag.set_versions(comparable ? newest.number() - installed
                                 : std::ranges::count_if(versions, [&](const wire::Version& v) {
                                     return v.sequence() > stalest.sequence;
                                   }));

@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <tuple>
 
 #include "daemon/session.h"
 #include "daemon/status_report.h"
@@ -12,13 +13,17 @@
 namespace rdmad {
 
 // Keeps the catalog told of this node's finished copies, for late joiners, and of what its readers
-// have installed, for `rdmactl ls`.
+// have installed, for `rdmactl ls` and for trainers.
 class HoldingBoard final : private Activity {
  public:
   HoldingBoard(const NodeContext& context, const StagingCache& cache);
 
   void OnCopiesChanged(const ModelKey& key);
-  void OnInstalled(SessionId session, const Stage& stage);
+  void OnInstalled(const Stage& stage);
+
+  // A subscriber is listed from the start. It goes with its subscription, unless it has installed.
+  void OnSubscribed(const ModelKey& key, const Stage::Reader& reader);
+  void OnUnsubscribed(const ModelKey& key, const Stage::Reader& reader);
   void OnSessionClosed(SessionId session);
   void OnModelChanged(const ModelView& view);
 
@@ -31,16 +36,17 @@ class HoldingBoard final : private Activity {
  private:
   struct Reader {
     wire::Holding::Reader entry;
-    Sync installed;
-    uint64_t sequence = 0;  // Of that version.
+    uint64_t sequence = 0;  // Of the version that it has installed, or zero.
   };
+  using Seat = std::tuple<SessionId, std::string, int>;  // With a group and a rank in it.
   struct Model {
-    std::map<SessionId, Reader> connected;
+    std::map<Seat, Reader> connected;
     std::deque<wire::Holding::Reader> departed;  // Oldest first, while their versions are kept.
     std::string announced;
     std::optional<Timer> due;
   };
 
+  Reader& Seated(const ModelKey& key, const Stage::Reader& reader);
   void Announce(const ModelKey& key);
 
   const NodeContext& context_;

@@ -270,6 +270,7 @@ void Memory::OnSurvey(const std::vector<Holdings>& owners) {
     blockers_.insert(blockers_.end(), owner.blockers.begin(), owner.blockers.end());
     evictable.insert(evictable.end(), owner.evictable.begin(), owner.evictable.end());
   }
+  std::ranges::stable_partition(evictable, &Holdings::Evictable::is_over);
   for (const auto& [allocation, reply, host_staging] : waiters_) {
     if (!reply.abandoned() && MakeRoom(allocation.size_bytes, LimitsOf(allocation), evictable))
       return;
@@ -292,12 +293,13 @@ absl::Status Memory::Shortage(const Allocation& allocation) const {
   std::vector<std::string> uses;
   for (const auto& [id, loan] : loans_) {
     if (loan.segment->gpu() != nullptr || !limit.Covers(loan.allocation.model)) continue;
-    uses.push_back(
-        absl::StrCat(FormatBytes(loan.segment->size_bytes()), " for ", loan.allocation.purpose));
+    uses.push_back(absl::StrCat(FormatBytes(loan.segment->size_bytes()), " for ",
+                                loan.allocation.purpose, " in namespace ",
+                                Quote(loan.allocation.model.name_space)));
   }
   return ResourceExhausted(
       "timed out waiting for %s of memory on node %s, where %s of %s is in use: %s.%s "
-      "Raise %s, or release or remove what is in the way",
+      "Raise %s, or release or remove what is in the way; `rdmactl ls --all` lists it",
       FormatBytes(allocation.size_bytes), Quote(context_.config.name),
       FormatBytes(is_quota ? limit.bytes - limit.room_bytes : host_.lent_bytes()),
       is_quota ? limit.Describe() : absl::StrCat("the ", FormatBytes(limit.bytes), " budget"),

@@ -45,6 +45,7 @@ struct Holdings {
     ModelKey model;
     uint64_t size_bytes = 0;
     std::function<void()> evict;  // Posts to the owner.
+    bool is_over = false;         // Its loop is, so it goes before any owner's others.
   };
   std::vector<Evictable> evictable;  // Least valuable first.
   std::vector<std::string> blockers;

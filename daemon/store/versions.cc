@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/text.h"
 #include "daemon/catalog/catalog.h"
+#include "daemon/catalog/lives.h"
 #include "daemon/log.h"
 
 namespace rdmad {
@@ -16,6 +17,13 @@ bool AnyIsLeased(const std::vector<PartRef>& parts, const std::vector<LeaseRef>&
   return std::ranges::any_of(leases, [&](const LeaseRef& lease) {
     return std::ranges::find_first_of(lease->parts, parts) != lease->parts.end();
   });
+}
+
+// Null if it may go to make room.
+const char* WhyKept(const ModelView& view, const wire::Version& version) {
+  if (IsPinned(*view.record, IdOf(version))) return " is pinned";
+  if (&version != &*view.record->versions().rbegin()) return nullptr;
+  return view.members->settled && Lives(view).IsOver(version) ? nullptr : " is the newest";
 }
 
 }  // namespace
@@ -37,11 +45,15 @@ void Versions::OnModelChanged(const ModelView& view) {
     models_.erase(view.key);
     return;
   }
-  if (std::exchange(model.record, view.record) == view.record || model.committed.empty()) return;
+  if (std::exchange(model.view, view).record == view.record || model.committed.empty()) return;
   DropRetired(model);
   // A model that has been removed will not be back for its segments.
   if (view.record->versions().empty())
     context_.memory.Send(&Memory::Trim, Reply<v1::TrimResponse>());
+}
+
+void Versions::OnMembersChanged(const MembersRef& members) {
+  for (auto& [key, model] : models_) model.view.members = members;
 }
 
 void Versions::Grant(const std::vector<uint64_t>& parts, LeaseTerms terms, Reply<LeaseRef> reply) {
@@ -89,20 +101,22 @@ void Versions::Survey(Reply<Holdings> reply) {
   }
   for (const auto& [key, model] : models_) {
     if (model.committed.empty()) continue;
-    for (const wire::Version& version : model.record->versions()) {
+    for (const wire::Version& version : model.view.record->versions()) {
       const std::vector<PartRef> parts = PartsHere(version);
       uint64_t host_bytes = 0;
       for (const PartRef& part : parts) {
         if (part->segment->gpu() == nullptr) host_bytes += part->segment->size_bytes();
       }
       if (host_bytes == 0 || AnyIsLeased(parts, leases)) continue;
-      if (&version == &*model.record->versions().rbegin()) {
-        holdings.blockers.push_back(DescribeVersion(key, version.number()) + " is the newest");
+      if (const char* why = WhyKept(model.view, version)) {
+        holdings.blockers.push_back(absl::StrCat(DescribeVersion(key, version.number()),
+                                                 " in namespace ", Quote(key.name_space), why));
         continue;
       }
       Holdings::Evictable& item = holdings.evictable.emplace_back();
       item.model = key;
       item.size_bytes = host_bytes;
+      item.is_over = Lives(model.view).IsOver(version);
       item.evict = [self = context_.versions, model_key = key, id = IdOf(version)] {
         self.Send(&Versions::Evict, model_key, id);
       };
@@ -125,7 +139,7 @@ void Versions::Report(Reply<StatusReport> reply) {
 
 void Versions::DropRetired(Model& model) {
   std::set<uint64_t> kept;
-  for (const wire::Version& version : model.record->versions()) {
+  for (const wire::Version& version : model.view.record->versions()) {
     for (const PartRef& part : PartsHere(version)) kept.insert(part->id);
   }
   std::erase_if(model.committed, [&](uint64_t id) {
@@ -137,21 +151,27 @@ void Versions::DropRetired(Model& model) {
 // Things may have changed since the survey.
 void Versions::Evict(const ModelKey& key, VersionId id) {
   if (!models_.contains(key)) return;
-  const wire::Model& record = *models_.at(key).record;
-  const wire::Version* version = FindVersion(record, id);
-  if (version == nullptr || version == &*record.versions().rbegin()) return;
+  Model& model = models_.at(key);
+  const wire::Version* version = FindVersion(*model.view.record, id);
+  if (version == nullptr || WhyKept(model.view, *version) != nullptr) return;
   const std::vector<PartRef> parts = PartsHere(*version);
   if (parts.empty() || AnyIsLeased(parts, LiveLeases())) return;
 
+  // The parts go when the record has let go of them, so that a pin cannot come too late. Without
+  // the catalog they go at once, and a pull of the version fails at its lease.
+  if (!model.view.members->settled) {
+    for (const PartRef& part : parts) parts_.erase(part->id);
+  }
+  if (!model.retiring.insert(id).second) return;
   LogInfo("evicting %s to make room", DescribeVersion(key, version->number()));
-  for (const PartRef& part : parts) parts_.erase(part->id);
-  // Should this not get through, a pull of the version still fails at once, at its lease.
   const Catalog::Change retire = [id](wire::Model& changed) {
     Retire(changed, id);
     return absl::OkStatus();
   };
   context_.catalog.Send(&Catalog::Update, key, retire, Now() + kSessionLifetime,
-                        Reply<ModelRecord>());
+                        Then<ModelRecord>([this, key, id](const absl::StatusOr<ModelRecord>&) {
+                          if (models_.contains(key)) models_.at(key).retiring.erase(id);
+                        }));
 }
 
 std::vector<PartRef> Versions::PartsHere(const wire::Version& version) const {

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -53,6 +54,7 @@ class Versions final : public Actor {
   void MarkCommitted(uint64_t id);
 
   void OnModelChanged(const ModelView& view);
+  void OnMembersChanged(const MembersRef& members);
 
   // All of the parts, in that order, or NOT_FOUND.
   void Grant(const std::vector<uint64_t>& parts, LeaseTerms terms, Reply<LeaseRef> reply);
@@ -67,8 +69,9 @@ class Versions final : public Actor {
 
  private:
   struct Model {
-    ModelRecord record;
+    ModelView view;
     std::vector<uint64_t> committed;  // This node's parts.
+    std::set<VersionId> retiring;     // To make room. The catalog has yet to agree.
   };
 
   void DropRetired(Model& model);

@@ -2,42 +2,10 @@
 
 #include <utility>
 
+#include "daemon/listing.h"
 #include "daemon/store/documents.h"
 
 namespace rdmad {
-
-v1::VersionInfo Summarise(const ModelKey& model, const wire::Version& version,
-                          const Members& members) {
-  v1::VersionInfo info;
-  info.set_model(model.model);
-  info.set_run(version.run());
-  info.set_version(version.number());
-  info.set_tensors(version.tensors());
-  info.set_bytes(version.bytes());
-  info.set_world_size(version.parts_size());
-  for (const wire::Process& holder : version.holders()) {
-    if (!members.IsGone(holder)) info.add_nodes(holder.node());
-  }
-  return info;
-}
-
-void AddHoldings(const ModelView& view, VersionId version, v1::VersionInfo& info) {
-  for (const Relay& relay : ListRelays(view, version)) info.add_relays(relay.process.node());
-  for (const auto& [node, holding] : *view.holdings) {
-    if (view.members->IsGone(holding->node())) continue;
-    if (std::ranges::count(holding->fetching(), static_cast<uint64_t>(version)) > 0)
-      info.add_fetching(node);
-    for (const wire::Holding::Reader& listed : holding->readers()) {
-      if (VersionId{listed.version_id()} != version) continue;
-      v1::VersionInfo::Reader& reader = *info.add_readers();
-      reader.set_node(node);
-      reader.set_client(listed.client());
-      reader.set_group(listed.group());
-      reader.set_rank(listed.rank());
-      reader.set_connected(listed.connected());
-    }
-  }
-}
 
 Description::Description(const NodeContext& context, const VersionQuery& query,
                          Reply<v1::DescribeResponse> done)
@@ -48,14 +16,17 @@ Description::Description(const NodeContext& context, const VersionQuery& query,
       search_(context, query, IfOk<FoundVersion>([this](FoundVersion found) {
                 found_ = std::move(found);
                 ListContents();
-              })),
-      deadline_(After(query.timeout, [this, timeout = query.timeout] {
-        OnError(DeadlineExceeded("timed out after %s: %s", FormatSeconds(timeout),
-                                 search_.DescribeWait()));
-      })) {}
+              }),
+              [this, stops = query.stop_at_warning] {
+                v1::DescribeResponse response;
+                response.set_warning(search_.warning());
+                if (stops) done_(response);
+              }),
+      deadline_(After(query.timeout, [this] { OnError(search_.TimedOut()); })) {}
 
 void Description::ListContents() {
   *response_.mutable_info() = Summarise(found_.model, found_.version, *found_.members);
+  response_.mutable_passed_over()->Add(found_.passed_over.begin(), found_.passed_over.end());
   Offload(
       Work::kCompute, [manifest = found_.manifest] { return manifest->ListContents(); },
       IfOk<DocumentRef>([this](const DocumentRef& contents) {

@@ -7,12 +7,6 @@
 
 namespace rdmad {
 
-v1::VersionInfo Summarise(const ModelKey& model, const wire::Version& version,
-                          const Members& members);
-
-// Adds the nodes that relay that version, and its readers.
-void AddHoldings(const ModelView& view, VersionId version, v1::VersionInfo& info);
-
 // Answers a client's Describe: finds the version, and puts the documents that list its tensors
 // and its metadata where the client can download them.
 class Description final : public Activity {

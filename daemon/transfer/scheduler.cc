@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "daemon/catalog/lives.h"
 #include "daemon/limits.h"
 #include "daemon/planner/piece_list.h"
 #include "daemon/planner/planner.h"
@@ -20,6 +21,11 @@ Scheduler::Scheduler(const NodeContext& context)
       desk_(mailbox(), cache_),
       board_(context, cache_) {}
 
+void Scheduler::OnLeft(SessionId session) {
+  if (const auto owner = sessions_.find(session); owner != sessions_.end())
+    owner->second.pins.clear();
+}
+
 void Scheduler::OnSessionClosed(SessionId session) {
   sessions_.erase(session);
   board_.OnSessionClosed(session);
@@ -33,9 +39,14 @@ void Scheduler::BeginStage(SessionId session, VersionQuery query, const ContentI
     const absl::StatusOr<Session*> owner = Admit(session);
     if (!owner.ok()) return reply(owner.status());
     if (reply.abandoned()) return;  // Nobody would ever release it.
-    auto [id, stage] = StartStage({(*owner)->client, *wants, gpu}, std::move(query));
-    (*owner)->stages[id] = std::move(stage);
     v1::StageResponse response;
+    // The client may not ask again for a long while, so it is warned from what is known already.
+    if (const auto known = views_.find(query.model);
+        known != views_.end() && known->second.members->settled) {
+      response.set_warning(ChooseVersion(known->second, query).value_or(VersionChoice()).warning);
+    }
+    auto [id, stage] = StartStage({session, (*owner)->client, *wants, gpu}, std::move(query));
+    (*owner)->stages[id] = std::move(stage);
     response.set_stage(id);
     reply(std::move(response));
   };
@@ -46,9 +57,9 @@ void Scheduler::Wait(SessionId session, uint64_t stage, absl::Duration wait,
                      Reply<v1::WaitStagedResponse> reply) {
   const auto owner = sessions_.find(session);
   if (owner == sessions_.end()) return reply(NoSuchSession());
-  auto& [client, stages, subscriptions] = owner->second;
+  auto& [client, stages, subscriptions, pins] = owner->second;
   for (const auto& [id, subscription] : subscriptions) {
-    if (std::unique_ptr<Stage> offered = subscription->Claim(stage))
+    if (std::unique_ptr<Stage> offered = subscription.subscriber->Claim(stage))
       stages[stage] = std::move(offered);
   }
   const auto found = stages.find(stage);
@@ -59,14 +70,20 @@ void Scheduler::Wait(SessionId session, uint64_t stage, absl::Duration wait,
 }
 
 void Scheduler::Release(SessionId session, uint64_t stage, std::optional<Stage::Install> install,
-                        Reply<v1::ReleaseResponse> reply) {
-  if (const auto owner = sessions_.find(session); owner != sessions_.end()) {
-    const auto released = owner->second.stages.extract(stage);
-    if (released && install) {
-      released.mapped()->OnInstalled(*install);
-      board_.OnInstalled(session, *released.mapped());
+                        bool keep, Reply<v1::ReleaseResponse> reply) {
+  const auto owner = sessions_.find(session);
+  if (owner == sessions_.end()) return reply(v1::ReleaseResponse());
+  auto& [client, stages, subscriptions, pins] = owner->second;
+  if (const auto staged = stages.find(stage); staged != stages.end() && install) {
+    staged->second->OnInstalled(*install);
+    board_.OnInstalled(*staged->second);
+  }
+  if (!keep) {
+    stages.erase(stage);
+    pins.erase(stage);
+    if (const auto ended = subscriptions.extract(stage)) {
+      board_.OnUnsubscribed(ended.mapped().model, ended.mapped().reader);
     }
-    owner->second.subscriptions.erase(stage);
   }
   reply(v1::ReleaseResponse());
 }
@@ -82,16 +99,26 @@ void Scheduler::Subscribe(SessionId session, SubscriptionSpec spec, const Conten
     const uint64_t id = ++requests_started_;
     auto on_joined = [this, session, id, context,
                       reply = std::move(reply)](const absl::Status& joined) mutable {
-      if (!joined.ok() || reply.abandoned()) Release(session, id, /*install=*/std::nullopt, {});
-      if (!joined.ok()) return reply(WithContext(joined, context));
+      if (!joined.ok() || reply.abandoned() || !sessions_.contains(session)) {
+        Release(session, id, /*install=*/std::nullopt, /*keep=*/false, {});
+        return reply(joined.ok() ? NoSuchSession() : WithContext(joined, context));
+      }
       v1::SubscribeResponse response;
       response.set_subscription(id);
+      const auto& subscriptions = sessions_.at(session).subscriptions;
+      if (const auto open = subscriptions.find(id); open != subscriptions.end()) {
+        board_.OnSubscribed(open->second.model, open->second.reader);
+        response.set_warning(open->second.subscriber->Warning());
+      }
       reply(std::move(response));
     };
-    Stage::Reader reader = {(*owner)->client, *wants, spec.gpu, spec.key.group, spec.rank};
-    (*owner)->subscriptions[id] = std::make_unique<Subscriber>(
+    Subscription& subscription = (*owner)->subscriptions[id];
+    subscription.model = spec.newest.model;
+    subscription.reader = {session,        (*owner)->client, *wants,   spec.gpu,
+                           spec.key.group, spec.rank,        spec.size};
+    subscription.subscriber = std::make_unique<Subscriber>(
         context_, live_subscriptions_, std::move(spec),
-        std::bind_front(&Scheduler::StartStage, this, std::move(reader)),
+        std::bind_front(&Scheduler::StartStage, this, subscription.reader),
         Then<void>(std::move(on_joined)));
   };
   context_.planner.Send(&Planner::GetLayout, layout, Then<LayoutRef>(std::move(on_parsed)));
@@ -107,7 +134,7 @@ void Scheduler::NextUpdate(SessionId session, uint64_t subscription, absl::Durat
   }
   // An update counts as a stage once it is taken.
   if (owner->second.stages.size() >= kMaxOpenRequests) return reply(Admit(session).status());
-  found->second->Next(wait, std::move(reply));
+  found->second.subscriber->Next(wait, std::move(reply));
 }
 
 template <typename Job, typename Response, typename... Args>
@@ -130,6 +157,28 @@ void Scheduler::Describe(const VersionQuery& query, Reply<v1::DescribeResponse> 
 void Scheduler::Digest(const VersionQuery& query, const ContentId& layout,
                        Reply<v1::DigestResponse> reply) {
   StartInquiry<Digestion>(std::move(reply), query, layout);
+}
+
+void Scheduler::BeginPin(SessionId session, const VersionQuery& query,
+                         Reply<v1::PinResponse> reply) {
+  const absl::StatusOr<Session*> owner = Admit(session);
+  if (!owner.ok()) return reply(owner.status());
+  const uint64_t id = ++requests_started_;
+  auto on_done = [this, session, id,
+                  reply = std::move(reply)](absl::StatusOr<v1::PinResponse> pinned) mutable {
+    if (pinned.ok() && pinned->warning().empty() && !reply.abandoned()) {
+      pinned->set_pin(id);
+    } else {
+      Release(session, id, /*install=*/std::nullopt, /*keep=*/false, {});
+    }
+    reply(std::move(pinned));
+  };
+  (*owner)->pins[id] = std::make_unique<Pinning>(context_, live_pins_, query,
+                                                 Then<v1::PinResponse>(std::move(on_done)));
+}
+
+void Scheduler::WaitInstalled(const InstallQuery& query, Reply<v1::WaitInstalledResponse> reply) {
+  StartInquiry<InstallWatch>(std::move(reply), query);
 }
 
 void Scheduler::ListPieces(const wire::Process& /*from*/, const wire::ListPieces& request,
@@ -157,14 +206,27 @@ void Scheduler::ListPieces(const wire::Process& /*from*/, const wire::ListPieces
 }
 
 void Scheduler::OnModelChanged(const ModelView& view) {
+  if (view.record->versions().empty()) {
+    views_.erase(view.key);
+  } else {
+    views_[view.key] = view;
+  }
+  SweepPins(context_, live_pins_, view);
   board_.OnModelChanged(view);
   // A model that has been removed will not be back for its segments.
   if (cache_.OnModelChanged(view) && view.record->versions().empty())
     context_.memory.Send(&Memory::Trim, Reply<v1::TrimResponse>());
 }
 
+void Scheduler::OnMembersChanged(const MembersRef& members) {
+  for (auto& [key, view] : views_) {
+    view.members = members;
+    SweepPins(context_, live_pins_, view);
+  }
+}
+
 void Scheduler::DropIdleCopies(Reply<void> reply) {
-  for (const auto& [model, segment, size_bytes] : cache_.ListIdle(std::nullopt))
+  for (const auto& [model, version, segment, size_bytes] : cache_.ListIdle(std::nullopt))
     cache_.EvictIfIdle(segment);
   reply(absl::OkStatus());
 }
@@ -172,7 +234,7 @@ void Scheduler::DropIdleCopies(Reply<void> reply) {
 void Scheduler::MakeRoomOnGpu(const std::string& gpu, uint64_t size_bytes, Reply<void> reply) {
   std::vector<uint64_t> chosen;
   uint64_t chosen_bytes = 0;
-  for (const auto& [model, segment, segment_bytes] : cache_.ListIdle(gpu)) {
+  for (const auto& [model, version, segment, segment_bytes] : cache_.ListIdle(gpu)) {
     if (chosen_bytes >= size_bytes) break;
     chosen.push_back(segment);
     chosen_bytes += segment_bytes;
@@ -185,8 +247,12 @@ void Scheduler::MakeRoomOnGpu(const std::string& gpu, uint64_t size_bytes, Reply
 void Scheduler::Survey(Reply<Holdings> reply) {
   const auto evict = Callback<uint64_t>([this](uint64_t segment) { cache_.EvictIfIdle(segment); });
   Holdings holdings;
-  for (const auto& [model, segment, size_bytes] : cache_.ListIdle(/*gpu=*/"")) {
-    holdings.evictable.push_back({model, size_bytes, std::bind_front(evict, segment)});
+  for (const auto& [model, version, segment, size_bytes] : cache_.ListIdle(/*gpu=*/"")) {
+    const auto view = views_.find(model);
+    const wire::Version* kept =
+        view == views_.end() ? nullptr : FindVersion(*view->second.record, version);
+    holdings.evictable.push_back({model, size_bytes, std::bind_front(evict, segment),
+                                  kept != nullptr && Lives(view->second).IsOver(*kept)});
   }
   reply(std::move(holdings));
 }
@@ -198,7 +264,8 @@ void Scheduler::Report(Reply<StatusReport> reply) {
   report.set_checksum_failures(receiver_.checksum_failures);
   for (const auto& [id, session] : sessions_) {
     for (const auto& [number, stage] : session.stages) stage->Report(report);
-    for (const auto& [number, subscription] : session.subscriptions) subscription->Report(report);
+    for (const auto& [number, subscription] : session.subscriptions)
+      subscription.subscriber->Report(report);
   }
   board_.Report(report);
   reply(std::move(report));
@@ -207,9 +274,11 @@ void Scheduler::Report(Reply<StatusReport> reply) {
 absl::StatusOr<Scheduler::Session*> Scheduler::Admit(SessionId session) {
   const auto found = sessions_.find(session);
   if (found == sessions_.end()) return NoSuchSession();
-  if (found->second.stages.size() + found->second.subscriptions.size() >= kMaxOpenRequests) {
-    return ResourceExhausted("this client has %d stages and subscriptions open; release some",
-                             kMaxOpenRequests);
+  const auto& [client, stages, subscriptions, pins] = found->second;
+  if (stages.size() + subscriptions.size() + pins.size() >= kMaxOpenRequests) {
+    return ResourceExhausted(
+        "this client has %d stages and subscriptions open, with its pins; release some",
+        kMaxOpenRequests);
   }
   return &found->second;
 }

@@ -8,13 +8,14 @@
 
 #include "daemon/relay/holding_board.h"
 #include "daemon/relay/relay_desk.h"
-
+#include "daemon/transfer/install_watch.h"
+#include "daemon/transfer/pin.h"
 #include "daemon/transfer/subscriber.h"
 
 namespace rdmad {
 
-// The reader's side of a pull. Owns the stages and subscriptions of this node's clients, and the
-// fetched pieces that they share.
+// The reader's side of a pull. Owns the stages, subscriptions and pins of this node's clients, and
+// the fetched pieces that they share.
 class Scheduler final : public Actor {
  public:
   explicit Scheduler(const NodeContext& context);
@@ -22,13 +23,14 @@ class Scheduler final : public Actor {
   void OnSessionOpened(const SessionInfo& session) {
     sessions_[session.id].client = session.client;
   }
+  void OnLeft(SessionId session);
   void OnSessionClosed(SessionId session);
 
   void BeginStage(SessionId session, VersionQuery query, const ContentId& layout,
                   const std::string& gpu, Reply<v1::StageResponse> reply);
   void Wait(SessionId session, uint64_t stage, absl::Duration wait,
             Reply<v1::WaitStagedResponse> reply);
-  void Release(SessionId session, uint64_t stage, std::optional<Stage::Install> install,
+  void Release(SessionId session, uint64_t stage, std::optional<Stage::Install> install, bool keep,
                Reply<v1::ReleaseResponse> reply);
   void Subscribe(SessionId session, SubscriptionSpec spec, const ContentId& layout,
                  Reply<v1::SubscribeResponse> reply);
@@ -36,6 +38,8 @@ class Scheduler final : public Actor {
                   Reply<v1::NextUpdateResponse> reply);
   void Describe(const VersionQuery& query, Reply<v1::DescribeResponse> reply);
   void Digest(const VersionQuery& query, const ContentId& layout, Reply<v1::DigestResponse> reply);
+  void BeginPin(SessionId session, const VersionQuery& query, Reply<v1::PinResponse> reply);
+  void WaitInstalled(const InstallQuery& query, Reply<v1::WaitInstalledResponse> reply);
 
   // For peers that use this node as a relay.
   void FindForPeer(const wire::Supply& request, Reply<Relayed> reply) {
@@ -45,6 +49,7 @@ class Scheduler final : public Actor {
                   Reply<wire::Response> reply);
 
   void OnModelChanged(const ModelView& view);
+  void OnMembersChanged(const MembersRef& members);
   void AnnounceAgain() { board_.AnnounceAgain(); }
   void Drain() { receiver_.draining = true; }
 
@@ -57,10 +62,16 @@ class Scheduler final : public Actor {
   void Report(Reply<StatusReport> reply);
 
  private:
+  struct Subscription {
+    ModelKey model;
+    Stage::Reader reader;
+    std::unique_ptr<Subscriber> subscriber;
+  };
   struct Session {
     std::string client;
     std::map<uint64_t, std::unique_ptr<Stage>> stages;
-    std::map<uint64_t, std::unique_ptr<Subscriber>> subscriptions;
+    std::map<uint64_t, Subscription> subscriptions;
+    std::map<uint64_t, std::unique_ptr<Pinning>> pins;
   };
   // A question about a version, which needs no session.
   struct Inquiry {
@@ -71,7 +82,7 @@ class Scheduler final : public Actor {
   template <typename Job, typename Response, typename... Args>
   void StartInquiry(Reply<Response> reply, const Args&... args);
 
-  // Returns the session if it may open one more stage or subscription.
+  // Returns the session if it may open one more stage, subscription or pin.
   absl::StatusOr<Session*> Admit(SessionId session);
   Subscriber::NumberedStage StartStage(const Stage::Reader& reader, VersionQuery query);
 
@@ -81,7 +92,9 @@ class Scheduler final : public Actor {
   RelayDesk desk_;
   HoldingBoard board_;
   uint64_t requests_started_ = 0;
+  std::map<ModelKey, ModelView> views_;  // Of the models that have versions.
   std::set<uint64_t> live_subscriptions_;
+  std::set<uint64_t> live_pins_;
   std::map<SessionId, Session> sessions_;
   std::map<uint64_t, Inquiry> inquiries_;
 };

@@ -1,11 +1,11 @@
 #include "daemon/transfer/stage.h"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "common/text.h"
-
-#include <numeric>
+#include "daemon/catalog/roster.h"
 #include "daemon/planner/piece_list.h"
 #include "daemon/planner/planner.h"
 #include "daemon/store/documents.h"
@@ -66,8 +66,10 @@ Stage::Stage(const NodeContext& context, StagingCache& cache, Receiver& receiver
 
 void Stage::Wait(absl::Duration wait, Reply<v1::WaitStagedResponse> reply) {
   waiter_.Park(wait, std::move(reply));
-  if (result_) waiter_.Answer();
+  if (result_ || std::exchange(warning_untold_, false)) waiter_.Answer();
 }
+
+void Stage::TellOfWarning() { warning_untold_ = !waiter_.Answer(); }
 
 void Stage::Search() {
   deadline_timer_ = At(deadline_, [this] {
@@ -77,13 +79,18 @@ void Stage::Search() {
   const auto on_found = [this](FoundVersion found) {
     try_.found = std::move(found);
     sync_ = Sync::Of(try_.found->model, try_.found->version);
+    if (try_.found->takes_part) {
+      context_.roster.Send(&Roster::AddReader, reader_.session, query_.model,
+                           try_.found->version.life(), try_.found->version.sequence());
+    }
     found_at_ = found_at_.value_or(Now());
     stopwatch_.Lap(sync_, Phase::kWait);
     context_.versions.Send(
         &Versions::ListPartsOnGpus,
         IfOk<std::map<uint64_t, std::string>>(std::bind_front(&Stage::MakePlan, this)));
   };
-  try_.search = std::make_unique<VersionSearch>(context_, query_, IfOk<FoundVersion>(on_found));
+  try_.search = std::make_unique<VersionSearch>(context_, query_, IfOk<FoundVersion>(on_found),
+                                                [this] { TellOfWarning(); });
 }
 
 void Stage::MakePlan(const std::map<uint64_t, std::string>& gpus_by_part) {
@@ -121,7 +128,8 @@ void Stage::VetPlan(PlanRef plan) {
       context_, found, std::move(plan), std::move(lost),
       Then<PlanRef>([this, error](absl::StatusOr<PlanRef> made) {
         if (made.ok()) return UsePlan(*std::move(made));
-        OnError({error.code(), absl::StrCat(made.status().message(), ", and ", error.message())});
+        OnError(MarkLost(
+            {error.code(), absl::StrCat(made.status().message(), ", and ", error.message())}));
       }));
 }
 
@@ -200,8 +208,10 @@ void Stage::GatherPieces() {
 }
 
 void Stage::OnStagingDone(const Staging& staging, const absl::Status& result) {
-  if (absl::IsUnavailable(result) && &staging == try_.own_staging && OthersHaveCopies()) {
-    // If the holder turns out to be dead, the next try makes do with the pieces that they have.
+  if (absl::IsUnavailable(result) && &staging == try_.own_staging &&
+      (OthersHaveCopies() || try_.found->has_fallback)) {
+    // If the holder turns out to be dead, the next try makes do with the pieces that others have,
+    // or with an older version.
     return StartOver(result, /*could_help=*/true, kObituaryPause);
   }
   if (!result.ok()) {
@@ -222,14 +232,26 @@ void Stage::StartOver(const absl::Status& error, bool could_help, absl::Duration
   if (!could_help || ++tries_ == kMaxTries || Now() + pause >= deadline_) return OnError(error);
   context_.monitor.Send(&Monitor::OnRetry, Retry::kPull);
   stopwatch_.Lap(sync_, Phase::kTransfer, MeasureProgress().done_bytes());
+  relays_failed_ = !try_.found->relays.empty();
+  Restart(pause);
+}
+
+void Stage::Restart(absl::Duration pause) {
   ForgetCallbacks();
   waiter_.Answer();
-  relays_failed_ = !try_.found->relays.empty();
   try_ = {};
   deadline_timer_ = After(pause, [this] { Search(); });  // Which sets it again.
 }
 
+void Stage::OnError(const absl::Status& error) {
+  if (!IsLost(error) || !try_.found || !query_.wants_newest()) return Fail(error);
+  query_.PassOver(try_.found->version, error);
+  relays_failed_ = false;
+  Restart(absl::ZeroDuration());
+}
+
 void Stage::Fail(const absl::Status& error) {
+  lost_ = IsLost(error);
   context_.monitor.Send(&Monitor::OnEnded, Ending::kPullFailed);
   if (try_.plan != nullptr) stopwatch_.Lap(sync_, Phase::kTransfer, MeasureProgress().done_bytes());
   const std::string subject = try_.found ? try_.found->Describe() : query_.Describe();
@@ -248,6 +270,9 @@ void Stage::Succeed() {
   staged.set_run(try_.found->version.run());
   staged.set_version(try_.found->version.number());
   staged.set_plan(try_.install->id);
+  if (try_.found->takes_part) staged.set_life(try_.found->version.life());
+  const std::vector<uint64_t>& newer = try_.found->passed_over;
+  staged.mutable_passed_over()->Add(newer.begin(), newer.end());
 
   auto wanted_bytes = try_.plan->wanted_bytes.begin();
   for (const PartRef& part : try_.lease->parts) {
@@ -283,6 +308,7 @@ v1::WaitStagedResponse Stage::DescribeState() const {
   if (result_) return *result_;
   v1::WaitStagedResponse response;
   *response.mutable_pending() = MeasureProgress();
+  if (try_.search != nullptr) response.set_warning(try_.search->warning());
   return response;
 }
 

@@ -9,6 +9,7 @@
 #include "daemon/actor/long_poll.h"
 #include "daemon/monitor/stopwatch.h"
 #include "daemon/relay/replanning.h"
+#include "daemon/session.h"
 #include "daemon/store/versions.h"
 #include "daemon/transfer/staging_cache.h"
 
@@ -19,11 +20,13 @@ namespace rdmad {
 class Stage final : public Activity {
  public:
   struct Reader {
+    SessionId session = {};
     std::string client;
     LayoutRef wants;
     std::string gpu;  // It maps only this one's memory, and the host's.
     std::string group;
     int rank = 0;
+    int size = 1;
   };
 
   // As the client timed it.
@@ -37,6 +40,9 @@ class Stage final : public Activity {
 
   void Wait(absl::Duration wait, Reply<v1::WaitStagedResponse> reply);
   void OnInstalled(const Install& install) const;
+
+  // Whether it failed because its version went with its holder.
+  bool lost() const { return lost_; }
 
   // It is a transfer from when its version is found until it fails or is released.
   void Report(StatusReport& report) const;
@@ -75,19 +81,21 @@ class Stage final : public Activity {
   void OnStagingDone(const Staging& staging, const absl::Status& result);
   bool OthersHaveCopies() const;
   void StartOver(const absl::Status& error, bool could_help, absl::Duration pause = {});
-  void OnError(const absl::Status& error) override { Fail(error); }
+  void OnError(const absl::Status& error) override;
+  void Restart(absl::Duration pause);
   void Fail(const absl::Status& error);
   void Succeed();
 
   v1::Progress MeasureProgress() const;
   std::string DescribeWait() const;
   v1::WaitStagedResponse DescribeState() const;
+  void TellOfWarning();
 
   const NodeContext& context_;
   StagingCache& cache_;
   Receiver& receiver_;
   const Reader reader_;
-  const VersionQuery query_;
+  VersionQuery query_;
   const absl::Time deadline_;
   Stopwatch stopwatch_;
   Sync sync_;                           // The version that was last found.
@@ -96,6 +104,8 @@ class Stage final : public Activity {
   LongPoll<v1::WaitStagedResponse> waiter_;
   Try try_;
   int tries_ = 0;
+  bool lost_ = false;
+  bool warning_untold_ = false;
   bool relays_failed_ = false;  // To give the plan's own pieces, in the last try.
   std::optional<v1::WaitStagedResponse> result_;
 };

@@ -87,7 +87,7 @@ std::vector<StagingCache::Idle> StagingCache::ListIdle(
     if (!entry.idle()) continue;
     const Segment& segment = *entry.kept->segment();
     if (!gpu || *gpu == segment.gpu_uuid())
-      idle.push_back({entry.model, segment.id(), segment.size_bytes()});
+      idle.push_back({entry.model, entry.version, segment.id(), segment.size_bytes()});
   }
   return idle;
 }

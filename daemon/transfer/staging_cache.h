@@ -18,6 +18,7 @@ class StagingCache {
  public:
   struct Idle {
     ModelKey model;
+    VersionId version = {};
     uint64_t segment = 0;
     uint64_t size_bytes = 0;
   };

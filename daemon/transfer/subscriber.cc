@@ -71,7 +71,7 @@ Subscriber::~Subscriber() {
 
 void Subscriber::Next(absl::Duration wait, Reply<v1::NextUpdateResponse> reply) {
   if (view_.members == nullptr) return waiter_.Park(wait, std::move(reply));
-  const bool choosing = MayChoose(group()) && (!grouped() || view_.catalog.ok());
+  const bool choosing = MayTakeReady() && (!grouped() || view_.catalog.ok());
   waiter_.Park(choosing ? std::max(wait, kChoicePatience) : wait, std::move(reply));
   choose_by_.reset();
   Review();
@@ -91,8 +91,36 @@ void Subscriber::Report(StatusReport& report) const {
   }
 }
 
-const wire::Version* Subscriber::Newest() const {
-  return model().versions().empty() ? nullptr : &*model().versions().rbegin();
+std::string Subscriber::Warning() const {
+  const bool is_sure = view_.members != nullptr && view_.members->settled;
+  return is_sure && newest_.ok() ? newest_->warning : "";
+}
+
+// A version that was lost is the newest again if its holders come back.
+VersionQuery Subscriber::QueryNewest() const {
+  VersionQuery query = spec_.newest;
+  const auto is_gone = std::bind_front(&Members::IsGone, view_.members.get());
+  for (const uint64_t id : group().lost()) {
+    const wire::Version* version = FindVersion(model(), VersionId{id});
+    if (version != nullptr && std::ranges::any_of(version->holders(), is_gone)) {
+      query.PassOver(*version, Unavailable("it was lost with its holder"));
+    }
+  }
+  return query;
+}
+
+// What to aim at in place of a version that is lost. Null unless it is news to the group.
+const wire::Version* Subscriber::FindFallback(VersionId lost) const {
+  VersionQuery query = QueryNewest();
+  query.lost.push_back(lost);
+  const wire::Version* older = ChooseVersion(view_, query).value_or(VersionChoice()).version;
+  return older != nullptr && older->sequence() > group().staged_sequence() ? older : nullptr;
+}
+
+// What is ready may be an earlier job's by now (CURRENT).
+bool Subscriber::MayTakeReady() const {
+  if (!MayChoose(group()) || !newest_.ok()) return false;
+  return model().versions().empty() || model().versions().rbegin()->run() == group().ready().run();
 }
 
 const Subscriber::Held* Subscriber::FindHeld(const wire::Group::Round& round) const {
@@ -136,6 +164,7 @@ void Subscriber::OnView(absl::StatusOr<ModelView> view) {
 
 // Everything follows from the record as it is now, so a missed or repeated view does no harm.
 void Subscriber::Review() {
+  newest_ = ChooseVersion(view_, QueryNewest());
   const bool is_member = FindMember(group(), id_) != nullptr;
   std::erase_if(held_, [&](const auto& entry) {
     const uint64_t round = entry.first;
@@ -147,7 +176,10 @@ void Subscriber::Review() {
     if (group().has_target() && FindHeld(group().target()) == nullptr) StageTarget();
   }
   // Taking what is ready comes before a failure, since it may free the memory that was lacking.
-  if (Offer() != nullptr || (failure_untold_ && !MayChoose(group()))) waiter_.Answer();
+  if (Offer() != nullptr || (failure_untold_ && !MayTakeReady()) || !newest_.ok() ||
+      (!Warning().empty() && told_warning_.empty())) {
+    waiter_.Answer();
+  }
   if (changing_) return;
   if (Change change = NeededChange()) Apply(std::move(change));
 }
@@ -162,7 +194,9 @@ Subscriber::Change Subscriber::JoinChange() const {
   for (const wire::Group::Member& other : group().members()) {
     if (IsGone(other)) gone.insert(other.subscription());
   }
-  return [member, size = spec_.size, gone](wire::Group& g) { return Join(g, member, size, gone); };
+  return [member, size = spec_.size, run = spec_.newest.run, gone](wire::Group& joined) {
+    return Join(joined, member, size, run, gone);
+  };
 }
 
 Subscriber::Change Subscriber::NeededChange() {
@@ -172,29 +206,36 @@ Subscriber::Change Subscriber::NeededChange() {
   if (self->owed() && Offer() == nullptr) return Infallible(MarkTaken, id_, record.chosen().id());
 
   // A rank that seems gone keeps its place and what it is owed, since it may only be cut off.
-  const wire::Version* newest = Newest();
-  if (newest == nullptr || FindGone() != nullptr) {
+  if (model().versions().empty() || !newest_.ok() || FindGone() != nullptr) {
     if (!record.has_target() && !record.has_ready()) return nullptr;
     return Infallible(Retract, record.rounds());
   }
+  const wire::Version* newest = newest_->version;  // Null while this rank waits for a run.
   if (const Held* target = FindHeld(record.target()); target != nullptr && target->result) {
     const uint64_t round = record.target().id();
     if (target->result->ok() && !self->staged()) return Infallible(MarkStaged, id_, round);
-    const bool superseded = IdOf(*newest) != VersionId{record.last_target()};
-    if (!target->result->ok() && superseded) return Infallible(DropTarget, round);
+    if (!target->result->ok()) {
+      const VersionId failed{record.last_target()};
+      if (newest != nullptr && IdOf(*newest) != failed) return Infallible(DropTarget, round);
+      if (target->numbered.stage->lost() && FindFallback(failed) != nullptr) {
+        return Infallible(PassOverTarget, round);
+      }
+    }
   }
   if (IsTimeToChoose()) return Infallible(Choose);
-  if (!MayAimAt(record, *newest)) return nullptr;
+  if (newest == nullptr || !MayAimAt(record, *newest)) return nullptr;
   return Infallible(AimAt, *newest, runtime().Random() | 1U, record.rounds());
 }
 
 bool Subscriber::IsTimeToChoose() {
-  if (!waiter_.waiting() || !MayChoose(group())) return false;
+  if (!waiter_.waiting() || !MayTakeReady()) return false;
   if (!choose_by_) {
     choose_by_ = Now() + kLinger;
     choose_timer_ = At(*choose_by_, [this] { Review(); });
   }
-  const bool newer_is_coming = group().has_target() || MayAimAt(group(), *Newest());
+  const wire::Version* newest = newest_->version;
+  const bool newer_is_coming =
+      group().has_target() || (newest != nullptr && MayAimAt(group(), *newest));
   return !newer_is_coming || Now() >= *choose_by_;
 }
 
@@ -202,7 +243,7 @@ void Subscriber::Apply(Change change) {
   if (!grouped()) return OnApplied(change(own_record_));
   changing_ = true;
   context_.catalog.Send(
-      &Catalog::Update, spec_.key, OfGroup(std::move(change)), Now() + spec_.timeout,
+      &Catalog::Update, spec_.key, OfGroup(std::move(change)), Now() + spec_.newest.timeout,
       Then<ModelRecord>([this](const absl::StatusOr<ModelRecord>& r) { OnApplied(r.status()); }));
 }
 
@@ -223,10 +264,10 @@ void Subscriber::OnApplied(const absl::Status& result) {
 
 void Subscriber::StageTarget() {
   const wire::Group::Round& target = group().target();
-  held_[target.id()].numbered = start_stage_({.model = {spec_.key.name_space, spec_.key.model},
-                                              .version = target.version_number(),
-                                              .timeout = spec_.timeout,
-                                              .id = VersionId{target.version_id()}});
+  VersionQuery query = QueryNewest();
+  query.version = target.version_number();
+  query.id = VersionId{target.version_id()};
+  held_[target.id()].numbered = start_stage_(std::move(query));
   AwaitStage(target.id());
 }
 
@@ -255,7 +296,9 @@ void Subscriber::OnStageFailed(uint64_t round, const absl::Status& error) {
   const bool is_first = std::exchange(failed_round_, round) != round;
   const bool merely_late =
       absl::IsNotFound(error) && FindVersion(model(), VersionId{group().last_target()}) == nullptr;
-  if (!merely_late) {
+  const bool has_fallback = held_.at(round).numbered.stage->lost() &&
+                            FindFallback(VersionId{group().last_target()}) != nullptr;
+  if (!merely_late && !has_fallback) {
     failure_ = error;
     failure_untold_ |= is_first;
   }
@@ -279,17 +322,22 @@ std::string Subscriber::ExplainWait() const {
   if (const std::string ranks = ExplainGroupWait(group(), spec_.size); !ranks.empty()) {
     return absl::StrCat("waiting for ", ranks);
   }
-  return ExplainAbsence(model(), std::nullopt);
+  if (std::string warning = Warning(); !warning.empty()) return warning;
+  return ExplainAbsence(model(), std::nullopt, spec_.newest.run);
 }
 
 v1::NextUpdateResponse Subscriber::TakeNews() {
   v1::NextUpdateResponse response;
   if (const Held* offer = Offer()) {
     response.set_stage(offer->numbered.id);
+  } else if (!newest_.ok()) {  // For good, so it is told every time.
+    SetFailure(WithContext(newest_.status(), "cannot follow " + spec_.Describe()),
+               *response.mutable_failure());
   } else if (std::exchange(failure_untold_, false)) {
     SetFailure(failure_, *response.mutable_failure());
   } else {
     response.set_pending(Printable(ExplainWait()));
+    response.set_warning(told_warning_ = Warning());
   }
   return response;
 }

@@ -18,8 +18,8 @@ struct SubscriptionSpec {
   ModelKey key;  // With no group, the subscriber is on its own.
   int rank = 0;
   int size = 1;
-  absl::Duration timeout;
   std::string gpu;
+  VersionQuery newest;  // Its timeout bounds each try at staging a version.
 
   std::string Describe() const;  // "model 'policy' in group 'replica-3'"
 };
@@ -43,6 +43,9 @@ class Subscriber final : public Activity {
              StartStage start_stage, Reply<void> joined);
   ~Subscriber() override;
 
+  // Why it waits for the next run, if it does.
+  std::string Warning() const;
+
   void Next(absl::Duration wait, Reply<v1::NextUpdateResponse> reply);
 
   // Hands over the stage on offer. Null if that is not its ID.
@@ -62,8 +65,10 @@ class Subscriber final : public Activity {
 
   bool grouped() const { return !spec_.key.group.empty(); }
   const wire::Group& group() const { return grouped() ? view_.record->group() : own_record_; }
-  const wire::Model& model() const { return grouped() ? *view_.followed : *view_.record; }
-  const wire::Version* Newest() const;
+  const wire::Model& model() const { return view_.model(); }
+  VersionQuery QueryNewest() const;
+  const wire::Version* FindFallback(VersionId lost) const;
+  bool MayTakeReady() const;
   const Held* FindHeld(const wire::Group::Round& round) const;
   const Held* Offer() const;
   bool IsGone(const wire::Group::Member& member) const;
@@ -93,6 +98,8 @@ class Subscriber final : public Activity {
   LongPoll<v1::NextUpdateResponse> waiter_;
 
   ModelView view_;  // It has no members until the catalog first answers.
+  absl::StatusOr<VersionChoice> newest_ = VersionChoice();  // In that view, as of the last Review.
+  std::string told_warning_;
   wire::Group own_record_;
   bool changing_ = false;
   std::map<uint64_t, Held> held_;  // By round.

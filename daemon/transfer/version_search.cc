@@ -1,12 +1,17 @@
 #include "daemon/transfer/version_search.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
+#include "absl/strings/cord.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "common/text.h"
+#include "common/units.h"
 #include "daemon/catalog/catalog.h"
 #include "daemon/disk/archive.h"
+#include "daemon/log.h"
 #include "daemon/planner/planner.h"
 #include "transports/finding.h"
 
@@ -16,11 +21,46 @@ namespace {
 constexpr int kMaxManifestFailures = 5;
 constexpr absl::Duration kSearchRetryInterval = absl::Milliseconds(200);
 
+constexpr absl::string_view kLostPayload = "rdmad/lost";
+
+bool HasFallback(const NodeContext& context, const ModelView& view, const VersionQuery& query,
+                 const wire::Version& found) {
+  const auto has_same_holders = [&](const wire::Version& older) {
+    return std::ranges::equal(older.holders(), found.holders(), {}, &wire::Process::incarnation,
+                              &wire::Process::incarnation);
+  };
+  // A subscription asks by ID for the newest.
+  return (query.wants_newest() || query.id) &&
+         std::ranges::any_of(view.record->versions(), [&](const wire::Version& older) {
+           return older.sequence() < found.sequence() && older.run() == found.run() &&
+                  (!has_same_holders(older) || !context.config.store.empty() ||
+                   !ListRelays(view, IdOf(older)).empty());
+         });
+}
+
+// Whether some of it is on no node, and not in the store.
+bool HasGap(const FoundVersion& found) {
+  if (found.in_store.ok() || !found.relays.empty()) return false;
+  const auto is_gone = [&](const TileSource& source) {
+    return found.members->IsGone(found.HolderOf(source.rank));
+  };
+  std::set<const Tiling*> seen;
+  return std::ranges::any_of(found.manifest->tensors(), [&](const Manifest::Tensor& tensor) {
+    return seen.insert(tensor.tiling).second &&
+           std::ranges::any_of(*tensor.tiling, [&](const Tile& tile) {
+             return std::ranges::all_of(tile.sources, is_gone);
+           });
+  });
+}
+
 }  // namespace
 
-std::string VersionQuery::Describe() const {
-  return version ? DescribeVersion(model, *version) : "model " + Quote(model.model);
+absl::Status MarkLost(absl::Status error) {
+  error.SetPayload(kLostPayload, absl::Cord());
+  return error;
 }
+
+bool IsLost(const absl::Status& error) { return error.GetPayload(kLostPayload).has_value(); }
 
 std::string FoundVersion::RelayAddress(const NodeContext& context) const {
   return relays.empty() || context.IsSelf(relays.front().process) ? "" : relays.front().address;
@@ -34,20 +74,26 @@ std::string FoundVersion::MetadataAddress(const NodeContext& context) const {
 
 absl::Status FoundVersion::Lost(const wire::Process& holder) const {
   if (!in_store.ok() && !absl::IsNotFound(in_store)) {
-    return {in_store.code(),
-            absl::StrCat("only the store has it, and ", Finding::Of(in_store).ToString())};
+    return MarkLost({in_store.code(), absl::StrCat("only the store has it, and ",
+                                                   Finding::Of(in_store).ToString())});
   }
-  return Unavailable("node %s, which held it, has died, restarted or left; push a new version",
-                     Quote(holder.node()));
+  return MarkLost(
+      Unavailable("node %s, which held it, has died, restarted or left; push a new version",
+                  Quote(holder.node())));
 }
 
 VersionSearch::VersionSearch(const NodeContext& context, VersionQuery query,
-                             Reply<FoundVersion> done)
+                             Reply<FoundVersion> done, std::function<void()> on_warning)
     : Activity(context.scheduler.mailbox()),
       context_(context),
       query_(std::move(query)),
-      done_(std::move(done)) {
+      done_(std::move(done)),
+      on_warning_(std::move(on_warning)) {
   Look();
+}
+
+absl::Status VersionSearch::TimedOut() const {
+  return DeadlineExceeded("timed out after %s: %s", FormatSeconds(query_.timeout), waiting_for_);
 }
 
 void VersionSearch::Look() {
@@ -61,21 +107,37 @@ void VersionSearch::OnView(const absl::StatusOr<ModelView>& view) {
 }
 
 void VersionSearch::Examine(const ModelView& view) {
-  const absl::StatusOr<const wire::Version*> version =
-      query_.id ? FindVersion(*view.record, *query_.id)
-                : FindVersion(*view.record, query_.version, query_.run);
-  if (!version.ok()) return done_(version.status());
-  if (*version == nullptr) {
-    if (query_.id) return done_(NotFound("it has been retired or removed"));
-    return WaitForChange(view, view.catalog.ok() ? ExplainAbsence(*view.record, query_.version)
-                                                 : view.catalog.message());
+  absl::StatusOr<VersionChoice> choice = ChooseVersion(view, query_);
+  if (!choice.ok()) return done_(choice.status());
+  if (!choice->warning.empty()) {
+    // While nodes return to the catalog, a trainer that is missing may not have gone.
+    const bool is_sure = view.members->settled || !view.catalog.ok();
+    if (is_sure && std::exchange(warning_, choice->warning).empty() && on_warning_) on_warning_();
+    return WaitForChange(view, choice->warning);
   }
-  for (const wire::Process& holder : (*version)->holders()) {
+  warning_.clear();
+  const wire::Version* version = choice->version;
+  if (version == nullptr) {
+    if (!choice->passed_over.empty()) return done_(query_.why_lost);
+    return WaitForChange(view, view.catalog.ok()
+                                   ? ExplainAbsence(*view.record, query_.version, query_.run)
+                                   : view.catalog.message());
+  }
+  for (const wire::Process& holder : version->holders()) {
     if (!view.members->settled && view.members->Find(holder) == nullptr) {
       return WaitForChange(view, absl::StrCat("node ", Quote(holder.node()), " has not rejoined"));
     }
   }
-  FoundVersion found = {query_.model, **version, view.members};
+  FoundVersion found = {.model = query_.model,
+                        .version = *version,
+                        .members = view.members,
+                        .passed_over = std::move(choice->passed_over),
+                        .takes_part = choice->takes_part,
+                        .has_fallback = HasFallback(context_, view, query_, *version)};
+  if (!found.passed_over.empty() && manifest_failures_ == 0) {
+    LogWarning("passing over version %s for %s: %s", absl::StrJoin(found.passed_over, " and "),
+               found.Describe(), query_.why_lost.message());
+  }
   found.relays = ListRelays(view, IdOf(found.version));
   OrderRelays(found.relays, /*plan=*/0, runtime());
   const auto is_gone = std::bind_front(&Members::IsGone, view.members.get());
@@ -123,10 +185,11 @@ void VersionSearch::GetManifest(FoundVersion found) {
                       whom](absl::StatusOr<ManifestRef> manifest) mutable {
     if (manifest.ok()) {
       found.manifest = *std::move(manifest);
-      return done_(std::move(found));
+      const bool is_lost = !lost.ok() && query_.wants_whole && found.has_fallback && HasGap(found);
+      return is_lost ? PassOver(found.version, lost) : done_(std::move(found));
     }
     const bool give_up = ++manifest_failures_ > kMaxManifestFailures;
-    if (!lost.ok() && (give_up || found.relays.empty())) return done_(lost);
+    if (!lost.ok() && (give_up || found.relays.empty())) return PassOver(found.version, lost);
     if (give_up) {
       return done_(
           Unavailable("cannot get its layout from %s: %s", whom, manifest.status().message()));
@@ -135,6 +198,13 @@ void VersionSearch::GetManifest(FoundVersion found) {
   };
   context_.planner.Send(&Planner::GetManifest, std::move(sources),
                         Then<ManifestRef>(std::move(on_manifest)));
+}
+
+void VersionSearch::PassOver(const wire::Version& version, const absl::Status& lost) {
+  if (!query_.wants_newest()) return done_(lost);
+  query_.PassOver(version, lost);
+  manifest_failures_ = 0;
+  Look();
 }
 
 }  // namespace rdmad

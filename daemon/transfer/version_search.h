@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 
@@ -8,19 +9,9 @@
 #include "daemon/node_context.h"
 #include "daemon/planner/manifest.h"
 #include "daemon/relay/relays.h"
+#include "daemon/transfer/version_choice.h"
 
 namespace rdmad {
-
-// A validated v1::VersionQuery.
-struct VersionQuery {
-  ModelKey model;
-  std::optional<uint64_t> version;
-  std::optional<std::string> run;
-  absl::Duration timeout;
-  std::optional<VersionId> id;  // Exactly that version, which has committed.
-
-  std::string Describe() const;  // "version 7 of model 'policy'", or "model 'policy'".
-};
 
 struct FoundVersion {
   ModelKey model;
@@ -33,6 +24,11 @@ struct FoundVersion {
   std::vector<DocumentRef> documents;
   std::vector<Relay> relays;  // In random order.
 
+  // These two are as in a VersionChoice.
+  std::vector<uint64_t> passed_over;
+  bool takes_part = false;
+  bool has_fallback = false;  // An older version will do, and may outlast this one's holders.
+
   std::string Describe() const { return DescribeVersion(model, version.number()); }
   const wire::Process& HolderOf(int rank) const { return rdmad::HolderOf(version, rank); }
 
@@ -44,13 +40,21 @@ struct FoundVersion {
   absl::Status Lost(const wire::Process& holder) const;
 };
 
+// For the error of a version that went with its holder, as opposed to one that is out of reach.
+absl::Status MarkLost(absl::Status error);
+bool IsLost(const absl::Status& error);
+
 // Waits, for as long as it lives, until the version that a query means is committed, and gets its
 // manifest. A version that can never come is an error at once.
 class VersionSearch final : public Activity {
  public:
-  VersionSearch(const NodeContext& context, VersionQuery query, Reply<FoundVersion> done);
+  // `on_warning` is called when it starts to wait for the next run. It must not destroy this.
+  VersionSearch(const NodeContext& context, VersionQuery query, Reply<FoundVersion> done,
+                std::function<void()> on_warning = nullptr);
 
   std::string DescribeWait() const { return waiting_for_; }
+  absl::Status TimedOut() const;
+  const std::string& warning() const { return warning_; }
 
  private:
   void Look();
@@ -59,10 +63,13 @@ class VersionSearch final : public Activity {
   void WaitForChange(const ModelView& view, absl::string_view why);
   void TryStore(FoundVersion found);
   void GetManifest(FoundVersion found);
+  void PassOver(const wire::Version& version, const absl::Status& lost);
 
   const NodeContext& context_;
-  const VersionQuery query_;
+  VersionQuery query_;
   Reply<FoundVersion> done_;
+  const std::function<void()> on_warning_;
+  std::string warning_;
   std::string waiting_for_ = "the catalog has not answered";
   int manifest_failures_ = 0;
   Timer pause_;

@@ -132,7 +132,8 @@ TEST_F(RpcChannelTest, TheDaemonIsToldOfACallThatIsLateOrInterrupted) {  // BOUN
   EXPECT_EQ(Expect(FrameType::kReset), cancel);
 
   const auto always = [] { return true; };
-  const internal::InterruptionScope scope(always);
+  const auto ignore = [](absl::string_view) {};
+  const internal::InterruptionScope scope(always, ignore);
   EXPECT_TRUE(Fails(Call(), Code::kCancelled));
   EXPECT_EQ(Expect(FrameType::kReset), cancel);
 

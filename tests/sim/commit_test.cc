@@ -19,10 +19,10 @@ class CommitTest : public SimTest {
 INSTANTIATE_TEST_SUITE_P(Seeds, CommitTest, Seeds());
 
 TEST_P(CommitTest, RacesForAVersionLeaveBothNodesAbleToCommit) {  // BOUNDED
-  SimClient first(cluster, "a");
-  SimClient second(cluster, "b");
   for (uint64_t version = 1; version < 40; ++version) {
     const PushOptions options = {.version = version, .timeout = absl::Seconds(5)};
+    SimClient first(cluster, "a");
+    SimClient second(cluster, "b");
     const uint64_t one = Must(first.BeginPush(Weights(1), options));
     const uint64_t other = Must(second.BeginPush(Weights(2), options));
     ASSERT_TRUE(Succeeds(first.Seal(one)));
@@ -97,7 +97,7 @@ TEST_P(CommitTest, ARankCannotBePushedTwice) {
   Must(first.Push(Weights(1, 0, 2), Rank(0)));
   EXPECT_TRUE(Fails(SimClient(cluster, "a").Push(Weights(1, 0, 2), Rank(0)), Code::kAlreadyExists));
   EXPECT_TRUE(
-      Fails(second.PushAndCommit(Weights(1, 0, 2), Rank(0)), Code::kInvalidArgument, {"twice"}));
+      Fails(second.PushAndCommit(Weights(1, 0, 2), Rank(0)), Code::kAlreadyExists, {"twice"}));
 }
 
 TEST_P(CommitTest, PendingVersionsAreCappedAndCommitInOrder) {  // BOUNDED
@@ -127,10 +127,11 @@ TEST_P(CommitTest, AHolderThatHangsInOneCommitDoesNotHoldUpTheNext) {  // ALONE
 }
 
 TEST_P(CommitTest, VersionsMustIncreaseWithinARun) {
-  ASSERT_TRUE(Succeeds(Publish("a", 5)));
+  ASSERT_TRUE(Succeeds(first.PushAndCommit(Weights(5), {.version = 5})));
   for (const uint64_t version : {4, 5}) {
-    EXPECT_TRUE(
-        Fails(Publish("b", version), Code::kFailedPrecondition, {"version 5", "new run label"}));
+    EXPECT_TRUE(Fails(first.Push(Weights(4), {.version = version}), Code::kFailedPrecondition,
+                      {"version 5", "new run label"}));
+    EXPECT_TRUE(Fails(Publish("b", version), Code::kFailedPrecondition, {"version 5", "node 'a'"}));
   }
   ASSERT_TRUE(Succeeds(second.PushAndCommit(Weights(6), {})));
   EXPECT_THAT(cluster.ListVersions("a"), ElementsAre(5, 6));

@@ -25,12 +25,35 @@ v1::ModelName NameOf(const ModelKey& model) {
 }
 
 SimClient::SimClient(SimCluster& cluster, const std::string& node, const ModelKey& model)
-    : cluster_(cluster),
-      node_(cluster.node(node)),
-      session_{cluster.runtime.Random()},
-      name_(NameOf(model)) {
-  OpenSession(node_, {session_, "a simulated client"});
+    : cluster_(cluster), node_(&cluster.node(node)), name_(NameOf(model)) {
+  Connect();
 }
+
+SimClient::SimClient(SimCluster& cluster, const std::string& node, SimProcess& process)
+    : cluster_(cluster),
+      node_(&cluster.node(node)),
+      name_(NameOf({"", kSimModel})),
+      process_(&process),
+      history_(std::in_place, process.history, name_) {
+  Connect();
+}
+
+void SimClient::Connect() {
+  session_ = SessionId{cluster_.runtime.Random()};
+  OpenSession(*node_, {session_, "a simulated client", process_ == nullptr ? 0 : process_->uid});
+}
+
+bool SimClient::Reconnect() {
+  const std::string& name = node_->config.name;
+  if (!cluster_.IsRunning(name)) return false;
+  if (node_ != &cluster_.node(name)) {
+    node_ = &cluster_.node(name);
+    Connect();
+  }
+  return true;
+}
+
+void SimClient::Leave() { Call<v1::LeaveResponse>(v1::LeaveRequest()).IgnoreError(); }
 
 absl::StatusOr<uint64_t> SimClient::BeginPush(const RankWeights& weights,
                                               const PushOptions& options) {
@@ -41,9 +64,17 @@ absl::StatusOr<uint64_t> SimClient::BeginPush(const RankWeights& weights,
   request.set_rank(options.rank);
   request.set_world_size(options.world_size);
   request.set_keep(options.keep);
+  request.set_force(options.force);
+  if (history_) {
+    *request.mutable_trainer() = history_->AsTrainer();
+    request.mutable_trainer()->set_job(process_->job);
+    request.mutable_trainer()->set_publisher(options.publication);
+  }
   request.set_timeout_seconds(absl::ToDoubleSeconds(options.timeout));
   RDMAD_ASSIGN_OR_RETURN(*request.mutable_layout(), UploadLayout(weights));
   RDMAD_ASSIGN_OR_RETURN(const auto loan, Call<v1::BeginPushResponse>(request));
+  if (history_) history_->OnPushBegun(loan);
+  pushed_segment_ = loan.segment();
   RDMAD_ASSIGN_OR_RETURN(const Mapping segment, Map(loan.segment(), Access::kReadWrite));
   uint64_t offset = 0;
   for (const Shard& shard : weights.shards()) {
@@ -80,12 +111,25 @@ absl::Status SimClient::PushAndCommit(const RankWeights& weights, const PushOpti
   return WaitCommitted(push);
 }
 
-absl::StatusOr<uint64_t> SimClient::Stage(const RankWeights& into, const PullOptions& options) {
-  v1::StageRequest request;
-  v1::VersionQuery& query = *request.mutable_query();
+void SimClient::Scribble() {
+  const absl::StatusOr<Mapping> segment = Map(pushed_segment_, Access::kReadWrite);
+  if (segment.ok()) std::memset(segment->data(), 0, segment->size_bytes());
+}
+
+v1::VersionQuery SimClient::Query(const PullOptions& options) const {
+  v1::VersionQuery query;
   *query.mutable_name() = name_;
   if (options.version) query.set_version(*options.version);
+  if (options.run) query.set_run(*options.run);
+  if (history_) *query.mutable_history() = history_->AsReader();
+  query.set_observer(options.observer);
   query.set_timeout_seconds(absl::ToDoubleSeconds(options.timeout));
+  return query;
+}
+
+absl::StatusOr<uint64_t> SimClient::Stage(const RankWeights& into, const PullOptions& options) {
+  v1::StageRequest request;
+  *request.mutable_query() = Query(options);
   RDMAD_ASSIGN_OR_RETURN(*request.mutable_layout(), UploadLayout(into));
   RDMAD_ASSIGN_OR_RETURN(const auto response, Call<v1::StageResponse>(request));
   return response.stage();
@@ -99,7 +143,9 @@ absl::StatusOr<v1::Staged> SimClient::WaitStaged(uint64_t stage) {
   while (cluster_.runtime.Now() < give_up) {
     RDMAD_ASSIGN_OR_RETURN(const auto response, Call<v1::WaitStagedResponse>(request));
     if (response.has_failure()) return internal::ToStatus(response.failure());
-    if (response.has_staged()) return response.staged();
+    if (!response.has_staged()) continue;
+    if (history_) history_->OnStaged(response.staged());
+    return response.staged();
   }
   throw std::runtime_error("a stage outlived its deadline");
 }
@@ -107,7 +153,8 @@ absl::StatusOr<v1::Staged> SimClient::WaitStaged(uint64_t stage) {
 absl::Status SimClient::Install(const v1::Staged& staged, const RankWeights& into) {
   v1::DownloadRequest download;
   download.set_document(staged.plan());
-  RDMAD_ASSIGN_OR_RETURN(const auto document, cluster_.Call<v1::DownloadResponse>(node_, download));
+  RDMAD_ASSIGN_OR_RETURN(const auto document,
+                         cluster_.Call<v1::DownloadResponse>(*node_, download));
   v1::InstallPlan plan;
   if (!plan.ParseFromString(document.chunk())) return Internal("a malformed plan");
 
@@ -120,6 +167,7 @@ absl::Status SimClient::Install(const v1::Staged& staged, const RankWeights& int
   }
   RDMAD_ASSIGN_OR_RETURN(const auto shards, internal::CheckShards(into.shards()));
   RDMAD_ASSIGN_OR_RETURN(const auto copies, internal::PrepareInstall(plan, sources, shards));
+  if (history_) history_->OnInstalled(staged.run(), staged.version());
   return copies.Run(cluster_.runtime.compute_pool());
 }
 
@@ -149,6 +197,8 @@ absl::StatusOr<uint64_t> SimClient::Subscribe(const RankWeights& into,
   request.set_group(options.group);
   request.set_rank(options.rank);
   request.set_size(options.size);
+  if (options.run) request.set_run(*options.run);
+  if (history_) *request.mutable_history() = history_->AsReader();
   request.set_timeout_seconds(absl::ToDoubleSeconds(options.timeout));
   RDMAD_ASSIGN_OR_RETURN(*request.mutable_layout(), UploadLayout(into));
   RDMAD_ASSIGN_OR_RETURN(const auto response, Call<v1::SubscribeResponse>(request));
@@ -163,6 +213,23 @@ absl::StatusOr<uint64_t> SimClient::NextUpdate(uint64_t subscription, absl::Dura
   if (response.has_failure()) return internal::ToStatus(response.failure());
   if (response.has_pending()) return absl::DeadlineExceededError(response.pending());
   return response.stage();
+}
+
+absl::StatusOr<uint64_t> SimClient::Pin(const PullOptions& options) {
+  v1::PinRequest request;
+  *request.mutable_query() = Query(options);
+  RDMAD_ASSIGN_OR_RETURN(const auto response, Call<v1::PinResponse>(request));
+  return response.pin();
+}
+
+absl::Status SimClient::WaitInstalled(uint64_t version, const WaitInstalledOptions& options) {
+  v1::WaitInstalledRequest request;
+  *request.mutable_name() = name_;
+  request.set_version(version);
+  for (const std::string& group : options.groups) request.add_groups(group);
+  request.set_count(options.count);
+  request.set_timeout_seconds(absl::ToDoubleSeconds(options.timeout));
+  return cluster_.Call<v1::WaitInstalledResponse>(*node_, request).status();
 }
 
 absl::StatusOr<std::string> SimClient::UploadLayout(const RankWeights& weights) {
@@ -180,7 +247,7 @@ absl::StatusOr<UniqueFd> SimClient::Open(uint64_t segment, Access access) {
   request.set_writable(access == Access::kReadWrite);
   RDMAD_ASSIGN_OR_RETURN(DescriptorMessage answer,
                          cluster_.Await<DescriptorMessage>([&](Reply<DescriptorMessage> reply) {
-                           node_.memory.Send(&Memory::Map, session_, request, std::move(reply));
+                           node_->memory.Send(&Memory::Map, session_, request, std::move(reply));
                          }));
   return std::move(answer.descriptor);
 }

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "client/history.h"
 #include "common/mapping.h"
 #include "daemon/catalog/model_record.h"
 #include "tests/sim/sim_cluster.h"
@@ -13,14 +14,32 @@ namespace rdmad::test {
 
 v1::ModelName NameOf(const ModelKey& model);
 
+// What a process's clients share.
+struct SimProcess {
+  explicit SimProcess(SimCluster& cluster, std::string of_job = "", uint32_t of_uid = 0)
+      : history(cluster.runtime.Random()), job(std::move(of_job)), uid(of_uid) {}
+
+  internal::ProcessHistory history;
+  std::string job;
+  uint32_t uid;
+};
+
 // A client of one life of a simulated node. It speaks the real API and maps real segments. Each
 // step is a call of its own, so that a test can put faults between them. Destroying it is a death.
 class SimClient {
  public:
+  // This one keeps no history, as a program that uses the API directly need not.
   SimClient(SimCluster& cluster, const std::string& node, const ModelKey& model = {"", kSimModel});
+  // This one does, as the library's.
+  SimClient(SimCluster& cluster, const std::string& node, SimProcess& process);
   SimClient(const SimClient&) = delete;
   SimClient& operator=(const SimClient&) = delete;
-  ~SimClient() { CloseSession(node_, session_); }
+  ~SimClient() { CloseSession(*node_, session_); }
+
+  // Goes on with the node's new life, if it has one. Returns whether the node is running.
+  bool Reconnect();
+  // After this, its end is no death.
+  void Leave();
 
   // Borrows a segment and fills it.
   absl::StatusOr<uint64_t> BeginPush(const RankWeights& weights, const PushOptions& options);
@@ -28,6 +47,9 @@ class SimClient {
   absl::StatusOr<uint64_t> Push(const RankWeights& weights, const PushOptions& options);
   absl::Status WaitCommitted(uint64_t push);
   absl::Status PushAndCommit(const RankWeights& weights, const PushOptions& options);
+
+  // Overwrites the last push's segment, if the daemon still lets it.
+  void Scribble();
 
   absl::StatusOr<uint64_t> Stage(const RankWeights& into, const PullOptions& options = {});
   absl::StatusOr<v1::Staged> WaitStaged(uint64_t stage);
@@ -40,10 +62,15 @@ class SimClient {
   // Returns the stage on offer, or DEADLINE_EXCEEDED with the reason why there is none.
   absl::StatusOr<uint64_t> NextUpdate(uint64_t subscription, absl::Duration wait);
 
+  absl::StatusOr<uint64_t> Pin(const PullOptions& options);
+  absl::Status WaitInstalled(uint64_t version, const WaitInstalledOptions& options);
+
   // A segment that is on loan, writable as it never is for a real client.
   absl::StatusOr<Mapping> MapToDamage(uint64_t segment);
 
  private:
+  void Connect();
+  v1::VersionQuery Query(const PullOptions& options) const;
   absl::StatusOr<std::string> UploadLayout(const RankWeights& weights);
   absl::StatusOr<UniqueFd> Open(uint64_t segment, Access access);
   absl::StatusOr<Mapping> Map(uint64_t segment, Access access);
@@ -51,13 +78,26 @@ class SimClient {
   template <typename Response, typename Request>
   absl::StatusOr<Response> Call(Request request) {
     request.set_session(static_cast<uint64_t>(session_));
-    return cluster_.Call<Response>(node_, request);
+    return cluster_.Call<Response>(*node_, request);
   }
 
   SimCluster& cluster_;
-  const NodeContext& node_;
-  const SessionId session_;
+  const NodeContext* node_;
+  SessionId session_ = {};
   const v1::ModelName name_;
+  const SimProcess* process_ = nullptr;
+  std::optional<internal::ModelHistory> history_;
+  uint64_t pushed_segment_ = 0;
+};
+
+// A process with one client.
+struct SimProgram {
+  SimProgram(SimCluster& cluster, const std::string& node, const std::string& job = "",
+             uint32_t uid = 0)
+      : process(cluster, job, uid), client(cluster, node, process) {}
+
+  SimProcess process;
+  SimClient client;
 };
 
 }  // namespace rdmad::test

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <list>
-#include <stdexcept>
 
 #include "absl/strings/str_cat.h"
 #include "daemon/log.h"
@@ -26,11 +25,6 @@ std::vector<TensorPlan> Model(bool large, int matrix_cut) {
   constexpr std::array<uint32_t, 9> kChangeOneIn = {50, 10, 0, 0, 1, 1, 50, 10, 5};
   for (size_t i = 0; i < model.size(); ++i) model[i].change_one_in = kChangeOneIn.at(i);
   return model;
-}
-
-template <typename... Parts>
-void Require(bool holds, const char* promise, const Parts&... what) {
-  if (!holds) throw std::runtime_error(absl::StrCat(promise, ": ", what...));
 }
 
 class Storm {
@@ -244,6 +238,8 @@ StormCounts& StormCounts::operator+=(const StormCounts& other) {
   relayed_installs += other.relayed_installs;
   delta_installs += other.delta_installs;
   orphan_installs += other.orphan_installs;
+  restarts += other.restarts;
+  rivals += other.rivals;
   return *this;
 }
 

@@ -18,27 +18,29 @@ int main(int argc, char** argv) {
   rdmad::test::StormCounts counts;
   uint64_t trace = 0;
   for (uint64_t seed = first; seed - first < count; ++seed) {
-    const rdmad::test::StormResult result = rdmad::test::RunStorm(seed);
-    if (!result.breach.empty()) {
-      absl::PrintF("Seed %d broke %s\nReplay it with: RDMAD_LOG_LEVEL=info ./dev sim 1 %d\n", seed,
-                   result.breach, seed);
-      return 1;
+    for (const auto run : {rdmad::test::RunStorm, rdmad::test::RunJobs}) {
+      const rdmad::test::StormResult result = run(seed);
+      if (!result.breach.empty()) {
+        absl::PrintF("Seed %d broke %s\nReplay it with: RDMAD_LOG_LEVEL=info ./dev sim 1 %d\n",
+                     seed, result.breach, seed);
+        return 1;
+      }
+      counts += result.counts;
+      trace ^= result.trace;
     }
-    counts += result.counts;
-    trace ^= result.trace;
   }
   absl::PrintF(
       "%d seeds from %d held: %d installs (%d relayed, %d from deltas, %d after a trainer's node "
-      "had gone), %d "
-      "failed pulls, trace %x\n",
+      "had gone), %d failed pulls; %d restarts and %d rivals of jobs; trace %x\n",
       count, first, counts.installs, counts.relayed_installs, counts.delta_installs,
-      counts.orphan_installs, counts.failed_pulls, trace);
+      counts.orphan_installs, counts.failed_pulls, counts.restarts, counts.rivals, trace);
 
   // The faults must bite, yet not so hard that there are no installs to check.
   const bool is_telling =
       counts.failed_pulls > counts.installs / 20 && counts.installs > counts.failed_pulls &&
       counts.relayed_installs > counts.installs / 10 &&
-      counts.delta_installs > counts.installs / 10 && counts.orphan_installs > 0;
+      counts.delta_installs > counts.installs / 10 && counts.orphan_installs > 0 &&
+      counts.restarts > count && counts.rivals > count / 2;
   if (is_telling || count < 100) return 0;
   absl::PrintF("That mix of outcomes shows too little; look at the faults\n");
   return 1;

@@ -73,7 +73,7 @@ struct PushOptions {
   std::optional<uint64_t> version;
   int rank = 0;
   int world_size = 1;
-  std::string run;  // Empty means RDMAD_RUN, or else the unlabelled run.
+  std::string run;  // Empty means RDMAD_RUN. With neither, the daemon tells runs apart by itself.
   int keep = 0;     // Versions to keep. Zero means the daemon's --keep. Rank 0's counts.
 
   // Further names for pushed tensors, as for tied weights: {"lm_head.weight", "embed.weight"}.
@@ -83,6 +83,14 @@ struct PushOptions {
   // Bounds the wait for memory, and then the wait for the other ranks.
   absl::Duration timeout = absl::Minutes(5);
   ProgressCallback on_progress;
+
+  // docs/runs.md explains these three.
+  std::string job;           // Equal in all of this job's ranks, and in no other job's.
+  bool publication = false;  // However often it pushes, it is no loop, and outlives its process.
+  bool force = false;        // Fences a live trainer that is in the way.
+
+  // The version is refused unless some rank has a shard with `fp8`.
+  bool expect_fp8 = false;
 };
 
 struct PullOptions {
@@ -90,12 +98,16 @@ struct PullOptions {
   absl::Duration timeout = absl::Minutes(5);  // For the version to commit and to arrive.
   ProgressCallback on_progress;
 
-  // Only this run's versions. Absent, a number means the current run's.
+  // Only this run's versions. Absent means RDMAD_RUN. With neither, a number means the current
+  // run's, and a job that is over is not read: see docs/runs.md.
   std::optional<std::string> run;
 
   // If false, names that the version lacks are left as they are, unless it lacks them all.
   // An FP8 weight and its scales may then be cut differently, too.
   bool strict = true;
+
+  // For a tool that serves nothing, as rdmactl is. It also reads a job that is over.
+  bool observer = false;
 };
 
 struct SubscribeOptions {
@@ -106,6 +118,16 @@ struct SubscribeOptions {
 
   absl::Duration timeout = absl::Minutes(5);  // For each version to arrive, once it has committed.
   bool strict = true;                         // As for a pull.
+  std::optional<std::string> run;             // Likewise.
+};
+
+// A replica is a whole group, or a reader that is in none. With neither `groups` nor `count`, the
+// wait is for all that are connected, and for one at least.
+struct WaitInstalledOptions {
+  std::vector<std::string> groups;
+  uint32_t count = 0;              // Of replicas: any, or those of `groups`.
+  std::optional<std::string> run;  // Absent means RDMAD_RUN, or else the current one.
+  absl::Duration timeout = absl::Minutes(5);
 };
 
 struct PullReport {
@@ -131,7 +153,8 @@ struct PullReport {
   std::string host_staging;
   uint64_t wire_bytes = 0;  // What crossed between nodes: less than `bytes`, if little had changed.
 
-  std::vector<std::string> unread;  // Pushed names that this pull did not ask for.
+  std::vector<std::string> unread;    // Pushed names that this pull did not ask for.
+  std::vector<uint64_t> passed_over;  // Newer versions, which were lost with their holders.
 };
 
 // What a committed version holds.
@@ -147,6 +170,7 @@ struct VersionContents {
   std::vector<Tensor> tensors;
   std::map<std::string, std::string> aliases;
   std::map<std::string, std::string> metadata;
+  std::vector<uint64_t> passed_over;  // As in a PullReport.
 };
 
 // A committed version, as `rdmactl ls` shows it.
@@ -156,6 +180,19 @@ struct VersionInfo {
   std::string run;
   uint64_t bytes = 0;
   std::vector<std::string> fetching;  // The nodes that are staging some of it now.
+  double age_seconds = 0;             // Since its commit.
+  bool pinned = false;
+};
+
+// A connected client, or one rank of a group, and what it serves.
+struct ReaderInfo {
+  std::string node;
+  std::string client;  // For people: "pid 4242".
+  std::string group;
+  int rank = 0;
+  std::string run;
+  std::optional<uint64_t> version;  // Absent for a subscriber that has installed nothing yet.
+  double age_seconds = 0;           // Since that install.
 };
 
 // What a Staged holds.
@@ -168,6 +205,7 @@ struct StagedTensors {
 namespace internal {
 class ClientState;
 class Follower;
+class Loan;
 class PendingCommit;
 class StagedPull;
 class StreamedPush;
@@ -196,6 +234,7 @@ class PreparedShards {
 class PushHandle {
  public:
   uint64_t version() const;
+  const std::string& run() const;
 
   // Why the snapshot of GPU shards is in host memory. Otherwise empty.
   const std::string& host_staging() const;
@@ -302,8 +341,29 @@ class Subscription {
   std::unique_ptr<internal::Follower> follower_;
 };
 
+// Keeps a version from retiring, for everyone, until this is destroyed, its client is closed or its
+// daemon stops. Only `rm` takes a pinned version.
+class Pin {
+ public:
+  Pin(Pin&&) noexcept;
+  Pin& operator=(Pin&&) noexcept;
+  ~Pin();
+
+  uint64_t version() const { return version_; }
+  const std::string& run() const { return run_; }
+
+ private:
+  friend class Client;
+  Pin(std::unique_ptr<internal::Loan> loan, uint64_t version, std::string run);
+
+  std::unique_ptr<internal::Loan> loan_;
+  uint64_t version_;
+  std::string run_;
+};
+
 // A connection to this node's daemon. Thread-safe. If the daemon restarts, the next call connects
-// again. A forked child keeps none of its sockets or mappings, and cannot use it.
+// again. A forked child keeps none of its sockets or mappings, and cannot use it, but may connect
+// for itself. A call that starts to wait for a job's next run says so on standard error.
 class Client {
  public:
   static absl::StatusOr<Client> Connect(const ConnectOptions& options = {});
@@ -315,7 +375,8 @@ class Client {
   ~Client();
 
   // Takes a snapshot of this rank's shards; once it returns they may change. It waits for no other
-  // rank. If an earlier push has failed and nobody waited for it, this returns that error instead.
+  // rank. If an earlier push has failed and nobody waited for it, this one is still made, and then
+  // returns that error.
   absl::StatusOr<PushHandle> Push(const std::string& model, absl::Span<const Shard> shards,
                                   const PushOptions& options = {});
   absl::StatusOr<PushHandle> Push(const std::string& model, const PreparedShards& shards,
@@ -359,12 +420,24 @@ class Client {
   // Those of one model, or of the whole namespace, by name and then oldest first.
   absl::StatusOr<std::vector<VersionInfo>> ListVersions(const std::string& model = "");
 
+  // Waits for a version as Pull does, and pins it.
+  absl::StatusOr<Pin> PinVersion(const std::string& model, const PullOptions& options = {});
+
+  absl::StatusOr<std::vector<ReaderInfo>> ListReaders(const std::string& model);
+
+  // Waits until replicas serve that version, or a later one of its run. A timeout says who is late.
+  absl::Status WaitInstalled(const std::string& model, uint64_t version,
+                             const WaitInstalledOptions& options = {});
+
   // Removes one version, or else the model, whose numbers may then start again.
   absl::Status Remove(const std::string& model, std::optional<uint64_t> version = {});
 
   // Waits for pending commits, since leaving aborts them, and returns the first failure that
   // nobody has been told of.
   absl::Status Close(absl::Duration timeout = absl::Minutes(1));
+
+  // The same, for a program that is ending in an error. As a trainer, it has then died.
+  absl::Status CloseAfterFailure(absl::Duration timeout = absl::Minutes(1));
 
  private:
   explicit Client(std::shared_ptr<internal::ClientState> state);

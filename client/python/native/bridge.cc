@@ -53,6 +53,19 @@ bool SignalHandlerRaises(PyThreadState* thread) {
   return raised;
 }
 
+// A filter may make it an error.
+bool WarningRaises(PyThreadState* thread, absl::string_view message) {
+  TakeGil(thread);
+  try {
+    nb::module_::import_("rdmad._report").attr("warn_of_next_run")(Printable(message).c_str());
+  } catch (nb::python_error& error) {
+    error.restore();
+  }
+  const bool raised = PyErr_Occurred() != nullptr;
+  PyEval_SaveThread();
+  return raised;
+}
+
 }  // namespace
 
 void Must(const absl::Status& status) {
@@ -90,7 +103,10 @@ void RunUnlocked(absl::FunctionRef<void()> work) {
       raised = raised || SignalHandlerRaises(thread);
       return raised || AnyStopIsSet();
     };
-    const internal::InterruptionScope scope(should_stop);
+    const auto warn = [&](absl::string_view message) {
+      raised = raised || WarningRaises(thread, message);
+    };
+    const internal::InterruptionScope scope(should_stop, warn);
     work();
   });
   if (raised) throw nb::python_error();
@@ -99,7 +115,9 @@ void RunUnlocked(absl::FunctionRef<void()> work) {
 void RunUnlockedToTheEnd(absl::FunctionRef<void()> work) {
   WithoutGil([work](PyThreadState*) {
     const auto never = [] { return false; };
-    const internal::InterruptionScope scope(never);  // A signal's handler may be what called us.
+    const auto ignore = [](absl::string_view) {};
+    // A signal's handler may be what called us.
+    const internal::InterruptionScope scope(never, ignore);
     work();
   });
 }

@@ -43,7 +43,7 @@ class Stop {
 };
 
 // Releases the GIL for `work`, which must not touch Python. A Stop ends its waits. So does a signal
-// whose handler raises, and that exception is then thrown.
+// whose handler raises, or a warning that is made an error, and that exception is then thrown.
 void RunUnlocked(absl::FunctionRef<void()> work);
 
 // The same, for work that cannot be interrupted.

@@ -62,23 +62,27 @@ void BindInputs(nb::module_& module) {
           "__init__",
           [](PushOptions* self, std::optional<uint64_t> version, int rank, int world_size,
              const nb::str& run, int keep, const nb::dict& aliases, const nb::dict& metadata,
-             double timeout) {
-            new (self) PushOptions{version,
-                                   rank,
-                                   world_size,
-                                   ToUtf8(run),
-                                   keep,
-                                   ToTexts(aliases),
-                                   ToTexts(metadata),
-                                   absl::Seconds(timeout)};
+             double timeout, const nb::str& job, bool publication, bool expect_fp8) {
+            new (self) PushOptions{.version = version,
+                                   .rank = rank,
+                                   .world_size = world_size,
+                                   .run = ToUtf8(run),
+                                   .keep = keep,
+                                   .aliases = ToTexts(aliases),
+                                   .metadata = ToTexts(metadata),
+                                   .timeout = absl::Seconds(timeout),
+                                   .job = ToUtf8(job),
+                                   .publication = publication,
+                                   .expect_fp8 = expect_fp8};
           },
           "version"_a.none(), "rank"_a, "world_size"_a, "run"_a, "keep"_a, "aliases"_a,
-          "metadata"_a, "timeout"_a);
+          "metadata"_a, "timeout"_a, "job"_a, "publication"_a, "expect_fp8"_a);
 }
 
 void BindPushing(nb::module_& module) {
   nb::class_<Held<PushHandle>>(module, "PushHandle")
       .def("version", [](const Held<PushHandle>& push) { return push->version(); })
+      .def("run", [](const Held<PushHandle>& push) { return push->run(); })
       .def("host_staging", [](const Held<PushHandle>& push) { return push->host_staging(); })
       .def("wait_committed", [](const Held<PushHandle>& push, double timeout) {
         CallUnlocked([&] { return push->WaitCommitted(absl::Seconds(timeout)); });
@@ -119,6 +123,10 @@ void BindPulling(nb::module_& module) {
         return CallUnlocked([&] { return staged->Install(into.shards()); });
       });
 
+  nb::class_<Held<Pin>>(module, "Pin")
+      .def("version", [](const Held<Pin>& pin) { return pin->version(); })
+      .def("run", [](const Held<Pin>& pin) { return pin->run(); });
+
   using Updates = Held<Subscription>;
   nb::class_<Updates>(module, "Subscription")
       .def("poll",
@@ -153,17 +161,21 @@ Held<PushStream> BeginPush(const Connected& client, const nb::str& model,
   return Held(CallUnlocked([&] { return client->BeginPush(name, options); }));
 }
 
+std::optional<std::string> ToRun(nb::handle run) {
+  return run.is_none() ? std::nullopt : std::optional(ToUtf8(run));
+}
+
 PullOptions ToPullOptions(std::optional<uint64_t> version, nb::handle run, double timeout) {
-  PullOptions options = {.version = version, .timeout = absl::Seconds(timeout)};
-  if (!run.is_none()) options.run = ToUtf8(run);
-  return options;
+  return {.version = version, .timeout = absl::Seconds(timeout), .run = ToRun(run)};
 }
 
 Held<Staged> Stage(const Connected& client, const nb::str& model, const ShardList* into,
-                   std::optional<uint64_t> version, nb::handle run, bool strict, double timeout) {
+                   std::optional<uint64_t> version, nb::handle run, bool strict, double timeout,
+                   bool observer) {
   const std::string name = ToUtf8(model);
   PullOptions options = ToPullOptions(version, run, timeout);
   options.strict = strict;
+  options.observer = observer;
   return Held(CallUnlocked([&] {
     return into == nullptr ? client->StageAll(name, options)
                            : client->Stage(name, into->shards(), options);
@@ -171,10 +183,11 @@ Held<Staged> Stage(const Connected& client, const nb::str& model, const ShardLis
 }
 
 Held<Subscription> Subscribe(const Connected& client, const nb::str& model, const ShardList* into,
-                             const nb::str& group, int rank, int size, bool strict,
+                             const nb::str& group, int rank, int size, nb::handle run, bool strict,
                              double timeout) {
   const std::string name = ToUtf8(model);
-  const SubscribeOptions options = {ToUtf8(group), rank, size, absl::Seconds(timeout), strict};
+  const SubscribeOptions options = {ToUtf8(group),          rank,   size,
+                                    absl::Seconds(timeout), strict, ToRun(run)};
   return Held(CallUnlocked([&] {
     return into == nullptr ? client->SubscribeAll(name, options)
                            : client->Subscribe(name, into->shards(), options);
@@ -201,6 +214,27 @@ std::vector<VersionInfo> ListVersions(const Connected& client, const nb::str& mo
   return CallUnlocked([&] { return client->ListVersions(name); });
 }
 
+Held<Pin> PinVersion(const Connected& client, const nb::str& model, std::optional<uint64_t> version,
+                     nb::handle run, double timeout) {
+  const std::string name = ToUtf8(model);
+  const PullOptions options = ToPullOptions(version, run, timeout);
+  return Held(CallUnlocked([&] { return client->PinVersion(name, options); }));
+}
+
+std::vector<ReaderInfo> ListReaders(const Connected& client, const nb::str& model) {
+  const std::string name = ToUtf8(model);
+  return CallUnlocked([&] { return client->ListReaders(name); });
+}
+
+void WaitInstalled(const Connected& client, const nb::str& model, uint64_t version,
+                   const nb::list& groups, uint32_t count, nb::handle run, double timeout) {
+  const std::string name = ToUtf8(model);
+  WaitInstalledOptions options = {
+      .count = count, .run = ToRun(run), .timeout = absl::Seconds(timeout)};
+  for (const nb::handle group : groups) options.groups.push_back(ToUtf8(group));
+  CallUnlocked([&] { return client->WaitInstalled(name, version, options); });
+}
+
 void Remove(const Connected& client, const nb::str& model, std::optional<uint64_t> version) {
   const std::string name = ToUtf8(model);
   CallUnlocked([&] { return client->Remove(name, version); });
@@ -212,15 +246,21 @@ void BindClient(nb::module_& module) {
       .def("push", Push)
       .def("begin_push", BeginPush)
       .def("stage", Stage, "model"_a, "into"_a.none(), "version"_a.none(), "run"_a.none(),
-           "strict"_a, "timeout"_a)
+           "strict"_a, "timeout"_a, "observer"_a)
       .def("subscribe", Subscribe, "model"_a, "into"_a.none(), "group"_a, "rank"_a, "size"_a,
-           "strict"_a, "timeout"_a)
+           "run"_a.none(), "strict"_a, "timeout"_a)
       .def("verify", Verify, "model"_a, "shards"_a, "version"_a.none(), "run"_a.none(), "timeout"_a)
       .def("versions", ListVersions)
+      .def("pin", PinVersion, "model"_a, "version"_a.none(), "run"_a.none(), "timeout"_a)
+      .def("readers", ListReaders)
+      .def("wait_installed", WaitInstalled, "model"_a, "version"_a, "groups"_a, "count"_a,
+           "run"_a.none(), "timeout"_a)
       .def("remove", Remove, "model"_a, "version"_a.none())
       .def("describe", Describe, "model"_a, "version"_a.none(), "run"_a.none(), "timeout"_a)
-      .def("close", [](const Connected& client, double timeout) {
-        CallUnlocked([&] { return client->Close(absl::Seconds(timeout)); });
+      .def("close", [](const Connected& client, double timeout, bool failed) {
+        const absl::Duration wait = absl::Seconds(timeout);
+        CallUnlocked(
+            [&] { return failed ? client->CloseAfterFailure(wait) : client->Close(wait); });
       });
 }
 

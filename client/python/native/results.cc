@@ -2,6 +2,7 @@
 
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -32,6 +33,7 @@ void BindReport(nb::module_& module) {
       .def_ro("install_seconds", &PullReport::install_seconds)
       .def_ro("missing", &PullReport::missing)
       .def_ro("unread", &PullReport::unread)
+      .def_ro("passed_over", &PullReport::passed_over)
       .def_ro("host_staging", &PullReport::host_staging);
 }
 
@@ -41,7 +43,17 @@ void BindVersions(nb::module_& module) {
       .def_ro("version", &VersionInfo::version)
       .def_ro("run", &VersionInfo::run)
       .def_ro("bytes", &VersionInfo::bytes)
-      .def_ro("fetching", &VersionInfo::fetching);
+      .def_ro("fetching", &VersionInfo::fetching)
+      .def_ro("age_seconds", &VersionInfo::age_seconds)
+      .def_ro("pinned", &VersionInfo::pinned);
+  nb::class_<ReaderInfo>(module, "Reader")
+      .def_ro("node", &ReaderInfo::node)
+      .def_ro("client", &ReaderInfo::client)
+      .def_ro("group", &ReaderInfo::group)
+      .def_ro("rank", &ReaderInfo::rank)
+      .def_ro("run", &ReaderInfo::run)
+      .def_ro("version", &ReaderInfo::version)
+      .def_ro("age_seconds", &ReaderInfo::age_seconds);
   nb::class_<VersionContents>(module, "Contents")
       .def_ro("version", &VersionContents::version)
       .def_ro("run", &VersionContents::run)

@@ -65,10 +65,14 @@ class PushOptions:
         aliases: dict[str, str],
         metadata: dict[str, str],
         timeout: float,
+        job: str,
+        publication: bool,
+        expect_fp8: bool,
     ) -> None: ...
 
 class PushHandle:
     def version(self) -> int: ...
+    def run(self) -> str: ...
     def host_staging(self) -> str: ...
     def wait_committed(self, timeout: float, /) -> None: ...
 
@@ -96,6 +100,7 @@ class Report:
     install_seconds: float
     missing: list[str]
     unread: list[str]
+    passed_over: list[int]
     host_staging: str
 
 class VersionInfo:
@@ -104,6 +109,21 @@ class VersionInfo:
     run: str
     bytes: int
     fetching: list[str]
+    age_seconds: float
+    pinned: bool
+
+class Reader:
+    node: str
+    client: str
+    group: str
+    rank: int
+    run: str
+    version: int | None
+    age_seconds: float
+
+class Pin:
+    def version(self) -> int: ...
+    def run(self) -> str: ...
 
 class Contents:
     version: int
@@ -141,6 +161,7 @@ class Client:
         run: str | None,
         strict: bool,
         timeout: float,
+        observer: bool,
     ) -> Staged: ...
     def subscribe(
         self,
@@ -149,6 +170,7 @@ class Client:
         group: str,
         rank: int,
         size: int,
+        run: str | None,
         strict: bool,
         timeout: float,
     ) -> Subscription: ...
@@ -159,7 +181,18 @@ class Client:
         self, model: str, shards: ShardList, version: int | None, run: str | None, timeout: float
     ) -> list[str]: ...
     def versions(self, model: str, /) -> list[VersionInfo]: ...
+    def pin(self, model: str, version: int | None, run: str | None, timeout: float) -> Pin: ...
+    def readers(self, model: str, /) -> list[Reader]: ...
+    def wait_installed(
+        self,
+        model: str,
+        version: int,
+        groups: list[str],
+        count: int,
+        run: str | None,
+        timeout: float,
+    ) -> None: ...
     def remove(self, model: str, version: int | None) -> None: ...
-    def close(self, timeout: float, /) -> None: ...
+    def close(self, timeout: float, failed: bool, /) -> None: ...
 
 def connect(socket: bytes, namespace: str, /) -> Client: ...

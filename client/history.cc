@@ -1,0 +1,81 @@
+#include "client/history.h"
+
+#include <algorithm>
+#include <atomic>
+#include <memory>
+
+#include "client/fork_safety.h"
+
+namespace rdmad::internal {
+namespace {
+
+// A job may name every tensor of every step as a model (BOUNDED).
+constexpr size_t kModelsInHistory = 4096;
+constexpr size_t kLivesInHistory = 16;
+
+}  // namespace
+
+// None is ever destroyed: a client may close during exit, and a parent's may be locked for good.
+ProcessHistory& ProcessHistory::OfThisProcess() {
+  static std::atomic<ProcessHistory*> current = nullptr;
+  ProcessHistory* seen = current.load();
+  if (seen != nullptr && seen->id() == ProcessId()) return *seen;
+  auto fresh = std::make_unique<ProcessHistory>(ProcessId());
+  return current.compare_exchange_strong(seen, fresh.get()) ? *fresh.release() : *seen;
+}
+
+ProcessHistory::Model& ProcessHistory::Use(const v1::ModelName& name) {
+  if (models_.size() >= 2 * kModelsInHistory) {
+    std::erase_if(models_, [this](const auto& entry) {
+      return entry.second.last_used + kModelsInHistory < uses_;
+    });
+  }
+  Model& model = models_[{name.name_space().empty() ? "default" : name.name_space(), name.model()}];
+  model.last_used = ++uses_;
+  return model;
+}
+
+void ProcessHistory::AddLife(const v1::ModelName& name, uint64_t life) {
+  std::vector<uint64_t>& lives = Use(name).lives;
+  if (life == 0 || std::ranges::count(lives, life) > 0) return;
+  if (lives.size() == kLivesInHistory) lives.erase(lives.begin());
+  lives.push_back(life);
+}
+
+v1::Trainer ModelHistory::AsTrainer() const {
+  const std::scoped_lock lock(process_.mutex_);
+  v1::Trainer trainer;
+  trainer.set_process(process_.id());
+  trainer.set_life(pushed_life_ != 0 ? pushed_life_ : process_.Use(name_).pushed_life);
+  if (pushed_life_ != 0) trainer.set_run(pushed_run_);
+  return trainer;
+}
+
+v1::History ModelHistory::AsReader() const {
+  const std::scoped_lock lock(process_.mutex_);
+  v1::History history;
+  const std::vector<uint64_t>& lives = process_.Use(name_).lives;
+  history.mutable_lives()->Add(lives.begin(), lives.end());
+  if (installed_) *history.mutable_installed() = *installed_;
+  return history;
+}
+
+void ModelHistory::OnPushBegun(const v1::BeginPushResponse& begun) {
+  const std::scoped_lock lock(process_.mutex_);
+  pushed_life_ = process_.Use(name_).pushed_life = begun.life();
+  pushed_run_ = begun.run();
+  process_.AddLife(name_, begun.life());
+}
+
+void ModelHistory::OnStaged(const v1::Staged& staged) {
+  const std::scoped_lock lock(process_.mutex_);
+  process_.AddLife(name_, staged.life());
+}
+
+void ModelHistory::OnInstalled(const std::string& run, uint64_t version) {
+  const std::scoped_lock lock(process_.mutex_);
+  installed_.emplace().set_run(run);
+  installed_->set_version(version);
+}
+
+}  // namespace rdmad::internal

@@ -1,0 +1,255 @@
+#include "daemon/push/succession.h"
+
+#include <algorithm>
+#include <ranges>
+#include <utility>
+
+#include "common/status.h"
+#include "daemon/catalog/lives.h"
+
+namespace rdmad {
+namespace {
+
+constexpr const char* kGiveNamespaces = "Give each job its own RDMAD_NAMESPACE";
+
+class Succession {
+ public:
+  Succession(const Claim& claim, const ModelView& view, uint64_t fresh_id)
+      : claim_(claim),
+        trainer_(claim.trainer),
+        record_(*view.record),
+        lives_(view),
+        listed_(lives_.List()),
+        own_(FindOwn()),
+        fresh_id_(fresh_id) {}
+
+  Ruling Rule() const {
+    if (labelled()) {
+      if (absl::Status open = CheckNotFenced(record_, claim_.label); !open.ok()) {
+        return {.refusal = std::move(open)};
+      }
+    }
+    if (const std::optional<std::string> run = BoundRun()) {
+      absl::Status open =
+          own_ == nullptr ? CheckNotFenced(record_, *run) : CheckNotFenced(record_, *own_);
+      if (!open.ok()) return {.refusal = std::move(open)};
+      // The record has lost or forgotten it. Its ranks all bring back the same ID.
+      if (own_ == nullptr)
+        return Begin(trainer_.life(), record_.runs().empty() ? run : std::nullopt);
+      if (Suits(*own_)) return Join(IsGathering(*own_) ? FindRestOfJob() : *own_);
+    }
+    if (const wire::Life* life = FindLifeToJoin()) return Join(*life);
+    if (const wire::Life* life = FindLatest(&Succession::IsContested)) return Contest(*life);
+    return Begin(fresh_id_, std::nullopt);
+  }
+
+ private:
+  using Test = bool (Succession::*)(const wire::Life&) const;
+
+  bool labelled() const { return !claim_.label.empty(); }
+  bool Means(const std::string& run) const {
+    return labelled() ? run == claim_.label : IsAutomatic(run);
+  }
+  bool MeansCurrentRun() const {
+    return !record_.runs().empty() && Means(*record_.runs().rbegin());
+  }
+  bool GoesForwards() const {
+    return !claim_.version || !record_.has_highest() || *claim_.version > record_.highest();
+  }
+
+  // ---- Who this is
+
+  // The last life that this process pushed in. One that keeps no history is known by the rosters.
+  const wire::Life* FindOwn() const {
+    for (const wire::Life& life : std::views::reverse(listed_)) {
+      const auto is_us = [&](const Lives::Trainer& other) {
+        return other.entry.process() == trainer_.process();
+      };
+      if (trainer_.life() != 0 ? life.id() == trainer_.life()
+                               : std::ranges::any_of(lives_.TrainersOf(life), is_us)) {
+        return &life;
+      }
+    }
+    return nullptr;
+  }
+
+  // A client stays with the life that it has pushed in, so one that is fenced stays fenced.
+  std::optional<std::string> BoundRun() const {
+    const bool bound = trainer_.life() != 0 && trainer_.has_run() && Means(trainer_.run());
+    return bound ? std::optional(trainer_.run()) : std::nullopt;
+  }
+
+  bool IsSurelyOurJob(const wire::Life& life) const {
+    return !trainer_.job().empty() && trainer_.job() == life.job();
+  }
+
+  bool MayBeOurJob(const wire::Life& life) const {
+    return IsSurelyOurJob(life) || (trainer_.job() == life.job() && claim_.uid == life.uid() &&
+                                    trainer_.launch() == life.launch());
+  }
+
+  // Ranks that have not pushed yet could not tell a life that one process began alone from any
+  // other job's, so that process goes to theirs.
+  bool Suits(const wire::Life& life) const {
+    return !life.fenced() && Means(life.run()) && life.publisher() == trainer_.publisher() &&
+           (claim_.world_size == 1 || life.world_size() > 1 || IsSurelyOurJob(life) ||
+            IsSharedPublication(life));
+  }
+
+  // ---- Joining
+
+  const wire::Life* FindLatest(Test test) const {
+    for (const wire::Life& life : std::views::reverse(listed_)) {
+      if (Suits(life) && (this->*test)(life)) return &life;
+    }
+    return nullptr;
+  }
+
+  const wire::Life* FindLifeToJoin() const {
+    const bool may_return = own_ != nullptr && Suits(*own_) && MayBeOurJob(*own_);
+    if (may_return && lives_.IsAlive(*own_)) return own_;
+    for (const Test test : {&Succession::IsSharedPublication, &Succession::IsOurLiveJob,
+                            &Succession::AwaitsThisPush, &Succession::AwaitsThisRank}) {
+      if (const wire::Life* life = FindLatest(test)) return life;
+    }
+    return may_return && GoesForwards() ? own_ : nullptr;
+  }
+
+  // Ranks that could not see each other at first, as in an outage, have each begun a life. They
+  // meet in the latest.
+  const wire::Life& FindRestOfJob() const {
+    const wire::Life* other = FindLatest(&Succession::AwaitsThisRank);
+    return other != nullptr && other > own_ && IsGathering(*other) ? *other : *own_;
+  }
+
+  bool IsSharedPublication(const wire::Life& life) const { return labelled() && life.publisher(); }
+
+  bool IsOurLiveJob(const wire::Life& life) const {
+    return IsSurelyOurJob(life) && lives_.IsAlive(life);
+  }
+
+  bool AwaitsThisPush(const wire::Life& life) const {
+    return AwaitsThisRank(life) && life.first_version() == NextIn(life).version();
+  }
+
+  // After a life's first commit, a new process for one of its ranks is of the next life. The
+  // exceptions are where the job itself says otherwise: by a label, or by trying a number again.
+  bool AwaitsThisRank(const wire::Life& life) const {
+    if (claim_.world_size == 1 || !MayBeOurJob(life)) return false;
+    const std::vector<Lives::Trainer> trainers = lives_.TrainersOf(life);
+    if (trainers.empty() || HasThisRank(trainers)) return false;
+    const bool is_retry = NextIn(life).serial() > 0 && GoesForwards();
+    return IsGathering(life) || labelled() || is_retry;
+  }
+
+  static bool IsGathering(const wire::Life& life) {
+    return life.commits() == 0 && !life.has_death();
+  }
+
+  bool HasThisRank(const std::vector<Lives::Trainer>& trainers) const {
+    return std::ranges::any_of(
+        trainers, [&](const Lives::Trainer& other) { return other.entry.rank() == claim_.rank; });
+  }
+
+  wire::Attempt NextIn(const wire::Life& life) const {
+    return NextAttempt(record_, life, claim_.version);
+  }
+
+  Ruling Join(const wire::Life& life) const {
+    const wire::Life* rival = FindRival(&life);
+    if (rival == nullptr) return {.kind = Ruling::Kind::kJoin, .life = life};
+    return claim_.force ? Begin(fresh_id_, std::nullopt) : DeferTo(*rival);
+  }
+
+  // ---- Rivals
+
+  // Another loop that is alive. Should two ever be, the earlier one goes on.
+  const wire::Life* FindRival(const wire::Life* joined) const {
+    for (const wire::Life& life : listed_) {
+      if (!IsLoop(life) || !lives_.IsAlive(life)) continue;
+      if (&life == joined) return nullptr;
+      if (&life != own_) return &life;
+    }
+    return nullptr;
+  }
+
+  Ruling DeferTo(const wire::Life& owner) const {
+    const std::string why =
+        IsLoop(owner) ? "another job is pushing this model"
+                      : absl::StrFormat(
+                            "versions must increase within a run, %s has already committed "
+                            "version %d, and its trainer is still connected",
+                            DescribeRun(owner.run()), record_.highest());
+    return {.kind = Ruling::Kind::kDefer,
+            .refusal = FailedPrecondition(
+                "%s: %s. %s, or stop that one. A new run label (RDMAD_RUN) fences it, as does "
+                "`rdmactl push --force`",
+                why, lives_.DescribeOwner(owner), kGiveNamespaces)};
+  }
+
+  bool IsContested(const wire::Life& life) const {
+    return claim_.world_size > 1 && IsGathering(life) && MayBeOurJob(life) &&
+           life.first_version() == NextIn(life).version() && HasThisRank(lives_.TrainersOf(life));
+  }
+
+  Ruling Contest(const wire::Life& life) const {
+    return {.refusal = AlreadyExists(
+                "rank %d was pushed twice, by two processes, so there are two jobs or a wrong "
+                "rank. The first began with %s. %s, and each process its own rank",
+                claim_.rank, lives_.DescribeOwner(life), kGiveNamespaces),
+            .spoiled = NextIn(life)};
+  }
+
+  // ---- Beginning
+
+  // Whom a new life would have to fence. A new label may fence anyone.
+  const wire::Life* FindObstacle() const {
+    if (labelled() && !MeansCurrentRun()) return nullptr;
+    if (const wire::Life* rival = FindRival(nullptr)) return rival;
+    if (labelled() || !MeansCurrentRun() || GoesForwards()) return nullptr;
+    const auto alive = std::ranges::find_if(listed_, std::bind_front(&Lives::IsAlive, &lives_));
+    return alive == listed_.end() ? nullptr : &*alive;
+  }
+
+  std::string ChooseRun(bool forced) const {
+    if (labelled()) return claim_.label;
+    const bool goes_on = MeansCurrentRun() && GoesForwards() && !forced;
+    return goes_on ? *record_.runs().rbegin() : NextAutomaticRun(record_);
+  }
+
+  Ruling Begin(uint64_t id, const std::optional<std::string>& run) const {
+    const wire::Life* obstacle = FindObstacle();
+    if (obstacle != nullptr && !claim_.force) return DeferTo(*obstacle);
+    Ruling ruling = {.kind = Ruling::Kind::kBegin};
+    for (const wire::Life& old : listed_) {
+      if (old.has_death() || &old == obstacle) ruling.replaced.push_back(old.id());
+    }
+    wire::Life& life = ruling.life;
+    life.set_id(id);
+    life.set_run(run.value_or(ChooseRun(obstacle != nullptr)));
+    life.set_user(trainer_.user());
+    life.set_uid(claim_.uid);
+    life.set_job(trainer_.job());
+    life.set_launch(trainer_.launch());
+    life.set_publisher(trainer_.publisher());
+    life.set_world_size(claim_.world_size);
+    life.set_first_version(NextIn(life).version());
+    return ruling;
+  }
+
+  const Claim& claim_;
+  const v1::Trainer& trainer_;
+  const wire::Model& record_;
+  const Lives lives_;
+  const std::vector<wire::Life> listed_;
+  const wire::Life* const own_;  // In `listed_`, or null.
+  const uint64_t fresh_id_;
+};
+
+}  // namespace
+
+Ruling RuleOn(const Claim& claim, const ModelView& view, uint64_t fresh_id) {
+  return Succession(claim, view, fresh_id).Rule();
+}
+
+}  // namespace rdmad

@@ -1,0 +1,47 @@
+#pragma once
+
+// Which life of a trainer a push belongs to, if it may push at all (CURRENT). Pure. docs/runs.md
+// has the outcomes.
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "daemon/catalog/view.h"
+#include "rdmad/v1/daemon.pb.h"
+
+namespace rdmad {
+
+// Who pushes what.
+struct Claim {
+  v1::Trainer trainer;
+  uint32_t uid = 0;
+  std::string label;  // Of its run, or empty.
+  std::optional<uint64_t> version;
+  int rank = 0;
+  int world_size = 1;
+  bool force = false;
+};
+
+struct Ruling {
+  enum class Kind : uint8_t {
+    kJoin,    // `life` is in the record.
+    kBegin,   // `life` must be added to it, fencing those `replaced`.
+    kRefuse,  // For good.
+    kDefer,   // Refused for as long as another trainer is connected.
+  };
+
+  Kind kind = Kind::kRefuse;
+  wire::Life life;
+  std::vector<uint64_t> replaced;
+  absl::Status refusal;
+
+  // A version whose remaining ranks could now come from either of two jobs. It must be aborted.
+  std::optional<wire::Attempt> spoiled;
+};
+
+// A life that begins gets `fresh_id`.
+Ruling RuleOn(const Claim& claim, const ModelView& view, uint64_t fresh_id);
+
+}  // namespace rdmad

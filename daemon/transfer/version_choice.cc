@@ -1,0 +1,114 @@
+#include "daemon/transfer/version_choice.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "absl/strings/str_cat.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "daemon/catalog/lives.h"
+
+namespace rdmad {
+namespace {
+
+absl::StatusOr<VersionChoice> FindNewest(const wire::Model& record, const VersionQuery& query) {
+  if (query.run) RDMAD_RETURN_IF_ERROR(CheckMayFollow(record, *query.run));
+  VersionChoice choice;
+  if (record.versions().empty()) return choice;
+  // Until a run's first commit, that is the run before. After it, only a pin keeps an earlier
+  // run's.
+  const std::string run = query.run.value_or(
+      record.has_highest() ? *record.runs().rbegin() : record.versions().rbegin()->run());
+  for (const wire::Version& version : std::views::reverse(record.versions())) {
+    if (version.run() != run) continue;
+    if (std::ranges::count(query.lost, IdOf(version)) == 0) {
+      choice.version = &version;
+      break;
+    }
+    choice.passed_over.push_back(version.number());
+  }
+  return choice;
+}
+
+absl::StatusOr<VersionChoice> FindAskedFor(const wire::Model& record, const VersionQuery& query) {
+  if (query.wants_newest()) return FindNewest(record, query);
+  if (query.id) {
+    const wire::Version* version = FindVersion(record, *query.id);
+    if (version == nullptr) return NotFound("it has been retired or removed");
+    VersionChoice choice = {version};
+    for (const wire::Version& newer : std::views::reverse(record.versions())) {
+      if (newer.sequence() > version->sequence() &&
+          std::ranges::count(query.lost, IdOf(newer)) > 0) {
+        choice.passed_over.push_back(newer.number());
+      }
+    }
+    return choice;
+  }
+  RDMAD_ASSIGN_OR_RETURN(const wire::Version* version,
+                         FindVersion(record, *query.version, query.run));
+  return VersionChoice{version};
+}
+
+bool IsLoopThatHasGone(const Lives& lives, uint64_t id) {
+  const std::optional<wire::Life> life = lives.Find(id);
+  return life && IsLoop(*life) && !lives.IsAlive(*life);
+}
+
+bool GoesBack(const v1::History& history, const wire::Version& version) {
+  return history.has_installed() && history.installed().run() == version.run() &&
+         history.installed().version() > version.number();
+}
+
+VersionChoice AwaitNextRun(const VersionQuery& query, const std::string& run,
+                           absl::string_view why) {
+  return {.warning = absl::StrFormat(
+              "%s, so this waits for the next run of model %s. To read %s, give run=%s", why,
+              Quote(query.model.model),
+              run.empty() ? "the old one" : "the old one, " + DescribeRun(run), Quote(run))};
+}
+
+}  // namespace
+
+std::string VersionQuery::Describe() const {
+  return version ? DescribeVersion(model, *version) : "model " + Quote(model.model);
+}
+
+absl::StatusOr<VersionChoice> ChooseVersion(const ModelView& view, const VersionQuery& query) {
+  const wire::Model& record = view.model();
+  const Lives lives(view);
+  absl::StatusOr<VersionChoice> choice = FindAskedFor(record, query);
+  if (query.observer) return choice;
+
+  // A reader that names its run has said which job it belongs to.
+  const bool is_guided = !query.run && !query.id;
+  if (!choice.ok() && is_guided && !record.lives().empty() &&
+      IsLoopThatHasGone(lives, record.lives().rbegin()->id())) {
+    return AwaitNextRun(
+        query, *record.runs().rbegin(),
+        absl::StrCat("version ", *query.version, " is retired and its trainer has gone"));
+  }
+  if (!choice.ok() || choice->version == nullptr) return choice;
+
+  const wire::Version& version = *choice->version;
+  choice->takes_part =
+      std::ranges::count(query.history.lives(), version.life()) > 0 || !lives.IsOver(version);
+  if (!is_guided) return choice;
+  if (!choice->takes_part) {
+    return AwaitNextRun(query, version.run(),
+                        absl::StrCat("version ", version.number(),
+                                     " is of a job whose trainer and readers have all gone"));
+  }
+  // After `rm` of the newest, going back to the one before is what was meant.
+  const bool may_go_back = query.wants_newest() && choice->passed_over.empty();
+  if (!may_go_back && GoesBack(query.history, version) &&
+      IsLoopThatHasGone(lives, version.life())) {
+    return AwaitNextRun(
+        query, version.run(),
+        absl::StrCat("version ", version.number(), " is older than version ",
+                     query.history.installed().version(),
+                     ", which this client has installed, and its trainer has gone"));
+  }
+  return choice;
+}
+
+}  // namespace rdmad

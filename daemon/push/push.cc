@@ -346,6 +346,13 @@ void Push::Review() {
 
 absl::Status Push::CollectRanks(std::map<int, std::shared_ptr<const wire::SealedPart>>& ranks) {
   for (const auto& [id, part] : view_.sealed_parts) {
+    if (part->attempt().version() == attempt_->version() &&
+        part->attempt().life() != attempt_->life() && stranger_.empty()) {
+      stranger_ = absl::StrFormat(
+          ". Node %s had a rank %d with that number, but of another job, or another life of this "
+          "one; start all of a trainer's ranks together, as one user",
+          Quote(part->holder().node()), part->rank());
+    }
     if (!SameAttempt(part->attempt(), *attempt_) ||
         view_.members->Find(part->holder()) == nullptr) {
       continue;
@@ -481,23 +488,9 @@ std::string Push::ExplainWait() const {
   }
   if (!missing.empty()) {
     return absl::StrCat("waiting for ", FormatRanks(missing), " of ", claim_.world_size, " to push",
-                        ExplainStrangers());
+                        stranger_);
   }
   return absl::StrCat("waiting for node ", Quote(seen_ranks_.at(0).node()), " to commit");
-}
-
-std::string Push::ExplainStrangers() const {
-  for (const auto& [id, part] : view_.sealed_parts) {
-    if (part->attempt().version() != attempt_->version() ||
-        part->attempt().life() == attempt_->life()) {
-      continue;
-    }
-    return absl::StrFormat(
-        ". Node %s has a rank %d with that number, but of another job, or another life of this "
-        "one; start all of a trainer's ranks together, as one user",
-        Quote(part->holder().node()), part->rank());
-  }
-  return "";
 }
 
 v1::WaitCommitResponse Push::DescribeOutcome() const {

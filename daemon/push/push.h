@@ -99,7 +99,6 @@ class Push final : public Activity {
   void Lap(Phase phase);
   std::string Subject() const;
   std::string ExplainWait() const;
-  std::string ExplainStrangers() const;
   v1::WaitCommitResponse DescribeOutcome() const;
 
   const NodeContext& context_;
@@ -126,6 +125,7 @@ class Push final : public Activity {
   std::optional<wire::Attempt> attempt_;
   wire::SealedPart sealed_;
   std::map<int, wire::Process> seen_ranks_;
+  std::string stranger_;  // For a timeout: a rank that was seen, but is not of this life.
   bool announced_ = false;
   bool committing_ = false;
 

@@ -47,9 +47,10 @@ TEST_P(CatalogTest, ARemovedModelIsForgottenInTimeAndCanStartAgain) {  // BOUNDE
 }
 
 TEST_P(CatalogTest, PartsWhoseOutcomeIsUnknownCommitAfterARestart) {
-  ASSERT_TRUE(Succeeds(Publish("a", 1)));
   SimClient first(cluster, "a");
   SimClient second(cluster, "b");
+  Must(first.Push(Weights(1, 0, 2), {.world_size = 2}));
+  ASSERT_TRUE(Succeeds(second.PushAndCommit(Weights(1, 1, 2), {.rank = 1, .world_size = 2})));
   Must(first.Push(Weights(2, 0, 2), {.world_size = 2}));
   cluster.Crash("catalog");
   const uint64_t push = Must(second.Push(Weights(2, 1, 2), {.rank = 1, .world_size = 2}));
@@ -62,9 +63,9 @@ TEST_P(CatalogTest, PartsWhoseOutcomeIsUnknownCommitAfterARestart) {
 }
 
 TEST_P(CatalogTest, VersionsThatCompleteDuringAnOutageCommitInOrder) {
-  ASSERT_TRUE(Succeeds(Publish("a", 1)));
-  cluster.Crash("catalog");
   SimClient trainer(cluster, "a");
+  ASSERT_TRUE(Succeeds(trainer.PushAndCommit(Weights(1), {})));
+  cluster.Crash("catalog");
   std::vector<uint64_t> pushes;
   for (uint64_t v = 2; v < 8; ++v) pushes.push_back(Must(trainer.Push(Weights(v), {.version = v})));
   cluster.Launch("catalog");

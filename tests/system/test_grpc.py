@@ -142,13 +142,13 @@ def test_releases_agree_on_a_protocol_or_say_why_not(cluster):
             )
             return peer.send("Call", request)
 
-        for oldest, newest in [(1, 1), (0, 1), (1, 900)]:
+        for oldest, newest in [(2, 2), (0, 2), (1, 900)]:
             response = call(oldest, newest, hello={})
-            assert (response.protocol, response.ports.node) == (1, "current")
-        for oldest, newest, spoken in [(800, 900, "800 to 900"), (0, 900, "900"), (0, 0, "0")]:
+            assert (response.protocol, response.ports.node) == (2, "current")
+        for oldest, newest, spoken in [(800, 900, "800 to 900"), (0, 900, "900"), (1, 1, "1")]:
             with pytest.raises(grpc.RpcError) as refusal:
                 call(oldest, newest, hello={})
-            assert f"'current' runs release '{ours}' (protocol 1)" in refusal.value.details()
+            assert f"'current' runs release '{ours}' (protocol 2)" in refusal.value.details()
             assert f"'other' runs release '9.9.9' (protocol {spoken})" in refusal.value.details()
         with pytest.raises(grpc.RpcError, match=f"'{ours}', which does not know .* '9.9.9'"):
             call(1, 900)
@@ -200,7 +200,7 @@ def test_well_formed_nonsense_harms_nothing(pair, model, model_file):  # ALONE
                 "timeout_seconds": [0.01],
                 "wait_seconds": [0],
             },
-            **{"protocol": [1, 2], "oldest_protocol": [1]},
+            **{"protocol": [2, 3], "oldest_protocol": [2]},
             **{"cluster": ["default"], "node": ["fuzzer"], "port": ["tcp"]},
             **{
                 "parts": [part],

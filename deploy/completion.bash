@@ -17,7 +17,7 @@ _rdmad_complete() {
     choices=$(_rdmad_listed "$program" peers node)
   elif [[ -z $command && $previous != --socket ]]; then
     choices=$commands
-  elif [[ $previous == "$command" && " push pull ls diff rm timeline " == *" $command "* ]]; then
+  elif [[ $previous == "$command" && " push pull ls describe diff rm timeline " == *" $command "* ]]; then
     choices=$(_rdmad_listed "$program" ls model)
   fi
 

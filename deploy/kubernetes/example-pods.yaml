@@ -15,10 +15,6 @@ spec:
       env:
         - {name: RDMAD_SOCKET, value: /run/rdmad/rdmad.sock}
         - {name: RDMAD_NAMESPACE, value: my-job}
-        # New each time that the trainer starts. A trainer of several pods needs one value for all,
-        # such as their Job's label batch.kubernetes.io/controller-uid.
-        - name: RDMAD_RUN
-          valueFrom: {fieldRef: {fieldPath: metadata.uid}}
       resources:
         limits: {nvidia.com/gpu: 8}
       volumeMounts:

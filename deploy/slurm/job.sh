@@ -28,7 +28,6 @@ trap finish EXIT
 rdmactl certs "$certificates" >/dev/null
 
 export RDMAD_SOCKET=$sockets/rdmad.sock
-export RDMAD_RUN=$SLURM_JOB_ID.${SLURM_RESTART_COUNT:-0}
 
 # Slurm would otherwise pass on the submitting shell's limit on locked memory.
 "${each_node[@]}" --propagate=NONE rdmad --listen "0.0.0.0:$port" --join "${hosts%%$'\n'*}:$port" \

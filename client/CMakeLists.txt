@@ -11,7 +11,9 @@ add_library(rdmad::client ALIAS rdmad_client)
 
 # What rdmactl reads.
 rdmad_library(rdmad_checkpoint
-  SOURCES rdmactl/checkpoint.cc rdmactl/dcp_sharding.cc rdmactl/sharding.cc
+  SOURCES
+    rdmactl/checkpoint.cc rdmactl/dcp_sharding.cc
+    rdmactl/sharding.cc
   DEPS rdmad_client rdmad_safetensors)
 
 rdmad_program(rdmactl

@@ -10,9 +10,11 @@ rdmad_library(rdmad_actor
 # Pure functions from layouts to plans.
 rdmad_library(rdmad_planning
   SOURCES
-    planner/cuts.cc planner/family.cc planner/layout.cc planner/manifest.cc planner/match.cc
-    planner/part_layout.cc planner/piece.cc planner/piece_list.cc planner/plan.cc planner/replan.cc
-    planner/replicas.cc planner/scales.cc planner/tiling.cc
+    planner/cuts.cc planner/family.cc planner/layout.cc
+    planner/manifest.cc planner/match.cc
+    planner/part_layout.cc planner/piece.cc planner/piece_list.cc planner/plan.cc
+    planner/replan.cc planner/replicas.cc planner/scales.cc
+    planner/tiling.cc
   DEPS rdmad_api rdmad_kernels rdmad_wire)
 
 # The rules for the catalog's records.

@@ -20,7 +20,7 @@ rdmad_test(common_test SOURCES common/common_test.cc DEPS rdmad_common)
 rdmad_test(kernels_test
   SOURCES
     kernels/cast_test.cc kernels/checksum_test.cc kernels/copy_test.cc kernels/delta_test.cc
-    kernels/digest_test.cc kernels/fp8_test.cc
+    kernels/digest_test.cc kernels/fp8_test.cc kernels/overlap_test.cc
   DEPS rdmad_kernels)
 set_source_files_properties(kernels/checksum_test.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON) # It configures xxHash.
 rdmad_test(transports_test

@@ -7,6 +7,7 @@
 #include "daemon/catalog/catalog.h"
 #include "daemon/log.h"
 #include "daemon/network/peer_calls.h"
+#include "daemon/planner/commit_checks.h"
 #include "daemon/planner/planner.h"
 #include "daemon/planner/replicas.h"
 
@@ -77,15 +78,13 @@ class Committer::Job final : public Activity {
     std::vector<LayoutSource> layouts;
     layouts.reserve(version_.ranks.size());
     for (const auto& [part, address] : version_.ranks) layouts.push_back({part->layout(), address});
-    context_.planner.Send(
-        &Planner::GetManifest, std::move(layouts), IfOk<ManifestRef>([this](ManifestRef manifest) {
-          manifest_ = std::move(manifest);
-          // It would retire the versions that have some.
-          if (manifest_->tensors().empty())
-            return done_(
-                InvalidArgument("no rank pushed a tensor; check for an iterator that was used up"));
-          CollectChecksums();
-        }));
+    context_.planner.Send(&Planner::GetManifest, std::move(layouts),
+                          IfOk<ManifestRef>([this](ManifestRef manifest) {
+                            manifest_ = std::move(manifest);
+                            if (const absl::Status may = CheckMayCommit(*manifest_); !may.ok())
+                              return done_(may);
+                            CollectChecksums();
+                          }));
   }
 
  private:

@@ -8,6 +8,13 @@
 
 namespace rdmad::test {
 
+inline Layout WholeTensors(const std::vector<TensorSpec>& tensors) {
+  Layout layout;
+  for (const TensorSpec& tensor : tensors)
+    layout.shards.push_back({tensor, Box::Whole(tensor.shape)});
+  return layout;
+}
+
 // Goes through the form in which layouts reach other nodes.
 inline absl::StatusOr<ManifestRef> BuildManifest(const std::vector<Layout>& by_rank) {
   std::vector<PartLayoutRef> parts;

@@ -10,10 +10,10 @@ rdmad_library(rdmad_actor
 # Pure functions from layouts to plans.
 rdmad_library(rdmad_planning
   SOURCES
-    planner/commit_checks.cc planner/cuts.cc planner/family.cc planner/layout.cc
-    planner/manifest.cc planner/match.cc
+    planner/adapters.cc planner/commit_checks.cc planner/cuts.cc planner/family.cc planner/layout.cc
+    planner/manifest.cc planner/match.cc planner/mismatch.cc planner/name_finder.cc
     planner/part_layout.cc planner/piece.cc planner/piece_list.cc planner/plan.cc
-    planner/replan.cc planner/replicas.cc planner/scales.cc planner/scaling.cc
+    planner/remainder.cc planner/replan.cc planner/replicas.cc planner/scales.cc planner/scaling.cc
     planner/tiling.cc
   DEPS rdmad_api rdmad_kernels rdmad_wire)
 

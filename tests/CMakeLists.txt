@@ -28,7 +28,7 @@ rdmad_test(transports_test
     transports/ring_queue_test.cc
   DEPS rdmad_sim)
 rdmad_test(planner_test
-  SOURCES daemon/commit_checks_test.cc daemon/manifest_test.cc daemon/plan_test.cc
+  SOURCES daemon/commit_checks_test.cc daemon/manifest_test.cc daemon/match_test.cc daemon/plan_test.cc
   DEPS rdmad_client rdmad_planning)
 rdmad_test(routing_test SOURCES daemon/delta_policy_test.cc daemon/pairing_test.cc daemon/striper_test.cc DEPS rdmad_node)
 rdmad_test(disk_test SOURCES daemon/disk_test.cc DEPS rdmad_disk)

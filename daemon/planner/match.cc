@@ -2,84 +2,202 @@
 
 #include <algorithm>
 #include <string>
+#include <tuple>
+#include <utility>
 
-#include "absl/strings/match.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "daemon/planner/adapters.h"
+#include "daemon/planner/mismatch.h"
+#include "daemon/planner/name_finder.h"
 #include "daemon/planner/scales.h"
+#include "kernels/fp8_layout.h"
 
 namespace rdmad {
 namespace {
 
-constexpr size_t kMaxTypoBytes = 2;
-constexpr size_t kNamesListed = 3;
+// Each step after the first sees only the shards that those before it left unmatched.
+class Matcher {
+ public:
+  Matcher(const Manifest& manifest, const Layout& wants) : manifest_(manifest), wants_(wants) {}
 
-// DDP, torch.compile, activation checkpointing and FSDP1 each put a word into names, at any depth.
-std::string Unwrapped(const std::string& name) {
-  return absl::StrReplaceAll("." + name, {{"._orig_mod", ""},
-                                          {"._checkpoint_wrapped_module", ""},
-                                          {"._fsdp_wrapped_module", ""},
-                                          {".module", ""}});
-}
+  absl::StatusOr<Matching> Run() && {
+    MatchExactly();
+    if (!unmatched_.empty()) RDMAD_RETURN_IF_ERROR(MatchUnwrapped());
+    if (!unmatched_.empty()) BorrowFromTies();
+    if (!unmatched_.empty()) BorrowForEmptyShards();
+    if (!unmatched_.empty()) BorrowScales();
+    RDMAD_RETURN_IF_ERROR(CheckTypes());
+    RDMAD_RETURN_IF_ERROR(CheckNoneMissing());
+    if (!wants_.only_compared) ListUnread();
+    return std::move(result_);
+  }
 
-bool DifferByATypo(absl::string_view a, absl::string_view b) {
-  while (!a.empty() && !b.empty() && a.front() == b.front()) a = a.substr(1), b = b.substr(1);
-  while (!a.empty() && !b.empty() && a.back() == b.back()) a.remove_suffix(1), b.remove_suffix(1);
-  return std::max(a.size(), b.size()) <= kMaxTypoBytes;
-}
+ private:
+  const std::string& NameOf(uint32_t want) const { return wants_.shards[want].tensor.name; }
+  HeldName HeldFor(uint32_t want) const {
+    return {result_.held_names[want], *result_.tensors[want]};
+  }
 
-std::string Suggest(const Manifest& manifest, const std::string& missing) {
-  const std::string wanted = Unwrapped(missing);
-  std::vector<std::string> prefixed;
-  std::vector<std::string> mistyped;
-  std::vector<std::string> all;
-  const auto consider = [&](const std::string& name) {
-    const std::string held = Unwrapped(name);
-    all.push_back(Quote(name));
-    if (absl::EndsWith(held, wanted) || absl::EndsWith(wanted, held)) {
-      prefixed.push_back(all.back());
-    } else if (DifferByATypo(held, wanted)) {
-      mistyped.push_back(all.back());
+  // Equal for the names that the reader has tied.
+  const std::string& TieOf(uint32_t want) const {
+    const auto alias = wants_.aliases.find(NameOf(want));
+    return alias == wants_.aliases.end() ? NameOf(want) : alias->second;
+  }
+
+  void Give(uint32_t want, HeldName held) {
+    result_.tensors[want] = held.tensor;
+    result_.held_names[want] = held.name;
+  }
+
+  void ForgetMatched() {
+    std::erase_if(unmatched_, [&](uint32_t want) { return result_.tensors[want].has_value(); });
+  }
+
+  void MatchExactly() {
+    result_.tensors.reserve(wants_.shards.size());
+    result_.held_names.reserve(wants_.shards.size());
+    for (uint32_t want = 0; want < wants_.shards.size(); ++want) {
+      result_.held_names.emplace_back(NameOf(want));
+      if (!result_.tensors.emplace_back(manifest_.Find(NameOf(want)))) unmatched_.push_back(want);
     }
-  };
-  for (const Manifest::Tensor& tensor : manifest.tensors()) consider(tensor.spec->name);
-  for (const auto& [name, target] : manifest.aliases()) consider(name);
+  }
 
-  const std::vector<std::string>& near = prefixed.empty() ? mistyped : prefixed;
-  return near.empty() ? absl::StrCat("It has ", ListSome(all, kNamesListed))
-                      : absl::StrCat("Did you mean ", ListSome(near, kNamesListed), "?");
-}
+  absl::Status MatchUnwrapped() {
+    const NameFinder finder(manifest_);
+    absl::flat_hash_map<absl::string_view, uint32_t> takers;  // By the version's name.
+    for (const uint32_t want : unmatched_) {
+      RDMAD_ASSIGN_OR_RETURN(const std::optional<HeldName> held, finder.Find(NameOf(want)));
+      if (!held) continue;
+      Give(want, *held);
+      takers.try_emplace(held->name, want);
+    }
+    ForgetMatched();
+
+    // Of two names that differ only by such words, one has a submodule that is really called so.
+    for (uint32_t want = 0; !takers.empty() && want < wants_.shards.size(); ++want) {
+      const auto taker = takers.find(result_.held_names[want]);
+      if (taker == takers.end() || TieOf(taker->second) == TieOf(want)) continue;
+      return InvalidArgument(
+          "tensors %s and %s differ only by wrappers' prefixes, and its %s could be either; push "
+          "both, or pull only one",
+          Quote(NameOf(taker->second)), Quote(NameOf(want)), Quote(taker->first));
+    }
+    return absl::OkStatus();
+  }
+
+  // Each unmatched shard gets the tensor of the first matched one with the same key, if it has one.
+  template <typename Key, typename KeyOf>
+  void Borrow(KeyOf key_of) {
+    absl::flat_hash_map<Key, uint32_t> lenders;
+    for (uint32_t want = 0; want < wants_.shards.size(); ++want) {
+      if (!result_.tensors[want]) continue;
+      if (const std::optional<Key> key = key_of(want)) lenders.try_emplace(*key, want);
+    }
+    for (const uint32_t want : unmatched_) {
+      const std::optional<Key> key = key_of(want);
+      const auto lender = key ? lenders.find(*key) : lenders.end();
+      if (lender == lenders.end()) continue;
+      Give(want, HeldFor(lender->second));
+      result_.borrowed.push_back(want);
+    }
+    ForgetMatched();
+  }
+
+  void BorrowFromTies() {
+    if (wants_.aliases.empty()) return;
+    Borrow<absl::string_view>([&](uint32_t want) { return absl::string_view(TieOf(want)); });
+  }
+
+  // A rank that holds none of two tensors cannot see whether they are tied. If they are cut alike
+  // they may be, and it writes nothing either way. The ranks that hold some of them do see it.
+  void BorrowForEmptyShards() {
+    using Key = std::tuple<DType, Dims, Box>;
+    absl::flat_hash_set<absl::string_view> partly_held;
+    for (const uint32_t want : unmatched_) {
+      if (wants_.shards[want].box.Elements() > 0) partly_held.insert(NameOf(want));
+    }
+    Borrow<Key>([&](uint32_t want) -> std::optional<Key> {
+      const auto& [tensor, box, per_rank] = wants_.shards[want];
+      if (box.Elements() > 0 || Box::Whole(tensor.shape).Elements() == 0 ||
+          partly_held.contains(tensor.name)) {
+        return std::nullopt;
+      }
+      return Key(tensor.dtype, tensor.shape, box);
+    });
+  }
+
+  // An FP8 weight that is its twin's needs its twin's scales, whether or not those are tied too.
+  void BorrowScales() {
+    absl::flat_hash_map<absl::string_view, absl::string_view> lenders;
+    for (const uint32_t want : result_.borrowed) {
+      if (IsFp8Weight(wants_.shards[want].tensor.dtype)) {
+        lenders.emplace(NameOf(want), result_.held_names[want]);
+      }
+    }
+    for (const uint32_t want : unmatched_) {
+      for (const absl::string_view suffix : kScaleSuffixes) {
+        absl::string_view weight = NameOf(want);
+        if (!absl::ConsumeSuffix(&weight, suffix) || !lenders.contains(weight)) continue;
+        if (const auto scales = manifest_.Find(absl::StrCat(lenders[weight], suffix))) {
+          Give(want, {manifest_.tensors()[*scales].spec->name, *scales});
+        }
+      }
+    }
+    ForgetMatched();
+  }
+
+  absl::Status CheckTypes() const {
+    for (uint32_t want = 0; want < wants_.shards.size(); ++want) {
+      if (!result_.tensors[want]) continue;
+      const TensorSpec& held = *manifest_.tensors()[*result_.tensors[want]].spec;
+      const TensorSpec& wanted = wants_.shards[want].tensor;
+      if (!held.SameTypeAs(wanted)) return ExplainWrongType(held, wanted);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status CheckNoneMissing() const {
+    // To skip everything would be to serve stale weights with no error.
+    if (unmatched_.empty() || (wants_.skip_missing && unmatched_.size() < wants_.shards.size())) {
+      return absl::OkStatus();
+    }
+    std::vector<absl::string_view> missing;
+    for (const uint32_t want : unmatched_) {
+      if (missing.empty() || missing.back() != NameOf(want)) missing.emplace_back(NameOf(want));
+    }
+    return ExplainMissing(manifest_, missing);
+  }
+
+  void ListUnread() {
+    std::vector<bool> is_read(manifest_.tensors().size());
+    for (const std::optional<uint32_t>& tensor : result_.tensors) {
+      if (tensor) is_read[*tensor] = true;
+    }
+    for (size_t i = 0; i < is_read.size(); ++i) {
+      if (!is_read[i]) result_.unread.emplace_back(manifest_.tensors()[i].spec->name);
+    }
+    for (const auto& [alias, target] : manifest_.aliases()) {
+      if (!is_read[*manifest_.Find(alias)]) result_.unread.emplace_back(alias);
+    }
+  }
+
+  const Manifest& manifest_;
+  const Layout& wants_;
+  Matching result_;
+  std::vector<uint32_t> unmatched_;
+};
 
 }  // namespace
 
-absl::StatusOr<Matches> MatchTensors(const Manifest& manifest, const Layout& wants) {
-  Matches tensors;
-  std::vector<std::string> missing;
-  const std::string* first_missing = nullptr;
-  for (const Layout::Shard& want : wants.shards) {
-    const std::optional<uint32_t> found = tensors.emplace_back(manifest.Find(want.tensor.name));
-    if (!found) {
-      if (first_missing == nullptr) first_missing = &want.tensor.name;
-      missing.push_back(Quote(want.tensor.name));
-      continue;
-    }
-    const TensorSpec& held = *manifest.tensors()[*found].spec;
-    if (!held.SameTypeAs(want.tensor)) {
-      return InvalidArgument(
-          "tensor %s is %s, but it was asked for as %s; give the destination the pushed dtype and "
-          "global shape",
-          Quote(want.tensor.name), held.DescribeType(), want.tensor.DescribeType());
-    }
-  }
-  // To skip everything would be to serve stale weights with no error.
-  if (missing.empty() || (wants.skip_missing && missing.size() < tensors.size())) {
-    RDMAD_RETURN_IF_ERROR(CheckScalesAreWanted(manifest, wants, tensors));
-    return tensors;
-  }
-  return NotFound("it has no tensor %s. %s", ListSome(missing, kNamesListed),
-                  Suggest(manifest, *first_missing));
+absl::StatusOr<Matching> MatchTensors(const Manifest& manifest, const Layout& wants) {
+  RDMAD_ASSIGN_OR_RETURN(Matching matching, Matcher(manifest, wants).Run());
+  RDMAD_RETURN_IF_ERROR(CheckScalesAreWanted(manifest, wants, matching));
+  if (!wants.skip_missing) RDMAD_RETURN_IF_ERROR(CheckAdaptersAreRead(wants, matching.unread));
+  return matching;
 }
 
 }  // namespace rdmad

@@ -111,11 +111,16 @@ class PlanBuilder {
     for (const Need& need : needs) AddRemoteNeed(rank, need);
   }
 
-  PlanRef Finish(const Matches& tensors, const std::vector<Family>& families) && {
+  PlanRef Finish(const Matching& matching, const std::vector<Family>& families) && {
+    const Matches& tensors = matching.tensors;
     for (Piece& piece : plan_.pieces) piece.id = IdOf(piece);
     for (uint32_t want = 0; want < tensors.size(); ++want) {
       install_.add_tensors(tensors[want].value_or(0));
       if (!tensors[want]) install_.add_missing(want);
+    }
+    install_.mutable_borrowed()->Add(matching.borrowed.begin(), matching.borrowed.end());
+    for (const absl::string_view name : matching.unread) {
+      install_.add_unread(name.data(), name.size());
     }
     install_.mutable_next()->Resize(install_.tensors_size(), 0);
     for (const Family& family : families) {
@@ -234,9 +239,9 @@ absl::StatusOr<PlanRef> BuildPlan(const Manifest& manifest, const Layout& asked,
                                   const std::vector<Reach>& reach_by_rank) {
   const Layout everything = asked.everything ? ListEverything(manifest) : Layout();
   const Layout& wants = asked.everything ? everything : asked;
-  RDMAD_ASSIGN_OR_RETURN(const Matches tensors, MatchTensors(manifest, wants));
+  RDMAD_ASSIGN_OR_RETURN(const Matching matching, MatchTensors(manifest, wants));
 
-  const std::vector<Family> families = FindFamilies(manifest, wants, tensors);
+  const std::vector<Family> families = FindFamilies(manifest, wants, matching.tensors);
   std::map<int, std::vector<Need>> needs_by_rank;
   uint64_t copies = 0;
   for (const Family& family : families) {
@@ -254,7 +259,7 @@ absl::StatusOr<PlanRef> BuildPlan(const Manifest& manifest, const Layout& asked,
   for (auto& [rank, needs] : needs_by_rank) {
     if (reach_by_rank[rank] != Reach::kLocal) builder.AddRemoteRank(rank, std::move(needs));
   }
-  return std::move(builder).Finish(tensors, families);
+  return std::move(builder).Finish(matching, families);
 }
 
 }  // namespace rdmad

@@ -7,6 +7,7 @@
 
 #include "common/status.h"
 #include "common/text.h"
+#include "daemon/planner/remainder.h"
 #include "rdmad/v1/daemon.pb.h"
 
 namespace rdmad {
@@ -36,21 +37,6 @@ std::map<uint32_t, std::vector<Lot>> IndexStock(const Manifest& manifest,
     std::ranges::stable_sort(list, {}, [](const Lot& lot) { return lot.box.Elements(); });
   }
   return lots;
-}
-
-// Adds boxes that together are `box` less `hole`, which lies within it.
-void AddRemainder(Box box, const Box& hole, std::vector<Box>& out) {
-  for (size_t d = 0; d < box.dimensions(); ++d) {
-    for (const auto& [from, to] :
-         {std::pair(box.offset[d], hole.offset[d]), std::pair(hole.end(d), box.end(d))}) {
-      if (from == to) continue;
-      Box& side = out.emplace_back(box);
-      side.offset[d] = from;
-      side.extent[d] = to - from;
-    }
-    box.offset[d] = hole.offset[d];
-    box.extent[d] = hole.extent[d];
-  }
 }
 
 class Replanner {

@@ -3,53 +3,39 @@
 #include <algorithm>
 #include <array>
 #include <string>
+#include <utility>
+#include <vector>
 
-#include "absl/container/flat_hash_set.h"
+#include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "daemon/planner/remainder.h"
+#include "daemon/planner/scaling.h"
 #include "kernels/fp8_layout.h"
 
 namespace rdmad {
 namespace {
 
-// Each box of a weight is compared with each of its scales', so more than this go unchecked.
-constexpr size_t kMostScaleBoxes = 256;
+// Each box of a weight is compared with each of its scales'. This many take a few seconds.
+constexpr size_t kMostBoxComparisons = size_t{1} << 25U;
 
-// What a destination has under one weight's name with one suffix.
+// What a destination has of one tensor of scales.
 struct WantedScales {
   const TensorSpec* tensor = nullptr;
-  bool found = false;
+  std::optional<uint32_t> found;
   absl::InlinedVector<const Box*, 1> boxes;
 };
 using WantedBySuffix = std::array<WantedScales, kScaleSuffixes.size()>;
 
-absl::flat_hash_map<absl::string_view, WantedBySuffix> IndexScales(const Layout& wants,
-                                                                   const Matches& tensors) {
-  absl::flat_hash_map<absl::string_view, WantedBySuffix> by_weight;
-  for (size_t want = 0; want < wants.shards.size(); ++want) {
-    const Layout::Shard& shard = wants.shards[want];
-    for (size_t i = 0; i < kScaleSuffixes.size(); ++i) {
-      absl::string_view weight = shard.tensor.name;
-      if (!absl::ConsumeSuffix(&weight, kScaleSuffixes[i])) continue;
-      WantedScales& scales = by_weight[weight][i];
-      scales.tensor = &shard.tensor;
-      scales.found = tensors[want].has_value();
-      const auto is_same = [&](const Box* box) { return *box == shard.box; };
-      if (scales.boxes.size() <= kMostScaleBoxes && std::ranges::none_of(scales.boxes, is_same)) {
-        scales.boxes.push_back(&shard.box);
-      }
-    }
-  }
-  return by_weight;
-}
-
 // Skipping what the version lacks must not update half of a unit.
 absl::Status CheckSkips(bool weight_found, const WantedBySuffix& wanted) {
-  const bool scales_found = std::ranges::any_of(wanted, &WantedScales::found);
+  const auto is_found = [](const WantedScales& scales) { return scales.found.has_value(); };
+  const bool scales_found = std::ranges::any_of(wanted, is_found);
   for (const WantedScales& scales : wanted) {
-    if (scales.tensor == nullptr || weight_found == scales_found || scales.found != scales_found) {
+    if (scales.tensor == nullptr || weight_found == scales_found ||
+        is_found(scales) != scales_found) {
       continue;
     }
     return NotFound(
@@ -61,18 +47,110 @@ absl::Status CheckSkips(bool weight_found, const WantedBySuffix& wanted) {
   return absl::OkStatus();
 }
 
-absl::Status CheckScaleBoxes(const Layout::Shard& weight, const WantedScales& scales) {
-  if (!AreBlockScales(weight.tensor.shape, scales.tensor->shape) ||
-      scales.boxes.size() > kMostScaleBoxes) {
-    return absl::OkStatus();
+class ScalesCheck {
+ public:
+  ScalesCheck(const Manifest& manifest, const Layout& wants, const Matching& matching)
+      : manifest_(manifest), wants_(wants), matching_(matching) {
+    for (size_t want = 0; want < wants.shards.size(); ++want) {
+      const Layout::Shard& shard = wants.shards[want];
+      const std::optional<uint32_t> found = matching.tensors[want];
+      const auto add_to = [&](WantedScales& scales) {
+        scales.tensor = &shard.tensor;
+        scales.found = found;
+        scales.boxes.push_back(&shard.box);
+      };
+      for (size_t i = 0; i < kScaleSuffixes.size(); ++i) {
+        absl::string_view weight = shard.tensor.name;
+        if (!absl::ConsumeSuffix(&weight, kScaleSuffixes[i])) continue;
+        add_to(by_weight_[weight][i]);
+        if (found) add_to(by_tensor_[*found]);
+      }
+    }
   }
-  absl::Status fit = CheckScalesFit(weight.tensor.shape, weight.box, scales.boxes);
-  if (fit.ok()) return fit;
-  return WithAdvice(fit,
-                    absl::StrCat("Cut it at multiples of 128, and ", Quote(scales.tensor->name),
-                                 " at the same blocks; or pull with strict off, if the "
-                                 "destination allows for that"));
-}
+
+  absl::Status CheckWeight(size_t want) {
+    const Layout::Shard& weight = wants_.shards[want];
+    const bool found = matching_.tensors[want].has_value();
+    const WantedBySuffix& wanted = by_weight_[weight.tensor.name];
+    for (size_t i = 0; found && weight.box.Elements() > 0 && i < kScaleSuffixes.size(); ++i) {
+      RDMAD_RETURN_IF_ERROR(CheckScales(want, kScaleSuffixes[i], wanted[i]));
+    }
+    return CheckSkips(found, wanted);
+  }
+
+ private:
+  // `beside` is what the destination has under the weight's own name with that suffix.
+  absl::Status CheckScales(size_t want, absl::string_view suffix, const WantedScales& beside) {
+    const Layout::Shard& weight = wants_.shards[want];
+    const std::string held_name = absl::StrCat(matching_.held_names[want], suffix);
+    const std::optional<uint32_t> own = manifest_.Find(held_name);
+    if (beside.found) {
+      if (!own || own == beside.found) return CheckBoxes(weight, beside);
+      return InvalidArgument(
+          "its scales in the version are %s, but %s would get others; push each FP8 weight and its "
+          "scales under one name",
+          Quote(held_name), Quote(beside.tensor->name));
+    }
+    if (!own) return absl::OkStatus();
+    // A tied weight's scales may be wanted under its twin's name.
+    if (by_tensor_.contains(*own)) return CheckBoxes(weight, by_tensor_[*own]);
+    return InvalidArgument("it is FP8, and the destination lacks its scales; add %s",
+                           Quote(absl::StrCat(weight.tensor.name, suffix)));
+  }
+
+  absl::Status CheckBoxes(const Layout::Shard& weight, const WantedScales& scales) {
+    if (wants_.skip_missing) return absl::OkStatus();
+    RDMAD_RETURN_IF_ERROR(CountComparisons(scales.boxes.size()));
+    const bool by_block = AreBlockScales(weight.tensor.shape, scales.tensor->shape);
+    absl::Status fit;
+    if (by_block) fit = CheckScalesFit(weight.tensor.shape, weight.box, scales.boxes);
+    // That test adds up sizes, which proves nothing where boxes of scales may overlap.
+    if (fit.ok() && (!by_block || scales.boxes.size() > 1)) fit = CheckCovered(weight, scales);
+    if (!absl::IsInvalidArgument(fit)) return fit;
+    return WithAdvice(
+        fit, absl::StrCat(by_block ? "Cut it at multiples of 128, and " : "Cut it and ",
+                          Quote(scales.tensor->name),
+                          by_block ? " at the same blocks" : " at the same places",
+                          "; or pull with strict off, if the destination allows for that"));
+  }
+
+  absl::Status CheckCovered(const Layout::Shard& weight, const WantedScales& scales) {
+    const std::optional<Scaling> scaling = Scaling::Infer(weight.tensor, *scales.tensor);
+    if (!scaling || scaling->axes.empty()) return absl::OkStatus();
+    const Box needed = scaling->Needed(weight.box);
+    std::vector<Box> lacking = {needed};
+    for (const Box* box : scales.boxes) {
+      RDMAD_RETURN_IF_ERROR(CountComparisons(lacking.size()));
+      const Box held = scaling->Held(*box);
+      const auto touched = std::ranges::partition(
+          lacking, [&](const Box& gap) { return !Intersect(gap, held).has_value(); });
+      const std::vector<Box> gaps(touched.begin(), touched.end());
+      lacking.erase(touched.begin(), touched.end());
+      for (const Box& gap : gaps) AddRemainder(gap, *Intersect(gap, held), lacking);
+      if (lacking.empty()) return absl::OkStatus();
+    }
+    const auto describe = [&](const Box& box) {
+      return scaling->InScales(box, scales.tensor->shape).ToString();
+    };
+    return InvalidArgument("its box %s needs box %s of its scales, but comes without %s",
+                           weight.box.ToString(), describe(needed), describe(lacking.front()));
+  }
+
+  absl::Status CountComparisons(size_t count) {
+    comparisons_ += count;
+    if (comparisons_ <= kMostBoxComparisons) return absl::OkStatus();
+    return ResourceExhausted(
+        "FP8 weights and their scales are wanted in too many boxes to compare; join some, or pull "
+        "with strict off");
+  }
+
+  const Manifest& manifest_;
+  const Layout& wants_;
+  const Matching& matching_;
+  absl::flat_hash_map<absl::string_view, WantedBySuffix> by_weight_;  // By the reader's name.
+  absl::flat_hash_map<uint32_t, WantedScales> by_tensor_;             // Under any of its names.
+  size_t comparisons_ = 0;
+};
 
 }  // namespace
 
@@ -90,7 +168,7 @@ Aliases ListImpliedAliases(const Manifest& manifest) {
 }
 
 absl::Status CheckScalesAreWanted(const Manifest& manifest, const Layout& wants,
-                                  const Matches& tensors) {
+                                  const Matching& matching) {
   const auto is_weight = [](const Layout::Shard& want) { return IsFp8Weight(want.tensor.dtype); };
   const auto is_first = [&](const Layout::Shard& want) {
     return want.tensor.name == wants.shards.front().tensor.name;
@@ -101,29 +179,10 @@ absl::Status CheckScalesAreWanted(const Manifest& manifest, const Layout& wants,
     return absl::OkStatus();
   }
 
-  const auto by_weight = IndexScales(wants, tensors);
-  const absl::flat_hash_set<std::optional<uint32_t>> matched(tensors.begin(), tensors.end());
-  const WantedBySuffix none;
-  std::string name;
+  ScalesCheck check(manifest, wants, matching);
   for (size_t want = 0; want < wants.shards.size(); ++want) {
-    const Layout::Shard& weight = wants.shards[want];
-    if (!is_weight(weight)) continue;
-    const auto entry = by_weight.find(weight.tensor.name);
-    const WantedBySuffix& wanted = entry == by_weight.end() ? none : entry->second;
-    for (size_t i = 0; tensors[want] && i < kScaleSuffixes.size(); ++i) {
-      if (wanted[i].found) {
-        if (wants.skip_missing) continue;
-        RDMAD_RETURN_IF_ERROR(weight.tensor.Blame(CheckScaleBoxes(weight, wanted[i])));
-        continue;
-      }
-      name.assign(weight.tensor.name).append(kScaleSuffixes[i].data(), kScaleSuffixes[i].size());
-      const std::optional<uint32_t> scales = manifest.Find(name);
-      // A tied weight's scales may be wanted under its twin's name.
-      if (weight.box.Elements() == 0 || !scales || matched.contains(scales)) continue;
-      return weight.tensor.Blame(
-          InvalidArgument("it is FP8, and the destination lacks its scales; add %s", Quote(name)));
-    }
-    RDMAD_RETURN_IF_ERROR(weight.tensor.Blame(CheckSkips(tensors[want].has_value(), wanted)));
+    const Layout::Shard& shard = wants.shards[want];
+    if (is_weight(shard)) RDMAD_RETURN_IF_ERROR(shard.tensor.Blame(check.CheckWeight(want)));
   }
   return absl::OkStatus();
 }

@@ -12,6 +12,6 @@ Aliases ListImpliedAliases(const Manifest& manifest);
 
 // Refuses a destination that would be left with an FP8 weight and scales that are not its own.
 absl::Status CheckScalesAreWanted(const Manifest& manifest, const Layout& wants,
-                                  const Matches& tensors);
+                                  const Matching& matching);
 
 }  // namespace rdmad

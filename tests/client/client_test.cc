@@ -123,17 +123,17 @@ TEST_F(ClientTest, ViewsMayBeStridedOnBothSides) {
 }
 
 TEST_F(ClientTest, AMismatchIsAnErrorBeforeAnythingIsWritten) {  // WHOLE
-  ASSERT_TRUE(Succeeds(Commit({Of("a", six), Of("module.b", six)})));
+  ASSERT_TRUE(Succeeds(Commit({Of("a", six), Of("model.b", six)})));
   std::array<int32_t, 6> other = {};
-  Shard wrong_dtype = Of("module.b", other);
+  Shard wrong_dtype = Of("model.b", other);
   wrong_dtype.dtype = DType::kF32;
   EXPECT_TRUE(Fails(client.Pull("m", {Of("a", out), wrong_dtype}), Code::kInvalidArgument,
                     {"I32 [6]", "F32 [6]"}));
-  EXPECT_TRUE(Fails(client.Pull("m", {Of("a", out), Of("module.b", other, {2, 3})}),
+  EXPECT_TRUE(Fails(client.Pull("m", {Of("a", out), Of("model.b", other, {2, 3})}),
                     Code::kInvalidArgument, {"[2, 3]"}));
   EXPECT_TRUE(Fails(client.Pull("m", {Of("a", out), Of("b", other)}), Code::kNotFound,
-                    {"Did you mean 'module.b'"}));
-  Shard broadcast = Of("module.b", other);
+                    {"Did you mean 'model.b'"}));
+  Shard broadcast = Of("model.b", other);
   broadcast.strides = {0};
   EXPECT_TRUE(
       Fails(client.Pull("m", {Of("a", out), broadcast}), Code::kInvalidArgument, {"broadcast"}));

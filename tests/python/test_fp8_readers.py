@@ -174,3 +174,19 @@ def test_an_engines_loader_cuts_as_it_likes(reader, daemon, monkeypatch):
     Updater(Engine(model)).install(Request(model="m"))
     expected = {name: VERSION[name][start:] for name, start in model.starts.items()}
     assert same(dict(model.state_dict()), expected)
+
+
+def test_a_ranks_own_scales_beside_a_sharded_weight_retire_nothing(client):  # CURRENT
+    commit(client, VERSION, keep=1)
+    parts = [
+        {"w": rdmad.Shard(half, (512, 256), (256 * rank, 0)), "w_scale_inv": torch.ones(2, 2)}
+        for rank, half in enumerate(VERSION["w"][:512].chunk(2))
+    ]
+    pushes = [
+        client.push("m", part, version=2, rank=rank, world_size=2, keep=1)
+        for rank, part in enumerate(parts)
+    ]
+    for push in pushes:
+        with raises(rdmad.InvalidArgumentError, "'w_scale_inv' of shape [2, 2]", "need [4, 2]"):
+            push.wait_committed()
+    assert same(client.pull("m"), VERSION)

@@ -61,8 +61,8 @@ def test_ranks_on_two_nodes_that_poll_at_random_install_the_same_versions(pair, 
 def test_a_version_that_does_not_fit_is_raised_once_and_the_next_is_followed(client):
     into = weights(0)
     updates = client.subscribe("m", into)
-    commit(client, {"module.w": torch.ones(1000)})
-    with raises(rdmad.NotFoundError, "version 1", "Did you mean 'module.w'"):
+    commit(client, {"model.w": torch.ones(1000)})
+    with raises(rdmad.NotFoundError, "version 1", "Did you mean 'model.w'"):
         updates.wait()
     with raises(rdmad.DeadlineExceededError, "Did you mean"):
         updates.wait(1.5)

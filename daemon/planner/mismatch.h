@@ -1,0 +1,16 @@
+#pragma once
+
+// The errors for a destination that does not fit a version. Each names the likeliest remedy.
+
+#include "absl/status/status.h"
+#include "absl/types/span.h"
+#include "daemon/planner/manifest.h"
+
+namespace rdmad {
+
+absl::Status ExplainWrongType(const TensorSpec& held, const TensorSpec& wanted);
+
+// `missing` must not be empty.
+absl::Status ExplainMissing(const Manifest& manifest, absl::Span<const absl::string_view> missing);
+
+}  // namespace rdmad

@@ -2,13 +2,15 @@
 
 #include <algorithm>
 #include <array>
-#include <functional>
 #include <map>
 #include <optional>
+#include <set>
 #include <utility>
 
+#include "client/ties.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "kernels/overlap.h"
 
 namespace rdmad::internal {
 namespace {
@@ -30,26 +32,54 @@ absl::Status Collision(const LocalShard& a, const LocalShard& b) {
       Quote(a.name), Quote(b.name));
 }
 
-// Returns, for each shard that is the very memory of another, that other. Any other overlap is an
-// error. Those are found where two shards start at one address, or one starts inside a dense one.
-absl::StatusOr<std::map<int, int>> FindTies(const std::vector<LocalShard>& shards,
-                                            const std::vector<bool>& missing) {
-  std::vector<int> order;
+// Of the shards that will be written, each byte must belong to one, or to one tie.
+absl::Status CheckNoOverlap(const std::vector<LocalShard>& shards, const std::vector<bool>& missing,
+                            const Ties& ties) {
+  std::vector<const LocalShard*> written;
+  std::vector<Footprint> footprints;
+  footprints.reserve(shards.size());
   for (int i = 0; std::cmp_less(i, shards.size()); ++i) {
-    if (!missing[i] && shards[i].size_bytes() > 0) order.push_back(i);
+    const LocalShard& shard = shards[i];
+    if (missing[i] || shard.box.Elements() == 0 || ties.contains(i)) continue;
+    absl::StatusOr<Footprint> footprint = Footprint::Of(shard.dtype, shard.view());
+    if (!footprint.ok()) return shard.Blame(footprint.status());
+    footprints.push_back(*std::move(footprint));
+    written.push_back(&shard);
   }
-  std::ranges::sort(order, std::less(), [&](int i) { return shards[i].data; });
+  const std::optional<Overlap> overlap = FindOverlap(footprints);
+  if (!overlap) return absl::OkStatus();
 
-  std::map<int, int> ties;
-  for (size_t k = 1; k < order.size(); ++k) {
-    const LocalShard& a = shards[order[k - 1]];
-    const LocalShard& b = shards[order[k]];
-    const std::byte* a_end = a.data + (a.strides.empty() ? a.size_bytes() : 1);
-    if (!std::less<const std::byte*>()(b.data, a_end)) continue;
-    if (a.data != b.data || a.strides != b.strides || !a.SameBoxAs(b)) return Collision(a, b);
-    ties[order[k]] = order[k - 1];
+  const LocalShard& a = *written[overlap->first];
+  const LocalShard& b = *written[overlap->second];
+  const char* verdict =
+      overlap->proved ? "overlap" : "interleave too intricately to rule out an overlap";
+  if (&a == &b) {
+    return a.Blame(InvalidArgument(
+        "with strides %s, the elements of its destination %s; give each memory of its own",
+        FormatShape(a.strides), verdict));
   }
-  return ties;
+  return InvalidArgument(
+      "the destinations of tensors %s and %s %s, and the same memory cannot hold both; give each "
+      "its own, or pull only one of them",
+      Quote(a.name), Quote(b.name), verdict);
+}
+
+// A shard whose name the version lacks may have its twin's tensor only while it is that memory.
+absl::Status CheckStillTied(const v1::InstallPlan& plan, const std::vector<LocalShard>& shards,
+                            const Ties& ties) {
+  const std::set<int> borrowed(plan.borrowed().begin(), plan.borrowed().end());
+  std::set<int> filled;  // The first shard of each tie in which some shard has its own tensor.
+  for (const auto& [later, first] : ties) {
+    if (!borrowed.contains(later) || !borrowed.contains(first)) filled.insert(first);
+  }
+  for (int i = 0; !borrowed.empty() && std::cmp_less(i, shards.size()); ++i) {
+    if (!borrowed.contains(i) || shards[i].box.Elements() == 0) continue;
+    if (filled.contains(ties.contains(i) ? ties.at(i) : i)) continue;
+    return shards[i].Blame(InvalidArgument(
+        "the version lacks it, and it is no longer tied to the tensor that it was staged with; tie "
+        "the destination again, or push both names"));
+  }
+  return absl::OkStatus();
 }
 
 // A box of a shard, and the staged memory that it comes from.
@@ -126,7 +156,9 @@ absl::StatusOr<Copies> PrepareInstall(const v1::InstallPlan& plan,
   if (std::cmp_not_equal(plan.tensors_size(), shards.size())) return malformed;
   for (const LocalShard& shard : shards) RDMAD_RETURN_IF_ERROR(CheckWritable(shard));
   const std::vector<bool> missing = FindMissing(plan);
-  RDMAD_ASSIGN_OR_RETURN(const auto ties, FindTies(shards, missing));
+  const Ties ties = FindTies(shards, missing);
+  RDMAD_RETURN_IF_ERROR(CheckNoOverlap(shards, missing, ties));
+  RDMAD_RETURN_IF_ERROR(CheckStillTied(plan, shards, ties));
   std::map<int, std::vector<Origin>> origins;  // Of tied shards that are not one tensor here.
   for (const auto& [a, b] : ties) {
     if (plan.tensors(a) != plan.tensors(b)) origins.insert({{a, {}}, {b, {}}});

@@ -4,6 +4,7 @@
 
 #include "client/copies.h"
 #include "client/interruption.h"
+#include "client/ties.h"
 #include "kernels/digest.h"
 
 namespace rdmad::internal {
@@ -47,7 +48,7 @@ absl::StatusOr<std::vector<std::string>> FindDifferences(Connection& daemon,
     return InvalidArgument("there are no tensors to check; look for an iterator that was used up");
   }
   RDMAD_RETURN_IF_ERROR(CheckGpuMemory(shards));
-  std::string layout = SerialiseLayout(shards);
+  std::string layout = SerialiseLayout(shards) + SerialiseTies(shards);
   v1::Layout flags;
   flags.set_skip_missing(true);
   flags.AppendToString(&layout);

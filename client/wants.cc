@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "client/ties.h"
+
 namespace rdmad::internal {
 
 absl::StatusOr<Wants> Wants::Check(std::shared_ptr<const ShardSet> into, bool strict) {
@@ -11,7 +13,7 @@ absl::StatusOr<Wants> Wants::Check(std::shared_ptr<const ShardSet> into, bool st
   v1::Layout flags;
   flags.set_everything(wants.everything);
   flags.set_skip_missing(!strict);
-  wants.layout = wants.into->layout + flags.SerializeAsString();
+  wants.layout = wants.into->layout + SerialiseTies(wants.into->shards) + flags.SerializeAsString();
   return wants;
 }
 

@@ -1,3 +1,5 @@
+#include <algorithm>
+#include <array>
 #include <map>
 
 #include "absl/strings/str_format.h"
@@ -6,6 +8,7 @@
 #include "client/rdmactl/terminal.h"
 #include "client/verification.h"
 #include "common/text.h"
+#include "kernels/tensor_names.h"
 
 namespace rdmad::ctl {
 namespace {
@@ -36,6 +39,23 @@ absl::StatusOr<Summary> Summarise(internal::Connection& daemon, const Arguments&
   return summary;
 }
 
+// Gives a tensor of `before` the name that it has in `after`, where the two differ only by
+// wrappers' words, and no other name of either version does.
+void FollowWrappers(Summary& before, const Summary& after) {
+  if (std::ranges::all_of(after, [&](const auto& entry) { return before.contains(entry.first); })) {
+    return;
+  }
+  std::map<std::string, std::array<std::vector<std::string>, 2>> by_unwrapped;
+  for (const auto& [name, old] : before) by_unwrapped[Unwrapped(name)][0].push_back(name);
+  for (const auto& [name, now] : after) by_unwrapped[Unwrapped(name)][1].push_back(name);
+  for (const auto& [plain, names] : by_unwrapped) {
+    if (names[0].size() != 1 || names[1].size() != 1) continue;
+    auto entry = before.extract(names[0].front());
+    entry.key() = names[1].front();
+    before.insert(std::move(entry));
+  }
+}
+
 }  // namespace
 
 absl::StatusOr<Output> Diff(const Arguments& arguments) {
@@ -44,6 +64,7 @@ absl::StatusOr<Output> Diff(const Arguments& arguments) {
   const auto [from, to] = arguments.versions;
   RDMAD_ASSIGN_OR_RETURN(Summary before, Summarise(*daemon, arguments, from));
   RDMAD_ASSIGN_OR_RETURN(const Summary after, Summarise(*daemon, arguments, to));
+  FollowWrappers(before, after);
 
   Json json = {{"model", arguments.model}, {"from", from}, {"to", to}};
   for (const char* kind : {"changed", "added", "removed", "unchanged"}) json[kind] = Json::array();

@@ -12,8 +12,8 @@ add_library(rdmad::client ALIAS rdmad_client)
 # What rdmactl reads.
 rdmad_library(rdmad_checkpoint
   SOURCES
-    rdmactl/checkpoint.cc rdmactl/dcp_sharding.cc
-    rdmactl/sharding.cc
+    rdmactl/checkpoint.cc rdmactl/dcp_sharding.cc rdmactl/file_series.cc rdmactl/input_file.cc
+    rdmactl/model_folder.cc rdmactl/sharding.cc rdmactl/store_records.cc
   DEPS rdmad_client rdmad_safetensors)
 
 rdmad_program(rdmactl

@@ -1,143 +1,27 @@
 #include "client/rdmactl/checkpoint.h"
 
-#include <fcntl.h>
-#include <sys/stat.h>
-
 #include <algorithm>
-#include <cerrno>
 #include <filesystem>
-#include <nlohmann/json.hpp>
 #include <set>
 #include <utility>
 
 #include "absl/strings/match.h"
-#include "absl/strings/numbers.h"
-#include "absl/strings/strip.h"
 #include "client/rdmactl/dcp_sharding.h"
+#include "client/rdmactl/input_file.h"
+#include "client/rdmactl/model_folder.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "common/unique_fd.h"
 
 namespace rdmad::ctl {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kSingleFile = "model.safetensors";
-constexpr const char* kUsualIndex = "model.safetensors.index.json";
-
-// From a file's name to the tensors that an index puts in it, if there is an index.
-using Selection = std::map<std::string, std::set<std::string>>;
-
-absl::StatusOr<Mapping> MapFile(const fs::path& path) {
-  const std::string what = "cannot read " + Quote(path.string());
-  const UniqueFd fd(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));  // A FIFO would block.
-  struct stat info = {};
-  if (!fd.valid() || fstat(fd.get(), &info) != 0) {
-    const absl::Status error = ErrnoError(errno, what);
-    const bool dangling = absl::IsNotFound(error) && lstat(path.c_str(), &info) == 0;
-    return WithAdvice(error, dangling ? "It is a link to a missing file; download the model again"
-                                      : "Check the path");
-  }
-  if (!S_ISREG(info.st_mode)) return InvalidArgument("%s: it is not a regular file", what);
-  absl::StatusOr<Mapping> mapping = Mapping::Of(fd.get(), Access::kReadOnly);
-  if (!mapping.ok()) return WithContext(mapping.status(), what);
-  return mapping;
-}
-
-absl::StatusOr<Selection> ReadIndex(const fs::path& path) {
-  RDMAD_ASSIGN_OR_RETURN(const Mapping text, MapFile(path));
-  const char* begin = reinterpret_cast<const char*>(text.data());
-  nlohmann::json index;
-  try {
-    index = nlohmann::json::parse(begin, begin + text.size_bytes());
-  } catch (const nlohmann::json::exception& error) {
-    return InvalidArgument("index %s is not JSON in UTF-8: %s; fix it, or download it again",
-                           Quote(path.string()), error.what());
-  }
-  const auto weights = index.find("weight_map");
-  if (weights == index.end() || !weights->is_object() || weights->empty()) {
-    return InvalidArgument("index %s has no weight_map of tensors; download it again",
-                           Quote(path.string()));
-  }
-  Selection selection;
-  for (const auto& [tensor, file] : weights->get_ref<const nlohmann::json::object_t&>()) {
-    const std::string name = file.is_string() ? file.get<std::string>() : "";
-    const fs::path relative = fs::path(name).lexically_normal();
-    if (name.empty() || absl::StrContains(name, '\0') || relative.is_absolute() ||
-        *relative.begin() == "..") {
-      return InvalidArgument(
-          "index %s puts tensor %s in %s, which is not a file inside its folder; fix the index",
-          Quote(path.string()), Quote(tensor), Quote(name));
-    }
-    selection[relative.string()].insert(tensor);
-  }
-  return selection;
-}
-
-// Hidden files are left out: "._model.safetensors", for one, is a Mac's note about another file.
-absl::StatusOr<std::set<std::string>> ListNames(const fs::path& folder, absl::string_view suffix) {
-  std::set<std::string> names;
-  std::error_code error;
-  for (fs::directory_iterator entry(folder, error); !error && entry != fs::directory_iterator();
-       entry.increment(error)) {
-    const std::string name = entry->path().filename().string();
-    std::error_code ignored;
-    if (name[0] != '.' && absl::EndsWith(name, suffix) && !entry->is_directory(ignored))
-      names.insert(name);
-  }
-  if (error) return ErrnoError(error.value(), "cannot list " + Quote(folder.string()));
-  return names;
-}
-
-absl::StatusOr<Selection> SelectFiles(const fs::path& folder, const std::set<std::string>& files) {
-  RDMAD_ASSIGN_OR_RETURN(const auto indexes, ListNames(folder, ".safetensors.index.json"));
-  const bool has_single = files.contains(kSingleFile);
-  if (indexes.contains(kUsualIndex) || (indexes.size() == 1 && !has_single)) {
-    absl::StatusOr<Selection> listed =
-        ReadIndex(folder / (indexes.size() == 1 ? *indexes.begin() : kUsualIndex));
-    // As in transformers, model.safetensors beats an index that is left over from another save.
-    if (!has_single || (listed.ok() && listed->contains(kSingleFile))) return listed;
-  }
-  if (has_single) return Selection{{kSingleFile, {}}};
-  if (files.empty()) {
-    return NotFound(
-        "folder %s has no .safetensors file; name a model's folder, and convert .bin or .pt "
-        "weights first",
-        Quote(folder.string()));
-  }
-  Selection all;
-  for (const std::string& name : files) all[name];
-  return all;
-}
-
-// With no index, only the names can show that one of "model-00002-of-00003.safetensors" is missing.
-absl::Status CheckNumbering(const fs::path& folder, const Selection& selection) {
-  constexpr absl::string_view kOf = "-of-";
-  std::map<int, int> files_by_total;
-  for (const auto& [name, tensors] : selection) {
-    const absl::string_view stem = absl::StripSuffix(name, ".safetensors");
-    const size_t of = stem.rfind(kOf);
-    int total = 0;
-    // A DCP rank writes only those of the series that it has something for.
-    if (tensors.empty() && !absl::StartsWith(name, "shard-") && of != absl::string_view::npos &&
-        absl::SimpleAtoi(stem.substr(of + kOf.size()), &total)) {
-      ++files_by_total[total];
-    }
-  }
-  for (const auto& [total, count] : files_by_total) {
-    if (count >= total) continue;
-    return NotFound("folder %s has only %d of a series of %d files; get the rest, or name one file",
-                    Quote(folder.string()), count, total);
-  }
-  return absl::OkStatus();
-}
-
 class Loader {
  public:
   // Takes every tensor but those that the index puts elsewhere, as transformers would.
   absl::Status Add(const fs::path& path, std::set<std::string> wanted,
-                   const std::set<std::string>& indexed = {}) {
+                   const std::set<std::string>& indexed) {
     RDMAD_ASSIGN_OR_RETURN(Mapping mapping, MapFile(path));
     absl::StatusOr<SafetensorsHeader> header =
         ParseSafetensors({mapping.data(), mapping.size_bytes()});
@@ -211,28 +95,29 @@ class Loader {
   std::map<std::string, Origin> origins_;
 };
 
+absl::StatusOr<Checkpoint> LoadSelection(const fs::path& folder, const Selection& selection) {
+  std::set<std::string> indexed;
+  for (const auto& [name, tensors] : selection) indexed.insert(tensors.begin(), tensors.end());
+  Loader loader;
+  for (const auto& [name, tensors] : selection) {
+    RDMAD_RETURN_IF_ERROR(loader.Add(folder / name, tensors, indexed));
+  }
+  return std::move(loader).Finish();
+}
+
 }  // namespace
 
 absl::StatusOr<Checkpoint> Checkpoint::Open(const std::string& path) {
-  Loader loader;
   std::error_code ignored;
-  if (!fs::is_directory(path, ignored)) {
-    RDMAD_RETURN_IF_ERROR(loader.Add(path, {}));
-    return std::move(loader).Finish();
+  if (fs::is_directory(path, ignored)) {
+    RDMAD_ASSIGN_OR_RETURN(ModelFiles files, FindModelFiles(path));
+    RDMAD_ASSIGN_OR_RETURN(Checkpoint checkpoint, LoadSelection(path, files.selection));
+    checkpoint.unused_files = std::move(files.unused);
+    return checkpoint;
   }
-  RDMAD_ASSIGN_OR_RETURN(const auto files, ListNames(path, ".safetensors"));
-  RDMAD_ASSIGN_OR_RETURN(const Selection selection, SelectFiles(path, files));
-  RDMAD_RETURN_IF_ERROR(CheckNumbering(path, selection));
-  std::set<std::string> indexed;
-  for (const auto& [name, tensors] : selection) indexed.insert(tensors.begin(), tensors.end());
-  for (const auto& [name, tensors] : selection) {
-    RDMAD_RETURN_IF_ERROR(loader.Add(fs::path(path) / name, tensors, indexed));
-  }
-  RDMAD_ASSIGN_OR_RETURN(Checkpoint checkpoint, std::move(loader).Finish());
-  for (const std::string& name : files) {
-    if (!selection.contains(name)) checkpoint.unused_files.push_back(name);
-  }
-  return checkpoint;
+  if (!absl::EndsWith(path, ".json")) return LoadSelection({}, {{path, {}}});
+  RDMAD_ASSIGN_OR_RETURN(const Selection listed, ReadIndex(path));
+  return LoadSelection(fs::path(path).parent_path(), listed);
 }
 
 }  // namespace rdmad::ctl

@@ -23,8 +23,7 @@ struct Checkpoint {
     std::vector<Chunk> chunks;
   };
 
-  // In a folder: the files that its index lists, or else model.safetensors, or else every
-  // *.safetensors file. Other files are left alone.
+  // `path` is a safetensors file, an index of several, or a folder that holds one model.
   static absl::StatusOr<Checkpoint> Open(const std::string& path);
 
   std::vector<Tensor> tensors;

@@ -121,6 +121,7 @@ class PlanBuilder {
     install_.mutable_borrowed()->Add(matching.borrowed.begin(), matching.borrowed.end());
     for (const absl::string_view name : matching.unread) {
       install_.add_unread(name.data(), name.size());
+      plan_.unread_bytes += name.size();
     }
     install_.mutable_next()->Resize(install_.tensors_size(), 0);
     for (const Family& family : families) {

@@ -23,7 +23,8 @@ struct Plan {
 
   // How many of the wanted bytes each source provides. Tied names count once.
   std::vector<uint64_t> wanted_bytes;
-  size_t copies = 0;  // In `install`, where one may repeat for many shards.
+  size_t copies = 0;        // In `install`, where one may repeat for many shards.
+  size_t unread_bytes = 0;  // Of `install`, those that only name what the reader does not want.
 };
 
 using PlanRef = std::shared_ptr<const Plan>;

@@ -18,8 +18,12 @@ size_t CountRecords(const PartLayout& layout) { return layout.shards.size(); }
 size_t CountRecords(const PartIndex& index) { return index.offsets_bytes.size(); }
 size_t CountRecords(const Manifest& manifest) { return manifest.CountRecords(); }
 
-// A copy that repeats is one record, but the shards that it runs through take room too.
-size_t CountRecords(const Plan& plan) { return plan.copies + (plan.install->bytes.size() / 32); }
+// A copy that repeats is one record, but the shards that it runs through take room too. Unread
+// names take no more than their own bytes, of which a record has about 200.
+size_t CountRecords(const Plan& plan) {
+  return plan.copies + ((plan.install->bytes.size() - plan.unread_bytes) / 32) +
+         (plan.unread_bytes / 200);
+}
 
 }  // namespace
 

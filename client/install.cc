@@ -67,12 +67,13 @@ absl::Status CheckNoOverlap(const std::vector<LocalShard>& shards, const std::ve
 // A shard whose name the version lacks may have its twin's tensor only while it is that memory.
 absl::Status CheckStillTied(const v1::InstallPlan& plan, const std::vector<LocalShard>& shards,
                             const Ties& ties) {
+  if (plan.borrowed().empty()) return absl::OkStatus();
   const std::set<int> borrowed(plan.borrowed().begin(), plan.borrowed().end());
   std::set<int> filled;  // The first shard of each tie in which some shard has its own tensor.
   for (const auto& [later, first] : ties) {
     if (!borrowed.contains(later) || !borrowed.contains(first)) filled.insert(first);
   }
-  for (int i = 0; !borrowed.empty() && std::cmp_less(i, shards.size()); ++i) {
+  for (int i = 0; std::cmp_less(i, shards.size()); ++i) {
     if (!borrowed.contains(i) || shards[i].box.Elements() == 0) continue;
     if (filled.contains(ties.contains(i) ? ties.at(i) : i)) continue;
     return shards[i].Blame(InvalidArgument(

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "client/ties.h"
 #include "common/status.h"
 
 namespace rdmad::internal {
@@ -14,5 +15,10 @@ absl::StatusOr<std::shared_ptr<const ShardSet>> ShardSet::Check(absl::Span<const
 
 ShardSet::ShardSet(std::vector<LocalShard> checked, Home chosen)
     : shards(std::move(checked)), home(std::move(chosen)), layout(SerialiseLayout(shards)) {}
+
+const std::string& ShardSet::TiesLayout() const {
+  std::call_once(ties_->once, [this] { ties_->layout = SerialiseTies(shards); });
+  return ties_->layout;
+}
 
 }  // namespace rdmad::internal

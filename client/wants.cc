@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "client/ties.h"
+#include "absl/strings/str_cat.h"
 
 namespace rdmad::internal {
 
@@ -13,7 +13,8 @@ absl::StatusOr<Wants> Wants::Check(std::shared_ptr<const ShardSet> into, bool st
   v1::Layout flags;
   flags.set_everything(wants.everything);
   flags.set_skip_missing(!strict);
-  wants.layout = wants.into->layout + SerialiseTies(wants.into->shards) + flags.SerializeAsString();
+  wants.layout =
+      absl::StrCat(wants.into->layout, wants.into->TiesLayout(), flags.SerializeAsString());
   return wants;
 }
 

@@ -36,7 +36,7 @@ struct Overlap {
 
 // Returns nothing only if no byte is taken up twice. Views may interleave.
 //
-// The question is NP-hard, so the search gives up after about a second. Slices of dense tensors
+// The question is NP-hard, so the search gives up within about a second. Slices of dense tensors
 // take O(n log n), and only strides that have nothing to do with each other come near that limit.
 std::optional<Overlap> FindOverlap(absl::Span<const Footprint> footprints);
 

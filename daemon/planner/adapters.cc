@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
@@ -17,8 +18,14 @@ namespace rdmad {
 namespace {
 
 // A word that has one of these between its underscores names an adapter, if it is beside a weight.
+// Most are PEFT's methods.
 constexpr auto kAdapterMarks = std::to_array<absl::string_view>(
-    {"lora", "LoRA", "dora", "DoRA", "ia3", "adapter", "magnitude"});
+    {"DoRA",    "LoRA",     "adamss",  "adapter",   "adapters",  "beft",     "boft",
+     "c3a",     "deft",     "delora",  "dora",      "fourierft", "frod",     "glora",
+     "gralora", "hada",     "hira",    "hra",       "ia3",       "lily",     "lokr",
+     "lora",    "loraA",    "loraB",   "magnitude", "miss",      "oft",      "osf",
+     "paca",    "peanut",   "poly",    "psoft",     "pvera",     "randlora", "road",
+     "shira",   "tinylora", "unilora", "vblora",    "vera",      "waveft"});
 
 // PEFT and Megatron-Bridge move a layer under one of these words. All else beside it adapts it.
 constexpr auto kFrozenLayerWords =
@@ -28,10 +35,13 @@ constexpr auto kFrozenLayerWords =
 constexpr auto kInnerLayers =
     std::to_array<absl::string_view>({"linear.", "conv.", "embedding.", "base."});
 
-bool IsAdapterWord(absl::string_view word) {
-  for (const absl::string_view part : absl::StrSplit(word, '_')) {
-    const auto starts = [&](absl::string_view mark) { return absl::StartsWith(part, mark); };
-    if (std::ranges::any_of(kAdapterMarks, starts)) return true;
+// Of a word, or of a whole name. Nearly every name of a model without adapters has none.
+bool HasAdapterMark(absl::string_view text) {
+  static const auto* marks =
+      new absl::flat_hash_set<absl::string_view>(kAdapterMarks.begin(), kAdapterMarks.end());
+  for (size_t start = 0, end = 0; start < text.size(); start = ++end) {
+    while (end < text.size() && text[end] != '_' && text[end] != '.') ++end;
+    if (marks->contains(text.substr(start, end - start))) return true;
   }
   return false;
 }
@@ -47,12 +57,6 @@ bool IsLoraFactorWord(absl::string_view word) {
 bool IsOriginal(absl::string_view name) {
   return absl::StartsWith(LastWord(name), "original") &&
          !AfterWord(name, "parametrizations").empty();
-}
-
-// A quick test, which nearly every name of a model without adapters fails.
-bool MayBeAdapter(absl::string_view name) {
-  return std::ranges::any_of(kAdapterMarks,
-                             [&](absl::string_view mark) { return absl::StrContains(name, mark); });
 }
 
 bool IsInFrozenLayer(absl::string_view name) {
@@ -76,7 +80,7 @@ class WantedWeights {
     for (const absl::string_view word : absl::StrSplit(plain, '.')) {
       const absl::string_view path(plain.data(), word.data() - plain.data());
       const std::string* weight = IsFrozen(plain, word) ? nullptr : Look(frozen_, path);
-      if (weight == nullptr && IsAdapterWord(word)) weight = FindBeside(path, word);
+      if (weight == nullptr && HasAdapterMark(word)) weight = FindBeside(path, word);
       if (weight != nullptr) return weight;
     }
     return nullptr;
@@ -142,7 +146,7 @@ absl::Status CheckAdaptersAreRead(const Layout& wants, absl::Span<const absl::st
   const auto is_frozen = [](const Layout::Shard& want) {
     return IsInFrozenLayer(want.tensor.name);
   };
-  if (unread.empty() || (std::ranges::none_of(unread, MayBeAdapter) &&
+  if (unread.empty() || (std::ranges::none_of(unread, HasAdapterMark) &&
                          std::ranges::none_of(wants.shards, is_frozen))) {
     return absl::OkStatus();
   }

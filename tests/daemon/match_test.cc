@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "common/text.h"
 #include "tests/daemon/layouts.h"
 #include "tests/support/matchers.h"
 
@@ -15,6 +16,7 @@ using NameVector = std::vector<std::string>;
 
 Layout Named(const NameVector& names, Aliases aliases = {}) {
   std::vector<TensorSpec> tensors;
+  tensors.reserve(names.size());
   for (const std::string& name : names) tensors.push_back({name, DType::kF32, {4}});
   Layout layout = WholeTensors(tensors);
   layout.aliases = std::move(aliases);
@@ -111,6 +113,8 @@ TEST(MatchTest, AWeightIsNotReadWithoutItsAdapters) {
            {"q.weight", "q.magnitude"},
            {"q.weight", "q.lora_magnitude_vector.default.weight"},
            {"q.weight", "q.ia3_l.default"},
+           {"q.weight", "q.vera_lambda_b.default"},
+           {"q.weight", "q.hada_w1_a.default"},
            {"q.weight", "q.adapter.linear_in.weight"},
            {"q.weight", "q_lora.down.weight"},
            {"embed.weight", "embed.lora_embedding_A.default"},
@@ -118,14 +122,14 @@ TEST(MatchTest, AWeightIsNotReadWithoutItsAdapters) {
            {"attn.in_proj_weight", "attn.in_proj_weight_lora_A"},
            {"attn.linear.weight", "attn.lora_A"},
            {"experts.gate_proj", "experts.lora_gate_a"},
-           {"q.base_layer.weight", "q.vera_lambda_b.default"},
+           {"q.base_layer.weight", "q.any_new_method.default"},
            {"e.base_layer.base_layer.w", "e.base_layer.lora_A.default.weight"},
            {"q.to_wrap.weight", "q.adapter.linear_in.weight"},
            {"head.original_module.weight", "head.modules_to_save.default.weight"},
            {"q.parametrizations.weight.original", "q.parametrizations.weight.0.A"}}) {
     const Layout pushed = Named({weight, adapter, "other.norm.weight"});
     EXPECT_TRUE(Fails(Get(pushed, Named({weight})), Code::kInvalidArgument,
-                      {"'" + weight + "'", "'" + adapter + "'", "Merge"}))
+                      {Quote(weight), Quote(adapter), "Merge"}))
         << adapter;
     EXPECT_EQ(Must(Get(pushed, Lenient(Named({weight})))).unread.front(), adapter);
     EXPECT_TRUE(Succeeds(Get(pushed, Named({weight, adapter}))));
@@ -212,6 +216,7 @@ TEST(MatchTest, BoxesOfScalesOfEveryKindMustCoverTheWeights) {
             "[3:4, 0:1]"));
 
   std::vector<Box> rows;
+  rows.reserve(1000);
   for (int64_t row = 0; row < 1000; ++row) rows.push_back({{row, 0}, {1, 1}});
   const Dims tall = {128'000, 128};
   EXPECT_TRUE(Succeeds(get(tall, Box::Whole(tall), {1000, 1}, rows)));

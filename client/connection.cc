@@ -129,13 +129,15 @@ void Connection::Release(uint64_t stage, std::optional<Install> install, bool ke
   }
 }
 
-absl::StatusOr<std::shared_ptr<const v1::InstallPlan>> Connection::GetPlan(const std::string& id) {
+absl::StatusOr<Connection::Plan> Connection::GetPlan(const std::string& id) {
   const std::scoped_lock lock(plan_mutex_);
   if (const auto known = plans_.find(id); known != plans_.end()) return known->second;
   auto plan = std::make_shared<v1::InstallPlan>();
   RDMAD_RETURN_IF_ERROR(Download(id, *plan));
   if (plans_.size() >= kPlansRemembered) plans_.clear();
-  return plans_[id] = std::move(plan);
+  google::protobuf::RepeatedPtrField<std::string> unread;
+  unread.Swap(plan->mutable_unread());
+  return plans_[id] = {std::move(plan), NameList({unread.begin(), unread.end()})};
 }
 
 }  // namespace rdmad::internal

@@ -16,6 +16,7 @@
 #include "common/status.h"
 #include "common/thread_pool.h"
 #include "kernels/checksum.h"
+#include "rdmad/client.h"
 #include "rdmad/v1/daemon.pb.h"
 
 namespace rdmad::internal {
@@ -30,6 +31,11 @@ class Connection : public ProcessBound {
   struct Install {
     absl::Time began;
     absl::Time ended;
+  };
+
+  struct Plan {
+    std::shared_ptr<const v1::InstallPlan> install;
+    NameList unread;  // Taken out of it.
   };
 
   static absl::StatusOr<std::shared_ptr<Connection>> Open(const std::string& socket_path);
@@ -64,7 +70,7 @@ class Connection : public ProcessBound {
   void Release(uint64_t stage, std::optional<Install> install, bool keep = false);
 
   // Downloads a plan only the first time.
-  absl::StatusOr<std::shared_ptr<const v1::InstallPlan>> GetPlan(const std::string& id);
+  absl::StatusOr<Plan> GetPlan(const std::string& id);
 
  private:
   template <typename Response>
@@ -86,7 +92,7 @@ class Connection : public ProcessBound {
   std::mutex release_mutex_;
   std::vector<v1::ReleaseRequest> unreleased_;
   std::mutex plan_mutex_;
-  std::map<std::string, std::shared_ptr<const v1::InstallPlan>> plans_;
+  std::map<std::string, Plan> plans_;
 };
 
 // Runs `attempt(upload_again)`, and once more if the daemon had forgotten a document.

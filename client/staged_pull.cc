@@ -183,7 +183,9 @@ absl::StatusOr<PullReport> StagedPull::Tell(absl::StatusOr<PullReport> installed
 
 absl::Status StagedPull::Prepare(const v1::Staged& staged) {
   model_->OnStaged(staged);
-  RDMAD_ASSIGN_OR_RETURN(plan_, connection_->GetPlan(staged.plan()));
+  RDMAD_ASSIGN_OR_RETURN(const Connection::Plan plan, connection_->GetPlan(staged.plan()));
+  plan_ = plan.install;
+  report_.unread = plan.unread;
   for (const v1::Staged::Source& source : staged.sources()) {
     MappingRef& mapping = memory_.segments[source.segment()];
     if (mapping == nullptr) {
@@ -236,7 +238,6 @@ void StagedPull::WriteReport(const v1::Staged& staged) {
     report_.routes.push_back(
         {route.node(), route.transport(), route.reason(), route.fallback_cause()});
   }
-  report_.unread.assign(plan_->unread().begin(), plan_->unread().end());
   const std::vector<bool> missing = FindMissing(*plan_);
   std::set<std::string> named;
   for (size_t i = 0; i < missing.size(); ++i) {

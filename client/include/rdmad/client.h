@@ -14,6 +14,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -130,6 +131,28 @@ struct WaitInstalledOptions {
   absl::Duration timeout = absl::Minutes(5);
 };
 
+// Names that never change. Copies share them, since a rank may leave 100,000 unread at each step.
+class NameList {
+ public:
+  using value_type = std::string;
+  using const_iterator = std::vector<std::string>::const_iterator;
+
+  explicit NameList(std::vector<std::string> names = {})
+      : names_(std::make_shared<const std::vector<std::string>>(std::move(names))) {}
+
+  // A move copies too, so that none is ever without its list.
+  NameList(const NameList&) = default;
+  NameList& operator=(const NameList&) = default;
+
+  const_iterator begin() const { return names_->begin(); }
+  const_iterator end() const { return names_->end(); }
+  size_t size() const { return names_->size(); }
+  bool empty() const { return names_->empty(); }
+
+ private:
+  std::shared_ptr<const std::vector<std::string>> names_;
+};
+
 struct PullReport {
   // How the bytes came from one node, and why that way.
   struct Route {
@@ -153,7 +176,7 @@ struct PullReport {
   std::string host_staging;
   uint64_t wire_bytes = 0;  // What crossed between nodes: less than `bytes`, if little had changed.
 
-  std::vector<std::string> unread;    // Pushed names that this pull did not ask for.
+  NameList unread;                    // Pushed names that this pull did not ask for.
   std::vector<uint64_t> passed_over;  // Newer versions, which were lost with their holders.
 };
 

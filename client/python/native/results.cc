@@ -21,6 +21,14 @@ void BindReport(nb::module_& module) {
       .def_ro("transport", &Route::transport)
       .def_ro("reason", &Route::reason)
       .def_ro("fallback_cause", &Route::fallback_cause);
+  const auto identity = [](const NameList& names) {
+    return names.empty() ? 0 : reinterpret_cast<uintptr_t>(&*names.begin());
+  };
+  nb::class_<NameList>(module, "NameList")
+      .def("__hash__", identity)
+      .def("__eq__",
+           [identity](const NameList& a, const NameList& b) { return identity(a) == identity(b); })
+      .def("read", [](const NameList& names) { return std::vector(names.begin(), names.end()); });
   nb::class_<PullReport>(module, "Report")
       .def_ro("version", &PullReport::version)
       .def_ro("run", &PullReport::run)
@@ -32,7 +40,7 @@ void BindReport(nb::module_& module) {
       .def_ro("transfer_seconds", &PullReport::transfer_seconds)
       .def_ro("install_seconds", &PullReport::install_seconds)
       .def_ro("missing", &PullReport::missing)
-      .def_ro("unread", &PullReport::unread)
+      .def_prop_ro("unread", [](const PullReport& report) { return report.unread; })
       .def_ro("passed_over", &PullReport::passed_over)
       .def_ro("host_staging", &PullReport::host_staging);
 }

@@ -88,6 +88,11 @@ class Route:
     reason: str
     fallback_cause: str
 
+class NameList:
+    """Equal to those that share its memory, as the reports of one plan do."""
+
+    def read(self) -> list[str]: ...
+
 class Report:
     version: int
     run: str
@@ -99,7 +104,7 @@ class Report:
     transfer_seconds: float
     install_seconds: float
     missing: list[str]
-    unread: list[str]
+    unread: NameList
     passed_over: list[int]
     host_staging: str
 

@@ -1,5 +1,6 @@
 """What a pull did, and the warning for one that took a slower way."""
 
+import functools
 import sys
 import warnings
 from collections import OrderedDict
@@ -39,6 +40,8 @@ class PullReport:
     """The names that were left as they are, if the pull was not strict."""
     unread: list[str]
     """Pushed names that this pull did not ask for."""
+    passed_over: list[int]
+    """Newer versions, which were lost with their holders."""
     host_staging: str
     """Why bytes for a GPU went through host memory, if they need not have. Otherwise empty."""
 
@@ -51,6 +54,11 @@ class Tensors(dict[str, Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         """It is saved as a state dict is, so that torch.load accepts it."""
         return OrderedDict, (), None, None, iter(self.items())
+
+
+@functools.lru_cache(maxsize=4)
+def _read_names(native: _core.NameList) -> list[str]:
+    return native.read()
 
 
 def read_report(native: _core.Report) -> PullReport:
@@ -70,7 +78,8 @@ def read_report(native: _core.Report) -> PullReport:
         transfer_seconds=native.transfer_seconds,
         install_seconds=native.install_seconds,
         missing=native.missing,
-        unread=native.unread,
+        unread=list(_read_names(native.unread)),
+        passed_over=native.passed_over,
         host_staging=native.host_staging,
     )
 

@@ -180,10 +180,10 @@ TEST(SubscriptionChaosTest, RanksInstallTheSameVersionsAndEndOnTheNewest) {
     const std::array nodes = {"a", "b", "c"};
     for (const char* node : nodes) cluster.Start(node);
     const auto roll = [&](uint64_t sides) { return cluster.runtime.Random() % sides; };
+    SimClient trainer(cluster, "a");
     const auto publish = [&](uint64_t version) {
-      return SimClient(cluster, "a")
-          .PushAndCommit(RankWeights(SmallModel(kRows)).Fill(version),
-                         {.version = version, .timeout = absl::Seconds(20)});
+      return trainer.PushAndCommit(RankWeights(SmallModel(kRows)).Fill(version),
+                                   {.version = version, .timeout = absl::Seconds(20)});
     };
     std::list<Subscriber> ranks;
     for (int rank = 0; rank < 3; ++rank) ranks.emplace_back(cluster, nodes[rank], InGroup(rank, 3));

@@ -1,8 +1,8 @@
 """Weight sync for RL loops, through this node's rdmad daemon.
 
     with rdmad.connect() as client:
-        client.push("policy", model.state_dict(), version=step, rank=rank, world_size=n)
-        client.pull("policy", into=model.state_dict(), version=step)
+        client.push("policy", trainer, version=step)  # A torch module, or a dict of tensors.
+        client.pull("policy", into=server, version=step)
 
 docs/python.md is the guide.
 """
@@ -22,6 +22,7 @@ from rdmad._errors import (
     NotFoundError,
     ResourceExhaustedError,
     UnavailableError,
+    UsageWarning,
 )
 from rdmad._fused import split_experts, split_gate_up, split_qkv
 from rdmad._push import PushHandle
@@ -55,6 +56,7 @@ __all__ = [
     "Subscription",
     "Tensors",
     "UnavailableError",
+    "UsageWarning",
     "VersionInfo",
     "connect",
     "split_experts",

@@ -17,15 +17,17 @@ from rdmad._arguments import (
     version_number,
     whole_number,
 )
+from rdmad._destination import Destination, destination_of, forget_casts
 from rdmad._errors import Error, InvalidArgumentError
 from rdmad._frameworks import Framework
-from rdmad._intake import NamedTensors, destinations, each_named
+from rdmad._intake import Module, NamedTensors
 from rdmad._name_rules import name_rules
 from rdmad._push import PushHandle
 from rdmad._report import FallbackWatch, PullReport, Tensors
 from rdmad._staged import Staged
 from rdmad._subscription import Subscription
 from rdmad._threads import awaitable, in_thread
+from rdmad._unmatched import CastWatch
 from rdmad._versions import Contents, VersionInfo, read_contents, read_info
 
 _CLOSE_TIMEOUT = 60.0
@@ -52,6 +54,7 @@ class Client:
     def __init__(self, native: _core.Client) -> None:
         self._native = native
         self._fallbacks = FallbackWatch()
+        self._casts = CastWatch()
         self._subscriptions: weakref.WeakSet[Subscription] = weakref.WeakSet()
         # Leaving aborts what has not committed, so even a program that just ends must wait.
         weakref.finalize(self, _close_and_print, native)
@@ -78,11 +81,11 @@ class Client:
     def push(
         self,
         model: str,
-        tensors: NamedTensors,
+        tensors: Module | NamedTensors,
         *,
         version: int | None = None,
-        rank: int = 0,
-        world_size: int = 1,
+        rank: int | None = None,
+        world_size: int | None = None,
         dtype: Any = None,
         fp8: str | Mapping[str, str | None] | None = None,
         run: str | None = None,
@@ -98,9 +101,12 @@ class Client:
         raises that error instead.
 
         Args:
-            tensors: A state dict, or (name, tensor) pairs. From a generator, each is copied before
-                the next is asked for. A value may be a DTensor, a Shard or a list of Shards.
+            tensors: A torch module, a state dict, or (name, tensor) pairs. From a generator, each
+                is copied before the next is asked for. A value may be a DTensor, a ShardedTensor, a
+                Shard or a list of Shards.
             version: By default one more than the run's highest. With several ranks, give it.
+            rank, world_size: By default 0 of 1, or for a sharded module those of its own mesh or
+                process group.
             dtype: Casts fp32, bf16 and fp16 tensors to one of those. A dict gives one for each name
                 pattern, or None for no cast: the first match counts, and "*" is tried last.
             fp8: Stores such tensors, if they have two dimensions or more, as e4m3, and adds their
@@ -113,10 +119,10 @@ class Client:
             metadata: Kept with the version, from rank 0.
             timeout: For memory, and then for the other ranks.
         """
-        world_size = whole_number("world_size", world_size, least=1)
+        named, rank, world_size = _push.resolve(tensors, rank, world_size)
         options = _core.PushOptions(
             version=version_number(version),
-            rank=whole_number("rank", rank),
+            rank=rank,
             world_size=world_size,
             run=optional_text("run", run) or "",
             keep=0 if keep is None else whole_number("keep", keep, least=1),
@@ -125,7 +131,9 @@ class Client:
             timeout=seconds(timeout),
         )
         rules = name_rules(dtype, per_rank, fp8)
-        pushed = _push.push(self._native, text("model", model), tensors, options, world_size, rules)
+        pushed = _push.push(
+            self._native, text("model", model), named, options, world_size, rules, self._casts
+        )
         self._fallbacks.check_staging(pushed.host_staging())
         return PushHandle(pushed, self)
 
@@ -133,7 +141,7 @@ class Client:
     def pull(
         self,
         model: str,
-        into: NamedTensors,
+        into: Module | NamedTensors,
         *,
         version: int | None = ...,
         run: str | None = ...,
@@ -155,7 +163,7 @@ class Client:
     def pull(
         self,
         model: str,
-        into: NamedTensors | None = None,
+        into: Module | NamedTensors | None = None,
         *,
         version: int | None = None,
         run: str | None = None,
@@ -166,7 +174,7 @@ class Client:
         """Writes one version to all of `into`, or raises an Error and has written nothing.
 
         Args:
-            into: Values as for `push`. Without it, returns every tensor of the version, new.
+            into: A module, or values as for `push`. Without it, returns every tensor, new.
             version: Waits for that one. By default, takes the newest.
             run: Only this run's versions. By default a number means the current run's.
             strict: If false, names that the version lacks are left alone and listed in the report.
@@ -175,17 +183,23 @@ class Client:
             timeout: For the version to commit and to arrive.
             framework: Of new tensors. By default torch if it has been imported, or else NumPy.
         """
-        chosen = _frameworks.choose(framework)
-        _, shards = _read_into(into, strict)
-        native = self._stage(model, shards, version, run, strict, timeout)
-        with Staged(native, None, self._on_arrival) as staged:
-            del native  # A traceback that is kept must not keep the lease.
-            return staged._copy(chosen) if shards is None else staged._install(shards)
+        destination = destination_of(into)
+        del into
+        return self._pull(
+            model,
+            destination,
+            version=version,
+            run=run,
+            strict=strict,
+            timeout=timeout,
+            framework=framework,
+            blocks=True,
+        )
 
     def stage(
         self,
         model: str,
-        into: NamedTensors | None = None,
+        into: Module | NamedTensors | None = None,
         *,
         version: int | None = None,
         run: str | None = None,
@@ -193,14 +207,14 @@ class Client:
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> Staged:
         """Starts to fetch what `pull` would, and returns at once, having written nothing."""
-        tensors, shards = _read_into(into, strict)
+        destination, shards = _read_into(into, strict)
         native = self._stage(model, shards, version, run, strict, timeout)
-        return Staged(native, tensors, self._on_arrival)
+        return Staged(native, destination, self._on_arrival)
 
     def subscribe(
         self,
         model: str,
-        into: NamedTensors | None = None,
+        into: Module | NamedTensors | None = None,
         *,
         group: str | None = None,
         rank: int = 0,
@@ -214,7 +228,7 @@ class Client:
             group: Names one replica, whose `size` ranks are all offered the same versions.
             timeout: For each version to arrive, once it has committed.
         """
-        tensors, shards = _read_into(into, strict)
+        destination, shards = _read_into(into, strict)
         native = self._native.subscribe(
             text("model", model),
             shards,
@@ -224,14 +238,14 @@ class Client:
             bool(strict),
             seconds(timeout),
         )
-        subscription = Subscription(native, tensors, self._on_arrival)
+        subscription = Subscription(native, destination, self._on_arrival)
         self._subscriptions.add(subscription)
         return subscription
 
     def verify(
         self,
         model: str,
-        tensors: NamedTensors,
+        tensors: Module | NamedTensors,
         version: int | None = None,
         *,
         run: str | None = None,
@@ -241,13 +255,15 @@ class Client:
 
         Each side hashes its own, so no weights move. `tensors` is as `into` is for `pull`.
         """
-        return self._native.verify(
+        shards, stale = Destination(tensors).inspect()
+        differing = self._native.verify(
             text("model", model),
-            destinations(tensors, writing=False),
+            shards,
             version_number(version),
             optional_text("run", run),
             seconds(timeout),
         )
+        return differing + sorted(set(stale).difference(differing))
 
     def describe(
         self,
@@ -334,14 +350,45 @@ class Client:
     close_async = awaitable(close)
 
     @overload
-    async def pull_async(self, model: str, into: NamedTensors, **options: Any) -> PullReport: ...
+    async def pull_async(
+        self, model: str, into: Module | NamedTensors, **options: Any
+    ) -> PullReport: ...
 
     @overload
     async def pull_async(self, model: str, **options: Any) -> Tensors: ...
 
     async def pull_async(self, model: str, into: Any = None, **options: Any) -> Any:
         """The awaitable form of `pull`, with the same options."""
-        return await in_thread(lambda: self.pull(model, into, **options))
+        destination = destination_of(into)
+        del into
+        try:
+            return await in_thread(lambda: self._pull(model, destination, **options, blocks=False))
+        finally:
+            forget_casts()
+
+    def _pull(
+        self,
+        model: str,
+        into: Destination | None,
+        *,
+        version: int | None = None,
+        run: str | None = None,
+        strict: bool = True,
+        timeout: float | None = DEFAULT_TIMEOUT,
+        framework: Framework | None = None,
+        blocks: bool,
+    ) -> PullReport | Tensors:
+        chosen = _frameworks.choose(framework)
+        # A caller that is blocked moves nothing meanwhile, so one look at the memory will do.
+        write = into.prepare(strict=strict, during_call=True) if into and blocks else None
+        shards = write.shards if write else into.describe(strict=strict) if into else None
+        native = self._stage(model, shards, version, run, strict, timeout)
+        with Staged(native, into, self._on_arrival) as staged:
+            del native  # A traceback that is kept must not keep the lease.
+            del shards  # It would count among the holders of the tensors.
+            if write:
+                return staged._apply(write)
+            return staged.install() if into else staged._copy(chosen)
 
     def _stage(
         self,
@@ -367,18 +414,10 @@ class Client:
 
 
 def _read_into(
-    into: NamedTensors | None, strict: bool
-) -> tuple[dict[str, Any] | None, _core.ShardList | None]:
-    if into is None:
-        return None, None
-    # The caller's own dict is kept, so that an entry that is replaced later is the one written.
-    tensors = into if isinstance(into, dict) else dict(each_named(into))
-    if strict and not tensors:
-        raise InvalidArgumentError(
-            "`into` has no tensors, so nothing would be updated; check for an iterator that was "
-            "used up, or give strict=False on a rank that holds none"
-        )
-    return tensors, destinations(tensors)
+    into: Module | NamedTensors | None, strict: bool
+) -> tuple[Destination | None, _core.ShardList | None]:
+    destination = destination_of(into)
+    return destination, None if destination is None else destination.describe(strict=strict)
 
 
 def _close_and_print(native: _core.Client) -> None:

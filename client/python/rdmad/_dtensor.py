@@ -9,6 +9,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
+from rdmad import _subclasses
 from rdmad._errors import InvalidArgumentError
 from rdmad._shard import Replica, Shard
 
@@ -36,7 +37,7 @@ def dtensor_type() -> Any:
 
 
 def unwrap(name: str, dtensor: Any) -> tuple[Any, Layout]:
-    """Returns the local tensor, and where it lies."""
+    """Returns the plain local tensor, and where it lies."""
     spec = dtensor._spec
     try:
         # Specs are equal on every rank, and an elastic restart can change this one's.
@@ -49,7 +50,7 @@ def unwrap(name: str, dtensor: Any) -> tuple[Any, Layout]:
             f"tensor {name!r}: its placements give this rank the shape {layout.local_shape}, but "
             f"it holds {tuple(local.shape)}; cut it as torch.chunk does, or use rdmad.Shard"
         )
-    return local, layout
+    return _subclasses.unwrap(name, local), layout
 
 
 def to_shards(name: str, dtensor: Any) -> list[Shard]:

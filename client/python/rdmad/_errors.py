@@ -45,6 +45,10 @@ class FallbackWarning(UserWarning):
     """Weights took a slower way than the first choice. The message says why."""
 
 
+class UsageWarning(UserWarning):
+    """A call may not do what was meant. The message says why, and what to change."""
+
+
 _BY_CODE: dict[str, type[Error]] = {
     "INVALID_ARGUMENT": InvalidArgumentError,
     "NOT_FOUND": NotFoundError,

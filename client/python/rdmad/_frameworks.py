@@ -42,11 +42,31 @@ def torch_dtype(name: str) -> Any:
     return getattr(sys.modules["torch"], _TORCH_NAMES[name])
 
 
-def export_torch(name: str, tensor: Any, writing: bool) -> tuple[object, tuple[int, int]]:
-    """Returns a DLPack capsule, and the address and size of the tensor's storage."""
-    if hasattr(tensor, "trigger_wait"):  # The result of a collective that may still be running.
-        tensor = tensor.trigger_wait()
+def same_bits(a: Any, b: Any) -> bool:
+    """For two torch tensors of one shape and dtype. Unlike torch.equal, it takes NaNs and FP8."""
+    a, b = (t.detach().contiguous().view(-1).view(sys.modules["torch"].uint8) for t in (a, b))
+    return bool(a.equal(b))
+
+
+def is_quantisable(array: Any) -> bool:
+    """Whether `fp8=` applies to it. An array that does not say is taken to be."""
+    dtype = str(getattr(array, "dtype", "float32"))
+    return getattr(array, "ndim", 2) >= 2 and ("float32" in dtype or "float16" in dtype)
+
+
+def export_torch(name: str, tensor: Any, writing: bool) -> tuple[object, Any, tuple[int, int]]:
+    """Returns a DLPack capsule, the tensor's storage, and the address and size of that."""
+    if getattr(tensor, "ds_shape", None) is not None and tensor.shape != tuple(tensor.ds_shape):
+        raise InvalidArgumentError(
+            f"tensor {name!r} is a placeholder of DeepSpeed ZeRO-3, with none of its values; push "
+            "from a generator that yields each parameter inside deepspeed.zero.GatheredParameters"
+        )
     if not (tensor.is_cpu or tensor.is_cuda):
+        if tensor.is_meta:
+            raise InvalidArgumentError(
+                f"tensor {name!r} is on the meta device, so it has no memory; load it, bring it "
+                "back if it is offloaded, or give it memory with to_empty()"
+            )
         raise InvalidArgumentError(
             f"tensor {name!r} is on the device {tensor.device}; move it to the CPU or a CUDA GPU"
         )
@@ -67,7 +87,7 @@ def export_torch(name: str, tensor: Any, writing: bool) -> tuple[object, tuple[i
         raise InvalidArgumentError(
             f"tensor {name!r} is a negated or conjugated view; pull into a plain tensor"
         )
-    return capsule, allocation
+    return capsule, storage, allocation
 
 
 def export_other(array: Any) -> tuple[object, DType | None]:

@@ -1,24 +1,31 @@
 """From users' tensors to the C++ client's shards. This runs for every tensor of every step."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, Protocol
 
-from rdmad import _core, _cuda, _dtensor, _frameworks
+from rdmad import _core, _cuda, _dtensor, _frameworks, _sharded_tensor, _subclasses
 from rdmad._arguments import text
 from rdmad._errors import InvalidArgumentError
 from rdmad._name_rules import NameRules, name_rules
 from rdmad._shard import Replica, Shard
 
-# Each value is a tensor, a DTensor, a Shard or a list of Shards.
+# Each value is a tensor, a DTensor, a ShardedTensor, a Shard or a list of Shards.
 NamedTensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
 
 
-def each_named(tensors: NamedTensors) -> Iterator[tuple[str, Any]]:
+class Module(Protocol):
+    """A torch.nn.Module, as far as a package that does not import torch can say."""
+
+    def named_modules(self) -> Any: ...
+
+
+def each_named(tensors: NamedTensors | Module) -> Iterator[tuple[str, Any]]:
     """Yields the pairs, and refuses whatever is not one."""
     if not isinstance(tensors, Iterable) or hasattr(tensors, "state_dict"):
         raise InvalidArgumentError(
-            f"the tensors are given as a {type(tensors).__name__}; give a mapping from names to "
-            "tensors, such as model.state_dict(), or (name, tensor) pairs"
+            f"the tensors are given as a {type(tensors).__name__}; give a torch module, a mapping "
+            "from names to tensors, such as a state_dict(), or (name, tensor) pairs"
         )
     seen = set()
     for pair in tensors.items() if isinstance(tensors, Mapping) else tensors:
@@ -41,6 +48,11 @@ class Intake:
 
     Args:
         world_size: Of a push. None if this rank answers for all that it holds.
+
+    Attributes:
+        storages: Of the torch tensors.
+        wrappers: The subclasses whose inner tensors were taken.
+        quantises: Whether `fp8=` applies to any tensor.
     """
 
     def __init__(self, world_size: int | None, rules: NameRules, *, writing: bool = False) -> None:
@@ -49,13 +61,21 @@ class Intake:
         self._rules = rules
         self._torch_tensor = _frameworks.torch_tensor_type()
         self._dtensor = _dtensor.dtensor_type()
+        self._sharded_tensor = _sharded_tensor.sharded_tensor_type()
         self._streams = _cuda.CurrentStreams()
         self.shards = _core.ShardList(self._writing)
         self.last_tensor: Any = None
+        self.storages: set[Any] = set()
+        self.wrappers: list[Any] = []
+        self.quantises = False
 
     def add(self, name: str, value: Any) -> None:
-        if isinstance(value, self._dtensor):
+        if type(value) is self._torch_tensor:
+            self._add_box(name, value, (), (), is_owner=True)
+        elif isinstance(value, self._dtensor):
             self._add_dtensor(name, value)
+        elif isinstance(value, self._sharded_tensor):
+            self._add_sharded_tensor(name, value)
         elif isinstance(value, Shard):
             self._add_shard(name, value)
         elif isinstance(value, list | tuple):
@@ -69,13 +89,20 @@ class Intake:
     def _add_dtensor(self, name: str, dtensor: Any) -> None:
         local, layout = _dtensor.unwrap(name, dtensor)
         if self._world_size == 1 and layout.local_shape != layout.global_shape:
-            raise InvalidArgumentError(
-                f"tensor {name!r} is a DTensor of which this rank holds only a part; push from "
-                "every rank, and give rank= and world_size="
-            )
+            raise _only_a_part(name, "DTensor")
+        if local is not dtensor._local_tensor:
+            self.wrappers.append(dtensor._local_tensor)
         for box in layout.boxes:
             tensor = local if box.index is None else local[box.index]
             self._add_box(name, tensor, layout.global_shape, box.offset, layout.is_owner)
+
+    def _add_sharded_tensor(self, name: str, sharded: Any) -> None:
+        shards = _sharded_tensor.to_shards(sharded)
+        held = sum(shard.tensor.numel() for shard in shards)
+        if self._world_size == 1 and held != math.prod(sharded.metadata().size):
+            raise _only_a_part(name, "ShardedTensor")
+        for shard in shards:
+            self._add_shard(name, shard)
 
     def _add_shard(self, name: str, shard: Any) -> None:
         if not isinstance(shard, Shard):
@@ -106,12 +133,18 @@ class Intake:
         allocation = dtype = None
         stream = 0  # By DLPack's rules, other frameworks order their work before that one.
         if isinstance(tensor, self._torch_tensor):
-            array, allocation = _frameworks.export_torch(name, tensor, self._writing)
+            if type(tensor) is not self._torch_tensor and _subclasses.is_wrapper(tensor):
+                self.wrappers.append(tensor)
+                tensor = _subclasses.unwrap(name, tensor)
+            array, storage, allocation = _frameworks.export_torch(name, tensor, self._writing)
+            self.storages.add(storage)
             if tensor.is_cuda:
                 stream = self._streams[tensor.get_device()]
         else:
             array, dtype = _frameworks.export_other(tensor)
         cast_to, per_rank, fp8 = self._rules[name]
+        if fp8 is not None and not self.quantises:
+            self.quantises = _frameworks.is_quantisable(tensor)
         self.shards.add(
             name,
             array,
@@ -128,9 +161,16 @@ class Intake:
         self.last_tensor = tensor
 
 
-def destinations(into: NamedTensors, *, writing: bool = True) -> _core.ShardList:
-    """The tensors where they are at this moment."""
-    intake = Intake(None, name_rules(), writing=writing)
+def _only_a_part(name: str, kind: str) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"tensor {name!r} is a {kind} of which this rank holds only a part; push from every rank, "
+        "and give rank= and world_size=, or the module itself"
+    )
+
+
+def destinations(into: NamedTensors) -> _core.ShardList:
+    """For tensors that no model uses yet."""
+    intake = Intake(None, name_rules(), writing=True)
     for name, value in each_named(into):
         intake.add(name, value)
     return intake.shards

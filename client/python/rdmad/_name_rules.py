@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
+from rdmad import _extra_state
 from rdmad._arguments import text
 from rdmad._core import DType, Fp8Scale
 from rdmad._errors import InvalidArgumentError
@@ -36,12 +37,21 @@ class NameRules(dict[str, _Rule]):
         if len(self) >= _NAMES_REMEMBERED:
             self.clear()
         per_rank = any(fnmatch.fnmatchcase(name, glob) for glob in self._per_rank)
+        per_rank |= name.endswith(_extra_state.KEY)  # Each rank keeps its own books.
         fp8 = None if name.endswith(_MAYBE_SCALES) else _choose(self._fp8, name)
         casts = self._casts
         if name.endswith(_SURELY_SCALES):
             casts = tuple(choice for choice in casts if choice[0] != "*")
         rule = self[name] = _choose(casts, name), per_rank, fp8
         return rule
+
+    def cast_patterns(self) -> list[str]:
+        """Those that the caller spelled out."""
+        return [glob for glob, _ in self._casts if glob != "*"]
+
+    def fp8_patterns(self) -> list[str]:
+        """Those that ask for quantising."""
+        return [glob for glob, scale in self._fp8 if scale is not None]
 
 
 _shared_rules = functools.lru_cache(maxsize=16)(NameRules)
@@ -83,7 +93,10 @@ def _parse_dtype(given: Any) -> DType | None:
     spelling = getattr(given, "__name__", None) or str(given)  # np.float16 is a class.
     if dtype := _CASTS.get(spelling.removeprefix("torch.").lower()):
         return dtype
-    advice = ". FP8 needs scales, so it has its own option, fp8=" if "e4m3" in spelling else ""
+    if any(word in spelling.lower() for word in ("e4m3", "float8", "fp8")):
+        advice = "FP8 needs scales, so it has its own option, fp8="
+    else:
+        advice = "For any other dtype, convert the tensors before the push"
     raise InvalidArgumentError(
-        f"dtype is {given!r}; give float32, bfloat16, float16 or None{advice}"
+        f"dtype is {given!r}; give float32, bfloat16, float16 or None. {advice}"
     )

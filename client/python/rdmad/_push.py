@@ -1,14 +1,18 @@
-"""Pushing a state dict, or a stream of tensors."""
+"""Pushing a module, a state dict, or a stream of tensors."""
 
+import sys
 import weakref
 from typing import Any
 
-from rdmad import _core
-from rdmad._arguments import seconds
+from rdmad import _core, _extra_state
+from rdmad._arguments import seconds, whole_number
+from rdmad._errors import InvalidArgumentError
 from rdmad._frameworks import torch_tensor_type
 from rdmad._intake import Intake, NamedTensors, each_named
+from rdmad._module import Weights, is_module
 from rdmad._name_rules import NameRules
 from rdmad._threads import in_thread
+from rdmad._unmatched import CastWatch, refuse_idle_fp8
 
 # Anything else may make its tensors as it goes, even if it has a length, as tqdm does.
 _ALL_AT_ONCE: tuple[type, ...] = (dict, list, tuple, type({}.items()))
@@ -42,6 +46,28 @@ class PushHandle:
         await in_thread(lambda: self.wait_committed(timeout))
 
 
+def resolve(tensors: Any, rank: Any, world_size: Any) -> tuple[NamedTensors, int, int]:
+    """Returns the tensors by name, with the rank and world size that push them."""
+    ranks: list[int] = []
+    if is_module(tensors):
+        weights = Weights(tensors)
+        tensors = weights.tensors
+        if rank is None or world_size is None:
+            ranks = weights.ranks()
+    if world_size is None:
+        world_size = len(ranks) or 1
+    world_size = whole_number("world_size", world_size, least=1)
+    if rank is None and ranks:
+        own = sys.modules["torch.distributed"].get_rank()
+        if world_size != len(ranks) or own not in ranks:
+            raise InvalidArgumentError(
+                f"the module is sharded over the ranks {ranks}, which does not tell rank {own} its "
+                f"place among {world_size}; give both rank= and world_size="
+            )
+        rank = ranks.index(own)
+    return tensors, 0 if rank is None else whole_number("rank", rank), world_size
+
+
 def push(
     client: _core.Client,
     model: str,
@@ -49,21 +75,38 @@ def push(
     options: _core.PushOptions,
     world_size: int,
     rules: NameRules,
+    casts: CastWatch,
 ) -> _core.PushHandle:
+    names: list[str] = []
+
+    def check_patterns(quantises: bool) -> None:
+        if world_size == 1 and not quantises:  # One of several ranks may rightly match nothing.
+            refuse_idle_fp8(rules, names)
+        casts.check(rules, names)
+
     if isinstance(tensors, _ALL_AT_ONCE):
         intake = Intake(world_size, rules)
         for name, value in each_named(tensors):
-            intake.add(name, value)
+            if not _extra_state.is_opaque(name, value):
+                names.append(name)
+                intake.add(name, value)
+        check_patterns(intake.quantises)
         return client.push(model, intake.shards, options)
 
     stream = client.begin_push(model, options)
     ties = _StreamTies()
+    quantises = False
     try:
         for name, value in each_named(tensors):
+            if _extra_state.is_opaque(name, value):
+                continue
+            names.append(name)
             intake = Intake(world_size, rules)
             intake.add(name, value)
             ties.add(stream, name, intake)
+            quantises |= intake.quantises
             del value, intake  # A generator may want that memory for its next tensor.
+        check_patterns(quantises)
     except BaseException as error:
         stream.abort(f"{type(error).__name__}: {error}")
         raise

@@ -1,14 +1,15 @@
 """A version on its way to this node, or here."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from rdmad import _core, _frameworks
+from rdmad._destination import Destination, Write, destination_of, forget_casts
 from rdmad._errors import FailedPreconditionError
 from rdmad._frameworks import Framework
-from rdmad._intake import NamedTensors, destinations
+from rdmad._intake import Module, NamedTensors, destinations
 from rdmad._report import PullReport, Tensors, read_report
-from rdmad._threads import Exclusive, awaitable
+from rdmad._threads import Exclusive, awaitable, in_thread
 
 
 class Staged:
@@ -20,7 +21,7 @@ class Staged:
     def __init__(
         self,
         native: _core.Staged,
-        into: Mapping[str, Any] | None,
+        into: Destination | None,
         on_arrival: Callable[[PullReport], None],
         *,
         close_after_install: bool = False,
@@ -67,24 +68,27 @@ class Staged:
             self._on_arrival(self._report)
         return self._report
 
-    def install(self, into: NamedTensors | None = None) -> PullReport:
+    def install(self, into: Module | NamedTensors | None = None) -> PullReport:
         """Waits, then writes every tensor, or raises an Error and has written none.
 
         Their memory is looked up again now, so it may have been freed and allocated meanwhile.
 
         Args:
-            into: In place of the tensors that were staged for, if those have been replaced. The
+            into: In place of the module or tensors that were staged for, if replaced. The
                 names, their order, the dtypes and the boxes must be the same.
         """
-        if self._into is None:
-            raise FailedPreconditionError(
-                "this was staged without `into`, so it cannot be installed; use tensors()"
-            )
-        self.wait()
-        report = self._install(destinations(self._into if into is None else into))
-        if self._close_after_install:
-            self.close()
-        return report
+        other = destination_of(into)
+        del into
+        return self._install_into(other, during_call=other is not None)
+
+    async def install_async(self, into: Module | NamedTensors | None = None) -> PullReport:
+        """The awaitable form of `install`."""
+        other = destination_of(into)
+        del into
+        try:
+            return await in_thread(lambda: self._install_into(other, during_call=False))
+        finally:
+            forget_casts()
 
     def tensors(self, framework: Framework | None = None) -> Tensors:
         """Waits, then returns what was staged as views of the daemon's memory.
@@ -102,7 +106,7 @@ class Staged:
         for index, (name, dtype, shape) in enumerate(mapped.shards()):
             view = _frameworks.make_tensor(chosen, name, dtype, shape, mapped.view(index))
             shards.setdefault(name, []).append(view)
-        lists = {name for name, v in (self._into or {}).items() if isinstance(v, list | tuple)}
+        lists = self._into.names_of_lists() if self._into else set()
         tensors = {name: v if len(v) > 1 or name in lists else v[0] for name, v in shards.items()}
         return _complete(tensors, mapped, report)
 
@@ -111,7 +115,21 @@ class Staged:
         self._native.close()
 
     wait_async = awaitable(wait)
-    install_async = awaitable(install)
+
+    def _install_into(self, other: Destination | None, *, during_call: bool) -> PullReport:
+        if self._into is None:
+            raise FailedPreconditionError(
+                "this was staged without `into`, so it cannot be installed; use tensors()"
+            )
+        self.wait()
+        report = self._apply((other or self._into).prepare(during_call=during_call))
+        if self._close_after_install:
+            self.close()
+        return report
+
+    def _apply(self, write: Write) -> PullReport:
+        with write.applying(self.wait().missing):
+            return self._install(write.shards)
 
     def _install(self, shards: _core.ShardList) -> PullReport:
         self.wait()

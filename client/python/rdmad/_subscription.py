@@ -1,10 +1,10 @@
 """Following a trainer."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 from rdmad import _core
 from rdmad._arguments import DEFAULT_TIMEOUT, seconds
+from rdmad._destination import Destination
 from rdmad._report import PullReport
 from rdmad._staged import Staged
 from rdmad._threads import Exclusive, in_thread
@@ -20,7 +20,7 @@ class Subscription:
     def __init__(
         self,
         native: _core.Subscription,
-        into: Mapping[str, Any] | None,
+        into: Destination | None,
         on_arrival: Callable[[PullReport], None],
     ) -> None:
         self._native = Exclusive(native, "subscription")

@@ -1,0 +1,167 @@
+"""The weights of a FullyShardedDataParallel module, where this rank holds them.
+
+FSDP1 flattens a unit's parameters into one buffer, and gives each rank a range of it. Its own
+state dicts gather and copy. This names the range's parts in place, with no collective.
+"""
+
+import functools
+import math
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from rdmad._errors import InvalidArgumentError
+from rdmad._frameworks import same_bits
+from rdmad._shard import Replica, Shard
+
+FLAT_PARAMETER = "_flat_param"
+_GATHERED_COPIES = ("_full_param_padded", "_full_prec_full_param_padded")
+
+_Dims = tuple[int, ...]
+
+
+def wrapper_type() -> Any:
+    """The class, or an empty tuple if none can exist yet. Either suits `isinstance`."""
+    return getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())
+
+
+def is_flattened(tensor: Any) -> bool:
+    """Whether FSDP1 manages this parameter, or the one that this is a view of."""
+    return hasattr(tensor, "_fsdp_flattened") or hasattr(tensor._base, "_fsdp_flattened")
+
+
+def declared_dtypes(wrapper: Any) -> dict[int, Any]:
+    """By id, the dtypes that buffers had before mixed precision cast them in place."""
+    if wrapper.mixed_precision.buffer_dtype is None:
+        return {}
+    clean = sys.modules["torch.distributed.fsdp._common_utils"].clean_tensor_name
+    declared = wrapper._buffer_name_to_orig_dtype
+    return {id(b): declared.get(clean(name), b.dtype) for name, b in wrapper.named_buffers()}
+
+
+class Unit:
+    """One wrapper's flat parameter, as it is at this moment."""
+
+    def __init__(self, wrapper: Any) -> None:
+        self._handle = handle = wrapper._handle
+        self._flat = flat = handle.flat_param
+        if handle._training_state.name == "SUMMON_FULL_PARAMS":
+            raise InvalidArgumentError(
+                "the module is inside FSDP.summon_full_params, where its shards are not what it "
+                "computes with; make this call outside that block"
+            )
+        if any(extension is not None for extension in flat._param_extensions):
+            raise InvalidArgumentError(
+                "the module has tensor parallelism inside FSDP1, whose shards rdmad cannot place; "
+                "use fully_shard, or go through a SHARDED_STATE_DICT and load_state_dict"
+            )
+        self._across = getattr(wrapper, "_inter_node_pg", None)  # The replicas, in hybrid sharding.
+        self._adopt_replaced_parameters()
+        resting = getattr(flat, "_local_shard", flat)  # The first forward pass makes it.
+        is_at_rest = flat.shape == resting.shape and not handle._prefetched
+        self.shard = (flat if is_at_rest else resting).detach()
+
+    def ranks(self) -> set[int]:
+        """The global ranks that share the unit. Empty if each holds all of it."""
+        if not self._handle.uses_sharded_strategy:
+            return set()
+        ranks_of = sys.modules["torch.distributed"].get_process_group_ranks
+        within = ranks_of(self._handle.process_group)
+        if self._across is None:
+            return set(within)
+        own = within[self._handle.rank]  # The two groups are a row and a column of a grid.
+        return {row + column - own for row in within for column in ranks_of(self._across)}
+
+    def parameters(self) -> Iterator[tuple[Any, str, list[Shard]]]:
+        """Yields each one's module, its name there, and this rank's boxes. Ties share boxes."""
+        flat = self._flat
+        kind = Replica if self._across is not None and self._across.rank() else Shard
+        boxes = {}
+        for index, (name, module, _) in enumerate(flat._param_infos):
+            boxes[id(module), name] = self._boxes(index, kind)
+            yield module, name, boxes[id(module), name]
+        for name, module, _, first_name, first_module, _ in flat._shared_param_infos:
+            yield module, name, boxes[id(first_module), first_name]
+
+    def is_stale(self, boxes: list[Shard]) -> bool:
+        """Whether the next forward pass would use a gathered copy that differs in these boxes."""
+        start = self._handle.rank * self.shard.numel() - self.shard.storage_offset()
+        for gathered in self._gathered():
+            for view in (box.tensor for box in boxes):
+                used = gathered.as_strided(view.shape, view.stride(), start + view.storage_offset())
+                if not same_bits(used, view.to(used)):
+                    return True
+        return False
+
+    def refresh(self) -> None:
+        """Has the next forward pass start from the shard, which has been written (CURRENT)."""
+        handle, resting = self._handle, getattr(self._flat, "_local_shard", None)
+        if resting is None:
+            return
+        if resting.data_ptr() != self.shard.data_ptr():  # After a move, FSDP reads both.
+            resting.copy_(self.shard)
+        if handle._prefetched or handle._skipped_use_sharded_views:
+            handle.reshard(False)
+            handle._prefetched = False
+        for gathered in self._gathered():  # FSDP gathers again only if their memory is gone.
+            if gathered.is_cuda:
+                gathered.record_stream(sys.modules["torch"].cuda.current_stream(gathered.device))
+            gathered.untyped_storage().resize_(0)
+
+    def _gathered(self) -> list[Any]:
+        copies = [getattr(self._flat, name, None) for name in _GATHERED_COPIES]
+        return [copy for copy in copies if copy is not None and copy.untyped_storage().nbytes()]
+
+    def _adopt_replaced_parameters(self) -> None:
+        """Does now what the next forward pass would, when it would undo an install."""
+        handle, flat = self._handle, self._flat
+        if not handle._use_orig_params or handle._prefetched or handle._skipped_use_sharded_views:
+            return
+        storage = flat.untyped_storage()
+        current = (getattr(module, name) for name, module, _ in flat._param_infos)
+        if any(p.numel() and p.untyped_storage() is not storage for p in current):
+            handle._writeback_orig_params()
+            handle._use_sharded_views()
+
+    def _boxes(self, index: int, kind: type[Shard]) -> list[Shard]:
+        flat = self._flat
+        shape, held = tuple(flat._shapes[index]), flat._shard_param_infos[index]
+        if not held.in_shard or not held.numel_in_shard:
+            # An empty box still says that the tensor exists. A scalar has none.
+            return [kind(self.shard[:0].view([0] * len(shape)), shape)] if shape else []
+        first = held.intra_param_start_idx
+        is_row_major = not hasattr(flat, "_contiguities") or flat._contiguities[index]
+        strides = _row_major(shape) if is_row_major else tuple(flat._strides[index])
+        origin = self.shard.storage_offset() + held.offset_in_shard - first
+        return [
+            kind(self.shard.as_strided(extent, strides, origin + start), shape, offset)
+            for start, offset, extent in _cover(shape, strides, first, first + held.numel_in_shard)
+        ]
+
+
+def _row_major(shape: _Dims) -> _Dims:
+    return tuple([math.prod(shape[dim + 1 :]) for dim in range(len(shape))])
+
+
+@functools.lru_cache(maxsize=4096)
+def _cover(shape: _Dims, strides: _Dims, start: int, stop: int) -> list[tuple[int, _Dims, _Dims]]:
+    """The boxes that make up a range of a dense tensor's memory: each one's start, offset, extent.
+
+    Each is the longest run of whole slices, as thick as can be, that fits where the last ended.
+    """
+    if math.prod(shape) == 1:
+        return [(0, (0,) * len(shape), shape)]
+    dims = [dim for dim, size in enumerate(shape) if size > 1]
+    boxes = []
+    while start < stop:
+        offset = tuple(start // step % size for size, step in zip(shape, strides, strict=True))
+        fitting = [
+            dim for dim in dims if start % strides[dim] == 0 and strides[dim] <= stop - start
+        ]
+        along = max(fitting, key=strides.__getitem__)
+        count = min((stop - start) // strides[along], shape[along] - offset[along])
+        extent = [size if strides[dim] < strides[along] else 1 for dim, size in enumerate(shape)]
+        extent[along] = count
+        boxes.append((start, offset, tuple(extent)))
+        start += count * strides[along]
+    return boxes

@@ -1,0 +1,154 @@
+"""Who else holds the memory of a dict's torch tensors, as reference counts tell it.
+
+A state dict's tensor is an alias of its parameter, so their storage has two users. A copy's has
+one. Nothing here keeps a tensor, since that would change the counts.
+"""
+
+import collections
+import functools
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from rdmad import _dtensor, _fsdp1, _sharded_tensor, _subclasses
+from rdmad._shard import Shard
+
+
+class Memory:
+    """One storage, and the dict's tensors in it."""
+
+    __slots__ = ("_ours", "_views", "is_flattened", "is_left", "is_parameter", "names", "storage")
+
+    def __init__(self, storage: Any) -> None:
+        self.storage = storage
+        self.names: list[str] = []
+        self.is_parameter = False  # The dict has a Parameter itself, and no alias of it.
+        self.is_flattened = False  # FSDP1 manages it.
+        self.is_left = False  # The dict has a view of a Parameter that has moved.
+        self._ours: set[int] = set()
+        self._views: dict[int, int] = {}
+
+    def other_users(self) -> int:
+        """How many tensors use it, besides the dict's own and their bases."""
+        return self._users() - len(self._ours)
+
+    def strangers(self) -> int:
+        """As `other_users`, less the views that somebody has taken of the dict's tensors."""
+        return max(self._users() - sum(self._views.values()), 0)
+
+    def is_private(self) -> bool:
+        """Whether only tensors lead to it, and no array, file or other process."""
+        is_shared = self.storage.device.type == "cpu" and self.storage.is_shared()
+        return bool(self.storage.resizable() and self.storage.nbytes() and not is_shared)
+
+    def _users(self) -> int:
+        # The storage's Python object is one of those counted.
+        return int(sys.modules["torch"]._C._storage_Use_Count(self.storage._cdata)) - 1
+
+
+def survey(tensors: Mapping[str, Any]) -> dict[Any, Memory]:
+    """By storage. The counts are right only while no ShardList has these tensors."""
+    found: dict[Any, Memory] = {}
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return found
+    plain, parameter = torch.Tensor, torch.nn.Parameter
+    for name, value in tensors.items():
+        for tensor in (value,) if type(value) is plain else plain_tensors(name, value):
+            try:
+                storage = tensor.untyped_storage()
+            except (RuntimeError, ValueError):
+                continue  # It has no memory, which the intake will say.
+            memory = found.get(storage)
+            if memory is None:
+                memory = found[storage] = Memory(storage)
+            memory.names.append(name)
+            memory._ours.add(id(tensor))
+            root = tensor._base
+            if root is None:
+                root = tensor
+            elif root.untyped_storage() is storage:
+                memory._ours.add(id(root))
+            else:
+                memory.is_left |= isinstance(root, parameter)
+                root = tensor
+            if type(value) is not plain or root is not tensor:
+                memory.is_parameter |= isinstance(value, parameter)
+                memory.is_flattened |= _fsdp1.is_flattened(tensor)
+            memory._views[id(root)] = root._use_count()  # Itself, and each view of it.
+    return found
+
+
+def plain_tensors(name: str, value: Any) -> list[Any]:
+    """The torch tensors that hold the memory of a dict's value."""
+    parts = _parts(name, value)
+    if parts is None:
+        return [value]
+    return [tensor for part in parts for tensor in plain_tensors(name, part)]
+
+
+def referred_to(tensors: Mapping[str, Any], names: Iterable[str]) -> set[str]:
+    """Those names whose value, or a part or a base of it, something outside the dict refers to."""
+    graph = _Graph(tensors, names)
+    spare, (of_any, of_base) = graph.spare_references(), _spare_in_control()
+    outside = {key for key, n in spare.items() if n > (of_base if key in graph.bases else of_any)}
+    return {name for name, keys in graph.reached.items() if not outside.isdisjoint(keys)}
+
+
+def _parts(name: str, value: Any) -> Sequence[Any] | None:
+    """What the value refers to for its memory. None if it is a plain torch tensor."""
+    torch = sys.modules["torch"]
+    if type(value) is torch.Tensor or type(value) is torch.nn.Parameter:
+        return None
+    if isinstance(value, _dtensor.dtensor_type()):
+        return (value._local_tensor,)
+    if isinstance(value, Shard):
+        return (value.tensor,)
+    if isinstance(value, list | tuple):
+        return [part for part in value if isinstance(part, Shard)]
+    if isinstance(value, _sharded_tensor.sharded_tensor_type()):
+        return [shard.tensor for shard in value.local_shards()]
+    if not isinstance(value, torch.Tensor):
+        return ()
+    return (_subclasses.inner(name, value),) if _subclasses.is_wrapper(value) else None
+
+
+class _Graph:
+    """The objects that some of a dict's entries lead to, by id, and the references on the way."""
+
+    def __init__(self, tensors: Mapping[str, Any], names: Iterable[str]) -> None:
+        self.reached: dict[str, list[int]] = {}
+        self.bases: set[int] = set()
+        self._objects: dict[int, Any] = {}
+        self._references: dict[int, int] = collections.defaultdict(int)
+        for name in names:
+            if name not in self.reached:
+                self.reached[name] = []
+                self._visit(name, tensors[name], references=1)
+
+    def spare_references(self) -> dict[int, int]:
+        """How many each has besides, with a constant added."""
+        return {k: sys.getrefcount(self._objects[k]) - self._references[k] for k in self._objects}
+
+    def _visit(self, name: str, value: Any, references: int) -> None:
+        is_new = id(value) not in self._objects
+        self._objects[id(value)] = value
+        self._references[id(value)] += references
+        self.reached[name].append(id(value))
+        parts = _parts(name, value)
+        for part in parts or ():
+            self._visit(name, part, references=is_new)
+        if parts is None and (base := value._base) is not None:
+            self.bases.add(id(base))
+            self._visit(name, base, references=0)  # Whether a view counts depends on torch.
+
+
+@functools.cache
+def _spare_in_control() -> tuple[int, int]:
+    """For a view that only a dict refers to, and for its base."""
+    torch = sys.modules["torch"]
+    with torch.inference_mode(False):
+        control = {"": torch.empty(2, device="cpu")[:1]}
+    graph = _Graph(control, control)
+    of_view, of_base = graph.spare_references().values()
+    return of_view, of_base

@@ -1,0 +1,131 @@
+"""Installing into a module that takes its weights through its own load hooks.
+
+Hooks are the user's code, and may fail half-way or drop a tensor. So the old weights are kept in
+host memory until the module has given the new ones back (WHOLE, CURRENT).
+"""
+
+import contextlib
+import sys
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from rdmad import _extra_state
+from rdmad._errors import InvalidArgumentError
+from rdmad._frameworks import same_bits
+from rdmad._holders import plain_tensors
+from rdmad._module import Weights
+
+
+class Loading:
+    """One install.
+
+    Attributes:
+        tensors: What to write. New memory stands in for each copy, which the module may be using.
+    """
+
+    def __init__(self, module: Any, weights: Weights) -> None:
+        self._torch = sys.modules["torch"]
+        self._module = module
+        self._weights = weights
+        self.tensors = dict(weights.tensors)
+        first_of: dict[object, str] = {}
+        for name in sorted(weights.tensors, key=weights.copies.__contains__):
+            first = first_of.setdefault(self._identity(name), name)
+            if name not in weights.copies or not isinstance(self.tensors[name], self._torch.Tensor):
+                continue
+            if first != name and _agree(name, weights.tensors[first], weights.tensors[name]):
+                self.tensors[name] = self.tensors[first]  # A tie shows as identical memory.
+            else:
+                self.tensors[name] = self._torch.empty_like(weights.tensors[name])
+
+    @contextlib.contextmanager
+    def around_write(self, missing: Collection[str]) -> Iterator[None]:
+        """Loads what the block wrote to `tensors`, or puts the module back and raises."""
+        old = {name: self._weights.tensors[name] for name in self._weights.copies}
+        new = old | {name: self.tensors[name] for name in old.keys() - set(missing)}
+        with self._torch.no_grad():
+            saved = [(memory, memory.to("cpu", copy=True)) for memory in self._own_memory()]
+            old = {name: _snapshot(name, value) for name, value in old.items()}
+        yield
+        is_frozen = any(memory.is_inference() for memory, _ in saved)
+        with self._torch.inference_mode() if is_frozen else self._torch.no_grad():
+            try:
+                self._weights.load(new)
+                self._check_taken(new)
+            except BaseException as error:
+                self._restore(saved)
+                with contextlib.suppress(Exception):  # For what hooks keep outside the tables.
+                    self._weights.load(old)
+                self._restore(saved)
+                if not isinstance(error, Exception):
+                    raise
+                raise InvalidArgumentError(
+                    "the module keeps its old weights, because loading the new ones failed "
+                    f"({type(error).__name__}: {error}); its load hooks must undo what its "
+                    "state_dict hooks do"
+                ) from error
+
+    def storages(self) -> set[Any]:
+        """Those that the hooks may have written."""
+        return {memory.untyped_storage() for memory in self._own_memory()}
+
+    def _identity(self, name: str) -> object:
+        """The same for names that are tied, even if a hook has copied each apart."""
+        slot = self._weights.slots.get(name)
+        return id(self._weights.tensors[name] if slot is None else slot.tensor)
+
+    def _own_memory(self) -> list[Any]:
+        tensors = {id(slot.tensor): slot.tensor for slot in self._weights.slots.values()}
+        found = [part.detach() for tensor in tensors.values() for part in _innermost(tensor)]
+        return found + [unit.shard for unit in self._weights.units]
+
+    def _restore(self, saved: list[tuple[Any, Any]]) -> None:
+        before = iter(saved)
+        for tensor in {id(s.tensor): s.tensor for s in self._weights.slots.values()}.values():
+            for part, (memory, _) in zip(_innermost(tensor), before, strict=False):
+                if not part.is_set_to(memory):  # A hook assigned to `.data`.
+                    part.data = memory
+        for slot in self._weights.slots.values():
+            slot.table[slot.key] = slot.tensor
+        for memory, values in saved:
+            memory.copy_(values)
+
+    def _check_taken(self, new: dict[str, Any]) -> None:
+        now = Weights(self._module).tensors
+        dtypes = {slot.tensor.dtype for slot in self._weights.slots.values()}
+        rounding = max((self._torch.finfo(d).eps for d in dtypes if d.is_floating_point), default=0)
+        for name, value in new.items():
+            if _extra_state.is_serialised(name, value):
+                continue
+            if not _agree(name, now[name], value, rounding):
+                raise ValueError(f"tensor {name!r} comes back with other values than it was given")
+
+
+def _innermost(tensor: Any) -> list[Any]:
+    """The plain tensors of any subclass, a quantised one too."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return [tensor]
+    fields = [getattr(tensor, field) for field in tensor.__tensor_flatten__()[0]]
+    is_tensor = sys.modules["torch"].is_tensor
+    return [part for field in fields if is_tensor(field) for part in _innermost(field)]
+
+
+def _snapshot(name: str, value: Any) -> Any:
+    """Extra state may be the very tensor that `set_extra_state` writes to."""
+    return value.clone() if name.endswith(_extra_state.KEY) else value
+
+
+def _agree(name: str, a: Any, b: Any, rounding: float = 0) -> bool:
+    """Whether this rank's parts are equal, but for that relative error."""
+    for x, y in zip(plain_tensors(name, a), plain_tensors(name, b), strict=True):
+        if x.shape != y.shape or x.dtype != y.dtype or x.device != y.device:
+            return False
+        if same_bits(x, y):
+            continue
+        if not (rounding and x.is_floating_point()):
+            return False
+        x, y = x.float(), y.float()
+        slack = 2 * rounding * float(y.nan_to_num(0, 0, 0).abs().max())
+        if not x.allclose(y, rtol=0, atol=slack, equal_nan=True):
+            return False
+    return True

@@ -1,0 +1,237 @@
+"""A torch module's weights: its parameters and persistent buffers, by the plain model's names.
+
+They are read from the module's own tables, since `state_dict()` gathers under FSDP1 and reshards
+under FSDP2. Only a module that customises its state dict is asked for one.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from rdmad import _dtensor, _extra_state, _fsdp1, _fsdp2
+from rdmad._errors import InvalidArgumentError
+from rdmad._holders import plain_tensors
+
+# The names under which torch.compile, activation checkpointing and FSDP1 keep what they wrap.
+_WRAPPERS_WORDS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+
+
+def is_module(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ()))
+
+
+class Slot(NamedTuple):
+    """Where a module keeps a tensor."""
+
+    table: dict[str, Any]
+    key: str
+    tensor: Any
+
+
+class Weights:
+    """One look at a module. It goes out of date when the module's memory moves.
+
+    Attributes:
+        tensors: By name, as a dict would give them.
+        slots: By name, the tensors that the module registers, other than FSDP1's parameters.
+        units: Its FSDP1 units.
+        copies: The names in `tensors` that are not the module's own memory.
+        needs_load: Whether a write to `tensors` takes effect only through `load`.
+    """
+
+    def __init__(self, module: Any) -> None:
+        self.tensors: dict[str, Any] = {}
+        self.slots: dict[str, Slot] = {}
+        self.units: list[_fsdp1.Unit] = []
+        self.copies: set[str] = set()
+        self._module = module
+        self._nn = sys.modules["torch.nn"]
+        self._replicators = self._nn.parallel.DistributedDataParallel, self._nn.DataParallel
+        self._fsdp1 = _fsdp1.wrapper_type()
+        self._shards_by_copy = _fsdp2.shards_by_copy()
+        self._flattened: dict[int, dict[str, tuple[_fsdp1.Unit, Any]]] = {}  # By module's id.
+        self._unit_of: dict[str, _fsdp1.Unit] = {}
+        self._buffer_dtypes: dict[int, Any] = {}
+        self._outside_fsdp1: list[tuple[str, Any]] = []
+        self._replicated_at: list[str] = []
+        self._setters: dict[str, Callable[[Any], object]] = {}
+        self._customised_at: str | None = None
+        self._has_load_hooks = False
+        self._state_dict: Any = None
+
+        self._visit(module, "", in_fsdp1=False)
+        if self.units:
+            self._check_fsdp1()
+        if self._customised_at is not None:
+            self._ask_for_state_dict()
+        self.needs_load = bool(self.copies) or self._has_load_hooks
+
+    def load(self, values: dict[str, Any]) -> None:
+        """Gives the module these values for `copies`, as `load_state_dict` would."""
+        if self._state_dict is None:
+            for name, setter in self._setters.items():
+                setter(values[name])
+            return
+        state = type(self._state_dict)(
+            (key, values.get(self._plain(key), value)) for key, value in self._state_dict.items()
+        )
+        if hasattr(self._state_dict, "_metadata"):
+            state._metadata = self._state_dict._metadata
+        self._module.load_state_dict(state)
+
+    def stale_in_fsdp1(self) -> list[str]:
+        return [name for name, unit in self._unit_of.items() if unit.is_stale(self.tensors[name])]
+
+    def ranks(self) -> list[int]:
+        """The global ranks that hold the module between them. Empty if it is not sharded."""
+        dtensor = _dtensor.dtensor_type()
+        specs = [value._spec for value in self.tensors.values() if isinstance(value, dtensor)]
+        groups = [ranks for unit in self.units if (ranks := unit.ranks())]
+        if any(not placement.is_replicate() for spec in specs for placement in spec.placements):
+            meshes = {id(spec.mesh): spec.mesh for spec in specs}.values()
+            groups += [set(mesh.mesh.flatten().tolist()) for mesh in meshes]
+        widest: set[int] = max(groups, key=len, default=set())
+        if all(group <= widest for group in groups):
+            return sorted(widest)
+        # Groups that cross, such as one for data and one for experts, span the whole job.
+        return list(range(sys.modules["torch.distributed"].get_world_size()))
+
+    def _visit(self, module: Any, prefix: str, *, in_fsdp1: bool) -> None:
+        if isinstance(module, self._fsdp1):
+            self._enter_fsdp1(module, is_outermost=not in_fsdp1)
+            in_fsdp1 = True
+        elif not in_fsdp1:
+            self._outside_fsdp1.append((prefix, module))
+        self._note_customs(module, prefix)
+        self._add_own(module, prefix, in_fsdp1)
+        replicates = isinstance(module, self._replicators)
+        if replicates:
+            self._replicated_at.append(prefix)
+        for key, child in module._modules.items():
+            if child is not None:
+                is_wrapped = key in _WRAPPERS_WORDS or (replicates and key == "module")
+                self._visit(child, prefix if is_wrapped else f"{prefix}{key}.", in_fsdp1=in_fsdp1)
+
+    def _enter_fsdp1(self, wrapper: Any, *, is_outermost: bool) -> None:
+        if is_outermost:
+            self._buffer_dtypes |= _fsdp1.declared_dtypes(wrapper)
+        if wrapper._handle is not None:
+            self.units.append(unit := _fsdp1.Unit(wrapper))
+            for owner, key, boxes in unit.parameters():
+                self._flattened.setdefault(id(owner), {})[key] = unit, boxes
+
+    def _note_customs(self, module: Any, prefix: str) -> None:
+        attributes = vars(module)
+        if attributes.get("merged_adapters"):
+            raise InvalidArgumentError(
+                f"the PEFT layer {prefix[:-1]!r} has its adapters merged into its weight, so one "
+                "side would apply them twice or not at all; call unmerge_adapter() first, or use "
+                "the plain model that merge_and_unload() returns"
+            )
+        if hooks := module._load_state_dict_post_hooks:  # These derive state from the weights.
+            self._has_load_hooks |= _any_custom(hooks.values())
+        hooked = module._state_dict_hooks or module._state_dict_pre_hooks
+        if self._customised_at is None and (
+            self._has_load_hooks
+            or "state_dict" in attributes
+            or _overrides_state_dict(module.__class__)
+            or (hooked and _any_custom(module._state_dict_hooks.values()))
+            or (hooked and _any_custom(module._state_dict_pre_hooks.values()))
+        ):
+            self._customised_at = prefix[:-1] or type(module).__name__
+
+    def _add_own(self, module: Any, prefix: str, in_fsdp1: bool) -> None:
+        flattened = self._flattened.get(id(module), ()) if in_fsdp1 else ()
+        for key in flattened:
+            unit, boxes = self._flattened[id(module)][key]
+            if boxes:
+                self.tensors[prefix + key], self._unit_of[prefix + key] = boxes, unit
+        for key, parameter in module._parameters.items():
+            if parameter is None or key in flattened or (in_fsdp1 and key == _fsdp1.FLAT_PARAMETER):
+                continue
+            if hasattr(parameter, "_fsdp_flattened"):
+                raise _only_part_of_fsdp1(prefix + key)
+            parameter = self._shards_by_copy.get(id(parameter), parameter)
+            self.tensors[name := prefix + key] = parameter
+            self.slots[name] = Slot(module._parameters, key, parameter)
+        for key, buffer in module._buffers.items():
+            if buffer is None or key in module._non_persistent_buffers_set:
+                continue
+            self.tensors[name := prefix + key] = buffer
+            self.slots[name] = Slot(module._buffers, key, buffer)
+            if (declared := self._buffer_dtypes.get(id(buffer), buffer.dtype)) != buffer.dtype:
+                self._add_copy(name, buffer.to(declared), buffer.copy_)
+        if type(module).get_extra_state is not self._nn.Module.get_extra_state:
+            name, state = prefix + _extra_state.KEY, module.get_extra_state()
+            if not _extra_state.is_unwanted(name, state):
+                self._add_copy(name, state, module.set_extra_state)
+
+    def _add_copy(self, name: str, copy: Any, setter: Callable[[Any], object]) -> None:
+        self.tensors[name], self._setters[name] = copy, setter
+        self.copies.add(name)
+
+    def _check_fsdp1(self) -> None:
+        if self._customised_at is not None:
+            raise InvalidArgumentError(
+                f"{self._customised_at!r} has its own state_dict or load hooks, which need whole "
+                "weights, and FSDP1 would have to gather them; push model.state_dict(), or pull "
+                "into one that you keep and give that to load_state_dict"
+            )
+        # Without use_orig_params, a flattened parameter is left behind as a plain attribute.
+        for prefix, module in self._outside_fsdp1:
+            for key, value in vars(module).items():
+                if type(value) is sys.modules["torch"].Tensor and _fsdp1.is_flattened(value):
+                    raise _only_part_of_fsdp1(prefix + key)
+
+    def _ask_for_state_dict(self) -> None:
+        self._state_dict = self._module.state_dict()
+        self.tensors = {
+            self._plain(key): value
+            for key, value in self._state_dict.items()
+            if not _extra_state.is_unwanted(key, value)
+        }
+        own = {s for name, slot in self.slots.items() for s in _storages(name, slot.tensor)}
+        self.copies = {
+            name for name, value in self.tensors.items() if not _storages(name, value) <= own
+        }
+
+    def _plain(self, key: str) -> str:
+        name = ".".join([word for word in key.split(".") if word not in _WRAPPERS_WORDS])
+        for prefix in self._replicated_at:
+            if name.startswith(f"{prefix}module."):
+                name = prefix + name.removeprefix(f"{prefix}module.")
+        return name
+
+
+def _storages(name: str, value: Any) -> set[Any]:
+    try:
+        return {tensor.untyped_storage() for tensor in plain_tensors(name, value)}
+    except InvalidArgumentError:  # It is quantised, which is no fault if a hook converts it.
+        return {id(value)}
+
+
+@functools.lru_cache(maxsize=1024)
+def _overrides_state_dict(kind: Any) -> bool:
+    plain = sys.modules["torch.nn"].Module
+    return any(
+        getattr(kind, method) is not getattr(plain, method)
+        for method in ("state_dict", "_save_to_state_dict")
+    )
+
+
+def _any_custom(hooks: Iterable[Any]) -> bool:
+    """Whether any is not one of the wrappers' own, whose work is done here."""
+    for hook in hooks:
+        function = getattr(hook, "hook", hook)  # torch wraps some, and others are partials.
+        home = getattr(getattr(function, "func", function), "__module__", None) or ""
+        if not home.startswith("torch.distributed."):
+            return True
+    return False
+
+
+def _only_part_of_fsdp1(name: str) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"tensor {name!r} belongs to an FSDP1 unit outside the module that was given; give the "
+        "outermost FullyShardedDataParallel module"
+    )

@@ -1,0 +1,63 @@
+"""Tensor subclasses that only wrap one plain tensor, as the weights of float8 training do."""
+
+import sys
+from typing import Any
+
+from rdmad._errors import InvalidArgumentError
+
+# Where torchao caches a scale that it derived from the weight. None has it derive one again.
+_CACHED_SCALE = "_precomputed_scale"
+
+_transparent_classes: set[type] = set()
+
+
+def is_wrapper(tensor: Any) -> bool:
+    """Whether its memory is that of other tensors. Rule out DTensors first."""
+    return hasattr(type(tensor), "__tensor_flatten__")
+
+
+def unwrap(name: str, tensor: Any) -> Any:
+    """Returns the plain tensor that holds the same values, which may be `tensor` itself."""
+    while is_wrapper(tensor):
+        tensor = inner(name, tensor)
+    return tensor
+
+
+def inner(name: str, wrapper: Any) -> Any:
+    """Takes off one wrapper, unless it stands for other values than those inside it."""
+    if hasattr(wrapper, "trigger_wait"):  # The result of a collective that may still be running.
+        return wrapper.trigger_wait()
+    fields = [field for field in wrapper.__tensor_flatten__()[0] if field != _CACHED_SCALE]
+    if len(fields) == 1 and _is_transparent(wrapper, held := getattr(wrapper, fields[0])):
+        return held
+    raise InvalidArgumentError(
+        f"tensor {name!r} is a {type(wrapper).__name__}, which does not hold its values as one "
+        f"plain {wrapper.dtype} tensor; pass the tensors inside it ({', '.join(fields)}) under "
+        "names of their own, or dequantise it"
+    )
+
+
+def forget_derived(tensor: Any) -> None:
+    """Drops what a wrapper computed from values that have since been overwritten."""
+    if getattr(tensor, _CACHED_SCALE, None) is not None:
+        setattr(tensor, _CACHED_SCALE, None)
+
+
+def _is_transparent(wrapper: Any, held: Any) -> bool:
+    if held.dtype != wrapper.dtype or held.shape != wrapper.shape:
+        return False
+    if any(type(value) is float for value in vars(wrapper).values()):  # A scale of its own.
+        return False
+    if type(wrapper) in _transparent_classes or held.is_meta:
+        return True
+    # Ask the class what it computes with. This costs a copy, so one telling answer must do.
+    torch = sys.modules["torch"]
+    try:
+        with torch.no_grad():
+            if not torch.allclose(wrapper * 1, held, rtol=0, atol=0, equal_nan=True):
+                return False
+    except (RuntimeError, TypeError):
+        return False
+    if held.any():
+        _transparent_classes.add(type(wrapper))
+    return True

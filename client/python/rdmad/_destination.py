@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from rdmad import _core, _extra_state, _fsdp2, _holders, _subclasses
 from rdmad._errors import InvalidArgumentError
@@ -14,6 +14,7 @@ from rdmad._module import Weights, is_module
 from rdmad._name_rules import name_rules
 from rdmad._references import Argument
 
+T = TypeVar("T")
 # Given the names that the version lacks, a context in which to write the shards.
 _Guard = Callable[[Collection[str]], contextlib.AbstractContextManager[None]]
 
@@ -28,15 +29,15 @@ class Write:
         self._wrappers = intake.wrappers
         self._guard = guard
 
-    @contextlib.contextmanager
-    def applying(self, missing: Collection[str]) -> Iterator[None]:
-        """The block writes `shards`. If this raises, the model has its old weights (WHOLE)."""
+    def apply(self, install: Callable[[_core.ShardList], T], missing: Collection[str]) -> T:
+        """Has `install` write the shards. If this raises, the model has its old weights (WHOLE)."""
         with self._guard(missing):
-            yield
+            result = install(self.shards)
         for wrapper in self._wrappers:
             _subclasses.forget_derived(wrapper)
         _fsdp2.refresh(self._storages)
         forget_casts()
+        return result
 
 
 class Destination:
@@ -75,10 +76,9 @@ class Destination:
         audit.find_left()
         audit.find_copies(self._once_reachable)
 
-        @contextlib.contextmanager
-        def guard(missing: Collection[str]) -> Iterator[None]:
+        def guard(missing: Collection[str]) -> contextlib.AbstractContextManager[None]:
             audit.enforce(missing)
-            yield
+            return contextlib.nullcontext()
 
         return Write(_require_some(self._into.value, strict), guard)
 

@@ -44,6 +44,7 @@ class _History:
     holders: int
     owner: Owner | None = None
     is_ownerless: bool = False  # A search showed that it never was a module's.
+    fault: str = ""  # The traceback of a refusal holds the tensors, which would hide it next time.
 
 
 _histories: "weakref.WeakKeyDictionary[Any, _History]" = weakref.WeakKeyDictionary()
@@ -79,12 +80,14 @@ class Audit:
         """Finds memory that its parameter has moved out of."""
         for memory, holders in self._holders.items():
             history = _histories.get(memory.storage)
-            if memory.is_left or (
+            if history is not None and history.fault and self._still_applies(memory, history):
+                self._blame(memory, history.fault)
+            elif memory.is_left or (
                 history is not None and holders < history.holders and self._is_left(memory, history)
             ):
                 self._blame(memory, _LEFT)
             elif history is not None:
-                history.holders = holders
+                history.holders, history.fault = holders, ""
             elif holders:
                 _histories[memory.storage] = _History(holders)
 
@@ -153,6 +156,10 @@ class Audit:
                 unreachable.append(memory)
         return unreachable
 
+    def _still_applies(self, memory: Memory, history: _History) -> bool:
+        """A model may come back to memory that it left."""
+        return history.fault is _COPY or self._search().owner_of(memory.storage) is None
+
     def _is_left(self, memory: Memory, history: _History) -> bool:
         """Whether the holder that has let go was a module."""
         if history.is_ownerless:
@@ -220,6 +227,9 @@ class Audit:
         return hash((self._is_kept, *((m.names[0], m.storage.nbytes()) for m in self._unreachable)))
 
     def _blame(self, memory: Memory, fault: str) -> None:
+        if fault in (_LEFT, _COPY):
+            history = _histories.setdefault(memory.storage, _History(0))
+            history.fault = history.fault or fault
         for name in memory.names:
             self._faults.setdefault(name, fault)
 

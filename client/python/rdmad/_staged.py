@@ -128,8 +128,7 @@ class Staged:
         return report
 
     def _apply(self, write: Write) -> PullReport:
-        with write.applying(self.wait().missing):
-            return self._install(write.shards)
+        return write.apply(self._install, self.wait().missing)
 
     def _install(self, shards: _core.ShardList) -> PullReport:
         self.wait()

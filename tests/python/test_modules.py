@@ -1,0 +1,220 @@
+"""Modules as arguments, in one process. Each call leaves the right weights or fails (CURRENT)."""
+
+import asyncio
+import io
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.utils._pytree import tree_map_only
+
+import rdmad
+from tests.python.helpers import commit, commit_ranks, raises, same
+from tests.python.models import Fused, Net, computes_as, output, with_float8
+
+Invalid = rdmad.InvalidArgumentError
+
+
+def compiled(model):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Of the compiler's own imports.
+        return torch.compile(model, backend="eager")
+
+
+def by_block(wrap, model):
+    for index, block in enumerate(model.blocks):
+        model.blocks[index] = wrap(block)
+    return model
+
+
+KINDS = {
+    "plain": Net,
+    "compiled": lambda seed: compiled(Net(seed)),
+    "compiled by block": lambda seed: by_block(compiled, Net(seed)),
+    "checkpointed": lambda seed: by_block(checkpoint_wrapper, Net(seed)),
+    "copying hooks": Fused,
+    "all at once": lambda seed: compiled(by_block(checkpoint_wrapper, Fused(seed))),
+}
+
+
+@pytest.mark.parametrize("build", KINDS.values(), ids=KINDS)
+def test_a_module_goes_by_the_plain_models_names(client, build):
+    commit(client, build(1))
+    assert same(dict(client.pull("m")), dict(Net(1).state_dict()))
+    assert client.describe("m").aliases == {"head.weight": "embed.weight"}
+    server = build(2)
+    assert not computes_as(server, Net(1))
+    assert "shift" in client.verify("m", server)
+    client.pull("m", server)
+    assert computes_as(server, Net(1))
+    assert client.verify("m", server) == []
+
+
+@pytest.mark.parametrize("build", [Net, Fused])
+def test_each_install_finds_where_the_module_now_is(client, build):
+    server = build(0)
+    with client.subscribe("m", server) as updates:
+        for step in (1, 2):
+            commit(client, Net(step))
+            staged = updates.wait(10)
+            server.double().float()
+            staged.install()
+            assert computes_as(server, Net(step))
+
+
+def test_the_awaitable_forms_take_modules(client):
+    servers = Fused(0), Net(0)
+
+    async def sync():
+        await client.push_async("m", Net(1))
+        await client.pull_async("m", servers[0], version=1)
+        with client.stage("m", Net(0)) as staged:
+            await staged.install_async(servers[1])
+        return await client.verify_async("m", servers[0])
+
+    assert asyncio.run(sync()) == []
+    assert all(computes_as(server, Net(1)) for server in servers)
+
+
+def test_autocast_does_not_keep_casts_of_the_old_weights(client):
+    commit(client, trainer := Net(1))
+    server = Net(2)
+    with torch.autocast("cpu"):
+        output(server)
+        client.pull("m", server)
+        assert same(output(server), output(trainer))
+
+
+def fail(*_):
+    raise KeyError("no such layer")
+
+
+def test_load_hooks_that_fail_or_are_absent_leave_the_old_weights(client):  # WHOLE
+    commit(client, Net(1))
+    failing, lacking, dropping = Fused(2), Fused(2), Net(2)
+    failing.head.register_load_state_dict_pre_hook(fail)
+    lacking.undo.remove()
+    dropping.register_state_dict_post_hook(
+        lambda _, state, *__: state.update(shift=-state["shift"])
+    )
+    for server, cause in [(failing, "no such layer"), (lacking, "mix"), (dropping, "'shift'")]:
+        with raises(Invalid, "keeps its old weights", cause):
+            client.pull("m", server)
+        assert computes_as(server, Net(2))
+
+
+def test_a_copy_that_the_version_lacks_keeps_its_values(client):
+    state, expected = Net(1).state_dict(), Net(1)
+    del state["mix"]
+    expected.mix = Net(2).mix
+    commit(client, state)
+    assert client.pull("m", server := Fused(2), strict=False).missing == ["mix"]
+    assert computes_as(server, expected)
+
+
+def test_a_tie_is_one_destination_though_a_hook_copies_each_name(client):
+    commit(client, Net(1))
+    server = Net(2)
+    server.register_state_dict_post_hook(
+        lambda _, state, *__: state.update({name: t.clone() for name, t in state.items()})
+    )
+    assert client.pull("m", server).bytes == client.pull("m", Net(2)).bytes
+    assert computes_as(server, Net(1))
+
+
+def test_a_hook_after_loading_derives_its_state_again(client):
+    commit(client, Net(1))
+    server = Net(2)
+    server.register_load_state_dict_post_hook(lambda m, _: setattr(m, "cache", m.shift.sum()))
+    client.pull("m", server)
+    assert server.cache == Net(1).shift.sum()
+
+
+def test_modules_without_their_values_are_refused_by_name(client):
+    commit(client, Net(1))
+    partitioned, offloaded, merged = Net(2), Net(2), Net(2)
+    partitioned.mix.ds_shape, partitioned.mix.data = partitioned.mix.shape, torch.empty(0)
+    offloaded.mix = nn.Parameter(offloaded.mix.to("meta"))
+    merged.head.merged_adapters = ["default"]
+    for model, phrases in [
+        (partitioned, ("'mix'", "ZeRO-3")),
+        (offloaded, ("'mix'", "meta")),
+        (merged, ("'head'", "unmerge_adapter")),
+    ]:
+        for call in (client.push, client.pull, client.verify):
+            with raises(Invalid, *phrases):
+                call("m", model)
+        assert same(model.shift, Net(2).shift)  # WHOLE
+    assert [entry.version for entry in client.versions("m")] == [1]
+
+
+class Stateful(nn.Linear):
+    def __init__(self, state):
+        super().__init__(2, 2)
+        self.state = state
+
+    def get_extra_state(self):
+        return self.state.clone() if torch.is_tensor(self.state) else self.state
+
+    def set_extra_state(self, state):
+        self.state = state
+
+
+def blob(size, value=0):
+    return torch.full((size,), value, dtype=torch.uint8)
+
+
+@pytest.mark.parametrize("form", [lambda m: m, nn.Module.state_dict], ids=["module", "dict"])
+def test_extra_state_does_not_stand_in_the_way(client, form):
+    pairs = [(None, None), (io.BytesIO(b"x"),) * 2, (blob(5), blob(0)), (blob(5), blob(5))]
+    for sent, held in pairs:
+        trainer, server = Stateful(sent), Stateful(held)
+        commit(client, form(trainer))
+        client.pull("m", form(server))
+        assert same(server(torch.ones(2)), trainer(torch.ones(2)))
+        assert client.verify("m", form(server)) == []
+
+
+def test_a_module_is_given_the_lowest_ranks_extra_state(client):
+    commit_ranks(client, [{"_extra_state": blob(3, rank + 1)} for rank in range(2)])
+    client.pull("m", server := Stateful(blob(3)), strict=False)
+    assert same(server.state, blob(3, 1))
+
+
+def test_float8_training_weights_are_their_plain_values(client):
+    def build(seed):
+        torch.manual_seed(seed)
+        return nn.Sequential(nn.Linear(16, 16))
+
+    trainer, server, x = with_float8(build(1)), with_float8(build(2)), torch.ones(16, 16)
+    commit(client, trainer.state_dict())
+    assert same(dict(client.pull("m")), dict(build(1).state_dict()))
+    server[0].weight._precomputed_scale = torch.tensor(3.0)
+    client.pull("m", server)
+    assert server[0].weight._precomputed_scale is None
+    assert same(server(x), trainer(x))
+
+
+class Doubled(torch.Tensor):
+    """Looks like a transparent wrapper, but stands for twice what it holds."""
+
+    def __new__(cls, held):
+        return torch.Tensor._make_wrapper_subclass(cls, held.shape, dtype=torch.float32)
+
+    def __init__(self, held):
+        self.held = held
+
+    def __tensor_flatten__(self):
+        return ["held"], None
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args, kwargs=None):
+        return function(*tree_map_only(cls, lambda t: 2.0 * t.held, args), **(kwargs or {}))
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float32])
+def test_a_subclass_that_stands_for_other_values_is_refused(client, dtype):
+    with raises(Invalid, "'w'", "Doubled", "dequantise"):
+        client.push("m", {"w": Doubled(torch.ones(2, dtype=dtype))})

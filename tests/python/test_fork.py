@@ -105,6 +105,27 @@ def test_the_parents_objects_say_to_connect_again(daemon):  # ALONE
     assert run_script(forking(script), daemon).split() == ["True"] * 4 + ["1", "2"]
 
 
+def test_a_subscription_that_the_parent_is_waiting_on_does_not_hang_a_child(daemon):  # ALONE
+    script = """
+        def child():
+            try:
+                updates.wait()
+            except rdmad.FailedPreconditionError as error:
+                print("connect again" in str(error))
+
+        parent = rdmad.connect()
+        updates = parent.subscribe("m")
+        waiter = threading.Thread(target=updates.wait)
+        waiter.start()
+        while not updates._native.busy:
+            time.sleep(0.01)
+        in_child(child)
+        parent.push("m", {"w": bytes([1])})
+        waiter.join()
+    """
+    assert run_script(forking(script), daemon) == "True"
+
+
 def test_a_signal_handler_may_fork_during_a_call(daemon):  # ALONE
     script = """
         def fork(*_):

@@ -31,3 +31,13 @@ def test_a_dtype_pattern_that_matches_nothing_warns_once(client, form):
     with pytest.warns(rdmad.UsageWarning, match="rooter") as warned:
         versions = [commit(client, form(STATE), dtype=dtype) for _ in range(2)]
     assert (len(warned), versions) == (1, [1, 2])
+
+
+def test_fp8_must_match_on_some_rank_but_not_on_all(client):  # CURRENT
+    stages = [{name: torch.ones(128, 128)} for name in ("embed.weight", "q_proj.weight")]
+    commit_ranks(client, stages, fp8={"*_proj.weight": "block"})
+    options = {"version": 2, "world_size": 2, "fp8": {"*_porj.weight": "block"}}
+    for push in [client.push("m", stage, rank=r, **options) for r, stage in enumerate(stages)]:
+        with raises(rdmad.InvalidArgumentError, "fp8= matches no", "on any rank"):
+            push.wait_committed()
+    assert [entry.version for entry in client.versions("m")] == [1]

@@ -19,18 +19,20 @@ from rdmad._errors import (
     FailedPreconditionError,
     FallbackWarning,
     InvalidArgumentError,
+    NextRunWarning,
     NotFoundError,
     ResourceExhaustedError,
     UnavailableError,
     UsageWarning,
 )
 from rdmad._fused import split_experts, split_gate_up, split_qkv
+from rdmad._pin import Pin
 from rdmad._push import PushHandle
 from rdmad._report import PullReport, Route, Tensors
 from rdmad._shard import Shard
 from rdmad._staged import Staged
 from rdmad._subscription import Subscription
-from rdmad._versions import Contents, VersionInfo
+from rdmad._versions import Contents, Reader, VersionInfo
 
 __version__ = _core.RELEASE
 
@@ -46,9 +48,12 @@ __all__ = [
     "FailedPreconditionError",
     "FallbackWarning",
     "InvalidArgumentError",
+    "NextRunWarning",
     "NotFoundError",
+    "Pin",
     "PullReport",
     "PushHandle",
+    "Reader",
     "ResourceExhaustedError",
     "Route",
     "Shard",

@@ -52,6 +52,15 @@ def optional_text(what: str, value: Any) -> str | None:
     return None if value is None else text(what, value)
 
 
+def group_names(value: Any) -> list[str]:
+    if value is None:
+        return []
+    given = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if names := [text("a group's name", name) for name in given]:
+        return names
+    raise InvalidArgumentError("groups names no group; name some, or leave it out to wait for all")
+
+
 def texts(what: str, values: Any) -> dict[str, str]:
     if values is None:
         return {}

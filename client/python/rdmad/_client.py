@@ -7,9 +7,10 @@ import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, overload
 
-from rdmad import _core, _dcp, _frameworks, _push
+from rdmad import _core, _dcp, _frameworks, _job, _push
 from rdmad._arguments import (
     DEFAULT_TIMEOUT,
+    group_names,
     optional_text,
     seconds,
     text,
@@ -22,13 +23,14 @@ from rdmad._errors import Error, InvalidArgumentError
 from rdmad._frameworks import Framework
 from rdmad._intake import Module, NamedTensors
 from rdmad._name_rules import name_rules
+from rdmad._pin import Pin
 from rdmad._push import PushHandle
 from rdmad._report import FallbackWatch, PullReport, Tensors
 from rdmad._staged import Staged
 from rdmad._subscription import Subscription
 from rdmad._threads import awaitable, in_thread
 from rdmad._unmatched import CastWatch
-from rdmad._versions import Contents, VersionInfo, read_contents, read_info
+from rdmad._versions import Contents, Reader, VersionInfo, read_contents, read_info, read_reader
 
 _CLOSE_TIMEOUT = 60.0
 
@@ -56,6 +58,7 @@ class Client:
         self._fallbacks = FallbackWatch()
         self._casts = CastWatch()
         self._subscriptions: weakref.WeakSet[Subscription] = weakref.WeakSet()
+        self._pins: dict[object, _core.Pin] = {}
         # Leaving aborts what has not committed, so even a program that just ends must wait.
         weakref.finalize(self, _close_and_print, native)
 
@@ -66,7 +69,7 @@ class Client:
         try:
             # Whoever interrupted the block does not want to wait for the other ranks.
             interrupted = isinstance(error, KeyboardInterrupt | asyncio.CancelledError)
-            self.close(0 if interrupted else _CLOSE_TIMEOUT)
+            self._close(0 if interrupted else _CLOSE_TIMEOUT, failed=_job.is_failure(error))
         except Error as failure:
             if error is None:
                 raise
@@ -93,12 +96,13 @@ class Client:
         aliases: Mapping[str, str] | None = None,
         per_rank: str | Iterable[str] = (),
         metadata: Mapping[str, str] | None = None,
+        publication: bool = False,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> PushHandle:
         """Takes a snapshot of this rank's tensors. Once it returns, they may change.
 
         It waits for no other rank. If an earlier push has failed and nobody waited for it, this
-        raises that error instead.
+        one is still made, and then raises that error.
 
         Args:
             tensors: A torch module, a state dict, or (name, tensor) pairs. From a generator, each
@@ -112,14 +116,17 @@ class Client:
             fp8: Stores such tensors, if they have two dimensions or more, as e4m3, and adds their
                 scales: one for each 128 x 128 "block", or for the "tensor". A dict is as for
                 `dtype`, which then applies to the rest.
-            run: This life of the trainer. A new label fences the last. By default RDMAD_RUN.
+            run: A label, by default RDMAD_RUN. A new one fences the last run. None is needed.
             keep: How many versions to keep. By default, the daemon's setting.
             aliases: Further names for pushed tensors. Tied weights are found without this.
             per_rank: Patterns for plain tensors that may differ by rank. Readers get the lowest's.
             metadata: Kept with the version, from rank 0.
+            publication: It is no step of a loop, so others may push the model too, and readers get
+                it after this process has gone.
             timeout: For memory, and then for the other ranks.
         """
         named, rank, world_size = _push.resolve(tensors, rank, world_size)
+        rules = name_rules(dtype, per_rank, fp8)
         options = _core.PushOptions(
             version=version_number(version),
             rank=rank,
@@ -129,8 +136,10 @@ class Client:
             aliases=texts("aliases", aliases),
             metadata=texts("metadata", metadata),
             timeout=seconds(timeout),
+            job=_job.job_id(world_size),
+            publication=bool(publication),
+            expect_fp8=bool(rules.fp8_patterns()),
         )
-        rules = name_rules(dtype, per_rank, fp8)
         pushed = _push.push(
             self._native, text("model", model), named, options, world_size, rules, self._casts
         )
@@ -176,7 +185,8 @@ class Client:
         Args:
             into: A module, or values as for `push`. Without it, returns every tensor, new.
             version: Waits for that one. By default, takes the newest.
-            run: Only this run's versions. By default a number means the current run's.
+            run: Only this run's versions. By default RDMAD_RUN. With neither, a job that is over
+                is not read: this warns, and waits for the next.
             strict: If false, names that the version lacks are left alone and listed in the report.
                 A wrong shape or dtype is an error either way, as is an FP8 weight without its
                 scales, but those two may then be cut differently.
@@ -219,6 +229,7 @@ class Client:
         group: str | None = None,
         rank: int = 0,
         size: int = 1,
+        run: str | None = None,
         strict: bool = True,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> Subscription:
@@ -226,6 +237,7 @@ class Client:
 
         Args:
             group: Names one replica, whose `size` ranks are all offered the same versions.
+            run: As for `pull`. Once another run has fenced it, every poll and wait raises.
             timeout: For each version to arrive, once it has committed.
         """
         destination, shards = _read_into(into, strict)
@@ -235,6 +247,7 @@ class Client:
             optional_text("group", group) or "",
             whole_number("rank", rank),
             whole_number("size", size, least=1),
+            optional_text("run", run),
             bool(strict),
             seconds(timeout),
         )
@@ -287,6 +300,56 @@ class Client:
         """Lists those of one model, or of the whole namespace, by name and then oldest first."""
         return [read_info(v) for v in self._native.versions(optional_text("model", model) or "")]
 
+    def pin(
+        self,
+        model: str,
+        version: int | None = None,
+        *,
+        run: str | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> Pin:
+        """Waits for a version as `pull` does, and keeps it from retiring. Use it in a `with`."""
+        key = object()
+        self._pins[key] = self._native.pin(
+            text("model", model),
+            version_number(version),
+            optional_text("run", run),
+            seconds(timeout),
+        )
+        return Pin(self._pins[key], lambda: self._pins.pop(key, None))
+
+    def readers(self, model: str) -> list[Reader]:
+        """Lists the connected readers on every node, with the run and version that each serves."""
+        return [read_reader(reader) for reader in self._native.readers(text("model", model))]
+
+    def wait_installed(
+        self,
+        model: str,
+        version: int,
+        *,
+        groups: str | Iterable[str] | None = None,
+        count: int | None = None,
+        run: str | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> None:
+        """Waits until replicas serve that version, or a later one. A timeout names who is late.
+
+        A replica is a whole group, or a reader that is in none. By default this waits for all that
+        are connected, and for one at least.
+
+        Args:
+            count: How many will do: of `groups`, or else of any.
+            run: By default RDMAD_RUN, or else the current one.
+        """
+        self._native.wait_installed(
+            text("model", model),
+            whole_number("version", version, bits=64),
+            group_names(groups),
+            0 if count is None else whole_number("count", count, least=1),
+            optional_text("run", run),
+            seconds(timeout),
+        )
+
     def remove(self, model: str, *, version: int | None = None) -> None:
         """Removes one version, or else the model, whose numbers may then start again."""
         self._native.remove(text("model", model), version_number(version))
@@ -333,20 +396,22 @@ class Client:
             prefix: Goes before each name. With "model.", it loads into {"model": state_dict}.
         """
         folder, prefix = _dcp.check_destination(path), text("prefix", prefix)
-        with self.stage(model, version=version, run=run, timeout=timeout) as staged:
+        native = self._stage(model, None, version, run, True, timeout, observer=True)
+        with Staged(native, None, self._on_arrival) as staged:
+            del native  # A traceback that is kept must not keep the lease.
             tensors = staged.tensors("torch")
             _dcp.write(folder, tensors, prefix)
             return tensors.report
 
     def close(self, timeout: float | None = _CLOSE_TIMEOUT) -> None:
         """Waits for pending commits, and raises the first failure that nobody has been told of."""
-        for subscription in list(self._subscriptions):
-            subscription.close()
-        self._native.close(seconds(timeout))
+        self._close(timeout, failed=False)
 
     push_async = awaitable(push)
     verify_async = awaitable(verify)
     describe_async = awaitable(describe)
+    pin_async = awaitable(pin)
+    wait_installed_async = awaitable(wait_installed)
     close_async = awaitable(close)
 
     @overload
@@ -365,6 +430,12 @@ class Client:
             return await in_thread(lambda: self._pull(model, destination, **options, blocks=False))
         finally:
             forget_casts()
+
+    def _close(self, timeout: float | None, *, failed: bool) -> None:
+        for subscription in list(self._subscriptions):
+            subscription.close()
+        self._pins.clear()
+        self._native.close(seconds(timeout), failed)
 
     def _pull(
         self,
@@ -398,6 +469,8 @@ class Client:
         run: str | None,
         strict: bool,
         timeout: float | None,
+        *,
+        observer: bool = False,
     ) -> _core.Staged:
         return self._native.stage(
             text("model", model),
@@ -406,6 +479,7 @@ class Client:
             optional_text("run", run),
             bool(strict),
             seconds(timeout),
+            observer,
         )
 
     def _on_arrival(self, report: PullReport) -> None:
@@ -422,7 +496,7 @@ def _read_into(
 
 def _close_and_print(native: _core.Client) -> None:
     try:
-        native.close(_CLOSE_TIMEOUT)
+        native.close(_CLOSE_TIMEOUT, _job.is_ending_in_failure())
     except Error as failure:
         _print(failure)
 

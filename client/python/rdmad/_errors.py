@@ -10,11 +10,11 @@ class InvalidArgumentError(Error, ValueError):
 
 
 class NotFoundError(Error, LookupError):
-    """The version has retired, or lacks a wanted tensor."""
+    """The version has retired or lacks a wanted tensor, or the wanted run is fenced."""
 
 
 class FailedPreconditionError(Error):
-    """The run is fenced, the version does not go forwards, or the object is closed."""
+    """A fence, another job, a version that does not go forwards, or an object that is closed."""
 
 
 class AlreadyExistsError(Error):
@@ -43,6 +43,10 @@ class DataLossError(Error):
 
 class FallbackWarning(UserWarning):
     """Weights took a slower way than the first choice. The message says why."""
+
+
+class NextRunWarning(UserWarning):
+    """A reader waits for a job's next run, because the last one's trainer has gone."""
 
 
 class UsageWarning(UserWarning):

@@ -30,6 +30,10 @@ class PushHandle:
         return self._native.version()
 
     @property
+    def run(self) -> str:
+        return self._native.run()
+
+    @property
     def host_staging(self) -> str:
         """Why the snapshot of GPU tensors is in host memory. Otherwise empty."""
         return self._native.host_staging()

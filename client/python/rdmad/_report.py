@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rdmad import _core
-from rdmad._errors import FallbackWarning
+from rdmad._errors import FallbackWarning, NextRunWarning
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,6 +108,11 @@ class FallbackWatch:
         self._known |= {(route.node, route.transport) for route in slow}
         if fresh:
             warnings.warn(_explain(fresh), FallbackWarning, stacklevel=_depth_of_caller())
+
+
+def warn_of_next_run(message: str) -> None:
+    """The extension calls this from within a wait."""
+    warnings.warn(message, NextRunWarning, stacklevel=_depth_of_caller())
 
 
 def _explain(routes: list[Route]) -> str:

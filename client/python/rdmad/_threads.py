@@ -4,7 +4,9 @@ import asyncio
 import concurrent.futures
 import contextlib
 import functools
+import os
 import threading
+import weakref
 from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
@@ -68,6 +70,7 @@ class Exclusive(Generic[T]):
         self._lock = threading.Lock()
         self._user: int | None = None
         self._stop = _core.Stop()
+        _exclusives.add(self)
 
     @property
     def busy(self) -> bool:
@@ -97,3 +100,15 @@ class Exclusive(Generic[T]):
         if self._value is None:
             raise FailedPreconditionError(f"this {self._what} is closed; make another") from None
         return self._value
+
+
+_exclusives: weakref.WeakSet[Exclusive[Any]] = weakref.WeakSet()
+
+
+def _forget_parents_threads() -> None:
+    """A forked child must reach the error for a parent's object, not wait for a thread it lacks."""
+    for exclusive in _exclusives:
+        exclusive._lock, exclusive._user = threading.Lock(), None
+
+
+os.register_at_fork(after_in_child=_forget_parents_threads)

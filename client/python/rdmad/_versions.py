@@ -1,6 +1,6 @@
-"""What the catalog knows of a version."""
+"""What the catalog knows of versions, and of their readers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from rdmad import _core
 
@@ -11,6 +11,7 @@ class VersionInfo:
 
     Attributes:
         fetching: The nodes that are staging some of it now.
+        age_seconds: Since its commit.
     """
 
     model: str
@@ -18,6 +19,27 @@ class VersionInfo:
     run: str
     bytes: int
     fetching: list[str]
+    age_seconds: float
+    pinned: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reader:
+    """A connected client, or one rank of a group, and what it serves.
+
+    Attributes:
+        client: For people, such as "pid 4242".
+        version: None for a subscriber that has installed nothing yet.
+        age_seconds: Since that install.
+    """
+
+    node: str
+    client: str
+    group: str
+    rank: int
+    run: str
+    version: int | None
+    age_seconds: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +65,13 @@ def read_info(native: _core.VersionInfo) -> VersionInfo:
         run=native.run,
         bytes=native.bytes,
         fetching=native.fetching,
+        age_seconds=native.age_seconds,
+        pinned=native.pinned,
     )
+
+
+def read_reader(native: _core.Reader) -> Reader:
+    return Reader(**{field.name: getattr(native, field.name) for field in fields(Reader)})
 
 
 def read_contents(native: _core.Contents) -> Contents:

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import os
 import pickle
 import random
 import threading
@@ -30,6 +31,15 @@ _jitter = random.SystemRandom()  # The ranks of a job often share a seed.
 
 _stores: dict[str, "Store"] = {}
 _stores_lock = threading.Lock()
+
+
+def _forget_parents_stores() -> None:
+    """A forked child must connect for itself."""
+    global _stores, _stores_lock
+    _stores, _stores_lock = {}, threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_parents_stores)
 
 
 def store_named(name: str) -> "Store":
@@ -72,7 +82,7 @@ class Store:
             dtype, shape = contents.tensors[_VALUE]
             part = torch.empty(box.local_shape, dtype=torch_dtype(dtype), device="cpu")
             wanted = {_VALUE: rdmad.Shard(part, shape, box.offsets)}
-            self._client.pull(self._model(key), wanted, version=contents.version)
+            self._client.pull(self._model(key), wanted, version=contents.version, run=_RUN)
             return part if into is None else into.detach().copy_(part)
 
         return self._read(key, read)
@@ -133,6 +143,7 @@ class Store:
                     dtype=dtype,
                     per_rank="*",
                     metadata=notes,
+                    publication=True,
                 ).wait_committed()
             except rdmad.Error as error:
                 if ranks or not tries_left or not _lost_a_race(error):
@@ -144,8 +155,8 @@ class Store:
         for _ in range(_TRIES - 1):
             with contextlib.suppress(rdmad.NotFoundError):  # A put has replaced it meanwhile.
                 self.require(key)
-                return read(self._client.describe(self._model(key)))
-        return read(self._client.describe(self._model(key)))
+                return read(self._client.describe(self._model(key), run=_RUN))
+        return read(self._client.describe(self._model(key), run=_RUN))
 
     def _pull(self, key: str, contents: rdmad.Contents, into: dict[str, Any]) -> dict[str, Any]:
         """Fills the tensors that are given, with a cast if need be, and makes the others."""
@@ -161,7 +172,9 @@ class Store:
                 )
         if targets:
             # No name is missing. This lets FP8 scales be cut in any way, as TorchStore does.
-            self._client.pull(self._model(key), targets, version=contents.version, strict=False)
+            self._client.pull(
+                self._model(key), targets, version=contents.version, run=_RUN, strict=False
+            )
         for name, tensor in into.items():
             if isinstance(tensor, torch.Tensor) and targets[name] is not tensor:
                 tensor.detach().copy_(targets[name])

@@ -1,22 +1,27 @@
 """A small real RL loop: it teaches a language model to write digits.
 
 Two FSDP2 ranks train in fp32 on one daemon. Two actors sample in bf16 on another. After every step,
-each actor's weights are compared with the trainer's, bit for bit.
+each actor's weights are compared with the trainer's, bit for bit. With --kill-at, the trainer is
+killed and resumes from an earlier checkpoint, while the actors stay up.
 """
 
 import argparse
+import contextlib
 import hashlib
 import os
+import signal
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from multiprocessing.connection import wait
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 import torch.multiprocessing as mp
 import transformers
 from torch.distributed.device_mesh import init_device_mesh
@@ -37,8 +42,10 @@ class Job:
     learning_rate: float
     trainer_socket: str
     actor_socket: str
-    rendezvous: str
+    folder: str
     queues: list[Any]
+    kill_at: int | None
+    resume_at: int = 0
 
 
 @dataclass
@@ -72,8 +79,8 @@ def act(rank: int, job: Job) -> None:
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
     with rdmad.connect(job.actor_socket) as client:
-        updates = client.subscribe("policy", into=model.state_dict())
-        for _ in range(job.steps + 1):
+        updates = client.subscribe("policy", into=model)
+        while True:
             staged = updates.wait()  # A server would poll() between batches instead.
             before = [tensor.clone() for tensor in model.parameters()]
             paused = time.perf_counter()
@@ -101,27 +108,34 @@ def act(rank: int, job: Job) -> None:
 
 
 def train(rank: int, job: Job) -> None:
-    dist.init_process_group("gloo", f"file://{job.rendezvous}", rank=rank, world_size=RANKS)
+    rendezvous = f"file://{job.folder}/rendezvous-{job.resume_at}"
+    dist.init_process_group("gloo", rendezvous, rank=rank, world_size=RANKS)
     model = transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.float32)
     mesh = init_device_mesh("cpu", (RANKS,))
     for layer in [m for m in model.modules() if type(m).__name__ in model._no_split_modules]:
         fully_shard(layer, mesh=mesh)
     fully_shard(model, mesh=mesh)
     optimizer = torch.optim.Adam(model.parameters(), lr=job.learning_rate)
+    checkpoint = f"{job.folder}/checkpoint"
+    if job.resume_at > 0:
+        dcp.load(model.state_dict(), checkpoint_id=checkpoint)
 
     with rdmad.connect(job.trainer_socket) as client:
-        for step in range(job.steps + 1):
+        for step in range(job.resume_at, job.steps + 1):
             stalled = time.perf_counter()
-            weights = model.state_dict()
-            client.push(
-                "policy", weights, version=step, rank=rank, world_size=RANKS, dtype=torch.bfloat16
-            )
+            client.push("policy", model, version=step, dtype=torch.bfloat16)
             stall = time.perf_counter() - stalled
 
             rollout = job.queues[rank].get()
+            weights = model.state_dict()
             if rollout.digest != digest((k, as_served(v)) for k, v in weights.items()):
                 sys.exit(f"step {step}: actor {rank}'s weights differ from the trainer's")
             report(step, stall, rollout)
+            if step + 1 == job.kill_at:
+                dcp.save(weights, checkpoint_id=checkpoint)
+            if step == job.kill_at:
+                dist.barrier()
+                os.kill(os.getpid(), signal.SIGKILL)
             if step < job.steps:
                 reinforce(model, optimizer, rollout)
     dist.destroy_process_group()
@@ -158,12 +172,45 @@ def report(step: int, stall: float, rollout: Rollout) -> None:
         )
 
 
-def work(index: int, job: Job) -> None:
+def work(role: Callable[[int, Job], None], rank: int, job: Job) -> None:
     torch.set_num_threads(max(torch.get_num_threads() // RANKS, 1))
-    torch.manual_seed(index)
+    torch.manual_seed(rank)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    (train if index < RANKS else act)(index % RANKS, job)
+    role(rank, job)
+
+
+@contextlib.contextmanager
+def processes(role: Callable[[int, Job], None], job: Job) -> Iterator[list[Any]]:
+    spawn = mp.get_context("spawn")
+    started = [spawn.Process(target=work, args=(role, rank, job)) for rank in range(RANKS)]
+    try:
+        for process in started:
+            process.start()
+        yield started
+    finally:
+        for process in filter(lambda process: process.pid, started):
+            process.kill()
+            process.join()
+
+
+def run_trainer(job: Job, actors: list[Any]) -> None:
+    """Returns when it has ended, or has been killed as planned."""
+    expected = 0 if job.kill_at is None else -signal.SIGKILL
+    with processes(train, job) as ranks:
+        while running := [rank for rank in ranks if rank.exitcode is None]:
+            wait([process.sentinel for process in running + actors])
+            if any(actor.exitcode is not None for actor in actors):
+                sys.exit("an actor has failed")
+            if any(rank.exitcode not in (None, expected) for rank in ranks):
+                sys.exit("the trainer has failed")
+
+
+def start_daemons(stack: contextlib.ExitStack, delta: str) -> tuple[str, str]:
+    peers = {"listen": "127.0.0.1:0", "transports": "tcp", "delta": delta}
+    trainer = stack.enter_context(rdmad.start(node_name="trainer", **peers))
+    inference = rdmad.start(node_name="inference", join=trainer.address, **peers)
+    return trainer.socket, stack.enter_context(inference).socket
 
 
 def main() -> None:
@@ -174,19 +221,26 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--learning-rate", type=float, default=5e-5)
     parser.add_argument("--delta", choices=["auto", "always", "never"], default="auto")
+    parser.add_argument("--kill-at", type=int, metavar="STEP", help="from 2 to --steps")
+    parser.add_argument(
+        "--sockets", nargs=2, metavar=("TRAINER", "INFERENCE"), help="of daemons that are running"
+    )
     flags = parser.parse_args()
+    if flags.kill_at is not None and not 2 <= flags.kill_at <= flags.steps:
+        parser.error(f"--kill-at is {flags.kill_at}; give a step from 2 to {flags.steps}")
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    peers = {"listen": "127.0.0.1:0", "transports": "tcp", "delta": flags.delta}
 
-    with (
-        rdmad.start(node_name="trainer", **peers) as trainer,
-        rdmad.start(node_name="inference", join=trainer.address, **peers) as inference,
-        tempfile.TemporaryDirectory() as folder,
-    ):
+    with contextlib.ExitStack() as stack:
+        trainer, inference = flags.sockets or start_daemons(stack, flags.delta)
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
         queues = [mp.get_context("spawn").SimpleQueue() for _ in range(RANKS)]
-        sockets = trainer.socket, inference.socket
-        job = Job(flags.model, flags.steps, flags.learning_rate, *sockets, f"{folder}/s", queues)
-        mp.spawn(work, args=(job,), nprocs=2 * RANKS)  # If one fails, this ends the others.
+        settings = flags.model, flags.steps, flags.learning_rate
+        job = Job(*settings, trainer, inference, folder, queues, flags.kill_at)
+        actors = stack.enter_context(processes(act, job))
+        run_trainer(job, actors)
+        if job.kill_at is not None:
+            print(f"The trainer was killed, and resumes from step {job.kill_at - 1}.", flush=True)
+            run_trainer(replace(job, kill_at=None, resume_at=job.kill_at - 1), actors)
 
 
 if __name__ == "__main__":

@@ -2,12 +2,15 @@
 
 import asyncio
 import copy
+import gc
 
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 import rdmad
+from rdmad import _heap
 from tests.python.helpers import commit, raises, same
 from tests.python.models import Fused, Net, computes_as
 
@@ -61,6 +64,9 @@ DICTS = {
     "detached": lambda model: {name: p.detach() for name, p in model.named_parameters()},
     "data": lambda model: {name: p.data for name, p in model.named_parameters()},
     "view": lambda model: {"mix": rdmad.Shard(model.mix[:1], (3, 5, 8))},
+    "view of data": lambda model: {"shift": rdmad.Shard(model.mix.data.view(-1)[:7], (7,))},
+    "arrays": lambda model: {name: t.numpy() for name, t in model.state_dict().items()},
+    "own buffer": lambda model: {"shift": model.shift},
     "buffer": lambda model: {"shift": model.shift.detach()},
     "kept vars": lambda model: model.state_dict(keep_vars=True),  # Its buffer is replaced.
 }
@@ -134,3 +140,187 @@ def test_a_model_may_be_offloaded_and_come_back_to_its_memory(client):
         del home
         staged.install()
     assert computes_as(server, Net(1))
+
+
+def test_arrays_of_copies_are_refused(client):
+    server = Net(2).double()
+    with raises(Invalid, "nobody keeps"):
+        client.pull("m", {name: t.float().numpy() for name, t in server.state_dict().items()})
+    assert computes_as(server.float(), Net(2))
+
+
+def mapped(seed):
+    """Its memory cannot be resized, like that of a model from a safetensors file."""
+    model = Net(seed)
+    for parameter in model.parameters():
+        parameter.data = torch.from_numpy(parameter.detach().numpy().copy())
+    return model
+
+
+@pytest.mark.parametrize(("kind", "was_used"), [("state dict", False), ("data", True)])
+def test_mapped_memory_that_the_model_has_left_is_refused(client, kind, was_used):
+    server = mapped(2)
+    into = DICTS[kind](server)
+    if was_used:
+        client.verify("m", into)
+    server.mix.data = server.mix.data.clone()
+    with raises(Invalid, "'mix'", "has since left"):
+        client.pull("m", into)
+    assert computes_as(server, Net(2))
+
+
+def test_a_newer_dict_does_not_hide_that_the_model_has_left(client):
+    with torch.inference_mode():
+        server = Net(2)
+        into = DICTS["data"](server)
+        client.verify("m", into)
+        _newer = server.state_dict()
+        server.double().float()
+        with raises(Invalid, "has since left"):
+            client.pull("m", into)
+        assert computes_as(server, Net(2))
+
+
+@pytest.mark.parametrize("build", [Net, mapped])
+def test_a_state_dict_whose_tensors_were_replaced_unseen_gets_the_warning(client, build):
+    server = build(2)
+    state = server.state_dict()
+    server.load_state_dict(Net(3).state_dict(), assign=True)
+    with pytest.warns(rdmad.UsageWarning, match="'mix'.*has left"):
+        client.pull("m", state)
+    server.load_state_dict(state)
+    assert computes_as(server, Net(1))
+
+
+def test_frozen_objects_hide_no_model(client):
+    try:
+        for _ in range(2):
+            server = Net(2)
+            gc.freeze()
+            into = dict(server.state_dict())
+            client.pull("m", into)
+            server.double()
+            with raises(Invalid, "has since left"):
+                client.pull("m", into)
+            with raises(Invalid, "nobody keeps"):
+                client.pull("m", {name: t.float() for name, t in server.state_dict().items()})
+            assert computes_as(server.float(), Net(1))
+            assert not any(found is server for found in gc.get_objects())
+    finally:
+        gc.unfreeze()
+
+
+def test_models_may_borrow_and_leave_the_callers_buffers(client):
+    server = Net(0)
+    pair = [{name: p.detach().clone() for name, p in server.named_parameters()} for _ in range(2)]
+    for step in range(2, 7):
+        commit(client, trainer := Net(step))
+        buffers = pair[step % 2]
+        client.pull("m", buffers)
+        for name, parameter in server.named_parameters():
+            parameter.data = buffers[name]
+        server.shift = trainer.shift
+        passing = Net(0)
+        passing.load_state_dict(buffers, strict=False, assign=True)
+        assert client.verify("m", buffers) == []
+        assert "mix" not in client.verify("m", passing.state_dict())
+        del passing
+        assert computes_as(server, trainer)
+
+
+@pytest.fixture
+def searches(monkeypatch):
+    made, search = [], _heap.live_modules
+    monkeypatch.setattr(_heap, "live_modules", lambda: made.append(None) or search())
+    return made
+
+
+def test_a_model_that_moves_at_each_step_is_searched_for_once(client, searches):
+    server = Net(0)
+    for step in range(2, 7):
+        commit(client, Net(step))
+        server.double().float()
+        with client.stage("m", server.state_dict()) as staged:
+            client.verify("m", server.state_dict())
+            staged.install()
+        assert computes_as(server, Net(step))
+    assert len(searches) == 1
+
+
+class Lora(nn.Module):
+    """Has the names and the merging of a PEFT layer."""
+
+    def __init__(self, base):
+        super().__init__()
+        self.base_layer = base
+        self.lora_A = nn.Linear(base.in_features, 2, bias=False)
+        self.lora_B = nn.Linear(2, base.out_features, bias=False)
+        self.merged_adapters = []
+
+    def merge(self, sign=1):
+        self.base_layer.weight.data += sign * self.lora_B.weight.data @ self.lora_A.weight.data
+        self.merged_adapters = ["default"] if sign > 0 else []
+
+    def forward(self, x):
+        return self.base_layer(x) + (0 if self.merged_adapters else self.lora_B(self.lora_A(x)))
+
+
+def adapted(seed):
+    model = Net(seed)
+    model.blocks[0][0] = layer = Lora(model.blocks[0][0])
+    return model, layer
+
+
+def adapters_of(model):
+    return {name: t for name, t in model.state_dict().items() if "lora_" in name}
+
+
+def test_a_merged_trainer_may_not_push_its_adapters_with_its_weights(client, searches):
+    (trainer, layer), (server, _) = adapted(1), adapted(2)
+    for _ in range(3):
+        commit(client, trainer.state_dict())
+    assert len(searches) == 1
+    layer.merge()
+    for tensors in (
+        trainer.state_dict(),
+        trainer.named_parameters(),
+        {name: t.bfloat16() for name, t in trainer.state_dict().items()},
+    ):
+        with raises(Invalid, "'blocks.0.0'", "unmerge_adapter"):
+            client.push("m", tensors)
+    client.pull("m", server)
+    assert computes_as(server, trainer)
+
+    commit(client, adapters_of(trainer))
+    state = trainer.state_dict()
+    commit(client, {k.replace(".base_layer", ""): state[k] for k in state if "lora_" not in k})
+    client.pull("m", plain := Net(2))
+    assert computes_as(plain, trainer)
+
+
+def test_a_merged_reader_is_refused_until_it_is_unmerged(client):
+    (trainer, _), (server, layer) = adapted(1), adapted(2)
+    commit(client, trainer)
+    with client.stage("m", server.state_dict()) as staged:
+        layer.merge()
+        for call in (
+            staged.install,
+            lambda: client.pull("m", adapters_of(server)),
+            lambda: client.verify("m", server.state_dict()),
+        ):
+            with raises(Invalid, "'blocks.0.0'", "unmerge_adapter"):
+                call()
+        assert computes_as(server, adapted(2)[0])
+        layer.merge(-1)
+        staged.install()
+    assert computes_as(server, trainer)
+
+
+def test_a_merged_weight_may_be_given_new_adapters(client):
+    (trainer, old), (server, _) = adapted(1), adapted(2)
+    commit(client, trainer.state_dict())
+    old.merge()
+    trainer.blocks[0][0] = Lora(old.base_layer)
+    commit(client, trainer.state_dict())
+    client.pull("m", server.state_dict())
+    assert computes_as(server, trainer)

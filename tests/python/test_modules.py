@@ -132,6 +132,60 @@ def test_a_hook_after_loading_derives_its_state_again(client):
     assert server.cache == Net(1).shift.sum()
 
 
+class Derived(Net):
+    """Computes with a tensor that it derives from a weight."""
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.derive()
+
+    def derive(self):
+        self.gain = self.mix.detach().sum((0, 1))
+
+    def forward(self, tokens):
+        return self.head(self.blocks(self.embed(tokens)) * self.gain) + self.shift
+
+
+class DerivesInEachLoad(Derived):
+    def _load_from_state_dict(self, *args):
+        super()._load_from_state_dict(*args)
+        self.derive()
+
+
+class DerivesAfterLoad(Derived):
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.derive()
+
+
+@pytest.mark.parametrize("wrap", [lambda m: m, compiled, checkpoint_wrapper, nn.Sequential])
+@pytest.mark.parametrize("build", [DerivesInEachLoad, DerivesAfterLoad])
+def test_an_overridden_loader_derives_its_state_again(client, build, wrap):
+    commit(client, wrap(build(1)))
+    client.pull("m", server := wrap(build(2)))
+    assert computes_as(server, Net(1))
+    assert client.verify("m", server) == []
+
+
+def test_a_loader_that_changes_what_it_is_given_leaves_the_old_weights(client):  # WHOLE
+    class Converting(Net):
+        def load_state_dict(self, state):
+            super().load_state_dict(state | {"shift": state["shift"] + 1})
+
+    commit(client, Net(1))
+    with raises(Invalid, "keeps its old weights", "'shift'"):
+        client.pull("m", server := Converting(2))
+    assert computes_as(server, Net(2))
+
+
+def test_torchs_own_loaders_are_not_called(client):
+    trainer, server = (nn.Sequential(Net(seed), nn.BatchNorm1d(7)).eval() for seed in (1, 2))
+    server.register_load_state_dict_pre_hook(fail)
+    commit(client, trainer)
+    client.pull("m", compiled(server))
+    assert computes_as(server, trainer)
+
+
 def test_modules_without_their_values_are_refused_by_name(client):
     commit(client, Net(1))
     partitioned, offloaded, merged = Net(2), Net(2), Net(2)

@@ -1,47 +1,43 @@
-"""Every live module's tensors, found by a search of the heap.
+"""Which module has which memory."""
 
-That takes tens of milliseconds, so it only settles what reference counts have put in doubt.
-"""
-
-import gc
 import sys
 import weakref
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from rdmad._errors import InvalidArgumentError
-from rdmad._holders import plain_tensors
+from rdmad import _fsdp2, _heap
+from rdmad._holders import storages_of
 
 
 class Owner(NamedTuple):
     """Where a module keeps a tensor. A weak reference to the tensor would break `swap_tensors`."""
 
     module: "weakref.ref[Any]"
+    table: str
     key: str
 
-    def storages(self) -> list[Any]:
-        tensor = getattr(self.module(), self.key, None)
-        try:
-            return [part.untyped_storage() for part in plain_tensors(self.key, tensor)]
-        except (InvalidArgumentError, RuntimeError, ValueError):  # Quantised, sparse or lazy.
-            return []
+    def tensor(self, shards_by_copy: Mapping[int, Any]) -> Any:
+        """What is there now, or None. For a copy that FSDP2 has gathered, that is the shard."""
+        module = self.module()
+        table = None if module is None else vars(module).get(self.table)
+        tensor = table.get(self.key) if isinstance(table, dict) else None
+        return shards_by_copy.get(id(tensor), tensor)
 
 
-class Census:
-    def __init__(self) -> None:
-        self._torch = torch = sys.modules["torch"]
+class Inventory:
+    """The parameters and buffers of some modules."""
+
+    def __init__(self, modules: Iterable[Any]) -> None:
+        self._torch = sys.modules["torch"]
         self._owners: dict[Any, Owner] = {}
         self._tensors: list[Any] = []
         self._looks: set[tuple[str, tuple[int, ...]]] = set()
-        base = torch.nn.Module
-        # isinstance would ask each object for its __class__, which runs proxies' code.
-        for module in [found for found in gc.get_objects() if issubclass(type(found), base)]:
-            tables = vars(module).get("_parameters", {}), vars(module).get("_buffers", {})
-            for key, tensor in [entry for table in tables for entry in table.items()]:
-                owner = Owner(weakref.ref(module), key)
-                if storages := owner.storages():
-                    self._owners |= dict.fromkeys(storages, owner)
-                    self._looks.add((key, tuple(tensor.shape)))
-                    self._tensors.append(tensor)
+        shards_by_copy = _fsdp2.shards_by_copy()
+        for module in modules:
+            for table in ("_parameters", "_buffers"):
+                for key, tensor in list(vars(module).get(table, {}).items()):
+                    owner = Owner(weakref.ref(module), table, key)
+                    self._add(owner, shards_by_copy.get(id(tensor), tensor))
 
     def owner_of(self, storage: Any) -> Owner | None:
         return self._owners.get(storage)
@@ -61,3 +57,45 @@ class Census:
         for alias in aliases:  # They are about to be written, or refused.
             self._torch.autograd.graph.increment_version(alias)
         return any(tensor._version != n for tensor, n in zip(watched, before, strict=True))
+
+    def _add(self, owner: Owner, tensor: Any) -> None:
+        if storages := storages_of(tensor):
+            self._owners |= dict.fromkeys(storages, owner)
+            self._tensors.append(tensor)
+            if not tensor.is_nested and all(type(size) is int for size in tensor.shape):
+                self._looks.add((owner.key, tuple(tensor.shape)))
+
+
+class Census(Inventory):
+    """Of every live module, by a search of the heap."""
+
+    def __init__(self) -> None:
+        super().__init__(_heap.live_modules())
+
+
+_past_owners = _heap.ModuleSet()
+
+
+class Search:
+    """Looks for owners at one moment: among those of earlier dicts first, and then in the heap."""
+
+    def __init__(self) -> None:
+        self._known: Inventory | None = None
+        self._census: Census | None = None
+
+    def known(self) -> Inventory:
+        """The most that can be had without another search of the heap."""
+        if self._census:
+            return self._census
+        self._known = self._known or Inventory(_past_owners.live())
+        return self._known
+
+    def census(self) -> Census:
+        self._census = self._census or Census()
+        return self._census
+
+    def owner_of(self, storage: Any) -> Owner | None:
+        owner = self.known().owner_of(storage) or self.census().owner_of(storage)
+        if owner:
+            _past_owners.update(module for module in [owner.module()] if module is not None)
+        return owner

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, TypeVar
 
-from rdmad import _core, _extra_state, _fsdp2, _holders, _subclasses
+from rdmad import _core, _extra_state, _fsdp2, _holders, _merged, _subclasses
 from rdmad._errors import InvalidArgumentError
 from rdmad._intake import Intake, each_named
 from rdmad._loading import Loading
@@ -72,6 +72,7 @@ class Destination:
         if self._is_module:
             return _prepare_module(self._into.value, strict)
         is_kept = self._into.is_kept(during_call=during_call and self._is_callers)
+        _merged.check_destination(self._into.value)
         audit = Audit(self._into.value, is_kept=is_kept)
         audit.find_left()
         audit.find_copies(self._once_reachable)
@@ -89,6 +90,7 @@ class Destination:
             tensors, stale = weights.tensors, weights.stale_in_fsdp1()
         else:
             tensors, stale = self._into.value, []
+            _merged.check_destination(tensors)
             audit = Audit(tensors, is_kept=True)
             audit.find_left()
             audit.enforce()
@@ -115,7 +117,7 @@ def forget_casts() -> None:
 
 
 def _prepare_module(module: Any, strict: bool) -> Write:
-    weights = Weights(module)
+    weights = Weights(module, for_install=True)
     for name, slot in weights.slots.items():
         if hasattr(slot.tensor, "ds_shape"):
             raise InvalidArgumentError(

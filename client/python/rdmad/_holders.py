@@ -11,18 +11,29 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rdmad import _dtensor, _fsdp1, _sharded_tensor, _subclasses
+from rdmad._errors import InvalidArgumentError
 from rdmad._shard import Shard
 
 
 class Memory:
     """One storage, and the dict's tensors in it."""
 
-    __slots__ = ("_ours", "_views", "is_flattened", "is_left", "is_parameter", "names", "storage")
+    __slots__ = (
+        "_ours",
+        "_views",
+        "is_array",
+        "is_flattened",
+        "is_left",
+        "is_parameter",
+        "names",
+        "storage",
+    )
 
     def __init__(self, storage: Any) -> None:
         self.storage = storage
         self.names: list[str] = []
         self.is_parameter = False  # The dict has a Parameter itself, and no alias of it.
+        self.is_array = False  # The dict has what `numpy()` made of a tensor.
         self.is_flattened = False  # FSDP1 manages it.
         self.is_left = False  # The dict has a view of a Parameter that has moved.
         self._ours: set[int] = set()
@@ -39,7 +50,8 @@ class Memory:
     def is_private(self) -> bool:
         """Whether only tensors lead to it, and no array, file or other process."""
         is_shared = self.storage.device.type == "cpu" and self.storage.is_shared()
-        return bool(self.storage.resizable() and self.storage.nbytes() and not is_shared)
+        is_torchs = self.storage.resizable() or self.is_array  # `numpy()` forbids resizing.
+        return bool(is_torchs and self.storage.nbytes() and not is_shared)
 
     def _users(self) -> int:
         # The storage's Python object is one of those counted.
@@ -74,6 +86,7 @@ def survey(tensors: Mapping[str, Any]) -> dict[Any, Memory]:
                 root = tensor
             if type(value) is not plain or root is not tensor:
                 memory.is_parameter |= isinstance(value, parameter)
+                memory.is_array |= _is_array(value.tensor if isinstance(value, Shard) else value)
                 memory.is_flattened |= _fsdp1.is_flattened(tensor)
             memory._views[id(root)] = root._use_count()  # Itself, and each view of it.
     return found
@@ -85,6 +98,16 @@ def plain_tensors(name: str, value: Any) -> list[Any]:
     if parts is None:
         return [value]
     return [tensor for part in parts for tensor in plain_tensors(name, part)]
+
+
+def storages_of(value: Any) -> list[Any]:
+    """The memory of its torch tensors, or nothing if it has none that could be written."""
+    if "torch" not in sys.modules:
+        return []
+    try:
+        return [part.untyped_storage() for part in plain_tensors("", value)]
+    except (InvalidArgumentError, RuntimeError, ValueError):  # Quantised, sparse or lazy.
+        return []
 
 
 def referred_to(tensors: Mapping[str, Any], names: Iterable[str]) -> set[str]:
@@ -108,9 +131,15 @@ def _parts(name: str, value: Any) -> Sequence[Any] | None:
         return [part for part in value if isinstance(part, Shard)]
     if isinstance(value, _sharded_tensor.sharded_tensor_type()):
         return [shard.tensor for shard in value.local_shards()]
+    if _is_array(value) and (_is_array(value.base) or isinstance(value.base, torch.Tensor)):
+        return (value.base,)
     if not isinstance(value, torch.Tensor):
         return ()
     return (_subclasses.inner(name, value),) if _subclasses.is_wrapper(value) else None
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ()))
 
 
 class _Graph:

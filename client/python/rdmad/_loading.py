@@ -1,4 +1,4 @@
-"""Installing into a module that takes its weights through its own load hooks.
+"""Installing into a module that takes its weights through its own load hooks or methods.
 
 Hooks are the user's code, and may fail half-way or drop a tensor. So the old weights are kept in
 host memory until the module has given the new ones back (WHOLE, CURRENT).
@@ -50,8 +50,9 @@ class Loading:
         is_frozen = any(memory.is_inference() for memory, _ in saved)
         with self._torch.inference_mode() if is_frozen else self._torch.no_grad():
             try:
+                written = self._written_in_place() if self._weights.has_loaders else {}
                 self._weights.load(new)
-                self._check_taken(new)
+                self._check_taken(new, written)
             except BaseException as error:
                 self._restore(saved)
                 with contextlib.suppress(Exception):  # For what hooks keep outside the tables.
@@ -61,8 +62,8 @@ class Loading:
                     raise
                 raise InvalidArgumentError(
                     "the module keeps its old weights, because loading the new ones failed "
-                    f"({type(error).__name__}: {error}); its load hooks must undo what its "
-                    "state_dict hooks do"
+                    f"({type(error).__name__}: {error}); its load hooks and methods must take "
+                    "back what its state_dict() gives"
                 ) from error
 
     def storages(self) -> set[Any]:
@@ -90,7 +91,15 @@ class Loading:
         for memory, values in saved:
             memory.copy_(values)
 
-    def _check_taken(self, new: dict[str, Any]) -> None:
+    def _written_in_place(self) -> dict[str, list[Any]]:
+        """In host memory. A loader that converts what it is given would spoil these."""
+        return {
+            name: [part.to("cpu", copy=True) for part in plain_tensors(name, value)]
+            for name, value in self.tensors.items()
+            if name not in self._weights.copies
+        }
+
+    def _check_taken(self, new: dict[str, Any], written: dict[str, list[Any]]) -> None:
         now = Weights(self._module).tensors
         dtypes = {slot.tensor.dtype for slot in self._weights.slots.values()}
         rounding = max((self._torch.finfo(d).eps for d in dtypes if d.is_floating_point), default=0)
@@ -98,7 +107,15 @@ class Loading:
             if _extra_state.is_serialised(name, value):
                 continue
             if not _agree(name, now[name], value, rounding):
-                raise ValueError(f"tensor {name!r} comes back with other values than it was given")
+                raise _not_taken(name)
+        for name, parts in written.items():
+            for held, part in zip(plain_tensors(name, now[name]), parts, strict=True):
+                if not _agree(name, held.cpu(), part, rounding):
+                    raise _not_taken(name)
+
+
+def _not_taken(name: str) -> ValueError:
+    return ValueError(f"tensor {name!r} comes back with other values than it was given")
 
 
 def _innermost(tensor: Any) -> list[Any]:

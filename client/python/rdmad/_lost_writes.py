@@ -1,7 +1,8 @@
 """Finds the entries of a dict whose memory no model computes with (CURRENT).
 
 A dict does not say which model it came from. Reference counts show what is out of everyone's reach
-and what somebody has let go, at little cost. The heap is searched only when they leave a doubt.
+and what somebody has let go, at little cost. The heap is searched for the owners of a model that is
+new, and after that only when something has changed.
 """
 
 import collections
@@ -12,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rdmad import _extra_state, _fsdp2, _holders
-from rdmad._census import Census, Owner
+from rdmad._census import Owner, Search
 from rdmad._errors import InvalidArgumentError, UsageWarning
 from rdmad._holders import Memory
 from rdmad._report import _depth_of_caller
@@ -42,8 +43,11 @@ _FLATTENED = (
 @dataclass
 class _History:
     holders: int
+    was_resizable: bool
     owner: Owner | None = None
-    is_ownerless: bool = False  # A search showed that it never was a module's.
+    is_callers: bool = False  # No module had it at first, so one that does has only borrowed it.
+    is_traced: bool = False  # A state dict had it, and its origin was looked for.
+    is_stray: bool = False  # That found none, though a module has a tensor like it.
     fault: str = ""  # The traceback of a refusal holds the tensors, which would hide it next time.
 
 
@@ -62,34 +66,33 @@ class Audit:
         self._tensors = tensors
         self._is_kept = is_kept
         self._is_state_dict = hasattr(tensors, "_metadata")
-        self._census: Census | None = None
+        self._search = Search()
+        self._shards_by_copy = _fsdp2.shards_by_copy()
         self._faults: dict[str, str] = {}
         self._kept_copies: list[str] = []
         self._memories = _holders.survey(tensors)
         self._holders = {memory: memory.strangers() for memory in self._memories.values()}
         self._unreachable = self._find_unreachable()
+        self._meet([memory for memory in self._holders if memory.storage not in _histories])
 
     def remember(self) -> None:
         """Notes who holds the memory now, so that a later audit sees who has let go."""
         for memory, holders in self._holders.items():
-            if holders:
-                history = _histories.setdefault(memory.storage, _History(holders))
-                history.holders = max(history.holders, holders)
+            history = _histories[memory.storage]
+            history.holders = max(history.holders, holders)
 
     def find_left(self) -> None:
         """Finds memory that its parameter has moved out of."""
         for memory, holders in self._holders.items():
-            history = _histories.get(memory.storage)
-            if history is not None and history.fault and self._still_applies(memory, history):
+            history = _histories[memory.storage]
+            if history.fault and self._still_applies(memory, history):
                 self._blame(memory, history.fault)
-            elif memory.is_left or (
-                history is not None and holders < history.holders and self._is_left(memory, history)
-            ):
+            elif memory.is_left or self._is_left(memory, history):
                 self._blame(memory, _LEFT)
-            elif history is not None:
+            else:
                 history.holders, history.fault = holders, ""
-            elif holders:
-                _histories[memory.storage] = _History(holders)
+        if self._is_state_dict and not self._faults:
+            self._find_left_unseen()
 
     def reachable_names(self) -> set[str]:
         unreachable = set(self._unreachable)
@@ -107,16 +110,16 @@ class Audit:
         for memory in self._holders:
             if memory.is_flattened:
                 self._blame(memory, _FLATTENED)
-        if not self._unreachable:
-            return
-        if not self._is_kept:
+        if self._is_kept and self._is_state_dict:
+            strays = [
+                m for m, n in self._holders.items() if not n and _histories[m.storage].is_stray
+            ]
+            copies = dict.fromkeys(self._unreachable + strays)
+            self._kept_copies = [n for m in copies for n in m.names if n not in once_reachable]
+        elif not self._is_kept and self._unreachable:
             if self._is_state_dict or self._stands_for_a_model():
                 for memory in self._unreachable:
                     self._blame(memory, _COPY)
-        elif self._is_state_dict and not self._find_left_unseen():
-            self._kept_copies = [
-                n for m in self._unreachable for n in m.names if n not in once_reachable
-            ]
 
     def enforce(self, unwritten: Collection[str] = ()) -> None:
         """Raises or warns for what was found, other than the names that will be left alone."""
@@ -127,9 +130,9 @@ class Audit:
             raise InvalidArgumentError(f"{_subject(alike)} {fault}")
         if names := [name for name in self._kept_copies if name not in skipped]:
             warnings.warn(
-                f"{_subject(names)} is a copy in this state_dict(), so no model sees what is "
-                "written to it before load_state_dict; give the module itself, as in "
-                "pull(name, into=module), and no such step is needed",
+                f"{_subject(names)} is a copy in this state_dict(), or memory that its model has "
+                "left, so no model sees what is written to it before load_state_dict; give the "
+                "module itself, as in pull(name, into=module), and no such step is needed",
                 UsageWarning,
                 stacklevel=_depth_of_caller(),
             )
@@ -156,42 +159,93 @@ class Audit:
                 unreachable.append(memory)
         return unreachable
 
+    def _meet(self, new: list[Memory]) -> None:
+        """Notes whose memory this is, while a module that has it is still there to be found."""
+        if not new:
+            return
+        alone = [name for memory in new if not self._holders[memory] for name in memory.names]
+        referred = _holders.referred_to(self._tensors, alone)
+        unknown = []
+        for memory in new:
+            history = _History(self._holders[memory], memory.storage.resizable())
+            _histories[memory.storage] = history
+            if history.holders or memory.other_users() or not referred.isdisjoint(memory.names):
+                history.owner = self._search.known().owner_of(memory.storage)
+                if history.owner is None:
+                    unknown.append(memory)
+            history.is_callers = not (history.owner or history.holders or self._is_state_dict)
+        if not unknown or not _may_search("owners", unknown):
+            return
+        for memory in unknown:
+            history = _histories[memory.storage]
+            history.owner = self._search.owner_of(memory.storage)
+            history.is_callers = history.owner is None and not self._is_state_dict
+        if ownerless := [memory for memory in unknown if not _histories[memory.storage].owner]:
+            _note_fruitless("owners", ownerless)
+
     def _still_applies(self, memory: Memory, history: _History) -> bool:
-        """A model may come back to memory that it left."""
-        return history.fault is _COPY or self._search().owner_of(memory.storage) is None
+        """A model may come back to memory that it left, and its lender may use it again."""
+        if history.fault is _COPY:
+            return True
+        if history.is_callers and not self._is_state_dict:
+            return False
+        return self._search.owner_of(memory.storage) is None
 
     def _is_left(self, memory: Memory, history: _History) -> bool:
-        """Whether the holder that has let go was a module."""
-        if history.is_ownerless:
+        """Whether a module had this memory, and none has it now."""
+        if history.is_callers and not self._is_state_dict:
             return False
-        if history.owner is not None and memory.storage in history.owner.storages():
+        successor = history.owner.tensor(self._shards_by_copy) if history.owner else None
+        storages = [] if successor is None else _holders.storages_of(successor)
+        if memory.storage in storages:
             return False
-        census = self._search()
-        if owner := census.owner_of(memory.storage):
+        holders = self._holders[memory]
+        # Offloading hooks leave a meta tensor in the module, and keep the memory to compute with.
+        has_moved = bool(storages) and not (holders and storages[0].device.type == "meta")
+        if not has_moved and (holders >= history.holders or history.is_traced):
+            return False
+        if owner := self._search.owner_of(memory.storage):
             history.owner = owner
             return False
-        if self._faults:  # One proof will do, and each takes a pass over every module.
+        if has_moved or self._faults:  # One proof will do, and each takes a pass over every module.
             return True
-        name = memory.names[0]
+        census, name = self._search.census(), memory.names[0]
         # An array that NumPy made of a tensor holds it too, and leaves it unable to resize.
-        is_abandoned = not self._holders[memory] and memory.storage.resizable()
-        if is_abandoned and census.has_lookalike(name, self._tensors[name]):
+        was_an_array = not history.owner and history.was_resizable != memory.storage.resizable()
+        if not holders and not was_an_array and census.has_lookalike(name, self._tensors[name]):
             return True
-        history.is_ownerless = not census.has_origin_of(self._aliases([memory]))
-        return not history.is_ownerless
-
-    def _find_left_unseen(self) -> bool:
-        """Finds whether the model left this memory before any call had seen it there."""
-        unseen = [memory for memory in self._unreachable if memory.storage not in _histories]
-        if not unseen or not self._may_search():
-            return False
-        census = self._search()
-        if census.has_origin_of(self._aliases(unseen)):
-            self._blame(next(m for m in unseen if census.has_origin_of(self._aliases([m]))), _LEFT)
+        if census.has_origin_of(self._aliases([memory])):
             return True
-        self._note_fruitless()
-        _histories.update({memory.storage: _History(0) for memory in unseen})
+        history.owner, history.is_callers, history.is_traced = None, not self._is_state_dict, True
         return False
+
+    def _find_left_unseen(self) -> None:
+        """Finds a state dict's memory that the model left before any call had seen it there."""
+        refused = set() if self._is_kept else set(self._unreachable)  # As copies.
+        histories = {m: _histories[m.storage] for m in self._holders if m not in refused}
+        unseen = [
+            memory
+            for memory, history in histories.items()
+            if not (history.owner or history.is_traced or history.is_callers)
+        ]
+        if not unseen:
+            return
+        may_search = _may_search("origins", unseen)
+        modules = self._search.census() if may_search else self._search.known()
+        for memory in unseen:
+            histories[memory].owner = modules.owner_of(memory.storage)
+        unseen = [memory for memory in unseen if histories[memory].owner is None]
+        if not unseen:
+            return
+        if modules.has_origin_of(self._aliases(unseen)):
+            self._blame(next(m for m in unseen if modules.has_origin_of(self._aliases([m]))), _LEFT)
+            return
+        _note_fruitless("origins", unseen)
+        for memory in unseen:
+            name, history = memory.names[0], histories[memory]
+            history.is_traced = True
+            is_like = modules.has_lookalike(name, self._tensors[name])
+            history.is_stray = is_like and memory.storage.nbytes() > 0
 
     def _stands_for_a_model(self) -> bool:
         """Whether a plain dict is meant for a model, and is not scratch memory for a trial pull."""
@@ -200,38 +254,37 @@ class Audit:
         values = {name: self._tensors[name] for m in self._unreachable for name in m.names}
         if any(map(_is_made_by_fsdp1, values.values())):
             return True
-        if not self._may_search():
+        if not _may_search("lookalikes", self._unreachable):
             return False
-        if any(self._search().has_lookalike(name, value) for name, value in values.items()):
+        if any(self._search.census().has_lookalike(*entry) for entry in values.items()):
             return True
-        self._note_fruitless()
+        _note_fruitless("lookalikes", self._unreachable)
         return False
 
     def _aliases(self, memories: list[Memory]) -> list[Any]:
         names = [name for memory in memories for name in memory.names]
         return [t for name in names for t in _holders.plain_tensors(name, self._tensors[name])]
 
-    def _search(self) -> Census:
-        self._census = self._census or Census()
-        return self._census
-
-    def _may_search(self) -> bool:
-        return _fruitless_searches[self._signature()] < _SEARCHES_FOR_EACH_DICT
-
-    def _note_fruitless(self) -> None:
-        if len(_fruitless_searches) >= _DICTS_REMEMBERED:
-            _fruitless_searches.clear()
-        _fruitless_searches[self._signature()] += 1
-
-    def _signature(self) -> int:
-        return hash((self._is_kept, *((m.names[0], m.storage.nbytes()) for m in self._unreachable)))
-
     def _blame(self, memory: Memory, fault: str) -> None:
         if fault in (_LEFT, _COPY):
-            history = _histories.setdefault(memory.storage, _History(0))
+            history = _histories[memory.storage]
             history.fault = history.fault or fault
         for name in memory.names:
             self._faults.setdefault(name, fault)
+
+
+def _may_search(purpose: str, memories: list[Memory]) -> bool:
+    return _fruitless_searches[_signature(purpose, memories)] < _SEARCHES_FOR_EACH_DICT
+
+
+def _note_fruitless(purpose: str, memories: list[Memory]) -> None:
+    if len(_fruitless_searches) >= _DICTS_REMEMBERED:
+        _fruitless_searches.clear()
+    _fruitless_searches[_signature(purpose, memories)] += 1
+
+
+def _signature(purpose: str, memories: list[Memory]) -> int:
+    return hash((purpose, *((memory.names[0], memory.storage.nbytes()) for memory in memories)))
 
 
 def _is_made_by_fsdp1(value: Any) -> bool:

@@ -1,7 +1,7 @@
 """A torch module's weights: its parameters and persistent buffers, by the plain model's names.
 
 They are read from the module's own tables, since `state_dict()` gathers under FSDP1 and reshards
-under FSDP2. Only a module that customises its state dict is asked for one.
+under FSDP2. Only a module that customises its state dict, or its loading, is asked for one.
 """
 
 import functools
@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from rdmad import _dtensor, _extra_state, _fsdp1, _fsdp2
+from rdmad import _dtensor, _extra_state, _fsdp1, _fsdp2, _merged
 from rdmad._errors import InvalidArgumentError
 from rdmad._holders import plain_tensors
 
@@ -32,15 +32,19 @@ class Slot(NamedTuple):
 class Weights:
     """One look at a module. It goes out of date when the module's memory moves.
 
+    Args:
+        for_install: Whether `load` may be called.
+
     Attributes:
         tensors: By name, as a dict would give them.
         slots: By name, the tensors that the module registers, other than FSDP1's parameters.
         units: Its FSDP1 units.
         copies: The names in `tensors` that are not the module's own memory.
+        has_loaders: Whether a class outside torch overrides how weights are loaded.
         needs_load: Whether a write to `tensors` takes effect only through `load`.
     """
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, *, for_install: bool = False) -> None:
         self.tensors: dict[str, Any] = {}
         self.slots: dict[str, Slot] = {}
         self.units: list[_fsdp1.Unit] = []
@@ -59,26 +63,40 @@ class Weights:
         self._customised_at: str | None = None
         self._has_load_hooks = False
         self._state_dict: Any = None
+        self._loaders: list[tuple[str, Any]] = []  # Each before its descendants.
 
         self._visit(module, "", in_fsdp1=False)
+        self.has_loaders = for_install and bool(self._loaders)
         if self.units:
             self._check_fsdp1()
-        if self._customised_at is not None:
+        if self._customised_at is not None or (self.has_loaders and not self.units):
             self._ask_for_state_dict()
-        self.needs_load = bool(self.copies) or self._has_load_hooks
+        self.needs_load = bool(self.copies) or self._has_load_hooks or self.has_loaders
 
     def load(self, values: dict[str, Any]) -> None:
         """Gives the module these values for `copies`, as `load_state_dict` would."""
         if self._state_dict is None:
             for name, setter in self._setters.items():
                 setter(values[name])
+            for _, loader in reversed(self._loaders):
+                loader.load_state_dict(loader.state_dict())
             return
+        # torch calls only the outermost `load_state_dict`, which may be a wrapper's.
+        inner = [
+            loader
+            for _, loader in reversed(self._loaders)
+            if loader is not self._module and _overrides(loader, "load_state_dict")
+        ]
         state = type(self._state_dict)(
             (key, values.get(self._plain(key), value)) for key, value in self._state_dict.items()
         )
         if hasattr(self._state_dict, "_metadata"):
             state._metadata = self._state_dict._metadata
         self._module.load_state_dict(state)
+        for loader in inner:
+            loader.load_state_dict(loader.state_dict())
+        if inner and _overrides(self._module, "load_state_dict"):  # It may derive from theirs.
+            self._module.load_state_dict(self._module.state_dict())
 
     def stale_in_fsdp1(self) -> list[str]:
         return [name for name, unit in self._unit_of.items() if unit.is_stale(self.tensors[name])]
@@ -123,12 +141,10 @@ class Weights:
 
     def _note_customs(self, module: Any, prefix: str) -> None:
         attributes = vars(module)
-        if attributes.get("merged_adapters"):
-            raise InvalidArgumentError(
-                f"the PEFT layer {prefix[:-1]!r} has its adapters merged into its weight, so one "
-                "side would apply them twice or not at all; call unmerge_adapter() first, or use "
-                "the plain model that merge_and_unload() returns"
-            )
+        if _merged.is_merged(module):
+            raise _merged.refusal(prefix[:-1])
+        if _overrides(module, "load_state_dict") or _overrides(module, "_load_from_state_dict"):
+            self._loaders.append((prefix, module))
         if hooks := module._load_state_dict_post_hooks:  # These derive state from the weights.
             self._has_load_hooks |= _any_custom(hooks.values())
         hooked = module._state_dict_hooks or module._state_dict_pre_hooks
@@ -172,6 +188,15 @@ class Weights:
         self.copies.add(name)
 
     def _check_fsdp1(self) -> None:
+        for prefix, loader in self._loaders if self.has_loaders else ():
+            if any(
+                id(m) in self._flattened or isinstance(m, self._fsdp1) for m in loader.modules()
+            ):
+                raise InvalidArgumentError(
+                    f"{prefix[:-1] or type(loader).__name__!r} overrides how its weights are "
+                    "loaded, and FSDP1 would have to gather them for that; pull into a "
+                    "state_dict() that you keep, and give that to load_state_dict"
+                )
         if self._customised_at is not None:
             raise InvalidArgumentError(
                 f"{self._customised_at!r} has its own state_dict or load hooks, which need whole "
@@ -218,6 +243,17 @@ def _overrides_state_dict(kind: Any) -> bool:
         getattr(kind, method) is not getattr(plain, method)
         for method in ("state_dict", "_save_to_state_dict")
     )
+
+
+def _overrides(module: Any, method: str) -> bool:
+    return method in vars(module) or _is_defined_outside_torch(module.__class__, method)
+
+
+@functools.lru_cache(maxsize=2048)
+def _is_defined_outside_torch(kind: Any, method: str) -> bool:
+    """torch's own loaders, such as BatchNorm's, only convert old checkpoints."""
+    functions = [vars(base)[method] for base in kind.__mro__ if method in vars(base)]
+    return not all((getattr(f, "__module__", None) or "").startswith("torch.") for f in functions)
 
 
 def _any_custom(hooks: Iterable[Any]) -> bool:

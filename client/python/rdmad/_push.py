@@ -9,6 +9,7 @@ from rdmad._arguments import seconds, whole_number
 from rdmad._errors import InvalidArgumentError
 from rdmad._frameworks import torch_tensor_type
 from rdmad._intake import Intake, NamedTensors, each_named
+from rdmad._merged import MergeWatch
 from rdmad._module import Weights, is_module
 from rdmad._name_rules import NameRules
 from rdmad._threads import in_thread
@@ -50,12 +51,16 @@ class PushHandle:
         await in_thread(lambda: self.wait_committed(timeout))
 
 
+class _OfModule(dict[str, Any]):
+    """A module's tensors. Its layers have been checked already."""
+
+
 def resolve(tensors: Any, rank: Any, world_size: Any) -> tuple[NamedTensors, int, int]:
     """Returns the tensors by name, with the rank and world size that push them."""
     ranks: list[int] = []
     if is_module(tensors):
         weights = Weights(tensors)
-        tensors = weights.tensors
+        tensors = _OfModule(weights.tensors)
         if rank is None or world_size is None:
             ranks = weights.ranks()
     if world_size is None:
@@ -82,8 +87,10 @@ def push(
     casts: CastWatch,
 ) -> _core.PushHandle:
     names: list[str] = []
+    merges = MergeWatch(is_reader=False)
 
-    def check_patterns(quantises: bool) -> None:
+    def check_whole(quantises: bool) -> None:
+        merges.check()
         if world_size == 1 and not quantises:  # One of several ranks may rightly match nothing.
             refuse_idle_fp8(rules, names)
         casts.check(rules, names)
@@ -93,8 +100,10 @@ def push(
         for name, value in each_named(tensors):
             if not _extra_state.is_opaque(name, value):
                 names.append(name)
+                if not isinstance(tensors, _OfModule):
+                    merges.add(name, value)
                 intake.add(name, value)
-        check_patterns(intake.quantises)
+        check_whole(intake.quantises)
         return client.push(model, intake.shards, options)
 
     stream = client.begin_push(model, options)
@@ -105,12 +114,13 @@ def push(
             if _extra_state.is_opaque(name, value):
                 continue
             names.append(name)
+            merges.add(name, value)
             intake = Intake(world_size, rules)
             intake.add(name, value)
             ties.add(stream, name, intake)
             quantises |= intake.quantises
             del value, intake  # A generator may want that memory for its next tensor.
-        check_patterns(quantises)
+        check_whole(quantises)
     except BaseException as error:
         stream.abort(f"{type(error).__name__}: {error}")
         raise

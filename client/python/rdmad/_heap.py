@@ -1,0 +1,58 @@
+"""Finds every live torch module. That takes tens of milliseconds, so callers keep the result."""
+
+import gc
+import sys
+import threading
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+
+class ModuleSet:
+    """Weak, and by identity, since a module may define `__eq__`."""
+
+    def __init__(self) -> None:
+        self._by_id: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def update(self, modules: Iterable[Any]) -> None:
+        for module in modules:
+            self._by_id[id(module)] = module
+
+    def live(self) -> list[Any]:
+        return [module for ref in self._by_id.valuerefs() if (module := ref()) is not None]
+
+
+_frozen = ModuleSet()
+# No older than any module that `_frozen` lacks. If it is not frozen, none of those is.
+_witness: object = None
+_thawing = threading.Lock()
+
+
+def live_modules() -> list[Any]:
+    """Includes those that `gc.freeze()` hides from `gc.get_objects()`."""
+    base = sys.modules["torch"].nn.Module
+    objects = gc.get_objects()
+    if gc.get_freeze_count():  # Python itself may have frozen some objects.
+        witness = base if _witness is None else _witness
+        if not any(found is witness for found in objects):
+            objects = []
+            _list_frozen(base)
+    return _frozen.live() + _instances(objects, base)
+
+
+def _list_frozen(base: type) -> None:
+    """Runs once for each of the program's freezes, since it also freezes all that is newer."""
+    global _witness
+    gc.collect()  # Garbage would be kept for ever.
+    with _thawing:
+        gc.unfreeze()
+        try:
+            _frozen.update(_instances(gc.get_objects(), base))
+        finally:
+            gc.freeze()
+        _witness = []
+
+
+def _instances(objects: list[Any], base: type) -> list[Any]:
+    # isinstance would ask each object for its __class__, which runs proxies' code.
+    return [found for found in objects if issubclass(type(found), base)]

@@ -1,0 +1,149 @@
+"""Refuses PEFT layers whose adapters are merged into their weights (CURRENT).
+
+A dict's names do not show that, so the layers that own its memory are asked.
+"""
+
+import collections
+import sys
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+from rdmad import _heap, _holders
+from rdmad._errors import InvalidArgumentError
+
+_BASE = "base_layer."
+_LORA = "lora_"
+# A loop that gives new memory at each step must not pay for a search at each.
+_SEARCHES_FOR_EACH_NAME = 4
+_NAMES_REMEMBERED = 1 << 16
+
+_layers = _heap.ModuleSet()
+_layers_by_storage: "weakref.WeakKeyDictionary[Any, list[weakref.ref[Any]]]" = (
+    weakref.WeakKeyDictionary()
+)
+_fruitless_searches: collections.Counter[str] = collections.Counter()
+
+
+def is_merged(module: Any) -> bool:
+    return bool(vars(module).get("merged_adapters"))
+
+
+def refusal(layer: str) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"the PEFT layer {layer!r} has its adapters merged into its weight, so one side would "
+        "apply them twice or not at all; call unmerge_adapter() first, or use the plain model "
+        "that merge_and_unload() returns"
+    )
+
+
+def check_destination(tensors: Mapping[str, Any]) -> None:
+    watch = MergeWatch(is_reader=True)
+    for name, value in tensors.items():
+        if isinstance(name, str):  # The intake refuses any other.
+            watch.add(name, value)
+    watch.check()
+
+
+class MergeWatch:
+    """Sees one call's tensors, and keeps none. Show it each before any ShardList has that one."""
+
+    def __init__(self, *, is_reader: bool) -> None:
+        self._is_reader = is_reader
+        self._has_compared = False
+        self._names: list[str] = []
+        self._merged: dict[str, None] = {}  # The layers' prefixes, in order.
+        self._has_indexed = False
+        self._has_searched = False
+
+    def add(self, name: str, value: Any) -> None:
+        self._names.append(name)
+        word = _BASE if _BASE in name else _LORA if _LORA in name else None
+        if word and (
+            any(self._is_merged(name, value, storage) for storage in _holders.storages_of(value))
+            or (word is _BASE and not self._is_reader and self._is_copy_of_merged(name, value))
+        ):
+            self._merged[name.partition(word)[0]] = None
+
+    def check(self) -> None:
+        """Merged weights may go without their adapters, and adapters may be pushed alone."""
+        for prefix in self._merged:
+            in_base = {n.startswith(prefix + _BASE) for n in self._names if n.startswith(prefix)}
+            if False in in_base and (self._is_reader or True in in_base):
+                raise refusal(prefix[:-1])
+
+    def _is_merged(self, name: str, value: Any, storage: Any) -> bool:
+        if not _layers_of(storage):
+            if not self._has_indexed and not _is_a_copy(name, value):
+                self._index()
+            if not _layers_of(storage) and _may_search(name) and not _is_a_copy(name, value):
+                self._search()
+                if not _layers_of(storage):
+                    _note_fruitless(name)
+        if _all_merged(storage):
+            self._search()  # A newer layer may have taken over the weight.
+        return _all_merged(storage)
+
+    def _is_copy_of_merged(self, name: str, value: Any) -> bool:
+        """As `.cpu()` or a cast makes. Layers are merged together, so one weight is compared."""
+        if self._has_compared or not name.endswith(f"{_BASE}weight") or not _is_plain(value):
+            return False
+        self._has_compared = True
+        if any(map(_layers_of, _holders.storages_of(value))):
+            return False
+        if _may_search(name):
+            self._search()
+            _note_fruitless(name)
+        bases = [layer._modules.get("base_layer") for layer in _layers.live() if is_merged(layer)]
+        weights = [base._parameters.get("weight") for base in bases if base is not None]
+        return any(
+            _is_plain(weight) and weight.shape == value.shape and value.equal(weight.data.to(value))
+            for weight in weights
+        )
+
+    def _search(self) -> None:
+        if not self._has_searched:
+            self._has_searched = True
+            _layers.update(m for m in _heap.live_modules() if "merged_adapters" in vars(m))
+            self._index()
+
+    def _index(self) -> None:
+        global _layers_by_storage
+        self._has_indexed = True
+        found: dict[Any, list[weakref.ref[Any]]] = {}
+        for layer in _layers.live():
+            for parameter in layer.parameters():
+                for storage in _holders.storages_of(parameter):
+                    found.setdefault(storage, []).append(weakref.ref(layer))
+        _layers_by_storage = weakref.WeakKeyDictionary(found)
+
+
+def _layers_of(storage: Any) -> list[Any]:
+    return [layer for ref in _layers_by_storage.get(storage, ()) if (layer := ref()) is not None]
+
+
+def _all_merged(storage: Any) -> bool:
+    layers = _layers_of(storage)
+    return bool(layers) and all(map(is_merged, layers))
+
+
+def _is_plain(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    if torch is None or type(value) not in (torch.Tensor, torch.nn.Parameter):
+        return False
+    return value.layout is torch.strided and not value.is_meta and value.numel() > 0
+
+
+def _is_a_copy(name: str, value: Any) -> bool:
+    memories = _holders.survey({name: value}).values()
+    return not any(memory.is_parameter or memory.other_users() for memory in memories)
+
+
+def _may_search(name: str) -> bool:
+    return _fruitless_searches[name] < _SEARCHES_FOR_EACH_NAME
+
+
+def _note_fruitless(name: str) -> None:
+    if len(_fruitless_searches) >= _NAMES_REMEMBERED:
+        _fruitless_searches.clear()
+    _fruitless_searches[name] += 1

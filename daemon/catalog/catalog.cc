@@ -142,13 +142,7 @@ void Catalog::SetRoster(const ModelKey& key, const wire::Roster& roster, Reply<v
 }
 
 void Catalog::ConfirmRoster(Model& model) {
-  const auto own = model.view.rosters->find(context_.config.name);
-  const std::string* stored =
-      mirror_.Find(FormatKey(RosterKey{model.view.key, context_.config.name}));
-  const bool is_stored = own == model.view.rosters->end()
-                             ? stored == nullptr
-                             : stored != nullptr && *stored == own->second->SerializeAsString();
-  if (!is_stored) return;
+  if (!mirror_.IsFlushed(FormatKey(RosterKey{model.view.key, context_.config.name}))) return;
   for (Reply<void>& waiter : std::exchange(model.roster_waiters, {})) waiter(absl::OkStatus());
 }
 

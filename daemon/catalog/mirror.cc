@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "common/text.h"
+#include "daemon/log.h"
+
 namespace rdmad {
 namespace {
 
@@ -23,7 +26,15 @@ const std::string* Mirror::Find(const std::string& key) const {
 
 void Mirror::Maintain(const std::string& key, std::optional<std::string> value) {
   maintained_[key] = std::move(value);
+  refused_.erase(key);
   Flush(key);
+}
+
+bool Mirror::IsFlushed(const std::string& key) const {
+  const auto wanted = maintained_.find(key);
+  const std::string* stored = Find(key);
+  if (wanted == maintained_.end() || !wanted->second) return stored == nullptr;
+  return refused_.contains(key) || (stored != nullptr && *stored == *wanted->second);
 }
 
 void Mirror::CompareAndSwap(const std::string& key, std::optional<std::string> value, bool leased,
@@ -139,14 +150,24 @@ void Mirror::Flush(const std::string& key) {
   write.set_key(key);
   if (value) write.set_value(*value);
   write.set_leased(true);
-  store_->Write(std::move(write), IfOk<wire::Written>([this, key, value](const wire::Written&) {
-                  being_written_.erase(key);
-                  if (maintained_.at(key) != value) {
-                    Flush(key);
-                  } else if (!value) {
-                    maintained_.erase(key);
-                  }
+  store_->Write(std::move(write), Then<wire::Written>([this, key, value](const auto& written) {
+                  OnFlushed(key, value, written.status());
                 }));
+}
+
+void Mirror::OnFlushed(const std::string& key, const std::optional<std::string>& value,
+                       const absl::Status& result) {
+  // A value that the store will never take is no outage (ALONE).
+  if (!result.ok() && !absl::IsInvalidArgument(result)) return OnError(result);
+  being_written_.erase(key);
+  if (maintained_.at(key) != value) return Flush(key);
+  if (!value) maintained_.erase(key);
+  if (result.ok()) return;
+  LogWarning("cannot write %s to the catalog: %s", Quote(key), result.message());
+  refused_.insert(key);
+  // Between the pages of a change, the listener hears of it with the rest.
+  if (changed_.empty()) return listener_({key});
+  changed_.insert(key);
 }
 
 void Mirror::AnswerAt(uint64_t revision, Waiter waiter) {

@@ -36,6 +36,9 @@ class Mirror final : private Activity {
   // Keeps `key` at `value`, or absent, in this session and in later ones.
   void Maintain(const std::string& key, std::optional<std::string> value);
 
+  // Whether the store has that value, or will never take it. The listener hears of either.
+  bool IsFlushed(const std::string& key) const;
+
   // Writes, or deletes, unless the key has changed since the copy saw it. Answers, with whether it
   // wrote, once the copy shows the result.
   void CompareAndSwap(const std::string& key, std::optional<std::string> value, bool leased,
@@ -61,6 +64,8 @@ class Mirror final : private Activity {
   void OnChanges(const wire::Changes& page);
   void GoLive();
   void Flush(const std::string& key);
+  void OnFlushed(const std::string& key, const std::optional<std::string>& value,
+                 const absl::Status& result);
   void AnswerAt(uint64_t revision, Waiter waiter);
 
   const std::unique_ptr<KeyValueStore> store_;
@@ -78,6 +83,7 @@ class Mirror final : private Activity {
 
   std::map<std::string, std::optional<std::string>> maintained_;
   std::set<std::string> being_written_;
+  std::set<std::string> refused_;  // Those whose present value is too large for the store.
 };
 
 }  // namespace rdmad

@@ -155,9 +155,9 @@ absl::Status CheckAdaptersAreRead(const Layout& wants, absl::Span<const absl::st
     const std::string* weight = weights.FindAdaptedBy(name);
     if (weight == nullptr) continue;
     return InvalidArgument(
-        "tensor %s has the adapter %s, which the destination lacks, so it would compute with the "
-        "base weight alone. Merge the adapters into their weights and push only those, or pull the "
-        "adapters too. To take just the base weights, pull with strict off",
+        "tensor %s has the adapter %s, which the destination lacks, so it may not compute as the "
+        "trainer does. Merge the adapters into their weights and push only those, or pull the "
+        "adapters too. To leave that one out, pull with strict off",
         Quote(*weight), Quote(name));
   }
   return absl::OkStatus();

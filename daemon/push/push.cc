@@ -104,8 +104,13 @@ void Push::SeekLife(ModelView view) {
                           Now() + kSessionLifetime, Reply<ModelRecord>());
   }
   if (const absl::Status taken = TakeAttempt(std::move(ruling)); !taken.ok()) return OnError(taken);
-  if (ruling_.kind == Ruling::Kind::kJoin) Enrol({});
-  segment_ == nullptr ? Allocate() : OnSegmentReady();
+  const auto go_on = [this] { segment_ == nullptr ? Allocate() : OnSegmentReady(); };
+  if (ruling_.kind == Ruling::Kind::kBegin) return go_on();
+  // Ranks that come after a newcomer must find it there, even if those before it have left.
+  if (claim_.trainer.life() != attempt_->life() && view_.members->settled)
+    return AwaitEnrolment(go_on);
+  Enrol({});
+  go_on();
 }
 
 void Push::AwaitChange(absl::Time until, absl::Status otherwise) {
@@ -146,11 +151,16 @@ void Push::TakePages() {
 void Push::OnSegmentReady() {
   if (ruling_.kind == Ruling::Kind::kJoin || begun_.abandoned()) return Lend();
   if (view_.serial != ruled_serial_) return SeekLife(view_);
+  // The roster comes first, so that no node sees the life without its trainer.
+  AwaitEnrolment([this, revision = view_.record->revision()] { BeginLife(revision); });
+}
+
+void Push::AwaitEnrolment(std::function<void()> then) {
   deadline_timer_ =
       At(deadline_, [this] { OnError(DeadlineExceeded("timed out on the catalog")); });
-  // The roster comes first, so that no node sees the life without its trainer.
-  Enrol(Then<void>([this, revision = view_.record->revision()](const absl::Status& enrolled) {
-    enrolled.ok() ? BeginLife(revision) : ReadCatalog();
+  Enrol(Then<void>([this, next = std::move(then)](const absl::Status& enrolled) {
+    deadline_timer_.Cancel();
+    enrolled.ok() ? next() : ReadCatalog();
   }));
 }
 
@@ -181,7 +191,6 @@ void Push::BeginLife(uint64_t ruled_revision) {
     }
     Lend();
   };
-  deadline_timer_.Cancel();
   context_.catalog.Send(&Catalog::Update, spec_.model, begin, deadline_,
                         Then<ModelRecord>(on_answer));
 }

@@ -79,6 +79,7 @@ class Push final : public Activity {
   void Allocate();
   void TakePages();
   void OnSegmentReady();
+  void AwaitEnrolment(std::function<void()> then);
   void Enrol(Reply<void> reply);
   void BeginLife(uint64_t ruled_revision);
   void Lend();

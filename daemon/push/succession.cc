@@ -133,13 +133,20 @@ class Succession {
   }
 
   // After a life's first commit, a new process for one of its ranks is of the next life. The
-  // exceptions are where the job itself says otherwise: by a label, or by trying a number again.
+  // exceptions are where the job itself says otherwise: by a label, or by trying again the very
+  // number that a rank's loss aborted.
   bool AwaitsThisRank(const wire::Life& life) const {
     if (claim_.world_size == 1 || !MayBeOurJob(life)) return false;
     const std::vector<Lives::Trainer> trainers = lives_.TrainersOf(life);
     if (trainers.empty() || HasThisRank(trainers)) return false;
-    const bool is_retry = NextIn(life).serial() > 0 && GoesForwards();
-    return IsGathering(life) || labelled() || is_retry;
+    return IsGathering(life) || labelled() || IsRetry(life);
+  }
+
+  bool IsRetry(const wire::Life& life) const {
+    wire::Attempt last = NextIn(life);
+    if (last.serial() == 0 || !GoesForwards()) return false;
+    last.set_serial(last.serial() - 1);
+    return absl::IsAborted(OutcomeOf(record_, last).value_or(absl::OkStatus()));
   }
 
   static bool IsGathering(const wire::Life& life) {
@@ -175,11 +182,12 @@ class Succession {
 
   Ruling DeferTo(const wire::Life& owner) const {
     const std::string why =
-        IsLoop(owner) ? "another job is pushing this model"
-                      : absl::StrFormat(
-                            "versions must increase within a run, %s has already committed "
-                            "version %d, and its trainer is still connected",
-                            DescribeRun(owner.run()), record_.highest());
+        IsLoop(owner) || !MeansCurrentRun()
+            ? "another job is pushing this model"
+            : absl::StrFormat(
+                  "versions must increase within a run, %s has already committed "
+                  "version %d, and its trainer is still connected",
+                  DescribeRun(owner.run()), record_.highest());
     return {.kind = Ruling::Kind::kDefer,
             .refusal = FailedPrecondition(
                 "%s: %s. %s, or stop that one. A new run label (RDMAD_RUN) fences it, as does "
@@ -206,8 +214,11 @@ class Succession {
   const wire::Life* FindObstacle() const {
     if (labelled() && !MeansCurrentRun()) return nullptr;
     if (const wire::Life* rival = FindRival(nullptr)) return rival;
-    if (labelled() || !MeansCurrentRun() || GoesForwards()) return nullptr;
-    const auto alive = std::ranges::find_if(listed_, std::bind_front(&Lives::IsAlive, &lives_));
+    if (labelled() || (MeansCurrentRun() && GoesForwards())) return nullptr;
+    // A process may leave its own label behind, but not go back on its own numbers.
+    const auto alive = std::ranges::find_if(listed_, [this](const wire::Life& life) {
+      return lives_.IsAlive(life) && (&life != own_ || MeansCurrentRun());
+    });
     return alive == listed_.end() ? nullptr : &*alive;
   }
 

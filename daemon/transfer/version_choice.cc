@@ -54,6 +54,12 @@ bool IsLoopThatHasGone(const Lives& lives, uint64_t id) {
   return life && IsLoop(*life) && !lives.IsAlive(*life);
 }
 
+// Nobody is expected to take a publisher's place.
+bool HasTrainerGone(const wire::Model& record, const Lives& lives) {
+  if (record.lives().empty() || record.lives().rbegin()->publisher()) return false;
+  return std::ranges::none_of(lives.List(), std::bind_front(&Lives::IsAlive, &lives));
+}
+
 bool GoesBack(const v1::History& history, const wire::Version& version) {
   return history.has_installed() && history.installed().run() == version.run() &&
          history.installed().version() > version.number();
@@ -81,8 +87,7 @@ absl::StatusOr<VersionChoice> ChooseVersion(const ModelView& view, const Version
 
   // A reader that names its run has said which job it belongs to.
   const bool is_guided = !query.run && !query.id;
-  if (!choice.ok() && is_guided && !record.lives().empty() &&
-      IsLoopThatHasGone(lives, record.lives().rbegin()->id())) {
+  if (!choice.ok() && is_guided && HasTrainerGone(record, lives)) {
     return AwaitNextRun(
         query, *record.runs().rbegin(),
         absl::StrCat("version ", *query.version, " is retired and its trainer has gone"));

@@ -154,7 +154,7 @@ TEST_P(CommitTest, ANewRunFencesTheOldOne) {
 }
 
 TEST_P(CommitTest, RetiredAndRemovedVersionsFailAtOnce) {
-  for (const uint64_t version : {1, 2, 3}) ASSERT_TRUE(Succeeds(Publish("a", version)));
+  for (const uint64_t v : {1, 2, 3}) ASSERT_TRUE(Succeeds(first.PushAndCommit(Weights(v), {})));
   EXPECT_TRUE(Fails(PullError("b", {.version = 1}), Code::kNotFound, {"retired", "3, 2"}));
   ASSERT_TRUE(Succeeds(cluster.Remove("b", 3)));
   EXPECT_TRUE(Fails(PullError("a", {.version = 3}), Code::kNotFound));

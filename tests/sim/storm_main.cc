@@ -1,7 +1,8 @@
-// storm COUNT [FIRST_SEED]
+// storm COUNT [FIRST_SEED [PROMISE]]
 //
-// Runs that many seeds of the simulation, and stops at the first that breaks a promise.
-// RDMAD_LOG_LEVEL=info shows the faults and the nodes' logs.
+// Runs that many seeds of the simulation, and stops at the first that breaks a promise, or that
+// one: a planted bug may break others sooner. RDMAD_LOG_LEVEL=info shows the faults and the nodes'
+// logs.
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
@@ -10,17 +11,18 @@
 int main(int argc, char** argv) {
   uint64_t count = 0;
   uint64_t first = 0;
-  if (argc < 2 || argc > 3 || !absl::SimpleAtoi(argv[1], &count) ||
-      (argc == 3 && !absl::SimpleAtoi(argv[2], &first))) {
-    absl::FPrintF(stderr, "Usage: storm COUNT [FIRST_SEED]\n");
+  if (argc < 2 || argc > 4 || !absl::SimpleAtoi(argv[1], &count) ||
+      (argc >= 3 && !absl::SimpleAtoi(argv[2], &first))) {
+    absl::FPrintF(stderr, "Usage: storm COUNT [FIRST_SEED [PROMISE]]\n");
     return 2;
   }
+  const std::string promise = argc == 4 ? argv[3] : "";
   rdmad::test::StormCounts counts;
   uint64_t trace = 0;
   for (uint64_t seed = first; seed - first < count; ++seed) {
     for (const auto run : {rdmad::test::RunStorm, rdmad::test::RunJobs}) {
       const rdmad::test::StormResult result = run(seed);
-      if (!result.breach.empty()) {
+      if (!result.breach.empty() && result.breach.starts_with(promise)) {
         absl::PrintF("Seed %d broke %s\nReplay it with: RDMAD_LOG_LEVEL=info ./dev sim 1 %d\n",
                      seed, result.breach, seed);
         return 1;

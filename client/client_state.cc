@@ -93,7 +93,9 @@ absl::Status ClientState::Track(std::shared_ptr<PendingCommit> commit) {
   const std::scoped_lock lock(mutex_);
   absl::Status failure;
   for (auto earlier = commits_.begin(); earlier != commits_.end() && failure.ok();) {
-    const std::optional<absl::Status> untold = (*earlier)->Collect();
+    // Another rank of this very version shares this one's outcome, which is not due yet.
+    const std::optional<absl::Status> untold =
+        (*earlier)->IsOfSameVersion(*commit) ? std::nullopt : (*earlier)->Collect();
     earlier = untold ? commits_.erase(earlier) : earlier + 1;
     failure = untold.value_or(absl::OkStatus());
   }

@@ -21,6 +21,10 @@ class PendingCommit : private ProcessBound {
   const std::string& run() const { return run_; }
   const std::string& host_staging() const { return host_staging_; }
 
+  bool IsOfSameVersion(const PendingCommit& other) const {
+    return subject_ == other.subject_ && run_ == other.run_;
+  }
+
   // Counts as telling the caller.
   absl::Status Wait(absl::Duration timeout);
 

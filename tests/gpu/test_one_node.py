@@ -296,7 +296,7 @@ def test_the_segment_of_a_writer_that_is_killed_is_never_reused(node, engine):  
     doomed.kill()
     eventually(lambda: allocations(node.process) == before)
     server = engine(node)
-    server.pull(1)
+    server.pull(1, run="")
     sync(engine(node), server, 2)
 
 

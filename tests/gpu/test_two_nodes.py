@@ -211,6 +211,7 @@ def test_a_failed_gpu_fails_its_pull_and_no_rail(lab, engine, side):  # ALONE, W
     nodes[side].host.change_gpu(0, failed=True)
     with fails("CUDA_ERROR_ECC_UNCORRECTABLE", "[gpu-failed]"):
         server.pull(2)
+    trainer.kill()
     on_host = [engine(node, device=None) for node in nodes]
     assert list(sync(*on_host, 3)["bytes_by_transport"]) == ["verbs"]
     nodes[side].host.change_gpu(0, failed=False)

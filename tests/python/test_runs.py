@@ -122,6 +122,16 @@ def test_a_new_label_or_force_fences_a_live_loop_for_good(pair, program, model_f
     assert listed(pair[0]) == [(run, 1)]
 
 
+def test_a_fenced_trainer_cannot_take_the_model_back_by_connecting_again(daemon, program):
+    old, new = program(daemon), program(daemon, RDMAD_RUN="new")
+    train(old, 100, (1, 2))
+    train(new, 200, (1,))
+    old("client := rdmad.connect()")
+    with raises(rdmad.FailedPreconditionError, f"pid {new.process.pid}"):
+        old("push(103, 3)")
+    train(new, 200, (2,))
+
+
 def test_a_publication_that_is_still_connected_gives_way_to_a_higher_number(daemon, program):
     publisher, trainer = program(daemon), program(daemon)
     publisher("push(100, 1)")
@@ -159,17 +169,32 @@ def test_a_rank_left_from_a_dead_life_never_joins_the_next(pair, program):
     assert program(pair[0])("pull(2)") == [202, 202]
 
 
-def test_a_replaced_rank_may_try_a_failed_number_again(daemon, program):
-    first, second = program(daemon), program(daemon)
+def test_a_replaced_rank_may_try_again_the_number_that_its_death_aborted(daemon, program):
+    ranks = [program(daemon) for _ in range(2)]
     for step in (1, 2):
-        first(f"push({step}, {step}, 0, 2, wait=False)")
-        second(f"push({step}, {step}, 1, 2)")
-    second.kill()
-    with raises(rdmad.DeadlineExceededError, "rank 1"):
-        first("push(3, 3, 0, 2, timeout=0.2)")
+        ranks[0](f"push({step}, {step}, 0, 2, wait=False)")
+        ranks[1](f"push({step}, {step}, 1, 2)")
+    ranks[1]("push(3, 3, 1, 2, wait=False)")
+    ranks[1].kill()
+    with raises(rdmad.AbortedError, "rank 1"):
+        ranks[0]("push(3, 3, 0, 2)")
     program(daemon)("push(3, 3, 1, 2, wait=False)")
-    first("push(3, 3, 0, 2)")
+    ranks[0]("push(3, 3, 0, 2)")
     assert program(daemon)("pull(3)") == [3, 3]
+
+
+def test_a_rank_that_keeps_trying_does_not_join_the_next_life(daemon, program):
+    old, new = [[program(daemon) for _ in range(2)] for _ in range(2)]
+    old[0]("push(101, 1, 0, 2, wait=False)")
+    old[1]("push(101, 1, 1, 2)")
+    old[1].kill()
+    with raises(rdmad.DeadlineExceededError, "rank 1"):
+        old[0]("push(102, 2, 0, 2, timeout=0.2)")
+    new[1]("push(202, 2, 1, 2, wait=False)")
+    with raises(rdmad.FailedPreconditionError, "fenced"):
+        old[0]("push(102, 2, 0, 2)")
+    new[0]("push(202, 2, 0, 2)")
+    assert program(daemon)("pull(2)") == [202, 202]
 
 
 RANK_OF_A_LAUNCH = """
@@ -292,6 +317,8 @@ def test_stage_and_subscribe_warn_without_being_waited_for(ended_job):
         "os.kill(os.getpid(), 9)",
         "raise RuntimeError('out of memory')",
         "with client: raise RuntimeError('out of memory')",
+        "with client: raise SystemExit(1)",
+        "try: 1 / 0\n        finally: client.close()",
     ],
 )
 def test_a_trainer_that_dies_after_one_push_is_over(daemon, program, death):
@@ -324,6 +351,20 @@ def test_a_server_that_stays_up_waits_for_its_trainer_to_resume(pair, program, a
     assert "its trainer has gone" in server.next_warning()
     train(resumed, 200, (asked,))
     assert server.result() == [200 + asked] * 2
+
+
+def test_a_number_below_a_single_push_waits_unless_rdmactl_made_that(daemon, program, model_file):
+    earlier, server = program(daemon), program(daemon)
+    earlier("push(105, 5)")
+    earlier.end()
+    server.send("pull(0)")
+    assert "retired" in server.next_warning()
+    program(daemon)("push(200, 0)")
+    assert server.result() == [200, 200]
+
+    daemon.ctl("push", "m", model_file, "--version", 5)
+    with raises(rdmad.NotFoundError, "retired"):
+        server("pull(4)")
 
 
 # ---- Readers who are served

@@ -4,6 +4,8 @@ import os
 import random
 import sys
 
+import contextlib
+
 import pytest
 import torch
 
@@ -124,6 +126,30 @@ def test_a_stage_neither_waits_for_a_commit_nor_outlives_its_run(trainer):
     commit(trainer, checkpoint(2), version=7, run="resumed")
     assert updater.install(request).run == "resumed"
     assert same(dict(model.state_dict()), dict(loaded(0, 2)))
+
+
+def test_a_stage_does_not_wait_out_a_job_that_is_over(pair, trainer, program):  # CURRENT
+    earlier = program(pair[1])
+    earlier("push(1, 3)")
+    earlier.kill()
+    eventually(lambda: pair[0].ctl("ls")["versions"][0]["over"])
+    model, request = Half(0), Request(model="m", version=3, timeout=100)
+    updater = Updater(Engine(model))
+    with pytest.warns(rdmad.NextRunWarning):
+        assert not updater.stage(request, wait=False)
+    commit(trainer, checkpoint(2), version=3)
+    assert updater.install(request).run == "@2"
+    assert same(dict(model.state_dict()), dict(loaded(0, 2)))
+
+
+def test_updaters_that_share_a_client_are_one_reader_who_stays(trainer):  # CURRENT
+    with rdmad.connect() as shared:
+        for version in (1, 2):
+            commit(trainer, checkpoint(version))
+            with contextlib.closing(Updater(Engine(Half(0)), lambda: shared)) as updater:
+                updater.install(Request(model="m", version=version))
+            trainer.wait_installed("m", version, timeout=30)
+            assert [reader.version for reader in trainer.readers("m")] == [version]
 
 
 class Experts(torch.nn.Module):

@@ -157,8 +157,7 @@ def test_the_nodes_refill_a_catalog_that_lost_everything(cluster, catalog, model
     catalog.wipe()
     (newcomer,) = join(cluster, catalog.url, "newcomer")
     assert pulled(newcomer, "--version=7", "--timeout=20") == model
-    with fails("already committed version 7"):
-        newcomer.ctl("push", "policy", model_file, "--version=7")
+    assert newcomer.ctl("push", "policy", model_file, "--version=7")["run"] == "@2"
 
 
 def test_records_outlive_the_nodes_and_weights_do_with_persist(cluster, catalog, model, model_file):
@@ -174,6 +173,5 @@ def test_records_outlive_the_nodes_and_weights_do_with_persist(cluster, catalog,
     assert pulled(node, "--timeout=20", name="kept") == model
     with fails("node 'lost'"):
         pulled(node, "--timeout=20", name="lost")
-    with fails("already committed version 5"):
-        node.ctl("push", "lost", model_file, "--version=1")
+    assert node.ctl("push", "lost", model_file, "--version=1")["run"] == "@2"
     assert node.ctl("push", "lost", model_file, "--run=again")["version"] == 1

@@ -148,7 +148,7 @@ def test_a_restarted_trainer_repeats_numbers_and_fences_its_old_self(pair, puppe
     old.do("fill 4")
     old.freeze_during("push 4 60")
 
-    with fails("already committed version 3", "RDMAD_RUN"):
+    with fails("another job", f"pid {old.process.pid}", "RDMAD_RUN"):
         puppet(trainer_node, RDMAD_RUN="first").publish(2)
     puppet(trainer_node, RDMAD_RUN="second").publish(2, step=102)
     old.resume()

@@ -165,7 +165,7 @@ def test_damage_is_named_and_never_installed(cluster, store, pattern, damage, ph
     file.write_bytes(damage(file.read_bytes())) if damage else file.unlink()
     eventually(lambda: not reader.ctl("peers")["peers"])
     with fails(file.name, phrase, "[store-damaged]"):
-        pulled(reader)
+        pulled(reader, "--version=2")
     assert not list((cluster.folder / "out").glob("*.safetensors"))
     assert pulled(reader, "--version=1") == step(1)
 

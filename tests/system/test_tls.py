@@ -281,8 +281,8 @@ def test_a_mounted_secret_can_move_a_cluster_to_a_new_ca(cluster, ours, theirs, 
 
     newcomer = cluster.node("newcomer", "--tls-dir", theirs)
     assert puppet(newcomer).pull(3) == "3"  # The old nodes serve with the new files,
-    puppet(newcomer).publish(4)
-    assert reader.pull(4) == "4"  # and call with them.
+    puppet(newcomer, RDMAD_RUN="new").publish(4)
+    assert reader.pull(4) == "4 new"  # and call with them.
     waits_for(launch_joining(cluster, "late", nodes[0], "--tls-dir", ours), "a CA that ca.crt")
 
 

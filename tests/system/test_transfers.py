@@ -158,7 +158,9 @@ def test_ls_rm_keep_and_namespaces(daemon, model, model_file):
     daemon.ctl("push", "policy", model_file, RDMAD_NAMESPACE="other")
     listed = daemon.ctl("ls")["versions"]
     assert [entry["version"] for entry in listed] == [2, 3, 4]
+    assert listed[0].pop("age_seconds") > 0
     assert listed[0] == {
+        **{"namespace": "default", "pinned": False, "over": False},
         **{"model": "policy", "version": 2, "run": "", "world_size": 1, "nodes": ["solo"]},
         **{"folder": "", "relays": [], "fetching": [], "readers": []},
         **{"tensors": len(model), "bytes": weights.total_bytes(model)},

@@ -405,14 +405,18 @@ class Client:
 
     def close(self, timeout: float | None = _CLOSE_TIMEOUT) -> None:
         """Waits for pending commits, and raises the first failure that nobody has been told of."""
-        self._close(timeout, failed=False)
+        self._close(timeout, failed=_job.is_failure(sys.exc_info()[1]))  # As in a `finally`.
+
+    async def close_async(self, timeout: float | None = _CLOSE_TIMEOUT) -> None:
+        """The awaitable form of `close`."""
+        failed = _job.is_failure(sys.exc_info()[1])
+        await in_thread(lambda: self._close(timeout, failed=failed))
 
     push_async = awaitable(push)
     verify_async = awaitable(verify)
     describe_async = awaitable(describe)
     pin_async = awaitable(pin)
     wait_installed_async = awaitable(wait_installed)
-    close_async = awaitable(close)
 
     @overload
     async def pull_async(

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from rdmad._serving.stand_in import StandIn
 from rdmad._serving.windows import Box, bound, cut
 
 _NAMES_LISTED = 5
+_GLANCE_SECONDS = 0.25  # For a version that is listed, when generation waits meanwhile.
 # Parameters that a quantised model may make for itself.
 _OPTIONAL = (
     *(f"{kind}_{what}" for kind in (".q", ".k", ".v", ".prob") for what in ("scale", "zero_point")),
@@ -60,10 +61,15 @@ class Engine:
 
 
 class Updater:
-    """Every rank of a replica must make the same calls. If any fails, none loads."""
+    """Every rank of a replica must make the same calls. If any fails, none loads.
 
-    def __init__(self, engine: Engine) -> None:
+    Args:
+        connect: Gives the client, which is then not this one's to close.
+    """
+
+    def __init__(self, engine: Engine, connect: Callable[[], rdmad.Client] | None = None) -> None:
         self._engine = engine
+        self._connect = connect
         self._client: rdmad.Client | None = None
         self._specs: Specs | None = None
         self._boxes: dict[str, list[Box]] | None = None  # None if whole tensors are needed.
@@ -113,13 +119,13 @@ class Updater:
 
     def close(self) -> None:
         self.cancel()
-        if self._client is not None:
-            self._client.close()
-            self._client = None
+        client, self._client = self._client, None
+        if client is not None and self._connect is None:
+            client.close()
 
     def _stage(self, request: Request, *, wait: bool) -> rdmad.Staged | None:
         """Returns None if the version has yet to commit, unless it should wait."""
-        self._client = self._client or rdmad.connect()
+        self._client = self._client or (self._connect or rdmad.connect)()
         listed = self._client.versions(request.model)
         if self._pending is not None and self._pending.request == request:
             # A trainer that has restarted may have pushed that number again.
@@ -129,9 +135,17 @@ class Updater:
         self.cancel()
         if not wait and all(entry.version < (request.version or 0) for entry in listed):
             return None
-        contents = self._client.describe(
-            request.model, version=request.version, run=request.run, timeout=request.timeout
-        )
+        try:
+            contents = self._client.describe(
+                request.model,
+                version=request.version,
+                run=request.run,
+                timeout=request.timeout if wait else min(request.timeout, _GLANCE_SECONDS),
+            )
+        except rdmad.DeadlineExceededError:
+            if wait:
+                raise
+            return None  # What is listed is an earlier job's, or its layout is still on its way.
         self._learn(contents)
         if unfilled := self._unfilled if request.strict else self._unkept:
             keepable = ", or set strict to false to keep their values" if not self._unkept else ""

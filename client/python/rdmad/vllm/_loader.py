@@ -10,6 +10,7 @@ from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 import rdmad
 from rdmad._serving.updater import Request, Updater
+from rdmad.vllm._connection import worker_client
 from rdmad.vllm._model import NewModel
 
 _log = logging.getLogger("vllm.rdmad")
@@ -33,7 +34,8 @@ class Loader(BaseModelLoader):
 
     def load_weights(self, model: Any, model_config: Any) -> None:
         # Experts may be spread over data-parallel ranks, which must then start from one version.
-        with contextlib.closing(Updater(NewModel(model, get_dp_group().cpu_group))) as updater:
+        engine = NewModel(model, get_dp_group().cpu_group)
+        with contextlib.closing(Updater(engine, worker_client)) as updater:
             for _ in range(_TRIES - 1):
                 # The trainer goes on, so the newest may change or retire while the ranks look.
                 with contextlib.suppress(rdmad.AbortedError, rdmad.NotFoundError):

@@ -7,6 +7,7 @@ from vllm.distributed import get_pp_group, get_tp_group
 
 import rdmad
 from rdmad._serving.updater import Request, Updater
+from rdmad.vllm._connection import worker_client
 from rdmad.vllm._model import ServingModel
 
 _log = logging.getLogger("vllm.rdmad")
@@ -20,7 +21,7 @@ class Rank:
     """
 
     def __init__(self, model: Any, vllm_config: Any, device: Any) -> None:
-        self._updater = Updater(ServingModel(model, vllm_config, device))
+        self._updater = Updater(ServingModel(model, vllm_config, device), worker_client)
         is_last = get_tp_group().is_last_rank and get_pp_group().is_last_rank
         self._raises = is_last or vllm_config.parallel_config.distributed_executor_backend != "mp"
 

@@ -114,6 +114,10 @@ void CallAsClient(const std::string& bytes) {
   Try<v1::DescribeRequest, v1::DescribeResponse>(node, bytes);
   Try<v1::DigestRequest, v1::DigestResponse>(node, bytes);
   Try<v1::ListVersionsRequest, v1::ListVersionsResponse>(node, bytes);
+  Try<v1::PinRequest, v1::PinResponse>(node, bytes);
+  Try<v1::ListReadersRequest, v1::ListReadersResponse>(node, bytes);
+  Try<v1::WaitInstalledRequest, v1::WaitInstalledResponse>(node, bytes);
+  Try<v1::LeaveRequest, v1::LeaveResponse>(node, bytes);
   Try<v1::RemoveRequest, v1::RemoveResponse>(node, bytes);
   Try<v1::GetTimelineRequest, v1::GetTimelineResponse>(node, bytes);
   Try<v1::TestPeerRequest, v1::TestPeerResponse>(node, bytes);

@@ -1,10 +1,9 @@
 """Our side of the vLLM and SGLang adapters, on a small loader of our own. It is neither of them."""
 
+import contextlib
 import os
 import random
 import sys
-
-import contextlib
 
 import pytest
 import torch

@@ -132,6 +132,7 @@ class Jobs {
   void Step(bool spared, bool by_number = true) {
     LogInfo("step %d", step_);
     std::vector<absl::StatusOr<uint64_t>> stages;
+    stages.reserve(servers_.size());
     const PullOptions options = {.version = by_number ? std::optional(step_) : std::nullopt,
                                  .timeout = kJobTimeout};
     for (const auto& server : servers_) {

@@ -110,11 +110,33 @@ void Catalog::Update(const ModelKey& key, Change change, absl::Time deadline,
 }
 
 void Catalog::Announce(const ModelKey& key, const wire::SealedPart& part) {
-  mirror_.Maintain(FormatKey(PartKey{key, part.id()}), part.SerializeAsString());
+  Model& model = ModelAt(key);
+  model.announcements.push_back({part});
+  AnnounceNext(model);
 }
 
 void Catalog::Withdraw(const ModelKey& key, uint64_t part) {
+  Model& model = ModelAt(key);
+  model.announcements.remove_if(
+      [part](const Announcement& next) { return next.part.id() == part; });
   mirror_.Maintain(FormatKey(PartKey{key, part}), std::nullopt);
+  AnnounceNext(model);
+}
+
+void Catalog::AnnounceNext(Model& model) {
+  std::set<int> busy_ranks;
+  for (auto next = model.announcements.begin(); next != model.announcements.end();) {
+    const std::string key = FormatKey(PartKey{model.view.key, next->part.id()});
+    if (!busy_ranks.contains(next->part.rank()) && !std::exchange(next->sent, true)) {
+      mirror_.Maintain(key, next->part.SerializeAsString());
+    }
+    if (next->sent && mirror_.IsFlushed(key)) {
+      next = model.announcements.erase(next);
+    } else {
+      busy_ranks.insert(next->part.rank());
+      ++next;
+    }
+  }
 }
 
 void Catalog::SetHolding(const ModelKey& key, const std::string& holding) {
@@ -196,6 +218,7 @@ void Catalog::PublishModels(const std::set<ModelKey>& changed) {
   for (const ModelKey& key : changed) {
     ModelAt(key).view.serial = serial_;
     if (key.group.empty()) listeners_.on_model(ViewOf(key));
+    AnnounceNext(ModelAt(key));
     WriteNext(ModelAt(key));
   }
   for (Watcher& watcher : std::exchange(watchers_, {})) Watch(std::move(watcher));
@@ -338,7 +361,8 @@ void Catalog::Sweep() {
     if (is_sweeper && WasResetBefore(*view.record, now - std::min(now, kRemovalMemoryMicros))) {
       mirror_.CompareAndSwap(FormatKey(key), std::nullopt, /*leased=*/false, {});
     }
-    return view.record->revision() == 0 && view.holdings->empty() && view.rosters->empty();
+    return view.record->revision() == 0 && view.holdings->empty() && view.rosters->empty() &&
+           model.announcements.empty();
   });
 }
 

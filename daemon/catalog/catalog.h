@@ -49,6 +49,7 @@ class Catalog final : public Actor {
   // have been made.
   void Update(const ModelKey& key, Change change, absl::Time deadline, Reply<ModelRecord> reply);
 
+  // A rank's parts reach the store in the order given, or a later version could commit first.
   void Announce(const ModelKey& key, const wire::SealedPart& part);
   void Withdraw(const ModelKey& key, uint64_t part);
 
@@ -66,11 +67,16 @@ class Catalog final : public Actor {
     Reply<ModelRecord> reply;
     Timer deadline;
   };
+  struct Announcement {
+    wire::SealedPart part;
+    bool sent = false;
+  };
   struct Model {
     ModelView view;
     bool needs_restoring = false;
     bool being_written = false;
     std::list<PendingUpdate> updates;
+    std::list<Announcement> announcements;  // Until the store has them.
     std::vector<Reply<void>> roster_waiters;
   };
   struct PendingRead {
@@ -91,6 +97,7 @@ class Catalog final : public Actor {
   template <typename Key, typename ByNode>
   void ReadByNode(const ModelKey& key, const std::vector<std::string>& nodes,
                   std::shared_ptr<const ByNode>& by_node) const;
+  void AnnounceNext(Model& model);
   void ConfirmRoster(Model& model);
   void Watch(Watcher watcher);
   void PublishModels(const std::set<ModelKey>& changed);

@@ -112,6 +112,16 @@ TEST_P(CommitTest, PendingVersionsAreCappedAndCommitInOrder) {  // BOUNDED
   EXPECT_THAT(cluster.ListVersions("a"), ElementsAre(kMaxPendingVersions - 1, kMaxPendingVersions));
 }
 
+TEST_P(CommitTest, ARanksPartsDoNotOvertakeEachOther) {  // ALONE
+  cluster.network.SetLongestDelay(absl::Milliseconds(50));
+  for (uint64_t v = 1; v <= 8; ++v) Must(first.Push(Weights(v, 0, 2), Rank(0, v)));
+  std::vector<uint64_t> pushes;
+  for (uint64_t v = 1; v <= 8; ++v)
+    pushes.push_back(Must(second.BeginPush(Weights(v, 1, 2), Rank(1, v))));
+  for (const uint64_t push : pushes) ASSERT_TRUE(Succeeds(second.Seal(push)));
+  for (const uint64_t push : pushes) EXPECT_TRUE(Succeeds(second.WaitCommitted(push)));
+}
+
 TEST_P(CommitTest, RanksNeverGuessNumbersPastAPendingVersion) {  // WHOLE
   Must(first.Push(Weights(1, 0, 2), {.world_size = 2}));
   EXPECT_TRUE(Fails(first.Push(Weights(2, 0, 2), {.world_size = 2}), Code::kAlreadyExists,

@@ -127,7 +127,12 @@ absl::Status Pushes::TellOfRecentAbort(const PushSpec& spec, const wire::Attempt
   const bool retry_under_way = std::ranges::any_of(view.sealed_parts, [&](const auto& entry) {
     return SameAttempt(entry.second->attempt(), attempt);
   });
-  if (!was_expected || retry_under_way || !told_ranks.insert(spec.claim.rank).second) {
+  // A life that has committed knows its ranks, and a newcomer is none of them.
+  const wire::Life* failed = FindLife(*view.record, outcome.attempt().life());
+  const bool is_stranger =
+      failed != nullptr && failed->commits() > 0 && failed->id() != attempt.life();
+  if (!was_expected || is_stranger || retry_under_way ||
+      !told_ranks.insert(spec.claim.rank).second) {
     return absl::OkStatus();
   }
   return Aborted("it has already failed: %s", outcome.error());

@@ -1,6 +1,7 @@
 """Mutual TLS between daemons, and the command that makes its certificates."""
 
 import os
+import re
 import shutil
 import signal
 import socket
@@ -175,7 +176,7 @@ def test_the_control_port_answers_only_a_certificate_from_the_ca(cluster, ours, 
 
 
 class RecordingTap(Tap):
-    """Keeps what crosses the data port."""
+    """Keeps what crosses the data port, but for the empty request that opens each stream."""
 
     def __init__(self, *arguments):
         self.requests = []
@@ -188,8 +189,10 @@ class RecordingTap(Tap):
 
     def _pump(self, source, target, tamper):
         def record(chunk):
-            if chunk.startswith(REQUEST_MAGIC):
-                self.requests.append(struct.unpack_from("<8xQQQ", chunk))
+            for fields in re.findall(REQUEST_MAGIC + b"(.{24})", chunk, re.DOTALL):
+                address, key, size = struct.unpack("<QQQ", fields)
+                if size > 0:
+                    self.requests.append((address, key))
             return tamper(chunk)
 
         Tap._pump(source, target, record)
@@ -213,10 +216,10 @@ def test_the_data_port_serves_only_live_keys_and_does_not_encrypt(cluster, ours,
         reader = puppet(reader_node, rows=64_000)
         eventually(lambda: reader_node.ctl("peers")["peers"])
         tap.requests.clear()
-        tap.arm(pause_after=0)
+        tap.arm(pause_after=1000)  # Streams that the probe did not use may still be opening.
         reader.do("stage 1 60")
         assert tap.paused.wait(30)
-        address, key, _ = tap.requests[0]
+        address, key = tap.requests[0]
         granted = ask(address, key)
         assert (granted[:8], len(granted)) == (b"\0granted", 8 + 64)
         guesses = [(0, 0), (address, 0), (0, key), (key, address)]
@@ -230,7 +233,7 @@ def test_the_data_port_serves_only_live_keys_and_does_not_encrypt(cluster, ours,
         written = reader_node.ctl("pull", "policy", tmp_path)["file"]
         assert granted[8:] in tap.answers
         assert granted[8:] in (tmp_path / written).read_bytes()  # So those were plain weights.
-        halves = [half for request in set(tap.requests) for half in request[:2]]
+        halves = [half for request in set(tap.requests) for half in request]
         assert len(set(halves)) == len(halves) > 8
     finally:
         tap.close()

@@ -37,6 +37,11 @@ bool IsWellFormed(const wire::SealedPart& part) {
          part.world_size() <= kMaxWorldSize && part.keep() >= 1 && part.keep() <= kMaxKeep;
 }
 
+bool HaveSameRanks(const wire::Group& one, const wire::Group& other) {
+  constexpr auto kId = &wire::Group::Member::subscription;
+  return std::ranges::equal(one.members(), other.members(), {}, kId, kId);
+}
+
 }  // namespace
 
 Catalog::Catalog(const NodeContext& context, std::unique_ptr<KeyValueStore> store,
@@ -300,6 +305,12 @@ void Catalog::ClaimName() {
       return;
     }
   }
+  // Others take a member to have written back what it knows of groups (see AwaitsRanks).
+  if (std::ranges::any_of(models_, [](const auto& entry) {
+        return entry.second.needs_restoring && !entry.first.group.empty();
+      })) {
+    return;
+  }
   wire::Member member;
   *member.mutable_process() = context_.self;
   member.set_address(context_.config.address);
@@ -321,9 +332,11 @@ void Catalog::WriteNext(Model& model) {
   }
   while (!model.updates.empty() && Health().ok()) {
     PendingUpdate& update = model.updates.front();
-    wire::Model record = *model.view.record;
+    const wire::Model& before = *model.view.record;
+    wire::Model record = before;
     const absl::Status changed = update.change(record);
-    if (changed.ok() && record.SerializeAsString() != model.view.record->SerializeAsString()) {
+    const bool is_too_soon = AwaitsRanks(before) && HaveSameRanks(before.group(), record.group());
+    if (changed.ok() && !is_too_soon && record.SerializeAsString() != before.SerializeAsString()) {
       record.set_revision(record.revision() + 1);
       record.set_catalog(mirror_.catalog_id());
       return Write(model, record, /*for_update=*/true);
@@ -346,6 +359,7 @@ void Catalog::Write(Model& model, const wire::Model& record, bool for_update) {
                              model.updates.front().reply(before);
                            }
                            WriteNext(model);
+                           if (!for_update && !model.view.key.group.empty()) ClaimName();
                          }));
 }
 
@@ -390,9 +404,17 @@ ModelView Catalog::ViewOf(const ModelKey& key) const {
     const ModelView followed = ViewOf({key.name_space, key.model});
     view.followed = followed.record;
     view.rosters = followed.rosters;
+    view.awaits_ranks = AwaitsRanks(*view.record);
     view.serial = std::max(view.serial, followed.serial);
   }
   return view;
+}
+
+bool Catalog::AwaitsRanks(const wire::Model& record) const {
+  return record.catalog() != mirror_.catalog_id() &&
+         std::ranges::any_of(record.group().members(), [this](const wire::Group::Member& rank) {
+           return !stored_members_.contains(rank.node().node());
+         });
 }
 
 absl::Status Catalog::Health() const {

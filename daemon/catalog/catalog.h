@@ -46,7 +46,7 @@ class Catalog final : public Actor {
   void NextHoldings(const ModelView& seen, Reply<ModelView> reply);
 
   // Answers with the record that the change was applied to. After DEADLINE_EXCEEDED it may still
-  // have been made.
+  // have been made. A change that ModelView::awaits_ranks rules out is dropped, with no error.
   void Update(const ModelKey& key, Change change, absl::Time deadline, Reply<ModelRecord> reply);
 
   // A rank's parts reach the store in the order given, or a later version could commit first.
@@ -111,6 +111,7 @@ class Catalog final : public Actor {
 
   Model& ModelAt(const ModelKey& key);
   ModelView ViewOf(const ModelKey& key) const;
+  bool AwaitsRanks(const wire::Model& record) const;
   absl::Status Health() const;
 
   const NodeContext& context_;

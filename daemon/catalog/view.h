@@ -42,7 +42,13 @@ struct ModelView {
   std::shared_ptr<const RostersByNode> rosters = std::make_shared<RostersByNode>();  // The model's.
   MembersRef members;
   absl::Status catalog;  // Why this may be out of date, if it may.
-  uint64_t serial = 0;   // Grows with every change to the above.
+
+  // After the catalog restarts, a group's record may lack a version that one rank has taken, if
+  // only that rank's node heard of it. Until all its ranks' nodes are back, the record therefore
+  // takes no change but a change of members (CURRENT).
+  bool awaits_ranks = false;
+
+  uint64_t serial = 0;  // Grows with every change to the above.
 
   // This changes with every pull in the cluster, so only those who ask are told when it does.
   std::shared_ptr<const HoldingsByNode> holdings = std::make_shared<HoldingsByNode>();

@@ -119,7 +119,7 @@ const wire::Version* Subscriber::FindFallback(VersionId lost) const {
 
 // What is ready may be an earlier job's by now (CURRENT).
 bool Subscriber::MayTakeReady() const {
-  if (!MayChoose(group()) || !newest_.ok()) return false;
+  if (!MayChoose(group()) || view_.awaits_ranks || !newest_.ok()) return false;
   return model().versions().empty() || model().versions().rbegin()->run() == group().ready().run();
 }
 
@@ -203,6 +203,7 @@ Subscriber::Change Subscriber::NeededChange() {
   const wire::Group& record = group();
   const wire::Group::Member* self = FindMember(record, id_);
   if (self == nullptr) return JoinChange();
+  if (view_.awaits_ranks) return nullptr;
   if (self->owed() && Offer() == nullptr) return Infallible(MarkTaken, id_, record.chosen().id());
 
   // A rank that seems gone keeps its place and what it is owed, since it may only be cut off.

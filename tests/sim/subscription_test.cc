@@ -137,6 +137,48 @@ TEST_P(SubscriptionTest, ADeadRankIsNamedAndItsGroupPinsNothing) {  // BOUNDED
   EXPECT_EQ(cluster.Status("a").leases_size(), 0);
 }
 
+// Only node "b" hears that its rank has taken version 1. The catalog then restarts without it.
+class UnwitnessedChoiceTest : public SimTest {
+ protected:
+  void SetUp() override {
+    ASSERT_TRUE(Succeeds(Publish("a", 1)));
+    cluster.runtime.RunFor(absl::Seconds(1));
+    cluster.network.SetIsolated("a", true);
+    cluster.runtime.RunFor(absl::Milliseconds(100));
+    ASSERT_TRUE(Succeeds(takes.Update()));
+    cluster.network.SetIsolated("b", true);
+    cluster.Launch("catalog");
+    cluster.network.SetIsolated("a", false);
+    cluster.runtime.RunFor(absl::Seconds(15));
+    ASSERT_TRUE(Succeeds(Publish("a", 2)));
+  }
+
+  Subscriber stays{cluster, "a", InGroup(0)};
+  Subscriber takes{cluster, "b", InGroup(1)};
+};
+INSTANTIATE_TEST_SUITE_P(Seeds, UnwitnessedChoiceTest, Seeds());
+
+TEST_P(UnwitnessedChoiceTest, TheOthersWaitForThatNodeAndTakeTheSameVersion) {  // CURRENT
+  EXPECT_LT(Time([&] {
+              EXPECT_TRUE(Fails(stays.Update(absl::ZeroDuration()), Code::kDeadlineExceeded,
+                                {"rank 1, on node 'b', has died or is cut off"}));
+            }),
+            absl::Milliseconds(100));
+  cluster.network.SetIsolated("b", false);
+  stays.CatchUp();
+  takes.CatchUp();
+  EXPECT_THAT(stays.installed, ElementsAre(1, 2));
+  EXPECT_THAT(takes.installed, ElementsAre(1, 2));
+}
+
+TEST_P(UnwitnessedChoiceTest, ARankOnAnotherNodeCanTakeItsPlace) {  // BOUNDED
+  Subscriber successor(cluster, "catalog", InGroup(1));
+  successor.CatchUp();
+  stays.CatchUp();
+  EXPECT_THAT(successor.installed, ElementsAre(2));
+  EXPECT_THAT(stays.installed, ElementsAre(2));
+}
+
 TEST_P(SubscriptionTest, ARemovedModelIsNotOfferedAndItsMemoryComesBack) {
   Subscriber reader(cluster, "b");
   ASSERT_TRUE(Succeeds(Publish("a", 1)));
@@ -180,10 +222,10 @@ TEST(SubscriptionChaosTest, RanksInstallTheSameVersionsAndEndOnTheNewest) {
     const std::array nodes = {"a", "b", "c"};
     for (const char* node : nodes) cluster.Start(node);
     const auto roll = [&](uint64_t sides) { return cluster.runtime.Random() % sides; };
-    SimClient trainer(cluster, "a");
     const auto publish = [&](uint64_t version) {
-      return trainer.PushAndCommit(RankWeights(SmallModel(kRows)).Fill(version),
-                                   {.version = version, .timeout = absl::Seconds(20)});
+      return SimClient(cluster, "a")
+          .PushAndCommit(RankWeights(SmallModel(kRows)).Fill(version),
+                         {.version = version, .timeout = absl::Seconds(20)});
     };
     std::list<Subscriber> ranks;
     for (int rank = 0; rank < 3; ++rank) ranks.emplace_back(cluster, nodes[rank], InGroup(rank, 3));

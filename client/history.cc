@@ -72,10 +72,11 @@ void ModelHistory::OnStaged(const v1::Staged& staged) {
   process_.AddLife(name_, staged.life());
 }
 
-void ModelHistory::OnInstalled(const std::string& run, uint64_t version) {
+void ModelHistory::OnInstalled(const std::string& run, uint64_t version, uint64_t sequence) {
   const std::scoped_lock lock(process_.mutex_);
   installed_.emplace().set_run(run);
   installed_->set_version(version);
+  installed_->set_sequence(sequence);
 }
 
 }  // namespace rdmad::internal

@@ -57,7 +57,7 @@ class ModelHistory {
 
   void OnPushBegun(const v1::BeginPushResponse& begun);
   void OnStaged(const v1::Staged& staged);
-  void OnInstalled(const std::string& run, uint64_t version);
+  void OnInstalled(const std::string& run, uint64_t version, uint64_t sequence);
 
  private:
   ProcessHistory& process_;  // Its mutex guards the rest too.

@@ -173,7 +173,7 @@ absl::StatusOr<PullReport> StagedPull::Run(const Copies& copies,
 
 void StagedPull::MarkInstalled(absl::Time began) {
   loan_->MarkInstalled(began);
-  model_->OnInstalled(report_.run, report_.version);
+  model_->OnInstalled(report_.run, report_.version, sequence_);
 }
 
 absl::StatusOr<PullReport> StagedPull::Tell(absl::StatusOr<PullReport> installed) {
@@ -183,6 +183,7 @@ absl::StatusOr<PullReport> StagedPull::Tell(absl::StatusOr<PullReport> installed
 
 absl::Status StagedPull::Prepare(const v1::Staged& staged) {
   model_->OnStaged(staged);
+  sequence_ = staged.sequence();
   RDMAD_ASSIGN_OR_RETURN(const Connection::Plan plan, connection_->GetPlan(staged.plan()));
   plan_ = plan.install;
   report_.unread = plan.unread;

@@ -65,6 +65,7 @@ class StagedPull {
   std::map<std::string, std::string> aliases_;
   Copies copies_;
   PullReport report_;
+  uint64_t sequence_ = 0;
 };
 
 }  // namespace rdmad::internal

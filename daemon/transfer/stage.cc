@@ -270,6 +270,7 @@ void Stage::Succeed() {
   staged.set_run(try_.found->version.run());
   staged.set_version(try_.found->version.number());
   staged.set_plan(try_.install->id);
+  staged.set_sequence(try_.found->version.sequence());
   if (try_.found->takes_part) staged.set_life(try_.found->version.life());
   const std::vector<uint64_t>& newer = try_.found->passed_over;
   staged.mutable_passed_over()->Add(newer.begin(), newer.end());

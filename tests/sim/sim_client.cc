@@ -167,7 +167,7 @@ absl::Status SimClient::Install(const v1::Staged& staged, const RankWeights& int
   }
   RDMAD_ASSIGN_OR_RETURN(const auto shards, internal::CheckShards(into.shards()));
   RDMAD_ASSIGN_OR_RETURN(const auto copies, internal::PrepareInstall(plan, sources, shards));
-  if (history_) history_->OnInstalled(staged.run(), staged.version());
+  if (history_) history_->OnInstalled(staged.run(), staged.version(), staged.sequence());
   return copies.Run(cluster_.runtime.compute_pool());
 }
 

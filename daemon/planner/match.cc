@@ -1,11 +1,13 @@
 #include "daemon/planner/match.h"
 
 #include <algorithm>
+#include <functional>
 #include <string>
 #include <tuple>
 #include <utility>
 
 #include "absl/container/flat_hash_set.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "common/status.h"
@@ -15,6 +17,7 @@
 #include "daemon/planner/name_finder.h"
 #include "daemon/planner/scales.h"
 #include "kernels/fp8_layout.h"
+#include "kernels/tensor_names.h"
 
 namespace rdmad {
 namespace {
@@ -27,12 +30,12 @@ class Matcher {
   absl::StatusOr<Matching> Run() && {
     MatchExactly();
     if (!unmatched_.empty()) RDMAD_RETURN_IF_ERROR(MatchUnwrapped());
-    if (!unmatched_.empty()) BorrowFromTies();
+    if (!unmatched_.empty()) RDMAD_RETURN_IF_ERROR(BorrowFromTies());
     if (!unmatched_.empty()) BorrowForEmptyShards();
     if (!unmatched_.empty()) BorrowScales();
     RDMAD_RETURN_IF_ERROR(CheckTypes());
     RDMAD_RETURN_IF_ERROR(CheckNoneMissing());
-    if (!wants_.only_compared) ListUnread();
+    if (!wants_.only_compared) result_.unread = ListUnread();
     return std::move(result_);
   }
 
@@ -107,9 +110,52 @@ class Matcher {
     ForgetMatched();
   }
 
-  void BorrowFromTies() {
-    if (wants_.aliases.empty()) return;
-    Borrow<absl::string_view>([&](uint32_t want) { return absl::string_view(TieOf(want)); });
+  absl::Status BorrowFromTies() {
+    if (wants_.aliases.empty()) return absl::OkStatus();
+    const auto own_weights = FindOwnWeights();
+    Borrow<absl::string_view>([&](uint32_t want) -> std::optional<absl::string_view> {
+      if (own_weights.contains(NameOf(want))) return std::nullopt;
+      return TieOf(want);
+    });
+    if (wants_.skip_missing) return absl::OkStatus();
+    for (const uint32_t want : unmatched_) {
+      if (const auto own = own_weights.find(NameOf(want)); own != own_weights.end()) {
+        return ExplainUntied(own->first, own->second);
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  // A module that was wrapped, pruned or reparametrised for training has a weight of its own, under
+  // a name such as "lm_head.0.weight" or "lm_head.weight_orig". Its twin's would be wrong
+  // (CURRENT). Returns one such name, which nothing reads, for each tied weight that the version
+  // lacks.
+  absl::flat_hash_map<absl::string_view, absl::string_view> FindOwnWeights() const {
+    absl::flat_hash_set<absl::string_view> ties;
+    for (uint32_t want = 0; want < wants_.shards.size(); ++want) {
+      if (result_.tensors[want]) ties.insert(TieOf(want));
+    }
+    absl::flat_hash_map<std::string, absl::string_view> lacking;  // By module.
+    for (const uint32_t want : unmatched_) {
+      if (ties.contains(TieOf(want)) && LastWord(NameOf(want)) == "weight") {
+        lacking.emplace(ModulePath(Unwrapped(NameOf(want))), NameOf(want));
+      }
+    }
+    absl::flat_hash_map<absl::string_view, absl::string_view> found;
+    if (lacking.empty()) return found;
+    for (const absl::string_view held : ListUnread()) {
+      const std::string plain = Unwrapped(held);
+      const auto ends_with = std::bind_front(absl::EndsWith, plain);
+      if (std::ranges::any_of(kScaleSuffixes, ends_with)) continue;
+      // Each module on the way to its last "weight".
+      const size_t weight = plain.rfind("weight");
+      if (weight == std::string::npos) continue;
+      for (size_t dot = plain.find('.'); dot < weight; dot = plain.find('.', dot + 1)) {
+        const auto wanted = lacking.find(absl::string_view(plain).substr(0, dot + 1));
+        if (wanted != lacking.end()) found.try_emplace(wanted->second, held);
+      }
+    }
+    return found;
   }
 
   // A rank that holds none of two tensors cannot see whether they are tied. If they are cut alike
@@ -172,17 +218,19 @@ class Matcher {
     return ExplainMissing(manifest_, missing);
   }
 
-  void ListUnread() {
+  std::vector<absl::string_view> ListUnread() const {
     std::vector<bool> is_read(manifest_.tensors().size());
     for (const std::optional<uint32_t>& tensor : result_.tensors) {
       if (tensor) is_read[*tensor] = true;
     }
+    std::vector<absl::string_view> unread;
     for (size_t i = 0; i < is_read.size(); ++i) {
-      if (!is_read[i]) result_.unread.emplace_back(manifest_.tensors()[i].spec->name);
+      if (!is_read[i]) unread.emplace_back(manifest_.tensors()[i].spec->name);
     }
     for (const auto& [alias, target] : manifest_.aliases()) {
-      if (!is_read[*manifest_.Find(alias)]) result_.unread.emplace_back(alias);
+      if (!is_read[*manifest_.Find(alias)]) unread.emplace_back(alias);
     }
+    return unread;
   }
 
   const Manifest& manifest_;

@@ -62,10 +62,12 @@ std::optional<std::string> AdviseOnAdapters(NameList held, NameList missing) {
   const auto held_peft = QuoteFirst(held, IsPeftName);
   const auto wanted_peft = QuoteFirst(missing, IsPeftName);
   if (held_peft && !wanted_peft) {
-    return absl::StrCat("It has a PEFT model's names, such as ", *held_peft,
-                        ". Merge the adapters for the push: call merge_adapter(), push the names "
-                        "less 'base_model.model.' and '.base_layer', leaving out the lora_ "
-                        "tensors, and call unmerge_adapter()");
+    return absl::StrCat(
+        "It has a PEFT model's names, such as ", *held_peft,
+        ". Merge the adapters for the push: call merge_adapter(), push the names "
+        "less 'base_model.model.' and '.base_layer', leaving out the lora_ "
+        "tensors, and call unmerge_adapter(). Push any "
+        "'X.modules_to_save.ADAPTER.weight' as 'X.weight', without its original_module");
   }
   if (wanted_peft && !held_peft) {
     return "The destination is a PEFT model, and the version is not. Pull into the plain model "
@@ -154,6 +156,13 @@ std::string SuggestNames(NameList held, absl::string_view missing) {
 absl::Status ExplainWrongType(const TensorSpec& held, const TensorSpec& wanted) {
   return InvalidArgument("tensor %s is %s, but it was asked for as %s; %s", Quote(wanted.name),
                          held.DescribeType(), wanted.DescribeType(), AdviseOnType(held, wanted));
+}
+
+absl::Status ExplainUntied(absl::string_view wanted, absl::string_view held) {
+  return NotFound(
+      "it has no tensor %s, and its %s shows that the weight is not its tied twin's. Push the "
+      "weight that the module computes with under that name, and untie the destination",
+      Quote(wanted), Quote(held));
 }
 
 absl::Status ExplainMissing(const Manifest& manifest, absl::Span<const absl::string_view> missing) {

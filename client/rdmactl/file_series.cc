@@ -32,8 +32,7 @@ absl::Status CheckSeries(const std::string& example, int total, const std::set<i
   if (absent - first >= total) return absl::OkStatus();
   return NotFound(
       "it has only %d of a series of %d files, and lacks number %d beside %s; get the rest, or "
-      "name "
-      "one file",
+      "name one file",
       numbers.size(), total, absent, Quote(example));
 }
 

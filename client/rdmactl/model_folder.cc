@@ -21,6 +21,7 @@ using FileNames = std::set<std::string>;
 
 constexpr absl::string_view kIndexSuffix = ".safetensors.index.json";
 constexpr const char* kSingleFile = "model.safetensors";
+constexpr const char* kPickledAdapter = "adapter_model.bin";
 constexpr const char* kUsualStem = "model";
 
 // A model that is named by one file: its index, or model.safetensors.
@@ -34,7 +35,8 @@ struct NamedModel {
 bool IsMistralCopy(absl::string_view stem) { return absl::StartsWith(stem, "consolidated"); }
 
 bool IsAdapterFile(absl::string_view stem) {
-  return stem == "adapter_model" || stem == "adapters" || stem == "pytorch_lora_weights";
+  return stem == "adapter_model" || stem == "adapters" || stem == "pytorch_lora_weights" ||
+         stem == kPickledAdapter;
 }
 
 // Hidden files are left out: "._model.safetensors", for one, is a Mac's note about another file.
@@ -57,8 +59,7 @@ absl::Status TwoModels(const std::string& one, const std::string& other) {
       IsAdapterFile(FileName::Parse(one).stem) != IsAdapterFile(FileName::Parse(other).stem);
   return InvalidArgument(
       "it holds two candidate models, %s and %s. To choose one, give the path of its file or of "
-      "its "
-      "index in place of the folder's, or move the other away%s",
+      "its index in place of the folder's, or move the other away%s",
       Quote(one), Quote(other),
       adapter ? ". To push a model with its adapter, merge them and save the result first" : "");
 }
@@ -152,6 +153,13 @@ absl::StatusOr<Selection> SelectFiles(const fs::path& folder, const FileNames& f
   return all;
 }
 
+// PEFT saves an adapter so with safe_serialization=False, and transformers applies it all the same.
+bool HasPickledAdapter(const fs::path& folder, const Selection& selection) {
+  std::error_code ignored;
+  return !IsAdapterFile(FileName::Parse(selection.begin()->first).stem) &&
+         fs::exists(folder / kPickledAdapter, ignored);
+}
+
 }  // namespace
 
 absl::StatusOr<Selection> ReadIndex(const fs::path& path) {
@@ -188,6 +196,9 @@ absl::StatusOr<ModelFiles> FindModelFiles(const fs::path& folder) {
   RDMAD_ASSIGN_OR_RETURN(const FileNames files, ListNames(folder, kSafetensorsSuffix));
   RDMAD_ASSIGN_OR_RETURN(std::vector<NamedModel> named, ListNamedModels(folder, files));
   absl::StatusOr<Selection> selection = SelectFiles(folder, files, std::move(named));
+  if (selection.ok() && HasPickledAdapter(folder, *selection)) {
+    selection = TwoModels(selection->begin()->first, kPickledAdapter);
+  }
   if (!selection.ok()) return WithContext(selection.status(), "folder " + Quote(folder.string()));
   ModelFiles found = {*std::move(selection)};
   for (const std::string& name : files) {

@@ -55,6 +55,7 @@ def folder(tmp_path):
         (lambda at: shards(at, OLD, "ema"), lambda at: shards(at, NEW)),
         (lambda at: single(at, tensors(0, "x"), "adapter_model"), lambda at: shards(at, NEW)),
         (lambda at: single(at, OLD), lambda at: single(at, NEW, "adapter_model")),
+        (lambda at: (at / "adapter_model.bin").touch(), lambda at: single(at, NEW)),
         (
             lambda at: single(at, OLD, "shard-00001-model-00001-of-00001"),
             lambda at: single(at, NEW),
@@ -72,6 +73,7 @@ def folder(tmp_path):
         "two_indexes",
         "shards_and_an_adapter",
         "a_file_and_an_adapter",
+        "a_file_and_a_pickled_adapter",
         "a_file_over_ranks",
         "mistrals_and_unindexed_shards",
     ],

@@ -111,7 +111,7 @@ absl::Status ClientState::Close(absl::Duration timeout, bool failed) {
   std::unique_lock lock(mutex_);
   const std::shared_ptr<Connection> connection = std::move(connection_);
   const std::vector<std::shared_ptr<PendingCommit>> commits = std::exchange(commits_, {});
-  const bool took_part = !histories_.empty();
+  const std::map<std::string, KeptHistory> histories = std::exchange(histories_, {});
   lock.unlock();
 
   absl::Status first_failure;
@@ -121,13 +121,23 @@ absl::Status ClientState::Close(absl::Duration timeout, bool failed) {
     commit->Abandon(WithAdvice(outcome, "The client was closed, which aborts it"));
     first_failure.Update(commit->Wait(absl::ZeroDuration()));
   }
-  if (connection != nullptr && took_part) {
-    v1::LeaveRequest request;
-    request.set_session(connection->session());
-    request.set_failed(failed);
-    connection->Call<v1::LeaveResponse>(request).IgnoreError();
-  }
+  if (connection != nullptr && !histories.empty()) Leave(*connection, histories, failed);
   return first_failure;
+}
+
+void ClientState::Leave(Connection& connection, const std::map<std::string, KeptHistory>& histories,
+                        bool failed) const {
+  v1::LeaveRequest request;
+  request.set_session(connection.session());
+  request.set_failed(failed);
+  for (const auto& [model, kept] : histories) {
+    if (const std::optional<uint64_t> life = kept.history->OnClosed())
+      request.add_kept_lives(*life);
+  }
+  if (!failed && !request.kept_lives().empty()) {
+    request.set_keeper(ProcessHistory::OfThisProcess().KeeperAt(options_.socket).value_or(0));
+  }
+  connection.Call<v1::LeaveResponse>(request).IgnoreError();
 }
 
 }  // namespace rdmad::internal

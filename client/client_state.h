@@ -58,6 +58,9 @@ class ClientState : public ProcessBound {
     uint64_t last_used = 0;
   };
 
+  void Leave(Connection& connection, const std::map<std::string, KeptHistory>& histories,
+             bool failed) const;
+
   const ConnectOptions options_;
   std::mutex mutex_;
   std::shared_ptr<Connection> connection_;  // Null once closed.

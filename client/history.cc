@@ -24,6 +24,16 @@ ProcessHistory& ProcessHistory::OfThisProcess() {
   return current.compare_exchange_strong(seen, fresh.get()) ? *fresh.release() : *seen;
 }
 
+absl::StatusOr<uint64_t> ProcessHistory::KeeperAt(const std::string& socket) {
+  const std::scoped_lock lock(keepers_mutex_);
+  std::erase_if(keepers_, [](const auto& entry) { return entry.second->lost(); });
+  if (!keepers_.contains(socket)) {
+    RDMAD_ASSIGN_OR_RETURN(std::shared_ptr<Connection> keeper, Connection::Open(socket));
+    keepers_[socket] = std::move(keeper);
+  }
+  return keepers_[socket]->session();
+}
+
 ProcessHistory::Model& ProcessHistory::Use(const v1::ModelName& name) {
   if (models_.size() >= 2 * kModelsInHistory) {
     std::erase_if(models_, [this](const auto& entry) {
@@ -62,7 +72,9 @@ v1::History ModelHistory::AsReader() const {
 
 void ModelHistory::OnPushBegun(const v1::BeginPushResponse& begun) {
   const std::scoped_lock lock(process_.mutex_);
-  pushed_life_ = process_.Use(name_).pushed_life = begun.life();
+  ProcessHistory::Model& model = process_.Use(name_);
+  pushed_life_ = model.pushed_life = begun.life();
+  model.resumed_life = model.left_life == begun.life() ? begun.life() : 0;
   pushed_run_ = begun.run();
   process_.AddLife(name_, begun.life());
 }
@@ -72,11 +84,23 @@ void ModelHistory::OnStaged(const v1::Staged& staged) {
   process_.AddLife(name_, staged.life());
 }
 
+void ModelHistory::OnPinned(const v1::PinResponse& pin) {
+  const std::scoped_lock lock(process_.mutex_);
+  process_.AddLife(name_, pin.life());
+}
+
 void ModelHistory::OnInstalled(const std::string& run, uint64_t version, uint64_t sequence) {
   const std::scoped_lock lock(process_.mutex_);
   installed_.emplace().set_run(run);
   installed_->set_version(version);
   installed_->set_sequence(sequence);
+}
+
+std::optional<uint64_t> ModelHistory::OnClosed() {
+  const std::scoped_lock lock(process_.mutex_);
+  ProcessHistory::Model& model = process_.Use(name_);
+  if (pushed_life_ != 0) model.left_life = pushed_life_;
+  return model.resumed_life != 0 ? std::optional(model.resumed_life) : std::nullopt;
 }
 
 }  // namespace rdmad::internal

@@ -5,12 +5,14 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "client/connection.h"
 #include "rdmad/v1/daemon.pb.h"
 
 namespace rdmad::internal {
@@ -25,11 +27,16 @@ class ProcessHistory {
 
   uint64_t id() const { return id_; }
 
+  // A session with that daemon that lasts until this process ends.
+  absl::StatusOr<uint64_t> KeeperAt(const std::string& socket);
+
  private:
   friend class ModelHistory;
 
   struct Model {
     uint64_t pushed_life = 0;
+    uint64_t left_life = 0;       // It has closed a client that pushed in this,
+    uint64_t resumed_life = 0;    // and has then pushed in this again.
     std::vector<uint64_t> lives;  // Pushed or read, oldest first.
     uint64_t last_used = 0;
   };
@@ -42,6 +49,8 @@ class ProcessHistory {
   std::mutex mutex_;
   std::map<std::pair<std::string, std::string>, Model> models_;
   uint64_t uses_ = 0;
+  std::mutex keepers_mutex_;
+  std::map<std::string, std::shared_ptr<Connection>> keepers_;
 };
 
 // One client's, with one model. Thread-safe.
@@ -57,7 +66,11 @@ class ModelHistory {
 
   void OnPushBegun(const v1::BeginPushResponse& begun);
   void OnStaged(const v1::Staged& staged);
+  void OnPinned(const v1::PinResponse& pin);
   void OnInstalled(const std::string& run, uint64_t version, uint64_t sequence);
+
+  // Returns the life that this process will be back for, if it is one that connects for each push.
+  std::optional<uint64_t> OnClosed();
 
  private:
   ProcessHistory& process_;  // Its mutex guards the rest too.

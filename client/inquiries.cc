@@ -82,6 +82,7 @@ absl::StatusOr<Pinned> PinVersion(ClientState& client, const std::string& model,
   request.set_session(connection->session());
   RDMAD_ASSIGN_OR_RETURN(auto pin,
                          AwaitVersion<v1::PinResponse>(*connection, request, options.timeout));
+  history->OnPinned(pin);
   return Pinned{std::move(connection), std::move(pin)};
 }
 
@@ -126,7 +127,9 @@ absl::StatusOr<std::vector<ReaderInfo>> ListReaders(ClientState& client, const s
 absl::Status WaitInstalled(ClientState& client, const std::string& model, uint64_t version,
                            const WaitInstalledOptions& options) {
   v1::WaitInstalledRequest request;
-  RDMAD_ASSIGN_OR_RETURN(*request.mutable_name(), NameModel(client.options().name_space, model));
+  RDMAD_ASSIGN_OR_RETURN(const auto history, client.HistoryOf(model));
+  *request.mutable_name() = history->name();
+  *request.mutable_trainer() = history->AsTrainer();
   request.set_version(version);
   RDMAD_ASSIGN_OR_RETURN(const std::optional<std::string> run, ChooseRun(options.run));
   if (run) request.set_run(*run);

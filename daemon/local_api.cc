@@ -145,7 +145,10 @@ absl::StatusOr<InstallQuery> ParseInstallQuery(const v1::WaitInstalledRequest& r
   RDMAD_ASSIGN_OR_RETURN(query.model, ParseModel(request.name()));
   RDMAD_ASSIGN_OR_RETURN(query.timeout, ParseTimeout(request.timeout_seconds()));
   RDMAD_RETURN_IF_ERROR(CheckRun(request.run()));
+  RDMAD_RETURN_IF_ERROR(CheckRun(request.trainer().run()));
+  if (request.trainer().has_run()) query.run = request.trainer().run();
   if (request.has_run()) query.run = request.run();
+  query.pushed_life = request.trainer().life();
   for (const std::string& group : query.groups)
     RDMAD_RETURN_IF_ERROR(CheckName("group name", group));
   if (!query.groups.empty() && query.count > query.groups.size()) {
@@ -278,9 +281,8 @@ void Serve(const NodeContext& node, const v1::WaitInstalledRequest& request,
 
 void Serve(const NodeContext& node, const v1::LeaveRequest& request,
            Reply<v1::LeaveResponse> reply) {
-  const SessionId session{request.session()};
-  node.scheduler.Send(&Scheduler::OnLeft, session);
-  node.roster.Send(&Roster::Leave, session, request.failed(), std::move(reply));
+  node.scheduler.Send(&Scheduler::OnLeft, SessionId{request.session()});
+  node.roster.Send(&Roster::Leave, request, std::move(reply));
 }
 
 void Serve(const NodeContext& node, const v1::RemoveRequest& request,

@@ -10,12 +10,13 @@
 namespace rdmad {
 namespace {
 
-// With a number, that is whichever version `ls` shows under it.
+// With a number, that is the latest version under it. A pin may have kept an earlier run's.
 std::vector<const wire::Version*> Select(const wire::Model& record,
                                          std::optional<uint64_t> number) {
   std::vector<const wire::Version*> selected;
   for (const wire::Version& version : record.versions()) {
-    if (!number || version.number() == *number) selected.push_back(&version);
+    if (!number) selected.push_back(&version);
+    if (number == version.number()) selected = {&version};
   }
   return selected;
 }

@@ -29,7 +29,7 @@ class Lives {
   std::optional<wire::Life> Find(uint64_t id) const;
   std::vector<wire::Life> List() const;
 
-  // Its connected ranks.
+  // Its ranks that are connected, or resting.
   std::vector<Trainer> TrainersOf(const wire::Life& life) const;
 
   // Whether it may push again. One that has lost a rank may not, whoever else is still connected.

@@ -161,10 +161,13 @@ absl::Status CheckNotFenced(const wire::Model& record, const std::string& run) {
 absl::Status CheckNotFenced(const wire::Model& record, const wire::Life& life) {
   RDMAD_RETURN_IF_ERROR(CheckNotFenced(record, life.run()));
   if (!life.fenced()) return absl::OkStatus();
+  if (!life.has_death()) {
+    return FailedPrecondition("this trainer is fenced, because a push was forced over it; stop it");
+  }
   return FailedPrecondition(
-      "this trainer is fenced, because %s; stop it, or restart all of its ranks together",
-      life.has_death() ? "one of its ranks died and another trainer has started since"
-                       : "a push was forced over it");
+      "this trainer is fenced, because one of its ranks died and another trainer has started "
+      "since; restart all of its ranks together. To replace single ranks, give the run a label "
+      "(RDMAD_RUN)");
 }
 
 absl::Status CheckMayPush(const wire::Model& record, const std::string& run, uint64_t version) {

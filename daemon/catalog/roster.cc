@@ -28,10 +28,19 @@ void Roster::OnSessionClosed(SessionId session) {
 void Roster::AddTrainer(SessionId session, const ModelKey& model, const Trainer& trainer,
                         Reply<void> reply) {
   if (!sessions_.contains(session)) return reply(NoSuchSession());
-  std::map<int, Trainer>& trainers = models_[model].clients[session].trainers;
+  auto& clients = models_[model].clients;
+  std::map<int, Trainer>& trainers = clients[session].trainers;
   const uint64_t life = trainer.entry.life();
   std::erase_if(trainers, [life](const auto& other) { return other.second.entry.life() != life; });
   const bool is_new = trainers.insert_or_assign(trainer.entry.rank(), trainer).second;
+  if (is_new) {
+    for (Client& client : std::views::values(clients)) {
+      std::erase_if(client.trainers, [&](const auto& other) {
+        const wire::Roster::Trainer& entry = other.second.entry;
+        return entry.resting() && entry.process() == trainer.entry.process();
+      });
+    }
+  }
   if (is_new || reply.pending()) Announce(model, std::move(reply));
 }
 
@@ -49,7 +58,8 @@ void Roster::AddReader(SessionId session, const ModelKey& model, uint64_t life, 
   Announce(model);
 }
 
-void Roster::Leave(SessionId session, bool failed, Reply<v1::LeaveResponse> reply) {
+void Roster::Leave(const v1::LeaveRequest& request, Reply<v1::LeaveResponse> reply) {
+  const SessionId session{request.session()};
   const auto open = sessions_.find(session);
   if (open == sessions_.end()) return reply(NoSuchSession());
   const auto answer = [this, session] {
@@ -57,7 +67,8 @@ void Roster::Leave(SessionId session, bool failed, Reply<v1::LeaveResponse> repl
     if (leaving != sessions_.end()) leaving->second.reply(v1::LeaveResponse());
   };
   open->second = {std::move(reply), After(kLeavePatience, answer)};
-  const std::vector<ModelKey> changed = Drop(session, /*died=*/failed);
+  if (!request.failed() && sessions_.contains(SessionId{request.keeper()})) Rest(request);
+  const std::vector<ModelKey> changed = Drop(session, /*died=*/request.failed());
   std::vector<Reply<bool>> known =
       Gather(changed.size(), Then<std::vector<bool>>([answer](const auto&) { answer(); }));
   for (size_t i = 0; i < changed.size(); ++i) {
@@ -87,6 +98,20 @@ void Roster::OnModelChanged(const ModelView& view) {
 void Roster::AnnounceAgain() {
   const auto keys = std::views::keys(models_);
   for (const ModelKey& key : std::vector(keys.begin(), keys.end())) Announce(key);
+}
+
+// The end of the keeper is no death, since the trainer has closed its client.
+void Roster::Rest(const v1::LeaveRequest& request) {
+  const std::set<uint64_t> kept(request.kept_lives().begin(), request.kept_lives().end());
+  for (Model& model : std::views::values(models_)) {
+    const auto client = model.clients.find(SessionId{request.session()});
+    if (client == model.clients.end()) continue;
+    for (auto [rank, trainer] : client->second.trainers) {
+      if (!std::exchange(trainer.mortal, false) || !kept.contains(trainer.entry.life())) continue;
+      trainer.entry.set_resting(true);
+      model.clients[SessionId{request.keeper()}].trainers[rank] = std::move(trainer);
+    }
+  }
 }
 
 // Returns the models that it took part in.

@@ -36,7 +36,7 @@ class Roster final : public Actor {
   void AddReader(SessionId session, const ModelKey& model, uint64_t life, uint64_t sequence);
 
   // Answers once other nodes can know, or after a moment.
-  void Leave(SessionId session, bool failed, Reply<v1::LeaveResponse> reply);
+  void Leave(const v1::LeaveRequest& request, Reply<v1::LeaveResponse> reply);
 
   void OnModelChanged(const ModelView& view);
   void AnnounceAgain();
@@ -56,6 +56,7 @@ class Roster final : public Actor {
     Timer patience;
   };
 
+  void Rest(const v1::LeaveRequest& request);
   std::vector<ModelKey> Drop(SessionId session, bool died);
   void Tell(const ModelKey& key, const wire::Life& news);
   void Record(const ModelKey& key, uint64_t ticket);

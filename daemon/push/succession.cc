@@ -79,6 +79,13 @@ class Succession {
     return bound ? std::optional(trainer_.run()) : std::nullopt;
   }
 
+  // A trainer that rests between two pushes is alive to others, but may itself start again.
+  bool IsAlive(const wire::Life& life) const {
+    const auto is_resting = [](const Lives::Trainer& rank) { return rank.entry.resting(); };
+    return lives_.IsAlive(life) &&
+           (&life != own_ || !std::ranges::all_of(lives_.TrainersOf(life), is_resting));
+  }
+
   bool IsSurelyOurJob(const wire::Life& life) const {
     return !trainer_.job().empty() && trainer_.job() == life.job();
   }
@@ -107,7 +114,7 @@ class Succession {
 
   const wire::Life* FindLifeToJoin() const {
     const bool may_return = own_ != nullptr && Suits(*own_) && MayBeOurJob(*own_);
-    if (may_return && lives_.IsAlive(*own_)) return own_;
+    if (may_return && IsAlive(*own_)) return own_;
     for (const Test test : {&Succession::IsSharedPublication, &Succession::IsOurLiveJob,
                             &Succession::AwaitsThisPush, &Succession::AwaitsThisRank}) {
       if (const wire::Life* life = FindLatest(test)) return life;
@@ -124,29 +131,19 @@ class Succession {
 
   bool IsSharedPublication(const wire::Life& life) const { return labelled() && life.publisher(); }
 
-  bool IsOurLiveJob(const wire::Life& life) const {
-    return IsSurelyOurJob(life) && lives_.IsAlive(life);
-  }
+  bool IsOurLiveJob(const wire::Life& life) const { return IsSurelyOurJob(life) && IsAlive(life); }
 
   bool AwaitsThisPush(const wire::Life& life) const {
     return AwaitsThisRank(life) && life.first_version() == NextIn(life).version();
   }
 
-  // After a life's first commit, a new process for one of its ranks is of the next life. The
-  // exceptions are where the job itself says otherwise: by a label, or by trying again the very
-  // number that a rank's loss aborted.
+  // Once a life has committed, or lost a rank, a new process for one of its ranks is of the next
+  // life, unless a label says otherwise. It may well have started from an older checkpoint.
   bool AwaitsThisRank(const wire::Life& life) const {
     if (claim_.world_size == 1 || !MayBeOurJob(life)) return false;
     const std::vector<Lives::Trainer> trainers = lives_.TrainersOf(life);
     if (trainers.empty() || HasThisRank(trainers)) return false;
-    return IsGathering(life) || labelled() || IsRetry(life);
-  }
-
-  bool IsRetry(const wire::Life& life) const {
-    wire::Attempt last = NextIn(life);
-    if (last.serial() == 0 || !GoesForwards()) return false;
-    last.set_serial(last.serial() - 1);
-    return absl::IsAborted(OutcomeOf(record_, last).value_or(absl::OkStatus()));
+    return IsGathering(life) || labelled();
   }
 
   static bool IsGathering(const wire::Life& life) {
@@ -173,7 +170,7 @@ class Succession {
   // Another loop that is alive. Should two ever be, the earlier one goes on.
   const wire::Life* FindRival(const wire::Life* joined) const {
     for (const wire::Life& life : listed_) {
-      if (!IsLoop(life) || !lives_.IsAlive(life)) continue;
+      if (!IsLoop(life) || !IsAlive(life)) continue;
       if (&life == joined) return nullptr;
       if (&life != own_) return &life;
     }
@@ -217,7 +214,7 @@ class Succession {
     if (labelled() || (MeansCurrentRun() && GoesForwards())) return nullptr;
     // A process may leave its own label behind, but not go back on its own numbers.
     const auto alive = std::ranges::find_if(listed_, [this](const wire::Life& life) {
-      return lives_.IsAlive(life) && (&life != own_ || MeansCurrentRun());
+      return IsAlive(life) && (&life != own_ || MeansCurrentRun());
     });
     return alive == listed_.end() ? nullptr : &*alive;
   }

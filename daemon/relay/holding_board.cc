@@ -19,11 +19,6 @@ constexpr absl::Duration kCopiesDelay = absl::Milliseconds(2);
 HoldingBoard::HoldingBoard(const NodeContext& context, const StagingCache& cache)
     : Activity(context.scheduler.mailbox()), context_(context), cache_(cache) {}
 
-void HoldingBoard::OnCopiesChanged(const ModelKey& key) {
-  std::optional<Timer>& due = models_[key].due;
-  if (!due) due = After(kCopiesDelay, [this, key] { Announce(key); });
-}
-
 HoldingBoard::Reader& HoldingBoard::Seated(const ModelKey& key, const Stage::Reader& reader) {
   Reader& seated = models_[key].connected[{reader.session, reader.group, reader.rank}];
   seated.entry.set_client(reader.client);
@@ -38,11 +33,9 @@ void HoldingBoard::OnInstalled(const Stage& stage) {
   const FoundVersion* found = stage.staged();
   if (found == nullptr) return;
   const Stage::Reader& who = stage.reader();
-  // A client that pulls first and then joins a group, or the reverse, is still one reader.
+  // A client that has moved to another group, or into or out of one, is still one reader.
   std::erase_if(models_[found->model].connected, [&](const auto& entry) {
-    const auto& [session, group, rank] = entry.first;
-    return session == who.session && group.empty() != who.group.empty() &&
-           entry.second.sequence != 0;
+    return std::get<SessionId>(entry.first) == who.session && entry.second.open_requests == 0;
   });
   Reader& reader = Seated(found->model, who);
   reader.sequence = found->version.sequence();
@@ -53,19 +46,27 @@ void HoldingBoard::OnInstalled(const Stage& stage) {
   Announce(found->model);
 }
 
-void HoldingBoard::OnSubscribed(const ModelKey& key, const Stage::Reader& reader) {
-  Seated(key, reader);
-  Announce(key);
+void HoldingBoard::OnOpened(uint64_t request, const ModelKey& key, const Stage::Reader& reader) {
+  open_requests_[{reader.session, request}] = {key, {reader.session, reader.group, reader.rank}};
+  Reader& seated = Seated(key, reader);
+  ++seated.open_requests;
+  // The usual pull changes nothing here.
+  if (seated.sequence == 0) AnnounceSoon(key);
 }
 
-void HoldingBoard::OnUnsubscribed(const ModelKey& key, const Stage::Reader& reader) {
-  if (Seated(key, reader).sequence == 0) {
-    models_[key].connected.erase({reader.session, reader.group, reader.rank});
-  }
+void HoldingBoard::OnReleased(SessionId session, uint64_t request) {
+  const auto released = open_requests_.extract({session, request});
+  if (!released) return;
+  const auto& [key, seat] = released.mapped();
+  std::map<Seat, Reader>& connected = models_.at(key).connected;
+  Reader& seated = connected.at(seat);
+  if (--seated.open_requests > 0 || seated.sequence != 0) return;
+  connected.erase(seat);
   Announce(key);
 }
 
 void HoldingBoard::OnSessionClosed(SessionId session) {
+  std::erase_if(open_requests_, [&](const auto& open) { return open.first.first == session; });
   std::vector<ModelKey> changed;
   for (auto& [key, model] : models_) {
     auto seat = model.connected.lower_bound({session, "", 0});
@@ -91,14 +92,18 @@ void HoldingBoard::OnModelChanged(const ModelView& view) {
   const auto is_retired = [&](const wire::Holding::Reader& reader) {
     return FindVersion(*view.record, VersionId{reader.version_id()}) == nullptr;
   };
-  // Once the model is removed, a client that stays connected must not keep its key alive (BOUNDED).
-  const auto is_removed = [&](const auto& entry) {
-    const uint64_t sequence = entry.second.sequence;
-    return sequence != 0 && sequence <= view.record->removed_through();
-  };
-  const size_t dropped = std::erase_if(model->second.connected, is_removed) +
-                         std::erase_if(model->second.departed, is_retired);
-  if (dropped > 0) Announce(view.key);
+  size_t changes = std::erase_if(model->second.departed, is_retired);
+  for (Reader& reader : std::views::values(model->second.connected)) {
+    if (reader.sequence == 0 || reader.sequence > view.record->removed_through()) continue;
+    reader.sequence = 0;
+    reader.entry.clear_version_id();
+    ++changes;
+  }
+  // Once the model is removed, an idle client must not keep its key alive (BOUNDED).
+  std::erase_if(model->second.connected, [](const auto& entry) {
+    return entry.second.sequence == 0 && entry.second.open_requests == 0;
+  });
+  if (changes > 0) Announce(view.key);
 }
 
 void HoldingBoard::AnnounceAgain() {
@@ -126,6 +131,11 @@ void HoldingBoard::Report(StatusReport& report) const {
                                     return v.sequence() > stalest.sequence;
                                   }));
   }
+}
+
+void HoldingBoard::AnnounceSoon(const ModelKey& key) {
+  std::optional<Timer>& due = models_[key].due;
+  if (!due) due = After(kCopiesDelay, [this, key] { Announce(key); });
 }
 
 void HoldingBoard::Announce(const ModelKey& key) {

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <tuple>
+#include <utility>
 
 #include "daemon/session.h"
 #include "daemon/status_report.h"
@@ -18,12 +19,13 @@ class HoldingBoard final : private Activity {
  public:
   HoldingBoard(const NodeContext& context, const StagingCache& cache);
 
-  void OnCopiesChanged(const ModelKey& key);
+  void OnCopiesChanged(const ModelKey& key) { AnnounceSoon(key); }
   void OnInstalled(const Stage& stage);
 
-  // A subscriber is listed from the start. It goes with its subscription, unless it has installed.
-  void OnSubscribed(const ModelKey& key, const Stage::Reader& reader);
-  void OnUnsubscribed(const ModelKey& key, const Stage::Reader& reader);
+  // A reader is listed from the start of a subscription or a stage, and goes with the last of those
+  // unless it has installed.
+  void OnOpened(uint64_t request, const ModelKey& key, const Stage::Reader& reader);
+  void OnReleased(SessionId session, uint64_t request);
   void OnSessionClosed(SessionId session);
   void OnModelChanged(const ModelView& view);
 
@@ -37,6 +39,7 @@ class HoldingBoard final : private Activity {
   struct Reader {
     wire::Holding::Reader entry;
     uint64_t sequence = 0;  // Of the version that it has installed, or zero.
+    int open_requests = 0;
   };
   using Seat = std::tuple<SessionId, std::string, int>;  // With a group and a rank in it.
   struct Model {
@@ -47,11 +50,13 @@ class HoldingBoard final : private Activity {
   };
 
   Reader& Seated(const ModelKey& key, const Stage::Reader& reader);
+  void AnnounceSoon(const ModelKey& key);
   void Announce(const ModelKey& key);
 
   const NodeContext& context_;
   const StagingCache& cache_;
   std::map<ModelKey, Model> models_;
+  std::map<std::pair<SessionId, uint64_t>, std::pair<ModelKey, Seat>> open_requests_;
   std::map<ModelKey, ModelRecord> records_;  // Of the models that have versions.
 };
 

@@ -9,6 +9,7 @@
 #include "common/text.h"
 #include "common/units.h"
 #include "daemon/catalog/catalog.h"
+#include "daemon/catalog/lives.h"
 #include "daemon/limits.h"
 #include "daemon/listing.h"
 
@@ -79,6 +80,17 @@ std::string ExplainWait(const InstallQuery& query, const std::string& run,
                          late.empty() ? "no other is connected" : ListSome(late, kLateListed));
 }
 
+// Whether what the replicas serve is an earlier job's than the caller's (CURRENT). A driver may ask
+// before its trainer has pushed at all, or just after that has made its last push and ended.
+bool MeansNextRun(const InstallQuery& query, const ModelView& view) {
+  const Lives lives(view);
+  const std::vector<wire::Life> listed = lives.List();
+  if (query.run || listed.empty()) return false;
+  const wire::Life& last = listed.back();
+  if (last.id() == query.pushed_life || !IsLoop(last) || lives.IsAlive(last)) return false;
+  return last.has_death() || query.version < view.record->highest();
+}
+
 }  // namespace
 
 InstallWatch::InstallWatch(const NodeContext& context, InstallQuery query,
@@ -108,7 +120,12 @@ void InstallWatch::OnView(const absl::StatusOr<ModelView>& view) {
   const std::string run = query_.run.value_or(record.runs().empty() ? "" : *record.runs().rbegin());
   if (const absl::Status open = CheckMayFollow(record, run); !open.ok()) return OnError(open);
   // Until the catalog has settled, a late reader may be missing from it.
-  if (view->members->settled) {
+  if (view->members->settled && MeansNextRun(query_, *view)) {
+    waiting_for_ = absl::StrCat(
+        "its trainer has gone, so this waits for the next run. To ask "
+        "about the old one, give run=",
+        Quote(run));
+  } else if (view->members->settled) {
     waiting_for_ = ExplainWait(query_, run, ListReaders(*view, context_.WallMicros()));
     if (waiting_for_.empty()) return done_(v1::WaitInstalledResponse());
   } else if (!view->catalog.ok()) {

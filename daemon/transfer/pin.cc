@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "daemon/catalog/catalog.h"
+#include "daemon/catalog/roster.h"
 #include "daemon/limits.h"
 
 namespace rdmad {
@@ -20,11 +21,12 @@ void Unpin(const NodeContext& context, const ModelKey& model, uint64_t id) {
 
 }  // namespace
 
-Pinning::Pinning(const NodeContext& context, std::set<uint64_t>& live, const VersionQuery& query,
-                 Reply<v1::PinResponse> done)
+Pinning::Pinning(const NodeContext& context, std::set<uint64_t>& live, SessionId session,
+                 const VersionQuery& query, Reply<v1::PinResponse> done)
     : Activity(context.scheduler.mailbox()),
       context_(context),
       live_(live),
+      session_(session),
       query_(query),
       id_(runtime().Random()),
       deadline_(Now() + query.timeout),
@@ -54,6 +56,11 @@ void Pinning::Add(const FoundVersion& found) {
   v1::PinResponse response;
   response.set_run(found.version.run());
   response.set_version(found.version.number());
+  if (found.takes_part) {
+    response.set_life(found.version.life());
+    context_.roster.Send(&Roster::AddReader, session_, query_.model, found.version.life(),
+                         found.version.sequence());
+  }
   context_.catalog.Send(
       &Catalog::Update, query_.model,
       Catalog::Change([pin](wire::Model& record) { return AddPin(record, pin); }), deadline_,

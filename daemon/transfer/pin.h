@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <set>
 
+#include "daemon/session.h"
 #include "daemon/transfer/version_search.h"
 
 namespace rdmad {
@@ -12,9 +13,9 @@ namespace rdmad {
 class Pinning final : public Activity {
  public:
   // `live` lists the pins of this node, and outlives them. After `done` gets an error or a warning,
-  // this is of no use.
-  Pinning(const NodeContext& context, std::set<uint64_t>& live, const VersionQuery& query,
-          Reply<v1::PinResponse> done);
+  // this is of no use. The session counts as a reader, so the loop is not over meanwhile.
+  Pinning(const NodeContext& context, std::set<uint64_t>& live, SessionId session,
+          const VersionQuery& query, Reply<v1::PinResponse> done);
   ~Pinning() override;
 
  private:
@@ -23,6 +24,7 @@ class Pinning final : public Activity {
 
   const NodeContext& context_;
   std::set<uint64_t>& live_;
+  const SessionId session_;
   const VersionQuery query_;
   const uint64_t id_;
   const absl::Time deadline_;

@@ -41,11 +41,12 @@ void Scheduler::BeginStage(SessionId session, VersionQuery query, const ContentI
     if (reply.abandoned()) return;  // Nobody would ever release it.
     v1::StageResponse response;
     // The client may not ask again for a long while, so it is warned from what is known already.
-    if (const auto known = views_.find(query.model);
-        known != views_.end() && known->second.members->settled) {
+    if (const auto known = views_.find(query.model); known != views_.end()) {
       response.set_warning(ChooseVersion(known->second, query).value_or(VersionChoice()).warning);
     }
-    auto [id, stage] = StartStage({session, (*owner)->client, *wants, gpu}, std::move(query));
+    const Stage::Reader reader = {session, (*owner)->client, *wants, gpu};
+    auto [id, stage] = StartStage(reader, query);
+    if (!query.observer) board_.OnOpened(id, query.model, reader);
     (*owner)->stages[id] = std::move(stage);
     response.set_stage(id);
     reply(std::move(response));
@@ -81,9 +82,8 @@ void Scheduler::Release(SessionId session, uint64_t stage, std::optional<Stage::
   if (!keep) {
     stages.erase(stage);
     pins.erase(stage);
-    if (const auto ended = subscriptions.extract(stage)) {
-      board_.OnUnsubscribed(ended.mapped().model, ended.mapped().reader);
-    }
+    subscriptions.erase(stage);
+    board_.OnReleased(session, stage);
   }
   reply(v1::ReleaseResponse());
 }
@@ -107,7 +107,7 @@ void Scheduler::Subscribe(SessionId session, SubscriptionSpec spec, const Conten
       response.set_subscription(id);
       const auto& subscriptions = sessions_.at(session).subscriptions;
       if (const auto open = subscriptions.find(id); open != subscriptions.end()) {
-        board_.OnSubscribed(open->second.model, open->second.reader);
+        board_.OnOpened(id, open->second.model, open->second.reader);
         response.set_warning(open->second.subscriber->Warning());
       }
       reply(std::move(response));
@@ -173,7 +173,7 @@ void Scheduler::BeginPin(SessionId session, const VersionQuery& query,
     }
     reply(std::move(pinned));
   };
-  (*owner)->pins[id] = std::make_unique<Pinning>(context_, live_pins_, query,
+  (*owner)->pins[id] = std::make_unique<Pinning>(context_, live_pins_, session, query,
                                                  Then<v1::PinResponse>(std::move(on_done)));
 }
 

@@ -91,10 +91,7 @@ void Subscriber::Report(StatusReport& report) const {
   }
 }
 
-std::string Subscriber::Warning() const {
-  const bool is_sure = view_.members != nullptr && view_.members->settled;
-  return is_sure && newest_.ok() ? newest_->warning : "";
-}
+std::string Subscriber::Warning() const { return newest_.ok() ? newest_->warning : ""; }
 
 // A version that was lost is the newest again if its holders come back.
 VersionQuery Subscriber::QueryNewest() const {
@@ -114,7 +111,10 @@ const wire::Version* Subscriber::FindFallback(VersionId lost) const {
   VersionQuery query = QueryNewest();
   query.lost.push_back(lost);
   const wire::Version* older = ChooseVersion(view_, query).value_or(VersionChoice()).version;
-  return older != nullptr && older->sequence() > group().staged_sequence() ? older : nullptr;
+  // A subscriber on its own stays ahead of what it installed before its daemon restarted, too.
+  const uint64_t installed = grouped() ? 0 : spec_.newest.history.installed().sequence();
+  if (older == nullptr || older->sequence() < installed) return nullptr;
+  return older->sequence() > group().staged_sequence() ? older : nullptr;
 }
 
 // What is ready may be an earlier job's by now (CURRENT).

@@ -61,15 +61,18 @@ bool HasTrainerGone(const wire::Model& record, const Lives& lives) {
 }
 
 bool GoesBack(const v1::History& history, const wire::Version& version) {
-  return history.has_installed() && history.installed().run() == version.run() &&
-         history.installed().version() > version.number();
+  // After `rm`, a run's name and numbers are used again.
+  return history.installed().run() == version.run() &&
+         history.installed().version() > version.number() &&
+         history.installed().sequence() > version.sequence();
 }
 
-VersionChoice AwaitNextRun(const VersionQuery& query, const std::string& run,
-                           absl::string_view why) {
+VersionChoice AwaitNextRun(const ModelView& view, const std::string& run, absl::string_view why) {
+  // While nodes return to the catalog, a trainer that is missing may not have gone.
+  if (!view.members->settled && view.catalog.ok()) return {};
   return {.warning = absl::StrFormat(
               "%s, so this waits for the next run of model %s. To read %s, give run=%s", why,
-              Quote(query.model.model),
+              Quote(view.key.model),
               run.empty() ? "the old one" : "the old one, " + DescribeRun(run), Quote(run))};
 }
 
@@ -89,7 +92,7 @@ absl::StatusOr<VersionChoice> ChooseVersion(const ModelView& view, const Version
   const bool is_guided = !query.run && !query.id;
   if (!choice.ok() && is_guided && HasTrainerGone(record, lives)) {
     return AwaitNextRun(
-        query, *record.runs().rbegin(),
+        view, *record.runs().rbegin(),
         absl::StrCat("version ", *query.version, " is retired and its trainer has gone"));
   }
   if (!choice.ok() || choice->version == nullptr) return choice;
@@ -99,7 +102,7 @@ absl::StatusOr<VersionChoice> ChooseVersion(const ModelView& view, const Version
       std::ranges::count(query.history.lives(), version.life()) > 0 || !lives.IsOver(version);
   if (!is_guided) return choice;
   if (!choice->takes_part) {
-    return AwaitNextRun(query, version.run(),
+    return AwaitNextRun(view, version.run(),
                         absl::StrCat("version ", version.number(),
                                      " is of a job whose trainer and readers have all gone"));
   }
@@ -108,7 +111,7 @@ absl::StatusOr<VersionChoice> ChooseVersion(const ModelView& view, const Version
   if (!may_go_back && GoesBack(query.history, version) &&
       IsLoopThatHasGone(lives, version.life())) {
     return AwaitNextRun(
-        query, version.run(),
+        view, version.run(),
         absl::StrCat("version ", version.number(), " is older than version ",
                      query.history.installed().version(),
                      ", which this client has installed, and its trainer has gone"));

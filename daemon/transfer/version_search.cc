@@ -110,9 +110,7 @@ void VersionSearch::Examine(const ModelView& view) {
   absl::StatusOr<VersionChoice> choice = ChooseVersion(view, query_);
   if (!choice.ok()) return done_(choice.status());
   if (!choice->warning.empty()) {
-    // While nodes return to the catalog, a trainer that is missing may not have gone.
-    const bool is_sure = view.members->settled || !view.catalog.ok();
-    if (is_sure && std::exchange(warning_, choice->warning).empty() && on_warning_) on_warning_();
+    if (std::exchange(warning_, choice->warning).empty() && on_warning_) on_warning_();
     return WaitForChange(view, choice->warning);
   }
   warning_.clear();

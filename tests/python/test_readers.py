@@ -81,6 +81,78 @@ def test_wait_installed_does_not_count_an_earlier_runs_number(clients):  # CURRE
         trainer.wait_installed("m", 9, run="old")
 
 
+def train_and_serve(daemon, program, steps):
+    trainer, server = program(daemon), program(daemon)
+    for step in steps:
+        trainer(f"push({100 + step}, {step})")
+        server(f"pull({step})")
+    return trainer, server
+
+
+@pytest.mark.parametrize(("ending", "step"), [("kill", 2), ("kill", 3), ("end", 1)])
+def test_a_driver_waits_for_its_own_trainer(daemon, client, program, ending, step):  # CURRENT
+    old, server = train_and_serve(daemon, program, (1, 2, 3))
+    getattr(old, ending)()
+    with raises(rdmad.DeadlineExceededError, "next run", "run=''"):
+        client.wait_installed("m", step, timeout=0.3)
+    client.wait_installed("m", step, run="")
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        waiting = pool.submit(client.wait_installed, "m", step, timeout=30)
+        program(daemon)(f"push(200, {step})")
+        assert not waiting.done()
+        assert server(f"pull({step})") == [200, 200]
+        waiting.result()
+
+
+def test_a_driver_may_ask_after_its_trainers_last_push(daemon, client, program):
+    trainer, server = train_and_serve(daemon, program, (1, 2))
+    trainer.end()
+    client.wait_installed("m", 2, timeout=5)
+    assert server("forward()") == [102, 102]
+
+
+def test_a_fenced_trainer_is_not_told_that_its_version_is_served(daemon, program):  # CURRENT
+    trainer, server = train_and_serve(daemon, program, (1, 2))
+    program(daemon, RDMAD_RUN="other")("push(950, 50)")
+    assert server("pull()") == [950, 950]
+    with raises(rdmad.NotFoundError, "fenced"):
+        trainer("client.wait_installed('m', 2)")
+
+
+def test_a_server_that_moves_between_groups_is_one_replica(clients):
+    reader, trainer = clients
+    for step in (1, 2, 3):
+        commit(trainer, weights(step), version=step)
+        with reader.subscribe("m", weights(0), group=f"round-{step}") as updates:
+            updates.wait().install()
+        trainer.wait_installed("m", step, timeout=30)
+    assert [(r.group, r.version) for r in trainer.readers("m")] == [("round-3", 3)]
+
+
+def test_a_reader_is_late_from_its_first_stage(clients):  # CURRENT
+    reader, trainer = clients
+    commit(trainer, weights(1), version=1)
+    trainer.pull("m", weights(0))
+    with reader.stage("m", weights(0)):
+        eventually(lambda: len(trainer.readers("m")) == 2)
+        with raises(rdmad.DeadlineExceededError, "'reader' has installed nothing"):
+            trainer.wait_installed("m", 1, timeout=0.2)
+    trainer.wait_installed("m", 1, timeout=30)
+
+
+def test_a_subscriber_that_serves_removed_weights_is_late(daemon, client, program):  # CURRENT
+    commit(client, {"w": np.ones((2, 4))}, version=4)
+    prompt, slow = program(daemon), program(daemon)
+    for server in (prompt, slow):
+        server("updates := client.subscribe('m', {'w': w})")
+        server("install(updates.wait())")
+    client.remove("m")
+    commit(client, {"w": np.full((2, 4), 2.0)}, version=1)
+    assert prompt("install(updates.wait())") == [2, 2]
+    with raises(rdmad.DeadlineExceededError, "1 of 2", f"pid {slow.process.pid}"):
+        client.wait_installed("m", 1, timeout=0.2)
+
+
 @pytest.mark.parametrize(
     ("options", "phrase"),
     [
@@ -109,6 +181,25 @@ def test_a_pinned_version_is_kept_for_everyone_until_the_block_ends(clients):
     eventually(lambda: kept(trainer) == [3, 4])
     with raises(rdmad.NotFoundError, "retired"):
         reader.pin("m", 1)
+
+
+def test_a_pin_keeps_its_job_from_being_over(daemon, client, program):
+    trainer, server = train_and_serve(daemon, program, (1, 2))
+    with client.pin("m", 2) as pin:
+        trainer.end()
+        server.end()
+        evaluator = program(daemon)
+        assert (evaluator("pull(2, timeout=5)"), evaluator.warnings) == ([102, 102], [])
+        program(daemon)("push(202, 2)")
+        assert evaluator(f"pull(2, run={pin.run!r})") == [102, 102]
+
+
+def test_rm_takes_the_current_runs_number_before_a_pinned_namesake(daemon, client):
+    commit(client, weights(1), version=2, run="old")
+    with client.pin("m", 2):
+        commit(client, weights(2), version=2, run="new")
+        assert daemon.ctl("rm", "m", "--version", 2)["removed"] == [2]
+        assert [entry.run for entry in client.versions("m")] == ["old"]
 
 
 @pytest.mark.parametrize("ending", ["close", "death"])

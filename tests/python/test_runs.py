@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import rdmad
-from tests.python.helpers import raises, run_script, start_script
+from tests.python.helpers import raises, start_script
 from tests.system.helpers import eventually
 from tools.cluster import CommandError, clean_environment
 
@@ -169,18 +169,34 @@ def test_a_rank_left_from_a_dead_life_never_joins_the_next(pair, program):
     assert program(pair[0])("pull(2)") == [202, 202]
 
 
-def test_a_replaced_rank_may_try_again_the_number_that_its_death_aborted(daemon, program):
-    ranks = [program(daemon) for _ in range(2)]
+def lose_rank_1_at_step_3(daemon, program, **variables):
+    """Returns rank 0, which has yet to push that step."""
+    ranks = [program(daemon, **variables) for _ in range(2)]
     for step in (1, 2):
-        ranks[0](f"push({step}, {step}, 0, 2, wait=False)")
-        ranks[1](f"push({step}, {step}, 1, 2)")
-    ranks[1]("push(3, 3, 1, 2, wait=False)")
+        ranks[0](f"push({100 + step}, {step}, 0, 2, wait=False)")
+        ranks[1](f"push({100 + step}, {step}, 1, 2)")
+    ranks[1]("push(103, 3, 1, 2, wait=False)")
     ranks[1].kill()
+    return ranks[0]
+
+
+def test_a_job_that_resumes_at_the_aborted_number_is_not_mixed_with_a_straggler(daemon, program):
+    straggler = lose_rank_1_at_step_3(daemon, program)
+    new = [program(daemon) for _ in range(2)]
+    new[1]("push(203, 3, 1, 2, wait=False)")
+    with raises(rdmad.FailedPreconditionError, "fenced", "RDMAD_RUN"):
+        straggler("push(103, 3, 0, 2)")
+    new[0]("push(203, 3, 0, 2)")
+    assert program(daemon)("pull(3)") == [203, 203]
+
+
+def test_under_a_label_a_replaced_rank_may_try_the_aborted_number_again(daemon, program):
+    survivor = lose_rank_1_at_step_3(daemon, program, RDMAD_RUN="mine")
     with raises(rdmad.AbortedError, "rank 1"):
-        ranks[0]("push(3, 3, 0, 2)")
-    program(daemon)("push(3, 3, 1, 2, wait=False)")
-    ranks[0]("push(3, 3, 0, 2)")
-    assert program(daemon)("pull(3)") == [3, 3]
+        survivor("push(103, 3, 0, 2)")
+    program(daemon, RDMAD_RUN="mine")("push(103, 3, 1, 2, wait=False)")
+    survivor("push(103, 3, 0, 2)")
+    assert program(daemon)("pull(3)") == [103, 103]
 
 
 def test_a_rank_that_keeps_trying_does_not_join_the_next_life(daemon, program):
@@ -353,6 +369,17 @@ def test_a_server_that_stays_up_waits_for_its_trainer_to_resume(pair, program, a
     assert server.result() == [200 + asked] * 2
 
 
+def test_numbers_from_before_a_removal_do_not_hold_a_server_back(daemon, program):
+    first, second, server = (program(daemon) for _ in range(3))
+    train(first, 100, (8, 9))
+    server("pull(9)")
+    first.end()
+    daemon.ctl("rm", "m")
+    train(second, 200, (1, 2))
+    second.end()
+    assert (server("pull(2, timeout=5)"), server.warnings) == ([202, 202], [])
+
+
 def test_a_number_below_a_single_push_waits_unless_rdmactl_made_that(daemon, program, model_file):
     earlier, server = program(daemon), program(daemon)
     earlier("push(105, 5)")
@@ -469,6 +496,19 @@ def test_newest_passes_over_a_version_that_was_lost_with_its_holder(pair, progra
         server("pull(2)")
 
 
+def test_a_subscription_does_not_go_back_when_its_daemon_restarts(pair, program):
+    for daemon, step in zip(pair, (1, 2), strict=True):
+        program(daemon)(f"push({100 + step}, {step}, publication=True)")
+    server = program(pair[1])
+    server("updates := client.subscribe('m', {'w': w})")
+    assert server("install(updates.wait())") == [102, 102]
+    pair[1].restart()
+    with raises(rdmad.UnavailableError, "version 2", "has died, restarted or left"):
+        server("updates.wait()")
+    program(pair[0])("push(103, 3, publication=True)")
+    assert server("install(updates.wait())") == [103, 103]
+
+
 def test_loops_that_are_over_give_up_their_memory_first(cluster, program):
     daemon = cluster.alone("solo", "--host-memory=4608KiB")
     push = "client.push({!r}, {{'w': np.ones({} << 20, 'u1')}}, timeout=1).wait_committed()"
@@ -504,15 +544,39 @@ def test_one_failed_version_fails_only_itself(daemon, program):
         assert server(f"pull({step})") == [step, step]
 
 
-def test_a_trainer_that_connects_for_each_step_is_one_loop(daemon, program):
-    source = """
-        import numpy as np, rdmad
-        for step in (1, 2):
-            with rdmad.connect() as client:
-                client.push("m", {"w": np.full((2, 4), float(step))}, version=step)
-    """
-    run_script(source, daemon)
-    server = program(daemon)
-    assert server("pull()") == [2, 2]
-    server.end()
-    await_over(daemon)
+# ---- Trainers that connect for each step
+
+
+def connect_and_train(trainer, base, steps):
+    for step in steps:
+        trainer("client := rdmad.connect()")
+        run = trainer(f"push({base + step}, {step}).run")
+        trainer("client.close()")
+    return run
+
+
+def test_a_trainer_that_connects_for_each_step_lives_until_it_exits(pair, program):
+    trainer = program(pair[1])
+    for step in (1, 2, 3):
+        connect_and_train(trainer, 100, (step,))
+        evaluator = program(pair[0])
+        assert evaluator(f"pull({step})") == [100 + step] * 2
+        evaluator.end()
+    with raises(rdmad.FailedPreconditionError, f"pid {trainer.process.pid}"):
+        program(pair[0])("push(204, 4)")
+    trainer.end()
+    await_over(pair[0])
+    assert program(pair[0])("push(201, 1).run") == "@2"
+
+
+def test_it_may_itself_start_again(daemon, program):
+    trainer = program(daemon)
+    assert [connect_and_train(trainer, base, (1, 2, 3)) for base in (100, 200)] == ["", "@2"]
+    assert program(daemon)("pull(3)") == [203, 203]
+
+
+def test_a_process_that_has_only_closed_its_client_has_gone(daemon, program):
+    notebook = program(daemon)
+    train(notebook, 100, (1, 2))
+    notebook("client.close()")
+    assert program(daemon)("push(201, 1).run") == "@2"

@@ -23,5 +23,5 @@ plant_bug(unchecked_piece CHECKED daemon/transfer/rail_round.cc "actual == expec
 plant_bug(undrained_read PINNED daemon/transfer/fetch.cc "!staged->being_read" "true")
 plant_bug(endless_patience ALONE daemon/relay/pace.cc "due_ = now + wait" "due_ = absl::InfiniteFuture()")
 plant_bug(undying_loop CURRENT daemon/transfer/version_choice.cc "!lives.IsOver(version)" "true")
-plant_bug(mixed_lives WHOLE daemon/push/succession.cc "IsGathering(life) || labelled() || IsRetry(life)" "true")
+plant_bug(mixed_lives WHOLE daemon/push/succession.cc "IsGathering(life) || labelled()" "true")
 plant_bug(writer_not_revoked FROZEN daemon/push/push.cc "&Memory::RevokeWriter, segment_->id()" "&Memory::RevokeWriter, 0")

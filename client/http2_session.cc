@@ -171,8 +171,8 @@ void Http2Session::Send() {
     } else if (errno == EAGAIN) {
       return;
     } else if (errno == EPIPE) {
-      output_
-          .clear();  // The server's last answers may be unread. Receive finds the end after them.
+      // The server's last answers may be unread. Receive finds the end after them.
+      output_.clear();
     } else if (errno != EINTR) {
       return Close(ErrnoError(errno, "send"));
     }

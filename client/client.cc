@@ -24,7 +24,7 @@ absl::StatusOr<std::unique_ptr<internal::StagedPull>> BeginPull(internal::Client
                                                                 const PullOptions& options) {
   RDMAD_ASSIGN_OR_RETURN(auto history, state.HistoryOf(model));
   RDMAD_ASSIGN_OR_RETURN(const v1::VersionQuery query, internal::MakeQuery(*history, options));
-  RDMAD_ASSIGN_OR_RETURN(Wants wants, Wants::Check(into, options.strict));
+  RDMAD_ASSIGN_OR_RETURN(Wants wants, Wants::Check(into, options.strict, options.any_scale_cuts));
   RDMAD_ASSIGN_OR_RETURN(auto connection, state.LiveConnection(options.timeout));
   return internal::StagedPull::Begin(std::move(connection), std::move(history), query,
                                      std::make_shared<Wants>(std::move(wants)), options);

@@ -11,7 +11,8 @@ namespace rdmad::internal {
 // What a reader asks for.
 struct Wants {
   // With null, it asks for every tensor.
-  static absl::StatusOr<Wants> Check(std::shared_ptr<const ShardSet> into, bool strict);
+  static absl::StatusOr<Wants> Check(std::shared_ptr<const ShardSet> into, bool strict,
+                                     bool any_scale_cuts = false);
 
   // Makes a call that names the layout, which is uploaded if the daemon lacks it.
   template <typename Response, typename Request>

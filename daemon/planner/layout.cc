@@ -63,7 +63,8 @@ absl::StatusOr<LayoutRef> Layout::Parse(const Document& document) {
   }
   auto layout = std::make_shared<Layout>(Layout{.id = document.id,
                                                 .everything = message.everything(),
-                                                .skip_missing = message.skip_missing()});
+                                                .skip_missing = message.skip_missing(),
+                                                .any_scale_cuts = message.any_scale_cuts()});
   RDMAD_RETURN_IF_ERROR(CheckLayoutSize(message.shards().size(), 0));
   layout->shards.reserve(message.shards().size());
   uint64_t bytes = 0;

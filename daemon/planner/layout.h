@@ -53,7 +53,8 @@ struct Layout {
   Aliases aliases;
   bool everything = false;
   bool skip_missing = false;
-  bool only_compared = false;  // Nothing will be installed from it.
+  bool any_scale_cuts = false;  // `skip_missing` allows them too.
+  bool only_compared = false;   // Nothing will be installed from it.
 };
 
 using LayoutRef = std::shared_ptr<const Layout>;

@@ -99,7 +99,7 @@ class ScalesCheck {
   }
 
   absl::Status CheckBoxes(const Layout::Shard& weight, const WantedScales& scales) {
-    if (wants_.skip_missing) return absl::OkStatus();
+    if (wants_.skip_missing || wants_.any_scale_cuts) return absl::OkStatus();
     RDMAD_RETURN_IF_ERROR(CountComparisons(scales.boxes.size()));
     const bool by_block = AreBlockScales(weight.tensor.shape, scales.tensor->shape);
     absl::Status fit;

@@ -13,6 +13,7 @@ import rdmad.sglang
 from rdmad._serving import windows
 from rdmad._serving.updater import Engine, Request, Updater
 from tests.python.helpers import commit, raises, run_script, same
+from tests.python.models import Net, computes_as
 from tests.python.ranks import Ranks
 from tests.system.helpers import eventually
 
@@ -149,6 +150,31 @@ def test_updaters_that_share_a_client_are_one_reader_who_stays(trainer):  # CURR
                 updater.install(Request(model="m", version=version))
             trainer.wait_installed("m", version, timeout=30)
             assert [reader.version for reader in trainer.readers("m")] == [version]
+
+
+class Lenient(Net):
+    """Passes over names that it does not know, as engines' loaders do."""
+
+    def load_weights(self, weights):
+        own = self.state_dict()
+        for name, whole in weights:
+            if name in own:
+                own[name].copy_(whole)
+
+
+def test_adapters_that_the_loader_passes_over_are_refused_first(trainer):  # CURRENT
+    adapters = {
+        "blocks.0.0.lora_A.weight": torch.ones(2, 8),
+        "blocks.0.0.lora_B.weight": torch.ones(12, 2),
+    }
+    commit(trainer, Net(1).state_dict() | adapters)
+    model = Lenient(0)
+    with contextlib.closing(Updater(Engine(model))) as updater:
+        with raises(rdmad.InvalidArgumentError, "'blocks.0.0.weight' has the adapter"):
+            updater.install(Request(model="m"))
+        assert computes_as(model, Net(0))
+        assert set(adapters) <= set(updater.install(Request(model="m", strict=False)).unread)
+        assert computes_as(model, Net(1))
 
 
 class Experts(torch.nn.Module):

@@ -217,9 +217,7 @@ class Client:
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> Staged:
         """Starts to fetch what `pull` would, and returns at once, having written nothing."""
-        destination, shards = _read_into(into, strict)
-        native = self._stage(model, shards, version, run, strict, timeout)
-        return Staged(native, destination, self._on_arrival)
+        return self._stage_into(model, destination_of(into), version, run, strict, timeout)
 
     def subscribe(
         self,
@@ -240,7 +238,8 @@ class Client:
             run: As for `pull`. Once another run has fenced it, every poll and wait raises.
             timeout: For each version to arrive, once it has committed.
         """
-        destination, shards = _read_into(into, strict)
+        destination = destination_of(into)
+        shards = destination.describe(strict=strict) if destination else None
         native = self._native.subscribe(
             text("model", model),
             shards,
@@ -465,6 +464,23 @@ class Client:
                 return staged._apply(write)
             return staged.install() if into else staged._copy(chosen)
 
+    def _stage_into(
+        self,
+        model: str,
+        into: Destination | None,
+        version: int | None,
+        run: str | None,
+        strict: bool,
+        timeout: float | None,
+        *,
+        any_scale_cuts: bool = False,
+    ) -> Staged:
+        shards = into.describe(strict=strict) if into else None
+        native = self._stage(
+            model, shards, version, run, strict, timeout, any_scale_cuts=any_scale_cuts
+        )
+        return Staged(native, into, self._on_arrival)
+
     def _stage(
         self,
         model: str,
@@ -475,6 +491,7 @@ class Client:
         timeout: float | None,
         *,
         observer: bool = False,
+        any_scale_cuts: bool = False,
     ) -> _core.Staged:
         return self._native.stage(
             text("model", model),
@@ -484,18 +501,12 @@ class Client:
             bool(strict),
             seconds(timeout),
             observer,
+            any_scale_cuts,
         )
 
     def _on_arrival(self, report: PullReport) -> None:
         """As a bound method, this also keeps the client open for whatever it has started."""
         self._fallbacks.check(report)
-
-
-def _read_into(
-    into: Module | NamedTensors | None, strict: bool
-) -> tuple[Destination | None, _core.ShardList | None]:
-    destination = destination_of(into)
-    return destination, None if destination is None else destination.describe(strict=strict)
 
 
 def _close_and_print(native: _core.Client) -> None:

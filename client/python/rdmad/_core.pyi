@@ -167,6 +167,7 @@ class Client:
         strict: bool,
         timeout: float,
         observer: bool,
+        any_scale_cuts: bool,
     ) -> Staged: ...
     def subscribe(
         self,

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 import rdmad
+from rdmad._destination import destination_of
 from rdmad._frameworks import torch_dtype
 from rdmad._serving.rehearsal import Specs, rehearse
 from rdmad._serving.stand_in import StandIn
@@ -26,7 +27,11 @@ _OPTIONAL = (
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """Which weights to load. `strict` refuses a version that leaves a parameter unfilled."""
+    """Which weights to load.
+
+    `strict` refuses a version that leaves a parameter unfilled, or has adapters that the loader
+    would pass over.
+    """
 
     model: str = "policy"
     version: int | None = None
@@ -155,13 +160,14 @@ class Updater:
                 f"them under the checkpoint's names{keepable}"
             )
         slices = self._describe_slices()
-        staged = self._client.stage(
+        staged = self._client._stage_into(
             request.model,
-            slices,
-            strict=not slices,  # The loader may cut an FP8 weight and its scales as it likes.
+            destination_of(slices),
             version=contents.version,
             run=contents.run,
+            strict=request.strict or not slices,  # To load nothing is never a partial update.
             timeout=request.timeout,
+            any_scale_cuts=True,  # The loader knows which scales its slices need.
         )
         self._pending = _Pending(request, contents.run, staged)
         return staged

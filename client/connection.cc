@@ -42,6 +42,19 @@ absl::StatusOr<std::shared_ptr<Connection>> ConnectBoth(const std::string& path)
   return MakeSharedForThisProcess<Connection>(std::move(descriptors), std::move(rpc));
 }
 
+v1::ReleaseRequest MakeRelease(uint64_t session, uint64_t stage,
+                               std::optional<Connection::Install> install) {
+  v1::ReleaseRequest request;
+  request.set_session(session);
+  request.set_stage(stage);
+  if (install) {
+    request.set_installed(true);
+    request.set_install_seconds(absl::ToDoubleSeconds(install->ended - install->began));
+    request.set_install_age_seconds(absl::ToDoubleSeconds(MonotonicNow() - install->ended));
+  }
+  return request;
+}
+
 }  // namespace
 
 std::string ChooseSocket(const std::string& given) {
@@ -75,6 +88,7 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(const std::string& 
 Connection::Connection(UniqueFd descriptor_socket, UniqueFd rpc_socket)
     : mapper_(std::move(descriptor_socket)),
       channel_(std::move(rpc_socket)),
+      releases_(channel_),
       copy_threads_("rdmad-copy", std::min(UsableCores(), kMaxCopyThreads) - 1) {}
 
 absl::StatusOr<std::string> Connection::Upload(const std::string& bytes, bool again) {
@@ -112,21 +126,16 @@ absl::Status Connection::Download(const std::string& id, google::protobuf::Messa
   return Internal("the daemon sent a malformed %s", document.GetTypeName());
 }
 
-void Connection::Release(uint64_t stage, std::optional<Install> install, bool keep) {
+void Connection::Release(uint64_t stage, std::optional<Install> install) {
   if (!CheckNotForked().ok()) return;  // The loan is the parent's.
-  const std::scoped_lock lock(release_mutex_);
-  v1::ReleaseRequest& request = unreleased_.emplace_back();
-  request.set_session(session_);
-  request.set_stage(stage);
-  request.set_keep(keep);
-  if (install) {
-    request.set_installed(true);
-    request.set_install_seconds(absl::ToDoubleSeconds(install->ended - install->began));
-    request.set_install_age_seconds(absl::ToDoubleSeconds(MonotonicNow() - install->ended));
-  }
-  while (!unreleased_.empty() && Call<v1::ReleaseResponse>(unreleased_.front()).ok()) {
-    unreleased_.erase(unreleased_.begin());
-  }
+  releases_.Send(MakeRelease(session_, stage, install));
+}
+
+void Connection::TellOfInstall(uint64_t stage, Install install) {
+  if (!CheckNotForked().ok()) return;
+  v1::ReleaseRequest request = MakeRelease(session_, stage, install);
+  request.set_keep(true);
+  releases_.Post(std::move(request));
 }
 
 absl::StatusOr<Connection::Plan> Connection::GetPlan(const std::string& id) {

@@ -5,12 +5,13 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
-#include <optional>
 #include "client/fork_safety.h"
 #include "client/patience.h"
+#include "client/release_queue.h"
 #include "client/rpc_channel.h"
 #include "client/segment_mapper.h"
 #include "common/status.h"
@@ -65,9 +66,11 @@ class Connection : public ProcessBound {
   absl::StatusOr<std::string> Upload(const std::string& bytes, bool again);
   absl::Status Download(const std::string& id, google::protobuf::Message& document);
 
-  // Ends a stage, a subscription or a pin, or with `keep` only tells of the install. One that the
-  // daemon does not confirm is sent again with the next.
-  void Release(uint64_t stage, std::optional<Install> install, bool keep = false);
+  // Ends a stage, a subscription or a pin, and waits for the daemon to confirm that.
+  void Release(uint64_t stage, std::optional<Install> install);
+
+  // Tells of the install of a stage that goes on. It does not wait for the daemon.
+  void TellOfInstall(uint64_t stage, Install install);
 
   // Downloads a plan only the first time.
   absl::StatusOr<Plan> GetPlan(const std::string& id);
@@ -84,13 +87,12 @@ class Connection : public ProcessBound {
 
   SegmentMapper mapper_;
   RpcChannel channel_;
+  ReleaseQueue releases_;
   uint64_t session_ = 0;
   ThreadPool copy_threads_;
 
   std::mutex upload_mutex_;
   std::map<Fingerprint, std::string> uploaded_;
-  std::mutex release_mutex_;
-  std::vector<v1::ReleaseRequest> unreleased_;
   std::mutex plan_mutex_;
   std::map<std::string, Plan> plans_;
 };

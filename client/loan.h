@@ -24,7 +24,9 @@ class Loan {
   void MarkInstalled(absl::Time began) { install_ = {began, MonotonicNow()}; }
 
   // The end of the loan tells the daemon of an install too, but that may be a long way off.
-  void TellOfInstall() { connection_->Release(id_, std::exchange(install_, {}), /*keep=*/true); }
+  void TellOfInstall() {
+    if (const auto install = std::exchange(install_, {})) connection_->TellOfInstall(id_, *install);
+  }
 
  private:
   const std::shared_ptr<Connection> connection_;

@@ -319,8 +319,8 @@ class Staged {
   absl::Status Wait();
 
   // Waits, then writes the shards. It writes all of them, from one version, or returns an error
-  // and has written nothing. The daemon's death does not stop it. Only a GPU's can stop it
-  // half-way.
+  // and has written nothing. Once the bytes are here, it does not wait for the daemon, whose
+  // death does not stop it. Only a GPU's can stop it half-way.
   absl::StatusOr<PullReport> Install();
 
   // The same, into the staged shards wherever they are now: only `data`, `strides` and

@@ -77,13 +77,26 @@ Staged& Staged::operator=(Staged&&) noexcept = default;
 Staged::~Staged() = default;
 absl::StatusOr<bool> Staged::Ready() { return pull_->Poll(absl::ZeroDuration()); }
 absl::Status Staged::Wait() { return pull_->Wait(); }
-absl::StatusOr<PullReport> Staged::Install() { return pull_->Tell(pull_->Install()); }
-absl::StatusOr<PullReport> Staged::Install(absl::Span<const Shard> into) {
-  return pull_->Tell(pull_->Install(into));
-}
 absl::StatusOr<PullReport> Staged::Report() { return pull_->Report(); }
 absl::StatusOr<StagedTensors> Staged::List() { return pull_->List(); }
-absl::StatusOr<StagedTensors> Staged::Map() { return pull_->Map(); }
+
+absl::StatusOr<PullReport> Staged::Install() {
+  RDMAD_ASSIGN_OR_RETURN(PullReport report, pull_->Write());
+  pull_->ConfirmInstall(/*is_ending=*/false);
+  return report;
+}
+
+absl::StatusOr<PullReport> Staged::Install(absl::Span<const Shard> into) {
+  RDMAD_ASSIGN_OR_RETURN(PullReport report, pull_->Write(into));
+  pull_->ConfirmInstall(/*is_ending=*/false);
+  return report;
+}
+
+absl::StatusOr<StagedTensors> Staged::Map() {
+  RDMAD_ASSIGN_OR_RETURN(StagedTensors tensors, pull_->Map());
+  pull_->MarkInstalled();
+  return tensors;
+}
 
 Subscription::Subscription(std::unique_ptr<internal::Follower> follower)
     : follower_(std::move(follower)) {}
@@ -189,14 +202,16 @@ absl::StatusOr<Subscription> Client::SubscribeAll(const std::string& model,
 
 absl::StatusOr<PullReport> Client::Pull(const std::string& model, absl::Span<const Shard> into,
                                         const PullOptions& options) {
-  RDMAD_ASSIGN_OR_RETURN(const Staged staged, Stage(model, into, options));
-  return staged.pull_->Install();
+  RDMAD_ASSIGN_OR_RETURN(const auto prepared, PreparedShards::Create(into));
+  return Pull(model, prepared, options);
 }
 
 absl::StatusOr<PullReport> Client::Pull(const std::string& model, const PreparedShards& into,
                                         const PullOptions& options) {
   RDMAD_ASSIGN_OR_RETURN(const Staged staged, Stage(model, into, options));
-  return staged.pull_->Install();
+  RDMAD_ASSIGN_OR_RETURN(PullReport report, staged.pull_->Write());
+  staged.pull_->ConfirmInstall(/*is_ending=*/true);
+  return report;
 }
 
 absl::StatusOr<VersionContents> Client::Describe(const std::string& model,

@@ -121,7 +121,7 @@ absl::StatusOr<StagedTensors> StagedPull::Map() {
   RDMAD_RETURN_IF_ERROR(Wait());
   RDMAD_ASSIGN_OR_RETURN(const std::shared_ptr<const Views> views,
                          Views::Make(loan_, *plan_, memory_, shards()));
-  MarkInstalled(MonotonicNow());
+  install_began_ = MonotonicNow();
   StagedTensors tensors = {.aliases = aliases_, .owner = views};
   const std::vector<bool> missing = FindMissing(*plan_);
   for (size_t i = 0; i < shards().size(); ++i) {
@@ -130,7 +130,7 @@ absl::StatusOr<StagedTensors> StagedPull::Map() {
   return tensors;
 }
 
-absl::StatusOr<PullReport> StagedPull::Install() {
+absl::StatusOr<PullReport> StagedPull::Write() {
   if (wants_->everything) {
     return FailedPrecondition("this was staged with no destination; give one to install into");
   }
@@ -138,7 +138,7 @@ absl::StatusOr<PullReport> StagedPull::Install() {
   return Run(copies_, shards(), MonotonicNow());
 }
 
-absl::StatusOr<PullReport> StagedPull::Install(absl::Span<const Shard> into) {
+absl::StatusOr<PullReport> StagedPull::Write(absl::Span<const Shard> into) {
   RDMAD_RETURN_IF_ERROR(Wait());
   const absl::Time paused = MonotonicNow();
   RDMAD_ASSIGN_OR_RETURN(const std::vector<LocalShard> checked, CheckShards(into));
@@ -164,21 +164,21 @@ absl::StatusOr<PullReport> StagedPull::Run(const Copies& copies,
         "process (%s)",
         ran.message());
   }
-  MarkInstalled(paused);
+  install_began_ = paused;
   const absl::Time now = MonotonicNow();
   report_.install_seconds = absl::ToDoubleSeconds(now - paused);
   report_.seconds = absl::ToDoubleSeconds(now - started_);
   return report_;
 }
 
-void StagedPull::MarkInstalled(absl::Time began) {
-  loan_->MarkInstalled(began);
+void StagedPull::MarkInstalled() {
+  loan_->MarkInstalled(install_began_);
   model_->OnInstalled(report_.run, report_.version, sequence_);
 }
 
-absl::StatusOr<PullReport> StagedPull::Tell(absl::StatusOr<PullReport> installed) {
-  if (installed.ok()) loan_->TellOfInstall();
-  return installed;
+void StagedPull::ConfirmInstall(bool is_ending) {
+  MarkInstalled();
+  if (!is_ending || loan_.use_count() > 1) loan_->TellOfInstall();
 }
 
 absl::Status StagedPull::Prepare(const v1::Staged& staged) {

@@ -22,6 +22,8 @@ class StagedPull {
                                                            std::shared_ptr<const Wants> wants,
                                                            const PullOptions& options);
 
+  static StagedPull& Of(Staged& staged) { return *staged.pull_; }
+
   // Takes over a stage that the daemon has begun.
   StagedPull(std::shared_ptr<Connection> connection, std::shared_ptr<ModelHistory> model,
              uint64_t stage, std::shared_ptr<const Wants> wants, const PullOptions& options);
@@ -30,19 +32,25 @@ class StagedPull {
   absl::Status Wait();
   absl::StatusOr<PullReport> Report();
   absl::StatusOr<StagedTensors> List();
-  absl::StatusOr<StagedTensors> Map();
-  absl::StatusOr<PullReport> Install();
-  absl::StatusOr<PullReport> Install(absl::Span<const Shard> into);
 
-  // Passes an install's result on. Unless this is about to end, the daemon must be told.
-  absl::StatusOr<PullReport> Tell(absl::StatusOr<PullReport> installed);
+  // Each of these begins an install. It counts for nothing until one of the next two is called,
+  // since the caller may have more to do that can fail (CURRENT).
+  absl::StatusOr<StagedTensors> Map();
+  absl::StatusOr<PullReport> Write();
+  absl::StatusOr<PullReport> Write(absl::Span<const Shard> into);
+
+  // Counts the install. The daemon hears of it when the loan ends.
+  void MarkInstalled();
+
+  // The same, but the daemon hears at once. If this `is_ending` and no views keep the loan, its
+  // end sees to that.
+  void ConfirmInstall(bool is_ending);
 
  private:
   const std::vector<LocalShard>& shards() const {
     return wants_->everything ? listed_ : wants_->into->shards;
   }
   void WarnOnce(const std::string& warning);
-  void MarkInstalled(absl::Time began);
   absl::Status Prepare(const v1::Staged& staged);
   absl::Status ListEverything();
   void WriteReport(const v1::Staged& staged);
@@ -55,6 +63,7 @@ class StagedPull {
   const ProgressCallback on_progress_;
   const absl::Time deadline_;
   absl::Time started_;
+  absl::Time install_began_;
   std::shared_ptr<Loan> loan_;  // While the daemon holds something for us.
   bool warned_ = false;
   std::optional<absl::Status> result_;

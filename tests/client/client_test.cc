@@ -228,6 +228,27 @@ TEST_F(ClientTest, AnUpdateInstallsWhereItWasToldOrWhereItIsToldNow) {
   EXPECT_EQ(out, six);
 }
 
+TEST_F(ClientTest, EachWayToInstallCountsAndStagingDoesNot) {  // CURRENT
+  const auto is_served = [&](uint64_t version, absl::Duration timeout = absl::Seconds(30)) {
+    return client.WaitInstalled("m", version, {.timeout = timeout}).ok();
+  };
+  Client reader = Connect();
+  ASSERT_TRUE(Succeeds(Commit({Of("w", six)})));
+  Must(reader.Pull("m", {Of("w", out)}));
+  EXPECT_TRUE(is_served(1));
+
+  ASSERT_TRUE(Succeeds(Commit({Of("w", six)})));
+  Staged staged = Must(reader.Stage("m", {Of("w", out)}));
+  ASSERT_TRUE(Succeeds(staged.Wait()));
+  EXPECT_FALSE(is_served(2, absl::Milliseconds(100)));
+  Must(staged.Install());
+  EXPECT_TRUE(is_served(2));
+
+  ASSERT_TRUE(Succeeds(Commit({Of("w", six)})));
+  Must(Must(reader.StageAll("m")).Map());
+  EXPECT_TRUE(is_served(3));
+}
+
 TEST_F(ClientTest, NamespacesKeepJobsApart) {
   ASSERT_TRUE(Succeeds(Commit({Of("w", six)})));
   EXPECT_TRUE(

@@ -1,5 +1,6 @@
 """When the daemon hears of an install, and what that costs a server's pause."""
 
+import asyncio
 import contextlib
 import os
 import select
@@ -8,9 +9,10 @@ import socket
 import threading
 
 import pytest
+import torch
 
 import rdmad
-from tests.python.helpers import commit
+from tests.python.helpers import commit, raises
 from tests.python.models import Net, computes_as
 from tests.system.helpers import eventually
 
@@ -98,3 +100,83 @@ def test_news_that_timed_out_is_sent_again_while_the_stage_is_open(daemon, clien
             staged.install()
             eventually(lambda: tap.count(HEADERS) == calls + 2)
         client.wait_installed("m", 1, timeout=30)
+
+
+def test_an_install_that_ends_its_lease_makes_one_call(client, tap):  # CURRENT
+    commit(client, Net(1), version=1)
+    server = Net(0)
+    updates = tap.client.subscribe("m", server)
+    update = updates.wait(30)
+    calls = tap.count(HEADERS)
+    update.install()
+    assert tap.count(HEADERS) == calls + 1
+    assert computes_as(server, Net(1))
+    client.wait_installed("m", 1, timeout=30)
+
+
+def test_views_count_once_they_are_gone_and_delay_no_install(client, tap):  # CURRENT
+    commit(client, Net(1), version=1)
+    with tap.client.subscribe("m", Net(0)) as updates:
+        views = updates.wait(30).tensors()
+        with raises(rdmad.DeadlineExceededError):
+            client.wait_installed("m", 1, timeout=0.2)
+        del views
+        client.wait_installed("m", 1, timeout=30)
+
+        commit(client, Net(2), version=2)
+        update = updates.wait(30)
+        views = update.tensors()
+        update.install()
+        client.wait_installed("m", 2, timeout=30)
+        del views
+
+
+def pull(reader, server):
+    reader.pull("m", server)
+
+
+def pull_async(reader, server):
+    asyncio.run(reader.pull_async("m", server))
+
+
+def stage(reader, server):
+    with reader.stage("m", server) as staged:
+        staged.install()
+
+
+def subscribe(reader, server):
+    with reader.subscribe("m", server) as updates, updates.wait(30) as staged:
+        staged.install()
+
+
+def fail(*_):
+    raise RuntimeError("out of memory")
+
+
+@pytest.mark.parametrize("update", [pull, pull_async, stage, subscribe])
+def test_an_install_that_is_rolled_back_does_not_count(daemon, client, update):  # CURRENT
+    server = Net(0)
+    with rdmad.connect(daemon.socket) as reader:
+        commit(client, Net(1), version=1)
+        reader.pull("m", server)
+        commit(client, Net(2), version=2)
+        hook = server.register_load_state_dict_post_hook(fail)
+        with hook, raises(rdmad.InvalidArgumentError, "keeps its old weights"):
+            update(reader, server)
+        assert computes_as(server, Net(1))
+        with raises(rdmad.DeadlineExceededError, "serves version 1"):
+            client.wait_installed("m", 2, timeout=0.3)
+        update(reader, server)
+        assert computes_as(server, Net(2))
+        client.wait_installed("m", 2, timeout=30)
+
+
+def test_nor_does_the_client_remember_it(daemon, client, program):  # CURRENT
+    """It would wait for the next run, taking the lower number for one that it has passed."""
+    trainer, server = program(daemon), torch.nn.Module()
+    server.register_buffer("w", torch.zeros(2, 4, dtype=torch.float64))
+    trainer("push(1, 1)"), trainer("push(2, 2)")
+    with server.register_load_state_dict_post_hook(fail), raises(rdmad.InvalidArgumentError):
+        client.pull("m", server, version=2)
+    trainer.end()
+    assert client.pull("m", server, version=1, timeout=10).version == 1

@@ -1,6 +1,7 @@
 """Our side of the vLLM and SGLang adapters, on a small loader of our own. It is neither of them."""
 
 import contextlib
+import gc
 import os
 import random
 import sys
@@ -175,6 +176,29 @@ def test_adapters_that_the_loader_passes_over_are_refused_first(trainer):  # CUR
         assert computes_as(model, Net(0))
         assert set(adapters) <= set(updater.install(Request(model="m", strict=False)).unread)
         assert computes_as(model, Net(1))
+
+
+class ShortOfMemory(Engine):
+    def reloading(self):
+        raise MemoryError
+
+
+def test_a_load_that_fails_does_not_count(trainer):  # CURRENT
+    model = Lenient(0)
+    with rdmad.connect() as shared:
+        sound, failing = (Updater(kind(model), lambda: shared) for kind in (Engine, ShortOfMemory))
+        commit(trainer, Net(1))
+        sound.install(Request(model="m"))
+        commit(trainer, Net(2))
+        with pytest.raises(MemoryError):
+            failing.install(Request(model="m"))
+        gc.collect()  # The traceback has the views.
+        assert computes_as(model, Net(1))
+        with raises(rdmad.DeadlineExceededError, "serves version 1"):
+            trainer.wait_installed("m", 2, timeout=0.3)
+        sound.install(Request(model="m"))
+        assert computes_as(model, Net(2))
+        trainer.wait_installed("m", 2, timeout=30)
 
 
 class Experts(torch.nn.Module):

@@ -341,6 +341,7 @@ class Staged {
  private:
   friend class Client;
   friend class Subscription;
+  friend class internal::StagedPull;
   explicit Staged(std::unique_ptr<internal::StagedPull> pull);
 
   std::unique_ptr<internal::StagedPull> pull_;

@@ -69,6 +69,7 @@ class Held {
     if (value_ != nullptr) RunUnlockedToTheEnd([this] { value_.reset(); });
   }
 
+  T& operator*() const { return *value_; }
   T* operator->() const { return value_.get(); }
 
  private:

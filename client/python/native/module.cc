@@ -11,11 +11,13 @@
 #include "client/aliases.h"
 #include "client/python/native/results.h"
 #include "client/python/native/shard_list.h"
+#include "client/staged_pull.h"
 #include "common/version.h"
 
 namespace rdmad::python {
 namespace {
 
+using internal::StagedPull;
 using nb::literals::operator""_a;
 using Dims = std::vector<int64_t>;
 
@@ -118,9 +120,16 @@ void BindPulling(nb::module_& module) {
       .def("list",
            [](const Stage& staged) { return Held(CallUnlocked([&] { return staged->List(); })); })
       .def("map",
-           [](const Stage& staged) { return Held(CallUnlocked([&] { return staged->Map(); })); })
-      .def("install", [](const Stage& staged, const ShardList& into) {
-        return CallUnlocked([&] { return staged->Install(into.shards()); });
+           [](const Stage& staged) {
+             return Held(CallUnlocked([&] { return StagedPull::Of(*staged).Map(); }));
+           })
+      .def("write",
+           [](const Stage& staged, const ShardList& into) {
+             return CallUnlocked([&] { return StagedPull::Of(*staged).Write(into.shards()); });
+           })
+      .def("mark_installed", [](const Stage& staged) { StagedPull::Of(*staged).MarkInstalled(); })
+      .def("confirm_install", [](const Stage& staged, bool is_ending) {
+        StagedPull::Of(*staged).ConfirmInstall(is_ending);
       });
 
   nb::class_<Held<Pin>>(module, "Pin")

@@ -461,8 +461,10 @@ class Client:
             del native  # A traceback that is kept must not keep the lease.
             del shards  # It would count among the holders of the tensors.
             if write:
-                return staged._apply(write)
-            return staged.install() if into else staged._copy(chosen)
+                return staged._apply(write, is_ending=True)
+            if into:
+                return staged._apply(staged._prepare(None, during_call=False), is_ending=True)
+            return staged._copy(chosen)
 
     def _stage_into(
         self,

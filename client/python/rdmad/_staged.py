@@ -1,5 +1,6 @@
 """A version on its way to this node, or here."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -99,16 +100,9 @@ class Staged:
         Args:
             framework: By default torch if it has been imported, and otherwise NumPy.
         """
-        chosen = _frameworks.choose(framework)
-        report = self.wait()
-        mapped = self._native.call(_core.Staged.map)
-        shards: dict[str, list[Any]] = {}
-        for index, (name, dtype, shape) in enumerate(mapped.shards()):
-            view = _frameworks.make_tensor(chosen, name, dtype, shape, mapped.view(index))
-            shards.setdefault(name, []).append(view)
-        lists = self._into.names_of_lists() if self._into else set()
-        tensors = {name: v if len(v) > 1 or name in lists else v[0] for name, v in shards.items()}
-        return _complete(tensors, mapped, report)
+        tensors = self._map(_frameworks.choose(framework))
+        self._native.call(_core.Staged.mark_installed)
+        return tensors
 
     def close(self) -> None:
         """Cancels the fetch, or ends the lease. Views that `tensors` gave keep theirs."""
@@ -117,32 +111,61 @@ class Staged:
     wait_async = awaitable(wait)
 
     def _install_into(self, other: Destination | None, *, during_call: bool) -> PullReport:
+        is_ending = self._close_after_install
+        report = self._apply(self._prepare(other, during_call=during_call), is_ending=is_ending)
+        if is_ending:
+            self.close()
+        return report
+
+    def _prepare(self, other: Destination | None, *, during_call: bool) -> Write:
         if self._into is None:
             raise FailedPreconditionError(
                 "this was staged without `into`, so it cannot be installed; use tensors()"
             )
         self.wait()
-        report = self._apply((other or self._into).prepare(during_call=during_call))
-        if self._close_after_install:
-            self.close()
+        return (other or self._into).prepare(during_call=during_call)
+
+    def _apply(self, write: Write, *, is_ending: bool) -> PullReport:
+        report = write.apply(self._write, self.wait().missing)
+        self._confirm(is_ending=is_ending)
         return report
 
-    def _apply(self, write: Write) -> PullReport:
-        return write.apply(self._install, self.wait().missing)
-
-    def _install(self, shards: _core.ShardList) -> PullReport:
-        self.wait()
-        self._report = read_report(self._native.call(_core.Staged.install, shards))
+    def _write(self, shards: _core.ShardList) -> PullReport:
+        self._report = read_report(self._native.call(_core.Staged.write, shards))
         return self._report
 
+    def _confirm(self, *, is_ending: bool) -> None:
+        """Only now does this reader count as serving the version (CURRENT).
+
+        Args:
+            is_ending: The caller closes this next, so one call to the daemon can tell of both.
+        """
+        # If another thread has closed this meanwhile, the install has still succeeded.
+        with contextlib.suppress(FailedPreconditionError):
+            self._native.call(_core.Staged.confirm_install, is_ending)
+
+    def _map(self, framework: Framework) -> Tensors:
+        report = self.wait()
+        mapped = self._native.call(_core.Staged.map)
+        shards: dict[str, list[Any]] = {}
+        for index, (name, dtype, shape) in enumerate(mapped.shards()):
+            view = _frameworks.make_tensor(framework, name, dtype, shape, mapped.view(index))
+            shards.setdefault(name, []).append(view)
+        lists = self._into.names_of_lists() if self._into else set()
+        tensors = {name: v if len(v) > 1 or name in lists else v[0] for name, v in shards.items()}
+        return _complete(tensors, mapped, report)
+
     def _copy(self, framework: Framework) -> Tensors:
+        """For a caller that closes this next."""
         self.wait()
         listed = self._native.call(_core.Staged.list)
         tensors = {
             name: _frameworks.make_tensor(framework, name, dtype, shape, None)
             for name, dtype, shape in listed.shards()
         }
-        return _complete(tensors, listed, self._install(destinations(tensors)))
+        report = self._write(destinations(tensors))
+        self._confirm(is_ending=True)
+        return _complete(tensors, listed, report)
 
 
 def _complete(tensors: dict[str, Any], staged: _core.StagedTensors, report: PullReport) -> Tensors:

@@ -108,14 +108,9 @@ class Updater:
         assert self._pending is not None
         staged, self._pending = self._pending.staged, None
         with staged:
-            tensors = staged.tensors("torch")
-            with torch.no_grad(), self._engine.reloading():
-                loaded = self._engine.model.load_weights(self._feed(tensors))
-            if self._boxes is None and request.strict and loaded is not None:
-                self._check_afterwards(set(loaded))
-            if torch.cuda.is_initialized():
-                torch.cuda.current_stream().synchronize()  # It may still be reading the views.
-            return tensors.report
+            self._load(staged._map("torch"), strict=request.strict)
+            staged._confirm(is_ending=True)
+            return staged.wait()
 
     def cancel(self) -> None:
         if self._pending is not None:
@@ -171,6 +166,14 @@ class Updater:
         )
         self._pending = _Pending(request, contents.run, staged)
         return staged
+
+    def _load(self, tensors: rdmad.Tensors, *, strict: bool) -> None:
+        with torch.no_grad(), self._engine.reloading():
+            loaded = self._engine.model.load_weights(self._feed(tensors))
+        if self._boxes is None and strict and loaded is not None:
+            self._check_afterwards(set(loaded))
+        if torch.cuda.is_initialized():
+            torch.cuda.current_stream().synchronize()  # It may still be reading the views.
 
     def _learn(self, contents: rdmad.Contents) -> None:
         specs = {name: (torch_dtype(d), shape) for name, (d, shape) in contents.tensors.items()}

@@ -1,6 +1,8 @@
 """Modules on real ranks. After an install, the next forward pass has the new weights (CURRENT)."""
 
+import asyncio
 import functools
+import unittest.mock
 import warnings
 
 import pytest
@@ -16,6 +18,7 @@ import rdmad
 from tests.python.helpers import commit, raises, same
 from tests.python.models import TOKENS, Fused, Net, computes_as, output, with_float8
 from tests.python.ranks import Ranks
+from tests.system.helpers import eventually
 
 SIZE = 4
 Invalid = rdmad.InvalidArgumentError
@@ -184,12 +187,99 @@ def test_ranks_come_from_the_modules_own_group(ranks, daemon, client):
         assert client.verify(model, Net(1), 1) == []
 
 
+def commit_on_rank_0(client, seed):
+    if dist.get_rank() == 0:
+        commit(client, Net(seed), version=seed)
+    dist.barrier()
+
+
+def follow_at_different_moments(socket, layout, options):
+    server = LAYOUTS[layout](0)
+    with rdmad.connect(socket) as client:
+        commit_on_rank_0(client, 1)
+        with client.subscribe("m", server, **options) as updates:
+            if dist.get_rank() == 0:
+                updates.wait(30).install()
+            commit_on_rank_0(client, 2)
+            client.pull("m", version=2)  # By now a lone subscriber would skip to it.
+            if dist.get_rank() != 0:
+                updates.wait(30).install()
+            assert computes_as(server, Net(1))
+            updates.wait(30).install()
+            assert computes_as(server, Net(2))
+
+
+@pytest.mark.parametrize("options", [{}, {"group": "named"}])
+@pytest.mark.parametrize("layout", ["fsdp2", "fsdp2, tp", "fsdp1"])
+def test_the_ranks_of_a_module_follow_as_one(ranks, daemon, layout, options):  # CURRENT
+    ranks.run(follow_at_different_moments, daemon.socket, layout, options)
+
+
+def follow_as_two_replicas(socket):
+    rank, half = dist.get_rank(), fsdp2(Net(0), mesh=mesh(2, 2)["inner"])
+    with rdmad.connect(socket) as client:
+        with raises(Invalid, "give all of group=, rank= and size="):
+            client.subscribe("m", half, rank=rank, size=SIZE)
+        with unittest.mock.patch("rdmad._job.job_id", return_value=""), raises(Invalid, "group="):
+            client.subscribe("m", half)
+        with client.subscribe("m", half) as updates:
+            if rank < 2:  # The other replica holds nobody up.
+                updates.wait(30).install()
+            assert computes_as(half, Net(1 if rank < 2 else 0))
+            eventually(lambda: len(client.readers("m")) == SIZE)
+            places = {(reader.group, reader.rank) for reader in client.readers("m")}
+            dist.barrier()
+        with client.subscribe("m", half, group="stages", rank=rank, size=SIZE) as updates:
+            updates.wait(30).install()
+            assert computes_as(half, Net(1))
+    return places
+
+
+def test_each_replica_of_a_job_is_a_group_of_its_own(ranks, daemon, client):  # CURRENT
+    commit(client, Net(1))
+    places = ranks.run(follow_as_two_replicas, daemon.socket)[0]
+    assert sorted(rank for _, rank in places) == [0, 0, 1, 1]
+    assert len({group for group, _ in places}) == 2
+
+
+def ask_for_the_newest(socket, layout):
+    server = LAYOUTS[layout](0)
+    with rdmad.connect(socket) as client:
+        if dist.get_rank() == 0:  # Alone, so it must start no collective.
+            for ask in (client.pull, client.stage, lambda *a: asyncio.run(client.pull_async(*a))):
+                with raises(Invalid, "sharded over 4 ranks", "version=", "subscribe"):
+                    ask("m", server)
+        assert computes_as(server, Net(0))
+        client.pull("m", server, version=1)
+        assert computes_as(server, Net(1))
+
+
+@pytest.mark.parametrize("layout", ["fsdp2", "fsdp1"])
+def test_a_sharded_module_needs_a_version(ranks, daemon, client, layout):  # CURRENT
+    commit(client, Net(1))
+    ranks.run(ask_for_the_newest, daemon.socket, layout)
+
+
+def read_alone(socket):
+    sharded, replicated = fsdp2(Net(0)), nn.parallel.DistributedDataParallel(Net(0))
+    with rdmad.connect(socket) as client:
+        for into in (sharded.state_dict(), replicated) if dist.get_rank() == 0 else ():
+            assert client.pull("m", into).version == 1
+            with client.subscribe("m", into) as updates:
+                assert updates.wait(30).install().version == 1
+
+
+def test_a_dict_or_a_replicated_module_needs_no_version_and_no_other_rank(ranks, daemon, client):
+    commit(client, Net(1))
+    ranks.run(read_alone, daemon.socket)
+
+
 def move_and_pull(socket):
     with rdmad.connect(socket) as client:
         servers = fsdp1(Net(2)), fsdp1(Net(2), use_orig_params=True), fsdp2(Net(2))
         for server in servers:
             output(server)
-            with client.stage("m", server) as staged:
+            with client.stage("m", server, version=1) as staged:
                 if server is servers[1]:
                     server.mix.data = server.mix.data.clone()
                 else:

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, overload
 
-from rdmad import _core, _dcp, _frameworks, _job, _push
+from rdmad import _core, _dcp, _frameworks, _job, _push, _replica
 from rdmad._arguments import (
     DEFAULT_TIMEOUT,
     group_names,
@@ -184,7 +184,8 @@ class Client:
 
         Args:
             into: A module, or values as for `push`. Without it, returns every tensor, new.
-            version: Waits for that one. By default, takes the newest.
+            version: Waits for that one. By default, takes the newest. A module that is sharded over
+                several ranks needs one, the same on all.
             run: Only this run's versions. By default RDMAD_RUN. With neither, a job that is over
                 is not read: this warns, and waits for the next.
             strict: If false, names that the version lacks are left alone and listed in the report.
@@ -225,8 +226,8 @@ class Client:
         into: Module | NamedTensors | None = None,
         *,
         group: str | None = None,
-        rank: int = 0,
-        size: int = 1,
+        rank: int | None = None,
+        size: int | None = None,
         run: str | None = None,
         strict: bool = True,
         timeout: float | None = DEFAULT_TIMEOUT,
@@ -234,7 +235,10 @@ class Client:
         """Has the daemon stage each version as it commits. A slow reader skips to the newest.
 
         Args:
-            group: Names one replica, whose `size` ranks are all offered the same versions.
+            group: Names one replica, whose `size` ranks are all offered the same versions. By
+                default there is none, but the ranks of a sharded module form one by themselves.
+            rank, size: By default 0 of 1, or for a sharded module those of its own mesh or
+                process group.
             run: As for `pull`. Once another run has fenced it, every poll and wait raises.
             timeout: For each version to arrive, once it has committed.
         """
@@ -243,9 +247,7 @@ class Client:
         native = self._native.subscribe(
             text("model", model),
             shards,
-            optional_text("group", group) or "",
-            whole_number("rank", rank),
-            whole_number("size", size, least=1),
+            *_replica.membership(destination, group, rank, size),
             optional_text("run", run),
             bool(strict),
             seconds(timeout),
@@ -453,6 +455,7 @@ class Client:
         blocks: bool,
     ) -> PullReport | Tensors:
         chosen = _frameworks.choose(framework)
+        _replica.require_version(into, version)
         # A caller that is blocked moves nothing meanwhile, so one look at the memory will do.
         write = into.prepare(strict=strict, during_call=True) if into and blocks else None
         shards = write.shards if write else into.describe(strict=strict) if into else None
@@ -477,6 +480,7 @@ class Client:
         *,
         any_scale_cuts: bool = False,
     ) -> Staged:
+        _replica.require_version(into, version)
         shards = into.describe(strict=strict) if into else None
         native = self._stage(
             model, shards, version, run, strict, timeout, any_scale_cuts=any_scale_cuts

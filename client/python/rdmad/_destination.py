@@ -100,6 +100,13 @@ class Destination:
             stale += [name for storage in storages for name in memories[storage].names]
         return intake.shards, stale
 
+    def ranks(self) -> list[int]:
+        """The global ranks that hold a module between them. Empty for any other destination."""
+        dist = sys.modules.get("torch.distributed")
+        if self._is_module and dist and dist.is_available() and dist.is_initialized():
+            return Weights(self._into.value).ranks()
+        return []
+
     def names_of_lists(self) -> set[str]:
         if self._is_module:
             return set()

@@ -1,15 +1,12 @@
 #pragma once
 
 #include <condition_variable>
+#include <cstdint>
 #include <deque>
 #include <mutex>
 #include <thread>
-#include <utility>
 
-#include "client/interruption.h"
-#include "client/patience.h"
 #include "client/rpc_channel.h"
-#include "common/thread_pool.h"
 #include "rdmad/v1/daemon.pb.h"
 
 namespace rdmad::internal {
@@ -18,34 +15,16 @@ namespace rdmad::internal {
 // them in order. What it does not confirm is sent again. Thread-safe.
 class ReleaseQueue {
  public:
-  explicit ReleaseQueue(RpcChannel& channel)
-      : channel_(channel), sender_(StartThread("rdmad-release", [this] { SendWhenDue(); })) {}
+  explicit ReleaseQueue(RpcChannel& channel);
 
   // Drops what is left, since the session's end says as much.
-  ~ReleaseQueue() {
-    Lock lock(mutex_);
-    stopping_ = true;
-    lock.unlock();
-    changed_.notify_all();
-    sender_.join();
-  }
+  ~ReleaseQueue();
 
   // Waits for the daemon to confirm it, but for a stalled one only as long as one call would.
-  void Send(v1::ReleaseRequest request) {
-    Lock lock(mutex_);
-    unconfirmed_.push_back(std::move(request));
-    if (state_ != State::kSending) return SendAll(lock, /*interruptible=*/false);
-    changed_.wait_for(lock, absl::ToChronoNanoseconds(kAnswerGrace),
-                      [this] { return state_ == State::kIdle; });
-  }
+  void Send(v1::ReleaseRequest request);
 
   // Never waits for the daemon.
-  void Post(v1::ReleaseRequest request) {
-    const std::scoped_lock lock(mutex_);
-    unconfirmed_.push_back(std::move(request));
-    if (state_ == State::kIdle) state_ = State::kDue;
-    changed_.notify_all();
-  }
+  void Post(v1::ReleaseRequest request);
 
  private:
   enum class State : uint8_t {
@@ -56,35 +35,8 @@ class ReleaseQueue {
   using Lock = std::unique_lock<std::mutex>;
 
   // Lets go of `lock` during each call.
-  void SendAll(Lock& lock, bool interruptible) {
-    state_ = State::kSending;
-    absl::Status sent;
-    while (sent.ok() && !unconfirmed_.empty()) {
-      const v1::ReleaseRequest request = unconfirmed_.front();
-      v1::ReleaseResponse response;
-      lock.unlock();
-      sent = channel_.Call(request, response, kAnswerGrace, interruptible);
-      lock.lock();
-      if (sent.ok()) unconfirmed_.pop_front();
-    }
-    state_ = absl::IsDeadlineExceeded(sent) ? State::kDue : State::kIdle;
-    changed_.notify_all();
-  }
-
-  void SendWhenDue() {
-    const auto is_stopping = [this] {
-      const std::scoped_lock lock(mutex_);
-      return stopping_;
-    };
-    const auto ignore_warning = [](absl::string_view) {};
-    const InterruptionScope scope(is_stopping, ignore_warning);
-    Lock lock(mutex_);
-    while (true) {
-      changed_.wait(lock, [this] { return stopping_ || state_ == State::kDue; });
-      if (stopping_) return;
-      SendAll(lock, /*interruptible=*/true);
-    }
-  }
+  void SendAll(Lock& lock, bool interruptible);
+  void SendWhenDue();
 
   RpcChannel& channel_;
   std::mutex mutex_;

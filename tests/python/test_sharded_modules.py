@@ -200,9 +200,12 @@ def follow_at_different_moments(socket, layout, options):
         with client.subscribe("m", server, **options) as updates:
             if dist.get_rank() == 0:
                 updates.wait(30).install()
+                assert updates.poll() is None
             commit_on_rank_0(client, 2)
             client.pull("m", version=2)  # By now a lone subscriber would skip to it.
             if dist.get_rank() != 0:
+                with raises(rdmad.FailedPreconditionError, "switch together", "rank 0 poll"):
+                    updates.poll()
                 updates.wait(30).install()
             assert computes_as(server, Net(1))
             updates.wait(30).install()

@@ -244,15 +244,18 @@ class Client:
         """
         destination = destination_of(into)
         shards = destination.describe(strict=strict) if destination else None
+        membership = _replica.membership(destination, group, rank, size)
         native = self._native.subscribe(
             text("model", model),
             shards,
-            *_replica.membership(destination, group, rank, size),
+            membership.group,
+            membership.rank,
+            membership.size,
             optional_text("run", run),
             bool(strict),
             seconds(timeout),
         )
-        subscription = Subscription(native, destination, self._on_arrival)
+        subscription = Subscription(native, destination, membership, self._on_arrival)
         self._subscriptions.add(subscription)
         return subscription
 

@@ -10,13 +10,22 @@ from typing import Any, NamedTuple
 from rdmad import _job
 from rdmad._arguments import optional_text, whole_number
 from rdmad._destination import Destination
-from rdmad._errors import InvalidArgumentError
+from rdmad._errors import FailedPreconditionError, InvalidArgumentError
 
 
 class Membership(NamedTuple):
     group: str  # Empty for none.
     rank: int
     size: int
+    is_sharded: bool = False
+
+    def check_may_poll(self) -> None:
+        """Ranks that each polled would switch at different forward passes, and mix versions."""
+        if self.is_sharded and self.rank != 0:
+            raise FailedPreconditionError(
+                f"the module is sharded, so its ranks must switch together, and rank {self.rank} "
+                "may not poll; have rank 0 poll and tell the others, which then wait()"
+            )
 
 
 def require_version(into: Destination | None, version: int | None) -> None:
@@ -33,13 +42,16 @@ def membership(into: Destination | None, group: Any, rank: Any, size: Any) -> Me
     group = optional_text("group", group) or ""
     rank = None if rank is None else whole_number("rank", rank)
     size = None if size is None else whole_number("size", size, least=1)
-    is_complete = group and rank is not None and size is not None
-    ranks = into.ranks() if into and not is_complete else []
+    ranks = into.ranks() if into else []
     if len(ranks) < 2:
         return Membership(group, rank or 0, size or 1)
+    if group and rank is not None and size is not None:
+        return Membership(group, rank, size, is_sharded=True)
     own = sys.modules["torch.distributed"].get_rank()
     if own in ranks and rank in (None, ranks.index(own)) and size in (None, len(ranks)):
-        return Membership(group or _name_group(ranks), ranks.index(own), len(ranks))
+        return Membership(
+            group or _name_group(ranks), ranks.index(own), len(ranks), is_sharded=True
+        )
     raise InvalidArgumentError(
         f"the module is sharded over the ranks {ranks}, which does not tell rank {own} its place "
         "in the replica that was meant; give all of group=, rank= and size="

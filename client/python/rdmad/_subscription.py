@@ -5,6 +5,7 @@ from collections.abc import Callable
 from rdmad import _core
 from rdmad._arguments import DEFAULT_TIMEOUT, seconds
 from rdmad._destination import Destination
+from rdmad._replica import Membership
 from rdmad._report import PullReport
 from rdmad._staged import Staged
 from rdmad._threads import Exclusive, in_thread
@@ -21,10 +22,12 @@ class Subscription:
         self,
         native: _core.Subscription,
         into: Destination | None,
+        membership: Membership,
         on_arrival: Callable[[PullReport], None],
     ) -> None:
         self._native = Exclusive(native, "subscription")
         self._into = into
+        self._membership = membership
         self._on_arrival = on_arrival
         # Taken from the daemon, and not yet given to the caller. The group has taken it too, so it
         # must outlast a cancellation, or a warning that is raised.
@@ -43,7 +46,11 @@ class Subscription:
         self.close()
 
     def poll(self) -> Staged | None:
-        """Returns the next version if every rank of the group has staged one, or else None."""
+        """Returns the next version if every rank of the group has staged one, or else None.
+
+        Of a sharded module's ranks only the first may poll. It then tells the others to `wait`.
+        """
+        self._membership.check_may_poll()
         if self._native.busy:  # Whoever is waiting will get it.
             return None
         if self._offer is None and (native := self._native.call(_core.Subscription.poll)):

@@ -65,8 +65,9 @@ class Transfers:
         """Yields nothing until the whole version is on this node, and checked."""
         async with self._connect().stage(self._model, **self._sync) as staged:
             await staged.wait_async()
-            for name, tensor in staged.tensors("torch").items():
+            for name, tensor in staged._map("torch").items():
                 yield name, tensor.cuda() if torch.cuda.is_available() else tensor
+            staged._confirm(is_ending=True)
 
     def _connect(self) -> rdmad.Client:
         self._client = self._client or rdmad.connect()

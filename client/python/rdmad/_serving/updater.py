@@ -155,6 +155,8 @@ class Updater:
                 f"them under the checkpoint's names{keepable}"
             )
         slices = self._describe_slices()
+        if slices is None and request.strict:
+            self._check_no_lora(contents)
         staged = self._client._stage_into(
             request.model,
             destination_of(slices),
@@ -209,6 +211,15 @@ class Updater:
             if not name.endswith(_OPTIONAL):
                 names.setdefault(id(parameter), set()).add(name)
         return list(names.values())
+
+    def _check_no_lora(self, contents: rdmad.Contents) -> None:
+        """Where every name is fetched, the daemon cannot tell which the loader passes over."""
+        factor = next((name for name in contents.tensors if "lora_" in name), None)
+        if factor and not any("lora_" in name for name, _ in self._engine.model.named_parameters()):
+            raise rdmad.InvalidArgumentError(
+                f"version {contents.version} has the adapter {factor!r}, and the model has none; "
+                "merge the adapters before the push, or set strict to false to leave them out"
+            )
 
     def _check_afterwards(self, loaded: set[str]) -> None:
         if lacking := sorted(min(names) for names in self._list_required() if not names & loaded):

@@ -178,6 +178,57 @@ def test_a_loader_that_changes_what_it_is_given_leaves_the_old_weights(client): 
     assert computes_as(server, Net(2))
 
 
+class Stored(nn.Module):
+    """Holds its weight plus an offset, in any dtype, and loads only the first `taken` values."""
+
+    def __init__(self, dtype, given, offset, key, taken):
+        super().__init__()
+        self.w = nn.Parameter(torch.ones(8, dtype=dtype) + offset)
+        self.coarse = nn.Parameter(torch.ones(1, dtype=torch.bfloat16))
+        self.given, self.offset, self.key, self.taken = given, offset, key, taken
+
+    def _save_to_state_dict(self, state, *_):
+        state[self.key] = self().to(self.given)
+
+    def _load_from_state_dict(self, state, *_):
+        self.w[: self.taken] = state[self.key][: self.taken] + self.offset
+
+    def forward(self):
+        return self.w.detach() - self.offset
+
+
+@pytest.mark.parametrize("key", ["w", "renamed"])
+@pytest.mark.parametrize("offset", [0, 1])
+@pytest.mark.parametrize("given", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_small_update_that_is_dropped_is_not_taken_for_rounding(
+    client, dtype, given, offset, key
+):  # CURRENT
+    new = torch.linspace(1.008, 1.015, 8).to(given)
+    commit(client, {key: new})
+    for taken in (0, 4):
+        with raises(Invalid, "keeps its old weights", repr(key)):
+            client.pull("m", server := Stored(dtype, given, offset, key, taken))
+        assert same(server(), torch.ones(8, dtype=dtype))
+    server = Stored(dtype, given, offset, key, taken=8)
+    for _ in range(2):  # The second changes nothing.
+        client.pull("m", server)
+        assert same(server(), (new + offset).to(dtype) - offset)
+
+
+def test_a_loader_may_not_change_a_weight_even_a_little(client):  # CURRENT
+    class Decaying(nn.Linear):
+        def _load_from_state_dict(self, *_):
+            self.weight *= 0.99
+
+    commit(client, nn.Linear(8, 8).bfloat16())
+    server, x = Decaying(8, 8).bfloat16(), torch.ones(8).bfloat16()
+    before = server(x)
+    with raises(Invalid, "keeps its old weights", "'weight'"):
+        client.pull("m", server)
+    assert same(server(x), before)
+
+
 def test_torchs_own_loaders_are_not_called(client):
     trainer, server = (nn.Sequential(Net(seed), nn.BatchNorm1d(7)).eval() for seed in (1, 2))
     server.register_load_state_dict_pre_hook(fail)

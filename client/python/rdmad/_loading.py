@@ -101,21 +101,53 @@ class Loading:
 
     def _check_taken(self, new: dict[str, Any], written: dict[str, list[Any]]) -> None:
         now = Weights(self._module).tensors
-        dtypes = {slot.tensor.dtype for slot in self._weights.slots.values()}
-        rounding = max((self._torch.finfo(d).eps for d in dtypes if d.is_floating_point), default=0)
+        inexact = {}
         for name, value in new.items():
-            if _extra_state.is_serialised(name, value):
+            if _extra_state.is_serialised(name, value) or _agree(name, now[name], value):
                 continue
-            if not _agree(name, now[name], value, rounding):
+            dtype = self._held_as(name, value)
+            if name in self._weights.slots and _agree(name, now[name], _rounded(value, dtype)):
+                continue
+            if not _agree(name, now[name], value, self._torch.finfo(dtype).eps):
                 raise _not_taken(name)
+            inexact[name] = now[name].clone()
+        if inexact:
+            self._check_not_dropped(new, inexact)
+            now = Weights(self._module).tensors
         for name, parts in written.items():
             for held, part in zip(plain_tensors(name, now[name]), parts, strict=True):
-                if not _agree(name, held.cpu(), part, rounding):
+                if not _agree(name, held.cpu(), part):
                     raise _not_taken(name)
+
+    def _held_as(self, name: str, value: Any) -> Any:
+        """The dtype that the module may round it to. A hook may have renamed it."""
+        if not value.is_floating_point():
+            raise _not_taken(name)
+        slots = self._weights.slots
+        held = [slot.tensor for slot in ([slots[name]] if name in slots else slots.values())]
+        dtypes = [tensor.dtype for tensor in [value, *held] if tensor.is_floating_point()]
+        return max(dtypes, key=lambda dtype: self._torch.finfo(dtype).eps)
+
+    def _check_not_dropped(self, new: dict[str, Any], inexact: dict[str, Any]) -> None:
+        """Hooks that compute, as with `w + 1`, err by as much as a small update that is dropped.
+
+        Only a value that is dropped stays as it is when a very different one is loaded.
+        """
+        self._weights.load(new | {name: new[name].abs() * 2 + 1 for name in inexact})
+        moved = Weights(self._module).tensors
+        for name, held in inexact.items():
+            parts = (plain_tensors(name, value) for value in (held, new[name], moved[name]))
+            if any(((a != b) & (a == c)).any() for a, b, c in zip(*parts, strict=True)):
+                raise _not_taken(name)
+        self._weights.load(new)
 
 
 def _not_taken(name: str) -> ValueError:
     return ValueError(f"tensor {name!r} comes back with other values than it was given")
+
+
+def _rounded(value: Any, dtype: Any) -> Any:
+    return value.to(dtype).to(value.dtype)
 
 
 def _innermost(tensor: Any) -> list[Any]:
@@ -139,7 +171,7 @@ def _agree(name: str, a: Any, b: Any, rounding: float = 0) -> bool:
             return False
         if same_bits(x, y):
             continue
-        if not (rounding and x.is_floating_point()):
+        if not rounding:
             return False
         x, y = x.float(), y.float()
         slack = 2 * rounding * float(y.nan_to_num(0, 0, 0).abs().max())

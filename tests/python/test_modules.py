@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import types
 import warnings
 
 import pytest
@@ -286,6 +287,57 @@ def test_a_module_is_given_the_lowest_ranks_extra_state(client):
     commit_ranks(client, [{"_extra_state": blob(3, rank + 1)} for rank in range(2)])
     client.pull("m", server := Stateful(blob(3)), strict=False)
     assert same(server.state, blob(3, 1))
+
+
+class Scaled(Net):
+    """Computes with its extra state."""
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.state = {"scale": torch.randn(7), "more": [None, (seed, seed / 3, seed > 1), b"x"]}
+
+    def get_extra_state(self):
+        return self.state
+
+    def set_extra_state(self, state):
+        self.state = state
+
+    def forward(self, tokens):
+        return super().forward(tokens) * self.state["scale"] + sum(self.state["more"][1])
+
+
+@pytest.mark.parametrize("is_hooked", [False, True])
+@pytest.mark.parametrize("form", [lambda m: m, nn.Module.state_dict], ids=["module", "dict"])
+def test_tensors_and_numbers_inside_extra_state_are_carried(client, form, is_hooked):  # CURRENT
+    trainer, server = nn.Sequential(Scaled(1)), nn.Sequential(Scaled(2))
+    if is_hooked:
+        server.register_state_dict_post_hook(lambda *_: None)
+    commit(client, form(trainer))
+    assert {"0._extra_state.scale", "0._extra_state.more.1.0"} < set(client.verify("m", server))
+    with raises(Invalid, "'0._extra_state'", "the module itself"):
+        client.pull("m", server.state_dict())
+    client.pull("m", server)
+    assert computes_as(server, trainer)
+    assert repr(server[0].state) == repr(trainer[0].state)
+    assert client.verify("m", server) == []
+
+
+@pytest.mark.parametrize("setter", [fail, lambda _: None], ids=["fails", "drops"])
+def test_extra_state_that_is_not_taken_leaves_the_old_weights(client, setter):  # WHOLE
+    commit(client, Scaled(1))
+    server = Scaled(2)
+    server.set_extra_state = setter
+    with raises(Invalid, "keeps its old weights"):
+        client.pull("m", server)
+    assert computes_as(server, Scaled(2))
+
+
+def test_extra_state_that_cannot_be_carried_is_refused_by_name(client):  # CURRENT
+    one = torch.ones(1)
+    for state in ({"a": types.SimpleNamespace(scale=one)}, {"a": [one], "a.0": one + 1}):
+        for call in (client.push, client.pull, client.verify):
+            with raises(Invalid, "'_extra_state.a", "get_extra_state"):
+                call("m", Stateful(state))
 
 
 def test_float8_training_weights_are_their_plain_values(client):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
-from rdmad import _core, _cuda, _dtensor, _frameworks, _sharded_tensor, _subclasses
+from rdmad import _core, _cuda, _dtensor, _extra_state, _frameworks, _sharded_tensor, _subclasses
 from rdmad._arguments import text
 from rdmad._errors import InvalidArgumentError
 from rdmad._name_rules import NameRules, name_rules
@@ -78,6 +78,11 @@ class Intake:
             self._add_sharded_tensor(name, value)
         elif isinstance(value, Shard):
             self._add_shard(name, value)
+        elif _extra_state.is_nested(name, value):
+            raise InvalidArgumentError(
+                f"the extra state {name!r} is a {type(value).__name__}, which reaches a model only "
+                "through set_extra_state; give the module itself"
+            )
         elif isinstance(value, list | tuple):
             if self._writing and not value:
                 raise InvalidArgumentError(f"tensor {name!r} is an empty list; give it a Shard")

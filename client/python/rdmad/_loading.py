@@ -161,7 +161,7 @@ def _innermost(tensor: Any) -> list[Any]:
 
 def _snapshot(name: str, value: Any) -> Any:
     """Extra state may be the very tensor that `set_extra_state` writes to."""
-    return value.clone() if name.endswith(_extra_state.KEY) else value
+    return value.clone() if _extra_state.KEY in name else value
 
 
 def _agree(name: str, a: Any, b: Any, rounding: float = 0) -> bool:

@@ -59,7 +59,7 @@ class Weights:
         self._buffer_dtypes: dict[int, Any] = {}
         self._outside_fsdp1: list[tuple[str, Any]] = []
         self._replicated_at: list[str] = []
-        self._setters: dict[str, Callable[[Any], object]] = {}
+        self._setters: list[Callable[[dict[str, Any]], object]] = []  # Each takes all the values.
         self._customised_at: str | None = None
         self._has_load_hooks = False
         self._state_dict: Any = None
@@ -76,8 +76,8 @@ class Weights:
     def load(self, values: dict[str, Any]) -> None:
         """Gives the module these values for `copies`, as `load_state_dict` would."""
         if self._state_dict is None:
-            for name, setter in self._setters.items():
-                setter(values[name])
+            for setter in self._setters:
+                setter(values)
             for _, loader in reversed(self._loaders):
                 loader.load_state_dict(loader.state_dict())
             return
@@ -88,7 +88,8 @@ class Weights:
             if loader is not self._module and _overrides(loader, "load_state_dict")
         ]
         state = type(self._state_dict)(
-            (key, values.get(self._plain(key), value)) for key, value in self._state_dict.items()
+            (key, _extra_state.unflatten(self._plain(key), value, values))
+            for key, value in self._state_dict.items()
         )
         if hasattr(self._state_dict, "_metadata"):
             state._metadata = self._state_dict._metadata
@@ -184,8 +185,9 @@ class Weights:
                 self._add_copy(name, state, module.set_extra_state)
 
     def _add_copy(self, name: str, copy: Any, setter: Callable[[Any], object]) -> None:
-        self.tensors[name], self._setters[name] = copy, setter
-        self.copies.add(name)
+        self.tensors |= (flat := _extra_state.flatten(name, copy))
+        self.copies.update(flat)
+        self._setters.append(lambda values: setter(_extra_state.unflatten(name, copy, values)))
 
     def _check_fsdp1(self) -> None:
         for prefix, loader in self._loaders if self.has_loaders else ():
@@ -212,9 +214,10 @@ class Weights:
     def _ask_for_state_dict(self) -> None:
         self._state_dict = self._module.state_dict()
         self.tensors = {
-            self._plain(key): value
+            name: tensor
             for key, value in self._state_dict.items()
             if not _extra_state.is_unwanted(key, value)
+            for name, tensor in _extra_state.flatten(self._plain(key), value).items()
         }
         own = {s for name, slot in self.slots.items() for s in _storages(name, slot.tensor)}
         self.copies = {

@@ -2,6 +2,7 @@
 
 import sys
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from rdmad import _core, _extra_state
@@ -97,12 +98,11 @@ def push(
 
     if isinstance(tensors, _ALL_AT_ONCE):
         intake = Intake(world_size, rules)
-        for name, value in each_named(tensors):
-            if not _extra_state.is_opaque(name, value):
-                names.append(name)
-                if not isinstance(tensors, _OfModule):
-                    merges.add(name, value)
-                intake.add(name, value)
+        for name, value in _each_tensor(tensors):
+            names.append(name)
+            if not isinstance(tensors, _OfModule):
+                merges.add(name, value)
+            intake.add(name, value)
         check_whole(intake.quantises)
         return client.push(model, intake.shards, options)
 
@@ -110,9 +110,7 @@ def push(
     ties = _StreamTies()
     quantises = False
     try:
-        for name, value in each_named(tensors):
-            if _extra_state.is_opaque(name, value):
-                continue
+        for name, value in _each_tensor(tensors):
             names.append(name)
             merges.add(name, value)
             intake = Intake(world_size, rules)
@@ -125,6 +123,15 @@ def push(
         stream.abort(f"{type(error).__name__}: {error}")
         raise
     return stream.finish()
+
+
+def _each_tensor(tensors: NamedTensors) -> Iterator[tuple[str, Any]]:
+    for name, value in each_named(tensors):
+        if _extra_state.is_nested(name, value):
+            yield from _extra_state.flatten(name, value).items()
+        else:
+            yield name, value
+        del value  # A generator may want that memory for its next tensor.
 
 
 class _StreamTies:

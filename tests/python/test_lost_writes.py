@@ -324,3 +324,62 @@ def test_a_merged_weight_may_be_given_new_adapters(client):
     commit(client, trainer.state_dict())
     client.pull("m", server.state_dict())
     assert computes_as(server, trainer)
+
+
+class Loralib(nn.Linear):
+    """Has the names of loralib's layer, which merges whenever it is not training."""
+
+    def __init__(self):
+        super().__init__(8, 12)
+        self.lora_A = nn.Parameter(torch.randn(2, 8))
+        self.lora_B = nn.Parameter(torch.randn(12, 2))
+        self.merged = False
+
+    def train(self, mode=True):
+        if mode == self.merged:
+            self.weight.data += (-1 if mode else 1) * self.lora_B.data @ self.lora_A.data
+        self.merged = not mode
+
+    def forward(self, x):
+        return super().forward(x) + (0 if self.merged else x @ self.lora_A.T @ self.lora_B.T)
+
+
+def with_loralib(seed):
+    model = Net(seed)
+    model.blocks[0][0] = Loralib()
+    return model
+
+
+@pytest.mark.parametrize("form", [lambda m: m, nn.Module.state_dict], ids=["module", "dict"])
+def test_a_merged_loralib_reader_is_refused_until_it_is_unmerged(client, form):
+    commit(client, trainer := with_loralib(1))
+    server = with_loralib(2).eval()
+    for call in (client.pull, client.verify):
+        with raises(Invalid, "'blocks.0.0'", "train()"):
+            call("m", form(server))
+    assert computes_as(server, with_loralib(2))
+    client.pull("m", form(server.train()))
+    assert computes_as(server.eval(), trainer)
+
+
+def test_a_merged_loralib_trainer_may_not_push_its_adapters_with_its_weights(client):
+    trainer, twin = with_loralib(1).eval(), with_loralib(1).eval()
+    state = trainer.state_dict()
+    for tensors in (trainer, state, {name: t.bfloat16() for name, t in state.items()}):
+        with raises(Invalid, "'blocks.0.0'", "train()"):
+            client.push("m", tensors)
+    commit(client, adapters_of(trainer))
+    commit(client, {name: t for name, t in state.items() if "lora_" not in name})
+    client.pull("m", plain := Net(2))
+    assert computes_as(plain, trainer)
+
+    commit(client, {name: t.clone() for name, t in trainer.train().state_dict().items()})
+    client.pull("m", server := with_loralib(2))
+    assert computes_as(server, twin)
+
+
+def test_other_modules_may_call_themselves_merged(client):
+    server = Net(2)
+    server.merged = True
+    client.pull("m", server)
+    assert computes_as(server, Net(1))

@@ -1,4 +1,4 @@
-"""Refuses PEFT layers whose adapters are merged into their weights (CURRENT).
+"""Refuses layers whose adapters are merged into their weights (CURRENT).
 
 A dict's names do not show that, so the layers that own its memory are asked.
 """
@@ -14,6 +14,7 @@ from rdmad._errors import InvalidArgumentError
 
 _BASE = "base_layer."
 _LORA = "lora_"
+_COMPARED = (f"{_BASE}weight", f"{_LORA}A")  # Only PEFT has the first, and only loralib the second.
 # A loop that gives new memory at each step must not pay for a search at each.
 _SEARCHES_FOR_EACH_NAME = 4
 _NAMES_REMEMBERED = 1 << 16
@@ -26,14 +27,15 @@ _fruitless_searches: collections.Counter[str] = collections.Counter()
 
 
 def is_merged(module: Any) -> bool:
-    return bool(vars(module).get("merged_adapters"))
+    state = vars(module)
+    return bool(state.get("merged_adapters")) or (state.get("merged") is True and _is_layer(module))
 
 
 def refusal(layer: str) -> InvalidArgumentError:
     return InvalidArgumentError(
-        f"the PEFT layer {layer!r} has its adapters merged into its weight, so one side would "
-        "apply them twice or not at all; call unmerge_adapter() first, or use the plain model "
-        "that merge_and_unload() returns"
+        f"the layer {layer!r} has its adapters merged into its weight, so one side would apply "
+        "them twice or not at all; unmerge it first, as PEFT's unmerge_adapter() and loralib's "
+        "train() do, or use a plain model, such as merge_and_unload() returns"
     )
 
 
@@ -52,7 +54,7 @@ class MergeWatch:
         self._is_reader = is_reader
         self._has_compared = False
         self._names: list[str] = []
-        self._merged: dict[str, None] = {}  # The layers' prefixes, in order.
+        self._merged: dict[str, str] = {}  # From a layer's prefix to the word that came after it.
         self._has_indexed = False
         self._has_searched = False
 
@@ -61,14 +63,15 @@ class MergeWatch:
         word = _BASE if _BASE in name else _LORA if _LORA in name else None
         if word and (
             any(self._is_merged(name, value, storage) for storage in _holders.storages_of(value))
-            or (word is _BASE and not self._is_reader and self._is_copy_of_merged(name, value))
+            or (not self._is_reader and self._is_copy_of_merged(name, value))
         ):
-            self._merged[name.partition(word)[0]] = None
+            self._merged.setdefault(name.partition(word)[0], word)
 
     def check(self) -> None:
         """Merged weights may go without their adapters, and adapters may be pushed alone."""
-        for prefix in self._merged:
-            in_base = {n.startswith(prefix + _BASE) for n in self._names if n.startswith(prefix)}
+        for prefix, word in self._merged.items():
+            names = [name for name in self._names if name.startswith(prefix)]
+            in_base = {name.startswith(prefix + word) == (word is _BASE) for name in names}
             if False in in_base and (self._is_reader or True in in_base):
                 raise refusal(prefix[:-1])
 
@@ -85,8 +88,9 @@ class MergeWatch:
         return _all_merged(storage)
 
     def _is_copy_of_merged(self, name: str, value: Any) -> bool:
-        """As `.cpu()` or a cast makes. Layers are merged together, so one weight is compared."""
-        if self._has_compared or not name.endswith(f"{_BASE}weight") or not _is_plain(value):
+        """As `.cpu()` or a cast makes. Layers are merged together, so one tensor is compared."""
+        key = next(filter(name.endswith, _COMPARED), None)
+        if self._has_compared or key is None or not _is_plain(value):
             return False
         self._has_compared = True
         if any(map(_layers_of, _holders.storages_of(value))):
@@ -94,17 +98,21 @@ class MergeWatch:
         if _may_search(name):
             self._search()
             _note_fruitless(name)
-        bases = [layer._modules.get("base_layer") for layer in _layers.live() if is_merged(layer)]
-        weights = [base._parameters.get("weight") for base in bases if base is not None]
-        return any(
-            _is_plain(weight) and weight.shape == value.shape and value.equal(weight.data.to(value))
-            for weight in weights
-        )
+        verdicts = {
+            is_merged(layer)
+            for layer in _layers.live()
+            for path, own in layer.named_parameters()
+            if path == key
+            and _is_plain(own)
+            and own.shape == value.shape
+            and value.equal(own.data.to(value))
+        }
+        return verdicts == {True}
 
     def _search(self) -> None:
         if not self._has_searched:
             self._has_searched = True
-            _layers.update(m for m in _heap.live_modules() if "merged_adapters" in vars(m))
+            _layers.update(filter(_is_layer, _heap.live_modules()))
             self._index()
 
     def _index(self) -> None:
@@ -116,6 +124,14 @@ class MergeWatch:
                 for storage in _holders.storages_of(parameter):
                     found.setdefault(storage, []).append(weakref.ref(layer))
         _layers_by_storage = weakref.WeakKeyDictionary(found)
+
+
+def _is_layer(module: Any) -> bool:
+    """Whether it can merge: as PEFT's layers do, or as loralib's and LitGPT's."""
+    state = vars(module)
+    if "merged" not in state:
+        return "merged_adapters" in state
+    return any(key.startswith(_LORA) for key in (*state["_parameters"], *state["_modules"]))
 
 
 def _layers_of(storage: Any) -> list[Any]:

@@ -58,7 +58,7 @@ class Weights:
         self._unit_of: dict[str, _fsdp1.Unit] = {}
         self._buffer_dtypes: dict[int, Any] = {}
         self._outside_fsdp1: list[tuple[str, Any]] = []
-        self._replicated_at: list[str] = []
+        self._replicated_at: list[tuple[str, Any]] = []
         self._setters: list[Callable[[dict[str, Any]], object]] = []  # Each takes all the values.
         self._customised_at: str | None = None
         self._has_load_hooks = False
@@ -116,6 +116,15 @@ class Weights:
         # Groups that cross, such as one for data and one for experts, span the whole job.
         return list(range(sys.modules["torch.distributed"].get_world_size()))
 
+    def is_later_replica(self) -> bool:
+        """Whether DDP copies the module from ranks that hold all of it without this one."""
+        groups = [getattr(wrapper, "process_group", None) for _, wrapper in self._replicated_at]
+        later = [group for group in groups if group is not None and group.rank() > 0]
+        if not later or not (ranks := self.ranks()):
+            return bool(later)
+        dist = sys.modules["torch.distributed"]
+        return any(dist.get_global_rank(group, 0) not in ranks for group in later)
+
     def _visit(self, module: Any, prefix: str, *, in_fsdp1: bool) -> None:
         if isinstance(module, self._fsdp1):
             self._enter_fsdp1(module, is_outermost=not in_fsdp1)
@@ -126,7 +135,7 @@ class Weights:
         self._add_own(module, prefix, in_fsdp1)
         replicates = isinstance(module, self._replicators)
         if replicates:
-            self._replicated_at.append(prefix)
+            self._replicated_at.append((prefix, module))
         for key, child in module._modules.items():
             if child is not None:
                 is_wrapped = key in _WRAPPERS_WORDS or (replicates and key == "module")
@@ -226,7 +235,7 @@ class Weights:
 
     def _plain(self, key: str) -> str:
         name = ".".join([word for word in key.split(".") if word not in _WRAPPERS_WORDS])
-        for prefix in self._replicated_at:
+        for prefix, _ in self._replicated_at:
             if name.startswith(f"{prefix}module."):
                 name = prefix + name.removeprefix(f"{prefix}module.")
         return name

@@ -3,11 +3,11 @@
 import sys
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 from rdmad import _core, _extra_state
 from rdmad._arguments import seconds, whole_number
-from rdmad._errors import InvalidArgumentError
+from rdmad._errors import FailedPreconditionError, InvalidArgumentError
 from rdmad._frameworks import torch_tensor_type
 from rdmad._intake import Intake, NamedTensors, each_named
 from rdmad._merged import MergeWatch
@@ -20,10 +20,25 @@ from rdmad._unmatched import CastWatch, refuse_idle_fp8
 _ALL_AT_ONCE: tuple[type, ...] = (dict, list, tuple, type({}.items()))
 
 
+class _NotPushed:
+    """Stands for the push of a later replica, which cannot know what the first has pushed."""
+
+    def host_staging(self) -> str:
+        return ""
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise FailedPreconditionError(
+            "only the first rank of a DistributedDataParallel module pushes it, so this one has no "
+            "version to tell or wait for; ask on that rank, or give rank= and world_size= on all"
+        )
+
+    version = run = wait_committed = _refuse
+
+
 class PushHandle:
     """One rank's sealed part of a version."""
 
-    def __init__(self, native: _core.PushHandle, client: object) -> None:
+    def __init__(self, native: _core.PushHandle | _NotPushed, client: object) -> None:
         self._native = native
         self._client = client  # It would close if nothing referred to it.
 
@@ -56,11 +71,17 @@ class _OfModule(dict[str, Any]):
     """A module's tensors. Its layers have been checked already."""
 
 
+class _OfLaterReplica(dict[str, Any]):
+    """Empty. The first replica pushes alone, since no rank can tell whether the others will."""
+
+
 def resolve(tensors: Any, rank: Any, world_size: Any) -> tuple[NamedTensors, int, int]:
     """Returns the tensors by name, with the rank and world size that push them."""
     ranks: list[int] = []
     if is_module(tensors):
         weights = Weights(tensors)
+        if rank is None and world_size is None and weights.is_later_replica():
+            return _OfLaterReplica(), 0, 1
         tensors = _OfModule(weights.tensors)
         if rank is None or world_size is None:
             ranks = weights.ranks()
@@ -86,7 +107,9 @@ def push(
     world_size: int,
     rules: NameRules,
     casts: CastWatch,
-) -> _core.PushHandle:
+) -> _core.PushHandle | _NotPushed:
+    if isinstance(tensors, _OfLaterReplica):
+        return _NotPushed()
     names: list[str] = []
     merges = MergeWatch(is_reader=False)
 

@@ -1,28 +1,61 @@
-"""What tells this job, and this life of it, from any other (CURRENT)."""
+"""What tells this job from any other, and whether it has died (CURRENT)."""
 
+import contextlib
 import sys
+import threading
 import uuid
 import weakref
 from typing import Any
 
+from rdmad._errors import UnavailableError
+
 _KEY = "rdmad/job"
+# A store answers within milliseconds. If its host is stuck, torch would wait for many minutes.
+_PATIENCE_OF_ONE_RANK_SECONDS = 2.0
 _by_group: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
 def job_id(world_size: int) -> str:
     """An ID that the ranks of torch.distributed share, or empty if they cannot be all who push.
 
-    The first rank to ask leaves it in their store, so no rank waits for another.
+    The first rank to ask leaves it in their store, so no rank waits for another. A rank that acts
+    alone goes without if the store does not answer. The ID may outlast a restart, as the store may.
     """
     dist = sys.modules.get("torch.distributed")
     if not (dist and dist.is_available() and dist.is_initialized()):
         return ""
     if dist.get_world_size() < world_size or dist.get_backend() in ("mpi", "fake"):  # No store.
         return ""
-    if (group := dist.group.WORLD) not in _by_group:
-        store = dist.distributed_c10d._get_default_store()
-        _by_group[group] = store.compare_set(_KEY, "", uuid.uuid4().hex).decode()
+    group, store = dist.group.WORLD, dist.distributed_c10d._get_default_store()
+    if world_size == 1 and group not in _by_group:
+        _by_group[group] = _ask_briefly(store)
+    elif world_size > 1 and not _by_group.get(group):
+        _by_group[group] = _ask(store)
     return _by_group[group]
+
+
+def _ask(store: Any) -> str:
+    try:
+        return str(store.compare_set(_KEY, "", uuid.uuid4().hex).decode())
+    except RuntimeError as error:
+        raise UnavailableError(
+            "the ranks cannot agree on their job's ID, because torch.distributed's store does not "
+            f"answer ({error}); keep the process that hosts it, usually rank 0, running"
+        ) from error
+
+
+def _ask_briefly(store: Any) -> str:
+    answer = ""
+
+    def ask() -> None:
+        nonlocal answer
+        with contextlib.suppress(UnavailableError):
+            answer = _ask(store)
+
+    thread = threading.Thread(target=ask, name="rdmad-job", daemon=True)
+    thread.start()
+    thread.join(_PATIENCE_OF_ONE_RANK_SECONDS)
+    return answer
 
 
 def is_failure(error: BaseException | None) -> bool:

@@ -192,6 +192,71 @@ def test_a_state_dict_whose_tensors_were_replaced_unseen_gets_the_warning(client
     assert computes_as(server, Net(1))
 
 
+KEEPERS = {
+    "optimizer": lambda model: torch.optim.SGD(model.parameters()),
+    "layer": lambda model: model.blocks[1][0],
+    "block": lambda model: model.blocks[1],
+}
+
+
+@pytest.mark.parametrize("kind", ["state dict", "data", "kept vars"])
+@pytest.mark.parametrize("keep", KEEPERS.values(), ids=KEEPERS)
+def test_a_replaced_submodule_is_refused_whoever_keeps_the_old_one(client, keep, kind):
+    server = Net(2)
+    _keeper = keep(server)
+    with client.subscribe("m", DICTS[kind](server)) as updates:
+        server.blocks[1] = copy.deepcopy(server.blocks[1])
+        staged = updates.wait(10)
+        with raises(Invalid, "'blocks.1.0.weight'", "has since left"):
+            staged.install()
+        assert computes_as(server, Net(2))
+        staged.install(DICTS[kind](server))
+    server.shift = Net(1).shift
+    assert computes_as(server, Net(1))
+
+
+def test_a_replaced_model_is_refused_while_its_optimizer_lives(client):
+    server = Net(2)
+    _optimizer, into = torch.optim.SGD(server.parameters()), DICTS["data"](server)
+    client.verify("m", into)
+    server = Net(2)
+    with raises(Invalid, "has since left"):
+        client.pull("m", into)
+    assert computes_as(server, Net(2))
+
+
+def test_a_submodule_may_be_wrapped_or_go_to_another_model(client):
+    server, heir = Net(2), Net(3)
+    client.verify("m", state := server.state_dict())
+    server.blocks[0] = nn.Sequential(server.blocks[0])
+    old = server.blocks[1][0]
+    server.blocks[1][0] = new = nn.Linear(8, 12)
+    new.weight, new.bias = old.weight, old.bias
+    client.pull("m", state)
+    assert computes_as(server, Net(1))
+    del old
+    heir.blocks[1], server.blocks[1] = server.blocks[1], nn.Identity()
+    client.pull("m", heir.state_dict())
+    assert computes_as(heir, Net(1))
+
+
+def test_new_buffers_at_each_step_stay_the_callers_and_hide_no_later_model(client):
+    server = Net(2)
+    for _ in range(7):
+        buffers = {name: p.detach().clone() for name, p in server.named_parameters()}
+        aliases = [buffer.detach() for buffer in buffers.values()]
+        client.pull("m", buffers)
+        aliases.clear()
+        client.pull("m", buffers)
+    later = Net(2)
+    client.verify("m", into := DICTS["data"](later))
+    later.double()
+    with raises(Invalid, "has since left", "clone"):
+        client.pull("m", into)
+    server.load_state_dict(buffers | {"shift": Net(1).shift}, strict=False)
+    assert computes_as(server, Net(1))
+
+
 def test_frozen_objects_hide_no_model(client):
     try:
         for _ in range(2):

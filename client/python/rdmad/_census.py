@@ -32,8 +32,11 @@ class Inventory:
         self._owners: dict[Any, Owner] = {}
         self._tensors: list[Any] = []
         self._looks: set[tuple[str, tuple[int, ...]]] = set()
+        self._parents: dict[tuple[int, str], Any] = {}  # By a child's id, and its name there.
         shards_by_copy = _fsdp2.shards_by_copy()
         for module in modules:
+            for key, child in list(vars(module).get("_modules", {}).items()):
+                self._parents[id(child), key] = module
             for table in ("_parameters", "_buffers"):
                 for key, tensor in list(vars(module).get(table, {}).items()):
                     owner = Owner(weakref.ref(module), table, key)
@@ -41,6 +44,17 @@ class Inventory:
 
     def owner_of(self, storage: Any) -> Owner | None:
         return self._owners.get(storage)
+
+    def path_to(self, storage: Any, names: Iterable[str]) -> list[Any]:
+        """The modules by which one of these names leads to the memory, from its model down."""
+        owner = self.owner_of(storage)
+        for *words, key in (name.split(".") for name in names):
+            path = [owner.module() if owner and owner.key == key else None]
+            while words and path[0] is not None:
+                path.insert(0, self._parents.get((id(path[0]), words.pop())))
+            if path[0] is not None:
+                return path
+        return []
 
     def has_lookalike(self, name: str, value: Any) -> bool:
         """Whether a module has a tensor of that shape, under the last word of that name."""
@@ -82,6 +96,7 @@ class Search:
     def __init__(self) -> None:
         self._known: Inventory | None = None
         self._census: Census | None = None
+        self._members: dict[int, set[int]] = {}
 
     def known(self) -> Inventory:
         """The most that can be had without another search of the heap."""
@@ -99,3 +114,14 @@ class Search:
         if owner:
             _past_owners.update(module for module in [owner.module()] if module is not None)
         return owner
+
+    def model_of(self, storage: Any, names: Iterable[str]) -> "weakref.ref[Any] | None":
+        """Among the known modules, the one whose state dict has this memory under such a name."""
+        path = self.known().path_to(storage, names)
+        _past_owners.update(path)
+        return weakref.ref(path[0]) if path else None
+
+    def is_within(self, owner: Owner, model: Any) -> bool:
+        if id(model) not in self._members:
+            self._members[id(model)] = set(map(id, model.modules()))
+        return id(owner.module()) in self._members[id(model)]

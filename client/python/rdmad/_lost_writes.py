@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rdmad import _extra_state, _fsdp2, _holders
-from rdmad._census import Owner, Search
+from rdmad._census import Inventory, Owner, Search
 from rdmad._errors import InvalidArgumentError, UsageWarning
 from rdmad._holders import Memory
 from rdmad._report import _depth_of_caller
@@ -24,8 +24,9 @@ _SEARCHES_FOR_EACH_DICT = 4
 _DICTS_REMEMBERED = 256
 
 _LEFT = (
-    "is in memory that the model has since left, as by model.to() or `param.data = ...`; give the "
-    "module itself, or a fresh state_dict()"
+    "is in memory that the model has since left, as by model.to(), `param.data = ...` or a new "
+    "submodule; give the module itself, or a fresh state_dict(), or clone the tensors if they are "
+    "meant as your own buffers"
 )
 _COPY = (
     "is a copy that nobody keeps, so the model would never see what is written to it; give the "
@@ -45,6 +46,7 @@ class _History:
     holders: int
     was_resizable: bool
     owner: Owner | None = None
+    model: "weakref.ref[Any] | None" = None  # Where the name started that led to the owner.
     is_callers: bool = False  # No module had it at first, so one that does has only borrowed it.
     is_traced: bool = False  # A state dict had it, and its origin was looked for.
     is_stray: bool = False  # That found none, though a module has a tensor like it.
@@ -174,8 +176,15 @@ class Audit:
                 if history.owner is None:
                     unknown.append(memory)
             history.is_callers = not (history.owner or history.holders or self._is_state_dict)
-        if not unknown or not _may_search("owners", unknown):
-            return
+        # Only a search tells the caller's buffers from a model's, if something else holds them.
+        is_unclear = not self._is_state_dict and any(self._holders[memory] for memory in unknown)
+        if unknown and (is_unclear or _may_search("owners", unknown)):
+            self._find_owners(unknown)
+        for memory in new:
+            if (history := _histories[memory.storage]).owner:
+                history.model = self._search.model_of(memory.storage, memory.names)
+
+    def _find_owners(self, unknown: list[Memory]) -> None:
         for memory in unknown:
             history = _histories[memory.storage]
             history.owner = self._search.owner_of(memory.storage)
@@ -198,25 +207,42 @@ class Audit:
         successor = history.owner.tensor(self._shards_by_copy) if history.owner else None
         storages = [] if successor is None else _holders.storages_of(successor)
         if memory.storage in storages:
-            return False
+            return self._is_cut_off(memory, history)
         holders = self._holders[memory]
         # Offloading hooks leave a meta tensor in the module, and keep the memory to compute with.
         has_moved = bool(storages) and not (holders and storages[0].device.type == "meta")
-        if not has_moved and (holders >= history.holders or history.is_traced):
+        # An optimizer goes on holding the parameters of a module that was replaced.
+        is_orphan = history.owner is not None and history.owner.module() is None
+        if not (has_moved or is_orphan) and (holders >= history.holders or history.is_traced):
             return False
         if owner := self._search.owner_of(memory.storage):
             history.owner = owner
+            history.model = self._search.model_of(memory.storage, memory.names)
             return False
         if has_moved or self._faults:  # One proof will do, and each takes a pass over every module.
             return True
         census, name = self._search.census(), memory.names[0]
         # An array that NumPy made of a tensor holds it too, and leaves it unable to resize.
         was_an_array = not history.owner and history.was_resizable != memory.storage.resizable()
-        if not holders and not was_an_array and census.has_lookalike(name, self._tensors[name]):
+        is_unused = is_orphan or not (holders or was_an_array)
+        if is_unused and census.has_lookalike(name, self._tensors[name]):
             return True
         if census.has_origin_of(self._aliases([memory])):
             return True
         history.owner, history.is_callers, history.is_traced = None, not self._is_state_dict, True
+        return False
+
+    def _is_cut_off(self, memory: Memory, history: _History) -> bool:
+        """Whether it was taken out of its model, and no other has it by that name."""
+        model = history.model() if history.model else None
+        if not history.owner or model is None or self._search.is_within(history.owner, model):
+            return False
+        if owner := Inventory(model.modules()).owner_of(memory.storage):
+            history.owner = owner
+            return False
+        if not self._search.census().path_to(memory.storage, memory.names):
+            return True
+        history.model = self._search.model_of(memory.storage, memory.names)
         return False
 
     def _find_left_unseen(self) -> None:

@@ -134,6 +134,40 @@ def test_objects_slices_batches_and_odd_keys(store):
     asyncio.run(run())
 
 
+@pytest.mark.parametrize("empty", [torch.empty(0), torch.empty(0, 4, dtype=torch.long)], ids=str)
+def test_empty_tensors_are_not_taken_for_placeholders(store, empty):
+    async def run():
+        await ts.put("one", empty)
+        assert same(await ts.get("one"), empty)
+        assert await ts.get("one", empty) is empty
+        box = types.SimpleNamespace(offsets=(0,) * empty.ndim, local_shape=empty.shape)
+        assert same(await ts.get("one", tensor_slice_spec=box), empty)
+        with raises(rdmad.InvalidArgumentError, "shape"):
+            await ts.get("one", torch.ones(3))
+
+        empties = {f"{i}.weight": empty.clone() for i in range(9)} | {"value": empty}
+        for state in (empties, empties | {"w": torch.ones(2)}):
+            await ts.put_state_dict(state, "many")
+            assert same(await ts.get_state_dict("many"), state)
+            await ts.put_state_dict(state, "many", transfer_dtype=torch.bfloat16)
+            cast = {k: t.bfloat16() if t.is_floating_point() else t for k, t in state.items()}
+            assert same(await ts.get_state_dict("many"), cast)
+            assert same(await ts.get_state_dict("many", state), state)
+
+    asyncio.run(run())
+
+
+def put_empty_dtensor():
+    state = sharded({"w": torch.empty(0, 2)}, Shard(0))
+    asyncio.run(ts.put_state_dict(state, "empty"))
+    assert asyncio.run(ts.get_state_dict("empty", state))["w"] is state["w"]
+
+
+def test_an_empty_dtensor_is_put_by_all_of_its_ranks(ranks):
+    ranks.run(put_empty_dtensor)
+    assert same(asyncio.run(ts.get_state_dict("empty")), {"w": torch.empty(0, 2)})
+
+
 def race(count):
     async def run():
         await asyncio.gather(*(ts.put("raced", torch.full((4,), i)) for i in range(count)))

@@ -22,9 +22,12 @@ T = TypeVar("T")
 
 _RUN = "torchstore"  # One label for all, so that nobody is fenced.
 _VALUE = "value"
+_FILLER = "rdmad/filler"  # A version needs at least one byte.
 # Keys of a version's metadata. Values that are not tensors go there, pickled.
 _OBJECT = "object"
 _STATE_DICT = "state_dict"
+# The dtypes of empty tensors. They go as uint8, or the daemon would take them for ZeRO-3's.
+_EMPTY = "empty"
 _TRIES = 32
 _MAX_PAUSE_SECONDS = 0.05
 _jitter = random.SystemRandom()  # The ranks of a job often share a seed.
@@ -83,6 +86,7 @@ class Store:
             part = torch.empty(box.local_shape, dtype=torch_dtype(dtype), device="cpu")
             wanted = {_VALUE: rdmad.Shard(part, shape, box.offsets)}
             self._client.pull(self._model(key), wanted, version=contents.version, run=_RUN)
+            part = part.to(_empty_dtypes(contents).get(_VALUE, part.dtype))
             return part if into is None else into.detach().copy_(part)
 
         return self._read(key, read)
@@ -130,12 +134,18 @@ class Store:
     def _push(self, key: str, tensors: dict[str, Any], notes: dict[str, str], dtype: Any) -> None:
         meshes = {t.device_mesh for t in tensors.values() if isinstance(t, DTensor)}
         ranks = sorted({rank for mesh in meshes for rank in mesh.mesh.flatten().tolist()})
+        if empty := {name: t for name, t in tensors.items() if not t.numel()}:
+            dtypes = {name: _cast(t.dtype, dtype) for name, t in empty.items()}
+            notes = notes | {_EMPTY: _encode(dtypes)}
+            tensors = tensors | {name: t.to(torch.uint8) for name, t in empty.items()}
+        if len(empty) == len(tensors):
+            tensors = tensors | {_FILLER: torch.zeros(1, device="cpu")}
         for tries_left in reversed(range(_TRIES)):
             try:
                 # Each rank sees the last put commit before its next, so all guess the same number.
                 return self._client.push(
                     self._model(key),
-                    tensors or {_VALUE: torch.zeros(1, device="cpu")},  # A version needs a tensor.
+                    tensors,
                     rank=ranks.index(torch.distributed.get_rank()) if ranks else 0,
                     world_size=len(ranks) or 1,
                     run=_RUN,
@@ -175,11 +185,24 @@ class Store:
             self._client.pull(
                 self._model(key), targets, version=contents.version, run=_RUN, strict=False
             )
+        empty_dtypes = _empty_dtypes(contents)
         for name, tensor in into.items():
-            if isinstance(tensor, torch.Tensor) and targets[name] is not tensor:
+            if not isinstance(tensor, torch.Tensor):
+                targets[name] = targets[name].to(empty_dtypes.get(name, targets[name].dtype))
+            elif targets[name] is not tensor:
                 tensor.detach().copy_(targets[name])
                 targets[name] = tensor
         return targets
+
+
+def _cast(dtype: torch.dtype, transfer_dtype: Any) -> torch.dtype:
+    """What `push` would have stored."""
+    is_castable = dtype in (torch.float32, torch.bfloat16, torch.float16)
+    return transfer_dtype if is_castable and isinstance(transfer_dtype, torch.dtype) else dtype
+
+
+def _empty_dtypes(contents: rdmad.Contents) -> Any:
+    return _decode(contents.metadata[_EMPTY]) if _EMPTY in contents.metadata else {}
 
 
 def _lost_a_race(error: rdmad.Error) -> bool:

@@ -363,6 +363,14 @@ def test_a_merged_trainer_may_not_push_its_adapters_with_its_weights(client, sea
     assert computes_as(plain, trainer)
 
 
+def test_a_merged_trainers_base_weights_are_searched_for_once(client, searches):
+    trainer, layer = adapted(1)
+    layer.merge()
+    for _ in range(3):
+        commit(client, {k: t for k, t in trainer.state_dict().items() if "lora_" not in k})
+    assert len(searches) == 1
+
+
 def test_a_merged_reader_is_refused_until_it_is_unmerged(client):
     (trainer, _), (server, layer) = adapted(1), adapted(2)
     commit(client, trainer)

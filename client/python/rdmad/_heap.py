@@ -1,11 +1,16 @@
 """Finds every live torch module. That takes tens of milliseconds, so callers keep the result."""
 
+import collections
 import gc
 import sys
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
+
+# A loop that gives new memory at each step must not pay for a search at each.
+_FRUITLESS_SEARCHES_FOR_EACH_GOAL = 4
+_GOALS_REMEMBERED = 1 << 16
 
 
 class ModuleSet:
@@ -26,6 +31,17 @@ _frozen = ModuleSet()
 # No older than any module that `_frozen` lacks. If it is not frozen, none of those is.
 _witness: object = None
 _thawing = threading.Lock()
+_fruitless_searches: collections.Counter[Hashable] = collections.Counter()
+
+
+def may_search(goal: Hashable) -> bool:
+    return _fruitless_searches[goal] < _FRUITLESS_SEARCHES_FOR_EACH_GOAL
+
+
+def note_fruitless(goal: Hashable) -> None:
+    if len(_fruitless_searches) >= _GOALS_REMEMBERED:
+        _fruitless_searches.clear()
+    _fruitless_searches[goal] += 1
 
 
 def live_modules() -> list[Any]:

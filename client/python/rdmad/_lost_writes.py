@@ -5,23 +5,19 @@ and what somebody has let go, at little cost. The heap is searched for the owner
 new, and after that only when something has changed.
 """
 
-import collections
 import warnings
 import weakref
 from collections.abc import Collection, Container, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rdmad import _extra_state, _fsdp2, _holders
+from rdmad import _extra_state, _fsdp2, _heap, _holders
 from rdmad._census import Inventory, Owner, Search
 from rdmad._errors import InvalidArgumentError, UsageWarning
 from rdmad._holders import Memory
 from rdmad._report import _depth_of_caller
 
 _NAMES_LISTED = 3
-# A loop that makes a new dict at each step must not pay for a search at each.
-_SEARCHES_FOR_EACH_DICT = 4
-_DICTS_REMEMBERED = 256
 
 _LEFT = (
     "is in memory that the model has since left, as by model.to(), `param.data = ...` or a new "
@@ -54,7 +50,6 @@ class _History:
 
 
 _histories: "weakref.WeakKeyDictionary[Any, _History]" = weakref.WeakKeyDictionary()
-_fruitless_searches: collections.Counter[int] = collections.Counter()
 
 
 class Audit:
@@ -178,7 +173,7 @@ class Audit:
             history.is_callers = not (history.owner or history.holders or self._is_state_dict)
         # Only a search tells the caller's buffers from a model's, if something else holds them.
         is_unclear = not self._is_state_dict and any(self._holders[memory] for memory in unknown)
-        if unknown and (is_unclear or _may_search("owners", unknown)):
+        if unknown and (is_unclear or _heap.may_search(_goal("owners", unknown))):
             self._find_owners(unknown)
         for memory in new:
             if (history := _histories[memory.storage]).owner:
@@ -190,7 +185,7 @@ class Audit:
             history.owner = self._search.owner_of(memory.storage)
             history.is_callers = history.owner is None and not self._is_state_dict
         if ownerless := [memory for memory in unknown if not _histories[memory.storage].owner]:
-            _note_fruitless("owners", ownerless)
+            _heap.note_fruitless(_goal("owners", ownerless))
 
     def _still_applies(self, memory: Memory, history: _History) -> bool:
         """A model may come back to memory that it left, and its lender may use it again."""
@@ -256,7 +251,7 @@ class Audit:
         ]
         if not unseen:
             return
-        may_search = _may_search("origins", unseen)
+        may_search = _heap.may_search(_goal("origins", unseen))
         modules = self._search.census() if may_search else self._search.known()
         for memory in unseen:
             histories[memory].owner = modules.owner_of(memory.storage)
@@ -266,7 +261,7 @@ class Audit:
         if modules.has_origin_of(self._aliases(unseen)):
             self._blame(next(m for m in unseen if modules.has_origin_of(self._aliases([m]))), _LEFT)
             return
-        _note_fruitless("origins", unseen)
+        _heap.note_fruitless(_goal("origins", unseen))
         for memory in unseen:
             name, history = memory.names[0], histories[memory]
             history.is_traced = True
@@ -280,11 +275,11 @@ class Audit:
         values = {name: self._tensors[name] for m in self._unreachable for name in m.names}
         if any(map(_is_made_by_fsdp1, values.values())):
             return True
-        if not _may_search("lookalikes", self._unreachable):
+        if not _heap.may_search(_goal("lookalikes", self._unreachable)):
             return False
         if any(self._search.census().has_lookalike(*entry) for entry in values.items()):
             return True
-        _note_fruitless("lookalikes", self._unreachable)
+        _heap.note_fruitless(_goal("lookalikes", self._unreachable))
         return False
 
     def _aliases(self, memories: list[Memory]) -> list[Any]:
@@ -299,17 +294,7 @@ class Audit:
             self._faults.setdefault(name, fault)
 
 
-def _may_search(purpose: str, memories: list[Memory]) -> bool:
-    return _fruitless_searches[_signature(purpose, memories)] < _SEARCHES_FOR_EACH_DICT
-
-
-def _note_fruitless(purpose: str, memories: list[Memory]) -> None:
-    if len(_fruitless_searches) >= _DICTS_REMEMBERED:
-        _fruitless_searches.clear()
-    _fruitless_searches[_signature(purpose, memories)] += 1
-
-
-def _signature(purpose: str, memories: list[Memory]) -> int:
+def _goal(purpose: str, memories: list[Memory]) -> int:
     return hash((purpose, *((memory.names[0], memory.storage.nbytes()) for memory in memories)))
 
 

@@ -3,7 +3,6 @@
 A dict's names do not show that, so the layers that own its memory are asked.
 """
 
-import collections
 import sys
 import weakref
 from collections.abc import Mapping
@@ -15,15 +14,11 @@ from rdmad._errors import InvalidArgumentError
 _BASE = "base_layer."
 _LORA = "lora_"
 _COMPARED = (f"{_BASE}weight", f"{_LORA}A")  # Only PEFT has the first, and only loralib the second.
-# A loop that gives new memory at each step must not pay for a search at each.
-_SEARCHES_FOR_EACH_NAME = 4
-_NAMES_REMEMBERED = 1 << 16
 
 _layers = _heap.ModuleSet()
 _layers_by_storage: "weakref.WeakKeyDictionary[Any, list[weakref.ref[Any]]]" = (
     weakref.WeakKeyDictionary()
 )
-_fruitless_searches: collections.Counter[str] = collections.Counter()
 
 
 def is_merged(module: Any) -> bool:
@@ -54,37 +49,38 @@ class MergeWatch:
         self._is_reader = is_reader
         self._has_compared = False
         self._names: list[str] = []
-        self._merged: dict[str, str] = {}  # From a layer's prefix to the word that came after it.
+        # By a layer's prefix: the word after it, and its memory unless the call has a copy.
+        self._merged: dict[str, tuple[str, list[Any]]] = {}
         self._has_indexed = False
         self._has_searched = False
 
     def add(self, name: str, value: Any) -> None:
         self._names.append(name)
         word = _BASE if _BASE in name else _LORA if _LORA in name else None
-        if word and (
-            any(self._is_merged(name, value, storage) for storage in _holders.storages_of(value))
-            or (not self._is_reader and self._is_copy_of_merged(name, value))
-        ):
-            self._merged.setdefault(name.partition(word)[0], word)
+        if word is None:
+            return
+        merged = [s for s in _holders.storages_of(value) if self._is_merged(name, value, s)]
+        if merged or (not self._is_reader and self._is_copy_of_merged(name, value)):
+            self._merged.setdefault(name.partition(word)[0], (word, []))[1].extend(merged)
 
     def check(self) -> None:
         """Merged weights may go without their adapters, and adapters may be pushed alone."""
-        for prefix, word in self._merged.items():
+        for prefix, (word, storages) in self._merged.items():
             names = [name for name in self._names if name.startswith(prefix)]
             in_base = {name.startswith(prefix + word) == (word is _BASE) for name in names}
             if False in in_base and (self._is_reader or True in in_base):
-                raise refusal(prefix[:-1])
+                self._search()  # A newer layer may have taken over the weight.
+                if not storages or any(map(_all_merged, storages)):
+                    raise refusal(prefix[:-1])
 
     def _is_merged(self, name: str, value: Any, storage: Any) -> bool:
         if not _layers_of(storage):
             if not self._has_indexed and not _is_a_copy(name, value):
                 self._index()
-            if not _layers_of(storage) and _may_search(name) and not _is_a_copy(name, value):
+            if not _layers_of(storage) and _heap.may_search(name) and not _is_a_copy(name, value):
                 self._search()
                 if not _layers_of(storage):
-                    _note_fruitless(name)
-        if _all_merged(storage):
-            self._search()  # A newer layer may have taken over the weight.
+                    _heap.note_fruitless(name)
         return _all_merged(storage)
 
     def _is_copy_of_merged(self, name: str, value: Any) -> bool:
@@ -95,9 +91,9 @@ class MergeWatch:
         self._has_compared = True
         if any(map(_layers_of, _holders.storages_of(value))):
             return False
-        if _may_search(name):
+        if _heap.may_search(name):
             self._search()
-            _note_fruitless(name)
+            _heap.note_fruitless(name)
         verdicts = {
             is_merged(layer)
             for layer in _layers.live()
@@ -153,13 +149,3 @@ def _is_plain(value: Any) -> bool:
 def _is_a_copy(name: str, value: Any) -> bool:
     memories = _holders.survey({name: value}).values()
     return not any(memory.is_parameter or memory.other_users() for memory in memories)
-
-
-def _may_search(name: str) -> bool:
-    return _fruitless_searches[name] < _SEARCHES_FOR_EACH_NAME
-
-
-def _note_fruitless(name: str) -> None:
-    if len(_fruitless_searches) >= _NAMES_REMEMBERED:
-        _fruitless_searches.clear()
-    _fruitless_searches[name] += 1

@@ -4,16 +4,19 @@ import asyncio
 import io
 import types
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
+from torch.distributed import fsdp
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils._pytree import tree_map_only
 
 import rdmad
 from tests.python.helpers import commit, commit_ranks, raises, same
 from tests.python.models import Fused, Net, computes_as, output, with_float8
+from tests.python.ranks import Ranks
 
 Invalid = rdmad.InvalidArgumentError
 
@@ -338,6 +341,31 @@ def test_extra_state_that_cannot_be_carried_is_refused_by_name(client):  # CURRE
         for call in (client.push, client.pull, client.verify):
             with raises(Invalid, "'_extra_state.a", "get_extra_state"):
                 call("m", Stateful(state))
+
+
+def pull_into_cast_buffers(socket):
+    warnings.simplefilter("ignore")  # FSDP1 has only one rank to shard over.
+    precision = fsdp.MixedPrecision(buffer_dtype=torch.bfloat16)
+    server, expected = Net(2), Net(1)
+    expected.shift = expected.shift.bfloat16()
+    server = fsdp.FullyShardedDataParallel(
+        server, device_id=torch.device("cpu"), mixed_precision=precision
+    )
+    output(server)  # This casts the buffers.
+    copies, to = [], torch.Tensor.to
+    spy = mock.patch.object(
+        torch.Tensor, "to", lambda *a, **k: copies.append(k.get("copy")) or to(*a, **k)
+    )
+    with rdmad.connect(socket) as client, spy:
+        client.pull("m", server)
+    assert computes_as(server, expected)
+    assert not any(copies)
+
+
+def test_buffers_that_fsdp1_has_cast_need_no_copy_of_the_old_weights(client, daemon, tmp_path):
+    commit(client, Net(1))
+    with Ranks(1, tmp_path / "store") as ranks:
+        ranks.run(pull_into_cast_buffers, daemon.socket)
 
 
 def test_float8_training_weights_are_their_plain_values(client):

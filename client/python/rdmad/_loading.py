@@ -43,11 +43,13 @@ class Loading:
         """Loads what the block wrote to `tensors`, or puts the module back and raises."""
         old = {name: self._weights.tensors[name] for name in self._weights.copies}
         new = old | {name: self.tensors[name] for name in old.keys() - set(missing)}
+        own = self._own_memory()
+        at_risk = own if self._weights.load_may_fail else []
         with self._torch.no_grad():
-            saved = [(memory, memory.to("cpu", copy=True)) for memory in self._own_memory()]
+            saved = [(memory, memory.to("cpu", copy=True)) for memory in at_risk]
             old = {name: _snapshot(name, value) for name, value in old.items()}
         yield
-        is_frozen = any(memory.is_inference() for memory, _ in saved)
+        is_frozen = any(memory.is_inference() for memory in own)
         with self._torch.inference_mode() if is_frozen else self._torch.no_grad():
             try:
                 written = self._written_in_place() if self._weights.has_loaders else {}

@@ -42,6 +42,7 @@ class Weights:
         copies: The names in `tensors` that are not the module's own memory.
         has_loaders: Whether a class outside torch overrides how weights are loaded.
         needs_load: Whether a write to `tensors` takes effect only through `load`.
+        load_may_fail: Whether `load` runs the module's own code.
     """
 
     def __init__(self, module: Any, *, for_install: bool = False) -> None:
@@ -72,6 +73,11 @@ class Weights:
         if self._customised_at is not None or (self.has_loaders and not self.units):
             self._ask_for_state_dict()
         self.needs_load = bool(self.copies) or self._has_load_hooks or self.has_loaders
+        self.load_may_fail = (
+            self.has_loaders
+            or self._state_dict is not None
+            or not self.copies <= self.slots.keys()  # The rest is extra state.
+        )
 
     def load(self, values: dict[str, Any]) -> None:
         """Gives the module these values for `copies`, as `load_state_dict` would."""

@@ -257,6 +257,22 @@ def test_new_buffers_at_each_step_stay_the_callers_and_hide_no_later_model(clien
     assert computes_as(server, Net(1))
 
 
+def test_fruitless_searches_do_not_hide_a_later_models_state_dict(client):
+    for _ in range(5):
+        buffers = {name: t.clone() for name, t in nn.Linear(3, 5).state_dict().items()}
+        commit(client, buffers)
+        _aliases = [buffer.detach() for buffer in buffers.values()]
+        client.verify("m", buffers)
+    server, x = nn.Linear(3, 5), torch.ones(3)
+    _optimizer = torch.optim.SGD(server.parameters())
+    with client.stage("m", server.state_dict()) as staged:
+        server.load_state_dict(nn.Linear(3, 5).state_dict(), assign=True)
+        before = server(x)
+        with raises(Invalid, "has since left"):
+            staged.install()
+    assert same(server(x), before)
+
+
 def test_frozen_objects_hide_no_model(client):
     try:
         for _ in range(2):

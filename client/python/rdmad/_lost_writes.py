@@ -171,9 +171,9 @@ class Audit:
                 if history.owner is None:
                     unknown.append(memory)
             history.is_callers = not (history.owner or history.holders or self._is_state_dict)
-        # Only a search tells the caller's buffers from a model's, if something else holds them.
-        is_unclear = not self._is_state_dict and any(self._holders[memory] for memory in unknown)
-        if unknown and (is_unclear or _heap.may_search(_goal("owners", unknown))):
+        # If something else holds it, only a search tells whether that is a model.
+        is_held = any(self._holders[memory] for memory in unknown)
+        if is_held or (unknown and _heap.may_search(_goal("owners", unknown))):
             self._find_owners(unknown)
         for memory in new:
             if (history := _histories[memory.storage]).owner:

@@ -169,7 +169,7 @@ def place_ranks(socket):
     rank = dist.get_rank()
     with rdmad.connect(socket) as client:
         replicated = nn.parallel.DistributedDataParallel(Fused(1))
-        if rank == 2:
+        if rank == 0:
             client.push("ddp", replicated).wait_committed()
         server = nn.parallel.DistributedDataParallel(Fused(2))
         client.pull("ddp", server, version=1)

@@ -110,7 +110,7 @@ class Client:
                 Shard or a list of Shards.
             version: By default one more than the run's highest. With several ranks, give it.
             rank, world_size: By default 0 of 1, or for a sharded module those of its own mesh or
-                process group.
+                process group. Of a DDP module, only the first rank pushes unless these are given.
             dtype: Casts fp32, bf16 and fp16 tensors to one of those. A dict gives one for each name
                 pattern, or None for no cast: the first match counts, and "*" is tried last.
             fp8: Stores such tensors, if they have two dimensions or more, as e4m3, and adds their

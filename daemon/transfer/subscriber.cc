@@ -34,9 +34,13 @@ auto Infallible(Function change, const Args&... args) {
   };
 }
 
-Catalog::Change OfGroup(std::function<absl::Status(wire::Group&)> change) {
-  return
-      [inner = std::move(change)](wire::Model& record) { return inner(*record.mutable_group()); };
+// A group that all have left counts as removed, so the catalog forgets it in time (BOUNDED).
+Catalog::Change OfGroup(std::function<absl::Status(wire::Group&)> change, uint64_t now_micros) {
+  return [inner = std::move(change), now_micros](wire::Model& record) {
+    const absl::Status changed = inner(*record.mutable_group());
+    record.group().members().empty() ? Reset(record, now_micros) : record.clear_removed_through();
+    return changed;
+  };
 }
 
 }  // namespace
@@ -65,8 +69,9 @@ Subscriber::~Subscriber() {
   live_.erase(id_);
   if (!grouped()) return;
   // The rank stays taken until this gets through, so it outlasts any outage.
-  context_.catalog.Send(&Catalog::Update, spec_.key, OfGroup(Infallible(Leave, id_)),
-                        Now() + kMaxTimeout, Reply<ModelRecord>());
+  context_.catalog.Send(&Catalog::Update, spec_.key,
+                        OfGroup(Infallible(Leave, id_), context_.WallMicros()), Now() + kMaxTimeout,
+                        Reply<ModelRecord>());
 }
 
 void Subscriber::Next(absl::Duration wait, Reply<v1::NextUpdateResponse> reply) {
@@ -244,7 +249,8 @@ void Subscriber::Apply(Change change) {
   if (!grouped()) return OnApplied(change(own_record_));
   changing_ = true;
   context_.catalog.Send(
-      &Catalog::Update, spec_.key, OfGroup(std::move(change)), Now() + spec_.newest.timeout,
+      &Catalog::Update, spec_.key, OfGroup(std::move(change), context_.WallMicros()),
+      Now() + spec_.newest.timeout,
       Then<ModelRecord>([this](const absl::StatusOr<ModelRecord>& r) { OnApplied(r.status()); }));
 }
 

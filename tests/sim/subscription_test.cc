@@ -1,5 +1,6 @@
 #include <list>
 
+#include "daemon/catalog/catalog.h"
 #include "tests/sim/sim_test.h"
 
 namespace rdmad::test {
@@ -177,6 +178,25 @@ TEST_P(UnwitnessedChoiceTest, ARankOnAnotherNodeCanTakeItsPlace) {  // BOUNDED
   stays.CatchUp();
   EXPECT_THAT(successor.installed, ElementsAre(2));
   EXPECT_THAT(stays.installed, ElementsAre(2));
+}
+
+TEST_P(SubscriptionTest, AGroupIsForgottenInTimeOnceAllHaveLeft) {  // BOUNDED
+  const auto is_known = [&](const std::string& node) {
+    const auto read = [&](Reply<ModelView> reply) {
+      const ModelKey key = {"default", kSimModel, "replica"};
+      cluster.node(node).catalog.Send(&Catalog::Read, key, std::move(reply));
+    };
+    return cluster.Await<ModelView>(read)->record->revision() != 0;
+  };
+  std::optional<Subscriber> rank(std::in_place, cluster, "b", InGroup(0, 1));
+  rank.reset();
+  cluster.runtime.RunFor(absl::Seconds(1));
+  rank.emplace(cluster, "a", InGroup(0, 1));
+  cluster.runtime.RunFor(absl::Minutes(13));
+  EXPECT_TRUE(is_known("b"));
+  rank.reset();
+  cluster.runtime.RunFor(absl::Minutes(13));
+  for (const std::string& node : cluster.ListRunning()) EXPECT_FALSE(is_known(node)) << node;
 }
 
 TEST_P(SubscriptionTest, ARemovedModelIsNotOfferedAndItsMemoryComesBack) {

@@ -2,9 +2,9 @@ rdmad_library(rdmad_client
   SOURCES
     client.cc client_state.cc connection.cc contents.cc copies.cc follower.cc fork_safety.cc
     fp8_shards.cc grpc_format.cc history.cc http2_client.cc http2_session.cc identity.cc
-    inquiries.cc install.cc interruption.cc local_shards.cc mapped_segment.cc pending_commit.cc
-    place.cc quantiser.cc release_queue.cc rpc_channel.cc segment_mapper.cc shard_set.cc snapshot.cc
-    staged_pull.cc streamed_push.cc ties.cc verification.cc views.cc wants.cc
+    inquiries.cc install.cc interruption.cc keepers.cc local_shards.cc mapped_segment.cc
+    pending_commit.cc place.cc quantiser.cc release_queue.cc rpc_channel.cc segment_mapper.cc
+    shard_set.cc snapshot.cc staged_pull.cc streamed_push.cc ties.cc verification.cc views.cc wants.cc
   DEPS rdmad_api rdmad_gpu PkgConfig::nghttp2)
 target_include_directories(rdmad_client PUBLIC include)
 add_library(rdmad::client ALIAS rdmad_client)

@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "client/interruption.h"
+#include "client/keepers.h"
 #include "common/clock.h"
 #include "common/environment.h"
 #include "common/names.h"
@@ -135,7 +136,7 @@ void ClientState::Leave(Connection& connection, const std::map<std::string, Kept
       request.add_kept_lives(*life);
   }
   if (!failed && !request.kept_lives().empty()) {
-    request.set_keeper(ProcessHistory::OfThisProcess().KeeperAt(options_.socket).value_or(0));
+    request.set_keeper(KeeperAt(options_.socket).value_or(0));
   }
   connection.Call<v1::LeaveResponse>(request).IgnoreError();
 }

@@ -4,6 +4,7 @@
 // it inherits stays its parent's. If it kept our sockets, the parent's session would outlive the
 // parent. If it used or destroyed our objects, it would wait for threads that it does not have.
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <mutex>
@@ -40,6 +41,17 @@ std::shared_ptr<T> MakeSharedForThisProcess(Args&&... args) {
   return {new T(std::forward<Args>(args)...), [owner = ProcessId()](T* object) {
             if (owner == ProcessId()) delete object;
           }};
+}
+
+// This process's T, which is made from the process's ID and gives it as id(). None is ever
+// destroyed: it may be used during exit, and a parent's may be locked for good.
+template <typename T>
+T& OnePerProcess() {
+  static std::atomic<T*> current = nullptr;
+  T* seen = current.load();
+  if (seen != nullptr && seen->id() == ProcessId()) return *seen;
+  auto fresh = std::make_unique<T>(ProcessId());
+  return current.compare_exchange_strong(seen, fresh.get()) ? *fresh.release() : *seen;
 }
 
 }  // namespace rdmad::internal

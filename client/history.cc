@@ -1,8 +1,6 @@
 #include "client/history.h"
 
 #include <algorithm>
-#include <atomic>
-#include <memory>
 
 #include "client/fork_safety.h"
 
@@ -15,24 +13,7 @@ constexpr size_t kLivesInHistory = 16;
 
 }  // namespace
 
-// None is ever destroyed: a client may close during exit, and a parent's may be locked for good.
-ProcessHistory& ProcessHistory::OfThisProcess() {
-  static std::atomic<ProcessHistory*> current = nullptr;
-  ProcessHistory* seen = current.load();
-  if (seen != nullptr && seen->id() == ProcessId()) return *seen;
-  auto fresh = std::make_unique<ProcessHistory>(ProcessId());
-  return current.compare_exchange_strong(seen, fresh.get()) ? *fresh.release() : *seen;
-}
-
-absl::StatusOr<uint64_t> ProcessHistory::KeeperAt(const std::string& socket) {
-  const std::scoped_lock lock(keepers_mutex_);
-  std::erase_if(keepers_, [](const auto& entry) { return entry.second->lost(); });
-  if (!keepers_.contains(socket)) {
-    RDMAD_ASSIGN_OR_RETURN(std::shared_ptr<Connection> keeper, Connection::Open(socket));
-    keepers_[socket] = std::move(keeper);
-  }
-  return keepers_[socket]->session();
-}
+ProcessHistory& ProcessHistory::OfThisProcess() { return OnePerProcess<ProcessHistory>(); }
 
 ProcessHistory::Model& ProcessHistory::Use(const v1::ModelName& name) {
   if (models_.size() >= 2 * kModelsInHistory) {

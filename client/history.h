@@ -5,14 +5,12 @@
 
 #include <cstdint>
 #include <map>
-#include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "client/connection.h"
 #include "rdmad/v1/daemon.pb.h"
 
 namespace rdmad::internal {
@@ -26,9 +24,6 @@ class ProcessHistory {
   explicit ProcessHistory(uint64_t id) : id_(id) {}
 
   uint64_t id() const { return id_; }
-
-  // A session with that daemon that lasts until this process ends.
-  absl::StatusOr<uint64_t> KeeperAt(const std::string& socket);
 
  private:
   friend class ModelHistory;
@@ -49,8 +44,6 @@ class ProcessHistory {
   std::mutex mutex_;
   std::map<std::pair<std::string, std::string>, Model> models_;
   uint64_t uses_ = 0;
-  std::mutex keepers_mutex_;
-  std::map<std::string, std::shared_ptr<Connection>> keepers_;
 };
 
 // One client's, with one model. Thread-safe.

@@ -148,6 +148,7 @@ absl::StatusOr<InstallQuery> ParseInstallQuery(const v1::WaitInstalledRequest& r
   RDMAD_RETURN_IF_ERROR(CheckRun(request.trainer().run()));
   if (request.trainer().has_run()) query.run = request.trainer().run();
   if (request.has_run()) query.run = request.run();
+  query.process = request.trainer().process();
   query.pushed_life = request.trainer().life();
   for (const std::string& group : query.groups)
     RDMAD_RETURN_IF_ERROR(CheckName("group name", group));

@@ -100,14 +100,13 @@ void Roster::AnnounceAgain() {
   for (const ModelKey& key : std::vector(keys.begin(), keys.end())) Announce(key);
 }
 
-// The end of the keeper is no death, since the trainer has closed its client.
 void Roster::Rest(const v1::LeaveRequest& request) {
   const std::set<uint64_t> kept(request.kept_lives().begin(), request.kept_lives().end());
   for (Model& model : std::views::values(models_)) {
     const auto client = model.clients.find(SessionId{request.session()});
     if (client == model.clients.end()) continue;
     for (auto [rank, trainer] : client->second.trainers) {
-      if (!std::exchange(trainer.mortal, false) || !kept.contains(trainer.entry.life())) continue;
+      if (!trainer.mortal || !kept.contains(trainer.entry.life())) continue;
       trainer.entry.set_resting(true);
       model.clients[SessionId{request.keeper()}].trainers[rank] = std::move(trainer);
     }

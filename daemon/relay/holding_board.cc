@@ -54,10 +54,10 @@ void HoldingBoard::OnOpened(uint64_t request, const ModelKey& key, const Stage::
   if (seated.sequence == 0) AnnounceSoon(key);
 }
 
-void HoldingBoard::OnReleased(SessionId session, uint64_t request) {
-  const auto released = open_requests_.extract({session, request});
-  if (!released) return;
-  const auto& [key, seat] = released.mapped();
+void HoldingBoard::OnEnded(SessionId session, uint64_t request) {
+  const auto ended = open_requests_.extract({session, request});
+  if (!ended) return;
+  const auto& [key, seat] = ended.mapped();
   std::map<Seat, Reader>& connected = models_.at(key).connected;
   Reader& seated = connected.at(seat);
   if (--seated.open_requests > 0 || seated.sequence != 0) return;

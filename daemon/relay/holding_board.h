@@ -23,9 +23,9 @@ class HoldingBoard final : private Activity {
   void OnInstalled(const Stage& stage);
 
   // A reader is listed from the start of a subscription or a stage, and goes with the last of those
-  // unless it has installed.
+  // unless it has installed. A stage ends with its install, even if the client keeps it.
   void OnOpened(uint64_t request, const ModelKey& key, const Stage::Reader& reader);
-  void OnReleased(SessionId session, uint64_t request);
+  void OnEnded(SessionId session, uint64_t request);
   void OnSessionClosed(SessionId session);
   void OnModelChanged(const ModelView& view);
 

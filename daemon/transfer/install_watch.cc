@@ -80,6 +80,19 @@ std::string ExplainWait(const InstallQuery& query, const std::string& run,
                          late.empty() ? "no other is connected" : ListSome(late, kLateListed));
 }
 
+// A process that is still a trainer of its life means that life's run, whichever client it asks by.
+std::string MeantRun(const InstallQuery& query, const ModelView& view) {
+  if (query.run) return *query.run;
+  const auto is_caller = [&](const Lives::Trainer& rank) {
+    return rank.entry.process() == query.process;
+  };
+  const wire::Life* own = FindLife(*view.record, query.pushed_life);
+  if (own != nullptr && std::ranges::any_of(Lives(view).TrainersOf(*own), is_caller)) {
+    return own->run();
+  }
+  return view.record->runs().empty() ? "" : *view.record->runs().rbegin();
+}
+
 // Whether what the replicas serve is an earlier job's than the caller's (CURRENT). A driver may ask
 // before its trainer has pushed at all, or just after that has made its last push and ended.
 bool MeansNextRun(const InstallQuery& query, const ModelView& view) {
@@ -116,9 +129,9 @@ void InstallWatch::OnView(const absl::StatusOr<ModelView>& view) {
     pause_ = After(kWatchRetryPause, [this] { Look(); });
     return;
   }
-  const wire::Model& record = *view->record;
-  const std::string run = query_.run.value_or(record.runs().empty() ? "" : *record.runs().rbegin());
-  if (const absl::Status open = CheckMayFollow(record, run); !open.ok()) return OnError(open);
+  const std::string run = MeantRun(query_, *view);
+  if (const absl::Status open = CheckMayFollow(*view->record, run); !open.ok())
+    return OnError(open);
   // Until the catalog has settled, a late reader may be missing from it.
   if (view->members->settled && MeansNextRun(query_, *view)) {
     waiting_for_ = absl::StrCat(

@@ -17,7 +17,8 @@ struct InstallQuery {
   ModelKey model;
   uint64_t version = 0;
   std::optional<std::string> run;  // As given, or else the one that the client has pushed in.
-  uint64_t pushed_life = 0;        // The last that the client's process has pushed in.
+  uint64_t process = 0;
+  uint64_t pushed_life = 0;  // The last that this process has pushed in.
   std::set<std::string> groups;
   size_t count = 0;
   absl::Duration timeout;

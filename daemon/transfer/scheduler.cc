@@ -79,11 +79,11 @@ void Scheduler::Release(SessionId session, uint64_t stage, std::optional<Stage::
     staged->second->OnInstalled(*install);
     board_.OnInstalled(*staged->second);
   }
+  board_.OnEnded(session, stage);
   if (!keep) {
     stages.erase(stage);
     pins.erase(stage);
     subscriptions.erase(stage);
-    board_.OnReleased(session, stage);
   }
   reply(v1::ReleaseResponse());
 }

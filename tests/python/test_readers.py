@@ -121,6 +121,9 @@ def test_a_fenced_trainer_is_not_told_that_its_version_is_served(daemon, program
 
 def test_a_server_that_moves_between_groups_is_one_replica(clients):
     reader, trainer = clients
+    commit(trainer, weights(0), version=0)
+    kept_open = reader.stage("m", weights(0))
+    kept_open.install()
     for step in (1, 2, 3):
         commit(trainer, weights(step), version=step)
         with reader.subscribe("m", weights(0), group=f"round-{step}") as updates:

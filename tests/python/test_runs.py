@@ -569,6 +569,43 @@ def test_a_trainer_that_connects_for_each_step_lives_until_it_exits(pair, progra
     assert program(pair[0])("push(201, 1).run") == "@2"
 
 
+@pytest.mark.parametrize("ending", ["exit", "kill", "exception"])
+def test_it_has_died_if_it_is_killed_or_fails_between_pushes(daemon, program, ending):
+    trainer = program(daemon)
+    connect_and_train(trainer, 100, (1, 2))
+    if ending == "exit":
+        trainer.end()
+        assert program(daemon)("pull()") == [102, 102]  # It was pushed for later.
+        return
+    if ending == "exception":
+        assert "ZeroDivisionError" in trainer.process.communicate("1 / 0\n")[1]
+    trainer.kill()
+    await_over(daemon)
+
+
+def test_its_ranks_are_fenced_once_one_has_died(daemon, program):
+    old, new = [[program(daemon) for _ in range(2)] for _ in range(2)]
+    for step in (1, 2):
+        for rank, each in enumerate(old):
+            each("client := rdmad.connect()")
+            each(f"push({100 + step}, {step}, {rank}, 2, wait=False)")
+        for each in old:
+            each("client.close()")
+    old[1].kill()
+    new[1]("push(202, 2, 1, 2, wait=False)")
+    new[0]("push(202, 2, 0, 2)")
+    assert program(daemon)("pull(2)") == [202, 202]
+
+
+def test_once_fenced_it_is_not_told_that_its_version_is_served(daemon, program):
+    trainer, server = program(daemon), program(daemon)
+    connect_and_train(trainer, 100, (1, 2))
+    program(daemon, RDMAD_RUN="other")("push(905, 5)")
+    assert server("pull()") == [905, 905]
+    with raises(rdmad.NotFoundError, "fenced"):
+        trainer("rdmad.connect().wait_installed('m', 2)")
+
+
 def test_it_may_itself_start_again(daemon, program):
     trainer = program(daemon)
     assert [connect_and_train(trainer, base, (1, 2, 3)) for base in (100, 200)] == ["", "@2"]

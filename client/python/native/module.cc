@@ -9,6 +9,7 @@
 #include <algorithm>
 
 #include "client/aliases.h"
+#include "client/keepers.h"
 #include "client/python/native/results.h"
 #include "client/python/native/shard_list.h"
 #include "client/staged_pull.h"
@@ -251,6 +252,9 @@ void Remove(const Connected& client, const nb::str& model, std::optional<uint64_
 }
 
 void BindClient(nb::module_& module) {
+  module.def("dismiss_keepers", [](bool failed) {
+    RunUnlockedToTheEnd([failed] { internal::DismissKeepers(failed); });
+  });
   module.def("connect", Connect);
   nb::class_<Connected>(module, "Client")
       .def("push", Push)

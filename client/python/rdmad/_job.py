@@ -1,5 +1,6 @@
 """What tells this job from any other, and whether it has died (CURRENT)."""
 
+import atexit
 import contextlib
 import sys
 import threading
@@ -7,6 +8,7 @@ import uuid
 import weakref
 from typing import Any
 
+from rdmad import _core
 from rdmad._errors import UnavailableError
 
 _KEY = "rdmad/job"
@@ -68,3 +70,9 @@ def is_failure(error: BaseException | None) -> bool:
 def is_ending_in_failure() -> bool:
     """Whether an exception has ended the program. At a prompt, none does."""
     return hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+
+
+@atexit.register
+def _tell_of_exit() -> None:
+    """A trainer that connects for each push may have no client left through which to say so."""
+    _core.dismiss_keepers(is_ending_in_failure())

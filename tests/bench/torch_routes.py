@@ -163,7 +163,7 @@ def time_tiny_tensors(socket, count):
                 for call in (client.push, client.pull):
                     fresh = {name: t.detach() for name, t in tensors.items()}  # As state_dict() is.
                     options = (
-                        {"dtype": {"*.bias": None, "*": "fp32"}} if call == client.push else {}
+                        {"dtype": {"*.0.mlp.*": None, "*": "fp32"}} if call == client.push else {}
                     )
                     began = time.perf_counter()
                     call("m", fresh, **options)

@@ -93,8 +93,16 @@ def train_and_serve(daemon, program, steps):
 def test_a_driver_waits_for_its_own_trainer(daemon, client, program, ending, step):  # CURRENT
     old, server = train_and_serve(daemon, program, (1, 2, 3))
     getattr(old, ending)()
-    with raises(rdmad.DeadlineExceededError, "next run", "run=''"):
-        client.wait_installed("m", step, timeout=0.3)
+
+    def time_out():
+        try:
+            return client.wait_installed("m", step, timeout=0.3)
+        except rdmad.DeadlineExceededError as error:
+            return str(error)
+
+    message = eventually(time_out, 5)  # The daemon needs a moment to see a kill.
+    assert "next run" in message
+    assert "run=''" in message
     client.wait_installed("m", step, run="")
     with concurrent.futures.ThreadPoolExecutor() as pool:
         waiting = pool.submit(client.wait_installed, "m", step, timeout=30)

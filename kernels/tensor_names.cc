@@ -1,5 +1,9 @@
 #include "kernels/tensor_names.h"
 
+#include <array>
+
+#include "absl/container/flat_hash_set.h"
+
 namespace rdmad {
 namespace {
 
@@ -7,6 +11,16 @@ bool IsWrapper(absl::string_view word) {
   return word == "module" || word == "_orig_mod" || word == "_checkpoint_wrapped_module" ||
          word == "_fsdp_wrapped_module";
 }
+
+// A word that has one of these between its underscores names an adapter, if it is beside a weight.
+// Most are PEFT's methods.
+constexpr auto kAdapterMarks = std::to_array<absl::string_view>(
+    {"DoRA",    "LoRA",     "adamss",  "adapter",   "adapters",  "beft",     "boft",
+     "c3a",     "deft",     "delora",  "dora",      "fourierft", "frod",     "glora",
+     "gralora", "hada",     "hira",    "hra",       "ia3",       "lily",     "lokr",
+     "lora",    "loraA",    "loraB",   "magnitude", "miss",      "oft",      "osf",
+     "paca",    "peanut",   "poly",    "psoft",     "pvera",     "randlora", "road",
+     "shira",   "tinylora", "unilora", "vblora",    "vera",      "waveft"});
 
 }  // namespace
 
@@ -35,6 +49,16 @@ absl::string_view AfterWord(absl::string_view name, absl::string_view word) {
     }
   }
   return {};
+}
+
+bool HasAdapterMark(absl::string_view text) {
+  static const auto* marks =
+      new absl::flat_hash_set<absl::string_view>(kAdapterMarks.begin(), kAdapterMarks.end());
+  for (size_t start = 0, end = 0; start < text.size(); start = ++end) {
+    while (end < text.size() && text[end] != '_' && text[end] != '.') ++end;
+    if (marks->contains(text.substr(start, end - start))) return true;
+  }
+  return false;
 }
 
 }  // namespace rdmad

@@ -19,4 +19,8 @@ absl::string_view ModulePath(absl::string_view name);
 // What follows `word` and its dot, where that is one of the name's words. Otherwise it is empty.
 absl::string_view AfterWord(absl::string_view name, absl::string_view word);
 
+// Whether a word, or a whole name, has a part such as "lora" or "ia3". Nearly every name of a model
+// without adapters has none.
+bool HasAdapterMark(absl::string_view text);
+
 }  // namespace rdmad

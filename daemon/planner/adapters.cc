@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/container/flat_hash_set.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
@@ -17,16 +16,6 @@
 namespace rdmad {
 namespace {
 
-// A word that has one of these between its underscores names an adapter, if it is beside a weight.
-// Most are PEFT's methods.
-constexpr auto kAdapterMarks = std::to_array<absl::string_view>(
-    {"DoRA",    "LoRA",     "adamss",  "adapter",   "adapters",  "beft",     "boft",
-     "c3a",     "deft",     "delora",  "dora",      "fourierft", "frod",     "glora",
-     "gralora", "hada",     "hira",    "hra",       "ia3",       "lily",     "lokr",
-     "lora",    "loraA",    "loraB",   "magnitude", "miss",      "oft",      "osf",
-     "paca",    "peanut",   "poly",    "psoft",     "pvera",     "randlora", "road",
-     "shira",   "tinylora", "unilora", "vblora",    "vera",      "waveft"});
-
 // PEFT and Megatron-Bridge move a layer under one of these words. All else beside it adapts it.
 constexpr auto kFrozenLayerWords =
     std::to_array<absl::string_view>({"base_layer", "original_module", "to_wrap"});
@@ -34,17 +23,6 @@ constexpr auto kFrozenLayerWords =
 // Where a module that has LoRA's factors may keep its weight, as loralib's and LitGPT's do.
 constexpr auto kInnerLayers =
     std::to_array<absl::string_view>({"linear.", "conv.", "embedding.", "base."});
-
-// Of a word, or of a whole name. Nearly every name of a model without adapters has none.
-bool HasAdapterMark(absl::string_view text) {
-  static const auto* marks =
-      new absl::flat_hash_set<absl::string_view>(kAdapterMarks.begin(), kAdapterMarks.end());
-  for (size_t start = 0, end = 0; start < text.size(); start = ++end) {
-    while (end < text.size() && text[end] != '_' && text[end] != '.') ++end;
-    if (marks->contains(text.substr(start, end - start))) return true;
-  }
-  return false;
-}
 
 bool IsLoraFactorWord(absl::string_view word) {
   const auto ends = [&](const char* end) { return absl::EndsWithIgnoreCase(word, end); };

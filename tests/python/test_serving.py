@@ -95,12 +95,13 @@ def test_a_loader_that_needs_values_gets_whole_tensors_and_a_warning(trainer):
     assert same(dict(model.state_dict()), dict(loaded(1, 1)))
 
 
-def test_a_loader_that_gets_whole_tensors_is_not_given_adapters_to_pass_over(trainer):  # CURRENT
-    commit(trainer, checkpoint(1) | {"down.lora_A": torch.ones(2, 2)})
+@pytest.mark.parametrize("adapter", ["down.lora_A", "down.ia3_l", "down.oft_R.weight"])
+def test_a_loader_of_whole_tensors_is_given_no_adapter_to_pass_over(trainer, adapter):  # CURRENT
+    commit(trainer, checkpoint(1) | {adapter: torch.ones(2, 2)})
     model = Curious(1)
     with (
         pytest.warns(rdmad.FallbackWarning),
-        raises(rdmad.InvalidArgumentError, "'down.lora_A'", "merge"),
+        raises(rdmad.InvalidArgumentError, repr(adapter), "merge"),
     ):
         Updater(Engine(model)).install(Request(model="m"))
     assert same(dict(model.state_dict()), dict(Curious(1).state_dict()))

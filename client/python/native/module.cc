@@ -14,6 +14,7 @@
 #include "client/python/native/shard_list.h"
 #include "client/staged_pull.h"
 #include "common/version.h"
+#include "kernels/tensor_names.h"
 
 namespace rdmad::python {
 namespace {
@@ -112,6 +113,7 @@ void BindPushing(nb::module_& module) {
 }
 
 void BindPulling(nb::module_& module) {
+  module.def("has_adapter_mark", [](const nb::str& name) { return HasAdapterMark(ToUtf8(name)); });
   using Stage = Held<Staged>;
   nb::class_<Stage>(module, "Staged")
       .def("ready",

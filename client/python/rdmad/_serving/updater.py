@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 import rdmad
+from rdmad._core import has_adapter_mark
 from rdmad._destination import destination_of
 from rdmad._frameworks import torch_dtype
 from rdmad._serving.rehearsal import Specs, rehearse
@@ -156,7 +157,7 @@ class Updater:
             )
         slices = self._describe_slices()
         if slices is None and request.strict:
-            self._check_no_lora(contents)
+            self._check_no_adapters(contents)
         staged = self._client._stage_into(
             request.model,
             destination_of(slices),
@@ -212,12 +213,13 @@ class Updater:
                 names.setdefault(id(parameter), set()).add(name)
         return list(names.values())
 
-    def _check_no_lora(self, contents: rdmad.Contents) -> None:
+    def _check_no_adapters(self, contents: rdmad.Contents) -> None:
         """Where every name is fetched, the daemon cannot tell which the loader passes over."""
-        factor = next((name for name in contents.tensors if "lora_" in name), None)
-        if factor and not any("lora_" in name for name, _ in self._engine.model.named_parameters()):
+        adapter = next(filter(has_adapter_mark, contents.tensors), None)
+        own = (name for name, _ in self._engine.model.named_parameters())
+        if adapter and not any(map(has_adapter_mark, own)):
             raise rdmad.InvalidArgumentError(
-                f"version {contents.version} has the adapter {factor!r}, and the model has none; "
+                f"version {contents.version} has the adapter {adapter!r}, and the model has none; "
                 "merge the adapters before the push, or set strict to false to leave them out"
             )
 

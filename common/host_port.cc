@@ -11,6 +11,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
 #include "common/status.h"
 #include "common/text.h"
 
@@ -31,6 +32,11 @@ absl::StatusOr<HostPort> HostPort::Parse(absl::string_view text) {
                            Quote(text));
   }
   return HostPort{std::string(host), static_cast<uint16_t>(port)};
+}
+
+HostPort HostPort::FromUri(absl::string_view uri) {
+  const absl::string_view path = uri.substr(uri.find(':') + 1);
+  return Parse(absl::StrReplaceAll(path, {{"%5B", "["}, {"%5D", "]"}})).value_or(HostPort());
 }
 
 std::string HostPort::ToString() const {

@@ -17,6 +17,8 @@ struct HostPort {
   uint16_t port = 0;
 
   static absl::StatusOr<HostPort> Parse(absl::string_view text);
+  // From "ipv4:10.0.0.1:7450" or "ipv6:%5B::1%5D:7450", as gRPC names a caller. Otherwise empty.
+  static HostPort FromUri(absl::string_view uri);
   std::string ToString() const;
   bool operator==(const HostPort&) const = default;
 };

@@ -35,10 +35,10 @@ rdmad_library(rdmad_node
     delta/delta_policy.cc delta/rebuild.cc
     disk/archive.cc disk/deposit.cc disk/deposits.cc disk/keeper.cc disk/publication.cc
     fabric/device.cc fabric/fabric.cc fabric/link.cc fabric/messages.cc fabric/pairing.cc
-    fabric/peer_test.cc fabric/reports.cc fabric/trial.cc
+    fabric/peer_test.cc fabric/reports.cc fabric/route_sentence.cc fabric/trial.cc
     gpu/examination.cc gpu/gpus.cc gpu/ladder.cc gpu/movement.cc gpu/topology.cc
     monitor/monitor.cc monitor/timeline.cc
-    network/peer_calls.cc
+    network/peer_calls.cc network/reachability.cc network/testimony.cc
     planner/layout_source.cc planner/planner.cc
     push/committer.cc push/push.cc push/pushes.cc push/succession.cc
     relay/holding_board.cc relay/lines.cc relay/pace.cc relay/relay_desk.cc relay/relays.cc

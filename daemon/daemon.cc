@@ -27,23 +27,32 @@ constexpr uint64_t kBytesForEachOfOverhead = 32;
 
 int ThreadsOfAKind() { return std::min(UsableCores(), kMaxThreadsOfAKind); }
 
-absl::StatusOr<std::string> AdvertisedAddress(const Options& options, uint16_t bound_port) {
+struct Advertisement {
+  std::string address;
+  AddressFinder finder;  // Null if the settings fix the address.
+};
+
+absl::StatusOr<Advertisement> Advertise(const Options& options, uint16_t bound_port) {
   HostPort address = options.advertise.value_or(HostPort{options.listen.value().host});
   if (address.port == 0) address.port = bound_port;
   if (!options.advertise) {
     RDMAD_ASSIGN_OR_RETURN(const std::vector<SocketAddress> resolved, Resolve(address));
     const SocketAddress& bound = resolved.front();
     if (bound.IsWildcard()) {
-      address.host = GuessOwnAddress(options.etcd ? options.etcd->members.front() : options.join,
-                                     bound.storage.ss_family == AF_INET);
-    } else if (bound.IsLoopback() && address.host == HostName()) {
+      std::vector<HostPort> catalog;
+      if (options.etcd) catalog = options.etcd->members;
+      if (options.join) catalog = {*options.join};
+      return Advertisement{GuessOwnAddress(bound_port, catalog),
+                           std::bind_front(FindOwnAddresses, bound_port, catalog)};
+    }
+    if (bound.IsLoopback() && address.host == HostName()) {
       LogWarning(
           "%s resolves to loopback here, so no other machine can reach this node; listen on "
           "0.0.0.0 instead",
           Quote(address.host));
     }
   }
-  return address.ToString();
+  return Advertisement{address.ToString()};
 }
 
 // A budget beyond the memory limit would bring the OOM killer in place of an error.
@@ -127,11 +136,12 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(
 
   RDMAD_RETURN_IF_ERROR(daemon->OpenNetworks(options));
   RDMAD_ASSIGN_OR_RETURN(daemon->claim_, SocketClaim::Make(options.socket));
+  Advertisement advertised;
   if (options.listen) {
     RDMAD_ASSIGN_OR_RETURN(daemon->peer_server_,
                            GrpcServer::ForPeers(*options.listen, daemon->peer_tls_.get()));
-    RDMAD_ASSIGN_OR_RETURN(config.address,
-                           AdvertisedAddress(options, daemon->peer_server_->port()));
+    RDMAD_ASSIGN_OR_RETURN(advertised, Advertise(options, daemon->peer_server_->port()));
+    config.address = advertised.address;
   }
   RDMAD_ASSIGN_OR_RETURN(daemon->client_server_, GrpcServer::ForClients(options.socket));
   if (options.socket_mode) RDMAD_RETURN_IF_ERROR(daemon->claim_->SetMode(*options.socket_mode));
@@ -143,8 +153,9 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(
 
   daemon->runtime_.RunAndWait([&] {
     daemon->context_ = std::make_unique<NodeContext>(daemon->runtime_, *daemon->network_, config);
-    daemon->node_ = std::make_unique<Node>(*daemon->context_, transports, std::move(on_fatal),
-                                           ChooseStore(options, daemon->etcd_.get()));
+    daemon->node_ =
+        std::make_unique<Node>(*daemon->context_, transports, std::move(on_fatal),
+                               ChooseStore(options, daemon->etcd_.get()), advertised.finder);
   });
   const NodeContext& context = *daemon->context_;
   if (options.listen) daemon->peer_server_->Start(context);

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <csignal>
 #include <cstdio>
+#include <cstdlib>
 
 #include "common/text.h"
 #include "daemon/daemon.h"
@@ -39,6 +40,8 @@ int Run(const Options& options) {
   SetLogLevel(options.log_level);
   SetLogFormat(options.log_format);
   RedirectGrpcLog();
+  // gRPC's own resolver ignores nsswitch.conf, and waits for DNS even for a name in /etc/hosts.
+  setenv("GRPC_DNS_RESOLVER", "native", /*replace=*/0);  // NOLINT(concurrency-mt-unsafe)
 
   std::atomic<bool> failed = false;
   const auto daemon = Daemon::Start(options, [&failed](const absl::Status& cause) {

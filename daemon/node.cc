@@ -8,6 +8,7 @@
 #include "daemon/catalog/roster.h"
 #include "daemon/disk/archive.h"
 #include "daemon/monitor/monitor.h"
+#include "daemon/network/reachability.h"
 #include "daemon/planner/planner.h"
 #include "daemon/push/committer.h"
 #include "daemon/push/pushes.h"
@@ -25,6 +26,7 @@ Catalog::Listeners CatalogListeners(const NodeContext& context) {
       .on_members =
           [&context](const MembersRef& members) {
             context.fabric.Send(&Fabric::OnMembersChanged, members);
+            context.reachability.Send(&Reachability::OnMembersChanged, members);
             context.supplier.Send(&Supplier::OnMembersChanged, members);
             context.archive.Send(&Archive::OnMembersChanged, members);
             context.versions.Send(&Versions::OnMembersChanged, members);
@@ -42,6 +44,7 @@ Catalog::Listeners CatalogListeners(const NodeContext& context) {
           },
       .on_start =
           [&context] {
+            context.reachability.Send(&Reachability::AnnounceAgain);
             context.roster.Send(&Roster::AnnounceAgain);
             context.pushes.Send(&Pushes::AnnounceAgain);
             context.scheduler.Send(&Scheduler::AnnounceAgain);
@@ -70,7 +73,8 @@ void Node::Start(const ActorRef<A>& address, OnFailure policy, const Args&... ar
 }
 
 Node::Node(const NodeContext& context, const Transports& transports,
-           std::function<void(const absl::Status&)> on_fatal, StoreFactory new_store)
+           std::function<void(const absl::Status&)> on_fatal, StoreFactory new_store,
+           const AddressFinder& address_finder)
     : Actor(context.node), context_(context), supervisor_(mailbox()) {
   mailbox()->Attach(*this, std::move(on_fatal));
 
@@ -83,6 +87,7 @@ Node::Node(const NodeContext& context, const Transports& transports,
   Start(context.documents, OnFailure::kEscalate);
   Start(context.fabric, OnFailure::kEscalate, transports);
   Start(context.archive, OnFailure::kEscalate);
+  Start(context.reachability, OnFailure::kEscalate, address_finder);
 
   // These hold only caches and soft state.
   Start(context.monitor, OnFailure::kRestart);
@@ -102,7 +107,6 @@ void Node::GetStatus(Reply<StatusReport> reply) {
   StatusReport own;
   own.set_node(context_.config.name);
   own.set_release(ReleaseVersion());
-  own.set_address(context_.config.address);
   ReportChildren(supervisor_, own);
   auto merge = [own, draining = draining_, &monitor = context_.monitor, reply = std::move(reply)](
                    const absl::StatusOr<std::vector<StatusReport>>& reports) mutable {
@@ -123,7 +127,7 @@ void Node::GetStatus(Reply<StatusReport> reply) {
     (actors.Send(&A::Report, std::move(replies[next++])), ...);
   };
   ask(context_.memory, context_.versions, context_.pushes, context_.scheduler, context_.supplier,
-      context_.archive, context_.fabric, context_.catalog);
+      context_.reachability, context_.archive, context_.fabric, context_.catalog);
 }
 
 void Node::Drain() {

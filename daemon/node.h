@@ -5,6 +5,7 @@
 
 #include "daemon/catalog/key_value_store.h"
 #include "daemon/fabric/fabric.h"
+#include "daemon/network/own_addresses.h"
 #include "daemon/node_context.h"
 #include "daemon/session.h"
 #include "daemon/status_report.h"
@@ -19,9 +20,10 @@ class Node final : public Actor {
   // Called for each life of the catalog actor.
   using StoreFactory = std::function<std::unique_ptr<KeyValueStore>(const NodeContext&)>;
 
-  // After `on_fatal` the node must be destroyed.
+  // After `on_fatal` the node must be destroyed. With no `address_finder`, its address is fixed.
   Node(const NodeContext& context, const Transports& transports,
-       std::function<void(const absl::Status&)> on_fatal, StoreFactory new_store = NewBuiltInStore);
+       std::function<void(const absl::Status&)> on_fatal, StoreFactory new_store = NewBuiltInStore,
+       const AddressFinder& address_finder = nullptr);
   ~Node() override;
 
   void GetStatus(Reply<StatusReport> reply);

@@ -23,6 +23,7 @@ class Monitor;
 class Node;
 class Planner;
 class Pushes;
+class Reachability;
 class Roster;
 class Scheduler;
 class Supplier;
@@ -42,7 +43,7 @@ enum class DeltaMode : uint8_t { kAuto, kAlways, kNever };
 struct NodeConfig {
   std::string name;
   std::string cluster = "default";
-  std::string address;  // Where peers reach this node. Empty if it stands alone.
+  std::string address;  // The first that peers are given: see Reachability. Empty if it has none.
   std::string join;     // The catalog's address, or etcd's URL. Empty to host it here.
   uint64_t host_memory_bytes = 0;
   // Take the pages of a push before its client does, so that they count against this control group.
@@ -90,6 +91,7 @@ struct NodeContext {
   const ActorRef<Monitor> monitor{runtime, "monitor"};
   const ActorRef<Planner> planner{runtime, "planner"};
   const ActorRef<Pushes> pushes{runtime, "pushes"};
+  const ActorRef<Reachability> reachability{runtime, "reachability"};
   const ActorRef<Roster> roster{runtime, "roster"};
   const ActorRef<Scheduler> scheduler{runtime, "scheduler"};
   const ActorRef<Supplier> supplier{runtime, "supplier"};

@@ -164,6 +164,16 @@ constexpr auto kTexts = std::to_array<ProblemText>({
      "TCP is not used, so weights take the store if there is one.",
      "If a firewall is in the way, fix the port with --data-port on that node, and open it."},
 
+    {kWrongNode, "wrong-node", kError, kPairNotUsed,
+     "Give each node's ports addresses of their own. Behind NAT, forward --data-port to the same "
+     "daemon as the port of --listen."},
+    {kAddressUnreachable, "address-unreachable", kError,
+     "Those nodes cannot pull what is pushed on this one.",
+     "Open that port to the other nodes, or correct --advertise. With --listen 0.0.0.0:PORT and no "
+     "--advertise, rdmad finds its address itself."},
+    {kPeerUnreachable, "peer-unreachable", kError, "Nothing can be pulled from that node.",
+     "Run `rdmactl status` on that node, and check its address and the firewalls on the way."},
+
     {kStoreUnwritable, "store-unwritable", kError, kCannotStore,
      "Make --store a folder that the daemon's user can write, on a file system mounted "
      "read-write."},

@@ -68,6 +68,10 @@ enum class Problem : uint8_t {
   kSlowPort,
   kCorruptData,
   kDataPortUnreachable,
+  // Between two nodes.
+  kWrongNode,
+  kAddressUnreachable,
+  kPeerUnreachable,
   // The store.
   kStoreUnwritable,
   kStoreFull,

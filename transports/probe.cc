@@ -1,5 +1,6 @@
 #include "transports/probe.h"
 
+#include <array>
 #include <deque>
 #include <future>
 #include <utility>
@@ -12,8 +13,33 @@ namespace {
 
 constexpr uint64_t kSpeedReadsInFlight = 8;
 
+// What a signature adds to each of eight bytes in turn.
+using Shifts = std::array<uint64_t, 8>;
+
+Shifts ShiftsOf(uint64_t signature) {
+  Shifts shifts = {};
+  for (size_t i = 0; i < shifts.size(); ++i) shifts[i] = (signature >> (8 * i)) & 0xFFU;
+  return shifts;
+}
+
 // Never zero, so that an untouched byte shows, and with a period that no packet size shares.
-std::byte PatternAt(uint64_t offset) { return static_cast<std::byte>((offset % 251) + 1); }
+std::byte PatternAt(uint64_t offset, const Shifts& shifts) {
+  return static_cast<std::byte>((((offset % 251) + shifts[offset % shifts.size()]) % 255) + 1);
+}
+
+uint64_t CountMatching(const Slice& received, const Shifts& shifts) {
+  uint64_t i = 0;
+  while (i < received.size_bytes && received.data()[i] == PatternAt(i, shifts)) ++i;
+  return i;
+}
+
+bool IsSomePattern(const Slice& received) {
+  Shifts shifts = {};
+  for (size_t i = 0; i < shifts.size(); ++i) {
+    shifts[i] = std::to_integer<uint64_t>(received.data()[i]) + 254 - i;
+  }
+  return CountMatching(received, shifts) == received.size_bytes;
+}
 
 absl::StatusOr<SegmentRef> NewTarget(Port& port, uint64_t size_bytes) {
   RDMAD_ASSIGN_OR_RETURN(SegmentRef segment, Segment::Create(Segment::kUnlisted, size_bytes));
@@ -21,14 +47,15 @@ absl::StatusOr<SegmentRef> NewTarget(Port& port, uint64_t size_bytes) {
   return segment;
 }
 
-absl::Status Compare(const Slice& received) {
-  for (uint64_t i = 0; i < received.size_bytes; ++i) {
-    if (received.data()[i] == PatternAt(i)) continue;
-    return Diagnose(Problem::kCorruptData,
-                    DataLoss("a test transfer arrived with wrong data at byte %d of %d", i,
-                             received.size_bytes));
+absl::Status Compare(const Slice& received, uint64_t signature) {
+  const uint64_t matching = CountMatching(received, ShiftsOf(signature));
+  if (matching == received.size_bytes) return absl::OkStatus();
+  if (IsSomePattern(received)) {
+    return Diagnose(Problem::kWrongNode, Unavailable("a test transfer came from another daemon"));
   }
-  return absl::OkStatus();
+  return Diagnose(Problem::kCorruptData,
+                  DataLoss("a test transfer arrived with wrong data at byte %d of %d", matching,
+                           received.size_bytes));
 }
 
 std::future<absl::Status> StartRead(Channel& channel, const RemoteSlice& source, Slice target) {
@@ -43,26 +70,30 @@ std::future<absl::Status> StartRead(Channel& channel, const RemoteSlice& source,
 
 }  // namespace
 
-absl::StatusOr<Slice> NewProbePattern(uint64_t size_bytes) {
+absl::StatusOr<Slice> NewProbePattern(uint64_t size_bytes, uint64_t signature) {
   RDMAD_ASSIGN_OR_RETURN(SegmentRef segment, Segment::Create(Segment::kUnlisted, size_bytes));
-  for (uint64_t i = 0; i < size_bytes; ++i) segment->data()[i] = PatternAt(i);
+  const Shifts shifts = ShiftsOf(signature);
+  for (uint64_t i = 0; i < size_bytes; ++i) segment->data()[i] = PatternAt(i, shifts);
   return Slice{std::move(segment), 0, size_bytes};
 }
 
-void Probe(Port& port, Channel& channel, const RemoteSlice& pattern, ReadDone done) {
+void Probe(Port& port, Channel& channel, const RemoteSlice& pattern, ReadDone done,
+           uint64_t signature) {
   const absl::StatusOr<SegmentRef> segment = NewTarget(port, kProbeBytes);
   if (!segment.ok()) {
     std::move(done)(segment.status());
     return;
   }
   const Slice target = {*segment, 0, kProbeBytes};
-  channel.Read(pattern, target, [target, done = std::move(done)](const absl::Status& read) mutable {
-    std::move(done)(read.ok() ? Compare(target) : WithContext(read, "a test transfer failed"));
-  });
+  channel.Read(pattern, target,
+               [target, signature, done = std::move(done)](const absl::Status& read) mutable {
+                 std::move(done)(read.ok() ? Compare(target, signature)
+                                           : WithContext(read, "a test transfer failed"));
+               });
 }
 
 absl::StatusOr<double> MeasureSpeed(Port& port, Channel& channel, const RemoteSlice& pattern,
-                                    absl::Duration duration) {
+                                    absl::Duration duration, uint64_t signature) {
   RDMAD_ASSIGN_OR_RETURN(const SegmentRef segment,
                          NewTarget(port, kSpeedReadsInFlight * kSpeedProbeBytes));
   std::ranges::fill(Slice{segment, 0, segment->size_bytes()}.bytes(), std::byte{0});
@@ -87,7 +118,8 @@ absl::StatusOr<double> MeasureSpeed(Port& port, Channel& channel, const RemoteSl
     }
   }
   const absl::Duration elapsed = MonotonicNow() - start;
-  for (uint64_t i = 0; i < kSpeedReadsInFlight; ++i) RDMAD_RETURN_IF_ERROR(Compare(slot(i)));
+  for (uint64_t i = 0; i < kSpeedReadsInFlight; ++i)
+    RDMAD_RETURN_IF_ERROR(Compare(slot(i), signature));
   return static_cast<double>(reads * kSpeedProbeBytes) / absl::ToDoubleSeconds(elapsed);
 }
 

@@ -13,16 +13,18 @@ namespace rdmad {
 inline constexpr uint64_t kProbeBytes = 32 * kKiB;
 inline constexpr uint64_t kSpeedProbeBytes = 2 * kMiB;
 
-// Makes the pattern that readers probe for.
-absl::StatusOr<Slice> NewProbePattern(uint64_t size_bytes);
+// Makes the pattern that readers probe for. Each daemon has its own `signature`, so that a reader
+// which reaches the wrong daemon can tell, even if addresses and keys happen to be equal.
+absl::StatusOr<Slice> NewProbePattern(uint64_t size_bytes, uint64_t signature = 0);
 
 // Starts to read a holder's pattern through a connected `channel`, which came from `port`. Blocks
 // until then; `done` gets the verdict. The caller keeps the channel alive meanwhile.
-void Probe(Port& port, Channel& channel, const RemoteSlice& pattern, ReadDone done);
+void Probe(Port& port, Channel& channel, const RemoteSlice& pattern, ReadDone done,
+           uint64_t signature = 0);
 
 // Reads a pattern of kSpeedProbeBytes over and over for about `duration`, checks what arrived,
 // and returns the bytes a second. Blocks.
 absl::StatusOr<double> MeasureSpeed(Port& port, Channel& channel, const RemoteSlice& pattern,
-                                    absl::Duration duration);
+                                    absl::Duration duration, uint64_t signature);
 
 }  // namespace rdmad

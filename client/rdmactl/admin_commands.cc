@@ -6,6 +6,7 @@
 #include "absl/time/clock.h"
 #include "client/client_state.h"
 #include "client/rdmactl/ask.h"
+#include "client/rdmactl/network_output.h"
 #include "client/rdmactl/terminal.h"
 #include "common/clock.h"
 #include "common/text.h"
@@ -32,19 +33,21 @@ std::string MemoryAsText(const Memory& memory) {
 }
 
 Json StatusAsJson(const v1::GetStatusResponse& status) {
-  Json json = {{"node", status.node()},
-               {"ready", status.ready()},
-               {"waiting_for", status.waiting_for()},
-               {"release", status.release()},
-               {"address", status.address()},
-               {"bytes_sent", status.bytes_sent()},
-               {"bytes_received", status.bytes_received()},
-               {"checksum_failures", status.checksum_failures()},
-               {"memory", MemoryAsJson(status.memory())},
-               {"gpus", Json::array()},
-               {"quotas", Json::array()},
-               {"actors", Json::array()},
-               {"leases", Json::array()}};
+  Json json = {
+      {"node", status.node()},
+      {"ready", status.ready()},
+      {"waiting_for", status.waiting_for()},
+      {"release", status.release()},
+      {"address", status.address()},
+      {"address_finding", status.has_address_finding() ? AsJson(status.address_finding()) : Json()},
+      {"bytes_sent", status.bytes_sent()},
+      {"bytes_received", status.bytes_received()},
+      {"checksum_failures", status.checksum_failures()},
+      {"memory", MemoryAsJson(status.memory())},
+      {"gpus", Json::array()},
+      {"quotas", Json::array()},
+      {"actors", Json::array()},
+      {"leases", Json::array()}};
   json["memory"]["pool_bytes"] = status.memory().pool_bytes();
   for (const Memory& gpu : status.gpus())
     json["gpus"].emplace_back(MemoryAsJson(gpu))["uuid"] = gpu.gpu();
@@ -82,6 +85,8 @@ std::string StatusAsText(const v1::GetStatusResponse& status) {
                      std::ranges::count_if(status.actors(), &v1::GetStatusResponse::Actor::running),
                      status.actors_size())},
   };
+  if (status.ready() && status.has_address_finding())
+    rows.push_back({"warning", status.address_finding().message()});
   for (const Memory& gpu : status.gpus())
     rows.push_back({"gpu", gpu.gpu() + ": " + MemoryAsText(gpu)});
   for (const v1::GetStatusResponse::Quota& quota : status.quotas()) {

@@ -147,6 +147,7 @@ absl::StatusOr<Output> Doctor(const Arguments& arguments) {
                  {"node", status.node()},
                  {"release", status.release()},
                  {"kernel", DescribeKernel()},
+                 {"address_finding", nullptr},
                  {"daemon_running", examiner.absence().ok()},
                  {"devices", AsJson(devices.devices())},
                  {"cuda", AsJson(gpus)},
@@ -160,6 +161,13 @@ absl::StatusOr<Output> Doctor(const Arguments& arguments) {
         {"node", route.node()}, {"address", peer->address()}, {"pairs", AsJson(peer->pairs())}};
     for (const v1::Rail& pair : peer->pairs()) findings.Add("", pair.findings());
     output.text += FormatMatrix(*peer);
+  }
+  for (const v1::Finding& finding : route.findings()) {
+    if (!findings.Has(finding.code())) findings.Add("", finding);
+  }
+  if (status.has_address_finding()) {
+    output.json["address_finding"] = AsJson(status.address_finding());
+    findings.Add("", status.address_finding());
   }
   absl::StrAppend(&output.text, findings.Format(),
                   FormatRoute(peer ? "Route from node " + Quote(route.node()) : "Route", route));

@@ -85,16 +85,21 @@ std::string FormatDevices(const v1::ListDevicesResponse& response) {
 
 void FindingList::Add(const std::string& subject,
                       const google::protobuf::RepeatedPtrField<v1::Finding>& seen) {
-  for (const v1::Finding& finding : seen) {
-    auto kind =
-        std::ranges::find(kinds_, finding.code(), [](const Kind& k) { return k.first.code(); });
-    if (kind == kinds_.end()) kind = kinds_.insert(kind, {finding});
-    auto& messages = kind->subjects_by_message;
-    auto same =
-        std::ranges::find(messages, finding.message(), [](const auto& m) { return m.first; });
-    if (same == messages.end()) same = messages.insert(same, {finding.message(), {}});
-    if (!subject.empty()) same->second.push_back(subject);
-  }
+  for (const v1::Finding& finding : seen) Add(subject, finding);
+}
+
+void FindingList::Add(const std::string& subject, const v1::Finding& finding) {
+  auto kind =
+      std::ranges::find(kinds_, finding.code(), [](const Kind& k) { return k.first.code(); });
+  if (kind == kinds_.end()) kind = kinds_.insert(kind, {finding});
+  auto& messages = kind->subjects_by_message;
+  auto same = std::ranges::find(messages, finding.message(), [](const auto& m) { return m.first; });
+  if (same == messages.end()) same = messages.insert(same, {finding.message(), {}});
+  if (!subject.empty()) same->second.push_back(subject);
+}
+
+bool FindingList::Has(const std::string& code) const {
+  return std::ranges::any_of(kinds_, [&](const Kind& kind) { return kind.first.code() == code; });
 }
 
 std::string FindingList::Format() const {

@@ -29,6 +29,8 @@ std::string FormatDevices(const v1::ListDevicesResponse& response);
 class FindingList {
  public:
   void Add(const std::string& subject, const google::protobuf::RepeatedPtrField<v1::Finding>& seen);
+  void Add(const std::string& subject, const v1::Finding& finding);
+  bool Has(const std::string& code) const;
   std::string Format() const;
 
  private:

@@ -44,7 +44,7 @@ class BuiltInStore final : public KeyValueStore, private Activity {
 
  private:
   void Call(wire::Request call, Reply<wire::Response> reply) {
-    CallPeer(context_, address_, std::move(call), std::move(reply), kCallTimeout);
+    CallPeer(context_, Peer{.address = address_}, std::move(call), std::move(reply), kCallTimeout);
   }
 
   const NodeContext& context_;

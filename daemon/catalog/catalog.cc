@@ -50,6 +50,8 @@ Catalog::Catalog(const NodeContext& context, std::unique_ptr<KeyValueStore> stor
       context_(context),
       listeners_(std::move(listeners)),
       mirror_(mailbox(), std::move(store), [this](const auto& keys) { OnMirrorChanged(keys); }) {
+  *member_.mutable_process() = context.self;
+  member_.set_address(context.config.address);
   listeners_.on_start();
   Sweep();
 }
@@ -295,13 +297,24 @@ void Catalog::OnHealthChanged() {
   }
 }
 
+void Catalog::SetMember(const wire::Member& member) {
+  member_ = member;
+  ClaimName();
+}
+
+// An entry with our address that was there before ours is an earlier life's.
+bool Catalog::IsOurs(const wire::Member& entry) const {
+  return context_.IsSelf(entry.process()) ||
+         (claimed_in_session_ == 0 && entry.address() == member_.address());
+}
+
 void Catalog::ClaimName() {
   if (claiming_ || !mirror_.connection().ok()) return;
   if (const auto holder = stored_members_.find(context_.config.name);
       holder != stored_members_.end()) {
-    // An entry with our address is an earlier life's: only one daemon can listen there.
-    if (holder->second.address() != context_.config.address) return;
-    if (context_.IsSelf(holder->second.process()) && claimed_in_session_ == mirror_.session_id()) {
+    if (!IsOurs(holder->second)) return;
+    if (holder->second.SerializeAsString() == member_.SerializeAsString() &&
+        claimed_in_session_ == mirror_.session_id()) {
       return;
     }
   }
@@ -311,12 +324,9 @@ void Catalog::ClaimName() {
       })) {
     return;
   }
-  wire::Member member;
-  *member.mutable_process() = context_.self;
-  member.set_address(context_.config.address);
   claiming_ = true;
   mirror_.CompareAndSwap(
-      FormatKey(MemberKey{context_.config.name}), member.SerializeAsString(), /*leased=*/true,
+      FormatKey(MemberKey{context_.config.name}), member_.SerializeAsString(), /*leased=*/true,
       Then<bool>([this, session = mirror_.session_id()](const absl::StatusOr<bool>& claimed) {
         claiming_ = false;
         if (claimed.value_or(false)) claimed_in_session_ = session;
@@ -427,7 +437,7 @@ absl::Status Catalog::Health() const {
                        has_fix ? "" : "; start it there, or fix --join");
   }
   const auto holder = stored_members_.find(config.name);
-  if (holder != stored_members_.end() && holder->second.address() != config.address) {
+  if (holder != stored_members_.end() && !IsOurs(holder->second)) {
     return AlreadyExists("the daemon at %s already has the name %s; give each its own --node-name",
                          Quote(holder->second.address()), Quote(config.name));
   }

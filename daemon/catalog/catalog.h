@@ -59,6 +59,9 @@ class Catalog final : public Actor {
   // This node's views show it at once. The answer comes when other nodes' reads will too.
   void SetRoster(const ModelKey& key, const wire::Roster& roster, Reply<void> reply);
 
+  // What this node is listed as, from now on.
+  void SetMember(const wire::Member& member);
+
   void Report(Reply<StatusReport> reply);
 
  private:
@@ -104,6 +107,7 @@ class Catalog final : public Actor {
   void PublishMembers();
   void OnHealthChanged();
   void ClaimName();
+  bool IsOurs(const wire::Member& entry) const;
   void WriteNext(Model& model);
   void Write(Model& model, const wire::Model& record, bool for_update);
   void Sweep();
@@ -122,6 +126,7 @@ class Catalog final : public Actor {
   std::map<uint64_t, PendingRead> reads_;
   uint64_t reads_started_ = 0;
 
+  wire::Member member_;
   std::map<std::string, wire::Member> stored_members_;
   MembersRef members_ = std::make_shared<Members>();
   uint64_t members_serial_ = 0;

@@ -14,6 +14,7 @@
 #include <memory>
 #include <vector>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "common/unique_fd.h"
 
@@ -34,33 +35,38 @@ uint64_t LowestLimit(const std::string& mount, const std::string& group, const c
   }
 }
 
-std::optional<std::string> SourceAddressTowards(const HostPort& destination, bool ipv4_only) {
+// A link-local IPv6 address means nothing on another host without the name of an interface there.
+bool IsOfUseToPeers(const SocketAddress& address) {
+  return !address.IsLoopback() && !absl::StrContains(address.ToHostPort().host, '%');
+}
+
+std::optional<std::string> SourceHostTowards(const HostPort& destination) {
   for (const SocketAddress& address : Resolve(destination).value_or(std::vector<SocketAddress>())) {
-    if (ipv4_only && address.storage.ss_family != AF_INET) continue;
     const UniqueFd route(socket(address.storage.ss_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
     SocketAddress source;
     if (connect(route.get(), address.get(), address.size) == 0 &&
-        getsockname(route.get(), source.get(), &source.size) == 0 && !source.IsLoopback()) {
+        getsockname(route.get(), source.get(), &source.size) == 0 && IsOfUseToPeers(source)) {
       return source.ToHostPort().host;
     }
   }
   return std::nullopt;
 }
 
-std::optional<std::string> FirstInterfaceAddress() {
+std::vector<std::string> ListInterfaceHosts() {
   ifaddrs* head = nullptr;
-  if (getifaddrs(&head) != 0) return std::nullopt;
+  if (getifaddrs(&head) != 0) return {};
   const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(head, freeifaddrs);
+  std::vector<std::string> hosts;
   for (const ifaddrs* entry = head; entry != nullptr; entry = entry->ifa_next) {
-    if (entry->ifa_addr == nullptr || entry->ifa_addr->sa_family != AF_INET ||
-        (entry->ifa_flags & (IFF_RUNNING | IFF_LOOPBACK)) != IFF_RUNNING) {
-      continue;
-    }
+    if (entry->ifa_addr == nullptr || (entry->ifa_flags & IFF_RUNNING) == 0) continue;
+    const int family = entry->ifa_addr->sa_family;
+    if (family != AF_INET && family != AF_INET6) continue;
     SocketAddress address;
-    std::memcpy(&address.storage, entry->ifa_addr, sizeof(sockaddr_in));
-    return address.ToHostPort().host;
+    address.size = family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
+    std::memcpy(&address.storage, entry->ifa_addr, address.size);
+    if (IsOfUseToPeers(address)) hosts.push_back(address.ToHostPort().host);
   }
-  return std::nullopt;
+  return hosts;
 }
 
 }  // namespace
@@ -88,12 +94,34 @@ std::optional<uint64_t> GroupLimitBytes() {
 
 uint64_t MemoryLimitBytes() { return GroupLimitBytes().value_or(MachineBytes()); }
 
-std::string GuessOwnAddress(const std::optional<HostPort>& catalog, bool ipv4_only) {
-  std::optional<std::string> address =
-      catalog ? SourceAddressTowards(*catalog, ipv4_only) : std::nullopt;
-  if (!address) address = SourceAddressTowards({HostName(), 1}, /*ipv4_only=*/true);
-  if (!address) address = FirstInterfaceAddress();
-  return address.value_or("127.0.0.1");
+OwnAddresses FindOwnAddresses(uint16_t port, const std::vector<HostPort>& catalog,
+                              const std::vector<std::string>& peers) {
+  OwnAddresses own;
+  const auto add = [port](std::vector<std::string>& list, const std::string& host) {
+    list.push_back(HostPort{host, port}.ToString());
+  };
+  for (const HostPort& member : catalog) {
+    if (const auto source = SourceHostTowards(member)) add(own.routed, *source);
+  }
+  for (const std::string& text : peers) {
+    const absl::StatusOr<HostPort> peer = HostPort::Parse(text);
+    const auto source = peer.ok() ? SourceHostTowards(*peer) : std::nullopt;
+    // An address that both nodes have, as with Docker's bridge, says nothing of the way between
+    // them.
+    if (source && *source != peer->host) add(own.routed, *source);
+  }
+  for (const std::string& host : ListInterfaceHosts()) add(own.all, host);
+  if (own.all.empty()) add(own.all, "127.0.0.1");
+  return own;
+}
+
+std::string GuessOwnAddress(uint16_t port, std::vector<HostPort> catalog) {
+  catalog.push_back({HostName(), port});
+  for (const HostPort& destination : catalog) {
+    if (const auto source = SourceHostTowards(destination))
+      return HostPort{*source, port}.ToString();
+  }
+  return FindOwnAddresses(port, {}, {}).all.front();
 }
 
 }  // namespace rdmad

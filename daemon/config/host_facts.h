@@ -3,8 +3,10 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "common/host_port.h"
+#include "daemon/network/own_addresses.h"
 
 namespace rdmad {
 
@@ -16,8 +18,12 @@ std::optional<uint64_t> GroupLimitBytes();
 // That, or else the machine's memory.
 uint64_t MemoryLimitBytes();
 
-// For a node that listens on every interface: the address that peers are likeliest to reach. It
-// is the one that routes to the catalog, if that is elsewhere. Sends no packet.
-std::string GuessOwnAddress(const std::optional<HostPort>& catalog, bool ipv4_only);
+// For a node that listens on `port` of every interface. It may wait for DNS, but sends nothing to
+// the catalog or the peers.
+OwnAddresses FindOwnAddresses(uint16_t port, const std::vector<HostPort>& catalog,
+                              const std::vector<std::string>& peers);
+
+// The one that peers are likeliest to reach, for as long as none has tried.
+std::string GuessOwnAddress(uint16_t port, std::vector<HostPort> catalog);
 
 }  // namespace rdmad

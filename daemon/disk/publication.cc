@@ -105,7 +105,7 @@ void Publication::Tell(const wire::Process& holder, bool release,
   save.set_persistent(context_.config.persist);
   save.set_interest(interest_);
   save.set_release(release);
-  CallPeer(context_, context_.IsSelf(holder) ? "" : member->address(), std::move(request),
+  CallPeer(context_, context_.IsSelf(holder) ? Peer() : Peer::Of(*member), std::move(request),
            std::move(reply));
 }
 

@@ -166,6 +166,10 @@ class Server final : public GrpcServer {
       return reply(
           ResourceExhausted("the daemon has too many calls in flight; retry with back-off"));
     }
+    if constexpr (std::is_same_v<Request, wire::Request>) {
+      if (call->request.has_call_back())
+        call->request.set_source_host(HostPort::FromUri(call->context.peer()).host);
+    }
     Serve(*node_, std::move(call->request), std::move(reply));
   }
 

@@ -34,9 +34,10 @@ void Device::Open() {
   });
   const auto on_failure = Callback<absl::Status>(std::bind_front(&Device::OnPortFailed, this));
   const auto open = [transport = transport_, opened = state_,
+                     signature = context_.self.incarnation(),
                      on_failure]() mutable -> absl::StatusOr<LocalPort> {
     RDMAD_ASSIGN_OR_RETURN(opened.port, transport->Open(opened.info.name, on_failure));
-    RDMAD_ASSIGN_OR_RETURN(opened.pattern, NewProbePattern(kProbeBytes));
+    RDMAD_ASSIGN_OR_RETURN(opened.pattern, NewProbePattern(kProbeBytes, signature));
     opened.info = opened.port->info();
     return std::move(opened);
   };
@@ -51,9 +52,8 @@ void Device::TestLoopback() {
   const auto ask_holder = [this](const std::string& address, Reply<wire::Connected> reply) {
     Offload(
         WorkOf(discovered_),
-        [port = state_.port, pattern = state_.pattern, address] {
-          return Welcome::Make(*port, pattern, address);
-        },
+        [port = state_.port, pattern = state_.pattern, signature = context_.self.incarnation(),
+         address] { return Welcome::Make(*port, pattern, signature, address); },
         Then<Welcome>([this, reply = std::move(reply)](absl::StatusOr<Welcome> made) mutable {
           if (!made.ok()) return reply(made.status());
           holder_ = *std::move(made);
@@ -63,6 +63,7 @@ void Device::TestLoopback() {
   trial_ = std::make_unique<Trial>(
       mailbox(),
       Trial::Spec{.port = state_.port,
+                  .holder_node = context_.config.name,
                   .holder_host = state_.port->LoopbackHost(),
                   .ask_holder = ask_holder},
       Then<RailUse>([this](const absl::StatusOr<RailUse>& proof) {

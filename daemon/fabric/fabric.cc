@@ -128,9 +128,16 @@ void Fabric::OnMembersChanged(const MembersRef& members) {
     return members_->Find(process) != nullptr && members->Find(process) == nullptr;
   };
   std::erase_if(incoming_, [&](const auto& entry) { return left(entry.second.reader); });
+  const auto moved = [&](const wire::Process& process) {
+    const wire::Member* before = members_->Find(process);
+    const wire::Member* now = members->Find(process);
+    return before != nullptr && now != nullptr && before->address() != now->address();
+  };
   std::erase_if(links_, [&](const auto& entry) {
-    if (left(entry.second.peer)) supervisor_.Stop(entry.second.address.mailbox()->name());
-    return left(entry.second.peer);
+    const OpenLink& link = entry.second;
+    const bool stale = left(link.peer) || moved(link.peer) || moved(context_.self);
+    if (stale) supervisor_.Stop(link.address.mailbox()->name());
+    return stale;
   });
   members_ = members;
 }
@@ -145,7 +152,7 @@ absl::StatusOr<ActorRef<Link>> Fabric::LinkTo(const wire::Process& holder) {
   ActorRef<Link> address(runtime(), "link/" + holder.node());
   links_.emplace(holder.node(), OpenLink{holder, address});
   supervisor_.Start(address.mailbox(), OnFailure::kKeepRestarting,
-                    [this, address, peer = Peer{holder.node(), member->address()}] {
+                    [this, address, peer = Peer::Of(*member)] {
                       return std::make_unique<Link>(context_, address, peer, ports_);
                     });
   return address;
@@ -179,6 +186,7 @@ void Fabric::Hello(const wire::Process& from, const wire::Hello& request,
   wire::Response response;
   *response.mutable_ports() = ToWire(ports_);
   response.mutable_ports()->set_node(context_.config.name);
+  response.mutable_ports()->set_incarnation(context_.self.incarnation());
   reply(std::move(response));
 }
 
@@ -189,10 +197,12 @@ void Fabric::Connect(const wire::Process& from, const wire::Connect& request,
   if (incoming_.size() >= kMaxIncoming)
     return reply(ResourceExhausted("it has too many connections"));
   const auto welcome = [port = (*found)->port, usual = (*found)->pattern,
+                        signature = context_.self.incarnation(),
                         request]() -> absl::StatusOr<Welcome> {
-    RDMAD_ASSIGN_OR_RETURN(const Slice pattern,
-                           request.measure() ? NewProbePattern(kSpeedProbeBytes) : usual);
-    return Welcome::Make(*port, pattern, request.reader_address());
+    RDMAD_ASSIGN_OR_RETURN(const Slice pattern, request.measure()
+                                                    ? NewProbePattern(kSpeedProbeBytes, signature)
+                                                    : usual);
+    return Welcome::Make(*port, pattern, signature, request.reader_address());
   };
   const IncomingKey key = {from.node(), request.reader_port(), request.holder_port(),
                            request.temporary()};
@@ -253,25 +263,38 @@ void Fabric::ListPeers(Reply<v1::ListPeersResponse> reply) {
   for (size_t i = 0; const auto& [name, member] : peers) {
     Row row;
     row.set_address(member.address());
-    row.mutable_route()->set_node(name);
-    auto fill = [row, done = std::move(rows[i++])](const absl::StatusOr<v1::Route>& route) mutable {
-      if (route.ok()) {
-        *row.mutable_route() = *route;
-      } else {
-        row.mutable_route()->set_reason(Printable(route.status().message()));
-      }
-      done(std::move(row));
-    };
-    LinkTo(member.process())->Send(&Link::Describe, Reply<v1::Route>(std::move(fill)));
+    DescribePeer(member, Reply<v1::Route>([row, node = name, done = std::move(rows[i++])](
+                                              const absl::StatusOr<v1::Route>& route) mutable {
+                   *row.mutable_route() =
+                       route.ok() ? *route : DescribeUnreachable(node, route.status());
+                   done(std::move(row));
+                 }));
   }
+}
+
+// The catalog lists a dead node for a while, and a link keeps its rails until a read fails.
+void Fabric::DescribePeer(const wire::Member& member, Reply<v1::Route> reply) {
+  auto on_pinged = [this, peer = member.process(), reply = std::move(reply)](
+                       const absl::StatusOr<wire::Response>& answer) mutable {
+    if (!answer.ok()) return reply(answer.status());
+    const absl::StatusOr<ActorRef<Link>> link = LinkTo(peer);
+    if (!link.ok()) return reply(link.status());
+    link->Send(&Link::Describe, std::move(reply));
+  };
+  PingPeer(context_, Peer::Of(member), Then<wire::Response>(std::move(on_pinged)));
 }
 
 void Fabric::TestPeer(const std::string& peer, absl::Duration measure_for,
                       Reply<v1::TestPeerResponse> reply) {
   if (Deferred(&Fabric::TestPeer, peer, measure_for, reply)) return;
+  if (peer == context_.config.name) {
+    return reply(InvalidArgument(
+        "%s is this node's own name; give another node's, or its HOST:PORT", Quote(peer)));
+  }
   const auto member = members_->by_name.find(peer);
-  const std::string address = member == members_->by_name.end() ? peer : member->second.address();
-  if (!HostPort::Parse(address).ok()) {
+  const Peer whom =
+      member == members_->by_name.end() ? Peer{.address = peer} : Peer::Of(member->second);
+  if (!HostPort::Parse(whom.address).ok()) {
     return reply(NotFound("there is no peer %s; give a name from `rdmactl peers`, or HOST:PORT",
                           Quote(peer)));
   }
@@ -283,7 +306,7 @@ void Fabric::TestPeer(const std::string& peer, absl::Duration measure_for,
     peer_tests_.erase(id);
     reply(std::move(result));
   };
-  peer_tests_[id] = std::make_unique<PeerTest>(context_, Peer{peer, address}, ports_, measure_for,
+  peer_tests_[id] = std::make_unique<PeerTest>(context_, whom, ports_, measure_for,
                                                Then<v1::TestPeerResponse>(std::move(on_done)));
 }
 

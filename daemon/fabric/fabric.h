@@ -78,6 +78,7 @@ class Fabric final : public Actor {
   LocalPort* Find(const std::string& name);
   absl::StatusOr<const LocalPort*> FindOnOffer(const std::string& name);
   absl::StatusOr<ActorRef<Link>> LinkTo(const wire::Process& holder);
+  void DescribePeer(const wire::Member& member, Reply<v1::Route> reply);
   void EndTrial(const IncomingKey& key);
 
   // Puts a message off until every port has a first verdict, and returns whether it did.

@@ -44,9 +44,8 @@ void Link::Describe(Reply<v1::Route> reply) {
   FindRoute(
       Then<Route>([this, reply = std::move(reply)](const absl::StatusOr<Route>& found) mutable {
         description_.reset();  // For the latest figures.
-        v1::Route route = Description();
-        if (!found.ok() && rails_.empty()) route.set_reason(Printable(found.status().message()));
-        reply(std::move(route));
+        if (!found.ok() && rails_.empty() && !greeted_.ok()) return reply(greeted_);
+        reply(Description());
       }));
 }
 
@@ -88,7 +87,7 @@ void Link::Search() {
   next_search_ = absl::InfiniteFuture();
   wire::Request hello;
   hello.mutable_hello();
-  CallPeer(context_, peer_.address, std::move(hello),
+  CallPeer(context_, peer_, std::move(hello),
            IfOk<wire::Response>([this](const wire::Response& response) {
              pairing_.BeginSearch(ToWire(ports_), response.ports());
              DropEndedRails();
@@ -128,13 +127,17 @@ void Link::OnRound(const std::vector<PortPair>& pairs, const Trials::Outcomes& o
 
 void Link::EndSearch(const absl::Status& result) {
   searching_ = false;
+  greeted_ = result;
   round_.reset();
   if (!rails_.empty() && std::exchange(logged_reason_, Description().reason()) != logged_reason_) {
     Log(Description().fallback_cause().empty() ? LogLevel::kInfo : LogLevel::kWarning,
-        absl::StrFormat("reading from node %s over %s: %s", Quote(peer_.node),
-                        Description().transport(), logged_reason_));
+        absl::StrFormat("route from node %s: %s", Quote(peer_.node), logged_reason_));
+    for (const v1::Finding& finding : Description().findings()) {
+      if (finding.severity() != "error") continue;
+      LogInfo("route from node %s: %s [%s]", Quote(peer_.node), finding.message(), finding.code());
+    }
   }
-  AnswerWaiters(result.ok() ? Unavailable("%s", Description().reason()) : result);
+  AnswerWaiters(result.ok() && rails_.empty() ? ExplainNoRoute(peer_.node, pairing_) : result);
   if (!result.ok() || pairing_.CouldBeBetter()) {
     SearchAfter(search_interval_);
     search_interval_ = std::min(2 * search_interval_, kLongestSearchInterval);

@@ -19,7 +19,7 @@ class Link final : public Actor {
   // Answers at once if there is a route, and otherwise after a search.
   void FindRoute(Reply<Route> reply);
 
-  // As FindRoute, for people: having no rail is an answer too.
+  // As FindRoute, for people: having no rail is an answer too, if the peer answers.
   void Describe(Reply<v1::Route> reply);
 
   // Ends the rail's reads. A report about a rail that has been replaced is ignored.
@@ -49,6 +49,7 @@ class Link final : public Actor {
   std::string logged_reason_;
 
   bool searching_ = false;
+  absl::Status greeted_;  // Whether the peer answered the last search.
   std::unique_ptr<Trials> round_;
   absl::Duration search_interval_;
   absl::Time next_search_ = absl::InfiniteFuture();

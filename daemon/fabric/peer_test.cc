@@ -25,13 +25,13 @@ PeerTest::PeerTest(const NodeContext& context, Peer peer, LocalPorts ports,
       done_(std::move(done)) {
   wire::Request hello;
   hello.mutable_hello();
-  CallPeer(context_, peer_.address, std::move(hello),
+  CallPeer(context_, peer_, std::move(hello),
            IfOk<wire::Response>(
                [this](const wire::Response& response) { TryAllPairs(response.ports()); }));
 }
 
 void PeerTest::TryAllPairs(const wire::Ports& theirs) {
-  peer_.node = theirs.node();
+  peer_ = {theirs.node(), peer_.address, theirs.incarnation()};
   Pairing pairing;
   pairing.BeginSearch(ToWire(ports_), theirs);
   theirs_ = pairing.theirs();
@@ -122,7 +122,8 @@ void PeerTest::Finish() {
 }
 
 void PeerTest::OnError(const absl::Status& error) {
-  done_(WithContext(error, "cannot test " + Quote(peer_.node)));
+  done_(
+      WithContext(error, "cannot test " + Quote(peer_.node.empty() ? peer_.address : peer_.node)));
 }
 
 }  // namespace rdmad

@@ -8,8 +8,11 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "common/status.h"
 #include "common/text.h"
 #include "daemon/fabric/messages.h"
+#include "daemon/fabric/route_sentence.h"
+#include "transports/disk/disk_transport.h"
 
 namespace rdmad {
 namespace {
@@ -88,10 +91,35 @@ std::vector<std::pair<std::string, Finding>> ExplainIdlePorts(const std::string&
   return idle;
 }
 
-// Adds a finding for each kind of obstacle, and returns a sentence about the most telling.
-std::string ExplainStepDown(const std::string& node, const Pairing& pairing,
-                            const std::string& transport, v1::Route& route) {
+// The node that has `problem` on one of that transport's ports, if either does.
+std::string FindCulprit(const std::string& node, const Pairing& pairing,
+                        const std::string& transport, Problem problem) {
+  const auto has_it = [&](const WirePort& port) {
+    return port.transport() == transport && port.obstacle().code() == TextOf(problem).code;
+  };
+  if (std::ranges::any_of(pairing.ours().ports(), has_it)) return "this node";
+  const bool theirs = problem == Problem::kPeerLacksTransport ||
+                      std::ranges::any_of(pairing.theirs().ports(), has_it);
+  return theirs ? "node " + Quote(node) : "";
+}
+
+struct Choice {
+  RouteSummary summary;
+  std::vector<Finding> findings;
+  std::vector<std::string> causes;  // In full, one for each transport that was passed over.
+
+  std::string cause() const { return Printable(absl::StrJoin(causes, " ")); }
+};
+
+// Adds a finding for each kind of obstacle, and the most telling as the cause.
+void ExplainStepDown(const std::string& node, const Pairing& pairing, const std::string& transport,
+                     Choice& choice) {
   auto idle = ExplainIdlePorts(node, pairing, transport, {});
+  if (idle.empty()) {
+    choice.causes.push_back(absl::StrCat("Not ", transport, ": it is still being tried."));
+    choice.summary.step_downs.push_back({transport, Problem::kUnproved});
+    return;
+  }
   // What stopped a port that is on offer comes before a port that is down or excluded.
   std::ranges::stable_partition(idle, [&](const auto& entry) {
     return std::ranges::any_of(pairing.ours().ports(), [&](const WirePort& port) {
@@ -100,35 +128,40 @@ std::string ExplainStepDown(const std::string& node, const Pairing& pairing,
   });
   std::set<Problem> told;
   for (const auto& [port, finding] : idle) {
-    if (told.insert(finding.problem).second) *route.add_findings() = ToApi(finding);
+    if (told.insert(finding.problem).second) choice.findings.push_back(finding);
   }
-  return absl::StrCat("Not ", transport, ": ",
-                      idle.empty() ? "it is still being tried." : idle.front().second.ToString());
+  const Finding& cause = idle.front().second;
+  choice.causes.push_back(absl::StrCat("Not ", transport, ": ", cause.ToString()));
+  choice.summary.step_downs.push_back(
+      {transport, cause.problem, FindCulprit(node, pairing, transport, cause.problem)});
 }
 
-// Everything but the rails themselves. Returns what the reason should say of it.
-std::string ExplainChoice(const std::string& node, const Pairing& pairing, v1::Route& route) {
+// Everything but the rails themselves.
+Choice ExplainChoice(const std::string& node, const Pairing& pairing) {
   const std::vector<PortPair> rails = pairing.BestRails();
-  std::vector<std::string> steps;
-  std::vector<std::string> left_out;
+  Choice choice = {.summary = {.peer_node = node}};
+  if (rails.size() > 1) choice.summary.details.push_back(absl::StrCat(rails.size(), " rails"));
   for (const std::string& transport : pairing.Ladder()) {
     if (rails.empty() || transport != rails.front().ours.transport()) {
-      steps.push_back(ExplainStepDown(node, pairing, transport, route));
+      ExplainStepDown(node, pairing, transport, choice);
       continue;
     }
-    route.set_transport(transport);
+    choice.summary.transport = transport;
     for (const auto& [port, finding] : ExplainIdlePorts(node, pairing, transport, rails)) {
-      *route.add_findings() = ToApi(finding);
-      left_out.push_back(absl::StrCat(port, " [", TextOf(finding.problem).code, "]"));
+      choice.findings.push_back(finding);
+      choice.summary.left_out.push_back(
+          absl::StrCat(port, " [", TextOf(finding.problem).code, "]"));
     }
     break;
   }
-  const std::string cause = Printable(absl::StrJoin(steps, " "));
-  if (rails.empty()) return " " + cause;
-  route.set_fallback_cause(cause);
-  return absl::StrCat(left_out.empty() ? "" : " Left out: " + Printable(ListSome(left_out)) + ".",
-                      cause.empty() ? "" : " This is not the first choice, and may be slower. ",
-                      cause);
+  return choice;
+}
+
+void WriteChoice(const Choice& choice, v1::Route& route) {
+  route.set_transport(choice.summary.transport);
+  route.set_reason(RouteSentence(choice.summary));
+  if (!route.transport().empty()) route.set_fallback_cause(choice.cause());
+  for (const Finding& finding : choice.findings) *route.add_findings() = ToApi(finding);
 }
 
 v1::ListDevicesResponse::Device DescribeDevice(const LocalPort& port, double best_gbps) {
@@ -166,19 +199,12 @@ v1::ListDevicesResponse DescribeDevices(const LocalPorts& ports) {
 
   v1::ListDevicesResponse response;
   v1::Route& route = *response.mutable_route();
-  const std::string remarks = ExplainChoice("", pairing, route);
-  std::vector<std::string> names;
+  WriteChoice(ExplainChoice("", pairing), route);
   double best_gbps = 0;
   for (const PortPair& rail : pairing.BestRails()) {
     *route.add_rails() = DescribePair(rail, nullptr);
-    names.push_back(rail.ours.name());
     best_gbps = std::max(best_gbps, rail.rated_gbps());
   }
-  route.set_reason(absl::StrCat(
-      names.empty()
-          ? "No port can reach another node."
-          : absl::StrCat("A peer like this node will be tried on ", ListSome(names, 8), " first."),
-      remarks));
   for (const LocalPort& port : ports) {
     *response.add_devices() =
         DescribeDevice(port, port.transport == route.transport() ? best_gbps : 0);
@@ -190,31 +216,39 @@ v1::Route DescribeRoute(const std::string& peer_node, const Pairing& pairing,
                         const std::map<PortNames, RailUse>& rails) {
   v1::Route route;
   route.set_node(peer_node);
-  const std::string remarks = ExplainChoice(peer_node, pairing, route);
-  std::vector<std::string> proofs;
+  Choice choice = ExplainChoice(peer_node, pairing);
+  std::set<std::string> details;
   std::set<Problem> told;
-  std::string warnings;
   for (const PortPair& pair : pairing.BestRails()) {
     const RailUse& use = rails.at(pair.names());
     *route.add_rails() = DescribePair(pair, &use);
-    proofs.push_back(absl::StrCat(pair.ours.name(), " from ", pair.theirs.name(), " (",
-                                  use.rail->info.detail, ")"));
+    details.insert(use.rail->info.detail);
     for (const Finding& finding : use.rail->info.findings) {
       if (!told.insert(finding.problem).second) continue;
-      const Finding placed = {finding.problem,
-                              absl::StrCat(pair.Describe(), ": ", finding.message)};
-      *route.add_findings() = ToApi(placed);
-      absl::StrAppend(&warnings, " On ", placed.ToString());
+      choice.findings.push_back(
+          {finding.problem, absl::StrCat(pair.Describe(), ": ", finding.message)});
+      if (TextOf(finding.problem).severity != Severity::kNote) {
+        choice.summary.warnings.push_back(finding.problem);
+      }
     }
   }
-  const std::string lead =
-      proofs.empty()
-          ? "no transport reaches it."
-          : absl::StrCat("A test transfer arrived intact on ",
-                         proofs.size() == 1 ? "" : absl::StrCat(proofs.size(), " rails: "),
-                         ListSome(proofs, 2), ".");
-  route.set_reason(Printable(lead + warnings) + remarks);
+  // Where rails differ, each has its own detail.
+  if (details.size() == 1 && !details.contains("") && choice.summary.transport != kDiskTransport)
+    choice.summary.details.push_back(*details.begin());
+  WriteChoice(choice, route);
   return route;
+}
+
+v1::Route DescribeUnreachable(const std::string& peer_node, const absl::Status& cause) {
+  v1::Route route;
+  route.set_node(peer_node);
+  route.set_reason(Printable(absl::StrCat("Cannot reach it: ", cause.message(), ".")));
+  *route.add_findings() = ToApi({Problem::kPeerUnreachable, std::string(cause.message())});
+  return route;
+}
+
+absl::Status ExplainNoRoute(const std::string& peer_node, const Pairing& pairing) {
+  return Unavailable("no transport reaches it. %s", ExplainChoice(peer_node, pairing).cause());
 }
 
 v1::Rail DescribePair(const PortPair& pair, const RailUse* use) {

@@ -14,9 +14,15 @@ namespace rdmad {
 v1::ListDevicesResponse DescribeDevices(const LocalPorts& ports);
 
 // The best rails, why each other port is left out, and what ruled out the transports above. With
-// no rail, the transport is empty and the reason covers every rung. `rails` has at least the best.
+// no rail, the transport is empty. `rails` has at least the best.
 v1::Route DescribeRoute(const std::string& peer_node, const Pairing& pairing,
                         const std::map<PortNames, RailUse>& rails);
+
+// For a peer that does not answer on its control port.
+v1::Route DescribeUnreachable(const std::string& peer_node, const absl::Status& cause);
+
+// The error for a pull that has no rail, with what ruled out each transport.
+absl::Status ExplainNoRoute(const std::string& peer_node, const Pairing& pairing);
 
 // `use` is null for a pair that has not passed.
 v1::Rail DescribePair(const PortPair& pair, const RailUse* use);

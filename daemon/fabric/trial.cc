@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/host_port.h"
+#include "common/text.h"
 #include "daemon/fabric/messages.h"
 #include "transports/probe.h"
 
@@ -19,12 +20,13 @@ constexpr absl::Duration kRdmaSilence = absl::Milliseconds(2500);
 
 }  // namespace
 
-absl::StatusOr<Welcome> Welcome::Make(Port& port, const Slice& pattern,
+absl::StatusOr<Welcome> Welcome::Make(Port& port, const Slice& pattern, uint64_t signature,
                                       const std::string& reader_address) {
   RDMAD_ASSIGN_OR_RETURN(Grant grant, port.Expose(pattern));
   RDMAD_ASSIGN_OR_RETURN(Accepted accepted, port.Accept(reader_address));
   Welcome welcome = {.connection = std::move(accepted.hold), .pattern = std::move(grant.hold)};
   welcome.answer.set_holder_address(accepted.address);
+  welcome.answer.set_signature(signature);
   *welcome.answer.mutable_probe() = ToWire(grant.remote);
   return welcome;
 }
@@ -37,10 +39,10 @@ Trial::Spec Trial::WithPeer(const NodeContext& context, const Peer& peer, const 
   connect.set_reader_port(pair.ours.name());
   connect.set_temporary(temporary ? context.runtime.Random() | 1U : 0);
   connect.set_measure(measure_for > absl::ZeroDuration());
-  auto ask = [&context, address = peer.address, request](const std::string& reader_address,
-                                                         Reply<wire::Connected> reply) mutable {
+  auto ask = [&context, peer, request](const std::string& reader_address,
+                                       Reply<wire::Connected> reply) mutable {
     request.mutable_connect()->set_reader_address(reader_address);
-    CallPeer(context, address, request,
+    CallPeer(context, peer, request,
              std::move(reply).From<wire::Response>(
                  [](const wire::Response& response) { return response.connected(); }));
   };
@@ -48,6 +50,7 @@ Trial::Spec Trial::WithPeer(const NodeContext& context, const Peer& peer, const 
                                       [](const LocalPort& port) { return port.info.name; });
   return {.port = ours->port,
           .lanes = std::max(pair.ours.lanes(), pair.theirs.lanes()),
+          .holder_node = peer.node,
           .holder_port = pair.theirs.name(),
           .holder_host = HostPort::Parse(peer.address).value_or(HostPort()).host,
           .ask_holder = std::move(ask),
@@ -79,6 +82,7 @@ void Trial::Connect(const wire::Connected& connected) {
     return OnError(WithContext(FromWire(connected.obstacle()).ToError(), "on the holder"));
   }
   pattern_ = FromWire(connected.probe());
+  signature_ = connected.signature();
   steps_.emplace_back("connect");
   Offload(
       WorkOf(spec_.port->info()),
@@ -100,21 +104,21 @@ void Trial::Read() {
       [this](const absl::Status& result) { result.ok() ? Conclude() : OnError(result); });
   runtime().Offload(WorkOf(spec_.port->info()),
                     [port = spec_.port, channel = channel_, pattern = pattern_,
-                     probed = std::move(probed)]() mutable {
-                      Probe(*port, *channel, pattern, std::move(probed));
+                     signature = signature_, probed = std::move(probed)]() mutable {
+                      Probe(*port, *channel, pattern, std::move(probed), signature);
                     });
 }
 
 void Trial::Conclude() {
   silence_.Cancel();
   auto inspect = [rail = Rail{spec_.holder_port, spec_.port, channel_}, pattern = pattern_,
-                  duration = spec_.measure_for,
+                  signature = signature_, duration = spec_.measure_for,
                   temporary = spec_.temporary]() mutable -> absl::StatusOr<RailUse> {
     RailUse use;
     rail.info = rail.channel->Inspect();
     if (duration > absl::ZeroDuration()) {
       RDMAD_ASSIGN_OR_RETURN(use.bytes_per_second,
-                             MeasureSpeed(*rail.port, *rail.channel, pattern, duration));
+                             MeasureSpeed(*rail.port, *rail.channel, pattern, duration, signature));
     }
     if (temporary) rail.channel.reset();
     use.rail = std::make_shared<const Rail>(std::move(rail));
@@ -130,7 +134,9 @@ void Trial::Conclude() {
 void Trial::OnError(const absl::Status& error) {
   ForgetCallbacks();
   if (channel_ != nullptr) std::exchange(channel_, nullptr)->Abort(error);
-  done_(error);
+  if (Finding::Of(error).problem != Problem::kWrongNode) return done_(error);
+  done_(WithContext(error,
+                    absl::StrCat("node ", Quote(spec_.holder_node), " at ", spec_.holder_host)));
 }
 
 Trials::Trials(const std::shared_ptr<Mailbox>& owner, std::vector<Trial::Spec> specs,

@@ -21,7 +21,7 @@ struct Welcome {
   std::shared_ptr<void> pattern;     // Needed only until the trial is over.
 
   // Blocks.
-  static absl::StatusOr<Welcome> Make(Port& port, const Slice& pattern,
+  static absl::StatusOr<Welcome> Make(Port& port, const Slice& pattern, uint64_t signature,
                                       const std::string& reader_address);
 };
 
@@ -31,6 +31,7 @@ class Trial final : public Activity {
   struct Spec {
     std::shared_ptr<Port> port;
     int lanes = 1;
+    std::string holder_node;
     std::string holder_port;
     std::string holder_host;
     std::function<void(const std::string& reader_address, Reply<wire::Connected>)> ask_holder;
@@ -59,6 +60,7 @@ class Trial final : public Activity {
   std::vector<std::string> steps_;
   std::shared_ptr<Channel> channel_;
   RemoteSlice pattern_;
+  uint64_t signature_ = 0;
   Timer deadline_;
   Timer silence_;
 };

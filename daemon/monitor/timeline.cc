@@ -92,7 +92,8 @@ void AskMembers(const NodeContext& node, const Members& members, const Sync& syn
         [name, done = std::move(*share++)](const absl::StatusOr<wire::Response>& answer) mutable {
           done(ToShare(name, answer));
         };
-    CallPeer(node, address, request, Reply<wire::Response>(std::move(on_answer)), kPeerPatience);
+    CallPeer(node, Peer{name, address}, request, Reply<wire::Response>(std::move(on_answer)),
+             kPeerPatience);
   }
 }
 

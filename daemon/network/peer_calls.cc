@@ -11,6 +11,7 @@
 #include "daemon/disk/archive.h"
 #include "daemon/fabric/fabric.h"
 #include "daemon/monitor/monitor.h"
+#include "daemon/network/reachability.h"
 #include "daemon/store/documents.h"
 #include "daemon/transfer/scheduler.h"
 #include "daemon/transfer/supplier.h"
@@ -46,20 +47,59 @@ absl::Status CheckCaller(const NodeContext& context, const wire::Request& reques
   return CheckName("node name", request.from().node());
 }
 
+// For a request that names no node.
+absl::Status CheckUnaddressed(const NodeContext& context, const wire::Request& request) {
+  if (request.has_open_session() || request.has_write() || request.has_watch()) {
+    return absl::OkStatus();  // The catalog's host joins itself.
+  }
+  if (!request.has_hello() && !request.has_call_back()) {
+    return InvalidArgument("the request does not say which node it is for");
+  }
+  if (!context.IsSelf(request.from())) return absl::OkStatus();
+  return FailedPrecondition("node %s reached itself at %s; give another node's address",
+                            Quote(context.config.name), Quote(request.dialled()));
+}
+
+absl::Status CheckAddressee(const NodeContext& context, const wire::Request& request) {
+  const wire::Process& to = request.to();
+  if (to.node().empty()) return CheckUnaddressed(context, request);
+  const bool same_name = to.node() == context.config.name;
+  if (context.IsSelf(to) || (same_name && to.incarnation() == 0)) return absl::OkStatus();
+  if (context.IsSelf(request.from())) {
+    return Unavailable("node %s reached itself at %s, not node %s", Quote(context.config.name),
+                       Quote(request.dialled()), Quote(to.node()));
+  }
+  if (same_name) {
+    return NotFound("node %s has restarted: the daemon at %s is another life of it",
+                    Quote(to.node()), Quote(request.dialled()));
+  }
+  return Unavailable("the daemon at %s is node %s, not node %s", Quote(request.dialled()),
+                     Quote(context.config.name), Quote(to.node()));
+}
+
 }  // namespace
 
-void CallPeer(const NodeContext& context, const std::string& address, wire::Request request,
+void CallPeer(const NodeContext& context, const Peer& peer, wire::Request request,
               Reply<wire::Response> reply, absl::Duration timeout) {
   request.set_protocol(kPeerProtocol);
   request.set_oldest_protocol(kOldestPeerProtocol);
   request.set_release(ReleaseVersion());
   request.set_cluster(context.config.cluster);
   *request.mutable_from() = context.self;
-  if (address.empty()) {
-    ServePeer(context, std::move(request), std::move(reply));
-  } else {
-    context.network.Call(address, std::move(request), timeout, std::move(reply));
+  if (peer.is_local()) {
+    *request.mutable_to() = context.self;
+    return ServePeer(context, std::move(request), std::move(reply));
   }
+  request.mutable_to()->set_node(peer.node);
+  request.mutable_to()->set_incarnation(peer.incarnation);
+  request.set_dialled(peer.address);
+  context.network.Call(peer.address, std::move(request), timeout, std::move(reply));
+}
+
+void PingPeer(const NodeContext& context, const Peer& peer, Reply<wire::Response> reply) {
+  wire::Request request;
+  request.mutable_ping();
+  CallPeer(context, peer, std::move(request), std::move(reply), kPingTimeout);
 }
 
 void ServePeer(const NodeContext& context, wire::Request request, Reply<wire::Response> reply) {
@@ -70,6 +110,7 @@ void ServePeer(const NodeContext& context, wire::Request request, Reply<wire::Re
     return response;
   });
   if (const absl::Status caller = CheckCaller(context, request); !caller.ok()) return reply(caller);
+  if (const absl::Status ours = CheckAddressee(context, request); !ours.ok()) return reply(ours);
   const auto post = [&](const auto& actor, auto method, auto* body) {
     actor.Send(method, request.from(), std::move(*body), std::move(reply));
   };
@@ -96,6 +137,11 @@ void ServePeer(const NodeContext& context, wire::Request request, Reply<wire::Re
       return post(context.scheduler, &Scheduler::ListPieces, request.mutable_list_pieces());
     case wire::Request::kListSpans:
       return post(context.monitor, &Monitor::ListSpans, request.mutable_list_spans());
+    case wire::Request::kPing:
+      return context.reachability.Send(&Reachability::Ping, std::move(reply));
+    case wire::Request::kCallBack:
+      return context.reachability.Send(&Reachability::CallBack, std::move(request),
+                                       std::move(reply));
     case wire::Request::BODY_NOT_SET:
       break;
   }

@@ -6,18 +6,18 @@ namespace rdmad {
 
 std::vector<LayoutSource> ListLayoutSources(const NodeContext& context,
                                             const wire::Version& version, const Members& members) {
-  std::map<uint32_t, std::string> addresses;
+  std::map<uint32_t, Peer> peers;
   for (const wire::Version::Part& part : version.parts()) {
     const wire::Process& holder = version.holders(static_cast<int>(part.holder()));
     if (context.IsSelf(holder)) {
-      addresses[part.layout()] = "";
+      peers[part.layout()] = {};
     } else if (const wire::Member* member = members.Find(holder)) {
-      addresses.try_emplace(part.layout(), member->address());
+      peers.try_emplace(part.layout(), Peer::Of(*member));
     }
   }
   std::vector<LayoutSource> sources;
   for (const wire::Version::Part& part : version.parts()) {
-    sources.push_back({version.layouts(static_cast<int>(part.layout())), addresses[part.layout()]});
+    sources.push_back({version.layouts(static_cast<int>(part.layout())), peers[part.layout()]});
   }
   return sources;
 }

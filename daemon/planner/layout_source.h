@@ -1,18 +1,18 @@
 #pragma once
 
-#include <string>
 #include <vector>
 
 #include "daemon/catalog/view.h"
+#include "daemon/network/peer.h"
 #include "daemon/node_context.h"
 #include "daemon/planner/document.h"
 
 namespace rdmad {
 
-// A rank's layout, and a daemon that has it. An empty address means this one.
+// A rank's layout, and a daemon that has it.
 struct LayoutSource {
   ContentId id;
-  std::string address;
+  Peer peer;
 };
 
 // By rank. Any live holder of a rank with that layout will do, and this node best of all. With

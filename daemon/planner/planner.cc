@@ -61,7 +61,7 @@ Planner::Planner(const NodeContext& context) : Actor(context.planner), context_(
 void Planner::GetLayout(const ContentId& uploaded, Reply<LayoutRef> reply) {
   Memoise(layouts_, uploaded, std::move(reply), [&](Reply<LayoutRef> made) {
     const auto parse = [](const DocumentRef& document) { return Layout::Parse(*document); };
-    context_.documents.Send(&Documents::Get, uploaded, std::string(),
+    context_.documents.Send(&Documents::Get, uploaded, Peer(),
                             Compute<DocumentRef>(parse, std::move(made)));
   });
 }
@@ -111,7 +111,7 @@ void Planner::GetPlan(const ManifestRef& manifest, const LayoutRef& wants,
 
 void Planner::GetPartLayout(const LayoutSource& source, Reply<PartLayoutRef> reply) {
   Memoise(part_layouts_, source.id, std::move(reply), [&](Reply<PartLayoutRef> made) {
-    context_.documents.Send(&Documents::Get, source.id, source.address,
+    context_.documents.Send(&Documents::Get, source.id, source.peer,
                             Compute<DocumentRef>(&PartLayout::Parse, std::move(made)));
   });
 }

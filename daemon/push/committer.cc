@@ -38,7 +38,7 @@ wire::Version Summarise(const CompleteVersion& complete, const Manifest& manifes
   version.set_bytes(manifest.size_bytes());
   std::map<std::string, uint32_t> holders;
   std::map<std::string, uint32_t> layouts;
-  for (const auto& [part, address] : complete.ranks) {
+  for (const auto& [part, holder] : complete.ranks) {
     wire::Version::Part& entry = *version.add_parts();
     entry.set_id(part->id());
     entry.set_holder(
@@ -51,7 +51,7 @@ wire::Version Summarise(const CompleteVersion& complete, const Manifest& manifes
 // A pipeline stage may rightly have nothing to quantise, so only the whole version can tell.
 absl::Status CheckFp8WasMade(const CompleteVersion& complete) {
   bool asked = false;
-  for (const auto& [part, address] : complete.ranks) {
+  for (const auto& [part, holder] : complete.ranks) {
     if (part->fp8_made()) return absl::OkStatus();
     asked = asked || part->fp8_asked();
   }
@@ -77,7 +77,7 @@ class Committer::Job final : public Activity {
     if (const absl::Status made = CheckFp8WasMade(version_); !made.ok()) return done_(made);
     std::vector<LayoutSource> layouts;
     layouts.reserve(version_.ranks.size());
-    for (const auto& [part, address] : version_.ranks) layouts.push_back({part->layout(), address});
+    for (const auto& [part, holder] : version_.ranks) layouts.push_back({part->layout(), holder});
     context_.planner.Send(&Planner::GetManifest, std::move(layouts),
                           IfOk<ManifestRef>([this](ManifestRef manifest) {
                             manifest_ = std::move(manifest);
@@ -111,7 +111,7 @@ class Committer::Job final : public Activity {
           CompareChecksums(calls, responses);
         }));
     for (size_t i = 0; i < calls.size(); ++i) {
-      CallPeer(context_, version_.ranks[calls[i].first].address, std::move(calls[i].second),
+      CallPeer(context_, version_.ranks[calls[i].first].holder, std::move(calls[i].second),
                std::move(replies[i]), std::max(version_.deadline - Now(), kPeerCallTimeout));
     }
   }

@@ -8,6 +8,7 @@
 
 #include "daemon/actor/actor.h"
 #include "daemon/catalog/model_record.h"
+#include "daemon/network/peer.h"
 #include "daemon/node_context.h"
 
 namespace rdmad {
@@ -16,7 +17,7 @@ namespace rdmad {
 struct CompleteVersion {
   struct Rank {
     std::shared_ptr<const wire::SealedPart> part;
-    std::string address;  // Its holder's; empty for this node.
+    Peer holder;
   };
 
   ModelKey model;

@@ -58,7 +58,7 @@ Push::Push(const NodeContext& context, uint64_t id, PushSpec spec, std::string c
 
 void Push::FindMetadata() {
   if (spec_.metadata.empty()) return AwaitStore();
-  context_.documents.Send(&Documents::Get, spec_.metadata, std::string(),
+  context_.documents.Send(&Documents::Get, spec_.metadata, Peer(),
                           IfOk<DocumentRef>([this](DocumentRef metadata) {
                             metadata_ = std::move(metadata);
                             AwaitStore();
@@ -390,7 +390,8 @@ void Push::StartCommit(const std::map<int, std::shared_ptr<const wire::SealedPar
   CompleteVersion complete = {.model = spec_.model, .deadline = deadline_};
   for (const auto& [rank, part] : ranks) {
     const bool here = context_.IsSelf(part->holder());
-    complete.ranks.push_back({part, here ? "" : view_.members->Find(part->holder())->address()});
+    complete.ranks.push_back(
+        {part, here ? Peer() : Peer::Of(*view_.members->Find(part->holder()))});
   }
   committing_ = true;
   context_.committer.Send(&Committer::Commit, std::move(complete),

@@ -29,23 +29,24 @@ Replanning::Replanning(const NodeContext& context, const FoundVersion& found, Pl
   std::map<std::vector<uint64_t>, int> asked;
   for (const Relay& relay : found.relays) {
     if (++asked[relay.plans] > kAskedOfAKind) continue;
-    const std::string address = context.IsSelf(relay.process) ? "" : relay.address;
+    const Peer peer =
+        context.IsSelf(relay.process) ? Peer() : Peer::Of(relay.process, relay.address);
     wire::Request request;
     request.mutable_list_pieces()->set_version_id(static_cast<uint64_t>(IdOf(found.version)));
     ++open_calls_;
-    const auto on_listed = [this, address](const absl::StatusOr<wire::Response>& response) {
-      if (response.ok()) Download(address, response->piece_lists());
+    const auto on_listed = [this, peer](const absl::StatusOr<wire::Response>& response) {
+      if (response.ok()) Download(peer, response->piece_lists());
       OnCallOver();
     };
-    CallPeer(context, address, std::move(request), Then<wire::Response>(on_listed), kListTimeout);
+    CallPeer(context, peer, std::move(request), Then<wire::Response>(on_listed), kListTimeout);
   }
 }
 
-void Replanning::Download(const std::string& address, const wire::PieceLists& lists) {
+void Replanning::Download(const Peer& peer, const wire::PieceLists& lists) {
   if (lists.documents_size() > kMaxListsOfNode) return;
   for (const ContentId& id : lists.documents()) {
     ++open_calls_;
-    context_.documents.Send(&Documents::Get, id, address,
+    context_.documents.Send(&Documents::Get, id, peer,
                             Then<DocumentRef>([this](const absl::StatusOr<DocumentRef>& list) {
                               if (list.ok()) lists_.push_back(*list);
                               OnCallOver();

@@ -17,7 +17,7 @@ class Replanning final : public Activity {
              std::vector<bool> lost_ranks, Reply<PlanRef> done);
 
  private:
-  void Download(const std::string& address, const wire::PieceLists& lists);
+  void Download(const Peer& peer, const wire::PieceLists& lists);
   void OnCallOver();
 
   const NodeContext& context_;

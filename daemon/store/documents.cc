@@ -72,10 +72,10 @@ void Documents::Add(const DocumentRef& document, Reply<DocumentRef> reply) {
   reply(Keep(document));
 }
 
-void Documents::Get(const ContentId& id, const std::string& address, Reply<DocumentRef> reply) {
+void Documents::Get(const ContentId& id, const Peer& peer, Reply<DocumentRef> reply) {
   if (DocumentRef document = cache_.Find(id)) return reply(std::move(document));
-  if (address.empty()) return reply(Unknown());
-  FetchRest(id, address, {}, std::move(reply));
+  if (peer.is_local()) return reply(Unknown());
+  FetchRest(id, peer, {}, std::move(reply));
 }
 
 absl::StatusOr<wire::Chunk> Documents::ChunkOf(const ContentId& id, uint64_t offset) {
@@ -91,24 +91,24 @@ absl::StatusOr<wire::Chunk> Documents::ChunkOf(const ContentId& id, uint64_t off
   return chunk;
 }
 
-void Documents::FetchRest(const ContentId& id, const std::string& address, std::string received,
+void Documents::FetchRest(const ContentId& id, const Peer& peer, std::string received,
                           Reply<DocumentRef> reply) {
   wire::Request request;
   request.mutable_download()->set_document(id);
   request.mutable_download()->set_offset(received.size());
-  auto on_chunk = [this, id, address, received = std::move(received), reply = std::move(reply)](
+  auto on_chunk = [this, id, peer, received = std::move(received), reply = std::move(reply)](
                       const absl::StatusOr<wire::Response>& response) mutable {
     if (!response.ok()) return reply(response.status());
     const wire::Chunk& chunk = response->chunk();
     if (const absl::Status added = Append(received, chunk.data()); !added.ok()) return reply(added);
     if (!chunk.last() && chunk.data().size() == kChunkBytes) {
-      return FetchRest(id, address, std::move(received), std::move(reply));
+      return FetchRest(id, peer, std::move(received), std::move(reply));
     }
     const auto document = std::make_shared<Document>(std::move(received));
     if (document->id != id) return reply(Unavailable("a layout was damaged on its way here"));
     reply(Keep(document));
   };
-  CallPeer(context_, address, std::move(request), Then<wire::Response>(std::move(on_chunk)));
+  CallPeer(context_, peer, std::move(request), Then<wire::Response>(std::move(on_chunk)));
 }
 
 DocumentRef Documents::Keep(const DocumentRef& document) {

@@ -28,13 +28,12 @@ class Documents final : public Actor {
   // Answers with the copy to hold on to: an equal document may be here already.
   void Add(const DocumentRef& document, Reply<DocumentRef> reply);
 
-  // Looks here, then asks the daemon at `address` unless that is empty. NOT_FOUND if neither has
-  // it.
-  void Get(const ContentId& id, const std::string& address, Reply<DocumentRef> reply);
+  // Looks here, then asks `peer` unless that is this daemon. NOT_FOUND if neither has it.
+  void Get(const ContentId& id, const Peer& peer, Reply<DocumentRef> reply);
 
  private:
   absl::StatusOr<wire::Chunk> ChunkOf(const ContentId& id, uint64_t offset);
-  void FetchRest(const ContentId& id, const std::string& address, std::string received,
+  void FetchRest(const ContentId& id, const Peer& peer, std::string received,
                  Reply<DocumentRef> reply);
   DocumentRef Keep(const DocumentRef& document);
 

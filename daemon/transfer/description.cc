@@ -39,21 +39,21 @@ void Description::ListContents() {
 void Description::FetchMetadata() {
   response_.set_metadata(found_.version.metadata());
   if (response_.metadata().empty()) return done_(response_);
-  AskForMetadata(found_.MetadataAddress(context_));
+  AskForMetadata(found_.MetadataPeer(context_));
 }
 
-void Description::AskForMetadata(const std::string& address) {
-  const auto on_answer = [this, address](const absl::StatusOr<DocumentRef>& got) {
+void Description::AskForMetadata(const Peer& peer) {
+  const auto on_answer = [this, peer](const absl::StatusOr<DocumentRef>& got) {
     if (got.ok()) return done_(response_);
-    const std::string relay = found_.RelayAddress(context_);
-    if (!relay.empty() && relay != address) return AskForMetadata(relay);
+    const Peer relay = found_.RelayPeer(context_);
+    if (!relay.is_local() && relay != peer) return AskForMetadata(relay);
     const wire::Process& holder = found_.HolderOf(0);
     OnError(
         found_.members->Find(holder) == nullptr
             ? found_.Lost(holder)
             : WithContext(got.status(), "getting its metadata from node " + Quote(holder.node())));
   };
-  context_.documents.Send(&Documents::Get, response_.metadata(), address,
+  context_.documents.Send(&Documents::Get, response_.metadata(), peer,
                           Then<DocumentRef>(on_answer));
 }
 

@@ -17,7 +17,7 @@ class Description final : public Activity {
  private:
   void ListContents();
   void FetchMetadata();
-  void AskForMetadata(const std::string& address);
+  void AskForMetadata(const Peer& peer);
   void OnError(const absl::Status& error) override;
 
   const NodeContext& context_;

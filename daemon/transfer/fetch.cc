@@ -40,7 +40,7 @@ Fetch::Fetch(const NodeContext& context, Spec spec, Receiver& receiver, Reply<vo
   const wire::Member* member = spec_.found->members->Find(spec_.holder);
   if (member == nullptr) return;
   lease_ =
-      std::make_shared<RemoteLease>(context, member->address(), RemoteLease::Subject{holder_.parts},
+      std::make_shared<RemoteLease>(context, Peer::Of(*member), RemoteLease::Subject{holder_.parts},
                                     Then<void>([this](const absl::Status& why) {
                                       OnHolderLost(why);
                                       Continue();

@@ -22,7 +22,8 @@ Route RouteWithoutHolder(const std::string& node) {
   route.description.set_node(node);
   route.description.set_transport(kDiskTransport);
   route.description.set_fallback_cause("The daemon that held it has stopped or restarted.");
-  route.description.set_reason(route.description.fallback_cause() + " The store has a copy.");
+  route.description.set_reason(
+      "Using the store: the daemon that held it has stopped or restarted.");
   return route;
 }
 
@@ -131,6 +132,7 @@ void Leg::StartRound(Route route) {
     return;
   }
   if (spec_.lease == nullptr) TakeLease(route.address);
+  spec_.lease->MoveTo(route.address);
   rail_round_ = std::make_unique<RailRound>(
       context_, *spec_.lease, receiver_,
       RailRound::Spec{Sync::Of(spec_.found->model, spec_.found->version), spec_.source.node,
@@ -145,7 +147,8 @@ void Leg::TakeLease(const std::string& address) {
     subject.relay.emplace().set_version_id(static_cast<uint64_t>(IdOf(spec_.found->version)));
     subject.relay->set_ticket(spec_.ticket);
   }
-  spec_.lease = std::make_shared<RemoteLease>(context_, address, std::move(subject), Reply<void>());
+  spec_.lease = std::make_shared<RemoteLease>(context_, Peer::Of(spec_.source.node, address),
+                                              std::move(subject), Reply<void>());
 }
 
 // A round has failed, or there was no route for one.

@@ -9,16 +9,15 @@ namespace rdmad {
 namespace {
 
 // Ends the lease when the last reference goes, on whichever thread.
-std::shared_ptr<bool> Guard(const NodeContext& context, const std::string& address,
-                            uint64_t lease) {
+std::shared_ptr<bool> Guard(const NodeContext& context, const Peer& peer, uint64_t lease) {
   return {new bool(false),
-          [&context, scheduler = context.scheduler.mailbox(), address, lease](const bool* flag) {
-            scheduler->Post([&context, address, lease, complete = *flag] {
+          [&context, scheduler = context.scheduler.mailbox(), peer, lease](const bool* flag) {
+            scheduler->Post([&context, peer, lease, complete = *flag] {
               wire::Request request;
               request.mutable_supply()->set_lease(lease);
               request.mutable_supply()->set_end_lease(true);
               request.mutable_supply()->set_complete(complete);
-              CallPeer(context, address, std::move(request), {});
+              CallPeer(context, peer, std::move(request), {});
             });
             delete flag;
           }};
@@ -33,15 +32,15 @@ void WriteBase(const std::optional<StagedPiece::Base>& base, wire::Supply::Base&
 
 }  // namespace
 
-RemoteLease::RemoteLease(const NodeContext& context, std::string address, Subject subject,
+RemoteLease::RemoteLease(const NodeContext& context, Peer peer, Subject subject,
                          Reply<void> on_lost)
     : Activity(context.scheduler.mailbox()),
       context_(context),
-      address_(std::move(address)),
+      peer_(std::move(peer)),
       subject_(std::move(subject)),
       on_lost_(std::move(on_lost)),
       id_(runtime().Random()),
-      complete_(Guard(context, address_, id_)) {
+      complete_(Guard(context, peer_, id_)) {
   RenewLater();
 }
 
@@ -124,7 +123,7 @@ void RemoteLease::Send(wire::Request request, Reply<wire::Offers> reply) {
     }
     reply(std::move(*response->mutable_offers()));
   };
-  CallPeer(context_, address_, std::move(request), Then<wire::Response>(std::move(on_response)));
+  CallPeer(context_, peer_, std::move(request), Then<wire::Response>(std::move(on_response)));
 }
 
 }  // namespace rdmad

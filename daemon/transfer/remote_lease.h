@@ -24,12 +24,14 @@ class RemoteLease final : public Activity {
   };
 
   // `on_lost` is answered if a holder no longer has the parts.
-  RemoteLease(const NodeContext& context, std::string address, Subject subject,
-              Reply<void> on_lost);
+  RemoteLease(const NodeContext& context, Peer peer, Subject subject, Reply<void> on_lost);
 
   // The lease also lasts until these are gone. Ending it under a read would fail that read, and
   // with it a rail that other fetches share (ALONE).
   std::shared_ptr<void> guard() const { return complete_; }
+
+  // For when the peer's address has changed.
+  void MoveTo(const std::string& address) { peer_.address = address; }
 
   // Asks a holder whom to read from. ABORTED means that it is stopping, and gives no lease.
   void Join(const wire::Supply::Line& line, Reply<wire::Offers::Place> reply);
@@ -54,7 +56,7 @@ class RemoteLease final : public Activity {
   void Send(wire::Request request, Reply<wire::Offers> reply);
 
   const NodeContext& context_;
-  const std::string address_;
+  Peer peer_;
   const Subject subject_;
   Reply<void> on_lost_;
   const uint64_t id_;

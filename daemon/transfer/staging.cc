@@ -123,7 +123,7 @@ void Staging::KeepMetadata() {
   const ContentId& id = found_->version.metadata();
   if (id.empty()) return;
   context_.documents.Send(
-      &Documents::Get, id, found_->MetadataAddress(context_),
+      &Documents::Get, id, found_->MetadataPeer(context_),
       keeping_.Then<DocumentRef>(
           [this](const absl::StatusOr<DocumentRef>& got) { metadata_ = got.value_or(nullptr); }));
 }

@@ -62,14 +62,15 @@ absl::Status MarkLost(absl::Status error) {
 
 bool IsLost(const absl::Status& error) { return error.GetPayload(kLostPayload).has_value(); }
 
-std::string FoundVersion::RelayAddress(const NodeContext& context) const {
-  return relays.empty() || context.IsSelf(relays.front().process) ? "" : relays.front().address;
+Peer FoundVersion::RelayPeer(const NodeContext& context) const {
+  if (relays.empty() || context.IsSelf(relays.front().process)) return {};
+  return Peer::Of(relays.front().process, relays.front().address);
 }
 
-std::string FoundVersion::MetadataAddress(const NodeContext& context) const {
+Peer FoundVersion::MetadataPeer(const NodeContext& context) const {
   if (context.IsSelf(HolderOf(0))) return {};
   const wire::Member* member = members->Find(HolderOf(0));
-  return member != nullptr ? member->address() : RelayAddress(context);
+  return member != nullptr ? Peer::Of(*member) : RelayPeer(context);
 }
 
 absl::Status FoundVersion::Lost(const wire::Process& holder) const {
@@ -174,7 +175,7 @@ void VersionSearch::GetManifest(FoundVersion found) {
   for (LayoutSource& source : sources) {
     // A holder may have died without the catalog knowing yet.
     const bool try_relay = manifest_failures_ % 2 == 1 && !found.relays.empty();
-    if (source.address.empty() || try_relay) source.address = found.RelayAddress(context_);
+    if (source.peer.is_local() || try_relay) source.peer = found.RelayPeer(context_);
   }
 
   const std::string whom = asked.empty() ? "this node" : "node " + ListSome(asked);

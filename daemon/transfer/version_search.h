@@ -6,6 +6,7 @@
 
 #include "daemon/actor/actor.h"
 #include "daemon/catalog/view.h"
+#include "daemon/network/peer.h"
 #include "daemon/node_context.h"
 #include "daemon/planner/manifest.h"
 #include "daemon/relay/relays.h"
@@ -32,9 +33,9 @@ struct FoundVersion {
   std::string Describe() const { return DescribeVersion(model, version.number()); }
   const wire::Process& HolderOf(int rank) const { return rdmad::HolderOf(version, rank); }
 
-  // Of daemons that should have its documents, and its metadata. Empty for this one.
-  std::string RelayAddress(const NodeContext& context) const;
-  std::string MetadataAddress(const NodeContext& context) const;
+  // Daemons that should have its documents, and its metadata.
+  Peer RelayPeer(const NodeContext& context) const;
+  Peer MetadataPeer(const NodeContext& context) const;
 
   // The error for a version that needs `holder`, which is gone.
   absl::Status Lost(const wire::Process& holder) const;

@@ -105,7 +105,7 @@ void Digestion::AskHolders() {
            digest.pieces_size() < kMaxPiecesInDigest) {
       pieces[next_piece_++].cuts.Write(*digest.add_pieces());
     }
-    CallPeer(context_, context_.IsSelf(holder) ? "" : member->address(), std::move(request),
+    CallPeer(context_, context_.IsSelf(holder) ? Peer() : Peer::Of(*member), std::move(request),
              Then<wire::Response>(std::bind_front(&Digestion::OnAnswer, this, first, next_piece_)));
   }
   if (open_calls_ == 0) AddUp();

@@ -114,7 +114,7 @@ def test_a_fabric_that_starts_to_drop_rdma_steps_down_to_tcp_and_says_why(guests
         assert pulled == model
         assert report["bytes_by_transport"] == {"tcp": weights.total_bytes(model)}
         assert re.search(
-            r"Not verbs: (an RDMA READ on rxe0|no data)", report["routes"][0]["reason"]
+            r"Not verbs: (an RDMA READ on rxe0|no data)", report["routes"][0]["fallback_cause"]
         )
 
 

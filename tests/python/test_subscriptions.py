@@ -135,9 +135,9 @@ def test_a_step_down_the_ladder_warns_once_with_its_cause(stepped_down):  # LOUD
             report = reader.pull("m", weights(0))
     (warning,) = caught
     assert (warning.category, warning.filename) == (rdmad.FallbackWarning, __file__)
-    assert "node 'trainer' come over tcp" in str(warning.message)
+    assert "node 'trainer' take a slower way. Using TCP" in str(warning.message)
     assert report.routes[0].fallback_cause.startswith("Not verbs: ")
-    assert report.routes[0].fallback_cause in str(warning.message)
+    assert report.routes[0].reason in str(warning.message)
 
 
 def test_a_warning_that_is_raised_writes_nothing_and_loses_no_update(stepped_down):  # WHOLE

@@ -53,7 +53,8 @@ TEST_P(TransferTest, AFlippedBitIsFetchedAgainAnotherWay) {  // CHECKED, LOUD
   const v1::Staged staged = Must(reader.Pull(into));
   EXPECT_TRUE(into.Holds(1));
   EXPECT_THAT(staged.bytes_by_transport(), ElementsAre(Key("slow")));
-  EXPECT_THAT(staged.routes(0).reason(), AllOf(HasSubstr("Not fast"), HasSubstr("[corrupt-data]")));
+  EXPECT_THAT(staged.routes(0).reason(),
+              AllOf(HasSubstr("Using slow"), HasSubstr("damaged over fast [corrupt-data]")));
   EXPECT_EQ(cluster.fast.flipped, 4);  // Once on each pair of ports.
   EXPECT_EQ(cluster.Status("b").checksum_failures(), 4);
 }

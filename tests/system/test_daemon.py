@@ -174,7 +174,8 @@ def test_a_step_down_says_why(cluster):  # LOUD
     reader, _ = cluster.node("reader"), cluster.node("holder", "--transports=tcp")
     (peer,) = eventually(lambda: reader.ctl("peers")["peers"])
     assert (peer["node"], peer["transport"]) == ("holder", "tcp")
-    assert "Not verbs: " in peer["reason"]
+    assert "Not verbs: " in peer["fallback_cause"]
+    assert peer["reason"].startswith("Using TCP (4 streams): ")
     assert peer["reason"] in reader.log.read_text()
 
 

@@ -142,16 +142,16 @@ def test_releases_agree_on_a_protocol_or_say_why_not(cluster):
             )
             return peer.send("Call", request)
 
-        for oldest, newest in [(2, 2), (0, 2), (1, 900)]:
+        for oldest, newest in [(3, 3), (0, 3), (1, 900)]:
             response = call(oldest, newest, hello={})
-            assert (response.protocol, response.ports.node) == (2, "current")
-        for oldest, newest, spoken in [(800, 900, "800 to 900"), (0, 900, "900"), (1, 1, "1")]:
+            assert (response.protocol, response.ports.node) == (3, "current")
+        for oldest, newest, spoken in [(800, 900, "800 to 900"), (0, 900, "900"), (2, 2, "2")]:
             with pytest.raises(grpc.RpcError) as refusal:
                 call(oldest, newest, hello={})
-            assert f"'current' runs release '{ours}' (protocol 2)" in refusal.value.details()
+            assert f"'current' runs release '{ours}' (protocol 3)" in refusal.value.details()
             assert f"'other' runs release '9.9.9' (protocol {spoken})" in refusal.value.details()
         with pytest.raises(grpc.RpcError, match=f"'{ours}', which does not know .* '9.9.9'"):
-            call(1, 900)
+            call(1, 900, to={"node": "current"})
 
 
 def scramble(message, dice, known):
@@ -200,7 +200,7 @@ def test_well_formed_nonsense_harms_nothing(pair, model, model_file):  # ALONE
                 "timeout_seconds": [0.01],
                 "wait_seconds": [0],
             },
-            **{"protocol": [2, 3], "oldest_protocol": [2]},
+            **{"protocol": [3, 4], "oldest_protocol": [3]},
             **{"cluster": ["default"], "node": ["fuzzer"], "port": ["tcp"]},
             **{
                 "parts": [part],
@@ -220,6 +220,8 @@ def test_well_formed_nonsense_harms_nothing(pair, model, model_file):  # ALONE
                 body = dice.choice(request.DESCRIPTOR.oneofs[0].fields).name
                 getattr(request, body).SetInParent()
                 scramble(getattr(request, body), dice, known)
+                if dice.random() < 0.9:
+                    request.to.node, request.to.incarnation = holder.name, 0
             with contextlib.suppress(grpc.RpcError):
                 service.send(method.name, request, timeout=0.2)
                 answered += 1

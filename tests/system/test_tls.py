@@ -164,7 +164,7 @@ def test_the_control_port_answers_only_a_certificate_from_the_ca(cluster, ours, 
     def hello(channel):
         with channel, open_channel(f"unix:{daemon.socket}") as schema:
             peer = Service(channel, schema, "rdmad.wire.Peer")
-            fields = {"protocol": 2, "cluster": "default", "from": {"node": "x"}, "hello": {}}
+            fields = {"protocol": 3, "cluster": "default", "from": {"node": "x"}, "hello": {}}
             return peer.send("Call", peer.message("rdmad.wire.Request", **fields)).ports.node
 
     expired = issue(ours, tmp_path / "old", seconds=(-600, -60))

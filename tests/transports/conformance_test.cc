@@ -137,6 +137,18 @@ TEST_P(Conformance, TheProbePassesOnThePatternAndOnNothingElse) {  // LOUD
   }
 }
 
+TEST_P(Conformance, TheProbeTellsOneDaemonsPatternFromAnothers) {  // LOUD
+  constexpr uint64_t kSignature = 0xFF00'1234'FE01'9ABC;
+  const Grant pattern = Must(holder->Expose(Must(NewProbePattern(kProbeBytes, kSignature))));
+  for (const uint64_t expected : {kSignature, kSignature + 1}) {
+    auto [outcome, done] = NewOutcome();
+    Probe(*reader, *channel, pattern.remote, std::move(done), expected);
+    const absl::Status verdict = Wait(*outcome);
+    EXPECT_EQ(verdict.ok(), expected == kSignature);
+    EXPECT_EQ(Finding::Of(verdict).problem == Problem::kWrongNode, expected != kSignature);
+  }
+}
+
 TEST_P(Conformance, ReadsFillExactlyTheirTargets) {
   for (const uint64_t size :
        {0UL, 1UL, 1023UL, 4097UL, kMiB, (9 * kMiB) + 3}) {  // The last exceeds rxe's message limit.

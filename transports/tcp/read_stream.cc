@@ -40,6 +40,11 @@ absl::Status ReadStream::Receive() {
     response_received_ += received;
     if (response_received_ < sizeof(response_)) return absl::OkStatus();
     if (response_ == Response::kRefused) {
+      // The greeting's key is one that the holder has only just given, over the control port.
+      if (!reads().empty() && reads().front().target.segment == nullptr) {
+        return Diagnose(Problem::kWrongNode,
+                        Unavailable("another daemon answers on the data port"));
+      }
       return Aborted("the holder refused a read, most likely because its lease had ended");
     }
     if (response_ != Response::kGranted || reads().empty()) {

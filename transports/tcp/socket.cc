@@ -38,6 +38,14 @@ absl::StatusOr<UniqueFd> ConnectTo(const SocketAddress& address, absl::Duration 
   return fd;
 }
 
+// As on the control port, either wildcard means both families, if the kernel has both.
+SocketAddress Widen(const SocketAddress& address) {
+  if (!address.IsWildcard()) return address;
+  const bool has_ipv6 = UniqueFd(socket(AF_INET6, SOCK_STREAM | SOCK_CLOEXEC, 0)).valid();
+  const HostPort wildcard = {has_ipv6 ? "::" : "0.0.0.0", address.ToHostPort().port};
+  return Resolve(wildcard).value_or(std::vector{address}).front();
+}
+
 absl::StatusOr<size_t> Moved(ssize_t result, const char* call) {
   if (result >= 0) return static_cast<size_t>(result);
   if (errno == EAGAIN || errno == EINTR) return 0;
@@ -48,7 +56,7 @@ absl::StatusOr<size_t> Moved(ssize_t result, const char* call) {
 
 absl::StatusOr<UniqueFd> Listen(const HostPort& endpoint) {
   RDMAD_ASSIGN_OR_RETURN(const std::vector<SocketAddress> addresses, Resolve(endpoint));
-  const SocketAddress& address = addresses.front();
+  const SocketAddress address = Widen(addresses.front());
   RDMAD_ASSIGN_OR_RETURN(UniqueFd fd, NewSocket(address));
   SetOption(fd.get(), SOL_SOCKET, SO_REUSEADDR, 1);
   SetOption(fd.get(), IPPROTO_IPV6, IPV6_V6ONLY, 0);  // So that [::] serves IPv4 too.

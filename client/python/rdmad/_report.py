@@ -119,9 +119,8 @@ def _explain(routes: list[Route]) -> str:
     first = routes[0]
     others = len({route.node for route in routes}) - 1
     return (
-        f"weights from node {first.node!r}{f' and {others} more' if others else ''} come over "
-        f"{first.transport}, which is not the first choice and may be slower. "
-        f"{first.fallback_cause} `rdmactl peers` shows every route."
+        f"weights from node {first.node!r}{f' and {others} more' if others else ''} take a slower "
+        f"way. {first.reason}"
     )
 
 

@@ -24,16 +24,20 @@ rdmad_library(rdmad_records
 
 # The files of the store.
 rdmad_library(rdmad_disk
-  SOURCES disk/folder.cc disk/part_writer.cc disk/retention.cc disk/shard_reader.cc disk/version_reader.cc
+  SOURCES
+    disk/claim_file.cc disk/folder.cc disk/part_writer.cc disk/retention.cc disk/shard_reader.cc
+    disk/version_reader.cc
   DEPS rdmad_planning rdmad_records rdmad_safetensors rdmad_stored rdmad_transports)
 
 # The actors. No gRPC, sockets or threads, so that they also run in the simulation.
 rdmad_library(rdmad_node
   SOURCES
     catalog/built_in_store.cc catalog/catalog.cc catalog/catalog_host.cc catalog/keys.cc
-    catalog/mirror.cc catalog/roster.cc
+    catalog/consultation.cc catalog/mirror.cc catalog/removals.cc catalog/roster.cc
+    catalog/strays.cc
     delta/delta_policy.cc delta/rebuild.cc
     disk/archive.cc disk/deposit.cc disk/deposits.cc disk/keeper.cc disk/publication.cc
+    disk/restorer.cc disk/store_claim.cc
     fabric/device.cc fabric/fabric.cc fabric/link.cc fabric/messages.cc fabric/pairing.cc
     fabric/peer_test.cc fabric/reports.cc fabric/route_sentence.cc fabric/trial.cc
     gpu/examination.cc gpu/gpus.cc gpu/ladder.cc gpu/movement.cc gpu/topology.cc

@@ -131,8 +131,10 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(
                        .keep = options.keep,
                        .persist = options.persist,
                        .clock_offset = absl::Now() - daemon->runtime_.Now()};
-  if (!options.store.empty())
+  // A doctor's daemon only tests the store, and must not claim it.
+  if (!options.store.empty() && !options.for_doctor)
     config.store = disk::Path(options.store) / disk::Escape(options.cluster);
+  config.removal_log = options.socket + ".removed";
 
   RDMAD_RETURN_IF_ERROR(daemon->OpenNetworks(options));
   RDMAD_ASSIGN_OR_RETURN(daemon->claim_, SocketClaim::Make(options.socket));

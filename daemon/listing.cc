@@ -7,6 +7,7 @@
 #include "daemon/catalog/catalog.h"
 #include "daemon/catalog/lives.h"
 #include "daemon/disk/archive.h"
+#include "daemon/fabric/messages.h"
 #include "daemon/relay/relays.h"
 
 namespace rdmad {
@@ -64,10 +65,23 @@ v1::VersionInfo ListVersion(const ModelView& view, const wire::Version& version,
   return info;
 }
 
-void ListModel(const ModelView& view, uint64_t now_micros, v1::ListVersionsResponse& response) {
+void ListModel(const ModelView& view, const std::vector<disk::Entry>& stored, uint64_t now_micros,
+               v1::ListVersionsResponse& response) {
   std::map<VersionId, v1::VersionInfo*> kept;
   for (const wire::Version& version : view.record->versions()) {
     kept[IdOf(version)] = &(*response.add_versions() = ListVersion(view, version, now_micros));
+  }
+  for (const disk::Entry& entry : stored) {
+    const std::string folder = Printable(entry.path.string());
+    if (entry.is_unreadable()) {
+      v1::UnreadableVersion& unreadable = *response.add_unreadable();
+      SetName(view.key, *unreadable.mutable_name());
+      unreadable.set_version(entry.number);
+      unreadable.set_folder(folder);
+      *unreadable.mutable_finding() = ToApi(Finding::Of(entry.record.status()));
+    } else if (entry.published && kept.contains(entry.id)) {
+      kept[entry.id]->set_folder(folder);
+    }
   }
   std::map<std::pair<std::string, uint64_t>, v1::VersionInfo> retired;
   ForEachReader(view, now_micros, [&](const auto& listed, v1::VersionInfo::Reader reader) {
@@ -93,7 +107,7 @@ v1::VersionInfo Summarise(const ModelKey& model, const wire::Version& version,
   info.set_bytes(version.bytes());
   info.set_world_size(version.parts_size());
   for (const wire::Process& holder : version.holders()) {
-    if (!members.IsGone(holder)) info.add_nodes(holder.node());
+    if (!members.IsGone(holder) && !IsOnlyInStore(version)) info.add_nodes(holder.node());
   }
   return info;
 }
@@ -111,16 +125,21 @@ void ListVersions(const NodeContext& node, const std::string& name_space, const 
   auto list = [&node, reply = std::move(reply)](
                   const absl::StatusOr<std::vector<ModelView>>& views) mutable {
     if (!views.ok()) return reply(views.status());
-    v1::ListVersionsResponse response;
-    std::vector<disk::Path> folders;
-    for (const ModelView& view : *views) {
-      ListModel(view, node.WallMicros(), response);
-      for (const wire::Version& version : view.record->versions()) {
-        folders.push_back(
-            disk::PublishedFolder(disk::ModelFolder(node.config.store, view.key), version));
+    std::vector<ModelKey> models;
+    for (const ModelView& view : *views) models.push_back(view.key);
+    auto on_stored = [&node, listed = *views,
+                      reply = std::move(reply)](absl::StatusOr<Restorer::Found> stored) mutable {
+      v1::ListVersionsResponse response;
+      if (!stored.ok()) stored.emplace();
+      for (const ModelView& view : listed) {
+        ListModel(view, (*stored)[view.key], node.WallMicros(), response);
+        if (view.confirmed) continue;
+        response.set_warning(Printable("This list may be out of date: " + ExplainDoubt(view)));
       }
-    }
-    node.archive.Send(&Archive::Locate, std::move(response), std::move(folders), std::move(reply));
+      reply(std::move(response));
+    };
+    node.archive.Send(&Archive::List, std::move(models),
+                      Reply<Restorer::Found>(std::move(on_stored)));
   };
   node.catalog.Send(&Catalog::List, name_space, model,
                     Reply<std::vector<ModelView>>(std::move(list)));

@@ -55,6 +55,7 @@ struct NodeConfig {
   int keep = 2;
   std::string store;  // This cluster's folder in the store. Empty if there is none.
   bool persist = false;
+  std::string removal_log;      // A file that outlasts this process. Empty for none.
   absl::Duration clock_offset;  // From the runtime's time to the date.
 
   uint64_t GpuBudget(uint64_t total_bytes) const {

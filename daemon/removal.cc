@@ -1,36 +1,56 @@
 #include "daemon/removal.h"
 
+#include <algorithm>
 #include <utility>
 
+#include "absl/strings/str_join.h"
 #include "common/text.h"
 #include "daemon/catalog/catalog.h"
 #include "daemon/disk/archive.h"
+#include "daemon/log.h"
 #include "transports/finding.h"
 
 namespace rdmad {
 namespace {
 
-// With a number, that is the latest version under it. A pin may have kept an earlier run's.
-std::vector<const wire::Version*> Select(const wire::Model& record,
-                                         std::optional<uint64_t> number) {
-  std::vector<const wire::Version*> selected;
-  for (const wire::Version& version : record.versions()) {
-    if (!number) selected.push_back(&version);
-    if (number == version.number()) selected = {&version};
-  }
-  return selected;
-}
-
 struct Removal {
-  const NodeContext& node;
-  ModelKey model;
-  std::optional<uint64_t> number;
-  bool in_store = false;  // A job that has ended may have left folders that no catalog knows of.
+  struct Target {
+    uint64_t number = 0;
+    VersionId id = {};
+    bool durable = false;
+  };
+
+  // With a number, that is the latest version under it, since a pin may have kept an earlier run's.
+  // Failing that, it is a folder that cannot be read.
+  std::vector<Target> Select(const wire::Model& record) const {
+    std::vector<Target> selected;
+    for (const wire::Model::Unreadable& lost : record.unreadable()) {
+      if (number == lost.number()) selected = {{lost.number(), VersionId{lost.id()}, true}};
+    }
+    for (const disk::Entry& entry : stored.value_or(std::vector<disk::Entry>())) {
+      if (entry.is_unreadable() && number == entry.number) selected = {{entry.number, entry.id}};
+    }
+    for (const wire::Version& version : record.versions()) {
+      const Target target = {version.number(), IdOf(version), version.durable()};
+      if (!number) selected.push_back(target);
+      if (number == version.number()) selected = {target};
+    }
+    return selected;
+  }
 
   absl::Status operator()(wire::Model& record) const {
-    const std::vector<const wire::Version*> selected = Select(record, number);
+    const std::vector<Target> selected = Select(record);
+    // It would be restored from its folder, were no other node to delete that in time.
+    if (!stored.ok() && std::ranges::any_of(selected, &Target::durable)) {
+      return FailedPrecondition(
+          "model %s is persisted, and node %s cannot use the store (%s); remove it on a node that "
+          "can",
+          Quote(model.model), Quote(node.config.name), stored.status().message());
+    }
+    // A job that has ended may have left folders that no catalog knows of.
+    const bool in_store = stored.ok() && !stored->empty();
     if (number && !selected.empty()) {
-      RemoveVersion(record, IdOf(*selected.front()));
+      RemoveVersion(record, selected.front().id);
     } else if (number) {
       return NotFound("there is no %s; see `rdmactl ls`", DescribeVersion(model, *number));
     } else if (selected.empty() && !record.has_highest() && record.runs_size() <= 1 && !in_store) {
@@ -40,18 +60,33 @@ struct Removal {
     }
     return absl::OkStatus();
   }
+
+  const NodeContext& node;
+  ModelKey model;
+  std::optional<uint64_t> number;
+  absl::StatusOr<std::vector<disk::Entry>> stored;
 };
 
 void Purge(const Removal& removal, const wire::Model& before, Reply<v1::RemoveResponse> reply) {
   v1::RemoveResponse response;
-  for (const wire::Version* version : Select(before, removal.number))
-    response.add_removed(version->number());
+  for (const Removal::Target& target : removal.Select(before)) response.add_removed(target.number);
+  if (removal.number) {
+    LogInfo("removed version %d of %s, as a client asked", *removal.number,
+            DescribeForLog(removal.model));
+  } else {
+    LogInfo("removed %s, as a client asked, with its versions [%s]", DescribeForLog(removal.model),
+            absl::StrJoin(response.removed(), ", "));
+  }
   auto on_purged = [response, reply = std::move(reply)](const absl::Status& purged) mutable {
     if (purged.ok()) return reply(response);
     reply(Unavailable("it can no longer be pulled, but is still in the store: %s",
                       Finding::Of(purged).ToString()));
   };
-  removal.node.archive.Send(&Archive::Purge, removal.model, Reply<void>(std::move(on_purged)));
+  auto purge = [&node = removal.node, model = removal.model,
+                on_purged = std::move(on_purged)](const absl::Status&) mutable {
+    node.archive.Send(&Archive::Purge, model, Reply<void>(std::move(on_purged)));
+  };
+  removal.node.catalog.Send(&Catalog::SaveRemovals, Reply<void>(std::move(purge)));
 }
 
 void Apply(const Removal& removal, Reply<v1::RemoveResponse> reply) {
@@ -72,11 +107,14 @@ void Apply(const Removal& removal, Reply<v1::RemoveResponse> reply) {
 
 void Remove(const NodeContext& node, const ModelKey& model, std::optional<uint64_t> version,
             Reply<v1::RemoveResponse> reply) {
-  auto on_looked = [&node, model, version,
-                    reply = std::move(reply)](const absl::StatusOr<bool>& in_store) mutable {
-    Apply({node, model, version, in_store.value_or(false)}, std::move(reply));
+  auto on_listed = [&node, model, version, reply = std::move(reply)](
+                       const absl::StatusOr<Restorer::Found>& found) mutable {
+    using Stored = absl::StatusOr<std::vector<disk::Entry>>;
+    Apply({node, model, version, found.ok() ? Stored(found->at(model)) : Stored(found.status())},
+          std::move(reply));
   };
-  node.archive.Send(&Archive::HasFolders, model, Reply<bool>(std::move(on_looked)));
+  node.archive.Send(&Archive::List, std::vector{model},
+                    Reply<Restorer::Found>(std::move(on_listed)));
 }
 
 }  // namespace rdmad

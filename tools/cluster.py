@@ -66,12 +66,15 @@ class Daemon:
             raise CommandError(f"{error}\n{self.log.read_text()}") from None
 
     def restart(self) -> None:
+        self.relaunch()
+        self.wait_ready()
+
+    def relaunch(self) -> None:
         """Kills the daemon if it still runs, and starts another in its place."""
         self.kill()
         if self.address:
             self.flags = [*self.flags, "--listen", self.address]
         self.process = self._spawn()
-        self.wait_ready()
 
     def kill(self) -> None:
         self.process.kill()

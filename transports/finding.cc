@@ -183,9 +183,12 @@ constexpr auto kTexts = std::to_array<ProblemText>({
      "Mount one folder on both nodes, readable by both daemons, and give each its path as "
      "--store."},
     {kStoreDamaged, "store-damaged", kError, "Nothing of that version is installed from the store.",
-     "Pull another version, or push this one again under a new number."},
+     "Pull another version, or push this one again under a new number. `rdmactl rm` removes it."},
     {kStoreTooNew, "store-too-new", kError, "That version is neither read nor removed.",
      "Upgrade rdmad on this node."},
+    {kStoreTaken, "store-taken", kError,
+     "This node neither restores from the store nor changes it.",
+     "Give each cluster that shares a store its own --cluster, and restart these daemons."},
 
     {kGpuUnavailable, "gpu-unavailable", kWarning, kStagedOnHost,
      "Let the daemon see every GPU: give it libcuda and /dev/nvidia*, and no "

@@ -78,6 +78,7 @@ enum class Problem : uint8_t {
   kStoreNotShared,
   kStoreDamaged,
   kStoreTooNew,
+  kStoreTaken,
   // GPUs.
   kGpuUnavailable,
   kGpuFull,

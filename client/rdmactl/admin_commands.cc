@@ -40,6 +40,7 @@ Json StatusAsJson(const v1::GetStatusResponse& status) {
       {"release", status.release()},
       {"address", status.address()},
       {"address_finding", status.has_address_finding() ? AsJson(status.address_finding()) : Json()},
+      {"store_findings", AsJson(status.store_findings())},
       {"bytes_sent", status.bytes_sent()},
       {"bytes_received", status.bytes_received()},
       {"checksum_failures", status.checksum_failures()},
@@ -104,7 +105,9 @@ std::string StatusAsText(const v1::GetStatusResponse& status) {
                     absl::StrFormat("%s: %s, for %s", lease.holder(), lease.purpose(),
                                     FormatSeconds(absl::Seconds(lease.age_seconds())))});
   }
-  return FormatTable(rows);
+  FindingList findings;
+  for (const v1::Finding& finding : status.store_findings()) findings.Add("the store", finding);
+  return FormatTable(rows) + findings.Format();
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "client/client_state.h"
 #include "client/rdmactl/ask.h"
+#include "client/rdmactl/network_output.h"
 #include "client/rdmactl/terminal.h"
 #include "common/text.h"
 
@@ -103,10 +104,27 @@ Row KeptAsRow(const v1::VersionInfo& info) {
           OrDash(ReadersAsText(info))};
 }
 
+Json UnreadableAsJson(const v1::UnreadableVersion& info) {
+  return {{"namespace", info.name().name_space()},
+          {"model", info.name().model()},
+          {"version", info.version()},
+          {"folder", info.folder()},
+          {"finding", AsJson(info.finding())}};
+}
+
+Row UnreadableAsRow(const v1::UnreadableVersion& info) {
+  Row row = {info.name().name_space(), info.name().model(), absl::StrCat(info.version())};
+  row.insert(row.end(), 6, "-");
+  row.insert(row.end(),
+             {info.finding().code() == "store-damaged" ? "damaged" : "unreadable", "-", "-", "-"});
+  return row;
+}
+
 std::string VersionsAsText(const v1::ListVersionsResponse& listed, bool with_namespaces) {
   std::vector<Row> rows;
   for (const v1::VersionInfo& info : listed.retired()) rows.push_back(RetiredAsRow(info));
   for (const v1::VersionInfo& info : listed.versions()) rows.push_back(KeptAsRow(info));
+  for (const auto& info : listed.unreadable()) rows.push_back(UnreadableAsRow(info));
   if (rows.empty()) return "No versions.\n";
   std::ranges::stable_sort(rows, {}, [](const Row& row) { return std::tie(row[0], row[1]); });
   rows.insert(rows.begin(), {"NAMESPACE", "MODEL", "VERSION", "RUN", "TENSORS", "SIZE", "RANKS",
@@ -128,12 +146,24 @@ absl::StatusOr<Output> ListVersions(const Arguments& arguments) {
                              : internal::NameModel(name_space, arguments.model));
   request.set_all_namespaces(arguments.all);
   RDMAD_ASSIGN_OR_RETURN(const auto listed, Ask<v1::ListVersionsResponse>(arguments, request));
-  Json json = {{"versions", Json::array()}, {"retired", Json::array()}};
+  Json json = {{"versions", Json::array()},
+               {"retired", Json::array()},
+               {"unreadable", Json::array()},
+               {"warning", listed.warning()}};
   for (const v1::VersionInfo& info : listed.versions())
     json["versions"].push_back(KeptAsJson(info));
   for (const v1::VersionInfo& info : listed.retired())
     json["retired"].push_back(RetiredAsJson(info));
-  return Output{json, VersionsAsText(listed, arguments.all)};
+  std::string text = VersionsAsText(listed, arguments.all);
+  FindingList findings;
+  for (const v1::UnreadableVersion& info : listed.unreadable()) {
+    json["unreadable"].push_back(UnreadableAsJson(info));
+    findings.Add(absl::StrCat("version ", info.version(), " of ", Quote(info.name().model())),
+                 info.finding());
+  }
+  if (!listed.unreadable().empty()) absl::StrAppend(&text, findings.Format());
+  if (!listed.warning().empty()) absl::StrAppend(&text, "\n", listed.warning(), "\n");
+  return Output{json, text};
 }
 
 absl::StatusOr<Output> Describe(const Arguments& arguments) {

@@ -49,6 +49,13 @@ Catalog::Catalog(const NodeContext& context, std::unique_ptr<KeyValueStore> stor
     : Actor(context.catalog),
       context_(context),
       listeners_(std::move(listeners)),
+      removals_(context),
+      strays_(context, members_,
+              [this](const ModelKey& key) {
+                ++serial_;
+                PublishMembers();
+                PublishModels({key});
+              }),
       mirror_(mailbox(), std::move(store), [this](const auto& keys) { OnMirrorChanged(keys); }) {
   *member_.mutable_process() = context.self;
   member_.set_address(context.config.address);
@@ -57,12 +64,103 @@ Catalog::Catalog(const NodeContext& context, std::unique_ptr<KeyValueStore> stor
 }
 
 void Catalog::Read(const ModelKey& key, Reply<ModelView> reply) {
-  AfterCatchUp([this, key, reply = std::move(reply)]() mutable { reply(ViewOf(key)); });
+  AfterCatchUp([this, key, reply = std::move(reply)](bool caught_up) mutable {
+    reply(ViewOf(key, caught_up));
+  });
+}
+
+void Catalog::Inquire(const ModelKey& key, Reply<ModelView> reply) {
+  AfterCatchUp([this, key, reply = std::move(reply)](bool caught_up) mutable {
+    // A group decides through the catalog, so it has no use for what peers say.
+    if (caught_up || !key.group.empty())
+      return SeekNewest(ViewOf(key, caught_up), std::move(reply));
+    ConsultPeers(context_, *this, ViewOf(key), mirror_.host_incarnation(),
+                 Then<Hearing>([this, key, reply = std::move(reply)](const auto& hearing) mutable {
+                   hearing.ok() ? OnHeard(key, *hearing, std::move(reply))
+                                : reply(hearing.status());
+                 }));
+  });
+}
+
+void Catalog::OnHeard(const ModelKey& key, const Hearing& hearing, Reply<ModelView> reply) {
+  const auto is_news = [&](const wire::Testimony& heard) {
+    const ModelRecord known = ViewOf(key).record;
+    return IsWellFormed(heard.record()) &&
+           std::pair(heard.record().last_sequence(), heard.record().revision()) >
+               std::pair(known->last_sequence(), known->revision());
+  };
+  for (const wire::Testimony& heard : hearing.testimonies) {
+    // A mirror that is only slow is left to catch up, so that its records never go backwards.
+    if (mirror_.connection().ok() || !is_news(heard)) continue;
+    ModelAt(key).view.record = removals_.Amend(std::make_shared<wire::Model>(heard.record()));
+    ++serial_;
+    PublishModels({key});
+  }
+
+  ModelView view = ViewOf(key, /*caught_up=*/false);
+  const bool has_ever_joined = mirror_.session_id() != 0;
+  view.confirmed =
+      has_ever_joined && hearing.doubt.ok() && std::ranges::none_of(hearing.testimonies, is_news);
+  if (!hearing.doubt.ok()) {
+    view.catalog = Unavailable("%s, and %s", hearing.doubt.message(), ExplainDoubt(view));
+  } else if (!view.confirmed) {
+    view.catalog = Unavailable("%s", ExplainDoubt(view));
+  }
+  auto rosters = std::make_shared<RostersByNode>(*view.rosters);
+  for (const wire::Testimony& heard : hearing.testimonies) {
+    if (!heard.confirmed()) continue;
+    std::erase_if(*rosters, [this](const auto& of) { return of.first != context_.config.name; });
+    for (const wire::Roster& roster : heard.rosters()) {
+      rosters->try_emplace(roster.node().node(), std::make_shared<wire::Roster>(roster));
+    }
+  }
+  view.rosters = std::move(rosters);
+  SeekNewest(std::move(view), std::move(reply));
+}
+
+void Catalog::SeekNewest(ModelView view, Reply<ModelView> reply) {
+  const wire::Model& record = view.model();
+  const auto is_listed = std::bind_front(&Members::IsListed, members_.get());
+  if (record.versions().empty() ||
+      std::ranges::all_of(record.versions().rbegin()->holders(), is_listed)) {
+    return reply(std::move(view));
+  }
+  const ModelKey model = {view.key.name_space, view.key.model};
+  const wire::Version newest = *record.versions().rbegin();
+  strays_.Seek(model, newest,
+               Then<void>([this, model, view = std::move(view),
+                           reply = std::move(reply)](const absl::Status&) mutable {
+                 view.members = members_;
+                 strays_.AddRosters(model, view.rosters);
+                 reply(std::move(view));
+               }));
+}
+
+void Catalog::Seek(const ModelKey& key, const wire::Version& version, Reply<void> reply) {
+  strays_.Seek(key, version, std::move(reply));
+}
+
+void Catalog::Testify(const wire::Process& /*from*/, const wire::Consult& request,
+                      Reply<wire::Response> reply) {
+  auto answer = [this, request, reply = std::move(reply)](bool caught_up) mutable {
+    const ModelView view = ViewOf({request.name_space(), request.model()}, caught_up);
+    wire::Response response;
+    wire::Testimony& testimony = *response.mutable_testimony();
+    testimony.set_confirmed(view.confirmed);
+    if (!request.only_roster()) *testimony.mutable_record() = *view.record;
+    for (const auto& [node, roster] : *view.rosters) {
+      if (!request.only_roster() || node == context_.config.name)
+        *testimony.add_rosters() = *roster;
+    }
+    reply(std::move(response));
+  };
+  request.only_roster() ? answer(/*caught_up=*/false) : AfterCatchUp(std::move(answer));
 }
 
 void Catalog::List(const std::string& name_space, const std::string& model,
                    Reply<std::vector<ModelView>> reply) {
-  AfterCatchUp([this, first = ModelKey{name_space, model}, reply = std::move(reply)]() mutable {
+  AfterCatchUp([this, first = ModelKey{name_space, model},
+                reply = std::move(reply)](bool caught_up) mutable {
     // With nothing to go on, an empty list would be a guess.
     if (models_.empty() && !mirror_.connection().ok()) return reply(Health());
     std::vector<ModelView> views;
@@ -70,7 +168,7 @@ void Catalog::List(const std::string& name_space, const std::string& model,
       const ModelKey& key = it->first;
       if (!first.name_space.empty() && key.name_space != first.name_space) break;
       if (key.group.empty() && (first.model.empty() || key.model == first.model)) {
-        views.push_back(ViewOf(key));
+        views.push_back(ViewOf(key, caught_up));
       } else if (!first.name_space.empty() && !first.model.empty()) {
         break;
       }
@@ -244,10 +342,16 @@ void Catalog::ReadRecord(Model& model) {
   ModelRecord stored = Decode<wire::Model>(mirror_.Find(FormatKey(model.view.key)));
   if (stored == nullptr || !IsWellFormed(*stored)) stored = std::make_shared<wire::Model>();
   // What this catalog has decided stands, even against a longer history from before its restart.
-  model.needs_restoring = stored->catalog() != mirror_.catalog_id() &&
+  // So does its deletion of a record that it had.
+  const uint64_t catalog = mirror_.catalog_id();
+  const bool was_deleted = stored->revision() == 0 && model.seen_in_catalog == catalog;
+  if (stored->revision() != 0) model.seen_in_catalog = catalog;
+  model.needs_restoring = stored->catalog() != catalog && !was_deleted &&
                           stored->revision() < model.view.record->revision() &&
                           !IsForgotten(*model.view.record, context_.WallMicros());
-  if (!model.needs_restoring) model.view.record = std::move(stored);
+  if (model.needs_restoring) return;
+  model.view.record = model.view.key.group.empty() ? removals_.Amend(stored) : stored;
+  model.needs_restoring = model.view.record != stored;
 }
 
 void Catalog::ReadPart(const PartKey& key) {
@@ -277,12 +381,28 @@ void Catalog::ReadByNode(const ModelKey& key, const std::vector<std::string>& no
 }
 
 void Catalog::PublishMembers() {
-  auto members = std::make_shared<Members>(Members{stored_members_, mirror_.settled()});
+  auto members = std::make_shared<Members>(
+      Members{stored_members_, strays_.List(), mirror_.settled(), mirror_.catalog_id()});
   if (!members->settled)
     members->by_name.insert(members_->by_name.begin(), members_->by_name.end());
   members_ = std::move(members);
   members_serial_ = serial_;
   listeners_.on_members(members_);
+  LogMembers();
+}
+
+void Catalog::LogMembers() {
+  if (!members_->settled) return;
+  const MembersRef before = std::exchange(logged_members_, members_);
+  if (before == nullptr) return;
+  for (const auto& [node, member] : before->by_name) {
+    if (members_->IsListed(member.process())) continue;
+    LogInfo("node %s has left: it has stopped, died or been cut off", Quote(node));
+  }
+  for (const auto& [node, member] : members_->by_name) {
+    if (before->IsListed(member.process()) || context_.IsSelf(member.process())) continue;
+    LogInfo("node %s has joined, at %s", Quote(node), member.address());
+  }
 }
 
 void Catalog::OnHealthChanged() {
@@ -291,7 +411,8 @@ void Catalog::OnHealthChanged() {
   const absl::Status health = Health();
   if (std::exchange(logged_health_, std::string(health.message())) == health.message()) return;
   if (health.ok()) {
-    LogInfo("joined cluster %s", Quote(context_.config.cluster));
+    LogInfo("joined cluster %s, with %d other nodes", Quote(context_.config.cluster),
+            stored_members_.size() - stored_members_.count(context_.config.name));
   } else if (!absl::IsAborted(health)) {
     LogWarning("%s", health.message());
   }
@@ -349,6 +470,7 @@ void Catalog::WriteNext(Model& model) {
     if (changed.ok() && !is_too_soon && record.SerializeAsString() != before.SerializeAsString()) {
       record.set_revision(record.revision() + 1);
       record.set_catalog(mirror_.catalog_id());
+      if (record.origin() == 0) record.set_origin(runtime().Random() | 1U);
       return Write(model, record, /*for_update=*/true);
     }
     update.reply(changed.ok() ? absl::StatusOr<ModelRecord>(model.view.record) : changed);
@@ -377,25 +499,43 @@ void Catalog::Sweep() {
   sweep_ = After(kSweepInterval, [this] { Sweep(); });
   if (!Health().ok() || stored_members_.empty()) return;
   const bool is_sweeper = stored_members_.begin()->first == context_.config.name;
-  const uint64_t now = context_.WallMicros();
-  std::erase_if(models_, [&](const auto& entry) {
-    const auto& [key, model] = entry;
-    const ModelView& view = model.view;
-    if (model.being_written || !model.updates.empty() || !view.sealed_parts.empty()) return false;
-    if (is_sweeper && WasResetBefore(*view.record, now - std::min(now, kRemovalMemoryMicros))) {
+  for (auto& [key, model] : models_) {
+    if (IsDueToGo(model) && is_sweeper) {
       mirror_.CompareAndSwap(FormatKey(key), std::nullopt, /*leased=*/false, {});
     }
-    return view.record->revision() == 0 && view.holdings->empty() && view.rosters->empty() &&
+  }
+  std::erase_if(models_, [](const auto& entry) {
+    const Model& model = entry.second;
+    const ModelView& view = model.view;
+    return !model.being_written && model.updates.empty() && view.sealed_parts.empty() &&
+           view.record->revision() == 0 && view.holdings->empty() && view.rosters->empty() &&
            model.announcements.empty();
   });
 }
 
-void Catalog::AfterCatchUp(Task task) {
-  const auto finish = [this, id = ++reads_started_] {
-    if (auto read = reads_.extract(id)) std::move(read.mapped().task)();
+// Ranks whose nodes have died never leave their group, so every node times how long they are away.
+bool Catalog::IsDueToGo(Model& model) const {
+  const wire::Model& record = *model.view.record;
+  const bool is_deserted =
+      !record.group().members().empty() &&
+      std::ranges::all_of(record.group().members(), [this](const wire::Group::Member& rank) {
+        return members_->HasLeft(rank.node());
+      });
+  model.deserted_since =
+      is_deserted ? std::min(model.deserted_since, Now()) : absl::InfiniteFuture();
+  if (model.being_written || !model.updates.empty() || !model.view.sealed_parts.empty())
+    return false;
+  const uint64_t now = context_.WallMicros();
+  return Now() - model.deserted_since >= absl::Microseconds(kRemovalMemoryMicros) ||
+         WasResetBefore(record, now - std::min(now, kRemovalMemoryMicros));
+}
+
+void Catalog::AfterCatchUp(absl::AnyInvocable<void(bool caught_up) &&> task) {
+  const auto finish = [this, id = ++reads_started_](bool caught_up) {
+    if (auto read = reads_.extract(id)) std::move(read.mapped().task)(caught_up);
   };
-  reads_[reads_started_] = {std::move(task), After(kCatchUpPatience, finish)};
-  mirror_.CatchUp(Then<bool>([finish](const absl::StatusOr<bool>&) { finish(); }));
+  reads_[reads_started_] = {std::move(task), After(kCatchUpPatience, [finish] { finish(false); })};
+  mirror_.CatchUp(Then<bool>([finish](const absl::StatusOr<bool>& done) { finish(done.ok()); }));
 }
 
 Catalog::Model& Catalog::ModelAt(const ModelKey& key) {
@@ -404,12 +544,14 @@ Catalog::Model& Catalog::ModelAt(const ModelKey& key) {
   return model;
 }
 
-ModelView Catalog::ViewOf(const ModelKey& key) const {
+ModelView Catalog::ViewOf(const ModelKey& key, bool caught_up) const {
   const auto found = models_.find(key);
   ModelView view = found == models_.end() ? ModelView{.key = key} : found->second.view;
   view.members = members_;
   view.catalog = mirror_.connection().ok() ? absl::OkStatus() : Health();
+  view.confirmed = caught_up && mirror_.settled();
   view.serial = std::max(view.serial, members_serial_);
+  strays_.AddRosters(key, view.rosters);
   if (!key.group.empty()) {
     const ModelView followed = ViewOf({key.name_space, key.model});
     view.followed = followed.record;

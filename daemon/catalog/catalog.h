@@ -7,8 +7,11 @@
 #include <string>
 #include <vector>
 
+#include "daemon/catalog/consultation.h"
 #include "daemon/catalog/keys.h"
 #include "daemon/catalog/mirror.h"
+#include "daemon/catalog/removals.h"
+#include "daemon/catalog/strays.h"
 #include "daemon/catalog/view.h"
 #include "daemon/status_report.h"
 
@@ -33,8 +36,20 @@ class Catalog final : public Actor {
 
   Catalog(const NodeContext& context, std::unique_ptr<KeyValueStore> store, Listeners listeners);
 
-  // The views include all that was decided before the call, unless the catalog is out of reach.
+  // The view is confirmed, unless the catalog is out of reach or has yet to settle.
   void Read(const ModelKey& key, Reply<ModelView> reply);
+
+  // As Read, for a reader. Without the catalog, it has peers confirm the view (CURRENT). It also
+  // seeks the newest version's holders.
+  void Inquire(const ModelKey& key, Reply<ModelView> reply);
+
+  // Answers once those of the version's holders that have lost only the catalog show as strays.
+  void Seek(const ModelKey& key, const wire::Version& version, Reply<void> reply);
+
+  // The peers' side of those two.
+  void Testify(const wire::Process& from, const wire::Consult& request,
+               Reply<wire::Response> reply);
+
   // An empty `name_space`, or `model`, means all of them.
   void List(const std::string& name_space, const std::string& model,
             Reply<std::vector<ModelView>> reply);
@@ -62,6 +77,9 @@ class Catalog final : public Actor {
   // What this node is listed as, from now on.
   void SetMember(const wire::Member& member);
 
+  // Answers once the removals that this node has seen will outlast its restart.
+  void SaveRemovals(Reply<void> reply) { removals_.Save(std::move(reply)); }
+
   void Report(Reply<StatusReport> reply);
 
  private:
@@ -76,6 +94,8 @@ class Catalog final : public Actor {
   };
   struct Model {
     ModelView view;
+    uint64_t seen_in_catalog = 0;                        // The last that had its record.
+    absl::Time deserted_since = absl::InfiniteFuture();  // A group's, if its nodes have all left.
     bool needs_restoring = false;
     bool being_written = false;
     std::list<PendingUpdate> updates;
@@ -83,7 +103,7 @@ class Catalog final : public Actor {
     std::vector<Reply<void>> roster_waiters;
   };
   struct PendingRead {
-    Task task;
+    absl::AnyInvocable<void(bool caught_up) &&> task;
     Timer patience;
   };
   struct Watcher {
@@ -111,10 +131,14 @@ class Catalog final : public Actor {
   void WriteNext(Model& model);
   void Write(Model& model, const wire::Model& record, bool for_update);
   void Sweep();
-  void AfterCatchUp(Task task);
+  bool IsDueToGo(Model& model) const;
+  void AfterCatchUp(absl::AnyInvocable<void(bool caught_up) &&> task);
+  void OnHeard(const ModelKey& key, const Hearing& hearing, Reply<ModelView> reply);
+  void SeekNewest(ModelView view, Reply<ModelView> reply);
+  void LogMembers();
 
   Model& ModelAt(const ModelKey& key);
-  ModelView ViewOf(const ModelKey& key) const;
+  ModelView ViewOf(const ModelKey& key, bool caught_up = true) const;
   bool AwaitsRanks(const wire::Model& record) const;
   absl::Status Health() const;
 
@@ -129,12 +153,15 @@ class Catalog final : public Actor {
   wire::Member member_;
   std::map<std::string, wire::Member> stored_members_;
   MembersRef members_ = std::make_shared<Members>();
+  MembersRef logged_members_;  // Null until the catalog first settles.
   uint64_t members_serial_ = 0;
   uint64_t claimed_in_session_ = 0;
   bool claiming_ = false;
   std::string logged_health_;
   Timer sweep_;
 
+  Removals removals_;
+  Strays strays_;
   Mirror mirror_;
 };
 

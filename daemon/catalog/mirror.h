@@ -29,6 +29,7 @@ class Mirror final : private Activity {
   bool settled() const { return settled_; }
 
   uint64_t catalog_id() const { return session_.catalog(); }
+  uint64_t host_incarnation() const { return session_.host_incarnation(); }
   uint64_t session_id() const { return session_.session(); }
 
   const std::string* Find(const std::string& key) const;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <ranges>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/numbers.h"
@@ -62,21 +63,46 @@ absl::Status EnterRun(wire::Model& record, const std::string& run) {
   for (wire::Life& life : *record.mutable_lives()) life.set_fenced(true);
   record.add_runs(run);
   record.clear_highest();
+  record.clear_unreadable();
   KeepLast(*record.mutable_runs(), kRunsRemembered);
   return absl::OkStatus();
 }
 
-// Leaves the newest version, as many earlier ones of its run as it keeps, and what is pinned.
+wire::Version* MutableVersion(wire::Model& record, VersionId id) {
+  const auto found = std::ranges::find(*record.mutable_versions(), id, IdOf);
+  return found == record.mutable_versions()->end() ? nullptr : &*found;
+}
+
+void Unlist(wire::Model& record, VersionId id) {
+  EraseIf(*record.mutable_versions(),
+          [id](const wire::Version& version) { return IdOf(version) == id; });
+}
+
+void LeaveToStore(wire::Version& version) {
+  for (wire::Process& holder : *version.mutable_holders()) holder.clear_incarnation();
+  version.clear_addresses();
+}
+
+// Leaves the newest version, as many earlier ones of its run as it keeps, what is pinned, and the
+// newest that is durable.
 void RetireSurplus(wire::Model& record) {
   if (record.versions().empty()) return;
   const wire::Version& newest = *record.versions().rbegin();
   std::vector<VersionId> surplus;
-  for (int kept = 0; const wire::Version& version : std::views::reverse(record.versions())) {
-    if (version.run() != newest.run() || ++kept > std::max(newest.keep(), 1)) {
-      surplus.push_back(IdOf(version));
-    }
+  int kept = 0;
+  bool seen_durable = false;
+  for (wire::Version& version : std::views::reverse(*record.mutable_versions())) {
+    const bool is_newest_durable = version.durable() && !std::exchange(seen_durable, true);
+    const bool is_kept = version.run() == newest.run() && ++kept <= std::max(newest.keep(), 1);
+    if (is_kept || IsPinned(record, IdOf(version))) continue;
+    is_newest_durable ? LeaveToStore(version) : surplus.push_back(IdOf(version));
   }
-  for (const VersionId id : surplus) Retire(record, id);
+  for (const VersionId id : surplus) Unlist(record, id);
+}
+
+std::string ExplainUnreadable(uint64_t number) {
+  return absl::StrCat("version ", number,
+                      " is in the store, but cannot be read; `rdmactl ls` says why");
 }
 
 void Record(wire::Model& record, const wire::Attempt& attempt, int world_size,
@@ -102,6 +128,14 @@ std::string ListKept(const wire::Model& record) {
 
 std::string DescribeVersion(const ModelKey& key, uint64_t number) {
   return absl::StrCat("version ", number, " of model ", Quote(key.model));
+}
+
+std::string DescribeForLog(const ModelKey& key) {
+  return absl::StrCat("model ", Quote(key.model), " in namespace ", Quote(key.name_space));
+}
+
+std::string DescribeForLog(const ModelKey& key, const std::string& run, uint64_t number) {
+  return absl::StrCat("version ", number, " of ", DescribeForLog(key), " (", DescribeRun(run), ")");
 }
 
 bool IsWellFormed(const wire::Version& version) {
@@ -224,6 +258,9 @@ absl::StatusOr<const wire::Version*> FindVersion(const wire::Model& record, uint
   if (!IsCurrentRun(record, meant) || !record.has_highest() || number > record.highest()) {
     return nullptr;
   }
+  if (std::ranges::count(record.unreadable(), number, &wire::Model::Unreadable::number) > 0) {
+    return DataLoss("%s", ExplainUnreadable(number));
+  }
   return NotFound(
       "it has been retired or removed, or never committed; %s. Pull the newest, or keep more "
       "versions (--keep)",
@@ -258,6 +295,9 @@ std::string ExplainAbsence(const wire::Model& record, std::optional<uint64_t> nu
   }
   if (run && !IsCurrentRun(record, *run)) {
     return absl::StrCat(DescribeRun(*run), " has not started; ", ListKept(record));
+  }
+  if (!number && !record.unreadable().empty()) {
+    return ExplainUnreadable(record.unreadable().rbegin()->number());
   }
   const wire::Outcome* last = LastOutcome(record, [&](const wire::Attempt& attempt) {
     return !number || (attempt.run() == CurrentRun(record) && attempt.version() == *number);
@@ -315,6 +355,25 @@ void Abort(wire::Model& record, const wire::Attempt& attempt, int world_size,
   if (!OutcomeOf(record, attempt)) Record(record, attempt, world_size, cause);
 }
 
+void MarkDurable(wire::Model& record, const wire::Version& version) {
+  const VersionId id = IdOf(version);
+  if (FindVersion(record, id) == nullptr) {
+    // A record that has never heard of that trainer is of another job.
+    if (version.sequence() <= record.durable_sequence() ||
+        version.sequence() > record.last_sequence() || WasRemoved(record, id, version.sequence()) ||
+        FindLife(record, version.life()) == nullptr) {
+      return;
+    }
+    LeaveToStore(*record.add_versions() = version);
+    std::stable_sort(record.mutable_versions()->pointer_begin(),
+                     record.mutable_versions()->pointer_end(),
+                     [](const auto* a, const auto* b) { return a->sequence() < b->sequence(); });
+  }
+  MutableVersion(record, id)->set_durable(true);
+  record.set_durable_sequence(std::max(record.durable_sequence(), version.sequence()));
+  RetireSurplus(record);
+}
+
 absl::Status AddPin(wire::Model& record, const wire::Model::Pin& pin) {
   if (std::ranges::count(record.pins(), pin.id(), &wire::Model::Pin::id) > 0) {
     return absl::OkStatus();
@@ -334,17 +393,20 @@ void RemovePin(wire::Model& record, uint64_t id) {
   RetireSurplus(record);
 }
 
-void Retire(wire::Model& record, VersionId id) {
-  if (IsPinned(record, id)) return;
-  EraseIf(*record.mutable_versions(),
-          [id](const wire::Version& version) { return IdOf(version) == id; });
+void Evict(wire::Model& record, VersionId id) {
+  wire::Version* version = MutableVersion(record, id);
+  if (version == nullptr || IsPinned(record, id)) return;
+  version->durable() ? LeaveToStore(*version) : Unlist(record, id);
 }
 
 void RemoveVersion(wire::Model& record, VersionId id) {
   EraseIf(*record.mutable_pins(),
           [id](const wire::Model::Pin& pin) { return VersionId{pin.version_id()} == id; });
-  Retire(record, id);
+  EraseIf(*record.mutable_unreadable(),
+          [id](const wire::Model::Unreadable& other) { return VersionId{other.id()} == id; });
+  Unlist(record, id);
   auto& removed = *record.mutable_removed();
+  if (std::ranges::count(removed, static_cast<uint64_t>(id)) > 0) return;
   if (removed.size() >= kMaxKeep) removed.erase(removed.begin());
   removed.Add(static_cast<uint64_t>(id));
 }
@@ -354,6 +416,7 @@ void Reset(wire::Model& record, uint64_t now_micros) {
   record.set_removed_through(record.last_sequence());
   record.clear_removed();
   record.clear_versions();
+  record.clear_unreadable();
   record.clear_pins();
   record.clear_lives();
   record.clear_highest();

@@ -37,6 +37,15 @@ inline const wire::Process& HolderOf(const wire::Version& version, int rank) {
 // "version 7 of model 'policy'"
 std::string DescribeVersion(const ModelKey& key, uint64_t number);
 
+// "version 7 of model 'policy' in namespace 'default' (run 'a')"
+std::string DescribeForLog(const ModelKey& key, const std::string& run, uint64_t number);
+std::string DescribeForLog(const ModelKey& key);
+
+// Whether its holders have let go of it, to make room or because it is past `keep`.
+inline bool IsOnlyInStore(const wire::Version& version) {
+  return version.durable() && version.holders(0).incarnation() == 0;
+}
+
 // Checks the indexes in a record that came over the network, or from a disk.
 bool IsWellFormed(const wire::Version& version);
 bool IsWellFormed(const wire::Model& record);
@@ -107,12 +116,17 @@ void Commit(wire::Model& record, const wire::Attempt& attempt, const wire::Versi
 void Abort(wire::Model& record, const wire::Attempt& attempt, int world_size,
            const absl::Status& cause);
 
+// The newest durable version stays listed, whatever `keep` is, until a newer one is durable. So a
+// version that retired while it waited for the disk is listed again.
+void MarkDurable(wire::Model& record, const wire::Version& version);
+
 // A pinned version does not count against `keep`, and only `rm` takes it.
 absl::Status AddPin(wire::Model& record, const wire::Model::Pin& pin);
 void RemovePin(wire::Model& record, uint64_t id);
 
-// Unless it is pinned.
-void Retire(wire::Model& record, VersionId id);
+// Frees a version's memory, unless it is pinned. One that is durable stays listed.
+void Evict(wire::Model& record, VersionId id);
+
 void RemoveVersion(wire::Model& record, VersionId id);
 
 // Removes every version and fence, so that the model can start again.

@@ -7,6 +7,7 @@
 
 #include "daemon/catalog/catalog.h"
 #include "daemon/limits.h"
+#include "daemon/log.h"
 
 namespace rdmad {
 namespace {
@@ -122,6 +123,9 @@ std::vector<ModelKey> Roster::Drop(SessionId session, bool died) {
     changed.push_back(key);
     for (const Trainer& trainer : std::views::values(client.mapped().trainers)) {
       if (!died || !trainer.mortal) continue;
+      LogWarning("rank %d of the trainer of %s has died (%s), at version %d of %s",
+                 trainer.entry.rank(), DescribeForLog(key), trainer.entry.client(),
+                 trainer.last_push.version(), DescribeRun(trainer.last_push.run()));
       wire::Life news;
       news.set_id(trainer.entry.life());
       *news.mutable_death() = trainer.last_push;

@@ -14,19 +14,37 @@ namespace rdmad {
 struct Members {
   std::map<std::string, wire::Member> by_name;
 
+  // Holders that have lost the catalog, but that still answer this node.
+  std::map<std::string, wire::Member> strays;
+
   // False around a catalog outage. A node is then listed if it was before, and one that is not
   // listed may still be on its way back.
   bool settled = false;
 
-  // Null if that life of the daemon is not a member.
+  uint64_t catalog = 0;  // New whenever the catalog has lost its contents.
+
+  // Null unless that life of the daemon is a member or a stray.
   const wire::Member* Find(const wire::Process& process) const {
-    const auto found = by_name.find(process.node());
-    const bool same_life =
-        found != by_name.end() && found->second.process().incarnation() == process.incarnation();
-    return same_life ? &found->second : nullptr;
+    const wire::Member* member = FindIn(by_name, process);
+    return member != nullptr ? member : FindIn(strays, process);
   }
 
+  bool IsListed(const wire::Process& process) const { return FindIn(by_name, process) != nullptr; }
+
+  // It can take part in no decision.
+  bool HasLeft(const wire::Process& process) const { return settled && !IsListed(process); }
+
+  // Nor can it be read from.
   bool IsGone(const wire::Process& process) const { return settled && Find(process) == nullptr; }
+
+ private:
+  static const wire::Member* FindIn(const std::map<std::string, wire::Member>& members,
+                                    const wire::Process& process) {
+    const auto found = members.find(process.node());
+    const bool same_life =
+        found != members.end() && found->second.process().incarnation() == process.incarnation();
+    return same_life ? &found->second : nullptr;
+  }
 };
 
 using MembersRef = std::shared_ptr<const Members>;
@@ -43,6 +61,9 @@ struct ModelView {
   MembersRef members;
   absl::Status catalog;  // Why this may be out of date, if it may.
 
+  // It has every commit that was reported before it was asked for.
+  bool confirmed = false;
+
   // After the catalog restarts, a group's record may lack a version that one rank has taken, if
   // only that rank's node heard of it. Until all its ranks' nodes are back, the record therefore
   // takes no change but a change of members (CURRENT).
@@ -55,5 +76,12 @@ struct ModelView {
 
   const wire::Model& model() const { return followed != nullptr ? *followed : *record; }
 };
+
+// Why a view is not confirmed.
+inline std::string ExplainDoubt(const ModelView& view) {
+  if (!view.catalog.ok()) return std::string(view.catalog.message());
+  return view.members->settled ? "the catalog is slow to answer"
+                               : "other nodes are still joining the catalog";
+}
 
 }  // namespace rdmad

@@ -4,12 +4,15 @@
 #include <utility>
 
 #include "common/text.h"
+#include "daemon/catalog/catalog.h"
 #include "daemon/fabric/messages.h"
 #include "daemon/limits.h"
 #include "daemon/store/documents.h"
 
 namespace rdmad {
 namespace {
+
+constexpr int kMaxStoreFindings = 64;  // In a status. `ls` has them all.
 
 absl::Status NoStore() {
   return Diagnose(Problem::kPeerLacksTransport, NotFound("it has no --store"));
@@ -26,15 +29,54 @@ wire::Response AsResponse(wire::Saved saved) {
 Archive::Archive(const NodeContext& context)
     : Actor(context.archive),
       context_(context),
+      claim_(context, [this] { OnClaimChanged(); }),
       deposits_(
           context, members_,
           {.on_sweep_due = [this](const auto& model,
                                   const auto& finished) { keeper_.Sweep(model, finished, {}); },
            .on_written = [this] { AdmitPushes(); }}),
-      keeper_(context, [this] { return deposits_.ListBusy(); }, [this] { AdmitPushes(); }) {}
+      keeper_(context, claim_, [this] { return deposits_.ListBusy(); }) {}
 
 disk::Path Archive::FolderOf(const ModelKey& model, const wire::Version& version) const {
   return disk::PublishedFolder(disk::ModelFolder(context_.config.store, model), version);
+}
+
+// ---- Claiming and restoring
+
+void Archive::OnMembersChanged(const MembersRef& members) {
+  members_ = members;
+  claim_.OnMembersChanged(members);
+  OnClaimChanged();
+}
+
+// A catalog that was filled again from the daemons' copies may lack the last commits.
+void Archive::OnClaimChanged() {
+  if (context_.config.persist && claim_.state() == StoreClaim::State::kOurs && members_->settled &&
+      std::exchange(restored_catalog_, members_->catalog) != members_->catalog) {
+    restorer_ = std::make_unique<Restorer>(context_, std::bind_front(&Archive::OnRestored, this));
+  }
+  AdmitPushes();
+}
+
+void Archive::OnRestored(const Restorer::Found& found) {
+  for (const auto& [model, entries] : found) {
+    keeper_.OnListed(model, entries);
+    keeper_.Sweep(model, {}, {});
+  }
+  AdmitPushes();
+}
+
+absl::Status Archive::CheckUsable() const {
+  if (!has_store()) return NoStore();
+  return claim_.state() == StoreClaim::State::kTaken ? claim_.why_not() : absl::OkStatus();
+}
+
+std::string Archive::ExplainWait() const {
+  if (!context_.config.persist || claim_.state() == StoreClaim::State::kTaken) return "";
+  if (claim_.state() == StoreClaim::State::kUnknown || restorer_ == nullptr) {
+    return std::string(claim_.why_not().message());
+  }
+  return restorer_->waiting_for();
 }
 
 // ---- Asking for a version
@@ -87,8 +129,9 @@ void Archive::LoadDocuments(const ModelKey& model, const wire::Version& version,
     }
     return documents;
   };
-  auto share = [this, reply = std::move(reply)](
+  auto share = [this, model, reply = std::move(reply)](
                    const absl::StatusOr<std::vector<DocumentRef>>& documents) mutable {
+    if (absl::IsDataLoss(documents.status())) List({model}, {});  // So that `status` shows it.
     if (!documents.ok()) return reply(documents.status());
     std::vector<Reply<DocumentRef>> added = Gather(documents->size(), std::move(reply));
     for (size_t i = 0; i < added.size(); ++i) {
@@ -98,17 +141,22 @@ void Archive::LoadDocuments(const ModelKey& model, const wire::Version& version,
   Offload(Work::kStore, load, Then<std::vector<DocumentRef>>(std::move(share)));
 }
 
-void Archive::Locate(v1::ListVersionsResponse versions, std::vector<disk::Path> folders,
-                     Reply<v1::ListVersionsResponse> reply) {
-  if (!has_store()) return reply(std::move(versions));
-  auto look = [versions = std::move(versions), folders = std::move(folders)]() mutable {
-    for (int i = 0; const disk::Path& folder : folders) {
-      v1::VersionInfo& info = *versions.mutable_versions(i++);
-      if (disk::Exists(folder).value_or(false)) info.set_folder(Printable(folder.string()));
+void Archive::List(std::vector<ModelKey> models, Reply<Restorer::Found> reply) {
+  if (const absl::Status usable = CheckUsable(); !usable.ok()) return reply(usable);
+  const auto list = [root = context_.config.store,
+                     keys = std::move(models)]() -> absl::StatusOr<Restorer::Found> {
+    Restorer::Found found;
+    for (const ModelKey& key : keys) {
+      RDMAD_ASSIGN_OR_RETURN(found[key], disk::ListEntries(disk::ModelFolder(root, key)));
     }
-    return std::move(versions);
+    return found;
   };
-  Offload(Work::kStore, std::move(look), std::move(reply));
+  auto note = [this, reply = std::move(reply)](absl::StatusOr<Restorer::Found> found) mutable {
+    if (!found.ok()) return reply(found.status());
+    for (const auto& [model, entries] : *found) keeper_.OnListed(model, entries);
+    reply(std::move(found));
+  };
+  Offload(Work::kStore, list, Then<Restorer::Found>(std::move(note)));
 }
 
 // ---- Writing
@@ -122,7 +170,9 @@ void Archive::AdmitPush(const ModelKey& model, Reply<void> reply) {
 void Archive::AdmitPushes() {
   std::erase_if(waiting_pushes_, [this](auto& waiting) {
     auto& [model, reply] = waiting;
-    if (keeper_.waiting_for().empty() && deposits_.CountUnwritten(model) < kMaxUnwrittenVersions) {
+    if (const absl::Status usable = CheckUsable(); !usable.ok()) {
+      reply({usable.code(), Finding::Of(usable).ToString()});
+    } else if (ExplainWait().empty() && deposits_.CountUnwritten(model) < kMaxUnwrittenVersions) {
       reply(absl::OkStatus());
     }
     return !reply.pending() || reply.abandoned();
@@ -130,35 +180,54 @@ void Archive::AdmitPushes() {
 }
 
 void Archive::Persist(const ModelKey& model, const wire::Version& version, Reply<void> reply) {
+  if (const absl::Status usable = CheckUsable(); !usable.ok()) return reply(usable);
   // At once, before the next commit can retire it.
   if (std::ranges::any_of(version.holders(), std::bind_front(&NodeContext::IsSelf, &context_))) {
     deposits_.Begin(model, version, /*persistent=*/true);
   }
-  const bool publishes = context_.IsSelf(HolderOf(version, 0));
-  auto on_obtained = [this, model, publishes, sequence = version.sequence(),
+  auto on_obtained = [this, model, version,
                       reply = std::move(reply)](const absl::StatusOr<FolderRef>& folder) mutable {
-    if (folder.ok() && publishes) {  // So that by then the store also holds no more than it should.
-      return keeper_.Sweep(model, {},
-                           Reply<void>([reply = std::move(reply)](const absl::Status&) mutable {
-                             reply(absl::OkStatus());
-                           }));
-    }
+    if (folder.ok()) return RecordDurable(model, version, std::move(reply));
     if (!absl::IsNotFound(folder.status())) return reply(folder.status());
     if (!records_.contains(model)) return reply(absl::OkStatus());
     const auto& versions = records_.at(model)->versions();
-    if (versions.empty() || versions.rbegin()->sequence() <= sequence)
+    if (versions.empty() || versions.rbegin()->sequence() <= version.sequence())
       return reply(absl::OkStatus());  // By `rm`.
     Persist(model, *versions.rbegin(), std::move(reply));
   };
   Obtain(model, version, Then<FolderRef>(std::move(on_obtained)));
 }
 
+void Archive::RecordDurable(const ModelKey& model, const wire::Version& version,
+                            Reply<void> reply) {
+  const Catalog::Change mark = [version](wire::Model& record) {
+    MarkDurable(record, version);
+    return absl::OkStatus();
+  };
+  auto on_marked = [this, model, version,
+                    reply = std::move(reply)](const absl::StatusOr<ModelRecord>& marked) mutable {
+    if (absl::IsUnavailable(marked.status())) {  // The catalog's actor restarted.
+      return RecordDurable(model, version, std::move(reply));
+    }
+    if (!marked.ok() || !context_.IsSelf(HolderOf(version, 0))) return reply(marked.status());
+    // So that by then the store also holds no more than it should.
+    keeper_.Sweep(model, {}, Reply<void>([told = std::move(reply)](const absl::Status&) mutable {
+                    told(absl::OkStatus());
+                  }));
+  };
+  context_.catalog.Send(&Catalog::Update, model, mark, Now() + kMaxTimeout,
+                        Then<ModelRecord>(std::move(on_marked)));
+}
+
 void Archive::Save(const wire::Process& /*from*/, const wire::Save& request,
                    Reply<wire::Response> reply) {
-  if (has_store()) return deposits_.Save(request, std::move(reply).From<wire::Saved>(AsResponse));
-  wire::Saved refusal;
-  *refusal.mutable_obstacle() = ToWire(Finding::Of(NoStore()));
-  reply(AsResponse(std::move(refusal)));
+  wire::Saved answer;  // With nothing in it, the caller asks again.
+  if (const absl::Status usable = CheckUsable(); !usable.ok()) {
+    *answer.mutable_obstacle() = ToWire(Finding::Of(usable));
+  } else if (claim_.state() == StoreClaim::State::kOurs || request.release()) {
+    return deposits_.Save(request, std::move(reply).From<wire::Saved>(AsResponse));
+  }
+  reply(AsResponse(std::move(answer)));
 }
 
 // ---- Retiring
@@ -180,23 +249,23 @@ void Archive::OnModelChanged(const ModelView& view) {
   }
 }
 
-void Archive::HasFolders(const ModelKey& model, Reply<bool> reply) {
-  if (!has_store()) return reply(false);
-  const auto look = [folder = disk::ModelFolder(context_.config.store, model)] {
-    const auto entries = disk::ListEntries(folder);
-    return entries.ok() && !entries->empty();
-  };
-  Offload(Work::kStore, look, std::move(reply));
-}
-
 void Archive::Purge(const ModelKey& model, Reply<void> reply) {
-  if (!has_store()) return reply(absl::OkStatus());
+  if (!CheckUsable().ok()) return reply(absl::OkStatus());
   keeper_.Sweep(model, {}, std::move(reply));
 }
 
 void Archive::Report(Reply<StatusReport> reply) {
   StatusReport report;
-  report.set_waiting_for(Printable(keeper_.waiting_for()));
+  report.set_waiting_for(Printable(ExplainWait()));
+  if (claim_.state() == StoreClaim::State::kTaken) {
+    *report.add_store_findings() = ToApi(Finding::Of(claim_.why_not()));
+  }
+  for (const auto& [model, entries] : keeper_.unreadable()) {
+    for (const disk::Entry& entry : entries) {
+      if (report.store_findings_size() == kMaxStoreFindings) break;
+      *report.add_store_findings() = ToApi(Finding::Of(entry.record.status()));
+    }
+  }
   reply(std::move(report));
 }
 

@@ -7,6 +7,7 @@
 #include "daemon/disk/deposits.h"
 #include "daemon/disk/keeper.h"
 #include "daemon/disk/publication.h"
+#include "daemon/disk/restorer.h"
 
 namespace rdmad {
 
@@ -27,24 +28,25 @@ class Archive final : public Actor {
   void LoadDocuments(const ModelKey& model, const wire::Version& version,
                      Reply<std::vector<DocumentRef>> reply);
 
-  // With --persist. The first answers once the catalog has what earlier daemons persisted, and the
-  // disk is not too far behind. The second, once the version is durable, or else its successor.
+  // With --persist: answers once the catalog has what earlier daemons persisted, and the disk is
+  // not too far behind. An error if the store is another cluster's.
   void AdmitPush(const ModelKey& model, Reply<void> reply);
+
+  // With --persist: answers once the version is durable, or else its successor, and the catalog
+  // says so.
   void Persist(const ModelKey& model, const wire::Version& version, Reply<void> reply);
 
   // For a peer's Obtain, or this node's.
   void Save(const wire::Process& from, const wire::Save& request, Reply<wire::Response> reply);
 
-  // For `rm`. The second answers once what it took from the catalog is gone from the store too.
-  void HasFolders(const ModelKey& model, Reply<bool> reply);
+  // The folders of each model. An error if this node has no store, or that is another cluster's.
+  void List(std::vector<ModelKey> models, Reply<Restorer::Found> reply);
+
+  // Answers once what `rm` took from the catalog is gone from the store too.
   void Purge(const ModelKey& model, Reply<void> reply);
 
-  // Fills in the folder of each version that has one. `folders` has where each would be.
-  void Locate(v1::ListVersionsResponse versions, std::vector<disk::Path> folders,
-              Reply<v1::ListVersionsResponse> reply);
-
   void OnModelChanged(const ModelView& view);
-  void OnMembersChanged(const MembersRef& members) { members_ = members; }
+  void OnMembersChanged(const MembersRef& members);
   void Report(Reply<StatusReport> reply);
 
  private:
@@ -60,15 +62,23 @@ class Archive final : public Actor {
   disk::Path FolderOf(const ModelKey& model, const wire::Version& version) const;
   void OnPublished(VersionId id, const disk::Path& folder, const absl::Status& result);
   void DropIfUnwanted(VersionId id);
+  void RecordDurable(const ModelKey& model, const wire::Version& version, Reply<void> reply);
+  void OnClaimChanged();
+  void OnRestored(const Restorer::Found& found);
   void AdmitPushes();
+  absl::Status CheckUsable() const;
+  std::string ExplainWait() const;
 
   const NodeContext& context_;
   MembersRef members_ = std::make_shared<Members>();
   std::map<ModelKey, ModelRecord> records_;
   std::map<VersionId, OpenPublication> publications_;
   std::vector<std::pair<ModelKey, Reply<void>>> waiting_pushes_;
+  StoreClaim claim_;
   Deposits deposits_;
   Keeper keeper_;
+  std::unique_ptr<Restorer> restorer_;  // With --persist. Each new catalog gets a new one.
+  uint64_t restored_catalog_ = 0;
 };
 
 }  // namespace rdmad

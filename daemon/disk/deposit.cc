@@ -92,6 +92,8 @@ void Deposit::Write() {
   record.set_name_space(model_.name_space);
   record.set_model(model_.model);
   *record.mutable_version() = version_;
+  record.mutable_version()->clear_addresses();
+  record.mutable_version()->clear_durable();
   record.set_persistent(persistent_);
 
   std::vector<Reply<bool>> replies =
@@ -144,7 +146,10 @@ void Deposit::Check() {
         checking_ = false;
         const bool is_news = !std::exchange(published_, published) && published;
         AnswerAll();
-        if (is_news) on_event_();
+        if (!is_news) return;
+        LogInfo("stored %s, in %s", DescribeForLog(model_, version_.run(), version_.number()),
+                FormatSeconds(Now() - began_));
+        on_event_();
       }));
 }
 
@@ -152,7 +157,8 @@ void Deposit::OnError(const absl::Status& error) {
   // NOT_FOUND tells the caller that the version is gone, which a missing file does not show.
   if (cancelled_ || (lease_ == nullptr && !written_))
     return Fail(NotFound("it has been retired or removed"));
-  LogWarning("cannot write %s to the store: %s", DescribeVersion(model_, version_.number()),
+  LogWarning("cannot write %s to the store: %s",
+             DescribeForLog(model_, version_.run(), version_.number()),
              Finding::Of(error).ToString());
   Fail(Finding::Of(error).ToError());
 }

@@ -50,6 +50,7 @@ class Deposit final : public Activity {
   const bool persistent_;
   const std::function<void()> on_event_;
   const disk::Path folder_;  // The model's.
+  const absl::Time began_ = Now();
   LeaseRef lease_;
   ManifestRef manifest_;
   bool may_start_ = false;

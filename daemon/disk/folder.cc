@@ -9,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "common/names.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "kernels/checksum.h"
@@ -110,8 +111,28 @@ std::string Escape(const std::string& name) {
   return escaped.substr(0, kMaxFileNameBytes - suffix.size()) + suffix;
 }
 
+std::string Unescape(absl::string_view escaped) {
+  std::string name;
+  while (!escaped.empty()) {
+    uint32_t byte = 0;
+    const bool is_code = escaped.front() == '%' && absl::SimpleHexAtoi(escaped.substr(1, 2), &byte);
+    name += is_code ? static_cast<char>(byte) : escaped.front();
+    escaped.remove_prefix(std::min<size_t>(is_code ? 3 : 1, escaped.size()));
+  }
+  return name;
+}
+
 Path ModelFolder(const Path& root, const ModelKey& model) {
   return root / Escape(model.name_space) / Escape(model.model);
+}
+
+std::optional<ModelKey> ModelOf(const Path& root, const Path& model_folder) {
+  ModelKey model = {Unescape(model_folder.parent_path().filename().string()),
+                    Unescape(model_folder.filename().string())};
+  const bool is_ours = CheckName("", model.name_space).ok() &&
+                       CheckCompoundName("", model.model).ok() &&
+                       ModelFolder(root, model) == model_folder;
+  return is_ours ? std::optional(std::move(model)) : std::nullopt;
 }
 
 Path PublishedFolder(const Path& model_folder, const wire::Version& version) {
@@ -144,7 +165,15 @@ absl::Status WritePartRecord(const Path& folder, int rank, const wire::StoredPar
 
 absl::StatusOr<wire::StoredVersion> ReadVersionRecord(const Path& folder) {
   wire::StoredVersion record;
-  RDMAD_RETURN_IF_ERROR(ReadRecord(folder / kVersionRecord, record));
+  absl::Status read = ReadRecord(folder / kVersionRecord, record);
+  // A folder that is published between the two looks has its record by the third.
+  if (absl::IsNotFound(read) && Exists(folder).value_or(false)) {
+    read = ReadRecord(folder / kVersionRecord, record);
+    if (absl::IsNotFound(read) && Exists(folder).value_or(false)) {
+      return Damaged(folder / kVersionRecord, "it is missing");
+    }
+  }
+  RDMAD_RETURN_IF_ERROR(read);
   if (!IsWellFormed(record.version())) return Damaged(folder / kVersionRecord, "it is malformed");
   return record;
 }
@@ -172,6 +201,9 @@ absl::StatusOr<std::vector<Entry>> ListEntries(const Path& model_folder) {
     if (!entry) continue;
     entry->stale = !entry->published && IsStale(entry->path);
     if (entry->published) entry->record = ReadVersionRecord(entry->path);
+    if (absl::IsNotFound(entry->record.status())) continue;  // It has just been removed.
+    std::error_code counts_as_oldest;
+    entry->changed = std::filesystem::last_write_time(entry->path, counts_as_oldest);
     if (entry->record.ok()) {
       entry->record->clear_documents();
       const wire::Version& version = entry->record->version();

@@ -10,6 +10,7 @@
 // that return a status block.
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -27,8 +28,13 @@ inline constexpr uint64_t kBlockBytes = 64 * kKiB;
 
 // A name of ours as one visible file name, whatever it holds.
 std::string Escape(const std::string& name);
+std::string Unescape(absl::string_view escaped);
 
 Path ModelFolder(const Path& root, const ModelKey& model);
+
+// The reverse. Nothing for a folder that we did not make, or whose name had to be shortened.
+std::optional<ModelKey> ModelOf(const Path& root, const Path& model_folder);
+
 Path PublishedFolder(const Path& model_folder, const wire::Version& version);
 Path IncomingFolder(const Path& model_folder, const wire::Version& version);
 
@@ -56,6 +62,9 @@ struct Entry {
   bool stale = false;  // It is not published, and nothing in it has changed for minutes.
   // Less its documents.
   absl::StatusOr<wire::StoredVersion> record = absl::UnavailableError("it is not published");
+  std::filesystem::file_time_type changed;
+
+  bool is_unreadable() const { return published && !record.ok(); }
 };
 
 // Names that we did not make are passed over.

@@ -3,86 +3,40 @@
 #include <algorithm>
 #include <utility>
 
-#include "absl/strings/str_cat.h"
-#include "common/text.h"
 #include "daemon/catalog/catalog.h"
-#include "daemon/limits.h"
+#include "daemon/disk/restorer.h"
 #include "daemon/log.h"
 #include "transports/finding.h"
 
 namespace rdmad {
 namespace {
 
-constexpr absl::Duration kScanPause = absl::Seconds(2);
 constexpr absl::Duration kSweepPause = absl::Milliseconds(250);
 constexpr int kMaxSweepFailures = 12;
 
-using Found = std::map<ModelKey, std::vector<disk::Entry>>;
-
-absl::Status ScanModel(const disk::Path& root, const disk::Path& folder, Found& found) {
-  RDMAD_ASSIGN_OR_RETURN(const auto entries, disk::ListEntries(folder));
-  for (const disk::Entry& entry : entries) {
-    if (entry.record.ok()) {
-      const ModelKey key = {entry.record->name_space(), entry.record->model()};
-      if (disk::ModelFolder(root, key) == folder) found.try_emplace(key, entries);
-    } else if (entry.published) {
-      LogWarning("cannot restore a version: %s", Finding::Of(entry.record.status()).ToString());
-    }
-  }
-  return absl::OkStatus();
-}
-
-absl::StatusOr<Found> ScanAll(const disk::Path& root) {
-  Found found;
-  RDMAD_ASSIGN_OR_RETURN(const auto name_spaces, disk::ListNames(root));
-  for (const std::string& name_space : name_spaces) {
-    RDMAD_ASSIGN_OR_RETURN(const auto models, disk::ListNames(root / name_space));
-    for (const std::string& model : models) {
-      RDMAD_RETURN_IF_ERROR(ScanModel(root, root / name_space / model, found));
-    }
-  }
-  return found;
-}
-
 }  // namespace
 
-Keeper::Keeper(const NodeContext& context, ListBusy list_busy, std::function<void()> on_restored)
+Keeper::Keeper(const NodeContext& context, const StoreClaim& claim, ListBusy list_busy)
     : Activity(context.archive.mailbox()),
       context_(context),
-      list_busy_(std::move(list_busy)),
-      on_restored_(std::move(on_restored)) {
-  if (!context.config.persist) return;
-  waiting_for_ = "restoring versions from the store";
-  Scan();
-}
+      claim_(claim),
+      list_busy_(std::move(list_busy)) {}
 
-void Keeper::Scan() {
-  Offload(
-      Work::kStore, [root = context_.config.store] { return ScanAll(root); },
-      Then<Found>([this](const absl::StatusOr<Found>& found) {
-        if (found.ok()) return Restore(*found);
-        const std::string why = absl::StrCat("cannot restore versions from the store: ",
-                                             Finding::Of(found.status()).ToString());
-        if (std::exchange(waiting_for_, why) != why) LogWarning("%s", why);
-        scan_pause_ = After(kScanPause, [this] { Scan(); });
-      }));
-}
-
-void Keeper::Restore(const Found& found) {
-  std::vector<Reply<ModelRecord>> replies =
-      Gather(found.size(), Then<std::vector<ModelRecord>>([this, found](const auto& restored) {
-               if (!restored.ok()) return Restore(found);  // The catalog's actor restarted.
-               waiting_for_.clear();
-               on_restored_();
-               for (const auto& [model, entries] : found) Sweep(model, {}, {});
-             }));
-  for (size_t i = 0; const auto& [model, entries] : found) {
-    const Catalog::Change restore = [listed = entries](wire::Model& record) {
-      disk::Restore(listed, record);
-      return absl::OkStatus();
-    };
-    context_.catalog.Send(&Catalog::Update, model, restore, Now() + kMaxTimeout,
-                          std::move(replies[i++]));
+void Keeper::OnListed(const ModelKey& model, const Entries& entries) {
+  const Entries known = std::exchange(unreadable_[model], {});
+  bool any_mended = false;
+  for (const disk::Entry& entry : entries) {
+    const bool was_unreadable = std::ranges::count(known, entry.path, &disk::Entry::path) > 0;
+    any_mended = any_mended || (was_unreadable && entry.record.ok());
+    if (!entry.is_unreadable()) continue;
+    unreadable_[model].push_back(entry);
+    if (was_unreadable) continue;
+    LogWarning("cannot read version %d of %s: %s", entry.number, DescribeForLog(model),
+               Finding::Of(entry.record.status()).ToString());
+  }
+  if (unreadable_[model].empty()) unreadable_.erase(model);
+  if (any_mended && context_.config.persist && claim_.state() == StoreClaim::State::kOurs) {
+    RestoreModel(context_, model, entries, {});
   }
 }
 
@@ -104,6 +58,7 @@ void Keeper::List(const ModelKey& model) {
       },
       Then<Entries>([this, model](absl::StatusOr<Entries> entries) {
         if (!entries.ok()) return OnSwept(model, false, entries.status());
+        OnListed(model, *entries);
         context_.catalog.Send(
             &Catalog::Read, model,
             Then<ModelView>(std::bind_front(&Keeper::Remove, this, model, *std::move(entries))));
@@ -113,9 +68,10 @@ void Keeper::List(const ModelKey& model) {
 void Keeper::Remove(const ModelKey& model, const Entries& entries,
                     const absl::StatusOr<ModelView>& view) {
   // A record that may be out of date would condemn versions that it has not heard of.
-  if (!view.ok() || !view->catalog.ok() || !view->members->settled) {
+  if (!view.ok() || !view->confirmed) {
     return OnSwept(model, false, Unavailable("the catalog is out of reach"));
   }
+  if (claim_.state() != StoreClaim::State::kOurs) return OnSwept(model, false, claim_.why_not());
   const std::vector<disk::Path> doomed =
       disk::ListDoomed(entries, *view->record, {list_busy_(), sweeps_.at(model).finished});
   Offload(
@@ -123,7 +79,12 @@ void Keeper::Remove(const ModelKey& model, const Entries& entries,
       [folder = disk::ModelFolder(context_.config.store, model), doomed] {
         return disk::RemoveEntries(folder, doomed);
       },
-      Then<void>(std::bind_front(&Keeper::OnSwept, this, model, !doomed.empty())));
+      Then<void>([this, model, doomed](const absl::Status& removed) {
+        for (const disk::Path& path : doomed) {
+          if (removed.ok()) LogInfo("deleted '%s' from the store", path.string());
+        }
+        OnSwept(model, !doomed.empty(), removed);
+      }));
 }
 
 void Keeper::OnSwept(const ModelKey& model, bool removed_any, const absl::Status& result) {
@@ -136,7 +97,7 @@ void Keeper::OnSwept(const ModelKey& model, bool removed_any, const absl::Status
     return;
   }
   if (!result.ok())
-    LogInfo("cannot tidy model %s in the store: %s", Quote(model.model), result.message());
+    LogInfo("cannot tidy %s in the store: %s", DescribeForLog(model), result.message());
   auto ended = sweeps_.extract(model);
   for (Reply<void>& waiter : ended.mapped().waiters) waiter(result);
 }

@@ -27,7 +27,13 @@ Publication::Publication(const NodeContext& context, ModelKey model, wire::Versi
       interest_(runtime().Random()),
       done_(std::move(done)) {
   const auto is_member = [this](const wire::Process& p) { return members_->Find(p) != nullptr; };
-  std::ranges::all_of(version_.holders(), is_member) ? AskHolders() : Look();
+  if (!version_.durable() && std::ranges::all_of(version_.holders(), is_member)) {
+    AskHolders();
+    return;
+  }
+  // A holder that is listed may be dead all the same, so nothing waits for its answer.
+  Tell(HolderOf(version_, 0), /*release=*/false, {});
+  Look();
 }
 
 Publication::~Publication() {
@@ -59,6 +65,9 @@ void Publication::Look() {
 }
 
 void Publication::AskHolders() {
+  if (IsOnlyInStore(version_)) {
+    return done_(NotFound("only the store had it, and this node does not see it there"));
+  }
   for (const wire::Process& holder : version_.holders()) {
     if (members_->Find(holder) != nullptr) continue;
     return done_(

@@ -1,7 +1,9 @@
 #include "daemon/disk/retention.h"
 
 #include <algorithm>
+#include <map>
 
+#include "daemon/limits.h"
 #include "transports/finding.h"
 
 namespace rdmad::disk {
@@ -42,13 +44,74 @@ std::vector<const Entry*> ListKept(const std::vector<Entry>& entries, const wire
 // Enough for its trainer to go on, if that is still there. Format 1 at first had no lives.
 void RestoreLife(const wire::Version& version, wire::Model& record) {
   if (version.life() == 0) return;
-  if (record.lives().empty() || record.lives().rbegin()->id() != version.life()) record.add_lives();
-  wire::Life& life = *record.mutable_lives()->rbegin();
+  auto& lives = *record.mutable_lives();
+  const auto known = std::ranges::find(lives, version.life(), &wire::Life::id);
+  wire::Life& life = known == lives.end() ? *lives.Add() : *known;
   life.set_id(version.life());
   life.set_run(version.run());
   life.set_world_size(version.parts_size());
   life.set_commits(life.commits() + 1);
   life.set_persistent(true);
+}
+
+// Earlier runs are fenced, and their versions stay only in the store.
+void Relist(const wire::Version& version, wire::Model& record) {
+  const bool goes_on = IsCurrentRun(record, version.run()) &&
+                       (!record.has_highest() || version.number() > record.highest());
+  if (!goes_on) {
+    auto& runs = *record.mutable_runs();
+    runs.erase(std::remove(runs.begin(), runs.end(), version.run()), runs.end());
+    record.add_runs(version.run());
+    record.clear_versions();
+    record.clear_pins();
+    record.clear_lives();
+    record.clear_unreadable();
+  }
+  *record.add_versions() = version;
+  record.set_highest(version.number());
+  record.set_last_sequence(version.sequence());
+  RestoreLife(version, record);
+}
+
+// Whether it is a commit that the record has lost, as when all the nodes that knew of it died.
+bool IsLostCommit(const wire::Version& version, const wire::Model& record) {
+  if (version.sequence() <= record.last_sequence() ||
+      !CheckMayPush(record, version.run(), version.number()).ok()) {
+    return false;
+  }
+  // A trainer that has yet to commit must not be fenced by what an earlier job left.
+  return FindLife(record, version.life()) != nullptr ||
+         (record.has_highest() && record.last_sequence() != 0);
+}
+
+// Gives back the number of a version that can be read again. Returns whether it had taken one.
+bool ForgetUnreadable(VersionId id, wire::Model& record) {
+  auto& unreadable = *record.mutable_unreadable();
+  const auto found =
+      std::ranges::find(unreadable, static_cast<uint64_t>(id), &wire::Model::Unreadable::id);
+  if (found == unreadable.end()) return false;
+  unreadable.erase(found);
+  return true;
+}
+
+// Such a folder tells only its number. Where there have been other runs, that may be one of theirs,
+// and its date decides.
+void NoteUnreadable(const std::vector<Entry>& entries, const Entry* newest, wire::Model& record) {
+  const bool is_first_run = record.runs_size() == 1 && record.runs(0).empty();
+  std::map<uint64_t, VersionId> ids;
+  for (const Entry& entry : entries) {
+    if (!entry.is_unreadable()) continue;
+    if (newest == nullptr || is_first_run || entry.changed >= newest->changed) {
+      ids[entry.number] = entry.id;
+    }
+  }
+  while (ids.size() > kMaxKeep) ids.erase(ids.begin());
+  for (const auto& [number, id] : ids) {
+    if (record.runs().empty()) record.add_runs("");
+    wire::Model::Unreadable& added = *record.add_unreadable();
+    added.set_number(number);
+    added.set_id(static_cast<uint64_t>(id));
+  }
 }
 
 }  // namespace
@@ -85,21 +148,21 @@ std::vector<Path> ListDoomed(const std::vector<Entry>& entries, const wire::Mode
 }
 
 void Restore(const std::vector<Entry>& entries, wire::Model& record) {
-  if (!record.runs().empty()) return;
-  for (const Entry* entry : ListKept(entries, record)) {
+  const bool is_new = record.runs().empty();
+  const std::vector<const Entry*> kept = ListKept(entries, record);
+  for (const Entry* entry : kept) {
     const wire::Version& version = entry->record->version();
-    // Earlier runs are fenced, and their versions stay only in the store.
-    if (!IsCurrentRun(record, version.run()) || version.number() <= record.highest()) {
-      auto& runs = *record.mutable_runs();
-      runs.erase(std::remove(runs.begin(), runs.end(), version.run()), runs.end());
-      record.add_runs(version.run());
-      record.clear_versions();
-      record.clear_lives();
-    }
-    *record.add_versions() = version;
-    record.set_highest(version.number());
-    record.set_last_sequence(version.sequence());
-    RestoreLife(version, record);
+    const bool is_mended =
+        ForgetUnreadable(entry->id, record) && version.sequence() > record.last_sequence();
+    if (is_mended) record.clear_highest();
+    if (is_new || is_mended || IsLostCommit(version, record)) Relist(version, record);
+    MarkDurable(record, version);
+  }
+  if (is_new && record.removed_through() == 0) {
+    NoteUnreadable(entries, kept.empty() ? nullptr : kept.back(), record);
+  }
+  for (const wire::Model::Unreadable& taken : record.unreadable()) {
+    record.set_highest(std::max(record.highest(), taken.number()));
   }
 }
 

@@ -20,7 +20,8 @@ struct Sweep {
 std::vector<Path> ListDoomed(const std::vector<Entry>& entries, const wire::Model& record,
                              const Sweep& sweep);
 
-// Gives a catalog that has never heard of the model its persistent versions.
+// Gives the record the persistent versions that it lacks: all of them if it has never heard of the
+// model, and otherwise those that came after its last commit.
 void Restore(const std::vector<Entry>& entries, wire::Model& record);
 
 }  // namespace rdmad::disk

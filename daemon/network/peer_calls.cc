@@ -7,6 +7,7 @@
 #include "common/names.h"
 #include "common/text.h"
 #include "common/version.h"
+#include "daemon/catalog/catalog.h"
 #include "daemon/catalog/catalog_host.h"
 #include "daemon/disk/archive.h"
 #include "daemon/fabric/fabric.h"
@@ -121,6 +122,8 @@ void ServePeer(const NodeContext& context, wire::Request request, Reply<wire::Re
       return post(context.catalog_host, &CatalogHost::Write, request.mutable_write());
     case wire::Request::kWatch:
       return post(context.catalog_host, &CatalogHost::Watch, request.mutable_watch());
+    case wire::Request::kConsult:
+      return post(context.catalog, &Catalog::Testify, request.mutable_consult());
     case wire::Request::kHello:
       return post(context.fabric, &Fabric::Hello, request.mutable_hello());
     case wire::Request::kConnect:

@@ -43,6 +43,9 @@ wire::Version Summarise(const CompleteVersion& complete, const Manifest& manifes
     entry.set_id(part->id());
     entry.set_holder(
         Intern(*version.mutable_holders(), holders, part->holder().node(), part->holder()));
+    if (version.addresses_size() < version.holders_size()) {
+      version.add_addresses(holder.is_local() ? complete.own_address : holder.address);
+    }
     entry.set_layout(Intern(*version.mutable_layouts(), layouts, part->layout(), part->layout()));
   }
   return version;
@@ -91,7 +94,7 @@ class Committer::Job final : public Activity {
   void OnError(const absl::Status& error) override {
     if (absl::IsInvalidArgument(error)) return done_(error);
     if (!std::exchange(warned_, true)) {
-      LogWarning("cannot commit model %s yet: %s", Quote(version_.model.model), error.message());
+      LogWarning("cannot commit %s yet: %s", DescribeForLog(version_.model), error.message());
     }
     pause_ = After(kCommitRetryInterval, [this] { Start(); });
   }

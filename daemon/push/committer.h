@@ -23,6 +23,7 @@ struct CompleteVersion {
   ModelKey model;
   std::vector<Rank> ranks;
   absl::Time deadline;
+  std::string own_address;  // As this node is listed.
 };
 
 // On the node that holds rank 0: checks that a version's parts cover every tensor and that their

@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/text.h"
 #include "daemon/catalog/catalog.h"
+#include "daemon/catalog/lives.h"
 #include "daemon/catalog/roster.h"
 #include "daemon/disk/archive.h"
 #include "daemon/limits.h"
@@ -74,7 +75,9 @@ void Push::AwaitStore() {
                          kMaxUnwrittenVersions));
   });
   context_.archive.Send(&Archive::AdmitPush, spec_.model,
-                        Then<void>([this](const absl::Status&) { ReadCatalog(); }));
+                        Then<void>([this](const absl::Status& admitted) {
+                          admitted.ok() ? ReadCatalog() : OnError(admitted);
+                        }));
 }
 
 void Push::ReadCatalog() {
@@ -186,9 +189,7 @@ void Push::BeginLife(uint64_t ruled_revision) {
   const auto on_answer = [this](const absl::StatusOr<ModelRecord>& before) {
     if (absl::IsAborted(before.status())) return ReadCatalog();
     if (!before.ok()) return OnError(before.status());
-    if (!(*before)->runs().empty() && !IsCurrentRun(**before, attempt_->run())) {
-      LogInfo("%s of model %s has started", DescribeRun(attempt_->run()), Quote(spec_.model.model));
-    }
+    LogNewLife(**before);
     Lend();
   };
   context_.catalog.Send(&Catalog::Update, spec_.model, begin, deadline_,
@@ -214,6 +215,7 @@ void Push::Lend() {
 void Push::OnError(const absl::Status& error) {
   ForgetCallbacks();
 
+  if (begun_.pending()) LogWarning("refused %s: %s", SubjectForLog(), error.message());
   begun_(WithContext(error, "cannot push " + Subject()));
   client_knows_ = true;
   state_ = State::kOver;
@@ -362,8 +364,7 @@ absl::Status Push::CollectRanks(std::map<int, std::shared_ptr<const wire::Sealed
           "one; start all of a trainer's ranks together, as one user",
           Quote(part->holder().node()), part->rank());
     }
-    if (!SameAttempt(part->attempt(), *attempt_) ||
-        view_.members->Find(part->holder()) == nullptr) {
+    if (!SameAttempt(part->attempt(), *attempt_) || !view_.members->IsListed(part->holder())) {
       continue;
     }
     if (part->world_size() != claim_.world_size) {
@@ -379,7 +380,7 @@ absl::Status Push::CollectRanks(std::map<int, std::shared_ptr<const wire::Sealed
     seen_ranks_[part->rank()] = part->holder();
   }
   for (const auto& [rank, holder] : seen_ranks_) {
-    if (!view_.members->IsGone(holder)) continue;
+    if (!view_.members->HasLeft(holder)) continue;
     return Aborted("node %s, which held rank %d, died or left before the commit",
                    Quote(holder.node()), rank);
   }
@@ -387,7 +388,9 @@ absl::Status Push::CollectRanks(std::map<int, std::shared_ptr<const wire::Sealed
 }
 
 void Push::StartCommit(const std::map<int, std::shared_ptr<const wire::SealedPart>>& ranks) {
-  CompleteVersion complete = {.model = spec_.model, .deadline = deadline_};
+  CompleteVersion complete = {.model = spec_.model,
+                              .deadline = deadline_,
+                              .own_address = view_.members->Find(context_.self)->address()};
   for (const auto& [rank, part] : ranks) {
     const bool here = context_.IsSelf(part->holder());
     complete.ranks.push_back(
@@ -436,11 +439,7 @@ void Push::Decide(absl::Status outcome) {
     context_.versions.Send(outcome.ok() ? &Versions::MarkCommitted : &Versions::DropPart, id_);
     state_ = State::kOver;
   }
-  if (!outcome.ok()) {
-    LogWarning("%s did not commit: %s", Subject(), outcome.message());
-  } else if (claim_.rank == 0) {
-    LogInfo("committed %s", DescribeVersion(spec_.model, attempt_->version()));
-  }
+  LogOutcome();
   FinishIfOver();
 }
 
@@ -484,6 +483,50 @@ std::string Push::Subject() const {
   const std::string what =
       version ? DescribeVersion(spec_.model, *version) : "model " + Quote(spec_.model.model);
   return claim_.world_size == 1 ? what : absl::StrCat("rank ", claim_.rank, " of ", what);
+}
+
+std::string Push::SubjectForLog() const {
+  const std::string what = attempt_
+                               ? DescribeForLog(spec_.model, attempt_->run(), attempt_->version())
+                               : DescribeForLog(spec_.model);
+  return absl::StrCat("the push of ",
+                      claim_.world_size == 1 ? "" : absl::StrCat("rank ", claim_.rank, " of "),
+                      what, " by ", client_);
+}
+
+void Push::LogNewLife(const wire::Model& before) const {
+  const wire::Life& life = ruling_.life;
+  if (FindLife(before, life.id()) != nullptr) return;
+  const bool is_new_run = !IsCurrentRun(before, life.run());
+  // `rdmactl push` and its like begin a life for every version, and the commit says enough.
+  if (!life.publisher() || (is_new_run && !before.runs().empty())) {
+    LogInfo("%s, of uid %d, has %s %s of %s", client_, life.uid(),
+            is_new_run ? "started" : "taken up", DescribeRun(life.run()),
+            DescribeForLog(spec_.model));
+  }
+  const Lives lives(view_);
+  for (const wire::Life& old : before.lives()) {
+    const bool is_fenced = is_new_run || std::ranges::count(ruling_.replaced, old.id()) > 0;
+    if (!is_fenced || old.fenced() || lives.TrainersOf(old).empty()) continue;
+    LogWarning("%s has fenced the trainer of %s of %s: %s", client_, DescribeRun(old.run()),
+               DescribeForLog(spec_.model), lives.DescribeOwner(old));
+  }
+}
+
+void Push::LogOutcome() const {
+  if (!outcome_->ok())
+    return LogWarning("%s did not commit: %s", SubjectForLog(), outcome_->message());
+  if (claim_.rank != 0) return;
+  const wire::Version* version =
+      FindVersion(*view_.record, attempt_->version(), attempt_->run()).value_or(nullptr);
+  // Later commits may have retired it in the very change that told of it.
+  const std::string size = version == nullptr ? ""
+                                              : absl::StrCat(version->tensors(), " tensors, ",
+                                                             FormatBytes(version->bytes()), ", ");
+  LogInfo("committed %s: %s%d rank%s, %s after %s began to push it",
+          DescribeForLog(spec_.model, attempt_->run(), attempt_->version()), size,
+          claim_.world_size, claim_.world_size == 1 ? "" : "s", FormatSeconds(Now() - started_),
+          client_);
 }
 
 std::string Push::ExplainWait() const {

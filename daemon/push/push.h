@@ -99,6 +99,9 @@ class Push final : public Activity {
 
   void Lap(Phase phase);
   std::string Subject() const;
+  std::string SubjectForLog() const;
+  void LogNewLife(const wire::Model& before) const;
+  void LogOutcome() const;
   std::string ExplainWait() const;
   v1::WaitCommitResponse DescribeOutcome() const;
 

@@ -163,9 +163,9 @@ void Versions::Evict(const ModelKey& key, VersionId id) {
     for (const PartRef& part : parts) parts_.erase(part->id);
   }
   if (!model.retiring.insert(id).second) return;
-  LogInfo("evicting %s to make room", DescribeVersion(key, version->number()));
+  LogInfo("evicting %s to make room", DescribeForLog(key, version->run(), version->number()));
   const Catalog::Change retire = [id](wire::Model& changed) {
-    Retire(changed, id);
+    rdmad::Evict(changed, id);
     return absl::OkStatus();
   };
   context_.catalog.Send(&Catalog::Update, key, retire, Now() + kSessionLifetime,
@@ -176,6 +176,7 @@ void Versions::Evict(const ModelKey& key, VersionId id) {
 
 std::vector<PartRef> Versions::PartsHere(const wire::Version& version) const {
   std::vector<PartRef> parts;
+  if (IsOnlyInStore(version)) return parts;
   for (const wire::Version::Part& listed : version.parts()) {
     const auto part = parts_.find(listed.id());
     if (part != parts_.end()) parts.push_back(part->second);

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "daemon/listing.h"
+#include "daemon/log.h"
 #include "daemon/store/documents.h"
 
 namespace rdmad {
@@ -12,6 +13,7 @@ Description::Description(const NodeContext& context, const VersionQuery& query,
     : Activity(context.scheduler.mailbox()),
       context_(context),
       subject_(query.Describe()),
+      log_subject_(query.DescribeForLog()),
       done_(std::move(done)),
       search_(context, query, IfOk<FoundVersion>([this](FoundVersion found) {
                 found_ = std::move(found);
@@ -26,38 +28,21 @@ Description::Description(const NodeContext& context, const VersionQuery& query,
 
 void Description::ListContents() {
   *response_.mutable_info() = Summarise(found_.model, found_.version, *found_.members);
+  response_.set_metadata(found_.version.metadata());
   response_.mutable_passed_over()->Add(found_.passed_over.begin(), found_.passed_over.end());
   Offload(
       Work::kCompute, [manifest = found_.manifest] { return manifest->ListContents(); },
       IfOk<DocumentRef>([this](const DocumentRef& contents) {
         response_.set_contents(contents->id);
-        context_.documents.Send(&Documents::Add, contents,
-                                IfOk<DocumentRef>([this](const DocumentRef&) { FetchMetadata(); }));
+        context_.documents.Send(
+            &Documents::Add, contents,
+            IfOk<DocumentRef>([this](const DocumentRef&) { done_(response_); }));
       }));
 }
 
-void Description::FetchMetadata() {
-  response_.set_metadata(found_.version.metadata());
-  if (response_.metadata().empty()) return done_(response_);
-  AskForMetadata(found_.MetadataPeer(context_));
-}
-
-void Description::AskForMetadata(const Peer& peer) {
-  const auto on_answer = [this, peer](const absl::StatusOr<DocumentRef>& got) {
-    if (got.ok()) return done_(response_);
-    const Peer relay = found_.RelayPeer(context_);
-    if (!relay.is_local() && relay != peer) return AskForMetadata(relay);
-    const wire::Process& holder = found_.HolderOf(0);
-    OnError(
-        found_.members->Find(holder) == nullptr
-            ? found_.Lost(holder)
-            : WithContext(got.status(), "getting its metadata from node " + Quote(holder.node())));
-  };
-  context_.documents.Send(&Documents::Get, response_.metadata(), peer,
-                          Then<DocumentRef>(on_answer));
-}
-
 void Description::OnError(const absl::Status& error) {
+  // That is the first step of every pull that makes its own tensors.
+  if (done_.pending()) LogWarning("a client could not get %s: %s", log_subject_, error.message());
   done_(WithContext(error, "cannot get " + subject_));
 }
 

@@ -16,12 +16,11 @@ class Description final : public Activity {
 
  private:
   void ListContents();
-  void FetchMetadata();
-  void AskForMetadata(const Peer& peer);
   void OnError(const absl::Status& error) override;
 
   const NodeContext& context_;
   const std::string subject_;
+  const std::string log_subject_;
   Reply<v1::DescribeResponse> done_;
   VersionSearch search_;
   FoundVersion found_;

@@ -287,7 +287,7 @@ void Fetch::ListFallbacks(const absl::StatusOr<ModelView>& view) {
   }
   std::erase_if(*fallbacks_, [this](const Source& source) { return context_.IsSelf(source.node); });
   if (!context_.config.store.empty() &&
-      (holder_is_stopping_ || members.Find(spec_.holder) == nullptr)) {
+      (found.version.durable() || holder_is_stopping_ || members.Find(spec_.holder) == nullptr)) {
     fallbacks_->push_back({Source::Kind::kStore, spec_.holder});
   }
   Continue();

@@ -6,6 +6,7 @@
 
 #include "common/text.h"
 #include "daemon/catalog/roster.h"
+#include "daemon/log.h"
 #include "daemon/planner/piece_list.h"
 #include "daemon/planner/planner.h"
 #include "daemon/store/documents.h"
@@ -255,6 +256,8 @@ void Stage::Fail(const absl::Status& error) {
   context_.monitor.Send(&Monitor::OnEnded, Ending::kPullFailed);
   if (try_.plan != nullptr) stopwatch_.Lap(sync_, Phase::kTransfer, MeasureProgress().done_bytes());
   const std::string subject = try_.found ? try_.found->Describe() : query_.Describe();
+  LogWarning("%s could not pull %s: %s", reader_.client,
+             try_.found ? try_.found->DescribeForLog() : query_.DescribeForLog(), error.message());
   SetFailure(WithContext(error, "cannot pull " + subject), *result_.emplace().mutable_failure());
   found_at_.reset();
   ForgetCallbacks();

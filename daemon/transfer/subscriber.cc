@@ -140,7 +140,7 @@ const Subscriber::Held* Subscriber::Offer() const {
 // This node knows its own better than the catalog does, even if a departure never got through.
 bool Subscriber::IsGone(const wire::Group::Member& member) const {
   if (member.node().node() == context_.self.node()) return !live_.contains(member.subscription());
-  return view_.members->IsGone(member.node());
+  return view_.members->HasLeft(member.node());
 }
 
 const wire::Group::Member* Subscriber::FindGone() const {
@@ -152,7 +152,7 @@ const wire::Group::Member* Subscriber::FindGone() const {
 // ---- Following the records
 
 void Subscriber::Watch() {
-  context_.catalog.Send(&Catalog::Read, spec_.key,
+  context_.catalog.Send(&Catalog::Inquire, spec_.key,
                         Then<ModelView>(std::bind_front(&Subscriber::OnView, this)));
 }
 
@@ -162,8 +162,14 @@ void Subscriber::OnView(absl::StatusOr<ModelView> view) {
     return;
   }
   view_ = *std::move(view);
-  context_.catalog.Send(&Catalog::NextChange, spec_.key, view_.serial,
-                        Then<ModelView>(std::bind_front(&Subscriber::OnView, this)));
+  informed_ = informed_ || view_.confirmed;
+  // One that is merely settling says so when it has settled.
+  if (informed_ || (view_.catalog.ok() && !view_.members->settled)) {
+    context_.catalog.Send(&Catalog::NextChange, spec_.key, view_.serial,
+                          Then<ModelView>(std::bind_front(&Subscriber::OnView, this)));
+  } else {
+    watch_timer_ = After(kFirstPause, [this] { Watch(); });
+  }
   Review();
 }
 
@@ -208,7 +214,7 @@ Subscriber::Change Subscriber::NeededChange() {
   const wire::Group& record = group();
   const wire::Group::Member* self = FindMember(record, id_);
   if (self == nullptr) return JoinChange();
-  if (view_.awaits_ranks) return nullptr;
+  if (view_.awaits_ranks || !informed_) return nullptr;
   if (self->owed() && Offer() == nullptr) return Infallible(MarkTaken, id_, record.chosen().id());
 
   // A rank that seems gone keeps its place and what it is owed, since it may only be cut off.
@@ -321,7 +327,7 @@ void Subscriber::OnStageFailed(uint64_t round, const absl::Status& error) {
 std::string Subscriber::ExplainWait() const {
   if (!failure_.ok()) return std::string(failure_.message());
   if (view_.members == nullptr) return "the catalog has not answered";
-  if (!view_.catalog.ok()) return std::string(view_.catalog.message());
+  if (!view_.catalog.ok() || !informed_) return ExplainDoubt(view_);
   if (const wire::Group::Member* gone = FindGone()) {
     return absl::StrCat("rank ", gone->rank(), ", on node ", Quote(gone->node().node()),
                         ", has died or is cut off; start it again");

@@ -97,7 +97,8 @@ class Subscriber final : public Activity {
   Reply<void> joined_;
   LongPoll<v1::NextUpdateResponse> waiter_;
 
-  ModelView view_;  // It has no members until the catalog first answers.
+  ModelView view_;         // It has no members until the catalog first answers.
+  bool informed_ = false;  // A view has been confirmed, so it will not start on a stale version.
   absl::StatusOr<VersionChoice> newest_ = VersionChoice();  // In that view, as of the last Review.
   std::string told_warning_;
   wire::Group own_record_;

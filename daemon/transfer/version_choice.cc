@@ -27,6 +27,11 @@ absl::StatusOr<VersionChoice> FindNewest(const wire::Model& record, const Versio
     }
     choice.passed_over.push_back(version.number());
   }
+  if (choice.version == nullptr || !IsCurrentRun(record, run)) return choice;
+  for (const wire::Model::Unreadable& stored : record.unreadable()) {
+    if (stored.number() > choice.version->number()) choice.passed_over.push_back(stored.number());
+  }
+  std::ranges::sort(choice.passed_over, std::greater());
   return choice;
 }
 
@@ -82,6 +87,11 @@ std::string VersionQuery::Describe() const {
   return version ? DescribeVersion(model, *version) : "model " + Quote(model.model);
 }
 
+std::string VersionQuery::DescribeForLog() const {
+  return absl::StrCat(version ? absl::StrCat("version ", *version) : "the newest version", " of ",
+                      rdmad::DescribeForLog(model));
+}
+
 absl::StatusOr<VersionChoice> ChooseVersion(const ModelView& view, const VersionQuery& query) {
   const wire::Model& record = view.model();
   const Lives lives(view);
@@ -90,7 +100,7 @@ absl::StatusOr<VersionChoice> ChooseVersion(const ModelView& view, const Version
 
   // A reader that names its run has said which job it belongs to.
   const bool is_guided = !query.run && !query.id;
-  if (!choice.ok() && is_guided && HasTrainerGone(record, lives)) {
+  if (absl::IsNotFound(choice.status()) && is_guided && HasTrainerGone(record, lives)) {
     return AwaitNextRun(
         view, *record.runs().rbegin(),
         absl::StrCat("version ", *query.version, " is retired and its trainer has gone"));

@@ -36,6 +36,7 @@ struct VersionQuery {
   }
   bool wants_newest() const { return !version && !id; }
   std::string Describe() const;  // "version 7 of model 'policy'", or "model 'policy'".
+  std::string DescribeForLog() const;
 };
 
 struct VersionChoice {

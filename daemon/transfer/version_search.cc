@@ -13,13 +13,16 @@
 #include "daemon/disk/archive.h"
 #include "daemon/log.h"
 #include "daemon/planner/planner.h"
+#include "daemon/store/documents.h"
 #include "transports/finding.h"
 
 namespace rdmad {
 namespace {
 
-constexpr int kMaxManifestFailures = 5;
+constexpr int kMaxDocumentFailures = 5;
+constexpr absl::Duration kObituaryPatience = absl::Seconds(15);  // Above kSessionLifetime.
 constexpr absl::Duration kSearchRetryInterval = absl::Milliseconds(200);
+constexpr absl::Duration kInquiryInterval = absl::Milliseconds(500);
 
 constexpr absl::string_view kLostPayload = "rdmad/lost";
 
@@ -78,6 +81,9 @@ absl::Status FoundVersion::Lost(const wire::Process& holder) const {
     return MarkLost({in_store.code(), absl::StrCat("only the store has it, and ",
                                                    Finding::Of(in_store).ToString())});
   }
+  if (IsOnlyInStore(version)) {
+    return MarkLost(Unavailable("only the store has it, and this node does not see it there"));
+  }
   return MarkLost(
       Unavailable("node %s, which held it, has died, restarted or left; push a new version",
                   Quote(holder.node())));
@@ -98,7 +104,7 @@ absl::Status VersionSearch::TimedOut() const {
 }
 
 void VersionSearch::Look() {
-  context_.catalog.Send(&Catalog::Read, query_.model,
+  context_.catalog.Send(query_.id ? &Catalog::Read : &Catalog::Inquire, query_.model,
                         Then<ModelView>([this](const auto& view) { OnView(view); }));
 }
 
@@ -108,6 +114,11 @@ void VersionSearch::OnView(const absl::StatusOr<ModelView>& view) {
 }
 
 void VersionSearch::Examine(const ModelView& view) {
+  if (query_.wants_newest() && !view.confirmed) {  // CURRENT
+    return WaitForChange(
+        view, absl::StrCat("cannot tell which version is the newest, as ", ExplainDoubt(view),
+                           ". A version that is asked for by its number can still be pulled"));
+  }
   absl::StatusOr<VersionChoice> choice = ChooseVersion(view, query_);
   if (!choice.ok()) return done_(choice.status());
   if (!choice->warning.empty()) {
@@ -122,10 +133,19 @@ void VersionSearch::Examine(const ModelView& view) {
                                    ? ExplainAbsence(*view.record, query_.version, query_.run)
                                    : view.catalog.message());
   }
-  for (const wire::Process& holder : version->holders()) {
-    if (!view.members->settled && view.members->Find(holder) == nullptr) {
-      return WaitForChange(view, absl::StrCat("node ", Quote(holder.node()), " has not rejoined"));
-    }
+  const auto missing = std::ranges::find_if(version->holders(), [&](const wire::Process& holder) {
+    return view.members->Find(holder) == nullptr && !context_.IsSelf(holder);
+  });
+  const bool is_whole = missing == version->holders().end();
+  if (!is_whole && !version->addresses().empty() &&
+      std::exchange(sought_, IdOf(*version)) != IdOf(*version)) {
+    waiting_for_ = absl::StrCat("node ", Quote(missing->node()), " has not answered");
+    return context_.catalog.Send(&Catalog::Seek, query_.model, *version,
+                                 Then<void>([this](const absl::Status&) { Look(); }));
+  }
+  const bool is_stored = version->durable() && !context_.config.store.empty();
+  if (!is_whole && !view.members->settled && !is_stored) {
+    return WaitForChange(view, absl::StrCat("node ", Quote(missing->node()), " has not rejoined"));
   }
   FoundVersion found = {.model = query_.model,
                         .version = *version,
@@ -133,15 +153,16 @@ void VersionSearch::Examine(const ModelView& view) {
                         .passed_over = std::move(choice->passed_over),
                         .takes_part = choice->takes_part,
                         .has_fallback = HasFallback(context_, view, query_, *version)};
-  if (!found.passed_over.empty() && manifest_failures_ == 0) {
-    LogWarning("passing over version %s for %s: %s", absl::StrJoin(found.passed_over, " and "),
-               found.Describe(), query_.why_lost.message());
+  if (!found.passed_over.empty() && failures_ == 0) {
+    LogWarning(
+        "passing over version %s for %s: %s", absl::StrJoin(found.passed_over, " and "),
+        found.DescribeForLog(),
+        query_.why_lost.ok() ? "the store's copy cannot be read" : query_.why_lost.message());
   }
   found.relays = ListRelays(view, IdOf(found.version));
   OrderRelays(found.relays, /*plan=*/0, runtime());
-  const auto is_gone = std::bind_front(&Members::IsGone, view.members.get());
-  if (std::ranges::none_of(found.version.holders(), is_gone)) return GetManifest(std::move(found));
-  TryStore(std::move(found));
+  const bool needs_store = !is_whole || (is_stored && failures_ > 0);
+  needs_store ? TryStore(std::move(found)) : GetManifest(std::move(found));
 }
 
 void VersionSearch::TryStore(FoundVersion found) {
@@ -156,6 +177,11 @@ void VersionSearch::TryStore(FoundVersion found) {
 
 void VersionSearch::WaitForChange(const ModelView& view, absl::string_view why) {
   waiting_for_ = std::string(why);
+  sought_.reset();
+  if (!view.catalog.ok()) {  // Then only peers can tell of a change, and only when they are asked.
+    pause_ = After(kInquiryInterval, [this] { Look(); });
+    return;
+  }
   context_.catalog.Send(&Catalog::NextChange, query_.model, view.serial,
                         Then<ModelView>([this](const auto& next) { OnView(next); }));
 }
@@ -173,36 +199,68 @@ void VersionSearch::GetManifest(FoundVersion found) {
   }
   std::vector<LayoutSource> sources = ListLayoutSources(context_, found.version, *found.members);
   for (LayoutSource& source : sources) {
-    // A holder may have died without the catalog knowing yet.
-    const bool try_relay = manifest_failures_ % 2 == 1 && !found.relays.empty();
-    if (source.peer.is_local() || try_relay) source.peer = found.RelayPeer(context_);
+    if (source.peer.is_local() || PrefersRelay(found)) source.peer = found.RelayPeer(context_);
   }
 
   const std::string whom = asked.empty() ? "this node" : "node " + ListSome(asked);
   waiting_for_ = absl::StrCat(whom, " has not delivered its layout");
   auto on_manifest = [this, found = std::move(found), lost,
                       whom](absl::StatusOr<ManifestRef> manifest) mutable {
-    if (manifest.ok()) {
-      found.manifest = *std::move(manifest);
-      const bool is_lost = !lost.ok() && query_.wants_whole && found.has_fallback && HasGap(found);
-      return is_lost ? PassOver(found.version, lost) : done_(std::move(found));
+    if (!manifest.ok()) {
+      return OnFailure(found, lost,
+                       WithContext(manifest.status(), "cannot get its layout from " + whom));
     }
-    const bool give_up = ++manifest_failures_ > kMaxManifestFailures;
-    if (!lost.ok() && (give_up || found.relays.empty())) return PassOver(found.version, lost);
-    if (give_up) {
-      return done_(
-          Unavailable("cannot get its layout from %s: %s", whom, manifest.status().message()));
-    }
-    pause_ = After(kSearchRetryInterval, [this] { Look(); });
+    found.manifest = *std::move(manifest);
+    const bool is_lost = !lost.ok() && query_.wants_whole && found.has_fallback && HasGap(found);
+    is_lost ? PassOver(found.version, lost) : GetMetadata(std::move(found));
   };
   context_.planner.Send(&Planner::GetManifest, std::move(sources),
                         Then<ManifestRef>(std::move(on_manifest)));
 }
 
+void VersionSearch::GetMetadata(FoundVersion found) {
+  if (!query_.wants_whole || found.version.metadata().empty()) return done_(std::move(found));
+  const wire::Process& holder = found.HolderOf(0);
+  const std::string whom = "node " + Quote(holder.node());
+  const absl::Status lost =
+      found.members->Find(holder) == nullptr ? found.Lost(holder) : absl::OkStatus();
+  const Peer peer = PrefersRelay(found) ? found.RelayPeer(context_) : found.MetadataPeer(context_);
+  const std::string id = found.version.metadata();
+  waiting_for_ = absl::StrCat(whom, " has not delivered its metadata");
+  auto on_metadata = [this, found = std::move(found), lost,
+                      whom](absl::StatusOr<DocumentRef> metadata) mutable {
+    if (!metadata.ok()) {
+      return OnFailure(found, lost,
+                       WithContext(metadata.status(), "cannot get its metadata from " + whom));
+    }
+    found.documents.push_back(*std::move(metadata));
+    done_(std::move(found));
+  };
+  context_.documents.Send(&Documents::Get, id, peer, Then<DocumentRef>(std::move(on_metadata)));
+}
+
+// A holder may have died without the catalog knowing yet.
+bool VersionSearch::PrefersRelay(const FoundVersion& found) const {
+  return failures_ % 2 == 1 && !found.relays.empty();
+}
+
+void VersionSearch::OnFailure(const FoundVersion& found, const absl::Status& lost,
+                              const absl::Status& error) {
+  if (failures_++ == 0) first_failure_ = Now();
+  const bool give_up = failures_ > kMaxDocumentFailures;
+  if (!lost.ok() && (give_up || found.relays.empty())) return PassOver(found.version, lost);
+  // If the catalog then finds the holder dead, an older version will do.
+  const bool awaits_obituary = found.has_fallback && absl::IsUnavailable(error) &&
+                               Now() < first_failure_ + kObituaryPatience;
+  if (give_up && !awaits_obituary) return done_(Unavailable("%s", error.message()));
+  waiting_for_ = std::string(error.message());
+  pause_ = After(kSearchRetryInterval, [this] { Look(); });
+}
+
 void VersionSearch::PassOver(const wire::Version& version, const absl::Status& lost) {
   if (!query_.wants_newest()) return done_(lost);
   query_.PassOver(version, lost);
-  manifest_failures_ = 0;
+  failures_ = 0;
   Look();
 }
 

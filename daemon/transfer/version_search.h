@@ -20,7 +20,8 @@ struct FoundVersion {
   MembersRef members;
   ManifestRef manifest;
 
-  // Looked into only if a holder is gone. If OK, the documents are those from the store.
+  // Looked into only if a holder is gone, or does not answer. If OK, the documents are those from
+  // the store.
   absl::Status in_store = absl::NotFoundError("");
   std::vector<DocumentRef> documents;
   std::vector<Relay> relays;  // In random order.
@@ -31,6 +32,9 @@ struct FoundVersion {
   bool has_fallback = false;  // An older version will do, and may outlast this one's holders.
 
   std::string Describe() const { return DescribeVersion(model, version.number()); }
+  std::string DescribeForLog() const {
+    return rdmad::DescribeForLog(model, version.run(), version.number());
+  }
   const wire::Process& HolderOf(int rank) const { return rdmad::HolderOf(version, rank); }
 
   // Daemons that should have its documents, and its metadata.
@@ -46,7 +50,8 @@ absl::Status MarkLost(absl::Status error);
 bool IsLost(const absl::Status& error);
 
 // Waits, for as long as it lives, until the version that a query means is committed, and gets its
-// manifest. A version that can never come is an error at once.
+// manifest, and its metadata if the whole is wanted. A version that can never come is an error at
+// once.
 class VersionSearch final : public Activity {
  public:
   // `on_warning` is called when it starts to wait for the next run. It must not destroy this.
@@ -64,6 +69,10 @@ class VersionSearch final : public Activity {
   void WaitForChange(const ModelView& view, absl::string_view why);
   void TryStore(FoundVersion found);
   void GetManifest(FoundVersion found);
+  void GetMetadata(FoundVersion found);
+  bool PrefersRelay(const FoundVersion& found) const;
+  // `lost` is the error for a holder that is gone, if one is.
+  void OnFailure(const FoundVersion& found, const absl::Status& lost, const absl::Status& error);
   void PassOver(const wire::Version& version, const absl::Status& lost);
 
   const NodeContext& context_;
@@ -72,7 +81,9 @@ class VersionSearch final : public Activity {
   const std::function<void()> on_warning_;
   std::string warning_;
   std::string waiting_for_ = "the catalog has not answered";
-  int manifest_failures_ = 0;
+  int failures_ = 0;  // To get the documents of the version at hand.
+  absl::Time first_failure_;
+  std::optional<VersionId> sought_;  // The version whose missing holders were last called.
   Timer pause_;
 };
 

@@ -96,6 +96,7 @@ class RetentionTest : public testing::Test {
     version.set_keep(2);
     version.set_sequence(entries.size() + 1);
     version.add_parts()->set_id(version.sequence());
+    version.add_holders()->set_incarnation(1);
     return entries.emplace_back(
         Entry{absl::StrCat(run, number), true, number, IdOf(version), false, stored});
   }
@@ -171,6 +172,62 @@ TEST_F(RetentionTest, RemovingTheModelTakesAllButALaterReleases) {
   Add("a", 4);
   Restore(entries, record);
   EXPECT_THAT(record.versions(), ElementsAre(testing::Property(&wire::Version::number, 4)));
+}
+
+class DurabilityTest : public testing::Test {
+ protected:
+  DurabilityTest() {
+    life.set_id(1);
+    EXPECT_TRUE(Succeeds(BeginLife(record, life, {})));
+  }
+
+  wire::Version CommitNext() {
+    const wire::Attempt attempt = NextAttempt(record, life, std::nullopt);
+    wire::Version version;
+    version.set_number(attempt.version());
+    version.set_life(life.id());
+    version.set_keep(1);
+    version.add_parts()->set_id(attempt.version());
+    version.add_holders()->set_incarnation(1);
+    Commit(record, attempt, version, /*persistent=*/true);
+    return *record.versions().rbegin();
+  }
+
+  std::vector<std::string> Listed() const {
+    std::vector<std::string> listed;
+    for (const wire::Version& version : record.versions()) {
+      listed.push_back(
+          absl::StrCat(version.number(), IsOnlyInStore(version) ? " in the store" : ""));
+    }
+    return listed;
+  }
+
+  wire::Life life;
+  wire::Model record;
+};
+
+TEST_F(DurabilityTest, TheNewestDurableVersionIsListedHoweverFarTheDiskLags) {
+  const std::vector versions = {CommitNext(), CommitNext(), CommitNext()};
+  EXPECT_THAT(Listed(), ElementsAre("3"));
+  MarkDurable(record, versions[0]);
+  EXPECT_THAT(Listed(), ElementsAre("1 in the store", "3"));
+  MarkDurable(record, versions[1]);
+  MarkDurable(record, versions[0]);  // From a slower node.
+  EXPECT_THAT(Listed(), ElementsAre("2 in the store", "3"));
+  MarkDurable(record, versions[2]);
+  EXPECT_THAT(Listed(), ElementsAre("3"));
+  CommitNext();
+  EXPECT_THAT(Listed(), ElementsAre("3 in the store", "4"));
+}
+
+TEST_F(DurabilityTest, WhatWasRemovedIsNotListedAgain) {
+  const wire::Version first = CommitNext();
+  RemoveVersion(record, IdOf(first));
+  MarkDurable(record, first);
+  const wire::Version second = CommitNext();
+  Reset(record, /*now_micros=*/0);
+  MarkDurable(record, second);
+  EXPECT_THAT(Listed(), ElementsAre());
 }
 
 TEST_F(RetentionTest, ACatalogThatKnowsTheModelIsNotOverruled) {

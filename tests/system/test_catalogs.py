@@ -1,52 +1,13 @@
 """One suite for both catalogs, with real daemons."""
 
-import signal
 import time
 
 import pytest
 
-from tests.system.etcd import Etcd
+from tests.system.catalogs import join, versions
 from tests.system.helpers import Tap, eventually, fails, pulled, waits_for
 
 LEASE_SECONDS = 10
-
-
-class BuiltIn:
-    """A daemon that only hosts the catalog, with the controls of an `Etcd`."""
-
-    def __init__(self, cluster):
-        self._host = cluster.node("catalog")
-        self.url = self._host.address
-        self.kill = self._host.kill
-        self.restart = self.wipe = self._host.restart
-
-    def stop(self):
-        self._host.process.send_signal(signal.SIGSTOP)
-
-    def resume(self):
-        self._host.process.send_signal(signal.SIGCONT)
-
-
-@pytest.fixture(params=["built-in", "etcd"])
-def catalog(request, cluster):
-    if request.param == "built-in":
-        yield BuiltIn(cluster)
-    else:
-        with Etcd() as etcd:
-            yield etcd
-
-
-def join(cluster, url, *names, flags=()):
-    """Starts nodes side by side, and waits for them all."""
-    common = ["--listen=127.0.0.1:0", "--transports=tcp", "--join", url, *flags]
-    nodes = [cluster.launch(name, *common) for name in names]
-    for node in nodes:
-        node.wait_ready()
-    return nodes
-
-
-def versions(daemon):
-    return [entry["version"] for entry in daemon.ctl("ls")["versions"]]
 
 
 def peers(daemon):

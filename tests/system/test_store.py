@@ -10,16 +10,13 @@ from pathlib import Path
 
 import pytest
 
+from tests.system.catalogs import versions
 from tests.system.helpers import Tap, eventually, fails, pulled, run
+from tests.system.stores import entries, push, stalling_disk, step
 from tools import weights
-from tools.cluster import BIN, finish
+from tools.cluster import finish
 
 FORMAT_1 = Path(__file__).with_name("store_format_1")
-
-
-@pytest.fixture
-def store(cluster):
-    return cluster.folder / "store"
 
 
 @pytest.fixture
@@ -46,34 +43,8 @@ def small_disk(cluster):
 
 
 @pytest.fixture
-def stalling(cluster, store):
-    """A persisting daemon, and a file that holds up its writes for as long as it exists."""
-    marker = cluster.folder / "stall"
-    variables = {
-        "LD_PRELOAD": str(BIN / "libstalled_disk.so"),
-        "STALL_WHILE": str(marker),
-        "ASAN_OPTIONS": "verify_asan_link_order=0",
-    }
-    yield cluster.alone("solo", "--store", store, "--persist", **variables), marker
-    marker.unlink(missing_ok=True)
-
-
-def step(version, hidden=64):
-    return weights.random_transformer(layers=2, hidden=hidden, seed=version)
-
-
-def push(daemon, version, *flags, hidden=64):
-    path = weights.save(daemon.socket.with_name("step.safetensors"), step(version, hidden))
-    return daemon.ctl("push", "policy", path, "--version", version, *flags)
-
-
-def entries(store):
-    """The model's folders, less their IDs."""
-    return sorted(path.name[:-17] for path in (store / "default/default/policy").iterdir())
-
-
-def versions(daemon):
-    return [info["version"] for info in daemon.ctl("ls")["versions"]]
+def stalling(cluster, persist, stall):
+    return cluster.alone("solo", *persist, **stalling_disk(stall)), stall
 
 
 def bytes_read(daemon):
@@ -239,7 +210,7 @@ def test_what_is_removed_while_it_waits_for_the_disk_does_not_come_back(stalling
     trainer.publish(1)
     marker.touch()
     trainer.do("push 2 30", "push 3 30")
-    eventually(lambda: versions(daemon) == [2, 3])
+    eventually(lambda: versions(daemon) == [1, 2, 3])
     removal = daemon.start_ctl("rm", "policy")
     eventually(lambda: versions(daemon) == [])
     marker.unlink()

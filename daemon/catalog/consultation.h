@@ -1,0 +1,26 @@
+#pragma once
+
+// How a node that cannot hear the catalog finds out whether it knows a model's newest version.
+
+#include <cstdint>
+#include <vector>
+
+#include "daemon/actor/actor.h"
+#include "daemon/catalog/view.h"
+#include "daemon/node_context.h"
+
+namespace rdmad {
+
+struct Hearing {
+  std::vector<wire::Testimony> testimonies;
+
+  // OK if one of them is confirmed, or if the catalog is down for all who could have committed.
+  absl::Status doubt;
+};
+
+// Asks the nodes that hold the newest version in `view` or have a trainer, and a few others.
+// `catalog_host` is the incarnation of the daemon that hosts the catalog, if one does.
+void ConsultPeers(const NodeContext& context, const Activity& owner, const ModelView& view,
+                  uint64_t catalog_host, Reply<Hearing> reply);
+
+}  // namespace rdmad

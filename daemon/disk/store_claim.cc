@@ -1,0 +1,128 @@
+#include "daemon/disk/store_claim.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "common/text.h"
+#include "common/units.h"
+#include "daemon/log.h"
+#include "transports/finding.h"
+
+namespace rdmad {
+namespace {
+
+constexpr absl::Duration kRenewalInterval = absl::Seconds(2);
+
+// Well short of kClaimLifetime, after which others take a claim for dead.
+constexpr absl::Duration kClaimValidity = absl::Seconds(10);
+
+// Two clusters that keep asking at the same moment would both keep giving way.
+constexpr uint64_t kLongestAskPauseMillis = 500;
+
+absl::Status Unchecked() { return Unavailable("checking that no other cluster uses the store"); }
+
+}  // namespace
+
+StoreClaim::StoreClaim(const NodeContext& context, std::function<void()> on_change)
+    : Activity(context.archive.mailbox()),
+      context_(context),
+      on_change_(std::move(on_change)),
+      why_not_(Unchecked()) {}
+
+void StoreClaim::OnMembersChanged(const MembersRef& members) {
+  const MembersRef before = std::exchange(members_, members);
+  if (context_.config.store.empty()) return;
+  if (owner_ && members->Find(*owner_) != nullptr) owner_.reset();
+  if (before->settled != members->settled) Step();
+}
+
+StoreClaim::State StoreClaim::state() const {
+  return state_ == State::kOurs && Now() > valid_until_ ? State::kUnknown : state_;
+}
+
+disk::Claimant StoreClaim::Self() const {
+  return {context_.self, members_->settled ? members_->catalog : 0};
+}
+
+void StoreClaim::Step() {
+  if (stepping_) return;
+  next_step_ = After(kRenewalInterval, [this] { Step(); });
+  if (state() == State::kOurs && file_ != nullptr) return Renew();
+  if (members_->settled && !owner_) Ask();
+}
+
+void StoreClaim::Renew() {
+  stepping_ = true;
+  Offload(
+      Work::kStore, [file = file_, self = Self()] { return file->Hold(self); },
+      Then<void>([this, began = Now()](const absl::Status& held) {
+        if (held.ok() && Now() <= valid_until_) {
+          valid_until_ = began + kClaimValidity;
+          return Become(State::kOurs, Unchecked(), kRenewalInterval);
+        }
+        Become(State::kUnknown, Unchecked(), absl::ZeroDuration());
+      }));
+}
+
+void StoreClaim::Ask() {
+  stepping_ = true;
+  const auto is_ours = [members = members_](const disk::Claimant& other) {
+    return other.catalog == members->catalog || members->Find(other.process) != nullptr;
+  };
+  auto claim = [lapsed = std::move(file_), folder = context_.config.store, self = Self(),
+                is_ours]() mutable {
+    lapsed.reset();
+    return disk::Claim(folder, self, is_ours);
+  };
+  Offload(Work::kStore, std::move(claim),
+          Then<disk::ClaimResult>(std::bind_front(&StoreClaim::OnAsked, this, Now())));
+}
+
+void StoreClaim::OnAsked(absl::Time began, absl::StatusOr<disk::ClaimResult> result) {
+  const absl::Duration pause =
+      absl::Milliseconds(1 + (runtime().Random() % kLongestAskPauseMillis));
+  if (!result.ok()) {
+    return Become(State::kUnknown,
+                  WithContext(Finding::Of(result.status()).ToError(), "cannot claim the store"),
+                  absl::IsNotFound(result.status()) ? pause : kRenewalInterval);
+  }
+  const auto earlier = std::exchange(rivals_touched_, {});
+  if (result->rivals.empty()) {
+    file_ = std::move(result->file);
+    valid_until_ = began + kClaimValidity;
+    return Become(State::kOurs, Unchecked(), kRenewalInterval);
+  }
+  for (const auto& [rival, holds, touched] : result->rivals) {
+    if (!holds || members_->Find(rival.process) != nullptr) continue;
+    rivals_touched_[rival.process.incarnation()] = touched;
+    const auto last = earlier.find(rival.process.incarnation());
+    if (last == earlier.end() || last->second == touched) continue;
+    // One that is cut off may be of this cluster after all.
+    if (rival.catalog != 0) owner_ = rival.process;
+    return Become(
+        State::kTaken,
+        Diagnose(Problem::kStoreTaken,
+                 FailedPrecondition("'%s' is in use by node %s, which is not in this cluster",
+                                    Printable(context_.config.store), Quote(rival.process.node()))),
+        kRenewalInterval);
+  }
+  if (state_ == State::kTaken) return Become(state_, why_not_, kRenewalInterval);
+  Become(State::kUnknown,
+         Unavailable("waiting up to %s to see whether node %s, which is not in this cluster, still "
+                     "uses the store",
+                     FormatSeconds(disk::kClaimLifetime),
+                     Quote(result->rivals.front().claimant.process.node())),
+         pause);
+}
+
+void StoreClaim::Become(State state, absl::Status why_not, absl::Duration next_step) {
+  if (std::exchange(state_, state) != state && state == State::kTaken) {
+    LogError("%s", Finding::Of(why_not).ToString());
+  }
+  why_not_ = std::move(why_not);
+  stepping_ = false;
+  next_step_ = After(next_step, [this] { Step(); });
+  on_change_();
+}
+
+}  // namespace rdmad

@@ -1,10 +1,14 @@
 """Real daemons on this machine, talking to each other over loopback."""
 
+import contextlib
 import json
 import os
+import re
 import signal
+import socket
 import subprocess
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +46,22 @@ def finish(process: "subprocess.Popen[str]") -> Any:
     return json.loads(output)
 
 
+@contextlib.contextmanager
+def reserved_port() -> Iterator[int]:
+    """A TCP port, on every address, that the kernel gives to nobody else until the block ends.
+
+    It is bound, and never listened on. So it refuses connections, until a server binds it too
+    with SO_REUSEADDR, as servers do. That server may stop and start any number of times.
+    """
+    dual_stack = socket.has_dualstack_ipv6()
+    with socket.socket(socket.AF_INET6 if dual_stack else socket.AF_INET) as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if dual_stack:
+            holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        holder.bind(("", 0))
+        yield holder.getsockname()[1]
+
+
 class Daemon:
     def __init__(self, folder: Path, name: str, flags: list[str], **variables: str) -> None:
         self.name = name
@@ -72,8 +92,6 @@ class Daemon:
     def relaunch(self) -> None:
         """Kills the daemon if it still runs, and starts another in its place."""
         self.kill()
-        if self.address:
-            self.flags = [*self.flags, "--listen", self.address]
         self.process = self._spawn()
 
     def kill(self) -> None:
@@ -113,6 +131,7 @@ class Cluster:
         self._folder = tempfile.TemporaryDirectory(prefix="rdmad-", dir="/tmp")
         self.folder = Path(self._folder.name)
         self.daemons: list[Daemon] = []
+        self._ports = contextlib.ExitStack()
 
     def __enter__(self) -> "Cluster":
         return self
@@ -120,11 +139,24 @@ class Cluster:
     def __exit__(self, *_: object) -> None:
         for daemon in self.daemons:
             daemon.stop()
+        self._ports.close()
         self._folder.cleanup()
 
+    def reserve_port(self) -> int:
+        """A `reserved_port` for as long as the cluster lasts."""
+        return self._ports.enter_context(reserved_port())
+
     def launch(self, name: str, *flags: Argument, **variables: str) -> Daemon:
-        """Starts a daemon with exactly these flags, and does not wait for it."""
-        self.daemons.append(Daemon(self.folder, name, [str(flag) for flag in flags], **variables))
+        """Starts a daemon with these flags, and does not wait for it.
+
+        Port 0 in --listen becomes a reserved one, so that the daemon keeps it across restarts.
+        """
+        words = [str(flag) for flag in flags]
+        for index, word in enumerate(words):
+            is_listen = word.startswith("--listen=") or words[index - 1 : index] == ["--listen"]
+            if is_listen:
+                words[index] = re.sub(":0$", lambda _: f":{self.reserve_port()}", word)
+        self.daemons.append(Daemon(self.folder, name, words, **variables))
         return self.daemons[-1]
 
     def alone(self, name: str, *flags: Argument, **variables: str) -> Daemon:

@@ -7,7 +7,6 @@ import subprocess
 
 import pytest
 
-from tests.system.helpers import free_port
 from tools.cluster import ROOT
 
 DEPLOY = ROOT / "deploy"
@@ -36,7 +35,7 @@ def get(address, path, method="GET"):
 
 def watched(cluster, name, *flags, **variables):
     """A node that serves its metrics."""
-    address = f"127.0.0.1:{free_port()}"
+    address = f"127.0.0.1:{cluster.reserve_port()}"
     daemon = cluster.node(name, "--metrics", address, *flags, **variables)
     daemon.metrics = address
     return daemon

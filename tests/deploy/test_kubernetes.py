@@ -9,7 +9,7 @@ import yaml
 
 from tests.deploy.helpers import DEPLOY, get, tool
 from tests.system.etcd import Etcd
-from tests.system.helpers import eventually, free_port, pulled
+from tests.system.helpers import eventually, pulled
 from tools.cluster import finish, start
 
 CHART = DEPLOY / "helm/rdmad"
@@ -79,8 +79,9 @@ def succeeds(address, path):
     return False
 
 
-def free_ports():
-    return [f"--set=ports.{name}={free_port()}" for name in ("control", "metrics", "data")]
+def reserve_ports(cluster):
+    names = ("control", "metrics", "data")
+    return [f"--set=ports.{name}={cluster.reserve_port()}" for name in names]
 
 
 def sync_between_two_pods(kubelet, daemon_set, model, model_file):
@@ -94,7 +95,7 @@ def sync_between_two_pods(kubelet, daemon_set, model, model_file):
 @pytest.mark.parametrize("values", VALUES, ids=lambda path: path.stem)
 def test_each_values_file_lints_and_its_pods_sync(helm, render, cluster, model, model_file, values):
     helm("lint", "--strict", CHART, "--values", values)
-    objects = render("--values", values, *free_ports())
+    objects = render("--values", values, *reserve_ports(cluster))
     kubelet = Kubelet(cluster)
     service = objects["Service"]
     labels = objects["Deployment"]["spec"]["template"]["metadata"]["labels"]
@@ -110,7 +111,7 @@ def test_with_etcd_there_is_no_catalog_pod(render, cluster, model, model_file):
             f"--set=etcd.endpoints={{{etcd.members[0].address}}},etcd.prefix=/team/",
             "--set=podMonitor.enabled=true,podMonitor.labels.release=ours",
             "--set=settings.insecure=true,settings.keep=3,gpus.enabled=false,memory=1500M",
-            *free_ports(),
+            *reserve_ports(cluster),
         )
         assert set(objects) == {"DaemonSet", "PodMonitor"}
         assert objects["PodMonitor"]["metadata"]["labels"] == {"release": "ours"}

@@ -7,7 +7,7 @@ import yaml
 
 from tests.deploy.helpers import DEPLOY, get, series, tool, total, watched
 from tests.hardware.lab import big_model, isolated_rails
-from tests.system.helpers import Tap, eventually, fails, free_port, run
+from tests.system.helpers import Tap, eventually, fails, run
 from tools import weights
 from tools.cluster import ROOT
 
@@ -48,8 +48,8 @@ def test_a_sync_is_counted(nodes, puppet, model_file, tmp_path):
     assert total(reader, "fallbacks_total", to="tcp", cause=cause) == 1  # LOUD
 
 
-def test_each_rail_has_its_own_bytes(lab):
-    address = f"127.0.0.1:{free_port()}"
+def test_each_rail_has_its_own_bytes(cluster, lab):
+    address = f"127.0.0.1:{cluster.reserve_port()}"
     trainer = lab.node("trainer", isolated_rails(1, 2))
     reader = lab.node("reader", isolated_rails(2, 2), "--metrics", address)
     reader.metrics = address
@@ -130,7 +130,7 @@ def test_users_text_stays_text(cluster, model_file, promtool):
 
 
 def test_a_node_that_cannot_join_is_healthy_and_not_ready(cluster):
-    address, catalog = (f"127.0.0.1:{free_port()}" for _ in range(2))
+    address, catalog = (f"127.0.0.1:{cluster.reserve_port()}" for _ in range(2))
     flags = ["--listen=127.0.0.1:0", "--join", catalog, "--metrics", address]
     early = cluster.launch("early", *flags)
     with fails("cannot join"):
@@ -144,10 +144,10 @@ def test_a_node_that_cannot_join_is_healthy_and_not_ready(cluster):
 
 def test_the_port_may_be_on_ipv6(cluster):
     try:
-        with socket.create_server(("::1", 0), family=socket.AF_INET6) as server:
-            address = f"[::1]:{server.getsockname()[1]}"
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
     except OSError:
         pytest.skip("loopback has no IPv6")
+    address = f"[::1]:{cluster.reserve_port()}"
     cluster.alone("solo", "--metrics", address)
     assert get(address, "/readyz") == (200, "ok\n")
 

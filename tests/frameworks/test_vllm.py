@@ -15,8 +15,8 @@ from safetensors.torch import load_file, save_file
 import rdmad
 from tests.python.fp8_reference import quantised
 from tests.python.helpers import same
-from tests.system.helpers import eventually, free_port
-from tools.cluster import clean_environment
+from tests.system.helpers import eventually
+from tools.cluster import clean_environment, reserved_port
 
 PYTHON = os.environ.get("RDMAD_TEST_VLLM")
 PROMPTS = ["The capital of France is", "def add(a, b):", "Once upon a time"]
@@ -42,7 +42,8 @@ def environment(daemon):
 
 class Server:
     def __init__(self, daemon, folder, *flags):
-        self.port = free_port()
+        self._reservation = contextlib.ExitStack()
+        self.port = self._reservation.enter_context(reserved_port())
         self.log = daemon.socket.parent / f"vllm-{self.port}.log"
         command = [
             *[PYTHON, "-m", "vllm.entrypoints.cli.main", "serve", folder],
@@ -66,6 +67,7 @@ class Server:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
+        self._reservation.close()
         print(self.log.read_text())
 
     def _is_up(self):

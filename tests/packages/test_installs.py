@@ -10,9 +10,8 @@ import zipfile
 
 import pytest
 
-from tests.system.helpers import free_port
 from tools import weights
-from tools.cluster import ROOT
+from tools.cluster import ROOT, reserved_port
 
 pytestmark = pytest.mark.timeout(2400)
 
@@ -45,8 +44,8 @@ class User:
 
     @contextlib.contextmanager
     def two_daemons(self):
-        catalog = f"127.0.0.1:{free_port()}"
         with contextlib.ExitStack() as stack:
+            catalog = f"127.0.0.1:{stack.enter_context(reserved_port())}"
             for name, listen in (("a", catalog), ("b", "127.0.0.1:0")):
                 flags = ["--node-name", name, "--socket", name, "--listen", listen]
                 daemon = subprocess.Popen(["rdmad", *flags, "--join", catalog], **self.options)

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.system.helpers import eventually, free_port
-from tools.cluster import ROOT
+from tests.system.helpers import eventually
+from tools.cluster import ROOT, reserved_port
 
 PROGRAM = Path(os.environ.get("RDMAD_TEST_ETCD", ROOT / ".cache/etcd/usr/bin/etcd"))
 
@@ -65,12 +65,10 @@ class Etcd:
         self._scheme = "https" if tls else "http"
         if tls:
             self._flags += [f"--cert-file={tls / 'tls.crt'}", f"--key-file={tls / 'tls.key'}"]
-        ports = set()
-        while len(ports) < 3 * size:
-            ports.add(free_port())
+        self._ports = contextlib.ExitStack()
+        ports = [self._ports.enter_context(reserved_port()) for _ in range(3 * size)]
         self.members = [
-            Member(Path(self._folder.name), f"m{i}", [ports.pop() for _ in range(3)])
-            for i in range(size)
+            Member(Path(self._folder.name), f"m{i}", ports[i::size]) for i in range(size)
         ]
         self.url = "etcd://" + ",".join(member.address for member in self.members)
 
@@ -86,6 +84,7 @@ class Etcd:
     def __exit__(self, *_):
         for index in range(len(self.members)):
             self.kill(index)
+        self._ports.close()
         self._folder.cleanup()
 
     def kill(self, index=0):

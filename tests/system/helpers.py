@@ -63,11 +63,6 @@ def logs(daemon, phrase, times=1):
     eventually(lambda: daemon.log.read_text().count(phrase) >= times, 15)
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
 class Puppet:
     """A process that uses the C++ client. tests/support/puppet.cc lists its commands."""
 
@@ -125,7 +120,7 @@ class Tap:
     """A node whose peers reach it only through a relay that can hold up or damage its weights."""
 
     def __init__(self, cluster, name, *flags):
-        control_port, data_port = free_port(), free_port()
+        control_port, data_port = cluster.reserve_port(), cluster.reserve_port()
         self.flips_left = 0
         self.flipped = 0
         self.pause_after = float("inf")

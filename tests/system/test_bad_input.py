@@ -9,19 +9,20 @@ import struct
 
 import pytest
 
-from tests.system.helpers import fails, free_port, pulled, run
+from tests.system.helpers import fails, pulled, run
 from tools import weights
 from tools.cluster import Cluster
 from tools.weights import frame
 
 HELD = weights.random_transformer(layers=1, hidden=64, seed=1)
-DATA_PORT = free_port()
 
 
 @pytest.fixture(scope="module")
 def nodes():
     with Cluster() as cluster:
-        holder = cluster.node("holder", "--host-memory=1MiB", "--data-port", DATA_PORT)
+        data_port = cluster.reserve_port()
+        holder = cluster.node("holder", "--host-memory=1MiB", "--data-port", data_port)
+        holder.data_port = data_port
         holder.ctl("push", "policy", weights.save(cluster.folder / "held.safetensors", HELD))
         yield holder, cluster.node("peer")
         assert [daemon.stop() for daemon in cluster.daemons] == [0, 0]
@@ -215,7 +216,7 @@ def test_a_second_daemon_on_the_same_socket_or_ports(holder, tmp_path):
     for flags, phrase in [
         (["--socket", holder.socket], "another rdmad is already running"),
         ([*other, "--listen", holder.address], "--listen"),
-        ([*other, "--listen=127.0.0.1:0", "--data-port", DATA_PORT], "--data-port"),
+        ([*other, "--listen=127.0.0.1:0", "--data-port", holder.data_port], "--data-port"),
         (["--socket", holder.log], "is not a socket"),
     ]:
         status, _, errors = run("rdmad", *flags)
@@ -229,7 +230,7 @@ def test_garbage_on_every_port(holder, nodes):
         (socket.AF_UNIX, socket.SOCK_STREAM, str(holder.socket)),
         (socket.AF_UNIX, socket.SOCK_SEQPACKET, f"{holder.socket}.fd"),
         (socket.AF_INET, socket.SOCK_STREAM, (host, int(port))),
-        (socket.AF_INET, socket.SOCK_STREAM, (host, DATA_PORT)),
+        (socket.AF_INET, socket.SOCK_STREAM, (host, holder.data_port)),
     ]
     dice = random.Random(0)
     openings = [b"", b"GET / HTTP/1.1\r\n\r\n", b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"\0rdmadv1"]
@@ -248,6 +249,6 @@ def test_garbage_on_every_port(holder, nodes):
 
 
 def test_the_data_port_serves_nothing_without_a_key(holder):
-    with socket.create_connection(("127.0.0.1", DATA_PORT), timeout=10) as connection:
+    with socket.create_connection(("127.0.0.1", holder.data_port), timeout=10) as connection:
         connection.sendall(b"\0rdmadv1" + struct.pack("<QQQ", 0, 0, 4096) + b"not a request" * 3)
         assert connection.recv(4096) == b"\0refused"

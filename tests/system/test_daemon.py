@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.system.helpers import eventually, fails, free_port, pulled, run
+from tests.system.helpers import eventually, fails, pulled, run
 from tools import chart
 from tools.cluster import ROOT, finish, start
 
@@ -146,7 +146,7 @@ def test_the_chart_shows_the_figures_in_the_docs():
 
 
 def test_nodes_may_start_in_any_order_with_one_join_flag(cluster, model, model_file):
-    catalog = f"localhost:{free_port()}"
+    catalog = f"localhost:{cluster.reserve_port()}"
     early = cluster.launch("early", "--listen=127.0.0.1:0", "--join", catalog)
     with fails("cannot join the catalog", catalog):
         early.ctl("status", "--wait=2")

@@ -55,7 +55,7 @@ absl::StatusOr<std::shared_ptr<Connection>> ClientState::LiveConnection(absl::Du
     absl::StatusOr<std::shared_ptr<Connection>> fresh = Connection::Open(options_.socket);
     if (fresh.ok()) return connection_ = *std::move(fresh);
     lock.unlock();
-    if (MonotonicNow() >= give_up) return fresh;
+    if (MonotonicNow() >= give_up || absl::IsResourceExhausted(fresh.status())) return fresh;
     absl::SleepFor(kInterruptionInterval);
     RDMAD_RETURN_IF_ERROR(CheckNotInterrupted());
   }

@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <utility>
 
 #include "common/clock.h"
@@ -42,6 +43,22 @@ absl::StatusOr<std::shared_ptr<Connection>> ConnectBoth(const std::string& path)
   return MakeSharedForThisProcess<Connection>(std::move(descriptors), std::move(rpc));
 }
 
+absl::Status ExplainFailureToConnect(const std::string& path, const absl::Status& cause) {
+  const absl::Status error = WithContext(cause, "cannot reach rdmad at " + Quote(path));
+  if (absl::IsPermissionDenied(cause)) {
+    return WithAdvice(error,
+                      "This user needs write permission on that socket and the .fd beside it");
+  }
+  if (absl::IsResourceExhausted(cause)) {
+    return WithAdvice(error, "Close some of this process's files, or raise its limit (ulimit -n)");
+  }
+  if (cause == ErrnoError(EAGAIN, "connect")) {
+    return WithAdvice(
+        error, "Its queue of connections is full; check whether it is stopped or overloaded");
+  }
+  return Unavailable("%s. Start the daemon, or name its socket with RDMAD_SOCKET", error.message());
+}
+
 v1::ReleaseRequest MakeRelease(uint64_t session, uint64_t stage,
                                std::optional<Connection::Install> install) {
   v1::ReleaseRequest request;
@@ -70,19 +87,28 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(const std::string& 
   InitialiseLazyGlobals();
   RDMAD_RETURN_IF_ERROR(CheckSocketPath(socket_path));
   absl::StatusOr<std::shared_ptr<Connection>> connection = ConnectBoth(socket_path);
-  const absl::StatusOr<uint64_t> session =
-      connection.ok() ? (*connection)->mapper_.ReadGreeting() : connection.status();
-  if (session.ok()) {
-    (*connection)->session_ = *session;
-    return connection;
+  if (!connection.ok()) return ExplainFailureToConnect(socket_path, connection.status());
+  const absl::StatusOr<uint64_t> session = (*connection)->mapper_.ReadGreeting();
+  if (absl::IsResourceExhausted(session.status())) {
+    return WithContext(session.status(), "rdmad at " + Quote(socket_path) + " refused this client");
   }
-  const absl::Status error =
-      WithContext(session.status(), "cannot reach rdmad at " + Quote(socket_path));
-  if (absl::IsPermissionDenied(error)) {
-    return WithAdvice(error,
-                      "This user needs write permission on that socket and the .fd beside it");
+  if (!session.ok()) return ExplainFailureToConnect(socket_path, session.status());
+  (*connection)->session_ = *session;
+  return connection;
+}
+
+absl::StatusOr<v1::GetStatusResponse> AskForStatus(const std::string& socket_path) {
+  const absl::StatusOr<std::shared_ptr<Connection>> connection = Connection::Open(socket_path);
+  if (connection.ok()) return (*connection)->Call<v1::GetStatusResponse>(v1::GetStatusRequest());
+  if (!absl::IsResourceExhausted(connection.status())) return connection.status();
+  absl::StatusOr<UniqueFd> socket = ConnectTo(socket_path, SOCK_STREAM);
+  if (!socket.ok()) return connection.status();
+  RpcChannel channel(*std::move(socket));
+  v1::GetStatusResponse status;
+  if (!channel.Call(v1::GetStatusRequest(), status, kAnswerGrace, /*interruptible=*/false).ok()) {
+    return connection.status();
   }
-  return Unavailable("%s. Start the daemon, or name its socket with RDMAD_SOCKET", error.message());
+  return status;
 }
 
 Connection::Connection(UniqueFd descriptor_socket, UniqueFd rpc_socket)

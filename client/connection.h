@@ -39,6 +39,7 @@ class Connection : public ProcessBound {
     NameList unread;  // Taken out of it.
   };
 
+  // RESOURCE_EXHAUSTED names a limit, on clients or on file descriptors, that is in the way.
   static absl::StatusOr<std::shared_ptr<Connection>> Open(const std::string& socket_path);
 
   Connection(UniqueFd descriptor_socket, UniqueFd rpc_socket);
@@ -96,6 +97,10 @@ class Connection : public ProcessBound {
   std::mutex plan_mutex_;
   std::map<std::string, Plan> plans_;
 };
+
+// A daemon that refuses another session is asked without one. If it has no descriptor left even
+// for that, the error is its refusal.
+absl::StatusOr<v1::GetStatusResponse> AskForStatus(const std::string& socket_path);
 
 // Runs `attempt(upload_again)`, and once more if the daemon had forgotten a document.
 template <typename Attempt>

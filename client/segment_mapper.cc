@@ -46,6 +46,7 @@ absl::StatusOr<uint64_t> SegmentMapper::ReadGreeting() {
   RDMAD_ASSIGN_OR_RETURN(const DescriptorMessage message, Receive(socket_.get()));
   v1::Greeting greeting;
   if (!greeting.ParseFromString(message.payload)) return Internal("what answered is not rdmad");
+  if (!greeting.refusal().empty()) return ResourceExhausted("%s", greeting.refusal());
   return greeting.session();
 }
 

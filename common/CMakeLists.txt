@@ -2,6 +2,7 @@ rdmad_library(rdmad_common
   SOURCES
     check.cc descriptor_message.cc host_port.cc mapping.cc names.cc poller.cc random.cc status.cc
     text.cc thread_pool.cc unique_fd.cc units.cc unix_socket.cc version.cc
+    descriptors.cc listener.cc socket_owner.cc
   DEPS
     absl::any_invocable absl::flat_hash_map absl::function_ref absl::status absl::statusor
     absl::str_format absl::strings absl::time Threads::Threads ${CMAKE_DL_LIBS})

@@ -77,6 +77,7 @@ rdmad_library(rdmad_config
 rdmad_program(rdmad
   SOURCES
     daemon.cc lifetime.cc main.cc
+    edge/capacity.cc edge/control_port.cc edge/peer_channel.cc
     edge/grpc_etcd.cc edge/grpc_network.cc edge/grpc_security.cc edge/grpc_server.cc
     edge/metrics_server.cc edge/service_manager.cc edge/session_server.cc edge/socket_claim.cc
     edge/tls_folder.cc monitor/prometheus.cc

@@ -11,6 +11,8 @@
 #include "daemon/config/transports.h"
 #include "daemon/disk/folder.h"
 #include "daemon/edge/ask_actor.h"
+#include "daemon/edge/capacity.h"
+#include "daemon/edge/control_port.h"
 #include "daemon/edge/grpc_etcd.h"
 #include "daemon/edge/grpc_network.h"
 #include "daemon/edge/session_server.h"
@@ -110,7 +112,7 @@ absl::Status Daemon::OpenNetworks(const Options& options) {
   if (!options.etcd_tls_dir.empty()) {
     RDMAD_ASSIGN_OR_RETURN(etcd_tls_, TlsFolder::Open(options.etcd_tls_dir, TlsFolder::Use::kEtcd));
   }
-  network_ = NewGrpcNetwork(peer_tls_.get());
+  network_ = NewGrpcNetwork(peer_tls_.get(), options.CallsOnlyOwnUser());
   if (options.etcd) etcd_ = NewGrpcEtcdClient(etcd_tls_.get());
   return absl::OkStatus();
 }
@@ -129,6 +131,7 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(
                        .rate_limit = options.rate_limit,
                        .delta = options.delta,
                        .keep = options.keep,
+                       .max_spare_segments = MaxSpareSegments(),
                        .persist = options.persist,
                        .clock_offset = absl::Now() - daemon->runtime_.Now()};
   // A doctor's daemon only tests the store, and must not claim it.
@@ -138,14 +141,15 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(
 
   RDMAD_RETURN_IF_ERROR(daemon->OpenNetworks(options));
   RDMAD_ASSIGN_OR_RETURN(daemon->claim_, SocketClaim::Make(options.socket));
+  ControlPort control_port;
   Advertisement advertised;
   if (options.listen) {
-    RDMAD_ASSIGN_OR_RETURN(daemon->peer_server_,
-                           GrpcServer::ForPeers(*options.listen, daemon->peer_tls_.get()));
-    RDMAD_ASSIGN_OR_RETURN(advertised, Advertise(options, daemon->peer_server_->port()));
+    RDMAD_ASSIGN_OR_RETURN(control_port, ControlPort::Open(options));
+    RDMAD_ASSIGN_OR_RETURN(daemon->peer_server_, GrpcServer::ForPeers(daemon->peer_tls_.get()));
+    RDMAD_ASSIGN_OR_RETURN(advertised, Advertise(options, control_port.number));
     config.address = advertised.address;
   }
-  RDMAD_ASSIGN_OR_RETURN(daemon->client_server_, GrpcServer::ForClients(options.socket));
+  RDMAD_ASSIGN_OR_RETURN(daemon->client_server_, GrpcServer::ForClients());
   if (options.socket_mode) RDMAD_RETURN_IF_ERROR(daemon->claim_->SetMode(*options.socket_mode));
   LogInfo("rdmad %s: node %s, socket %s, %s, memory budget %s", ReleaseVersion(),
           Quote(config.name), Quote(options.socket),
@@ -160,13 +164,14 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(
                                ChooseStore(options, daemon->etcd_.get()), advertised.finder);
   });
   const NodeContext& context = *daemon->context_;
-  if (options.listen) daemon->peer_server_->Start(context);
-  daemon->client_server_->Start(context);
-  RDMAD_ASSIGN_OR_RETURN(daemon->session_server_,
-                         StartSessionServer(daemon->claim_->descriptor_listener(), context));
+  RDMAD_ASSIGN_OR_RETURN(daemon->listeners_, Poller::Start("rdmad-listen"));
+  Poller& listeners = *daemon->listeners_;
+  if (options.listen) daemon->peer_server_->Start(context, control_port.listeners, listeners);
+  daemon->client_server_->Start(context, {daemon->claim_->rpc_listener()}, listeners);
+  ServeSessions(daemon->claim_->descriptor_listener(), context, listeners);
   if (options.metrics) {
     RDMAD_ASSIGN_OR_RETURN(daemon->metrics_server_,
-                           MetricsServer::Start(*options.metrics, context));
+                           MetricsServer::Start(*options.metrics, context, listeners));
   }
   return daemon;
 }
@@ -180,8 +185,8 @@ void Daemon::Drain() const { context_->node.Send(&Node::Drain); }
 // First nothing more can reach the actors, then they go, then what they used. Sessions close only
 // after that: until then a client may take its loans to be valid.
 Daemon::~Daemon() {
+  if (listeners_ != nullptr) listeners_->Stop();
   metrics_server_.reset();
-  if (session_server_ != nullptr) session_server_->Stop();
   client_server_.reset();
   peer_server_.reset();
   runtime_.RunAndWait([this] { node_.reset(); });

@@ -47,7 +47,7 @@ class Daemon {
   std::unique_ptr<Node> node_;
   std::unique_ptr<GrpcServer> peer_server_;
   std::unique_ptr<GrpcServer> client_server_;
-  std::unique_ptr<Poller> session_server_;
+  std::unique_ptr<Poller> listeners_;  // All but the data port's, and clients' sessions.
   std::unique_ptr<MetricsServer> metrics_server_;
 };
 

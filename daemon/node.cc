@@ -108,7 +108,10 @@ void Node::GetStatus(Reply<StatusReport> reply) {
   own.set_node(context_.config.name);
   own.set_release(ReleaseVersion());
   ReportChildren(supervisor_, own);
-  auto merge = [own, draining = draining_, &monitor = context_.monitor, reply = std::move(reply)](
+  // A shortage is the likely cause of whatever the actors wait for.
+  const std::string overriding_cause =
+      draining_ ? "it is stopping, once the transfers under way have ended" : shortage_;
+  auto merge = [own, overriding_cause, &monitor = context_.monitor, reply = std::move(reply)](
                    const absl::StatusOr<std::vector<StatusReport>>& reports) mutable {
     if (!reports.ok()) return reply(reports.status());
     uint64_t pool_bytes = 0;
@@ -117,7 +120,7 @@ void Node::GetStatus(Reply<StatusReport> reply) {
       pool_bytes += report.memory().pool_bytes();
     }
     own.mutable_memory()->set_pool_bytes(pool_bytes);
-    if (draining) own.set_waiting_for("it is stopping, once the transfers under way have ended");
+    if (!overriding_cause.empty()) own.set_waiting_for(overriding_cause);
     own.set_ready(own.waiting_for().empty());
     monitor.Send(&Monitor::Complete, std::move(own), std::move(reply));
   };

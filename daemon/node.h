@@ -2,6 +2,8 @@
 
 #include <functional>
 #include <memory>
+#include <string>
+#include <utility>
 
 #include "daemon/catalog/key_value_store.h"
 #include "daemon/fabric/fabric.h"
@@ -31,6 +33,9 @@ class Node final : public Actor {
   // From now on it takes no new push, pull or reader. Its status lists those that are left.
   void Drain();
 
+  // Why it cannot take another client, which makes it not ready. Empty if it can.
+  void SetShortage(std::string why) { shortage_ = std::move(why); }
+
  private:
   template <typename A, typename... Args>
   void Start(const ActorRef<A>& address, OnFailure policy, const Args&... args);
@@ -38,6 +43,7 @@ class Node final : public Actor {
   const NodeContext& context_;
   Supervisor supervisor_;
   bool draining_ = false;
+  std::string shortage_;
 };
 
 // Tell every actor that keeps state for clients. Thread-safe.

@@ -53,6 +53,7 @@ struct NodeConfig {
   double rate_limit = 0;  // Bytes a second, for each direction. Zero for none.
   DeltaMode delta = DeltaMode::kAuto;
   int keep = 2;
+  size_t max_spare_segments = SIZE_MAX;  // In host memory, where each holds a descriptor.
   std::string store;  // This cluster's folder in the store. Empty if there is none.
   bool persist = false;
   std::string removal_log;      // A file that outlasts this process. Empty for none.

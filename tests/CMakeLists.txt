@@ -16,7 +16,7 @@ rdmad_library(rdmad_sim
   SOURCES sim/sim_client.cc sim/sim_cluster.cc sim/sim_network.cc sim/sim_runtime.cc sim/sim_transport.cc
   DEPS rdmad_node rdmad_test_weights)
 
-rdmad_test(common_test SOURCES common/common_test.cc DEPS rdmad_common)
+rdmad_test(common_test SOURCES common/common_test.cc common/socket_owner_test.cc DEPS rdmad_common)
 rdmad_test(kernels_test
   SOURCES
     kernels/cast_test.cc kernels/checksum_test.cc kernels/copy_test.cc kernels/delta_test.cc

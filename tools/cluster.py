@@ -8,7 +8,7 @@ import signal
 import socket
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -63,11 +63,21 @@ def reserved_port() -> Iterator[int]:
 
 
 class Daemon:
-    def __init__(self, folder: Path, name: str, flags: list[str], **variables: str) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        name: str,
+        flags: list[str],
+        launcher: Sequence[str] = (),
+        **variables: str,
+    ) -> None:
         self.name = name
         self.socket = folder / f"{name}.sock"
         self.log = folder / f"{name}.log"
         self.flags = flags
+        self.launcher = (
+            launcher  # A command, such as prlimit, that runs the daemon in its own place.
+        )
         self.variables = variables
         self.address = ""
         self.process = self._spawn()
@@ -77,7 +87,9 @@ class Daemon:
         command.append("--drain-seconds=0")  # Unless the flags say otherwise.
         with self.log.open("a") as log:
             environment = clean_environment(**self.variables)
-            return subprocess.Popen(command + self.flags, stderr=log, env=environment)
+            return subprocess.Popen(
+                [*self.launcher, *command, *self.flags], stderr=log, env=environment
+            )
 
     def wait_ready(self) -> None:
         try:
@@ -146,7 +158,9 @@ class Cluster:
         """A `reserved_port` for as long as the cluster lasts."""
         return self._ports.enter_context(reserved_port())
 
-    def launch(self, name: str, *flags: Argument, **variables: str) -> Daemon:
+    def launch(
+        self, name: str, *flags: Argument, launcher: Sequence[str] = (), **variables: str
+    ) -> Daemon:
         """Starts a daemon with these flags, and does not wait for it.
 
         Port 0 in --listen becomes a reserved one, so that the daemon keeps it across restarts.
@@ -156,7 +170,7 @@ class Cluster:
             is_listen = word.startswith("--listen=") or words[index - 1 : index] == ["--listen"]
             if is_listen:
                 words[index] = re.sub(":0$", lambda _: f":{self.reserve_port()}", word)
-        self.daemons.append(Daemon(self.folder, name, words, **variables))
+        self.daemons.append(Daemon(self.folder, name, words, launcher, **variables))
         return self.daemons[-1]
 
     def alone(self, name: str, *flags: Argument, **variables: str) -> Daemon:

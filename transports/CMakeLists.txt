@@ -10,5 +10,6 @@ rdmad_library(rdmad_transports
     verbs/cm_connector.cc verbs/cm_library.cc verbs/device.cc verbs/direct_connector.cc
     verbs/event_watcher.cc verbs/gid.cc verbs/library.cc verbs/port_description.cc
     verbs/queue_pair.cc verbs/read_queue.cc verbs/registration.cc verbs/verbs_transport.cc
+    tcp/own_user.cc
   DEPS rdmad_gpu absl::cord absl::flat_hash_map)
 target_include_directories(rdmad_transports SYSTEM PUBLIC ${RDMA_INCLUDE_DIRS})

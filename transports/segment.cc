@@ -11,11 +11,14 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "common/descriptors.h"
 #include "common/status.h"
 
 namespace rdmad {
 
 absl::StatusOr<SegmentRef> Segment::Create(uint64_t id, uint64_t size_bytes) {
+  // The daemon's own pools are few, and peers need them.
+  if (id != kUnlisted) RDMAD_RETURN_IF_ERROR(CheckDescriptorsFor(DescriptorUse::kSegment));
   UniqueFd fd(memfd_create("rdmad-segment", MFD_CLOEXEC | MFD_ALLOW_SEALING));
   if (!fd.valid()) return ErrnoError(errno, "memfd_create");
   if (ftruncate(fd.get(), static_cast<off_t>(size_bytes)) != 0) {

@@ -137,8 +137,7 @@ absl::StatusOr<Output> Trim(const Arguments& arguments) {
 absl::StatusOr<Output> ShowStatus(const Arguments& arguments) {
   const absl::Time deadline = MonotonicNow() + arguments.wait;
   while (true) {
-    const auto status =
-        Ask<v1::GetStatusResponse>(arguments, v1::GetStatusRequest(), absl::ZeroDuration());
+    const auto status = internal::AskForStatus(internal::ChooseSocket(arguments.connect.socket));
     if (!(status.ok() && status->ready()) && MonotonicNow() < deadline) {
       absl::SleepFor(kStatusInterval);
       continue;

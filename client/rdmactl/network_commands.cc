@@ -25,6 +25,8 @@ class Examiner {
     Examiner examiner;
     const auto running =
         internal::Connection::Open(internal::ChooseSocket(arguments.connect.socket));
+    if (absl::IsResourceExhausted(running.status()))
+      return running.status();  // It runs, and is full.
     if (running.ok()) {
       if (!arguments.config.empty()) Complain("note: a daemon runs, so --config is not read");
       examiner.connection_ = *running;

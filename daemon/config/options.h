@@ -51,6 +51,11 @@ struct Options {
   absl::Duration drain = absl::Seconds(30);
   std::optional<int> exit_with;
   bool for_doctor = false;
+
+  // Nothing else keeps the host's other users off a port on loopback.
+  bool AdmitsOnlyOwnUser() const { return listen && tls_dir.empty() && !insecure; }
+  // The doctor's daemon has no weights, and tests any peer that it is asked to.
+  bool CallsOnlyOwnUser() const { return AdmitsOnlyOwnUser() && !for_doctor; }
 };
 
 // Text to print instead of running, as for --help.

@@ -220,7 +220,7 @@ constexpr auto kSettings = std::to_array<Setting>({
      [](const std::string& v, Options& o) { return Set(o.tls_dir, ParseTlsFolder(v)); }},
     {"etcd-tls-dir", "DIR", "ca.crt, and optionally tls.crt and tls.key, for TLS to etcd",
      [](const std::string& v, Options& o) { return Set(o.etcd_tls_dir, ParseTlsFolder(v)); }},
-    {"insecure", nullptr, "Allow peers and etcd off loopback without TLS",
+    {"insecure", nullptr, "Without TLS, allow other users' and hosts' peers, and etcd off loopback",
      [](const std::string& v, Options& o) { return Set(o.insecure, ParseSwitch(v)); }},
     {"cluster", "ID", "Must be the same on every node",
      [](const std::string& v, Options& o) { return CheckName("cluster ID", o.cluster = v); }},

@@ -45,7 +45,13 @@ absl::StatusOr<std::vector<std::shared_ptr<Transport>>> MakeTransports(const Opt
   }
   if (allows("tcp") && options.listen) {  // A node that stands alone opens no TCP port.
     const HostPort data_port = {options.listen->host, options.data_port};
-    auto tcp = NewTcpTransport({data_port, options.tcp_streams, threads});
+    TcpOptions tcp_options = {data_port, options.tcp_streams, threads};
+    if (options.CallsOnlyOwnUser()) {
+      tcp_options.on_stranger = [](const absl::Status& why) {
+        LogWarning("refused a connection to the data port: %s", why.message());
+      };
+    }
+    auto tcp = NewTcpTransport(tcp_options);
     if (!tcp.ok()) {
       return WithAdvice(WithContext(tcp.status(), "cannot listen on " + data_port.ToString()),
                         "Choose another --data-port");

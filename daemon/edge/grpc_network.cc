@@ -1,31 +1,38 @@
 #include "daemon/edge/grpc_network.h"
 
+#include <algorithm>
 #include <map>
 #include <mutex>
 #include <set>
 #include <thread>
 #include <utility>
 
+#include "absl/time/clock.h"
 #include "common/answered.h"
+#include "common/descriptors.h"
 #include "common/host_port.h"
-#include "common/pem.h"
 #include "common/status.h"
 #include "common/thread_pool.h"
 #include "common/units.h"
 #include "daemon/edge/completion_loop.h"
 #include "daemon/edge/grpc_security.h"
-#include "daemon/wire/peer.grpc.pb.h"
+#include "daemon/edge/peer_channel.h"
+#include "transports/tcp/own_user.h"
 
 namespace rdmad {
 namespace {
 
-using Stub = wire::Peer::Stub;
+// They connect only within this host, which is at once unless the listener's queue is full.
+constexpr int kDialThreads = 4;
+constexpr absl::Duration kLongestDial = absl::Seconds(1);
 
 class GrpcNetwork final : public Network {
  public:
-  explicit GrpcNetwork(const TlsFolder* tls) : tls_(tls) {}
+  GrpcNetwork(const TlsFolder* tls, bool own_user_only)
+      : tls_(tls), own_user_only_(own_user_only) {}
 
   ~GrpcNetwork() override {
+    dialers_.Stop();
     {
       const std::scoped_lock lock(mutex_);
       for (Pending* call : pending_) call->context.TryCancel();
@@ -39,39 +46,86 @@ class GrpcNetwork final : public Network {
             Reply<wire::Response> reply) override {
     const absl::StatusOr<HostPort> peer = HostPort::Parse(address);
     if (!peer.ok()) return reply(Unavailable("%s", peer.status().message()));
-    auto owner = std::make_unique<Pending>();
-    Pending& call = *owner;
-    call.address = address;
-    call.timeout = timeout;
-    call.reply = std::move(reply);
-    call.context.set_deadline(absl::ToChronoTime(absl::Now() + timeout));
-    {
-      const std::scoped_lock lock(mutex_);
-      if (!thread_.joinable())
-        thread_ = StartThread("rdmad-peers", [this] { RunCompletions(queue_); });
-      std::shared_ptr<Stub>& stub = stubs_[address];
-      if (stub == nullptr) {
-        stub = wire::Peer::NewStub(OpenChannel(*peer, tls_, kDaemonDnsName, kMaxPeerMessageBytes));
-      }
-      call.stub = stub;
-      pending_.insert(&call);
-    }
-    // The reader lives in the call's arena, so letting go of it here frees nothing.
-    call.stub->AsyncCall(&call.context, request, &queue_)
-        ->Finish(&call.response, &call.status,
-                 NewTag([this, owner = std::move(owner)](bool) { Complete(*owner); }));
+    auto call = std::make_unique<Pending>();
+    call->address = address;
+    call->peer = *peer;
+    call->timeout = timeout;
+    call->reply = std::move(reply);
+    call->context.set_deadline(absl::ToChronoTime(absl::Now() + timeout));
+    call->channel = FindChannel(address);
+    if (call->channel != nullptr || !own_user_only_) return Send(std::move(call), request);
+    dialers_.Post([this, call = std::move(call), request = std::move(request)]() mutable {
+      call->channel = FindChannel(call->address);  // An earlier call may have made one.
+      Send(std::move(call), request);
+    });
   }
 
  private:
   struct Pending {
     std::string address;
+    HostPort peer;
     absl::Duration timeout;
     Reply<wire::Response> reply;
-    std::shared_ptr<Stub> stub;
+    std::shared_ptr<PeerChannel> channel;
     grpc::ClientContext context;
     wire::Response response;
     grpc::Status status;
   };
+
+  static absl::Status TimedOut(const Pending& call) {
+    return DeadlineExceeded("%s did not answer within %s", call.address,
+                            FormatSeconds(call.timeout));
+  }
+
+  // Null if there is none that can be used.
+  std::shared_ptr<PeerChannel> FindChannel(const std::string& address) {
+    const std::scoped_lock lock(mutex_);
+    const auto cached = channels_.find(address);
+    return cached != channels_.end() && cached->second->IsUsable() ? cached->second : nullptr;
+  }
+
+  // Blocks if `own_user_only_`.
+  absl::StatusOr<std::shared_ptr<PeerChannel>> NewChannel(const Pending& call) const {
+    // gRPC would blame the peer. And if this were its first socket, it would give up on IPv6.
+    if (const absl::Status room = CheckDescriptorsFor(DescriptorUse::kConnection); !room.ok()) {
+      return Unavailable("cannot call %s: %s", call.address, room.message());
+    }
+    if (!own_user_only_) return PeerChannel::ToAnyone(call.peer, tls_);
+    const absl::Duration left = absl::FromChrono(call.context.deadline()) - absl::Now();
+    if (left <= absl::ZeroDuration()) return TimedOut(call);
+    auto channel = PeerChannel::ToOwnUser(call.peer, std::min(left, kLongestDial));
+    const absl::Status& failure = channel.status();
+    if (failure.ok()) return channel;
+    if (absl::IsPermissionDenied(failure) || absl::IsFailedPrecondition(failure)) {
+      return Unavailable("will not call %s: %s", call.address, failure.message());
+    }
+    return Unavailable("no daemon answers at %s: %s", call.address, failure.message());
+  }
+
+  void Send(std::unique_ptr<Pending> owner, const wire::Request& request) {
+    Pending& call = *owner;
+    const bool is_new = call.channel == nullptr;
+    if (is_new) {
+      absl::StatusOr<std::shared_ptr<PeerChannel>> channel = NewChannel(call);
+      if (!channel.ok()) return call.reply(channel.status());
+      call.channel = *std::move(channel);
+    }
+    {
+      const std::scoped_lock lock(mutex_);
+      if (!thread_.joinable())
+        thread_ = StartThread("rdmad-peers", [this] { RunCompletions(queue_); });
+      if (is_new) {
+        std::erase_if(channels_, [](const auto& entry) { return !entry.second->IsUsable(); });
+        call.channel = channels_.try_emplace(call.address, call.channel).first->second;
+      }
+      pending_.insert(&call);
+    }
+    // The reader lives in the call's arena, so letting go of it here frees nothing.
+    call.channel->stub()
+        .AsyncCall(&call.context, request, &queue_)
+        ->Finish(&call.response, &call.status,
+                 NewTag([this, owner = std::move(owner)](bool) { Complete(*owner); }));
+  }
 
   void Complete(Pending& call) {
     const bool unanswered =
@@ -80,27 +134,40 @@ class GrpcNetwork final : public Network {
       const std::scoped_lock lock(mutex_);
       pending_.erase(&call);
       // A fresh channel connects at once. This one would back off, or wait on a dead connection.
-      const auto cached = stubs_.find(call.address);
-      if (unanswered && cached != stubs_.end() && cached->second == call.stub) stubs_.erase(cached);
+      const auto cached = channels_.find(call.address);
+      if (unanswered && cached != channels_.end() && cached->second == call.channel)
+        channels_.erase(cached);
     }
+    if (unanswered) return ExplainSilence(call);
+    call.channel->NoteAnswer();
     if (call.status.ok()) return call.reply(std::move(call.response));
-    if (!unanswered) {
-      return call.reply(absl::Status(static_cast<absl::StatusCode>(call.status.error_code()),
-                                     call.status.error_message()));
-    }
-    if (call.status.error_code() == grpc::DEADLINE_EXCEEDED) {
-      return call.reply(DeadlineExceeded("%s did not answer within %s", call.address,
-                                         FormatSeconds(call.timeout)));
-    }
-    call.reply(Unavailable("no daemon answers at %s: %s", call.address,
-                           ExplainConnectionError(call.status.error_message(), tls_, "--tls-dir")));
+    call.reply(absl::Status(static_cast<absl::StatusCode>(call.status.error_code()),
+                            call.status.error_message()));
+  }
+
+  void ExplainSilence(Pending& call) {
+    if (call.status.error_code() == grpc::DEADLINE_EXCEEDED) return call.reply(TimedOut(call));
+    std::string text = call.status.error_message();
+    if (call.channel->IsUnproved()) text.insert(0, "failed to connect: ");
+    absl::Status failure = Unavailable("no daemon answers at %s: %s", call.address,
+                                       ExplainConnectionError(text, tls_, "--tls-dir"));
+    if (own_user_only_ || !IsHangUp(text)) return call.reply(failure);
+    // Another user's daemon turns us away without a word.
+    dialers_.Post(
+        [peer = call.peer, failure = std::move(failure), reply = std::move(call.reply)]() mutable {
+          const absl::Status owner = tcp::CheckNoOtherUserListens(peer);
+          if (owner.ok()) return reply(failure);
+          reply(Unavailable("%s. Besides, %s", failure.message(), owner.message()));
+        });
   }
 
   const TlsFolder* const tls_;
+  const bool own_user_only_;
   grpc::CompletionQueue queue_;
   std::mutex mutex_;
-  std::map<std::string, std::shared_ptr<Stub>> stubs_;
+  std::map<std::string, std::shared_ptr<PeerChannel>> channels_;
   std::set<Pending*> pending_;
+  ThreadPool dialers_{"rdmad-dial", kDialThreads};
   // From the first call on. It polls the servers' connections too, and has to hand their calls
   // over.
   std::thread thread_;
@@ -108,8 +175,8 @@ class GrpcNetwork final : public Network {
 
 }  // namespace
 
-std::unique_ptr<Network> NewGrpcNetwork(const TlsFolder* tls) {
-  return std::make_unique<GrpcNetwork>(tls);
+std::unique_ptr<Network> NewGrpcNetwork(const TlsFolder* tls, bool own_user_only) {
+  return std::make_unique<GrpcNetwork>(tls, own_user_only);
 }
 
 }  // namespace rdmad

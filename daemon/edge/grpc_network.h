@@ -8,7 +8,8 @@
 namespace rdmad {
 
 // Calls other daemons over gRPC. Destroying it cancels the calls that are under way. `tls` is null
-// for plain text, or else must outlive the network.
-std::unique_ptr<Network> NewGrpcNetwork(const TlsFolder* tls);
+// for plain text, or else must outlive the network. With `own_user_only`, which is for plain text,
+// it calls only processes of this user on this host.
+std::unique_ptr<Network> NewGrpcNetwork(const TlsFolder* tls, bool own_user_only);
 
 }  // namespace rdmad

@@ -80,6 +80,11 @@ std::shared_ptr<grpc::Channel> OpenChannel(const HostPort& server, const TlsFold
   return grpc::CreateCustomChannel("dns:///" + server.ToString(), credentials, arguments);
 }
 
+bool IsHangUp(const std::string& grpc_text) {
+  const auto says = [&](absl::string_view text) { return absl::StrContains(grpc_text, text); };
+  return says("failed to connect") && std::ranges::any_of(kHangUps, says);
+}
+
 std::string ExplainConnectionError(const std::string& grpc_text, const TlsFolder* tls,
                                    absl::string_view flag) {
   const auto says = [&](absl::string_view text) { return absl::StrContains(grpc_text, text); };
@@ -96,8 +101,7 @@ std::string ExplainConnectionError(const std::string& grpc_text, const TlsFolder
     return "its certificate is for another name; check the address, and the names that it lists";
   }
   // In TLS 1.3, a server may refuse a certificate after its client thinks that it has connected.
-  const bool hung_up = (says("failed to connect") && std::ranges::any_of(kHangUps, says)) ||
-                       (tls != nullptr && says("Endpoint read failed"));
+  const bool hung_up = IsHangUp(grpc_text) || (tls != nullptr && says("Endpoint read failed"));
   if (hung_up && tls == nullptr) {
     return absl::StrFormat("it hung up; if it uses TLS, give this node %s", flag);
   }

@@ -22,6 +22,9 @@ std::shared_ptr<grpc::ServerCredentials> ListenerCredentials(const TlsFolder* tl
 std::shared_ptr<grpc::Channel> OpenChannel(const HostPort& server, const TlsFolder* tls,
                                            const std::string& dns_name, int max_message_bytes);
 
+// Whether a call failed because the server closed a connection that had only just opened.
+bool IsHangUp(const std::string& grpc_text);
+
 // The cause of a call's failure to connect, and if that may be TLS, the fix. `flag` sets `tls`.
 std::string ExplainConnectionError(const std::string& grpc_text, const TlsFolder* tls,
                                    absl::string_view flag);

@@ -10,7 +10,6 @@
 #include <tuple>
 #include <utility>
 
-#include "absl/strings/str_replace.h"
 #include "common/answered.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -76,23 +75,31 @@ class Server final : public GrpcServer {
   }
 
   // `builder` may hold further settings.
-  bool Bind(const std::string& uri, const TlsFolder* tls, grpc::ServerBuilder& builder) {
+  absl::Status Build(const TlsFolder* tls, grpc::ServerBuilder& builder) {
     credentials_ = ListenerCredentials(tls);
-    builder.AddListeningPort(uri, credentials_, &port_);
-    builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);  // Two daemons must not share a port.
+    entrance_ = builder.experimental().AddExternalConnectionAcceptor(
+        grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, credentials_);
     builder.RegisterService(&std::get<0>(services_)).RegisterService(&std::get<1>(services_));
     queue_ = builder.AddCompletionQueue();
     server_ = builder.BuildAndStart();
-    return server_ != nullptr;
+    return server_ != nullptr ? absl::OkStatus() : Internal("gRPC's server did not start");
   }
 
-  uint16_t port() const override { return static_cast<uint16_t>(port_); }
-
-  void Start(const NodeContext& node) override {
+  void Start(const NodeContext& node, const std::vector<std::shared_ptr<Listener>>& listeners,
+             Poller& poller) override {
     node_ = &node;
     AcceptMethods(std::get<Service>(services_));
     Accept(&health::Health::AsyncService::RequestCheck);
     thread_ = StartThread("rdmad-grpc", [this] { RunCompletions(*queue_); });
+    for (const std::shared_ptr<Listener>& listener : listeners) {
+      poller.Wake(
+          std::make_shared<Acceptor>(listener, [this, from = listener->fd()](UniqueFd socket) {
+            grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
+            connection.listener_fd = from;
+            connection.fd = socket.Release();
+            entrance_->HandleNewConnection(&connection);
+          }));
+    }
   }
 
  private:
@@ -177,8 +184,8 @@ class Server final : public GrpcServer {
   std::shared_ptr<grpc::ServerCredentials> credentials_;  // The server calls back into them.
   std::tuple<Service, health::Health::AsyncService> services_;
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
+  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> entrance_;
   std::unique_ptr<grpc::Server> server_;
-  int port_ = 0;
   const NodeContext* node_ = nullptr;
   int calls_in_flight_ = 0;  // Only the thread touches this.
   std::thread thread_;
@@ -186,28 +193,19 @@ class Server final : public GrpcServer {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::ForClients(const std::string& socket_path) {
+absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::ForClients() {
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
   auto server = std::make_unique<Server<v1::Daemon::AsyncService>>();
-  if (!server->Bind("unix:" + absl::StrReplaceAll(socket_path, {{"%", "%25"}}), /*tls=*/nullptr,
-                    builder)) {
-    return Unavailable("cannot listen on %s; choose another --socket", Quote(socket_path));
-  }
+  RDMAD_RETURN_IF_ERROR(server->Build(/*tls=*/nullptr, builder));
   return server;
 }
 
-absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::ForPeers(const HostPort& listen,
-                                                                 const TlsFolder* tls) {
+absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::ForPeers(const TlsFolder* tls) {
   grpc::ServerBuilder builder;
   builder.SetMaxReceiveMessageSize(kMaxPeerMessageBytes);
   auto server = std::make_unique<Server<wire::Peer::AsyncService>>();
-  if (!server->Bind(listen.ToString(), tls, builder)) {
-    return Unavailable(
-        "cannot listen on %s: the port is in use, or the address is not this node's; choose "
-        "another --listen",
-        listen.ToString());
-  }
+  RDMAD_RETURN_IF_ERROR(server->Build(tls, builder));
   return server;
 }
 

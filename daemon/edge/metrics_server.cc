@@ -2,6 +2,10 @@
 
 #include <microhttpd.h>
 
+#include <functional>
+#include <utility>
+
+#include "common/listener.h"
 #include "common/text.h"
 #include "daemon/edge/ask_actor.h"
 #include "daemon/monitor/monitor.h"
@@ -14,7 +18,7 @@ namespace {
 
 // A thread is held only while the actors are asked, and not by an idle connection.
 constexpr unsigned kThreads = 4;
-constexpr unsigned kMaxConnections = 512;
+constexpr int kMaxConnections = 512;
 constexpr unsigned kIdleSeconds = 2;
 
 struct Response {
@@ -55,10 +59,32 @@ MHD_Result Handle(void* node, MHD_Connection* connection, const char* path, cons
   return MHD_queue_response(connection, code, response.get());
 }
 
+void CountClosed(void* open, MHD_Connection* /*connection*/, void** /*state*/,
+                 MHD_ConnectionNotificationCode event) noexcept {
+  if (event == MHD_CONNECTION_NOTIFY_CLOSED) --*static_cast<std::atomic<int>*>(open);
+}
+
 }  // namespace
 
+// Connections past the limit wait in the kernel's queue, where libmicrohttpd would close them.
+class MetricsServer::Entrance final : public Acceptor {
+ public:
+  Entrance(UniqueFd socket, MetricsServer& server)
+      : Acceptor(std::make_shared<Listener>(std::move(socket), Listener::WhenShort::kAnswer),
+                 std::bind_front(&MetricsServer::Serve, &server)),
+        server_(server) {}
+
+  Poller::Next Step() override {
+    return server_.connections_ < kMaxConnections ? Acceptor::Step() : Poller::Next::kTick;
+  }
+
+ private:
+  const MetricsServer& server_;
+};
+
 absl::StatusOr<std::unique_ptr<MetricsServer>> MetricsServer::Start(const HostPort& address,
-                                                                    const NodeContext& node) {
+                                                                    const NodeContext& node,
+                                                                    Poller& poller) {
   absl::StatusOr<UniqueFd> listener = tcp::Listen(address);
   if (!listener.ok()) {
     return Unavailable("cannot listen on %s (%s); choose another --metrics", address.ToString(),
@@ -66,15 +92,28 @@ absl::StatusOr<std::unique_ptr<MetricsServer>> MetricsServer::Start(const HostPo
   }
   // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): Handle makes it const again.
   auto* context = const_cast<NodeContext*>(&node);
-  MHD_Daemon* server =
-      MHD_start_daemon(MHD_USE_EPOLL_INTERNAL_THREAD, /*port=*/0, nullptr, nullptr, Handle, context,
-                       MHD_OPTION_LISTEN_SOCKET, listener->Release(), MHD_OPTION_THREAD_POOL_SIZE,
-                       kThreads, MHD_OPTION_CONNECTION_LIMIT, kMaxConnections,
-                       MHD_OPTION_CONNECTION_TIMEOUT, kIdleSeconds, MHD_OPTION_END);
-  if (server == nullptr) return ErrnoError(errno, "starting the server of --metrics");
-  return std::make_unique<MetricsServer>(server);
+  std::unique_ptr<MetricsServer> self(new MetricsServer());
+  // Its own limit is split among its threads, any of which may get every connection.
+  self->server_ = MHD_start_daemon(
+      MHD_USE_EPOLL_INTERNAL_THREAD | MHD_USE_NO_LISTEN_SOCKET | MHD_USE_ITC, /*port=*/0, nullptr,
+      nullptr, Handle, context, MHD_OPTION_THREAD_POOL_SIZE, kThreads, MHD_OPTION_CONNECTION_LIMIT,
+      kThreads * (kMaxConnections + 1U), MHD_OPTION_CONNECTION_TIMEOUT, kIdleSeconds,
+      MHD_OPTION_NOTIFY_CONNECTION, CountClosed, &self->connections_, MHD_OPTION_END);
+  if (self->server_ == nullptr) return ErrnoError(errno, "starting the server of --metrics");
+  poller.Wake(std::make_shared<Entrance>(*std::move(listener), *self));
+  return self;
 }
 
-MetricsServer::~MetricsServer() { MHD_stop_daemon(server_); }
+MetricsServer::~MetricsServer() {
+  if (server_ != nullptr) MHD_stop_daemon(server_);
+}
+
+void MetricsServer::Serve(UniqueFd socket) {
+  SocketAddress caller;
+  if (getpeername(socket.get(), caller.get(), &caller.size) != 0) return;
+  if (MHD_add_connection(server_, socket.Release(), caller.get(), caller.size) == MHD_YES) {
+    ++connections_;
+  }
+}
 
 }  // namespace rdmad

@@ -1,9 +1,12 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 
 #include "absl/status/statusor.h"
 #include "common/host_port.h"
+#include "common/poller.h"
+#include "common/unique_fd.h"
 #include "daemon/node_context.h"
 
 struct MHD_Daemon;
@@ -13,17 +16,23 @@ namespace rdmad {
 // Serves /metrics, /healthz and /readyz over HTTP, and nothing else.
 class MetricsServer {
  public:
-  // `node` must outlive the server.
+  // `node` must outlive the server, and `poller` must stop before the server goes.
   static absl::StatusOr<std::unique_ptr<MetricsServer>> Start(const HostPort& address,
-                                                              const NodeContext& node);
+                                                              const NodeContext& node,
+                                                              Poller& poller);
 
-  explicit MetricsServer(MHD_Daemon* server) : server_(server) {}
   MetricsServer(const MetricsServer&) = delete;
   MetricsServer& operator=(const MetricsServer&) = delete;
   ~MetricsServer();
 
  private:
-  MHD_Daemon* const server_;
+  class Entrance;
+
+  MetricsServer() = default;
+  void Serve(UniqueFd socket);
+
+  MHD_Daemon* server_ = nullptr;
+  std::atomic<int> connections_ = 0;
 };
 
 }  // namespace rdmad

@@ -3,13 +3,11 @@
 #include <sys/socket.h>
 
 #include <atomic>
-#include <cerrno>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "common/descriptor_message.h"
-#include "daemon/limits.h"
-#include "daemon/log.h"
+#include "daemon/edge/capacity.h"
 #include "daemon/node.h"
 #include "daemon/store/memory.h"
 
@@ -29,7 +27,7 @@ std::string DescribeClient(const ucred& peer) {
 
 class Session final : public Poller::Source, public std::enable_shared_from_this<Session> {
  public:
-  Session(UniqueFd socket, const NodeContext& node, std::shared_ptr<const void> seat)
+  Session(UniqueFd socket, const NodeContext& node, Capacity::Seat seat)
       : socket_(std::move(socket)),
         node_(node),
         id_{node.runtime.Random()},
@@ -68,43 +66,27 @@ class Session final : public Poller::Source, public std::enable_shared_from_this
   const UniqueFd socket_;
   const NodeContext& node_;
   const SessionId id_;
-  const std::shared_ptr<const void> seat_;
+  const Capacity::Seat seat_;
   std::atomic<bool> answering_ = false;
 };
 
-class Listener final : public Poller::Source {
- public:
-  Listener(int socket, const NodeContext& node, Poller& poller)
-      : socket_(socket), node_(node), poller_(poller) {}
-
-  int fd() const override { return socket_; }
-
-  Poller::Next Step() override {
-    UniqueFd socket(accept4(fd(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
-    // Out of descriptors, the listener stays readable; waiting for a tick avoids a busy loop.
-    if (!socket.valid()) return errno == EAGAIN ? Poller::Next::kReadable : Poller::Next::kTick;
-    if (std::cmp_greater(seats_.use_count(), kMaxSessions)) {
-      LogWarning("refused %s: %d clients are connected",
-                 DescribeClient(IdentifyClient(socket.get())), kMaxSessions);
-    } else {
-      poller_.Wake(std::make_shared<Session>(std::move(socket), node_, seats_));
-    }
-    return Poller::Next::kReadable;
-  }
-
- private:
-  const int socket_;
-  const NodeContext& node_;
-  Poller& poller_;
-  const std::shared_ptr<const void> seats_ = std::make_shared<char>();  // Each session holds one.
-};
+void RefuseSession(int socket, const absl::Status& why) {
+  v1::Greeting greeting;
+  greeting.set_refusal(std::string(why.message()));
+  SendMessage(socket, {greeting.SerializeAsString()}).IgnoreError();
+}
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Poller>> StartSessionServer(int listener, const NodeContext& node) {
-  RDMAD_ASSIGN_OR_RETURN(std::unique_ptr<Poller> poller, Poller::Start("rdmad-sessions"));
-  poller->Wake(std::make_shared<Listener>(listener, node, *poller));
-  return poller;
+void ServeSessions(std::shared_ptr<Listener> listener, const NodeContext& node, Poller& poller) {
+  const auto capacity = std::make_shared<Capacity>(node);
+  poller.Wake(capacity);
+  poller.Wake(
+      std::make_shared<Acceptor>(std::move(listener), [capacity, &node, &poller](UniqueFd socket) {
+        absl::StatusOr<Capacity::Seat> seat = capacity->TakeSeat();
+        if (!seat.ok()) return RefuseSession(socket.get(), seat.status());
+        poller.Wake(std::make_shared<Session>(std::move(socket), node, *std::move(seat)));
+      }));
 }
 
 }  // namespace rdmad

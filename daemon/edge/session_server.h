@@ -2,15 +2,15 @@
 
 #include <memory>
 
-#include "absl/status/statusor.h"
+#include "common/listener.h"
 #include "common/poller.h"
 
 namespace rdmad {
 
 struct NodeContext;
 
-// Serves the descriptor socket, as proto/rdmad/v1/daemon.proto describes it, until the result is
-// destroyed. `listener` and `node` must outlive that.
-absl::StatusOr<std::unique_ptr<Poller>> StartSessionServer(int listener, const NodeContext& node);
+// Serves the descriptor socket, as proto/rdmad/v1/daemon.proto describes it, until `poller` stops.
+// `node` must outlive that. The sessions close when `poller` is destroyed.
+void ServeSessions(std::shared_ptr<Listener> listener, const NodeContext& node, Poller& poller);
 
 }  // namespace rdmad

@@ -44,26 +44,41 @@ absl::Status RemoveIfStale(const std::string& path, int type) {
                                    : ErrnoError(errno, "removing a stale socket");
 }
 
-absl::StatusOr<UniqueFd> Claim(const std::string& socket_path) {
+struct ClaimedSockets {
+  UniqueFd rpc;
+  UniqueFd descriptors;
+};
+
+absl::StatusOr<ClaimedSockets> Claim(const std::string& socket_path) {
   RDMAD_ASSIGN_OR_RETURN(const UniqueFd lock, LockFolder(socket_path));
   RDMAD_RETURN_IF_ERROR(RemoveIfStale(DescriptorSocketPath(socket_path), SOCK_SEQPACKET));
   RDMAD_RETURN_IF_ERROR(RemoveIfStale(socket_path, SOCK_STREAM));
-  return ListenUnix(DescriptorSocketPath(socket_path), SOCK_SEQPACKET);
+  ClaimedSockets sockets;
+  RDMAD_ASSIGN_OR_RETURN(sockets.descriptors,
+                         ListenUnix(DescriptorSocketPath(socket_path), SOCK_SEQPACKET));
+  RDMAD_ASSIGN_OR_RETURN(sockets.rpc, ListenUnix(socket_path, SOCK_STREAM));
+  return sockets;
 }
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<SocketClaim>> SocketClaim::Make(const std::string& socket_path) {
-  absl::StatusOr<UniqueFd> listener = Claim(socket_path);
-  if (!listener.ok()) {
-    return WithAdvice(WithContext(listener.status(), "cannot listen on " + Quote(socket_path)),
+  absl::StatusOr<ClaimedSockets> sockets = Claim(socket_path);
+  if (!sockets.ok()) {
+    return WithAdvice(WithContext(sockets.status(), "cannot listen on " + Quote(socket_path)),
                       "Choose another --socket");
   }
-  return std::unique_ptr<SocketClaim>(new SocketClaim(socket_path, *std::move(listener)));
+  return std::unique_ptr<SocketClaim>(
+      new SocketClaim(socket_path, std::move(sockets->rpc), std::move(sockets->descriptors)));
 }
 
-SocketClaim::SocketClaim(std::string socket_path, UniqueFd listener)
-    : socket_path_(std::move(socket_path)), listener_(std::move(listener)) {}
+// With no descriptors left, a client learns why on the descriptor socket.
+SocketClaim::SocketClaim(std::string socket_path, UniqueFd rpc_socket, UniqueFd descriptor_socket)
+    : socket_path_(std::move(socket_path)),
+      rpc_listener_(
+          std::make_shared<Listener>(std::move(rpc_socket), Listener::WhenShort::kHangUp)),
+      descriptor_listener_(
+          std::make_shared<Listener>(std::move(descriptor_socket), Listener::WhenShort::kAnswer)) {}
 
 absl::Status SocketClaim::SetMode(mode_t mode) const {
   for (const std::string& path : {socket_path_, DescriptorSocketPath(socket_path_)}) {

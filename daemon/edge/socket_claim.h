@@ -5,7 +5,7 @@
 
 #include <sys/types.h>
 #include "absl/status/statusor.h"
-#include "common/unique_fd.h"
+#include "common/listener.h"
 
 namespace rdmad {
 
@@ -18,16 +18,18 @@ class SocketClaim {
   // Removes both sockets.
   ~SocketClaim();
 
-  int descriptor_listener() const { return listener_.get(); }
+  const std::shared_ptr<Listener>& rpc_listener() const { return rpc_listener_; }
+  const std::shared_ptr<Listener>& descriptor_listener() const { return descriptor_listener_; }
 
-  // Of both sockets, once both exist.
+  // Of both sockets.
   absl::Status SetMode(mode_t mode) const;
 
  private:
-  SocketClaim(std::string socket_path, UniqueFd listener);
+  SocketClaim(std::string socket_path, UniqueFd rpc_socket, UniqueFd descriptor_socket);
 
   const std::string socket_path_;
-  const UniqueFd listener_;
+  const std::shared_ptr<Listener> rpc_listener_;
+  const std::shared_ptr<Listener> descriptor_listener_;
 };
 
 }  // namespace rdmad

@@ -14,6 +14,9 @@ constexpr absl::Duration kSurplusLifetime = absl::Minutes(10);
 
 }  // namespace
 
+Arena::Arena(uint64_t budget_bytes, size_t max_spares)
+    : budget_bytes_(budget_bytes), max_spares_(std::min(max_spares, kMaxSpares)) {}
+
 SegmentRef Arena::TakeSpare(uint64_t size_bytes, uint64_t affinity) {
   // Of those that waste at most an eighth: its own, then the tightest fit, then the warmest.
   const auto cost = [&](const Spare& spare) {
@@ -51,7 +54,7 @@ void Arena::TakeBack(SegmentRef segment, uint64_t affinity, absl::Time now) {
 }
 
 std::optional<absl::Time> Arena::surplus_due() const {
-  if (spares_.size() > kMaxSpares) return absl::InfinitePast();
+  if (spares_.size() > max_spares_) return absl::InfinitePast();
   if (spare_bytes_ > lent_bytes_) return spares_.front().since + kSurplusLifetime;
   return std::nullopt;
 }

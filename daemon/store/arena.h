@@ -17,7 +17,7 @@ class Arena {
  public:
   using Segments = std::vector<SegmentRef>;
 
-  explicit Arena(uint64_t budget_bytes) : budget_bytes_(budget_bytes) {}
+  explicit Arena(uint64_t budget_bytes, size_t max_spares = SIZE_MAX);
 
   uint64_t budget_bytes() const { return budget_bytes_; }
   uint64_t lent_bytes() const { return lent_bytes_; }
@@ -51,6 +51,7 @@ class Arena {
   SegmentRef Remove(std::list<Spare>::iterator spare);
 
   const uint64_t budget_bytes_;
+  const size_t max_spares_;
   uint64_t lent_bytes_ = 0;
   uint64_t lent_count_ = 0;
   std::list<Spare> spares_;  // Oldest first.

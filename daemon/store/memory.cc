@@ -43,7 +43,10 @@ Memory::Memory(const NodeContext& context, std::vector<Surveyor> surveyors)
     : Actor(context.memory),
       context_(context),
       surveyors_(std::move(surveyors)),
-      host_(arenas_.try_emplace("", context.config.host_memory_bytes).first->second),
+      host_(
+          arenas_
+              .try_emplace("", context.config.host_memory_bytes, context.config.max_spare_segments)
+              .first->second),
       quotas_(context.config.quotas) {}
 
 void Memory::Allocate(Allocation allocation, Reply<Lent> reply) {

@@ -17,14 +17,14 @@ constexpr uint64_t kGrantedBytes = 64;
 
 // The server takes any listening socket. This one has no name that another process could know.
 void TalkToDataPort(const std::string& bytes) {
-  const auto listener = std::make_shared<UniqueFd>(socket(AF_UNIX, SOCK_STREAM, 0));
+  const auto listener = std::make_shared<Listener>(UniqueFd(socket(AF_UNIX, SOCK_STREAM, 0)),
+                                                   Listener::WhenShort::kWait);
   sockaddr_storage name = {.ss_family = AF_UNIX};
   auto* const address = reinterpret_cast<sockaddr*>(&name);
   socklen_t size = sizeof(name);
   const UniqueFd reader(socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0));
-  RDMAD_CHECK(bind(listener->get(), address, sizeof(sa_family_t)) == 0 &&
-              listen(listener->get(), 1) == 0 &&
-              getsockname(listener->get(), address, &size) == 0 &&
+  RDMAD_CHECK(bind(listener->fd(), address, sizeof(sa_family_t)) == 0 &&
+              listen(listener->fd(), 1) == 0 && getsockname(listener->fd(), address, &size) == 0 &&
               connect(reader.get(), address, size) == 0);
   std::ignore = send(reader.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
   shutdown(reader.get(), SHUT_WR);

@@ -3,7 +3,6 @@
 #include <sys/socket.h>
 
 #include <atomic>
-#include <cerrno>
 #include <deque>
 #include <utility>
 
@@ -93,20 +92,17 @@ class Connection final : public Poller::Source {
 
 class Server final : public Poller::Source {
  public:
-  Server(std::shared_ptr<const UniqueFd> listener, std::shared_ptr<const GrantTable> grants,
+  Server(std::shared_ptr<Listener> listener, std::shared_ptr<const GrantTable> grants,
          Dispatch dispatch)
       : listener_(std::move(listener)),
         grants_(std::move(grants)),
         dispatch_(std::move(dispatch)) {}
 
-  int fd() const override { return listener_->get(); }
+  int fd() const override { return listener_->fd(); }
 
   Poller::Next Step() override {
-    UniqueFd socket(accept4(fd(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
-    if (!socket.valid()) {
-      // Out of descriptors, the listener stays readable; waiting for a tick avoids a busy loop.
-      return errno == EAGAIN ? Poller::Next::kReadable : Poller::Next::kTick;
-    }
+    auto [socket, next] = listener_->Accept();
+    if (!socket.valid()) return next;
     Tune(socket.get());
     auto connection = std::make_shared<Connection>(std::move(socket), grants_);
     Admit(connection);
@@ -127,7 +123,7 @@ class Server final : public Poller::Source {
     strangers_.push_back(connection);
   }
 
-  const std::shared_ptr<const UniqueFd> listener_;
+  const std::shared_ptr<Listener> listener_;
   const std::shared_ptr<const GrantTable> grants_;
   const Dispatch dispatch_;
   std::deque<std::weak_ptr<Connection>> strangers_;
@@ -135,7 +131,7 @@ class Server final : public Poller::Source {
 
 }  // namespace
 
-std::shared_ptr<Poller::Source> NewServer(std::shared_ptr<const UniqueFd> listener,
+std::shared_ptr<Poller::Source> NewServer(std::shared_ptr<Listener> listener,
                                           std::shared_ptr<const GrantTable> grants,
                                           Dispatch dispatch) {
   return std::make_shared<Server>(std::move(listener), std::move(grants), std::move(dispatch));

@@ -3,8 +3,8 @@
 #include <functional>
 #include <memory>
 
+#include "common/listener.h"
 #include "common/poller.h"
-#include "common/unique_fd.h"
 #include "transports/tcp/grant_table.h"
 
 namespace rdmad::tcp {
@@ -14,7 +14,7 @@ using Dispatch = std::function<void(std::shared_ptr<Poller::Source>)>;
 
 // The holder's side of the data port: accepts connections on `listener`, and has each serve the
 // slices in `grants` with sendfile, so that the bytes never pass through user space.
-std::shared_ptr<Poller::Source> NewServer(std::shared_ptr<const UniqueFd> listener,
+std::shared_ptr<Poller::Source> NewServer(std::shared_ptr<Listener> listener,
                                           std::shared_ptr<const GrantTable> grants,
                                           Dispatch dispatch);
 

@@ -7,6 +7,7 @@
 #include "transports/fixed_record.h"
 #include "transports/source_channel.h"
 #include "transports/tcp/grant_table.h"
+#include "transports/tcp/own_user.h"
 #include "transports/tcp/read_stream.h"
 #include "transports/tcp/server.h"
 #include "transports/tcp/socket.h"
@@ -20,7 +21,7 @@ constexpr absl::Duration kConnectTimeout = absl::Seconds(3);
 class TcpPort final : public Port, public std::enable_shared_from_this<TcpPort> {
  public:
   TcpPort(TcpOptions options, const SocketAddress& bound,
-          std::vector<std::unique_ptr<Poller>> pollers, std::shared_ptr<const UniqueFd> listener)
+          std::vector<std::unique_ptr<Poller>> pollers, std::shared_ptr<Listener> listener)
       : options_(std::move(options)),
         bound_(bound),
         info_{.name = kName,
@@ -81,8 +82,9 @@ class TcpChannel final : public SourceChannel {
   absl::Status Connect(const std::string& holder_address, const std::string& holder_host) override {
     RDMAD_ASSIGN_OR_RETURN(const auto holder, DecodeRecord<tcp::HolderAddress>(holder_address));
     const HostPort endpoint = {holder_host, static_cast<uint16_t>(holder.port)};
+    const auto connect = port_.options().on_stranger ? tcp::ConnectToOwnUser : tcp::Connect;
     for (int i = 0; i < port_.options().streams; ++i) {
-      absl::StatusOr<UniqueFd> socket = tcp::Connect(endpoint, kConnectTimeout);
+      absl::StatusOr<UniqueFd> socket = connect(endpoint, kConnectTimeout);
       if (!socket.ok()) {
         return Diagnose(Problem::kDataPortUnreachable,
                         Unavailable("cannot reach data port %s (%s)", endpoint.ToString(),
@@ -112,7 +114,9 @@ absl::StatusOr<std::unique_ptr<Channel>> TcpPort::Dial(int /*lanes*/) {
 class TcpTransport final : public Transport {
  public:
   TcpTransport(TcpOptions options, UniqueFd listener)
-      : options_(std::move(options)), listener_(std::make_shared<UniqueFd>(std::move(listener))) {}
+      : options_(std::move(options)),
+        listener_(std::make_shared<Listener>(std::move(listener), Listener::WhenShort::kWait,
+                                             options_.on_stranger)) {}
 
   std::string name() const override { return kName; }
 
@@ -122,7 +126,7 @@ class TcpTransport final : public Transport {
 
   absl::StatusOr<std::shared_ptr<Port>> Open(const std::string& /*port_name*/,
                                              PortFailed /*on_failure*/) override {
-    RDMAD_ASSIGN_OR_RETURN(const SocketAddress bound, tcp::LocalAddress(listener_->get()));
+    RDMAD_ASSIGN_OR_RETURN(const SocketAddress bound, tcp::LocalAddress(listener_->fd()));
     std::vector<std::unique_ptr<Poller>> pollers(static_cast<size_t>(options_.threads));
     for (std::unique_ptr<Poller>& poller : pollers) {
       RDMAD_ASSIGN_OR_RETURN(poller, Poller::Start("rdmad-tcp"));
@@ -132,7 +136,7 @@ class TcpTransport final : public Transport {
 
  private:
   const TcpOptions options_;
-  const std::shared_ptr<const UniqueFd> listener_;
+  const std::shared_ptr<Listener> listener_;
 };
 
 }  // namespace

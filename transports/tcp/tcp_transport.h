@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "common/host_port.h"
+#include "common/listener.h"
 #include "transports/transport.h"
 
 namespace rdmad {
@@ -12,6 +13,8 @@ struct TcpOptions {
   int streams = 4;  // Connections in each channel.
   int threads = 2;  // Shared by all connections, in both directions.
   absl::Duration stall_timeout = kDefaultStallTimeout;
+  // If set, every connection, in both directions, must be with this process's user.
+  Listener::OnStranger on_stranger;
 };
 
 // Binds the data port at once, so that a clash is an error at start-up.

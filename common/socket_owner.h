@@ -1,0 +1,24 @@
+#pragma once
+
+// Whether the other end of a TCP connection is a process of this user, on this host. The kernel's
+// sock_diag tells. Whatever it cannot vouch for is an error, and another user, root included, is
+// PERMISSION_DENIED. Errors name the ways out.
+
+#include "absl/status/status.h"
+#include "common/host_port.h"
+
+namespace rdmad {
+
+// For a connection that we accepted. CANCELLED if the caller has already closed it.
+absl::Status CheckCallerIsOwnUser(int socket);
+
+// For a connection that we made, which the other end need not have accepted yet.
+absl::Status CheckCalleeIsOwnUser(int socket);
+
+// For whoever listens on `address` at this moment.
+absl::Status CheckListenerIsOwnUser(const SocketAddress& address);
+
+// The error for an address that is not this host's.
+absl::Status NotOnThisHost();
+
+}  // namespace rdmad

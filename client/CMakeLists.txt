@@ -19,7 +19,7 @@ rdmad_library(rdmad_checkpoint
 rdmad_program(rdmactl
   SOURCES
     rdmactl/admin_commands.cc rdmactl/certs_command.cc rdmactl/diff_command.cc
-    rdmactl/gpu_output.cc rdmactl/main.cc
+    rdmactl/gpu_output.cc rdmactl/main.cc rdmactl/protection_output.cc
     rdmactl/network_commands.cc rdmactl/network_output.cc rdmactl/output_file.cc
     rdmactl/private_daemon.cc rdmactl/terminal.cc rdmactl/timeline_command.cc rdmactl/top_command.cc
     rdmactl/transfer_commands.cc rdmactl/version_commands.cc

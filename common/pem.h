@@ -24,6 +24,15 @@ inline constexpr const char* kKeyFile = "tls.key";
 // A daemon's certificate has this DNS name, whatever its node is called.
 inline constexpr const char* kDaemonDnsName = "rdmad";
 
+// In PEM form, and checked to go together.
+struct TlsFiles {
+  std::string ca;
+  std::string certificate;  // With `key`, empty if etcd wants none.
+  std::string key;
+
+  bool operator==(const TlsFiles&) const = default;
+};
+
 template <auto Free>
 struct CallFree {
   void operator()(auto* handle) const { Free(handle); }

@@ -42,7 +42,7 @@ rdmad_library(rdmad_node
     fabric/peer_test.cc fabric/reports.cc fabric/route_sentence.cc fabric/trial.cc
     gpu/examination.cc gpu/gpus.cc gpu/ladder.cc gpu/movement.cc gpu/topology.cc
     monitor/monitor.cc monitor/timeline.cc
-    network/peer_calls.cc network/reachability.cc network/testimony.cc
+    network/encryption.cc network/peer_calls.cc network/reachability.cc network/testimony.cc
     planner/layout_source.cc planner/planner.cc
     push/committer.cc push/push.cc push/pushes.cc push/succession.cc
     relay/holding_board.cc relay/lines.cc relay/pace.cc relay/relay_desk.cc relay/relays.cc
@@ -71,6 +71,7 @@ rdmad_library(rdmad_etcd_store SOURCES catalog/etcd_store.cc DEPS rdmad_etcd rdm
 rdmad_library(rdmad_config
   SOURCES
     config/etcd_url.cc config/host_facts.cc config/options.cc config/settings.cc config/toml_file.cc
+    config/encryption.cc
     config/sharing.cc config/spelling.cc config/transports.cc
   DEPS rdmad_actor rdmad_transports rdmad_wire CLI11::CLI11 tomlplusplus::tomlplusplus)
 

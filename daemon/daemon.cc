@@ -7,6 +7,7 @@
 #include "common/units.h"
 #include "common/version.h"
 #include "daemon/catalog/etcd_store.h"
+#include "daemon/config/encryption.h"
 #include "daemon/config/host_facts.h"
 #include "daemon/config/transports.h"
 #include "daemon/disk/folder.h"
@@ -82,6 +83,17 @@ Node::StoreFactory ChooseStore(const Options& options, EtcdClient* etcd) {
   };
 }
 
+// Null without --tls-dir.
+absl::StatusOr<std::shared_ptr<TlsFolder>> OpenPeerTls(const Options& options) {
+  if (options.tls_dir.empty()) return nullptr;
+  return TlsFolder::Open(options.tls_dir, TlsFolder::Use::kPeers);
+}
+
+tcp::Tls::Source CertificatesOf(const std::shared_ptr<TlsFolder>& folder) {
+  if (folder == nullptr) return nullptr;
+  return [folder] { return folder->files(); };
+}
+
 class NoNetwork final : public Network {
  public:
   explicit NoNetwork(absl::string_view why) : error_(FailedPrecondition("%s", why)) {}
@@ -99,18 +111,17 @@ class NoNetwork final : public Network {
 
 Daemon::Daemon() : runtime_(ThreadsOfAKind()) {}
 
-absl::Status Daemon::OpenNetworks(const Options& options) {
-  if (!options.tls_dir.empty()) {
-    auto tls = TlsFolder::Open(options.tls_dir, TlsFolder::Use::kPeers);
-    // A user who may not read the key can still have this node's ports examined.
-    if (!tls.ok() && options.for_doctor) {
-      network_ = std::make_unique<NoNetwork>(tls.status().message());
-      return absl::OkStatus();
-    }
-    RDMAD_ASSIGN_OR_RETURN(peer_tls_, std::move(tls));
+absl::Status Daemon::OpenNetworks(const Options& options,
+                                  const absl::StatusOr<std::shared_ptr<TlsFolder>>& peer_tls) {
+  if (!peer_tls.ok()) {
+    network_ = std::make_unique<NoNetwork>(peer_tls.status().message());
+    return absl::OkStatus();
   }
+  peer_tls_ = *peer_tls;
+  if (peer_tls_ != nullptr) peer_tls_->StartFollowing();
   if (!options.etcd_tls_dir.empty()) {
     RDMAD_ASSIGN_OR_RETURN(etcd_tls_, TlsFolder::Open(options.etcd_tls_dir, TlsFolder::Use::kEtcd));
+    etcd_tls_->StartFollowing();
   }
   network_ = NewGrpcNetwork(peer_tls_.get(), options.CallsOnlyOwnUser());
   if (options.etcd) etcd_ = NewGrpcEtcdClient(etcd_tls_.get());
@@ -119,11 +130,18 @@ absl::Status Daemon::OpenNetworks(const Options& options) {
 
 absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(
     const Options& options, std::function<void(const absl::Status&)> on_fatal) {
-  RDMAD_ASSIGN_OR_RETURN(const Transports transports, MakeTransports(options, ThreadsOfAKind()));
+  const absl::StatusOr<std::shared_ptr<TlsFolder>> peer_tls = OpenPeerTls(options);
+  // A user who may not read the key can still have this node's ports examined.
+  if (!peer_tls.ok() && !options.for_doctor) return peer_tls.status();
+  RDMAD_ASSIGN_OR_RETURN(
+      const Transports transports,
+      MakeTransports(options, ThreadsOfAKind(), CertificatesOf(peer_tls.value_or(nullptr))));
   std::unique_ptr<Daemon> daemon(new Daemon());
   NodeConfig config = {.name = options.node_name,
                        .cluster = options.cluster,
                        .join = CatalogName(options),
+                       .tls = !options.tls_dir.empty(),
+                       .encryption = EncryptionOf(options),
                        .host_memory_bytes = FitBudget(options.host_memory_bytes),
                        .owns_pages = GroupLimitBytes().has_value(),
                        .gpu_memory_bytes = options.gpu_memory_bytes,
@@ -139,7 +157,7 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(
     config.store = disk::Path(options.store) / disk::Escape(options.cluster);
   config.removal_log = options.socket + ".removed";
 
-  RDMAD_RETURN_IF_ERROR(daemon->OpenNetworks(options));
+  RDMAD_RETURN_IF_ERROR(daemon->OpenNetworks(options, peer_tls));
   RDMAD_ASSIGN_OR_RETURN(daemon->claim_, SocketClaim::Make(options.socket));
   ControlPort control_port;
   Advertisement advertised;

@@ -35,11 +35,12 @@ class Daemon {
 
  private:
   Daemon();
-  absl::Status OpenNetworks(const Options& options);
+  absl::Status OpenNetworks(const Options& options,
+                            const absl::StatusOr<std::shared_ptr<TlsFolder>>& peer_tls);
 
   ThreadRuntime runtime_;
   std::unique_ptr<SocketClaim> claim_;
-  std::unique_ptr<TlsFolder> peer_tls_;
+  std::shared_ptr<TlsFolder> peer_tls_;
   std::unique_ptr<TlsFolder> etcd_tls_;
   std::unique_ptr<Network> network_;
   std::unique_ptr<EtcdClient> etcd_;

@@ -8,6 +8,7 @@
 #include "daemon/catalog/roster.h"
 #include "daemon/disk/archive.h"
 #include "daemon/monitor/monitor.h"
+#include "daemon/network/encryption.h"
 #include "daemon/network/reachability.h"
 #include "daemon/planner/planner.h"
 #include "daemon/push/committer.h"
@@ -107,6 +108,8 @@ void Node::GetStatus(Reply<StatusReport> reply) {
   StatusReport own;
   own.set_node(context_.config.name);
   own.set_release(ReleaseVersion());
+  own.set_tls(context_.config.tls);
+  own.set_encrypt(NameOf(context_.config.encryption));
   ReportChildren(supervisor_, own);
   // A shortage is the likely cause of whatever the actors wait for.
   const std::string overriding_cause =

@@ -45,6 +45,8 @@ struct NodeConfig {
   std::string cluster = "default";
   std::string address;  // The first that peers are given: see Reachability. Empty if it has none.
   std::string join;     // The catalog's address, or etcd's URL. Empty to host it here.
+  bool tls = false;
+  wire::Encryption encryption = wire::ENCRYPT_NONE;
   uint64_t host_memory_bytes = 0;
   // Take the pages of a push before its client does, so that they count against this control group.
   bool owns_pages = false;

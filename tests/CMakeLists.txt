@@ -25,7 +25,7 @@ rdmad_test(kernels_test
 set_source_files_properties(kernels/checksum_test.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON) # It configures xxHash.
 rdmad_test(transports_test
   SOURCES transports/conformance_test.cc transports/gid_test.cc transports/real_ports.cc
-    transports/ring_queue_test.cc
+    transports/certificates.cc transports/ring_queue_test.cc transports/tls_test.cc
   DEPS rdmad_sim)
 rdmad_test(planner_test
   SOURCES daemon/commit_checks_test.cc daemon/manifest_test.cc daemon/match_test.cc daemon/plan_test.cc
@@ -128,9 +128,10 @@ add_test(NAME Scale.ASmallFanOutDeliversEverything COMMAND scale_sim fan-out lay
 
 rdmad_program(workload_bench SOURCES bench/workload.cc DEPS rdmad_test_weights nlohmann_json::nlohmann_json)
 rdmad_program(ceilings_bench SOURCES bench/ceilings.cc DEPS rdmad_kernels rdmad_transports nlohmann_json::nlohmann_json)
+rdmad_program(cipher_bench SOURCES bench/cipher.cc DEPS rdmad_pem)
 rdmad_program(round_trip_bench SOURCES bench/round_trip.cc DEPS rdmad_api_grpc rdmad_common)
 rdmad_program(kernels_bench SOURCES bench/kernels.cc DEPS rdmad_kernels benchmark::benchmark_main)
 rdmad_program(planner_bench SOURCES bench/planner.cc DEPS rdmad_sim rdmad_test_moe nlohmann_json::nlohmann_json)
 add_custom_target(benchmarks DEPENDS
-  ceilings_bench kernels_bench planner_bench puppet rdma_doubles round_trip_bench scale_sim
+  ceilings_bench cipher_bench kernels_bench planner_bench puppet rdma_doubles round_trip_bench scale_sim
   verbs_bench workload_bench)

@@ -163,6 +163,12 @@ constexpr auto kTexts = std::to_array<ProblemText>({
     {kDataPortUnreachable, "data-port-unreachable", kError,
      "TCP is not used, so weights take the store if there is one.",
      "If a firewall is in the way, fix the port with --data-port on that node, and open it."},
+    {kTlsFailed, "tls-failed", kError,
+     "TCP is not used, in clear or otherwise, so weights take the store if there is one.",
+     "Check both nodes' certificates and clocks, and that nothing between them alters the "
+     "connection."},
+    {kCannotEncrypt, "cannot-encrypt", kNote, "Weights take TCP under TLS, which is slower.",
+     "To use RDMA, in clear, start every node with --encrypt tcp."},
 
     {kWrongNode, "wrong-node", kError, kPairNotUsed,
      "Give each node's ports addresses of their own. Behind NAT, forward --data-port to the same "

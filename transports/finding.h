@@ -68,6 +68,8 @@ enum class Problem : uint8_t {
   kSlowPort,
   kCorruptData,
   kDataPortUnreachable,
+  kTlsFailed,
+  kCannotEncrypt,
   // Between two nodes.
   kWrongNode,
   kAddressUnreachable,

@@ -8,6 +8,7 @@
 #include "client/rdmactl/gpu_output.h"
 #include "client/rdmactl/network_output.h"
 #include "client/rdmactl/private_daemon.h"
+#include "client/rdmactl/protection_output.h"
 #include "client/rdmactl/terminal.h"
 #include "common/text.h"
 
@@ -171,7 +172,9 @@ absl::StatusOr<Output> Doctor(const Arguments& arguments) {
     output.json["address_finding"] = AsJson(status.address_finding());
     findings.Add("", status.address_finding());
   }
-  absl::StrAppend(&output.text, findings.Format(),
+  const Output protection = DescribeProtection(status, route);
+  output.json["protection"] = protection.json;
+  absl::StrAppend(&output.text, findings.Format(), protection.text,
                   FormatRoute(peer ? "Route from node " + Quote(route.node()) : "Route", route));
   return output;
 }

@@ -14,6 +14,7 @@
 #include "common/text.h"
 #include "common/unix_socket.h"
 #include "common/version.h"
+#include "daemon/config/encryption.h"
 #include "daemon/config/host_facts.h"
 #include "daemon/config/settings.h"
 #include "daemon/config/spelling.h"
@@ -164,6 +165,7 @@ absl::StatusOr<std::variant<Options, Printout>> ParseOptions(int argc, const cha
     }
     RDMAD_RETURN_IF_ERROR(WithContext(setting->apply(value.text, options), value.origin));
   }
+  RDMAD_RETURN_IF_ERROR(CheckEncrypt(options));
   RDMAD_RETURN_IF_ERROR(CheckStore(options));
   if (for_doctor) KeepApart(options);
   RDMAD_RETURN_IF_ERROR(CheckNetwork(options));

@@ -28,6 +28,7 @@ struct Options {
   std::optional<EtcdUrl> etcd;  // In place of `join`.
   std::string tls_dir;          // These two are absolute paths, or empty.
   std::string etcd_tls_dir;
+  std::optional<wire::Encryption> encrypt;  // As given. EncryptionOf applies the default.
   bool insecure = false;
   std::string cluster = "default";
   std::string node_name;

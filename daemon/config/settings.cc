@@ -16,6 +16,7 @@
 #include "common/text.h"
 #include "common/units.h"
 #include "common/unix_socket.h"
+#include "daemon/config/encryption.h"
 #include "daemon/config/sharing.h"
 #include "daemon/limits.h"
 #include "transports/segment.h"
@@ -218,6 +219,9 @@ constexpr auto kSettings = std::to_array<Setting>({
      "The daemon that hosts the catalog (default: this one), or etcd://H:P,H:P[/PREFIX]", SetJoin},
     {"tls-dir", "DIR", "ca.crt, tls.crt and tls.key, for mutual TLS between daemons",
      [](const std::string& v, Options& o) { return Set(o.tls_dir, ParseTlsFolder(v)); }},
+    {"encrypt", "WHAT",
+     "tcp, all (which refuses RDMA and the store) or none (default: tcp with --tls-dir)",
+     SetEncrypt},
     {"etcd-tls-dir", "DIR", "ca.crt, and optionally tls.crt and tls.key, for TLS to etcd",
      [](const std::string& v, Options& o) { return Set(o.etcd_tls_dir, ParseTlsFolder(v)); }},
     {"insecure", nullptr, "Without TLS, allow other users' and hosts' peers, and etcd off loopback",

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "common/status.h"
+#include "daemon/config/encryption.h"
 #include "transports/discovery/inventory.h"
 #include "transports/disk/disk_transport.h"
 #include "transports/libfabric/libfabric_transport.h"
@@ -14,7 +15,28 @@
 namespace rdmad {
 namespace {
 
+// Has no port, and says why.
+class RefusedRdma final : public Transport {
+ public:
+  std::string name() const override { return "verbs"; }
+
+  absl::StatusOr<std::vector<PortInfo>> Discover() override { return Refusal(); }
+
+  absl::StatusOr<std::shared_ptr<Port>> Open(const std::string& /*port_name*/,
+                                             PortFailed /*on_failure*/) override {
+    return Refusal();
+  }
+
+ private:
+  static absl::Status Refusal() {
+    return Diagnose(
+        Problem::kCannotEncrypt,
+        Unavailable("--encrypt all leaves out every RDMA port, since RDMA cannot be encrypted"));
+  }
+};
+
 std::vector<std::string> ChooseLadder(const Options& options) {
+  if (EncryptionOf(options) == wire::ENCRYPT_ALL) return {"tcp"};
   if (!options.transports.empty()) return options.transports;
   if (IsSoftwareProvider(options.libfabric_provider)) return {"verbs", "tcp", "libfabric", "disk"};
   return {"verbs", "libfabric", "tcp", "disk"};
@@ -22,8 +44,8 @@ std::vector<std::string> ChooseLadder(const Options& options) {
 
 }  // namespace
 
-absl::StatusOr<std::vector<std::shared_ptr<Transport>>> MakeTransports(const Options& options,
-                                                                       int threads) {
+absl::StatusOr<std::vector<std::shared_ptr<Transport>>> MakeTransports(
+    const Options& options, int threads, const tcp::Tls::Source& certificates) {
   const std::vector<std::string> ladder = ChooseLadder(options);
   const auto allows = [&](const char* name) { return std::ranges::count(ladder, name) > 0; };
   std::map<std::string, std::shared_ptr<Transport>> made;
@@ -46,6 +68,9 @@ absl::StatusOr<std::vector<std::shared_ptr<Transport>>> MakeTransports(const Opt
   if (allows("tcp") && options.listen) {  // A node that stands alone opens no TCP port.
     const HostPort data_port = {options.listen->host, options.data_port};
     TcpOptions tcp_options = {data_port, options.tcp_streams, threads};
+    if (certificates && EncryptionOf(options) != wire::ENCRYPT_NONE) {
+      tcp_options.tls = std::make_shared<tcp::Tls>(certificates);
+    }
     if (options.CallsOnlyOwnUser()) {
       tcp_options.on_stranger = [](const absl::Status& why) {
         LogWarning("refused a connection to the data port: %s", why.message());
@@ -63,6 +88,10 @@ absl::StatusOr<std::vector<std::shared_ptr<Transport>>> MakeTransports(const Opt
   std::vector<std::shared_ptr<Transport>> transports;
   for (const std::string& name : ladder) {
     if (made.contains(name)) transports.push_back(made[name]);
+  }
+  // Last, so that TCP is the first choice, and no fallback.
+  if (EncryptionOf(options) == wire::ENCRYPT_ALL && options.transports.empty()) {
+    transports.push_back(std::make_shared<RefusedRdma>());
   }
   return transports;
 }

@@ -73,8 +73,11 @@ absl::StatusOr<std::unique_ptr<TlsFolder>> TlsFolder::Open(const std::string& pa
       use == Use::kPeers
           ? "It needs ca.crt, tls.crt and tls.key, which `rdmactl certs` makes and renews"
           : "It needs etcd's ca.crt, and tls.crt and tls.key if etcd checks its clients"));
-  folder->thread_ = StartThread("rdmad-certs", [self = folder.get()] { self->Follow(); });
   return folder;
+}
+
+void TlsFolder::StartFollowing() {
+  thread_ = StartThread("rdmad-certs", [this] { Follow(); });
 }
 
 TlsFolder::~TlsFolder() {

@@ -9,17 +9,9 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "common/pem.h"
 
 namespace rdmad {
-
-// In PEM form, and checked to go together.
-struct TlsFiles {
-  std::string ca;
-  std::string certificate;  // With `key`, empty if etcd wants none.
-  std::string key;
-
-  bool operator==(const TlsFiles&) const = default;
-};
 
 // A folder of certificates, whose changes are followed. What is broken, or half written, never
 // replaces what works.
@@ -29,6 +21,9 @@ class TlsFolder {
 
   static absl::StatusOr<std::unique_ptr<TlsFolder>> Open(const std::string& path, Use use);
   ~TlsFolder();
+
+  // Call once. It starts a thread, which Open does not, so that the process can still fork.
+  void StartFollowing();
 
   // The last good ones. Thread-safe, and touches no file.
   std::shared_ptr<const TlsFiles> files() const;

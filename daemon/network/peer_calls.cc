@@ -12,6 +12,7 @@
 #include "daemon/disk/archive.h"
 #include "daemon/fabric/fabric.h"
 #include "daemon/monitor/monitor.h"
+#include "daemon/network/encryption.h"
 #include "daemon/network/reachability.h"
 #include "daemon/store/documents.h"
 #include "daemon/transfer/scheduler.h"
@@ -45,6 +46,7 @@ absl::Status CheckCaller(const NodeContext& context, const wire::Request& reques
     return FailedPrecondition("node %s is not in cluster %s; give every node the same --cluster",
                               Quote(context.config.name), Quote(request.cluster()));
   }
+  RDMAD_RETURN_IF_ERROR(CheckEncryption(context.config, request));
   return CheckName("node name", request.from().node());
 }
 
@@ -86,6 +88,7 @@ void CallPeer(const NodeContext& context, const Peer& peer, wire::Request reques
   request.set_oldest_protocol(kOldestPeerProtocol);
   request.set_release(ReleaseVersion());
   request.set_cluster(context.config.cluster);
+  request.set_encryption(context.config.encryption);
   *request.mutable_from() = context.self;
   if (peer.is_local()) {
     *request.mutable_to() = context.self;

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 from tests.bench.deltas import bench_deltas
+from tests.bench.encryption import bench_encryption
 from tests.bench.node import bench_node, bench_size, bench_small
 from tests.bench.peers.isolation import bench_peers
 from tests.bench.python_client import bench_disk, bench_python
@@ -80,6 +81,7 @@ def main():
     parts = {
         "kernels": bench_kernels,
         "node": bench_node,
+        "encryption": bench_encryption,
         "small": bench_small,
         "size": bench_size,
         "deltas": bench_deltas,

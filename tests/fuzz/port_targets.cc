@@ -33,7 +33,7 @@ void TalkToDataPort(const std::string& bytes) {
   const Grant grant =
       grants->Add({*Segment::Create(Segment::kUnlisted, kPageBytes), 0, kGrantedBytes});
   std::shared_ptr<Poller::Source> connection;
-  tcp::NewServer(listener, grants, [&](auto accepted) {
+  tcp::NewServer(listener, grants, /*tls=*/nullptr, [&](auto accepted) {
     connection = std::move(accepted);
   })->Step();
   tcp::Response response = {};

@@ -1,24 +1,22 @@
 """Mutual TLS between daemons, and the command that makes its certificates."""
 
+import contextlib
 import os
-import re
 import shutil
 import signal
 import socket
 import ssl
 import stat
-import struct
 import time
 
 import grpc
 import pytest
 
 from tests.system.certificates import NODE_FILES, certs, issue, openssl
-from tests.system.helpers import Tap, eventually, fails, free_port, logs, pulled, run, waits_for
+from tests.system.data_port import GRANTED, REFUSED, ask, connect, data_address, tls_context
+from tests.system.helpers import fails, logs, pulled, run, waits_for
 from tests.system.test_grpc import Service, open_channel
 from tools.cluster import finish, start
-
-REQUEST_MAGIC = b"\0rdmadv1"
 
 
 @pytest.fixture
@@ -49,6 +47,24 @@ def served_certificate(daemon, folder):
 
 def launch_joining(cluster, name, host, *flags):
     return cluster.launch(name, "--listen=127.0.0.1:0", "--join", host.address, *flags)
+
+
+def presenting(daemon, trusted, identity):
+    """A channel to the control port."""
+    files = contents(identity) if identity else {}
+    credentials = grpc.ssl_channel_credentials(
+        contents(trusted)["ca.crt"], files.get("tls.key"), files.get("tls.crt")
+    )
+    options = [("grpc.enable_http_proxy", 0), ("grpc.ssl_target_name_override", "rdmad")]
+    return grpc.secure_channel(daemon.address, credentials, options)
+
+
+def call_as_peer(daemon, channel, **body):
+    with channel, open_channel(f"unix:{daemon.socket}") as schema:
+        peer = Service(channel, schema, "rdmad.wire.Peer")
+        fields = {"protocol": 2, "cluster": "default", "encryption": "ENCRYPT_TCP"}
+        fields |= {"from": {"node": "x"}, **body}
+        return peer.send("Call", peer.message("rdmad.wire.Request", **fields))
 
 
 def test_certs_makes_private_keys_and_overwrites_nothing(tmp_path):
@@ -152,91 +168,41 @@ def test_peers_that_do_not_match_are_told_why(cluster, ours, theirs, tmp_path):
 
 def test_the_control_port_answers_only_a_certificate_from_the_ca(cluster, ours, theirs, tmp_path):
     daemon = cluster.node("holder", "--tls-dir", ours)
-    options = [("grpc.enable_http_proxy", 0), ("grpc.ssl_target_name_override", "rdmad")]
-
-    def presenting(folder):
-        files = contents(folder) if folder else {}
-        credentials = grpc.ssl_channel_credentials(
-            contents(ours)["ca.crt"], files.get("tls.key"), files.get("tls.crt")
-        )
-        return grpc.secure_channel(daemon.address, credentials, options)
-
-    def hello(channel):
-        with channel, open_channel(f"unix:{daemon.socket}") as schema:
-            peer = Service(channel, schema, "rdmad.wire.Peer")
-            fields = {"protocol": 3, "cluster": "default", "from": {"node": "x"}, "hello": {}}
-            return peer.send("Call", peer.message("rdmad.wire.Request", **fields)).ports.node
-
     expired = issue(ours, tmp_path / "old", seconds=(-600, -60))
-    for channel in [open_channel(daemon.address), *map(presenting, [None, theirs, expired])]:
+    strangers = [presenting(daemon, ours, identity) for identity in (None, theirs, expired)]
+    for channel in [open_channel(daemon.address), *strangers]:
         with pytest.raises(grpc.RpcError) as refusal:
-            hello(channel)
+            call_as_peer(daemon, channel, hello={})
         assert refusal.value.code() == grpc.StatusCode.UNAVAILABLE
-    assert hello(presenting(ours)) == "holder"
+    assert call_as_peer(daemon, presenting(daemon, ours, ours), hello={}).ports.node == "holder"
 
 
-class RecordingTap(Tap):
-    """Keeps what crosses the data port, but for the empty request that opens each stream."""
+def test_the_data_port_serves_only_live_keys_and_only_under_tls(cluster, ours):
+    daemon = cluster.node("holder", "--tls-dir", ours)
+    port = data_address(daemon)
 
-    def __init__(self, *arguments):
-        self.requests = []
-        self.answers = bytearray()
-        super().__init__(*arguments)
+    def new_key():
+        """For a test pattern. It ends the one before."""
+        request = {"holder_port": "tcp", "reader_port": "tcp", "reader_address": b"tcp"}
+        channel = presenting(daemon, ours, ours)
+        pattern = call_as_peer(daemon, channel, connect=request).connected.probe
+        return pattern.address, pattern.key
 
-    def _tamper(self, chunk):
-        self.answers += chunk
-        return super()._tamper(chunk)
+    address, key = new_key()
+    with connect(port) as clear, contextlib.suppress(ConnectionResetError):
+        assert not ask(clear, address, key).startswith((GRANTED, REFUSED))
 
-    def _pump(self, source, target, tamper):
-        def record(chunk):
-            for fields in re.findall(REQUEST_MAGIC + b"(.{24})", chunk, re.DOTALL):
-                address, key, size = struct.unpack("<QQQ", fields)
-                if size > 0:
-                    self.requests.append((address, key))
-            return tamper(chunk)
-
-        Tap._pump(source, target, record)
-
-
-def test_the_data_port_serves_only_live_keys_and_does_not_encrypt(cluster, ours, puppet, tmp_path):
-    reader_node = cluster.node("reader", "--transports=tcp", "--tls-dir", ours)
-    tap = RecordingTap(cluster, "trainer", "--tls-dir", ours)
-    port = int(tap.daemon.flags[tap.daemon.flags.index("--data-port") + 1])
-
-    def ask(address, key):
-        """The answer, and whatever follows it."""
-        with socket.create_connection(("127.0.0.1", port), timeout=10) as connection:
-            connection.sendall(REQUEST_MAGIC + struct.pack("<QQQ", address, key, 64))
-            connection.shutdown(socket.SHUT_WR)
-            with connection.makefile("rb") as stream:
-                return stream.read()
-
-    try:
-        puppet(tap.daemon, rows=64_000).publish(1)
-        reader = puppet(reader_node, rows=64_000)
-        eventually(lambda: reader_node.ctl("peers")["peers"])
-        tap.requests.clear()
-        tap.arm(pause_after=1000)  # Streams that the probe did not use may still be opening.
-        reader.do("stage 1 60")
-        assert tap.paused.wait(30)
-        address, key = tap.requests[0]
-        granted = ask(address, key)
-        assert (granted[:8], len(granted)) == (b"\0granted", 8 + 64)
+    with connect(port, tls_context(ours, ours)) as link:
+        assert link.version() == "TLSv1.3"
+        assert ask(link, address, key) == GRANTED + bytes(range(1, 65))
         guesses = [(0, 0), (address, 0), (0, key), (key, address)]
         guesses += [(address ^ 1 << bit, key) for bit in range(64)]
         guesses += [(address, key ^ 1 << bit) for bit in range(64)]
-        assert {ask(*guess) for guess in guesses} == {b"\0refused"}
+        assert {ask(link, *guess) for guess in guesses} == {REFUSED}
 
-        tap.flow.set()
-        reader.do("install", "release")
-        eventually(lambda: ask(address, key) == b"\0refused")
-        written = reader_node.ctl("pull", "policy", tmp_path)["file"]
-        assert granted[8:] in tap.answers
-        assert granted[8:] in (tmp_path / written).read_bytes()  # So those were plain weights.
-        halves = [half for request in set(tap.requests) for half in request]
-        assert len(set(halves)) == len(halves) > 8
-    finally:
-        tap.close()
+        halves = [half for _ in range(5) for half in new_key()]
+        assert len({address, key, *halves}) == 12
+        assert ask(link, address, key) == REFUSED
 
 
 def test_a_renewal_is_taken_up_and_a_broken_update_is_not(cluster, ours, tmp_path):
@@ -290,12 +256,13 @@ def test_a_mounted_secret_can_move_a_cluster_to_a_new_ca(cluster, ours, theirs, 
 
 
 def test_expiry_is_foretold_then_explained_and_a_renewal_heals_it(cluster, ours, tmp_path):
-    address = f"127.0.0.1:{free_port()}"
+    host = cluster.node("host", "--tls-dir", ours)
+    host.process.send_signal(signal.SIGSTOP)  # So that it never sees the certificate in date.
     brief = issue(ours, tmp_path / "brief", seconds=(-600, 5))
-    daemon = cluster.launch("brief", "--listen=127.0.0.1:0", "--join", address, "--tls-dir", brief)
+    daemon = launch_joining(cluster, "brief", host, "--tls-dir", brief)
     logs(daemon, "the certificate expires at")
     logs(daemon, "expired at")
-    host = cluster.alone("host", "--listen", address, "--tls-dir", ours)
+    host.process.send_signal(signal.SIGCONT)
     waits_for(daemon, "this node's certificate")
     assert host.ctl("peers") == {"peers": []}
 

@@ -123,8 +123,8 @@ class Conformance : public testing::TestWithParam<std::string> {
   std::unique_ptr<Channel> channel;
 };
 INSTANTIATE_TEST_SUITE_P(All, Conformance,
-                         testing::Values("simulated", "tcp", "disk", "verbs", "rdma_cm", "efa",
-                                         "libfabric_offsets", "libfabric_addresses"),
+                         testing::Values("simulated", "tcp", "tls", "disk", "verbs", "rdma_cm",
+                                         "efa", "libfabric_offsets", "libfabric_addresses"),
                          [](const auto& instance) { return instance.param; });
 
 TEST_P(Conformance, TheProbePassesOnThePatternAndOnNothingElse) {  // LOUD

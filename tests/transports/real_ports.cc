@@ -7,6 +7,7 @@
 
 #include "common/status.h"
 #include "common/units.h"
+#include "tests/transports/certificates.h"
 #include "transports/discovery/inventory.h"
 #include "transports/disk/disk_transport.h"
 #include "transports/libfabric/environment.h"
@@ -20,6 +21,9 @@ namespace {
 
 // Some providers answer a bad read with silence.
 constexpr absl::Duration kFabricStallTimeout = absl::Seconds(3);
+
+// So that keys change in the middle of reads, in both directions.
+constexpr uint64_t kFewBytesPerKey = 5000;
 
 void IgnoreFailure(const absl::Status& /*cause*/) {}
 
@@ -65,8 +69,11 @@ absl::StatusOr<std::shared_ptr<Port>> OpenLibfabricLoopback(bool by_address) {
 
 absl::StatusOr<std::shared_ptr<Port>> OpenRealPort(const std::string& kind) {
   if (kind == "disk") return OpenFirst(*NewDiskTransport(testing::TempDir() + "rdmad-conformance"));
-  if (kind == "tcp") {
-    RDMAD_ASSIGN_OR_RETURN(const auto tcp, NewTcpTransport({.listen = {"127.0.0.1", 0}}));
+  if (kind == "tcp" || kind == "tls") {
+    static const TlsFiles files = SelfSigned();
+    const auto tls = kind == "tls" ? TlsFrom(files, kFewBytesPerKey) : nullptr;
+    RDMAD_ASSIGN_OR_RETURN(const auto tcp,
+                           NewTcpTransport({.listen = {"127.0.0.1", 0}, .tls = tls}));
     return OpenFirst(*tcp);
   }
   if (!NeedsDevice(kind)) return OpenLibfabricLoopback(kind == "libfabric_addresses");

@@ -2,7 +2,7 @@
 
 // The data port's protocol. A reader sends Requests, as many as it likes without waiting. The
 // holder answers each in order with a Response and, if granted, exactly the bytes asked for.
-// Anything else closes the connection.
+// Anything else closes the connection. Where the port encrypts, all of this goes inside TLS.
 
 #include <cstdint>
 

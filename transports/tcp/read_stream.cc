@@ -9,13 +9,13 @@
 
 namespace rdmad::tcp {
 
-ReadStream::ReadStream(UniqueFd socket, absl::Duration stall_timeout)
-    : ReadSource(stall_timeout), socket_(std::move(socket)) {}
+ReadStream::ReadStream(std::unique_ptr<Stream> stream, absl::Duration stall_timeout)
+    : ReadSource(stall_timeout), stream_(std::move(stream)) {}
 
 absl::StatusOr<Poller::Next> ReadStream::Advance() {
   RDMAD_RETURN_IF_ERROR(SendRequests());
   RDMAD_RETURN_IF_ERROR(Receive());
-  return unsent_.empty() ? Poller::Next::kReadable : Poller::Next::kEither;
+  return stream_->WaitFor(unsent_.empty() ? Poller::Next::kReadable : Poller::Next::kEither);
 }
 
 void ReadStream::Quiesce() { shutdown(fd(), SHUT_RDWR); }
@@ -23,12 +23,14 @@ void ReadStream::Quiesce() { shutdown(fd(), SHUT_RDWR); }
 absl::Status ReadStream::SendRequests() {
   for (; requested_ < reads().size(); ++requested_) {
     const Read& read = reads()[requested_];
+    RDMAD_RETURN_IF_ERROR(CheckOnHost(read.target));
     unsent_ += EncodeRecord(Request{.address = read.source.address,
                                     .key = read.source.key,
                                     .size_bytes = read.target.size_bytes});
   }
   if (unsent_.empty()) return absl::OkStatus();
-  RDMAD_ASSIGN_OR_RETURN(const size_t sent, SendSome(fd(), std::as_bytes(std::span(unsent_))));
+  RDMAD_ASSIGN_OR_RETURN(const size_t sent,
+                         stream_->Send(std::as_bytes(std::span(unsent_)), /*more=*/false));
   unsent_.erase(0, sent);
   return absl::OkStatus();
 }
@@ -36,7 +38,7 @@ absl::Status ReadStream::SendRequests() {
 absl::Status ReadStream::Receive() {
   if (response_received_ < sizeof(response_)) {
     RDMAD_ASSIGN_OR_RETURN(const size_t received,
-                           ReceiveSome(fd(), BytesOf(response_).subspan(response_received_)));
+                           stream_->Receive(BytesOf(response_).subspan(response_received_)));
     response_received_ += received;
     if (response_received_ < sizeof(response_)) return absl::OkStatus();
     if (response_ == Response::kRefused) {
@@ -56,7 +58,7 @@ absl::Status ReadStream::Receive() {
   const Slice& target = reads().front().target;
   if (data_received_ < target.size_bytes) {
     RDMAD_ASSIGN_OR_RETURN(const size_t received,
-                           ReceiveSome(fd(), target.bytes().subspan(data_received_)));
+                           stream_->Receive(target.bytes().subspan(data_received_)));
     if (received > 0) NoteProgress();
     data_received_ += received;
     if (data_received_ < target.size_bytes) return absl::OkStatus();

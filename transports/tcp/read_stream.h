@@ -1,21 +1,22 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 #include <string>
 
-#include "common/unique_fd.h"
 #include "transports/read_source.h"
 #include "transports/tcp/protocol.h"
+#include "transports/tcp/stream.h"
 
 namespace rdmad::tcp {
 
 // The reader's side of one data connection. It sends requests ahead, and receives each answer
-// straight into its target.
+// straight into its target. A handshake that does not end is a stall like any other.
 class ReadStream final : public ReadSource {
  public:
-  ReadStream(UniqueFd socket, absl::Duration stall_timeout);
+  ReadStream(std::unique_ptr<Stream> stream, absl::Duration stall_timeout);
 
-  int fd() const override { return socket_.get(); }
+  int fd() const override { return stream_->fd(); }
 
  private:
   absl::StatusOr<Poller::Next> Advance() override;
@@ -24,7 +25,7 @@ class ReadStream final : public ReadSource {
   absl::Status SendRequests();
   absl::Status Receive();
 
-  const UniqueFd socket_;
+  const std::unique_ptr<Stream> stream_;
   size_t requested_ = 0;  // How many of reads() are in `unsent_` or already sent.
   std::string unsent_;
 

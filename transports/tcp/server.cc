@@ -16,22 +16,24 @@ namespace {
 
 // A connection is a stranger until it names a grant. Strangers get little time, and when there
 // are too many the oldest goes, so that they can neither use up descriptors nor shut readers out.
+// That bounds TLS handshakes too, which come first.
 constexpr absl::Duration kStrangerTimeout = absl::Seconds(10);
 constexpr size_t kMaxStrangers = 512;
 
 class Connection final : public Poller::Source {
  public:
-  Connection(UniqueFd socket, std::shared_ptr<const GrantTable> grants)
-      : socket_(std::move(socket)), grants_(std::move(grants)) {}
+  Connection(std::unique_ptr<Stream> stream, std::shared_ptr<const GrantTable> grants)
+      : stream_(std::move(stream)), grants_(std::move(grants)) {}
 
-  int fd() const override { return socket_.get(); }
+  int fd() const override { return stream_->fd(); }
 
   Poller::Next Step() override {
     if (!trusted_ && MonotonicNow() > stranger_deadline_) return Poller::Next::kFinished;
     // One call a step, so that a fast reader cannot starve the poller's other connections.
     const absl::Status status = request_received_ < sizeof(request_) ? Receive() : Send();
     if (!status.ok()) return Poller::Next::kFinished;
-    return request_received_ < sizeof(request_) ? Poller::Next::kReadable : Poller::Next::kWritable;
+    return stream_->WaitFor(request_received_ < sizeof(request_) ? Poller::Next::kReadable
+                                                                 : Poller::Next::kWritable);
   }
 
   // Thread-safe.
@@ -41,7 +43,7 @@ class Connection final : public Poller::Source {
  private:
   absl::Status Receive() {
     RDMAD_ASSIGN_OR_RETURN(const size_t received,
-                           ReceiveSome(fd(), BytesOf(request_).subspan(request_received_)));
+                           stream_->Receive(BytesOf(request_).subspan(request_received_)));
     request_received_ += received;
     if (request_received_ < sizeof(request_)) return absl::OkStatus();
     if (request_.magic != kRequestMagic) return InvalidArgument("not our protocol");
@@ -60,16 +62,16 @@ class Connection final : public Poller::Source {
     const bool has_data = response_ == Response::kGranted && request_.size_bytes > 0;
     if (response_sent_ < sizeof(response_)) {
       RDMAD_ASSIGN_OR_RETURN(const size_t sent,
-                             SendSome(fd(), BytesOf(response_).subspan(response_sent_), has_data));
+                             stream_->Send(BytesOf(response_).subspan(response_sent_), has_data));
       response_sent_ += sent;
       if (response_sent_ < sizeof(response_)) return absl::OkStatus();
     }
     if (has_data) {
       const std::shared_ptr<const Slice> slice = slice_.lock();
       if (slice == nullptr) return Aborted("the grant ended");
-      RDMAD_ASSIGN_OR_RETURN(const size_t sent, SendFileSome(fd(), slice->segment->fd(),
-                                                             slice->offset_bytes + data_sent_,
-                                                             request_.size_bytes - data_sent_));
+      const Slice rest = {slice->segment, slice->offset_bytes + data_sent_,
+                          request_.size_bytes - data_sent_};
+      RDMAD_ASSIGN_OR_RETURN(const size_t sent, stream_->SendSlice(rest));
       data_sent_ += sent;
       if (data_sent_ < request_.size_bytes) return absl::OkStatus();
     }
@@ -77,7 +79,7 @@ class Connection final : public Poller::Source {
     return absl::OkStatus();
   }
 
-  const UniqueFd socket_;
+  const std::unique_ptr<Stream> stream_;
   const std::shared_ptr<const GrantTable> grants_;
   const absl::Time stranger_deadline_ = MonotonicNow() + kStrangerTimeout;
   std::atomic<bool> trusted_ = false;
@@ -93,9 +95,10 @@ class Connection final : public Poller::Source {
 class Server final : public Poller::Source {
  public:
   Server(std::shared_ptr<Listener> listener, std::shared_ptr<const GrantTable> grants,
-         Dispatch dispatch)
+         std::shared_ptr<Tls> tls, Dispatch dispatch)
       : listener_(std::move(listener)),
         grants_(std::move(grants)),
+        tls_(std::move(tls)),
         dispatch_(std::move(dispatch)) {}
 
   int fd() const override { return listener_->fd(); }
@@ -104,7 +107,10 @@ class Server final : public Poller::Source {
     auto [socket, next] = listener_->Accept();
     if (!socket.valid()) return next;
     Tune(socket.get());
-    auto connection = std::make_shared<Connection>(std::move(socket), grants_);
+    auto stream = OpenStream(std::move(socket), tls_.get(), Tls::Role::kHolder);
+    if (!stream.ok())
+      return Poller::Next::kReadable;  // The reader sees it close, and reports that.
+    auto connection = std::make_shared<Connection>(*std::move(stream), grants_);
     Admit(connection);
     dispatch_(std::move(connection));
     return Poller::Next::kReadable;
@@ -125,6 +131,7 @@ class Server final : public Poller::Source {
 
   const std::shared_ptr<Listener> listener_;
   const std::shared_ptr<const GrantTable> grants_;
+  const std::shared_ptr<Tls> tls_;
   const Dispatch dispatch_;
   std::deque<std::weak_ptr<Connection>> strangers_;
 };
@@ -133,8 +140,9 @@ class Server final : public Poller::Source {
 
 std::shared_ptr<Poller::Source> NewServer(std::shared_ptr<Listener> listener,
                                           std::shared_ptr<const GrantTable> grants,
-                                          Dispatch dispatch) {
-  return std::make_shared<Server>(std::move(listener), std::move(grants), std::move(dispatch));
+                                          std::shared_ptr<Tls> tls, Dispatch dispatch) {
+  return std::make_shared<Server>(std::move(listener), std::move(grants), std::move(tls),
+                                  std::move(dispatch));
 }
 
 }  // namespace rdmad::tcp

@@ -6,6 +6,7 @@
 #include "common/listener.h"
 #include "common/poller.h"
 #include "transports/tcp/grant_table.h"
+#include "transports/tcp/tls.h"
 
 namespace rdmad::tcp {
 
@@ -13,9 +14,9 @@ namespace rdmad::tcp {
 using Dispatch = std::function<void(std::shared_ptr<Poller::Source>)>;
 
 // The holder's side of the data port: accepts connections on `listener`, and has each serve the
-// slices in `grants` with sendfile, so that the bytes never pass through user space.
+// slices in `grants` under `tls`, or in clear if that is null. It never does both.
 std::shared_ptr<Poller::Source> NewServer(std::shared_ptr<Listener> listener,
                                           std::shared_ptr<const GrantTable> grants,
-                                          Dispatch dispatch);
+                                          std::shared_ptr<Tls> tls, Dispatch dispatch);
 
 }  // namespace rdmad::tcp

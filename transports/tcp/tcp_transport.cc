@@ -18,6 +18,8 @@ namespace {
 constexpr const char* kName = "tcp";
 constexpr absl::Duration kConnectTimeout = absl::Seconds(3);
 
+const char* DescribeTls(const TcpOptions& options) { return options.tls ? ", TLS 1.3" : ""; }
+
 class TcpPort final : public Port, public std::enable_shared_from_this<TcpPort> {
  public:
   TcpPort(TcpOptions options, const SocketAddress& bound,
@@ -26,13 +28,14 @@ class TcpPort final : public Port, public std::enable_shared_from_this<TcpPort> 
         bound_(bound),
         info_{.name = kName,
               .link_layer = "IP",
-              .detail = absl::StrCat("data port ", bound.ToHostPort().ToString()),
+              .detail =
+                  absl::StrCat("data port ", bound.ToHostPort().ToString(), DescribeTls(options_)),
               .pins_memory = false,
               .silence = Problem::kDataPortUnreachable},
         pollers_(std::move(pollers)) {
-    pollers_.front()->Wake(tcp::NewServer(std::move(listener), grants_, [this](auto connection) {
-      NextPoller(next_incoming_).Wake(std::move(connection));
-    }));
+    pollers_.front()->Wake(tcp::NewServer(
+        std::move(listener), grants_, options_.tls,
+        [this](auto connection) { NextPoller(next_incoming_).Wake(std::move(connection)); }));
   }
 
   // The first poller runs the server, which hands connections to the others, so it stops first.
@@ -56,7 +59,10 @@ class TcpPort final : public Port, public std::enable_shared_from_this<TcpPort> 
 
   absl::Status Register(const SegmentRef& /*segment*/) override { return absl::OkStatus(); }
 
-  absl::StatusOr<Grant> Expose(Slice slice) override { return grants_->Add(std::move(slice)); }
+  absl::StatusOr<Grant> Expose(Slice slice) override {
+    RDMAD_RETURN_IF_ERROR(tcp::CheckOnHost(slice));
+    return grants_->Add(std::move(slice));
+  }
 
   const TcpOptions& options() const { return options_; }
   Poller& PollerForNewStream() { return NextPoller(next_outgoing_); }
@@ -90,8 +96,11 @@ class TcpChannel final : public SourceChannel {
                         Unavailable("cannot reach data port %s (%s)", endpoint.ToString(),
                                     socket.status().message()));
       }
+      RDMAD_ASSIGN_OR_RETURN(
+          auto stream,
+          tcp::OpenStream(*std::move(socket), port_.options().tls.get(), tcp::Tls::Role::kReader));
       auto source =
-          std::make_shared<tcp::ReadStream>(*std::move(socket), port_.options().stall_timeout);
+          std::make_shared<tcp::ReadStream>(std::move(stream), port_.options().stall_timeout);
       // If the greeting fails, so does the stream, and the next read reports why.
       source->Submit({{holder.address, holder.key}, Slice{}, [](const absl::Status&) {}});
       AddLane(std::move(source), std::bind_front(&Poller::Wake, &port_.PollerForNewStream()));
@@ -100,7 +109,7 @@ class TcpChannel final : public SourceChannel {
   }
 
   ChannelInfo Inspect() const override {
-    return {absl::StrCat(port_.options().streams, " streams")};
+    return {absl::StrCat(port_.options().streams, " streams", DescribeTls(port_.options()))};
   }
 
  private:

@@ -44,7 +44,7 @@ gpus:
 
 drainSeconds: 30
 
-# Further flags, without their dashes: {keep: 3, rate-limit: 100Gb/s}.
+# Further flags, without their dashes: {keep: 3, rate-limit: 100Gb/s, encrypt: all}.
 settings: {}
 
 # OnDelete, because a restart drops the weights that a node holds.

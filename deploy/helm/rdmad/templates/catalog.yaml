@@ -32,6 +32,9 @@ spec:
             {{- with .Values.settings.cluster }}
             - {{ printf "--cluster=%s" (include "rdmad.value" .) | quote }}
             {{- end }}
+            {{- with .Values.settings.encrypt }}
+            - {{ printf "--encrypt=%s" . | quote }}
+            {{- end }}
           env: {{- include "rdmad.env" "metadata.name" | nindent 12 }}
           ports:
             - {name: control, containerPort: {{ .Values.ports.control }}}

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <string>
+
+#include "absl/status/status.h"
+#include "daemon/node_context.h"
+
+namespace rdmad {
+
+// As in --encrypt.
+std::string NameOf(wire::Encryption encryption);
+
+// Weights pass only between nodes that have the same --encrypt, on any transport: the laxer node
+// would pass them on in a way that the stricter one forbids. So this refuses every request that
+// leads to weights, and names both nodes. The catalog is open to all, which lets a pull say why.
+absl::Status CheckEncryption(const NodeConfig& config, const wire::Request& request);
+
+}  // namespace rdmad

@@ -1,0 +1,143 @@
+#include "transports/tcp/tls_stream.h"
+
+#include <openssl/err.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "common/status.h"
+#include "common/units.h"
+#include "transports/finding.h"
+#include "transports/tcp/socket.h"
+
+namespace rdmad::tcp {
+namespace {
+
+// The most that one call encrypts or decrypts, so that a poller's other connections get a turn.
+constexpr size_t kTurnBytes = 1 * kMiB;
+
+class TlsStream final : public Stream {
+ public:
+  TlsStream(UniqueFd socket, TlsSession session, uint64_t bytes_per_key)
+      : Stream(std::move(socket)), session_(std::move(session)), bytes_per_key_(bytes_per_key) {}
+
+  absl::StatusOr<size_t> Send(std::span<const std::byte> data, bool more) override {
+    ERR_clear_error();
+    // OpenSSL writes each record by itself, and packets of that size cost far more than full ones.
+    if (more || data.size() > SSL3_RT_MAX_PLAIN_LENGTH) SetCorked(true);
+    size_t total = 0;
+    while (total < std::min(data.size(), kTurnBytes)) {
+      size_t sent = 0;
+      if (SSL_write_ex(ssl(), &data[total], data.size() - total, &sent) != 1) {
+        RDMAD_RETURN_IF_ERROR(CheckOnlyWaiting());
+        break;
+      }
+      total += sent;
+      RDMAD_RETURN_IF_ERROR(WearKey(sent));
+    }
+    if (SSL_in_init(ssl()) != 0 || (total == data.size() && !more)) SetCorked(false);
+    return total;
+  }
+
+  absl::StatusOr<size_t> SendSlice(const Slice& slice) override {
+    return Send(slice.bytes(), /*more=*/false);
+  }
+
+  absl::StatusOr<size_t> Receive(std::span<std::byte> data) override {
+    ERR_clear_error();
+    size_t total = 0;
+    while (total < std::min(data.size(), kTurnBytes)) {
+      size_t received = 0;
+      if (SSL_read_ex(ssl(), &data[total], data.size() - total, &received) != 1) {
+        RDMAD_RETURN_IF_ERROR(CheckOnlyWaiting());
+        holds_input_ = false;  // Or only a part of a record, which is no use without the rest.
+        return total;
+      }
+      total += received;
+    }
+    holds_input_ = SSL_has_pending(ssl()) == 1;
+    return total;
+  }
+
+  Poller::Next WaitFor(Poller::Next wanted) const override {
+    if (SSL_in_init(ssl()) != 0) {
+      if (SSL_want_read(ssl())) return Poller::Next::kReadable;
+      if (SSL_want_write(ssl())) return Poller::Next::kWritable;
+    }
+    // The socket will not announce those bytes again, but it is writable, which brings a step.
+    return wanted == Poller::Next::kReadable && holds_input_ ? Poller::Next::kEither : wanted;
+  }
+
+ private:
+  SSL* ssl() const { return session_.get(); }
+
+  void SetCorked(bool corked) {
+    if (std::exchange(corked_, corked) != corked) Cork(fd(), corked);
+  }
+
+  // OpenSSL never changes a key by itself.
+  absl::Status WearKey(size_t sent_bytes) {
+    sent_with_key_ += sent_bytes;
+    if (sent_with_key_ < bytes_per_key_) return absl::OkStatus();
+    sent_with_key_ = 0;
+    return SSL_key_update(ssl(), SSL_KEY_UPDATE_NOT_REQUESTED) == 1 ? absl::OkStatus() : Failure();
+  }
+
+  // After a call that moved nothing.
+  absl::Status CheckOnlyWaiting() const {
+    const int error_number = errno;
+    switch (SSL_get_error(ssl(), 0)) {
+      case SSL_ERROR_WANT_READ:
+      case SSL_ERROR_WANT_WRITE:
+        return absl::OkStatus();
+      case SSL_ERROR_ZERO_RETURN:
+        return Unavailable("the peer closed the data connection");
+      case SSL_ERROR_SYSCALL:
+        return ErrnoError(error_number, "the data connection broke");
+      default:
+        return Failure();
+    }
+  }
+
+  absl::Status Failure() const {
+    const absl::Cleanup forget_errors = ERR_clear_error;
+    if (const auto verdict = SSL_get_verify_result(ssl()); verdict != X509_V_OK) {
+      return Diagnose(Problem::kTlsFailed,
+                      Unavailable("the certificate of the data port was refused (%s)",
+                                  X509_verify_cert_error_string(verdict)));
+    }
+    const auto error = ERR_peek_last_error();
+    if (ERR_GET_REASON(error) == SSL_R_DECRYPTION_FAILED_OR_BAD_RECORD_MAC) {
+      return Diagnose(Problem::kCorruptData,
+                      DataLoss("encrypted bytes were changed on their way, and were not used"));
+    }
+    const char* reason = ERR_reason_error_string(error);
+    return Diagnose(Problem::kTlsFailed, Unavailable("TLS failed on the data connection (%s)",
+                                                     reason == nullptr ? "no reason" : reason));
+  }
+
+  const TlsSession session_;
+  const uint64_t bytes_per_key_;
+  uint64_t sent_with_key_ = 0;
+  bool corked_ = false;
+  bool holds_input_ = false;  // OpenSSL has read ahead, and Receive has yet to try those bytes.
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Stream>> NewTlsStream(UniqueFd socket, TlsSession session,
+                                                     uint64_t bytes_per_key) {
+  if (SSL_set_fd(session.get(), socket.get()) != 1) {
+    return ResourceExhausted("OpenSSL is out of memory");
+  }
+  // A write returns after each record, and the rest may come again from another address.
+  SSL_set_mode(session.get(), SSL_MODE_ENABLE_PARTIAL_WRITE | SSL_MODE_ACCEPT_MOVING_WRITE_BUFFER);
+  // Every message has a known length, so one that is cut short cannot pass for whole.
+  SSL_set_options(session.get(), SSL_OP_IGNORE_UNEXPECTED_EOF);
+  SSL_set_read_ahead(session.get(), 1);
+  return std::make_unique<TlsStream>(std::move(socket), std::move(session), bytes_per_key);
+}
+
+}  // namespace rdmad::tcp

@@ -83,13 +83,13 @@ void Catalog::Inquire(const ModelKey& key, Reply<ModelView> reply) {
 }
 
 void Catalog::OnHeard(const ModelKey& key, const Hearing& hearing, Reply<ModelView> reply) {
-  const auto is_news = [&](const wire::Testimony& heard) {
+  const auto is_news = [&](const wire::Knowledge& heard) {
     const ModelRecord known = ViewOf(key).record;
     return IsWellFormed(heard.record()) &&
            std::pair(heard.record().last_sequence(), heard.record().revision()) >
                std::pair(known->last_sequence(), known->revision());
   };
-  for (const wire::Testimony& heard : hearing.testimonies) {
+  for (const wire::Knowledge& heard : hearing.answers) {
     // A mirror that is only slow is left to catch up, so that its records never go backwards.
     if (mirror_.connection().ok() || !is_news(heard)) continue;
     ModelAt(key).view.record = removals_.Amend(std::make_shared<wire::Model>(heard.record()));
@@ -100,14 +100,14 @@ void Catalog::OnHeard(const ModelKey& key, const Hearing& hearing, Reply<ModelVi
   ModelView view = ViewOf(key, /*caught_up=*/false);
   const bool has_ever_joined = mirror_.session_id() != 0;
   view.confirmed =
-      has_ever_joined && hearing.doubt.ok() && std::ranges::none_of(hearing.testimonies, is_news);
+      has_ever_joined && hearing.doubt.ok() && std::ranges::none_of(hearing.answers, is_news);
   if (!hearing.doubt.ok()) {
     view.catalog = Unavailable("%s, and %s", hearing.doubt.message(), ExplainDoubt(view));
   } else if (!view.confirmed) {
     view.catalog = Unavailable("%s", ExplainDoubt(view));
   }
   auto rosters = std::make_shared<RostersByNode>(*view.rosters);
-  for (const wire::Testimony& heard : hearing.testimonies) {
+  for (const wire::Knowledge& heard : hearing.answers) {
     if (!heard.confirmed()) continue;
     std::erase_if(*rosters, [this](const auto& of) { return of.first != context_.config.name; });
     for (const wire::Roster& roster : heard.rosters()) {
@@ -140,17 +140,17 @@ void Catalog::Seek(const ModelKey& key, const wire::Version& version, Reply<void
   strays_.Seek(key, version, std::move(reply));
 }
 
-void Catalog::Testify(const wire::Process& /*from*/, const wire::Consult& request,
+void Catalog::AnswerPeer(const wire::Process& /*from*/, const wire::Consult& request,
                       Reply<wire::Response> reply) {
   auto answer = [this, request, reply = std::move(reply)](bool caught_up) mutable {
     const ModelView view = ViewOf({request.name_space(), request.model()}, caught_up);
     wire::Response response;
-    wire::Testimony& testimony = *response.mutable_testimony();
-    testimony.set_confirmed(view.confirmed);
-    if (!request.only_roster()) *testimony.mutable_record() = *view.record;
+    wire::Knowledge& knowledge = *response.mutable_knowledge();
+    knowledge.set_confirmed(view.confirmed);
+    if (!request.only_roster()) *knowledge.mutable_record() = *view.record;
     for (const auto& [node, roster] : *view.rosters) {
       if (!request.only_roster() || node == context_.config.name)
-        *testimony.add_rosters() = *roster;
+        *knowledge.add_rosters() = *roster;
     }
     reply(std::move(response));
   };

@@ -47,7 +47,7 @@ class Catalog final : public Actor {
   void Seek(const ModelKey& key, const wire::Version& version, Reply<void> reply);
 
   // The peers' side of those two.
-  void Testify(const wire::Process& from, const wire::Consult& request,
+  void AnswerPeer(const wire::Process& from, const wire::Consult& request,
                Reply<wire::Response> reply);
 
   // An empty `name_space`, or `model`, means all of them.

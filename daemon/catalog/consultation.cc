@@ -31,7 +31,7 @@ struct Consultation {
   void OnAnswer(const std::string& node, absl::StatusOr<wire::Response> response) {
     --open_calls;
     if (response.ok()) {
-      const wire::Testimony& heard = hearing.testimonies.emplace_back(response->testimony());
+      const wire::Knowledge& heard = hearing.answers.emplace_back(response->knowledge());
       if (heard.confirmed()) return reply(hearing);
       silent_trainers.erase(node);
       if (silent_bystanders.contains(node)) silent_bystanders.clear();

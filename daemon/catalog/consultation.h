@@ -12,7 +12,7 @@
 namespace rdmad {
 
 struct Hearing {
-  std::vector<wire::Testimony> testimonies;
+  std::vector<wire::Knowledge> answers;
 
   // OK if one of them is confirmed, or if the catalog is down for all who could have committed.
   absl::Status doubt;

@@ -94,8 +94,8 @@ void Strays::OnAnswer(const Key& key, const absl::StatusOr<wire::Response>& resp
       response.ok() && !members_->by_name.contains(node) && Now() < contact.wanted_until;
   const State before = std::exchange(contact.state, is_stray ? State::kAnswers : State::kSilent);
   const std::string roster_before = Serialised(std::exchange(contact.roster, nullptr));
-  if (is_stray && !response->testimony().rosters().empty()) {
-    contact.roster = std::make_shared<wire::Roster>(response->testimony().rosters(0));
+  if (is_stray && !response->knowledge().rosters().empty()) {
+    contact.roster = std::make_shared<wire::Roster>(response->knowledge().rosters(0));
   }
   if (is_stray && before != State::kAnswers) {
     LogWarning("node %s has lost the catalog, but still answers, so what it holds can be pulled",

@@ -126,7 +126,7 @@ void ServePeer(const NodeContext& context, wire::Request request, Reply<wire::Re
     case wire::Request::kWatch:
       return post(context.catalog_host, &CatalogHost::Watch, request.mutable_watch());
     case wire::Request::kConsult:
-      return post(context.catalog, &Catalog::Testify, request.mutable_consult());
+      return post(context.catalog, &Catalog::AnswerPeer, request.mutable_consult());
     case wire::Request::kHello:
       return post(context.fabric, &Fabric::Hello, request.mutable_hello());
     case wire::Request::kConnect:

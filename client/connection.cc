@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "common/clock.h"
+#include "common/document_limit.h"
 #include "common/environment.h"
 #include "common/text.h"
 #include "common/unix_socket.h"
@@ -119,6 +120,7 @@ Connection::Connection(UniqueFd descriptor_socket, UniqueFd rpc_socket)
 
 absl::StatusOr<std::string> Connection::Upload(const std::string& bytes, bool again) {
   RDMAD_RETURN_IF_ERROR(CheckNotForked());
+  RDMAD_RETURN_IF_ERROR(CheckDocumentSize(bytes.size()));
   const Fingerprint key = FingerprintOf(bytes);
   const std::scoped_lock lock(upload_mutex_);
   if (const auto known = uploaded_.find(key); known != uploaded_.end() && !again)

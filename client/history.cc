@@ -17,9 +17,13 @@ ProcessHistory& ProcessHistory::OfThisProcess() { return OnePerProcess<ProcessHi
 
 ProcessHistory::Model& ProcessHistory::Use(const v1::ModelName& name) {
   if (models_.size() >= 2 * kModelsInHistory) {
-    std::erase_if(models_, [this](const auto& entry) {
-      return entry.second.last_used + kModelsInHistory < uses_;
-    });
+    std::vector<uint64_t> uses;
+    uses.reserve(models_.size());
+    for (const auto& [key, model] : models_) uses.push_back(model.last_used);
+    const auto oldest_kept = uses.end() - kModelsInHistory;
+    std::ranges::nth_element(uses, oldest_kept);
+    std::erase_if(models_,
+                  [&](const auto& entry) { return entry.second.last_used < *oldest_kept; });
   }
   Model& model = models_[{name.name_space().empty() ? "default" : name.name_space(), name.model()}];
   model.last_used = ++uses_;

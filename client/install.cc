@@ -51,8 +51,9 @@ absl::Status CheckNoOverlap(const std::vector<LocalShard>& shards, const std::ve
 
   const LocalShard& a = *written[overlap->first];
   const LocalShard& b = *written[overlap->second];
-  const char* verdict =
-      overlap->proved ? "overlap" : "interleave too intricately to rule out an overlap";
+  const char* verdict = overlap->proved
+                            ? "overlap"
+                            : "interleave too intricately to rule out an overlap in 2^24 steps";
   if (&a == &b) {
     return a.Blame(InvalidArgument(
         "with strides %s, the elements of its destination %s; give each memory of its own",

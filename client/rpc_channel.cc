@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <optional>
 #include <string>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
@@ -11,9 +12,13 @@
 #include "client/patience.h"
 #include "common/answered.h"
 #include "common/clock.h"
+#include "common/random.h"
 #include "common/status.h"
 
 namespace rdmad::internal {
+
+RpcChannel::RpcChannel(UniqueFd socket)
+    : name_(absl::StrCat(absl::Hex(SecureRandom()))), http2_(std::move(socket)) {}
 
 absl::Status RpcChannel::Call(const google::protobuf::Message& request,
                               google::protobuf::Message& response, absl::Duration timeout,
@@ -22,6 +27,7 @@ absl::Status RpcChannel::Call(const google::protobuf::Message& request,
   const std::string method = absl::StrCat(
       "/rdmad.v1.Daemon/", absl::StripSuffix(request.GetDescriptor()->name(), "Request"));
   Http2Stream stream = {.request = EncodeGrpcRequest(method, request, timeout)};
+  stream.request.headers.emplace_back(kCallerHeader, name_);
   const absl::Time deadline = MonotonicNow() + timeout;
   RDMAD_RETURN_IF_ERROR(Exchange(stream, timeout, interruptible));
 

@@ -3,7 +3,7 @@
 #include <google/protobuf/message.h>
 
 #include <atomic>
-#include <utility>
+#include <string>
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
@@ -19,7 +19,7 @@ namespace rdmad::internal {
 // It speaks gRPC without gRPC's library, whose global state a forked child could not use.
 class RpcChannel : private ProcessBound {
  public:
-  explicit RpcChannel(UniqueFd socket) : http2_(std::move(socket)) {}
+  explicit RpcChannel(UniqueFd socket);
 
   // The request's type names the method: a StageRequest goes to Stage. A call that is
   // `interruptible` may also end with CANCELLED; see interruption.h. The daemon is told of a call
@@ -35,6 +35,7 @@ class RpcChannel : private ProcessBound {
   absl::Status Exchange(Http2Stream& stream, absl::Duration timeout, bool interruptible);
   absl::Status Break(absl::string_view cause);
 
+  const std::string name_;  // Random.
   Http2Client http2_;
   std::atomic<bool> broken_ = false;
 };

@@ -39,11 +39,20 @@ std::thread StartThread(const std::string& name, Task body) {
 ThreadPool::ThreadPool(std::string name, int max_threads)
     : name_(std::move(name)), max_threads_(static_cast<size_t>(max_threads)) {}
 
-void ThreadPool::Post(Task task) {
+bool ThreadPool::HasRoom() {
+  std::vector<Task> unwanted;
+  const std::scoped_lock lock(mutex_);
+  unwanted = TakeUnwanted();
+  return tasks_.size() < kMaxWaiting;
+}
+
+void ThreadPool::Post(Task task, std::optional<Interest> interest) {
+  std::vector<Task> unwanted;
   {
     const std::scoped_lock lock(mutex_);
     if (stopping_) return;
-    tasks_.push_back(std::move(task));
+    unwanted = TakeUnwanted();
+    tasks_.push_back({std::move(task), std::move(interest)});
     if (tasks_.size() > idle_threads_ && threads_.size() < max_threads_) TryToGrow();
   }
   wake_.notify_one();
@@ -59,19 +68,20 @@ void ThreadPool::ParallelFor(size_t count, absl::FunctionRef<void(size_t)> body)
     std::latch unfinished;
   };
   const auto state = std::make_shared<State>(count);
+  const auto under_way = std::make_shared<char>();
   const auto work = [state, count, body] {
     for (size_t i = state->next++; i < count; i = state->next++) {
       body(i);
       state->unfinished.count_down();
     }
   };
-  for (size_t i = 0; i < std::min(max_threads_, count - 1); ++i) Post(work);
+  for (size_t i = 0; i < std::min(max_threads_, count - 1); ++i) Post(work, under_way);
   work();
   state->unfinished.wait();
 }
 
 void ThreadPool::Stop() {
-  std::deque<Task> dropped;  // Destroyed without the lock: a task's destructor may post.
+  std::deque<Waiting> dropped;  // Destroyed without the lock: a task's destructor may post.
   std::vector<std::thread> threads;
   {
     const std::scoped_lock lock(mutex_);
@@ -81,6 +91,23 @@ void ThreadPool::Stop() {
   }
   wake_.notify_all();
   for (std::thread& thread : threads) thread.join();
+}
+
+// Workers that hang take nothing from the queue, and each retry would leave a task in it.
+std::vector<Task> ThreadPool::TakeUnwanted() {
+  constexpr size_t kTasksSweptPerCall = 64;
+  if (tasks_.size() < kTasksSweptPerCall) return {};
+  if (calls_until_sweep_ > 0) {
+    --calls_until_sweep_;
+    return {};
+  }
+  std::vector<Task> unwanted;
+  for (auto& [task, interest] : tasks_) {
+    if (interest && interest->expired()) unwanted.push_back(std::exchange(task, nullptr));
+  }
+  std::erase_if(tasks_, [](const Waiting& waiting) { return waiting.task == nullptr; });
+  calls_until_sweep_ = tasks_.size() / kTasksSweptPerCall;
+  return unwanted;
 }
 
 void ThreadPool::TryToGrow() {
@@ -101,7 +128,7 @@ void ThreadPool::Work() {
     --idle_threads_;
     if (stopping_) return;
     {
-      Task task = std::move(tasks_.front());
+      Task task = std::move(tasks_.front().task);
       tasks_.pop_front();
       lock.unlock();
       std::move(task)();

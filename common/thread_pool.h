@@ -3,7 +3,9 @@
 #include <condition_variable>
 #include <cstddef>
 #include <deque>
+#include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <thread>
 #include <vector>
@@ -15,6 +17,9 @@ namespace rdmad {
 
 using Task = absl::AnyInvocable<void() &&>;
 
+// Expires when whoever asked for some work no longer wants it.
+using Interest = std::weak_ptr<const void>;
+
 // The number of cores that this process may run on.
 int UsableCores();
 
@@ -25,11 +30,17 @@ std::thread StartThread(const std::string& name, Task body);
 // Runs tasks on up to `max_threads` threads, which start when there is work for them.
 class ThreadPool {
  public:
+  static constexpr size_t kMaxWaiting = 65'536;
+
   ThreadPool(std::string name, int max_threads);
   ~ThreadPool() { Stop(); }
 
-  // Thread-safe. After Stop, the task is dropped.
-  void Post(Task task);
+  // Whether fewer than kMaxWaiting tasks wait. New work asks before it posts, and work that has
+  // begun does not, so that its next step always has room (BOUNDED). Thread-safe.
+  bool HasRoom();
+
+  // Thread-safe. The task is dropped after Stop, and may be once `interest` has expired.
+  void Post(Task task, std::optional<Interest> interest = std::nullopt);
 
   // Calls `body(i)` for each i in [0, count) and returns when all have finished. The caller works
   // too, so this completes even if the pool is busy or has no threads.
@@ -39,6 +50,13 @@ class ThreadPool {
   void Stop();
 
  private:
+  struct Waiting {
+    Task task;
+    std::optional<Interest> interest;
+  };
+
+  // Needs `mutex_`. Destroy the result without it: a task's destructor may post.
+  std::vector<Task> TakeUnwanted();
   void TryToGrow();
   void Work();
 
@@ -46,7 +64,8 @@ class ThreadPool {
   const size_t max_threads_;
   std::mutex mutex_;
   std::condition_variable wake_;
-  std::deque<Task> tasks_;
+  std::deque<Waiting> tasks_;
+  size_t calls_until_sweep_ = 0;
   std::vector<std::thread> threads_;
   size_t idle_threads_ = 0;
   bool stopping_ = false;

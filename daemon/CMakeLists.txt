@@ -4,7 +4,7 @@ rdmad_proto(rdmad_health ROOT "${PROJECT_SOURCE_DIR}" FILE daemon/wire/health.pr
 rdmad_proto(rdmad_etcd ROOT "${PROJECT_SOURCE_DIR}" FILE daemon/wire/etcd.proto)
 
 rdmad_library(rdmad_actor
-  SOURCES actor/mailbox.cc actor/supervisor.cc actor/thread_runtime.cc log.cc
+  SOURCES actor/admission.cc actor/mailbox.cc actor/supervisor.cc actor/thread_runtime.cc log.cc
   DEPS rdmad_common spdlog::spdlog)
 
 # Pure functions from layouts to plans.
@@ -14,7 +14,8 @@ rdmad_library(rdmad_planning
     planner/manifest.cc planner/match.cc planner/mismatch.cc planner/name_finder.cc
     planner/part_layout.cc planner/piece.cc planner/piece_list.cc planner/plan.cc
     planner/remainder.cc planner/replan.cc planner/replicas.cc planner/scales.cc planner/scaling.cc
-    planner/tiling.cc
+    planner/tiling.cc planner/layout_text.cc planner/needs.cc planner/tile_index.cc
+    planner/workspace.cc
   DEPS rdmad_api rdmad_kernels rdmad_wire)
 
 # The rules for the catalog's records.

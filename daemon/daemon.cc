@@ -1,5 +1,7 @@
 #include "daemon/daemon.h"
 
+#include <sys/resource.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -69,6 +71,14 @@ uint64_t FitBudget(uint64_t wanted_bytes) {
       "limit for more",
       FormatBytes(wanted_bytes), FormatBytes(limit), FormatBytes(most));
   return most;
+}
+
+// Half of what the daemon may take beside its budget. The rest is for its pools, threads and
+// caches.
+uint64_t WorkspaceBytes(uint64_t budget_bytes) {
+  rlimit data = {RLIM_INFINITY, RLIM_INFINITY};  // Segments are shared, and do not count in this.
+  getrlimit(RLIMIT_DATA, &data);
+  return std::min<uint64_t>(MemoryLimitBytes() - budget_bytes, data.rlim_cur) / 2;
 }
 
 std::string CatalogName(const Options& options) {
@@ -152,6 +162,7 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(
                        .max_spare_segments = MaxSpareSegments(),
                        .persist = options.persist,
                        .clock_offset = absl::Now() - daemon->runtime_.Now()};
+  config.workspace_bytes = WorkspaceBytes(config.host_memory_bytes);
   // A doctor's daemon only tests the store, and must not claim it.
   if (!options.store.empty() && !options.for_doctor)
     config.store = disk::Path(options.store) / disk::Escape(options.cluster);

@@ -11,9 +11,11 @@
 namespace rdmad {
 
 inline constexpr size_t kMaxTensorNameBytes = 4096;
-inline constexpr size_t kMaxShardsInLayout = 4'000'000;
+inline constexpr size_t kMaxShardsInLayout = 4'000'000;   // And as many aliases.
 inline constexpr uint64_t kMaxLayoutBytes = 1024 * kTiB;  // Of the shards that a layout lists.
-inline constexpr uint64_t kMaxDocumentBytes = 1 * kGiB;
+inline constexpr uint64_t kMaxBytesInTransit = 4 * kGiB;  // Of documents, on their way to a node.
+inline constexpr size_t kMaxBoxesInVersion = 16'000'000;
+inline constexpr size_t kMaxReplicasInVersion = 16'000'000;
 inline constexpr size_t kMaxCopiesInPlan = 16'000'000;
 inline constexpr int kMaxWorldSize = 16'384;
 inline constexpr int kMaxGroupSize = 1024;

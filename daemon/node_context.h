@@ -8,6 +8,7 @@
 
 #include "daemon/actor/mailbox.h"
 #include "daemon/network/network.h"
+#include "daemon/planner/workspace.h"
 
 namespace rdmad {
 
@@ -60,6 +61,7 @@ struct NodeConfig {
   bool persist = false;
   std::string removal_log;      // A file that outlasts this process. Empty for none.
   absl::Duration clock_offset;  // From the runtime's time to the date.
+  uint64_t workspace_bytes = UINT64_MAX;
 
   uint64_t GpuBudget(uint64_t total_bytes) const {
     return gpu_memory_bytes.value_or(total_bytes / 10);
@@ -81,7 +83,8 @@ struct NodeContext {
   Runtime& runtime;
   Network& network;
   const NodeConfig config;
-  const std::shared_ptr<Gpus> gpus;  // For workers.
+  const std::shared_ptr<Gpus> gpus;                   // For workers.
+  const Workspace workspace{config.workspace_bytes};  // Likewise.
   wire::Process self;
 
   const ActorRef<Node> node{runtime, "node"};

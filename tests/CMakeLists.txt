@@ -115,6 +115,11 @@ if(RDMAD_SANITIZE)
   return() # The rest only measures, or breaks the product on purpose.
 endif()
 
+rdmad_test(limits_test
+  SOURCES limits/node_test.cc limits/planning_test.cc limits/queues_test.cc
+  DEPS rdmad_sim PkgConfig::grpc)
+target_compile_options(limits_test PRIVATE -O0)
+
 include(sim/planted_bugs.cmake)
 include(transports/instant_verbs.cmake)
 

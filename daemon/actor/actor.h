@@ -3,6 +3,7 @@
 #include <exception>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <utility>
 
 #include "common/status.h"
@@ -69,16 +70,25 @@ class Activity {
   }
   Timer After(absl::Duration delay, Task task) const { return At(Now() + delay, std::move(task)); }
 
-  // Runs `work` on a worker, and answers `reply` with its result. It must not touch the actor.
+  // Runs `work` on a worker, and answers `reply` with its result. It must not touch the actor. The
+  // answer is UNAVAILABLE if the workers' queue is full (BOUNDED).
   template <typename T, typename Function>
   void Offload(Work kind, Function work, Reply<T> reply) const {
-    runtime().Offload(kind, [work = std::move(work), reply = std::move(reply)]() mutable {
+    if (!runtime().HasRoomFor(kind)) {
+      runtime().refusals().Count(Queue::kWorkers);
+      return reply(Unavailable("the daemon's workers have %d jobs waiting; try again",
+                               ThreadPool::kMaxWaiting));
+    }
+    const std::optional<Interest> interest = reply.interest();
+    Task task = [work = std::move(work), reply = std::move(reply)]() mutable {
       try {
         if (!reply.abandoned()) reply(work());
       } catch (const std::exception& error) {
         reply(Internal("exception: %s", error.what()));
       }
-    });
+    };
+    interest ? runtime().OffloadWhile(*interest, kind, std::move(task))
+             : runtime().Offload(kind, std::move(task));
   }
 
  protected:

@@ -13,7 +13,7 @@ namespace rdmad {
 class Actor;
 
 // An actor's queue and address. It outlives any one incarnation of the actor, so that addresses
-// stay good across restarts.
+// stay good across restarts. It takes every message: Admission bounds the work that they are for.
 class Mailbox : public std::enable_shared_from_this<Mailbox> {
  public:
   Mailbox(Runtime& runtime, std::string name);

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <algorithm>
+#include <bit>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <type_traits>
@@ -47,6 +50,8 @@ class Reply {
   // True once the asker has stopped waiting, so that work done only for it can stop too.
   bool abandoned() const { return pending() && interest_.has_value() && interest_->expired(); }
 
+  const std::optional<std::weak_ptr<const void>>& interest() const { return interest_; }
+
   // Returns a reply that passes errors on to this one, and values through `convert`.
   template <typename U, typename Convert>
   Reply<U> From(Convert convert) && {
@@ -66,6 +71,19 @@ class Reply {
   Callback callback_;
   std::optional<std::weak_ptr<const void>> interest_;
 };
+
+// Adds `waiter` to a waiting list, and now and then drops those whose askers have gone. So the list
+// stays within about twice the askers that are still there, however long it stalls (BOUNDED).
+template <typename List, typename ReplyOf = std::identity>
+void Enlist(List& list, typename List::value_type waiter, ReplyOf reply_of = {}) {
+  if (std::has_single_bit(list.size())) {
+    const auto has_gone = [&](const auto& other) {
+      return std::invoke(reply_of, other).abandoned();
+    };
+    list.erase(std::remove_if(list.begin(), list.end(), has_gone), list.end());
+  }
+  list.push_back(std::move(waiter));
+}
 
 // Returns `count` replies, for any threads. When the last is gone, `all` gets their values in
 // order, or the first error in order.

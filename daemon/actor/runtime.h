@@ -5,6 +5,7 @@
 
 #include "absl/time/time.h"
 #include "common/thread_pool.h"
+#include "daemon/actor/refusals.h"
 
 namespace rdmad {
 
@@ -16,7 +17,8 @@ using TimerId = std::pair<absl::Time, uint64_t>;
 
 enum class Work : uint8_t {
   kBrief,     // Takes less than waking a worker would, so the caller's thread may do it at once.
-  kCompute,   // Keeps a core busy: packing, hashing, planning.
+  kCompute,   // Keeps a core busy: packing, hashing.
+  kPlanning,  // The same, perhaps for seconds. Transfers must not wait behind it (ALONE).
   kBlocking,  // Waits for the kernel or a device.
   kStore,     // Waits for the store. If that hangs, other work must go on (ALONE).
   kGpu,       // Waits for a GPU, which can hang too.
@@ -32,7 +34,15 @@ class Runtime {
   virtual absl::Time Now() const = 0;
   virtual uint64_t Random() = 0;
   virtual void Post(LaneId lane, Task task) = 0;
-  virtual void Offload(Work kind, Task task) = 0;
+  virtual void Offload(Work kind, Task task) = 0;  // Never refused, so fit for completions.
+  Refusals& refusals() { return refusals_; }
+
+  // New work asks first, and may then be dropped unrun once `interest` has expired. A runtime that
+  // has no queues needs neither of these.
+  virtual bool HasRoomFor(Work /*kind*/) { return true; }
+  virtual void OffloadWhile(const Interest& /*interest*/, Work kind, Task task) {
+    Offload(kind, std::move(task));
+  }
 
   // For offloaded work that can use more than one core.
   virtual ThreadPool& compute_pool() = 0;
@@ -41,6 +51,9 @@ class Runtime {
   virtual LaneId NewLane() = 0;
   virtual TimerId StartTimer(absl::Time due, Task task) = 0;
   virtual void CancelTimer(TimerId id) = 0;
+
+ private:
+  Refusals refusals_;
 };
 
 // Cancels its timer when destroyed or replaced.

@@ -17,6 +17,7 @@ constexpr int kGpuThreads = 32;
 
 ThreadRuntime::ThreadRuntime(int compute_threads)
     : compute_("rdmad-compute", compute_threads),
+      planning_("rdmad-planning", compute_threads),
       blocking_("rdmad-blocking", kBlockingThreads),
       store_("rdmad-store", kStoreThreads),
       gpu_("rdmad-gpu", kGpuThreads),
@@ -37,9 +38,23 @@ void ThreadRuntime::Post(LaneId /*lane*/, Task task) {
 
 void ThreadRuntime::Offload(Work kind, Task task) {
   if (kind == Work::kBrief) return std::move(task)();
-  if (kind == Work::kStore) return store_.Post(std::move(task));
-  if (kind == Work::kGpu) return gpu_.Post(std::move(task));
-  (kind == Work::kCompute ? compute_ : blocking_).Post(std::move(task));
+  PoolFor(kind).Post(std::move(task));
+}
+
+bool ThreadRuntime::HasRoomFor(Work kind) {
+  return kind == Work::kBrief || PoolFor(kind).HasRoom();
+}
+
+void ThreadRuntime::OffloadWhile(const Interest& interest, Work kind, Task task) {
+  if (kind == Work::kBrief) return std::move(task)();
+  PoolFor(kind).Post(std::move(task), interest);
+}
+
+ThreadPool& ThreadRuntime::PoolFor(Work kind) {
+  if (kind == Work::kPlanning) return planning_;
+  if (kind == Work::kStore) return store_;
+  if (kind == Work::kGpu) return gpu_;
+  return kind == Work::kBlocking ? blocking_ : compute_;
 }
 
 TimerId ThreadRuntime::StartTimer(absl::Time due, Task task) {
@@ -63,6 +78,7 @@ void ThreadRuntime::Stop() {
   wake_.notify_one();
   if (thread_.joinable()) thread_.join();
   compute_.Stop();
+  planning_.Stop();
   blocking_.Stop();
   store_.Stop();
   gpu_.Stop();

@@ -21,6 +21,8 @@ class ThreadRuntime final : public Runtime {
   uint64_t Random() override;
   void Post(LaneId lane, Task task) override;
   void Offload(Work kind, Task task) override;
+  bool HasRoomFor(Work kind) override;
+  void OffloadWhile(const Interest& interest, Work kind, Task task) override;
   ThreadPool& compute_pool() override { return compute_; }
   LaneId NewLane() override { return {}; }  // One queue serves all lanes.
   TimerId StartTimer(absl::Time due, Task task) override;
@@ -33,10 +35,12 @@ class ThreadRuntime final : public Runtime {
   void Stop();
 
  private:
+  ThreadPool& PoolFor(Work kind);
   void Loop();
   void RunDueTimers();
 
   ThreadPool compute_;
+  ThreadPool planning_;
   ThreadPool blocking_;
   ThreadPool store_;
   ThreadPool gpu_;

@@ -141,7 +141,7 @@ void Catalog::Seek(const ModelKey& key, const wire::Version& version, Reply<void
 }
 
 void Catalog::AnswerPeer(const wire::Process& /*from*/, const wire::Consult& request,
-                      Reply<wire::Response> reply) {
+                         Reply<wire::Response> reply) {
   auto answer = [this, request, reply = std::move(reply)](bool caught_up) mutable {
     const ModelView view = ViewOf({request.name_space(), request.model()}, caught_up);
     wire::Response response;

@@ -48,7 +48,7 @@ class Catalog final : public Actor {
 
   // The peers' side of those two.
   void AnswerPeer(const wire::Process& from, const wire::Consult& request,
-               Reply<wire::Response> reply);
+                  Reply<wire::Response> reply);
 
   // An empty `name_space`, or `model`, means all of them.
   void List(const std::string& name_space, const std::string& model,

@@ -34,7 +34,7 @@ void CatalogHost::Open(const wire::Process& from, const wire::OpenSession& reque
     hosting_since_ = Now();
     Tick();
   }
-  if (sessions_.size() >= kMaxCatalogSessions) {
+  if (sessions_.size() >= kMaxCatalogSessions && !sessions_.contains(request.resume())) {
     return reply(ResourceExhausted("the built-in catalog is full, at %d nodes", sessions_.size()));
   }
   const uint64_t id = sessions_.contains(request.resume()) ? request.resume() : runtime().Random();

@@ -86,7 +86,7 @@ void Archive::Obtain(const ModelKey& model, const wire::Version& version, Reply<
   const VersionId id = IdOf(version);
   OpenPublication& open = publications_[id];
   if (FolderRef folder = open.folder.lock()) return reply(std::move(folder));
-  open.waiters.push_back(std::move(reply));
+  Enlist(open.waiters, std::move(reply));
   if (open.waiters.size() > 1) return;
   open.publication = std::make_unique<Publication>(
       context_, model, version, members_,

@@ -44,7 +44,7 @@ void Keeper::Sweep(const ModelKey& model, const std::set<VersionId>& finished, R
   const auto [entry, is_new] = sweeps_.try_emplace(model);
   Sweeping& sweep = entry->second;
   sweep.finished.insert(finished.begin(), finished.end());
-  if (reply.pending()) sweep.waiters.push_back(std::move(reply));
+  if (reply.pending()) Enlist(sweep.waiters, std::move(reply));
   sweep.asked_again = true;
   if (is_new) List(model);
 }

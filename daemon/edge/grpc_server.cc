@@ -13,6 +13,7 @@
 #include "common/answered.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "daemon/edge/call_limits.h"
 #include "daemon/edge/completion_loop.h"
 #include "daemon/edge/grpc_security.h"
 #include "daemon/local_api.h"
@@ -24,9 +25,6 @@
 
 namespace rdmad {
 namespace {
-
-// This is what bounds the actors' mailboxes (BOUNDED).
-constexpr int kMaxCallsInFlight = 32'768;
 
 // A status travels in 8 KiB of metadata, where a byte may take three.
 constexpr size_t kMaxErrorBytes = 2400;
@@ -145,7 +143,7 @@ class Server final : public GrpcServer {
   template <typename Base, typename Request, typename Response>
   void Accept(Method<Base, Request, Response> method) {
     const auto call = std::make_shared<Call<Request, Response>>();
-    void* over = NewTag([this, call](bool) { --calls_in_flight_; });
+    void* over = NewTag([call](bool) {});
     call->context.AsyncNotifyWhenDone(over);
     (std::get<ServiceOf<Request>>(services_).*method)(
         &call->context, &call->request, &call->writer, queue_.get(), queue_.get(),
@@ -169,15 +167,13 @@ class Server final : public GrpcServer {
           });
         },
         weak);
-    if (++calls_in_flight_ > kMaxCallsInFlight) {
-      return reply(
-          ResourceExhausted("the daemon has too many calls in flight; retry with back-off"));
-    }
     if constexpr (std::is_same_v<Request, wire::Request>) {
       if (call->request.has_call_back())
         call->request.set_source_host(HostPort::FromUri(call->context.peer()).host);
     }
-    Serve(*node_, std::move(call->request), std::move(reply));
+    const auto ticket = limits_.Admit(call->context, call->request, node_->runtime.refusals());
+    if (!ticket.ok()) return reply(ticket.status());
+    Serve(*node_, std::move(call->request), Admission::Hold(*ticket, std::move(reply)));
   }
 
   const std::shared_ptr<Gate> gate_ = std::make_shared<Gate>();
@@ -187,7 +183,7 @@ class Server final : public GrpcServer {
   std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> entrance_;
   std::unique_ptr<grpc::Server> server_;
   const NodeContext* node_ = nullptr;
-  int calls_in_flight_ = 0;  // Only the thread touches this.
+  CallLimits limits_;
   std::thread thread_;
 };
 

@@ -49,6 +49,8 @@ class Session final : public Poller::Source, public std::enable_shared_from_this
     if (!message.ok() || !request.ParseFromString((*message)->payload) ||
         answering_.exchange(true)) {
       CloseSession(node_, id_);
+      node_.node.mailbox()->Post(
+          [seat = seat_] {});  // Taken until the actors have heard (BOUNDED).
       return Poller::Next::kFinished;
     }
     node_.memory.Send(&Memory::Map, id_, std::move(request),

@@ -35,7 +35,7 @@ Link::~Link() {
 
 void Link::FindRoute(Reply<Route> reply) {
   last_used_ = Now();
-  waiters_.push_back(std::move(reply));
+  Enlist(waiters_, std::move(reply));
   if (!rails_.empty()) AnswerWaiters(absl::OkStatus());
   if (rails_.empty() || Now() >= next_search_) Search();
 }

@@ -29,6 +29,13 @@ void Monitor::OnSpan(Sync sync, Span span) {
   }
 }
 
+void Monitor::GetTally(Reply<Tally> reply) {
+  for (size_t i = 0; i < tally_.refusals.size(); ++i) {
+    tally_.refusals.at(i) = runtime().refusals().Of(static_cast<Queue>(i));
+  }
+  reply(tally_);
+}
+
 void Monitor::ListSpans(const wire::Process& /*from*/, const wire::ListSpans& request,
                         Reply<wire::Response> reply) {
   const Sync sync = {{request.name_space(), request.model()}, request.run(), request.version()};

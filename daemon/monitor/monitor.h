@@ -28,7 +28,7 @@ class Monitor final : public Actor {
   }
   void OnSpan(Sync sync, Span span);
 
-  void GetTally(Reply<Tally> reply) { reply(tally_); }
+  void GetTally(Reply<Tally> reply);
   void ListSpans(const wire::Process& from, const wire::ListSpans& request,
                  Reply<wire::Response> reply);
 

@@ -135,6 +135,10 @@ void AddTally(const Tally& tally, Page& page) {
   const Family retries = page.Counter("retries", "Second tries, by what was tried again.");
   for (size_t i = 0; i < tally.retries.size(); ++i)
     retries.Add(tally.retries[i], {{"of", kRetryNames[i]}});
+  const Family refusals =
+      page.Counter("refusals", "Work that was refused, by the queue that was full.");
+  for (size_t i = 0; i < tally.refusals.size(); ++i)
+    refusals.Add(tally.refusals[i], {{"queue", kQueueNames[i]}});
   const Family fallbacks = page.Counter(
       "fallbacks", "Uses of a slower path, by the finding that ruled out a faster one.");
   for (const auto& [key, uses] : tally.fallbacks)

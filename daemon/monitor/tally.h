@@ -6,6 +6,7 @@
 #include <string>
 #include <utility>
 
+#include "daemon/actor/refusals.h"
 #include "daemon/monitor/events.h"
 
 namespace rdmad {
@@ -28,6 +29,7 @@ struct Tally {
   std::array<Histogram, kPhaseNames.size()> phases;
   std::array<uint64_t, kRetryNames.size()> retries = {};
   std::array<uint64_t, kEndings> endings = {};
+  std::array<uint64_t, kQueueNames.size()> refusals = {};
   std::map<std::pair<std::string, std::string>, uint64_t> fallbacks;  // By path taken, and cause.
 };
 

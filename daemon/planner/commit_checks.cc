@@ -10,6 +10,7 @@
 #include "absl/strings/strip.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "daemon/limits.h"
 #include "daemon/planner/scaling.h"
 #include "kernels/cast.h"
 #include "kernels/fp8_layout.h"
@@ -126,6 +127,13 @@ absl::Status CheckAllScalesCover(const Manifest& manifest) {
 absl::Status CheckMayCommit(const Manifest& manifest) {
   if (manifest.tensors().empty()) {
     return InvalidArgument("no rank pushed a tensor; check for an iterator that was used up");
+  }
+  if (manifest.replicas() > kMaxReplicasInVersion) {
+    return InvalidArgument(
+        "its ranks push %d replicas, which must all be compared, and a version may have at most "
+        "%d; "
+        "push each replicated tensor from one rank",
+        manifest.replicas(), kMaxReplicasInVersion);
   }
   RDMAD_RETURN_IF_ERROR(CheckNotPlaceholders(manifest));
   return CheckAllScalesCover(manifest);

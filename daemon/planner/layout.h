@@ -7,6 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "daemon/planner/document.h"
+#include "daemon/planner/workspace.h"
 #include "kernels/box.h"
 
 namespace rdmad {
@@ -34,8 +35,10 @@ using Aliases = std::map<std::string, std::string>;
 
 absl::Status AddAlias(Aliases& aliases, const std::string& name, const std::string& target);
 
-// Refuses a layout that is beyond the limits.
-absl::Status CheckLayoutSize(size_t shards, uint64_t bytes);
+// Refuses a layout that is beyond the limits. `entries` counts its shards, or its aliases.
+absl::Status CheckLayoutSize(size_t entries, uint64_t bytes);
+
+absl::Status MalformedLayout();
 
 // The shards that one client pushes or wants, validated.
 struct Layout {
@@ -46,7 +49,8 @@ struct Layout {
   };
 
   // `document` holds a v1::Layout.
-  static absl::StatusOr<std::shared_ptr<const Layout>> Parse(const Document& document);
+  static absl::StatusOr<std::shared_ptr<const Layout>> Parse(const Document& document,
+                                                             const Workspace& workspace = {});
 
   ContentId id;
   std::vector<Shard> shards;
@@ -55,6 +59,7 @@ struct Layout {
   bool skip_missing = false;
   bool any_scale_cuts = false;  // `skip_missing` allows them too.
   bool only_compared = false;   // Nothing will be installed from it.
+  uint64_t memory_bytes = 0;    // At most.
 };
 
 using LayoutRef = std::shared_ptr<const Layout>;

@@ -6,12 +6,24 @@
 #include "absl/strings/str_join.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "daemon/limits.h"
 #include "daemon/planner/scales.h"
+#include "daemon/planner/tile_index.h"
 #include "rdmad/v1/daemon.pb.h"
 
 namespace rdmad {
+namespace {
 
-absl::StatusOr<ManifestRef> Manifest::Build(std::vector<PartLayoutRef> by_rank) {
+// The most memory that a shard or an alias takes in the index of tensors, and that a box takes
+// while its tiling is built.
+constexpr uint64_t kBytesPerIndexEntry = 256;
+constexpr uint64_t kBytesPerBox = 256;
+constexpr uint64_t kBytesPerBoxDimension = 40;
+
+}  // namespace
+
+absl::StatusOr<ManifestRef> Manifest::Build(std::vector<PartLayoutRef> by_rank,
+                                            const Workspace& workspace) {
   auto manifest = std::make_shared<Manifest>();
   manifest->by_rank_ = std::move(by_rank);
 
@@ -26,25 +38,25 @@ absl::StatusOr<ManifestRef> Manifest::Build(std::vector<PartLayoutRef> by_rank) 
   }
   manifest->id_ = IdOf(ids);
 
-  RDMAD_RETURN_IF_ERROR(manifest->CollectAliases());
-  size_t least_tensors = 0;
-  for (const Group& group : manifest->groups_) {
-    least_tensors = std::max(least_tensors, group.layout->shards.size());
+  constexpr absl::string_view kJob = "the version's manifest";
+  uint64_t index_bytes = 0;
+  for (const auto& [layout, ranks] : manifest->groups_) {
+    index_bytes += kBytesPerIndexEntry * (layout->shards.size() + layout->aliases.size());
   }
-  manifest->tensors_.reserve(least_tensors);
-  manifest->index_.reserve(least_tensors);
-  for (uint32_t group = 0; group < manifest->groups_.size(); ++group) {
-    RDMAD_RETURN_IF_ERROR(manifest->AddTensors(group));
+  RDMAD_ASSIGN_OR_RETURN(Workspace::Reservation room, workspace.Reserve(index_bytes, kJob));
+  RDMAD_RETURN_IF_ERROR(manifest->IndexTensors());
+  const std::vector<Cutting> cuttings = manifest->AssignTilings();
+
+  RDMAD_ASSIGN_OR_RETURN(const uint64_t tiling_bytes, manifest->MeasureTilings(cuttings));
+  room.reset();
+  RDMAD_ASSIGN_OR_RETURN(room, workspace.Reserve(index_bytes + tiling_bytes, kJob));
+  SearchBudget budget;
+  for (const auto& [example, tiling] : cuttings) {
+    absl::StatusOr<Tiling> built = manifest->Cover(*example, budget);
+    if (!built.ok()) return example->spec->Blame(built.status());
+    *tiling = *std::move(built);
   }
-  RDMAD_RETURN_IF_ERROR(manifest->IndexAliases());
-  for (uint32_t i = 0; i < manifest->tensors_.size(); ++i) {
-    Tensor& tensor = manifest->tensors_[i];
-    RDMAD_RETURN_IF_ERROR(tensor.spec->Blame(manifest->Cover(tensor)));
-    manifest->size_bytes_ += ByteCount(tensor.spec->dtype, Box::Whole(tensor.spec->shape));
-    if (std::ranges::any_of(*tensor.tiling, [](const Tile& t) { return t.sources.size() > 1; })) {
-      manifest->replicated_.push_back(i);
-    }
-  }
+  manifest->FindReplicas();
   return manifest;
 }
 
@@ -55,7 +67,7 @@ ContentId Manifest::IdOf(const std::vector<ContentId>& layouts_by_rank) {
 size_t Manifest::CountRecords() const {
   size_t records = 0;
   for (const Group& group : groups_) records += group.layout->shards.size();
-  for (const auto& [signature, tiling] : tilings_) records += tiling->size();
+  for (const Tiling& tiling : tilings_) records += tiling.size();
   return records;
 }
 
@@ -78,6 +90,22 @@ DocumentRef Manifest::ListContents() const {
     alias.set_target(target);
   }
   return std::make_shared<Document>(contents.SerializeAsString());
+}
+
+absl::Status Manifest::IndexTensors() {
+  RDMAD_RETURN_IF_ERROR(CollectAliases());
+  size_t least_tensors = 0;
+  for (const Group& group : groups_) {
+    least_tensors = std::max(least_tensors, group.layout->shards.size());
+  }
+  tensors_.reserve(least_tensors);
+  index_.reserve(least_tensors);
+  for (uint32_t group = 0; group < groups_.size(); ++group)
+    RDMAD_RETURN_IF_ERROR(AddTensors(group));
+  for (const Tensor& tensor : tensors_) {
+    size_bytes_ += ByteCount(tensor.spec->dtype, Box::Whole(tensor.spec->shape));
+  }
+  return IndexAliases();
 }
 
 absl::Status Manifest::AddTensors(uint32_t group) {
@@ -135,33 +163,80 @@ const PartLayout::Shard& Manifest::ShardAt(const Entry& entry) const {
   return groups_[entry.layout].layout->shards[entry.shard];
 }
 
-absl::Status Manifest::Cover(Tensor& tensor) {
-  // A model has very many tensors but few ways of cutting them, and each way is checked once.
-  const TensorSpec& spec = *tensor.spec;
-  Signature signature = {DTypeBits(spec.dtype), static_cast<int64_t>(spec.shape.size())};
-  signature.insert(signature.end(), spec.shape.begin(), spec.shape.end());
-  for (const Entry& entry : tensor.entries) {
-    signature.insert(signature.end(), {entry.layout, ShardAt(entry).per_rank ? 1 : 0});
-    for (const DimensionRule& rule : ShardAt(entry).rules) {
-      signature.insert(signature.end(), {rule.ranks_per_step, rule.first, rule.second});
-    }
-  }
-
-  std::unique_ptr<Tiling>& tiling = tilings_[signature];
-  if (tiling == nullptr) {
-    std::vector<Placement> placements;
-    for (uint32_t i = 0; i < tensor.entries.size(); ++i) {
-      const PartLayout::Shard& shard = ShardAt(tensor.entries[i]);
-      for (const int rank : groups_[tensor.entries[i].layout].ranks) {
-        placements.push_back({shard.BoxFor(rank), {rank, i}, shard.per_rank});
-        RDMAD_RETURN_IF_ERROR(CheckBox(spec.dtype, spec.shape, placements.back().box));
+// The tilings are still empty after this.
+std::vector<Manifest::Cutting> Manifest::AssignTilings() {
+  using Signature = absl::InlinedVector<int64_t, 16>;  // All that a tiling depends on.
+  absl::flat_hash_map<Signature, const Tiling*> known;
+  std::vector<Cutting> cuttings;
+  for (Tensor& tensor : tensors_) {
+    const TensorSpec& spec = *tensor.spec;
+    Signature signature = {DTypeBits(spec.dtype), static_cast<int64_t>(spec.shape.size())};
+    signature.insert(signature.end(), spec.shape.begin(), spec.shape.end());
+    for (const Entry& entry : tensor.entries) {
+      signature.insert(signature.end(), {entry.layout, ShardAt(entry).per_rank ? 1 : 0});
+      for (const DimensionRule& rule : ShardAt(entry).rules) {
+        signature.insert(signature.end(), {rule.ranks_per_step, rule.first, rule.second});
       }
     }
-    RDMAD_ASSIGN_OR_RETURN(Tiling built, BuildTiling(spec.shape, std::move(placements)));
-    tiling = std::make_unique<Tiling>(std::move(built));
+    const Tiling*& tiling = known[std::move(signature)];
+    if (tiling == nullptr) {
+      cuttings.push_back({&tensor, &tilings_.emplace_back()});
+      tiling = cuttings.back().tiling;
+    }
+    tensor.tiling = tiling;
   }
-  tensor.tiling = tiling.get();
-  return absl::OkStatus();
+  return cuttings;
+}
+
+// Returns the most memory that they will take. One rule makes a box for each rank that has it.
+absl::StatusOr<uint64_t> Manifest::MeasureTilings(const std::vector<Cutting>& cuttings) const {
+  uint64_t boxes = 0;
+  uint64_t bytes = 0;
+  for (const auto& [example, tiling] : cuttings) {
+    const size_t count = CountPlacements(*example);
+    boxes += count;
+    bytes += count * (kBytesPerBox + (kBytesPerBoxDimension * example->spec->shape.size()));
+  }
+  if (boxes <= kMaxBoxesInVersion) return bytes;
+  return InvalidArgument(
+      "its ranks cut its tensors into %d boxes, where tensors that are cut alike count once, and a "
+      "version may have at most %d; split the model",
+      boxes, kMaxBoxesInVersion);
+}
+
+size_t Manifest::CountPlacements(const Tensor& tensor) const {
+  size_t count = 0;
+  for (const Entry& entry : tensor.entries) count += groups_[entry.layout].ranks.size();
+  return count;
+}
+
+absl::StatusOr<Tiling> Manifest::Cover(const Tensor& tensor, SearchBudget& budget) const {
+  const TensorSpec& spec = *tensor.spec;
+  std::vector<Placement> placements;
+  placements.reserve(CountPlacements(tensor));
+  for (uint32_t i = 0; i < tensor.entries.size(); ++i) {
+    const PartLayout::Shard& shard = ShardAt(tensor.entries[i]);
+    for (const int rank : groups_[tensor.entries[i].layout].ranks) {
+      placements.push_back({shard.BoxFor(rank), {rank, i}, shard.per_rank});
+      RDMAD_RETURN_IF_ERROR(CheckBox(spec.dtype, spec.shape, placements.back().box));
+    }
+  }
+  return BuildTiling(spec.shape, std::move(placements), budget);
+}
+
+void Manifest::FindReplicas() {
+  absl::flat_hash_map<const Tiling*, size_t> shards_of_replicated;
+  for (const Tiling& tiling : tilings_) {
+    size_t shards = 0;
+    for (const Tile& tile : tiling) shards += tile.sources.size();
+    if (shards > tiling.size()) shards_of_replicated[&tiling] = shards;
+  }
+  for (uint32_t i = 0; i < tensors_.size(); ++i) {
+    const auto shards = shards_of_replicated.find(tensors_[i].tiling);
+    if (shards == shards_of_replicated.end()) continue;
+    replicated_.push_back(i);
+    replicas_ += shards->second;
+  }
 }
 
 }  // namespace rdmad

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <memory>
 #include <optional>
 #include <string>
@@ -31,7 +32,8 @@ class Manifest {
   };
 
   // Checks that the ranks agree on every tensor, and cover each exactly.
-  static absl::StatusOr<std::shared_ptr<const Manifest>> Build(std::vector<PartLayoutRef> by_rank);
+  static absl::StatusOr<std::shared_ptr<const Manifest>> Build(std::vector<PartLayoutRef> by_rank,
+                                                               const Workspace& workspace = {});
 
   static ContentId IdOf(const std::vector<ContentId>& layouts_by_rank);
 
@@ -44,6 +46,9 @@ class Manifest {
 
   // Indexes into tensors() of those that have replicas.
   const std::vector<uint32_t>& replicated() const { return replicated_; }
+
+  // How many shards those tensors have, on all ranks together.
+  uint64_t replicas() const { return replicas_; }
 
   // How many shard records and tiles this holds, as a measure of its memory.
   size_t CountRecords() const;
@@ -60,12 +65,22 @@ class Manifest {
     std::vector<int> ranks;
   };
 
-  using Signature = absl::InlinedVector<int64_t, 16>;  // All that a tiling depends on.
+  // One way of cutting a tensor. A model has very many tensors but few of these, and each is
+  // checked once.
+  struct Cutting {
+    const Tensor* example;
+    Tiling* tiling;
+  };
 
+  absl::Status IndexTensors();
   absl::Status CollectAliases();
   absl::Status AddTensors(uint32_t group);
   absl::Status IndexAliases();
-  absl::Status Cover(Tensor& tensor);
+  std::vector<Cutting> AssignTilings();
+  absl::StatusOr<uint64_t> MeasureTilings(const std::vector<Cutting>& cuttings) const;
+  size_t CountPlacements(const Tensor& tensor) const;
+  absl::StatusOr<Tiling> Cover(const Tensor& tensor, SearchBudget& budget) const;
+  void FindReplicas();
   const PartLayout::Shard& ShardAt(const Entry& entry) const;
 
   ContentId id_;
@@ -73,8 +88,9 @@ class Manifest {
   std::vector<Group> groups_;
   std::vector<Tensor> tensors_;
   absl::flat_hash_map<absl::string_view, uint32_t> index_;
-  absl::flat_hash_map<Signature, std::unique_ptr<Tiling>> tilings_;
+  std::deque<Tiling> tilings_;  // Its elements never move.
   std::vector<uint32_t> replicated_;
+  uint64_t replicas_ = 0;
   Aliases aliases_;
   uint64_t size_bytes_ = 0;
 };

@@ -4,6 +4,7 @@
 
 #include "common/status.h"
 #include "daemon/limits.h"
+#include "daemon/planner/layout_text.h"
 #include "daemon/wire/peer.pb.h"
 
 namespace rdmad {
@@ -38,6 +39,19 @@ bool IsValid(const DimensionRule& rule, int64_t size) {
   }
   return rule.first >= 0 && rule.first <= size && rule.second >= 0 &&
          rule.second <= size - rule.first;
+}
+
+absl::StatusOr<PartLayout::Shard> ParseRules(const wire::PartLayout::Shard& entry) {
+  PartLayout::Shard shard = {.per_rank = entry.per_rank()};
+  RDMAD_ASSIGN_OR_RETURN(shard.tensor,
+                         TensorSpec::Parse(entry.name(), entry.dtype(), ToDims(entry.shape())));
+  if (entry.rules_size() != 3 * entry.shape_size()) return MalformedLayout();
+  shard.rules.reserve(entry.shape().size());
+  for (int d = 0; d < entry.shape_size(); ++d) {
+    shard.rules.push_back({entry.rules(3 * d), entry.rules((3 * d) + 1), entry.rules((3 * d) + 2)});
+    if (!IsValid(shard.rules.back(), entry.shape(d))) return MalformedLayout();
+  }
+  return shard;
 }
 
 std::string Serialise(const PartLayout& layout) {
@@ -97,28 +111,23 @@ PartLayoutRef PartLayout::Generalise(const Layout& layout, int rank, int world_s
   return part;
 }
 
-absl::StatusOr<PartLayoutRef> PartLayout::Parse(DocumentRef document) {
-  absl::Status malformed = InvalidArgument("a peer sent a malformed layout");
-  google::protobuf::Arena arena;
-  wire::PartLayout& message = *google::protobuf::Arena::CreateMessage<wire::PartLayout>(&arena);
-  if (!message.ParseFromString(document->bytes)) return malformed;
-  RDMAD_RETURN_IF_ERROR(CheckLayoutSize(message.shards().size(), 0));
+absl::StatusOr<PartLayoutRef> PartLayout::Parse(DocumentRef document, const Workspace& workspace) {
+  RDMAD_ASSIGN_OR_RETURN(const LayoutText text, LayoutText::Measure(document->bytes));
+  RDMAD_ASSIGN_OR_RETURN(const auto room, workspace.Reserve(text.parsed_bytes, "a rank's layout"));
   auto part = std::make_shared<PartLayout>(PartLayout{.document = std::move(document)});
-  part->shards.reserve(message.shards().size());
-  for (const wire::PartLayout::Shard& entry : message.shards()) {
-    Shard shard = {.per_rank = entry.per_rank()};
-    RDMAD_ASSIGN_OR_RETURN(shard.tensor,
-                           TensorSpec::Parse(entry.name(), entry.dtype(), ToDims(entry.shape())));
-    if (entry.rules_size() != 3 * entry.shape_size()) return malformed;
-    for (int d = 0; d < entry.shape_size(); ++d) {
-      shard.rules.push_back(
-          {entry.rules(3 * d), entry.rules((3 * d) + 1), entry.rules((3 * d) + 2)});
-      if (!IsValid(shard.rules.back(), entry.shape(d))) return malformed;
+  part->shards.reserve(text.shards);
+  wire::PartLayout message;
+  for (const absl::string_view section : text.sections) {
+    if (!message.ParseFromArray(section.data(), static_cast<int>(section.size()))) {
+      return MalformedLayout();
     }
-    part->shards.push_back(std::move(shard));
-  }
-  for (const wire::PartLayout::Alias& alias : message.aliases()) {
-    RDMAD_RETURN_IF_ERROR(AddAlias(part->aliases, alias.name(), alias.target()));
+    for (const wire::PartLayout::Shard& entry : message.shards()) {
+      RDMAD_ASSIGN_OR_RETURN(Shard shard, ParseRules(entry));
+      part->shards.push_back(std::move(shard));
+    }
+    for (const wire::PartLayout::Alias& alias : message.aliases()) {
+      RDMAD_RETURN_IF_ERROR(AddAlias(part->aliases, alias.name(), alias.target()));
+    }
   }
   return part;
 }

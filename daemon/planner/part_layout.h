@@ -39,7 +39,8 @@ struct PartLayout {
                                                       int world_size);
 
   // Reads a peer's layout. Any rank's boxes are then within their tensors.
-  static absl::StatusOr<std::shared_ptr<const PartLayout>> Parse(DocumentRef document);
+  static absl::StatusOr<std::shared_ptr<const PartLayout>> Parse(DocumentRef document,
+                                                                 const Workspace& workspace = {});
 
   DocumentRef document;
   std::vector<Shard> shards;

@@ -14,6 +14,9 @@ namespace rdmad {
 inline constexpr uint64_t kMaxPieceBytes = 2 * kMiB;
 inline constexpr size_t kMaxCutsInPiece = 2048;
 
+// A contiguous cut at least this large gets pieces of its own, which the holder need not pack.
+inline constexpr uint64_t kInPlaceBytes = 256 * kKiB;
+
 // The unit of transfer, checksum and retry: cuts of one part, each dense and row-major, laid end
 // to end as shards are in a segment.
 struct Piece {

@@ -6,69 +6,20 @@
 #include <utility>
 
 #include "common/status.h"
-#include "daemon/limits.h"
-#include "daemon/planner/family.h"
+#include "daemon/planner/needs.h"
 #include "rdmad/v1/daemon.pb.h"
 
 namespace rdmad {
 namespace {
 
-// A contiguous cut at least this large gets pieces of its own, which the holder need not pack.
-constexpr uint64_t kInPlaceBytes = 256 * kKiB;
+// The most memory that it takes to match a name, and to list its shard.
+constexpr uint64_t kBytesPerName = 512;
 
-// The same box of some consecutive members of a family, and the shards of one rank that hold it.
-struct Need {
-  const Family* family;
-  const Box* held;
-  Box box;
-  ShardList shards;  // For all members.
-  uint32_t first;
-  uint32_t count;
-
-  uint32_t end() const { return first + count; }
-  uint32_t ShardOf(uint32_t member) const { return (*shards)[member]; }
-};
-
-// Of the replicas that are easiest to reach, `turn` picks one, which spreads the load.
-const TileSource& ChooseReplica(const Tile& tile, const std::vector<Reach>& reach, size_t turn) {
-  const TileSource* best = &tile.sources[turn % tile.sources.size()];
-  for (const TileSource& source : tile.sources) {
-    if (reach[source.rank] < reach[best->rank]) best = &source;
-  }
-  return *best;
-}
-
-// Returns how many copies the client will make for them.
-uint64_t AddNeeds(const Manifest& manifest, const Family& family, const std::vector<Reach>& reach,
-                  std::map<int, std::vector<Need>>& needs_by_rank) {
-  const Manifest::Tensor& eldest = manifest.tensors()[family.members.front().tensor];
-  const size_t size = family.members.size();
-  std::vector<ShardList> shards_by_entry(eldest.entries.size());
-  uint64_t copies = 0;
-  for (const Tile& tile : *eldest.tiling) {
-    const std::optional<Box> common = Intersect(tile.box, *family.box);
-    if (!common) continue;
-    const uint64_t boxes = CeilDiv(ByteCount(family.dtype, *common), kMaxPieceBytes);
-    copies += boxes * (size + family.echoes.size());
-    const size_t shares = std::min(size, tile.sources.size());
-    for (size_t i = 0; i < shares; ++i) {
-      const TileSource& source = ChooseReplica(tile, reach, family.members.front().tensor + i);
-      ShardList& shards = shards_by_entry[source.entry];
-      if (shards == nullptr) shards = family.ListShards(manifest, source);
-      const auto first = static_cast<uint32_t>(size * i / shares);
-      const auto end = static_cast<uint32_t>(size * (i + 1) / shares);
-      needs_by_rank[source.rank].push_back(
-          {&family, &tile.box, *common, shards, first, end - first});
-    }
-  }
-  return copies;
-}
-
-std::vector<Need> OneByOne(const std::vector<Need>& needs) {
-  std::vector<Need> singles;
+Needs OneByOne(const Needs& needs) {
+  Needs singles;
   for (const Need& need : needs) {
     for (uint32_t member = need.first; member < need.end(); ++member) {
-      singles.push_back({need.family, need.held, need.box, need.shards, member, 1});
+      singles.push_back({need.family, need.held, need.shards, member, 1});
     }
   }
   return singles;
@@ -79,11 +30,12 @@ class PlanBuilder {
   PlanBuilder(const Manifest& manifest, const Layout& wants) : manifest_(manifest), wants_(wants) {}
 
   // All local ranks come before any remote one.
-  void AddLocalRank(int rank, const std::vector<Need>& needs) {
+  void AddLocalRank(int rank, const Needs& needs) {
     const PartIndex part(manifest_.layout(rank), rank);
     plan_.local_ranks.push_back(rank);
     const size_t source = NewSource();
     for (const Need& need : needs) {
+      const Box box = need.box();
       const auto offset_of = [&](uint32_t i) { return part.offsets_bytes[need.ShardOf(i)]; };
       for (uint32_t first = need.first, end = 0; first < need.end(); first = end) {
         Spacing spacing = {source, offset_of(first)};
@@ -92,16 +44,14 @@ class PlanBuilder {
           spacing.stride_bytes = offset_of(end) - spacing.offset_bytes;
           while (end < need.end() && offset_of(end) == spacing.At(end - first)) ++end;
         }
-        AddCopies(*need.family, first, end, spacing, *need.held, need.box);
+        AddCopies(*need.family, first, end, spacing, *need.held, box);
       }
     }
   }
 
-  void AddRemoteRank(int rank, std::vector<Need> needs) {
+  void AddRemoteRank(int rank, Needs needs) {
     // Whole shards that keep their order are often side by side, and then need no packing.
-    if (std::ranges::all_of(needs, [](const Need& need) { return need.box == *need.held; })) {
-      needs = OneByOne(needs);
-    }
+    if (std::ranges::all_of(needs, &Need::is_whole)) needs = OneByOne(needs);
     // Sorted, the pieces do not depend on the order in which a reader lists its shards.
     std::ranges::sort(needs, [](const Need& a, const Need& b) {
       if (a.ShardOf(a.first) != b.ShardOf(b.first)) return a.ShardOf(a.first) < b.ShardOf(b.first);
@@ -131,8 +81,8 @@ class PlanBuilder {
     }
     if (wants_.everything)
       install_.mutable_contents()->ParseFromString(manifest_.ListContents()->bytes);
-    plan_.copies = static_cast<size_t>(install_.copies_size());
-    plan_.install = std::make_shared<Document>(install_.SerializeAsString());
+    install_.AppendToString(&serialised_);
+    plan_.install = std::make_shared<Document>(std::move(serialised_));
     return std::make_shared<Plan>(std::move(plan_));
   }
 
@@ -148,9 +98,10 @@ class PlanBuilder {
 
   void AddRemoteNeed(int rank, const Need& need) {
     const DType dtype = need.family->dtype;
-    const bool in_place = ByteCount(dtype, need.box) >= kInPlaceBytes &&
-                          ContiguousByteOffset(dtype, *need.held, need.box).has_value();
-    const std::vector<Box> boxes = SplitBox(dtype, need.box, kMaxPieceBytes);
+    const Box needed = need.box();
+    const bool in_place = ByteCount(dtype, needed) >= kInPlaceBytes &&
+                          ContiguousByteOffset(dtype, *need.held, needed).has_value();
+    const std::vector<Box> boxes = SplitBox(dtype, needed, kMaxPieceBytes);
     for (uint32_t first = need.first, count = 1; first < need.end(); first += count) {
       for (const Box& box : boxes) {
         const uint64_t size = ByteCount(dtype, box);
@@ -216,13 +167,18 @@ class PlanBuilder {
          echo != family.echoes.end() && echo->member < end; ++echo) {
       add(echo->want, echo->member);
     }
+    plan_.copies_made += copy.repeats() + install_.copies().size();
+    plan_.copies += install_.copies().size();
+    // Messages laid end to end read as one, and a copy is ten times smaller once it is serialised.
+    install_.AppendToString(&serialised_);
+    install_.clear_copies();
   }
 
   const Manifest& manifest_;
   const Layout& wants_;
   Plan plan_;
-  google::protobuf::Arena arena_;
-  v1::InstallPlan& install_ = *google::protobuf::Arena::CreateMessage<v1::InstallPlan>(&arena_);
+  std::string serialised_;              // The install plan so far,
+  v1::InstallPlan install_;             // and what is yet to be added to that.
   std::optional<size_t> shared_piece_;  // Where the current rank's small or strided cuts go.
 };
 
@@ -236,22 +192,29 @@ Layout ListEverything(const Manifest& manifest) {
 
 }  // namespace
 
+uint64_t UnpackedBytes(const Plan& plan) {
+  constexpr uint64_t kBytesPerByte = 16;
+  constexpr uint64_t kBytesPerCopyMade = 64;
+  return (kBytesPerByte * plan.install->bytes.size()) + (kBytesPerCopyMade * plan.copies_made);
+}
+
 absl::StatusOr<PlanRef> BuildPlan(const Manifest& manifest, const Layout& asked,
-                                  const std::vector<Reach>& reach_by_rank) {
+                                  const std::vector<Reach>& reach_by_rank,
+                                  const Workspace& workspace) {
+  constexpr absl::string_view kJob = "the plan of this pull";
+  const uint64_t name_bytes =
+      kBytesPerName * std::max(asked.shards.size(), manifest.tensors().size());
+  RDMAD_ASSIGN_OR_RETURN(Workspace::Reservation room, workspace.Reserve(name_bytes, kJob));
   const Layout everything = asked.everything ? ListEverything(manifest) : Layout();
   const Layout& wants = asked.everything ? everything : asked;
   RDMAD_ASSIGN_OR_RETURN(const Matching matching, MatchTensors(manifest, wants));
-
   const std::vector<Family> families = FindFamilies(manifest, wants, matching.tensors);
-  std::map<int, std::vector<Need>> needs_by_rank;
-  uint64_t copies = 0;
-  for (const Family& family : families) {
-    copies += AddNeeds(manifest, family, reach_by_rank, needs_by_rank);
-    if (copies > kMaxCopiesInPlan) {
-      return ResourceExhausted("this pull needs more than %d copies; pull fewer tensors at a time",
-                               kMaxCopiesInPlan);
-    }
-  }
+
+  NeedFinder finder(manifest, families, reach_by_rank);
+  RDMAD_ASSIGN_OR_RETURN(const NeedFinder::Size size, finder.Measure());
+  room.reset();
+  RDMAD_ASSIGN_OR_RETURN(room, workspace.Reserve(name_bytes + size.memory_bytes, kJob));
+  RDMAD_ASSIGN_OR_RETURN(auto needs_by_rank, finder.ListByRank());
 
   PlanBuilder builder(manifest, wants);
   for (const auto& [rank, needs] : needs_by_rank) {

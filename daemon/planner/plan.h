@@ -24,14 +24,19 @@ struct Plan {
   // How many of the wanted bytes each source provides. Tied names count once.
   std::vector<uint64_t> wanted_bytes;
   size_t copies = 0;        // In `install`, where one may repeat for many shards.
+  size_t copies_made = 0;   // By the client, with every repeat.
   size_t unread_bytes = 0;  // Of `install`, those that only name what the reader does not want.
 };
+
+// The most memory that it takes to parse a plan's install, and to keep track of each copy in it.
+uint64_t UnpackedBytes(const Plan& plan);
 
 using PlanRef = std::shared_ptr<const Plan>;
 
 // Fails, before anything moves, unless every wanted name exists with that dtype and shape. Only
 // wanted bytes are put in pieces, and a box that is wanted under two names is put there once.
 absl::StatusOr<PlanRef> BuildPlan(const Manifest& manifest, const Layout& asked,
-                                  const std::vector<Reach>& reach_by_rank);
+                                  const std::vector<Reach>& reach_by_rank,
+                                  const Workspace& workspace = {});
 
 }  // namespace rdmad

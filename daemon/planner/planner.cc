@@ -1,5 +1,6 @@
 #include "daemon/planner/planner.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -13,8 +14,18 @@ namespace {
 constexpr uint64_t kRecordsPerCache = 2'000'000;
 constexpr uint64_t kRecordsPerEntry = 2'000;
 
-size_t CountRecords(const Layout& layout) { return layout.shards.size(); }
-size_t CountRecords(const PartLayout& layout) { return layout.shards.size(); }
+constexpr uint64_t kRefusalsPerCache = 256;
+constexpr absl::Duration kAbandonmentCheckInterval = absl::Milliseconds(100);
+
+// Whether the error comes from the input alone, and so would come again.
+bool IsRefusal(const absl::Status& error) {
+  return absl::IsInvalidArgument(error) || absl::IsResourceExhausted(error);
+}
+
+size_t CountRecords(const Layout& layout) { return layout.shards.size() + layout.aliases.size(); }
+size_t CountRecords(const PartLayout& layout) {
+  return layout.shards.size() + layout.aliases.size();
+}
 size_t CountRecords(const PartIndex& index) { return index.offsets_bytes.size(); }
 size_t CountRecords(const Manifest& manifest) { return manifest.CountRecords(); }
 
@@ -28,21 +39,46 @@ size_t CountRecords(const Plan& plan) {
 }  // namespace
 
 template <typename T>
-Planner::Memo<T>::Memo() : cache(kRecordsPerCache) {}
+Planner::Memo<T>::Memo() : cache(kRecordsPerCache), refusals(kRefusalsPerCache) {}
 
 template <typename T, typename Make>
 void Planner::Memoise(Memo<T>& memo, const std::string& key, Reply<std::shared_ptr<const T>> reply,
                       Make make) {
   using Value = std::shared_ptr<const T>;
   if (Value cached = memo.cache.Find(key)) return reply(std::move(cached));
-  auto& waiting = memo.waiting[key];
-  waiting.push_back(std::move(reply));
-  if (waiting.size() > 1) return;
-  make(Then<Value>([&memo, key](absl::StatusOr<Value> made) {
-    if (made.ok()) made = memo.cache.Insert(key, *made, CountRecords(**made) + kRecordsPerEntry);
-    auto finished = memo.waiting.extract(key);
-    for (Reply<Value>& waiter : finished.mapped()) waiter(made);
-  }));
+  if (const auto refusal = memo.refusals.Find(key)) return reply(*refusal);
+  const auto [job, is_new] = memo.jobs.try_emplace(key);
+  Enlist(job->second.waiters, std::move(reply));
+  if (!is_new) return;
+  EndWhenAbandoned(memo, key);
+
+  // What a worker had already begun when its job was ended is still kept, for a second try.
+  const Interest interest = job->second.interest;
+  Reply<Value> finish = Then<Value>([&memo, key, interest](absl::StatusOr<Value> made) {
+    if (made.ok()) {
+      made = memo.cache.Insert(key, *made, CountRecords(**made) + kRecordsPerEntry);
+    } else if (IsRefusal(made.status())) {
+      memo.refusals.Insert(key, std::make_shared<absl::Status>(made.status()), 1);
+    } else if (interest.expired()) {
+      return;
+    }
+    if (auto finished = memo.jobs.extract(key)) {
+      for (Reply<Value>& waiter : finished.mapped().waiters) waiter(made);
+    }
+  });
+  make(Reply<Value>(typename Reply<Value>::Callback(std::move(finish)), interest));
+}
+
+template <typename T>
+void Planner::EndWhenAbandoned(Memo<T>& memo, const std::string& key) {
+  memo.jobs.at(key).check = After(kAbandonmentCheckInterval, [this, &memo, key] {
+    if (std::ranges::all_of(memo.jobs.at(key).waiters,
+                            &Reply<std::shared_ptr<const T>>::abandoned)) {
+      memo.jobs.erase(key);
+    } else {
+      EndWhenAbandoned(memo, key);
+    }
+  });
 }
 
 template <typename Input, typename T, typename Function>
@@ -51,7 +87,8 @@ Reply<Input> Planner::Compute(Function work, Reply<T> reply) {
                       reply = std::move(reply)](absl::StatusOr<Input> input) mutable {
     if (!input.ok()) return reply(input.status());
     Offload(
-        Work::kCompute, [work = std::move(work), value = *std::move(input)] { return work(value); },
+        Work::kPlanning,
+        [work = std::move(work), value = *std::move(input)] { return work(value); },
         std::move(reply));
   });
 }
@@ -60,9 +97,28 @@ Planner::Planner(const NodeContext& context) : Actor(context.planner), context_(
 
 void Planner::GetLayout(const ContentId& uploaded, Reply<LayoutRef> reply) {
   Memoise(layouts_, uploaded, std::move(reply), [&](Reply<LayoutRef> made) {
-    const auto parse = [](const DocumentRef& document) { return Layout::Parse(*document); };
+    const auto parse = [workspace = context_.workspace](const DocumentRef& document) {
+      return Layout::Parse(*document, workspace);
+    };
     context_.documents.Send(&Documents::Get, uploaded, Peer(),
                             Compute<DocumentRef>(parse, std::move(made)));
+  });
+}
+
+void Planner::GetComparedLayout(const ContentId& uploaded, Reply<LayoutRef> reply) {
+  // Its ID differs, so that a pull of the same shards does not get this one's plan.
+  const ContentId id = uploaded + "/compared";
+  Memoise(compared_layouts_, id, std::move(reply), [&](Reply<LayoutRef> made) {
+    const auto copy =
+        [id, workspace = context_.workspace](const LayoutRef& layout) -> absl::StatusOr<LayoutRef> {
+      RDMAD_ASSIGN_OR_RETURN(const auto room,
+                             workspace.Reserve(layout->memory_bytes, "the layout"));
+      auto compared = std::make_shared<Layout>(*layout);
+      compared->id = id;
+      compared->only_compared = true;
+      return compared;
+    };
+    GetLayout(uploaded, Compute<LayoutRef>(copy, std::move(made)));
   });
 }
 
@@ -70,7 +126,11 @@ void Planner::GetPartIndex(const ContentId& uploaded, int rank, int world_size,
                            Reply<PartIndexRef> reply) {
   const std::string key = absl::StrCat(rank, "/", world_size, "/", uploaded);
   Memoise(part_indexes_, key, std::move(reply), [&](Reply<PartIndexRef> made) {
-    const auto generalise = [rank, world_size](const LayoutRef& layout) {
+    const auto generalise = [rank, world_size, workspace = context_.workspace](
+                                const LayoutRef& layout) -> absl::StatusOr<PartLayoutRef> {
+      // Both forms are in memory for a while.
+      RDMAD_ASSIGN_OR_RETURN(const auto room,
+                             workspace.Reserve(2 * layout->memory_bytes, "the layout"));
       return PartLayout::Generalise(*layout, rank, world_size);
     };
     const auto index = [rank](const PartLayoutRef& layout) {
@@ -90,8 +150,11 @@ void Planner::GetManifest(const std::vector<LayoutSource>& by_rank, Reply<Manife
   ids.reserve(by_rank.size());
   for (const LayoutSource& source : by_rank) ids.push_back(source.id);
   Memoise(manifests_, Manifest::IdOf(ids), std::move(reply), [&](Reply<ManifestRef> made) {
-    std::vector<Reply<PartLayoutRef>> replies = Gather(
-        by_rank.size(), Compute<std::vector<PartLayoutRef>>(&Manifest::Build, std::move(made)));
+    const auto build = [workspace = context_.workspace](const std::vector<PartLayoutRef>& layouts) {
+      return Manifest::Build(layouts, workspace);
+    };
+    std::vector<Reply<PartLayoutRef>> replies =
+        Gather(by_rank.size(), Compute<std::vector<PartLayoutRef>>(build, std::move(made)));
     for (size_t rank = 0; rank < by_rank.size(); ++rank) {
       GetPartLayout(by_rank[rank], std::move(replies[rank]));
     }
@@ -104,15 +167,21 @@ void Planner::GetPlan(const ManifestRef& manifest, const LayoutRef& wants,
   for (const Reach reach : reach_by_rank) key.push_back(static_cast<char>(reach));
   Memoise(plans_, key, std::move(reply), [&](Reply<PlanRef> made) {
     Offload(
-        Work::kCompute, [=] { return BuildPlan(*manifest, *wants, reach_by_rank); },
+        Work::kPlanning,
+        [=, workspace = context_.workspace] {
+          return BuildPlan(*manifest, *wants, reach_by_rank, workspace);
+        },
         std::move(made));
   });
 }
 
 void Planner::GetPartLayout(const LayoutSource& source, Reply<PartLayoutRef> reply) {
   Memoise(part_layouts_, source.id, std::move(reply), [&](Reply<PartLayoutRef> made) {
+    const auto parse = [workspace = context_.workspace](const DocumentRef& document) {
+      return PartLayout::Parse(document, workspace);
+    };
     context_.documents.Send(&Documents::Get, source.id, source.peer,
-                            Compute<DocumentRef>(&PartLayout::Parse, std::move(made)));
+                            Compute<DocumentRef>(parse, std::move(made)));
   });
 }
 

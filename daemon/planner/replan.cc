@@ -8,10 +8,14 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "daemon/planner/remainder.h"
+#include "daemon/planner/tile_index.h"
 #include "rdmad/v1/daemon.pb.h"
 
 namespace rdmad {
 namespace {
+
+// Each copy of a lost piece is compared with its tensor's cuts in stock. This many take seconds.
+constexpr uint64_t kMaxStockComparisons = uint64_t{1} << 28U;
 
 // One cut of a piece in stock.
 struct Lot {
@@ -62,7 +66,7 @@ class Replanner {
         copy.set_offset(copy.offset() + stride_bytes);
       }
     }
-    plan_.copies = install_.copies().size();
+    plan_.copies = plan_.copies_made = install_.copies().size();
     plan_.install = std::make_shared<Document>(install_.SerializeAsString());
     return std::make_shared<Plan>(std::move(plan_));
   }
@@ -88,6 +92,14 @@ class Replanner {
   absl::Status TakeFromStock(Copy copy) {
     std::vector<Box> missing = {ReadBox(copy.box())};
     for (const Lot& lot : lots_[TensorOf(copy)]) {
+      comparisons_ += missing.size();
+      if (comparisons_ > kMaxStockComparisons) {
+        return ResourceExhausted(
+            "other nodes have it in too many pieces to search, in %d comparisons",
+            kMaxStockComparisons);
+      }
+      const auto meets = [&](const Box& box) { return CommonElements(box, lot.box) > 0; };
+      if (std::ranges::none_of(missing, meets)) continue;
       std::vector<Box> rest;
       for (const Box& box : missing) {
         const std::optional<Box> common = Intersect(box, lot.box);
@@ -129,6 +141,7 @@ class Replanner {
   const Manifest& manifest_;
   const Plan& old_;
   std::map<uint32_t, std::vector<Lot>> lots_;
+  uint64_t comparisons_ = 0;
   Plan plan_;
   v1::InstallPlan install_;
   std::map<Fingerprint, size_t> sources_;
@@ -141,6 +154,18 @@ absl::StatusOr<PlanRef> Replan(const Manifest& manifest, const Plan& plan,
                                const std::vector<bool>& lost_ranks,
                                const std::vector<Piece>& stock) {
   return Replanner(manifest, plan, stock).Run(lost_ranks);
+}
+
+uint64_t ReplanningBytes(const Manifest& manifest, const Plan& plan,
+                         const std::vector<DocumentRef>& lists) {
+  constexpr uint64_t kBytesPerNewCopy = 512;
+  constexpr uint64_t kBytesPerListedByte = 128;  // One byte can name a cut.
+  uint64_t bytes = UnpackedBytes(plan) + (kBytesPerNewCopy * plan.copies_made);
+  for (const DocumentRef& list : lists) bytes += kBytesPerListedByte * list->bytes.size();
+  for (int rank = 0; rank < manifest.world_size(); ++rank) {
+    bytes += sizeof(uint64_t) * manifest.layout(rank)->shards.size();  // Its PartIndex.
+  }
+  return bytes;
 }
 
 bool IsReplicaFor(const Manifest& manifest, const Piece& piece, int other) {

@@ -14,6 +14,10 @@ absl::StatusOr<PlanRef> Replan(const Manifest& manifest, const Plan& plan,
                                const std::vector<bool>& lost_ranks,
                                const std::vector<Piece>& stock);
 
+// The memory to reserve for reading those lists of pieces, and for a Replan with them as its stock.
+uint64_t ReplanningBytes(const Manifest& manifest, const Plan& plan,
+                         const std::vector<DocumentRef>& lists);
+
 // Whether rank `other` holds every cut of `piece` too, as the same shard.
 bool IsReplicaFor(const Manifest& manifest, const Piece& piece, int other);
 

@@ -21,6 +21,14 @@ namespace {
 // Each box of a weight is compared with each of its scales'. This many take a few seconds.
 constexpr size_t kMostBoxComparisons = size_t{1} << 25U;
 
+absl::Status CheckComparisons(size_t count) {
+  if (count <= kMostBoxComparisons) return absl::OkStatus();
+  return ResourceExhausted(
+      "FP8 weights and their scales are wanted in too many boxes to compare, in more than %d "
+      "comparisons; join some, or pull with strict off",
+      kMostBoxComparisons);
+}
+
 // What a destination has of one tensor of scales.
 struct WantedScales {
   const TensorSpec* tensor = nullptr;
@@ -76,6 +84,20 @@ class ScalesCheck {
       RDMAD_RETURN_IF_ERROR(CheckScales(want, kScaleSuffixes[i], wanted[i]));
     }
     return CheckSkips(found, wanted);
+  }
+
+  // Refuses at once what CheckWeight would refuse only after it had made that many comparisons.
+  absl::Status CheckSize() const {
+    if (wants_.skip_missing || wants_.any_scale_cuts) return absl::OkStatus();
+    size_t least = 0;
+    for (size_t want = 0; want < wants_.shards.size(); ++want) {
+      const auto& [tensor, box, per_rank] = wants_.shards[want];
+      if (!IsFp8Weight(tensor.dtype) || !matching_.tensors[want] || box.Elements() == 0) continue;
+      const auto wanted = by_weight_.find(tensor.name);
+      if (wanted == by_weight_.end()) continue;
+      for (const WantedScales& scales : wanted->second) least += scales.boxes.size();
+    }
+    return CheckComparisons(least);
   }
 
  private:
@@ -138,10 +160,7 @@ class ScalesCheck {
 
   absl::Status CountComparisons(size_t count) {
     comparisons_ += count;
-    if (comparisons_ <= kMostBoxComparisons) return absl::OkStatus();
-    return ResourceExhausted(
-        "FP8 weights and their scales are wanted in too many boxes to compare; join some, or pull "
-        "with strict off");
+    return CheckComparisons(comparisons_);
   }
 
   const Manifest& manifest_;
@@ -180,6 +199,7 @@ absl::Status CheckScalesAreWanted(const Manifest& manifest, const Layout& wants,
   }
 
   ScalesCheck check(manifest, wants, matching);
+  RDMAD_RETURN_IF_ERROR(check.CheckSize());
   for (size_t want = 0; want < wants.shards.size(); ++want) {
     const Layout::Shard& shard = wants.shards[want];
     if (is_weight(shard)) RDMAD_RETURN_IF_ERROR(shard.tensor.Blame(check.CheckWeight(want)));

@@ -7,6 +7,7 @@
 
 #include "common/status.h"
 #include "common/text.h"
+#include "daemon/planner/tile_index.h"
 
 namespace rdmad {
 namespace {
@@ -18,6 +19,7 @@ Tiling MergeReplicas(std::vector<Placement> placements) {
     return std::tie(a.source.rank, a.source.entry) < std::tie(b.source.rank, b.source.entry);
   });
   Tiling tiles;
+  tiles.reserve(placements.size());
   for (auto first = placements.begin(); first != placements.end();) {
     const auto last = std::find_if(first, placements.end(),
                                    [&](const Placement& other) { return other.box != first->box; });
@@ -29,59 +31,44 @@ Tiling MergeReplicas(std::vector<Placement> placements) {
     }
     first = last;
   }
+  tiles.shrink_to_fit();
   return tiles;
 }
 
-size_t MostFinelyCutDimension(const Tiling& tiles) {
-  size_t best = 0;
-  size_t best_cuts = 0;
-  for (size_t d = 0; d < tiles.front().box.dimensions(); ++d) {
-    std::set<int64_t> offsets;
-    for (const Tile& tile : tiles) offsets.insert(tile.box.offset[d]);
-    if (offsets.size() > best_cuts) std::tie(best, best_cuts) = std::pair(d, offsets.size());
-  }
-  return best;
-}
-
-// Sweeps along one dimension, so that only tiles side by side in it are compared.
-absl::Status CheckDisjoint(const Tiling& tiles) {
-  if (tiles.size() < 2) return absl::OkStatus();
-  const size_t d = MostFinelyCutDimension(tiles);
-  std::vector<const Tile*> order;
-  order.reserve(tiles.size());
-  for (const Tile& tile : tiles) order.push_back(&tile);
-  std::ranges::stable_sort(order, {}, [d](const Tile* tile) { return tile->box.offset[d]; });
-  for (size_t i = 0; i < order.size(); ++i) {
-    const Tile& a = *order[i];
-    for (size_t j = i + 1; j < order.size() && order[j]->box.offset[d] < a.box.end(d); ++j) {
-      const Tile& b = *order[j];
-      if (!Intersect(a.box, b.box)) continue;
-      return InvalidArgument(
-          "box %s of rank %d overlaps box %s of rank %d; shards must be disjoint or identical",
-          a.box.ToString(), a.sources[0].rank, b.box.ToString(), b.sources[0].rank);
-    }
+absl::Status CheckDisjoint(const Tiling& tiles, const TileIndex& index, SearchBudget& budget) {
+  for (const Tile& tile : tiles) {
+    const Tile* other = nullptr;
+    RDMAD_RETURN_IF_ERROR(index.ForEachMeeting(tile.box, budget, [&](const Tile& met, int64_t) {
+      if (&met != &tile && other == nullptr) other = &met;
+    }));
+    if (other == nullptr) continue;
+    return InvalidArgument(
+        "box %s of rank %d overlaps box %s of rank %d; shards must be disjoint or identical",
+        tile.box.ToString(), tile.sources[0].rank, other->box.ToString(), other->sources[0].rank);
   }
   return absl::OkStatus();
 }
 
-int64_t CoveredElements(const Tiling& tiles, const Box& region) {
+absl::StatusOr<int64_t> CountCovered(const TileIndex& index, const Box& region,
+                                     SearchBudget& budget) {
   int64_t covered = 0;
-  for (const Tile& tile : tiles) {
-    if (const auto common = Intersect(tile.box, region)) covered += common->Elements();
-  }
+  RDMAD_RETURN_IF_ERROR(index.ForEachMeeting(
+      region, budget, [&](const Tile&, int64_t elements) { covered += elements; }));
   return covered;
 }
 
 // Narrows a region that is not fully covered to a part of it that is not covered at all, by
 // cutting along the edges of the tiles.
-Box FindGap(const Tiling& tiles, Box region) {
+absl::StatusOr<Box> FindGap(const Tiling& tiles, const TileIndex& index, Box region,
+                            SearchBudget& budget) {
   for (const Tile& tile : tiles) {
     for (size_t d = 0; d < region.dimensions() && Intersect(tile.box, region); ++d) {
       for (const int64_t edge : {tile.box.offset[d], tile.box.end(d)}) {
         if (edge <= region.offset[d] || edge >= region.end(d)) continue;
         Box lower = region;
         lower.extent[d] = edge - region.offset[d];
-        if (CoveredElements(tiles, lower) < lower.Elements()) {
+        RDMAD_ASSIGN_OR_RETURN(const int64_t covered, CountCovered(index, lower, budget));
+        if (covered < lower.Elements()) {
           region = std::move(lower);
         } else {
           region.extent[d] -= lower.extent[d];
@@ -95,20 +82,23 @@ Box FindGap(const Tiling& tiles, Box region) {
 
 }  // namespace
 
-absl::StatusOr<Tiling> BuildTiling(DimsView shape, std::vector<Placement> placements) {
+absl::StatusOr<Tiling> BuildTiling(DimsView shape, std::vector<Placement> placements,
+                                   SearchBudget& budget) {
   std::set<int> ranks;
   for (const Placement& placed : placements) ranks.insert(placed.source.rank);
   Tiling tiles = MergeReplicas(std::move(placements));
-  RDMAD_RETURN_IF_ERROR(CheckDisjoint(tiles));
+  const TileIndex index(tiles);
+  RDMAD_RETURN_IF_ERROR(CheckDisjoint(tiles, index, budget));
 
   const Box whole = Box::Whole(shape);
-  const int64_t covered = CoveredElements(tiles, whole);
+  RDMAD_ASSIGN_OR_RETURN(const int64_t covered, CountCovered(index, whole, budget));
   if (covered == whole.Elements()) return tiles;
+  RDMAD_ASSIGN_OR_RETURN(const Box gap, FindGap(tiles, index, whole, budget));
   return InvalidArgument(
       "there is a gap at %s: the shards of %s cover %d of the %d elements of shape %s; check "
       "their offsets and the world size",
-      FindGap(tiles, whole).ToString(), FormatRanks({ranks.begin(), ranks.end()}), covered,
-      whole.Elements(), FormatShape(shape));
+      gap.ToString(), FormatRanks({ranks.begin(), ranks.end()}), covered, whole.Elements(),
+      FormatShape(shape));
 }
 
 }  // namespace rdmad

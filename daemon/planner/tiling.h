@@ -9,6 +9,8 @@
 
 namespace rdmad {
 
+class SearchBudget;
+
 // One rank's shard of a tensor.
 struct TileSource {
   int rank = 0;
@@ -31,6 +33,7 @@ struct Tile {
 using Tiling = std::vector<Tile>;
 
 // Merges equal boxes into replicas. Any other overlap, or a gap, is an error that names the ranks.
-absl::StatusOr<Tiling> BuildTiling(DimsView shape, std::vector<Placement> placements);
+absl::StatusOr<Tiling> BuildTiling(DimsView shape, std::vector<Placement> placements,
+                                   SearchBudget& budget);
 
 }  // namespace rdmad

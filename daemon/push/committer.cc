@@ -82,8 +82,11 @@ class Committer::Job final : public Activity {
     layouts.reserve(version_.ranks.size());
     for (const auto& [part, holder] : version_.ranks) layouts.push_back({part->layout(), holder});
     context_.planner.Send(&Planner::GetManifest, std::move(layouts),
-                          IfOk<ManifestRef>([this](ManifestRef manifest) {
-                            manifest_ = std::move(manifest);
+                          Then<ManifestRef>([this](absl::StatusOr<ManifestRef> manifest) {
+                            if (absl::IsResourceExhausted(manifest.status()))
+                              return done_(InvalidArgument("%s", manifest.status().message()));
+                            if (!manifest.ok()) return OnError(manifest.status());
+                            manifest_ = *std::move(manifest);
                             if (const absl::Status may = CheckMayCommit(*manifest_); !may.ok())
                               return done_(may);
                             CollectChecksums();

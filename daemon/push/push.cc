@@ -32,6 +32,19 @@ Catalog::Change Aborting(const wire::Attempt& attempt, int world_size, const abs
   };
 }
 
+// For a record that is as large as the catalog allows, which could otherwise never tell of an
+// abort.
+Catalog::Change InPlaceOfOldOutcomes(Catalog::Change change) {
+  return [change = std::move(change)](wire::Model& record) {
+    const size_t size_bytes = record.ByteSizeLong();
+    RDMAD_RETURN_IF_ERROR(change(record));
+    while (record.outcomes_size() > 1 && record.ByteSizeLong() >= size_bytes) {
+      record.mutable_outcomes()->DeleteSubrange(0, 1);
+    }
+    return absl::OkStatus();
+  };
+}
+
 }  // namespace
 
 Push::Push(const NodeContext& context, uint64_t id, PushSpec spec, std::string client, Admit admit,
@@ -410,7 +423,13 @@ void Push::RequestAbort(const absl::Status& cause) {
   if (!undecided() || std::exchange(aborting_, true)) return;
   context_.catalog.Send(&Catalog::Update, spec_.model,
                         Aborting(*attempt_, claim_.world_size, cause), Now() + kSessionLifetime,
-                        Then<ModelRecord>([this, cause](const absl::StatusOr<ModelRecord>&) {
+                        Then<ModelRecord>([this, cause](const absl::StatusOr<ModelRecord>& before) {
+                          if (absl::IsInvalidArgument(before.status())) {
+                            context_.catalog.Send(
+                                &Catalog::Update, spec_.model,
+                                InPlaceOfOldOutcomes(Aborting(*attempt_, claim_.world_size, cause)),
+                                Now() + kSessionLifetime, Reply<ModelRecord>());
+                          }
                           retry_timer_ = After(kPushRetryInterval, [this, cause] {
                             aborting_ = false;
                             RequestAbort(cause);

@@ -56,10 +56,14 @@ void Replanning::Download(const Peer& peer, const wire::PieceLists& lists) {
 
 void Replanning::OnCallOver() {
   if (--open_calls_ > 0) return;
-  const auto replan = [manifest = manifest_, plan = plan_, lost = lost_ranks_, lists = lists_] {
+  const auto replan = [manifest = manifest_, plan = plan_, lost = lost_ranks_, lists = lists_,
+                       workspace = context_.workspace]() -> absl::StatusOr<PlanRef> {
+    RDMAD_ASSIGN_OR_RETURN(const auto room,
+                           workspace.Reserve(ReplanningBytes(*manifest, *plan, lists),
+                                             "a plan from other nodes' copies"));
     return Replan(*manifest, *plan, lost, ReadPieceLists(*manifest, lists));
   };
-  Offload(Work::kCompute, replan, std::move(done_));
+  Offload(Work::kPlanning, replan, std::move(done_));
 }
 
 }  // namespace rdmad

@@ -1,7 +1,9 @@
 #include "daemon/store/documents.h"
 
+#include <algorithm>
 #include <utility>
 
+#include "common/document_limit.h"
 #include "daemon/limits.h"
 
 namespace rdmad {
@@ -13,39 +15,65 @@ constexpr uint64_t kCacheBytes = 128 * kMiB;
 // Counting small documents as this large also bounds their number.
 constexpr uint64_t kOverheadBytes = 128 * kKiB;
 
-absl::Status Append(std::string& document, const std::string& chunk) {
-  if (chunk.size() > kMaxDocumentBytes - document.size()) {
-    return InvalidArgument("a layout or metadata may have at most %s; split the model",
-                           FormatBytes(kMaxDocumentBytes));
-  }
-  document += chunk;
-  return absl::OkStatus();
-}
+// So that a client which stops in mid-upload does not keep the room (ALONE).
+constexpr absl::Duration kUploadPatience = absl::Seconds(30);
+
+// A document that arrives takes up to three times its size, as its buffer grows.
+constexpr uint64_t kBufferBytesPerByte = 3;
 
 absl::Status Unknown() { return NotFound("the daemon no longer has that document"); }
 
 }  // namespace
 
+class Documents::Draft {
+ public:
+  explicit Draft(std::shared_ptr<std::atomic<uint64_t>> in_transit)
+      : in_transit_(std::move(in_transit)) {}
+  Draft(const Draft&) = delete;
+  Draft& operator=(const Draft&) = delete;
+  ~Draft() { *in_transit_ -= bytes_.size(); }
+
+  uint64_t size() const { return bytes_.size(); }
+
+  void Append(const std::string& chunk) {
+    bytes_ += chunk;
+    *in_transit_ += chunk.size();
+  }
+
+  DocumentRef Finish() {
+    *in_transit_ -= bytes_.size();
+    return std::make_shared<Document>(std::exchange(bytes_, {}));
+  }
+
+ private:
+  const std::shared_ptr<std::atomic<uint64_t>> in_transit_;
+  std::string bytes_;
+};
+
 Documents::Documents(const NodeContext& context)
-    : Actor(context.documents), context_(context), cache_(kCacheBytes) {}
+    : Actor(context.documents),
+      context_(context),
+      bytes_in_transit_(std::make_shared<std::atomic<uint64_t>>(0)),
+      cache_(kCacheBytes) {}
 
 void Documents::Upload(const v1::UploadRequest& request, Reply<v1::UploadResponse> reply) {
-  const auto upload = uploads_.find(SessionId{request.session()});
-  if (upload == uploads_.end()) return reply(NoSuchSession());
-  std::string received = std::exchange(upload->second, {});
-  if (request.offset() == 0) received.clear();
-  if (request.offset() != received.size()) {
+  const auto found = uploads_.find(SessionId{request.session()});
+  if (found == uploads_.end()) return reply(NoSuchSession());
+  OpenUpload& upload = found->second;
+  std::shared_ptr<Draft> draft = std::exchange(upload, {}).draft;
+  if (request.offset() == 0) draft = std::make_shared<Draft>(bytes_in_transit_);
+  if (draft == nullptr) return reply(Unknown());  // It expired, so the client starts again.
+  if (request.offset() != draft->size()) {
     return reply(InvalidArgument("a chunk starts at byte %d, not %d; upload chunks in order",
-                                 request.offset(), received.size()));
+                                 request.offset(), draft->size()));
   }
-  if (const absl::Status added = Append(received, request.chunk()); !added.ok())
-    return reply(added);
+  if (const absl::Status added = Append(*draft, request.chunk()); !added.ok()) return reply(added);
 
   v1::UploadResponse response;
   if (request.last()) {
-    response.set_document(Keep(std::make_shared<Document>(std::move(received)))->id);
+    response.set_document(Keep(draft->Finish())->id);
   } else {
-    upload->second = std::move(received);
+    upload = {std::move(draft), After(kUploadPatience, [&upload] { upload.draft.reset(); })};
   }
   reply(std::move(response));
 }
@@ -75,7 +103,25 @@ void Documents::Add(const DocumentRef& document, Reply<DocumentRef> reply) {
 void Documents::Get(const ContentId& id, const Peer& peer, Reply<DocumentRef> reply) {
   if (DocumentRef document = cache_.Find(id)) return reply(std::move(document));
   if (peer.is_local()) return reply(Unknown());
-  FetchRest(id, peer, {}, std::move(reply));
+  FetchRest(id, peer, std::make_shared<Draft>(bytes_in_transit_), std::move(reply));
+}
+
+absl::Status Documents::Append(Draft& draft, const std::string& chunk) const {
+  const uint64_t size = draft.size() + chunk.size();
+  RDMAD_RETURN_IF_ERROR(CheckDocumentSize(size));
+  // One document may take half of the room, and one of a single chunk always has some (ALONE).
+  const Workspace& workspace = context_.workspace;
+  RDMAD_RETURN_IF_ERROR(
+      workspace.CheckFits(2 * kBufferBytesPerByte * size, "receiving a layout or metadata"));
+  const uint64_t room = std::min(kMaxBytesInTransit, workspace.size_bytes() / kBufferBytesPerByte);
+  if (size > kChunkBytes && *bytes_in_transit_ + chunk.size() > room) {
+    runtime().refusals().Count(Queue::kDocuments);
+    return Unavailable(
+        "layouts and metadata in transit to node %s have reached its limit of %s; try again",
+        Quote(context_.config.name), FormatBytes(room));
+  }
+  draft.Append(chunk);
+  return absl::OkStatus();
 }
 
 absl::StatusOr<wire::Chunk> Documents::ChunkOf(const ContentId& id, uint64_t offset) {
@@ -91,20 +137,23 @@ absl::StatusOr<wire::Chunk> Documents::ChunkOf(const ContentId& id, uint64_t off
   return chunk;
 }
 
-void Documents::FetchRest(const ContentId& id, const Peer& peer, std::string received,
+void Documents::FetchRest(const ContentId& id, const Peer& peer, std::shared_ptr<Draft> draft,
                           Reply<DocumentRef> reply) {
+  if (reply.abandoned()) return;
   wire::Request request;
   request.mutable_download()->set_document(id);
-  request.mutable_download()->set_offset(received.size());
-  auto on_chunk = [this, id, peer, received = std::move(received), reply = std::move(reply)](
+  request.mutable_download()->set_offset(draft->size());
+  auto on_chunk = [this, id, peer, draft = std::move(draft), reply = std::move(reply)](
                       const absl::StatusOr<wire::Response>& response) mutable {
-    if (!response.ok()) return reply(response.status());
-    const wire::Chunk& chunk = response->chunk();
-    if (const absl::Status added = Append(received, chunk.data()); !added.ok()) return reply(added);
-    if (!chunk.last() && chunk.data().size() == kChunkBytes) {
-      return FetchRest(id, peer, std::move(received), std::move(reply));
+    const absl::Status added =
+        response.ok() ? Append(*draft, response->chunk().data()) : response.status();
+    // Nothing that a peer does may pass for a fault of the document, which another may have whole.
+    if (absl::IsNotFound(added)) return reply(added);
+    if (!added.ok()) return reply(Unavailable("%s", added.message()));
+    if (!response->chunk().last() && response->chunk().data().size() == kChunkBytes) {
+      return FetchRest(id, peer, std::move(draft), std::move(reply));
     }
-    const auto document = std::make_shared<Document>(std::move(received));
+    const DocumentRef document = draft->Finish();
     if (document->id != id) return reply(Unavailable("a layout was damaged on its way here"));
     reply(Keep(document));
   };

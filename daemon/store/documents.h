@@ -1,6 +1,8 @@
 #pragma once
 
+#include <atomic>
 #include <map>
+#include <memory>
 #include <string>
 
 #include "daemon/actor/actor.h"
@@ -32,14 +34,25 @@ class Documents final : public Actor {
   void Get(const ContentId& id, const Peer& peer, Reply<DocumentRef> reply);
 
  private:
+  // A document that is arriving. Its bytes count as in transit until it is finished or destroyed.
+  class Draft;
+
+  struct OpenUpload {
+    std::shared_ptr<Draft> draft;  // Null between documents.
+    Timer expiry;
+  };
+
+  absl::Status Append(Draft& draft, const std::string& chunk) const;
   absl::StatusOr<wire::Chunk> ChunkOf(const ContentId& id, uint64_t offset);
-  void FetchRest(const ContentId& id, const Peer& peer, std::string received,
+  void FetchRest(const ContentId& id, const Peer& peer, std::shared_ptr<Draft> draft,
                  Reply<DocumentRef> reply);
   DocumentRef Keep(const DocumentRef& document);
 
   const NodeContext& context_;
+  // Any thread may drop a draft, with the callback that holds it.
+  const std::shared_ptr<std::atomic<uint64_t>> bytes_in_transit_;
   LruCache<Document> cache_;
-  std::map<SessionId, std::string> uploads_;
+  std::map<SessionId, OpenUpload> uploads_;
 };
 
 }  // namespace rdmad

@@ -31,7 +31,7 @@ void Description::ListContents() {
   response_.set_metadata(found_.version.metadata());
   response_.mutable_passed_over()->Add(found_.passed_over.begin(), found_.passed_over.end());
   Offload(
-      Work::kCompute, [manifest = found_.manifest] { return manifest->ListContents(); },
+      Work::kPlanning, [manifest = found_.manifest] { return manifest->ListContents(); },
       IfOk<DocumentRef>([this](const DocumentRef& contents) {
         response_.set_contents(contents->id);
         context_.documents.Send(

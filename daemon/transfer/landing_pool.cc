@@ -13,7 +13,7 @@ LandingPool::LandingPool(std::shared_ptr<Mailbox> owner)
       })) {}
 
 void LandingPool::Take(const std::string& holder, uint64_t size_bytes, Reply<Slice> reply) {
-  waiting_.push_back({holder, size_bytes, std::move(reply)});
+  Enlist(waiting_, {holder, size_bytes, std::move(reply)}, &Waiter::reply);
   Serve();
 }
 

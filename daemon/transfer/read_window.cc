@@ -17,7 +17,7 @@ std::optional<ReadWindow::Pass> ReadWindow::TryEnter() {
 }
 
 void ReadWindow::Wait(bool urgent, Reply<Pass> reply) {
-  (urgent ? urgent_ : others_).push_back(std::move(reply));
+  Enlist(urgent ? urgent_ : others_, std::move(reply));
   Serve();
 }
 

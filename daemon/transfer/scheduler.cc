@@ -139,7 +139,7 @@ void Scheduler::NextUpdate(SessionId session, uint64_t subscription, absl::Durat
 
 template <typename Job, typename Response, typename... Args>
 void Scheduler::StartInquiry(Reply<Response> reply, const Args&... args) {
-  std::erase_if(inquiries_, [](const auto& entry) { return entry.second.abandoned(); });
+  if (inquiries_.empty()) SweepInquiriesLater();
   const uint64_t id = ++requests_started_;
   const auto asker = std::make_shared<Reply<Response>>(std::move(reply));
   auto on_done = Then<Response>([this, id, asker](absl::StatusOr<Response> result) {
@@ -148,6 +148,14 @@ void Scheduler::StartInquiry(Reply<Response> reply, const Args&... args) {
   });
   inquiries_[id] = {[asker] { return asker->abandoned(); },
                     std::make_unique<Job>(context_, args..., std::move(on_done))};
+}
+
+// A caller that has hung up gets its places back only when its inquiries are gone (BOUNDED).
+void Scheduler::SweepInquiriesLater() {
+  inquiry_sweep_ = After(absl::Milliseconds(100), [this] {
+    std::erase_if(inquiries_, [](const auto& entry) { return entry.second.abandoned(); });
+    if (!inquiries_.empty()) SweepInquiriesLater();
+  });
 }
 
 void Scheduler::Describe(const VersionQuery& query, Reply<v1::DescribeResponse> reply) {
@@ -197,7 +205,7 @@ void Scheduler::ListPieces(const wire::Process& /*from*/, const wire::ListPieces
       context_.documents.Send(&Documents::Add, *std::move(list), std::move(listed));
     };
     Offload(
-        Work::kCompute,
+        Work::kPlanning,
         [plan = staging->plan(), pieces = staging->ListRelayable()] {
           return WritePieceList(pieces);
         },

@@ -81,6 +81,7 @@ class Scheduler final : public Actor {
 
   template <typename Job, typename Response, typename... Args>
   void StartInquiry(Reply<Response> reply, const Args&... args);
+  void SweepInquiriesLater();
 
   // Returns the session if it may open one more stage, subscription or pin.
   absl::StatusOr<Session*> Admit(SessionId session);
@@ -97,6 +98,7 @@ class Scheduler final : public Actor {
   std::set<uint64_t> live_pins_;
   std::map<SessionId, Session> sessions_;
   std::map<uint64_t, Inquiry> inquiries_;
+  Timer inquiry_sweep_;
 };
 
 }  // namespace rdmad

@@ -191,7 +191,7 @@ const StagedPiece* Staging::FindChecked(Fingerprint piece) const {
 
 void Staging::WhenDone(Reply<void> reply) {
   if (result_) return reply(*result_);
-  waiters_.push_back(std::move(reply));
+  Enlist(waiters_, std::move(reply));
 }
 
 void Staging::WhenArrived(const StagedPiece& piece, Reply<void> reply) {

@@ -41,13 +41,6 @@ DocumentRef SumByShard(const Manifest& manifest, const Plan& plan,
   return std::make_shared<Document>(sums.SerializeAsString());
 }
 
-// Its ID differs, so that a pull of the same shards does not get this one's plan.
-LayoutRef OnlyCompared(Layout wants) {
-  wants.id += "/compared";
-  wants.only_compared = true;
-  return std::make_shared<const Layout>(std::move(wants));
-}
-
 }  // namespace
 
 Digestion::Digestion(const NodeContext& context, const VersionQuery& query, const ContentId& layout,
@@ -63,8 +56,8 @@ Digestion::Digestion(const NodeContext& context, const VersionQuery& query, cons
                          searching ? search_->DescribeWait() : "its holders are still hashing it"));
   });
   context.planner.Send(
-      &Planner::GetLayout, layout, IfOk<LayoutRef>([this, query](const LayoutRef& wants) {
-        wants_ = OnlyCompared(*wants);
+      &Planner::GetComparedLayout, layout, IfOk<LayoutRef>([this, query](const LayoutRef& wants) {
+        wants_ = wants;
         search_ = std::make_unique<VersionSearch>(
             context_, query, IfOk<FoundVersion>(std::bind_front(&Digestion::MakePlan, this)));
       }));
@@ -134,8 +127,11 @@ void Digestion::AddUp() {
     done_(std::move(response));
   };
   Offload(
-      Work::kCompute,
-      [manifest = found_.manifest, plan = plan_, digests = std::move(digests_)] {
+      Work::kPlanning,
+      [manifest = found_.manifest, plan = plan_, digests = std::move(digests_),
+       workspace = context_.workspace]() -> absl::StatusOr<DocumentRef> {
+        RDMAD_ASSIGN_OR_RETURN(const auto room,
+                               workspace.Reserve(UnpackedBytes(*plan), "this check"));
         return SumByShard(*manifest, *plan, digests);
       },
       IfOk<DocumentRef>([this, answer](DocumentRef sums) {

@@ -18,11 +18,14 @@ Sums ChecksumShards(const Part& part, const wire::Digest& request, ThreadPool& p
   }
   std::vector<uint64_t> checksums;
   std::vector<Slice> unhashed;
+  uint64_t unhashed_bytes = 0;
   for (const uint32_t shard : request.shards()) {
     if (part.checksums.empty()) {
       unhashed.push_back(
           {part.segment, part.index->offsets_bytes[shard],
            ByteCount(shards[shard].tensor.dtype, shards[shard].BoxFor(part.index->rank))});
+      unhashed_bytes += unhashed.back().size_bytes;
+      if (unhashed_bytes > part.index->size_bytes) return FailedPrecondition("a shard is repeated");
     } else {
       checksums.push_back(part.checksums[shard]);
     }

@@ -12,7 +12,8 @@ void SimRuntime::Post(LaneId lane, Task task) {
 
 void SimRuntime::Offload(Work kind, Task task) {
   if (kind == Work::kBrief) return std::move(task)();
-  Later(absl::Milliseconds(kind == Work::kCompute ? 1 : 5), std::move(task));
+  Later(absl::Milliseconds(kind == Work::kCompute || kind == Work::kPlanning ? 1 : 5),
+        std::move(task));
 }
 
 TimerId SimRuntime::StartTimer(absl::Time due, Task task) {

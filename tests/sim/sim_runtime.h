@@ -33,6 +33,9 @@ class SimRuntime final : public Runtime {
   bool RunUntil(absl::FunctionRef<bool()> done, absl::Duration limit);
   void RunFor(absl::Duration duration);
 
+  // When the last of the timers is due. There must be one.
+  absl::Time last_due() const { return timers_.rbegin()->first.first; }
+
   // Drops every task, now and from now on.
   void Stop();
 

@@ -29,7 +29,7 @@ void Machine::Post(LaneId /*lane*/, Task task) {
 }
 
 void Machine::Offload(Work kind, Task task) {
-  if (kind == Work::kBrief || kind == Work::kCompute) {
+  if (kind == Work::kBrief || kind == Work::kCompute || kind == Work::kPlanning) {
     task = [this, work = std::move(task)]() mutable { Compute(std::move(work)); };
   }
   timeline_.At(at_work == nullptr ? timeline_.now() : *at_work->worker_, std::move(task));

@@ -98,9 +98,14 @@ void Catalog::OnHeard(const ModelKey& key, const Hearing& hearing, Reply<ModelVi
   }
 
   ModelView view = ViewOf(key, /*caught_up=*/false);
+  // The catalog forgets a model some time after its removal, and is then behind this node.
+  const auto disagrees = [&](const wire::Knowledge& heard) {
+    return is_news(heard) ||
+           (heard.confirmed() && heard.record().last_sequence() != view.record->last_sequence());
+  };
   const bool has_ever_joined = mirror_.session_id() != 0;
   view.confirmed =
-      has_ever_joined && hearing.doubt.ok() && std::ranges::none_of(hearing.answers, is_news);
+      has_ever_joined && hearing.doubt.ok() && std::ranges::none_of(hearing.answers, disagrees);
   if (!hearing.doubt.ok()) {
     view.catalog = Unavailable("%s, and %s", hearing.doubt.message(), ExplainDoubt(view));
   } else if (!view.confirmed) {

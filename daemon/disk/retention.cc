@@ -1,7 +1,6 @@
 #include "daemon/disk/retention.h"
 
 #include <algorithm>
-#include <map>
 
 #include "daemon/limits.h"
 #include "transports/finding.h"
@@ -94,23 +93,21 @@ bool ForgetUnreadable(VersionId id, wire::Model& record) {
   return true;
 }
 
-// Such a folder tells only its number. Where there have been other runs, that may be one of theirs,
-// and its date decides.
+// Such a folder tells only its number and its date. Where there have been other runs, the number
+// may be one of theirs.
 void NoteUnreadable(const std::vector<Entry>& entries, const Entry* newest, wire::Model& record) {
   const bool is_first_run = record.runs_size() == 1 && record.runs(0).empty();
-  std::map<uint64_t, VersionId> ids;
   for (const Entry& entry : entries) {
-    if (!entry.is_unreadable()) continue;
-    if (newest == nullptr || is_first_run || entry.changed >= newest->changed) {
-      ids[entry.number] = entry.id;
-    }
-  }
-  while (ids.size() > kMaxKeep) ids.erase(ids.begin());
-  for (const auto& [number, id] : ids) {
+    if (!entry.is_unreadable() || record.unreadable_size() == kMaxKeep) continue;
+    const bool is_newer =
+        newest == nullptr || entry.changed > newest->changed ||
+        (entry.number > newest->number && (is_first_run || entry.changed == newest->changed));
+    if (!is_newer && !is_first_run) continue;
     if (record.runs().empty()) record.add_runs("");
     wire::Model::Unreadable& added = *record.add_unreadable();
-    added.set_number(number);
-    added.set_id(static_cast<uint64_t>(id));
+    added.set_number(entry.number);
+    added.set_id(static_cast<uint64_t>(entry.id));
+    if (is_newer) added.set_follows(record.last_sequence());
   }
 }
 
@@ -119,8 +116,6 @@ void NoteUnreadable(const std::vector<Entry>& entries, const Entry* newest, wire
 std::vector<Path> ListDoomed(const std::vector<Entry>& entries, const wire::Model& record,
                              const Sweep& sweep) {
   const std::vector<const Entry*> kept = ListKept(entries, record);
-  // Otherwise a folder's number does not say how old it is.
-  const bool is_one_run = !kept.empty() && record.runs_size() <= 1;
   const bool emptied_by_rm = record.versions().empty() && record.removed_through() > 0;
   const auto is_doomed = [&](const Entry& entry) {
     if (FindVersion(record, entry.id) != nullptr ||
@@ -136,9 +131,8 @@ std::vector<Path> ListDoomed(const std::vector<Entry>& entries, const wire::Mode
       const bool never_committed = !record.has_highest() || entry.number > record.highest();
       return never_committed || entry.stale || sweep.finished.contains(entry.id);
     }
-    // One that cannot be read just now may be readable again later, and may be all there is.
-    if (!entry.record.ok()) return is_one_run && entry.number < kept.front()->number;
-    return std::ranges::count(kept, &entry) == 0;
+    // One that cannot be read may be readable again later, and may be the newest.
+    return entry.record.ok() && std::ranges::count(kept, &entry) == 0;
   };
   std::vector<Path> doomed;
   for (const Entry& entry : entries) {

@@ -16,7 +16,8 @@ struct Sweep {
 };
 
 // `record` must have been read after `entries`, so that it knows of each. What it lists always
-// stays. A persistent version that it has retired stays until enough newer ones are durable.
+// stays. A persistent version that it has retired stays until enough newer ones are durable, and
+// one that cannot be read stays until `rm`.
 std::vector<Path> ListDoomed(const std::vector<Entry>& entries, const wire::Model& record,
                              const Sweep& sweep);
 

@@ -19,7 +19,22 @@ constexpr absl::Duration kClaimValidity = absl::Seconds(10);
 // Two clusters that keep asking at the same moment would both keep giving way.
 constexpr uint64_t kLongestAskPauseMillis = 500;
 
+// A renewal must not wait behind the store's writes. There is only ever one to hang.
+constexpr Work kClaimWork = Work::kBlocking;
+
 absl::Status Unchecked() { return Unavailable("checking that no other cluster uses the store"); }
+
+absl::Status ExplainWait(const disk::Claimant& rival) {
+  if (rival.catalog == 0) {
+    return Unavailable(
+        "node %s has claimed the store, and is cut off from its catalog; let it rejoin or stop it, "
+        "or, if it is of another job, give each cluster its own --cluster",
+        Quote(rival.process.node()));
+  }
+  return Unavailable(
+      "waiting up to %s to see whether node %s, which is not in this cluster, still uses the store",
+      FormatSeconds(disk::kClaimLifetime), Quote(rival.process.node()));
+}
 
 }  // namespace
 
@@ -54,7 +69,7 @@ void StoreClaim::Step() {
 void StoreClaim::Renew() {
   stepping_ = true;
   Offload(
-      Work::kStore, [file = file_, self = Self()] { return file->Hold(self); },
+      kClaimWork, [file = file_, self = Self()] { return file->Hold(self); },
       Then<void>([this, began = Now()](const absl::Status& held) {
         if (held.ok() && Now() <= valid_until_) {
           valid_until_ = began + kClaimValidity;
@@ -74,7 +89,7 @@ void StoreClaim::Ask() {
     lapsed.reset();
     return disk::Claim(folder, self, is_ours);
   };
-  Offload(Work::kStore, std::move(claim),
+  Offload(kClaimWork, std::move(claim),
           Then<disk::ClaimResult>(std::bind_front(&StoreClaim::OnAsked, this, Now())));
 }
 
@@ -93,12 +108,12 @@ void StoreClaim::OnAsked(absl::Time began, absl::StatusOr<disk::ClaimResult> res
     return Become(State::kOurs, Unchecked(), kRenewalInterval);
   }
   for (const auto& [rival, holds, touched] : result->rivals) {
-    if (!holds || members_->Find(rival.process) != nullptr) continue;
+    // One that is cut off from its catalog may be of this cluster after all.
+    if (!holds || rival.catalog == 0 || members_->Find(rival.process) != nullptr) continue;
     rivals_touched_[rival.process.incarnation()] = touched;
     const auto last = earlier.find(rival.process.incarnation());
     if (last == earlier.end() || last->second == touched) continue;
-    // One that is cut off may be of this cluster after all.
-    if (rival.catalog != 0) owner_ = rival.process;
+    owner_ = rival.process;
     return Become(
         State::kTaken,
         Diagnose(Problem::kStoreTaken,
@@ -106,13 +121,7 @@ void StoreClaim::OnAsked(absl::Time began, absl::StatusOr<disk::ClaimResult> res
                                     Printable(context_.config.store), Quote(rival.process.node()))),
         kRenewalInterval);
   }
-  if (state_ == State::kTaken) return Become(state_, why_not_, kRenewalInterval);
-  Become(State::kUnknown,
-         Unavailable("waiting up to %s to see whether node %s, which is not in this cluster, still "
-                     "uses the store",
-                     FormatSeconds(disk::kClaimLifetime),
-                     Quote(result->rivals.front().claimant.process.node())),
-         pause);
+  Become(State::kUnknown, ExplainWait(result->rivals.front().claimant), pause);
 }
 
 void StoreClaim::Become(State state, absl::Status why_not, absl::Duration next_step) {

@@ -28,6 +28,12 @@ class Succession {
       if (absl::Status open = CheckNotFenced(record_, claim_.label); !open.ok()) {
         return {.refusal = std::move(open)};
       }
+      if (MayRepeatUnreadable()) {
+        return {.refusal = FailedPrecondition(
+                    "the store has a version %d that cannot be read, and that may be of this run; "
+                    "push another number, or remove that one with `rdmactl rm`",
+                    *claim_.version)};
+      }
     }
     if (const std::optional<std::string> run = BoundRun()) {
       absl::Status open =
@@ -55,6 +61,13 @@ class Succession {
   }
   bool GoesForwards() const {
     return !claim_.version || !record_.has_highest() || *claim_.version > record_.highest();
+  }
+
+  // In the current run, the highest number sees to that.
+  bool MayRepeatUnreadable() const {
+    return claim_.version && !MeansCurrentRun() &&
+           std::ranges::count(record_.unreadable(), *claim_.version,
+                              &wire::Model::Unreadable::number) > 0;
   }
 
   // ---- Who this is

@@ -125,7 +125,10 @@ const wire::Version* Subscriber::FindFallback(VersionId lost) const {
 // What is ready may be an earlier job's by now (CURRENT).
 bool Subscriber::MayTakeReady() const {
   if (!MayChoose(group()) || view_.awaits_ranks || !newest_.ok()) return false;
-  return model().versions().empty() || model().versions().rbegin()->run() == group().ready().run();
+  if (model().versions().empty()) return true;
+  const wire::Version* newest = newest_->version;
+  return (newest != nullptr ? *newest : *model().versions().rbegin()).run() ==
+         group().ready().run();
 }
 
 const Subscriber::Held* Subscriber::FindHeld(const wire::Group::Round& round) const {

@@ -11,32 +11,46 @@
 namespace rdmad {
 namespace {
 
-absl::StatusOr<VersionChoice> FindNewest(const wire::Model& record, const VersionQuery& query) {
+// It stands in for a new run that was lost before any of it was durable, as it would after a
+// restart of the catalog. But it is not for a reader, or beside a trainer, that has moved on
+// (CURRENT).
+bool MayStandIn(const ModelView& view, const VersionQuery& query, const wire::Version& earlier) {
+  const Lives lives(view);
+  return earlier.durable() && !query.run &&
+         query.history.installed().sequence() <= earlier.sequence() &&
+         std::ranges::none_of(lives.List(), std::bind_front(&Lives::IsAlive, &lives));
+}
+
+absl::StatusOr<VersionChoice> FindNewest(const ModelView& view, const VersionQuery& query) {
+  const wire::Model& record = view.model();
   if (query.run) RDMAD_RETURN_IF_ERROR(CheckMayFollow(record, *query.run));
   VersionChoice choice;
   if (record.versions().empty()) return choice;
-  // Until a run's first commit, that is the run before. After it, only a pin keeps an earlier
-  // run's.
+  // Until a run's first commit, that is the run before.
   const std::string run = query.run.value_or(
       record.has_highest() ? *record.runs().rbegin() : record.versions().rbegin()->run());
   for (const wire::Version& version : std::views::reverse(record.versions())) {
-    if (version.run() != run) continue;
+    if (version.run() != run && (choice.passed_over.empty() || !MayStandIn(view, query, version))) {
+      continue;
+    }
     if (std::ranges::count(query.lost, IdOf(version)) == 0) {
       choice.version = &version;
       break;
     }
     choice.passed_over.push_back(version.number());
   }
-  if (choice.version == nullptr || !IsCurrentRun(record, run)) return choice;
   for (const wire::Model::Unreadable& stored : record.unreadable()) {
-    if (stored.number() > choice.version->number()) choice.passed_over.push_back(stored.number());
+    if (choice.version != nullptr && choice.version->sequence() <= stored.follows()) {
+      choice.passed_over.push_back(stored.number());
+    }
   }
   std::ranges::sort(choice.passed_over, std::greater());
   return choice;
 }
 
-absl::StatusOr<VersionChoice> FindAskedFor(const wire::Model& record, const VersionQuery& query) {
-  if (query.wants_newest()) return FindNewest(record, query);
+absl::StatusOr<VersionChoice> FindAskedFor(const ModelView& view, const VersionQuery& query) {
+  if (query.wants_newest()) return FindNewest(view, query);
+  const wire::Model& record = view.model();
   if (query.id) {
     const wire::Version* version = FindVersion(record, *query.id);
     if (version == nullptr) return NotFound("it has been retired or removed");
@@ -95,7 +109,7 @@ std::string VersionQuery::DescribeForLog() const {
 absl::StatusOr<VersionChoice> ChooseVersion(const ModelView& view, const VersionQuery& query) {
   const wire::Model& record = view.model();
   const Lives lives(view);
-  absl::StatusOr<VersionChoice> choice = FindAskedFor(record, query);
+  absl::StatusOr<VersionChoice> choice = FindAskedFor(view, query);
   if (query.observer) return choice;
 
   // A reader that names its run has said which job it belongs to.

@@ -35,7 +35,8 @@ bool HasFallback(const NodeContext& context, const ModelView& view, const Versio
   // A subscription asks by ID for the newest.
   return (query.wants_newest() || query.id) &&
          std::ranges::any_of(view.record->versions(), [&](const wire::Version& older) {
-           return older.sequence() < found.sequence() && older.run() == found.run() &&
+           return older.sequence() < found.sequence() &&
+                  (older.run() == found.run() || older.durable()) &&
                   (!has_same_holders(older) || !context.config.store.empty() ||
                    !ListRelays(view, IdOf(older)).empty());
          });

@@ -121,6 +121,14 @@ TEST_P(OutageTest, NorDoesOneThatWasAwayUntilTheCatalogForgotTheModel) {
   }
 }
 
+TEST_P(OutageTest, NorDoesItServeItAsTheNewestWhileItIsAway) {
+  ASSERT_TRUE(Succeeds(Publish("a", 1)));
+  CutFromCatalog("a");
+  ASSERT_TRUE(Succeeds(cluster.Remove("b")));
+  cluster.runtime.RunFor(absl::Minutes(15));
+  EXPECT_TRUE(Fails(PullError("a", briefly), Code::kDeadlineExceeded, {"cannot tell"}));
+}
+
 TEST_P(OutageTest, AGroupWhoseNodesHaveAllDiedIsForgotten) {  // BOUNDED
   const ModelKey key = {"default", kSimModel, "replica"};
   SimClient first(cluster, "a");

@@ -105,6 +105,26 @@ def test_the_last_durable_version_outlasts_keep(cluster, puppet, persist, stall)
     assert versions(reader_node) == [4, 5]
 
 
+def test_it_is_the_newest_again_if_a_new_run_is_lost_before_it_is_durable(
+    cluster, puppet, persist, stall
+):
+    reader_node = cluster.node("reader", *persist)
+    holder = cluster.node("holder", *persist, **stalling_disk(stall))
+    puppet(holder, RDMAD_RUN="old").publish(10)
+    stall.touch()
+    puppet(holder, RDMAD_RUN="new").do("fill 1", "push 1 60")
+    eventually(lambda: versions(reader_node) == [10, 1])
+    moved_on = puppet(holder)
+    assert moved_on.pull() == "1 new"
+    holder.kill()
+    reader = puppet(reader_node)
+    assert (reader.pull(), reader.holds(10)) == ("10 old", True)
+
+    holder.restart()
+    with fails("node 'holder', which held it"):  # CURRENT
+        moved_on.pull()
+
+
 def test_a_durable_version_that_makes_room_is_read_from_the_store(cluster, persist):
     room = weights.total_bytes(step(1, 1024)) * 5 // 2
     daemon = cluster.alone("solo", *persist, "--keep=3", "--host-memory", room)
@@ -188,7 +208,23 @@ def test_a_model_whose_only_record_is_damaged_is_not_begun_afresh(
     assert [(v["model"], v["version"]) for v in daemon.ctl("ls")["unreadable"]] == [("org/é", 7)]
     with fails("version 7 is in the store, but cannot be read"):
         pulled(daemon, "--timeout=0.2", name="org/é")
+    with fails("a version 7 that cannot be read"):
+        daemon.ctl("push", "org/é", model_file, "--version=7", "--run=maybe-its-own")
     assert daemon.ctl("push", "org/é", model_file, "--version=7")["run"] == "@2"
+
+
+def test_a_damaged_version_of_a_later_run_is_kept_and_reported(cluster, persist, store):
+    daemon = cluster.alone("solo", *persist)
+    for version in (9, 10, 1):
+        push(daemon, version)
+        time.sleep(0.02)  # Files' dates are coarse.
+    DAMAGE["flipped"](record_of(store, 1))
+    daemon.restart()
+    report = daemon.ctl("pull", "policy", cluster.folder / "out")
+    assert (report["version"], report["passed_over"]) == (10, [1])
+    push(daemon, 11)
+    assert daemon.ctl("pull", "policy", cluster.folder / "out")["passed_over"] == []
+    assert entries(store) == ["version-1", "version-10", "version-11"]
 
 
 def test_damage_shows_without_a_restart_and_a_mended_record_is_taken_back(cluster, persist, store):

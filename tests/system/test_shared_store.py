@@ -5,8 +5,9 @@ import signal
 import time
 
 from tests.system.catalogs import join, versions
-from tests.system.helpers import eventually, fails, pulled, run, waits_for
-from tests.system.stores import entries, push, step
+from tests.system.helpers import eventually, fails, logs, pulled, run, waits_for
+from tests.system.stores import entries, push, stalling_disk, step
+from tools.cluster import finish
 
 REFUSAL = ("in use by node 'first'", "its own --cluster", "[store-taken]")
 
@@ -90,6 +91,25 @@ def test_a_claim_from_another_machine_counts_until_it_is_stale(cluster, persist,
     assert not claim.exists()
     assert daemon.stop() == 0
     assert claims(store) == []  # So the next job need not wait.
+
+
+def test_a_daemon_that_is_cut_off_is_not_taken_for_another_cluster(cluster, persist, store):
+    (store / ".claims/default").mkdir(parents=True)
+    (store / f".claims/default/hold-{0:016x}-{2:016x}-{3:016x}-adrift").touch()
+    waits_for(cluster.launch("near", *persist), "not ready: node 'adrift' has claimed the store")
+
+
+def test_writes_that_hang_do_not_end_a_claim(cluster, persist, store, stall, model_file):
+    daemon = cluster.alone("busy", *persist, **stalling_disk(stall))
+    stall.touch()
+    pushes = [daemon.start_ctl("push", f"model-{i}", model_file) for i in range(40)]
+    logs(daemon, "committed", times=len(pushes))  # That is more than the store has workers.
+    (claim,) = claims(store)
+    before = claim.stat().st_mtime_ns
+    eventually(lambda: claim.stat().st_mtime_ns != before)
+    stall.unlink()
+    for process in pushes:
+        finish(process)
 
 
 def test_a_cluster_that_was_taken_for_dead_gives_way(cluster, persist, store):

@@ -68,6 +68,13 @@ TEST(PlanningLimitsTest, APlanStaysWithinTheWorkspaceThatItAskedFor) {
   }
 }
 
+TEST(PlanningLimitsTest, AManifestStaysWithinTheWorkspaceThatItAskedFor) {
+  constexpr uint64_t kBytes = uint64_t{337} * kMaxWorldSize;
+  const std::vector<PartLayoutRef> ranks = OnEveryRank(FirstRows(1));
+  const Caps caps(kBytes);
+  EXPECT_TRUE(Succeeds(Manifest::Build(ranks, Workspace(kBytes))));
+}
+
 // Comparing each shard with every other would take minutes.
 TEST(PlanningLimitsTest, ManyShardsOfOneTensorTakeLittleTime) {
   const Caps caps(512 * kMiB);
@@ -84,7 +91,7 @@ TEST(PlanningLimitsTest, ShardsThatNoIndexHelpsWithAreGivenUpOn) {
   const TensorSpec tensor = {"w", DType::kU8, Dims(48, 2)};
   Dice dice(1);
   Layout layout;
-  while (layout.shards.size() < 10'000) {
+  while (layout.shards.size() < 24'000) {
     Box box = Box::Whole(tensor.shape);
     for (size_t d = 0; d < box.dimensions(); ++d) {
       if (dice.Between(1, 8) == 1) continue;  // So that some shards lie across any cut.

@@ -58,6 +58,8 @@ class TlsPair {
 
   Next ReaderWaitsFor() const { return reader_->WaitFor(Next::kReadable); }
 
+  tcp::Stream& holder() { return *holder_; }
+
  private:
   std::unique_ptr<tcp::Stream> holder_;
   std::unique_ptr<tcp::Stream> reader_;
@@ -76,6 +78,23 @@ TEST(TlsStream, BytesThatWereReadAheadDoNotWaitForTheSocket) {
   pair.Deliver(third.substr(10));
   EXPECT_EQ(Must(pair.Open(5)), "third");
   EXPECT_EQ(pair.ReaderWaitsFor(), Next::kReadable);
+}
+
+TEST(TlsStream, BytesThatAFullSocketLeftBehindAreStillSent) {
+  TlsPair pair;
+  const int least = 1;
+  ASSERT_EQ(setsockopt(pair.holder().fd(), SOL_SOCKET, SO_SNDBUF, &least, sizeof(least)), 0);
+  const std::string text(100 * kKiB, 'w');
+  ASSERT_EQ(Must(pair.holder().Send(std::as_bytes(std::span(text)), false)), text.size());
+  std::string arrived = Must(pair.Open(text.size()));
+  ASSERT_LT(arrived.size(), text.size());
+  // As a holder that has answered, and waits for the next request.
+  while (pair.holder().WaitFor(Next::kReadable) == Next::kEither) {
+    std::array<std::byte, 1> nothing = {};
+    ASSERT_EQ(Must(pair.holder().Receive(nothing)), 0U);
+    arrived += Must(pair.Open(text.size()));
+  }
+  EXPECT_EQ(arrived, text);
 }
 
 TEST(TlsStream, NoChangeToARecordGetsThrough) {  // CHECKED

@@ -92,8 +92,6 @@ void Tune(int socket) {
   SetOption(socket, IPPROTO_TCP, TCP_KEEPCNT, 3);
 }
 
-void Cork(int socket, bool corked) { SetOption(socket, IPPROTO_TCP, TCP_CORK, corked ? 1 : 0); }
-
 absl::StatusOr<size_t> SendSome(int socket, std::span<const std::byte> data, bool more) {
   return Moved(send(socket, data.data(), data.size(), MSG_NOSIGNAL | (more ? MSG_MORE : 0)),
                "send");

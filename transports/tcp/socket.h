@@ -21,9 +21,6 @@ absl::StatusOr<UniqueFd> Connect(const HostPort& endpoint, absl::Duration timeou
 // Turns off Nagle's delay, and has the kernel notice a peer that vanished without a word.
 void Tune(int socket);
 
-// While it is corked, a socket sends only full packets.
-void Cork(int socket, bool corked);
-
 // Each returns how many bytes moved, which is zero when the socket is not ready.
 absl::StatusOr<size_t> SendSome(int socket, std::span<const std::byte> data, bool more = false);
 absl::StatusOr<size_t> SendFileSome(int socket, int file, uint64_t offset_bytes, size_t size_bytes);

@@ -31,7 +31,8 @@ class Stream {
   virtual absl::StatusOr<size_t> Receive(std::span<std::byte> data) = 0;
 
   // What the socket must become before the stream can be as `wanted`. The two differ during a
-  // handshake, and while the stream holds bytes that have left the socket.
+  // handshake, and while the stream holds bytes of either direction. The next Send or Receive
+  // moves those on.
   virtual Poller::Next WaitFor(Poller::Next wanted) const = 0;
 
  protected:

@@ -18,9 +18,6 @@ namespace {
 constexpr const char* kCiphers =
     "TLS_AES_128_GCM_SHA256:TLS_AES_256_GCM_SHA384:TLS_CHACHA20_POLY1305_SHA256";
 
-// A reader takes several records from its socket in one call. A holder gets only requests.
-constexpr size_t kReadAheadBytes = 128 * kKiB;
-
 // For the result of a call that gives 1 on success.
 absl::Status CheckSetUp(int64_t result) {
   if (result == 1) return absl::OkStatus();
@@ -74,7 +71,6 @@ absl::StatusOr<std::unique_ptr<Stream>> Tls::Wrap(UniqueFd socket, Role role) {
     SSL_set_accept_state(session.get());
   } else {
     SSL_set_connect_state(session.get());
-    SSL_set_default_read_buffer_len(session.get(), kReadAheadBytes);
   }
   return NewTlsStream(std::move(socket), std::move(session), bytes_per_key_);
 }

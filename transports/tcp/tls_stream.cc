@@ -10,13 +10,18 @@
 #include "common/status.h"
 #include "common/units.h"
 #include "transports/finding.h"
-#include "transports/tcp/socket.h"
 
 namespace rdmad::tcp {
 namespace {
 
 // The most that one call encrypts or decrypts, so that a poller's other connections get a turn.
 constexpr size_t kTurnBytes = 1 * kMiB;
+
+// A system call for each record of 16 KiB would be slow, so the side that carries weights has a
+// buffer of ciphertext. OpenSSL's own read-ahead will not do: it moves all that it has read ahead
+// after each record.
+constexpr int kHolderSendBytes = 264 * kKiB;  // Sixteen records, with their tags.
+constexpr int kReaderReceiveBytes = 66 * kKiB;
 
 class TlsStream final : public Stream {
  public:
@@ -25,19 +30,17 @@ class TlsStream final : public Stream {
 
   absl::StatusOr<size_t> Send(std::span<const std::byte> data, bool more) override {
     ERR_clear_error();
-    // OpenSSL writes each record by itself, and packets of that size cost far more than full ones.
-    if (more || data.size() > SSL3_RT_MAX_PLAIN_LENGTH) SetCorked(true);
     size_t total = 0;
     while (total < std::min(data.size(), kTurnBytes)) {
       size_t sent = 0;
       if (SSL_write_ex(ssl(), &data[total], data.size() - total, &sent) != 1) {
         RDMAD_RETURN_IF_ERROR(CheckOnlyWaiting());
-        break;
+        return total;
       }
       total += sent;
       RDMAD_RETURN_IF_ERROR(WearKey(sent));
     }
-    if (SSL_in_init(ssl()) != 0 || (total == data.size() && !more)) SetCorked(false);
+    if (total == data.size() && !more) RDMAD_RETURN_IF_ERROR(Flush());
     return total;
   }
 
@@ -47,6 +50,7 @@ class TlsStream final : public Stream {
 
   absl::StatusOr<size_t> Receive(std::span<std::byte> data) override {
     ERR_clear_error();
+    RDMAD_RETURN_IF_ERROR(Flush());
     size_t total = 0;
     while (total < std::min(data.size(), kTurnBytes)) {
       size_t received = 0;
@@ -57,7 +61,7 @@ class TlsStream final : public Stream {
       }
       total += received;
     }
-    holds_input_ = SSL_has_pending(ssl()) == 1;
+    holds_input_ = SSL_pending(ssl()) > 0 || BIO_ctrl_pending(buffer()) > 0;
     return total;
   }
 
@@ -66,15 +70,19 @@ class TlsStream final : public Stream {
       if (SSL_want_read(ssl())) return Poller::Next::kReadable;
       if (SSL_want_write(ssl())) return Poller::Next::kWritable;
     }
-    // The socket will not announce those bytes again, but it is writable, which brings a step.
-    return wanted == Poller::Next::kReadable && holds_input_ ? Poller::Next::kEither : wanted;
+    // The socket will not announce input again that has left it, but being writable brings a step.
+    const bool has_work = holds_input_ || BIO_ctrl_wpending(buffer()) > 0;
+    return wanted == Poller::Next::kReadable && has_work ? Poller::Next::kEither : wanted;
   }
 
  private:
   SSL* ssl() const { return session_.get(); }
+  BIO* buffer() const { return SSL_get_rbio(ssl()); }
 
-  void SetCorked(bool corked) {
-    if (std::exchange(corked_, corked) != corked) Cork(fd(), corked);
+  // Sends as much of the buffer as the socket takes.
+  absl::Status Flush() {
+    if (BIO_flush(buffer()) == 1 || BIO_should_retry(buffer())) return absl::OkStatus();
+    return ErrnoError(errno, "the data connection broke");
   }
 
   // OpenSSL never changes a key by itself.
@@ -121,22 +129,29 @@ class TlsStream final : public Stream {
   const TlsSession session_;
   const uint64_t bytes_per_key_;
   uint64_t sent_with_key_ = 0;
-  bool corked_ = false;
-  bool holds_input_ = false;  // OpenSSL has read ahead, and Receive has yet to try those bytes.
+  bool holds_input_ = false;  // Bytes have left the socket, and Receive has yet to try them.
 };
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Stream>> NewTlsStream(UniqueFd socket, TlsSession session,
                                                      uint64_t bytes_per_key) {
-  if (SSL_set_fd(session.get(), socket.get()) != 1) {
-    return ResourceExhausted("OpenSSL is out of memory");
-  }
+  const absl::Status no_memory = ResourceExhausted("OpenSSL is out of memory");
+  BIO* const buffer = BIO_new(BIO_f_buffer());
+  if (buffer == nullptr) return no_memory;
+  SSL_set_bio(session.get(), buffer, buffer);  // The session now owns it, and what is behind it.
+  BIO* const wire = BIO_new_socket(socket.get(), BIO_NOCLOSE);
+  if (wire == nullptr) return no_memory;
+  BIO_push(buffer, wire);
+  const auto sized = SSL_is_server(session.get()) == 1
+                         ? BIO_set_write_buffer_size(buffer, kHolderSendBytes)
+                         : BIO_set_read_buffer_size(buffer, kReaderReceiveBytes);
+  if (sized != 1) return no_memory;
+
   // A write returns after each record, and the rest may come again from another address.
   SSL_set_mode(session.get(), SSL_MODE_ENABLE_PARTIAL_WRITE | SSL_MODE_ACCEPT_MOVING_WRITE_BUFFER);
   // Every message has a known length, so one that is cut short cannot pass for whole.
   SSL_set_options(session.get(), SSL_OP_IGNORE_UNEXPECTED_EOF);
-  SSL_set_read_ahead(session.get(), 1);
   return std::make_unique<TlsStream>(std::move(socket), std::move(session), bytes_per_key);
 }
 

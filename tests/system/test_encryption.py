@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import select
 import shutil
 import ssl
@@ -14,6 +15,7 @@ from tests.hardware.lab import by_name, codes, one_roce
 from tests.system.capture import UNSHARE, capture_sync
 from tests.system.certificates import certs, issue
 from tests.system.data_port import REFUSED, REQUEST_MAGIC, ask, connect, data_address, tls_context
+from tests.system.etcd import Etcd
 from tests.system.helpers import Tap, fails, logs, pulled, run, waits_for
 from tools import weights
 
@@ -75,7 +77,9 @@ def test_a_changed_ciphertext_is_never_installed(cluster, ours, puppet):  # CHEC
         trainer.publish(2)
         reader.pull(2)
         assert (tap.flipped, reader.holds(2)) == (1, True)
-        logs(reader_node, "encrypted bytes were changed on their way")  # TLS saw it first.
+        # TLS saw it before the checksum could: in a record's body, or rarely in its header.
+        logs(reader_node, "a rail from node 'trainer' failed")
+        assert re.search("encrypted bytes were changed|TLS failed", reader_node.log.read_text())
 
         tap.arm(flips=10**9)
         trainer.publish(3)
@@ -129,6 +133,23 @@ def test_tls_against_no_tls_is_named_by_a_pull_and_by_doctor(cluster, ours):
             pulled(node, "--timeout=1")
         with fails(host.address, phrase):
             node.ctl("doctor", "--peer", host.address)
+
+
+def test_tls_against_no_tls_moves_nothing_where_etcd_joins_the_two(
+    cluster, ours, model_file, tmp_path
+):
+    with Etcd() as etcd:
+        flags = ["--listen=127.0.0.1:0", "--join", etcd.url, "--store", tmp_path / "store"]
+        secure = cluster.alone("secure", *flags, "--tls-dir", ours)
+        plain = cluster.alone("plain", *flags)
+        for holder, reader, phrase in [
+            (secure, plain, "if it uses TLS, give this node --tls-dir"),
+            (plain, secure, "it does not speak TLS"),
+        ]:
+            holder.ctl("push", holder.name, model_file)
+            with fails(f"node '{holder.name}'", phrase):
+                pulled(reader, "--timeout=3", name=holder.name)
+        assert not list(tmp_path.glob("store/**/*.safetensors"))
 
 
 def test_the_data_port_answers_only_a_daemons_certificate_over_tls_1_3(cluster, ours, tmp_path):

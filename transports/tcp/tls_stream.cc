@@ -136,7 +136,7 @@ class TlsStream final : public Stream {
 
 absl::StatusOr<std::unique_ptr<Stream>> NewTlsStream(UniqueFd socket, TlsSession session,
                                                      uint64_t bytes_per_key) {
-  const absl::Status no_memory = ResourceExhausted("OpenSSL is out of memory");
+  absl::Status no_memory = ResourceExhausted("OpenSSL is out of memory");
   BIO* const buffer = BIO_new(BIO_f_buffer());
   if (buffer == nullptr) return no_memory;
   SSL_set_bio(session.get(), buffer, buffer);  // The session now owns it, and what is behind it.

@@ -21,7 +21,7 @@ namespace rdmad {
 namespace {
 
 constexpr const char* kWayOutOfOwnUser =
-    "Without TLS, a daemon talks only to its own user on its own host. Give all the daemons "
+    "Without TLS, a daemon talks only to its own user on its own host; give all the daemons "
     "--tls-dir, or --insecure to let in anyone";
 
 absl::Status CannotTellOwner(const absl::Status& cause) {

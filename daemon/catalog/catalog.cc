@@ -8,6 +8,7 @@
 #include "common/text.h"
 #include "daemon/limits.h"
 #include "daemon/log.h"
+#include "daemon/network/other_user.h"
 
 namespace rdmad {
 namespace {
@@ -552,6 +553,8 @@ Catalog::Model& Catalog::ModelAt(const ModelKey& key) {
 ModelView Catalog::ViewOf(const ModelKey& key, bool caught_up) const {
   const auto found = models_.find(key);
   ModelView view = found == models_.end() ? ModelView{.key = key} : found->second.view;
+  if (mirror_.session_id() == 0 && IsOtherUsersFault(mirror_.connection()))
+    view.shut_out = Health();
   view.members = members_;
   view.catalog = mirror_.connection().ok() ? absl::OkStatus() : Health();
   view.confirmed = caught_up && mirror_.settled();

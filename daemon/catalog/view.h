@@ -70,6 +70,8 @@ struct ModelView {
   bool awaits_ranks = false;
 
   uint64_t serial = 0;  // Grows with every change to the above.
+  // An error if this node has never joined, and the catalog is another user's. No wait would help.
+  absl::Status shut_out;
 
   // This changes with every pull in the cluster, so only those who ask are told when it does.
   std::shared_ptr<const HoldingsByNode> holdings = std::make_shared<HoldingsByNode>();

@@ -17,6 +17,7 @@
 #include "daemon/edge/completion_loop.h"
 #include "daemon/edge/grpc_security.h"
 #include "daemon/edge/peer_channel.h"
+#include "daemon/network/other_user.h"
 #include "transports/tcp/own_user.h"
 
 namespace rdmad {
@@ -97,7 +98,8 @@ class GrpcNetwork final : public Network {
     const absl::Status& failure = channel.status();
     if (failure.ok()) return channel;
     if (absl::IsPermissionDenied(failure) || absl::IsFailedPrecondition(failure)) {
-      return Unavailable("will not call %s: %s", call.address, failure.message());
+      absl::Status refusal = Unavailable("will not call %s: %s", call.address, failure.message());
+      return absl::IsPermissionDenied(failure) ? BlameOtherUser(std::move(refusal)) : refusal;
     }
     return Unavailable("no daemon answers at %s: %s", call.address, failure.message());
   }
@@ -157,7 +159,7 @@ class GrpcNetwork final : public Network {
         [peer = call.peer, failure = std::move(failure), reply = std::move(call.reply)]() mutable {
           const absl::Status owner = tcp::CheckNoOtherUserListens(peer);
           if (owner.ok()) return reply(failure);
-          reply(Unavailable("%s. Besides, %s", failure.message(), owner.message()));
+          reply(BlameOtherUser(Unavailable("%s. Besides, %s", failure.message(), owner.message())));
         });
   }
 

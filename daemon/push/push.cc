@@ -100,6 +100,7 @@ void Push::ReadCatalog() {
 
 // This runs again whenever a ruling could not be acted on.
 void Push::SeekLife(ModelView view) {
+  if (!view.shut_out.ok()) return OnError(view.shut_out);
   deadline_timer_.Cancel();
   view_ = std::move(view);
   attempt_.reset();

@@ -110,6 +110,7 @@ void VersionSearch::Look() {
 }
 
 void VersionSearch::OnView(const absl::StatusOr<ModelView>& view) {
+  if (view.ok() && !view->shut_out.ok()) return done_(view->shut_out);
   if (view.ok()) return Examine(*view);
   pause_ = After(kSearchRetryInterval, [this] { Look(); });  // The catalog actor restarted.
 }

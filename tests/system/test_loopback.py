@@ -112,12 +112,13 @@ def test_a_port_answers_only_its_own_user_and_logs_others_once(cluster, host, po
 
 @needs_root
 @pytest.mark.parametrize("flags", [[], ["--insecure"]], ids=["default", "insecure"])
-def test_another_users_daemon_cannot_join_and_is_told_why(cluster, host, flags):
+def test_another_users_daemon_cannot_join_and_is_told_why(cluster, host, model_file, flags):
     owner = ready(launch(cluster, "owner", host))
     other = launch(cluster, "other", host, "--join", owner.address, *flags, launcher=AS_OTHER)
     waits_for(other, "another user, uid 0")
-    with fails("cannot join", WAYS_OUT):
-        other.ctl("status")
+    for command in (["pull", "policy", cluster.folder / "out"], ["push", "policy", model_file]):
+        with fails("cannot join", WAYS_OUT):
+            other.ctl(*command, "--timeout=3600")  # It does not wait for what will not come.
     logs(owner, f"another user, uid {OTHER}")
     assert owner.ctl("peers") == {"peers": []}
 

@@ -21,19 +21,19 @@ class SocketOwnerTest : public testing::TestWithParam<std::pair<std::string, std
  protected:
   void SetUp() override {
     SocketAddress bound = Resolve({GetParam().first, 0}).value().front();
-    listener_ = NewTcpSocket(bound);
-    if (bind(listener_.get(), bound.get(), bound.size) != 0) GTEST_SKIP() << "there is no IPv6";
-    ASSERT_EQ(listen(listener_.get(), 1), 0);
-    ASSERT_EQ(getsockname(listener_.get(), bound.get(), &bound.size), 0);
+    listener = NewTcpSocket(bound);
+    if (bind(listener.get(), bound.get(), bound.size) != 0) GTEST_SKIP() << "there is no IPv6";
+    ASSERT_EQ(listen(listener.get(), 1), 0);
+    ASSERT_EQ(getsockname(listener.get(), bound.get(), &bound.size), 0);
     const SocketAddress target =
         Resolve({GetParam().second, bound.ToHostPort().port}).value().front();
-    caller_ = NewTcpSocket(target);
-    if (!caller_.valid()) GTEST_SKIP() << "there is no IPv6";
-    ASSERT_EQ(connect(caller_.get(), target.get(), target.size), 0);
+    caller = NewTcpSocket(target);
+    if (!caller.valid()) GTEST_SKIP() << "there is no IPv6";
+    ASSERT_EQ(connect(caller.get(), target.get(), target.size), 0);
   }
 
   UniqueFd TakeCall() const {
-    return UniqueFd(accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC));
+    return UniqueFd(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC));
   }
 
   static void AwaitHangUp(const UniqueFd& socket) {
@@ -41,21 +41,21 @@ class SocketOwnerTest : public testing::TestWithParam<std::pair<std::string, std
     RDMAD_CHECK(poll(&wait, 1, 30'000) == 1);
   }
 
-  UniqueFd listener_;
-  UniqueFd caller_;
+  UniqueFd listener;
+  UniqueFd caller;
 };
 
 TEST_P(SocketOwnerTest, EachEndKnowsTheOtherBeforeAndAfterTheAccept) {
-  EXPECT_EQ(CheckCalleeIsOwnUser(caller_.get()), absl::OkStatus());
+  EXPECT_EQ(CheckCalleeIsOwnUser(caller.get()), absl::OkStatus());
   const UniqueFd callee = TakeCall();
-  EXPECT_EQ(CheckCalleeIsOwnUser(caller_.get()), absl::OkStatus());
+  EXPECT_EQ(CheckCalleeIsOwnUser(caller.get()), absl::OkStatus());
   EXPECT_EQ(CheckCallerIsOwnUser(callee.get()), absl::OkStatus());
 }
 
 // The kernel shows uid 0 for a closed socket, whose bytes can still be read.
 TEST_P(SocketOwnerTest, ACallerThatHasClosedIsNobodys) {
-  ASSERT_EQ(send(caller_.get(), "x", 1, 0), 1);
-  caller_.Reset();
+  ASSERT_EQ(send(caller.get(), "x", 1, 0), 1);
+  caller.Reset();
   const UniqueFd callee = TakeCall();
   AwaitHangUp(callee);
   EXPECT_EQ(CheckCallerIsOwnUser(callee.get()).code(), absl::StatusCode::kCancelled);
@@ -63,8 +63,8 @@ TEST_P(SocketOwnerTest, ACallerThatHasClosedIsNobodys) {
 
 TEST_P(SocketOwnerTest, ACalleeThatHasClosedDoesNotPassForItsListener) {
   TakeCall().Reset();
-  AwaitHangUp(caller_);
-  EXPECT_EQ(CheckCalleeIsOwnUser(caller_.get()).code(), absl::StatusCode::kCancelled);
+  AwaitHangUp(caller);
+  EXPECT_EQ(CheckCalleeIsOwnUser(caller.get()).code(), absl::StatusCode::kCancelled);
 }
 
 INSTANTIATE_TEST_SUITE_P(Loopback, SocketOwnerTest,

@@ -178,7 +178,13 @@ def test_the_store_and_the_certificates_outlast_a_shortage(cluster, tmp_path):
         logs(daemon, "loaded new certificates")
         assert client.pull("policy", into=into).version == 1
         assert (into["w"] == WEIGHTS["w"]).all()
-        client.push("policy", WEIGHTS, version=2).wait_committed()
+        for version in range(2, 6):  # Which leaves a spare segment, so the next needs no new one.
+            client.push("policy", WEIGHTS, version=version).wait_committed()
+        eventually(lambda: daemon.ctl("status")["memory"]["free_bytes"])
+        with with_no_descriptor(daemon), pytest.raises(rdmad.Error, match="open files") as failure:
+            client.push("policy", WEIGHTS, version=6).wait_committed()
+        assert "--store" not in str(failure.value)
+        client.push("policy", WEIGHTS, version=7).wait_committed()
 
 
 @pytest.fixture

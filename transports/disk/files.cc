@@ -25,13 +25,22 @@ absl::Status Failed(int error_number, const char* doing, const Path& path) {
                     absl::StrCat("cannot ", doing, " '", Printable(path.string()), "'"));
 }
 
+// A lack of descriptors is not the store's fault, so the store's findings would mislead.
+absl::Status LacksDescriptors(const absl::Status& error) {
+  return WithAdvice(error, "Close clients, or raise the daemon's limit of file descriptors");
+}
+
 absl::Status WriteFailed(int error_number, const char* doing, const Path& path) {
+  if (error_number == EMFILE || error_number == ENFILE)
+    return LacksDescriptors(Failed(error_number, doing, path));
   const bool full = error_number == ENOSPC || error_number == EDQUOT || error_number == EFBIG;
   return Diagnose(full ? Problem::kStoreFull : Problem::kStoreUnwritable,
                   Failed(error_number, doing, path));
 }
 
 absl::Status ReadFailed(int error_number, const Path& path) {
+  if (error_number == EMFILE || error_number == ENFILE)
+    return LacksDescriptors(Failed(error_number, "read", path));
   return Diagnose(error_number == EIO ? Problem::kStoreDamaged : Problem::kStoreNotShared,
                   Failed(error_number, "read", path));
 }

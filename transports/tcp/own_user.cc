@@ -26,7 +26,7 @@ absl::StatusOr<UniqueFd> ConnectAndCheck(const SocketAddress& address, absl::Dur
   if (IsAnotherHosts(address)) return NotOnThisHost();
   absl::StatusOr<UniqueFd> socket = Connect(address.ToHostPort(), timeout);
   if (!socket.ok()) return Unavailable("%s", socket.status().message());
-  const absl::Status verdict = CheckCalleeIsOwnUser(socket->get());
+  absl::Status verdict = CheckCalleeIsOwnUser(socket->get());
   if (verdict.ok()) return socket;
   pollfd hang_up = {.fd = socket->get(), .events = POLLIN};
   if (absl::IsPermissionDenied(verdict)) poll(&hang_up, 1, kLingerMilliseconds);
@@ -49,7 +49,7 @@ absl::StatusOr<UniqueFd> ConnectToOwnUser(const HostPort& endpoint, absl::Durati
 absl::Status CheckNoOtherUserListens(const HostPort& endpoint) {
   for (const SocketAddress& address : Resolve(endpoint).value_or(std::vector<SocketAddress>())) {
     if (!address.IsLoopback()) continue;
-    const absl::Status verdict = CheckListenerIsOwnUser(address);
+    absl::Status verdict = CheckListenerIsOwnUser(address);
     if (absl::IsPermissionDenied(verdict)) return verdict;
   }
   return absl::OkStatus();

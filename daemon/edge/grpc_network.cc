@@ -53,7 +53,10 @@ class GrpcNetwork final : public Network {
     call->timeout = timeout;
     call->reply = std::move(reply);
     call->context.set_deadline(absl::ToChronoTime(absl::Now() + timeout));
-    call->channel = FindChannel(address);
+    // A lack of descriptors here must not count against the callee.
+    call->is_apart = request.ping().afresh() && tls_ != nullptr &&
+                     CheckDescriptorsFor(DescriptorUse::kConnection).ok();
+    if (!call->is_apart) call->channel = FindChannel(address);
     if (call->channel != nullptr || !own_user_only_) return Send(std::move(call), request);
     dialers_.Post([this, call = std::move(call), request = std::move(request)]() mutable {
       call->channel = FindChannel(call->address);  // An earlier call may have made one.
@@ -68,6 +71,7 @@ class GrpcNetwork final : public Network {
     absl::Duration timeout;
     Reply<wire::Response> reply;
     std::shared_ptr<PeerChannel> channel;
+    bool is_apart = false;  // Its channel is its own.
     grpc::ClientContext context;
     wire::Response response;
     grpc::Status status;
@@ -116,7 +120,7 @@ class GrpcNetwork final : public Network {
       const std::scoped_lock lock(mutex_);
       if (!thread_.joinable())
         thread_ = StartThread("rdmad-peers", [this] { RunCompletions(queue_); });
-      if (is_new) {
+      if (is_new && !call.is_apart) {
         std::erase_if(channels_, [](const auto& entry) { return !entry.second->IsUsable(); });
         call.channel = channels_.try_emplace(call.address, call.channel).first->second;
       }

@@ -100,9 +100,10 @@ void CallPeer(const NodeContext& context, const Peer& peer, wire::Request reques
   context.network.Call(peer.address, std::move(request), timeout, std::move(reply));
 }
 
-void PingPeer(const NodeContext& context, const Peer& peer, Reply<wire::Response> reply) {
+void PingPeer(const NodeContext& context, const Peer& peer, Reply<wire::Response> reply,
+              bool afresh) {
   wire::Request request;
-  request.mutable_ping();
+  request.mutable_ping()->set_afresh(afresh);
   CallPeer(context, peer, std::move(request), std::move(reply), kPingTimeout);
 }
 

@@ -19,7 +19,8 @@ void CallPeer(const NodeContext& context, const Peer& peer, wire::Request reques
               Reply<wire::Response> reply, absl::Duration timeout = kPeerCallTimeout);
 
 // Succeeds if `peer` itself answers, and soon.
-void PingPeer(const NodeContext& context, const Peer& peer, Reply<wire::Response> reply);
+void PingPeer(const NodeContext& context, const Peer& peer, Reply<wire::Response> reply,
+              bool afresh = false);
 inline constexpr absl::Duration kPingTimeout = absl::Seconds(2);
 
 // Checks who is calling, and for whom, and posts the request to the actor that serves it.

@@ -106,7 +106,7 @@ void Reachability::CallBack(const wire::Request& request, Reply<wire::Response> 
       done(std::move(attempt));
     };
     PingPeer(context_, Peer::Of(request.from(), addresses[i]),
-             Reply<wire::Response>(std::move(on_pinged)));
+             Reply<wire::Response>(std::move(on_pinged)), /*afresh=*/true);
   }
 }
 

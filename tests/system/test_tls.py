@@ -271,6 +271,16 @@ def test_expiry_is_foretold_then_explained_and_a_renewal_heals_it(cluster, ours,
     daemon.wait_ready()
 
 
+def test_a_node_that_takes_up_a_strangers_certificate_is_not_ready(cluster, ours, theirs, tmp_path):
+    live = shutil.copytree(ours, tmp_path / "live")
+    cluster.node("host", "--tls-dir", ours)
+    node = cluster.node("node", "--tls-dir", live)
+    shutil.copytree(theirs, live, dirs_exist_ok=True)
+    waits_for(node, "a CA that ca.crt does not have")
+    shutil.copytree(ours, live, dirs_exist_ok=True)
+    node.wait_ready()
+
+
 def test_a_silent_caller_holds_up_nobody(cluster, ours, model, model_file):  # ALONE
     host = cluster.node("host", "--tls-dir", ours)
     address = ("127.0.0.1", int(host.address.split(":")[1]))

@@ -20,6 +20,9 @@ namespace {
 constexpr absl::Duration kStrangerTimeout = absl::Seconds(10);
 constexpr size_t kMaxStrangers = 512;
 
+// In a burst of readers, those that come later wait for this long rather than cut off a handshake.
+constexpr absl::Duration kStrangerGrace = absl::Seconds(3);
+
 class Connection final : public Poller::Source {
  public:
   Connection(std::unique_ptr<Stream> stream, std::shared_ptr<const GrantTable> grants)
@@ -28,7 +31,7 @@ class Connection final : public Poller::Source {
   int fd() const override { return stream_->fd(); }
 
   Poller::Next Step() override {
-    if (!trusted_ && MonotonicNow() > stranger_deadline_) return Poller::Next::kFinished;
+    if (!trusted_ && age() > kStrangerTimeout) return Poller::Next::kFinished;
     // One call a step, so that a fast reader cannot starve the poller's other connections.
     const absl::Status status = request_received_ < sizeof(request_) ? Receive() : Send();
     if (!status.ok()) return Poller::Next::kFinished;
@@ -38,6 +41,7 @@ class Connection final : public Poller::Source {
 
   // Thread-safe.
   bool trusted() const { return trusted_; }
+  absl::Duration age() const { return MonotonicNow() - accepted_; }
   void Disconnect() const { shutdown(fd(), SHUT_RDWR); }
 
  private:
@@ -81,7 +85,7 @@ class Connection final : public Poller::Source {
 
   const std::unique_ptr<Stream> stream_;
   const std::shared_ptr<const GrantTable> grants_;
-  const absl::Time stranger_deadline_ = MonotonicNow() + kStrangerTimeout;
+  const absl::Time accepted_ = MonotonicNow();
   std::atomic<bool> trusted_ = false;
 
   Request request_;
@@ -104,6 +108,7 @@ class Server final : public Poller::Source {
   int fd() const override { return listener_->fd(); }
 
   Poller::Next Step() override {
+    if (!CanMakeRoom()) return Poller::Next::kTick;
     auto [socket, next] = listener_->Accept();
     if (!socket.valid()) return next;
     Tune(socket.get());
@@ -117,11 +122,17 @@ class Server final : public Poller::Source {
   }
 
  private:
-  void Admit(const std::shared_ptr<Connection>& connection) {
+  bool CanMakeRoom() {
     std::erase_if(strangers_, [](const std::weak_ptr<Connection>& entry) {
       const std::shared_ptr<Connection> stranger = entry.lock();
       return stranger == nullptr || stranger->trusted();
     });
+    if (strangers_.size() < kMaxStrangers) return true;
+    const std::shared_ptr<Connection> oldest = strangers_.front().lock();
+    return oldest == nullptr || oldest->age() > kStrangerGrace;
+  }
+
+  void Admit(const std::shared_ptr<Connection>& connection) {
     if (strangers_.size() == kMaxStrangers) {
       if (const auto oldest = strangers_.front().lock()) oldest->Disconnect();
       strangers_.pop_front();

@@ -23,7 +23,8 @@ const char* DescribeTls(const TcpOptions& options) { return options.tls ? ", TLS
 class TcpPort final : public Port, public std::enable_shared_from_this<TcpPort> {
  public:
   TcpPort(TcpOptions options, const SocketAddress& bound,
-          std::vector<std::unique_ptr<Poller>> pollers, std::shared_ptr<Listener> listener)
+          std::vector<std::unique_ptr<Poller>> pollers, std::unique_ptr<Poller> acceptor,
+          std::shared_ptr<Listener> listener)
       : options_(std::move(options)),
         bound_(bound),
         info_{.name = kName,
@@ -32,14 +33,12 @@ class TcpPort final : public Port, public std::enable_shared_from_this<TcpPort> 
                   absl::StrCat("data port ", bound.ToHostPort().ToString(), DescribeTls(options_)),
               .pins_memory = false,
               .silence = Problem::kDataPortUnreachable},
-        pollers_(std::move(pollers)) {
-    pollers_.front()->Wake(tcp::NewServer(
+        pollers_(std::move(pollers)),
+        acceptor_(std::move(acceptor)) {
+    acceptor_->Wake(tcp::NewServer(
         std::move(listener), grants_, options_.tls,
         [this](auto connection) { NextPoller(next_incoming_).Wake(std::move(connection)); }));
   }
-
-  // The first poller runs the server, which hands connections to the others, so it stops first.
-  ~TcpPort() override { pollers_.front()->Stop(); }
 
   const PortInfo& info() const override { return info_; }
 
@@ -77,6 +76,10 @@ class TcpPort final : public Port, public std::enable_shared_from_this<TcpPort> 
   std::atomic<size_t> next_incoming_ = 0;
   std::atomic<size_t> next_outgoing_ = 0;
   const std::vector<std::unique_ptr<Poller>> pollers_;
+
+  // Apart from those, so that new readers do not queue behind encryption. It hands connections to
+  // them, and so must stop first.
+  const std::unique_ptr<Poller> acceptor_;
 };
 
 class TcpChannel final : public SourceChannel {
@@ -140,7 +143,9 @@ class TcpTransport final : public Transport {
     for (std::unique_ptr<Poller>& poller : pollers) {
       RDMAD_ASSIGN_OR_RETURN(poller, Poller::Start("rdmad-tcp"));
     }
-    return std::make_shared<TcpPort>(options_, bound, std::move(pollers), listener_);
+    RDMAD_ASSIGN_OR_RETURN(std::unique_ptr<Poller> acceptor, Poller::Start("rdmad-accept"));
+    return std::make_shared<TcpPort>(options_, bound, std::move(pollers), std::move(acceptor),
+                                     listener_);
   }
 
  private:

@@ -33,8 +33,8 @@ rdmad_library(rdmad_disk
 # The actors. No gRPC, sockets or threads, so that they also run in the simulation.
 rdmad_library(rdmad_node
   SOURCES
-    catalog/built_in_store.cc catalog/catalog.cc catalog/catalog_host.cc catalog/keys.cc
-    catalog/consultation.cc catalog/mirror.cc catalog/removals.cc catalog/roster.cc
+    catalog/built_in_store.cc catalog/catalog.cc catalog/catalog_host.cc catalog/catalog_peers.cc
+    catalog/consultation.cc catalog/keys.cc catalog/mirror.cc catalog/removals.cc catalog/roster.cc
     catalog/strays.cc
     delta/delta_policy.cc delta/rebuild.cc
     disk/archive.cc disk/deposit.cc disk/deposits.cc disk/keeper.cc disk/publication.cc
@@ -45,7 +45,7 @@ rdmad_library(rdmad_node
     monitor/monitor.cc monitor/timeline.cc
     network/encryption.cc network/peer_calls.cc network/reachability.cc network/testimony.cc
     planner/layout_source.cc planner/planner.cc
-    push/committer.cc push/push.cc push/pushes.cc push/succession.cc
+    push/committer.cc push/push.cc push/push_log.cc push/pushes.cc push/succession.cc
     relay/holding_board.cc relay/lines.cc relay/pace.cc relay/relay_desk.cc relay/relays.cc
     relay/replanning.cc
     store/arena.cc store/documents.cc store/gpu_allocation.cc store/memory.cc store/quotas.cc

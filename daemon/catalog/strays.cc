@@ -50,10 +50,10 @@ void Strays::Seek(const ModelKey& model, const wire::Version& version, Reply<voi
     contact.member.set_address(version.addresses(i));
     Call(entry->first);
   }
-  std::vector<Reply<bool>> replies =
-      Gather(awaited.size(), Reply<std::vector<bool>>([told = std::move(reply)](auto) mutable {
-               told(absl::OkStatus());
-             }));
+  std::vector<Reply<bool>> replies = Gather(
+      awaited.size(), Reply<std::vector<bool>>([told = std::move(reply)](const auto&) mutable {
+        told(absl::OkStatus());
+      }));
   for (size_t i = 0; i < awaited.size(); ++i) awaited[i]->waiters.push_back(std::move(replies[i]));
 }
 

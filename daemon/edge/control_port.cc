@@ -24,12 +24,6 @@ bool IsPortInUse(const absl::Status& status) {
   return status.code() == absl::ErrnoToStatusCode(EADDRINUSE);
 }
 
-absl::StatusOr<UniqueFd> ListenOnAddress(const SocketAddress& address, uint16_t port) {
-  if (!address.IsWildcard()) return tcp::Listen({address.ToHostPort().host, port});
-  absl::StatusOr<UniqueFd> both = tcp::Listen({"::", port});
-  return both.ok() || IsPortInUse(both.status()) ? std::move(both) : tcp::Listen({"0.0.0.0", port});
-}
-
 // A name may have addresses that this host lacks, as `localhost` does where IPv6 is off. But a port
 // that was asked for must not be shared with another program.
 absl::StatusOr<std::vector<UniqueFd>> ListenOnEach(const HostPort& endpoint) {
@@ -41,7 +35,7 @@ absl::StatusOr<std::vector<UniqueFd>> ListenOnEach(const HostPort& endpoint) {
   for (const SocketAddress& address : addresses) {
     if (std::ranges::count(tried, address.ToHostPort()) > 0) continue;
     tried.push_back(address.ToHostPort());
-    absl::StatusOr<UniqueFd> socket = ListenOnAddress(address, port);
+    absl::StatusOr<UniqueFd> socket = tcp::Listen({address.ToHostPort().host, port});
     if (IsPortInUse(socket.status()) && endpoint.port != 0) return socket.status();
     failure.Update(socket.status());
     if (!socket.ok()) continue;

@@ -153,8 +153,10 @@ class GrpcNetwork final : public Network {
 
   void ExplainSilence(Pending& call) {
     if (call.status.error_code() == grpc::DEADLINE_EXCEEDED) return call.reply(TimedOut(call));
-    std::string text = call.status.error_message();
-    if (call.channel->IsUnproved()) text.insert(0, "failed to connect: ");
+    // A connection that we made, and that ended with no answer, was hung up on. gRPC has many words
+    // for that.
+    const std::string text = call.channel->IsUnproved() ? "failed to connect: Socket closed"
+                                                        : call.status.error_message();
     absl::Status failure = Unavailable("no daemon answers at %s: %s", call.address,
                                        ExplainConnectionError(text, tls_, "--tls-dir"));
     if (own_user_only_ || !IsHangUp(text)) return call.reply(failure);

@@ -6,7 +6,6 @@
 #include "absl/strings/str_cat.h"
 #include "common/text.h"
 #include "daemon/catalog/catalog.h"
-#include "daemon/catalog/lives.h"
 #include "daemon/catalog/roster.h"
 #include "daemon/disk/archive.h"
 #include "daemon/limits.h"
@@ -503,50 +502,6 @@ std::string Push::Subject() const {
   const std::string what =
       version ? DescribeVersion(spec_.model, *version) : "model " + Quote(spec_.model.model);
   return claim_.world_size == 1 ? what : absl::StrCat("rank ", claim_.rank, " of ", what);
-}
-
-std::string Push::SubjectForLog() const {
-  const std::string what = attempt_
-                               ? DescribeForLog(spec_.model, attempt_->run(), attempt_->version())
-                               : DescribeForLog(spec_.model);
-  return absl::StrCat("the push of ",
-                      claim_.world_size == 1 ? "" : absl::StrCat("rank ", claim_.rank, " of "),
-                      what, " by ", client_);
-}
-
-void Push::LogNewLife(const wire::Model& before) const {
-  const wire::Life& life = ruling_.life;
-  if (FindLife(before, life.id()) != nullptr) return;
-  const bool is_new_run = !IsCurrentRun(before, life.run());
-  // `rdmactl push` and its like begin a life for every version, and the commit says enough.
-  if (!life.publisher() || (is_new_run && !before.runs().empty())) {
-    LogInfo("%s, of uid %d, has %s %s of %s", client_, life.uid(),
-            is_new_run ? "started" : "taken up", DescribeRun(life.run()),
-            DescribeForLog(spec_.model));
-  }
-  const Lives lives(view_);
-  for (const wire::Life& old : before.lives()) {
-    const bool is_fenced = is_new_run || std::ranges::count(ruling_.replaced, old.id()) > 0;
-    if (!is_fenced || old.fenced() || lives.TrainersOf(old).empty()) continue;
-    LogWarning("%s has fenced the trainer of %s of %s: %s", client_, DescribeRun(old.run()),
-               DescribeForLog(spec_.model), lives.DescribeOwner(old));
-  }
-}
-
-void Push::LogOutcome() const {
-  if (!outcome_->ok())
-    return LogWarning("%s did not commit: %s", SubjectForLog(), outcome_->message());
-  if (claim_.rank != 0) return;
-  const wire::Version* version =
-      FindVersion(*view_.record, attempt_->version(), attempt_->run()).value_or(nullptr);
-  // Later commits may have retired it in the very change that told of it.
-  const std::string size = version == nullptr ? ""
-                                              : absl::StrCat(version->tensors(), " tensors, ",
-                                                             FormatBytes(version->bytes()), ", ");
-  LogInfo("committed %s: %s%d rank%s, %s after %s began to push it",
-          DescribeForLog(spec_.model, attempt_->run(), attempt_->version()), size,
-          claim_.world_size, claim_.world_size == 1 ? "" : "s", FormatSeconds(Now() - started_),
-          client_);
 }
 
 std::string Push::ExplainWait() const {

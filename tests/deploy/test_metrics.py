@@ -124,7 +124,8 @@ def test_users_text_stays_text(cluster, model_file, promtool):
     assert other.process.wait(30) == 1
     lines = [json.loads(line) for d in (daemon, other) for line in d.log.read_text().splitlines()]
     assert {tuple(line) for line in lines} == {("time", "level", "message")}
-    assert any(f"committed version 1 of model '{AWKWARD}'" == line["message"] for line in lines)
+    commit = f"committed version 1 of model '{AWKWARD}' in namespace 'default'"
+    assert any(line["message"].startswith(commit) for line in lines)
     assert lines[-1]["level"] == "error"
     assert r'/no\u000a"such"\u001b' in lines[-1]["message"]
 

@@ -40,7 +40,7 @@ TESTS = {
     "Models with which": (NODE, "AProcessRemembersItsLatestModels"),
     "Clients of a daemon": (
         "system/test_descriptors.py",
-        "test_the_client_past_the_limit_is_told_so",
+        "test_client_4097_is_told_the_limit_under_the_usual_soft_limit",
     ),
     "Open stages": (DAEMON, "test_what_a_client_has_open"),
     "Nodes, and keys": (NODE, "TheBuiltInCatalogRefusesOnlyNewNodesAndKeys"),

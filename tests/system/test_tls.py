@@ -63,7 +63,7 @@ def call_as_peer(daemon, channel, **body):
     with channel, open_channel(f"unix:{daemon.socket}") as schema:
         peer = Service(channel, schema, "rdmad.wire.Peer")
         fields = {"protocol": 3, "cluster": "default", "encryption": "ENCRYPT_TCP"}
-        fields |= {"from": {"node": "x"}, **body}
+        fields |= {"from": {"node": "x"}, "to": {"node": daemon.name}, **body}
         return peer.send("Call", peer.message("rdmad.wire.Request", **fields))
 
 

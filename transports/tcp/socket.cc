@@ -38,7 +38,7 @@ absl::StatusOr<UniqueFd> ConnectTo(const SocketAddress& address, absl::Duration 
   return fd;
 }
 
-// As on the control port, either wildcard means both families, if the kernel has both.
+// Either wildcard means both families, if the kernel has both.
 SocketAddress Widen(const SocketAddress& address) {
   if (!address.IsWildcard()) return address;
   const bool has_ipv6 = UniqueFd(socket(AF_INET6, SOCK_STREAM | SOCK_CLOEXEC, 0)).valid();

@@ -1,0 +1,103 @@
+// The part of the catalog's actor that goes to peers directly, when one of the two is cut off.
+
+#include <algorithm>
+#include <utility>
+
+#include "daemon/catalog/catalog.h"
+
+namespace rdmad {
+
+void Catalog::Inquire(const ModelKey& key, Reply<ModelView> reply) {
+  AfterCatchUp([this, key, reply = std::move(reply)](bool caught_up) mutable {
+    // A group decides through the catalog, so it has no use for what peers say.
+    if (caught_up || !key.group.empty())
+      return SeekNewest(ViewOf(key, caught_up), std::move(reply));
+    ConsultPeers(context_, *this, ViewOf(key), mirror_.host_incarnation(),
+                 Then<Hearing>([this, key, reply = std::move(reply)](const auto& hearing) mutable {
+                   hearing.ok() ? OnHeard(key, *hearing, std::move(reply))
+                                : reply(hearing.status());
+                 }));
+  });
+}
+
+void Catalog::OnHeard(const ModelKey& key, const Hearing& hearing, Reply<ModelView> reply) {
+  const auto is_news = [&](const wire::Knowledge& heard) {
+    const ModelRecord known = ViewOf(key).record;
+    return IsWellFormed(heard.record()) &&
+           std::pair(heard.record().last_sequence(), heard.record().revision()) >
+               std::pair(known->last_sequence(), known->revision());
+  };
+  for (const wire::Knowledge& heard : hearing.answers) {
+    // A mirror that is only slow is left to catch up, so that its records never go backwards.
+    if (mirror_.connection().ok() || !is_news(heard)) continue;
+    ModelAt(key).view.record = removals_.Amend(std::make_shared<wire::Model>(heard.record()));
+    ++serial_;
+    PublishModels({key});
+  }
+
+  ModelView view = ViewOf(key, /*caught_up=*/false);
+  // The catalog forgets a model some time after its removal, and is then behind this node.
+  const auto disagrees = [&](const wire::Knowledge& heard) {
+    return is_news(heard) ||
+           (heard.confirmed() && heard.record().last_sequence() != view.record->last_sequence());
+  };
+  const bool has_ever_joined = mirror_.session_id() != 0;
+  view.confirmed =
+      has_ever_joined && hearing.doubt.ok() && std::ranges::none_of(hearing.answers, disagrees);
+  if (!hearing.doubt.ok()) {
+    view.catalog = Unavailable("%s, and %s", hearing.doubt.message(), ExplainDoubt(view));
+  } else if (!view.confirmed) {
+    view.catalog = Unavailable("%s", ExplainDoubt(view));
+  }
+  auto rosters = std::make_shared<RostersByNode>(*view.rosters);
+  for (const wire::Knowledge& heard : hearing.answers) {
+    if (!heard.confirmed()) continue;
+    std::erase_if(*rosters, [this](const auto& of) { return of.first != context_.config.name; });
+    for (const wire::Roster& roster : heard.rosters()) {
+      rosters->try_emplace(roster.node().node(), std::make_shared<wire::Roster>(roster));
+    }
+  }
+  view.rosters = std::move(rosters);
+  SeekNewest(std::move(view), std::move(reply));
+}
+
+void Catalog::SeekNewest(ModelView view, Reply<ModelView> reply) {
+  const wire::Model& record = view.model();
+  const auto is_listed = std::bind_front(&Members::IsListed, members_.get());
+  if (record.versions().empty() ||
+      std::ranges::all_of(record.versions().rbegin()->holders(), is_listed)) {
+    return reply(std::move(view));
+  }
+  const ModelKey model = {view.key.name_space, view.key.model};
+  const wire::Version newest = *record.versions().rbegin();
+  strays_.Seek(model, newest,
+               Then<void>([this, model, view = std::move(view),
+                           reply = std::move(reply)](const absl::Status&) mutable {
+                 view.members = members_;
+                 strays_.AddRosters(model, view.rosters);
+                 reply(std::move(view));
+               }));
+}
+
+void Catalog::Seek(const ModelKey& key, const wire::Version& version, Reply<void> reply) {
+  strays_.Seek(key, version, std::move(reply));
+}
+
+void Catalog::AnswerPeer(const wire::Process& /*from*/, const wire::Consult& request,
+                         Reply<wire::Response> reply) {
+  auto answer = [this, request, reply = std::move(reply)](bool caught_up) mutable {
+    const ModelView view = ViewOf({request.name_space(), request.model()}, caught_up);
+    wire::Response response;
+    wire::Knowledge& knowledge = *response.mutable_knowledge();
+    knowledge.set_confirmed(view.confirmed);
+    if (!request.only_roster()) *knowledge.mutable_record() = *view.record;
+    for (const auto& [node, roster] : *view.rosters) {
+      if (!request.only_roster() || node == context_.config.name)
+        *knowledge.add_rosters() = *roster;
+    }
+    reply(std::move(response));
+  };
+  request.only_roster() ? answer(/*caught_up=*/false) : AfterCatchUp(std::move(answer));
+}
+
+}  // namespace rdmad

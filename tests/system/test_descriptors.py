@@ -74,6 +74,15 @@ def with_no_descriptor(daemon):
         resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
 
 
+@contextlib.contextmanager
+def unable_to_open(daemon):
+    """Lowers its limit to the standard streams, so that nothing which it closes makes room."""
+    limits = resource.prlimit(daemon.process.pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(daemon.process.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+    yield
+    resource.prlimit(daemon.process.pid, resource.RLIMIT_NOFILE, limits)
+
+
 def share_of_a_core(daemon):
     clock = (~daemon.process.pid << 3) | 2  # As clock_getcpuclockid makes it.
     before = time.clock_gettime(clock)
@@ -168,7 +177,7 @@ def test_the_store_and_the_certificates_outlast_a_shortage(cluster, tmp_path):
     daemon.restart()  # Version 1 is now only in the store.
     into = {"w": numpy.zeros_like(WEIGHTS["w"])}
     with rdmad.connect(daemon.socket) as client:
-        with with_no_descriptor(daemon):
+        with unable_to_open(daemon):
             finish(start("rdmactl", "certs", certificates, "--renew", "--json"))
             logs(daemon, "keeping the certificates from before")
             with pytest.raises(rdmad.Error, match=f"{SHORT}|Too many open files"):
@@ -181,7 +190,7 @@ def test_the_store_and_the_certificates_outlast_a_shortage(cluster, tmp_path):
         for version in range(2, 6):  # Which leaves a spare segment, so the next needs no new one.
             client.push("policy", WEIGHTS, version=version).wait_committed()
         eventually(lambda: daemon.ctl("status")["memory"]["free_bytes"])
-        with with_no_descriptor(daemon), pytest.raises(rdmad.Error, match="open files") as failure:
+        with unable_to_open(daemon), pytest.raises(rdmad.Error, match="open files") as failure:
             client.push("policy", WEIGHTS, version=6).wait_committed()
         assert "--store" not in str(failure.value)
         client.push("policy", WEIGHTS, version=7).wait_committed()

@@ -11,6 +11,7 @@ import pytest
 
 import rdmad
 from tests.deploy.helpers import get
+from tests.limits.test_daemon import CAPS
 from tests.system.helpers import eventually, fails, logs, pulled, run, unless_sanitized, waits_for
 from tools.cluster import finish, start
 
@@ -20,14 +21,14 @@ BEGAN, ENDED = "not ready: ", "there is room again"
 WEIGHTS = {"w": numpy.arange(1000, dtype=numpy.float32)}
 
 
-def launch(cluster, *flags, limits=f"{LIMIT}:{LIMIT}"):
+def launch(cluster, *flags, limits=f"{LIMIT}:{LIMIT}", caps=()):
     """A node whose `doors` are the kinds and addresses of all its listeners."""
     data, metrics = cluster.reserve_port(), cluster.reserve_port()
     daemon = cluster.launch(
         "host",
         *["--listen=127.0.0.1:0", "--transports=tcp", "--data-port", data, *flags],
         f"--metrics=127.0.0.1:{metrics}",
-        launcher=["prlimit", f"--nofile={limits}"],
+        launcher=["prlimit", f"--nofile={limits}", *caps],
     )
     daemon.wait_ready()
     daemon.metrics = f"127.0.0.1:{metrics}"
@@ -209,7 +210,7 @@ def many_descriptors():
 @unless_sanitized("needs too much memory for so many connections")
 @pytest.mark.usefixtures("many_descriptors")
 def test_client_4097_is_told_the_limit_under_the_usual_soft_limit(cluster):
-    daemon = launch(cluster, limits="1024:16384")
+    daemon = launch(cluster, limits="1024:16384", caps=CAPS)
     limit = "the limit of 4096 clients"
     with contextlib.ExitStack() as clients:
         for _ in range(4095):

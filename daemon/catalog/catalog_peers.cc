@@ -69,7 +69,7 @@ void Catalog::SeekNewest(ModelView view, Reply<ModelView> reply) {
     return reply(std::move(view));
   }
   const ModelKey model = {view.key.name_space, view.key.model};
-  const wire::Version newest = *record.versions().rbegin();
+  const wire::Version& newest = *record.versions().rbegin();  // The view keeps it alive.
   strays_.Seek(model, newest,
                Then<void>([this, model, view = std::move(view),
                            reply = std::move(reply)](const absl::Status&) mutable {

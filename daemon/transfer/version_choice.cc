@@ -11,14 +11,16 @@
 namespace rdmad {
 namespace {
 
+bool IsAnyAlive(const Lives& lives) {
+  return std::ranges::any_of(lives.List(), std::bind_front(&Lives::IsAlive, &lives));
+}
+
 // It stands in for a new run that was lost before any of it was durable, as it would after a
 // restart of the catalog. But it is not for a reader, or beside a trainer, that has moved on
 // (CURRENT).
 bool MayStandIn(const ModelView& view, const VersionQuery& query, const wire::Version& earlier) {
-  const Lives lives(view);
   return earlier.durable() && !query.run &&
-         query.history.installed().sequence() <= earlier.sequence() &&
-         std::ranges::none_of(lives.List(), std::bind_front(&Lives::IsAlive, &lives));
+         query.history.installed().sequence() <= earlier.sequence() && !IsAnyAlive(Lives(view));
 }
 
 absl::StatusOr<VersionChoice> FindNewest(const ModelView& view, const VersionQuery& query) {
@@ -76,7 +78,7 @@ bool IsLoopThatHasGone(const Lives& lives, uint64_t id) {
 // Nobody is expected to take a publisher's place.
 bool HasTrainerGone(const wire::Model& record, const Lives& lives) {
   if (record.lives().empty() || record.lives().rbegin()->publisher()) return false;
-  return std::ranges::none_of(lives.List(), std::bind_front(&Lives::IsAlive, &lives));
+  return !IsAnyAlive(lives);
 }
 
 bool GoesBack(const v1::History& history, const wire::Version& version) {

@@ -41,7 +41,9 @@ v1::Trainer ModelHistory::AsTrainer() const {
   const std::scoped_lock lock(process_.mutex_);
   v1::Trainer trainer;
   trainer.set_process(process_.id());
-  trainer.set_life(pushed_life_ != 0 ? pushed_life_ : process_.Use(name_).pushed_life);
+  const ProcessHistory::Model& model = process_.Use(name_);
+  trainer.set_life(pushed_life_ != 0 ? pushed_life_ : model.pushed_life);
+  trainer.set_training_life(model.training_life);
   if (pushed_life_ != 0) trainer.set_run(pushed_run_);
   return trainer;
 }
@@ -55,10 +57,11 @@ v1::History ModelHistory::AsReader() const {
   return history;
 }
 
-void ModelHistory::OnPushBegun(const v1::BeginPushResponse& begun) {
+void ModelHistory::OnPushBegun(const v1::BeginPushResponse& begun, bool is_publication) {
   const std::scoped_lock lock(process_.mutex_);
   ProcessHistory::Model& model = process_.Use(name_);
   pushed_life_ = model.pushed_life = begun.life();
+  if (!is_publication) model.training_life = begun.life();
   model.resumed_life = model.left_life == begun.life() ? begun.life() : 0;
   pushed_run_ = begun.run();
   process_.AddLife(name_, begun.life());

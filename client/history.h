@@ -30,6 +30,7 @@ class ProcessHistory {
 
   struct Model {
     uint64_t pushed_life = 0;
+    uint64_t training_life = 0;   // The last that was not a publication's.
     uint64_t left_life = 0;       // It has closed a client that pushed in this,
     uint64_t resumed_life = 0;    // and has then pushed in this again.
     std::vector<uint64_t> lives;  // Pushed or read, oldest first.
@@ -57,7 +58,7 @@ class ModelHistory {
   v1::Trainer AsTrainer() const;
   v1::History AsReader() const;
 
-  void OnPushBegun(const v1::BeginPushResponse& begun);
+  void OnPushBegun(const v1::BeginPushResponse& begun, bool is_publication);
   void OnStaged(const v1::Staged& staged);
   void OnPinned(const v1::PinResponse& pin);
   void OnInstalled(const std::string& run, uint64_t version, uint64_t sequence);

@@ -92,7 +92,7 @@ absl::StatusOr<std::unique_ptr<OpenPart>> OpenPart::Begin(std::shared_ptr<Connec
                                                           const PushOptions& options) {
   const Home& home = set.home;
   RDMAD_ASSIGN_OR_RETURN(v1::BeginPushResponse loan, Borrow(*connection, model, set, options));
-  model.OnPushBegun(loan);
+  model.OnPushBegun(loan, options.publication);
   if (!home.host_staging.empty()) loan.set_host_staging(home.host_staging);
   std::unique_ptr<OpenPart> part(
       new OpenPart(std::move(connection), std::move(loan), model.name().model(), options.timeout));

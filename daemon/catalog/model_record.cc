@@ -341,6 +341,7 @@ void Commit(wire::Model& record, const wire::Attempt& attempt, const wire::Versi
   record.set_highest(attempt.version());
   if (wire::Life* life = MutableLife(record, attempt.life())) {
     life->set_commits(life->commits() + 1);
+    life->set_world_size(std::max(life->world_size(), version.parts_size()));
     life->set_persistent(persistent);
     if (IsEarlier(life->death(), attempt)) life->clear_death();  // It is whole again.
   }

@@ -42,7 +42,8 @@ class Succession {
       // The record has lost or forgotten it. Its ranks all bring back the same ID.
       if (own_ == nullptr)
         return Begin(trainer_.life(), record_.runs().empty() ? run : std::nullopt);
-      if (Suits(*own_)) return Join(IsGathering(*own_) ? FindRestOfJob() : *own_);
+      if (Suits(*own_))
+        return Join(HadAllRanks(*own_) || own_->has_death() ? *own_ : FindRestOfJob());
     }
     if (const wire::Life* life = FindLifeToJoin()) return Join(*life);
     if (const wire::Life* life = FindLatest(&Succession::IsContested)) return Contest(*life);
@@ -72,8 +73,16 @@ class Succession {
 
   // ---- Who this is
 
-  // The last life that this process pushed in. One that keeps no history is known by the rosters.
+  // A publication between two steps does not take a rank out of its job's life.
   const wire::Life* FindOwn() const {
+    const wire::Life* last = FindLastPushedIn();
+    if (last == nullptr || !last->publisher() || trainer_.publisher()) return last;
+    const auto trained = std::ranges::find(listed_, trainer_.training_life(), &wire::Life::id);
+    return trained == listed_.end() || trained->fenced() ? last : &*trained;
+  }
+
+  // A process that keeps no history is known by the rosters.
+  const wire::Life* FindLastPushedIn() const {
     for (const wire::Life& life : std::views::reverse(listed_)) {
       const auto is_us = [&](const Lives::Trainer& other) {
         return other.entry.process() == trainer_.process();
@@ -132,7 +141,27 @@ class Succession {
                             &Succession::AwaitsThisPush, &Succession::AwaitsThisRank}) {
       if (const wire::Life* life = FindLatest(test)) return life;
     }
-    return may_return && GoesForwards() ? own_ : nullptr;
+    // There is no rank to follow, and others may be choosing at this moment. The catalog lets only
+    // one of them begin a life, but does not see them return to one. So all return, or none.
+    if (!GoesForwards()) return nullptr;
+    if (may_return && lives_.IsAlive(*own_)) return own_;  // Its ranks rest in it.
+    if (const wire::Life* life = FindFailedStart()) return life;
+    return may_return && (claim_.world_size == 1 || HadAllRanks(*own_)) ? own_ : nullptr;
+  }
+
+  // The job's latest life, if its pushes have all failed. The job's ID leads every rank there, even
+  // one that has yet to push.
+  const wire::Life* FindFailedStart() const {
+    const wire::Life* life = FindLatest(&Succession::IsSurelyOurJob);
+    if (claim_.world_size == 1 || life == nullptr || !IsGathering(*life)) return nullptr;
+    const auto is_its = [life](const wire::Outcome& ended) {
+      return ended.attempt().life() == life->id();
+    };
+    return std::ranges::any_of(record_.outcomes(), is_its) ? life : nullptr;
+  }
+
+  bool HadAllRanks(const wire::Life& life) const {
+    return life.commits() > 0 && life.world_size() >= claim_.world_size;
   }
 
   // Ranks that could not see each other at first, as in an outage, have each begun a life. They

@@ -176,7 +176,7 @@ TEST(NodeLimitsTest, AProcessRemembersItsLatestModels) {
   v1::BeginPushResponse begun;
   begun.set_life(7);
   constexpr int kModels = (25 * 4096) + 1;  // The oldest have just been dropped.
-  for (int i = 0; i < kModels; ++i) model(i).OnPushBegun(begun);
+  for (int i = 0; i < kModels; ++i) model(i).OnPushBegun(begun, /*is_publication=*/false);
   for (int i = kModels - 4096; i < kModels; ++i) ASSERT_EQ(model(i).AsTrainer().life(), 7) << i;
   EXPECT_EQ(model(0).AsTrainer().life(), 0);
 }

@@ -35,20 +35,129 @@ class LivesTest : public SimTest {
     return ranks[0]->client.WaitCommitted(push);
   }
 
+  // As after a barrier: rank 0 starts while rank 1 is still on its way to a segment.
+  absl::Status StepAtOnce(const Ranks& ranks, uint64_t version, uint64_t values) {
+    std::optional<absl::StatusOr<uint64_t>> first;
+    const Timer timer(cluster.runtime, cluster.runtime.Later(absl::Milliseconds(2), [&] {
+      first = PushRank(*ranks[0], 0, version, values);
+    }));
+    RDMAD_ASSIGN_OR_RETURN(const uint64_t push, PushRank(*ranks[1], 1, version, values));
+    RDMAD_RETURN_IF_ERROR(ranks[1]->client.WaitCommitted(push));
+    RDMAD_RETURN_IF_ERROR(first.value().status());
+    return ranks[0]->client.WaitCommitted(**first);
+  }
+
   void Pass() { cluster.runtime.RunFor(absl::Milliseconds(100)); }
 };
 INSTANTIATE_TEST_SUITE_P(Seeds, LivesTest, Seeds());
 
+// Ranks that close their clients between pushes, so that none is there for the next to follow.
+class ReturningRanksTest : public LivesTest {
+ protected:
+  void FailAlone(int rank, uint64_t version = 1) {
+    const uint64_t push = Must(PushRank(*ranks[rank], rank, version, version));
+    EXPECT_TRUE(Fails(ranks[rank]->client.WaitCommitted(push), Code::kDeadlineExceeded));
+    Pass();
+  }
+
+  void CloseAll(const Ranks& job) {
+    for (const Program& rank : job) {
+      rank->client.Leave();
+      rank->client.StartOver();
+    }
+    Pass();
+  }
+
+  absl::Status PublishFrom(int rank, uint64_t version) {
+    return ranks[rank]->client.PushAndCommit(Weights(version),
+                                             {.version = version, .publication = true});
+  }
+
+  const Ranks ranks = StartRanks(GetParam() % 2 == 0 ? "job" : "");
+};
+INSTANTIATE_TEST_SUITE_P(Seeds, ReturningRanksTest, testing::Range(0, 8));
+
+TEST_P(ReturningRanksTest, MeetAfterEachHasFailedAlone) {  // BOUNDED
+  FailAlone(1);
+  CloseAll(ranks);
+  FailAlone(0);
+  CloseAll(ranks);
+  ASSERT_TRUE(Succeeds(StepAtOnce(ranks, 1, 11)));
+  EXPECT_TRUE(PullGives("catalog", 11));
+}
+
+TEST_P(ReturningRanksTest, MeetAfterOnlyOneHasFailed) {
+  FailAlone(1);
+  CloseAll(ranks);
+  ASSERT_TRUE(Succeeds(StepAtOnce(ranks, 1, 11)));
+  EXPECT_TRUE(PullGives("catalog", 11));
+}
+
+TEST_P(ReturningRanksTest, MeetAfterOneHasPushedTheWholeModel) {
+  ASSERT_TRUE(Succeeds(Step(*ranks[1], 1, 1)));
+  for (const uint64_t step : {2, 3, 4}) {
+    CloseAll(ranks);
+    ASSERT_TRUE(Succeeds(StepAtOnce(ranks, step, step)));
+  }
+  EXPECT_TRUE(PullGives("catalog", 4, {.run = ""}));
+}
+
+TEST_P(ReturningRanksTest, MeetAfterOneHasPublished) {
+  ASSERT_TRUE(Succeeds(Step(ranks, 1, 1)));
+  CloseAll(ranks);
+  ASSERT_TRUE(Succeeds(PublishFrom(0, 2)));
+  CloseAll(ranks);
+  ASSERT_TRUE(Succeeds(StepAtOnce(ranks, 3, 3)));
+  EXPECT_TRUE(PullGives("catalog", 3, {.run = ""}));
+}
+
+TEST_P(ReturningRanksTest, MeetAfterAFailureHasEndedAClient) {
+  FailAlone(1);
+  ranks[1]->client.StartOver();  // As by an exception, which is a death.
+  CloseAll(ranks);
+  EXPECT_TRUE(Succeeds(StepAtOnce(ranks, 1, 11)));
+}
+
+TEST_P(ReturningRanksTest, GoOnAfterOneHasPublishedAndTheOtherHasReconnected) {
+  for (const uint64_t step : {1, 2}) ASSERT_TRUE(Succeeds(Step(ranks, step, step)));
+  ASSERT_TRUE(Succeeds(PublishFrom(0, 3)));
+  ASSERT_TRUE(Succeeds(Step(ranks, 4, 4)));
+  ranks[1]->client.StartOver();
+  Pass();
+  EXPECT_TRUE(Succeeds(Step(ranks, 5, 5)));
+}
+
+TEST_P(ReturningRanksTest, NeverMixWithAJobThatTookATurn) {  // CURRENT
+  const Ranks others = StartRanks();
+  ASSERT_TRUE(Succeeds(Step(ranks, 1, 1)));
+  CloseAll(ranks);
+  ASSERT_TRUE(Succeeds(Step(others, 2, 12)));
+  CloseAll(others);
+  const uint64_t push = Must(PushRank(*ranks[0], 0, 3, 3));
+  Pass();
+  Must(PushRank(*others[1], 1, 3, 13));
+  EXPECT_TRUE(Fails(ranks[0]->client.WaitCommitted(push), Code::kDeadlineExceeded));
+}
+
+TEST_P(ReturningRanksTest, StayOneLoop) {
+  for (const uint64_t step : {1, 2}) {
+    ASSERT_TRUE(Succeeds(StepAtOnce(ranks, step, step)));
+    if (step == 1) CloseAll(ranks);
+  }
+  EXPECT_TRUE(Fails(Publish("b", 9), Code::kFailedPrecondition, {"another job"}));
+}
+
+TEST_P(ReturningRanksTest, NeverJoinAJobThatStartedMeanwhile) {  // CURRENT
+  FailAlone(0);
+  CloseAll(ranks);
+  const Ranks others = StartRanks();
+  for (const uint64_t step : {1, 2}) ASSERT_TRUE(Succeeds(Step(others, step, step)));
+  EXPECT_TRUE(Fails(PushRank(*ranks[0], 0, 3, 13), Code::kFailedPrecondition, {"another job"}));
+}
+
 TEST_P(LivesTest, RanksThatStartAtOnceBeginOneRun) {
   ASSERT_TRUE(Succeeds(Publish("a", 5)));
-  const Ranks ranks = StartRanks();
-  std::optional<absl::StatusOr<uint64_t>> first;
-  const Timer timer(cluster.runtime, cluster.runtime.Later(absl::Milliseconds(2), [&] {
-    first = PushRank(*ranks[0], 0, 1, 11);
-  }));
-  const uint64_t push = Must(PushRank(*ranks[1], 1, 1, 11));
-  ASSERT_TRUE(Succeeds(ranks[1]->client.WaitCommitted(push)));
-  EXPECT_TRUE(Succeeds(*first));
+  ASSERT_TRUE(Succeeds(StepAtOnce(StartRanks(), 1, 11)));
   EXPECT_TRUE(PullGives("catalog", 11, {.version = 1, .run = "@2"}));
 }
 
@@ -87,6 +196,18 @@ TEST_P(LivesTest, RanksThatCouldNotSeeEachOtherMeet) {  // BOUNDED
   Must(PushRank(*ranks[1], 1, 1, 1));
   ASSERT_TRUE(ranks[0]->client.Reconnect());
   EXPECT_TRUE(Succeeds(Step(ranks, 2, 2)));
+}
+
+TEST_P(LivesTest, ARankThatPushedAloneMeetsTheRestAfterItsDaemonRestarts) {  // BOUNDED
+  const Ranks ranks = StartRanks("job");
+  ASSERT_TRUE(Succeeds(Step(*ranks[0], 1, 1)));
+  cluster.Start("a");
+  Pass();
+  ASSERT_TRUE(ranks[0]->client.Reconnect());
+  const uint64_t push = Must(PushRank(*ranks[1], 1, 2, 2));
+  Pass();
+  Must(PushRank(*ranks[0], 0, 2, 2));
+  EXPECT_TRUE(Succeeds(ranks[1]->client.WaitCommitted(push)));
 }
 
 TEST_P(LivesTest, ALoopOutlastsItsDaemonAndTheCatalog) {

@@ -55,6 +55,12 @@ bool SimClient::Reconnect() {
 
 void SimClient::Leave() { Call<v1::LeaveResponse>(v1::LeaveRequest()).IgnoreError(); }
 
+void SimClient::StartOver() {
+  CloseSession(*node_, session_);
+  history_.emplace(process_->history, name_);
+  Connect();
+}
+
 absl::StatusOr<uint64_t> SimClient::BeginPush(const RankWeights& weights,
                                               const PushOptions& options) {
   v1::BeginPushRequest request;
@@ -73,7 +79,7 @@ absl::StatusOr<uint64_t> SimClient::BeginPush(const RankWeights& weights,
   request.set_timeout_seconds(absl::ToDoubleSeconds(options.timeout));
   RDMAD_ASSIGN_OR_RETURN(*request.mutable_layout(), UploadLayout(weights));
   RDMAD_ASSIGN_OR_RETURN(const auto loan, Call<v1::BeginPushResponse>(request));
-  if (history_) history_->OnPushBegun(loan);
+  if (history_) history_->OnPushBegun(loan, options.publication);
   pushed_segment_ = loan.segment();
   RDMAD_ASSIGN_OR_RETURN(const Mapping segment, Map(loan.segment(), Access::kReadWrite));
   uint64_t offset = 0;

@@ -40,6 +40,8 @@ class SimClient {
   bool Reconnect();
   // After this, its end is no death.
   void Leave();
+  // Ends, and goes on as a new client of the same process.
+  void StartOver();
 
   // Borrows a segment and fills it.
   absl::StatusOr<uint64_t> BeginPush(const RankWeights& weights, const PushOptions& options);
@@ -85,7 +87,7 @@ class SimClient {
   const NodeContext* node_;
   SessionId session_ = {};
   const v1::ModelName name_;
-  const SimProcess* process_ = nullptr;
+  SimProcess* process_ = nullptr;
   std::optional<internal::ModelHistory> history_;
   uint64_t pushed_segment_ = 0;
 };

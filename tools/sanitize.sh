@@ -20,7 +20,7 @@ sanitize() {
   build_sanitized "$1" all
   shift
   rm -rf "$folder/reports"
-  mkdir "$folder/reports"
+  mkdir --mode=1777 "$folder/reports" # Some tests run a daemon as another user.
   local common="log_path=$folder/reports/report"
   export ASAN_OPTIONS=$common:verify_asan_link_order=0 UBSAN_OPTIONS=$common:print_stacktrace=1
   export LSAN_OPTIONS=suppressions=$PWD/tests/lsan.supp:print_suppressions=0

@@ -119,6 +119,7 @@ def test_a_flood_on_any_listener_shows_and_passes(cluster, model, model_file, do
     check_recovery(cluster, daemon, model, model_file)
 
 
+@unless_sanitized("needs descriptors of its own to check an object's type")
 def test_with_none_left_probes_are_answered_and_no_listener_spins(cluster, model, model_file):
     daemon = launch(cluster)
     with with_no_descriptor(daemon), contextlib.ExitStack() as callers:
@@ -169,6 +170,7 @@ def test_versions_leave_room_for_the_client_that_removes_them(cluster):
 
 
 @pytest.mark.filterwarnings("ignore::rdmad.FallbackWarning")
+@unless_sanitized("needs descriptors of its own to check an object's type")
 def test_the_store_and_the_certificates_outlast_a_shortage(cluster, tmp_path):
     certificates = tmp_path / "certs"
     finish(start("rdmactl", "certs", certificates, "--json"))

@@ -90,6 +90,23 @@ void StoreWord(std::span<std::byte> bytes, size_t index, uint16_t word) {
   }
 }
 
+// Judges from a sample of words, so that dense change costs no pass over the bytes. The sample
+// must overshoot the room by a quarter of the piece, which is over five standard deviations.
+bool IsPlainlyTooDense(std::span<const std::byte> base, std::span<const std::byte> changed,
+                       size_t room_bytes) {
+  constexpr uint32_t kSamples = 128;
+  constexpr uint32_t kGoldenStep = 0x9E3779B9;  // Spreads them evenly, and in step with no row.
+  const uint64_t words = base.size() / 2;
+  if (words < kSamples) return false;
+  uint64_t different = 0;
+  for (uint32_t i = 1; i <= kSamples; ++i) {
+    const uint32_t fraction = i * kGoldenStep;
+    const size_t word = (fraction * words) >> 32U;
+    different += LoadWord(base, word) != LoadWord(changed, word) ? 1 : 0;
+  }
+  return different * words / kSamples * kShortRecordBytes > room_bytes + (base.size() / 4);
+}
+
 class DeltaWriter {
  public:
   explicit DeltaWriter(std::span<std::byte> room) : room_(room) {}
@@ -128,6 +145,7 @@ std::optional<std::span<std::byte>> EncodeDelta(std::span<const std::byte> base,
                                                 std::span<const std::byte> changed,
                                                 std::span<std::byte> room) {
   RDMAD_CHECK(base.size() == changed.size());
+  if (IsPlainlyTooDense(base, changed, room.size())) return std::nullopt;
   DeltaWriter writer(room);
   const auto add = [&](size_t word) {
     return writer.Add(word, LoadWord(base, word), LoadWord(changed, word));

@@ -13,7 +13,8 @@
 
 namespace rdmad {
 
-// Returns the part of `room` that it filled. Gives up as soon as that proves too small.
+// Returns the part of `room` that it filled. Gives up as soon as that proves too small, or at once
+// if a sample of the words says that it is far too small.
 std::optional<std::span<std::byte>> EncodeDelta(std::span<const std::byte> base,
                                                 std::span<const std::byte> changed,
                                                 std::span<std::byte> room);

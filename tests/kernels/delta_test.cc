@@ -81,6 +81,28 @@ TEST(DeltaTest, GivesUpWithoutWritingBeyondItsRoom) {
   }
 }
 
+TEST(DeltaTest, EncodesNothingOfADenseChange) {
+  Dice dice(3);
+  const Buffer base = Noise(100'000, dice.engine());
+  const Buffer changed = Noise(base.size(), dice.engine());
+  const Buffer blank(base.size() / 2);
+  Buffer room = blank;
+  EXPECT_FALSE(EncodeDelta(base, changed, room));
+  EXPECT_TRUE(room == blank);
+}
+
+TEST(DeltaTest, ChangeInWholeRowsOrColumnsIsNotTakenForDense) {
+  const std::vector<uint16_t> base(size_t{1} << 18U);
+  for (size_t row_words = 8; row_words <= base.size(); row_words *= 2) {
+    std::vector<uint16_t> changed = base;
+    for (size_t i = 0; i < base.size(); ++i) changed[i] = i % row_words < row_words / 4 ? 1 : 0;
+    Buffer room(base.size());  // Half of the bytes.
+    EXPECT_TRUE(
+        EncodeDelta(std::as_bytes(std::span(base)), std::as_bytes(std::span(changed)), room))
+        << row_words;
+  }
+}
+
 TEST(DeltaTest, RefusesRecordsThatAreCutShortOrReachBeyondTheEnd) {  // ALONE
   for (const std::vector<uint8_t>& delta : std::vector<std::vector<uint8_t>>{
            {0}, {0, 1, 0}, {0, 0x80}, {0, 0x80, 1}, {4, 1}, {3, 1, 0, 1}, {255, 0}}) {

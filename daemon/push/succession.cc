@@ -143,21 +143,9 @@ class Succession {
     }
     // There is no rank to follow, and others may be choosing at this moment. The catalog lets only
     // one of them begin a life, but does not see them return to one. So all return, or none.
-    if (!GoesForwards()) return nullptr;
-    if (may_return && lives_.IsAlive(*own_)) return own_;  // Its ranks rest in it.
-    if (const wire::Life* life = FindFailedStart()) return life;
-    return may_return && (claim_.world_size == 1 || HadAllRanks(*own_)) ? own_ : nullptr;
-  }
-
-  // The job's latest life, if its pushes have all failed. The job's ID leads every rank there, even
-  // one that has yet to push.
-  const wire::Life* FindFailedStart() const {
-    const wire::Life* life = FindLatest(&Succession::IsSurelyOurJob);
-    if (claim_.world_size == 1 || life == nullptr || !IsGathering(*life)) return nullptr;
-    const auto is_its = [life](const wire::Outcome& ended) {
-      return ended.attempt().life() == life->id();
-    };
-    return std::ranges::any_of(record_.outcomes(), is_its) ? life : nullptr;
+    if (!may_return || !GoesForwards()) return nullptr;
+    const bool ranks_rest_in_it = lives_.IsAlive(*own_);
+    return claim_.world_size == 1 || ranks_rest_in_it || HadAllRanks(*own_) ? own_ : nullptr;
   }
 
   bool HadAllRanks(const wire::Life& life) const {

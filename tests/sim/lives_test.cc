@@ -139,6 +139,20 @@ TEST_P(ReturningRanksTest, NeverMixWithAJobThatTookATurn) {  // CURRENT
   EXPECT_TRUE(Fails(ranks[0]->client.WaitCommitted(push), Code::kDeadlineExceeded));
 }
 
+TEST_P(ReturningRanksTest, NeverMixWithTheirRelaunchAfterAFailedStart) {  // WHOLE
+  FailAlone(1);
+  Must(ranks[1]->client.Push(
+      Weights(1, 1, 2), {.version = 1, .rank = 1, .world_size = 2, .timeout = absl::Minutes(5)}));
+  cluster.network.SetIsolated("b", true);
+  cluster.runtime.RunFor(absl::Seconds(30));
+
+  const Program relaunched = Start("a", ranks[1]->process.job);  // An ID may outlast a restart.
+  const uint64_t push = Must(relaunched->client.Push(
+      Weights(11, 0, 2), {.version = 1, .rank = 0, .world_size = 2, .timeout = absl::Minutes(1)}));
+  cluster.network.Heal();
+  EXPECT_TRUE(Fails(relaunched->client.WaitCommitted(push), Code::kDeadlineExceeded));
+}
+
 TEST_P(ReturningRanksTest, StayOneLoop) {
   for (const uint64_t step : {1, 2}) {
     ASSERT_TRUE(Succeeds(StepAtOnce(ranks, step, step)));

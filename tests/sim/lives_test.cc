@@ -54,8 +54,8 @@ INSTANTIATE_TEST_SUITE_P(Seeds, LivesTest, Seeds());
 // Ranks that close their clients between pushes, so that none is there for the next to follow.
 class ReturningRanksTest : public LivesTest {
  protected:
-  void FailAlone(int rank, uint64_t version = 1) {
-    const uint64_t push = Must(PushRank(*ranks[rank], rank, version, version));
+  void FailAlone(int rank) {
+    const uint64_t push = Must(PushRank(*ranks[rank], rank, 1, 1));
     EXPECT_TRUE(Fails(ranks[rank]->client.WaitCommitted(push), Code::kDeadlineExceeded));
     Pass();
   }

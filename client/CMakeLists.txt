@@ -1,12 +1,43 @@
-rdmad_library(rdmad_client
+# Each folder is a library and a namespace, and uses only those on lower rows:
+#
+#   client.cc        the public classes
+#   push/  pull/     one folder for each job
+#   session/         the connection to the daemon, and what it lends
+#   tensors/         the caller's memory, and copies to and from it
+#   process/         forks and interruptions
+
+rdmad_library(rdmad_client_process
   SOURCES
-    client.cc client_state.cc connection.cc contents.cc copies.cc follower.cc fork_safety.cc
-    fp8_shards.cc grpc_format.cc history.cc http2_client.cc http2_session.cc identity.cc
-    inquiries.cc install.cc interruption.cc keepers.cc local_shards.cc mapped_segment.cc
-    pending_commit.cc place.cc quantiser.cc release_queue.cc rpc_channel.cc segment_mapper.cc
-    shard_set.cc snapshot.cc staged_pull.cc streamed_push.cc ties.cc verification.cc views.cc wants.cc
-  DEPS rdmad_api rdmad_gpu PkgConfig::nghttp2)
-target_include_directories(rdmad_client PUBLIC include)
+    process/fork_safety.cc process/interruption.cc
+  DEPS rdmad_common)
+
+rdmad_library(rdmad_client_tensors
+  SOURCES
+    tensors/copies.cc tensors/fp8_shards.cc tensors/local_shards.cc tensors/place.cc
+    tensors/shard_set.cc tensors/ties.cc
+  DEPS rdmad_api rdmad_client_process rdmad_gpu)
+target_include_directories(rdmad_client_tensors PUBLIC include)
+
+rdmad_library(rdmad_client_session
+  SOURCES
+    session/client_state.cc session/connection.cc session/contents.cc session/grpc_format.cc
+    session/history.cc session/http2_client.cc session/http2_session.cc session/inquiries.cc
+    session/keepers.cc session/mapped_segment.cc session/pending_commit.cc session/release_queue.cc
+    session/rpc_channel.cc session/segment_mapper.cc
+  DEPS rdmad_client_tensors PkgConfig::nghttp2)
+
+rdmad_library(rdmad_client_push
+  SOURCES
+    push/identity.cc push/quantiser.cc push/snapshot.cc push/streamed_push.cc
+  DEPS rdmad_client_session)
+
+rdmad_library(rdmad_client_pull
+  SOURCES
+    pull/follower.cc pull/install.cc pull/staged_pull.cc pull/verification.cc pull/views.cc
+    pull/wants.cc
+  DEPS rdmad_client_session)
+
+rdmad_library(rdmad_client SOURCES client.cc DEPS rdmad_client_push rdmad_client_pull)
 add_library(rdmad::client ALIAS rdmad_client)
 
 # What rdmactl reads.
@@ -30,7 +61,7 @@ rdmad_program(rdmad-example SOURCES examples/reshard.cc DEPS rdmad::client)
 # What is installed. It exports the public classes and nothing else.
 add_library(rdmad_shared SHARED $<TARGET_OBJECTS:rdmad_client>)
 target_link_libraries(rdmad_shared
-  PRIVATE rdmad_api rdmad_gpu PkgConfig::nghttp2
+  PRIVATE rdmad_client_push rdmad_client_pull
   INTERFACE absl::span absl::statusor absl::strings absl::time)
 target_compile_features(rdmad_shared INTERFACE cxx_std_17)
 target_link_options(rdmad_shared PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map")

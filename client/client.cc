@@ -3,51 +3,51 @@
 #include <cstdio>
 #include <utility>
 
-#include "client/client_state.h"
-#include "client/follower.h"
-#include "client/inquiries.h"
-#include "client/streamed_push.h"
-#include "client/verification.h"
+#include "client/pull/follower.h"
+#include "client/pull/verification.h"
+#include "client/push/streamed_push.h"
+#include "client/session/client_state.h"
+#include "client/session/inquiries.h"
 #include "common/text.h"
 
 namespace rdmad {
 namespace {
 
-using internal::Connection;
-using internal::Wants;
+using pull::Wants;
+using session::Connection;
 
-using Into = std::shared_ptr<const internal::ShardSet>;  // Null asks for everything.
+using Into = std::shared_ptr<const tensors::ShardSet>;  // Null asks for everything.
 
-absl::StatusOr<std::unique_ptr<internal::StagedPull>> BeginPull(internal::ClientState& state,
-                                                                const std::string& model,
-                                                                const Into& into,
-                                                                const PullOptions& options) {
+absl::StatusOr<std::unique_ptr<pull::StagedPull>> BeginPull(session::ClientState& state,
+                                                            const std::string& model,
+                                                            const Into& into,
+                                                            const PullOptions& options) {
   RDMAD_ASSIGN_OR_RETURN(auto history, state.HistoryOf(model));
-  RDMAD_ASSIGN_OR_RETURN(const v1::VersionQuery query, internal::MakeQuery(*history, options));
+  RDMAD_ASSIGN_OR_RETURN(const v1::VersionQuery query, session::MakeQuery(*history, options));
   RDMAD_ASSIGN_OR_RETURN(Wants wants, Wants::Check(into, options.strict, options.any_scale_cuts));
   RDMAD_ASSIGN_OR_RETURN(auto connection, state.LiveConnection(options.timeout));
-  return internal::StagedPull::Begin(std::move(connection), std::move(history), query,
-                                     std::make_shared<Wants>(std::move(wants)), options);
+  return pull::StagedPull::Begin(std::move(connection), std::move(history), query,
+                                 std::make_shared<Wants>(std::move(wants)), options);
 }
 
-absl::StatusOr<std::unique_ptr<internal::Follower>> Follow(
-    std::shared_ptr<internal::ClientState> state, const std::string& model, const Into& into,
-    const SubscribeOptions& options) {
+absl::StatusOr<std::unique_ptr<pull::Follower>> Follow(std::shared_ptr<session::ClientState> state,
+                                                       const std::string& model, const Into& into,
+                                                       const SubscribeOptions& options) {
   RDMAD_ASSIGN_OR_RETURN(Wants wants, Wants::Check(into, options.strict));
-  return internal::Follower::Begin(std::move(state), model, std::move(wants), options);
+  return pull::Follower::Begin(std::move(state), model, std::move(wants), options);
 }
 
 }  // namespace
 
-PreparedShards::PreparedShards(std::shared_ptr<const internal::ShardSet> set)
+PreparedShards::PreparedShards(std::shared_ptr<const tensors::ShardSet> set)
     : set_(std::move(set)) {}
 
 absl::StatusOr<PreparedShards> PreparedShards::Create(absl::Span<const Shard> shards) {
-  RDMAD_ASSIGN_OR_RETURN(auto set, internal::ShardSet::Check(shards));
+  RDMAD_ASSIGN_OR_RETURN(auto set, tensors::ShardSet::Check(shards));
   return PreparedShards(std::move(set));
 }
 
-PushHandle::PushHandle(std::shared_ptr<internal::PendingCommit> commit)
+PushHandle::PushHandle(std::shared_ptr<session::PendingCommit> commit)
     : commit_(std::move(commit)) {}
 uint64_t PushHandle::version() const { return commit_->version(); }
 const std::string& PushHandle::run() const { return commit_->run(); }
@@ -56,7 +56,7 @@ absl::Status PushHandle::WaitCommitted(absl::Duration timeout) const {
   return commit_->Wait(timeout);
 }
 
-PushStream::PushStream(std::unique_ptr<internal::StreamedPush> push) : push_(std::move(push)) {}
+PushStream::PushStream(std::unique_ptr<push::StreamedPush> push) : push_(std::move(push)) {}
 PushStream::PushStream(PushStream&&) noexcept = default;
 PushStream& PushStream::operator=(PushStream&&) noexcept = default;
 PushStream::~PushStream() = default;
@@ -71,7 +71,7 @@ absl::StatusOr<PushHandle> PushStream::Finish() {
 }
 void PushStream::Abort(absl::string_view reason) { push_->GiveUp(reason); }
 
-Staged::Staged(std::unique_ptr<internal::StagedPull> pull) : pull_(std::move(pull)) {}
+Staged::Staged(std::unique_ptr<pull::StagedPull> pull) : pull_(std::move(pull)) {}
 Staged::Staged(Staged&&) noexcept = default;
 Staged& Staged::operator=(Staged&&) noexcept = default;
 Staged::~Staged() = default;
@@ -98,7 +98,7 @@ absl::StatusOr<StagedTensors> Staged::Map() {
   return tensors;
 }
 
-Subscription::Subscription(std::unique_ptr<internal::Follower> follower)
+Subscription::Subscription(std::unique_ptr<pull::Follower> follower)
     : follower_(std::move(follower)) {}
 Subscription::Subscription(Subscription&&) noexcept = default;
 Subscription& Subscription::operator=(Subscription&&) noexcept = default;
@@ -116,7 +116,7 @@ absl::StatusOr<Staged> Subscription::Wait(absl::Duration timeout) {
   return Staged(std::move(pull));
 }
 
-Pin::Pin(std::unique_ptr<internal::Loan> loan, uint64_t version, std::string run)
+Pin::Pin(std::unique_ptr<session::Loan> loan, uint64_t version, std::string run)
     : loan_(std::move(loan)), version_(version), run_(std::move(run)) {}
 Pin::Pin(Pin&&) noexcept = default;
 Pin& Pin::operator=(Pin&&) noexcept = default;
@@ -124,13 +124,13 @@ Pin::~Pin() = default;
 
 absl::StatusOr<Client> Client::Connect(const ConnectOptions& options) {
   ConnectOptions chosen = options;
-  chosen.socket = internal::ChooseSocket(options.socket);
+  chosen.socket = session::ChooseSocket(options.socket);
   RDMAD_ASSIGN_OR_RETURN(std::shared_ptr<Connection> connection, Connection::Open(chosen.socket));
-  return Client(internal::MakeSharedForThisProcess<internal::ClientState>(std::move(chosen),
-                                                                          std::move(connection)));
+  return Client(process::MakeSharedForThisProcess<session::ClientState>(std::move(chosen),
+                                                                        std::move(connection)));
 }
 
-Client::Client(std::shared_ptr<internal::ClientState> state) : state_(std::move(state)) {}
+Client::Client(std::shared_ptr<session::ClientState> state) : state_(std::move(state)) {}
 
 Client::Client(Client&&) noexcept = default;
 
@@ -156,7 +156,7 @@ absl::StatusOr<PushHandle> Client::Push(const std::string& model, const Prepared
   RDMAD_ASSIGN_OR_RETURN(const auto history, state_->HistoryOf(model));
   RDMAD_ASSIGN_OR_RETURN(const auto connection, state_->LiveConnection(options.timeout));
   RDMAD_ASSIGN_OR_RETURN(auto commit,
-                         internal::TakeSnapshot(connection, *history, *shards.set_, options));
+                         push::TakeSnapshot(connection, *history, *shards.set_, options));
   RDMAD_RETURN_IF_ERROR(state_->Track(commit));
   return PushHandle(std::move(commit));
 }
@@ -164,8 +164,8 @@ absl::StatusOr<PushHandle> Client::Push(const std::string& model, const Prepared
 absl::StatusOr<PushStream> Client::BeginPush(const std::string& model, const PushOptions& options) {
   RDMAD_ASSIGN_OR_RETURN(auto history, state_->HistoryOf(model));
   RDMAD_ASSIGN_OR_RETURN(auto connection, state_->LiveConnection(options.timeout));
-  RDMAD_ASSIGN_OR_RETURN(auto push, internal::StreamedPush::Begin(state_, std::move(connection),
-                                                                  std::move(history), options));
+  RDMAD_ASSIGN_OR_RETURN(auto push, push::StreamedPush::Begin(state_, std::move(connection),
+                                                              std::move(history), options));
   return PushStream(std::move(push));
 }
 
@@ -189,7 +189,7 @@ absl::StatusOr<Staged> Client::StageAll(const std::string& model, const PullOpti
 absl::StatusOr<Subscription> Client::Subscribe(const std::string& model,
                                                absl::Span<const Shard> into,
                                                const SubscribeOptions& options) {
-  RDMAD_ASSIGN_OR_RETURN(const auto set, internal::ShardSet::Check(into));
+  RDMAD_ASSIGN_OR_RETURN(const auto set, tensors::ShardSet::Check(into));
   RDMAD_ASSIGN_OR_RETURN(auto follower, Follow(state_, model, set, options));
   return Subscription(std::move(follower));
 }
@@ -216,41 +216,41 @@ absl::StatusOr<PullReport> Client::Pull(const std::string& model, const Prepared
 
 absl::StatusOr<VersionContents> Client::Describe(const std::string& model,
                                                  const PullOptions& options) {
-  return internal::Describe(*state_, model, options);
+  return session::Describe(*state_, model, options);
 }
 
 absl::StatusOr<std::vector<std::string>> Client::Verify(const std::string& model,
                                                         absl::Span<const Shard> shards,
                                                         const PullOptions& options) {
   RDMAD_ASSIGN_OR_RETURN(const auto history, state_->HistoryOf(model));
-  RDMAD_ASSIGN_OR_RETURN(const v1::VersionQuery query, internal::MakeQuery(*history, options));
-  RDMAD_ASSIGN_OR_RETURN(const auto checked, internal::CheckShards(shards));
+  RDMAD_ASSIGN_OR_RETURN(const v1::VersionQuery query, session::MakeQuery(*history, options));
+  RDMAD_ASSIGN_OR_RETURN(const auto checked, tensors::CheckShards(shards));
   RDMAD_ASSIGN_OR_RETURN(const auto connection, state_->LiveConnection(options.timeout));
-  return internal::FindDifferences(*connection, query, checked);
+  return pull::FindDifferences(*connection, query, checked);
 }
 
 absl::StatusOr<std::vector<VersionInfo>> Client::ListVersions(const std::string& model) {
-  return internal::ListVersions(*state_, model);
+  return session::ListVersions(*state_, model);
 }
 
 absl::StatusOr<Pin> Client::PinVersion(const std::string& model, const PullOptions& options) {
-  RDMAD_ASSIGN_OR_RETURN(const internal::Pinned pinned,
-                         internal::PinVersion(*state_, model, options));
-  return Pin(std::make_unique<internal::Loan>(pinned.connection, pinned.pin.pin()),
+  RDMAD_ASSIGN_OR_RETURN(const session::Pinned pinned,
+                         session::PinVersion(*state_, model, options));
+  return Pin(std::make_unique<session::Loan>(pinned.connection, pinned.pin.pin()),
              pinned.pin.version(), pinned.pin.run());
 }
 
 absl::StatusOr<std::vector<ReaderInfo>> Client::ListReaders(const std::string& model) {
-  return internal::ListReaders(*state_, model);
+  return session::ListReaders(*state_, model);
 }
 
 absl::Status Client::WaitInstalled(const std::string& model, uint64_t version,
                                    const WaitInstalledOptions& options) {
-  return internal::WaitInstalled(*state_, model, version, options);
+  return session::WaitInstalled(*state_, model, version, options);
 }
 
 absl::Status Client::Remove(const std::string& model, std::optional<uint64_t> version) {
-  return internal::Remove(*state_, model, version);
+  return session::Remove(*state_, model, version);
 }
 
 absl::Status Client::Close(absl::Duration timeout) {

@@ -4,10 +4,10 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
-#include "client/client_state.h"
 #include "client/rdmactl/ask.h"
 #include "client/rdmactl/network_output.h"
 #include "client/rdmactl/terminal.h"
+#include "client/session/client_state.h"
 #include "common/clock.h"
 #include "common/text.h"
 
@@ -115,7 +115,7 @@ std::string StatusAsText(const v1::GetStatusResponse& status) {
 absl::StatusOr<Output> Remove(const Arguments& arguments) {
   v1::RemoveRequest request;
   RDMAD_ASSIGN_OR_RETURN(*request.mutable_name(),
-                         internal::NameModel(arguments.connect.name_space, arguments.model));
+                         session::NameModel(arguments.connect.name_space, arguments.model));
   if (arguments.version) request.set_version(*arguments.version);
   RDMAD_ASSIGN_OR_RETURN(const auto response, Ask<v1::RemoveResponse>(arguments, request));
   const std::vector<uint64_t> removed(response.removed().begin(), response.removed().end());
@@ -137,7 +137,7 @@ absl::StatusOr<Output> Trim(const Arguments& arguments) {
 absl::StatusOr<Output> ShowStatus(const Arguments& arguments) {
   const absl::Time deadline = MonotonicNow() + arguments.wait;
   while (true) {
-    const auto status = internal::AskForStatus(internal::ChooseSocket(arguments.connect.socket));
+    const auto status = session::AskForStatus(session::ChooseSocket(arguments.connect.socket));
     if (!(status.ok() && status->ready()) && MonotonicNow() < deadline) {
       absl::SleepFor(kStatusInterval);
       continue;

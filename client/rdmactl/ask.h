@@ -1,7 +1,7 @@
 #pragma once
 
-#include "client/connection.h"
 #include "client/rdmactl/commands.h"
+#include "client/session/connection.h"
 
 namespace rdmad::ctl {
 
@@ -14,7 +14,7 @@ absl::StatusOr<Response> Ask(const Arguments& arguments, const google::protobuf:
                              absl::Duration patience = kAdminPatience) {
   RDMAD_ASSIGN_OR_RETURN(
       const auto connection,
-      internal::Connection::Open(internal::ChooseSocket(arguments.connect.socket)));
+      session::Connection::Open(session::ChooseSocket(arguments.connect.socket)));
   return connection->Call<Response>(request, patience);
 }
 

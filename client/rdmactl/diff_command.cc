@@ -3,10 +3,10 @@
 #include <map>
 
 #include "absl/strings/str_format.h"
-#include "client/client_state.h"
+#include "client/pull/verification.h"
 #include "client/rdmactl/commands.h"
 #include "client/rdmactl/terminal.h"
-#include "client/verification.h"
+#include "client/session/client_state.h"
 #include "common/text.h"
 #include "kernels/tensor_names.h"
 
@@ -16,17 +16,17 @@ namespace {
 // By name, aliases included: the dtype and shape, and the digest.
 using Summary = std::map<std::string, std::pair<std::string, uint64_t>>;
 
-absl::StatusOr<Summary> Summarise(internal::Connection& daemon, const Arguments& arguments,
+absl::StatusOr<Summary> Summarise(session::Connection& daemon, const Arguments& arguments,
                                   uint64_t version) {
   v1::VersionQuery query;
   RDMAD_ASSIGN_OR_RETURN(*query.mutable_name(),
-                         internal::NameModel(arguments.connect.name_space, arguments.model));
+                         session::NameModel(arguments.connect.name_space, arguments.model));
   query.set_version(version);
   query.set_timeout_seconds(absl::ToDoubleSeconds(arguments.timeout));
   v1::Layout everything;
   everything.set_everything(true);
   RDMAD_ASSIGN_OR_RETURN(const v1::Digests sums,
-                         internal::AskForDigests(daemon, query, everything.SerializeAsString()));
+                         pull::AskForDigests(daemon, query, everything.SerializeAsString()));
   if (sums.digests_size() != sums.contents().tensors_size())
     return Internal("the daemon's digests do not fit its tensors");
   Summary summary;
@@ -59,8 +59,8 @@ void FollowWrappers(Summary& before, const Summary& after) {
 }  // namespace
 
 absl::StatusOr<Output> Diff(const Arguments& arguments) {
-  RDMAD_ASSIGN_OR_RETURN(const auto daemon, internal::Connection::Open(
-                                                internal::ChooseSocket(arguments.connect.socket)));
+  RDMAD_ASSIGN_OR_RETURN(const auto daemon, session::Connection::Open(
+                                                session::ChooseSocket(arguments.connect.socket)));
   const auto [from, to] = arguments.versions;
   RDMAD_ASSIGN_OR_RETURN(Summary before, Summarise(*daemon, arguments, from));
   RDMAD_ASSIGN_OR_RETURN(const Summary after, Summarise(*daemon, arguments, to));

@@ -24,8 +24,7 @@ class Examiner {
  public:
   static absl::StatusOr<Examiner> Find(const Arguments& arguments) {
     Examiner examiner;
-    const auto running =
-        internal::Connection::Open(internal::ChooseSocket(arguments.connect.socket));
+    const auto running = session::Connection::Open(session::ChooseSocket(arguments.connect.socket));
     if (absl::IsResourceExhausted(running.status()))
       return running.status();  // It runs, and is full.
     if (running.ok()) {
@@ -63,7 +62,7 @@ class Examiner {
 
  private:
   std::unique_ptr<PrivateDaemon> own_;
-  std::shared_ptr<internal::Connection> connection_;
+  std::shared_ptr<session::Connection> connection_;
   absl::Status absence_;
 };
 

@@ -92,7 +92,7 @@ absl::Status PrivateDaemon::Spawn(const std::string& socket, const std::string& 
 absl::Status PrivateDaemon::Connect(const std::string& socket) {
   const absl::Time deadline = MonotonicNow() + kStartPatience;
   while (!HasEnded()) {
-    const auto opened = internal::Connection::Open(socket);
+    const auto opened = session::Connection::Open(socket);
     if (opened.ok()) connection_ = *opened;
     if (opened.ok() || MonotonicNow() > deadline) return opened.status();
     absl::SleepFor(kPollInterval);

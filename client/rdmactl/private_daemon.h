@@ -5,7 +5,7 @@
 #include <memory>
 #include <string>
 
-#include "client/connection.h"
+#include "client/session/connection.h"
 
 namespace rdmad::ctl {
 
@@ -21,7 +21,7 @@ class PrivateDaemon {
   PrivateDaemon& operator=(const PrivateDaemon&) = delete;
   ~PrivateDaemon();
 
-  const std::shared_ptr<internal::Connection>& connection() const { return connection_; }
+  const std::shared_ptr<session::Connection>& connection() const { return connection_; }
 
  private:
   absl::Status Spawn(const std::string& socket, const std::string& config);
@@ -30,7 +30,7 @@ class PrivateDaemon {
 
   pid_t process_ = -1;
   UniqueFd errors_;
-  std::shared_ptr<internal::Connection> connection_;
+  std::shared_ptr<session::Connection> connection_;
 };
 
 }  // namespace rdmad::ctl

@@ -2,9 +2,9 @@
 #include <cstdio>
 #include <map>
 
-#include "client/client_state.h"
 #include "client/rdmactl/ask.h"
 #include "client/rdmactl/terminal.h"
+#include "client/session/client_state.h"
 #include "common/text.h"
 #include "common/units.h"
 
@@ -71,7 +71,7 @@ class Trace {
 absl::StatusOr<Output> WriteTimeline(const Arguments& arguments) {
   v1::GetTimelineRequest request;
   RDMAD_ASSIGN_OR_RETURN(*request.mutable_name(),
-                         internal::NameModel(arguments.connect.name_space, arguments.model));
+                         session::NameModel(arguments.connect.name_space, arguments.model));
   if (arguments.version) request.set_version(*arguments.version);
   RDMAD_ASSIGN_OR_RETURN(const auto timeline, Ask<Timeline>(arguments, request));
 

@@ -5,10 +5,10 @@
 #include <tuple>
 
 #include "absl/strings/str_cat.h"
-#include "client/client_state.h"
 #include "client/rdmactl/ask.h"
 #include "client/rdmactl/network_output.h"
 #include "client/rdmactl/terminal.h"
+#include "client/session/client_state.h"
 #include "common/text.h"
 
 namespace rdmad::ctl {
@@ -141,9 +141,8 @@ absl::StatusOr<Output> ListVersions(const Arguments& arguments) {
   const std::string& name_space = arguments.connect.name_space;
   v1::ListVersionsRequest request;
   RDMAD_ASSIGN_OR_RETURN(*request.mutable_name(),
-                         arguments.model.empty()
-                             ? internal::NameNamespace(name_space)
-                             : internal::NameModel(name_space, arguments.model));
+                         arguments.model.empty() ? session::NameNamespace(name_space)
+                                                 : session::NameModel(name_space, arguments.model));
   request.set_all_namespaces(arguments.all);
   RDMAD_ASSIGN_OR_RETURN(const auto listed, Ask<v1::ListVersionsResponse>(arguments, request));
   Json json = {{"versions", Json::array()},

@@ -8,8 +8,8 @@
 #include <optional>
 
 #include "absl/functional/function_ref.h"
-#include "client/fork_safety.h"
-#include "client/place.h"
+#include "client/process/fork_safety.h"
+#include "client/tensors/place.h"
 #include "tests/support/test_daemon.h"
 
 namespace rdmad::test {
@@ -32,10 +32,10 @@ bool PassesInChild(absl::FunctionRef<void()> body) {
 Shard ScalarAt(int32_t& value) { return {.name = "w", .dtype = DType::kI32, .data = &value}; }
 
 TEST(ForkTest, AChildHasAProcessIdOfItsOwn) {
-  const uint64_t parent = internal::ProcessId();
+  const uint64_t parent = process::ProcessId();
   EXPECT_NE(parent, 0);
-  EXPECT_TRUE(PassesInChild([&] { EXPECT_NE(internal::ProcessId(), parent); }));
-  EXPECT_EQ(internal::ProcessId(), parent);
+  EXPECT_TRUE(PassesInChild([&] { EXPECT_NE(process::ProcessId(), parent); }));
+  EXPECT_EQ(process::ProcessId(), parent);
 }
 
 TEST(ForkTest, AChildUsesItsOwnClientAndNotItsParents) {  // ALONE
@@ -69,9 +69,9 @@ TEST(ForkTest, AChildUsesItsOwnClientAndNotItsParents) {  // ALONE
 }
 
 TEST(ForkTest, AChildIsToldThatCudaDoesNotSurvive) {
-  internal::OpenGpu(0).IgnoreError();  // Trying is enough, so this needs no GPU.
+  tensors::OpenGpu(0).IgnoreError();  // Trying is enough, so this needs no GPU.
   EXPECT_TRUE(PassesInChild([] {
-    EXPECT_TRUE(Fails(internal::OpenGpu(0), Code::kFailedPrecondition, {"CUDA", "spawn"}));
+    EXPECT_TRUE(Fails(tensors::OpenGpu(0), Code::kFailedPrecondition, {"CUDA", "spawn"}));
   }));
 }
 

@@ -1,6 +1,6 @@
 // The client's gRPC, against a server that the test plays frame by frame.
 
-#include "client/rpc_channel.h"
+#include "client/session/rpc_channel.h"
 
 #include <fcntl.h>
 #include <sys/socket.h>
@@ -12,7 +12,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "client/interruption.h"
+#include "client/process/interruption.h"
 #include "common/answered.h"
 #include "rdmad/v1/daemon.pb.h"
 #include "tests/support/matchers.h"
@@ -82,7 +82,7 @@ class RpcChannelTest : public testing::Test {
   }
 
   UniqueFd server;
-  std::optional<internal::RpcChannel> channel;
+  std::optional<session::RpcChannel> channel;
 
  private:
   std::string Read(size_t size) const {
@@ -133,7 +133,7 @@ TEST_F(RpcChannelTest, TheDaemonIsToldOfACallThatIsLateOrInterrupted) {  // BOUN
 
   const auto always = [] { return true; };
   const auto ignore = [](absl::string_view) {};
-  const internal::InterruptionScope scope(always, ignore);
+  const process::InterruptionScope scope(always, ignore);
   EXPECT_TRUE(Fails(Call(), Code::kCancelled));
   EXPECT_EQ(Expect(FrameType::kReset), cancel);
 

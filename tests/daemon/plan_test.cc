@@ -6,7 +6,7 @@
 #include <list>
 
 #include "absl/strings/str_cat.h"
-#include "client/install.h"
+#include "client/pull/install.h"
 #include "tests/daemon/layouts.h"
 #include "tests/support/matchers.h"
 #include "tests/support/random_boxes.h"
@@ -60,14 +60,14 @@ class Resharding {
   PlanRef Run(const std::vector<Reach>& reach) {
     const ManifestRef manifest = Must(BuildManifest(ranks_));
     const PlanRef plan = Must(BuildPlan(*manifest, wants_, reach));
-    std::vector<internal::Source> sources;
+    std::vector<pull::Source> sources;
     for (const int rank : plan->local_ranks) sources.push_back({segments_[rank]});
     std::list<Bytes> fetched;
     for (const Piece& piece : plan->pieces)
       sources.push_back({fetched.emplace_back(Fetch(*manifest, piece))});
 
     std::list<Bytes> memory;
-    std::vector<internal::LocalShard> shards;
+    std::vector<tensors::LocalShard> shards;
     shards.reserve(wants_.shards.size());
     for (const auto& [tensor, box, per_rank] : wants_.shards) {
       shards.push_back({tensor.name, tensor.dtype,
@@ -77,7 +77,7 @@ class Resharding {
     v1::InstallPlan install;
     EXPECT_TRUE(install.ParseFromString(plan->install->bytes));
     for (const v1::InstallPlan::Copy& copy : install.copies()) repeats += copy.repeats();
-    const internal::Copies copies = Must(internal::PrepareInstall(install, sources, shards));
+    const tensors::Copies copies = Must(pull::PrepareInstall(install, sources, shards));
     for (const CopyOp& op : copies.on_host()) RunCopy(op);
 
     auto got = memory.begin();

@@ -1,7 +1,7 @@
 // Layouts, piece lists and plans, through everything that is computed from them.
 #include <array>
 
-#include "client/install.h"
+#include "client/pull/install.h"
 #include "common/check.h"
 #include "daemon/planner/piece_list.h"
 #include "daemon/planner/replan.h"
@@ -17,7 +17,7 @@ constexpr int64_t kRows = 6;
 constexpr uint64_t kLargestPlannedBytes = 16 * kGiB;
 
 std::string LayoutOf(const RankWeights& weights) {
-  return internal::SerialiseLayout(*internal::CheckShards(weights.shards()));
+  return tensors::SerialiseLayout(*tensors::CheckShards(weights.shards()));
 }
 
 RankWeights Trainer() { return RankWeights(SmallModel(kRows), 0, kRanks); }
@@ -97,8 +97,8 @@ void Install(const std::string& bytes) {
   if (!plan.ParseFromString(bytes)) return;
   std::vector<std::vector<std::byte>> memory(kRanks, std::vector<std::byte>(8 * kKiB));
   const RankWeights into = Reader();
-  const auto copies = internal::PrepareInstall(plan, {{memory[0]}, {memory[1]}},
-                                               *internal::CheckShards(into.shards()));
+  const auto copies =
+      pull::PrepareInstall(plan, {{memory[0]}, {memory[1]}}, *tensors::CheckShards(into.shards()));
   ThreadPool no_threads("", 0);
   if (copies.ok()) RDMAD_CHECK(copies->Run(no_threads).ok());
 }

@@ -3,7 +3,7 @@
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "client/local_shards.h"
+#include "client/tensors/local_shards.h"
 #include "common/check.h"
 #include "daemon/catalog/etcd_store.h"
 #include "daemon/network/peer_calls.h"
@@ -127,7 +127,7 @@ void CallAsClient(const std::string& bytes) {
 std::vector<std::string> ClientSeeds() {
   const RankWeights weights(SmallModel(4, 1), 1, 2);  // Sync has uploaded its layout.
   const ContentId layout =
-      ContentIdOf(internal::SerialiseLayout(*internal::CheckShards(weights.shards())));
+      ContentIdOf(tensors::SerialiseLayout(*tensors::CheckShards(weights.shards())));
   v1::BeginPushRequest push;
   push.set_session(kSession);
   *push.mutable_name() = NameOf({"", kSimModel});

@@ -1,7 +1,7 @@
 // Limits that real processes would take too long to reach, at their real figures.
 
 #include "absl/strings/str_cat.h"
-#include "client/history.h"
+#include "client/session/history.h"
 #include "daemon/catalog/catalog_host.h"
 #include "daemon/edge/call_limits.h"
 #include "daemon/fabric/pairing.h"
@@ -169,9 +169,9 @@ TEST(NodeLimitsTest, OnlyAPeersFirstPortsAreConsidered) {
 
 TEST(NodeLimitsTest, AProcessRemembersItsLatestModels) {
   const Caps caps(8 * kMiB);
-  internal::ProcessHistory process(1);
+  session::ProcessHistory process(1);
   const auto model = [&](int i) {
-    return internal::ModelHistory(process, NameOf({"", absl::StrCat(i)}));
+    return session::ModelHistory(process, NameOf({"", absl::StrCat(i)}));
   };
   v1::BeginPushResponse begun;
   begun.set_life(7);

@@ -1,7 +1,7 @@
 // The limits on layouts, manifests and plans, at their real figures.
 
 #include "absl/strings/str_cat.h"
-#include "client/install.h"
+#include "client/pull/install.h"
 #include "daemon/limits.h"
 #include "daemon/planner/commit_checks.h"
 #include "daemon/planner/plan.h"
@@ -165,7 +165,7 @@ TEST(PlanningLimitsTest, ASearchOfOtherNodesCopiesEnds) {
 
 TEST(PlanningLimitsTest, AProofThatDestinationsDoNotOverlapEnds) {
   const Caps caps(16 * kMiB);
-  internal::LocalShard shard = {
+  tensors::LocalShard shard = {
       .name = "w", .global_shape = Dims(40, 2), .box = Box::Whole(Dims(40, 2))};
   Dice dice(1);
   for (int64_t stride = int64_t{1} << 46U; shard.strides.size() < 40;) {
@@ -175,7 +175,7 @@ TEST(PlanningLimitsTest, AProofThatDestinationsDoNotOverlapEnds) {
   v1::InstallPlan plan;
   plan.add_tensors(0);
   EXPECT_TRUE(
-      Fails(internal::PrepareInstall(plan, {}, {shard}), Code::kInvalidArgument, {"2^24 steps"}));
+      Fails(pull::PrepareInstall(plan, {}, {shard}), Code::kInvalidArgument, {"2^24 steps"}));
 }
 
 }  // namespace

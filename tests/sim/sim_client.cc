@@ -5,8 +5,8 @@
 #include <cstring>
 #include <vector>
 
-#include "client/connection.h"
-#include "client/install.h"
+#include "client/pull/install.h"
+#include "client/session/connection.h"
 #include "daemon/store/memory.h"
 
 namespace rdmad::test {
@@ -109,7 +109,7 @@ absl::Status SimClient::WaitCommitted(uint64_t push) {
   request.set_wait_seconds(kPatienceSeconds);
   RDMAD_ASSIGN_OR_RETURN(const auto response, Call<v1::WaitCommitResponse>(request));
   if (response.has_pending()) return absl::UnknownError(response.pending());
-  return internal::ToStatus(response.failure());
+  return session::ToStatus(response.failure());
 }
 
 absl::Status SimClient::PushAndCommit(const RankWeights& weights, const PushOptions& options) {
@@ -148,7 +148,7 @@ absl::StatusOr<v1::Staged> SimClient::WaitStaged(uint64_t stage) {
   const absl::Time give_up = cluster_.runtime.Now() + absl::Seconds(kPatienceSeconds);
   while (cluster_.runtime.Now() < give_up) {
     RDMAD_ASSIGN_OR_RETURN(const auto response, Call<v1::WaitStagedResponse>(request));
-    if (response.has_failure()) return internal::ToStatus(response.failure());
+    if (response.has_failure()) return session::ToStatus(response.failure());
     if (!response.has_staged()) continue;
     if (history_) history_->OnStaged(response.staged());
     return response.staged();
@@ -165,14 +165,14 @@ absl::Status SimClient::Install(const v1::Staged& staged, const RankWeights& int
   if (!plan.ParseFromString(document.chunk())) return Internal("a malformed plan");
 
   std::vector<Mapping> mappings;
-  std::vector<internal::Source> sources;
+  std::vector<pull::Source> sources;
   for (const v1::Staged::Source& source : staged.sources()) {
     RDMAD_ASSIGN_OR_RETURN(mappings.emplace_back(), Map(source.segment(), Access::kReadOnly));
     sources.push_back(
         {std::span(mappings.back().data(), mappings.back().size_bytes()).subspan(source.offset())});
   }
-  RDMAD_ASSIGN_OR_RETURN(const auto shards, internal::CheckShards(into.shards()));
-  RDMAD_ASSIGN_OR_RETURN(const auto copies, internal::PrepareInstall(plan, sources, shards));
+  RDMAD_ASSIGN_OR_RETURN(const auto shards, tensors::CheckShards(into.shards()));
+  RDMAD_ASSIGN_OR_RETURN(const auto copies, pull::PrepareInstall(plan, sources, shards));
   if (history_) history_->OnInstalled(staged.run(), staged.version(), staged.sequence());
   return copies.Run(cluster_.runtime.compute_pool());
 }
@@ -216,7 +216,7 @@ absl::StatusOr<uint64_t> SimClient::NextUpdate(uint64_t subscription, absl::Dura
   request.set_subscription(subscription);
   request.set_wait_seconds(absl::ToDoubleSeconds(wait));
   RDMAD_ASSIGN_OR_RETURN(const auto response, Call<v1::NextUpdateResponse>(request));
-  if (response.has_failure()) return internal::ToStatus(response.failure());
+  if (response.has_failure()) return session::ToStatus(response.failure());
   if (response.has_pending()) return absl::DeadlineExceededError(response.pending());
   return response.stage();
 }
@@ -239,9 +239,9 @@ absl::Status SimClient::WaitInstalled(uint64_t version, const WaitInstalledOptio
 }
 
 absl::StatusOr<std::string> SimClient::UploadLayout(const RankWeights& weights) {
-  RDMAD_ASSIGN_OR_RETURN(const auto shards, internal::CheckShards(weights.shards()));
+  RDMAD_ASSIGN_OR_RETURN(const auto shards, tensors::CheckShards(weights.shards()));
   v1::UploadRequest request;
-  request.set_chunk(internal::SerialiseLayout(shards));
+  request.set_chunk(tensors::SerialiseLayout(shards));
   request.set_last(true);
   RDMAD_ASSIGN_OR_RETURN(const auto response, Call<v1::UploadResponse>(request));
   return response.document();

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "client/history.h"
+#include "client/session/history.h"
 #include "common/mapping.h"
 #include "daemon/catalog/model_record.h"
 #include "tests/sim/sim_cluster.h"
@@ -19,7 +19,7 @@ struct SimProcess {
   explicit SimProcess(SimCluster& cluster, std::string of_job = "", uint32_t of_uid = 0)
       : history(cluster.runtime.Random()), job(std::move(of_job)), uid(of_uid) {}
 
-  internal::ProcessHistory history;
+  session::ProcessHistory history;
   std::string job;
   uint32_t uid;
 };
@@ -88,7 +88,7 @@ class SimClient {
   SessionId session_ = {};
   const v1::ModelName name_;
   SimProcess* process_ = nullptr;
-  std::optional<internal::ModelHistory> history_;
+  std::optional<session::ModelHistory> history_;
   uint64_t pushed_segment_ = 0;
 };
 

@@ -228,15 +228,22 @@ struct StagedTensors {
   std::shared_ptr<const void> owner;           // Keeps the shards' memory, and the version's lease.
 };
 
-namespace internal {
+// The library's own parts.
+namespace tensors {
+struct ShardSet;
+}  // namespace tensors
+namespace session {
 class ClientState;
-class Follower;
 class Loan;
 class PendingCommit;
-class StagedPull;
+}  // namespace session
+namespace push {
 class StreamedPush;
-struct ShardSet;
-}  // namespace internal
+}  // namespace push
+namespace pull {
+class Follower;
+class StagedPull;
+}  // namespace pull
 
 // Shards that are checked and described once, for a loop that pushes or pulls very many at each
 // step. Their memory must stay where it is. It belongs to no client, and copies are cheap.
@@ -251,9 +258,9 @@ class PreparedShards {
 
  private:
   friend class Client;
-  explicit PreparedShards(std::shared_ptr<const internal::ShardSet> set);
+  explicit PreparedShards(std::shared_ptr<const tensors::ShardSet> set);
 
-  std::shared_ptr<const internal::ShardSet> set_;
+  std::shared_ptr<const tensors::ShardSet> set_;
 };
 
 // One rank's sealed part of a version. Copies share one outcome. Thread-safe.
@@ -272,9 +279,9 @@ class PushHandle {
  private:
   friend class Client;
   friend class PushStream;
-  explicit PushHandle(std::shared_ptr<internal::PendingCommit> commit);
+  explicit PushHandle(std::shared_ptr<session::PendingCommit> commit);
 
-  std::shared_ptr<internal::PendingCommit> commit_;
+  std::shared_ptr<session::PendingCommit> commit_;
 };
 
 // A push whose tensors come one at a time. Unless it is finished, destroying it aborts the version.
@@ -299,9 +306,9 @@ class PushStream {
 
  private:
   friend class Client;
-  explicit PushStream(std::unique_ptr<internal::StreamedPush> push);
+  explicit PushStream(std::unique_ptr<push::StreamedPush> push);
 
-  std::unique_ptr<internal::StreamedPush> push_;
+  std::unique_ptr<push::StreamedPush> push_;
 };
 
 // A version on its way to this node. Destroying it cancels that, or ends the loan of what arrived.
@@ -341,10 +348,10 @@ class Staged {
  private:
   friend class Client;
   friend class Subscription;
-  friend class internal::StagedPull;
-  explicit Staged(std::unique_ptr<internal::StagedPull> pull);
+  friend class pull::StagedPull;
+  explicit Staged(std::unique_ptr<pull::StagedPull> pull);
 
-  std::unique_ptr<internal::StagedPull> pull_;
+  std::unique_ptr<pull::StagedPull> pull_;
 };
 
 // Has the daemon stage each newest version of a model. It outlasts errors, and restarts of the
@@ -363,9 +370,9 @@ class Subscription {
 
  private:
   friend class Client;
-  explicit Subscription(std::unique_ptr<internal::Follower> follower);
+  explicit Subscription(std::unique_ptr<pull::Follower> follower);
 
-  std::unique_ptr<internal::Follower> follower_;
+  std::unique_ptr<pull::Follower> follower_;
 };
 
 // Keeps a version from retiring, for everyone, until this is destroyed, its client is closed or its
@@ -381,9 +388,9 @@ class Pin {
 
  private:
   friend class Client;
-  Pin(std::unique_ptr<internal::Loan> loan, uint64_t version, std::string run);
+  Pin(std::unique_ptr<session::Loan> loan, uint64_t version, std::string run);
 
-  std::unique_ptr<internal::Loan> loan_;
+  std::unique_ptr<session::Loan> loan_;
   uint64_t version_;
   std::string run_;
 };
@@ -467,9 +474,9 @@ class Client {
   absl::Status CloseAfterFailure(absl::Duration timeout = absl::Minutes(1));
 
  private:
-  explicit Client(std::shared_ptr<internal::ClientState> state);
+  explicit Client(std::shared_ptr<session::ClientState> state);
 
-  std::shared_ptr<internal::ClientState> state_;
+  std::shared_ptr<session::ClientState> state_;
 };
 
 }  // namespace rdmad

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/cleanup/cleanup.h"
-#include "client/interruption.h"
+#include "client/process/interruption.h"
 #include "common/text.h"
 
 namespace rdmad::python {
@@ -106,7 +106,7 @@ void RunUnlocked(absl::FunctionRef<void()> work) {
     const auto warn = [&](absl::string_view message) {
       raised = raised || WarningRaises(thread, message);
     };
-    const internal::InterruptionScope scope(should_stop, warn);
+    const process::InterruptionScope scope(should_stop, warn);
     work();
   });
   if (raised) throw nb::python_error();
@@ -117,7 +117,7 @@ void RunUnlockedToTheEnd(absl::FunctionRef<void()> work) {
     const auto never = [] { return false; };
     const auto ignore = [](absl::string_view) {};
     // A signal's handler may be what called us.
-    const internal::InterruptionScope scope(never, ignore);
+    const process::InterruptionScope scope(never, ignore);
     work();
   });
 }

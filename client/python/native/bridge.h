@@ -13,7 +13,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "client/fork_safety.h"
+#include "client/process/fork_safety.h"
 
 namespace rdmad::python {
 
@@ -62,7 +62,7 @@ auto CallUnlocked(Call call) {
 template <typename T>
 class Held {
  public:
-  explicit Held(T value) : value_(internal::MakeSharedForThisProcess<T>(std::move(value))) {}
+  explicit Held(T value) : value_(process::MakeSharedForThisProcess<T>(std::move(value))) {}
   Held(Held&&) noexcept = default;
   Held& operator=(Held&&) = delete;
   ~Held() {

@@ -8,18 +8,18 @@
 
 #include <algorithm>
 
-#include "client/aliases.h"
-#include "client/keepers.h"
+#include "client/pull/staged_pull.h"
+#include "client/push/aliases.h"
 #include "client/python/native/results.h"
 #include "client/python/native/shard_list.h"
-#include "client/staged_pull.h"
+#include "client/session/keepers.h"
 #include "common/version.h"
 #include "kernels/tensor_names.h"
 
 namespace rdmad::python {
 namespace {
 
-using internal::StagedPull;
+using pull::StagedPull;
 using nb::literals::operator""_a;
 using Dims = std::vector<int64_t>;
 
@@ -162,7 +162,7 @@ Held<PushHandle> Push(const Connected& client, const nb::str& model, ShardList& 
                       PushOptions options) {
   const std::string name = ToUtf8(model);
   return Held(CallUnlocked([&] {
-    internal::AddTies(list.RemoveTies(), options.aliases);
+    push::AddTies(list.RemoveTies(), options.aliases);
     return client->Push(name, list.shards(), options);
   }));
 }
@@ -255,7 +255,7 @@ void Remove(const Connected& client, const nb::str& model, std::optional<uint64_
 
 void BindClient(nb::module_& module) {
   module.def("dismiss_keepers", [](bool failed) {
-    RunUnlockedToTheEnd([failed] { internal::DismissKeepers(failed); });
+    RunUnlockedToTheEnd([failed] { session::DismissKeepers(failed); });
   });
   module.def("connect", Connect);
   nb::class_<Connected>(module, "Client")

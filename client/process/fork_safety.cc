@@ -1,0 +1,98 @@
+#include "client/process/fork_safety.h"
+
+#include <pthread.h>
+#include <sys/random.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <vector>
+
+#include "common/clock.h"
+#include "common/status.h"
+#include "common/unix_socket.h"
+
+namespace rdmad::process {
+namespace {
+
+// A socket's owner closes it without telling us, and the number may be reused, so the inode
+// decides.
+struct Socket {
+  int fd;
+  ino_t inode;
+
+  bool StillOpen() const {
+    struct stat info = {};
+    return fstat(fd, &info) == 0 && S_ISSOCK(info.st_mode) && info.st_ino == inode;
+  }
+};
+
+// This runs inside fork, and so uses no generator that has state or a lock.
+uint64_t DrawProcessId() {
+  uint64_t id = 0;
+  if (getrandom(&id, sizeof(id), GRND_NONBLOCK) < 0) {  // Early in boot, or in a strict sandbox.
+    id = static_cast<uint64_t>(absl::ToUnixNanos(MonotonicNow())) ^
+         (static_cast<uint64_t>(getpid()) << 40U);
+  }
+  return id == 0 ? 1 : id;
+}
+
+// pthread_atfork takes no argument, so this has to be global.
+struct Registry {
+  std::mutex mutex;
+  std::vector<Socket> sockets;
+  uint64_t process_id = DrawProcessId();  // Changes only in a child that has one thread.
+};
+
+Registry& TheRegistry();
+
+void BeforeFork() { TheRegistry().mutex.lock(); }
+
+void InParent() { TheRegistry().mutex.unlock(); }
+
+void InChild() {
+  Registry& registry = TheRegistry();
+  registry.process_id = DrawProcessId();
+  for (const Socket& socket : registry.sockets) {
+    if (socket.StillOpen()) close(socket.fd);
+  }
+  registry.sockets.clear();
+  registry.mutex.unlock();
+}
+
+Registry& TheRegistry() {
+  static auto* const registry = [] {
+    pthread_atfork(BeforeFork, InParent, InChild);
+    return new Registry();  // Never destroyed: a fork may come during exit.
+  }();
+  return *registry;
+}
+
+// Made when the library loads, so that no fork finds another thread halfway through making it.
+[[maybe_unused]] const Registry& registry_made_at_load = TheRegistry();
+
+}  // namespace
+
+uint64_t ProcessId() { return TheRegistry().process_id; }
+
+absl::StatusOr<UniqueFd> NewUninheritedSocket(int type) {
+  Registry& registry = TheRegistry();
+  const std::scoped_lock lock(registry.mutex);  // No fork comes between making and listing it.
+  RDMAD_ASSIGN_OR_RETURN(UniqueFd socket, NewUnixSocket(type));
+  struct stat info = {};
+  if (fstat(socket.get(), &info) != 0) return ErrnoError(errno, "fstat");
+  std::erase_if(registry.sockets, [](const Socket& known) { return !known.StillOpen(); });
+  registry.sockets.push_back({socket.get(), info.st_ino});
+  return socket;
+}
+
+std::unique_lock<std::mutex> HoldOffForks() { return std::unique_lock(TheRegistry().mutex); }
+
+absl::Status ProcessBound::CheckNotForked() const {
+  if (owner_ == ProcessId()) return absl::OkStatus();
+  return FailedPrecondition(
+      "this client, and all that came from it, belongs to the process that this one was forked "
+      "from; connect again in this process");
+}
+
+}  // namespace rdmad::process

@@ -1,0 +1,209 @@
+#include "client/pull/install.h"
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <optional>
+#include <set>
+#include <utility>
+
+#include "client/tensors/ties.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "kernels/overlap.h"
+
+namespace rdmad::pull {
+namespace {
+
+absl::Status CheckWritable(const tensors::LocalShard& shard) {
+  for (size_t d = 0; d < shard.strides.size(); ++d) {
+    if (shard.strides[d] == 0 && shard.box.extent[d] > 1) {
+      return shard.Blame(InvalidArgument(
+          "its destination is broadcast along dimension %d; pull into memory of the full size", d));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Collision(const tensors::LocalShard& a, const tensors::LocalShard& b) {
+  return InvalidArgument(
+      "tensors %s and %s would be written to the same memory, but differ in this version; untie "
+      "the destination, or pull only one of them",
+      Quote(a.name), Quote(b.name));
+}
+
+// Of the shards that will be written, each byte must belong to one, or to one tie.
+absl::Status CheckNoOverlap(const std::vector<tensors::LocalShard>& shards,
+                            const std::vector<bool>& missing, const tensors::Ties& ties) {
+  std::vector<const tensors::LocalShard*> written;
+  std::vector<Footprint> footprints;
+  footprints.reserve(shards.size());
+  for (int i = 0; std::cmp_less(i, shards.size()); ++i) {
+    const tensors::LocalShard& shard = shards[i];
+    if (missing[i] || shard.box.Elements() == 0 || ties.contains(i)) continue;
+    absl::StatusOr<Footprint> footprint = Footprint::Of(shard.dtype, shard.view());
+    if (!footprint.ok()) return shard.Blame(footprint.status());
+    footprints.push_back(*std::move(footprint));
+    written.push_back(&shard);
+  }
+  const std::optional<Overlap> overlap = FindOverlap(footprints);
+  if (!overlap) return absl::OkStatus();
+
+  const tensors::LocalShard& a = *written[overlap->first];
+  const tensors::LocalShard& b = *written[overlap->second];
+  const char* verdict = overlap->proved
+                            ? "overlap"
+                            : "interleave too intricately to rule out an overlap in 2^24 steps";
+  if (&a == &b) {
+    return a.Blame(InvalidArgument(
+        "with strides %s, the elements of its destination %s; give each memory of its own",
+        FormatShape(a.strides), verdict));
+  }
+  return InvalidArgument(
+      "the destinations of tensors %s and %s %s, and the same memory cannot hold both; give each "
+      "its own, or pull only one of them",
+      Quote(a.name), Quote(b.name), verdict);
+}
+
+// A shard whose name the version lacks may have its twin's tensor only while it is that memory.
+absl::Status CheckStillTied(const v1::InstallPlan& plan,
+                            const std::vector<tensors::LocalShard>& shards,
+                            const tensors::Ties& ties) {
+  if (plan.borrowed().empty()) return absl::OkStatus();
+  const std::set<int> borrowed(plan.borrowed().begin(), plan.borrowed().end());
+  std::set<int> filled;  // The first shard of each tie in which some shard has its own tensor.
+  for (const auto& [later, first] : ties) {
+    if (!borrowed.contains(later) || !borrowed.contains(first)) filled.insert(first);
+  }
+  for (int i = 0; std::cmp_less(i, shards.size()); ++i) {
+    if (!borrowed.contains(i) || shards[i].box.Elements() == 0) continue;
+    if (filled.contains(ties.contains(i) ? ties.at(i) : i)) continue;
+    return shards[i].Blame(InvalidArgument(
+        "the version lacks it, and it is no longer tied to the tensor that it was staged with; tie "
+        "the destination again, or push both names"));
+  }
+  return absl::OkStatus();
+}
+
+// A box of a shard, and the staged memory that it comes from.
+struct Origin {
+  Box box;
+  Box stored;
+  std::byte* data;
+  tensors::Place place;
+
+  // Makes this a copy, in `buffer`, of as much as `part`, if the CPU cannot read it where it is.
+  absl::Status BringToHost(DType dtype, const Box& part, std::vector<std::byte>& buffer) {
+    if (place.on_host) return absl::OkStatus();
+    buffer.resize(ByteCount(dtype, part));
+    RDMAD_ASSIGN_OR_RETURN(const CopyOp op,
+                           PlanCopy(dtype, part, {data, stored}, {buffer.data(), part}));
+    ThreadPool this_thread("", 0);
+    RDMAD_RETURN_IF_ERROR(place.gpu->Download({op}, this_thread));
+    *this = {part, part, buffer.data()};
+    return absl::OkStatus();
+  }
+};
+
+absl::StatusOr<bool> AreEqual(DType dtype, const Box& common, Origin a, Origin b) {
+  std::array<std::vector<std::byte>, 2> buffers;
+  RDMAD_RETURN_IF_ERROR(a.BringToHost(dtype, common, buffers[0]));
+  RDMAD_RETURN_IF_ERROR(b.BringToHost(dtype, common, buffers[1]));
+  const absl::StatusOr<CopyOp> op = PlanCopy(dtype, common, {a.data, a.stored}, {b.data, b.stored});
+  return op.ok() && SidesAreEqual(*op);
+}
+
+// A tie can be lost on the way, as between pipeline stages or in a gather. It is never taken on
+// trust, but two tensors that are equal may share a destination.
+absl::StatusOr<bool> AreEqual(DType dtype, const std::vector<Origin>& first,
+                              const std::vector<Origin>& second) {
+  for (const Origin& a : first) {
+    for (const Origin& b : second) {
+      const std::optional<Box> common = Intersect(a.box, b.box);
+      if (!common) continue;
+      if (absl::StatusOr<bool> equal = AreEqual(dtype, *common, a, b); !equal.value_or(false))
+        return equal;
+    }
+  }
+  return true;
+}
+
+}  // namespace
+
+std::vector<bool> FindMissing(const v1::InstallPlan& plan) {
+  std::vector<bool> missing(plan.tensors().size());
+  for (const uint32_t shard : plan.missing()) {
+    if (shard < missing.size()) missing[shard] = true;
+  }
+  return missing;
+}
+
+absl::InlinedVector<Repeat, 1> ListRepeats(const v1::InstallPlan& plan,
+                                           const v1::InstallPlan::Copy& copy) {
+  const auto is_shard = [&](uint32_t i) { return std::cmp_less(i, plan.tensors_size()); };
+  if (!is_shard(copy.shard()) || !is_shard(copy.repeats())) return {};
+  if (copy.repeats() > 0 && plan.next_size() != plan.tensors_size()) return {};
+  absl::InlinedVector<Repeat, 1> repeats = {{copy.shard(), copy.offset()}};
+  while (repeats.size() <= copy.repeats()) {
+    const Repeat last = repeats.back();
+    repeats.push_back({plan.next(static_cast<int>(last.shard)), last.offset_bytes + copy.stride()});
+    if (!is_shard(repeats.back().shard)) return {};
+  }
+  return repeats;
+}
+
+absl::StatusOr<tensors::Copies> PrepareInstall(const v1::InstallPlan& plan,
+                                               const std::vector<Source>& sources,
+                                               const std::vector<tensors::LocalShard>& shards) {
+  absl::Status malformed = Internal("the daemon's install plan does not fit the request");
+  if (std::cmp_not_equal(plan.tensors_size(), shards.size())) return malformed;
+  for (const tensors::LocalShard& shard : shards) RDMAD_RETURN_IF_ERROR(CheckWritable(shard));
+  const std::vector<bool> missing = FindMissing(plan);
+  const tensors::Ties ties = tensors::FindTies(shards, missing);
+  RDMAD_RETURN_IF_ERROR(CheckNoOverlap(shards, missing, ties));
+  RDMAD_RETURN_IF_ERROR(CheckStillTied(plan, shards, ties));
+  std::map<int, std::vector<Origin>> origins;  // Of tied shards that are not one tensor here.
+  for (const auto& [a, b] : ties) {
+    if (plan.tensors(a) != plan.tensors(b)) origins.insert({{a, {}}, {b, {}}});
+  }
+
+  tensors::Copies copies;
+  std::vector<uint64_t> filled_bytes(shards.size());
+  for (const v1::InstallPlan::Copy& copy : plan.copies()) {
+    const auto repeats = ListRepeats(plan, copy);
+    if (repeats.empty() || copy.source() >= sources.size()) return malformed;
+    const auto& [source, place] = sources[copy.source()];
+    const Box stored = ReadBox(copy.stored());
+    const Box box = ReadBox(copy.box());
+    for (const auto [target, offset] : repeats) {
+      const tensors::LocalShard& shard = shards[target];
+      if (!tensors::CanCopy(place, shard.place)) {
+        return shard.Blame(
+            InvalidArgument("it was staged for another GPU than it is on; stage again"));
+      }
+      if (!Box::Whole(shard.global_shape).Contains(stored) || offset > source.size() ||
+          ByteCount(shard.dtype, stored) > source.size() - offset) {
+        return malformed;
+      }
+      absl::StatusOr<CopyOp> op =
+          PlanCopy(shard.dtype, box, {source.data() + offset, stored}, shard.view());
+      if (!op.ok()) return shard.Blame(op.status());
+      filled_bytes[target] += op->TotalBytes();
+      const auto index = static_cast<int>(target);
+      if (!ties.contains(index)) copies.Add(*std::move(op), place, shard.place);
+      if (origins.contains(index))
+        origins[index].push_back({box, stored, source.data() + offset, place});
+    }
+  }
+  for (size_t i = 0; i < shards.size(); ++i) {
+    if (filled_bytes[i] != (missing[i] ? 0 : shards[i].size_bytes())) return malformed;
+  }
+  for (const auto& [a, b] : ties) {
+    if (plan.tensors(a) == plan.tensors(b)) continue;
+    RDMAD_ASSIGN_OR_RETURN(const bool equal, AreEqual(shards[a].dtype, origins[a], origins[b]));
+    if (!equal) return Collision(shards[b], shards[a]);
+  }
+  return copies;
+}
+
+}  // namespace rdmad::pull

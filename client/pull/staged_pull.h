@@ -1,0 +1,80 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "client/pull/views.h"
+#include "client/pull/wants.h"
+#include "client/session/history.h"
+#include "client/session/loan.h"
+
+namespace rdmad::pull {
+
+// What is behind a Staged.
+class StagedPull {
+ public:
+  static absl::StatusOr<std::unique_ptr<StagedPull>> Begin(
+      std::shared_ptr<session::Connection> connection, std::shared_ptr<session::ModelHistory> model,
+      const v1::VersionQuery& query, std::shared_ptr<const Wants> wants,
+      const PullOptions& options);
+
+  static StagedPull& Of(Staged& staged) { return *staged.pull_; }
+
+  // Takes over a stage that the daemon has begun.
+  StagedPull(std::shared_ptr<session::Connection> connection,
+             std::shared_ptr<session::ModelHistory> model, uint64_t stage,
+             std::shared_ptr<const Wants> wants, const PullOptions& options);
+
+  absl::StatusOr<bool> Poll(absl::Duration wait);
+  absl::Status Wait();
+  absl::StatusOr<PullReport> Report();
+  absl::StatusOr<StagedTensors> List();
+
+  // Each of these begins an install. It counts for nothing until one of the next two is called,
+  // since the caller may have more to do that can fail (CURRENT).
+  absl::StatusOr<StagedTensors> Map();
+  absl::StatusOr<PullReport> Write();
+  absl::StatusOr<PullReport> Write(absl::Span<const Shard> into);
+
+  // Counts the install. The daemon hears of it when the loan ends.
+  void MarkInstalled();
+
+  // The same, but the daemon hears at once. If this `is_ending` and no views keep the loan, its
+  // end sees to that.
+  void ConfirmInstall(bool is_ending);
+
+ private:
+  const std::vector<tensors::LocalShard>& shards() const {
+    return wants_->everything ? listed_ : wants_->into->shards;
+  }
+  void WarnOnce(const std::string& warning);
+  absl::Status Prepare(const v1::Staged& staged);
+  absl::Status ListEverything();
+  void WriteReport(const v1::Staged& staged);
+  absl::StatusOr<PullReport> Run(const tensors::Copies& copies,
+                                 const std::vector<tensors::LocalShard>& into, absl::Time paused);
+
+  const std::shared_ptr<session::Connection> connection_;
+  const std::shared_ptr<session::ModelHistory> model_;
+  const std::shared_ptr<const Wants> wants_;
+  const ProgressCallback on_progress_;
+  const absl::Time deadline_;
+  absl::Time started_;
+  absl::Time install_began_;
+  std::shared_ptr<session::Loan> loan_;  // While the daemon holds something for us.
+  bool warned_ = false;
+  std::optional<absl::Status> result_;
+
+  std::shared_ptr<const v1::InstallPlan> plan_;
+  StagedMemory memory_;
+  std::vector<tensors::LocalShard> listed_;  // If everything is wanted. These have no memory.
+  std::map<std::string, std::string> aliases_;
+  tensors::Copies copies_;
+  PullReport report_;
+  uint64_t sequence_ = 0;
+};
+
+}  // namespace rdmad::pull

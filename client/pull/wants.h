@@ -1,0 +1,34 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "client/session/connection.h"
+#include "client/tensors/shard_set.h"
+
+namespace rdmad::pull {
+
+// What a reader asks for.
+struct Wants {
+  // With null, it asks for every tensor.
+  static absl::StatusOr<Wants> Check(std::shared_ptr<const tensors::ShardSet> into, bool strict,
+                                     bool any_scale_cuts = false);
+
+  // Makes a call that names the layout, which is uploaded if the daemon lacks it.
+  template <typename Response, typename Request>
+  absl::StatusOr<Response> Ask(session::Connection& daemon, Request request,
+                               absl::Duration wait) const {
+    request.set_session(daemon.session());
+    request.set_gpu(into->home.uuid());
+    return session::WithDocuments([&](bool again) -> absl::StatusOr<Response> {
+      RDMAD_ASSIGN_OR_RETURN(*request.mutable_layout(), daemon.Upload(layout, again));
+      return daemon.CallInterruptibly<Response>(request, wait);
+    });
+  }
+
+  bool everything = false;
+  std::shared_ptr<const tensors::ShardSet> into;  // Empty, if everything is wanted.
+  std::string layout;                             // A v1::Layout.
+};
+
+}  // namespace rdmad::pull

@@ -1,0 +1,56 @@
+#include "client/push/identity.h"
+
+#include <pwd.h>
+#include <unistd.h>
+
+#include <array>
+#include <string>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "client/tensors/local_shards.h"
+#include "common/environment.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace rdmad::push {
+namespace {
+
+constexpr size_t kMostWordBytes = 200;
+
+std::string AsWord(absl::string_view text) { return Abbreviate(Printable(text), kMostWordBytes); }
+
+// Empty in a container that has no name for it.
+std::string UserName() {
+  passwd entry = {};
+  passwd* found = nullptr;
+  std::array<char, 4096> buffer = {};
+  getpwuid_r(geteuid(), &entry, buffer.data(), buffer.size(), &found);
+  return found == nullptr ? "" : AsWord(found->pw_name);
+}
+
+// torchrun's ID is "none" unless it is given one, and its count of restarts differs by node. A push
+// with more ranks than the launch is of several launches.
+std::string DescribeLaunch(int world_size) {
+  const std::string id = GetVariable("TORCHELASTIC_RUN_ID");
+  int launched = 0;
+  if (id.empty() || !absl::SimpleAtoi(GetVariable("WORLD_SIZE"), &launched) ||
+      launched < world_size) {
+    return "";
+  }
+  return AsWord(absl::StrCat(GetVariable("MASTER_PORT"), " ", id));
+}
+
+}  // namespace
+
+absl::Status IdentifyJob(const PushOptions& options, v1::Trainer& trainer) {
+  static const auto* const user = new std::string(UserName());  // It may ask a directory server.
+  RDMAD_RETURN_IF_ERROR(tensors::CheckUtf8("job", options.job));
+  trainer.set_user(*user);
+  trainer.set_job(options.job);
+  if (options.job.empty()) trainer.set_launch(DescribeLaunch(options.world_size));
+  trainer.set_publisher(options.publication);
+  return absl::OkStatus();
+}
+
+}  // namespace rdmad::push

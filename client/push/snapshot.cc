@@ -1,0 +1,229 @@
+#include "client/push/snapshot.h"
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <string>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "client/push/identity.h"
+#include "client/push/quantiser.h"
+#include "client/tensors/copies.h"
+#include "client/tensors/fp8_shards.h"
+#include "common/environment.h"
+#include "common/text.h"
+
+namespace rdmad::push {
+namespace {
+
+// Their checksums must fit in one message. Beyond this, the daemon takes those that it needs.
+constexpr size_t kMostChecksumsSent = 100'000;
+
+constexpr std::array<std::byte, kShardAlignmentBytes> kPadding = {};
+constexpr size_t kMaxReasonBytes = 1024;
+
+absl::StatusOr<std::string> SerialiseMetadata(const std::map<std::string, std::string>& metadata) {
+  v1::Metadata message;
+  for (const auto& [key, value] : metadata) {
+    RDMAD_RETURN_IF_ERROR(tensors::CheckUtf8("metadata key", key));
+    RDMAD_RETURN_IF_ERROR(tensors::CheckUtf8("metadata value", value));
+    v1::Metadata::Entry& entry = *message.add_entries();
+    entry.set_key(key);
+    entry.set_value(value);
+  }
+  return message.SerializeAsString();
+}
+
+absl::StatusOr<std::string> SerialiseAliases(const std::map<std::string, std::string>& aliases) {
+  v1::Layout layout;
+  for (const auto& [name, target] : aliases) {
+    RDMAD_RETURN_IF_ERROR(tensors::CheckUtf8("alias", name));
+    RDMAD_RETURN_IF_ERROR(tensors::CheckUtf8("alias target", target));
+    v1::Alias& alias = *layout.add_aliases();
+    alias.set_name(name);
+    alias.set_target(target);
+  }
+  return layout.SerializeAsString();
+}
+
+absl::StatusOr<v1::BeginPushResponse> Borrow(session::Connection& connection,
+                                             session::ModelHistory& model,
+                                             const tensors::ShardSet& set,
+                                             const PushOptions& options) {
+  v1::BeginPushRequest request;
+  request.set_gpu(set.home.uuid());
+  request.set_session(connection.session());
+  *request.mutable_name() = model.name();
+  *request.mutable_trainer() = model.AsTrainer();
+  RDMAD_RETURN_IF_ERROR(IdentifyJob(options, *request.mutable_trainer()));
+  request.set_force(options.force);
+  request.set_run(options.run.empty() ? GetVariable("RDMAD_RUN") : options.run);
+  if (options.version) request.set_version(*options.version);
+  request.set_rank(options.rank);
+  request.set_world_size(options.world_size);
+  request.set_keep(options.keep);
+  request.set_timeout_seconds(absl::ToDoubleSeconds(options.timeout));
+  RDMAD_RETURN_IF_ERROR(tensors::CheckUtf8("run label", request.run()));
+  RDMAD_ASSIGN_OR_RETURN(const std::string aliases, SerialiseAliases(options.aliases));
+  const std::string layout = set.layout + aliases;
+  RDMAD_ASSIGN_OR_RETURN(const std::string metadata, SerialiseMetadata(options.metadata));
+
+  return session::WithDocuments([&](bool again) -> absl::StatusOr<v1::BeginPushResponse> {
+    RDMAD_ASSIGN_OR_RETURN(*request.mutable_layout(), connection.Upload(layout, again));
+    if (options.rank == 0 && !metadata.empty()) {
+      RDMAD_ASSIGN_OR_RETURN(*request.mutable_metadata(), connection.Upload(metadata, again));
+    }
+    return connection.CallInterruptibly<v1::BeginPushResponse>(request, options.timeout);
+  });
+}
+
+}  // namespace
+
+OpenPart::OpenPart(std::shared_ptr<session::Connection> connection, v1::BeginPushResponse loan,
+                   std::string model, absl::Duration timeout)
+    : connection_(std::move(connection)),
+      loan_(std::move(loan)),
+      model_(std::move(model)),
+      timeout_(timeout) {}
+
+OpenPart::~OpenPart() { GiveUp("its push was interrupted"); }
+
+absl::StatusOr<std::unique_ptr<OpenPart>> OpenPart::Begin(
+    std::shared_ptr<session::Connection> connection, session::ModelHistory& model,
+    const tensors::ShardSet& set, const PushOptions& options) {
+  const tensors::Home& home = set.home;
+  RDMAD_ASSIGN_OR_RETURN(v1::BeginPushResponse loan, Borrow(*connection, model, set, options));
+  model.OnPushBegun(loan, options.publication);
+  if (!home.host_staging.empty()) loan.set_host_staging(home.host_staging);
+  std::unique_ptr<OpenPart> part(
+      new OpenPart(std::move(connection), std::move(loan), model.name().model(), options.timeout));
+  absl::StatusOr<session::MappingRef> segment =
+      part->connection_->mapper().Map(part->loan_.segment(), Access::kReadWrite, home.gpu);
+  if (!segment.ok()) {
+    part->GiveUp(segment.status().message());
+    return segment.status();
+  }
+  part->segment_ = *std::move(segment);
+  part->fp8_asked_ = options.expect_fp8;
+  part->fp8_made_ = std::ranges::any_of(
+      set.shards, [](const tensors::LocalShard& shard) { return shard.fp8.has_value(); });
+  // Only replicas are compared, and a GPU hashes for nothing as it copies.
+  if (home.gpu != nullptr && options.world_size > 1 && set.shards.size() <= kMostChecksumsSent &&
+      std::ranges::none_of(set.shards, &tensors::LocalShard::AwaitsFp8)) {
+    part->checksums_.resize(set.shards.size());
+  }
+  return part;
+}
+
+absl::StatusOr<std::vector<std::byte*>> OpenPart::Append(
+    absl::Span<const tensors::LocalShard> shards, const ProgressCallback& on_progress) {
+  RDMAD_RETURN_IF_ERROR(tensors::CheckGpuMemory(shards));
+  std::vector<std::byte*> places;
+  tensors::Copies copies;
+  Quantiser quantiser;
+  std::map<GpuStream, std::pair<std::vector<size_t>, std::vector<CopyOp>>> fused;
+  uint64_t total_bytes = 0;
+  for (const tensors::LocalShard& shard : shards) {
+    const uint64_t size = shard.size_bytes();
+    const uint64_t padded = RoundUp(size, kShardAlignmentBytes);
+    if (padded > segment_->size_bytes() - end_bytes_) return Internal("the segment is too small");
+    std::byte* start = places.emplace_back(segment_->data() + end_bytes_);
+    RDMAD_ASSIGN_OR_RETURN(CopyOp op, shard.AwaitsFp8() ? CopyOp() : shard.PlanCopyTo(start));
+    if (shard.AwaitsFp8()) {
+      quantiser.Add(shard, start);
+      if (padded > size) copies.Add({kPadding.data(), start + size, padded - size}, {}, place());
+    } else if (size == 0) {
+      if (!checksums_.empty()) checksums_[appended_] = Checksum({});
+    } else if (!shard.place.on_host && shard.place.gpu == place().gpu) {
+      auto& [indexes, ops] = fused[shard.place.stream];
+      indexes.push_back(appended_);
+      ops.push_back(std::move(op));
+    } else {
+      copies.Add(std::move(op), shard.place, place());
+      if (padded > size) copies.Add({kPadding.data(), start + size, padded - size}, {}, place());
+    }
+    ++appended_;
+    end_bytes_ += padded;
+    total_bytes += size;
+  }
+  RDMAD_RETURN_IF_ERROR(quantiser.Run(place(), connection_->copy_threads()));
+  for (const auto& [stream, batch] : fused) {
+    RDMAD_RETURN_IF_ERROR(Fuse(stream, batch.first, batch.second));
+  }
+  std::function<void(uint64_t)> report;
+  if (on_progress) report = [&](uint64_t done) { on_progress(done, total_bytes); };
+  RDMAD_RETURN_IF_ERROR(copies.Run(connection_->copy_threads(), report));
+  if (on_progress) report(total_bytes);
+  return places;
+}
+
+absl::Status OpenPart::Fuse(GpuStream stream, const std::vector<size_t>& shards,
+                            const std::vector<CopyOp>& ops) {
+  if (checksums_.empty()) return place().gpu->Pack(ops, stream);
+  RDMAD_ASSIGN_OR_RETURN(const std::vector<uint64_t> taken, place().gpu->Snapshot(ops, stream));
+  for (size_t i = 0; i < shards.size(); ++i) checksums_[shards[i]] = taken[i];
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::shared_ptr<session::PendingCommit>> OpenPart::Seal() {
+  v1::EndPushRequest request;
+  request.set_fp8_asked(fp8_asked_);
+  request.set_fp8_made(fp8_made_);
+  if (std::ranges::all_of(checksums_, &std::optional<uint64_t>::has_value)) {
+    for (const std::optional<uint64_t>& checksum : checksums_) request.add_checksums(*checksum);
+  }
+  RDMAD_RETURN_IF_ERROR(End(std::move(request)));
+  return process::MakeSharedForThisProcess<session::PendingCommit>(
+      connection_, loan_, absl::StrCat("version ", loan_.version(), " of model ", Quote(model_)),
+      timeout_);
+}
+
+absl::Status OpenPart::Withdraw() {
+  v1::EndPushRequest request;
+  request.set_withdraw(true);
+  return End(std::move(request));
+}
+
+void OpenPart::GiveUp(absl::string_view reason) {
+  if (ended_) return;
+  v1::EndPushRequest request;
+  request.set_error(reason.empty() ? "it gave no reason"
+                                   : Abbreviate(Printable(reason), kMaxReasonBytes));
+  End(std::move(request)).IgnoreError();
+}
+
+absl::Status OpenPart::End(v1::EndPushRequest request) {
+  ended_ = true;
+  request.set_session(connection_->session());
+  request.set_push(loan_.push());
+  return connection_->Call<v1::EndPushResponse>(request).status();
+}
+
+void AbortVersion(std::shared_ptr<session::Connection> connection, session::ModelHistory& model,
+                  PushOptions options, absl::string_view reason) {
+  if (options.world_size <= 1) return;
+  options.aliases.clear();
+  options.timeout = std::min(options.timeout, session::kAnswerGrace);
+  // Only a rank that has begun can say why.
+  const auto empty = OpenPart::Begin(std::move(connection), model, {}, options);
+  if (empty.ok()) (*empty)->GiveUp(reason);
+}
+
+absl::StatusOr<std::shared_ptr<session::PendingCommit>> TakeSnapshot(
+    const std::shared_ptr<session::Connection>& connection, session::ModelHistory& model,
+    const tensors::ShardSet& set, const PushOptions& options) {
+  absl::Status refusal = tensors::CheckFp8Boxes(set.shards);
+  refusal.Update(tensors::CheckFp8Names(set.shards, options.aliases));
+  if (!refusal.ok()) {
+    AbortVersion(connection, model, options, refusal.message());
+    return refusal;
+  }
+  RDMAD_ASSIGN_OR_RETURN(const auto part, OpenPart::Begin(connection, model, set, options));
+  absl::Status copied = part->Append(set.shards, options.on_progress).status();
+  if (copied.ok()) return part->Seal();
+  part->GiveUp(copied.message());
+  return copied;
+}
+
+}  // namespace rdmad::push

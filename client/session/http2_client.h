@@ -1,0 +1,63 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "client/session/http2_session.h"
+
+namespace rdmad::session {
+
+// Lets threads share an Http2Session, and wait for their streams. Thread-safe.
+//
+// One of the waiting threads reads the socket for all of them, so a lone call is never handed to
+// another thread. The client's own thread only looks after a connection that nobody is using.
+class Http2Client {
+ public:
+  explicit Http2Client(UniqueFd socket);
+  ~Http2Client();
+
+  // `stream` is the client's until Await has returned true, or Cancel has returned.
+  void Begin(Http2Stream& stream);
+
+  // True if the stream has ended. It looks at the socket even if `deadline` has passed, in case it
+  // is this process that was stopped. Between two calls, a thread holds up no other.
+  bool Await(const Http2Stream& stream, absl::Time deadline);
+
+  // Does nothing to a stream that has ended.
+  void Cancel(Http2Stream& stream);
+
+  bool closed() const { return closed_; }
+
+ private:
+  struct Sleeper {
+    const Http2Stream& stream;
+    std::condition_variable wake;
+  };
+  using Lock = std::unique_lock<std::mutex>;
+
+  // The three ways to wait. Each lets go of `lock` meanwhile, and may return early.
+  void Read(Lock& lock, absl::Duration wait);
+  void Write(Lock& lock, absl::Duration wait);
+  void Sleep(Lock& lock, const Http2Stream& stream, absl::Duration wait);
+
+  // These need `mutex_`.
+  void AnnounceEnds();
+  void AppointReader();
+
+  void TendWhileIdle();
+
+  std::mutex mutex_;
+  Http2Session session_;
+  bool has_reader_ = false;
+  std::vector<Sleeper*> sleepers_;
+  std::atomic<bool> closed_ = false;
+  bool stopping_ = false;
+  std::condition_variable stop_;
+  std::thread tender_;  // Last, because it uses all of the above.
+};
+
+}  // namespace rdmad::session

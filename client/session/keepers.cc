@@ -1,0 +1,63 @@
+#include "client/session/keepers.h"
+
+#include <cstdlib>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <utility>
+
+#include "client/process/fork_safety.h"
+#include "client/session/connection.h"
+
+namespace rdmad::session {
+namespace {
+
+class Keepers {
+ public:
+  explicit Keepers(uint64_t id) : id_(id) {}
+
+  uint64_t id() const { return id_; }
+
+  absl::StatusOr<uint64_t> At(const std::string& socket) {
+    const std::scoped_lock lock(mutex_);
+    if (dismissed_) return FailedPrecondition("this process is ending");
+    if (!std::exchange(watches_exit_, true) &&
+        std::atexit([] { DismissKeepers(/*failed=*/false); }) != 0) {
+      return ResourceExhausted("cannot register an exit handler");
+    }
+    std::erase_if(by_socket_, [](const auto& entry) { return entry.second->lost(); });
+    if (!by_socket_.contains(socket)) {
+      RDMAD_ASSIGN_OR_RETURN(std::shared_ptr<Connection> keeper, Connection::Open(socket));
+      by_socket_[socket] = std::move(keeper);
+    }
+    return by_socket_[socket]->session();
+  }
+
+  void Dismiss(bool failed) {
+    const std::scoped_lock lock(mutex_);
+    dismissed_ = true;
+    for (const auto& [socket, keeper] : std::exchange(by_socket_, {})) {
+      v1::LeaveRequest request;
+      request.set_session(keeper->session());
+      request.set_failed(failed);
+      keeper->Call<v1::LeaveResponse>(request).IgnoreError();
+    }
+  }
+
+ private:
+  const uint64_t id_;
+  std::mutex mutex_;
+  bool watches_exit_ = false;
+  bool dismissed_ = false;
+  std::map<std::string, std::shared_ptr<Connection>> by_socket_;
+};
+
+}  // namespace
+
+absl::StatusOr<uint64_t> KeeperAt(const std::string& socket) {
+  return process::OnePerProcess<Keepers>().At(socket);
+}
+
+void DismissKeepers(bool failed) { process::OnePerProcess<Keepers>().Dismiss(failed); }
+
+}  // namespace rdmad::session

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "client/session/connection.h"
+
+namespace rdmad::session {
+
+// The client's side of a sealed push: learns its outcome once, and knows whether anyone has been
+// told of it. Thread-safe.
+class PendingCommit : private process::ProcessBound {
+ public:
+  PendingCommit(std::shared_ptr<Connection> connection, const v1::BeginPushResponse& begun,
+                std::string subject, absl::Duration commit_timeout);
+
+  uint64_t version() const { return version_; }
+  const std::string& run() const { return run_; }
+  const std::string& host_staging() const { return host_staging_; }
+
+  bool IsOfSameVersion(const PendingCommit& other) const {
+    return subject_ == other.subject_ && run_ == other.run_;
+  }
+
+  // Counts as telling the caller.
+  absl::Status Wait(absl::Duration timeout);
+
+  // Does not wait. Nothing while the push is pending; afterwards a failure that nobody has been
+  // told of, or OK.
+  std::optional<absl::Status> Collect();
+
+  // Stops asking, and lets go of the session.
+  void Abandon(const absl::Status& outcome);
+
+  bool told() const { return told_; }
+
+ private:
+  // Needs `mutex_`. Sets `outcome_`, or returns what the commit waits for.
+  absl::Status Ask(absl::Duration wait);
+
+  const uint64_t push_;
+  const uint64_t version_;
+  const std::string run_;
+  const std::string host_staging_;
+  const std::string subject_;
+  const absl::Time deadline_;
+  std::atomic<bool> told_ = false;
+  std::mutex mutex_;  // The daemon tells an outcome once, so one thread asks at a time.
+  std::shared_ptr<Connection> connection_;  // Null once there is an outcome.
+  absl::Status outcome_;
+};
+
+}  // namespace rdmad::session

@@ -1,0 +1,133 @@
+#include "client/session/segment_mapper.h"
+
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+
+#include "client/session/patience.h"
+#include "common/clock.h"
+#include "common/descriptor_message.h"
+#include "common/status.h"
+#include "rdmad/v1/daemon.pb.h"
+
+namespace rdmad::session {
+namespace {
+
+constexpr int kMaxSegmentsPerQuestion = 4096;
+constexpr std::chrono::seconds kSweepInterval(1);
+
+absl::StatusOr<DescriptorMessage> Receive(int socket) {
+  // The deadline is checked only after a look, in case it is this process that was stopped.
+  for (const absl::Time deadline = MonotonicNow() + kAnswerGrace;;) {
+    absl::StatusOr<std::optional<DescriptorMessage>> message = ReceiveMessage(socket);
+    if (!message.ok()) return WithContext(message.status(), "reading from the daemon");
+    if (message->has_value()) return **std::move(message);
+    const absl::Duration left = deadline - MonotonicNow();
+    if (left <= absl::ZeroDuration()) return NoAnswer(kAnswerGrace);
+    pollfd wait = {.fd = socket, .events = POLLIN};
+    poll(&wait, 1, static_cast<int>(absl::ToInt64Milliseconds(left)) + 1);
+  }
+}
+
+}  // namespace
+
+SegmentMapper::~SegmentMapper() {
+  if (!sweeper_.joinable()) return;
+  shutdown(socket_.get(), SHUT_RDWR);  // It may be waiting for an answer.
+  std::unique_lock lock(mutex_);
+  closing_ = true;
+  lock.unlock();
+  closed_.notify_one();
+  sweeper_.join();
+}
+
+absl::StatusOr<uint64_t> SegmentMapper::ReadGreeting() {
+  RDMAD_ASSIGN_OR_RETURN(const DescriptorMessage message, Receive(socket_.get()));
+  v1::Greeting greeting;
+  if (!greeting.ParseFromString(message.payload)) return Internal("what answered is not rdmad");
+  if (!greeting.refusal().empty()) return ResourceExhausted("%s", greeting.refusal());
+  return greeting.session();
+}
+
+absl::StatusOr<MappingRef> SegmentMapper::Map(uint64_t segment, Access access, Gpu* gpu) {
+  const std::scoped_lock lock(mutex_);
+  if (const auto found = mappings_.find({segment, access, gpu}); found != mappings_.end())
+    return found->second;
+
+  v1::MapResponse described;
+  RDMAD_ASSIGN_OR_RETURN(const UniqueFd file, Borrow(segment, access, described));
+  RDMAD_ASSIGN_OR_RETURN(MappingRef mapping,
+                         MappedSegment::Make(described, file.get(), access, gpu));
+  if (gpu != nullptr && !sweeper_.joinable())
+    sweeper_ = StartThread("rdmad-sweeper", [this] { Sweep(); });
+  return mappings_[{segment, access, gpu}] = std::move(mapping);
+}
+
+absl::StatusOr<UniqueFd> SegmentMapper::Open(uint64_t segment, Access access) {
+  const std::scoped_lock lock(mutex_);
+  v1::MapResponse described;
+  return Borrow(segment, access, described);
+}
+
+// The daemon can take back ordinary pages by itself. A GPU's memory, and pinned pages, stay taken
+// until we let go, however long this client is idle (BOUNDED).
+void SegmentMapper::Sweep() {
+  std::unique_lock lock(mutex_);
+  while (!closed_.wait_for(lock, kSweepInterval, [this] { return closing_; })) {
+    v1::MapResponse response;
+    if (Disconnected()) {
+      for (auto& [key, mapping] : std::exchange(mappings_, {})) gone_.push_back(std::move(mapping));
+    } else if (!mappings_.empty()) {
+      Request(0, Access::kReadOnly, response).IgnoreError();
+    }
+    std::vector<MappingRef> gone = std::exchange(gone_, {});
+    lock.unlock();
+    gone.clear();  // CUDA may wait for the device here, and no push must wait with it.
+    lock.lock();
+  }
+}
+
+absl::StatusOr<UniqueFd> SegmentMapper::Borrow(uint64_t segment, Access access,
+                                               v1::MapResponse& response) {
+  RDMAD_ASSIGN_OR_RETURN(UniqueFd file, Request(segment, access, response));
+  if (file.valid()) return file;
+  return Internal("the daemon did not share a segment: %s", response.error());
+}
+
+absl::StatusOr<UniqueFd> SegmentMapper::Request(uint64_t segment, Access access,
+                                                v1::MapResponse& response) {
+  // A second request while one is unanswered would end the session, and with it our loans.
+  if (answer_overdue_) RDMAD_RETURN_IF_ERROR(Receive(socket_.get()).status());
+  answer_overdue_ = false;
+
+  v1::MapRequest request;
+  request.set_segment(segment);
+  request.set_writable(access == Access::kReadWrite);
+  for (const auto& [key, mapping] : mappings_) {
+    if (request.mapped_size() < kMaxSegmentsPerQuestion) request.add_mapped(std::get<0>(key));
+  }
+  RDMAD_RETURN_IF_ERROR(WithContext(SendMessage(socket_.get(), {request.SerializeAsString()}),
+                                    "writing to the daemon"));
+  absl::StatusOr<DescriptorMessage> answer = Receive(socket_.get());
+  answer_overdue_ = absl::IsDeadlineExceeded(answer.status());
+  RDMAD_RETURN_IF_ERROR(answer.status());
+
+  if (!response.ParseFromString(answer->payload) || response.segment() != segment) {
+    return Internal("the daemon's answer is not about segment %d", segment);
+  }
+  std::erase_if(mappings_, [&](const auto& entry) {
+    const auto& [key, mapping] = entry;
+    const bool is_gone = std::ranges::count(response.gone(), std::get<0>(key)) > 0;
+    if (is_gone && mapping->place().gpu != nullptr) gone_.push_back(mapping);
+    return is_gone;
+  });
+  return std::move(answer->descriptor);
+}
+
+bool SegmentMapper::Disconnected() const {
+  pollfd state = {.fd = socket_.get(), .events = POLLRDHUP};
+  return poll(&state, 1, 0) == 1;
+}
+
+}  // namespace rdmad::session

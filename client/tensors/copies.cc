@@ -1,0 +1,57 @@
+#include "client/tensors/copies.h"
+
+#include <utility>
+
+#include "common/status.h"
+
+namespace rdmad::tensors {
+namespace {
+
+constexpr uint64_t kProgressStepBytes = 128 * kMiB;
+
+void RunWithProgress(absl::Span<const CopyOp> ops, ThreadPool& threads,
+                     const std::function<void(uint64_t)>& on_progress) {
+  for (uint64_t done = 0; !ops.empty();) {
+    size_t count = 0;
+    for (const uint64_t goal = done + kProgressStepBytes; count < ops.size() && done < goal;) {
+      done += ops[count++].TotalBytes();
+    }
+    RunCopies(ops.first(count), threads);
+    ops.remove_prefix(count);
+    if (!ops.empty()) on_progress(done);
+  }
+}
+
+}  // namespace
+
+void Copies::Add(CopyOp op, const Place& source, const Place& target) {
+  if (source.on_host && target.on_host) return on_host_.push_back(std::move(op));
+  Gpu* gpu = source.on_host ? target.gpu : source.gpu;
+  Way way = source.on_host ? Way::kUpload : Way::kDownload;
+  if (source.gpu == target.gpu) way = Way::kDirect;
+  // One side is the daemon's or our own, and has no stream.
+  GpuStream stream = source.stream != nullptr ? source.stream : target.stream;
+  on_gpus_[{gpu, stream, way}].push_back(std::move(op));
+}
+
+absl::Status Copies::Run(ThreadPool& threads,
+                         const std::function<void(uint64_t)>& on_host_progress) const {
+  for (const auto& [key, ops] : on_gpus_) {
+    const auto [gpu, stream, way] = key;
+    if (way == Way::kDirect) RDMAD_RETURN_IF_ERROR(gpu->Copy(ops, stream));
+    if (way == Way::kUpload) RDMAD_RETURN_IF_ERROR(gpu->Upload(ops, threads, stream));
+    if (way == Way::kDownload) RDMAD_RETURN_IF_ERROR(gpu->Download(ops, threads, stream));
+  }
+  on_host_progress ? RunWithProgress(on_host_, threads, on_host_progress)
+                   : RunCopies(on_host_, threads);
+  return absl::OkStatus();
+}
+
+absl::Status RunCopy(const CopyOp& op, const Place& source, const Place& target,
+                     ThreadPool& threads) {
+  Copies copies;
+  copies.Add(op, source, target);
+  return copies.Run(threads);
+}
+
+}  // namespace rdmad::tensors

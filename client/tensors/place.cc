@@ -1,0 +1,67 @@
+#include "client/tensors/place.h"
+
+#include <atomic>
+#include <map>
+#include <mutex>
+#include <utility>
+
+#include "absl/strings/match.h"
+#include "client/process/fork_safety.h"
+#include "common/status.h"
+
+namespace rdmad::tensors {
+namespace {
+
+constexpr absl::string_view kCudaForkAdvice =
+    "CUDA does not survive a fork: start this process with spawn or exec, or fork before the "
+    "parent first uses CUDA";
+
+// CUDA belongs to the first process of a family that asks for it.
+absl::Status ClaimCuda() {
+  static constinit std::atomic<uint64_t> owner = 0;
+  uint64_t earlier = 0;
+  if (owner.compare_exchange_strong(earlier, process::ProcessId()) ||
+      earlier == process::ProcessId()) {
+    return absl::OkStatus();
+  }
+  return FailedPrecondition("this process was forked from one that had used a GPU. %s",
+                            kCudaForkAdvice);
+}
+
+absl::StatusOr<std::shared_ptr<GpuDriver>> LoadGpuDriver() {
+  absl::StatusOr<std::shared_ptr<GpuDriver>> driver = GpuDriver::Load();
+  // That is what cuInit says if another library, such as torch, had used CUDA in our parent.
+  if (absl::StrContains(driver.status().message(), "CUDA_ERROR_NOT_INITIALIZED")) {
+    return WithAdvice(driver.status(), kCudaForkAdvice);
+  }
+  return driver;
+}
+
+}  // namespace
+
+absl::StatusOr<Gpu*> OpenGpu(int ordinal) {
+  struct Opened {
+    std::mutex mutex;
+    std::shared_ptr<GpuDriver> driver;
+    std::map<int, std::shared_ptr<Gpu>> gpus;
+  };
+  RDMAD_RETURN_IF_ERROR(ClaimCuda());  // First, so that a child touches none of its parent's locks.
+  static auto* const opened = new Opened();  // At exit, CUDA may already be gone.
+
+  const std::scoped_lock lock(opened->mutex);
+  if (const auto found = opened->gpus.find(ordinal); found != opened->gpus.end()) {
+    return found->second.get();
+  }
+  if (opened->driver == nullptr) {
+    RDMAD_ASSIGN_OR_RETURN(opened->driver, LoadGpuDriver());
+  }
+  const std::vector<GpuInfo>& visible = opened->driver->gpus();
+  if (ordinal < 0 || std::cmp_greater_equal(ordinal, visible.size())) {
+    return InvalidArgument("there is no CUDA device %d, as this process sees %d", ordinal,
+                           visible.size());
+  }
+  RDMAD_ASSIGN_OR_RETURN(std::shared_ptr<Gpu> gpu, Gpu::Open(*opened->driver, visible[ordinal]));
+  return (opened->gpus[ordinal] = std::move(gpu)).get();
+}
+
+}  // namespace rdmad::tensors

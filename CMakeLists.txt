@@ -13,6 +13,7 @@ include(cmake/settings.cmake)
 include(cmake/dependencies.cmake)
 include(cmake/cuda.cmake)
 include(cmake/targets.cmake)
+include(cmake/layers.cmake)
 
 # Each folder links only to those above it; the client never links transports or daemon.
 add_subdirectory(common)

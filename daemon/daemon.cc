@@ -8,11 +8,11 @@
 #include "absl/time/clock.h"
 #include "common/units.h"
 #include "common/version.h"
+#include "daemon/archive/folder.h"
 #include "daemon/catalog/etcd_store.h"
 #include "daemon/config/encryption.h"
 #include "daemon/config/host_facts.h"
 #include "daemon/config/transports.h"
-#include "daemon/disk/folder.h"
 #include "daemon/edge/ask_actor.h"
 #include "daemon/edge/capacity.h"
 #include "daemon/edge/control_port.h"
@@ -34,10 +34,10 @@ int ThreadsOfAKind() { return std::min(UsableCores(), kMaxThreadsOfAKind); }
 
 struct Advertisement {
   std::string address;
-  AddressFinder finder;  // Null if the settings fix the address.
+  rpc::AddressFinder finder;  // Null if the settings fix the address.
 };
 
-absl::StatusOr<Advertisement> Advertise(const Options& options, uint16_t bound_port) {
+absl::StatusOr<Advertisement> Advertise(const config::Options& options, uint16_t bound_port) {
   HostPort address = options.advertise.value_or(HostPort{options.listen.value().host});
   if (address.port == 0) address.port = bound_port;
   if (!options.advertise) {
@@ -47,10 +47,10 @@ absl::StatusOr<Advertisement> Advertise(const Options& options, uint16_t bound_p
       std::vector<HostPort> catalog;
       if (options.etcd) catalog = options.etcd->members;
       if (options.join) catalog = {*options.join};
-      return Advertisement{GuessOwnAddress(bound_port, catalog),
-                           std::bind_front(FindOwnAddresses, bound_port, catalog)};
+      return Advertisement{config::GuessOwnAddress(bound_port, catalog),
+                           std::bind_front(config::FindOwnAddresses, bound_port, catalog)};
     }
-    if (bound.IsLoopback() && address.host == HostName()) {
+    if (bound.IsLoopback() && address.host == config::HostName()) {
       LogWarning(
           "%s resolves to loopback here, so no other machine can reach this node; listen on "
           "0.0.0.0 instead",
@@ -62,7 +62,7 @@ absl::StatusOr<Advertisement> Advertise(const Options& options, uint16_t bound_p
 
 // A budget beyond the memory limit would bring the OOM killer in place of an error.
 uint64_t FitBudget(uint64_t wanted_bytes) {
-  const uint64_t limit = MemoryLimitBytes();
+  const uint64_t limit = config::MemoryLimitBytes();
   const uint64_t most =
       limit - std::min(limit / 2, kOverheadBytes + (limit / kBytesForEachOfOverhead));
   if (wanted_bytes <= most) return wanted_bytes;
@@ -78,33 +78,33 @@ uint64_t FitBudget(uint64_t wanted_bytes) {
 uint64_t WorkspaceBytes(uint64_t budget_bytes) {
   rlimit data = {RLIM_INFINITY, RLIM_INFINITY};  // Segments are shared, and do not count in this.
   getrlimit(RLIMIT_DATA, &data);
-  return std::min<uint64_t>(MemoryLimitBytes() - budget_bytes, data.rlim_cur) / 2;
+  return std::min<uint64_t>(config::MemoryLimitBytes() - budget_bytes, data.rlim_cur) / 2;
 }
 
-std::string CatalogName(const Options& options) {
+std::string CatalogName(const config::Options& options) {
   if (options.etcd) return options.etcd->ToString();
   return options.join ? options.join->ToString() : "";
 }
 
-Node::StoreFactory ChooseStore(const Options& options, EtcdClient* etcd) {
-  if (!options.etcd) return NewBuiltInStore;
-  return [etcd, url = *options.etcd](const NodeContext& context) {
-    return NewEtcdStore(context, *etcd, url.members, url.RootOf(context.config.cluster));
+api::Node::StoreFactory ChooseStore(const config::Options& options, rpc::EtcdClient* etcd) {
+  if (!options.etcd) return catalog::NewBuiltInStore;
+  return [etcd, url = *options.etcd](const catalog::Dependencies& deps) {
+    return catalog::NewEtcdStore(deps, *etcd, url.members, url.RootOf(deps.cluster));
   };
 }
 
 // Null without --tls-dir.
-absl::StatusOr<std::shared_ptr<TlsFolder>> OpenPeerTls(const Options& options) {
+absl::StatusOr<std::shared_ptr<edge::TlsFolder>> OpenPeerTls(const config::Options& options) {
   if (options.tls_dir.empty()) return nullptr;
-  return TlsFolder::Open(options.tls_dir, TlsFolder::Use::kPeers);
+  return edge::TlsFolder::Open(options.tls_dir, edge::TlsFolder::Use::kPeers);
 }
 
-tcp::Tls::Source CertificatesOf(const std::shared_ptr<TlsFolder>& folder) {
+tcp::Tls::Source CertificatesOf(const std::shared_ptr<edge::TlsFolder>& folder) {
   if (folder == nullptr) return nullptr;
   return [folder] { return folder->files(); };
 }
 
-class NoNetwork final : public Network {
+class NoNetwork final : public rpc::Network {
  public:
   explicit NoNetwork(absl::string_view why) : error_(FailedPrecondition("%s", why)) {}
 
@@ -121,8 +121,9 @@ class NoNetwork final : public Network {
 
 Daemon::Daemon() : runtime_(ThreadsOfAKind()) {}
 
-absl::Status Daemon::OpenNetworks(const Options& options,
-                                  const absl::StatusOr<std::shared_ptr<TlsFolder>>& peer_tls) {
+absl::Status Daemon::OpenNetworks(
+    const config::Options& options,
+    const absl::StatusOr<std::shared_ptr<edge::TlsFolder>>& peer_tls) {
   if (!peer_tls.ok()) {
     network_ = std::make_unique<NoNetwork>(peer_tls.status().message());
     return absl::OkStatus();
@@ -130,55 +131,57 @@ absl::Status Daemon::OpenNetworks(const Options& options,
   peer_tls_ = *peer_tls;
   if (peer_tls_ != nullptr) peer_tls_->StartFollowing();
   if (!options.etcd_tls_dir.empty()) {
-    RDMAD_ASSIGN_OR_RETURN(etcd_tls_, TlsFolder::Open(options.etcd_tls_dir, TlsFolder::Use::kEtcd));
+    RDMAD_ASSIGN_OR_RETURN(
+        etcd_tls_, edge::TlsFolder::Open(options.etcd_tls_dir, edge::TlsFolder::Use::kEtcd));
     etcd_tls_->StartFollowing();
   }
-  network_ = NewGrpcNetwork(peer_tls_.get(), options.CallsOnlyOwnUser());
-  if (options.etcd) etcd_ = NewGrpcEtcdClient(etcd_tls_.get());
+  network_ = edge::NewGrpcNetwork(peer_tls_.get(), options.CallsOnlyOwnUser());
+  if (options.etcd) etcd_ = edge::NewGrpcEtcdClient(etcd_tls_.get());
   return absl::OkStatus();
 }
 
 absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(
-    const Options& options, std::function<void(const absl::Status&)> on_fatal) {
-  const absl::StatusOr<std::shared_ptr<TlsFolder>> peer_tls = OpenPeerTls(options);
+    const config::Options& options, std::function<void(const absl::Status&)> on_fatal) {
+  const absl::StatusOr<std::shared_ptr<edge::TlsFolder>> peer_tls = OpenPeerTls(options);
   // A user who may not read the key can still have this node's ports examined.
   if (!peer_tls.ok() && !options.for_doctor) return peer_tls.status();
-  RDMAD_ASSIGN_OR_RETURN(
-      const Transports transports,
-      MakeTransports(options, ThreadsOfAKind(), CertificatesOf(peer_tls.value_or(nullptr))));
+  RDMAD_ASSIGN_OR_RETURN(const fabric::Transports transports,
+                         config::MakeTransports(options, ThreadsOfAKind(),
+                                                CertificatesOf(peer_tls.value_or(nullptr))));
   std::unique_ptr<Daemon> daemon(new Daemon());
-  NodeConfig config = {.name = options.node_name,
-                       .cluster = options.cluster,
-                       .join = CatalogName(options),
-                       .tls = !options.tls_dir.empty(),
-                       .encryption = EncryptionOf(options),
-                       .host_memory_bytes = FitBudget(options.host_memory_bytes),
-                       .owns_pages = GroupLimitBytes().has_value(),
-                       .gpu_memory_bytes = options.gpu_memory_bytes,
-                       .quotas = options.quotas,
-                       .rate_limit = options.rate_limit,
-                       .delta = options.delta,
-                       .keep = options.keep,
-                       .max_spare_segments = MaxSpareSegments(),
-                       .persist = options.persist,
-                       .clock_offset = absl::Now() - daemon->runtime_.Now()};
+  api::NodeConfig config = {.name = options.node_name,
+                            .cluster = options.cluster,
+                            .join = CatalogName(options),
+                            .tls = !options.tls_dir.empty(),
+                            .encryption = config::EncryptionOf(options),
+                            .host_memory_bytes = FitBudget(options.host_memory_bytes),
+                            .owns_pages = config::GroupLimitBytes().has_value(),
+                            .gpu_memory_bytes = options.gpu_memory_bytes,
+                            .quotas = options.quotas,
+                            .rate_limit = options.rate_limit,
+                            .delta = options.delta,
+                            .keep = options.keep,
+                            .max_spare_segments = edge::MaxSpareSegments(),
+                            .persist = options.persist,
+                            .clock_offset = absl::Now() - daemon->runtime_.Now()};
   config.workspace_bytes = WorkspaceBytes(config.host_memory_bytes);
   // A doctor's daemon only tests the store, and must not claim it.
   if (!options.store.empty() && !options.for_doctor)
-    config.store = disk::Path(options.store) / disk::Escape(options.cluster);
+    config.store = disk::Path(options.store) / archive::Escape(options.cluster);
   config.removal_log = options.socket + ".removed";
 
   RDMAD_RETURN_IF_ERROR(daemon->OpenNetworks(options, peer_tls));
-  RDMAD_ASSIGN_OR_RETURN(daemon->claim_, SocketClaim::Make(options.socket));
-  ControlPort control_port;
+  RDMAD_ASSIGN_OR_RETURN(daemon->claim_, edge::SocketClaim::Make(options.socket));
+  edge::ControlPort control_port;
   Advertisement advertised;
   if (options.listen) {
-    RDMAD_ASSIGN_OR_RETURN(control_port, ControlPort::Open(options));
-    RDMAD_ASSIGN_OR_RETURN(daemon->peer_server_, GrpcServer::ForPeers(daemon->peer_tls_.get()));
+    RDMAD_ASSIGN_OR_RETURN(control_port, edge::ControlPort::Open(options));
+    RDMAD_ASSIGN_OR_RETURN(daemon->peer_server_,
+                           edge::GrpcServer::ForPeers(daemon->peer_tls_.get()));
     RDMAD_ASSIGN_OR_RETURN(advertised, Advertise(options, control_port.number));
     config.address = advertised.address;
   }
-  RDMAD_ASSIGN_OR_RETURN(daemon->client_server_, GrpcServer::ForClients());
+  RDMAD_ASSIGN_OR_RETURN(daemon->client_server_, edge::GrpcServer::ForClients());
   if (options.socket_mode) RDMAD_RETURN_IF_ERROR(daemon->claim_->SetMode(*options.socket_mode));
   LogInfo("rdmad %s: node %s, socket %s, %s, memory budget %s", ReleaseVersion(),
           Quote(config.name), Quote(options.socket),
@@ -187,29 +190,30 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(
           FormatBytes(config.host_memory_bytes));
 
   daemon->runtime_.RunAndWait([&] {
-    daemon->context_ = std::make_unique<NodeContext>(daemon->runtime_, *daemon->network_, config);
+    daemon->handle_ =
+        std::make_unique<api::NodeHandle>(daemon->runtime_, *daemon->network_, config);
     daemon->node_ =
-        std::make_unique<Node>(*daemon->context_, transports, std::move(on_fatal),
-                               ChooseStore(options, daemon->etcd_.get()), advertised.finder);
+        std::make_unique<api::Node>(*daemon->handle_, transports, std::move(on_fatal),
+                                    ChooseStore(options, daemon->etcd_.get()), advertised.finder);
   });
-  const NodeContext& context = *daemon->context_;
+  const api::NodeHandle& handle = *daemon->handle_;
   RDMAD_ASSIGN_OR_RETURN(daemon->listeners_, Poller::Start("rdmad-listen"));
   Poller& listeners = *daemon->listeners_;
-  if (options.listen) daemon->peer_server_->Start(context, control_port.listeners, listeners);
-  daemon->client_server_->Start(context, {daemon->claim_->rpc_listener()}, listeners);
-  ServeSessions(daemon->claim_->descriptor_listener(), context, listeners);
+  if (options.listen) daemon->peer_server_->Start(handle, control_port.listeners, listeners);
+  daemon->client_server_->Start(handle, {daemon->claim_->rpc_listener()}, listeners);
+  edge::ServeSessions(daemon->claim_->descriptor_listener(), handle, listeners);
   if (options.metrics) {
     RDMAD_ASSIGN_OR_RETURN(daemon->metrics_server_,
-                           MetricsServer::Start(*options.metrics, context, listeners));
+                           edge::MetricsServer::Start(*options.metrics, handle, listeners));
   }
   return daemon;
 }
 
-absl::StatusOr<StatusReport> Daemon::GetStatus() const {
-  return AskActor(context_->node, &Node::GetStatus);
+absl::StatusOr<metrics::StatusReport> Daemon::GetStatus() const {
+  return edge::AskActor(handle_->node, &api::Node::GetStatus);
 }
 
-void Daemon::Drain() const { context_->node.Send(&Node::Drain); }
+void Daemon::Drain() const { handle_->node.Send(&api::Node::Drain); }
 
 // First nothing more can reach the actors, then they go, then what they used. Sessions close only
 // after that: until then a client may take its loans to be valid.

@@ -11,12 +11,13 @@ namespace {
 constexpr absl::Duration kParentInterval = absl::Milliseconds(250);
 constexpr absl::Duration kDrainInterval = absl::Milliseconds(50);
 
-std::string ListTransfers(const StatusReport& status) {
+std::string ListTransfers(const metrics::StatusReport& status) {
   std::vector<std::string> items;
-  for (const StatusReport::Transfer& transfer : status.transfers()) {
+  for (const metrics::StatusReport::Transfer& transfer : status.transfers()) {
     items.push_back(absl::StrFormat(
         "%s of %s for %s", transfer.kind(),
-        DescribeVersion({.model = transfer.name().model()}, transfer.version()), transfer.party()));
+        catalog::DescribeVersion({.model = transfer.name().model()}, transfer.version()),
+        transfer.party()));
   }
   return ListSome(items);
 }
@@ -24,10 +25,10 @@ std::string ListTransfers(const StatusReport& status) {
 }  // namespace
 
 // The manager that a program's private daemon hears of is the program's.
-Lifetime::Lifetime(const Options& options)
+Lifetime::Lifetime(const config::Options& options)
     : parent_(options.exit_with),
       drain_(options.drain),
-      manager_(parent_ ? ServiceManager() : ServiceManager::FromEnvironment()) {
+      manager_(parent_ ? edge::ServiceManager() : edge::ServiceManager::FromEnvironment()) {
   sigemptyset(&signals_);
   sigaddset(&signals_, SIGTERM);
   sigaddset(&signals_, SIGINT);
@@ -42,7 +43,7 @@ void Lifetime::Serve(const Daemon& daemon) {
     if (parent_ && getppid() != *parent_) return;
     if (!manager_.interval()) continue;
     // Only an answer from the actors feeds the watchdog.
-    if (const absl::StatusOr<StatusReport> status = daemon.GetStatus(); status.ok()) {
+    if (const absl::StatusOr<metrics::StatusReport> status = daemon.GetStatus(); status.ok()) {
       manager_.Alive(status->ready() ? "ready" : "not ready: " + status->waiting_for());
     }
   } while (!AwaitSignal(interval));
@@ -54,7 +55,7 @@ void Lifetime::Drain(const Daemon& daemon) {
   daemon.Drain();
   const absl::Time deadline = MonotonicNow() + drain_;
   for (bool first = true;; first = false) {
-    const absl::StatusOr<StatusReport> status = daemon.GetStatus();
+    const absl::StatusOr<metrics::StatusReport> status = daemon.GetStatus();
     if (status.ok() && status->transfers().empty()) return;
     manager_.Alive("draining");
     const std::string left =

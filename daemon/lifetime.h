@@ -11,7 +11,7 @@ namespace rdmad {
 // service manager told. Make it before any other thread, which then inherit its signal mask.
 class Lifetime {
  public:
-  explicit Lifetime(const Options& options);
+  explicit Lifetime(const config::Options& options);
 
   // Returns on SIGTERM or SIGINT, or when the process of --exit-with has ended.
   void Serve(const Daemon& daemon);
@@ -24,7 +24,7 @@ class Lifetime {
 
   const std::optional<int> parent_;
   const absl::Duration drain_;
-  ServiceManager manager_;
+  edge::ServiceManager manager_;
   sigset_t signals_ = {};
 };
 

@@ -31,7 +31,7 @@ void RaiseLimits() {
   }
 }
 
-int Run(const Options& options) {
+int Run(const config::Options& options) {
   Lifetime lifetime(options);
   std::ignore = std::signal(SIGPIPE, SIG_IGN);
   std::ignore = std::signal(SIGXFSZ, SIG_IGN);  // A file that grows too large is then an error.
@@ -39,7 +39,7 @@ int Run(const Options& options) {
   RaiseLimits();
   SetLogLevel(options.log_level);
   SetLogFormat(options.log_format);
-  RedirectGrpcLog();
+  edge::RedirectGrpcLog();
   // gRPC's own resolver ignores nsswitch.conf, and waits for DNS even for a name in /etc/hosts.
   setenv("GRPC_DNS_RESOLVER", "native", /*replace=*/0);  // NOLINT(concurrency-mt-unsafe)
 
@@ -67,11 +67,11 @@ int Run(const Options& options) {
 }  // namespace rdmad
 
 int main(int argc, char** argv) {
-  const auto parsed = rdmad::ParseOptions(argc, argv);
+  const auto parsed = rdmad::config::ParseOptions(argc, argv);
   if (!parsed.ok()) return rdmad::Complain(parsed.status(), rdmad::kExitUsage);
-  if (const auto* printout = std::get_if<rdmad::Printout>(&*parsed)) {
+  if (const auto* printout = std::get_if<rdmad::config::Printout>(&*parsed)) {
     absl::PrintF("%s", printout->text);
     return 0;
   }
-  return rdmad::Run(*std::get_if<rdmad::Options>(&*parsed));
+  return rdmad::Run(*std::get_if<rdmad::config::Options>(&*parsed));
 }

@@ -14,7 +14,7 @@ target_compile_options(rdmad_test_weights PRIVATE -O3) # To vectorise its loops.
 rdmad_library(rdmad_test_moe SOURCES support/moe_model.cc DEPS rdmad_api rdmad_kernels)
 rdmad_library(rdmad_sim
   SOURCES sim/sim_client.cc sim/sim_cluster.cc sim/sim_network.cc sim/sim_runtime.cc sim/sim_transport.cc
-  DEPS rdmad_node rdmad_test_weights)
+  DEPS rdmad_daemon_api rdmad_test_weights)
 
 rdmad_test(common_test SOURCES common/common_test.cc common/socket_owner_test.cc DEPS rdmad_common)
 rdmad_test(kernels_test
@@ -29,9 +29,9 @@ rdmad_test(transports_test
   DEPS rdmad_sim)
 rdmad_test(planner_test
   SOURCES daemon/commit_checks_test.cc daemon/manifest_test.cc daemon/match_test.cc daemon/plan_test.cc
-  DEPS rdmad_client rdmad_planning)
-rdmad_test(routing_test SOURCES daemon/delta_policy_test.cc daemon/pairing_test.cc daemon/striper_test.cc DEPS rdmad_node)
-rdmad_test(disk_test SOURCES daemon/disk_test.cc DEPS rdmad_disk)
+  DEPS rdmad_client rdmad_daemon_plan)
+rdmad_test(routing_test SOURCES daemon/delta_policy_test.cc daemon/pairing_test.cc daemon/striper_test.cc DEPS rdmad_daemon_pull)
+rdmad_test(disk_test SOURCES daemon/disk_test.cc DEPS rdmad_daemon_archive)
 rdmad_test(actor_test SOURCES daemon/actor_test.cc DEPS rdmad_sim)
 rdmad_test(sim_test
   SOURCES
@@ -51,7 +51,7 @@ rdmad_library(rdmad_fuzz_targets
   SOURCES
     fuzz/document_targets.cc fuzz/file_targets.cc fuzz/node_targets.cc fuzz/port_targets.cc
     fuzz/text_targets.cc
-  DEPS rdmad_checkpoint rdmad_config rdmad_etcd_store rdmad_pem rdmad_sim)
+  DEPS rdmad_checkpoint rdmad_daemon_config rdmad_pem rdmad_sim)
 target_compile_definitions(rdmad_fuzz_targets
   PRIVATE RDMAD_STORE_FIXTURE="${CMAKE_CURRENT_SOURCE_DIR}/system/store_format_1")
 rdmad_test(fuzz_test SOURCES fuzz/fuzz_test.cc DEPS rdmad_fuzz_targets)
@@ -103,7 +103,7 @@ endif()
 # The system tests, which pytest runs, drive this.
 rdmad_program(puppet SOURCES support/puppet.cc DEPS rdmad_test_weights)
 
-rdmad_program(gpu_bench SOURCES bench/gpu.cc DEPS rdmad_planning rdmad_test_weights nlohmann_json::nlohmann_json)
+rdmad_program(gpu_bench SOURCES bench/gpu.cc DEPS rdmad_daemon_plan rdmad_test_weights nlohmann_json::nlohmann_json)
 
 add_library(grpc_for_tsan OBJECT support/grpc_for_tsan.cc)
 target_link_libraries(grpc_for_tsan PRIVATE rdmad_settings PkgConfig::grpc)
@@ -128,7 +128,7 @@ rdmad_program(scale_sim
     sim/scale/bounds.cc sim/scale/charged_movement.cc sim/scale/datacentre.cc sim/scale/machine.cc
     sim/scale/main.cc sim/scale/rails.cc sim/scale/stamps.cc sim/scale/timeline.cc
     sim/scale/weight_sync.cc
-  DEPS rdmad_node rdmad_test_moe nlohmann_json::nlohmann_json)
+  DEPS rdmad_daemon_api rdmad_test_moe nlohmann_json::nlohmann_json)
 add_test(NAME Scale.ASmallFanOutDeliversEverything COMMAND scale_sim fan-out layers=2 nodes=3 replica=1)
 
 rdmad_program(workload_bench SOURCES bench/workload.cc DEPS rdmad_test_weights nlohmann_json::nlohmann_json)

@@ -2,6 +2,7 @@ rdmad_library(rdmad_transports
   SOURCES
     child_trial.cc finding.cc gpu_probe.cc pin_ledger.cc probe.cc segment.cc source_channel.cc
     discovery/device_filter.cc discovery/family.cc discovery/inventory.cc discovery/sysfs.cc
+    discovery/verbs_library.cc
     disk/disk_transport.cc disk/files.cc
     libfabric/endpoint.cc libfabric/environment.cc libfabric/libfabric_transport.cc
     libfabric/library.cc libfabric/port.cc libfabric/progress.cc libfabric/read_queue.cc
@@ -9,7 +10,7 @@ rdmad_library(rdmad_transports
     tcp/grant_table.cc tcp/read_stream.cc tcp/server.cc tcp/socket.cc tcp/stream.cc
     tcp/tcp_transport.cc tcp/tls.cc tcp/tls_stream.cc
     verbs/cm_connector.cc verbs/cm_library.cc verbs/device.cc verbs/direct_connector.cc
-    verbs/event_watcher.cc verbs/gid.cc verbs/library.cc verbs/port_description.cc
+    verbs/event_watcher.cc verbs/gid.cc verbs/port_description.cc
     verbs/queue_pair.cc verbs/read_queue.cc verbs/registration.cc verbs/verbs_transport.cc
     tcp/own_user.cc
   DEPS rdmad_gpu rdmad_pem absl::cord absl::flat_hash_map OpenSSL::SSL)

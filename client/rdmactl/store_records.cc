@@ -15,7 +15,7 @@
 namespace rdmad::ctl {
 namespace {
 
-// From daemon/disk/store.proto, whose fields never change. A client does not link the daemon's
+// From daemon/archive/store.proto, whose fields never change. A client does not link the daemon's
 // code.
 constexpr absl::string_view kRecordHeading = "rdmad store, format 1\n";
 constexpr int kStoredVersionVersion = 3;

@@ -10,7 +10,7 @@
 #include "daemon/actor/mailbox.h"
 #include "daemon/actor/reply.h"
 
-namespace rdmad {
+namespace rdmad::inline actor {
 
 // Something with a lifetime inside one actor: the actor itself, or one of its jobs. Its callbacks
 // run in the actor's turn, never inline, and not at all once it is destroyed. So destroying an
@@ -112,4 +112,4 @@ class Actor : public Activity {
   explicit Actor(const ActorRef<A>& self) : Activity(self.mailbox()) {}
 };
 
-}  // namespace rdmad
+}  // namespace rdmad::inline actor

@@ -5,7 +5,7 @@
 
 #include "common/status.h"
 
-namespace rdmad {
+namespace rdmad::inline actor {
 
 struct Admission::State {
   std::mutex mutex;
@@ -43,4 +43,4 @@ absl::StatusOr<Admission::Ticket> Admission::Admit(uint64_t caller, size_t reque
   });
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::inline actor

@@ -7,7 +7,7 @@
 #include "absl/status/statusor.h"
 #include "daemon/actor/reply.h"
 
-namespace rdmad {
+namespace rdmad::inline actor {
 
 // Bounds the calls that are inside the daemon, and so the actors' mailboxes and the lists in which
 // calls wait (BOUNDED). No message is refused once its call is in, so no completion is ever lost.
@@ -44,4 +44,4 @@ class Admission {
   const std::shared_ptr<State> state_;
 };
 
-}  // namespace rdmad
+}  // namespace rdmad::inline actor

@@ -4,7 +4,7 @@
 
 #include "daemon/actor/actor.h"
 
-namespace rdmad {
+namespace rdmad::inline actor {
 
 // A client's call that waits a while for news, and is otherwise told how things stand.
 template <typename Response>
@@ -38,4 +38,4 @@ class LongPoll {
   Timer timer_;
 };
 
-}  // namespace rdmad
+}  // namespace rdmad::inline actor

@@ -4,7 +4,7 @@
 
 #include "common/status.h"
 
-namespace rdmad {
+namespace rdmad::inline actor {
 
 Mailbox::Mailbox(Runtime& runtime, std::string name)
     : runtime_(runtime), name_(std::move(name)), lane_(runtime.NewLane()) {}
@@ -35,4 +35,4 @@ void Mailbox::Fail(const absl::Status& cause) {
   on_failure_(cause);
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::inline actor

@@ -8,7 +8,7 @@
 #include "absl/status/status.h"
 #include "daemon/actor/runtime.h"
 
-namespace rdmad {
+namespace rdmad::inline actor {
 
 class Actor;
 
@@ -67,4 +67,4 @@ class ActorRef {
   std::shared_ptr<Mailbox> mailbox_;
 };
 
-}  // namespace rdmad
+}  // namespace rdmad::inline actor

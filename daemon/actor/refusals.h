@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
-namespace rdmad {
+namespace rdmad::inline actor {
 
 // The queues that can be full. docs/limits.md gives their sizes.
 enum class Queue : uint8_t { kClientCalls, kPeerCalls, kWorkers, kDocuments };
@@ -23,4 +23,4 @@ class Refusals {
   std::array<std::atomic<uint64_t>, kQueueNames.size()> counts_ = {};
 };
 
-}  // namespace rdmad
+}  // namespace rdmad::inline actor

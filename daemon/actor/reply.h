@@ -12,7 +12,7 @@
 #include "absl/functional/any_invocable.h"
 #include "absl/status/statusor.h"
 
-namespace rdmad {
+namespace rdmad::inline actor {
 
 template <typename T>
 using Result = std::conditional_t<std::is_void_v<T>, absl::Status, absl::StatusOr<T>>;
@@ -115,4 +115,4 @@ std::vector<Reply<T>> Gather(size_t count, Reply<std::vector<T>> all) {
   return replies;
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::inline actor

@@ -7,7 +7,7 @@
 #include "common/thread_pool.h"
 #include "daemon/actor/refusals.h"
 
-namespace rdmad {
+namespace rdmad::inline actor {
 
 // Tasks in one lane run in the order of posting. Lanes may interleave in any way.
 enum class LaneId : uint64_t {};
@@ -79,4 +79,4 @@ class [[nodiscard]] Timer {
   TimerId id_;
 };
 
-}  // namespace rdmad
+}  // namespace rdmad::inline actor

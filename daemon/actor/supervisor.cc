@@ -2,9 +2,9 @@
 
 #include <utility>
 
-#include "daemon/log.h"
+#include "daemon/base/log.h"
 
-namespace rdmad {
+namespace rdmad::inline actor {
 
 void Supervisor::Start(const std::shared_ptr<Mailbox>& child, OnFailure policy, Factory factory) {
   std::unique_ptr<Child>& entry = children_[child->name()];
@@ -60,4 +60,4 @@ void Supervisor::OnChildFailed(Child& child, const absl::Status& cause) {
   }
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::inline actor

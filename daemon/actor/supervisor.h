@@ -10,7 +10,7 @@
 
 #include "daemon/actor/actor.h"
 
-namespace rdmad {
+namespace rdmad::inline actor {
 
 enum class OnFailure : uint8_t {
   // The actor knows which memory is on loan. A fresh one would reuse it (PINNED), so the failure
@@ -69,4 +69,4 @@ class Supervisor : public Activity {
   std::map<std::string, std::unique_ptr<Child>> children_;
 };
 
-}  // namespace rdmad
+}  // namespace rdmad::inline actor

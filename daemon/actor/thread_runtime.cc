@@ -5,7 +5,7 @@
 #include "common/clock.h"
 #include "common/random.h"
 
-namespace rdmad {
+namespace rdmad::inline actor {
 namespace {
 
 // They start only when needed, as when a hundred pairs of ports each wait a second for ARP.
@@ -108,4 +108,4 @@ void ThreadRuntime::RunDueTimers() {
   }
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::inline actor

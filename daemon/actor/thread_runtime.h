@@ -8,7 +8,7 @@
 
 #include "daemon/actor/runtime.h"
 
-namespace rdmad {
+namespace rdmad::inline actor {
 
 // The real runtime: one control thread, and worker pools beside it. Weights never pass through
 // the control thread, so one is enough.
@@ -54,4 +54,4 @@ class ThreadRuntime final : public Runtime {
   std::thread thread_;
 };
 
-}  // namespace rdmad
+}  // namespace rdmad::inline actor

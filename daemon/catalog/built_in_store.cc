@@ -1,17 +1,17 @@
 #include <utility>
 
 #include "daemon/catalog/key_value_store.h"
-#include "daemon/network/peer_calls.h"
+#include "daemon/rpc/peer_caller.h"
 
-namespace rdmad {
+namespace rdmad::catalog {
 namespace {
 
 constexpr absl::Duration kCallTimeout = absl::Seconds(5);  // Well above kWatchWait.
 
 class BuiltInStore final : public KeyValueStore, private Activity {
  public:
-  explicit BuiltInStore(const NodeContext& context)
-      : Activity(context.catalog.mailbox()), context_(context), address_(context.config.join) {}
+  explicit BuiltInStore(const Dependencies& deps)
+      : Activity(deps.catalog.mailbox()), peers_(deps.peers), address_(deps.join) {}
 
   void Open(wire::OpenSession request, Reply<wire::SessionOpened> reply) override {
     wire::Request call;
@@ -20,7 +20,7 @@ class BuiltInStore final : public KeyValueStore, private Activity {
          Then<wire::Response>([this, reply = std::move(reply)](auto response) mutable {
            if (!response.ok()) return reply(response.status());
            // --join turned out to name this very daemon, so the network can be left out.
-           if (response->session_opened().host_incarnation() == context_.self.incarnation()) {
+           if (response->session_opened().host_incarnation() == peers_.self().incarnation()) {
              address_.clear();
            }
            reply(response->session_opened());
@@ -44,17 +44,17 @@ class BuiltInStore final : public KeyValueStore, private Activity {
 
  private:
   void Call(wire::Request call, Reply<wire::Response> reply) {
-    CallPeer(context_, Peer{.address = address_}, std::move(call), std::move(reply), kCallTimeout);
+    peers_.Call(rpc::Peer{.address = address_}, std::move(call), std::move(reply), kCallTimeout);
   }
 
-  const NodeContext& context_;
+  const rpc::PeerCaller peers_;
   std::string address_;
 };
 
 }  // namespace
 
-std::unique_ptr<KeyValueStore> NewBuiltInStore(const NodeContext& context) {
-  return std::make_unique<BuiltInStore>(context);
+std::unique_ptr<KeyValueStore> NewBuiltInStore(const Dependencies& deps) {
+  return std::make_unique<BuiltInStore>(deps);
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::catalog

@@ -6,11 +6,11 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "common/text.h"
-#include "daemon/limits.h"
-#include "daemon/log.h"
-#include "daemon/network/other_user.h"
+#include "daemon/base/limits.h"
+#include "daemon/base/log.h"
+#include "daemon/rpc/other_user.h"
 
-namespace rdmad {
+namespace rdmad::catalog {
 namespace {
 
 // After this a read goes ahead on what the mirror has: an outage must not stop a pull.
@@ -45,21 +45,21 @@ bool HaveSameRanks(const wire::Group& one, const wire::Group& other) {
 
 }  // namespace
 
-Catalog::Catalog(const NodeContext& context, std::unique_ptr<KeyValueStore> store,
+Catalog::Catalog(const Dependencies& deps, std::unique_ptr<KeyValueStore> store,
                  Listeners listeners)
-    : Actor(context.catalog),
-      context_(context),
+    : Actor(deps.catalog),
+      deps_(deps),
       listeners_(std::move(listeners)),
-      removals_(context),
-      strays_(context, members_,
+      removals_(deps_),
+      strays_(deps_, members_,
               [this](const ModelKey& key) {
                 ++serial_;
                 PublishMembers();
                 PublishModels({key});
               }),
       mirror_(mailbox(), std::move(store), [this](const auto& keys) { OnMirrorChanged(keys); }) {
-  *member_.mutable_process() = context.self;
-  member_.set_address(context.config.address);
+  *member_.mutable_process() = deps.self;
+  member_.set_address(deps.address);
   listeners_.on_start();
   Sweep();
 }
@@ -158,7 +158,7 @@ void Catalog::AnnounceNext(Model& model) {
 }
 
 void Catalog::SetHolding(const ModelKey& key, const std::string& holding) {
-  mirror_.Maintain(FormatKey(HoldingKey{key, context_.config.name}),
+  mirror_.Maintain(FormatKey(HoldingKey{key, deps_.self.node()}),
                    holding.empty() ? std::nullopt : std::optional(holding));
 }
 
@@ -167,13 +167,13 @@ void Catalog::SetRoster(const ModelKey& key, const wire::Roster& roster, Reply<v
   auto rosters = std::make_shared<RostersByNode>(*model.view.rosters);
   std::optional<std::string> value;
   if (roster.has_node()) {
-    (*rosters)[context_.config.name] = std::make_shared<wire::Roster>(roster);
+    (*rosters)[deps_.self.node()] = std::make_shared<wire::Roster>(roster);
     value = roster.SerializeAsString();
   } else {
-    rosters->erase(context_.config.name);
+    rosters->erase(deps_.self.node());
   }
   model.view.rosters = std::move(rosters);
-  mirror_.Maintain(FormatKey(RosterKey{key, context_.config.name}), std::move(value));
+  mirror_.Maintain(FormatKey(RosterKey{key, deps_.self.node()}), std::move(value));
   std::erase_if(model.roster_waiters, std::mem_fn(&Reply<void>::abandoned));
   if (reply.pending()) model.roster_waiters.push_back(std::move(reply));
   ConfirmRoster(model);
@@ -182,12 +182,12 @@ void Catalog::SetRoster(const ModelKey& key, const wire::Roster& roster, Reply<v
 }
 
 void Catalog::ConfirmRoster(Model& model) {
-  if (!mirror_.IsFlushed(FormatKey(RosterKey{model.view.key, context_.config.name}))) return;
+  if (!mirror_.IsFlushed(FormatKey(RosterKey{model.view.key, deps_.self.node()}))) return;
   for (Reply<void>& waiter : std::exchange(model.roster_waiters, {})) waiter(absl::OkStatus());
 }
 
-void Catalog::Report(Reply<StatusReport> reply) {
-  StatusReport report;
+void Catalog::Report(Reply<metrics::StatusReport> reply) {
+  metrics::StatusReport report;
   report.set_waiting_for(Printable(Health().message()));
   reply(std::move(report));
 }
@@ -212,7 +212,7 @@ void Catalog::OnMirrorChanged(const std::set<std::string>& keys) {
     } else if (const auto* holding = std::get_if<HoldingKey>(&key)) {
       holdings[holding->model].push_back(holding->node);
     } else if (const auto* roster = std::get_if<RosterKey>(&key)) {
-      if (roster->node == context_.config.name) {
+      if (roster->node == deps_.self.node()) {
         ConfirmRoster(ModelAt(roster->model));
       } else {
         rosters[roster->model].push_back(roster->node);
@@ -261,7 +261,7 @@ void Catalog::ReadRecord(Model& model) {
   if (stored->revision() != 0) model.seen_in_catalog = catalog;
   model.needs_restoring = stored->catalog() != catalog && !was_deleted &&
                           stored->revision() < model.view.record->revision() &&
-                          !IsForgotten(*model.view.record, context_.WallMicros());
+                          !IsForgotten(*model.view.record, deps_.clock.NowMicros());
   if (model.needs_restoring) return;
   model.view.record = model.view.key.group.empty() ? removals_.Amend(stored) : stored;
   model.needs_restoring = model.view.record != stored;
@@ -313,7 +313,7 @@ void Catalog::LogMembers() {
     LogInfo("node %s has left: it has stopped, died or been cut off", Quote(node));
   }
   for (const auto& [node, member] : members_->by_name) {
-    if (before->IsListed(member.process()) || context_.IsSelf(member.process())) continue;
+    if (before->IsListed(member.process()) || deps_.IsSelf(member.process())) continue;
     LogInfo("node %s has joined, at %s", Quote(node), member.address());
   }
 }
@@ -324,8 +324,8 @@ void Catalog::OnHealthChanged() {
   const absl::Status health = Health();
   if (std::exchange(logged_health_, std::string(health.message())) == health.message()) return;
   if (health.ok()) {
-    LogInfo("joined cluster %s, with %d other nodes", Quote(context_.config.cluster),
-            stored_members_.size() - stored_members_.count(context_.config.name));
+    LogInfo("joined cluster %s, with %d other nodes", Quote(deps_.cluster),
+            stored_members_.size() - stored_members_.count(deps_.self.node()));
   } else if (!absl::IsAborted(health)) {
     LogWarning("%s", health.message());
   }
@@ -338,13 +338,13 @@ void Catalog::SetMember(const wire::Member& member) {
 
 // An entry with our address that was there before ours is an earlier life's.
 bool Catalog::IsOurs(const wire::Member& entry) const {
-  return context_.IsSelf(entry.process()) ||
+  return deps_.IsSelf(entry.process()) ||
          (claimed_in_session_ == 0 && entry.address() == member_.address());
 }
 
 void Catalog::ClaimName() {
   if (claiming_ || !mirror_.connection().ok()) return;
-  if (const auto holder = stored_members_.find(context_.config.name);
+  if (const auto holder = stored_members_.find(deps_.self.node());
       holder != stored_members_.end()) {
     if (!IsOurs(holder->second)) return;
     if (holder->second.SerializeAsString() == member_.SerializeAsString() &&
@@ -360,7 +360,7 @@ void Catalog::ClaimName() {
   }
   claiming_ = true;
   mirror_.CompareAndSwap(
-      FormatKey(MemberKey{context_.config.name}), member_.SerializeAsString(), /*leased=*/true,
+      FormatKey(MemberKey{deps_.self.node()}), member_.SerializeAsString(), /*leased=*/true,
       Then<bool>([this, session = mirror_.session_id()](const absl::StatusOr<bool>& claimed) {
         claiming_ = false;
         if (claimed.value_or(false)) claimed_in_session_ = session;
@@ -411,7 +411,7 @@ void Catalog::Write(Model& model, const wire::Model& record, bool for_update) {
 void Catalog::Sweep() {
   sweep_ = After(kSweepInterval, [this] { Sweep(); });
   if (!Health().ok() || stored_members_.empty()) return;
-  const bool is_sweeper = stored_members_.begin()->first == context_.config.name;
+  const bool is_sweeper = stored_members_.begin()->first == deps_.self.node();
   for (auto& [key, model] : models_) {
     if (IsDueToGo(model) && is_sweeper) {
       mirror_.CompareAndSwap(FormatKey(key), std::nullopt, /*leased=*/false, {});
@@ -438,7 +438,7 @@ bool Catalog::IsDueToGo(Model& model) const {
       is_deserted ? std::min(model.deserted_since, Now()) : absl::InfiniteFuture();
   if (model.being_written || !model.updates.empty() || !model.view.sealed_parts.empty())
     return false;
-  const uint64_t now = context_.WallMicros();
+  const uint64_t now = deps_.clock.NowMicros();
   return Now() - model.deserted_since >= absl::Microseconds(kRemovalMemoryMicros) ||
          WasResetBefore(record, now - std::min(now, kRemovalMemoryMicros));
 }
@@ -460,7 +460,7 @@ Catalog::Model& Catalog::ModelAt(const ModelKey& key) {
 ModelView Catalog::ViewOf(const ModelKey& key, bool caught_up) const {
   const auto found = models_.find(key);
   ModelView view = found == models_.end() ? ModelView{.key = key} : found->second.view;
-  if (mirror_.session_id() == 0 && IsOtherUsersFault(mirror_.connection()))
+  if (mirror_.session_id() == 0 && rpc::IsOtherUsersFault(mirror_.connection()))
     view.shut_out = Health();
   view.members = members_;
   view.catalog = mirror_.connection().ok() ? absl::OkStatus() : Health();
@@ -485,18 +485,17 @@ bool Catalog::AwaitsRanks(const wire::Model& record) const {
 }
 
 absl::Status Catalog::Health() const {
-  const NodeConfig& config = context_.config;
   if (!mirror_.connection().ok()) {
     const absl::string_view cause = mirror_.connection().message();
     const bool has_fix = absl::StrContains(cause, "; ");
     return Unavailable("cannot join the catalog at %s (%s)%s",
-                       config.join.empty() ? "this node" : config.join, cause,
+                       deps_.join.empty() ? "this node" : deps_.join, cause,
                        has_fix ? "" : "; start it there, or fix --join");
   }
-  const auto holder = stored_members_.find(config.name);
+  const auto holder = stored_members_.find(deps_.self.node());
   if (holder != stored_members_.end() && !IsOurs(holder->second)) {
     return AlreadyExists("the daemon at %s already has the name %s; give each its own --node-name",
-                         Quote(holder->second.address()), Quote(config.name));
+                         Quote(holder->second.address()), Quote(deps_.self.node()));
   }
   if (claimed_in_session_ != mirror_.session_id() || !mirror_.settled()) {
     return Aborted("giving other nodes time to join the catalog");
@@ -504,4 +503,4 @@ absl::Status Catalog::Health() const {
   return absl::OkStatus();
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::catalog

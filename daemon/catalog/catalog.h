@@ -8,14 +8,15 @@
 #include <vector>
 
 #include "daemon/catalog/consultation.h"
+#include "daemon/catalog/dependencies.h"
 #include "daemon/catalog/keys.h"
 #include "daemon/catalog/mirror.h"
 #include "daemon/catalog/removals.h"
 #include "daemon/catalog/strays.h"
 #include "daemon/catalog/view.h"
-#include "daemon/status_report.h"
+#include "daemon/metrics/status_report.h"
 
-namespace rdmad {
+namespace rdmad::catalog {
 
 // This node's window on the cluster: members, model records, sealed parts, holdings and rosters.
 //
@@ -34,7 +35,7 @@ class Catalog final : public Actor {
   // May run more than once, on ever fresher records. An error cancels the change.
   using Change = std::function<absl::Status(wire::Model&)>;
 
-  Catalog(const NodeContext& context, std::unique_ptr<KeyValueStore> store, Listeners listeners);
+  Catalog(const Dependencies& deps, std::unique_ptr<KeyValueStore> store, Listeners listeners);
 
   // The view is confirmed, unless the catalog is out of reach or has yet to settle.
   void Read(const ModelKey& key, Reply<ModelView> reply);
@@ -80,7 +81,7 @@ class Catalog final : public Actor {
   // Answers once the removals that this node has seen will outlast its restart.
   void SaveRemovals(Reply<void> reply) { removals_.Save(std::move(reply)); }
 
-  void Report(Reply<StatusReport> reply);
+  void Report(Reply<metrics::StatusReport> reply);
 
  private:
   struct PendingUpdate {
@@ -142,7 +143,7 @@ class Catalog final : public Actor {
   bool AwaitsRanks(const wire::Model& record) const;
   absl::Status Health() const;
 
-  const NodeContext& context_;
+  const Dependencies deps_;
   const Listeners listeners_;
   std::map<ModelKey, Model> models_;
   std::vector<Watcher> watchers_;
@@ -165,4 +166,4 @@ class Catalog final : public Actor {
   Mirror mirror_;
 };
 
-}  // namespace rdmad
+}  // namespace rdmad::catalog

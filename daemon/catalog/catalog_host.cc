@@ -8,7 +8,7 @@
 #include "common/units.h"
 #include "daemon/catalog/key_value_store.h"
 
-namespace rdmad {
+namespace rdmad::catalog {
 namespace {
 
 constexpr absl::Duration kTickInterval = absl::Milliseconds(250);
@@ -21,15 +21,15 @@ constexpr size_t kMaxKeys = 1'000'000;
 
 }  // namespace
 
-CatalogHost::CatalogHost(const NodeContext& context)
-    : Actor(context.catalog_host), context_(context), catalog_id_(runtime().Random()) {}
+CatalogHost::CatalogHost(const Dependencies& deps)
+    : Actor(deps.catalog_host), deps_(deps), catalog_id_(runtime().Random()) {}
 
 void CatalogHost::Open(const wire::Process& from, const wire::OpenSession& request,
                        Reply<wire::Response> reply) {
   if (!hosting_since_) {
-    if (!context_.config.join.empty() && !context_.IsSelf(from)) {
+    if (!deps_.join.empty() && !deps_.IsSelf(from)) {
       return reply(Unavailable("node %s does not host the catalog; it joins %s, and so should all",
-                               Quote(context_.config.name), context_.config.join));
+                               Quote(deps_.self.node()), deps_.join));
     }
     hosting_since_ = Now();
     Tick();
@@ -44,8 +44,8 @@ void CatalogHost::Open(const wire::Process& from, const wire::OpenSession& reque
   wire::SessionOpened& opened = *response.mutable_session_opened();
   opened.set_session(id);
   opened.set_catalog(catalog_id_);
-  opened.set_host_incarnation(context_.self.incarnation());
-  if (!context_.config.address.empty()) {
+  opened.set_host_incarnation(deps_.self.incarnation());
+  if (!deps_.address.empty()) {
     opened.set_settle_ms(absl::ToInt64Milliseconds(*hosting_since_ + kSettleTime - Now()));
   }
   reply(std::move(response));
@@ -179,4 +179,4 @@ void CatalogHost::ForgetSeenDeletions() {
   compacted_revision_ = std::max(compacted_revision_, seen_by_all);
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::catalog

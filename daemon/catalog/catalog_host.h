@@ -6,9 +6,10 @@
 #include <string>
 
 #include "daemon/actor/actor.h"
-#include "daemon/node_context.h"
+#include "daemon/rpc/peer.h"
+#include "daemon/wire/peer.pb.h"
 
-namespace rdmad {
+namespace rdmad::catalog {
 
 // The built-in catalog: a key-value store in memory, which knows nothing of what it stores.
 //
@@ -16,7 +17,18 @@ namespace rdmad {
 // come back to it, so a node learns that it is the host with no guessing about names or NAT.
 class CatalogHost final : public Actor {
  public:
-  explicit CatalogHost(const NodeContext& context);
+  struct Dependencies {
+    ActorRef<CatalogHost> catalog_host;
+
+    wire::Process self;
+
+    std::string address;  // The first that peers are given: see Reachability. Empty if it has none.
+    std::string join;     // The catalog's address, or etcd's URL. Empty to host it here.
+
+    bool IsSelf(const wire::Process& process) const { return rpc::IsSameProcess(process, self); }
+  };
+
+  explicit CatalogHost(const Dependencies& deps);
 
   void Open(const wire::Process& from, const wire::OpenSession& request,
             Reply<wire::Response> reply);
@@ -45,7 +57,7 @@ class CatalogHost final : public Actor {
   void Tick();
   void ForgetSeenDeletions();
 
-  const NodeContext& context_;
+  const Dependencies deps_;
   const uint64_t catalog_id_;
   std::optional<absl::Time> hosting_since_;
   uint64_t revision_ = 1;  // So that no watch but a first one is after zero.
@@ -57,4 +69,4 @@ class CatalogHost final : public Actor {
   std::optional<Timer> gathering_;
 };
 
-}  // namespace rdmad
+}  // namespace rdmad::catalog

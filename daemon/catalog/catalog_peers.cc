@@ -5,14 +5,14 @@
 
 #include "daemon/catalog/catalog.h"
 
-namespace rdmad {
+namespace rdmad::catalog {
 
 void Catalog::Inquire(const ModelKey& key, Reply<ModelView> reply) {
   AfterCatchUp([this, key, reply = std::move(reply)](bool caught_up) mutable {
     // A group decides through the catalog, so it has no use for what peers say.
     if (caught_up || !key.group.empty())
       return SeekNewest(ViewOf(key, caught_up), std::move(reply));
-    ConsultPeers(context_, *this, ViewOf(key), mirror_.host_incarnation(),
+    ConsultPeers(deps_, *this, ViewOf(key), mirror_.host_incarnation(),
                  Then<Hearing>([this, key, reply = std::move(reply)](const auto& hearing) mutable {
                    hearing.ok() ? OnHeard(key, *hearing, std::move(reply))
                                 : reply(hearing.status());
@@ -52,7 +52,7 @@ void Catalog::OnHeard(const ModelKey& key, const Hearing& hearing, Reply<ModelVi
   auto rosters = std::make_shared<RostersByNode>(*view.rosters);
   for (const wire::Knowledge& heard : hearing.answers) {
     if (!heard.confirmed()) continue;
-    std::erase_if(*rosters, [this](const auto& of) { return of.first != context_.config.name; });
+    std::erase_if(*rosters, [this](const auto& of) { return of.first != deps_.self.node(); });
     for (const wire::Roster& roster : heard.rosters()) {
       rosters->try_emplace(roster.node().node(), std::make_shared<wire::Roster>(roster));
     }
@@ -92,12 +92,11 @@ void Catalog::AnswerPeer(const wire::Process& /*from*/, const wire::Consult& req
     knowledge.set_confirmed(view.confirmed);
     if (!request.only_roster()) *knowledge.mutable_record() = *view.record;
     for (const auto& [node, roster] : *view.rosters) {
-      if (!request.only_roster() || node == context_.config.name)
-        *knowledge.add_rosters() = *roster;
+      if (!request.only_roster() || node == deps_.self.node()) *knowledge.add_rosters() = *roster;
     }
     reply(std::move(response));
   };
   request.only_roster() ? answer(/*caught_up=*/false) : AfterCatchUp(std::move(answer));
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::catalog

@@ -4,9 +4,9 @@
 #include <utility>
 
 #include "common/text.h"
-#include "daemon/network/peer_calls.h"
+#include "daemon/rpc/peer_caller.h"
 
-namespace rdmad {
+namespace rdmad::catalog {
 namespace {
 
 // A new trainer could be on any node, so a few others show that the outage is not just ours.
@@ -60,7 +60,7 @@ struct Consultation {
 
 }  // namespace
 
-void ConsultPeers(const NodeContext& context, const Activity& owner, const ModelView& view,
+void ConsultPeers(const Dependencies& deps, const Activity& owner, const ModelView& view,
                   uint64_t catalog_host, Reply<Hearing> reply) {
   const auto consultation = std::make_shared<Consultation>();
   consultation->reply = std::move(reply);
@@ -69,7 +69,7 @@ void ConsultPeers(const NodeContext& context, const Activity& owner, const Model
   std::vector<const wire::Member*> bystanders;
   for (const auto* members : {&view.members->by_name, &view.members->strays}) {
     for (const auto& [node, member] : *members) {
-      if (node == context.config.name) continue;
+      if (node == deps.self.node()) continue;
       if (trainer_nodes.contains(node)) {
         consultation->silent_trainers.insert(node);
         asked.push_back(&member);
@@ -91,12 +91,12 @@ void ConsultPeers(const NodeContext& context, const Activity& owner, const Model
     request.mutable_consult()->set_name_space(view.key.name_space);
     request.mutable_consult()->set_model(view.key.model);
     // Any life of it will do.
-    CallPeer(context, Peer{member->process().node(), member->address()}, std::move(request),
-             owner.Then<wire::Response>(
-                 std::bind_front(&Consultation::OnAnswer, consultation, member->process().node())),
-             kConsultTimeout);
+    deps.peers.Call(rpc::Peer{member->process().node(), member->address()}, std::move(request),
+                    owner.Then<wire::Response>(std::bind_front(
+                        &Consultation::OnAnswer, consultation, member->process().node())),
+                    kConsultTimeout);
   }
   consultation->Conclude();
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::catalog

@@ -6,10 +6,10 @@
 #include <vector>
 
 #include "daemon/actor/actor.h"
+#include "daemon/catalog/dependencies.h"
 #include "daemon/catalog/view.h"
-#include "daemon/node_context.h"
 
-namespace rdmad {
+namespace rdmad::catalog {
 
 struct Hearing {
   std::vector<wire::Knowledge> answers;
@@ -20,7 +20,7 @@ struct Hearing {
 
 // Asks the nodes that hold the newest version in `view` or have a trainer, and a few others.
 // `catalog_host` is the incarnation of the daemon that hosts the catalog, if one does.
-void ConsultPeers(const NodeContext& context, const Activity& owner, const ModelView& view,
+void ConsultPeers(const Dependencies& deps, const Activity& owner, const ModelView& view,
                   uint64_t catalog_host, Reply<Hearing> reply);
 
-}  // namespace rdmad
+}  // namespace rdmad::catalog

@@ -20,12 +20,12 @@
 #include "absl/strings/strip.h"
 #include "daemon/wire/etcd.pb.h"
 
-namespace rdmad {
+namespace rdmad::catalog {
 namespace {
 
 // Together, well under kSessionLifetime: a member that hangs must not cost the lease.
 constexpr absl::Duration kRenewInterval = absl::Seconds(2);
-constexpr absl::Duration kCallTimeout = absl::Seconds(3);
+constexpr absl::Duration kEtcdCallTimeout = absl::Seconds(3);
 
 constexpr absl::Duration kPageTimeout = absl::Seconds(10);
 constexpr absl::Duration kRevokeTimeout = absl::Seconds(1);
@@ -89,9 +89,9 @@ std::string Advise(const absl::Status& error) {
 
 class EtcdStore final : public KeyValueStore, private Activity {
  public:
-  EtcdStore(const NodeContext& context, EtcdClient& client, std::vector<HostPort> members,
+  EtcdStore(const Dependencies& deps, rpc::EtcdClient& client, std::vector<HostPort> members,
             std::string root)
-      : Activity(context.catalog.mailbox()),
+      : Activity(deps.catalog.mailbox()),
         client_(client),
         members_(std::move(members)),
         root_(std::move(root)),
@@ -135,7 +135,7 @@ class EtcdStore final : public KeyValueStore, private Activity {
 
     const uint64_t id = ++calls_;
     writes_[id] = std::move(reply);
-    connection_->Call(kTxn, txn.SerializeAsString(), kCallTimeout,
+    connection_->Call(kTxn, txn.SerializeAsString(), kEtcdCallTimeout,
                       Then<std::string>([this, id](const absl::StatusOr<std::string>& answer) {
                         OnWritten(id, answer);
                       }));
@@ -179,7 +179,7 @@ class EtcdStore final : public KeyValueStore, private Activity {
 
   template <typename Response, typename Handler>
   void Call(const char* method, const google::protobuf::MessageLite& request, Handler handler,
-            absl::Duration timeout = kCallTimeout) {
+            absl::Duration timeout = kEtcdCallTimeout) {
     connection_->Call(method, request.SerializeAsString(), timeout,
                       Expect<Response>(std::move(handler)));
   }
@@ -351,7 +351,7 @@ class EtcdStore final : public KeyValueStore, private Activity {
     if (!deleted) change.set_value(entry.value());
   }
 
-  EtcdClient& client_;
+  rpc::EtcdClient& client_;
   const std::vector<HostPort> members_;
   const std::string root_;
   const std::string root_end_;  // The first key after all that start with the root.
@@ -363,7 +363,7 @@ class EtcdStore final : public KeyValueStore, private Activity {
   int64_t head_revision_ = 0;  // The last that was seen.
   etcd::LeaseId lease_;
 
-  std::unique_ptr<EtcdConnection> connection_;
+  std::unique_ptr<rpc::EtcdConnection> connection_;
   absl::Status session_ = Unavailable("still connecting");
   int64_t opened_at_ = 0;    // The revision of the session's key, and of the first reading.
   std::string unread_from_;  // Empty once that reading is complete.
@@ -379,9 +379,9 @@ class EtcdStore final : public KeyValueStore, private Activity {
 
 }  // namespace
 
-std::unique_ptr<KeyValueStore> NewEtcdStore(const NodeContext& context, EtcdClient& client,
+std::unique_ptr<KeyValueStore> NewEtcdStore(const Dependencies& deps, rpc::EtcdClient& client,
                                             std::vector<HostPort> members, std::string root) {
-  return std::make_unique<EtcdStore>(context, client, std::move(members), std::move(root));
+  return std::make_unique<EtcdStore>(deps, client, std::move(members), std::move(root));
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::catalog

@@ -8,9 +8,9 @@
 #include "absl/strings/str_cat.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "daemon/limits.h"
+#include "daemon/base/limits.h"
 
-namespace rdmad {
+namespace rdmad::catalog {
 namespace {
 
 using Member = wire::Group::Member;
@@ -158,4 +158,4 @@ std::string ExplainGroupWait(const wire::Group& group, int size) {
                       " to stage version ", group.target().version_number());
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::catalog

@@ -17,7 +17,7 @@
 
 #include "daemon/catalog/model_record.h"
 
-namespace rdmad {
+namespace rdmad::catalog {
 
 // Null if that subscription is not in the group.
 const wire::Group::Member* FindMember(const wire::Group& group, uint64_t subscription);
@@ -50,4 +50,4 @@ void MarkTaken(wire::Group& group, uint64_t subscription, uint64_t round);
 // Which ranks the group waits for, and to do what. Empty if it waits for none.
 std::string ExplainGroupWait(const wire::Group& group, int size);
 
-}  // namespace rdmad
+}  // namespace rdmad::catalog

@@ -3,9 +3,9 @@
 #include <memory>
 
 #include "daemon/actor/actor.h"
-#include "daemon/node_context.h"
+#include "daemon/catalog/dependencies.h"
 
-namespace rdmad {
+namespace rdmad::catalog {
 
 // A session that is not heard from for this long ends, and its leased keys go.
 inline constexpr absl::Duration kSessionLifetime = absl::Seconds(10);
@@ -29,6 +29,6 @@ class KeyValueStore {
 };
 
 // The store in the daemon that --join names, for use by the catalog actor.
-std::unique_ptr<KeyValueStore> NewBuiltInStore(const NodeContext& context);
+std::unique_ptr<KeyValueStore> NewBuiltInStore(const Dependencies& deps);
 
-}  // namespace rdmad
+}  // namespace rdmad::catalog

@@ -8,7 +8,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 
-namespace rdmad {
+namespace rdmad::catalog {
 namespace {
 
 // Only the model's name may hold more slashes.
@@ -63,4 +63,4 @@ std::variant<std::monostate, MemberKey, ModelKey, PartKey, HoldingKey, RosterKey
   return {};
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::catalog

@@ -8,7 +8,7 @@
 
 #include "daemon/catalog/model_record.h"
 
-namespace rdmad {
+namespace rdmad::catalog {
 
 struct MemberKey {
   std::string node;
@@ -37,4 +37,4 @@ std::string FormatKey(const PartKey& key);
 std::variant<std::monostate, MemberKey, ModelKey, PartKey, HoldingKey, RosterKey> ParseKey(
     absl::string_view key);
 
-}  // namespace rdmad
+}  // namespace rdmad::catalog

@@ -5,7 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/text.h"
 
-namespace rdmad {
+namespace rdmad::catalog {
 
 bool IsLoop(const wire::Life& life) {
   return !life.publisher() && (life.commits() > 1 || life.has_death());
@@ -77,4 +77,4 @@ std::string Lives::DescribeOwner(const wire::Life& life) const {
                       "(uid ", life.uid(), ")");
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::catalog

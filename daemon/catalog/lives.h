@@ -10,7 +10,7 @@
 
 #include "daemon/catalog/view.h"
 
-namespace rdmad {
+namespace rdmad::catalog {
 
 // Whether it has pushed more than once, or died. Anything else is a publication.
 bool IsLoop(const wire::Life& life);
@@ -49,4 +49,4 @@ class Lives {
   const ModelView& view_;
 };
 
-}  // namespace rdmad
+}  // namespace rdmad::catalog

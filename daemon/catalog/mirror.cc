@@ -4,9 +4,9 @@
 #include <utility>
 
 #include "common/text.h"
-#include "daemon/log.h"
+#include "daemon/base/log.h"
 
-namespace rdmad {
+namespace rdmad::catalog {
 namespace {
 
 constexpr absl::Duration kWatchRetryInterval = absl::Milliseconds(200);
@@ -175,4 +175,4 @@ void Mirror::AnswerAt(uint64_t revision, Waiter waiter) {
   waiters_.emplace(revision, std::move(waiter));
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::catalog

@@ -10,7 +10,7 @@
 
 #include "daemon/catalog/key_value_store.h"
 
-namespace rdmad {
+namespace rdmad::catalog {
 
 // A live local copy of a key-value store. It opens a session, follows the store's changes, keeps
 // this node's leased keys in place, and starts over whenever anything goes wrong.
@@ -87,4 +87,4 @@ class Mirror final : private Activity {
   std::set<std::string> refused_;  // Those whose present value is too large for the store.
 };
 
-}  // namespace rdmad
+}  // namespace rdmad::catalog

@@ -9,9 +9,9 @@
 #include "absl/strings/str_cat.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "daemon/limits.h"
+#include "daemon/base/limits.h"
 
-namespace rdmad {
+namespace rdmad::catalog {
 namespace {
 
 constexpr int kRunsRemembered = 256;
@@ -424,4 +424,4 @@ void Reset(wire::Model& record, uint64_t now_micros) {
   KeepLast(*record.mutable_runs(), 1);
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::catalog

@@ -11,18 +11,10 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "daemon/base/model_key.h"
 #include "daemon/wire/peer.pb.h"
 
-namespace rdmad {
-
-// A model within its namespace, or one group of that model's subscribers.
-struct ModelKey {
-  std::string name_space;
-  std::string model;
-  std::string group;
-
-  auto operator<=>(const ModelKey&) const = default;
-};
+namespace rdmad::catalog {
 
 using ModelRecord = std::shared_ptr<const wire::Model>;
 
@@ -132,4 +124,4 @@ void RemoveVersion(wire::Model& record, VersionId id);
 // Removes every version and fence, so that the model can start again.
 void Reset(wire::Model& record, uint64_t now_micros);
 
-}  // namespace rdmad
+}  // namespace rdmad::catalog

@@ -6,11 +6,11 @@
 #include <utility>
 
 #include "common/text.h"
-#include "daemon/limits.h"
-#include "daemon/log.h"
+#include "daemon/base/limits.h"
+#include "daemon/base/log.h"
 #include "transports/disk/files.h"
 
-namespace rdmad {
+namespace rdmad::catalog {
 namespace {
 
 constexpr size_t kRecordsRemembered = 4096;
@@ -38,10 +38,9 @@ absl::Status WriteRemovalLog(const std::string& path, const wire::RemovalLog& lo
 
 }  // namespace
 
-Removals::Removals(const NodeContext& context)
-    : Activity(context.catalog.mailbox()), context_(context) {
-  if (context.config.removal_log.empty()) return;
-  const wire::RemovalLog log = ReadRemovalLog(context.config.removal_log);
+Removals::Removals(const Dependencies& deps) : Activity(deps.catalog.mailbox()), deps_(deps) {
+  if (deps.removal_log.empty()) return;
+  const wire::RemovalLog log = ReadRemovalLog(deps.removal_log);
   for (const Entry& entry : log.entries()) Note(entry);
 }
 
@@ -94,7 +93,7 @@ void Removals::Note(const Entry& seen) {
 }
 
 void Removals::Save(Reply<void> reply) {
-  if (context_.config.removal_log.empty()) return reply(absl::OkStatus());
+  if (deps_.removal_log.empty()) return reply(absl::OkStatus());
   waiters_.push_back(std::move(reply));
   Write();
 }
@@ -103,7 +102,7 @@ void Removals::Write() {
   if (waiters_.empty() || std::exchange(writing_, true)) return;
   wire::RemovalLog log;
   log.mutable_entries()->Add(entries_.begin(), entries_.end());
-  const std::string& path = context_.config.removal_log;
+  const std::string& path = deps_.removal_log;
   Offload(
       Work::kBlocking, [path, log = std::move(log)] { return WriteRemovalLog(path, log); },
       Then<void>(
@@ -116,4 +115,4 @@ void Removals::Write() {
           }));
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::catalog

@@ -6,10 +6,10 @@
 #include <vector>
 
 #include "daemon/actor/actor.h"
+#include "daemon/catalog/dependencies.h"
 #include "daemon/catalog/model_record.h"
-#include "daemon/node_context.h"
 
-namespace rdmad {
+namespace rdmad::catalog {
 
 // What `rm` has taken, for longer than the catalog remembers it.
 //
@@ -18,7 +18,7 @@ namespace rdmad {
 // daemon that served the `rm` may be the only one that knows, and so keeps this in a file too.
 class Removals final : public Activity {
  public:
-  explicit Removals(const NodeContext& context);
+  explicit Removals(const Dependencies& deps);
 
   // Notes the record's removals. Returns the record itself, or its next revision if it lacks any.
   ModelRecord Amend(const ModelRecord& record);
@@ -32,11 +32,11 @@ class Removals final : public Activity {
   void Note(const Entry& seen);
   void Write();
 
-  const NodeContext& context_;
+  const Dependencies& deps_;
   std::list<Entry> entries_;  // Oldest first.
   std::map<uint64_t, std::list<Entry>::iterator> by_origin_;
   std::vector<Reply<void>> waiters_;
   bool writing_ = false;
 };
 
-}  // namespace rdmad
+}  // namespace rdmad::catalog

@@ -5,11 +5,11 @@
 #include <set>
 #include <utility>
 
+#include "daemon/base/limits.h"
+#include "daemon/base/log.h"
 #include "daemon/catalog/catalog.h"
-#include "daemon/limits.h"
-#include "daemon/log.h"
 
-namespace rdmad {
+namespace rdmad::catalog {
 namespace {
 
 // An outage of the catalog must not hold up a client that is leaving.
@@ -19,7 +19,8 @@ constexpr size_t kReadLivesListed = 16;  // For each client and model.
 
 }  // namespace
 
-Roster::Roster(const NodeContext& context) : Actor(context.roster), context_(context) {}
+Roster::Roster(const ActorRef<Roster>& address, ActorRef<Catalog> catalog, wire::Process self)
+    : Actor(address), catalog_(std::move(catalog)), self_(std::move(self)) {}
 
 void Roster::OnSessionClosed(SessionId session) {
   sessions_.erase(session);
@@ -151,8 +152,7 @@ void Roster::Record(const ModelKey& key, uint64_t ticket) {
     models_.at(key).news.erase(ticket);
     Announce(key);
   };
-  context_.catalog.Send(&Catalog::Update, key, add, Now() + kMaxTimeout,
-                        Then<ModelRecord>(on_recorded));
+  catalog_.Send(&Catalog::Update, key, add, Now() + kMaxTimeout, Then<ModelRecord>(on_recorded));
 }
 
 void Roster::Announce(const ModelKey& key, Reply<void> reply) {
@@ -167,9 +167,9 @@ void Roster::Announce(const ModelKey& key, Reply<void> reply) {
   }
   roster.mutable_read_lives()->Add(read_lives.begin(), read_lives.end());
   for (const wire::Life& news : std::views::values(model.news)) *roster.add_news() = news;
-  if (roster.ByteSizeLong() > 0) *roster.mutable_node() = context_.self;
-  context_.catalog.Send(&Catalog::SetRoster, key, roster, std::move(reply));
+  if (roster.ByteSizeLong() > 0) *roster.mutable_node() = self_;
+  catalog_.Send(&Catalog::SetRoster, key, roster, std::move(reply));
   if (!roster.has_node()) models_.erase(key);
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::catalog

@@ -6,11 +6,13 @@
 #include <vector>
 
 #include "daemon/actor/actor.h"
+#include "daemon/base/session.h"
 #include "daemon/catalog/view.h"
-#include "daemon/node_context.h"
-#include "daemon/session.h"
+#include "daemon/wire/peer.pb.h"
 
-namespace rdmad {
+namespace rdmad::catalog {
+
+class Catalog;
 
 // Keeps the catalog told of the lives that this node's clients take part in, and of the deaths and
 // first readers that it sees. lives.h draws the conclusions (CURRENT).
@@ -23,7 +25,7 @@ class Roster final : public Actor {
     uint64_t sequence = 0;  // The least that its versions can have.
   };
 
-  explicit Roster(const NodeContext& context);
+  Roster(const ActorRef<Roster>& address, ActorRef<Catalog> catalog, wire::Process self);
 
   void OnSessionOpened(const SessionInfo& session) { sessions_[session.id]; }
   void OnSessionClosed(SessionId session);
@@ -62,10 +64,11 @@ class Roster final : public Actor {
   void Record(const ModelKey& key, uint64_t ticket);
   void Announce(const ModelKey& key, Reply<void> reply = {});
 
-  const NodeContext& context_;
+  const ActorRef<Catalog> catalog_;
+  const wire::Process self_;
   std::map<SessionId, Departure> sessions_;  // Those that are open.
   std::map<ModelKey, Model> models_;
   uint64_t tickets_ = 0;
 };
 
-}  // namespace rdmad
+}  // namespace rdmad::catalog

@@ -4,10 +4,10 @@
 #include <utility>
 
 #include "common/text.h"
-#include "daemon/log.h"
-#include "daemon/network/peer_calls.h"
+#include "daemon/base/log.h"
+#include "daemon/rpc/peer_caller.h"
 
-namespace rdmad {
+namespace rdmad::catalog {
 namespace {
 
 constexpr absl::Duration kRollCallInterval = absl::Seconds(2);
@@ -25,10 +25,10 @@ std::string Serialised(const std::shared_ptr<const wire::Roster>& roster) {
 
 }  // namespace
 
-Strays::Strays(const NodeContext& context, const MembersRef& members,
+Strays::Strays(const Dependencies& deps, const MembersRef& members,
                std::function<void(const ModelKey&)> on_change)
-    : Activity(context.catalog.mailbox()),
-      context_(context),
+    : Activity(deps.catalog.mailbox()),
+      deps_(deps),
       members_(members),
       on_change_(std::move(on_change)) {}
 
@@ -37,7 +37,7 @@ void Strays::Seek(const ModelKey& model, const wire::Version& version, Reply<voi
   for (int i = 0; i < std::min(version.holders_size(), version.addresses_size()); ++i) {
     const wire::Process& holder = version.holders(i);
     // If the name is listed, it is this very holder's, or else a later life has taken it.
-    if (members_->by_name.contains(holder.node()) || holder.node() == context_.config.name ||
+    if (members_->by_name.contains(holder.node()) || holder.node() == deps_.self.node() ||
         version.addresses(i).empty()) {
       continue;
     }
@@ -83,8 +83,9 @@ void Strays::Call(const Key& key) {
   consult.set_name_space(key.first.name_space);
   consult.set_model(key.first.model);
   consult.set_only_roster(true);
-  CallPeer(context_, Peer::Of(contacts_.at(key).member), std::move(request),
-           Then<wire::Response>(std::bind_front(&Strays::OnAnswer, this, key)), kRollCallTimeout);
+  deps_.peers.Call(rpc::Peer::Of(contacts_.at(key).member), std::move(request),
+                   Then<wire::Response>(std::bind_front(&Strays::OnAnswer, this, key)),
+                   kRollCallTimeout);
 }
 
 void Strays::OnAnswer(const Key& key, const absl::StatusOr<wire::Response>& response) {
@@ -110,4 +111,4 @@ void Strays::OnAnswer(const Key& key, const absl::StatusOr<wire::Response>& resp
   for (Reply<bool>& waiter : std::exchange(contact.waiters, {})) waiter(is_stray);
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::catalog

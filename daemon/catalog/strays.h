@@ -6,10 +6,10 @@
 #include <vector>
 
 #include "daemon/actor/actor.h"
+#include "daemon/catalog/dependencies.h"
 #include "daemon/catalog/view.h"
-#include "daemon/node_context.h"
 
-namespace rdmad {
+namespace rdmad::catalog {
 
 // A holder that is missing from the catalog may have lost only that. This finds out, by calling it
 // where its version's record says, and goes on calling for as long as it answers and is of use.
@@ -17,7 +17,7 @@ class Strays final : public Activity {
  public:
   // `on_change` gets the model whose rosters, or strays, have changed.
   // `members` is kept up to date by the caller.
-  Strays(const NodeContext& context, const MembersRef& members,
+  Strays(const Dependencies& deps, const MembersRef& members,
          std::function<void(const ModelKey&)> on_change);
 
   // Answers once each of the version's holders is listed, or is a stray, or has not answered.
@@ -45,10 +45,10 @@ class Strays final : public Activity {
   void Call(const Key& key);
   void OnAnswer(const Key& key, const absl::StatusOr<wire::Response>& response);
 
-  const NodeContext& context_;
+  const Dependencies& deps_;
   const MembersRef& members_;
   const std::function<void(const ModelKey&)> on_change_;
   std::map<Key, Contact> contacts_;
 };
 
-}  // namespace rdmad
+}  // namespace rdmad::catalog

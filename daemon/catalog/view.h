@@ -9,7 +9,7 @@
 
 #include "daemon/catalog/model_record.h"
 
-namespace rdmad {
+namespace rdmad::catalog {
 
 struct Members {
   std::map<std::string, wire::Member> by_name;
@@ -86,4 +86,4 @@ inline std::string ExplainDoubt(const ModelView& view) {
                                : "other nodes are still joining the catalog";
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::catalog

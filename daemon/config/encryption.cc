@@ -8,7 +8,7 @@
 #include "common/text.h"
 #include "transports/libfabric/libfabric_transport.h"
 
-namespace rdmad {
+namespace rdmad::config {
 namespace {
 
 absl::Status CheckAllIsEncrypted(const Options& options) {
@@ -66,4 +66,4 @@ absl::Status CheckEncrypt(const Options& options) {
                                          : CheckNoClearSockets(options);
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::config

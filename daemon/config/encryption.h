@@ -6,7 +6,7 @@
 
 #include "daemon/config/options.h"
 
-namespace rdmad {
+namespace rdmad::config {
 
 absl::Status SetEncrypt(const std::string& value, Options& options);
 
@@ -16,4 +16,4 @@ wire::Encryption EncryptionOf(const Options& options);
 // Refuses other settings that would break what it promises.
 absl::Status CheckEncrypt(const Options& options);
 
-}  // namespace rdmad
+}  // namespace rdmad::config

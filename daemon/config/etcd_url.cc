@@ -11,7 +11,7 @@
 #include "common/status.h"
 #include "common/text.h"
 
-namespace rdmad {
+namespace rdmad::config {
 namespace {
 
 constexpr size_t kMaxPrefixBytes = 255;
@@ -52,4 +52,4 @@ std::string EtcdUrl::RootOf(const std::string& cluster) const {
   return absl::StrCat(prefix, "/cluster=", cluster, "/");
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::config

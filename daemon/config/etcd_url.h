@@ -5,7 +5,7 @@
 
 #include "common/host_port.h"
 
-namespace rdmad {
+namespace rdmad::config {
 
 // "etcd://HOST:PORT,HOST:PORT[/PREFIX]".
 struct EtcdUrl {
@@ -21,4 +21,4 @@ struct EtcdUrl {
   std::string RootOf(const std::string& cluster) const;
 };
 
-}  // namespace rdmad
+}  // namespace rdmad::config

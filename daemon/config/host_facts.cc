@@ -18,7 +18,7 @@
 #include "absl/strings/str_split.h"
 #include "common/unique_fd.h"
 
-namespace rdmad {
+namespace rdmad::config {
 namespace {
 
 uint64_t MachineBytes() {
@@ -94,9 +94,9 @@ std::optional<uint64_t> GroupLimitBytes() {
 
 uint64_t MemoryLimitBytes() { return GroupLimitBytes().value_or(MachineBytes()); }
 
-OwnAddresses FindOwnAddresses(uint16_t port, const std::vector<HostPort>& catalog,
-                              const std::vector<std::string>& peers) {
-  OwnAddresses own;
+rpc::OwnAddresses FindOwnAddresses(uint16_t port, const std::vector<HostPort>& catalog,
+                                   const std::vector<std::string>& peers) {
+  rpc::OwnAddresses own;
   const auto add = [port](std::vector<std::string>& list, const std::string& host) {
     list.push_back(HostPort{host, port}.ToString());
   };
@@ -124,4 +124,4 @@ std::string GuessOwnAddress(uint16_t port, std::vector<HostPort> catalog) {
   return FindOwnAddresses(port, {}, {}).all.front();
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::config

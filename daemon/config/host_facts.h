@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "common/host_port.h"
-#include "daemon/network/own_addresses.h"
+#include "daemon/rpc/own_addresses.h"
 
-namespace rdmad {
+namespace rdmad::config {
 
 std::string HostName();
 
@@ -20,10 +20,10 @@ uint64_t MemoryLimitBytes();
 
 // For a node that listens on `port` of every interface. It may wait for DNS, but sends nothing to
 // the catalog or the peers.
-OwnAddresses FindOwnAddresses(uint16_t port, const std::vector<HostPort>& catalog,
-                              const std::vector<std::string>& peers);
+rpc::OwnAddresses FindOwnAddresses(uint16_t port, const std::vector<HostPort>& catalog,
+                                   const std::vector<std::string>& peers);
 
 // The one that peers are likeliest to reach, for as long as none has tried.
 std::string GuessOwnAddress(uint16_t port, std::vector<HostPort> catalog);
 
-}  // namespace rdmad
+}  // namespace rdmad::config

@@ -20,7 +20,7 @@
 #include "daemon/config/spelling.h"
 #include "daemon/config/toml_file.h"
 
-namespace rdmad {
+namespace rdmad::config {
 namespace {
 
 using GivenValues = std::map<std::string, GivenValue>;
@@ -173,4 +173,4 @@ absl::StatusOr<std::variant<Options, Printout>> ParseOptions(int argc, const cha
   return options;
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::config

@@ -8,13 +8,16 @@
 #include <vector>
 
 #include <sys/types.h>
+#include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "common/host_port.h"
+#include "daemon/base/log.h"
 #include "daemon/config/etcd_url.h"
-#include "daemon/log.h"
-#include "daemon/node_context.h"
+#include "daemon/memory/quota.h"
+#include "daemon/pull/delta_policy.h"
+#include "daemon/wire/peer.pb.h"
 
-namespace rdmad {
+namespace rdmad::config {
 
 // The daemon's settings. docs/configuration.md describes each.
 struct Options {
@@ -43,9 +46,9 @@ struct Options {
   int tcp_streams = 4;
   uint64_t host_memory_bytes = 0;
   std::optional<uint64_t> gpu_memory_bytes;
-  std::vector<Quota> quotas;
+  std::vector<memory::Quota> quotas;
   double rate_limit = 0;  // Bytes a second.
-  DeltaMode delta = DeltaMode::kAuto;
+  pull::DeltaMode delta = pull::DeltaMode::kAuto;
   int keep = 2;
   LogLevel log_level = LogLevel::kInfo;
   LogFormat log_format = LogFormat::kText;
@@ -68,4 +71,4 @@ struct Printout {
 // of these was wrong.
 absl::StatusOr<std::variant<Options, Printout>> ParseOptions(int argc, const char* const* argv);
 
-}  // namespace rdmad
+}  // namespace rdmad::config

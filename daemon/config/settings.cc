@@ -16,12 +16,12 @@
 #include "common/text.h"
 #include "common/units.h"
 #include "common/unix_socket.h"
+#include "daemon/base/limits.h"
 #include "daemon/config/encryption.h"
 #include "daemon/config/sharing.h"
-#include "daemon/limits.h"
 #include "transports/segment.h"
 
-namespace rdmad {
+namespace rdmad::config {
 namespace {
 
 constexpr int kMaxTcpStreams = 64;
@@ -165,9 +165,9 @@ absl::Status SetGpuMemory(const std::string& value, Options& options) {
 }
 
 absl::Status SetDelta(const std::string& value, Options& options) {
-  for (const auto& [name, mode] : {std::pair("auto", DeltaMode::kAuto),
-                                   {"always", DeltaMode::kAlways},
-                                   {"never", DeltaMode::kNever}}) {
+  for (const auto& [name, mode] : {std::pair("auto", pull::DeltaMode::kAuto),
+                                   {"always", pull::DeltaMode::kAlways},
+                                   {"never", pull::DeltaMode::kNever}}) {
     if (!absl::EqualsIgnoreCase(value, name)) continue;
     options.delta = mode;
     return absl::OkStatus();
@@ -270,4 +270,4 @@ constexpr auto kSettings = std::to_array<Setting>({
 
 std::span<const Setting> AllSettings() { return kSettings; }
 
-}  // namespace rdmad
+}  // namespace rdmad::config

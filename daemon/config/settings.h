@@ -5,7 +5,7 @@
 
 #include "daemon/config/options.h"
 
-namespace rdmad {
+namespace rdmad::config {
 
 // One setting. Its flag, its variable and its key in the file all come from `name`.
 struct Setting {
@@ -17,4 +17,4 @@ struct Setting {
 
 std::span<const Setting> AllSettings();
 
-}  // namespace rdmad
+}  // namespace rdmad::config

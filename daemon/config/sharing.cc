@@ -11,13 +11,13 @@
 #include "common/text.h"
 #include "common/units.h"
 
-namespace rdmad {
+namespace rdmad::config {
 namespace {
 
 // With less, one batch of pieces would outlast the peers' patience.
 constexpr double kLeastRate = 1e6;
 
-absl::StatusOr<Quota> ParseQuota(absl::string_view rule) {
+absl::StatusOr<memory::Quota> ParseQuota(absl::string_view rule) {
   const size_t equals = rule.rfind('=');
   if (equals == absl::string_view::npos) {
     return InvalidArgument("%s names no namespace; write one such as team-a=64GiB or '*=16GiB'",
@@ -25,7 +25,7 @@ absl::StatusOr<Quota> ParseQuota(absl::string_view rule) {
   }
   const absl::string_view scope = absl::StripAsciiWhitespace(rule.substr(0, equals));
   const std::pair<std::string, std::string> names = absl::StrSplit(scope, absl::MaxSplits('/', 1));
-  Quota quota = {names.first, names.second};
+  memory::Quota quota = {names.first, names.second};
   RDMAD_RETURN_IF_ERROR(CheckName("namespace", quota.name_space));
   if (absl::StrContains(scope, '/')) {
     RDMAD_RETURN_IF_ERROR(CheckCompoundName("model name", quota.model));
@@ -41,8 +41,8 @@ absl::StatusOr<Quota> ParseQuota(absl::string_view rule) {
 
 }  // namespace
 
-absl::StatusOr<std::vector<Quota>> ParseQuotas(const std::string& text) {
-  std::vector<Quota> quotas;
+absl::StatusOr<std::vector<memory::Quota>> ParseQuotas(const std::string& text) {
+  std::vector<memory::Quota> quotas;
   for (const absl::string_view rule : absl::StrSplit(text, ',', absl::SkipWhitespace())) {
     RDMAD_ASSIGN_OR_RETURN(quotas.emplace_back(), ParseQuota(rule));
   }
@@ -67,4 +67,4 @@ absl::StatusOr<double> ParseRate(const std::string& text) {
                          Quote(text));
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::config

@@ -4,16 +4,16 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "daemon/node_context.h"
+#include "daemon/memory/quota.h"
 
-namespace rdmad {
+namespace rdmad::config {
 
 // The values of the settings that share a node among jobs.
 
 // "team-a=64GiB, team-a/policy=32GiB, *=16GiB"
-absl::StatusOr<std::vector<Quota>> ParseQuotas(const std::string& text);
+absl::StatusOr<std::vector<memory::Quota>> ParseQuotas(const std::string& text);
 
 // "100Gb/s", "100Gbps" or "2.5 GB/s", in bytes a second. Zero is no limit.
 absl::StatusOr<double> ParseRate(const std::string& text);
 
-}  // namespace rdmad
+}  // namespace rdmad::config

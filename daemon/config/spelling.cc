@@ -9,7 +9,7 @@
 #include "absl/strings/match.h"
 #include "daemon/config/settings.h"
 
-namespace rdmad {
+namespace rdmad::config {
 namespace {
 
 size_t EditDistance(absl::string_view a, absl::string_view b) {
@@ -42,4 +42,4 @@ std::string NearestSetting(absl::string_view typed) {
   return nearest;
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::config

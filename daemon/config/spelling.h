@@ -4,9 +4,9 @@
 
 #include "absl/strings/string_view.h"
 
-namespace rdmad {
+namespace rdmad::config {
 
 // The setting that someone who typed this most likely meant, or "" if none is near.
 std::string NearestSetting(absl::string_view typed);
 
-}  // namespace rdmad
+}  // namespace rdmad::config

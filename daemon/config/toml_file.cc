@@ -17,7 +17,7 @@
 #include "common/text.h"
 #include "common/units.h"
 
-namespace rdmad {
+namespace rdmad::config {
 namespace {
 
 constexpr size_t kMaxFileBytes = 64 * kKiB;
@@ -110,4 +110,4 @@ absl::StatusOr<std::map<std::string, GivenValue>> ReadTomlFile(const std::string
   return values;
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::config

@@ -5,7 +5,7 @@
 
 #include "absl/status/statusor.h"
 
-namespace rdmad {
+namespace rdmad::config {
 
 // A setting's value as a flag would spell it, and where it came from.
 struct GivenValue {
@@ -16,4 +16,4 @@ struct GivenValue {
 // Reads a flat TOML file. In keys an underscore counts as a hyphen, and lists are joined by commas.
 absl::StatusOr<std::map<std::string, GivenValue>> ReadTomlFile(const std::string& path);
 
-}  // namespace rdmad
+}  // namespace rdmad::config

@@ -12,7 +12,7 @@
 #include "transports/tcp/tcp_transport.h"
 #include "transports/verbs/verbs_transport.h"
 
-namespace rdmad {
+namespace rdmad::config {
 namespace {
 
 // Has no port, and says why.
@@ -96,4 +96,4 @@ absl::StatusOr<std::vector<std::shared_ptr<Transport>>> MakeTransports(
   return transports;
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::config

@@ -8,7 +8,7 @@
 #include "daemon/actor/mailbox.h"
 #include "daemon/actor/reply.h"
 
-namespace rdmad {
+namespace rdmad::edge {
 
 // A control thread that takes longer than this over a simple question counts as unhealthy.
 inline constexpr absl::Duration kHealthPatience = absl::Seconds(5);
@@ -27,4 +27,4 @@ absl::StatusOr<T> AskActor(const ActorRef<A>& actor, void (A::*method)(Reply<T>)
                           FormatSeconds(kHealthPatience));
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::edge

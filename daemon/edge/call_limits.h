@@ -12,7 +12,7 @@
 #include "daemon/wire/peer.pb.h"
 #include "rdmad/v1/daemon.pb.h"
 
-namespace rdmad {
+namespace rdmad::edge {
 
 // Admits the calls of one server. Those that end work, or keep it alive, have places of their own,
 // so that new work never keeps a caller from finishing the old (BOUNDED). Thread-safe.
@@ -66,4 +66,4 @@ class CallLimits {
   Admission follow_ups_;
 };
 
-}  // namespace rdmad
+}  // namespace rdmad::edge

@@ -6,11 +6,11 @@
 #include "common/clock.h"
 #include "common/descriptors.h"
 #include "common/status.h"
-#include "daemon/limits.h"
-#include "daemon/log.h"
-#include "daemon/node.h"
+#include "daemon/api/node.h"
+#include "daemon/base/limits.h"
+#include "daemon/base/log.h"
 
-namespace rdmad {
+namespace rdmad::edge {
 namespace {
 
 // A client has two sockets, and all of them together may have half of the descriptors.
@@ -24,7 +24,7 @@ size_t MaxClients() { return std::min(kMaxSessions, DescriptorLimit() / kLimitFo
 
 }  // namespace
 
-Capacity::Capacity(const NodeContext& node) : node_(node) {
+Capacity::Capacity(const api::NodeHandle& node) : node_(node) {
   if (MaxClients() == kMaxSessions) return;
   LogInfo("the limit of %d file descriptors allows %d clients; %d need a limit (ulimit -Hn) of %d",
           DescriptorLimit(), MaxClients(), kMaxSessions, kMaxSessions * kLimitForEachClient);
@@ -62,7 +62,7 @@ void Capacity::Review() {
   if (room.ok()) room = CheckDescriptorsFor(DescriptorUse::kSegment);  // The first to stop.
   if (shortage_ != room.message()) {
     shortage_ = std::string(room.message());
-    node_.node.Send(&Node::SetShortage, shortage_);
+    node_.node.Send(&api::Node::SetShortage, shortage_);
   }
   const absl::Time now = MonotonicNow();
   if (!room.ok()) {
@@ -75,4 +75,4 @@ void Capacity::Review() {
 
 size_t MaxSpareSegments() { return DescriptorLimit() / kLimitForEachSpare; }
 
-}  // namespace rdmad
+}  // namespace rdmad::edge

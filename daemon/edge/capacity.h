@@ -8,10 +8,9 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "common/poller.h"
+#include "daemon/api/node_handle.h"
 
-namespace rdmad {
-
-struct NodeContext;
+namespace rdmad::edge {
 
 // Decides whether there is room for another client. While the daemon is full of clients, or short
 // of descriptors, this keeps the node not ready, and it logs when that begins and ends.
@@ -22,7 +21,7 @@ class Capacity final : public Poller::Source {
   // A client's place, which is free again when the last copy has gone.
   using Seat = std::shared_ptr<const void>;
 
-  explicit Capacity(const NodeContext& node);
+  explicit Capacity(const api::NodeHandle& node);
 
   // RESOURCE_EXHAUSTED names the limit.
   absl::StatusOr<Seat> TakeSeat();
@@ -34,7 +33,7 @@ class Capacity final : public Poller::Source {
   absl::Status CheckSeats() const;
   void Review();
 
-  const NodeContext& node_;
+  const api::NodeHandle& node_;
   const Seat seats_ = std::make_shared<char>();
   std::string shortage_;                  // As the node was last told.
   std::optional<absl::Time> last_short_;  // From a shortage's first line in the log to its last.
@@ -43,4 +42,4 @@ class Capacity final : public Poller::Source {
 // Spare segments hold descriptors too, and must not crowd out what is in use.
 size_t MaxSpareSegments();
 
-}  // namespace rdmad
+}  // namespace rdmad::edge

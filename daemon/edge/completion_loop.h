@@ -9,7 +9,7 @@
 #include "absl/functional/any_invocable.h"
 #include "absl/functional/function_ref.h"
 
-namespace rdmad {
+namespace rdmad::edge {
 
 // What to do when an asynchronous gRPC operation ends.
 using Completion = absl::AnyInvocable<void(bool ok) &&>;
@@ -47,4 +47,4 @@ class Gate {
 // Far above any catalog page or batch. Documents, which have no such bound, go in chunks.
 inline constexpr int kMaxPeerMessageBytes = 64 * 1024 * 1024;
 
-}  // namespace rdmad
+}  // namespace rdmad::edge

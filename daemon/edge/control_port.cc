@@ -10,11 +10,11 @@
 
 #include "common/socket_owner.h"
 #include "common/status.h"
+#include "daemon/base/log.h"
 #include "daemon/config/options.h"
-#include "daemon/log.h"
 #include "transports/tcp/socket.h"
 
-namespace rdmad {
+namespace rdmad::edge {
 namespace {
 
 // A peer that has acknowledged nothing for this long has gone, and its answers are dropped.
@@ -53,7 +53,7 @@ void LogStranger(const absl::Status& why) {
 
 }  // namespace
 
-absl::StatusOr<ControlPort> ControlPort::Open(const Options& options) {
+absl::StatusOr<ControlPort> ControlPort::Open(const config::Options& options) {
   const HostPort& endpoint = options.listen.value();
   absl::StatusOr<std::vector<UniqueFd>> sockets = ListenOnEach(endpoint);
   if (!sockets.ok()) {
@@ -82,4 +82,4 @@ absl::StatusOr<ControlPort> ControlPort::Open(const Options& options) {
   return port;
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::edge

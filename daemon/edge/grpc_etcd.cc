@@ -13,7 +13,7 @@
 #include "daemon/edge/completion_loop.h"
 #include "daemon/edge/grpc_security.h"
 
-namespace rdmad {
+namespace rdmad::edge {
 namespace {
 
 // Above a page of the largest records that etcd takes by default.
@@ -30,7 +30,7 @@ absl::StatusOr<std::string> FromBuffer(const grpc::ByteBuffer& buffer) {
   return std::string(slice.begin(), slice.end());
 }
 
-class Client final : public EtcdClient {
+class Client final : public rpc::EtcdClient {
  public:
   explicit Client(const TlsFolder* tls) : tls_(tls) {}
 
@@ -40,7 +40,7 @@ class Client final : public EtcdClient {
     thread_.join();
   }
 
-  std::unique_ptr<EtcdConnection> Connect(const HostPort& member) override;
+  std::unique_ptr<rpc::EtcdConnection> Connect(const HostPort& member) override;
 
  private:
   class Connection;
@@ -97,7 +97,7 @@ class Client final : public EtcdClient {
   std::thread thread_ = StartThread("rdmad-etcd", [this] { RunCompletions(queue_); });
 };
 
-class Client::Connection final : public EtcdConnection {
+class Client::Connection final : public rpc::EtcdConnection {
  public:
   Connection(Client& client, const HostPort& member)
       : client_(client), stub_(OpenChannel(member, client.tls_, "", kMaxMessageBytes)) {}
@@ -146,14 +146,14 @@ class Client::Connection final : public EtcdConnection {
   ExchangeRef watch_;
 };
 
-std::unique_ptr<EtcdConnection> Client::Connect(const HostPort& member) {
+std::unique_ptr<rpc::EtcdConnection> Client::Connect(const HostPort& member) {
   return std::make_unique<Connection>(*this, member);
 }
 
 }  // namespace
 
-std::unique_ptr<EtcdClient> NewGrpcEtcdClient(const TlsFolder* tls) {
+std::unique_ptr<rpc::EtcdClient> NewGrpcEtcdClient(const TlsFolder* tls) {
   return std::make_unique<Client>(tls);
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::edge

@@ -3,11 +3,11 @@
 #include <memory>
 
 #include "daemon/edge/tls_folder.h"
-#include "daemon/network/etcd_client.h"
+#include "daemon/rpc/etcd_client.h"
 
-namespace rdmad {
+namespace rdmad::edge {
 
 // `tls` is null for plain text, or else must outlive the client.
-std::unique_ptr<EtcdClient> NewGrpcEtcdClient(const TlsFolder* tls);
+std::unique_ptr<rpc::EtcdClient> NewGrpcEtcdClient(const TlsFolder* tls);
 
-}  // namespace rdmad
+}  // namespace rdmad::edge

@@ -17,17 +17,17 @@
 #include "daemon/edge/completion_loop.h"
 #include "daemon/edge/grpc_security.h"
 #include "daemon/edge/peer_channel.h"
-#include "daemon/network/other_user.h"
+#include "daemon/rpc/other_user.h"
 #include "transports/tcp/own_user.h"
 
-namespace rdmad {
+namespace rdmad::edge {
 namespace {
 
 // They connect only within this host, which is at once unless the listener's queue is full.
 constexpr int kDialThreads = 4;
 constexpr absl::Duration kLongestDial = absl::Seconds(1);
 
-class GrpcNetwork final : public Network {
+class GrpcNetwork final : public rpc::Network {
  public:
   GrpcNetwork(const TlsFolder* tls, bool own_user_only)
       : tls_(tls), own_user_only_(own_user_only) {}
@@ -103,7 +103,7 @@ class GrpcNetwork final : public Network {
     if (failure.ok()) return channel;
     if (absl::IsPermissionDenied(failure) || absl::IsFailedPrecondition(failure)) {
       absl::Status refusal = Unavailable("will not call %s: %s", call.address, failure.message());
-      return absl::IsPermissionDenied(failure) ? BlameOtherUser(std::move(refusal)) : refusal;
+      return absl::IsPermissionDenied(failure) ? rpc::BlameOtherUser(std::move(refusal)) : refusal;
     }
     return Unavailable("no daemon answers at %s: %s", call.address, failure.message());
   }
@@ -161,12 +161,13 @@ class GrpcNetwork final : public Network {
                                        ExplainConnectionError(text, tls_, "--tls-dir"));
     if (own_user_only_ || !IsHangUp(text)) return call.reply(failure);
     // Another user's daemon turns us away without a word.
-    dialers_.Post(
-        [peer = call.peer, failure = std::move(failure), reply = std::move(call.reply)]() mutable {
-          const absl::Status owner = tcp::CheckNoOtherUserListens(peer);
-          if (owner.ok()) return reply(failure);
-          reply(BlameOtherUser(Unavailable("%s. Besides, %s", failure.message(), owner.message())));
-        });
+    dialers_.Post([peer = call.peer, failure = std::move(failure),
+                   reply = std::move(call.reply)]() mutable {
+      const absl::Status owner = tcp::CheckNoOtherUserListens(peer);
+      if (owner.ok()) return reply(failure);
+      reply(
+          rpc::BlameOtherUser(Unavailable("%s. Besides, %s", failure.message(), owner.message())));
+    });
   }
 
   const TlsFolder* const tls_;
@@ -183,8 +184,8 @@ class GrpcNetwork final : public Network {
 
 }  // namespace
 
-std::unique_ptr<Network> NewGrpcNetwork(const TlsFolder* tls, bool own_user_only) {
+std::unique_ptr<rpc::Network> NewGrpcNetwork(const TlsFolder* tls, bool own_user_only) {
   return std::make_unique<GrpcNetwork>(tls, own_user_only);
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::edge

@@ -11,7 +11,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 
-namespace rdmad {
+namespace rdmad::edge {
 namespace {
 
 // A server does not say why it refuses a caller, and how the connection then ends is a race.
@@ -115,4 +115,4 @@ std::string ExplainConnectionError(const std::string& grpc_text, const TlsFolder
   return last_clause == std::string::npos ? grpc_text : grpc_text.substr(last_clause + 2);
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::edge

@@ -11,7 +11,7 @@
 #include "common/host_port.h"
 #include "daemon/edge/tls_folder.h"
 
-namespace rdmad {
+namespace rdmad::edge {
 
 // Admits only callers that the CA vouches for. Each handshake takes the folder's latest files, so
 // `tls` must outlive the server.
@@ -29,4 +29,4 @@ bool IsHangUp(const std::string& grpc_text);
 std::string ExplainConnectionError(const std::string& grpc_text, const TlsFolder* tls,
                                    absl::string_view flag);
 
-}  // namespace rdmad
+}  // namespace rdmad::edge

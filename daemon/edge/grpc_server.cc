@@ -13,29 +13,29 @@
 #include "common/answered.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "daemon/api/local_api.h"
+#include "daemon/api/peer_api.h"
+#include "daemon/base/log.h"
 #include "daemon/edge/call_limits.h"
 #include "daemon/edge/completion_loop.h"
 #include "daemon/edge/grpc_security.h"
-#include "daemon/local_api.h"
-#include "daemon/log.h"
-#include "daemon/network/peer_calls.h"
 #include "daemon/wire/health.grpc.pb.h"
 #include "daemon/wire/peer.grpc.pb.h"
 #include "rdmad/v1/daemon.grpc.pb.h"
 
-namespace rdmad {
+namespace rdmad::edge {
 namespace {
 
 // A status travels in 8 KiB of metadata, where a byte may take three.
 constexpr size_t kMaxErrorBytes = 2400;
 
-void Serve(const NodeContext& node, wire::Request request, Reply<wire::Response> reply) {
-  ServePeer(node, std::move(request), std::move(reply));
+void Serve(const api::NodeHandle& node, wire::Request request, Reply<wire::Response> reply) {
+  api::ServePeer(node, std::move(request), std::move(reply));
 }
 
 namespace health = grpc::health::v1;
 
-void Serve(const NodeContext& /*node*/, const health::HealthCheckRequest& request,
+void Serve(const api::NodeHandle& /*node*/, const health::HealthCheckRequest& request,
            Reply<health::HealthCheckResponse> reply) {
   if (!request.service().empty() && request.service() != v1::Daemon::service_full_name()) {
     return reply(NotFound("there is no service named %s", Quote(request.service())));
@@ -83,7 +83,7 @@ class Server final : public GrpcServer {
     return server_ != nullptr ? absl::OkStatus() : Internal("gRPC's server did not start");
   }
 
-  void Start(const NodeContext& node, const std::vector<std::shared_ptr<Listener>>& listeners,
+  void Start(const api::NodeHandle& node, const std::vector<std::shared_ptr<Listener>>& listeners,
              Poller& poller) override {
     node_ = &node;
     AcceptMethods(std::get<Service>(services_));
@@ -182,7 +182,7 @@ class Server final : public GrpcServer {
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> entrance_;
   std::unique_ptr<grpc::Server> server_;
-  const NodeContext* node_ = nullptr;
+  const api::NodeHandle* node_ = nullptr;
   CallLimits limits_;
   std::thread thread_;
 };
@@ -209,4 +209,4 @@ void RedirectGrpcLog() {
   gpr_set_log_function([](gpr_log_func_args* entry) { LogDebug("grpc: %s", entry->message); });
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::edge

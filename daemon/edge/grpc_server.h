@@ -6,11 +6,11 @@
 #include "absl/status/statusor.h"
 #include "common/listener.h"
 #include "common/poller.h"
+#include "daemon/api/node_handle.h"
 
-namespace rdmad {
+namespace rdmad::edge {
 
 class TlsFolder;
-struct NodeContext;
 
 // A gRPC server whose handlers only post to the node's actors. A call that waits holds no thread.
 //
@@ -28,11 +28,11 @@ class GrpcServer {
   virtual ~GrpcServer() = default;
 
   // `node` must outlive the server, and `poller` must stop before the server goes.
-  virtual void Start(const NodeContext& node,
+  virtual void Start(const api::NodeHandle& node,
                      const std::vector<std::shared_ptr<Listener>>& listeners, Poller& poller) = 0;
 };
 
 // Sends gRPC's own messages to our log, at debug level: we report the failures that matter.
 void RedirectGrpcLog();
 
-}  // namespace rdmad
+}  // namespace rdmad::edge

@@ -7,13 +7,13 @@
 
 #include "common/listener.h"
 #include "common/text.h"
+#include "daemon/api/node.h"
 #include "daemon/edge/ask_actor.h"
-#include "daemon/monitor/monitor.h"
-#include "daemon/monitor/prometheus.h"
-#include "daemon/node.h"
+#include "daemon/edge/prometheus.h"
+#include "daemon/metrics/monitor.h"
 #include "transports/tcp/socket.h"
 
-namespace rdmad {
+namespace rdmad::edge {
 namespace {
 
 // A thread is held only while the actors are asked, and not by an idle connection.
@@ -28,18 +28,18 @@ struct Response {
 
 Response Unwell(absl::string_view why) { return {503, Printable(why) + "\n"}; }
 
-Response Answer(const NodeContext& node, absl::string_view method, absl::string_view path) {
+Response Answer(const api::NodeHandle& node, absl::string_view method, absl::string_view path) {
   if (path != "/metrics" && path != "/healthz" && path != "/readyz") {
     return {404, "There are /metrics, /healthz and /readyz.\n"};
   }
   if (method != "GET" && method != "HEAD") return {405, "Use GET.\n"};
 
-  const absl::StatusOr<StatusReport> status = AskActor(node.node, &Node::GetStatus);
+  const absl::StatusOr<metrics::StatusReport> status = AskActor(node.node, &api::Node::GetStatus);
   if (!status.ok()) return Unwell(status.status().message());
   if (path == "/readyz" && !status->ready()) return Unwell(status->waiting_for());
   if (path != "/metrics") return {200, "ok\n"};
 
-  const absl::StatusOr<Tally> tally = AskActor(node.monitor, &Monitor::GetTally);
+  const absl::StatusOr<metrics::Tally> tally = AskActor(node.monitor, &metrics::Monitor::GetTally);
   return tally.ok() ? Response{200, FormatMetrics(*status, *tally)}
                     : Unwell(tally.status().message());
 }
@@ -47,7 +47,7 @@ Response Answer(const NodeContext& node, absl::string_view method, absl::string_
 MHD_Result Handle(void* node, MHD_Connection* connection, const char* path, const char* method,
                   const char* /*version*/, const char* /*upload*/, size_t* /*upload_bytes*/,
                   void** /*state*/) noexcept {
-  auto [code, body] = Answer(*static_cast<const NodeContext*>(node), method, path);
+  auto [code, body] = Answer(*static_cast<const api::NodeHandle*>(node), method, path);
   const std::unique_ptr<MHD_Response, decltype(&MHD_destroy_response)> response(
       MHD_create_response_from_buffer(body.size(), body.data(), MHD_RESPMEM_MUST_COPY),
       MHD_destroy_response);
@@ -83,7 +83,7 @@ class MetricsServer::Entrance final : public Acceptor {
 };
 
 absl::StatusOr<std::unique_ptr<MetricsServer>> MetricsServer::Start(const HostPort& address,
-                                                                    const NodeContext& node,
+                                                                    const api::NodeHandle& node,
                                                                     Poller& poller) {
   absl::StatusOr<UniqueFd> listener = tcp::Listen(address);
   if (!listener.ok()) {
@@ -91,7 +91,7 @@ absl::StatusOr<std::unique_ptr<MetricsServer>> MetricsServer::Start(const HostPo
                        listener.status().message());
   }
   // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): Handle makes it const again.
-  auto* context = const_cast<NodeContext*>(&node);
+  auto* context = const_cast<api::NodeHandle*>(&node);
   std::unique_ptr<MetricsServer> self(new MetricsServer());
   // Its own limit is split among its threads, any of which may get every connection.
   self->server_ = MHD_start_daemon(
@@ -116,4 +116,4 @@ void MetricsServer::Serve(UniqueFd socket) {
   }
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::edge

@@ -7,18 +7,18 @@
 #include "common/host_port.h"
 #include "common/poller.h"
 #include "common/unique_fd.h"
-#include "daemon/node_context.h"
+#include "daemon/api/node_handle.h"
 
 struct MHD_Daemon;
 
-namespace rdmad {
+namespace rdmad::edge {
 
 // Serves /metrics, /healthz and /readyz over HTTP, and nothing else.
 class MetricsServer {
  public:
   // `node` must outlive the server, and `poller` must stop before the server goes.
   static absl::StatusOr<std::unique_ptr<MetricsServer>> Start(const HostPort& address,
-                                                              const NodeContext& node,
+                                                              const api::NodeHandle& node,
                                                               Poller& poller);
 
   MetricsServer(const MetricsServer&) = delete;
@@ -35,4 +35,4 @@ class MetricsServer {
   std::atomic<int> connections_ = 0;
 };
 
-}  // namespace rdmad
+}  // namespace rdmad::edge

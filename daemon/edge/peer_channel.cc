@@ -13,7 +13,7 @@
 #include "daemon/edge/grpc_security.h"
 #include "transports/tcp/own_user.h"
 
-namespace rdmad {
+namespace rdmad::edge {
 
 std::shared_ptr<PeerChannel> PeerChannel::ToAnyone(const HostPort& peer, const TlsFolder* tls) {
   return std::make_shared<PeerChannel>(OpenChannel(peer, tls, kDaemonDnsName, kMaxPeerMessageBytes),
@@ -40,4 +40,4 @@ bool PeerChannel::IsUsable() const {
   return !socket_.valid() || poll(&state, 1, 0) == 0;
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::edge

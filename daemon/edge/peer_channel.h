@@ -10,7 +10,7 @@
 #include "daemon/edge/tls_folder.h"
 #include "daemon/wire/peer.grpc.pb.h"
 
-namespace rdmad {
+namespace rdmad::edge {
 
 // The way to one peer's control port. Thread-safe.
 class PeerChannel {
@@ -41,4 +41,4 @@ class PeerChannel {
   std::atomic<bool> answered_ = false;
 };
 
-}  // namespace rdmad
+}  // namespace rdmad::edge

@@ -14,9 +14,9 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "common/unique_fd.h"
-#include "daemon/log.h"
+#include "daemon/base/log.h"
 
-namespace rdmad {
+namespace rdmad::edge {
 namespace {
 
 constexpr absl::Duration kLongestInterval = absl::Seconds(2);  // For the state that it shows.
@@ -61,4 +61,4 @@ void ServiceManager::Send(const std::string& message) const {
   }
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::edge

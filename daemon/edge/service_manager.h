@@ -6,7 +6,7 @@
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
 
-namespace rdmad {
+namespace rdmad::edge {
 
 // Tells systemd how the daemon is, as sd_notify(3) describes. That is one datagram, so it does not
 // take libsystemd.
@@ -31,4 +31,4 @@ class ServiceManager {
   bool started_ = false;
 };
 
-}  // namespace rdmad
+}  // namespace rdmad::edge

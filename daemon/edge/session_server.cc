@@ -7,11 +7,11 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/descriptor_message.h"
+#include "daemon/api/node.h"
 #include "daemon/edge/capacity.h"
-#include "daemon/node.h"
-#include "daemon/store/memory.h"
+#include "daemon/memory/memory.h"
 
-namespace rdmad {
+namespace rdmad::edge {
 namespace {
 
 ucred IdentifyClient(int socket) {
@@ -27,13 +27,13 @@ std::string DescribeClient(const ucred& peer) {
 
 class Session final : public Poller::Source, public std::enable_shared_from_this<Session> {
  public:
-  Session(UniqueFd socket, const NodeContext& node, Capacity::Seat seat)
+  Session(UniqueFd socket, const api::NodeHandle& node, Capacity::Seat seat)
       : socket_(std::move(socket)),
         node_(node),
         id_{node.runtime.Random()},
         seat_(std::move(seat)) {
     const ucred peer = IdentifyClient(fd());
-    OpenSession(node_, {id_, DescribeClient(peer), peer.uid});
+    api::OpenSession(node_, {id_, DescribeClient(peer), peer.uid});
     v1::Greeting greeting;
     greeting.set_session(static_cast<uint64_t>(id_));
     Send({greeting.SerializeAsString()});
@@ -48,12 +48,12 @@ class Session final : public Poller::Source, public std::enable_shared_from_this
     // One request at a time, so that a client cannot flood a mailbox (BOUNDED).
     if (!message.ok() || !request.ParseFromString((*message)->payload) ||
         answering_.exchange(true)) {
-      CloseSession(node_, id_);
+      api::CloseSession(node_, id_);
       node_.node.mailbox()->Post(
           [seat = seat_] {});  // Taken until the actors have heard (BOUNDED).
       return Poller::Next::kFinished;
     }
-    node_.memory.Send(&Memory::Map, id_, std::move(request),
+    node_.memory.Send(&memory::Memory::Map, id_, std::move(request),
                       Reply<DescriptorMessage>([self = shared_from_this()](const auto& answer) {
                         self->answering_ = false;
                         if (answer.ok()) self->Send(*answer);
@@ -66,7 +66,7 @@ class Session final : public Poller::Source, public std::enable_shared_from_this
   void Send(const DescriptorMessage& message) const { SendMessage(fd(), message).IgnoreError(); }
 
   const UniqueFd socket_;
-  const NodeContext& node_;
+  const api::NodeHandle& node_;
   const SessionId id_;
   const Capacity::Seat seat_;
   std::atomic<bool> answering_ = false;
@@ -80,7 +80,8 @@ void RefuseSession(int socket, const absl::Status& why) {
 
 }  // namespace
 
-void ServeSessions(std::shared_ptr<Listener> listener, const NodeContext& node, Poller& poller) {
+void ServeSessions(std::shared_ptr<Listener> listener, const api::NodeHandle& node,
+                   Poller& poller) {
   const auto capacity = std::make_shared<Capacity>(node);
   poller.Wake(capacity);
   poller.Wake(
@@ -91,4 +92,4 @@ void ServeSessions(std::shared_ptr<Listener> listener, const NodeContext& node, 
       }));
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::edge

@@ -4,13 +4,12 @@
 
 #include "common/listener.h"
 #include "common/poller.h"
+#include "daemon/api/node_handle.h"
 
-namespace rdmad {
-
-struct NodeContext;
+namespace rdmad::edge {
 
 // Serves the descriptor socket, as proto/rdmad/v1/daemon.proto describes it, until `poller` stops.
 // `node` must outlive that. The sessions close when `poller` is destroyed.
-void ServeSessions(std::shared_ptr<Listener> listener, const NodeContext& node, Poller& poller);
+void ServeSessions(std::shared_ptr<Listener> listener, const api::NodeHandle& node, Poller& poller);
 
-}  // namespace rdmad
+}  // namespace rdmad::edge

@@ -14,7 +14,7 @@
 #include "common/text.h"
 #include "common/unix_socket.h"
 
-namespace rdmad {
+namespace rdmad::edge {
 namespace {
 
 // Returns the socket's folder, locked so that two daemons that start together take turns.
@@ -93,4 +93,4 @@ SocketClaim::~SocketClaim() {
   unlink(DescriptorSocketPath(socket_path_).c_str());
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::edge

@@ -7,7 +7,7 @@
 #include "absl/status/statusor.h"
 #include "common/listener.h"
 
-namespace rdmad {
+namespace rdmad::edge {
 
 // This daemon's ownership of a socket path and of the descriptor socket beside it. It takes over
 // what a dead daemon left, refuses a live one's, and never removes anything but a socket.
@@ -32,4 +32,4 @@ class SocketClaim {
   const std::shared_ptr<Listener> descriptor_listener_;
 };
 
-}  // namespace rdmad
+}  // namespace rdmad::edge

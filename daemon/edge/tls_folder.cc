@@ -14,9 +14,9 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "common/thread_pool.h"
-#include "daemon/log.h"
+#include "daemon/base/log.h"
 
-namespace rdmad {
+namespace rdmad::edge {
 namespace {
 
 // Reading again notices every kind of change: swapped symbolic links, and other hosts' writes.
@@ -170,4 +170,4 @@ void TlsFolder::Follow() {
   }
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::edge

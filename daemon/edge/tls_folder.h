@@ -11,7 +11,7 @@
 #include "absl/time/time.h"
 #include "common/pem.h"
 
-namespace rdmad {
+namespace rdmad::edge {
 
 // A folder of certificates, whose changes are followed. What is broken, or half written, never
 // replaces what works.
@@ -56,4 +56,4 @@ class TlsFolder {
   std::thread thread_;
 };
 
-}  // namespace rdmad
+}  // namespace rdmad::edge

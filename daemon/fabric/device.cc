@@ -5,7 +5,7 @@
 #include "daemon/fabric/fabric.h"
 #include "transports/probe.h"
 
-namespace rdmad {
+namespace rdmad::fabric {
 namespace {
 
 constexpr absl::Duration kReopenInterval = absl::Seconds(10);
@@ -16,10 +16,10 @@ constexpr absl::Duration kOpenTimeout = absl::Seconds(20);
 
 }  // namespace
 
-Device::Device(const NodeContext& context, const ActorRef<Device>& self,
+Device::Device(const Dependencies& deps, const ActorRef<Device>& self,
                std::shared_ptr<Transport> transport, PortInfo discovered)
     : Actor(self),
-      context_(context),
+      deps_(deps),
       transport_(std::move(transport)),
       discovered_(std::move(discovered)) {
   Open();
@@ -33,8 +33,7 @@ void Device::Open() {
                                                             FormatSeconds(kOpenTimeout))));
   });
   const auto on_failure = Callback<absl::Status>(std::bind_front(&Device::OnPortFailed, this));
-  const auto open = [transport = transport_, opened = state_,
-                     signature = context_.self.incarnation(),
+  const auto open = [transport = transport_, opened = state_, signature = deps_.self.incarnation(),
                      on_failure]() mutable -> absl::StatusOr<LocalPort> {
     RDMAD_ASSIGN_OR_RETURN(opened.port, transport->Open(opened.info.name, on_failure));
     RDMAD_ASSIGN_OR_RETURN(opened.pattern, NewProbePattern(kProbeBytes, signature));
@@ -52,7 +51,7 @@ void Device::TestLoopback() {
   const auto ask_holder = [this](const std::string& address, Reply<wire::Connected> reply) {
     Offload(
         WorkOf(discovered_),
-        [port = state_.port, pattern = state_.pattern, signature = context_.self.incarnation(),
+        [port = state_.port, pattern = state_.pattern, signature = deps_.self.incarnation(),
          address] { return Welcome::Make(*port, pattern, signature, address); },
         Then<Welcome>([this, reply = std::move(reply)](absl::StatusOr<Welcome> made) mutable {
           if (!made.ok()) return reply(made.status());
@@ -63,7 +62,7 @@ void Device::TestLoopback() {
   trial_ = std::make_unique<Trial>(
       mailbox(),
       Trial::Spec{.port = state_.port,
-                  .holder_node = context_.config.name,
+                  .holder_node = deps_.self.node(),
                   .holder_host = state_.port->LoopbackHost(),
                   .ask_holder = ask_holder},
       Then<RailUse>([this](const absl::StatusOr<RailUse>& proof) {
@@ -111,7 +110,7 @@ void Device::OnPortFailed(const absl::Status& cause) {
 
 void Device::Publish(const absl::Status& verdict) {
   state_.verdict = verdict;
-  context_.fabric.Send(&Fabric::OnPortChanged, state_);
+  deps_.fabric.Send(&Fabric::OnPortChanged, state_);
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::fabric

@@ -2,16 +2,17 @@
 
 #include <memory>
 
+#include "daemon/fabric/dependencies.h"
 #include "daemon/fabric/trial.h"
 
-namespace rdmad {
+namespace rdmad::fabric {
 
 // One NIC port. Opens it, proves it through a loopback connection, and gives the fabric its
 // verdict. A port that fails the proof is tried again later. One that fails afterwards fails this
 // actor, and its supervisor starts a fresh one.
 class Device final : public Actor {
  public:
-  Device(const NodeContext& context, const ActorRef<Device>& self,
+  Device(const Dependencies& deps, const ActorRef<Device>& self,
          std::shared_ptr<Transport> transport, PortInfo discovered);
 
  private:
@@ -22,7 +23,7 @@ class Device final : public Actor {
   void OnPortFailed(const absl::Status& cause);
   void Publish(const absl::Status& verdict);
 
-  const NodeContext& context_;
+  const Dependencies& deps_;
   const std::shared_ptr<Transport> transport_;
   const PortInfo discovered_;
   LocalPort state_;
@@ -31,4 +32,4 @@ class Device final : public Actor {
   Timer timer_;  // For the opening under way, or for the next.
 };
 
-}  // namespace rdmad
+}  // namespace rdmad::fabric

@@ -4,16 +4,16 @@
 #include <utility>
 
 #include "common/host_port.h"
+#include "daemon/base/log.h"
 #include "daemon/fabric/device.h"
+#include "daemon/fabric/gpu_examination.h"
 #include "daemon/fabric/link.h"
 #include "daemon/fabric/messages.h"
 #include "daemon/fabric/peer_test.h"
 #include "daemon/fabric/reports.h"
-#include "daemon/gpu/examination.h"
-#include "daemon/log.h"
 #include "transports/probe.h"
 
-namespace rdmad {
+namespace rdmad::fabric {
 namespace {
 
 constexpr const char* kDiscoveryStep = "look for devices";
@@ -45,11 +45,8 @@ wire::Response Refusal(const absl::Status& cause) {
 
 }  // namespace
 
-Fabric::Fabric(const NodeContext& context, Transports transports)
-    : Actor(context.fabric),
-      context_(context),
-      transports_(std::move(transports)),
-      supervisor_(mailbox()) {
+Fabric::Fabric(const Dependencies& deps, Transports transports)
+    : Actor(deps.fabric), deps_(deps), transports_(std::move(transports)), supervisor_(mailbox()) {
   const auto discover = [all = transports_] {
     std::vector<Discovered> found;
     found.reserve(all.size());
@@ -87,7 +84,7 @@ void Fabric::StartDevices(const std::vector<Discovered>& discovered) {
       const ActorRef<Device> device(runtime(), "device/" + info.name);
       supervisor_.Start(device.mailbox(), OnFailure::kKeepRestarting,
                         [this, device, transport, info] {
-                          return std::make_unique<Device>(context_, device, transport, info);
+                          return std::make_unique<Device>(deps_, device, transport, info);
                         });
     }
   }
@@ -122,7 +119,7 @@ void Fabric::OnPortProved(const std::string& name) {
   LogVerdict(port);
 }
 
-void Fabric::OnMembersChanged(const MembersRef& members) {
+void Fabric::OnMembersChanged(const catalog::MembersRef& members) {
   // A reader may connect just before this node hears that it joined, so only a departure counts.
   const auto left = [&](const wire::Process& process) {
     return members_->Find(process) != nullptr && members->Find(process) == nullptr;
@@ -135,7 +132,7 @@ void Fabric::OnMembersChanged(const MembersRef& members) {
   };
   std::erase_if(links_, [&](const auto& entry) {
     const OpenLink& link = entry.second;
-    const bool stale = left(link.peer) || moved(link.peer) || moved(context_.self);
+    const bool stale = left(link.peer) || moved(link.peer) || moved(deps_.self);
     if (stale) supervisor_.Stop(link.address.mailbox()->name());
     return stale;
   });
@@ -152,8 +149,8 @@ absl::StatusOr<ActorRef<Link>> Fabric::LinkTo(const wire::Process& holder) {
   ActorRef<Link> address(runtime(), "link/" + holder.node());
   links_.emplace(holder.node(), OpenLink{holder, address});
   supervisor_.Start(address.mailbox(), OnFailure::kKeepRestarting,
-                    [this, address, peer = Peer::Of(*member)] {
-                      return std::make_unique<Link>(context_, address, peer, ports_);
+                    [this, address, peer = rpc::Peer::Of(*member)] {
+                      return std::make_unique<Link>(deps_, address, peer, ports_);
                     });
   return address;
 }
@@ -185,8 +182,8 @@ void Fabric::Hello(const wire::Process& from, const wire::Hello& request,
   if (Deferred(&Fabric::Hello, from, request, reply)) return;
   wire::Response response;
   *response.mutable_ports() = ToWire(ports_);
-  response.mutable_ports()->set_node(context_.config.name);
-  response.mutable_ports()->set_incarnation(context_.self.incarnation());
+  response.mutable_ports()->set_node(deps_.self.node());
+  response.mutable_ports()->set_incarnation(deps_.self.incarnation());
   reply(std::move(response));
 }
 
@@ -197,7 +194,7 @@ void Fabric::Connect(const wire::Process& from, const wire::Connect& request,
   if (incoming_.size() >= kMaxIncoming)
     return reply(ResourceExhausted("it has too many connections"));
   const auto welcome = [port = (*found)->port, usual = (*found)->pattern,
-                        signature = context_.self.incarnation(),
+                        signature = deps_.self.incarnation(),
                         request]() -> absl::StatusOr<Welcome> {
     RDMAD_ASSIGN_OR_RETURN(const Slice pattern, request.measure()
                                                     ? NewProbePattern(kSpeedProbeBytes, signature)
@@ -253,7 +250,7 @@ void Fabric::ListPeers(Reply<v1::ListPeersResponse> reply) {
   if (Deferred(&Fabric::ListPeers, reply)) return;
   using Row = v1::ListPeersResponse::Peer;
   std::map<std::string, wire::Member> peers = members_->by_name;
-  peers.erase(context_.config.name);
+  peers.erase(deps_.self.node());
   std::vector<Reply<Row>> rows =
       Gather(peers.size(), std::move(reply).From<std::vector<Row>>([](const std::vector<Row>& all) {
         v1::ListPeersResponse response;
@@ -281,19 +278,19 @@ void Fabric::DescribePeer(const wire::Member& member, Reply<v1::Route> reply) {
     if (!link.ok()) return reply(link.status());
     link->Send(&Link::Describe, std::move(reply));
   };
-  PingPeer(context_, Peer::Of(member), Then<wire::Response>(std::move(on_pinged)));
+  deps_.peers.Ping(rpc::Peer::Of(member), Then<wire::Response>(std::move(on_pinged)));
 }
 
 void Fabric::TestPeer(const std::string& peer, absl::Duration measure_for,
                       Reply<v1::TestPeerResponse> reply) {
   if (Deferred(&Fabric::TestPeer, peer, measure_for, reply)) return;
-  if (peer == context_.config.name) {
+  if (peer == deps_.self.node()) {
     return reply(InvalidArgument(
         "%s is this node's own name; give another node's, or its HOST:PORT", Quote(peer)));
   }
   const auto member = members_->by_name.find(peer);
-  const Peer whom =
-      member == members_->by_name.end() ? Peer{.address = peer} : Peer::Of(member->second);
+  const rpc::Peer whom = member == members_->by_name.end() ? rpc::Peer{.address = peer}
+                                                           : rpc::Peer::Of(member->second);
   if (!HostPort::Parse(whom.address).ok()) {
     return reply(NotFound("there is no peer %s; give a name from `rdmactl peers`, or HOST:PORT",
                           Quote(peer)));
@@ -306,7 +303,7 @@ void Fabric::TestPeer(const std::string& peer, absl::Duration measure_for,
     peer_tests_.erase(id);
     reply(std::move(result));
   };
-  peer_tests_[id] = std::make_unique<PeerTest>(context_, whom, ports_, measure_for,
+  peer_tests_[id] = std::make_unique<PeerTest>(deps_, whom, ports_, measure_for,
                                                Then<v1::TestPeerResponse>(std::move(on_done)));
 }
 
@@ -316,22 +313,22 @@ void Fabric::TestGpus(Reply<v1::TestGpusResponse> reply) {
   for (const LocalPort& local : ports_) {
     if (local.port != nullptr && local.info.rdma) nics.push_back(local.port);
   }
-  ExamineGpus(context_, std::move(nics), std::move(reply));
+  ExamineGpus(deps_, std::move(nics), std::move(reply));
 }
 
-void Fabric::Report(Reply<StatusReport> reply) {
-  StatusReport report;
+void Fabric::Report(Reply<metrics::StatusReport> reply) {
+  metrics::StatusReport report;
   if (Starting()) report.set_waiting_for("testing this node's ports");
   for (const LocalPort& local : ports_) {
     if (local.tried == std::vector<std::string>{kDiscoveryStep})
       continue;  // It stands for a transport with no port.
-    StatusReport::Port& port = *report.add_ports();
+    metrics::StatusReport::Port& port = *report.add_ports();
     port.set_name(Printable(local.info.name));
     port.set_transport(local.transport);
     port.set_usable(local.verdict.ok());
   }
-  ReportChildren(supervisor_, report);
+  metrics::ReportChildren(supervisor_, report);
   reply(std::move(report));
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::fabric

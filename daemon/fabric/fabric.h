@@ -9,11 +9,11 @@
 
 #include "daemon/actor/supervisor.h"
 #include "daemon/catalog/view.h"
+#include "daemon/fabric/dependencies.h"
 #include "daemon/fabric/rail.h"
-#include "daemon/node_context.h"
-#include "daemon/status_report.h"
+#include "daemon/metrics/status_report.h"
 
-namespace rdmad {
+namespace rdmad::fabric {
 
 class Link;
 class PeerTest;
@@ -25,12 +25,12 @@ using Transports = std::vector<std::shared_ptr<Transport>>;
 // node's end of the connections that peers read through.
 class Fabric final : public Actor {
  public:
-  Fabric(const NodeContext& context, Transports transports);
+  Fabric(const Dependencies& deps, Transports transports);
   ~Fabric() override;
 
   void OnPortChanged(LocalPort changed);
   void OnPortProved(const std::string& name);  // With a peer, though it failed its self-test.
-  void OnMembersChanged(const MembersRef& members);
+  void OnMembersChanged(const catalog::MembersRef& members);
 
   // For reading. NOT_FOUND if that life of the peer is over.
   void FindRoute(const wire::Process& holder, Reply<Route> reply);
@@ -46,7 +46,7 @@ class Fabric final : public Actor {
   void ListDevices(Reply<v1::ListDevicesResponse> reply);
   void ListPeers(Reply<v1::ListPeersResponse> reply);
   void TestGpus(Reply<v1::TestGpusResponse> reply);
-  void Report(Reply<StatusReport> reply);
+  void Report(Reply<metrics::StatusReport> reply);
 
   // `peer` is a member's name, or any daemon's address.
   void TestPeer(const std::string& peer, absl::Duration measure_for,
@@ -85,13 +85,13 @@ class Fabric final : public Actor {
   template <typename Method, typename... Args>
   bool Deferred(Method method, Args&... args);
 
-  const NodeContext& context_;
+  const Dependencies deps_;
   const Transports transports_;
   bool discovered_ = false;
   LocalPorts ports_;
   std::set<std::string> untested_;
   std::vector<Task> deferred_;
-  MembersRef members_ = std::make_shared<Members>();
+  catalog::MembersRef members_ = std::make_shared<catalog::Members>();
   std::map<std::string, OpenLink> links_;     // By node.
   std::map<IncomingKey, Incoming> incoming_;  // A new connection replaces the one before.
   std::map<uint64_t, std::unique_ptr<PeerTest>> peer_tests_;
@@ -99,4 +99,4 @@ class Fabric final : public Actor {
   Supervisor supervisor_;
 };
 
-}  // namespace rdmad
+}  // namespace rdmad::fabric

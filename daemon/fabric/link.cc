@@ -4,12 +4,12 @@
 #include <utility>
 
 #include "common/text.h"
+#include "daemon/base/log.h"
 #include "daemon/fabric/fabric.h"
 #include "daemon/fabric/messages.h"
 #include "daemon/fabric/reports.h"
-#include "daemon/log.h"
 
-namespace rdmad {
+namespace rdmad::fabric {
 namespace {
 
 // A route that could be better is searched again, ever more rarely while that finds nothing.
@@ -21,9 +21,9 @@ PortNames NamesOf(const Rail& rail) { return {rail.port->info().name, rail.holde
 
 }  // namespace
 
-Link::Link(const NodeContext& context, const ActorRef<Link>& self, Peer peer, LocalPorts ports)
+Link::Link(const Dependencies& deps, const ActorRef<Link>& self, rpc::Peer peer, LocalPorts ports)
     : Actor(self),
-      context_(context),
+      deps_(deps),
       peer_(std::move(peer)),
       ports_(std::move(ports)),
       search_interval_(kFirstSearchInterval) {}
@@ -87,12 +87,12 @@ void Link::Search() {
   next_search_ = absl::InfiniteFuture();
   wire::Request hello;
   hello.mutable_hello();
-  CallPeer(context_, peer_, std::move(hello),
-           IfOk<wire::Response>([this](const wire::Response& response) {
-             pairing_.BeginSearch(ToWire(ports_), response.ports());
-             DropEndedRails();
-             StartRound();
-           }));
+  deps_.peers.Call(peer_, std::move(hello),
+                   IfOk<wire::Response>([this](const wire::Response& response) {
+                     pairing_.BeginSearch(ToWire(ports_), response.ports());
+                     DropEndedRails();
+                     StartRound();
+                   }));
 }
 
 void Link::StartRound() {
@@ -101,7 +101,7 @@ void Link::StartRound() {
   std::vector<Trial::Spec> specs;
   specs.reserve(pairs.size());
   for (const PortPair& pair : pairs) {
-    specs.push_back(Trial::WithPeer(context_, peer_, ports_, pair, /*temporary=*/false));
+    specs.push_back(Trial::WithPeer(deps_, peer_, ports_, pair, /*temporary=*/false));
   }
   round_ = std::make_unique<Trials>(
       mailbox(), std::move(specs), pairs.size(),
@@ -117,7 +117,7 @@ void Link::OnRound(const std::vector<PortPair>& pairs, const Trials::Outcomes& o
     } else if (std::ranges::count(ports_, outcomes[i]->rail->port, &LocalPort::port) > 0) {
       pairing_.OnPassed(pair);
       rails_[pair.names()] = *outcomes[i];
-      context_.fabric.Send(&Fabric::OnPortProved, pair.ours.name());
+      deps_.fabric.Send(&Fabric::OnPortProved, pair.ours.name());
     }
   }
   DropEndedRails();
@@ -174,4 +174,4 @@ const v1::Route& Link::Description() {
   return *description_;
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::fabric

@@ -4,16 +4,17 @@
 #include <memory>
 #include <vector>
 
+#include "daemon/fabric/dependencies.h"
 #include "daemon/fabric/trial.h"
 
-namespace rdmad {
+namespace rdmad::fabric {
 
 // This node's way of reading from one life of one peer. It connects when first asked, goes on with
 // the other rails or steps down the ladder when one fails, and keeps trying for the best while it
 // is in use. Each direction has a link of its own, so two nodes that connect at once do not race.
 class Link final : public Actor {
  public:
-  Link(const NodeContext& context, const ActorRef<Link>& self, Peer peer, LocalPorts ports);
+  Link(const Dependencies& deps, const ActorRef<Link>& self, rpc::Peer peer, LocalPorts ports);
   ~Link() override;
 
   // Answers at once if there is a route, and otherwise after a search.
@@ -40,8 +41,8 @@ class Link final : public Actor {
   void DropEndedRails();
   const v1::Route& Description();
 
-  const NodeContext& context_;
-  const Peer peer_;
+  const Dependencies& deps_;
+  const rpc::Peer peer_;
   LocalPorts ports_;
   Pairing pairing_;
   std::map<PortNames, RailUse> rails_;
@@ -58,4 +59,4 @@ class Link final : public Actor {
   std::vector<Reply<Route>> waiters_;
 };
 
-}  // namespace rdmad
+}  // namespace rdmad::fabric

@@ -4,7 +4,7 @@
 
 #include "common/text.h"
 
-namespace rdmad {
+namespace rdmad::fabric {
 namespace {
 
 constexpr size_t kMaxMessageBytes = 2048;
@@ -77,4 +77,4 @@ v1::Finding ToApi(const Finding& finding) {
   return message;
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::fabric

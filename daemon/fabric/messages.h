@@ -4,7 +4,7 @@
 
 #include "daemon/fabric/rail.h"
 
-namespace rdmad {
+namespace rdmad::fabric {
 
 wire::RemoteSlice ToWire(const RemoteSlice& slice);
 RemoteSlice FromWire(const wire::RemoteSlice& message);
@@ -16,4 +16,4 @@ wire::Ports ToWire(const LocalPorts& ports);
 
 v1::Finding ToApi(const Finding& finding);
 
-}  // namespace rdmad
+}  // namespace rdmad::fabric

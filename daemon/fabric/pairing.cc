@@ -6,7 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 
-namespace rdmad {
+namespace rdmad::fabric {
 namespace {
 
 constexpr absl::Duration kFirstProbePause = absl::Seconds(5);
@@ -206,4 +206,4 @@ const Finding* Pairing::LastFailure(const PortNames& pair) const {
                                                                       : &found->second.cause;
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::fabric

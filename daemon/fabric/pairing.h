@@ -10,7 +10,7 @@
 #include "daemon/wire/peer.pb.h"
 #include "transports/finding.h"
 
-namespace rdmad {
+namespace rdmad::fabric {
 
 using WirePort = wire::Ports::Port;
 using PortNames = std::pair<std::string, std::string>;  // Ours, and the peer's.
@@ -91,4 +91,4 @@ class Pairing {
   std::map<std::string, std::set<PortNames>> tried_;  // In this search, by transport.
 };
 
-}  // namespace rdmad
+}  // namespace rdmad::fabric

@@ -7,7 +7,7 @@
 #include "daemon/fabric/messages.h"
 #include "daemon/fabric/reports.h"
 
-namespace rdmad {
+namespace rdmad::fabric {
 namespace {
 
 // A pair with no route between its ports keeps a worker waiting for a second.
@@ -15,19 +15,19 @@ constexpr size_t kTrialsAtOnce = 100;
 
 }  // namespace
 
-PeerTest::PeerTest(const NodeContext& context, Peer peer, LocalPorts ports,
+PeerTest::PeerTest(const Dependencies& deps, rpc::Peer peer, LocalPorts ports,
                    absl::Duration measure_for, Reply<v1::TestPeerResponse> done)
-    : Activity(context.fabric.mailbox()),
-      context_(context),
+    : Activity(deps.fabric.mailbox()),
+      deps_(deps),
       peer_(std::move(peer)),
       ports_(std::move(ports)),
       measure_for_(measure_for),
       done_(std::move(done)) {
   wire::Request hello;
   hello.mutable_hello();
-  CallPeer(context_, peer_, std::move(hello),
-           IfOk<wire::Response>(
-               [this](const wire::Response& response) { TryAllPairs(response.ports()); }));
+  deps_.peers.Call(peer_, std::move(hello),
+                   IfOk<wire::Response>(
+                       [this](const wire::Response& response) { TryAllPairs(response.ports()); }));
 }
 
 void PeerTest::TryAllPairs(const wire::Ports& theirs) {
@@ -55,8 +55,7 @@ void PeerTest::Try(const std::vector<PortPair>& pairs, absl::Duration measure_fo
   std::vector<Trial::Spec> specs;
   specs.reserve(pairs.size());
   for (const PortPair& pair : pairs) {
-    specs.push_back(
-        Trial::WithPeer(context_, peer_, ports_, pair, /*temporary=*/true, measure_for));
+    specs.push_back(Trial::WithPeer(deps_, peer_, ports_, pair, /*temporary=*/true, measure_for));
   }
   trials_ = std::make_unique<Trials>(
       mailbox(), std::move(specs), measure_for > absl::ZeroDuration() ? 1 : kTrialsAtOnce,
@@ -71,7 +70,7 @@ void PeerTest::OnTried(const std::vector<PortPair>& pairs, const Trials::Outcome
     const PortPair& pair = pairs[i];
     if (outcomes[i].ok()) {
       passed_[pair.names()] = *outcomes[i];
-      context_.fabric.Send(&Fabric::OnPortProved, pair.ours.name());
+      deps_.fabric.Send(&Fabric::OnPortProved, pair.ours.name());
     } else {
       passed_.erase(pair.names());
       failed_[pair.names()] = Finding::Of(WithContext(outcomes[i].status(), pair.Describe()));
@@ -126,4 +125,4 @@ void PeerTest::OnError(const absl::Status& error) {
       WithContext(error, "cannot test " + Quote(peer_.node.empty() ? peer_.address : peer_.node)));
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::fabric

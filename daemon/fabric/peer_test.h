@@ -4,16 +4,17 @@
 #include <memory>
 #include <vector>
 
+#include "daemon/fabric/dependencies.h"
 #include "daemon/fabric/trial.h"
 
-namespace rdmad {
+namespace rdmad::fabric {
 
 // Answers a client's TestPeer. It tries every pair of ports with a peer, on connections of its own
 // that leave the link alone, and works out the route as the link would. If asked, it then measures
 // the rails of every transport, one at a time.
 class PeerTest final : public Activity {
  public:
-  PeerTest(const NodeContext& context, Peer peer, LocalPorts ports, absl::Duration measure_for,
+  PeerTest(const Dependencies& deps, rpc::Peer peer, LocalPorts ports, absl::Duration measure_for,
            Reply<v1::TestPeerResponse> done);
 
  private:
@@ -26,8 +27,8 @@ class PeerTest final : public Activity {
            void (PeerTest::*next)());
   void OnError(const absl::Status& error) override;
 
-  const NodeContext& context_;
-  Peer peer_;
+  const Dependencies& deps_;
+  rpc::Peer peer_;
   const LocalPorts ports_;
   const absl::Duration measure_for_;
   Reply<v1::TestPeerResponse> done_;
@@ -38,4 +39,4 @@ class PeerTest final : public Activity {
   std::unique_ptr<Trials> trials_;
 };
 
-}  // namespace rdmad
+}  // namespace rdmad::fabric

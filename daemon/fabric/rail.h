@@ -8,7 +8,7 @@
 #include "rdmad/v1/daemon.pb.h"
 #include "transports/transport.h"
 
-namespace rdmad {
+namespace rdmad::fabric {
 
 // What a device actor last found out about its port.
 struct LocalPort {
@@ -49,4 +49,4 @@ struct Route {
   std::string address;  // Of its control port.
 };
 
-}  // namespace rdmad
+}  // namespace rdmad::fabric

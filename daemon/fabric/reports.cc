@@ -14,7 +14,7 @@
 #include "daemon/fabric/route_sentence.h"
 #include "transports/disk/disk_transport.h"
 
-namespace rdmad {
+namespace rdmad::fabric {
 namespace {
 
 Finding ObstacleOf(const WirePort& port, const std::string& where) {
@@ -273,4 +273,4 @@ Finding ExplainImpossible(const std::string& peer_node, const PortPair& pair) {
                        pair.theirs.name(), " is ", pair.theirs.link_layer())};
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::fabric

@@ -8,7 +8,7 @@
 #include "daemon/fabric/pairing.h"
 #include "daemon/fabric/rail.h"
 
-namespace rdmad {
+namespace rdmad::fabric {
 
 // The verdict for each port, and the route that a peer like this node would get.
 v1::ListDevicesResponse DescribeDevices(const LocalPorts& ports);
@@ -30,4 +30,4 @@ v1::Rail DescribePair(const PortPair& pair, const RailUse* use);
 // Why a pair that is not possible is not.
 Finding ExplainImpossible(const std::string& peer_node, const PortPair& pair);
 
-}  // namespace rdmad
+}  // namespace rdmad::fabric

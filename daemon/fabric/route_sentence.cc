@@ -6,7 +6,7 @@
 #include "absl/strings/str_join.h"
 #include "common/text.h"
 
-namespace rdmad {
+namespace rdmad::fabric {
 namespace {
 
 std::string PlainName(const std::string& transport) {
@@ -119,4 +119,4 @@ std::string RouteSentence(const RouteSummary& route) {
       absl::StrCat(DescribeWay(route), ": ", absl::StrJoin(causes, ", and "), ".", Advise(route)));
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::fabric

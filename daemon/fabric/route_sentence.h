@@ -7,7 +7,7 @@
 
 #include "transports/finding.h"
 
-namespace rdmad {
+namespace rdmad::fabric {
 
 // Why a transport that is higher on the ladder is not used.
 struct StepDown {
@@ -29,4 +29,4 @@ struct RouteSummary {
 // --transports tcp."
 std::string RouteSentence(const RouteSummary& route);
 
-}  // namespace rdmad
+}  // namespace rdmad::fabric

@@ -9,7 +9,7 @@
 #include "daemon/fabric/messages.h"
 #include "transports/probe.h"
 
-namespace rdmad {
+namespace rdmad::fabric {
 namespace {
 
 // A driver that hangs must not keep the node's other ports from being used (ALONE).
@@ -31,20 +31,21 @@ absl::StatusOr<Welcome> Welcome::Make(Port& port, const Slice& pattern, uint64_t
   return welcome;
 }
 
-Trial::Spec Trial::WithPeer(const NodeContext& context, const Peer& peer, const LocalPorts& ports,
-                            const PortPair& pair, bool temporary, absl::Duration measure_for) {
+Trial::Spec Trial::WithPeer(const Dependencies& deps, const rpc::Peer& peer,
+                            const LocalPorts& ports, const PortPair& pair, bool temporary,
+                            absl::Duration measure_for) {
   wire::Request request;
   wire::Connect& connect = *request.mutable_connect();
   connect.set_holder_port(pair.theirs.name());
   connect.set_reader_port(pair.ours.name());
-  connect.set_temporary(temporary ? context.runtime.Random() | 1U : 0);
+  connect.set_temporary(temporary ? deps.runtime.Random() | 1U : 0);
   connect.set_measure(measure_for > absl::ZeroDuration());
-  auto ask = [&context, peer, request](const std::string& reader_address,
-                                       Reply<wire::Connected> reply) mutable {
+  auto ask = [peers = deps.peers, peer, request](const std::string& reader_address,
+                                                 Reply<wire::Connected> reply) mutable {
     request.mutable_connect()->set_reader_address(reader_address);
-    CallPeer(context, peer, request,
-             std::move(reply).From<wire::Response>(
-                 [](const wire::Response& response) { return response.connected(); }));
+    peers.Call(peer, request,
+               std::move(reply).From<wire::Response>(
+                   [](const wire::Response& response) { return response.connected(); }));
   };
   const auto ours = std::ranges::find(ports, pair.ours.name(),
                                       [](const LocalPort& port) { return port.info.name; });
@@ -157,4 +158,4 @@ void Trials::StartNext() {
                               })));
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::fabric

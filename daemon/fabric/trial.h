@@ -6,11 +6,12 @@
 #include <vector>
 
 #include "daemon/actor/actor.h"
+#include "daemon/fabric/dependencies.h"
 #include "daemon/fabric/pairing.h"
 #include "daemon/fabric/rail.h"
-#include "daemon/network/peer_calls.h"
+#include "daemon/rpc/peer_caller.h"
 
-namespace rdmad {
+namespace rdmad::fabric {
 
 inline Work WorkOf(const PortInfo& port) { return port.in_store ? Work::kStore : Work::kBlocking; }
 
@@ -40,7 +41,7 @@ class Trial final : public Activity {
   };
 
   // A trial of `pair` with a peer. Unless `temporary`, the peer keeps its end until the next one.
-  static Spec WithPeer(const NodeContext& context, const Peer& peer, const LocalPorts& ports,
+  static Spec WithPeer(const Dependencies& deps, const rpc::Peer& peer, const LocalPorts& ports,
                        const PortPair& pair, bool temporary,
                        absl::Duration measure_for = absl::ZeroDuration());
 
@@ -83,4 +84,4 @@ class Trials final : public Activity {
   size_t finished_ = 0;
 };
 
-}  // namespace rdmad
+}  // namespace rdmad::fabric

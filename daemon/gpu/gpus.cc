@@ -5,9 +5,9 @@
 
 #include "common/status.h"
 #include "common/text.h"
-#include "daemon/log.h"
+#include "daemon/base/log.h"
 
-namespace rdmad {
+namespace rdmad::gpu {
 
 absl::StatusOr<std::shared_ptr<GpuDriver>> Gpus::Driver() {
   const std::scoped_lock lock(mutex_);
@@ -74,4 +74,4 @@ std::byte* Gpus::PinPool(const Gpu& gpu, const Segment& pool) {
   return pinned.pin == nullptr ? nullptr : pinned.mapping.data();
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::gpu

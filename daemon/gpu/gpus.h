@@ -3,11 +3,17 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 
 #include "daemon/gpu/ladder.h"
 
-namespace rdmad {
+namespace rdmad::gpu {
+
+// How much of a GPU with `total_bytes` the daemon may use. `setting` is --gpu-memory.
+inline uint64_t GpuBudget(std::optional<uint64_t> setting, uint64_t total_bytes) {
+  return setting.value_or(total_bytes / 10);
+}
 
 // The daemon's hold on the node's GPUs. The driver is loaded when one is first asked for. A context
 // costs hundreds of megabytes, so it lasts only while a segment or a job refers to its Gpu.
@@ -52,4 +58,4 @@ class Gpus {
   GpuLadder ladder_;
 };
 
-}  // namespace rdmad
+}  // namespace rdmad::gpu

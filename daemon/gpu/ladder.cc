@@ -3,11 +3,11 @@
 #include "absl/strings/str_cat.h"
 #include "common/clock.h"
 #include "common/status.h"
-#include "daemon/log.h"
+#include "daemon/base/log.h"
 #include "transports/discovery/sysfs.h"
 #include "transports/gpu_probe.h"
 
-namespace rdmad {
+namespace rdmad::gpu {
 namespace {
 
 constexpr absl::Duration kDistrustTime = absl::Minutes(1);
@@ -120,4 +120,4 @@ Rung GpuLadder::Climb(Port& port, const std::shared_ptr<Gpu>& gpu) {
   return {.finding = Finding{Problem::kGpuDirectUnavailable, story}};
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::gpu

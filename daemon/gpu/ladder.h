@@ -10,7 +10,7 @@
 #include "daemon/gpu/topology.h"
 #include "transports/transport.h"
 
-namespace rdmad {
+namespace rdmad::gpu {
 
 // How an RDMA port gets at one GPU's memory.
 struct Rung {
@@ -53,4 +53,4 @@ class GpuLadder {
   std::map<std::pair<std::string, std::string>, std::shared_ptr<Pair>> pairs_;  // By GPU and port.
 };
 
-}  // namespace rdmad
+}  // namespace rdmad::gpu

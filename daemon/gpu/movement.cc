@@ -6,14 +6,12 @@
 #include "common/status.h"
 #include "kernels/checksum.h"
 
-namespace rdmad {
-namespace {
+namespace rdmad::gpu {
 
 absl::Status BlameGpu(const Gpu& gpu, const absl::Status& result) {
   return Diagnose(Problem::kGpuFailed, WithContext(result, "on " + gpu.info().uuid));
 }
 
-// Where the kernels of `gpu` can reach the slice, or null.
 std::byte* AddressFor(Gpus& gpus, const Gpu& gpu, const Slice& slice) {
   const Segment& segment = *slice.segment;
   if (segment.gpu() != nullptr) {
@@ -24,29 +22,6 @@ std::byte* AddressFor(Gpus& gpus, const Gpu& gpu, const Slice& slice) {
   std::byte* pinned = segment.id() == Segment::kUnlisted ? gpus.PinPool(gpu, segment) : nullptr;
   return pinned == nullptr ? nullptr : pinned + slice.offset_bytes;
 }
-
-absl::Status PackFromGpu(const PartIndex& part, const Segment& segment, const Cuts& cuts,
-                         std::span<std::byte> on_host) {
-  std::ranges::fill(on_host, std::byte{0});
-  RDMAD_ASSIGN_OR_RETURN(const auto ops, PlanPack(part, cuts, segment.data(), on_host.data()));
-  ThreadPool this_thread("", 0);
-  return BlameGpu(*segment.gpu(), segment.gpu()->Download(ops, this_thread));
-}
-
-absl::Status PackOnGpu(Gpus& gpus, const PartIndex& part, const Segment& segment, const Cuts& cuts,
-                       const Slice& target) {
-  Gpu& gpu = *segment.gpu();
-  if (std::byte* reachable = AddressFor(gpus, gpu, target)) {
-    RDMAD_ASSIGN_OR_RETURN(const auto ops, PlanPack(part, cuts, segment.data(), reachable));
-    return BlameGpu(gpu, gpu.Pack(ops));
-  }
-  if (target.segment->gpu() == nullptr) return PackFromGpu(part, segment, cuts, target.bytes());
-  std::vector<std::byte> buffer(target.size_bytes);
-  RDMAD_RETURN_IF_ERROR(PackFromGpu(part, segment, cuts, buffer));
-  return CopyToGpu(buffer, target);
-}
-
-}  // namespace
 
 absl::StatusOr<uint64_t> ChecksumOf(const Slice& slice) {
   Gpu* gpu = slice.segment->gpu().get();
@@ -117,26 +92,4 @@ absl::Status CopySlice(Gpus& gpus, const Slice& source, const Slice& target) {
   return CopyToGpu(bytes, target);
 }
 
-absl::Status GatherPiece(Gpus& gpus, const PartIndex& part, const SegmentRef& segment,
-                         const Cuts& cuts, const Slice& target) {
-  if (segment->gpu() == nullptr) return PackPiece(part, cuts, segment->data(), target.data());
-  RDMAD_ASSIGN_OR_RETURN(const PieceLocation location, LocatePiece(part, cuts));
-  if (!location.offset_bytes) return PackOnGpu(gpus, part, *segment, cuts, target);
-  return CopySlice(gpus, {segment, *location.offset_bytes, location.size_bytes}, target);
-}
-
-absl::StatusOr<std::span<const std::byte>> GatherOnHost(const PartIndex& part,
-                                                        const SegmentRef& segment, const Cuts& cuts,
-                                                        std::vector<std::byte>& buffer) {
-  RDMAD_ASSIGN_OR_RETURN(const PieceLocation location, LocatePiece(part, cuts));
-  if (location.offset_bytes) {
-    return ReadOnHost({segment, *location.offset_bytes, location.size_bytes}, buffer);
-  }
-  buffer.resize(location.size_bytes);
-  RDMAD_RETURN_IF_ERROR(segment->gpu() == nullptr
-                            ? PackPiece(part, cuts, segment->data(), buffer.data())
-                            : PackFromGpu(part, *segment, cuts, buffer));
-  return buffer;
-}
-
-}  // namespace rdmad
+}  // namespace rdmad::gpu

@@ -1,6 +1,6 @@
 #pragma once
 
-// Hashing, copying and packing, wherever the segments are. All of it blocks. A GPU's errors are
+// Hashing and copying, wherever the segments are. All of it blocks. A GPU's errors are
 // marked kGpuFailed, so that no rail is blamed for them.
 
 #include <span>
@@ -8,14 +8,20 @@
 
 #include "daemon/actor/runtime.h"
 #include "daemon/gpu/gpus.h"
-#include "daemon/planner/piece.h"
+#include "transports/segment.h"
 
-namespace rdmad {
+namespace rdmad::gpu {
 
 // Which workers should do this for a segment.
 inline Work WorkOn(const Segment& segment, Work on_host = Work::kCompute) {
   return segment.gpu() == nullptr ? on_host : Work::kGpu;
 }
+
+// Marks a failed `result` as that GPU's.
+absl::Status BlameGpu(const Gpu& gpu, const absl::Status& result);
+
+// Where the kernels of `gpu` can reach the slice, or null.
+std::byte* AddressFor(Gpus& gpus, const Gpu& gpu, const Slice& slice);
 
 absl::StatusOr<uint64_t> ChecksumOf(const Slice& slice);
 
@@ -35,13 +41,4 @@ absl::Status CopyToGpu(std::span<const std::byte> bytes, const Slice& target);
 
 absl::Status CopySlice(Gpus& gpus, const Slice& source, const Slice& target);
 
-// Gathers located cuts of the part that lies in `segment`. Up to 15 bytes after `target` may be
-// zeroed.
-absl::Status GatherPiece(Gpus& gpus, const PartIndex& part, const SegmentRef& segment,
-                         const Cuts& cuts, const Slice& target);
-// The same piece where the CPU can read it: in place, or else gathered into `buffer`.
-absl::StatusOr<std::span<const std::byte>> GatherOnHost(const PartIndex& part,
-                                                        const SegmentRef& segment, const Cuts& cuts,
-                                                        std::vector<std::byte>& buffer);
-
-}  // namespace rdmad
+}  // namespace rdmad::gpu

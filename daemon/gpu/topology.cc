@@ -4,7 +4,7 @@
 
 #include <array>
 
-namespace rdmad {
+namespace rdmad::gpu {
 namespace {
 
 bool IsUnder(hwloc_obj_t object, hwloc_obj_t ancestor) {
@@ -53,4 +53,4 @@ PciDistance PciTopology::Between(const std::string& first, const std::string& se
   return SocketOf(a) == SocketOf(b) ? PciDistance::kSameSocket : PciDistance::kOtherSocket;
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::gpu

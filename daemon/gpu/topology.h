@@ -6,7 +6,7 @@
 
 struct hwloc_topology;
 
-namespace rdmad {
+namespace rdmad::gpu {
 
 // What lies between two PCIe devices, nearest first.
 enum class PciDistance : uint8_t { kSameSwitch, kSameRoot, kSameSocket, kUnknown, kOtherSocket };
@@ -25,4 +25,4 @@ class PciTopology {
   std::shared_ptr<hwloc_topology> topology_;  // Null if it could not be read.
 };
 
-}  // namespace rdmad
+}  // namespace rdmad::gpu

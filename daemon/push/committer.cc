@@ -4,14 +4,14 @@
 #include <utility>
 
 #include "common/text.h"
+#include "daemon/base/log.h"
 #include "daemon/catalog/catalog.h"
-#include "daemon/log.h"
-#include "daemon/network/peer_calls.h"
-#include "daemon/planner/commit_checks.h"
-#include "daemon/planner/planner.h"
-#include "daemon/planner/replicas.h"
+#include "daemon/plan/commit_checks.h"
+#include "daemon/plan/planner.h"
+#include "daemon/plan/replicas.h"
+#include "daemon/rpc/peer_caller.h"
 
-namespace rdmad {
+namespace rdmad::push {
 namespace {
 
 constexpr size_t kShardsPerDigestCall = 65'536;
@@ -26,7 +26,7 @@ uint32_t Intern(google::protobuf::RepeatedPtrField<T>& table,
   return entry->second;
 }
 
-wire::Version Summarise(const CompleteVersion& complete, const Manifest& manifest) {
+wire::Version Summarise(const CompleteVersion& complete, const plan::Manifest& manifest) {
   const wire::SealedPart& first = *complete.ranks.front().part;
   wire::Version version;
   version.set_run(first.attempt().run());
@@ -68,9 +68,9 @@ absl::Status CheckFp8WasMade(const CompleteVersion& complete) {
 
 class Committer::Job final : public Activity {
  public:
-  Job(const NodeContext& context, CompleteVersion version, Reply<void> done)
-      : Activity(context.committer.mailbox()),
-        context_(context),
+  Job(const Dependencies& deps, CompleteVersion version, Reply<void> done)
+      : Activity(deps.committer.mailbox()),
+        deps_(deps),
         version_(std::move(version)),
         done_(std::move(done)) {}
 
@@ -78,33 +78,34 @@ class Committer::Job final : public Activity {
 
   void Start() {
     if (const absl::Status made = CheckFp8WasMade(version_); !made.ok()) return done_(made);
-    std::vector<LayoutSource> layouts;
+    std::vector<plan::LayoutSource> layouts;
     layouts.reserve(version_.ranks.size());
     for (const auto& [part, holder] : version_.ranks) layouts.push_back({part->layout(), holder});
-    context_.planner.Send(&Planner::GetManifest, std::move(layouts),
-                          Then<ManifestRef>([this](absl::StatusOr<ManifestRef> manifest) {
-                            if (absl::IsResourceExhausted(manifest.status()))
-                              return done_(InvalidArgument("%s", manifest.status().message()));
-                            if (!manifest.ok()) return OnError(manifest.status());
-                            manifest_ = *std::move(manifest);
-                            if (const absl::Status may = CheckMayCommit(*manifest_); !may.ok())
-                              return done_(may);
-                            CollectChecksums();
-                          }));
+    deps_.planner.Send(&plan::Planner::GetManifest, std::move(layouts),
+                       Then<plan::ManifestRef>([this](absl::StatusOr<plan::ManifestRef> manifest) {
+                         if (absl::IsResourceExhausted(manifest.status()))
+                           return done_(InvalidArgument("%s", manifest.status().message()));
+                         if (!manifest.ok()) return OnError(manifest.status());
+                         manifest_ = *std::move(manifest);
+                         if (const absl::Status may = plan::CheckMayCommit(*manifest_); !may.ok())
+                           return done_(may);
+                         CollectChecksums();
+                       }));
   }
 
  private:
   void OnError(const absl::Status& error) override {
     if (absl::IsInvalidArgument(error)) return done_(error);
     if (!std::exchange(warned_, true)) {
-      LogWarning("cannot commit %s yet: %s", DescribeForLog(version_.model), error.message());
+      LogWarning("cannot commit %s yet: %s", catalog::DescribeForLog(version_.model),
+                 error.message());
     }
     pause_ = After(kCommitRetryInterval, [this] { Start(); });
   }
 
   void CollectChecksums() {
     std::vector<std::pair<int, wire::Request>> calls;
-    for (const auto& [rank, shards] : ListReplicatedShards(*manifest_)) {
+    for (const auto& [rank, shards] : plan::ListReplicatedShards(*manifest_)) {
       for (size_t i = 0; i < shards.size(); ++i) {
         if (i % kShardsPerDigestCall == 0) calls.emplace_back(rank, wire::Request());
         wire::Digest& digest = *calls.back().second.mutable_digest();
@@ -117,8 +118,9 @@ class Committer::Job final : public Activity {
           CompareChecksums(calls, responses);
         }));
     for (size_t i = 0; i < calls.size(); ++i) {
-      CallPeer(context_, version_.ranks[calls[i].first].holder, std::move(calls[i].second),
-               std::move(replies[i]), std::max(version_.deadline - Now(), kPeerCallTimeout));
+      deps_.peers.Call(version_.ranks[calls[i].first].holder, std::move(calls[i].second),
+                       std::move(replies[i]),
+                       std::max(version_.deadline - Now(), rpc::kPeerCallTimeout));
     }
   }
 
@@ -134,7 +136,7 @@ class Committer::Job final : public Activity {
       }
       checksums[rank].insert(checksums[rank].end(), received.begin(), received.end());
     }
-    if (const absl::Status agree = CheckReplicasAgree(*manifest_, checksums); !agree.ok()) {
+    if (const absl::Status agree = plan::CheckReplicasAgree(*manifest_, checksums); !agree.ok()) {
       return done_(agree);
     }
     Record();
@@ -142,32 +144,33 @@ class Committer::Job final : public Activity {
 
   void Record() {
     wire::Version version = Summarise(version_, *manifest_);
-    version.set_sequence(context_.WallMicros());
-    const Catalog::Change commit = [first = version_.ranks.front().part, version,
-                                    persistent = context_.config.persist](wire::Model& record) {
-      rdmad::Commit(record, first->attempt(), version, persistent);
+    version.set_sequence(deps_.clock.NowMicros());
+    const catalog::Catalog::Change commit = [first = version_.ranks.front().part, version,
+                                             persistent = deps_.persist](wire::Model& record) {
+      catalog::Commit(record, first->attempt(), version, persistent);
       return absl::OkStatus();
     };
-    context_.catalog.Send(
-        &Catalog::Update, version_.model, commit, Now() + kSessionLifetime,
-        IfOk<ModelRecord>([this](const ModelRecord&) { done_(absl::OkStatus()); }));
+    deps_.catalog.Send(&catalog::Catalog::Update, version_.model, commit,
+                       Now() + catalog::kSessionLifetime,
+                       IfOk<catalog::ModelRecord>(
+                           [this](const catalog::ModelRecord&) { done_(absl::OkStatus()); }));
   }
 
-  const NodeContext& context_;
+  const Dependencies& deps_;
   const CompleteVersion version_;
   Reply<void> done_;
-  ManifestRef manifest_;
+  plan::ManifestRef manifest_;
   bool warned_ = false;
   Timer pause_;
 };
 
-Committer::Committer(const NodeContext& context) : Actor(context.committer), context_(context) {}
+Committer::Committer(const Dependencies& deps) : Actor(deps.committer), deps_(deps) {}
 
 Committer::~Committer() = default;
 
 void Committer::Commit(CompleteVersion version, Reply<void> reply) {
   auto& queue = queues_[version.model];
-  queue.push_back(std::make_unique<Job>(context_, std::move(version), std::move(reply)));
+  queue.push_back(std::make_unique<Job>(deps_, std::move(version), std::move(reply)));
   if (queue.size() == 1) queue.front()->Start();
 }
 
@@ -182,4 +185,4 @@ void Committer::Finish(const ModelKey& model, uint64_t first_part) {
   }
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::push

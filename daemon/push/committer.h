@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <deque>
 #include <map>
 #include <memory>
@@ -7,17 +8,26 @@
 #include <vector>
 
 #include "daemon/actor/actor.h"
+#include "daemon/actor/wall_clock.h"
 #include "daemon/catalog/model_record.h"
-#include "daemon/network/peer.h"
-#include "daemon/node_context.h"
+#include "daemon/rpc/peer.h"
+#include "daemon/rpc/peer_caller.h"
 
-namespace rdmad {
+namespace rdmad::catalog {
+class Catalog;
+}  // namespace rdmad::catalog
+
+namespace rdmad::plan {
+class Planner;
+}  // namespace rdmad::plan
+
+namespace rdmad::push {
 
 // A sealed part for every rank of one attempt.
 struct CompleteVersion {
   struct Rank {
     std::shared_ptr<const wire::SealedPart> part;
-    Peer holder;
+    rpc::Peer holder;
   };
 
   ModelKey model;
@@ -30,7 +40,18 @@ struct CompleteVersion {
 // replicas agree, then records the commit. A model's versions go in the order they are given.
 class Committer final : public Actor {
  public:
-  explicit Committer(const NodeContext& context);
+  struct Dependencies {
+    ActorRef<Committer> committer;
+    ActorRef<catalog::Catalog> catalog;
+    ActorRef<plan::Planner> planner;
+
+    rpc::PeerCaller peers;
+    WallClock clock;
+
+    bool persist = false;
+  };
+
+  explicit Committer(const Dependencies& deps);
   ~Committer() override;
 
   // Keeps trying until Finish. OK means that the attempt now has an outcome in the catalog, and
@@ -43,8 +64,8 @@ class Committer final : public Actor {
  private:
   class Job;
 
-  const NodeContext& context_;
+  const Dependencies deps_;
   std::map<ModelKey, std::deque<std::unique_ptr<Job>>> queues_;
 };
 
-}  // namespace rdmad
+}  // namespace rdmad::push

@@ -5,18 +5,18 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/text.h"
+#include "daemon/archive/archive.h"
+#include "daemon/base/limits.h"
+#include "daemon/base/log.h"
 #include "daemon/catalog/catalog.h"
 #include "daemon/catalog/roster.h"
-#include "daemon/disk/archive.h"
-#include "daemon/limits.h"
-#include "daemon/log.h"
-#include "daemon/planner/planner.h"
+#include "daemon/parts/versions.h"
+#include "daemon/plan/documents.h"
+#include "daemon/plan/planner.h"
 #include "daemon/push/committer.h"
-#include "daemon/store/documents.h"
-#include "daemon/store/versions.h"
 #include "transports/finding.h"
 
-namespace rdmad {
+namespace rdmad::push {
 namespace {
 
 constexpr absl::Duration kPushRetryInterval = absl::Milliseconds(200);
@@ -24,16 +24,17 @@ constexpr absl::Duration kPushRetryInterval = absl::Milliseconds(200);
 // A trainer that is in the way may have just ended, and the news be on its way.
 constexpr absl::Duration kSuccessionPatience = absl::Seconds(1);
 
-Catalog::Change Aborting(const wire::Attempt& attempt, int world_size, const absl::Status& cause) {
+catalog::Catalog::Change Aborting(const wire::Attempt& attempt, int world_size,
+                                  const absl::Status& cause) {
   return [=](wire::Model& record) {
-    Abort(record, attempt, world_size, cause);
+    catalog::Abort(record, attempt, world_size, cause);
     return absl::OkStatus();
   };
 }
 
 // For a record that is as large as the catalog allows, which could otherwise never tell of an
 // abort.
-Catalog::Change InPlaceOfOldOutcomes(Catalog::Change change) {
+catalog::Catalog::Change InPlaceOfOldOutcomes(catalog::Catalog::Change change) {
   return [change = std::move(change)](wire::Model& record) {
     const size_t size_bytes = record.ByteSizeLong();
     RDMAD_RETURN_IF_ERROR(change(record));
@@ -46,59 +47,59 @@ Catalog::Change InPlaceOfOldOutcomes(Catalog::Change change) {
 
 }  // namespace
 
-Push::Push(const NodeContext& context, uint64_t id, PushSpec spec, std::string client, Admit admit,
+Push::Push(const Dependencies& deps, uint64_t id, PushSpec spec, std::string client, Admit admit,
            Reply<v1::BeginPushResponse> begun, Reply<void> finished)
-    : Activity(context.pushes.mailbox()),
-      context_(context),
+    : Activity(deps.pushes.mailbox()),
+      deps_(deps),
       id_(id),
       spec_(std::move(spec)),
       client_(std::move(client)),
       admit_(std::move(admit)),
       started_(Now()),
-      stopwatch_(context, absl::StrCat("push of rank ", claim_.rank)),
+      stopwatch_(deps.monitor, absl::StrCat("push of rank ", claim_.rank)),
       begun_(std::move(begun)),
       finished_(std::move(finished)),
       waiter_(*this, [this] { return DescribeOutcome(); }),
       deadline_(started_ + spec_.timeout) {
-  context_.planner.Send(&Planner::GetPartIndex, spec_.layout, claim_.rank, claim_.world_size,
-                        IfOk<PartIndexRef>([this](PartIndexRef index) {
-                          index_ = std::move(index);
-                          FindMetadata();
-                        }));
+  deps_.planner.Send(&plan::Planner::GetPartIndex, spec_.layout, claim_.rank, claim_.world_size,
+                     IfOk<plan::PartIndexRef>([this](plan::PartIndexRef index) {
+                       index_ = std::move(index);
+                       FindMetadata();
+                     }));
 }
 
 // ---- Getting a segment
 
 void Push::FindMetadata() {
   if (spec_.metadata.empty()) return AwaitStore();
-  context_.documents.Send(&Documents::Get, spec_.metadata, Peer(),
-                          IfOk<DocumentRef>([this](DocumentRef metadata) {
-                            metadata_ = std::move(metadata);
-                            AwaitStore();
-                          }));
+  deps_.documents.Send(&plan::Documents::Get, spec_.metadata, rpc::Peer(),
+                       IfOk<plan::DocumentRef>([this](plan::DocumentRef metadata) {
+                         metadata_ = std::move(metadata);
+                         AwaitStore();
+                       }));
 }
 
 void Push::AwaitStore() {
-  if (!context_.config.persist) return ReadCatalog();
+  if (!deps_.persist) return ReadCatalog();
   deadline_timer_ = At(deadline_, [this] {
     OnError(
         DeadlineExceeded("timed out on the store, which is %d versions behind or is still being "
                          "restored from; see `rdmactl status`",
                          kMaxUnwrittenVersions));
   });
-  context_.archive.Send(&Archive::AdmitPush, spec_.model,
-                        Then<void>([this](const absl::Status& admitted) {
-                          admitted.ok() ? ReadCatalog() : OnError(admitted);
-                        }));
+  deps_.archive.Send(&archive::Archive::AdmitPush, spec_.model,
+                     Then<void>([this](const absl::Status& admitted) {
+                       admitted.ok() ? ReadCatalog() : OnError(admitted);
+                     }));
 }
 
 void Push::ReadCatalog() {
-  context_.catalog.Send(&Catalog::Read, spec_.model,
-                        IfOk<ModelView>(std::bind_front(&Push::SeekLife, this)));
+  deps_.catalog.Send(&catalog::Catalog::Read, spec_.model,
+                     IfOk<catalog::ModelView>(std::bind_front(&Push::SeekLife, this)));
 }
 
 // This runs again whenever a ruling could not be acted on.
-void Push::SeekLife(ModelView view) {
+void Push::SeekLife(catalog::ModelView view) {
   if (!view.shut_out.ok()) return OnError(view.shut_out);
   deadline_timer_.Cancel();
   view_ = std::move(view);
@@ -115,9 +116,9 @@ void Push::SeekLife(ModelView view) {
     return AwaitChange(*deferred_until_, ruling.refusal);
   }
   if (ruling.spoiled) {
-    context_.catalog.Send(&Catalog::Update, spec_.model,
-                          Aborting(*ruling.spoiled, claim_.world_size, ruling.refusal),
-                          Now() + kSessionLifetime, Reply<ModelRecord>());
+    deps_.catalog.Send(&catalog::Catalog::Update, spec_.model,
+                       Aborting(*ruling.spoiled, claim_.world_size, ruling.refusal),
+                       Now() + catalog::kSessionLifetime, Reply<catalog::ModelRecord>());
   }
   if (const absl::Status taken = TakeAttempt(std::move(ruling)); !taken.ok()) return OnError(taken);
   const auto go_on = [this] { segment_ == nullptr ? Allocate() : OnSegmentReady(); };
@@ -131,8 +132,8 @@ void Push::SeekLife(ModelView view) {
 
 void Push::AwaitChange(absl::Time until, absl::Status otherwise) {
   deadline_timer_ = At(until, [this, error = std::move(otherwise)] { OnError(error); });
-  context_.catalog.Send(&Catalog::NextChange, spec_.model, view_.serial,
-                        IfOk<ModelView>(std::bind_front(&Push::SeekLife, this)));
+  deps_.catalog.Send(&catalog::Catalog::NextChange, spec_.model, view_.serial,
+                     IfOk<catalog::ModelView>(std::bind_front(&Push::SeekLife, this)));
 }
 
 absl::Status Push::TakeAttempt(Ruling ruling) {
@@ -146,18 +147,19 @@ absl::Status Push::TakeAttempt(Ruling ruling) {
 // Memory comes after admission and before a new life, so that a push which is refused evicts
 // nothing, and one which does not fit fences nobody.
 void Push::Allocate() {
-  context_.memory.Send(&Memory::Allocate,
-                       Allocation{index_->size_bytes, Subject(), deadline_, spec_.session,
-                                  static_cast<uint64_t>(spec_.session), spec_.gpu, spec_.model},
-                       IfOk<Lent>([this](Lent lent) {
-                         segment_ = std::move(lent.segment);
-                         host_staging_ = std::move(lent.host_staging);
-                         TakePages();
-                       }));
+  deps_.memory.Send(
+      &memory::Memory::Allocate,
+      memory::Allocation{index_->size_bytes, Subject(), deadline_, spec_.session,
+                         static_cast<uint64_t>(spec_.session), spec_.gpu, spec_.model},
+      IfOk<memory::Lent>([this](memory::Lent lent) {
+        segment_ = std::move(lent.segment);
+        host_staging_ = std::move(lent.host_staging);
+        TakePages();
+      }));
 }
 
 void Push::TakePages() {
-  if (!context_.config.owns_pages || segment_->populated()) return OnSegmentReady();
+  if (!deps_.owns_pages || segment_->populated()) return OnSegmentReady();
   Offload(
       Work::kBlocking, [segment = segment_] { return segment->Populate(); },
       Then<void>(
@@ -181,38 +183,39 @@ void Push::AwaitEnrolment(std::function<void()> then) {
 }
 
 void Push::Enrol(Reply<void> reply) {
-  Roster::Trainer trainer = {.last_push = *attempt_,
-                             .mortal = spec_.mortal,
-                             .sequence = view_.record->last_sequence() + 1};
+  catalog::Roster::Trainer trainer = {.last_push = *attempt_,
+                                      .mortal = spec_.mortal,
+                                      .sequence = view_.record->last_sequence() + 1};
   trainer.entry.set_life(attempt_->life());
   trainer.entry.set_process(claim_.trainer.process());
   trainer.entry.set_rank(claim_.rank);
   trainer.entry.set_client(client_);
-  context_.roster.Send(&Roster::AddTrainer, spec_.session, spec_.model, std::move(trainer),
-                       std::move(reply));
+  deps_.roster.Send(&catalog::Roster::AddTrainer, spec_.session, spec_.model, std::move(trainer),
+                    std::move(reply));
 }
 
 void Push::BeginLife(uint64_t ruled_revision) {
-  const Catalog::Change begin = [ruling = ruling_, ruled_revision](wire::Model& record) {
-    if (record.revision() != ruled_revision && FindLife(record, ruling.life.id()) == nullptr) {
+  const catalog::Catalog::Change begin = [ruling = ruling_, ruled_revision](wire::Model& record) {
+    if (record.revision() != ruled_revision &&
+        catalog::FindLife(record, ruling.life.id()) == nullptr) {
       return Aborted("the model has changed since the ruling");
     }
-    return rdmad::BeginLife(record, ruling.life, ruling.replaced);
+    return catalog::BeginLife(record, ruling.life, ruling.replaced);
   };
-  const auto on_answer = [this](const absl::StatusOr<ModelRecord>& before) {
+  const auto on_answer = [this](const absl::StatusOr<catalog::ModelRecord>& before) {
     if (absl::IsAborted(before.status())) return ReadCatalog();
     if (!before.ok()) return OnError(before.status());
     LogNewLife(**before);
     Lend();
   };
-  context_.catalog.Send(&Catalog::Update, spec_.model, begin, deadline_,
-                        Then<ModelRecord>(on_answer));
+  deps_.catalog.Send(&catalog::Catalog::Update, spec_.model, begin, deadline_,
+                     Then<catalog::ModelRecord>(on_answer));
 }
 
 void Push::Lend() {
   // The client would never learn of the loan, and so never end it.
   if (begun_.abandoned()) return OnError(Aborted("the client stopped waiting"));
-  Lap(Phase::kAllocate);
+  Lap(metrics::Phase::kAllocate);
   state_ = State::kWriting;
   v1::BeginPushResponse response;
   response.set_push(id_);
@@ -238,7 +241,7 @@ void Push::OnError(const absl::Status& error) {
     if (ruling_.kind == Ruling::Kind::kBegin) {
       const Ruling now = RuleOn(claim_, view_, attempt_->life());
       if (now.kind == Ruling::Kind::kJoin)
-        attempt_ = NextAttempt(*view_.record, now.life, attempt_->version());
+        attempt_ = catalog::NextAttempt(*view_.record, now.life, attempt_->version());
     }
     RequestAbort(WithContext(error, absl::StrCat("rank ", claim_.rank, " could not push")));
   } else {
@@ -256,7 +259,7 @@ absl::Status Push::End(const v1::EndPushRequest& request) {
     return InvalidArgument("it has %d checksums; give one for each shard, or none",
                            request.checksums_size());
   }
-  context_.memory.Send(&Memory::RevokeWriter, segment_->id());
+  deps_.memory.Send(&memory::Memory::RevokeWriter, segment_->id());
   if (request.withdraw()) {
     // Were the rank to begin again after a failure, it would wait for the others in vain.
     absl::Status failure =
@@ -278,16 +281,16 @@ absl::Status Push::End(const v1::EndPushRequest& request) {
 
 void Push::Seal(const v1::EndPushRequest& request) {
   std::vector<uint64_t> checksums(request.checksums().begin(), request.checksums().end());
-  Lap(Phase::kSnapshot);
+  Lap(metrics::Phase::kSnapshot);
   state_ = State::kSealed;
-  context_.versions.Send(&Versions::AddPart, std::make_shared<const Part>(
-                                                 Part{id_, spec_.model, attempt_->version(), index_,
-                                                      segment_, metadata_, std::move(checksums)}));
+  deps_.versions.Send(&parts::Versions::AddPart, std::make_shared<const parts::Part>(parts::Part{
+                                                     id_, spec_.model, attempt_->version(), index_,
+                                                     segment_, metadata_, std::move(checksums)}));
   sealed_.set_id(id_);
   *sealed_.mutable_attempt() = *attempt_;
   sealed_.set_rank(claim_.rank);
   sealed_.set_world_size(claim_.world_size);
-  *sealed_.mutable_holder() = context_.self;
+  *sealed_.mutable_holder() = deps_.self;
   sealed_.set_layout(index_->layout->document->id);
   sealed_.set_metadata(spec_.metadata);
   sealed_.set_keep(spec_.keep);
@@ -324,7 +327,7 @@ void Push::Wait(absl::Duration wait, Reply<v1::WaitCommitResponse> reply) {
 void Push::OnClientGone() {
   const absl::Status gone =
       Aborted("rank %d (%s on node %s) died or disconnected before the commit", claim_.rank,
-              client_, Quote(context_.config.name));
+              client_, Quote(deps_.self.node()));
   if (state_ == State::kPreparing) return OnError(gone);
   if (state_ == State::kWriting) state_ = State::kOver;
   client_knows_ = true;
@@ -336,19 +339,20 @@ void Push::OnClientGone() {
 // ---- The catalog
 
 void Push::Announce() {
-  if (announced_) context_.catalog.Send(&Catalog::Announce, spec_.model, sealed_);
+  if (announced_) deps_.catalog.Send(&catalog::Catalog::Announce, spec_.model, sealed_);
 }
 
 void Push::Unannounce() {
-  if (std::exchange(announced_, false)) context_.catalog.Send(&Catalog::Withdraw, spec_.model, id_);
+  if (std::exchange(announced_, false))
+    deps_.catalog.Send(&catalog::Catalog::Withdraw, spec_.model, id_);
 }
 
-void Push::OnModelChanged(const ModelView& view) {
+void Push::OnModelChanged(const catalog::ModelView& view) {
   view_ = view;
   Review();
 }
 
-void Push::OnMembersChanged(const MembersRef& members) {
+void Push::OnMembersChanged(const catalog::MembersRef& members) {
   view_.members = members;
   if (state_ == State::kSealed) Review();
 }
@@ -356,7 +360,7 @@ void Push::OnMembersChanged(const MembersRef& members) {
 void Push::Review() {
   // A life that has yet to begin is ruled on afresh.
   if (!undecided() || (state_ == State::kPreparing && ruling_.kind == Ruling::Kind::kBegin)) return;
-  if (std::optional<absl::Status> outcome = OutcomeOf(*view_.record, *attempt_)) {
+  if (std::optional<absl::Status> outcome = catalog::OutcomeOf(*view_.record, *attempt_)) {
     return Decide(*std::move(outcome));
   }
   if (state_ != State::kSealed || aborting_) return;
@@ -377,7 +381,8 @@ absl::Status Push::CollectRanks(std::map<int, std::shared_ptr<const wire::Sealed
           "one; start all of a trainer's ranks together, as one user",
           Quote(part->holder().node()), part->rank());
     }
-    if (!SameAttempt(part->attempt(), *attempt_) || !view_.members->IsListed(part->holder())) {
+    if (!catalog::SameAttempt(part->attempt(), *attempt_) ||
+        !view_.members->IsListed(part->holder())) {
       continue;
     }
     if (part->world_size() != claim_.world_size) {
@@ -403,49 +408,49 @@ absl::Status Push::CollectRanks(std::map<int, std::shared_ptr<const wire::Sealed
 void Push::StartCommit(const std::map<int, std::shared_ptr<const wire::SealedPart>>& ranks) {
   CompleteVersion complete = {.model = spec_.model,
                               .deadline = deadline_,
-                              .own_address = view_.members->Find(context_.self)->address()};
+                              .own_address = view_.members->Find(deps_.self)->address()};
   for (const auto& [rank, part] : ranks) {
-    const bool here = context_.IsSelf(part->holder());
+    const bool here = deps_.IsSelf(part->holder());
     complete.ranks.push_back(
-        {part, here ? Peer() : Peer::Of(*view_.members->Find(part->holder()))});
+        {part, here ? rpc::Peer() : rpc::Peer::Of(*view_.members->Find(part->holder()))});
   }
   committing_ = true;
-  context_.committer.Send(&Committer::Commit, std::move(complete),
-                          Then<void>([this](const absl::Status& result) {
-                            if (absl::IsInvalidArgument(result)) return RequestAbort(result);
-                            if (result.ok()) return;
-                            committing_ = false;  // The committer restarted.
-                            Review();
-                          }));
+  deps_.committer.Send(&Committer::Commit, std::move(complete),
+                       Then<void>([this](const absl::Status& result) {
+                         if (absl::IsInvalidArgument(result)) return RequestAbort(result);
+                         if (result.ok()) return;
+                         committing_ = false;  // The committer restarted.
+                         Review();
+                       }));
 }
 
 void Push::RequestAbort(const absl::Status& cause) {
   if (!undecided() || std::exchange(aborting_, true)) return;
-  context_.catalog.Send(&Catalog::Update, spec_.model,
-                        Aborting(*attempt_, claim_.world_size, cause), Now() + kSessionLifetime,
-                        Then<ModelRecord>([this, cause](const absl::StatusOr<ModelRecord>& before) {
-                          if (absl::IsInvalidArgument(before.status())) {
-                            context_.catalog.Send(
-                                &Catalog::Update, spec_.model,
-                                InPlaceOfOldOutcomes(Aborting(*attempt_, claim_.world_size, cause)),
-                                Now() + kSessionLifetime, Reply<ModelRecord>());
-                          }
-                          retry_timer_ = After(kPushRetryInterval, [this, cause] {
-                            aborting_ = false;
-                            RequestAbort(cause);
-                          });
-                        }));
+  deps_.catalog.Send(
+      &catalog::Catalog::Update, spec_.model, Aborting(*attempt_, claim_.world_size, cause),
+      Now() + catalog::kSessionLifetime,
+      Then<catalog::ModelRecord>([this, cause](const absl::StatusOr<catalog::ModelRecord>& before) {
+        if (absl::IsInvalidArgument(before.status())) {
+          deps_.catalog.Send(&catalog::Catalog::Update, spec_.model,
+                             InPlaceOfOldOutcomes(Aborting(*attempt_, claim_.world_size, cause)),
+                             Now() + catalog::kSessionLifetime, Reply<catalog::ModelRecord>());
+        }
+        retry_timer_ = After(kPushRetryInterval, [this, cause] {
+          aborting_ = false;
+          RequestAbort(cause);
+        });
+      }));
 }
 
 void Push::Decide(absl::Status outcome) {
   if (outcome.ok()) {
     const wire::Version* version =
-        FindVersion(*view_.record, attempt_->version(), attempt_->run()).value_or(nullptr);
+        catalog::FindVersion(*view_.record, attempt_->version(), attempt_->run()).value_or(nullptr);
     const auto is_ours = [this](const wire::Version::Part& part) { return part.id() == id_; };
     if (state_ != State::kSealed ||
         (version != nullptr && std::ranges::none_of(version->parts(), is_ours))) {
       outcome = AlreadyExists("other processes committed it first; give each its own rank");
-    } else if (context_.config.persist && !view_.record->versions().empty()) {
+    } else if (deps_.persist && !view_.record->versions().empty()) {
       Persist(version != nullptr ? *version : *view_.record->versions().rbegin());
     }
   }
@@ -453,9 +458,10 @@ void Push::Decide(absl::Status outcome) {
   if (state_ == State::kPreparing) return OnError(outcome);
   if (!persisting_) deadline_timer_.Cancel();
   Unannounce();
-  if (committing_) context_.committer.Send(&Committer::Finish, spec_.model, id_);
+  if (committing_) deps_.committer.Send(&Committer::Finish, spec_.model, id_);
   if (state_ == State::kSealed) {
-    context_.versions.Send(outcome.ok() ? &Versions::MarkCommitted : &Versions::DropPart, id_);
+    deps_.versions.Send(outcome.ok() ? &parts::Versions::MarkCommitted : &parts::Versions::DropPart,
+                        id_);
     state_ = State::kOver;
   }
   LogOutcome();
@@ -464,9 +470,9 @@ void Push::Decide(absl::Status outcome) {
 
 void Push::SetOutcome(const absl::Status& outcome) {
   if (!outcome_)
-    context_.monitor.Send(&Monitor::OnEnded,
-                          outcome.ok() ? Ending::kPushCommitted : Ending::kPushFailed);
-  if (!outcome_ && state_ == State::kSealed) Lap(Phase::kCommit);
+    deps_.monitor.Send(&metrics::Monitor::OnEnded, outcome.ok() ? metrics::Ending::kPushCommitted
+                                                                : metrics::Ending::kPushFailed);
+  if (!outcome_ && state_ == State::kSealed) Lap(metrics::Phase::kCommit);
   outcome_ = outcome;
 }
 
@@ -475,13 +481,13 @@ void Push::Persist(const wire::Version& version) {
   deadline_timer_ = At(deadline_, [this] {
     OnPersisted(DeadlineExceeded("that has not finished after %s", FormatSeconds(spec_.timeout)));
   });
-  context_.archive.Send(&Archive::Persist, spec_.model, version,
-                        Then<void>(std::bind_front(&Push::OnPersisted, this)));
+  deps_.archive.Send(&archive::Archive::Persist, spec_.model, version,
+                     Then<void>(std::bind_front(&Push::OnPersisted, this)));
 }
 
 void Push::OnPersisted(const absl::Status& result) {
   if (!std::exchange(persisting_, false)) return;
-  Lap(Phase::kPersist);
+  Lap(metrics::Phase::kPersist);
   persisted_ = result;
   FinishIfOver();
 }
@@ -493,14 +499,14 @@ void Push::FinishIfOver() {
 
 // ---- Words
 
-void Push::Lap(Phase phase) {
+void Push::Lap(metrics::Phase phase) {
   stopwatch_.Lap({spec_.model, attempt_->run(), attempt_->version()}, phase, index_->size_bytes);
 }
 
 std::string Push::Subject() const {
   const std::optional<uint64_t> version = attempt_ ? attempt_->version() : claim_.version;
-  const std::string what =
-      version ? DescribeVersion(spec_.model, *version) : "model " + Quote(spec_.model.model);
+  const std::string what = version ? catalog::DescribeVersion(spec_.model, *version)
+                                   : "model " + Quote(spec_.model.model);
   return claim_.world_size == 1 ? what : absl::StrCat("rank ", claim_.rank, " of ", what);
 }
 
@@ -527,35 +533,36 @@ v1::WaitCommitResponse Push::DescribeOutcome() const {
     response.set_pending(ExplainWait());
   } else if (!persisted_.ok()) {
     SetFailure(
-        {persisted_.code(), absl::StrCat(DescribeVersion(spec_.model, attempt_->version()),
+        {persisted_.code(), absl::StrCat(catalog::DescribeVersion(spec_.model, attempt_->version()),
                                          " committed, and can be pulled, but is not in the store: ",
                                          Finding::Of(persisted_).ToString())},
         *response.mutable_failure());
   } else if (outcome_->ok()) {
     response.set_committed(true);
   } else {
-    const std::string version = attempt_ ? DescribeVersion(spec_.model, attempt_->version()) : "it";
+    const std::string version =
+        attempt_ ? catalog::DescribeVersion(spec_.model, attempt_->version()) : "it";
     SetFailure(WithContext(*outcome_, version + " did not commit"), *response.mutable_failure());
   }
   return response;
 }
 
-void Push::Report(StatusReport& report) const {
+void Push::Report(metrics::StatusReport& report) const {
   if (!attempt_ || (state_ == State::kOver && !persisting_)) return;
-  constexpr std::array kPhaseOfState = {Phase::kAllocate, Phase::kSnapshot, Phase::kCommit,
-                                        Phase::kPersist};
-  StatusReport::Transfer& transfer =
-      AddTransfer(report, "push", spec_.model, attempt_->version(), client_, Now() - started_);
-  transfer.set_phase(NameOf(kPhaseOfState.at(static_cast<size_t>(state_))));
+  constexpr std::array kPhaseOfState = {metrics::Phase::kAllocate, metrics::Phase::kSnapshot,
+                                        metrics::Phase::kCommit, metrics::Phase::kPersist};
+  metrics::StatusReport::Transfer& transfer = metrics::AddTransfer(
+      report, "push", spec_.model, attempt_->version(), client_, Now() - started_);
+  transfer.set_phase(metrics::NameOf(kPhaseOfState.at(static_cast<size_t>(state_))));
   transfer.set_total_bytes(index_->size_bytes);
   transfer.set_done_bytes(state_ >= State::kSealed ? index_->size_bytes : 0);
 
   if (state_ != State::kWriting) return;
-  StatusReport::Lease& loan = *report.add_leases();
+  metrics::StatusReport::Lease& loan = *report.add_leases();
   loan.set_holder(client_);
   loan.set_purpose("pushing " + Subject());
   loan.set_age_seconds(absl::ToDoubleSeconds(Now() - started_));
   loan.set_overdue(Now() > deadline_);
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::push

@@ -7,16 +7,16 @@
 #include <string>
 
 #include "daemon/actor/long_poll.h"
+#include "daemon/base/session.h"
 #include "daemon/catalog/view.h"
-#include "daemon/monitor/stopwatch.h"
-#include "daemon/node_context.h"
-#include "daemon/planner/part_layout.h"
+#include "daemon/metrics/status_report.h"
+#include "daemon/metrics/stopwatch.h"
+#include "daemon/plan/part_layout.h"
+#include "daemon/push/dependencies.h"
 #include "daemon/push/succession.h"
-#include "daemon/session.h"
-#include "daemon/status_report.h"
 #include "transports/segment.h"
 
-namespace rdmad {
+namespace rdmad::push {
 
 // A validated v1::BeginPushRequest.
 struct PushSpec {
@@ -24,8 +24,8 @@ struct PushSpec {
   ModelKey model;
   Claim claim;
   bool mortal = false;  // Its client has promised to Leave.
-  ContentId layout;
-  ContentId metadata;
+  plan::ContentId layout;
+  plan::ContentId metadata;
   int keep = 0;
   absl::Duration timeout;
   std::string gpu;
@@ -38,10 +38,10 @@ class Push final : public Activity {
  public:
   // Gives the push its attempt in that life, or refuses it.
   using Admit = std::function<absl::StatusOr<wire::Attempt>(const PushSpec&, const wire::Life&,
-                                                            const ModelView&)>;
+                                                            const catalog::ModelView&)>;
 
   // `finished` is answered when this may be destroyed.
-  Push(const NodeContext& context, uint64_t id, PushSpec spec, std::string client, Admit admit,
+  Push(const Dependencies& deps, uint64_t id, PushSpec spec, std::string client, Admit admit,
        Reply<v1::BeginPushResponse> begun, Reply<void> finished);
 
   const PushSpec& spec() const { return spec_; }
@@ -55,11 +55,11 @@ class Push final : public Activity {
   void WithdrawIfAbandoned();
 
   // From the catalog.
-  void OnModelChanged(const ModelView& view);
-  void OnMembersChanged(const MembersRef& members);
+  void OnModelChanged(const catalog::ModelView& view);
+  void OnMembersChanged(const catalog::MembersRef& members);
   void Announce();
 
-  void Report(StatusReport& report) const;
+  void Report(metrics::StatusReport& report) const;
 
  private:
   enum class State : uint8_t {
@@ -73,7 +73,7 @@ class Push final : public Activity {
   void FindMetadata();
   void AwaitStore();
   void ReadCatalog();
-  void SeekLife(ModelView view);
+  void SeekLife(catalog::ModelView view);
   void AwaitChange(absl::Time until, absl::Status otherwise);
   absl::Status TakeAttempt(Ruling ruling);
   void Allocate();
@@ -97,7 +97,7 @@ class Push final : public Activity {
   void Unannounce();
   void FinishIfOver();
 
-  void Lap(Phase phase);
+  void Lap(metrics::Phase phase);
   std::string Subject() const;
   std::string SubjectForLog() const;
   void LogNewLife(const wire::Model& before) const;
@@ -105,24 +105,24 @@ class Push final : public Activity {
   std::string ExplainWait() const;
   v1::WaitCommitResponse DescribeOutcome() const;
 
-  const NodeContext& context_;
+  const Dependencies& deps_;
   const uint64_t id_;
   const PushSpec spec_;
   const Claim& claim_ = spec_.claim;
   const std::string client_;
   const Admit admit_;
   const absl::Time started_;
-  Stopwatch stopwatch_;
+  metrics::Stopwatch stopwatch_;
   Reply<v1::BeginPushResponse> begun_;
   Reply<void> finished_;
   LongPoll<v1::WaitCommitResponse> waiter_;
 
   State state_ = State::kPreparing;
-  PartIndexRef index_;
-  DocumentRef metadata_;
+  plan::PartIndexRef index_;
+  plan::DocumentRef metadata_;
   SegmentRef segment_;
   std::string host_staging_;
-  ModelView view_;
+  catalog::ModelView view_;
   Ruling ruling_;
   uint64_t ruled_serial_ = 0;  // Of the view that it was made on.
   std::optional<absl::Time> deferred_until_;
@@ -143,4 +143,4 @@ class Push final : public Activity {
   Timer retry_timer_;
 };
 
-}  // namespace rdmad
+}  // namespace rdmad::push

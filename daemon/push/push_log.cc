@@ -4,16 +4,16 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/units.h"
+#include "daemon/base/log.h"
 #include "daemon/catalog/lives.h"
-#include "daemon/log.h"
 #include "daemon/push/push.h"
 
-namespace rdmad {
+namespace rdmad::push {
 
 std::string Push::SubjectForLog() const {
-  const std::string what = attempt_
-                               ? DescribeForLog(spec_.model, attempt_->run(), attempt_->version())
-                               : DescribeForLog(spec_.model);
+  const std::string what =
+      attempt_ ? catalog::DescribeForLog(spec_.model, attempt_->run(), attempt_->version())
+               : catalog::DescribeForLog(spec_.model);
   return absl::StrCat("the push of ",
                       claim_.world_size == 1 ? "" : absl::StrCat("rank ", claim_.rank, " of "),
                       what, " by ", client_);
@@ -21,20 +21,21 @@ std::string Push::SubjectForLog() const {
 
 void Push::LogNewLife(const wire::Model& before) const {
   const wire::Life& life = ruling_.life;
-  if (FindLife(before, life.id()) != nullptr) return;
-  const bool is_new_run = !IsCurrentRun(before, life.run());
+  if (catalog::FindLife(before, life.id()) != nullptr) return;
+  const bool is_new_run = !catalog::IsCurrentRun(before, life.run());
   // `rdmactl push` and its like begin a life for every version, and the commit says enough.
   if (!life.publisher() || (is_new_run && !before.runs().empty())) {
     LogInfo("%s, of uid %d, has %s %s of %s", client_, life.uid(),
-            is_new_run ? "started" : "taken up", DescribeRun(life.run()),
-            DescribeForLog(spec_.model));
+            is_new_run ? "started" : "taken up", catalog::DescribeRun(life.run()),
+            catalog::DescribeForLog(spec_.model));
   }
-  const Lives lives(view_);
+  const catalog::Lives lives(view_);
   for (const wire::Life& old : before.lives()) {
     const bool is_fenced = is_new_run || std::ranges::count(ruling_.replaced, old.id()) > 0;
     if (!is_fenced || old.fenced() || lives.TrainersOf(old).empty()) continue;
-    LogWarning("%s has fenced the trainer of %s of %s: %s", client_, DescribeRun(old.run()),
-               DescribeForLog(spec_.model), lives.DescribeOwner(old));
+    LogWarning("%s has fenced the trainer of %s of %s: %s", client_,
+               catalog::DescribeRun(old.run()), catalog::DescribeForLog(spec_.model),
+               lives.DescribeOwner(old));
   }
 }
 
@@ -43,15 +44,15 @@ void Push::LogOutcome() const {
     return LogWarning("%s did not commit: %s", SubjectForLog(), outcome_->message());
   if (claim_.rank != 0) return;
   const wire::Version* version =
-      FindVersion(*view_.record, attempt_->version(), attempt_->run()).value_or(nullptr);
+      catalog::FindVersion(*view_.record, attempt_->version(), attempt_->run()).value_or(nullptr);
   // Later commits may have retired it in the very change that told of it.
   const std::string size = version == nullptr ? ""
                                               : absl::StrCat(version->tensors(), " tensors, ",
                                                              FormatBytes(version->bytes()), ", ");
   LogInfo("committed %s: %s%d rank%s, %s after %s began to push it",
-          DescribeForLog(spec_.model, attempt_->run(), attempt_->version()), size,
+          catalog::DescribeForLog(spec_.model, attempt_->run(), attempt_->version()), size,
           claim_.world_size, claim_.world_size == 1 ? "" : "s", FormatSeconds(Now() - started_),
           client_);
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::push

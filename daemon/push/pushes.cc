@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <utility>
 
-#include "daemon/limits.h"
+#include "daemon/base/limits.h"
 
-namespace rdmad {
+namespace rdmad::push {
 
-Pushes::Pushes(const NodeContext& context) : Actor(context.pushes), context_(context) {}
+Pushes::Pushes(const Dependencies& deps) : Actor(deps.pushes), deps_(deps) {}
 
 void Pushes::OnSessionOpened(const SessionInfo& session) {
   sessions_[session.id] = {session.client, session.uid, Now()};
@@ -38,7 +38,7 @@ void Pushes::Begin(PushSpec spec, Reply<v1::BeginPushResponse> reply) {
     pushes_.erase(id);
     if (const auto open = sessions_.find(owner); open != sessions_.end()) --open->second.pushes;
   });
-  pushes_[id] = std::make_unique<Push>(context_, id, std::move(spec), session->second.client,
+  pushes_[id] = std::make_unique<Push>(deps_, id, std::move(spec), session->second.client,
                                        std::bind_front(&Pushes::Admit, this), std::move(reply),
                                        std::move(on_finished));
 }
@@ -57,13 +57,13 @@ void Pushes::Wait(SessionId session, uint64_t push, absl::Duration wait,
   (*found)->Wait(wait, std::move(reply));
 }
 
-void Pushes::OnModelChanged(const ModelView& view) {
+void Pushes::OnModelChanged(const catalog::ModelView& view) {
   const std::vector<Push*> undecided = Undecided(view.key);
   NoteAbort(view, undecided);
   for (Push* push : undecided) push->OnModelChanged(view);
 }
 
-void Pushes::OnMembersChanged(const MembersRef& members) {
+void Pushes::OnMembersChanged(const catalog::MembersRef& members) {
   std::set<ModelKey> models;
   for (const auto& [id, push] : pushes_) models.insert(push->spec().model);
   for (const ModelKey& model : models) {
@@ -75,23 +75,23 @@ void Pushes::AnnounceAgain() {
   for (const auto& [id, push] : pushes_) push->Announce();
 }
 
-void Pushes::Report(Reply<StatusReport> reply) {
-  StatusReport report;
+void Pushes::Report(Reply<metrics::StatusReport> reply) {
+  metrics::StatusReport report;
   for (const auto& [id, push] : pushes_) push->Report(report);
   reply(std::move(report));
 }
 
 absl::StatusOr<wire::Attempt> Pushes::Admit(const PushSpec& spec, const wire::Life& life,
-                                            const ModelView& view) {
+                                            const catalog::ModelView& view) {
   const Claim& claim = spec.claim;
-  wire::Attempt attempt = NextAttempt(*view.record, life, claim.version);
+  wire::Attempt attempt = catalog::NextAttempt(*view.record, life, claim.version);
   std::set<uint64_t> pending;
   for (const Push* other : Undecided(spec.model)) {
     const wire::Attempt& theirs = *other->attempt();
     if (theirs.run() != life.run()) continue;
     pending.insert(theirs.version());
     // What is left of another life's ranks is not in the way, since no version mixes the two.
-    const bool is_twin = SameAttempt(theirs, attempt) ||
+    const bool is_twin = catalog::SameAttempt(theirs, attempt) ||
                          (claim.world_size == 1 && theirs.version() == attempt.version());
     if (other->spec().claim.rank != claim.rank || !is_twin) continue;
     // Ranks that each guessed the number after a pending one could disagree, and mix two steps.
@@ -101,11 +101,11 @@ absl::StatusOr<wire::Attempt> Pushes::Admit(const PushSpec& spec, const wire::Li
           "its own version",
           claim.rank, attempt.version());
     }
-    attempt = NextAttempt(*view.record, life, attempt.version() + 1);
+    attempt = catalog::NextAttempt(*view.record, life, attempt.version() + 1);
   }
   // The rest of a version that has begun here is not new work.
-  if (draining_ && !pending.contains(attempt.version())) return Draining(context_.config.name);
-  RDMAD_RETURN_IF_ERROR(CheckMayPush(*view.record, life.run(), attempt.version()));
+  if (draining_ && !pending.contains(attempt.version())) return Draining(deps_.self.node());
+  RDMAD_RETURN_IF_ERROR(catalog::CheckMayPush(*view.record, life.run(), attempt.version()));
   if (pending.size() >= kMaxPendingVersions && !pending.contains(attempt.version())) {
     return ResourceExhausted(
         "%d versions are waiting to commit, from version %d on; check that every rank pushes",
@@ -116,7 +116,7 @@ absl::StatusOr<wire::Attempt> Pushes::Admit(const PushSpec& spec, const wire::Li
 }
 
 absl::Status Pushes::TellOfRecentAbort(const PushSpec& spec, const wire::Attempt& attempt,
-                                       const ModelView& view) {
+                                       const catalog::ModelView& view) {
   const auto found = recent_aborts_.find(spec.model);
   if (found == recent_aborts_.end()) return absl::OkStatus();
   auto& [outcome, seen, told_ranks] = found->second;
@@ -125,10 +125,10 @@ absl::Status Pushes::TellOfRecentAbort(const PushSpec& spec, const wire::Attempt
                             outcome.world_size() == spec.claim.world_size &&
                             spec.claim.world_size > 1 && sessions_.at(spec.session).opened < seen;
   const bool retry_under_way = std::ranges::any_of(view.sealed_parts, [&](const auto& entry) {
-    return SameAttempt(entry.second->attempt(), attempt);
+    return catalog::SameAttempt(entry.second->attempt(), attempt);
   });
   // A life that has committed knows its ranks, and a newcomer is none of them.
-  const wire::Life* failed = FindLife(*view.record, outcome.attempt().life());
+  const wire::Life* failed = catalog::FindLife(*view.record, outcome.attempt().life());
   const bool is_stranger =
       failed != nullptr && failed->commits() > 0 && failed->id() != attempt.life();
   if (!was_expected || is_stranger || retry_under_way ||
@@ -138,7 +138,7 @@ absl::Status Pushes::TellOfRecentAbort(const PushSpec& spec, const wire::Attempt
   return Aborted("it has already failed: %s", outcome.error());
 }
 
-void Pushes::NoteAbort(const ModelView& view, const std::vector<Push*>& undecided) {
+void Pushes::NoteAbort(const catalog::ModelView& view, const std::vector<Push*>& undecided) {
   if (view.record->outcomes().empty()) return;
   const wire::Outcome& latest = *view.record->outcomes().rbegin();
   if (latest.code() == 0) {
@@ -147,12 +147,12 @@ void Pushes::NoteAbort(const ModelView& view, const std::vector<Push*>& undecide
   }
   const auto known = recent_aborts_.find(view.key);
   if (known != recent_aborts_.end() &&
-      SameAttempt(known->second.outcome.attempt(), latest.attempt())) {
+      catalog::SameAttempt(known->second.outcome.attempt(), latest.attempt())) {
     return;
   }
   RecentAbort& abort = recent_aborts_[view.key] = {latest, Now()};
   for (const Push* push : undecided) {
-    if (SameAttempt(*push->attempt(), latest.attempt()))
+    if (catalog::SameAttempt(*push->attempt(), latest.attempt()))
       abort.told_ranks.insert(push->spec().claim.rank);
   }
 }
@@ -175,4 +175,4 @@ std::vector<Push*> Pushes::Undecided(const ModelKey& model) const {
   return found;
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::push

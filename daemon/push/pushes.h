@@ -5,14 +5,15 @@
 #include <set>
 #include <vector>
 
+#include "daemon/push/dependencies.h"
 #include "daemon/push/push.h"
 
-namespace rdmad {
+namespace rdmad::push {
 
 // The pushes of this node's clients: admits them, and passes on what clients and the catalog say.
 class Pushes final : public Actor {
  public:
-  explicit Pushes(const NodeContext& context);
+  explicit Pushes(const Dependencies& deps);
 
   void OnSessionOpened(const SessionInfo& session);
   void OnSessionClosed(SessionId session);
@@ -22,12 +23,12 @@ class Pushes final : public Actor {
   void Wait(SessionId session, uint64_t push, absl::Duration wait,
             Reply<v1::WaitCommitResponse> reply);
 
-  void OnModelChanged(const ModelView& view);
-  void OnMembersChanged(const MembersRef& members);
+  void OnModelChanged(const catalog::ModelView& view);
+  void OnMembersChanged(const catalog::MembersRef& members);
   void AnnounceAgain();
   void Drain() { draining_ = true; }
 
-  void Report(Reply<StatusReport> reply);
+  void Report(Reply<metrics::StatusReport> reply);
 
  private:
   struct Session {
@@ -46,20 +47,20 @@ class Pushes final : public Actor {
   };
 
   absl::StatusOr<wire::Attempt> Admit(const PushSpec& spec, const wire::Life& life,
-                                      const ModelView& view);
+                                      const catalog::ModelView& view);
   absl::Status TellOfRecentAbort(const PushSpec& spec, const wire::Attempt& attempt,
-                                 const ModelView& view);
-  void NoteAbort(const ModelView& view, const std::vector<Push*>& undecided);
+                                 const catalog::ModelView& view);
+  void NoteAbort(const catalog::ModelView& view, const std::vector<Push*>& undecided);
   absl::StatusOr<Push*> Find(SessionId session, uint64_t push);
 
   // In the order of their versions, which is the order in which they must commit.
   std::vector<Push*> Undecided(const ModelKey& model) const;
 
-  const NodeContext& context_;
+  const Dependencies deps_;
   std::map<SessionId, Session> sessions_;
   std::map<uint64_t, std::unique_ptr<Push>> pushes_;
   std::map<ModelKey, RecentAbort> recent_aborts_;
   bool draining_ = false;
 };
 
-}  // namespace rdmad
+}  // namespace rdmad::push

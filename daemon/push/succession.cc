@@ -7,14 +7,14 @@
 #include "common/status.h"
 #include "daemon/catalog/lives.h"
 
-namespace rdmad {
+namespace rdmad::push {
 namespace {
 
 constexpr const char* kGiveNamespaces = "Give each job its own RDMAD_NAMESPACE";
 
 class Succession {
  public:
-  Succession(const Claim& claim, const ModelView& view, uint64_t fresh_id)
+  Succession(const Claim& claim, const catalog::ModelView& view, uint64_t fresh_id)
       : claim_(claim),
         trainer_(claim.trainer),
         record_(*view.record),
@@ -25,7 +25,7 @@ class Succession {
 
   Ruling Rule() const {
     if (labelled()) {
-      if (absl::Status open = CheckNotFenced(record_, claim_.label); !open.ok()) {
+      if (absl::Status open = catalog::CheckNotFenced(record_, claim_.label); !open.ok()) {
         return {.refusal = std::move(open)};
       }
       if (MayRepeatUnreadable()) {
@@ -36,8 +36,8 @@ class Succession {
       }
     }
     if (const std::optional<std::string> run = BoundRun()) {
-      absl::Status open =
-          own_ == nullptr ? CheckNotFenced(record_, *run) : CheckNotFenced(record_, *own_);
+      absl::Status open = own_ == nullptr ? catalog::CheckNotFenced(record_, *run)
+                                          : catalog::CheckNotFenced(record_, *own_);
       if (!open.ok()) return {.refusal = std::move(open)};
       // The record has lost or forgotten it. Its ranks all bring back the same ID.
       if (own_ == nullptr)
@@ -55,7 +55,7 @@ class Succession {
 
   bool labelled() const { return !claim_.label.empty(); }
   bool Means(const std::string& run) const {
-    return labelled() ? run == claim_.label : IsAutomatic(run);
+    return labelled() ? run == claim_.label : catalog::IsAutomatic(run);
   }
   bool MeansCurrentRun() const {
     return !record_.runs().empty() && Means(*record_.runs().rbegin());
@@ -84,7 +84,7 @@ class Succession {
   // A process that keeps no history is known by the rosters.
   const wire::Life* FindLastPushedIn() const {
     for (const wire::Life& life : std::views::reverse(listed_)) {
-      const auto is_us = [&](const Lives::Trainer& other) {
+      const auto is_us = [&](const catalog::Lives::Trainer& other) {
         return other.entry.process() == trainer_.process();
       };
       if (trainer_.life() != 0 ? life.id() == trainer_.life()
@@ -103,7 +103,9 @@ class Succession {
 
   // A trainer that rests between two pushes is alive to others, but may itself start again.
   bool IsAlive(const wire::Life& life) const {
-    const auto is_resting = [](const Lives::Trainer& rank) { return rank.entry.resting(); };
+    const auto is_resting = [](const catalog::Lives::Trainer& rank) {
+      return rank.entry.resting();
+    };
     return lives_.IsAlive(life) &&
            (&life != own_ || !std::ranges::all_of(lives_.TrainersOf(life), is_resting));
   }
@@ -171,7 +173,7 @@ class Succession {
   // life, unless a label says otherwise. It may well have started from an older checkpoint.
   bool AwaitsThisRank(const wire::Life& life) const {
     if (claim_.world_size == 1 || !MayBeOurJob(life)) return false;
-    const std::vector<Lives::Trainer> trainers = lives_.TrainersOf(life);
+    const std::vector<catalog::Lives::Trainer> trainers = lives_.TrainersOf(life);
     if (trainers.empty() || HasThisRank(trainers)) return false;
     return IsGathering(life) || labelled();
   }
@@ -180,13 +182,14 @@ class Succession {
     return life.commits() == 0 && !life.has_death();
   }
 
-  bool HasThisRank(const std::vector<Lives::Trainer>& trainers) const {
-    return std::ranges::any_of(
-        trainers, [&](const Lives::Trainer& other) { return other.entry.rank() == claim_.rank; });
+  bool HasThisRank(const std::vector<catalog::Lives::Trainer>& trainers) const {
+    return std::ranges::any_of(trainers, [&](const catalog::Lives::Trainer& other) {
+      return other.entry.rank() == claim_.rank;
+    });
   }
 
   wire::Attempt NextIn(const wire::Life& life) const {
-    return NextAttempt(record_, life, claim_.version);
+    return catalog::NextAttempt(record_, life, claim_.version);
   }
 
   Ruling Join(const wire::Life& life) const {
@@ -200,7 +203,7 @@ class Succession {
   // Another loop that is alive. Should two ever be, the earlier one goes on.
   const wire::Life* FindRival(const wire::Life* joined) const {
     for (const wire::Life& life : listed_) {
-      if (!IsLoop(life) || !IsAlive(life)) continue;
+      if (!catalog::IsLoop(life) || !IsAlive(life)) continue;
       if (&life == joined) return nullptr;
       if (&life != own_) return &life;
     }
@@ -209,12 +212,12 @@ class Succession {
 
   Ruling DeferTo(const wire::Life& owner) const {
     const std::string why =
-        IsLoop(owner) || !MeansCurrentRun()
+        catalog::IsLoop(owner) || !MeansCurrentRun()
             ? "another job is pushing this model"
             : absl::StrFormat(
                   "versions must increase within a run, %s has already committed "
                   "version %d, and its trainer is still connected",
-                  DescribeRun(owner.run()), record_.highest());
+                  catalog::DescribeRun(owner.run()), record_.highest());
     return {.kind = Ruling::Kind::kDefer,
             .refusal = FailedPrecondition(
                 "%s: %s. %s, or stop that one. A new run label (RDMAD_RUN) fences it, as does "
@@ -252,7 +255,7 @@ class Succession {
   std::string ChooseRun(bool forced) const {
     if (labelled()) return claim_.label;
     const bool goes_on = MeansCurrentRun() && GoesForwards() && !forced;
-    return goes_on ? *record_.runs().rbegin() : NextAutomaticRun(record_);
+    return goes_on ? *record_.runs().rbegin() : catalog::NextAutomaticRun(record_);
   }
 
   Ruling Begin(uint64_t id, const std::optional<std::string>& run) const {
@@ -278,7 +281,7 @@ class Succession {
   const Claim& claim_;
   const v1::Trainer& trainer_;
   const wire::Model& record_;
-  const Lives lives_;
+  const catalog::Lives lives_;
   const std::vector<wire::Life> listed_;
   const wire::Life* const own_;  // In `listed_`, or null.
   const uint64_t fresh_id_;
@@ -286,8 +289,8 @@ class Succession {
 
 }  // namespace
 
-Ruling RuleOn(const Claim& claim, const ModelView& view, uint64_t fresh_id) {
+Ruling RuleOn(const Claim& claim, const catalog::ModelView& view, uint64_t fresh_id) {
   return Succession(claim, view, fresh_id).Rule();
 }
 
-}  // namespace rdmad
+}  // namespace rdmad::push

@@ -11,7 +11,7 @@
 #include "daemon/catalog/view.h"
 #include "rdmad/v1/daemon.pb.h"
 
-namespace rdmad {
+namespace rdmad::push {
 
 // Who pushes what.
 struct Claim {
@@ -42,6 +42,6 @@ struct Ruling {
 };
 
 // A life that begins gets `fresh_id`.
-Ruling RuleOn(const Claim& claim, const ModelView& view, uint64_t fresh_id);
+Ruling RuleOn(const Claim& claim, const catalog::ModelView& view, uint64_t fresh_id);
 
-}  // namespace rdmad
+}  // namespace rdmad::push

@@ -11,8 +11,9 @@
 
 #include "common/clock.h"
 #include "common/status.h"
-#include "daemon/planner/piece.h"
+#include "daemon/plan/piece.h"
 #include "kernels/gpu/gpu.h"
+#include "tests/support/daemon_names.h"
 #include "tests/support/rank_weights.h"
 
 namespace rdmad::test {

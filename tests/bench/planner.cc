@@ -1,6 +1,6 @@
 // Times the planner actor on the plans of one inference node, and prints JSON.
 
-#include "daemon/planner/planner.h"
+#include "daemon/plan/planner.h"
 
 #include <malloc.h>
 
@@ -13,8 +13,9 @@
 #include "absl/strings/numbers.h"
 #include "common/check.h"
 #include "common/clock.h"
-#include "daemon/store/documents.h"
+#include "daemon/plan/documents.h"
 #include "tests/sim/sim_cluster.h"
+#include "tests/support/daemon_names.h"
 #include "tests/support/moe_job.h"
 
 namespace {
@@ -82,7 +83,7 @@ class InferenceNode {
   }
 
   SimCluster cluster_{1};  // It runs the actors on this thread. The times taken here are real.
-  const NodeContext& node_;
+  const NodeHandle& node_;
   std::vector<DocumentRef> documents_;
   std::vector<LayoutSource> parts_;
   std::vector<ContentId> wants_;

@@ -9,7 +9,8 @@
 #include "absl/strings/numbers.h"
 #include "common/check.h"
 #include "common/clock.h"
-#include "daemon/planner/piece.h"
+#include "daemon/plan/piece.h"
+#include "tests/support/daemon_names.h"
 #include "tests/transports/instant_reader.h"
 
 namespace rdmad::test {

@@ -1,9 +1,10 @@
 #include <optional>
 
 #include "daemon/actor/supervisor.h"
-#include "daemon/log.h"
-#include "daemon/store/lru_cache.h"
+#include "daemon/base/log.h"
+#include "daemon/plan/lru_cache.h"
 #include "tests/sim/sim_runtime.h"
+#include "tests/support/daemon_names.h"
 #include "tests/support/matchers.h"
 
 namespace rdmad::test {

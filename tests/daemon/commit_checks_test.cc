@@ -1,13 +1,14 @@
 // CURRENT: a version that cannot be meant never commits, and so retires nothing.
 
-#include "daemon/planner/commit_checks.h"
+#include "daemon/plan/commit_checks.h"
 
 #include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "daemon/planner/plan.h"
+#include "daemon/plan/plan.h"
 #include "tests/daemon/layouts.h"
+#include "tests/support/daemon_names.h"
 #include "tests/support/matchers.h"
 #include "tests/support/random_boxes.h"
 

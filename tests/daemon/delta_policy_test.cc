@@ -1,8 +1,10 @@
-#include "daemon/delta/delta_policy.h"
+#include "daemon/pull/delta_policy.h"
 
 #include <gtest/gtest.h>
 
 #include "common/units.h"
+#include "daemon/engine/batches.h"
+#include "tests/support/daemon_names.h"
 
 namespace rdmad {
 namespace {
@@ -21,7 +23,7 @@ class DeltaPolicyTest : public testing::Test {
     }
   }
 
-  DeltaPolicy policy{NodeConfig{}};
+  DeltaPolicy policy{DeltaMode::kAuto, /*rate_limit=*/0};
   absl::Time now;
 };
 
@@ -47,10 +49,9 @@ TEST_F(DeltaPolicyTest, NeitherIdleTimeNorDeltasCountAsTheLinksSpeed) {
 TEST_F(DeltaPolicyTest, AFastNicGetsDeltasOnlyUnderARateLimitOrWhenTold) {
   Receive(64 * kMiB, 1e8);
   EXPECT_EQ(policy.MostPercent("tcp", 5e10), 0);
-  EXPECT_EQ(DeltaPolicy({.rate_limit = 1e8}).MostPercent("verbs", 5e10), kMostDeltaPercent);
-  EXPECT_EQ(DeltaPolicy({.delta = DeltaMode::kAlways}).MostPercent("verbs", 5e10),
-            kMostDeltaPercent);
-  EXPECT_EQ(DeltaPolicy({.rate_limit = 1e8, .delta = DeltaMode::kNever}).MostPercent("tcp", 0), 0);
+  EXPECT_EQ(DeltaPolicy(DeltaMode::kAuto, 1e8).MostPercent("verbs", 5e10), kMostDeltaPercent);
+  EXPECT_EQ(DeltaPolicy(DeltaMode::kAlways, 0).MostPercent("verbs", 5e10), kMostDeltaPercent);
+  EXPECT_EQ(DeltaPolicy(DeltaMode::kNever, 1e8).MostPercent("tcp", 0), 0);
 }
 
 }  // namespace

@@ -4,10 +4,11 @@
 #include <set>
 
 #include "absl/strings/str_cat.h"
-#include "daemon/disk/retention.h"
-#include "daemon/disk/shard_reader.h"
+#include "daemon/archive/retention.h"
+#include "daemon/archive/shard_reader.h"
 #include "kernels/checksum.h"
 #include "kernels/copy.h"
+#include "tests/support/daemon_names.h"
 #include "tests/support/matchers.h"
 #include "tests/support/random_boxes.h"
 #include "transports/finding.h"

@@ -4,7 +4,8 @@
 #include <vector>
 
 #include "common/status.h"
-#include "daemon/planner/manifest.h"
+#include "daemon/plan/manifest.h"
+#include "tests/support/daemon_names.h"
 
 namespace rdmad::test {
 

@@ -1,9 +1,10 @@
 #include <set>
 
 #include "absl/strings/str_cat.h"
-#include "daemon/planner/plan.h"
-#include "daemon/planner/replicas.h"
+#include "daemon/plan/plan.h"
+#include "daemon/plan/replicas.h"
 #include "tests/daemon/layouts.h"
+#include "tests/support/daemon_names.h"
 #include "tests/support/matchers.h"
 #include "tests/support/random_boxes.h"
 

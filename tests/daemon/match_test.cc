@@ -1,12 +1,13 @@
 // CURRENT: which of a version's tensors each wanted name gets, and what is refused.
 
-#include "daemon/planner/match.h"
+#include "daemon/plan/match.h"
 
 #include <string>
 #include <vector>
 
 #include "common/text.h"
 #include "tests/daemon/layouts.h"
+#include "tests/support/daemon_names.h"
 #include "tests/support/matchers.h"
 
 namespace rdmad::test {

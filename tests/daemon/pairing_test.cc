@@ -5,6 +5,7 @@
 #include <functional>
 
 #include "absl/strings/str_cat.h"
+#include "tests/support/daemon_names.h"
 
 namespace rdmad {
 namespace {

@@ -1,13 +1,14 @@
 // From any shards to any others: the manifest, the plan, the holder's packing and the client's
 // install together, against slicing the whole tensor one bit at a time.
 
-#include "daemon/planner/plan.h"
+#include "daemon/plan/plan.h"
 
 #include <list>
 
 #include "absl/strings/str_cat.h"
 #include "client/pull/install.h"
 #include "tests/daemon/layouts.h"
+#include "tests/support/daemon_names.h"
 #include "tests/support/matchers.h"
 #include "tests/support/random_boxes.h"
 

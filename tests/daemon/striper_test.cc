@@ -1,10 +1,11 @@
-#include "daemon/transfer/striper.h"
+#include "daemon/engine/striper.h"
 
 #include <gmock/gmock.h>
 
 #include <map>
 
 #include "common/units.h"
+#include "tests/support/daemon_names.h"
 
 namespace rdmad {
 namespace {

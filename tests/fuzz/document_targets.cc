@@ -3,9 +3,10 @@
 
 #include "client/pull/install.h"
 #include "common/check.h"
-#include "daemon/planner/piece_list.h"
-#include "daemon/planner/replan.h"
+#include "daemon/plan/piece_list.h"
+#include "daemon/plan/replan.h"
 #include "tests/fuzz/targets.h"
+#include "tests/support/daemon_names.h"
 #include "tests/support/rank_weights.h"
 
 namespace rdmad::test {

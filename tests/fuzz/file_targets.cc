@@ -10,11 +10,12 @@
 #include "client/rdmactl/checkpoint.h"
 #include "common/check.h"
 #include "common/pem.h"
+#include "daemon/archive/folder.h"
 #include "daemon/config/toml_file.h"
-#include "daemon/disk/folder.h"
 #include "kernels/checksum.h"
 #include "kernels/safetensors.h"
 #include "tests/fuzz/targets.h"
+#include "tests/support/daemon_names.h"
 #include "transports/discovery/sysfs.h"
 
 namespace rdmad::test {
@@ -97,10 +98,10 @@ void ReadStore(const std::string& input) {
   const ScratchFolder model;
   model.Write("version-1-4f5a077966e1936d/version.rdmad", mended);
   model.Write("version-2-4f5a077966e1936d/version.rdmad", input);
-  model.Write(disk::PartRecordName(0), mended);
-  if (!input.empty()) model.Write(disk::Escape(input.substr(0, 40)) + "/file", "");
-  RDMAD_CHECK(disk::ListEntries(model.path()).ok());
-  disk::ReadPartRecord(model.path(), 0).IgnoreError();
+  model.Write(archive::PartRecordName(0), mended);
+  if (!input.empty()) model.Write(archive::Escape(input.substr(0, 40)) + "/file", "");
+  RDMAD_CHECK(archive::ListEntries(model.path()).ok());
+  archive::ReadPartRecord(model.path(), 0).IgnoreError();
 }
 
 std::vector<std::string> StoreSeeds() {

@@ -5,12 +5,13 @@
 #include "absl/strings/str_split.h"
 #include "client/tensors/local_shards.h"
 #include "common/check.h"
+#include "daemon/api/peer_api.h"
 #include "daemon/catalog/etcd_store.h"
-#include "daemon/network/peer_calls.h"
-#include "daemon/planner/document.h"
+#include "daemon/plan/document.h"
 #include "daemon/wire/etcd.pb.h"
 #include "tests/fuzz/targets.h"
 #include "tests/sim/sim_client.h"
+#include "tests/support/daemon_names.h"
 
 namespace rdmad::test {
 namespace {
@@ -90,7 +91,7 @@ std::vector<std::string> ResponseSeeds() {
 constexpr uint64_t kSession = 1;
 
 template <typename Request, typename Response>
-void Try(const NodeContext& node, const std::string& bytes) {
+void Try(const NodeHandle& node, const std::string& bytes) {
   Request request;
   if (request.ParseFromString(bytes)) Serve(node, request, Reply<Response>());
 }
@@ -99,7 +100,7 @@ void Try(const NodeContext& node, const std::string& bytes) {
 void CallAsClient(const std::string& bytes) {
   Stagehand hand;
   hand.Sync(1);
-  const NodeContext& node = hand.cluster.node("a");
+  const NodeHandle& node = hand.cluster.node("a");
   OpenSession(node, {SessionId{kSession}, "a fuzzer"});
   Try<v1::UploadRequest, v1::UploadResponse>(node, bytes);
   Try<v1::DownloadRequest, v1::DownloadResponse>(node, bytes);
@@ -185,8 +186,8 @@ class ScriptedEtcd final : public EtcdClient {
 void AnswerAsEtcd(const std::string& script) {
   ScriptedEtcd etcd(script);
   Stagehand hand;
-  hand.cluster.new_store = [&](const NodeContext& context) {
-    return NewEtcdStore(context, etcd, {{"etcd", 1}}, "/root/");
+  hand.cluster.new_store = [&](const catalog::Dependencies& deps) {
+    return NewEtcdStore(deps, etcd, {{"etcd", 1}}, "/root/");
   };
   hand.cluster.Launch("b");
   hand.RequireNoFailure();

@@ -11,6 +11,7 @@
 #include "daemon/catalog/keys.h"
 #include "daemon/config/settings.h"
 #include "tests/fuzz/targets.h"
+#include "tests/support/daemon_names.h"
 
 namespace rdmad::test {
 namespace {

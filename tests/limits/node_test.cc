@@ -2,15 +2,17 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/session/history.h"
+#include "daemon/api/node_handle.h"
 #include "daemon/catalog/catalog_host.h"
 #include "daemon/edge/call_limits.h"
 #include "daemon/fabric/pairing.h"
-#include "daemon/monitor/monitor.h"
-#include "daemon/planner/planner.h"
-#include "daemon/store/documents.h"
+#include "daemon/metrics/monitor.h"
+#include "daemon/plan/documents.h"
+#include "daemon/plan/planner.h"
 #include "tests/daemon/layouts.h"
 #include "tests/limits/caps.h"
 #include "tests/sim/sim_client.h"
+#include "tests/support/daemon_names.h"
 #include "tests/support/matchers.h"
 
 namespace rdmad::test {
@@ -43,12 +45,12 @@ class ActorLimitsTest : public testing::Test {
 
   SimRuntime runtime{0};
   SimNetwork network{runtime};
-  NodeContext context{runtime, network, {.name = "a"}};
+  NodeHandle context{runtime, network, {.name = "a"}};
 };
 
 TEST_F(ActorLimitsTest, ADocumentEndsAtOneGibibyte) {
   const Caps caps(2 * kGiB);
-  Documents documents(context);
+  Documents documents(context.documents, context.peers, context.workspace);
   documents.OnSessionOpened({SessionId{1}});
   ASSERT_TRUE(Succeeds(Upload(documents, 1, 0, 1024)));
   EXPECT_TRUE(Fails(Upload(documents, 1, 1024, 1), Code::kInvalidArgument, {"at most 1.00 GiB"}));
@@ -57,8 +59,8 @@ TEST_F(ActorLimitsTest, ADocumentEndsAtOneGibibyte) {
 
 TEST_F(ActorLimitsTest, DocumentsInTransitShareALimitThatStalledOnesGiveBack) {  // ALONE
   const Caps caps(48 * kMiB);
-  const NodeContext small(runtime, network, {.name = "a", .workspace_bytes = 48 * kMiB});
-  Documents documents(small);
+  const NodeHandle small(runtime, network, {.name = "a", .workspace_bytes = 48 * kMiB});
+  Documents documents(small.documents, small.peers, small.workspace);
   small.documents.mailbox()->Attach(documents, [](const absl::Status& why) { FAIL() << why; });
   for (const uint64_t session : {1, 2, 3}) documents.OnSessionOpened({SessionId{session}});
   EXPECT_TRUE(Fails(Upload(documents, 1, 0, 9), Code::kResourceExhausted, {"workspace"}));
@@ -75,7 +77,7 @@ TEST_F(ActorLimitsTest, DocumentsInTransitShareALimitThatStalledOnesGiveBack) { 
 
 TEST_F(ActorLimitsTest, TheBuiltInCatalogRefusesOnlyNewNodesAndKeys) {
   const Caps caps(512 * kMiB, 60);
-  CatalogHost host(context);
+  CatalogHost host({.catalog_host = context.catalog_host, .self = context.self});
   const auto open = [&](uint64_t resume) {
     wire::OpenSession request;
     request.set_resume(resume);
@@ -102,7 +104,7 @@ TEST_F(ActorLimitsTest, TheBuiltInCatalogRefusesOnlyNewNodesAndKeys) {
 
 TEST_F(ActorLimitsTest, TimelinesKeepTheLatestAndCountTheRest) {
   const Caps caps(16 * kMiB);
-  Monitor monitor(context);
+  Monitor monitor(context.monitor, context.clock);
   for (uint64_t version = 1; version <= 17; ++version) {
     for (const Phase phase : {Phase::kRead, Phase::kInstall}) {
       for (int i = 0; i < 10'000; ++i) monitor.OnSpan({.version = version}, {.phase = phase});
@@ -183,7 +185,7 @@ TEST(NodeLimitsTest, AProcessRemembersItsLatestModels) {
 
 TEST(NodeLimitsTest, APeerThatFloodsLosesOnlyItsOwnNewWork) {  // ALONE
   const Caps caps(16 * kMiB);
-  CallLimits limits;
+  edge::CallLimits limits;
   Refusals refusals;
   const grpc::ServerContext call;
   wire::Request request;

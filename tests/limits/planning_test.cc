@@ -2,12 +2,13 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/pull/install.h"
-#include "daemon/limits.h"
-#include "daemon/planner/commit_checks.h"
-#include "daemon/planner/plan.h"
-#include "daemon/planner/replan.h"
+#include "daemon/base/limits.h"
+#include "daemon/plan/commit_checks.h"
+#include "daemon/plan/plan.h"
+#include "daemon/plan/replan.h"
 #include "tests/daemon/layouts.h"
 #include "tests/limits/caps.h"
+#include "tests/support/daemon_names.h"
 #include "tests/support/matchers.h"
 #include "tests/support/random_boxes.h"
 
@@ -46,9 +47,9 @@ TEST(PlanningLimitsTest, CopiesAreCountedBeforeAnyIsStored) {
                     Code::kResourceExhausted, {"16000000 copies"}));
   // One row fewer is within that limit, and is then counted against the workspace.
   const ManifestRef fewer = Must(BuildManifest({Slices(Matrix(4000, 4000), 0)}));
-  EXPECT_TRUE(
-      Fails(BuildPlan(*fewer, Slices(Matrix(4000, 4000), 1), {Reach::kRemote}, Workspace(kGiB)),
-            Code::kResourceExhausted, {"workspace, which is 1.00 GiB"}));
+  EXPECT_TRUE(Fails(
+      BuildPlan(*fewer, Slices(Matrix(4000, 4000), 1), {Reach::kRemote}, plan::Workspace(kGiB)),
+      Code::kResourceExhausted, {"workspace, which is 1.00 GiB"}));
 }
 
 // The figures are those of docs/limits.md.
@@ -59,11 +60,11 @@ TEST(PlanningLimitsTest, APlanStaysWithinTheWorkspaceThatItAskedFor) {
   for (const auto& [reach, bytes_per_copy] :
        {std::pair(Reach::kLocal, 230), {Reach::kRemote, 460}}) {
     const Caps caps(kCopies * bytes_per_copy);
-    EXPECT_EQ(
-        Must(BuildPlan(*rows, columns, {reach}, Workspace(kCopies * bytes_per_copy)))->copies_made,
-        kCopies);
+    EXPECT_EQ(Must(BuildPlan(*rows, columns, {reach}, plan::Workspace(kCopies * bytes_per_copy)))
+                  ->copies_made,
+              kCopies);
     EXPECT_TRUE(
-        Fails(BuildPlan(*rows, columns, {reach}, Workspace(kCopies * (bytes_per_copy - 30))),
+        Fails(BuildPlan(*rows, columns, {reach}, plan::Workspace(kCopies * (bytes_per_copy - 30))),
               Code::kResourceExhausted, {"workspace"}));
   }
 }
@@ -72,7 +73,7 @@ TEST(PlanningLimitsTest, AManifestStaysWithinTheWorkspaceThatItAskedFor) {
   constexpr uint64_t kBytes = uint64_t{337} * kMaxWorldSize;
   const std::vector<PartLayoutRef> ranks = OnEveryRank(FirstRows(1));
   const Caps caps(kBytes);
-  EXPECT_TRUE(Succeeds(Manifest::Build(ranks, Workspace(kBytes))));
+  EXPECT_TRUE(Succeeds(Manifest::Build(ranks, plan::Workspace(kBytes))));
 }
 
 // Comparing each shard with every other would take minutes.
@@ -116,7 +117,7 @@ TEST(PlanningLimitsTest, BoxesAreCountedBeforeRulesAreExpanded) {
   const Caps caps(16 * kMiB);
   EXPECT_TRUE(Fails(Manifest::Build(OnEveryRank(FirstRows(977))), Code::kInvalidArgument,
                     {"16007168 boxes", "at most 16000000"}));
-  EXPECT_TRUE(Fails(Manifest::Build(OnEveryRank(FirstRows(976)), Workspace(kGiB)),
+  EXPECT_TRUE(Fails(Manifest::Build(OnEveryRank(FirstRows(976)), plan::Workspace(kGiB)),
                     Code::kResourceExhausted, {"manifest", "workspace"}));
 }
 

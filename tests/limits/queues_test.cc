@@ -7,8 +7,9 @@
 #include "daemon/actor/actor.h"
 #include "daemon/actor/admission.h"
 #include "daemon/actor/thread_runtime.h"
-#include "daemon/planner/workspace.h"
+#include "daemon/plan/workspace.h"
 #include "tests/limits/caps.h"
+#include "tests/support/daemon_names.h"
 #include "tests/support/matchers.h"
 
 namespace rdmad::test {
@@ -109,8 +110,8 @@ TEST(QueueLimitsTest, AWaitingListKeepsOnlyThoseWhoStillWait) {
 }
 
 TEST(QueueLimitsTest, JobsThatDoNotFitInTheWorkspaceTogetherTakeTurns) {
-  const Workspace workspace(100);
-  Workspace::Reservation first = Must(workspace.Reserve(60, "one"));
+  const plan::Workspace workspace(100);
+  plan::Workspace::Reservation first = Must(workspace.Reserve(60, "one"));
   EXPECT_TRUE(Succeeds(workspace.Reserve(40, "another")));
   auto second = std::async(std::launch::async, [&] { return workspace.Reserve(41, "a third"); });
   EXPECT_EQ(second.wait_for(std::chrono::milliseconds(100)), std::future_status::timeout);

@@ -1,6 +1,7 @@
-#include "daemon/network/peer_calls.h"
-#include "daemon/network/testimony.h"
+#include "daemon/fabric/testimony.h"
+#include "daemon/rpc/peer_caller.h"
 #include "tests/sim/sim_test.h"
+#include "tests/support/daemon_names.h"
 
 namespace rdmad::test {
 namespace {
@@ -11,7 +12,7 @@ class AddressTest : public SimTest {
  protected:
   absl::Status Ping(const std::string& from, const Peer& peer) {
     const auto ask = [&](Reply<wire::Response> reply) {
-      PingPeer(cluster.node(from), peer, std::move(reply));
+      cluster.node(from).peers.Ping(peer, std::move(reply));
     };
     return cluster.Await<wire::Response>(ask).status();
   }

@@ -1,5 +1,6 @@
 #include "daemon/catalog/catalog.h"
 #include "tests/sim/sim_test.h"
+#include "tests/support/daemon_names.h"
 
 namespace rdmad::test {
 namespace {
@@ -99,9 +100,9 @@ TEST_P(CatalogTest, ANodeThatWasCutOffReturnsWithWhatItHeld) {
 TEST_P(CatalogTest, RestartableActorsLoseNothing) {
   SimClient first(cluster, "a");
   const uint64_t push = Must(first.Push(Weights(1, 0, 2), {.world_size = 2}));
-  const NodeContext& a = cluster.node("a");
+  const NodeHandle& a = cluster.node("a");
   const std::vector mailboxes = {a.catalog.mailbox(), a.planner.mailbox(), a.committer.mailbox(),
-                                 a.supplier.mailbox(),
+                                 a.piece_server.mailbox(),
                                  cluster.node("catalog").catalog_host.mailbox()};
   for (const std::shared_ptr<Mailbox>& mailbox : mailboxes)
     mailbox->Post([] { throw std::bad_alloc(); });

@@ -1,4 +1,4 @@
-#include "daemon/limits.h"
+#include "daemon/base/limits.h"
 #include "tests/sim/sim_test.h"
 
 namespace rdmad::test {

@@ -4,7 +4,7 @@
 #include <stdexcept>
 
 #include "absl/strings/str_cat.h"
-#include "daemon/log.h"
+#include "daemon/base/log.h"
 
 namespace rdmad::test {
 
@@ -79,10 +79,10 @@ void Faults::HurtNetwork() {
 void Faults::FailAnActor(const std::string& node) {
   // Beyond its restart budget, a daemon is meant to exit.
   if (!cluster_.IsRunning(node) || ++actors_failed_ >= Supervisor::kMaxRestarts) return;
-  const NodeContext& context = cluster_.node(node);
+  const NodeHandle& context = cluster_.node(node);
   const std::array actors = {context.catalog.mailbox(), context.catalog_host.mailbox(),
                              context.committer.mailbox(), context.planner.mailbox(),
-                             context.supplier.mailbox()};
+                             context.piece_server.mailbox()};
   actors[Roll(actors.size())]->Post([] { throw std::runtime_error("injected"); });
 }
 

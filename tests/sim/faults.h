@@ -4,8 +4,9 @@
 #include <string>
 #include <vector>
 
-#include "daemon/transfer/batches.h"
+#include "daemon/engine/batches.h"
 #include "tests/sim/sim_cluster.h"
+#include "tests/support/daemon_names.h"
 
 namespace rdmad::test {
 

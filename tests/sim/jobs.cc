@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "daemon/log.h"
+#include "daemon/base/log.h"
 #include "tests/sim/faults.h"
 #include "tests/sim/sim_client.h"
 #include "tests/sim/storm.h"

@@ -2,6 +2,7 @@
 
 #include "daemon/catalog/catalog.h"
 #include "tests/sim/sim_test.h"
+#include "tests/support/daemon_names.h"
 
 namespace rdmad::test {
 namespace {

@@ -1,7 +1,8 @@
 #include <list>
 
-#include "daemon/network/peer_calls.h"
+#include "daemon/rpc/peer_caller.h"
 #include "tests/sim/sim_test.h"
+#include "tests/support/daemon_names.h"
 
 namespace rdmad::test {
 namespace {

@@ -7,7 +7,8 @@
 
 #include "client/pull/install.h"
 #include "client/session/connection.h"
-#include "daemon/store/memory.h"
+#include "daemon/memory/memory.h"
+#include "tests/support/daemon_names.h"
 
 namespace rdmad::test {
 namespace {

@@ -8,6 +8,7 @@
 #include "common/mapping.h"
 #include "daemon/catalog/model_record.h"
 #include "tests/sim/sim_cluster.h"
+#include "tests/support/daemon_names.h"
 #include "tests/support/rank_weights.h"
 
 namespace rdmad::test {
@@ -84,7 +85,7 @@ class SimClient {
   }
 
   SimCluster& cluster_;
-  const NodeContext* node_;
+  const NodeHandle* node_;
   SessionId session_ = {};
   const v1::ModelName name_;
   SimProcess* process_ = nullptr;

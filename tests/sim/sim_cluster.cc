@@ -1,7 +1,7 @@
 #include "tests/sim/sim_cluster.h"
 
 #include "common/environment.h"
-#include "daemon/log.h"
+#include "daemon/base/log.h"
 
 namespace rdmad::test {
 
@@ -24,7 +24,7 @@ void SimCluster::Launch(const std::string& name, std::optional<uint64_t> memory_
   config.name = name;
   config.address = name + ":1";
   config.host_memory_bytes = memory_bytes.value_or(defaults.host_memory_bytes);
-  const NodeContext& context = contexts_.emplace_back(runtime, network, std::move(config));
+  const NodeHandle& context = contexts_.emplace_back(runtime, network, std::move(config));
   network.Attach(context);
   const auto on_fatal = [](const absl::Status& cause) {
     throw std::runtime_error(cause.ToString());

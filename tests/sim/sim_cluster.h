@@ -9,10 +9,11 @@
 #include <vector>
 
 #include "common/units.h"
-#include "daemon/local_api.h"
-#include "daemon/node.h"
+#include "daemon/api/local_api.h"
+#include "daemon/api/node.h"
 #include "tests/sim/sim_network.h"
 #include "tests/sim/sim_transport.h"
+#include "tests/support/daemon_names.h"
 
 namespace rdmad::test {
 
@@ -32,7 +33,7 @@ class SimCluster {
   bool IsRunning(const std::string& name) const { return running_.contains(name); }
 
   // The node's current life, which stays valid after a crash.
-  const NodeContext& node(const std::string& name) const { return *running_.at(name).context; }
+  const NodeHandle& node(const std::string& name) const { return *running_.at(name).context; }
 
   // Runs the simulation until `ask` has been answered. Every wait has a deadline (BOUNDED), so
   // going unanswered is a bug, and throws.
@@ -47,7 +48,7 @@ class SimCluster {
   }
 
   template <typename Response, typename Request>
-  absl::StatusOr<Response> Call(const NodeContext& to, const Request& request) {
+  absl::StatusOr<Response> Call(const NodeHandle& to, const Request& request) {
     return Await<Response>([&](Reply<Response> reply) { Serve(to, request, std::move(reply)); });
   }
 
@@ -64,11 +65,11 @@ class SimCluster {
 
  private:
   struct Life {
-    const NodeContext* context;
+    const NodeHandle* context;
     std::unique_ptr<Node> root;
   };
 
-  std::list<NodeContext> contexts_;
+  std::list<NodeHandle> contexts_;
   std::map<std::string, Life> running_;
 };
 

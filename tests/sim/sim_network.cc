@@ -3,8 +3,9 @@
 #include <utility>
 
 #include "common/status.h"
-#include "daemon/network/peer_calls.h"
+#include "daemon/api/peer_api.h"
 #include "kernels/checksum.h"
+#include "tests/support/daemon_names.h"
 
 namespace rdmad::test {
 
@@ -48,7 +49,7 @@ void SimNetwork::Deliver(const std::shared_ptr<OpenCall>& call, const std::strin
   ServePeer(*found->second, std::move(request), Reply<wire::Response>(answer, call->connection));
 }
 
-void SimNetwork::Detach(const NodeContext& node) {
+void SimNetwork::Detach(const NodeHandle& node) {
   nodes_.erase(node.config.address);
   for (const std::weak_ptr<OpenCall>& entry : calls_) {
     const std::shared_ptr<OpenCall> call = entry.lock();

@@ -6,8 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "daemon/node_context.h"
+#include "daemon/api/node_handle.h"
 #include "tests/sim/sim_runtime.h"
+#include "tests/support/daemon_names.h"
 
 namespace rdmad::test {
 
@@ -19,10 +20,10 @@ class SimNetwork final : public Network {
   void Call(const std::string& address, wire::Request request, absl::Duration timeout,
             Reply<wire::Response> reply) override;
 
-  void Attach(const NodeContext& node) { nodes_[node.config.address] = &node; }
+  void Attach(const NodeHandle& node) { nodes_[node.config.address] = &node; }
 
   // As when a process dies: calls to it are refused, and those it was waiting on are hung up.
-  void Detach(const NodeContext& node);
+  void Detach(const NodeHandle& node);
 
   // Messages to and from an isolated node vanish.
   void SetIsolated(const std::string& node, bool isolated);
@@ -55,7 +56,7 @@ class SimNetwork final : public Network {
   bool Loses(const std::string& from, const std::string& to);
 
   SimRuntime& runtime_;
-  std::map<std::string, const NodeContext*> nodes_;  // By address.
+  std::map<std::string, const NodeHandle*> nodes_;  // By address.
   std::vector<std::weak_ptr<OpenCall>> calls_;
   std::set<std::string> isolated_;
   std::set<std::pair<std::string, std::string>> parted_;

@@ -5,7 +5,7 @@
 #include <list>
 
 #include "absl/strings/str_cat.h"
-#include "daemon/log.h"
+#include "daemon/base/log.h"
 #include "tests/sim/faults.h"
 #include "tests/sim/sim_client.h"
 

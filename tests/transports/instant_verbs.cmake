@@ -10,4 +10,4 @@ rdmad_library(rdmad_instant_reader
   SOURCES transports/heap_count.cc transports/instant_reader.cc
   DEPS instant_verbs rdmad_transports)
 rdmad_test(allocation_test SOURCES transports/allocation_test.cc DEPS rdmad_instant_reader)
-rdmad_program(verbs_bench SOURCES bench/verbs.cc DEPS rdmad_instant_reader rdmad_planning nlohmann_json::nlohmann_json)
+rdmad_program(verbs_bench SOURCES bench/verbs.cc DEPS rdmad_instant_reader rdmad_daemon_plan nlohmann_json::nlohmann_json)

@@ -8,8 +8,8 @@
 #include "transports/child_trial.h"
 #include "transports/discovery/device_filter.h"
 #include "transports/discovery/family.h"
+#include "transports/discovery/verbs_library.h"
 #include "transports/transport.h"
-#include "transports/verbs/library.h"
 
 namespace rdmad {
 

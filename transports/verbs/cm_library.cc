@@ -7,8 +7,8 @@
 
 #include "common/dynamic_library.h"
 #include "common/units.h"
+#include "transports/discovery/verbs_library.h"
 #include "transports/finding.h"
-#include "transports/verbs/library.h"
 
 namespace rdmad::verbs {
 namespace {

@@ -6,9 +6,9 @@
 #include <string>
 
 #include "transports/discovery/inventory.h"
+#include "transports/discovery/verbs_library.h"
 #include "transports/verbs/cm_library.h"
 #include "transports/verbs/gid.h"
-#include "transports/verbs/library.h"
 
 namespace rdmad::verbs {
 

@@ -1,7 +1,9 @@
-// Linked in place of daemon/gpu/movement.cc. These touch no memory, and charge a worker instead.
+// Linked in place of daemon/gpu/movement.cc and daemon/parts/gather.cc. These touch no memory, and
+// charge a worker instead.
 
 #include "common/status.h"
 #include "daemon/gpu/movement.h"
+#include "daemon/parts/gather.h"
 #include "tests/sim/scale/machine.h"
 #include "tests/sim/scale/stamps.h"
 
@@ -19,6 +21,8 @@ void Charge(const Slice& slice, double Hardware::* speed) {
 }
 
 }  // namespace
+
+namespace gpu {
 
 absl::StatusOr<uint64_t> ChecksumOf(const Slice& slice) {
   Charge(slice, &Hardware::hash_speed);
@@ -43,24 +47,30 @@ absl::Status CopyToGpu(std::span<const std::byte> /*bytes*/, const Slice& /*targ
   return NoBytes();
 }
 
-absl::StatusOr<std::span<const std::byte>> GatherOnHost(const PartIndex& /*part*/,
-                                                        const SegmentRef& /*segment*/,
-                                                        const Cuts& /*cuts*/,
-                                                        std::vector<std::byte>& /*buffer*/) {
-  return NoBytes();
-}
-
 absl::Status CopySlice(Gpus& /*gpus*/, const Slice& source, const Slice& target) {
   Charge(target, &Hardware::pack_speed);
   test::SetStamp(target, test::StampOf(source));
   return absl::OkStatus();
 }
 
-absl::Status GatherPiece(Gpus& /*gpus*/, const PartIndex& /*part*/, const SegmentRef& /*segment*/,
-                         const Cuts& /*cuts*/, const Slice& target) {
+}  // namespace gpu
+
+namespace parts {
+
+absl::StatusOr<std::span<const std::byte>> GatherOnHost(const plan::PartIndex& /*part*/,
+                                                        const SegmentRef& /*segment*/,
+                                                        const plan::Cuts& /*cuts*/,
+                                                        std::vector<std::byte>& /*buffer*/) {
+  return NoBytes();
+}
+
+absl::Status GatherPiece(gpu::Gpus& /*gpus*/, const plan::PartIndex& /*part*/,
+                         const SegmentRef& /*segment*/, const plan::Cuts& /*cuts*/,
+                         const Slice& target) {
   Charge(target, &Hardware::pack_speed);
   test::SetStamp(target, test::NewStamp());
   return absl::OkStatus();
 }
 
+}  // namespace parts
 }  // namespace rdmad

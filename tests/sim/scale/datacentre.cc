@@ -7,8 +7,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/environment.h"
-#include "daemon/log.h"
-#include "daemon/network/peer_calls.h"
+#include "daemon/api/peer_api.h"
+#include "daemon/base/log.h"
+#include "tests/support/daemon_names.h"
 
 namespace rdmad::test {
 namespace {
@@ -29,7 +30,7 @@ Datacentre::Datacentre(const Hardware& hardware, int nodes) : hardware_(hardware
   SetLogLevel(ParseLogLevel(GetVariable("RDMAD_LOG_LEVEL")).value_or(LogLevel::kOff));
   AllowManyDescriptors();
   for (int i = 0; i < nodes; ++i) {
-    const NodeContext& context =
+    const NodeHandle& context =
         contexts_.emplace_back(machines_.emplace_back(timeline_, hardware_), *this,
                                NodeConfig{.name = absl::StrCat("node", i),
                                           .address = absl::StrCat("node", i, ":1"),
@@ -51,8 +52,8 @@ void Datacentre::SharePlans(int node, int twin) {
   const auto share = [&](auto actor) {
     (contexts_[node].*actor).mailbox()->Attach(*(contexts_[twin].*actor).mailbox()->actor(), Throw);
   };
-  share(&NodeContext::planner);
-  share(&NodeContext::documents);
+  share(&NodeHandle::planner);
+  share(&NodeHandle::documents);
 }
 
 Datacentre::Usage Datacentre::TakeUsage(int node) {

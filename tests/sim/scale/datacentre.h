@@ -6,9 +6,10 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "daemon/node.h"
+#include "daemon/api/node.h"
 #include "tests/sim/scale/machine.h"
 #include "tests/sim/scale/rails.h"
+#include "tests/support/daemon_names.h"
 
 namespace rdmad::test {
 
@@ -26,7 +27,7 @@ class Datacentre final : public Network {
   ~Datacentre() override;
 
   Timeline& timeline() { return timeline_; }
-  const NodeContext& node(int index) const { return contexts_[index]; }
+  const NodeHandle& node(int index) const { return contexts_[index]; }
 
   // Has a node use the planner and the documents of one that would hold the same in them. It is
   // only so that hundreds fit in one process: warm plans cost no simulated time either way.
@@ -42,8 +43,8 @@ class Datacentre final : public Network {
   Timeline timeline_;
   std::deque<Machine> machines_;
   Rails rails_{timeline_, hardware_};
-  std::deque<NodeContext> contexts_;
-  absl::flat_hash_map<std::string, const NodeContext*> by_address_;
+  std::deque<NodeHandle> contexts_;
+  absl::flat_hash_map<std::string, const NodeHandle*> by_address_;
   std::vector<std::unique_ptr<Node>> nodes_;
 };
 

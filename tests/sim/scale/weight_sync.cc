@@ -4,9 +4,10 @@
 #include <stdexcept>
 #include <utility>
 
-#include "daemon/local_api.h"
-#include "daemon/store/documents.h"
+#include "daemon/api/local_api.h"
+#include "daemon/plan/documents.h"
 #include "tests/sim/scale/stamps.h"
+#include "tests/support/daemon_names.h"
 
 namespace rdmad::test {
 namespace {
@@ -17,7 +18,7 @@ constexpr double kTimeoutSeconds = 120;
 double Seconds(Timeline::Nanos time) { return static_cast<double>(time) / 1e9; }
 
 // The node has it for as long as the caller does.
-ContentId Upload(const NodeContext& node, const DocumentRef& document) {
+ContentId Upload(const NodeHandle& node, const DocumentRef& document) {
   node.documents.Send(&Documents::Add, document, Reply<DocumentRef>());
   return document->id;
 }
@@ -25,7 +26,7 @@ ContentId Upload(const NodeContext& node, const DocumentRef& document) {
 }  // namespace
 
 template <typename Response, typename Request, typename Handler>
-void WeightSync::Ask(const NodeContext& node, const Request& request, Handler on_answer) {
+void WeightSync::Ask(const NodeHandle& node, const Request& request, Handler on_answer) {
   ++unanswered_;
   Serve(node, request, Reply<Response>([this, on_answer](const absl::StatusOr<Response>& response) {
           --unanswered_;

@@ -3,9 +3,10 @@
 #include <cstdint>
 #include <vector>
 
-#include "daemon/planner/document.h"
+#include "daemon/plan/document.h"
 #include "tests/sim/scale/bounds.h"
 #include "tests/sim/scale/datacentre.h"
+#include "tests/support/daemon_names.h"
 
 namespace rdmad::test {
 
@@ -35,7 +36,7 @@ class WeightSync {
 
  private:
   struct Rank {
-    const NodeContext* node;
+    const NodeHandle* node;
     uint64_t session;
     ContentId layout;
     uint64_t request = 0;  // Its push or its stage.
@@ -53,7 +54,7 @@ class WeightSync {
 
   // Calls `on_answer(response)` in its own time, which Await waits for.
   template <typename Response, typename Request, typename Handler>
-  void Ask(const NodeContext& node, const Request& request, Handler on_answer);
+  void Ask(const NodeHandle& node, const Request& request, Handler on_answer);
   void Await();
 
   const MoeJob& job_;

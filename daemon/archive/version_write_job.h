@@ -1,0 +1,45 @@
+#pragma once
+
+#include <functional>
+
+#include "daemon/actor/actor.h"
+#include "daemon/archive/dependencies.h"
+#include "daemon/archive/folder.h"
+#include "daemon/catalog/view.h"
+
+namespace rdmad::archive {
+
+// Holders forget a node's interest in a version when they have not heard of it for this long.
+inline constexpr absl::Duration kInterestLifetime = absl::Seconds(10);
+
+// Gets a version into the store, unless it is there, and keeps it there for as long as this lives.
+// Every holder must write its parts, even those that nobody will read, because a version appears
+// whole or not at all. Any number of nodes may do this at once.
+class VersionWriteJob final : public Activity {
+ public:
+  // `done` is answered when this node can see the folder. NOT_FOUND means that the version has been
+  // retired. `members` is kept up to date by the caller.
+  VersionWriteJob(const Dependencies& deps, ModelKey model, wire::Version version,
+                  const catalog::MembersRef& members, Reply<void> done);
+  ~VersionWriteJob() override;
+
+ private:
+  void Look();
+  void AskHolders();
+  void OnAnswers(const std::vector<wire::Response>& answers);
+  void KeepInterest();
+  void Tell(const wire::Process& holder, bool release, Reply<wire::Response> reply) const;
+  void OnError(const absl::Status& error) override { done_(error); }
+
+  const Dependencies& deps_;
+  const ModelKey model_;
+  const wire::Version version_;
+  const catalog::MembersRef& members_;
+  const uint64_t interest_;
+  Reply<void> done_;
+  absl::Time all_written_at_ = absl::InfiniteFuture();
+  Timer pause_;
+  Timer heartbeat_;
+};
+
+}  // namespace rdmad::archive

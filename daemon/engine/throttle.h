@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <utility>
+
+#include "daemon/actor/actor.h"
+#include "daemon/base/model_key.h"
+
+namespace rdmad::engine {
+
+// Holds one direction of a node's traffic to --rate-limit, and shares that equally among the
+// models that want it.
+class Throttle final : public Activity {
+ public:
+  // A rate of zero is no limit.
+  Throttle(std::shared_ptr<Mailbox> owner, double bytes_per_second)
+      : Activity(std::move(owner)), bytes_per_second_(bytes_per_second) {}
+
+  bool limits() const { return bytes_per_second_ > 0; }
+
+  // Answers when that many bytes may move. A reply that is abandoned by then costs nothing.
+  void Take(const ModelKey& model, uint64_t size_bytes, Reply<void> reply);
+  // For bytes that were taken, and then did not need to move.
+  void Refund(const ModelKey& model, uint64_t size_bytes);
+
+ private:
+  struct Flow {
+    uint64_t served_bytes = 0;
+    std::deque<std::pair<uint64_t, Reply<void>>> waiting;
+  };
+
+  void Serve();
+
+  const double bytes_per_second_;
+  std::map<ModelKey, Flow> flows_;
+  uint64_t least_served_bytes_ = 0;  // Where a new flow starts, so that idling earns no credit.
+  absl::Time free_at_ = absl::InfinitePast();
+  Timer timer_;
+};
+
+}  // namespace rdmad::engine

@@ -1,0 +1,5 @@
+# Segments, budgets and quotas.
+rdmad_layer(
+  SOURCES arena.cc gpu_allocation.cc memory.cc quotas.cc
+  USES actor base gpu metrics
+  DEPS rdmad_transports)

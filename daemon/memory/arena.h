@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+#include <list>
+#include <optional>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "daemon/metrics/status_report.h"
+#include "transports/segment.h"
+
+namespace rdmad::memory {
+
+// The accounts of one kind of memory: the host's, or one GPU's. Segments that come back are kept
+// as spares, warm and still registered. Those that a call returns are the caller's to discard.
+class Arena {
+ public:
+  using Segments = std::vector<SegmentRef>;
+
+  explicit Arena(uint64_t budget_bytes, size_t max_spares = SIZE_MAX);
+
+  uint64_t budget_bytes() const { return budget_bytes_; }
+  uint64_t lent_bytes() const { return lent_bytes_; }
+  uint64_t room_bytes() const { return budget_bytes_ - lent_bytes_; }
+
+  // Null if no spare fits. Otherwise it counts as lent.
+  SegmentRef TakeSpare(uint64_t size_bytes, uint64_t affinity);
+
+  // Counts a segment that is about to be made as lent. There must be room.
+  [[nodiscard]] Segments Reserve(uint64_t size_bytes);
+
+  // For a lent segment that will not be kept, or was never made.
+  void Release(uint64_t size_bytes);
+  void TakeBack(SegmentRef segment, uint64_t affinity, absl::Time now);
+
+  // When DropSurplus will next have something to give, as things are.
+  std::optional<absl::Time> surplus_due() const;
+  [[nodiscard]] Segments DropSurplus(absl::Time now);
+  [[nodiscard]] Segments DropSpares();
+
+  bool HasSpare(uint64_t id) const;
+  void Report(metrics::StatusReport::Memory& report) const;
+
+ private:
+  struct Spare {
+    SegmentRef segment;
+    absl::Time since;
+    uint64_t affinity = 0;
+  };
+
+  SegmentRef Remove(std::list<Spare>::iterator spare);
+
+  const uint64_t budget_bytes_;
+  const size_t max_spares_;
+  uint64_t lent_bytes_ = 0;
+  uint64_t lent_count_ = 0;
+  std::list<Spare> spares_;  // Oldest first.
+  uint64_t spare_bytes_ = 0;
+};
+
+}  // namespace rdmad::memory

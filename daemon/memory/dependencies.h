@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "daemon/actor/mailbox.h"
+#include "daemon/actor/reply.h"
+#include "daemon/memory/quota.h"
+
+namespace rdmad::gpu {
+class Gpus;
+}  // namespace rdmad::gpu
+
+namespace rdmad::metrics {
+class Monitor;
+}  // namespace rdmad::metrics
+
+namespace rdmad::memory {
+
+class Memory;
+
+// What Memory and its jobs use of the rest of the node. Memory owns it, and its jobs refer to that.
+struct Dependencies {
+  ActorRef<Memory> memory;
+  ActorRef<metrics::Monitor> monitor;
+
+  std::string node_name;
+  std::shared_ptr<gpu::Gpus> gpus;  // For workers.
+
+  // Asks for copies on that GPU to be given up.
+  std::function<void(const std::string& gpu, uint64_t size_bytes, Reply<void>)> make_room_on_gpu;
+
+  uint64_t host_memory_bytes = 0;
+  bool owns_pages = false;
+  std::optional<uint64_t> gpu_memory_bytes;  // For each GPU.
+  std::vector<Quota> quotas;
+  size_t max_spare_segments = SIZE_MAX;  // In host memory, where each holds a descriptor.
+};
+
+}  // namespace rdmad::memory

@@ -1,0 +1,312 @@
+#include "daemon/memory/memory.h"
+
+#include <algorithm>
+#include <utility>
+
+#include <set>
+#include "absl/strings/str_cat.h"
+#include "common/text.h"
+#include "common/units.h"
+#include "daemon/base/log.h"
+#include "daemon/gpu/movement.h"
+#include "daemon/metrics/monitor.h"
+
+namespace rdmad::memory {
+namespace {
+
+constexpr absl::Duration kSurveyInterval = absl::Milliseconds(50);
+
+// Starting CUDA on a large node takes some seconds. A driver that takes longer may have hung.
+constexpr absl::Duration kGpuPatience = absl::Seconds(30);
+
+// Evicts the least valuable that make room under every limit. Nothing is given up for a request
+// that would fail all the same, and then this returns false.
+bool MakeRoom(uint64_t size_bytes, const std::vector<Quotas::Limit>& limits,
+              const std::vector<EvictionCandidates::Evictable>& evictable) {
+  std::set<size_t> chosen;
+  for (const Quotas::Limit& limit : limits) {
+    uint64_t room = limit.room_bytes;
+    for (const size_t i : chosen) room += evictable[i].size_bytes;  // Limits only widen.
+    for (size_t i = 0; i < evictable.size() && room < size_bytes; ++i) {
+      if (limit.Covers(evictable[i].model) && chosen.insert(i).second)
+        room += evictable[i].size_bytes;
+    }
+    if (room < size_bytes) return false;
+  }
+  for (const size_t i : chosen) evictable[i].evict();
+  return true;
+}
+
+}  // namespace
+
+Memory::Memory(const Dependencies& deps, std::vector<EvictableLister> listers)
+    : Actor(deps.memory),
+      deps_(deps),
+      listers_(std::move(listers)),
+      host_(arenas_.try_emplace("", deps.host_memory_bytes, deps.max_spare_segments).first->second),
+      quotas_(deps.quotas) {}
+
+void Memory::Allocate(Allocation allocation, Reply<Lent> reply) {
+  allocation.size_bytes = RoundUp(std::max<uint64_t>(allocation.size_bytes, 1), kPageBytes);
+  Waiter waiter = {std::move(allocation), std::move(reply)};
+  const Allocation& wanted = waiter.allocation;
+  if (wanted.gpu.empty() || deps_.gpu_memory_bytes == 0U) return Enqueue(std::move(waiter));
+
+  const uint64_t id = ++segments_created_;
+  GpuRequest& request = gpu_requests_[id];
+  request.job = std::make_unique<GpuAllocation>(
+      deps_, arenas_, GpuAllocation::Spec{wanted.gpu, wanted.size_bytes, wanted.affinity, id},
+      Then<SegmentRef>(std::bind_front(&Memory::OnGpuAnswer, this, id)));
+  const absl::Duration patience = std::min(kGpuPatience, (wanted.deadline - Now()) / 2);
+  request.patience = After(patience, [this, &request, patience] {
+    FallBackToHost(std::move(request.waiter),
+                   {Problem::kGpuFailed, "CUDA did not answer within " + FormatSeconds(patience)});
+  });
+  request.waiter = std::move(waiter);
+}
+
+void Memory::OnGpuAnswer(uint64_t id, const absl::StatusOr<SegmentRef>& segment) {
+  Waiter waiter = std::move(gpu_requests_.extract(id).mapped().waiter);
+  if (!segment.ok()) return FallBackToHost(std::move(waiter), Finding::Of(segment.status()));
+  if (!waiter.reply.pending()) waiter.allocation = {};
+  last_fallback_ = Problem::kUnexpected;
+  waiter.reply(Lent{Lend(*segment, waiter.allocation)});
+}
+
+void Memory::FallBackToHost(Waiter waiter, const Finding& why) {
+  if (!waiter.reply.pending()) return;
+  waiter.host_staging = why.ToString();
+  deps_.monitor.Send(&metrics::Monitor::OnFallback, "host", TextOf(why.problem).code);
+  if (std::exchange(last_fallback_, why.problem) != why.problem) {
+    LogWarning("%s goes to host memory: %s", waiter.allocation.purpose, waiter.host_staging);
+  }
+  Enqueue(std::move(waiter));
+}
+
+void Memory::Enqueue(Waiter waiter) {
+  if (waiter.allocation.size_bytes > host_.budget_bytes()) {
+    return waiter.reply(ResourceExhausted(
+        "it needs %s of memory on node %s, whose whole budget is %s; raise --host-memory%s",
+        FormatBytes(waiter.allocation.size_bytes), Quote(deps_.node_name),
+        FormatBytes(host_.budget_bytes()),
+        waiter.host_staging.empty() ? "" : ". The GPU cannot take it: " + waiter.host_staging));
+  }
+  for (const Quotas::Limit& limit : quotas_.LimitsOf(waiter.allocation.model)) {
+    if (waiter.allocation.size_bytes <= limit.bytes) continue;
+    return waiter.reply(ResourceExhausted(
+        "it needs %s of memory on node %s, more than %s; raise --memory-quota",
+        FormatBytes(waiter.allocation.size_bytes), Quote(deps_.node_name), limit.Describe()));
+  }
+  waiters_.push_back(std::move(waiter));
+  Serve();
+}
+
+void Memory::RevokeWriter(uint64_t segment) {
+  if (const auto loan = loans_.find(segment); loan != loans_.end()) {
+    loan->second.allocation.writer.reset();
+  }
+}
+
+void Memory::Map(SessionId session, const v1::MapRequest& request, Reply<DescriptorMessage> reply) {
+  v1::MapResponse response;
+  response.set_segment(request.segment());
+  for (const uint64_t id : request.mapped()) {
+    const auto has_it = [id](const auto& arena) { return arena.second.HasSpare(id); };
+    if (!loans_.contains(id) && std::ranges::none_of(arenas_, has_it)) response.add_gone(id);
+  }
+
+  absl::StatusOr<UniqueFd> fd = NotFound("segment %d is not on loan", request.segment());
+  if (const auto loan = loans_.find(request.segment()); loan != loans_.end()) {
+    const Segment& segment = *loan->second.segment;
+    response.set_size_bytes(segment.size_bytes());
+    response.set_gpu(segment.gpu_uuid());
+    if (!request.writable()) {
+      fd = segment.Share(Access::kReadOnly);
+    } else if (loan->second.allocation.writer == session) {
+      fd = segment.Share(Access::kReadWrite);
+    } else {
+      fd = FailedPrecondition("segment %d is not this client's to write", request.segment());
+    }
+  }
+  response.set_error(std::string(fd.status().message()));
+  reply(DescriptorMessage{response.SerializeAsString(), fd.ok() ? *std::move(fd) : UniqueFd()});
+}
+
+void Memory::Trim(Reply<v1::TrimResponse> reply) {
+  v1::TrimResponse response;
+  Arena::Segments spares;
+  for (auto& [gpu, arena] : arenas_) {
+    for (SegmentRef& segment : arena.DropSpares()) {
+      const uint64_t size = segment->size_bytes();
+      gpu.empty() ? response.set_host_bytes(response.host_bytes() + size)
+                  : response.set_gpu_bytes(response.gpu_bytes() + size);
+      spares.push_back(std::move(segment));
+    }
+  }
+  Discard(std::move(spares),
+          std::move(reply).From<std::vector<bool>>([response](const auto&) { return response; }));
+}
+
+void Memory::Report(Reply<metrics::StatusReport> reply) {
+  metrics::StatusReport report;
+  for (const auto& [gpu, arena] : arenas_) {
+    metrics::StatusReport::Memory& memory =
+        gpu.empty() ? *report.mutable_memory() : *report.add_gpus();
+    memory.set_gpu(gpu);
+    arena.Report(memory);
+  }
+  quotas_.Report(report);
+  reply(std::move(report));
+}
+
+// Any waiter that fits is served, so that one which cannot be does not hold up the rest (ALONE).
+void Memory::Serve() {
+  absl::Time next_look = Now() + kSurveyInterval;
+  waiters_.remove_if([&](Waiter& waiter) {
+    if (waiter.reply.abandoned()) return true;
+    if (auto obtained = TryToObtain(waiter.allocation); obtained && obtained->ok()) {
+      waiter.reply(Lent{Lend(**obtained, waiter.allocation), waiter.host_staging});
+    } else if (obtained) {
+      waiter.reply(obtained->status());
+    } else if (Now() >= waiter.allocation.deadline) {
+      waiter.reply(Shortage(waiter.allocation));
+    } else {
+      next_look = std::min(next_look, waiter.allocation.deadline);
+    }
+    return !waiter.reply.pending();
+  });
+  if (waiters_.empty()) return;
+  wait_timer_ = At(next_look, [this] { Serve(); });
+  ListEvictable();
+}
+
+std::optional<absl::StatusOr<SegmentRef>> Memory::TryToObtain(const Allocation& allocation) {
+  const uint64_t size_bytes = allocation.size_bytes;
+  for (const Quotas::Limit& limit : quotas_.LimitsOf(allocation.model)) {
+    if (size_bytes > limit.room_bytes) return std::nullopt;
+  }
+  if (SegmentRef spare = host_.TakeSpare(size_bytes, allocation.affinity)) return spare;
+  if (size_bytes > host_.room_bytes()) return std::nullopt;
+  Discard(host_.Reserve(size_bytes));
+  // Under a control group's limit, old pages must be gone before new ones are taken.
+  if (deps_.owns_pages && host_discards_ > 0) {
+    host_.Release(size_bytes);
+    return std::nullopt;
+  }
+  absl::StatusOr<SegmentRef> made = Segment::Create(++segments_created_, size_bytes);
+  if (!made.ok()) host_.Release(size_bytes);
+  return made;
+}
+
+SegmentRef Memory::Lend(SegmentRef segment, Allocation allocation) {
+  if (segment->gpu() == nullptr) quotas_.Charge(allocation.model, allocation.size_bytes);
+  loans_[segment->id()] = {segment, std::move(allocation)};
+  Segment* lent = segment.get();
+  return {lent, [memory = deps_.memory, owner = std::move(segment)](Segment* returned) mutable {
+            const uint64_t id = returned->id();
+            owner.reset();
+            memory.Send(&Memory::TakeBack, id);
+          }};
+}
+
+void Memory::TakeBack(uint64_t id) {
+  auto [segment, allocation] = std::move(loans_.extract(id).mapped());
+  Arena& arena = arenas_.at(segment->gpu_uuid());
+  if (segment->gpu() == nullptr) quotas_.Refund(allocation.model, allocation.size_bytes);
+  // A writer's kernels can outlive its socket, so what it never handed in is not reused (PINNED).
+  if (allocation.writer && !allocation.gpu.empty()) {
+    arena.Release(segment->size_bytes());
+    Arena::Segments unsafe;
+    unsafe.push_back(std::move(segment));
+    Discard(std::move(unsafe));
+  } else {
+    arena.TakeBack(std::move(segment), allocation.affinity, Now());
+  }
+  Serve();
+  DiscardSurplus();
+}
+
+void Memory::Discard(Arena::Segments segments, Reply<std::vector<bool>> done) {
+  std::vector<Reply<bool>> replies = Gather(segments.size(), std::move(done));
+  for (size_t i = 0; i < segments.size(); ++i) {
+    const Work kind = gpu::WorkOn(*segments[i], Work::kBlocking);
+    const size_t on_host = segments[i]->gpu() == nullptr ? 1 : 0;
+    host_discards_ += on_host;
+    Reply<void> discarded =
+        Then<void>([this, on_host, reply = std::move(replies[i])](const absl::Status&) mutable {
+          host_discards_ -= on_host;
+          reply(true);
+          Serve();
+        });
+    runtime().Offload(
+        kind, [segment = std::move(segments[i]), discarded = std::move(discarded)]() mutable {
+          std::exchange(segment, nullptr)->Discard();
+          discarded(absl::OkStatus());
+        });
+  }
+}
+
+void Memory::DiscardSurplus() {
+  absl::Time due = absl::InfiniteFuture();
+  for (auto& [gpu, arena] : arenas_) {
+    Discard(arena.DropSurplus(Now()));
+    due = std::min(due, arena.surplus_due().value_or(due));
+  }
+  if (due != absl::InfiniteFuture()) surplus_timer_ = At(due, [this] { DiscardSurplus(); });
+}
+
+void Memory::ListEvictable() {
+  if (std::exchange(listing_evictable_, true)) return;
+  std::vector<Reply<EvictionCandidates>> replies = Gather(
+      listers_.size(),
+      IfOk<std::vector<EvictionCandidates>>([this](const auto& all) { OnEvictableListed(all); }));
+  for (size_t i = 0; i < listers_.size(); ++i) listers_[i](std::move(replies[i]));
+}
+
+void Memory::OnEvictableListed(const std::vector<EvictionCandidates>& owners) {
+  listing_evictable_ = false;
+  blockers_.clear();
+  std::vector<EvictionCandidates::Evictable> evictable;
+  for (const EvictionCandidates& owner : owners) {
+    blockers_.insert(blockers_.end(), owner.blockers.begin(), owner.blockers.end());
+    evictable.insert(evictable.end(), owner.evictable.begin(), owner.evictable.end());
+  }
+  std::ranges::stable_partition(evictable, &EvictionCandidates::Evictable::is_over);
+  for (const auto& [allocation, reply, host_staging] : waiters_) {
+    if (!reply.abandoned() && MakeRoom(allocation.size_bytes, LimitsOf(allocation), evictable))
+      return;
+  }
+}
+
+// Narrowest first. The last is the budget.
+std::vector<Quotas::Limit> Memory::LimitsOf(const Allocation& allocation) const {
+  std::vector<Quotas::Limit> limits = quotas_.LimitsOf(allocation.model);
+  limits.push_back({.bytes = host_.budget_bytes(), .room_bytes = host_.room_bytes()});
+  return limits;
+}
+
+absl::Status Memory::Shortage(const Allocation& allocation) const {
+  const std::vector<Quotas::Limit> limits = LimitsOf(allocation);
+  const Quotas::Limit& limit =
+      *std::find_if(limits.begin(), limits.end() - 1,
+                    [&](const auto& quota) { return quota.room_bytes < allocation.size_bytes; });
+  const bool is_quota = &limit != &limits.back();
+  std::vector<std::string> uses;
+  for (const auto& [id, loan] : loans_) {
+    if (loan.segment->gpu() != nullptr || !limit.Covers(loan.allocation.model)) continue;
+    uses.push_back(absl::StrCat(FormatBytes(loan.segment->size_bytes()), " for ",
+                                loan.allocation.purpose, " in namespace ",
+                                Quote(loan.allocation.model.name_space)));
+  }
+  return ResourceExhausted(
+      "timed out waiting for %s of memory on node %s, where %s of %s is in use: %s.%s "
+      "Raise %s, or release or remove what is in the way; `rdmactl ls --all` lists it",
+      FormatBytes(allocation.size_bytes), Quote(deps_.node_name),
+      FormatBytes(is_quota ? limit.bytes - limit.room_bytes : host_.lent_bytes()),
+      is_quota ? limit.Describe() : absl::StrCat("the ", FormatBytes(limit.bytes), " budget"),
+      ListSome(uses, 4),
+      blockers_.empty() ? "" : absl::StrCat(" In the way: ", ListSome(blockers_, 4), "."),
+      is_quota ? "--memory-quota" : "--host-memory");
+}
+
+}  // namespace rdmad::memory

@@ -1,0 +1,104 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "daemon/catalog/view.h"
+#include "daemon/memory/memory.h"
+#include "daemon/parts/checksum_memo.h"
+#include "daemon/plan/part_layout.h"
+
+namespace rdmad::catalog {
+class Catalog;
+}  // namespace rdmad::catalog
+
+namespace rdmad::memory {
+class Memory;
+}  // namespace rdmad::memory
+
+namespace rdmad::parts {
+
+// One rank's sealed snapshot. Nothing writes to it again (FROZEN).
+struct Part {
+  uint64_t id = 0;
+  ModelKey model;
+  uint64_t version = 0;
+  plan::PartIndexRef index;
+  SegmentRef segment;
+  plan::DocumentRef metadata;       // May be null. Held so that peers can download it.
+  std::vector<uint64_t> checksums;  // Of each shard, if the client took them as it copied.
+  std::shared_ptr<ChecksumMemo> memo = std::make_shared<ChecksumMemo>();
+};
+
+using PartRef = std::shared_ptr<const Part>;
+
+struct LeaseTerms {
+  std::string holder;                       // For people: "pid 4242" or "node 'b'".
+  std::string purpose;                      // Taken from the parts, if empty.
+  absl::Time due = absl::InfiniteFuture();  // After this it is reported, though never ended.
+};
+
+// While one of these lives, its parts are not evicted, and outlast their version's retirement.
+struct Lease {
+  LeaseTerms terms;
+  absl::Time since;
+  std::vector<PartRef> parts;
+};
+
+using LeaseRef = std::shared_ptr<const Lease>;
+
+// Holds this node's parts for as long as the catalog keeps their versions, and leases them out.
+class Versions final : public Actor {
+ public:
+  struct Dependencies {
+    ActorRef<Versions> versions;
+    ActorRef<catalog::Catalog> catalog;
+    ActorRef<memory::Memory> memory;
+
+    std::string node_name;
+  };
+
+  explicit Versions(const Dependencies& deps);
+
+  // A part is kept from AddPart until its outcome is known, however long that takes.
+  void AddPart(const PartRef& part) { parts_[part->id] = part; }
+  void DropPart(uint64_t id) { parts_.erase(id); }
+  void MarkCommitted(uint64_t id);
+
+  void OnModelChanged(const catalog::ModelView& view);
+  void OnMembersChanged(const catalog::MembersRef& members);
+
+  // All of the parts, in that order, or NOT_FOUND.
+  void Grant(const std::vector<uint64_t>& parts, LeaseTerms terms, Reply<LeaseRef> reply);
+
+  // With no lease, so only for a moment's use. Null for each that is not here.
+  void Peek(const std::vector<uint64_t>& parts, Reply<std::vector<PartRef>> reply);
+  // The UUID of the GPU, by part, for those that are on one.
+  void ListPartsOnGpus(Reply<std::map<uint64_t, std::string>> reply);
+
+  void ListEvictable(Reply<memory::EvictionCandidates> reply);
+  void Report(Reply<metrics::StatusReport> reply);
+
+ private:
+  struct Model {
+    catalog::ModelView view;
+    std::vector<uint64_t> committed;        // This node's parts.
+    std::set<catalog::VersionId> retiring;  // To make room. The catalog has yet to agree.
+  };
+
+  void DropRetired(Model& model);
+  void Evict(const ModelKey& key, catalog::VersionId id);
+  std::vector<PartRef> PartsHere(const wire::Version& version) const;
+  std::vector<LeaseRef> LiveLeases() const;
+
+  const Dependencies deps_;
+  std::map<uint64_t, PartRef> parts_;
+  std::map<ModelKey, Model> models_;
+  std::vector<std::weak_ptr<const Lease>> leases_;
+};
+
+}  // namespace rdmad::parts

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "daemon/plan/cuts.h"
+#include "daemon/plan/part_layout.h"
+#include "kernels/copy.h"
+
+namespace rdmad::plan {
+
+inline constexpr uint64_t kMaxPieceBytes = 2 * kMiB;
+inline constexpr size_t kMaxCutsInPiece = 2048;
+
+// A contiguous cut at least this large gets pieces of its own, which the holder need not pack.
+inline constexpr uint64_t kInPlaceBytes = 256 * kKiB;
+
+// The unit of transfer, checksum and retry: cuts of one part, each dense and row-major, laid end
+// to end as shards are in a segment.
+struct Piece {
+  Fingerprint id = 0;  // Equal for equal cuts of one rank, so that readers can share a piece.
+  int rank = 0;
+  Cuts cuts;
+  uint64_t size_bytes = 0;
+
+  // Where the piece starts within the shard that wants it, if it is one run of that shard.
+  std::optional<uint64_t> wanted_offset_bytes;
+};
+
+// What `piece.id` must be. It does not depend on how the cuts are grouped in series.
+Fingerprint IdOf(const Piece& piece);
+
+// Splits a non-empty box into boxes of at most `max_bytes`, in row-major order. They are
+// contiguous wherever the box was.
+std::vector<Box> SplitBox(DType dtype, const Box& box, uint64_t max_bytes);
+
+// Where a holder finds a piece.
+struct PieceLocation {
+  uint64_t size_bytes = 0;
+  // Set if the segment already holds the piece as it is, so that it can be read in place.
+  std::optional<uint64_t> offset_bytes;
+};
+
+// Validates cuts that came from a peer.
+absl::StatusOr<PieceLocation> LocatePiece(const PartIndex& part, const Cuts& cuts);
+
+// The copies that gather located cuts from the part's `segment` into `piece`, but for padding.
+absl::StatusOr<std::vector<CopyOp>> PlanPack(const PartIndex& part, const Cuts& cuts,
+                                             std::byte* segment, std::byte* piece);
+
+// Runs them, in host memory, and pads.
+absl::Status PackPiece(const PartIndex& part, const Cuts& cuts, std::byte* segment,
+                       std::byte* piece);
+
+}  // namespace rdmad::plan

@@ -1,0 +1,104 @@
+#include "daemon/pull/copy_cache.h"
+#include <algorithm>
+
+namespace rdmad::pull {
+
+std::vector<VersionCopyRef> CopyCache::Find(catalog::VersionId version) const {
+  std::vector<VersionCopyRef> found;
+  for (const Entry& entry : entries_) {
+    if (entry.version != version) continue;
+    if (VersionCopyRef staging = entry.staging.lock()) found.push_back(std::move(staging));
+  }
+  return found;
+}
+
+std::vector<VersionCopyRef> CopyCache::FindBases(const FoundVersion& found,
+                                                 uint64_t signature) const {
+  std::vector<VersionCopyRef> bases;
+  for (const Entry& entry : entries_) {
+    if (entry.model != found.model || entry.version == catalog::IdOf(found.version)) continue;
+    if (VersionCopyRef staging = entry.staging.lock()) bases.push_back(std::move(staging));
+  }
+  std::ranges::stable_sort(bases, std::greater(), [signature](const VersionCopyRef& base) {
+    return std::pair(base->found().version.sequence(), base->signature() == signature);
+  });
+  return bases;
+}
+
+std::map<catalog::VersionId, std::set<uint64_t>> CopyCache::ListCopies(
+    const ModelKey& model) const {
+  std::map<catalog::VersionId, std::set<uint64_t>> copies;
+  for (const Entry& entry : entries_) {
+    if (entry.model == model && entry.kept != nullptr && entry.relayable) {
+      copies[entry.version].insert(entry.kept->signature());
+    }
+  }
+  return copies;
+}
+
+std::set<catalog::VersionId> CopyCache::ListFetches(const ModelKey& model) const {
+  std::set<catalog::VersionId> versions;
+  for (const Entry& entry : entries_) {
+    const VersionCopyRef staging = entry.model == model ? entry.staging.lock() : nullptr;
+    if (staging != nullptr && !staging->done()) versions.insert(entry.version);
+  }
+  return versions;
+}
+
+void CopyCache::Add(const VersionCopyRef& staging) {
+  std::erase_if(entries_, [](const Entry& entry) { return entry.staging.expired(); });
+  entries_.push_back({staging->found().model, catalog::IdOf(staging->found().version), staging});
+  on_change_(staging->found().model);
+  // This is also answered if the staging is cancelled.
+  staging->WhenDone(Reply<void>(
+      [tell = on_change_, model = staging->found().model](const absl::Status&) { tell(model); }));
+}
+
+void CopyCache::Keep(const VersionCopy& staging) {
+  const auto entry =
+      std::ranges::find(entries_, &staging, [](const Entry& e) { return e.staging.lock().get(); });
+  const auto record = records_.find(entry->model);
+  // The version may have retired since the reader found it, and nothing would then drop this.
+  if (entry->kept != nullptr || record == records_.end() ||
+      catalog::FindVersion(*record->second, entry->version) == nullptr) {
+    return;
+  }
+  entry->kept = entry->staging.lock();
+  entry->relayable = !staging.ListRelayable().empty();
+  on_change_(entry->model);
+}
+
+// What is still in use can still be found, since peers may be reading it.
+bool CopyCache::OnModelChanged(const catalog::ModelView& view) {
+  if (std::exchange(records_[view.key], view.record) == view.record) return false;
+  bool changed = false;
+  for (Entry& entry : entries_) {
+    if (entry.model != view.key || catalog::FindVersion(*view.record, entry.version) != nullptr)
+      continue;
+    changed = std::exchange(entry.kept, nullptr) != nullptr || changed;
+  }
+  if (view.record->versions().empty()) records_.erase(view.key);
+  if (changed) on_change_(view.key);
+  return changed;
+}
+
+std::vector<CopyCache::Idle> CopyCache::ListIdle(const std::optional<std::string>& gpu) const {
+  std::vector<Idle> idle;
+  for (const Entry& entry : entries_) {
+    if (!entry.idle()) continue;
+    const Segment& segment = *entry.kept->segment();
+    if (!gpu || *gpu == segment.gpu_uuid())
+      idle.push_back({entry.model, entry.version, segment.id(), segment.size_bytes()});
+  }
+  return idle;
+}
+
+void CopyCache::EvictIfIdle(uint64_t segment) {
+  for (Entry& entry : entries_) {
+    if (!entry.idle() || entry.kept->segment()->id() != segment) continue;
+    entry.kept.reset();
+    on_change_(entry.model);
+  }
+}
+
+}  // namespace rdmad::pull

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <functional>
+#include <set>
+#include "daemon/pull/version_copy.h"
+
+namespace rdmad::pull {
+
+// Finds the stagings of a version, so that readers on this node and on others share what is
+// fetched. A finished one is kept until its version retires or its memory is needed.
+class CopyCache {
+ public:
+  struct Idle {
+    ModelKey model;
+    catalog::VersionId version = {};
+    uint64_t segment = 0;
+    uint64_t size_bytes = 0;
+  };
+
+  // `on_change` is called when either list of that model may have changed. It should only post.
+  explicit CopyCache(std::function<void(const ModelKey&)> on_change)
+      : on_change_(std::move(on_change)) {}
+
+  std::vector<VersionCopyRef> Find(catalog::VersionId version) const;
+  // Those of the model's other versions: the newest first, and of one version, that of this plan.
+  std::vector<VersionCopyRef> FindBases(const FoundVersion& found, uint64_t signature) const;
+
+  // The signatures of the kept stagings that have anything to relay.
+  std::map<catalog::VersionId, std::set<uint64_t>> ListCopies(const ModelKey& model) const;
+
+  std::set<catalog::VersionId> ListFetches(const ModelKey& model) const;
+
+  void Add(const VersionCopyRef& staging);
+
+  // Keeps a finished staging beyond its readers.
+  void Keep(const VersionCopy& staging);
+
+  // Lets go of what has been retired, and returns whether there was any.
+  bool OnModelChanged(const catalog::ModelView& view);
+
+  // The segments that no reader is using, oldest first: on that GPU, or on
+  // the host if it is empty, or anywhere.
+  std::vector<Idle> ListIdle(const std::optional<std::string>& gpu) const;
+  void EvictIfIdle(uint64_t segment);
+
+ private:
+  struct Entry {
+    ModelKey model;
+    catalog::VersionId version;
+    std::weak_ptr<VersionCopy> staging;
+    VersionCopyRef kept;
+    bool relayable = false;
+
+    bool idle() const { return kept.use_count() == 1; }  // Only one actor holds references.
+  };
+
+  const std::function<void(const ModelKey&)> on_change_;
+  std::vector<Entry> entries_;  // Oldest first.
+  std::map<ModelKey, catalog::ModelRecord> records_;
+};
+
+}  // namespace rdmad::pull

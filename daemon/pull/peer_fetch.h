@@ -1,0 +1,104 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "daemon/pull/dependencies.h"
+#include "daemon/pull/leg.h"
+#include "daemon/pull/slow_relay_detector.h"
+
+namespace rdmad::pull {
+
+// Brings the pieces of one holder, from one source at a time. It leases them from the holder, which
+// places it in a line: behind a relay, or first. It leaves a relay that fails or is slow. If the
+// holder is lost it tries the finished copies, then replicas, then the store. What has arrived is
+// always kept.
+class PeerFetch final : public Activity {
+ public:
+  struct Spec {
+    std::shared_ptr<const FoundVersion> found;
+    std::shared_ptr<const void> plan;
+    uint64_t plan_signature = 0;
+    wire::Process holder;
+    uint64_t line = 0;  // Equal for readers that want the same of this holder.
+    std::function<void(const StagedPiece&)> on_arrived;
+    std::vector<StagedPiece*> pieces;  // In the order of their addresses. Must outlive the fetch.
+  };
+
+  // Leases the pieces without waiting for memory.
+  PeerFetch(const Dependencies& deps, Spec spec, Receiver& receiver, Reply<void> done);
+
+  // Gives the pieces somewhere to go.
+  void Start(SegmentRef segment);
+
+  // Whether a reader with that ticket from the same holder may wait for these pieces. Tickets only
+  // fall along a chain of waits, so it has no cycle.
+  bool IsAheadOf(uint64_t ticket) const;
+  // Anything but NONE means that this node is not itself what holds the pieces up.
+  wire::Offers::Wait source_wait() const;
+
+  // By node and transport.
+  const std::map<std::pair<std::string, std::string>, v1::Route>& routes() const { return routes_; }
+  const std::string& host_staging() const { return host_staging_; }
+  bool complete() const { return missing_ == 0; }
+
+  // "node 'b' has yet to deliver 12 of 40 pieces", and the last thing that went wrong.
+  std::string DescribeWait() const;
+
+ private:
+  void JoinLine();
+  void Use(PieceSource source);
+  void Continue();
+  std::vector<StagedPiece*> ListMissing(const PieceSource& source) const;
+  void StartLeg(const PieceSource& source, std::vector<StagedPiece*> pieces);
+  void OnPieceDone(const v1::Route& route, StagedPiece& piece, bool intact);
+  void OnHostStaging(const Finding& why);
+  void OnLegDone(uint64_t id, const absl::Status& result);
+  void SetLegAside();
+
+  void ReviewWhenDue();
+  void Review();
+  void LeaveRelay(const absl::Status& why);
+
+  void OnHolderLost(const absl::Status& why);
+  void UseNextFallback();
+  void ListFallbacks(const absl::StatusOr<catalog::ModelView>& view);
+  void Finish(const absl::Status& result);
+
+  const Dependencies& deps_;
+  const Spec spec_;
+  const PieceSource holder_;
+  Receiver& receiver_;
+  Reply<void> done_;
+  SegmentRef segment_;
+
+  std::shared_ptr<RemoteLease> lease_;  // With the holder. Null if that is lost.
+  absl::Status failure_;                // What to report if no other source will do.
+  bool holder_is_stopping_ = false;
+  wire::Supply::Line line_;
+  std::optional<uint64_t> ticket_;  // Until the holder has answered.
+  bool awaiting_source_ = false;
+  Timer late_join_;
+  std::optional<std::deque<PieceSource>> fallbacks_;
+
+  std::optional<PieceSource> source_;
+  std::optional<SlowRelayDetector> pace_;  // While that is a relay.
+  Timer review_;
+  uint64_t legs_started_ = 0;
+  std::unique_ptr<Leg> leg_;
+  std::map<uint64_t, std::unique_ptr<Leg>> draining_;
+
+  std::map<std::pair<std::string, std::string>, v1::Route> routes_;
+  std::string host_staging_;
+  size_t missing_;
+  uint64_t arrived_bytes_ = 0;
+};
+
+}  // namespace rdmad::pull

@@ -1,0 +1,351 @@
+#include "daemon/pull/pull_request.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "common/text.h"
+#include "daemon/base/log.h"
+#include "daemon/catalog/roster.h"
+#include "daemon/plan/documents.h"
+#include "daemon/plan/piece_list.h"
+#include "daemon/plan/planner.h"
+
+namespace rdmad::pull {
+namespace {
+
+constexpr int kMaxTries = 8;
+// The tries then outlast the time that the catalog may take to notice a death.
+constexpr absl::Duration kObituaryPause = absl::Seconds(2);
+
+// The wait for memory ends just before the stage's own, because its error says more.
+constexpr absl::Duration kMemoryLead = absl::Milliseconds(20);
+
+void AddSource(v1::Staged& staged, const Segment& segment, uint64_t offset_bytes) {
+  v1::Staged::Source& source = *staged.add_sources();
+  source.set_segment(segment.id());
+  source.set_offset(offset_bytes);
+}
+
+void AddRoute(v1::Staged& staged, const v1::Route& route) {
+  if (std::ranges::none_of(staged.routes(), [&](const v1::Route& known) {
+        return known.node() == route.node() && known.transport() == route.transport();
+      })) {
+    *staged.add_routes() = route;
+  }
+}
+
+const VersionCopyRef* FindHolding(const std::vector<VersionCopyRef>& stagings,
+                                  const plan::Piece& piece) {
+  const auto found = std::ranges::find_if(
+      stagings, [&](const VersionCopyRef& s) { return s->Find(piece.id) != nullptr; });
+  return found == stagings.end() ? nullptr : &*found;
+}
+
+v1::Route SameNodeRoute(const std::string& node) {
+  v1::Route route;
+  route.set_node(node);
+  route.set_transport(kSameNode);
+  route.set_reason("It was pushed on this node, so it is copied straight from the snapshot.");
+  return route;
+}
+
+}  // namespace
+
+PullRequest::PullRequest(const Dependencies& deps, CopyCache& cache, Receiver& receiver,
+                         Reader reader, VersionQuery query)
+    : Activity(deps.pull_service.mailbox()),
+      deps_(deps),
+      cache_(cache),
+      receiver_(receiver),
+      reader_(std::move(reader)),
+      query_(std::move(query)),
+      deadline_(Now() + query_.timeout),
+      stopwatch_(deps.monitor, "pull for " + reader_.client),
+      waiter_(*this, [this] { return DescribeState(); }) {
+  receiver.draining ? Fail(Draining(deps.self.node())) : Search();
+}
+
+void PullRequest::Wait(absl::Duration wait, Reply<v1::WaitStagedResponse> reply) {
+  waiter_.Park(wait, std::move(reply));
+  if (result_ || std::exchange(warning_untold_, false)) waiter_.Answer();
+}
+
+void PullRequest::TellOfWarning() { warning_untold_ = !waiter_.Answer(); }
+
+void PullRequest::Search() {
+  deadline_timer_ = At(deadline_, [this] {
+    OnError(
+        DeadlineExceeded("timed out after %s: %s", FormatSeconds(query_.timeout), DescribeWait()));
+  });
+  const auto on_found = [this](FoundVersion found) {
+    try_.found = std::move(found);
+    sync_ = metrics::Sync::Of(try_.found->model, try_.found->version);
+    if (try_.found->takes_part) {
+      deps_.roster.Send(&catalog::Roster::AddReader, reader_.session, query_.model,
+                        try_.found->version.life(), try_.found->version.sequence());
+    }
+    found_at_ = found_at_.value_or(Now());
+    stopwatch_.Lap(sync_, metrics::Phase::kWait);
+    deps_.versions.Send(
+        &parts::Versions::ListPartsOnGpus,
+        IfOk<std::map<uint64_t, std::string>>(std::bind_front(&PullRequest::MakePlan, this)));
+  };
+  try_.search = std::make_unique<VersionSearch>(deps_, query_, IfOk<FoundVersion>(on_found),
+                                                [this] { TellOfWarning(); });
+}
+
+void PullRequest::MakePlan(const std::map<uint64_t, std::string>& gpus_by_part) {
+  const FoundVersion& found = *try_.found;
+  std::vector<plan::Reach> reach;
+  for (int rank = 0; rank < found.version.parts_size(); ++rank) {
+    if (deps_.IsSelf(found.HolderOf(rank))) {
+      const auto on = gpus_by_part.find(found.version.parts(rank).id());
+      reach.push_back(on == gpus_by_part.end() || on->second == reader_.gpu ? plan::Reach::kLocal
+                                                                            : plan::Reach::kNear);
+    } else {
+      reach.push_back(found.members->Find(found.HolderOf(rank)) != nullptr ? plan::Reach::kRemote
+                                                                           : plan::Reach::kGone);
+    }
+  }
+  deps_.planner.Send(&plan::Planner::GetPlan, found.manifest, reader_.wants, std::move(reach),
+                     IfOk<plan::PlanRef>(std::bind_front(&PullRequest::VetPlan, this)));
+}
+
+// Pieces whose holder is gone must come from the store, or from a relay that has the very same.
+// Failing both, the plan is made again from the pieces that relays do have.
+void PullRequest::VetPlan(plan::PlanRef plan) {
+  const FoundVersion& found = *try_.found;
+  std::vector<bool> lost = FindLostRanks(*plan);
+  const auto first_lost = std::ranges::find(lost, true);
+  if (first_lost == lost.end() || found.in_store.ok()) return UsePlan(std::move(plan));
+  const absl::Status error =
+      found.Lost(found.HolderOf(static_cast<int>(first_lost - lost.begin())));
+  if (found.relays.empty()) return OnError(error);
+  const auto has_it = [signature = plan::SignatureOf(plan->pieces)](const Relay& relay) {
+    return relay.Has(signature);
+  };
+  if (!relays_failed_ && std::ranges::any_of(found.relays, has_it)) return UsePlan(std::move(plan));
+  try_.replanning = std::make_unique<Replanning>(
+      deps_, found, std::move(plan), std::move(lost),
+      Then<plan::PlanRef>([this, error](absl::StatusOr<plan::PlanRef> made) {
+        if (made.ok()) return UsePlan(*std::move(made));
+        OnError(MarkLost(
+            {error.code(), absl::StrCat(made.status().message(), ", and ", error.message())}));
+      }));
+}
+
+// Those that are gone, and have pieces in the plan that are not on this node either.
+std::vector<bool> PullRequest::FindLostRanks(const plan::Plan& plan) const {
+  const FoundVersion& found = *try_.found;
+  std::vector<bool> gone;
+  for (const wire::Process& holder : found.version.holders()) {
+    gone.push_back(found.members->Find(holder) == nullptr && !deps_.IsSelf(holder));
+  }
+  const std::vector<VersionCopyRef> here = cache_.Find(catalog::IdOf(found.version));
+  std::vector<bool> lost(found.version.parts().size());
+  for (const plan::Piece& piece : plan.pieces) {
+    if (gone[found.version.parts(piece.rank).holder()] && FindHolding(here, piece) == nullptr) {
+      lost[piece.rank] = true;
+    }
+  }
+  return lost;
+}
+
+void PullRequest::UsePlan(plan::PlanRef plan) {
+  try_.plan = std::move(plan);
+  stopwatch_.Lap(sync_, metrics::Phase::kPlan);
+  deps_.documents.Send(&plan::Documents::Add, try_.plan->install,
+                       IfOk<plan::DocumentRef>([this](plan::DocumentRef install) {
+                         try_.install = std::move(install);
+                         LeaseLocalParts();
+                       }));
+}
+
+void PullRequest::LeaseLocalParts() {
+  std::vector<uint64_t> parts;
+  for (const int rank : try_.plan->local_ranks)
+    parts.push_back(try_.found->version.parts(rank).id());
+  deps_.versions.Send(&parts::Versions::Grant, std::move(parts),
+                      parts::LeaseTerms{reader_.client, try_.found->Describe(), deadline_},
+                      Then<parts::LeaseRef>([this](absl::StatusOr<parts::LeaseRef> lease) {
+                        if (!lease.ok()) return StartOver(lease.status(), !query_.version);
+                        try_.lease = *std::move(lease);
+                        GatherPieces();
+                      }));
+}
+
+void PullRequest::GatherPieces() {
+  const FoundVersion& found = *try_.found;
+  std::vector<VersionCopyRef> candidates;
+  VersionCopy::Spec rest = {.plan = try_.plan,
+                            .signature = plan::SignatureOf(try_.plan->pieces),
+                            .gpu = reader_.gpu,
+                            .memory_deadline = deadline_ - kMemoryLead};
+  for (VersionCopyRef& staging : cache_.Find(catalog::IdOf(found.version))) {
+    (staging->Serves(reader_.gpu) ? candidates : rest.siblings).push_back(std::move(staging));
+  }
+
+  for (const plan::Piece& piece : try_.plan->pieces) {
+    if (FindHolding(candidates, piece) == nullptr) rest.pieces.push_back(&piece);
+  }
+  if (!rest.pieces.empty()) {
+    rest.bases = cache_.FindBases(found, rest.signature);
+    candidates.push_back(std::make_shared<VersionCopy>(deps_, found, std::move(rest), receiver_));
+    try_.own_staging = candidates.back().get();
+    cache_.Add(candidates.back());
+  }
+
+  for (const plan::Piece& piece : try_.plan->pieces) {
+    const VersionCopyRef& staging = *FindHolding(candidates, piece);
+    try_.locations.push_back({staging.get(), staging->Find(piece.id)});
+    if (std::ranges::count(try_.stagings, staging) == 0) try_.stagings.push_back(staging);
+  }
+  try_.unfinished = try_.stagings.size();
+  if (try_.unfinished == 0) return Succeed();
+  for (const VersionCopyRef& staging : try_.stagings) {
+    staging->WhenDone(Then<void>(
+        [this, &done = *staging](const absl::Status& result) { OnStagingDone(done, result); }));
+  }
+}
+
+void PullRequest::OnStagingDone(const VersionCopy& staging, const absl::Status& result) {
+  if (absl::IsUnavailable(result) && &staging == try_.own_staging &&
+      (OthersHaveCopies() || try_.found->has_fallback)) {
+    // If the holder turns out to be dead, the next try makes do with the pieces that others have,
+    // or with an older version.
+    return StartOver(result, /*could_help=*/true, kObituaryPause);
+  }
+  if (!result.ok()) {
+    // What is gone may have a replica or a successor. And another reader's staging can fail over a
+    // deadline or a holder that is not ours (ALONE).
+    return StartOver(result, absl::IsNotFound(result) || &staging != try_.own_staging);
+  }
+  cache_.Keep(staging);
+  if (--try_.unfinished == 0) Succeed();
+}
+
+bool PullRequest::OthersHaveCopies() const {
+  return std::ranges::any_of(try_.found->relays,
+                             [this](const Relay& relay) { return !deps_.IsSelf(relay.process); });
+}
+
+void PullRequest::StartOver(const absl::Status& error, bool could_help, absl::Duration pause) {
+  if (!could_help || ++tries_ == kMaxTries || Now() + pause >= deadline_) return OnError(error);
+  deps_.monitor.Send(&metrics::Monitor::OnRetry, metrics::Retry::kPull);
+  stopwatch_.Lap(sync_, metrics::Phase::kTransfer, MeasureProgress().done_bytes());
+  relays_failed_ = !try_.found->relays.empty();
+  Restart(pause);
+}
+
+void PullRequest::Restart(absl::Duration pause) {
+  ForgetCallbacks();
+  waiter_.Answer();
+  try_ = {};
+  deadline_timer_ = After(pause, [this] { Search(); });  // Which sets it again.
+}
+
+void PullRequest::OnError(const absl::Status& error) {
+  if (!IsLost(error) || !try_.found || !query_.wants_newest()) return Fail(error);
+  query_.PassOver(try_.found->version, error);
+  relays_failed_ = false;
+  Restart(absl::ZeroDuration());
+}
+
+void PullRequest::Fail(const absl::Status& error) {
+  lost_ = IsLost(error);
+  deps_.monitor.Send(&metrics::Monitor::OnEnded, metrics::Ending::kPullFailed);
+  if (try_.plan != nullptr)
+    stopwatch_.Lap(sync_, metrics::Phase::kTransfer, MeasureProgress().done_bytes());
+  const std::string subject = try_.found ? try_.found->Describe() : query_.Describe();
+  LogWarning("%s could not pull %s: %s", reader_.client,
+             try_.found ? try_.found->DescribeForLog() : query_.DescribeForLog(), error.message());
+  SetFailure(WithContext(error, "cannot pull " + subject), *result_.emplace().mutable_failure());
+  found_at_.reset();
+  ForgetCallbacks();
+  try_ = {};
+  waiter_.Answer();
+}
+
+void PullRequest::Succeed() {
+  deadline_timer_.Cancel();
+  deps_.monitor.Send(&metrics::Monitor::OnEnded, metrics::Ending::kPullStaged);
+  stopwatch_.Lap(sync_, metrics::Phase::kTransfer, MeasureProgress().done_bytes());
+  v1::Staged& staged = *result_.emplace().mutable_staged();
+  staged.set_run(try_.found->version.run());
+  staged.set_version(try_.found->version.number());
+  staged.set_plan(try_.install->id);
+  staged.set_sequence(try_.found->version.sequence());
+  if (try_.found->takes_part) staged.set_life(try_.found->version.life());
+  const std::vector<uint64_t>& newer = try_.found->passed_over;
+  staged.mutable_passed_over()->Add(newer.begin(), newer.end());
+
+  auto wanted_bytes = try_.plan->wanted_bytes.begin();
+  for (const parts::PartRef& part : try_.lease->parts) {
+    AddSource(staged, *part->segment, 0);
+    (*staged.mutable_bytes_by_transport())[kSameNode] += *wanted_bytes++;
+  }
+  for (const auto& [staging, piece] : try_.locations) {
+    AddSource(staged, *staging->segment(), piece->offset_bytes);
+    (*staged.mutable_bytes_by_transport())[piece->transport] += *wanted_bytes++;
+    if (piece->transport != kSameNode)
+      staged.set_wire_bytes(staged.wire_bytes() + piece->wire_bytes());
+  }
+  if (staged.bytes_by_transport().contains(kSameNode))
+    AddRoute(staged, SameNodeRoute(deps_.self.node()));
+  for (const VersionCopyRef& staging : try_.stagings) {
+    staged.set_transfer_seconds(
+        std::max(staged.transfer_seconds(), absl::ToDoubleSeconds(staging->transfer_time())));
+    for (const v1::Route& route : staging->routes()) AddRoute(staged, route);
+    if (staged.host_staging().empty()) staged.set_host_staging(staging->host_staging());
+  }
+  waiter_.Answer();
+}
+
+std::string PullRequest::DescribeWait() const {
+  if (!try_.found) return try_.search->DescribeWait();
+  for (const VersionCopyRef& staging : try_.stagings) {
+    if (std::string wait = staging->DescribeWait(); !wait.empty()) return wait;
+  }
+  return "planning had not finished";
+}
+
+v1::WaitStagedResponse PullRequest::DescribeState() const {
+  if (result_) return *result_;
+  v1::WaitStagedResponse response;
+  *response.mutable_pending() = MeasureProgress();
+  if (try_.search != nullptr) response.set_warning(try_.search->warning());
+  return response;
+}
+
+v1::Progress PullRequest::MeasureProgress() const {
+  v1::Progress progress;
+  for (const auto& [staging, piece] : try_.locations) {
+    progress.set_total_bytes(progress.total_bytes() + piece->piece->size_bytes);
+    if (piece->arrived()) progress.set_done_bytes(progress.done_bytes() + piece->piece->size_bytes);
+  }
+  return progress;
+}
+
+void PullRequest::OnInstalled(const Install& install) const {
+  if (staged() == nullptr) return;
+  const absl::Time end = std::max(Now() - install.age, stopwatch_.lap_began());
+  const uint64_t bytes =
+      std::reduce(try_.plan->wanted_bytes.begin(), try_.plan->wanted_bytes.end());
+  stopwatch_.Record(sync_, metrics::Phase::kInstall,
+                    std::max(end - install.length, stopwatch_.lap_began()), end, bytes);
+}
+
+void PullRequest::Report(metrics::StatusReport& report) const {
+  if (!found_at_) return;
+  metrics::StatusReport::Transfer& transfer = metrics::AddTransfer(
+      report, "pull", sync_.model, sync_.version, reader_.client, Now() - *found_at_);
+  const metrics::Phase before_install =
+      try_.plan == nullptr ? metrics::Phase::kPlan : metrics::Phase::kTransfer;
+  transfer.set_phase(metrics::NameOf(result_ ? metrics::Phase::kInstall : before_install));
+  const v1::Progress progress = MeasureProgress();
+  transfer.set_done_bytes(progress.done_bytes());
+  transfer.set_total_bytes(progress.total_bytes());
+}
+
+}  // namespace rdmad::pull

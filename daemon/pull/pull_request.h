@@ -1,0 +1,114 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "daemon/actor/long_poll.h"
+#include "daemon/base/session.h"
+#include "daemon/metrics/stopwatch.h"
+#include "daemon/parts/versions.h"
+#include "daemon/pull/copy_cache.h"
+#include "daemon/pull/dependencies.h"
+#include "daemon/pull/replanning.h"
+
+namespace rdmad::pull {
+
+// One reader's request, from the search for its version until it releases the result. Once staged
+// it is a loan: it pins its segments until it is destroyed, and no timer ends that (PINNED).
+class PullRequest final : public Activity {
+ public:
+  struct Reader {
+    SessionId session = {};
+    std::string client;
+    plan::LayoutRef wants;
+    std::string gpu;  // It maps only this one's memory, and the host's.
+    std::string group;
+    int rank = 0;
+    int size = 1;
+  };
+
+  // As the client timed it.
+  struct Install {
+    absl::Duration length;
+    absl::Duration age;  // Since its end.
+  };
+
+  PullRequest(const Dependencies& deps, CopyCache& cache, Receiver& receiver, Reader reader,
+              VersionQuery query);
+
+  void Wait(absl::Duration wait, Reply<v1::WaitStagedResponse> reply);
+  void OnInstalled(const Install& install) const;
+
+  // Whether it failed because its version went with its holder.
+  bool lost() const { return lost_; }
+
+  // It is a transfer from when its version is found until it fails or is released.
+  void Report(metrics::StatusReport& report) const;
+
+  const Reader& reader() const { return reader_; }
+  const FoundVersion* staged() const { return result_ && try_.found ? &*try_.found : nullptr; }
+
+ private:
+  // Where one of the plan's pieces is, or will be.
+  struct Location {
+    const VersionCopy* staging = nullptr;
+    const StagedPiece* piece = nullptr;
+  };
+
+  // All that belongs to one try at one version.
+  struct Try {
+    std::unique_ptr<VersionSearch> search;
+    std::optional<FoundVersion> found;
+    std::unique_ptr<Replanning> replanning;
+    plan::PlanRef plan;
+    plan::DocumentRef install;
+    parts::LeaseRef lease;
+    std::vector<VersionCopyRef> stagings;
+    const VersionCopy* own_staging = nullptr;
+    std::vector<Location> locations;
+    size_t unfinished = 0;
+  };
+
+  void Search();
+  void MakePlan(const std::map<uint64_t, std::string>& gpus_by_part);
+  void VetPlan(plan::PlanRef plan);
+  std::vector<bool> FindLostRanks(const plan::Plan& plan) const;
+  void UsePlan(plan::PlanRef plan);
+  void LeaseLocalParts();
+  void GatherPieces();
+  void OnStagingDone(const VersionCopy& staging, const absl::Status& result);
+  bool OthersHaveCopies() const;
+  void StartOver(const absl::Status& error, bool could_help, absl::Duration pause = {});
+  void OnError(const absl::Status& error) override;
+  void Restart(absl::Duration pause);
+  void Fail(const absl::Status& error);
+  void Succeed();
+
+  v1::Progress MeasureProgress() const;
+  std::string DescribeWait() const;
+  v1::WaitStagedResponse DescribeState() const;
+  void TellOfWarning();
+
+  const Dependencies& deps_;
+  CopyCache& cache_;
+  Receiver& receiver_;
+  const Reader reader_;
+  VersionQuery query_;
+  const absl::Time deadline_;
+  metrics::Stopwatch stopwatch_;
+  metrics::Sync sync_;                  // The version that was last found.
+  std::optional<absl::Time> found_at_;  // Until it fails.
+  Timer deadline_timer_;
+  LongPoll<v1::WaitStagedResponse> waiter_;
+  Try try_;
+  int tries_ = 0;
+  bool lost_ = false;
+  bool warning_untold_ = false;
+  bool relays_failed_ = false;  // To give the plan's own pieces, in the last try.
+  std::optional<v1::WaitStagedResponse> result_;
+};
+
+}  // namespace rdmad::pull

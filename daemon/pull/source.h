@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <vector>
+
+#include "daemon/pull/staged_piece.h"
+#include "daemon/pull/version_search.h"
+
+namespace rdmad::pull {
+
+// Where pieces can be read from.
+struct PieceSource {
+  enum class Kind : uint8_t {
+    kHolder,  // The node that they were pushed on, or one with replicas of those parts.
+    kRelay,   // A node that has fetched them, or is fetching them.
+    kStore,
+  };
+
+  Kind kind = Kind::kHolder;
+  wire::Process node;             // For the store, the holder that it stands in for.
+  std::map<int, uint64_t> parts;  // A holder's, by the rank that each serves as.
+
+  bool MayHave(const plan::Piece& piece) const {
+    return kind != Kind::kHolder || parts.contains(piece.rank);
+  }
+};
+
+PieceSource HolderSource(const FoundVersion& found, const wire::Process& holder,
+                         const std::vector<StagedPiece*>& pieces);
+
+// Other members with replicas of `pieces`, which have one holder. Each rank has at most one.
+std::vector<PieceSource> ListReplicas(const FoundVersion& found, const catalog::Members& members,
+                                      const std::vector<StagedPiece*>& pieces);
+
+}  // namespace rdmad::pull

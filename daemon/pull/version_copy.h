@@ -1,0 +1,109 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "daemon/plan/plan.h"
+#include "daemon/pull/dependencies.h"
+#include "daemon/pull/local_gather.h"
+#include "daemon/pull/peer_fetch.h"
+#include "daemon/pull/version_search.h"
+
+namespace rdmad::pull {
+
+// One segment's worth of a version's pieces on their way to this node, or already here. Every
+// local reader that needs one of them shares it. It is cancelled when the last lets go.
+class VersionCopy final : public Activity {
+ public:
+  struct Spec {
+    plan::PlanRef plan;
+    uint64_t signature = 0;                  // Of all the plan's pieces.
+    std::vector<const plan::Piece*> pieces;  // Some of the plan's.
+    std::string gpu;                         // Where they should go. Empty for host memory.
+    absl::Time memory_deadline;
+
+    // Stagings that the reader cannot map. What they have is copied, and not fetched again.
+    std::vector<std::shared_ptr<VersionCopy>> siblings;
+    // Stagings of other versions, best first. Only what differs from their pieces need be fetched.
+    std::vector<std::shared_ptr<VersionCopy>> bases;
+  };
+
+  VersionCopy(const Dependencies& deps, const FoundVersion& found, Spec spec, Receiver& receiver);
+
+  // Whether a reader on that GPU, or on none, can map it.
+  bool Serves(const std::string& gpu) const { return gpu_.empty() || gpu_ == gpu; }
+
+  // Null if the piece is not among these, or if this has failed.
+  const StagedPiece* Find(Fingerprint piece) const;
+
+  // Null unless it has also arrived, with its holder's checksum.
+  const StagedPiece* FindChecked(Fingerprint piece) const;
+
+  // Answers when every piece is in place and checked, or with the first failure.
+  void WhenDone(Reply<void> reply);
+
+  // Answers when one of its pieces has arrived, or never will.
+  void WhenArrived(const StagedPiece& piece, Reply<void> reply);
+
+  // Those that have arrived, and can be relayed. They last as long as plan().
+  std::vector<const plan::Piece*> ListRelayable() const;
+
+  bool done() const { return result_.has_value(); }
+  const FoundVersion& found() const { return *found_; }
+  const plan::PlanRef& plan() const { return plan_; }
+  uint64_t signature() const { return signature_; }
+  const SegmentRef& segment() const { return segment_; }
+  const std::vector<v1::Route>& routes() const { return routes_; }
+  const std::string& host_staging() const { return host_staging_; }
+  absl::Duration transfer_time() const { return transfer_time_; }
+  std::string DescribeWait() const;
+
+ private:
+  struct Borrowed {
+    std::shared_ptr<VersionCopy> sibling;
+    std::vector<StagedPiece*> pieces;
+    bool arrived = false;
+  };
+
+  void StartFetches(std::map<std::string, PeerFetch::Spec> by_node, Receiver& receiver);
+  void KeepMetadata();
+  void Allocate();
+  void Start(memory::Lent lent);
+  void OnSiblingDone(Borrowed& from, const absl::Status& result);
+  void CopyFrom(const VersionCopy& sibling, const std::vector<StagedPiece*>& pieces);
+  void OnSourceDone(const absl::Status& result);
+  void OnError(const absl::Status& error) override { Finish(error); }
+  void Finish(const absl::Status& result);
+
+  const Dependencies& deps_;
+  // These two keep the version's documents here, for peers that come after its holders are gone.
+  const std::shared_ptr<const FoundVersion> found_;
+  plan::DocumentRef metadata_;
+  Activity keeping_{mailbox()};  // The metadata may come after the last piece.
+  const plan::PlanRef plan_;
+  const uint64_t signature_;
+  std::string gpu_;
+  std::vector<StagedPiece> pieces_;
+  absl::flat_hash_map<Fingerprint, const StagedPiece*> by_id_;
+  memory::Allocation allocation_;
+  bool yielded_ = false;  // It gave its memory back, and asks again when its siblings are done.
+  SegmentRef segment_;
+  std::vector<std::unique_ptr<PeerFetch>> fetches_;
+  std::unique_ptr<LocalGather> local_gather_;
+  std::vector<Borrowed> borrowed_;
+  size_t unfinished_sources_ = 0;
+  std::vector<v1::Route> routes_;
+  std::string host_staging_;
+  absl::Time started_;
+  absl::Duration transfer_time_;
+  std::optional<absl::Status> result_;
+  std::vector<Reply<void>> waiters_;
+  std::map<const StagedPiece*, std::vector<Reply<void>>> piece_waiters_;
+};
+
+using VersionCopyRef = std::shared_ptr<VersionCopy>;
+
+}  // namespace rdmad::pull

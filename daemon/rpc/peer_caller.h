@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+
+#include "daemon/rpc/network.h"
+#include "daemon/rpc/peer.h"
+
+namespace rdmad::rpc {
+
+// The protocols that this release speaks. The newest changes whenever daemons of two releases could
+// misunderstand each other. A request must be one that the oldest allows, unless a response from
+// that peer has named a newer.
+inline constexpr uint32_t kOldestPeerProtocol = 3;
+inline constexpr uint32_t kPeerProtocol = 3;
+
+inline constexpr absl::Duration kPeerCallTimeout = absl::Seconds(10);
+inline constexpr absl::Duration kPingTimeout = absl::Seconds(2);
+
+// Makes calls in this node's name. Copies are equivalent. Thread-safe.
+class PeerCaller {
+ public:
+  // Serves a call that this node makes to itself.
+  using LoopBack = std::function<void(wire::Request, Reply<wire::Response>)>;
+
+  // `network` must outlive every call.
+  PeerCaller(Network& network, wire::Process self, std::string cluster, wire::Encryption encryption,
+             LoopBack loop_back);
+
+  const wire::Process& self() const { return self_; }
+
+  // Fails with UNAVAILABLE if another node answers at the peer's address, and with NOT_FOUND if
+  // another life of that node does.
+  void Call(const Peer& peer, wire::Request request, Reply<wire::Response> reply,
+            absl::Duration timeout = kPeerCallTimeout) const;
+
+  // Succeeds if `peer` itself answers, and soon.
+  void Ping(const Peer& peer, Reply<wire::Response> reply, bool afresh = false) const;
+
+ private:
+  Network* network_;
+  wire::Process self_;
+  std::string cluster_;
+  wire::Encryption encryption_;
+  LoopBack loop_back_;
+};
+
+}  // namespace rdmad::rpc

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "daemon/actor/mailbox.h"
+#include "daemon/actor/reply.h"
+#include "daemon/engine/relayed.h"
+
+namespace rdmad::fabric {
+class Fabric;
+}  // namespace rdmad::fabric
+
+namespace rdmad::gpu {
+class Gpus;
+}  // namespace rdmad::gpu
+
+namespace rdmad::metrics {
+class Monitor;
+}  // namespace rdmad::metrics
+
+namespace rdmad::parts {
+class Versions;
+}  // namespace rdmad::parts
+
+namespace rdmad::serve {
+
+class PieceServer;
+
+// What PieceServer and its jobs use of the rest of the node. PieceServer owns it, and its jobs
+// refer to that.
+struct Dependencies {
+  ActorRef<PieceServer> piece_server;
+  ActorRef<fabric::Fabric> fabric;
+  ActorRef<metrics::Monitor> monitor;
+  ActorRef<parts::Versions> versions;
+
+  std::string node_name;
+  std::shared_ptr<gpu::Gpus> gpus;  // For workers.
+
+  // Looks for those pieces among this node's copies of other nodes' versions.
+  std::function<void(const wire::Supply&, Reply<engine::Relayed>)> find_relayed;
+
+  double rate_limit = 0;  // Bytes a second, for each direction. Zero for none.
+};
+
+}  // namespace rdmad::serve

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+
+#include "daemon/catalog/view.h"
+
+namespace rdmad::serve {
+
+// How a holder spreads its readers over each other. Those that want the same pieces form a line.
+// Only the first reads from the holder, and each later one from the least busy node ahead of it,
+// so readers that come at once make chains, and those that come late share the finished copies.
+class RelayTree {
+ public:
+  // Places a reader, or places it again with the ticket that it has. The line lasts no longer than
+  // `subject`.
+  wire::Offers::Place Join(const wire::Supply::Line& request, const wire::Process& reader,
+                           uint64_t lease, std::weak_ptr<const void> subject);
+
+  // A reader that is `complete` stays, as a source for others.
+  void Leave(uint64_t line, const std::string& node, uint64_t lease, bool complete);
+
+  void OnMembersChanged(const catalog::Members& members);
+
+ private:
+  struct Reader {
+    wire::Process process;
+    uint64_t lease = 0;
+    uint64_t ticket = 0;
+    std::string source;  // The node that it is reading from, unless that is the holder.
+    int depth = 0;       // Hops from a finished copy.
+    bool complete = false;
+    int complaints = 0;  // From readers that gave up on it.
+  };
+  struct Line {
+    std::weak_ptr<const void> subject;
+    std::map<std::string, Reader> readers;  // By node.
+  };
+
+  static const Reader* ChooseSource(const Line& line, const Reader& reader,
+                                    const wire::Supply::Line& request);
+
+  std::map<uint64_t, Line> relay_tree_;
+  uint64_t tickets_given_ = 0;
+};
+
+}  // namespace rdmad::serve

@@ -1,0 +1,62 @@
+#include "transports/discovery/verbs_library.h"
+
+#include <fcntl.h>
+
+#include <cerrno>
+
+#include "common/dynamic_library.h"
+#include "transports/finding.h"
+
+namespace rdmad::verbs {
+
+absl::StatusOr<std::shared_ptr<const Library>> Library::Load() {
+  DynamicLibrary file("libibverbs.so.1");
+  const auto bind = [&](auto& function, const char* name, const char* version = "IBVERBS_1.1") {
+    file.Bind(function, name, version);
+  };
+  auto library = std::make_shared<Library>();
+  bind(library->get_device_list, "ibv_get_device_list");
+  bind(library->free_device_list, "ibv_free_device_list");
+  bind(library->open_device, "ibv_open_device");
+  bind(library->close_device, "ibv_close_device");
+  bind(library->query_device, "ibv_query_device");
+  bind(library->query_port, "ibv_query_port");
+  bind(library->query_gid, "ibv_query_gid");
+  bind(library->get_async_event, "ibv_get_async_event");
+  bind(library->ack_async_event, "ibv_ack_async_event");
+  bind(library->alloc_pd, "ibv_alloc_pd");
+  bind(library->dealloc_pd, "ibv_dealloc_pd");
+  bind(library->reg_mr, "ibv_reg_mr");
+  bind(library->dereg_mr, "ibv_dereg_mr");
+  bind(library->create_comp_channel, "ibv_create_comp_channel", "IBVERBS_1.0");
+  bind(library->destroy_comp_channel, "ibv_destroy_comp_channel", "IBVERBS_1.0");
+  bind(library->create_cq, "ibv_create_cq");
+  bind(library->destroy_cq, "ibv_destroy_cq");
+  bind(library->get_cq_event, "ibv_get_cq_event");
+  bind(library->ack_cq_events, "ibv_ack_cq_events");
+  bind(library->create_qp, "ibv_create_qp");
+  bind(library->modify_qp, "ibv_modify_qp");
+  bind(library->destroy_qp, "ibv_destroy_qp");
+  bind(library->wc_status_str, "ibv_wc_status_str");
+  bind(library->event_type_str, "ibv_event_type_str");
+  bind(library->port_state_str, "ibv_port_state_str");
+  RDMAD_RETURN_IF_ERROR(Diagnose(Problem::kVerbsLibraryMissing, file.status()));
+  bind(library->reg_dmabuf_mr, "ibv_reg_dmabuf_mr", "IBVERBS_1.12");
+  return library;
+}
+
+absl::StatusOr<DeviceList> DeviceList::Get(const Library& library) {
+  int count = 0;
+  ibv_device** devices = library.get_device_list(&count);
+  // ENOSYS is a kernel with no RDMA support, which is just one way of having no device.
+  if (devices == nullptr && errno != ENOSYS) return ErrnoError(errno, "ibv_get_device_list");
+  return DeviceList({devices, library.free_device_list}, static_cast<size_t>(count));
+}
+
+absl::Status MakeNonBlocking(int fd) {
+  const int flags = fcntl(fd, F_GETFL);
+  if (flags < 0 || fcntl(fd, F_SETFL, flags | O_NONBLOCK) != 0) return ErrnoError(errno, "fcntl");
+  return absl::OkStatus();
+}
+
+}  // namespace rdmad::verbs

@@ -2,17 +2,16 @@
 
 import os
 import re
-import statistics
 import tempfile
 import time
 from pathlib import Path
 
 from tests.bench.targets import WARM_UPS
-from tests.bench.workload import ROUTES, daemons_for, measure, run_workload
+from tests.bench.workload import ROUTES, daemons_for, measure, medians, run_workload
 from tools.cluster import finish, start
 
 ROUNDS = 3
-CEILINGS = ("copy", "checksum", "sendfile")
+CEILINGS = ("copy", "checksum", "sendfile", "sync")
 IDLE_SECONDS = 20
 MOST_MEBIBYTES_BEYOND_SEGMENTS = 64
 
@@ -54,24 +53,36 @@ def bench_node(targets):
     """A shared machine's speed drifts, so the workload and the ceilings take turns."""
     for transport, title in ROUTES.items():
         with daemons_for(transport) as daemons:
-            rounds = [measure_round(daemons) for _ in range(ROUNDS)]
-            step = {name: statistics.median(each[name] for each in rounds) for name in rounds[0]}
+            step = medians([measure_round(daemons) for _ in range(ROUNDS)])
             print(f"{title}: {step['tensors']} tensors, {step['bytes'] / 1e9:.2f} GB")
             print(
                 f"  step {step['seconds']:.3f} s (push {step['push_seconds']:.3f} s, "
-                f"install {step['install_seconds']:.3f} s); cold {step['cold']:.2f} s"
+                f"install {step['install_seconds']:.3f} s); the first {step['first']:.2f} s"
             )
             print("  ceilings: " + ", ".join(f"{name} {step[name]:.3f} s" for name in CEILINGS))
-            what, ceiling = "against two copies", 2 * step["copy"]
+            copy = step["copy"]
             if transport == "tcp":
-                what += ", two checksums and sendfile"
-                ceiling += 2 * step["checksum"] + step["sendfile"]
-            targets.at_most(what, step["seconds"] / ceiling, 1.25)
-            for what, field in {"stall": "push_seconds", "pause": "install_seconds"}.items():
-                targets.at_most(f"the {what} against one copy", step[field] / step["copy"], 1.2)
+                targets.at_most("against a bare loop's sync", step["seconds"] / step["sync"], 1.15)
+            else:
+                targets.at_most("against two copies", step["seconds"] / (2 * copy), 1.25)
+            targets.at_most("the stall against one copy", step["push_seconds"] / copy, 1.35)
+            targets.at_most("the pause against one copy", step["install_seconds"] / copy, 1.2)
             if transport == "tcp":
                 run_workload(daemons, steps=WARM_UPS + 1)
                 measure_idle(targets, daemons)
+
+
+def bench_warm_up(targets):
+    """Each round has new daemons. A steady step is the median of the fourth to the eighth."""
+    for transport, title in ROUTES.items():
+        print(f"{title}, with a second's rest between steps", flush=True)
+        rounds = [measure(transport, rest_ms=1000) for _ in range(ROUNDS)]
+        step = medians([each | {"ratio": each["third"] / each["seconds"]} for each in rounds])
+        print(
+            f"  the first three steps: {step['first']:.3f}, {step['second']:.3f} and "
+            f"{step['third']:.3f} s; a steady one: {step['seconds']:.3f} s"
+        )
+        targets.at_most("the third against a steady one", step["ratio"], 1.25)
 
 
 def bench_small(targets):

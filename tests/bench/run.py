@@ -10,7 +10,8 @@ from pathlib import Path
 
 from tests.bench.deltas import bench_deltas
 from tests.bench.encryption import bench_encryption
-from tests.bench.node import bench_node, bench_size, bench_small
+from tests.bench.links import bench_links
+from tests.bench.node import bench_node, bench_size, bench_small, bench_warm_up
 from tests.bench.peers.isolation import bench_peers
 from tests.bench.python_client import bench_disk, bench_python
 from tests.bench.relay import bench_relay
@@ -81,6 +82,8 @@ def main():
     parts = {
         "kernels": bench_kernels,
         "node": bench_node,
+        "warm-up": bench_warm_up,
+        "links": bench_links,
         "encryption": bench_encryption,
         "small": bench_small,
         "size": bench_size,

@@ -56,6 +56,18 @@ def served_dim(name):
     return 1 if "o_proj" in name or "down_proj" in name else 0
 
 
+def sum_changes(name, step, one_in):
+    """What each element has gained by then: 257 once in `one_in` steps, at a turn of its own."""
+    if one_in == 1:
+        return torch.tensor(step * 257, dtype=torch.int16)
+    chance = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+    rows, *columns = (torch.randint(one_in, (size,), generator=chance) for size in QWEN3[name])
+    turns = torch.arange(one_in)
+    if columns:
+        turns = (turns[:, None] + columns[0]) % one_in
+    return ((step + turns) // one_in * 257).to(torch.int16)[rows]
+
+
 class Rank:
     def __init__(self):
         meshes = [DeviceMesh("cpu", ranks) for ranks in (TRAINERS, SERVERS)]
@@ -75,20 +87,21 @@ class Rank:
         placement = Replicate() if dim is None else Shard(dim)
         return DTensor.from_local(torch.zeros(shape, dtype=torch.bfloat16), self.mesh, [placement])
 
-    def values(self, name, step):
-        """A function of the place, in which both bytes of each element change at every step."""
+    def values(self, name, step, change_one_in):
+        """A function of the place. Both bytes of an element change when it does."""
         rows, *columns = (torch.arange(size).to(torch.int16) for size in QWEN3[name])
-        rows = rows * 31 + (zlib.crc32(name.encode()) % 1000 + step * 257)
-        grids = torch.broadcast_tensors(rows[:, None], columns[0]) if columns else [rows]
-        return sum(self.share(name, grid) for grid in grids)
+        rows = rows * 31 + zlib.crc32(name.encode()) % 1000
+        grids = [rows[:, None], columns[0]] if columns else [rows]
+        grids.append(sum_changes(name, step, change_one_in))
+        return sum(self.share(name, grid) for grid in torch.broadcast_tensors(*grids))
 
-    def time_steps(self, route, tidy=None):
+    def time_steps(self, route, tidy=None, change_one_in=1):
         """Returns when each step began and ended on this rank."""
         spans = []
         for step in range(1, STEPS + 1):
             bits = {name: t.to_local().view(torch.int16) for name, t in self.state.items()}
             for name in bits if self.trains else ():
-                bits[name].copy_(self.values(name, step))
+                bits[name].copy_(self.values(name, step, change_one_in))
             dist.barrier()
             began = time.monotonic()
             route(step)
@@ -96,7 +109,8 @@ class Rank:
             dist.barrier()
             if tidy:
                 tidy(step)
-            assert all(torch.equal(bits[name], self.values(name, step)) for name in bits)
+            for name, got in bits.items():
+                assert torch.equal(got, self.values(name, step, change_one_in))
         return spans
 
 

@@ -9,6 +9,7 @@
 //   tensors=N elements=M That many vectors instead.
 //   change_one_in=N      Of the elements, at each step. By default all change.
 //   ask_first=1          Readers ask for each version before its push, and not at the same time.
+//   rest_ms=N            Of idleness before each push, once its weights are made.
 //   ranks=N steps=N
 //
 // Prints JSON with one record for each step.
@@ -28,6 +29,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "absl/time/clock.h"
 #include "common/clock.h"
 #include "common/status.h"
 #include "tests/support/rank_weights.h"
@@ -43,7 +45,7 @@ using Settings = std::map<std::string, int>;
 // In memory that all the processes share.
 struct Scoreboard {
   struct Rank {
-    absl::Time push_started, push_ended, install_ended;
+    absl::Time push_started, push_ended, install_started, install_ended;
     double install_seconds;
     uint64_t wire_bytes;
     std::array<char, 16> transport;
@@ -74,6 +76,7 @@ absl::Status Train(const std::string& socket, const Settings& settings, int rank
     Scoreboard::Rank& record = board.steps[step][rank];
     options.version = step + 1;
     weights.Fill(step + 1);
+    absl::SleepFor(absl::Milliseconds(settings.at("rest_ms")));
     pthread_barrier_wait(&board.barrier);
     record.push_started = MonotonicNow();
     RDMAD_ASSIGN_OR_RETURN(const PushHandle push, client.Push("reference", shards, options));
@@ -99,6 +102,7 @@ absl::Status Infer(const std::string& socket, const Settings& settings, int rank
     record.install_ended = MonotonicNow();
     std::ignore = Staged(std::move(staged));  // Releases it.
     record.install_seconds = report.install_seconds;
+    record.install_started = record.install_ended - absl::Seconds(report.install_seconds);
     record.wire_bytes = report.wire_bytes;
     report.routes.at(0).transport.copy(record.transport.data(), record.transport.size() - 1);
     pthread_barrier_wait(&board.barrier);
@@ -126,6 +130,8 @@ nlohmann::json Summarise(std::span<const Scoreboard::Rank> ranks) {
   for (const Rank& rank : ranks) wire_bytes += rank.wire_bytes;
   return {{"seconds", absl::ToDoubleSeconds(most(&Rank::install_ended) - start)},
           {"push_seconds", absl::ToDoubleSeconds(most(&Rank::push_ended) - start)},
+          {"transfer_seconds",
+           absl::ToDoubleSeconds(most(&Rank::install_started) - most(&Rank::push_ended))},
           {"install_seconds", most(&Rank::install_seconds)},
           {"wire_bytes", wire_bytes},
           {"transport", ranks.front().transport.data()}};
@@ -171,8 +177,8 @@ int Run(const std::string& trainer_socket, const std::string& inference_socket,
 }
 
 std::optional<Settings> ReadSettings(std::span<char*> arguments) {
-  Settings settings = {{"layers", 0},        {"tensors", 0}, {"elements", 1}, {"change_one_in", 1},
-                       {"ranks", kMaxRanks}, {"steps", 8},   {"ask_first", 0}};
+  Settings settings = {{"layers", 0},        {"tensors", 0}, {"elements", 1},  {"change_one_in", 1},
+                       {"ranks", kMaxRanks}, {"steps", 8},   {"ask_first", 0}, {"rest_ms", 0}};
   for (const char* argument : arguments) {
     const std::pair<std::string, std::string> setting = absl::StrSplit(argument, '=');
     const auto known = settings.find(setting.first);

@@ -12,12 +12,16 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tests.bench import torch_routes
+from tests.bench.deltas import ALL, TWO_PER_CENT
+from tests.bench.node import ROUNDS
 from tests.bench.peers import mooncake_engine, nixl_engine, routes
 from tests.bench.peers.isolation import loopback_bytes, require_isolation
 from tests.bench.targets import WARM_UPS, Targets
+from tests.bench.workload import medians
 from tests.python.ranks import Ranks
 from tools.cluster import Cluster
 
+ENGINES = (mooncake_engine.Mooncake, nixl_engine.Nixl)
 TORCHSTORE_SECONDS = 240
 
 
@@ -25,26 +29,31 @@ class NotRunError(Exception):
     pass
 
 
-def report(title, measure, *, over_tcp=True):
-    """Returns the median time from the first push to the last install."""
+def summarise(measure, *, sends_all=True):
+    """A step runs from the first push to the last install."""
     before = loopback_bytes()
     spans, held = zip(*measure(), strict=True)
     crossed = (loopback_bytes() - before) / torch_routes.STEPS
-    if over_tcp:
+    if sends_all:
         assert crossed >= torch_routes.MODEL_BYTES, f"only {crossed:.0f} bytes a step used TCP"
-    steps = torch_routes.step_seconds(spans)[WARM_UPS:]
     trainer, server = (
         statistics.median(list(map(max, *(held[rank] for rank in side)))[WARM_UPS:])
         for side in (torch_routes.TRAINERS, torch_routes.SERVERS)
     )
-    seconds = statistics.median(steps)
+    seconds = statistics.median(torch_routes.step_seconds(spans)[WARM_UPS:])
+    return {"seconds": seconds, "trainer": trainer, "server": server, "crossed": crossed}
+
+
+def report(title, rounds):
+    """Returns the median seconds of a step."""
+    step, times = medians(rounds), [each["seconds"] for each in rounds]
     print(
-        f"  {title}: {seconds:.3f} s ({min(steps):.3f} to {max(steps):.3f}); "
-        f"trainer held {trainer:.3f} s, inference {server:.3f} s; "
-        f"{crossed / 1e9:.2f} GB on loopback",
+        f"  {title}: {step['seconds']:.3f} s ({min(times):.3f} to {max(times):.3f}); "
+        f"trainer held {step['trainer']:.3f} s, inference {step['server']:.3f} s; "
+        f"{step['crossed'] / 1e9:.2f} GB on loopback",
         flush=True,
     )
-    return seconds
+    return step["seconds"]
 
 
 @contextmanager
@@ -54,12 +63,12 @@ def fresh_ranks():
         yield ranks
 
 
-def time_rdmad():
+def time_rdmad(change_one_in):
     with fresh_ranks() as ranks, Cluster() as cluster:
         sockets = [cluster.node(name, "--transports=tcp").socket for name in ("a", "b")]
-        return report(
-            "rdmad, with snapshot, staging and checksums",
-            lambda: ranks.run(routes.through_rdmad, *sockets),
+        return summarise(
+            lambda: ranks.run(routes.through_rdmad, *sockets, change_one_in),
+            sends_all=change_one_in == ALL,
         )
 
 
@@ -70,24 +79,35 @@ def release_of(package):
         raise NotRunError(f"{package} is not installed") from None
 
 
-def time_engine(engine):
-    """Returns the seconds from live tensors to live tensors, and those through staging."""
-    print(release_of(engine.PACKAGE), flush=True)
+def time_engine(engine, route):
+    """An engine sends every byte, so its time does not depend on how many have changed."""
+    release_of(engine.PACKAGE)
+    with fresh_ranks() as ranks:
 
-    def measure(route):
-        with fresh_ranks() as ranks:
+        def measure():
             try:
                 return ranks.run(route, engine, engine.TUNING)
             except (AssertionError, EOFError) as error:
                 raise NotRunError(str(error) or "a rank died") from None
 
-    return (
-        report("live to live, no checksum", lambda: measure(routes.live_to_live)),
-        report(
-            "with snapshot and staging, no checksum",
-            lambda: measure(routes.through_staging),
-        ),
-    )
+        return summarise(measure)
+
+
+def take_turns(targets):
+    """A shared machine's speed drifts. Returns rdmad's rounds, and each engine's by route."""
+    ours = {ALL: [], TWO_PER_CENT: []}
+    theirs = {engine: {routes.live_to_live: [], routes.through_staging: []} for engine in ENGINES}
+    for _ in range(ROUNDS):
+        for change_one_in, rounds in ours.items():
+            rounds.append(time_rdmad(change_one_in))
+        for engine in list(theirs):
+            try:
+                for route, rounds in theirs[engine].items():
+                    rounds.append(time_engine(engine, route))
+            except NotRunError as error:
+                targets.check(f"faster than {engine.NAME}", f"it WOULD NOT RUN: {error}", False)
+                del theirs[engine]
+    return ours, theirs
 
 
 def run_torchstore():
@@ -116,20 +136,21 @@ def check_faster(targets, name, ours, theirs):
 def main():
     require_isolation()
     targets = Targets()
-    ours = time_rdmad()
-    for engine in (mooncake_engine.Mooncake, nixl_engine.Nixl):
-        try:
-            live, staged = time_engine(engine)
-        except NotRunError as error:
-            targets.check(f"faster than {engine.NAME}", f"it WOULD NOT RUN: {error}", False)
-            continue
-        check_faster(targets, engine.NAME, ours, min(live, staged))
-        print(f"  against it with snapshot and staging, not a target: {staged / ours:.2f}x as fast")
+    ours, engines = take_turns(targets)
+    print("rdmad, with snapshot, staging and checksums")
+    dense, sparse = report("all changed", ours[ALL]), report("2% changed", ours[TWO_PER_CENT])
+    for engine, rounds in engines.items():
+        print(f"{release_of(engine.PACKAGE)}, with no checksum")
+        live = report("live to live", rounds[routes.live_to_live])
+        staged = report("with snapshot and staging", rounds[routes.through_staging])
+        targets.at_least("all changed, speed against it with staging", staged / dense, 1.15)
+        print(f"  all changed, speed against it live to live, not a target: {live / dense:.2f}x")
+        check_faster(targets, "it live to live, with 2% changed", sparse, min(live, staged))
     try:
         print(f"{release_of('torchstore')} on {release_of('torchmonarch')}", flush=True)
         # Monarch does not use TCP between the processes of one host, whatever it is told.
-        theirs = report("put and get, no checksum", run_torchstore, over_tcp=False)
-        check_faster(targets, "TorchStore", ours, theirs)
+        theirs = report("put and get, no checksum", [summarise(run_torchstore, sends_all=False)])
+        check_faster(targets, "TorchStore", dense, theirs)
     except NotRunError as error:
         print(f"  TorchStore WOULD NOT RUN: {error}")
     return int(targets.missed)

@@ -105,7 +105,7 @@ def through_staging(engine_type, tuning):
     return rank.time_steps(route), held
 
 
-def through_rdmad(trainer_socket, server_socket):
+def through_rdmad(trainer_socket, server_socket, change_one_in):
     """As torch_routes' own, with the pull in its two halves so that the install can be timed."""
 
     def route(step):
@@ -122,4 +122,4 @@ def through_rdmad(trainer_socket, server_socket):
 
     rank, held = this_rank(), []
     with rdmad.connect(trainer_socket if rank.trains else server_socket) as client:
-        return rank.time_steps(route), held
+        return rank.time_steps(route, change_one_in=change_one_in), held

@@ -1,0 +1,71 @@
+#pragma once
+
+// Locks that Clang's thread-safety analysis follows, which `./dev lint` runs. Mark what a mutex
+// protects with ABSL_GUARDED_BY, and a function that needs it with ABSL_EXCLUSIVE_LOCKS_REQUIRED.
+//
+// The analysis cannot see into libstdc++'s own. absl::Mutex would do, but TSan cannot see into the
+// distribution's build of that, and it has process-wide state that a fork may leave locked.
+
+#include <condition_variable>
+#include <mutex>
+#include <utility>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/time/time.h"
+
+namespace rdmad {
+
+class ABSL_LOCKABLE Mutex {
+ private:
+  friend class CondVar;
+  friend class MutexLock;
+
+  std::mutex mutex_;
+};
+
+// Holds a mutex until the end of its scope, but for the time from an Unlock to a Lock.
+class ABSL_SCOPED_LOCKABLE MutexLock {
+ public:
+  explicit MutexLock(Mutex& mutex) ABSL_EXCLUSIVE_LOCK_FUNCTION(mutex) : lock_(mutex.mutex_) {}
+  MutexLock(const MutexLock&) = delete;
+  MutexLock& operator=(const MutexLock&) = delete;
+  ~MutexLock() ABSL_UNLOCK_FUNCTION() = default;
+
+  void Unlock() ABSL_UNLOCK_FUNCTION() { lock_.unlock(); }
+  void Lock() ABSL_EXCLUSIVE_LOCK_FUNCTION() { lock_.lock(); }
+
+ private:
+  std::unique_lock<std::mutex> lock_;
+};
+
+// A `condition` runs with the mutex held, must not throw, and is annotated like any function:
+//
+//   wake_.Wait(mutex_, [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return stopping_; });
+class CondVar {
+ public:
+  template <typename Condition>
+  void Wait(Mutex& mutex, Condition condition) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+    std::unique_lock lock(mutex.mutex_, std::adopt_lock);
+    changed_.wait(lock, std::move(condition));
+    lock.release();
+  }
+
+  // Returns whether the condition came true.
+  template <typename Condition>
+  bool WaitFor(Mutex& mutex, absl::Duration timeout, Condition condition)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+    std::unique_lock lock(mutex.mutex_, std::adopt_lock);
+    const bool met =
+        changed_.wait_for(lock, absl::ToChronoNanoseconds(timeout), std::move(condition));
+    lock.release();
+    return met;
+  }
+
+  void NotifyOne() { changed_.notify_one(); }
+  void NotifyAll() { changed_.notify_all(); }
+
+ private:
+  std::condition_variable changed_;
+};
+
+}  // namespace rdmad

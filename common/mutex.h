@@ -16,6 +16,13 @@
 namespace rdmad {
 
 class ABSL_LOCKABLE Mutex {
+ public:
+  // For what a MutexLock cannot do: to try, to hold it across a fork, or to let go of a caller's
+  // lock for a while.
+  void Lock() ABSL_EXCLUSIVE_LOCK_FUNCTION() { mutex_.lock(); }
+  void Unlock() ABSL_UNLOCK_FUNCTION() { mutex_.unlock(); }
+  bool TryLock() ABSL_EXCLUSIVE_TRYLOCK_FUNCTION(true) { return mutex_.try_lock(); }
+
  private:
   friend class CondVar;
   friend class MutexLock;

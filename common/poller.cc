@@ -57,7 +57,7 @@ Poller::Poller(UniqueFd epoll, UniqueFd doorbell)
 
 void Poller::Stop() {
   {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     stopping_ = true;
   }
   Ring();
@@ -65,7 +65,7 @@ void Poller::Stop() {
 }
 
 void Poller::Wake(std::shared_ptr<Source> source) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (std::exchange(source->woken_, true)) return;
   if (woken_.empty()) Ring();
   woken_.push_back(std::move(source));
@@ -92,7 +92,7 @@ void Poller::Run() {
         due.push_back(entries_.at(static_cast<const Source*>(event.data.ptr)).source);
         continue;
       }
-      const std::scoped_lock lock(mutex_);
+      const MutexLock lock(mutex_);
       if (stopping_) return;
       eventfd_t rings = 0;
       eventfd_read(doorbell_.get(), &rings);

@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <thread>
 #include <vector>
@@ -10,6 +9,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "common/mutex.h"
 #include "common/unique_fd.h"
 
 namespace rdmad {
@@ -64,9 +64,9 @@ class Poller {
   const UniqueFd epoll_;
   const UniqueFd doorbell_;
   absl::flat_hash_map<const Source*, Entry> entries_;  // Only the thread touches this.
-  std::mutex mutex_;
-  std::vector<std::shared_ptr<Source>> woken_;
-  bool stopping_ = false;
+  Mutex mutex_;
+  std::vector<std::shared_ptr<Source>> woken_ ABSL_GUARDED_BY(mutex_);
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread thread_;
 };
 

@@ -41,7 +41,7 @@ ThreadPool::ThreadPool(std::string name, int max_threads)
 
 bool ThreadPool::HasRoom() {
   std::vector<Task> unwanted;
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   unwanted = TakeUnwanted();
   return tasks_.size() < kMaxWaiting;
 }
@@ -49,13 +49,13 @@ bool ThreadPool::HasRoom() {
 void ThreadPool::Post(Task task, std::optional<Interest> interest) {
   std::vector<Task> unwanted;
   {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (stopping_) return;
     unwanted = TakeUnwanted();
     tasks_.push_back({std::move(task), std::move(interest)});
     if (tasks_.size() > idle_threads_ && threads_.size() < max_threads_) TryToGrow();
   }
-  wake_.notify_one();
+  wake_.NotifyOne();
 }
 
 void ThreadPool::ParallelFor(size_t count, absl::FunctionRef<void(size_t)> body) {
@@ -84,12 +84,12 @@ void ThreadPool::Stop() {
   std::deque<Waiting> dropped;  // Destroyed without the lock: a task's destructor may post.
   std::vector<std::thread> threads;
   {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     stopping_ = true;
     dropped.swap(tasks_);
     threads.swap(threads_);
   }
-  wake_.notify_all();
+  wake_.NotifyAll();
   for (std::thread& thread : threads) thread.join();
 }
 
@@ -121,19 +121,21 @@ void ThreadPool::TryToGrow() {
 }
 
 void ThreadPool::Work() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   while (true) {
     ++idle_threads_;
-    wake_.wait(lock, [this] { return stopping_ || !tasks_.empty(); });
+    wake_.Wait(mutex_, [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+      return stopping_ || !tasks_.empty();
+    });
     --idle_threads_;
     if (stopping_) return;
     {
       Task task = std::move(tasks_.front().task);
       tasks_.pop_front();
-      lock.unlock();
+      lock.Unlock();
       std::move(task)();
     }
-    lock.lock();
+    lock.Lock();
   }
 }
 

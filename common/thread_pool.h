@@ -1,10 +1,8 @@
 #pragma once
 
-#include <condition_variable>
 #include <cstddef>
 #include <deque>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <thread>
@@ -12,6 +10,7 @@
 
 #include "absl/functional/any_invocable.h"
 #include "absl/functional/function_ref.h"
+#include "common/mutex.h"
 
 namespace rdmad {
 
@@ -55,20 +54,20 @@ class ThreadPool {
     std::optional<Interest> interest;
   };
 
-  // Needs `mutex_`. Destroy the result without it: a task's destructor may post.
-  std::vector<Task> TakeUnwanted();
-  void TryToGrow();
+  // Destroy the result without `mutex_`: a task's destructor may post.
+  std::vector<Task> TakeUnwanted() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void TryToGrow() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Work();
 
   const std::string name_;
   const size_t max_threads_;
-  std::mutex mutex_;
-  std::condition_variable wake_;
-  std::deque<Waiting> tasks_;
-  size_t calls_until_sweep_ = 0;
-  std::vector<std::thread> threads_;
-  size_t idle_threads_ = 0;
-  bool stopping_ = false;
+  Mutex mutex_;
+  CondVar wake_;
+  std::deque<Waiting> tasks_ ABSL_GUARDED_BY(mutex_);
+  size_t calls_until_sweep_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::vector<std::thread> threads_ ABSL_GUARDED_BY(mutex_);
+  size_t idle_threads_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace rdmad

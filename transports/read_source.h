@@ -1,10 +1,10 @@
 #pragma once
 
 #include <atomic>
-#include <mutex>
 #include <utility>
 
 #include "common/clock.h"
+#include "common/mutex.h"
 #include "common/poller.h"
 #include "common/status.h"
 #include "common/units.h"
@@ -32,11 +32,11 @@ class ReadSource : public Poller::Source {
   uint64_t backlog_bytes() const { return backlog_bytes_; }
   void Submit(Read read) {
     backlog_bytes_ += read.target.size_bytes;
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     submitted_.Push(std::move(read));
   }
   void Abort(const absl::Status& cause) {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     abort_cause_.Update(cause);
   }
 
@@ -84,7 +84,7 @@ class ReadSource : public Poller::Source {
 
  private:
   void TakeSubmitted() {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     while (!submitted_.empty()) reads_.Push(submitted_.Pop());
     failure_.Update(abort_cause_);
   }
@@ -109,9 +109,9 @@ class ReadSource : public Poller::Source {
   bool quiesced_ = false;
 
   std::atomic<uint64_t> backlog_bytes_ = 0;
-  std::mutex mutex_;
-  RingQueue<Read> submitted_;
-  absl::Status abort_cause_;
+  Mutex mutex_;
+  RingQueue<Read> submitted_ ABSL_GUARDED_BY(mutex_);
+  absl::Status abort_cause_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace rdmad

@@ -84,7 +84,7 @@ absl::Status Segment::Populate() {
 
 void Segment::Discard() {
   {
-    const std::scoped_lock lock(entries_mutex_);
+    const MutexLock lock(entries_mutex_);
     entries_.clear();
   }
   if (gpu_ != nullptr) return;
@@ -95,21 +95,21 @@ absl::StatusOr<Segment::Registration> Segment::FindOrMake(
     const std::shared_ptr<const void>& nic,
     absl::FunctionRef<absl::StatusOr<Registration>()> make) {
   if (Registration found = Find(nic.get())) return found;
-  const std::scoped_lock one_at_a_time(register_mutex_);
+  const MutexLock one_at_a_time(register_mutex_);
   if (Registration found = Find(nic.get())) return found;
   {
     // What a since-restarted NIC left behind still counts against the locked-memory limit.
-    const std::scoped_lock lock(entries_mutex_);
+    const MutexLock lock(entries_mutex_);
     std::erase_if(entries_, [](const Entry& entry) { return entry.nic.expired(); });
   }
   RDMAD_ASSIGN_OR_RETURN(Registration registration, make());
-  const std::scoped_lock lock(entries_mutex_);
+  const MutexLock lock(entries_mutex_);
   entries_.push_back({nic, registration});
   return registration;
 }
 
 Segment::Registration Segment::Find(const void* nic) const {
-  const std::scoped_lock lock(entries_mutex_);
+  const MutexLock lock(entries_mutex_);
   for (const Entry& entry : entries_) {
     if (entry.nic.lock().get() == nic) return entry.registration;
   }

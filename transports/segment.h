@@ -3,7 +3,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <span>
 #include <string>
 #include <vector>
@@ -12,6 +11,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "common/mapping.h"
+#include "common/mutex.h"
 #include "common/unique_fd.h"
 #include "kernels/gpu/gpu.h"
 
@@ -107,9 +107,10 @@ class Segment {
   std::byte* const data_;
   const uint64_t size_bytes_;
   std::atomic<bool> populated_ = false;
-  std::mutex register_mutex_;
-  mutable std::mutex entries_mutex_;
-  std::vector<Entry> entries_;  // Last, so that NICs let go before the memory is unmapped.
+  Mutex register_mutex_;  // Guards no data: it lets one registration be made at a time.
+  mutable Mutex entries_mutex_;
+  // Last, so that NICs let go before the memory is unmapped.
+  std::vector<Entry> entries_ ABSL_GUARDED_BY(entries_mutex_);
 };
 
 // A range of a segment.

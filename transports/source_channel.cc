@@ -8,7 +8,7 @@ namespace rdmad {
 SourceChannel::~SourceChannel() { Abort(Aborted("the channel was closed")); }
 
 void SourceChannel::Read(RemoteSlice source, Slice target, ReadDone done) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   const Lane& lane = *std::ranges::min_element(
       lanes_, {}, [](const Lane& candidate) { return candidate.source->backlog_bytes(); });
   lane.source->Submit({std::move(source), std::move(target), std::move(done)});
@@ -16,7 +16,7 @@ void SourceChannel::Read(RemoteSlice source, Slice target, ReadDone done) {
 }
 
 void SourceChannel::Abort(const absl::Status& cause) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   abort_cause_.Update(cause);
   for (const Lane& lane : lanes_) {
     lane.source->Abort(cause);
@@ -25,7 +25,7 @@ void SourceChannel::Abort(const absl::Status& cause) {
 }
 
 void SourceChannel::AddLane(std::shared_ptr<ReadSource> source, Wake wake) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   source->Abort(abort_cause_);
   wake(source);
   lanes_.push_back({std::move(source), std::move(wake)});

@@ -2,9 +2,9 @@
 
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <vector>
 
+#include "common/mutex.h"
 #include "transports/read_source.h"
 
 namespace rdmad {
@@ -33,9 +33,9 @@ class SourceChannel : public Channel {
   };
 
   const std::shared_ptr<const Port> port_;
-  std::mutex mutex_;
-  std::vector<Lane> lanes_;
-  absl::Status abort_cause_;
+  Mutex mutex_;
+  std::vector<Lane> lanes_ ABSL_GUARDED_BY(mutex_);
+  absl::Status abort_cause_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace rdmad

@@ -1,16 +1,16 @@
 #include "daemon/actor/admission.h"
 
 #include <map>
-#include <mutex>
 
+#include "common/mutex.h"
 #include "common/status.h"
 
 namespace rdmad::inline actor {
 
 struct Admission::State {
-  std::mutex mutex;
-  std::map<uint64_t, size_t> places_by_caller;  // None is zero.
-  size_t places = 0;
+  Mutex mutex;
+  std::map<uint64_t, size_t> places_by_caller ABSL_GUARDED_BY(mutex);  // None is zero.
+  size_t places ABSL_GUARDED_BY(mutex) = 0;
 };
 
 Admission::Admission() : state_(std::make_shared<State>()) {}
@@ -18,7 +18,7 @@ Admission::Admission() : state_(std::make_shared<State>()) {}
 absl::StatusOr<Admission::Ticket> Admission::Admit(uint64_t caller, size_t request_bytes) {
   const size_t wanted = 1 + (request_bytes / kBytesPerPlace);
   {
-    const std::scoped_lock lock(state_->mutex);
+    const MutexLock lock(state_->mutex);
     const auto known = state_->places_by_caller.find(caller);
     const size_t own = wanted + (known == state_->places_by_caller.end() ? 0 : known->second);
     if (own > kPlacesOfCaller) {
@@ -35,7 +35,7 @@ absl::StatusOr<Admission::Ticket> Admission::Admit(uint64_t caller, size_t reque
     state_->places += wanted;
   }
   return Ticket(state_.get(), [state = state_, caller, wanted](const void*) {
-    const std::scoped_lock lock(state->mutex);
+    const MutexLock lock(state->mutex);
     state->places -= wanted;
     size_t& own = state->places_by_caller.at(caller);
     own -= wanted;

@@ -3,11 +3,11 @@
 #include <grpcpp/completion_queue.h>
 
 #include <memory>
-#include <mutex>
 #include <utility>
 
 #include "absl/functional/any_invocable.h"
 #include "absl/functional/function_ref.h"
+#include "common/mutex.h"
 
 namespace rdmad::edge {
 
@@ -31,17 +31,17 @@ inline void RunCompletions(grpc::CompletionQueue& queue) {
 class Gate {
  public:
   void IfOpen(absl::FunctionRef<void()> action) {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (open_) action();
   }
   void Close() {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     open_ = false;
   }
 
  private:
-  std::mutex mutex_;
-  bool open_ = true;
+  Mutex mutex_;
+  bool open_ ABSL_GUARDED_BY(mutex_) = true;
 };
 
 // Far above any catalog page or batch. Documents, which have no such bound, go in chunks.

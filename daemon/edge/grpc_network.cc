@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <mutex>
 #include <set>
 #include <thread>
 #include <utility>
@@ -11,6 +10,7 @@
 #include "common/answered.h"
 #include "common/descriptors.h"
 #include "common/host_port.h"
+#include "common/mutex.h"
 #include "common/status.h"
 #include "common/thread_pool.h"
 #include "common/units.h"
@@ -35,7 +35,7 @@ class GrpcNetwork final : public rpc::Network {
   ~GrpcNetwork() override {
     dialers_.Stop();
     {
-      const std::scoped_lock lock(mutex_);
+      const MutexLock lock(mutex_);
       for (Pending* call : pending_) call->context.TryCancel();
     }
     queue_.Shutdown();
@@ -84,7 +84,7 @@ class GrpcNetwork final : public rpc::Network {
 
   // Null if there is none that can be used.
   std::shared_ptr<PeerChannel> FindChannel(const std::string& address) {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     const auto cached = channels_.find(address);
     return cached != channels_.end() && cached->second->IsUsable() ? cached->second : nullptr;
   }
@@ -117,7 +117,7 @@ class GrpcNetwork final : public rpc::Network {
       call.channel = *std::move(channel);
     }
     {
-      const std::scoped_lock lock(mutex_);
+      const MutexLock lock(mutex_);
       if (!thread_.joinable())
         thread_ = StartThread("rdmad-peers", [this] { RunCompletions(queue_); });
       if (is_new && !call.is_apart) {
@@ -137,7 +137,7 @@ class GrpcNetwork final : public rpc::Network {
     const bool unanswered =
         !call.status.ok() && !call.context.GetServerTrailingMetadata().contains(kAnsweredTrailer);
     {
-      const std::scoped_lock lock(mutex_);
+      const MutexLock lock(mutex_);
       pending_.erase(&call);
       // A fresh channel connects at once. This one would back off, or wait on a dead connection.
       const auto cached = channels_.find(call.address);
@@ -173,13 +173,13 @@ class GrpcNetwork final : public rpc::Network {
   const TlsFolder* const tls_;
   const bool own_user_only_;
   grpc::CompletionQueue queue_;
-  std::mutex mutex_;
-  std::map<std::string, std::shared_ptr<PeerChannel>> channels_;
-  std::set<Pending*> pending_;
+  Mutex mutex_;
+  std::map<std::string, std::shared_ptr<PeerChannel>> channels_ ABSL_GUARDED_BY(mutex_);
+  std::set<Pending*> pending_ ABSL_GUARDED_BY(mutex_);
   ThreadPool dialers_{"rdmad-dial", kDialThreads};
   // From the first call on. It polls the servers' connections too, and has to hand their calls
   // over.
-  std::thread thread_;
+  std::thread thread_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace

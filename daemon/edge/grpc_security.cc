@@ -5,11 +5,11 @@
 
 #include <algorithm>
 #include <array>
-#include <mutex>
 #include <utility>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
+#include "common/mutex.h"
 
 namespace rdmad::edge {
 namespace {
@@ -41,7 +41,7 @@ class ReloadingCredentials final : public grpc::ServerCredentials {
   static grpc_ssl_certificate_config_reload_status Fetch(
       void* data, grpc_ssl_server_certificate_config** config) {
     auto& self = *static_cast<ReloadingCredentials*>(data);
-    const std::scoped_lock lock(self.mutex_);
+    const MutexLock lock(self.mutex_);
     const std::shared_ptr<const TlsFiles> files = self.tls_.files();
     if (std::exchange(self.given_, files) == files) {
       return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_UNCHANGED;
@@ -52,8 +52,8 @@ class ReloadingCredentials final : public grpc::ServerCredentials {
   }
 
   const TlsFolder& tls_;
-  std::mutex mutex_;
-  std::shared_ptr<const TlsFiles> given_;
+  Mutex mutex_;
+  std::shared_ptr<const TlsFiles> given_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace

@@ -20,7 +20,7 @@ namespace rdmad::edge {
 namespace {
 
 // Reading again notices every kind of change: swapped symbolic links, and other hosts' writes.
-constexpr std::chrono::seconds kPollInterval(1);
+constexpr absl::Duration kPollInterval = absl::Seconds(1);
 
 // OpenSSL's name for 112 bits, below which the distributions' TLS refuses a key.
 constexpr int kSecurityLevel = 2;
@@ -82,20 +82,20 @@ void TlsFolder::StartFollowing() {
 
 TlsFolder::~TlsFolder() {
   {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     stopping_ = true;
   }
-  stop_.notify_one();
+  stop_.NotifyOne();
   if (thread_.joinable()) thread_.join();
 }
 
 std::shared_ptr<const TlsFiles> TlsFolder::files() const {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return files_;
 }
 
 absl::Status TlsFolder::CheckExpiry() const {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (absl::Now() < valid_.until) return absl::OkStatus();
   return FailedPrecondition("this node's certificate, from %s, expired at %s; renew it", title_,
                             FormatDate(valid_.until));
@@ -138,7 +138,7 @@ absl::Status TlsFolder::Reload() {
   if (old != nullptr && *old == read) return absl::OkStatus();
   RDMAD_ASSIGN_OR_RETURN(const Span valid, Check(read));
   {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     files_ = std::make_shared<TlsFiles>(std::move(read));
     valid_ = valid;
   }
@@ -146,9 +146,9 @@ absl::Status TlsFolder::Reload() {
   return absl::OkStatus();
 }
 
-// Only the thread that changes `valid_` calls this.
 std::string TlsFolder::Trouble(const absl::Status& reloaded) const {
   std::string trouble(CheckExpiry().message());
+  const MutexLock lock(mutex_);
   if (trouble.empty() && valid_.until - absl::Now() < (valid_.until - valid_.from) / 10) {
     trouble = absl::StrCat(title_, ": the certificate expires at ", FormatDate(valid_.until),
                            "; renew it");
@@ -162,8 +162,9 @@ void TlsFolder::Follow() {
   std::string logged;
   while (true) {
     {
-      std::unique_lock lock(mutex_);
-      if (stop_.wait_for(lock, kPollInterval, [this] { return stopping_; })) return;
+      const MutexLock lock(mutex_);
+      const auto stopping = [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return stopping_; };
+      if (stop_.WaitFor(mutex_, kPollInterval, stopping)) return;
     }
     const std::string trouble = Trouble(Reload());
     if (std::exchange(logged, trouble) != trouble && !trouble.empty()) LogWarning("%s", trouble);

@@ -1,14 +1,13 @@
 #pragma once
 
-#include <condition_variable>
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <thread>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "common/mutex.h"
 #include "common/pem.h"
 
 namespace rdmad::edge {
@@ -48,11 +47,11 @@ class TlsFolder {
   const Use use_;
   const std::string title_;  // As in "--tls-dir '/etc/rdmad'".
 
-  mutable std::mutex mutex_;
-  std::shared_ptr<const TlsFiles> files_;
-  Span valid_;
-  bool stopping_ = false;
-  std::condition_variable stop_;
+  mutable Mutex mutex_;
+  std::shared_ptr<const TlsFiles> files_ ABSL_GUARDED_BY(mutex_);
+  Span valid_ ABSL_GUARDED_BY(mutex_);
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  CondVar stop_;
   std::thread thread_;
 };
 

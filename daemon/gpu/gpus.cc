@@ -10,7 +10,7 @@
 namespace rdmad::gpu {
 
 absl::StatusOr<std::shared_ptr<GpuDriver>> Gpus::Driver() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (driver_ != nullptr) return driver_;
   const absl::StatusOr<std::shared_ptr<GpuDriver>> loaded = GpuDriver::Load();
   if (!loaded.ok()) return Diagnose(Problem::kGpuUnavailable, loaded.status());
@@ -33,11 +33,11 @@ absl::StatusOr<std::shared_ptr<Gpu>> Gpus::Open(const std::string& uuid) {
 absl::StatusOr<std::shared_ptr<Gpus::InUse>> Gpus::Use(const std::string& uuid) {
   RDMAD_ASSIGN_OR_RETURN(const auto driver, Driver());
   RDMAD_ASSIGN_OR_RETURN(const GpuInfo info, Find(uuid));
-  std::unique_lock finding(mutex_);
+  MutexLock finding(mutex_);
   Slot& slot = slots_[uuid];
-  finding.unlock();
+  finding.Unlock();
 
-  const std::scoped_lock opening(slot.mutex);
+  const MutexLock opening(slot.mutex);
   if (std::shared_ptr<InUse> open = slot.in_use.lock()) return open;
   auto made = std::make_shared<InUse>();
   RDMAD_ASSIGN_OR_RETURN(made->gpu, Gpu::Open(*driver, info));
@@ -48,7 +48,7 @@ absl::StatusOr<std::shared_ptr<Gpus::InUse>> Gpus::Use(const std::string& uuid) 
 
 absl::StatusOr<SegmentRef> Gpus::PackSpace(const Gpu& gpu, uint64_t size_bytes) {
   RDMAD_ASSIGN_OR_RETURN(const std::shared_ptr<InUse> in_use, Use(gpu.info().uuid));
-  const std::scoped_lock lock(in_use->mutex);
+  const MutexLock lock(in_use->mutex);
   if (in_use->pack_space == nullptr) {
     RDMAD_ASSIGN_OR_RETURN(in_use->pack_space,
                            Segment::CreateOnGpu(Segment::kUnlisted, size_bytes, in_use->gpu));
@@ -59,7 +59,7 @@ absl::StatusOr<SegmentRef> Gpus::PackSpace(const Gpu& gpu, uint64_t size_bytes) 
 std::byte* Gpus::PinPool(const Gpu& gpu, const Segment& pool) {
   const std::shared_ptr<InUse> in_use = Use(gpu.info().uuid).value_or(nullptr);
   if (in_use == nullptr) return nullptr;
-  const std::scoped_lock lock(in_use->mutex);
+  const MutexLock lock(in_use->mutex);
   const auto [entry, is_new] = in_use->pools.try_emplace(pool.KeepMapped());
   PinnedPool& pinned = entry->second;
   const auto pin = [&]() -> absl::Status {

@@ -2,10 +2,10 @@
 
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 
+#include "common/mutex.h"
 #include "daemon/gpu/ladder.h"
 
 namespace rdmad::gpu {
@@ -41,20 +41,20 @@ class Gpus {
   };
   struct InUse {
     std::shared_ptr<Gpu> gpu;
-    std::mutex mutex;
-    SegmentRef pack_space;
-    std::map<std::shared_ptr<const void>, PinnedPool> pools;
+    Mutex mutex;
+    SegmentRef pack_space ABSL_GUARDED_BY(mutex);
+    std::map<std::shared_ptr<const void>, PinnedPool> pools ABSL_GUARDED_BY(mutex);
   };
   struct Slot {
-    std::mutex mutex;  // So that a GPU which is slow to open holds up no other (ALONE).
-    std::weak_ptr<InUse> in_use;
+    Mutex mutex;  // So that a GPU which is slow to open holds up no other (ALONE).
+    std::weak_ptr<InUse> in_use ABSL_GUARDED_BY(mutex);
   };
 
   absl::StatusOr<std::shared_ptr<InUse>> Use(const std::string& uuid);
 
-  std::mutex mutex_;
-  std::shared_ptr<GpuDriver> driver_;
-  std::map<std::string, Slot> slots_;  // By UUID.
+  Mutex mutex_;
+  std::shared_ptr<GpuDriver> driver_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::string, Slot> slots_ ABSL_GUARDED_BY(mutex_);  // By UUID.
   GpuLadder ladder_;
 };
 

@@ -38,7 +38,7 @@ absl::Status GpuLadder::Reach(const std::shared_ptr<Port>& port, const SegmentRe
   if (!port->info().rdma) return Unavailable("it is not an RDMA port");
   const GpuInfo& gpu = segment->gpu()->info();
   const std::shared_ptr<Pair> pair = FindPair(port, gpu);
-  const std::scoped_lock lock(pair->mutex);
+  const MutexLock lock(pair->mutex);
   const Rung rung = Settle(*pair, *port, segment->gpu());
   if (!rung.direct) return WithContext(rung.finding->ToError(), NamePair(*port, gpu));
 
@@ -54,14 +54,14 @@ absl::Status GpuLadder::Reach(const std::shared_ptr<Port>& port, const SegmentRe
 
 Rung GpuLadder::Reexamine(const std::shared_ptr<Port>& port, const std::shared_ptr<Gpu>& gpu) {
   const std::shared_ptr<Pair> pair = FindPair(port, gpu->info());
-  const std::scoped_lock lock(pair->mutex);
+  const MutexLock lock(pair->mutex);
   if (pair->rung && !pair->rung->direct && !pair->distrusted_until) pair->rung.reset();
   return Settle(*pair, *port, gpu);
 }
 
 void GpuLadder::Distrust(const std::shared_ptr<Port>& port, const GpuInfo& gpu) {
   const std::shared_ptr<Pair> pair = FindPair(port, gpu);
-  const std::scoped_lock lock(pair->mutex);
+  const MutexLock lock(pair->mutex);
   if (!pair->rung || !pair->rung->direct) return;
   pair->rung = {.finding =
                     Finding{Problem::kGpuDirectCorrupt,
@@ -72,7 +72,7 @@ void GpuLadder::Distrust(const std::shared_ptr<Port>& port, const GpuInfo& gpu) 
 
 std::shared_ptr<GpuLadder::Pair> GpuLadder::FindPair(const std::shared_ptr<Port>& port,
                                                      const GpuInfo& gpu) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   std::shared_ptr<Pair>& pair = pairs_[{gpu.uuid, port->info().name}];
   if (pair == nullptr || pair->port.owner_before(port) || port.owner_before(pair->port)) {
     pair = std::make_shared<Pair>();

@@ -7,6 +7,7 @@
 #include <string>
 #include <utility>
 
+#include "common/mutex.h"
 #include "daemon/gpu/topology.h"
 #include "transports/transport.h"
 
@@ -38,19 +39,22 @@ class GpuLadder {
  private:
   struct Pair {
     std::weak_ptr<Port> port;
-    std::mutex mutex;
-    std::optional<Rung> rung;
-    std::optional<absl::Time> distrusted_until;
+    Mutex mutex;
+    std::optional<Rung> rung ABSL_GUARDED_BY(mutex);
+    std::optional<absl::Time> distrusted_until ABSL_GUARDED_BY(mutex);
   };
 
   std::shared_ptr<Pair> FindPair(const std::shared_ptr<Port>& port, const GpuInfo& gpu);
-  Rung Settle(Pair& pair, Port& port, const std::shared_ptr<Gpu>& gpu);  // Needs `pair.mutex`.
+  Rung Settle(Pair& pair, Port& port, const std::shared_ptr<Gpu>& gpu)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(pair.mutex);
   Rung Climb(Port& port, const std::shared_ptr<Gpu>& gpu);
 
   std::once_flag topology_read_;
   std::optional<PciTopology> topology_;
-  std::mutex mutex_;
-  std::map<std::pair<std::string, std::string>, std::shared_ptr<Pair>> pairs_;  // By GPU and port.
+  Mutex mutex_;
+  // By GPU and port.
+  std::map<std::pair<std::string, std::string>, std::shared_ptr<Pair>> pairs_
+      ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace rdmad::gpu

@@ -1,11 +1,11 @@
 #pragma once
 
 #include <cstdint>
-#include <mutex>
 #include <optional>
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
+#include "common/mutex.h"
 #include "transports/segment.h"
 
 namespace rdmad::parts {
@@ -15,13 +15,13 @@ namespace rdmad::parts {
 class ChecksumMemo {
  public:
   std::optional<uint64_t> Find(const Slice& range) const {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     const auto found = known_.find({range.offset_bytes, range.size_bytes});
     return found == known_.end() ? std::nullopt : std::optional(found->second);
   }
 
   void Add(const Slice& range, uint64_t checksum) {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (known_.size() > range.segment->size_bytes() / kBytesForEachEntry) return;  // BOUNDED
     known_[{range.offset_bytes, range.size_bytes}] = checksum;
   }
@@ -29,8 +29,8 @@ class ChecksumMemo {
  private:
   static constexpr uint64_t kBytesForEachEntry = uint64_t{128} * 1024;
 
-  mutable std::mutex mutex_;
-  absl::flat_hash_map<std::pair<uint64_t, uint64_t>, uint64_t> known_;
+  mutable Mutex mutex_;
+  absl::flat_hash_map<std::pair<uint64_t, uint64_t>, uint64_t> known_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace rdmad::parts

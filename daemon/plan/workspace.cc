@@ -1,8 +1,6 @@
 #include "daemon/plan/workspace.h"
 
-#include <condition_variable>
-#include <mutex>
-
+#include "common/mutex.h"
 #include "common/status.h"
 #include "common/units.h"
 
@@ -12,9 +10,9 @@ struct Workspace::State {
   explicit State(uint64_t size) : size_bytes(size), free_bytes(size) {}
 
   const uint64_t size_bytes;
-  std::mutex mutex;
-  std::condition_variable freed;
-  uint64_t free_bytes;
+  Mutex mutex;
+  CondVar freed;
+  uint64_t free_bytes ABSL_GUARDED_BY(mutex);
 };
 
 Workspace::Workspace(uint64_t size_bytes) : state_(std::make_shared<State>(size_bytes)) {}
@@ -33,14 +31,16 @@ absl::StatusOr<Workspace::Reservation> Workspace::Reserve(uint64_t bytes,
                                                           absl::string_view job) const {
   RDMAD_RETURN_IF_ERROR(CheckFits(bytes, job));
   {
-    std::unique_lock lock(state_->mutex);
-    state_->freed.wait(lock, [&] { return state_->free_bytes >= bytes; });
+    const MutexLock lock(state_->mutex);
+    state_->freed.Wait(state_->mutex, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(state_->mutex) {
+      return state_->free_bytes >= bytes;
+    });
     state_->free_bytes -= bytes;
   }
   return Reservation(state_.get(), [state = state_, bytes](const void*) {
-    const std::scoped_lock lock(state->mutex);
+    const MutexLock lock(state->mutex);
     state->free_bytes += bytes;
-    state->freed.notify_all();
+    state->freed.NotifyAll();
   });
 }
 

@@ -4,10 +4,10 @@
 
 #include <cerrno>
 #include <map>
-#include <mutex>
 #include <optional>
 #include <utility>
 
+#include "common/mutex.h"
 #include "common/status.h"
 #include "common/units.h"
 
@@ -78,7 +78,7 @@ class SharedMemory final : public GpuMemory {
   }
 
   absl::Status AdmitPeer(const GpuInfo& peer) override {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     const auto [verdict, is_new] = peers_.try_emplace(peer.ordinal);
     if (is_new) verdict->second = GrantPeer(peer);
     return verdict->second;
@@ -140,8 +140,8 @@ class SharedMemory final : public GpuMemory {
   CUdeviceptr address_ = 0;
   bool mapped_ = false;
   UniqueFd descriptor_;  // Only if it was made here.
-  std::mutex mutex_;
-  std::map<int, absl::Status> peers_;  // By ordinal.
+  Mutex mutex_;
+  std::map<int, absl::Status> peers_ ABSL_GUARDED_BY(mutex_);  // By ordinal.
 };
 
 }  // namespace

@@ -18,6 +18,7 @@ constexpr std::chrono::seconds kPatience(10);
 absl::StatusOr<std::shared_ptr<Gpu>> Gpu::Open(GpuDriver& driver, const GpuInfo& info) {
   RDMAD_ASSIGN_OR_RETURN(auto context, driver.Open(info));
   auto gpu = std::make_shared<Gpu>(std::move(context));
+  const MutexLock lock(gpu->mutex_);
   RDMAD_ASSIGN_OR_RETURN(gpu->idle_.emplace_back(), Workspace::Make(gpu->context()));
   gpu->workspaces_ = 1;
   return gpu;
@@ -81,10 +82,10 @@ absl::Status Gpu::CopyBytes(std::byte* target, std::span<const std::byte> source
 absl::Status Gpu::WithWorkspace(Stream stream,
                                 absl::FunctionRef<absl::Status(Workspace&, GpuStream)> work) {
   const auto give_back = [this](Workspace* used) {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     idle_.emplace_back(used);
     stuck_ = false;
-    returned_.notify_one();
+    returned_.NotifyOne();
   };
   RDMAD_ASSIGN_OR_RETURN(std::unique_ptr<Workspace> taken,
                          TakeWorkspace(/*patient=*/stream.has_value()));
@@ -96,17 +97,17 @@ absl::Status Gpu::WithWorkspace(Stream stream,
 // stream may be busy for any time. Our own never are, unless the GPU has hung, and then it must not
 // take every worker with it (ALONE).
 absl::StatusOr<std::unique_ptr<Workspace>> Gpu::TakeWorkspace(bool patient) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (idle_.empty() && workspaces_ < kMostWorkspaces) {
     ++workspaces_;
-    lock.unlock();
+    lock.Unlock();
     if (auto made = Workspace::Make(*context_); made.ok()) return *std::move(made);
-    lock.lock();
+    lock.Lock();
   }
-  const auto has_idle = [this] { return !idle_.empty(); };
+  const auto has_idle = [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return !idle_.empty(); };
   if (patient) {
-    returned_.wait(lock, has_idle);
-  } else if (stuck_ || !returned_.wait_for(lock, kPatience, has_idle)) {
+    returned_.Wait(mutex_, has_idle);
+  } else if (stuck_ || !returned_.WaitFor(mutex_, absl::FromChrono(kPatience), has_idle)) {
     stuck_ = true;
     return DeadlineExceeded("CUDA did not answer within %d s", kPatience.count());
   }

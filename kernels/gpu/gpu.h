@@ -1,12 +1,11 @@
 #pragma once
 
-#include <condition_variable>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <span>
 #include <vector>
 
+#include "common/mutex.h"
 #include "kernels/gpu/workspace.h"
 
 namespace rdmad {
@@ -55,11 +54,11 @@ class Gpu {
   absl::StatusOr<std::unique_ptr<gpu::Workspace>> TakeWorkspace(bool patient);
 
   const std::shared_ptr<GpuContext> context_;
-  std::mutex mutex_;
-  std::condition_variable returned_;
-  std::vector<std::unique_ptr<gpu::Workspace>> idle_;
-  size_t workspaces_ = 0;
-  bool stuck_ = false;
+  Mutex mutex_;
+  CondVar returned_;
+  std::vector<std::unique_ptr<gpu::Workspace>> idle_ ABSL_GUARDED_BY(mutex_);
+  size_t workspaces_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool stuck_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace rdmad

@@ -134,7 +134,7 @@ absl::StatusOr<Endpoint::Peer> Endpoint::AddPeer(const std::string& peer_name) {
     return InvalidArgument("the peer's address has %d bytes, not %d", peer_name.size(),
                            name_.size());
   }
-  const std::scoped_lock lock(domain_->mutex);
+  const MutexLock lock(domain_->mutex);
   Peer peer = {.identity = domain_->is_efa() ? peer_name.substr(0, kEfaPlaceBytes) : peer_name,
                .serial = ++peers_added_};
   if (const auto earlier = known_.find(peer.identity); earlier != known_.end())
@@ -148,7 +148,7 @@ absl::StatusOr<Endpoint::Peer> Endpoint::AddPeer(const std::string& peer_name) {
 }
 
 void Endpoint::RemovePeer(Peer peer) {
-  const std::scoped_lock lock(leaving_mutex_);
+  const MutexLock lock(leaving_mutex_);
   leaving_.push_back(std::move(peer));
 }
 
@@ -162,10 +162,10 @@ void Endpoint::RemoveNow(const Peer& peer) {
 absl::StatusOr<size_t> Endpoint::Poll(std::span<fi_cq_entry> completions) {
   std::vector<Peer> leaving;
   {
-    const std::scoped_lock lock(leaving_mutex_);
+    const MutexLock lock(leaving_mutex_);
     leaving.swap(leaving_);
   }
-  const std::scoped_lock lock(domain_->mutex);
+  const MutexLock lock(domain_->mutex);
   for (const Peer& peer : leaving) RemoveNow(peer);
   const ssize_t count = fi_cq_read(completions_.get(), completions.data(), completions.size());
   if (count == -FI_EAGAIN) return 0;
@@ -214,7 +214,7 @@ std::optional<bool> Endpoint::EmulatesReads() const {
 }
 
 bool Endpoint::Close() {
-  const std::scoped_lock lock(domain_->mutex);
+  const MutexLock lock(domain_->mutex);
   return endpoint_ == nullptr || fi_close(&endpoint_.release()->fid) == 0;
 }
 

@@ -5,12 +5,12 @@
 
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "common/mutex.h"
 #include "transports/libfabric/library.h"
 
 namespace rdmad::libfabric {
@@ -33,7 +33,7 @@ struct Domain {
 
   // Held for polling, closing and changing peers. EFA has not always locked these against each
   // other, and polling one queue walks lists that the whole domain shares.
-  mutable std::mutex mutex;
+  mutable Mutex mutex;
 };
 
 // A reliable datagram endpoint, with queues and an address vector of its own. Thread-safe, but
@@ -86,7 +86,7 @@ class Endpoint {
   absl::Status RequirePeerToPeer();
   absl::Status ReadFailure();
   absl::Status Explain(const char* what, int error, int provider_error) const;
-  void RemoveNow(const Peer& peer);
+  void RemoveNow(const Peer& peer) ABSL_EXCLUSIVE_LOCKS_REQUIRED(domain_->mutex);
 
   const std::shared_ptr<const Domain> domain_;
   Handle<fid_eq> events_;
@@ -95,10 +95,10 @@ class Endpoint {
   Handle<fid_ep> endpoint_;
   std::string name_;
   absl::Status peer_to_peer_;
-  std::map<std::string, Peer> known_;  // By identity. Under the domain's mutex.
-  uint64_t peers_added_ = 0;
-  std::mutex leaving_mutex_;
-  std::vector<Peer> leaving_;
+  std::map<std::string, Peer> known_ ABSL_GUARDED_BY(domain_->mutex);  // By identity.
+  uint64_t peers_added_ ABSL_GUARDED_BY(domain_->mutex) = 0;
+  Mutex leaving_mutex_;
+  std::vector<Peer> leaving_ ABSL_GUARDED_BY(leaving_mutex_);
 };
 
 }  // namespace rdmad::libfabric

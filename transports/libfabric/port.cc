@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "common/mutex.h"
 #include "transports/libfabric/progress.h"
 #include "transports/libfabric/read_queue.h"
 #include "transports/libfabric/registration.h"
@@ -28,20 +29,20 @@ class Server final : public Poller::Source {
     std::array<fi_cq_entry, 8> unused = {};
     absl::Status error = endpoint_->Poll(unused).status();
     error.Update(endpoint_->DrainEvents());
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!error.ok()) last_error_ = std::string(error.message());
     return Poller::Next::kTick;
   }
 
   std::string last_error() const {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     return last_error_;
   }
 
  private:
   const std::shared_ptr<Endpoint> endpoint_;
-  mutable std::mutex mutex_;
-  std::string last_error_;
+  mutable Mutex mutex_;
+  std::string last_error_ ABSL_GUARDED_BY(mutex_);
 };
 
 class FabricPort final : public Port, public std::enable_shared_from_this<FabricPort> {

@@ -23,39 +23,39 @@ Progress::Progress() : thread_(StartThread("rdmad-fabric", [this] { Run(); })) {
 
 Progress::~Progress() {
   {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     stopping_ = true;
   }
-  wake_.notify_one();
+  wake_.NotifyOne();
   thread_.join();
 }
 
 void Progress::Wake(std::shared_ptr<Poller::Source> source) {
   {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     added_.push_back(std::move(source));
   }
   ExpectTraffic();
 }
 
 void Progress::ExpectTraffic() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   woken_ = true;
-  wake_.notify_one();
+  wake_.NotifyOne();
 }
 
 std::shared_ptr<void> Progress::Linger(std::shared_ptr<const void> memory) {
   return {nullptr, [weak = std::weak_ptr(lingering_), memory = std::move(memory)](void*) {
             const std::shared_ptr<Lingering> lingering = weak.lock();
             if (lingering == nullptr) return;  // Nothing drives the provider any more.
-            const std::scoped_lock lock(lingering->mutex);
+            const MutexLock lock(lingering->mutex);
             lingering->until.emplace_back(MonotonicNow() + kLingerTime, memory);
           }};
 }
 
 void Progress::ReleaseOverdue() {
   std::vector<std::shared_ptr<const void>> overdue;  // Released without the lock: they may nest.
-  const std::scoped_lock lock(lingering_->mutex);
+  const MutexLock lock(lingering_->mutex);
   for (auto& queue = lingering_->until; !queue.empty() && queue.front().first < MonotonicNow();
        queue.pop_front()) {
     overdue.push_back(std::move(queue.front().second));
@@ -67,10 +67,11 @@ void Progress::Run() {
   absl::Time last_work = MonotonicNow();
   while (true) {
     {
-      std::unique_lock lock(mutex_);
+      const MutexLock lock(mutex_);
       const absl::Duration nap =
           std::clamp((MonotonicNow() - last_work) / kNapDivisor, kShortestNap, kLongestNap);
-      wake_.wait_for(lock, absl::ToChronoNanoseconds(nap), [this] { return stopping_ || woken_; });
+      wake_.WaitFor(mutex_, nap,
+                    [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return stopping_ || woken_; });
       if (stopping_) return;
       if (std::exchange(woken_, false)) last_work = MonotonicNow();
       sources.insert(added_.begin(), added_.end());

@@ -1,13 +1,12 @@
 #pragma once
 
-#include <condition_variable>
 #include <deque>
 #include <memory>
-#include <mutex>
 #include <thread>
 #include <utility>
 #include <vector>
 
+#include "common/mutex.h"
 #include "common/poller.h"
 
 namespace rdmad::libfabric {
@@ -33,18 +32,18 @@ class Progress {
 
  private:
   struct Lingering {
-    std::mutex mutex;
-    std::deque<std::pair<absl::Time, std::shared_ptr<const void>>> until;
+    Mutex mutex;
+    std::deque<std::pair<absl::Time, std::shared_ptr<const void>>> until ABSL_GUARDED_BY(mutex);
   };
 
   void ReleaseOverdue();
   void Run();
 
-  std::mutex mutex_;
-  std::condition_variable wake_;
-  bool stopping_ = false;
-  bool woken_ = false;
-  std::vector<std::shared_ptr<Poller::Source>> added_;
+  Mutex mutex_;
+  CondVar wake_;
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  bool woken_ ABSL_GUARDED_BY(mutex_) = false;
+  std::vector<std::shared_ptr<Poller::Source>> added_ ABSL_GUARDED_BY(mutex_);
   const std::shared_ptr<Lingering> lingering_ = std::make_shared<Lingering>();
   std::thread thread_;
 };

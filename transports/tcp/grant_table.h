@@ -1,10 +1,10 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
+#include "common/mutex.h"
 #include "transports/transport.h"
 
 namespace rdmad::tcp {
@@ -20,8 +20,8 @@ class GrantTable : public std::enable_shared_from_this<GrantTable> {
  private:
   using Key = std::pair<uint64_t, uint64_t>;
 
-  mutable std::mutex mutex_;
-  absl::flat_hash_map<Key, std::weak_ptr<const Slice>> slices_;
+  mutable Mutex mutex_;
+  absl::flat_hash_map<Key, std::weak_ptr<const Slice>> slices_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace rdmad::tcp

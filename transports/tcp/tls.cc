@@ -76,7 +76,7 @@ absl::StatusOr<std::unique_ptr<Stream>> Tls::Wrap(UniqueFd socket, Role role) {
 }
 
 absl::StatusOr<std::shared_ptr<SSL_CTX>> Tls::CurrentContext() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (std::shared_ptr<const TlsFiles> files = source_(); files != files_) {
     RDMAD_ASSIGN_OR_RETURN(context_, NewContext(*files));
     files_ = std::move(files);

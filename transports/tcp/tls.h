@@ -5,9 +5,9 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <utility>
 
+#include "common/mutex.h"
 #include "common/pem.h"
 #include "common/units.h"
 #include "transports/tcp/stream.h"
@@ -37,9 +37,9 @@ class Tls {
 
   const Source source_;
   const uint64_t bytes_per_key_;
-  std::mutex mutex_;
-  std::shared_ptr<const TlsFiles> files_;  // What `context_` was made from.
-  std::shared_ptr<SSL_CTX> context_;
+  Mutex mutex_;
+  std::shared_ptr<const TlsFiles> files_ ABSL_GUARDED_BY(mutex_);  // What `context_` was made from.
+  std::shared_ptr<SSL_CTX> context_ ABSL_GUARDED_BY(mutex_);
 };
 
 // A stream under `tls`, or a clear one if that is null.

@@ -5,9 +5,9 @@
 #include <cerrno>
 #include <cstring>
 #include <map>
-#include <mutex>
 #include <utility>
 
+#include "common/mutex.h"
 #include "common/random.h"
 #include "common/status.h"
 #include "transports/fixed_record.h"
@@ -93,7 +93,7 @@ class Listener final : public Poller::Source {
   Accepted IssueTicket() {
     const uint64_t ticket = SecureRandom();
     const auto pairs = std::make_shared<QueuePairs>();
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     std::erase_if(tickets_, [](const auto& entry) { return entry.second.expired(); });
     tickets_[ticket] = pairs;
     // The port has the same place in IPv4 and IPv6 addresses.
@@ -141,14 +141,14 @@ class Listener final : public Poller::Source {
   }
 
   std::shared_ptr<QueuePairs> Redeem(uint64_t ticket) {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     const auto found = tickets_.find(ticket);
     return found == tickets_.end() ? nullptr : found->second.lock();
   }
 
   const std::shared_ptr<const Device> device_;
-  std::mutex mutex_;
-  std::map<uint64_t, std::weak_ptr<QueuePairs>> tickets_;
+  Mutex mutex_;
+  std::map<uint64_t, std::weak_ptr<QueuePairs>> tickets_ ABSL_GUARDED_BY(mutex_);
 };
 
 class CmConnector final : public Connector {

@@ -63,6 +63,7 @@ class Activity {
   }
 
   Timer At(absl::Time due, Task task) const {
+    RDMAD_CHECK(runtime().OnControlThread());
     return {runtime(), runtime().StartTimer(due, [mailbox = mailbox_, alive = Alive(),
                                                   task = std::move(task)]() mutable {
               if (!alive.expired()) mailbox->Run(std::move(task));

@@ -2,6 +2,7 @@
 
 #include <exception>
 
+#include "common/check.h"
 #include "common/status.h"
 
 namespace rdmad::inline actor {
@@ -16,11 +17,18 @@ void Mailbox::Post(Task task) {
 }
 
 void Mailbox::Attach(Actor& actor, std::function<void(const absl::Status&)> on_failure) {
+  RDMAD_CHECK(runtime_.OnControlThread());
   actor_ = &actor;
   on_failure_ = std::move(on_failure);
 }
 
+void Mailbox::Detach() {
+  RDMAD_CHECK(runtime_.OnControlThread());
+  actor_ = nullptr;
+}
+
 void Mailbox::Run(Task task) {
+  RDMAD_CHECK(runtime_.OnControlThread());
   if (actor_ == nullptr) return;
   try {
     std::move(task)();
@@ -30,6 +38,7 @@ void Mailbox::Run(Task task) {
 }
 
 void Mailbox::Fail(const absl::Status& cause) {
+  RDMAD_CHECK(runtime_.OnControlThread());
   if (actor_ == nullptr) return;
   Detach();
   on_failure_(cause);

@@ -24,10 +24,10 @@ class Mailbox : public std::enable_shared_from_this<Mailbox> {
   // Thread-safe. The task is dropped if, when its turn comes, no actor is running.
   void Post(Task task);
 
-  // The rest is for the control thread.
+  // The rest is for the control thread, and stops the process if it changes anything on another.
 
   void Attach(Actor& actor, std::function<void(const absl::Status&)> on_failure);
-  void Detach() { actor_ = nullptr; }
+  void Detach();
   Actor* actor() const { return actor_; }
 
   // Runs `task` now, as the actor. An exception, such as bad_alloc, is that actor's failure.

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/time/time.h"
+#include "common/check.h"
 #include "common/thread_pool.h"
 #include "daemon/actor/refusals.h"
 
@@ -35,6 +36,7 @@ class Runtime {
   virtual uint64_t Random() = 0;
   virtual void Post(LaneId lane, Task task) = 0;
   virtual void Offload(Work kind, Task task) = 0;  // Never refused, so fit for completions.
+  virtual bool OnControlThread() const = 0;
   Refusals& refusals() { return refusals_; }
 
   // New work asks first, and may then be dropped unrun once `interest` has expired. A runtime that
@@ -71,7 +73,9 @@ class [[nodiscard]] Timer {
   ~Timer() { Cancel(); }
 
   void Cancel() {
-    if (runtime_ != nullptr) std::exchange(runtime_, nullptr)->CancelTimer(id_);
+    if (runtime_ == nullptr) return;
+    RDMAD_CHECK(runtime_->OnControlThread());
+    std::exchange(runtime_, nullptr)->CancelTimer(id_);
   }
 
  private:

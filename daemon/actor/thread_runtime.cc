@@ -13,6 +13,9 @@ constexpr int kBlockingThreads = 128;
 constexpr int kStoreThreads = 32;
 constexpr int kGpuThreads = 32;
 
+// The runtime whose control thread this is.
+thread_local const ThreadRuntime* controlled_runtime = nullptr;
+
 }  // namespace
 
 ThreadRuntime::ThreadRuntime(int compute_threads)
@@ -29,16 +32,23 @@ uint64_t ThreadRuntime::Random() { return SecureRandom(); }
 
 void ThreadRuntime::Post(LaneId /*lane*/, Task task) {
   {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (stopping_) return;
     tasks_.push_back(std::move(task));
   }
-  wake_.notify_one();
+  wake_.NotifyOne();
 }
 
 void ThreadRuntime::Offload(Work kind, Task task) {
   if (kind == Work::kBrief) return std::move(task)();
   PoolFor(kind).Post(std::move(task));
+}
+
+bool ThreadRuntime::OnControlThread() const {
+  if (controlled_runtime == this) return true;
+  // After Stop, a task is destroyed by whichever thread has it, along with all that it holds.
+  const MutexLock lock(mutex_);
+  return stopping_;
 }
 
 bool ThreadRuntime::HasRoomFor(Work kind) {
@@ -71,11 +81,11 @@ void ThreadRuntime::RunAndWait(Task task) {
 void ThreadRuntime::Stop() {
   std::deque<Task> dropped;  // Destroyed without the lock: a task's destructor may post.
   {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     stopping_ = true;
     dropped.swap(tasks_);
   }
-  wake_.notify_one();
+  wake_.NotifyOne();
   if (thread_.joinable()) thread_.join();
   compute_.Stop();
   planning_.Stop();
@@ -85,14 +95,16 @@ void ThreadRuntime::Stop() {
 }
 
 void ThreadRuntime::Loop() {
+  controlled_runtime = this;
   std::deque<Task> batch;
   while (true) {
     {
-      std::unique_lock lock(mutex_);
+      const MutexLock lock(mutex_);
       const absl::Duration sleep =
           timers_.empty() ? absl::Hours(1) : timers_.begin()->first.first - Now();
-      wake_.wait_for(lock, absl::ToChronoNanoseconds(sleep),
-                     [this] { return stopping_ || !tasks_.empty(); });
+      wake_.WaitFor(mutex_, sleep, [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+        return stopping_ || !tasks_.empty();
+      });
       if (stopping_) return;
       batch.swap(tasks_);
     }

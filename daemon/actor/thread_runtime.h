@@ -1,11 +1,10 @@
 #pragma once
 
-#include <condition_variable>
 #include <deque>
 #include <map>
-#include <mutex>
 #include <thread>
 
+#include "common/mutex.h"
 #include "daemon/actor/runtime.h"
 
 namespace rdmad::inline actor {
@@ -21,6 +20,7 @@ class ThreadRuntime final : public Runtime {
   uint64_t Random() override;
   void Post(LaneId lane, Task task) override;
   void Offload(Work kind, Task task) override;
+  bool OnControlThread() const override;
   bool HasRoomFor(Work kind) override;
   void OffloadWhile(const Interest& interest, Work kind, Task task) override;
   ThreadPool& compute_pool() override { return compute_; }
@@ -47,10 +47,10 @@ class ThreadRuntime final : public Runtime {
   std::map<TimerId, Task> timers_;
   uint64_t timers_started_ = 0;
 
-  std::mutex mutex_;
-  std::condition_variable wake_;
-  std::deque<Task> tasks_;
-  bool stopping_ = false;
+  mutable Mutex mutex_;
+  CondVar wake_;
+  std::deque<Task> tasks_ ABSL_GUARDED_BY(mutex_);
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread thread_;
 };
 

@@ -1,6 +1,8 @@
+#include <future>
 #include <optional>
 
 #include "daemon/actor/supervisor.h"
+#include "daemon/actor/thread_runtime.h"
 #include "daemon/base/log.h"
 #include "daemon/plan/lru_cache.h"
 #include "tests/sim/sim_runtime.h"
@@ -134,6 +136,66 @@ TEST(LruCacheTest, KeepsTheRecentAndFindsWhatIsStillInUse) {
   EXPECT_EQ(cache.Insert("held", std::make_shared<int>(3), 1), held);
   EXPECT_EQ(cache.Find("c"), nullptr);
 }
+
+// Something that only an actor may do.
+struct ActorsCall {
+  const char* name;
+  void (*make)(Counter& actor, Timer& timer);
+};
+
+void PrintTo(const ActorsCall& call, std::ostream* out) { *out << call.name; }
+
+class ControlThreadDeathTest : public testing::TestWithParam<ActorsCall> {
+ protected:
+  ControlThreadDeathTest() { GTEST_FLAG_SET(death_test_style, "threadsafe"); }
+
+  static void CallInSimulation(bool on_worker) {
+    SimRuntime runtime(1);
+    Counter actor(ActorRef<Counter>(runtime, "counter"));
+    Timer timer = actor.After(absl::Hours(1), [] {});
+    const auto call = [&] { GetParam().make(actor, timer); };
+    on_worker ? runtime.Offload(Work::kCompute, call) : runtime.Post({}, call);
+    runtime.RunFor(absl::Seconds(1));
+  }
+
+  static void CallOnThreads(bool on_worker) {
+    ThreadRuntime runtime(1);
+    std::optional<Counter> actor;
+    Timer timer;
+    runtime.RunAndWait([&] {
+      timer = actor.emplace(ActorRef<Counter>(runtime, "counter")).After(absl::Hours(1), [] {});
+    });
+    std::packaged_task<void()> call([&] { GetParam().make(*actor, timer); });
+    std::future<void> called = call.get_future();
+    on_worker ? runtime.Offload(Work::kCompute, std::move(call))
+              : runtime.Post({}, std::move(call));
+    called.get();
+    runtime.Stop();
+  }
+};
+
+TEST_P(ControlThreadDeathTest, OnlyAWorkerIsStopped) {
+  CallOnThreads(/*on_worker=*/false);
+  EXPECT_DEATH(CallOnThreads(/*on_worker=*/true), "OnControlThread");
+}
+
+TEST_P(ControlThreadDeathTest, OnlyASimulatedWorkerIsStopped) {
+  CallInSimulation(/*on_worker=*/false);
+  EXPECT_DEATH(CallInSimulation(/*on_worker=*/true), "OnControlThread");
+}
+
+INSTANTIATE_TEST_SUITE_P(
+    Calls, ControlThreadDeathTest,
+    testing::Values(
+        ActorsCall{"Attach", [](Counter& actor, Timer&) { actor.mailbox()->Attach(actor, {}); }},
+        ActorsCall{"Detach", [](Counter& actor, Timer&) { actor.mailbox()->Detach(); }},
+        ActorsCall{"Run", [](Counter& actor, Timer&) { actor.mailbox()->Run([] {}); }},
+        ActorsCall{"Fail", [](Counter& actor, Timer&) { actor.mailbox()->Fail(Internal("bug")); }},
+        ActorsCall{
+            "StartTimer",
+            [](Counter& actor, Timer&) { const Timer other = actor.After(absl::Hours(1), [] {}); }},
+        ActorsCall{"CancelTimer", [](Counter&, Timer& timer) { timer.Cancel(); }}),
+    testing::PrintToStringParamName());
 
 }  // namespace
 }  // namespace rdmad::test

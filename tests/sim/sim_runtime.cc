@@ -4,6 +4,8 @@
 #include <bit>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
+
 namespace rdmad::test {
 
 void SimRuntime::Post(LaneId lane, Task task) {
@@ -11,9 +13,15 @@ void SimRuntime::Post(LaneId lane, Task task) {
 }
 
 void SimRuntime::Offload(Work kind, Task task) {
-  if (kind == Work::kBrief) return std::move(task)();
+  Task work = [this, task = std::move(task)]() mutable {
+    const absl::Cleanup restore = [this, was = std::exchange(on_worker_, true)] {
+      on_worker_ = was;
+    };
+    std::exchange(task, nullptr)();
+  };
+  if (kind == Work::kBrief) return std::move(work)();
   Later(absl::Milliseconds(kind == Work::kCompute || kind == Work::kPlanning ? 1 : 5),
-        std::move(task));
+        std::move(work));
 }
 
 TimerId SimRuntime::StartTimer(absl::Time due, Task task) {

@@ -21,6 +21,7 @@ class SimRuntime final : public Runtime {
   uint64_t Random() override { return random_(); }
   void Post(LaneId lane, Task task) override;
   void Offload(Work kind, Task task) override;
+  bool OnControlThread() const override { return !on_worker_; }
   ThreadPool& compute_pool() override { return no_threads_; }
   LaneId NewLane() override { return LaneId{++lanes_made_}; }
   TimerId StartTimer(absl::Time due, Task task) override;
@@ -55,6 +56,7 @@ class SimRuntime final : public Runtime {
   std::map<LaneId, std::deque<Task>> lanes_;  // None is empty.
   std::map<TimerId, Task> timers_;
   uint64_t trace_ = 0;
+  bool on_worker_ = false;  // Offloaded work is running.
   bool stopped_ = false;
 };
 

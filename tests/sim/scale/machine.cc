@@ -35,6 +35,8 @@ void Machine::Offload(Work kind, Task task) {
   timeline_.At(at_work == nullptr ? timeline_.now() : *at_work->worker_, std::move(task));
 }
 
+bool Machine::OnControlThread() const { return at_work == nullptr; }
+
 TimerId Machine::StartTimer(absl::Time due, Task task) {
   return timeline_.StartTimer(due, Timed(std::move(task)));
 }

@@ -33,6 +33,7 @@ class Machine final : public Runtime {
   uint64_t Random() override { return timeline_.Random(); }
   void Post(LaneId lane, Task task) override;
   void Offload(Work kind, Task task) override;
+  bool OnControlThread() const override;
   ThreadPool& compute_pool() override { return no_threads_; }
   LaneId NewLane() override { return {}; }
   TimerId StartTimer(absl::Time due, Task task) override;

@@ -1,6 +1,6 @@
 rdmad_library(rdmad_common
   SOURCES
-    check.cc descriptor_message.cc host_port.cc mapping.cc names.cc poller.cc random.cc status.cc
+    check.cc descriptor_message.cc host_port.cc mapping.cc names.cc page_tables.cc poller.cc random.cc status.cc
     text.cc thread_pool.cc unique_fd.cc units.cc unix_socket.cc version.cc
     descriptors.cc listener.cc socket_owner.cc
   DEPS

@@ -156,6 +156,7 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(
                             .encryption = config::EncryptionOf(options),
                             .host_memory_bytes = FitBudget(options.host_memory_bytes),
                             .owns_pages = config::GroupLimitBytes().has_value(),
+                            .prepares_segments = true,
                             .gpu_memory_bytes = options.gpu_memory_bytes,
                             .quotas = options.quotas,
                             .rate_limit = options.rate_limit,

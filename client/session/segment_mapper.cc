@@ -8,6 +8,7 @@
 #include "client/session/patience.h"
 #include "common/clock.h"
 #include "common/descriptor_message.h"
+#include "common/page_tables.h"
 #include "common/status.h"
 #include "rdmad/v1/daemon.pb.h"
 
@@ -15,7 +16,11 @@ namespace rdmad::session {
 namespace {
 
 constexpr int kMaxSegmentsPerQuestion = 4096;
-constexpr std::chrono::seconds kSweepInterval(1);
+constexpr absl::Duration kSweepInterval = absl::Seconds(1);
+
+// A segment is prepared when the step's transfers have ended, so the sweeper asks ever less often.
+constexpr absl::Duration kShortestSweepInterval = absl::Milliseconds(20);
+constexpr absl::Duration kLongestExpectation = absl::Minutes(1);
 
 absl::StatusOr<DescriptorMessage> Receive(int socket) {
   // The deadline is checked only after a look, in case it is this process that was stopped.
@@ -38,7 +43,7 @@ SegmentMapper::~SegmentMapper() {
   std::unique_lock lock(mutex_);
   closing_ = true;
   lock.unlock();
-  closed_.notify_one();
+  wake_.notify_one();
   sweeper_.join();
 }
 
@@ -52,16 +57,35 @@ absl::StatusOr<uint64_t> SegmentMapper::ReadGreeting() {
 
 absl::StatusOr<MappingRef> SegmentMapper::Map(uint64_t segment, Access access, Gpu* gpu) {
   const std::scoped_lock lock(mutex_);
-  if (const auto found = mappings_.find({segment, access, gpu}); found != mappings_.end())
+  const Key key = {segment, access, gpu};
+  if (const auto found = mappings_.find(key); found != mappings_.end()) {
+    if (unused_.erase(key) > 0) OnFirstUse(key, *found->second);
     return found->second;
+  }
+  RDMAD_ASSIGN_OR_RETURN(MappingRef mapping, MapNew(key));
+  OnFirstUse(key, *mapping);
+  return mapping;
+}
 
+absl::StatusOr<MappingRef> SegmentMapper::MapNew(const Key& key) {
+  const auto [segment, access, gpu] = key;
   v1::MapResponse described;
   RDMAD_ASSIGN_OR_RETURN(const UniqueFd file, Borrow(segment, access, described));
   RDMAD_ASSIGN_OR_RETURN(MappingRef mapping,
                          MappedSegment::Make(described, file.get(), access, gpu));
-  if (gpu != nullptr && !sweeper_.joinable())
-    sweeper_ = StartThread("rdmad-sweeper", [this] { Sweep(); });
-  return mappings_[{segment, access, gpu}] = std::move(mapping);
+  return mappings_[key] = std::move(mapping);
+}
+
+void SegmentMapper::OnFirstUse(const Key& key, const MappedSegment& mapping) {
+  if (std::get<Gpu*>(key) != nullptr) {
+    if (std::exchange(uses_gpu_, true)) return;
+  } else if (mapping.size_bytes() >= kLeastPreparedBytes && mappings_.size() > 1) {
+    expecting_since_ = MonotonicNow();
+  } else {
+    return;
+  }
+  if (!sweeper_.joinable()) sweeper_ = StartThread("rdmad-sweeper", [this] { Sweep(); });
+  wake_.notify_one();
 }
 
 absl::StatusOr<UniqueFd> SegmentMapper::Open(uint64_t segment, Access access) {
@@ -74,18 +98,53 @@ absl::StatusOr<UniqueFd> SegmentMapper::Open(uint64_t segment, Access access) {
 // until we let go, however long this client is idle (BOUNDED).
 void SegmentMapper::Sweep() {
   std::unique_lock lock(mutex_);
-  while (!closed_.wait_for(lock, kSweepInterval, [this] { return closing_; })) {
+  while (AwaitSweep(lock)) {
     v1::MapResponse response;
     if (Disconnected()) {
       for (auto& [key, mapping] : std::exchange(mappings_, {})) gone_.push_back(std::move(mapping));
     } else if (!mappings_.empty()) {
       Request(0, Access::kReadOnly, response).IgnoreError();
     }
+    std::vector<std::pair<MappingRef, Access>> prepared = MapPrepared(response);
     std::vector<MappingRef> gone = std::exchange(gone_, {});
     lock.unlock();
     gone.clear();  // CUDA may wait for the device here, and no push must wait with it.
+    for (const auto& [mapping, access] : std::exchange(prepared, {})) {
+      FillPageTables({mapping->data(), mapping->size_bytes()}, access,
+                     [this] { return !closing_; });
+    }
     lock.lock();
   }
+}
+
+// Returns false if this is closing.
+bool SegmentMapper::AwaitSweep(std::unique_lock<std::mutex>& lock) {
+  const auto expected_for = [this] { return MonotonicNow() - expecting_since_; };
+  wake_.wait(lock, [&] { return closing_ || uses_gpu_ || expected_for() < kLongestExpectation; });
+  const absl::Duration interval =
+      std::clamp(expected_for() / 16, kShortestSweepInterval, kSweepInterval);
+  wake_.wait_for(lock, absl::ToChronoNanoseconds(interval), [this, since = expecting_since_] {
+    return closing_ || expecting_since_ != since;
+  });
+  return !closing_;
+}
+
+// Not for a GPU: pinning from this thread could break a graph that the application is capturing.
+std::vector<std::pair<MappingRef, Access>> SegmentMapper::MapPrepared(const v1::MapResponse& news) {
+  std::vector<std::pair<MappingRef, Access>> mapped;
+  for (const v1::MapResponse::Prepared& prepared : news.prepared()) {
+    for (const Access access : {Access::kReadWrite, Access::kReadOnly}) {
+      if (!mappings_.contains({prepared.follows(), access, nullptr})) continue;
+      const Key key = {prepared.segment(), access, nullptr};
+      absl::StatusOr<MappingRef> mapping = MapNew(key);
+      if (!mapping.ok()) continue;
+      unused_.insert(key);
+      mapped.emplace_back(*std::move(mapping), access);
+      // If the daemon drops it meanwhile, this takes its pages again, and so must sweep once more.
+      expecting_since_ = MonotonicNow();
+    }
+  }
+  return mapped;
 }
 
 absl::StatusOr<UniqueFd> SegmentMapper::Borrow(uint64_t segment, Access access,
@@ -120,6 +179,7 @@ absl::StatusOr<UniqueFd> SegmentMapper::Request(uint64_t segment, Access access,
     const auto& [key, mapping] = entry;
     const bool is_gone = std::ranges::count(response.gone(), std::get<0>(key)) > 0;
     if (is_gone && mapping->place().gpu != nullptr) gone_.push_back(mapping);
+    if (is_gone) unused_.erase(key);
     return is_gone;
   });
   return std::move(answer->descriptor);

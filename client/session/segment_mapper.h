@@ -1,23 +1,27 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <cstdint>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <thread>
 #include <tuple>
 #include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "client/session/mapped_segment.h"
 #include "common/unique_fd.h"
 
 namespace rdmad::session {
 
 // The client's end of the descriptor socket, and so its session. It maps each segment once: the
-// daemon reuses segments, and page tables are slow to fill. Thread-safe.
+// daemon reuses segments, and page tables are slow to fill. For the same reason, it maps in the
+// background those that the daemon prepares for a young loop's next step. Thread-safe.
 class SegmentMapper {
  public:
   explicit SegmentMapper(UniqueFd socket) : socket_(std::move(socket)) {}
@@ -36,19 +40,30 @@ class SegmentMapper {
   bool Disconnected() const;
 
  private:
-  // Needs `mutex_`. The descriptor is invalid if the daemon refused.
+  using Key = std::tuple<uint64_t, Access, Gpu*>;
+
+  // These need `mutex_`. The descriptor is invalid if the daemon refused.
   absl::StatusOr<UniqueFd> Request(uint64_t segment, Access access, v1::MapResponse& response);
   absl::StatusOr<UniqueFd> Borrow(uint64_t segment, Access access, v1::MapResponse& response);
+  absl::StatusOr<MappingRef> MapNew(const Key& key);
+  std::vector<std::pair<MappingRef, Access>> MapPrepared(const v1::MapResponse& news);
+  void OnFirstUse(const Key& key, const MappedSegment& mapping);
+  bool AwaitSweep(std::unique_lock<std::mutex>& lock);
+
   void Sweep();
 
   const UniqueFd socket_;
   std::mutex mutex_;
-  std::map<std::tuple<uint64_t, Access, Gpu*>, MappingRef> mappings_;
+  std::map<Key, MappingRef> mappings_;
+  std::set<Key> unused_;          // Those that were mapped early.
   std::vector<MappingRef> gone_;  // For the sweeper to let go of.
   bool answer_overdue_ = false;
-  bool closing_ = false;
-  std::condition_variable closed_;
-  std::thread sweeper_;  // From the first mapping for a GPU on.
+  bool uses_gpu_ = false;
+  // When a loop last used a new segment, after which the daemon may prepare the next.
+  absl::Time expecting_since_ = absl::InfinitePast();
+  std::atomic<bool> closing_ = false;
+  std::condition_variable wake_;
+  std::thread sweeper_;  // From when it first has work.
 };
 
 }  // namespace rdmad::session

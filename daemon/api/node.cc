@@ -88,6 +88,7 @@ memory::Dependencies MemoryDependencies(const NodeHandle& node) {
           },
       .host_memory_bytes = node.config.host_memory_bytes,
       .owns_pages = node.config.owns_pages,
+      .prepares_segments = node.config.prepares_segments,
       .gpu_memory_bytes = node.config.gpu_memory_bytes,
       .quotas = node.config.quotas,
       .max_spare_segments = node.config.max_spare_segments,

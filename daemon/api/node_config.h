@@ -23,6 +23,8 @@ struct NodeConfig {
   uint64_t host_memory_bytes = 0;
   // Take the pages of a push before its client does, so that they count against this control group.
   bool owns_pages = false;
+  // Take the pages of a loop's next segment early. A simulation's may be far too large for that.
+  bool prepares_segments = false;
   std::optional<uint64_t> gpu_memory_bytes;  // For each GPU.
   std::vector<memory::Quota> quotas;
   double rate_limit = 0;  // Bytes a second, for each direction. Zero for none.

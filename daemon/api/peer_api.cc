@@ -13,6 +13,7 @@
 #include "daemon/fabric/fabric.h"
 #include "daemon/fabric/reachability.h"
 #include "daemon/metrics/monitor.h"
+#include "daemon/parts/versions.h"
 #include "daemon/plan/documents.h"
 #include "daemon/pull/pull_service.h"
 #include "daemon/rpc/encryption.h"
@@ -113,6 +114,8 @@ void ServePeer(const NodeHandle& node, wire::Request request, Reply<wire::Respon
       return post(node.piece_server, &serve::PieceServer::Digest, request.mutable_digest());
     case wire::Request::kSupply:
       return post(node.piece_server, &serve::PieceServer::Supply, request.mutable_supply());
+    case wire::Request::kRecall:
+      return post(node.versions, &parts::Versions::Recall, request.mutable_recall());
     case wire::Request::kSave:
       return post(node.archive, &archive::Archive::Save, request.mutable_save());
     case wire::Request::kListPieces:

@@ -12,20 +12,25 @@ constexpr size_t kMaxSpares = 1024;
 // this long, is left over from something else.
 constexpr absl::Duration kSurplusLifetime = absl::Minutes(10);
 
+// It may waste an eighth.
+bool Fits(const Segment& segment, uint64_t size_bytes) {
+  return segment.size_bytes() >= size_bytes &&
+         segment.size_bytes() <= size_bytes + (size_bytes / 8);
+}
+
 }  // namespace
 
 Arena::Arena(uint64_t budget_bytes, size_t max_spares)
     : budget_bytes_(budget_bytes), max_spares_(std::min(max_spares, kMaxSpares)) {}
 
 SegmentRef Arena::TakeSpare(uint64_t size_bytes, uint64_t affinity) {
-  // Of those that waste at most an eighth: its own, then the tightest fit, then the warmest.
+  // Of those that fit: its own, then the tightest fit, then the warmest.
   const auto cost = [&](const Spare& spare) {
     return std::pair(spare.affinity != affinity, spare.segment->size_bytes());
   };
   auto best = spares_.end();
   for (auto it = spares_.begin(); it != spares_.end(); ++it) {
-    const uint64_t size = it->segment->size_bytes();
-    if (size < size_bytes || size > size_bytes + (size_bytes / 8)) continue;
+    if (!Fits(*it->segment, size_bytes)) continue;
     if (best == spares_.end() || cost(*it) <= cost(*best)) best = it;
   }
   if (best == spares_.end()) return nullptr;
@@ -49,6 +54,14 @@ void Arena::Release(uint64_t size_bytes) {
 
 void Arena::TakeBack(SegmentRef segment, uint64_t affinity, absl::Time now) {
   Release(segment->size_bytes());
+  AddSpare(std::move(segment), affinity, now);
+}
+
+bool Arena::HasRoomForSpare(uint64_t size_bytes) const {
+  return spares_.size() < max_spares_ && spare_bytes_ + size_bytes <= room_bytes();
+}
+
+void Arena::AddSpare(SegmentRef segment, uint64_t affinity, absl::Time now) {
   spare_bytes_ += segment->size_bytes();
   spares_.push_back({std::move(segment), now, affinity});
 }
@@ -71,6 +84,17 @@ Arena::Segments Arena::DropSpares() {
   Segments dropped;
   while (!spares_.empty()) dropped.push_back(Remove(spares_.begin()));
   return dropped;
+}
+
+Arena::Segments Arena::DropSpare(uint64_t id) {
+  const auto spare = std::ranges::find(spares_, id, [](const Spare& s) { return s.segment->id(); });
+  return spare == spares_.end() ? Segments() : Segments{Remove(spare)};
+}
+
+bool Arena::HasOwnSpare(uint64_t size_bytes, uint64_t affinity) const {
+  return std::ranges::any_of(spares_, [&](const Spare& spare) {
+    return spare.affinity == affinity && Fits(*spare.segment, size_bytes);
+  });
 }
 
 bool Arena::HasSpare(uint64_t id) const {

@@ -33,12 +33,18 @@ class Arena {
   void Release(uint64_t size_bytes);
   void TakeBack(SegmentRef segment, uint64_t affinity, absl::Time now);
 
+  // Whether a new spare of that size would displace nothing.
+  bool HasRoomForSpare(uint64_t size_bytes) const;
+  void AddSpare(SegmentRef segment, uint64_t affinity, absl::Time now);
+
   // When DropSurplus will next have something to give, as things are.
   std::optional<absl::Time> surplus_due() const;
   [[nodiscard]] Segments DropSurplus(absl::Time now);
   [[nodiscard]] Segments DropSpares();
+  [[nodiscard]] Segments DropSpare(uint64_t id);
 
   bool HasSpare(uint64_t id) const;
+  bool HasOwnSpare(uint64_t size_bytes, uint64_t affinity) const;
   void Report(metrics::StatusReport::Memory& report) const;
 
  private:

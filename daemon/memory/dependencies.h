@@ -36,6 +36,7 @@ struct Dependencies {
 
   uint64_t host_memory_bytes = 0;
   bool owns_pages = false;
+  bool prepares_segments = false;
   std::optional<uint64_t> gpu_memory_bytes;  // For each GPU.
   std::vector<Quota> quotas;
   size_t max_spare_segments = SIZE_MAX;  // In host memory, where each holds a descriptor.

@@ -1,10 +1,11 @@
 #include "daemon/memory/memory.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
-#include <set>
 #include "absl/strings/str_cat.h"
+#include "common/page_tables.h"
 #include "common/text.h"
 #include "common/units.h"
 #include "daemon/base/log.h"
@@ -19,17 +20,26 @@ constexpr absl::Duration kSurveyInterval = absl::Milliseconds(50);
 // Starting CUDA on a large node takes some seconds. A driver that takes longer may have hung.
 constexpr absl::Duration kGpuPatience = absl::Seconds(30);
 
+// A turn lasts twice as long as its request has waited, within these bounds.
+constexpr absl::Duration kShortestTurn = absl::Seconds(2);
+constexpr absl::Duration kLongestTurn = absl::Seconds(60);
+
+bool MayEvict(const Allocation& allocation, const EvictionCandidates::Evictable& item) {
+  return !item.only_for_pushes || allocation.writer.has_value();
+}
+
 // Evicts the least valuable that make room under every limit. Nothing is given up for a request
 // that would fail all the same, and then this returns false.
-bool MakeRoom(uint64_t size_bytes, const std::vector<Quotas::Limit>& limits,
+bool MakeRoom(const Allocation& allocation, const std::vector<Quotas::Limit>& limits,
               const std::vector<EvictionCandidates::Evictable>& evictable) {
+  const uint64_t size_bytes = allocation.size_bytes;
   std::set<size_t> chosen;
   for (const Quotas::Limit& limit : limits) {
     uint64_t room = limit.room_bytes;
     for (const size_t i : chosen) room += evictable[i].size_bytes;  // Limits only widen.
     for (size_t i = 0; i < evictable.size() && room < size_bytes; ++i) {
-      if (limit.Covers(evictable[i].model) && chosen.insert(i).second)
-        room += evictable[i].size_bytes;
+      if (!limit.Covers(evictable[i].model) || !MayEvict(allocation, evictable[i])) continue;
+      if (chosen.insert(i).second) room += evictable[i].size_bytes;
     }
     if (room < size_bytes) return false;
   }
@@ -97,6 +107,7 @@ void Memory::Enqueue(Waiter waiter) {
         "it needs %s of memory on node %s, more than %s; raise --memory-quota",
         FormatBytes(waiter.allocation.size_bytes), Quote(deps_.node_name), limit.Describe()));
   }
+  waiter.since = waiter.overtaken_since = Now();
   waiters_.push_back(std::move(waiter));
   Serve();
 }
@@ -107,6 +118,33 @@ void Memory::RevokeWriter(uint64_t segment) {
   }
 }
 
+void Memory::PrepareSuccessor(uint64_t segment, int segments_in_loop) {
+  const auto found = loans_.find(segment);
+  if (!deps_.prepares_segments || found == loans_.end() || !waiters_.empty()) return;
+  const Loan& latest = found->second;
+  const Allocation& like = latest.allocation;
+  if (latest.segment->gpu() != nullptr || like.size_bytes < kLeastPreparedBytes) return;
+  const auto count = std::ranges::count_if(loans_, [&](const auto& loan) {
+    const Allocation& other = loan.second.allocation;
+    return other.affinity == like.affinity && other.model == like.model;
+  });
+  const auto is_short = [&](const Quotas::Limit& limit) {
+    return limit.room_bytes < like.size_bytes;
+  };
+  if (count < 2 || count >= segments_in_loop || host_.HasOwnSpare(like.size_bytes, like.affinity) ||
+      !host_.HasRoomForSpare(like.size_bytes) || host_discards_ > 0 ||
+      std::ranges::any_of(quotas_.LimitsOf(like.model), is_short)) {
+    return;
+  }
+  const uint64_t id = ++segments_created_;
+  const absl::StatusOr<SegmentRef> made = Segment::Create(id, like.size_bytes);
+  if (!made.ok()) return;  // The step itself will say why.
+  host_.AddSpare(*made, like.affinity, Now());
+  preparations_.try_emplace(id, mailbox(),
+                            Preparation::Spec{*made, latest.segment, latest.first_writer},
+                            [this, id] { Discard(host_.DropSpare(id)); });
+}
+
 void Memory::Map(SessionId session, const v1::MapRequest& request, Reply<DescriptorMessage> reply) {
   v1::MapResponse response;
   response.set_segment(request.segment());
@@ -114,22 +152,33 @@ void Memory::Map(SessionId session, const v1::MapRequest& request, Reply<Descrip
     const auto has_it = [id](const auto& arena) { return arena.second.HasSpare(id); };
     if (!loans_.contains(id) && std::ranges::none_of(arenas_, has_it)) response.add_gone(id);
   }
-
-  absl::StatusOr<UniqueFd> fd = NotFound("segment %d is not on loan", request.segment());
-  if (const auto loan = loans_.find(request.segment()); loan != loans_.end()) {
-    const Segment& segment = *loan->second.segment;
-    response.set_size_bytes(segment.size_bytes());
-    response.set_gpu(segment.gpu_uuid());
-    if (!request.writable()) {
-      fd = segment.Share(Access::kReadOnly);
-    } else if (loan->second.allocation.writer == session) {
-      fd = segment.Share(Access::kReadWrite);
-    } else {
-      fd = FailedPrecondition("segment %d is not this client's to write", request.segment());
-    }
+  const auto is_mapped = [&](uint64_t id) { return std::ranges::count(request.mapped(), id) > 0; };
+  for (const auto& [id, preparation] : preparations_) {
+    if (!preparation.ready() || !is_mapped(preparation.predecessor()) || is_mapped(id)) continue;
+    v1::MapResponse::Prepared& prepared = *response.add_prepared();
+    prepared.set_segment(id);
+    prepared.set_follows(preparation.predecessor());
   }
+  absl::StatusOr<UniqueFd> fd = Share(session, request, response);
   response.set_error(std::string(fd.status().message()));
   reply(DescriptorMessage{response.SerializeAsString(), fd.ok() ? *std::move(fd) : UniqueFd()});
+}
+
+absl::StatusOr<UniqueFd> Memory::Share(SessionId session, const v1::MapRequest& request,
+                                       v1::MapResponse& response) const {
+  const auto share = [&](const Segment& segment,
+                         std::optional<SessionId> writer) -> absl::StatusOr<UniqueFd> {
+    response.set_size_bytes(segment.size_bytes());
+    response.set_gpu(segment.gpu_uuid());
+    if (!request.writable()) return segment.Share(Access::kReadOnly);
+    if (writer == session) return segment.Share(Access::kReadWrite);
+    return FailedPrecondition("segment %d is not this client's to write", segment.id());
+  };
+  if (const auto loan = loans_.find(request.segment()); loan != loans_.end())
+    return share(*loan->second.segment, loan->second.allocation.writer);
+  if (const auto early = preparations_.find(request.segment()); early != preparations_.end())
+    return share(early->second.segment(), early->second.writer());
+  return NotFound("segment %d is not on loan", request.segment());
 }
 
 void Memory::Trim(Reply<v1::TrimResponse> reply) {
@@ -159,12 +208,15 @@ void Memory::Report(Reply<metrics::StatusReport> reply) {
   reply(std::move(report));
 }
 
-// Any waiter that fits is served, so that one which cannot be does not hold up the rest (ALONE).
 void Memory::Serve() {
   absl::Time next_look = Now() + kSurveyInterval;
+  const Waiter* in_turn = nullptr;
   waiters_.remove_if([&](Waiter& waiter) {
     if (waiter.reply.abandoned()) return true;
-    if (auto obtained = TryToObtain(waiter.allocation); obtained && obtained->ok()) {
+    EndTurnIfDue(waiter);
+    waiter.yields = in_turn != nullptr && MustYield(waiter, *in_turn);
+    auto obtained = waiter.yields ? std::nullopt : TryToObtain(waiter.allocation);
+    if (obtained && obtained->ok()) {
       waiter.reply(Lent{Lend(**obtained, waiter.allocation), waiter.host_staging});
     } else if (obtained) {
       waiter.reply(obtained->status());
@@ -172,12 +224,66 @@ void Memory::Serve() {
       waiter.reply(Shortage(waiter.allocation));
     } else {
       next_look = std::min(next_look, waiter.allocation.deadline);
+      if (waiter.turn) in_turn = &waiter;
     }
     return !waiter.reply.pending();
   });
   if (waiters_.empty()) return;
   wait_timer_ = At(next_look, [this] { Serve(); });
   ListEvictable();
+}
+
+// Nobody yields for more than half of the time that it has, so a turn fails no other request.
+bool Memory::MustYield(const Waiter& waiter, const Waiter& in_turn) const {
+  const Allocation& wanted = waiter.allocation;
+  if (Now() - waiter.since >= wanted.deadline - Now()) return false;
+  return std::ranges::any_of(LimitsOf(in_turn.allocation), [&](const Quotas::Limit& limit) {
+    return limit.Covers(wanted.model) &&
+           limit.room_bytes < in_turn.allocation.size_bytes + wanted.size_bytes;
+  });
+}
+
+// What has not come back may be a stopped client's, or be waiting for a request that yields.
+void Memory::EndTurnIfDue(Waiter& waiter) {
+  if (!waiter.turn || Now() < waiter.turn->end) return;
+  next_turn_ = Now() + waiter.turn->length;
+  waiter.overtaken_since = Now();
+  waiter.turn.reset();
+}
+
+void Memory::GiveTurn(const EvictionCandidates& candidates) {
+  const auto has_turn = [](const Waiter& waiter) { return waiter.turn.has_value(); };
+  if (Now() < next_turn_ || std::ranges::any_of(waiters_, has_turn)) return;
+  Waiter* next = nullptr;
+  for (Waiter& waiter : waiters_) {
+    const bool is_earlier = next == nullptr || waiter.overtaken_since < next->overtaken_since;
+    if (is_earlier && IsOnlyOvertaken(waiter, candidates)) next = &waiter;
+  }
+  if (next == nullptr) return;
+  const absl::Duration length = std::clamp(2 * (Now() - next->since), kShortestTurn, kLongestTurn);
+  next->turn = Turn{Now() + length, length};
+}
+
+// Whether it would fit after evictions, once those that overtook it had finished.
+bool Memory::IsOnlyOvertaken(const Waiter& waiter, const EvictionCandidates& candidates) const {
+  std::set<uint64_t> passing;
+  for (const auto& [id, loan] : loans_) {
+    if (loan.since > waiter.overtaken_since && !loan.allocation.writer) passing.insert(id);
+  }
+  for (const uint64_t id : candidates.kept_segments) passing.erase(id);
+  for (const EvictionCandidates::Evictable& item : candidates.evictable) {
+    if (MayEvict(waiter.allocation, item))
+      passing.insert(item.segments.begin(), item.segments.end());
+  }
+  return std::ranges::all_of(LimitsOf(waiter.allocation), [&](const Quotas::Limit& limit) {
+    uint64_t room_bytes = limit.room_bytes;
+    for (const auto& [id, loan] : loans_) {
+      if (passing.contains(id) && loan.segment->gpu() == nullptr &&
+          limit.Covers(loan.allocation.model))
+        room_bytes += loan.segment->size_bytes();
+    }
+    return room_bytes >= waiter.allocation.size_bytes;
+  });
 }
 
 std::optional<absl::StatusOr<SegmentRef>> Memory::TryToObtain(const Allocation& allocation) {
@@ -200,7 +306,9 @@ std::optional<absl::StatusOr<SegmentRef>> Memory::TryToObtain(const Allocation& 
 
 SegmentRef Memory::Lend(SegmentRef segment, Allocation allocation) {
   if (segment->gpu() == nullptr) quotas_.Charge(allocation.model, allocation.size_bytes);
-  loans_[segment->id()] = {segment, std::move(allocation)};
+  preparations_.erase(segment->id());
+  const std::optional<SessionId> writer = allocation.writer;
+  loans_[segment->id()] = {segment, std::move(allocation), Now(), writer};
   Segment* lent = segment.get();
   return {lent, [memory = deps_.memory, owner = std::move(segment)](Segment* returned) mutable {
             const uint64_t id = returned->id();
@@ -210,7 +318,7 @@ SegmentRef Memory::Lend(SegmentRef segment, Allocation allocation) {
 }
 
 void Memory::TakeBack(uint64_t id) {
-  auto [segment, allocation] = std::move(loans_.extract(id).mapped());
+  auto [segment, allocation, since, first_writer] = std::move(loans_.extract(id).mapped());
   Arena& arena = arenas_.at(segment->gpu_uuid());
   if (segment->gpu() == nullptr) quotas_.Refund(allocation.model, allocation.size_bytes);
   // A writer's kernels can outlive its socket, so what it never handed in is not reused (PINNED).
@@ -229,6 +337,7 @@ void Memory::TakeBack(uint64_t id) {
 void Memory::Discard(Arena::Segments segments, Reply<std::vector<bool>> done) {
   std::vector<Reply<bool>> replies = Gather(segments.size(), std::move(done));
   for (size_t i = 0; i < segments.size(); ++i) {
+    preparations_.erase(segments[i]->id());
     const Work kind = gpu::WorkOn(*segments[i], Work::kBlocking);
     const size_t on_host = segments[i]->gpu() == nullptr ? 1 : 0;
     host_discards_ += on_host;
@@ -265,16 +374,18 @@ void Memory::ListEvictable() {
 
 void Memory::OnEvictableListed(const std::vector<EvictionCandidates>& owners) {
   listing_evictable_ = false;
-  blockers_.clear();
-  std::vector<EvictionCandidates::Evictable> evictable;
+  EvictionCandidates all;
   for (const EvictionCandidates& owner : owners) {
-    blockers_.insert(blockers_.end(), owner.blockers.begin(), owner.blockers.end());
-    evictable.insert(evictable.end(), owner.evictable.begin(), owner.evictable.end());
+    std::ranges::copy(owner.evictable, std::back_inserter(all.evictable));
+    std::ranges::copy(owner.blockers, std::back_inserter(all.blockers));
+    std::ranges::copy(owner.kept_segments, std::back_inserter(all.kept_segments));
   }
-  std::ranges::stable_partition(evictable, &EvictionCandidates::Evictable::is_over);
-  for (const auto& [allocation, reply, host_staging] : waiters_) {
-    if (!reply.abandoned() && MakeRoom(allocation.size_bytes, LimitsOf(allocation), evictable))
-      return;
+  blockers_ = std::move(all.blockers);
+  std::ranges::stable_partition(all.evictable, &EvictionCandidates::Evictable::is_over);
+  GiveTurn(all);
+  for (const Waiter& waiter : waiters_) {
+    if (waiter.reply.abandoned() || waiter.yields) continue;
+    if (MakeRoom(waiter.allocation, LimitsOf(waiter.allocation), all.evictable)) return;
   }
 }
 

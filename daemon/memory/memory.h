@@ -5,6 +5,7 @@
 #include <list>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -13,6 +14,7 @@
 #include "daemon/base/session.h"
 #include "daemon/memory/dependencies.h"
 #include "daemon/memory/gpu_allocation.h"
+#include "daemon/memory/preparation.h"
 #include "daemon/memory/quotas.h"
 #include "daemon/metrics/status_report.h"
 #include "transports/finding.h"
@@ -46,13 +48,20 @@ struct EvictionCandidates {
     uint64_t size_bytes = 0;
     std::function<void()> evict;  // Posts to the owner.
     bool is_over = false;         // Its loop is, so it goes before any owner's others.
+    std::vector<uint64_t> segments;
+    bool only_for_pushes = false;  // A reader that waits for memory elsewhere would lose it.
   };
   std::vector<Evictable> evictable;  // Least valuable first.
   std::vector<std::string> blockers;
+  std::vector<uint64_t> kept_segments;  // No wait for readers would free these.
 };
 
 // Owns the segments and the budgets. A segment comes back when its last SegmentRef is gone, and is
 // then kept for reuse, warm and still registered.
+//
+// Any request that fits is served, so that one which cannot be does not hold up the rest (ALONE).
+// But a request that would fit, were it not for those that have overtaken it, gets a *turn*: for a
+// limited time, later requests may not take the room that it needs.
 class Memory final : public Actor {
  public:
   // Asks one owner. Earlier owners lose their memory first.
@@ -66,6 +75,10 @@ class Memory final : public Actor {
 
   void RevokeWriter(uint64_t segment);
 
+  // Call this between steps, with a loop's latest segment and the number that it will go round.
+  // Once it has two, and until it has them all, its next is made early if that displaces nothing.
+  void PrepareSuccessor(uint64_t segment, int segments_in_loop);
+
   // Answers with a v1::MapResponse and the descriptor.
   void Map(SessionId session, const v1::MapRequest& request, Reply<DescriptorMessage> reply);
 
@@ -75,14 +88,24 @@ class Memory final : public Actor {
   void Report(Reply<metrics::StatusReport> reply);
 
  private:
+  struct Turn {
+    absl::Time end;
+    absl::Duration length;
+  };
   struct Loan {
     SegmentRef segment;
     Allocation allocation;
+    absl::Time since;
+    std::optional<SessionId> first_writer;  // Even once it is revoked.
   };
   struct Waiter {
     Allocation allocation;
     Reply<Lent> reply;
     std::string host_staging;
+    absl::Time since;
+    absl::Time overtaken_since;  // Older loans came before it, or outlasted its last turn.
+    std::optional<Turn> turn;
+    bool yields = false;  // To another's turn.
   };
   struct GpuRequest {
     Waiter waiter;  // Until its patience ends.
@@ -94,6 +117,12 @@ class Memory final : public Actor {
   void FallBackToHost(Waiter waiter, const Finding& why);
   void Enqueue(Waiter waiter);
   void Serve();
+  bool MustYield(const Waiter& waiter, const Waiter& in_turn) const;
+  void EndTurnIfDue(Waiter& waiter);
+  void GiveTurn(const EvictionCandidates& candidates);
+  bool IsOnlyOvertaken(const Waiter& waiter, const EvictionCandidates& candidates) const;
+  absl::StatusOr<UniqueFd> Share(SessionId session, const v1::MapRequest& request,
+                                 v1::MapResponse& response) const;
   std::optional<absl::StatusOr<SegmentRef>> TryToObtain(const Allocation& allocation);
   SegmentRef Lend(SegmentRef segment, Allocation allocation);
   void TakeBack(uint64_t id);
@@ -108,7 +137,8 @@ class Memory final : public Actor {
 
   const std::vector<EvictableLister> listers_;
   uint64_t segments_created_ = 0;
-  std::map<uint64_t, Loan> loans_;  // By segment.
+  std::map<uint64_t, Loan> loans_;                // By segment.
+  std::map<uint64_t, Preparation> preparations_;  // By segment, until it is first lent.
   Arenas arenas_;
   Arena& host_;
   Quotas quotas_;
@@ -121,6 +151,7 @@ class Memory final : public Actor {
   std::vector<std::string> blockers_;
   bool listing_evictable_ = false;
   Timer wait_timer_;
+  absl::Time next_turn_ = absl::InfinitePast();  // The earliest, after one that was of no use.
 };
 
 }  // namespace rdmad::memory

@@ -1,7 +1,7 @@
 # The sealed parts that were pushed on this node, and leases on them.
 rdmad_layer(
-  SOURCES gather.cc versions.cc
-  USES base catalog gpu memory plan)
+  SOURCES gather.cc retired_parts.cc versions.cc
+  USES base catalog gpu memory plan wire)
 
 # A simulation links its own version of this, so it needs an object file to itself.
 set_source_files_properties(gather.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "common/page_tables.h"
 #include "common/text.h"
 #include "daemon/base/log.h"
 #include "daemon/catalog/catalog.h"
@@ -13,10 +14,22 @@
 namespace rdmad::parts {
 namespace {
 
-bool AnyIsLeased(const std::vector<PartRef>& parts, const std::vector<LeaseRef>& leases) {
-  return std::ranges::any_of(leases, [&](const LeaseRef& lease) {
-    return std::ranges::find_first_of(lease->parts, parts) != lease->parts.end();
-  });
+// Readers have usually taken their leases by then.
+constexpr absl::Duration kFirstLookForRest = absl::Milliseconds(50);
+constexpr absl::Duration kShortestLookForRest = absl::Milliseconds(20);
+// A lease that lasts longer is probably not of a step.
+constexpr absl::Duration kLongestWaitForRest = absl::Seconds(30);
+
+// Its size is zero if none of them is in host memory.
+memory::EvictionCandidates::Evictable AsEvictable(const std::vector<PartRef>& parts) {
+  memory::EvictionCandidates::Evictable item;
+  for (const PartRef& part : parts) {
+    if (part->segment->gpu() != nullptr) continue;
+    item.model = part->model;
+    item.size_bytes += part->segment->size_bytes();
+    item.segments.push_back(part->segment->id());
+  }
+  return item;
 }
 
 // Null if it may go to make room.
@@ -35,8 +48,10 @@ void Versions::MarkCommitted(uint64_t id) {
   if (part == parts_.end()) return;
   const auto model = models_.find(part->second->model);  // The record came first: see Node.
   if (model == models_.end()) return DropPart(id);
+  if (part->second->segment->size_bytes() >= kLeastPreparedBytes)
+    AwaitRest(model->first, Now(), kFirstLookForRest);
   model->second.committed.push_back(id);
-  DropRetired(model->second);
+  DropRetired(model->second, wire::Model());
 }
 
 void Versions::OnModelChanged(const catalog::ModelView& view) {
@@ -45,11 +60,13 @@ void Versions::OnModelChanged(const catalog::ModelView& view) {
     models_.erase(view.key);
     return;
   }
-  if (std::exchange(model.view, view).record == view.record || model.committed.empty()) return;
-  DropRetired(model);
+  const catalog::ModelRecord before = std::exchange(model.view, view).record;
+  if (before == view.record || model.committed.empty()) return;
+  DropRetired(model, *before);
+  if (!view.record->versions().empty()) return;
   // A model that has been removed will not be back for its segments.
-  if (view.record->versions().empty())
-    deps_.memory.Send(&memory::Memory::Trim, Reply<v1::TrimResponse>());
+  retired_.Forget(view.key);
+  deps_.memory.Send(&memory::Memory::Trim, Reply<v1::TrimResponse>());
 }
 
 void Versions::OnMembersChanged(const catalog::MembersRef& members) {
@@ -59,20 +76,42 @@ void Versions::OnMembersChanged(const catalog::MembersRef& members) {
 void Versions::Grant(const std::vector<uint64_t>& parts, LeaseTerms terms, Reply<LeaseRef> reply) {
   auto lease = std::make_shared<Lease>(Lease{std::move(terms), Now()});
   for (const uint64_t id : parts) {
-    const auto part = parts_.find(id);
-    if (part == parts_.end()) {
+    const auto kept = parts_.find(id);
+    PartRef part = kept != parts_.end() ? kept->second : retired_.ClaimPart(id, Now());
+    if (part == nullptr) {
       return reply(NotFound("node %s no longer holds it, as it was retired or the daemon restarted",
                             Quote(deps_.node_name)));
     }
-    lease->parts.push_back(part->second);
+    lease->parts.push_back(std::move(part));
   }
   if (lease->terms.purpose.empty() && !parts.empty()) {
     lease->terms.purpose =
         catalog::DescribeVersion(lease->parts[0]->model, lease->parts[0]->version);
   }
-  std::erase_if(leases_, [](const auto& earlier) { return earlier.expired(); });
-  leases_.push_back(lease);
+  std::erase_if(leases_, [](const auto& earlier) { return earlier.lease.expired(); });
+  leases_.push_back({lease});
   reply(std::move(lease));
+}
+
+void Versions::SetIdle(const LeaseRef& lease, const GiveUp& give_up) {
+  for (LeaseEntry& entry : leases_) {
+    if (entry.lease.lock() == lease) entry.give_up = give_up;
+  }
+}
+
+void Versions::Recall(const wire::Process& /*from*/, const wire::Recall& request,
+                      Reply<wire::Response> reply) {
+  const ModelKey key = {request.name_space(), request.model()};
+  const wire::Version* version = retired_.ClaimVersion(key, request.number(), Now());
+  // The reader may have heard of the retirement first.
+  if (const auto model = models_.find(key); version == nullptr && model != models_.end()) {
+    version = catalog::FindVersion(*model->second.view.record, request.number(), std::nullopt)
+                  .value_or(nullptr);
+  }
+  if (version == nullptr) return reply(NotFound("it has been retired or removed"));
+  wire::Response response;
+  *response.mutable_recalled() = *version;
+  reply(std::move(response));
 }
 
 void Versions::Peek(const std::vector<uint64_t>& parts, Reply<std::vector<PartRef>> reply) {
@@ -94,36 +133,69 @@ void Versions::ListPartsOnGpus(Reply<std::map<uint64_t, std::string>> reply) {
 
 void Versions::ListEvictable(Reply<memory::EvictionCandidates> reply) {
   memory::EvictionCandidates candidates;
-  const std::vector<LeaseRef> leases = LiveLeases();
-  for (const LeaseRef& lease : leases) {
+  for (const LeaseRef& lease : LiveLeases()) {
     candidates.blockers.push_back(absl::StrCat(lease->terms.holder, " has held ",
                                                lease->terms.purpose, " for ",
                                                FormatSeconds(Now() - lease->since)));
   }
+  const Uses uses = FindUses();
+  ListRetired(uses, candidates);
   for (const auto& [key, model] : models_) {
-    if (model.committed.empty()) continue;
-    for (const wire::Version& version : model.view.record->versions()) {
-      const std::vector<PartRef> parts = PartsHere(version);
-      uint64_t host_bytes = 0;
-      for (const PartRef& part : parts) {
-        if (part->segment->gpu() == nullptr) host_bytes += part->segment->size_bytes();
-      }
-      if (host_bytes == 0 || AnyIsLeased(parts, leases)) continue;
-      if (const char* why = WhyKept(model.view, version)) {
-        candidates.blockers.push_back(absl::StrCat(catalog::DescribeVersion(key, version.number()),
-                                                   " in namespace ", Quote(key.name_space), why));
-        continue;
-      }
-      memory::EvictionCandidates::Evictable& item = candidates.evictable.emplace_back();
-      item.model = key;
-      item.size_bytes = host_bytes;
-      item.is_over = catalog::Lives(model.view).IsOver(version);
-      item.evict = [self = deps_.versions, model_key = key, id = catalog::IdOf(version)] {
-        self.Send(&Versions::Evict, model_key, id);
+    if (!model.committed.empty()) ListVersionsOf(model, uses, candidates);
+  }
+  std::ranges::stable_partition(candidates.evictable,
+                                [](const auto& item) { return !item.only_for_pushes; });
+  reply(std::move(candidates));
+}
+
+void Versions::ListRetired(const Uses& uses, memory::EvictionCandidates& candidates) const {
+  // These go soon by themselves. They are listed so that nothing else is evicted meanwhile.
+  for (const PartRef& part : retired_.ListLingering()) {
+    memory::EvictionCandidates::Evictable item = AsEvictable({part});
+    if (item.size_bytes == 0 || uses.contains(part->id)) continue;
+    item.evict = [] {};
+    candidates.evictable.push_back(std::move(item));
+    candidates.blockers.push_back(catalog::DescribeVersion(part->model, part->version) +
+                                  " lingers for readers that are late");
+  }
+  std::set<uint64_t> seen;
+  for (const LeaseRef& lease : LiveLeases()) {
+    for (const PartRef& part : lease->parts) {
+      if (parts_.contains(part->id) || uses.at(part->id) != Use::kIdle) continue;
+      memory::EvictionCandidates::Evictable item = AsEvictable({part});
+      if (item.size_bytes == 0 || !seen.insert(part->id).second) continue;
+      item.only_for_pushes = true;
+      item.evict = [self = deps_.versions, id = part->id] {
+        self.Send(&Versions::EndIdleLeases, id);
       };
+      candidates.evictable.push_back(std::move(item));
     }
   }
-  reply(std::move(candidates));
+}
+
+// A version with idle leases is first retired, and its parts are then listed as such.
+void Versions::ListVersionsOf(const Model& model, const Uses& uses,
+                              memory::EvictionCandidates& candidates) const {
+  const ModelKey& key = model.view.key;
+  for (const wire::Version& version : model.view.record->versions()) {
+    const std::vector<PartRef> parts = PartsHere(version);
+    memory::EvictionCandidates::Evictable item = AsEvictable(parts);
+    if (item.size_bytes == 0) continue;
+    const Use use = UseOf(parts, uses);
+    if (const char* why = WhyKept(model.view, version)) {
+      std::ranges::copy(item.segments, std::back_inserter(candidates.kept_segments));
+      if (use == Use::kActive) continue;  // Its lease is named.
+      candidates.blockers.push_back(absl::StrCat(catalog::DescribeVersion(key, version.number()),
+                                                 " in namespace ", Quote(key.name_space), why));
+    } else if (use != Use::kActive) {
+      item.is_over = catalog::Lives(model.view).IsOver(version);
+      item.only_for_pushes = use == Use::kIdle;
+      item.evict = [self = deps_.versions, key, id = catalog::IdOf(version)] {
+        self.Send(&Versions::Evict, key, id);
+      };
+      candidates.evictable.push_back(std::move(item));
+    }
+  }
 }
 
 void Versions::Report(Reply<metrics::StatusReport> reply) {
@@ -138,15 +210,60 @@ void Versions::Report(Reply<metrics::StatusReport> reply) {
   reply(std::move(report));
 }
 
-void Versions::DropRetired(Model& model) {
+void Versions::DropRetired(Model& model, const wire::Model& before) {
   std::set<uint64_t> kept;
   for (const wire::Version& version : model.view.record->versions()) {
     for (const PartRef& part : PartsHere(version)) kept.insert(part->id);
   }
   std::erase_if(model.committed, [&](uint64_t id) {
-    if (!kept.contains(id)) parts_.erase(id);
-    return !kept.contains(id);
+    if (kept.contains(id)) return false;
+    if (auto part = parts_.extract(id)) {
+      retired_.Add(std::move(part.mapped()), catalog::FindVersion(before, catalog::VersionId{id}),
+                   Now());
+    }
+    return true;
   });
+  ExpireRetired();
+}
+
+void Versions::ExpireRetired() {
+  const std::optional<absl::Time> next = retired_.Expire(Now());
+  retired_timer_ = next ? At(*next, [this] { ExpireRetired(); }) : Timer();
+}
+
+// A young loop's next push needs a new segment. That is prepared once the newest version's readers
+// have finished, so that it takes no time from them.
+void Versions::AwaitRest(const ModelKey& key, absl::Time committed, absl::Duration wait) {
+  models_.at(key).rest = After(wait, [this, key, committed] {
+    const wire::Model& record = *models_.at(key).view.record;
+    if (record.versions().empty()) return;
+    const wire::Version& newest = *record.versions().rbegin();
+    const wire::Life* life = catalog::FindLife(record, newest.life());
+    if (life == nullptr || !catalog::IsLoop(*life) ||
+        std::cmp_greater(life->commits(), newest.keep()))
+      return;
+    const std::vector<PartRef> parts = PartsHere(newest);
+    const absl::Duration waited = Now() - committed;
+    if (UseOf(parts, FindUses()) == Use::kActive && waited < kLongestWaitForRest)
+      return AwaitRest(key, committed, std::max(kShortestLookForRest, waited / 16));
+    for (const PartRef& part : parts)
+      deps_.memory.Send(&memory::Memory::PrepareSuccessor, part->segment->id(), newest.keep() + 1);
+  });
+}
+
+// Things may have changed since it was listed.
+void Versions::EndIdleLeases(uint64_t part) {
+  const Uses uses = FindUses();
+  if (!uses.contains(part) || uses.at(part) != Use::kIdle) return;
+  const auto is_it = [part](const PartRef& other) { return other->id == part; };
+  for (const auto& [entry, give_up] : leases_) {
+    const LeaseRef lease = entry.lock();
+    if (lease == nullptr || std::ranges::none_of(lease->parts, is_it)) continue;
+    for (const PartRef& leased : lease->parts) retired_.Forget(leased->id);
+    give_up(NotFound(
+        "it retired while this pull waited for memory, and a push on node %s needed its room",
+        Quote(deps_.node_name)));
+  }
 }
 
 // Things may have changed since the survey.
@@ -156,7 +273,7 @@ void Versions::Evict(const ModelKey& key, catalog::VersionId id) {
   const wire::Version* version = catalog::FindVersion(*model.view.record, id);
   if (version == nullptr || WhyKept(model.view, *version) != nullptr) return;
   const std::vector<PartRef> parts = PartsHere(*version);
-  if (parts.empty() || AnyIsLeased(parts, LiveLeases())) return;
+  if (parts.empty() || UseOf(parts, FindUses()) == Use::kActive) return;
 
   // The parts go when the record has let go of them, so that a pin cannot come too late. Without
   // the catalog they go at once, and a pull of the version fails at its lease.
@@ -187,10 +304,29 @@ std::vector<PartRef> Versions::PartsHere(const wire::Version& version) const {
   return parts;
 }
 
+Versions::Uses Versions::FindUses() const {
+  Uses uses;
+  for (const auto& [entry, give_up] : leases_) {
+    const LeaseRef lease = entry.lock();
+    if (lease == nullptr) continue;
+    for (const PartRef& part : lease->parts)
+      uses[part->id] = std::max(uses[part->id], give_up ? Use::kIdle : Use::kActive);
+  }
+  return uses;
+}
+
+Versions::Use Versions::UseOf(const std::vector<PartRef>& parts, const Uses& uses) {
+  Use most = Use::kNone;
+  for (const PartRef& part : parts) {
+    if (const auto use = uses.find(part->id); use != uses.end()) most = std::max(most, use->second);
+  }
+  return most;
+}
+
 std::vector<LeaseRef> Versions::LiveLeases() const {
   std::vector<LeaseRef> live;
-  for (const std::weak_ptr<const Lease>& entry : leases_) {
-    if (LeaseRef lease = entry.lock()) live.push_back(std::move(lease));
+  for (const LeaseEntry& entry : leases_) {
+    if (LeaseRef lease = entry.lease.lock()) live.push_back(std::move(lease));
   }
   return live;
 }

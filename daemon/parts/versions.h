@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <set>
@@ -10,6 +11,7 @@
 #include "daemon/catalog/view.h"
 #include "daemon/memory/memory.h"
 #include "daemon/parts/checksum_memo.h"
+#include "daemon/parts/retired_parts.h"
 #include "daemon/plan/part_layout.h"
 
 namespace rdmad::catalog {
@@ -42,7 +44,8 @@ struct LeaseTerms {
   absl::Time due = absl::InfiniteFuture();  // After this it is reported, though never ended.
 };
 
-// While one of these lives, its parts are not evicted, and outlast their version's retirement.
+// While one of these lives, its parts outlast their version's retirement. Nor are they evicted,
+// unless it is idle.
 struct Lease {
   LeaseTerms terms;
   absl::Time since;
@@ -50,6 +53,9 @@ struct Lease {
 };
 
 using LeaseRef = std::shared_ptr<const Lease>;
+
+// A reader that has waited this long for its own memory declares its leases idle.
+inline constexpr absl::Duration kIdleAfter = absl::Milliseconds(250);
 
 // Holds this node's parts for as long as the catalog keeps their versions, and leases them out.
 class Versions final : public Actor {
@@ -75,6 +81,14 @@ class Versions final : public Actor {
   // All of the parts, in that order, or NOT_FOUND.
   void Grant(const std::vector<uint64_t>& parts, LeaseTerms terms, Reply<LeaseRef> reply);
 
+  // Declares a lease idle, or with null, in use again. `give_up` is called with the reason if a
+  // push needs the memory. It should post, and then end the lease if that is still idle.
+  using GiveUp = std::function<void(absl::Status)>;
+  void SetIdle(const LeaseRef& lease, const GiveUp& give_up);
+
+  // Answers with that version if it is still kept here, or lingers. Otherwise NOT_FOUND.
+  void Recall(const wire::Process& from, const wire::Recall& request, Reply<wire::Response> reply);
+
   // With no lease, so only for a moment's use. Null for each that is not here.
   void Peek(const std::vector<uint64_t>& parts, Reply<std::vector<PartRef>> reply);
   // The UUID of the GPU, by part, for those that are on one.
@@ -88,9 +102,24 @@ class Versions final : public Actor {
     catalog::ModelView view;
     std::vector<uint64_t> committed;        // This node's parts.
     std::set<catalog::VersionId> retiring;  // To make room. The catalog has yet to agree.
+    Timer rest;
   };
+  struct LeaseEntry {
+    std::weak_ptr<const Lease> lease;
+    GiveUp give_up;  // Null unless it is idle.
+  };
+  enum class Use : uint8_t { kNone, kIdle, kActive };
+  using Uses = std::map<uint64_t, Use>;  // Of each leased part, by ID.
 
-  void DropRetired(Model& model);
+  void DropRetired(Model& model, const wire::Model& before);
+  void ExpireRetired();
+  void AwaitRest(const ModelKey& key, absl::Time committed, absl::Duration wait);
+  void ListRetired(const Uses& uses, memory::EvictionCandidates& candidates) const;
+  void ListVersionsOf(const Model& model, const Uses& uses,
+                      memory::EvictionCandidates& candidates) const;
+  void EndIdleLeases(uint64_t part);
+  Uses FindUses() const;
+  static Use UseOf(const std::vector<PartRef>& parts, const Uses& uses);
   void Evict(const ModelKey& key, catalog::VersionId id);
   std::vector<PartRef> PartsHere(const wire::Version& version) const;
   std::vector<LeaseRef> LiveLeases() const;
@@ -98,7 +127,9 @@ class Versions final : public Actor {
   const Dependencies deps_;
   std::map<uint64_t, PartRef> parts_;
   std::map<ModelKey, Model> models_;
-  std::vector<std::weak_ptr<const Lease>> leases_;
+  std::vector<LeaseEntry> leases_;
+  RetiredParts retired_;
+  Timer retired_timer_;
 };
 
 }  // namespace rdmad::parts

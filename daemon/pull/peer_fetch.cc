@@ -8,6 +8,7 @@
 #include "daemon/catalog/catalog.h"
 #include "daemon/engine/batches.h"
 #include "daemon/metrics/monitor.h"
+#include "daemon/parts/versions.h"
 
 namespace rdmad::pull {
 namespace {
@@ -45,6 +46,9 @@ PeerFetch::PeerFetch(const Dependencies& deps, Spec spec, Receiver& receiver, Re
                                            OnHolderLost(why);
                                            Continue();
                                          }));
+  idle_ = After(parts::kIdleAfter, [this] {
+    if (lease_ != nullptr) lease_->SetIdle(true);
+  });
   line_.set_id(spec_.line);
   if (spec_.pieces.size() > 1 || spec_.pieces.front()->piece->size_bytes > engine::kTinyBytes) {
     JoinLine();
@@ -58,6 +62,8 @@ PeerFetch::PeerFetch(const Dependencies& deps, Spec spec, Receiver& receiver, Re
 
 void PeerFetch::Start(SegmentRef segment) {
   segment_ = std::move(segment);
+  idle_.Cancel();
+  if (lease_ != nullptr) lease_->SetIdle(false);
   if (source_) Use(*source_);  // A relay is not to blame for the wait for memory.
   Continue();
 }

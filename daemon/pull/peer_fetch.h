@@ -86,6 +86,7 @@ class PeerFetch final : public Activity {
   std::optional<uint64_t> ticket_;  // Until the holder has answered.
   bool awaiting_source_ = false;
   Timer late_join_;
+  Timer idle_;
   std::optional<std::deque<PieceSource>> fallbacks_;
 
   std::optional<PieceSource> source_;

@@ -171,8 +171,25 @@ void PullRequest::LeaseLocalParts() {
                       Then<parts::LeaseRef>([this](absl::StatusOr<parts::LeaseRef> lease) {
                         if (!lease.ok()) return StartOver(lease.status(), !query_.version);
                         try_.lease = *std::move(lease);
+                        if (!try_.lease->parts.empty()) ReviewLeaseLater();
                         GatherPieces();
                       }));
+}
+
+// The lease on this node's own parts is idle for as long as the other pieces have no memory.
+void PullRequest::ReviewLeaseLater() {
+  try_.lease_review = After(parts::kIdleAfter, [this] {
+    const auto give_up = Callback<absl::Status>([this](const absl::Status& why) {
+      if (LacksMemory()) StartOver(why, !query_.version);
+    });
+    deps_.versions.Send(&parts::Versions::SetIdle, try_.lease, LacksMemory() ? give_up : nullptr);
+    if (LacksMemory()) ReviewLeaseLater();
+  });
+}
+
+bool PullRequest::LacksMemory() const {
+  return std::ranges::any_of(try_.stagings,
+                             [](const VersionCopyRef& copy) { return copy->segment() == nullptr; });
 }
 
 void PullRequest::GatherPieces() {
@@ -231,6 +248,9 @@ bool PullRequest::OthersHaveCopies() const {
 }
 
 void PullRequest::StartOver(const absl::Status& error, bool could_help, absl::Duration pause) {
+  // A trainer that moves on again and again is no reason to give up before the deadline.
+  const catalog::VersionId tried = catalog::IdOf(try_.found->version);
+  if (absl::IsNotFound(error) && std::exchange(missed_, tried) != tried) tries_ = 0;
   if (!could_help || ++tries_ == kMaxTries || Now() + pause >= deadline_) return OnError(error);
   deps_.monitor.Send(&metrics::Monitor::OnRetry, metrics::Retry::kPull);
   stopwatch_.Lap(sync_, metrics::Phase::kTransfer, MeasureProgress().done_bytes());

@@ -66,6 +66,7 @@ class PullRequest final : public Activity {
     plan::PlanRef plan;
     plan::DocumentRef install;
     parts::LeaseRef lease;
+    Timer lease_review;
     std::vector<VersionCopyRef> stagings;
     const VersionCopy* own_staging = nullptr;
     std::vector<Location> locations;
@@ -78,6 +79,8 @@ class PullRequest final : public Activity {
   std::vector<bool> FindLostRanks(const plan::Plan& plan) const;
   void UsePlan(plan::PlanRef plan);
   void LeaseLocalParts();
+  void ReviewLeaseLater();
+  bool LacksMemory() const;
   void GatherPieces();
   void OnStagingDone(const VersionCopy& staging, const absl::Status& result);
   bool OthersHaveCopies() const;
@@ -105,6 +108,7 @@ class PullRequest final : public Activity {
   LongPoll<v1::WaitStagedResponse> waiter_;
   Try try_;
   int tries_ = 0;
+  std::optional<catalog::VersionId> missed_;  // The last version that went before it could be had.
   bool lost_ = false;
   bool warning_untold_ = false;
   bool relays_failed_ = false;  // To give the plan's own pieces, in the last try.

@@ -11,6 +11,12 @@
 #include "daemon/pull/verify_job.h"
 
 namespace rdmad::pull {
+namespace {
+
+// A client that makes its own tensors has the newest described, and then pulls it by its number.
+constexpr absl::Duration kDescribeToPull = absl::Seconds(10);
+
+}  // namespace
 
 PullService::PullService(const Dependencies& deps)
     : Actor(deps.pull_service),
@@ -34,6 +40,7 @@ void PullService::OnSessionClosed(SessionId session) {
 
 void PullService::BeginStage(SessionId session, VersionQuery query, const plan::ContentId& layout,
                              const std::string& gpu, Reply<v1::StageResponse> reply) {
+  query.was_newest = just_described_.contains(query.model);
   auto on_parsed = [this, session, gpu, query = std::move(query),
                     reply = std::move(reply)](absl::StatusOr<plan::LayoutRef> wants) mutable {
     if (!wants.ok()) return reply(WithContext(wants.status(), "cannot pull " + query.Describe()));
@@ -163,6 +170,13 @@ void PullService::SweepInquiriesLater() {
 }
 
 void PullService::Describe(const VersionQuery& query, Reply<v1::DescribeResponse> reply) {
+  if (query.wants_newest()) {
+    reply = std::move(reply).From<v1::DescribeResponse>([this, model = query.model](auto response) {
+      just_described_[model] =
+          After(kDescribeToPull, [this, model] { just_described_.erase(model); });
+      return response;
+    });
+  }
   StartInquiry<DescribeJob>(std::move(reply), query);
 }
 
@@ -266,8 +280,11 @@ void PullService::ListEvictable(Reply<memory::EvictionCandidates> reply) {
     const auto view = views_.find(model);
     const wire::Version* kept =
         view == views_.end() ? nullptr : catalog::FindVersion(*view->second.record, version);
-    candidates.evictable.push_back({model, size_bytes, std::bind_front(evict, segment),
-                                    kept != nullptr && catalog::Lives(view->second).IsOver(*kept)});
+    candidates.evictable.push_back({model,
+                                    size_bytes,
+                                    std::bind_front(evict, segment),
+                                    kept != nullptr && catalog::Lives(view->second).IsOver(*kept),
+                                    {segment}});
   }
   reply(std::move(candidates));
 }

@@ -96,6 +96,7 @@ class PullService final : public Actor {
   CopyAdvertiser advertiser_;
   uint64_t requests_started_ = 0;
   std::map<ModelKey, catalog::ModelView> views_;  // Of the models that have versions.
+  std::map<ModelKey, Timer> just_described_;
   std::set<uint64_t> live_subscriptions_;
   std::set<uint64_t> live_pins_;
   std::map<SessionId, Session> sessions_;

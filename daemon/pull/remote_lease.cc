@@ -78,6 +78,10 @@ uint64_t RemoteLease::Ask(const std::string& holder_port, const std::vector<Stag
   return batches_started_;
 }
 
+void RemoteLease::SetIdle(bool idle) {
+  if (std::exchange(idle_, idle) != idle) Send(NewSupply(), {});
+}
+
 void RemoteLease::Flush() {
   if (!finished_batches_.empty()) Send(NewSupply(), {});
 }
@@ -98,6 +102,7 @@ wire::Request RemoteLease::NewSupply() {
   wire::Request request;
   wire::Supply& supply = *request.mutable_supply();
   supply.set_lease(id_);
+  supply.set_idle(idle_);
   for (const auto& [rank, part] : subject_.parts) supply.add_parts(part);
   if (subject_.relay) *supply.mutable_relay() = *subject_.relay;
   for (const uint64_t batch : std::exchange(finished_batches_, {})) supply.add_finished(batch);

@@ -37,6 +37,9 @@ class RemoteLease final : public Activity {
   // Asks a holder whom to read from. ABORTED means that it is stopping, and gives no lease.
   void Join(const wire::Supply::Line& line, Reply<wire::Offers::Place> reply);
 
+  // Tells a holder whether this reader is only waiting for its own memory.
+  void SetIdle(bool idle);
+
   // Has the holder told, when the lease ends, that it may send others to this node.
   void MarkComplete() { *complete_ = true; }
 
@@ -62,6 +65,7 @@ class RemoteLease final : public Activity {
   Reply<void> on_lost_;
   const uint64_t id_;
   const std::shared_ptr<bool> complete_;  // Its deleter ends the lease.
+  bool idle_ = false;
   uint64_t batches_started_ = 0;
   std::vector<uint64_t> finished_batches_;
   wire::Offers::Wait wait_ = wire::Offers::NONE;

@@ -114,6 +114,30 @@ std::string VersionQuery::DescribeForLog() const {
                       catalog::DescribeForLog(model));
 }
 
+bool WasOutrun(const wire::Model& record, const VersionQuery& query) {
+  if (!query.version || !(query.id || query.was_newest) || record.versions().empty()) return false;
+  const wire::Version& newest = *record.versions().rbegin();
+  return newest.number() > *query.version && catalog::IsCurrentRun(record, newest.run()) &&
+         query.run.value_or(newest.run()) == newest.run();
+}
+
+catalog::ModelRecord Relist(const wire::Model& record, const VersionQuery& query,
+                            const wire::Version& recalled) {
+  if (!catalog::IsWellFormed(recalled) || !WasOutrun(record, query)) return nullptr;
+  const catalog::VersionId id = catalog::IdOf(recalled);
+  if (recalled.number() != query.version || query.id.value_or(id) != id ||
+      !catalog::IsCurrentRun(record, recalled.run()) ||
+      catalog::WasRemoved(record, id, recalled.sequence())) {
+    return nullptr;
+  }
+  auto relisted = std::make_shared<wire::Model>(record);
+  auto& versions = *relisted->mutable_versions();
+  *versions.Add() = recalled;
+  std::stable_sort(versions.pointer_begin(), versions.pointer_end(),
+                   [](const auto* a, const auto* b) { return a->sequence() < b->sequence(); });
+  return relisted;
+}
+
 absl::StatusOr<VersionChoice> ChooseVersion(const catalog::ModelView& view,
                                             const VersionQuery& query) {
   const wire::Model& record = view.model();

@@ -25,6 +25,7 @@ struct VersionQuery {
   bool wants_whole = false;  // One that has lost any tensor counts as lost.
 
   std::optional<catalog::VersionId> id;  // Exactly that version, which has committed.
+  bool was_newest = false;  // The number is probably what this client was just told is the newest.
 
   // "The newest" passes over these. If that leaves none, the first one's error is the answer.
   std::vector<catalog::VersionId> lost;
@@ -49,6 +50,15 @@ struct VersionChoice {
   // Set if it must wait for the next run: why, and how to ask for the last one.
   std::string warning;
 };
+
+// Whether the query is for what was lately the newest version, and the trainer has moved on since.
+// Its holders may still have it.
+bool WasOutrun(const wire::Model& record, const VersionQuery& query);
+
+// The record as it would be had that version not retired. Null if it is not what the query means,
+// or if it has been removed or fenced (CURRENT).
+catalog::ModelRecord Relist(const wire::Model& record, const VersionQuery& query,
+                            const wire::Version& recalled);
 
 // An error if the version can never come.
 absl::StatusOr<VersionChoice> ChooseVersion(const catalog::ModelView& view,

@@ -236,6 +236,8 @@ void VersionCopy::Finish(const absl::Status& result) {
   local_gather_.reset();
   borrowed_.clear();
   if (!result.ok()) segment_.reset();
+  if (segment_ != nullptr)
+    deps_.memory.Send(&memory::Memory::PrepareSuccessor, segment_->id(), found_->version.keep());
   for (Reply<void>& waiter : std::exchange(waiters_, {})) waiter(result);
 }
 

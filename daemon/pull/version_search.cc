@@ -115,7 +115,7 @@ void VersionSearch::OnView(const absl::StatusOr<catalog::ModelView>& view) {
   pause_ = After(kSearchRetryInterval, [this] { Look(); });  // The catalog actor restarted.
 }
 
-void VersionSearch::Examine(const catalog::ModelView& view) {
+void VersionSearch::Examine(const catalog::ModelView& view, bool may_recall) {
   if (query_.wants_newest() && !view.confirmed) {  // CURRENT
     return WaitForChange(
         view,
@@ -123,6 +123,8 @@ void VersionSearch::Examine(const catalog::ModelView& view) {
                      ". A version that is asked for by its number can still be pulled"));
   }
   absl::StatusOr<VersionChoice> choice = ChooseVersion(view, query_);
+  if (may_recall && absl::IsNotFound(choice.status()) && WasOutrun(*view.record, query_))
+    return Recall(view, choice.status());
   if (!choice.ok()) return done_(choice.status());
   if (!choice->warning.empty()) {
     if (std::exchange(warning_, choice->warning).empty() && on_warning_) on_warning_();
@@ -166,6 +168,26 @@ void VersionSearch::Examine(const catalog::ModelView& view) {
   OrderRelays(found.relays, /*plan=*/0, runtime());
   const bool needs_store = !is_whole || (is_stored && failures_ > 0);
   needs_store ? TryStore(std::move(found)) : GetManifest(std::move(found));
+}
+
+void VersionSearch::Recall(catalog::ModelView view, const absl::Status& retired) {
+  const wire::Process& holder = catalog::HolderOf(*view.record->versions().rbegin(), 0);
+  const wire::Member* member = view.members->Find(holder);
+  if (member == nullptr) return done_(retired);
+  const rpc::Peer peer = deps_.IsSelf(holder) ? rpc::Peer() : rpc::Peer::Of(*member);
+  waiting_for_ = absl::StrCat("node ", Quote(holder.node()), " has not answered");
+
+  wire::Request request;
+  request.mutable_recall()->set_name_space(query_.model.name_space);
+  request.mutable_recall()->set_model(query_.model.model);
+  request.mutable_recall()->set_number(query_.version.value_or(0));
+  auto on_answer = [this, view = std::move(view),
+                    retired](const absl::StatusOr<wire::Response>& answer) mutable {
+    view.record = answer.ok() ? Relist(*view.record, query_, answer->recalled()) : nullptr;
+    view.record == nullptr ? done_(retired) : Examine(view, /*may_recall=*/false);
+  };
+  deps_.peers.Call(peer, std::move(request), Then<wire::Response>(std::move(on_answer)),
+                   rpc::kPingTimeout);
 }
 
 void VersionSearch::TryStore(FoundVersion found) {

@@ -65,7 +65,9 @@ class VersionSearch final : public Activity {
  private:
   void Look();
   void OnView(const absl::StatusOr<catalog::ModelView>& view);
-  void Examine(const catalog::ModelView& view);
+  void Examine(const catalog::ModelView& view, bool may_recall = true);
+  // `retired` is the answer if the holder has let go of it too.
+  void Recall(catalog::ModelView view, const absl::Status& retired);
   void WaitForChange(const catalog::ModelView& view, absl::string_view why);
   void TryStore(FoundVersion found);
   void GetManifest(FoundVersion found);

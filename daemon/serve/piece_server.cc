@@ -118,6 +118,7 @@ void PieceServer::Accept(const ReaderKey& key, const wire::Supply& supply,
   for (const uint64_t number : supply.finished()) {
     if (const auto batch = reader.batches.extract(number)) reader.slots -= batch.mapped().slots;
   }
+  SetIdle(key, supply.idle() && reader.batches.empty());
   const int id_words = supply.relay().piece_ids_size();
   const int pieces = supply.has_relay() ? id_words / 2 : supply.pieces_size();
   if (pieces == 0) {
@@ -169,6 +170,15 @@ void PieceServer::FindBases(Request request, const wire::Supply& supply) {
   };
   deps_.versions.Send(&parts::Versions::Peek, std::move(ids),
                       Then<std::vector<parts::PartRef>>(std::move(on_found)));
+}
+
+void PieceServer::SetIdle(const ReaderKey& key, bool idle) {
+  Reader& reader = readers_.at(key);
+  if (std::exchange(reader.idle, idle) == idle) return;
+  const auto give_up = Callback<absl::Status>([this, key](const absl::Status&) {
+    if (readers_.contains(key) && readers_.at(key).idle) EndLease(key, /*complete=*/false);
+  });
+  deps_.versions.Send(&parts::Versions::SetIdle, reader.lease, idle ? give_up : nullptr);
 }
 
 void PieceServer::EndLease(const ReaderKey& key, bool complete) {

@@ -48,6 +48,7 @@ class PieceServer final : public Actor {
     Timer expiry;
     std::map<uint64_t, Batch> batches;
     size_t slots = 0;  // Of all those.
+    bool idle = false;
 
     // For reports. A relay learns the first two from the first batch.
     ModelKey model;
@@ -68,6 +69,7 @@ class PieceServer final : public Actor {
   };
 
   void Accept(const ReaderKey& key, const wire::Supply& supply, Reply<wire::Response> reply);
+  void SetIdle(const ReaderKey& key, bool idle);
   void EndLease(const ReaderKey& key, bool complete);
   void FindCopies(Request request, const wire::Supply& supply);
   void FindBases(Request request, const wire::Supply& supply);

@@ -1,4 +1,6 @@
+#include "daemon/memory/memory.h"
 #include "tests/sim/sim_test.h"
+#include "tests/support/daemon_names.h"
 
 namespace rdmad::test {
 namespace {
@@ -142,6 +144,86 @@ TEST_P(MemoryTest, AReaderWithRoomForOneVersionFollowsTheTrainer) {
     Must(SimClient(cluster, "a").Pull(into));
     EXPECT_TRUE(into.Holds(version));
   }
+}
+
+// With segments that are large enough to prepare.
+class WarmUpTest : public SimTest {
+ protected:
+  static constexpr int64_t kManyRows = 5000;
+
+  WarmUpTest() { cluster.defaults.prepares_segments = true; }
+
+  void Step(SimClient& trainer, uint64_t version, int keep = 0) {
+    const RankWeights weights = Weights(version, 0, 1, kManyRows);
+    ASSERT_TRUE(Succeeds(trainer.PushAndCommit(weights, {.version = version, .keep = keep})));
+    Must(SimClient(cluster, "b").Pull(into, {.version = version}));
+    EXPECT_TRUE(into.Holds(version));
+    cluster.runtime.RunFor(absl::Seconds(15));  // A lease whose end was overtaken lasts for 10.
+  }
+  uint64_t Segments(const std::string& node) { return cluster.Status(node).memory().segments(); }
+
+  const RankWeights into = Weights(0, 0, 1, kManyRows);
+};
+INSTANTIATE_TEST_SUITE_P(Seeds, WarmUpTest, Seeds());
+
+TEST_P(WarmUpTest, OnlyTheFirstTwoStepsMakeSegmentsAndALoopGetsNoMoreThanItNeeds) {
+  for (const char* node : {"a", "b"}) cluster.Start(node);
+  SimClient trainer(cluster, "a");
+  std::vector<std::pair<uint64_t, uint64_t>> counts;
+  for (uint64_t version = 1; version <= 6; ++version) {
+    Step(trainer, version, /*keep=*/3);
+    counts.emplace_back(Segments("a"), Segments("b"));
+  }
+  using testing::Pair;
+  EXPECT_THAT(counts,
+              ElementsAre(Pair(1, 1), Pair(3, 3), Pair(4, 3), Pair(4, 3), Pair(4, 3), Pair(4, 3)));
+}
+
+TEST_P(WarmUpTest, ItWaitsForReadersAndWhatGoesUnusedIsReturned) {  // BOUNDED
+  cluster.Start("a");
+  SimClient trainer(cluster, "a");
+  SimClient reader(cluster, "a");
+  Step(trainer, 1);
+  const uint64_t stage = Must(reader.Stage(into, {.version = 2}));
+  Step(trainer, 2);
+  EXPECT_EQ(Segments("a"), 2);
+  Must(reader.Finish(stage, into));
+  cluster.runtime.RunFor(absl::Seconds(1));
+  EXPECT_EQ(Segments("a"), 3);
+  cluster.runtime.RunFor(absl::Minutes(5));
+  EXPECT_EQ(Segments("a"), 2);
+}
+
+TEST_P(WarmUpTest, ItStaysWithinTheBudgetAndTheQuota) {
+  const uint64_t room_bytes = 5 * into.size_bytes() / 2;
+  cluster.Start("a", room_bytes);
+  cluster.defaults.quotas = {{"*", "*", room_bytes}};
+  cluster.Start("b");
+  SimClient trainer(cluster, "a");
+  for (const uint64_t version : {1, 2}) Step(trainer, version, /*keep=*/3);
+  EXPECT_EQ(Segments("a"), 2);
+  EXPECT_EQ(Segments("b"), 2);
+  EXPECT_THAT(cluster.ListVersions("b"), ElementsAre(1, 2));
+}
+
+TEST_P(WarmUpTest, OnlyItsTrainerMayMapItForWriting) {  // FROZEN
+  cluster.Start("a");
+  SimClient trainer(cluster, "a");
+  for (const uint64_t version : {1, 2}) Step(trainer, version);
+  const auto ask = [&](const v1::MapRequest& request) {
+    return Must(cluster.Await<DescriptorMessage>([&](Reply<DescriptorMessage> reply) {
+      cluster.node("a").memory.Send(&Memory::Map, SessionId{1}, request, std::move(reply));
+    }));
+  };
+  v1::MapRequest request;
+  request.add_mapped(Must(SimClient(cluster, "a").Pull(into)).sources(0).segment());
+  v1::MapResponse response;
+  ASSERT_TRUE(response.ParseFromString(ask(request).payload));
+  ASSERT_EQ(response.prepared_size(), 1);
+  request.set_segment(response.prepared(0).segment());
+  EXPECT_TRUE(ask(request).descriptor.valid());
+  request.set_writable(true);
+  EXPECT_FALSE(ask(request).descriptor.valid());
 }
 
 }  // namespace

@@ -26,7 +26,7 @@ void SimNetwork::Call(const std::string& address, wire::Request request, absl::D
     call->connection.reset();
     call->reply(DeadlineExceeded("%s did not answer", address));
   });
-  runtime_.Later(longest_delay_, [this, call, address, request = std::move(request)]() mutable {
+  Carry(call->caller, [this, call, address, request = std::move(request)]() mutable {
     Deliver(call, address, std::move(request));
   });
 }
@@ -41,7 +41,7 @@ void SimNetwork::Deliver(const std::shared_ptr<OpenCall>& call, const std::strin
                     absl::StatusOr<wire::Response> response) {
     if (tamper && response.ok()) tamper(asked, *response);
     if (Loses(callee, call->caller)) return;
-    runtime_.Later(longest_delay_, [this, call, response = std::move(response)]() mutable {
+    Carry(call->caller, [this, call, response = std::move(response)]() mutable {
       runtime_.CancelTimer(call->timeout);
       call->reply(std::move(response));
     });
@@ -70,6 +70,15 @@ void SimNetwork::Heal() {
   parted_.clear();
   loss_per_thousand_ = 0;
   longest_delay_ = kUsualDelay;
+}
+
+void SimNetwork::Carry(const std::string& caller, Task arrive) {
+  if (const auto distance = distances_.find(caller); distance != distances_.end()) {
+    arrive = [this, delay = distance->second, rest = std::move(arrive)]() mutable {
+      runtime_.StartTimer(runtime_.Now() + delay, std::move(rest));
+    };
+  }
+  runtime_.Later(longest_delay_, std::move(arrive));
 }
 
 bool SimNetwork::Loses(const std::string& from, const std::string& to) {

@@ -41,6 +41,8 @@ class SimNetwork final : public Network {
   void SetLoss(int per_thousand) { loss_per_thousand_ = per_thousand; }
 
   void SetLongestDelay(absl::Duration delay) { longest_delay_ = delay; }
+  // Adds this to that node's calls, and again to their answers.
+  void SetDistance(const std::string& node, absl::Duration delay) { distances_[node] = delay; }
   void Heal();
 
   // If set, it sees every answered call, and may change the answer.
@@ -53,6 +55,7 @@ class SimNetwork final : public Network {
 
   void Deliver(const std::shared_ptr<OpenCall>& call, const std::string& address,
                wire::Request request);
+  void Carry(const std::string& caller, Task arrive);
   bool Loses(const std::string& from, const std::string& to);
 
   SimRuntime& runtime_;
@@ -60,6 +63,7 @@ class SimNetwork final : public Network {
   std::vector<std::weak_ptr<OpenCall>> calls_;
   std::set<std::string> isolated_;
   std::set<std::pair<std::string, std::string>> parted_;
+  std::map<std::string, absl::Duration> distances_;
   int loss_per_thousand_ = 0;
   absl::Duration longest_delay_ = kUsualDelay;
 };

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "absl/functional/function_ref.h"
+#include "common/mapping.h"
+#include "common/units.h"
+
+namespace rdmad {
+
+// A smaller segment is not worth preparing before it is used.
+inline constexpr uint64_t kLeastPreparedBytes = 4 * kMiB;
+
+// Takes the page faults that a first access to a mapping would, and changes no byte. Slow, so it
+// stops once `is_wanted` returns false. Does nothing before Linux 5.14.
+void FillPageTables(std::span<std::byte> mapped, Access access,
+                    absl::FunctionRef<bool()> is_wanted);
+
+}  // namespace rdmad

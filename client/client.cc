@@ -16,7 +16,7 @@ namespace {
 using pull::Wants;
 using session::Connection;
 
-using Into = std::shared_ptr<const tensors::ShardSet>;  // Null asks for everything.
+using Into = std::shared_ptr<pull::Destination>;  // Null asks for everything.
 
 absl::StatusOr<std::unique_ptr<pull::StagedPull>> BeginPull(session::ClientState& state,
                                                             const std::string& model,
@@ -40,7 +40,7 @@ absl::StatusOr<std::unique_ptr<pull::Follower>> Follow(std::shared_ptr<session::
 }  // namespace
 
 PreparedShards::PreparedShards(std::shared_ptr<const tensors::ShardSet> set)
-    : set_(std::move(set)) {}
+    : set_(std::move(set)), destination_(std::make_shared<pull::Destination>(set_)) {}
 
 absl::StatusOr<PreparedShards> PreparedShards::Create(absl::Span<const Shard> shards) {
   RDMAD_ASSIGN_OR_RETURN(auto set, tensors::ShardSet::Check(shards));
@@ -177,7 +177,7 @@ absl::StatusOr<Staged> Client::Stage(const std::string& model, absl::Span<const 
 
 absl::StatusOr<Staged> Client::Stage(const std::string& model, const PreparedShards& into,
                                      const PullOptions& options) {
-  RDMAD_ASSIGN_OR_RETURN(auto pull, BeginPull(*state_, model, into.set_, options));
+  RDMAD_ASSIGN_OR_RETURN(auto pull, BeginPull(*state_, model, into.destination_, options));
   return Staged(std::move(pull));
 }
 
@@ -189,8 +189,13 @@ absl::StatusOr<Staged> Client::StageAll(const std::string& model, const PullOpti
 absl::StatusOr<Subscription> Client::Subscribe(const std::string& model,
                                                absl::Span<const Shard> into,
                                                const SubscribeOptions& options) {
-  RDMAD_ASSIGN_OR_RETURN(const auto set, tensors::ShardSet::Check(into));
-  RDMAD_ASSIGN_OR_RETURN(auto follower, Follow(state_, model, set, options));
+  RDMAD_ASSIGN_OR_RETURN(const auto prepared, PreparedShards::Create(into));
+  return Subscribe(model, prepared, options);
+}
+
+absl::StatusOr<Subscription> Client::Subscribe(const std::string& model, const PreparedShards& into,
+                                               const SubscribeOptions& options) {
+  RDMAD_ASSIGN_OR_RETURN(auto follower, Follow(state_, model, into.destination_, options));
   return Subscription(std::move(follower));
 }
 

@@ -7,7 +7,6 @@
 #include <set>
 #include <utility>
 
-#include "client/tensors/ties.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "kernels/overlap.h"
@@ -152,9 +151,9 @@ absl::InlinedVector<Repeat, 1> ListRepeats(const v1::InstallPlan& plan,
   return repeats;
 }
 
-absl::StatusOr<tensors::Copies> PrepareInstall(const v1::InstallPlan& plan,
-                                               const std::vector<Source>& sources,
-                                               const std::vector<tensors::LocalShard>& shards) {
+absl::StatusOr<Install> Install::Prepare(const v1::InstallPlan& plan,
+                                         const std::vector<Source>& sources,
+                                         const std::vector<tensors::LocalShard>& shards) {
   absl::Status malformed = Internal("the daemon's install plan does not fit the request");
   if (std::cmp_not_equal(plan.tensors_size(), shards.size())) return malformed;
   for (const tensors::LocalShard& shard : shards) RDMAD_RETURN_IF_ERROR(CheckWritable(shard));
@@ -162,12 +161,16 @@ absl::StatusOr<tensors::Copies> PrepareInstall(const v1::InstallPlan& plan,
   const tensors::Ties ties = tensors::FindTies(shards, missing);
   RDMAD_RETURN_IF_ERROR(CheckNoOverlap(shards, missing, ties));
   RDMAD_RETURN_IF_ERROR(CheckStillTied(plan, shards, ties));
-  std::map<int, std::vector<Origin>> origins;  // Of tied shards that are not one tensor here.
-  for (const auto& [a, b] : ties) {
-    if (plan.tensors(a) != plan.tensors(b)) origins.insert({{a, {}}, {b, {}}});
-  }
 
-  tensors::Copies copies;
+  Install install;
+  for (const auto& [a, b] : ties) {
+    if (plan.tensors(a) == plan.tensors(b)) continue;
+    install.untied_[a] = b;
+    install.untied_boxes_.insert({{a, {}}, {b, {}}});
+  }
+  for (const auto& [bytes, place] : sources) {
+    install.regions_.push_back({reinterpret_cast<uintptr_t>(bytes.data()), place});
+  }
   std::vector<uint64_t> filled_bytes(shards.size());
   for (const v1::InstallPlan::Copy& copy : plan.copies()) {
     const auto repeats = ListRepeats(plan, copy);
@@ -185,25 +188,66 @@ absl::StatusOr<tensors::Copies> PrepareInstall(const v1::InstallPlan& plan,
           ByteCount(shard.dtype, stored) > source.size() - offset) {
         return malformed;
       }
+      uint64_t& read_bytes = install.regions_[copy.source()].read_bytes;
+      read_bytes = std::max(read_bytes, offset + ByteCount(shard.dtype, stored));
       absl::StatusOr<CopyOp> op =
           PlanCopy(shard.dtype, box, {source.data() + offset, stored}, shard.view());
       if (!op.ok()) return shard.Blame(op.status());
       filled_bytes[target] += op->TotalBytes();
       const auto index = static_cast<int>(target);
-      if (!ties.contains(index)) copies.Add(*std::move(op), place, shard.place);
-      if (origins.contains(index))
-        origins[index].push_back({box, stored, source.data() + offset, place});
+      if (!ties.contains(index))
+        install.copies_.Add(*std::move(op), place, shard.place, copy.source());
+      if (install.untied_boxes_.contains(index))
+        install.untied_boxes_[index].push_back({box, stored, copy.source(), offset});
     }
   }
   for (size_t i = 0; i < shards.size(); ++i) {
     if (filled_bytes[i] != (missing[i] ? 0 : shards[i].size_bytes())) return malformed;
   }
-  for (const auto& [a, b] : ties) {
-    if (plan.tensors(a) == plan.tensors(b)) continue;
-    RDMAD_ASSIGN_OR_RETURN(const bool equal, AreEqual(shards[a].dtype, origins[a], origins[b]));
+  RDMAD_RETURN_IF_ERROR(install.CheckTiesAreEqual(sources, shards));
+  return install;
+}
+
+bool Install::CanReadFrom(const std::vector<Source>& sources) const {
+  return std::ranges::equal(regions_, sources, [](const Region& region, const Source& source) {
+    return source.place == region.place && source.bytes.size() >= region.read_bytes;
+  });
+}
+
+absl::Status Install::ReadFrom(const std::vector<Source>& sources,
+                               const std::vector<tensors::LocalShard>& shards) {
+  std::vector<uintptr_t> distances_bytes(sources.size());
+  for (size_t i = 0; i < sources.size(); ++i) {
+    const auto address = reinterpret_cast<uintptr_t>(sources[i].bytes.data());
+    distances_bytes[i] = address - std::exchange(regions_[i].address, address);
+  }
+  copies_.MoveSources(distances_bytes);
+  return CheckTiesAreEqual(sources, shards);
+}
+
+absl::Status Install::CheckTiesAreEqual(const std::vector<Source>& sources,
+                                        const std::vector<tensors::LocalShard>& shards) const {
+  const auto origins_of = [&](int shard) {
+    std::vector<Origin> origins;
+    for (const auto& [box, stored, source, offset_bytes] : untied_boxes_.at(shard)) {
+      origins.push_back(
+          {box, stored, sources[source].bytes.data() + offset_bytes, sources[source].place});
+    }
+    return origins;
+  };
+  for (const auto& [a, b] : untied_) {
+    RDMAD_ASSIGN_OR_RETURN(const bool equal,
+                           AreEqual(shards[a].dtype, origins_of(a), origins_of(b)));
     if (!equal) return Collision(shards[b], shards[a]);
   }
-  return copies;
+  return absl::OkStatus();
+}
+
+absl::StatusOr<tensors::Copies> PrepareInstall(const v1::InstallPlan& plan,
+                                               const std::vector<Source>& sources,
+                                               const std::vector<tensors::LocalShard>& shards) {
+  RDMAD_ASSIGN_OR_RETURN(Install install, Install::Prepare(plan, sources, shards));
+  return std::move(install).copies();
 }
 
 }  // namespace rdmad::pull

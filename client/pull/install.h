@@ -1,12 +1,16 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
+#include <map>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
 #include "client/tensors/copies.h"
 #include "client/tensors/local_shards.h"
+#include "client/tensors/ties.h"
 #include "rdmad/v1/daemon.pb.h"
 
 namespace rdmad::pull {
@@ -30,8 +34,52 @@ struct Repeat {
 absl::InlinedVector<Repeat, 1> ListRepeats(const v1::InstallPlan& plan,
                                            const v1::InstallPlan::Copy& copy);
 
-// Turns the daemon's plan into copies from `sources` to `shards`. It finds every reason not to
-// install now, so that running the copies cannot fail half-way (WHOLE).
+// A plan's copies into some shards. A later version of the same plan needs only ReadFrom.
+class Install {
+ public:
+  // Turns the daemon's plan into copies from `sources` to `shards`. It finds every reason not to
+  // install now, so that running the copies cannot fail half-way (WHOLE).
+  static absl::StatusOr<Install> Prepare(const v1::InstallPlan& plan,
+                                         const std::vector<Source>& sources,
+                                         const std::vector<tensors::LocalShard>& shards);
+
+  // Whether these are in the same places as the last, and hold all that is read.
+  bool CanReadFrom(const std::vector<Source>& sources) const;
+
+  // Turns the copies to other sources, and repeats the checks that depend on their bytes.
+  // CanReadFrom must hold, and the shards must be those of Prepare. The last sources may be gone.
+  absl::Status ReadFrom(const std::vector<Source>& sources,
+                        const std::vector<tensors::LocalShard>& shards);
+
+  const tensors::Copies& copies() const& { return copies_; }
+  tensors::Copies copies() && { return std::move(copies_); }
+
+ private:
+  // What the copies assume of a source.
+  struct Region {
+    uintptr_t address;
+    tensors::Place place;
+    uint64_t read_bytes = 0;
+  };
+
+  // A box of a shard, and where it is staged.
+  struct StagedBox {
+    Box box;
+    Box stored;
+    uint32_t source;
+    uint64_t offset_bytes;
+  };
+
+  absl::Status CheckTiesAreEqual(const std::vector<Source>& sources,
+                                 const std::vector<tensors::LocalShard>& shards) const;
+
+  tensors::Copies copies_;
+  std::vector<Region> regions_;
+  tensors::Ties untied_;  // Ties of the destination that are two tensors in the version.
+  std::map<int, std::vector<StagedBox>> untied_boxes_;  // By shard.
+};
+
+// The copies of Install::Prepare, for one use.
 absl::StatusOr<tensors::Copies> PrepareInstall(const v1::InstallPlan& plan,
                                                const std::vector<Source>& sources,
                                                const std::vector<tensors::LocalShard>& shards);

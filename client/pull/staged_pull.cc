@@ -114,7 +114,7 @@ absl::StatusOr<StagedTensors> StagedPull::List() {
 }
 
 absl::StatusOr<StagedTensors> StagedPull::Map() {
-  if (wants_->into->home.gpu != nullptr) {
+  if (wants_->into->set().home.gpu != nullptr) {
     return FailedPrecondition(
         "this was staged for a GPU, and views are of host memory; install it, or stage with no "
         "destination");
@@ -132,11 +132,11 @@ absl::StatusOr<StagedTensors> StagedPull::Map() {
 }
 
 absl::StatusOr<PullReport> StagedPull::Write() {
-  if (wants_->everything) {
+  if (wants_->into->everything()) {
     return FailedPrecondition("this was staged with no destination; give one to install into");
   }
   RDMAD_RETURN_IF_ERROR(Wait());
-  return Run(copies_, shards(), MonotonicNow());
+  return Run(install_->copies(), shards(), MonotonicNow());
 }
 
 absl::StatusOr<PullReport> StagedPull::Write(absl::Span<const Shard> into) {
@@ -145,17 +145,33 @@ absl::StatusOr<PullReport> StagedPull::Write(absl::Span<const Shard> into) {
   RDMAD_ASSIGN_OR_RETURN(const std::vector<tensors::LocalShard> checked,
                          tensors::CheckShards(into));
   RDMAD_RETURN_IF_ERROR(tensors::CheckDestinations(checked));
-  const auto [given, staged] =
-      std::ranges::mismatch(checked, shards(), &tensors::LocalShard::SameEntryAs);
-  if (given != checked.end() || staged != shards().end()) {
-    return (given != checked.end() ? *given : *staged)
-        .Blame(InvalidArgument("the destination differs here from what was staged; keep its names, "
-                               "dtypes and boxes, or stage again"));
-  }
-  if (!wants_->everything && std::ranges::equal(checked, shards(), SameMemory))
-    return Run(copies_, checked, paused);
+  RDMAD_RETURN_IF_ERROR(CheckSameEntries(checked));
+  if (!wants_->into->everything() && std::ranges::equal(checked, shards(), SameMemory))
+    return Run(install_->copies(), checked, paused);
   RDMAD_ASSIGN_OR_RETURN(const auto copies, PrepareInstall(*plan_, memory_.sources, checked));
   return Run(copies, checked, paused);
+}
+
+absl::StatusOr<PullReport> StagedPull::Write(Destination& into) {
+  if (&into == wants_->into.get()) return Write();
+  RDMAD_RETURN_IF_ERROR(Wait());
+  const absl::Time paused = MonotonicNow();
+  const tensors::ShardSet& set = into.set();
+  RDMAD_RETURN_IF_ERROR(tensors::CheckDestinations(set.shards));
+  // Equal layouts have the same entries, and are far quicker to compare.
+  if (wants_->into->everything() || set.layout != wants_->into->set().layout)
+    RDMAD_RETURN_IF_ERROR(CheckSameEntries(set.shards));
+  RDMAD_ASSIGN_OR_RETURN(const auto install, into.LendInstall(plan_, memory_.sources));
+  return Run(install->copies(), set.shards, paused);
+}
+
+absl::Status StagedPull::CheckSameEntries(const std::vector<tensors::LocalShard>& into) const {
+  const auto [given, staged] =
+      std::ranges::mismatch(into, shards(), &tensors::LocalShard::SameEntryAs);
+  if (given == into.end() && staged == shards().end()) return absl::OkStatus();
+  return (given != into.end() ? *given : *staged)
+      .Blame(InvalidArgument("the destination differs here from what was staged; keep its names, "
+                             "dtypes and boxes, or stage again"));
 }
 
 absl::StatusOr<PullReport> StagedPull::Run(const tensors::Copies& copies,
@@ -195,7 +211,7 @@ absl::Status StagedPull::Prepare(const v1::Staged& staged) {
     session::MappingRef& mapping = memory_.segments[source.segment()];
     if (mapping == nullptr) {
       RDMAD_ASSIGN_OR_RETURN(mapping, connection_->mapper().Map(source.segment(), Access::kReadOnly,
-                                                                wants_->into->home.gpu));
+                                                                wants_->into->set().home.gpu));
     }
     if (source.offset() > mapping->size_bytes())
       return Internal("a source lies outside its segment");
@@ -203,10 +219,10 @@ absl::Status StagedPull::Prepare(const v1::Staged& staged) {
         {std::span(mapping->data(), mapping->size_bytes()).subspan(source.offset()),
          mapping->place()});
   }
-  if (wants_->everything) {
+  if (wants_->into->everything()) {
     RDMAD_RETURN_IF_ERROR(ListEverything());
   } else {
-    RDMAD_ASSIGN_OR_RETURN(copies_, PrepareInstall(*plan_, memory_.sources, shards()));
+    RDMAD_ASSIGN_OR_RETURN(install_, wants_->into->LendInstall(plan_, memory_.sources));
   }
   WriteReport(staged);
   if (on_progress_) on_progress_(report_.bytes, report_.bytes);
@@ -230,7 +246,7 @@ void StagedPull::WriteReport(const v1::Staged& staged) {
   report_.version = staged.version();
   report_.run = staged.run();
   report_.host_staging =
-      staged.host_staging().empty() ? wants_->into->home.host_staging : staged.host_staging();
+      staged.host_staging().empty() ? wants_->into->set().home.host_staging : staged.host_staging();
   report_.seconds = absl::ToDoubleSeconds(MonotonicNow() - started_);
   report_.passed_over.assign(staged.passed_over().begin(), staged.passed_over().end());
   report_.wire_bytes = staged.wire_bytes();

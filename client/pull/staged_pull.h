@@ -38,6 +38,7 @@ class StagedPull {
   absl::StatusOr<StagedTensors> Map();
   absl::StatusOr<PullReport> Write();
   absl::StatusOr<PullReport> Write(absl::Span<const Shard> into);
+  absl::StatusOr<PullReport> Write(Destination& into);
 
   // Counts the install. The daemon hears of it when the loan ends.
   void MarkInstalled();
@@ -48,10 +49,11 @@ class StagedPull {
 
  private:
   const std::vector<tensors::LocalShard>& shards() const {
-    return wants_->everything ? listed_ : wants_->into->shards;
+    return wants_->into->everything() ? listed_ : wants_->into->set().shards;
   }
   void WarnOnce(const std::string& warning);
   absl::Status Prepare(const v1::Staged& staged);
+  absl::Status CheckSameEntries(const std::vector<tensors::LocalShard>& into) const;
   absl::Status ListEverything();
   void WriteReport(const v1::Staged& staged);
   absl::StatusOr<PullReport> Run(const tensors::Copies& copies,
@@ -72,7 +74,7 @@ class StagedPull {
   StagedMemory memory_;
   std::vector<tensors::LocalShard> listed_;  // If everything is wanted. These have no memory.
   std::map<std::string, std::string> aliases_;
-  tensors::Copies copies_;
+  Destination::LentInstall install_;  // It reads `memory_`. Null if everything is wanted.
   PullReport report_;
   uint64_t sequence_ = 0;
 };

@@ -1,17 +1,16 @@
 #pragma once
 
 #include <memory>
-#include <string>
 
+#include "client/pull/destination.h"
 #include "client/session/connection.h"
-#include "client/tensors/shard_set.h"
 
 namespace rdmad::pull {
 
 // What a reader asks for.
 struct Wants {
   // With null, it asks for every tensor.
-  static absl::StatusOr<Wants> Check(std::shared_ptr<const tensors::ShardSet> into, bool strict,
+  static absl::StatusOr<Wants> Check(std::shared_ptr<Destination> into, bool strict,
                                      bool any_scale_cuts = false);
 
   // Makes a call that names the layout, which is uploaded if the daemon lacks it.
@@ -19,16 +18,16 @@ struct Wants {
   absl::StatusOr<Response> Ask(session::Connection& daemon, Request request,
                                absl::Duration wait) const {
     request.set_session(daemon.session());
-    request.set_gpu(into->home.uuid());
+    request.set_gpu(into->set().home.uuid());
     return session::WithDocuments([&](bool again) -> absl::StatusOr<Response> {
-      RDMAD_ASSIGN_OR_RETURN(*request.mutable_layout(), daemon.Upload(layout, again));
+      RDMAD_ASSIGN_OR_RETURN(*request.mutable_layout(),
+                             daemon.Upload(layout->bytes, layout->fingerprint, again));
       return daemon.CallInterruptibly<Response>(request, wait);
     });
   }
 
-  bool everything = false;
-  std::shared_ptr<const tensors::ShardSet> into;  // Empty, if everything is wanted.
-  std::string layout;                             // A v1::Layout.
+  std::shared_ptr<Destination> into;
+  std::shared_ptr<const Destination::Layout> layout;
 };
 
 }  // namespace rdmad::pull

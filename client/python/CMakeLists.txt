@@ -7,7 +7,8 @@ endif()
 find_package(nanobind 3 CONFIG REQUIRED)
 
 nanobind_add_module(_core NB_DOMAIN rdmad NB_SUPPRESS_WARNINGS NOMINSIZE
-  native/bridge.cc native/module.cc native/results.cc native/shard_list.cc)
+  native/bridge.cc native/geometry.cc native/links.cc native/module.cc native/results.cc
+  native/shard_list.cc native/watch.cc)
 target_link_libraries(_core PRIVATE rdmad_client rdmad_settings)
 # Other extensions have their own Abseil and Protobuf, and must not bind to ours.
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)

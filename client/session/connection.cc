@@ -118,10 +118,10 @@ Connection::Connection(UniqueFd descriptor_socket, UniqueFd rpc_socket)
       releases_(channel_),
       copy_threads_("rdmad-copy", std::min(UsableCores(), kMaxCopyThreads) - 1) {}
 
-absl::StatusOr<std::string> Connection::Upload(const std::string& bytes, bool again) {
+absl::StatusOr<std::string> Connection::Upload(const std::string& bytes, Fingerprint key,
+                                               bool again) {
   RDMAD_RETURN_IF_ERROR(CheckNotForked());
   RDMAD_RETURN_IF_ERROR(CheckDocumentSize(bytes.size()));
-  const Fingerprint key = FingerprintOf(bytes);
   const std::scoped_lock lock(upload_mutex_);
   if (const auto known = uploaded_.find(key); known != uploaded_.end() && !again)
     return known->second;

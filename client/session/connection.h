@@ -64,7 +64,13 @@ class Connection : public process::ProcessBound {
   }
 
   // Returns the daemon's ID for a document. It sends the bytes only the first time, or if `again`.
-  absl::StatusOr<std::string> Upload(const std::string& bytes, bool again);
+  absl::StatusOr<std::string> Upload(const std::string& bytes, bool again) {
+    return Upload(bytes, FingerprintOf(bytes), again);
+  }
+
+  // The same, for a caller that keeps the bytes' fingerprint.
+  absl::StatusOr<std::string> Upload(const std::string& bytes, Fingerprint key, bool again);
+
   absl::Status Download(const std::string& id, google::protobuf::Message& document);
 
   // Ends a stage, a subscription or a pin, and waits for the daemon to confirm that.

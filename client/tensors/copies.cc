@@ -24,26 +24,47 @@ void RunWithProgress(absl::Span<const CopyOp> ops, ThreadPool& threads,
 
 }  // namespace
 
-void Copies::Add(CopyOp op, const Place& source, const Place& target) {
-  if (source.on_host && target.on_host) return on_host_.push_back(std::move(op));
+void Copies::Batch::Add(CopyOp op, uint32_t region) {
+  ops.push_back(std::move(op));
+  regions.push_back(region);
+}
+
+void Copies::Batch::MoveSources(absl::Span<const uintptr_t> distances_bytes) {
+  for (size_t i = 0; i < ops.size(); ++i) {
+    if (ops[i].source == nullptr) continue;  // It is empty.
+    // In integers, since the old memory may be gone.
+    const uintptr_t moved =
+        reinterpret_cast<uintptr_t>(ops[i].source) + distances_bytes[regions[i]];
+    ops[i].source = reinterpret_cast<const std::byte*>(moved);  // NOLINT(performance-no-int-to-ptr)
+  }
+}
+
+void Copies::Add(CopyOp op, const Place& source, const Place& target, uint32_t region) {
+  if (source.on_host && target.on_host) return on_host_.Add(std::move(op), region);
   Gpu* gpu = source.on_host ? target.gpu : source.gpu;
   Way way = source.on_host ? Way::kUpload : Way::kDownload;
   if (source.gpu == target.gpu) way = Way::kDirect;
   // One side is the daemon's or our own, and has no stream.
   GpuStream stream = source.stream != nullptr ? source.stream : target.stream;
-  on_gpus_[{gpu, stream, way}].push_back(std::move(op));
+  on_gpus_[{gpu, stream, way}].Add(std::move(op), region);
+}
+
+void Copies::MoveSources(absl::Span<const uintptr_t> distances_bytes) {
+  on_host_.MoveSources(distances_bytes);
+  for (auto& [key, batch] : on_gpus_) batch.MoveSources(distances_bytes);
 }
 
 absl::Status Copies::Run(ThreadPool& threads,
                          const std::function<void(uint64_t)>& on_host_progress) const {
-  for (const auto& [key, ops] : on_gpus_) {
+  for (const auto& [key, batch] : on_gpus_) {
+    const std::vector<CopyOp>& ops = batch.ops;
     const auto [gpu, stream, way] = key;
     if (way == Way::kDirect) RDMAD_RETURN_IF_ERROR(gpu->Copy(ops, stream));
     if (way == Way::kUpload) RDMAD_RETURN_IF_ERROR(gpu->Upload(ops, threads, stream));
     if (way == Way::kDownload) RDMAD_RETURN_IF_ERROR(gpu->Download(ops, threads, stream));
   }
-  on_host_progress ? RunWithProgress(on_host_, threads, on_host_progress)
-                   : RunCopies(on_host_, threads);
+  on_host_progress ? RunWithProgress(on_host_.ops, threads, on_host_progress)
+                   : RunCopies(on_host_.ops, threads);
   return absl::OkStatus();
 }
 

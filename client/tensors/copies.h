@@ -19,21 +19,32 @@ inline bool CanCopy(const Place& a, const Place& b) {
 // launch for all that it can reach.
 class Copies {
  public:
-  // CanCopy must hold.
-  void Add(CopyOp op, const Place& source, const Place& target);
+  // CanCopy must hold. `region` numbers the memory that it reads, for MoveSources.
+  void Add(CopyOp op, const Place& source, const Place& target, uint32_t region = 0);
+
+  // Has each copy read from `distances_bytes[region]` further on, modulo 2^64, in the same place.
+  void MoveSources(absl::Span<const uintptr_t> distances_bytes);
 
   // Returns when all are done. Only a GPU can fail. `on_host_progress` is told, now and then, how
   // many bytes the CPU has copied.
   absl::Status Run(ThreadPool& threads,
                    const std::function<void(uint64_t)>& on_host_progress = nullptr) const;
 
-  const std::vector<CopyOp>& on_host() const { return on_host_; }
+  const std::vector<CopyOp>& on_host() const { return on_host_.ops; }
 
  private:
   enum class Way : uint8_t { kDirect, kUpload, kDownload };
 
-  std::vector<CopyOp> on_host_;
-  std::map<std::tuple<Gpu*, GpuStream, Way>, std::vector<CopyOp>> on_gpus_;
+  struct Batch {
+    void Add(CopyOp op, uint32_t region);
+    void MoveSources(absl::Span<const uintptr_t> distances_bytes);
+
+    std::vector<CopyOp> ops;
+    std::vector<uint32_t> regions;  // Of each.
+  };
+
+  Batch on_host_;
+  std::map<std::tuple<Gpu*, GpuStream, Way>, Batch> on_gpus_;
 };
 
 // Runs one copy.

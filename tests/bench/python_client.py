@@ -4,6 +4,7 @@ import statistics
 import tempfile
 
 from tests.bench import torch_routes
+from tests.bench.pause import bench_pause
 from tests.bench.targets import WARM_UPS
 from tests.python.ranks import Ranks
 from tools.cluster import ROOT, Cluster
@@ -40,6 +41,8 @@ def bench_python(targets):
         for call, seconds in calls.items():
             each = statistics.median(seconds[WARM_UPS:]) / TINY_TENSORS * 1e6
             targets.check(f"{call}, under 20 us each", f"{each:.1f} us", each < 20)
+
+    bench_pause(targets)
 
 
 def bench_disk(targets):

@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "client/pull/destination.h"
 #include "tests/support/matchers.h"
 #include "tests/support/rank_weights.h"
 #include "tests/support/test_daemon.h"
@@ -66,6 +67,45 @@ TEST_F(ClientTest, PreparedShardsServeEveryStepClientAndOption) {
   EXPECT_EQ(Must(client.Pull("m", both, {.strict = false})).missing,
             std::vector<std::string>{"tied"});
   EXPECT_TRUE(Fails(client.Pull("m", both), Code::kNotFound, {"'tied'"}));
+}
+
+TEST_F(ClientTest, PreparedShardsKeepTheirCopiesWhereverAVersionLies) {
+  const PreparedShards target = Must(PreparedShards::Create({Of("w", out)}));
+  const pull::Destination& destination = *pull::Destination::Of(target);
+  for (int step = 1; step <= 8; ++step) {
+    six.fill(step);
+    ASSERT_TRUE(Succeeds(Commit({Of("w", six)})));
+    Must(client.Pull("m", target));
+    EXPECT_EQ(out, six);
+  }
+  EXPECT_EQ(destination.installs_prepared(), 1);
+
+  // The old segment goes, and another tensor moves this one within the new.
+  ASSERT_TRUE(Succeeds(client.Remove("m")));
+  std::array<int32_t, 5000> other = {};
+  six.fill(9);
+  ASSERT_TRUE(Succeeds(Commit({Of("a", other), Of("w", six)})));
+  Must(client.Pull("m", target));
+  EXPECT_EQ(out, six);
+}
+
+TEST_F(ClientTest, StagesThatOverlapShareNoCopies) {  // WHOLE
+  const PreparedShards target = Must(PreparedShards::Create({Of("w", out)}));
+  Subscription updates = Must(client.Subscribe("m", target));
+  std::optional<Staged> earlier;
+  for (int step = 1; step <= 6; ++step) {
+    six.fill(step);
+    ASSERT_TRUE(Succeeds(Commit({Of("w", six)})));
+    Staged later = Must(updates.Wait());
+    if (earlier) {
+      Must(earlier->Install());
+      EXPECT_EQ(out.back(), step - 1);
+    }
+    Must(later.Install());
+    EXPECT_EQ(out, six);
+    earlier = std::move(later);
+  }
+  EXPECT_EQ(pull::Destination::Of(target)->installs_prepared(), 2);
 }
 
 TEST_F(ClientTest, PreparedShardsAreCheckedWhenMadeAndAsDestinations) {

@@ -12,9 +12,11 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Partial
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import rdmad
+from rdmad import _destination
 from tests.python.helpers import commit, raises, same
 from tests.python.models import TOKENS, Fused, Net, computes_as, output, with_float8
 from tests.python.ranks import Ranks
@@ -104,6 +106,46 @@ def sync(socket, layout):
 def test_sharded_modules_push_and_follow(ranks, daemon, client, layout):
     ranks.run(sync, daemon.socket, layout)
     assert same(dict(client.pull("m")), dict(Net(1).state_dict()))
+
+
+def follow_steadily(socket, layout, form):
+    server = LAYOUTS[layout](0)
+    shard = server.blocks[0][0].weight
+    output(server)  # The first pass replaces some local tensors.
+    into = server if form == "module" else server.state_dict()
+    with (
+        rdmad.connect(socket) as client,
+        client.subscribe("m", into) as updates,
+        unittest.mock.patch.object(_destination, "take_in", wraps=_destination.take_in) as walk,
+    ):
+        for step in range(1, 4):
+            commit(client, trainer := LAYOUTS[layout](step), version=step)
+            staged = updates.wait(30)
+            output(server)  # This leaves the root gathered.
+            staged.install()
+            assert same(output(server), output(trainer))
+            assert not walk.called, step
+        commit(client, trainer := LAYOUTS[layout](4), version=4)
+        staged = updates.wait(30)
+        spec = (shard if form == "module" else into["blocks.0.0.weight"])._spec
+        placements, spec.placements = spec.placements, (Partial(),) * spec.mesh.ndim
+        with raises(Invalid, "'blocks.0.0.weight'", "Partial"):
+            staged.install()
+        spec.placements = placements
+        commit(client, trainer := LAYOUTS[layout](5), version=5)
+        staged = updates.wait(30)
+        shard._local_tensor = shard._local_tensor.detach().clone()
+        if form == "dict":
+            with raises(Invalid, "'blocks.0.0.weight'", "has since left"):
+                staged.install()
+        staged.install(server)
+        assert same(output(server), output(trainer))
+
+
+@pytest.mark.parametrize("form", ["module", "dict"])
+@pytest.mark.parametrize("layout", ["fsdp2", "fsdp2, partly gathered", "fsdp2, tp"])
+def test_a_steady_install_walks_no_dtensors_until_one_moves(ranks, daemon, layout, form):
+    ranks.run(follow_steadily, daemon.socket, layout, form)
 
 
 def verify_stale_copies(socket):

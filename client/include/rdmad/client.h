@@ -241,6 +241,7 @@ namespace push {
 class StreamedPush;
 }  // namespace push
 namespace pull {
+class Destination;
 class Follower;
 class StagedPull;
 }  // namespace pull
@@ -258,9 +259,11 @@ class PreparedShards {
 
  private:
   friend class Client;
+  friend class pull::Destination;
   explicit PreparedShards(std::shared_ptr<const tensors::ShardSet> set);
 
   std::shared_ptr<const tensors::ShardSet> set_;
+  std::shared_ptr<pull::Destination> destination_;
 };
 
 // One rank's sealed part of a version. Copies share one outcome. Thread-safe.
@@ -431,6 +434,8 @@ class Client {
 
   // As Stage and StageAll, for one version after another.
   absl::StatusOr<Subscription> Subscribe(const std::string& model, absl::Span<const Shard> into,
+                                         const SubscribeOptions& options = {});
+  absl::StatusOr<Subscription> Subscribe(const std::string& model, const PreparedShards& into,
                                          const SubscribeOptions& options = {});
   absl::StatusOr<Subscription> SubscribeAll(const std::string& model,
                                             const SubscribeOptions& options = {});

@@ -12,6 +12,7 @@
 #include "client/push/aliases.h"
 #include "client/python/native/results.h"
 #include "client/python/native/shard_list.h"
+#include "client/python/native/watch.h"
 #include "client/session/keepers.h"
 #include "common/version.h"
 #include "kernels/tensor_names.h"
@@ -59,6 +60,16 @@ void BindInputs(nb::module_& module) {
       .def("address", [](const ShardList& list) {
         const auto held = std::ranges::find_if(list.shards(), HoldsBytes);
         return held == list.shards().end() ? 0 : reinterpret_cast<uintptr_t>(held->data);
+      });
+
+  nb::class_<PreparedShards>(module, "PreparedShards")
+      .def("__init__",
+           [](PreparedShards* self, const ShardList& list) {
+             new (self) PreparedShards(
+                 CallUnlocked([&] { return PreparedShards::Create(list.shards()); }));
+           })
+      .def("installs_prepared", [](const PreparedShards& shards) {
+        return pull::Destination::Of(shards)->installs_prepared();
       });
 
   nb::class_<PushOptions>(module, "PushOptions")
@@ -130,6 +141,11 @@ void BindPulling(nb::module_& module) {
            [](const Stage& staged, const ShardList& into) {
              return CallUnlocked([&] { return StagedPull::Of(*staged).Write(into.shards()); });
            })
+      .def("write",
+           [](const Stage& staged, const PreparedShards& into) {
+             return CallUnlocked(
+                 [&] { return StagedPull::Of(*staged).Write(*pull::Destination::Of(into)); });
+           })
       .def("mark_installed", [](const Stage& staged) { StagedPull::Of(*staged).MarkInstalled(); })
       .def("confirm_install", [](const Stage& staged, bool is_ending) {
         StagedPull::Of(*staged).ConfirmInstall(is_ending);
@@ -181,7 +197,7 @@ PullOptions ToPullOptions(std::optional<uint64_t> version, nb::handle run, doubl
   return {.version = version, .timeout = absl::Seconds(timeout), .run = ToRun(run)};
 }
 
-Held<Staged> Stage(const Connected& client, const nb::str& model, const ShardList* into,
+Held<Staged> Stage(const Connected& client, const nb::str& model, const PreparedShards* into,
                    std::optional<uint64_t> version, nb::handle run, bool strict, double timeout,
                    bool observer, bool any_scale_cuts) {
   const std::string name = ToUtf8(model);
@@ -190,20 +206,19 @@ Held<Staged> Stage(const Connected& client, const nb::str& model, const ShardLis
   options.observer = observer;
   options.any_scale_cuts = any_scale_cuts;
   return Held(CallUnlocked([&] {
-    return into == nullptr ? client->StageAll(name, options)
-                           : client->Stage(name, into->shards(), options);
+    return into == nullptr ? client->StageAll(name, options) : client->Stage(name, *into, options);
   }));
 }
 
-Held<Subscription> Subscribe(const Connected& client, const nb::str& model, const ShardList* into,
-                             const nb::str& group, int rank, int size, nb::handle run, bool strict,
-                             double timeout) {
+Held<Subscription> Subscribe(const Connected& client, const nb::str& model,
+                             const PreparedShards* into, const nb::str& group, int rank, int size,
+                             nb::handle run, bool strict, double timeout) {
   const std::string name = ToUtf8(model);
   const SubscribeOptions options = {ToUtf8(group),          rank,   size,
                                     absl::Seconds(timeout), strict, ToRun(run)};
   return Held(CallUnlocked([&] {
     return into == nullptr ? client->SubscribeAll(name, options)
-                           : client->Subscribe(name, into->shards(), options);
+                           : client->Subscribe(name, *into, options);
   }));
 }
 
@@ -289,6 +304,7 @@ NB_MODULE(_core, module) {  // NOLINT: nanobind's macro makes the names and the 
   module.attr("RELEASE") = std::string(rdmad::ReleaseVersion());
   rdmad::python::BindResults(module);
   rdmad::python::BindInputs(module);
+  rdmad::python::BindWatch(module);
   rdmad::python::BindPushing(module);
   rdmad::python::BindPulling(module);
   rdmad::python::BindClient(module);

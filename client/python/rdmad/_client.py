@@ -22,6 +22,7 @@ from rdmad._destination import Destination, destination_of, forget_casts
 from rdmad._errors import Error, InvalidArgumentError
 from rdmad._frameworks import Framework
 from rdmad._intake import Module, NamedTensors
+from rdmad._memo import Memos
 from rdmad._name_rules import name_rules
 from rdmad._pin import Pin
 from rdmad._push import PushHandle
@@ -57,6 +58,7 @@ class Client:
         self._native = native
         self._fallbacks = FallbackWatch()
         self._casts = CastWatch()
+        self._memos = Memos()
         self._subscriptions: weakref.WeakSet[Subscription] = weakref.WeakSet()
         self._pins: dict[object, _core.Pin] = {}
         # Leaving aborts what has not committed, so even a program that just ends must wait.
@@ -194,7 +196,7 @@ class Client:
             timeout: For the version to commit and to arrive.
             framework: Of new tensors. By default torch if it has been imported, or else NumPy.
         """
-        destination = destination_of(into)
+        destination = destination_of(into, self._memos)
         del into
         return self._pull(
             model,
@@ -218,7 +220,9 @@ class Client:
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> Staged:
         """Starts to fetch what `pull` would, and returns at once, having written nothing."""
-        return self._stage_into(model, destination_of(into), version, run, strict, timeout)
+        destination = destination_of(into, self._memos)
+        del into
+        return self._stage_into(model, destination, version, run, strict, timeout)
 
     def subscribe(
         self,
@@ -242,7 +246,8 @@ class Client:
             run: As for `pull`. Once another run has fenced it, every poll and wait raises.
             timeout: For each version to arrive, once it has committed.
         """
-        destination = destination_of(into)
+        destination = destination_of(into, self._memos)
+        del into
         shards = destination.describe(strict=strict) if destination else None
         membership = _replica.membership(destination, group, rank, size)
         native = self._native.subscribe(
@@ -432,7 +437,7 @@ class Client:
 
     async def pull_async(self, model: str, into: Any = None, **options: Any) -> Any:
         """The awaitable form of `pull`, with the same options."""
-        destination = destination_of(into)
+        destination = destination_of(into, self._memos)
         del into
         try:
             return await in_thread(lambda: self._pull(model, destination, **options, blocks=False))
@@ -443,6 +448,7 @@ class Client:
         for subscription in list(self._subscriptions):
             subscription.close()
         self._pins.clear()
+        self._memos.clear()
         self._native.close(seconds(timeout), failed)
 
     def _pull(
@@ -461,11 +467,12 @@ class Client:
         _replica.require_version(into, version)
         # A caller that is blocked moves nothing meanwhile, so one look at the memory will do.
         write = into.prepare(strict=strict, during_call=True) if into and blocks else None
-        shards = write.shards if write else into.describe(strict=strict) if into else None
+        shards = (
+            write.prepared_shards() if write else into.describe(strict=strict) if into else None
+        )
         native = self._stage(model, shards, version, run, strict, timeout)
         with Staged(native, into, self._on_arrival) as staged:
             del native  # A traceback that is kept must not keep the lease.
-            del shards  # It would count among the holders of the tensors.
             if write:
                 return staged._apply(write, is_ending=True)
             if into:
@@ -493,7 +500,7 @@ class Client:
     def _stage(
         self,
         model: str,
-        shards: _core.ShardList | None,
+        shards: _core.PreparedShards | None,
         version: int | None,
         run: str | None,
         strict: bool,

@@ -1,6 +1,9 @@
 """The C++ client. Calls release the GIL, and raise rdmad.Error."""
 
 import enum
+import weakref
+from collections.abc import Callable
+from typing import Any
 
 RELEASE: str
 
@@ -53,6 +56,65 @@ class ShardList:
 
     def address(self) -> int:
         """Where the first shard that has any bytes starts, or 0."""
+
+class PreparedShards:
+    """Checked once, and with the copies that fill them kept. It keeps no array alive."""
+
+    def __init__(self, shards: ShardList, /) -> None: ...
+    def installs_prepared(self) -> int:
+        """How often no earlier step's copies could be reused."""
+
+class Hold:
+    """Keeps alive the subjects of a watch's questions."""
+
+class Watch:
+    """Tells quickly whether some objects are as they were, and keeps none of them alive.
+
+    It has links from a root to other objects, and questions about those. Each must be about the
+    root, what is kept, or what an earlier link leads to, or else ValueError is raised. A link also
+    watches its object's type.
+
+    Args:
+        stand_ins: By id, objects that may take the place of others as a dict's values, below
+            the root.
+    """
+
+    def __init__(self, root: object, stand_ins: dict[int, Any], /) -> None: ...
+    def keep(self, value: object) -> None:
+        """Keeps it alive, so that no other object gets its address."""
+
+    def instance(self, value: object, /) -> None:
+        """A link that leads nowhere."""
+
+    def entries(self, table: dict[Any, Any], ignored: set[str] | None = None) -> None:
+        """Links to all the values, but for those of the `ignored` keys. The keys are kept."""
+
+    def entry(self, table: dict[str, Any], key: str, /) -> None: ...
+    def attributes(self, value: object, names: tuple[str, ...], /) -> None:
+        """Links to these entries of its `__dict__`, or to their absence."""
+
+    def elements(self, sequence: list[Any] | tuple[Any, ...], /) -> None: ...
+    def slot(self, value: object, descriptor: object, /) -> None: ...
+    def referent(self, reference: weakref.ref[Any], /) -> None: ...
+    def value(self, subject: object, question: Callable[[Any], object], /) -> None:
+        """The answer must stay equal. It is kept."""
+
+    def identity(self, subject: object, question: Callable[[Any], object], /) -> None:
+        """The answer must keep its address. It is not kept."""
+
+    def geometry(self, subject: object, export: Callable[[Any], object] | None) -> None:
+        """An array must keep its address, device, element size or type, shape and strides.
+
+        Args:
+            export: Gives a DLPack capsule. Without it, the array must have DLPack's C exchange API
+                or a writable buffer.
+        """
+
+    def seal(self, root: object, stand_ins: dict[int, Any], /) -> bool:
+        """Learns the answers. False if a link has changed already, or a question raises."""
+
+    def check(self, root: object, stand_ins: dict[int, Any], /) -> Hold | None:
+        """None if anything has changed, or a question raises."""
 
 class PushOptions:
     def __init__(
@@ -147,7 +209,7 @@ class Staged:
     def report(self) -> Report: ...
     def list(self) -> StagedTensors: ...
     def map(self) -> StagedTensors: ...
-    def write(self, into: ShardList, /) -> Report: ...
+    def write(self, into: ShardList | PreparedShards, /) -> Report: ...
     def mark_installed(self) -> None:
         """Counts the last `map` or `write`. The daemon hears of it when the lease ends."""
 
@@ -166,7 +228,7 @@ class Client:
     def stage(
         self,
         model: str,
-        into: ShardList | None,
+        into: PreparedShards | None,
         version: int | None,
         run: str | None,
         strict: bool,
@@ -177,7 +239,7 @@ class Client:
     def subscribe(
         self,
         model: str,
-        into: ShardList | None,
+        into: PreparedShards | None,
         group: str,
         rank: int,
         size: int,

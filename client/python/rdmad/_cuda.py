@@ -14,6 +14,11 @@ class CurrentStreams(dict[int, int]):
         return self[device]
 
 
+def are_current(streams: dict[int, int]) -> bool:
+    current = CurrentStreams()
+    return all(current[device] == stream for device, stream in streams.items())
+
+
 def carry_streams() -> contextlib.AbstractContextManager[None]:
     """Returns a context in which another thread has this thread's streams."""
     cuda = getattr(sys.modules.get("torch"), "cuda", None)

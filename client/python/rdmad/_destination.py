@@ -2,86 +2,140 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from rdmad import _core, _extra_state, _fsdp2, _holders, _merged, _subclasses
-from rdmad._errors import InvalidArgumentError
-from rdmad._intake import Intake, each_named
+from rdmad import _core, _cuda, _extra_state, _fsdp2, _holders, _looks, _merged, _subclasses
+from rdmad._errors import Error, InvalidArgumentError
+from rdmad._intake import each_named, take_in
 from rdmad._loading import Loading
 from rdmad._lost_writes import Audit
+from rdmad._memo import Look, Memo, Memos
 from rdmad._module import Weights, is_module
-from rdmad._name_rules import name_rules
 from rdmad._references import Argument
 
 T = TypeVar("T")
+Shards = _core.ShardList | _core.PreparedShards
 # Given the names that the version lacks, a context in which to write the shards.
 _Guard = Callable[[Collection[str]], contextlib.AbstractContextManager[None]]
 
 
+def _no_guard(_: Collection[str]) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext()
+
+
+@dataclass(kw_only=True)
 class Write:
     """One install's memory, and what makes the model compute with it afterwards (CURRENT)."""
 
-    def __init__(self, tensors: Mapping[str, Any], guard: _Guard) -> None:
-        intake = _take_in(tensors, writing=True)
-        self.shards = intake.shards
-        self._storages = intake.storages
-        self._wrappers = intake.wrappers
-        self._guard = guard
+    shards: Shards
+    keeper: object  # Keeps that memory alive.
+    storages: Container[Any]
+    streams: dict[int, int]
+    wrappers: Collection[Any] = ()
+    guard: _Guard = _no_guard
 
-    def apply(self, install: Callable[[_core.ShardList], T], missing: Collection[str]) -> T:
+    @classmethod
+    def of(cls, tensors: Mapping[str, Any], guard: _Guard) -> "Write":
+        intake = take_in(tensors, writing=True)
+        return cls(
+            shards=intake.shards,
+            keeper=intake.shards,
+            storages=intake.storages,
+            streams=intake.streams,
+            wrappers=intake.wrappers,
+            guard=guard,
+        )
+
+    def prepared_shards(self) -> _core.PreparedShards:
+        """To stage for."""
+        if isinstance(self.shards, _core.ShardList):
+            self.shards = _core.PreparedShards(self.shards)
+        return self.shards
+
+    def apply(self, install: Callable[[Shards], T], missing: Collection[str]) -> T:
         """Has `install` write the shards. If this raises, the model has its old weights (WHOLE)."""
-        with self._guard(missing):
+        with self.guard(missing):
             result = install(self.shards)
-        for wrapper in self._wrappers:
+        for wrapper in self.wrappers:
             _subclasses.forget_derived(wrapper)
-        _fsdp2.refresh(self._storages)
+        _fsdp2.refresh(self.storages)
         forget_casts()
         return result
 
 
 class Destination:
-    """Looks up the memory afresh at each use, since it may have moved.
+    """Checks at each use that the memory is where it was, and otherwise looks it up afresh.
 
     Whoever makes one must then delete their own variable for `into`. Whether anybody keeps a dict
     tells a copy that is on its way to `load_state_dict` from one that is lost.
+
+    Args:
+        memos: Where a look at `into` is kept for later calls. Without it, each use looks afresh.
     """
 
-    def __init__(self, into: Any) -> None:
+    def __init__(self, into: Any, memos: Memos | None = None) -> None:
         self._is_module = is_module(into)
         # The caller's own dict is held, so that an entry that is replaced later is the one written.
         self._is_callers = self._is_module or isinstance(into, dict)
         self._into = Argument(into if self._is_callers else dict(each_named(into)))
         self._once_reachable: set[str] = set()
+        self._is_described = False
+        self.memos = memos
+        self._memo: Memo | None = None
+        if memos:  # Pairs make a new dict for each call, so no later call could use a look at that.
+            self._memo = memos.of(into) if self._is_callers else Memo()
 
-    def describe(self, *, strict: bool) -> _core.ShardList:
+    def describe(self, *, strict: bool) -> _core.PreparedShards:
         """What to stage, for an install that comes later."""
-        if self._is_module:
-            return self.prepare(strict=strict).shards
-        audit = Audit(self._into.value, is_kept=True)
-        audit.remember()
+        self._is_described = True
+        memo, audit = self._memo, None
+        look = memo.look if memo else None
+        if look is None or not _looks.hold(look, self._into.value):
+            is_kept = self._is_kept(during_call=True)
+            audit = self._audit_ahead()
+            look = self._look(audit, is_kept=is_kept) if memo and memo.count_miss() else None
+            if memo:
+                memo.look = look
+        if look:
+            self._once_reachable = look.of_dict.reachable_names if look.of_dict else set()
+            return look.shards
+        if audit is None:
+            return _prepare_module(self._into.value, strict).prepared_shards()
         self._once_reachable = audit.reachable_names()
-        return _take_in(_require_some(self._into.value, strict), writing=True).shards
+        intake = take_in(_require_some(self._into.value, strict), writing=True)
+        return _core.PreparedShards(intake.shards)
+
+    def look_ahead(self) -> None:
+        """If the last install had to look afresh, spares the next one that. It raises no Error."""
+        memo = self._memo
+        if memo and memo.look is None and memo.count_miss():
+            is_kept = self._is_kept(during_call=False)
+            with contextlib.suppress(Error):
+                memo.look = self._look(self._audit_ahead(), is_kept=is_kept)
 
     def prepare(self, *, strict: bool = False, during_call: bool = False) -> Write:
-        """Looks up the memory for one install, and changes nothing.
+        """Finds the memory for one install, and changes nothing.
 
         Args:
             during_call: The blocking call that was given `into` is still running.
         """
-        if self._is_module:
-            return _prepare_module(self._into.value, strict)
-        is_kept = self._into.is_kept(during_call=during_call and self._is_callers)
-        _merged.check_destination(self._into.value)
-        audit = Audit(self._into.value, is_kept=is_kept)
-        audit.find_left()
-        audit.find_copies(self._once_reachable)
-
-        def guard(missing: Collection[str]) -> contextlib.AbstractContextManager[None]:
-            audit.enforce(missing)
-            return contextlib.nullcontext()
-
-        return Write(_require_some(self._into.value, strict), guard)
+        is_kept = self._is_kept(during_call=during_call)
+        memo = self._memo
+        if memo is None:
+            return self._prepare_afresh(strict, is_kept=is_kept)
+        if write := self._reuse(memo.look, is_kept=is_kept):
+            memo.misses = 0
+            return write
+        memo.look = None
+        # This install would wait for the look, so the destination must have come before.
+        if not self._is_described and memo.count_miss() and memo.misses > 1:
+            memo.look = self._look(self._audit_ahead(is_kept=is_kept), is_kept=is_kept)
+            write = self._reuse(memo.look, is_kept=is_kept)
+        write = write or self._prepare_afresh(strict, is_kept=is_kept)
+        memo.streams = dict(write.streams)
+        return write
 
     def inspect(self) -> tuple[_core.ShardList, list[str]]:
         """What to verify, and the names for which FSDP computes with something else."""
@@ -94,7 +148,7 @@ class Destination:
             audit = Audit(tensors, is_kept=True)
             audit.find_left()
             audit.enforce()
-        intake = _take_in(tensors, writing=False)
+        intake = take_in(tensors, writing=False)
         if storages := _fsdp2.stale_storages(intake.storages):
             memories = _holders.survey(tensors)
             stale += [name for storage in storages for name in memories[storage].names]
@@ -112,9 +166,55 @@ class Destination:
             return set()
         return {name for name, value in self._into.value.items() if isinstance(value, list | tuple)}
 
+    def _is_kept(self, *, during_call: bool) -> bool:
+        return self._into.is_kept(during_call=during_call and self._is_callers)
 
-def destination_of(into: Any) -> Destination | None:
-    return None if into is None else Destination(into)
+    def _audit_ahead(self, *, is_kept: bool = True) -> Audit | None:
+        """Notes who holds a dict's memory, and finds no fault yet."""
+        if self._is_module:
+            return None
+        audit = Audit(self._into.value, is_kept=is_kept)
+        audit.remember()
+        return audit
+
+    def _look(self, audit: Audit | None, *, is_kept: bool) -> Look | None:
+        streams = self._memo.streams if self._memo else {}
+        if audit is None:
+            return _looks.at_module(self._into.value, streams)
+        return _looks.at_dict(self._into.value, audit, streams, is_kept=is_kept)
+
+    def _reuse(self, look: Look | None, *, is_kept: bool) -> Write | None:
+        if look is None or not _cuda.are_current(look.streams):
+            return None
+        if look.of_dict and (
+            (look.of_dict.must_be_kept and not is_kept)
+            or any(storage in look.storages for storage in _fsdp2.gathered_storages())
+        ):
+            return None
+        hold = _looks.hold(look, self._into.value)
+        if hold is None:
+            return None
+        if look.of_dict:
+            _merged.check_adapted(self._into.value, look.of_dict.adapted_names)
+        return Write(shards=look.shards, keeper=hold, storages=look.storages, streams=look.streams)
+
+    def _prepare_afresh(self, strict: bool, *, is_kept: bool) -> Write:
+        if self._is_module:
+            return _prepare_module(self._into.value, strict)
+        _merged.check_destination(self._into.value)
+        audit = Audit(self._into.value, is_kept=is_kept)
+        audit.find_left()
+        audit.find_copies(self._once_reachable)
+
+        def guard(missing: Collection[str]) -> contextlib.AbstractContextManager[None]:
+            audit.enforce(missing)
+            return contextlib.nullcontext()
+
+        return Write.of(_require_some(self._into.value, strict), guard)
+
+
+def destination_of(into: Any, memos: Memos | None = None) -> Destination | None:
+    return None if into is None else Destination(into, memos)
 
 
 def forget_casts() -> None:
@@ -142,7 +242,7 @@ def _prepare_module(module: Any, strict: bool) -> Write:
         if loading:  # It has written memory that is not among the shards.
             _fsdp2.refresh(loading.storages())
 
-    return Write(_require_some(loading.tensors if loading else weights.tensors, strict), guard)
+    return Write.of(_require_some(loading.tensors if loading else weights.tensors, strict), guard)
 
 
 def _require_some(tensors: Mapping[str, Any], strict: bool) -> Mapping[str, Any]:
@@ -152,11 +252,3 @@ def _require_some(tensors: Mapping[str, Any], strict: bool) -> Mapping[str, Any]
             "used up, or give strict=False on a rank that holds none"
         )
     return tensors
-
-
-def _take_in(tensors: Mapping[str, Any], *, writing: bool) -> Intake:
-    intake = Intake(None, name_rules(), writing=writing)
-    for name, value in each_named(tensors):
-        if not _extra_state.is_unwanted(name, value):
-            intake.add(name, value)
-    return intake

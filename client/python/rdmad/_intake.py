@@ -44,13 +44,14 @@ def each_named(tensors: NamedTensors | Module) -> Iterator[tuple[str, Any]]:
 
 
 class Intake:
-    """Collects the shards of one call.
+    """Collects the shards of one call. What it reads of a destination, `Watcher` must watch.
 
     Args:
         world_size: Of a push. None if this rank answers for all that it holds.
 
     Attributes:
         storages: Of the torch tensors.
+        streams: The CUDA stream that each device's shards were given.
         wrappers: The subclasses whose inner tensors were taken.
         quantises: Whether `fp8=` applies to any tensor.
     """
@@ -62,7 +63,7 @@ class Intake:
         self._torch_tensor = _frameworks.torch_tensor_type()
         self._dtensor = _dtensor.dtensor_type()
         self._sharded_tensor = _sharded_tensor.sharded_tensor_type()
-        self._streams = _cuda.CurrentStreams()
+        self.streams = _cuda.CurrentStreams()
         self.shards = _core.ShardList(self._writing)
         self.last_tensor: Any = None
         self.storages: set[Any] = set()
@@ -144,7 +145,7 @@ class Intake:
             array, storage, allocation = _frameworks.export_torch(name, tensor, self._writing)
             self.storages.add(storage)
             if tensor.is_cuda:
-                stream = self._streams[tensor.get_device()]
+                stream = self.streams[tensor.get_device()]
         else:
             array, dtype = _frameworks.export_other(tensor)
         cast_to, per_rank, fp8 = self._rules[name]
@@ -171,6 +172,22 @@ def _only_a_part(name: str, kind: str) -> InvalidArgumentError:
         f"tensor {name!r} is a {kind} of which this rank holds only a part; push from every rank, "
         "and give rank= and world_size=, or the module itself"
     )
+
+
+def take_in(
+    tensors: Mapping[str, Any], *, writing: bool, streams: Mapping[int, int] | None = None
+) -> Intake:
+    """For a reader's tensors.
+
+    Args:
+        streams: By device, in place of the current ones.
+    """
+    intake = Intake(None, name_rules(), writing=writing)
+    intake.streams.update(streams or {})
+    for name, value in each_named(tensors):
+        if not _extra_state.is_unwanted(name, value):
+            intake.add(name, value)
+    return intake
 
 
 def destinations(into: NamedTensors) -> _core.ShardList:

@@ -7,7 +7,7 @@ new, and after that only when something has changed.
 
 import warnings
 import weakref
-from collections.abc import Collection, Container, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,10 +50,23 @@ class _History:
 
 
 _histories: "weakref.WeakKeyDictionary[Any, _History]" = weakref.WeakKeyDictionary()
+_revision = 0
+
+
+def revision() -> int:
+    """Changes when an audit finds what may change the outcome of another dict's."""
+    return _revision
+
+
+def _revise() -> None:
+    global _revision
+    _revision += 1
 
 
 class Audit:
     """What a write to a dict would reach. Make it before any ShardList of the same tensors.
+
+    What it reads of a dict that `is_settled`, `Watcher` must watch.
 
     Args:
         is_kept: Whether the caller can still reach the dict itself.
@@ -87,6 +100,8 @@ class Audit:
             elif memory.is_left or self._is_left(memory, history):
                 self._blame(memory, _LEFT)
             else:
+                if holders < history.holders:
+                    _revise()
                 history.holders, history.fault = holders, ""
         if self._is_state_dict and not self._faults:
             self._find_left_unseen()
@@ -133,6 +148,44 @@ class Audit:
                 UsageWarning,
                 stacklevel=_depth_of_caller(),
             )
+
+    def has_seen(self, storages: Iterable[Any]) -> bool:
+        return all(storage in self._memories for storage in storages)
+
+    def has_own_buffers(self) -> bool:
+        return any(self._is_own_buffer(_histories[storage]) for storage in self._memories)
+
+    def owner_of(self, storage: Any) -> "tuple[Owner, weakref.ref[Any] | None] | None":
+        """Where a module was found to keep this memory, and in which model."""
+        history = _histories[storage]
+        if history.owner is None or self._is_own_buffer(history):
+            return None
+        return history.owner, history.model
+
+    def is_settled(self, *, is_kept: bool) -> bool:
+        """Whether each memory is the caller's own and within reach, or still its owner's.
+
+        Then only the merged layers, FSDP2's copies and the owners' places in their models are left
+        to check. This makes no search, and changes no history.
+        """
+        alone = []
+        for storage, memory in self._memories.items():
+            history = _histories[storage]
+            if history.fault or history.is_stray or memory.is_left or memory.is_flattened:
+                return False
+            if not self._is_own_buffer(history):
+                tensor = history.owner.tensor(self._shards_by_copy) if history.owner else None
+                if storage not in _holders.storages_of(tensor):
+                    return False
+            elif not is_kept and not memory.strangers():
+                alone.append(memory)
+        if not alone:
+            return True
+        referred = _holders.referred_to(self._tensors, [n for m in alone for n in m.names])
+        return not any(referred.isdisjoint(memory.names) for memory in alone)
+
+    def _is_own_buffer(self, history: _History) -> bool:
+        return history.is_callers and not self._is_state_dict
 
     def _find_unreachable(self) -> list[Memory]:
         """The memory that only the dict leads to. Counts a module's hold on its own objects too."""
@@ -191,13 +244,13 @@ class Audit:
         """A model may come back to memory that it left, and its lender may use it again."""
         if history.fault is _COPY:
             return True
-        if history.is_callers and not self._is_state_dict:
+        if self._is_own_buffer(history):
             return False
         return self._search.owner_of(memory.storage) is None
 
     def _is_left(self, memory: Memory, history: _History) -> bool:
         """Whether a module had this memory, and none has it now."""
-        if history.is_callers and not self._is_state_dict:
+        if self._is_own_buffer(history):
             return False
         successor = history.owner.tensor(self._shards_by_copy) if history.owner else None
         storages = [] if successor is None else _holders.storages_of(successor)
@@ -290,6 +343,7 @@ class Audit:
         if fault in (_LEFT, _COPY):
             history = _histories[memory.storage]
             history.fault = history.fault or fault
+            _revise()
         for name in memory.names:
             self._faults.setdefault(name, fault)
 

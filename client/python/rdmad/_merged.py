@@ -42,6 +42,20 @@ def check_destination(tensors: Mapping[str, Any]) -> None:
     watch.check()
 
 
+def adapted_names(tensors: Mapping[str, Any]) -> list[str]:
+    """The names that may belong to a layer that can merge."""
+    return [name for name in tensors if _BASE in name or _LORA in name]
+
+
+def check_adapted(tensors: Mapping[str, Any], names: list[str]) -> None:
+    """As `check_destination`, but quick if few names are among the dict's `adapted_names`."""
+    watch = MergeWatch(is_reader=True)
+    for name in names:
+        watch.add(name, tensors[name])
+    if watch.has_merged():
+        check_destination(tensors)
+
+
 class MergeWatch:
     """Sees one call's tensors, and keeps none. Show it each before any ShardList has that one."""
 
@@ -62,6 +76,9 @@ class MergeWatch:
         merged = [s for s in _holders.storages_of(value) if self._is_merged(name, value, s)]
         if merged or (not self._is_reader and self._is_copy_of_merged(name, value)):
             self._merged.setdefault(name.partition(word)[0], (word, []))[1].extend(merged)
+
+    def has_merged(self) -> bool:
+        return bool(self._merged)
 
     def check(self) -> None:
         """Merged weights may go without their adapters, and adapters may be pushed alone."""

@@ -21,6 +21,17 @@ def is_module(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ()))
 
 
+def is_plain(module: Any) -> bool:
+    """Whether this module, apart from its children, is its tables and runs no code for a look."""
+    return not (
+        isinstance(module, _fsdp1.wrapper_type())
+        or _is_loader(module)
+        or _any_custom(module._load_state_dict_post_hooks.values())
+        or _customises_state_dict(module)
+        or type(module).get_extra_state is not sys.modules["torch.nn"].Module.get_extra_state
+    )
+
+
 class Slot(NamedTuple):
     """Where a module keeps a tensor."""
 
@@ -31,6 +42,8 @@ class Slot(NamedTuple):
 
 class Weights:
     """One look at a module. It goes out of date when the module's memory moves.
+
+    What it reads of a module that `is_plain`, `Watcher` must watch.
 
     Args:
         for_install: Whether `load` may be called.
@@ -156,21 +169,13 @@ class Weights:
                 self._flattened.setdefault(id(owner), {})[key] = unit, boxes
 
     def _note_customs(self, module: Any, prefix: str) -> None:
-        attributes = vars(module)
         if _merged.is_merged(module):
             raise _merged.refusal(prefix[:-1])
-        if _overrides(module, "load_state_dict") or _overrides(module, "_load_from_state_dict"):
+        if _is_loader(module):
             self._loaders.append((prefix, module))
         if hooks := module._load_state_dict_post_hooks:  # These derive state from the weights.
             self._has_load_hooks |= _any_custom(hooks.values())
-        hooked = module._state_dict_hooks or module._state_dict_pre_hooks
-        if self._customised_at is None and (
-            self._has_load_hooks
-            or "state_dict" in attributes
-            or _overrides_state_dict(module.__class__)
-            or (hooked and _any_custom(module._state_dict_hooks.values()))
-            or (hooked and _any_custom(module._state_dict_pre_hooks.values()))
-        ):
+        if self._customised_at is None and (self._has_load_hooks or _customises_state_dict(module)):
             self._customised_at = prefix[:-1] or type(module).__name__
 
     def _add_own(self, module: Any, prefix: str, in_fsdp1: bool) -> None:
@@ -252,6 +257,17 @@ def _storages(name: str, value: Any) -> set[Any]:
         return {tensor.untyped_storage() for tensor in plain_tensors(name, value)}
     except InvalidArgumentError:  # It is quantised, which is no fault if a hook converts it.
         return {id(value)}
+
+
+def _is_loader(module: Any) -> bool:
+    return _overrides(module, "load_state_dict") or _overrides(module, "_load_from_state_dict")
+
+
+def _customises_state_dict(module: Any) -> bool:
+    if "state_dict" in vars(module) or _overrides_state_dict(module.__class__):
+        return True
+    after, before = module._state_dict_hooks, module._state_dict_pre_hooks
+    return bool(after or before) and _any_custom([*after.values(), *before.values()])
 
 
 @functools.lru_cache(maxsize=1024)

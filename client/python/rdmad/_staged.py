@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rdmad import _core, _frameworks
-from rdmad._destination import Destination, Write, destination_of, forget_casts
+from rdmad._destination import Destination, Shards, Write, destination_of, forget_casts
 from rdmad._errors import FailedPreconditionError
 from rdmad._frameworks import Framework
 from rdmad._intake import Module, NamedTensors, destinations
@@ -29,6 +29,8 @@ class Staged:
     ) -> None:
         self._native = Exclusive(native, "staged version")
         self._into = into
+        self._memos = into.memos if into else None
+        self._has_destination = into is not None
         self._on_arrival = on_arrival
         self._close_after_install = close_after_install
         self._report: PullReport | None = None
@@ -72,19 +74,20 @@ class Staged:
     def install(self, into: Module | NamedTensors | None = None) -> PullReport:
         """Waits, then writes every tensor, or raises an Error and has written none.
 
-        Their memory is looked up again now, so it may have been freed and allocated meanwhile.
+        Their memory is checked now, and looked up again if it has changed. So it may have been
+        freed and allocated meanwhile.
 
         Args:
             into: In place of the module or tensors that were staged for, if replaced. The
                 names, their order, the dtypes and the boxes must be the same.
         """
-        other = destination_of(into)
+        other = destination_of(into, self._memos)
         del into
         return self._install_into(other, during_call=other is not None)
 
     async def install_async(self, into: Module | NamedTensors | None = None) -> PullReport:
         """The awaitable form of `install`."""
-        other = destination_of(into)
+        other = destination_of(into, self._memos)
         del into
         try:
             return await in_thread(lambda: self._install_into(other, during_call=False))
@@ -107,6 +110,7 @@ class Staged:
     def close(self) -> None:
         """Cancels the fetch, or ends the lease. Views that `tensors` gave keep theirs."""
         self._native.close()
+        self._into = None  # Its tensors would count among the holders of the next step's memory.
 
     wait_async = awaitable(wait)
 
@@ -118,19 +122,22 @@ class Staged:
         return report
 
     def _prepare(self, other: Destination | None, *, during_call: bool) -> Write:
-        if self._into is None:
+        if not self._has_destination:
             raise FailedPreconditionError(
                 "this was staged without `into`, so it cannot be installed; use tensors()"
             )
         self.wait()
-        return (other or self._into).prepare(during_call=during_call)
+        into = self._into
+        if into is None:
+            raise self._native.closed_error()
+        return (other or into).prepare(during_call=during_call)
 
     def _apply(self, write: Write, *, is_ending: bool) -> PullReport:
         report = write.apply(self._write, self.wait().missing)
         self._confirm(is_ending=is_ending)
         return report
 
-    def _write(self, shards: _core.ShardList) -> PullReport:
+    def _write(self, shards: Shards) -> PullReport:
         self._report = read_report(self._native.call(_core.Staged.write, shards))
         return self._report
 
@@ -145,13 +152,13 @@ class Staged:
             self._native.call(_core.Staged.confirm_install, is_ending)
 
     def _map(self, framework: Framework) -> Tensors:
-        report = self.wait()
+        report, into = self.wait(), self._into
         mapped = self._native.call(_core.Staged.map)
         shards: dict[str, list[Any]] = {}
         for index, (name, dtype, shape) in enumerate(mapped.shards()):
             view = _frameworks.make_tensor(framework, name, dtype, shape, mapped.view(index))
             shards.setdefault(name, []).append(view)
-        lists = self._into.names_of_lists() if self._into else set()
+        lists = into.names_of_lists() if into else set()
         tensors = {name: v if len(v) > 1 or name in lists else v[0] for name, v in shards.items()}
         return _complete(tensors, mapped, report)
 

@@ -75,8 +75,10 @@ class Subscription:
         )
 
     def _hold(self, native: _core.Staged) -> Staged:
-        self._offer = Staged(native, self._into, self._on_arrival, close_after_install=True)
-        return self._offer
+        offer = self._offer = Staged(native, self._into, self._on_arrival, close_after_install=True)
+        if self._into:
+            self._into.look_ahead()
+        return offer
 
     def _give(self, offer: Staged) -> Staged:
         offer.wait()

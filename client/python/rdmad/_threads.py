@@ -96,9 +96,12 @@ class Exclusive(Generic[T]):
         self._value = None
         self._stop.set()
 
+    def closed_error(self) -> FailedPreconditionError:
+        return FailedPreconditionError(f"this {self._what} is closed; make another")
+
     def _open(self) -> T:
         if self._value is None:
-            raise FailedPreconditionError(f"this {self._what} is closed; make another") from None
+            raise self.closed_error() from None
         return self._value
 
 

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "client/process/fork_safety.h"
+#include "client/pull/install.h"
+#include "client/tensors/shard_set.h"
+#include "kernels/checksum.h"
+
+namespace rdmad::pull {
+
+// Shards that are pulled into, and the work that one step can leave to the next: the layout that
+// asks for them, and the copies that fill them. A forked child reuses nothing of its parent's.
+// Thread-safe.
+class Destination : public std::enable_shared_from_this<Destination>,
+                    private process::ProcessBound {
+ public:
+  struct Layout {
+    std::string bytes;  // A v1::Layout.
+    Fingerprint fingerprint;
+  };
+
+  // Goes back to its destination when it is dropped.
+  using LentInstall = std::unique_ptr<Install, std::function<void(Install*)>>;
+
+  static const std::shared_ptr<Destination>& Of(const PreparedShards& shards) {
+    return shards.destination_;
+  }
+
+  // With null, it stands for every tensor of a version, and has no shards.
+  explicit Destination(std::shared_ptr<const tensors::ShardSet> set);
+
+  bool everything() const { return everything_; }
+  const tensors::ShardSet& set() const { return *set_; }
+
+  // Fails if the shards cannot be destinations.
+  absl::StatusOr<std::shared_ptr<const Layout>> GetLayout(bool strict, bool any_scale_cuts);
+
+  // The copies from `sources`, which the caller keeps mapped for as long as it may run them. An
+  // earlier step's are reused if they are of the same plan.
+  absl::StatusOr<LentInstall> LendInstall(const std::shared_ptr<const v1::InstallPlan>& plan,
+                                          const std::vector<Source>& sources);
+
+  // How often LendInstall found nothing to reuse.
+  uint64_t installs_prepared() const { return installs_prepared_; }
+
+ private:
+  struct IdleInstall {
+    std::weak_ptr<const v1::InstallPlan> plan;
+    std::unique_ptr<Install> install;
+  };
+
+  absl::StatusOr<std::shared_ptr<const Layout>> MakeLayout(bool strict, bool any_scale_cuts) const;
+
+  // Null if none fits.
+  std::unique_ptr<Install> TakeIdle(const std::shared_ptr<const v1::InstallPlan>& plan,
+                                    const std::vector<Source>& sources);
+  void KeepIdle(IdleInstall idle);
+
+  const bool everything_;
+  const std::shared_ptr<const tensors::ShardSet> set_;
+  std::atomic<uint64_t> installs_prepared_ = 0;
+  std::mutex mutex_;
+  std::array<std::shared_ptr<const Layout>, 4> layouts_;  // One for each choice of the two flags.
+  std::deque<IdleInstall> idle_;                          // The last to be used is first.
+};
+
+}  // namespace rdmad::pull

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "client/python/native/bridge.h"
+
+namespace rdmad::python {
+
+// An array's address, device, element type, shape and strides, as numbers that are only compared.
+using Geometry = std::vector<int64_t>;
+
+// Reads geometries in the quickest way that an array's type offers. Needs the GIL.
+class GeometryReader {
+ public:
+  // Takes a type that has DLPack's C exchange API, a writable buffer, or a DLPack capsule. A buffer
+  // gives only the size of its elements. On failure, a Python exception may be set.
+  bool Read(nb::handle array, Geometry& geometry);
+
+ private:
+  struct ExchangeApi;
+
+  // Null if it has none that can be used.
+  const ExchangeApi* ApiOf(nb::handle type);
+
+  struct Known {
+    nb::object type;
+    const ExchangeApi* api;
+  };
+  std::vector<Known> known_;
+};
+
+}  // namespace rdmad::python

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "client/python/native/bridge.h"
+
+namespace rdmad::python {
+
+// Watch and Hold, which _core.pyi describes.
+void BindWatch(nb::module_& module);
+
+}  // namespace rdmad::python

@@ -39,25 +39,26 @@ uint64_t DrawProcessId() {
 
 // pthread_atfork takes no argument, so this has to be global.
 struct Registry {
-  std::mutex mutex;
-  std::vector<Socket> sockets;
+  Mutex mutex;
+  std::vector<Socket> sockets ABSL_GUARDED_BY(mutex);
   uint64_t process_id = DrawProcessId();  // Changes only in a child that has one thread.
 };
 
 Registry& TheRegistry();
 
-void BeforeFork() { TheRegistry().mutex.lock(); }
+// The analysis cannot follow a lock from one of these handlers to the next.
+void BeforeFork() ABSL_NO_THREAD_SAFETY_ANALYSIS { TheRegistry().mutex.Lock(); }
 
-void InParent() { TheRegistry().mutex.unlock(); }
+void InParent() ABSL_NO_THREAD_SAFETY_ANALYSIS { TheRegistry().mutex.Unlock(); }
 
-void InChild() {
+void InChild() ABSL_NO_THREAD_SAFETY_ANALYSIS {
   Registry& registry = TheRegistry();
   registry.process_id = DrawProcessId();
   for (const Socket& socket : registry.sockets) {
     if (socket.StillOpen()) close(socket.fd);
   }
   registry.sockets.clear();
-  registry.mutex.unlock();
+  registry.mutex.Unlock();
 }
 
 Registry& TheRegistry() {
@@ -77,7 +78,7 @@ uint64_t ProcessId() { return TheRegistry().process_id; }
 
 absl::StatusOr<UniqueFd> NewUninheritedSocket(int type) {
   Registry& registry = TheRegistry();
-  const std::scoped_lock lock(registry.mutex);  // No fork comes between making and listing it.
+  const MutexLock lock(registry.mutex);  // No fork comes between making and listing it.
   RDMAD_ASSIGN_OR_RETURN(UniqueFd socket, NewUnixSocket(type));
   struct stat info = {};
   if (fstat(socket.get(), &info) != 0) return ErrnoError(errno, "fstat");
@@ -86,7 +87,7 @@ absl::StatusOr<UniqueFd> NewUninheritedSocket(int type) {
   return socket;
 }
 
-std::unique_lock<std::mutex> HoldOffForks() { return std::unique_lock(TheRegistry().mutex); }
+Mutex& ForkMutex() { return TheRegistry().mutex; }
 
 absl::Status ProcessBound::CheckNotForked() const {
   if (owner_ == ProcessId()) return absl::OkStatus();

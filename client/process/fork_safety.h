@@ -7,10 +7,10 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <utility>
 
 #include "absl/status/statusor.h"
+#include "common/mutex.h"
 #include "common/unique_fd.h"
 
 namespace rdmad::process {
@@ -21,8 +21,8 @@ uint64_t ProcessId();
 // A Unix socket that every later child closes, for as long as the descriptor still is that socket.
 absl::StatusOr<UniqueFd> NewUninheritedSocket(int type);
 
-// Other threads' forks wait while the result lives. Keep it briefly, and call nothing else here.
-[[nodiscard]] std::unique_lock<std::mutex> HoldOffForks();
+// Other threads' forks wait while this is held. Hold it briefly, and call nothing else here.
+Mutex& ForkMutex();
 
 // The base of an object that only the process which made it may use.
 class ProcessBound {

@@ -21,7 +21,7 @@ Destination::Destination(std::shared_ptr<const tensors::ShardSet> set)
 absl::StatusOr<std::shared_ptr<const Destination::Layout>> Destination::GetLayout(
     bool strict, bool any_scale_cuts) {
   if (!CheckNotForked().ok()) return MakeLayout(strict, any_scale_cuts);
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   std::shared_ptr<const Layout>& layout = layouts_[(strict ? 2 : 0) + (any_scale_cuts ? 1 : 0)];
   if (layout == nullptr) {
     RDMAD_ASSIGN_OR_RETURN(layout, MakeLayout(strict, any_scale_cuts));
@@ -61,7 +61,7 @@ absl::StatusOr<Destination::LentInstall> Destination::LendInstall(
 std::unique_ptr<Install> Destination::TakeIdle(const std::shared_ptr<const v1::InstallPlan>& plan,
                                                const std::vector<Source>& sources) {
   if (!CheckNotForked().ok()) return nullptr;
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   std::erase_if(idle_, [](const IdleInstall& idle) { return idle.plan.expired(); });
   const auto found = std::ranges::find_if(idle_, [&](const IdleInstall& idle) {
     return idle.plan.lock() == plan && idle.install->CanReadFrom(sources);
@@ -74,7 +74,7 @@ std::unique_ptr<Install> Destination::TakeIdle(const std::shared_ptr<const v1::I
 
 void Destination::KeepIdle(IdleInstall idle) {
   if (!CheckNotForked().ok()) return;
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   idle_.push_front(std::move(idle));
   if (idle_.size() > kMostIdleInstalls) idle_.pop_back();
 }

@@ -6,13 +6,13 @@
 #include <deque>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <vector>
 
 #include "client/process/fork_safety.h"
 #include "client/pull/install.h"
 #include "client/tensors/shard_set.h"
+#include "common/mutex.h"
 #include "kernels/checksum.h"
 
 namespace rdmad::pull {
@@ -68,9 +68,10 @@ class Destination : public std::enable_shared_from_this<Destination>,
   const bool everything_;
   const std::shared_ptr<const tensors::ShardSet> set_;
   std::atomic<uint64_t> installs_prepared_ = 0;
-  std::mutex mutex_;
-  std::array<std::shared_ptr<const Layout>, 4> layouts_;  // One for each choice of the two flags.
-  std::deque<IdleInstall> idle_;                          // The last to be used is first.
+  Mutex mutex_;
+  std::array<std::shared_ptr<const Layout>, 4> layouts_
+      ABSL_GUARDED_BY(mutex_);                            // One for each choice of the two flags.
+  std::deque<IdleInstall> idle_ ABSL_GUARDED_BY(mutex_);  // The last to be used is first.
 };
 
 }  // namespace rdmad::pull

@@ -49,12 +49,12 @@ absl::StatusOr<std::shared_ptr<Connection>> ClientState::LiveConnection(absl::Du
   RDMAD_RETURN_IF_ERROR(CheckNotForked());
   const absl::Time give_up = MonotonicNow() + std::min(timeout, kRestartPatience);
   while (true) {
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     if (connection_ == nullptr) return FailedPrecondition("this client is closed; connect again");
     if (!connection_->lost()) return connection_;
     absl::StatusOr<std::shared_ptr<Connection>> fresh = Connection::Open(options_.socket);
     if (fresh.ok()) return connection_ = *std::move(fresh);
-    lock.unlock();
+    lock.Unlock();
     if (MonotonicNow() >= give_up || absl::IsResourceExhausted(fresh.status())) return fresh;
     absl::SleepFor(process::kInterruptionInterval);
     RDMAD_RETURN_IF_ERROR(process::CheckNotInterrupted());
@@ -65,7 +65,7 @@ absl::StatusOr<std::shared_ptr<ModelHistory>> ClientState::HistoryOf(const std::
   RDMAD_RETURN_IF_ERROR(CheckNotForked());
   RDMAD_ASSIGN_OR_RETURN(v1::ModelName name, NameModel(options_.name_space, model));
   const std::string key = absl::StrCat(name.name_space(), "/", model);  // The variable may change.
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (histories_.size() >= kHistoriesRemembered && !histories_.contains(key)) {
     histories_.erase(std::ranges::min_element(
         histories_, {}, [](const auto& entry) { return entry.second.last_used; }));
@@ -79,19 +79,19 @@ absl::StatusOr<std::shared_ptr<ModelHistory>> ClientState::HistoryOf(const std::
 }
 
 std::shared_ptr<const StreamLayout> ClientState::LastStream(const std::string& model) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = streams_.find(model);
   return found == streams_.end() ? nullptr : found->second;
 }
 
 void ClientState::SetLastStream(const std::string& model, StreamLayout layout) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (streams_.size() >= kStreamsRemembered && !streams_.contains(model)) streams_.clear();
   streams_[model] = std::make_shared<StreamLayout>(std::move(layout));
 }
 
 absl::Status ClientState::Track(std::shared_ptr<PendingCommit> commit) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   absl::Status failure;
   for (auto earlier = commits_.begin(); earlier != commits_.end() && failure.ok();) {
     // Another rank of this very version shares this one's outcome, which is not due yet.
@@ -109,11 +109,11 @@ absl::Status ClientState::Track(std::shared_ptr<PendingCommit> commit) {
 absl::Status ClientState::Close(absl::Duration timeout, bool failed) {
   if (!CheckNotForked().ok()) return absl::OkStatus();  // The parent's pushes are not ours.
   const absl::Time deadline = MonotonicNow() + timeout;
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const std::shared_ptr<Connection> connection = std::move(connection_);
   const std::vector<std::shared_ptr<PendingCommit>> commits = std::exchange(commits_, {});
   const std::map<std::string, KeptHistory> histories = std::exchange(histories_, {});
-  lock.unlock();
+  lock.Unlock();
 
   absl::Status first_failure;
   for (const std::shared_ptr<PendingCommit>& commit : commits) {

@@ -2,7 +2,6 @@
 
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
@@ -10,6 +9,7 @@
 #include "client/session/history.h"
 #include "client/session/pending_commit.h"
 #include "client/tensors/shard_set.h"
+#include "common/mutex.h"
 #include "rdmad/client.h"
 
 namespace rdmad::session {
@@ -62,12 +62,12 @@ class ClientState : public process::ProcessBound {
              bool failed) const;
 
   const ConnectOptions options_;
-  std::mutex mutex_;
-  std::shared_ptr<Connection> connection_;  // Null once closed.
-  std::vector<std::shared_ptr<PendingCommit>> commits_;
-  std::map<std::string, KeptHistory> histories_;
-  uint64_t history_uses_ = 0;
-  std::map<std::string, std::shared_ptr<const StreamLayout>> streams_;
+  Mutex mutex_;
+  std::shared_ptr<Connection> connection_ ABSL_GUARDED_BY(mutex_);  // Null once closed.
+  std::vector<std::shared_ptr<PendingCommit>> commits_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::string, KeptHistory> histories_ ABSL_GUARDED_BY(mutex_);
+  uint64_t history_uses_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::map<std::string, std::shared_ptr<const StreamLayout>> streams_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace rdmad::session

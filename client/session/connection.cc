@@ -26,7 +26,7 @@ constexpr int kMaxCopyThreads = 8;
 // Each of these takes a lock for its first use. A child that was forked just then would find that
 // lock taken for ever.
 void InitialiseLazyGlobals() {
-  const auto no_forks = process::HoldOffForks();
+  const MutexLock no_forks(process::ForkMutex());
   v1::Greeting::descriptor();  // And with it, those of all the API's messages.
   Checksum({});                // Chooses an instruction set.
 }
@@ -122,7 +122,7 @@ absl::StatusOr<std::string> Connection::Upload(const std::string& bytes, Fingerp
                                                bool again) {
   RDMAD_RETURN_IF_ERROR(CheckNotForked());
   RDMAD_RETURN_IF_ERROR(CheckDocumentSize(bytes.size()));
-  const std::scoped_lock lock(upload_mutex_);
+  const MutexLock lock(upload_mutex_);
   if (const auto known = uploaded_.find(key); known != uploaded_.end() && !again)
     return known->second;
 
@@ -167,7 +167,7 @@ void Connection::TellOfInstall(uint64_t stage, Install install) {
 }
 
 absl::StatusOr<Connection::Plan> Connection::GetPlan(const std::string& id) {
-  const std::scoped_lock lock(plan_mutex_);
+  const MutexLock lock(plan_mutex_);
   if (const auto known = plans_.find(id); known != plans_.end()) return known->second;
   auto plan = std::make_shared<v1::InstallPlan>();
   RDMAD_RETURN_IF_ERROR(Download(id, *plan));

@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
@@ -14,6 +13,7 @@
 #include "client/session/release_queue.h"
 #include "client/session/rpc_channel.h"
 #include "client/session/segment_mapper.h"
+#include "common/mutex.h"
 #include "common/status.h"
 #include "common/thread_pool.h"
 #include "kernels/checksum.h"
@@ -98,10 +98,10 @@ class Connection : public process::ProcessBound {
   uint64_t session_ = 0;
   ThreadPool copy_threads_;
 
-  std::mutex upload_mutex_;
-  std::map<Fingerprint, std::string> uploaded_;
-  std::mutex plan_mutex_;
-  std::map<std::string, Plan> plans_;
+  Mutex upload_mutex_;
+  std::map<Fingerprint, std::string> uploaded_ ABSL_GUARDED_BY(upload_mutex_);
+  Mutex plan_mutex_;
+  std::map<std::string, Plan> plans_ ABSL_GUARDED_BY(plan_mutex_);
 };
 
 // A daemon that refuses another session is asked without one. If it has no descriptor left even

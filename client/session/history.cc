@@ -38,7 +38,7 @@ void ProcessHistory::AddLife(const v1::ModelName& name, uint64_t life) {
 }
 
 v1::Trainer ModelHistory::AsTrainer() const {
-  const std::scoped_lock lock(process_.mutex_);
+  const MutexLock lock(process_.mutex_);
   v1::Trainer trainer;
   trainer.set_process(process_.id());
   const ProcessHistory::Model& model = process_.Use(name_);
@@ -49,7 +49,7 @@ v1::Trainer ModelHistory::AsTrainer() const {
 }
 
 v1::History ModelHistory::AsReader() const {
-  const std::scoped_lock lock(process_.mutex_);
+  const MutexLock lock(process_.mutex_);
   v1::History history;
   const std::vector<uint64_t>& lives = process_.Use(name_).lives;
   history.mutable_lives()->Add(lives.begin(), lives.end());
@@ -58,7 +58,7 @@ v1::History ModelHistory::AsReader() const {
 }
 
 void ModelHistory::OnPushBegun(const v1::BeginPushResponse& begun, bool is_publication) {
-  const std::scoped_lock lock(process_.mutex_);
+  const MutexLock lock(process_.mutex_);
   ProcessHistory::Model& model = process_.Use(name_);
   pushed_life_ = model.pushed_life = begun.life();
   if (!is_publication) model.training_life = begun.life();
@@ -68,24 +68,24 @@ void ModelHistory::OnPushBegun(const v1::BeginPushResponse& begun, bool is_publi
 }
 
 void ModelHistory::OnStaged(const v1::Staged& staged) {
-  const std::scoped_lock lock(process_.mutex_);
+  const MutexLock lock(process_.mutex_);
   process_.AddLife(name_, staged.life());
 }
 
 void ModelHistory::OnPinned(const v1::PinResponse& pin) {
-  const std::scoped_lock lock(process_.mutex_);
+  const MutexLock lock(process_.mutex_);
   process_.AddLife(name_, pin.life());
 }
 
 void ModelHistory::OnInstalled(const std::string& run, uint64_t version, uint64_t sequence) {
-  const std::scoped_lock lock(process_.mutex_);
+  const MutexLock lock(process_.mutex_);
   installed_.emplace().set_run(run);
   installed_->set_version(version);
   installed_->set_sequence(sequence);
 }
 
 std::optional<uint64_t> ModelHistory::OnClosed() {
-  const std::scoped_lock lock(process_.mutex_);
+  const MutexLock lock(process_.mutex_);
   ProcessHistory::Model& model = process_.Use(name_);
   if (pushed_life_ != 0) model.left_life = pushed_life_;
   return model.resumed_life != 0 ? std::optional(model.resumed_life) : std::nullopt;

@@ -5,12 +5,12 @@
 
 #include <cstdint>
 #include <map>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "common/mutex.h"
 #include "rdmad/v1/daemon.pb.h"
 
 namespace rdmad::session {
@@ -37,14 +37,13 @@ class ProcessHistory {
     uint64_t last_used = 0;
   };
 
-  // These need `mutex_`.
-  Model& Use(const v1::ModelName& name);
-  void AddLife(const v1::ModelName& name, uint64_t life);
+  Model& Use(const v1::ModelName& name) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void AddLife(const v1::ModelName& name, uint64_t life) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const uint64_t id_;
-  std::mutex mutex_;
-  std::map<std::pair<std::string, std::string>, Model> models_;
-  uint64_t uses_ = 0;
+  Mutex mutex_;
+  std::map<std::pair<std::string, std::string>, Model> models_ ABSL_GUARDED_BY(mutex_);
+  uint64_t uses_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 // One client's, with one model. Thread-safe.
@@ -67,11 +66,11 @@ class ModelHistory {
   std::optional<uint64_t> OnClosed();
 
  private:
-  ProcessHistory& process_;  // Its mutex guards the rest too.
+  ProcessHistory& process_;
   const v1::ModelName name_;
-  uint64_t pushed_life_ = 0;
-  std::string pushed_run_;
-  std::optional<v1::History::Install> installed_;
+  uint64_t pushed_life_ ABSL_GUARDED_BY(process_.mutex_) = 0;
+  std::string pushed_run_ ABSL_GUARDED_BY(process_.mutex_);
+  std::optional<v1::History::Install> installed_ ABSL_GUARDED_BY(process_.mutex_);
 };
 
 }  // namespace rdmad::session

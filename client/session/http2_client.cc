@@ -3,7 +3,6 @@
 #include <poll.h>
 
 #include <algorithm>
-#include <chrono>
 #include <utility>
 
 #include "common/clock.h"
@@ -13,7 +12,7 @@ namespace rdmad::session {
 namespace {
 
 // gRPC's server pings a quiet connection, and closes it if no answer comes within 20 s.
-constexpr std::chrono::seconds kTendingInterval(2);
+constexpr absl::Duration kTendingInterval = absl::Seconds(2);
 
 // A signal ends the wait early, which every caller allows for.
 void PollSocket(pollfd wanted, absl::Duration wait) {
@@ -28,29 +27,29 @@ Http2Client::Http2Client(UniqueFd socket)
       tender_(StartThread("rdmad-http2", [this] { TendWhileIdle(); })) {}
 
 Http2Client::~Http2Client() {
-  Lock lock(mutex_);
+  MutexLock lock(mutex_);
   stopping_ = true;
-  lock.unlock();
-  stop_.notify_one();
+  lock.Unlock();
+  stop_.NotifyOne();
   tender_.join();
 }
 
 void Http2Client::Begin(Http2Stream& stream) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   session_.Begin(stream);
   AnnounceEnds();
 }
 
 bool Http2Client::Await(const Http2Stream& stream, absl::Time deadline) {
-  Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   while (!stream.ended) {
     const absl::Duration wait = std::max(deadline - MonotonicNow(), absl::ZeroDuration());
     if (!has_reader_) {
-      Read(lock, wait);
+      Read(wait);
     } else if (session_.has_unsent_output()) {
-      Write(lock, wait);  // The reader may have begun to wait before there was any.
+      Write(wait);  // The reader may have begun to wait before there was any.
     } else {
-      Sleep(lock, stream, wait);
+      Sleep(stream, wait);
     }
     if (wait == absl::ZeroDuration()) break;
   }
@@ -59,54 +58,55 @@ bool Http2Client::Await(const Http2Stream& stream, absl::Time deadline) {
 }
 
 void Http2Client::Cancel(Http2Stream& stream) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   session_.Cancel(stream);
   AnnounceEnds();
 }
 
-void Http2Client::Read(Lock& lock, absl::Duration wait) {
+void Http2Client::Read(absl::Duration wait) {
   pollfd wanted = {.fd = session_.socket(), .events = POLLIN};
   if (session_.has_unsent_output()) wanted.events = POLLIN | POLLOUT;
   has_reader_ = true;
-  lock.unlock();
+  mutex_.Unlock();
   PollSocket(wanted, wait);
-  lock.lock();
+  mutex_.Lock();
   has_reader_ = false;
   session_.Receive();
   AnnounceEnds();
 }
 
-void Http2Client::Write(Lock& lock, absl::Duration wait) {
+void Http2Client::Write(absl::Duration wait) {
   const pollfd wanted = {.fd = session_.socket(), .events = POLLOUT};
-  lock.unlock();
+  mutex_.Unlock();
   PollSocket(wanted, wait);
-  lock.lock();
+  mutex_.Lock();
   session_.Send();
   AnnounceEnds();
 }
 
-void Http2Client::Sleep(Lock& lock, const Http2Stream& stream, absl::Duration wait) {
+void Http2Client::Sleep(const Http2Stream& stream, absl::Duration wait) {
   Sleeper sleeper = {.stream = stream};
   sleepers_.push_back(&sleeper);
-  sleeper.wake.wait_for(lock, absl::ToChronoNanoseconds(wait));
+  sleeper.woken.WaitFor(mutex_, wait, [&] { return sleeper.is_woken; });
   std::erase(sleepers_, &sleeper);
 }
 
 void Http2Client::AnnounceEnds() {
   closed_ = session_.closed();
   for (Sleeper* sleeper : sleepers_) {
-    if (sleeper->stream.ended) sleeper->wake.notify_one();
+    if (sleeper->stream.ended) sleeper->Wake();
   }
 }
 
 // If the one that is woken leaves instead of reading, it comes here in its turn.
 void Http2Client::AppointReader() {
-  if (!has_reader_ && !sleepers_.empty()) sleepers_.front()->wake.notify_one();
+  if (!has_reader_ && !sleepers_.empty()) sleepers_.front()->Wake();
 }
 
 void Http2Client::TendWhileIdle() {
-  Lock lock(mutex_);
-  while (!stop_.wait_for(lock, kTendingInterval, [this] { return stopping_; })) {
+  const MutexLock lock(mutex_);
+  const auto is_stopping = [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return stopping_; };
+  while (!stop_.WaitFor(mutex_, kTendingInterval, is_stopping)) {
     if (has_reader_) continue;
     session_.Receive();
     AnnounceEnds();

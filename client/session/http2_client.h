@@ -1,13 +1,12 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
-#include <mutex>
 #include <thread>
 #include <vector>
 
 #include "absl/time/time.h"
 #include "client/session/http2_session.h"
+#include "common/mutex.h"
 
 namespace rdmad::session {
 
@@ -34,29 +33,33 @@ class Http2Client {
 
  private:
   struct Sleeper {
+    void Wake() {
+      is_woken = true;
+      woken.NotifyOne();
+    }
+
     const Http2Stream& stream;
-    std::condition_variable wake;
+    bool is_woken = false;
+    CondVar woken;
   };
-  using Lock = std::unique_lock<std::mutex>;
 
-  // The three ways to wait. Each lets go of `lock` meanwhile, and may return early.
-  void Read(Lock& lock, absl::Duration wait);
-  void Write(Lock& lock, absl::Duration wait);
-  void Sleep(Lock& lock, const Http2Stream& stream, absl::Duration wait);
+  // The three ways to wait. Each lets go of `mutex_` meanwhile, and may return early.
+  void Read(absl::Duration wait) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Write(absl::Duration wait) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Sleep(const Http2Stream& stream, absl::Duration wait) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  // These need `mutex_`.
-  void AnnounceEnds();
-  void AppointReader();
+  void AnnounceEnds() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void AppointReader() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   void TendWhileIdle();
 
-  std::mutex mutex_;
-  Http2Session session_;
-  bool has_reader_ = false;
-  std::vector<Sleeper*> sleepers_;
+  Mutex mutex_;
+  Http2Session session_ ABSL_GUARDED_BY(mutex_);
+  bool has_reader_ ABSL_GUARDED_BY(mutex_) = false;
+  std::vector<Sleeper*> sleepers_ ABSL_GUARDED_BY(mutex_);
   std::atomic<bool> closed_ = false;
-  bool stopping_ = false;
-  std::condition_variable stop_;
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  CondVar stop_;
   std::thread tender_;  // Last, because it uses all of the above.
 };
 

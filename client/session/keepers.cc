@@ -3,11 +3,11 @@
 #include <cstdlib>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <utility>
 
 #include "client/process/fork_safety.h"
 #include "client/session/connection.h"
+#include "common/mutex.h"
 
 namespace rdmad::session {
 namespace {
@@ -19,7 +19,7 @@ class Keepers {
   uint64_t id() const { return id_; }
 
   absl::StatusOr<uint64_t> At(const std::string& socket) {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (dismissed_) return FailedPrecondition("this process is ending");
     if (!std::exchange(watches_exit_, true) &&
         std::atexit([] { DismissKeepers(/*failed=*/false); }) != 0) {
@@ -34,7 +34,7 @@ class Keepers {
   }
 
   void Dismiss(bool failed) {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     dismissed_ = true;
     for (const auto& [socket, keeper] : std::exchange(by_socket_, {})) {
       v1::LeaveRequest request;
@@ -46,10 +46,10 @@ class Keepers {
 
  private:
   const uint64_t id_;
-  std::mutex mutex_;
-  bool watches_exit_ = false;
-  bool dismissed_ = false;
-  std::map<std::string, std::shared_ptr<Connection>> by_socket_;
+  Mutex mutex_;
+  bool watches_exit_ ABSL_GUARDED_BY(mutex_) = false;
+  bool dismissed_ ABSL_GUARDED_BY(mutex_) = false;
+  std::map<std::string, std::shared_ptr<Connection>> by_socket_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace

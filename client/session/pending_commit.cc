@@ -24,21 +24,26 @@ absl::Status PendingCommit::Wait(absl::Duration timeout) {
   RDMAD_RETURN_IF_ERROR(CheckNotForked());
   const absl::Time deadline = std::min(deadline_, MonotonicNow() + timeout);
   while (true) {
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     absl::Status pending = Ask(std::min(process::kInterruptionInterval, deadline - MonotonicNow()));
     if (connection_ == nullptr) {
       told_ = true;
       return outcome_;
     }
-    lock.unlock();
+    lock.Unlock();
     if (MonotonicNow() >= deadline) return pending;
     RDMAD_RETURN_IF_ERROR(process::CheckNotInterrupted());
   }
 }
 
 std::optional<absl::Status> PendingCommit::Collect() {
-  const std::unique_lock lock(mutex_, std::try_to_lock);
-  if (!lock.owns_lock()) return std::nullopt;  // Someone is waiting, and will be told.
+  if (!mutex_.TryLock()) return std::nullopt;  // Someone is waiting, and will be told.
+  std::optional<absl::Status> untold = TakeUntold();
+  mutex_.Unlock();
+  return untold;
+}
+
+std::optional<absl::Status> PendingCommit::TakeUntold() {
   // A daemon that died took its committed versions with it too, so there is nothing to add.
   if (connection_ != nullptr && connection_->lost()) told_ = true;
   Ask(absl::ZeroDuration()).IgnoreError();
@@ -47,7 +52,7 @@ std::optional<absl::Status> PendingCommit::Collect() {
 }
 
 void PendingCommit::Abandon(const absl::Status& outcome) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (std::exchange(connection_, nullptr) != nullptr) outcome_ = outcome;
 }
 

@@ -2,11 +2,11 @@
 
 #include <atomic>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 
 #include "client/session/connection.h"
+#include "common/mutex.h"
 
 namespace rdmad::session {
 
@@ -38,8 +38,10 @@ class PendingCommit : private process::ProcessBound {
   bool told() const { return told_; }
 
  private:
-  // Needs `mutex_`. Sets `outcome_`, or returns what the commit waits for.
-  absl::Status Ask(absl::Duration wait);
+  std::optional<absl::Status> TakeUntold() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // Sets `outcome_`, or returns what the commit waits for.
+  absl::Status Ask(absl::Duration wait) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const uint64_t push_;
   const uint64_t version_;
@@ -48,9 +50,10 @@ class PendingCommit : private process::ProcessBound {
   const std::string subject_;
   const absl::Time deadline_;
   std::atomic<bool> told_ = false;
-  std::mutex mutex_;  // The daemon tells an outcome once, so one thread asks at a time.
-  std::shared_ptr<Connection> connection_;  // Null once there is an outcome.
-  absl::Status outcome_;
+  Mutex mutex_;  // The daemon tells an outcome once, so one thread asks at a time.
+  std::shared_ptr<Connection> connection_
+      ABSL_GUARDED_BY(mutex_);  // Null once there is an outcome.
+  absl::Status outcome_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace rdmad::session

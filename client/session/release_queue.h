@@ -1,12 +1,11 @@
 #pragma once
 
-#include <condition_variable>
 #include <cstdint>
 #include <deque>
-#include <mutex>
 #include <thread>
 
 #include "client/session/rpc_channel.h"
+#include "common/mutex.h"
 #include "rdmad/v1/daemon.pb.h"
 
 namespace rdmad::session {
@@ -32,18 +31,17 @@ class ReleaseQueue {
     kDue,      // The queue's own thread is to send.
     kSending,  // Some thread does, and will also send what is added meanwhile.
   };
-  using Lock = std::unique_lock<std::mutex>;
 
-  // Lets go of `lock` during each call.
-  void SendAll(Lock& lock, bool interruptible);
+  // Lets go of `mutex_` during each call.
+  void SendAll(bool interruptible) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void SendWhenDue();
 
   RpcChannel& channel_;
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::deque<v1::ReleaseRequest> unconfirmed_;
-  State state_ = State::kIdle;
-  bool stopping_ = false;
+  Mutex mutex_;
+  CondVar changed_;
+  std::deque<v1::ReleaseRequest> unconfirmed_ ABSL_GUARDED_BY(mutex_);
+  State state_ ABSL_GUARDED_BY(mutex_) = State::kIdle;
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread sender_;  // Last, because it uses all of the above.
 };
 

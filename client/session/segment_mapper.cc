@@ -40,10 +40,10 @@ absl::StatusOr<DescriptorMessage> Receive(int socket) {
 SegmentMapper::~SegmentMapper() {
   if (!sweeper_.joinable()) return;
   shutdown(socket_.get(), SHUT_RDWR);  // It may be waiting for an answer.
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   closing_ = true;
-  lock.unlock();
-  wake_.notify_one();
+  lock.Unlock();
+  wake_.NotifyOne();
   sweeper_.join();
 }
 
@@ -56,7 +56,7 @@ absl::StatusOr<uint64_t> SegmentMapper::ReadGreeting() {
 }
 
 absl::StatusOr<MappingRef> SegmentMapper::Map(uint64_t segment, Access access, Gpu* gpu) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   const Key key = {segment, access, gpu};
   if (const auto found = mappings_.find(key); found != mappings_.end()) {
     if (unused_.erase(key) > 0) OnFirstUse(key, *found->second);
@@ -85,11 +85,11 @@ void SegmentMapper::OnFirstUse(const Key& key, const MappedSegment& mapping) {
     return;
   }
   if (!sweeper_.joinable()) sweeper_ = StartThread("rdmad-sweeper", [this] { Sweep(); });
-  wake_.notify_one();
+  wake_.NotifyOne();
 }
 
 absl::StatusOr<UniqueFd> SegmentMapper::Open(uint64_t segment, Access access) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   v1::MapResponse described;
   return Borrow(segment, access, described);
 }
@@ -97,8 +97,8 @@ absl::StatusOr<UniqueFd> SegmentMapper::Open(uint64_t segment, Access access) {
 // The daemon can take back ordinary pages by itself. A GPU's memory, and pinned pages, stay taken
 // until we let go, however long this client is idle (BOUNDED).
 void SegmentMapper::Sweep() {
-  std::unique_lock lock(mutex_);
-  while (AwaitSweep(lock)) {
+  MutexLock lock(mutex_);
+  while (AwaitSweep()) {
     v1::MapResponse response;
     if (Disconnected()) {
       for (auto& [key, mapping] : std::exchange(mappings_, {})) gone_.push_back(std::move(mapping));
@@ -107,23 +107,28 @@ void SegmentMapper::Sweep() {
     }
     std::vector<std::pair<MappingRef, Access>> prepared = MapPrepared(response);
     std::vector<MappingRef> gone = std::exchange(gone_, {});
-    lock.unlock();
+    lock.Unlock();
     gone.clear();  // CUDA may wait for the device here, and no push must wait with it.
     for (const auto& [mapping, access] : std::exchange(prepared, {})) {
       FillPageTables({mapping->data(), mapping->size_bytes()}, access,
                      [this] { return !closing_; });
     }
-    lock.lock();
+    lock.Lock();
   }
 }
 
 // Returns false if this is closing.
-bool SegmentMapper::AwaitSweep(std::unique_lock<std::mutex>& lock) {
-  const auto expected_for = [this] { return MonotonicNow() - expecting_since_; };
-  wake_.wait(lock, [&] { return closing_ || uses_gpu_ || expected_for() < kLongestExpectation; });
+bool SegmentMapper::AwaitSweep() {
+  const auto expected_for = [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return MonotonicNow() - expecting_since_;
+  };
+  wake_.Wait(mutex_, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return closing_ || uses_gpu_ || expected_for() < kLongestExpectation;
+  });
   const absl::Duration interval =
       std::clamp(expected_for() / 16, kShortestSweepInterval, kSweepInterval);
-  wake_.wait_for(lock, absl::ToChronoNanoseconds(interval), [this, since = expecting_since_] {
+  const absl::Time since = expecting_since_;
+  wake_.WaitFor(mutex_, interval, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     return closing_ || expecting_since_ != since;
   });
   return !closing_;
@@ -175,7 +180,7 @@ absl::StatusOr<UniqueFd> SegmentMapper::Request(uint64_t segment, Access access,
   if (!response.ParseFromString(answer->payload) || response.segment() != segment) {
     return Internal("the daemon's answer is not about segment %d", segment);
   }
-  std::erase_if(mappings_, [&](const auto& entry) {
+  std::erase_if(mappings_, [&](const auto& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     const auto& [key, mapping] = entry;
     const bool is_gone = std::ranges::count(response.gone(), std::get<0>(key)) > 0;
     if (is_gone && mapping->place().gpu != nullptr) gone_.push_back(mapping);

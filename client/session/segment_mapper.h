@@ -1,11 +1,9 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <set>
 #include <thread>
 #include <tuple>
@@ -15,6 +13,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "client/session/mapped_segment.h"
+#include "common/mutex.h"
 #include "common/unique_fd.h"
 
 namespace rdmad::session {
@@ -42,27 +41,31 @@ class SegmentMapper {
  private:
   using Key = std::tuple<uint64_t, Access, Gpu*>;
 
-  // These need `mutex_`. The descriptor is invalid if the daemon refused.
-  absl::StatusOr<UniqueFd> Request(uint64_t segment, Access access, v1::MapResponse& response);
-  absl::StatusOr<UniqueFd> Borrow(uint64_t segment, Access access, v1::MapResponse& response);
-  absl::StatusOr<MappingRef> MapNew(const Key& key);
-  std::vector<std::pair<MappingRef, Access>> MapPrepared(const v1::MapResponse& news);
-  void OnFirstUse(const Key& key, const MappedSegment& mapping);
-  bool AwaitSweep(std::unique_lock<std::mutex>& lock);
+  // The descriptor is invalid if the daemon refused.
+  absl::StatusOr<UniqueFd> Request(uint64_t segment, Access access, v1::MapResponse& response)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<UniqueFd> Borrow(uint64_t segment, Access access, v1::MapResponse& response)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<MappingRef> MapNew(const Key& key) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::vector<std::pair<MappingRef, Access>> MapPrepared(const v1::MapResponse& news)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void OnFirstUse(const Key& key, const MappedSegment& mapping)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool AwaitSweep() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   void Sweep();
 
   const UniqueFd socket_;
-  std::mutex mutex_;
-  std::map<Key, MappingRef> mappings_;
-  std::set<Key> unused_;          // Those that were mapped early.
-  std::vector<MappingRef> gone_;  // For the sweeper to let go of.
-  bool answer_overdue_ = false;
-  bool uses_gpu_ = false;
+  Mutex mutex_;
+  std::map<Key, MappingRef> mappings_ ABSL_GUARDED_BY(mutex_);
+  std::set<Key> unused_ ABSL_GUARDED_BY(mutex_);          // Those that were mapped early.
+  std::vector<MappingRef> gone_ ABSL_GUARDED_BY(mutex_);  // For the sweeper to let go of.
+  bool answer_overdue_ ABSL_GUARDED_BY(mutex_) = false;
+  bool uses_gpu_ ABSL_GUARDED_BY(mutex_) = false;
   // When a loop last used a new segment, after which the daemon may prepare the next.
-  absl::Time expecting_since_ = absl::InfinitePast();
+  absl::Time expecting_since_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
   std::atomic<bool> closing_ = false;
-  std::condition_variable wake_;
+  CondVar wake_;
   std::thread sweeper_;  // From when it first has work.
 };
 

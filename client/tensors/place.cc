@@ -2,11 +2,11 @@
 
 #include <atomic>
 #include <map>
-#include <mutex>
 #include <utility>
 
 #include "absl/strings/match.h"
 #include "client/process/fork_safety.h"
+#include "common/mutex.h"
 #include "common/status.h"
 
 namespace rdmad::tensors {
@@ -41,14 +41,14 @@ absl::StatusOr<std::shared_ptr<GpuDriver>> LoadGpuDriver() {
 
 absl::StatusOr<Gpu*> OpenGpu(int ordinal) {
   struct Opened {
-    std::mutex mutex;
-    std::shared_ptr<GpuDriver> driver;
-    std::map<int, std::shared_ptr<Gpu>> gpus;
+    Mutex mutex;
+    std::shared_ptr<GpuDriver> driver ABSL_GUARDED_BY(mutex);
+    std::map<int, std::shared_ptr<Gpu>> gpus ABSL_GUARDED_BY(mutex);
   };
   RDMAD_RETURN_IF_ERROR(ClaimCuda());  // First, so that a child touches none of its parent's locks.
   static auto* const opened = new Opened();  // At exit, CUDA may already be gone.
 
-  const std::scoped_lock lock(opened->mutex);
+  const MutexLock lock(opened->mutex);
   if (const auto found = opened->gpus.find(ordinal); found != opened->gpus.end()) {
     return found->second.get();
   }

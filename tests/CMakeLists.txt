@@ -35,7 +35,7 @@ rdmad_test(disk_test SOURCES daemon/disk_test.cc DEPS rdmad_daemon_archive)
 rdmad_test(actor_test SOURCES daemon/actor_test.cc DEPS rdmad_sim)
 rdmad_test(sim_test
   SOURCES
-    sim/address_test.cc
+    sim/address_test.cc sim/growth_test.cc
     sim/catalog_test.cc sim/commit_test.cc sim/delta_test.cc sim/lives_test.cc sim/outage_test.cc
     sim/fairness_test.cc sim/memory_test.cc sim/pin_test.cc sim/relay_test.cc sim/sharing_test.cc
     sim/subscription_test.cc sim/transfer_test.cc

@@ -274,7 +274,8 @@ void Serve(const NodeHandle& node, const v1::ListReadersRequest& request,
     }
     reply(std::move(response));
   };
-  node.catalog.Send(&catalog::Catalog::Read, *key, Reply<catalog::ModelView>(std::move(list)));
+  node.catalog.Send(&catalog::Catalog::ReadHoldings, *key,
+                    Reply<catalog::ModelView>(std::move(list)));
 }
 
 void Serve(const NodeHandle& node, const v1::WaitInstalledRequest& request,

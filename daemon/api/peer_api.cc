@@ -53,7 +53,8 @@ absl::Status CheckCaller(const NodeHandle& node, const wire::Request& request) {
 
 // For a request that names no node.
 absl::Status CheckUnaddressed(const NodeHandle& node, const wire::Request& request) {
-  if (request.has_open_session() || request.has_write() || request.has_watch()) {
+  if (request.has_open_session() || request.has_write() || request.has_watch() ||
+      request.has_follow() || request.has_scan()) {
     return absl::OkStatus();  // The catalog's host joins itself.
   }
   if (!request.has_hello() && !request.has_call_back()) {
@@ -102,6 +103,10 @@ void ServePeer(const NodeHandle& node, wire::Request request, Reply<wire::Respon
       return post(node.catalog_host, &catalog::CatalogHost::Write, request.mutable_write());
     case wire::Request::kWatch:
       return post(node.catalog_host, &catalog::CatalogHost::Watch, request.mutable_watch());
+    case wire::Request::kFollow:
+      return post(node.catalog_host, &catalog::CatalogHost::Follow, request.mutable_follow());
+    case wire::Request::kScan:
+      return post(node.catalog_host, &catalog::CatalogHost::Scan, request.mutable_scan());
     case wire::Request::kConsult:
       return post(node.catalog, &catalog::Catalog::AnswerPeer, request.mutable_consult());
     case wire::Request::kHello:

@@ -37,12 +37,29 @@ class BuiltInStore final : public KeyValueStore, private Activity {
   void Watch(wire::Watch request, Reply<wire::Changes> reply) override {
     wire::Request call;
     *call.mutable_watch() = std::move(request);
+    Read(std::move(call), std::move(reply));
+  }
+
+  void Follow(wire::Follow request, Reply<bool> reply) override {
+    wire::Request call;
+    *call.mutable_follow() = std::move(request);
+    Call(std::move(call),
+         std::move(reply).From<wire::Response>([](const wire::Response&) { return true; }));
+  }
+
+  void Scan(wire::Scan request, Reply<wire::Changes> reply) override {
+    wire::Request call;
+    *call.mutable_scan() = std::move(request);
+    Read(std::move(call), std::move(reply));
+  }
+
+ private:
+  void Read(wire::Request call, Reply<wire::Changes> reply) {
     Call(std::move(call), std::move(reply).From<wire::Response>([](wire::Response response) {
       return std::move(*response.mutable_changes());
     }));
   }
 
- private:
   void Call(wire::Request call, Reply<wire::Response> reply) {
     peers_.Call(rpc::Peer{.address = address_}, std::move(call), std::move(reply), kCallTimeout);
   }

@@ -1,13 +1,14 @@
 #include "daemon/catalog/catalog.h"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "common/text.h"
-#include "daemon/base/limits.h"
 #include "daemon/base/log.h"
+#include "daemon/catalog/group_keys.h"
 #include "daemon/rpc/other_user.h"
 
 namespace rdmad::catalog {
@@ -16,26 +17,16 @@ namespace {
 // After this a read goes ahead on what the mirror has: an outage must not stop a pull.
 constexpr absl::Duration kCatchUpPatience = absl::Seconds(1);
 
-// How long a removed model's record stays, so that nodes which were away hear of the removal. Jobs
-// that name every tensor of every step would otherwise fill the catalog (BOUNDED).
-constexpr uint64_t kRemovalMemoryMicros = uint64_t{600} * 1'000'000;
-constexpr absl::Duration kSweepInterval = absl::Minutes(1);
-
 // Nodes' clocks may differ by half of that.
 bool IsForgotten(const wire::Model& record, uint64_t now_micros) {
   return WasResetBefore(record, now_micros - std::min(now_micros, kRemovalMemoryMicros / 2));
 }
 
-// A value that does not parse counts as absent.
-template <typename Message>
-std::shared_ptr<Message> Decode(const std::string* value) {
-  auto message = std::make_shared<Message>();
-  return value != nullptr && message->ParseFromString(*value) ? message : nullptr;
-}
-
-bool IsWellFormed(const wire::SealedPart& part) {
-  return part.rank() >= 0 && part.rank() < part.world_size() &&
-         part.world_size() <= kMaxWorldSize && part.keep() >= 1 && part.keep() <= kMaxKeep;
+// Only an etcd that is restored from a backup goes back within one catalog. Its store tells that by
+// the shared keys alone.
+bool HasGoneBack(const wire::Model& stored, const wire::Model& known) {
+  return known.has_group() && stored.origin() == known.origin() &&
+         stored.catalog() == known.catalog();
 }
 
 bool HaveSameRanks(const wire::Group& one, const wire::Group& other) {
@@ -57,64 +48,68 @@ Catalog::Catalog(const Dependencies& deps, std::unique_ptr<KeyValueStore> store,
                 PublishMembers();
                 PublishModels({key});
               }),
-      mirror_(mailbox(), std::move(store), [this](const auto& keys) { OnMirrorChanged(keys); }) {
+      mirror_(mailbox(), std::move(store),
+              {.on_changed = std::bind_front(&Catalog::OnMirrorChanged, this),
+               .on_flushed = std::bind_front(&Catalog::OnFlushed, this)}) {
   *member_.mutable_process() = deps.self;
   member_.set_address(deps.address);
   listeners_.on_start();
+  Prune();
   Sweep();
 }
 
 void Catalog::Read(const ModelKey& key, Reply<ModelView> reply) {
-  AfterCatchUp([this, key, reply = std::move(reply)](bool caught_up) mutable {
+  AfterCatchUp(key, [this, key, reply = std::move(reply)](bool caught_up) mutable {
     reply(ViewOf(key, caught_up));
   });
 }
 
-void Catalog::List(const std::string& name_space, const std::string& model,
-                   Reply<std::vector<ModelView>> reply) {
-  AfterCatchUp([this, first = ModelKey{name_space, model},
-                reply = std::move(reply)](bool caught_up) mutable {
-    // With nothing to go on, an empty list would be a guess.
-    if (models_.empty() && !mirror_.connection().ok()) return reply(Health());
-    std::vector<ModelView> views;
-    for (auto it = models_.lower_bound(first); it != models_.end(); ++it) {
-      const ModelKey& key = it->first;
-      if (!first.name_space.empty() && key.name_space != first.name_space) break;
-      if (key.group.empty() && (first.model.empty() || key.model == first.model)) {
-        views.push_back(ViewOf(key, caught_up));
-      } else if (!first.name_space.empty() && !first.model.empty()) {
-        break;
+void Catalog::ListSealedAttempts(const ModelKey& key, Reply<std::vector<wire::Attempt>> reply) {
+  mirror_.Scan(PartTopic(key), std::move(reply).From<Entries>([](const Entries& parts) {
+    std::vector<wire::Attempt> attempts;
+    for (const auto& [name, entry] : parts) {
+      if (const auto part = Decode<wire::SealedPart>(&entry.value)) {
+        attempts.push_back(part->attempt());
       }
     }
-    reply(std::move(views));
-  });
+    return attempts;
+  }));
 }
 
 void Catalog::NextChange(const ModelKey& key, uint64_t seen_serial, Reply<ModelView> reply) {
-  Watch({key, seen_serial, nullptr, std::move(reply)});
+  UseGroup(key);
+  if (ModelView view = ViewOf(key); view.serial != seen_serial) return reply(std::move(view));
+  Enlist(watchers_[key], {seen_serial, std::move(reply)}, &Watcher::reply);
 }
 
-void Catalog::NextHoldings(const ModelView& seen, Reply<ModelView> reply) {
-  Watch({seen.key, seen.serial, seen.holdings, std::move(reply)});
+// Answers one key's watchers if its view has changed, and returns the next key's.
+Catalog::Watchers::iterator Catalog::Wake(Watchers::iterator watchers) {
+  const ModelView view = ViewOf(watchers->first);
+  std::vector<Watcher>& list = watchers->second;
+  for (Watcher& watcher : list) {
+    if (watcher.seen_serial != view.serial) watcher.reply(view);
+  }
+  std::erase_if(list, [](const Watcher& watcher) { return !watcher.reply.pending(); });
+  return list.empty() ? watchers_.erase(watchers) : std::next(watchers);
 }
 
-void Catalog::Watch(Watcher watcher) {
-  ModelView view = ViewOf(watcher.key);
-  if (view.serial != watcher.seen_serial ||
-      (watcher.seen_holdings != nullptr && *view.holdings != *watcher.seen_holdings)) {
-    return watcher.reply(std::move(view));
-  }
-  // Sweeping only when the list would grow keeps it bounded at a constant cost for each call.
-  if (watchers_.size() == watchers_.capacity()) {
-    std::erase_if(watchers_, [](const Watcher& other) { return other.reply.abandoned(); });
-  }
-  watchers_.push_back(std::move(watcher));
+void Catalog::Follow(const std::string& topic, bool afresh, std::function<void(TopicNews)> tell,
+                     Reply<void> ended) {
+  topics_.Add(topic, afresh, std::move(tell), std::move(ended));
+}
+
+void Catalog::UseGroup(const ModelKey& key) {
+  if (key.group.empty()) return;
+  groups_[key].recent = true;
+  mirror_.Follow(GroupTopic(key));
 }
 
 void Catalog::Update(const ModelKey& key, Change change, absl::Time deadline,
                      Reply<ModelRecord> reply) {
   // An update counts as open for as long as its reply is, so it needs one even if nobody waits.
   if (!reply.pending()) reply = Reply<ModelRecord>([](const absl::StatusOr<ModelRecord>&) {});
+  UseGroup(key);
+  if (!key.group.empty()) groups_.at(key).changed = true;
   Model& model = ModelAt(key);
   PendingUpdate& update =
       model.updates.emplace_back(PendingUpdate{std::move(change), std::move(reply)});
@@ -162,17 +157,21 @@ void Catalog::SetHolding(const ModelKey& key, const std::string& holding) {
                    holding.empty() ? std::nullopt : std::optional(holding));
 }
 
+void Catalog::SetVote(const VoteKey& key, const std::string& vote) {
+  mirror_.Maintain(FormatKey(key), vote.empty() ? std::nullopt : std::optional(vote));
+}
+
 void Catalog::SetRoster(const ModelKey& key, const wire::Roster& roster, Reply<void> reply) {
   Model& model = ModelAt(key);
-  auto rosters = std::make_shared<RostersByNode>(*model.view.rosters);
+  RostersByNode rosters = model.view.rosters->all;
   std::optional<std::string> value;
   if (roster.has_node()) {
-    (*rosters)[deps_.self.node()] = std::make_shared<wire::Roster>(roster);
+    rosters[deps_.self.node()] = std::make_shared<wire::Roster>(roster);
     value = roster.SerializeAsString();
   } else {
-    rosters->erase(deps_.self.node());
+    rosters.erase(deps_.self.node());
   }
-  model.view.rosters = std::move(rosters);
+  model.view.rosters = std::make_shared<Rosters>(std::move(rosters));
   mirror_.Maintain(FormatKey(RosterKey{key, deps_.self.node()}), std::move(value));
   std::erase_if(model.roster_waiters, std::mem_fn(&Reply<void>::abandoned));
   if (reply.pending()) model.roster_waiters.push_back(std::move(reply));
@@ -196,7 +195,6 @@ void Catalog::OnMirrorChanged(const std::set<std::string>& keys) {
   ++serial_;
   bool members_changed = keys.empty() || !mirror_.settled();
   std::set<ModelKey> changed;
-  std::map<ModelKey, std::vector<std::string>> holdings;
   std::map<ModelKey, std::vector<std::string>> rosters;
   for (const std::string& text : keys) {
     const auto key = ParseKey(text);
@@ -204,13 +202,7 @@ void Catalog::OnMirrorChanged(const std::set<std::string>& keys) {
       ReadMember(*member);
       members_changed = true;
     } else if (const auto* model = std::get_if<ModelKey>(&key)) {
-      ReadRecord(ModelAt(*model));
-      changed.insert(*model);
-    } else if (const auto* part = std::get_if<PartKey>(&key)) {
-      ReadPart(*part);
-      changed.insert(part->model);
-    } else if (const auto* holding = std::get_if<HoldingKey>(&key)) {
-      holdings[holding->model].push_back(holding->node);
+      if (model->group.empty() || mirror_.IsLoaded(GroupTopic(*model))) changed.insert(*model);
     } else if (const auto* roster = std::get_if<RosterKey>(&key)) {
       if (roster->node == deps_.self.node()) {
         ConfirmRoster(ModelAt(roster->model));
@@ -219,27 +211,50 @@ void Catalog::OnMirrorChanged(const std::set<std::string>& keys) {
       }
     }
   }
-  for (const auto& [key, nodes] : holdings) {
-    ReadByNode<HoldingKey>(key, nodes, ModelAt(key).view.holdings);
-  }
+  for (const ModelKey& key : changed) ReadRecord(ModelAt(key));
   for (const auto& [key, nodes] : rosters) {
-    ReadByNode<RosterKey>(key, nodes, ModelAt(key).view.rosters);
+    ReadRosters(ModelAt(key), nodes);
     changed.insert(key);
   }
 
   if (members_changed) PublishMembers();
   PublishModels(changed);
+  topics_.OnMirrorChanged(keys);
   if (members_changed) OnHealthChanged();
+}
+
+void Catalog::OnFlushed(const std::string& text) {
+  const auto key = ParseKey(text);
+  if (const auto* part = std::get_if<PartKey>(&key)) {
+    if (const auto model = models_.find(part->model); model != models_.end()) {
+      AnnounceNext(model->second);
+    }
+  } else if (const auto* roster = std::get_if<RosterKey>(&key)) {
+    if (const auto model = models_.find(roster->model); model != models_.end()) {
+      ConfirmRoster(model->second);
+    }
+  }
 }
 
 void Catalog::PublishModels(const std::set<ModelKey>& changed) {
   for (const ModelKey& key : changed) {
     ModelAt(key).view.serial = serial_;
     if (key.group.empty()) listeners_.on_model(ViewOf(key));
-    AnnounceNext(ModelAt(key));
     WriteNext(ModelAt(key));
   }
-  for (Watcher& watcher : std::exchange(watchers_, {})) Watch(std::move(watcher));
+  if (members_serial_ == serial_) {
+    for (auto next = watchers_.begin(); next != watchers_.end();) next = Wake(next);
+    return;
+  }
+  for (const ModelKey& key : changed) {
+    // A model's groups come right after it, and their views change with its own.
+    const auto is_affected = [&](const ModelKey& other) {
+      return other.name_space == key.name_space && other.model == key.model &&
+             (key.group.empty() || other.group == key.group);
+    };
+    auto next = watchers_.lower_bound(key);
+    while (next != watchers_.end() && is_affected(next->first)) next = Wake(next);
+  }
 }
 
 void Catalog::ReadMember(const MemberKey& key) {
@@ -252,45 +267,35 @@ void Catalog::ReadMember(const MemberKey& key) {
 }
 
 void Catalog::ReadRecord(Model& model) {
-  ModelRecord stored = Decode<wire::Model>(mirror_.Find(FormatKey(model.view.key)));
+  const ModelKey& key = model.view.key;
+  ModelRecord stored = key.group.empty() ? Decode<wire::Model>(mirror_.Find(FormatKey(key)))
+                                         : ReadGroup(mirror_.entries(), key);
   if (stored == nullptr || !IsWellFormed(*stored)) stored = std::make_shared<wire::Model>();
   // What this catalog has decided stands, even against a longer history from before its restart.
   // So does its deletion of a record that it had.
   const uint64_t catalog = mirror_.catalog_id();
   const bool was_deleted = stored->revision() == 0 && model.seen_in_catalog == catalog;
   if (stored->revision() != 0) model.seen_in_catalog = catalog;
-  model.needs_restoring = stored->catalog() != catalog && !was_deleted &&
-                          stored->revision() < model.view.record->revision() &&
-                          !IsForgotten(*model.view.record, deps_.clock.NowMicros());
+  model.needs_restoring =
+      (stored->catalog() != catalog || HasGoneBack(*stored, *model.view.record)) && !was_deleted &&
+      stored->revision() < model.view.record->revision() &&
+      !IsForgotten(*model.view.record, deps_.clock.NowMicros());
   if (model.needs_restoring) return;
-  model.view.record = model.view.key.group.empty() ? removals_.Amend(stored) : stored;
+  model.view.record = key.group.empty() ? removals_.Amend(stored) : stored;
   model.needs_restoring = model.view.record != stored;
 }
 
-void Catalog::ReadPart(const PartKey& key) {
-  auto& parts = ModelAt(key.model).view.sealed_parts;
-  auto part = Decode<wire::SealedPart>(mirror_.Find(FormatKey(key)));
-  if (part != nullptr && IsWellFormed(*part)) {
-    parts[key.part] = std::move(part);
-  } else {
-    parts.erase(key.part);
-  }
-}
-
-template <typename Key, typename ByNode>
-void Catalog::ReadByNode(const ModelKey& key, const std::vector<std::string>& nodes,
-                         std::shared_ptr<const ByNode>& by_node) const {
-  using Message = std::remove_const_t<typename ByNode::mapped_type::element_type>;
-  auto fresh = std::make_shared<ByNode>(*by_node);
+void Catalog::ReadRosters(Model& model, const std::vector<std::string>& nodes) {
+  RostersByNode rosters = model.view.rosters->all;
   for (const std::string& node : nodes) {
-    auto message = Decode<Message>(mirror_.Find(FormatKey(Key{key, node})));
-    if (message != nullptr && message->node().node() == node) {
-      (*fresh)[node] = std::move(message);
+    auto roster = Decode<wire::Roster>(mirror_.Find(FormatKey(RosterKey{model.view.key, node})));
+    if (roster != nullptr && roster->node().node() == node) {
+      rosters[node] = std::move(roster);
     } else {
-      fresh->erase(node);
+      rosters.erase(node);
     }
   }
-  by_node = std::move(fresh);
+  model.view.rosters = std::make_shared<Rosters>(std::move(rosters));
 }
 
 void Catalog::PublishMembers() {
@@ -359,8 +364,12 @@ void Catalog::ClaimName() {
     return;
   }
   claiming_ = true;
+  wire::Write claim;
+  claim.set_key(FormatKey(MemberKey{deps_.self.node()}));
+  claim.set_value(member_.SerializeAsString());
+  claim.set_leased(true);
   mirror_.CompareAndSwap(
-      FormatKey(MemberKey{deps_.self.node()}), member_.SerializeAsString(), /*leased=*/true,
+      std::move(claim),
       Then<bool>([this, session = mirror_.session_id()](const absl::StatusOr<bool>& claimed) {
         claiming_ = false;
         if (claimed.value_or(false)) claimed_in_session_ = session;
@@ -371,8 +380,10 @@ void Catalog::ClaimName() {
 void Catalog::WriteNext(Model& model) {
   if (model.being_written) return;
   model.updates.remove_if([](const PendingUpdate& update) { return !update.reply.pending(); });
+  const ModelKey& key = model.view.key;
+  if (!key.group.empty() && !mirror_.IsLoaded(GroupTopic(key))) return;
   if (model.needs_restoring && mirror_.connection().ok()) {
-    return Write(model, *model.view.record, /*for_update=*/false);
+    return Write(model, *model.view.record, /*updates=*/0);
   }
   while (!model.updates.empty() && Health().ok()) {
     PendingUpdate& update = model.updates.front();
@@ -381,74 +392,67 @@ void Catalog::WriteNext(Model& model) {
     const absl::Status changed = update.change(record);
     const bool is_too_soon = AwaitsRanks(before) && HaveSameRanks(before.group(), record.group());
     if (changed.ok() && !is_too_soon && record.SerializeAsString() != before.SerializeAsString()) {
+      const size_t updates = 1 + (key.group.empty() ? 0 : AddLaterUpdates(model, record));
       record.set_revision(record.revision() + 1);
       record.set_catalog(mirror_.catalog_id());
       if (record.origin() == 0) record.set_origin(runtime().Random() | 1U);
-      return Write(model, record, /*for_update=*/true);
+      return Write(model, record, updates);
     }
     update.reply(changed.ok() ? absl::StatusOr<ModelRecord>(model.view.record) : changed);
     model.updates.pop_front();
   }
 }
 
-void Catalog::Write(Model& model, const wire::Model& record, bool for_update) {
-  model.being_written = true;
-  mirror_.CompareAndSwap(FormatKey(model.view.key), record.SerializeAsString(), /*leased=*/false,
-                         Then<bool>([this, &model, for_update, before = model.view.record](
-                                        const absl::StatusOr<bool>& written) {
-                           model.being_written = false;
-                           if (absl::IsInvalidArgument(written.status())) {  // For good.
-                             model.needs_restoring = false;
-                             if (for_update) model.updates.front().reply(written.status());
-                           } else if (for_update && written.value_or(false)) {
-                             model.updates.front().reply(before);
-                           }
-                           WriteNext(model);
-                           if (!for_update && !model.view.key.group.empty()) ClaimName();
-                         }));
-}
-
-void Catalog::Sweep() {
-  sweep_ = After(kSweepInterval, [this] { Sweep(); });
-  if (!Health().ok() || stored_members_.empty()) return;
-  const bool is_sweeper = stored_members_.begin()->first == deps_.self.node();
-  for (auto& [key, model] : models_) {
-    if (IsDueToGo(model) && is_sweeper) {
-      mirror_.CompareAndSwap(FormatKey(key), std::nullopt, /*leased=*/false, {});
-    }
+// A node's ranks join and leave together, and share a write so that fewer writes contend. Returns
+// how many updates after the first are now in `record`. One that fails waits for its own turn.
+size_t Catalog::AddLaterUpdates(Model& model, wire::Model& record) {
+  size_t added = 0;
+  for (const PendingUpdate& update : model.updates | std::views::drop(1)) {
+    wire::Model further = record;
+    if (!update.change(further).ok()) break;
+    record = std::move(further);
+    ++added;
   }
-  std::erase_if(models_, [](const auto& entry) {
-    const Model& model = entry.second;
-    const ModelView& view = model.view;
-    return !model.being_written && model.updates.empty() && view.sealed_parts.empty() &&
-           view.record->revision() == 0 && view.holdings->empty() && view.rosters->empty() &&
-           model.announcements.empty();
-  });
+  return added;
 }
 
-// Ranks whose nodes have died never leave their group, so every node times how long they are away.
-bool Catalog::IsDueToGo(Model& model) const {
-  const wire::Model& record = *model.view.record;
-  const bool is_deserted =
-      !record.group().members().empty() &&
-      std::ranges::all_of(record.group().members(), [this](const wire::Group::Member& rank) {
-        return members_->HasLeft(rank.node());
-      });
-  model.deserted_since =
-      is_deserted ? std::min(model.deserted_since, Now()) : absl::InfiniteFuture();
-  if (model.being_written || !model.updates.empty() || !model.view.sealed_parts.empty())
-    return false;
-  const uint64_t now = deps_.clock.NowMicros();
-  return Now() - model.deserted_since >= absl::Microseconds(kRemovalMemoryMicros) ||
-         WasResetBefore(record, now - std::min(now, kRemovalMemoryMicros));
+// `updates` counts those at the front that are in `record`. With none, it is being restored.
+void Catalog::Write(Model& model, const wire::Model& record, size_t updates) {
+  const ModelKey& key = model.view.key;
+  wire::Write write;
+  if (key.group.empty()) {
+    write.set_key(FormatKey(key));
+    write.set_value(record.SerializeAsString());
+  } else {
+    write = WriteGroup(mirror_.entries(), key, &record);
+  }
+  const auto on_written = [this, &model, updates,
+                           before = model.view.record](const absl::StatusOr<bool>& written) {
+    model.being_written = false;
+    const bool refused = absl::IsInvalidArgument(written.status());  // For good.
+    if (refused) model.needs_restoring = false;
+    for (PendingUpdate& update : model.updates | std::views::take(updates)) {
+      if (refused) update.reply(written.status());
+      if (written.value_or(false)) update.reply(before);
+    }
+    WriteNext(model);
+    if (updates == 0 && !model.view.key.group.empty()) ClaimName();
+  };
+  model.being_written = true;
+  mirror_.CompareAndSwap(std::move(write), Then<bool>(on_written));
 }
 
-void Catalog::AfterCatchUp(absl::AnyInvocable<void(bool caught_up) &&> task) {
-  const auto finish = [this, id = ++reads_started_](bool caught_up) {
-    if (auto read = reads_.extract(id)) std::move(read.mapped().task)(caught_up);
+// If the key is a group's, the task also waits for its record.
+void Catalog::AfterCatchUp(const ModelKey& key, absl::AnyInvocable<void(bool caught_up) &&> task) {
+  UseGroup(key);
+  const auto finish = [this, id = ++reads_started_](const absl::StatusOr<bool>& caught_up) {
+    if (auto read = reads_.extract(id)) std::move(read.mapped().task)(caught_up.value_or(false));
   };
   reads_[reads_started_] = {std::move(task), After(kCatchUpPatience, [finish] { finish(false); })};
-  mirror_.CatchUp(Then<bool>([finish](const absl::StatusOr<bool>& done) { finish(done.ok()); }));
+  mirror_.CatchUp(Then<bool>([this, key, finish](const absl::StatusOr<bool>& done) {
+    if (!done.ok() || key.group.empty()) return finish(done);
+    mirror_.WhenLoaded(GroupTopic(key), Then<bool>(finish));
+  }));
 }
 
 Catalog::Model& Catalog::ModelAt(const ModelKey& key) {
@@ -471,6 +475,7 @@ ModelView Catalog::ViewOf(const ModelKey& key, bool caught_up) const {
     const ModelView followed = ViewOf({key.name_space, key.model});
     view.followed = followed.record;
     view.rosters = followed.rosters;
+    view.confirmed = view.confirmed && mirror_.IsLoaded(GroupTopic(key));
     view.awaits_ranks = AwaitsRanks(*view.record);
     view.serial = std::max(view.serial, followed.serial);
   }

@@ -13,15 +13,22 @@
 #include "daemon/catalog/mirror.h"
 #include "daemon/catalog/removals.h"
 #include "daemon/catalog/strays.h"
+#include "daemon/catalog/topics.h"
 #include "daemon/catalog/view.h"
 #include "daemon/metrics/status_report.h"
 
 namespace rdmad::catalog {
 
-// This node's window on the cluster: members, model records, sealed parts, holdings and rosters.
+// How long a removed model's record stays, so that nodes which were away hear of the removal. Jobs
+// that name every tensor of every step would otherwise fill the catalog (BOUNDED).
+inline constexpr uint64_t kRemovalMemoryMicros = uint64_t{600} * 1'000'000;
+
+// This node's window on the cluster. It mirrors what every node needs: members, models' records and
+// rosters. What changes for each rank or reader at each step is in topics, of which it mirrors only
+// those that something here follows: sealed parts, holdings, and groups' records and votes.
 //
-// The catalog is soft state. Every daemon mirrors all of it, and writes a model's record back if
-// the store has lost it.
+// The catalog is soft state. A daemon writes a record that it mirrors back if the store has lost
+// it.
 class Catalog final : public Actor {
  public:
   // These run in this actor's turn, so they should only post. Whoever gets a reply from this actor
@@ -51,15 +58,24 @@ class Catalog final : public Actor {
   void AnswerPeer(const wire::Process& from, const wire::Consult& request,
                   Reply<wire::Response> reply);
 
-  // An empty `name_space`, or `model`, means all of them.
+  // As Read, with the holdings. Without the catalog, it asks every member for its own. The cost
+  // grows with the number of nodes, so a pull calls this only after a holder has failed it.
+  void ReadHoldings(const ModelKey& key, Reply<ModelView> reply);
+
+  // The attempts that have a sealed part now.
+  void ListSealedAttempts(const ModelKey& key, Reply<std::vector<wire::Attempt>> reply);
+
+  // An empty `name_space`, or `model`, means all of them. The views have the holdings, though
+  // without the catalog only this node's.
   void List(const std::string& name_space, const std::string& model,
             Reply<std::vector<ModelView>> reply);
 
   // Answers once the view's serial is no longer `seen_serial`.
   void NextChange(const ModelKey& key, uint64_t seen_serial, Reply<ModelView> reply);
 
-  // The same, or once the holdings are no longer those of `seen`.
-  void NextHoldings(const ModelView& seen, Reply<ModelView> reply);
+  // For a Follower.
+  void Follow(const std::string& topic, bool afresh, std::function<void(TopicNews)> tell,
+              Reply<void> ended);
 
   // Answers with the record that the change was applied to. After DEADLINE_EXCEEDED it may still
   // have been made. A change that ModelView::awaits_ranks rules out is dropped, with no error.
@@ -71,6 +87,9 @@ class Catalog final : public Actor {
 
   // A serialised wire::Holding, or empty for none.
   void SetHolding(const ModelKey& key, const std::string& holding);
+
+  // A serialised wire::Vote, or empty for none.
+  void SetVote(const VoteKey& key, const std::string& vote);
 
   // This node's views show it at once. The answer comes when other nodes' reads will too.
   void SetRoster(const ModelKey& key, const wire::Roster& roster, Reply<void> reply);
@@ -95,45 +114,63 @@ class Catalog final : public Actor {
   };
   struct Model {
     ModelView view;
-    uint64_t seen_in_catalog = 0;                        // The last that had its record.
-    absl::Time deserted_since = absl::InfiniteFuture();  // A group's, if its nodes have all left.
+    uint64_t seen_in_catalog = 0;  // The last that had its record.
     bool needs_restoring = false;
     bool being_written = false;
     std::list<PendingUpdate> updates;
     std::list<Announcement> announcements;  // Until the store has them.
     std::vector<Reply<void>> roster_waiters;
   };
+  // A group whose topic this node follows.
+  struct GroupUse {
+    bool recent = false;   // It has been asked about since the last Prune.
+    bool changed = false;  // This node has asked to change its record.
+  };
+  // Callers of ReadHoldings share a read, but only one that starts after they have asked.
+  struct HoldingsReads {
+    std::vector<Reply<ModelView>> present;
+    std::vector<Reply<ModelView>> next;
+  };
   struct PendingRead {
     absl::AnyInvocable<void(bool caught_up) &&> task;
     Timer patience;
   };
   struct Watcher {
-    ModelKey key;
     uint64_t seen_serial;
-    std::shared_ptr<const HoldingsByNode> seen_holdings;  // Null if they are of no interest.
     Reply<ModelView> reply;
   };
+  using Watchers = std::map<ModelKey, std::vector<Watcher>>;
 
   void OnMirrorChanged(const std::set<std::string>& keys);
+  void OnFlushed(const std::string& text);
   void ReadMember(const MemberKey& key);
   void ReadRecord(Model& model);
-  void ReadPart(const PartKey& key);
-  template <typename Key, typename ByNode>
-  void ReadByNode(const ModelKey& key, const std::vector<std::string>& nodes,
-                  std::shared_ptr<const ByNode>& by_node) const;
+  void ReadRosters(Model& model, const std::vector<std::string>& nodes);
+  void UseGroup(const ModelKey& key);
   void AnnounceNext(Model& model);
   void ConfirmRoster(Model& model);
-  void Watch(Watcher watcher);
+  Watchers::iterator Wake(Watchers::iterator watchers);
   void PublishModels(const std::set<ModelKey>& changed);
   void PublishMembers();
   void OnHealthChanged();
   void ClaimName();
   bool IsOurs(const wire::Member& entry) const;
   void WriteNext(Model& model);
-  void Write(Model& model, const wire::Model& record, bool for_update);
+  size_t AddLaterUpdates(Model& model, wire::Model& record);
+  void Write(Model& model, const wire::Model& record, size_t updates);
+  void AfterCatchUp(const ModelKey& key, absl::AnyInvocable<void(bool caught_up) &&> task);
+
+  void StartHoldingsRead(const ModelKey& key);
+  void AskPeersForHoldings(const ModelKey& key);
+  void EndHoldingsRead(const ModelKey& key, HoldingsByNode holdings, bool caught_up);
+  ModelView WithHoldings(ModelView view, HoldingsByNode holdings) const;
+
+  void Prune();
   void Sweep();
-  bool IsDueToGo(Model& model) const;
-  void AfterCatchUp(absl::AnyInvocable<void(bool caught_up) &&> task);
+  void SweepModels(const Entries& parts);
+  void SweepGroups(const Entries& groups);
+  bool IsDueToGo(const Model& model) const;
+
   void OnHeard(const ModelKey& key, const Hearing& hearing, Reply<ModelView> reply);
   void SeekNewest(ModelView view, Reply<ModelView> reply);
   void LogMembers();
@@ -146,7 +183,9 @@ class Catalog final : public Actor {
   const Dependencies deps_;
   const Listeners listeners_;
   std::map<ModelKey, Model> models_;
-  std::vector<Watcher> watchers_;
+  std::map<ModelKey, GroupUse> groups_;
+  Watchers watchers_;
+  std::map<ModelKey, HoldingsReads> holdings_reads_;
   uint64_t serial_ = 0;
   std::map<uint64_t, PendingRead> reads_;
   uint64_t reads_started_ = 0;
@@ -159,11 +198,14 @@ class Catalog final : public Actor {
   uint64_t claimed_in_session_ = 0;
   bool claiming_ = false;
   std::string logged_health_;
+  std::map<ModelKey, absl::Time> deserted_since_;  // Groups whose nodes have all left.
+  Timer prune_;
   Timer sweep_;
 
   Removals removals_;
   Strays strays_;
   Mirror mirror_;
+  Topics topics_{mirror_};
 };
 
 }  // namespace rdmad::catalog

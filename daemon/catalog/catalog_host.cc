@@ -4,20 +4,29 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/match.h"
 #include "common/text.h"
 #include "common/units.h"
 #include "daemon/catalog/key_value_store.h"
+#include "daemon/catalog/keys.h"
 
 namespace rdmad::catalog {
 namespace {
 
 constexpr absl::Duration kTickInterval = absl::Milliseconds(250);
-// A sync writes many leased keys in a burst: a part for each rank, and each reader's holdings.
-// Other nodes hear of them together, or with the next decision, if that comes sooner.
+// Leased keys come in bursts: a part for each rank, or a roster for each node. Other nodes hear of
+// them together, or with the next decision, if that comes sooner. A shared key waits longer in a
+// large cluster, so that it costs this thread no more answers in a second than in a small one.
 constexpr absl::Duration kGatheringTime = absl::Milliseconds(2);
+constexpr absl::Duration kGatheringTimeOfNode = absl::Microseconds(200);
 constexpr uint64_t kMaxChangesBytes = 1 * kMiB;
 constexpr size_t kMaxCatalogSessions = 16'384;
-constexpr size_t kMaxKeys = 1'000'000;
+constexpr size_t kMaxKeys = 1'000'000;  // And as many topics that are followed.
+
+template <typename Message>
+std::optional<std::string> ValueIn(const Message& message) {
+  return message.has_value() ? std::optional(message.value()) : std::nullopt;
+}
 
 }  // namespace
 
@@ -63,19 +72,18 @@ void CatalogHost::Write(const wire::Process& /*from*/, const wire::Write& reques
   const bool applied =
       !request.has_if_revision() || request.if_revision() == (exists ? entry->second.revision : 0);
   if (applied && (exists || request.has_value())) {
-    Set(request.key(), request.has_value() ? std::optional(request.value()) : std::nullopt,
-        request.leased() ? request.session() : 0);
-    if (request.has_if_revision()) {
-      AnswerWatches();
-    } else if (!gathering_) {
-      gathering_ = After(kGatheringTime, [this] { AnswerWatches(); });
+    Set(request.key(), ValueIn(request), request.leased() ? request.session() : 0);
+    for (const wire::Write::Extra& extra : request.extras()) Set(extra.key(), ValueIn(extra), 0);
+    const bool is_shared = TopicOf(request.key()).empty();
+    if (!request.has_if_revision()) {
+      TellLater(is_shared);
+    } else {
+      is_shared ? TellAll() : TellFollowers();
     }
   }
-  (*writer)->awaited_revision = revision_;
-  AnswerIfAwaited(**writer);
   wire::Response response;
   response.mutable_written()->set_applied(applied);
-  response.mutable_written()->set_revision(revision_);
+  response.mutable_written()->set_revision(Tell(**writer));
   reply(std::move(response));
 }
 
@@ -85,17 +93,67 @@ void CatalogHost::Watch(const wire::Process& /*from*/, const wire::Watch& reques
   if (!found.ok()) return reply(found.status());
   Session& session = **found;
   if (!request.has_after()) {
-    session.awaited_revision = revision_;
-    AnswerIfAwaited(session);
     wire::Response response;
-    response.mutable_changes()->set_revision(revision_);
+    response.mutable_changes()->set_revision(Tell(session));
     return reply(std::move(response));
   }
   session.seen_revision = request.after();
+  while (!session.unseen.empty() && session.unseen.begin()->first <= request.after()) {
+    session.unseen_at.erase(session.unseen.extract(session.unseen.begin()).mapped());
+  }
   session.watch = std::move(reply);
   session.watch_until = Now() + kWatchWait;
   // A first watch is a request for the contents, even if there are none.
   request.after() == 0 ? AnswerWatch(session) : AnswerIfAwaited(session);
+}
+
+void CatalogHost::Follow(const wire::Process& /*from*/, const wire::Follow& request,
+                         Reply<wire::Response> reply) {
+  const absl::StatusOr<Session*> found = Renew(request.session());
+  if (!found.ok()) return reply(found.status());
+  Session& session = **found;
+  for (const std::string& topic : request.topics()) {
+    const auto known = session.topics.find(topic);
+    if (known != session.topics.end() && known->second > request.serial()) continue;
+    if (request.stop()) {
+      session.topics.erase(topic);
+      followers_.erase({topic, request.session()});
+      continue;
+    }
+    if (known == session.topics.end() && followers_.size() >= kMaxKeys) {
+      return reply(ResourceExhausted("the built-in catalog is full, at %d topics", kMaxKeys));
+    }
+    if (topic.empty() || topic != TopicOf(topic)) {
+      return reply(InvalidArgument("%s is not a topic", Quote(topic)));
+    }
+    session.topics[topic] = request.serial();
+    followers_.emplace(topic, request.session());
+    session.MarkUnseen(topic, ++revision_);
+    for (auto next = entries_.upper_bound(topic);
+         next != entries_.end() && absl::StartsWith(next->first, topic); ++next) {
+      session.MarkUnseen(next->first, ++revision_);
+    }
+  }
+  Tell(session);
+  reply(wire::Response());
+}
+
+void CatalogHost::Scan(const wire::Process& /*from*/, const wire::Scan& request,
+                       Reply<wire::Response> reply) {
+  if (const auto session = Renew(request.session()); !session.ok()) return reply(session.status());
+  wire::Response response;
+  wire::Changes& page = *response.mutable_changes();
+  uint64_t size_bytes = 0;
+  for (auto next = entries_.upper_bound(std::max(request.prefix(), request.after()));
+       next != entries_.end() && absl::StartsWith(next->first, request.prefix()); ++next) {
+    if (size_bytes >= kMaxChangesBytes) {
+      page.set_more(true);
+      break;
+    }
+    Describe(next->first, *page.add_changes());
+    size_bytes += page.changes().rbegin()->ByteSizeLong();
+  }
+  reply(std::move(response));
 }
 
 absl::StatusOr<CatalogHost::Session*> CatalogHost::Renew(uint64_t id) {
@@ -105,21 +163,65 @@ absl::StatusOr<CatalogHost::Session*> CatalogHost::Renew(uint64_t id) {
   return &found->second;
 }
 
+void CatalogHost::Session::MarkUnseen(const std::string& key, uint64_t revision) {
+  unseen.erase(std::exchange(unseen_at[key], revision));
+  unseen[revision] = key;
+}
+
 void CatalogHost::Set(const std::string& key, std::optional<std::string> value, uint64_t session) {
+  const std::string topic = TopicOf(key);
+  if (!topic.empty() && key == topic) return;
   Entry& entry = entries_[key];
   keys_by_revision_.erase(entry.revision);
   const uint64_t owner = value ? session : 0;
   entry = {std::move(value), ++revision_, owner};
-  keys_by_revision_[revision_] = key;
+  if (topic.empty()) {
+    keys_by_revision_[revision_] = key;
+    shared_revision_ = revision_;
+    return;
+  }
+  if (!entry.value) entries_.erase(key);
+  for (auto next = followers_.lower_bound({topic, 0});
+       next != followers_.end() && next->first == topic; ++next) {
+    sessions_.at(next->second).MarkUnseen(key, revision_);
+    untold_.insert(next->second);
+  }
 }
 
-void CatalogHost::AnswerWatches() {
-  gathering_.reset();
-  for (auto& [id, session] : sessions_) {
-    session.awaited_revision = revision_;
-    if (!session.watch.pending() || session.watch.abandoned()) continue;
-    if (session.seen_revision < revision_ || Now() >= session.watch_until) AnswerWatch(session);
+void CatalogHost::TellLater(bool is_shared) {
+  if (is_shared && !telling_all_) {
+    telling_all_ = After(std::max(kGatheringTime, kGatheringTimeOfNode * sessions_.size()),
+                         [this] { TellAll(); });
   }
+  if (!untold_.empty() && !telling_followers_) {
+    telling_followers_ = After(kGatheringTime, [this] { TellFollowers(); });
+  }
+}
+
+void CatalogHost::TellAll() {
+  telling_all_.reset();
+  for (auto& [id, session] : sessions_) {
+    Tell(session);
+    if (Now() >= session.watch_until && session.watch.pending() && !session.watch.abandoned()) {
+      AnswerWatch(session);
+    }
+  }
+}
+
+void CatalogHost::TellFollowers() {
+  telling_followers_.reset();
+  for (const uint64_t id : std::exchange(untold_, {})) {
+    if (const auto session = sessions_.find(id); session != sessions_.end()) Tell(session->second);
+  }
+}
+
+// Has the session hear of all that concerns it so far, and returns the revision of the last of
+// that.
+uint64_t CatalogHost::Tell(Session& session) {
+  const uint64_t last_unseen = session.unseen.empty() ? 0 : session.unseen.rbegin()->first;
+  session.awaited_revision = std::max({session.awaited_revision, shared_revision_, last_unseen});
+  AnswerIfAwaited(session);
+  return session.awaited_revision;
 }
 
 void CatalogHost::AnswerIfAwaited(Session& session) {
@@ -129,36 +231,65 @@ void CatalogHost::AnswerIfAwaited(Session& session) {
   }
 }
 
+// Merges the shared keys with those of the session's topics, by revision.
 void CatalogHost::AnswerWatch(Session& session) {
   wire::Response response;
   wire::Changes& page = *response.mutable_changes();
   uint64_t size_bytes = 0;
-  auto next = keys_by_revision_.upper_bound(session.seen_revision);
-  for (; next != keys_by_revision_.end() && size_bytes < kMaxChangesBytes; ++next) {
+  auto shared = keys_by_revision_.upper_bound(session.seen_revision);
+  auto own = session.unseen.begin();
+  const auto has_more = [&] {
+    return shared != keys_by_revision_.end() || own != session.unseen.end();
+  };
+  while (has_more() && size_bytes < kMaxChangesBytes) {
+    const bool is_shared = own == session.unseen.end() ||
+                           (shared != keys_by_revision_.end() && shared->first < own->first);
+    const auto& [revision, key] = is_shared ? *shared++ : *own++;
     wire::Changes::Change& change = *page.add_changes();
-    change.set_revision(next->first);
-    change.set_key(next->second);
-    if (const auto& value = entries_.at(next->second).value) change.set_value(*value);
+    Describe(key, change);
+    if (const auto topic = session.topics.find(key); topic != session.topics.end()) {
+      change.set_follow(topic->second);
+    }
     size_bytes += change.ByteSizeLong();
+    page.set_revision(revision);
   }
-  page.set_more(next != keys_by_revision_.end());
-  if (page.more()) session.awaited_revision = revision_;
-  page.set_revision(page.more() ? next->first - 1 : revision_);
+  page.set_more(has_more());
+  if (page.more()) {
+    session.awaited_revision = revision_;
+  } else {
+    page.set_revision(revision_);
+  }
   session.watch(std::move(response));
 }
 
+void CatalogHost::Describe(const std::string& key, wire::Changes::Change& change) const {
+  change.set_key(key);
+  const auto entry = entries_.find(key);
+  if (entry == entries_.end()) return;
+  change.set_revision(entry->second.revision);
+  if (const std::optional<std::string>& value = entry->second.value) change.set_value(*value);
+}
+
 void CatalogHost::Tick() {
-  const size_t ended = std::erase_if(sessions_, [this](const auto& entry) {
-    return Now() >= entry.second.expires || entry.second.watch.abandoned();
-  });
-  if (ended > 0) {
-    for (const auto& [key, entry] : entries_) {
-      if (entry.session != 0 && !sessions_.contains(entry.session)) Set(key, std::nullopt, 0);
-    }
-  }
-  AnswerWatches();
+  EndSessions();
+  TellAll();
   ForgetSeenDeletions();
   tick_ = After(kTickInterval, [this] { Tick(); });
+}
+
+void CatalogHost::EndSessions() {
+  const size_t ended = std::erase_if(sessions_, [this](const auto& entry) {
+    const auto& [id, session] = entry;
+    if (Now() < session.expires && !session.watch.abandoned()) return false;
+    for (const auto& [topic, serial] : session.topics) followers_.erase({topic, id});
+    return true;
+  });
+  if (ended == 0) return;
+  std::vector<std::string> orphans;
+  for (const auto& [key, entry] : entries_) {
+    if (entry.session != 0 && !sessions_.contains(entry.session)) orphans.push_back(key);
+  }
+  for (const std::string& key : orphans) Set(key, std::nullopt, 0);
 }
 
 void CatalogHost::ForgetSeenDeletions() {

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "daemon/actor/actor.h"
@@ -34,10 +35,13 @@ class CatalogHost final : public Actor {
             Reply<wire::Response> reply);
   void Write(const wire::Process& from, const wire::Write& request, Reply<wire::Response> reply);
   void Watch(const wire::Process& from, const wire::Watch& request, Reply<wire::Response> reply);
+  void Follow(const wire::Process& from, const wire::Follow& request, Reply<wire::Response> reply);
+  void Scan(const wire::Process& from, const wire::Scan& request, Reply<wire::Response> reply);
 
  private:
   struct Entry {
-    std::optional<std::string> value;  // Absent once deleted, until every session has seen that.
+    // Absent once a shared key is deleted, until every session has seen that.
+    std::optional<std::string> value;
     uint64_t revision = 0;
     uint64_t session = 0;  // Of a leased key.
   };
@@ -47,26 +51,42 @@ class CatalogHost final : public Actor {
     Reply<wire::Response> watch;
     absl::Time watch_until;
     uint64_t awaited_revision = 0;  // It hears of changes up to this one without delay.
+
+    std::map<std::string, uint64_t> topics;  // To the serial of the last Follow.
+    // The keys in those that it has yet to see, each once. A topic stands for its own start.
+    std::map<uint64_t, std::string> unseen;
+    std::map<std::string, uint64_t> unseen_at;
+
+    void MarkUnseen(const std::string& key, uint64_t revision);
   };
 
   absl::StatusOr<Session*> Renew(uint64_t id);
   void Set(const std::string& key, std::optional<std::string> value, uint64_t session);
-  void AnswerWatches();
+  void TellLater(bool is_shared);
+  void TellAll();
+  void TellFollowers();
+  uint64_t Tell(Session& session);
   void AnswerIfAwaited(Session& session);
   void AnswerWatch(Session& session);
+  void Describe(const std::string& key, wire::Changes::Change& change) const;
   void Tick();
+  void EndSessions();
   void ForgetSeenDeletions();
 
   const Dependencies deps_;
   const uint64_t catalog_id_;
   std::optional<absl::Time> hosting_since_;
-  uint64_t revision_ = 1;  // So that no watch but a first one is after zero.
+  uint64_t revision_ = 1;         // So that no watch but a first one is after zero.
+  uint64_t shared_revision_ = 1;  // Of the last change to a shared key.
   uint64_t compacted_revision_ = 0;
   std::map<std::string, Entry> entries_;
-  std::map<uint64_t, std::string> keys_by_revision_;
+  std::map<uint64_t, std::string> keys_by_revision_;  // The shared keys.
   std::map<uint64_t, Session> sessions_;
+  std::set<std::pair<std::string, uint64_t>> followers_;  // Topics, with their sessions.
+  std::set<uint64_t> untold_;                             // Sessions whose topics have changed.
   Timer tick_;
-  std::optional<Timer> gathering_;
+  std::optional<Timer> telling_all_;
+  std::optional<Timer> telling_followers_;
 };
 
 }  // namespace rdmad::catalog

@@ -8,7 +8,7 @@
 namespace rdmad::catalog {
 
 void Catalog::Inquire(const ModelKey& key, Reply<ModelView> reply) {
-  AfterCatchUp([this, key, reply = std::move(reply)](bool caught_up) mutable {
+  AfterCatchUp(key, [this, key, reply = std::move(reply)](bool caught_up) mutable {
     // A group decides through the catalog, so it has no use for what peers say.
     if (caught_up || !key.group.empty())
       return SeekNewest(ViewOf(key, caught_up), std::move(reply));
@@ -49,15 +49,15 @@ void Catalog::OnHeard(const ModelKey& key, const Hearing& hearing, Reply<ModelVi
   } else if (!view.confirmed) {
     view.catalog = Unavailable("%s", ExplainDoubt(view));
   }
-  auto rosters = std::make_shared<RostersByNode>(*view.rosters);
+  RostersByNode rosters = view.rosters->all;
   for (const wire::Knowledge& heard : hearing.answers) {
     if (!heard.confirmed()) continue;
-    std::erase_if(*rosters, [this](const auto& of) { return of.first != deps_.self.node(); });
+    std::erase_if(rosters, [this](const auto& of) { return of.first != deps_.self.node(); });
     for (const wire::Roster& roster : heard.rosters()) {
-      rosters->try_emplace(roster.node().node(), std::make_shared<wire::Roster>(roster));
+      rosters.try_emplace(roster.node().node(), std::make_shared<wire::Roster>(roster));
     }
   }
-  view.rosters = std::move(rosters);
+  view.rosters = std::make_shared<Rosters>(std::move(rosters));
   SeekNewest(std::move(view), std::move(reply));
 }
 
@@ -90,13 +90,18 @@ void Catalog::AnswerPeer(const wire::Process& /*from*/, const wire::Consult& req
     wire::Response response;
     wire::Knowledge& knowledge = *response.mutable_knowledge();
     knowledge.set_confirmed(view.confirmed);
-    if (!request.only_roster()) *knowledge.mutable_record() = *view.record;
-    for (const auto& [node, roster] : *view.rosters) {
-      if (!request.only_roster() || node == deps_.self.node()) *knowledge.add_rosters() = *roster;
+    if (!request.only_own()) *knowledge.mutable_record() = *view.record;
+    for (const auto& [node, roster] : view.rosters->all) {
+      if (!request.only_own() || node == deps_.self.node()) *knowledge.add_rosters() = *roster;
+    }
+    const std::string* holding =
+        mirror_.FindMaintained(FormatKey(HoldingKey{view.key, deps_.self.node()}));
+    if (request.only_own() && holding != nullptr) {
+      knowledge.mutable_holding()->ParseFromString(*holding);
     }
     reply(std::move(response));
   };
-  request.only_roster() ? answer(/*caught_up=*/false) : AfterCatchUp(std::move(answer));
+  request.only_own() ? answer(/*caught_up=*/false) : AfterCatchUp({}, std::move(answer));
 }
 
 }  // namespace rdmad::catalog

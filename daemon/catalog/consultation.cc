@@ -17,7 +17,7 @@ constexpr absl::Duration kConsultTimeout = absl::Seconds(3);
 
 std::set<std::string> ListTrainerNodes(const ModelView& view) {
   std::set<std::string> nodes;
-  for (const auto& [node, roster] : *view.rosters) {
+  for (const auto& [node, roster] : view.rosters->of_trainers) {
     if (!roster->trainers().empty()) nodes.insert(node);
   }
   if (view.record->versions().empty()) return nodes;

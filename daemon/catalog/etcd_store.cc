@@ -1,15 +1,20 @@
 // Beside the catalog's own keys, the root has two kinds:
 //
-//   head           The catalog's ID. Every write puts it again, so its revision is the last that a
-//                  watch of the root will see. etcd's own revision also moves for strangers' keys.
+//   head           The catalog's ID. Every write of a shared key puts it again, so its revision is
+//                  the last that their watch will see. etcd's own also moves for all other keys.
 //   session/LEASE  Put again for each session. Every write requires its revision, so one that was
 //                  given up on cannot land later, as from a member that was stopped.
+//
+// Each topic has a watch of its own, and etcd keeps no order between watches. So news of a topic is
+// held until the head has been read, and the watch of the shared keys has come that far.
 //
 // Any trouble ends the session. The next tries the next member, keeps the lease if that is still
 // alive, and reads everything afresh. That also covers compaction, and an etcd that has lost data.
 
 #include "daemon/catalog/etcd_store.h"
 
+#include <algorithm>
+#include <deque>
 #include <map>
 #include <utility>
 
@@ -18,6 +23,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
+#include "daemon/catalog/entries.h"
+#include "daemon/catalog/keys.h"
 #include "daemon/wire/etcd.pb.h"
 
 namespace rdmad::catalog {
@@ -54,6 +61,42 @@ void Put(etcd::Txn& txn, const std::string& key, std::string value, int64_t leas
   put.set_key(key);
   put.set_value(std::move(value));
   put.set_lease(lease);
+}
+
+template <typename Change>
+void PutOrErase(etcd::Txn& txn, const std::string& key, Change& change, int64_t lease = 0) {
+  if (change.has_value()) return Put(txn, key, std::move(*change.mutable_value()), lease);
+  txn.add_then_steps()->mutable_erase()->set_key(key);
+}
+
+etcd::Range PageOf(const std::string& from, const std::string& end, int64_t revision) {
+  etcd::Range range;
+  range.set_key(from);
+  range.set_end(end);
+  range.set_limit(kKeysInPage);
+  range.set_revision(revision);
+  return range;
+}
+
+// Empty if that was the last page.
+std::string NextPageAfter(const etcd::Entries& found) {
+  return found.more() && !found.entries().empty() ? found.entries().rbegin()->key() + '\0' : "";
+}
+
+std::string WatchOf(const std::string& from, const std::string& end, int64_t after) {
+  etcd::Watch watch;
+  watch.mutable_create()->set_key(from);
+  watch.mutable_create()->set_end(end);
+  watch.mutable_create()->set_start_revision(after + 1);
+  return watch.SerializeAsString();
+}
+
+absl::Status CheckWatch(const etcd::Events& batch) {
+  if (batch.compact_revision() != 0) {
+    return Unavailable("it has compacted changes that this node had yet to see");
+  }
+  if (batch.canceled()) return Unavailable("it ended the watch: %s", batch.cancel_reason());
+  return absl::OkStatus();
 }
 
 // These two give an empty entry, of revision zero, for a key that is absent.
@@ -95,7 +138,7 @@ class EtcdStore final : public KeyValueStore, private Activity {
         client_(client),
         members_(std::move(members)),
         root_(std::move(root)),
-        root_end_(root_.substr(0, root_.size() - 1) + static_cast<char>('/' + 1)),
+        shared_end_(root_ + kTopicMark),
         head_key_(root_ + "head"),
         member_(runtime().Random() % members_.size()) {}
 
@@ -124,12 +167,11 @@ class EtcdStore final : public KeyValueStore, private Activity {
     if (request.has_if_revision()) {
       RequireRevision(txn, key, static_cast<int64_t>(request.if_revision()));
     }
-    if (request.has_value()) {
-      Put(txn, key, std::move(*request.mutable_value()), request.leased() ? lease_.id() : 0);
-    } else {
-      txn.add_then_steps()->mutable_erase()->set_key(key);
+    PutOrErase(txn, key, request, request.leased() ? lease_.id() : 0);
+    for (wire::Write::Extra& extra : *request.mutable_extras()) {
+      PutOrErase(txn, root_ + extra.key(), extra);
     }
-    Put(txn, head_key_, absl::StrCat(catalog_));
+    if (TopicOf(request.key()).empty()) Put(txn, head_key_, absl::StrCat(catalog_));
     txn.add_else_steps()->mutable_range()->set_key(head_key_);
     txn.add_else_steps()->mutable_range()->set_key(SessionKey());
 
@@ -145,16 +187,57 @@ class EtcdStore final : public KeyValueStore, private Activity {
     if (!session_.ok()) return reply(session_);
     if (!request.has_after()) return ReadHead(std::move(reply));
     changes_ = std::move(reply);
+    Deliver();
+    if (std::exchange(reading_, true)) return;
     if (!unread_from_.empty()) return ReadPage();
-    if (std::exchange(watching_, true)) return connection_->Next(ExpectEvents());
-    etcd::Watch watch;
-    watch.mutable_create()->set_key(root_);
-    watch.mutable_create()->set_end(root_end_);
-    watch.mutable_create()->set_start_revision(opened_at_ + 1);
-    connection_->Watch(watch.SerializeAsString(), ExpectEvents());
+    if (watch_ != nullptr) return watch_->Next(ExpectEvents());
+    watch_ = connection_->Watch(WatchOf(root_, shared_end_, opened_at_), ExpectEvents());
+  }
+
+  void Follow(wire::Follow request, Reply<bool> reply) override {
+    if (!session_.ok()) return reply(session_);
+    for (const std::string& name : request.topics()) {
+      topics_.erase(name);
+      if (request.stop()) continue;
+      Topic& topic = topics_.try_emplace(name, mailbox()).first->second;
+      topic.prefix = root_ + name;
+      wire::Changes::Change& start = *topic.contents.add_changes();
+      start.set_key(name);
+      start.set_follow(request.serial());
+      ReadTopic(topic, topic.prefix, /*revision=*/0);
+    }
+    reply(true);
+  }
+
+  void Scan(wire::Scan request, Reply<wire::Changes> reply) override {
+    if (!session_.ok()) return reply(session_);
+    const std::string from = root_ + std::max(request.prefix(), request.after()) + '\0';
+    const uint64_t id = ++calls_;
+    reads_[id] = std::move(reply);
+    const auto on_page = [this, id](const etcd::Entries& found) {
+      wire::Changes page;
+      for (const etcd::Entry& entry : found.entries()) Add(entry, /*deleted=*/false, page);
+      page.set_more(found.more());
+      reads_.extract(id).mapped()(std::move(page));
+    };
+    Call<etcd::Entries>(kRange, PageOf(from, EndOf(root_ + request.prefix()), /*revision=*/0),
+                        on_page, kPageTimeout);
   }
 
  private:
+  // Destroying it drops the answers that are on their way to it.
+  struct Topic : Activity {
+    using Activity::Activity;
+
+    std::string prefix;
+    wire::Changes contents;  // While it is being read.
+    std::unique_ptr<rpc::EtcdWatch> watch;
+  };
+  struct HeldNews {
+    int64_t head_revision = 0;
+    wire::Changes page;
+  };
+
   static absl::Status NotEtcd() { return Unavailable("its answer is not etcd's"); }
   static absl::Status LostCatalog() { return Unavailable("it has lost the catalog's keys"); }
   static absl::Status LostLease() { return Unavailable("this node's lease has ended"); }
@@ -169,19 +252,21 @@ class EtcdStore final : public KeyValueStore, private Activity {
   }
 
   template <typename Response, typename Handler>
-  Reply<std::string> Expect(Handler handler) {
-    return IfOk<std::string>([this, handler = std::move(handler)](const std::string& bytes) {
-      Response response;
-      if (!response.ParseFromString(bytes)) return OnError(NotEtcd());
-      handler(response);
-    });
+  Reply<std::string> Expect(const Activity& asker, Handler handler) {
+    return asker.Then<std::string>(
+        [this, handler = std::move(handler)](const absl::StatusOr<std::string>& bytes) {
+          if (!bytes.ok()) return OnError(bytes.status());
+          Response response;
+          if (!response.ParseFromString(*bytes)) return OnError(NotEtcd());
+          handler(response);
+        });
   }
 
   template <typename Response, typename Handler>
   void Call(const char* method, const google::protobuf::MessageLite& request, Handler handler,
             absl::Duration timeout = kEtcdCallTimeout) {
     connection_->Call(method, request.SerializeAsString(), timeout,
-                      Expect<Response>(std::move(handler)));
+                      Expect<Response>(*this, std::move(handler)));
   }
 
   void OnWritten(uint64_t id, const absl::StatusOr<std::string>& answer) {
@@ -246,7 +331,6 @@ class EtcdStore final : public KeyValueStore, private Activity {
       session_ = absl::OkStatus();
       opened_at_ = result.header().revision();
       unread_from_ = root_;
-      watching_ = false;
       errors_.clear();
       RenewLater();
 
@@ -277,10 +361,17 @@ class EtcdStore final : public KeyValueStore, private Activity {
 
   void EndSession(const absl::Status& cause) {
     ForgetCallbacks();
+    topics_.clear();
+    watch_.reset();
     connection_.reset();
+    reading_ = ordering_ = false;
+    shared_revision_ = 0;
+    unordered_.Clear();
+    held_.clear();
+    outbox_.clear();
     session_ = cause;
     for (auto& [id, reply] : std::exchange(writes_, {})) reply(session_);
-    for (auto& [id, reply] : std::exchange(head_reads_, {})) reply(session_);
+    for (auto& [id, reply] : std::exchange(reads_, {})) reply(session_);
     opened_(session_);
     changes_(session_);
   }
@@ -291,43 +382,35 @@ class EtcdStore final : public KeyValueStore, private Activity {
     etcd::Range range;
     range.set_key(head_key_);
     const uint64_t id = ++calls_;
-    head_reads_[id] = std::move(reply);
+    reads_[id] = std::move(reply);
     Call<etcd::Entries>(kRange, range, [this, id](const etcd::Entries& found) {
       if (!IsOurs(FirstOf(found))) return OnError(LostCatalog());
       wire::Changes now;
       now.set_revision(FirstOf(found).mod_revision());
-      head_reads_.extract(id).mapped()(std::move(now));
+      reads_.extract(id).mapped()(std::move(now));
     });
   }
 
   void ReadPage() {
-    etcd::Range range;
-    range.set_key(unread_from_);
-    range.set_end(root_end_);
-    range.set_limit(kKeysInPage);
-    range.set_revision(opened_at_);
     const auto on_page = [this](const etcd::Entries& found) {
       wire::Changes page;
       for (const etcd::Entry& entry : found.entries()) Add(entry, /*deleted=*/false, page);
+      unread_from_ = NextPageAfter(found);
       page.set_revision(opened_at_);
-      page.set_more(found.more() && !found.entries().empty());
-      unread_from_ = page.more() ? found.entries().rbegin()->key() + '\0' : "";
-      changes_(std::move(page));
+      page.set_more(!unread_from_.empty());
+      OnSharedNews(std::move(page));
     };
-    Call<etcd::Entries>(kRange, range, on_page, kPageTimeout);
+    Call<etcd::Entries>(kRange, PageOf(unread_from_, shared_end_, opened_at_), on_page,
+                        kPageTimeout);
   }
 
   Reply<std::string> ExpectEvents() {
-    return Expect<etcd::Events>([this](const etcd::Events& batch) { OnEvents(batch); });
+    return Expect<etcd::Events>(*this, [this](const etcd::Events& batch) { OnEvents(batch); });
   }
 
   void OnEvents(const etcd::Events& batch) {
-    if (batch.compact_revision() != 0) {
-      return OnError(Unavailable("it has compacted changes that this node had yet to see"));
-    }
-    if (batch.canceled())
-      return OnError(Unavailable("it ended the watch: %s", batch.cancel_reason()));
-    if (batch.events().empty()) return connection_->Next(ExpectEvents());
+    if (const absl::Status open = CheckWatch(batch); !open.ok()) return OnError(open);
+    if (batch.events().empty()) return watch_->Next(ExpectEvents());
     wire::Changes page;
     for (const etcd::Events::Event& event : batch.events()) {
       const etcd::Entry& entry = event.entry();
@@ -336,7 +419,69 @@ class EtcdStore final : public KeyValueStore, private Activity {
       Add(entry, event.deleted(), page);
       page.set_revision(entry.mod_revision());
     }
-    changes_(std::move(page));
+    OnSharedNews(std::move(page));
+  }
+
+  void OnSharedNews(wire::Changes page) {
+    reading_ = false;
+    if (!page.more()) shared_revision_ = static_cast<int64_t>(page.revision());
+    outbox_.push_back(std::move(page));
+    Deliver();
+  }
+
+  void Deliver() {
+    for (; !held_.empty() && held_.front().head_revision <= shared_revision_; held_.pop_front()) {
+      outbox_.emplace_back(std::move(held_.front().page)).set_revision(shared_revision_);
+    }
+    if (outbox_.empty() || !changes_.pending()) return;
+    changes_(std::move(outbox_.front()));
+    outbox_.pop_front();
+  }
+
+  // ---- Topics
+
+  // With a revision of zero, it reads the latest.
+  void ReadTopic(Topic& topic, const std::string& from, int64_t revision) {
+    const auto on_page = [this, &topic, revision](const etcd::Entries& found) {
+      const int64_t read_at = revision != 0 ? revision : found.header().revision();
+      for (const etcd::Entry& entry : found.entries())
+        Add(entry, /*deleted=*/false, topic.contents);
+      if (const std::string next = NextPageAfter(found); !next.empty()) {
+        return ReadTopic(topic, next, read_at);
+      }
+      topic.watch = connection_->Watch(WatchOf(topic.prefix, EndOf(topic.prefix), read_at),
+                                       ExpectEvents(topic));
+      unordered_.MergeFrom(std::exchange(topic.contents, {}));
+      Order();
+    };
+    connection_->Call(kRange, PageOf(from, EndOf(topic.prefix), revision).SerializeAsString(),
+                      kPageTimeout, Expect<etcd::Entries>(topic, on_page));
+  }
+
+  Reply<std::string> ExpectEvents(Topic& topic) {
+    return Expect<etcd::Events>(topic, [this, &topic](const etcd::Events& batch) {
+      if (const absl::Status open = CheckWatch(batch); !open.ok()) return OnError(open);
+      for (const etcd::Events::Event& event : batch.events()) {
+        Add(event.entry(), event.deleted(), unordered_);
+      }
+      topic.watch->Next(ExpectEvents(topic));
+      Order();
+    });
+  }
+
+  // One reading of the head serves all the news that came before it began.
+  void Order() {
+    if (unordered_.changes().empty() || std::exchange(ordering_, true)) return;
+    auto on_head = [this, page = std::exchange(unordered_, {})](
+                       const absl::StatusOr<wire::Changes>& head) mutable {
+      if (!head.ok()) return;
+      ordering_ = false;
+      held_.push_back(
+          {std::max(static_cast<int64_t>(head->revision()), opened_at_), std::move(page)});
+      Deliver();
+      Order();
+    };
+    ReadHead(Then<wire::Changes>(std::move(on_head)));
   }
 
   void Add(const etcd::Entry& entry, bool deleted, wire::Changes& page) {
@@ -354,7 +499,7 @@ class EtcdStore final : public KeyValueStore, private Activity {
   rpc::EtcdClient& client_;
   const std::vector<HostPort> members_;
   const std::string root_;
-  const std::string root_end_;  // The first key after all that start with the root.
+  const std::string shared_end_;  // The first key after the shared ones.
   const std::string head_key_;
 
   size_t member_;
@@ -367,14 +512,23 @@ class EtcdStore final : public KeyValueStore, private Activity {
   absl::Status session_ = Unavailable("still connecting");
   int64_t opened_at_ = 0;    // The revision of the session's key, and of the first reading.
   std::string unread_from_;  // Empty once that reading is complete.
-  bool watching_ = false;
+  std::unique_ptr<rpc::EtcdWatch> watch_;  // Of the shared keys.
+  bool reading_ = false;                   // A page or an event of those is on its way.
+  int64_t shared_revision_ = 0;            // How far they have come. Zero during the first reading.
   Timer renewal_;
+
+  // News of a topic goes through these, in this order.
+  std::map<std::string, Topic> topics_;
+  wire::Changes unordered_;
+  bool ordering_ = false;
+  std::deque<HeldNews> held_;
+  std::deque<wire::Changes> outbox_;
 
   Reply<wire::SessionOpened> opened_;
   Reply<wire::Changes> changes_;
   uint64_t calls_ = 0;
   std::map<uint64_t, Reply<wire::Written>> writes_;
-  std::map<uint64_t, Reply<wire::Changes>> head_reads_;
+  std::map<uint64_t, Reply<wire::Changes>> reads_;
 };
 
 }  // namespace

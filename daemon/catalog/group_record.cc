@@ -1,10 +1,10 @@
 #include "daemon/catalog/group_record.h"
 
 #include <algorithm>
+#include <climits>
 #include <utility>
 #include <vector>
 
-#include "absl/functional/function_ref.h"
 #include "absl/strings/str_cat.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -23,29 +23,35 @@ void StartOver(wire::Group& group) {
   group.clear_staged_sequence();
 }
 
-void EndChoiceIfTaken(wire::Group& group) {
-  if (std::ranges::none_of(group.members(), &Member::owed)) group.clear_chosen();
+// Where that rank is, or would be.
+auto SeekRank(const wire::Group& group, int rank) {
+  return std::ranges::lower_bound(group.members(), rank, {}, &Member::rank);
 }
 
-std::vector<int> RanksWhere(const wire::Group& group, absl::FunctionRef<bool(const Member&)> test) {
+std::string DescribeLate(const wire::Group::Round& round, int size) {
+  if (size == 1) return FormatRanks({0});
   std::vector<int> ranks;
-  for (const Member& member : group.members()) {
-    if (test(member)) ranks.push_back(member.rank());
+  for (int first = 0; const char bits : round.late()) {
+    for (unsigned bit = 0; bit < CHAR_BIT; ++bit) {
+      if ((static_cast<unsigned char>(bits) & (1U << bit)) != 0) {
+        ranks.push_back(first + static_cast<int>(bit));
+      }
+    }
+    first += CHAR_BIT;
   }
-  std::ranges::sort(ranks);
-  return ranks;
+  return ranks.empty() ? "its ranks" : FormatRanks(ranks);
 }
 
 }  // namespace
 
-const Member* FindMember(const wire::Group& group, uint64_t subscription) {
-  const auto found = std::ranges::find(group.members(), subscription, &Member::subscription);
-  return found == group.members().end() ? nullptr : &*found;
+bool IsMember(const wire::Group& group, int rank, uint64_t subscription) {
+  const auto found = SeekRank(group, rank);
+  return found != group.members().end() && found->subscription() == subscription;
 }
 
 absl::Status Join(wire::Group& group, const Member& member, int size,
                   const std::optional<std::string>& run, const std::set<uint64_t>& gone) {
-  if (FindMember(group, member.subscription()) != nullptr) return absl::OkStatus();
+  if (IsMember(group, member.rank(), member.subscription())) return absl::OkStatus();
   for (const uint64_t subscription : gone) Leave(group, subscription);
   if (!group.members().empty() && group.size() != size) {
     return InvalidArgument(
@@ -58,8 +64,8 @@ absl::Status Join(wire::Group& group, const Member& member, int size,
     return InvalidArgument("its other ranks follow %s; give every rank the same (run=, RDMAD_RUN)",
                            group.has_run() ? "only " + DescribeRun(group.run()) : "any run");
   }
-  const auto rival = std::ranges::find(group.members(), member.rank(), &Member::rank);
-  if (rival != group.members().end()) {
+  const auto rival = SeekRank(group, member.rank());
+  if (rival != group.members().end() && rival->rank() == member.rank()) {
     return AlreadyExists(
         "it already has a rank %d, on node %s; give each process its own rank, and each replica "
         "its own group",
@@ -69,6 +75,10 @@ absl::Status Join(wire::Group& group, const Member& member, int size,
   group.clear_run();
   if (run) group.set_run(*run);
   *group.add_members() = member;
+  for (int i = group.members_size() - 1; i > 0 && group.members(i - 1).rank() > member.rank();
+       --i) {
+    group.mutable_members()->SwapElements(i - 1, i);
+  }
   StartOver(group);
   return absl::OkStatus();
 }
@@ -78,7 +88,7 @@ void Leave(wire::Group& group, uint64_t subscription) {
   if (found == group.members().end()) return;
   group.mutable_members()->erase(found);
   StartOver(group);
-  EndChoiceIfTaken(group);
+  if (group.members().empty()) group.clear_chosen();
 }
 
 bool MayAimAt(const wire::Group& group, const wire::Version& version) {
@@ -96,21 +106,17 @@ void AimAt(wire::Group& group, const wire::Version& version, uint64_t round, uin
   target.set_version_number(version.number());
   target.set_run(version.run());
   target.set_sequence(version.sequence());
-  for (Member& member : *group.mutable_members()) member.set_staged(false);
 }
 
 void Retract(wire::Group& group, uint64_t rounds_seen) {
   if (group.rounds() == rounds_seen && (group.has_target() || group.has_ready())) StartOver(group);
 }
 
-void MarkStaged(wire::Group& group, uint64_t subscription, uint64_t round) {
+void MarkReady(wire::Group& group, uint64_t round) {
   if (group.target().id() != round) return;
-  for (Member& member : *group.mutable_members()) {
-    if (member.subscription() == subscription) member.set_staged(true);
-  }
-  if (!std::ranges::all_of(group.members(), &Member::staged)) return;
   group.set_staged_sequence(group.target().sequence());
   *group.mutable_ready() = group.target();
+  group.mutable_ready()->clear_late();
   group.clear_target();
 }
 
@@ -131,31 +137,32 @@ void Choose(wire::Group& group) {
   if (!MayChoose(group)) return;
   *group.mutable_chosen() = group.ready();
   group.clear_ready();
-  for (Member& member : *group.mutable_members()) member.set_owed(true);
 }
 
-void MarkTaken(wire::Group& group, uint64_t subscription, uint64_t round) {
-  if (group.chosen().id() != round) return;
-  for (Member& member : *group.mutable_members()) {
-    if (member.subscription() == subscription) member.set_owed(false);
-  }
-  EndChoiceIfTaken(group);
+void EndChoice(wire::Group& group, uint64_t round) {
+  if (group.chosen().id() == round) group.clear_chosen();
+}
+
+void NoteLate(wire::Group& group, const wire::Group::Round& target,
+              const wire::Group::Round& chosen) {
+  if (group.has_target() && group.target().id() == target.id()) *group.mutable_target() = target;
+  if (group.has_chosen() && group.chosen().id() == chosen.id()) *group.mutable_chosen() = chosen;
 }
 
 std::string ExplainGroupWait(const wire::Group& group, int size) {
-  const std::vector<int> present = RanksWhere(group, [](const Member&) { return true; });
   std::vector<int> absent;
-  for (int rank = 0; rank < size; ++rank) {
-    if (!std::ranges::binary_search(present, rank)) absent.push_back(rank);
+  for (int rank = 0; rank < size && group.members_size() != size; ++rank) {
+    const auto found = SeekRank(group, rank);
+    if (found == group.members().end() || found->rank() != rank) absent.push_back(rank);
   }
   if (!absent.empty()) return absl::StrCat(FormatRanks(absent), " to subscribe");
   if (group.has_chosen()) {
-    return absl::StrCat(FormatRanks(RanksWhere(group, &Member::owed)), " to take version ",
+    return absl::StrCat(DescribeLate(group.chosen(), size), " to take version ",
                         group.chosen().version_number());
   }
   if (!group.has_target()) return "";
-  return absl::StrCat(FormatRanks(RanksWhere(group, [](const Member& m) { return !m.staged(); })),
-                      " to stage version ", group.target().version_number());
+  return absl::StrCat(DescribeLate(group.target(), size), " to stage version ",
+                      group.target().version_number());
 }
 
 }  // namespace rdmad::catalog

@@ -8,6 +8,10 @@
 //   chosen  some rank asks for it first. It is then owed to every rank, and nothing else is chosen
 //           until all have taken it.
 //
+// Any rank may aim or choose. But a rank does not write there that it has staged or taken a
+// version: it votes, and rank 0 makes the one change when its Tally has every vote. So a version
+// costs the same few writes of the record in a group of any size.
+//
 // Applying a change twice is the same as applying it once.
 
 #include <cstdint>
@@ -19,8 +23,8 @@
 
 namespace rdmad::catalog {
 
-// Null if that subscription is not in the group.
-const wire::Group::Member* FindMember(const wire::Group& group, uint64_t subscription);
+// Whether that subscription has that rank.
+bool IsMember(const wire::Group& group, int rank, uint64_t subscription);
 
 // Starts the group over from the newest version, which the newcomer lacks. First removes the
 // subscriptions that are `gone`.
@@ -37,7 +41,8 @@ bool MayAimAt(const wire::Group& group, const wire::Version& version);
 void AimAt(wire::Group& group, const wire::Version& version, uint64_t round, uint64_t rounds_seen);
 void Retract(wire::Group& group, uint64_t rounds_seen);
 
-void MarkStaged(wire::Group& group, uint64_t subscription, uint64_t round);
+// Every rank has staged that target.
+void MarkReady(wire::Group& group, uint64_t round);
 void DropTarget(wire::Group& group, uint64_t round);
 
 // Drops a target that was lost with its holder, and lists it as such.
@@ -45,7 +50,13 @@ void PassOverTarget(wire::Group& group, uint64_t round);
 
 bool MayChoose(const wire::Group& group);
 void Choose(wire::Group& group);
-void MarkTaken(wire::Group& group, uint64_t subscription, uint64_t round);
+
+// No rank is still owed that choice.
+void EndChoice(wire::Group& group, uint64_t round);
+
+// Copies the late ranks from `target` and `chosen`, if those rounds are still in those places.
+void NoteLate(wire::Group& group, const wire::Group::Round& target,
+              const wire::Group::Round& chosen);
 
 // Which ranks the group waits for, and to do what. Empty if it waits for none.
 std::string ExplainGroupWait(const wire::Group& group, int size);

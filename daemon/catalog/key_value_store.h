@@ -17,7 +17,7 @@ inline constexpr absl::Duration kSettleTime = absl::Seconds(1);
 // The most that a watch waits for a change.
 inline constexpr absl::Duration kWatchWait = absl::Seconds(2);
 
-// What the catalog needs of a store: leases, compare-and-swap and watches. The messages in
+// What the catalog needs of a store: leases, compare-and-swap, watches and topics. The messages in
 // peer.proto state the contract.
 class KeyValueStore {
  public:
@@ -26,6 +26,8 @@ class KeyValueStore {
   virtual void Open(wire::OpenSession request, Reply<wire::SessionOpened> reply) = 0;
   virtual void Write(wire::Write request, Reply<wire::Written> reply) = 0;
   virtual void Watch(wire::Watch request, Reply<wire::Changes> reply) = 0;
+  virtual void Follow(wire::Follow request, Reply<bool> reply) = 0;
+  virtual void Scan(wire::Scan request, Reply<wire::Changes> reply) = 0;
 };
 
 // The store in the daemon that --join names, for use by the catalog actor.

@@ -1,6 +1,6 @@
 #pragma once
 
-// Where things lie in the key-value store. peer.proto describes the values.
+// Where things lie in the key-value store. peer.proto describes the values, and defines topics.
 
 #include <cstdint>
 #include <string>
@@ -26,14 +26,36 @@ struct PartKey {
   ModelKey model;
   uint64_t part = 0;
 };
+struct VoteKey {
+  ModelKey group;
+  uint64_t subscription = 0;
+};
+
+// Every key that is in a topic starts with this, which sorts after the shared keys.
+inline constexpr char kTopicMark = '~';
+
+// What all the topics of a kind start with.
+inline constexpr absl::string_view kGroupTopics = "~group/";
+inline constexpr absl::string_view kHoldingTopics = "~holding/";
+inline constexpr absl::string_view kPartTopics = "~part/";
+
+std::string GroupTopic(const ModelKey& group);
+std::string HoldingTopic(const ModelKey& model);
+std::string PartTopic(const ModelKey& model);
+std::string VoteTopic(const ModelKey& group);
+
+// Empty for a shared key.
+std::string TopicOf(absl::string_view key);
 
 std::string FormatKey(const MemberKey& key);
 std::string FormatKey(const HoldingKey& key);
 std::string FormatKey(const RosterKey& key);
 std::string FormatKey(const ModelKey& key);
 std::string FormatKey(const PartKey& key);
+std::string FormatKey(const VoteKey& key);
 
-// A key that this release does not know gives the first alternative.
+// Any key in a group's topic gives the group. A vote, or a key that this release does not know,
+// gives the first alternative.
 std::variant<std::monostate, MemberKey, ModelKey, PartKey, HoldingKey, RosterKey> ParseKey(
     absl::string_view key);
 

@@ -13,8 +13,8 @@ bool IsLoop(const wire::Life& life) {
 
 // The roster of a daemon that was killed stays until its lease ends.
 template <typename Predicate>
-bool Lives::AnyRoster(Predicate test) const {
-  return std::ranges::any_of(*view_.rosters, [&](const auto& entry) {
+bool Lives::AnyRoster(const RostersByNode& rosters, Predicate test) const {
+  return std::ranges::any_of(rosters, [&](const auto& entry) {
     return test(*entry.second) && !view_.members->IsGone(entry.second->node());
   });
 }
@@ -23,7 +23,7 @@ std::optional<wire::Life> Lives::Find(uint64_t id) const {
   const wire::Life* recorded = FindLife(view_.model(), id);
   if (recorded == nullptr) return std::nullopt;
   wire::Life life = *recorded;
-  for (const auto& [node, roster] : *view_.rosters) {
+  for (const auto& [node, roster] : view_.rosters->of_trainers) {
     for (const wire::Life& news : roster->news()) {
       if (news.id() == id) AddNews(life, news);
     }
@@ -39,7 +39,7 @@ std::vector<wire::Life> Lives::List() const {
 
 std::vector<Lives::Trainer> Lives::TrainersOf(const wire::Life& life) const {
   std::vector<Trainer> trainers;
-  for (const auto& [node, roster] : *view_.rosters) {
+  for (const auto& [node, roster] : view_.rosters->of_trainers) {
     for (const wire::Roster::Trainer& entry : roster->trainers()) {
       if (entry.life() == life.id() && !view_.members->IsGone(roster->node())) {
         trainers.push_back({node, entry});
@@ -50,9 +50,11 @@ std::vector<Lives::Trainer> Lives::TrainersOf(const wire::Life& life) const {
 }
 
 bool Lives::IsAlive(const wire::Life& life) const {
-  return !life.fenced() && !life.has_death() && AnyRoster([&](const wire::Roster& roster) {
-    return std::ranges::count(roster.trainers(), life.id(), &wire::Roster::Trainer::life) > 0;
-  });
+  return !life.fenced() && !life.has_death() &&
+         AnyRoster(view_.rosters->of_trainers, [&](const wire::Roster& roster) {
+           return std::ranges::count(roster.trainers(), life.id(), &wire::Roster::Trainer::life) >
+                  0;
+         });
 }
 
 bool Lives::IsOver(const wire::Version& version) const {
@@ -60,7 +62,7 @@ bool Lives::IsOver(const wire::Version& version) const {
   if (!life || !IsLoop(*life) || life->persistent() || IsAlive(*life)) return false;
   // One that ended well, and that nobody has read, was pushed for a reader who has yet to come.
   if (!life->had_reader() && !life->has_death() && !life->fenced()) return false;
-  return !AnyRoster([&](const wire::Roster& roster) {
+  return !AnyRoster(view_.rosters->all, [&](const wire::Roster& roster) {
     return std::ranges::count(roster.read_lives(), life->id()) > 0;
   });
 }

@@ -44,7 +44,7 @@ class Lives {
 
  private:
   template <typename Predicate>
-  bool AnyRoster(Predicate test) const;
+  bool AnyRoster(const RostersByNode& rosters, Predicate test) const;
 
   const ModelView& view_;
 };

@@ -5,6 +5,7 @@
 
 #include "common/text.h"
 #include "daemon/base/log.h"
+#include "daemon/catalog/keys.h"
 
 namespace rdmad::catalog {
 namespace {
@@ -14,8 +15,8 @@ constexpr absl::Duration kWatchRetryInterval = absl::Milliseconds(200);
 }  // namespace
 
 Mirror::Mirror(const std::shared_ptr<Mailbox>& owner, std::unique_ptr<KeyValueStore> store,
-               Listener listener)
-    : Activity(owner), store_(std::move(store)), listener_(std::move(listener)) {
+               Listeners listeners)
+    : Activity(owner), store_(std::move(store)), listeners_(std::move(listeners)) {
   Open();
 }
 
@@ -25,37 +26,57 @@ const std::string* Mirror::Find(const std::string& key) const {
 }
 
 void Mirror::Maintain(const std::string& key, std::optional<std::string> value) {
+  // Every node would hear of a shared key that was written again.
+  const std::string* before = FindMaintained(key);
+  if (before != nullptr && value == *before && TopicOf(key).empty() && IsFlushed(key)) return;
   maintained_[key] = std::move(value);
   refused_.erase(key);
   Flush(key);
 }
 
-bool Mirror::IsFlushed(const std::string& key) const {
-  const auto wanted = maintained_.find(key);
-  const std::string* stored = Find(key);
-  if (wanted == maintained_.end() || !wanted->second) return stored == nullptr;
-  return refused_.contains(key) || (stored != nullptr && *stored == *wanted->second);
+const std::string* Mirror::FindMaintained(const std::string& key) const {
+  const auto found = maintained_.find(key);
+  if (found == maintained_.end()) return nullptr;
+  const std::optional<std::string>& value = found->second;
+  return value ? &*value : nullptr;
 }
 
-void Mirror::CompareAndSwap(const std::string& key, std::optional<std::string> value, bool leased,
-                            Reply<bool> reply) {
+bool Mirror::IsFlushed(const std::string& key) const {
+  // The copy need not have its topic, so the store's answer has to do.
+  if (!TopicOf(key).empty()) return connection_.ok() && !being_written_.contains(key);
+  const std::string* wanted = FindMaintained(key);
+  const std::string* stored = Find(key);
+  if (wanted == nullptr) return stored == nullptr;
+  return refused_.contains(key) || (stored != nullptr && *stored == *wanted);
+}
+
+void Mirror::CompareAndSwap(wire::Write write, Reply<bool> reply) {
   if (!connection_.ok()) return reply(connection_);
+  const std::string key = write.key();
+  const std::string topic = TopicOf(key);
   // Between the pages of a change, the copy is ahead of what the caller has been told.
-  if (changed_.contains(key)) return AnswerAt(revision_, {false, std::move(reply)});
-  wire::Write write;
+  if (topic.empty() ? changed_.contains(key) : !Under(changed_, topic).empty()) {
+    return AnswerAt(revision_, {false, std::move(reply)});
+  }
   write.set_session(session_id());
-  write.set_key(key);
-  if (value) write.set_value(*std::move(value));
-  write.set_leased(leased);
-  const auto entry = entries_.find(key);
-  write.set_if_revision(entry == entries_.end() ? 0 : entry->second.revision);
-  store_->Write(std::move(write),
-                Then<wire::Written>([this, reply = std::move(reply)](auto written) mutable {
-                  // The store will never take that value, but is otherwise well.
-                  if (absl::IsInvalidArgument(written.status())) return reply(written.status());
-                  if (!written.ok()) return OnError(written.status());
-                  AnswerAt(written->revision(), {written->applied(), std::move(reply)});
-                }));
+  write.set_if_revision(RevisionOf(key));
+  auto on_written = [this, key, is_shared = topic.empty(), before = write.if_revision(),
+                     reply = std::move(reply)](absl::StatusOr<wire::Written> written) mutable {
+    // The store will never take that value, but is otherwise well.
+    if (absl::IsInvalidArgument(written.status())) return reply(written.status());
+    if (!written.ok()) return OnError(written.status());
+    Waiter waiter = {written->applied(), std::move(reply)};
+    if (is_shared) return AnswerAt(written->revision(), std::move(waiter));
+    if (RevisionOf(key) != before) return AnswerAt(revision_, std::move(waiter));
+    swaps_[key] = {before, std::move(waiter)};
+  };
+  store_->Write(std::move(write), Then<wire::Written>(std::move(on_written)));
+}
+
+void Mirror::WriteBlind(wire::Write write) {
+  if (!connection_.ok()) return;
+  write.set_session(session_id());
+  store_->Write(std::move(write), IfOk<wire::Written>([](const wire::Written&) {}));
 }
 
 void Mirror::CatchUp(Reply<bool> reply) {
@@ -68,14 +89,90 @@ void Mirror::CatchUp(Reply<bool> reply) {
                            }));
 }
 
+uint64_t Mirror::Follow(const std::string& topic, bool afresh) {
+  const auto [entry, is_new] = topics_.try_emplace(topic);
+  if (!is_new && !afresh) return entry->second.since;
+  AskToFollow({topic}, /*stop=*/false);
+  if (is_new) entry->second.since = follow_serial_;
+  return follow_serial_;
+}
+
+void Mirror::Unfollow(const std::vector<std::string>& topics) {
+  for (const std::string& topic : topics) {
+    topics_.erase(topic);
+    const auto keys = Under(entries_, topic);
+    entries_.erase(keys.begin(), keys.end());
+  }
+  AskToFollow(topics, /*stop=*/true);
+}
+
+bool Mirror::IsLoaded(const std::string& topic, uint64_t serial) const {
+  const auto found = topics_.find(topic);
+  return found != topics_.end() && !changed_.contains(topic) &&
+         found->second.loaded >= std::max(serial, found->second.since);
+}
+
+void Mirror::WhenLoaded(const std::string& topic, Reply<bool> reply) {
+  if (IsLoaded(topic)) return reply(true);
+  if (const auto found = topics_.find(topic); found != topics_.end()) {
+    found->second.waiters.push_back(std::move(reply));
+  }
+}
+
+void Mirror::Scan(const std::string& prefix, Reply<Entries> reply) {
+  if (!connection_.ok()) return reply(connection_);
+  wire::Scan request;
+  request.set_session(session_id());
+  request.set_prefix(prefix);
+  ScanFrom(std::move(request), {}, std::move(reply));
+}
+
+void Mirror::ScanFrom(wire::Scan request, Entries found, Reply<Entries> reply) {
+  auto on_page = [this, next = request, found = std::move(found),
+                  reply = std::move(reply)](const absl::StatusOr<wire::Changes>& page) mutable {
+    if (!page.ok()) return reply(page.status());
+    for (const wire::Changes::Change& entry : page->changes()) {
+      if (entry.has_value()) found[entry.key()] = {entry.value(), entry.revision()};
+    }
+    if (!page->more() || page->changes().empty()) return reply(std::move(found));
+    next.set_after(page->changes().rbegin()->key());
+    ScanFrom(std::move(next), std::move(found), std::move(reply));
+  };
+  store_->Scan(std::move(request), Then<wire::Changes>(std::move(on_page)));
+}
+
+// Without a session there is nobody to ask. The next one asks for every topic.
+void Mirror::AskToFollow(const std::vector<std::string>& topics, bool stop) {
+  constexpr size_t kTopicsInCall = 1024;
+  ++follow_serial_;
+  for (size_t first = 0; is_open_ && first < topics.size(); first += kTopicsInCall) {
+    wire::Follow request;
+    request.set_session(session_id());
+    request.set_serial(follow_serial_);
+    request.set_stop(stop);
+    for (size_t i = first; i < std::min(topics.size(), first + kTopicsInCall); ++i) {
+      request.add_topics(topics[i]);
+    }
+    store_->Follow(std::move(request), IfOk<bool>([](bool) {}));
+  }
+}
+
+uint64_t Mirror::RevisionOf(const std::string& key) const {
+  const auto found = entries_.find(key);
+  return found == entries_.end() ? 0 : found->second.revision;
+}
+
 void Mirror::OnError(const absl::Status& error) {
   ForgetCallbacks();
   connection_ = error;
+  is_open_ = false;
   settled_ = false;
   waiters_.clear();
+  swaps_.clear();
+  for (auto& [name, topic] : topics_) topic.waiters.clear();
   being_written_.clear();
   timer_ = After(kWatchRetryInterval, [this] { Open(); });
-  listener_({});
+  listeners_.on_changed({});
 }
 
 void Mirror::Open() {
@@ -95,9 +192,14 @@ void Mirror::OnOpened(const wire::SessionOpened& opened) {
     revision_ = 0;
   }
   session_ = opened;
+  is_open_ = true;
+  loading_.clear();
+  for (const auto& [name, topic] : topics_) loading_.insert(name);
+  AskToFollow({loading_.begin(), loading_.end()}, /*stop=*/false);
+  for (auto& [name, topic] : topics_) topic.since = follow_serial_;
   Watch();
   // A resumed watch may have nothing to say for a while, and there is nothing to wait for.
-  if (revision_ != 0 && changed_.empty()) GoLive();
+  if (revision_ != 0 && changed_.empty() && loading_.empty()) GoLive();
 }
 
 void Mirror::Watch() {
@@ -108,26 +210,31 @@ void Mirror::Watch() {
 }
 
 void Mirror::OnChanges(const wire::Changes& page) {
-  for (const wire::Changes::Change& change : page.changes()) {
-    changed_.insert(change.key());
-    if (change.has_value()) {
-      entries_[change.key()] = {change.value(), change.revision()};
-    } else {
-      entries_.erase(change.key());
-    }
-  }
+  for (const wire::Changes::Change& change : page.changes()) Take(change);
   revision_ = page.revision();
   Watch();
-  if (page.more()) return;
+  if (page.more() || !loading_.empty()) return;
+  if (!connection_.ok()) return GoLive();
+  const std::set<std::string> changed = std::exchange(changed_, {});
+  if (!changed.empty()) listeners_.on_changed(changed);
+  AnswerWaiters(changed);
+}
 
-  if (!connection_.ok()) {
-    GoLive();
-  } else if (!changed_.empty()) {
-    listener_(std::exchange(changed_, {}));
-  }
-  while (!waiters_.empty() && waiters_.begin()->first <= revision_) {
-    Waiter waiter = std::move(waiters_.extract(waiters_.begin()).mapped());
-    waiter.reply(waiter.answer);
+void Mirror::Take(const wire::Changes::Change& change) {
+  const std::string name = TopicOf(change.key());
+  const auto topic = topics_.find(name);
+  if (!name.empty() && topic == topics_.end()) return;
+  changed_.insert(change.key());
+  if (change.follow() != 0 && !name.empty()) {
+    const auto keys = Under(entries_, name);
+    for (const auto& [key, entry] : keys) changed_.insert(key);
+    entries_.erase(keys.begin(), keys.end());
+    topic->second.loaded = change.follow();
+    if (change.follow() >= topic->second.since) loading_.erase(name);
+  } else if (change.has_value()) {
+    entries_[change.key()] = {change.value(), change.revision()};
+  } else {
+    entries_.erase(change.key());
   }
 }
 
@@ -135,10 +242,27 @@ void Mirror::GoLive() {
   connection_ = absl::OkStatus();
   timer_ = At(settles_at_, [this] {
     settled_ = true;
-    listener_({});
+    listeners_.on_changed({});
   });
   for (const auto& [key, value] : maintained_) Flush(key);
-  listener_(std::exchange(changed_, {}));
+  const std::set<std::string> changed = std::exchange(changed_, {});
+  listeners_.on_changed(changed);
+  AnswerWaiters(changed);
+}
+
+void Mirror::AnswerWaiters(const std::set<std::string>& changed) {
+  for (const std::string& key : changed) {
+    const auto swap = swaps_.find(key);
+    if (swap != swaps_.end() && swap->second.revision != RevisionOf(key)) {
+      AnswerAt(revision_, std::move(swaps_.extract(swap).mapped().waiter));
+    }
+    if (!IsLoaded(key)) continue;
+    for (Reply<bool>& waiter : std::exchange(topics_.at(key).waiters, {})) waiter(true);
+  }
+  while (!waiters_.empty() && waiters_.begin()->first <= revision_) {
+    Waiter waiter = std::move(waiters_.extract(waiters_.begin()).mapped());
+    waiter.reply(waiter.answer);
+  }
 }
 
 // One write at a time for each key, because two could overtake each other.
@@ -162,12 +286,11 @@ void Mirror::OnFlushed(const std::string& key, const std::optional<std::string>&
   being_written_.erase(key);
   if (maintained_.at(key) != value) return Flush(key);
   if (!value) maintained_.erase(key);
-  if (result.ok()) return;
-  LogWarning("cannot write %s to the catalog: %s", Quote(key), result.message());
-  refused_.insert(key);
-  // Between the pages of a change, the listener hears of it with the rest.
-  if (changed_.empty()) return listener_({key});
-  changed_.insert(key);
+  if (!result.ok()) {
+    LogWarning("cannot write %s to the catalog: %s", Quote(key), result.message());
+    refused_.insert(key);
+  }
+  listeners_.on_flushed(key);
 }
 
 void Mirror::AnswerAt(uint64_t revision, Waiter waiter) {

@@ -7,20 +7,28 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <vector>
 
+#include "daemon/catalog/entries.h"
 #include "daemon/catalog/key_value_store.h"
 
 namespace rdmad::catalog {
 
-// A live local copy of a key-value store. It opens a session, follows the store's changes, keeps
-// this node's leased keys in place, and starts over whenever anything goes wrong.
+// A live local copy of a key-value store's shared keys, and of the topics that this node follows.
+// It opens a session, watches the store's changes, keeps this node's leased keys in place, and
+// starts over whenever anything goes wrong.
 class Mirror final : private Activity {
  public:
-  // Gets the keys that changed. Also called, perhaps with none, when the state below changes.
-  using Listener = std::function<void(const std::set<std::string>& keys)>;
+  struct Listeners {
+    // Gets the keys that changed, and each topic that has been loaded. Also called, perhaps with
+    // none, when the state below changes.
+    std::function<void(const std::set<std::string>& keys)> on_changed;
+    // A key that is maintained may have become flushed, with no change to the copy.
+    std::function<void(const std::string& key)> on_flushed;
+  };
 
   Mirror(const std::shared_ptr<Mailbox>& owner, std::unique_ptr<KeyValueStore> store,
-         Listener listener);
+         Listeners listeners);
 
   // OK while the copy is live. Otherwise it is as it last was.
   const absl::Status& connection() const { return connection_; }
@@ -32,30 +40,53 @@ class Mirror final : private Activity {
   uint64_t host_incarnation() const { return session_.host_incarnation(); }
   uint64_t session_id() const { return session_.session(); }
 
+  const Entries& entries() const { return entries_; }
   const std::string* Find(const std::string& key) const;
 
   // Keeps `key` at `value`, or absent, in this session and in later ones.
   void Maintain(const std::string& key, std::optional<std::string> value);
+  const std::string* FindMaintained(const std::string& key) const;
 
-  // Whether the store has that value, or will never take it. The listener hears of either.
+  // Whether the store has that value, or will never take it. A listener hears of either.
   bool IsFlushed(const std::string& key) const;
 
-  // Writes, or deletes, unless the key has changed since the copy saw it. Answers, with whether it
-  // wrote, once the copy shows the result.
-  void CompareAndSwap(const std::string& key, std::optional<std::string> value, bool leased,
-                      Reply<bool> reply);
+  // Makes the write unless its key has changed since the copy saw it. Answers, with whether it
+  // wrote, once the copy shows the result. If the key has a topic, that must be loaded.
+  void CompareAndSwap(wire::Write write, Reply<bool> reply);
 
-  // Answers once the copy has everything that the store had at the time of the call.
+  // For a write that needs no answer, and that rests on what a scan found.
+  void WriteBlind(wire::Write write);
+
+  // Answers once the copy has every shared key that the store had at the time of the call.
   void CatchUp(Reply<bool> reply);
 
+  // Adds a topic to the copy, or with `afresh` loads it again. Returns a serial for IsLoaded.
+  uint64_t Follow(const std::string& topic, bool afresh = false);
+
+  // Only while the copy is live.
+  void Unfollow(const std::vector<std::string>& topics);
+
+  // Whether the copy has the whole topic, as of that call of Follow or later.
+  bool IsLoaded(const std::string& topic, uint64_t serial = 0) const;
+  void WhenLoaded(const std::string& topic, Reply<bool> reply);
+
+  // Reads from the store itself. Keys that are far apart may be read at different moments.
+  void Scan(const std::string& prefix, Reply<Entries> reply);
+
  private:
-  struct Entry {
-    std::string value;
-    uint64_t revision = 0;
-  };
   struct Waiter {
     bool answer = true;
     Reply<bool> reply;
+  };
+  // Waits for a key in a topic to leave a revision.
+  struct Swap {
+    uint64_t revision = 0;
+    Waiter waiter;
+  };
+  struct Topic {
+    uint64_t since = 0;   // These two are serials: of its first Follow in this session,
+    uint64_t loaded = 0;  // and of the last that the store has answered.
+    std::vector<Reply<bool>> waiters;
   };
 
   void OnError(const absl::Status& error) override;
@@ -63,24 +94,35 @@ class Mirror final : private Activity {
   void OnOpened(const wire::SessionOpened& opened);
   void Watch();
   void OnChanges(const wire::Changes& page);
+  void Take(const wire::Changes::Change& change);
   void GoLive();
+  void AnswerWaiters(const std::set<std::string>& changed);
   void Flush(const std::string& key);
   void OnFlushed(const std::string& key, const std::optional<std::string>& value,
                  const absl::Status& result);
   void AnswerAt(uint64_t revision, Waiter waiter);
+  void AskToFollow(const std::vector<std::string>& topics, bool stop);
+  void ScanFrom(wire::Scan request, Entries found, Reply<Entries> reply);
+  uint64_t RevisionOf(const std::string& key) const;
 
   const std::unique_ptr<KeyValueStore> store_;
-  const Listener listener_;
+  const Listeners listeners_;
   absl::Status connection_ = absl::UnavailableError("still connecting");
   wire::SessionOpened session_;
+  bool is_open_ = false;
   bool settled_ = false;
   absl::Time settles_at_;
   Timer timer_;
 
-  std::map<std::string, Entry> entries_;
+  Entries entries_;
   uint64_t revision_ = 0;
   std::set<std::string> changed_;  // Not told to the listener until the copy is whole again.
   std::multimap<uint64_t, Waiter> waiters_;
+  std::map<std::string, Swap> swaps_;
+
+  std::map<std::string, Topic> topics_;
+  uint64_t follow_serial_ = 0;
+  std::set<std::string> loading_;  // The topics that must be loaded before the copy goes live.
 
   std::map<std::string, std::optional<std::string>> maintained_;
   std::set<std::string> being_written_;

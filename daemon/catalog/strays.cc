@@ -65,15 +65,14 @@ std::map<std::string, wire::Member> Strays::List() const {
   return strays;
 }
 
-void Strays::AddRosters(const ModelKey& model,
-                        std::shared_ptr<const RostersByNode>& rosters) const {
+void Strays::AddRosters(const ModelKey& model, RostersRef& rosters) const {
   for (auto it = contacts_.lower_bound({model, 0});
        it != contacts_.end() && it->first.first == model; ++it) {
     const std::string& node = it->second.member.process().node();
     if (it->second.roster == nullptr || members_->by_name.contains(node)) continue;
-    auto more = std::make_shared<RostersByNode>(*rosters);
-    (*more)[node] = it->second.roster;
-    rosters = std::move(more);
+    RostersByNode more = rosters->all;
+    more[node] = it->second.roster;
+    rosters = std::make_shared<Rosters>(std::move(more));
   }
 }
 
@@ -82,7 +81,7 @@ void Strays::Call(const Key& key) {
   wire::Consult& consult = *request.mutable_consult();
   consult.set_name_space(key.first.name_space);
   consult.set_model(key.first.model);
-  consult.set_only_roster(true);
+  consult.set_only_own(true);
   deps_.peers.Call(rpc::Peer::Of(contacts_.at(key).member), std::move(request),
                    Then<wire::Response>(std::bind_front(&Strays::OnAnswer, this, key)),
                    kRollCallTimeout);

@@ -26,7 +26,7 @@ class Strays final : public Activity {
   std::map<std::string, wire::Member> List() const;
 
   // Adds the rosters that the catalog dropped with their nodes' leases.
-  void AddRosters(const ModelKey& model, std::shared_ptr<const RostersByNode>& rosters) const;
+  void AddRosters(const ModelKey& model, RostersRef& rosters) const;
 
  private:
   enum class State : uint8_t { kCalling, kAnswers, kSilent };

@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <string>
+#include <utility>
 
 #include "daemon/catalog/model_record.h"
 
@@ -52,12 +53,27 @@ using MembersRef = std::shared_ptr<const Members>;
 using HoldingsByNode = std::map<std::string, std::shared_ptr<const wire::Holding>>;
 using RostersByNode = std::map<std::string, std::shared_ptr<const wire::Roster>>;
 
+// The rosters of one model.
+struct Rosters {
+  explicit Rosters(RostersByNode by_node = {}) : all(std::move(by_node)) {
+    for (const auto& [node, roster] : all) {
+      if (!roster->trainers().empty() || !roster->news().empty()) of_trainers[node] = roster;
+    }
+  }
+
+  RostersByNode all;
+  // Those that have a trainer, or news of one. While a trainer lives, a pull looks at no others.
+  RostersByNode of_trainers;
+};
+
+using RostersRef = std::shared_ptr<const Rosters>;
+
+// A copy costs the same for a model of any size.
 struct ModelView {
   ModelKey key;
   ModelRecord record = std::make_shared<wire::Model>();
   ModelRecord followed;  // If `record` is a group's: its model's, as of the same moment.
-  std::map<uint64_t, std::shared_ptr<const wire::SealedPart>> sealed_parts;          // By ID.
-  std::shared_ptr<const RostersByNode> rosters = std::make_shared<RostersByNode>();  // The model's.
+  RostersRef rosters = std::make_shared<Rosters>();  // The model's.
   MembersRef members;
   absl::Status catalog;  // Why this may be out of date, if it may.
 
@@ -73,7 +89,7 @@ struct ModelView {
   // An error if this node has never joined, and the catalog is another user's. No wait would help.
   absl::Status shut_out;
 
-  // This changes with every pull in the cluster, so only those who ask are told when it does.
+  // These change with every pull in the cluster, so they are empty unless they were asked for.
   std::shared_ptr<const HoldingsByNode> holdings = std::make_shared<HoldingsByNode>();
 
   const wire::Model& model() const { return followed != nullptr ? *followed : *record; }

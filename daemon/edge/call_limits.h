@@ -43,8 +43,8 @@ class CallLimits {
 
   static bool IsFollowUp(const wire::Request& request) {
     const wire::Supply& supply = request.supply();
-    return request.has_watch() || request.has_write() || request.save().release() ||
-           (request.has_supply() && supply.batch() == 0);
+    return request.has_watch() || request.has_write() || request.has_follow() ||
+           request.save().release() || (request.has_supply() && supply.batch() == 0);
   }
 
   // Clients that give neither a name nor a session count as one.

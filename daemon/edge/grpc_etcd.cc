@@ -44,6 +44,7 @@ class Client final : public rpc::EtcdClient {
 
  private:
   class Connection;
+  class Stream;
 
   // Kept alive by whichever operation is under way.
   struct Exchange {
@@ -97,14 +98,27 @@ class Client final : public rpc::EtcdClient {
   std::thread thread_ = StartThread("rdmad-etcd", [this] { RunCompletions(queue_); });
 };
 
+class Client::Stream final : public rpc::EtcdWatch {
+ public:
+  Stream(Client& client, ExchangeRef watch) : client_(client), watch_(std::move(watch)) {}
+  Stream(const Stream&) = delete;
+  Stream& operator=(const Stream&) = delete;
+  ~Stream() override { watch_->context.TryCancel(); }
+
+  void Next(Reply<std::string> reply) override {
+    watch_->reply = std::move(reply);
+    client_.Read(watch_);
+  }
+
+ private:
+  Client& client_;
+  const ExchangeRef watch_;
+};
+
 class Client::Connection final : public rpc::EtcdConnection {
  public:
   Connection(Client& client, const HostPort& member)
       : client_(client), stub_(OpenChannel(member, client.tls_, "", kMaxMessageBytes)) {}
-
-  ~Connection() override {
-    if (watch_ != nullptr) watch_->context.TryCancel();
-  }
 
   void Call(const std::string& method, const std::string& request, absl::Duration timeout,
             Reply<std::string> reply) override {
@@ -121,29 +135,25 @@ class Client::Connection final : public rpc::EtcdConnection {
     }));
   }
 
-  void Watch(const std::string& request, Reply<std::string> reply) override {
-    watch_ = std::make_shared<Exchange>();
-    watch_->reply = std::move(reply);
-    watch_->stream =
-        stub_.PrepareCall(&watch_->context, "/etcdserverpb.Watch/Watch", &client_.queue_);
+  std::unique_ptr<rpc::EtcdWatch> Watch(const std::string& request,
+                                        Reply<std::string> reply) override {
+    const auto watch = std::make_shared<Exchange>();
+    watch->reply = std::move(reply);
+    watch->stream =
+        stub_.PrepareCall(&watch->context, "/etcdserverpb.Watch/Watch", &client_.queue_);
     client_.Step(
-        watch_, [&](void* tag) { watch_->stream->StartCall(tag); },
-        [&client = client_, watch = watch_, request] {
+        watch, [&](void* tag) { watch->stream->StartCall(tag); },
+        [&client = client_, watch, request] {
           client.Step(
               watch, [&](void* tag) { watch->stream->Write(ToBuffer(request), tag); },
               [&client, watch] { client.Read(watch); });
         });
-  }
-
-  void Next(Reply<std::string> reply) override {
-    watch_->reply = std::move(reply);
-    client_.Read(watch_);
+    return std::make_unique<Stream>(client_, watch);
   }
 
  private:
   Client& client_;
   grpc::GenericStub stub_;
-  ExchangeRef watch_;
 };
 
 std::unique_ptr<rpc::EtcdConnection> Client::Connect(const HostPort& member) {

@@ -5,6 +5,7 @@ rdmad_layer(
     local_gather.cc peer_fetch.cc pin.cc pull_request.cc pull_service.cc rail_round.cc
     relay_desk.cc relays.cc remote_lease.cc replanning.cc slow_relay_detector.cc source.cc
     store_round.cc subscriber.cc verify_job.cc version_choice.cc version_copy.cc version_search.cc
+    vote_counter.cc
   USES actor archive base catalog engine fabric gpu memory metrics parts plan rpc wire)
 
 # The simulations link their own versions of these, so each needs an object file to itself.

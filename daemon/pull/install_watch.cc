@@ -112,40 +112,114 @@ InstallWatch::InstallWatch(const Dependencies& deps, InstallQuery query,
       deps_(deps),
       query_(std::move(query)),
       done_(std::move(done)),
+      follower_(mailbox(), deps.catalog, catalog::HoldingTopic(query_.model), /*afresh=*/true,
+                std::bind_front(&InstallWatch::OnHoldings, this)),
       deadline_(After(query_.timeout, [this] {
-        OnError(DeadlineExceeded("timed out after %s: %s", FormatSeconds(query_.timeout),
-                                 waiting_for_));
+        const std::string why = Explain();
+        if (why.empty()) return done_(v1::WaitInstalledResponse());
+        OnError(DeadlineExceeded("timed out after %s: %s", FormatSeconds(query_.timeout), why));
       })) {
   Look();
 }
 
 void InstallWatch::Look() {
+  view_.reset();
   deps_.catalog.Send(&catalog::Catalog::Read, query_.model,
-                     Then<catalog::ModelView>(std::bind_front(&InstallWatch::OnView, this)));
+                     looking_.emplace(mailbox()).Then<catalog::ModelView>(
+                         std::bind_front(&InstallWatch::OnView, this)));
 }
 
 void InstallWatch::OnView(const absl::StatusOr<catalog::ModelView>& view) {
   if (!view.ok()) {  // The catalog actor restarted.
+    view_.reset();
     pause_ = After(kWatchRetryPause, [this] { Look(); });
     return;
   }
   const std::string run = MeantRun(query_, *view);
   if (const absl::Status open = catalog::CheckMayFollow(*view->record, run); !open.ok())
     return OnError(open);
-  // Until the catalog has settled, a late reader may be missing from it.
-  if (view->members->settled && MeansNextRun(query_, *view)) {
-    waiting_for_ = absl::StrCat(
-        "its trainer has gone, so this waits for the next run. To ask "
-        "about the old one, give run=",
-        Quote(run));
-  } else if (view->members->settled) {
-    waiting_for_ = ExplainWait(query_, run, catalog::ListReaders(*view, deps_.clock.NowMicros()));
-    if (waiting_for_.empty()) return done_(v1::WaitInstalledResponse());
-  } else if (!view->catalog.ok()) {
-    waiting_for_ = std::string(view->catalog.message());
+  const bool counts_hold = view_ && view_->members == view->members && run_ == run;
+  view_ = *view;
+  run_ = run;
+  if (!counts_hold && holdings_ != nullptr) {
+    by_group_.clear();
+    serving_groups_ = 0;
+    for (const auto& [node, holding] : *holdings_) Count(*holding, +1);
   }
-  deps_.catalog.Send(&catalog::Catalog::NextHoldings, *view,
-                     Then<catalog::ModelView>(std::bind_front(&InstallWatch::OnView, this)));
+  FinishIfEnough();
+  deps_.catalog.Send(
+      &catalog::Catalog::NextChange, query_.model, view->serial,
+      looking_->Then<catalog::ModelView>(std::bind_front(&InstallWatch::OnView, this)));
+}
+
+void InstallWatch::OnHoldings(const catalog::TopicNews& news) {
+  if (news.whole) {
+    holdings_ = std::make_shared<catalog::HoldingsByNode>();
+    Look();  // An earlier view may take some of these nodes to have gone.
+  }
+  for (const auto& [node, value] : news.values) {
+    if (const auto before = holdings_->extract(node)) Count(*before.mapped(), -1);
+    const auto holding = catalog::Decode<wire::Holding>(value ? &*value : nullptr);
+    if (holding == nullptr || holding->node().node() != node) continue;
+    (*holdings_)[node] = holding;
+    Count(*holding, +1);
+  }
+  FinishIfEnough();
+}
+
+bool InstallWatch::Readers::MayServe() const {
+  return late == 0 && !sizes.empty() &&
+         std::cmp_greater_equal(sizes.size(), std::min(*sizes.begin(), kMaxGroupSize));
+}
+
+void InstallWatch::Count(const wire::Holding& holding, int change) {
+  if (!view_ || view_->members->IsGone(holding.node())) return;
+  for (const wire::Holding::Reader& reader : holding.readers()) {
+    const std::string& group = reader.group();
+    if (!reader.connected() || (!query_.groups.empty() && !query_.groups.contains(group))) continue;
+    Readers& readers = by_group_[group];
+    if (!group.empty() && readers.MayServe()) --serving_groups_;
+    if (change > 0) {
+      readers.sizes.insert(reader.size());
+    } else {
+      readers.sizes.extract(reader.size());
+    }
+    if (reader.version_id() == 0 || reader.run() != run_ ||
+        reader.version_number() < query_.version) {
+      readers.late += change;
+    }
+    if (!group.empty() && readers.MayServe()) ++serving_groups_;
+    if (readers.sizes.empty()) by_group_.erase(group);
+  }
+}
+
+bool InstallWatch::MayBeEnough() const {
+  size_t replicas = by_group_.size();
+  size_t serving = serving_groups_;
+  if (const auto alone = by_group_.find(""); alone != by_group_.end()) {
+    replicas += alone->second.sizes.size() - 1;
+    serving += alone->second.sizes.size() - alone->second.late;
+  }
+  return serving >= (query_.count > 0 ? query_.count : std::max(replicas, query_.groups.size()));
+}
+
+void InstallWatch::FinishIfEnough() {
+  if (MayBeEnough() && Explain().empty()) done_(v1::WaitInstalledResponse());
+}
+
+// Empty if enough replicas serve the version.
+std::string InstallWatch::Explain() const {
+  if (!view_) return "the catalog has not answered";
+  // Until the catalog has settled, a late reader may be missing from it.
+  if (!view_->members->settled || holdings_ == nullptr) return catalog::ExplainDoubt(*view_);
+  if (MeansNextRun(query_, *view_)) {
+    return absl::StrCat(
+        "its trainer has gone, so this waits for the next run. To ask about the old one, give run=",
+        Quote(run_));
+  }
+  catalog::ModelView view = *view_;
+  view.holdings = holdings_;
+  return ExplainWait(query_, run_, catalog::ListReaders(view, deps_.clock.NowMicros()));
 }
 
 void InstallWatch::OnError(const absl::Status& error) {

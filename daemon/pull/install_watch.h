@@ -1,11 +1,14 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
 
 #include "daemon/actor/actor.h"
+#include "daemon/catalog/follower.h"
 #include "daemon/catalog/view.h"
 #include "daemon/pull/dependencies.h"
 #include "rdmad/v1/daemon.pb.h"
@@ -30,14 +33,37 @@ class InstallWatch final : public Activity {
   InstallWatch(const Dependencies& deps, InstallQuery query, Reply<v1::WaitInstalledResponse> done);
 
  private:
+  // The readers of one group, or those that are in none.
+  struct Readers {
+    std::multiset<int> sizes;  // Each one's idea of the group's.
+    int late = 0;
+
+    bool MayServe() const;
+  };
+
   void Look();
   void OnView(const absl::StatusOr<catalog::ModelView>& view);
+  void OnHoldings(const catalog::TopicNews& news);
+  void Count(const wire::Holding& holding, int change);
+  bool MayBeEnough() const;
+  void FinishIfEnough();
+  std::string Explain() const;
   void OnError(const absl::Status& error) override;
 
   const Dependencies& deps_;
   const InstallQuery query_;
   Reply<v1::WaitInstalledResponse> done_;
-  std::string waiting_for_ = "the catalog has not answered";
+
+  std::optional<Activity> looking_;  // Owns the call that will bring the next view.
+  std::optional<catalog::ModelView> view_;
+  std::string run_;                                    // The one that is meant, in that view.
+  std::shared_ptr<catalog::HoldingsByNode> holdings_;  // Null until the catalog tells them.
+
+  // These spare it a look at every reader whenever one installs.
+  std::map<std::string, Readers> by_group_;
+  size_t serving_groups_ = 0;
+
+  catalog::Follower follower_;
   Timer pause_;
   Timer deadline_;
 };

@@ -268,7 +268,7 @@ void PeerFetch::UseNextFallback() {
   if (!fallbacks_) {
     awaiting_source_ = true;
     return deps_.catalog.Send(
-        &catalog::Catalog::Read, spec_.found->model,
+        &catalog::Catalog::ReadHoldings, spec_.found->model,
         Then<catalog::ModelView>(std::bind_front(&PeerFetch::ListFallbacks, this)));
   }
   if (!fallbacks_->empty()) {

@@ -6,6 +6,7 @@
 
 #include "common/text.h"
 #include "daemon/base/log.h"
+#include "daemon/catalog/catalog.h"
 #include "daemon/catalog/roster.h"
 #include "daemon/plan/documents.h"
 #include "daemon/plan/piece_list.h"
@@ -227,19 +228,30 @@ void PullRequest::GatherPieces() {
 }
 
 void PullRequest::OnStagingDone(const VersionCopy& staging, const absl::Status& result) {
-  if (absl::IsUnavailable(result) && &staging == try_.own_staging &&
-      (OthersHaveCopies() || try_.found->has_fallback)) {
-    // If the holder turns out to be dead, the next try makes do with the pieces that others have,
-    // or with an older version.
-    return StartOver(result, /*could_help=*/true, kObituaryPause);
+  const bool is_own = &staging == try_.own_staging;
+  // Another reader's staging can fail over a deadline or a holder that is not ours (ALONE).
+  if (!result.ok() && !absl::IsUnavailable(result) && !absl::IsNotFound(result)) {
+    return StartOver(result, /*could_help=*/!is_own);
   }
   if (!result.ok()) {
-    // What is gone may have a replica or a successor. And another reader's staging can fail over a
-    // deadline or a holder that is not ours (ALONE).
-    return StartOver(result, absl::IsNotFound(result) || &staging != try_.own_staging);
+    return deps_.catalog.Send(&catalog::Catalog::ReadHoldings, query_.model,
+                              Then<catalog::ModelView>([this, result, is_own](const auto& view) {
+                                if (view.ok()) NoteHoldings(deps_, *view, query_, *try_.found);
+                                OnSourcesFailed(result, is_own);
+                              }));
   }
   cache_.Keep(staging);
   if (--try_.unfinished == 0) Succeed();
+}
+
+void PullRequest::OnSourcesFailed(const absl::Status& error, bool is_own) {
+  if (absl::IsUnavailable(error) && is_own && (OthersHaveCopies() || try_.found->has_fallback)) {
+    // If the holder turns out to be dead, the next try makes do with the pieces that others have,
+    // or with an older version.
+    return StartOver(error, /*could_help=*/true, kObituaryPause);
+  }
+  // What is gone may have a replica or a successor.
+  StartOver(error, absl::IsNotFound(error) || !is_own);
 }
 
 bool PullRequest::OthersHaveCopies() const {

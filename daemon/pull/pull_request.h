@@ -83,6 +83,7 @@ class PullRequest final : public Activity {
   bool LacksMemory() const;
   void GatherPieces();
   void OnStagingDone(const VersionCopy& staging, const absl::Status& result);
+  void OnSourcesFailed(const absl::Status& error, bool is_own);
   bool OthersHaveCopies() const;
   void StartOver(const absl::Status& error, bool could_help, absl::Duration pause = {});
   void OnError(const absl::Status& error) override;

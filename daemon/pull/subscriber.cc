@@ -63,6 +63,10 @@ Subscriber::Subscriber(const Dependencies& deps, std::set<uint64_t>& live, Subsc
       joined_(std::move(joined)),
       waiter_(*this, [this] { return TakeNews(); }) {
   live_.insert(id_);
+  if (spec_.rank == 0) {
+    counter_.emplace(deps, id_, std::bind_front(&Subscriber::group, this), [this] { Review(); });
+    if (spec_.size > 1) counter_->FollowOthers(spec_.key);
+  }
   join_timer_ = After(kJoinPatience, [this] { joined_(absl::OkStatus()); });
   Watch();
 }
@@ -70,6 +74,8 @@ Subscriber::Subscriber(const Dependencies& deps, std::set<uint64_t>& live, Subsc
 Subscriber::~Subscriber() {
   live_.erase(id_);
   if (!grouped()) return;
+  if (!counter_)
+    deps_.catalog.Send(&catalog::Catalog::SetVote, catalog::VoteKey{spec_.key, id_}, "");
   // The rank stays taken until this gets through, so it outlasts any outage.
   deps_.catalog.Send(&catalog::Catalog::Update, spec_.key,
                      OfGroup(Infallible(catalog::Leave, id_), deps_.clock.NowMicros()),
@@ -163,6 +169,7 @@ void Subscriber::Watch() {
 
 void Subscriber::OnView(absl::StatusOr<catalog::ModelView> view) {
   if (!view.ok()) {  // The catalog actor restarted.
+    vote_.Clear();
     watch_timer_ = After(kFirstPause, [this] { Watch(); });
     return;
   }
@@ -181,7 +188,7 @@ void Subscriber::OnView(absl::StatusOr<catalog::ModelView> view) {
 // Everything follows from the record as it is now, so a missed or repeated view does no harm.
 void Subscriber::Review() {
   newest_ = ChooseVersion(view_, QueryNewest());
-  const bool is_member = catalog::FindMember(group(), id_) != nullptr;
+  const bool is_member = IsMember();
   std::erase_if(held_, [&](const auto& entry) {
     const uint64_t round = entry.first;
     return !is_member || (round != group().target().id() && round != group().ready().id() &&
@@ -190,6 +197,7 @@ void Subscriber::Review() {
   if (is_member) {
     joined_(absl::OkStatus());
     if (group().has_target() && FindHeld(group().target()) == nullptr) StageTarget();
+    Vote();
   }
   // Taking what is ready comes before a failure, since it may free the memory that was lacking.
   if (Offer() != nullptr || (failure_untold_ && !MayTakeReady()) || !newest_.ok() ||
@@ -200,8 +208,23 @@ void Subscriber::Review() {
   if (Change change = NeededChange()) Apply(std::move(change));
 }
 
+void Subscriber::Vote() {
+  wire::Vote vote = vote_;
+  const Held* target = FindHeld(group().target());
+  if (target != nullptr && target->result && target->result->ok()) {
+    vote.set_staged(group().target().id());
+  }
+  if (group().has_chosen() && Offer() == nullptr) vote.set_taken(group().chosen().id());
+  if (vote.staged() == vote_.staged() && vote.taken() == vote_.taken()) return;
+  vote_ = vote;
+  if (counter_) return counter_->SetOwn(vote);
+  deps_.catalog.Send(&catalog::Catalog::SetVote, catalog::VoteKey{spec_.key, id_},
+                     vote.SerializeAsString());
+}
+
 Subscriber::Change Subscriber::JoinChange() const {
-  if (grouped() && !view_.members->settled) return nullptr;  // It cannot yet tell who is gone.
+  // It cannot yet tell who is gone.
+  if (grouped() && (!view_.members->settled || !informed_)) return nullptr;
   wire::Group::Member member;
   member.set_rank(spec_.rank);
   member.set_subscription(id_);
@@ -216,12 +239,19 @@ Subscriber::Change Subscriber::JoinChange() const {
 }
 
 Subscriber::Change Subscriber::NeededChange() {
-  const wire::Group& record = group();
-  const wire::Group::Member* self = catalog::FindMember(record, id_);
-  if (self == nullptr) return JoinChange();
+  if (!IsMember()) return JoinChange();
   if (view_.awaits_ranks || !informed_) return nullptr;
-  if (self->owed() && Offer() == nullptr)
-    return Infallible(catalog::MarkTaken, id_, record.chosen().id());
+  if (Change step = NeededStep()) return step;
+  const VoteCounter::Change note = counter_ ? counter_->NoteOfLateRanks() : nullptr;
+  return note ? Change(Infallible(note)) : nullptr;
+}
+
+// What takes the group on towards its next version, or back from one that it cannot have.
+Subscriber::Change Subscriber::NeededStep() {
+  const wire::Group& record = group();
+  if (const auto end = counter_ ? counter_->EndOfChoice() : nullptr) return Infallible(end);
+
+  if (record.members_size() != record.size()) return nullptr;  // It has no target, and may not aim.
 
   // A rank that seems gone keeps its place and what it is owed, since it may only be cut off.
   if (model().versions().empty() || !newest_.ok() || FindGone() != nullptr) {
@@ -229,16 +259,15 @@ Subscriber::Change Subscriber::NeededChange() {
     return Infallible(catalog::Retract, record.rounds());
   }
   const wire::Version* newest = newest_->version;  // Null while this rank waits for a run.
-  if (const Held* target = FindHeld(record.target()); target != nullptr && target->result) {
+  if (const auto end = counter_ ? counter_->EndOfStaging() : nullptr) return Infallible(end);
+  if (const Held* target = FindHeld(record.target());
+      target != nullptr && target->result && !target->result->ok()) {
     const uint64_t round = record.target().id();
-    if (target->result->ok() && !self->staged()) return Infallible(catalog::MarkStaged, id_, round);
-    if (!target->result->ok()) {
-      const catalog::VersionId failed{record.last_target()};
-      if (newest != nullptr && catalog::IdOf(*newest) != failed)
-        return Infallible(catalog::DropTarget, round);
-      if (target->numbered.stage->lost() && FindFallback(failed) != nullptr) {
-        return Infallible(catalog::PassOverTarget, round);
-      }
+    const catalog::VersionId failed{record.last_target()};
+    if (newest != nullptr && catalog::IdOf(*newest) != failed)
+      return Infallible(catalog::DropTarget, round);
+    if (target->numbered.stage->lost() && FindFallback(failed) != nullptr) {
+      return Infallible(catalog::PassOverTarget, round);
     }
   }
   if (IsTimeToChoose()) return Infallible(catalog::Choose);

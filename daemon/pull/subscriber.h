@@ -11,6 +11,7 @@
 #include "daemon/catalog/group_record.h"
 #include "daemon/pull/dependencies.h"
 #include "daemon/pull/pull_request.h"
+#include "daemon/pull/vote_counter.h"
 
 namespace rdmad::pull {
 
@@ -74,16 +75,19 @@ class Subscriber final : public Activity {
   const Held* Offer() const;
   bool IsGone(const wire::Group::Member& member) const;
   const wire::Group::Member* FindGone() const;
+  bool IsMember() const { return catalog::IsMember(group(), spec_.rank, id_); }
 
   void Watch();
   void OnView(absl::StatusOr<catalog::ModelView> view);
   void Review();
+  void Vote();
   void StageTarget();
   void AwaitStage(uint64_t round);
   void OnStageFailed(uint64_t round, const absl::Status& error);
   bool IsTimeToChoose();
   Change JoinChange() const;
   Change NeededChange();
+  Change NeededStep();
   void Apply(Change change);
   void OnApplied(const absl::Status& result);
 
@@ -104,7 +108,9 @@ class Subscriber final : public Activity {
   std::string told_warning_;
   wire::Group own_record_;
   bool changing_ = false;
-  std::map<uint64_t, Held> held_;  // By round.
+  std::map<uint64_t, Held> held_;       // By round.
+  wire::Vote vote_;                     // As it was last cast.
+  std::optional<VoteCounter> counter_;  // Only rank 0 has one.
 
   absl::Status failure_;  // The latest, until something succeeds.
   bool failure_untold_ = false;

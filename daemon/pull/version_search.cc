@@ -59,6 +59,13 @@ bool HasGap(const FoundVersion& found) {
 
 }  // namespace
 
+void NoteHoldings(const Dependencies& deps, const catalog::ModelView& view,
+                  const VersionQuery& query, FoundVersion& found) {
+  found.has_fallback = HasFallback(deps, view, query, found.version);
+  found.relays = ListRelays(view, catalog::IdOf(found.version));
+  OrderRelays(found.relays, /*plan=*/0, deps.runtime);
+}
+
 absl::Status MarkLost(absl::Status error) {
   error.SetPayload(kLostPayload, absl::Cord());
   return error;
@@ -156,18 +163,23 @@ void VersionSearch::Examine(const catalog::ModelView& view, bool may_recall) {
                         .version = *version,
                         .members = view.members,
                         .passed_over = std::move(choice->passed_over),
-                        .takes_part = choice->takes_part,
-                        .has_fallback = HasFallback(deps_, view, query_, *version)};
+                        .takes_part = choice->takes_part};
   if (!found.passed_over.empty() && failures_ == 0) {
     LogWarning(
         "passing over version %s for %s: %s", absl::StrJoin(found.passed_over, " and "),
         found.DescribeForLog(),
         query_.why_lost.ok() ? "the store's copy cannot be read" : query_.why_lost.message());
   }
-  found.relays = ListRelays(view, catalog::IdOf(found.version));
-  OrderRelays(found.relays, /*plan=*/0, runtime());
-  const bool needs_store = !is_whole || (is_stored && failures_ > 0);
-  needs_store ? TryStore(std::move(found)) : GetManifest(std::move(found));
+  NoteHoldings(deps_, view, query_, found);
+  if (is_whole && failures_ == 0) return GetManifest(std::move(found));
+  auto on_holdings = [this, found = std::move(found), needs_store = !is_whole || is_stored](
+                         const absl::StatusOr<catalog::ModelView>& fuller) mutable {
+    if (!fuller.ok()) return OnView(fuller);
+    NoteHoldings(deps_, *fuller, query_, found);
+    needs_store ? TryStore(std::move(found)) : GetManifest(std::move(found));
+  };
+  deps_.catalog.Send(&catalog::Catalog::ReadHoldings, query_.model,
+                     Then<catalog::ModelView>(std::move(on_holdings)));
 }
 
 void VersionSearch::Recall(catalog::ModelView view, const absl::Status& retired) {

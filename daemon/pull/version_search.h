@@ -24,7 +24,7 @@ struct FoundVersion {
   // the store.
   absl::Status in_store = absl::NotFoundError("");
   std::vector<plan::DocumentRef> documents;
-  std::vector<Relay> relays;  // In random order.
+  std::vector<Relay> relays;  // In random order. Also looked into only then: see NoteHoldings.
 
   // These two are as in a VersionChoice.
   std::vector<uint64_t> passed_over;
@@ -44,6 +44,11 @@ struct FoundVersion {
   // The error for a version that needs `holder`, which is gone.
   absl::Status Lost(const wire::Process& holder) const;
 };
+
+// Sets `relays` and `has_fallback`. Unless the view is from Catalog::ReadHoldings, it shows no
+// relays.
+void NoteHoldings(const Dependencies& deps, const catalog::ModelView& view,
+                  const VersionQuery& query, FoundVersion& found);
 
 // For the error of a version that went with its holder, as opposed to one that is out of reach.
 absl::Status MarkLost(absl::Status error);

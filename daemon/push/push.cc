@@ -47,18 +47,20 @@ catalog::Catalog::Change InPlaceOfOldOutcomes(catalog::Catalog::Change change) {
 
 }  // namespace
 
-Push::Push(const Dependencies& deps, uint64_t id, PushSpec spec, std::string client, Admit admit,
-           Reply<v1::BeginPushResponse> begun, Reply<void> finished)
+Push::Push(const Dependencies& deps, uint64_t id, PushSpec spec, std::string client,
+           SealedParts& parts, Admit admit, Replies replies)
     : Activity(deps.pushes.mailbox()),
       deps_(deps),
       id_(id),
       spec_(std::move(spec)),
       client_(std::move(client)),
+      parts_(parts),
       admit_(std::move(admit)),
       started_(Now()),
       stopwatch_(deps.monitor, absl::StrCat("push of rank ", claim_.rank)),
-      begun_(std::move(begun)),
-      finished_(std::move(finished)),
+      begun_(std::move(replies.begun)),
+      decided_(std::move(replies.decided)),
+      finished_(std::move(replies.finished)),
       waiter_(*this, [this] { return DescribeOutcome(); }),
       deadline_(started_ + spec_.timeout) {
   deps_.planner.Send(&plan::Planner::GetPartIndex, spec_.layout, claim_.rank, claim_.world_size,
@@ -95,7 +97,23 @@ void Push::AwaitStore() {
 
 void Push::ReadCatalog() {
   deps_.catalog.Send(&catalog::Catalog::Read, spec_.model,
-                     IfOk<catalog::ModelView>(std::bind_front(&Push::SeekLife, this)));
+                     IfOk<catalog::ModelView>(std::bind_front(&Push::OnView, this)));
+}
+
+// After a failure, admission depends on whether other ranks have begun to try again.
+void Push::OnView(catalog::ModelView view) {
+  const auto& outcomes = view.record->outcomes();
+  if (claim_.world_size == 1 || !view.confirmed || outcomes.empty() ||
+      outcomes.rbegin()->code() == 0 ||
+      (known_failure_ && catalog::SameAttempt(*known_failure_, outcomes.rbegin()->attempt()))) {
+    return SeekLife(std::move(view));
+  }
+  known_failure_ = outcomes.rbegin()->attempt();
+  deps_.catalog.Send(&catalog::Catalog::ListSealedAttempts, spec_.model,
+                     Then<std::vector<wire::Attempt>>([this](const auto& attempts) {
+                       if (attempts.ok()) sealed_attempts_ = *attempts;
+                       ReadCatalog();
+                     }));
 }
 
 // This runs again whenever a ruling could not be acted on.
@@ -133,12 +151,12 @@ void Push::SeekLife(catalog::ModelView view) {
 void Push::AwaitChange(absl::Time until, absl::Status otherwise) {
   deadline_timer_ = At(until, [this, error = std::move(otherwise)] { OnError(error); });
   deps_.catalog.Send(&catalog::Catalog::NextChange, spec_.model, view_.serial,
-                     IfOk<catalog::ModelView>(std::bind_front(&Push::SeekLife, this)));
+                     IfOk<catalog::ModelView>(std::bind_front(&Push::OnView, this)));
 }
 
 absl::Status Push::TakeAttempt(Ruling ruling) {
   RDMAD_RETURN_IF_ERROR(ruling.refusal);
-  RDMAD_ASSIGN_OR_RETURN(attempt_, admit_(spec_, ruling.life, view_));
+  RDMAD_ASSIGN_OR_RETURN(attempt_, admit_(spec_, ruling.life, view_, sealed_attempts_));
   ruling_ = std::move(ruling);
   ruled_serial_ = view_.serial;
   return absl::OkStatus();
@@ -296,6 +314,7 @@ void Push::Seal(const v1::EndPushRequest& request) {
   sealed_.set_keep(spec_.keep);
   sealed_.set_fp8_asked(request.fp8_asked());
   sealed_.set_fp8_made(request.fp8_made());
+  ranks_ = parts_.Track(*attempt_, claim_.rank, claim_.world_size);
   announced_ = true;
   Announce();
   deadline_ = Now() + spec_.timeout;
@@ -303,6 +322,7 @@ void Push::Seal(const v1::EndPushRequest& request) {
     RequestAbort(
         DeadlineExceeded("timed out after %s %s", FormatSeconds(spec_.timeout), ExplainWait()));
   });
+  Review();
 }
 
 // The catalog has not heard of this part, so the version is as open as it was.
@@ -364,55 +384,22 @@ void Push::Review() {
     return Decide(*std::move(outcome));
   }
   if (state_ != State::kSealed || aborting_) return;
-  std::map<int, std::shared_ptr<const wire::SealedPart>> ranks;
-  if (const absl::Status sound = CollectRanks(ranks); !sound.ok()) return RequestAbort(sound);
+  if (!ranks_->fault.ok()) return RequestAbort(ranks_->fault);
   // Parts return to a restarted catalog in any order, but versions must commit in theirs.
-  const bool complete = view_.members->settled && std::cmp_equal(ranks.size(), claim_.world_size);
+  const bool complete = parts_.members().settled && ranks_->complete();
   // Another node's rank 0 may show before this one's own does, and is not this one's to commit.
-  if (complete && ranks.begin()->second->id() == id_ && !committing_) StartCommit(ranks);
+  if (complete && ranks_->present.begin()->second->id() == id_ && !committing_) StartCommit();
 }
 
-absl::Status Push::CollectRanks(std::map<int, std::shared_ptr<const wire::SealedPart>>& ranks) {
-  for (const auto& [id, part] : view_.sealed_parts) {
-    if (part->attempt().version() == attempt_->version() &&
-        part->attempt().life() != attempt_->life() && stranger_.empty()) {
-      stranger_ = absl::StrFormat(
-          ". Node %s had a rank %d with that number, but of another job, or another life of this "
-          "one; start all of a trainer's ranks together, as one user",
-          Quote(part->holder().node()), part->rank());
-    }
-    if (!catalog::SameAttempt(part->attempt(), *attempt_) ||
-        !view_.members->IsListed(part->holder())) {
-      continue;
-    }
-    if (part->world_size() != claim_.world_size) {
-      return InvalidArgument(
-          "rank %d has world size %d but rank %d has %d; give every rank the same", claim_.rank,
-          claim_.world_size, part->rank(), part->world_size());
-    }
-    if (const auto [earlier, is_new] = ranks.try_emplace(part->rank(), part); !is_new) {
-      return InvalidArgument(
-          "rank %d was pushed twice, on nodes %s and %s; give each process its own", part->rank(),
-          Quote(earlier->second->holder().node()), Quote(part->holder().node()));
-    }
-    seen_ranks_[part->rank()] = part->holder();
-  }
-  for (const auto& [rank, holder] : seen_ranks_) {
-    if (!view_.members->HasLeft(holder)) continue;
-    return Aborted("node %s, which held rank %d, died or left before the commit",
-                   Quote(holder.node()), rank);
-  }
-  return absl::OkStatus();
-}
-
-void Push::StartCommit(const std::map<int, std::shared_ptr<const wire::SealedPart>>& ranks) {
+void Push::StartCommit() {
+  const catalog::Members& members = parts_.members();
   CompleteVersion complete = {.model = spec_.model,
                               .deadline = deadline_,
-                              .own_address = view_.members->Find(deps_.self)->address()};
-  for (const auto& [rank, part] : ranks) {
+                              .own_address = members.Find(deps_.self)->address()};
+  for (const auto& [rank, part] : ranks_->present) {
     const bool here = deps_.IsSelf(part->holder());
     complete.ranks.push_back(
-        {part, here ? rpc::Peer() : rpc::Peer::Of(*view_.members->Find(part->holder()))});
+        {part, here ? rpc::Peer() : rpc::Peer::Of(*members.Find(part->holder()))});
   }
   committing_ = true;
   deps_.committer.Send(&Committer::Commit, std::move(complete),
@@ -463,6 +450,7 @@ void Push::Decide(absl::Status outcome) {
     deps_.versions.Send(outcome.ok() ? &parts::Versions::MarkCommitted : &parts::Versions::DropPart,
                         id_);
     state_ = State::kOver;
+    ranks_.reset();
   }
   LogOutcome();
   FinishIfOver();
@@ -494,6 +482,7 @@ void Push::OnPersisted(const absl::Status& result) {
 
 void Push::FinishIfOver() {
   if (!outcome_ || state_ != State::kOver || persisting_) return;
+  decided_(absl::OkStatus());
   if (waiter_.Answer() || client_knows_) finished_(absl::OkStatus());
 }
 
@@ -513,18 +502,18 @@ std::string Push::Subject() const {
 std::string Push::ExplainWait() const {
   if (persisting_) return "waiting for the store";
   if (state_ != State::kSealed) return "waiting for this rank's shards";
-  if (!seen_ranks_.contains(claim_.rank) || !view_.members->settled) {
+  if (!ranks_->seen.contains(claim_.rank) || !view_.members->settled) {
     return "waiting for the catalog";
   }
   std::vector<int> missing;
   for (int rank = 0; rank < claim_.world_size; ++rank) {
-    if (!seen_ranks_.contains(rank)) missing.push_back(rank);
+    if (!ranks_->seen.contains(rank)) missing.push_back(rank);
   }
   if (!missing.empty()) {
     return absl::StrCat("waiting for ", FormatRanks(missing), " of ", claim_.world_size, " to push",
-                        stranger_);
+                        ranks_->stranger);
   }
-  return absl::StrCat("waiting for node ", Quote(seen_ranks_.at(0).node()), " to commit");
+  return absl::StrCat("waiting for node ", Quote(ranks_->seen.at(0).node()), " to commit");
 }
 
 v1::WaitCommitResponse Push::DescribeOutcome() const {

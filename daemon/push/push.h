@@ -2,9 +2,10 @@
 
 #include <cstdint>
 #include <functional>
-#include <map>
+#include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "daemon/actor/long_poll.h"
 #include "daemon/base/session.h"
@@ -13,6 +14,7 @@
 #include "daemon/metrics/stopwatch.h"
 #include "daemon/plan/part_layout.h"
 #include "daemon/push/dependencies.h"
+#include "daemon/push/sealed_parts.h"
 #include "daemon/push/succession.h"
 #include "transports/segment.h"
 
@@ -36,17 +38,26 @@ struct PushSpec {
 // commit.
 class Push final : public Activity {
  public:
-  // Gives the push its attempt in that life, or refuses it.
+  // Gives the push its attempt in that life, or refuses it. If the model's last attempt has
+  // failed, the list has those for which some rank has sealed.
   using Admit = std::function<absl::StatusOr<wire::Attempt>(const PushSpec&, const wire::Life&,
-                                                            const catalog::ModelView&)>;
+                                                            const catalog::ModelView&,
+                                                            const std::vector<wire::Attempt>&)>;
 
-  // `finished` is answered when this may be destroyed.
-  Push(const Dependencies& deps, uint64_t id, PushSpec spec, std::string client, Admit admit,
-       Reply<v1::BeginPushResponse> begun, Reply<void> finished);
+  struct Replies {
+    Reply<v1::BeginPushResponse> begun;
+    Reply<void> decided;   // When the client can be told the outcome.
+    Reply<void> finished;  // When this may be destroyed.
+  };
+
+  // `parts` are the model's, and outlive this.
+  Push(const Dependencies& deps, uint64_t id, PushSpec spec, std::string client, SealedParts& parts,
+       Admit admit, Replies replies);
 
   const PushSpec& spec() const { return spec_; }
   const std::optional<wire::Attempt>& attempt() const { return attempt_; }
   bool undecided() const { return attempt_.has_value() && !outcome_.has_value(); }
+  bool preparing() const { return state_ == State::kPreparing; }
 
   // From the client.
   absl::Status End(const v1::EndPushRequest& request);
@@ -57,6 +68,7 @@ class Push final : public Activity {
   // From the catalog.
   void OnModelChanged(const catalog::ModelView& view);
   void OnMembersChanged(const catalog::MembersRef& members);
+  void Review();  // For when the sealed parts have changed.
   void Announce();
 
   void Report(metrics::StatusReport& report) const;
@@ -73,6 +85,7 @@ class Push final : public Activity {
   void FindMetadata();
   void AwaitStore();
   void ReadCatalog();
+  void OnView(catalog::ModelView view);
   void SeekLife(catalog::ModelView view);
   void AwaitChange(absl::Time until, absl::Status otherwise);
   absl::Status TakeAttempt(Ruling ruling);
@@ -86,9 +99,7 @@ class Push final : public Activity {
   void Seal(const v1::EndPushRequest& request);
   void Withdraw();
 
-  void Review();
-  absl::Status CollectRanks(std::map<int, std::shared_ptr<const wire::SealedPart>>& ranks);
-  void StartCommit(const std::map<int, std::shared_ptr<const wire::SealedPart>>& ranks);
+  void StartCommit();
   void RequestAbort(const absl::Status& cause);
   void Decide(absl::Status outcome);
   void SetOutcome(const absl::Status& outcome);
@@ -110,10 +121,12 @@ class Push final : public Activity {
   const PushSpec spec_;
   const Claim& claim_ = spec_.claim;
   const std::string client_;
+  SealedParts& parts_;
   const Admit admit_;
   const absl::Time started_;
   metrics::Stopwatch stopwatch_;
   Reply<v1::BeginPushResponse> begun_;
+  Reply<void> decided_;
   Reply<void> finished_;
   LongPoll<v1::WaitCommitResponse> waiter_;
 
@@ -123,13 +136,14 @@ class Push final : public Activity {
   SegmentRef segment_;
   std::string host_staging_;
   catalog::ModelView view_;
+  std::optional<wire::Attempt> known_failure_;  // The model's last, when the list below was made.
+  std::vector<wire::Attempt> sealed_attempts_;
   Ruling ruling_;
   uint64_t ruled_serial_ = 0;  // Of the view that it was made on.
   std::optional<absl::Time> deferred_until_;
   std::optional<wire::Attempt> attempt_;
   wire::SealedPart sealed_;
-  std::map<int, wire::Process> seen_ranks_;
-  std::string stranger_;  // For a timeout: a rank that was seen, but is not of this life.
+  std::shared_ptr<const SealedRanks> ranks_;  // From its sealing until its outcome.
   bool announced_ = false;
   bool committing_ = false;
 

@@ -4,50 +4,80 @@
 #include <utility>
 
 #include "daemon/base/limits.h"
+#include "daemon/catalog/keys.h"
 
 namespace rdmad::push {
 
 Pushes::Pushes(const Dependencies& deps) : Actor(deps.pushes), deps_(deps) {}
+
+Pushes::Model::Model(Pushes& owner, const ModelKey& key)
+    : parts(owner.members_),
+      follower(owner.mailbox(), owner.deps_.catalog, catalog::PartTopic(key), /*afresh=*/false,
+               std::bind_front(&Pushes::OnParts, &owner, key)) {}
 
 void Pushes::OnSessionOpened(const SessionInfo& session) {
   sessions_[session.id] = {session.client, session.uid, Now()};
 }
 
 void Pushes::OnSessionClosed(SessionId session) {
-  sessions_.erase(session);
-  for (const auto& [id, push] : pushes_) {
-    if (push->spec().session == session) push->OnClientGone();
-  }
+  const auto closed = sessions_.extract(session);
+  if (!closed) return;
+  for (const uint64_t id : closed.mapped().pushes) pushes_.at(id)->OnClientGone();
 }
 
 void Pushes::Begin(PushSpec spec, Reply<v1::BeginPushResponse> reply) {
   const auto session = sessions_.find(spec.session);
   if (session == sessions_.end()) return reply(NoSuchSession());
-  if (session->second.pushes >= kMaxOpenRequests) {
+  if (session->second.pushes.size() >= kMaxOpenRequests) {
     return reply(
         ResourceExhausted("this client has %d pushes whose outcome it has not collected; "
                           "wait for their commits",
                           kMaxOpenRequests));
   }
   // This may be a second try by a client that was interrupted while it waited for memory.
-  for (const auto& [id, push] : pushes_) push->WithdrawIfAbandoned();
-  ++session->second.pushes;
+  for (const uint64_t id : preparing_) pushes_.at(id)->WithdrawIfAbandoned();
+  std::erase_if(preparing_, [this](uint64_t id) { return !pushes_.at(id)->preparing(); });
+
   spec.claim.uid = session->second.uid;
   const uint64_t id = runtime().Random();
-  auto on_finished = Then<void>([this, id, owner = spec.session](const absl::Status&) {
-    pushes_.erase(id);
-    if (const auto open = sessions_.find(owner); open != sessions_.end()) --open->second.pushes;
-  });
-  pushes_[id] = std::make_unique<Push>(deps_, id, std::move(spec), session->second.client,
-                                       std::bind_front(&Pushes::Admit, this), std::move(reply),
-                                       std::move(on_finished));
+  const auto on_decided = [this, id, owner = spec.session](const absl::Status&) {
+    const auto open = sessions_.find(owner);
+    if (open != sessions_.end() && pushes_.contains(id)) open->second.decided.insert(id);
+  };
+  Push::Replies replies = {
+      .begun = std::move(reply),
+      .decided = Then<void>(on_decided),
+      .finished = Then<void>([this, id](const absl::Status&) { OnFinished(id); })};
+  Model& model = models_.try_emplace(spec.model, *this, spec.model).first->second;
+  pushes_[id] =
+      std::make_unique<Push>(deps_, id, std::move(spec), session->second.client, model.parts,
+                             std::bind_front(&Pushes::Admit, this), std::move(replies));
+  model.pushes[id] = pushes_[id].get();
+  session->second.pushes.insert(id);
+  preparing_.insert(id);
+}
+
+void Pushes::OnFinished(uint64_t id) {
+  const PushSpec& spec = pushes_.at(id)->spec();
+  if (const auto open = sessions_.find(spec.session); open != sessions_.end()) {
+    open->second.pushes.erase(id);
+    open->second.decided.erase(id);
+  }
+  const auto model = models_.find(spec.model);
+  model->second.pushes.erase(id);
+  preparing_.erase(id);
+  pushes_.erase(id);
+  if (model->second.pushes.empty()) models_.erase(model);
 }
 
 void Pushes::End(const v1::EndPushRequest& request, Reply<v1::EndPushResponse> reply) {
   const absl::StatusOr<Push*> push = Find(SessionId{request.session()}, request.push());
   const absl::Status ended = push.ok() ? (*push)->End(request) : push.status();
   if (!ended.ok()) return reply(ended);
-  reply(v1::EndPushResponse());
+  v1::EndPushResponse response;
+  const std::set<uint64_t>& decided = sessions_.at(SessionId{request.session()}).decided;
+  response.mutable_decided()->Add(decided.begin(), decided.end());
+  reply(std::move(response));
 }
 
 void Pushes::Wait(SessionId session, uint64_t push, absl::Duration wait,
@@ -64,11 +94,16 @@ void Pushes::OnModelChanged(const catalog::ModelView& view) {
 }
 
 void Pushes::OnMembersChanged(const catalog::MembersRef& members) {
-  std::set<ModelKey> models;
-  for (const auto& [id, push] : pushes_) models.insert(push->spec().model);
-  for (const ModelKey& model : models) {
-    for (Push* push : Undecided(model)) push->OnMembersChanged(members);
+  members_ = members;
+  for (auto& [key, model] : models_) {
+    model.parts.SetMembers(members);
+    for (Push* push : Undecided(key)) push->OnMembersChanged(members);
   }
+}
+
+void Pushes::OnParts(const ModelKey& model, const catalog::TopicNews& news) {
+  if (!models_.at(model).parts.Apply(news)) return;
+  for (Push* push : Undecided(model)) push->Review();
 }
 
 void Pushes::AnnounceAgain() {
@@ -82,7 +117,8 @@ void Pushes::Report(Reply<metrics::StatusReport> reply) {
 }
 
 absl::StatusOr<wire::Attempt> Pushes::Admit(const PushSpec& spec, const wire::Life& life,
-                                            const catalog::ModelView& view) {
+                                            const catalog::ModelView& view,
+                                            const std::vector<wire::Attempt>& sealed) {
   const Claim& claim = spec.claim;
   wire::Attempt attempt = catalog::NextAttempt(*view.record, life, claim.version);
   std::set<uint64_t> pending;
@@ -111,12 +147,13 @@ absl::StatusOr<wire::Attempt> Pushes::Admit(const PushSpec& spec, const wire::Li
         "%d versions are waiting to commit, from version %d on; check that every rank pushes",
         pending.size(), *pending.begin());
   }
-  RDMAD_RETURN_IF_ERROR(TellOfRecentAbort(spec, attempt, view));
+  RDMAD_RETURN_IF_ERROR(TellOfRecentAbort(spec, attempt, view, sealed));
   return attempt;
 }
 
 absl::Status Pushes::TellOfRecentAbort(const PushSpec& spec, const wire::Attempt& attempt,
-                                       const catalog::ModelView& view) {
+                                       const catalog::ModelView& view,
+                                       const std::vector<wire::Attempt>& sealed) {
   const auto found = recent_aborts_.find(spec.model);
   if (found == recent_aborts_.end()) return absl::OkStatus();
   auto& [outcome, seen, told_ranks] = found->second;
@@ -124,9 +161,8 @@ absl::Status Pushes::TellOfRecentAbort(const PushSpec& spec, const wire::Attempt
                             outcome.attempt().version() == attempt.version() &&
                             outcome.world_size() == spec.claim.world_size &&
                             spec.claim.world_size > 1 && sessions_.at(spec.session).opened < seen;
-  const bool retry_under_way = std::ranges::any_of(view.sealed_parts, [&](const auto& entry) {
-    return catalog::SameAttempt(entry.second->attempt(), attempt);
-  });
+  const bool retry_under_way = std::ranges::any_of(
+      sealed, [&](const wire::Attempt& other) { return catalog::SameAttempt(other, attempt); });
   // A life that has committed knows its ranks, and a newcomer is none of them.
   const wire::Life* failed = catalog::FindLife(*view.record, outcome.attempt().life());
   const bool is_stranger =
@@ -168,8 +204,10 @@ absl::StatusOr<Push*> Pushes::Find(SessionId session, uint64_t push) {
 
 std::vector<Push*> Pushes::Undecided(const ModelKey& model) const {
   std::vector<Push*> found;
-  for (const auto& [id, push] : pushes_) {
-    if (push->undecided() && push->spec().model == model) found.push_back(push.get());
+  const auto known = models_.find(model);
+  if (known == models_.end()) return found;
+  for (const auto& [id, push] : known->second.pushes) {
+    if (push->undecided()) found.push_back(push);
   }
   std::ranges::stable_sort(found, {}, [](const Push* push) { return push->attempt()->version(); });
   return found;

@@ -35,7 +35,17 @@ class Pushes final : public Actor {
     std::string client;
     uint32_t uid = 0;
     absl::Time opened;
-    size_t pushes = 0;
+    std::set<uint64_t> pushes;
+    std::set<uint64_t> decided;  // Of those.
+  };
+
+  // A model that this node has pushes of.
+  struct Model {
+    Model(Pushes& owner, const ModelKey& key);
+
+    SealedParts parts;
+    catalog::Follower follower;
+    std::map<uint64_t, Push*> pushes;
   };
 
   // A model's latest abort. A rank that was already connected and comes late must hear of it too,
@@ -46,10 +56,14 @@ class Pushes final : public Actor {
     std::set<int> told_ranks;
   };
 
+  void OnFinished(uint64_t id);
+  void OnParts(const ModelKey& model, const catalog::TopicNews& news);
   absl::StatusOr<wire::Attempt> Admit(const PushSpec& spec, const wire::Life& life,
-                                      const catalog::ModelView& view);
+                                      const catalog::ModelView& view,
+                                      const std::vector<wire::Attempt>& sealed);
   absl::Status TellOfRecentAbort(const PushSpec& spec, const wire::Attempt& attempt,
-                                 const catalog::ModelView& view);
+                                 const catalog::ModelView& view,
+                                 const std::vector<wire::Attempt>& sealed);
   void NoteAbort(const catalog::ModelView& view, const std::vector<Push*>& undecided);
   absl::StatusOr<Push*> Find(SessionId session, uint64_t push);
 
@@ -58,7 +72,10 @@ class Pushes final : public Actor {
 
   const Dependencies deps_;
   std::map<SessionId, Session> sessions_;
+  catalog::MembersRef members_ = std::make_shared<catalog::Members>();
+  std::map<ModelKey, Model> models_;
   std::map<uint64_t, std::unique_ptr<Push>> pushes_;
+  std::set<uint64_t> preparing_;  // Has every push that is, and some that were.
   std::map<ModelKey, RecentAbort> recent_aborts_;
   bool draining_ = false;
 };

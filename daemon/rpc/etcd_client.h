@@ -9,8 +9,17 @@
 
 namespace rdmad::rpc {
 
+// One watch of etcd. Destroying this ends it.
+class EtcdWatch {
+ public:
+  virtual ~EtcdWatch() = default;
+
+  // Answers with the next message. Only after the one before has come.
+  virtual void Next(Reply<std::string> reply) = 0;
+};
+
 // A connection to one member of etcd, for serialised messages. A member without a leader refuses
-// calls, and ends its watch. Destroying this ends the watch too; calls run to their timeouts.
+// calls, and ends its watches. When this is destroyed, calls run on to their timeouts.
 class EtcdConnection {
  public:
   virtual ~EtcdConnection() = default;
@@ -18,11 +27,9 @@ class EtcdConnection {
   virtual void Call(const std::string& method, const std::string& request, absl::Duration timeout,
                     Reply<std::string> reply) = 0;
 
-  // Starts the connection's one watch, and answers with its first message.
-  virtual void Watch(const std::string& request, Reply<std::string> reply) = 0;
-
-  // Answers with the watch's next message. Only after the one before has come.
-  virtual void Next(Reply<std::string> reply) = 0;
+  // Starts a watch, and answers with its first message. The watch must not outlive this.
+  virtual std::unique_ptr<EtcdWatch> Watch(const std::string& request,
+                                           Reply<std::string> reply) = 0;
 };
 
 // Must outlive its connections. Destroying it waits for their calls.

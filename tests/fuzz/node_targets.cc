@@ -163,21 +163,28 @@ class ScriptedEtcd final : public EtcdClient {
   }
 
  private:
-  struct Connection final : EtcdConnection {
-    explicit Connection(std::deque<std::string>& script) : answers(script) {}
-    void Call(const std::string& /*method*/, const std::string& /*request*/,
-              absl::Duration /*timeout*/, Reply<std::string> reply) override {
-      Next(std::move(reply));
-    }
-    void Watch(const std::string& /*request*/, Reply<std::string> reply) override {
-      Next(std::move(reply));
-    }
+  struct Script final : rpc::EtcdWatch {
+    explicit Script(std::deque<std::string>& script) : answers(script) {}
     void Next(Reply<std::string> reply) override {
       if (answers.empty()) return;
       reply(answers.front());
       answers.pop_front();
     }
     std::deque<std::string>& answers;
+  };
+
+  struct Connection final : rpc::EtcdConnection {
+    explicit Connection(std::deque<std::string>& answers) : script(answers) {}
+    void Call(const std::string& /*method*/, const std::string& /*request*/,
+              absl::Duration /*timeout*/, Reply<std::string> reply) override {
+      script.Next(std::move(reply));
+    }
+    std::unique_ptr<rpc::EtcdWatch> Watch(const std::string& /*request*/,
+                                          Reply<std::string> reply) override {
+      script.Next(std::move(reply));
+      return std::make_unique<Script>(script.answers);
+    }
+    Script script;
   };
 
   std::deque<std::string> answers_;

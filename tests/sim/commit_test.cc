@@ -180,5 +180,21 @@ TEST_P(CommitTest, RetiredAndRemovedVersionsFailAtOnce) {
   EXPECT_TRUE(into.Holds(20));
 }
 
+TEST_P(CommitTest, TheEndOfAPushListsJustTheEarlierOnesThatAreDecided) {
+  SimClient first(cluster, "a");
+  const auto push = [&](uint64_t version) {
+    return Must(first.BeginPush(Weights(version, 0, 2), {.version = version, .world_size = 2}));
+  };
+  const uint64_t earliest = push(1);
+  EXPECT_THAT(Must(first.SealAndList(earliest)), testing::IsEmpty());
+  EXPECT_THAT(Must(first.SealAndList(push(2))), testing::IsEmpty());
+  SimClient second(cluster, "b");
+  ASSERT_TRUE(
+      Succeeds(second.PushAndCommit(Weights(1, 1, 2), {.version = 1, .rank = 1, .world_size = 2})));
+  EXPECT_THAT(Must(first.SealAndList(push(3))), testing::ElementsAre(earliest));
+  ASSERT_TRUE(Succeeds(first.WaitCommitted(earliest)));
+  EXPECT_THAT(Must(first.SealAndList(push(4))), testing::IsEmpty());
+}
+
 }  // namespace
 }  // namespace rdmad::test

@@ -57,6 +57,14 @@ TEST_P(OutageTest, ALoopIsNotOverBecauseItsNodeHasLostTheCatalog) {  // CURRENT
   EXPECT_TRUE(PullGives("b", 2, briefly));
 }
 
+TEST_P(OutageTest, ACopyIsFoundWhenTheHolderTakesTheCatalogWithIt) {
+  ASSERT_TRUE(Succeeds(Publish("catalog", 1)));
+  ASSERT_TRUE(PullGives("a", 1));
+  ASSERT_THAT(cluster.ListVersions("b"), ElementsAre(1));
+  cluster.Crash("catalog");
+  EXPECT_TRUE(PullGives("b", 1, {.version = 1}));
+}
+
 // ---- Readers
 
 TEST_P(OutageTest, AReaderThatIsCutOffLearnsTheNewestFromPeers) {  // CURRENT

@@ -92,10 +92,11 @@ absl::StatusOr<uint64_t> SimClient::BeginPush(const RankWeights& weights,
   return loan.push();
 }
 
-absl::Status SimClient::Seal(uint64_t push) {
+absl::StatusOr<std::vector<uint64_t>> SimClient::SealAndList(uint64_t push) {
   v1::EndPushRequest request;
   request.set_push(push);
-  return Call<v1::EndPushResponse>(request).status();
+  RDMAD_ASSIGN_OR_RETURN(const auto ended, Call<v1::EndPushResponse>(request));
+  return std::vector(ended.decided().begin(), ended.decided().end());
 }
 
 absl::StatusOr<uint64_t> SimClient::Push(const RankWeights& weights, const PushOptions& options) {

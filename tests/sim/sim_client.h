@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "client/session/history.h"
 #include "common/mapping.h"
@@ -46,7 +47,9 @@ class SimClient {
 
   // Borrows a segment and fills it.
   absl::StatusOr<uint64_t> BeginPush(const RankWeights& weights, const PushOptions& options);
-  absl::Status Seal(uint64_t push);
+  absl::Status Seal(uint64_t push) { return SealAndList(push).status(); }
+  // Also returns the earlier pushes that are decided.
+  absl::StatusOr<std::vector<uint64_t>> SealAndList(uint64_t push);
   absl::StatusOr<uint64_t> Push(const RankWeights& weights, const PushOptions& options);
   absl::Status WaitCommitted(uint64_t push);
   absl::Status PushAndCommit(const RankWeights& weights, const PushOptions& options);

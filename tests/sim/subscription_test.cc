@@ -1,5 +1,7 @@
+#include <deque>
 #include <list>
 
+#include "common/text.h"
 #include "daemon/catalog/catalog.h"
 #include "tests/sim/sim_test.h"
 #include "tests/support/daemon_names.h"
@@ -73,6 +75,49 @@ TEST_P(SubscriptionTest, WhatOneRankTookIsOwedToTheOthersEvenOnceRetired) {
   fast.CatchUp();
   EXPECT_THAT(fast.installed, ElementsAre(1, 6));
   EXPECT_THAT(slow.installed, ElementsAre(1, 6));
+}
+
+TEST_P(SubscriptionTest, EveryRankNamesJustThoseThatAreStillLate) {
+  ASSERT_TRUE(Succeeds(Publish("a", 1)));
+  std::deque<Subscriber> ranks;
+  for (int rank = 0; rank < 10; ++rank)
+    ranks.emplace_back(cluster, rank < 5 ? "a" : "b", InGroup(rank, 10));
+  for (const int rank : {1, 2, 3, 4, 5, 6, 7, 8}) ASSERT_TRUE(Succeeds(ranks[rank].Update()));
+  EXPECT_TRUE(Fails(ranks[7].Update(absl::Milliseconds(500)), Code::kDeadlineExceeded,
+                    {"for " + FormatRanks({0, 9}) + " to take version 1"}));
+  ASSERT_TRUE(Succeeds(ranks[0].Update()));
+  EXPECT_TRUE(Fails(ranks[7].Update(absl::Seconds(2)), Code::kDeadlineExceeded,
+                    {"for rank 9 to take version 1"}));
+}
+
+TEST_P(SubscriptionTest, AGroupGoesOnAfterItsNodesCatalogActorsRestart) {
+  Subscriber first(cluster, "a", InGroup(0));
+  Subscriber second(cluster, "b", InGroup(1));
+  for (uint64_t version = 1; version <= 4; ++version) {
+    ASSERT_TRUE(Succeeds(Publish("catalog", version)));
+    ASSERT_TRUE(Succeeds(second.Update()));
+    cluster.runtime.RunFor(absl::Seconds(5));
+    cluster.node(version % 2 == 0 ? "a" : "b").catalog.mailbox()->Post([] {
+      throw std::bad_alloc();
+    });
+    cluster.runtime.RunFor(absl::Seconds(15));
+    ASSERT_TRUE(Succeeds(first.Update()));
+  }
+  EXPECT_THAT(first.installed, ElementsAre(1, 2, 3, 4));
+  EXPECT_THAT(second.installed, ElementsAre(1, 2, 3, 4));
+}
+
+TEST_P(SubscriptionTest, ARankThatLeftLongAgoIsNotBroughtBackByARestart) {  // BOUNDED
+  const Subscriber stays(cluster, "a", InGroup(0));
+  std::optional<Subscriber> leaves(std::in_place, cluster, "b", InGroup(1));
+  cluster.runtime.RunFor(absl::Seconds(1));
+  cluster.network.SetIsolated("a", true);
+  leaves.reset();
+  cluster.runtime.RunFor(absl::Minutes(2));
+  cluster.Launch("catalog");
+  cluster.network.SetIsolated("a", false);
+  cluster.runtime.RunFor(absl::Seconds(15));
+  EXPECT_TRUE(Succeeds(Subscriber(cluster, "catalog", InGroup(1)).status()));
 }
 
 TEST_P(SubscriptionTest, NothingIsOfferedThatOneRankCannotStage) {

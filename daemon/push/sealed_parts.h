@@ -1,0 +1,56 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "daemon/catalog/follower.h"
+#include "daemon/catalog/view.h"
+
+namespace rdmad::push {
+
+using SealedPartRef = std::shared_ptr<const wire::SealedPart>;
+
+// The ranks of one attempt that have sealed. This node's sealed pushes of that attempt share it.
+struct SealedRanks {
+  wire::Attempt attempt;
+  int first_rank = 0;  // The first here to seal, and what it gave.
+  int world_size = 0;
+
+  std::map<int, SealedPartRef> present;  // Those whose holders are members.
+  std::map<int, wire::Process> seen;     // All that ever were present.
+  std::string stranger;  // For a timeout: a rank that was seen, but is not of this life.
+  absl::Status fault;    // Why the attempt can never commit.
+
+  bool complete() const { return std::cmp_equal(present.size(), world_size); }
+};
+
+// One model's sealed parts, on all nodes. Each change to one costs the same for any world size.
+class SealedParts {
+ public:
+  explicit SealedParts(catalog::MembersRef members) : members_(std::move(members)) {}
+
+  // The result is kept up to date for as long as anyone holds it.
+  std::shared_ptr<const SealedRanks> Track(const wire::Attempt& attempt, int rank, int world_size);
+
+  // Takes news of the model's topic of parts. Returns whether an attempt can now be decided.
+  bool Apply(const catalog::TopicNews& news);
+
+  void SetMembers(catalog::MembersRef members);
+
+  // They list the holder of every rank that is present.
+  const catalog::Members& members() const { return *members_; }
+
+ private:
+  std::vector<std::shared_ptr<SealedRanks>> ListTracked();
+  void Add(SealedRanks& ranks, const SealedPartRef& part) const;
+  void Recount(SealedRanks& ranks) const;
+
+  catalog::MembersRef members_;
+  std::map<std::string, SealedPartRef> parts_;  // By their names in the topic.
+  std::vector<std::weak_ptr<SealedRanks>> tracked_;
+};
+
+}  // namespace rdmad::push

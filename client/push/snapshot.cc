@@ -173,16 +173,16 @@ absl::StatusOr<std::shared_ptr<session::PendingCommit>> OpenPart::Seal() {
   if (std::ranges::all_of(checksums_, &std::optional<uint64_t>::has_value)) {
     for (const std::optional<uint64_t>& checksum : checksums_) request.add_checksums(*checksum);
   }
-  RDMAD_RETURN_IF_ERROR(End(std::move(request)));
+  RDMAD_ASSIGN_OR_RETURN(const v1::EndPushResponse ended, End(std::move(request)));
   return process::MakeSharedForThisProcess<session::PendingCommit>(
-      connection_, loan_, absl::StrCat("version ", loan_.version(), " of model ", Quote(model_)),
-      timeout_);
+      connection_, loan_, ended,
+      absl::StrCat("version ", loan_.version(), " of model ", Quote(model_)), timeout_);
 }
 
 absl::Status OpenPart::Withdraw() {
   v1::EndPushRequest request;
   request.set_withdraw(true);
-  return End(std::move(request));
+  return End(std::move(request)).status();
 }
 
 void OpenPart::GiveUp(absl::string_view reason) {
@@ -193,11 +193,11 @@ void OpenPart::GiveUp(absl::string_view reason) {
   End(std::move(request)).IgnoreError();
 }
 
-absl::Status OpenPart::End(v1::EndPushRequest request) {
+absl::StatusOr<v1::EndPushResponse> OpenPart::End(v1::EndPushRequest request) {
   ended_ = true;
   request.set_session(connection_->session());
   request.set_push(loan_.push());
-  return connection_->Call<v1::EndPushResponse>(request).status();
+  return connection_->Call<v1::EndPushResponse>(request);
 }
 
 void AbortVersion(std::shared_ptr<session::Connection> connection, session::ModelHistory& model,

@@ -34,7 +34,7 @@ class OpenPart {
  private:
   OpenPart(std::shared_ptr<session::Connection> connection, v1::BeginPushResponse loan,
            std::string model, absl::Duration timeout);
-  absl::Status End(v1::EndPushRequest request);
+  absl::StatusOr<v1::EndPushResponse> End(v1::EndPushRequest request);
   absl::Status Fuse(GpuStream stream, const std::vector<size_t>& shards,
                     const std::vector<CopyOp>& ops);
 

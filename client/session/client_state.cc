@@ -96,7 +96,7 @@ absl::Status ClientState::Track(std::shared_ptr<PendingCommit> commit) {
   for (auto earlier = commits_.begin(); earlier != commits_.end() && failure.ok();) {
     // Another rank of this very version shares this one's outcome, which is not due yet.
     const std::optional<absl::Status> untold =
-        (*earlier)->IsOfSameVersion(*commit) ? std::nullopt : (*earlier)->Collect();
+        (*earlier)->IsOfSameVersion(*commit) ? std::nullopt : (*earlier)->Collect(*commit);
     earlier = untold ? commits_.erase(earlier) : earlier + 1;
     failure = untold.value_or(absl::OkStatus());
   }

@@ -9,9 +9,11 @@
 namespace rdmad::session {
 
 PendingCommit::PendingCommit(std::shared_ptr<Connection> connection,
-                             const v1::BeginPushResponse& begun, std::string subject,
-                             absl::Duration commit_timeout)
-    : push_(begun.push()),
+                             const v1::BeginPushResponse& begun, const v1::EndPushResponse& ended,
+                             std::string subject, absl::Duration commit_timeout)
+    : session_(connection->session()),
+      push_(begun.push()),
+      decided_earlier_(ended.decided().begin(), ended.decided().end()),
       version_(begun.version()),
       run_(begun.run()),
       host_staging_(begun.host_staging()),
@@ -36,17 +38,19 @@ absl::Status PendingCommit::Wait(absl::Duration timeout) {
   }
 }
 
-std::optional<absl::Status> PendingCommit::Collect() {
+std::optional<absl::Status> PendingCommit::Collect(const PendingCommit& later) {
   if (!mutex_.TryLock()) return std::nullopt;  // Someone is waiting, and will be told.
-  std::optional<absl::Status> untold = TakeUntold();
+  std::optional<absl::Status> untold = TakeUntold(later);
   mutex_.Unlock();
   return untold;
 }
 
-std::optional<absl::Status> PendingCommit::TakeUntold() {
+std::optional<absl::Status> PendingCommit::TakeUntold(const PendingCommit& later) {
   // A daemon that died took its committed versions with it too, so there is nothing to add.
   if (connection_ != nullptr && connection_->lost()) told_ = true;
-  Ask(absl::ZeroDuration()).IgnoreError();
+  if (later.session_ != session_ || later.decided_earlier_.contains(push_)) {
+    Ask(absl::ZeroDuration()).IgnoreError();
+  }
   if (connection_ != nullptr) return std::nullopt;
   return told_.exchange(true) ? absl::OkStatus() : outcome_;
 }

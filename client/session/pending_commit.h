@@ -3,6 +3,7 @@
 #include <atomic>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "client/session/connection.h"
@@ -15,7 +16,8 @@ namespace rdmad::session {
 class PendingCommit : private process::ProcessBound {
  public:
   PendingCommit(std::shared_ptr<Connection> connection, const v1::BeginPushResponse& begun,
-                std::string subject, absl::Duration commit_timeout);
+                const v1::EndPushResponse& ended, std::string subject,
+                absl::Duration commit_timeout);
 
   uint64_t version() const { return version_; }
   const std::string& run() const { return run_; }
@@ -29,8 +31,8 @@ class PendingCommit : private process::ProcessBound {
   absl::Status Wait(absl::Duration timeout);
 
   // Does not wait. Nothing while the push is pending; afterwards a failure that nobody has been
-  // told of, or OK.
-  std::optional<absl::Status> Collect();
+  // told of, or OK. It makes no call if the push was still pending when `later` was sealed.
+  std::optional<absl::Status> Collect(const PendingCommit& later);
 
   // Stops asking, and lets go of the session.
   void Abandon(const absl::Status& outcome);
@@ -38,12 +40,15 @@ class PendingCommit : private process::ProcessBound {
   bool told() const { return told_; }
 
  private:
-  std::optional<absl::Status> TakeUntold() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::optional<absl::Status> TakeUntold(const PendingCommit& later)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   // Sets `outcome_`, or returns what the commit waits for.
   absl::Status Ask(absl::Duration wait) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
+  const uint64_t session_;
   const uint64_t push_;
+  const std::set<uint64_t> decided_earlier_;  // The session's pushes, when this one was sealed.
   const uint64_t version_;
   const std::string run_;
   const std::string host_staging_;

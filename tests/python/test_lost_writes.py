@@ -467,6 +467,20 @@ def test_a_merged_loralib_trainer_may_not_push_its_adapters_with_its_weights(cli
     assert computes_as(server, twin)
 
 
+def test_a_discarded_twin_does_not_vouch_for_copies_of_merged_weights(client):
+    trainer, twin = with_loralib(1).eval(), with_loralib(1)
+    with raises(Invalid, "train()"):
+        client.push("m", trainer.state_dict())
+    gc.disable()
+    try:
+        twin.cycle = [twin]
+        del twin
+        with raises(Invalid, "train()"):
+            client.push("m", {name: t.bfloat16() for name, t in trainer.state_dict().items()})
+    finally:
+        gc.enable()
+
+
 def test_other_modules_may_call_themselves_merged(client):
     server = Net(2)
     server.merged = True

@@ -3,6 +3,7 @@
 A dict's names do not show that, so the layers that own its memory are asked.
 """
 
+import gc
 import sys
 import weakref
 from collections.abc import Mapping
@@ -111,15 +112,10 @@ class MergeWatch:
         if _heap.may_search(name):
             self._search()
             _heap.note_fruitless(name)
-        verdicts = {
-            is_merged(layer)
-            for layer in _layers.live()
-            for path, own in layer.named_parameters()
-            if path == key
-            and _is_plain(own)
-            and own.shape == value.shape
-            and value.equal(own.data.to(value))
-        }
+        verdicts = _verdicts_of_equals(key, value)
+        if len(verdicts) > 1:
+            gc.collect()  # The one that is not merged may be garbage.
+            verdicts = _verdicts_of_equals(key, value)
         return verdicts == {True}
 
     def _search(self) -> None:
@@ -145,6 +141,19 @@ def _is_layer(module: Any) -> bool:
     if "merged" not in state:
         return "merged_adapters" in state
     return any(key.startswith(_LORA) for key in (*state["_parameters"], *state["_modules"]))
+
+
+def _verdicts_of_equals(key: str, value: Any) -> set[bool]:
+    """Whether each layer that has those values under that key is merged."""
+    return {
+        is_merged(layer)
+        for layer in _layers.live()
+        for path, own in layer.named_parameters()
+        if path == key
+        and _is_plain(own)
+        and own.shape == value.shape
+        and value.equal(own.data.to(value))
+    }
 
 
 def _layers_of(storage: Any) -> list[Any]:

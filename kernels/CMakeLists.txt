@@ -1,7 +1,7 @@
 rdmad_library(rdmad_kernels
   SOURCES
     box.cc cast.cc checksum.cc copy.cc delta.cc digest.cc dtype.cc fp8.cc fp8_layout.cc
-    fp8_strip.cc overlap.cc stream_rows.cc tensor_names.cc xxh3_baseline.cc
+    fp8_strip.cc hashed_write.cc overlap.cc stream_rows.cc tensor_names.cc xxh3_baseline.cc
   DEPS rdmad_common absl::flat_hash_set absl::inlined_vector absl::int128 absl::span PkgConfig::hwy)
 target_include_directories(rdmad_kernels PUBLIC include)
 target_include_directories(rdmad_kernels SYSTEM PRIVATE "${XXHASH_INCLUDE_DIR}")

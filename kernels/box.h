@@ -23,6 +23,9 @@ inline constexpr int64_t kMaxTensorElements = int64_t{1} << 48U;
 // Shards in a part, and cuts in a piece, each start on a multiple of this. Padding is zero.
 inline constexpr uint64_t kShardAlignmentBytes = 16;
 
+// A part that has its shards whole and in order has a checksum for each block of this size.
+inline constexpr uint64_t kPartBlockBytes = uint64_t{2} << 20U;
+
 // An offset and an extent in each dimension of a global tensor.
 //
 // Boxes from outside go through CheckShape and CheckBox. The rest of this file relies on that,

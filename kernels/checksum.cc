@@ -19,17 +19,7 @@ static_assert(std::endian::native == std::endian::little);
 constexpr size_t kBlocksPerTask = 32;
 
 uint64_t Xxh3(std::span<const std::byte> data, uint64_t seed) {
-  static const Xxh3Function fastest = SupportedXxh3Builds().front();
-  return fastest(data.data(), data.size(), seed);
-}
-
-uint64_t HashBlock(std::span<const std::byte> block) {
-  if (block.size() % kChecksumPaddingBytes == 0) return Xxh3(block, 0);
-  std::array<std::byte, kChecksumBlockBytes> room;
-  const auto padded = std::span(room).first(RoundUp(block.size(), kChecksumPaddingBytes));
-  std::memcpy(padded.data(), block.data(), block.size());
-  std::ranges::fill(padded.subspan(block.size()), std::byte{0});
-  return Xxh3(padded, 0);
+  return FastestXxh3().hash(data.data(), data.size(), seed);
 }
 
 // Fills `hashes` from the blocks at the start of `data`.
@@ -43,14 +33,19 @@ void HashBlocks(std::span<const std::byte> data, std::span<uint64_t> hashes) {
 
 }  // namespace
 
-std::vector<Xxh3Function> SupportedXxh3Builds() {
-  std::vector<Xxh3Function> builds;
+std::vector<Xxh3Build> SupportedXxh3Builds() {
+  std::vector<Xxh3Build> builds;
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx512f")) builds.push_back(Xxh3Avx512);
-  if (__builtin_cpu_supports("avx2")) builds.push_back(Xxh3Avx2);
+  if (__builtin_cpu_supports("avx512f")) builds.push_back(kXxh3Avx512);
+  if (__builtin_cpu_supports("avx2")) builds.push_back(kXxh3Avx2);
 #endif
-  builds.push_back(Xxh3Baseline);
+  builds.push_back(kXxh3Baseline);
   return builds;
+}
+
+const Xxh3Build& FastestXxh3() {
+  static const Xxh3Build fastest = SupportedXxh3Builds().front();
+  return fastest;
 }
 
 uint64_t Checksum(std::span<const std::byte> data) {
@@ -67,6 +62,15 @@ uint64_t Checksum(std::span<const std::byte> data, ThreadPool& pool) {
                std::span(hashes).subspan(first, std::min(kBlocksPerTask, hashes.size() - first)));
   });
   return CombineBlockHashes(hashes, data.size());
+}
+
+uint64_t HashBlock(std::span<const std::byte> block) {
+  if (block.size() % kChecksumPaddingBytes == 0) return Xxh3(block, 0);
+  std::array<std::byte, kChecksumBlockBytes> room;
+  const auto padded = std::span(room).first(RoundUp(block.size(), kChecksumPaddingBytes));
+  std::memcpy(padded.data(), block.data(), block.size());
+  std::ranges::fill(padded.subspan(block.size()), std::byte{0});
+  return Xxh3(padded, 0);
 }
 
 uint64_t CombineBlockHashes(std::span<const uint64_t> hashes, uint64_t size_bytes) {

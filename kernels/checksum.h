@@ -22,7 +22,8 @@ inline constexpr uint64_t kChecksumPaddingBytes = kKiB;
 uint64_t Checksum(std::span<const std::byte> data);
 uint64_t Checksum(std::span<const std::byte> data, ThreadPool& pool);
 
-// The last step, for blocks that were hashed elsewhere.
+// The two steps, for bytes that pass by one block at a time.
+uint64_t HashBlock(std::span<const std::byte> block);
 uint64_t CombineBlockHashes(std::span<const uint64_t> hashes, uint64_t size_bytes);
 
 // Names a description, such as a layout, by its content (XXH3-128).

@@ -225,6 +225,18 @@ std::pair<CopyOp, CopyOp> CopyThrough(const CopyOp& op, std::byte* dense) {
 
 void RunCopy(const CopyOp& op) { CopyRange(op, 0, op.TotalBytes(), /*streaming=*/false); }
 
+void VisitRows(const CopyOp& op, uint64_t begin, uint64_t end,
+               absl::FunctionRef<void(const Rows&)> visit) {
+  ForEachRows(op, begin, end, visit);
+}
+
+void CopyWindow(const CopyOp& op, uint64_t offset_bytes, std::span<std::byte> window) {
+  ForEachRows(op, offset_bytes, offset_bytes + window.size(), [&](Rows rows) {
+    rows.target = window.data() + (rows.target - op.target - offset_bytes);
+    op.cast ? CastRows(*op.cast, rows) : CopyRows(rows, /*streaming=*/false);
+  });
+}
+
 bool SidesAreEqual(const CopyOp& op) {
   bool equal = true;
   ForEachRows(op, 0, op.TotalBytes(), [&](const Rows& rows) {

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -12,6 +13,7 @@
 #include "common/thread_pool.h"
 #include "kernels/box.h"
 #include "kernels/cast.h"
+#include "kernels/rows.h"
 
 namespace rdmad {
 
@@ -56,6 +58,14 @@ std::pair<CopyOp, CopyOp> CopyThrough(const CopyOp& op, std::byte* dense);
 
 // Copies on the calling thread and through the cache, for bytes that will be read again soon.
 void RunCopy(const CopyOp& op);
+
+// Visits the rows that make up the op's bytes from `begin` up to `end`, in the order of its runs.
+void VisitRows(const CopyOp& op, uint64_t begin, uint64_t end,
+               absl::FunctionRef<void(const Rows&)> visit);
+
+// Puts in `window` what an op with a dense target would write from `offset_bytes` on, which must be
+// the start of an element.
+void CopyWindow(const CopyOp& op, uint64_t offset_bytes, std::span<std::byte> window);
 
 // Whether the copy would change nothing. It writes nothing, and the op must not cast.
 bool SidesAreEqual(const CopyOp& op);

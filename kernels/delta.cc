@@ -21,9 +21,8 @@ namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-// Each mask gets a bit for each of 64 words, set where they differ.
-[[maybe_unused]] void CompareWords(const std::byte* a, const std::byte* b,
-                                   std::span<uint64_t> masks) {
+// A bit for each of 64 words, set where they differ.
+HWY_INLINE uint64_t CompareWords(const std::byte* a, const std::byte* b) {
   const hn::CappedTag<uint8_t, 64> bytes;
   const hn::CappedTag<uint16_t, 32> words;
   const auto load = [&](const std::byte* at) {
@@ -36,17 +35,42 @@ namespace hn = hwy::HWY_NAMESPACE;
     return hn::BitCast(words, hn::LoadU(bytes, reinterpret_cast<const uint8_t*>(at)));
 #endif
   };
-  for (uint64_t& mask : masks) {
-    mask = 0;
-    for (size_t word = 0; word < 64; word += hn::Lanes(words)) {
-      uint64_t bits = 0;
-      hn::StoreMaskBits(words, hn::Not(hn::Eq(load(a + (2 * word)), load(b + (2 * word)))),
-                        reinterpret_cast<uint8_t*>(&bits));
-      mask |= bits << word;
-    }
-    a += 128;
-    b += 128;
+  uint64_t equal = 0;
+#pragma GCC unroll 4
+  for (size_t word = 0; word < 64; word += hn::Lanes(words)) {
+    uint64_t bits = 0;
+    hn::StoreMaskBits(words, hn::Eq(load(a + (2 * word)), load(b + (2 * word))),
+                      reinterpret_cast<uint8_t*>(&bits));
+    equal |= bits << word;
   }
+  return ~equal;
+}
+
+// Lists the words that differ among some multiple of 64, and returns how many there are.
+// `positions` needs room for four more than there are words. At a few per cent of change, a branch
+// on each would be mispredicted about once in 64 words, so this writes four whether it has them or
+// not.
+[[maybe_unused]] size_t ListChanges(const std::byte* a, const std::byte* b, size_t words,
+                                    uint16_t* positions) {
+  constexpr uint64_t kLastBit = uint64_t{1} << 63U;
+  constexpr size_t kPrefetchBytes = 2048;  // The hardware's own stops at the end of each page.
+  uint16_t* next = positions;
+  for (size_t first = 0; first < words; first += 64, a += 128, b += 128) {
+    for (const std::byte* line : {a, a + 64, b, b + 64}) {
+      __builtin_prefetch(reinterpret_cast<const void*>(  // NOLINT(*-no-int-to-ptr)
+          reinterpret_cast<uintptr_t>(line) + kPrefetchBytes));
+    }
+    uint64_t mask = CompareWords(a, b);
+    uint16_t* const end = next + std::popcount(mask);
+    do {
+#pragma GCC unroll 4
+      for (int i = 0; i < 4; ++i, mask &= mask - 1) {
+        *next++ = static_cast<uint16_t>(first + std::countr_zero(mask | kLastBit));
+      }
+    } while (mask != 0);
+    next = end;
+  }
+  return next - positions;
 }
 
 }  // namespace
@@ -59,12 +83,10 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little);
 
-HWY_EXPORT(CompareWords);
+HWY_EXPORT(ListChanges);
 
 constexpr size_t kWordsOfMask = 64;
-constexpr size_t kBytesOfMask = 2 * kWordsOfMask;
-constexpr size_t kMasksAtOnce =
-    64;  // What they cover is still in the first-level cache afterwards.
+constexpr size_t kWordsAtOnce = 1024;  // They are still in the first-level cache afterwards.
 constexpr size_t kLongestSkip = 255;
 constexpr int8_t kLiteral = -128;
 
@@ -75,11 +97,15 @@ struct Record {
 };
 constexpr size_t kShortRecordBytes = 2;
 
-uint16_t LoadWord(std::span<const std::byte> bytes, size_t index) {
-  if ((2 * index) + 1 == bytes.size()) return std::to_integer<uint16_t>(bytes.back());
+uint16_t WholeWord(std::span<const std::byte> bytes, size_t index) {
   uint16_t word = 0;
   std::memcpy(&word, &bytes[2 * index], sizeof(word));
   return word;
+}
+
+uint16_t LoadWord(std::span<const std::byte> bytes, size_t index) {
+  if ((2 * index) + 1 == bytes.size()) return std::to_integer<uint16_t>(bytes.back());
+  return WholeWord(bytes, index);
 }
 
 void StoreWord(std::span<std::byte> bytes, size_t index, uint16_t word) {
@@ -88,23 +114,6 @@ void StoreWord(std::span<std::byte> bytes, size_t index, uint16_t word) {
   } else {
     std::memcpy(&bytes[2 * index], &word, sizeof(word));
   }
-}
-
-// Judges from a sample of words, so that dense change costs no pass over the bytes. The sample
-// must overshoot the room by a quarter of the piece, which is over five standard deviations.
-bool IsPlainlyTooDense(std::span<const std::byte> base, std::span<const std::byte> changed,
-                       size_t room_bytes) {
-  constexpr uint32_t kSamples = 128;
-  constexpr uint32_t kGoldenStep = 0x9E3779B9;  // Spreads them evenly, and in step with no row.
-  const uint64_t words = base.size() / 2;
-  if (words < kSamples) return false;
-  uint64_t different = 0;
-  for (uint32_t i = 1; i <= kSamples; ++i) {
-    const uint32_t fraction = i * kGoldenStep;
-    const size_t word = (fraction * words) >> 32U;
-    different += LoadWord(base, word) != LoadWord(changed, word) ? 1 : 0;
-  }
-  return different * words / kSamples * kShortRecordBytes > room_bytes + (base.size() / 4);
 }
 
 class DeltaWriter {
@@ -141,51 +150,77 @@ class DeltaWriter {
 
 }  // namespace
 
+bool IsPlainlyTooDense(std::span<const std::byte> base, std::span<const std::byte> changed,
+                       size_t room_bytes) {
+  // The sample must overshoot the room by a quarter of the piece: over five standard deviations.
+  constexpr uint32_t kSamples = 128;
+  constexpr uint32_t kGoldenStep = 0x9E3779B9;  // Spreads them evenly, and in step with no row.
+  const uint64_t words = base.size() / 2;
+  if (words < kSamples) return false;
+  uint64_t different = 0;
+  for (uint32_t i = 1; i <= kSamples; ++i) {
+    const uint32_t fraction = i * kGoldenStep;
+    const size_t word = (fraction * words) >> 32U;
+    different += LoadWord(base, word) != LoadWord(changed, word) ? 1 : 0;
+  }
+  return different * words / kSamples * kShortRecordBytes > room_bytes + (base.size() / 4);
+}
+
 std::optional<std::span<std::byte>> EncodeDelta(std::span<const std::byte> base,
                                                 std::span<const std::byte> changed,
                                                 std::span<std::byte> room) {
   RDMAD_CHECK(base.size() == changed.size());
   if (IsPlainlyTooDense(base, changed, room.size())) return std::nullopt;
   DeltaWriter writer(room);
-  const auto add = [&](size_t word) {
-    return writer.Add(word, LoadWord(base, word), LoadWord(changed, word));
-  };
-  std::array<uint64_t, kMasksAtOnce> storage;
+  std::array<uint16_t, kWordsAtOnce + 4> positions;
+  const size_t masked_words = base.size() / 2 / kWordsOfMask * kWordsOfMask;
   size_t word = 0;
-  while (const size_t count = std::min(kMasksAtOnce, (base.size() - (2 * word)) / kBytesOfMask)) {
-    const auto masks = std::span(storage).first(count);
-    HWY_DYNAMIC_DISPATCH(CompareWords)(&base[2 * word], &changed[2 * word], masks);
-    for (uint64_t mask : masks) {
-      for (; mask != 0; mask &= mask - 1) {
-        if (!add(word + std::countr_zero(mask))) return std::nullopt;
+  while (const size_t count = std::min(kWordsAtOnce, masked_words - word)) {
+    const size_t changes = HWY_DYNAMIC_DISPATCH(ListChanges)(&base[2 * word], &changed[2 * word],
+                                                             count, positions.data());
+    for (const size_t at : std::span(positions).first(changes)) {
+      if (!writer.Add(word + at, WholeWord(base, word + at), WholeWord(changed, word + at))) {
+        return std::nullopt;
       }
-      word += kWordsOfMask;
     }
+    word += count;
   }
   for (; word < CeilDiv(base.size(), 2); ++word) {
-    if (LoadWord(base, word) != LoadWord(changed, word) && !add(word)) return std::nullopt;
+    const uint16_t before = LoadWord(base, word);
+    const uint16_t after = LoadWord(changed, word);
+    if (before != after && !writer.Add(word, before, after)) return std::nullopt;
   }
   return writer.written();
 }
 
-bool ApplyDelta(std::span<const std::byte> delta, std::span<std::byte> bytes) {
-  const size_t words = CeilDiv(bytes.size(), 2);
-  for (size_t word = 0; !delta.empty(); ++word) {
+void DeltaReader::Patch(std::span<std::byte> window) {
+  const size_t words = CeilDiv(window.size(), 2);
+  std::span<const std::byte> rest = rest_;  // In registers, which the stores below cannot alias.
+  ptrdiff_t next = next_;
+  while (!rest.empty()) {
     Record record = {};
-    if (delta.size() >= sizeof(record)) {
-      std::memcpy(&record, delta.data(), sizeof(record));
+    if (rest.size() >= sizeof(record)) {
+      std::memcpy(&record, rest.data(), sizeof(record));
     } else {
-      std::memcpy(&record, delta.data(), delta.size());
+      std::memcpy(&record, rest.data(), rest.size());
     }
     const bool is_literal = record.step == kLiteral;
     const size_t size = is_literal ? sizeof(record) : kShortRecordBytes;
-    word += record.skip;
-    if (size > delta.size() || word >= words) return false;
-    const auto stepped = static_cast<uint16_t>(LoadWord(bytes, word) + record.step);
-    StoreWord(bytes, word, is_literal ? record.literal : stepped);
-    delta = delta.subspan(size);
+    const auto word = static_cast<size_t>(next + record.skip);
+    if (size > rest.size() || word >= words) break;
+    const auto stepped = static_cast<uint16_t>(LoadWord(window, word) + record.step);
+    StoreWord(window, word, is_literal ? record.literal : stepped);
+    rest = rest.subspan(size);
+    next += record.skip + 1;
   }
-  return true;
+  rest_ = rest;
+  next_ = next - static_cast<ptrdiff_t>(words);
+}
+
+bool ApplyDelta(std::span<const std::byte> delta, std::span<std::byte> bytes) {
+  DeltaReader reader(delta);
+  reader.Patch(bytes);
+  return reader.finished();
 }
 
 }  // namespace rdmad

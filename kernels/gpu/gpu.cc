@@ -48,8 +48,13 @@ absl::StatusOr<std::vector<uint64_t>> Gpu::Checksum(
   ops.reserve(ranges.size());
   for (const auto& range : ranges)
     ops.push_back({.source = range.data(), .run_bytes = range.size()});
+  return ChecksumSources(ops);
+}
+
+absl::StatusOr<std::vector<uint64_t>> Gpu::ChecksumSources(absl::Span<const CopyOp> ops,
+                                                           Stream stream) {
   std::vector<uint64_t> checksums;
-  RDMAD_RETURN_IF_ERROR(WithWorkspace({}, [&](Workspace& space, GpuStream on) {
+  RDMAD_RETURN_IF_ERROR(WithWorkspace(stream, [&](Workspace& space, GpuStream on) {
     return space.Run(ops, Output::kNone, on, &checksums);
   }));
   return checksums;

@@ -37,6 +37,10 @@ class Gpu {
   absl::StatusOr<std::vector<uint64_t>> Checksum(
       absl::Span<const std::span<const std::byte>> ranges);
 
+  // What Snapshot would return, with nothing written.
+  absl::StatusOr<std::vector<uint64_t>> ChecksumSources(absl::Span<const CopyOp> ops,
+                                                        Stream stream = {});
+
   // As RunFp8, in one launch. Both sides are as for Copy.
   absl::StatusOr<std::vector<uint32_t>> Quantise(absl::Span<const Fp8Op> ops, Stream stream = {});
 

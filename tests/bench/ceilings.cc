@@ -22,6 +22,7 @@
 #include "common/check.h"
 #include "common/clock.h"
 #include "kernels/checksum.h"
+#include "kernels/hashed_write.h"
 #include "kernels/stream_rows.h"
 #include "kernels/xxh3.h"
 #include "transports/segment.h"
@@ -139,7 +140,7 @@ class BareSync {
   // Short steps hash from the nearest cache while the stores drain. Long ones make fewer calls.
   uint64_t FindFastestSnapshotStep() const {
     std::map<double, uint64_t> by_seconds;
-    for (const uint64_t step_bytes : {4 * kKiB, 16 * kKiB, 64 * kKiB}) {
+    for (const uint64_t step_bytes : {kFused, 4 * kKiB, 16 * kKiB, 64 * kKiB}) {
       const double seconds = MedianSeconds([&] {
         Split(streams_.size(), trainer_.size(),
               [&](size_t, uint64_t begin, uint64_t end) { Snapshot(step_bytes, begin, end); });
@@ -150,6 +151,12 @@ class BareSync {
   }
 
   void Snapshot(uint64_t step_bytes, uint64_t begin, uint64_t end) const {
+    if (step_bytes == kFused) {
+      const std::span target(snapshot_.data() + begin, end - begin);
+      ThreadPool this_thread("", 0);
+      CopyAndChecksum({{&trainer_[begin], target.data(), target.size()}}, {target}, this_thread);
+      return;
+    }
     for (uint64_t at = begin; at < end; at += step_bytes) {
       const uint64_t size_bytes = std::min(step_bytes, end - at);
       Copy(&trainer_[at], snapshot_.data() + at, size_bytes);
@@ -171,7 +178,10 @@ class BareSync {
     }
   }
 
-  const Xxh3Function hash_ = SupportedXxh3Builds().front();
+  // As a step: the product's own kernel, which hashes each line on its way through the registers.
+  static constexpr uint64_t kFused = 0;
+
+  const decltype(Xxh3Build::hash) hash_ = FastestXxh3().hash;
   const std::vector<Stream> streams_;
   const Segment& snapshot_;
   const Segment& staging_;

@@ -110,7 +110,7 @@ BENCHMARK_CAPTURE(DeltaOfEachPiece, apply, true);
 
 void Xxh3WithoutDispatch(benchmark::State& state) {
   Measure(state, [](std::byte* source, std::byte*) {
-    benchmark::DoNotOptimize(Xxh3Baseline(source, kBytes, 0));
+    benchmark::DoNotOptimize(kXxh3Baseline.hash(source, kBytes, 0));
   });
 }
 BENCHMARK(Xxh3WithoutDispatch);

@@ -38,8 +38,8 @@ TEST(ChecksumTest, EqualsTheReferenceOnAnyThreadsAndInstructionSet) {
     const uint64_t expected = NaiveChecksum(data);
     EXPECT_EQ(Checksum(data), expected);
     EXPECT_EQ(Checksum(data, pool), expected);
-    for (const Xxh3Function build : SupportedXxh3Builds()) {
-      EXPECT_EQ(build(data.data(), data.size(), 7),
+    for (const Xxh3Build& build : SupportedXxh3Builds()) {
+      EXPECT_EQ(build.hash(data.data(), data.size(), 7),
                 XXH3_64bits_withSeed(data.data(), data.size(), 7));
     }
   }

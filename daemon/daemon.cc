@@ -26,6 +26,9 @@ namespace {
 // The daemon shares its node with a trainer, and more threads than this only fight for memory.
 constexpr int kMaxThreadsOfAKind = 16;
 
+// Enough to check what eight NICs of 400 Gb/s bring to host memory. They start only when needed.
+constexpr int kMaxWorkers = 48;
+
 // Beside its budget the daemon needs its pools and plans, and then page tables and registrations.
 constexpr uint64_t kOverheadBytes = 512 * kMiB;
 constexpr uint64_t kBytesForEachOfOverhead = 32;
@@ -119,7 +122,7 @@ class NoNetwork final : public rpc::Network {
 
 }  // namespace
 
-Daemon::Daemon() : runtime_(ThreadsOfAKind()) {}
+Daemon::Daemon() : runtime_(std::min(UsableCores(), kMaxWorkers)) {}
 
 absl::Status Daemon::OpenNetworks(
     const config::Options& options,

@@ -20,7 +20,7 @@ rdmad_test(common_test SOURCES common/common_test.cc common/socket_owner_test.cc
 rdmad_test(kernels_test
   SOURCES
     kernels/cast_test.cc kernels/checksum_test.cc kernels/copy_test.cc kernels/delta_test.cc
-    kernels/digest_test.cc kernels/fp8_test.cc kernels/overlap_test.cc
+    kernels/digest_test.cc kernels/fp8_test.cc kernels/hashed_write_test.cc kernels/overlap_test.cc
   DEPS rdmad_kernels)
 set_source_files_properties(kernels/checksum_test.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON) # It configures xxHash.
 rdmad_test(transports_test
@@ -35,7 +35,7 @@ rdmad_test(disk_test SOURCES daemon/disk_test.cc DEPS rdmad_daemon_archive)
 rdmad_test(actor_test SOURCES daemon/actor_test.cc DEPS rdmad_sim)
 rdmad_test(sim_test
   SOURCES
-    sim/address_test.cc sim/growth_test.cc
+    sim/address_test.cc sim/arrangement_test.cc sim/damage_test.cc sim/growth_test.cc
     sim/catalog_test.cc sim/commit_test.cc sim/delta_test.cc sim/lives_test.cc sim/outage_test.cc
     sim/fairness_test.cc sim/memory_test.cc sim/pin_test.cc sim/relay_test.cc sim/sharing_test.cc
     sim/subscription_test.cc sim/transfer_test.cc
@@ -126,10 +126,10 @@ include(transports/instant_verbs.cmake)
 rdmad_program(scale_sim
   SOURCES
     sim/scale/bounds.cc sim/scale/charged_movement.cc sim/scale/datacentre.cc sim/scale/machine.cc
-    sim/scale/main.cc sim/scale/rails.cc sim/scale/stamps.cc sim/scale/timeline.cc
-    sim/scale/weight_sync.cc
+    sim/scale/main.cc sim/scale/rails.cc sim/scale/stamps.cc sim/scale/threads.cc
+    sim/scale/timeline.cc sim/scale/weight_sync.cc
   DEPS rdmad_daemon_api rdmad_test_moe nlohmann_json::nlohmann_json)
-add_test(NAME Scale.ASmallFanOutDeliversEverything COMMAND scale_sim fan-out layers=2 nodes=3 replica=1)
+add_test(NAME Scale.ASmallFanOutDeliversEverything COMMAND scale_sim fan-out layers=2 nodes=3 replica=1 steps=2)
 
 rdmad_program(workload_bench SOURCES bench/workload.cc DEPS rdmad_test_weights nlohmann_json::nlohmann_json)
 rdmad_program(ceilings_bench SOURCES bench/ceilings.cc DEPS rdmad_kernels rdmad_transports nlohmann_json::nlohmann_json)

@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -123,6 +124,17 @@ class Daemon:
 
     def ctl(self, *arguments: Argument, **variables: str) -> Any:
         return finish(self.start_ctl(*arguments, **variables))
+
+    def bytes_sent(self) -> int:
+        """Readers count this, and tell it as they finish. So it waits until none is left."""
+        deadline = time.monotonic() + 30
+        while True:
+            status = self.ctl("status")
+            if all(transfer["kind"] != "serve" for transfer in status.get("transfers", [])):
+                return int(status["bytes_sent"])
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"{self.name} is still being read from")
+            time.sleep(0.01)
 
     def ctl_ranks(self, count: int, *arguments: Argument) -> list[Any]:
         """Runs a push or a pull as `count` processes at once, each with its --shard."""

@@ -121,6 +121,12 @@ struct Slice {
 
   std::byte* data() const { return segment->data() + offset_bytes; }
   std::span<std::byte> bytes() const { return {data(), size_bytes}; }
+
+  // Any two numbers are safe to ask about, and Part takes those that it contains.
+  bool Contains(uint64_t start, uint64_t size) const {
+    return start <= size_bytes && size <= size_bytes - start;
+  }
+  Slice Part(uint64_t start, uint64_t size) const { return {segment, offset_bytes + start, size}; }
 };
 
 }  // namespace rdmad

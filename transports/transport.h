@@ -45,6 +45,9 @@ struct RemoteSlice {
   uint64_t address = 0;
   uint64_t key = 0;
   std::vector<Boundary> boundaries;  // In order.
+
+  // The reader's to set: where in the slice a read begins. One grant serves any number of reads.
+  uint64_t start_bytes = 0;
 };
 
 // Permission to read a slice. The slice stays readable and pinned while `hold` lives. Afterwards
@@ -97,9 +100,10 @@ struct PortInfo {
   std::string address;     // For people: "10.1.0.5 on eth2". May be empty.
   std::string detail;      // For people: what it is, and how it is set up.
   bool rdma = false;
-  bool pins_memory = true;  // If not, Register does nothing, and need not wait for a worker.
-  bool in_store = false;    // Its calls wait for a file system, which can hang for good.
-  double rated_gbps = 0;    // Zero if it is unknown, or known to mean nothing.
+  bool pins_memory = true;   // If not, Register does nothing, and need not wait for a worker.
+  bool in_store = false;     // Its calls wait for a file system, which can hang for good.
+  bool fills_cache = false;  // The CPU writes what is read, so it is best checked there and then.
+  double rated_gbps = 0;     // Zero if it is unknown, or known to mean nothing.
   int numa_node = -1;
   std::string pci_address;  // Empty if it has none.
   int lanes = 1;            // How many flows it takes to fill the port.

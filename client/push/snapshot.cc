@@ -1,15 +1,12 @@
 #include "client/push/snapshot.h"
 
 #include <algorithm>
-#include <array>
 #include <map>
 #include <string>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "client/push/identity.h"
-#include "client/push/quantiser.h"
-#include "client/tensors/copies.h"
 #include "client/tensors/fp8_shards.h"
 #include "common/environment.h"
 #include "common/text.h"
@@ -17,10 +14,6 @@
 namespace rdmad::push {
 namespace {
 
-// Their checksums must fit in one message. Beyond this, the daemon takes those that it needs.
-constexpr size_t kMostChecksumsSent = 100'000;
-
-constexpr std::array<std::byte, kShardAlignmentBytes> kPadding = {};
 constexpr size_t kMaxReasonBytes = 1024;
 
 absl::StatusOr<std::string> SerialiseMetadata(const std::map<std::string, std::string>& metadata) {
@@ -50,8 +43,9 @@ absl::StatusOr<std::string> SerialiseAliases(const std::map<std::string, std::st
 absl::StatusOr<v1::BeginPushResponse> Borrow(session::Connection& connection,
                                              session::ModelHistory& model,
                                              const tensors::ShardSet& set,
-                                             const PushOptions& options) {
+                                             const PushOptions& options, bool can_arrange) {
   v1::BeginPushRequest request;
+  request.set_can_arrange(can_arrange);
   request.set_gpu(set.home.uuid());
   request.set_session(connection.session());
   *request.mutable_name() = model.name();
@@ -91,9 +85,10 @@ OpenPart::~OpenPart() { GiveUp("its push was interrupted"); }
 
 absl::StatusOr<std::unique_ptr<OpenPart>> OpenPart::Begin(
     std::shared_ptr<session::Connection> connection, session::ModelHistory& model,
-    const tensors::ShardSet& set, const PushOptions& options) {
+    const tensors::ShardSet& set, const PushOptions& options, bool can_arrange) {
   const tensors::Home& home = set.home;
-  RDMAD_ASSIGN_OR_RETURN(v1::BeginPushResponse loan, Borrow(*connection, model, set, options));
+  RDMAD_ASSIGN_OR_RETURN(v1::BeginPushResponse loan,
+                         Borrow(*connection, model, set, options, can_arrange));
   model.OnPushBegun(loan, options.publication);
   if (!home.host_staging.empty()) loan.set_host_staging(home.host_staging);
   std::unique_ptr<OpenPart> part(
@@ -104,74 +99,29 @@ absl::StatusOr<std::unique_ptr<OpenPart>> OpenPart::Begin(
     part->GiveUp(segment.status().message());
     return segment.status();
   }
-  part->segment_ = *std::move(segment);
+  const session::MappedSegment& mapped = *(part->segment_ = *std::move(segment));
+  part->writer_.emplace(std::span(mapped.data(), mapped.size_bytes()), mapped.place(),
+                        part->connection_->copy_threads(), set.shards, options.world_size > 1);
   part->fp8_asked_ = options.expect_fp8;
   part->fp8_made_ = std::ranges::any_of(
       set.shards, [](const tensors::LocalShard& shard) { return shard.fp8.has_value(); });
-  // Only replicas are compared, and a GPU hashes for nothing as it copies.
-  if (home.gpu != nullptr && options.world_size > 1 && set.shards.size() <= kMostChecksumsSent &&
-      std::ranges::none_of(set.shards, &tensors::LocalShard::AwaitsFp8)) {
-    part->checksums_.resize(set.shards.size());
-  }
   return part;
 }
 
-absl::StatusOr<std::vector<std::byte*>> OpenPart::Append(
-    absl::Span<const tensors::LocalShard> shards, const ProgressCallback& on_progress) {
-  RDMAD_RETURN_IF_ERROR(tensors::CheckGpuMemory(shards));
-  std::vector<std::byte*> places;
-  tensors::Copies copies;
-  Quantiser quantiser;
-  std::map<GpuStream, std::pair<std::vector<size_t>, std::vector<CopyOp>>> fused;
-  uint64_t total_bytes = 0;
-  for (const tensors::LocalShard& shard : shards) {
-    const uint64_t size = shard.size_bytes();
-    const uint64_t padded = RoundUp(size, kShardAlignmentBytes);
-    if (padded > segment_->size_bytes() - end_bytes_) return Internal("the segment is too small");
-    std::byte* start = places.emplace_back(segment_->data() + end_bytes_);
-    RDMAD_ASSIGN_OR_RETURN(CopyOp op, shard.AwaitsFp8() ? CopyOp() : shard.PlanCopyTo(start));
-    if (shard.AwaitsFp8()) {
-      quantiser.Add(shard, start);
-      if (padded > size) copies.Add({kPadding.data(), start + size, padded - size}, {}, place());
-    } else if (size == 0) {
-      if (!checksums_.empty()) checksums_[appended_] = Checksum({});
-    } else if (!shard.place.on_host && shard.place.gpu == place().gpu) {
-      auto& [indexes, ops] = fused[shard.place.stream];
-      indexes.push_back(appended_);
-      ops.push_back(std::move(op));
-    } else {
-      copies.Add(std::move(op), shard.place, place());
-      if (padded > size) copies.Add({kPadding.data(), start + size, padded - size}, {}, place());
-    }
-    ++appended_;
-    end_bytes_ += padded;
-    total_bytes += size;
-  }
-  RDMAD_RETURN_IF_ERROR(quantiser.Run(place(), connection_->copy_threads()));
-  for (const auto& [stream, batch] : fused) {
-    RDMAD_RETURN_IF_ERROR(Fuse(stream, batch.first, batch.second));
-  }
-  std::function<void(uint64_t)> report;
-  if (on_progress) report = [&](uint64_t done) { on_progress(done, total_bytes); };
-  RDMAD_RETURN_IF_ERROR(copies.Run(connection_->copy_threads(), report));
-  if (on_progress) report(total_bytes);
-  return places;
-}
-
-absl::Status OpenPart::Fuse(GpuStream stream, const std::vector<size_t>& shards,
-                            const std::vector<CopyOp>& ops) {
-  if (checksums_.empty()) return place().gpu->Pack(ops, stream);
-  RDMAD_ASSIGN_OR_RETURN(const std::vector<uint64_t> taken, place().gpu->Snapshot(ops, stream));
-  for (size_t i = 0; i < shards.size(); ++i) checksums_[shards[i]] = taken[i];
-  return absl::OkStatus();
+absl::Status OpenPart::WriteAll(absl::Span<const tensors::LocalShard> shards,
+                                const ProgressCallback& on_progress) {
+  if (loan_.arrangement().empty()) return writer_->Append(shards, on_progress).status();
+  RDMAD_ASSIGN_OR_RETURN(const auto arrangement, connection_->GetArrangement(loan_.arrangement()));
+  return writer_->Arrange(shards, *arrangement, on_progress);
 }
 
 absl::StatusOr<std::shared_ptr<session::PendingCommit>> OpenPart::Seal() {
   v1::EndPushRequest request;
   request.set_fp8_asked(fp8_asked_);
   request.set_fp8_made(fp8_made_);
-  if (std::ranges::all_of(checksums_, &std::optional<uint64_t>::has_value)) {
-    for (const std::optional<uint64_t>& checksum : checksums_) request.add_checksums(*checksum);
+  if (absl::Status hashed = writer_->Finish(request); !hashed.ok()) {
+    GiveUp(hashed.message());
+    return hashed;
   }
   RDMAD_ASSIGN_OR_RETURN(const v1::EndPushResponse ended, End(std::move(request)));
   return process::MakeSharedForThisProcess<session::PendingCommit>(
@@ -219,8 +169,11 @@ absl::StatusOr<std::shared_ptr<session::PendingCommit>> TakeSnapshot(
     AbortVersion(connection, model, options, refusal.message());
     return refusal;
   }
-  RDMAD_ASSIGN_OR_RETURN(const auto part, OpenPart::Begin(connection, model, set, options));
-  absl::Status copied = part->Append(set.shards, options.on_progress).status();
+  // A quantiser writes each shard whole.
+  const bool can_arrange = std::ranges::none_of(set.shards, &tensors::LocalShard::AwaitsFp8);
+  RDMAD_ASSIGN_OR_RETURN(const auto part,
+                         OpenPart::Begin(connection, model, set, options, can_arrange));
+  absl::Status copied = part->WriteAll(set.shards, options.on_progress);
   if (copied.ok()) return part->Seal();
   part->GiveUp(copied.message());
   return copied;

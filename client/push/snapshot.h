@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "client/push/part_writer.h"
 #include "client/session/history.h"
 #include "client/session/pending_commit.h"
 #include "client/tensors/shard_set.h"
@@ -15,17 +16,22 @@ namespace rdmad::push {
 // version.
 class OpenPart {
  public:
-  // The aliases are those in `options`.
+  // The aliases are those in `options`. With `can_arrange`, the shards must come through WriteAll.
   static absl::StatusOr<std::unique_ptr<OpenPart>> Begin(
       std::shared_ptr<session::Connection> connection, session::ModelHistory& model,
-      const tensors::ShardSet& set, const PushOptions& options);
+      const tensors::ShardSet& set, const PushOptions& options, bool can_arrange = false);
   ~OpenPart();
 
   // Copies the next of the shards that Begin was given. Returns where each now lies.
-  absl::StatusOr<std::vector<std::byte*>> Append(absl::Span<const tensors::LocalShard> shards,
-                                                 const ProgressCallback& on_progress = nullptr);
+  absl::StatusOr<std::vector<std::byte*>> Append(absl::Span<const tensors::LocalShard> shards) {
+    return writer_->Append(shards, nullptr);
+  }
 
-  const tensors::Place& place() const { return segment_->place(); }
+  // Copies all of them, as the daemon has asked.
+  absl::Status WriteAll(absl::Span<const tensors::LocalShard> shards,
+                        const ProgressCallback& on_progress);
+
+  const tensors::Place& place() const { return writer_->place(); }
 
   absl::StatusOr<std::shared_ptr<session::PendingCommit>> Seal();
   absl::Status Withdraw();
@@ -35,17 +41,13 @@ class OpenPart {
   OpenPart(std::shared_ptr<session::Connection> connection, v1::BeginPushResponse loan,
            std::string model, absl::Duration timeout);
   absl::StatusOr<v1::EndPushResponse> End(v1::EndPushRequest request);
-  absl::Status Fuse(GpuStream stream, const std::vector<size_t>& shards,
-                    const std::vector<CopyOp>& ops);
 
   const std::shared_ptr<session::Connection> connection_;
   const v1::BeginPushResponse loan_;
   const std::string model_;
   const absl::Duration timeout_;
   session::MappingRef segment_;
-  uint64_t end_bytes_ = 0;
-  size_t appended_ = 0;
-  std::vector<std::optional<uint64_t>> checksums_;  // Of each shard, or empty if none are wanted.
+  std::optional<PartWriter> writer_;
   bool fp8_asked_ = false;
   bool fp8_made_ = false;
   bool ended_ = false;

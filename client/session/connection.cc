@@ -177,4 +177,14 @@ absl::StatusOr<Connection::Plan> Connection::GetPlan(const std::string& id) {
   return plans_[id] = {std::move(plan), NameList({unread.begin(), unread.end()})};
 }
 
+absl::StatusOr<std::shared_ptr<const v1::Arrangement>> Connection::GetArrangement(
+    const std::string& id) {
+  const MutexLock lock(plan_mutex_);
+  if (const auto known = arrangements_.find(id); known != arrangements_.end()) return known->second;
+  auto arrangement = std::make_shared<v1::Arrangement>();
+  RDMAD_RETURN_IF_ERROR(Download(id, *arrangement));
+  if (arrangements_.size() >= kPlansRemembered) arrangements_.clear();
+  return arrangements_[id] = std::move(arrangement);
+}
+
 }  // namespace rdmad::session

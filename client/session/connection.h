@@ -82,6 +82,9 @@ class Connection : public process::ProcessBound {
   // Downloads a plan only the first time.
   absl::StatusOr<Plan> GetPlan(const std::string& id);
 
+  // Likewise.
+  absl::StatusOr<std::shared_ptr<const v1::Arrangement>> GetArrangement(const std::string& id);
+
  private:
   template <typename Response>
   absl::StatusOr<Response> Exchange(const google::protobuf::Message& request, absl::Duration wait,
@@ -102,6 +105,8 @@ class Connection : public process::ProcessBound {
   std::map<Fingerprint, std::string> uploaded_ ABSL_GUARDED_BY(upload_mutex_);
   Mutex plan_mutex_;
   std::map<std::string, Plan> plans_ ABSL_GUARDED_BY(plan_mutex_);
+  std::map<std::string, std::shared_ptr<const v1::Arrangement>> arrangements_
+      ABSL_GUARDED_BY(plan_mutex_);
 };
 
 // A daemon that refuses another session is asked without one. If it has no descriptor left even

@@ -76,10 +76,10 @@ bool LocalShard::SameBoxAs(const LocalShard& other) const {
          per_rank == other.per_rank && fp8 == other.fp8;
 }
 
-absl::StatusOr<CopyOp> LocalShard::PlanCopyTo(std::byte* dense) const {
+absl::StatusOr<CopyOp> LocalShard::PlanCopyTo(std::byte* dense, const Box& part) const {
   if (AwaitsFp8()) return Blame(InvalidArgument("only a push can quantise; leave fp8 unset"));
   absl::StatusOr<CopyOp> op =
-      PlanCopy(Cast{cast_from.value_or(dtype), dtype}, box, view(), {dense, box});
+      PlanCopy(Cast{cast_from.value_or(dtype), dtype}, part, view(), {dense, part});
   if (!op.ok()) return Blame(op.status());
   return op;
 }

@@ -33,8 +33,11 @@ struct LocalShard {
   bool SameEntryAs(const LocalShard& other) const { return name == other.name && SameBoxAs(other); }
 
   // Both are for dense memory of size_bytes().
-  absl::StatusOr<CopyOp> PlanCopyTo(std::byte* dense) const;
+  absl::StatusOr<CopyOp> PlanCopyTo(std::byte* dense) const { return PlanCopyTo(dense, box); }
   void MoveTo(std::byte* dense, const Place& where = {});
+
+  // For only `part` of its box.
+  absl::StatusOr<CopyOp> PlanCopyTo(std::byte* dense, const Box& part) const;
 
   // Puts "tensor 'name': " before an error.
   absl::Status Blame(const absl::Status& status) const;

@@ -106,7 +106,8 @@ absl::StatusOr<push::PushSpec> ParsePush(const v1::BeginPushRequest& request,
                          .mortal = request.has_trainer() && !request.trainer().publisher(),
                          .layout = request.layout(),
                          .metadata = request.metadata(),
-                         .keep = request.keep() == 0 ? config.keep : request.keep()};
+                         .keep = request.keep() == 0 ? config.keep : request.keep(),
+                         .can_arrange = request.can_arrange()};
   RDMAD_ASSIGN_OR_RETURN(spec.model, ParseModel(request.name()));
   RDMAD_ASSIGN_OR_RETURN(spec.timeout, ParseTimeout(request.timeout_seconds()));
   RDMAD_ASSIGN_OR_RETURN(spec.gpu, ParseGpu(request.gpu()));

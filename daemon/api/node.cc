@@ -134,6 +134,7 @@ push::Dependencies PushesDependencies(const NodeHandle& node) {
       .roster = node.roster,
       .versions = node.versions,
       .self = node.self,
+      .workspace = node.workspace,
       .owns_pages = node.config.owns_pages,
       .persist = node.config.persist,
   };
@@ -171,9 +172,11 @@ serve::Dependencies PieceServerDependencies(const NodeHandle& node) {
       .versions = node.versions,
       .node_name = node.config.name,
       .gpus = node.gpus,
-      .find_relayed =
-          [pulls = node.pull_service](const wire::Supply& supply, Reply<engine::Relayed> reply) {
-            pulls.Send(&pull::PullService::FindForPeer, supply, std::move(reply));
+      .find_copies =
+          [pulls = node.pull_service](uint64_t version_id,
+                                      Reply<std::vector<engine::PieceTableRef>> reply) {
+            pulls.Send(&pull::PullService::FindCopies, catalog::VersionId{version_id},
+                       std::move(reply));
           },
       .rate_limit = node.config.rate_limit,
   };

@@ -1,9 +1,7 @@
 #include "daemon/api/peer_api.h"
 
-#include <algorithm>
 #include <utility>
 
-#include "absl/strings/str_cat.h"
 #include "common/names.h"
 #include "common/text.h"
 #include "common/version.h"
@@ -24,25 +22,14 @@ namespace {
 
 static_assert(kChecksumVersion == 1, "a new checksum needs a new kPeerProtocol");
 
-std::string DescribeRelease(absl::string_view release, uint32_t oldest, uint32_t newest) {
-  return absl::StrCat("release ", Quote(release), " (protocol ", oldest,
-                      oldest == newest ? "" : absl::StrCat(" to ", newest), ")");
-}
-
-// The newest protocol that both speak.
-absl::StatusOr<uint32_t> Negotiate(const NodeHandle& node, const wire::Request& request) {
-  const uint32_t oldest =
-      request.oldest_protocol() == 0 ? request.protocol() : request.oldest_protocol();
-  const uint32_t common = std::min(request.protocol(), rpc::kPeerProtocol);
-  if (common >= std::max(oldest, rpc::kOldestPeerProtocol)) return common;
-  return FailedPrecondition(
-      "node %s runs %s and node %s runs %s, which share no protocol; upgrade the older",
-      Quote(node.config.name),
-      DescribeRelease(ReleaseVersion(), rpc::kOldestPeerProtocol, rpc::kPeerProtocol),
-      Quote(request.from().node()), DescribeRelease(request.release(), oldest, request.protocol()));
-}
-
 absl::Status CheckCaller(const NodeHandle& node, const wire::Request& request) {
+  if (request.protocol() != rpc::kPeerProtocol) {
+    return FailedPrecondition(
+        "node %s runs release %s (protocol %d) and node %s runs release %s (protocol %d), which "
+        "share no protocol; run one release on every node",
+        Quote(node.config.name), Quote(ReleaseVersion()), rpc::kPeerProtocol,
+        Quote(request.from().node()), Quote(request.release()), request.protocol());
+  }
   if (request.cluster() != node.config.cluster) {
     return FailedPrecondition("node %s is not in cluster %s; give every node the same --cluster",
                               Quote(node.config.name), Quote(request.cluster()));
@@ -85,12 +72,6 @@ absl::Status CheckAddressee(const NodeHandle& node, const wire::Request& request
 }  // namespace
 
 void ServePeer(const NodeHandle& node, wire::Request request, Reply<wire::Response> reply) {
-  const absl::StatusOr<uint32_t> protocol = Negotiate(node, request);
-  if (!protocol.ok()) return reply(protocol.status());
-  reply = std::move(reply).From<wire::Response>([protocol = *protocol](wire::Response response) {
-    response.set_protocol(protocol);
-    return response;
-  });
   if (const absl::Status caller = CheckCaller(node, request); !caller.ok()) return reply(caller);
   if (const absl::Status ours = CheckAddressee(node, request); !ours.ok()) return reply(ours);
   const auto post = [&](const auto& actor, auto method, auto* body) {
@@ -117,8 +98,10 @@ void ServePeer(const NodeHandle& node, wire::Request request, Reply<wire::Respon
       return post(node.documents, &plan::Documents::DownloadByPeer, request.mutable_download());
     case wire::Request::kDigest:
       return post(node.piece_server, &serve::PieceServer::Digest, request.mutable_digest());
-    case wire::Request::kSupply:
-      return post(node.piece_server, &serve::PieceServer::Supply, request.mutable_supply());
+    case wire::Request::kLease:
+      return post(node.piece_server, &serve::PieceServer::Lease, request.mutable_lease());
+    case wire::Request::kRead:
+      return post(node.piece_server, &serve::PieceServer::Read, request.mutable_read());
     case wire::Request::kRecall:
       return post(node.versions, &parts::Versions::Recall, request.mutable_recall());
     case wire::Request::kSave:

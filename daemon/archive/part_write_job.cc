@@ -7,7 +7,7 @@
 #include "daemon/archive/part_writer.h"
 #include "daemon/base/log.h"
 #include "daemon/fabric/messages.h"
-#include "daemon/gpu/movement.h"
+#include "daemon/parts/shard_bytes.h"
 #include "daemon/plan/planner.h"
 
 namespace rdmad::archive {
@@ -114,10 +114,9 @@ void PartWriteJob::Write() {
       RDMAD_RETURN_IF_ERROR(disk::MakeFolders(incoming));
       if (rank == 0)
         RDMAD_RETURN_IF_ERROR(CompleteAndWriteRecord(folder, record, *manifest, part->metadata));
-      std::vector<std::byte> buffer;
-      const auto read = [&](uint64_t offset, uint64_t size) {
-        return gpu::ReadOnHost({part->segment, offset, size}, buffer);
-      };
+      RDMAD_RETURN_IF_ERROR(CheckAllBlocks(*part));
+      parts::ShardBytes shards(*part);
+      const auto read = std::bind_front(&parts::ShardBytes::Read, &shards);
       RDMAD_RETURN_IF_ERROR(WritePart(incoming, *manifest, *part->index, part->id, read));
       return true;
     };

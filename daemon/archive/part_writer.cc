@@ -69,11 +69,11 @@ SafetensorsHeader DescribeFile(const FileItems& items) {
   return header;
 }
 
-absl::Status AppendShard(disk::File& file, ReadSnapshot read, uint64_t offset_bytes,
-                         uint64_t size_bytes, wire::StoredPart::Shard* entry) {
+absl::Status AppendShard(disk::File& file, ReadSnapshot read, uint32_t shard, uint64_t size_bytes,
+                         wire::StoredPart::Shard* entry) {
   for (uint64_t start = 0; start < size_bytes; start += kChunkBytes) {
     RDMAD_ASSIGN_OR_RETURN(const auto chunk,
-                           read(offset_bytes + start, std::min(kChunkBytes, size_bytes - start)));
+                           read(shard, start, std::min(kChunkBytes, size_bytes - start)));
     for (uint64_t at = 0; entry != nullptr && at < chunk.size(); at += kBlockBytes) {
       entry->add_checksums(Checksum(chunk.subspan(at, std::min(kBlockBytes, chunk.size() - at))));
     }
@@ -83,8 +83,8 @@ absl::Status AppendShard(disk::File& file, ReadSnapshot read, uint64_t offset_by
 }
 
 // Writes the last file that `record` lists.
-absl::Status WriteFile(const disk::Path& folder, const FileItems& items,
-                       const plan::PartIndex& index, ReadSnapshot read, wire::StoredPart& record) {
+absl::Status WriteFile(const disk::Path& folder, const FileItems& items, ReadSnapshot read,
+                       wire::StoredPart& record) {
   SafetensorsHeader header = DescribeFile(items);
   RDMAD_ASSIGN_OR_RETURN(const std::string start, LayOutSafetensors(header));
   RDMAD_ASSIGN_OR_RETURN(disk::File file, disk::File::Create(folder / *record.files().rbegin()));
@@ -101,8 +101,8 @@ absl::Status WriteFile(const disk::Path& folder, const FileItems& items,
       entry->set_file(static_cast<uint32_t>(record.files_size() - 1));
       entry->set_offset(header.tensors[i].offset_bytes);
     }
-    RDMAD_RETURN_IF_ERROR(AppendShard(file, read, index.offsets_bytes[*items[i].shard],
-                                      header.tensors[i].size_bytes, entry));
+    RDMAD_RETURN_IF_ERROR(
+        AppendShard(file, read, *items[i].shard, header.tensors[i].size_bytes, entry));
   }
   return file.Sync();
 }
@@ -117,7 +117,7 @@ absl::Status WritePart(const disk::Path& folder, const plan::Manifest& manifest,
   absl::Status result = disk::MakeFolders(folder);
   for (size_t i = 0; result.ok() && i < files.size(); ++i) {
     record.add_files(ShardFileName(index.rank, i, files.size()));
-    result = WriteFile(folder, files[i], index, read, record);
+    result = WriteFile(folder, files[i], read, record);
   }
   if (result.ok()) result = WritePartRecord(folder, index.rank, record);
   for (const std::string& name : record.files()) {

@@ -9,9 +9,9 @@
 
 namespace rdmad::archive {
 
-// Gives a range of a snapshot, which stays valid until the next call.
+// Gives a range of a snapshot's shard, which stays valid until the next call.
 using ReadSnapshot = absl::FunctionRef<absl::StatusOr<std::span<const std::byte>>(
-    uint64_t offset_bytes, uint64_t size_bytes)>;
+    uint32_t shard, uint64_t offset_bytes, uint64_t size_bytes)>;
 
 // Writes one rank's snapshot into `folder` as DCP's sharded safetensors.
 // When it succeeds the part is durable. When it fails it leaves no file behind. Blocks.

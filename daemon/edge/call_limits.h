@@ -42,9 +42,9 @@ class CallLimits {
   }
 
   static bool IsFollowUp(const wire::Request& request) {
-    const wire::Supply& supply = request.supply();
     return request.has_watch() || request.has_write() || request.has_follow() ||
-           request.save().release() || (request.has_supply() && supply.batch() == 0);
+           request.save().release() || request.has_lease() ||
+           (request.has_read() && !request.read().more());
   }
 
   // Clients that give neither a name nor a session count as one.

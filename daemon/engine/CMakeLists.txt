@@ -1,5 +1,8 @@
-# What both ends of a transfer use to move bytes.
+# What moves bytes, and what both ends of a transfer share.
 rdmad_layer(
   SOURCES
-    landing_pool.cc rail_setup.cc read_window.cc rebuild.cc slot_pool.cc striper.cc throttle.cc
-  USES actor base fabric gpu plan wire)
+    arrival.cc piece_table.cc rail_setup.cc read_engine.cc slot_pool.cc striper.cc throttle.cc
+  USES actor base fabric gpu plan)
+
+# The simulation links its own version of this, so it needs an object file to itself.
+set_source_files_properties(arrival.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

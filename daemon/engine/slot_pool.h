@@ -1,40 +1,59 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
-#include <functional>
+#include <cstdint>
+#include <list>
 #include <memory>
+#include <string>
 #include <vector>
 
+#include "common/mutex.h"
+#include "daemon/actor/reply.h"
 #include "daemon/plan/piece.h"
 #include "transports/segment.h"
 
 namespace rdmad::engine {
 
 // Fixed room for pieces in transit, shared by all transfers. It is outside the memory budget, so a
-// node that is full can still be read from. Made on first use.
-class SlotPool {
+// node that is full can still be read from. Its memory is taken on first use. Thread-safe.
+class SlotPool : public std::enable_shared_from_this<SlotPool> {
  public:
   static constexpr size_t kSlots = 32;
-  static constexpr uint64_t kSizeBytes = kSlots * plan::kMaxPieceBytes;
+  static constexpr uint64_t kSlotBytes = plan::kMaxPieceBytes;
+  static constexpr uint64_t kSizeBytes = kSlots * kSlotBytes;
 
-  // Called, on any thread, when the last reference to a slot is gone. It should post a Return.
-  using OnIdle = std::function<void(size_t slot)>;
+  // So that a peer which stalls cannot keep them all (ALONE).
+  static constexpr size_t kMaxSlotsOfPeer = kSlots / 2;
 
-  explicit SlotPool(OnIdle on_idle);
-
-  size_t free_slots() const { return free_.size(); }
-  uint64_t size_bytes() const { return segment_ == nullptr ? 0 : segment_->size_bytes(); }
+  SlotPool();
 
   absl::StatusOr<SegmentRef> segment();
+  uint64_t size_bytes() const;
 
-  // There must be a free slot. It lies in `space`, of kSizeBytes, or by default in host memory.
-  absl::StatusOr<Slice> Take(uint64_t size_bytes, SegmentRef space = nullptr);
-  void Return(size_t slot) { free_.push_back(slot); }
+  // Answers in turn, perhaps inline, with `count` slots for a transfer with `peer`. They lie in
+  // `space`, of kSizeBytes, or else in host memory. Each is free again once nothing refers to it.
+  void Take(const std::string& peer, size_t count, SegmentRef space,
+            Reply<std::vector<Slice>> reply);
 
  private:
-  const OnIdle on_idle_;
-  SegmentRef segment_;
-  std::vector<size_t> free_;  // The back one is the warmest.
+  struct Waiter {
+    std::string peer;
+    size_t count = 0;
+    SegmentRef space;
+    Reply<std::vector<Slice>> reply;
+    std::vector<Slice> slots;
+  };
+
+  void Return(size_t slot);
+  void Serve();
+  Slice Lend(const Waiter& waiter) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  mutable Mutex mutex_;
+  SegmentRef segment_ ABSL_GUARDED_BY(mutex_);
+  std::vector<size_t> free_ ABSL_GUARDED_BY(mutex_);               // The back one is the warmest.
+  std::array<std::string, kSlots> peers_ ABSL_GUARDED_BY(mutex_);  // Of the slots that are taken.
+  std::list<Waiter> waiting_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace rdmad::engine

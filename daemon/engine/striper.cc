@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
-#include "common/units.h"
-#include "daemon/engine/batches.h"
+#include "daemon/engine/tuning.h"
 
 namespace rdmad::engine {
 namespace {
@@ -17,54 +17,74 @@ constexpr double kFarDiscount = 0.75;
 
 }  // namespace
 
-Striper::Striper(const std::vector<Rail>& rails) {
+Striper::Striper(const std::vector<Rail>& rails)
+    : least_window_bytes_(
+          std::max(kLeastBytesInFlight / std::max<size_t>(rails.size(), 1), kLeastBytesOfRail)) {
   rails_.reserve(rails.size());
-  for (const Rail& rail : rails) rails_.push_back({rail});
+  for (const Rail& rail : rails)
+    rails_.emplace_back(State{rail}).window_bytes = least_window_bytes_;
 }
 
-std::optional<size_t> Striper::Choose(uint64_t batch_bytes, uint64_t queued_bytes) const {
-  const std::vector<double> speeds = EstimateSpeeds();
-  const size_t window =
-      std::max(kBatchesInFlight / std::max<size_t>(CountLive(), 1), kLeastBatchesOfRail);
-  double all_bytes = static_cast<double>(queued_bytes);
+std::optional<size_t> Striper::Choose(RailSet allowed, uint64_t bytes,
+                                      uint64_t queued_bytes) const {
+  double best_speed = 1;
+  for (size_t i = 0; i < rails_.size(); ++i) best_speed = std::max(best_speed, KnownSpeed(i));
+
+  auto all_bytes = static_cast<double>(queued_bytes);
   double all_speed = 0;
-  size_t all_batches = 0;
   double soonest = std::numeric_limits<double>::infinity();
   double soonest_with_room = soonest;
   std::optional<size_t> chosen;
   for (size_t i = 0; i < rails_.size(); ++i) {
+    if ((allowed & Only(i)) == 0) continue;
     const State& rail = rails_[i];
-    all_batches += rail.batches;
-    if (rail.dropped) continue;
+    // A rail that has never been measured is taken to be as fast as the best, so that it gets to
+    // be.
+    const double speed =
+        (KnownSpeed(i) > 0 ? KnownSpeed(i) : best_speed) * (rail.is_far ? kFarDiscount : 1);
     all_bytes += static_cast<double>(rail.in_flight_bytes);
-    all_speed += speeds[i];
-    const double finish = static_cast<double>(rail.in_flight_bytes + batch_bytes) / speeds[i];
+    all_speed += speed;
+    const double finish = static_cast<double>(rail.in_flight_bytes + bytes) / speed;
     soonest = std::min(soonest, finish);
-    if (rail.batches < window && finish < soonest_with_room) {
+    const bool has_room = rail.in_flight_bytes < rail.window_bytes && rail.reads < kMostReadsOfRail;
+    if (has_room && finish < soonest_with_room) {
       soonest_with_room = finish;
       chosen = i;
     }
   }
-  if (!chosen || all_batches >= kMostBatchesInFlight) return std::nullopt;
-  // A slow rail must not be left holding the last batch when the others are done.
-  return soonest_with_room <= std::max(soonest, all_bytes / all_speed) ? chosen : std::nullopt;
+  // A slow rail must not be left holding the last read when the others are done.
+  if (chosen && soonest_with_room > std::max(soonest, all_bytes / all_speed)) return std::nullopt;
+  return chosen;
 }
 
-void Striper::OnStarted(size_t rail, uint64_t bytes, absl::Time now) {
+Striper::Flight Striper::Start(size_t rail, uint64_t bytes, absl::Time now) {
   State& state = rails_[rail];
-  if (state.batches++ == 0) state.busy_since = now;
+  if (state.reads++ == 0) state.busy_since = now;
   state.in_flight_bytes += bytes;
+  return {rail, bytes, now, state.arrived_bytes};
 }
 
-void Striper::OnFinished(size_t rail, uint64_t bytes, bool arrived, absl::Time now) {
-  State& state = rails_[rail];
-  --state.batches;
-  state.in_flight_bytes -= bytes;
-  if (arrived) state.arrived_bytes += bytes;
+void Striper::Finish(const Flight& flight, bool arrived, absl::Time now) {
+  State& state = rails_[flight.rail];
+  --state.reads;
+  state.in_flight_bytes -= flight.bytes;
   state.busy += now - std::exchange(state.busy_since, now);
+  if (!arrived) return;
+  state.arrived_bytes += flight.bytes;
+
+  const absl::Duration took = std::max(now - flight.started, absl::Microseconds(1));
+  state.shortest_read = std::min(state.shortest_read, took);
+  const auto delivered = static_cast<double>(state.arrived_bytes - flight.arrived_before);
+  state.window_bytes = std::clamp(
+      static_cast<uint64_t>(2 * delivered * absl::FDivDuration(state.shortest_read, took)),
+      least_window_bytes_, kMostBytesOfRail);
 }
 
-size_t Striper::CountLive() const { return std::ranges::count(rails_, false, &State::dropped); }
+RailSet Striper::busy() const {
+  RailSet busy = 0;
+  for (size_t i = 0; i < rails_.size(); ++i) busy |= rails_[i].reads > 0 ? Only(i) : 0;
+  return busy;
+}
 
 double Striper::MeasuredSpeed(size_t rail) const {
   const State& state = rails_[rail];
@@ -72,19 +92,9 @@ double Striper::MeasuredSpeed(size_t rail) const {
   return static_cast<double>(state.arrived_bytes) / absl::ToDoubleSeconds(state.busy);
 }
 
-// A rail that has never been measured is taken to be as fast as the best, so that it gets to be.
-std::vector<double> Striper::EstimateSpeeds() const {
-  std::vector<double> speeds(rails_.size());
-  double best = 1;
-  for (size_t i = 0; i < rails_.size(); ++i) {
-    speeds[i] = MeasuredSpeed(i) > 0 ? MeasuredSpeed(i) : rails_[i].bytes_per_second;
-    best = std::max(best, speeds[i]);
-  }
-  for (size_t i = 0; i < rails_.size(); ++i) {
-    if (speeds[i] == 0) speeds[i] = best;
-    if (rails_[i].is_far) speeds[i] *= kFarDiscount;
-  }
-  return speeds;
+double Striper::KnownSpeed(size_t rail) const {
+  const double measured = MeasuredSpeed(rail);
+  return measured > 0 ? measured : rails_[rail].bytes_per_second;
 }
 
 }  // namespace rdmad::engine

@@ -9,8 +9,15 @@
 
 namespace rdmad::engine {
 
-// Spreads one transfer's batches over its rails by their measured speed, so that all finish
-// together. A rail is given work only as it finishes some, which corrects any wrong guess.
+// A bit for each of a stream's rails.
+using RailSet = uint64_t;
+
+inline constexpr RailSet kAllRails = UINT64_MAX;
+constexpr RailSet Only(size_t rail) { return RailSet{1} << rail; }
+
+// Spreads one stream's reads over its rails by their measured speed, so that all finish together.
+// A rail is given work only as it finishes some, which corrects any wrong guess. Each has twice as
+// much in flight as it delivers in its shortest round trip, so a long link fills too.
 class Striper {
  public:
   struct Rail {
@@ -18,33 +25,42 @@ class Striper {
     bool is_far = false;          // On another NUMA node than the memory.
   };
 
+  // A read that is under way.
+  struct Flight {
+    size_t rail = 0;
+    uint64_t bytes = 0;
+    absl::Time started;
+    uint64_t arrived_before = 0;  // On that rail.
+  };
+
   explicit Striper(const std::vector<Rail>& rails);
 
-  // The rail for the next batch, or nothing if it had better wait. `queued_bytes` is all that has
-  // not been given out, that batch included.
-  std::optional<size_t> Choose(uint64_t batch_bytes, uint64_t queued_bytes) const;
+  // Which of `allowed` should take the next read, or nothing if that had better wait.
+  // `queued_bytes` is all that has not been given out, that read included.
+  std::optional<size_t> Choose(RailSet allowed, uint64_t bytes, uint64_t queued_bytes) const;
 
-  void OnStarted(size_t rail, uint64_t bytes, absl::Time now);
-  void OnFinished(size_t rail, uint64_t bytes, bool arrived, absl::Time now);
-  void Drop(size_t rail) { rails_[rail].dropped = true; }
+  Flight Start(size_t rail, uint64_t bytes, absl::Time now);
+  void Finish(const Flight& flight, bool arrived, absl::Time now);
 
-  size_t CountLive() const;
+  RailSet busy() const;
 
   // Zero if too little has moved to tell.
   double MeasuredSpeed(size_t rail) const;
 
  private:
   struct State : Rail {
-    bool dropped = false;
-    size_t batches = 0;
+    size_t reads = 0;
     uint64_t in_flight_bytes = 0;
+    uint64_t window_bytes = 0;
+    absl::Duration shortest_read = absl::InfiniteDuration();
     uint64_t arrived_bytes = 0;
     absl::Duration busy;
     absl::Time busy_since;
   };
 
-  std::vector<double> EstimateSpeeds() const;
+  double KnownSpeed(size_t rail) const;
 
+  const uint64_t least_window_bytes_;
   std::vector<State> rails_;
 };
 

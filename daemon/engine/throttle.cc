@@ -18,15 +18,6 @@ void Throttle::Take(const ModelKey& model, uint64_t size_bytes, Reply<void> repl
   Serve();
 }
 
-void Throttle::Refund(const ModelKey& model, uint64_t size_bytes) {
-  if (!limits() || size_bytes == 0) return;
-  if (const auto flow = flows_.find(model); flow != flows_.end()) {
-    flow->second.served_bytes -= std::min(flow->second.served_bytes, size_bytes);
-  }
-  free_at_ -= absl::Seconds(static_cast<double>(size_bytes) / bytes_per_second_);
-  Serve();
-}
-
 void Throttle::Serve() {
   while (!flows_.empty() && free_at_ <= Now()) {
     const auto next = std::ranges::min_element(

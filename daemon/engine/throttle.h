@@ -7,6 +7,7 @@
 
 #include "daemon/actor/actor.h"
 #include "daemon/base/model_key.h"
+#include "daemon/engine/tuning.h"
 
 namespace rdmad::engine {
 
@@ -22,8 +23,10 @@ class Throttle final : public Activity {
 
   // Answers when that many bytes may move. A reply that is abandoned by then costs nothing.
   void Take(const ModelKey& model, uint64_t size_bytes, Reply<void> reply);
-  // For bytes that were taken, and then did not need to move.
-  void Refund(const ModelKey& model, uint64_t size_bytes);
+  // How much to take at a time.
+  uint64_t turn_bytes() const {
+    return 1 + static_cast<uint64_t>(bytes_per_second_ * absl::ToDoubleSeconds(kThrottleTurn));
+  }
 
  private:
   struct Flow {

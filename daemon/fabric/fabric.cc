@@ -113,7 +113,8 @@ void Fabric::OnPortChanged(LocalPort changed) {
 
 void Fabric::OnPortProved(const std::string& name) {
   LocalPort& port = *Find(name);
-  if (port.port == nullptr || Finding::Of(port.verdict).problem != Problem::kUnproved) return;
+  if (port.port == nullptr || port.verdict.ok()) return;
+  if (Finding::Of(port.verdict).problem != Problem::kUnproved) return;
   port.verdict = absl::OkStatus();
   port.tried.emplace_back("a transfer with a peer");
   LogVerdict(port);

@@ -157,7 +157,8 @@ void Link::AnswerWaiters(const absl::Status& failure) {
       waiter(failure);
       continue;
     }
-    Route route = {.description = Description(), .address = peer_.address};
+    Route route = {
+        .description = Description(), .address = peer_.address, .fallback_codes = fallback_codes_};
     for (const PortPair& pair : pairing_.BestRails())
       route.rails.push_back(rails_.at(pair.names()));
     waiter(std::move(route));
@@ -170,7 +171,10 @@ void Link::DropEndedRails() {
 }
 
 const v1::Route& Link::Description() {
-  if (!description_) description_ = DescribeRoute(peer_.node, pairing_, rails_);
+  if (!description_) {
+    description_ = DescribeRoute(peer_.node, pairing_, rails_);
+    fallback_codes_ = ListFallbackCodes(peer_.node, pairing_);
+  }
   return *description_;
 }
 

@@ -46,7 +46,8 @@ class Link final : public Actor {
   LocalPorts ports_;
   Pairing pairing_;
   std::map<PortNames, RailUse> rails_;
-  std::optional<v1::Route> description_;  // Until something changes.
+  std::optional<v1::Route> description_;     // Until something changes.
+  std::vector<std::string> fallback_codes_;  // Made with that.
   std::string logged_reason_;
 
   bool searching_ = false;

@@ -29,7 +29,7 @@ wire::RemoteSlice ToWire(const RemoteSlice& slice) {
 }
 
 RemoteSlice FromWire(const wire::RemoteSlice& message) {
-  constexpr size_t kMaxBoundaries = 1024;  // More than a piece has pages.
+  constexpr size_t kMaxBoundaries = 65'536;  // More than a NIC has registrations to give a segment.
   RemoteSlice slice = {message.address(), message.key()};
   for (const wire::RemoteSlice::Boundary& boundary : message.boundaries()) {
     if (slice.boundaries.size() == kMaxBoundaries) break;

@@ -46,7 +46,8 @@ struct RailUse {
 struct Route {
   std::vector<RailUse> rails;
   v1::Route description;
-  std::string address;  // Of its control port.
+  std::string address;                      // Of its control port.
+  std::vector<std::string> fallback_codes;  // Why each better transport was passed over.
 };
 
 }  // namespace rdmad::fabric

@@ -108,6 +108,8 @@ struct Choice {
   std::vector<Finding> findings;
   std::vector<std::string> causes;  // In full, one for each transport that was passed over.
 
+  std::vector<std::string> codes;  // Of those that have a finding.
+
   std::string cause() const { return Printable(absl::StrJoin(causes, " ")); }
 };
 
@@ -131,6 +133,7 @@ void ExplainStepDown(const std::string& node, const Pairing& pairing, const std:
     if (told.insert(finding.problem).second) choice.findings.push_back(finding);
   }
   const Finding& cause = idle.front().second;
+  choice.codes.emplace_back(TextOf(cause.problem).code);
   choice.causes.push_back(absl::StrCat("Not ", transport, ": ", cause.ToString()));
   choice.summary.step_downs.push_back(
       {transport, cause.problem, FindCulprit(node, pairing, transport, cause.problem)});
@@ -271,6 +274,10 @@ Finding ExplainImpossible(const std::string& peer_node, const PortPair& pair) {
   return {Problem::kLinkLayerMismatch,
           absl::StrCat(pair.ours.name(), " is ", pair.ours.link_layer(), " but the peer's ",
                        pair.theirs.name(), " is ", pair.theirs.link_layer())};
+}
+
+std::vector<std::string> ListFallbackCodes(const std::string& node, const Pairing& pairing) {
+  return ExplainChoice(node, pairing).codes;
 }
 
 }  // namespace rdmad::fabric

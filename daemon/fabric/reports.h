@@ -30,4 +30,7 @@ v1::Rail DescribePair(const PortPair& pair, const RailUse* use);
 // Why a pair that is not possible is not.
 Finding ExplainImpossible(const std::string& peer_node, const PortPair& pair);
 
+// The problem behind each transport that the route passes over.
+std::vector<std::string> ListFallbackCodes(const std::string& node, const Pairing& pairing);
+
 }  // namespace rdmad::fabric

@@ -46,6 +46,15 @@ absl::StatusOr<std::vector<uint64_t>> ChecksumsOf(const std::vector<Slice>& slic
   return checksums;
 }
 
+absl::StatusOr<std::vector<uint64_t>> ChecksumsOf(const std::vector<Slice>& slices) {
+  ThreadPool this_thread("", 0);
+  return ChecksumsOf(slices, this_thread);
+}
+
+uint64_t HashBatchBytes(const Segment& segment) {
+  return segment.gpu() == nullptr ? 0 : kGpuHashBatchBytes;
+}
+
 absl::Status SettleReads(const Segment& segment) {
   const Gpu* gpu = segment.gpu().get();
   return gpu == nullptr ? absl::OkStatus() : BlameGpu(*gpu, gpu->context().FlushRdmaWrites());

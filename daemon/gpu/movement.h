@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "common/units.h"
 #include "daemon/actor/runtime.h"
 #include "daemon/gpu/gpus.h"
 #include "transports/segment.h"
@@ -28,6 +29,13 @@ absl::StatusOr<uint64_t> ChecksumOf(const Slice& slice);
 // The slices must be of one segment.
 absl::StatusOr<std::vector<uint64_t>> ChecksumsOf(const std::vector<Slice>& slices,
                                                   ThreadPool& threads);
+absl::StatusOr<std::vector<uint64_t>> ChecksumsOf(const std::vector<Slice>& slices);
+
+// A launch waits a millisecond or two for its turn, in which a fast NIC brings about this much.
+inline constexpr uint64_t kGpuHashBatchBytes = 128 * kMiB;
+
+// How much of a segment is worth hashing in one call. Zero if a call costs nothing by itself.
+uint64_t HashBatchBytes(const Segment& segment);
 
 // Makes what a NIC has just written to the segment visible to the rest of these.
 absl::Status SettleReads(const Segment& segment);

@@ -57,7 +57,6 @@ Memory::Memory(const Dependencies& deps, std::vector<EvictableLister> listers)
       quotas_(deps.quotas) {}
 
 void Memory::Allocate(Allocation allocation, Reply<Lent> reply) {
-  allocation.size_bytes = RoundUp(std::max<uint64_t>(allocation.size_bytes, 1), kPageBytes);
   Waiter waiter = {std::move(allocation), std::move(reply)};
   const Allocation& wanted = waiter.allocation;
   if (wanted.gpu.empty() || deps_.gpu_memory_bytes == 0U) return Enqueue(std::move(waiter));
@@ -65,7 +64,8 @@ void Memory::Allocate(Allocation allocation, Reply<Lent> reply) {
   const uint64_t id = ++segments_created_;
   GpuRequest& request = gpu_requests_[id];
   request.job = std::make_unique<GpuAllocation>(
-      deps_, arenas_, GpuAllocation::Spec{wanted.gpu, wanted.size_bytes, wanted.affinity, id},
+      deps_, arenas_,
+      GpuAllocation::Spec{wanted.gpu, ChooseSize(wanted, wanted.gpu), wanted.affinity, id},
       Then<SegmentRef>(std::bind_front(&Memory::OnGpuAnswer, this, id)));
   const absl::Duration patience = std::min(kGpuPatience, (wanted.deadline - Now()) / 2);
   request.patience = After(patience, [this, &request, patience] {
@@ -73,6 +73,25 @@ void Memory::Allocate(Allocation allocation, Reply<Lent> reply) {
                    {Problem::kGpuFailed, "CUDA did not answer within " + FormatSeconds(patience)});
   });
   request.waiter = std::move(waiter);
+}
+
+// What was meant to fit a budget exactly must still fit, so extras stay out of its last half.
+uint64_t Memory::ChooseSize(const Allocation& allocation, const std::string& gpu) const {
+  const auto leaves_half = [&](uint64_t limit_bytes, uint64_t room_bytes) {
+    return room_bytes >= allocation.better_size_bytes + (limit_bytes / 2);
+  };
+  bool can_spare = allocation.better_size_bytes > allocation.size_bytes;
+  if (can_spare && gpu.empty()) {
+    can_spare = std::ranges::all_of(LimitsOf(allocation), [&](const Quotas::Limit& limit) {
+      return leaves_half(limit.bytes, limit.room_bytes);
+    });
+  } else if (can_spare) {
+    const auto arena = arenas_.find(gpu);
+    can_spare = arena != arenas_.end() &&
+                leaves_half(arena->second.budget_bytes(), arena->second.room_bytes());
+  }
+  const uint64_t size_bytes = can_spare ? allocation.better_size_bytes : allocation.size_bytes;
+  return RoundUp(std::max<uint64_t>(size_bytes, 1), kPageBytes);
 }
 
 void Memory::OnGpuAnswer(uint64_t id, const absl::StatusOr<SegmentRef>& segment) {
@@ -94,6 +113,7 @@ void Memory::FallBackToHost(Waiter waiter, const Finding& why) {
 }
 
 void Memory::Enqueue(Waiter waiter) {
+  waiter.allocation.size_bytes = ChooseSize(waiter.allocation, "");
   if (waiter.allocation.size_bytes > host_.budget_bytes()) {
     return waiter.reply(ResourceExhausted(
         "it needs %s of memory on node %s, whose whole budget is %s; raise --host-memory%s",

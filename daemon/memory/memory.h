@@ -34,6 +34,9 @@ struct Allocation {
 
   std::string gpu;  // The UUID of the GPU that it should be on. Empty for host memory.
   ModelKey model;   // Whose quotas it counts against, if it is in host memory.
+
+  // A size that would serve better. It is given only while memory is far from short.
+  uint64_t better_size_bytes = 0;
 };
 
 struct Lent {
@@ -115,6 +118,7 @@ class Memory final : public Actor {
 
   void OnGpuAnswer(uint64_t id, const absl::StatusOr<SegmentRef>& segment);
   void FallBackToHost(Waiter waiter, const Finding& why);
+  uint64_t ChooseSize(const Allocation& allocation, const std::string& gpu) const;
   void Enqueue(Waiter waiter);
   void Serve();
   bool MustYield(const Waiter& waiter, const Waiter& in_turn) const;

@@ -1,6 +1,6 @@
 # The sealed parts that were pushed on this node, and leases on them.
 rdmad_layer(
-  SOURCES gather.cc retired_parts.cc versions.cc
+  SOURCES demand.cc gather.cc part.cc retired_parts.cc shard_bytes.cc versions.cc
   USES base catalog gpu memory plan wire)
 
 # A simulation links its own version of this, so it needs an object file to itself.

@@ -88,7 +88,10 @@ void Versions::Grant(const std::vector<uint64_t>& parts, LeaseTerms terms, Reply
     lease->terms.purpose =
         catalog::DescribeVersion(lease->parts[0]->model, lease->parts[0]->version);
   }
-  std::erase_if(leases_, [](const auto& earlier) { return earlier.lease.expired(); });
+  if (leases_.size() == leases_.capacity()) {
+    std::erase_if(leases_, [](const auto& earlier) { return earlier.lease.expired(); });
+    leases_.reserve(2 * leases_.size());
+  }
   leases_.push_back({lease});
   reply(std::move(lease));
 }
@@ -123,12 +126,13 @@ void Versions::Peek(const std::vector<uint64_t>& parts, Reply<std::vector<PartRe
   reply(std::move(found));
 }
 
-void Versions::ListPartsOnGpus(Reply<std::map<uint64_t, std::string>> reply) {
-  std::map<uint64_t, std::string> gpus;
+void Versions::ListPlacements(Reply<std::map<uint64_t, Placement>> reply) {
+  std::map<uint64_t, Placement> placements;
   for (const auto& [id, part] : parts_) {
-    if (part->segment->gpu() != nullptr) gpus[id] = part->segment->gpu_uuid();
+    if (part->segment->gpu() == nullptr && part->arrangement == nullptr) continue;
+    placements[id] = {part->segment->gpu_uuid(), part->arrangement};
   }
-  reply(std::move(gpus));
+  reply(std::move(placements));
 }
 
 void Versions::ListEvictable(Reply<memory::EvictionCandidates> reply) {

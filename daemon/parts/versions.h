@@ -10,9 +10,8 @@
 
 #include "daemon/catalog/view.h"
 #include "daemon/memory/memory.h"
-#include "daemon/parts/checksum_memo.h"
+#include "daemon/parts/part.h"
 #include "daemon/parts/retired_parts.h"
-#include "daemon/plan/part_layout.h"
 
 namespace rdmad::catalog {
 class Catalog;
@@ -24,19 +23,11 @@ class Memory;
 
 namespace rdmad::parts {
 
-// One rank's sealed snapshot. Nothing writes to it again (FROZEN).
-struct Part {
-  uint64_t id = 0;
-  ModelKey model;
-  uint64_t version = 0;
-  plan::PartIndexRef index;
-  SegmentRef segment;
-  plan::DocumentRef metadata;       // May be null. Held so that peers can download it.
-  std::vector<uint64_t> checksums;  // Of each shard, if the client took them as it copied.
-  std::shared_ptr<ChecksumMemo> memo = std::make_shared<ChecksumMemo>();
+// What a reader on this node must know of a part in order to plan.
+struct Placement {
+  std::string gpu;  // Its UUID. Empty for host memory.
+  plan::ArrangementRef arrangement;
 };
-
-using PartRef = std::shared_ptr<const Part>;
 
 struct LeaseTerms {
   std::string holder;                       // For people: "pid 4242" or "node 'b'".
@@ -91,8 +82,8 @@ class Versions final : public Actor {
 
   // With no lease, so only for a moment's use. Null for each that is not here.
   void Peek(const std::vector<uint64_t>& parts, Reply<std::vector<PartRef>> reply);
-  // The UUID of the GPU, by part, for those that are on one.
-  void ListPartsOnGpus(Reply<std::map<uint64_t, std::string>> reply);
+  // By part, for those that are on a GPU or arranged.
+  void ListPlacements(Reply<std::map<uint64_t, Placement>> reply);
 
   void ListEvictable(Reply<memory::EvictionCandidates> reply);
   void Report(Reply<metrics::StatusReport> reply);

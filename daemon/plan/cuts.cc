@@ -8,14 +8,14 @@ Cuts::Cuts(const std::vector<Cut>& cuts) {
   for (const Cut& cut : cuts) push_back(cut);
 }
 
-Cuts Cuts::Read(const wire::Supply::Piece& message) {
+Cuts Cuts::Read(const wire::Piece& message) {
   size_t count = 0;
-  for (const wire::Supply::Cut& cut : message.cuts()) count += 1 + cut.more_shards().size();
+  for (const wire::Piece::Cut& cut : message.cuts()) count += 1 + cut.more_shards().size();
   const auto shards = std::make_shared<std::vector<uint32_t>>();
   shards->reserve(count);  // So that it never moves under the series.
   Cuts cuts;
   cuts.series_.reserve(message.cuts().size());
-  for (const wire::Supply::Cut& cut : message.cuts()) {
+  for (const wire::Piece::Cut& cut : message.cuts()) {
     shards->push_back(cut.shard());
     shards->insert(shards->end(), cut.more_shards().begin(), cut.more_shards().end());
     cuts.Add({ReadBox(cut), std::span(*shards).subspan(cuts.size()), shards});
@@ -23,9 +23,9 @@ Cuts Cuts::Read(const wire::Supply::Piece& message) {
   return cuts;
 }
 
-void Cuts::Write(wire::Supply::Piece& message) const {
+void Cuts::Write(wire::Piece& message) const {
   for (const Series& series : series_) {
-    wire::Supply::Cut& cut = *message.add_cuts();
+    wire::Piece::Cut& cut = *message.add_cuts();
     cut.set_shard(series.shards.front());
     cut.mutable_more_shards()->Add(series.shards.begin() + 1, series.shards.end());
     WriteBox(series.box, cut);

@@ -51,8 +51,8 @@ class Cuts {
   Cuts(const std::vector<Cut>& cuts);  // NOLINT(google-explicit-constructor): the same list.
 
   // A peer's cuts are unchecked until LocatePiece has passed them.
-  static Cuts Read(const wire::Supply::Piece& message);
-  void Write(wire::Supply::Piece& message) const;
+  static Cuts Read(const wire::Piece& message);
+  void Write(wire::Piece& message) const;
 
   void Add(Series series);
   void push_back(const Cut& cut);

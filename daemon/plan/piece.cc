@@ -62,6 +62,17 @@ Fingerprint IdOf(const Piece& piece) {
   return FingerprintOf(bytes);
 }
 
+void WritePiece(const Piece& piece, wire::Piece& message) {
+  message.set_rank(static_cast<uint32_t>(piece.rank));
+  piece.cuts.Write(message);
+}
+
+uint32_t RoomIn(const Piece& piece, uint64_t cut_bytes) {
+  const uint64_t free_bytes = kMaxPieceBytes - RoundUp(piece.size_bytes, kShardAlignmentBytes);
+  return static_cast<uint32_t>(std::min<uint64_t>(
+      kMaxCutsInPiece - piece.cuts.size(), free_bytes / RoundUp(cut_bytes, kShardAlignmentBytes)));
+}
+
 std::vector<Box> SplitBox(DType dtype, const Box& box, uint64_t max_bytes) {
   std::vector<Box> boxes;
   Split(dtype, box, 0, static_cast<int64_t>(max_bytes) * 8, boxes);
@@ -104,33 +115,6 @@ absl::StatusOr<PieceLocation> LocatePiece(const PartIndex& part, const Cuts& cut
     }
   }
   return location;
-}
-
-absl::StatusOr<std::vector<CopyOp>> PlanPack(const PartIndex& part, const Cuts& cuts,
-                                             std::byte* segment, std::byte* piece) {
-  std::vector<CopyOp> ops;
-  ops.reserve(cuts.size());
-  for (const Cut& cut : cuts) {
-    const PartLayout::Shard& shard = part.layout->shards[cut.shard];
-    const Box held = shard.BoxFor(part.rank);
-    RDMAD_ASSIGN_OR_RETURN(
-        ops.emplace_back(),
-        PlanCopy(shard.tensor.dtype, cut.box, {segment + part.offsets_bytes[cut.shard], held},
-                 {piece, cut.box}));
-    piece += RoundUp(ops.back().TotalBytes(), kShardAlignmentBytes);
-  }
-  return ops;
-}
-
-absl::Status PackPiece(const PartIndex& part, const Cuts& cuts, std::byte* segment,
-                       std::byte* piece) {
-  RDMAD_ASSIGN_OR_RETURN(const std::vector<CopyOp> ops, PlanPack(part, cuts, segment, piece));
-  for (const CopyOp& op : ops) {
-    std::fill(piece, op.target, std::byte{0});
-    RunCopy(op);
-    piece = op.target + op.TotalBytes();
-  }
-  return absl::OkStatus();
 }
 
 }  // namespace rdmad::plan

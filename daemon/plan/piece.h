@@ -32,6 +32,11 @@ struct Piece {
 // What `piece.id` must be. It does not depend on how the cuts are grouped in series.
 Fingerprint IdOf(const Piece& piece);
 
+void WritePiece(const Piece& piece, wire::Piece& message);
+
+// How many more cuts of that size it can take.
+uint32_t RoomIn(const Piece& piece, uint64_t cut_bytes);
+
 // Splits a non-empty box into boxes of at most `max_bytes`, in row-major order. They are
 // contiguous wherever the box was.
 std::vector<Box> SplitBox(DType dtype, const Box& box, uint64_t max_bytes);
@@ -45,13 +50,5 @@ struct PieceLocation {
 
 // Validates cuts that came from a peer.
 absl::StatusOr<PieceLocation> LocatePiece(const PartIndex& part, const Cuts& cuts);
-
-// The copies that gather located cuts from the part's `segment` into `piece`, but for padding.
-absl::StatusOr<std::vector<CopyOp>> PlanPack(const PartIndex& part, const Cuts& cuts,
-                                             std::byte* segment, std::byte* piece);
-
-// Runs them, in host memory, and pads.
-absl::Status PackPiece(const PartIndex& part, const Cuts& cuts, std::byte* segment,
-                       std::byte* piece);
 
 }  // namespace rdmad::plan

@@ -14,11 +14,7 @@ uint64_t SignatureOf(std::span<const Piece> pieces) {
 
 DocumentRef WritePieceList(std::span<const Piece* const> pieces) {
   wire::PieceList list;
-  for (const Piece* piece : pieces) {
-    wire::Supply::Piece& entry = *list.add_pieces();
-    entry.set_part(static_cast<uint32_t>(piece->rank));
-    piece->cuts.Write(entry);
-  }
+  for (const Piece* piece : pieces) WritePiece(*piece, *list.add_pieces());
   return std::make_shared<Document>(list.SerializeAsString());
 }
 
@@ -29,9 +25,9 @@ std::vector<Piece> ReadPieceLists(const Manifest& manifest, const std::vector<Do
   for (const DocumentRef& document : lists) {
     wire::PieceList list;
     if (!list.ParseFromString(document->bytes)) continue;
-    for (const wire::Supply::Piece& entry : list.pieces()) {
-      if (std::cmp_greater_equal(entry.part(), manifest.world_size())) continue;
-      const int rank = static_cast<int>(entry.part());
+    for (const wire::Piece& entry : list.pieces()) {
+      if (std::cmp_greater_equal(entry.rank(), manifest.world_size())) continue;
+      const int rank = static_cast<int>(entry.rank());
       const PartIndex& part = parts.try_emplace(rank, manifest.layout(rank), rank).first->second;
       Piece piece = {.rank = rank, .cuts = Cuts::Read(entry)};
       const absl::StatusOr<PieceLocation> location = LocatePiece(part, piece.cuts);

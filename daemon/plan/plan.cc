@@ -1,6 +1,7 @@
 #include "daemon/plan/plan.h"
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <string>
 #include <utility>
@@ -29,7 +30,7 @@ class PlanBuilder {
  public:
   PlanBuilder(const Manifest& manifest, const Layout& wants) : manifest_(manifest), wants_(wants) {}
 
-  // All local ranks come before any remote one.
+  // All local ranks, arranged or not, come before any remote one.
   void AddLocalRank(int rank, const Needs& needs) {
     const PartIndex part(manifest_.layout(rank), rank);
     plan_.local_ranks.push_back(rank);
@@ -49,6 +50,22 @@ class PlanBuilder {
     }
   }
 
+  void AddArrangedRank(int rank, const Needs& needs, const Arrangement& arrangement) {
+    plan_.local_ranks.push_back(rank);
+    const size_t source = NewSource();
+    for (const Need& need : needs) {
+      const Box box = need.box();
+      for (uint32_t member = need.first; member < need.end(); ++member) {
+        for (const Arrangement::Tile& tile : arrangement.TilesOf(need.ShardOf(member))) {
+          if (const std::optional<Box> common = Intersect(*tile.box, box)) {
+            AddCopies(*need.family, member, member + 1, {source, tile.offset_bytes}, *tile.stored,
+                      *common);
+          }
+        }
+      }
+    }
+  }
+
   void AddRemoteRank(int rank, Needs needs) {
     // Whole shards that keep their order are often side by side, and then need no packing.
     if (std::ranges::all_of(needs, &Need::is_whole)) needs = OneByOne(needs);
@@ -57,7 +74,7 @@ class PlanBuilder {
       if (a.ShardOf(a.first) != b.ShardOf(b.first)) return a.ShardOf(a.first) < b.ShardOf(b.first);
       return *a.family->box < *b.family->box;
     });
-    shared_piece_.reset();
+    shared_pieces_ = {};
     for (const Need& need : needs) AddRemoteNeed(rank, need);
   }
 
@@ -105,7 +122,8 @@ class PlanBuilder {
     for (uint32_t first = need.first, count = 1; first < need.end(); first += count) {
       for (const Box& box : boxes) {
         const uint64_t size = ByteCount(dtype, box);
-        const size_t index = in_place ? NewPiece(rank) : SharedPieceWithRoom(rank, size);
+        const size_t index =
+            in_place ? NewPiece(rank) : SharedPieceWithRoom(rank, *need.family, size);
         Piece& piece = plan_.pieces[index];
         if (in_place) {
           piece.wanted_offset_bytes = ContiguousByteOffset(dtype, *need.family->box, box);
@@ -122,18 +140,13 @@ class PlanBuilder {
     }
   }
 
-  // How many more cuts of this size fit.
-  static uint32_t RoomIn(const Piece& piece, uint64_t size_bytes) {
-    const uint64_t free_bytes = kMaxPieceBytes - RoundUp(piece.size_bytes, kShardAlignmentBytes);
-    return static_cast<uint32_t>(
-        std::min<uint64_t>(kMaxCutsInPiece - piece.cuts.size(),
-                           free_bytes / RoundUp(size_bytes, kShardAlignmentBytes)));
-  }
-
-  size_t SharedPieceWithRoom(int rank, uint64_t size_bytes) {
-    if (shared_piece_ && RoomIn(plan_.pieces[*shared_piece_], size_bytes) > 0)
-      return *shared_piece_;
-    return shared_piece_.emplace(NewPiece(rank));
+  // Other readers are likely to want the same whole tensors, and other boxes of the rest. Kept
+  // apart, the first make equal pieces, which an arranged snapshot need have only once.
+  size_t SharedPieceWithRoom(int rank, const Family& family, uint64_t size_bytes) {
+    const Dims& shape = manifest_.tensors()[family.members.front().tensor].spec->shape;
+    std::optional<size_t>& shared = shared_pieces_.at(family.box->extent == shape ? 1 : 0);
+    if (shared && RoomIn(plan_.pieces[*shared], size_bytes) > 0) return *shared;
+    return shared.emplace(NewPiece(rank));
   }
 
   size_t NewPiece(int rank) {
@@ -177,9 +190,11 @@ class PlanBuilder {
   const Manifest& manifest_;
   const Layout& wants_;
   Plan plan_;
-  std::string serialised_;              // The install plan so far,
-  v1::InstallPlan install_;             // and what is yet to be added to that.
-  std::optional<size_t> shared_piece_;  // Where the current rank's small or strided cuts go.
+  std::string serialised_;   // The install plan so far,
+  v1::InstallPlan install_;  // and what is yet to be added to that.
+
+  // Where the current rank's small or strided cuts go.
+  std::array<std::optional<size_t>, 2> shared_pieces_;
 };
 
 Layout ListEverything(const Manifest& manifest) {
@@ -200,7 +215,7 @@ uint64_t UnpackedBytes(const Plan& plan) {
 
 absl::StatusOr<PlanRef> BuildPlan(const Manifest& manifest, const Layout& asked,
                                   const std::vector<Reach>& reach_by_rank,
-                                  const Workspace& workspace) {
+                                  const Workspace& workspace, const Arrangements& arrangements) {
   constexpr absl::string_view kJob = "the plan of this pull";
   const uint64_t name_bytes =
       kBytesPerName * std::max(asked.shards.size(), manifest.tensors().size());
@@ -212,13 +227,21 @@ absl::StatusOr<PlanRef> BuildPlan(const Manifest& manifest, const Layout& asked,
 
   NeedFinder finder(manifest, families, reach_by_rank);
   RDMAD_ASSIGN_OR_RETURN(const NeedFinder::Size size, finder.Measure());
+  uint64_t tile_bytes = 0;
+  for (const auto& [rank, arrangement] : arrangements) {
+    tile_bytes += Arrangement::kPlanningBytesPerCut * arrangement->cuts();
+  }
   room.reset();
-  RDMAD_ASSIGN_OR_RETURN(room, workspace.Reserve(name_bytes + size.memory_bytes, kJob));
+  RDMAD_ASSIGN_OR_RETURN(room,
+                         workspace.Reserve(name_bytes + size.memory_bytes + tile_bytes, kJob));
   RDMAD_ASSIGN_OR_RETURN(auto needs_by_rank, finder.ListByRank());
 
   PlanBuilder builder(manifest, wants);
   for (const auto& [rank, needs] : needs_by_rank) {
-    if (reach_by_rank[rank] == Reach::kLocal) builder.AddLocalRank(rank, needs);
+    if (reach_by_rank[rank] != Reach::kLocal) continue;
+    const auto arranged = arrangements.find(rank);
+    arranged == arrangements.end() ? builder.AddLocalRank(rank, needs)
+                                   : builder.AddArrangedRank(rank, needs, *arranged->second);
   }
   for (auto& [rank, needs] : needs_by_rank) {
     if (reach_by_rank[rank] != Reach::kLocal) builder.AddRemoteRank(rank, std::move(needs));

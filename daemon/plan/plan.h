@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "daemon/plan/arrangement.h"
 #include "daemon/plan/manifest.h"
 #include "daemon/plan/piece.h"
 
@@ -33,10 +34,14 @@ uint64_t UnpackedBytes(const Plan& plan);
 
 using PlanRef = std::shared_ptr<const Plan>;
 
+// By rank, of the local parts that have one.
+using Arrangements = std::map<int, ArrangementRef>;
+
 // Fails, before anything moves, unless every wanted name exists with that dtype and shape. Only
 // wanted bytes are put in pieces, and a box that is wanted under two names is put there once.
 absl::StatusOr<PlanRef> BuildPlan(const Manifest& manifest, const Layout& asked,
                                   const std::vector<Reach>& reach_by_rank,
-                                  const Workspace& workspace = {});
+                                  const Workspace& workspace = {},
+                                  const Arrangements& arrangements = {});
 
 }  // namespace rdmad::plan

@@ -164,14 +164,17 @@ void Planner::GetManifest(const std::vector<LayoutSource>& by_rank, Reply<Manife
 }
 
 void Planner::GetPlan(const ManifestRef& manifest, const LayoutRef& wants,
-                      const std::vector<Reach>& reach_by_rank, Reply<PlanRef> reply) {
+                      const std::vector<Reach>& reach_by_rank, const Arrangements& arrangements,
+                      Reply<PlanRef> reply) {
   std::string key = manifest->id() + wants->id;
   for (const Reach reach : reach_by_rank) key.push_back(static_cast<char>(reach));
+  for (const auto& [rank, arrangement] : arrangements)
+    absl::StrAppend(&key, rank, ":", arrangement->document()->id);
   Memoise(plans_, key, std::move(reply), [&](Reply<PlanRef> made) {
     Offload(
         Work::kPlanning,
         [=, workspace = workspace_] {
-          return BuildPlan(*manifest, *wants, reach_by_rank, workspace);
+          return BuildPlan(*manifest, *wants, reach_by_rank, workspace, arrangements);
         },
         std::move(made));
   });

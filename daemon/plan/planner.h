@@ -29,7 +29,8 @@ class Planner final : public Actor {
 
   void GetManifest(const std::vector<LayoutSource>& by_rank, Reply<ManifestRef> reply);
   void GetPlan(const ManifestRef& manifest, const LayoutRef& wants,
-               const std::vector<Reach>& reach_by_rank, Reply<PlanRef> reply);
+               const std::vector<Reach>& reach_by_rank, const Arrangements& arrangements,
+               Reply<PlanRef> reply);
 
  private:
   // A value that is being made.

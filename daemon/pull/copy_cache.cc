@@ -29,7 +29,8 @@ std::map<catalog::VersionId, std::set<uint64_t>> CopyCache::ListCopies(
     const ModelKey& model) const {
   std::map<catalog::VersionId, std::set<uint64_t>> copies;
   for (const Entry& entry : entries_) {
-    if (entry.model == model && entry.kept != nullptr && entry.relayable) {
+    if (entry.model == model && entry.kept != nullptr && entry.relayable &&
+        !entry.kept->table()->withdrawn()) {
       copies[entry.version].insert(entry.kept->signature());
     }
   }

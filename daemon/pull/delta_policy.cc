@@ -1,45 +1,62 @@
 #include "daemon/pull/delta_policy.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "common/units.h"
-#include "daemon/engine/batches.h"
+#include "daemon/engine/tuning.h"
 
 namespace rdmad::pull {
 namespace {
 
 // Two cores compare and rebuild pieces a little faster than this. A faster link cannot be beaten.
 constexpr double kRebuildSpeed = 2e9;
+// Sockets take more of the cores to carry a piece than it takes to make and apply a delta this
+// small, however fast the link is.
+constexpr double kPercentOnAnySocket = 8;
+
 // With less, the time is mostly round trips.
 constexpr double kLeastMeteredBytes = 4.0 * kMiB;
 constexpr double kRememberedBytes = 256.0 * kMiB;
 
 }  // namespace
 
-uint32_t DeltaPolicy::MostPercent(const std::string& transport, double rated_speed) const {
+uint32_t DeltaPolicy::MostPercent(const std::string& transport, bool is_rdma,
+                                  double rated_speed) const {
   if (mode_ != DeltaMode::kAuto) return mode_ == DeltaMode::kAlways ? engine::kMostDeltaPercent : 0;
   double speed = kRebuildSpeed;
-  if (const auto found = meters_.find(transport);
-      found != meters_.end() && found->second.bytes >= kLeastMeteredBytes) {
+  const auto found = meters_.find(transport);
+  if (const Sample all = found == meters_.end() ? Sample() : found->second.Blend();
+      all.bytes >= kLeastMeteredBytes) {
     // A fast NIC that seems slow is waiting for a busy sender, which deltas would keep busier.
-    speed = std::max(found->second.bytes / found->second.busy_seconds, rated_speed);
+    speed = std::max(all.bytes / all.busy_seconds, rated_speed);
   }
   if (rate_limit_ > 0) speed = std::min(speed, rate_limit_);
   // The time saved on the wire must pay for the work.
-  return static_cast<uint32_t>(
-      std::clamp<double>(100 * (1 - (speed / kRebuildSpeed)), 0, engine::kMostDeltaPercent));
+  const double least_percent = is_rdma ? 0 : kPercentOnAnySocket;
+  return static_cast<uint32_t>(std::clamp<double>(100 * (1 - (speed / kRebuildSpeed)),
+                                                  least_percent, engine::kMostDeltaPercent));
 }
 
-void DeltaPolicy::OnWholePiece(const std::string& transport, uint64_t size_bytes, absl::Time asked,
-                               absl::Time now) {
+void DeltaPolicy::OnWhole(const std::string& transport, uint64_t size_bytes, absl::Time asked,
+                          absl::Time now) {
   Meter& meter = meters_[transport];
   const absl::Time busy_since = std::max(asked, std::exchange(meter.last_whole, now));
   if (meter.last_shortened >= asked) return;
-  const auto bytes = static_cast<double>(size_bytes);
-  const double kept = 1 - (bytes / kRememberedBytes);
-  meter.bytes = (meter.bytes * kept) + bytes;
-  meter.busy_seconds = (meter.busy_seconds * kept) + absl::ToDoubleSeconds(now - busy_since);
+  if (asked >= meter.latest_since) {
+    meter.earlier = meter.Blend();
+    meter.latest = {};
+    meter.latest_since = now;
+  }
+  meter.latest.bytes += static_cast<double>(size_bytes);
+  meter.latest.busy_seconds += absl::ToDoubleSeconds(now - busy_since);
+}
+
+DeltaPolicy::Sample DeltaPolicy::Meter::Blend() const {
+  const double kept = std::exp(-latest.bytes / kRememberedBytes);
+  return {(earlier.bytes * kept) + latest.bytes,
+          (earlier.busy_seconds * kept) + latest.busy_seconds};
 }
 
 }  // namespace rdmad::pull

@@ -22,20 +22,25 @@ class DeltaPolicy {
 
   // Of the piece's size. Zero asks for no delta. `rated_speed` is what the route's NICs claim, in
   // bytes a second, or zero.
-  uint32_t MostPercent(const std::string& transport, double rated_speed) const;
+  uint32_t MostPercent(const std::string& transport, bool is_rdma, double rated_speed) const;
 
-  // Only whole pieces that had the link to themselves tell how fast it is.
-  void OnWholePiece(const std::string& transport, uint64_t size_bytes, absl::Time asked,
-                    absl::Time now);
-  void OnShortenedPiece(const std::string& transport, absl::Time now) {
+  // For each attempt, at its end. Only whole pieces that had the link to themselves tell its speed.
+  void OnWhole(const std::string& transport, uint64_t size_bytes, absl::Time asked, absl::Time now);
+  void OnShortened(const std::string& transport, absl::Time now) {
     meters_[transport].last_shortened = now;
   }
 
  private:
-  // Both totals fade as more bytes arrive.
-  struct Meter {
+  struct Sample {
     double bytes = 0;
     double busy_seconds = 0;
+  };
+  struct Meter {
+    Sample Blend() const;  // The more that the latest has, the less the earlier counts.
+
+    Sample earlier;
+    Sample latest;  // Of attempts that overlap, and so share their time.
+    absl::Time latest_since = absl::InfinitePast();  // When the first of those ended.
     absl::Time last_whole = absl::InfinitePast();
     absl::Time last_shortened = absl::InfinitePast();
   };

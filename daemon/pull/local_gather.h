@@ -2,9 +2,9 @@
 
 #include <vector>
 
+#include "daemon/engine/piece_table.h"
 #include "daemon/parts/versions.h"
 #include "daemon/pull/dependencies.h"
-#include "daemon/pull/staged_piece.h"
 #include "daemon/pull/version_search.h"
 
 namespace rdmad::pull {
@@ -14,8 +14,8 @@ class LocalGather final : public Activity {
  public:
   struct Spec {
     std::shared_ptr<const FoundVersion> found;
-    std::shared_ptr<const void> plan;  // Keeps the pieces' cuts alive for the workers.
-    std::vector<StagedPiece*> pieces;  // Must outlive this.
+    engine::PieceTableRef table;
+    std::vector<engine::StagedPiece*> pieces;
   };
 
   // Leases the parts at once.

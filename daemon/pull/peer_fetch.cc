@@ -1,12 +1,13 @@
 #include "daemon/pull/peer_fetch.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "absl/strings/str_cat.h"
 #include "common/text.h"
 #include "daemon/base/log.h"
 #include "daemon/catalog/catalog.h"
-#include "daemon/engine/batches.h"
+#include "daemon/engine/tuning.h"
 #include "daemon/metrics/monitor.h"
 #include "daemon/parts/versions.h"
 
@@ -19,7 +20,7 @@ constexpr int kMaxRelaysTried = 4;  // Then the holder itself is read.
 // piece takes the lease. Only if that is held up does the fetch join, for its lease's sake.
 constexpr absl::Duration kTinyFetchTime = absl::Milliseconds(5);
 
-void KeepFirst(std::vector<StagedPiece*>& pieces, uint64_t size_bytes) {
+void KeepFirst(std::vector<engine::StagedPiece*>& pieces, uint64_t size_bytes) {
   size_t count = 0;
   for (uint64_t kept = 0; count < pieces.size() && (count == 0 || kept < size_bytes); ++count) {
     kept += pieces[count]->piece->size_bytes;
@@ -36,12 +37,14 @@ PeerFetch::PeerFetch(const Dependencies& deps, Spec spec, Receiver& receiver, Re
       holder_(HolderSource(*spec_.found, spec_.holder, spec_.pieces)),
       receiver_(receiver),
       done_(std::move(done)),
+      feed_(spec_.table->AddFeed()),
       missing_(spec_.pieces.size()) {
-  for (StagedPiece* piece : spec_.pieces) piece->fetch = this;
+  for (engine::StagedPiece* piece : spec_.pieces) piece->feed = &feed_;
   const wire::Member* member = spec_.found->members->Find(spec_.holder);
   if (member == nullptr) return;
-  lease_ = std::make_shared<RemoteLease>(deps, rpc::Peer::Of(*member),
-                                         RemoteLease::Subject{holder_.parts},
+  const auto parts = std::views::values(holder_.parts);
+  lease_ = std::make_unique<RemoteLease>(mailbox(), deps.peers, rpc::Peer::Of(*member),
+                                         std::vector(parts.begin(), parts.end()),
                                          Then<void>([this](const absl::Status& why) {
                                            OnHolderLost(why);
                                            Continue();
@@ -68,29 +71,44 @@ void PeerFetch::Start(SegmentRef segment) {
   Continue();
 }
 
-bool PeerFetch::IsAheadOf(uint64_t ticket) const {
-  if (leg_ != nullptr && leg_->reads_store()) return false;
-  // A peer can hear of this node's place before this node does. Its wait is then a short one.
-  return ticket_ ? *ticket_ < ticket : ticket != 0 && awaiting_source_ && lease_ != nullptr;
-}
-
-wire::Offers::Wait PeerFetch::source_wait() const {
-  if (pace_ && pace_->in_trial()) return wire::Offers::FOR_ARRIVAL;
-  return leg_ != nullptr ? leg_->wait() : wire::Offers::NONE;
-}
-
 std::string PeerFetch::DescribeWait() const {
-  const wire::Process& node = leg_ != nullptr ? leg_->source().node : spec_.holder;
-  return absl::StrCat("node ", Quote(node.node()), " has yet to deliver ", missing_, " of ",
-                      spec_.pieces.size(), " pieces", leg_ ? leg_->DescribeTrouble() : "");
+  const wire::Process& node = read_ != nullptr ? read_->source().node : spec_.holder;
+  const auto arrived = std::ranges::count_if(spec_.pieces, &engine::StagedPiece::arrived);
+  return absl::StrCat("node ", Quote(node.node()), " has yet to deliver ",
+                      std::ssize(spec_.pieces) - arrived, " of ", spec_.pieces.size(), " pieces",
+                      read_ ? read_->DescribeTrouble() : "");
+}
+
+// ---- What readers behind this node see
+
+void PeerFetch::Publish() {
+  // A peer can hear of this node's place before this node does. Its wait is then a short one.
+  const bool is_joining = awaiting_source_ && lease_ != nullptr;
+  feed_.ticket = reads_store_ || !done_.pending()
+                     ? engine::Feed::kNobody
+                     : ticket_.value_or(is_joining ? 0 : engine::Feed::kNobody);
+  // During a trial it is not this node that is slow, whatever its relay does.
+  absl::Time until = read_ != nullptr ? wait_lapses_ : absl::UnixEpoch();
+  if (pace_ && pace_->in_trial()) until = pace_->due();
+  feed_.held_up_until = absl::ToUnixNanos(until);
+}
+
+void PeerFetch::OnWait(wire::Offers::Wait wait) {
+  wait_ = wait;
+  wait_lapses_ = Now() + (2 * engine::kOfferPatience);
+  Publish();
+}
+
+wire::Offers::Wait PeerFetch::SourceWait() const {
+  return read_ != nullptr && Now() < wait_lapses_ ? wait_ : wire::Offers::NONE;
 }
 
 // ---- Reading
 
 void PeerFetch::JoinLine() {
   awaiting_source_ = !source_;
-  lease_->Join(line_,
-               Then<wire::Offers::Place>([this, was_awaited = awaiting_source_](const auto& place) {
+  Publish();
+  lease_->Join(line_, Then<wire::Place>([this, was_awaited = awaiting_source_](const auto& place) {
                  if (was_awaited) awaiting_source_ = false;
                  if (absl::IsAborted(place.status())) {
                    holder_is_stopping_ = true;
@@ -111,63 +129,65 @@ void PeerFetch::Use(PieceSource source) {
   source_ = std::move(source);
   pace_.reset();
   if (source_->kind == PieceSource::Kind::kRelay && segment_ != nullptr)
-    pace_.emplace(Now(), arrived_bytes_);
+    pace_.emplace(Now(), feed_.arrived_bytes);
   ReviewWhenDue();
 }
 
 void PeerFetch::Continue() {
-  if (!done_.pending() || leg_ != nullptr) return;
+  Publish();
+  if (!done_.pending() || read_ != nullptr) return;
   if (missing_ == 0) return Finish(absl::OkStatus());
   if (awaiting_source_) return;
   if (!source_) return UseNextFallback();
   if (segment_ == nullptr) return;
 
   const bool is_sample = pace_ && pace_->in_trial();
-  std::vector<StagedPiece*> pieces = ListMissing(*source_);
+  std::vector<engine::StagedPiece*> pieces = ListMissing(*source_);
   if (is_sample) KeepFirst(pieces, pace_->sample_bytes());
-  if (!pieces.empty()) return StartLeg(is_sample ? holder_ : *source_, std::move(pieces));
+  if (!pieces.empty()) return StartRead(is_sample ? holder_ : *source_, std::move(pieces));
   if (draining_.empty()) UseNextFallback();  // A replica may serve only some of the ranks.
 }
 
-std::vector<StagedPiece*> PeerFetch::ListMissing(const PieceSource& source) const {
-  std::vector<StagedPiece*> pieces;
-  std::ranges::copy_if(spec_.pieces, std::back_inserter(pieces), [&](const StagedPiece* staged) {
-    return !staged->arrived() && !staged->being_read && source.MayHave(*staged->piece);
-  });
+std::vector<engine::StagedPiece*> PeerFetch::ListMissing(const PieceSource& source) const {
+  std::vector<engine::StagedPiece*> pieces;
+  std::ranges::copy_if(spec_.pieces, std::back_inserter(pieces),
+                       [&](const engine::StagedPiece* staged) {
+                         return staged->state == engine::StagedPiece::State::kMissing &&
+                                source.MayHave(*staged->piece);
+                       });
   return pieces;
 }
 
-void PeerFetch::StartLeg(const PieceSource& source, std::vector<StagedPiece*> pieces) {
-  Leg::Spec leg = {.found = spec_.found,
-                   .plan = spec_.plan,
-                   .source = source,
-                   .ticket = ticket_.value_or(0),
-                   .segment = segment_,
-                   .pieces = std::move(pieces),
-                   .on_piece = std::bind_front(&PeerFetch::OnPieceDone, this),
-                   .on_host_staging = std::bind_front(&PeerFetch::OnHostStaging, this)};
-  if (source.kind == PieceSource::Kind::kHolder) {
-    leg.lease = lease_;
-  } else if (lease_ != nullptr) {
-    leg.rival = spec_.holder;
-  }
-  leg_ = std::make_unique<Leg>(
-      deps_, std::move(leg), receiver_,
-      Then<void>(std::bind_front(&PeerFetch::OnLegDone, this, ++legs_started_)));
+void PeerFetch::StartRead(const PieceSource& source, std::vector<engine::StagedPiece*> pieces) {
+  const bool is_leased = source.kind == PieceSource::Kind::kHolder && lease_ != nullptr;
+  const auto on_route = [this, is_leased](const std::string& address, bool is_store) {
+    if (is_leased && lease_ != nullptr && !is_store) lease_->MoveTo(address);
+    reads_store_ = is_store;
+    Publish();
+  };
+  SourceRead::Spec read = {.found = spec_.found,
+                           .base = spec_.base,
+                           .source = source,
+                           .lease = is_leased ? lease_->id() : 0,
+                           .ticket = ticket_.value_or(0),
+                           .table = spec_.table,
+                           .segment = segment_,
+                           .pieces = std::move(pieces),
+                           .on_route = on_route,
+                           .on_arrived = std::bind_front(&PeerFetch::OnArrived, this),
+                           .on_host_staging = std::bind_front(&PeerFetch::OnHostStaging, this),
+                           .on_wait = std::bind_front(&PeerFetch::OnWait, this)};
+  if (!is_leased && lease_ != nullptr) read.rival = spec_.holder;
+  wait_lapses_ = absl::UnixEpoch();
+  read_ = std::make_unique<SourceRead>(
+      deps_, std::move(read), receiver_,
+      Then<void>(std::bind_front(&PeerFetch::OnReadDone, this, ++reads_started_)));
 }
 
-void PeerFetch::OnPieceDone(const v1::Route& route, StagedPiece& piece, bool intact) {
-  if (!intact) {
-    ++receiver_.checksum_failures;
-    return;
-  }
-  piece.transport = route.transport();
-  piece.fetch = nullptr;
+void PeerFetch::OnArrived(const v1::Route& route, const std::vector<engine::StagedPiece*>& pieces) {
+  for (engine::StagedPiece* piece : pieces) piece->transport = route.transport();
   routes_.try_emplace({route.node(), route.transport()}, route);
-  receiver_.bytes += piece.wire_bytes();
-  arrived_bytes_ += piece.piece->size_bytes;
-  --missing_;
-  spec_.on_arrived(piece);
+  missing_ -= pieces.size();
 }
 
 void PeerFetch::OnHostStaging(const Finding& why) {
@@ -176,13 +196,13 @@ void PeerFetch::OnHostStaging(const Finding& why) {
   host_staging_ = why.ToString();
 }
 
-void PeerFetch::OnLegDone(uint64_t id, const absl::Status& result) {
+void PeerFetch::OnReadDone(uint64_t id, const absl::Status& result) {
   if (draining_.erase(id) > 0) return Continue();
-  leg_.reset();
+  read_.reset();
   if (pace_ && pace_->in_trial()) {
     if (!result.ok()) {
-      pace_->EndTrial(Now(), arrived_bytes_);
-    } else if (missing_ > 0 && pace_->OnSample(Now(), arrived_bytes_)) {
+      pace_->EndTrial(Now(), feed_.arrived_bytes);
+    } else if (missing_ > 0 && pace_->OnSample(Now(), feed_.arrived_bytes)) {
       LeaveRelay(Unavailable("it is much slower than the holder"));
     }
     ReviewWhenDue();
@@ -197,10 +217,10 @@ void PeerFetch::OnLegDone(uint64_t id, const absl::Status& result) {
   Continue();
 }
 
-void PeerFetch::SetLegAside() {
-  if (leg_ == nullptr) return;
-  leg_->Stop();
-  draining_[legs_started_] = std::move(leg_);
+void PeerFetch::SetReadAside() {
+  if (read_ == nullptr) return;
+  read_->Stop();
+  draining_[reads_started_] = std::move(read_);
 }
 
 // ---- Relays
@@ -212,22 +232,23 @@ void PeerFetch::ReviewWhenDue() {
 void PeerFetch::Review() {
   if (lease_ == nullptr) {
     // With no holder to compare it with, a relay that brings nothing only lets the others go first.
-    if (!pace_->IsStalled(arrived_bytes_) || source_wait() != wire::Offers::NONE ||
+    if (!pace_->IsStalled(feed_.arrived_bytes) || SourceWait() != wire::Offers::NONE ||
         (fallbacks_ && fallbacks_->empty())) {
       return Use(*source_);
     }
     if (fallbacks_) fallbacks_->push_back(*source_);
     LeaveRelay(Unavailable("it has stalled"));
-  } else if (pace_->in_trial() && leg_ == nullptr) {
+  } else if (pace_->in_trial() && read_ == nullptr) {
     LeaveRelay(Unavailable("its reads do not finish"));
   } else if (pace_->in_trial()) {
-    SetLegAside();
-    pace_->EndTrial(Now(), arrived_bytes_);
-  } else if (!pace_->CouldBeBeaten(Now(), arrived_bytes_, deps_.rate_limit)) {
+    SetReadAside();
+    pace_->EndTrial(Now(), feed_.arrived_bytes);
+  } else if (!pace_->CouldBeBeaten(Now(), feed_.arrived_bytes, deps_.rate_limit)) {
     return Use(*source_);  // A trial would only take the holder's link from the head of the line.
-  } else if (source_wait() != wire::Offers::FOR_RELAY || !pace_->Excuse(Now(), arrived_bytes_)) {
-    SetLegAside();
-    pace_->StartTrial(Now(), arrived_bytes_);
+  } else if (SourceWait() != wire::Offers::FOR_RELAY ||
+             !pace_->Excuse(Now(), feed_.arrived_bytes)) {
+    SetReadAside();
+    pace_->StartTrial(Now(), feed_.arrived_bytes);
   }
   ReviewWhenDue();
   Continue();
@@ -239,9 +260,9 @@ void PeerFetch::LeaveRelay(const absl::Status& why) {
   Log(absl::IsNotFound(why) ? LogLevel::kDebug : LogLevel::kInfo,
       absl::StrCat("no longer reading ", spec_.found->Describe(), " from node ", Quote(relay), ": ",
                    why.message()));
-  SetLegAside();
-  for (const auto& [id, leg] : draining_) {
-    if (leg->source().node.node() == relay) leg->Hurry();
+  SetReadAside();
+  for (const auto& [id, read] : draining_) {
+    if (read->source().node.node() == relay) read->Hurry();
   }
   source_.reset();
   pace_.reset();
@@ -257,7 +278,7 @@ void PeerFetch::OnHolderLost(const absl::Status& why) {
   if (lease_ == nullptr) return;
   failure_ = why;
   deps_.monitor.Send(&metrics::Monitor::OnRetry, metrics::Retry::kSource);
-  if (leg_ != nullptr && leg_->source().kind == PieceSource::Kind::kHolder) SetLegAside();
+  if (read_ != nullptr && read_->source().kind == PieceSource::Kind::kHolder) SetReadAside();
   lease_.reset();
   if (source_ && source_->kind == PieceSource::Kind::kRelay) return Use(*source_);
   source_.reset();
@@ -305,7 +326,7 @@ void PeerFetch::ListFallbacks(const absl::StatusOr<catalog::ModelView>& view) {
 
 void PeerFetch::Finish(const absl::Status& result) {
   ForgetCallbacks();
-  for (StagedPiece* piece : spec_.pieces) piece->fetch = nullptr;
+  feed_.ticket = engine::Feed::kNobody;
   if (result.ok() && lease_ != nullptr) lease_->MarkComplete();
   draining_.clear();
   lease_.reset();

@@ -11,8 +11,9 @@
 #include <vector>
 
 #include "daemon/pull/dependencies.h"
-#include "daemon/pull/leg.h"
+#include "daemon/pull/remote_lease.h"
 #include "daemon/pull/slow_relay_detector.h"
+#include "daemon/pull/source_read.h"
 
 namespace rdmad::pull {
 
@@ -24,25 +25,20 @@ class PeerFetch final : public Activity {
  public:
   struct Spec {
     std::shared_ptr<const FoundVersion> found;
-    std::shared_ptr<const void> plan;
+    engine::PieceTableRef table;
     uint64_t plan_signature = 0;
     wire::Process holder;
     uint64_t line = 0;  // Equal for readers that want the same of this holder.
-    std::function<void(const StagedPiece&)> on_arrived;
-    std::vector<StagedPiece*> pieces;  // In the order of their addresses. Must outlive the fetch.
+    std::shared_ptr<const wire::Version> base;  // That of the pieces' bases. May be null.
+    std::vector<engine::StagedPiece*> pieces;   // In the order of their addresses.
   };
 
   // Leases the pieces without waiting for memory.
   PeerFetch(const Dependencies& deps, Spec spec, Receiver& receiver, Reply<void> done);
+  ~PeerFetch() override { feed_.ticket = engine::Feed::kNobody; }
 
   // Gives the pieces somewhere to go.
   void Start(SegmentRef segment);
-
-  // Whether a reader with that ticket from the same holder may wait for these pieces. Tickets only
-  // fall along a chain of waits, so it has no cycle.
-  bool IsAheadOf(uint64_t ticket) const;
-  // Anything but NONE means that this node is not itself what holds the pieces up.
-  wire::Offers::Wait source_wait() const;
 
   // By node and transport.
   const std::map<std::pair<std::string, std::string>, v1::Route>& routes() const { return routes_; }
@@ -56,12 +52,15 @@ class PeerFetch final : public Activity {
   void JoinLine();
   void Use(PieceSource source);
   void Continue();
-  std::vector<StagedPiece*> ListMissing(const PieceSource& source) const;
-  void StartLeg(const PieceSource& source, std::vector<StagedPiece*> pieces);
-  void OnPieceDone(const v1::Route& route, StagedPiece& piece, bool intact);
+  std::vector<engine::StagedPiece*> ListMissing(const PieceSource& source) const;
+  void StartRead(const PieceSource& source, std::vector<engine::StagedPiece*> pieces);
+  void OnArrived(const v1::Route& route, const std::vector<engine::StagedPiece*>& pieces);
+  void OnWait(wire::Offers::Wait wait);
+  wire::Offers::Wait SourceWait() const;
+  void Publish();
   void OnHostStaging(const Finding& why);
-  void OnLegDone(uint64_t id, const absl::Status& result);
-  void SetLegAside();
+  void OnReadDone(uint64_t id, const absl::Status& result);
+  void SetReadAside();
 
   void ReviewWhenDue();
   void Review();
@@ -77,12 +76,13 @@ class PeerFetch final : public Activity {
   const PieceSource holder_;
   Receiver& receiver_;
   Reply<void> done_;
+  engine::Feed& feed_;
   SegmentRef segment_;
 
-  std::shared_ptr<RemoteLease> lease_;  // With the holder. Null if that is lost.
+  std::unique_ptr<RemoteLease> lease_;  // With the holder. Null if that is lost.
   absl::Status failure_;                // What to report if no other source will do.
   bool holder_is_stopping_ = false;
-  wire::Supply::Line line_;
+  wire::Lease::Line line_;
   std::optional<uint64_t> ticket_;  // Until the holder has answered.
   bool awaiting_source_ = false;
   Timer late_join_;
@@ -92,14 +92,16 @@ class PeerFetch final : public Activity {
   std::optional<PieceSource> source_;
   std::optional<SlowRelayDetector> pace_;  // While that is a relay.
   Timer review_;
-  uint64_t legs_started_ = 0;
-  std::unique_ptr<Leg> leg_;
-  std::map<uint64_t, std::unique_ptr<Leg>> draining_;
+  wire::Offers::Wait wait_ = wire::Offers::NONE;  // What that has lately said it waits for.
+  absl::Time wait_lapses_;
+  uint64_t reads_started_ = 0;
+  std::unique_ptr<SourceRead> read_;
+  bool reads_store_ = false;
+  std::map<uint64_t, std::unique_ptr<SourceRead>> draining_;
 
   std::map<std::pair<std::string, std::string>, v1::Route> routes_;
   std::string host_staging_;
-  size_t missing_;
-  uint64_t arrived_bytes_ = 0;
+  size_t missing_;  // Counted as each attempt ends.
 };
 
 }  // namespace rdmad::pull

@@ -51,6 +51,11 @@ v1::Route SameNodeRoute(const std::string& node) {
   return route;
 }
 
+absl::Status CopyDamaged() {
+  return NotFound(
+      "this node's copy was found damaged; pull it again, and check this node's memory");
+}
+
 }  // namespace
 
 PullRequest::PullRequest(const Dependencies& deps, CopyCache& cache, Receiver& receiver,
@@ -88,28 +93,32 @@ void PullRequest::Search() {
     }
     found_at_ = found_at_.value_or(Now());
     stopwatch_.Lap(sync_, metrics::Phase::kWait);
-    deps_.versions.Send(
-        &parts::Versions::ListPartsOnGpus,
-        IfOk<std::map<uint64_t, std::string>>(std::bind_front(&PullRequest::MakePlan, this)));
+    deps_.versions.Send(&parts::Versions::ListPlacements,
+                        IfOk<Placements>(std::bind_front(&PullRequest::MakePlan, this)));
   };
   try_.search = std::make_unique<VersionSearch>(deps_, query_, IfOk<FoundVersion>(on_found),
                                                 [this] { TellOfWarning(); });
 }
 
-void PullRequest::MakePlan(const std::map<uint64_t, std::string>& gpus_by_part) {
+void PullRequest::MakePlan(const Placements& placements) {
   const FoundVersion& found = *try_.found;
   std::vector<plan::Reach> reach;
+  plan::Arrangements arrangements;
   for (int rank = 0; rank < found.version.parts_size(); ++rank) {
     if (deps_.IsSelf(found.HolderOf(rank))) {
-      const auto on = gpus_by_part.find(found.version.parts(rank).id());
-      reach.push_back(on == gpus_by_part.end() || on->second == reader_.gpu ? plan::Reach::kLocal
-                                                                            : plan::Reach::kNear);
+      const auto known = placements.find(found.version.parts(rank).id());
+      const auto [gpu, arrangement] =
+          known != placements.end() ? known->second : parts::Placement();
+      const bool can_map = gpu.empty() || gpu == reader_.gpu;
+      reach.push_back(can_map ? plan::Reach::kLocal : plan::Reach::kNear);
+      if (can_map && arrangement != nullptr) arrangements[rank] = arrangement;
     } else {
       reach.push_back(found.members->Find(found.HolderOf(rank)) != nullptr ? plan::Reach::kRemote
                                                                            : plan::Reach::kGone);
     }
   }
   deps_.planner.Send(&plan::Planner::GetPlan, found.manifest, reader_.wants, std::move(reach),
+                     std::move(arrangements),
                      IfOk<plan::PlanRef>(std::bind_front(&PullRequest::VetPlan, this)));
 }
 
@@ -143,8 +152,9 @@ std::vector<bool> PullRequest::FindLostRanks(const plan::Plan& plan) const {
   for (const wire::Process& holder : found.version.holders()) {
     gone.push_back(found.members->Find(holder) == nullptr && !deps_.IsSelf(holder));
   }
-  const std::vector<VersionCopyRef> here = cache_.Find(catalog::IdOf(found.version));
   std::vector<bool> lost(found.version.parts().size());
+  if (std::ranges::count(gone, true) == 0) return lost;
+  const std::vector<VersionCopyRef> here = cache_.Find(catalog::IdOf(found.version));
   for (const plan::Piece& piece : plan.pieces) {
     if (gone[found.version.parts(piece.rank).holder()] && FindHolding(here, piece) == nullptr) {
       lost[piece.rank] = true;
@@ -204,20 +214,26 @@ void PullRequest::GatherPieces() {
     (staging->Serves(reader_.gpu) ? candidates : rest.siblings).push_back(std::move(staging));
   }
 
+  try_.locations.reserve(try_.plan->pieces.size());
   for (const plan::Piece& piece : try_.plan->pieces) {
-    if (FindHolding(candidates, piece) == nullptr) rest.pieces.push_back(&piece);
+    const VersionCopyRef* staging = FindHolding(candidates, piece);
+    if (staging == nullptr) {
+      rest.pieces.push_back(&piece);
+      try_.locations.emplace_back();
+      continue;
+    }
+    try_.locations.push_back({staging->get(), (*staging)->Find(piece.id)});
+    if (std::ranges::count(try_.stagings, *staging) == 0) try_.stagings.push_back(*staging);
   }
   if (!rest.pieces.empty()) {
     rest.bases = cache_.FindBases(found, rest.signature);
-    candidates.push_back(std::make_shared<VersionCopy>(deps_, found, std::move(rest), receiver_));
-    try_.own_staging = candidates.back().get();
-    cache_.Add(candidates.back());
-  }
-
-  for (const plan::Piece& piece : try_.plan->pieces) {
-    const VersionCopyRef& staging = *FindHolding(candidates, piece);
-    try_.locations.push_back({staging.get(), staging->Find(piece.id)});
-    if (std::ranges::count(try_.stagings, staging) == 0) try_.stagings.push_back(staging);
+    const auto own = std::make_shared<VersionCopy>(deps_, found, std::move(rest), receiver_);
+    try_.own_staging = try_.stagings.emplace_back(own).get();
+    cache_.Add(own);
+    for (size_t i = 0; Location & location : try_.locations) {
+      const Fingerprint id = try_.plan->pieces[i++].id;
+      if (location.staging == nullptr) location = {own.get(), own->Find(id)};
+    }
   }
   try_.unfinished = try_.stagings.size();
   if (try_.unfinished == 0) return Succeed();
@@ -241,7 +257,14 @@ void PullRequest::OnStagingDone(const VersionCopy& staging, const absl::Status& 
                               }));
   }
   cache_.Keep(staging);
-  if (--try_.unfinished == 0) Succeed();
+  if (--try_.unfinished > 0) return;
+  HasDamagedCopy() ? StartOver(CopyDamaged(), /*could_help=*/true) : Succeed();
+}
+
+// A peer that reads from this node can bring that to light at any time (CHECKED).
+bool PullRequest::HasDamagedCopy() const {
+  return std::ranges::any_of(try_.stagings,
+                             [](const VersionCopyRef& copy) { return copy->table()->withdrawn(); });
 }
 
 void PullRequest::OnSourcesFailed(const absl::Status& error, bool is_own) {
@@ -313,15 +336,18 @@ void PullRequest::Succeed() {
   staged.mutable_passed_over()->Add(newer.begin(), newer.end());
 
   auto wanted_bytes = try_.plan->wanted_bytes.begin();
-  for (const parts::PartRef& part : try_.lease->parts) {
-    AddSource(staged, *part->segment, 0);
-    (*staged.mutable_bytes_by_transport())[kSameNode] += *wanted_bytes++;
+  std::map<absl::string_view, uint64_t> by_transport;
+  for (size_t i = 0; i < try_.lease->parts.size(); ++i) {
+    by_transport[kSameNode] += *wanted_bytes++;
   }
   for (const auto& [staging, piece] : try_.locations) {
-    AddSource(staged, *staging->segment(), piece->offset_bytes);
-    (*staged.mutable_bytes_by_transport())[piece->transport] += *wanted_bytes++;
-    if (piece->transport != kSameNode)
+    by_transport[piece->transport] += *wanted_bytes++;
+    if (piece->transport != kSameNode) {
       staged.set_wire_bytes(staged.wire_bytes() + piece->wire_bytes());
+    }
+  }
+  for (const auto& [transport, bytes] : by_transport) {
+    (*staged.mutable_bytes_by_transport())[std::string(transport)] = bytes;
   }
   if (staged.bytes_by_transport().contains(kSameNode))
     AddRoute(staged, SameNodeRoute(deps_.self.node()));
@@ -343,11 +369,28 @@ std::string PullRequest::DescribeWait() const {
 }
 
 v1::WaitStagedResponse PullRequest::DescribeState() const {
-  if (result_) return *result_;
   v1::WaitStagedResponse response;
+  if (result_ && HasDamagedCopy()) {
+    SetFailure(WithContext(CopyDamaged(), "cannot pull " + try_.found->Describe()),
+               *response.mutable_failure());
+    return response;
+  }
+  if (result_) {
+    response = *result_;
+    if (response.has_staged()) ListSources(*response.mutable_staged());
+    return response;
+  }
   *response.mutable_pending() = MeasureProgress();
   if (try_.search != nullptr) response.set_warning(try_.search->warning());
   return response;
+}
+
+// There is one for each piece, so they are made for each answer, and not kept to be copied.
+void PullRequest::ListSources(v1::Staged& staged) const {
+  for (const parts::PartRef& part : try_.lease->parts) AddSource(staged, *part->segment, 0);
+  for (const auto& [staging, piece] : try_.locations) {
+    AddSource(staged, *staging->segment(), piece->offset_bytes);
+  }
 }
 
 v1::Progress PullRequest::MeasureProgress() const {

@@ -52,10 +52,12 @@ class PullRequest final : public Activity {
   const FoundVersion* staged() const { return result_ && try_.found ? &*try_.found : nullptr; }
 
  private:
+  using Placements = std::map<uint64_t, parts::Placement>;
+
   // Where one of the plan's pieces is, or will be.
   struct Location {
     const VersionCopy* staging = nullptr;
-    const StagedPiece* piece = nullptr;
+    const engine::StagedPiece* piece = nullptr;
   };
 
   // All that belongs to one try at one version.
@@ -74,7 +76,7 @@ class PullRequest final : public Activity {
   };
 
   void Search();
-  void MakePlan(const std::map<uint64_t, std::string>& gpus_by_part);
+  void MakePlan(const Placements& placements);
   void VetPlan(plan::PlanRef plan);
   std::vector<bool> FindLostRanks(const plan::Plan& plan) const;
   void UsePlan(plan::PlanRef plan);
@@ -84,6 +86,7 @@ class PullRequest final : public Activity {
   void GatherPieces();
   void OnStagingDone(const VersionCopy& staging, const absl::Status& result);
   void OnSourcesFailed(const absl::Status& error, bool is_own);
+  bool HasDamagedCopy() const;
   bool OthersHaveCopies() const;
   void StartOver(const absl::Status& error, bool could_help, absl::Duration pause = {});
   void OnError(const absl::Status& error) override;
@@ -91,6 +94,7 @@ class PullRequest final : public Activity {
   void Fail(const absl::Status& error);
   void Succeed();
 
+  void ListSources(v1::Staged& staged) const;
   v1::Progress MeasureProgress() const;
   std::string DescribeWait() const;
   v1::WaitStagedResponse DescribeState() const;

@@ -21,11 +21,10 @@ constexpr absl::Duration kDescribeToPull = absl::Seconds(10);
 PullService::PullService(const Dependencies& deps)
     : Actor(deps.pull_service),
       deps_(deps),
-      receiver_{engine::LandingPool(mailbox()), engine::Throttle(mailbox(), deps.rate_limit),
-                engine::ReadWindow(mailbox()), DeltaPolicy(deps.delta, deps.rate_limit)},
+      receiver_{engine::Throttle(mailbox(), deps.rate_limit),
+                DeltaPolicy(deps.delta, deps.rate_limit)},
       cache_(Callback<ModelKey>(
           [this](const ModelKey& model) { advertiser_.OnCopiesChanged(model); })),
-      desk_(mailbox(), cache_),
       advertiser_(deps_, cache_) {}
 
 void PullService::OnLeft(SessionId session) {
@@ -207,6 +206,13 @@ void PullService::WaitInstalled(const InstallQuery& query, Reply<v1::WaitInstall
   StartInquiry<InstallWatch>(std::move(reply), query);
 }
 
+void PullService::FindCopies(catalog::VersionId version,
+                             Reply<std::vector<engine::PieceTableRef>> reply) {
+  std::vector<engine::PieceTableRef> tables;
+  for (const VersionCopyRef& copy : cache_.Find(version)) tables.push_back(copy->table());
+  reply(std::move(tables));
+}
+
 void PullService::ListPieces(const wire::Process& /*from*/, const wire::ListPieces& request,
                              Reply<wire::Response> reply) {
   const std::vector<VersionCopyRef> stagings =
@@ -291,8 +297,8 @@ void PullService::ListEvictable(Reply<memory::EvictionCandidates> reply) {
 
 void PullService::Report(Reply<metrics::StatusReport> reply) {
   metrics::StatusReport report;
-  report.mutable_memory()->set_pool_bytes(receiver_.landing.size_bytes());
-  report.set_bytes_received(receiver_.bytes);
+  report.mutable_memory()->set_pool_bytes(receiver_.landing->size_bytes());
+  report.set_bytes_received(*receiver_.bytes);
   report.set_checksum_failures(receiver_.checksum_failures);
   for (const auto& [id, session] : sessions_) {
     for (const auto& [number, stage] : session.stages) stage->Report(report);

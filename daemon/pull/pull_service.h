@@ -10,7 +10,6 @@
 #include "daemon/pull/dependencies.h"
 #include "daemon/pull/install_watch.h"
 #include "daemon/pull/pin.h"
-#include "daemon/pull/relay_desk.h"
 #include "daemon/pull/subscriber.h"
 
 namespace rdmad::pull {
@@ -44,9 +43,7 @@ class PullService final : public Actor {
   void WaitInstalled(const InstallQuery& query, Reply<v1::WaitInstalledResponse> reply);
 
   // For peers that use this node as a relay.
-  void FindForPeer(const wire::Supply& request, Reply<engine::Relayed> reply) {
-    desk_.Serve(request, std::move(reply));
-  }
+  void FindCopies(catalog::VersionId version, Reply<std::vector<engine::PieceTableRef>> reply);
   void ListPieces(const wire::Process& from, const wire::ListPieces& request,
                   Reply<wire::Response> reply);
 
@@ -92,7 +89,6 @@ class PullService final : public Actor {
   const Dependencies deps_;
   Receiver receiver_;
   CopyCache cache_;
-  RelayDesk desk_;
   CopyAdvertiser advertiser_;
   uint64_t requests_started_ = 0;
   std::map<ModelKey, catalog::ModelView> views_;  // Of the models that have versions.

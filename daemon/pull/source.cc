@@ -7,19 +7,20 @@
 namespace rdmad::pull {
 
 PieceSource HolderSource(const FoundVersion& found, const wire::Process& holder,
-                         const std::vector<StagedPiece*>& pieces) {
+                         const std::vector<engine::StagedPiece*>& pieces) {
   PieceSource source = {.node = holder};
-  for (const StagedPiece* staged : pieces) {
+  for (const engine::StagedPiece* staged : pieces) {
     source.parts[staged->piece->rank] = found.version.parts(staged->piece->rank).id();
   }
   return source;
 }
 
 std::vector<PieceSource> ListReplicas(const FoundVersion& found, const catalog::Members& members,
-                                      const std::vector<StagedPiece*>& pieces) {
+                                      const std::vector<engine::StagedPiece*>& pieces) {
   if (found.manifest->replicated().empty()) return {};
   std::map<int, std::vector<const plan::Piece*>> by_rank;
-  for (const StagedPiece* staged : pieces) by_rank[staged->piece->rank].push_back(staged->piece);
+  for (const engine::StagedPiece* staged : pieces)
+    by_rank[staged->piece->rank].push_back(staged->piece);
 
   std::map<std::string, PieceSource> by_node;
   for (const auto& [rank, of_rank] : by_rank) {

@@ -4,7 +4,7 @@
 #include <map>
 #include <vector>
 
-#include "daemon/pull/staged_piece.h"
+#include "daemon/engine/piece_table.h"
 #include "daemon/pull/version_search.h"
 
 namespace rdmad::pull {
@@ -27,10 +27,10 @@ struct PieceSource {
 };
 
 PieceSource HolderSource(const FoundVersion& found, const wire::Process& holder,
-                         const std::vector<StagedPiece*>& pieces);
+                         const std::vector<engine::StagedPiece*>& pieces);
 
 // Other members with replicas of `pieces`, which have one holder. Each rank has at most one.
 std::vector<PieceSource> ListReplicas(const FoundVersion& found, const catalog::Members& members,
-                                      const std::vector<StagedPiece*>& pieces);
+                                      const std::vector<engine::StagedPiece*>& pieces);
 
 }  // namespace rdmad::pull

@@ -2,7 +2,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "common/text.h"
-#include "daemon/engine/batches.h"
+#include "daemon/engine/tuning.h"
 #include "daemon/plan/documents.h"
 #include "daemon/plan/planner.h"
 #include "daemon/rpc/peer_caller.h"
@@ -72,7 +72,7 @@ void VerifyJob::MakePlan(FoundVersion found) {
     if (found_.members->Find(found_.HolderOf(rank)) != nullptr) reach[rank] = plan::Reach::kRemote;
   }
   deps_.planner.Send(&plan::Planner::GetPlan, found_.manifest, wants_, std::move(reach),
-                     IfOk<plan::PlanRef>([this](plan::PlanRef plan) {
+                     plan::Arrangements(), IfOk<plan::PlanRef>([this](plan::PlanRef plan) {
                        plan_ = std::move(plan);
                        digests_.resize(plan_->pieces.size());
                        AskHolders();

@@ -21,18 +21,19 @@ uint64_t Place(const plan::Piece& piece, uint64_t free_offset, const std::string
   return free_offset + ((*piece.wanted_offset_bytes - free_offset) % kPageBytes);
 }
 
-std::optional<StagedPiece::Base> FindBase(const std::vector<VersionCopyRef>& bases,
-                                          const plan::Piece& piece) {
-  for (const VersionCopyRef& staging : bases) {
-    const StagedPiece* same = staging->FindChecked(piece.id);
+// A source makes deltas against one version, so a fetch keeps to the first that has a base for it.
+void FindBase(const std::vector<VersionCopyRef>& copies, engine::StagedPiece& staged,
+              PeerFetch::Spec& fetch) {
+  for (const VersionCopyRef& copy : copies) {
+    const wire::Version& version = copy->found().version;
+    if (fetch.base != nullptr && catalog::IdOf(*fetch.base) != catalog::IdOf(version)) continue;
+    const engine::StagedPiece* same = copy->table()->FindChecked(staged.piece->id);
     // An ID names cuts, which under another layout may be of other tensors.
-    if (same == nullptr || same->piece->size_bytes != piece.size_bytes) continue;
-    const wire::Version& version = staging->found().version;
-    return StagedPiece::Base{std::shared_ptr<const SegmentRef>(staging, &staging->segment()),
-                             same->offset_bytes, same->checksum.value(), catalog::IdOf(version),
-                             version.parts(piece.rank).id()};
+    if (same == nullptr || same->piece->size_bytes != staged.piece->size_bytes) continue;
+    staged.base = {copy->table(), same->offset_bytes, same->checksum.value()};
+    if (fetch.base == nullptr) fetch.base = std::make_shared<const wire::Version>(version);
+    return;
   }
-  return std::nullopt;
 }
 
 }  // namespace
@@ -44,29 +45,29 @@ VersionCopy::VersionCopy(const Dependencies& deps, const FoundVersion& found, Sp
       found_(std::make_shared<const FoundVersion>(found)),
       plan_(std::move(spec.plan)),
       signature_(spec.signature),
-      gpu_(std::move(spec.gpu)) {
+      gpu_(std::move(spec.gpu)),
+      table_(std::make_shared<engine::PieceTable>(found.model, found.version.number(), plan_,
+                                                  spec.pieces.size())) {
   for (VersionCopyRef& sibling : spec.siblings) borrowed_.push_back({std::move(sibling)});
   uint64_t size_bytes = 0;
   std::map<std::string, PeerFetch::Spec> by_node;
-  LocalGather::Spec own = {found_, plan_};
-  pieces_.reserve(spec.pieces.size());
+  LocalGather::Spec own = {found_, table_};
   for (const plan::Piece* piece : spec.pieces) {
-    if (by_id_.contains(piece->id)) continue;
-    StagedPiece& staged = pieces_.emplace_back(StagedPiece{piece, Place(*piece, size_bytes, gpu_)});
-    size_bytes = staged.offset_bytes + piece->size_bytes;
-    by_id_[piece->id] = &staged;
-
+    engine::StagedPiece* staged = table_->Add(*piece, Place(*piece, size_bytes, gpu_));
+    if (staged == nullptr) continue;
+    size_bytes = staged->offset_bytes + piece->size_bytes;
     const wire::Process& holder = found.HolderOf(piece->rank);
     const auto lender = std::ranges::find_if(
         borrowed_, [&](const auto& from) { return from.sibling->Find(piece->id) != nullptr; });
     if (deps.IsSelf(holder)) {
-      own.pieces.push_back(&staged);
+      own.pieces.push_back(staged);
     } else if (lender != borrowed_.end()) {
-      lender->pieces.push_back(&staged);
+      lender->pieces.emplace_back(lender->sibling->Find(piece->id), staged);
     } else {
-      staged.base = FindBase(spec.bases, *piece);
-      by_node.try_emplace(holder.node(), PeerFetch::Spec{found_, plan_, signature_, holder})
-          .first->second.pieces.push_back(&staged);
+      PeerFetch::Spec& fetch = by_node[holder.node()];
+      if (fetch.pieces.empty()) fetch = {found_, table_, signature_, holder};
+      FindBase(spec.bases, *staged, fetch);
+      fetch.pieces.push_back(staged);
     }
   }
   std::erase_if(borrowed_, [](const auto& from) { return from.pieces.empty(); });
@@ -108,11 +109,6 @@ void VersionCopy::StartFetches(std::map<std::string, PeerFetch::Spec> by_node, R
   for (auto& [node, fetch] : by_node) {
     const wire::Version::Part& part = found_->version.parts(fetch.pieces.front()->piece->rank);
     fetch.line = lines.at(part.holder()) + static_cast<uint64_t>(catalog::IdOf(found_->version));
-    fetch.on_arrived = [this](const StagedPiece& piece) {
-      auto waiting = piece_waiters_.extract(&piece);
-      if (!waiting) return;
-      for (Reply<void>& waiter : waiting.mapped()) waiter(absl::OkStatus());
-    };
     fetches_.push_back(
         std::make_unique<PeerFetch>(deps_, std::move(fetch), receiver,
                                     Then<void>(std::bind_front(&VersionCopy::OnSourceDone, this))));
@@ -136,13 +132,14 @@ void VersionCopy::Start(memory::Lent lent) {
   if (yielded_) return;
 
   segment_ = std::move(lent.segment);
+  table_->SetSegment(segment_);
   gpu_ = segment_->gpu_uuid();
   host_staging_ = std::move(lent.host_staging);
   started_ = Now();
   for (const std::unique_ptr<PeerFetch>& fetch : fetches_) fetch->Start(segment_);
   if (local_gather_ != nullptr) local_gather_->Start(segment_);
   for (const Borrowed& from : borrowed_) {
-    if (from.arrived) CopyFrom(*from.sibling, from.pieces);
+    if (from.arrived) CopyFrom(from);
   }
 }
 
@@ -152,42 +149,34 @@ void VersionCopy::OnSiblingDone(Borrowed& from, const absl::Status& result) {
   if (!result.ok()) return Finish(NotFound("%s", result.message()));
   if (from.sibling->Serves(gpu_)) return Finish(NotFound("another reader's copy has moved"));
   from.arrived = true;
-  if (segment_ != nullptr) CopyFrom(*from.sibling, from.pieces);
+  if (segment_ != nullptr) CopyFrom(from);
   if (yielded_ && std::ranges::all_of(borrowed_, &Borrowed::arrived)) Allocate();
 }
 
-void VersionCopy::CopyFrom(const VersionCopy& sibling, const std::vector<StagedPiece*>& pieces) {
+void VersionCopy::CopyFrom(const Borrowed& from) {
   std::vector<std::pair<Slice, Slice>> copies;
-  copies.reserve(pieces.size());
-  for (const StagedPiece* staged : pieces) {
-    copies.emplace_back(sibling.Find(staged->piece->id)->In(sibling.segment()),
-                        staged->In(segment_));
+  copies.reserve(from.pieces.size());
+  for (const auto& [theirs, ours] : from.pieces) {
+    copies.emplace_back(theirs->In(from.sibling->segment()), ours->In(segment_));
   }
   const auto copy = [gpus = deps_.gpus, copies = std::move(copies)]() -> absl::Status {
-    for (const auto& [from, to] : copies) RDMAD_RETURN_IF_ERROR(gpu::CopySlice(*gpus, from, to));
+    for (const auto& [source, target] : copies)
+      RDMAD_RETURN_IF_ERROR(gpu::CopySlice(*gpus, source, target));
     return absl::OkStatus();
   };
-  Offload(Work::kGpu, copy, Then<void>([this, &sibling, &pieces](const absl::Status& result) {
+  Offload(Work::kGpu, copy, Then<void>([this, &from](const absl::Status& result) {
             if (!result.ok()) return Finish(result);
-            for (StagedPiece* staged : pieces) {
-              const StagedPiece& original = *sibling.Find(staged->piece->id);
-              staged->transport = original.transport;
-              staged->checksum = original.checksum;
-              staged->delta_bytes = original.delta_bytes;
+            if (from.sibling->table()->withdrawn()) table_->Withdraw();
+            for (const auto& [theirs, ours] : from.pieces) {
+              ours->transport = theirs->transport;
+              ours->checksum = theirs->checksum;
+              ours->delta_bytes = theirs->delta_bytes;
+              ours->state = engine::StagedPiece::State::kArrived;
             }
-            routes_.insert(routes_.end(), sibling.routes().begin(), sibling.routes().end());
+            const std::vector<v1::Route>& routes = from.sibling->routes();
+            routes_.insert(routes_.end(), routes.begin(), routes.end());
             OnSourceDone(result);
           }));
-}
-
-const StagedPiece* VersionCopy::Find(Fingerprint piece) const {
-  const auto found = by_id_.find(piece);
-  return found == by_id_.end() || (result_ && !result_->ok()) ? nullptr : found->second;
-}
-
-const StagedPiece* VersionCopy::FindChecked(Fingerprint piece) const {
-  const StagedPiece* found = Find(piece);
-  return found != nullptr && found->arrived() && found->checksum ? found : nullptr;
 }
 
 void VersionCopy::WhenDone(Reply<void> reply) {
@@ -195,16 +184,11 @@ void VersionCopy::WhenDone(Reply<void> reply) {
   Enlist(waiters_, std::move(reply));
 }
 
-void VersionCopy::WhenArrived(const StagedPiece& piece, Reply<void> reply) {
-  std::vector<Reply<void>>& waiters = piece_waiters_[&piece];
-  std::erase_if(waiters, [](const Reply<void>& waiter) { return waiter.abandoned(); });
-  waiters.push_back(std::move(reply));
-}
-
 std::vector<const plan::Piece*> VersionCopy::ListRelayable() const {
   std::vector<const plan::Piece*> relayable;
-  for (const StagedPiece& staged : pieces_) {
-    if (staged.checksum && segment_ != nullptr) relayable.push_back(staged.piece);
+  for (const engine::StagedPiece& staged : table_->pieces()) {
+    if (staged.arrived() && staged.checksum && !table_->withdrawn())
+      relayable.push_back(staged.piece);
   }
   return relayable;
 }
@@ -220,7 +204,8 @@ std::string VersionCopy::DescribeWait() const {
 }
 
 void VersionCopy::OnSourceDone(const absl::Status& result) {
-  if (!result.ok() || --unfinished_sources_ == 0) Finish(result);
+  if (!result.ok()) return Finish(result);
+  if (--unfinished_sources_ == 0) Finish(result);
 }
 
 void VersionCopy::Finish(const absl::Status& result) {
@@ -232,10 +217,12 @@ void VersionCopy::Finish(const absl::Status& result) {
     if (host_staging_.empty()) host_staging_ = fetch->host_staging();
   }
   fetches_.clear();
-  piece_waiters_.clear();
   local_gather_.reset();
   borrowed_.clear();
-  if (!result.ok()) segment_.reset();
+  if (!result.ok()) {
+    table_->Withdraw();
+    segment_.reset();
+  }
   if (segment_ != nullptr)
     deps_.memory.Send(&memory::Memory::PrepareSuccessor, segment_->id(), found_->version.keep());
   for (Reply<void>& waiter : std::exchange(waiters_, {})) waiter(result);

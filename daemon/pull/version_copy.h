@@ -5,7 +5,6 @@
 #include <string>
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
 #include "daemon/plan/plan.h"
 #include "daemon/pull/dependencies.h"
 #include "daemon/pull/local_gather.h"
@@ -25,28 +24,23 @@ class VersionCopy final : public Activity {
     std::string gpu;                         // Where they should go. Empty for host memory.
     absl::Time memory_deadline;
 
-    // Stagings that the reader cannot map. What they have is copied, and not fetched again.
+    // Copies that the reader cannot map. What they have is copied, and not fetched again.
     std::vector<std::shared_ptr<VersionCopy>> siblings;
-    // Stagings of other versions, best first. Only what differs from their pieces need be fetched.
+    // Copies of other versions, best first. Only what differs from their pieces need be fetched.
     std::vector<std::shared_ptr<VersionCopy>> bases;
   };
 
   VersionCopy(const Dependencies& deps, const FoundVersion& found, Spec spec, Receiver& receiver);
+  ~VersionCopy() override { table_->Withdraw(); }
 
   // Whether a reader on that GPU, or on none, can map it.
   bool Serves(const std::string& gpu) const { return gpu_.empty() || gpu_ == gpu; }
 
-  // Null if the piece is not among these, or if this has failed.
-  const StagedPiece* Find(Fingerprint piece) const;
-
-  // Null unless it has also arrived, with its holder's checksum.
-  const StagedPiece* FindChecked(Fingerprint piece) const;
+  // Null if the piece is not among these, or if this has failed or been found damaged.
+  const engine::StagedPiece* Find(Fingerprint piece) const { return table_->Find(piece); }
 
   // Answers when every piece is in place and checked, or with the first failure.
   void WhenDone(Reply<void> reply);
-
-  // Answers when one of its pieces has arrived, or never will.
-  void WhenArrived(const StagedPiece& piece, Reply<void> reply);
 
   // Those that have arrived, and can be relayed. They last as long as plan().
   std::vector<const plan::Piece*> ListRelayable() const;
@@ -54,6 +48,7 @@ class VersionCopy final : public Activity {
   bool done() const { return result_.has_value(); }
   const FoundVersion& found() const { return *found_; }
   const plan::PlanRef& plan() const { return plan_; }
+  const engine::PieceTableRef& table() const { return table_; }
   uint64_t signature() const { return signature_; }
   const SegmentRef& segment() const { return segment_; }
   const std::vector<v1::Route>& routes() const { return routes_; }
@@ -64,7 +59,8 @@ class VersionCopy final : public Activity {
  private:
   struct Borrowed {
     std::shared_ptr<VersionCopy> sibling;
-    std::vector<StagedPiece*> pieces;
+    std::vector<std::pair<const engine::StagedPiece*, engine::StagedPiece*>>
+        pieces;  // Its, and ours.
     bool arrived = false;
   };
 
@@ -73,7 +69,7 @@ class VersionCopy final : public Activity {
   void Allocate();
   void Start(memory::Lent lent);
   void OnSiblingDone(Borrowed& from, const absl::Status& result);
-  void CopyFrom(const VersionCopy& sibling, const std::vector<StagedPiece*>& pieces);
+  void CopyFrom(const Borrowed& from);
   void OnSourceDone(const absl::Status& result);
   void OnError(const absl::Status& error) override { Finish(error); }
   void Finish(const absl::Status& result);
@@ -86,8 +82,7 @@ class VersionCopy final : public Activity {
   const plan::PlanRef plan_;
   const uint64_t signature_;
   std::string gpu_;
-  std::vector<StagedPiece> pieces_;
-  absl::flat_hash_map<Fingerprint, const StagedPiece*> by_id_;
+  const engine::PieceTableRef table_;
   memory::Allocation allocation_;
   bool yielded_ = false;  // It gave its memory back, and asks again when its siblings are done.
   SegmentRef segment_;
@@ -101,7 +96,6 @@ class VersionCopy final : public Activity {
   absl::Duration transfer_time_;
   std::optional<absl::Status> result_;
   std::vector<Reply<void>> waiters_;
-  std::map<const StagedPiece*, std::vector<Reply<void>>> piece_waiters_;
 };
 
 using VersionCopyRef = std::shared_ptr<VersionCopy>;

@@ -68,10 +68,12 @@ absl::Status CheckFp8WasMade(const CompleteVersion& complete) {
 
 class Committer::Job final : public Activity {
  public:
-  Job(const Dependencies& deps, CompleteVersion version, Reply<void> done)
+  Job(const Dependencies& deps, CompleteVersion version,
+      std::weak_ptr<const plan::Manifest>& passed, Reply<void> done)
       : Activity(deps.committer.mailbox()),
         deps_(deps),
         version_(std::move(version)),
+        passed_(passed),
         done_(std::move(done)) {}
 
   uint64_t id() const { return version_.ranks.front().part->id(); }
@@ -87,9 +89,7 @@ class Committer::Job final : public Activity {
                            return done_(InvalidArgument("%s", manifest.status().message()));
                          if (!manifest.ok()) return OnError(manifest.status());
                          manifest_ = *std::move(manifest);
-                         if (const absl::Status may = plan::CheckMayCommit(*manifest_); !may.ok())
-                           return done_(may);
-                         CollectChecksums();
+                         CheckManifest();
                        }));
   }
 
@@ -101,6 +101,14 @@ class Committer::Job final : public Activity {
                  error.message());
     }
     pause_ = After(kCommitRetryInterval, [this] { Start(); });
+  }
+
+  void CheckManifest() {
+    if (passed_.lock() != manifest_) {
+      if (const absl::Status may = plan::CheckMayCommit(*manifest_); !may.ok()) return done_(may);
+      passed_ = manifest_;
+    }
+    CollectChecksums();
   }
 
   void CollectChecksums() {
@@ -158,6 +166,7 @@ class Committer::Job final : public Activity {
 
   const Dependencies& deps_;
   const CompleteVersion version_;
+  std::weak_ptr<const plan::Manifest>& passed_;
   Reply<void> done_;
   plan::ManifestRef manifest_;
   bool warned_ = false;
@@ -170,7 +179,7 @@ Committer::~Committer() = default;
 
 void Committer::Commit(CompleteVersion version, Reply<void> reply) {
   auto& queue = queues_[version.model];
-  queue.push_back(std::make_unique<Job>(deps_, std::move(version), std::move(reply)));
+  queue.push_back(std::make_unique<Job>(deps_, std::move(version), passed_, std::move(reply)));
   if (queue.size() == 1) queue.front()->Start();
 }
 

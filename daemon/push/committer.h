@@ -10,6 +10,7 @@
 #include "daemon/actor/actor.h"
 #include "daemon/actor/wall_clock.h"
 #include "daemon/catalog/model_record.h"
+#include "daemon/plan/manifest.h"
 #include "daemon/rpc/peer.h"
 #include "daemon/rpc/peer_caller.h"
 
@@ -66,6 +67,9 @@ class Committer final : public Actor {
 
   const Dependencies deps_;
   std::map<ModelKey, std::deque<std::unique_ptr<Job>>> queues_;
+
+  // The last to pass its checks. A loop has the same at every step.
+  std::weak_ptr<const plan::Manifest> passed_;
 };
 
 }  // namespace rdmad::push

@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "daemon/actor/mailbox.h"
+#include "daemon/plan/workspace.h"
 #include "daemon/rpc/peer.h"
 #include "daemon/wire/peer.pb.h"
 
@@ -51,6 +52,7 @@ struct Dependencies {
   ActorRef<parts::Versions> versions;
 
   wire::Process self;
+  plan::Workspace workspace;
 
   bool owns_pages = false;
   bool persist = false;

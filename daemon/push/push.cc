@@ -19,6 +19,8 @@
 namespace rdmad::push {
 namespace {
 
+constexpr absl::Duration kArrangementPatience = absl::Seconds(2);
+
 constexpr absl::Duration kPushRetryInterval = absl::Milliseconds(200);
 
 // A trainer that is in the way may have just ended, and the news be on its way.
@@ -48,7 +50,7 @@ catalog::Catalog::Change InPlaceOfOldOutcomes(catalog::Catalog::Change change) {
 }  // namespace
 
 Push::Push(const Dependencies& deps, uint64_t id, PushSpec spec, std::string client,
-           SealedParts& parts, Admit admit, Replies replies)
+           SealedParts& parts, parts::Demands& demands, Admit admit, Replies replies)
     : Activity(deps.pushes.mailbox()),
       deps_(deps),
       id_(id),
@@ -64,13 +66,40 @@ Push::Push(const Dependencies& deps, uint64_t id, PushSpec spec, std::string cli
       waiter_(*this, [this] { return DescribeOutcome(); }),
       deadline_(started_ + spec_.timeout) {
   deps_.planner.Send(&plan::Planner::GetPartIndex, spec_.layout, claim_.rank, claim_.world_size,
-                     IfOk<plan::PartIndexRef>([this](plan::PartIndexRef index) {
+                     IfOk<plan::PartIndexRef>([this, &demands](plan::PartIndexRef index) {
                        index_ = std::move(index);
-                       FindMetadata();
+                       demand_ = demands.Find(spec_.model, index_);
+                       Arrange();
                      }));
 }
 
 // ---- Getting a segment
+
+// A push never fails for want of an arrangement. One that comes too late serves the next.
+void Push::Arrange() {
+  const std::optional<plan::ArrangementRef> known = demand_->BeginStep();
+  if (!spec_.can_arrange) return FindMetadata();
+  if (known) return ShareArrangement(*known);
+  Offload(
+      Work::kPlanning,
+      [demand = demand_, workspace = deps_.workspace] { return demand->Arrange(workspace); },
+      Then<plan::ArrangementRef>([this](const auto& made) {
+        if (arrangement_patience_) ShareArrangement(made.value_or(nullptr));
+      }));
+  arrangement_patience_ = After(std::min(kArrangementPatience, spec_.timeout / 4),
+                                [this] { ShareArrangement(nullptr); });
+}
+
+void Push::ShareArrangement(plan::ArrangementRef arrangement) {
+  arrangement_patience_.reset();
+  arrangement_ = std::move(arrangement);
+  if (arrangement_ == nullptr) return FindMetadata();
+  deps_.documents.Send(&plan::Documents::Add, arrangement_->document(),
+                       IfOk<plan::DocumentRef>([this](plan::DocumentRef document) {
+                         arrangement_document_ = std::move(document);
+                         FindMetadata();
+                       }));
+}
 
 void Push::FindMetadata() {
   if (spec_.metadata.empty()) return AwaitStore();
@@ -165,15 +194,15 @@ absl::Status Push::TakeAttempt(Ruling ruling) {
 // Memory comes after admission and before a new life, so that a push which is refused evicts
 // nothing, and one which does not fit fences nobody.
 void Push::Allocate() {
-  deps_.memory.Send(
-      &memory::Memory::Allocate,
-      memory::Allocation{index_->size_bytes, Subject(), deadline_, spec_.session,
-                         static_cast<uint64_t>(spec_.session), spec_.gpu, spec_.model},
-      IfOk<memory::Lent>([this](memory::Lent lent) {
-        segment_ = std::move(lent.segment);
-        host_staging_ = std::move(lent.host_staging);
-        TakePages();
-      }));
+  deps_.memory.Send(&memory::Memory::Allocate,
+                    memory::Allocation{index_->size_bytes, Subject(), deadline_, spec_.session,
+                                       static_cast<uint64_t>(spec_.session), spec_.gpu, spec_.model,
+                                       parts::SizeOf(*index_, arrangement_.get())},
+                    IfOk<memory::Lent>([this](memory::Lent lent) {
+                      segment_ = std::move(lent.segment);
+                      host_staging_ = std::move(lent.host_staging);
+                      TakePages();
+                    }));
 }
 
 void Push::TakePages() {
@@ -242,6 +271,9 @@ void Push::Lend() {
   response.set_life(attempt_->life());
   response.set_segment(segment_->id());
   response.set_host_staging(host_staging_);
+  if (arrangement_ != nullptr && arrangement_->size_bytes() > segment_->size_bytes())
+    arrangement_.reset();
+  if (arrangement_ != nullptr) response.set_arrangement(arrangement_document_->id);
   begun_(std::move(response));
 }
 
@@ -277,6 +309,12 @@ absl::Status Push::End(const v1::EndPushRequest& request) {
     return InvalidArgument("it has %d checksums; give one for each shard, or none",
                            request.checksums_size());
   }
+  if (const size_t blocks = parts::CountBlocks(*index_, arrangement_.get());
+      !request.block_checksums().empty() &&
+      std::cmp_not_equal(request.block_checksums_size(), blocks)) {
+    return InvalidArgument("it has %d checksums of blocks; give all %d, or none",
+                           request.block_checksums_size(), blocks);
+  }
   deps_.memory.Send(&memory::Memory::RevokeWriter, segment_->id());
   if (request.withdraw()) {
     // Were the rank to begin again after a failure, it would wait for the others in vain.
@@ -298,12 +336,16 @@ absl::Status Push::End(const v1::EndPushRequest& request) {
 }
 
 void Push::Seal(const v1::EndPushRequest& request) {
-  std::vector<uint64_t> checksums(request.checksums().begin(), request.checksums().end());
+  const auto list = [](const auto& words) {
+    return std::vector<uint64_t>(words.begin(), words.end());
+  };
   Lap(metrics::Phase::kSnapshot);
   state_ = State::kSealed;
-  deps_.versions.Send(&parts::Versions::AddPart, std::make_shared<const parts::Part>(parts::Part{
-                                                     id_, spec_.model, attempt_->version(), index_,
-                                                     segment_, metadata_, std::move(checksums)}));
+  deps_.versions.Send(
+      &parts::Versions::AddPart,
+      std::make_shared<const parts::Part>(parts::Part{
+          id_, spec_.model, attempt_->version(), index_, arrangement_, segment_, metadata_, demand_,
+          list(request.checksums()), list(request.block_checksums())}));
   sealed_.set_id(id_);
   *sealed_.mutable_attempt() = *attempt_;
   sealed_.set_rank(claim_.rank);

@@ -12,6 +12,7 @@
 #include "daemon/catalog/view.h"
 #include "daemon/metrics/status_report.h"
 #include "daemon/metrics/stopwatch.h"
+#include "daemon/parts/demand.h"
 #include "daemon/plan/part_layout.h"
 #include "daemon/push/dependencies.h"
 #include "daemon/push/sealed_parts.h"
@@ -29,6 +30,7 @@ struct PushSpec {
   plan::ContentId layout;
   plan::ContentId metadata;
   int keep = 0;
+  bool can_arrange = false;
   absl::Duration timeout;
   std::string gpu;
 };
@@ -50,9 +52,9 @@ class Push final : public Activity {
     Reply<void> finished;  // When this may be destroyed.
   };
 
-  // `parts` are the model's, and outlive this.
+  // `parts` are the model's, and `demands` the node's. They outlive this.
   Push(const Dependencies& deps, uint64_t id, PushSpec spec, std::string client, SealedParts& parts,
-       Admit admit, Replies replies);
+       parts::Demands& demands, Admit admit, Replies replies);
 
   const PushSpec& spec() const { return spec_; }
   const std::optional<wire::Attempt>& attempt() const { return attempt_; }
@@ -82,6 +84,8 @@ class Push final : public Activity {
   };
 
   void OnError(const absl::Status& error) override;
+  void Arrange();
+  void ShareArrangement(plan::ArrangementRef arrangement);
   void FindMetadata();
   void AwaitStore();
   void ReadCatalog();
@@ -132,6 +136,10 @@ class Push final : public Activity {
 
   State state_ = State::kPreparing;
   plan::PartIndexRef index_;
+  std::shared_ptr<parts::Demand> demand_;
+  plan::ArrangementRef arrangement_;        // Null if the shards are to be written whole.
+  plan::DocumentRef arrangement_document_;  // Held so that the client can download it.
+  std::optional<Timer> arrangement_patience_;
   plan::DocumentRef metadata_;
   SegmentRef segment_;
   std::string host_staging_;

@@ -51,7 +51,7 @@ void Pushes::Begin(PushSpec spec, Reply<v1::BeginPushResponse> reply) {
   Model& model = models_.try_emplace(spec.model, *this, spec.model).first->second;
   pushes_[id] =
       std::make_unique<Push>(deps_, id, std::move(spec), session->second.client, model.parts,
-                             std::bind_front(&Pushes::Admit, this), std::move(replies));
+                             demands_, std::bind_front(&Pushes::Admit, this), std::move(replies));
   model.pushes[id] = pushes_[id].get();
   session->second.pushes.insert(id);
   preparing_.insert(id);

@@ -77,6 +77,7 @@ class Pushes final : public Actor {
   std::map<uint64_t, std::unique_ptr<Push>> pushes_;
   std::set<uint64_t> preparing_;  // Has every push that is, and some that were.
   std::map<ModelKey, RecentAbort> recent_aborts_;
+  parts::Demands demands_;
   bool draining_ = false;
 };
 

@@ -22,7 +22,7 @@ std::string NameOf(wire::Encryption encryption) {
 absl::Status CheckEncryption(const std::string& node, wire::Encryption encryption,
                              const wire::Request& request) {
   const bool leads_to_weights =
-      request.has_hello() || request.has_connect() || request.has_supply() || request.has_save();
+      request.has_hello() || request.has_connect() || request.has_read() || request.has_save();
   if (!leads_to_weights || request.encryption() == encryption) return absl::OkStatus();
   return FailedPrecondition(
       "node %s has --encrypt %s and node %s has --encrypt %s, so no weights pass between them; "

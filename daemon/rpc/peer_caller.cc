@@ -17,7 +17,6 @@ PeerCaller::PeerCaller(Network& network, wire::Process self, std::string cluster
 void PeerCaller::Call(const Peer& peer, wire::Request request, Reply<wire::Response> reply,
                       absl::Duration timeout) const {
   request.set_protocol(kPeerProtocol);
-  request.set_oldest_protocol(kOldestPeerProtocol);
   request.set_release(ReleaseVersion());
   request.set_cluster(cluster_);
   request.set_encryption(encryption_);

@@ -9,11 +9,9 @@
 
 namespace rdmad::rpc {
 
-// The protocols that this release speaks. The newest changes whenever daemons of two releases could
-// misunderstand each other. A request must be one that the oldest allows, unless a response from
-// that peer has named a newer.
-inline constexpr uint32_t kOldestPeerProtocol = 3;
-inline constexpr uint32_t kPeerProtocol = 3;
+// It changes whenever daemons of two releases could misunderstand each other. A daemon refuses
+// calls in any other.
+inline constexpr uint32_t kPeerProtocol = 4;
 
 inline constexpr absl::Duration kPeerCallTimeout = absl::Seconds(10);
 inline constexpr absl::Duration kPingTimeout = absl::Seconds(2);

@@ -4,10 +4,11 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "daemon/actor/mailbox.h"
 #include "daemon/actor/reply.h"
-#include "daemon/engine/relayed.h"
+#include "daemon/engine/piece_table.h"
 
 namespace rdmad::fabric {
 class Fabric;
@@ -40,8 +41,8 @@ struct Dependencies {
   std::string node_name;
   std::shared_ptr<gpu::Gpus> gpus;  // For workers.
 
-  // Looks for those pieces among this node's copies of other nodes' versions.
-  std::function<void(const wire::Supply&, Reply<engine::Relayed>)> find_relayed;
+  // Finds this node's copies of a version that was pushed on other nodes.
+  std::function<void(uint64_t version_id, Reply<std::vector<engine::PieceTableRef>>)> find_copies;
 
   double rate_limit = 0;  // Bytes a second, for each direction. Zero for none.
 };

@@ -1,133 +1,184 @@
 #include "daemon/serve/order.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
-#include "daemon/engine/batches.h"
-#include "daemon/engine/slot_pool.h"
-#include "daemon/gpu/movement.h"
-#include "daemon/parts/gather.h"
+#include "common/status.h"
+#include "daemon/engine/tuning.h"
 #include "kernels/delta.h"
 
 namespace rdmad::serve {
 namespace {
 
-// A port that reaches the GPU reads a piece in place, or from where it is packed on that GPU. For
-// any other port, every piece is packed into host memory.
-void RouteFromGpu(gpu::Gpus& gpus, const std::shared_ptr<Port>& port, Order& order) {
-  const auto reach = [&]() -> absl::Status {
-    RDMAD_RETURN_IF_ERROR(gpus.ladder().Reach(port, order.segment()));
-    if (order.location.offset_bytes) return absl::OkStatus();
-    const absl::StatusOr<SegmentRef> space =
-        gpus.PackSpace(*order.segment()->gpu(), engine::SlotPool::kSizeBytes);
-    if (!space.ok()) return ExplainGpuRefusal(space.status()).ToError();
-    RDMAD_RETURN_IF_ERROR(gpus.ladder().Reach(port, *space));
-    order.pack_space = *space;
-    return absl::OkStatus();
-  };
-  const absl::Status reached = reach();
-  if (reached.ok()) return;
-  order.location.offset_bytes.reset();
-  if (port->info().rdma) order.host_staging = Finding::Of(reached);
-}
+// If this many pieces, spread over a stream, have all changed throughout, no delta is tried.
+constexpr size_t kPiecesSampled = 32;
 
-absl::Status Fill(gpu::Gpus& gpus, const Order& order) {
-  if (order.location.offset_bytes) return absl::OkStatus();
-  if (order.part == nullptr) return gpu::CopySlice(gpus, order.copy, order.slice);
-  return parts::GatherPiece(gpus, *order.part->index, order.part->segment, order.cuts, order.slice);
-}
-
-absl::StatusOr<uint64_t> Hash(const Order& order) {
-  if (order.checksum) return *order.checksum;
-  if (!order.location.offset_bytes) return gpu::ChecksumOf(order.slice);
-  if (const std::optional<uint64_t> known = order.part->memo->Find(order.slice)) return *known;
-  RDMAD_ASSIGN_OR_RETURN(const uint64_t checksum, gpu::ChecksumOf(order.slice));
-  order.part->memo->Add(order.slice, checksum);
-  return checksum;
-}
-
-// Shared by the orders of a batch.
-struct Scratch {
-  std::vector<std::byte> base;
-  std::vector<std::byte> delta;
-};
-
-// Leaves the order as it is if the piece must go whole.
-void Shorten(Order& order, Scratch& scratch) {
-  const Order::Base base = std::exchange(order.base, {});
-  if (base.checksum == order.checksum) {
-    order.slice = {};
-    order.delta_bytes = 0;
-    return;
+void FindInPart(const parts::Part& part, Order& order) {
+  order.piece = part.demand->Find(order.id);
+  if (part.arrangement != nullptr) {
+    if (const std::optional<size_t> block = part.arrangement->Find(order.id)) {
+      const auto [piece, offset_bytes] = part.arrangement->blocks()[*block];
+      order.piece = {part.arrangement, piece};
+      order.offset_bytes = offset_bytes;
+      if (!part.block_checksums.empty()) order.checksum = part.block_checksums[*block];
+    }
+  } else if (order.piece != nullptr) {
+    order.offset_bytes = LocatePiece(*part.index, order.piece->cuts).value().offset_bytes;
   }
-  if (base.segment() == nullptr) return;
-  const absl::StatusOr<std::span<const std::byte>> before =
-      base.part != nullptr
-          ? parts::GatherOnHost(*base.part->index, base.part->segment, order.cuts, scratch.base)
-          : gpu::ReadOnHost(base.copy, scratch.base);
-  // The reader may have named any part, and one on a failed GPU is no reason to fail this one.
-  if (!before.ok() || before->size() != order.slice.size_bytes) return;
-  scratch.delta.resize(base.most_delta_bytes);
-  if (const auto delta = EncodeDelta(*before, order.slice.bytes(), scratch.delta)) {
-    std::copy_n(delta->data(), delta->size(), order.slot.data());
-    order.slice = {order.slot.segment, order.slot.offset_bytes, delta->size()};
-    order.delta_bytes = delta->size();
+  if (order.piece != nullptr) order.size_bytes = order.piece->size_bytes;
+}
+
+// Prefers a copy that has the piece to one that is fetching it.
+bool FindInCopies(const std::vector<Origin>& origins, uint64_t ticket, Order& order) {
+  for (uint32_t i = 0; i < origins.size() && !order.checksum; ++i) {
+    const engine::StagedPiece* staged = origins[i].copy->Find(order.id);
+    if (staged == nullptr) continue;
+    const bool is_coming = IsOnItsWay(*staged, ticket);
+    if (staged->arrived()) order.checksum = staged->checksum;
+    if (!is_coming && !order.checksum) continue;
+    order.origin = i;
+    order.copy = staged;
+    order.size_bytes = staged->piece->size_bytes;
+    order.offset_bytes = staged->offset_bytes;
   }
+  return order.copy != nullptr;
+}
+
+void FindBaseCopy(const std::vector<engine::PieceTableRef>& base_copies, Order& order) {
+  for (const engine::PieceTableRef& table : base_copies) {
+    const engine::StagedPiece* same = table->FindChecked(order.id);
+    if (same != nullptr && same->checksum == order.base_checksum &&
+        same->piece->size_bytes == order.size_bytes) {
+      order.base_copy = {table, same->offset_bytes};
+    }
+  }
+}
+
+// With every byte new, this is all that deltas cost, and the pieces are then offered at once.
+bool HasChangedThroughout(const Orders& all) {
+  std::vector<const Order*> changed;
+  for (const Order& order : all.orders) {
+    if (!HasBase(all.origins[order.origin], order)) continue;
+    if (!order.checksum) return false;
+    changed.push_back(&order);
+  }
+  const size_t samples = std::min(changed.size(), kPiecesSampled);
+  for (size_t i = 0; i < samples; ++i) {
+    const Order& order = *changed[i * changed.size() / samples];
+    const Origin& origin = all.origins[order.origin];
+    const Slice before = FindBase(origin, order);
+    const Slice after = {origin.segment(), order.offset_bytes.value(), order.size_bytes};
+    const auto is_on_host = [](const Slice& slice) {
+      return slice.segment && !slice.segment->gpu();
+    };
+    if (!is_on_host(before) || !is_on_host(after) ||
+        !IsPlainlyTooDense(before.bytes(), after.bytes(),
+                           order.size_bytes * all.most_delta_percent / 100)) {
+      return false;
+    }
+  }
+  return samples > 0;
 }
 
 }  // namespace
 
-absl::StatusOr<std::vector<Order>> ParseOrders(const wire::Supply& supply,
-                                               const parts::Lease& lease) {
-  std::vector<Order> orders;
-  for (const wire::Supply::Piece& piece : supply.pieces()) {
-    if (piece.part() >= lease.parts.size()) return InvalidArgument("a piece names no leased part");
-    Order& order = orders.emplace_back(Order{lease.parts[piece.part()], plan::Cuts::Read(piece)});
-    RDMAD_ASSIGN_OR_RETURN(order.location, plan::LocatePiece(*order.part->index, order.cuts));
-    order.base = ReadBase(supply, static_cast<int>(orders.size()) - 1, order.location.size_bytes);
+absl::Status CheckOpen(const wire::Read::Open& open) {
+  const int pieces = open.piece_ids_size() / 2;
+  const bool asks_holder = !open.parts().empty();
+  const auto is_part = [&](uint32_t i) { return std::cmp_less(i, open.parts_size()); };
+  if (pieces == 0 || open.piece_ids_size() % 2 != 0 ||
+      std::cmp_greater(pieces, engine::kMaxPiecesInStream)) {
+    return InvalidArgument("a stream is not of 1 to %d pieces", engine::kMaxPiecesInStream);
   }
-  return orders;
+  if (open.ports().empty() || std::cmp_greater(open.ports_size(), engine::kMaxRails)) {
+    return InvalidArgument("a stream is not over 1 to %d ports", engine::kMaxRails);
+  }
+  if (std::cmp_not_equal(std::set(open.parts().begin(), open.parts().end()).size(),
+                         open.parts_size())) {
+    return InvalidArgument("a stream names a part twice");
+  }
+  if (open.piece_parts_size() != (asks_holder ? pieces : 0) ||
+      !std::ranges::all_of(open.piece_parts(), is_part)) {
+    return InvalidArgument("a piece names no leased part");
+  }
+  if ((!open.base_checksums().empty() && open.base_checksums_size() != pieces) ||
+      (!open.base_parts().empty() && open.base_parts_size() != open.parts_size())) {
+    return InvalidArgument("a stream has bases for only some of its pieces");
+  }
+  return absl::OkStatus();
 }
 
-Order::Base ReadBase(const wire::Supply& supply, int index, uint64_t piece_bytes) {
-  if (supply.bases().empty() || !supply.bases(index).has_checksum()) return {};
-  return {supply.bases(index).checksum(),
-          piece_bytes * std::min(supply.most_delta_percent(), engine::kMostDeltaPercent) / 100};
-}
-
-Work WorkFor(const std::vector<Order>& orders, Work on_host) {
-  const auto is_on_gpu = [](const Order& order) {
-    const SegmentRef& base = order.base.segment();
-    return order.segment()->gpu() != nullptr || (base != nullptr && base->gpu() != nullptr);
-  };
-  return std::ranges::any_of(orders, is_on_gpu) ? Work::kGpu : on_host;
-}
-
-absl::Status RegisterOrders(gpu::Gpus& gpus, const std::shared_ptr<Port>& port,
-                            std::vector<Order>& orders) {
-  for (Order& order : orders) {
-    if (order.segment()->gpu() != nullptr && order.base.segment() != nullptr) {
-      order.location.offset_bytes.reset();  // The CPU compares it.
-    } else if (order.segment()->gpu() != nullptr) {
-      RouteFromGpu(gpus, port, order);
-    } else if (order.location.offset_bytes) {
-      RDMAD_RETURN_IF_ERROR(port->Register(order.segment()));
+Orders ListOrders(const wire::Read::Open& open, std::vector<Origin> origins,
+                  const std::vector<engine::PieceTableRef>& base_copies) {
+  Orders all = {
+      .origins = std::move(origins),
+      .most_delta_percent = std::min(open.most_delta_percent(), engine::kMostDeltaPercent)};
+  all.orders.reserve(open.piece_ids().size() / 2);
+  for (int i = 0; i < open.piece_ids_size() / 2; ++i) {
+    Order order = {.index = static_cast<uint32_t>(i),
+                   .id = absl::MakeUint128(open.piece_ids(2 * i), open.piece_ids((2 * i) + 1))};
+    if (!open.base_checksums().empty() && open.base_checksums(i) != 0) {
+      order.base_checksum = open.base_checksums(i);
     }
+    if (!open.parts().empty()) {
+      order.origin = open.piece_parts(i);
+      FindInPart(*all.origins[order.origin].part, order);
+    } else if (FindInCopies(all.origins, open.ticket(), order)) {
+      FindBaseCopy(base_copies, order);
+    } else {
+      all.declined.push_back(order.index);
+      continue;
+    }
+    all.orders.push_back(std::move(order));
   }
+  if (all.most_delta_percent > 0 && HasChangedThroughout(all)) all.most_delta_percent = 0;
+  return all;
+}
+
+absl::Status Describe(const std::vector<Origin>& origins,
+                      const std::vector<wire::Piece>& descriptions, std::vector<Order>& orders) {
+  std::map<uint32_t, std::vector<plan::Piece>> by_origin;
+  for (size_t i = 0; i < orders.size(); ++i) {
+    Order& order = orders[i];
+    const parts::Part& part = *origins[order.origin].part;
+    plan::Piece piece = {.id = order.id,
+                         .rank = static_cast<int>(descriptions[i].rank()),
+                         .cuts = plan::Cuts::Read(descriptions[i])};
+    RDMAD_ASSIGN_OR_RETURN(const plan::PieceLocation location,
+                           LocatePiece(*part.index, piece.cuts));
+    if (IdOf(piece) != order.id) return InvalidArgument("a piece is not the one that its ID names");
+    order.size_bytes = piece.size_bytes = location.size_bytes;
+    if (part.arrangement == nullptr) order.offset_bytes = location.offset_bytes;
+    order.piece = std::make_shared<const plan::Piece>(piece);
+    by_origin[order.origin].push_back(std::move(piece));
+  }
+  for (auto& [origin, pieces] : by_origin) origins[origin].part->demand->Add(std::move(pieces));
   return absl::OkStatus();
 }
 
-absl::Status FulfilOrders(gpu::Gpus& gpus, Port& port, std::vector<Order>& orders) {
-  Scratch scratch;
-  for (Order& order : orders) {
-    RDMAD_RETURN_IF_ERROR(Fill(gpus, order));
-    RDMAD_ASSIGN_OR_RETURN(order.checksum, Hash(order));
-    Shorten(order, scratch);
-    if (order.slice.segment != order.slot.segment) order.slot = {};
-    if (order.slice.size_bytes == 0) continue;
-    RDMAD_ASSIGN_OR_RETURN(order.grant, port.Expose(order.slice));
+bool IsOnItsWay(const engine::StagedPiece& piece, uint64_t ticket) {
+  return piece.feed != nullptr && piece.feed->ticket < ticket;
+}
+
+bool HasBase(const Origin& origin, const Order& order) {
+  return order.base_checksum && !order.is_unchanged() &&
+         (order.base_copy || !origin.base_part.expired());
+}
+
+Slice FindBase(const Origin& origin, const Order& order) {
+  if (order.base_copy) return order.base_copy->Hold(order.size_bytes);
+  const parts::PartRef part = origin.base_part.lock();
+  if (part == nullptr) return {};
+  Slice base;
+  if (part->arrangement != nullptr) {
+    if (const auto block = part->arrangement->Find(order.id)) base = BlockOf(*part, *block);
+  } else if (const auto at = LocatePiece(*part->index, order.piece->cuts);
+             at.ok() && at->offset_bytes) {
+    base = {part->segment, *at->offset_bytes, at->size_bytes};
   }
-  return absl::OkStatus();
+  // An ID names cuts, which under another layout may be of other tensors.
+  return base.size_bytes == order.size_bytes ? base : Slice();
 }
 
 }  // namespace rdmad::serve

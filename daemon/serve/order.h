@@ -1,65 +1,77 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <vector>
 
-#include "daemon/gpu/gpus.h"
-#include "daemon/parts/versions.h"
-#include "daemon/plan/piece.h"
-#include "transports/finding.h"
-#include "transports/transport.h"
+#include "daemon/engine/piece_table.h"
+#include "daemon/parts/part.h"
+#include "daemon/wire/peer.pb.h"
 
 namespace rdmad::serve {
 
-// One piece that a peer has asked for, on its way to being offered. It comes from a part of this
-// node's, or else from a copy that this node fetched.
-struct Order {
-  // What the reader has of the same piece in another version.
-  struct Base {
-    std::optional<uint64_t> checksum;
-    uint64_t most_delta_bytes = 0;
-    // At most one of these is set: if it wants a delta, and this node has that version too.
-    parts::PartRef part;
-    Slice copy;
-
-    const SegmentRef& segment() const { return part != nullptr ? part->segment : copy.segment; }
-  };
-
+// Memory of this node's that pieces are served from: a part, or else a copy that it has fetched.
+struct Origin {
   parts::PartRef part;
-  plan::Cuts cuts;
-  Slice copy;
+  engine::PieceTableRef copy;
 
-  plan::PieceLocation location;  // With no offset, it goes through a slot of the pool.
-  SegmentRef pack_space;         // Null for the host's pool.
-  std::optional<Finding> host_staging;
-  Base base;
-  Slice slot;   // Of the pool, for as long as it needs one.
-  Slice slice;  // What is offered: the piece, or its delta.
-  std::optional<uint64_t> delta_bytes;
-  std::optional<uint64_t> checksum;  // A copy comes with its holder's.
-  Grant grant;
+  // The same rank's part of the version that the reader has. No delta keeps that from going.
+  std::weak_ptr<const parts::Part> base_part;
 
-  const SegmentRef& segment() const { return part != nullptr ? part->segment : copy.segment; }
-  bool NeedsSlot() const { return !location.offset_bytes || base.segment() != nullptr; }
+  // Null for a copy that has no memory yet, or is withdrawn.
+  SegmentRef segment() const { return part != nullptr ? part->segment : copy->segment(); }
 };
 
-// Validates what a peer asks of the parts that it has leased.
-absl::StatusOr<std::vector<Order>> ParseOrders(const wire::Supply& supply,
-                                               const parts::Lease& lease);
+// One piece that a reader has asked for, and what is known of it so far.
+struct Order {
+  uint32_t index = 0;  // In the stream.
+  uint32_t origin = 0;
+  Fingerprint id = 0;
 
-// For the piece of that index. Its number of bases has been validated.
-Order::Base ReadBase(const wire::Supply& supply, int index, uint64_t piece_bytes);
+  std::shared_ptr<const plan::Piece> piece;   // Of a part. Null until the reader describes it.
+  const engine::StagedPiece* copy = nullptr;  // Of a copy.
 
-// Which workers should do the following.
-Work WorkFor(const std::vector<Order>& orders, Work on_host);
+  uint64_t size_bytes = 0;
+  std::optional<uint64_t> offset_bytes;  // If the origin has it as one range.
+  std::optional<uint64_t> checksum;      // If the trainer's client, or the holder, has taken it.
 
-// Decides which orders `port` can read in place, and registers those. Blocks.
-absl::Status RegisterOrders(gpu::Gpus& gpus, const std::shared_ptr<Port>& port,
-                            std::vector<Order>& orders);
+  std::optional<uint64_t> base_checksum;  // Of the same piece in the version that the reader has.
+  std::optional<engine::StagedPiece::Base> base_copy;
 
-// Fills and hashes each order's slice, makes it a delta if that pays, and exposes it. Blocks.
-absl::Status FulfilOrders(gpu::Gpus& gpus, Port& port, std::vector<Order>& orders);
+  bool is_unchanged() const { return checksum.has_value() && checksum == base_checksum; }
+};
+
+// What a stream has to serve.
+struct Orders {
+  std::vector<Origin> origins;
+  std::vector<Order> orders;
+  std::vector<uint32_t> declined;   // The pieces that a relay does not have, and will not wait for.
+  uint32_t most_delta_percent = 0;  // Of a piece. Zero if no delta is to be tried.
+};
+
+// Checks the sizes of the request's lists, which the rest of this relies on.
+absl::Status CheckOpen(const wire::Read::Open& open);
+
+// Finds the pieces that `open` asks for. A holder's origins are its parts, in the request's order,
+// and a relay's are its copies. `base_copies` are a relay's, of the version that the reader has.
+// Blocks.
+Orders ListOrders(const wire::Read::Open& open, std::vector<Origin> origins,
+                  const std::vector<engine::PieceTableRef>& base_copies);
+
+// Completes orders with the reader's descriptions of their pieces, which it validates, and tells
+// each part's Demand of them. There is one for each order. Blocks.
+absl::Status Describe(const std::vector<Origin>& origins,
+                      const std::vector<wire::Piece>& descriptions, std::vector<Order>& orders);
+
+// Whether a reader with that ticket may wait for a relay's piece.
+bool IsOnItsWay(const engine::StagedPiece& piece, uint64_t ticket);
+
+// Whether this node has the earlier version of a piece that has changed, to make a delta against.
+bool HasBase(const Origin& origin, const Order& order);
+
+// That earlier version, if it lies in one range. Otherwise the result has no segment.
+Slice FindBase(const Origin& origin, const Order& order);
 
 }  // namespace rdmad::serve

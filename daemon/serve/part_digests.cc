@@ -2,15 +2,29 @@
 
 #include <algorithm>
 
-#include "daemon/engine/batches.h"
+#include "daemon/engine/tuning.h"
 #include "daemon/gpu/movement.h"
 #include "daemon/parts/gather.h"
+#include "daemon/parts/shard_bytes.h"
+#include "kernels/checksum.h"
 #include "kernels/digest.h"
 
 namespace rdmad::serve {
 namespace {
 
 using Sums = absl::StatusOr<std::vector<uint64_t>>;
+
+absl::StatusOr<uint64_t> ChecksumArranged(const parts::Part& part, uint32_t shard,
+                                          uint64_t size_bytes) {
+  parts::ShardBytes bytes(part);
+  std::vector<uint64_t> hashes;
+  for (uint64_t at = 0; at < size_bytes; at += kChecksumBlockBytes) {
+    RDMAD_ASSIGN_OR_RETURN(const auto block,
+                           bytes.Read(shard, at, std::min(kChecksumBlockBytes, size_bytes - at)));
+    hashes.push_back(HashBlock(block));
+  }
+  return CombineBlockHashes(hashes, size_bytes);
+}
 
 Sums ChecksumShards(const parts::Part& part, const wire::Digest& request, ThreadPool& pool) {
   const std::vector<plan::PartLayout::Shard>& shards = part.index->layout->shards;
@@ -19,20 +33,28 @@ Sums ChecksumShards(const parts::Part& part, const wire::Digest& request, Thread
     return FailedPrecondition("the part has no such shard");
   }
   std::vector<uint64_t> checksums;
-  std::vector<Slice> unhashed;
-  uint64_t unhashed_bytes = 0;
-  for (const uint32_t shard : request.shards()) {
-    if (part.checksums.empty()) {
-      unhashed.push_back(
-          {part.segment, part.index->offsets_bytes[shard],
-           ByteCount(shards[shard].tensor.dtype, shards[shard].BoxFor(part.index->rank))});
-      unhashed_bytes += unhashed.back().size_bytes;
-      if (unhashed_bytes > part.index->size_bytes) return FailedPrecondition("a shard is repeated");
-    } else {
-      checksums.push_back(part.checksums[shard]);
-    }
+  if (!part.shard_checksums.empty()) {
+    for (const uint32_t shard : request.shards()) checksums.push_back(part.shard_checksums[shard]);
+    return checksums;
   }
-  return unhashed.empty() ? checksums : gpu::ChecksumsOf(unhashed, pool);
+  std::vector<Slice> whole;  // Where each lies, unless the part is arranged.
+  for (uint64_t bytes = 0; const uint32_t shard : request.shards()) {
+    whole.push_back(
+        {part.segment, part.index->offsets_bytes[shard],
+         ByteCount(shards[shard].tensor.dtype, shards[shard].BoxFor(part.index->rank))});
+    bytes += whole.back().size_bytes;
+    if (bytes > part.index->size_bytes) return FailedPrecondition("a shard is repeated");
+  }
+  if (part.arrangement == nullptr) return gpu::ChecksumsOf(whole, pool);
+
+  std::vector<absl::StatusOr<uint64_t>> results(whole.size());
+  pool.ParallelFor(whole.size(), [&](size_t i) {
+    results[i] = ChecksumArranged(part, request.shards(static_cast<int>(i)), whole[i].size_bytes);
+  });
+  for (const absl::StatusOr<uint64_t>& result : results) {
+    RDMAD_ASSIGN_OR_RETURN(checksums.emplace_back(), result);
+  }
+  return checksums;
 }
 
 Sums DigestCuts(gpu::Gpus& gpus, const parts::Part& part, const wire::Digest& request) {
@@ -40,12 +62,12 @@ Sums DigestCuts(gpu::Gpus& gpus, const parts::Part& part, const wire::Digest& re
   RDMAD_ASSIGN_OR_RETURN(const SegmentRef scratch,
                          Segment::Create(Segment::kUnlisted, plan::kMaxPieceBytes));
   std::vector<uint64_t> digests;
-  for (const wire::Supply::Piece& piece : request.pieces()) {
+  for (const wire::Piece& piece : request.pieces()) {
     const plan::Cuts cuts = plan::Cuts::Read(piece);
     RDMAD_ASSIGN_OR_RETURN(const plan::PieceLocation location,
                            plan::LocatePiece(*part.index, cuts));
     const Slice packed = {scratch, 0, location.size_bytes};
-    RDMAD_RETURN_IF_ERROR(parts::GatherPiece(gpus, *part.index, part.segment, cuts, packed));
+    RDMAD_RETURN_IF_ERROR(parts::GatherPiece(gpus, part, {.cuts = cuts}, packed));
     for (uint64_t offset = 0; const auto& [shard, box] : cuts) {
       const plan::TensorSpec& tensor = part.index->layout->shards[shard].tensor;
       digests.push_back(DigestOf(tensor.dtype, tensor.shape, box, packed.data() + offset));

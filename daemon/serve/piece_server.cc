@@ -1,33 +1,23 @@
 #include "daemon/serve/piece_server.h"
 
 #include <algorithm>
+#include <vector>
 
 #include "common/text.h"
-#include "daemon/engine/relayed.h"
-#include "daemon/fabric/fabric.h"
-#include "daemon/fabric/messages.h"
+#include "daemon/base/session.h"
+#include "daemon/engine/tuning.h"
 #include "daemon/gpu/movement.h"
-#include "daemon/metrics/monitor.h"
+#include "daemon/metrics/events.h"
 #include "daemon/serve/part_digests.h"
 
 namespace rdmad::serve {
 namespace {
 
-constexpr size_t kMaxReaders = 65'536;
-constexpr size_t kMaxBatchesOfReader = 4 * engine::kMostBatchesInFlight;
+constexpr size_t kMaxReaders = 65'536;  // Leases, and as many streams.
 
-// So that a node that stalls cannot keep the others from packing (ALONE).
-constexpr size_t kMaxSlotsOfNode = engine::SlotPool::kSlots / 2;
-
-// Well below the reader's timeout, so that a busy holder is not taken for a dead one.
-constexpr absl::Duration kQueuePatience = absl::Seconds(2);
-
-wire::Response NoOffers(const absl::Status& port_error = absl::OkStatus()) {
-  wire::Response response;
-  wire::Offers& offers = *response.mutable_offers();
-  if (!port_error.ok()) *offers.mutable_obstacle() = fabric::ToWire(Finding::Of(port_error));
-  return response;
-}
+// In open streams. Each takes about 200 bytes, and as whole pieces the first are 2 TiB (BOUNDED).
+constexpr size_t kMaxPiecesOfNode = 4 * engine::kMaxPiecesInStream;
+constexpr size_t kMaxPieces = 4 * kMaxPiecesOfNode;
 
 parts::LeaseTerms TermsFor(const wire::Process& reader) {
   return {.holder = "node " + Quote(reader.node())};
@@ -38,11 +28,7 @@ parts::LeaseTerms TermsFor(const wire::Process& reader) {
 PieceServer::PieceServer(const Dependencies& deps)
     : Actor(deps.piece_server),
       deps_(deps),
-      pool_(Callback<size_t>([this](size_t slot) {
-        pool_.Return(slot);
-        StartRequests();
-      })),
-      throttle_(mailbox(), deps.rate_limit) {}
+      shared_{std::make_shared<engine::SlotPool>(), engine::Throttle(mailbox(), deps.rate_limit)} {}
 
 void PieceServer::Digest(const wire::Process& from, wire::Digest request,
                          Reply<wire::Response> reply) {
@@ -62,304 +48,177 @@ void PieceServer::Digest(const wire::Process& from, wire::Digest request,
                       Then<parts::LeaseRef>(std::move(on_leased)));
 }
 
-void PieceServer::Supply(const wire::Process& from, wire::Supply request,
-                         Reply<wire::Response> reply) {
-  const ReaderKey key = {from.node(), request.lease()};
-  if (request.end_lease()) {
-    EndLease(key, request.complete());
-    return reply(NoOffers());
-  }
-  if (readers_.contains(key)) return Accept(key, request, std::move(reply));
-  if (draining_) return reply(Aborted("%s", Draining(deps_.node_name).message()));
-  if (readers_.size() >= kMaxReaders) return reply(Unavailable("the holder has too many readers"));
+absl::Status PieceServer::AdmitReader() const {
+  if (draining_) return Aborted("%s", Draining(deps_.node_name).message());
+  return leases_.size() < kMaxReaders ? absl::OkStatus()
+                                      : Unavailable("the holder has too many readers");
+}
 
+absl::Status PieceServer::AdmitStream(const std::string& node, size_t pieces) const {
+  const auto known = pieces_by_node_.find(node);
+  const size_t of_node = known == pieces_by_node_.end() ? 0 : known->second;
+  if (streams_.size() < kMaxReaders && of_node + pieces <= kMaxPiecesOfNode &&
+      pieces_ + pieces <= kMaxPieces) {
+    return absl::OkStatus();
+  }
+  return Unavailable("the holder has too many readers, or is being asked for too many pieces");
+}
+
+// ---- Leases
+
+void PieceServer::Lease(const wire::Process& from, wire::Lease request,
+                        Reply<wire::Response> reply) {
+  const Key key = {from.node(), request.id()};
+  if (request.end()) {
+    EndLease(key, request.complete());
+    if (ended_leases_.size() < kMaxReaders) {
+      ended_leases_[key] = After(engine::kLeaseLifetime, [this, key] { ended_leases_.erase(key); });
+    }
+    return reply(wire::Response());
+  }
+  if (leases_.contains(key)) return Renew(key, request, std::move(reply));
+  if (request.parts().empty()) return reply(InvalidArgument("a lease is of no part"));
+  if (const absl::Status admitted = AdmitReader(); !admitted.ok()) return reply(admitted);
   const std::vector<uint64_t> parts(request.parts().begin(), request.parts().end());
   auto on_leased = [this, from, key, request = std::move(request), reply = std::move(reply)](
                        const absl::StatusOr<parts::LeaseRef>& lease) mutable {
     if (!lease.ok()) return reply(lease.status());
-    Reader& reader = readers_.try_emplace(key, Reader{from, *lease}).first->second;
-    if (!(*lease)->parts.empty()) {
-      reader.model = (*lease)->parts.front()->model;
-      reader.version = (*lease)->parts.front()->version;
-    }
-    Accept(key, request, std::move(reply));
+    if (ended_leases_.contains(key)) return reply(NotFound("its reader has ended that lease"));
+    leases_.try_emplace(key, OpenLease{from, *lease});
+    Renew(key, request, std::move(reply));
   };
   deps_.versions.Send(&parts::Versions::Grant, parts, TermsFor(from),
                       Then<parts::LeaseRef>(std::move(on_leased)));
 }
 
-void PieceServer::OnMembersChanged(const catalog::MembersRef& members) {
-  std::vector<ReaderKey> gone;
-  for (const auto& [key, reader] : readers_) {
-    if (members->IsGone(reader.process)) gone.push_back(key);
+void PieceServer::Renew(const Key& key, const wire::Lease& request, Reply<wire::Response> reply) {
+  OpenLease& lease = leases_.at(key);
+  lease.expiry = After(engine::kLeaseLifetime, [this, key] { EndLease(key, /*complete=*/false); });
+  SetIdle(key, request.idle());
+  wire::Response response;
+  if (request.has_line() && lease.line.value_or(request.line().id()) == request.line().id()) {
+    lease.line = request.line().id();
+    *response.mutable_place() =
+        relay_tree_.Join(request.line(), lease.reader, key.second, lease.parts->parts.front());
   }
-  for (const ReaderKey& key : gone) EndLease(key, /*complete=*/false);
+  reply(std::move(response));
+}
+
+void PieceServer::SetIdle(const Key& key, bool idle) {
+  OpenLease& lease = leases_.at(key);
+  if (std::exchange(lease.idle, idle) == idle) return;
+  const auto give_up = Callback<absl::Status>([this, key](const absl::Status&) {
+    if (leases_.contains(key) && leases_.at(key).idle) EndLease(key, /*complete=*/false);
+  });
+  deps_.versions.Send(&parts::Versions::SetIdle, lease.parts, idle ? give_up : nullptr);
+}
+
+void PieceServer::EndLease(const Key& key, bool complete) {
+  const auto lease = leases_.extract(key);
+  if (lease && lease.mapped().line) {
+    relay_tree_.Leave(*lease.mapped().line, key.first, key.second, complete);
+  }
+}
+
+// ---- Streams
+
+void PieceServer::Read(const wire::Process& from, wire::Read request, Reply<wire::Response> reply) {
+  const Key key = {from.node(), request.stream()};
+  if (request.has_open()) {
+    const absl::Status opened = Open(from, request.stream(), std::move(*request.mutable_open()));
+    if (!opened.ok()) return reply(opened);
+  }
+  const auto found = streams_.find(key);
+  if (found == streams_.end()) {
+    wire::Response response;
+    response.mutable_offers()->set_ended(true);
+    return reply(std::move(response));
+  }
+  found->second.expiry = After(engine::kLeaseLifetime, [this, key] { Close(key); });
+  found->second.stream->Serve(request, std::move(reply).From<wire::Offers>([](wire::Offers offers) {
+    wire::Response response;
+    *response.mutable_offers() = std::move(offers);
+    return response;
+  }));
+  if (request.close()) Close(key);
+}
+
+absl::Status PieceServer::Open(const wire::Process& from, uint64_t id, wire::Read::Open open) {
+  RDMAD_RETURN_IF_ERROR(CheckOpen(open));
+  const Key key = {from.node(), id};
+  if (streams_.contains(key)) return InvalidArgument("the reader opens a stream again");
+  const size_t pieces = open.piece_ids().size() / 2;
+  RDMAD_RETURN_IF_ERROR(AdmitStream(from.node(), pieces));
+
+  // A reader's lease carries its streams past the version's retirement, and past a drain.
+  const Key lease_key = {from.node(), open.lease()};
+  parts::LeaseRef parts;
+  if (const auto lease = leases_.find(lease_key);
+      lease != leases_.end() &&
+      std::ranges::equal(lease->second.parts->parts, open.parts(), {}, &parts::Part::id)) {
+    parts = lease->second.parts;
+    SetIdle(lease_key, false);
+  } else {
+    RDMAD_RETURN_IF_ERROR(AdmitReader());
+  }
+  pieces_by_node_[from.node()] += pieces;
+  pieces_ += pieces;
+  streams_[key] = {
+      from, lease_key, Now(), pieces,
+      std::make_unique<Stream>(deps_, shared_, from.node(), std::move(open), std::move(parts))};
+  return absl::OkStatus();
+}
+
+void PieceServer::Close(const Key& key) {
+  const auto closed = streams_.extract(key);
+  pieces_ -= closed.mapped().pieces;
+  const auto node = pieces_by_node_.find(closed.key().first);
+  if ((node->second -= closed.mapped().pieces) == 0) pieces_by_node_.erase(node);
+  if (const auto lease = leases_.find(closed.mapped().lease); lease != leases_.end()) {
+    lease->second.sent_bytes += closed.mapped().stream->sent_bytes();
+  }
+}
+
+// ---- The rest of the node
+
+void PieceServer::OnMembersChanged(const catalog::MembersRef& members) {
+  const auto list_gone = [&](const auto& by_key) {
+    std::vector<Key> gone;
+    for (const auto& [key, entry] : by_key) {
+      if (members->IsGone(entry.reader)) gone.push_back(key);
+    }
+    return gone;
+  };
+  for (const Key& key : list_gone(streams_)) Close(key);
+  for (const Key& key : list_gone(leases_)) EndLease(key, /*complete=*/false);
   relay_tree_.OnMembersChanged(*members);
 }
 
 void PieceServer::Report(Reply<metrics::StatusReport> reply) {
   metrics::StatusReport report;
-  report.set_bytes_sent(bytes_sent_);
-  report.mutable_memory()->set_pool_bytes(pool_.size_bytes());
-  for (const auto& [key, reader] : readers_) {
-    metrics::StatusReport::Transfer& transfer =
-        metrics::AddTransfer(report, "serve", reader.model, reader.version,
-                             reader.lease->terms.holder, Now() - reader.lease->since);
-    transfer.set_phase(metrics::NameOf(metrics::Phase::kTransfer));
-    transfer.set_done_bytes(reader.offered_bytes);
+  report.set_bytes_sent(shared_.sent_bytes);
+  report.mutable_memory()->set_pool_bytes(shared_.slots->size_bytes());
+  const auto add = [&](const wire::Process& reader, const ModelKey& model, uint64_t version,
+                       absl::Time since) {
+    auto& transfer = metrics::AddTransfer(report, "serve", model, version, TermsFor(reader).holder,
+                                          Now() - since);
+    transfer.set_phase(NameOf(metrics::Phase::kTransfer));
+    return &transfer;
+  };
+  std::map<Key, metrics::StatusReport::Transfer*> by_lease;
+  for (const auto& [key, lease] : leases_) {
+    const parts::Part& part = *lease.parts->parts.front();
+    by_lease[key] = add(lease.reader, part.model, part.version, lease.parts->since);
+    by_lease[key]->set_done_bytes(lease.sent_bytes);
+  }
+  for (const auto& [key, open] : streams_) {
+    const Stream& stream = *open.stream;
+    auto* transfer = by_lease.contains(open.lease)
+                         ? by_lease.at(open.lease)
+                         : add(open.reader, stream.model(), stream.version(), open.since);
+    transfer->set_done_bytes(transfer->done_bytes() + stream.sent_bytes());
   }
   reply(std::move(report));
-}
-
-void PieceServer::Accept(const ReaderKey& key, const wire::Supply& supply,
-                         Reply<wire::Response> reply) {
-  Reader& reader = readers_.at(key);
-  reader.expiry = After(engine::kLeaseLifetime, [this, key] { EndLease(key, /*complete=*/false); });
-  for (const uint64_t number : supply.finished()) {
-    if (const auto batch = reader.batches.extract(number)) reader.slots -= batch.mapped().slots;
-  }
-  SetIdle(key, supply.idle() && reader.batches.empty());
-  const int id_words = supply.relay().piece_ids_size();
-  const int pieces = supply.has_relay() ? id_words / 2 : supply.pieces_size();
-  if (pieces == 0) {
-    wire::Response response = NoOffers();
-    if (supply.has_line() && !reader.lease->parts.empty() &&
-        reader.line.value_or(supply.line().id()) == supply.line().id()) {
-      reader.line = supply.line().id();
-      *response.mutable_offers()->mutable_place() =
-          relay_tree_.Join(supply.line(), reader.process, key.second, reader.lease->parts.front());
-    }
-    return reply(std::move(response));
-  }
-
-  if (std::cmp_greater(pieces, engine::kPiecesPerBatch) || id_words % 2 != 0) {
-    return reply(InvalidArgument("a batch is not of 1 to %d pieces", engine::kPiecesPerBatch));
-  }
-  if (!supply.bases().empty() && supply.bases_size() != pieces) {
-    return reply(InvalidArgument("a batch has bases for only some of its pieces"));
-  }
-  if (supply.has_relay() && !supply.pieces().empty()) {
-    return reply(InvalidArgument("a batch asks both a holder and a relay"));
-  }
-  absl::StatusOr<std::vector<Order>> orders = ParseOrders(supply, *reader.lease);
-  if (!orders.ok()) return reply(orders.status());
-  if (reader.batches.size() >= kMaxBatchesOfReader ||
-      !reader.batches.try_emplace(supply.batch()).second) {
-    return reply(InvalidArgument("the reader repeats a batch, or does not finish its batches"));
-  }
-  Request request = {.reader = key, .batch = supply.batch(), .reply = std::move(reply)};
-  if (supply.has_relay()) return FindCopies(std::move(request), supply);
-  request.model = orders->front().part->model;
-  request.orders = *std::move(orders);
-  for (int i = 0; i < pieces; ++i) request.offers.add_offers();
-  if (supply.bases().empty() || supply.most_delta_percent() == 0) {
-    return FindPort(std::move(request), supply.port());
-  }
-  FindBases(std::move(request), supply);
-}
-
-void PieceServer::FindBases(Request request, const wire::Supply& supply) {
-  std::vector<uint64_t> ids;
-  for (const wire::Supply::Base& base : supply.bases()) ids.push_back(base.part());
-  auto on_found = [this, request = std::move(request), port = supply.port()](
-                      absl::StatusOr<std::vector<parts::PartRef>> parts) mutable {
-    for (size_t i = 0; parts.ok() && i < parts->size(); ++i) {
-      request.orders[i].base.part = std::move((*parts)[i]);
-    }
-    FindPort(std::move(request), port);
-  };
-  deps_.versions.Send(&parts::Versions::Peek, std::move(ids),
-                      Then<std::vector<parts::PartRef>>(std::move(on_found)));
-}
-
-void PieceServer::SetIdle(const ReaderKey& key, bool idle) {
-  Reader& reader = readers_.at(key);
-  if (std::exchange(reader.idle, idle) == idle) return;
-  const auto give_up = Callback<absl::Status>([this, key](const absl::Status&) {
-    if (readers_.contains(key) && readers_.at(key).idle) EndLease(key, /*complete=*/false);
-  });
-  deps_.versions.Send(&parts::Versions::SetIdle, reader.lease, idle ? give_up : nullptr);
-}
-
-void PieceServer::EndLease(const ReaderKey& key, bool complete) {
-  const auto reader = readers_.extract(key);
-  if (reader && reader.mapped().line) {
-    relay_tree_.Leave(*reader.mapped().line, key.first, key.second, complete);
-  }
-}
-
-void PieceServer::FindCopies(Request request, const wire::Supply& supply) {
-  auto on_found = [this, request = std::move(request),
-                   supply](absl::StatusOr<engine::Relayed> relayed) mutable {
-    if (!relayed.ok()) return request.reply(relayed.status());
-    request.model = relayed->model;
-    if (const auto reader = readers_.find(request.reader);
-        reader != readers_.end() && relayed->version) {
-      reader->second.model = relayed->model;
-      reader->second.version = *relayed->version;
-    }
-    request.offers.set_wait(relayed->wait);
-    for (std::optional<engine::Relayed::Checked>& piece : relayed->pieces) {
-      request.offers.add_offers()->set_declined(!piece);
-      if (!piece) continue;
-      const plan::PieceLocation location = {piece->slice.size_bytes, piece->slice.offset_bytes};
-      Order::Base base = ReadBase(supply, request.offers.offers_size() - 1, location.size_bytes);
-      base.copy = std::move(piece->base);
-      request.orders.push_back({.copy = std::move(piece->slice),
-                                .location = location,
-                                .base = std::move(base),
-                                .checksum = piece->checksum});
-    }
-    if (request.orders.empty()) return Offer(std::move(request), std::vector<Order>());
-    FindPort(std::move(request), supply.port());
-  };
-  deps_.find_relayed(supply, Then<engine::Relayed>(std::move(on_found)));
-}
-
-void PieceServer::FindPort(Request request, const std::string& name) {
-  deps_.fabric.Send(
-      &fabric::Fabric::FindPort, name,
-      Then<std::shared_ptr<Port>>([this, request = std::move(request)](auto port) mutable {
-        if (!port.ok()) return request.reply(NoOffers(port.status()));
-        request.port = *std::move(port);
-        Register(std::move(request));
-      }));
-}
-
-// The first time, this can take seconds, which must not be a compute worker's.
-void PieceServer::Register(Request request) {
-  const Work kind = WorkFor(request.orders, Work::kBlocking);
-  if (kind != Work::kGpu && !request.port->info().pins_memory) return Enqueue(std::move(request));
-  auto work = [gpus = deps_.gpus, port = request.port,
-               orders = std::move(request.orders)]() mutable -> absl::StatusOr<std::vector<Order>> {
-    RDMAD_RETURN_IF_ERROR(RegisterOrders(*gpus, port, orders));
-    return std::move(orders);
-  };
-  Offload(kind, std::move(work),
-          Then<std::vector<Order>>([this, request = std::move(request)](auto orders) mutable {
-            if (!orders.ok()) return request.reply(NoOffers(orders.status()));
-            request.orders = *std::move(orders);
-            Enqueue(std::move(request));
-          }));
-}
-
-void PieceServer::Enqueue(Request request) {
-  uint64_t size_bytes = 0;
-  for (const Order& order : request.orders) {
-    size_bytes += order.location.size_bytes;
-    if (order.NeedsSlot()) ++request.slots;
-  }
-  const auto queued = waiting_.insert(waiting_.end(), std::move(request));
-  queued->patience = After(kQueuePatience, [this, queued] {
-    queued->reply(NoOffers());
-    waiting_.erase(queued);
-  });
-  if (throttle_.limits()) {
-    queued->throttled = std::make_unique<Activity>(mailbox());
-    throttle_.Take(queued->model, size_bytes,
-                   queued->throttled->Then<void>([this, queued](const absl::Status&) {
-                     queued->throttled.reset();
-                     TryToStart(queued);
-                   }));
-  }
-  TryToStart(queued);
-}
-
-void PieceServer::StartRequests() {
-  for (auto next = waiting_.begin(); next != waiting_.end() && pool_.free_slots() > 0;) {
-    TryToStart(next++);
-  }
-}
-
-void PieceServer::TryToStart(std::list<Request>::iterator request) {
-  if (request->throttled != nullptr || request->slots > pool_.free_slots()) return;
-  if (FindBatch(*request) == nullptr) {
-    request->reply(NoOffers());
-  } else if (request->slots + CountSlotsOf(request->reader.first) <= kMaxSlotsOfNode) {
-    request->patience.Cancel();
-    Prepare(std::move(*request));
-  } else {
-    return;
-  }
-  waiting_.erase(request);
-}
-
-size_t PieceServer::CountSlotsOf(const std::string& node) const {
-  size_t slots = 0;
-  for (auto it = readers_.lower_bound({node, 0}); it != readers_.end() && it->first.first == node;
-       ++it) {
-    slots += it->second.slots;
-  }
-  return slots;
-}
-
-void PieceServer::Prepare(Request request) {
-  SetSlots(request, request.slots);
-  uint64_t size_bytes = 0;
-  for (Order& order : request.orders) {
-    const auto [size, in_place] = order.location;
-    absl::StatusOr<Slice> slot = order.NeedsSlot() ? pool_.Take(size, order.pack_space) : Slice();
-    if (!slot.ok()) return request.reply(slot.status());
-    order.slot = *std::move(slot);
-    order.slice = in_place ? Slice{order.segment(), *in_place, size} : order.slot;
-    size_bytes += size;
-  }
-  // A port that pins may have yet to register the pool.
-  const bool is_brief = size_bytes <= engine::kTinyBytes && !request.port->info().pins_memory;
-  const Work kind = WorkFor(request.orders, is_brief ? Work::kBrief : Work::kCompute);
-  auto work = [gpus = deps_.gpus, orders = std::move(request.orders),
-               port = request.port]() mutable -> absl::StatusOr<std::vector<Order>> {
-    RDMAD_RETURN_IF_ERROR(FulfilOrders(*gpus, *port, orders));
-    return std::move(orders);
-  };
-  Offload(kind, std::move(work),
-          Then<std::vector<Order>>([this, request = std::move(request)](auto orders) mutable {
-            Offer(std::move(request), std::move(orders));
-          }));
-}
-
-void PieceServer::Offer(Request request, absl::StatusOr<std::vector<Order>> orders) {
-  Batch* batch = FindBatch(request);
-  if (batch == nullptr || !orders.ok()) {
-    return request.reply(NoOffers(orders.status()));
-  }
-  wire::Response response;
-  wire::Offers& offers = *response.mutable_offers() = std::move(request.offers);
-  uint64_t bytes = 0;
-  uint64_t saved_bytes = 0;
-  auto order = orders->begin();
-  for (wire::Offers::Offer& offer : *offers.mutable_offers()) {
-    if (offer.declined()) continue;
-    *offer.mutable_slice() = fabric::ToWire(order->grant.remote);
-    offer.set_checksum(order->checksum.value());
-    if (order->host_staging) *offers.mutable_host_staging() = fabric::ToWire(*order->host_staging);
-    if (order->delta_bytes) offer.set_delta_bytes(*order->delta_bytes);
-    bytes += order->slice.size_bytes;
-    saved_bytes += order->location.size_bytes - order->slice.size_bytes;
-    ++order;
-  }
-  // One-sided reads cannot be counted as they happen.
-  bytes_sent_ += bytes;
-  readers_.at(request.reader).offered_bytes += bytes;
-  if (bytes > 0) deps_.monitor.Send(&metrics::Monitor::OnSent, request.port->info().name, bytes);
-  throttle_.Refund(request.model, saved_bytes);
-  SetSlots(request, std::ranges::count_if(
-                        *orders, [](const Order& kept) { return kept.slot.segment != nullptr; }));
-  batch->orders = *std::move(orders);
-  request.reply(std::move(response));
-  if (batch->slots < request.slots) StartRequests();
-}
-
-void PieceServer::SetSlots(const Request& request, size_t slots) {
-  size_t& of_reader = readers_.at(request.reader).slots;
-  of_reader = of_reader - std::exchange(FindBatch(request)->slots, slots) + slots;
-}
-
-PieceServer::Batch* PieceServer::FindBatch(const Request& request) {
-  const auto reader = readers_.find(request.reader);
-  if (reader == readers_.end()) return nullptr;
-  const auto batch = reader->second.batches.find(request.batch);
-  return batch == reader->second.batches.end() ? nullptr : &batch->second;
 }
 
 }  // namespace rdmad::serve

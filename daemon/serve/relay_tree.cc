@@ -15,9 +15,9 @@ constexpr int kMaxDepth = 16;
 
 }  // namespace
 
-wire::Offers::Place RelayTree::Join(const wire::Supply::Line& request, const wire::Process& reader,
-                                    uint64_t lease, std::weak_ptr<const void> subject) {
-  wire::Offers::Place place;
+wire::Place RelayTree::Join(const wire::Lease::Line& request, const wire::Process& reader,
+                            uint64_t lease, std::weak_ptr<const void> subject) {
+  wire::Place place;
   if (!relay_tree_.contains(request.id())) {
     std::erase_if(relay_tree_, [](const auto& entry) {
       return entry.second.subject.expired() || entry.second.readers.empty();
@@ -68,7 +68,7 @@ void RelayTree::OnMembersChanged(const catalog::Members& members) {
 }
 
 const RelayTree::Reader* RelayTree::ChooseSource(const Line& line, const Reader& reader,
-                                                 const wire::Supply::Line& request) {
+                                                 const wire::Lease::Line& request) {
   std::map<absl::string_view, int> load;
   for (const auto& [node, other] : line.readers) ++load[other.source];
   const auto cost = [&](const Reader& source) {

@@ -16,8 +16,8 @@ class RelayTree {
  public:
   // Places a reader, or places it again with the ticket that it has. The line lasts no longer than
   // `subject`.
-  wire::Offers::Place Join(const wire::Supply::Line& request, const wire::Process& reader,
-                           uint64_t lease, std::weak_ptr<const void> subject);
+  wire::Place Join(const wire::Lease::Line& request, const wire::Process& reader, uint64_t lease,
+                   std::weak_ptr<const void> subject);
 
   // A reader that is `complete` stays, as a source for others.
   void Leave(uint64_t line, const std::string& node, uint64_t lease, bool complete);
@@ -40,7 +40,7 @@ class RelayTree {
   };
 
   static const Reader* ChooseSource(const Line& line, const Reader& reader,
-                                    const wire::Supply::Line& request);
+                                    const wire::Lease::Line& request);
 
   std::map<uint64_t, Line> relay_tree_;
   uint64_t tickets_given_ = 0;

@@ -66,7 +66,7 @@ class InferenceNode {
     const auto wants = Ask<LayoutRef>(&Planner::GetLayout, wants_[rank]);
     const auto manifest = Ask<ManifestRef>(&Planner::GetManifest, parts_);
     return Ask<PlanRef>(&Planner::GetPlan, manifest, wants,
-                        std::vector(parts_.size(), Reach::kRemote));
+                        std::vector(parts_.size(), Reach::kRemote), Arrangements());
   }
 
  private:

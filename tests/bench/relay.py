@@ -22,7 +22,7 @@ def bench_relay(targets):
         def sync(version, count):
             """Returns the seconds until all have staged it, and the copies that were sent."""
             trainer.publish(version)
-            sent, began = source.ctl("status")["bytes_sent"], time.monotonic()
+            sent, began = source.bytes_sent(), time.monotonic()
             for reader in readers[:count]:
                 reader.do(f"stage {version} 120")
             for reader in readers[:count]:
@@ -31,7 +31,7 @@ def bench_relay(targets):
             for reader in readers[:count]:
                 reader.do("install", "release")
                 assert reader.holds(version)
-            return seconds, (source.ctl("status")["bytes_sent"] - sent) / MODEL_BYTES
+            return seconds, (source.bytes_sent() - sent) / MODEL_BYTES
 
         try:
             sync(1, 8)

@@ -8,6 +8,7 @@ LAYOUTS = {"experts": "Expert-parallel", "fsdp": "FSDP to TP"}
 LAYERS = 61
 LAYERS_OF_A_TENTH = 7
 RUNS = 5
+ON_HOST = ("gpus=0", "workers=48")
 
 
 def measure_plans(layout):
@@ -44,17 +45,23 @@ def bench_planner(targets):
             )
 
 
+def describe_step(case, step):
+    print(
+        f"  {case}: {step['seconds']:.3f} s, or {step['ratio']:.2f}x, of which the commit takes "
+        f"{step['commit_seconds']:.3f} s\n    busy: the catalog's control thread "
+        f"{step['catalog_seconds']:.3f} s, another node's {step['control_seconds']:.3f} s, "
+        f"and one node's engines {step['engine_seconds']:.3f} s"
+    )
+
+
 def bench_scale(targets):
     for job, title in (LAYOUTS | {"fan-out": "Fan-out to 256 nodes"}).items():
         step = finish(start("scale_sim", job))
         print(
-            f"{title}, simulated: {step['tensors']} tensors, {step['model_bytes'] / 1e12:.2f} TB "
-            f"in {step['seconds']:.3f} s, of which the commit takes {step['commit_seconds']:.3f} s"
+            f"{title}, simulated: {step['tensors']} tensors, {step['model_bytes'] / 1e12:.2f} TB, "
+            f"for which the links need {step['link_bound_seconds']:.3f} s"
         )
-        print(
-            f"  bounds: links {step['link_bound_seconds']:.3f} s, "
-            f"compute {step['compute_bound_seconds']:.3f} s"
-        )
-        print(f"  not charged: {step['real_control_seconds']:.2f} s of the busiest control thread")
+        describe_step("on GPUs", step)
         ratio = step["ratio"]
-        targets.check("against the higher, at most 1.25x", f"{ratio:.2f}x", ratio <= 1.25)
+        targets.check("against the links, at most 1.25x", f"{ratio:.2f}x", ratio <= 1.25)
+        describe_step("in host memory, with 48 workers", finish(start("scale_sim", job, *ON_HOST)))

@@ -2,6 +2,7 @@
 // install together, against slicing the whole tensor one bit at a time.
 
 #include "daemon/plan/plan.h"
+#include "daemon/plan/packing.h"
 
 #include <list>
 
@@ -60,7 +61,9 @@ class Resharding {
   // Returns the plan, having checked what it installs.
   PlanRef Run(const std::vector<Reach>& reach) {
     const ManifestRef manifest = Must(BuildManifest(ranks_));
-    const PlanRef plan = Must(BuildPlan(*manifest, wants_, reach));
+    Arrangements local = arrangements_;
+    std::erase_if(local, [&](const auto& entry) { return reach[entry.first] != Reach::kLocal; });
+    const PlanRef plan = Must(BuildPlan(*manifest, wants_, reach, {}, local));
     std::vector<pull::Source> sources;
     for (const int rank : plan->local_ranks) sources.push_back({segments_[rank]});
     std::list<Bytes> fetched;
@@ -89,6 +92,30 @@ class Resharding {
     return plan;
   }
 
+  // Lays the ranks out for what has been wanted so far, as their clients would, and forgets that.
+  int Arrange() {
+    const ManifestRef manifest = Must(BuildManifest(ranks_));
+    const PlanRef plan =
+        Must(BuildPlan(*manifest, wants_, std::vector(ranks_.size(), Reach::kRemote)));
+    wants_ = {};
+    std::map<int, std::vector<PieceList>> by_rank;
+    for (const Piece& piece : plan->pieces)
+      by_rank[piece.rank].push_back(std::make_shared<std::vector<Piece>>(1, piece));
+    for (const auto& [rank, lists] : by_rank) {
+      const auto part = std::make_shared<PartIndex>(manifest->layout(rank), rank);
+      const ArrangementRef arrangement = Arrangement::Make(part, lists);
+      if (arrangement == nullptr) continue;
+      Bytes arranged(arrangement->size_bytes());
+      for (const auto& [piece, offset] : arrangement->blocks()) {
+        EXPECT_TRUE(Succeeds(
+            PackPiece(*part, nullptr, piece->cuts, segments_[rank].data(), &arranged[offset])));
+      }
+      segments_[rank] = std::move(arranged);
+      arrangements_[rank] = arrangement;
+    }
+    return static_cast<int>(arrangements_.size());
+  }
+
   int AnyRank() { return static_cast<int>(dice.Between(0, std::ssize(ranks_) - 1)); }
 
   Dice dice;
@@ -99,15 +126,17 @@ class Resharding {
   Bytes Fetch(const Manifest& manifest, const Piece& piece) {
     const PartIndex part(manifest.layout(piece.rank), piece.rank);
     Bytes& segment = segments_[piece.rank];
-    EXPECT_EQ(part.size_bytes, segment.size());
+    const Arrangement* arrangement =
+        arrangements_.contains(piece.rank) ? arrangements_.at(piece.rank).get() : nullptr;
+    EXPECT_EQ(arrangement != nullptr ? arrangement->size_bytes() : part.size_bytes, segment.size());
     const PieceLocation location = Must(LocatePiece(part, piece.cuts));
     Piece singly = {.rank = piece.rank};
     for (const Cut& cut : piece.cuts) singly.cuts.push_back(cut);
     EXPECT_EQ(IdOf(singly), piece.id);
     EXPECT_EQ(location.size_bytes, piece.size_bytes);
     Bytes packed(location.size_bytes, std::byte{0xAA});
-    EXPECT_TRUE(Succeeds(PackPiece(part, piece.cuts, segment.data(), packed.data())));
-    if (!location.offset_bytes) {
+    EXPECT_TRUE(Succeeds(PackPiece(part, arrangement, piece.cuts, segment.data(), packed.data())));
+    if (!location.offset_bytes || arrangement != nullptr) {
       ++packed_pieces;
       return packed;
     }
@@ -119,12 +148,40 @@ class Resharding {
   std::vector<Bytes> segments_;
   std::map<std::string, Bytes> values_;
   Layout wants_;
+  Arrangements arrangements_;
 };
 
 uint64_t PieceBytes(const Plan& plan) {
   uint64_t total = 0;
   for (const Piece& piece : plan.pieces) total += piece.size_bytes;
   return total;
+}
+
+TEST(PlanTest, APartThatIsArrangedForSomeBoxesGivesAnyOthers) {
+  int arranged = 0;
+  for (uint64_t seed = 0; seed < 1000 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    Resharding job(seed, 3);
+    std::vector<TensorSpec> tensors;
+    for (int i = 0; i < 3; ++i) {
+      const DType dtype = job.dice.AnyDType();
+      const TensorSpec& tensor =
+          tensors.emplace_back(TensorSpec{absl::StrCat("t", i), dtype, job.dice.Shape(dtype)});
+      job.AddTensor(tensor);
+      job.Scatter(tensor, Box::Whole(tensor.shape), 2);
+    }
+    const auto want_some = [&] {
+      for (const TensorSpec& tensor : tensors) {
+        for (int i = 0; i < 2; ++i)
+          job.Want(tensor, job.dice.BoxIn(tensor.dtype, Box::Whole(tensor.shape)));
+      }
+    };
+    want_some();
+    arranged += job.Arrange();
+    want_some();
+    job.Run({Reach::kLocal, Reach::kRemote, seed % 2 == 0 ? Reach::kLocal : Reach::kRemote});
+  }
+  EXPECT_GT(arranged, 1000);
 }
 
 TEST(PlanTest, AnyBoxesBecomeAnyOthers) {

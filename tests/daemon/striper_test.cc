@@ -10,33 +10,33 @@
 namespace rdmad {
 namespace {
 
-constexpr uint64_t kBatchBytes = 8 * kMiB;
+constexpr uint64_t kPieceBytes = 2 * kMiB;
 constexpr double kGigabyte = 1e9;
 
 struct Outcome {
-  std::vector<int> batches;  // By rail.
+  std::vector<int> pieces;  // By rail.
   double seconds = 0;
 };
 
-// Plays a transfer out on rails that each do one batch at a time, at their true speeds.
-Outcome Play(Striper striper, const std::vector<double>& speeds, int batches) {
+// Plays a transfer out on rails that each do one read at a time, at their true speeds.
+Outcome Play(Striper striper, const std::vector<double>& speeds, int pieces,
+             RailSet allowed = kAllRails, double round_trip = 0) {
   Outcome outcome = {std::vector<int>(speeds.size())};
   std::vector<double> free_at(speeds.size());
-  std::multimap<double, size_t> finishes;
+  std::multimap<double, Striper::Flight> finishes;
   const auto now = [&] { return absl::UnixEpoch() + absl::Seconds(outcome.seconds); };
-  while (batches > 0 || !finishes.empty()) {
+  while (pieces > 0 || !finishes.empty()) {
     const auto rail =
-        batches > 0 ? striper.Choose(kBatchBytes, batches * kBatchBytes) : std::nullopt;
+        pieces > 0 ? striper.Choose(allowed, kPieceBytes, pieces * kPieceBytes) : std::nullopt;
     if (rail) {
-      striper.OnStarted(*rail, kBatchBytes, now());
-      free_at[*rail] = std::max(free_at[*rail], outcome.seconds) + (kBatchBytes / speeds[*rail]);
-      finishes.emplace(free_at[*rail], *rail);
-      ++outcome.batches[*rail];
-      --batches;
+      free_at[*rail] = std::max(free_at[*rail], outcome.seconds) + (kPieceBytes / speeds[*rail]);
+      finishes.emplace(free_at[*rail] + round_trip, striper.Start(*rail, kPieceBytes, now()));
+      ++outcome.pieces[*rail];
+      --pieces;
     } else {
       const auto next = finishes.extract(finishes.begin());
       outcome.seconds = next.key();
-      striper.OnFinished(next.mapped(), kBatchBytes, true, now());
+      striper.Finish(next.mapped(), true, now());
     }
   }
   return outcome;
@@ -44,7 +44,7 @@ Outcome Play(Striper striper, const std::vector<double>& speeds, int batches) {
 
 TEST(Striper, UnequalRailsFinishTogetherWhateverWasGuessed) {
   const std::vector<double> speeds = {40 * kGigabyte, 20 * kGigabyte, 5 * kGigabyte};
-  const double ideal = 400 * kBatchBytes / (65 * kGigabyte);
+  const double ideal = 400 * kPieceBytes / (65 * kGigabyte);
   for (const auto& guesses :
        {std::vector<Striper::Rail>(3), {{speeds[2]}, {speeds[1]}, {speeds[0]}}}) {
     EXPECT_LT(Play(Striper(guesses), speeds, 400).seconds, 1.03 * ideal);
@@ -53,22 +53,33 @@ TEST(Striper, UnequalRailsFinishTogetherWhateverWasGuessed) {
 
 TEST(Striper, AKnownSlowRailGetsNoneOfASmallTransfer) {
   EXPECT_THAT(
-      Play(Striper({{kGigabyte}, {40 * kGigabyte}}), {kGigabyte, 40 * kGigabyte}, 20).batches,
+      Play(Striper({{kGigabyte}, {40 * kGigabyte}}), {kGigabyte, 40 * kGigabyte}, 20).pieces,
       testing::ElementsAre(0, 20));
 }
 
 TEST(Striper, TheNearRailComesFirstAndTheFarOneStillHelps) {
   const Striper striper({{.is_far = true}, {}});
-  EXPECT_THAT(Play(striper, {kGigabyte, kGigabyte}, 1).batches, testing::ElementsAre(0, 1));
-  EXPECT_THAT(Play(striper, {kGigabyte, kGigabyte}, 100).batches, testing::Each(testing::Ge(45)));
+  EXPECT_THAT(Play(striper, {kGigabyte, kGigabyte}, 1).pieces, testing::ElementsAre(0, 1));
+  EXPECT_THAT(Play(striper, {kGigabyte, kGigabyte}, 100).pieces, testing::Each(testing::Ge(45)));
 }
 
-TEST(Striper, ADroppedRailGetsNothing) {
-  Striper striper({{}, {}});
-  striper.Drop(0);
-  EXPECT_THAT(Play(striper, {kGigabyte, kGigabyte}, 10).batches, testing::ElementsAre(0, 10));
-  striper.Drop(1);
-  EXPECT_EQ(striper.Choose(1, 1), std::nullopt);
+TEST(Striper, ARailThatCannotReachThePieceGetsNothing) {
+  const Striper striper({{}, {}});
+  EXPECT_THAT(Play(striper, {kGigabyte, kGigabyte}, 10, Only(1)).pieces,
+              testing::ElementsAre(0, 10));
+  EXPECT_EQ(striper.Choose(/*allowed=*/0, 1, 1), std::nullopt);
+}
+
+TEST(Striper, ALongLinkFills) {
+  const double ideal = 10'000 * kPieceBytes / (2 * kGigabyte);  // 160 MB fit in the round trip.
+  EXPECT_LT(Play(Striper({Striper::Rail()}), {2 * kGigabyte}, 10'000, kAllRails, 0.08).seconds,
+            1.04 * ideal);
+}
+
+TEST(Striper, ThirtyTwoRailsAreAllBusy) {
+  const std::vector<double> speeds(32, 12 * kGigabyte);
+  EXPECT_THAT(Play(Striper(std::vector<Striper::Rail>(32)), speeds, 3200).pieces,
+              testing::Each(testing::Ge(98)));
 }
 
 }  // namespace

@@ -33,7 +33,7 @@ def test_a_sync_is_counted(nodes, puppet, model_file, tmp_path):
         puppet(reader).pull(9, timeout=1)
 
     moved = reader.ctl("status")["bytes_received"]
-    assert moved > 0
+    assert moved == trainer.bytes_sent() > 0
     assert total(reader, "received_bytes_total", transport="tcp", port="tcp") == moved
     assert total(trainer, "sent_bytes_total", transport="tcp") == moved
     assert total(trainer, "pushes_total", outcome="committed") == 1

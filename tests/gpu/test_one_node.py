@@ -24,7 +24,7 @@ def in_use(daemon):
     return status["memory"]["used_bytes"], sum(gpu["used_bytes"] for gpu in status["gpus"])
 
 
-def test_a_resharding_sync_is_one_launch_on_each_rank_and_stays_on_the_gpu(node, engine):
+def test_a_resharding_sync_is_three_launches_and_stays_on_the_gpu(node, engine):
     trainers = [engine(node, rank, 2, dtype="float32") for rank in range(2)]
     server = engine(node, 1, 3, serving=True)
     for step in range(1, 7):
@@ -32,7 +32,9 @@ def test_a_resharding_sync_is_one_launch_on_each_rank_and_stays_on_the_gpu(node,
         report = server.pull(step)
     assert (list(report["bytes_by_transport"]), report["host_staging"]) == (["shm"], "")
     assert in_use(node)[0] == node.ctl("status")["memory"]["pool_bytes"] == 0
-    assert launches(node.host, trainers[0].process) == [(len(MODEL), "hashing")] * 6
+    pushes = launches(node.host, trainers[0].process)
+    blocks = 3  # Of 2 MiB.
+    assert pushes == [(len(MODEL), "plain"), (blocks + len(MODEL), "hashing")] * 6
     assert len(launches(node.host, server.process)) == 6
     assert launches(node.host, node.process) == []  # The replicas' checksums came with them.
     assert node.host.log("waited") == []

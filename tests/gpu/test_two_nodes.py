@@ -6,7 +6,7 @@ import pytest
 
 from tests.doubles.hosts import Gpu, iwarp, roce
 from tests.gpu.engine import MODEL_BYTES
-from tests.gpu.helpers import contexts, gpu_node, gpu_pair, rungs, sync, total
+from tests.gpu.helpers import contexts, gpu_node, gpu_pair, launches, rungs, sync, total
 from tests.hardware.lab import codes, finding, one_roce, p4d, p5
 from tests.system.helpers import eventually, fails, run
 
@@ -202,11 +202,23 @@ def test_an_old_copy_makes_way_and_a_held_one_does_not(lab, engine):  # PINNED
     assert holding.holds(3)
 
 
+def test_in_a_steady_step_the_holder_launches_nothing(lab, engine):
+    nodes = gpu_pair(lab, one_roce)
+    trainer, server = engine(nodes[0]), engine(nodes[1], 1, 3, serving=True)
+    sync(trainer, server, 1)
+    before = launches(nodes[0].host, nodes[0].process)
+    sync(trainer, server, 2)
+    assert launches(nodes[0].host, nodes[0].process) == before != []
+
+
 @pytest.mark.parametrize("side", [0, 1], ids=["holder", "reader"])
 def test_a_failed_gpu_fails_its_pull_and_no_rail(lab, engine, side):  # ALONE, WHOLE
     nodes = gpu_pair(lab, one_roce)
     trainer, server = engine(nodes[0]), engine(nodes[1])
-    sync(trainer, server, 1)
+    sync(
+        trainer, engine(nodes[1], 1, 3, serving=True), 1
+    )  # So the holder must pack for the server.
+    server.fill(1)
     trainer.push(2)
     nodes[side].host.change_gpu(0, failed=True)
     with fails("CUDA_ERROR_ECC_UNCORRECTABLE", "[gpu-failed]"):

@@ -92,8 +92,8 @@ def test_rdma_carries_a_resharded_pull(guests, model):  # LOUD
             assert f"(MTU {NEGOTIATED_MTU})" in report["routes"][0]["reason"]
             assert "[mtu-mismatch]" in report["routes"][0]["reason"]
 
-        sent = trainer.ctl("status")["bytes_sent"]
-        assert sent == reader.ctl("status")["bytes_received"]
+        sent = reader.ctl("status")["bytes_received"]
+        eventually(lambda: trainer.ctl("status")["bytes_sent"] == sent)
         assert sent == pytest.approx(weights.total_bytes(model), rel=0.001)
 
 

@@ -9,6 +9,7 @@
 #include "daemon/metrics/monitor.h"
 #include "daemon/plan/documents.h"
 #include "daemon/plan/planner.h"
+#include "daemon/serve/piece_server.h"
 #include "tests/daemon/layouts.h"
 #include "tests/limits/caps.h"
 #include "tests/sim/sim_client.h"
@@ -141,9 +142,9 @@ TEST(NodeLimitsTest, APlanThatWasRefusedIsNotWorkedOutAgain) {
   const auto plan = [&](const ManifestRef& manifest, Layout wants) {
     wants.id = "the same";
     return cluster.Await<PlanRef>([&](Reply<PlanRef> reply) {
-      cluster.node("catalog").planner.Send(&Planner::GetPlan, manifest,
-                                           std::make_shared<const Layout>(wants),
-                                           std::vector{Reach::kLocal}, std::move(reply));
+      cluster.node("catalog").planner.Send(
+          &Planner::GetPlan, manifest, std::make_shared<const Layout>(wants),
+          std::vector{Reach::kLocal}, Arrangements(), std::move(reply));
     });
   };
   const Layout huge = WholeTensors({{"w", DType::kU8, {kMaxTensorElements}}});
@@ -183,6 +184,55 @@ TEST(NodeLimitsTest, AProcessRemembersItsLatestModels) {
   EXPECT_EQ(model(0).AsTrainer().life(), 0);
 }
 
+TEST(NodeLimitsTest, ANodeHasAtMost65536StreamsAndLeases) {
+  SimCluster cluster(0);
+  SimClient trainer(cluster, "catalog");
+  const uint64_t part = Must(trainer.Push(RankWeights(SmallModel(8), 0, 1), {}));
+  ASSERT_TRUE(Succeeds(trainer.WaitCommitted(part)));
+  const auto ask = [&](auto method, const auto& request) {
+    return cluster.Await<wire::Response>([&](Reply<wire::Response> reply) {
+      cluster.node("catalog").piece_server.Send(method, wire::Process(), request, std::move(reply));
+    });
+  };
+  const auto open = [&](uint64_t id) {
+    wire::Read read;
+    read.set_stream(id);
+    read.mutable_open()->add_ports("fast0");
+    read.mutable_open()->mutable_piece_ids()->Resize(2, 1);
+    return ask(&PieceServer::Read, read);
+  };
+  const auto lease = [&](uint64_t id) {
+    wire::Lease request;
+    request.set_id(id);
+    request.add_parts(part);
+    return ask(&PieceServer::Lease, request);
+  };
+  for (uint64_t id = 1; id <= 65'536; ++id) ASSERT_TRUE(Succeeds(open(id)));
+  EXPECT_TRUE(Fails(open(0), Code::kUnavailable, {"too many readers"}));
+  for (uint64_t id = 1; id <= 65'536; ++id) ASSERT_TRUE(Succeeds(lease(id)));
+  EXPECT_TRUE(Fails(lease(0), Code::kUnavailable, {"too many readers"}));
+}
+
+TEST(NodeLimitsTest, OnePeersStreamsHaveAtMostAMillionPieces) {  // ALONE
+  SimCluster cluster(0);
+  const auto open = [&](const std::string& node, uint64_t stream) {
+    wire::Process from;
+    from.set_node(node);
+    wire::Read read;
+    read.set_stream(stream);
+    read.mutable_open()->add_ports("fast0");
+    read.mutable_open()->mutable_piece_ids()->Resize(2 * 262'144, 1);
+    return cluster.Await<wire::Response>([&](Reply<wire::Response> reply) {
+      cluster.node("catalog").piece_server.Send(&PieceServer::Read, from, read, std::move(reply));
+    });
+  };
+  for (const uint64_t stream : {1, 2, 3, 4}) ASSERT_TRUE(Succeeds(open("greedy", stream)));
+  EXPECT_TRUE(Fails(open("greedy", 5), Code::kUnavailable, {"too many pieces"}));
+  EXPECT_TRUE(Succeeds(open("other", 1)));
+  cluster.runtime.RunFor(absl::Seconds(11));
+  EXPECT_TRUE(Succeeds(open("greedy", 5)));
+}
+
 TEST(NodeLimitsTest, APeerThatFloodsLosesOnlyItsOwnNewWork) {  // ALONE
   const Caps caps(16 * kMiB);
   edge::CallLimits limits;
@@ -190,7 +240,7 @@ TEST(NodeLimitsTest, APeerThatFloodsLosesOnlyItsOwnNewWork) {  // ALONE
   const grpc::ServerContext call;
   wire::Request request;
   request.mutable_from()->set_node("flood");
-  request.mutable_supply()->set_batch(1);
+  request.mutable_read()->set_more(true);
   std::vector<Admission::Ticket> tickets(4096);
   for (Admission::Ticket& ticket : tickets) ticket = Must(limits.Admit(call, request, refusals));
   EXPECT_TRUE(Fails(limits.Admit(call, request, refusals), Code::kUnavailable, {"4096 calls"}));
@@ -199,8 +249,10 @@ TEST(NodeLimitsTest, APeerThatFloodsLosesOnlyItsOwnNewWork) {  // ALONE
   wire::Request other = request;
   other.mutable_from()->set_node("other");
   EXPECT_TRUE(Succeeds(limits.Admit(call, other, refusals)));
-  request.mutable_supply()->Clear();
-  request.mutable_supply()->set_end_lease(true);
+  request.mutable_read()->set_more(false);
+  request.mutable_read()->set_close(true);
+  EXPECT_TRUE(Succeeds(limits.Admit(call, request, refusals)));
+  request.mutable_lease()->set_end(true);
   EXPECT_TRUE(Succeeds(limits.Admit(call, request, refusals)));
   request.mutable_watch();
   EXPECT_TRUE(Succeeds(limits.Admit(call, request, refusals)));

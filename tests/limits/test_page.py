@@ -46,6 +46,8 @@ TESTS = {
     "Nodes, and keys": (NODE, "TheBuiltInCatalogRefusesOnlyNewNodesAndKeys"),
     "A model's record in etcd": (DAEMON, "test_a_record_in_etcd"),
     "Ports of a peer": (NODE, "OnlyAPeersFirstPortsAreConsidered"),
+    "Other nodes' leases": (NODE, "ANodeHasAtMost65536StreamsAndLeases"),
+    "Pieces that one other node": (NODE, "OnePeersStreamsHaveAtMostAMillionPieces"),
     "`doctor --peer`": (DAEMON, "test_peer_tests"),
     "Timelines": (NODE, "TimelinesKeepTheLatestAndCountTheRest"),
     "A timeout": (NODE, "ALongerTimeoutIsCutToAYear"),

@@ -234,7 +234,7 @@ def test_tied_weights_are_sent_once(clients, pair):
     tied = torch.zeros(64, 8)
     report = reader.pull("m", {"embed": tied, "head": tied})
     assert same(tied, embedding)
-    assert report.bytes == pair[1].ctl("status")["bytes_sent"] == embedding.nbytes
+    assert report.bytes == pair[1].bytes_sent() == embedding.nbytes
 
     untied = {"embed": torch.zeros(64, 8), "head": torch.zeros(64, 8)}
     reader.pull("m", untied)

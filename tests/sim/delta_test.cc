@@ -70,11 +70,11 @@ INSTANTIATE_TEST_SUITE_P(Seeds, DeltaSimTest, testing::Range(0, 2));
 
 TEST_P(DeltaSimTest, TwoPerCentOfChangeMovesAFifteenthOrLessThroughResharding) {
   EXPECT_GE(Sync(1), 1);
-  const uint64_t sent = cluster.Status("a").bytes_sent();
+  const uint64_t sent = cluster.BytesSent("a");
   const uint64_t read = cluster.fast.bytes_read;
   EXPECT_LT(Sync(2), 1.0 / 15);
   EXPECT_GT(staged.wire_bytes(), 0);
-  EXPECT_EQ(cluster.Status("a").bytes_sent() - sent, staged.wire_bytes());
+  EXPECT_EQ(cluster.BytesSent("a") - sent, staged.wire_bytes());
   EXPECT_EQ(cluster.fast.bytes_read - read, staged.wire_bytes());
   EXPECT_LT(Sync(3), 1.0 / 15);
 }
@@ -111,12 +111,13 @@ TEST_P(DeltaSimTest, ABaseGivesWayWhenItsMemoryIsNeeded) {  // BOUNDED
 }
 
 TEST_P(DeltaSimTest, ABaseGivesWayInTheMiddleOfAFetch) {  // BOUNDED
-  rows = 300'000;  // Many more pieces than are in flight at once.
+  rows = 24'000;
   const RankWeights into(Model(1), 1, 2);
+  cluster.defaults.rate_limit = 1e6;  // The deltas then come one by one.
+  cluster.Start("a");
   cluster.Start("b", into.size_bytes() * 5 / 2);
   Sync(1);
   Push(2);
-  cluster.fast.longest_read = absl::Milliseconds(200);
   SimClient reader(cluster, "b");
   const uint64_t read = cluster.fast.bytes_read;
   const uint64_t stage = Must(reader.Stage(into, {.version = 2}));
@@ -131,10 +132,10 @@ TEST_P(DeltaSimTest, ARelaySendsDeltasFromItsOwnCopies) {
   Sync(1);
   Pull(1, "c");
   Sync(2);
-  const uint64_t sent = cluster.Status("a").bytes_sent();
+  const uint64_t sent = cluster.BytesSent("a");
   EXPECT_LT(Pull(2, "c"), 1.0 / 15);
   EXPECT_EQ(staged.routes(0).node(), "b");
-  EXPECT_EQ(cluster.Status("a").bytes_sent(), sent);
+  EXPECT_EQ(cluster.BytesSent("a"), sent);
 }
 
 TEST_P(DeltaSimTest, ADamagedBaseCostsOneWholePieceAndNoRail) {  // CHECKED

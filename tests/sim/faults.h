@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "daemon/engine/batches.h"
+#include "daemon/engine/tuning.h"
 #include "tests/sim/sim_cluster.h"
 #include "tests/support/daemon_names.h"
 

@@ -1,5 +1,6 @@
 #include <list>
 
+#include "daemon/engine/tuning.h"
 #include "daemon/rpc/peer_caller.h"
 #include "tests/sim/sim_test.h"
 #include "tests/support/daemon_names.h"
@@ -74,7 +75,7 @@ class RelayTest : public SimTest {
   uint64_t Received(const Replica& replica) {
     return cluster.Status(replica.node).bytes_received();
   }
-  uint64_t Sent(const std::string& node) { return cluster.Status(node).bytes_sent(); }
+  uint64_t Sent(const std::string& node) { return cluster.BytesSent(node); }
 
   static std::vector<std::string> Sources(const v1::Staged& staged) {
     std::vector<std::string> nodes;
@@ -97,6 +98,34 @@ TEST_P(RelayTest, ReadersThatComeAtOnceFormAPipeline) {
   EXPECT_EQ(Sent("a"), model_bytes);
   for (const Replica& replica : replicas) EXPECT_LE(Sent(replica.node), model_bytes);
   EXPECT_LT(all, absl::Seconds(1.2 * static_cast<double>(model_bytes) / 4e7));
+}
+
+TEST_P(RelayTest, ARelaysProgressMarksAreBoundedByTime) {
+  // So many pieces arrive so fast that a mark for each would be far more.
+  std::vector<TensorPlan> model;
+  for (int i = 0; i < 600; ++i) model.push_back({absl::StrCat("w", i), {512, 256}});
+  RankWeights weights(model);
+  ASSERT_TRUE(Succeeds(SimClient(cluster, "a").PushAndCommit(weights.Fill(1), {})));
+  for (const char* node : {"b", "catalog"}) {
+    Must(cluster.Call<v1::ListPeersResponse>(cluster.node(node), v1::ListPeersRequest()));
+  }
+  cluster.network.SetLongestDelay(absl::ZeroDuration());
+  cluster.fast.longest_read = absl::Milliseconds(20);
+  int marks = 0;
+  cluster.network.tamper = [&](const wire::Request& request, wire::Response& /*response*/) {
+    marks += request.read().more() && request.to().node() != "a" ? 1 : 0;
+  };
+  SimClient first(cluster, "b");
+  SimClient second(cluster, "catalog");
+  const absl::Duration time = Time([&] {
+    const uint64_t stage = Must(first.Stage(weights));
+    Must(second.WaitStaged(Must(second.Stage(weights))));
+    Must(first.WaitStaged(stage));
+  });
+  cluster.network.tamper = nullptr;
+  EXPECT_GT(marks, 1);
+  EXPECT_LE(marks, time / engine::kShortestMarkInterval);
+  EXPECT_LT(time / engine::kShortestMarkInterval, 200);
 }
 
 TEST_P(RelayTest, LateReadersSpreadOverTheFinishedCopies) {

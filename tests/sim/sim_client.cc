@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "client/pull/install.h"
+#include "client/push/part_writer.h"
 #include "client/session/connection.h"
 #include "daemon/memory/memory.h"
 #include "tests/support/daemon_names.h"
@@ -72,6 +73,7 @@ absl::StatusOr<uint64_t> SimClient::BeginPush(const RankWeights& weights,
   request.set_world_size(options.world_size);
   request.set_keep(options.keep);
   request.set_force(options.force);
+  request.set_can_arrange(arranges);
   if (history_) {
     *request.mutable_trainer() = history_->AsTrainer();
     request.mutable_trainer()->set_job(process_->job);
@@ -83,17 +85,24 @@ absl::StatusOr<uint64_t> SimClient::BeginPush(const RankWeights& weights,
   if (history_) history_->OnPushBegun(loan, options.publication);
   pushed_segment_ = loan.segment();
   RDMAD_ASSIGN_OR_RETURN(const Mapping segment, Map(loan.segment(), Access::kReadWrite));
-  uint64_t offset = 0;
-  for (const Shard& shard : weights.shards()) {
-    const uint64_t size = ByteCount(shard.dtype, Box::Whole(shard.shape));
-    if (size > 0) std::memcpy(segment.data() + offset, shard.data, size);
-    offset = RoundUp(offset + size, kShardAlignmentBytes);
+  RDMAD_ASSIGN_OR_RETURN(const auto shards, tensors::CheckShards(weights.shards()));
+  push::PartWriter writer({segment.data(), segment.size_bytes()}, {},
+                          cluster_.runtime.compute_pool(), shards, options.world_size > 1);
+  was_arranged_ = !loan.arrangement().empty();
+  if (was_arranged_) {
+    v1::Arrangement arrangement;
+    RDMAD_RETURN_IF_ERROR(Download(loan.arrangement(), arrangement));
+    RDMAD_RETURN_IF_ERROR(writer.Arrange(shards, arrangement, nullptr));
+  } else {
+    RDMAD_RETURN_IF_ERROR(writer.Append(shards, nullptr).status());
   }
+  if (hashes) RDMAD_RETURN_IF_ERROR(writer.Finish(seals_[loan.push()]));
   return loan.push();
 }
 
 absl::StatusOr<std::vector<uint64_t>> SimClient::SealAndList(uint64_t push) {
-  v1::EndPushRequest request;
+  v1::EndPushRequest request = std::move(seals_[push]);
+  seals_.erase(push);
   request.set_push(push);
   RDMAD_ASSIGN_OR_RETURN(const auto ended, Call<v1::EndPushResponse>(request));
   return std::vector(ended.decided().begin(), ended.decided().end());
@@ -159,19 +168,17 @@ absl::StatusOr<v1::Staged> SimClient::WaitStaged(uint64_t stage) {
 }
 
 absl::Status SimClient::Install(const v1::Staged& staged, const RankWeights& into) {
-  v1::DownloadRequest download;
-  download.set_document(staged.plan());
-  RDMAD_ASSIGN_OR_RETURN(const auto document,
-                         cluster_.Call<v1::DownloadResponse>(*node_, download));
   v1::InstallPlan plan;
-  if (!plan.ParseFromString(document.chunk())) return Internal("a malformed plan");
-
-  std::vector<Mapping> mappings;
+  RDMAD_RETURN_IF_ERROR(Download(staged.plan(), plan));
+  std::map<uint64_t, Mapping> mappings;
   std::vector<pull::Source> sources;
   for (const v1::Staged::Source& source : staged.sources()) {
-    RDMAD_ASSIGN_OR_RETURN(mappings.emplace_back(), Map(source.segment(), Access::kReadOnly));
-    sources.push_back(
-        {std::span(mappings.back().data(), mappings.back().size_bytes()).subspan(source.offset())});
+    const auto [known, is_new] = mappings.try_emplace(source.segment());
+    Mapping& mapping = known->second;
+    if (is_new) {
+      RDMAD_ASSIGN_OR_RETURN(mapping, Map(source.segment(), Access::kReadOnly));
+    }
+    sources.push_back({std::span(mapping.data(), mapping.size_bytes()).subspan(source.offset())});
   }
   RDMAD_ASSIGN_OR_RETURN(const auto shards, tensors::CheckShards(into.shards()));
   RDMAD_ASSIGN_OR_RETURN(const auto copies, pull::PrepareInstall(plan, sources, shards));
@@ -247,6 +254,14 @@ absl::StatusOr<std::string> SimClient::UploadLayout(const RankWeights& weights) 
   request.set_last(true);
   RDMAD_ASSIGN_OR_RETURN(const auto response, Call<v1::UploadResponse>(request));
   return response.document();
+}
+
+absl::Status SimClient::Download(const std::string& id, google::protobuf::Message& document) {
+  v1::DownloadRequest request;
+  request.set_document(id);
+  RDMAD_ASSIGN_OR_RETURN(const auto response, cluster_.Call<v1::DownloadResponse>(*node_, request));
+  return document.ParseFromString(response.chunk()) ? absl::OkStatus()
+                                                    : Internal("a malformed document");
 }
 
 absl::StatusOr<UniqueFd> SimClient::Open(uint64_t segment, Access access) {

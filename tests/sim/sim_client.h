@@ -74,8 +74,17 @@ class SimClient {
   // A segment that is on loan, writable as it never is for a real client.
   absl::StatusOr<Mapping> MapToDamage(uint64_t segment);
 
+  // Of the last push.
+  bool was_arranged() const { return was_arranged_; }
+  uint64_t pushed_segment() const { return pushed_segment_; }
+
+  // The library does both, and a program that uses the API directly need do neither.
+  bool arranges = true;
+  bool hashes = true;
+
  private:
   void Connect();
+  absl::Status Download(const std::string& id, google::protobuf::Message& document);
   v1::VersionQuery Query(const PullOptions& options) const;
   absl::StatusOr<std::string> UploadLayout(const RankWeights& weights);
   absl::StatusOr<UniqueFd> Open(uint64_t segment, Access access);
@@ -94,6 +103,8 @@ class SimClient {
   SimProcess* process_ = nullptr;
   std::optional<session::ModelHistory> history_;
   uint64_t pushed_segment_ = 0;
+  bool was_arranged_ = false;
+  std::map<uint64_t, v1::EndPushRequest> seals_;  // By push.
 };
 
 // A process with one client.

@@ -9,6 +9,7 @@ SimCluster::SimCluster(uint64_t seed) : runtime(seed) {
   SetLogLevel(ParseLogLevel(GetVariable("RDMAD_LOG_LEVEL")).value_or(LogLevel::kOff));
   fast.network = slow.network = &network;
   slow.reads = fast.reads;
+  slow.fills_cache = true;
   fast.scribbles = slow.scribbles = true;
   Start("catalog");
 }
@@ -61,6 +62,11 @@ void SimCluster::Crash(const std::string& name) {
 
 StatusReport SimCluster::Status(const std::string& name) {
   return Call<StatusReport>(node(name), v1::GetStatusRequest()).value();
+}
+
+uint64_t SimCluster::BytesSent(const std::string& name) {
+  runtime.RunFor(absl::Milliseconds(50));
+  return Status(name).bytes_sent();
 }
 
 std::vector<uint64_t> SimCluster::ListVersions(const std::string& name) {

@@ -53,6 +53,9 @@ class SimCluster {
   }
 
   StatusReport Status(const std::string& name);
+
+  // It first gives readers that have finished the time to tell their counts.
+  uint64_t BytesSent(const std::string& name);
   std::vector<uint64_t> ListVersions(const std::string& name);
   absl::Status Remove(const std::string& name, std::optional<uint64_t> version = {});
 

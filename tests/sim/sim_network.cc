@@ -18,6 +18,7 @@ struct SimNetwork::OpenCall {
 
 void SimNetwork::Call(const std::string& address, wire::Request request, absl::Duration timeout,
                       Reply<wire::Response> reply) {
+  ++calls_made_;
   runtime_.Trace(absl::Uint128Low64(FingerprintOf(request.SerializeAsString())));
   const auto call = std::make_shared<OpenCall>(OpenCall{request.from().node(), std::move(reply)});
   std::erase_if(calls_, [](const auto& earlier) { return earlier.expired(); });

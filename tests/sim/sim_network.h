@@ -45,6 +45,8 @@ class SimNetwork final : public Network {
   void SetDistance(const std::string& node, absl::Duration delay) { distances_[node] = delay; }
   void Heal();
 
+  uint64_t calls_made() const { return calls_made_; }
+
   // If set, it sees every answered call, and may change the answer.
   std::function<void(const wire::Request&, wire::Response&)> tamper;
 
@@ -64,6 +66,7 @@ class SimNetwork final : public Network {
   std::set<std::string> isolated_;
   std::set<std::pair<std::string, std::string>> parted_;
   std::map<std::string, absl::Duration> distances_;
+  uint64_t calls_made_ = 0;
   int loss_per_thousand_ = 0;
   absl::Duration longest_delay_ = kUsualDelay;
 };

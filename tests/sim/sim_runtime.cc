@@ -9,6 +9,7 @@
 namespace rdmad::test {
 
 void SimRuntime::Post(LaneId lane, Task task) {
+  ++messages_posted_;
   if (!stopped_) lanes_[lane].push_back(std::move(task));
 }
 
@@ -20,6 +21,10 @@ void SimRuntime::Offload(Work kind, Task task) {
     std::exchange(task, nullptr)();
   };
   if (kind == Work::kBrief) return std::move(work)();
+  if (kind == hung_kind_) {
+    StartTimer(absl::InfiniteFuture(), std::move(work));
+    return;
+  }
   Later(absl::Milliseconds(kind == Work::kCompute || kind == Work::kPlanning ? 1 : 5),
         std::move(work));
 }

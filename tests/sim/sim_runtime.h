@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <deque>
 #include <map>
+#include <optional>
 #include <random>
 
 #include "absl/functional/function_ref.h"
@@ -40,6 +41,12 @@ class SimRuntime final : public Runtime {
   // Drops every task, now and from now on.
   void Stop();
 
+  // From now on, work of that kind never starts.
+  void Hang(Work kind) { hung_kind_ = kind; }
+
+  // To actors, on all nodes.
+  uint64_t messages_posted() const { return messages_posted_; }
+
   // A hash of everything that has happened, and when.
   uint64_t trace() const { return trace_; }
   void Trace(uint64_t event);
@@ -52,10 +59,12 @@ class SimRuntime final : public Runtime {
   absl::Time now_ = absl::UnixEpoch();
   ThreadPool no_threads_{"", 0};
   uint64_t lanes_made_ = 0;
+  uint64_t messages_posted_ = 0;
   uint64_t timers_started_ = 0;
   std::map<LaneId, std::deque<Task>> lanes_;  // None is empty.
   std::map<TimerId, Task> timers_;
   uint64_t trace_ = 0;
+  std::optional<Work> hung_kind_;
   bool on_worker_ = false;  // Offloaded work is running.
   bool stopped_ = false;
 };

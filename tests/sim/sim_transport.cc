@@ -53,11 +53,12 @@ absl::Status Copy(const Path& path, const RemoteSlice& source, const Slice& targ
   const auto found = wire.grants.find(source.key);
   const std::shared_ptr<const Slice> slice =
       found == wire.grants.end() ? nullptr : found->second.lock();
-  if (slice == nullptr || target.size_bytes > slice->size_bytes)
+  if (slice == nullptr || !slice->Contains(source.start_bytes, target.size_bytes))
     return Aborted("the read was refused");
+  std::byte* const start = slice->data() + source.start_bytes;
   const bool is_weights = target.size_bytes >= kSmallestFlippedBytes;
-  if (is_weights && wire.damaged_memory.contains(path.holder)) std::memset(slice->data(), 0xAB, 8);
-  std::memcpy(target.data(), slice->data(), target.size_bytes);
+  if (is_weights && wire.damaged_memory.contains(path.holder)) std::memset(start, 0xAB, 8);
+  std::memcpy(target.data(), start, target.size_bytes);
   wire.bytes_read += target.size_bytes;
   wire.bytes_by_port[path.port] += target.size_bytes;
   const bool flips = wire.reads_to_flip > 0 && is_weights;
@@ -142,7 +143,7 @@ class SimPort final : public Port {
       : wire_(wire),
         node_(std::move(node)),
         address_(absl::StrCat("sim ", node_, " ", wire.runtime.Random())),
-        info_{name, "simulated"} {}
+        info_{.name = name, .link_layer = "simulated", .fills_cache = wire.fills_cache} {}
 
   const PortInfo& info() const override { return info_; }
   absl::Status Register(const SegmentRef& /*segment*/) override { return absl::OkStatus(); }

@@ -24,10 +24,11 @@ struct SimWire {
   SimRuntime& runtime;
   const SimNetwork* network = nullptr;  // Its partitions also cut this wire.
   const std::string name;
-  const int ports;  // On each node, named as the wire is, with a number.
+  int ports;  // On each node that starts, named as the wire is, with a number.
 
   absl::Duration longest_read = absl::Milliseconds(2);
   bool scribbles = false;           // As it may on a NIC, a read that fails still writes something.
+  bool fills_cache = false;         // As TCP does.
   bool cut = false;                 // Reads between nodes fail.
   std::set<std::string> cut_ports;  // Only those through these ports do.
   int reads_to_flip = 0;            // This many reads of weights each get one bit wrong.

@@ -138,6 +138,8 @@ class Storm {
     for (int rank = 0; rank < 2; ++rank) {
       if (!cluster_.IsRunning(kTrainers[rank])) continue;
       SimClient& trainer = trainers.emplace_back(cluster_, kTrainers[rank]);
+      trainer.arranges = Roll(8) != 0;
+      trainer.hashes = Roll(8) != 0;
       const absl::StatusOr<uint64_t> push = trainer.BeginPush(
           RankWeights(Model(large_, 0), rank, 2).Fill(version),
           {.version = version, .rank = rank, .world_size = 2, .timeout = kTimeout});

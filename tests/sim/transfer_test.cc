@@ -27,7 +27,7 @@ TEST_P(TransferTest, OnlyWantedBytesMoveAndReadersOnANodeShareThem) {
   Must(reader.Finish(stage, first));
   Must(reader.Pull(first));
   EXPECT_TRUE(first.Holds(1) && second.Holds(1));
-  EXPECT_EQ(cluster.Status("a").bytes_sent(), first.size_bytes());
+  EXPECT_EQ(cluster.BytesSent("a"), first.size_bytes());
   EXPECT_EQ(cluster.Status("b").bytes_received(), first.size_bytes());
 }
 
@@ -165,7 +165,7 @@ TEST_P(TransferTest, APullGoesOnFromAReplicaWhenItsHolderDies) {
       cluster.runtime.RunUntil([&] { return cluster.fast.bytes_read > kMiB; }, absl::Seconds(5)));
   cluster.Crash("a");
   Must(reader.Finish(stage, whole));
-  EXPECT_GT(cluster.Status("catalog").bytes_sent(), 0);
+  EXPECT_GT(cluster.BytesSent("catalog"), 0);
   EXPECT_EQ(cluster.Status("b").bytes_received(), whole.size_bytes());  // What had come was kept.
   EXPECT_TRUE(whole.Holds(1));
 }

@@ -5,7 +5,7 @@ import socket
 import ssl
 import struct
 
-REQUEST_MAGIC = b"\0rdmadv1"
+REQUEST_MAGIC = b"\0rdmadv2"
 GRANTED, REFUSED = b"\0granted", b"\0refused"
 
 
@@ -28,9 +28,9 @@ def connect(address, context=None):
     return context.wrap_socket(plain, server_hostname="rdmad") if context else plain
 
 
-def ask(connection, address, key, size=64):
+def ask(connection, address, key, size=64, start=0):
     """Returns the answer and the bytes that it grants, or else whatever came in their place."""
-    connection.sendall(REQUEST_MAGIC + struct.pack("<QQQ", address, key, size))
+    connection.sendall(REQUEST_MAGIC + struct.pack("<QQQQ", address, key, start, size))
     with connection.makefile("rb") as stream:
         answer = stream.read(len(GRANTED))
         return answer + (stream.read(size) if answer == GRANTED else b"")

@@ -233,7 +233,7 @@ def test_garbage_on_every_port(holder, nodes):
         (socket.AF_INET, socket.SOCK_STREAM, (host, holder.data_port)),
     ]
     dice = random.Random(0)
-    openings = [b"", b"GET / HTTP/1.1\r\n\r\n", b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"\0rdmadv1"]
+    openings = [b"", b"GET / HTTP/1.1\r\n\r\n", b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"\0rdmadv2"]
     with contextlib.ExitStack() as left_open:
         for family, kind, address in ports:
             for size in [0, 1, 7, 24, 1000, 100_000] * 3:
@@ -250,5 +250,7 @@ def test_garbage_on_every_port(holder, nodes):
 
 def test_the_data_port_serves_nothing_without_a_key(holder):
     with socket.create_connection(("127.0.0.1", holder.data_port), timeout=10) as connection:
-        connection.sendall(b"\0rdmadv1" + struct.pack("<QQQ", 0, 0, 4096) + b"not a request" * 3)
+        connection.sendall(
+            b"\0rdmadv2" + struct.pack("<QQQQ", 0, 0, 0, 4096) + b"not a request" * 3
+        )
         assert connection.recv(4096) == b"\0refused"

@@ -129,29 +129,25 @@ def test_only_an_open_push_can_be_mapped_for_writing_and_none_can_be_resized(dae
     assert pulled(daemon, name="raw")["w"].data == b"weights!"
 
 
-def test_releases_agree_on_a_protocol_or_say_why_not(cluster):
+def test_another_release_is_refused_by_name(cluster):
     node = cluster.node("current")
     ours = node.ctl("status")["release"]
     with session_with(node) as (api, _, _), open_channel(node.address) as channel:
         peer = Service(channel, api.channel, "rdmad.wire.Peer")
 
-        def call(oldest, newest, **body):
+        def call(protocol, **body):
             fields = {"release": "9.9.9", "cluster": "default", "from": {"node": "other"}, **body}
-            request = peer.message(
-                "rdmad.wire.Request", oldest_protocol=oldest, protocol=newest, **fields
-            )
+            request = peer.message("rdmad.wire.Request", protocol=protocol, **fields)
             return peer.send("Call", request)
 
-        for oldest, newest in [(3, 3), (0, 3), (1, 900)]:
-            response = call(oldest, newest, hello={})
-            assert (response.protocol, response.ports.node) == (3, "current")
-        for oldest, newest, spoken in [(800, 900, "800 to 900"), (0, 900, "900"), (2, 2, "2")]:
+        assert call(4, hello={}).ports.node == "current"
+        for protocol in (0, 1, 3, 5, 900):
             with pytest.raises(grpc.RpcError) as refusal:
-                call(oldest, newest, hello={})
-            assert f"'current' runs release '{ours}' (protocol 3)" in refusal.value.details()
-            assert f"'other' runs release '9.9.9' (protocol {spoken})" in refusal.value.details()
+                call(protocol, hello={})
+            assert f"'current' runs release '{ours}' (protocol 4)" in refusal.value.details()
+            assert f"'other' runs release '9.9.9' (protocol {protocol})" in refusal.value.details()
         with pytest.raises(grpc.RpcError, match=f"'{ours}', which does not know .* '9.9.9'"):
-            call(1, 900, to={"node": "current"})
+            call(4, to={"node": "current"})
 
 
 def scramble(message, dice, known):
@@ -200,8 +196,8 @@ def test_well_formed_nonsense_harms_nothing(pair, model, model_file):  # ALONE
                 "timeout_seconds": [0.01],
                 "wait_seconds": [0],
             },
-            **{"protocol": [3, 4], "oldest_protocol": [3]},
-            **{"cluster": ["default"], "node": ["fuzzer"], "port": ["tcp"]},
+            **{"protocol": [4]},
+            **{"cluster": ["default"], "node": ["fuzzer"], "ports": ["tcp"], "stream": [1, 2]},
             **{
                 "parts": [part],
                 "part": [part, 0, 0],

@@ -16,7 +16,7 @@ def test_a_call_for_another_node_or_life_is_refused(cluster):
         peer = Service(channel, schema, "rdmad.wire.Peer")
 
         def call(**fields):
-            fields |= {"protocol": 3, "cluster": "default", "from": {"node": "x"}, "dialled": "h:1"}
+            fields |= {"protocol": 4, "cluster": "default", "from": {"node": "x"}, "dialled": "h:1"}
             return peer.send("Call", peer.message("rdmad.wire.Request", **fields))
 
         life = call(hello={}).ports.incarnation
@@ -25,7 +25,7 @@ def test_a_call_for_another_node_or_life_is_refused(cluster):
         for fields, text in [
             ({"to": {"node": "b"}, "hello": {}}, "the daemon at 'h:1' is node 'a', not node 'b'"),
             ({"to": {"node": "a", "incarnation": life ^ 1}, "ping": {}}, "another life of it"),
-            ({"supply": {}}, "does not say which node it is for"),
+            ({"read": {}}, "does not say which node it is for"),
         ]:
             with pytest.raises(grpc.RpcError, match=text):
                 call(**fields)

@@ -18,7 +18,7 @@ NETLINK_SOCK_DIAG = 4
 WAYS_OUT = "--tls-dir, or --insecure"
 OPENINGS = {
     "control": b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0",
-    "data": b"\0rdmadv1" + bytes(24),
+    "data": b"\0rdmadv2" + bytes(32),
 }
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")

@@ -38,7 +38,7 @@ def test_eight_receivers_cost_the_trainer_about_one_model(cluster, puppet):
         reader.do("install", "release")
         assert reader.holds(1)
 
-    assert MODEL_BYTES <= counter(source, "bytes_sent") <= 1.5 * MODEL_BYTES
+    assert MODEL_BYTES <= source.bytes_sent() <= 1.5 * MODEL_BYTES
     eventually(lambda: len(source.ctl("ls")["versions"][0]["readers"]) == 8)
     (version,) = source.ctl("ls")["versions"]
     assert version["relays"] == [node.name for node in receivers]
@@ -52,7 +52,7 @@ def test_readers_on_one_node_cost_one_fetch(pair, puppet):
     receiver, source = pair
     puppet(source, rows=ROWS).publish(1)
     pull_at_once([puppet(receiver, rows=ROWS) for _ in range(4)])
-    assert MODEL_BYTES <= counter(source, "bytes_sent") <= 1.01 * MODEL_BYTES
+    assert MODEL_BYTES <= source.bytes_sent() <= 1.01 * MODEL_BYTES
 
 
 def test_a_late_joiner_of_any_layout_needs_no_trainer(cluster, model, model_file, tmp_path):

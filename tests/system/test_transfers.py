@@ -37,7 +37,7 @@ def test_two_ranks_become_three_across_nodes(pair, tmp_path):
         assert weights.load(Path(report["file"])) == expected
         assert report["bytes_by_transport"] == {"tcp": weights.total_bytes(expected)}
         assert (report["version"], report["bytes"]) == (1, weights.total_bytes(expected))
-    sent = trainer.ctl("status")["bytes_sent"]
+    sent = trainer.bytes_sent()
     assert sent == reader.ctl("status")["bytes_received"]
     assert sent == pytest.approx(weights.total_bytes(model), rel=0.001)
 

@@ -162,6 +162,18 @@ TEST_P(Conformance, ReadsFillExactlyTheirTargets) {
   }
 }
 
+TEST_P(Conformance, OneGrantServesReadsOfAnyPartOfIt) {
+  const Slice source = Source(kMiB).Part(7, kMiB - 7);
+  const Grant grant = Must(holder->Expose(source));
+  for (const uint64_t start : {1UL, 70'001UL, source.size_bytes - 5000}) {
+    RemoteSlice part = grant.remote;
+    part.start_bytes = start;
+    const Slice target = Target(5000);
+    ASSERT_TRUE(Succeeds(Read(part, target)));
+    EXPECT_TRUE(Equal(source.Part(start, 5000), target));
+  }
+}
+
 TEST_P(Conformance, FarMoreReadsThanTheQueueHoldsAllFinish) {
   channel = Connect(/*lanes=*/3);
   const Slice source = Source(2 * kMiB);
@@ -195,6 +207,12 @@ TEST_P(Conformance, AWrongKeyFailsOnlyThatChannel) {  // ALONE
 TEST_P(Conformance, AReadBeyondTheExposedMemoryFails) {
   const Grant grant = Must(holder->Expose(Source(4096)));
   EXPECT_FALSE(Read(grant.remote, Target(8192)).ok());
+}
+
+TEST_P(Conformance, AReadThatStartsTooLateInTheExposedMemoryFails) {
+  Grant grant = Must(holder->Expose(Source(4096)));
+  grant.remote.start_bytes = 4000;
+  EXPECT_FALSE(Read(grant.remote, Target(97)).ok());
 }
 
 TEST_P(Conformance, AGrantPinsItsSegmentAndNothingElseDoes) {  // PINNED

@@ -52,7 +52,7 @@ class FileReads final : public ReadSource {
       const absl::StatusOr<File> file = File::Open(GrantPath(folder_, read.source.key));
       if (!file.ok())
         return Finding::Of(WithContext(file.status(), "the holder wrote it")).ToError();
-      RDMAD_RETURN_IF_ERROR(file->ReadAt(0, read.target.bytes()));
+      RDMAD_RETURN_IF_ERROR(file->ReadAt(read.source.start_bytes, read.target.bytes()));
     }
     return Poller::Next::kFinished;  // The next read wakes it.
   }

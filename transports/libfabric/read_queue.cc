@@ -85,9 +85,9 @@ absl::Status ReadQueue::Post() {
     if (registration == nullptr) return FailedPrecondition("a read's target is not registered");
 
     Request* request = free_requests_.back();
-    const ssize_t rc =
-        fi_read(endpoint_->get(), read.target.data() + offset, size, registration->descriptor(),
-                holder_, read.source.address + offset, read.source.key, request);
+    const ssize_t rc = fi_read(
+        endpoint_->get(), read.target.data() + offset, size, registration->descriptor(), holder_,
+        read.source.address + read.source.start_bytes + offset, read.source.key, request);
     if (rc == -FI_EAGAIN) break;  // Its queue is full, or it is still greeting the holder.
     if (rc != 0) return endpoint_->domain().library->Error(rc, "fi_read");
     free_requests_.pop_back();

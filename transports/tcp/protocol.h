@@ -8,12 +8,13 @@
 
 namespace rdmad::tcp {
 
-inline constexpr uint64_t kRequestMagic = 0x3176'6461'6d64'7200;  // "\0rdmadv1"
+inline constexpr uint64_t kRequestMagic = 0x3276'6461'6d64'7200;  // "\0rdmadv2"
 
 struct Request {
   uint64_t magic = kRequestMagic;
   uint64_t address = 0;  // With `key`, 128 random bits that name one grant.
   uint64_t key = 0;
+  uint64_t start_bytes = 0;
   uint64_t size_bytes = 0;
 };
 

@@ -26,6 +26,7 @@ absl::Status ReadStream::SendRequests() {
     RDMAD_RETURN_IF_ERROR(CheckOnHost(read.target));
     unsent_ += EncodeRecord(Request{.address = read.source.address,
                                     .key = read.source.key,
+                                    .start_bytes = read.source.start_bytes,
                                     .size_bytes = read.target.size_bytes});
   }
   if (unsent_.empty()) return absl::OkStatus();

@@ -54,7 +54,8 @@ class Connection final : public Poller::Source {
 
     slice_ = grants_->Find({request_.address, request_.key});
     const std::shared_ptr<const Slice> slice = slice_.lock();
-    const bool granted = slice != nullptr && request_.size_bytes <= slice->size_bytes;
+    const bool granted =
+        slice != nullptr && slice->Contains(request_.start_bytes, request_.size_bytes);
     response_ = granted ? Response::kGranted : Response::kRefused;
     if (granted) trusted_ = true;
     response_sent_ = 0;
@@ -73,8 +74,8 @@ class Connection final : public Poller::Source {
     if (has_data) {
       const std::shared_ptr<const Slice> slice = slice_.lock();
       if (slice == nullptr) return Aborted("the grant ended");
-      const Slice rest = {slice->segment, slice->offset_bytes + data_sent_,
-                          request_.size_bytes - data_sent_};
+      const Slice rest =
+          slice->Part(request_.start_bytes + data_sent_, request_.size_bytes - data_sent_);
       RDMAD_ASSIGN_OR_RETURN(const size_t sent, stream_->SendSlice(rest));
       data_sent_ += sent;
       if (data_sent_ < request_.size_bytes) return absl::OkStatus();

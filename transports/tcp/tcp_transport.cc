@@ -32,6 +32,7 @@ class TcpPort final : public Port, public std::enable_shared_from_this<TcpPort> 
               .detail =
                   absl::StrCat("data port ", bound.ToHostPort().ToString(), DescribeTls(options_)),
               .pins_memory = false,
+              .fills_cache = true,
               .silence = Problem::kDataPortUnreachable},
         pollers_(std::move(pollers)),
         acceptor_(std::move(acceptor)) {

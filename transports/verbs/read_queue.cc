@@ -101,7 +101,8 @@ absl::Status ReadQueue::Post() {
     const Registration::LocalKey local =
         registration->LocalKeyAt(read.target.offset_bytes + offset);
     size = std::min(size, local.size_bytes);
-    const uint32_t remote_key = RemoteKeyAt(read.source, offset, size);
+    const uint64_t remote_offset = read.source.start_bytes + offset;
+    const uint32_t remote_key = RemoteKeyAt(read.source, remote_offset, size);
 
     targets_[count] = {.addr = reinterpret_cast<uintptr_t>(read.target.data() + offset),
                        .length = static_cast<uint32_t>(size),
@@ -112,7 +113,7 @@ absl::Status ReadQueue::Post() {
                .num_sge = 1,
                .opcode = IBV_WR_RDMA_READ,
                .send_flags = IBV_SEND_SIGNALED};
-    request.wr.rdma = {read.source.address + offset, remote_key};
+    request.wr.rdma = {read.source.address + remote_offset, remote_key};
     if (count > 0) requests_[count - 1].next = &request;
     posting_offset_bytes_ += size;
     ++count;

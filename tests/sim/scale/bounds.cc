@@ -1,5 +1,6 @@
 #include "tests/sim/scale/bounds.h"
 
+#include <algorithm>
 #include <optional>
 
 namespace rdmad::test {
@@ -24,13 +25,8 @@ uint64_t CountWantedBytes(const MoeJob& job, int node) {
 
 Bounds Bounds::Of(const MoeJob& job, const Hardware& hardware) {
   Bounds bounds;
-  uint64_t strided_bytes = 0;
   for (const MoeModel::Tensor& tensor : job.model.tensors()) {
-    const Box whole = Box::Whole(tensor.shape);
-    const uint64_t bytes = ByteCount(tensor.dtype, whole);
-    bounds.model_bytes += bytes;
-    const std::optional<Box> wanted = job.Reader(0)(tensor);
-    if (wanted && !ContiguousByteOffset(tensor.dtype, whole, *wanted)) strided_bytes += bytes;
+    bounds.model_bytes += ByteCount(tensor.dtype, Box::Whole(tensor.shape));
   }
   for (int node = 0; node < job.readers / kRanksOfNode; ++node) {
     bounds.wanted_bytes.push_back(CountWantedBytes(job, node));
@@ -38,12 +34,8 @@ Bounds Bounds::Of(const MoeJob& job, const Hardware& hardware) {
 
   const double holders = static_cast<double>(job.trainers) / kRanksOfNode;
   const double sent = static_cast<double>(bounds.model_bytes) / holders;
-  const double packed = static_cast<double>(strided_bytes) / holders;
   const auto received = static_cast<double>(std::ranges::max(bounds.wanted_bytes));
   bounds.link_seconds = std::max(sent, received) / (hardware.rails * hardware.rail_speed);
-  bounds.compute_seconds = std::max((sent / hardware.hash_speed) + (packed / hardware.pack_speed),
-                                    received / hardware.hash_speed) /
-                           hardware.workers;
   return bounds;
 }
 

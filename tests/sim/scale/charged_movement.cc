@@ -16,24 +16,40 @@ using test::Machine;
 absl::Status NoBytes() { return Internal("simulated weights have no bytes"); }
 
 void Charge(const Slice& slice, double Hardware::* speed) {
-  Machine& machine = Machine::AtWork();
-  machine.Charge(test::TimeFor(slice.size_bytes, machine.hardware().*speed));
+  test::Threads::Charge(test::TimeFor(slice.size_bytes, Machine::AtWork().hardware().*speed));
 }
 
 }  // namespace
 
 namespace gpu {
 
-absl::StatusOr<uint64_t> ChecksumOf(const Slice& slice) {
-  Charge(slice, &Hardware::hash_speed);
-  return test::StampOf(slice);
-}
+absl::StatusOr<uint64_t> ChecksumOf(const Slice& slice) { return ChecksumsOf({slice})->front(); }
 
 absl::Status SettleReads(const Segment& /*segment*/) { return absl::OkStatus(); }
 
 absl::StatusOr<std::vector<uint64_t>> ChecksumsOf(const std::vector<Slice>& /*slices*/,
                                                   ThreadPool& /*threads*/) {
   return InvalidArgument("simulated ranks must hand in the checksums of their replicas");
+}
+
+absl::StatusOr<std::vector<uint64_t>> ChecksumsOf(const std::vector<Slice>& slices) {
+  std::vector<uint64_t> checksums;
+  checksums.reserve(slices.size());
+  uint64_t size_bytes = 0;
+  for (const Slice& slice : slices) {
+    checksums.push_back(test::StampOf(slice));
+    size_bytes += slice.size_bytes;
+  }
+  if (Machine& machine = Machine::AtWork(); machine.hardware().gpus == 0) {
+    test::Threads::Charge(test::TimeFor(size_bytes, machine.hardware().hash_speed));
+  } else if (!slices.empty()) {
+    machine.HashOnGpu(slices.front().segment->id(), size_bytes);
+  }
+  return checksums;
+}
+
+uint64_t HashBatchBytes(const Segment& /*segment*/) {
+  return Machine::AtWork().hardware().gpus == 0 ? 0 : kGpuHashBatchBytes;
 }
 
 absl::StatusOr<std::span<const std::byte>> ReadOnHost(const Slice& /*slice*/,
@@ -57,15 +73,18 @@ absl::Status CopySlice(Gpus& /*gpus*/, const Slice& source, const Slice& target)
 
 namespace parts {
 
-absl::StatusOr<std::span<const std::byte>> GatherOnHost(const plan::PartIndex& /*part*/,
-                                                        const SegmentRef& /*segment*/,
+absl::Status ListRanges(const Part& /*part*/, const plan::Cuts& /*cuts*/,
+                        std::vector<Slice>& /*ranges*/) {
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::span<const std::byte>> GatherOnHost(const Part& /*part*/,
                                                         const plan::Cuts& /*cuts*/,
                                                         std::vector<std::byte>& /*buffer*/) {
   return NoBytes();
 }
 
-absl::Status GatherPiece(gpu::Gpus& /*gpus*/, const plan::PartIndex& /*part*/,
-                         const SegmentRef& /*segment*/, const plan::Cuts& /*cuts*/,
+absl::Status GatherPiece(gpu::Gpus& /*gpus*/, const Part& /*part*/, const plan::Piece& /*piece*/,
                          const Slice& target) {
   Charge(target, &Hardware::pack_speed);
   test::SetStamp(target, test::NewStamp());

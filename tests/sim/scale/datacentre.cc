@@ -14,6 +14,14 @@
 namespace rdmad::test {
 namespace {
 
+// What gRPC would do with it, at both ends. The sender is charged for all of that.
+template <typename Message>
+Message Carry(const Message& message) {
+  Message carried;
+  carried.ParseFromString(message.SerializeAsString());
+  return carried;
+}
+
 void Throw(const absl::Status& cause) { throw std::runtime_error(cause.ToString()); }
 
 // Every segment of every node has one.
@@ -38,7 +46,8 @@ Datacentre::Datacentre(const Hardware& hardware, int nodes) : hardware_(hardware
                                           .host_memory_bytes = 4 * kTiB,
                                           .keep = 1});
     by_address_[context.config.address] = &context;
-    nodes_.push_back(std::make_unique<Node>(context, Transports{rails_.AddNode()}, Throw));
+    nodes_.push_back(
+        std::make_unique<Node>(context, Transports{rails_.AddNode(machines_.back())}, Throw));
   }
   timeline_.RunFor(absl::Seconds(3));  // They join, and the catalog settles.
 }
@@ -46,6 +55,7 @@ Datacentre::Datacentre(const Hardware& hardware, int nodes) : hardware_(hardware
 Datacentre::~Datacentre() {
   nodes_.clear();
   timeline_.Stop();
+  for (Machine& machine : machines_) machine.Stop();
 }
 
 void Datacentre::SharePlans(int node, int twin) {
@@ -68,20 +78,23 @@ Datacentre::Usage Datacentre::TakeUsage(int node) {
 
 void Datacentre::Call(const std::string& address, wire::Request request, absl::Duration timeout,
                       Reply<wire::Response> reply) {
-  const Timeline::Nanos latency = absl::ToInt64Nanoseconds(hardware_.control_latency);
-  auto answer = [this, latency, deadline = timeline_.now() + absl::ToInt64Nanoseconds(timeout),
-                 reply = std::move(reply)](absl::StatusOr<wire::Response> response) mutable {
-    if (timeline_.now() + latency > deadline) response = DeadlineExceeded("it answered too late");
-    timeline_.At(timeline_.now() + latency,
-                 [reply = std::move(reply), response = std::move(response)]() mutable {
-                   reply(std::move(response));
-                 });
+  const auto send = [this](Task task) {
+    Threads::Charge(absl::ToInt64Nanoseconds(hardware_.call_cost));
+    timeline_.At(Threads::Clock(timeline_) + absl::ToInt64Nanoseconds(hardware_.control_latency),
+                 std::move(task));
   };
-  timeline_.At(timeline_.now() + latency,
-               [callee = by_address_.at(address), request = std::move(request),
-                answer = std::move(answer)]() mutable {
-                 ServePeer(*callee, std::move(request), Reply<wire::Response>(std::move(answer)));
-               });
+  auto answer = [this, send, deadline = timeline_.now() + absl::ToInt64Nanoseconds(timeout),
+                 reply = std::move(reply)](absl::StatusOr<wire::Response> response) mutable {
+    if (timeline_.now() > deadline) response = DeadlineExceeded("it answered too late");
+    if (response.ok()) response = Carry(*response);
+    send([reply = std::move(reply), response = std::move(response)]() mutable {
+      reply(std::move(response));
+    });
+  };
+  send([callee = by_address_.at(address), request = Carry(request),
+        answer = std::move(answer)]() mutable {
+    ServePeer(*callee, std::move(request), Reply<wire::Response>(std::move(answer)));
+  });
 }
 
 }  // namespace rdmad::test

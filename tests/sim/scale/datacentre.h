@@ -14,7 +14,7 @@
 namespace rdmad::test {
 
 // The real actors of many nodes, on simulated machines that never fail. Node 0 hosts the catalog.
-// This is also their control network, which has a latency and no other limit.
+// This is also their control network, which has a latency and costs its callers time.
 class Datacentre final : public Network {
  public:
   // What one node has done since the last TakeUsage.
@@ -26,11 +26,12 @@ class Datacentre final : public Network {
   Datacentre(const Hardware& hardware, int nodes);
   ~Datacentre() override;
 
+  const Hardware& hardware() const { return hardware_; }
   Timeline& timeline() { return timeline_; }
   const NodeHandle& node(int index) const { return contexts_[index]; }
 
   // Has a node use the planner and the documents of one that would hold the same in them. It is
-  // only so that hundreds fit in one process: warm plans cost no simulated time either way.
+  // only so that hundreds fit in one process: a steady step finds its plans cached either way.
   void SharePlans(int node, int twin);
 
   Usage TakeUsage(int node);

@@ -12,10 +12,21 @@ struct Hardware {
   absl::Duration rail_latency = absl::Microseconds(5);
   absl::Duration control_latency = absl::Microseconds(100);  // Like the last, one way.
 
-  // As many as the daemon starts, each as fast as `./dev bench kernels` found one core to be.
+  // What a thread spends outside the daemon's own code: half of a bare gRPC round trip at each end
+  // of a call, and the verbs transport's time for a whole piece. Both are from `./dev bench`.
+  absl::Duration call_cost = absl::Microseconds(45);
+  absl::Duration read_cost = absl::Nanoseconds(2700);
+
+  // Each is as fast as `./dev bench kernels` found one Xeon core to be.
   int workers = 16;
   double hash_speed = 8.6 * kGiB;
   double pack_speed = 3.4 * kGiB;
+
+  // With none, weights are in host memory, and the workers check them. The speed is an assumption:
+  // under a third of an H100's memory bandwidth.
+  int gpus = 8;
+  double gpu_hash_speed = 1e12;
+  absl::Duration gpu_launch = absl::Microseconds(50);  // With the wait for its result.
 };
 
 }  // namespace rdmad::test

@@ -1,61 +1,69 @@
 #include "tests/sim/scale/machine.h"
 
 #include <algorithm>
-#include <chrono>
 #include <utility>
 
 #include "common/check.h"
 
 namespace rdmad::test {
-namespace {
 
-// The functions that charge have no argument that could name it.
-Machine* at_work = nullptr;
-
-}  // namespace
+Machine::Machine(Timeline& timeline, const Hardware& hardware)
+    : timeline_(timeline),
+      hardware_(hardware),
+      control_(timeline, *this, 1),
+      workers_(timeline, *this, hardware.workers),
+      planners_(timeline, *this, hardware.workers),
+      gpu_free_at_(hardware.gpus) {
+  for (int rail = 0; rail < hardware.rails; ++rail) ports_.emplace_back(timeline, *this, 1);
+}
 
 Machine& Machine::AtWork() {
-  RDMAD_CHECK(at_work != nullptr);
-  return *at_work;
+  RDMAD_CHECK(Threads::Current() != nullptr);
+  return Threads::Current()->machine();
 }
 
-void Machine::Charge(Timeline::Nanos time) {
-  *worker_ += time;
-  usage_.workers += time;
+void Machine::HashOnGpu(uint64_t segment, uint64_t size_bytes) {
+  const size_t gpu = gpu_of_.try_emplace(segment, gpu_of_.size() % hardware_.gpus).first->second;
+  const Timeline::Nanos now = Threads::Clock(timeline_);
+  Timeline::Nanos& free_at = gpu_free_at_[gpu];
+  free_at = std::max(free_at, now) + absl::ToInt64Nanoseconds(hardware_.gpu_launch) +
+            TimeFor(size_bytes, hardware_.gpu_hash_speed);
+  Threads::Charge(free_at - now);
 }
 
-void Machine::Post(LaneId /*lane*/, Task task) {
-  timeline_.At(at_work == nullptr ? timeline_.now() : *at_work->worker_, Timed(std::move(task)));
+Machine::Usage Machine::TakeUsage() {
+  Usage usage = {.control = control_.TakeBusyTime(), .workers = workers_.TakeBusyTime()};
+  for (Threads& port : ports_) usage.ports += port.TakeBusyTime();
+  return usage;
+}
+
+void Machine::Stop() {
+  for (Threads* threads : {&control_, &workers_, &planners_}) threads->Stop();
+  for (Threads& port : ports_) port.Stop();
+  std::exchange(timers_, {});
 }
 
 void Machine::Offload(Work kind, Task task) {
-  if (kind == Work::kBrief || kind == Work::kCompute || kind == Work::kPlanning) {
-    task = [this, work = std::move(task)]() mutable { Compute(std::move(work)); };
-  }
-  timeline_.At(at_work == nullptr ? timeline_.now() : *at_work->worker_, std::move(task));
+  if (kind == Work::kBrief) return Threads::Follow(timeline_, std::move(task));
+  (kind == Work::kPlanning ? planners_ : workers_).Post(std::move(task));
 }
 
-bool Machine::OnControlThread() const { return at_work == nullptr; }
+// The ranks run outside any thread, and nodes may share an actor.
+bool Machine::OnControlThread() const {
+  return Threads::Current() == nullptr || Threads::Current() == &AtWork().control_;
+}
 
+// A timer can be cancelled until its turn on the control thread.
 TimerId Machine::StartTimer(absl::Time due, Task task) {
-  return timeline_.StartTimer(due, Timed(std::move(task)));
-}
-
-// The queue is first come, first served, so the work's turn is known as soon as it is queued.
-void Machine::Compute(Task task) {
-  worker_ = &*std::ranges::min_element(free_at_);
-  *worker_ = std::max(*worker_, timeline_.now());
-  at_work = this;
-  std::exchange(task, nullptr)();
-  at_work = nullptr;
-}
-
-Task Machine::Timed(Task task) {
-  return [this, task = std::move(task)]() mutable {
-    const auto start = std::chrono::steady_clock::now();
-    std::exchange(task, nullptr)();
-    usage_.control += absl::FromChrono(std::chrono::steady_clock::now() - start);
-  };
+  const uint64_t serial = ++timers_started_;
+  timers_[serial] = std::move(task);
+  timeline_.At(absl::ToUnixNanos(due), [this, serial] {
+    if (!timers_.contains(serial)) return;
+    control_.Post([this, serial] {
+      if (auto timer = timers_.extract(serial)) std::move(timer.mapped())();
+    });
+  });
+  return {due, serial};
 }
 
 }  // namespace rdmad::test

@@ -1,54 +1,63 @@
 #pragma once
 
+#include <cstdint>
+#include <deque>
+#include <map>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "tests/sim/scale/hardware.h"
-#include "tests/sim/scale/timeline.h"
+#include "tests/sim/scale/threads.h"
 
 namespace rdmad::test {
 
-// One node's threads. Compute work waits its turn for a worker, which it then keeps for as long as
-// it has been charged. What it posts arrives when it would have got that far. Nothing else takes
-// simulated time, but the real time that the control thread takes is counted.
+// One node's threads and GPUs.
 class Machine final : public Runtime {
  public:
+  // How long each was busy.
   struct Usage {
-    absl::Duration control;  // Real.
+    Timeline::Nanos control = 0;
+    Timeline::Nanos ports = 0;  // All of their threads together, and so for the workers.
     Timeline::Nanos workers = 0;
   };
 
-  Machine(Timeline& timeline, const Hardware& hardware)
-      : timeline_(timeline), hardware_(hardware), free_at_(hardware.workers) {}
+  Machine(Timeline& timeline, const Hardware& hardware);
 
-  // The one whose compute work is running. There must be one.
+  // The one whose task is running. There must be one.
   static Machine& AtWork();
 
   const Hardware& hardware() const { return hardware_; }
-  void Charge(Timeline::Nanos time);
+  Threads& port(int rail) { return ports_[rail]; }
+
+  // Charges the running task for waiting until the GPU that has `segment` has hashed that much.
+  void HashOnGpu(uint64_t segment, uint64_t size_bytes);
 
   // Since the last call.
-  Usage TakeUsage() { return std::exchange(usage_, {}); }
+  Usage TakeUsage();
+  void Stop();
 
   absl::Time Now() const override { return absl::FromUnixNanos(timeline_.now()); }
   uint64_t Random() override { return timeline_.Random(); }
-  void Post(LaneId lane, Task task) override;
+  void Post(LaneId /*lane*/, Task task) override { control_.Post(std::move(task)); }
   void Offload(Work kind, Task task) override;
   bool OnControlThread() const override;
   ThreadPool& compute_pool() override { return no_threads_; }
   LaneId NewLane() override { return {}; }
   TimerId StartTimer(absl::Time due, Task task) override;
-  void CancelTimer(TimerId id) override { timeline_.CancelTimer(id); }
+  void CancelTimer(TimerId id) override { timers_.erase(id.second); }
 
  private:
-  void Compute(Task task);
-  Task Timed(Task task);
-
   Timeline& timeline_;
   const Hardware& hardware_;
   ThreadPool no_threads_{"", 0};
-  std::vector<Timeline::Nanos> free_at_;  // By worker.
-  Timeline::Nanos* worker_ = nullptr;     // That of the work that is running.
-  Usage usage_;
+  Threads control_;
+  std::deque<Threads> ports_;
+  Threads workers_;
+  Threads planners_;
+  absl::flat_hash_map<uint64_t, Task> timers_;  // By serial number.
+  uint64_t timers_started_ = 0;
+  std::map<uint64_t, size_t> gpu_of_;  // By segment. They are dealt out as they are first used.
+  std::vector<Timeline::Nanos> gpu_free_at_;
 };
 
 }  // namespace rdmad::test

@@ -1,4 +1,4 @@
-// Simulates two steps of a job, and prints the second as JSON.
+// Simulates some steps of a job, and prints the last as JSON.
 
 #include <sys/resource.h>
 
@@ -17,26 +17,29 @@ namespace rdmad::test {
 namespace {
 
 constexpr const char* kUsage =
-    "usage: scale_sim experts|fsdp|fan-out [layers=N] [nodes=N] [replica=N] [workers=N]\n"
-    "`nodes` counts the inference nodes of a fan-out, and `replica` those of each replica.\n";
+    "usage: scale_sim experts|fsdp|fan-out [layers=N] [nodes=N] [replica=N] [workers=N] [gpus=N] "
+    "[steps=N]\n"
+    "`nodes` counts the inference nodes of a fan-out, and `replica` those of each replica.\n"
+    "With gpus=0, weights are in host memory.\n";
 
-nlohmann::json Simulate(const MoeJob& job, const Hardware& hardware) {
+nlohmann::json Simulate(const MoeJob& job, const Hardware& hardware, int steps) {
   WeightSync sync(job, hardware);
-  sync.RunStep();
+  for (int i = 1; i < steps; ++i) sync.RunStep();
   const WeightSync::Step step = sync.RunStep();
   rusage usage = {};
   getrusage(RUSAGE_SELF, &usage);
   return {{"tensors", job.model.tensors().size()},
           {"model_bytes", sync.bounds().model_bytes},
           {"link_bound_seconds", sync.bounds().link_seconds},
-          {"compute_bound_seconds", sync.bounds().compute_seconds},
           {"seconds", step.seconds},
-          {"ratio", step.seconds / sync.bounds().seconds()},
+          {"ratio", step.seconds / sync.bounds().link_seconds},
           {"commit_seconds", step.commit_seconds},
+          {"catalog_seconds", step.catalog_seconds},
+          {"control_seconds", step.control_seconds},
+          {"engine_seconds", step.engine_seconds},
           {"worker_seconds", step.worker_seconds},
           {"sent_bytes", step.sent_bytes},
           {"received_bytes", step.received_bytes},
-          {"real_control_seconds", step.control_seconds},
           {"real_peak_bytes", usage.ru_maxrss * kKiB}};
 }
 
@@ -46,21 +49,24 @@ bool Run(const std::string& name, std::span<char*> settings) {
   Hardware hardware;
   int nodes = 256;
   int replica = 16;
+  int steps = 4;
   const std::map<std::string, int*> numbers = {{"layers", &size.layers},
                                                {"nodes", &nodes},
+                                               {"steps", &steps},
                                                {"replica", &replica},
-                                               {"workers", &hardware.workers}};
+                                               {"workers", &hardware.workers},
+                                               {"gpus", &hardware.gpus}};
   for (const char* setting : settings) {
     const std::pair<std::string, std::string> sides = absl::StrSplit(setting, '=');
     const auto number = numbers.find(sides.first);
     if (number == numbers.end() || !absl::SimpleAtoi(sides.second, number->second)) return false;
-    if (*number->second < 1) return false;
+    if (*number->second < (sides.first == "gpus" ? 0 : 1)) return false;
   }
   std::optional<MoeJob> job;
   if (name == "experts") job.emplace(MoeJob::ExpertParallel(size));
   if (name == "fsdp") job.emplace(MoeJob::FsdpToTp(size));
   if (name == "fan-out") job.emplace(MoeJob::FanOut(size, nodes, replica));
-  if (job) std::cout << Simulate(*job, hardware) << '\n';
+  if (job) std::cout << Simulate(*job, hardware, steps) << '\n';
   return job.has_value();
 }
 

@@ -30,9 +30,10 @@ class RailChannel final : public Channel {
   void Read(RemoteSlice source, Slice target, ReadDone done) override {
     const uint64_t size = target.size_bytes;
     const bool is_probe = target.segment->id() == Segment::kUnlisted && size == kProbeBytes;
-    Task finish = [&rails = rails_, key = source.key, is_probe, failure = failure_,
+    Task finish = [&rails = rails_, source = std::move(source), is_probe, failure = failure_,
                    target = std::move(target), done = std::move(done)]() mutable {
-      std::move(done)(failure.ok() ? Deliver(rails, key, target, is_probe) : failure);
+      Threads::Charge(absl::ToInt64Nanoseconds(rails.hardware.read_cost));
+      std::move(done)(failure.ok() ? Deliver(rails, source, target, is_probe) : failure);
     };
     // Each probe holds a descriptor, and all nodes share this process's.
     if (is_probe) return rails_.timeline.Next(std::move(finish));
@@ -42,26 +43,30 @@ class RailChannel final : public Channel {
     Timeline& timeline = rails_.timeline;
     Rails::Nic& from = rails_.nics[holder_];
     Rails::Nic& to = rails_.nics[reader_];
-    const Timeline::Nanos leaves = std::max(timeline.now() + latency, from.sending_until);
+    const Timeline::Nanos leaves = std::max(Threads::Clock(timeline) + latency, from.sending_until);
     from.sending_until = leaves + length;
     from.sent_bytes += size;
     to.received_bytes += size;
     timeline.At(leaves + latency, [&timeline, &to, length, finish = std::move(finish)]() mutable {
       to.receiving_until = std::max(timeline.now(), to.receiving_until) + length;
-      timeline.At(to.receiving_until, std::move(finish));
+      timeline.At(to.receiving_until, [&to, finish = std::move(finish)]() mutable {
+        to.thread->Post(std::move(finish));
+      });
     });
   }
 
  private:
-  static absl::Status Deliver(Rails& rails, uint64_t key, const Slice& target, bool is_probe) {
-    const auto grant = rails.grants.find(key);
-    if (grant == rails.grants.end() || target.size_bytes > grant->second.size_bytes) {
+  static absl::Status Deliver(Rails& rails, const RemoteSlice& source, const Slice& target,
+                              bool is_probe) {
+    const auto grant = rails.grants.find(source.key);
+    if (grant == rails.grants.end() ||
+        !grant->second.Contains(source.start_bytes, target.size_bytes)) {
       return Aborted("the read was refused");
     }
     if (is_probe) {
       std::memcpy(target.data(), grant->second.data(), target.size_bytes);
     } else {
-      SetStamp(target, StampOf(grant->second));
+      SetStamp(target, StampOf(grant->second.Part(source.start_bytes, target.size_bytes)));
     }
     return absl::OkStatus();
   }
@@ -130,9 +135,9 @@ class RailTransport final : public Transport {
 
 }  // namespace
 
-std::shared_ptr<Transport> Rails::AddNode() {
+std::shared_ptr<Transport> Rails::AddNode(Machine& machine) {
   const size_t first = nics.size();
-  nics.resize(first + hardware.rails);
+  for (int rail = 0; rail < hardware.rails; ++rail) nics.push_back({&machine.port(rail)});
   return std::make_shared<RailTransport>(*this, first);
 }
 

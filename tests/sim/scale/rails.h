@@ -5,8 +5,7 @@
 #include <memory>
 
 #include "absl/container/flat_hash_map.h"
-#include "tests/sim/scale/hardware.h"
-#include "tests/sim/scale/timeline.h"
+#include "tests/sim/scale/machine.h"
 #include "transports/transport.h"
 
 namespace rdmad::test {
@@ -15,6 +14,7 @@ namespace rdmad::test {
 // order of arrival. The switches between never block, and buffer whatever must wait.
 struct Rails {
   struct Nic {
+    Threads* thread = nullptr;  // It hears of completions.
     Timeline::Nanos sending_until = 0;
     Timeline::Nanos receiving_until = 0;
     uint64_t sent_bytes = 0;
@@ -22,7 +22,7 @@ struct Rails {
   };
 
   // Adds a node's ports to `nics`. This must outlive the transport.
-  std::shared_ptr<Transport> AddNode();
+  std::shared_ptr<Transport> AddNode(Machine& machine);
 
   Timeline& timeline;
   const Hardware& hardware;

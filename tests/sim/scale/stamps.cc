@@ -14,10 +14,14 @@ uint64_t generation = 0;
 
 }  // namespace
 
+uint64_t FirstStampOf(uint64_t segment, uint64_t offset_bytes, uint64_t size_bytes) {
+  return absl::HashOf(segment, offset_bytes, size_bytes, generation);
+}
+
 uint64_t StampOf(const Slice& slice) {
   const auto found = stamps.find(slice.data());
   if (found != stamps.end()) return found->second + slice.size_bytes;
-  return absl::HashOf(slice.data(), slice.size_bytes, generation);
+  return FirstStampOf(slice.segment->id(), slice.offset_bytes, slice.size_bytes);
 }
 
 void SetStamp(const Slice& slice, uint64_t stamp) {

@@ -10,7 +10,9 @@
 
 namespace rdmad::test {
 
-// A range that nothing was copied to has a stamp of its own.
+// What a range has until something is copied to it.
+uint64_t FirstStampOf(uint64_t segment, uint64_t offset_bytes, uint64_t size_bytes);
+
 uint64_t StampOf(const Slice& slice);
 void SetStamp(const Slice& slice, uint64_t stamp);
 

@@ -1,6 +1,5 @@
 #include "tests/sim/scale/timeline.h"
 
-#include <algorithm>
 #include <stdexcept>
 
 namespace rdmad::test {
@@ -19,12 +18,6 @@ void Timeline::At(Nanos due, Task task) {
 
 void Timeline::Next(Task task) {
   if (!stopped_) ready_.push_front(std::move(task));
-}
-
-TimerId Timeline::StartTimer(absl::Time due, Task task) {
-  const TimerId id = {due, ++serial_};
-  if (!stopped_) timers_.emplace(id, std::move(task));
-  return id;
 }
 
 void Timeline::RunUntil(absl::FunctionRef<bool()> done, absl::Duration limit) {
@@ -46,20 +39,13 @@ void Timeline::RunFor(absl::Duration duration) {
 
 void Timeline::Stop() {
   stopped_ = true;
-  // Moved out first, because a task's destructor may post or cancel.
+  // Moved out first, because a task's destructor may post.
   const auto ready = std::exchange(ready_, {});
   const auto slots = std::exchange(slots_, {});
-  const auto timers = std::exchange(timers_, {});
 }
 
 void Timeline::Advance() {
-  if (events_.empty() && timers_.empty()) throw std::runtime_error("the simulation has stopped");
-  const Nanos timer = timers_.empty() ? INT64_MAX : absl::ToUnixNanos(timers_.begin()->first.first);
-  if (events_.empty() || timer < events_.top().due) {
-    now_ = std::max(now_, timer);
-    ready_.push_back(std::move(timers_.extract(timers_.begin()).mapped()));
-    return;
-  }
+  if (events_.empty()) throw std::runtime_error("the simulation has stopped");
   now_ = events_.top().due;
   ready_.push_back(std::move(slots_[events_.top().slot]));
   free_slots_.push_back(events_.top().slot);

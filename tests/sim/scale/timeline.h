@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <deque>
-#include <map>
 #include <queue>
 #include <random>
 #include <utility>
@@ -13,8 +12,8 @@
 
 namespace rdmad::test {
 
-// Simulated time, for all nodes. Unlike SimRuntime it adds no delay of its own: tasks take no time,
-// and run in the order in which they fall due.
+// Simulated time, for all nodes. Unlike SimRuntime it adds no delay of its own: events take no
+// time, and run in the order in which they fall due.
 class Timeline {
  public:
   using Nanos = int64_t;
@@ -26,9 +25,6 @@ class Timeline {
 
   void At(Nanos due, Task task);
   void Next(Task task);  // Ahead of all else.
-
-  TimerId StartTimer(absl::Time due, Task task);
-  void CancelTimer(TimerId id) { timers_.erase(id); }
 
   // Throws if `done` has not come true within `limit`.
   void RunUntil(absl::FunctionRef<bool()> done, absl::Duration limit);
@@ -54,7 +50,6 @@ class Timeline {
   std::priority_queue<Event, std::vector<Event>, std::greater<>> events_;
   std::vector<Task> slots_;
   std::vector<size_t> free_slots_;
-  std::map<TimerId, Task> timers_;
   bool stopped_ = false;
 };
 

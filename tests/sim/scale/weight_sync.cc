@@ -30,6 +30,7 @@ void WeightSync::Ask(const NodeHandle& node, const Request& request, Handler on_
   ++unanswered_;
   Serve(node, request, Reply<Response>([this, on_answer](const absl::StatusOr<Response>& response) {
           --unanswered_;
+          Threads::Charge(absl::ToInt64Nanoseconds(datacentre_.hardware().call_cost));
           response.ok() ? on_answer(*response) : failure_.Update(response.status());
         }));
 }
@@ -94,12 +95,6 @@ void WeightSync::BeginPushes() {
     if (trainer.layout.empty()) {
       layout = std::make_shared<Document>(job_.model.Serialise(job_.Trainer(rank)));
       trainer.layout = Upload(*trainer.node, layout);
-      if (job_.scheme == MoeJob::Scheme::kExpertParallel) {
-        trainer.checksums =
-            static_cast<int>(std::ranges::count_if(job_.model.tensors(), [&](const auto& tensor) {
-              return job_.Trainer(rank)(tensor).has_value();
-            }));
-      }
     }
     v1::BeginPushRequest request;
     request.set_session(trainer.session);
@@ -109,9 +104,48 @@ void WeightSync::BeginPushes() {
     request.set_world_size(job_.trainers);
     request.set_layout(trainer.layout);
     request.set_timeout_seconds(kTimeoutSeconds);
-    Ask<v1::BeginPushResponse>(*trainer.node, request,
-                               [&trainer](const auto& loan) { trainer.request = loan.push(); });
+    request.set_can_arrange(true);
+    v1::BeginPushResponse loan;
+    Ask<v1::BeginPushResponse>(*trainer.node, request, [&](const auto& answer) { loan = answer; });
     Await();
+    trainer.request = loan.push();
+    trainer.seal.Clear();
+    trainer.seal.set_session(trainer.session);
+    trainer.seal.set_push(loan.push());
+    HashBlocks(rank, loan);
+  }
+}
+
+// As a snapshot does while it copies.
+void WeightSync::HashBlocks(int rank, const v1::BeginPushResponse& loan) {
+  Rank& trainer = trainers_[rank];
+  std::vector<DType> dtypes;  // By shard.
+  for (const MoeModel::Tensor& tensor : job_.model.tensors()) {
+    if (job_.Trainer(rank)(tensor)) dtypes.push_back(tensor.dtype);
+  }
+  if (job_.scheme == MoeJob::Scheme::kExpertParallel) {  // Its ranks have replicas.
+    trainer.seal.mutable_checksums()->Resize(static_cast<int>(dtypes.size()), 0);
+  }
+  if (loan.arrangement().empty()) return;
+
+  v1::Arrangement arrangement;
+  ++unanswered_;
+  trainer.node->documents.Send(&Documents::Get, loan.arrangement(), Peer(),
+                               Reply<DocumentRef>([&](const absl::StatusOr<DocumentRef>& found) {
+                                 --unanswered_;
+                                 arrangement.ParseFromString(found.value()->bytes);
+                               }));
+  Await();
+  uint64_t end = 0;
+  for (const v1::Arrangement::Block& block : arrangement.blocks()) {
+    const uint64_t start = RoundUp(end, kShardAlignmentBytes);
+    for (const v1::Arrangement::Series& series : block.series()) {
+      const Box box = rdmad::ReadBox(series.box());
+      for (const uint32_t shard : series.shards()) {
+        end = RoundUp(end, kShardAlignmentBytes) + ByteCount(dtypes[shard], box);
+      }
+    }
+    trainer.seal.add_block_checksums(FirstStampOf(loan.segment(), start, end - start));
   }
 }
 
@@ -131,14 +165,10 @@ void WeightSync::BeginStages() {
 
 void WeightSync::Transfer(Step& step) {
   const auto elapsed = [this, start = datacentre_.timeline().now()] {
-    return Seconds(datacentre_.timeline().now() - start);
+    return Seconds(Threads::Clock(datacentre_.timeline()) - start);
   };
   for (const Rank& trainer : trainers_) {
-    v1::EndPushRequest seal;
-    seal.set_session(trainer.session);
-    seal.set_push(trainer.request);
-    seal.mutable_checksums()->Resize(trainer.checksums, 0);
-    Ask<v1::EndPushResponse>(*trainer.node, seal, [](const auto&) {});
+    Ask<v1::EndPushResponse>(*trainer.node, trainer.seal, [](const auto&) {});
     v1::WaitCommitRequest wait;
     wait.set_session(trainer.session);
     wait.set_push(trainer.request);
@@ -169,7 +199,9 @@ void WeightSync::Transfer(Step& step) {
 void WeightSync::Audit(Step& step) {
   for (int node = 0; node < nodes_; ++node) {
     const Datacentre::Usage usage = datacentre_.TakeUsage(node);
-    step.control_seconds = std::max(step.control_seconds, absl::ToDoubleSeconds(usage.control));
+    double& control_seconds = node == 0 ? step.catalog_seconds : step.control_seconds;
+    control_seconds = std::max(control_seconds, Seconds(usage.control));
+    step.engine_seconds = std::max(step.engine_seconds, Seconds(usage.ports));
     step.worker_seconds = std::max(step.worker_seconds, Seconds(usage.workers) / workers_);
     step.sent_bytes = std::max(step.sent_bytes, usage.sent_bytes);
     step.received_bytes = std::max(step.received_bytes, usage.received_bytes);

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "daemon/plan/document.h"
+#include "rdmad/v1/daemon.pb.h"
 #include "tests/sim/scale/bounds.h"
 #include "tests/sim/scale/datacentre.h"
 #include "tests/support/daemon_names.h"
@@ -18,9 +19,12 @@ class WeightSync {
     double seconds = 0;
     double commit_seconds = 0;  // The start of that.
 
-    // Each is of the node with the most.
-    double control_seconds = 0;  // Real, and not charged.
-    double worker_seconds = 0;   // For each worker.
+    double catalog_seconds = 0;  // The control thread of the node that also hosts the catalog.
+
+    // Each is of the node with the most, and the first is of the others.
+    double control_seconds = 0;
+    double engine_seconds = 0;  // Of its ports' threads together.
+    double worker_seconds = 0;  // For each worker.
     uint64_t sent_bytes = 0;
     uint64_t received_bytes = 0;
   };
@@ -30,8 +34,8 @@ class WeightSync {
 
   const Bounds& bounds() const { return bounds_; }
 
-  // The first also makes plans and links. Throws unless every reader gets all that it wants, with
-  // no checksum failing.
+  // The first also makes plans and links, and shows the holders what to arrange. Throws unless
+  // every reader gets all that it wants, with no checksum failing.
   Step RunStep();
 
  private:
@@ -41,12 +45,12 @@ class WeightSync {
     ContentId layout;
     uint64_t request = 0;  // Its push or its stage.
     uint64_t wanted_bytes = 0;
-    int checksums =
-        0;  // A rank with replicas hands in one for each shard, as a GPU's snapshot does.
+    v1::EndPushRequest seal;
   };
 
   Rank NewRank(int node);
   void BeginPushes();
+  void HashBlocks(int rank, const v1::BeginPushResponse& loan);
   void BeginStages();
   void Transfer(Step& step);
   void Release();

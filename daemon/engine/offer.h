@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "daemon/engine/piece_table.h"
+#include "daemon/engine/striper.h"
+#include "transports/transport.h"
+
+namespace rdmad::engine {
+
+// Memory that a source has exposed.
+struct RemoteRegion {
+  RailSet rails = 0;                 // Those that can read it. Not empty.
+  std::vector<RemoteSlice> by_rail;  // One for each of the stream's.
+
+  // The source keeps what is in it until the last reference to this is gone.
+  std::shared_ptr<const void> hold;
+};
+
+// Where a source has a piece ready, and what its checksum must be.
+struct Offer {
+  StagedPiece* piece = nullptr;
+  uint32_t index = 0;  // Of the piece, in the stream.
+  uint64_t checksum = 0;
+
+  // If set, what is there is a delta against `base`. Zero means that the piece is unchanged, and
+  // then there is no region.
+  std::optional<uint32_t> delta_bytes;
+  StagedPiece::Base base;
+
+  std::shared_ptr<const RemoteRegion> region;
+  uint64_t offset_bytes = 0;
+
+  uint64_t wire_bytes() const { return delta_bytes ? *delta_bytes : piece->piece->size_bytes; }
+};
+
+}  // namespace rdmad::engine

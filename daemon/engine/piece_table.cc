@@ -1,0 +1,53 @@
+#include "daemon/engine/piece_table.h"
+
+#include <utility>
+
+namespace rdmad::engine {
+
+Slice StagedPiece::Base::Hold(uint64_t size_bytes) const {
+  const std::shared_ptr<const PieceTable> held = table.lock();
+  return {held == nullptr ? nullptr : held->segment(), offset_bytes, size_bytes};
+}
+
+PieceTable::PieceTable(ModelKey model, uint64_t version, std::shared_ptr<const void> plan,
+                       size_t most_pieces)
+    : model_(std::move(model)), version_(version), plan_(std::move(plan)) {
+  by_id_.reserve(most_pieces);
+}
+
+StagedPiece* PieceTable::Add(const plan::Piece& piece, uint64_t offset_bytes) {
+  const auto [entry, is_new] = by_id_.try_emplace(piece.id);
+  if (!is_new) return nullptr;
+  StagedPiece& staged = pieces_.emplace_back();
+  staged.piece = &piece;
+  staged.offset_bytes = offset_bytes;
+  entry->second = &staged;
+  return &staged;
+}
+
+const StagedPiece* PieceTable::Find(Fingerprint piece) const {
+  const auto found = by_id_.find(piece);
+  return found == by_id_.end() || withdrawn_ ? nullptr : found->second;
+}
+
+const StagedPiece* PieceTable::FindChecked(Fingerprint piece) const {
+  const StagedPiece* found = Find(piece);
+  return found != nullptr && found->arrived() && found->checksum ? found : nullptr;
+}
+
+SegmentRef PieceTable::segment() const {
+  const MutexLock lock(mutex_);
+  return segment_;
+}
+
+void PieceTable::SetSegment(SegmentRef segment) {
+  const MutexLock lock(mutex_);
+  segment_.swap(segment);
+}
+
+void PieceTable::Withdraw() {
+  withdrawn_ = true;
+  SetSegment(nullptr);
+}
+
+}  // namespace rdmad::engine

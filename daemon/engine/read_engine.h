@@ -1,0 +1,143 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "common/mutex.h"
+#include "daemon/actor/reply.h"
+#include "daemon/actor/runtime.h"
+#include "daemon/engine/arrival.h"
+#include "daemon/engine/slot_pool.h"
+
+namespace rdmad::engine {
+
+// Reads offered pieces over some rails, checks them, and marks them in their table.
+//
+// It is a state machine with no thread of its own. Each completion steps it, on the thread of that
+// rail's port or on the worker that did a check, and so does the simulation. An actor starts it and
+// hears how it ended, and nothing in between passes through the control thread.
+//
+// It decides nothing. At the first failure it starts no more reads, waits for those under way
+// (PINNED), and reports what it saw. Thread-safe.
+class ReadEngine : public std::enable_shared_from_this<ReadEngine> {
+ public:
+  struct Rail {
+    Channel* channel = nullptr;  // It must last until Stop, since a read may not own it.
+    Striper::Rail guess;
+    bool fills_cache = false;  // As in PortInfo.
+    bool lands = false;        // It reads into a slot, from which the piece is copied on.
+  };
+
+  struct RailTally {
+    uint64_t arrived_bytes = 0;   // On the wire, of pieces that passed their check.
+    double bytes_per_second = 0;  // Zero if too little has moved to tell.
+  };
+  using Tally = std::vector<RailTally>;
+
+  // A piece that failed its check, or could not be rebuilt from its delta.
+  struct Reject {
+    Offer offer;  // For a whole piece, it keeps the source's bytes there to be looked at again.
+    size_t rail = 0;
+    absl::Status error;
+  };
+
+  struct Report {
+    std::vector<StagedPiece*> arrived;
+    std::vector<Reject> rejects;
+    absl::Status local_failure;  // Of this node's GPU or memory.
+    bool base_lost = false;      // An earlier version went before the delta against it was read.
+  };
+
+  // The functions are called on any thread, with the engine locked, and should only post.
+  struct Spec {
+    std::vector<Rail> rails;
+    PieceTableRef table;
+    SegmentRef segment;
+    uint64_t total_bytes = 0;           // Of the pieces that will be offered.
+    bool needs_credit = false;          // It then reads only as much as Credit allows.
+    std::shared_ptr<SlotPool> landing;  // Shared with others, by the name of the `source`.
+    std::string source;
+    std::shared_ptr<std::atomic<uint64_t>> node_bytes;  // It adds what arrives to this.
+
+    std::function<void(std::pair<size_t, absl::Status>)> on_rail_failed;  // Once for each rail.
+    std::function<void(const Tally&)> on_destroyed;  // Nothing is reading from the source by then.
+  };
+
+  ReadEngine(Runtime& runtime, std::shared_ptr<gpu::Gpus> gpus, Spec spec, Reply<Report> done);
+  ~ReadEngine();
+
+  void Add(std::vector<Offer> offers);
+
+  // `spent` is answered once what is left may not pay for another piece.
+  void Credit(uint64_t bytes, Reply<void> spent);
+
+  // Answers once it has less than kBacklogBytes still to start on, or has stopped.
+  void WhenHungry(Reply<void> reply);
+
+  // It ends when it has read what it has been offered.
+  void Finish();
+
+  // It starts no more reads, and ends when those under way have.
+  void Stop();
+
+  Tally Measure() const;
+  RailSet busy_rails() const;
+
+ private:
+  enum class State : uint8_t { kOpen, kFinishing, kStopped };
+
+  void Step() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool StartNext(RailSet rails, std::deque<Offer>& queue) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void AskForSlot() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Halt() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { state_ = State::kStopped; }
+  void Enqueue(Arrival arrival) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void StartPlacing() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void StartChecking() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Settle(Arrival arrival) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  void OnRead(const Striper::Flight& flight, Arrival arrival, const absl::Status& result);
+  void OnSlot(absl::StatusOr<std::vector<Slice>> slots);
+  void OnProcessed(std::vector<Arrival> arrivals, bool checked);
+
+  // Has a worker place them, and perhaps check them. With kBrief, the lock must not be held.
+  void Offload(Work kind, std::vector<Arrival> arrivals, bool checks);
+
+  Runtime& runtime_;
+  const std::shared_ptr<gpu::Gpus> gpus_;
+  const Spec spec_;
+  const uint64_t check_batch_bytes_;  // Zero if pieces are checked as they come.
+
+  mutable Mutex mutex_;
+  State state_ ABSL_GUARDED_BY(mutex_) = State::kOpen;
+  Striper striper_ ABSL_GUARDED_BY(mutex_);
+  std::map<RailSet, std::deque<Offer>> queues_
+      ABSL_GUARDED_BY(mutex_);  // By the rails that can read them.
+  uint64_t queued_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t unoffered_bytes_ ABSL_GUARDED_BY(mutex_);
+  uint64_t credit_bytes_ ABSL_GUARDED_BY(mutex_);
+  std::optional<Slice> slot_ ABSL_GUARDED_BY(mutex_);
+  bool awaits_slot_ ABSL_GUARDED_BY(mutex_) = false;
+  RailSet failed_rails_ ABSL_GUARDED_BY(mutex_) = 0;
+
+  size_t reading_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::deque<Arrival> unplaced_ ABSL_GUARDED_BY(mutex_);
+  size_t placing_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::deque<Arrival> unchecked_ ABSL_GUARDED_BY(mutex_);
+  uint64_t unchecked_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  absl::Time unchecked_since_ ABSL_GUARDED_BY(mutex_);
+  size_t checking_ ABSL_GUARDED_BY(mutex_) = 0;
+
+  std::vector<uint64_t> arrived_bytes_ ABSL_GUARDED_BY(mutex_);  // By rail.
+  Report report_ ABSL_GUARDED_BY(mutex_);
+  Reply<void> spent_ ABSL_GUARDED_BY(mutex_);
+  Reply<void> hungry_ ABSL_GUARDED_BY(mutex_);
+  Reply<Report> done_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace rdmad::engine

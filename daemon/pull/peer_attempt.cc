@@ -1,0 +1,340 @@
+#include "daemon/pull/peer_attempt.h"
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "common/text.h"
+#include "daemon/base/log.h"
+#include "daemon/engine/tuning.h"
+#include "daemon/fabric/fabric.h"
+#include "daemon/fabric/messages.h"
+#include "daemon/gpu/movement.h"
+#include "daemon/metrics/monitor.h"
+
+namespace rdmad::pull {
+namespace {
+
+using engine::ReadEngine;
+
+constexpr absl::Duration kDrainPatience = absl::Seconds(1);
+
+absl::Status StreamEnded() { return Unavailable("its stream of pieces has ended"); }
+
+// In bytes a second.
+double RatedSpeed(const std::vector<fabric::RailUse>& rails) {
+  double gbps = 0;
+  for (const fabric::RailUse& use : rails) gbps += use.rail->port->info().rated_gbps;
+  return gbps * 1e9 / 8;
+}
+
+std::vector<uint64_t> BytesOf(const ReadEngine::Tally& tally) {
+  std::vector<uint64_t> bytes;
+  bytes.reserve(tally.size());
+  for (const ReadEngine::RailTally& rail : tally) bytes.push_back(rail.arrived_bytes);
+  return bytes;
+}
+
+}  // namespace
+
+// ---- Starting
+
+PeerAttempt::PeerAttempt(const Dependencies& deps, Receiver& receiver, Spec spec,
+                         Reply<Outcome> done)
+    : Attempt(deps.pull_service.mailbox()),
+      deps_(deps),
+      receiver_(receiver),
+      spec_(std::move(spec)),
+      done_(std::move(done)) {
+  const auto pins = [](const fabric::RailUse& use) { return use.rail->port->info().pins_memory; };
+  if (spec_.segment->gpu() == nullptr && std::ranges::none_of(spec_.rails, pins)) {
+    Start({std::vector<engine::RailSetup::Way>(spec_.rails.size())});
+    return;
+  }
+  const absl::StatusOr<SegmentRef> pool =
+      spec_.segment->gpu() != nullptr ? receiver.landing->segment() : SegmentRef();
+  const auto set_up = [gpus = deps.gpus, rails = spec_.rails, segment = spec_.segment,
+                       pool]() -> absl::StatusOr<engine::RailSetup> {
+    RDMAD_RETURN_IF_ERROR(pool.status());
+    return engine::SetUpRails(*gpus, rails, segment, *pool);
+  };
+  Offload(gpu::WorkOn(*spec_.segment, Work::kBlocking), set_up,
+          IfOk<engine::RailSetup>(std::bind_front(&PeerAttempt::Start, this)));
+}
+
+PeerAttempt::~PeerAttempt() {
+  if (engine_ == nullptr) return;
+  engine_->Stop();
+  CountProgress();
+}
+
+void PeerAttempt::Start(const engine::RailSetup& setup) {
+  if (setup.host_staging) spec_.on_host_staging(*setup.host_staging);
+  std::vector<fabric::RailUse> used;
+  std::vector<ReadEngine::Rail> rails;
+  absl::Status trouble;
+  for (size_t i = 0; i < spec_.rails.size() && used.size() < engine::kMaxRails; ++i) {
+    const engine::RailSetup::Way& way = setup.ways[i];
+    const fabric::RailUse& use = spec_.rails[i];
+    if (!way.registered.ok()) {
+      trouble.Update(way.registered);
+      deps_.fabric.Send(&fabric::Fabric::OnRailFailed, spec_.source, use.rail, way.registered);
+    } else if (way.chosen) {
+      used.push_back(use);
+      rails.push_back({use.rail->channel.get(),
+                       {use.bytes_per_second, way.is_far},
+                       use.rail->port->info().fills_cache,
+                       way.lands});
+      into_gpu_.push_back(spec_.segment->gpu() != nullptr && !way.lands);
+      spec_.open.add_ports(use.rail->holder_port);
+    }
+  }
+  if (used.empty()) return OnError(trouble);
+  spec_.rails = std::move(used);
+  spec_.open.set_most_delta_percent(receiver_.deltas.MostPercent(
+      spec_.transport, spec_.rails.front().rail->port->info().rdma, RatedSpeed(spec_.rails)));
+  StartEngine(std::move(rails));
+}
+
+void PeerAttempt::StartEngine(std::vector<ReadEngine::Rail> rails) {
+  uint64_t total_bytes = 0;
+  for (const engine::StagedPiece* staged : spec_.pieces) total_bytes += staged->piece->size_bytes;
+  stream_.emplace(mailbox(), deps_.peers, rpc::Peer::Of(spec_.source, spec_.address),
+                  std::move(spec_.open), std::move(spec_.pieces));
+  engine_ = std::make_shared<ReadEngine>(
+      runtime(), deps_.gpus,
+      ReadEngine::Spec{
+          .rails = std::move(rails),
+          .table = spec_.table,
+          .segment = spec_.segment,
+          .total_bytes = total_bytes,
+          .needs_credit = receiver_.throttle.limits(),
+          .landing = receiver_.landing,
+          .source = spec_.source.node(),
+          .node_bytes = receiver_.bytes,
+          .on_rail_failed = Callback<std::pair<size_t, absl::Status>>([this](const auto& failure) {
+            deps_.monitor.Send(&metrics::Monitor::OnRetry, metrics::Retry::kPiece);
+            Blame(failure.first, Finding::Of(failure.second).ToError());
+          }),
+          .on_destroyed = [close = stream_->HoldOpen()](
+                              const ReadEngine::Tally& tally) { close(BytesOf(tally)); }},
+      IfOk<ReadEngine::Report>(std::bind_front(&PeerAttempt::OnEngineDone, this)));
+  started_ = Now();
+  counted_bytes_.resize(spec_.rails.size());
+  reading_.emplace(mailbox());
+  AskForMore();
+  TellProgressLater();
+}
+
+// ---- Reading
+
+void PeerAttempt::AskForMore() {
+  stream_->AskForMore(
+      reading_->Then<RemoteStream::Answer>(std::bind_front(&PeerAttempt::OnAnswer, this)));
+}
+
+void PeerAttempt::OnAnswer(absl::StatusOr<RemoteStream::Answer> answer) {
+  if (absl::IsNotFound(answer.status())) return Fail(Outcome::Kind::kSourceGone, answer.status());
+  if (!answer.ok()) return OnError(answer.status());
+  const wire::Offers& news = answer->rest;
+  is_open_ = true;
+  if (news.ended()) return OnError(StreamEnded());
+  if (!news.damage().empty()) return OnDamage(news);
+  if (news.has_obstacle()) {
+    return Blame(news.obstacle_rail(),
+                 WithContext(fabric::FromWire(news.obstacle()).ToError(), "on the holder"));
+  }
+  if (news.has_host_staging()) {
+    const absl::Status why = fabric::FromWire(news.host_staging()).ToError();
+    spec_.on_host_staging(Finding::Of(WithContext(why, "on node " + Quote(spec_.source.node()))));
+  }
+  if (news.wait() != wire::Offers::NONE) spec_.on_wait(news.wait());
+  declined_ = declined_ || !news.declined().empty();
+
+  for (const engine::Offer& offer : answer->offers) {
+    has_deltas_ = has_deltas_ || offer.delta_bytes.has_value();
+    unthrottled_bytes_ += offer.wire_bytes();
+  }
+  engine_->Add(std::move(answer->offers));
+  AskThrottle();
+  if (!stream_->has_more()) return engine_->Finish();
+  engine_->WhenHungry(reading_->Then<void>([this](const absl::Status&) { AskForMore(); }));
+}
+
+// One turn at a time, so that a slow source does not use up the turns of the others (ALONE).
+void PeerAttempt::AskThrottle() {
+  engine::Throttle& throttle = receiver_.throttle;
+  if (!throttle.limits() || asking_throttle_ || unthrottled_bytes_ == 0) return;
+  const uint64_t bytes =
+      std::min(unthrottled_bytes_, std::max(throttle.turn_bytes(), plan::kMaxPieceBytes));
+  unthrottled_bytes_ -= bytes;
+  asking_throttle_ = true;
+  throttle.Take(spec_.sync.model, bytes, reading_->Then<void>([this, bytes](const absl::Status&) {
+    engine_->Credit(bytes, reading_->Then<void>([this](const absl::Status&) {
+      asking_throttle_ = false;
+      AskThrottle();
+    }));
+  }));
+}
+
+void PeerAttempt::TellProgressLater() {
+  progress_ = After(engine::kProgressInterval, [this] {
+    CountProgress();
+    // Until the stream is open, this call could overtake the one that opens it.
+    auto on_told = [this, was_open = is_open_](const absl::StatusOr<wire::Offers>& answer) {
+      if (answer.ok() && answer->withdrawn()) {
+        Fail(Outcome::Kind::kSourceGone, NotFound("it has let go of its copy"));
+      } else if (answer.ok() && answer->ended() && was_open) {
+        OnError(StreamEnded());
+      }
+    };
+    stream_->TellProgress(counted_bytes_, Then<wire::Offers>(std::move(on_told)));
+    TellProgressLater();
+  });
+}
+
+void PeerAttempt::CountProgress() {
+  const std::vector<uint64_t> bytes = BytesOf(engine_->Measure());
+  for (size_t rail = 0; rail < bytes.size(); ++rail) {
+    if (bytes[rail] == counted_bytes_[rail]) continue;
+    deps_.monitor.Send(&metrics::Monitor::OnReceived, spec_.rails[rail].rail->port->info().name,
+                       bytes[rail] - counted_bytes_[rail]);
+  }
+  counted_bytes_ = bytes;
+}
+
+// ---- Ending
+
+void PeerAttempt::Stop() {
+  reading_.reset();
+  engine_ != nullptr ? engine_->Stop() : Finish();
+}
+
+void PeerAttempt::Hurry() {
+  if (engine_ == nullptr) return;
+  hurry_ = After(kDrainPatience, [this] {
+    const engine::RailSet busy = engine_->busy_rails();
+    for (size_t rail = 0; rail < spec_.rails.size(); ++rail) {
+      if ((busy & engine::Only(rail)) == 0) continue;
+      Blame(rail, Diagnose(Problem::kNoResponse, Unavailable("a relay's reads did not finish")));
+    }
+  });
+}
+
+std::string PeerAttempt::DescribeTrouble() const { return std::string(outcome_.why.message()); }
+
+// The first failure is the one that is told, unless the source turns out to be the cause.
+void PeerAttempt::Fail(Outcome::Kind kind, const absl::Status& why) {
+  if (kind > outcome_.kind) {
+    outcome_.kind = kind;
+    outcome_.why = why;
+  }
+  Stop();
+}
+
+void PeerAttempt::Blame(size_t rail, const absl::Status& cause) {
+  if (Finding::Of(cause).problem != Problem::kGpuFailed) {
+    deps_.fabric.Send(&fabric::Fabric::OnRailFailed, spec_.source, spec_.rails[rail].rail, cause);
+    outcome_.dropped_rail = true;
+  }
+  OnError(cause);
+}
+
+void PeerAttempt::OnDamage(const wire::Offers& news) {
+  Fail(Outcome::Kind::kSourceDamaged,
+       DataLoss("its copy failed its checksum there too, so no link is at fault: %s. Push the "
+                "version again, and check that node's memory",
+                Abbreviate(Printable(news.damage()), kKiB)));
+}
+
+void PeerAttempt::OnEngineDone(ReadEngine::Report report) {
+  reading_.reset();
+  outcome_.arrived = std::move(report.arrived);
+  if (!report.local_failure.ok()) OnError(report.local_failure);
+  if (declined_ && !stream_->has_more() && outcome_.kind == Outcome::Kind::kOver &&
+      report.rejects.empty() && !report.base_lost) {
+    Fail(Outcome::Kind::kSourceGone, NotFound("it does not have all of the pieces"));
+  }
+
+  std::map<size_t, ReadEngine::Reject> by_rail;
+  bool has_warned = false;
+  for (ReadEngine::Reject& reject : report.rejects) {
+    deps_.monitor.Send(&metrics::Monitor::OnRetry, metrics::Retry::kPiece);
+    if (absl::IsDataLoss(reject.error)) ++receiver_.checksum_failures;
+    if (!reject.offer.delta_bytes) {
+      by_rail.try_emplace(reject.rail, std::move(reject));
+      continue;
+    }
+    // If the fault is not the base's, the whole piece will show that.
+    reject.offer.piece->base.reset();
+    if (!absl::IsDataLoss(reject.error) || std::exchange(has_warned, true)) continue;
+    LogWarning(
+        "a piece that was rebuilt from an earlier version is damaged, and will be fetched whole; "
+        "the cause is %s from node %s, or the memory of either node",
+        spec_.rails[reject.rail].rail->port->info().name, Quote(spec_.source.node()));
+  }
+  by_rail.empty() ? Finish() : Judge(std::move(by_rail));
+}
+
+// A rail is blamed for a bad piece only once the source has found its own bytes good (ALONE).
+void PeerAttempt::Judge(std::map<size_t, ReadEngine::Reject> by_rail) {
+  std::vector<uint32_t> pieces;
+  pieces.reserve(by_rail.size());
+  for (const auto& [rail, reject] : by_rail) pieces.push_back(reject.offer.index);
+  auto on_verdict = [this, by_rail = std::move(by_rail)](const absl::StatusOr<wire::Offers>& news) {
+    if (!news.ok() || news->ended()) {
+      OnError(by_rail.begin()->second.error);
+    } else if (!news->damage().empty()) {
+      OnDamage(*news);
+    } else {
+      for (const auto& [rail, reject] : by_rail) {
+        if (into_gpu_[rail]) DistrustGpuDirect(rail);
+        Blame(rail, reject.error);
+      }
+    }
+    Finish();
+  };
+  stream_->Recheck(pieces, Then<wire::Offers>(std::move(on_verdict)));
+}
+
+void PeerAttempt::DistrustGpuDirect(size_t rail) const {
+  runtime().Offload(Work::kGpu,
+                    [gpus = deps_.gpus, port = spec_.rails[rail].rail->port,
+                     info = spec_.segment->gpu()->info()] { gpus->ladder().Distrust(port, info); });
+}
+
+void PeerAttempt::Record() {
+  CountProgress();
+  const ReadEngine::Tally tally = engine_->Measure();
+  for (size_t i = 0; i < tally.size(); ++i) {
+    const auto [bytes, speed] = tally[i];
+    const fabric::RailRef& rail = spec_.rails[i].rail;
+    // Deltas do not keep a rail busy, so they say nothing of its speed.
+    deps_.fabric.Send(&fabric::Fabric::OnRailUsed, spec_.source,
+                      fabric::RailUse{rail, bytes, has_deltas_ ? 0 : speed});
+    if (bytes == 0) continue;
+    deps_.monitor.Send(
+        &metrics::Monitor::OnSpan, spec_.sync,
+        metrics::Span{metrics::Phase::kRead,
+                      absl::StrCat(rail->port->info().name, " from ", spec_.source.node()),
+                      started_, Now(), bytes});
+  }
+  const uint64_t bytes = std::reduce(counted_bytes_.begin(), counted_bytes_.end());
+  if (has_deltas_) {
+    receiver_.deltas.OnShortened(spec_.transport, Now());
+  } else if (bytes > 0 && outcome_.kind == Outcome::Kind::kOver) {
+    receiver_.deltas.OnWhole(spec_.transport, bytes, started_, Now());
+  }
+}
+
+void PeerAttempt::Finish() {
+  ForgetCallbacks();
+  if (engine_ != nullptr) Record();
+  engine_.reset();
+  stream_.reset();
+  done_(std::move(outcome_));
+}
+
+}  // namespace rdmad::pull

@@ -1,0 +1,86 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "daemon/engine/rail_setup.h"
+#include "daemon/engine/read_engine.h"
+#include "daemon/metrics/events.h"
+#include "daemon/pull/attempt.h"
+#include "daemon/pull/dependencies.h"
+#include "daemon/pull/receiver.h"
+#include "daemon/pull/remote_stream.h"
+
+namespace rdmad::pull {
+
+// Reads pieces from a holder or a relay over the rails of one route. It opens a stream, hands the
+// offers to an engine, and when that has ended, decides what was at fault.
+class PeerAttempt final : public Attempt {
+ public:
+  struct Spec {
+    metrics::Sync sync;
+    wire::Process source;
+    std::string address;
+    std::string transport;
+    std::vector<fabric::RailUse> rails;
+    wire::Read::Open open;  // It names the source's parts or copy, and the earlier version.
+    engine::PieceTableRef table;
+    SegmentRef segment;
+    std::vector<engine::StagedPiece*> pieces;
+    std::function<void(const Finding&)> on_host_staging;
+    std::function<void(wire::Offers::Wait)> on_wait;  // Whenever a relay says that it is waiting.
+  };
+
+  PeerAttempt(const Dependencies& deps, Receiver& receiver, Spec spec, Reply<Outcome> done);
+  ~PeerAttempt() override;
+
+  void Stop() override;
+  void Hurry() override;
+  std::string DescribeTrouble() const override;
+
+ private:
+  void Start(const engine::RailSetup& setup);
+  void StartEngine(std::vector<engine::ReadEngine::Rail> rails);
+  void AskForMore();
+  void OnAnswer(absl::StatusOr<RemoteStream::Answer> answer);
+  void AskThrottle();
+  void TellProgressLater();
+  void CountProgress();
+  void OnEngineDone(engine::ReadEngine::Report report);
+  void Judge(std::map<size_t, engine::ReadEngine::Reject> by_rail);
+  void DistrustGpuDirect(size_t rail) const;
+  void OnDamage(const wire::Offers& news);
+  void Blame(size_t rail, const absl::Status& cause);
+  void Fail(Outcome::Kind kind, const absl::Status& why);
+  void Record();
+  void Finish();
+  void OnError(const absl::Status& error) override { Fail(Outcome::Kind::kFailed, error); }
+
+  const Dependencies& deps_;
+  Receiver& receiver_;
+  Spec spec_;  // Once it has started, its rails are only those that are used.
+  Reply<Outcome> done_;
+  Outcome outcome_;
+
+  std::vector<bool> into_gpu_;  // By rail: whether it writes straight to a GPU.
+  std::optional<RemoteStream> stream_;
+  std::shared_ptr<engine::ReadEngine> engine_;
+  std::optional<Activity> reading_;  // Calls for more are answered through this, until it stops.
+
+  absl::Time started_;
+  bool is_open_ = false;
+  bool declined_ = false;
+  bool has_deltas_ = false;
+  uint64_t unthrottled_bytes_ = 0;  // Offered, and yet to be let through by --rate-limit.
+  bool asking_throttle_ = false;
+  std::vector<uint64_t> counted_bytes_;  // By rail.
+  Timer progress_;
+  Timer hurry_;
+};
+
+}  // namespace rdmad::pull

@@ -1,6 +1,7 @@
 #include "daemon/memory/memory.h"
 
 #include <algorithm>
+#include <ranges>
 #include <set>
 #include <utility>
 
@@ -144,10 +145,13 @@ void Memory::PrepareSuccessor(uint64_t segment, int segments_in_loop) {
   const Loan& latest = found->second;
   const Allocation& like = latest.allocation;
   if (latest.segment->gpu() != nullptr || like.size_bytes < kLeastPreparedBytes) return;
-  const auto count = std::ranges::count_if(loans_, [&](const auto& loan) {
-    const Allocation& other = loan.second.allocation;
-    return other.affinity == like.affinity && other.model == like.model;
-  });
+  int count = 0;
+  const Loan* oldest = &latest;  // Its pages are in place, and its clients have mapped it.
+  for (const Loan& loan : std::views::values(loans_)) {
+    if (loan.allocation.affinity != like.affinity || loan.allocation.model != like.model) continue;
+    ++count;
+    if (loan.since < oldest->since && loan.segment->gpu() == nullptr) oldest = &loan;
+  }
   const auto is_short = [&](const Quotas::Limit& limit) {
     return limit.room_bytes < like.size_bytes;
   };
@@ -161,7 +165,7 @@ void Memory::PrepareSuccessor(uint64_t segment, int segments_in_loop) {
   if (!made.ok()) return;  // The step itself will say why.
   host_.AddSpare(*made, like.affinity, Now());
   preparations_.try_emplace(id, mailbox(),
-                            Preparation::Spec{*made, latest.segment, latest.first_writer},
+                            Preparation::Spec{*made, oldest->segment, latest.first_writer},
                             [this, id] { Discard(host_.DropSpare(id)); });
 }
 

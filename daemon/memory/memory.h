@@ -78,7 +78,7 @@ class Memory final : public Actor {
 
   void RevokeWriter(uint64_t segment);
 
-  // Call this between steps, with a loop's latest segment and the number that it will go round.
+  // Call this as a step begins, with its segment and the number that its loop will go round.
   // Once it has two, and until it has them all, its next is made early if that displaces nothing.
   void PrepareSuccessor(uint64_t segment, int segments_in_loop);
 

@@ -16,8 +16,8 @@ class Preparation final : public Activity {
  public:
   struct Spec {
     SegmentRef segment;
-    SegmentRef predecessor;           // The same loop's latest. The pages go to its NUMA node.
-    std::optional<SessionId> writer;  // The client that wrote that one, and may map this early.
+    SegmentRef predecessor;           // One of the same loop's. The pages go to its NUMA node.
+    std::optional<SessionId> writer;  // The loop's client, which may map this early.
   };
 
   // `on_unused` is called if this lives so long that the next step is not coming. It may destroy

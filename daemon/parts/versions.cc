@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "common/page_tables.h"
 #include "common/text.h"
 #include "daemon/base/log.h"
 #include "daemon/catalog/catalog.h"
@@ -13,12 +12,6 @@
 
 namespace rdmad::parts {
 namespace {
-
-// Readers have usually taken their leases by then.
-constexpr absl::Duration kFirstLookForRest = absl::Milliseconds(50);
-constexpr absl::Duration kShortestLookForRest = absl::Milliseconds(20);
-// A lease that lasts longer is probably not of a step.
-constexpr absl::Duration kLongestWaitForRest = absl::Seconds(30);
 
 // Its size is zero if none of them is in host memory.
 memory::EvictionCandidates::Evictable AsEvictable(const std::vector<PartRef>& parts) {
@@ -48,8 +41,6 @@ void Versions::MarkCommitted(uint64_t id) {
   if (part == parts_.end()) return;
   const auto model = models_.find(part->second->model);  // The record came first: see Node.
   if (model == models_.end()) return DropPart(id);
-  if (part->second->segment->size_bytes() >= kLeastPreparedBytes)
-    AwaitRest(model->first, Now(), kFirstLookForRest);
   model->second.committed.push_back(id);
   DropRetired(model->second, wire::Model());
 }
@@ -233,26 +224,6 @@ void Versions::DropRetired(Model& model, const wire::Model& before) {
 void Versions::ExpireRetired() {
   const std::optional<absl::Time> next = retired_.Expire(Now());
   retired_timer_ = next ? At(*next, [this] { ExpireRetired(); }) : Timer();
-}
-
-// A young loop's next push needs a new segment. That is prepared once the newest version's readers
-// have finished, so that it takes no time from them.
-void Versions::AwaitRest(const ModelKey& key, absl::Time committed, absl::Duration wait) {
-  models_.at(key).rest = After(wait, [this, key, committed] {
-    const wire::Model& record = *models_.at(key).view.record;
-    if (record.versions().empty()) return;
-    const wire::Version& newest = *record.versions().rbegin();
-    const wire::Life* life = catalog::FindLife(record, newest.life());
-    if (life == nullptr || !catalog::IsLoop(*life) ||
-        std::cmp_greater(life->commits(), newest.keep()))
-      return;
-    const std::vector<PartRef> parts = PartsHere(newest);
-    const absl::Duration waited = Now() - committed;
-    if (UseOf(parts, FindUses()) == Use::kActive && waited < kLongestWaitForRest)
-      return AwaitRest(key, committed, std::max(kShortestLookForRest, waited / 16));
-    for (const PartRef& part : parts)
-      deps_.memory.Send(&memory::Memory::PrepareSuccessor, part->segment->id(), newest.keep() + 1);
-  });
 }
 
 // Things may have changed since it was listed.

@@ -93,7 +93,6 @@ class Versions final : public Actor {
     catalog::ModelView view;
     std::vector<uint64_t> committed;        // This node's parts.
     std::set<catalog::VersionId> retiring;  // To make room. The catalog has yet to agree.
-    Timer rest;
   };
   struct LeaseEntry {
     std::weak_ptr<const Lease> lease;
@@ -104,7 +103,6 @@ class Versions final : public Actor {
 
   void DropRetired(Model& model, const wire::Model& before);
   void ExpireRetired();
-  void AwaitRest(const ModelKey& key, absl::Time committed, absl::Duration wait);
   void ListRetired(const Uses& uses, memory::EvictionCandidates& candidates) const;
   void ListVersionsOf(const Model& model, const Uses& uses,
                       memory::EvictionCandidates& candidates) const;

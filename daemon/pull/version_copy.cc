@@ -133,6 +133,7 @@ void VersionCopy::Start(memory::Lent lent) {
 
   segment_ = std::move(lent.segment);
   table_->SetSegment(segment_);
+  deps_.memory.Send(&memory::Memory::PrepareSuccessor, segment_->id(), found_->version.keep());
   gpu_ = segment_->gpu_uuid();
   host_staging_ = std::move(lent.host_staging);
   started_ = Now();
@@ -223,8 +224,6 @@ void VersionCopy::Finish(const absl::Status& result) {
     table_->Withdraw();
     segment_.reset();
   }
-  if (segment_ != nullptr)
-    deps_.memory.Send(&memory::Memory::PrepareSuccessor, segment_->id(), found_->version.keep());
   for (Reply<void>& waiter : std::exchange(waiters_, {})) waiter(result);
 }
 

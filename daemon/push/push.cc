@@ -273,6 +273,7 @@ void Push::Lend() {
   response.set_host_staging(host_staging_);
   if (arrangement_ != nullptr && arrangement_->size_bytes() > segment_->size_bytes())
     arrangement_.reset();
+  deps_.memory.Send(&memory::Memory::PrepareSuccessor, segment_->id(), spec_.keep + 1);
   if (arrangement_ != nullptr) response.set_arrangement(arrangement_document_->id);
   begun_(std::move(response));
 }

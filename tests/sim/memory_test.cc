@@ -158,7 +158,7 @@ class WarmUpTest : public SimTest {
     ASSERT_TRUE(Succeeds(trainer.PushAndCommit(weights, {.version = version, .keep = keep})));
     Must(SimClient(cluster, "b").Pull(into, {.version = version}));
     EXPECT_TRUE(into.Holds(version));
-    cluster.runtime.RunFor(absl::Seconds(15));  // A lease whose end was overtaken lasts for 10.
+    cluster.runtime.RunFor(absl::Seconds(1));
   }
   uint64_t Segments(const std::string& node) { return cluster.Status(node).memory().segments(); }
 
@@ -179,16 +179,10 @@ TEST_P(WarmUpTest, OnlyTheFirstTwoStepsMakeSegmentsAndALoopGetsNoMoreThanItNeeds
               ElementsAre(Pair(1, 1), Pair(3, 3), Pair(4, 3), Pair(4, 3), Pair(4, 3), Pair(4, 3)));
 }
 
-TEST_P(WarmUpTest, ItWaitsForReadersAndWhatGoesUnusedIsReturned) {  // BOUNDED
+TEST_P(WarmUpTest, WhatGoesUnusedIsReturned) {  // BOUNDED
   cluster.Start("a");
   SimClient trainer(cluster, "a");
-  SimClient reader(cluster, "a");
-  Step(trainer, 1);
-  const uint64_t stage = Must(reader.Stage(into, {.version = 2}));
-  Step(trainer, 2);
-  EXPECT_EQ(Segments("a"), 2);
-  Must(reader.Finish(stage, into));
-  cluster.runtime.RunFor(absl::Seconds(1));
+  for (const uint64_t version : {1, 2}) Step(trainer, version);
   EXPECT_EQ(Segments("a"), 3);
   cluster.runtime.RunFor(absl::Minutes(5));
   EXPECT_EQ(Segments("a"), 2);
@@ -216,7 +210,7 @@ TEST_P(WarmUpTest, OnlyItsTrainerMayMapItForWriting) {  // FROZEN
     }));
   };
   v1::MapRequest request;
-  request.add_mapped(Must(SimClient(cluster, "a").Pull(into)).sources(0).segment());
+  request.add_mapped(Must(SimClient(cluster, "a").Pull(into, {.version = 1})).sources(0).segment());
   v1::MapResponse response;
   ASSERT_TRUE(response.ParseFromString(ask(request).payload));
   ASSERT_EQ(response.prepared_size(), 1);

@@ -27,7 +27,7 @@ constexpr absl::Duration kJoinPatience = absl::Seconds(2);
 constexpr absl::Duration kClaimPatience = absl::Seconds(5);
 
 template <typename Function, typename... Args>
-auto Infallible(Function change, const Args&... args) {
+auto Infallible(const Function& change, const Args&... args) {
   return [=](wire::Group& group) {
     change(group, args...);
     return absl::OkStatus();

@@ -173,7 +173,8 @@ void PieceServer::Close(const Key& key) {
   const auto closed = streams_.extract(key);
   pieces_ -= closed.mapped().pieces;
   const auto node = pieces_by_node_.find(closed.key().first);
-  if ((node->second -= closed.mapped().pieces) == 0) pieces_by_node_.erase(node);
+  node->second -= closed.mapped().pieces;
+  if (node->second == 0) pieces_by_node_.erase(node);
   if (const auto lease = leases_.find(closed.mapped().lease); lease != leases_.end()) {
     lease->second.sent_bytes += closed.mapped().stream->sent_bytes();
   }

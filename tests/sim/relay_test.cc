@@ -103,6 +103,7 @@ TEST_P(RelayTest, ReadersThatComeAtOnceFormAPipeline) {
 TEST_P(RelayTest, ARelaysProgressMarksAreBoundedByTime) {
   // So many pieces arrive so fast that a mark for each would be far more.
   std::vector<TensorPlan> model;
+  model.reserve(600);
   for (int i = 0; i < 600; ++i) model.push_back({absl::StrCat("w", i), {512, 256}});
   RankWeights weights(model);
   ASSERT_TRUE(Succeeds(SimClient(cluster, "a").PushAndCommit(weights.Fill(1), {})));

@@ -164,8 +164,11 @@ void Memory::PrepareSuccessor(uint64_t segment, int segments_in_loop) {
   const absl::StatusOr<SegmentRef> made = Segment::Create(id, like.size_bytes);
   if (!made.ok()) return;  // The step itself will say why.
   host_.AddSpare(*made, like.affinity, Now());
+  const auto again = [this, segment, segments_in_loop] {
+    deps_.memory.Send(&Memory::PrepareSuccessor, segment, segments_in_loop);
+  };
   preparations_.try_emplace(id, mailbox(),
-                            Preparation::Spec{*made, oldest->segment, latest.first_writer},
+                            Preparation::Spec{*made, oldest->segment, latest.first_writer, again},
                             [this, id] { Discard(host_.DropSpare(id)); });
 }
 
@@ -330,7 +333,7 @@ std::optional<absl::StatusOr<SegmentRef>> Memory::TryToObtain(const Allocation& 
 
 SegmentRef Memory::Lend(SegmentRef segment, Allocation allocation) {
   if (segment->gpu() == nullptr) quotas_.Charge(allocation.model, allocation.size_bytes);
-  preparations_.erase(segment->id());
+  if (auto prepared = preparations_.extract(segment->id())) prepared.mapped().Replace();
   const std::optional<SessionId> writer = allocation.writer;
   loans_[segment->id()] = {segment, std::move(allocation), Now(), writer};
   Segment* lent = segment.get();

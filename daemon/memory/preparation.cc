@@ -32,6 +32,7 @@ Preparation::Preparation(const std::shared_ptr<Mailbox>& mailbox, Spec spec, Tas
       segment_(spec.segment),
       predecessor_(spec.predecessor->id()),
       writer_(spec.writer),
+      again_(std::move(spec.again)),
       expiry_(After(kUnusedLifetime, std::move(on_unused))) {
   Reply<void> filled = Then<void>([this](const absl::Status& result) { ready_ = result.ok(); });
   auto fill = [spec = std::move(spec), wanted = filled.interest().value_or(Interest())] {

@@ -18,11 +18,15 @@ class Preparation final : public Activity {
     SegmentRef segment;
     SegmentRef predecessor;           // One of the same loop's. The pages go to its NUMA node.
     std::optional<SessionId> writer;  // The loop's client, which may map this early.
+    Task again;                       // Asks for another in its place.
   };
 
   // `on_unused` is called if this lives so long that the next step is not coming. It may destroy
   // this.
   Preparation(const std::shared_ptr<Mailbox>& mailbox, Spec spec, Task on_unused);
+
+  // For when the segment is lent, which may be to another loop.
+  void Replace() { std::move(again_)(); }
 
   bool ready() const { return ready_; }
   const Segment& segment() const { return *segment_; }
@@ -33,6 +37,7 @@ class Preparation final : public Activity {
   const SegmentRef segment_;
   const uint64_t predecessor_;
   const std::optional<SessionId> writer_;
+  Task again_;
   const Timer expiry_;
   bool ready_ = false;
 };

@@ -179,6 +179,18 @@ TEST_P(WarmUpTest, OnlyTheFirstTwoStepsMakeSegmentsAndALoopGetsNoMoreThanItNeeds
               ElementsAre(Pair(1, 1), Pair(3, 3), Pair(4, 3), Pair(4, 3), Pair(4, 3), Pair(4, 3)));
 }
 
+TEST_P(WarmUpTest, ALoopWhoseSegmentAnotherTakesIsGivenANewOne) {
+  cluster.Start("a");
+  SimClient first(cluster, "a");
+  SimClient second(cluster, "a", {"", "other"});
+  for (const uint64_t version : {1, 2}) {
+    for (SimClient* trainer : {&first, &second}) {
+      ASSERT_TRUE(Succeeds(trainer->PushAndCommit(into, {.version = version})));
+    }
+  }
+  EXPECT_EQ(Segments("a"), 2 * 3);
+}
+
 TEST_P(WarmUpTest, WhatGoesUnusedIsReturned) {  // BOUNDED
   cluster.Start("a");
   SimClient trainer(cluster, "a");

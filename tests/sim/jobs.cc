@@ -124,7 +124,7 @@ class Jobs {
         program.client.Push(
             Share(rank, 2).Fill(ValuesOf(life, step_)),
             {.version = step_, .rank = rank, .world_size = 2, .timeout = kJobTimeout}));
-    program.client.Scribble();  // FROZEN
+    Require(!program.client.Scribble(), "FROZEN", "rank ", rank, " wrote to its sealed part");
     return push;
   }
 

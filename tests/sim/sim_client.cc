@@ -128,9 +128,10 @@ absl::Status SimClient::PushAndCommit(const RankWeights& weights, const PushOpti
   return WaitCommitted(push);
 }
 
-void SimClient::Scribble() {
+bool SimClient::Scribble() {
   const absl::StatusOr<Mapping> segment = Map(pushed_segment_, Access::kReadWrite);
   if (segment.ok()) std::memset(segment->data(), 0, segment->size_bytes());
+  return segment.ok();
 }
 
 v1::VersionQuery SimClient::Query(const PullOptions& options) const {

@@ -54,8 +54,8 @@ class SimClient {
   absl::Status WaitCommitted(uint64_t push);
   absl::Status PushAndCommit(const RankWeights& weights, const PushOptions& options);
 
-  // Overwrites the last push's segment, if the daemon still lets it.
-  void Scribble();
+  // Overwrites the last push's segment, if the daemon still lets it. Returns whether it did.
+  bool Scribble();
 
   absl::StatusOr<uint64_t> Stage(const RankWeights& into, const PullOptions& options = {});
   absl::StatusOr<v1::Staged> WaitStaged(uint64_t stage);

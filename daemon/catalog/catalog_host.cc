@@ -71,9 +71,11 @@ void CatalogHost::Write(const wire::Process& /*from*/, const wire::Write& reques
   }
   const bool applied =
       !request.has_if_revision() || request.if_revision() == (exists ? entry->second.revision : 0);
-  if (applied && (exists || request.has_value())) {
-    Set(request.key(), ValueIn(request), request.leased() ? request.session() : 0);
-    for (const wire::Write::Extra& extra : request.extras()) Set(extra.key(), ValueIn(extra), 0);
+  if (applied && (exists || request.has_value() || !request.extras().empty())) {
+    const uint64_t owner = request.leased() ? request.session() : 0;
+    Set(request.key(), ValueIn(request), owner);
+    for (const wire::Write::Extra& extra : request.extras())
+      Set(extra.key(), ValueIn(extra), owner);
     const bool is_shared = TopicOf(request.key()).empty();
     if (!request.has_if_revision()) {
       TellLater(is_shared);

@@ -64,7 +64,7 @@ void Put(etcd::Txn& txn, const std::string& key, std::string value, int64_t leas
 }
 
 template <typename Change>
-void PutOrErase(etcd::Txn& txn, const std::string& key, Change& change, int64_t lease = 0) {
+void PutOrErase(etcd::Txn& txn, const std::string& key, Change& change, int64_t lease) {
   if (change.has_value()) return Put(txn, key, std::move(*change.mutable_value()), lease);
   txn.add_then_steps()->mutable_erase()->set_key(key);
 }
@@ -167,9 +167,10 @@ class EtcdStore final : public KeyValueStore, private Activity {
     if (request.has_if_revision()) {
       RequireRevision(txn, key, static_cast<int64_t>(request.if_revision()));
     }
-    PutOrErase(txn, key, request, request.leased() ? lease_.id() : 0);
+    const int64_t lease = request.leased() ? lease_.id() : 0;
+    PutOrErase(txn, key, request, lease);
     for (wire::Write::Extra& extra : *request.mutable_extras()) {
-      PutOrErase(txn, root_ + extra.key(), extra);
+      PutOrErase(txn, root_ + extra.key(), extra, lease);
     }
     if (TopicOf(request.key()).empty()) Put(txn, head_key_, absl::StrCat(catalog_));
     txn.add_else_steps()->mutable_range()->set_key(head_key_);

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "common/text.h"
+#include "common/units.h"
 #include "daemon/base/log.h"
 #include "daemon/catalog/keys.h"
 
@@ -11,6 +12,9 @@ namespace rdmad::catalog {
 namespace {
 
 constexpr absl::Duration kWatchRetryInterval = absl::Milliseconds(200);
+
+constexpr size_t kMostKeysInWrite = 32;
+constexpr size_t kMostBytesOfSharedWrite = 1 * kKiB;  // Of each value.
 
 }  // namespace
 
@@ -171,6 +175,7 @@ void Mirror::OnError(const absl::Status& error) {
   swaps_.clear();
   for (auto& [name, topic] : topics_) topic.waiters.clear();
   being_written_.clear();
+  queued_.clear();
   timer_ = After(kWatchRetryInterval, [this] { Open(); });
   listeners_.on_changed({});
 }
@@ -265,32 +270,65 @@ void Mirror::AnswerWaiters(const std::set<std::string>& changed) {
   }
 }
 
-// One write at a time for each key, because two could overtake each other.
+// One write at a time for each key, because two could overtake each other. A node's ranks write to
+// a topic in bursts, so its keys share their turns, and those that have had to wait go together.
 void Mirror::Flush(const std::string& key) {
   if (!connection_.ok() || !being_written_.insert(key).second) return;
-  const std::optional<std::string>& value = maintained_.at(key);
+  const std::string topic = TopicOf(key);
+  const auto [queue, is_idle] = queued_.try_emplace(topic.empty() ? key : topic);
+  queue->second.push_back(key);
+  if (is_idle) WriteNext(queue->first);
+}
+
+void Mirror::WriteNext(const std::string& queue) {
+  std::deque<std::string>& keys = queued_.at(queue);
+  if (keys.empty()) {
+    queued_.erase(queued_.find(queue));
+    return;
+  }
   wire::Write write;
   write.set_session(session_id());
-  write.set_key(key);
-  if (value) write.set_value(*value);
   write.set_leased(true);
-  store_->Write(std::move(write), Then<wire::Written>([this, key, value](const auto& written) {
-                  OnFlushed(key, value, written.status());
+  Values values;
+  const auto add = [&](auto& change) {
+    const auto& [key, value] = values.emplace_back(keys.front(), maintained_.at(keys.front()));
+    change.set_key(key);
+    if (value) change.set_value(*value);
+    keys.pop_front();
+  };
+  // One that the store might refuse for its size goes alone.
+  const auto is_small = [this](const std::string& key) {
+    const std::string* value = FindMaintained(key);
+    return value == nullptr || value->size() <= kMostBytesOfSharedWrite;
+  };
+  add(write);
+  while (!keys.empty() && values.size() < kMostKeysInWrite && is_small(write.key()) &&
+         is_small(keys.front())) {
+    add(*write.add_extras());
+  }
+  store_->Write(std::move(write),
+                Then<wire::Written>([this, queue, values = std::move(values)](const auto& written) {
+                  OnFlushed(queue, values, written.status());
                 }));
 }
 
-void Mirror::OnFlushed(const std::string& key, const std::optional<std::string>& value,
-                       const absl::Status& result) {
+void Mirror::OnFlushed(const std::string& queue, const Values& values, const absl::Status& result) {
   // A value that the store will never take is no outage (ALONE).
   if (!result.ok() && !absl::IsInvalidArgument(result)) return OnError(result);
-  being_written_.erase(key);
-  if (maintained_.at(key) != value) return Flush(key);
-  if (!value) maintained_.erase(key);
-  if (!result.ok()) {
-    LogWarning("cannot write %s to the catalog: %s", Quote(key), result.message());
-    refused_.insert(key);
+  for (const auto& [key, value] : values) {
+    if (maintained_.at(key) != value) {
+      queued_.at(queue).push_back(key);
+      continue;
+    }
+    being_written_.erase(key);
+    if (!value) maintained_.erase(key);
+    if (!result.ok()) {
+      LogWarning("cannot write %s to the catalog: %s", Quote(key), result.message());
+      refused_.insert(key);
+    }
+    listeners_.on_flushed(key);
   }
-  listeners_.on_flushed(key);
+  WriteNext(queue);
 }
 
 void Mirror::AnswerAt(uint64_t revision, Waiter waiter) {

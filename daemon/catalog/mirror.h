@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <functional>
 #include <map>
 #include <memory>
@@ -74,6 +75,8 @@ class Mirror final : private Activity {
   void Scan(const std::string& prefix, Reply<Entries> reply);
 
  private:
+  using Values = std::vector<std::pair<std::string, std::optional<std::string>>>;
+
   struct Waiter {
     bool answer = true;
     Reply<bool> reply;
@@ -98,8 +101,8 @@ class Mirror final : private Activity {
   void GoLive();
   void AnswerWaiters(const std::set<std::string>& changed);
   void Flush(const std::string& key);
-  void OnFlushed(const std::string& key, const std::optional<std::string>& value,
-                 const absl::Status& result);
+  void WriteNext(const std::string& queue);
+  void OnFlushed(const std::string& queue, const Values& values, const absl::Status& result);
   void AnswerAt(uint64_t revision, Waiter waiter);
   void AskToFollow(const std::vector<std::string>& topics, bool stop);
   void ScanFrom(wire::Scan request, Entries found, Reply<Entries> reply);
@@ -125,7 +128,10 @@ class Mirror final : private Activity {
   std::set<std::string> loading_;  // The topics that must be loaded before the copy goes live.
 
   std::map<std::string, std::optional<std::string>> maintained_;
-  std::set<std::string> being_written_;
+  std::set<std::string> being_written_;  // Or queued.
+
+  // By topic, or by key for a shared one, for as long as a write of it is under way.
+  std::map<std::string, std::deque<std::string>> queued_;
   std::set<std::string> refused_;  // Those whose present value is too large for the store.
 };
 

@@ -93,8 +93,8 @@ void VerifyJob::AskHolders() {
                       Quote(holder.node())));
     }
     wire::Request request;
-    wire::Digest& digest = *request.mutable_digest();
-    digest.set_part(found_.version.parts(rank).id());
+    wire::Digest::Part& digest = *request.mutable_digest()->add_parts();
+    digest.set_id(found_.version.parts(rank).id());
     while (next_piece_ < pieces.size() && pieces[next_piece_].rank == rank &&
            digest.pieces_size() < engine::kMaxPiecesInDigest) {
       pieces[next_piece_++].cuts.Write(*digest.add_pieces());

@@ -111,38 +111,61 @@ class Committer::Job final : public Activity {
     CollectChecksums();
   }
 
-  void CollectChecksums() {
-    std::vector<std::pair<int, wire::Request>> calls;
-    for (const auto& [rank, shards] : plan::ListReplicatedShards(*manifest_)) {
-      for (size_t i = 0; i < shards.size(); ++i) {
-        if (i % kShardsPerDigestCall == 0) calls.emplace_back(rank, wire::Request());
-        wire::Digest& digest = *calls.back().second.mutable_digest();
-        digest.set_part(version_.ranks[rank].part->id());
-        digest.add_shards(shards[i]);
+  // Asks one holder about some shards of its ranks.
+  struct DigestCall {
+    std::vector<std::pair<int, size_t>> ranks;  // Each with how many of its shards.
+    size_t shards = 0;
+    wire::Request request;
+  };
+
+  std::vector<DigestCall> ListDigestCalls() const {
+    std::vector<DigestCall> calls;
+    std::map<std::string, size_t> last_call;  // By node.
+    for (const auto& [rank, all] : plan::ListReplicatedShards(*manifest_)) {
+      const wire::SealedPart& part = *version_.ranks[rank].part;
+      for (absl::Span<const uint32_t> left = all; !left.empty();) {
+        auto [last, is_new] = last_call.try_emplace(part.holder().node());
+        if (is_new || calls[last->second].shards == kShardsPerDigestCall) {
+          last->second = calls.size();
+          calls.emplace_back();
+        }
+        DigestCall& call = calls[last->second];
+        const auto shards = left.subspan(0, kShardsPerDigestCall - call.shards);
+        left.remove_prefix(shards.size());
+        call.ranks.emplace_back(rank, shards.size());
+        call.shards += shards.size();
+        wire::Digest::Part& asked = *call.request.mutable_digest()->add_parts();
+        asked.set_id(part.id());
+        asked.mutable_shards()->Add(shards.begin(), shards.end());
       }
     }
-    std::vector<Reply<wire::Response>> replies = Gather(
-        calls.size(), IfOk<std::vector<wire::Response>>([this, calls](const auto& responses) {
-          CompareChecksums(calls, responses);
-        }));
-    for (size_t i = 0; i < calls.size(); ++i) {
-      deps_.peers.Call(version_.ranks[calls[i].first].holder, std::move(calls[i].second),
-                       std::move(replies[i]),
+    return calls;
+  }
+
+  void CollectChecksums() {
+    calls_ = ListDigestCalls();
+    std::vector<Reply<wire::Response>> replies =
+        Gather(calls_.size(),
+               IfOk<std::vector<wire::Response>>(std::bind_front(&Job::CompareChecksums, this)));
+    for (size_t i = 0; DigestCall & call : calls_) {
+      deps_.peers.Call(version_.ranks[call.ranks.front().first].holder, std::move(call.request),
+                       std::move(replies[i++]),
                        std::max(version_.deadline - Now(), rpc::kPeerCallTimeout));
     }
   }
 
-  void CompareChecksums(const std::vector<std::pair<int, wire::Request>>& calls,
-                        const std::vector<wire::Response>& responses) {
+  void CompareChecksums(const std::vector<wire::Response>& responses) {
     std::map<int, std::vector<uint64_t>> checksums;
-    for (size_t i = 0; i < calls.size(); ++i) {
-      const auto& [rank, request] = calls[i];
-      const auto& received = responses[i].digests().checksums();
-      if (received.size() != request.digest().shards_size()) {
-        return OnError(
-            Unavailable("the holder of rank %d sent too few or too many checksums", rank));
+    for (size_t i = 0; const DigestCall& call : calls_) {
+      const auto& received = responses[i++].digests().checksums();
+      if (std::cmp_not_equal(received.size(), call.shards)) {
+        return OnError(Unavailable("the holder of rank %d sent too few or too many checksums",
+                                   call.ranks.front().first));
       }
-      checksums[rank].insert(checksums[rank].end(), received.begin(), received.end());
+      for (const uint64_t* next = received.data(); const auto& [rank, shards] : call.ranks) {
+        checksums[rank].insert(checksums[rank].end(), next, next + shards);
+        next += shards;
+      }
     }
     if (const absl::Status agree = plan::CheckReplicasAgree(*manifest_, checksums); !agree.ok()) {
       return done_(agree);
@@ -169,6 +192,7 @@ class Committer::Job final : public Activity {
   std::weak_ptr<const plan::Manifest>& passed_;
   Reply<void> done_;
   plan::ManifestRef manifest_;
+  std::vector<DigestCall> calls_;
   bool warned_ = false;
   Timer pause_;
 };

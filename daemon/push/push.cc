@@ -23,6 +23,10 @@ constexpr absl::Duration kArrangementPatience = absl::Seconds(2);
 
 constexpr absl::Duration kPushRetryInterval = absl::Milliseconds(200);
 
+// Rank 0 needs every rank's part, to commit. Were all nodes to hear of each, a commit would cost
+// ranks times nodes. So the others listen only after this long, to learn what is holding it up.
+constexpr absl::Duration kCommitPatience = absl::Milliseconds(100);
+
 // A trainer that is in the way may have just ended, and the news be on its way.
 constexpr absl::Duration kSuccessionPatience = absl::Seconds(1);
 
@@ -65,6 +69,7 @@ Push::Push(const Dependencies& deps, uint64_t id, PushSpec spec, std::string cli
       finished_(std::move(replies.finished)),
       waiter_(*this, [this] { return DescribeOutcome(); }),
       deadline_(started_ + spec_.timeout) {
+  if (claim_.rank == 0) following_ = parts_.Follow();
   deps_.planner.Send(&plan::Planner::GetPartIndex, spec_.layout, claim_.rank, claim_.world_size,
                      IfOk<plan::PartIndexRef>([this, &demands](plan::PartIndexRef index) {
                        index_ = std::move(index);
@@ -358,6 +363,8 @@ void Push::Seal(const v1::EndPushRequest& request) {
   sealed_.set_fp8_asked(request.fp8_asked());
   sealed_.set_fp8_made(request.fp8_made());
   ranks_ = parts_.Track(*attempt_, claim_.rank, claim_.world_size);
+  follow_timer_ =
+      After(std::min(kCommitPatience, spec_.timeout / 4), [this] { following_ = parts_.Follow(); });
   announced_ = true;
   Announce();
   deadline_ = Now() + spec_.timeout;
@@ -505,6 +512,8 @@ void Push::SetOutcome(const absl::Status& outcome) {
                                                                 : metrics::Ending::kPushFailed);
   if (!outcome_ && state_ == State::kSealed) Lap(metrics::Phase::kCommit);
   outcome_ = outcome;
+  follow_timer_.Cancel();
+  following_.reset();
 }
 
 void Push::Persist(const wire::Version& version) {

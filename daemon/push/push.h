@@ -152,6 +152,8 @@ class Push final : public Activity {
   std::optional<wire::Attempt> attempt_;
   wire::SealedPart sealed_;
   std::shared_ptr<const SealedRanks> ranks_;  // From its sealing until its outcome.
+  std::shared_ptr<const void> following_;     // Keeps news of the other ranks coming.
+  Timer follow_timer_;
   bool announced_ = false;
   bool committing_ = false;
 

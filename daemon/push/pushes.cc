@@ -11,9 +11,11 @@ namespace rdmad::push {
 Pushes::Pushes(const Dependencies& deps) : Actor(deps.pushes), deps_(deps) {}
 
 Pushes::Model::Model(Pushes& owner, const ModelKey& key)
-    : parts(owner.members_),
-      follower(owner.mailbox(), owner.deps_.catalog, catalog::PartTopic(key), /*afresh=*/false,
-               std::bind_front(&Pushes::OnParts, &owner, key)) {}
+    : parts(owner.members_, [&owner, key] {
+        return std::make_shared<catalog::Follower>(owner.mailbox(), owner.deps_.catalog,
+                                                   catalog::PartTopic(key), /*afresh=*/false,
+                                                   std::bind_front(&Pushes::OnParts, &owner, key));
+      }) {}
 
 void Pushes::OnSessionOpened(const SessionInfo& session) {
   sessions_[session.id] = {session.client, session.uid, Now()};

@@ -44,7 +44,6 @@ class Pushes final : public Actor {
     Model(Pushes& owner, const ModelKey& key);
 
     SealedParts parts;
-    catalog::Follower follower;
     std::map<uint64_t, Push*> pushes;
   };
 

@@ -22,6 +22,14 @@ void Remove(SealedRanks& ranks, const SealedPartRef& part) {
 
 }  // namespace
 
+std::shared_ptr<const void> SealedParts::Follow() {
+  std::shared_ptr<catalog::Follower> follower = follower_.lock();
+  if (follower != nullptr) return follower;
+  parts_.clear();
+  follower_ = follower = follow_();
+  return follower;
+}
+
 std::shared_ptr<const SealedRanks> SealedParts::Track(const wire::Attempt& attempt, int rank,
                                                       int world_size) {
   for (const std::shared_ptr<SealedRanks>& ranks : ListTracked()) {
@@ -94,6 +102,7 @@ void SealedParts::Add(SealedRanks& ranks, const SealedPartRef& part) const {
 
 void SealedParts::Recount(SealedRanks& ranks) const {
   ranks.present.clear();
+  if (follower_.expired()) return;  // What was last heard may no longer be so.
   for (const auto& [name, part] : parts_) Add(ranks, part);
   for (const auto& [rank, holder] : ranks.seen) {
     if (!members_->HasLeft(holder)) continue;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <string>
@@ -30,7 +31,13 @@ struct SealedRanks {
 // One model's sealed parts, on all nodes. Each change to one costs the same for any world size.
 class SealedParts {
  public:
-  explicit SealedParts(catalog::MembersRef members) : members_(std::move(members)) {}
+  // `follow` starts the news that Apply takes.
+  SealedParts(catalog::MembersRef members,
+              std::function<std::shared_ptr<catalog::Follower>()> follow)
+      : members_(std::move(members)), follow_(std::move(follow)) {}
+
+  // News comes for as long as anyone holds the result.
+  std::shared_ptr<const void> Follow();
 
   // The result is kept up to date for as long as anyone holds it.
   std::shared_ptr<const SealedRanks> Track(const wire::Attempt& attempt, int rank, int world_size);
@@ -49,6 +56,8 @@ class SealedParts {
   void Recount(SealedRanks& ranks) const;
 
   catalog::MembersRef members_;
+  const std::function<std::shared_ptr<catalog::Follower>()> follow_;
+  std::weak_ptr<catalog::Follower> follower_;
   std::map<std::string, SealedPartRef> parts_;  // By their names in the topic.
   std::vector<std::weak_ptr<SealedRanks>> tracked_;
 };

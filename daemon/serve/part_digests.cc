@@ -1,6 +1,7 @@
 #include "daemon/serve/part_digests.h"
 
 #include <algorithm>
+#include <set>
 
 #include "daemon/engine/tuning.h"
 #include "daemon/gpu/movement.h"
@@ -26,7 +27,7 @@ absl::StatusOr<uint64_t> ChecksumArranged(const parts::Part& part, uint32_t shar
   return CombineBlockHashes(hashes, size_bytes);
 }
 
-Sums ChecksumShards(const parts::Part& part, const wire::Digest& request, ThreadPool& pool) {
+Sums ChecksumShards(const parts::Part& part, const wire::Digest::Part& request, ThreadPool& pool) {
   const std::vector<plan::PartLayout::Shard>& shards = part.index->layout->shards;
   if (std::cmp_greater(request.shards_size(), shards.size()) ||
       std::ranges::any_of(request.shards(), [&](uint32_t i) { return i >= shards.size(); })) {
@@ -57,7 +58,7 @@ Sums ChecksumShards(const parts::Part& part, const wire::Digest& request, Thread
   return checksums;
 }
 
-Sums DigestCuts(gpu::Gpus& gpus, const parts::Part& part, const wire::Digest& request) {
+Sums DigestCuts(gpu::Gpus& gpus, const parts::Part& part, const wire::Digest::Part& request) {
   if (request.pieces_size() > engine::kMaxPiecesInDigest) return InvalidArgument("too many pieces");
   RDMAD_ASSIGN_OR_RETURN(const SegmentRef scratch,
                          Segment::Create(Segment::kUnlisted, plan::kMaxPieceBytes));
@@ -79,13 +80,21 @@ Sums DigestCuts(gpu::Gpus& gpus, const parts::Part& part, const wire::Digest& re
 
 }  // namespace
 
-absl::StatusOr<wire::Response> DigestPart(gpu::Gpus& gpus, ThreadPool& pool,
-                                          const parts::Part& part, const wire::Digest& request) {
-  RDMAD_ASSIGN_OR_RETURN(const std::vector<uint64_t> sums, request.pieces().empty()
-                                                               ? ChecksumShards(part, request, pool)
-                                                               : DigestCuts(gpus, part, request));
+absl::StatusOr<wire::Response> DigestParts(gpu::Gpus& gpus, ThreadPool& pool,
+                                           const std::vector<parts::PartRef>& parts,
+                                           const wire::Digest& request) {
+  if (std::set(parts.begin(), parts.end()).size() != parts.size()) {
+    return InvalidArgument("a part is repeated");
+  }
   wire::Response response;
-  response.mutable_digests()->mutable_checksums()->Add(sums.begin(), sums.end());
+  for (size_t i = 0; const wire::Digest::Part& asked : request.parts()) {
+    if (!asked.pieces().empty() && parts.size() > 1) return InvalidArgument("too many parts");
+    const parts::Part& part = *parts[i++];
+    RDMAD_ASSIGN_OR_RETURN(const std::vector<uint64_t> sums, asked.pieces().empty()
+                                                                 ? ChecksumShards(part, asked, pool)
+                                                                 : DigestCuts(gpus, part, asked));
+    response.mutable_digests()->mutable_checksums()->Add(sums.begin(), sums.end());
+  }
   return response;
 }
 

@@ -7,8 +7,9 @@
 
 namespace rdmad::serve {
 
-// A holder's answer to a wire::Digest, which it validates. Blocks.
-absl::StatusOr<wire::Response> DigestPart(gpu::Gpus& gpus, ThreadPool& pool,
-                                          const parts::Part& part, const wire::Digest& request);
+// A holder's answer to a wire::Digest, which it validates. `parts` are those that it names. Blocks.
+absl::StatusOr<wire::Response> DigestParts(gpu::Gpus& gpus, ThreadPool& pool,
+                                           const std::vector<parts::PartRef>& parts,
+                                           const wire::Digest& request);
 
 }  // namespace rdmad::serve

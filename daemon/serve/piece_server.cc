@@ -32,15 +32,18 @@ PieceServer::PieceServer(const Dependencies& deps)
 
 void PieceServer::Digest(const wire::Process& from, wire::Digest request,
                          Reply<wire::Response> reply) {
-  const std::vector<uint64_t> parts = {request.part()};
+  std::vector<uint64_t> parts;
+  for (const wire::Digest::Part& part : request.parts()) parts.push_back(part.id());
   auto on_leased = [this, request = std::move(request), reply = std::move(reply)](
                        const absl::StatusOr<parts::LeaseRef>& lease) mutable {
     if (!lease.ok()) return reply(lease.status());
+    Work kind = Work::kCompute;
+    for (const parts::PartRef& part : (*lease)->parts) kind = gpu::WorkOn(*part->segment, kind);
     Offload(
-        gpu::WorkOn(*(*lease)->parts.front()->segment),
+        kind,
         [held = *lease, request = std::move(request), gpus = deps_.gpus,
          &pool = runtime().compute_pool()] {
-          return DigestPart(*gpus, pool, *held->parts.front(), request);
+          return DigestParts(*gpus, pool, held->parts, request);
         },
         std::move(reply));
   };

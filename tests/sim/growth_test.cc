@@ -185,6 +185,65 @@ TEST(GrowthTest, ANodeThatDoesNotPushHearsOnlyOfTheCommit) {
   EXPECT_EQ(fleet.Count(step, Fleet::Name(4)).calls, 1);
 }
 
+TEST(GrowthTest, ACommitCostsTheSameForEachRank) {
+  const auto measure = [](int nodes) {
+    const int ranks = nodes * kRanksOnNode;
+    Fleet fleet(nodes);
+    fleet.cluster.network.SetLongestDelay(absl::ZeroDuration());
+    std::list<SimClient> clients;
+    for (int rank = 0; rank < ranks; ++rank) {
+      clients.emplace_back(fleet.cluster, Fleet::Name(rank / kRanksOnNode));
+    }
+    const auto step = [&] {
+      ++fleet.version;
+      std::vector<uint64_t> pushes;
+      for (int rank = 0; SimClient & client : clients) {
+        const PushOptions options = {.version = fleet.version, .rank = rank, .world_size = ranks};
+        pushes.push_back(Must(client.BeginPush(Fleet::Tiny(rank++, ranks), options)));
+      }
+      for (int rank = 0; SimClient & client : clients) {
+        ASSERT_TRUE(Succeeds(client.Seal(pushes[rank++])));
+      }
+      ASSERT_TRUE(Succeeds(clients.back().WaitCommitted(pushes.back())));
+    };
+    step();
+    fleet.cluster.runtime.RunFor(absl::Seconds(15));
+    // Only rank 0's node hears of the parts. Each of the others hears of the record.
+    return std::pair(fleet.Count(step, Fleet::Name(0)), fleet.Count(step, Fleet::Name(1)));
+  };
+  const auto [small_first, small_other] = measure(2);
+  const auto [large_first, large_other] = measure(8);
+  ExpectGrowthOfAtMost(kLinear, small_first, large_first);
+  EXPECT_LE(large_other.calls, kConstant * small_other.calls);
+  EXPECT_LT(large_other.bytes, large_first.bytes / 2);
+}
+
+TEST(GrowthTest, PartsThatAreSealedTogetherShareAWriteAndGoWithTheirNode) {
+  constexpr int kParts = 8;
+  Fleet fleet(1);
+  const ModelKey model = {"default", kSimModel};
+  const auto count_parts = [&] {
+    const auto list = [&](Reply<std::vector<wire::Attempt>> reply) {
+      fleet.cluster.node("trainer").catalog.Send(&Catalog::ListSealedAttempts, model,
+                                                 std::move(reply));
+    };
+    return Must(fleet.cluster.Await<std::vector<wire::Attempt>>(list)).size();
+  };
+  const auto announce = [&] {
+    for (int rank = 0; rank < kParts; ++rank) {
+      wire::SealedPart part;
+      part.set_id(rank + 1);
+      part.set_rank(rank);
+      fleet.cluster.node(Fleet::Name(0)).catalog.Send(&Catalog::Announce, model, part);
+    }
+  };
+  EXPECT_LT(fleet.Count(announce, Fleet::Name(0)).calls, kParts / 2);
+  EXPECT_EQ(count_parts(), kParts);
+  fleet.cluster.Crash(Fleet::Name(0));
+  fleet.cluster.runtime.RunFor(2 * kSessionLifetime);
+  EXPECT_EQ(count_parts(), 0);
+}
+
 TEST(GrowthTest, ANodeHearsOfInstallsOnlyWhileItWaitsForThem) {  // BOUNDED
   Fleet fleet(8);
   for (int node = 0; node < 8; ++node) fleet.AddPuller(node);

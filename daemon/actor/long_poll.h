@@ -26,9 +26,14 @@ class LongPoll {
   // Returns whether anyone was there to hear it.
   bool Answer() {
     if (!waiting()) return false;
-    timer_.Cancel();
-    reply_(describe_());
+    Take()(describe_());
     return true;
+  }
+
+  // For an answer that the owner gives in some other way.
+  Reply<Response> Take() {
+    timer_.Cancel();
+    return std::exchange(reply_, {});
   }
 
  private:

@@ -11,14 +11,14 @@ Slice StagedPiece::Base::Hold(uint64_t size_bytes) const {
 
 PieceTable::PieceTable(ModelKey model, uint64_t version, std::shared_ptr<const void> plan,
                        size_t most_pieces)
-    : model_(std::move(model)), version_(version), plan_(std::move(plan)) {
+    : model_(std::move(model)), version_(version), plan_(std::move(plan)), pieces_(most_pieces) {
   by_id_.reserve(most_pieces);
 }
 
 StagedPiece* PieceTable::Add(const plan::Piece& piece, uint64_t offset_bytes) {
   const auto [entry, is_new] = by_id_.try_emplace(piece.id);
   if (!is_new) return nullptr;
-  StagedPiece& staged = pieces_.emplace_back();
+  StagedPiece& staged = pieces_.at(by_id_.size() - 1);
   staged.piece = &piece;
   staged.offset_bytes = offset_bytes;
   entry->second = &staged;
@@ -32,7 +32,7 @@ const StagedPiece* PieceTable::Find(Fingerprint piece) const {
 
 const StagedPiece* PieceTable::FindChecked(Fingerprint piece) const {
   const StagedPiece* found = Find(piece);
-  return found != nullptr && found->arrived() && found->checksum ? found : nullptr;
+  return found != nullptr && found->checked() ? found : nullptr;
 }
 
 SegmentRef PieceTable::segment() const {

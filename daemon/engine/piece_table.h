@@ -5,7 +5,9 @@
 #include <deque>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
+#include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/time/time.h"
@@ -65,6 +67,7 @@ struct StagedPiece {
   std::string transport;
 
   bool arrived() const { return state == State::kArrived; }
+  bool checked() const { return arrived() && checksum.has_value(); }
   uint64_t wire_bytes() const { return delta_bytes ? *delta_bytes : piece->size_bytes; }
   Slice In(SegmentRef segment) const {
     return {std::move(segment), offset_bytes, piece->size_bytes};
@@ -85,7 +88,7 @@ class PieceTable {
 
   const ModelKey& model() const { return model_; }
   uint64_t version() const { return version_; }
-  const std::deque<StagedPiece>& pieces() const { return pieces_; }
+  std::span<const StagedPiece> pieces() const { return {pieces_.data(), by_id_.size()}; }
 
   // Null if the piece is not among these, or if this is withdrawn.
   const StagedPiece* Find(Fingerprint piece) const;
@@ -106,7 +109,7 @@ class PieceTable {
   const ModelKey model_;
   const uint64_t version_;
   const std::shared_ptr<const void> plan_;
-  std::deque<StagedPiece> pieces_;
+  std::vector<StagedPiece> pieces_;  // Those in use come first.
   std::deque<Feed> feeds_;
   absl::flat_hash_map<Fingerprint, const StagedPiece*> by_id_;
   std::atomic<bool> withdrawn_ = false;

@@ -45,6 +45,7 @@ ReadEngine::ReadEngine(Runtime& runtime, std::shared_ptr<gpu::Gpus> gpus, Spec s
       spec_(std::move(spec)),
       check_batch_bytes_(gpu::HashBatchBytes(*spec_.segment)),
       striper_(GuessesOf(spec_.rails)),
+      share_(spec_.shares),
       unoffered_bytes_(spec_.total_bytes),
       credit_bytes_(spec_.needs_credit ? 0 : UINT64_MAX),
       arrived_bytes_(spec_.rails.size()),
@@ -108,6 +109,12 @@ RailSet ReadEngine::busy_rails() const {
 // ---- Reading
 
 void ReadEngine::Step() {
+  if (!spec_.rails.front().fills_cache) {  // TCP has its own way to share a link.
+    const bool is_over = state_ == State::kStopped || queued_bytes_ + unoffered_bytes_ == 0;
+    const uint64_t factor = spec_.feed->is_awaited ? kWeightOfAwaited : 1;
+    share_bytes_ =
+        share_.Claim(is_over ? 0 : factor * spec_.weight, spec_.rails.size() * kSharedBytesOfRail);
+  }
   for (auto& [rails, queue] : queues_) {
     while (state_ != State::kStopped && !queue.empty() && StartNext(rails, queue)) continue;
   }
@@ -121,7 +128,7 @@ void ReadEngine::Step() {
   StartChecking();
 
   if (credit_bytes_ < plan::kMaxPieceBytes) spent_(absl::OkStatus());
-  if (queued_bytes_ < kBacklogBytes) hungry_(absl::OkStatus());
+  if (queued_bytes_ < BacklogBytes(spec_.total_bytes)) hungry_(absl::OkStatus());
   const bool is_idle = queues_.empty() && reading_ + placing_ + checking_ == 0;
   if (is_idle && state_ != State::kOpen) done_(std::exchange(report_, {}));
 }
@@ -131,7 +138,8 @@ bool ReadEngine::StartNext(RailSet rails, std::deque<Offer>& queue) {
   const uint64_t bytes = queue.front().wire_bytes();
   if (bytes > credit_bytes_ || unplaced_.size() >= kMostWorkers) return false;
   const std::optional<size_t> rail =
-      bytes == 0 ? 0 : striper_.Choose(rails, bytes, queued_bytes_ + unoffered_bytes_);
+      bytes == 0 ? 0
+                 : striper_.Choose(rails, bytes, queued_bytes_ + unoffered_bytes_, share_bytes_);
   if (!rail) return false;
   const bool lands = bytes > 0 && spec_.rails[*rail].lands;
   if (lands && !slot_) {
@@ -250,10 +258,9 @@ void ReadEngine::StartPlacing() {
 void ReadEngine::StartChecking() {
   const bool in_batches = check_batch_bytes_ > 0;
   while (!unchecked_.empty() && checking_ < (in_batches ? 1 : kMostWorkers)) {
-    const bool is_awaited = unchecked_.front().offer.piece->feed->is_awaited;
     if (unchecked_bytes_ < check_batch_bytes_ && reading_ + placing_ > 0 &&
         runtime_.Now() - unchecked_since_ <
-            (is_awaited ? kLongestCheckDelayOfRelay : kLongestCheckDelay)) {
+            (spec_.feed->is_awaited ? kLongestCheckDelayOfRelay : kLongestCheckDelay)) {
       return;
     }
     std::vector<Arrival> batch;

@@ -13,6 +13,7 @@
 #include "daemon/actor/reply.h"
 #include "daemon/actor/runtime.h"
 #include "daemon/engine/arrival.h"
+#include "daemon/engine/share.h"
 #include "daemon/engine/slot_pool.h"
 
 namespace rdmad::engine {
@@ -63,6 +64,9 @@ class ReadEngine : public std::enable_shared_from_this<ReadEngine> {
     bool needs_credit = false;          // It then reads only as much as Credit allows.
     std::shared_ptr<SlotPool> landing;  // Shared with others, by the name of the `source`.
     std::string source;
+    Share::Total shares;         // Of the streams that it shares the NICs with.
+    uint64_t weight = 0;         // Among them.
+    const Feed* feed = nullptr;  // That of its pieces.
     std::shared_ptr<std::atomic<uint64_t>> node_bytes;  // It adds what arrives to this.
 
     std::function<void(std::pair<size_t, absl::Status>)> on_rail_failed;  // Once for each rail.
@@ -77,7 +81,7 @@ class ReadEngine : public std::enable_shared_from_this<ReadEngine> {
   // `spent` is answered once what is left may not pay for another piece.
   void Credit(uint64_t bytes, Reply<void> spent);
 
-  // Answers once it has less than kBacklogBytes still to start on, or has stopped.
+  // Answers once it has less than BacklogBytes still to start on, or has stopped.
   void WhenHungry(Reply<void> reply);
 
   // It ends when it has read what it has been offered.
@@ -116,6 +120,8 @@ class ReadEngine : public std::enable_shared_from_this<ReadEngine> {
   mutable Mutex mutex_;
   State state_ ABSL_GUARDED_BY(mutex_) = State::kOpen;
   Striper striper_ ABSL_GUARDED_BY(mutex_);
+  Share share_ ABSL_GUARDED_BY(mutex_);
+  uint64_t share_bytes_ ABSL_GUARDED_BY(mutex_) = UINT64_MAX;
   std::map<RailSet, std::deque<Offer>> queues_
       ABSL_GUARDED_BY(mutex_);  // By the rails that can read them.
   uint64_t queued_bytes_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -15,7 +15,12 @@ constexpr uint64_t kLeastMeasuredBytes = 1 * kMiB;
 // Affinity is only a preference: a far rail still takes its share of a large transfer.
 constexpr double kFarDiscount = 0.75;
 
+// Across sites, a share of the bytes in flight would not fill the link.
+constexpr absl::Duration kLongRoundTrip = absl::Milliseconds(5);
+
 }  // namespace
+
+bool Striper::State::is_long() const { return arrived_bytes > 0 && shortest_read > kLongRoundTrip; }
 
 Striper::Striper(const std::vector<Rail>& rails)
     : least_window_bytes_(
@@ -25,15 +30,19 @@ Striper::Striper(const std::vector<Rail>& rails)
     rails_.emplace_back(State{rail}).window_bytes = least_window_bytes_;
 }
 
-std::optional<size_t> Striper::Choose(RailSet allowed, uint64_t bytes,
-                                      uint64_t queued_bytes) const {
+std::optional<size_t> Striper::Choose(RailSet allowed, uint64_t bytes, uint64_t queued_bytes,
+                                      uint64_t share_bytes) const {
+  const bool is_within_share = in_flight_bytes_ == 0 || in_flight_bytes_ < share_bytes;
+  // With less than a read for each rail, their queues tell nothing, so they take turns.
+  const bool takes_turns = share_bytes < least_window_bytes_ * rails_.size();
   double best_speed = 1;
   for (size_t i = 0; i < rails_.size(); ++i) best_speed = std::max(best_speed, KnownSpeed(i));
 
   auto all_bytes = static_cast<double>(queued_bytes);
   double all_speed = 0;
   double soonest = std::numeric_limits<double>::infinity();
-  double soonest_with_room = soonest;
+  double chosen_cost = soonest;
+  double chosen_finish = soonest;
   std::optional<size_t> chosen;
   for (size_t i = 0; i < rails_.size(); ++i) {
     if ((allowed & Only(i)) == 0) continue;
@@ -46,21 +55,27 @@ std::optional<size_t> Striper::Choose(RailSet allowed, uint64_t bytes,
     all_speed += speed;
     const double finish = static_cast<double>(rail.in_flight_bytes + bytes) / speed;
     soonest = std::min(soonest, finish);
-    const bool has_room = rail.in_flight_bytes < rail.window_bytes && rail.reads < kMostReadsOfRail;
-    if (has_room && finish < soonest_with_room) {
-      soonest_with_room = finish;
+    const bool has_room = rail.in_flight_bytes < rail.window_bytes &&
+                          rail.reads < kMostReadsOfRail && (is_within_share || rail.is_long());
+    const double cost =
+        finish + (takes_turns ? static_cast<double>(rail.arrived_bytes) / speed : 0);
+    if (has_room && cost < chosen_cost) {
+      chosen_cost = cost;
+      chosen_finish = finish;
       chosen = i;
     }
   }
   // A slow rail must not be left holding the last read when the others are done.
-  if (chosen && soonest_with_room > std::max(soonest, all_bytes / all_speed)) return std::nullopt;
-  return chosen;
+  if (!chosen || chosen_finish <= std::max(soonest, all_bytes / all_speed)) return chosen;
+  if (!takes_turns || !is_within_share) return std::nullopt;
+  return Choose(allowed, bytes, queued_bytes);
 }
 
 Striper::Flight Striper::Start(size_t rail, uint64_t bytes, absl::Time now) {
   State& state = rails_[rail];
   if (state.reads++ == 0) state.busy_since = now;
   state.in_flight_bytes += bytes;
+  in_flight_bytes_ += bytes;
   return {rail, bytes, now, state.arrived_bytes};
 }
 
@@ -68,6 +83,7 @@ void Striper::Finish(const Flight& flight, bool arrived, absl::Time now) {
   State& state = rails_[flight.rail];
   --state.reads;
   state.in_flight_bytes -= flight.bytes;
+  in_flight_bytes_ -= flight.bytes;
   state.busy += now - std::exchange(state.busy_since, now);
   if (!arrived) return;
   state.arrived_bytes += flight.bytes;

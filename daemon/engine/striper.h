@@ -36,8 +36,10 @@ class Striper {
   explicit Striper(const std::vector<Rail>& rails);
 
   // Which of `allowed` should take the next read, or nothing if that had better wait.
-  // `queued_bytes` is all that has not been given out, that read included.
-  std::optional<size_t> Choose(RailSet allowed, uint64_t bytes, uint64_t queued_bytes) const;
+  // `queued_bytes` is all that has not been given out, that read included. No read starts while
+  // `share_bytes` are in flight, except on a rail whose round trip is too long for that to fill.
+  std::optional<size_t> Choose(RailSet allowed, uint64_t bytes, uint64_t queued_bytes,
+                               uint64_t share_bytes = UINT64_MAX) const;
 
   Flight Start(size_t rail, uint64_t bytes, absl::Time now);
   void Finish(const Flight& flight, bool arrived, absl::Time now);
@@ -56,12 +58,15 @@ class Striper {
     uint64_t arrived_bytes = 0;
     absl::Duration busy;
     absl::Time busy_since;
+
+    bool is_long() const;
   };
 
   double KnownSpeed(size_t rail) const;
 
   const uint64_t least_window_bytes_;
   std::vector<State> rails_;
+  uint64_t in_flight_bytes_ = 0;
 };
 
 }  // namespace rdmad::engine

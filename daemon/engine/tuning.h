@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -43,12 +44,21 @@ inline constexpr uint64_t kTinyBytes = 16 * kKiB;
 inline constexpr uint64_t kLeastBytesInFlight = 32 * kMiB;
 inline constexpr uint64_t kLeastBytesOfRail = 4 * kMiB;
 
+// What all of a model's streams have in flight on a node's NICs, for each NIC: 1.3 ms at 400 Gb/s.
+inline constexpr uint64_t kSharedBytesOfRail = 64 * kMiB;
+
+// A stream that readers behind this node wait for counts several times, since they end after it.
+inline constexpr uint64_t kWeightOfAwaited = 4;
+
 // Enough for 80 Gb/s at a round trip of 100 ms.
 inline constexpr uint64_t kMostBytesOfRail = 1 * kGiB;
 inline constexpr size_t kMostReadsOfRail = 1024;
 
-// A reader asks for more offers once it has less than this still to start on.
-inline constexpr uint64_t kBacklogBytes = 64 * kMiB;
+// A reader asks for more offers once it has less than this still to start on. A large stream
+// is a fast one, and asks sooner, since a busy relay takes as long to answer it as any other.
+constexpr uint64_t BacklogBytes(uint64_t stream_bytes) {
+  return std::max(64 * kMiB, stream_bytes / 8);
+}
 
 // A GPU's kernels wait for their turn, so each is given much to check. What has arrived waits for
 // more no longer than the first of these, or the second if readers behind this node are waiting.

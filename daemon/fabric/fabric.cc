@@ -170,9 +170,9 @@ void Fabric::OnRailFailed(const wire::Process& holder, const RailRef& rail,
   }
 }
 
-void Fabric::OnRailUsed(const wire::Process& holder, const RailUse& use) {
+void Fabric::OnRailsUsed(const wire::Process& holder, std::vector<RailUse> uses) {
   if (const auto link = links_.find(holder.node()); link != links_.end()) {
-    link->second.address.Send(&Link::OnRailUsed, use);
+    link->second.address.Send(&Link::OnRailsUsed, std::move(uses));
   }
 }
 
@@ -220,11 +220,18 @@ void Fabric::EndTrial(const IncomingKey& key) {
   if (key.temporary != 0) incoming_.erase(key);
 }
 
-void Fabric::FindPort(const std::string& name, Reply<std::shared_ptr<Port>> reply) {
-  const absl::StatusOr<const LocalPort*> found = FindOnOffer(name);
-  if (!found.ok()) return reply(found.status());
-  OnPortProved(name);  // A reader asks for weights only over a rail that passed.
-  reply((*found)->port);
+void Fabric::FindPorts(const std::vector<std::string>& names, Reply<FoundPorts> reply) {
+  FoundPorts ports;
+  for (const std::string& name : names) {
+    const absl::StatusOr<const LocalPort*> found = FindOnOffer(name);
+    if (!found.ok()) {
+      ports.emplace_back(found.status());
+      continue;
+    }
+    OnPortProved(name);  // A reader asks for weights only over a rail that passed.
+    ports.emplace_back((*found)->port);
+  }
+  reply(std::move(ports));
 }
 
 LocalPort* Fabric::Find(const std::string& name) {

@@ -15,6 +15,8 @@
 
 namespace rdmad::fabric {
 
+using FoundPorts = std::vector<absl::StatusOr<std::shared_ptr<Port>>>;
+
 class Link;
 class PeerTest;
 
@@ -35,13 +37,13 @@ class Fabric final : public Actor {
   // For reading. NOT_FOUND if that life of the peer is over.
   void FindRoute(const wire::Process& holder, Reply<Route> reply);
   void OnRailFailed(const wire::Process& holder, const RailRef& rail, const absl::Status& cause);
-  void OnRailUsed(const wire::Process& holder, const RailUse& use);
+  void OnRailsUsed(const wire::Process& holder, std::vector<RailUse> uses);
 
   // For being read from.
   void Hello(const wire::Process& from, const wire::Hello& request, Reply<wire::Response> reply);
   void Connect(const wire::Process& from, const wire::Connect& request,
                Reply<wire::Response> reply);
-  void FindPort(const std::string& name, Reply<std::shared_ptr<Port>> reply);
+  void FindPorts(const std::vector<std::string>& names, Reply<FoundPorts> reply);
 
   void ListDevices(Reply<v1::ListDevicesResponse> reply);
   void ListPeers(Reply<v1::ListPeersResponse> reply);

@@ -63,11 +63,13 @@ void Link::OnRailFailed(const RailRef& rail, const absl::Status& cause) {
   SearchAfter(search_interval_ = kFirstSearchInterval);
 }
 
-void Link::OnRailUsed(const RailUse& use) {
-  const auto found = rails_.find(NamesOf(*use.rail));
-  if (found == rails_.end() || found->second.rail != use.rail) return;
-  found->second.bytes += use.bytes;
-  if (use.bytes_per_second > 0) found->second.bytes_per_second = use.bytes_per_second;
+void Link::OnRailsUsed(const std::vector<RailUse>& uses) {
+  for (const RailUse& use : uses) {
+    const auto found = rails_.find(NamesOf(*use.rail));
+    if (found == rails_.end() || found->second.rail != use.rail) continue;
+    found->second.bytes += use.bytes;
+    if (use.bytes_per_second > 0) found->second.bytes_per_second = use.bytes_per_second;
+  }
 }
 
 void Link::OnPortsChanged(LocalPorts ports, const std::string& changed) {
@@ -157,10 +159,12 @@ void Link::AnswerWaiters(const absl::Status& failure) {
       waiter(failure);
       continue;
     }
+    Description();
     Route route = {
-        .description = Description(), .address = peer_.address, .fallback_codes = fallback_codes_};
-    for (const PortPair& pair : pairing_.BestRails())
-      route.rails.push_back(rails_.at(pair.names()));
+        .description = summary_, .address = peer_.address, .fallback_codes = fallback_codes_};
+    for (const PortPair* pair : pairing_.FindBestRails()) {
+      route.rails.push_back(rails_.at(pair->names()));
+    }
     waiter(std::move(route));
   }
 }
@@ -173,6 +177,9 @@ void Link::DropEndedRails() {
 const v1::Route& Link::Description() {
   if (!description_) {
     description_ = DescribeRoute(peer_.node, pairing_, rails_);
+    summary_ = *description_;
+    summary_.clear_rails();
+    summary_.clear_findings();
     fallback_codes_ = ListFallbackCodes(peer_.node, pairing_);
   }
   return *description_;

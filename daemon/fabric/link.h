@@ -25,7 +25,7 @@ class Link final : public Actor {
 
   // Ends the rail's reads. A report about a rail that has been replaced is ignored.
   void OnRailFailed(const RailRef& rail, const absl::Status& cause);
-  void OnRailUsed(const RailUse& use);
+  void OnRailsUsed(const std::vector<RailUse>& uses);
 
   // One of `ports` has been closed or opened anew.
   void OnPortsChanged(LocalPorts ports, const std::string& changed);
@@ -46,8 +46,9 @@ class Link final : public Actor {
   LocalPorts ports_;
   Pairing pairing_;
   std::map<PortNames, RailUse> rails_;
-  std::optional<v1::Route> description_;     // Until something changes.
-  std::vector<std::string> fallback_codes_;  // Made with that.
+  std::optional<v1::Route> description_;  // Until something changes.
+  v1::Route summary_;                     // These two are made with that.
+  std::vector<std::string> fallback_codes_;
   std::string logged_reason_;
 
   bool searching_ = false;

@@ -145,14 +145,20 @@ bool Pairing::IsRail(const PortNames& pair) const {
   return std::ranges::count(rails_, pair, &PortPair::names) > 0;
 }
 
-std::vector<PortPair> Pairing::BestRails() const {
-  std::vector<PortPair> best;
+std::vector<const PortPair*> Pairing::FindBestRails() const {
+  std::vector<const PortPair*> best;
   for (const WirePort& port : ours_.ports()) {
-    if (!best.empty() && port.transport() != best.front().ours.transport()) break;
+    if (!best.empty() && port.transport() != best.front()->ours.transport()) break;
     for (const PortPair& rail : rails_) {
-      if (rail.ours.name() == port.name()) best.push_back(rail);
+      if (rail.ours.name() == port.name()) best.push_back(&rail);
     }
   }
+  return best;
+}
+
+std::vector<PortPair> Pairing::BestRails() const {
+  std::vector<PortPair> best;
+  for (const PortPair* rail : FindBestRails()) best.push_back(*rail);
   return best;
 }
 

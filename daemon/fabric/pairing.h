@@ -63,6 +63,7 @@ class Pairing {
 
   // The rails of the best transport that has any.
   std::vector<PortPair> BestRails() const;
+  std::vector<const PortPair*> FindBestRails() const;  // The same, until this changes.
 
   // Whether some port that could add to those is idle, or has a far slower partner.
   bool CouldBeBetter() const;

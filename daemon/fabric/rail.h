@@ -45,7 +45,7 @@ struct RailUse {
 // The way from one holder, as of now: all the working rails of the best transport that has any.
 struct Route {
   std::vector<RailUse> rails;
-  v1::Route description;
+  v1::Route description;                    // Without its rails and findings.
   std::string address;                      // Of its control port.
   std::vector<std::string> fallback_codes;  // Why each better transport was passed over.
 };

@@ -14,13 +14,13 @@ constexpr size_t kMaxSpansForReads = 768;
 
 }  // namespace
 
-void Monitor::OnSpan(Sync sync, Span span) {
+void Monitor::OnSpan(const Sync& sync, Span span) {
   tally_.phases.at(static_cast<size_t>(span.phase))
       .Add(absl::ToDoubleSeconds(span.end - span.start));
   auto trace = std::ranges::find(traces_, sync, &Trace::sync);
   if (trace == traces_.end()) {
     if (traces_.size() == kSyncsRemembered) traces_.pop_back();
-    trace = traces_.insert(traces_.begin(), {std::move(sync)});
+    trace = traces_.insert(traces_.begin(), {sync});
   }
   if (trace->spans.size() < (span.phase == Phase::kRead ? kMaxSpansForReads : kMaxSpans)) {
     trace->spans.push_back(std::move(span));

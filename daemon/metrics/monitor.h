@@ -3,6 +3,7 @@
 #include <deque>
 #include <map>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "daemon/actor/actor.h"
@@ -12,21 +13,28 @@
 
 namespace rdmad::metrics {
 
+using BytesByPort = std::vector<std::pair<std::string, uint64_t>>;
+
 // Counts what the other actors do, and remembers this node's share of the latest syncs.
 class Monitor final : public Actor {
  public:
   Monitor(const ActorRef<Monitor>& address, WallClock clock) : Actor(address), clock_(clock) {}
 
-  void OnSent(const std::string& port, uint64_t bytes) { traffic_[port].sent_bytes += bytes; }
-  void OnReceived(const std::string& port, uint64_t bytes) {
-    traffic_[port].received_bytes += bytes;
+  void OnSent(const BytesByPort& sent) {
+    for (const auto& [port, bytes] : sent) traffic_[port].sent_bytes += bytes;
+  }
+  void OnReceived(const BytesByPort& received) {
+    for (const auto& [port, bytes] : received) traffic_[port].received_bytes += bytes;
   }
   void OnRetry(Retry kind) { ++tally_.retries.at(static_cast<size_t>(kind)); }
   void OnEnded(Ending ending) { ++tally_.endings.at(static_cast<size_t>(ending)); }
   void OnFallback(const std::string& to, const std::string& cause) {
     ++tally_.fallbacks[{to, cause}];
   }
-  void OnSpan(Sync sync, Span span);
+  void OnSpan(const Sync& sync, Span span);
+  void OnSpans(const Sync& sync, std::vector<Span> spans) {
+    for (Span& span : spans) OnSpan(sync, std::move(span));
+  }
 
   void GetTally(Reply<Tally> reply);
   void ListSpans(const wire::Process& from, const wire::ListSpans& request,

@@ -11,11 +11,14 @@ std::vector<LayoutSource> ListLayoutSources(const wire::Process& self, const wir
     const wire::Process& holder = version.holders(static_cast<int>(part.holder()));
     if (rpc::IsSameProcess(holder, self)) {
       peers[part.layout()] = {};
-    } else if (const wire::Member* member = members.Find(holder)) {
-      peers.try_emplace(part.layout(), rpc::Peer::Of(*member));
+    } else if (!peers.contains(part.layout())) {
+      if (const wire::Member* member = members.Find(holder)) {
+        peers[part.layout()] = rpc::Peer::Of(*member);
+      }
     }
   }
   std::vector<LayoutSource> sources;
+  sources.reserve(version.parts().size());
   for (const wire::Version::Part& part : version.parts()) {
     sources.push_back({version.layouts(static_cast<int>(part.layout())), peers[part.layout()]});
   }

@@ -90,7 +90,7 @@ void ArchiveAttempt::OnRead(engine::StagedPiece& staged, const absl::Status& res
   const uint64_t bytes = staged.piece->size_bytes;
   staged.feed->arrived_bytes += bytes;
   *receiver_.bytes += bytes;
-  monitor_.Send(&metrics::Monitor::OnReceived, kDiskTransport, bytes);
+  monitor_.Send(&metrics::Monitor::OnReceived, metrics::BytesByPort{{kDiskTransport, bytes}});
   outcome_.arrived.push_back(&staged);
   Pump();
 }

@@ -1,4 +1,5 @@
 #include "daemon/pull/copy_cache.h"
+
 #include <algorithm>
 
 namespace rdmad::pull {
@@ -46,6 +47,18 @@ std::set<catalog::VersionId> CopyCache::ListFetches(const ModelKey& model) const
   return versions;
 }
 
+CopyCache::Turn CopyCache::FindTurn(catalog::VersionId version) const {
+  const auto found = turns_.find(version);
+  return found == turns_.end() ? nullptr : found->second.lock();
+}
+
+CopyCache::Turn CopyCache::TakeTurn(catalog::VersionId version) {
+  std::erase_if(turns_, [](const auto& entry) { return entry.second.expired(); });
+  const auto turn = std::make_shared<Turn::element_type>();
+  turns_[version] = turn;
+  return turn;
+}
+
 void CopyCache::Add(const VersionCopyRef& staging) {
   std::erase_if(entries_, [](const Entry& entry) { return entry.staging.expired(); });
   entries_.push_back({staging->found().model, catalog::IdOf(staging->found().version), staging});
@@ -65,7 +78,7 @@ void CopyCache::Keep(const VersionCopy& staging) {
     return;
   }
   entry->kept = entry->staging.lock();
-  entry->relayable = !staging.ListRelayable().empty();
+  entry->relayable = staging.HasRelayable();
   on_change_(entry->model);
 }
 

@@ -1,13 +1,13 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
-#include <functional>
-#include <set>
 #include "daemon/pull/version_copy.h"
 
 namespace rdmad::pull {
@@ -23,6 +23,10 @@ class CopyCache {
     uint64_t size_bytes = 0;
   };
 
+  // One reader at a time lays out a copy of a version, so that the next finds what it will bring.
+  // The others leave a reply here, which is dropped when that reader lets go.
+  using Turn = std::shared_ptr<std::vector<Reply<void>>>;
+
   // `on_change` is called when either list of that model may have changed. It should only post.
   explicit CopyCache(std::function<void(const ModelKey&)> on_change)
       : on_change_(std::move(on_change)) {}
@@ -35,6 +39,10 @@ class CopyCache {
   std::map<catalog::VersionId, std::set<uint64_t>> ListCopies(const ModelKey& model) const;
 
   std::set<catalog::VersionId> ListFetches(const ModelKey& model) const;
+
+  // Null unless some reader has it.
+  Turn FindTurn(catalog::VersionId version) const;
+  Turn TakeTurn(catalog::VersionId version);
 
   void Add(const VersionCopyRef& staging);
 
@@ -63,6 +71,7 @@ class CopyCache {
   const std::function<void(const ModelKey&)> on_change_;
   std::vector<Entry> entries_;  // Oldest first.
   std::map<ModelKey, catalog::ModelRecord> records_;
+  std::map<catalog::VersionId, Turn::weak_type> turns_;
 };
 
 }  // namespace rdmad::pull

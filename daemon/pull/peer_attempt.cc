@@ -30,6 +30,20 @@ double RatedSpeed(const std::vector<fabric::RailUse>& rails) {
   return gbps * 1e9 / 8;
 }
 
+// Each model has its own, so that a small one is not slowed by a large one's size (ALONE).
+engine::Share::Total SharesOf(Receiver& receiver, const ModelKey& model) {
+  std::erase_if(receiver.shares, [](const auto& entry) { return entry.second.expired(); });
+  engine::Share::Total total = receiver.shares[model].lock();
+  if (total == nullptr) receiver.shares[model] = total = std::make_shared<std::atomic<uint64_t>>(0);
+  return total;
+}
+
+// By size, so that no large stream is left to finish alone. But were all to end at once, the last
+// would wait for the control thread, so each gets up to twice that, and the same on every node.
+uint64_t WeightOf(const engine::StagedPiece& first, uint64_t total_bytes) {
+  return total_bytes + (absl::Uint128Low64(first.piece->id) % (total_bytes + 1));
+}
+
 std::vector<uint64_t> BytesOf(const ReadEngine::Tally& tally) {
   std::vector<uint64_t> bytes;
   bytes.reserve(tally.size());
@@ -101,6 +115,7 @@ void PeerAttempt::Start(const engine::RailSetup& setup) {
 void PeerAttempt::StartEngine(std::vector<ReadEngine::Rail> rails) {
   uint64_t total_bytes = 0;
   for (const engine::StagedPiece* staged : spec_.pieces) total_bytes += staged->piece->size_bytes;
+  const engine::StagedPiece& first = *spec_.pieces.front();
   stream_.emplace(mailbox(), deps_.peers, rpc::Peer::Of(spec_.source, spec_.address),
                   std::move(spec_.open), std::move(spec_.pieces));
   engine_ = std::make_shared<ReadEngine>(
@@ -113,6 +128,9 @@ void PeerAttempt::StartEngine(std::vector<ReadEngine::Rail> rails) {
           .needs_credit = receiver_.throttle.limits(),
           .landing = receiver_.landing,
           .source = spec_.source.node(),
+          .shares = SharesOf(receiver_, spec_.sync.model),
+          .weight = WeightOf(first, total_bytes),
+          .feed = first.feed,
           .node_bytes = receiver_.bytes,
           .on_rail_failed = Callback<std::pair<size_t, absl::Status>>([this](const auto& failure) {
             deps_.monitor.Send(&metrics::Monitor::OnRetry, metrics::Retry::kPiece);
@@ -197,11 +215,13 @@ void PeerAttempt::TellProgressLater() {
 
 void PeerAttempt::CountProgress() {
   const std::vector<uint64_t> bytes = BytesOf(engine_->Measure());
+  metrics::BytesByPort received;
   for (size_t rail = 0; rail < bytes.size(); ++rail) {
     if (bytes[rail] == counted_bytes_[rail]) continue;
-    deps_.monitor.Send(&metrics::Monitor::OnReceived, spec_.rails[rail].rail->port->info().name,
-                       bytes[rail] - counted_bytes_[rail]);
+    received.emplace_back(spec_.rails[rail].rail->port->info().name,
+                          bytes[rail] - counted_bytes_[rail]);
   }
+  if (!received.empty()) deps_.monitor.Send(&metrics::Monitor::OnReceived, std::move(received));
   counted_bytes_ = bytes;
 }
 
@@ -308,19 +328,20 @@ void PeerAttempt::DistrustGpuDirect(size_t rail) const {
 void PeerAttempt::Record() {
   CountProgress();
   const ReadEngine::Tally tally = engine_->Measure();
+  std::vector<fabric::RailUse> uses;
+  std::vector<metrics::Span> spans;
   for (size_t i = 0; i < tally.size(); ++i) {
     const auto [bytes, speed] = tally[i];
     const fabric::RailRef& rail = spec_.rails[i].rail;
     // Deltas do not keep a rail busy, so they say nothing of its speed.
-    deps_.fabric.Send(&fabric::Fabric::OnRailUsed, spec_.source,
-                      fabric::RailUse{rail, bytes, has_deltas_ ? 0 : speed});
+    uses.push_back({rail, bytes, has_deltas_ ? 0 : speed});
     if (bytes == 0) continue;
-    deps_.monitor.Send(
-        &metrics::Monitor::OnSpan, spec_.sync,
-        metrics::Span{metrics::Phase::kRead,
-                      absl::StrCat(rail->port->info().name, " from ", spec_.source.node()),
-                      started_, Now(), bytes});
+    spans.push_back({metrics::Phase::kRead,
+                     absl::StrCat(rail->port->info().name, " from ", spec_.source.node()), started_,
+                     Now(), bytes});
   }
+  deps_.fabric.Send(&fabric::Fabric::OnRailsUsed, spec_.source, std::move(uses));
+  deps_.monitor.Send(&metrics::Monitor::OnSpans, spec_.sync, std::move(spans));
   const uint64_t bytes = std::reduce(counted_bytes_.begin(), counted_bytes_.end());
   if (has_deltas_) {
     receiver_.deltas.OnShortened(spec_.transport, Now());

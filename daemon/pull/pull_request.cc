@@ -22,11 +22,8 @@ constexpr absl::Duration kObituaryPause = absl::Seconds(2);
 // The wait for memory ends just before the stage's own, because its error says more.
 constexpr absl::Duration kMemoryLead = absl::Milliseconds(20);
 
-void AddSource(v1::Staged& staged, const Segment& segment, uint64_t offset_bytes) {
-  v1::Staged::Source& source = *staged.add_sources();
-  source.set_segment(segment.id());
-  source.set_offset(offset_bytes);
-}
+// Up to this many pieces are gone through in less time than a worker takes to wake.
+constexpr size_t kFewPieces = 512;
 
 void AddRoute(v1::Staged& staged, const v1::Route& route) {
   if (std::ranges::none_of(staged.routes(), [&](const v1::Route& known) {
@@ -34,21 +31,6 @@ void AddRoute(v1::Staged& staged, const v1::Route& route) {
       })) {
     *staged.add_routes() = route;
   }
-}
-
-const VersionCopyRef* FindHolding(const std::vector<VersionCopyRef>& stagings,
-                                  const plan::Piece& piece) {
-  const auto found = std::ranges::find_if(
-      stagings, [&](const VersionCopyRef& s) { return s->Find(piece.id) != nullptr; });
-  return found == stagings.end() ? nullptr : &*found;
-}
-
-v1::Route SameNodeRoute(const std::string& node) {
-  v1::Route route;
-  route.set_node(node);
-  route.set_transport(kSameNode);
-  route.set_reason("It was pushed on this node, so it is copied straight from the snapshot.");
-  return route;
 }
 
 absl::Status CopyDamaged() {
@@ -74,7 +56,7 @@ PullRequest::PullRequest(const Dependencies& deps, CopyCache& cache, Receiver& r
 
 void PullRequest::Wait(absl::Duration wait, Reply<v1::WaitStagedResponse> reply) {
   waiter_.Park(wait, std::move(reply));
-  if (result_ || std::exchange(warning_untold_, false)) waiter_.Answer();
+  if (result_ || std::exchange(warning_untold_, false)) Answer();
 }
 
 void PullRequest::TellOfWarning() { warning_untold_ = !waiter_.Answer(); }
@@ -156,7 +138,8 @@ std::vector<bool> PullRequest::FindLostRanks(const plan::Plan& plan) const {
   if (std::ranges::count(gone, true) == 0) return lost;
   const std::vector<VersionCopyRef> here = cache_.Find(catalog::IdOf(found.version));
   for (const plan::Piece& piece : plan.pieces) {
-    if (gone[found.version.parts(piece.rank).holder()] && FindHolding(here, piece) == nullptr) {
+    const auto has_it = [&](const VersionCopyRef& copy) { return copy->Find(piece.id) != nullptr; };
+    if (gone[found.version.parts(piece.rank).holder()] && std::ranges::none_of(here, has_it)) {
       lost[piece.rank] = true;
     }
   }
@@ -183,7 +166,7 @@ void PullRequest::LeaseLocalParts() {
                         if (!lease.ok()) return StartOver(lease.status(), !query_.version);
                         try_.lease = *std::move(lease);
                         if (!try_.lease->parts.empty()) ReviewLeaseLater();
-                        GatherPieces();
+                        LayOutPieces();
                       }));
 }
 
@@ -203,37 +186,56 @@ bool PullRequest::LacksMemory() const {
                              [](const VersionCopyRef& copy) { return copy->segment() == nullptr; });
 }
 
-void PullRequest::GatherPieces() {
-  const FoundVersion& found = *try_.found;
-  std::vector<VersionCopyRef> candidates;
-  VersionCopy::Spec rest = {.plan = try_.plan,
+void PullRequest::LayOutPieces() {
+  const catalog::VersionId version = catalog::IdOf(try_.found->version);
+  if (const CopyCache::Turn other = cache_.FindTurn(version)) {
+    return other->push_back(Then<void>([this](const absl::Status&) { LayOutPieces(); }));
+  }
+  VersionCopy::Spec rest = {.found = std::make_shared<const FoundVersion>(*try_.found),
+                            .plan = try_.plan,
                             .signature = plan::SignatureOf(try_.plan->pieces),
                             .gpu = reader_.gpu,
                             .memory_deadline = deadline_ - kMemoryLead};
-  for (VersionCopyRef& staging : cache_.Find(catalog::IdOf(found.version))) {
-    (staging->Serves(reader_.gpu) ? candidates : rest.siblings).push_back(std::move(staging));
+  CopyLayout::Inputs inputs = {rest.found, rest.plan, rest.signature, {}, !rest.gpu.empty()};
+  for (const wire::Process& holder : rest.found->version.holders()) {
+    inputs.is_own.push_back(deps_.IsSelf(holder));
+  }
+  std::vector<VersionCopyRef> shared;
+  for (VersionCopyRef& copy : cache_.Find(version)) {
+    const bool can_map = copy->Serves(reader_.gpu);
+    (can_map ? inputs.shared : inputs.siblings).push_back(copy->table());
+    (can_map ? shared : rest.siblings).push_back(std::move(copy));
+  }
+  for (const VersionCopyRef& base : cache_.FindBases(*rest.found, rest.signature)) {
+    inputs.bases.push_back({base->table(), base->version()});
   }
 
-  try_.locations.reserve(try_.plan->pieces.size());
-  for (const plan::Piece& piece : try_.plan->pieces) {
-    const VersionCopyRef* staging = FindHolding(candidates, piece);
-    if (staging == nullptr) {
-      rest.pieces.push_back(&piece);
-      try_.locations.emplace_back();
-      continue;
-    }
-    try_.locations.push_back({staging->get(), (*staging)->Find(piece.id)});
-    if (std::ranges::count(try_.stagings, *staging) == 0) try_.stagings.push_back(*staging);
+  try_.laying_out = {cache_.TakeTurn(version), std::move(shared), std::move(rest)};
+  if (try_.plan->pieces.size() <= kFewPieces) return GatherPieces(CopyLayout::Of(inputs));
+  Offload(
+      Work::kCompute, [inputs = std::move(inputs)] { return CopyLayout::Of(inputs); },
+      IfOk<CopyLayout>(std::bind_front(&PullRequest::GatherPieces, this)));
+}
+
+void PullRequest::GatherPieces(CopyLayout layout) {
+  auto [turn, shared, rest] = std::exchange(try_.laying_out, {});
+  try_.total_bytes = layout.total_bytes;
+  try_.sources = {.plan = try_.plan,
+                  .copies = std::vector<StagedSources::Copy>(shared.size() + 1),
+                  .locations = std::make_shared<const std::vector<CopyLayout::Location>>(
+                      std::move(layout.locations))};
+  const auto use = [this](size_t index, const VersionCopyRef& copy) {
+    try_.sources.copies[index].table = try_.stagings.emplace_back(copy)->table();
+  };
+  for (size_t i = 0; i < shared.size(); ++i) {
+    if (layout.uses_shared[i]) use(i, shared[i]);
   }
-  if (!rest.pieces.empty()) {
-    rest.bases = cache_.FindBases(found, rest.signature);
-    const auto own = std::make_shared<VersionCopy>(deps_, found, std::move(rest), receiver_);
-    try_.own_staging = try_.stagings.emplace_back(own).get();
+  if (layout.rest.table != nullptr) {
+    const auto own =
+        std::make_shared<VersionCopy>(deps_, std::move(rest), std::move(layout.rest), receiver_);
+    use(shared.size(), own);
+    try_.own_staging = own.get();
     cache_.Add(own);
-    for (size_t i = 0; Location & location : try_.locations) {
-      const Fingerprint id = try_.plan->pieces[i++].id;
-      if (location.staging == nullptr) location = {own.get(), own->Find(id)};
-    }
   }
   try_.unfinished = try_.stagings.size();
   if (try_.unfinished == 0) return Succeed();
@@ -325,7 +327,7 @@ void PullRequest::Fail(const absl::Status& error) {
 void PullRequest::Succeed() {
   deadline_timer_.Cancel();
   deps_.monitor.Send(&metrics::Monitor::OnEnded, metrics::Ending::kPullStaged);
-  stopwatch_.Lap(sync_, metrics::Phase::kTransfer, MeasureProgress().done_bytes());
+  stopwatch_.Lap(sync_, metrics::Phase::kTransfer, try_.total_bytes);
   v1::Staged& staged = *result_.emplace().mutable_staged();
   staged.set_run(try_.found->version.run());
   staged.set_version(try_.found->version.number());
@@ -335,29 +337,32 @@ void PullRequest::Succeed() {
   const std::vector<uint64_t>& newer = try_.found->passed_over;
   staged.mutable_passed_over()->Add(newer.begin(), newer.end());
 
-  auto wanted_bytes = try_.plan->wanted_bytes.begin();
-  std::map<absl::string_view, uint64_t> by_transport;
-  for (size_t i = 0; i < try_.lease->parts.size(); ++i) {
-    by_transport[kSameNode] += *wanted_bytes++;
+  for (const parts::PartRef& part : try_.lease->parts) {
+    try_.sources.part_segments.push_back(part->segment->id());
   }
-  for (const auto& [staging, piece] : try_.locations) {
-    by_transport[piece->transport] += *wanted_bytes++;
-    if (piece->transport != kSameNode) {
-      staged.set_wire_bytes(staged.wire_bytes() + piece->wire_bytes());
-    }
-  }
-  for (const auto& [transport, bytes] : by_transport) {
-    (*staged.mutable_bytes_by_transport())[std::string(transport)] = bytes;
-  }
-  if (staged.bytes_by_transport().contains(kSameNode))
-    AddRoute(staged, SameNodeRoute(deps_.self.node()));
   for (const VersionCopyRef& staging : try_.stagings) {
+    std::ranges::find(try_.sources.copies, staging->table(), &StagedSources::Copy::table)->segment =
+        staging->segment()->id();
     staged.set_transfer_seconds(
         std::max(staged.transfer_seconds(), absl::ToDoubleSeconds(staging->transfer_time())));
     for (const v1::Route& route : staging->routes()) AddRoute(staged, route);
     if (staged.host_staging().empty()) staged.set_host_staging(staging->host_staging());
   }
-  waiter_.Answer();
+  Answer();
+}
+
+// A staged answer has an entry for each piece, so a worker makes it, and none is kept.
+void PullRequest::Answer() {
+  if (!waiter_.waiting()) return;
+  v1::WaitStagedResponse response = DescribeState();
+  Reply<v1::WaitStagedResponse> reply = waiter_.Take();
+  if (!response.has_staged()) return reply(std::move(response));
+  runtime().Offload(try_.plan->pieces.size() <= kFewPieces ? Work::kBrief : Work::kCompute,
+                    [response = std::move(response), sources = try_.sources,
+                     node = deps_.self.node(), reply = std::move(reply)]() mutable {
+                      sources.Write(node, *response.mutable_staged());
+                      reply(std::move(response));
+                    });
 }
 
 std::string PullRequest::DescribeWait() const {
@@ -375,28 +380,17 @@ v1::WaitStagedResponse PullRequest::DescribeState() const {
                *response.mutable_failure());
     return response;
   }
-  if (result_) {
-    response = *result_;
-    if (response.has_staged()) ListSources(*response.mutable_staged());
-    return response;
-  }
+  if (result_) return *result_;
   *response.mutable_pending() = MeasureProgress();
   if (try_.search != nullptr) response.set_warning(try_.search->warning());
   return response;
 }
 
-// There is one for each piece, so they are made for each answer, and not kept to be copied.
-void PullRequest::ListSources(v1::Staged& staged) const {
-  for (const parts::PartRef& part : try_.lease->parts) AddSource(staged, *part->segment, 0);
-  for (const auto& [staging, piece] : try_.locations) {
-    AddSource(staged, *staging->segment(), piece->offset_bytes);
-  }
-}
-
 v1::Progress PullRequest::MeasureProgress() const {
   v1::Progress progress;
-  for (const auto& [staging, piece] : try_.locations) {
-    progress.set_total_bytes(progress.total_bytes() + piece->piece->size_bytes);
+  if (try_.sources.locations == nullptr) return progress;
+  progress.set_total_bytes(try_.total_bytes);
+  for (const auto& [copy, piece] : *try_.sources.locations) {
     if (piece->arrived()) progress.set_done_bytes(progress.done_bytes() + piece->piece->size_bytes);
   }
   return progress;

@@ -13,6 +13,7 @@
 #include "daemon/pull/copy_cache.h"
 #include "daemon/pull/dependencies.h"
 #include "daemon/pull/replanning.h"
+#include "daemon/pull/staged_sources.h"
 
 namespace rdmad::pull {
 
@@ -54,10 +55,11 @@ class PullRequest final : public Activity {
  private:
   using Placements = std::map<uint64_t, parts::Placement>;
 
-  // Where one of the plan's pieces is, or will be.
-  struct Location {
-    const VersionCopy* staging = nullptr;
-    const engine::StagedPiece* piece = nullptr;
+  // What is held while the pieces are laid out. A worker gets only the copies' tables.
+  struct LayingOut {
+    CopyCache::Turn turn;
+    std::vector<VersionCopyRef> shared;
+    VersionCopy::Spec rest;
   };
 
   // All that belongs to one try at one version.
@@ -69,9 +71,11 @@ class PullRequest final : public Activity {
     plan::DocumentRef install;
     parts::LeaseRef lease;
     Timer lease_review;
+    LayingOut laying_out;
     std::vector<VersionCopyRef> stagings;
     const VersionCopy* own_staging = nullptr;
-    std::vector<Location> locations;
+    StagedSources sources;  // Its segments are set once it is staged.
+    uint64_t total_bytes = 0;
     size_t unfinished = 0;
   };
 
@@ -83,7 +87,8 @@ class PullRequest final : public Activity {
   void LeaseLocalParts();
   void ReviewLeaseLater();
   bool LacksMemory() const;
-  void GatherPieces();
+  void LayOutPieces();
+  void GatherPieces(CopyLayout layout);
   void OnStagingDone(const VersionCopy& staging, const absl::Status& result);
   void OnSourcesFailed(const absl::Status& error, bool is_own);
   bool HasDamagedCopy() const;
@@ -94,7 +99,7 @@ class PullRequest final : public Activity {
   void Fail(const absl::Status& error);
   void Succeed();
 
-  void ListSources(v1::Staged& staged) const;
+  void Answer();
   v1::Progress MeasureProgress() const;
   std::string DescribeWait() const;
   v1::WaitStagedResponse DescribeState() const;

@@ -2,8 +2,10 @@
 
 #include <atomic>
 #include <cstdint>
+#include <map>
 #include <memory>
 
+#include "daemon/engine/share.h"
 #include "daemon/engine/slot_pool.h"
 #include "daemon/engine/throttle.h"
 #include "daemon/pull/delta_policy.h"
@@ -22,6 +24,7 @@ struct Receiver {
   std::shared_ptr<engine::SlotPool> landing = std::make_shared<engine::SlotPool>();
 
   std::shared_ptr<std::atomic<uint64_t>> bytes = std::make_shared<std::atomic<uint64_t>>(0);
+  std::map<ModelKey, engine::Share::Total::weak_type> shares;
   uint64_t checksum_failures = 0;
   bool draining = false;  // No pull may begin.
 };

@@ -95,8 +95,6 @@ void SourceRead::StartAttempt(fabric::Route route) {
   for (const std::string& code : route.fallback_codes) {
     deps_.monitor.Send(&metrics::Monitor::OnFallback, transport, code);
   }
-  route.description.clear_rails();
-  route.description.clear_findings();
   std::vector<engine::StagedPiece*> pieces = spec_.pieces;
   pieces.resize(std::min(pieces.size(), engine::kMaxPiecesInStream));
   Reply<Outcome> ended = IfOk<Outcome>(std::bind_front(&SourceRead::OnOutcome, this, route));

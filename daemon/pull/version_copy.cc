@@ -1,118 +1,57 @@
 #include "daemon/pull/version_copy.h"
 
 #include <algorithm>
-#include <map>
 #include <utility>
 
 #include "common/text.h"
 #include "daemon/gpu/movement.h"
 #include "daemon/plan/documents.h"
-#include "daemon/plan/piece_list.h"
 
 namespace rdmad::pull {
-namespace {
 
-constexpr uint64_t kPieceAlignmentBytes = 64;
-
-// A large piece lies within its pages as it will within its tensor, so that a client can map a
-// tensor's pieces side by side instead of copying them.
-uint64_t Place(const plan::Piece& piece, uint64_t free_offset, const std::string& gpu) {
-  if (!piece.wanted_offset_bytes || !gpu.empty()) return RoundUp(free_offset, kPieceAlignmentBytes);
-  return free_offset + ((*piece.wanted_offset_bytes - free_offset) % kPageBytes);
-}
-
-// A source makes deltas against one version, so a fetch keeps to the first that has a base for it.
-void FindBase(const std::vector<VersionCopyRef>& copies, engine::StagedPiece& staged,
-              PeerFetch::Spec& fetch) {
-  for (const VersionCopyRef& copy : copies) {
-    const wire::Version& version = copy->found().version;
-    if (fetch.base != nullptr && catalog::IdOf(*fetch.base) != catalog::IdOf(version)) continue;
-    const engine::StagedPiece* same = copy->table()->FindChecked(staged.piece->id);
-    // An ID names cuts, which under another layout may be of other tensors.
-    if (same == nullptr || same->piece->size_bytes != staged.piece->size_bytes) continue;
-    staged.base = {copy->table(), same->offset_bytes, same->checksum.value()};
-    if (fetch.base == nullptr) fetch.base = std::make_shared<const wire::Version>(version);
-    return;
-  }
-}
-
-}  // namespace
-
-VersionCopy::VersionCopy(const Dependencies& deps, const FoundVersion& found, Spec spec,
+VersionCopy::VersionCopy(const Dependencies& deps, Spec spec, CopyLayout::NewCopy layout,
                          Receiver& receiver)
     : Activity(deps.pull_service.mailbox()),
       deps_(deps),
-      found_(std::make_shared<const FoundVersion>(found)),
+      found_(std::move(spec.found)),
       plan_(std::move(spec.plan)),
       signature_(spec.signature),
       gpu_(std::move(spec.gpu)),
-      table_(std::make_shared<engine::PieceTable>(found.model, found.version.number(), plan_,
-                                                  spec.pieces.size())) {
-  for (VersionCopyRef& sibling : spec.siblings) borrowed_.push_back({std::move(sibling)});
-  uint64_t size_bytes = 0;
-  std::map<std::string, PeerFetch::Spec> by_node;
-  LocalGather::Spec own = {found_, table_};
-  for (const plan::Piece* piece : spec.pieces) {
-    engine::StagedPiece* staged = table_->Add(*piece, Place(*piece, size_bytes, gpu_));
-    if (staged == nullptr) continue;
-    size_bytes = staged->offset_bytes + piece->size_bytes;
-    const wire::Process& holder = found.HolderOf(piece->rank);
-    const auto lender = std::ranges::find_if(
-        borrowed_, [&](const auto& from) { return from.sibling->Find(piece->id) != nullptr; });
-    if (deps.IsSelf(holder)) {
-      own.pieces.push_back(staged);
-    } else if (lender != borrowed_.end()) {
-      lender->pieces.emplace_back(lender->sibling->Find(piece->id), staged);
-    } else {
-      PeerFetch::Spec& fetch = by_node[holder.node()];
-      if (fetch.pieces.empty()) fetch = {found_, table_, signature_, holder};
-      FindBase(spec.bases, *staged, fetch);
-      fetch.pieces.push_back(staged);
-    }
+      table_(std::move(layout.table)) {
+  for (size_t i = 0; i < spec.siblings.size(); ++i) {
+    if (layout.loans[i].empty()) continue;
+    borrowed_.push_back({std::move(spec.siblings[i]), std::move(layout.loans[i])});
   }
-  std::erase_if(borrowed_, [](const auto& from) { return from.pieces.empty(); });
-  unfinished_sources_ = by_node.size() + borrowed_.size() + (own.pieces.empty() ? 0 : 1);
-
+  unfinished_sources_ = layout.fetches.size() + borrowed_.size() + (layout.own.empty() ? 0 : 1);
   for (Borrowed& from : borrowed_) {
     from.sibling->WhenDone(
         Then<void>(std::bind_front(&VersionCopy::OnSiblingDone, this, std::ref(from))));
   }
 
   // The leases are taken now, so that the version cannot go while this waits for memory.
-  StartFetches(std::move(by_node), receiver);
-  if (!own.pieces.empty()) {
+  const auto on_done = std::bind_front(&VersionCopy::OnSourceDone, this);
+  for (PeerFetch::Spec& fetch : layout.fetches) {
+    fetches_.push_back(
+        std::make_unique<PeerFetch>(deps, std::move(fetch), receiver, Then<void>(on_done)));
+  }
+  if (!layout.own.empty()) {
     local_gather_ = std::make_unique<LocalGather>(
-        deps, std::move(own), Then<void>(std::bind_front(&VersionCopy::OnSourceDone, this)));
+        deps, LocalGather::Spec{found_, table_, std::move(layout.own)}, Then<void>(on_done));
   }
   KeepMetadata();
 
-  const uint64_t same_reader =
-      absl::Uint128Low64(spec.pieces.front()->id);  // It wants the same pieces.
-  allocation_ = {size_bytes,           "a copy of " + found.Describe(),
+  // The same reader wants the same pieces at each step.
+  const uint64_t same_reader = absl::Uint128Low64(table_->pieces().front().piece->id);
+  allocation_ = {layout.size_bytes,    "a copy of " + found_->Describe(),
                  spec.memory_deadline, std::nullopt,
                  same_reader,          gpu_,
-                 found.model};
+                 found_->model};
   Allocate();
 }
 
 void VersionCopy::Allocate() {
   deps_.memory.Send(&memory::Memory::Allocate, allocation_,
                     IfOk<memory::Lent>(std::bind_front(&VersionCopy::Start, this)));
-}
-
-void VersionCopy::StartFetches(std::map<std::string, PeerFetch::Spec> by_node, Receiver& receiver) {
-  // A line is named by all that the plan wants of a holder, whichever staging here brings it.
-  std::map<uint32_t, uint64_t> lines;
-  for (const plan::Piece& piece : plan_->pieces) {
-    lines[found_->version.parts(piece.rank).holder()] += plan::SignatureOf({&piece, 1});
-  }
-  for (auto& [node, fetch] : by_node) {
-    const wire::Version::Part& part = found_->version.parts(fetch.pieces.front()->piece->rank);
-    fetch.line = lines.at(part.holder()) + static_cast<uint64_t>(catalog::IdOf(found_->version));
-    fetches_.push_back(
-        std::make_unique<PeerFetch>(deps_, std::move(fetch), receiver,
-                                    Then<void>(std::bind_front(&VersionCopy::OnSourceDone, this))));
-  }
 }
 
 void VersionCopy::KeepMetadata() {
@@ -185,11 +124,15 @@ void VersionCopy::WhenDone(Reply<void> reply) {
   Enlist(waiters_, std::move(reply));
 }
 
+bool VersionCopy::HasRelayable() const {
+  return !table_->withdrawn() &&
+         std::ranges::any_of(table_->pieces(), &engine::StagedPiece::checked);
+}
+
 std::vector<const plan::Piece*> VersionCopy::ListRelayable() const {
   std::vector<const plan::Piece*> relayable;
   for (const engine::StagedPiece& staged : table_->pieces()) {
-    if (staged.arrived() && staged.checksum && !table_->withdrawn())
-      relayable.push_back(staged.piece);
+    if (staged.checked() && !table_->withdrawn()) relayable.push_back(staged.piece);
   }
   return relayable;
 }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "daemon/plan/plan.h"
+#include "daemon/pull/copy_layout.h"
 #include "daemon/pull/dependencies.h"
 #include "daemon/pull/local_gather.h"
 #include "daemon/pull/peer_fetch.h"
@@ -18,19 +19,15 @@ namespace rdmad::pull {
 class VersionCopy final : public Activity {
  public:
   struct Spec {
+    std::shared_ptr<const FoundVersion> found;
     plan::PlanRef plan;
-    uint64_t signature = 0;                  // Of all the plan's pieces.
-    std::vector<const plan::Piece*> pieces;  // Some of the plan's.
-    std::string gpu;                         // Where they should go. Empty for host memory.
+    uint64_t signature = 0;  // Of all the plan's pieces.
+    std::string gpu;         // Where they should go. Empty for host memory.
     absl::Time memory_deadline;
-
-    // Copies that the reader cannot map. What they have is copied, and not fetched again.
-    std::vector<std::shared_ptr<VersionCopy>> siblings;
-    // Copies of other versions, best first. Only what differs from their pieces need be fetched.
-    std::vector<std::shared_ptr<VersionCopy>> bases;
+    std::vector<std::shared_ptr<VersionCopy>> siblings;  // Those that the layout was given.
   };
 
-  VersionCopy(const Dependencies& deps, const FoundVersion& found, Spec spec, Receiver& receiver);
+  VersionCopy(const Dependencies& deps, Spec spec, CopyLayout::NewCopy layout, Receiver& receiver);
   ~VersionCopy() override { table_->Withdraw(); }
 
   // Whether a reader on that GPU, or on none, can map it.
@@ -42,11 +39,14 @@ class VersionCopy final : public Activity {
   // Answers when every piece is in place and checked, or with the first failure.
   void WhenDone(Reply<void> reply);
 
+  bool HasRelayable() const;
+
   // Those that have arrived, and can be relayed. They last as long as plan().
   std::vector<const plan::Piece*> ListRelayable() const;
 
   bool done() const { return result_.has_value(); }
   const FoundVersion& found() const { return *found_; }
+  std::shared_ptr<const wire::Version> version() const { return {found_, &found_->version}; }
   const plan::PlanRef& plan() const { return plan_; }
   const engine::PieceTableRef& table() const { return table_; }
   uint64_t signature() const { return signature_; }
@@ -59,12 +59,10 @@ class VersionCopy final : public Activity {
  private:
   struct Borrowed {
     std::shared_ptr<VersionCopy> sibling;
-    std::vector<std::pair<const engine::StagedPiece*, engine::StagedPiece*>>
-        pieces;  // Its, and ours.
+    std::vector<CopyLayout::Loan> pieces;
     bool arrived = false;
   };
 
-  void StartFetches(std::map<std::string, PeerFetch::Spec> by_node, Receiver& receiver);
   void KeepMetadata();
   void Allocate();
   void Start(memory::Lent lent);

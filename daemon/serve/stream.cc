@@ -67,19 +67,21 @@ Reply<T> Stream::Await(T& answer) {
 }
 
 void Stream::FindPorts() {
-  opening_->ports.resize(port_names_.size());
-  for (size_t rail = 0; rail < port_names_.size(); ++rail) {
-    auto on_found = [this, rail, found = Await(opening_->ports[rail])](
-                        absl::StatusOr<std::shared_ptr<Port>> port) mutable {
-      if (port.ok()) return found(std::move(port));
-      ForgetCallbacks();
-      opening_.reset();
-      WriteObstacle({rail, port.status()}, news_);
-      Answer();
-    };
-    deps_.fabric.Send(&fabric::Fabric::FindPort, port_names_[rail],
-                      Then<std::shared_ptr<Port>>(std::move(on_found)));
-  }
+  auto on_found = [this, done = Await(opening_->ports)](fabric::FoundPorts found) mutable {
+    Ports ports;
+    for (absl::StatusOr<std::shared_ptr<Port>>& port : found) {
+      if (!port.ok()) {
+        ForgetCallbacks();
+        opening_.reset();
+        WriteObstacle({ports.size(), port.status()}, news_);
+        return Answer();
+      }
+      ports.push_back(*std::move(port));
+    }
+    done(std::move(ports));
+  };
+  deps_.fabric.Send(&fabric::Fabric::FindPorts, port_names_,
+                    IfOk<fabric::FoundPorts>(std::move(on_found)));
 }
 
 void Stream::FindOrders() {
@@ -139,14 +141,16 @@ void Stream::Serve(const wire::Read& request, Reply<wire::Offers> reply) {
 
 // One-sided reads cannot be counted as they happen, so the reader counts them.
 void Stream::CountProgress(const wire::Read& request) {
+  metrics::BytesByPort sent;
   for (int rail = 0; rail < request.read_bytes_size() && std::cmp_less(rail, sent_bytes_.size());
        ++rail) {
     if (request.read_bytes(rail) <= sent_bytes_[rail]) continue;
     const uint64_t bytes = request.read_bytes(rail) - sent_bytes_[rail];
     sent_bytes_[rail] += bytes;
     shared_.sent_bytes += bytes;
-    deps_.monitor.Send(&metrics::Monitor::OnSent, port_names_[rail], bytes);
+    sent.emplace_back(port_names_[rail], bytes);
   }
+  if (!sent.empty()) deps_.monitor.Send(&metrics::Monitor::OnSent, std::move(sent));
 }
 
 uint64_t Stream::sent_bytes() const { return std::reduce(sent_bytes_.begin(), sent_bytes_.end()); }

@@ -92,22 +92,25 @@ void Supply::Describe(const wire::Read& request) {
 // ---- A relay's pieces
 
 wire::Offers::Wait Supply::Poll() {
-  std::vector<Order> passed_over;
-  for (size_t run = 0; !awaited_.empty() && run < kLookAhead; awaited_.pop_front()) {
-    Order& order = awaited_.front();
+  auto kept = awaited_.begin();
+  auto next = kept;
+  for (size_t run = 0; next != awaited_.end() && run < kLookAhead; ++next) {
+    Order& order = *next;
     const bool is_coming = IsOnItsWay(*order.copy, spec_.ticket);  // Before it can arrive.
-    if (order.copy->arrived()) order.checksum = order.copy->checksum;
-    if (order.checksum) {
+    const bool has_arrived = order.copy->arrived();
+    if (has_arrived && order.copy->checksum) {
+      order.checksum = order.copy->checksum;
       unrouted_.push_back(std::move(order));
       run = 0;
-    } else if (is_coming && !order.copy->arrived() && !origins_[order.origin].copy->withdrawn()) {
-      passed_over.push_back(std::move(order));
+    } else if (is_coming && !has_arrived && !origins_[order.origin].copy->withdrawn()) {
+      if (kept != next) *kept = std::move(order);
+      ++kept;
       ++run;
     } else {
       news_.declined.push_back(order.index);
     }
   }
-  std::ranges::move(std::views::reverse(passed_over), std::front_inserter(awaited_));
+  awaited_.erase(kept, next);
   Advance();
   if (awaited_.empty()) return wire::Offers::NONE;
   engine::Feed& feed = *awaited_.front().copy->feed;

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "common/units.h"
+#include "daemon/engine/share.h"
 #include "tests/support/daemon_names.h"
 
 namespace rdmad {
@@ -16,23 +17,27 @@ constexpr double kGigabyte = 1e9;
 struct Outcome {
   std::vector<int> pieces;  // By rail.
   double seconds = 0;
+  size_t most_in_flight = 0;
 };
 
 // Plays a transfer out on rails that each do one read at a time, at their true speeds.
 Outcome Play(Striper striper, const std::vector<double>& speeds, int pieces,
-             RailSet allowed = kAllRails, double round_trip = 0) {
+             RailSet allowed = kAllRails, double round_trip = 0,
+             uint64_t share_bytes = UINT64_MAX) {
   Outcome outcome = {std::vector<int>(speeds.size())};
   std::vector<double> free_at(speeds.size());
   std::multimap<double, Striper::Flight> finishes;
   const auto now = [&] { return absl::UnixEpoch() + absl::Seconds(outcome.seconds); };
   while (pieces > 0 || !finishes.empty()) {
-    const auto rail =
-        pieces > 0 ? striper.Choose(allowed, kPieceBytes, pieces * kPieceBytes) : std::nullopt;
+    const auto rail = pieces > 0
+                          ? striper.Choose(allowed, kPieceBytes, pieces * kPieceBytes, share_bytes)
+                          : std::nullopt;
     if (rail) {
       free_at[*rail] = std::max(free_at[*rail], outcome.seconds) + (kPieceBytes / speeds[*rail]);
       finishes.emplace(free_at[*rail] + round_trip, striper.Start(*rail, kPieceBytes, now()));
       ++outcome.pieces[*rail];
       --pieces;
+      outcome.most_in_flight = std::max(outcome.most_in_flight, finishes.size());
     } else {
       const auto next = finishes.extract(finishes.begin());
       outcome.seconds = next.key();
@@ -74,6 +79,35 @@ TEST(Striper, ALongLinkFills) {
   const double ideal = 10'000 * kPieceBytes / (2 * kGigabyte);  // 160 MB fit in the round trip.
   EXPECT_LT(Play(Striper({Striper::Rail()}), {2 * kGigabyte}, 10'000, kAllRails, 0.08).seconds,
             1.04 * ideal);
+}
+
+TEST(Striper, ASmallShareStillUsesEveryRail) {
+  const std::vector<double> speeds(8, 50 * kGigabyte);
+  for (const uint64_t share : {uint64_t{0}, 3 * kPieceBytes}) {
+    const Outcome outcome =
+        Play(Striper(std::vector<Striper::Rail>(8)), speeds, 800, kAllRails, 0, share);
+    EXPECT_EQ(outcome.most_in_flight, std::max<uint64_t>(share / kPieceBytes, 1));
+    EXPECT_THAT(outcome.pieces, testing::Each(testing::Ge(95)));
+  }
+}
+
+TEST(Striper, ALongLinkFillsWhateverItsShare) {
+  const double ideal = 10'000 * kPieceBytes / (2 * kGigabyte);
+  EXPECT_LT(Play(Striper({Striper::Rail()}), {2 * kGigabyte}, 10'000, kAllRails, 0.08, 0).seconds,
+            1.05 * ideal);
+}
+
+TEST(Share, AnAmountIsDividedByWeightAmongThoseThatAreLeft) {
+  const auto total = std::make_shared<std::atomic<uint64_t>>(0);
+  Share first(total);
+  EXPECT_EQ(first.Claim(1, 100), 100);
+  {
+    Share second(total);
+    EXPECT_EQ(second.Claim(9, 100), 90);
+    EXPECT_EQ(second.Claim(3, 100), 75);
+    EXPECT_EQ(first.Claim(1, 100), 25);
+  }
+  EXPECT_EQ(first.Claim(1, 100), 100);
 }
 
 TEST(Striper, ThirtyTwoRailsAreAllBusy) {

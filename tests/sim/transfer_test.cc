@@ -31,6 +31,26 @@ TEST_P(TransferTest, OnlyWantedBytesMoveAndReadersOnANodeShareThem) {
   EXPECT_EQ(cluster.Status("b").bytes_received(), first.size_bytes());
 }
 
+TEST_P(TransferTest, ReadersWhosePiecesAWorkerLaysOutShareThemToo) {
+  std::vector<TensorPlan> model;
+  model.reserve(600);
+  for (int i = 0; i < 600; ++i) model.push_back({absl::StrCat("w", i), {512, 256}});
+  RankWeights weights(model);
+  std::vector<std::unique_ptr<SimClient>> readers;
+  std::vector<uint64_t> stages;
+  for (int i = 0; i < 4; ++i) {
+    stages.push_back(
+        Must(readers.emplace_back(std::make_unique<SimClient>(cluster, "b"))->Stage(weights)));
+  }
+  ASSERT_TRUE(Succeeds(SimClient(cluster, "a").PushAndCommit(weights.Fill(1), {})));
+  for (size_t i = 0; i < readers.size(); ++i) {
+    const v1::Staged staged = Must(readers[i]->Finish(stages[i], weights.Fill(0)));
+    EXPECT_EQ(staged.sources_size(), 600);
+    EXPECT_TRUE(weights.Holds(1));
+  }
+  EXPECT_EQ(cluster.Status("b").bytes_received(), weights.size_bytes());
+}
+
 TEST_P(TransferTest, ManyReadersShareTheSlotPool) {  // BOUNDED
   ASSERT_TRUE(Succeeds(Publish("a", 1, "", 3 * kManyRows)));
   cluster.fast.longest_read = absl::Seconds(3);  // So that slots run out, and waits for them do.

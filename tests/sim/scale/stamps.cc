@@ -31,7 +31,9 @@ void SetStamp(const Slice& slice, uint64_t stamp) {
 uint64_t NewStamp() { return absl::HashOf(++stamps_made); }
 
 void ForgetStamps() {
+  const size_t count = stamps.size();
   stamps.clear();
+  stamps.reserve(count);  // Or some simulated thread would be charged for its growth.
   ++generation;
 }
 

@@ -14,6 +14,7 @@ namespace {
 
 constexpr const char* kModel = "policy";
 constexpr double kTimeoutSeconds = 120;
+constexpr absl::Duration kTrainingTime = absl::Seconds(15);  // Between steps.
 
 double Seconds(Timeline::Nanos time) { return static_cast<double>(time) / 1e9; }
 
@@ -227,7 +228,7 @@ void WeightSync::Release() {
     Ask<v1::ReleaseResponse>(*reader.node, request, [](const auto&) {});
   }
   Await();
-  datacentre_.timeline().RunFor(absl::Seconds(1));
+  datacentre_.timeline().RunFor(kTrainingTime);
 }
 
 }  // namespace rdmad::test

@@ -1,0 +1,108 @@
+#include "daemon/pull/copy_layout.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "daemon/plan/piece_list.h"
+
+namespace rdmad::pull {
+namespace {
+
+constexpr uint64_t kPieceAlignmentBytes = 64;
+
+// A large piece lies within its pages as it will within its tensor, so that a client can map a
+// tensor's pieces side by side instead of copying them.
+uint64_t Place(const plan::Piece& piece, uint64_t free_offset, bool on_gpu) {
+  if (!piece.wanted_offset_bytes || on_gpu) return RoundUp(free_offset, kPieceAlignmentBytes);
+  return free_offset + ((*piece.wanted_offset_bytes - free_offset) % kPageBytes);
+}
+
+// If no table has it, the result has no piece, and its index is one past theirs.
+CopyLayout::Location Locate(const std::vector<engine::PieceTableRef>& tables, Fingerprint id) {
+  for (size_t i = 0; i < tables.size(); ++i) {
+    if (const engine::StagedPiece* staged = tables[i]->Find(id)) return {i, staged};
+  }
+  return {tables.size()};
+}
+
+// A source makes deltas against one version, so a fetch keeps to the first that has a base for it.
+void FindBase(const std::vector<CopyLayout::Base>& bases, engine::StagedPiece& staged,
+              PeerFetch::Spec& fetch) {
+  for (const auto& [table, version] : bases) {
+    if (fetch.base != nullptr && catalog::IdOf(*fetch.base) != catalog::IdOf(*version)) continue;
+    const engine::StagedPiece* same = table->FindChecked(staged.piece->id);
+    // An ID names cuts, which under another layout may be of other tensors.
+    if (same == nullptr || same->piece->size_bytes != staged.piece->size_bytes) continue;
+    staged.base = {table, same->offset_bytes, same->checksum.value()};
+    if (fetch.base == nullptr) fetch.base = version;
+    return;
+  }
+}
+
+// One for each holder, with no pieces yet.
+std::vector<PeerFetch::Spec> ListFetches(const CopyLayout::Inputs& inputs,
+                                         const engine::PieceTableRef& table) {
+  const wire::Version& version = inputs.found->version;
+  std::vector<PeerFetch::Spec> fetches;
+  for (const wire::Process& holder : version.holders()) {
+    fetches.push_back({inputs.found, table, inputs.signature, holder,
+                       static_cast<uint64_t>(catalog::IdOf(version))});
+  }
+  // A line is named by all that the plan wants of a holder, whichever copy here brings it.
+  for (const plan::Piece& piece : inputs.plan->pieces) {
+    fetches[version.parts(piece.rank).holder()].line += plan::SignatureOf({&piece, 1});
+  }
+  return fetches;
+}
+
+// Completes the locations that have no piece.
+CopyLayout::NewCopy LayOutRest(const CopyLayout::Inputs& inputs, size_t pieces,
+                               std::vector<CopyLayout::Location>& locations) {
+  const FoundVersion& found = *inputs.found;
+  CopyLayout::NewCopy copy = {.table = std::make_shared<engine::PieceTable>(
+                                  found.model, found.version.number(), inputs.plan, pieces)};
+  copy.loans.resize(inputs.siblings.size());
+  copy.fetches = ListFetches(inputs, copy.table);
+  for (size_t i = 0; i < locations.size(); ++i) {
+    if (locations[i].piece != nullptr) continue;
+    const plan::Piece& piece = inputs.plan->pieces[i];
+    engine::StagedPiece* staged =
+        copy.table->Add(piece, Place(piece, copy.size_bytes, inputs.on_gpu));
+    locations[i].piece = staged != nullptr ? staged : copy.table->Find(piece.id);
+    if (staged == nullptr) continue;
+    copy.size_bytes = staged->offset_bytes + piece.size_bytes;
+
+    const uint32_t holder = found.version.parts(piece.rank).holder();
+    if (inputs.is_own[holder]) {
+      copy.own.push_back(staged);
+    } else if (const auto [sibling, theirs] = Locate(inputs.siblings, piece.id); theirs) {
+      copy.loans[sibling].emplace_back(theirs, staged);
+    } else {
+      FindBase(inputs.bases, *staged, copy.fetches[holder]);
+      copy.fetches[holder].pieces.push_back(staged);
+    }
+  }
+  std::erase_if(copy.fetches, [](const PeerFetch::Spec& fetch) { return fetch.pieces.empty(); });
+  return copy;
+}
+
+}  // namespace
+
+CopyLayout CopyLayout::Of(const Inputs& inputs) {
+  CopyLayout layout = {.uses_shared = std::vector<bool>(inputs.shared.size())};
+  layout.locations.reserve(inputs.plan->pieces.size());
+  size_t unplaced = 0;
+  for (const plan::Piece& piece : inputs.plan->pieces) {
+    const Location& location = layout.locations.emplace_back(Locate(inputs.shared, piece.id));
+    layout.total_bytes += piece.size_bytes;
+    if (location.piece == nullptr) {
+      ++unplaced;
+    } else {
+      layout.uses_shared[location.copy] = true;
+    }
+  }
+  if (unplaced > 0) layout.rest = LayOutRest(inputs, unplaced, layout.locations);
+  return layout;
+}
+
+}  // namespace rdmad::pull

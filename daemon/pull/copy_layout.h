@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "daemon/engine/piece_table.h"
+#include "daemon/plan/plan.h"
+#include "daemon/pull/peer_fetch.h"
+#include "daemon/pull/version_search.h"
+
+namespace rdmad::pull {
+
+// Where one reader's pieces will lie on this node, and where those that are not yet here come from.
+struct CopyLayout {
+  struct Base {
+    engine::PieceTableRef table;
+    std::shared_ptr<const wire::Version> version;
+  };
+
+  struct Inputs {
+    std::shared_ptr<const FoundVersion> found;
+    plan::PlanRef plan;
+    uint64_t signature = 0;    // Of all the plan's pieces.
+    std::vector<bool> is_own;  // By holder: whether it is this node.
+    bool on_gpu = false;
+
+    // This node's copies of the version. The reader can map the first kind. What the second kind
+    // has is copied, and not fetched again.
+    std::vector<engine::PieceTableRef> shared;
+    std::vector<engine::PieceTableRef> siblings;
+
+    // Copies of other versions, best first. Only what differs from their pieces need be fetched.
+    std::vector<Base> bases;
+  };
+
+  struct Location {
+    size_t copy = 0;  // An index into `shared`, or one past its end for the new copy.
+    const engine::StagedPiece* piece = nullptr;
+  };
+
+  // A sibling's piece, and the new copy's.
+  using Loan = std::pair<const engine::StagedPiece*, engine::StagedPiece*>;
+
+  // A copy for the pieces that no shared one has.
+  struct NewCopy {
+    engine::PieceTableRef table;  // Null if there are none.
+    uint64_t size_bytes = 0;
+    std::vector<engine::StagedPiece*> own;  // Of this node's parts.
+    std::vector<std::vector<Loan>> loans;   // By sibling.
+    std::vector<PeerFetch::Spec> fetches;
+  };
+
+  // It touches no actor, and takes time in proportion to the pieces.
+  static CopyLayout Of(const Inputs& inputs);
+
+  std::vector<Location> locations;  // For each of the plan's pieces.
+  std::vector<bool> uses_shared;
+  uint64_t total_bytes = 0;
+  NewCopy rest;
+};
+
+}  // namespace rdmad::pull

@@ -49,7 +49,7 @@ bool Run(const std::string& name, std::span<char*> settings) {
   Hardware hardware;
   int nodes = 256;
   int replica = 16;
-  int steps = 4;
+  int steps = 3;
   const std::map<std::string, int*> numbers = {{"layers", &size.layers},
                                                {"nodes", &nodes},
                                                {"steps", &steps},

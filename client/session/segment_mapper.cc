@@ -18,7 +18,7 @@ namespace {
 constexpr int kMaxSegmentsPerQuestion = 4096;
 constexpr absl::Duration kSweepInterval = absl::Seconds(1);
 
-// A segment is prepared when the step's transfers have ended, so the sweeper asks ever less often.
+// A large segment takes long to prepare, so the sweeper asks ever less often.
 constexpr absl::Duration kShortestSweepInterval = absl::Milliseconds(20);
 constexpr absl::Duration kLongestExpectation = absl::Minutes(1);
 

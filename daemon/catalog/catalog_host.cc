@@ -66,7 +66,11 @@ void CatalogHost::Write(const wire::Process& /*from*/, const wire::Write& reques
   if (!writer.ok()) return reply(writer.status());
   const auto entry = entries_.find(request.key());
   const bool exists = entry != entries_.end() && entry->second.value.has_value();
-  if (!exists && request.has_value() && entries_.size() >= kMaxKeys) {
+  const auto is_new = [this](const wire::Write::Extra& extra) {
+    return extra.has_value() && !entries_.contains(extra.key());
+  };
+  if (entries_.size() >= kMaxKeys &&
+      ((!exists && request.has_value()) || std::ranges::any_of(request.extras(), is_new))) {
     return reply(ResourceExhausted("the built-in catalog is full, at %d keys", kMaxKeys));
   }
   const bool applied =

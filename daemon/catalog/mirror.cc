@@ -14,7 +14,7 @@ namespace {
 constexpr absl::Duration kWatchRetryInterval = absl::Milliseconds(200);
 
 constexpr size_t kMostKeysInWrite = 32;
-constexpr size_t kMostBytesOfSharedWrite = 1 * kKiB;  // Of each value.
+constexpr size_t kMostBytesOfBatchedValue = 1 * kKiB;
 
 }  // namespace
 
@@ -299,7 +299,7 @@ void Mirror::WriteNext(const std::string& queue) {
   // One that the store might refuse for its size goes alone.
   const auto is_small = [this](const std::string& key) {
     const std::string* value = FindMaintained(key);
-    return value == nullptr || value->size() <= kMostBytesOfSharedWrite;
+    return value == nullptr || value->size() <= kMostBytesOfBatchedValue;
   };
   add(write);
   while (!keys.empty() && values.size() < kMostKeysInWrite && is_small(write.key()) &&

@@ -33,6 +33,8 @@ struct Feed {
 
   std::atomic<uint64_t> arrived_bytes = 0;
   std::atomic<bool> is_awaited = false;  // Some reader has had to wait for it.
+
+  uint64_t weight = 0;  // Of its streams' Share. It is set before the first.
 };
 
 // A piece, and its place in a copy of a version.
@@ -62,7 +64,7 @@ struct StagedPiece {
   std::optional<uint64_t> checksum;     // Its holder's, if it came over a rail.
   std::optional<uint32_t> delta_bytes;  // If it was rebuilt from that.
 
-  // These two are for the actor that owns the copy.
+  // These two are for the actor that owns the copy, and for workers at its request.
   std::optional<Base> base;
   std::string transport;
 

@@ -110,10 +110,10 @@ RailSet ReadEngine::busy_rails() const {
 
 void ReadEngine::Step() {
   if (!spec_.rails.front().fills_cache) {  // TCP has its own way to share a link.
-    const bool is_over = state_ == State::kStopped || queued_bytes_ + unoffered_bytes_ == 0;
+    const bool wants_none = state_ == State::kStopped || queued_bytes_ == 0;
     const uint64_t factor = spec_.feed->is_awaited ? kWeightOfAwaited : 1;
-    share_bytes_ =
-        share_.Claim(is_over ? 0 : factor * spec_.weight, spec_.rails.size() * kSharedBytesOfRail);
+    share_bytes_ = share_.Claim(wants_none ? 0 : factor * spec_.feed->weight,
+                                spec_.rails.size() * kSharedBytesOfRail);
   }
   for (auto& [rails, queue] : queues_) {
     while (state_ != State::kStopped && !queue.empty() && StartNext(rails, queue)) continue;

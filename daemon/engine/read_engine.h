@@ -65,7 +65,6 @@ class ReadEngine : public std::enable_shared_from_this<ReadEngine> {
     std::shared_ptr<SlotPool> landing;  // Shared with others, by the name of the `source`.
     std::string source;
     Share::Total shares;         // Of the streams that it shares the NICs with.
-    uint64_t weight = 0;         // Among them.
     const Feed* feed = nullptr;  // That of its pieces.
     std::shared_ptr<std::atomic<uint64_t>> node_bytes;  // It adds what arrives to this.
 

@@ -19,10 +19,10 @@ class Share {
   Share& operator=(const Share&) = delete;
   ~Share() { *total_ -= weight_; }
 
-  // Takes a new weight, and returns its part of `amount`.
+  // Takes a new weight, and returns its part of `amount`. A stream that is alone has no limit.
   uint64_t Claim(uint64_t weight, uint64_t amount) {
     const uint64_t total = *total_ += weight - std::exchange(weight_, weight);
-    if (total == 0) return amount;
+    if (total == weight) return UINT64_MAX;
     return static_cast<uint64_t>(static_cast<double>(amount) * static_cast<double>(weight) /
                                  static_cast<double>(total));
   }

@@ -33,7 +33,7 @@ Striper::Striper(const std::vector<Rail>& rails)
 std::optional<size_t> Striper::Choose(RailSet allowed, uint64_t bytes, uint64_t queued_bytes,
                                       uint64_t share_bytes) const {
   const bool is_within_share = in_flight_bytes_ == 0 || in_flight_bytes_ < share_bytes;
-  // With less than a read for each rail, their queues tell nothing, so they take turns.
+  // With too little in flight to fill them, the rails' queues tell nothing, so they take turns.
   const bool takes_turns = share_bytes < least_window_bytes_ * rails_.size();
   double best_speed = 1;
   for (size_t i = 0; i < rails_.size(); ++i) best_speed = std::max(best_speed, KnownSpeed(i));

@@ -38,12 +38,6 @@ engine::Share::Total SharesOf(Receiver& receiver, const ModelKey& model) {
   return total;
 }
 
-// By size, so that no large stream is left to finish alone. But were all to end at once, the last
-// would wait for the control thread, so each gets up to twice that, and the same on every node.
-uint64_t WeightOf(const engine::StagedPiece& first, uint64_t total_bytes) {
-  return total_bytes + (absl::Uint128Low64(first.piece->id) % (total_bytes + 1));
-}
-
 std::vector<uint64_t> BytesOf(const ReadEngine::Tally& tally) {
   std::vector<uint64_t> bytes;
   bytes.reserve(tally.size());
@@ -115,7 +109,7 @@ void PeerAttempt::Start(const engine::RailSetup& setup) {
 void PeerAttempt::StartEngine(std::vector<ReadEngine::Rail> rails) {
   uint64_t total_bytes = 0;
   for (const engine::StagedPiece* staged : spec_.pieces) total_bytes += staged->piece->size_bytes;
-  const engine::StagedPiece& first = *spec_.pieces.front();
+  const engine::Feed* feed = spec_.pieces.front()->feed;
   stream_.emplace(mailbox(), deps_.peers, rpc::Peer::Of(spec_.source, spec_.address),
                   std::move(spec_.open), std::move(spec_.pieces));
   engine_ = std::make_shared<ReadEngine>(
@@ -129,8 +123,7 @@ void PeerAttempt::StartEngine(std::vector<ReadEngine::Rail> rails) {
           .landing = receiver_.landing,
           .source = spec_.source.node(),
           .shares = SharesOf(receiver_, spec_.sync.model),
-          .weight = WeightOf(first, total_bytes),
-          .feed = first.feed,
+          .feed = feed,
           .node_bytes = receiver_.bytes,
           .on_rail_failed = Callback<std::pair<size_t, absl::Status>>([this](const auto& failure) {
             deps_.monitor.Send(&metrics::Monitor::OnRetry, metrics::Retry::kPiece);

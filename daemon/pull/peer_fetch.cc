@@ -28,6 +28,14 @@ void KeepFirst(std::vector<engine::StagedPiece*>& pieces, uint64_t size_bytes) {
   pieces.resize(count);
 }
 
+// By size, so that no large fetch is left to finish alone. But were all to end at once, the last
+// would wait for the control thread, so each gets up to twice that, and the same on every node.
+uint64_t WeightOf(const std::vector<engine::StagedPiece*>& pieces) {
+  uint64_t bytes = 0;
+  for (const engine::StagedPiece* staged : pieces) bytes += staged->piece->size_bytes;
+  return bytes + (absl::Uint128Low64(pieces.front()->piece->id) % (bytes + 1));
+}
+
 }  // namespace
 
 PeerFetch::PeerFetch(const Dependencies& deps, Spec spec, Receiver& receiver, Reply<void> done)
@@ -39,6 +47,7 @@ PeerFetch::PeerFetch(const Dependencies& deps, Spec spec, Receiver& receiver, Re
       done_(std::move(done)),
       feed_(spec_.table->AddFeed()),
       missing_(spec_.pieces.size()) {
+  feed_.weight = WeightOf(spec_.pieces);
   for (engine::StagedPiece* piece : spec_.pieces) piece->feed = &feed_;
   const wire::Member* member = spec_.found->members->Find(spec_.holder);
   if (member == nullptr) return;

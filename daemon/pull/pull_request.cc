@@ -165,7 +165,6 @@ void PullRequest::LeaseLocalParts() {
                       Then<parts::LeaseRef>([this](absl::StatusOr<parts::LeaseRef> lease) {
                         if (!lease.ok()) return StartOver(lease.status(), !query_.version);
                         try_.lease = *std::move(lease);
-                        if (!try_.lease->parts.empty()) ReviewLeaseLater();
                         LayOutPieces();
                       }));
 }
@@ -239,6 +238,7 @@ void PullRequest::GatherPieces(CopyLayout layout) {
   }
   try_.unfinished = try_.stagings.size();
   if (try_.unfinished == 0) return Succeed();
+  if (!try_.lease->parts.empty()) ReviewLeaseLater();
   for (const VersionCopyRef& staging : try_.stagings) {
     staging->WhenDone(Then<void>(
         [this, &done = *staging](const absl::Status& result) { OnStagingDone(done, result); }));

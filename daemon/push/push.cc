@@ -30,6 +30,18 @@ constexpr absl::Duration kCommitPatience = absl::Milliseconds(100);
 // A trainer that is in the way may have just ended, and the news be on its way.
 constexpr absl::Duration kSuccessionPatience = absl::Seconds(1);
 
+// The member that has the life's rank 0 among its clients.
+std::optional<wire::Process> FindRankZero(const catalog::ModelView& view, uint64_t life) {
+  for (const auto& [name, roster] : view.rosters->of_trainers) {
+    for (const wire::Roster::Trainer& trainer : roster->trainers()) {
+      if (trainer.life() == life && trainer.rank() == 0 && view.members->IsListed(roster->node())) {
+        return roster->node();
+      }
+    }
+  }
+  return std::nullopt;
+}
+
 catalog::Catalog::Change Aborting(const wire::Attempt& attempt, int world_size,
                                   const absl::Status& cause) {
   return [=](wire::Model& record) {
@@ -278,7 +290,10 @@ void Push::Lend() {
   response.set_host_staging(host_staging_);
   if (arrangement_ != nullptr && arrangement_->size_bytes() > segment_->size_bytes())
     arrangement_.reset();
-  deps_.memory.Send(&memory::Memory::PrepareSuccessor, segment_->id(), spec_.keep + 1);
+  if (const wire::Life* life = catalog::FindLife(*view_.record, attempt_->life());
+      life != nullptr && life->commits() > 0) {
+    deps_.memory.Send(&memory::Memory::PrepareSuccessor, segment_->id(), spec_.keep + 1);
+  }
   if (arrangement_ != nullptr) response.set_arrangement(arrangement_document_->id);
   begun_(std::move(response));
 }
@@ -365,6 +380,7 @@ void Push::Seal(const v1::EndPushRequest& request) {
   ranks_ = parts_.Track(*attempt_, claim_.rank, claim_.world_size);
   follow_timer_ =
       After(std::min(kCommitPatience, spec_.timeout / 4), [this] { following_ = parts_.Follow(); });
+  first_node_ = FindRankZero(view_, attempt_->life());
   announced_ = true;
   Announce();
   deadline_ = Now() + spec_.timeout;
@@ -435,6 +451,11 @@ void Push::Review() {
   }
   if (state_ != State::kSealed || aborting_) return;
   if (!ranks_->fault.ok()) return RequestAbort(ranks_->fault);
+  // Until this node has heard of the parts, it cannot miss rank 0's, and nobody else would abort.
+  if (first_node_ && !ranks_->seen.contains(claim_.rank) &&
+      parts_.members().HasLeft(*first_node_)) {
+    return RequestAbort(HolderLeft(*first_node_, 0));
+  }
   // Parts return to a restarted catalog in any order, but versions must commit in theirs.
   const bool complete = parts_.members().settled && ranks_->complete();
   // Another node's rank 0 may show before this one's own does, and is not this one's to commit.
@@ -554,6 +575,7 @@ std::string Push::Subject() const {
 std::string Push::ExplainWait() const {
   if (persisting_) return "waiting for the store";
   if (state_ != State::kSealed) return "waiting for this rank's shards";
+  if (following_ == nullptr) return "waiting for the other ranks";
   if (!ranks_->seen.contains(claim_.rank) || !view_.members->settled) {
     return "waiting for the catalog";
   }

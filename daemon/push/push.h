@@ -154,6 +154,7 @@ class Push final : public Activity {
   std::shared_ptr<const SealedRanks> ranks_;  // From its sealing until its outcome.
   std::shared_ptr<const void> following_;     // Keeps news of the other ranks coming.
   Timer follow_timer_;
+  std::optional<wire::Process> first_node_;  // Rank 0's, as of the seal.
   bool announced_ = false;
   bool committing_ = false;
 

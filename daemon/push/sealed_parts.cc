@@ -22,6 +22,11 @@ void Remove(SealedRanks& ranks, const SealedPartRef& part) {
 
 }  // namespace
 
+absl::Status HolderLeft(const wire::Process& holder, int rank) {
+  return Aborted("node %s, which held rank %d, died or left before the commit",
+                 Quote(holder.node()), rank);
+}
+
 std::shared_ptr<const void> SealedParts::Follow() {
   std::shared_ptr<catalog::Follower> follower = follower_.lock();
   if (follower != nullptr) return follower;
@@ -102,12 +107,11 @@ void SealedParts::Add(SealedRanks& ranks, const SealedPartRef& part) const {
 
 void SealedParts::Recount(SealedRanks& ranks) const {
   ranks.present.clear();
-  if (follower_.expired()) return;  // What was last heard may no longer be so.
-  for (const auto& [name, part] : parts_) Add(ranks, part);
+  if (!follower_.expired()) {  // Otherwise what was last heard may no longer be so.
+    for (const auto& [name, part] : parts_) Add(ranks, part);
+  }
   for (const auto& [rank, holder] : ranks.seen) {
-    if (!members_->HasLeft(holder)) continue;
-    return ranks.fault.Update(Aborted("node %s, which held rank %d, died or left before the commit",
-                                      Quote(holder.node()), rank));
+    if (members_->HasLeft(holder)) return ranks.fault.Update(HolderLeft(holder, rank));
   }
 }
 

@@ -28,6 +28,8 @@ struct SealedRanks {
   bool complete() const { return std::cmp_equal(present.size(), world_size); }
 };
 
+absl::Status HolderLeft(const wire::Process& holder, int rank);
+
 // One model's sealed parts, on all nodes. Each change to one costs the same for any world size.
 class SealedParts {
  public:

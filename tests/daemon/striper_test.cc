@@ -100,14 +100,14 @@ TEST(Striper, ALongLinkFillsWhateverItsShare) {
 TEST(Share, AnAmountIsDividedByWeightAmongThoseThatAreLeft) {
   const auto total = std::make_shared<std::atomic<uint64_t>>(0);
   Share first(total);
-  EXPECT_EQ(first.Claim(1, 100), 100);
+  EXPECT_EQ(first.Claim(1, 100), UINT64_MAX);
   {
     Share second(total);
     EXPECT_EQ(second.Claim(9, 100), 90);
     EXPECT_EQ(second.Claim(3, 100), 75);
     EXPECT_EQ(first.Claim(1, 100), 25);
   }
-  EXPECT_EQ(first.Claim(1, 100), 100);
+  EXPECT_EQ(first.Claim(1, 100), UINT64_MAX);
 }
 
 TEST(Striper, ThirtyTwoRailsAreAllBusy) {

@@ -80,6 +80,19 @@ TEST_P(CommitTest, ANodeThatDiesAbortsTheVersionAtOnce) {
             absl::Seconds(15));
 }
 
+TEST_P(CommitTest, RankZerosNodeIsMissedHoweverSoonAfterASealItGoes) {
+  cluster.network.SetLongestDelay(absl::ZeroDuration());
+  Must(first.Push(Weights(1, 0, 3), Rank(0, 1, 3)));
+  cluster.runtime.RunFor(absl::Seconds(1));
+  const uint64_t push = Must(second.Push(Weights(1, 1, 3), Rank(1, 1, 3)));
+  cluster.Crash("a");
+  cluster.Launch("a");
+  EXPECT_LT(Time([&] {
+              EXPECT_TRUE(Fails(second.WaitCommitted(push), Code::kAborted, {"'a'", "rank 0"}));
+            }),
+            absl::Milliseconds(100));
+}
+
 TEST_P(CommitTest, ReplicasThatDifferAreRefused) {
   const uint64_t push = Must(first.Push(Weights(1, 0, 2), Rank(0)));
   EXPECT_TRUE(Fails(second.PushAndCommit(Weights(2, 1, 2), Rank(1)), Code::kInvalidArgument,

@@ -158,6 +158,8 @@ absl::Status RemoteStream::ParseBatch(const wire::Offers::Batch& batch,
     }
     regions.push_back(std::make_shared<const engine::RemoteRegion>(std::move(region)));
   }
+  if (regions.empty()) regions = standing_;
+  if (batch.id() == 0) standing_ = regions;
 
   for (int i = 0; i < count; ++i) {
     RDMAD_RETURN_IF_ERROR(MarkAnswered(batch.pieces(i)));

@@ -56,6 +56,7 @@ class RemoteStream final : public Activity {
   const std::shared_ptr<Closer> closer_;
 
   wire::Read next_;  // What the next call for more has to say.
+  std::vector<std::shared_ptr<const engine::RemoteRegion>> standing_;  // As in wire::Offers::Batch.
   std::vector<bool> answered_;
   size_t unanswered_;
   std::vector<uint64_t> finished_;  // Batches, of which the source may not have heard.

@@ -57,7 +57,11 @@ void Outbox::Write(wire::Offers& answer) {
 }
 
 void Outbox::WriteBatch(wire::Offers::Batch& batch) {
+  const auto is_standing = [this](const Ready& piece) {
+    return piece.region == nullptr || std::ranges::count(standing_, piece.region) > 0;
+  };
   std::vector<RegionRef> regions;
+  if (std::ranges::all_of(cleared_, is_standing)) regions = standing_;
   for (int slots = 0; !cleared_.empty(); cleared_.pop_front()) {
     const Ready& piece = cleared_.front();
     const auto region = std::ranges::find(regions, piece.region) - regions.begin();
@@ -78,8 +82,12 @@ void Outbox::WriteBatch(wire::Offers::Batch& batch) {
     if (offered_.size() <= piece.index) offered_.resize(piece.index + 1);
     offered_[piece.index] = {piece.region, piece.offset_bytes, piece.wire_bytes, piece.checksum};
   }
-  std::erase_if(regions, [](const RegionRef& region) { return !region->is_slot; });
-  if (regions.empty()) return;
+  const auto stays = [](const RegionRef& region) { return !region->is_slot; };
+  if (std::ranges::all_of(regions, stays)) {
+    standing_ = std::move(regions);
+    return;
+  }
+  std::erase_if(regions, stays);
   batch.set_id(++batches_);
   slots_[batches_] = std::move(regions);
 }

@@ -63,6 +63,7 @@ class Outbox final : public Activity {
   uint64_t cleared_bytes_ = 0;
 
   std::map<uint64_t, std::vector<RegionRef>> slots_;  // By batch.
+  std::vector<RegionRef> standing_;                   // Those that a batch need not name again.
   uint64_t batches_ = 0;
   std::vector<Entry> offered_;  // By piece.
 };

@@ -38,6 +38,7 @@ TEST_P(TransferTest, ReadersWhosePiecesAWorkerLaysOutShareThemToo) {
   RankWeights weights(model);
   std::vector<std::unique_ptr<SimClient>> readers;
   std::vector<uint64_t> stages;
+  stages.reserve(4);
   for (int i = 0; i < 4; ++i) {
     stages.push_back(
         Must(readers.emplace_back(std::make_unique<SimClient>(cluster, "b"))->Stage(weights)));

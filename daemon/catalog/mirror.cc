@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "common/text.h"
-#include "common/units.h"
 #include "daemon/base/log.h"
 #include "daemon/catalog/keys.h"
 
@@ -12,9 +11,6 @@ namespace rdmad::catalog {
 namespace {
 
 constexpr absl::Duration kWatchRetryInterval = absl::Milliseconds(200);
-
-constexpr size_t kMostKeysInWrite = 32;
-constexpr size_t kMostBytesOfBatchedValue = 1 * kKiB;
 
 }  // namespace
 
@@ -296,14 +292,8 @@ void Mirror::WriteNext(const std::string& queue) {
     if (value) change.set_value(*value);
     keys.pop_front();
   };
-  // One that the store might refuse for its size goes alone.
-  const auto is_small = [this](const std::string& key) {
-    const std::string* value = FindMaintained(key);
-    return value == nullptr || value->size() <= kMostBytesOfBatchedValue;
-  };
   add(write);
-  while (!keys.empty() && values.size() < kMostKeysInWrite && is_small(write.key()) &&
-         is_small(keys.front())) {
+  while (!keys.empty() && values.size() < most_keys_in_write_) {
     add(*write.add_extras());
   }
   store_->Write(std::move(write),
@@ -315,8 +305,11 @@ void Mirror::WriteNext(const std::string& queue) {
 void Mirror::OnFlushed(const std::string& queue, const Values& values, const absl::Status& result) {
   // A value that the store will never take is no outage (ALONE).
   if (!result.ok() && !absl::IsInvalidArgument(result)) return OnError(result);
+  // It may take them in smaller writes.
+  const bool is_too_many = !result.ok() && values.size() > 1;
+  if (is_too_many) most_keys_in_write_ = values.size() / 2;
   for (const auto& [key, value] : values) {
-    if (maintained_.at(key) != value) {
+    if (is_too_many || maintained_.at(key) != value) {
       queued_.at(queue).push_back(key);
       continue;
     }

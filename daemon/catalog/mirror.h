@@ -132,6 +132,7 @@ class Mirror final : private Activity {
 
   // By topic, or by key for a shared one, for as long as a write of it is under way.
   std::map<std::string, std::deque<std::string>> queued_;
+  size_t most_keys_in_write_ = 32;
   std::set<std::string> refused_;  // Those whose present value is too large for the store.
 };
 

@@ -282,9 +282,9 @@ def test_a_host_segment_that_a_killed_writers_gpu_had_is_never_reused(lab, engin
     doomed.commit()
     doomed.send("push_and_hang", 2)
     assert doomed.process.stdout.readline() == b"lent\n"
-    assert node.ctl("status")["memory"]["segments"] == 2
+    assert node.ctl("status")["memory"]["segments"] == 3  # The third is prepared for the next step.
     doomed.kill()
-    eventually(lambda: node.ctl("status")["memory"]["segments"] == 1)
+    eventually(lambda: node.ctl("status")["memory"]["segments"] == 2)
 
 
 def test_the_segment_of_a_writer_that_is_killed_is_never_reused(node, engine):  # PINNED, ALONE

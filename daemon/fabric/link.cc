@@ -43,9 +43,8 @@ void Link::FindRoute(Reply<Route> reply) {
 void Link::Describe(Reply<v1::Route> reply) {
   FindRoute(
       Then<Route>([this, reply = std::move(reply)](const absl::StatusOr<Route>& found) mutable {
-        description_.reset();  // For the latest figures.
         if (!found.ok() && rails_.empty() && !greeted_.ok()) return reply(greeted_);
-        reply(Description());
+        reply(DescribeRoute(peer_.node, pairing_, rails_));
       }));
 }
 
@@ -131,14 +130,7 @@ void Link::EndSearch(const absl::Status& result) {
   searching_ = false;
   greeted_ = result;
   round_.reset();
-  if (!rails_.empty() && std::exchange(logged_reason_, Description().reason()) != logged_reason_) {
-    Log(Description().fallback_cause().empty() ? LogLevel::kInfo : LogLevel::kWarning,
-        absl::StrFormat("route from node %s: %s", Quote(peer_.node), logged_reason_));
-    for (const v1::Finding& finding : Description().findings()) {
-      if (finding.severity() != "error") continue;
-      LogInfo("route from node %s: %s [%s]", Quote(peer_.node), finding.message(), finding.code());
-    }
-  }
+  if (!rails_.empty()) LogRouteIfChanged();
   AnswerWaiters(result.ok() && rails_.empty() ? ExplainNoRoute(peer_.node, pairing_) : result);
   if (!result.ok() || pairing_.CouldBeBetter()) {
     SearchAfter(search_interval_);
@@ -159,10 +151,8 @@ void Link::AnswerWaiters(const absl::Status& failure) {
       waiter(failure);
       continue;
     }
-    Description();
-    Route route = {
-        .description = summary_, .address = peer_.address, .fallback_codes = fallback_codes_};
-    for (const PortPair* pair : pairing_.FindBestRails()) {
+    Route route = RouteWithoutRails();
+    for (const PortPair* pair : pairing_.BestRails()) {
       route.rails.push_back(rails_.at(pair->names()));
     }
     waiter(std::move(route));
@@ -171,18 +161,30 @@ void Link::AnswerWaiters(const absl::Status& failure) {
 
 void Link::DropEndedRails() {
   std::erase_if(rails_, [this](const auto& entry) { return !pairing_.IsRail(entry.first); });
-  description_.reset();
+  route_without_rails_.reset();
 }
 
-const v1::Route& Link::Description() {
-  if (!description_) {
-    description_ = DescribeRoute(peer_.node, pairing_, rails_);
-    summary_ = *description_;
-    summary_.clear_rails();
-    summary_.clear_findings();
-    fallback_codes_ = ListFallbackCodes(peer_.node, pairing_);
+const Route& Link::RouteWithoutRails() {
+  if (!route_without_rails_) {
+    v1::Route description = DescribeRoute(peer_.node, pairing_, rails_);
+    description.clear_rails();
+    description.clear_findings();
+    route_without_rails_ = {.description = std::move(description),
+                            .address = peer_.address,
+                            .fallback_codes = ListFallbackCodes(peer_.node, pairing_)};
   }
-  return *description_;
+  return *route_without_rails_;
+}
+
+void Link::LogRouteIfChanged() {
+  const v1::Route route = DescribeRoute(peer_.node, pairing_, rails_);
+  if (std::exchange(logged_reason_, route.reason()) == route.reason()) return;
+  Log(route.fallback_cause().empty() ? LogLevel::kInfo : LogLevel::kWarning,
+      absl::StrFormat("route from node %s: %s", Quote(peer_.node), route.reason()));
+  for (const v1::Finding& finding : route.findings()) {
+    if (finding.severity() != "error") continue;
+    LogInfo("route from node %s: %s [%s]", Quote(peer_.node), finding.message(), finding.code());
+  }
 }
 
 }  // namespace rdmad::fabric

@@ -39,16 +39,15 @@ class Link final : public Actor {
   void SearchAfter(absl::Duration pause);
   void AnswerWaiters(const absl::Status& failure);
   void DropEndedRails();
-  const v1::Route& Description();
+  const Route& RouteWithoutRails();
+  void LogRouteIfChanged();
 
   const Dependencies& deps_;
   const rpc::Peer peer_;
   LocalPorts ports_;
   Pairing pairing_;
   std::map<PortNames, RailUse> rails_;
-  std::optional<v1::Route> description_;  // Until something changes.
-  v1::Route summary_;                     // These two are made with that.
-  std::vector<std::string> fallback_codes_;
+  std::optional<Route> route_without_rails_;  // Until something changes.
   std::string logged_reason_;
 
   bool searching_ = false;

@@ -145,7 +145,7 @@ bool Pairing::IsRail(const PortNames& pair) const {
   return std::ranges::count(rails_, pair, &PortPair::names) > 0;
 }
 
-std::vector<const PortPair*> Pairing::FindBestRails() const {
+std::vector<const PortPair*> Pairing::BestRails() const {
   std::vector<const PortPair*> best;
   for (const WirePort& port : ours_.ports()) {
     if (!best.empty() && port.transport() != best.front()->ours.transport()) break;
@@ -156,23 +156,17 @@ std::vector<const PortPair*> Pairing::FindBestRails() const {
   return best;
 }
 
-std::vector<PortPair> Pairing::BestRails() const {
-  std::vector<PortPair> best;
-  for (const PortPair* rail : FindBestRails()) best.push_back(*rail);
-  return best;
-}
-
 bool Pairing::CouldBeBetter() const {
-  const std::vector<PortPair> best = BestRails();
+  const std::vector<const PortPair*> best = BestRails();
   size_t on_offer = 0;
   for (const std::string& transport : Ladder()) {
     on_offer += std::ranges::count_if(ours_.ports(), [&](const WirePort& port) {
       return port.transport() == transport && !port.has_obstacle();
     });
-    if (!best.empty() && transport == best.front().ours.transport()) break;
+    if (!best.empty() && transport == best.front()->ours.transport()) break;
   }
-  const auto is_held_back = [](const PortPair& rail) {
-    return IsFarSlower(rail.rated_gbps(), rail.ours.rated_gbps());
+  const auto is_held_back = [](const PortPair* rail) {
+    return IsFarSlower(rail->rated_gbps(), rail->ours.rated_gbps());
   };
   return on_offer > best.size() || std::ranges::any_of(best, is_held_back);
 }

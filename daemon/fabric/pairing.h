@@ -61,9 +61,8 @@ class Pairing {
 
   bool IsRail(const PortNames& pair) const;
 
-  // The rails of the best transport that has any.
-  std::vector<PortPair> BestRails() const;
-  std::vector<const PortPair*> FindBestRails() const;  // The same, until this changes.
+  // The rails of the best transport that has any. They are valid until this changes.
+  std::vector<const PortPair*> BestRails() const;
 
   // Whether some port that could add to those is idle, or has a far slower partner.
   bool CouldBeBetter() const;

@@ -101,7 +101,8 @@ void PeerTest::Measure() {
     for (const WirePort& port : all.ports()) {
       if (port.transport() == transport) *only.add_ports() = port;
     }
-    for (PortPair& rail : Replay(only).BestRails()) rails.push_back(std::move(rail));
+    const Pairing pairing = Replay(only);
+    for (const PortPair* rail : pairing.BestRails()) rails.push_back(*rail);
   }
   pairs_ = rails;
   Try(rails, measure_for_, &PeerTest::Finish);

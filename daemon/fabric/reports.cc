@@ -61,15 +61,14 @@ std::optional<Finding> ExplainIdlePort(const std::string& node, const Pairing& p
 }
 
 // One finding for each of a transport's ports, on either node, that is left out of `rails`.
-std::vector<std::pair<std::string, Finding>> ExplainIdlePorts(const std::string& node,
-                                                              const Pairing& pairing,
-                                                              const std::string& transport,
-                                                              const std::vector<PortPair>& rails) {
+std::vector<std::pair<std::string, Finding>> ExplainIdlePorts(
+    const std::string& node, const Pairing& pairing, const std::string& transport,
+    const std::vector<const PortPair*>& rails) {
   double best_gbps = 0;
   std::set<std::string> busy;
-  for (const PortPair& rail : rails) {
-    best_gbps = std::max(best_gbps, rail.rated_gbps());
-    busy.insert(rail.ours.name());
+  for (const PortPair* rail : rails) {
+    best_gbps = std::max(best_gbps, rail->rated_gbps());
+    busy.insert(rail->ours.name());
   }
   std::vector<std::pair<std::string, Finding>> idle;
   if (std::ranges::all_of(pairing.ours().ports(), [&](const WirePort& port) {
@@ -107,8 +106,7 @@ struct Choice {
   RouteSummary summary;
   std::vector<Finding> findings;
   std::vector<std::string> causes;  // In full, one for each transport that was passed over.
-
-  std::vector<std::string> codes;  // Of those that have a finding.
+  std::vector<std::string> codes;   // Of those that have a finding.
 
   std::string cause() const { return Printable(absl::StrJoin(causes, " ")); }
 };
@@ -141,11 +139,11 @@ void ExplainStepDown(const std::string& node, const Pairing& pairing, const std:
 
 // Everything but the rails themselves.
 Choice ExplainChoice(const std::string& node, const Pairing& pairing) {
-  const std::vector<PortPair> rails = pairing.BestRails();
+  const std::vector<const PortPair*> rails = pairing.BestRails();
   Choice choice = {.summary = {.peer_node = node}};
   if (rails.size() > 1) choice.summary.details.push_back(absl::StrCat(rails.size(), " rails"));
   for (const std::string& transport : pairing.Ladder()) {
-    if (rails.empty() || transport != rails.front().ours.transport()) {
+    if (rails.empty() || transport != rails.front()->ours.transport()) {
       ExplainStepDown(node, pairing, transport, choice);
       continue;
     }
@@ -204,9 +202,9 @@ v1::ListDevicesResponse DescribeDevices(const LocalPorts& ports) {
   v1::Route& route = *response.mutable_route();
   WriteChoice(ExplainChoice("", pairing), route);
   double best_gbps = 0;
-  for (const PortPair& rail : pairing.BestRails()) {
-    *route.add_rails() = DescribePair(rail, nullptr);
-    best_gbps = std::max(best_gbps, rail.rated_gbps());
+  for (const PortPair* rail : pairing.BestRails()) {
+    *route.add_rails() = DescribePair(*rail, nullptr);
+    best_gbps = std::max(best_gbps, rail->rated_gbps());
   }
   for (const LocalPort& port : ports) {
     *response.add_devices() =
@@ -222,14 +220,14 @@ v1::Route DescribeRoute(const std::string& peer_node, const Pairing& pairing,
   Choice choice = ExplainChoice(peer_node, pairing);
   std::set<std::string> details;
   std::set<Problem> told;
-  for (const PortPair& pair : pairing.BestRails()) {
-    const RailUse& use = rails.at(pair.names());
-    *route.add_rails() = DescribePair(pair, &use);
+  for (const PortPair* pair : pairing.BestRails()) {
+    const RailUse& use = rails.at(pair->names());
+    *route.add_rails() = DescribePair(*pair, &use);
     details.insert(use.rail->info.detail);
     for (const Finding& finding : use.rail->info.findings) {
       if (!told.insert(finding.problem).second) continue;
       choice.findings.push_back(
-          {finding.problem, absl::StrCat(pair.Describe(), ": ", finding.message)});
+          {finding.problem, absl::StrCat(pair->Describe(), ": ", finding.message)});
       if (TextOf(finding.problem).severity != Severity::kNote) {
         choice.summary.warnings.push_back(finding.problem);
       }

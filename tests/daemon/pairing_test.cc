@@ -64,7 +64,7 @@ class PairingTest : public testing::Test {
       }
     }
     std::vector<PortNames> rails;
-    for (const PortPair& rail : pairing.BestRails()) rails.push_back(rail.names());
+    for (const PortPair* rail : pairing.BestRails()) rails.push_back(rail->names());
     return rails;
   }
 

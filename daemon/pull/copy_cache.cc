@@ -8,7 +8,7 @@ std::vector<VersionCopyRef> CopyCache::Find(catalog::VersionId version) const {
   std::vector<VersionCopyRef> found;
   for (const Entry& entry : entries_) {
     if (entry.version != version) continue;
-    if (VersionCopyRef staging = entry.staging.lock()) found.push_back(std::move(staging));
+    if (VersionCopyRef copy = entry.copy.lock()) found.push_back(std::move(copy));
   }
   return found;
 }
@@ -18,7 +18,7 @@ std::vector<VersionCopyRef> CopyCache::FindBases(const FoundVersion& found,
   std::vector<VersionCopyRef> bases;
   for (const Entry& entry : entries_) {
     if (entry.model != found.model || entry.version == catalog::IdOf(found.version)) continue;
-    if (VersionCopyRef staging = entry.staging.lock()) bases.push_back(std::move(staging));
+    if (VersionCopyRef copy = entry.copy.lock()) bases.push_back(std::move(copy));
   }
   std::ranges::stable_sort(bases, std::greater(), [signature](const VersionCopyRef& base) {
     return std::pair(base->found().version.sequence(), base->signature() == signature);
@@ -41,8 +41,8 @@ std::map<catalog::VersionId, std::set<uint64_t>> CopyCache::ListCopies(
 std::set<catalog::VersionId> CopyCache::ListFetches(const ModelKey& model) const {
   std::set<catalog::VersionId> versions;
   for (const Entry& entry : entries_) {
-    const VersionCopyRef staging = entry.model == model ? entry.staging.lock() : nullptr;
-    if (staging != nullptr && !staging->done()) versions.insert(entry.version);
+    const VersionCopyRef copy = entry.model == model ? entry.copy.lock() : nullptr;
+    if (copy != nullptr && !copy->done()) versions.insert(entry.version);
   }
   return versions;
 }
@@ -59,26 +59,26 @@ CopyCache::Turn CopyCache::TakeTurn(catalog::VersionId version) {
   return turn;
 }
 
-void CopyCache::Add(const VersionCopyRef& staging) {
-  std::erase_if(entries_, [](const Entry& entry) { return entry.staging.expired(); });
-  entries_.push_back({staging->found().model, catalog::IdOf(staging->found().version), staging});
-  on_change_(staging->found().model);
-  // This is also answered if the staging is cancelled.
-  staging->WhenDone(Reply<void>(
-      [tell = on_change_, model = staging->found().model](const absl::Status&) { tell(model); }));
+void CopyCache::Add(const VersionCopyRef& copy) {
+  std::erase_if(entries_, [](const Entry& entry) { return entry.copy.expired(); });
+  entries_.push_back({copy->found().model, catalog::IdOf(copy->found().version), copy});
+  on_change_(copy->found().model);
+  // This is also answered if the copy is cancelled.
+  copy->WhenDone(Reply<void>(
+      [tell = on_change_, model = copy->found().model](const absl::Status&) { tell(model); }));
 }
 
-void CopyCache::Keep(const VersionCopy& staging) {
+void CopyCache::Keep(const VersionCopy& copy) {
   const auto entry =
-      std::ranges::find(entries_, &staging, [](const Entry& e) { return e.staging.lock().get(); });
+      std::ranges::find(entries_, &copy, [](const Entry& e) { return e.copy.lock().get(); });
   const auto record = records_.find(entry->model);
   // The version may have retired since the reader found it, and nothing would then drop this.
   if (entry->kept != nullptr || record == records_.end() ||
       catalog::FindVersion(*record->second, entry->version) == nullptr) {
     return;
   }
-  entry->kept = entry->staging.lock();
-  entry->relayable = staging.HasRelayable();
+  entry->kept = entry->copy.lock();
+  entry->relayable = copy.HasRelayable();
   on_change_(entry->model);
 }
 

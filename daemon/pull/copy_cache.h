@@ -12,7 +12,7 @@
 
 namespace rdmad::pull {
 
-// Finds the stagings of a version, so that readers on this node and on others share what is
+// Finds the copies of a version, so that readers on this node and on others share what is
 // fetched. A finished one is kept until its version retires or its memory is needed.
 class CopyCache {
  public:
@@ -35,7 +35,7 @@ class CopyCache {
   // Those of the model's other versions: the newest first, and of one version, that of this plan.
   std::vector<VersionCopyRef> FindBases(const FoundVersion& found, uint64_t signature) const;
 
-  // The signatures of the kept stagings that have anything to relay.
+  // The signatures of the kept copies that have anything to relay.
   std::map<catalog::VersionId, std::set<uint64_t>> ListCopies(const ModelKey& model) const;
 
   std::set<catalog::VersionId> ListFetches(const ModelKey& model) const;
@@ -44,10 +44,10 @@ class CopyCache {
   Turn FindTurn(catalog::VersionId version) const;
   Turn TakeTurn(catalog::VersionId version);
 
-  void Add(const VersionCopyRef& staging);
+  void Add(const VersionCopyRef& copy);
 
-  // Keeps a finished staging beyond its readers.
-  void Keep(const VersionCopy& staging);
+  // Keeps a finished copy beyond its readers.
+  void Keep(const VersionCopy& copy);
 
   // Lets go of what has been retired, and returns whether there was any.
   bool OnModelChanged(const catalog::ModelView& view);
@@ -61,7 +61,7 @@ class CopyCache {
   struct Entry {
     ModelKey model;
     catalog::VersionId version;
-    std::weak_ptr<VersionCopy> staging;
+    std::weak_ptr<VersionCopy> copy;
     VersionCopyRef kept;
     bool relayable = false;
 

@@ -17,12 +17,12 @@ uint64_t Place(const plan::Piece& piece, uint64_t free_offset, bool on_gpu) {
   return free_offset + ((*piece.wanted_offset_bytes - free_offset) % kPageBytes);
 }
 
-// If no table has it, the result has no piece, and its index is one past theirs.
+// If no table has it, the result has no piece.
 CopyLayout::Location Locate(const std::vector<engine::PieceTableRef>& tables, Fingerprint id) {
   for (size_t i = 0; i < tables.size(); ++i) {
     if (const engine::StagedPiece* staged = tables[i]->Find(id)) return {i, staged};
   }
-  return {tables.size()};
+  return {};
 }
 
 // A source makes deltas against one version, so a fetch keeps to the first that has a base for it.
@@ -56,7 +56,7 @@ std::vector<PeerFetch::Spec> ListFetches(const CopyLayout::Inputs& inputs,
 }
 
 // Completes the locations that have no piece.
-CopyLayout::NewCopy LayOutRest(const CopyLayout::Inputs& inputs, size_t pieces,
+CopyLayout::NewCopy LayOutRest(const CopyLayout::Inputs& inputs, size_t pieces, size_t index,
                                std::vector<CopyLayout::Location>& locations) {
   const FoundVersion& found = *inputs.found;
   CopyLayout::NewCopy copy = {.table = std::make_shared<engine::PieceTable>(
@@ -68,7 +68,7 @@ CopyLayout::NewCopy LayOutRest(const CopyLayout::Inputs& inputs, size_t pieces,
     const plan::Piece& piece = inputs.plan->pieces[i];
     engine::StagedPiece* staged =
         copy.table->Add(piece, Place(piece, copy.size_bytes, inputs.on_gpu));
-    locations[i].piece = staged != nullptr ? staged : copy.table->Find(piece.id);
+    locations[i] = {index, staged != nullptr ? staged : copy.table->Find(piece.id)};
     if (staged == nullptr) continue;
     copy.size_bytes = staged->offset_bytes + piece.size_bytes;
 
@@ -89,19 +89,22 @@ CopyLayout::NewCopy LayOutRest(const CopyLayout::Inputs& inputs, size_t pieces,
 }  // namespace
 
 CopyLayout CopyLayout::Of(const Inputs& inputs) {
-  CopyLayout layout = {.uses_shared = std::vector<bool>(inputs.shared.size())};
+  CopyLayout layout;
+  std::vector<size_t>& in_use = layout.shared_in_use;
   layout.locations.reserve(inputs.plan->pieces.size());
   size_t unplaced = 0;
   for (const plan::Piece& piece : inputs.plan->pieces) {
-    const Location& location = layout.locations.emplace_back(Locate(inputs.shared, piece.id));
+    Location& location = layout.locations.emplace_back(Locate(inputs.shared, piece.id));
     layout.total_bytes += piece.size_bytes;
     if (location.piece == nullptr) {
       ++unplaced;
-    } else {
-      layout.uses_shared[location.copy] = true;
+      continue;
     }
+    const size_t index = std::ranges::find(in_use, location.copy) - in_use.begin();
+    if (index == in_use.size()) in_use.push_back(location.copy);
+    location.copy = index;
   }
-  if (unplaced > 0) layout.rest = LayOutRest(inputs, unplaced, layout.locations);
+  if (unplaced > 0) layout.rest = LayOutRest(inputs, unplaced, in_use.size(), layout.locations);
   return layout;
 }
 

@@ -37,7 +37,7 @@ struct CopyLayout {
   };
 
   struct Location {
-    size_t copy = 0;  // An index into `shared`, or one past its end for the new copy.
+    size_t copy = 0;  // An index into `shared_in_use`, or one past its end for the new copy.
     const engine::StagedPiece* piece = nullptr;
   };
 
@@ -56,8 +56,8 @@ struct CopyLayout {
   // It touches no actor, and takes time in proportion to the pieces.
   static CopyLayout Of(const Inputs& inputs);
 
-  std::vector<Location> locations;  // For each of the plan's pieces.
-  std::vector<bool> uses_shared;
+  std::vector<Location> locations;    // For each of the plan's pieces.
+  std::vector<size_t> shared_in_use;  // Indices into the inputs' `shared`.
   uint64_t total_bytes = 0;
   NewCopy rest;
 };

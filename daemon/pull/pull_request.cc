@@ -181,7 +181,7 @@ void PullRequest::ReviewLeaseLater() {
 }
 
 bool PullRequest::LacksMemory() const {
-  return std::ranges::any_of(try_.stagings,
+  return std::ranges::any_of(try_.copies,
                              [](const VersionCopyRef& copy) { return copy->segment() == nullptr; });
 }
 
@@ -220,34 +220,28 @@ void PullRequest::GatherPieces(CopyLayout layout) {
   auto [turn, shared, rest] = std::exchange(try_.laying_out, {});
   try_.total_bytes = layout.total_bytes;
   try_.sources = {.plan = try_.plan,
-                  .copies = std::vector<StagedSources::Copy>(shared.size() + 1),
                   .locations = std::make_shared<const std::vector<CopyLayout::Location>>(
                       std::move(layout.locations))};
-  const auto use = [this](size_t index, const VersionCopyRef& copy) {
-    try_.sources.copies[index].table = try_.stagings.emplace_back(copy)->table();
-  };
-  for (size_t i = 0; i < shared.size(); ++i) {
-    if (layout.uses_shared[i]) use(i, shared[i]);
-  }
+  for (const size_t i : layout.shared_in_use) try_.copies.push_back(shared[i]);
   if (layout.rest.table != nullptr) {
     const auto own =
         std::make_shared<VersionCopy>(deps_, std::move(rest), std::move(layout.rest), receiver_);
-    use(shared.size(), own);
-    try_.own_staging = own.get();
+    try_.copies.push_back(own);
+    try_.own_copy = own.get();
     cache_.Add(own);
   }
-  try_.unfinished = try_.stagings.size();
+  try_.unfinished = try_.copies.size();
   if (try_.unfinished == 0) return Succeed();
   if (!try_.lease->parts.empty()) ReviewLeaseLater();
-  for (const VersionCopyRef& staging : try_.stagings) {
-    staging->WhenDone(Then<void>(
-        [this, &done = *staging](const absl::Status& result) { OnStagingDone(done, result); }));
+  for (const VersionCopyRef& copy : try_.copies) {
+    copy->WhenDone(Then<void>(
+        [this, &done = *copy](const absl::Status& result) { OnCopyDone(done, result); }));
   }
 }
 
-void PullRequest::OnStagingDone(const VersionCopy& staging, const absl::Status& result) {
-  const bool is_own = &staging == try_.own_staging;
-  // Another reader's staging can fail over a deadline or a holder that is not ours (ALONE).
+void PullRequest::OnCopyDone(const VersionCopy& copy, const absl::Status& result) {
+  const bool is_own = &copy == try_.own_copy;
+  // Another reader's copy can fail over a deadline or a holder that is not ours (ALONE).
   if (!result.ok() && !absl::IsUnavailable(result) && !absl::IsNotFound(result)) {
     return StartOver(result, /*could_help=*/!is_own);
   }
@@ -258,14 +252,14 @@ void PullRequest::OnStagingDone(const VersionCopy& staging, const absl::Status& 
                                 OnSourcesFailed(result, is_own);
                               }));
   }
-  cache_.Keep(staging);
+  cache_.Keep(copy);
   if (--try_.unfinished > 0) return;
   HasDamagedCopy() ? StartOver(CopyDamaged(), /*could_help=*/true) : Succeed();
 }
 
 // A peer that reads from this node can bring that to light at any time (CHECKED).
 bool PullRequest::HasDamagedCopy() const {
-  return std::ranges::any_of(try_.stagings,
+  return std::ranges::any_of(try_.copies,
                              [](const VersionCopyRef& copy) { return copy->table()->withdrawn(); });
 }
 
@@ -340,13 +334,12 @@ void PullRequest::Succeed() {
   for (const parts::PartRef& part : try_.lease->parts) {
     try_.sources.part_segments.push_back(part->segment->id());
   }
-  for (const VersionCopyRef& staging : try_.stagings) {
-    std::ranges::find(try_.sources.copies, staging->table(), &StagedSources::Copy::table)->segment =
-        staging->segment()->id();
+  for (const VersionCopyRef& copy : try_.copies) {
+    try_.sources.copies.push_back({copy->table(), copy->segment()->id()});
     staged.set_transfer_seconds(
-        std::max(staged.transfer_seconds(), absl::ToDoubleSeconds(staging->transfer_time())));
-    for (const v1::Route& route : staging->routes()) AddRoute(staged, route);
-    if (staged.host_staging().empty()) staged.set_host_staging(staging->host_staging());
+        std::max(staged.transfer_seconds(), absl::ToDoubleSeconds(copy->transfer_time())));
+    for (const v1::Route& route : copy->routes()) AddRoute(staged, route);
+    if (staged.host_staging().empty()) staged.set_host_staging(copy->host_staging());
   }
   Answer();
 }
@@ -367,8 +360,8 @@ void PullRequest::Answer() {
 
 std::string PullRequest::DescribeWait() const {
   if (!try_.found) return try_.search->DescribeWait();
-  for (const VersionCopyRef& staging : try_.stagings) {
-    if (std::string wait = staging->DescribeWait(); !wait.empty()) return wait;
+  for (const VersionCopyRef& copy : try_.copies) {
+    if (std::string wait = copy->DescribeWait(); !wait.empty()) return wait;
   }
   return "planning had not finished";
 }

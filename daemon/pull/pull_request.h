@@ -72,9 +72,9 @@ class PullRequest final : public Activity {
     parts::LeaseRef lease;
     Timer lease_review;
     LayingOut laying_out;
-    std::vector<VersionCopyRef> stagings;
-    const VersionCopy* own_staging = nullptr;
-    StagedSources sources;  // Its segments are set once it is staged.
+    std::vector<VersionCopyRef> copies;
+    const VersionCopy* own_copy = nullptr;
+    StagedSources sources;  // Its segments and copies are set once it is staged.
     uint64_t total_bytes = 0;
     size_t unfinished = 0;
   };
@@ -89,7 +89,7 @@ class PullRequest final : public Activity {
   bool LacksMemory() const;
   void LayOutPieces();
   void GatherPieces(CopyLayout layout);
-  void OnStagingDone(const VersionCopy& staging, const absl::Status& result);
+  void OnCopyDone(const VersionCopy& copy, const absl::Status& result);
   void OnSourcesFailed(const absl::Status& error, bool is_own);
   bool HasDamagedCopy() const;
   bool OthersHaveCopies() const;

@@ -215,17 +215,16 @@ void PullService::FindCopies(catalog::VersionId version,
 
 void PullService::ListPieces(const wire::Process& /*from*/, const wire::ListPieces& request,
                              Reply<wire::Response> reply) {
-  const std::vector<VersionCopyRef> stagings =
-      cache_.Find(catalog::VersionId{request.version_id()});
+  const std::vector<VersionCopyRef> copies = cache_.Find(catalog::VersionId{request.version_id()});
   std::vector<Reply<plan::DocumentRef>> lists =
-      Gather(stagings.size(),
+      Gather(copies.size(),
              std::move(reply).From<std::vector<plan::DocumentRef>>([](const auto& documents) {
                wire::Response response;
                for (const plan::DocumentRef& list : documents)
                  response.mutable_piece_lists()->add_documents(list->id);
                return response;
              }));
-  for (size_t i = 0; const VersionCopyRef& staging : stagings) {
+  for (size_t i = 0; const VersionCopyRef& copy : copies) {
     auto share = [this,
                   listed = std::move(lists[i++])](absl::StatusOr<plan::DocumentRef> list) mutable {
       if (!list.ok()) return listed(list.status());
@@ -233,7 +232,7 @@ void PullService::ListPieces(const wire::Process& /*from*/, const wire::ListPiec
     };
     Offload(
         Work::kPlanning,
-        [plan = staging->plan(), pieces = staging->ListRelayable()] {
+        [plan = copy->plan(), pieces = copy->ListRelayable()] {
           return plan::WritePieceList(pieces);
         },
         Then<plan::DocumentRef>(std::move(share)));

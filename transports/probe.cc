@@ -1,6 +1,8 @@
 #include "transports/probe.h"
 
+#include <algorithm>
 #include <array>
+#include <cstring>
 #include <deque>
 #include <future>
 #include <utility>
@@ -22,15 +24,28 @@ Shifts ShiftsOf(uint64_t signature) {
   return shifts;
 }
 
-// Never zero, so that an untouched byte shows, and with a period that no packet size shares.
-std::byte PatternAt(uint64_t offset, const Shifts& shifts) {
-  return static_cast<std::byte>((((offset % 251) + shifts[offset % shifts.size()]) % 255) + 1);
+// The pattern repeats this. No packet size shares its length.
+constexpr size_t kRampBytes = 251;
+using Period = std::array<std::byte, kRampBytes * Shifts().size()>;
+
+// Never zero, so that an untouched byte shows.
+Period PeriodOf(const Shifts& shifts) {
+  Period period;
+  for (size_t i = 0; i < period.size(); ++i) {
+    period[i] = static_cast<std::byte>((((i % kRampBytes) + shifts[i % shifts.size()]) % 255) + 1);
+  }
+  return period;
 }
 
 uint64_t CountMatching(const Slice& received, const Shifts& shifts) {
-  uint64_t i = 0;
-  while (i < received.size_bytes && received.data()[i] == PatternAt(i, shifts)) ++i;
-  return i;
+  const Period period = PeriodOf(shifts);
+  for (uint64_t at = 0; at < received.size_bytes; at += period.size()) {
+    const auto bytes = received.bytes().subspan(at);
+    if (std::memcmp(bytes.data(), period.data(), std::min(bytes.size(), period.size())) == 0)
+      continue;
+    return std::ranges::mismatch(bytes, period).in1 - received.bytes().begin();
+  }
+  return received.size_bytes;
 }
 
 bool IsSomePattern(const Slice& received) {
@@ -72,8 +87,10 @@ std::future<absl::Status> StartRead(Channel& channel, const RemoteSlice& source,
 
 absl::StatusOr<Slice> NewProbePattern(uint64_t size_bytes, uint64_t signature) {
   RDMAD_ASSIGN_OR_RETURN(SegmentRef segment, Segment::Create(Segment::kUnlisted, size_bytes));
-  const Shifts shifts = ShiftsOf(signature);
-  for (uint64_t i = 0; i < size_bytes; ++i) segment->data()[i] = PatternAt(i, shifts);
+  const Period period = PeriodOf(ShiftsOf(signature));
+  for (uint64_t at = 0; at < size_bytes; at += period.size()) {
+    std::memcpy(segment->data() + at, period.data(), std::min(size_bytes - at, period.size()));
+  }
   return Slice{std::move(segment), 0, size_bytes};
 }
 

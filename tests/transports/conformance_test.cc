@@ -137,6 +137,18 @@ TEST_P(Conformance, TheProbePassesOnThePatternAndOnNothingElse) {  // LOUD
   }
 }
 
+TEST_P(Conformance, TheProbeNamesTheOneWrongByte) {  // LOUD
+  for (const uint64_t at : {0UL, 2007UL, 2008UL, kProbeBytes - 1}) {
+    const Slice damaged = Must(NewProbePattern(kProbeBytes));
+    damaged.data()[at] ^= std::byte{1};
+    const Grant pattern = Must(holder->Expose(damaged));
+    auto [outcome, done] = NewOutcome();
+    Probe(*reader, *channel, pattern.remote, std::move(done));
+    const std::string words = "wrong data at byte " + std::to_string(at) + " of";
+    EXPECT_TRUE(Fails(Wait(*outcome), Code::kDataLoss, {words}));
+  }
+}
+
 TEST_P(Conformance, TheProbeTellsOneDaemonsPatternFromAnothers) {  // LOUD
   constexpr uint64_t kSignature = 0xFF00'1234'FE01'9ABC;
   const Grant pattern = Must(holder->Expose(Must(NewProbePattern(kProbeBytes, kSignature))));

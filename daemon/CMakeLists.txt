@@ -12,4 +12,4 @@ rdmad_layers(
   "api config"
   "edge")
 
-rdmad_program(rdmad SOURCES daemon.cc lifetime.cc main.cc DEPS rdmad_daemon_edge)
+rdmad_program(rdmad SOURCES daemon.cc lifetime.cc main.cc DEPS rdmad_daemon_edge OpenSSL::Crypto)

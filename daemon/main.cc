@@ -1,3 +1,4 @@
+#include <openssl/crypto.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -32,6 +33,8 @@ void RaiseLimits() {
 }
 
 int Run(const config::Options& options) {
+  // gRPC's threads outlive this function, and one may be using OpenSSL. Only a first call can ask.
+  OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
   Lifetime lifetime(options);
   std::ignore = std::signal(SIGPIPE, SIG_IGN);
   std::ignore = std::signal(SIGXFSZ, SIG_IGN);  // A file that grows too large is then an error.

@@ -83,9 +83,12 @@ target_link_options(rdma_doubles PRIVATE "LINKER:--version-script=${CMAKE_CURREN
 
 add_library(stalled_disk SHARED doubles/stalled_disk.cc)
 target_link_libraries(stalled_disk PRIVATE rdmad_settings)
-set_target_properties(rdma_doubles stalled_disk PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
+add_library(late_openssl SHARED doubles/late_openssl.cc)
+target_link_libraries(late_openssl PRIVATE rdmad_settings OpenSSL::Crypto)
+set_target_properties(rdma_doubles stalled_disk late_openssl
+  PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
 if(RDMAD_SANITIZE)  # They are also preloaded into Python, which has no sanitizer's runtime.
-  foreach(name IN ITEMS rdma_doubles stalled_disk)
+  foreach(name IN ITEMS rdma_doubles stalled_disk late_openssl)
     target_compile_options(${name} PRIVATE -fno-sanitize=all)
     target_link_options(${name} PRIVATE -fno-sanitize=all)
   endforeach()

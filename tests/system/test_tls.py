@@ -16,7 +16,7 @@ from tests.system.certificates import NODE_FILES, certs, issue, openssl
 from tests.system.data_port import GRANTED, REFUSED, ask, connect, data_address, tls_context
 from tests.system.helpers import fails, logs, pulled, run, waits_for
 from tests.system.test_grpc import Service, open_channel
-from tools.cluster import finish, start
+from tools.cluster import BIN, finish, start
 
 
 @pytest.fixture
@@ -115,6 +115,13 @@ def test_tls_allows_listening_off_loopback(cluster, ours):
     flags = ["--listen=0.0.0.0:0", "--advertise=127.0.0.1", "--tls-dir", ours]
     daemon = cluster.alone("open", *flags)
     assert served_certificate(daemon, ours) == (ours / "tls.crt").read_text()
+
+
+def test_a_thread_that_is_still_connecting_cannot_crash_the_exit(cluster, ours):
+    library = str(BIN / "liblate_openssl.so")
+    daemon = cluster.node("late", "--tls-dir", ours, LD_PRELOAD=library)
+    assert daemon.stop() == 0
+    assert "OpenSSL works at exit" in daemon.log.read_text()
 
 
 def test_bad_files_stop_the_start_and_are_named(ours, theirs, tmp_path):

@@ -24,8 +24,9 @@ Shifts ShiftsOf(uint64_t signature) {
   return shifts;
 }
 
-// The pattern repeats this. No packet size shares its length.
-constexpr size_t kRampBytes = 251;
+constexpr size_t kRampBytes = 251;  // A prime, so that no packet size shares the period.
+
+// What the pattern repeats.
 using Period = std::array<std::byte, kRampBytes * Shifts().size()>;
 
 // Never zero, so that an untouched byte shows.

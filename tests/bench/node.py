@@ -65,7 +65,8 @@ def bench_node(targets):
                 targets.at_most("against a bare loop's sync", step["seconds"] / step["sync"], 1.15)
             else:
                 targets.at_most("against two copies", step["seconds"] / (2 * copy), 1.25)
-            targets.at_most("the stall against one copy", step["push_seconds"] / copy, 1.35)
+            most_stall = 1.2 if transport == "tcp" else 1.35
+            targets.at_most("the stall against one copy", step["push_seconds"] / copy, most_stall)
             targets.at_most("the pause against one copy", step["install_seconds"] / copy, 1.2)
             if transport == "tcp":
                 run_workload(daemons, steps=WARM_UPS + 1)

@@ -33,8 +33,8 @@ rdmad_library(rdmad_client_push
 
 rdmad_library(rdmad_client_pull
   SOURCES
-    pull/destination.cc pull/follower.cc pull/install.cc pull/staged_pull.cc pull/verification.cc
-    pull/views.cc pull/wants.cc
+    pull/destination.cc pull/follower.cc pull/install.cc pull/staged_memory.cc
+    pull/staged_pull.cc pull/verification.cc pull/views.cc pull/wants.cc pull/window.cc
   DEPS rdmad_client_session)
 
 rdmad_library(rdmad_client SOURCES client.cc DEPS rdmad_client_push rdmad_client_pull)

@@ -47,10 +47,18 @@ absl::StatusOr<PreparedShards> PreparedShards::Create(absl::Span<const Shard> sh
   return PreparedShards(std::move(set));
 }
 
+absl::StatusOr<PreparedShards> PreparedShards::Wanting(absl::Span<const Want> wants,
+                                                       std::optional<int> cuda_device) {
+  RDMAD_ASSIGN_OR_RETURN(auto set, tensors::ShardSet::CheckWants(wants, cuda_device));
+  return PreparedShards(std::move(set));
+}
+
 PushHandle::PushHandle(std::shared_ptr<session::PendingCommit> commit)
     : commit_(std::move(commit)) {}
 uint64_t PushHandle::version() const { return commit_->version(); }
 const std::string& PushHandle::run() const { return commit_->run(); }
+uint64_t PushHandle::gpu_bytes() const { return commit_->gpu_bytes(); }
+bool PushHandle::host_staging_is_planned() const { return commit_->host_staging_is_planned(); }
 const std::string& PushHandle::host_staging() const { return commit_->host_staging(); }
 absl::Status PushHandle::WaitCommitted(absl::Duration timeout) const {
   return commit_->Wait(timeout);
@@ -70,6 +78,13 @@ absl::StatusOr<PushHandle> PushStream::Finish() {
   return PushHandle(std::move(commit));
 }
 void PushStream::Abort(absl::string_view reason) { push_->GiveUp(reason); }
+
+Window::Window(std::unique_ptr<pull::WindowReader> reader) : reader_(std::move(reader)) {}
+Window::Window(Window&&) noexcept = default;
+Window& Window::operator=(Window&&) noexcept = default;
+Window::~Window() = default;
+
+absl::StatusOr<std::optional<StagedTensors>> Window::Next() { return reader_->Next(); }
 
 Staged::Staged(std::unique_ptr<pull::StagedPull> pull) : pull_(std::move(pull)) {}
 Staged::Staged(Staged&&) noexcept = default;
@@ -96,6 +111,11 @@ absl::StatusOr<StagedTensors> Staged::Map() {
   RDMAD_ASSIGN_OR_RETURN(StagedTensors tensors, pull_->Map());
   pull_->MarkInstalled();
   return tensors;
+}
+
+absl::StatusOr<Window> Staged::Read(const WindowOptions& options) {
+  RDMAD_ASSIGN_OR_RETURN(auto reader, pull_->Read(options));
+  return Window(std::move(reader));
 }
 
 Subscription::Subscription(std::unique_ptr<pull::Follower> follower)

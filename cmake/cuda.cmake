@@ -1,19 +1,27 @@
 # The driver is loaded at run time, so all that is needed here is nvcc and its headers.
 set(RDMAD_CUDA AUTO CACHE STRING "Support CUDA GPUs: ON, OFF, or AUTO to do so if there is an nvcc")
-set(RDMAD_CUDA_ARCHITECTURES 80 90 100)
+set(RDMAD_CUDA_ARCHITECTURES 80 90 100 120)
 
 if(RDMAD_CUDA)
-  find_program(RDMAD_NVCC nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin)
+  # ./dev puts CUDA 12.8 in .cache/, since a driver loads no kernel of a later major release.
+  find_program(RDMAD_NVCC nvcc HINTS "${PROJECT_SOURCE_DIR}/.cache/cuda-12" ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin)
 endif()
 set(RDMAD_HAS_CUDA OFF)
 if(RDMAD_CUDA AND RDMAD_NVCC)
   file(REAL_PATH "${RDMAD_NVCC}" nvcc_path)
   cmake_path(GET nvcc_path PARENT_PATH nvcc_folder)
-  find_path(RDMAD_CUDA_INCLUDE_DIR cuda.h HINTS "${nvcc_folder}/../include")
+  find_path(RDMAD_CUDA_INCLUDE_DIR cuda.h NO_DEFAULT_PATH
+    HINTS "${nvcc_folder}/../include" "${nvcc_folder}/../targets/${CMAKE_SYSTEM_PROCESSOR}-linux/include")
+  find_path(RDMAD_CUDA_INCLUDE_DIR cuda.h)
   find_program(RDMAD_BIN2C bin2c HINTS "${nvcc_folder}")
   execute_process(COMMAND "${RDMAD_NVCC}" --list-gpu-code OUTPUT_VARIABLE nvcc_targets)
-  if(RDMAD_CUDA_INCLUDE_DIR AND RDMAD_BIN2C AND nvcc_targets MATCHES "sm_100")
+  if(RDMAD_CUDA_INCLUDE_DIR AND RDMAD_BIN2C AND nvcc_targets MATCHES "sm_120")
     set(RDMAD_HAS_CUDA ON)
+  endif()
+  execute_process(COMMAND "${RDMAD_NVCC}" --version OUTPUT_VARIABLE nvcc_version)
+  if(RDMAD_HAS_CUDA AND NOT nvcc_version MATCHES "release 12")
+    message(WARNING "${RDMAD_NVCC} is not of CUDA 12, so this build will refuse GPUs on drivers "
+                    "before 580. Set RDMAD_NVCC to that of CUDA 12.8, which 535 can load.")
   endif()
 endif()
 if(RDMAD_CUDA AND NOT RDMAD_HAS_CUDA)

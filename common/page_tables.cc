@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <cerrno>
 
 namespace rdmad {
 
@@ -13,6 +14,18 @@ void FillPageTables(std::span<std::byte> mapped, Access access,
   const int advice = access == Access::kReadWrite ? MADV_POPULATE_WRITE : MADV_POPULATE_READ;
   for (size_t done = 0; done < mapped.size() && is_wanted(); done += kStepBytes) {
     if (madvise(&mapped[done], std::min(kStepBytes, mapped.size() - done), advice) != 0) return;
+  }
+}
+
+// Most systems give shared memory no huge pages as it faults, but all will make one on request
+// where there is a small one.
+void TakeHugePages(std::span<std::byte> mapped) {
+  constexpr int kCollapse = 25;  // MADV_COLLAPSE, which older headers lack.
+  for (size_t at = -reinterpret_cast<uintptr_t>(mapped.data()) % kHugePageBytes;
+       at + kHugePageBytes <= mapped.size(); at += kHugePageBytes) {
+    if (madvise(&mapped[at], 1, MADV_POPULATE_WRITE) != 0) return;
+    // EAGAIN is about this page alone, which a NIC may have pinned.
+    if (madvise(&mapped[at], kHugePageBytes, kCollapse) != 0 && errno != EAGAIN) return;
   }
 }
 

@@ -10,6 +10,8 @@
 
 namespace rdmad {
 
+inline constexpr uint64_t kHugePageBytes = 2 * kMiB;
+
 // A smaller segment is not worth preparing before it is used.
 inline constexpr uint64_t kLeastPreparedBytes = 4 * kMiB;
 
@@ -17,5 +19,9 @@ inline constexpr uint64_t kLeastPreparedBytes = 4 * kMiB;
 // stops once `is_wanted` returns false. Does nothing before Linux 5.14.
 void FillPageTables(std::span<std::byte> mapped, Access access,
                     absl::FunctionRef<bool()> is_wanted);
+
+// Has shared memory that is yet to be used take huge pages, if the system has some to give. They
+// are far quicker to pin, for a GPU or a NIC. It changes no byte. Does nothing before Linux 6.1.
+void TakeHugePages(std::span<std::byte> mapped);
 
 }  // namespace rdmad

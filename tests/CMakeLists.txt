@@ -12,9 +12,11 @@ endfunction()
 rdmad_library(rdmad_test_weights SOURCES support/rank_weights.cc DEPS rdmad_client)
 target_compile_options(rdmad_test_weights PRIVATE -O3) # To vectorise its loops.
 rdmad_library(rdmad_test_moe SOURCES support/moe_model.cc DEPS rdmad_api rdmad_kernels)
+rdmad_library(rdmad_sim_gpu SOURCES sim/sim_gpu.cc DEPS rdmad_transports)
 rdmad_library(rdmad_sim
-  SOURCES sim/sim_client.cc sim/sim_cluster.cc sim/sim_network.cc sim/sim_runtime.cc sim/sim_transport.cc
-  DEPS rdmad_daemon_api rdmad_test_weights)
+  SOURCES sim/sim_client.cc sim/sim_cluster.cc sim/sim_network.cc
+    sim/sim_runtime.cc sim/sim_transport.cc
+  DEPS rdmad_daemon_api rdmad_sim_gpu rdmad_test_weights)
 
 rdmad_test(common_test SOURCES common/common_test.cc common/socket_owner_test.cc DEPS rdmad_common)
 rdmad_test(kernels_test
@@ -37,7 +39,7 @@ rdmad_test(sim_test
   SOURCES
     sim/address_test.cc sim/arrangement_test.cc sim/damage_test.cc sim/growth_test.cc
     sim/catalog_test.cc sim/commit_test.cc sim/delta_test.cc sim/lives_test.cc sim/outage_test.cc
-    sim/fairness_test.cc sim/memory_test.cc sim/pin_test.cc sim/relay_test.cc sim/sharing_test.cc
+    sim/fairness_test.cc sim/gpu_test.cc sim/memory_test.cc sim/pin_test.cc sim/relay_test.cc sim/sharing_test.cc
     sim/subscription_test.cc sim/transfer_test.cc
   DEPS rdmad_sim)
 rdmad_library(rdmad_storm SOURCES sim/faults.cc sim/jobs.cc sim/storm.cc DEPS rdmad_sim)
@@ -74,7 +76,7 @@ endforeach()
 
 # Preloaded into real programs, this models hardware that we lack.
 add_library(rdma_doubles SHARED
-  doubles/efa_domain.cc doubles/efa_endpoint.cc doubles/gpu_space.cc doubles/host.cc
+  doubles/efa_domain.cc doubles/efa_endpoint.cc doubles/gpu_ledger.cc doubles/gpu_space.cc doubles/host.cc
   doubles/rdmacm.cc doubles/system.cc
   doubles/verbs_device.cc doubles/verbs_queues.cc doubles/wire.cc)
 target_include_directories(rdma_doubles SYSTEM PRIVATE ${RDMA_INCLUDE_DIRS})
@@ -96,7 +98,7 @@ endif()
 
 if(RDMAD_HAS_CUDA)
   target_sources(rdma_doubles PRIVATE doubles/cuda_device.cc doubles/cuda_memory.cc doubles/cuda_streams.cc)
-  rdmad_test(gpu_test SOURCES gpu/fp8_test.cc gpu/kernel_test.cc gpu/stream_test.cc DEPS rdmad_client)
+  rdmad_test(gpu_test SOURCES gpu/delta_test.cc gpu/fp8_test.cc gpu/kernel_test.cc gpu/stream_test.cc DEPS rdmad_client)
   add_dependencies(gpu_test rdmad)
   foreach(name IN ITEMS gpu_test rdma_doubles)
     target_include_directories(${name} SYSTEM PRIVATE "${RDMAD_CUDA_INCLUDE_DIR}")
@@ -131,7 +133,7 @@ rdmad_program(scale_sim
     sim/scale/bounds.cc sim/scale/charged_movement.cc sim/scale/datacentre.cc sim/scale/machine.cc
     sim/scale/main.cc sim/scale/rails.cc sim/scale/stamps.cc sim/scale/threads.cc
     sim/scale/timeline.cc sim/scale/weight_sync.cc
-  DEPS rdmad_daemon_api rdmad_test_moe nlohmann_json::nlohmann_json)
+  DEPS rdmad_daemon_api rdmad_sim_gpu rdmad_test_moe nlohmann_json::nlohmann_json)
 add_test(NAME Scale.ASmallFanOutDeliversEverything COMMAND scale_sim fan-out layers=2 nodes=3 replica=1 steps=2)
 
 rdmad_program(workload_bench SOURCES bench/workload.cc DEPS rdmad_test_weights nlohmann_json::nlohmann_json)

@@ -148,6 +148,16 @@ need_libfabric_2() {
   micromamba create --yes --quiet --prefix "$folder" --override-channels --channel conda-forge 'libfabric1=2.6'
 }
 
+# A driver loads no kernel of a later major release of CUDA, and most users' drivers are for 12.
+# The build prefers this nvcc to any other. Without micromamba it takes what the machine has.
+need_cuda_12() {
+  local folder=$PWD/.cache/cuda-12
+  [[ -x $folder/bin/nvcc ]] && return
+  command -v micromamba >/dev/null && [[ $(uname -m) == x86_64 ]] || return 0
+  micromamba create --yes --quiet --prefix "$folder" --override-channels --channel conda-forge \
+    cuda-{nvcc-tools,nvcc-dev_linux-64,cudart-dev,nvvm-impl}=12.8
+}
+
 bundle_python() {
   local python
   for python in "$PWD/.cache/python-3.12/bin/python3.12" python3.12; do

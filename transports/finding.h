@@ -4,6 +4,7 @@
 // stable code, a consequence and a fix, and an entry in docs/troubleshooting.md.
 
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "absl/status/status.h"
@@ -83,8 +84,10 @@ enum class Problem : uint8_t {
   kStoreTaken,
   // GPUs.
   kGpuUnavailable,
+  kGpuExclusive,
   kGpuFull,
   kGpuFailed,
+  kGpuUnpinned,
   kGpuFar,
   kPeermem,
   kGpuDirectUnavailable,
@@ -124,6 +127,14 @@ struct Finding {
 
   bool operator==(const Finding&) const = default;
 };
+
+// Whether a reason for staging in host memory is only that the GPU is full, which is no fault.
+inline bool IsPlanned(const Finding& why) { return why.problem == Problem::kGpuFull; }
+
+// Keeps the first fault, or else the first reason.
+inline void NoteReason(std::optional<Finding>& kept, const std::optional<Finding>& why) {
+  if (why && (!kept || (IsPlanned(*kept) && !IsPlanned(*why)))) kept = why;
+}
 
 // For an error in opening a GPU, or in allocating on it.
 Finding ExplainGpuRefusal(const absl::Status& error);

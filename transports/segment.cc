@@ -6,15 +6,22 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <bitset>
 #include <cerrno>
 #include <string>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "common/descriptors.h"
+#include "common/page_tables.h"
 #include "common/status.h"
 
 namespace rdmad {
+namespace {
+
+constexpr size_t kMaxNumaNodes = 1024;
+
+}  // namespace
 
 absl::StatusOr<SegmentRef> Segment::Create(uint64_t id, uint64_t size_bytes) {
   // The daemon's own pools are few, and peers need them.
@@ -74,11 +81,25 @@ int Segment::FindNumaNode() const {
   return rc == 0 ? node : -1;
 }
 
-absl::Status Segment::Populate() {
-  while (fallocate(fd(), 0, 0, static_cast<off_t>(size_bytes())) != 0) {
+// A sandbox may refuse.
+void Segment::PreferNumaNode(int node) {
+  std::bitset<kMaxNumaNodes> mask;
+  if (node < 0 || std::cmp_greater_equal(node, mask.size())) return;
+  mask.set(node);
+  syscall(SYS_mbind, data(), size_bytes(), MPOL_PREFERRED, &mask, mask.size(), 0);
+}
+
+absl::Status Segment::Populate(uint64_t from_bytes) {
+  if (populated(from_bytes)) return absl::OkStatus();
+  const MutexLock lock(populate_mutex_);
+  if (populated(from_bytes)) return absl::OkStatus();
+  const uint64_t start = from_bytes - (from_bytes % kHugePageBytes);
+  const uint64_t size = populated_from_bytes_ - start;
+  if (prefers_huge_pages_) TakeHugePages({data() + start, size});
+  while (fallocate(fd(), 0, static_cast<off_t>(start), static_cast<off_t>(size)) != 0) {
     if (errno != EINTR) return ErrnoError(errno, "allocating a segment's pages");
   }
-  populated_ = true;
+  populated_from_bytes_ = start;
   return absl::OkStatus();
 }
 

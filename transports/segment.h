@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -7,7 +8,6 @@
 #include <string>
 #include <vector>
 
-#include <atomic>
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "common/mapping.h"
@@ -63,9 +63,15 @@ class Segment {
   // A descriptor for a client. A read-only one of host memory cannot be mapped for writing.
   absl::StatusOr<UniqueFd> Share(Access access) const;
 
-  // Allocates the pages now. They count against the control group that first takes them. Slow.
-  absl::Status Populate();
-  bool populated() const { return gpu_ != nullptr || populated_; }
+  // These two are hints, for the pages that it has yet to take. The second is for Populate.
+  void PreferNumaNode(int node);
+  void PreferHugePages() { prefers_huge_pages_ = true; }
+  bool prefers_huge_pages() const { return prefers_huge_pages_; }
+
+  // Allocates the host pages from that offset on. They count against the control group that first
+  // takes them. Slow.
+  absl::Status Populate(uint64_t from_bytes = 0);
+  bool populated(uint64_t from_bytes = 0) const { return from_bytes >= populated_from_bytes_; }
 
   // Returns host pages to the kernel, even if idle clients still map them. Slow.
   void Discard();
@@ -106,7 +112,9 @@ class Segment {
   const std::shared_ptr<GpuMemory> gpu_memory_;
   std::byte* const data_;
   const uint64_t size_bytes_;
-  std::atomic<bool> populated_ = false;
+  std::atomic<bool> prefers_huge_pages_ = false;
+  std::atomic<uint64_t> populated_from_bytes_ = size_bytes_;
+  Mutex populate_mutex_;  // Guards no data: one thread at a time takes pages.
   Mutex register_mutex_;  // Guards no data: it lets one registration be made at a time.
   mutable Mutex entries_mutex_;
   // Last, so that NICs let go before the memory is unmapped.

@@ -168,18 +168,21 @@ absl::StatusOr<Install> Install::Prepare(const v1::InstallPlan& plan,
     install.untied_[a] = b;
     install.untied_boxes_.insert({{a, {}}, {b, {}}});
   }
-  for (const auto& [bytes, place] : sources) {
-    install.regions_.push_back({reinterpret_cast<uintptr_t>(bytes.data()), place});
+  for (const auto& [bytes, place, gpu_bytes, head] : sources) {
+    install.regions_.push_back({reinterpret_cast<uintptr_t>(bytes.data()), place, gpu_bytes, head});
   }
   std::vector<uint64_t> filled_bytes(shards.size());
   for (const v1::InstallPlan::Copy& copy : plan.copies()) {
     const auto repeats = ListRepeats(plan, copy);
     if (repeats.empty() || copy.source() >= sources.size()) return malformed;
-    const auto& [source, place] = sources[copy.source()];
+    const Source& named = sources[copy.source()];
     const Box stored = ReadBox(copy.stored());
     const Box box = ReadBox(copy.box());
     for (const auto [target, offset] : repeats) {
       const tensors::LocalShard& shard = shards[target];
+      const uint32_t region = offset < named.gpu_bytes ? named.head : copy.source();
+      const std::span<std::byte> source = sources[region].bytes;
+      const tensors::Place& place = sources[region].place;
       if (!tensors::CanCopy(place, shard.place)) {
         return shard.Blame(
             InvalidArgument("it was staged for another GPU than it is on; stage again"));
@@ -188,17 +191,19 @@ absl::StatusOr<Install> Install::Prepare(const v1::InstallPlan& plan,
           ByteCount(shard.dtype, stored) > source.size() - offset) {
         return malformed;
       }
-      uint64_t& read_bytes = install.regions_[copy.source()].read_bytes;
+      uint64_t& read_bytes = install.regions_[region].read_bytes;
       read_bytes = std::max(read_bytes, offset + ByteCount(shard.dtype, stored));
       absl::StatusOr<CopyOp> op =
           PlanCopy(shard.dtype, box, {source.data() + offset, stored}, shard.view());
       if (!op.ok()) return shard.Blame(op.status());
       filled_bytes[target] += op->TotalBytes();
       const auto index = static_cast<int>(target);
-      if (!ties.contains(index))
-        install.copies_.Add(*std::move(op), place, shard.place, copy.source());
+      if (!ties.contains(index)) {
+        install.gpu_bytes_ += place.on_host ? 0 : op->TotalBytes();
+        install.copies_.Add(*std::move(op), place, shard.place, region);
+      }
       if (install.untied_boxes_.contains(index))
-        install.untied_boxes_[index].push_back({box, stored, copy.source(), offset});
+        install.untied_boxes_[index].push_back({box, stored, region, offset});
     }
   }
   for (size_t i = 0; i < shards.size(); ++i) {
@@ -210,7 +215,8 @@ absl::StatusOr<Install> Install::Prepare(const v1::InstallPlan& plan,
 
 bool Install::CanReadFrom(const std::vector<Source>& sources) const {
   return std::ranges::equal(regions_, sources, [](const Region& region, const Source& source) {
-    return source.place == region.place && source.bytes.size() >= region.read_bytes;
+    return source.place == region.place && source.gpu_bytes == region.gpu_bytes &&
+           source.head == region.head && source.bytes.size() >= region.read_bytes;
   });
 }
 

@@ -19,6 +19,10 @@ namespace rdmad::pull {
 struct Source {
   std::span<std::byte> bytes;
   tensors::Place place;
+
+  // The first `gpu_bytes` are not there, but at the same offsets of the source that is `head`.
+  uint64_t gpu_bytes = 0;
+  uint32_t head = 0;
 };
 
 // For each wanted shard, whether it is skipped because the version lacks it.
@@ -51,6 +55,7 @@ class Install {
   absl::Status ReadFrom(const std::vector<Source>& sources,
                         const std::vector<tensors::LocalShard>& shards);
 
+  uint64_t gpu_bytes() const { return gpu_bytes_; }  // Of those that it reads, how many are on one.
   const tensors::Copies& copies() const& { return copies_; }
   tensors::Copies copies() && { return std::move(copies_); }
 
@@ -59,6 +64,8 @@ class Install {
   struct Region {
     uintptr_t address;
     tensors::Place place;
+    uint64_t gpu_bytes;
+    uint32_t head;
     uint64_t read_bytes = 0;
   };
 
@@ -74,6 +81,7 @@ class Install {
                                  const std::vector<tensors::LocalShard>& shards) const;
 
   tensors::Copies copies_;
+  uint64_t gpu_bytes_ = 0;
   std::vector<Region> regions_;
   tensors::Ties untied_;  // Ties of the destination that are two tensors in the version.
   std::map<int, std::vector<StagedBox>> untied_boxes_;  // By shard.

@@ -67,6 +67,9 @@ absl::StatusOr<bool> StagedPull::Poll(absl::Duration wait) {
     request.set_session(connection_->session());
     request.set_stage(loan_->id());
     request.set_wait_seconds(absl::ToDoubleSeconds(wait));
+    request.set_on_host(!unshared_.empty());
+    // For a subscription's next stage, which the daemon begins by itself.
+    if (!std::exchange(has_asked_, true)) wants_->into->set().home.TellOfGpu(request);
     const auto response = connection_->CallInterruptibly<v1::WaitStagedResponse>(request, wait);
     if (absl::IsCancelled(response.status())) return response.status();  // The stage goes on.
     // A call also times out when it is this process that was stopped for a while.
@@ -83,6 +86,10 @@ absl::StatusOr<bool> StagedPull::Poll(absl::Duration wait) {
     } else {
       result_ = response->has_staged() ? Prepare(response->staged())
                                        : session::ToStatus(response->failure());
+      if (absl::IsUnimplemented(*result_) && response->has_staged() && unshared_.empty()) {
+        unshared_ = session::ExplainUnshared(*std::exchange(result_, std::nullopt));
+        return false;
+      }
       if (!result_->ok()) loan_.reset();
     }
   }
@@ -116,8 +123,8 @@ absl::StatusOr<StagedTensors> StagedPull::List() {
 absl::StatusOr<StagedTensors> StagedPull::Map() {
   if (wants_->into->set().home.gpu != nullptr) {
     return FailedPrecondition(
-        "this was staged for a GPU, and views are of host memory; install it, or stage with no "
-        "destination");
+        "this was staged for a GPU, and views are of host memory; install it, read it through a "
+        "window, or stage with no destination");
   }
   RDMAD_RETURN_IF_ERROR(Wait());
   RDMAD_ASSIGN_OR_RETURN(const std::shared_ptr<const Views> views,
@@ -132,7 +139,7 @@ absl::StatusOr<StagedTensors> StagedPull::Map() {
 }
 
 absl::StatusOr<PullReport> StagedPull::Write() {
-  if (wants_->into->everything()) {
+  if (wants_->into->everything() || !wants_->into->set().has_memory) {
     return FailedPrecondition("this was staged with no destination; give one to install into");
   }
   RDMAD_RETURN_IF_ERROR(Wait());
@@ -146,7 +153,8 @@ absl::StatusOr<PullReport> StagedPull::Write(absl::Span<const Shard> into) {
                          tensors::CheckShards(into));
   RDMAD_RETURN_IF_ERROR(tensors::CheckDestinations(checked));
   RDMAD_RETURN_IF_ERROR(CheckSameEntries(checked));
-  if (!wants_->into->everything() && std::ranges::equal(checked, shards(), SameMemory))
+  if (!wants_->into->everything() && wants_->into->set().has_memory &&
+      std::ranges::equal(checked, shards(), SameMemory))
     return Run(install_->copies(), checked, paused);
   RDMAD_ASSIGN_OR_RETURN(const auto copies, PrepareInstall(*plan_, memory_.sources, checked));
   return Run(copies, checked, paused);
@@ -157,6 +165,7 @@ absl::StatusOr<PullReport> StagedPull::Write(Destination& into) {
   RDMAD_RETURN_IF_ERROR(Wait());
   const absl::Time paused = MonotonicNow();
   const tensors::ShardSet& set = into.set();
+  if (!set.has_memory) return InvalidArgument("wants have no memory to install into; give shards");
   RDMAD_RETURN_IF_ERROR(tensors::CheckDestinations(set.shards));
   // Equal layouts have the same entries, and are far quicker to compare.
   if (wants_->into->everything() || set.layout != wants_->into->set().layout)
@@ -191,6 +200,26 @@ absl::StatusOr<PullReport> StagedPull::Run(const tensors::Copies& copies,
   return report_;
 }
 
+absl::StatusOr<std::unique_ptr<WindowReader>> StagedPull::Read(const WindowOptions& options) {
+  const tensors::ShardSet& set = wants_->into->set();
+  if (set.has_memory || set.home.gpu == nullptr) {
+    return FailedPrecondition("a window is for wants that were staged for a GPU; stage those");
+  }
+  RDMAD_RETURN_IF_ERROR(Wait());
+  WindowReader::Spec spec = {loan_, memory_, set.home.gpu, options.cuda_stream, options.size_bytes};
+  const std::vector<bool> missing = FindMissing(*plan_);
+  for (size_t i = 0; i < set.shards.size(); ++i) {
+    if (!missing[i]) spec.shards.push_back(Publish(set.shards[i], set.shards[i].data));
+  }
+  spec.on_all_read = [loan = loan_, model = model_, run = report_.run, version = report_.version,
+                      sequence = sequence_, began = MonotonicNow()] {
+    loan->MarkInstalled(began);
+    model->OnInstalled(run, version, sequence);
+    loan->TellOfInstall();
+  };
+  return WindowReader::Open(std::move(spec), install_->copies());
+}
+
 void StagedPull::MarkInstalled() {
   loan_->MarkInstalled(install_began_);
   model_->OnInstalled(report_.run, report_.version, sequence_);
@@ -207,18 +236,10 @@ absl::Status StagedPull::Prepare(const v1::Staged& staged) {
   RDMAD_ASSIGN_OR_RETURN(const session::Connection::Plan plan, connection_->GetPlan(staged.plan()));
   plan_ = plan.install;
   report_.unread = plan.unread;
-  for (const v1::Staged::Source& source : staged.sources()) {
-    session::MappingRef& mapping = memory_.segments[source.segment()];
-    if (mapping == nullptr) {
-      RDMAD_ASSIGN_OR_RETURN(mapping, connection_->mapper().Map(source.segment(), Access::kReadOnly,
-                                                                wants_->into->set().home.gpu));
-    }
-    if (source.offset() > mapping->size_bytes())
-      return Internal("a source lies outside its segment");
-    memory_.sources.push_back(
-        {std::span(mapping->data(), mapping->size_bytes()).subspan(source.offset()),
-         mapping->place()});
-  }
+  const auto map = [this](uint64_t segment) {
+    return connection_->mapper().Map(segment, Access::kReadOnly, wants_->into->set().home.gpu);
+  };
+  RDMAD_ASSIGN_OR_RETURN(memory_, StagedMemory::Map(staged, map));
   if (wants_->into->everything()) {
     RDMAD_RETURN_IF_ERROR(ListEverything());
   } else {
@@ -245,8 +266,15 @@ absl::Status StagedPull::ListEverything() {
 void StagedPull::WriteReport(const v1::Staged& staged) {
   report_.version = staged.version();
   report_.run = staged.run();
-  report_.host_staging =
-      staged.host_staging().empty() ? wants_->into->set().home.host_staging : staged.host_staging();
+  report_.host_staging = staged.host_staging();
+  report_.host_staging_is_planned = staged.host_staging_is_planned();
+  for (const std::string& fault :
+       {wants_->into->set().home.host_staging, memory_.host_staging, unshared_}) {
+    if (fault.empty()) continue;
+    report_.host_staging = fault;
+    report_.host_staging_is_planned = false;
+  }
+  report_.gpu_bytes = install_ == nullptr ? 0 : install_->gpu_bytes();
   report_.seconds = absl::ToDoubleSeconds(MonotonicNow() - started_);
   report_.passed_over.assign(staged.passed_over().begin(), staged.passed_over().end());
   report_.wire_bytes = staged.wire_bytes();

@@ -8,6 +8,7 @@
 
 #include "client/pull/views.h"
 #include "client/pull/wants.h"
+#include "client/pull/window.h"
 #include "client/session/history.h"
 #include "client/session/loan.h"
 
@@ -40,6 +41,9 @@ class StagedPull {
   absl::StatusOr<PullReport> Write(absl::Span<const Shard> into);
   absl::StatusOr<PullReport> Write(Destination& into);
 
+  // The install counts once the last shard has been read.
+  absl::StatusOr<std::unique_ptr<WindowReader>> Read(const WindowOptions& options);
+
   // Counts the install. The daemon hears of it when the loan ends.
   void MarkInstalled();
 
@@ -68,6 +72,8 @@ class StagedPull {
   absl::Time install_began_;
   std::shared_ptr<session::Loan> loan_;  // While the daemon holds something for us.
   bool warned_ = false;
+  bool has_asked_ = false;
+  std::string unshared_;  // Why it has asked again, for host memory only.
   std::optional<absl::Status> result_;
 
   std::shared_ptr<const v1::InstallPlan> plan_;

@@ -6,17 +6,11 @@
 #include <span>
 #include <vector>
 
-#include "client/pull/install.h"
+#include "client/pull/staged_memory.h"
 #include "client/session/loan.h"
 #include "client/tensors/local_shards.h"
 
 namespace rdmad::pull {
-
-// What a stage has on loan, as this process maps it.
-struct StagedMemory {
-  std::map<uint64_t, session::MappingRef> segments;  // By ID.
-  std::vector<Source> sources;                       // As the install plan numbers them.
-};
 
 // Staged shards, each dense, in a range of addresses of their own.
 //

@@ -19,6 +19,7 @@ struct Wants {
                                absl::Duration wait) const {
     request.set_session(daemon.session());
     request.set_gpu(into->set().home.uuid());
+    into->set().home.TellOfGpu(request);
     return session::WithDocuments([&](bool again) -> absl::StatusOr<Response> {
       RDMAD_ASSIGN_OR_RETURN(*request.mutable_layout(),
                              daemon.Upload(layout->bytes, layout->fingerprint, again));

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <future>
 #include <utility>
 
 #include "client/push/quantiser.h"
@@ -18,6 +19,9 @@ using tensors::LocalShard;
 constexpr size_t kMostChecksumsSent = 200'000;
 
 constexpr size_t kBlocksBetweenReports = 64;
+
+// The CPU hashes this much of what has spilled while the GPU writes the next.
+constexpr uint64_t kSpillStepBytes = 256 * kMiB;
 constexpr std::array<std::byte, kShardAlignmentBytes> kPadding = {};
 
 absl::Status MalformedArrangement() {
@@ -26,49 +30,65 @@ absl::Status MalformedArrangement() {
 
 }  // namespace
 
-PartWriter::PartWriter(std::span<std::byte> segment, const tensors::Place& place,
-                       ThreadPool& threads, absl::Span<const LocalShard> shards, bool has_replicas)
-    : segment_(segment), place_(place), threads_(threads), shard_count_(shards.size()) {
-  uint64_t size_bytes = 0;
-  for (const LocalShard& shard : shards) {
-    size_bytes = RoundUp(size_bytes, kShardAlignmentBytes) + shard.size_bytes();
+uint64_t PartWriter::ChooseGpuBytes(absl::Span<const LocalShard> shards, uint64_t offered_bytes) {
+  uint64_t weight_start = 0;
+  for (uint64_t start = 0; const LocalShard& shard : shards) {
+    if (shard.fp8 && !shard.IsScales()) weight_start = start;
+    if (shard.IsScales() && start == offered_bytes) return weight_start;
+    start += RoundUp(shard.size_bytes(), kShardAlignmentBytes);
   }
-  size_bytes = std::min(size_bytes, segment_.size());
-  for (uint64_t at = 0; at < size_bytes; at += kPartBlockBytes) {
-    blocks_.emplace_back(segment_.data() + at, std::min(kPartBlockBytes, size_bytes - at));
+  return offered_bytes;
+}
+
+PartWriter::PartWriter(const Target& target, ThreadPool& threads,
+                       absl::Span<const LocalShard> shards, bool has_replicas)
+    : target_(target), threads_(threads), shard_count_(shards.size()) {
+  std::vector<Block> blocks;
+  for (uint64_t at = 0; at < target.size_bytes; at += kPartBlockBytes) {
+    blocks.push_back({at, std::min(at + kPartBlockBytes, target.size_bytes)});
   }
+  SetBlocks(std::move(blocks));
   // The daemon hashes replicas in host memory by itself, and only those. A GPU is faster with all.
-  if (has_replicas && !place_.on_host && shards.size() <= kMostChecksumsSent) {
+  if (has_replicas && target.gpu_bytes > 0 && shards.size() <= kMostChecksumsSent) {
     shard_checksums_.emplace();
   }
 }
 
-absl::StatusOr<std::vector<std::byte*>> PartWriter::Append(absl::Span<const LocalShard> shards,
-                                                           const ProgressCallback& on_progress) {
+absl::StatusOr<std::vector<PartWriter::Location>> PartWriter::Append(
+    absl::Span<const LocalShard> shards, const ProgressCallback& on_progress) {
   RDMAD_RETURN_IF_ERROR(tensors::CheckGpuMemory(shards));
-  std::vector<std::byte*> places;
+  std::vector<Location> locations;
   Batch batch;
-  Quantiser quantiser;
+  Quantiser for_gpu;
+  Quantiser for_host;
   for (const LocalShard& shard : shards) {
-    RDMAD_ASSIGN_OR_RETURN(std::byte* const start, Reserve(shard.size_bytes()));
-    places.push_back(start);
+    RDMAD_ASSIGN_OR_RETURN(const Location start, Reserve(shard.size_bytes()));
+    locations.push_back(start);
     if (shard.AwaitsFp8()) {
-      quantiser.Add(shard, start);
+      (start.place.on_host ? for_host : for_gpu).Add(shard, start.data);
       Pad(start, shard.size_bytes(), batch);
       batch.bytes += shard.size_bytes();
       batch.is_all_on_host = false;
     } else if (shard.size_bytes() > 0) {
-      RDMAD_ASSIGN_OR_RETURN(CopyOp op, shard.PlanCopyTo(start));
-      Add(std::move(op), shard.place, batch);
+      RDMAD_ASSIGN_OR_RETURN(CopyOp op, shard.PlanCopyTo(start.data));
+      Add(std::move(op), shard.place, start.place, batch);
     }
   }
-  RDMAD_RETURN_IF_ERROR(quantiser.Run(place_, threads_));
-  RDMAD_RETURN_IF_ERROR(Run(std::move(batch), shards.size() == shard_count_, on_progress));
-  if (shard_checksums_) {
+  RDMAD_RETURN_IF_ERROR(for_gpu.Run(target_.on_gpu.place, threads_));
+  RDMAD_RETURN_IF_ERROR(for_host.Run(target_.on_host.place, threads_));
+  const bool is_whole_part = shards.size() == shard_count_;
+  RDMAD_RETURN_IF_ERROR(Run(std::move(batch), is_whole_part, on_progress));
+  if (!shard_checksums_) return locations;
+
+  if (target_.gpu_bytes == target_.size_bytes) {
     for (size_t i = 0; i < shards.size(); ++i)
-      whole_shards_.emplace_back(places[i], shards[i].size_bytes());
+      whole_shards_.emplace_back(locations[i].data, shards[i].size_bytes());
+  } else if (is_whole_part && std::ranges::none_of(shards, &LocalShard::AwaitsFp8)) {
+    RDMAD_RETURN_IF_ERROR(HashSources(shards));
+  } else {
+    shard_checksums_.reset();
   }
-  return places;
+  return locations;
 }
 
 absl::Status PartWriter::Arrange(absl::Span<const LocalShard> shards,
@@ -76,30 +96,31 @@ absl::Status PartWriter::Arrange(absl::Span<const LocalShard> shards,
                                  const ProgressCallback& on_progress) {
   RDMAD_RETURN_IF_ERROR(tensors::CheckGpuMemory(shards));
   Batch batch;
-  blocks_.clear();
-  for (const v1::Arrangement::Block& block : arrangement.blocks()) {
-    std::byte* const block_start = segment_.data() + end_bytes_;
-    std::byte* block_end = block_start;
-    for (const v1::Arrangement::Series& series : block.series()) {
+  std::vector<Block> blocks;
+  for (const v1::Arrangement::Block& described : arrangement.blocks()) {
+    Block& block = blocks.emplace_back(Block{end_bytes_, end_bytes_});
+    for (const v1::Arrangement::Series& series : described.series()) {
       const Box box = ReadBox(series.box());
       for (const uint32_t index : series.shards()) {
         if (index >= shards.size() || !shards[index].box.Contains(box))
           return MalformedArrangement();
         const LocalShard& shard = shards[index];
-        RDMAD_ASSIGN_OR_RETURN(std::byte* const start, Reserve(ByteCount(shard.dtype, box)));
-        RDMAD_ASSIGN_OR_RETURN(CopyOp op, shard.PlanCopyTo(start, box));
-        block_end = start + op.TotalBytes();
-        Add(std::move(op), shard.place, batch);
+        const uint64_t size_bytes = ByteCount(shard.dtype, box);
+        block.end_bytes = end_bytes_ + size_bytes;
+        RDMAD_ASSIGN_OR_RETURN(const Location start, Reserve(size_bytes));
+        RDMAD_ASSIGN_OR_RETURN(CopyOp op, shard.PlanCopyTo(start.data, box));
+        Add(std::move(op), shard.place, start.place, batch);
       }
     }
-    blocks_.emplace_back(block_start, block_end);
   }
+  SetBlocks(std::move(blocks));
   RDMAD_RETURN_IF_ERROR(Run(std::move(batch), /*is_whole_part=*/true, on_progress));
   return shard_checksums_ ? HashSources(shards) : absl::OkStatus();
 }
 
 absl::Status PartWriter::Finish(v1::EndPushRequest& request) {
-  if (!place_.on_host) RDMAD_RETURN_IF_ERROR(HashOnGpu());
+  request.set_gpu_bytes(target_.gpu_bytes);
+  if (target_.gpu_bytes > 0) RDMAD_RETURN_IF_ERROR(HashOnGpu());
   if (blocks_.size() <= kMostChecksumsSent) {
     request.mutable_block_checksums()->Add(block_checksums_.begin(), block_checksums_.end());
   }
@@ -111,100 +132,156 @@ absl::Status PartWriter::Finish(v1::EndPushRequest& request) {
 
 // ---- Copying
 
-absl::StatusOr<std::byte*> PartWriter::Reserve(uint64_t size_bytes) {
-  const uint64_t padded = RoundUp(size_bytes, kShardAlignmentBytes);
-  if (padded > segment_.size() - end_bytes_) return Internal("the segment is too small");
-  return segment_.data() + std::exchange(end_bytes_, end_bytes_ + padded);
+PartWriter::Location PartWriter::Locate(uint64_t offset_bytes) const {
+  const bool is_on_gpu = offset_bytes < target_.gpu_bytes || target_.on_host.data == nullptr;
+  const Location& segment = is_on_gpu ? target_.on_gpu : target_.on_host;
+  return {segment.data + offset_bytes, segment.place};
 }
 
-void PartWriter::Add(CopyOp op, const tensors::Place& source, Batch& batch) const {
+absl::StatusOr<PartWriter::Location> PartWriter::Reserve(uint64_t size_bytes) {
+  const uint64_t limit = end_bytes_ < target_.gpu_bytes ? target_.gpu_bytes : target_.size_bytes;
+  if (size_bytes > 0 && end_bytes_ + size_bytes > limit)
+    return Internal("the segment is too small");
+  return Locate(std::exchange(end_bytes_, end_bytes_ + RoundUp(size_bytes, kShardAlignmentBytes)));
+}
+
+void PartWriter::Add(CopyOp op, const tensors::Place& source, const tensors::Place& target,
+                     Batch& batch) {
   batch.bytes += op.TotalBytes();
-  if (source.on_host && place_.on_host) return batch.on_host.push_back(std::move(op));
+  if (source.on_host && target.on_host) return batch.on_host.push_back(std::move(op));
   batch.is_all_on_host = false;
-  if (!source.on_host && source.gpu == place_.gpu) {
-    return batch.on_gpu[source.stream].push_back(std::move(op));
+  if (source.on_host || source.gpu != target.gpu) {
+    Pad({op.target, target}, op.TotalBytes(), batch);
+    batch.others.Add(std::move(op), source, target);
+  } else if (target.on_host) {
+    batch.spilled.emplace_back(source.stream, std::move(op));
+  } else {
+    batch.on_gpu[source.stream].push_back(std::move(op));
   }
-  Pad(op.target, op.TotalBytes(), batch);
-  batch.others.Add(std::move(op), source, place_);
 }
 
-void PartWriter::Pad(std::byte* start, uint64_t size_bytes, Batch& batch) const {
+void PartWriter::Pad(const Location& start, uint64_t size_bytes, Batch& batch) {
   const uint64_t padding = RoundUp(size_bytes, kShardAlignmentBytes) - size_bytes;
-  if (padding > 0) batch.others.Add({kPadding.data(), start + size_bytes, padding}, {}, place_);
+  if (padding == 0) return;
+  batch.others.Add({kPadding.data(), start.data + size_bytes, padding}, {}, start.place);
 }
 
 absl::Status PartWriter::Run(Batch batch, bool is_whole_part, const ProgressCallback& on_progress) {
   const auto report = [&](uint64_t done) {
     if (on_progress) on_progress(std::min(done, batch.bytes), batch.bytes);
   };
-  if (is_whole_part && batch.is_all_on_host && place_.on_host) {
-    const size_t step = on_progress ? kBlocksBetweenReports : blocks_.size();
-    for (size_t first = 0; first < blocks_.size(); first += step) {
-      if (first > 0) report(blocks_[first].data() - segment_.data());
+  if (is_whole_part && batch.is_all_on_host && target_.gpu_bytes == 0) {
+    std::vector<std::span<std::byte>> blocks;
+    blocks.reserve(blocks_.size());
+    for (const Block& block : blocks_) blocks.push_back(OnHost(block));
+    const size_t step = on_progress ? kBlocksBetweenReports : blocks.size();
+    for (size_t first = 0; first < blocks.size(); first += step) {
+      if (first > 0) report(blocks_[first].start_bytes);
       std::ranges::copy(
-          CopyAndChecksum(batch.on_host, absl::MakeSpan(blocks_).subspan(first, step), threads_),
-          std::back_inserter(block_checksums_));
+          CopyAndChecksum(batch.on_host, absl::MakeSpan(blocks).subspan(first, step), threads_),
+          &block_checksums_[first]);
     }
   } else {
     for (CopyOp& op : batch.on_host) {
-      Pad(op.target, op.TotalBytes(), batch);
-      batch.others.Add(std::move(op), {}, place_);
+      Pad({op.target}, op.TotalBytes(), batch);
+      batch.others.Add(std::move(op), {}, {});
     }
     for (const auto& [stream, ops] : batch.on_gpu)
-      RDMAD_RETURN_IF_ERROR(place_.gpu->Pack(ops, stream));
+      RDMAD_RETURN_IF_ERROR(target_.on_gpu.place.gpu->Pack(ops, stream));
     RDMAD_RETURN_IF_ERROR(
         batch.others.Run(threads_, on_progress ? report : std::function<void(uint64_t)>()));
-    if (place_.on_host) HashWrittenBlocks();
+    RDMAD_RETURN_IF_ERROR(MendSeam());
+    RDMAD_RETURN_IF_ERROR(Spill(batch));
+    HashOnHost(end_bytes_);  // After each batch, while a small one is still in the cache.
   }
   report(batch.bytes);
   return absl::OkStatus();
 }
 
+// The GPU could hash these blocks only by reading them back across PCIe.
+absl::Status PartWriter::Spill(const Batch& batch) {
+  std::future<void> hashed;
+  std::vector<CopyOp> step;
+  for (auto next = batch.spilled.begin(); next != batch.spilled.end(); step.clear()) {
+    GpuStream stream = next->first;
+    for (uint64_t bytes = 0;
+         next != batch.spilled.end() && next->first == stream && bytes < kSpillStepBytes; ++next) {
+      bytes += step.emplace_back(next->second).TotalBytes();
+    }
+    RDMAD_RETURN_IF_ERROR(target_.on_host.place.gpu->Pack(step, stream));
+    if (hashed.valid()) hashed.get();
+    if (next == batch.spilled.end()) break;
+    hashed = std::async(std::launch::async, &PartWriter::HashOnHost, this,
+                        static_cast<uint64_t>(next->second.target - target_.on_host.data));
+  }
+  return absl::OkStatus();
+}
+
 // ---- Hashing in a pass of its own
 
-// After each batch, while a small one is still in the cache.
-void PartWriter::HashWrittenBlocks() {
-  const size_t first = block_checksums_.size();
-  const auto end = std::ranges::partition_point(blocks_, [this](std::span<std::byte> block) {
-    return block.data() + block.size() <= segment_.data() + end_bytes_;
-  });
-  block_checksums_.resize(end - blocks_.begin());
-  threads_.ParallelFor(block_checksums_.size() - first, [&](size_t i) {
-    block_checksums_[first + i] = Checksum(blocks_[first + i]);
+void PartWriter::SetBlocks(std::vector<Block> blocks) {
+  blocks_ = std::move(blocks);
+  block_checksums_.assign(blocks_.size(), 0);
+  next_on_host_ =
+      std::ranges::upper_bound(blocks_, target_.gpu_bytes, {}, &Block::end_bytes) - blocks_.begin();
+}
+
+std::span<std::byte> PartWriter::OnHost(const Block& block) const {
+  return {target_.on_host.data + block.start_bytes, block.end_bytes - block.start_bytes};
+}
+
+// One block may start on the GPU and end on the host, where it is then hashed.
+absl::Status PartWriter::MendSeam() {
+  if (next_on_host_ == blocks_.size()) return absl::OkStatus();
+  const auto [start, end] = blocks_[next_on_host_];
+  if (start >= target_.gpu_bytes || end > end_bytes_) return absl::OkStatus();
+  return target_.on_gpu.place.gpu->CopyBytes(
+      target_.on_host.data + start, {target_.on_gpu.data + start, target_.gpu_bytes - start});
+}
+
+void PartWriter::HashOnHost(uint64_t written_bytes) {
+  const size_t first = next_on_host_;
+  while (next_on_host_ < blocks_.size() && blocks_[next_on_host_].end_bytes <= written_bytes) {
+    ++next_on_host_;
+  }
+  threads_.ParallelFor(next_on_host_ - first, [&](size_t i) {
+    block_checksums_[first + i] = Checksum(OnHost(blocks_[first + i]));
   });
 }
 
 // In one launch, for the blocks and the shards together.
 absl::Status PartWriter::HashOnGpu() {
-  std::vector<std::span<const std::byte>> ranges(blocks_.begin(), blocks_.end());
-  ranges.insert(ranges.end(), whole_shards_.begin(), whole_shards_.end());
-  RDMAD_ASSIGN_OR_RETURN(block_checksums_, place_.gpu->Checksum(ranges));
-  if (!whole_shards_.empty()) {
-    shard_checksums_->assign(block_checksums_.begin() + std::ssize(blocks_),
-                             block_checksums_.end());
+  std::vector<std::span<const std::byte>> ranges;
+  for (const auto [start, end] : blocks_) {
+    if (end <= target_.gpu_bytes) ranges.emplace_back(target_.on_gpu.data + start, end - start);
   }
-  block_checksums_.resize(blocks_.size());
+  const auto blocks = std::ssize(ranges);
+  ranges.insert(ranges.end(), whole_shards_.begin(), whole_shards_.end());
+  RDMAD_ASSIGN_OR_RETURN(const auto checksums, target_.on_gpu.place.gpu->Checksum(ranges));
+  std::copy_n(checksums.begin(), blocks, block_checksums_.begin());
+  if (!whole_shards_.empty()) shard_checksums_->assign(checksums.begin() + blocks, checksums.end());
   return absl::OkStatus();
 }
 
-// An arranged part has no shard whole, so each is hashed where it came from.
+// For a part that lacks some shard whole on the GPU: each is hashed where it came from.
 absl::Status PartWriter::HashSources(absl::Span<const LocalShard> shards) {
   std::map<GpuStream, std::pair<std::vector<size_t>, std::vector<CopyOp>>> by_stream;
   shard_checksums_->assign(shards.size(), Checksum({}));
   for (size_t i = 0; i < shards.size(); ++i) {
     const LocalShard& shard = shards[i];
     if (shard.size_bytes() == 0) continue;
-    if (shard.place.on_host || shard.place.gpu != place_.gpu) {
+    if (shard.place.on_host || shard.place.gpu != target_.on_gpu.place.gpu) {
       shard_checksums_.reset();
       return absl::OkStatus();
     }
     auto& [indexes, ops] = by_stream[shard.place.stream];
     indexes.push_back(i);
-    RDMAD_ASSIGN_OR_RETURN(ops.emplace_back(), shard.PlanCopyTo(segment_.data()));
+    RDMAD_ASSIGN_OR_RETURN(ops.emplace_back(), shard.PlanCopyTo(target_.on_gpu.data));
   }
   for (const auto& [stream, batch] : by_stream) {
     const auto& [indexes, ops] = batch;
-    RDMAD_ASSIGN_OR_RETURN(const auto checksums, place_.gpu->ChecksumSources(ops, stream));
+    RDMAD_ASSIGN_OR_RETURN(const auto checksums,
+                           target_.on_gpu.place.gpu->ChecksumSources(ops, stream));
     for (size_t i = 0; i < indexes.size(); ++i) (*shard_checksums_)[indexes[i]] = checksums[i];
   }
   return absl::OkStatus();

@@ -14,20 +14,39 @@
 
 namespace rdmad::push {
 
-// Writes one rank's shards into its segment, and takes the checksums that readers will check them
+// Writes one rank's shards into its segments, and takes the checksums that readers will check them
 // against. From host memory to host memory, that is all one pass.
 class PartWriter {
  public:
+  struct Location {
+    std::byte* data = nullptr;
+    tensors::Place place;
+  };
+
+  // The part's first `gpu_bytes` go to one segment, and the rest to the same offsets of the other.
+  struct Target {
+    uint64_t size_bytes = 0;
+    uint64_t gpu_bytes = 0;
+    Location on_gpu;
+    Location on_host;
+  };
+
+  // The most of `offered_bytes` that can go to the GPU, since a weight and its scales are made in
+  // one place. It is for a part that is not arranged.
+  static uint64_t ChooseGpuBytes(absl::Span<const tensors::LocalShard> shards,
+                                 uint64_t offered_bytes);
+
   // `shards` are all that the part will have. `has_replicas` says that it may be compared with
-  // other ranks'. The segment and `threads` must outlive this.
-  PartWriter(std::span<std::byte> segment, const tensors::Place& place, ThreadPool& threads,
+  // other ranks'. The segments and `threads` must outlive this.
+  PartWriter(const Target& target, ThreadPool& threads,
              absl::Span<const tensors::LocalShard> shards, bool has_replicas);
 
-  const tensors::Place& place() const { return place_; }
+  // What must be able to copy to the part.
+  tensors::Place place() const { return Locate(0).place; }
 
   // Copies the next of the shards, whole. Returns where each now lies.
-  absl::StatusOr<std::vector<std::byte*>> Append(absl::Span<const tensors::LocalShard> shards,
-                                                 const ProgressCallback& on_progress);
+  absl::StatusOr<std::vector<Location>> Append(absl::Span<const tensors::LocalShard> shards,
+                                               const ProgressCallback& on_progress);
 
   // In place of Append: copies all of the shards, cut up for their readers. None may await FP8.
   absl::Status Arrange(absl::Span<const tensors::LocalShard> shards,
@@ -39,29 +58,42 @@ class PartWriter {
  private:
   // Copies that are run together.
   struct Batch {
-    std::vector<CopyOp> on_host;                      // In order.
-    std::map<GpuStream, std::vector<CopyOp>> on_gpu;  // Within the segment's.
+    std::vector<CopyOp> on_host;                        // In order.
+    std::map<GpuStream, std::vector<CopyOp>> on_gpu;    // Within the GPU.
+    std::vector<std::pair<GpuStream, CopyOp>> spilled;  // From it to pinned memory, in order.
     tensors::Copies others;
     uint64_t bytes = 0;
     bool is_all_on_host = true;
   };
 
-  absl::StatusOr<std::byte*> Reserve(uint64_t size_bytes);
-  void Add(CopyOp op, const tensors::Place& source, Batch& batch) const;
-  void Pad(std::byte* start, uint64_t size_bytes, Batch& batch) const;
+  struct Block {
+    uint64_t start_bytes = 0;
+    uint64_t end_bytes = 0;
+  };
+
+  Location Locate(uint64_t offset_bytes) const;
+  absl::StatusOr<Location> Reserve(uint64_t size_bytes);
+  static void Add(CopyOp op, const tensors::Place& source, const tensors::Place& target,
+                  Batch& batch);
+  static void Pad(const Location& start, uint64_t size_bytes, Batch& batch);
   absl::Status Run(Batch batch, bool is_whole_part, const ProgressCallback& on_progress);
-  void HashWrittenBlocks();
+  absl::Status Spill(const Batch& batch);
+
+  std::span<std::byte> OnHost(const Block& block) const;
+  void SetBlocks(std::vector<Block> blocks);
+  absl::Status MendSeam();
+  void HashOnHost(uint64_t written_bytes);
   absl::Status HashOnGpu();
   absl::Status HashSources(absl::Span<const tensors::LocalShard> shards);
 
-  const std::span<std::byte> segment_;
-  const tensors::Place place_;
+  const Target target_;
   ThreadPool& threads_;
   const size_t shard_count_;
   uint64_t end_bytes_ = 0;
 
-  std::vector<std::span<std::byte>> blocks_;
-  std::vector<uint64_t> block_checksums_;  // Of the first few.
+  std::vector<Block> blocks_;
+  std::vector<uint64_t> block_checksums_;
+  size_t next_on_host_ = 0;  // The first block that is neither hashed nor wholly on the GPU.
 
   // Only if shards' checksums are wanted.
   std::optional<std::vector<uint64_t>> shard_checksums_;

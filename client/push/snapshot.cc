@@ -47,6 +47,7 @@ absl::StatusOr<v1::BeginPushResponse> Borrow(session::Connection& connection,
   v1::BeginPushRequest request;
   request.set_can_arrange(can_arrange);
   request.set_gpu(set.home.uuid());
+  set.home.TellOfGpu(request);
   request.set_session(connection.session());
   *request.mutable_name() = model.name();
   *request.mutable_trainer() = model.AsTrainer();
@@ -86,26 +87,53 @@ OpenPart::~OpenPart() { GiveUp("its push was interrupted"); }
 absl::StatusOr<std::unique_ptr<OpenPart>> OpenPart::Begin(
     std::shared_ptr<session::Connection> connection, session::ModelHistory& model,
     const tensors::ShardSet& set, const PushOptions& options, bool can_arrange) {
-  const tensors::Home& home = set.home;
   RDMAD_ASSIGN_OR_RETURN(v1::BeginPushResponse loan,
                          Borrow(*connection, model, set, options, can_arrange));
   model.OnPushBegun(loan, options.publication);
-  if (!home.host_staging.empty()) loan.set_host_staging(home.host_staging);
   std::unique_ptr<OpenPart> part(
       new OpenPart(std::move(connection), std::move(loan), model.name().model(), options.timeout));
-  absl::StatusOr<session::MappingRef> segment =
-      part->connection_->mapper().Map(part->loan_.segment(), Access::kReadWrite, home.gpu);
-  if (!segment.ok()) {
-    part->GiveUp(segment.status().message());
-    return segment.status();
+  const absl::StatusOr<PartWriter::Target> target = part->Map(set);
+  if (!target.ok()) {
+    part->GiveUp(target.status().message());
+    return target.status();
   }
-  const session::MappedSegment& mapped = *(part->segment_ = *std::move(segment));
-  part->writer_.emplace(std::span(mapped.data(), mapped.size_bytes()), mapped.place(),
-                        part->connection_->copy_threads(), set.shards, options.world_size > 1);
+  part->writer_.emplace(*target, part->connection_->copy_threads(), set.shards,
+                        options.world_size > 1);
   part->fp8_asked_ = options.expect_fp8;
   part->fp8_made_ = std::ranges::any_of(
       set.shards, [](const tensors::LocalShard& shard) { return shard.fp8.has_value(); });
   return part;
+}
+
+absl::StatusOr<PartWriter::Target> OpenPart::Map(const tensors::ShardSet& set) {
+  session::SegmentMapper& mapper = connection_->mapper();
+  std::string fault = set.home.host_staging;
+  PartWriter::Target target = {loan_.size_bytes(), loan_.gpu_bytes()};
+  if (loan_.arrangement().empty() && target.gpu_bytes < target.size_bytes) {
+    target.gpu_bytes = PartWriter::ChooseGpuBytes(set.shards, target.gpu_bytes);
+  }
+  if (target.gpu_bytes > 0) {
+    auto mapped = mapper.Map(loan_.gpu_segment(), Access::kReadWrite, set.home.gpu);
+    if (absl::IsUnimplemented(mapped.status())) {
+      fault = session::ExplainUnshared(mapped.status());
+      target.gpu_bytes = 0;
+    } else {
+      RDMAD_ASSIGN_OR_RETURN(on_gpu_, std::move(mapped));
+      target.on_gpu = {on_gpu_->data(), on_gpu_->Reach(0, target.gpu_bytes, fault)};
+    }
+  }
+  if (target.gpu_bytes == 0 || target.gpu_bytes < target.size_bytes) {
+    RDMAD_ASSIGN_OR_RETURN(on_host_, mapper.Map(loan_.segment(), Access::kReadWrite, set.home.gpu));
+    target.on_host = {
+        on_host_->data(),
+        on_host_->Reach(target.gpu_bytes, target.size_bytes - target.gpu_bytes, fault)};
+  }
+  loan_.set_gpu_bytes(target.gpu_bytes);
+  if (!fault.empty()) {
+    loan_.set_host_staging(fault);
+    loan_.set_host_staging_is_planned(false);
+  }
+  return target;
 }
 
 absl::Status OpenPart::WriteAll(absl::Span<const tensors::LocalShard> shards,
@@ -163,7 +191,9 @@ void AbortVersion(std::shared_ptr<session::Connection> connection, session::Mode
 absl::StatusOr<std::shared_ptr<session::PendingCommit>> TakeSnapshot(
     const std::shared_ptr<session::Connection>& connection, session::ModelHistory& model,
     const tensors::ShardSet& set, const PushOptions& options) {
-  absl::Status refusal = tensors::CheckFp8Boxes(set.shards);
+  absl::Status refusal = set.has_memory
+                             ? tensors::CheckFp8Boxes(set.shards)
+                             : InvalidArgument("wants have no memory to push; give shards");
   refusal.Update(tensors::CheckFp8Names(set.shards, options.aliases));
   if (!refusal.ok()) {
     AbortVersion(connection, model, options, refusal.message());

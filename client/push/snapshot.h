@@ -12,8 +12,8 @@
 
 namespace rdmad::push {
 
-// A segment on loan for one rank's part. Unless it is sealed or withdrawn, destroying it aborts the
-// version.
+// The segments on loan for one rank's part. Unless it is sealed or withdrawn, destroying it aborts
+// the version.
 class OpenPart {
  public:
   // The aliases are those in `options`. With `can_arrange`, the shards must come through WriteAll.
@@ -23,7 +23,8 @@ class OpenPart {
   ~OpenPart();
 
   // Copies the next of the shards that Begin was given. Returns where each now lies.
-  absl::StatusOr<std::vector<std::byte*>> Append(absl::Span<const tensors::LocalShard> shards) {
+  absl::StatusOr<std::vector<PartWriter::Location>> Append(
+      absl::Span<const tensors::LocalShard> shards) {
     return writer_->Append(shards, nullptr);
   }
 
@@ -31,7 +32,7 @@ class OpenPart {
   absl::Status WriteAll(absl::Span<const tensors::LocalShard> shards,
                         const ProgressCallback& on_progress);
 
-  const tensors::Place& place() const { return writer_->place(); }
+  tensors::Place place() const { return writer_->place(); }
 
   absl::StatusOr<std::shared_ptr<session::PendingCommit>> Seal();
   absl::Status Withdraw();
@@ -40,13 +41,15 @@ class OpenPart {
  private:
   OpenPart(std::shared_ptr<session::Connection> connection, v1::BeginPushResponse loan,
            std::string model, absl::Duration timeout);
+  absl::StatusOr<PartWriter::Target> Map(const tensors::ShardSet& set);
   absl::StatusOr<v1::EndPushResponse> End(v1::EndPushRequest request);
 
   const std::shared_ptr<session::Connection> connection_;
-  const v1::BeginPushResponse loan_;
+  v1::BeginPushResponse loan_;  // As it has turned out.
   const std::string model_;
   const absl::Duration timeout_;
-  session::MappingRef segment_;
+  session::MappingRef on_gpu_;
+  session::MappingRef on_host_;
   std::optional<PartWriter> writer_;
   bool fp8_asked_ = false;
   bool fp8_made_ = false;

@@ -107,8 +107,9 @@ absl::Status StreamedPush::Store(std::vector<tensors::LocalShard> shards) {
     }
   }
   if (part_ != nullptr) {
-    RDMAD_ASSIGN_OR_RETURN(const std::vector<std::byte*> places, part_->Append(shards));
-    for (size_t i = 0; i < shards.size(); ++i) shards[i].MoveTo(places[i], part_->place());
+    RDMAD_ASSIGN_OR_RETURN(const auto locations, part_->Append(shards));
+    for (size_t i = 0; i < shards.size(); ++i)
+      shards[i].MoveTo(locations[i].data, locations[i].place);
   } else {
     RDMAD_RETURN_IF_ERROR(MoveAside(absl::MakeSpan(shards)));
   }

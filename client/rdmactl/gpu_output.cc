@@ -48,6 +48,7 @@ Json AsJson(const v1::TestGpusResponse& response) {
                     {"pci_address", gpu.pci_address()},
                     {"capability", gpu.capability()},
                     {"budget_bytes", gpu.budget_bytes()},
+                    {"pins_read_only", gpu.pins_read_only()},
                     {"dma_buf", gpu.dma_buf()},
                     {"usable", gpu.usable()},
                     {"findings", AsJson(gpu.findings())},
@@ -62,11 +63,12 @@ Json AsJson(const v1::TestGpusResponse& response) {
 std::string FormatGpus(const v1::TestGpusResponse& response, FindingList& findings) {
   if (response.driver().empty())
     return absl::StrCat("\nNo GPU: ", Printable(response.no_driver()), "\n");
-  Rows gpus = {{"GPU", "NAME", "USABLE", "BUDGET", "DMA-BUF", "UUID"}};
+  Rows gpus = {{"GPU", "NAME", "USABLE", "BUDGET", "DMA-BUF", "PINS", "UUID"}};
   Rows paths = {{"GPU", "PORTS", "DISTANCE", "RUNG"}};
   for (const Gpu& gpu : response.gpus()) {
     gpus.push_back({gpu.pci_address(), gpu.name(), gpu.usable() ? "yes" : "no",
-                    FormatBytes(gpu.budget_bytes()), gpu.dma_buf() ? "yes" : "no", gpu.uuid()});
+                    FormatBytes(gpu.budget_bytes()), gpu.dma_buf() ? "yes" : "no",
+                    gpu.pins_read_only() ? "any memory" : "not read-only", gpu.uuid()});
     AddPathRows(gpu, paths);
     findings.Add(gpu.pci_address(), gpu.findings());
     for (const GpuPath& path : gpu.paths()) {

@@ -17,6 +17,8 @@ PendingCommit::PendingCommit(std::shared_ptr<Connection> connection,
       version_(begun.version()),
       run_(begun.run()),
       host_staging_(begun.host_staging()),
+      host_staging_is_planned_(begun.host_staging_is_planned()),
+      gpu_bytes_(begun.gpu_bytes()),
       subject_(std::move(subject)),
       // The daemon aborts at the timeout. Only a catalog outage makes it miss the grace.
       deadline_(MonotonicNow() + commit_timeout + kAnswerGrace),

@@ -23,6 +23,8 @@ class PendingCommit : private process::ProcessBound {
   const std::string& run() const { return run_; }
   const std::string& host_staging() const { return host_staging_; }
 
+  bool host_staging_is_planned() const { return host_staging_is_planned_; }
+  uint64_t gpu_bytes() const { return gpu_bytes_; }
   bool IsOfSameVersion(const PendingCommit& other) const {
     return subject_ == other.subject_ && run_ == other.run_;
   }
@@ -52,6 +54,8 @@ class PendingCommit : private process::ProcessBound {
   const uint64_t version_;
   const std::string run_;
   const std::string host_staging_;
+  const bool host_staging_is_planned_;
+  const uint64_t gpu_bytes_;
   const std::string subject_;
   const absl::Time deadline_;
   std::atomic<bool> told_ = false;

@@ -59,31 +59,29 @@ absl::StatusOr<MappingRef> SegmentMapper::Map(uint64_t segment, Access access, G
   const MutexLock lock(mutex_);
   const Key key = {segment, access, gpu};
   if (const auto found = mappings_.find(key); found != mappings_.end()) {
-    if (unused_.erase(key) > 0) OnFirstUse(key, *found->second);
+    if (unused_.erase(key) > 0) OnFirstUse(*found->second);
     return found->second;
   }
   RDMAD_ASSIGN_OR_RETURN(MappingRef mapping, MapNew(key));
-  OnFirstUse(key, *mapping);
+  OnFirstUse(*mapping);
   return mapping;
 }
 
 absl::StatusOr<MappingRef> SegmentMapper::MapNew(const Key& key) {
   const auto [segment, access, gpu] = key;
   v1::MapResponse described;
-  RDMAD_ASSIGN_OR_RETURN(const UniqueFd file, Borrow(segment, access, described));
+  RDMAD_ASSIGN_OR_RETURN(const UniqueFd file, Borrow(key, described));
   RDMAD_ASSIGN_OR_RETURN(MappingRef mapping,
                          MappedSegment::Make(described, file.get(), access, gpu));
   return mappings_[key] = std::move(mapping);
 }
 
-void SegmentMapper::OnFirstUse(const Key& key, const MappedSegment& mapping) {
-  if (std::get<Gpu*>(key) != nullptr) {
-    if (std::exchange(uses_gpu_, true)) return;
-  } else if (mapping.size_bytes() >= kLeastPreparedBytes && mappings_.size() > 1) {
-    expecting_since_ = MonotonicNow();
-  } else {
-    return;
-  }
+void SegmentMapper::OnFirstUse(const MappedSegment& mapping) {
+  const bool may_have_successor =
+      !mapping.is_on_gpu() && mapping.size_bytes() >= kLeastPreparedBytes && mappings_.size() > 1;
+  if (may_have_successor) expecting_since_ = MonotonicNow();
+  const bool is_first_for_gpu = mapping.is_for_gpu() && !std::exchange(uses_gpu_, true);
+  if (!may_have_successor && !is_first_for_gpu) return;
   if (!sweeper_.joinable()) sweeper_ = StartThread("rdmad-sweeper", [this] { Sweep(); });
   wake_.NotifyOne();
 }
@@ -91,7 +89,7 @@ void SegmentMapper::OnFirstUse(const Key& key, const MappedSegment& mapping) {
 absl::StatusOr<UniqueFd> SegmentMapper::Open(uint64_t segment, Access access) {
   const MutexLock lock(mutex_);
   v1::MapResponse described;
-  return Borrow(segment, access, described);
+  return Borrow({segment, access, nullptr}, described);
 }
 
 // The daemon can take back ordinary pages by itself. A GPU's memory, and pinned pages, stay taken
@@ -103,15 +101,14 @@ void SegmentMapper::Sweep() {
     if (Disconnected()) {
       for (auto& [key, mapping] : std::exchange(mappings_, {})) gone_.push_back(std::move(mapping));
     } else if (!mappings_.empty()) {
-      Request(0, Access::kReadOnly, response).IgnoreError();
+      Request({0, Access::kReadOnly, nullptr}, response).IgnoreError();
     }
-    std::vector<std::pair<MappingRef, Access>> prepared = MapPrepared(response);
+    std::vector<Prepared> prepared = MapPrepared(response);
     std::vector<MappingRef> gone = std::exchange(gone_, {});
     lock.Unlock();
     gone.clear();  // CUDA may wait for the device here, and no push must wait with it.
-    for (const auto& [mapping, access] : std::exchange(prepared, {})) {
-      FillPageTables({mapping->data(), mapping->size_bytes()}, access,
-                     [this] { return !closing_; });
+    for (const auto& [mapping, predecessor, access] : std::exchange(prepared, {})) {
+      mapping->PrepareLike(*predecessor, access, [this] { return !closing_; });
     }
     lock.Lock();
   }
@@ -134,17 +131,17 @@ bool SegmentMapper::AwaitSweep() {
   return !closing_;
 }
 
-// Not for a GPU: pinning from this thread could break a graph that the application is capturing.
-std::vector<std::pair<MappingRef, Access>> SegmentMapper::MapPrepared(const v1::MapResponse& news) {
-  std::vector<std::pair<MappingRef, Access>> mapped;
+std::vector<SegmentMapper::Prepared> SegmentMapper::MapPrepared(const v1::MapResponse& news) {
+  std::vector<Prepared> mapped;
   for (const v1::MapResponse::Prepared& prepared : news.prepared()) {
-    for (const Access access : {Access::kReadWrite, Access::kReadOnly}) {
-      if (!mappings_.contains({prepared.follows(), access, nullptr})) continue;
-      const Key key = {prepared.segment(), access, nullptr};
+    for (const auto& [earlier, predecessor] : std::map(mappings_)) {
+      const auto [segment, access, gpu] = earlier;
+      if (segment != prepared.follows()) continue;
+      const Key key = {prepared.segment(), access, gpu};
       absl::StatusOr<MappingRef> mapping = MapNew(key);
       if (!mapping.ok()) continue;
       unused_.insert(key);
-      mapped.emplace_back(*std::move(mapping), access);
+      mapped.push_back({*std::move(mapping), predecessor, access});
       // If the daemon drops it meanwhile, this takes its pages again, and so must sweep once more.
       expecting_since_ = MonotonicNow();
     }
@@ -152,15 +149,14 @@ std::vector<std::pair<MappingRef, Access>> SegmentMapper::MapPrepared(const v1::
   return mapped;
 }
 
-absl::StatusOr<UniqueFd> SegmentMapper::Borrow(uint64_t segment, Access access,
-                                               v1::MapResponse& response) {
-  RDMAD_ASSIGN_OR_RETURN(UniqueFd file, Request(segment, access, response));
+absl::StatusOr<UniqueFd> SegmentMapper::Borrow(const Key& key, v1::MapResponse& response) {
+  RDMAD_ASSIGN_OR_RETURN(UniqueFd file, Request(key, response));
   if (file.valid()) return file;
   return Internal("the daemon did not share a segment: %s", response.error());
 }
 
-absl::StatusOr<UniqueFd> SegmentMapper::Request(uint64_t segment, Access access,
-                                                v1::MapResponse& response) {
+absl::StatusOr<UniqueFd> SegmentMapper::Request(const Key& wanted, v1::MapResponse& response) {
+  const auto [segment, access, gpu] = wanted;
   // A second request while one is unanswered would end the session, and with it our loans.
   if (answer_overdue_) RDMAD_RETURN_IF_ERROR(Receive(socket_.get()).status());
   answer_overdue_ = false;
@@ -168,6 +164,7 @@ absl::StatusOr<UniqueFd> SegmentMapper::Request(uint64_t segment, Access access,
   v1::MapRequest request;
   request.set_segment(segment);
   request.set_writable(access == Access::kReadWrite);
+  request.set_to_pin(access == Access::kReadOnly && gpu != nullptr && !gpu->info().pins_read_only);
   for (const auto& [key, mapping] : mappings_) {
     if (request.mapped_size() < kMaxSegmentsPerQuestion) request.add_mapped(std::get<0>(key));
   }
@@ -183,7 +180,7 @@ absl::StatusOr<UniqueFd> SegmentMapper::Request(uint64_t segment, Access access,
   std::erase_if(mappings_, [&](const auto& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     const auto& [key, mapping] = entry;
     const bool is_gone = std::ranges::count(response.gone(), std::get<0>(key)) > 0;
-    if (is_gone && mapping->place().gpu != nullptr) gone_.push_back(mapping);
+    if (is_gone && mapping->is_for_gpu()) gone_.push_back(mapping);
     if (is_gone) unused_.erase(key);
     return is_gone;
   });

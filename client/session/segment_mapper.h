@@ -19,8 +19,8 @@
 namespace rdmad::session {
 
 // The client's end of the descriptor socket, and so its session. It maps each segment once: the
-// daemon reuses segments, and page tables are slow to fill. For the same reason, it maps in the
-// background those that the daemon prepares for a young loop's next step. Thread-safe.
+// daemon reuses segments, and page tables are slow to fill. For the same reason, it maps and pins
+// in the background those that the daemon prepares for a young loop's next step. Thread-safe.
 class SegmentMapper {
  public:
   explicit SegmentMapper(UniqueFd socket) : socket_(std::move(socket)) {}
@@ -41,16 +41,21 @@ class SegmentMapper {
  private:
   using Key = std::tuple<uint64_t, Access, Gpu*>;
 
+  struct Prepared {
+    MappingRef mapping;
+    MappingRef predecessor;
+    Access access;
+  };
+
   // The descriptor is invalid if the daemon refused.
-  absl::StatusOr<UniqueFd> Request(uint64_t segment, Access access, v1::MapResponse& response)
+  absl::StatusOr<UniqueFd> Request(const Key& key, v1::MapResponse& response)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::StatusOr<UniqueFd> Borrow(uint64_t segment, Access access, v1::MapResponse& response)
+  absl::StatusOr<UniqueFd> Borrow(const Key& key, v1::MapResponse& response)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<MappingRef> MapNew(const Key& key) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  std::vector<std::pair<MappingRef, Access>> MapPrepared(const v1::MapResponse& news)
+  std::vector<Prepared> MapPrepared(const v1::MapResponse& news)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void OnFirstUse(const Key& key, const MappedSegment& mapping)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void OnFirstUse(const MappedSegment& mapping) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool AwaitSweep() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   void Sweep();

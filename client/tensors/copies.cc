@@ -54,6 +54,29 @@ void Copies::MoveSources(absl::Span<const uintptr_t> distances_bytes) {
   for (auto& [key, batch] : on_gpus_) batch.MoveSources(distances_bytes);
 }
 
+std::vector<Copies> Copies::SplitByTarget(absl::Span<const uintptr_t> starts) const {
+  std::vector<Copies> split(starts.size());
+  for (const auto& [key, batch] : on_gpus_) {
+    for (size_t i = 0; i < batch.ops.size(); ++i) {
+      const auto target = reinterpret_cast<uintptr_t>(batch.ops[i].target);
+      if (target == 0) continue;  // It is empty.
+      const auto after = std::ranges::upper_bound(starts, target);
+      split.at(after - starts.begin() - 1).on_gpus_[key].Add(batch.ops[i], batch.regions[i]);
+    }
+  }
+  return split;
+}
+
+void Copies::MoveTargets(uintptr_t distance_bytes, GpuStream stream) {
+  for (auto& [key, batch] : std::exchange(on_gpus_, {})) {
+    for (CopyOp& op : batch.ops) {
+      const uintptr_t moved = reinterpret_cast<uintptr_t>(op.target) + distance_bytes;
+      op.target = reinterpret_cast<std::byte*>(moved);  // NOLINT(performance-no-int-to-ptr)
+    }
+    on_gpus_[{std::get<Gpu*>(key), stream, std::get<Way>(key)}] = std::move(batch);
+  }
+}
+
 absl::Status Copies::Run(ThreadPool& threads,
                          const std::function<void(uint64_t)>& on_host_progress) const {
   for (const auto& [key, batch] : on_gpus_) {

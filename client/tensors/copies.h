@@ -25,6 +25,11 @@ class Copies {
   // Has each copy read from `distances_bytes[region]` further on, modulo 2^64, in the same place.
   void MoveSources(absl::Span<const uintptr_t> distances_bytes);
 
+  // These two are for copies to a GPU. The first puts each in the last list that starts at or
+  // before its target, and `starts` must ascend.
+  std::vector<Copies> SplitByTarget(absl::Span<const uintptr_t> starts) const;
+  void MoveTargets(uintptr_t distance_bytes, GpuStream stream);
+
   // Returns when all are done. Only a GPU can fail. `on_host_progress` is told, now and then, how
   // many bytes the CPU has copied.
   absl::Status Run(ThreadPool& threads,

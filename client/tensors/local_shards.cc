@@ -138,6 +138,13 @@ absl::Status CheckGpuMemory(absl::Span<const LocalShard> shards) {
   return absl::OkStatus();
 }
 
+void DescribeGpu(const Gpu& gpu, v1::GpuState& state) {
+  if (const auto free_bytes = gpu.context().FreeBytes(); free_bytes.ok()) {
+    state.set_free_bytes(*free_bytes);
+  }
+  if (gpu.info().numa_node >= 0) state.set_numa_node(gpu.info().numa_node);
+}
+
 Home ChooseHome(absl::Span<const LocalShard> shards) {
   BytesByGpu counts;
   CountBytes(shards, counts);

@@ -7,6 +7,7 @@
 
 #include "client/tensors/place.h"
 #include "rdmad/client.h"
+#include "rdmad/v1/daemon.pb.h"
 
 namespace rdmad::tensors {
 
@@ -52,12 +53,20 @@ absl::Status CheckDestinations(absl::Span<const LocalShard> shards);
 // Finds GPU memory that is no longer there, and streams that cannot run work, before a kernel does.
 absl::Status CheckGpuMemory(absl::Span<const LocalShard> shards);
 
+void DescribeGpu(const Gpu& gpu, v1::GpuState& state);
+
 // Where the segments for some shards should be.
 struct Home {
   Gpu* gpu = nullptr;
   std::string host_staging;  // Why it is the host, though the shards are mostly on GPUs.
 
   std::string uuid() const { return gpu == nullptr ? "" : gpu->info().uuid; }
+
+  // Gives a request its `gpu_state`, if there is a GPU.
+  template <typename Request>
+  void TellOfGpu(Request& request) const {
+    if (gpu != nullptr) DescribeGpu(*gpu, *request.mutable_gpu_state());
+  }
 };
 
 // The GPU that has most of their bytes, unless others have some too.

@@ -13,6 +13,11 @@ namespace rdmad::tensors {
 struct ShardSet {
   static absl::StatusOr<std::shared_ptr<const ShardSet>> Check(absl::Span<const Shard> shards);
 
+  // For shards that have no memory. Each is given addresses of its own, in order, so that an
+  // install can be planned, but nothing is there.
+  static absl::StatusOr<std::shared_ptr<const ShardSet>> CheckWants(absl::Span<const Want> wants,
+                                                                    std::optional<int> cuda_device);
+
   ShardSet() = default;
   ShardSet(std::vector<LocalShard> checked, Home chosen);
 
@@ -22,6 +27,7 @@ struct ShardSet {
 
   std::vector<LocalShard> shards;
   Home home;
+  bool has_memory = true;
   std::string layout;  // A v1::Layout with only these. Messages laid end to end are read as one.
 
  private:

@@ -11,7 +11,7 @@ namespace {
 // They start only when needed, as when a hundred pairs of ports each wait a second for ARP.
 constexpr int kBlockingThreads = 128;
 constexpr int kStoreThreads = 32;
-constexpr int kGpuThreads = 32;
+constexpr int kGpuThreads = 256;  // So that the jobs of one slow GPU leave some for the others.
 
 // The runtime whose control thread this is.
 thread_local const ThreadRuntime* controlled_runtime = nullptr;

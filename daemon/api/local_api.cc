@@ -162,6 +162,13 @@ absl::StatusOr<pull::InstallQuery> ParseInstallQuery(const v1::WaitInstalledRequ
   return query;
 }
 
+// Ahead of the request itself, so that Memory has heard by the time that it is asked.
+template <typename Request>
+void TellOfGpu(const NodeHandle& node, const Request& request) {
+  if (!request.has_gpu_state()) return;
+  node.memory.Send(&memory::Memory::OnGpuState, SessionId{request.session()}, request.gpu_state());
+}
+
 }  // namespace
 
 void Serve(const NodeHandle& node, v1::UploadRequest request, Reply<v1::UploadResponse> reply) {
@@ -176,6 +183,7 @@ void Serve(const NodeHandle& node, const v1::BeginPushRequest& request,
            Reply<v1::BeginPushResponse> reply) {
   absl::StatusOr<push::PushSpec> spec = ParsePush(request, node.config);
   if (!spec.ok()) return reply(spec.status());
+  TellOfGpu(node, request);
   node.pushes.Send(&push::Pushes::Begin, *std::move(spec), std::move(reply));
 }
 
@@ -195,14 +203,16 @@ void Serve(const NodeHandle& node, const v1::StageRequest& request,
   if (!query.ok()) return reply(query.status());
   absl::StatusOr<std::string> gpu = ParseGpu(request.gpu());
   if (!gpu.ok()) return reply(gpu.status());
+  TellOfGpu(node, request);
   node.pull_service.Send(&pull::PullService::BeginStage, SessionId{request.session()},
                          *std::move(query), request.layout(), *std::move(gpu), std::move(reply));
 }
 
 void Serve(const NodeHandle& node, const v1::WaitStagedRequest& request,
            Reply<v1::WaitStagedResponse> reply) {
+  TellOfGpu(node, request);
   node.pull_service.Send(&pull::PullService::Wait, SessionId{request.session()}, request.stage(),
-                         ParseWait(request.wait_seconds()), std::move(reply));
+                         ParseWait(request.wait_seconds()), request.on_host(), std::move(reply));
 }
 
 void Serve(const NodeHandle& node, const v1::ReleaseRequest& request,
@@ -218,6 +228,7 @@ void Serve(const NodeHandle& node, const v1::SubscribeRequest& request,
            Reply<v1::SubscribeResponse> reply) {
   absl::StatusOr<pull::SubscriptionSpec> spec = ParseSubscription(request);
   if (!spec.ok()) return reply(spec.status());
+  TellOfGpu(node, request);
   node.pull_service.Send(&pull::PullService::Subscribe, SessionId{request.session()},
                          *std::move(spec), request.layout(), std::move(reply));
 }

@@ -81,11 +81,6 @@ memory::Dependencies MemoryDependencies(const NodeHandle& node) {
       .monitor = node.monitor,
       .node_name = node.config.name,
       .gpus = node.gpus,
-      .make_room_on_gpu =
-          [pulls = node.pull_service](const std::string& gpu, uint64_t size_bytes,
-                                      Reply<void> reply) {
-            pulls.Send(&pull::PullService::MakeRoomOnGpu, gpu, size_bytes, std::move(reply));
-          },
       .host_memory_bytes = node.config.host_memory_bytes,
       .owns_pages = node.config.owns_pages,
       .prepares_segments = node.config.prepares_segments,
@@ -134,6 +129,7 @@ push::Dependencies PushesDependencies(const NodeHandle& node) {
       .roster = node.roster,
       .versions = node.versions,
       .self = node.self,
+      .gpus = node.gpus,
       .workspace = node.workspace,
       .owns_pages = node.config.owns_pages,
       .persist = node.config.persist,
@@ -305,6 +301,7 @@ void Node::Drain() {
 }
 
 void OpenSession(const NodeHandle& node, const SessionInfo& session) {
+  node.memory.Send(&memory::Memory::OnSessionOpened, session.id);
   node.roster.Send(&catalog::Roster::OnSessionOpened, session);
   node.documents.Send(&plan::Documents::OnSessionOpened, session);
   node.pushes.Send(&push::Pushes::OnSessionOpened, session);
@@ -312,6 +309,7 @@ void OpenSession(const NodeHandle& node, const SessionInfo& session) {
 }
 
 void CloseSession(const NodeHandle& node, SessionId session) {
+  node.memory.Send(&memory::Memory::OnSessionClosed, session);
   node.roster.Send(&catalog::Roster::OnSessionClosed, session);
   node.documents.Send(&plan::Documents::OnSessionClosed, session);
   node.pushes.Send(&push::Pushes::OnSessionClosed, session);

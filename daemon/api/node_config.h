@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/time/time.h"
+#include "daemon/gpu/gpus.h"
 #include "daemon/memory/quota.h"
 #include "daemon/pull/delta_policy.h"
 #include "daemon/wire/peer.pb.h"
@@ -26,6 +27,7 @@ struct NodeConfig {
   // Take the pages of a loop's next segment early. A simulation's may be far too large for that.
   bool prepares_segments = false;
   std::optional<uint64_t> gpu_memory_bytes;  // For each GPU.
+  gpu::Gpus::DriverLoader load_gpu_driver = GpuDriver::Load;
   std::vector<memory::Quota> quotas;
   double rate_limit = 0;  // Bytes a second, for each direction. Zero for none.
   pull::DeltaMode delta = pull::DeltaMode::kAuto;

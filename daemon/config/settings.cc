@@ -250,7 +250,7 @@ constexpr auto kSettings = std::to_array<Setting>({
        return Set(o.tcp_streams, ParseNumber(v, 1, kMaxTcpStreams));
      }},
     {"host-memory", "SIZE", "Budget for weights (default: half the memory limit)", SetHostMemory},
-    {"gpu-memory", "SIZE", "Budget on each GPU; 0 leaves them alone (default: a tenth of each)",
+    {"gpu-memory", "SIZE", "The most to take of each GPU's free memory, or 0 (default: a tenth)",
      SetGpuMemory},
     {"memory-quota", "NAMESPACE[/MODEL]=SIZE,...", "Limits on host memory; * gives each its own",
      [](const std::string& v, Options& o) { return Set(o.quotas, ParseQuotas(v)); }},

@@ -4,7 +4,6 @@
 
 #include "common/status.h"
 #include "daemon/gpu/movement.h"
-#include "kernels/delta.h"
 #include "kernels/hashed_write.h"
 #include "transports/finding.h"
 
@@ -16,59 +15,52 @@ absl::Status Damaged() {
                   DataLoss("a piece failed its checksum, and was not installed"));
 }
 
-// The delta is not trusted, and may lie within the target.
-absl::Status Rebuild(gpu::Gpus& gpus, Arrival& arrival) {
-  const Slice& target = arrival.target;
-  const bool to_gpu = target.segment->gpu() != nullptr;
-  std::vector<std::byte> delta;
-  if (arrival.via.size_bytes > 0) {
-    RDMAD_RETURN_IF_ERROR(gpu::SettleReads(*arrival.via.segment));
-    RDMAD_ASSIGN_OR_RETURN(delta, gpu::CopyToHost(arrival.via));
-  } else if (to_gpu) {
-    return gpu::CopySlice(gpus, arrival.base, target);
-  }
-  if (!to_gpu) {
-    std::vector<std::byte> buffer;
-    RDMAD_ASSIGN_OR_RETURN(const auto base, gpu::ReadOnHost(arrival.base, buffer));
-    arrival.checksum = RebuildAndChecksum(base, delta, target.bytes());
-    return arrival.checksum ? absl::OkStatus() : Damaged();
-  }
-  // A link that is slow enough for deltas is far slower than the way to a GPU and back.
-  RDMAD_ASSIGN_OR_RETURN(std::vector<std::byte> piece, gpu::CopyToHost(arrival.base));
-  return ApplyDelta(delta, piece) ? gpu::CopyToGpu(piece, target) : Damaged();
+absl::Status Check(const Arrival& arrival, const absl::StatusOr<uint64_t>& checksum) {
+  RDMAD_RETURN_IF_ERROR(checksum.status());
+  return *checksum == arrival.offer.checksum ? absl::OkStatus() : Damaged();
 }
 
-absl::Status TakeChecksums(const std::vector<Arrival*>& arrivals) {
-  if (arrivals.empty()) return absl::OkStatus();
-  std::vector<Slice> targets;
-  targets.reserve(arrivals.size());
-  for (const Arrival* arrival : arrivals) targets.push_back(arrival->target);
-  RDMAD_RETURN_IF_ERROR(gpu::SettleReads(*targets.front().segment));
-  RDMAD_ASSIGN_OR_RETURN(const std::vector<uint64_t> checksums, gpu::ChecksumsOf(targets));
-  for (size_t i = 0; i < arrivals.size(); ++i) arrivals[i]->checksum = checksums[i];
+// It takes the checksum in the same pass. The delta is not trusted, and lies within the target.
+absl::StatusOr<uint64_t> Rebuild(const Arrival& arrival) {
+  const std::vector<std::byte> delta(arrival.via.bytes().begin(), arrival.via.bytes().end());
+  RDMAD_ASSIGN_OR_RETURN(const Slice base, arrival.base.ReadAtHome());
+  const auto checksum = RebuildAndChecksum(base.bytes(), delta, arrival.target.bytes());
+  if (!checksum) return Damaged();
+  return *checksum;
+}
+
+absl::Status AddToBatch(const Arrival& arrival, gpu::SliceBatch& batch) {
+  const Slice& target = arrival.target;
+  if (arrival.base.buffer != nullptr) {
+    RDMAD_ASSIGN_OR_RETURN(Slice base, arrival.base.ReadFrom(*target.segment->gpu()));
+    batch.copies.push_back({std::move(base), target});
+    if (arrival.via.size_bytes > 0)
+      batch.patches.push_back({.piece = target, .delta = arrival.via});
+  } else if (arrival.via.segment != target.segment) {
+    batch.copies.push_back({arrival.via, target});
+  } else {
+    batch.follows_nic = true;
+  }
+  batch.hashed.push_back(target);
   return absl::OkStatus();
 }
 
 }  // namespace
 
-void Place(gpu::Gpus& gpus, Arrival& arrival) {
-  arrival.result = arrival.base.segment != nullptr
-                       ? Rebuild(gpus, arrival)
-                       : gpu::CopySlice(gpus, arrival.via, arrival.target);
+void CompleteOnHost(Arrival& arrival) {
+  arrival.result = Check(
+      arrival, arrival.base.buffer != nullptr ? Rebuild(arrival) : gpu::ChecksumOf(arrival.target));
   arrival.base = {};
-  arrival.via = arrival.target;
 }
 
-void Check(std::span<Arrival> arrivals) {
-  std::vector<Arrival*> unhashed;
-  for (Arrival& arrival : arrivals) {
-    if (arrival.result.ok() && !arrival.checksum) unhashed.push_back(&arrival);
-  }
-  const absl::Status hashed = TakeChecksums(unhashed);
-  for (Arrival* arrival : unhashed) arrival->result = hashed;
-  for (Arrival& arrival : arrivals) {
-    const bool matches = arrival.checksum == arrival.offer.checksum;
-    if (arrival.result.ok() && !matches) arrival.result = Damaged();
+void CompleteOnGpu(gpu::Gpus& gpus, std::span<Arrival> arrivals) {
+  gpu::SliceBatch batch;
+  for (Arrival& arrival : arrivals) arrival.result = AddToBatch(arrival, batch);
+  const auto results = gpu::Run(gpus, *arrivals.front().target.segment->gpu(), batch);
+  for (size_t next = 0; Arrival & arrival : arrivals) {
+    arrival.base = {};
+    if (!arrival.result.ok()) continue;
+    arrival.result = results.ok() ? Check(arrival, results->checksums[next++]) : results.status();
   }
 }
 

@@ -4,9 +4,9 @@
 
 namespace rdmad::engine {
 
-Slice StagedPiece::Base::Hold(uint64_t size_bytes) const {
+memory::BufferRange StagedPiece::Base::Hold(uint64_t size_bytes) const {
   const std::shared_ptr<const PieceTable> held = table.lock();
-  return {held == nullptr ? nullptr : held->segment(), offset_bytes, size_bytes};
+  return {held == nullptr ? nullptr : held->buffer(), offset_bytes, size_bytes};
 }
 
 PieceTable::PieceTable(ModelKey model, uint64_t version, std::shared_ptr<const void> plan,
@@ -35,19 +35,19 @@ const StagedPiece* PieceTable::FindChecked(Fingerprint piece) const {
   return found != nullptr && found->checked() ? found : nullptr;
 }
 
-SegmentRef PieceTable::segment() const {
+memory::BufferRef PieceTable::buffer() const {
   const MutexLock lock(mutex_);
-  return segment_;
+  return buffer_;
 }
 
-void PieceTable::SetSegment(SegmentRef segment) {
+void PieceTable::SetBuffer(memory::BufferRef buffer) {
   const MutexLock lock(mutex_);
-  segment_.swap(segment);
+  buffer_.swap(buffer);
 }
 
 void PieceTable::Withdraw() {
   withdrawn_ = true;
-  SetSegment(nullptr);
+  SetBuffer(nullptr);
 }
 
 }  // namespace rdmad::engine

@@ -13,6 +13,7 @@
 #include "absl/time/time.h"
 #include "common/mutex.h"
 #include "daemon/base/model_key.h"
+#include "daemon/memory/buffer.h"
 #include "daemon/plan/piece.h"
 #include "transports/segment.h"
 
@@ -51,8 +52,8 @@ struct StagedPiece {
     uint64_t offset_bytes = 0;
     uint64_t checksum = 0;
 
-    // It has no segment if the copy has gone.
-    Slice Hold(uint64_t size_bytes) const;
+    // It has no buffer if the copy has gone.
+    memory::BufferRange Hold(uint64_t size_bytes) const;
   };
 
   const plan::Piece* piece = nullptr;
@@ -73,6 +74,9 @@ struct StagedPiece {
   uint64_t wire_bytes() const { return delta_bytes ? *delta_bytes : piece->size_bytes; }
   Slice In(SegmentRef segment) const {
     return {std::move(segment), offset_bytes, piece->size_bytes};
+  }
+  Slice In(const memory::Extents& extents) const {
+    return extents.Find(offset_bytes, piece->size_bytes);
   }
 };
 
@@ -99,8 +103,8 @@ class PieceTable {
   const StagedPiece* FindChecked(Fingerprint piece) const;
 
   // Null before there is memory for it, and once it is withdrawn.
-  SegmentRef segment() const;
-  void SetSegment(SegmentRef segment);
+  memory::BufferRef buffer() const;
+  void SetBuffer(memory::BufferRef buffer);
 
   // For a copy that has failed, is going, or has been found damaged. Nobody new is given its
   // pieces.
@@ -117,7 +121,7 @@ class PieceTable {
   std::atomic<bool> withdrawn_ = false;
 
   mutable Mutex mutex_;
-  SegmentRef segment_ ABSL_GUARDED_BY(mutex_);
+  memory::BufferRef buffer_ ABSL_GUARDED_BY(mutex_);
 };
 
 using PieceTableRef = std::shared_ptr<PieceTable>;

@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <map>
 
+#include "common/status.h"
+#include "daemon/gpu/movement.h"
+
 namespace rdmad::engine {
 namespace {
 
@@ -19,7 +22,7 @@ RailSetup SetUpForHost(const std::vector<fabric::RailUse>& rails, const SegmentR
 }
 
 RailSetup SetUpForGpu(gpu::GpuLadder& ladder, const std::vector<fabric::RailUse>& rails,
-                      const SegmentRef& segment, const SegmentRef& landing) {
+                      const SegmentRef& segment) {
   std::map<gpu::PciDistance, std::vector<size_t>> by_distance;
   for (size_t i = 0; i < rails.size(); ++i) {
     const PortInfo& port = rails[i].rail->port->info();
@@ -41,18 +44,32 @@ RailSetup SetUpForGpu(gpu::GpuLadder& ladder, const std::vector<fabric::RailUse>
     if (std::ranges::any_of(setup.ways, &RailSetup::Way::chosen)) return {std::move(setup.ways)};
   }
   for (const size_t i : by_distance.begin()->second) {
-    setup.ways[i] = {.registered = rails[i].rail->port->Register(landing), .lands = true};
+    setup.ways[i] = {.lands = true};
   }
   return setup;
 }
 
 }  // namespace
 
-RailSetup SetUpRails(gpu::Gpus& gpus, const std::vector<fabric::RailUse>& rails,
-                     const SegmentRef& segment, const SegmentRef& landing) {
-  return segment->gpu() == nullptr || rails.empty()
-             ? SetUpForHost(rails, segment)
-             : SetUpForGpu(gpus.ladder(), rails, segment, landing);
+absl::StatusOr<RailSetup> SetUpRails(gpu::Gpus& gpus, const std::vector<fabric::RailUse>& rails,
+                                     const RailNeeds& needs) {
+  const auto& [home, on_gpu, gpu_bytes] = needs.extents;
+  const bool is_for_gpu = on_gpu != nullptr && !rails.empty();
+  RailSetup setup = is_for_gpu ? SetUpForGpu(gpus.ladder(), rails, on_gpu) : RailSetup();
+  const bool lands = std::ranges::any_of(setup.ways, &RailSetup::Way::lands);
+  setup.takes_deltas = needs.has_deltas;
+  if (is_for_gpu && !lands && !needs.spills && !needs.has_deltas) return setup;
+
+  // Before a NIC takes the pages one by one.
+  if (home->prefers_huge_pages()) RDMAD_RETURN_IF_ERROR(home->Populate());
+  if (!is_for_gpu) return SetUpForHost(rails, home);
+  for (size_t i = 0; i < rails.size(); ++i) {
+    if (setup.ways[i].chosen) setup.ways[i].registered = rails[i].rail->port->Register(home);
+  }
+  // A kernel reads each delta where it lands.
+  setup.takes_deltas =
+      needs.has_deltas && gpu::AddressFor(gpus, *on_gpu->gpu(), {home, 0, gpu_bytes}) != nullptr;
+  return setup;
 }
 
 }  // namespace rdmad::engine

@@ -6,16 +6,14 @@
 
 #include "common/status.h"
 #include "daemon/engine/tuning.h"
-#include "daemon/gpu/movement.h"
 #include "transports/finding.h"
 
 namespace rdmad::engine {
 namespace {
 
-// The most jobs of each kind that one engine has with the workers. The rest wait in the engine, so
-// that other work gets its turn (ALONE). A GPU has one job of checks at a time.
+// The most jobs that one engine has with the workers. The rest wait in the engine, so that other
+// work gets its turn (ALONE).
 constexpr size_t kMostWorkers = 64;
-constexpr size_t kMostGpuWorkers = 4;
 
 std::vector<Striper::Rail> GuessesOf(const std::vector<ReadEngine::Rail>& rails) {
   std::vector<Striper::Rail> guesses;
@@ -24,13 +22,11 @@ std::vector<Striper::Rail> GuessesOf(const std::vector<ReadEngine::Rail>& rails)
   return guesses;
 }
 
-// Places what needs that, and checks too unless a later job is to.
-void Process(gpu::Gpus& gpus, std::span<Arrival> arrivals, bool checks) {
+bool IsForGpu(const Arrival& arrival) { return arrival.target.segment->gpu() != nullptr; }
+
+void Complete(gpu::Gpus& gpus, std::span<Arrival> arrivals) {
   try {
-    for (Arrival& arrival : arrivals) {
-      if (!arrival.is_placed()) Place(gpus, arrival);
-    }
-    if (checks) Check(arrivals);
+    IsForGpu(arrivals.front()) ? CompleteOnGpu(gpus, arrivals) : CompleteOnHost(arrivals.front());
   } catch (const std::exception& error) {
     for (Arrival& arrival : arrivals) arrival.result = Internal("exception: %s", error.what());
   }
@@ -43,7 +39,7 @@ ReadEngine::ReadEngine(Runtime& runtime, std::shared_ptr<gpu::Gpus> gpus, Spec s
     : runtime_(runtime),
       gpus_(std::move(gpus)),
       spec_(std::move(spec)),
-      check_batch_bytes_(gpu::HashBatchBytes(*spec_.segment)),
+      extents_(spec_.buffer->Hold()),
       striper_(GuessesOf(spec_.rails)),
       share_(spec_.shares),
       unoffered_bytes_(spec_.total_bytes),
@@ -123,39 +119,39 @@ void ReadEngine::Step() {
     queued_bytes_ = 0;
   }
   std::erase_if(queues_, [](const auto& entry) { return entry.second.empty(); });
-  if (queues_.empty()) slot_.reset();
-  StartPlacing();
-  StartChecking();
+  StartOnHost(unbuilt_);
+  StartOnHost(unchecked_);
+  if (IsBatchDue()) {
+    gpu_is_checking_ = true;
+    Offload(Work::kGpu, std::exchange(batch_, {}).arrivals);
+  }
 
   if (credit_bytes_ < plan::kMaxPieceBytes) spent_(absl::OkStatus());
   if (queued_bytes_ < BacklogBytes(spec_.total_bytes)) hungry_(absl::OkStatus());
-  const bool is_idle = queues_.empty() && reading_ + placing_ + checking_ == 0;
+  const bool is_idle = queues_.empty() && reading_ + checking_ == 0 && !gpu_is_checking_;
   if (is_idle && state_ != State::kOpen) done_(std::exchange(report_, {}));
 }
 
 // Returns false if the first of the queue must wait.
 bool ReadEngine::StartNext(RailSet rails, std::deque<Offer>& queue) {
   const uint64_t bytes = queue.front().wire_bytes();
-  if (bytes > credit_bytes_ || unplaced_.size() >= kMostWorkers) return false;
+  if (bytes > credit_bytes_ || unbuilt_.size() >= kMostWorkers) return false;
   const std::optional<size_t> rail =
       bytes == 0 ? 0
                  : striper_.Choose(rails, bytes, queued_bytes_ + unoffered_bytes_, share_bytes_);
   if (!rail) return false;
-  const bool lands = bytes > 0 && spec_.rails[*rail].lands;
-  if (lands && !slot_) {
-    AskForSlot();
-    return false;
-  }
 
   Arrival arrival = {.offer = std::move(queue.front()), .rail = *rail};
   queue.pop_front();
   queued_bytes_ -= bytes;
   credit_bytes_ -= bytes;
   const Offer& offer = arrival.offer;
-  arrival.target = offer.piece->In(spec_.segment);
-  arrival.via = (lands ? *std::exchange(slot_, {}) : arrival.target).Part(0, bytes);
+  arrival.target = offer.piece->In(extents_);
+  // On a GPU, the base is copied to the target before its delta is applied.
+  const bool lands = spec_.rails[*rail].lands || offer.delta_bytes.has_value();
+  arrival.via = (lands ? offer.piece->In(extents_.home) : arrival.target).Part(0, bytes);
   if (offer.delta_bytes) arrival.base = offer.base.Hold(arrival.target.size_bytes);
-  if (offer.delta_bytes && arrival.base.segment == nullptr) {
+  if (offer.delta_bytes && arrival.base.buffer == nullptr) {
     report_.base_lost = true;
     Halt();
     return false;
@@ -179,36 +175,12 @@ bool ReadEngine::StartNext(RailSet rails, std::deque<Offer>& queue) {
   return true;
 }
 
-// The answer may come on a thread that has some engine locked, so a worker brings it.
-void ReadEngine::AskForSlot() {
-  if (std::exchange(awaits_slot_, true)) return;
-  auto bring = [&runtime = runtime_, weak = weak_from_this()](auto slots) {
-    runtime.Offload(Work::kCompute, [weak, slots = std::move(slots)]() mutable {
-      if (const std::shared_ptr<ReadEngine> self = weak.lock()) self->OnSlot(std::move(slots));
-    });
-  };
-  spec_.landing->Take(spec_.source, 1, nullptr,
-                      Reply<std::vector<Slice>>(std::move(bring), weak_from_this()));
-}
-
-void ReadEngine::OnSlot(absl::StatusOr<std::vector<Slice>> slots) {
-  const MutexLock lock(mutex_);
-  awaits_slot_ = false;
-  if (slots.ok()) {
-    slot_ = std::move(slots->front());
-  } else {
-    report_.local_failure.Update(slots.status());
-    Halt();
-  }
-  Step();
-}
-
 void ReadEngine::OnRead(const Striper::Flight& flight, Arrival arrival,
                         const absl::Status& result) {
   const absl::Time now = runtime_.Now();
   // A worker would have to fetch the bytes again, or would take longer to wake.
   const bool checks_here =
-      result.ok() && arrival.is_placed() && check_batch_bytes_ == 0 &&
+      result.ok() && !arrival.offer.delta_bytes && !IsForGpu(arrival) &&
       (spec_.rails[flight.rail].fills_cache || arrival.target.size_bytes <= kTinyBytes);
   {
     const MutexLock lock(mutex_);
@@ -230,68 +202,64 @@ void ReadEngine::OnRead(const Striper::Flight& flight, Arrival arrival,
   }
   std::vector<Arrival> one;
   one.push_back(std::move(arrival));
-  Offload(Work::kBrief, std::move(one), /*checks=*/true);
+  Offload(Work::kBrief, std::move(one));
 }
 
 // ---- Checking
 
 void ReadEngine::Enqueue(Arrival arrival) {
-  if (!arrival.is_placed()) return unplaced_.push_back(std::move(arrival));
-  if (unchecked_.empty()) unchecked_since_ = runtime_.Now();
-  unchecked_bytes_ += arrival.target.size_bytes;
-  unchecked_.push_back(std::move(arrival));
+  Offer& offer = arrival.offer;
+  if (!IsForGpu(arrival)) {
+    return (offer.delta_bytes ? unbuilt_ : unchecked_).push_back(std::move(arrival));
+  }
+  if (offer.delta_bytes) offer.region.reset();  // The source is never asked to check a delta.
+  if (batch_.arrivals.empty()) batch_.since = runtime_.Now();
+  batch_.size_bytes += arrival.target.size_bytes;
+  batch_.holds_slots |= offer.region != nullptr && offer.region->hold.use_count() > 0;
+  batch_.arrivals.push_back(std::move(arrival));
 }
 
-void ReadEngine::StartPlacing() {
-  const bool to_gpu = check_batch_bytes_ > 0;
-  while (!unplaced_.empty() && placing_ + checking_ < (to_gpu ? kMostGpuWorkers : kMostWorkers)) {
+void ReadEngine::StartOnHost(std::deque<Arrival>& arrivals) {
+  for (; !arrivals.empty() && checking_ < kMostWorkers; arrivals.pop_front()) {
     std::vector<Arrival> one;
-    const Arrival& arrival = one.emplace_back(std::move(unplaced_.front()));
-    unplaced_.pop_front();
-    const Work kind = gpu::WorkOn(
-        *spec_.segment, arrival.base.segment ? gpu::WorkOn(*arrival.base.segment) : Work::kCompute);
-    ++(to_gpu ? placing_ : checking_);
-    Offload(kind, std::move(one), /*checks=*/!to_gpu);
-  }
-}
-
-void ReadEngine::StartChecking() {
-  const bool in_batches = check_batch_bytes_ > 0;
-  while (!unchecked_.empty() && checking_ < (in_batches ? 1 : kMostWorkers)) {
-    if (unchecked_bytes_ < check_batch_bytes_ && reading_ + placing_ > 0 &&
-        runtime_.Now() - unchecked_since_ <
-            (spec_.feed->is_awaited ? kLongestCheckDelayOfRelay : kLongestCheckDelay)) {
-      return;
-    }
-    std::vector<Arrival> batch;
-    for (; !unchecked_.empty() && (in_batches || batch.empty()); unchecked_.pop_front()) {
-      unchecked_bytes_ -= batch.emplace_back(std::move(unchecked_.front())).target.size_bytes;
-    }
+    const memory::BufferRef& base = one.emplace_back(std::move(arrivals.front())).base.buffer;
+    const Work kind = base == nullptr ? Work::kCompute : base->WorkToRead();
     ++checking_;
-    Offload(gpu::WorkOn(*spec_.segment), std::move(batch), /*checks=*/true);
+    Offload(kind, std::move(one));
   }
 }
 
-void ReadEngine::Offload(Work kind, std::vector<Arrival> arrivals, bool checks) {
-  runtime_.Offload(
-      kind, [self = shared_from_this(), arrivals = std::move(arrivals), checks]() mutable {
-        Process(*self->gpus_, arrivals, checks);
-        // Through the runtime, so that a simulated clock has moved on by the time that the work
-        // took.
-        Runtime& runtime = self->runtime_;
-        runtime.Offload(Work::kBrief,
-                        [self = std::move(self), arrivals = std::move(arrivals), checks]() mutable {
-                          self->OnProcessed(std::move(arrivals), checks);
-                        });
-      });
+// It has no timer. While more is to come, it is stepped at least as often as its source answers.
+bool ReadEngine::IsBatchDue() const {
+  if (batch_.arrivals.empty() || gpu_is_checking_) return false;
+  const bool is_awaited = spec_.feed->is_awaited;
+  const bool is_last = queues_.empty() && state_ != State::kOpen;
+  if (reading_ == 0 && (is_last || is_awaited || batch_.holds_slots)) return true;
+  return batch_.size_bytes >= kGpuBatchBytes ||
+         runtime_.Now() - batch_.since >=
+             (is_awaited ? kLongestCheckDelayOfRelay : kLongestCheckDelay);
 }
 
-void ReadEngine::OnProcessed(std::vector<Arrival> arrivals, bool checked) {
+void ReadEngine::Offload(Work kind, std::vector<Arrival> arrivals) {
+  runtime_.Offload(kind, [self = shared_from_this(), arrivals = std::move(arrivals)]() mutable {
+    Complete(*self->gpus_, arrivals);
+    // Through the runtime, so that a simulated clock has moved on by the time that the work took.
+    Runtime& runtime = self->runtime_;
+    runtime.Offload(Work::kBrief,
+                    [self = std::move(self), arrivals = std::move(arrivals)]() mutable {
+                      self->OnProcessed(std::move(arrivals));
+                    });
+  });
+}
+
+void ReadEngine::OnProcessed(std::vector<Arrival> arrivals) {
   const MutexLock lock(mutex_);
-  --(checked ? checking_ : placing_);
-  for (Arrival& arrival : arrivals) {
-    checked || !arrival.result.ok() ? Settle(std::move(arrival)) : Enqueue(std::move(arrival));
+  if (IsForGpu(arrivals.front())) {
+    gpu_is_checking_ = false;
+  } else {
+    --checking_;
   }
+  for (Arrival& arrival : arrivals) Settle(std::move(arrival));
   Step();
 }
 
@@ -301,6 +269,10 @@ void ReadEngine::Settle(Arrival arrival) {
   if (arrival.result.ok()) {
     piece.checksum = offer.checksum;
     piece.delta_bytes = offer.delta_bytes;
+    const bool is_at_home = !offer.delta_bytes && arrival.via.segment == extents_.home;
+    if (IsForGpu(arrival) && !is_at_home) {
+      spec_.buffer->MarkOnlyOnGpu(piece.offset_bytes, piece.piece->size_bytes);
+    }
     piece.state = StagedPiece::State::kArrived;
     piece.feed->arrived_bytes += piece.piece->size_bytes;
     *spec_.node_bytes += offer.wire_bytes();
@@ -316,7 +288,9 @@ void ReadEngine::Settle(Arrival arrival) {
     Halt();
     if (!absl::IsDataLoss(arrival.result)) return report_.local_failure.Update(arrival.result);
   }
-  report_.rejects.push_back({std::move(offer), arrival.rail, std::move(arrival.result)});
+  const bool nic_wrote_to_gpu = arrival.via.segment != extents_.home;
+  report_.rejects.push_back(
+      {std::move(offer), arrival.rail, std::move(arrival.result), nic_wrote_to_gpu});
 }
 
 }  // namespace rdmad::engine

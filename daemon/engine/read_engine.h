@@ -14,7 +14,6 @@
 #include "daemon/actor/runtime.h"
 #include "daemon/engine/arrival.h"
 #include "daemon/engine/share.h"
-#include "daemon/engine/slot_pool.h"
 
 namespace rdmad::engine {
 
@@ -32,7 +31,7 @@ class ReadEngine : public std::enable_shared_from_this<ReadEngine> {
     Channel* channel = nullptr;  // It must last until Stop, since a read may not own it.
     Striper::Rail guess;
     bool fills_cache = false;  // As in PortInfo.
-    bool lands = false;        // It reads into a slot, from which the piece is copied on.
+    bool lands = false;        // It cannot write to the GPU, so pieces come by way of their home.
   };
 
   struct RailTally {
@@ -46,6 +45,7 @@ class ReadEngine : public std::enable_shared_from_this<ReadEngine> {
     Offer offer;  // For a whole piece, it keeps the source's bytes there to be looked at again.
     size_t rail = 0;
     absl::Status error;
+    bool nic_wrote_to_gpu = false;
   };
 
   struct Report {
@@ -59,11 +59,9 @@ class ReadEngine : public std::enable_shared_from_this<ReadEngine> {
   struct Spec {
     std::vector<Rail> rails;
     PieceTableRef table;
-    SegmentRef segment;
-    uint64_t total_bytes = 0;           // Of the pieces that will be offered.
-    bool needs_credit = false;          // It then reads only as much as Credit allows.
-    std::shared_ptr<SlotPool> landing;  // Shared with others, by the name of the `source`.
-    std::string source;
+    memory::BufferRef buffer;
+    uint64_t total_bytes = 0;    // Of the pieces that will be offered.
+    bool needs_credit = false;   // It then reads only as much as Credit allows.
     Share::Total shares;         // Of the streams that it shares the NICs with.
     const Feed* feed = nullptr;  // That of its pieces.
     std::shared_ptr<std::atomic<uint64_t>> node_bytes;  // It adds what arrives to this.
@@ -95,26 +93,32 @@ class ReadEngine : public std::enable_shared_from_this<ReadEngine> {
  private:
   enum class State : uint8_t { kOpen, kFinishing, kStopped };
 
+  // Arrivals for the GPU, which takes one batch at a time.
+  struct Batch {
+    std::vector<Arrival> arrivals;
+    uint64_t size_bytes = 0;
+    absl::Time since;
+    bool holds_slots = false;  // Of the source's, which may be waiting for them.
+  };
+
   void Step() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool StartNext(RailSet rails, std::deque<Offer>& queue) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void AskForSlot() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Halt() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { state_ = State::kStopped; }
   void Enqueue(Arrival arrival) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void StartPlacing() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void StartChecking() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void StartOnHost(std::deque<Arrival>& arrivals) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool IsBatchDue() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Settle(Arrival arrival) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   void OnRead(const Striper::Flight& flight, Arrival arrival, const absl::Status& result);
-  void OnSlot(absl::StatusOr<std::vector<Slice>> slots);
-  void OnProcessed(std::vector<Arrival> arrivals, bool checked);
+  void OnProcessed(std::vector<Arrival> arrivals);
 
-  // Has a worker place them, and perhaps check them. With kBrief, the lock must not be held.
-  void Offload(Work kind, std::vector<Arrival> arrivals, bool checks);
+  // Has a worker complete them. With kBrief, the lock must not be held.
+  void Offload(Work kind, std::vector<Arrival> arrivals);
 
   Runtime& runtime_;
   const std::shared_ptr<gpu::Gpus> gpus_;
   const Spec spec_;
-  const uint64_t check_batch_bytes_;  // Zero if pieces are checked as they come.
+  const memory::Extents extents_;
 
   mutable Mutex mutex_;
   State state_ ABSL_GUARDED_BY(mutex_) = State::kOpen;
@@ -126,18 +130,14 @@ class ReadEngine : public std::enable_shared_from_this<ReadEngine> {
   uint64_t queued_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t unoffered_bytes_ ABSL_GUARDED_BY(mutex_);
   uint64_t credit_bytes_ ABSL_GUARDED_BY(mutex_);
-  std::optional<Slice> slot_ ABSL_GUARDED_BY(mutex_);
-  bool awaits_slot_ ABSL_GUARDED_BY(mutex_) = false;
   RailSet failed_rails_ ABSL_GUARDED_BY(mutex_) = 0;
 
   size_t reading_ ABSL_GUARDED_BY(mutex_) = 0;
-  std::deque<Arrival> unplaced_ ABSL_GUARDED_BY(mutex_);
-  size_t placing_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::deque<Arrival> unbuilt_ ABSL_GUARDED_BY(mutex_);  // Deltas. These three are for the host.
   std::deque<Arrival> unchecked_ ABSL_GUARDED_BY(mutex_);
-  uint64_t unchecked_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
-  absl::Time unchecked_since_ ABSL_GUARDED_BY(mutex_);
   size_t checking_ ABSL_GUARDED_BY(mutex_) = 0;
-
+  Batch batch_ ABSL_GUARDED_BY(mutex_);
+  bool gpu_is_checking_ ABSL_GUARDED_BY(mutex_) = false;
   std::vector<uint64_t> arrived_bytes_ ABSL_GUARDED_BY(mutex_);  // By rail.
   Report report_ ABSL_GUARDED_BY(mutex_);
   Reply<void> spent_ ABSL_GUARDED_BY(mutex_);

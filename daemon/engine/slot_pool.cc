@@ -9,12 +9,14 @@
 
 namespace rdmad::engine {
 
-SlotPool::SlotPool() : free_(kSlots) { std::iota(free_.rbegin(), free_.rend(), 0); }
+SlotPool::SlotPool(size_t slots) : slots_(slots), free_(slots), peers_(slots) {
+  std::iota(free_.rbegin(), free_.rend(), 0);
+}
 
 absl::StatusOr<SegmentRef> SlotPool::segment() {
   const MutexLock lock(mutex_);
   if (segment_ == nullptr) {
-    RDMAD_ASSIGN_OR_RETURN(segment_, Segment::Create(Segment::kUnlisted, kSizeBytes));
+    RDMAD_ASSIGN_OR_RETURN(segment_, Segment::Create(Segment::kUnlisted, slots_ * kSlotBytes));
   }
   return segment_;
 }
@@ -26,7 +28,7 @@ uint64_t SlotPool::size_bytes() const {
 
 void SlotPool::Take(const std::string& peer, size_t count, SegmentRef space,
                     Reply<std::vector<Slice>> reply) {
-  RDMAD_CHECK(count <= kMaxSlotsOfPeer);
+  RDMAD_CHECK(count <= most_slots_of_peer());
   if (count == 0) return reply(std::vector<Slice>());
   absl::StatusOr<SegmentRef> memory = space != nullptr ? std::move(space) : segment();
   if (!memory.ok()) return reply(memory.status());
@@ -56,7 +58,7 @@ void SlotPool::Serve() {
       const auto waiter = next++;
       if (!waiter->reply.abandoned()) {
         if (is_exhausted || std::ranges::count(at_their_limit, waiter->peer) > 0) continue;
-        if (std::ranges::count(peers_, waiter->peer) + waiter->count > kMaxSlotsOfPeer) {
+        if (std::ranges::count(peers_, waiter->peer) + waiter->count > most_slots_of_peer()) {
           at_their_limit.push_back(waiter->peer);
           continue;
         }

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <list>
@@ -19,20 +18,20 @@ namespace rdmad::engine {
 // node that is full can still be read from. Its memory is taken on first use. Thread-safe.
 class SlotPool : public std::enable_shared_from_this<SlotPool> {
  public:
-  static constexpr size_t kSlots = 32;
   static constexpr uint64_t kSlotBytes = plan::kMaxPieceBytes;
-  static constexpr uint64_t kSizeBytes = kSlots * kSlotBytes;
+  static constexpr size_t kSlotsOnHost = 32;
+
+  explicit SlotPool(size_t slots = kSlotsOnHost);
 
   // So that a peer which stalls cannot keep them all (ALONE).
-  static constexpr size_t kMaxSlotsOfPeer = kSlots / 2;
+  size_t most_slots_of_peer() const { return slots_ / 2; }
 
-  SlotPool();
-
-  absl::StatusOr<SegmentRef> segment();
+  // Of host memory.
   uint64_t size_bytes() const;
 
   // Answers in turn, perhaps inline, with `count` slots for a transfer with `peer`. They lie in
-  // `space`, of kSizeBytes, or else in host memory. Each is free again once nothing refers to it.
+  // `space`, which has room for all, or else in host memory. Each is free again once nothing refers
+  // to it.
   void Take(const std::string& peer, size_t count, SegmentRef space,
             Reply<std::vector<Slice>> reply);
 
@@ -45,14 +44,16 @@ class SlotPool : public std::enable_shared_from_this<SlotPool> {
     std::vector<Slice> slots;
   };
 
+  absl::StatusOr<SegmentRef> segment();
   void Return(size_t slot);
   void Serve();
   Slice Lend(const Waiter& waiter) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
+  const size_t slots_;
   mutable Mutex mutex_;
   SegmentRef segment_ ABSL_GUARDED_BY(mutex_);
-  std::vector<size_t> free_ ABSL_GUARDED_BY(mutex_);               // The back one is the warmest.
-  std::array<std::string, kSlots> peers_ ABSL_GUARDED_BY(mutex_);  // Of the slots that are taken.
+  std::vector<size_t> free_ ABSL_GUARDED_BY(mutex_);        // The back one is the warmest.
+  std::vector<std::string> peers_ ABSL_GUARDED_BY(mutex_);  // Of the slots that are taken.
   std::list<Waiter> waiting_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -60,9 +60,12 @@ constexpr uint64_t BacklogBytes(uint64_t stream_bytes) {
   return std::max(64 * kMiB, stream_bytes / 8);
 }
 
-// A GPU's kernels wait for their turn, so each is given much to check. What has arrived waits for
-// more no longer than the first of these, or the second if readers behind this node are waiting.
-inline constexpr absl::Duration kLongestCheckDelay = absl::Milliseconds(50);
+// A busy GPU takes a millisecond or two to answer, so it is given this much to check at once.
+inline constexpr uint64_t kGpuBatchBytes = 256 * kMiB;
+
+// What has arrived waits for more no longer than the first of these, or the second if readers
+// behind this node are waiting.
+inline constexpr absl::Duration kLongestCheckDelay = absl::Milliseconds(500);
 inline constexpr absl::Duration kLongestCheckDelayOfRelay = absl::Milliseconds(1);
 
 // How often a reader tells its source, and its own counters, how far it has got.

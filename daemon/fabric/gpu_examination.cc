@@ -5,6 +5,7 @@
 #include "common/text.h"
 #include "daemon/fabric/messages.h"
 #include "daemon/gpu/gpus.h"
+#include "daemon/gpu/shares.h"
 #include "transports/discovery/sysfs.h"
 #include "transports/gpu_probe.h"
 
@@ -22,6 +23,7 @@ Report Examine(const Dependencies& deps, const GpuInfo& info, const Ports& ports
   report.set_capability(info.capability);
   report.set_budget_bytes(gpu::GpuBudget(deps.gpu_memory_bytes, info.memory_bytes));
   report.set_dma_buf(info.dma_buf);
+  report.set_pins_read_only(info.pins_read_only);
   if (report.budget_bytes() == 0) return report;
 
   const absl::StatusOr<std::shared_ptr<Gpu>> gpu = deps.gpus->Open(info.uuid);

@@ -1,18 +1,58 @@
 #include "daemon/gpu/gpus.h"
 
 #include <algorithm>
+#include <atomic>
 #include <utility>
 
 #include "common/status.h"
 #include "common/text.h"
 #include "daemon/base/log.h"
+#include "daemon/gpu/shares.h"
 
 namespace rdmad::gpu {
+
+struct Gpus::InUse {
+  std::shared_ptr<Gpu> gpu;
+  const std::shared_ptr<const void> key = std::make_shared<char>();  // For segments' registrations.
+  std::atomic<bool> has_warned = false;
+  Mutex mutex;
+  SegmentRef pack_space ABSL_GUARDED_BY(mutex);
+  // Each is a mapping of its own, since CUDA pins an address for only one context.
+  std::map<const PinHandle*, std::unique_ptr<PinnedMapping>> pins ABSL_GUARDED_BY(mutex);
+};
+
+// A segment's claim to its pinned mapping, which goes with the segment or the context, whichever is
+// first. Neither keeps the other alive.
+class Gpus::PinHandle {
+ public:
+  PinHandle(const std::shared_ptr<InUse>& owner, std::unique_ptr<PinnedMapping> pinned)
+      : owner_(owner), pinned_(*pinned) {
+    const MutexLock lock(owner->mutex);
+    owner->pins[this] = std::move(pinned);
+  }
+  PinHandle(const PinHandle&) = delete;
+  PinHandle& operator=(const PinHandle&) = delete;
+
+  ~PinHandle() {
+    const std::shared_ptr<InUse> owner = owner_.lock();
+    if (owner == nullptr) return;
+    MutexLock lock(owner->mutex);
+    const auto unpinned = owner->pins.extract(this);
+    lock.Unlock();
+  }
+
+  // Only while the owner lives.
+  PinnedMapping& pinned() const { return pinned_; }
+
+ private:
+  const std::weak_ptr<InUse> owner_;
+  PinnedMapping& pinned_;
+};
 
 absl::StatusOr<std::shared_ptr<GpuDriver>> Gpus::Driver() {
   const MutexLock lock(mutex_);
   if (driver_ != nullptr) return driver_;
-  const absl::StatusOr<std::shared_ptr<GpuDriver>> loaded = GpuDriver::Load();
+  const absl::StatusOr<std::shared_ptr<GpuDriver>> loaded = load_();
   if (!loaded.ok()) return Diagnose(Problem::kGpuUnavailable, loaded.status());
   return driver_ = *loaded;
 }
@@ -33,6 +73,11 @@ absl::StatusOr<std::shared_ptr<Gpu>> Gpus::Open(const std::string& uuid) {
 absl::StatusOr<std::shared_ptr<Gpus::InUse>> Gpus::Use(const std::string& uuid) {
   RDMAD_ASSIGN_OR_RETURN(const auto driver, Driver());
   RDMAD_ASSIGN_OR_RETURN(const GpuInfo info, Find(uuid));
+  if (info.is_exclusive) {
+    return Diagnose(Problem::kGpuExclusive,
+                    FailedPrecondition("its compute mode admits no second process, and a context "
+                                       "of the daemon's would lock the job out"));
+  }
   MutexLock finding(mutex_);
   Slot& slot = slots_[uuid];
   finding.Unlock();
@@ -40,38 +85,47 @@ absl::StatusOr<std::shared_ptr<Gpus::InUse>> Gpus::Use(const std::string& uuid) 
   const MutexLock opening(slot.mutex);
   if (std::shared_ptr<InUse> open = slot.in_use.lock()) return open;
   auto made = std::make_shared<InUse>();
-  RDMAD_ASSIGN_OR_RETURN(made->gpu, Gpu::Open(*driver, info));
+  RDMAD_ASSIGN_OR_RETURN(made->gpu, Gpu::Open(*driver, info, GpuDriver::Use::kAsOwner));
   LogInfo("opened %s (%s)", uuid, Printable(info.name));
   slot.in_use = made;
   return made;
 }
 
-absl::StatusOr<SegmentRef> Gpus::PackSpace(const Gpu& gpu, uint64_t size_bytes) {
+absl::StatusOr<SegmentRef> Gpus::PackSpace(const Gpu& gpu) {
   RDMAD_ASSIGN_OR_RETURN(const std::shared_ptr<InUse> in_use, Use(gpu.info().uuid));
   const MutexLock lock(in_use->mutex);
-  if (in_use->pack_space == nullptr) {
-    RDMAD_ASSIGN_OR_RETURN(in_use->pack_space,
-                           Segment::CreateOnGpu(Segment::kUnlisted, size_bytes, in_use->gpu));
+  if (in_use->pack_space != nullptr) return in_use->pack_space;
+  const uint64_t size_bytes = PackSpaceBytes(gpu.info().memory_bytes);
+  RDMAD_ASSIGN_OR_RETURN(const uint64_t free_bytes, gpu.context().FreeBytes());
+  if (free_bytes < size_bytes + LowWaterBytes(gpu.info().memory_bytes)) {
+    return ResourceExhausted("there is no room to pack pieces on %s", gpu.info().uuid);
   }
+  RDMAD_ASSIGN_OR_RETURN(in_use->pack_space,
+                         Segment::CreateOnGpu(Segment::kUnlisted, size_bytes, in_use->gpu));
   return in_use->pack_space;
 }
 
-std::byte* Gpus::PinPool(const Gpu& gpu, const Segment& pool) {
+std::byte* Gpus::Pin(const Gpu& gpu, const Slice& slice) {
   const std::shared_ptr<InUse> in_use = Use(gpu.info().uuid).value_or(nullptr);
   if (in_use == nullptr) return nullptr;
-  const MutexLock lock(in_use->mutex);
-  const auto [entry, is_new] = in_use->pools.try_emplace(pool.KeepMapped());
-  PinnedPool& pinned = entry->second;
-  const auto pin = [&]() -> absl::Status {
-    RDMAD_ASSIGN_OR_RETURN(pinned.mapping, Mapping::Of(pool.fd(), Access::kReadWrite));
-    RDMAD_ASSIGN_OR_RETURN(pinned.pin, gpu.context().Pin(pinned.mapping, Access::kReadWrite));
-    return absl::OkStatus();
+  Segment& segment = *slice.segment;
+  const auto map = [&]() -> absl::StatusOr<std::shared_ptr<PinHandle>> {
+    RDMAD_ASSIGN_OR_RETURN(auto pinned,
+                           PinnedMapping::Make(segment.fd(), Access::kReadWrite, gpu.context()));
+    return std::make_shared<PinHandle>(in_use, std::move(pinned));
   };
-  if (const absl::Status result = is_new ? pin() : absl::OkStatus(); !result.ok()) {
-    LogWarning("cannot pin host memory for %s, so staging there takes one more copy: %s",
-               gpu.info().uuid, result.message());
+  const auto pin = [&]() -> absl::StatusOr<std::byte*> {
+    if (segment.prefers_huge_pages()) RDMAD_RETURN_IF_ERROR(segment.Populate());
+    RDMAD_ASSIGN_OR_RETURN(const auto handle, segment.Register<PinHandle>(in_use->key, map));
+    RDMAD_RETURN_IF_ERROR(handle->pinned().Pin(slice.offset_bytes, slice.size_bytes));
+    return handle->pinned().mapping().data() + slice.offset_bytes;
+  };
+  const absl::StatusOr<std::byte*> address = pin();
+  if (!address.ok() && !in_use->has_warned.exchange(true)) {
+    const absl::Status error = WithContext(address.status(), "pinning for " + gpu.info().uuid);
+    LogWarning("%s", Finding::Of(Diagnose(Problem::kGpuUnpinned, error)).ToString());
   }
-  return pinned.pin == nullptr ? nullptr : pinned.mapping.data();
+  return address.value_or(nullptr);
 }
 
 }  // namespace rdmad::gpu

@@ -30,6 +30,7 @@ const char* Rung::name() const {
 }
 
 PciDistance GpuLadder::Distance(const GpuInfo& gpu, const PortInfo& port) {
+  if (port.pci_address.empty()) return PciDistance::kUnknown;
   std::call_once(topology_read_, [this] { topology_.emplace(); });
   return topology_->Between(gpu.pci_address, port.pci_address);
 }

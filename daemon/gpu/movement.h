@@ -6,7 +6,6 @@
 #include <span>
 #include <vector>
 
-#include "common/units.h"
 #include "daemon/actor/runtime.h"
 #include "daemon/gpu/gpus.h"
 #include "transports/segment.h"
@@ -18,35 +17,44 @@ inline Work WorkOn(const Segment& segment, Work on_host = Work::kCompute) {
   return segment.gpu() == nullptr ? on_host : Work::kGpu;
 }
 
-// Marks a failed `result` as that GPU's.
-absl::Status BlameGpu(const Gpu& gpu, const absl::Status& result);
+// A Batch, of slices. The lists run in this order.
+struct SliceBatch {
+  struct Copy {
+    Slice source;
+    Slice target;
+  };
+  struct Delta {
+    Slice base;  // Not for a patch, whose piece already holds it.
+    Slice piece;
+    Slice delta;
+  };
 
-// Where the kernels of `gpu` can reach the slice, or null.
+  bool empty() const {
+    return zeroed.empty() && copies.empty() && gathers.empty() && patches.empty() &&
+           encodings.empty() && hashed.empty();
+  }
+
+  bool follows_nic = false;   // A NIC has just written some of this to the GPU.
+  std::vector<Slice> zeroed;  // None is larger than a GPU's page.
+  std::vector<Copy> copies;   // One side is on the GPU, and the other on the host or in its reach.
+
+  // The GPU must reach all of these.
+  std::vector<CopyOp> gathers;
+  std::vector<Delta> patches;
+  std::vector<Delta> encodings;
+  std::vector<Slice> hashed;
+};
+
+// Waits for the GPU once, or not at all if the batch is empty.
+absl::StatusOr<Batch::Results> Run(Gpus& gpus, Gpu& gpu, const SliceBatch& batch);
+
+// Where the kernels of `gpu` can reach the slice, or null. This pins host memory for it.
 std::byte* AddressFor(Gpus& gpus, const Gpu& gpu, const Slice& slice);
 
 absl::StatusOr<uint64_t> ChecksumOf(const Slice& slice);
 
-// The slices must be of one segment.
-absl::StatusOr<std::vector<uint64_t>> ChecksumsOf(const std::vector<Slice>& slices,
-                                                  ThreadPool& threads);
-absl::StatusOr<std::vector<uint64_t>> ChecksumsOf(const std::vector<Slice>& slices);
-
-// A launch waits a millisecond or two for its turn, in which a fast NIC brings about this much.
-inline constexpr uint64_t kGpuHashBatchBytes = 128 * kMiB;
-
-// How much of a segment is worth hashing in one call. Zero if a call costs nothing by itself.
-uint64_t HashBatchBytes(const Segment& segment);
-
-// Makes what a NIC has just written to the segment visible to the rest of these.
-absl::Status SettleReads(const Segment& segment);
-
-// The slice's bytes where the CPU can read them: in place, or else copied into `buffer`.
-absl::StatusOr<std::span<const std::byte>> ReadOnHost(const Slice& slice,
-                                                      std::vector<std::byte>& buffer);
-
-absl::StatusOr<std::vector<std::byte>> CopyToHost(const Slice& slice);
-absl::Status CopyToGpu(std::span<const std::byte> bytes, const Slice& target);
-
-absl::Status CopySlice(Gpus& gpus, const Slice& source, const Slice& target);
+// For slices of host memory.
+std::vector<uint64_t> ChecksumsOf(const std::vector<Slice>& slices, ThreadPool& threads);
+std::vector<uint64_t> ChecksumsOf(const std::vector<Slice>& slices);
 
 }  // namespace rdmad::gpu

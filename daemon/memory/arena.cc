@@ -12,10 +12,11 @@ constexpr size_t kMaxSpares = 1024;
 // this long, is left over from something else.
 constexpr absl::Duration kSurplusLifetime = absl::Minutes(10);
 
-// It may waste an eighth.
-bool Fits(const Segment& segment, uint64_t size_bytes) {
-  return segment.size_bytes() >= size_bytes &&
-         segment.size_bytes() <= size_bytes + (size_bytes / 8);
+// A spare may waste an eighth.
+uint64_t MostBytesFor(uint64_t size_bytes) { return size_bytes + (size_bytes / 8); }
+
+bool Fits(const Segment& segment, uint64_t least_bytes, uint64_t most_bytes) {
+  return segment.size_bytes() >= least_bytes && segment.size_bytes() <= most_bytes;
 }
 
 }  // namespace
@@ -24,13 +25,17 @@ Arena::Arena(uint64_t budget_bytes, size_t max_spares)
     : budget_bytes_(budget_bytes), max_spares_(std::min(max_spares, kMaxSpares)) {}
 
 SegmentRef Arena::TakeSpare(uint64_t size_bytes, uint64_t affinity) {
+  return TakeSpare(size_bytes, MostBytesFor(size_bytes), affinity);
+}
+
+SegmentRef Arena::TakeSpare(uint64_t least_bytes, uint64_t most_bytes, uint64_t affinity) {
   // Of those that fit: its own, then the tightest fit, then the warmest.
   const auto cost = [&](const Spare& spare) {
     return std::pair(spare.affinity != affinity, spare.segment->size_bytes());
   };
   auto best = spares_.end();
   for (auto it = spares_.begin(); it != spares_.end(); ++it) {
-    if (!Fits(*it->segment, size_bytes)) continue;
+    if (!Fits(*it->segment, least_bytes, most_bytes)) continue;
     if (best == spares_.end() || cost(*it) <= cost(*best)) best = it;
   }
   if (best == spares_.end()) return nullptr;
@@ -93,7 +98,7 @@ Arena::Segments Arena::DropSpare(uint64_t id) {
 
 bool Arena::HasOwnSpare(uint64_t size_bytes, uint64_t affinity) const {
   return std::ranges::any_of(spares_, [&](const Spare& spare) {
-    return spare.affinity == affinity && Fits(*spare.segment, size_bytes);
+    return spare.affinity == affinity && Fits(*spare.segment, size_bytes, MostBytesFor(size_bytes));
   });
 }
 

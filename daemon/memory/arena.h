@@ -21,10 +21,12 @@ class Arena {
 
   uint64_t budget_bytes() const { return budget_bytes_; }
   uint64_t lent_bytes() const { return lent_bytes_; }
+  uint64_t spare_bytes() const { return spare_bytes_; }
   uint64_t room_bytes() const { return budget_bytes_ - lent_bytes_; }
 
   // Null if no spare fits. Otherwise it counts as lent.
   SegmentRef TakeSpare(uint64_t size_bytes, uint64_t affinity);
+  SegmentRef TakeSpare(uint64_t least_bytes, uint64_t most_bytes, uint64_t affinity);
 
   // Counts a segment that is about to be made as lent. There must be room.
   [[nodiscard]] Segments Reserve(uint64_t size_bytes);

@@ -1,14 +1,12 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "daemon/actor/mailbox.h"
-#include "daemon/actor/reply.h"
 #include "daemon/memory/quota.h"
 
 namespace rdmad::gpu {
@@ -30,9 +28,6 @@ struct Dependencies {
 
   std::string node_name;
   std::shared_ptr<gpu::Gpus> gpus;  // For workers.
-
-  // Asks for copies on that GPU to be given up.
-  std::function<void(const std::string& gpu, uint64_t size_bytes, Reply<void>)> make_room_on_gpu;
 
   uint64_t host_memory_bytes = 0;
   bool owns_pages = false;

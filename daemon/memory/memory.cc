@@ -18,9 +18,6 @@ namespace {
 
 constexpr absl::Duration kSurveyInterval = absl::Milliseconds(50);
 
-// Starting CUDA on a large node takes some seconds. A driver that takes longer may have hung.
-constexpr absl::Duration kGpuPatience = absl::Seconds(30);
-
 // A turn lasts twice as long as its request has waited, within these bounds.
 constexpr absl::Duration kShortestTurn = absl::Seconds(2);
 constexpr absl::Duration kLongestTurn = absl::Seconds(60);
@@ -54,83 +51,100 @@ Memory::Memory(const Dependencies& deps, std::vector<EvictableLister> listers)
     : Actor(deps.memory),
       deps_(deps),
       listers_(std::move(listers)),
-      host_(arenas_.try_emplace("", deps.host_memory_bytes, deps.max_spare_segments).first->second),
+      host_(deps.host_memory_bytes, deps.max_spare_segments),
       quotas_(deps.quotas) {}
 
-void Memory::Allocate(Allocation allocation, Reply<Lent> reply) {
-  Waiter waiter = {std::move(allocation), std::move(reply)};
-  const Allocation& wanted = waiter.allocation;
-  if (wanted.gpu.empty() || deps_.gpu_memory_bytes == 0U) return Enqueue(std::move(waiter));
+void Memory::OnSessionClosed(SessionId session) {
+  sessions_.erase(session);
+  for (GpuCache& cache : std::views::values(gpus_)) cache.OnSessionClosed(session);
+}
 
-  const uint64_t id = ++segments_created_;
-  GpuRequest& request = gpu_requests_[id];
-  request.job = std::make_unique<GpuAllocation>(
-      deps_, arenas_,
-      GpuAllocation::Spec{wanted.gpu, ChooseSize(wanted, wanted.gpu), wanted.affinity, id},
-      Then<SegmentRef>(std::bind_front(&Memory::OnGpuAnswer, this, id)));
-  const absl::Duration patience = std::min(kGpuPatience, (wanted.deadline - Now()) / 2);
-  request.patience = After(patience, [this, &request, patience] {
-    FallBackToHost(std::move(request.waiter),
-                   {Problem::kGpuFailed, "CUDA did not answer within " + FormatSeconds(patience)});
-  });
-  request.waiter = std::move(waiter);
+void Memory::OnGpuState(SessionId session, const v1::GpuState& state) {
+  if (const auto open = sessions_.find(session); open != sessions_.end()) open->second = state;
+}
+
+void Memory::Allocate(Allocation allocation, Reply<Lent> reply) {
+  allocation.size_bytes = ChooseSize(allocation);
+  if (allocation.size_bytes > host_.budget_bytes()) {
+    return reply(ResourceExhausted(
+        "it needs %s of memory on node %s, whose whole budget is %s; raise --host-memory%s",
+        FormatBytes(allocation.size_bytes), Quote(deps_.node_name),
+        FormatBytes(host_.budget_bytes()),
+        allocation.gpu.empty() ? "" : ", which also counts weights that are on GPUs"));
+  }
+  for (const Quotas::Limit& limit : quotas_.LimitsOf(allocation.model)) {
+    if (allocation.size_bytes <= limit.bytes) continue;
+    return reply(ResourceExhausted(
+        "it needs %s of memory on node %s, more than %s; raise --memory-quota",
+        FormatBytes(allocation.size_bytes), Quote(deps_.node_name), limit.Describe()));
+  }
+  waiters_.push_back({std::move(allocation), std::move(reply), Now(), Now()});
+  Serve();
 }
 
 // What was meant to fit a budget exactly must still fit, so extras stay out of its last half.
-uint64_t Memory::ChooseSize(const Allocation& allocation, const std::string& gpu) const {
-  const auto leaves_half = [&](uint64_t limit_bytes, uint64_t room_bytes) {
-    return room_bytes >= allocation.better_size_bytes + (limit_bytes / 2);
+uint64_t Memory::ChooseSize(const Allocation& allocation) const {
+  const auto leaves_half = [&](const Quotas::Limit& limit) {
+    return limit.room_bytes >= allocation.better_size_bytes + (limit.bytes / 2);
   };
-  bool can_spare = allocation.better_size_bytes > allocation.size_bytes;
-  if (can_spare && gpu.empty()) {
-    can_spare = std::ranges::all_of(LimitsOf(allocation), [&](const Quotas::Limit& limit) {
-      return leaves_half(limit.bytes, limit.room_bytes);
-    });
-  } else if (can_spare) {
-    const auto arena = arenas_.find(gpu);
-    can_spare = arena != arenas_.end() &&
-                leaves_half(arena->second.budget_bytes(), arena->second.room_bytes());
-  }
+  const bool can_spare = allocation.better_size_bytes > allocation.size_bytes &&
+                         std::ranges::all_of(LimitsOf(allocation), leaves_half);
   const uint64_t size_bytes = can_spare ? allocation.better_size_bytes : allocation.size_bytes;
   return RoundUp(std::max<uint64_t>(size_bytes, 1), kPageBytes);
 }
 
-void Memory::OnGpuAnswer(uint64_t id, const absl::StatusOr<SegmentRef>& segment) {
-  Waiter waiter = std::move(gpu_requests_.extract(id).mapped().waiter);
-  if (!segment.ok()) return FallBackToHost(std::move(waiter), Finding::Of(segment.status()));
-  if (!waiter.reply.pending()) waiter.allocation = {};
-  last_fallback_ = Problem::kUnexpected;
-  waiter.reply(Lent{Lend(*segment, waiter.allocation)});
+void Memory::OnHome(Waiter& waiter, SegmentRef home) {
+  const Allocation& allocation = waiter.allocation;
+  if (allocation.gpu.empty()) return waiter.reply(Lent{std::move(home)});
+  const auto client = sessions_.find(allocation.client);
+  if (!home->prefers_huge_pages() && client != sessions_.end() && client->second.has_numa_node()) {
+    home->PreferNumaNode(static_cast<int>(client->second.numa_node()));
+  }
+  home->PreferHugePages();
+  AddExtent(allocation, std::move(home), std::move(waiter.reply));
 }
 
-void Memory::FallBackToHost(Waiter waiter, const Finding& why) {
-  if (!waiter.reply.pending()) return;
-  waiter.host_staging = why.ToString();
-  deps_.monitor.Send(&metrics::Monitor::OnFallback, "host", TextOf(why.problem).code);
-  if (std::exchange(last_fallback_, why.problem) != why.problem) {
-    LogWarning("%s goes to host memory: %s", waiter.allocation.purpose, waiter.host_staging);
+void Memory::AddExtent(const Allocation& allocation, SegmentRef home, Reply<Lent> reply) {
+  if (deps_.gpu_memory_bytes == 0U) return reply(Lent{std::move(home)});
+  GpuCache::Request request = {allocation.size_bytes, allocation.affinity, allocation.deadline};
+  request.waits_for_readers = home != nullptr;  // Otherwise they include the one that asks.
+  if (const auto client = sessions_.find(allocation.client); client != sessions_.end()) {
+    request.client = allocation.client;
+    if (client->second.has_free_bytes()) request.free_bytes = client->second.free_bytes();
+    client->second.clear_free_bytes();
   }
-  Enqueue(std::move(waiter));
+
+  // A client may name any number of GPUs that are not there (BOUNDED).
+  std::erase_if(gpus_, [](const auto& entry) { return entry.second.is_void(); });
+  const auto new_id = [this] { return ++segments_created_; };
+  GpuCache& cache = gpus_.try_emplace(allocation.gpu, deps_, allocation.gpu, new_id).first->second;
+  cache.Obtain(request, Then<SegmentRef>([this, allocation, lent = Lent{std::move(home)},
+                                          reply = std::move(reply)](auto obtained) mutable {
+                 if (!obtained.ok()) {
+                   lent.host_staging = Finding::Of(obtained.status());
+                 } else if ((*obtained)->size_bytes() < allocation.size_bytes) {
+                   lent.host_staging =
+                       Finding::Of(gpus_.at(allocation.gpu).Shortage(allocation.size_bytes));
+                 }
+                 if (obtained.ok()) lent.on_gpu = Lend(*std::move(obtained), allocation);
+                 NoteHostStaging(allocation, lent.host_staging);
+                 reply(std::move(lent));
+               }));
 }
 
-void Memory::Enqueue(Waiter waiter) {
-  waiter.allocation.size_bytes = ChooseSize(waiter.allocation, "");
-  if (waiter.allocation.size_bytes > host_.budget_bytes()) {
-    return waiter.reply(ResourceExhausted(
-        "it needs %s of memory on node %s, whose whole budget is %s; raise --host-memory%s",
-        FormatBytes(waiter.allocation.size_bytes), Quote(deps_.node_name),
-        FormatBytes(host_.budget_bytes()),
-        waiter.host_staging.empty() ? "" : ". The GPU cannot take it: " + waiter.host_staging));
-  }
-  for (const Quotas::Limit& limit : quotas_.LimitsOf(waiter.allocation.model)) {
-    if (waiter.allocation.size_bytes <= limit.bytes) continue;
-    return waiter.reply(ResourceExhausted(
-        "it needs %s of memory on node %s, more than %s; raise --memory-quota",
-        FormatBytes(waiter.allocation.size_bytes), Quote(deps_.node_name), limit.Describe()));
-  }
-  waiter.since = waiter.overtaken_since = Now();
-  waiters_.push_back(std::move(waiter));
-  Serve();
+void Memory::NoteHostStaging(const Allocation& allocation, const std::optional<Finding>& why) {
+  const bool is_fault = why && !IsPlanned(*why);
+  if (is_fault)
+    deps_.monitor.Send(&metrics::Monitor::OnFallback, "host", TextOf(why->problem).code);
+  if (!why && last_host_staging_ != Problem::kGpuFull) last_host_staging_.reset();
+  if (!why || std::exchange(last_host_staging_, why->problem) == why->problem) return;
+  if (is_fault)
+    return LogWarning("%s goes to host memory: %s", allocation.purpose, why->ToString());
+  LogInfo("%s spills to pinned host memory: %s", allocation.purpose, why->ToString());
+}
+
+void Memory::Cache(const BufferRef& buffer) {
+  if (const auto cache = gpus_.find(buffer->gpu()); cache != gpus_.end()) cache->second.Add(buffer);
 }
 
 void Memory::RevokeWriter(uint64_t segment) {
@@ -144,13 +158,14 @@ void Memory::PrepareSuccessor(uint64_t segment, int segments_in_loop) {
   if (!deps_.prepares_segments || found == loans_.end() || !waiters_.empty()) return;
   const Loan& latest = found->second;
   const Allocation& like = latest.allocation;
-  if (latest.segment->gpu() != nullptr || like.size_bytes < kLeastPreparedBytes) return;
+  if (like.size_bytes < kLeastPreparedBytes) return;
   int count = 0;
   const Loan* oldest = &latest;  // Its pages are in place, and its clients have mapped it.
   for (const Loan& loan : std::views::values(loans_)) {
     if (loan.allocation.affinity != like.affinity || loan.allocation.model != like.model) continue;
+    if (loan.segment->gpu() != nullptr) continue;
     ++count;
-    if (loan.since < oldest->since && loan.segment->gpu() == nullptr) oldest = &loan;
+    if (loan.since < oldest->since) oldest = &loan;
   }
   const auto is_short = [&](const Quotas::Limit& limit) {
     return limit.room_bytes < like.size_bytes;
@@ -176,8 +191,10 @@ void Memory::Map(SessionId session, const v1::MapRequest& request, Reply<Descrip
   v1::MapResponse response;
   response.set_segment(request.segment());
   for (const uint64_t id : request.mapped()) {
-    const auto has_it = [id](const auto& arena) { return arena.second.HasSpare(id); };
-    if (!loans_.contains(id) && std::ranges::none_of(arenas_, has_it)) response.add_gone(id);
+    const auto has_it = [id](const auto& cache) { return cache.second.HasSpare(id); };
+    if (!loans_.contains(id) && !host_.HasSpare(id) && std::ranges::none_of(gpus_, has_it)) {
+      response.add_gone(id);
+    }
   }
   const auto is_mapped = [&](uint64_t id) { return std::ranges::count(request.mapped(), id) > 0; };
   for (const auto& [id, preparation] : preparations_) {
@@ -197,6 +214,7 @@ absl::StatusOr<UniqueFd> Memory::Share(SessionId session, const v1::MapRequest& 
                          std::optional<SessionId> writer) -> absl::StatusOr<UniqueFd> {
     response.set_size_bytes(segment.size_bytes());
     response.set_gpu(segment.gpu_uuid());
+    if (request.to_pin()) return segment.Share(Access::kReadWrite);
     if (!request.writable()) return segment.Share(Access::kReadOnly);
     if (writer == session) return segment.Share(Access::kReadWrite);
     return FailedPrecondition("segment %d is not this client's to write", segment.id());
@@ -210,14 +228,14 @@ absl::StatusOr<UniqueFd> Memory::Share(SessionId session, const v1::MapRequest& 
 
 void Memory::Trim(Reply<v1::TrimResponse> reply) {
   v1::TrimResponse response;
-  Arena::Segments spares;
-  for (auto& [gpu, arena] : arenas_) {
-    for (SegmentRef& segment : arena.DropSpares()) {
-      const uint64_t size = segment->size_bytes();
-      gpu.empty() ? response.set_host_bytes(response.host_bytes() + size)
-                  : response.set_gpu_bytes(response.gpu_bytes() + size);
-      spares.push_back(std::move(segment));
-    }
+  Arena::Segments spares = host_.DropSpares();
+  for (GpuCache& cache : std::views::values(gpus_)) {
+    std::ranges::move(cache.DropSpares(), std::back_inserter(spares));
+  }
+  for (const SegmentRef& segment : spares) {
+    const uint64_t size = segment->size_bytes();
+    segment->gpu() == nullptr ? response.set_host_bytes(response.host_bytes() + size)
+                              : response.set_gpu_bytes(response.gpu_bytes() + size);
   }
   Discard(std::move(spares),
           std::move(reply).From<std::vector<bool>>([response](const auto&) { return response; }));
@@ -225,12 +243,8 @@ void Memory::Trim(Reply<v1::TrimResponse> reply) {
 
 void Memory::Report(Reply<metrics::StatusReport> reply) {
   metrics::StatusReport report;
-  for (const auto& [gpu, arena] : arenas_) {
-    metrics::StatusReport::Memory& memory =
-        gpu.empty() ? *report.mutable_memory() : *report.add_gpus();
-    memory.set_gpu(gpu);
-    arena.Report(memory);
-  }
+  host_.Report(*report.mutable_memory());
+  for (const GpuCache& cache : std::views::values(gpus_)) cache.Report(report);
   quotas_.Report(report);
   reply(std::move(report));
 }
@@ -244,7 +258,7 @@ void Memory::Serve() {
     waiter.yields = in_turn != nullptr && MustYield(waiter, *in_turn);
     auto obtained = waiter.yields ? std::nullopt : TryToObtain(waiter.allocation);
     if (obtained && obtained->ok()) {
-      waiter.reply(Lent{Lend(**obtained, waiter.allocation), waiter.host_staging});
+      OnHome(waiter, Lend(**obtained, waiter.allocation));
     } else if (obtained) {
       waiter.reply(obtained->status());
     } else if (Now() >= waiter.allocation.deadline) {
@@ -346,16 +360,20 @@ SegmentRef Memory::Lend(SegmentRef segment, Allocation allocation) {
 
 void Memory::TakeBack(uint64_t id) {
   auto [segment, allocation, since, first_writer] = std::move(loans_.extract(id).mapped());
-  Arena& arena = arenas_.at(segment->gpu_uuid());
-  if (segment->gpu() == nullptr) quotas_.Refund(allocation.model, allocation.size_bytes);
   // A writer's kernels can outlive its socket, so what it never handed in is not reused (PINNED).
-  if (allocation.writer && !allocation.gpu.empty()) {
-    arena.Release(segment->size_bytes());
+  const bool reusable = !allocation.writer || allocation.gpu.empty();
+  if (segment->gpu() != nullptr) {
+    GpuCache& cache = gpus_.at(allocation.gpu);
+    return Discard(cache.TakeBack(std::move(segment), allocation.affinity, reusable));
+  }
+  quotas_.Refund(allocation.model, allocation.size_bytes);
+  if (reusable) {
+    host_.TakeBack(std::move(segment), allocation.affinity, Now());
+  } else {
+    host_.Release(segment->size_bytes());
     Arena::Segments unsafe;
     unsafe.push_back(std::move(segment));
     Discard(std::move(unsafe));
-  } else {
-    arena.TakeBack(std::move(segment), allocation.affinity, Now());
   }
   Serve();
   DiscardSurplus();
@@ -383,12 +401,8 @@ void Memory::Discard(Arena::Segments segments, Reply<std::vector<bool>> done) {
 }
 
 void Memory::DiscardSurplus() {
-  absl::Time due = absl::InfiniteFuture();
-  for (auto& [gpu, arena] : arenas_) {
-    Discard(arena.DropSurplus(Now()));
-    due = std::min(due, arena.surplus_due().value_or(due));
-  }
-  if (due != absl::InfiniteFuture()) surplus_timer_ = At(due, [this] { DiscardSurplus(); });
+  Discard(host_.DropSurplus(Now()));
+  if (const auto due = host_.surplus_due()) surplus_timer_ = At(*due, [this] { DiscardSurplus(); });
 }
 
 void Memory::ListEvictable() {

@@ -12,8 +12,9 @@
 #include "common/descriptor_message.h"
 #include "daemon/actor/actor.h"
 #include "daemon/base/session.h"
+#include "daemon/memory/buffer.h"
 #include "daemon/memory/dependencies.h"
-#include "daemon/memory/gpu_allocation.h"
+#include "daemon/memory/gpu_cache.h"
 #include "daemon/memory/preparation.h"
 #include "daemon/memory/quotas.h"
 #include "daemon/metrics/status_report.h"
@@ -32,16 +33,19 @@ struct Allocation {
   // because filling page tables for another takes several times as long as the copy itself.
   uint64_t affinity = 0;
 
-  std::string gpu;  // The UUID of the GPU that it should be on. Empty for host memory.
-  ModelKey model;   // Whose quotas it counts against, if it is in host memory.
+  std::string gpu;  // The UUID of the GPU that should have an extent of it, if any.
+  ModelKey model;   // Whose quotas its host memory counts against.
 
   // A size that would serve better. It is given only while memory is far from short.
   uint64_t better_size_bytes = 0;
+
+  SessionId client = {};  // Who uses that GPU.
 };
 
 struct Lent {
-  SegmentRef segment;
-  std::string host_staging;  // Why it is not on the GPU that was asked for.
+  SegmentRef home;
+  SegmentRef on_gpu;                    // May be null, or smaller than the home.
+  std::optional<Finding> host_staging;  // Why it is either, if a GPU was asked for.
 };
 
 // What host memory an owner of segments could give up, and what stops it from giving up more.
@@ -72,9 +76,21 @@ class Memory final : public Actor {
 
   Memory(const Dependencies& deps, std::vector<EvictableLister> listers);
 
-  // What a GPU has no room for goes to host memory. When that is short: evicts, if that would be
-  // enough, or else waits until the deadline and names what is in the way.
+  void OnSessionOpened(SessionId session) { sessions_.try_emplace(session); }
+  void OnSessionClosed(SessionId session);
+  void OnGpuState(SessionId session, const v1::GpuState& state);
+
+  // Gives the segments of a Buffer. When host memory is short: evicts, if that would be enough, or
+  // else waits until the deadline and names what is in the way. A GPU's shortage is no error.
   void Allocate(Allocation allocation, Reply<Lent> reply);
+
+  // The same with no home, for bytes that have one elsewhere.
+  void AllocateOnGpu(const Allocation& allocation, Reply<Lent> reply) {
+    AddExtent(allocation, nullptr, std::move(reply));
+  }
+
+  // Call this once nothing more will be written to a buffer, so that its extent can make way.
+  void Cache(const BufferRef& buffer);
 
   void RevokeWriter(uint64_t segment);
 
@@ -104,22 +120,16 @@ class Memory final : public Actor {
   struct Waiter {
     Allocation allocation;
     Reply<Lent> reply;
-    std::string host_staging;
     absl::Time since;
     absl::Time overtaken_since;  // Older loans came before it, or outlasted its last turn.
     std::optional<Turn> turn;
     bool yields = false;  // To another's turn.
   };
-  struct GpuRequest {
-    Waiter waiter;  // Until its patience ends.
-    Timer patience;
-    std::unique_ptr<GpuAllocation> job;
-  };
 
-  void OnGpuAnswer(uint64_t id, const absl::StatusOr<SegmentRef>& segment);
-  void FallBackToHost(Waiter waiter, const Finding& why);
-  uint64_t ChooseSize(const Allocation& allocation, const std::string& gpu) const;
-  void Enqueue(Waiter waiter);
+  void OnHome(Waiter& waiter, SegmentRef home);
+  void AddExtent(const Allocation& allocation, SegmentRef home, Reply<Lent> reply);
+  void NoteHostStaging(const Allocation& allocation, const std::optional<Finding>& why);
+  uint64_t ChooseSize(const Allocation& allocation) const;
   void Serve();
   bool MustYield(const Waiter& waiter, const Waiter& in_turn) const;
   void EndTurnIfDue(Waiter& waiter);
@@ -143,11 +153,11 @@ class Memory final : public Actor {
   uint64_t segments_created_ = 0;
   std::map<uint64_t, Loan> loans_;                // By segment.
   std::map<uint64_t, Preparation> preparations_;  // By segment, until it is first lent.
-  Arenas arenas_;
-  Arena& host_;
+  Arena host_;
   Quotas quotas_;
-  std::map<uint64_t, GpuRequest> gpu_requests_;
-  Problem last_fallback_ = Problem::kUnexpected;  // So that it is not logged at every step.
+  std::map<std::string, GpuCache> gpus_;  // By UUID.
+  std::map<SessionId, v1::GpuState> sessions_;
+  std::optional<Problem> last_host_staging_;  // So that it is not logged at every step.
   Timer surplus_timer_;
   size_t host_discards_ = 0;  // Those under way.
 

@@ -1,29 +1,15 @@
 #include "daemon/memory/preparation.h"
 
-#include <linux/mempolicy.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
-#include <bitset>
 #include <utility>
 
 #include "common/page_tables.h"
+#include "common/status.h"
 
 namespace rdmad::memory {
 namespace {
 
 // A loop whose steps are longer than this would hardly notice one cold segment.
 constexpr absl::Duration kUnusedLifetime = absl::Minutes(5);
-
-constexpr size_t kMaxNumaNodes = 1024;
-
-// Only a hint, which a sandbox may refuse.
-void PreferNumaNode(const Segment& segment, int node) {
-  std::bitset<kMaxNumaNodes> mask;
-  if (node < 0 || std::cmp_greater_equal(node, mask.size())) return;
-  mask.set(node);
-  syscall(SYS_mbind, segment.data(), segment.size_bytes(), MPOL_PREFERRED, &mask, mask.size(), 0);
-}
 
 }  // namespace
 
@@ -37,7 +23,11 @@ Preparation::Preparation(const std::shared_ptr<Mailbox>& mailbox, Spec spec, Tas
   Reply<void> filled = Then<void>([this](const absl::Status& result) { ready_ = result.ok(); });
   auto fill = [spec = std::move(spec), wanted = filled.interest().value_or(Interest())] {
     Segment& segment = *spec.segment;
-    PreferNumaNode(segment, spec.predecessor->FindNumaNode());
+    segment.PreferNumaNode(spec.predecessor->FindNumaNode());
+    if (spec.predecessor->prefers_huge_pages()) {
+      segment.PreferHugePages();
+      RDMAD_RETURN_IF_ERROR(segment.Populate());
+    }
     FillPageTables({segment.data(), segment.size_bytes()}, Access::kReadWrite,
                    [&] { return !wanted.expired(); });
     // An old kernel has done nothing so far.

@@ -3,95 +3,94 @@
 #include <algorithm>
 
 #include "common/status.h"
-#include "daemon/gpu/movement.h"
 #include "daemon/plan/packing.h"
 
 namespace rdmad::parts {
 namespace {
 
-absl::StatusOr<std::vector<CopyOp>> PlanPack(const Part& part, const plan::Cuts& cuts,
-                                             std::byte* piece) {
-  return plan::PlanPack(*part.index, part.arrangement.get(), cuts, part.segment->data(), piece);
+// What an op reads of the part that starts at `start`.
+Range SourceOf(const CopyOp& op, const std::byte* start) {
+  uint64_t size_bytes = op.run_bytes;
+  for (const CopyOp::Axis& axis : op.axes)
+    size_bytes += (axis.count - 1) * axis.source_stride_bytes;
+  return {static_cast<uint64_t>(op.source - start), size_bytes};
 }
 
-absl::Status PackToHost(const Part& part, const plan::Cuts& cuts, std::span<std::byte> on_host) {
-  Gpu* gpu = part.segment->gpu().get();
-  if (gpu == nullptr) {
-    return plan::PackPiece(*part.index, part.arrangement.get(), cuts, part.segment->data(),
-                           on_host.data());
+absl::Status PackAtHome(const Part& part, const plan::Cuts& cuts, std::byte* target) {
+  memory::Buffer& buffer = *part.buffer;
+  std::vector<Range> ranges;
+  if (!buffer.IsAllAtHome()) RDMAD_RETURN_IF_ERROR(ListRanges(part, cuts, ranges));
+  for (const auto [offset_bytes, size_bytes] : ranges) {
+    RDMAD_RETURN_IF_ERROR(buffer.ReadAtHome(offset_bytes, size_bytes).status());
   }
-  std::ranges::fill(on_host, std::byte{0});
-  RDMAD_ASSIGN_OR_RETURN(const auto ops, PlanPack(part, cuts, on_host.data()));
-  ThreadPool this_thread("", 0);
-  return gpu::BlameGpu(*gpu, gpu->Download(ops, this_thread));
-}
-
-// For copies from tiles, which write only the elements. Real shapes seldom leave any.
-absl::Status ZeroPadding(const Part& part, const plan::Cuts& cuts, const Slice& target) {
-  uint64_t element_bytes = 0;
-  for (const plan::Cut& cut : cuts) {
-    element_bytes += ByteCount(part.index->layout->shards[cut.shard].tensor.dtype, cut.box);
-  }
-  if (element_bytes == target.size_bytes) return absl::OkStatus();
-  if (target.segment->gpu() != nullptr) {
-    return gpu::CopyToGpu(std::vector<std::byte>(target.size_bytes), target);
-  }
-  std::ranges::fill(target.bytes(), std::byte{0});
-  return absl::OkStatus();
+  return plan::PackPiece(*part.index, part.arrangement.get(), cuts, buffer.home()->data(), target);
 }
 
 // Nothing if the part does not hold the piece as one range.
-std::optional<Slice> FindInPlace(const Part& part, const plan::PieceLocation& location) {
-  if (part.arrangement != nullptr || !location.offset_bytes) return std::nullopt;
-  return Slice{part.segment, *location.offset_bytes, location.size_bytes};
+absl::StatusOr<std::optional<uint64_t>> FindInPlace(const Part& part, const plan::Piece& piece) {
+  if (part.arrangement == nullptr) {
+    RDMAD_ASSIGN_OR_RETURN(const plan::PieceLocation at, LocatePiece(*part.index, piece.cuts));
+    return at.offset_bytes;
+  }
+  const std::optional<size_t> block = part.arrangement->Find(piece.id);
+  return block ? std::optional(BlockOf(part, *block).offset_bytes) : std::nullopt;
 }
 
 }  // namespace
 
-absl::Status ListRanges(const Part& part, const plan::Cuts& cuts, std::vector<Slice>& ranges) {
+absl::Status ListRanges(const Part& part, const plan::Cuts& cuts, std::vector<Range>& ranges) {
   // Only the sources matter, so the part stands in for the target.
-  RDMAD_ASSIGN_OR_RETURN(const auto ops, PlanPack(part, cuts, part.segment->data()));
-  for (const CopyOp& op : ops) {
-    uint64_t size = op.run_bytes;
-    for (const CopyOp::Axis& axis : op.axes) size += (axis.count - 1) * axis.source_stride_bytes;
-    ranges.push_back({nullptr, static_cast<uint64_t>(op.source - part.segment->data()), size});
-  }
+  std::byte* const start = part.buffer->home()->data();
+  RDMAD_ASSIGN_OR_RETURN(const auto ops,
+                         plan::PlanPack(*part.index, part.arrangement.get(), cuts, start, start));
+  for (const CopyOp& op : ops) ranges.push_back(SourceOf(op, start));
   return absl::OkStatus();
 }
 
-absl::Status GatherPiece(gpu::Gpus& gpus, const Part& part, const plan::Piece& piece,
-                         const Slice& target) {
-  const plan::Cuts& cuts = piece.cuts;
-  if (Gpu* gpu = part.segment->gpu().get()) {
-    RDMAD_ASSIGN_OR_RETURN(const plan::PieceLocation location, LocatePiece(*part.index, cuts));
-    if (const std::optional<Slice> in_place = FindInPlace(part, location)) {
-      return gpu::CopySlice(gpus, *in_place, target);
-    }
-    if (const auto block = part.arrangement ? part.arrangement->Find(piece.id) : std::nullopt) {
-      return gpu::CopySlice(gpus, BlockOf(part, *block), target);
-    }
-    if (std::byte* reachable = gpu::AddressFor(gpus, *gpu, target)) {
-      RDMAD_ASSIGN_OR_RETURN(const auto ops, PlanPack(part, cuts, reachable));
-      if (part.arrangement == nullptr) return gpu::BlameGpu(*gpu, gpu->Pack(ops));
-      RDMAD_RETURN_IF_ERROR(ZeroPadding(part, cuts, target));
-      return gpu::BlameGpu(*gpu, gpu->Copy(ops));
-    }
-  }
-  if (target.segment->gpu() == nullptr) return PackToHost(part, cuts, target.bytes());
-  std::vector<std::byte> buffer(target.size_bytes);
-  RDMAD_RETURN_IF_ERROR(PackToHost(part, cuts, buffer));
-  return gpu::CopyToGpu(buffer, target);
+absl::Status GatherAtHome(const Part& part, const plan::Cuts& cuts, const Slice& target) {
+  return PackAtHome(part, cuts, target.data());
 }
 
-absl::StatusOr<std::span<const std::byte>> GatherOnHost(const Part& part, const plan::Cuts& cuts,
-                                                        std::vector<std::byte>& buffer) {
+absl::StatusOr<std::span<const std::byte>> ReadPiece(const Part& part, const plan::Cuts& cuts,
+                                                     std::vector<std::byte>& buffer) {
   RDMAD_ASSIGN_OR_RETURN(const plan::PieceLocation location, LocatePiece(*part.index, cuts));
-  if (const std::optional<Slice> in_place = FindInPlace(part, location)) {
-    return gpu::ReadOnHost(*in_place, buffer);
+  if (part.arrangement == nullptr && location.offset_bytes) {
+    RDMAD_ASSIGN_OR_RETURN(const Slice in_place,
+                           part.buffer->ReadAtHome(*location.offset_bytes, location.size_bytes));
+    return in_place.bytes();
   }
   buffer.resize(location.size_bytes);
-  RDMAD_RETURN_IF_ERROR(PackToHost(part, cuts, buffer));
+  RDMAD_RETURN_IF_ERROR(PackAtHome(part, cuts, buffer.data()));
   return buffer;
+}
+
+absl::StatusOr<bool> GatherOnGpu(gpu::Gpus& gpus, const Part& part, const memory::Extents& extents,
+                                 const plan::Piece& piece, const Slice& target,
+                                 gpu::SliceBatch& batch) {
+  if (extents.on_gpu == nullptr) return false;
+  const auto reach_target = [&] { return gpu::AddressFor(gpus, *extents.on_gpu->gpu(), target); };
+  RDMAD_ASSIGN_OR_RETURN(const std::optional<uint64_t> in_place, FindInPlace(part, piece));
+  if (in_place) {
+    if (!extents.IsOnGpu(*in_place, target.size_bytes) || reach_target() == nullptr) return false;
+    batch.copies.push_back({extents.Find(*in_place, target.size_bytes), target});
+    return true;
+  }
+
+  std::byte* const reached = reach_target();
+  if (reached == nullptr) return false;
+  std::byte* const start = extents.on_gpu->data();
+  RDMAD_ASSIGN_OR_RETURN(
+      auto ops, plan::PlanPack(*part.index, part.arrangement.get(), piece.cuts, start, reached));
+  uint64_t element_bytes = 0;
+  for (const CopyOp& op : ops) {
+    const auto [offset_bytes, size_bytes] = SourceOf(op, start);
+    if (!extents.IsOnGpu(offset_bytes, size_bytes)) return false;
+    element_bytes += op.TotalBytes();
+  }
+  // The ops write no padding, and real shapes seldom leave any.
+  if (element_bytes < target.size_bytes) batch.zeroed.push_back(target);
+  std::ranges::move(ops, std::back_inserter(batch.gathers));
+  return true;
 }
 
 }  // namespace rdmad::parts

@@ -8,6 +8,7 @@
 
 #include "absl/time/time.h"
 #include "daemon/base/model_key.h"
+#include "daemon/memory/buffer.h"
 #include "daemon/parts/checksum_memo.h"
 #include "daemon/parts/demand.h"
 #include "daemon/plan/arrangement.h"
@@ -23,7 +24,7 @@ struct Part {
   uint64_t version = 0;
   plan::PartIndexRef index;
   plan::ArrangementRef arrangement;  // May be null.
-  SegmentRef segment;
+  memory::BufferRef buffer;
   plan::DocumentRef metadata;  // May be null. Held so that peers can download it.
   std::shared_ptr<Demand> demand;
 
@@ -39,18 +40,32 @@ struct Part {
 
 using PartRef = std::shared_ptr<const Part>;
 
-// For these two, `arrangement` may be null.
+// For these three, `arrangement` may be null.
 uint64_t SizeOf(const plan::PartIndex& index, const plan::Arrangement* arrangement);
 size_t CountBlocks(const plan::PartIndex& index, const plan::Arrangement* arrangement);
 
-Slice BlockOf(const Part& part, size_t block);
+// The most of a part, up to `most_bytes`, that may be on a GPU while the rest is not. It ends where
+// a block of the arrangement does, or else a shard, so that no copy has a side in both places.
+uint64_t FindSeam(const plan::PartIndex& index, const plan::Arrangement* arrangement,
+                  uint64_t most_bytes);
 
-// Whatever takes a new checksum of a part's bytes first checks them against the client's, so that
-// it does not bless damage (CHECKED). These block, and give DATA_LOSS if a block differs.
-//
-// The first checks those that `ranges` of the part lie in. Readers that take different columns of
+struct Range {
+  uint64_t offset_bytes = 0;
+  uint64_t size_bytes = 0;
+};
+
+Range BlockOf(const Part& part, size_t block);
+
+// Whatever takes a new checksum of a part's bytes first checks the blocks that they lie in against
+// the client's, so that it does not bless damage (CHECKED). Readers that take different columns of
 // a block come together, so a check made in the last second counts.
-absl::Status CheckBlocks(const Part& part, std::span<const Slice> ranges, absl::Time now);
+std::vector<size_t> ListUncheckedBlocks(const Part& part, std::span<const Range> ranges,
+                                        absl::Time now);
+
+// These give DATA_LOSS if a block differs. The last two block, and hash the part's home.
+absl::Status CompareBlocks(const Part& part, std::span<const size_t> blocks,
+                           std::span<const uint64_t> checksums, absl::Time now);
+absl::Status CheckBlocks(const Part& part, const std::vector<size_t>& blocks, absl::Time now);
 absl::Status CheckAllBlocks(const Part& part);
 
 }  // namespace rdmad::parts

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "common/status.h"
-#include "daemon/gpu/movement.h"
 #include "daemon/parts/gather.h"
 
 namespace rdmad::parts {
@@ -11,8 +10,10 @@ namespace rdmad::parts {
 absl::StatusOr<std::span<const std::byte>> ShardBytes::Read(uint32_t shard, uint64_t offset_bytes,
                                                             uint64_t size_bytes) {
   if (part_.arrangement == nullptr) {
-    return gpu::ReadOnHost(
-        {part_.segment, part_.index->offsets_bytes[shard] + offset_bytes, size_bytes}, result_);
+    RDMAD_ASSIGN_OR_RETURN(
+        const Slice at_home,
+        part_.buffer->ReadAtHome(part_.index->offsets_bytes[shard] + offset_bytes, size_bytes));
+    return at_home.bytes();
   }
   for (result_.clear(); result_.size() < size_bytes;) {
     const uint64_t at = offset_bytes + result_.size();
@@ -38,7 +39,7 @@ absl::Status ShardBytes::Seek(uint32_t shard, uint64_t offset_bytes) {
   while (offset_bytes >= gathered_from_ + gathered_.size()) {
     gathered_from_ += gathered_.size();
     const plan::Cuts cuts({{shard, boxes_.at(next_box_++)}});
-    RDMAD_RETURN_IF_ERROR(GatherOnHost(part_, cuts, gathered_).status());
+    RDMAD_RETURN_IF_ERROR(ReadPiece(part_, cuts, gathered_).status());
   }
   return absl::OkStatus();
 }

@@ -13,14 +13,12 @@
 namespace rdmad::parts {
 namespace {
 
-// Its size is zero if none of them is in host memory.
 memory::EvictionCandidates::Evictable AsEvictable(const std::vector<PartRef>& parts) {
   memory::EvictionCandidates::Evictable item;
   for (const PartRef& part : parts) {
-    if (part->segment->gpu() != nullptr) continue;
     item.model = part->model;
-    item.size_bytes += part->segment->size_bytes();
-    item.segments.push_back(part->segment->id());
+    item.size_bytes += part->buffer->home()->size_bytes();
+    item.segments.push_back(part->buffer->home()->id());
   }
   return item;
 }
@@ -120,8 +118,9 @@ void Versions::Peek(const std::vector<uint64_t>& parts, Reply<std::vector<PartRe
 void Versions::ListPlacements(Reply<std::map<uint64_t, Placement>> reply) {
   std::map<uint64_t, Placement> placements;
   for (const auto& [id, part] : parts_) {
-    if (part->segment->gpu() == nullptr && part->arrangement == nullptr) continue;
-    placements[id] = {part->segment->gpu_uuid(), part->arrangement};
+    Placement placement = {part->buffer->gpu(), part->arrangement};
+    if (!placement.gpu.empty() || part->arrangement != nullptr)
+      placements[id] = std::move(placement);
   }
   reply(std::move(placements));
 }
@@ -147,7 +146,7 @@ void Versions::ListRetired(const Uses& uses, memory::EvictionCandidates& candida
   // These go soon by themselves. They are listed so that nothing else is evicted meanwhile.
   for (const PartRef& part : retired_.ListLingering()) {
     memory::EvictionCandidates::Evictable item = AsEvictable({part});
-    if (item.size_bytes == 0 || uses.contains(part->id)) continue;
+    if (uses.contains(part->id)) continue;
     item.evict = [] {};
     candidates.evictable.push_back(std::move(item));
     candidates.blockers.push_back(catalog::DescribeVersion(part->model, part->version) +
@@ -158,7 +157,7 @@ void Versions::ListRetired(const Uses& uses, memory::EvictionCandidates& candida
     for (const PartRef& part : lease->parts) {
       if (parts_.contains(part->id) || uses.at(part->id) != Use::kIdle) continue;
       memory::EvictionCandidates::Evictable item = AsEvictable({part});
-      if (item.size_bytes == 0 || !seen.insert(part->id).second) continue;
+      if (!seen.insert(part->id).second) continue;
       item.only_for_pushes = true;
       item.evict = [self = deps_.versions, id = part->id] {
         self.Send(&Versions::EndIdleLeases, id);
@@ -175,7 +174,7 @@ void Versions::ListVersionsOf(const Model& model, const Uses& uses,
   for (const wire::Version& version : model.view.record->versions()) {
     const std::vector<PartRef> parts = PartsHere(version);
     memory::EvictionCandidates::Evictable item = AsEvictable(parts);
-    if (item.size_bytes == 0) continue;
+    if (parts.empty()) continue;
     const Use use = UseOf(parts, uses);
     if (const char* why = WhyKept(model.view, version)) {
       std::ranges::copy(item.segments, std::back_inserter(candidates.kept_segments));

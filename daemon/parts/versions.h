@@ -25,7 +25,7 @@ namespace rdmad::parts {
 
 // What a reader on this node must know of a part in order to plan.
 struct Placement {
-  std::string gpu;  // Its UUID. Empty for host memory.
+  std::string gpu;  // The UUID of the one that has its extent, if any.
   plan::ArrangementRef arrangement;
 };
 

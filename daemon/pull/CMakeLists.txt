@@ -1,10 +1,10 @@
 # The reader's side of a transfer.
 rdmad_layer(
   SOURCES
-    archive_attempt.cc copy_advertiser.cc copy_cache.cc copy_layout.cc delta_policy.cc
+    archive_attempt.cc copy_advertiser.cc copy_cache.cc copy_layout.cc delivery.cc delta_policy.cc
     describe_job.cc install_watch.cc local_gather.cc peer_attempt.cc peer_fetch.cc pin.cc
     pull_request.cc pull_service.cc relays.cc remote_lease.cc remote_stream.cc replanning.cc
-    slow_relay_detector.cc source.cc source_read.cc staged_sources.cc subscriber.cc verify_job.cc
+    slow_relay_detector.cc source.cc source_read.cc subscriber.cc verify_job.cc
     version_choice.cc version_copy.cc version_search.cc vote_counter.cc
   USES actor archive base catalog engine fabric gpu memory metrics parts plan rpc wire)
 

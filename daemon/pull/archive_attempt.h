@@ -18,7 +18,7 @@ class ArchiveAttempt final : public Attempt {
   struct Spec {
     std::shared_ptr<const FoundVersion> found;
     engine::PieceTableRef table;
-    SegmentRef segment;
+    memory::BufferRef buffer;
     std::vector<engine::StagedPiece*> pieces;
   };
 
@@ -31,17 +31,26 @@ class ArchiveAttempt final : public Attempt {
   void Open(const disk::Path& folder);
   void Pump();
   void OnRead(engine::StagedPiece& staged, const absl::Status& result);
+  void StartUpload();
+  void Settle(const std::vector<engine::StagedPiece*>& pieces, const absl::Status& result);
   void OnError(const absl::Status& error) override;
 
   const ActorRef<metrics::Monitor> monitor_;
+  const std::shared_ptr<gpu::Gpus> gpus_;
   Receiver& receiver_;
   const Spec spec_;
+  const memory::Extents extents_;
   Reply<Outcome> done_;
   Outcome outcome_;
   std::shared_ptr<const disk::Path> folder_;
   std::shared_ptr<const archive::VersionReader> reader_;
   size_t next_piece_ = 0;
   size_t reads_in_flight_ = 0;
+
+  // Pieces that are at home, on their way to the GPU.
+  std::vector<engine::StagedPiece*> landed_;
+  uint64_t landed_bytes_ = 0;
+  bool uploading_ = false;
 };
 
 }  // namespace rdmad::pull

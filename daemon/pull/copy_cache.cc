@@ -96,20 +96,19 @@ bool CopyCache::OnModelChanged(const catalog::ModelView& view) {
   return changed;
 }
 
-std::vector<CopyCache::Idle> CopyCache::ListIdle(const std::optional<std::string>& gpu) const {
+std::vector<CopyCache::Idle> CopyCache::ListIdle() const {
   std::vector<Idle> idle;
   for (const Entry& entry : entries_) {
     if (!entry.idle()) continue;
-    const Segment& segment = *entry.kept->segment();
-    if (!gpu || *gpu == segment.gpu_uuid())
-      idle.push_back({entry.model, entry.version, segment.id(), segment.size_bytes()});
+    const Segment& segment = *entry.kept->buffer()->home();
+    idle.push_back({entry.model, entry.version, segment.id(), segment.size_bytes()});
   }
   return idle;
 }
 
 void CopyCache::EvictIfIdle(uint64_t segment) {
   for (Entry& entry : entries_) {
-    if (!entry.idle() || entry.kept->segment()->id() != segment) continue;
+    if (!entry.idle() || entry.kept->buffer()->home()->id() != segment) continue;
     entry.kept.reset();
     on_change_(entry.model);
   }

@@ -52,9 +52,8 @@ class CopyCache {
   // Lets go of what has been retired, and returns whether there was any.
   bool OnModelChanged(const catalog::ModelView& view);
 
-  // The segments that no reader is using, oldest first: on that GPU, or on
-  // the host if it is empty, or anywhere.
-  std::vector<Idle> ListIdle(const std::optional<std::string>& gpu) const;
+  // The homes of the copies that no reader is using, oldest first.
+  std::vector<Idle> ListIdle() const;
   void EvictIfIdle(uint64_t segment);
 
  private:

@@ -61,7 +61,6 @@ CopyLayout::NewCopy LayOutRest(const CopyLayout::Inputs& inputs, size_t pieces, 
   const FoundVersion& found = *inputs.found;
   CopyLayout::NewCopy copy = {.table = std::make_shared<engine::PieceTable>(
                                   found.model, found.version.number(), inputs.plan, pieces)};
-  copy.loans.resize(inputs.siblings.size());
   copy.fetches = ListFetches(inputs, copy.table);
   for (size_t i = 0; i < locations.size(); ++i) {
     if (locations[i].piece != nullptr) continue;
@@ -75,8 +74,6 @@ CopyLayout::NewCopy LayOutRest(const CopyLayout::Inputs& inputs, size_t pieces, 
     const uint32_t holder = found.version.parts(piece.rank).holder();
     if (inputs.is_own[holder]) {
       copy.own.push_back(staged);
-    } else if (const auto [sibling, theirs] = Locate(inputs.siblings, piece.id); theirs) {
-      copy.loans[sibling].emplace_back(theirs, staged);
     } else {
       FindBase(inputs.bases, *staged, copy.fetches[holder]);
       copy.fetches[holder].pieces.push_back(staged);

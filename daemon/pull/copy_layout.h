@@ -27,10 +27,7 @@ struct CopyLayout {
     std::vector<bool> is_own;  // By holder: whether it is this node.
     bool on_gpu = false;
 
-    // This node's copies of the version. The reader can map the first kind. What the second kind
-    // has is copied, and not fetched again.
-    std::vector<engine::PieceTableRef> shared;
-    std::vector<engine::PieceTableRef> siblings;
+    std::vector<engine::PieceTableRef> shared;  // This node's copies of the version.
 
     // Copies of other versions, best first. Only what differs from their pieces need be fetched.
     std::vector<Base> bases;
@@ -41,15 +38,11 @@ struct CopyLayout {
     const engine::StagedPiece* piece = nullptr;
   };
 
-  // A sibling's piece, and the new copy's.
-  using Loan = std::pair<const engine::StagedPiece*, engine::StagedPiece*>;
-
   // A copy for the pieces that no shared one has.
   struct NewCopy {
     engine::PieceTableRef table;  // Null if there are none.
     uint64_t size_bytes = 0;
     std::vector<engine::StagedPiece*> own;  // Of this node's parts.
-    std::vector<std::vector<Loan>> loans;   // By sibling.
     std::vector<PeerFetch::Spec> fetches;
   };
 

@@ -10,6 +10,33 @@
 #include "daemon/pull/receiver.h"
 
 namespace rdmad::pull {
+namespace {
+
+// The part's GPU sends what it has to wherever it reaches. The rest goes by way of the two homes.
+absl::Status GatherFrom(gpu::Gpus& gpus, const parts::Part& part,
+                        const std::vector<const engine::StagedPiece*>& pieces,
+                        memory::Buffer& buffer) {
+  const memory::Extents from = part.buffer->Hold();
+  const memory::Extents to = buffer.Hold();
+  gpu::SliceBatch sent;
+  gpu::SliceBatch uploaded;
+  std::vector<Slice> only_on_gpu;
+  for (const engine::StagedPiece* staged : pieces) {
+    const Slice target = staged->In(to);
+    const Slice at_home = staged->In(to.home);
+    RDMAD_ASSIGN_OR_RETURN(const bool is_sent,
+                           GatherOnGpu(gpus, part, from, *staged->piece, target, sent));
+    if (!is_sent) RDMAD_RETURN_IF_ERROR(GatherAtHome(part, staged->piece->cuts, at_home));
+    if (target.segment == to.home) continue;
+    is_sent ? only_on_gpu.push_back(target) : uploaded.copies.push_back({at_home, target});
+  }
+  if (!sent.empty()) RDMAD_RETURN_IF_ERROR(Run(gpus, *from.on_gpu->gpu(), sent).status());
+  if (!uploaded.empty()) RDMAD_RETURN_IF_ERROR(Run(gpus, *to.on_gpu->gpu(), uploaded).status());
+  for (const Slice& slice : only_on_gpu) buffer.MarkOnlyOnGpu(slice.offset_bytes, slice.size_bytes);
+  return absl::OkStatus();
+}
+
+}  // namespace
 
 LocalGather::LocalGather(const Dependencies& deps, Spec spec, Reply<void> done)
     : Activity(deps.pull_service.mailbox()),
@@ -28,13 +55,13 @@ LocalGather::LocalGather(const Dependencies& deps, Spec spec, Reply<void> done)
                      }));
 }
 
-void LocalGather::Start(SegmentRef segment) {
-  segment_ = std::move(segment);
+void LocalGather::Start(memory::BufferRef buffer) {
+  buffer_ = std::move(buffer);
   CopyIfReady();
 }
 
 void LocalGather::CopyIfReady() {
-  if (lease_ == nullptr || segment_ == nullptr) return;
+  if (lease_ == nullptr || buffer_ == nullptr) return;
   std::map<int, std::vector<const engine::StagedPiece*>> by_rank;
   for (const engine::StagedPiece* staged : spec_.pieces)
     by_rank[staged->piece->rank].push_back(staged);
@@ -49,12 +76,9 @@ void LocalGather::CopyIfReady() {
                done_(absl::OkStatus());
              }));
   for (size_t i = 0; const parts::PartRef& part : lease_->parts) {
-    auto copy = [gpus = deps_.gpus, part, table = spec_.table, segment = segment_,
+    auto copy = [gpus = deps_.gpus, part, table = spec_.table, buffer = buffer_,
                  pieces = std::move(by_rank[part->index->rank])]() -> absl::StatusOr<bool> {
-      for (const engine::StagedPiece* staged : pieces) {
-        RDMAD_RETURN_IF_ERROR(
-            parts::GatherPiece(*gpus, *part, *staged->piece, staged->In(segment)));
-      }
+      RDMAD_RETURN_IF_ERROR(GatherFrom(*gpus, *part, pieces, *buffer));
       return true;
     };
     Offload(Work::kGpu, std::move(copy), std::move(replies[i++]));

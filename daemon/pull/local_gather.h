@@ -21,7 +21,7 @@ class LocalGather final : public Activity {
   // Leases the parts at once.
   LocalGather(const Dependencies& deps, Spec spec, Reply<void> done);
 
-  void Start(SegmentRef segment);
+  void Start(memory::BufferRef buffer);
 
  private:
   void CopyIfReady();
@@ -31,7 +31,7 @@ class LocalGather final : public Activity {
   const Spec spec_;
   Reply<void> done_;
   parts::LeaseRef lease_;
-  SegmentRef segment_;
+  memory::BufferRef buffer_;
 };
 
 }  // namespace rdmad::pull

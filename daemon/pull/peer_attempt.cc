@@ -11,7 +11,6 @@
 #include "daemon/engine/tuning.h"
 #include "daemon/fabric/fabric.h"
 #include "daemon/fabric/messages.h"
-#include "daemon/gpu/movement.h"
 #include "daemon/metrics/monitor.h"
 
 namespace rdmad::pull {
@@ -57,19 +56,38 @@ PeerAttempt::PeerAttempt(const Dependencies& deps, Receiver& receiver, Spec spec
       spec_(std::move(spec)),
       done_(std::move(done)) {
   const auto pins = [](const fabric::RailUse& use) { return use.rail->port->info().pins_memory; };
-  if (spec_.segment->gpu() == nullptr && std::ranges::none_of(spec_.rails, pins)) {
+  engine::RailNeeds needs = FindNeeds();
+  const bool is_for_gpu = needs.extents.on_gpu != nullptr;
+  if (!needs.extents.home->prefers_huge_pages() && std::ranges::none_of(spec_.rails, pins)) {
     Start({std::vector<engine::RailSetup::Way>(spec_.rails.size())});
     return;
   }
-  const absl::StatusOr<SegmentRef> pool =
-      spec_.segment->gpu() != nullptr ? receiver.landing->segment() : SegmentRef();
-  const auto set_up = [gpus = deps.gpus, rails = spec_.rails, segment = spec_.segment,
-                       pool]() -> absl::StatusOr<engine::RailSetup> {
-    RDMAD_RETURN_IF_ERROR(pool.status());
-    return engine::SetUpRails(*gpus, rails, segment, *pool);
+  Offload(
+      is_for_gpu ? Work::kGpu : Work::kBlocking,
+      [gpus = deps.gpus, rails = spec_.rails, needs = std::move(needs)] {
+        return engine::SetUpRails(*gpus, rails, needs);
+      },
+      IfOk<engine::RailSetup>(std::bind_front(&PeerAttempt::Start, this)));
+}
+
+// The pieces are in the order of their addresses.
+engine::RailNeeds PeerAttempt::FindNeeds() const {
+  engine::RailNeeds needs = {spec_.buffer->Hold()};
+  const auto spills = [&](const engine::StagedPiece* staged) {
+    return !needs.extents.IsOnGpu(staged->offset_bytes, staged->piece->size_bytes);
   };
-  Offload(gpu::WorkOn(*spec_.segment, Work::kBlocking), set_up,
-          IfOk<engine::RailSetup>(std::bind_front(&PeerAttempt::Start, this)));
+  if (spills(spec_.pieces.front())) return {{needs.extents.home}};
+  needs.spills = spills(spec_.pieces.back());
+  const auto has_base = [](const engine::StagedPiece* staged) { return staged->base.has_value(); };
+  // If few rails are chosen, deltas are worth the most.
+  needs.has_deltas =
+      std::ranges::any_of(spec_.pieces, has_base) && MostDeltaPercent({spec_.rails.front()}) > 0;
+  return needs;
+}
+
+uint32_t PeerAttempt::MostDeltaPercent(const std::vector<fabric::RailUse>& rails) const {
+  return receiver_.deltas.MostPercent(spec_.transport, rails.front().rail->port->info().rdma,
+                                      RatedSpeed(rails));
 }
 
 PeerAttempt::~PeerAttempt() {
@@ -95,14 +113,12 @@ void PeerAttempt::Start(const engine::RailSetup& setup) {
                        {use.bytes_per_second, way.is_far},
                        use.rail->port->info().fills_cache,
                        way.lands});
-      into_gpu_.push_back(spec_.segment->gpu() != nullptr && !way.lands);
       spec_.open.add_ports(use.rail->holder_port);
     }
   }
   if (used.empty()) return OnError(trouble);
   spec_.rails = std::move(used);
-  spec_.open.set_most_delta_percent(receiver_.deltas.MostPercent(
-      spec_.transport, spec_.rails.front().rail->port->info().rdma, RatedSpeed(spec_.rails)));
+  spec_.open.set_most_delta_percent(setup.takes_deltas ? MostDeltaPercent(spec_.rails) : 0);
   StartEngine(std::move(rails));
 }
 
@@ -117,11 +133,9 @@ void PeerAttempt::StartEngine(std::vector<ReadEngine::Rail> rails) {
       ReadEngine::Spec{
           .rails = std::move(rails),
           .table = spec_.table,
-          .segment = spec_.segment,
+          .buffer = spec_.buffer,
           .total_bytes = total_bytes,
           .needs_credit = receiver_.throttle.limits(),
-          .landing = receiver_.landing,
-          .source = spec_.source.node(),
           .shares = SharesOf(receiver_, spec_.sync.model),
           .feed = feed,
           .node_bytes = receiver_.bytes,
@@ -303,7 +317,7 @@ void PeerAttempt::Judge(std::map<size_t, ReadEngine::Reject> by_rail) {
       OnDamage(*news);
     } else {
       for (const auto& [rail, reject] : by_rail) {
-        if (into_gpu_[rail]) DistrustGpuDirect(rail);
+        if (reject.nic_wrote_to_gpu) DistrustGpuDirect(rail);
         Blame(rail, reject.error);
       }
     }
@@ -313,9 +327,10 @@ void PeerAttempt::Judge(std::map<size_t, ReadEngine::Reject> by_rail) {
 }
 
 void PeerAttempt::DistrustGpuDirect(size_t rail) const {
-  runtime().Offload(Work::kGpu,
-                    [gpus = deps_.gpus, port = spec_.rails[rail].rail->port,
-                     info = spec_.segment->gpu()->info()] { gpus->ladder().Distrust(port, info); });
+  runtime().Offload(Work::kGpu, [gpus = deps_.gpus, port = spec_.rails[rail].rail->port,
+                                 info = spec_.buffer->Hold().on_gpu->gpu()->info()] {
+    gpus->ladder().Distrust(port, info);
+  });
 }
 
 void PeerAttempt::Record() {

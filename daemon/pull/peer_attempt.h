@@ -30,7 +30,7 @@ class PeerAttempt final : public Attempt {
     std::vector<fabric::RailUse> rails;
     wire::Read::Open open;  // It names the source's parts or copy, and the earlier version.
     engine::PieceTableRef table;
-    SegmentRef segment;
+    memory::BufferRef buffer;
     std::vector<engine::StagedPiece*> pieces;
     std::function<void(const Finding&)> on_host_staging;
     std::function<void(wire::Offers::Wait)> on_wait;  // Whenever a relay says that it is waiting.
@@ -44,6 +44,8 @@ class PeerAttempt final : public Attempt {
   std::string DescribeTrouble() const override;
 
  private:
+  engine::RailNeeds FindNeeds() const;
+  uint32_t MostDeltaPercent(const std::vector<fabric::RailUse>& rails) const;
   void Start(const engine::RailSetup& setup);
   void StartEngine(std::vector<engine::ReadEngine::Rail> rails);
   void AskForMore();
@@ -67,7 +69,6 @@ class PeerAttempt final : public Attempt {
   Reply<Outcome> done_;
   Outcome outcome_;
 
-  std::vector<bool> into_gpu_;  // By rail: whether it writes straight to a GPU.
   std::optional<RemoteStream> stream_;
   std::shared_ptr<engine::ReadEngine> engine_;
   std::optional<Activity> reading_;  // Calls for more are answered through this, until it stops.

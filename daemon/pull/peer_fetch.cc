@@ -72,8 +72,8 @@ PeerFetch::PeerFetch(const Dependencies& deps, Spec spec, Receiver& receiver, Re
   });
 }
 
-void PeerFetch::Start(SegmentRef segment) {
-  segment_ = std::move(segment);
+void PeerFetch::Start(memory::BufferRef buffer) {
+  buffer_ = std::move(buffer);
   idle_.Cancel();
   if (lease_ != nullptr) lease_->SetIdle(false);
   if (source_) Use(*source_);  // A relay is not to blame for the wait for memory.
@@ -137,7 +137,7 @@ void PeerFetch::JoinLine() {
 void PeerFetch::Use(PieceSource source) {
   source_ = std::move(source);
   pace_.reset();
-  if (source_->kind == PieceSource::Kind::kRelay && segment_ != nullptr)
+  if (source_->kind == PieceSource::Kind::kRelay && buffer_ != nullptr)
     pace_.emplace(Now(), feed_.arrived_bytes);
   ReviewWhenDue();
 }
@@ -148,7 +148,7 @@ void PeerFetch::Continue() {
   if (missing_ == 0) return Finish(absl::OkStatus());
   if (awaiting_source_) return;
   if (!source_) return UseNextFallback();
-  if (segment_ == nullptr) return;
+  if (buffer_ == nullptr) return;
 
   const bool is_sample = pace_ && pace_->in_trial();
   std::vector<engine::StagedPiece*> pieces = ListMissing(*source_);
@@ -180,7 +180,7 @@ void PeerFetch::StartRead(const PieceSource& source, std::vector<engine::StagedP
                            .lease = is_leased ? lease_->id() : 0,
                            .ticket = ticket_.value_or(0),
                            .table = spec_.table,
-                           .segment = segment_,
+                           .buffer = buffer_,
                            .pieces = std::move(pieces),
                            .on_route = on_route,
                            .on_arrived = std::bind_front(&PeerFetch::OnArrived, this),
@@ -200,9 +200,9 @@ void PeerFetch::OnArrived(const v1::Route& route, const std::vector<engine::Stag
 }
 
 void PeerFetch::OnHostStaging(const Finding& why) {
-  if (host_staging_.empty())
+  if (!host_staging_ && !IsPlanned(why))
     deps_.monitor.Send(&metrics::Monitor::OnFallback, "host", TextOf(why.problem).code);
-  host_staging_ = why.ToString();
+  NoteReason(host_staging_, why);
 }
 
 void PeerFetch::OnReadDone(uint64_t id, const absl::Status& result) {

@@ -38,11 +38,11 @@ class PeerFetch final : public Activity {
   ~PeerFetch() override { feed_.ticket = engine::Feed::kNobody; }
 
   // Gives the pieces somewhere to go.
-  void Start(SegmentRef segment);
+  void Start(memory::BufferRef buffer);
 
   // By node and transport.
   const std::map<std::pair<std::string, std::string>, v1::Route>& routes() const { return routes_; }
-  const std::string& host_staging() const { return host_staging_; }
+  const std::optional<Finding>& host_staging() const { return host_staging_; }
   bool complete() const { return missing_ == 0; }
 
   // "node 'b' has yet to deliver 12 of 40 pieces", and the last thing that went wrong.
@@ -77,7 +77,7 @@ class PeerFetch final : public Activity {
   Receiver& receiver_;
   Reply<void> done_;
   engine::Feed& feed_;
-  SegmentRef segment_;
+  memory::BufferRef buffer_;
 
   std::unique_ptr<RemoteLease> lease_;  // With the holder. Null if that is lost.
   absl::Status failure_;                // What to report if no other source will do.
@@ -100,7 +100,7 @@ class PeerFetch final : public Activity {
   std::map<uint64_t, std::unique_ptr<SourceRead>> draining_;
 
   std::map<std::pair<std::string, std::string>, v1::Route> routes_;
-  std::string host_staging_;
+  std::optional<Finding> host_staging_;
   size_t missing_;  // Counted as each attempt ends.
 };
 

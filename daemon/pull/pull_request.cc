@@ -56,7 +56,12 @@ PullRequest::PullRequest(const Dependencies& deps, CopyCache& cache, Receiver& r
 
 void PullRequest::Wait(absl::Duration wait, Reply<v1::WaitStagedResponse> reply) {
   waiter_.Park(wait, std::move(reply));
-  if (result_ || std::exchange(warning_untold_, false)) Answer();
+  if ((result_ && try_.delivery == nullptr) || std::exchange(warning_untold_, false)) Answer();
+}
+
+void PullRequest::MoveToHost() {
+  if (try_.delivery == nullptr && try_.sources != nullptr && !try_.sources->gpu.empty())
+    Deliver("");
 }
 
 void PullRequest::TellOfWarning() { warning_untold_ = !waiter_.Answer(); }
@@ -182,7 +187,7 @@ void PullRequest::ReviewLeaseLater() {
 
 bool PullRequest::LacksMemory() const {
   return std::ranges::any_of(try_.copies,
-                             [](const VersionCopyRef& copy) { return copy->segment() == nullptr; });
+                             [](const VersionCopyRef& copy) { return copy->buffer() == nullptr; });
 }
 
 void PullRequest::LayOutPieces() {
@@ -194,17 +199,14 @@ void PullRequest::LayOutPieces() {
                             .plan = try_.plan,
                             .signature = plan::SignatureOf(try_.plan->pieces),
                             .gpu = reader_.gpu,
+                            .client = reader_.session,
                             .memory_deadline = deadline_ - kMemoryLead};
   CopyLayout::Inputs inputs = {rest.found, rest.plan, rest.signature, {}, !rest.gpu.empty()};
   for (const wire::Process& holder : rest.found->version.holders()) {
     inputs.is_own.push_back(deps_.IsSelf(holder));
   }
-  std::vector<VersionCopyRef> shared;
-  for (VersionCopyRef& copy : cache_.Find(version)) {
-    const bool can_map = copy->Serves(reader_.gpu);
-    (can_map ? inputs.shared : inputs.siblings).push_back(copy->table());
-    (can_map ? shared : rest.siblings).push_back(std::move(copy));
-  }
+  std::vector<VersionCopyRef> shared = cache_.Find(version);
+  for (const VersionCopyRef& copy : shared) inputs.shared.push_back(copy->table());
   for (const VersionCopyRef& base : cache_.FindBases(*rest.found, rest.signature)) {
     inputs.bases.push_back({base->table(), base->version()});
   }
@@ -219,9 +221,8 @@ void PullRequest::LayOutPieces() {
 void PullRequest::GatherPieces(CopyLayout layout) {
   auto [turn, shared, rest] = std::exchange(try_.laying_out, {});
   try_.total_bytes = layout.total_bytes;
-  try_.sources = {.plan = try_.plan,
-                  .locations = std::make_shared<const std::vector<CopyLayout::Location>>(
-                      std::move(layout.locations))};
+  try_.locations =
+      std::make_shared<const std::vector<CopyLayout::Location>>(std::move(layout.locations));
   for (const size_t i : layout.shared_in_use) try_.copies.push_back(shared[i]);
   if (layout.rest.table != nullptr) {
     const auto own =
@@ -231,7 +232,7 @@ void PullRequest::GatherPieces(CopyLayout layout) {
     cache_.Add(own);
   }
   try_.unfinished = try_.copies.size();
-  if (try_.unfinished == 0) return Succeed();
+  if (try_.unfinished == 0) return Deliver(reader_.gpu);
   if (!try_.lease->parts.empty()) ReviewLeaseLater();
   for (const VersionCopyRef& copy : try_.copies) {
     copy->WhenDone(Then<void>(
@@ -254,7 +255,30 @@ void PullRequest::OnCopyDone(const VersionCopy& copy, const absl::Status& result
   }
   cache_.Keep(copy);
   if (--try_.unfinished > 0) return;
-  HasDamagedCopy() ? StartOver(CopyDamaged(), /*could_help=*/true) : Succeed();
+  HasDamagedCopy() ? StartOver(CopyDamaged(), /*could_help=*/true) : Deliver(reader_.gpu);
+}
+
+void PullRequest::Deliver(const std::string& gpu) {
+  Delivery::Spec spec = {.sources = {.plan = try_.plan, .gpu = gpu, .locations = try_.locations},
+                         .mirror = {.purpose = "a shared copy of " + try_.found->Describe(),
+                                    .deadline = deadline_,
+                                    .affinity = static_cast<uint64_t>(reader_.session),
+                                    .gpu = gpu,
+                                    .client = reader_.session}};
+  for (const parts::PartRef& part : try_.lease->parts) spec.sources.parts.push_back({part});
+  for (const VersionCopyRef& copy : try_.copies) {
+    spec.sources.copies.push_back(
+        {.table = copy->table(), .buffer = copy->buffer(), .is_own = copy.get() == try_.own_copy});
+  }
+  try_.delivery = std::make_unique<Delivery>(
+      deps_, std::move(spec),
+      IfOk<StagedSourcesRef>(std::bind_front(&PullRequest::OnDelivered, this)));
+}
+
+void PullRequest::OnDelivered(StagedSourcesRef sources) {
+  try_.delivery.reset();
+  try_.sources = std::move(sources);
+  result_ ? Answer() : Succeed();
 }
 
 // A peer that reads from this node can bring that to light at any time (CHECKED).
@@ -331,15 +355,18 @@ void PullRequest::Succeed() {
   const std::vector<uint64_t>& newer = try_.found->passed_over;
   staged.mutable_passed_over()->Add(newer.begin(), newer.end());
 
-  for (const parts::PartRef& part : try_.lease->parts) {
-    try_.sources.part_segments.push_back(part->segment->id());
-  }
+  std::optional<Finding> host_staging = try_.sources->host_staging;
   for (const VersionCopyRef& copy : try_.copies) {
-    try_.sources.copies.push_back({copy->table(), copy->segment()->id()});
     staged.set_transfer_seconds(
         std::max(staged.transfer_seconds(), absl::ToDoubleSeconds(copy->transfer_time())));
     for (const v1::Route& route : copy->routes()) AddRoute(staged, route);
-    if (staged.host_staging().empty()) staged.set_host_staging(copy->host_staging());
+    // What spilled from another reader's GPU is nothing to this one.
+    const std::optional<Finding>& why = copy->host_staging();
+    if (why && (copy.get() == try_.own_copy || !IsPlanned(*why))) NoteReason(host_staging, why);
+  }
+  if (host_staging) {
+    staged.set_host_staging(host_staging->ToString());
+    staged.set_host_staging_is_planned(IsPlanned(*host_staging));
   }
   Answer();
 }
@@ -353,7 +380,7 @@ void PullRequest::Answer() {
   runtime().Offload(try_.plan->pieces.size() <= kFewPieces ? Work::kBrief : Work::kCompute,
                     [response = std::move(response), sources = try_.sources,
                      node = deps_.self.node(), reply = std::move(reply)]() mutable {
-                      sources.Write(node, *response.mutable_staged());
+                      sources->Write(node, *response.mutable_staged());
                       reply(std::move(response));
                     });
 }
@@ -363,7 +390,8 @@ std::string PullRequest::DescribeWait() const {
   for (const VersionCopyRef& copy : try_.copies) {
     if (std::string wait = copy->DescribeWait(); !wait.empty()) return wait;
   }
-  return "planning had not finished";
+  return try_.delivery != nullptr ? "it is being copied from or to a GPU"
+                                  : "planning had not finished";
 }
 
 v1::WaitStagedResponse PullRequest::DescribeState() const {
@@ -373,7 +401,7 @@ v1::WaitStagedResponse PullRequest::DescribeState() const {
                *response.mutable_failure());
     return response;
   }
-  if (result_) return *result_;
+  if (result_ && try_.delivery == nullptr) return *result_;
   *response.mutable_pending() = MeasureProgress();
   if (try_.search != nullptr) response.set_warning(try_.search->warning());
   return response;
@@ -381,9 +409,9 @@ v1::WaitStagedResponse PullRequest::DescribeState() const {
 
 v1::Progress PullRequest::MeasureProgress() const {
   v1::Progress progress;
-  if (try_.sources.locations == nullptr) return progress;
+  if (try_.locations == nullptr) return progress;
   progress.set_total_bytes(try_.total_bytes);
-  for (const auto& [copy, piece] : *try_.sources.locations) {
+  for (const auto& [copy, piece] : *try_.locations) {
     if (piece->arrived()) progress.set_done_bytes(progress.done_bytes() + piece->piece->size_bytes);
   }
   return progress;

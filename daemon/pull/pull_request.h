@@ -11,9 +11,9 @@
 #include "daemon/metrics/stopwatch.h"
 #include "daemon/parts/versions.h"
 #include "daemon/pull/copy_cache.h"
+#include "daemon/pull/delivery.h"
 #include "daemon/pull/dependencies.h"
 #include "daemon/pull/replanning.h"
-#include "daemon/pull/staged_sources.h"
 
 namespace rdmad::pull {
 
@@ -41,6 +41,10 @@ class PullRequest final : public Activity {
               VersionQuery query);
 
   void Wait(absl::Duration wait, Reply<v1::WaitStagedResponse> reply);
+
+  // For a reader that could not map its GPU's segments. Wait then gives only host memory.
+  void MoveToHost();
+
   void OnInstalled(const Install& install) const;
 
   // Whether it failed because its version went with its holder.
@@ -74,7 +78,9 @@ class PullRequest final : public Activity {
     LayingOut laying_out;
     std::vector<VersionCopyRef> copies;
     const VersionCopy* own_copy = nullptr;
-    StagedSources sources;  // Its segments and copies are set once it is staged.
+    std::shared_ptr<const std::vector<CopyLayout::Location>> locations;  // In `copies`.
+    std::unique_ptr<Delivery> delivery;                                  // While one is under way.
+    StagedSourcesRef sources;
     uint64_t total_bytes = 0;
     size_t unfinished = 0;
   };
@@ -97,6 +103,8 @@ class PullRequest final : public Activity {
   void OnError(const absl::Status& error) override;
   void Restart(absl::Duration pause);
   void Fail(const absl::Status& error);
+  void Deliver(const std::string& gpu);
+  void OnDelivered(StagedSourcesRef sources);
   void Succeed();
 
   void Answer();

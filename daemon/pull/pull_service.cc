@@ -62,7 +62,7 @@ void PullService::BeginStage(SessionId session, VersionQuery query, const plan::
                      Then<plan::LayoutRef>(std::move(on_parsed)));
 }
 
-void PullService::Wait(SessionId session, uint64_t stage, absl::Duration wait,
+void PullService::Wait(SessionId session, uint64_t stage, absl::Duration wait, bool on_host,
                        Reply<v1::WaitStagedResponse> reply) {
   const auto owner = sessions_.find(session);
   if (owner == sessions_.end()) return reply(NoSuchSession());
@@ -75,6 +75,7 @@ void PullService::Wait(SessionId session, uint64_t stage, absl::Duration wait,
   if (found == stages.end()) {
     return reply(FailedPrecondition("this client has no such stage, or has released it"));
   }
+  if (on_host) found->second->MoveToHost();
   found->second->Wait(wait, std::move(reply));
 }
 
@@ -260,28 +261,15 @@ void PullService::OnMembersChanged(const catalog::MembersRef& members) {
 }
 
 void PullService::DropIdleCopies(Reply<void> reply) {
-  for (const auto& [model, version, segment, size_bytes] : cache_.ListIdle(std::nullopt))
+  for (const auto& [model, version, segment, size_bytes] : cache_.ListIdle())
     cache_.EvictIfIdle(segment);
-  reply(absl::OkStatus());
-}
-
-void PullService::MakeRoomOnGpu(const std::string& gpu, uint64_t size_bytes, Reply<void> reply) {
-  std::vector<uint64_t> chosen;
-  uint64_t chosen_bytes = 0;
-  for (const auto& [model, version, segment, segment_bytes] : cache_.ListIdle(gpu)) {
-    if (chosen_bytes >= size_bytes) break;
-    chosen.push_back(segment);
-    chosen_bytes += segment_bytes;
-  }
-  if (chosen_bytes < size_bytes) chosen.clear();
-  for (const uint64_t segment : chosen) cache_.EvictIfIdle(segment);
   reply(absl::OkStatus());
 }
 
 void PullService::ListEvictable(Reply<memory::EvictionCandidates> reply) {
   const auto evict = Callback<uint64_t>([this](uint64_t segment) { cache_.EvictIfIdle(segment); });
   memory::EvictionCandidates candidates;
-  for (const auto& [model, version, segment, size_bytes] : cache_.ListIdle(/*gpu=*/"")) {
+  for (const auto& [model, version, segment, size_bytes] : cache_.ListIdle()) {
     const auto view = views_.find(model);
     const wire::Version* kept =
         view == views_.end() ? nullptr : catalog::FindVersion(*view->second.record, version);
@@ -296,7 +284,6 @@ void PullService::ListEvictable(Reply<memory::EvictionCandidates> reply) {
 
 void PullService::Report(Reply<metrics::StatusReport> reply) {
   metrics::StatusReport report;
-  report.mutable_memory()->set_pool_bytes(receiver_.landing->size_bytes());
   report.set_bytes_received(*receiver_.bytes);
   report.set_checksum_failures(receiver_.checksum_failures);
   for (const auto& [id, session] : sessions_) {

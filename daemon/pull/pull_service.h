@@ -28,7 +28,7 @@ class PullService final : public Actor {
 
   void BeginStage(SessionId session, VersionQuery query, const plan::ContentId& layout,
                   const std::string& gpu, Reply<v1::StageResponse> reply);
-  void Wait(SessionId session, uint64_t stage, absl::Duration wait,
+  void Wait(SessionId session, uint64_t stage, absl::Duration wait, bool on_host,
             Reply<v1::WaitStagedResponse> reply);
   void Release(SessionId session, uint64_t stage, std::optional<PullRequest::Install> install,
                bool keep, Reply<v1::ReleaseResponse> reply);
@@ -52,10 +52,8 @@ class PullService final : public Actor {
   void AnnounceAgain() { advertiser_.AnnounceAgain(); }
   void Drain() { receiver_.draining = true; }
 
-  // These let go of copies that no reader is using, and Memory has them back by the answer. The
-  // second takes the oldest on that GPU, and none unless they come to that much.
+  // Lets go of copies that no reader is using. Memory has them back by the answer.
   void DropIdleCopies(Reply<void> reply);
-  void MakeRoomOnGpu(const std::string& gpu, uint64_t size_bytes, Reply<void> reply);
 
   void ListEvictable(Reply<memory::EvictionCandidates> reply);
   void Report(Reply<metrics::StatusReport> reply);

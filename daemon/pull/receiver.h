@@ -6,7 +6,6 @@
 #include <memory>
 
 #include "daemon/engine/share.h"
-#include "daemon/engine/slot_pool.h"
 #include "daemon/engine/throttle.h"
 #include "daemon/pull/delta_policy.h"
 
@@ -19,9 +18,6 @@ inline constexpr const char* kSameNode = "shm";
 struct Receiver {
   engine::Throttle throttle;
   DeltaPolicy deltas;
-
-  // Where pieces land on their way to a GPU that their transport cannot write to.
-  std::shared_ptr<engine::SlotPool> landing = std::make_shared<engine::SlotPool>();
 
   std::shared_ptr<std::atomic<uint64_t>> bytes = std::make_shared<std::atomic<uint64_t>>(0);
   std::map<ModelKey, engine::Share::Total::weak_type> shares;

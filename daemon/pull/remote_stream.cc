@@ -59,7 +59,7 @@ RemoteStream::RemoteStream(std::shared_ptr<Mailbox> owner, rpc::PeerCaller peers
   for (engine::StagedPiece* staged : pieces_) {
     open.add_piece_ids(absl::Uint128High64(staged->piece->id));
     open.add_piece_ids(absl::Uint128Low64(staged->piece->id));
-    if (staged->base && staged->base->Hold(0).segment == nullptr) staged->base.reset();
+    if (staged->base && staged->base->Hold(0).buffer == nullptr) staged->base.reset();
     open.add_base_checksums(staged->base ? staged->base->checksum : 0);
     has_bases = has_bases || staged->base.has_value();
   }

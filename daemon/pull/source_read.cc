@@ -104,7 +104,7 @@ void SourceRead::StartAttempt(fabric::Route route) {
   if (reads_store_) {
     attempt_ = std::make_unique<ArchiveAttempt>(
         deps_, receiver_,
-        ArchiveAttempt::Spec{spec_.found, spec_.table, spec_.segment, std::move(pieces)},
+        ArchiveAttempt::Spec{spec_.found, spec_.table, spec_.buffer, std::move(pieces)},
         std::move(ended));
     return;
   }
@@ -112,7 +112,7 @@ void SourceRead::StartAttempt(fabric::Route route) {
       deps_, receiver_,
       PeerAttempt::Spec{metrics::Sync::Of(spec_.found->model, spec_.found->version),
                         spec_.source.node, route.address, transport, std::move(route.rails),
-                        NameSubject(pieces), spec_.table, spec_.segment, std::move(pieces),
+                        NameSubject(pieces), spec_.table, spec_.buffer, std::move(pieces),
                         spec_.on_host_staging, spec_.on_wait},
       std::move(ended));
 }

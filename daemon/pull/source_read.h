@@ -27,7 +27,7 @@ class SourceRead final : public Activity {
     uint64_t ticket = 0;                 // For a relay.
     std::optional<wire::Process> rival;  // A relay is not read if this is on a better transport.
     engine::PieceTableRef table;
-    SegmentRef segment;
+    memory::BufferRef buffer;
     std::vector<engine::StagedPiece*> pieces;  // In the order of their addresses.
 
     std::function<void(const std::string& address, bool is_store)> on_route;

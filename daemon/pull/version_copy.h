@@ -14,7 +14,7 @@
 
 namespace rdmad::pull {
 
-// One segment's worth of a version's pieces on their way to this node, or already here. Every
+// One buffer's worth of a version's pieces on their way to this node, or already here. Every
 // local reader that needs one of them shares it. It is cancelled when the last lets go.
 class VersionCopy final : public Activity {
  public:
@@ -22,16 +22,13 @@ class VersionCopy final : public Activity {
     std::shared_ptr<const FoundVersion> found;
     plan::PlanRef plan;
     uint64_t signature = 0;  // Of all the plan's pieces.
-    std::string gpu;         // Where they should go. Empty for host memory.
+    std::string gpu;         // That of the reader, who is `client`. Empty if it has none.
+    SessionId client = {};
     absl::Time memory_deadline;
-    std::vector<std::shared_ptr<VersionCopy>> siblings;  // Those that the layout was given.
   };
 
   VersionCopy(const Dependencies& deps, Spec spec, CopyLayout::NewCopy layout, Receiver& receiver);
   ~VersionCopy() override { table_->Withdraw(); }
-
-  // Whether a reader on that GPU, or on none, can map it.
-  bool Serves(const std::string& gpu) const { return gpu_.empty() || gpu_ == gpu; }
 
   // Null if the piece is not among these, or if this has failed or been found damaged.
   const engine::StagedPiece* Find(Fingerprint piece) const { return table_->Find(piece); }
@@ -50,24 +47,15 @@ class VersionCopy final : public Activity {
   const plan::PlanRef& plan() const { return plan_; }
   const engine::PieceTableRef& table() const { return table_; }
   uint64_t signature() const { return signature_; }
-  const SegmentRef& segment() const { return segment_; }
+  const memory::BufferRef& buffer() const { return buffer_; }  // Null until it has memory.
   const std::vector<v1::Route>& routes() const { return routes_; }
-  const std::string& host_staging() const { return host_staging_; }
+  const std::optional<Finding>& host_staging() const { return host_staging_; }
   absl::Duration transfer_time() const { return transfer_time_; }
   std::string DescribeWait() const;
 
  private:
-  struct Borrowed {
-    std::shared_ptr<VersionCopy> sibling;
-    std::vector<CopyLayout::Loan> pieces;
-    bool arrived = false;
-  };
-
   void KeepMetadata();
-  void Allocate();
   void Start(memory::Lent lent);
-  void OnSiblingDone(Borrowed& from, const absl::Status& result);
-  void CopyFrom(const Borrowed& from);
   void OnSourceDone(const absl::Status& result);
   void OnError(const absl::Status& error) override { Finish(error); }
   void Finish(const absl::Status& result);
@@ -79,17 +67,14 @@ class VersionCopy final : public Activity {
   Activity keeping_{mailbox()};  // The metadata may come after the last piece.
   const plan::PlanRef plan_;
   const uint64_t signature_;
-  std::string gpu_;
   const engine::PieceTableRef table_;
-  memory::Allocation allocation_;
-  bool yielded_ = false;  // It gave its memory back, and asks again when its siblings are done.
-  SegmentRef segment_;
+  memory::BufferRef buffer_;
+  memory::Extents extents_;  // Held while it is being filled.
   std::vector<std::unique_ptr<PeerFetch>> fetches_;
   std::unique_ptr<LocalGather> local_gather_;
-  std::vector<Borrowed> borrowed_;
   size_t unfinished_sources_ = 0;
   std::vector<v1::Route> routes_;
-  std::string host_staging_;
+  std::optional<Finding> host_staging_;
   absl::Time started_;
   absl::Duration transfer_time_;
   std::optional<absl::Status> result_;

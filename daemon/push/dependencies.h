@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 
 #include "daemon/actor/mailbox.h"
 #include "daemon/plan/workspace.h"
@@ -15,6 +16,10 @@ namespace rdmad::catalog {
 class Catalog;
 class Roster;
 }  // namespace rdmad::catalog
+
+namespace rdmad::gpu {
+class Gpus;
+}  // namespace rdmad::gpu
 
 namespace rdmad::memory {
 class Memory;
@@ -52,6 +57,7 @@ struct Dependencies {
   ActorRef<parts::Versions> versions;
 
   wire::Process self;
+  std::shared_ptr<gpu::Gpus> gpus;  // For workers.
   plan::Workspace workspace;
 
   bool owns_pages = false;

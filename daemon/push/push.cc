@@ -185,7 +185,7 @@ void Push::SeekLife(catalog::ModelView view) {
                        Now() + catalog::kSessionLifetime, Reply<catalog::ModelRecord>());
   }
   if (const absl::Status taken = TakeAttempt(std::move(ruling)); !taken.ok()) return OnError(taken);
-  const auto go_on = [this] { segment_ == nullptr ? Allocate() : OnSegmentReady(); };
+  const auto go_on = [this] { extents_.home == nullptr ? Allocate() : OnSegmentReady(); };
   if (ruling_.kind == Ruling::Kind::kBegin) return go_on();
   // Ranks that come after a newcomer must find it there, even if those before it have left.
   if (claim_.trainer.life() != attempt_->life() && view_.members->settled)
@@ -214,18 +214,24 @@ void Push::Allocate() {
   deps_.memory.Send(&memory::Memory::Allocate,
                     memory::Allocation{index_->size_bytes, Subject(), deadline_, spec_.session,
                                        static_cast<uint64_t>(spec_.session), spec_.gpu, spec_.model,
-                                       parts::SizeOf(*index_, arrangement_.get())},
-                    IfOk<memory::Lent>([this](memory::Lent lent) {
-                      segment_ = std::move(lent.segment);
-                      host_staging_ = std::move(lent.host_staging);
-                      TakePages();
-                    }));
+                                       parts::SizeOf(*index_, arrangement_.get()), spec_.session},
+                    IfOk<memory::Lent>(std::bind_front(&Push::OnAllocated, this)));
 }
 
-void Push::TakePages() {
-  if (!deps_.owns_pages || segment_->populated()) return OnSegmentReady();
+void Push::OnAllocated(memory::Lent lent) {
+  if (arrangement_ != nullptr && arrangement_->size_bytes() > lent.home->size_bytes())
+    arrangement_.reset();
+  const uint64_t gpu_bytes = parts::FindSeam(
+      *index_, arrangement_.get(), lent.on_gpu == nullptr ? 0 : lent.on_gpu->size_bytes());
+  extents_ = {std::move(lent.home), std::move(lent.on_gpu), gpu_bytes};
+  const bool spills = gpu_bytes < parts::SizeOf(*index_, arrangement_.get());
+  if (spills) host_staging_ = std::move(lent.host_staging);
+
+  // The client is about to write these pages, and the rest are taken by their write-back.
+  const bool takes_pages = spills && (deps_.owns_pages || extents_.home->prefers_huge_pages());
+  if (!takes_pages || extents_.home->populated(gpu_bytes)) return OnSegmentReady();
   Offload(
-      Work::kBlocking, [segment = segment_] { return segment->Populate(); },
+      Work::kBlocking, [home = extents_.home, gpu_bytes] { return home->Populate(gpu_bytes); },
       Then<void>(
           [this](const absl::Status& taken) { taken.ok() ? OnSegmentReady() : OnError(taken); }));
 }
@@ -286,13 +292,19 @@ void Push::Lend() {
   response.set_version(attempt_->version());
   response.set_run(attempt_->run());
   response.set_life(attempt_->life());
-  response.set_segment(segment_->id());
-  response.set_host_staging(host_staging_);
-  if (arrangement_ != nullptr && arrangement_->size_bytes() > segment_->size_bytes())
-    arrangement_.reset();
+  response.set_segment(extents_.home->id());
+  response.set_size_bytes(parts::SizeOf(*index_, arrangement_.get()));
+  if (extents_.gpu_bytes > 0) {
+    response.set_gpu_segment(extents_.on_gpu->id());
+    response.set_gpu_bytes(extents_.gpu_bytes);
+  }
+  if (host_staging_) {
+    response.set_host_staging(host_staging_->ToString());
+    response.set_host_staging_is_planned(IsPlanned(*host_staging_));
+  }
   if (const wire::Life* life = catalog::FindLife(*view_.record, attempt_->life());
       life != nullptr && life->commits() > 0) {
-    deps_.memory.Send(&memory::Memory::PrepareSuccessor, segment_->id(), spec_.keep + 1);
+    deps_.memory.Send(&memory::Memory::PrepareSuccessor, extents_.home->id(), spec_.keep + 1);
   }
   if (arrangement_ != nullptr) response.set_arrangement(arrangement_document_->id);
   begun_(std::move(response));
@@ -306,7 +318,7 @@ void Push::OnError(const absl::Status& error) {
   begun_(WithContext(error, "cannot push " + Subject()));
   client_knows_ = true;
   state_ = State::kOver;
-  segment_.reset();
+  extents_ = {};
   if (undecided() && claim_.world_size > 1) {
     // The other ranks may have begun a life meanwhile, and it is they who must hear.
     if (ruling_.kind == Ruling::Kind::kBegin) {
@@ -336,7 +348,14 @@ absl::Status Push::End(const v1::EndPushRequest& request) {
     return InvalidArgument("it has %d checksums of blocks; give all %d, or none",
                            request.block_checksums_size(), blocks);
   }
-  deps_.memory.Send(&memory::Memory::RevokeWriter, segment_->id());
+  if (request.gpu_bytes() > extents_.gpu_bytes ||
+      request.gpu_bytes() != parts::FindSeam(*index_, arrangement_.get(), request.gpu_bytes())) {
+    return InvalidArgument("it has %d bytes on the GPU; give at most %d, up to a shard or a block",
+                           request.gpu_bytes(), extents_.gpu_bytes);
+  }
+  for (const SegmentRef& segment : {extents_.home, extents_.on_gpu}) {
+    if (segment != nullptr) deps_.memory.Send(&memory::Memory::RevokeWriter, segment->id());
+  }
   if (request.withdraw()) {
     // Were the rank to begin again after a failure, it would wait for the others in vain.
     absl::Status failure =
@@ -351,7 +370,7 @@ absl::Status Push::End(const v1::EndPushRequest& request) {
   } else if (undecided()) {
     Seal(request);
   }
-  segment_.reset();
+  extents_ = {};
   FinishIfOver();
   return absl::OkStatus();
 }
@@ -362,10 +381,15 @@ void Push::Seal(const v1::EndPushRequest& request) {
   };
   Lap(metrics::Phase::kSnapshot);
   state_ = State::kSealed;
+  extents_.gpu_bytes = request.gpu_bytes();
+  if (extents_.gpu_bytes == 0) extents_.on_gpu.reset();
+  const auto buffer = std::make_shared<memory::Buffer>(extents_, deps_.gpus);
+  buffer->MarkOnlyOnGpu(0, extents_.gpu_bytes);
+  if (extents_.on_gpu != nullptr) deps_.memory.Send(&memory::Memory::Cache, buffer);
   deps_.versions.Send(
       &parts::Versions::AddPart,
       std::make_shared<const parts::Part>(parts::Part{
-          id_, spec_.model, attempt_->version(), index_, arrangement_, segment_, metadata_, demand_,
+          id_, spec_.model, attempt_->version(), index_, arrangement_, buffer, metadata_, demand_,
           list(request.checksums()), list(request.block_checksums())}));
   sealed_.set_id(id_);
   *sealed_.mutable_attempt() = *attempt_;
@@ -397,7 +421,7 @@ void Push::Withdraw() {
   state_ = State::kOver;
   outcome_ = Aborted("it was withdrawn");
   client_knows_ = true;
-  segment_.reset();
+  extents_ = {};
   FinishIfOver();
 }
 
@@ -417,7 +441,7 @@ void Push::OnClientGone() {
   if (state_ == State::kPreparing) return OnError(gone);
   if (state_ == State::kWriting) state_ = State::kOver;
   client_knows_ = true;
-  segment_.reset();
+  extents_ = {};
   RequestAbort(gone);
   FinishIfOver();
 }

@@ -10,6 +10,7 @@
 #include "daemon/actor/long_poll.h"
 #include "daemon/base/session.h"
 #include "daemon/catalog/view.h"
+#include "daemon/memory/memory.h"
 #include "daemon/metrics/status_report.h"
 #include "daemon/metrics/stopwatch.h"
 #include "daemon/parts/demand.h"
@@ -94,7 +95,7 @@ class Push final : public Activity {
   void AwaitChange(absl::Time until, absl::Status otherwise);
   absl::Status TakeAttempt(Ruling ruling);
   void Allocate();
-  void TakePages();
+  void OnAllocated(memory::Lent lent);
   void OnSegmentReady();
   void AwaitEnrolment(std::function<void()> then);
   void Enrol(Reply<void> reply);
@@ -141,8 +142,8 @@ class Push final : public Activity {
   plan::DocumentRef arrangement_document_;  // Held so that the client can download it.
   std::optional<Timer> arrangement_patience_;
   plan::DocumentRef metadata_;
-  SegmentRef segment_;
-  std::string host_staging_;
+  memory::Extents extents_;  // Empty unless it is on loan to this.
+  std::optional<Finding> host_staging_;
   catalog::ModelView view_;
   std::optional<wire::Attempt> known_failure_;  // The model's last, when the list below was made.
   std::vector<wire::Attempt> sealed_attempts_;

@@ -67,13 +67,16 @@ bool HasChangedThroughout(const Orders& all) {
   for (size_t i = 0; i < samples; ++i) {
     const Order& order = *changed[i * changed.size() / samples];
     const Origin& origin = all.origins[order.origin];
-    const Slice before = FindBase(origin, order);
-    const Slice after = {origin.segment(), order.offset_bytes.value(), order.size_bytes};
-    const auto is_on_host = [](const Slice& slice) {
-      return slice.segment && !slice.segment->gpu();
+    const memory::BufferRange before = FindBase(origin, order);
+    const memory::BufferRange after = {origin.buffer(), order.offset_bytes.value(),
+                                       order.size_bytes};
+    const auto at_home = [](const memory::BufferRange& range) -> std::span<const std::byte> {
+      const auto& [buffer, offset_bytes, size_bytes] = range;
+      if (buffer == nullptr || !buffer->IsAtHome(offset_bytes, size_bytes)) return {};
+      return Slice{buffer->home(), offset_bytes, size_bytes}.bytes();
     };
-    if (!is_on_host(before) || !is_on_host(after) ||
-        !IsPlainlyTooDense(before.bytes(), after.bytes(),
+    if (at_home(before).empty() || at_home(after).empty() ||
+        !IsPlainlyTooDense(at_home(before), at_home(after),
                            order.size_bytes * all.most_delta_percent / 100)) {
       return false;
     }
@@ -166,19 +169,20 @@ bool HasBase(const Origin& origin, const Order& order) {
          (order.base_copy || !origin.base_part.expired());
 }
 
-Slice FindBase(const Origin& origin, const Order& order) {
+memory::BufferRange FindBase(const Origin& origin, const Order& order) {
   if (order.base_copy) return order.base_copy->Hold(order.size_bytes);
   const parts::PartRef part = origin.base_part.lock();
   if (part == nullptr) return {};
-  Slice base;
+  parts::Range base;
   if (part->arrangement != nullptr) {
     if (const auto block = part->arrangement->Find(order.id)) base = BlockOf(*part, *block);
   } else if (const auto at = LocatePiece(*part->index, order.piece->cuts);
              at.ok() && at->offset_bytes) {
-    base = {part->segment, *at->offset_bytes, at->size_bytes};
+    base = {*at->offset_bytes, at->size_bytes};
   }
   // An ID names cuts, which under another layout may be of other tensors.
-  return base.size_bytes == order.size_bytes ? base : Slice();
+  if (base.size_bytes != order.size_bytes) return {};
+  return {part->buffer, base.offset_bytes, base.size_bytes};
 }
 
 }  // namespace rdmad::serve

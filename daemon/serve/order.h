@@ -21,7 +21,7 @@ struct Origin {
   std::weak_ptr<const parts::Part> base_part;
 
   // Null for a copy that has no memory yet, or is withdrawn.
-  SegmentRef segment() const { return part != nullptr ? part->segment : copy->segment(); }
+  memory::BufferRef buffer() const { return part != nullptr ? part->buffer : copy->buffer(); }
 };
 
 // One piece that a reader has asked for, and what is known of it so far.
@@ -39,6 +39,8 @@ struct Order {
 
   std::optional<uint64_t> base_checksum;  // Of the same piece in the version that the reader has.
   std::optional<engine::StagedPiece::Base> base_copy;
+
+  bool is_for_cpu = false;  // A GPU has tried to prepare it.
 
   bool is_unchanged() const { return checksum.has_value() && checksum == base_checksum; }
 };
@@ -71,7 +73,7 @@ bool IsOnItsWay(const engine::StagedPiece& piece, uint64_t ticket);
 // Whether this node has the earlier version of a piece that has changed, to make a delta against.
 bool HasBase(const Origin& origin, const Order& order);
 
-// That earlier version, if it lies in one range. Otherwise the result has no segment.
-Slice FindBase(const Origin& origin, const Order& order);
+// That earlier version, if it lies in one range. Otherwise the result has no buffer.
+memory::BufferRange FindBase(const Origin& origin, const Order& order);
 
 }  // namespace rdmad::serve

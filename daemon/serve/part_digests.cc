@@ -38,15 +38,20 @@ Sums ChecksumShards(const parts::Part& part, const wire::Digest::Part& request, 
     for (const uint32_t shard : request.shards()) checksums.push_back(part.shard_checksums[shard]);
     return checksums;
   }
-  std::vector<Slice> whole;  // Where each lies, unless the part is arranged.
+  std::vector<Slice> whole;  // Where each is at home, unless the part is arranged.
   for (uint64_t bytes = 0; const uint32_t shard : request.shards()) {
     whole.push_back(
-        {part.segment, part.index->offsets_bytes[shard],
+        {part.buffer->home(), part.index->offsets_bytes[shard],
          ByteCount(shards[shard].tensor.dtype, shards[shard].BoxFor(part.index->rank))});
     bytes += whole.back().size_bytes;
     if (bytes > part.index->size_bytes) return FailedPrecondition("a shard is repeated");
   }
-  if (part.arrangement == nullptr) return gpu::ChecksumsOf(whole, pool);
+  if (part.arrangement == nullptr) {
+    for (const Slice& shard : whole) {
+      RDMAD_RETURN_IF_ERROR(part.buffer->ReadAtHome(shard.offset_bytes, shard.size_bytes).status());
+    }
+    return gpu::ChecksumsOf(whole, pool);
+  }
 
   std::vector<absl::StatusOr<uint64_t>> results(whole.size());
   pool.ParallelFor(whole.size(), [&](size_t i) {
@@ -58,17 +63,13 @@ Sums ChecksumShards(const parts::Part& part, const wire::Digest::Part& request, 
   return checksums;
 }
 
-Sums DigestCuts(gpu::Gpus& gpus, const parts::Part& part, const wire::Digest::Part& request) {
+Sums DigestCuts(const parts::Part& part, const wire::Digest::Part& request) {
   if (request.pieces_size() > engine::kMaxPiecesInDigest) return InvalidArgument("too many pieces");
-  RDMAD_ASSIGN_OR_RETURN(const SegmentRef scratch,
-                         Segment::Create(Segment::kUnlisted, plan::kMaxPieceBytes));
+  std::vector<std::byte> scratch;
   std::vector<uint64_t> digests;
   for (const wire::Piece& piece : request.pieces()) {
     const plan::Cuts cuts = plan::Cuts::Read(piece);
-    RDMAD_ASSIGN_OR_RETURN(const plan::PieceLocation location,
-                           plan::LocatePiece(*part.index, cuts));
-    const Slice packed = {scratch, 0, location.size_bytes};
-    RDMAD_RETURN_IF_ERROR(parts::GatherPiece(gpus, part, {.cuts = cuts}, packed));
+    RDMAD_ASSIGN_OR_RETURN(const auto packed, ReadPiece(part, cuts, scratch));
     for (uint64_t offset = 0; const auto& [shard, box] : cuts) {
       const plan::TensorSpec& tensor = part.index->layout->shards[shard].tensor;
       digests.push_back(DigestOf(tensor.dtype, tensor.shape, box, packed.data() + offset));
@@ -80,7 +81,7 @@ Sums DigestCuts(gpu::Gpus& gpus, const parts::Part& part, const wire::Digest::Pa
 
 }  // namespace
 
-absl::StatusOr<wire::Response> DigestParts(gpu::Gpus& gpus, ThreadPool& pool,
+absl::StatusOr<wire::Response> DigestParts(ThreadPool& pool,
                                            const std::vector<parts::PartRef>& parts,
                                            const wire::Digest& request) {
   if (std::set(parts.begin(), parts.end()).size() != parts.size()) {
@@ -92,7 +93,7 @@ absl::StatusOr<wire::Response> DigestParts(gpu::Gpus& gpus, ThreadPool& pool,
     const parts::Part& part = *parts[i++];
     RDMAD_ASSIGN_OR_RETURN(const std::vector<uint64_t> sums, asked.pieces().empty()
                                                                  ? ChecksumShards(part, asked, pool)
-                                                                 : DigestCuts(gpus, part, asked));
+                                                                 : DigestCuts(part, asked));
     response.mutable_digests()->mutable_checksums()->Add(sums.begin(), sums.end());
   }
   return response;

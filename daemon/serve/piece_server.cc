@@ -6,7 +6,6 @@
 #include "common/text.h"
 #include "daemon/base/session.h"
 #include "daemon/engine/tuning.h"
-#include "daemon/gpu/movement.h"
 #include "daemon/metrics/events.h"
 #include "daemon/serve/part_digests.h"
 
@@ -28,7 +27,7 @@ parts::LeaseTerms TermsFor(const wire::Process& reader) {
 PieceServer::PieceServer(const Dependencies& deps)
     : Actor(deps.piece_server),
       deps_(deps),
-      shared_{std::make_shared<engine::SlotPool>(), engine::Throttle(mailbox(), deps.rate_limit)} {}
+      shared_{{}, engine::Throttle(mailbox(), deps.rate_limit)} {}
 
 void PieceServer::Digest(const wire::Process& from, wire::Digest request,
                          Reply<wire::Response> reply) {
@@ -38,12 +37,11 @@ void PieceServer::Digest(const wire::Process& from, wire::Digest request,
                        const absl::StatusOr<parts::LeaseRef>& lease) mutable {
     if (!lease.ok()) return reply(lease.status());
     Work kind = Work::kCompute;
-    for (const parts::PartRef& part : (*lease)->parts) kind = gpu::WorkOn(*part->segment, kind);
+    for (const parts::PartRef& part : (*lease)->parts) kind = part->buffer->WorkToRead(kind);
     Offload(
         kind,
-        [held = *lease, request = std::move(request), gpus = deps_.gpus,
-         &pool = runtime().compute_pool()] {
-          return DigestParts(*gpus, pool, held->parts, request);
+        [held = *lease, request = std::move(request), &pool = runtime().compute_pool()] {
+          return DigestParts(pool, held->parts, request);
         },
         std::move(reply));
   };
@@ -201,7 +199,7 @@ void PieceServer::OnMembersChanged(const catalog::MembersRef& members) {
 void PieceServer::Report(Reply<metrics::StatusReport> reply) {
   metrics::StatusReport report;
   report.set_bytes_sent(shared_.sent_bytes);
-  report.mutable_memory()->set_pool_bytes(shared_.slots->size_bytes());
+  report.mutable_memory()->set_pool_bytes(shared_.slots.on_host->size_bytes());
   const auto add = [&](const wire::Process& reader, const ModelKey& model, uint64_t version,
                        absl::Time since) {
     auto& transfer = metrics::AddTransfer(report, "serve", model, version, TermsFor(reader).holder,

@@ -30,17 +30,27 @@ struct Ready {
 
 // Some orders of one origin.
 struct Preparation {
-  // An order needs room in a slot for its bytes, or else for the delta that it may become.
-  bool IsCopied(const Order& order) const { return !order.offset_bytes || in_place == nullptr; }
+  enum class Kind : uint8_t {
+    kOnHost,       // The CPU works on the origin's home.
+    kOnGpu,        // Its GPU packs and hashes pieces, which NICs then read from there.
+    kDeltasOnGpu,  // Its GPU writes deltas to slots on the host.
+  };
+
   bool TriesDelta(const Order& order) const;
+  uint64_t MostDeltaBytes(const Order& order) const {
+    return order.size_bytes * most_delta_percent / 100;
+  }
 
+  // In a slot: for the piece if it must be packed, or else for the delta that it may become.
+  uint64_t RoomFor(const Order& order) const;
+
+  Kind kind = Kind::kOnHost;
   Origin origin;
-  SegmentRef segment;
-  RegionRef in_place;  // All of the segment. Null if every piece must be copied from it.
+  memory::BufferRef buffer;
+  RegionRef in_place;  // All of the home or the extent, if some order may be read there.
   uint32_t most_delta_percent = 0;
-
   std::vector<Order> orders;
-  std::vector<Slice> slots;  // Enough for those that are copied, in order, and for some deltas.
+  std::vector<Slice> slots;  // With room for each order, in turn.
   Ports ports;
   absl::Time started;
   engine::RailSet slot_rails = engine::kAllRails;
@@ -48,7 +58,7 @@ struct Preparation {
 
 struct Prepared {
   std::vector<Ready> ready;
-  std::vector<Order> left;  // There was no room for their deltas.
+  std::vector<Order> left;  // For another job.
   absl::Status damage;      // Set instead if the origin is not what the trainer hashed.
   std::optional<Obstacle> obstacle;
 };
@@ -56,7 +66,12 @@ struct Prepared {
 // Pieces in a slot start on a multiple of this.
 inline constexpr uint64_t kSlotAlignmentBytes = 64;
 
+// The blocks of the part that must be checked before this order is hashed. There are none if it has
+// a checksum, as it does from now on if another reader has had the same range.
+absl::StatusOr<std::vector<size_t>> FindBlocksToCheck(const Preparation& job, Order& order);
+void NoteChecksum(const Preparation& job, Order& order, uint64_t checksum);
+
 // Blocks.
-Prepared Prepare(gpu::Gpus& gpus, Preparation job);
+Prepared PrepareOnHost(Preparation job);
 
 }  // namespace rdmad::serve

@@ -114,7 +114,7 @@ void Stream::Start(uint64_t ticket, Orders orders) {
   outbox_.emplace(mailbox(), shared_.throttle, model_, [this] { Collect(); });
   supply_.emplace(mailbox(),
                   Supply::Spec{reader_, ticket, std::move(opening_->ports), deps_.gpus,
-                               shared_.slots, [this] { Collect(); }},
+                               &shared_.slots, [this] { Collect(); }},
                   std::move(orders));
   opening_.reset();
   Poll();

@@ -19,7 +19,7 @@ class Stream final : public Activity {
  public:
   // What a node's streams share. It must outlive them.
   struct Shared {
-    std::shared_ptr<engine::SlotPool> slots;
+    SlotPools slots;
     engine::Throttle throttle;
     uint64_t sent_bytes = 0;
   };

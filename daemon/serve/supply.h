@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "daemon/actor/actor.h"
@@ -14,6 +15,12 @@
 #include "daemon/serve/preparation.h"
 
 namespace rdmad::serve {
+
+// A node's slots. Those of a GPU lie in its pack space.
+struct SlotPools {
+  std::shared_ptr<engine::SlotPool> on_host = std::make_shared<engine::SlotPool>();
+  std::map<std::string, std::shared_ptr<engine::SlotPool>> by_gpu;
+};
 
 // Turns one stream's orders into pieces that are ready to be read.
 //
@@ -39,7 +46,7 @@ class Supply final : public Activity {
     uint64_t ticket = 0;
     Ports ports;
     std::shared_ptr<gpu::Gpus> gpus;
-    std::shared_ptr<engine::SlotPool> slots;
+    SlotPools* slots = nullptr;     // They outlive this.
     std::function<void()> on_news;  // After work in the background.
   };
 
@@ -60,10 +67,15 @@ class Supply final : public Activity {
   bool IsWithdrawn() const;
 
  private:
-  // How the ports get at an origin. Each half is worked out when an order first needs it.
+  // What of an origin the ports may be given to read.
+  enum class Place : uint8_t { kHome, kExtent, kPackSpace };
+
+  // How the ports get at an origin. Each place is opened when an order first needs it.
   struct Access {
-    std::optional<RegionRef> in_place;     // Null if no port can read it.
-    std::optional<SegmentRef> pack_space;  // Null to pack into host memory.
+    std::optional<uint64_t> gpu_bytes;
+    std::optional<RegionRef> home;
+    std::optional<RegionRef> extent;       // Null if no port can read it.
+    std::optional<SegmentRef> pack_space;  // Likewise.
     engine::RailSet pack_rails = engine::kAllRails;
   };
   struct Opened {
@@ -71,10 +83,14 @@ class Supply final : public Activity {
     std::optional<Finding> host_staging;
     std::optional<Obstacle> obstacle;
   };
+  using Unopened = std::map<std::pair<uint32_t, Place>, memory::Extents>;
+
+  // What comes next for an order: to open a place, to be read in a region, or to be prepared.
+  using Way = std::variant<Place, RegionRef, Preparation::Kind>;
 
   void Advance();
   bool Route(Order& order);
-  bool CopiesToHost(const Order& order) const;
+  Way FindWay(const Order& order);
   void OpenOrigins();
   void OnOpened(Opened opened);
   void StartJob();
@@ -82,10 +98,9 @@ class Supply final : public Activity {
   void OnPrepared(Prepared prepared);
   void OnError(const absl::Status& error) override;
   void Halt();
+  size_t CountUnprepared() const;
 
-  static Opened Open(gpu::Gpus& gpus, const Ports& ports,
-                     const std::map<uint32_t, SegmentRef>& in_place,
-                     const std::map<uint32_t, SegmentRef>& packed);
+  static Opened Open(gpu::Gpus& gpus, const Ports& ports, const Unopened& places);
 
   const Spec spec_;
   const std::vector<Origin> origins_;
@@ -99,7 +114,7 @@ class Supply final : public Activity {
   std::deque<Order> awaited_;
   std::deque<Order> unrouted_;
   bool opening_ = false;
-  std::deque<Order> unprepared_;
+  std::map<Preparation::Kind, std::deque<Order>> unprepared_;  // None is empty.
   bool awaits_slots_ = false;
   size_t jobs_ = 0;
   bool halted_ = false;

@@ -35,6 +35,14 @@ class Context final : public GpuContext {
     return std::make_shared<Primary::Scope>(*primary_);
   }
 
+  absl::StatusOr<uint64_t> FreeBytes() const override {
+    const Primary::Scope scope(*primary_);
+    size_t free_bytes = 0;
+    size_t total_bytes = 0;
+    RDMAD_RETURN_IF_ERROR(RDMAD_CUDA_CALL(cuda_, cuMemGetInfo, &free_bytes, &total_bytes));
+    return free_bytes;
+  }
+
   absl::StatusOr<std::unique_ptr<GpuMemory>> Allocate(uint64_t size_bytes) override {
     return AllocateShared(primary_, size_bytes);
   }
@@ -59,17 +67,17 @@ class Context final : public GpuContext {
     return Own(static_cast<std::byte*>(data), cuda_.cuMemFreeHost);
   }
 
-  absl::StatusOr<std::shared_ptr<void>> Pin(const Mapping& mapping, Access access) override {
+  absl::StatusOr<std::shared_ptr<void>> Pin(std::span<std::byte> pages, Access access) override {
     const Primary::Scope scope(*primary_);
     const unsigned flags = CU_MEMHOSTREGISTER_DEVICEMAP |
                            (access == Access::kReadOnly ? CU_MEMHOSTREGISTER_READ_ONLY : 0);
     RDMAD_RETURN_IF_ERROR(
-        RDMAD_CUDA_CALL(cuda_, cuMemHostRegister, mapping.data(), mapping.size_bytes(), flags));
-    std::shared_ptr<void> pin = Own(mapping.data(), cuda_.cuMemHostUnregister);
+        RDMAD_CUDA_CALL(cuda_, cuMemHostRegister, pages.data(), pages.size(), flags));
+    std::shared_ptr<void> pin = Own(pages.data(), cuda_.cuMemHostUnregister);
     CUdeviceptr address = 0;
     RDMAD_RETURN_IF_ERROR(
-        RDMAD_CUDA_CALL(cuda_, cuMemHostGetDevicePointer, &address, mapping.data(), 0));
-    if (address == ToAddress(mapping.data())) return pin;
+        RDMAD_CUDA_CALL(cuda_, cuMemHostGetDevicePointer, &address, pages.data(), 0));
+    if (address == ToAddress(pages.data())) return pin;
     return Unavailable("this GPU has other addresses for host memory");
   }
 
@@ -130,15 +138,19 @@ class Context final : public GpuContext {
     return RDMAD_CUDA_CALL(cuda_, cuStreamSynchronize, static_cast<CUstream>(stream));
   }
 
-  // Where the driver has no flush, handing it work is what orders those writes.
+  // Some GPUs order those writes by themselves. Where the driver has no flush, handing it work
+  // does.
   absl::Status FlushRdmaWrites() override {
+    const int ordering =
+        cuda_.Attribute(primary_->device(), CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING);
+    if (ordering >= CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER) return absl::OkStatus();
     const int options = cuda_.Attribute(primary_->device(),
                                         CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS);
     if ((options & CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST) == 0) return absl::OkStatus();
     const Primary::Scope scope(*primary_);
     return RDMAD_CUDA_CALL(cuda_, cuFlushGPUDirectRDMAWrites,
                            CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX,
-                           CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_ALL_DEVICES);
+                           CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER);
   }
 
  private:
@@ -166,9 +178,9 @@ absl::StatusOr<std::shared_ptr<GpuContext>> OpenContext(std::shared_ptr<const Li
   auto context = std::make_shared<Context>(std::move(primary), gpu);
   RDMAD_RETURN_IF_ERROR(
       WithContext(context->LoadKernel(),
-                  absl::StrFormat("loading a kernel built with CUDA %d.%d for compute capability "
+                  absl::StrFormat("loading a kernel built with %s for compute capability "
                                   "8.0 and up, on one of %s",
-                                  CUDA_VERSION / 1000, CUDA_VERSION % 1000 / 10, gpu.capability)));
+                                  NameRelease(CUDA_VERSION), gpu.capability)));
   return context;
 }
 

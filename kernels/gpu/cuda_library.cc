@@ -6,10 +6,38 @@
 #include "common/status.h"
 
 namespace rdmad::cuda {
+namespace {
+
+// Kernels load on the drivers of their toolkit's major release, and on later ones.
+constexpr bool kIsCuda12 = CUDA_VERSION < 13'000;
+constexpr int kOldestVersion = kIsCuda12 ? 12'020 : CUDA_VERSION / 1000 * 1000;
+
+absl::Status CheckVersion(int version) {
+  if (version >= kOldestVersion) return absl::OkStatus();
+  return FailedPrecondition(
+      "the NVIDIA driver is for %s, and this build of rdmad needs one for %s or later; %s",
+      NameRelease(version), NameRelease(kOldestVersion),
+      kIsCuda12 ? "upgrade the driver to release 535 or later"
+                : "use a build made with CUDA 12.8, which runs on release 535 or later");
+}
+
+}  // namespace
+
+std::string NameRelease(int version) {
+  return absl::StrFormat("CUDA %d.%d", version / 1000, version % 1000 / 10);
+}
 
 absl::StatusOr<std::shared_ptr<const Library>> Library::Load() {
   DynamicLibrary file("libcuda.so.1");
   auto library = std::make_shared<Library>();
+
+  // First, since an old driver also lacks some of the functions.
+  file.Bind(library->cuDriverGetVersion, "cuDriverGetVersion");
+  RDMAD_RETURN_IF_ERROR(file.status());
+  int version = 0;
+  RDMAD_RETURN_IF_ERROR(RDMAD_CUDA_CALL(*library, cuDriverGetVersion, &version));
+  RDMAD_RETURN_IF_ERROR(CheckVersion(version));
+
 #define RDMAD_QUOTE(renamed) #renamed
 #define RDMAD_BIND(name) file.Bind(library->name, RDMAD_QUOTE(name));
   RDMAD_CUDA_FUNCTIONS(RDMAD_BIND)

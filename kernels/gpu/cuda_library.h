@@ -3,6 +3,7 @@
 #include <cuda.h>
 
 #include <memory>
+#include <string>
 
 #include "absl/status/statusor.h"
 
@@ -22,6 +23,7 @@ namespace rdmad::cuda {
   X(cuDeviceTotalMem)                  \
   X(cuDeviceGetAttribute)              \
   X(cuDeviceCanAccessPeer)             \
+  X(cuDevicePrimaryCtxSetFlags)        \
   X(cuDevicePrimaryCtxRetain)          \
   X(cuDevicePrimaryCtxRelease)         \
   X(cuCtxPushCurrent)                  \
@@ -36,6 +38,7 @@ namespace rdmad::cuda {
   X(cuStreamIsCapturing)               \
   X(cuStreamSynchronize)               \
   X(cuMemcpyAsync)                     \
+  X(cuMemGetInfo)                      \
   X(cuMemAlloc)                        \
   X(cuMemFree)                         \
   X(cuMemHostAlloc)                    \
@@ -57,7 +60,11 @@ namespace rdmad::cuda {
   X(cuPointerGetAttributes)            \
   X(cuFlushGPUDirectRDMAWrites)
 
+// For a version as cuDriverGetVersion gives it: "CUDA 12.2".
+std::string NameRelease(int version);
+
 struct Library {
+  // Fails if the driver is too old for our kernels.
   static absl::StatusOr<std::shared_ptr<const Library>> Load();
 
   // "cuMemCreate: CUDA_ERROR_OUT_OF_MEMORY (error 2)", or OK.

@@ -24,6 +24,7 @@ class SharedMemory final : public GpuMemory {
   ~SharedMemory() override {
     const Primary::Scope scope(*primary_);
     descriptor_ = {};
+    dma_buf_ = {};
     if (mapped_) cuda_.cuMemUnmap(address_, size_bytes_);
     if (address_ != 0) cuda_.cuMemAddressFree(address_, size_bytes_);
     if (handle_) cuda_.cuMemRelease(*handle_);
@@ -69,12 +70,15 @@ class SharedMemory final : public GpuMemory {
   }
 
   // One whole mapping, so the range can neither be ragged nor span two allocations.
-  absl::StatusOr<UniqueFd> ExportDmaBuf() const override {
+  absl::StatusOr<int> DmaBuf() override {
+    const MutexLock lock(mutex_);
+    if (dma_buf_.valid()) return dma_buf_.get();
     const Primary::Scope scope(*primary_);
     int fd = -1;
     RDMAD_RETURN_IF_ERROR(RDMAD_CUDA_CALL(cuda_, cuMemGetHandleForAddressRange, &fd, address_,
                                           size_bytes_, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0));
-    return UniqueFd(fd);
+    dma_buf_ = UniqueFd(fd);
+    return fd;
   }
 
   absl::Status AdmitPeer(const GpuInfo& peer) override {
@@ -141,6 +145,7 @@ class SharedMemory final : public GpuMemory {
   bool mapped_ = false;
   UniqueFd descriptor_;  // Only if it was made here.
   Mutex mutex_;
+  UniqueFd dma_buf_ ABSL_GUARDED_BY(mutex_);
   std::map<int, absl::Status> peers_ ABSL_GUARDED_BY(mutex_);  // By ordinal.
 };
 

@@ -26,7 +26,10 @@ struct GpuInfo {
   std::string pci_address;
   uint64_t memory_bytes = 0;
   std::string capability;  // "9.0"
+  int numa_node = -1;      // If the system says.
   bool dma_buf = false;
+  bool pins_read_only = true;  // It can pin host memory that it may not write.
+  bool is_exclusive = false;   // Its compute mode lets at most one process use it.
 };
 
 // Device memory that can be shared between processes. It keeps its context alive.
@@ -37,9 +40,12 @@ class GpuMemory {
   // The CPU cannot follow this.
   virtual std::byte* data() const = 0;
 
-  // Descriptors for another process's Import, and for a NIC.
+  // For another process's Import.
   virtual absl::StatusOr<UniqueFd> Share() const = 0;
-  virtual absl::StatusOr<UniqueFd> ExportDmaBuf() const = 0;
+
+  // For NICs. It stays this object's, and all get the same: before release 570, the driver takes
+  // room in the GPU's PCIe window (BAR1) for each dma-buf.
+  virtual absl::StatusOr<int> DmaBuf() = 0;
 
   // Lets another GPU's kernels and copies reach it, if the two are linked.
   virtual absl::Status AdmitPeer(const GpuInfo& peer) = 0;
@@ -57,6 +63,9 @@ class GpuContext {
   // Makes this the thread's context while the result lives, for a library that calls CUDA itself.
   virtual std::shared_ptr<void> Enter() const = 0;
 
+  // What no process has taken.
+  virtual absl::StatusOr<uint64_t> FreeBytes() const = 0;
+
   virtual absl::StatusOr<std::unique_ptr<GpuMemory>> Allocate(uint64_t size_bytes) = 0;
   virtual absl::StatusOr<std::unique_ptr<GpuMemory>> Import(int fd, uint64_t size_bytes,
                                                             Access access) = 0;
@@ -64,7 +73,7 @@ class GpuContext {
                                                                      Scratch where) = 0;
 
   // Lets this GPU reach host memory, at the same addresses, while the result lives.
-  virtual absl::StatusOr<std::shared_ptr<void>> Pin(const Mapping& mapping, Access access) = 0;
+  virtual absl::StatusOr<std::shared_ptr<void>> Pin(std::span<std::byte> pages, Access access) = 0;
 
   // These find, beforehand, what would make a kernel fault or be recorded instead of run.
   virtual absl::Status CheckAddress(const void* address) const = 0;
@@ -79,12 +88,17 @@ class GpuContext {
                                    GpuStream stream) = 0;
   virtual absl::Status Wait(GpuStream stream) = 0;
 
-  // Makes what NICs have finished writing to this GPU visible to every kernel and copy.
+  // Makes what NICs have finished writing to this GPU visible to its kernels and copies.
   virtual absl::Status FlushRdmaWrites() = 0;
 };
 
 class GpuDriver {
  public:
+  enum class Use : uint8_t {
+    kAsGuest,  // The context is the application's, and its settings are left alone.
+    kAsOwner,  // Threads sleep while they wait for it, where CUDA would have them spin.
+  };
+
   // Loads libcuda and lists the GPUs, but makes no context. An error says why there are none.
   static absl::StatusOr<std::shared_ptr<GpuDriver>> Load();
 
@@ -93,7 +107,7 @@ class GpuDriver {
   virtual std::string release() const = 0;               // "CUDA 13.0"
   virtual const std::vector<GpuInfo>& gpus() const = 0;  // By ordinal.
 
-  virtual absl::StatusOr<std::shared_ptr<GpuContext>> Open(const GpuInfo& gpu) = 0;
+  virtual absl::StatusOr<std::shared_ptr<GpuContext>> Open(const GpuInfo& gpu, Use use) = 0;
 };
 
 }  // namespace rdmad

@@ -15,8 +15,9 @@ constexpr std::chrono::seconds kPatience(10);
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<Gpu>> Gpu::Open(GpuDriver& driver, const GpuInfo& info) {
-  RDMAD_ASSIGN_OR_RETURN(auto context, driver.Open(info));
+absl::StatusOr<std::shared_ptr<Gpu>> Gpu::Open(GpuDriver& driver, const GpuInfo& info,
+                                               GpuDriver::Use use) {
+  RDMAD_ASSIGN_OR_RETURN(auto context, driver.Open(info, use));
   auto gpu = std::make_shared<Gpu>(std::move(context));
   const MutexLock lock(gpu->mutex_);
   RDMAD_ASSIGN_OR_RETURN(gpu->idle_.emplace_back(), Workspace::Make(gpu->context()));
@@ -44,11 +45,9 @@ absl::StatusOr<std::vector<uint64_t>> Gpu::Snapshot(absl::Span<const CopyOp> ops
 
 absl::StatusOr<std::vector<uint64_t>> Gpu::Checksum(
     absl::Span<const std::span<const std::byte>> ranges) {
-  std::vector<CopyOp> ops;
-  ops.reserve(ranges.size());
-  for (const auto& range : ranges)
-    ops.push_back({.source = range.data(), .run_bytes = range.size()});
-  return ChecksumSources(ops);
+  RDMAD_ASSIGN_OR_RETURN(gpu::Batch::Results results,
+                         Run({.hashed = {ranges.begin(), ranges.end()}}));
+  return std::move(results.checksums);
 }
 
 absl::StatusOr<std::vector<uint64_t>> Gpu::ChecksumSources(absl::Span<const CopyOp> ops,
@@ -77,11 +76,17 @@ absl::Status Gpu::Download(absl::Span<const CopyOp> ops, ThreadPool& threads, St
       stream, [&](Workspace& space, GpuStream on) { return space.Download(ops, on, threads); });
 }
 
+absl::StatusOr<gpu::Batch::Results> Gpu::Run(const gpu::Batch& batch) {
+  absl::StatusOr<gpu::Batch::Results> results;
+  RDMAD_RETURN_IF_ERROR(WithWorkspace({}, [&](Workspace& space, GpuStream on) {
+    results = space.Run(batch, on);
+    return results.status();
+  }));
+  return results;
+}
+
 absl::Status Gpu::CopyBytes(std::byte* target, std::span<const std::byte> source) {
-  return WithWorkspace({}, [&](Workspace& /*space*/, GpuStream on) {
-    RDMAD_RETURN_IF_ERROR(context_->StartCopy(target, source.data(), source.size(), on));
-    return context_->Wait(on);
-  });
+  return Run({.byte_copies = {{source, target}}}).status();
 }
 
 absl::Status Gpu::WithWorkspace(Stream stream,

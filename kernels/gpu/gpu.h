@@ -18,7 +18,8 @@ class Gpu {
  public:
   using Stream = std::optional<GpuStream>;
 
-  static absl::StatusOr<std::shared_ptr<Gpu>> Open(GpuDriver& driver, const GpuInfo& info);
+  static absl::StatusOr<std::shared_ptr<Gpu>> Open(GpuDriver& driver, const GpuInfo& info,
+                                                   GpuDriver::Use use = GpuDriver::Use::kAsGuest);
 
   explicit Gpu(std::shared_ptr<GpuContext> context) : context_(std::move(context)) {}
 
@@ -48,8 +49,9 @@ class Gpu {
   absl::Status Upload(absl::Span<const CopyOp> ops, ThreadPool& threads, Stream stream = {});
   absl::Status Download(absl::Span<const CopyOp> ops, ThreadPool& threads, Stream stream = {});
 
-  // By a copy engine, which does not take turns with other processes' kernels. Either side may be
-  // any host memory, though pinned is faster.
+  absl::StatusOr<gpu::Batch::Results> Run(const gpu::Batch& batch);
+
+  // A batch of one such copy.
   absl::Status CopyBytes(std::byte* target, std::span<const std::byte> source);
 
  private:

@@ -1,6 +1,7 @@
 // Blocks are independent, so any GPU can run any number of them, in any order.
 
 #include "kernels/gpu/block.h"
+#include "kernels/gpu/delta_block.h"
 #include "kernels/gpu/fp8_block.h"
 
 namespace rdmad::gpu {
@@ -18,25 +19,33 @@ struct GlobalMemory {
   }
 };
 
-}  // namespace
-
-// Four blocks to a multiprocessor leave each thread the registers for a whole batch.
-extern "C" __global__ void __launch_bounds__(kBlockThreads, 4) rdmad_copy(const Launch launch) {
-  __shared__ SharedMemory shared;
+template <template <typename> typename ThreadBlock, typename Shared>
+__device__ __forceinline__ void RunBlock(const Launch& launch) {
+  __shared__ Shared shared;
   GlobalMemory memory;
-  Block(memory, launch, blockIdx.x, shared).Run([](auto step) {
+  ThreadBlock<GlobalMemory>(memory, launch, blockIdx.x, shared).Run([](auto step) {
     step(threadIdx.x);
     __syncthreads();
   });
 }
 
+}  // namespace
+
+// Four blocks to a multiprocessor leave each thread the registers for a whole batch.
+extern "C" __global__ void __launch_bounds__(kBlockThreads, 4) rdmad_copy(const Launch launch) {
+  RunBlock<Block, SharedMemory>(launch);
+}
+
 extern "C" __global__ void __launch_bounds__(kBlockThreads, 4) rdmad_fp8(const Launch launch) {
-  __shared__ Fp8SharedMemory shared;
-  GlobalMemory memory;
-  Fp8Block(memory, launch, blockIdx.x, shared).Run([](auto step) {
-    step(threadIdx.x);
-    __syncthreads();
-  });
+  RunBlock<Fp8Block, Fp8SharedMemory>(launch);
+}
+
+extern "C" __global__ void __launch_bounds__(kBlockThreads) rdmad_encode(const Launch launch) {
+  RunBlock<EncodeBlock, EncodeSharedMemory>(launch);
+}
+
+extern "C" __global__ void __launch_bounds__(kBlockThreads) rdmad_patch(const Launch launch) {
+  RunBlock<PatchBlock, PatchSharedMemory>(launch);
 }
 
 }  // namespace rdmad::gpu

@@ -1,15 +1,17 @@
 #pragma once
 
 // What one launch of a kernel is told. The table lies in GPU memory. For copies it holds the hash's
-// keys, then an entry for each copy, then the entries' outer axes. For FP8 it holds only entries.
+// keys, then an entry for each copy, then the entries' outer axes. Other kernels' hold only
+// entries.
 
 #include <array>
 #include <cstdint>
 
 namespace rdmad::gpu {
 
-enum class Kernel : uint8_t { kCopy, kFp8 };
-inline constexpr std::array<const char*, 2> kKernelNames = {"rdmad_copy", "rdmad_fp8"};
+enum class Kernel : uint8_t { kCopy, kFp8, kEncode, kPatch };
+inline constexpr std::array<const char*, 4> kKernelNames = {"rdmad_copy", "rdmad_fp8",
+                                                            "rdmad_encode", "rdmad_patch"};
 
 // Each thread block copies and hashes this much of one entry, as the checksum's blocks are cut.
 inline constexpr uint64_t kBlockBytes = 65'536;
@@ -64,6 +66,15 @@ struct alignas(kChunkBytes) Fp8Entry {
   Format from;
 };
 
+// An EncodeOp or a PatchOp.
+struct alignas(kChunkBytes) DeltaEntry {
+  uint64_t base;
+  uint64_t piece;
+  uint64_t delta;
+  uint32_t size_bytes;
+  uint32_t delta_bytes;
+};
+
 // XXH3's starting state and its secret, as the words that each step takes.
 struct alignas(kChunkBytes) Keys {
   std::array<uint64_t, 8> start;
@@ -73,7 +84,8 @@ struct alignas(kChunkBytes) Keys {
   std::array<uint64_t, 8> merge;
 };
 
-// A kernel's one argument. The FP8 kernel's `hashes` get each block's largest magnitude.
+// A kernel's one argument. In `hashes`, the FP8 kernel puts each block's largest magnitude, and the
+// encoder each delta's size.
 struct Launch {
   uint64_t table;
   uint64_t first_block;  // The table's block that this launch starts with.

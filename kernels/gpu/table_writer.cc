@@ -65,6 +65,30 @@ size_t OuterAxisBytes(const CopyOp& op) {
   return (std::max<size_t>(op.axes.size(), 1) - 1) * sizeof(Axis);
 }
 
+uint64_t AddressOf(const std::byte* data) { return reinterpret_cast<uintptr_t>(data); }
+
+DeltaEntry Describe(const EncodeOp& op) {
+  return {AddressOf(op.base), AddressOf(op.changed.data()), AddressOf(op.room.data()),
+          static_cast<uint32_t>(op.changed.size()), static_cast<uint32_t>(op.room.size())};
+}
+
+DeltaEntry Describe(const PatchOp& op) {
+  return {0, AddressOf(op.piece.data()), AddressOf(op.delta.data()),
+          static_cast<uint32_t>(op.piece.size()), static_cast<uint32_t>(op.delta.size())};
+}
+
+template <typename Op>
+WrittenTable WriteDeltaTable(Kernel kernel, absl::Span<const Op> ops, std::span<std::byte> room) {
+  WrittenTable table = {.kernel = kernel};
+  for (const Op& op : ops.subspan(0, room.size() / sizeof(DeltaEntry))) {
+    const DeltaEntry entry = Describe(op);
+    std::memcpy(&room[table.size_bytes], &entry, sizeof(entry));
+    table.size_bytes += sizeof(entry);
+    table.block_count = ++table.entry_count;
+  }
+  return table;
+}
+
 }  // namespace
 
 WrittenTable WriteTable(absl::Span<const CopyOp> ops, std::span<std::byte> room) {
@@ -114,6 +138,14 @@ WrittenTable WriteTable(absl::Span<const Fp8Op> ops, std::span<std::byte> room) 
     ++table.entry_count;
   }
   return table;
+}
+
+WrittenTable WriteTable(absl::Span<const EncodeOp> ops, std::span<std::byte> room) {
+  return WriteDeltaTable(Kernel::kEncode, ops, room);
+}
+
+WrittenTable WriteTable(absl::Span<const PatchOp> ops, std::span<std::byte> room) {
+  return WriteDeltaTable(Kernel::kPatch, ops, room);
 }
 
 }  // namespace rdmad::gpu

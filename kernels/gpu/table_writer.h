@@ -6,6 +6,7 @@
 
 #include "kernels/copy.h"
 #include "kernels/fp8.h"
+#include "kernels/gpu/delta_ops.h"
 #include "kernels/gpu/table.h"
 
 namespace rdmad::gpu {
@@ -17,8 +18,12 @@ struct WrittenTable {
   Kernel kernel = Kernel::kCopy;
 };
 
-// Writes a table for as many of `ops` as fit in `room`, which must have space for one.
+inline constexpr uint64_t kLeastTableRoomBytes = 4096;
+
+// Writes a table for as many of `ops` as fit in `room`. With the least room, that is one or more.
 WrittenTable WriteTable(absl::Span<const CopyOp> ops, std::span<std::byte> room);
 WrittenTable WriteTable(absl::Span<const Fp8Op> ops, std::span<std::byte> room);
+WrittenTable WriteTable(absl::Span<const EncodeOp> ops, std::span<std::byte> room);
+WrittenTable WriteTable(absl::Span<const PatchOp> ops, std::span<std::byte> room);
 
 }  // namespace rdmad::gpu

@@ -23,6 +23,18 @@ uint64_t AddressOf(const std::shared_ptr<std::byte>& memory) {
   return reinterpret_cast<uintptr_t>(memory.get());
 }
 
+std::vector<uint64_t> CombineByOp(absl::Span<const CopyOp> ops,
+                                  std::span<const uint64_t> block_hashes) {
+  std::vector<uint64_t> checksums;
+  checksums.reserve(ops.size());
+  for (const CopyOp& op : ops) {
+    const uint64_t blocks = CeilDiv(op.TotalBytes(), kBlockBytes);
+    checksums.push_back(CombineBlockHashes(block_hashes.first(blocks), op.TotalBytes()));
+    block_hashes = block_hashes.subspan(blocks);
+  }
+  return checksums;
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Workspace>> Workspace::Make(GpuContext& context) {
@@ -42,14 +54,30 @@ absl::Status Workspace::Run(absl::Span<const CopyOp> ops, Output output, GpuStre
   std::vector<uint64_t> block_hashes;
   RDMAD_RETURN_IF_ERROR(
       Finish(Start(ops, output, stream, checksums == nullptr ? nullptr : &block_hashes), stream));
-  if (checksums == nullptr) return absl::OkStatus();
-  std::span<const uint64_t> rest = block_hashes;
-  for (const CopyOp& op : ops) {
-    const uint64_t blocks = CeilDiv(op.TotalBytes(), kBlockBytes);
-    checksums->push_back(CombineBlockHashes(rest.first(blocks), op.TotalBytes()));
-    rest = rest.subspan(blocks);
-  }
+  if (checksums != nullptr) *checksums = CombineByOp(ops, block_hashes);
   return absl::OkStatus();
+}
+
+absl::StatusOr<Batch::Results> Workspace::Run(const Batch& batch, GpuStream stream) {
+  std::vector<CopyOp> hashed;
+  hashed.reserve(batch.hashed.size());
+  for (const auto& range : batch.hashed) {
+    hashed.push_back({.source = range.data(), .run_bytes = range.size()});
+  }
+  std::vector<uint64_t> delta_sizes;
+  std::vector<uint64_t> block_hashes;
+  const auto start = [&]() -> absl::Status {
+    for (const auto& [source, target] : batch.byte_copies) {
+      RDMAD_RETURN_IF_ERROR(context_.StartCopy(target, source.data(), source.size(), stream));
+    }
+    RDMAD_RETURN_IF_ERROR(Start<CopyOp>(batch.copies, Output::kExact, stream));
+    RDMAD_RETURN_IF_ERROR(Start<PatchOp>(batch.patches, Output::kExact, stream));
+    RDMAD_RETURN_IF_ERROR(Start<EncodeOp>(batch.encodings, Output::kExact, stream, &delta_sizes));
+    return Start<CopyOp>(hashed, Output::kNone, stream, &block_hashes);
+  };
+  RDMAD_RETURN_IF_ERROR(Finish(start(), stream));
+
+  return Batch::Results{std::move(delta_sizes), CombineByOp(hashed, block_hashes)};
 }
 
 absl::Status Workspace::Quantise(absl::Span<const Fp8Op> ops, GpuStream stream,
@@ -67,36 +95,53 @@ absl::Status Workspace::Quantise(absl::Span<const Fp8Op> ops, GpuStream stream,
 
 template <typename Op>
 absl::Status Workspace::Start(absl::Span<const Op> ops, Output output, GpuStream stream,
-                              std::vector<uint64_t>* block_hashes) {
+                              std::vector<uint64_t>* results) {
   while (!ops.empty()) {
-    const WrittenTable table = WriteTable(ops, {table_draft_.get(), kTableBytes});
+    if (kTableBytes - table_bytes_ < kLeastTableRoomBytes) {
+      RDMAD_RETURN_IF_ERROR(Finish(absl::OkStatus(), stream));
+    }
+    std::byte* const draft = table_draft_.get() + table_bytes_;
+    const WrittenTable table = WriteTable(ops, {draft, kTableBytes - table_bytes_});
     RDMAD_RETURN_IF_ERROR(
-        context_.StartCopy(table_.get(), table_draft_.get(), table.size_bytes, stream));
-    Launch launch = {.table = AddressOf(table_),
-                     .hashes = block_hashes == nullptr ? 0 : AddressOf(hashes_),
+        context_.StartCopy(table_.get() + table_bytes_, draft, table.size_bytes, stream));
+    Launch launch = {.table = AddressOf(table_) + table_bytes_,
                      .entry_count = table.entry_count,
                      .output = output};
+    table_bytes_ += RoundUp(table.size_bytes, kChunkBytes);
     while (launch.first_block < table.block_count) {
-      const uint64_t blocks = std::min(table.block_count - launch.first_block,
-                                       block_hashes == nullptr ? kMostBlocks : kMostHashes);
+      uint64_t blocks = std::min(table.block_count - launch.first_block, kMostBlocks);
+      if (results != nullptr) {
+        if (hash_count_ == kMostHashes) RDMAD_RETURN_IF_ERROR(Wait(stream));
+        blocks = std::min(blocks, kMostHashes - hash_count_);
+        launch.hashes = AddressOf(hashes_) + (hash_count_ * sizeof(uint64_t));
+        hash_count_ += blocks;
+        awaited_.emplace_back(results, blocks);
+      }
       RDMAD_RETURN_IF_ERROR(
           context_.StartKernel(table.kernel, launch, static_cast<uint32_t>(blocks), stream));
       launch.first_block += blocks;
-      if (block_hashes == nullptr) continue;
-      RDMAD_RETURN_IF_ERROR(context_.Wait(stream));
-      const auto* hashes = reinterpret_cast<const uint64_t*>(hashes_.get());
-      block_hashes->insert(block_hashes->end(), hashes, hashes + blocks);
     }
     ops.remove_prefix(table.entry_count);
-    if (!ops.empty()) RDMAD_RETURN_IF_ERROR(context_.Wait(stream));  // For the draft to be free.
   }
   return absl::OkStatus();
 }
 
 // Work that was queued before an error still uses the caller's memory (PINNED).
 absl::Status Workspace::Finish(absl::Status started, GpuStream stream) {
-  started.Update(context_.Wait(stream));
+  started.Update(Wait(stream));
+  table_bytes_ = 0;
   return started;
+}
+
+absl::Status Workspace::Wait(GpuStream stream) {
+  absl::Status waited = context_.Wait(stream);
+  const auto* next = reinterpret_cast<const uint64_t*>(hashes_.get());
+  for (const auto& [results, count] : std::exchange(awaited_, {})) {
+    results->insert(results->end(), next, next + count);
+    next += count;
+  }
+  hash_count_ = 0;
+  return waited;
 }
 
 std::vector<Workspace::Load> Workspace::PlanLoads(absl::Span<const CopyOp> ops) const {

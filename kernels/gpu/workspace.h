@@ -6,6 +6,7 @@
 
 #include "kernels/copy.h"
 #include "kernels/fp8.h"
+#include "kernels/gpu/batch.h"
 #include "kernels/gpu/driver.h"
 
 namespace rdmad::gpu {
@@ -24,7 +25,9 @@ class Workspace {
   absl::Status Run(absl::Span<const CopyOp> ops, Output output, GpuStream stream,
                    std::vector<uint64_t>* checksums = nullptr);
 
-  // Likewise. `largest` gets each op's largest magnitude.
+  absl::StatusOr<Batch::Results> Run(const Batch& batch, GpuStream stream);
+
+  // As the first. `largest` gets each op's largest magnitude.
   absl::Status Quantise(absl::Span<const Fp8Op> ops, GpuStream stream,
                         std::vector<uint32_t>& largest);
 
@@ -42,11 +45,13 @@ class Workspace {
 
   explicit Workspace(GpuContext& context) : context_(context) {}
 
-  // As Run, but it may leave the last launch under way.
+  // Queues launches, and waits only if it runs out of room. By the next Finish, `results` has what
+  // each thread block gave.
   template <typename Op>
   absl::Status Start(absl::Span<const Op> ops, Output output, GpuStream stream,
-                     std::vector<uint64_t>* block_hashes = nullptr);
+                     std::vector<uint64_t>* results = nullptr);
   absl::Status Finish(absl::Status started, GpuStream stream);
+  absl::Status Wait(GpuStream stream);
   std::vector<Load> PlanLoads(absl::Span<const CopyOp> ops) const;
 
   GpuContext& context_;
@@ -55,6 +60,11 @@ class Workspace {
   std::shared_ptr<std::byte> table_draft_;  // This and the rest are on the host.
   std::shared_ptr<std::byte> hashes_;
   std::shared_ptr<std::byte> buffers_;
+
+  // What the queued launches use.
+  uint64_t table_bytes_ = 0;
+  uint64_t hash_count_ = 0;
+  std::vector<std::pair<std::vector<uint64_t>*, uint64_t>> awaited_;  // With each one's count.
 };
 
 }  // namespace rdmad::gpu

@@ -13,6 +13,7 @@
 #include "common/status.h"
 #include "daemon/plan/piece.h"
 #include "kernels/gpu/gpu.h"
+#include "kernels/gpu/pinned_mapping.h"
 #include "tests/support/daemon_names.h"
 #include "tests/support/rank_weights.h"
 
@@ -21,7 +22,7 @@ namespace {
 
 constexpr int kRanks = 2;
 constexpr int kWarmUps = 3;
-constexpr int kPiecesAtOnce = 4;
+constexpr uint64_t kBatchBytes = 256 * kMiB;
 
 // One rank's boxes, laid end to end as in a segment.
 struct Share {
@@ -66,14 +67,18 @@ class Bench {
         const auto live,
         gpu_.context().AllocateScratch(server_.size_bytes, GpuContext::Scratch::kOnDevice));
     RDMAD_ASSIGN_OR_RETURN(const auto segments, gpu_.context().Allocate(kRanks * size));
-    RDMAD_RETURN_IF_ERROR(Measure("device", live.get(), segments->data()));
+    RDMAD_RETURN_IF_ERROR(Measure("device", live.get(), segments->data(), segments->data()));
 
     const UniqueFd file(memfd_create("segments", MFD_CLOEXEC));
     if (ftruncate(file.get(), static_cast<off_t>(kRanks * size)) != 0)
       return ErrnoError(errno, "ftruncate");
     RDMAD_ASSIGN_OR_RETURN(const Mapping host, Mapping::Of(file.get(), Access::kReadWrite));
-    RDMAD_ASSIGN_OR_RETURN(const auto pin, gpu_.context().Pin(host, Access::kReadWrite));
-    RDMAD_RETURN_IF_ERROR(Measure("host", live.get(), host.data()));
+    RDMAD_ASSIGN_OR_RETURN(
+        const auto pin, gpu_.context().Pin({host.data(), host.size_bytes()}, Access::kReadWrite));
+    RDMAD_ASSIGN_OR_RETURN(const auto as_reader,
+                           PinnedMapping::Make(file.get(), Access::kReadOnly, gpu_.context()));
+    RDMAD_RETURN_IF_ERROR(as_reader->Pin(0, host.size_bytes()));
+    RDMAD_RETURN_IF_ERROR(Measure("host", live.get(), host.data(), as_reader->mapping().data()));
     RDMAD_RETURN_IF_ERROR(Time(results_["host"]["pieces_out"],
                                [&] { return CopyPieces(host.data(), live.get(), size); }));
     RDMAD_RETURN_IF_ERROR(Time(results_["host"]["pieces_in"],
@@ -82,14 +87,15 @@ class Bench {
   }
 
  private:
-  absl::Status Measure(const char* where, std::byte* live, std::byte* segments) {
+  absl::Status Measure(const char* where, std::byte* live, std::byte* segments,
+                       std::byte* readable) {
     const uint64_t size = trainers_[0].size_bytes;
     std::vector<CopyOp> snapshot;
     std::vector<CopyOp> install;
     RDMAD_RETURN_IF_ERROR(AddCopies(trainers_[0], live, trainers_[0], segments, snapshot));
     for (int rank = 0; rank < kRanks; ++rank) {
       RDMAD_RETURN_IF_ERROR(
-          AddCopies(trainers_.at(rank), segments + (rank * size), server_, live, install));
+          AddCopies(trainers_.at(rank), readable + (rank * size), server_, live, install));
     }
     nlohmann::json& times = results_[where];
     RDMAD_RETURN_IF_ERROR(
@@ -103,12 +109,14 @@ class Bench {
 
   // As the daemon does for a transport that needs host memory.
   absl::Status CopyPieces(std::byte* target, const std::byte* source, uint64_t size) {
-    std::vector<absl::Status> results(CeilDiv(size, kMaxPieceBytes));
-    threads_.ParallelFor(results.size(), [&](size_t i) {
-      const uint64_t at = i * kMaxPieceBytes;
-      results[i] = gpu_.CopyBytes(target + at, {source + at, std::min(kMaxPieceBytes, size - at)});
-    });
-    for (const absl::Status& result : results) RDMAD_RETURN_IF_ERROR(result);
+    for (uint64_t start = 0; start < size; start += kBatchBytes) {
+      gpu::Batch batch;
+      for (uint64_t at = start; at < std::min(size, start + kBatchBytes); at += kMaxPieceBytes) {
+        batch.byte_copies.push_back(
+            {{source + at, std::min(kMaxPieceBytes, size - at)}, target + at});
+      }
+      RDMAD_RETURN_IF_ERROR(gpu_.Run(batch).status());
+    }
     return absl::OkStatus();
   }
 
@@ -128,7 +136,6 @@ class Bench {
   const int repeats_;
   const std::array<Share, kRanks> trainers_ = {Share(false, 0), Share(false, 1)};
   const Share server_{/*tensor_parallel=*/true, 0};
-  ThreadPool threads_{"pieces", kPiecesAtOnce - 1};
   nlohmann::json results_;
 };
 

@@ -15,7 +15,7 @@ from tests.bench.node import bench_node, bench_size, bench_small, bench_warm_up
 from tests.bench.peers.isolation import bench_peers
 from tests.bench.python_client import bench_disk, bench_python
 from tests.bench.relay import bench_relay
-from tests.bench.scale import bench_planner, bench_scale
+from tests.bench.scale import bench_busy_gpus, bench_planner, bench_scale
 from tests.bench.targets import WARM_UPS, Targets, median_of
 from tests.bench.verbs import bench_verbs
 from tests.guests import qemu
@@ -91,6 +91,7 @@ def main():
         "relay": bench_relay,
         "planner": bench_planner,
         "scale": bench_scale,
+        "busy-gpus": bench_busy_gpus,
         "python": bench_python,
         "disk": bench_disk,
         "doctor": bench_doctor,

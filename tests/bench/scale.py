@@ -54,6 +54,19 @@ def describe_step(case, step):
     )
 
 
+def bench_busy_gpus(targets):
+    step = finish(start("scale_sim", "dense", "turn=2000"))
+    gigabytes = step["model_bytes"] / 8 / 1e9
+    print(
+        f"Qwen3-32B from 8 GPUs to 8, modelled, with 2 ms for each wait: {gigabytes:.1f} GB a GPU"
+    )
+    describe_step("on busy GPUs", step)
+    for end in ("holder", "reader"):
+        waits = step[f"{end}_gpu_waits"] / gigabytes
+        targets.check(f"the {end}'s waits for each GB, at most 8", f"{waits:.1f}", waits <= 8)
+    targets.at_most("against 400 Gb/s for each GPU", step["ratio"], 1.25)
+
+
 def bench_scale(targets):
     for job, title in (LAYOUTS | {"fan-out": "Fan-out to 256 nodes"}).items():
         step = finish(start("scale_sim", job))

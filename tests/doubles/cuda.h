@@ -19,6 +19,9 @@ std::optional<CUdevice> DeviceOf(int gpu);
 // The GPU of this thread's context. Having none is a breach.
 std::optional<int> CurrentGpu();
 
+// Whether a thread that waits for that GPU sleeps.
+bool WaitsBlock(int gpu);
+
 CUresult Refuse(const std::string& breach, CUresult result = CUDA_ERROR_INVALID_VALUE);
 
 }  // namespace rdmad::doubles

@@ -12,19 +12,27 @@
 #include <vector>
 
 #include "tests/doubles/cuda.h"
+#include "tests/doubles/gpu_ledger.h"
 
 struct CUctx_st {  // NOLINT(readability-identifier-naming)
   int gpu = 0;
   int references = 0;
+  unsigned flags = 0;
+  int claim = -1;  // Of the memory that it takes.
 };
 
 namespace rdmad::doubles {
 namespace {
 
+constexpr uint64_t kContextsOfGpu = 160;               // So one takes 512 MiB of 80 GiB.
+constexpr uint64_t kFirstKeyOfContexts = 1ULL << 38U;  // Beyond the inodes that name allocations.
+
 std::array<CUctx_st, 16> contexts;
 thread_local std::array<CUcontext, 8> stack;
 thread_local size_t depth = 0;
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+
+bool IsDaemon() { return std::strcmp(program_invocation_short_name, "rdmad") == 0; }
 
 std::vector<int> VisibleGpus() {
   const char* listed = secure_getenv("CUDA_VISIBLE_DEVICES");
@@ -67,6 +75,11 @@ std::optional<int> CurrentGpu() {
   return std::nullopt;
 }
 
+bool WaitsBlock(int gpu) {
+  const auto lock = Lock();
+  return contexts.at(gpu).flags == CU_CTX_SCHED_BLOCKING_SYNC;
+}
+
 CUresult Refuse(const std::string& breach, CUresult result) {
   Breach(breach);
   return result;
@@ -76,13 +89,15 @@ CUresult Refuse(const std::string& breach, CUresult result) {
 extern "C" {
 
 CUresult cuInit(unsigned /*flags*/) {
-  const bool is_daemon = std::strcmp(program_invocation_short_name, "rdmad") == 0;
-  while (is_daemon && std::ranges::any_of(CurrentProfile()->gpus, &Gpu::hung)) usleep(10'000);
+  while (IsDaemon() && std::ranges::any_of(CurrentProfile()->gpus, &Gpu::hung)) usleep(10'000);
   return VisibleGpus().empty() ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS;
 }
 
 CUresult cuDriverGetVersion(int* version) {
-  *version = CUDA_VERSION;
+  const auto profile = CurrentProfile();
+  *version = profile->gpus.empty() || profile->gpus.front().driver == 0
+                 ? CUDA_VERSION
+                 : profile->gpus.front().driver;
   return CUDA_SUCCESS;
 }
 
@@ -104,8 +119,8 @@ CUresult cuDeviceGet(CUdevice* device, int ordinal) {
   return GpuOf(ordinal) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
 }
 
-CUresult cuDeviceGetName(char* name, int room, CUdevice /*device*/) {
-  return Tell("Modelled GPU", name, room);
+CUresult cuDeviceGetName(char* name, int room, CUdevice device) {
+  return Tell(Described(device).mig ? "Modelled GPU MIG 3g.40gb" : "Modelled GPU", name, room);
 }
 
 CUresult cuDeviceGetPCIBusId(char* address, int room, CUdevice device) {
@@ -129,6 +144,13 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
       {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, Described(device).generation},
       {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 0},
       {CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED, Described(device).dma_buf ? 1 : 0},
+      {CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED,
+       Described(device).pins_read_only ? 1 : 0},
+      {CU_DEVICE_ATTRIBUTE_COMPUTE_MODE,
+       Described(device).exclusive ? CU_COMPUTEMODE_EXCLUSIVE_PROCESS : CU_COMPUTEMODE_DEFAULT},
+      {CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING,
+       Described(device).orders_rdma_writes ? CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER
+                                            : CU_GPU_DIRECT_RDMA_WRITES_ORDERING_NONE},
       {CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED, 1},
       {CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS,
        CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST}};
@@ -143,14 +165,29 @@ CUresult cuDeviceCanAccessPeer(int* can, CUdevice device, CUdevice peer) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuDevicePrimaryCtxSetFlags(CUdevice device, unsigned flags) {
+  if (!IsDaemon()) return Refuse("the flags of an application's context were changed");
+  const int gpu = GpuOf(device).value();
+  const auto lock = Lock();
+  contexts.at(gpu).flags = flags;
+  return CUDA_SUCCESS;
+}
+
 CUresult cuDevicePrimaryCtxRetain(CUcontext* out, CUdevice device) {
   const int gpu = GpuOf(device).value();
   const auto lock = Lock();
   CUctx_st& context = contexts.at(gpu);
-  if (context.references == 0 && Described(device).largest_allocation == 0)
-    return CUDA_ERROR_OUT_OF_MEMORY;
+  if (context.references == 0) {
+    const Gpu described = Described(device);
+    const uint64_t size_bytes = described.memory_bytes / kContextsOfGpu;
+    if (described.largest_allocation == 0 || FreeGpuBytes(gpu) < size_bytes)
+      return CUDA_ERROR_OUT_OF_MEMORY;
+    if (described.exclusive && IsDaemon()) return Refuse("the daemon took an exclusive GPU");
+    context.claim = ClaimGpuMemory(gpu, kFirstKeyOfContexts + getpid(), size_bytes);
+    NoteContext("made", gpu);
+  }
   context.gpu = gpu;
-  if (context.references++ == 0) NoteContext("made", gpu);
+  ++context.references;
   *out = &context;
   return CUDA_SUCCESS;
 }
@@ -160,6 +197,7 @@ CUresult cuDevicePrimaryCtxRelease(CUdevice device) {
   const auto lock = Lock();
   if (contexts.at(gpu).references == 0) return Refuse("a context was released twice");
   if (--contexts.at(gpu).references > 0) return CUDA_SUCCESS;
+  close(contexts.at(gpu).claim);
   NoteContext("gone", gpu);
   const bool leaks = std::ranges::any_of(Ranges(), [gpu](const auto& entry) {
     const Range& range = entry.second;

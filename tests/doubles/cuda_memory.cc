@@ -8,6 +8,7 @@
 #include <cstring>
 
 #include "tests/doubles/cuda.h"
+#include "tests/doubles/gpu_ledger.h"
 
 namespace rdmad::doubles {
 namespace {
@@ -32,7 +33,7 @@ uint64_t Reserve(uint64_t size, int protection = PROT_NONE) {
 }
 
 bool Fits(int gpu, uint64_t size) {
-  return size <= CurrentProfile()->gpus.at(gpu).largest_allocation;
+  return size <= CurrentProfile()->gpus.at(gpu).largest_allocation && size <= FreeGpuBytes(gpu);
 }
 
 CUresult AddRange(Range range) {
@@ -48,7 +49,7 @@ uint64_t RemoveRange(uint64_t start) {
   const auto lock = Lock();
   const auto removed = Ranges().extract(start);
   if (!entered || removed.empty()) return Breach("memory was freed that is not there");
-  if (removed.mapped().registrations > 0) Breach("memory was freed while a NIC had it");
+  if (!removed.mapped().windows.empty()) Breach("memory was freed while a NIC had it");
   return removed.mapped().size_bytes;
 }
 
@@ -62,6 +63,14 @@ CUresult Free(uint64_t start) {
 
 // NOLINTBEGIN(readability-identifier-naming, readability-inconsistent-declaration-parameter-name)
 extern "C" {
+
+CUresult cuMemGetInfo(size_t* free_bytes, size_t* total_bytes) {
+  const std::optional<int> gpu = CurrentGpu();
+  if (!gpu) return CUDA_ERROR_INVALID_CONTEXT;
+  *free_bytes = FreeGpuBytes(*gpu);
+  *total_bytes = CurrentProfile()->gpus.at(*gpu).memory_bytes;
+  return CUDA_SUCCESS;
+}
 
 CUresult cuMemAlloc(CUdeviceptr* out, size_t size) {
   const std::optional<int> gpu = CurrentGpu();
@@ -87,6 +96,9 @@ CUresult cuMemHostRegister(void* start, size_t size, unsigned flags) {
   if (!gpu) return CUDA_ERROR_INVALID_CONTEXT;
   if (!CurrentProfile()->gpus.at(*gpu).pins) return CUDA_ERROR_NOT_SUPPORTED;
   const bool writable = (flags & CU_MEMHOSTREGISTER_READ_ONLY) == 0;
+  if (!writable && !CurrentProfile()->gpus.at(*gpu).pins_read_only) return CUDA_ERROR_NOT_SUPPORTED;
+  Note("pin " + std::to_string(getpid()) + " " + std::to_string(gettid()) + " " +
+       std::to_string(size));
   if (madvise(start, size, writable ? MADV_POPULATE_WRITE : MADV_POPULATE_READ) != 0) {
     return Refuse("pages were pinned for more than they allow");
   }
@@ -177,6 +189,7 @@ CUresult cuMemExportToShareableHandle(void* out, CUmemGenericAllocationHandle ha
 
 CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* out, void* fd,
                                         CUmemAllocationHandleType /*type*/) {
+  if (!CurrentProfile()->gpus.at(CurrentGpu().value()).imports) return CUDA_ERROR_NOT_SUPPORTED;
   Handle physical = Physical::Import(static_cast<int>(ToAddress(fd)));
   if (physical == nullptr || !DeviceOf(physical->gpu))
     return Refuse("an import of what this process cannot see");
@@ -196,6 +209,7 @@ CUresult cuMemGetHandleForAddressRange(void* out, CUdeviceptr address, size_t si
   if (FindRange(address, size) == nullptr || (address | size) % kPage != 0) {
     return Refuse("a dma-buf that is ragged, or spans allocations");
   }
+  Note("dma-buf " + std::to_string(size));
   *static_cast<int*>(out) = NewDmaBuf(address, size);
   return CUDA_SUCCESS;
 }
@@ -221,6 +235,7 @@ CUresult cuFlushGPUDirectRDMAWrites(CUflushGPUDirectRDMAWritesTarget /*target*/,
                                     CUflushGPUDirectRDMAWritesScope /*scope*/) {
   const std::optional<int> gpu = CurrentGpu();
   if (!gpu) return CUDA_ERROR_INVALID_CONTEXT;
+  Note("flush " + std::to_string(getpid()));
   const auto lock = Lock();
   FlushWrites(*gpu);
   return CUDA_SUCCESS;

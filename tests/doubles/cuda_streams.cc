@@ -4,16 +4,17 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <cstring>
 #include <deque>
 #include <functional>
 #include <stdexcept>
 #include <string_view>
+#include <thread>
 #include <utility>
 
-#include "kernels/gpu/block.h"
-#include "kernels/gpu/fp8_block.h"
 #include "tests/doubles/cuda.h"
+#include "tests/support/kernels_on_cpu.h"
 
 // NOLINTBEGIN(readability-identifier-naming)
 struct CUstream_st {
@@ -37,10 +38,23 @@ struct CUmod_st {
 namespace rdmad::doubles {
 namespace {
 
-// Checks every access that one GPU makes. Under the lock.
+// What the work of the stream that this thread is running has read and written.
+struct Traffic {
+  uint64_t device_bytes = 0;
+  uint64_t pcie_bytes = 0;
+};
+thread_local Traffic traffic;
+
+// Checks and counts every access that one GPU makes. Under the lock.
 class CheckedMemory {
  public:
   explicit CheckedMemory(int gpu) : gpu_(gpu) {}
+  CheckedMemory(const CheckedMemory&) = delete;
+  CheckedMemory& operator=(const CheckedMemory&) = delete;
+  ~CheckedMemory() {
+    traffic.device_bytes += counted_.device_bytes;
+    traffic.pcie_bytes += counted_.pcie_bytes;
+  }
 
   template <typename T>
   T Load(uint64_t address) {
@@ -60,7 +74,7 @@ class CheckedMemory {
     for (const Range* range : known) {
       if (range != nullptr && address - range->start < range->size_bytes &&
           size <= range->start + range->size_bytes - address) {
-        return range->BytesAt(address);
+        return Count(*range, address, size);
       }
     }
     const Range* range = FindRange(address, size);
@@ -69,25 +83,26 @@ class CheckedMemory {
       throw std::runtime_error("an access to memory that this GPU may not touch");
     }
     known = {range, known[0]};
-    return range->BytesAt(address);
+    return Count(*range, address, size);
   }
 
  private:
+  char* Count(const Range& range, uint64_t address, uint64_t size) {
+    (range.physical != nullptr ? counted_.device_bytes : counted_.pcie_bytes) += size;
+    return range.BytesAt(address);
+  }
+
+  Traffic counted_;
   const int gpu_;
   std::array<std::array<const Range*, 2>, 2> known_ = {};  // The last two read, and written.
 };
 
-// Blocks and threads run last first, since a GPU promises no order.
-template <typename Block, typename SharedMemory>
-void RunKernel(int gpu, const gpu::Launch& launch, uint32_t blocks) {
+// Blocks run last first, since a GPU promises no order.
+void RunKernel(const CUfunc_st& function, const gpu::Launch& launch, uint32_t blocks) {
   for (uint32_t block = blocks; block-- > 0;) {
     const auto lock = Lock();
-    CheckedMemory memory(gpu);
-    SharedMemory shared;
-    std::memset(&shared, 0xCD, sizeof(shared));
-    Block(memory, launch, block, shared).Run([](auto step) {
-      for (uint32_t thread = gpu::kBlockThreads; thread-- > 0;) step(thread);
-    });
+    CheckedMemory memory(function.gpu);
+    RunBlockOnCpu(function.kernel, memory, launch, block);
   }
 }
 
@@ -133,6 +148,9 @@ CUresult cuModuleLoadData(CUmodule* out, const void* image) {
   if (!gpu) return CUDA_ERROR_INVALID_CONTEXT;
   if (*static_cast<const uint32_t*>(image) != kFatbinMagic)
     return Refuse("a module that is no fatbin");
+  int driver = 0;
+  cuDriverGetVersion(&driver);
+  if (driver / 1000 < CUDA_VERSION / 1000) return CUDA_ERROR_INVALID_IMAGE;
   if (CurrentProfile()->gpus.at(*gpu).generation < 8) return CUDA_ERROR_NO_BINARY_FOR_GPU;
   *out = std::make_unique<CUmod_st>(CUmod_st{*gpu}).release();
   return CUDA_SUCCESS;
@@ -185,17 +203,26 @@ CUresult cuStreamIsCapturing(CUstream given, CUstreamCaptureStatus* status) {
 CUresult cuStreamSynchronize(CUstream given) {
   CUstream stream = Resolve(given);
   if (stream == nullptr) return CUDA_ERROR_INVALID_CONTEXT;
-  const bool failed = CurrentProfile()->gpus.at(stream->gpu).failed;
+  const Gpu described = CurrentProfile()->gpus.at(stream->gpu);
+  Note("wait " + std::to_string(getpid()) + (WaitsBlock(stream->gpu) ? " sleeping" : " spinning"));
   const std::scoped_lock in_order(stream->running);
   auto lock = Lock();
   const std::deque<std::function<void()>> work = std::exchange(stream->work, {});
   lock.unlock();
-  if (failed) return CUDA_ERROR_ECC_UNCORRECTABLE;
+  if (described.failed) return CUDA_ERROR_ECC_UNCORRECTABLE;
+  const auto began = std::chrono::steady_clock::now();
+  traffic = {};
   try {
     for (const std::function<void()>& step : work) step();
   } catch (const std::runtime_error& fault) {
     return Refuse(fault.what(), CUDA_ERROR_ILLEGAL_ADDRESS);
   }
+  // The CPU has most likely taken longer than the GPU would have.
+  std::this_thread::sleep_until(
+      began + std::chrono::duration<double>(
+                  described.turn_seconds +
+                  (static_cast<double>(traffic.device_bytes) / described.device_bytes_per_second) +
+                  (static_cast<double>(traffic.pcie_bytes) / described.pcie_bytes_per_second)));
   return CUDA_SUCCESS;
 }
 
@@ -214,6 +241,7 @@ CUresult cuMemcpyAsync(CUdeviceptr target, CUdeviceptr source, size_t size, CUst
   const CUresult queued = Queue(stream, [=, staged = std::move(staged)] {
     const auto lock = Lock();
     CheckedMemory memory(*gpu);
+    if (staged || to_pageable) traffic.pcie_bytes += size;
     std::memcpy(to_pageable ? OnHost(target) : memory.Find(target, size, 1, /*writing=*/true),
                 staged ? staged->data() : memory.Find(source, size, 1, /*writing=*/false), size);
   });
@@ -230,13 +258,11 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned blocks_y,
     return Refuse("a malformed launch");
   }
   const auto launch = *static_cast<const gpu::Launch*>(arguments[0]);
-  const bool is_fp8 = function->kernel == gpu::Kernel::kFp8;
-  const char* copying = launch.hashes != 0 ? " hashing" : " plain";
-  Note("launch " + std::to_string(getpid()) + " " + std::to_string(launch.entry_count) +
-       (is_fp8 ? " fp8" : copying));
-  const auto run = is_fp8 ? RunKernel<gpu::Fp8Block<CheckedMemory>, gpu::Fp8SharedMemory>
-                          : RunKernel<gpu::Block<CheckedMemory>, gpu::SharedMemory>;
-  return Queue(stream, [=] { run(gpu, launch, blocks); });
+  const char* copying = launch.hashes != 0 ? "hashing" : "plain";
+  const std::array kinds = {copying, "fp8", "encode", "patch"};
+  Note("launch " + std::to_string(getpid()) + " " + std::to_string(launch.entry_count) + " " +
+       kinds.at(static_cast<size_t>(function->kernel)));
+  return Queue(stream, [=] { RunKernel(*function, launch, blocks); });
 }
 
 }  // extern "C"

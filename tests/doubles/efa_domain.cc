@@ -67,7 +67,7 @@ int EnableRegion(fid* enabled, int /*command*/, void* /*argument*/) {
 }
 
 int AddRegion(fid* owner, const void* start, size_t size, uint64_t access, uint64_t wanted_key,
-              bool by_dma_buf, fid_mr** out) {
+              uint64_t dma_buf, fid_mr** out) {
   static fi_ops operations = {.close = CloseRegion, .bind = BindRegion, .control = EnableRegion};
   auto& domain = *reinterpret_cast<EfaDomain*>(owner);
   const Nic nic = CurrentNic(domain.nic);
@@ -84,7 +84,7 @@ int AddRegion(fid* owner, const void* start, size_t size, uint64_t access, uint6
                    .size_bytes = size,
                    .remote_read = (access & FI_REMOTE_READ) != 0,
                    .sink = (access & FI_READ) != 0,
-                   .by_dma_buf = by_dma_buf};
+                   .dma_buf = dma_buf};
   Regions::Region for_now = region->range;
   for_now.remote_read = for_now.remote_read && !needs(FI_MR_ENDPOINT);
   const auto lock = Lock();
@@ -98,7 +98,7 @@ int Register(fid* owner, const void* start, size_t size, uint64_t access, uint64
   if (const auto lock = Lock(); FindRange(reinterpret_cast<uintptr_t>(start)) != nullptr) {
     return Breach("GPU memory was registered as the host's", -FI_EFAULT);
   }
-  return AddRegion(owner, start, size, access, wanted_key, /*by_dma_buf=*/false, out);
+  return AddRegion(owner, start, size, access, wanted_key, /*dma_buf=*/0, out);
 }
 
 int RegisterOnGpu(fid* owner, const fi_mr_attr* request, uint64_t flags, fid_mr** out) {
@@ -116,7 +116,7 @@ int RegisterOnGpu(fid* owner, const fi_mr_attr* request, uint64_t flags, fid_mr*
     Breach("the provider could have copied through the host unseen");
   if (flags == 0) {
     return AddRegion(owner, request->mr_iov->iov_base, request->mr_iov->iov_len, request->access,
-                     request->requested_key, /*by_dma_buf=*/false, out);
+                     request->requested_key, /*dma_buf=*/0, out);
   }
   if (flags != 1ULL << 40U || !domain.has_dma_buf) return Breach("an unknown flag", -FI_EBADFLAGS);
   const auto& [fd, offset, size, base] = *reinterpret_cast<const DmaBuf*>(request->mr_iov);
@@ -124,7 +124,7 @@ int RegisterOnGpu(fid* owner, const fi_mr_attr* request, uint64_t flags, fid_mr*
     return Breach("a registration that its dma-buf does not cover", -FI_EINVAL);
   }
   return AddRegion(owner, base + offset, size, request->access, request->requested_key,
-                   /*by_dma_buf=*/true, out);
+                   IdOfDmaBuf(fd), out);
 }
 
 int CloseDomain(fid* closed) {

@@ -5,11 +5,14 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <cstring>
 #include <filesystem>
 #include <vector>
+
+#include "tests/doubles/gpu_ledger.h"
 
 namespace rdmad::doubles {
 namespace {
@@ -30,6 +33,7 @@ std::shared_ptr<Physical> Adopt(int fd, int gpu, bool for_rdma) {
   fstat(fd, &file);
   auto made = std::make_shared<Physical>();
   made->fd = fd;
+  made->claim = ClaimGpuMemory(gpu, file.st_ino, file.st_size);
   made->gpu = gpu;
   made->for_rdma = for_rdma;
   made->size_bytes = file.st_size;
@@ -44,7 +48,8 @@ std::shared_ptr<Physical> Physical::Create(int gpu, uint64_t size_bytes, bool fo
   const int fd = memfd_create(("gpu-" + std::to_string(gpu)).c_str(), MFD_CLOEXEC);
   if (ftruncate(fd, static_cast<off_t>(size_bytes)) != 0) std::abort();
   std::shared_ptr<Physical> made = Adopt(fd, gpu, for_rdma);
-  std::memset(made->bytes, 0xCD, size_bytes);  // CUDA does not promise zeros.
+  // CUDA does not promise zeros. A large allocation is seldom used to its end.
+  std::memset(made->bytes, 0xCD, std::min<uint64_t>(size_bytes, 32U << 20U));
   return made;
 }
 
@@ -60,6 +65,7 @@ std::shared_ptr<Physical> Physical::Import(int fd) {
 Physical::~Physical() {
   munmap(bytes, size_bytes);
   close(fd);
+  close(claim);
 }
 
 char* Range::BytesAt(uint64_t address) const {
@@ -79,6 +85,15 @@ Range* FindRange(uint64_t address, uint64_t size_bytes) {
   return address + size_bytes <= range.start + range.size_bytes ? &range : nullptr;
 }
 
+uint64_t WindowBytes(int gpu) {
+  uint64_t size_bytes = 0;
+  for (const auto& [start, range] : Ranges()) {
+    if (range.physical == nullptr || range.physical->gpu != gpu) continue;
+    size_bytes += std::set(range.windows.begin(), range.windows.end()).size() * range.size_bytes;
+  }
+  return size_bytes;
+}
+
 void DeferWrite(const Range& range, uint64_t address, std::string bytes) {
   WritesInFlight().push_back({range.physical, range.BytesAt(address), std::move(bytes)});
 }
@@ -95,6 +110,12 @@ int NewDmaBuf(uint64_t address, uint64_t size_bytes) {
   const std::array<uint64_t, 2> record = {address, size_bytes};
   if (write(fd, record.data(), sizeof(record)) < 0) std::abort();
   return fd;
+}
+
+uint64_t IdOfDmaBuf(int fd) {
+  struct stat file = {};
+  fstat(fd, &file);
+  return file.st_ino;
 }
 
 bool DmaBufCovers(int fd, uint64_t offset, uint64_t address, uint64_t size_bytes) {

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 
 namespace rdmad::doubles {
@@ -18,6 +19,7 @@ struct Physical {
   ~Physical();
 
   int fd = -1;
+  int claim = -1;
   int gpu = 0;  // Its place in the profile.
   bool for_rdma = false;
   uint64_t size_bytes = 0;
@@ -30,7 +32,7 @@ struct Range {
   uint64_t size_bytes = 0;
   std::shared_ptr<Physical> physical;  // Null on the host.
   std::map<int, bool> may_write;       // By GPU, for each that may read.
-  int registrations = 0;
+  std::multiset<uint64_t> windows;     // For each registration: its dma-buf, or zero for peermem's.
 
   char* BytesAt(uint64_t address) const;
 };
@@ -40,12 +42,16 @@ std::map<uint64_t, Range>& Ranges();  // By start.
 // Null unless one range holds all of it.
 Range* FindRange(uint64_t address, uint64_t size_bytes = 1);
 
+// How much of a GPU's BAR1 this process takes.
+uint64_t WindowBytes(int gpu);
+
 // What a NIC writes to a GPU stays in flight until that GPU is flushed.
 void DeferWrite(const Range& range, uint64_t address, std::string bytes);
 void FlushWrites(int gpu);
 
 // A descriptor that stands for those addresses, and whether one covers the bytes at an offset.
 int NewDmaBuf(uint64_t address, uint64_t size_bytes);
+uint64_t IdOfDmaBuf(int fd);
 bool DmaBufCovers(int fd, uint64_t offset, uint64_t address, uint64_t size_bytes);
 
 }  // namespace rdmad::doubles

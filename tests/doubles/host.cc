@@ -19,7 +19,9 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Nic, name, kind, interface, node, provider, w
                                    max_message, bytes_per_second, gids)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Gpu, pci_address, dma_buf, linked, pins, behind_acs, corrupt,
                                    failed, hung, generation, memory_bytes, largest_allocation,
-                                   window_bytes)
+                                   window_bytes, pins_read_only, imports, orders_rdma_writes,
+                                   exclusive, mig, driver, taken_bytes, turn_seconds,
+                                   pcie_bytes_per_second, device_bytes_per_second)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Profile, name, folder, wire, libraries, memlock, libfabric_major,
                                    libfabric_minor, efa_provider, offset_addressing, libfabric_cuda,
                                    peermem, nics, gpus)

@@ -41,10 +41,12 @@ struct Nic {
 
 struct Gpu {
   std::string pci_address;
-  bool dma_buf = true, linked = true, pins = true;
+  bool dma_buf = true, linked = true, pins = true, pins_read_only = true, imports = true;
+  bool orders_rdma_writes = false, exclusive = false, mig = false;
   bool behind_acs = false, corrupt = false, failed = false, hung = false;
-  int generation = 0;
-  uint64_t memory_bytes = 0, largest_allocation = 0, window_bytes = 0;
+  int generation = 0, driver = 0;
+  uint64_t memory_bytes = 0, largest_allocation = 0, window_bytes = 0, taken_bytes = 0;
+  double turn_seconds = 0, pcie_bytes_per_second = 0, device_bytes_per_second = 0;
 };
 
 struct Profile {

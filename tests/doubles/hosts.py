@@ -70,6 +70,9 @@ class Nic:
     bytes_per_second: int = 0
 
 
+BUSY_TURN = 0.002  # Twice the driver's default time slice.
+
+
 @dataclass
 class Gpu:
     switch: int = 0
@@ -78,9 +81,20 @@ class Gpu:
     dma_buf: bool = True
     linked: bool = True  # GPUs that both are can reach each other's memory.
     pins: bool = True  # It can pin a process's own pages.
+    pins_read_only: bool = True
+    orders_rdma_writes: bool = False  # Otherwise what a NIC writes is seen only after a flush.
+    driver: int = 0  # The first GPU's, as cuDriverGetVersion gives it. By default, the build's own.
+    exclusive: bool = False  # Its compute mode.
+    mig: bool = False
+    # What is slow, and what is scarce. The figures are assumptions, and were not measured.
+    turn_seconds: float = 0.0  # Each wait takes this as well. Beside a busy process, BUSY_TURN.
+    pcie_bytes_per_second: float = 50e9
+    device_bytes_per_second: float = 3e12  # Of reads and writes together.
+    taken_bytes: int = 0  # By a process that the test does not run.
+    window_bytes: int = 2**37  # BAR1. As before release 570, each dma-buf takes its own room there.
     # Faults.
+    imports: bool = True  # Other processes' memory.
     largest_allocation: int = 2**40  # Zero leaves no room even for a context.
-    window_bytes: int = 2**40  # The most that a NIC can register.
     behind_acs: bool = False  # Registration works, and then no NIC can write to it.
     corrupt: bool = False  # What NICs write to it is damaged, except probes.
     failed: bool = False
@@ -209,6 +223,8 @@ class Host:
             devices[nic["switch"]].append(("0207", topology.pci_address(nic["switch"], number)))
         for gpu in gpus:
             devices[gpu["switch"]].append(("0302", gpu["pci_address"]))
+            socket = gpu["switch"] // topology.SWITCHES_OF_SOCKET
+            self._write(f"sys/bus/pci/devices/{gpu['pci_address']}/numa_node", socket)
         self._write("topology.xml", topology.to_xml(devices))
         self._write("profile.json", json.dumps(self._profile | {"nics": nics, "gpus": gpus}))
 

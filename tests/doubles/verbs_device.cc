@@ -41,7 +41,7 @@ void Watch(Context& context, Engine& engine, Nic before) {
   }
 }
 
-ibv_mr* Register(ibv_pd* domain, void* start, size_t size, int access, bool by_dma_buf) {
+ibv_mr* Register(ibv_pd* domain, void* start, size_t size, int access, uint64_t dma_buf) {
   const Nic nic = CurrentNic(domain->context->device->name);
   const bool remote_write = (access & IBV_ACCESS_REMOTE_WRITE) != 0;
   if (remote_write && nic.kind != "iwarp") Breach("memory was opened to remote writes");
@@ -55,7 +55,7 @@ ibv_mr* Register(ibv_pd* domain, void* start, size_t size, int access, bool by_d
        .size_bytes = size,
        .remote_read = (access & IBV_ACCESS_REMOTE_READ) != 0,
        .sink = (access & IBV_ACCESS_LOCAL_WRITE) != 0 && (remote_write || nic.kind != "iwarp"),
-       .by_dma_buf = by_dma_buf});
+       .dma_buf = dma_buf});
   if (errno != 0) return nullptr;
   return new ibv_mr{.context = domain->context,
                     .pd = domain,
@@ -205,7 +205,7 @@ int ibv_dealloc_pd(ibv_pd* freed) {
 }
 
 ibv_mr* ibv_reg_mr(ibv_pd* domain, void* start, size_t size, int access) {
-  return Register(domain, start, size, access, /*by_dma_buf=*/false);
+  return Register(domain, start, size, access, /*dma_buf=*/0);
 }
 
 ibv_mr* ibv_reg_dmabuf_mr(ibv_pd* domain, uint64_t offset, size_t size, uint64_t address, int fd,
@@ -215,7 +215,7 @@ ibv_mr* ibv_reg_dmabuf_mr(ibv_pd* domain, uint64_t offset, size_t size, uint64_t
     return nullptr;
   }
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  return Register(domain, reinterpret_cast<void*>(address), size, access, /*by_dma_buf=*/true);
+  return Register(domain, reinterpret_cast<void*>(address), size, access, IdOfDmaBuf(fd));
 }
 
 int ibv_dereg_mr(ibv_mr* region) {

@@ -46,9 +46,11 @@ int TryToMapGpu(const Nic& nic, const Regions::Region& region) {
   }
   if (!range.physical->for_rdma)
     return Breach("GPU memory that is not for RDMA was registered", EFAULT);
-  if (region.by_dma_buf && !nic.dma_buf) return EOPNOTSUPP;
-  if (!region.by_dma_buf && !CurrentProfile()->peermem) return EFAULT;
-  return region.size_bytes > OwnerOf(range).window_bytes ? ENOMEM : 0;
+  if (region.dma_buf != 0 && !nic.dma_buf) return EOPNOTSUPP;
+  if (region.dma_buf == 0 && !CurrentProfile()->peermem) return EFAULT;
+  if (range.windows.contains(region.dma_buf)) return 0;
+  return WindowBytes(range.physical->gpu) + range.size_bytes > OwnerOf(range).window_bytes ? ENOMEM
+                                                                                           : 0;
 }
 
 void Transmit(int socket, const void* from, size_t size) { send(socket, from, size, MSG_NOSIGNAL); }
@@ -147,7 +149,7 @@ int Regions::Add(const Nic& nic, uint64_t key, Region region) {
     return ENOMEM;
   if (region.on_gpu = FindOnGpu(region.data); region.on_gpu != nullptr) {
     if (const int error = TryToMapGpu(nic, region); error != 0) return error;
-    ++region.on_gpu->registrations;
+    region.on_gpu->windows.insert(region.dma_buf);
   } else if (!TryToPin(region.size_bytes)) {
     return ENOMEM;
   }
@@ -159,7 +161,7 @@ int Regions::Add(const Nic& nic, uint64_t key, Region region) {
 void Regions::Remove(uint64_t key) {
   const Region region = by_key_.extract(key).mapped();
   if (region.on_gpu == nullptr) return Unpin(region.size_bytes);
-  --region.on_gpu->registrations;
+  region.on_gpu->windows.erase(region.on_gpu->windows.find(region.dma_buf));
 }
 
 bool Regions::Write(const Nic& nic, void* target, std::string bytes) {
@@ -172,6 +174,7 @@ bool Regions::Write(const Nic& nic, void* target, std::string bytes) {
   if (OwnerOf(*range).corrupt && bytes.size() > kLargerThanAProbe) bytes[kLargerThanAProbe] ^= 1;
   Note("to_gpu " + nic.name + " " + std::to_string(bytes.size()));
   DeferWrite(*range, reinterpret_cast<uintptr_t>(target), std::move(bytes));
+  if (OwnerOf(*range).orders_rdma_writes) FlushWrites(range->physical->gpu);
   return true;
 }
 

@@ -81,7 +81,7 @@ class Regions {
     uint64_t size_bytes = 0;
     bool remote_read = false;
     bool sink = false;
-    bool by_dma_buf = false;
+    uint64_t dma_buf = 0;     // Its ID, if it was registered by one.
     Range* on_gpu = nullptr;  // Add sets it.
   };
 

@@ -14,14 +14,19 @@ def _needs_cuda():
 
 @pytest.fixture
 def engine(lab):
-    """Starts a rank that has allocated its weights."""
+    """Starts a rank that has allocated its weights. Its `start` gives one that has none."""
     started = []
 
-    def start(daemon, *arguments, variables=None, **options):
-        started.append(Engine(daemon, **variables or {}))
-        started[-1].allocate(*arguments, **options)
+    def start(daemon, **variables):
+        started.append(Engine(daemon, **variables))
         return started[-1]
 
-    yield start
+    def start_with_weights(daemon, *arguments, variables=None, **options):
+        rank = start(daemon, **variables or {})
+        rank.allocate(*arguments, **options)
+        return rank
+
+    start_with_weights.start = start
+    yield start_with_weights
     for process in started:
         process.kill()

@@ -39,6 +39,14 @@ def _on(device):
         call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
 
 
+def download(address, array):
+    """Fills a new array from the first GPU, and returns it."""
+    with _on(0) as call:
+        if array.size:
+            call("cuMemcpyAsync", *map(_size, (array.ctypes.data, address, array.nbytes)), None)
+    return array
+
+
 class Memory:
     """As torch's expandable segments and vLLM's sleep mode make it: many mappings in one range."""
 

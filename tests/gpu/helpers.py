@@ -34,6 +34,11 @@ def launches(host, process):
     return [(int(n), kind) for pid, n, kind in host.log("launch") if int(pid) == process.pid]
 
 
+def waits(host, process):
+    """Whether each of its waits for a stream was "sleeping" or "spinning"."""
+    return [kind for pid, kind in host.log("wait") if int(pid) == process.pid]
+
+
 def total(host, word):
     return sum(host.bytes_read(word).values())
 

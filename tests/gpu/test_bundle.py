@@ -1,11 +1,14 @@
 """The bundle, outside the checkout. With no GPU this shows only that it is whole."""
 
+import re
+import runpy
 import subprocess
 import sys
 
 import pytest
 
 from tests.doubles.hosts import Gpu
+from tests.hardware.lab import one_roce
 from tools.cluster import BIN, ROOT, clean_environment
 
 
@@ -45,4 +48,70 @@ def test_it_fails_where_there_is_no_gpu(lab, bundle):
 
 def test_its_torch_checks_rehearse_on_the_cpu(bundle):
     status, output = run_bundle(bundle, "torch", RDMAD_TEST_DEVICE="cpu")
-    assert (status, output.count("OK (skipped=4)")) == (0, 2), output
+    assert (status, output.count("OK (skipped=5)")) == (0, 2), output
+
+
+def missed(output):
+    """The starts of the targets that were missed."""
+    return {
+        " ".join(line.split()[:3]).rstrip(":,")
+        for line in output.splitlines()
+        if "[MISSED]" in line
+    }
+
+
+TIMED = {"the transfer beside", "an install from", "CUDA tensors through"}
+
+
+@pytest.mark.parametrize(
+    ("faults", "expected"),
+    [
+        ({}, set()),
+        ({"taken_bytes": 110 * 2**20}, {"steps on the", "the rung: GPUDirect"}),
+        ({"behind_acs": True}, {"the rung: host"}),
+        ({"pins": False}, {"a reader's read-only"}),
+    ],
+    ids=["sound", "through_the_host", "no_gpudirect", "unpinned"],
+)
+def test_its_sync_rehearses_on_the_double(lab, bundle, faults, expected):
+    host = lab.host(one_roce(1), gpus=[Gpu(memory_bytes=160 * 2**20, **faults)])
+    _, output = run_bundle(bundle, "sync", RDMAD_TEST_DEVICE="double", **host.variables)
+    assert missed(output) - TIMED == expected, output
+    assert re.search(r"stall .* pause .*extra GPU memory.*window", output, re.DOTALL), output
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({}, set()),
+        ({"read": 1.0}, {"CUDA tensors through"}),
+        ({"busy": {"transfer": 2.0}}, {"the transfer beside"}),
+        ({"pinned": {"pause": 0.4}}, {"an install from"}),
+        ({"left_bytes": 5e8}, {"GPU memory left"}),
+        ({"bar1_bytes": 64e9}, {"BAR1 taken, against"}),
+    ],
+    ids=[
+        "sound",
+        "pageable",
+        "a_wait_for_each_piece",
+        "by_the_cpu",
+        "a_context_stays",
+        "four_ports",
+    ],
+)
+def test_its_sync_fails_on_the_figures_that_a_fault_would_give(
+    monkeypatch, capsys, change, expected
+):
+    for folder in ("tests/gpu/bundle", "tests/bench", "tools"):
+        monkeypatch.syspath_prepend(ROOT / folder)
+    judge = runpy.run_path(ROOT / "tests/gpu/bundle/sync_check.py")["judge"]
+    step = dict.fromkeys(("bytes", "pushed_on_gpu", "staged_on_gpu"), 8e9)
+    step |= {"stall": 0.01, "transfer": 0.2, "pause": 0.17, "equal": True}
+    step |= {"host_staging": "", "transports": ["verbs"]}
+    figures = {"rungs": [{"dma-buf"}] * 2, "daemons": 2, "extra_bytes": 17e9, "bar1_bytes": 17e9}
+    figures |= {"left_bytes": 0, "memcpy": 0.16, "read": 0.18} | change
+    figures |= {
+        kind: [step | change.get(kind, {})] for kind in ("warm_up", "idle", "busy", "pinned")
+    }
+    assert judge(figures) == bool(expected)
+    assert missed(capsys.readouterr().out) == expected

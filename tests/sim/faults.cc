@@ -49,6 +49,20 @@ void Faults::Hurt(const std::string& node) {
   }
 }
 
+// Another process may fill a GPU at any time, and that is no excuse for a pull to fail.
+void Faults::HurtGpu(const std::string& node) {
+  const SimGpus& gpus = cluster_.gpus.at(node);
+  SimGpu& gpu = *gpus[Roll(gpus.size())];
+  if (Roll(3) == 0) {
+    LogInfo("fault: %s fails", gpu.info.uuid);
+    hurt_.insert(node);
+    gpu.failed = true;
+  } else {
+    gpu.taken_bytes = gpu.info.memory_bytes - Roll(gpu.info.memory_bytes / 4);
+    LogInfo("fault: %d bytes of %s are taken", gpu.taken_bytes, gpu.info.uuid);
+  }
+}
+
 void Faults::Crash(const std::string& node) {
   LogInfo("fault: %s crashes", node);
   hurt_.insert(node);
@@ -91,6 +105,12 @@ void Faults::Heal() {
   cluster_.network.Heal();
   cluster_.fast.Heal();
   cluster_.slow.Heal();
+  for (const auto& [node, gpus] : cluster_.gpus) {
+    for (const std::shared_ptr<SimGpu>& gpu : gpus) {
+      gpu->failed = false;
+      gpu->taken_bytes = 0;
+    }
+  }
   for (const std::string& node : nodes_) {
     if (!cluster_.IsRunning(node)) cluster_.Launch(node);
   }

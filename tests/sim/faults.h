@@ -18,6 +18,7 @@ class Faults {
 
   // Hurts one node, two, or the whole network.
   void InjectAny();
+  void HurtGpu(const std::string& node);  // It must have some.
   void Hurt(const std::string& node);
   void Crash(const std::string& node);
 

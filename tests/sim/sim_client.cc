@@ -5,7 +5,7 @@
 #include <cstring>
 #include <vector>
 
-#include "client/pull/install.h"
+#include "client/pull/staged_memory.h"
 #include "client/push/part_writer.h"
 #include "client/session/connection.h"
 #include "daemon/memory/memory.h"
@@ -55,6 +55,11 @@ bool SimClient::Reconnect() {
   return true;
 }
 
+void SimClient::UseGpu(int ordinal) {
+  const std::shared_ptr<GpuDriver> driver = NewSimDriver(cluster_.gpus.at(node_->config.name));
+  gpu_ = Gpu::Open(*driver, driver->gpus().at(ordinal)).value();
+}
+
 void SimClient::Leave() { Call<v1::LeaveResponse>(v1::LeaveRequest()).IgnoreError(); }
 
 void SimClient::StartOver() {
@@ -74,6 +79,7 @@ absl::StatusOr<uint64_t> SimClient::BeginPush(const RankWeights& weights,
   request.set_keep(options.keep);
   request.set_force(options.force);
   request.set_can_arrange(arranges);
+  NameGpu(request);
   if (history_) {
     *request.mutable_trainer() = history_->AsTrainer();
     request.mutable_trainer()->set_job(process_->job);
@@ -84,10 +90,18 @@ absl::StatusOr<uint64_t> SimClient::BeginPush(const RankWeights& weights,
   RDMAD_ASSIGN_OR_RETURN(const auto loan, Call<v1::BeginPushResponse>(request));
   if (history_) history_->OnPushBegun(loan, options.publication);
   pushed_segment_ = loan.segment();
-  RDMAD_ASSIGN_OR_RETURN(const Mapping segment, Map(loan.segment(), Access::kReadWrite));
-  RDMAD_ASSIGN_OR_RETURN(const auto shards, tensors::CheckShards(weights.shards()));
-  push::PartWriter writer({segment.data(), segment.size_bytes()}, {},
-                          cluster_.runtime.compute_pool(), shards, options.world_size > 1);
+  push::PartWriter::Target target = {loan.size_bytes(), loan.gpu_bytes()};
+  std::vector<session::MappingRef> mappings;
+  for (const auto& [id, location] : {std::pair(loan.segment(), &target.on_host),
+                                     std::pair(loan.gpu_segment(), &target.on_gpu)}) {
+    if (id == 0) continue;
+    RDMAD_ASSIGN_OR_RETURN(const auto mapping, MapSegment(id, Access::kReadWrite));
+    std::string unpinned;
+    *location = {mapping->data(), mapping->Reach(0, mapping->size_bytes(), unpinned)};
+    mappings.push_back(mapping);
+  }
+  RDMAD_ASSIGN_OR_RETURN(const auto shards, Check(weights));
+  push::PartWriter writer(target, cluster_.runtime.compute_pool(), shards, options.world_size > 1);
   was_arranged_ = !loan.arrangement().empty();
   if (was_arranged_) {
     v1::Arrangement arrangement;
@@ -96,6 +110,7 @@ absl::StatusOr<uint64_t> SimClient::BeginPush(const RankWeights& weights,
   } else {
     RDMAD_RETURN_IF_ERROR(writer.Append(shards, nullptr).status());
   }
+  seals_[loan.push()].set_gpu_bytes(gpu_bytes_ = target.gpu_bytes);
   if (hashes) RDMAD_RETURN_IF_ERROR(writer.Finish(seals_[loan.push()]));
   return loan.push();
 }
@@ -147,6 +162,7 @@ v1::VersionQuery SimClient::Query(const PullOptions& options) const {
 
 absl::StatusOr<uint64_t> SimClient::Stage(const RankWeights& into, const PullOptions& options) {
   v1::StageRequest request;
+  NameGpu(request);
   *request.mutable_query() = Query(options);
   RDMAD_ASSIGN_OR_RETURN(*request.mutable_layout(), UploadLayout(into));
   RDMAD_ASSIGN_OR_RETURN(const auto response, Call<v1::StageResponse>(request));
@@ -171,20 +187,13 @@ absl::StatusOr<v1::Staged> SimClient::WaitStaged(uint64_t stage) {
 absl::Status SimClient::Install(const v1::Staged& staged, const RankWeights& into) {
   v1::InstallPlan plan;
   RDMAD_RETURN_IF_ERROR(Download(staged.plan(), plan));
-  std::map<uint64_t, Mapping> mappings;
-  std::vector<pull::Source> sources;
-  for (const v1::Staged::Source& source : staged.sources()) {
-    const auto [known, is_new] = mappings.try_emplace(source.segment());
-    Mapping& mapping = known->second;
-    if (is_new) {
-      RDMAD_ASSIGN_OR_RETURN(mapping, Map(source.segment(), Access::kReadOnly));
-    }
-    sources.push_back({std::span(mapping.data(), mapping.size_bytes()).subspan(source.offset())});
-  }
-  RDMAD_ASSIGN_OR_RETURN(const auto shards, tensors::CheckShards(into.shards()));
-  RDMAD_ASSIGN_OR_RETURN(const auto copies, pull::PrepareInstall(plan, sources, shards));
+  const auto map = [this](uint64_t segment) { return MapSegment(segment, Access::kReadOnly); };
+  RDMAD_ASSIGN_OR_RETURN(const auto memory, pull::StagedMemory::Map(staged, map));
+  RDMAD_ASSIGN_OR_RETURN(const auto shards, Check(into));
+  RDMAD_ASSIGN_OR_RETURN(const auto install, pull::Install::Prepare(plan, memory.sources, shards));
+  gpu_bytes_ = install.gpu_bytes();
   if (history_) history_->OnInstalled(staged.run(), staged.version(), staged.sequence());
-  return copies.Run(cluster_.runtime.compute_pool());
+  return install.copies().Run(cluster_.runtime.compute_pool());
 }
 
 void SimClient::Release(uint64_t stage, bool installed) {
@@ -209,6 +218,7 @@ absl::StatusOr<v1::Staged> SimClient::Pull(const RankWeights& into, const PullOp
 absl::StatusOr<uint64_t> SimClient::Subscribe(const RankWeights& into,
                                               const SubscribeOptions& options) {
   v1::SubscribeRequest request;
+  NameGpu(request);
   *request.mutable_name() = name_;
   request.set_group(options.group);
   request.set_rank(options.rank);
@@ -265,24 +275,38 @@ absl::Status SimClient::Download(const std::string& id, google::protobuf::Messag
                                                     : Internal("a malformed document");
 }
 
-absl::StatusOr<UniqueFd> SimClient::Open(uint64_t segment, Access access) {
+absl::StatusOr<std::vector<tensors::LocalShard>> SimClient::Check(
+    const RankWeights& weights) const {
+  RDMAD_ASSIGN_OR_RETURN(auto shards, tensors::CheckShards(weights.shards()));
+  for (tensors::LocalShard& shard : shards) shard.place = {gpu_.get(), /*on_host=*/gpu_ == nullptr};
+  return shards;
+}
+
+absl::StatusOr<DescriptorMessage> SimClient::Open(uint64_t segment, Access access) {
   v1::MapRequest request;
   request.set_segment(segment);
   request.set_writable(access == Access::kReadWrite);
-  RDMAD_ASSIGN_OR_RETURN(DescriptorMessage answer,
-                         cluster_.Await<DescriptorMessage>([&](Reply<DescriptorMessage> reply) {
-                           node_->memory.Send(&Memory::Map, session_, request, std::move(reply));
-                         }));
-  return std::move(answer.descriptor);
+  return cluster_.Await<DescriptorMessage>([&](Reply<DescriptorMessage> reply) {
+    node_->memory.Send(&Memory::Map, session_, request, std::move(reply));
+  });
+}
+
+absl::StatusOr<session::MappingRef> SimClient::MapSegment(uint64_t segment, Access access) {
+  RDMAD_ASSIGN_OR_RETURN(const DescriptorMessage answer, Open(segment, access));
+  v1::MapResponse described;
+  described.ParseFromString(answer.payload);
+  if (!described.error().empty()) return Internal("%s", described.error());
+  return session::MappedSegment::Make(described, answer.descriptor.get(), access, gpu_.get());
 }
 
 absl::StatusOr<Mapping> SimClient::Map(uint64_t segment, Access access) {
-  RDMAD_ASSIGN_OR_RETURN(const UniqueFd file, Open(segment, access));
-  return Mapping::Of(file.get(), access);
+  RDMAD_ASSIGN_OR_RETURN(const DescriptorMessage answer, Open(segment, access));
+  return Mapping::Of(answer.descriptor.get(), access);
 }
 
 absl::StatusOr<Mapping> SimClient::MapToDamage(uint64_t segment) {
-  RDMAD_ASSIGN_OR_RETURN(const UniqueFd file, Open(segment, Access::kReadOnly));
+  RDMAD_ASSIGN_OR_RETURN(const DescriptorMessage answer, Open(segment, Access::kReadOnly));
+  const UniqueFd& file = answer.descriptor;
   const UniqueFd writable(open(absl::StrCat("/proc/self/fd/", file.get()).c_str(), O_RDWR));
   return Mapping::Of(writable.get(), Access::kReadWrite);
 }

@@ -6,6 +6,9 @@
 #include <vector>
 
 #include "client/session/history.h"
+#include "client/session/mapped_segment.h"
+#include "client/tensors/local_shards.h"
+#include "common/descriptor_message.h"
 #include "common/mapping.h"
 #include "daemon/catalog/model_record.h"
 #include "tests/sim/sim_cluster.h"
@@ -40,6 +43,9 @@ class SimClient {
 
   // Goes on with the node's new life, if it has one. Returns whether the node is running.
   bool Reconnect();
+  // From now on its weights count as being on that GPU of its node.
+  void UseGpu(int ordinal);
+
   // After this, its end is no death.
   void Leave();
   // Ends, and goes on as a new client of the same process.
@@ -78,6 +84,9 @@ class SimClient {
   bool was_arranged() const { return was_arranged_; }
   uint64_t pushed_segment() const { return pushed_segment_; }
 
+  // Of the last push or install.
+  uint64_t gpu_bytes() const { return gpu_bytes_; }
+
   // The library does both, and a program that uses the API directly need do neither.
   bool arranges = true;
   bool hashes = true;
@@ -87,8 +96,17 @@ class SimClient {
   absl::Status Download(const std::string& id, google::protobuf::Message& document);
   v1::VersionQuery Query(const PullOptions& options) const;
   absl::StatusOr<std::string> UploadLayout(const RankWeights& weights);
-  absl::StatusOr<UniqueFd> Open(uint64_t segment, Access access);
+  absl::StatusOr<std::vector<tensors::LocalShard>> Check(const RankWeights& weights) const;
+  absl::StatusOr<DescriptorMessage> Open(uint64_t segment, Access access);
+  absl::StatusOr<session::MappingRef> MapSegment(uint64_t segment, Access access);
   absl::StatusOr<Mapping> Map(uint64_t segment, Access access);
+
+  template <typename Request>
+  void NameGpu(Request& request) const {
+    const tensors::Home home = {gpu_.get()};
+    request.set_gpu(home.uuid());
+    home.TellOfGpu(request);
+  }
 
   template <typename Response, typename Request>
   absl::StatusOr<Response> Call(Request request) {
@@ -102,6 +120,8 @@ class SimClient {
   const v1::ModelName name_;
   SimProcess* process_ = nullptr;
   std::optional<session::ModelHistory> history_;
+  std::shared_ptr<Gpu> gpu_;
+  uint64_t gpu_bytes_ = 0;
   uint64_t pushed_segment_ = 0;
   bool was_arranged_ = false;
   std::map<uint64_t, v1::EndPushRequest> seals_;  // By push.

@@ -25,6 +25,7 @@ void SimCluster::Launch(const std::string& name, std::optional<uint64_t> memory_
   config.name = name;
   config.address = name + ":1";
   config.host_memory_bytes = memory_bytes.value_or(defaults.host_memory_bytes);
+  config.load_gpu_driver = [driver = NewSimDriver(gpus[name])] { return driver; };
   const NodeHandle& context = contexts_.emplace_back(runtime, network, std::move(config));
   network.Attach(context);
   const auto on_fatal = [](const absl::Status& cause) {

@@ -11,6 +11,7 @@
 #include "common/units.h"
 #include "daemon/api/local_api.h"
 #include "daemon/api/node.h"
+#include "tests/sim/sim_gpu.h"
 #include "tests/sim/sim_network.h"
 #include "tests/sim/sim_transport.h"
 #include "tests/support/daemon_names.h"
@@ -59,6 +60,12 @@ class SimCluster {
   std::vector<uint64_t> ListVersions(const std::string& name);
   absl::Status Remove(const std::string& name, std::optional<uint64_t> version = {});
 
+  // Gives a node GPUs, from its next life on.
+  void AddGpus(const std::string& name, int count, uint64_t memory_bytes) {
+    gpus[name] = NewSimGpus(name, count, memory_bytes);
+  }
+
+  std::map<std::string, SimGpus> gpus;                                     // By node.
   NodeConfig defaults = {.join = "catalog:1", .host_memory_bytes = kGiB};  // For later launches.
   Node::StoreFactory new_store = NewBuiltInStore;                          // Likewise.
   SimRuntime runtime;

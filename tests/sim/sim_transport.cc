@@ -55,6 +55,12 @@ absl::Status Copy(const Path& path, const RemoteSlice& source, const Slice& targ
       found == wire.grants.end() ? nullptr : found->second.lock();
   if (slice == nullptr || !slice->Contains(source.start_bytes, target.size_bytes))
     return Aborted("the read was refused");
+  for (const Slice* side : {slice.get(), &target}) {
+    if (side->segment->gpu() == nullptr) continue;
+    if (!wire.reaches_gpus) throw std::runtime_error("ALONE: a wire was given a GPU's memory");
+    if (!path.loopback)
+      (side == &target ? wire.bytes_to_gpus : wire.bytes_from_gpus) += target.size_bytes;
+  }
   std::byte* const start = slice->data() + source.start_bytes;
   const bool is_weights = target.size_bytes >= kSmallestFlippedBytes;
   if (is_weights && wire.damaged_memory.contains(path.holder)) std::memset(start, 0xAB, 8);
@@ -116,6 +122,9 @@ class SimChannel final : public Channel {
 
   void Read(RemoteSlice source, Slice target, ReadDone done) override {
     SimWire& wire = path_->wire;
+    if (target.segment->gpu() != nullptr && path_->loopback) {
+      return std::move(done)(Copy(*path_, source, target));  // A worker blocks for this proof.
+    }
     const auto next = std::next(wire.reads->emplace(target.data(), target.size_bytes));
     const auto touches = [](const auto& first, const auto& second) {
       return std::less<const std::byte*>()(second->first, first->first + first->second);
@@ -143,10 +152,17 @@ class SimPort final : public Port {
       : wire_(wire),
         node_(std::move(node)),
         address_(absl::StrCat("sim ", node_, " ", wire.runtime.Random())),
-        info_{.name = name, .link_layer = "simulated", .fills_cache = wire.fills_cache} {}
+        info_{.name = name,
+              .link_layer = "simulated",
+              .rdma = wire.reaches_gpus,
+              .fills_cache = wire.fills_cache} {}
 
   const PortInfo& info() const override { return info_; }
   absl::Status Register(const SegmentRef& /*segment*/) override { return absl::OkStatus(); }
+
+  absl::Status RegisterGpu(const SegmentRef& segment, GpuDirect method) override {
+    return wire_.reaches_gpus ? absl::OkStatus() : Port::RegisterGpu(segment, method);
+  }
 
   absl::StatusOr<std::unique_ptr<Channel>> Dial(int /*lanes*/) override {
     return std::make_unique<SimChannel>(Path{wire_, info_.name, node_}, address_);

@@ -29,6 +29,7 @@ struct SimWire {
   absl::Duration longest_read = absl::Milliseconds(2);
   bool scribbles = false;           // As it may on a NIC, a read that fails still writes something.
   bool fills_cache = false;         // As TCP does.
+  bool reaches_gpus = false;        // As RDMA does, with GPUDirect.
   bool cut = false;                 // Reads between nodes fail.
   std::set<std::string> cut_ports;  // Only those through these ports do.
   int reads_to_flip = 0;            // This many reads of weights each get one bit wrong.
@@ -43,6 +44,8 @@ struct SimWire {
   int overlapping_reads = 0;
 
   uint64_t bytes_read = 0;
+  uint64_t bytes_from_gpus = 0;
+  uint64_t bytes_to_gpus = 0;
   std::map<std::string, uint64_t> bytes_by_port;
 
   std::map<uint64_t, std::weak_ptr<const Slice>> grants;

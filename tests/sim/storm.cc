@@ -15,12 +15,16 @@ namespace {
 constexpr uint64_t kSteps = 6;
 constexpr absl::Duration kTimeout = absl::Seconds(20);
 constexpr std::array kTrainers = {"a", "b"};
+// Their default budgets hold nothing, one page, two, or several versions.
+constexpr std::array<uint64_t, 5> kGpuSizesMiB = {16, 20, 20, 40, 160};
+constexpr std::array kWorkers = {"a", "b", "r1", "r2", "r3"};
 constexpr std::array kReplicas = {"r1", "r2", "r3"};  // They want the same, and so form lines.
 
 // Most storms move one small piece from each trainer. Some move a few batches.
-std::vector<TensorPlan> Model(bool large, int matrix_cut) {
+std::vector<TensorPlan> Model(int64_t wide_rows, int matrix_cut) {
   std::vector<TensorPlan> model = SmallModel(200, matrix_cut);
-  for (int i = 0; large && i < 6; ++i) model.push_back({absl::StrCat("wide", i), {1024, 256}});
+  for (int i = 0; wide_rows > 0 && i < 6; ++i)
+    model.push_back({absl::StrCat("wide", i), {wide_rows, 256}});
   // Between steps, a piece may then be the same, a delta or all new.
   constexpr std::array<uint32_t, 9> kChangeOneIn = {50, 10, 0, 0, 1, 1, 50, 10, 5};
   for (size_t i = 0; i < model.size(); ++i) model[i].change_one_in = kChangeOneIn.at(i);
@@ -31,7 +35,8 @@ class Storm {
  public:
   explicit Storm(uint64_t seed)
       : cluster_(seed),
-        large_(Roll(16) == 0),
+        has_gpus_(Roll(4) == 0),
+        large_(Roll(has_gpus_ ? 4 : 16) == 0),
         faults_(cluster_, {"catalog", "a", "b", "r1", "r2", "r3"}) {}
 
   StormResult Run() {
@@ -60,10 +65,13 @@ class Storm {
     std::string node;
     RankWeights weights;
     uint64_t holds = 0;  // The version that it last installed.
+    std::optional<int> gpu;
   };
   // One pull, from a client of its own.
   struct Pull {
-    Pull(SimCluster& cluster, Reader& who) : reader(who), client(cluster, who.node) {}
+    Pull(SimCluster& cluster, Reader& who) : reader(who), client(cluster, who.node) {
+      if (who.gpu) client.UseGpu(*who.gpu);
+    }
 
     Reader& reader;
     SimClient client;
@@ -76,15 +84,24 @@ class Storm {
   void Start() {
     // With little memory, copies are evicted and their segments are used again.
     if (Roll(3) == 0)
-      cluster_.defaults.host_memory_bytes = 4 * RankWeights(Model(large_, 0)).size_bytes();
+      cluster_.defaults.host_memory_bytes = 4 * RankWeights(Model(wide_rows_, 0)).size_bytes();
     if (Roll(4) == 0) cluster_.defaults.rate_limit = large_ ? 2e7 : 2e6;
     if (Roll(2) == 0) cluster_.defaults.delta = DeltaMode::kAlways;
-    for (const char* node : {"a", "b", "r1", "r2", "r3"}) cluster_.Launch(node);
-    for (const char* node : {"a", "b", "r1", "r2", "r3"}) cluster_.AwaitReady(node);
-    readers_.push_back({"b", RankWeights(Model(large_, 1), 0, 2)});
+    cluster_.fast.reaches_gpus = has_gpus_ && Roll(4) != 0;
+    for (const char* node : kWorkers) {
+      if (has_gpus_) cluster_.AddGpus(node, 2, kGpuSizesMiB.at(Roll(kGpuSizesMiB.size())) * kMiB);
+      cluster_.Launch(node);
+    }
+    for (const char* node : kWorkers) cluster_.AwaitReady(node);
+    readers_.push_back({"b", RankWeights(Model(wide_rows_, 1), 0, 2)});
     for (const char* node : kReplicas)
-      readers_.push_back({node, RankWeights(Model(large_, 1), 1, 2)});
-    for (Reader& reader : readers_) reader.weights.Fill(0);
+      readers_.push_back({node, RankWeights(Model(wide_rows_, 1), 1, 2)});
+    if (has_gpus_)
+      readers_.push_back({"r1", RankWeights(Model(wide_rows_, 1), 1, 2)});  // It shares.
+    for (Reader& reader : readers_) {
+      reader.weights.Fill(0);
+      if (has_gpus_ && Roll(8) != 0) reader.gpu = static_cast<int>(Roll(2));
+    }
     latecomer_.weights.Fill(0);
   }
 
@@ -94,6 +111,7 @@ class Storm {
     for (uint64_t count = Roll(4); count > 0; --count) {
       timers_.emplace_back(
           cluster_.runtime, cluster_.runtime.Later(absl::Milliseconds(80), [this, only_replicas] {
+            if (has_gpus_ && Roll(3) == 0) return faults_.HurtGpu(kWorkers[Roll(kWorkers.size())]);
             only_replicas ? faults_.Hurt(kReplicas[Roll(kReplicas.size())]) : faults_.InjectAny();
           }));
     }
@@ -122,6 +140,14 @@ class Storm {
     if (!pulls.empty() && version < kSteps && Roll(3) == 0)
       held_.splice(held_.end(), pulls, std::prev(pulls.end()));
     for (Pull& pull : pulls) Install(pull, "CHECKED");
+    // While a GPU has clients, its extents stay until the next step needs their room.
+    staying_.clear();
+    if (has_gpus_ && version <= kSteps && Roll(2) == 0) {
+      for (Pull& pull : pulls) {
+        if (pull.stage.ok()) pull.client.Release(*pull.stage);
+      }
+      staying_ = std::move(pulls);
+    }
     if (version <= kSteps && Roll(5) == 0) JoinLate();
     CheckNodes();
   }
@@ -138,12 +164,14 @@ class Storm {
     for (int rank = 0; rank < 2; ++rank) {
       if (!cluster_.IsRunning(kTrainers[rank])) continue;
       SimClient& trainer = trainers.emplace_back(cluster_, kTrainers[rank]);
+      if (has_gpus_) trainer.UseGpu(0);
       trainer.arranges = Roll(8) != 0;
       trainer.hashes = Roll(8) != 0;
       const absl::StatusOr<uint64_t> push = trainer.BeginPush(
-          RankWeights(Model(large_, 0), rank, 2).Fill(version),
+          RankWeights(Model(wide_rows_, 0), rank, 2).Fill(version),
           {.version = version, .rank = rank, .world_size = 2, .timeout = kTimeout});
-      if (rank == dying_rank) {
+      // A rank whose snapshot has failed gives up.
+      if (rank == dying_rank || (!push.ok() && has_gpus_)) {
         trainers.pop_back();
       } else if (push.ok()) {
         trainer.Seal(*push).IgnoreError();
@@ -181,6 +209,9 @@ class Storm {
     const bool all_remote = !pull.staged->bytes_by_transport().contains("shm");
     counts_.delta_installs +=
         all_remote && pull.staged->wire_bytes() < reader.weights.size_bytes() / 2 ? 1 : 0;
+    counts_.gpu_installs += pull.client.gpu_bytes() > 0 ? 1 : 0;
+    counts_.spilled_installs +=
+        reader.gpu && pull.client.gpu_bytes() < reader.weights.size_bytes() ? 1 : 0;
     counts_.relayed_installs += relayed ? 1 : 0;
     return true;
   }
@@ -204,6 +235,10 @@ class Storm {
       Require(status.memory().used_bytes() + status.memory().free_bytes() <=
                   status.memory().budget_bytes(),
               "BOUNDED", node, " is over its budget");
+      for (const StatusReport::Memory& gpu : status.gpus()) {
+        Require(gpu.used_bytes() + gpu.free_bytes() <= gpu.budget_bytes(), "BOUNDED", gpu.gpu(),
+                " is over its budget");
+      }
       for (const StatusReport::Actor& actor : status.actors()) {
         Require(actor.last_failure().empty() || actor.last_failure() == Faults::kActorFailure,
                 "ALONE", actor.name(), " of ", node, " failed: ", actor.last_failure());
@@ -219,15 +254,22 @@ class Storm {
       const StatusReport status = cluster_.Status(node);
       Require(status.leases().empty(), "BOUNDED", node, " still has a lease out");
       Require(status.memory().used_bytes() == 0, "BOUNDED", node, " still has memory in use");
+      for (const std::shared_ptr<SimGpu>& gpu : cluster_.gpus[node]) {
+        Require(gpu->allocated_bytes == 0 && gpu->daemon_contexts == 0, "BOUNDED", gpu->info.uuid,
+                " is still taken");
+      }
     }
   }
 
   SimCluster cluster_;
+  const bool has_gpus_;
   const bool large_;
+  const int64_t wide_rows_ = (large_ ? 1024 : 0) * (has_gpus_ ? 2 : 1);  // To spill from a page.
   Faults faults_;
   std::list<Reader> readers_;
-  Reader latecomer_ = {"catalog", RankWeights(Model(large_, 1), 1, 3)};
+  Reader latecomer_ = {"catalog", RankWeights(Model(wide_rows_, 1), 1, 3)};
   std::list<Pull> held_;
+  std::list<Pull> staying_;
   std::vector<Timer> timers_;
   StormCounts counts_;
 };
@@ -239,6 +281,8 @@ StormCounts& StormCounts::operator+=(const StormCounts& other) {
   failed_pulls += other.failed_pulls;
   relayed_installs += other.relayed_installs;
   delta_installs += other.delta_installs;
+  gpu_installs += other.gpu_installs;
+  spilled_installs += other.spilled_installs;
   orphan_installs += other.orphan_installs;
   restarts += other.restarts;
   rivals += other.rivals;

@@ -14,9 +14,11 @@ struct StormCounts {
   uint64_t failed_pulls = 0;
   uint64_t relayed_installs = 0;
   uint64_t delta_installs = 0;
-  uint64_t orphan_installs = 0;  // After the trainer's node had gone.
-  uint64_t restarts = 0;         // Of whole jobs, or of their trainers.
-  uint64_t rivals = 0;           // Jobs that pushed a model while another's loop was alive.
+  uint64_t gpu_installs = 0;      // From the reader's GPU, in part at least.
+  uint64_t spilled_installs = 0;  // To a GPU, and in part at least from the host.
+  uint64_t orphan_installs = 0;   // After the trainer's node had gone.
+  uint64_t restarts = 0;          // Of whole jobs, or of their trainers.
+  uint64_t rivals = 0;            // Jobs that pushed a model while another's loop was alive.
 
   StormCounts& operator+=(const StormCounts& other);
 };

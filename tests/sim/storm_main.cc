@@ -32,17 +32,21 @@ int main(int argc, char** argv) {
     }
   }
   absl::PrintF(
-      "%d seeds from %d held: %d installs (%d relayed, %d from deltas, %d after a trainer's node "
-      "had gone), %d failed pulls; %d restarts and %d rivals of jobs; trace %x\n",
+      "%d seeds from %d held: %d installs (%d relayed, %d from deltas, %d from GPUs, %d that had "
+      "spilled, %d after a trainer's node had gone), %d failed pulls; %d restarts and %d rivals of "
+      "jobs; trace %x\n",
       count, first, counts.installs, counts.relayed_installs, counts.delta_installs,
-      counts.orphan_installs, counts.failed_pulls, counts.restarts, counts.rivals, trace);
+      counts.gpu_installs, counts.spilled_installs, counts.orphan_installs, counts.failed_pulls,
+      counts.restarts, counts.rivals, trace);
 
   // The faults must bite, yet not so hard that there are no installs to check.
   const bool is_telling =
       counts.failed_pulls > counts.installs / 20 && counts.installs > counts.failed_pulls &&
       counts.relayed_installs > counts.installs / 10 &&
       counts.delta_installs > counts.installs / 10 && counts.orphan_installs > 0 &&
-      counts.restarts > count && counts.rivals > count / 2;
+      counts.gpu_installs > counts.installs / 20 &&
+      counts.spilled_installs > counts.installs / 100 && counts.restarts > count &&
+      counts.rivals > count / 2;
   if (is_telling || count < 100) return 0;
   absl::PrintF("That mix of outcomes shows too little; look at the faults\n");
   return 1;

@@ -21,6 +21,15 @@ struct MoeJob {
     return {.model = MoeModel(size), .scheme = Scheme::kFsdpToTp, .ranks_of_replica = 16};
   }
 
+  // From one node to another, with 8.2 GB on each GPU.
+  static MoeJob Dense() {
+    return {.model = MoeModel::Dense(),
+            .scheme = Scheme::kFsdpToTp,
+            .trainers = 8,
+            .readers = 8,
+            .ranks_of_replica = 8};
+  }
+
   // The first again, for as many replicas as fill that many nodes.
   static MoeJob FanOut(MoeModel::Size size, int nodes, int nodes_of_replica) {
     return {.model = MoeModel(size),

@@ -33,6 +33,37 @@ MoeModel::MoeModel(Size size) : size_(size) {
   tensors_.push_back({"lm_head.weight", DType::kBF16, {kVocabulary, kHidden}, last, {}, 0});
 }
 
+MoeModel MoeModel::Dense() {
+  constexpr int64_t kWidth = 5120;
+  std::vector<Tensor> tensors;
+  for (int layer = 0; layer < 64; ++layer) {
+    const auto add = [&](const char* name, Dims shape, std::optional<size_t> dimension) {
+      tensors.push_back({absl::StrCat("model.layers.", layer, ".", name, ".weight"),
+                         DType::kBF16,
+                         std::move(shape),
+                         layer,
+                         {},
+                         dimension});
+    };
+    add("input_layernorm", {kWidth}, {});
+    add("self_attn.q_proj", {8192, kWidth}, 0);
+    add("self_attn.k_proj", {1024, kWidth}, 0);
+    add("self_attn.v_proj", {1024, kWidth}, 0);
+    add("self_attn.o_proj", {kWidth, 8192}, 1);
+    add("self_attn.q_norm", {128}, {});
+    add("self_attn.k_norm", {128}, {});
+    add("post_attention_layernorm", {kWidth}, {});
+    add("mlp.gate_proj", {25'600, kWidth}, 0);
+    add("mlp.up_proj", {25'600, kWidth}, 0);
+    add("mlp.down_proj", {kWidth, 25'600}, 1);
+  }
+  tensors.push_back({"model.norm.weight", DType::kBF16, {kWidth}, 63});
+  for (const char* name : {"model.embed_tokens.weight", "lm_head.weight"}) {
+    tensors.push_back({name, DType::kBF16, {151'936, kWidth}, 63, {}, 0});
+  }
+  return MoeModel(std::move(tensors));
+}
+
 void MoeModel::AddLayer(int layer) {
   const std::string prefix = absl::StrCat("model.layers.", layer, ".");
   const auto add = [&](const char* name, DType dtype, Dims shape) {

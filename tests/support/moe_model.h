@@ -36,6 +36,9 @@ class MoeModel {
 
   explicit MoeModel(Size size);
 
+  // The case with no experts: Qwen3-32B's shapes in BF16, which are 65.5 GB.
+  static MoeModel Dense();
+
   const std::vector<Tensor>& tensors() const { return tensors_; }
 
   // Every tensor is cut on dimension 0, as torch.chunk does.
@@ -56,6 +59,8 @@ class MoeModel {
   uint64_t CountBytes(Sharding sharding) const;
 
  private:
+  explicit MoeModel(std::vector<Tensor> dense) : size_{64, 0}, tensors_(std::move(dense)) {}
+
   void AddLayer(int layer);
   void AddMlp(const std::string& prefix, int64_t width, int layer, std::optional<int> expert);
   void AddMatrix(Tensor matrix);

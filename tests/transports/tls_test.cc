@@ -210,7 +210,7 @@ class UnmappedMemory final : public GpuMemory {
  public:
   std::byte* data() const override { return nullptr; }
   absl::StatusOr<UniqueFd> Share() const override { return absl::UnimplementedError(""); }
-  absl::StatusOr<UniqueFd> ExportDmaBuf() const override { return Share(); }
+  absl::StatusOr<int> DmaBuf() override { return Share().status(); }
   absl::Status AdmitPeer(const GpuInfo& /*peer*/) override { return Share().status(); }
 };
 

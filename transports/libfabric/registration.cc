@@ -33,23 +33,22 @@ uint64_t NewKey(const Domain& domain) {
                                        : SecureRandom() % (1ULL << (8 * key_bytes));
 }
 
-int RegisterOnGpu(const Domain& domain, const Segment& segment, const UniqueFd& dma_buf,
-                  fid_mr** region) {
+int RegisterOnGpu(const Domain& domain, const Segment& segment, int dma_buf, fid_mr** region) {
   const iovec by_address = {segment.data(), segment.size_bytes()};
-  const DmaBufRange by_descriptor = {dma_buf.get(), 0, segment.size_bytes(), segment.data()};
+  const DmaBufRange by_descriptor = {dma_buf, 0, segment.size_bytes(), segment.data()};
   struct {
     fi_mr_attr known;
     std::array<uint64_t, 8> later;  // Fields that the library may have, and the header lack.
   } attributes = {};
   fi_mr_attr& request = attributes.known;
-  request.mr_iov = dma_buf.valid() ? reinterpret_cast<const iovec*>(&by_descriptor) : &by_address;
+  request.mr_iov = dma_buf >= 0 ? reinterpret_cast<const iovec*>(&by_descriptor) : &by_address;
   request.iov_count = 1;
   request.access = kAccess;
   request.requested_key = NewKey(domain);
   request.iface = FI_HMEM_CUDA;
   request.device.cuda = segment.gpu()->info().ordinal;
   const std::shared_ptr<void> entered = segment.gpu()->context().Enter();
-  return fi_mr_regattr(domain.domain.get(), &request, dma_buf.valid() ? kDmaBufFlag : 0, region);
+  return fi_mr_regattr(domain.domain.get(), &request, dma_buf >= 0 ? kDmaBufFlag : 0, region);
 }
 
 }  // namespace
@@ -65,11 +64,11 @@ absl::StatusOr<std::shared_ptr<Registration>> Registration::Make(std::shared_ptr
   RDMAD_ASSIGN_OR_RETURN(made->booking_, account.Book(1, segment));
 
   const Domain& domain = made->serving_->domain();
-  UniqueFd dma_buf;
+  int dma_buf = -1;
   if (method) RDMAD_RETURN_IF_ERROR(made->serving_->CheckReachesGpus());
   if (method == GpuDirect::kDmaBuf) {
     if (domain.library->version() < kFirstWithDmaBuf) return Unavailable("it needs libfabric 1.20");
-    RDMAD_ASSIGN_OR_RETURN(dma_buf, segment.gpu_memory().ExportDmaBuf());
+    RDMAD_ASSIGN_OR_RETURN(dma_buf, segment.gpu_memory().DmaBuf());
   }
   fid_mr* region = nullptr;
   int rc = -FI_ENOKEY;

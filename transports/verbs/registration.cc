@@ -18,10 +18,10 @@ absl::StatusOr<std::shared_ptr<Registration>> Registration::Make(
   made->region_bytes_ = std::max(nic.limits.max_mr_size / kPageBytes, uint64_t{1}) * kPageBytes;
   const uint64_t size = segment.size_bytes();
   RDMAD_ASSIGN_OR_RETURN(made->booking_, account.Book(CeilDiv(size, made->region_bytes_), segment));
-  UniqueFd dma_buf;
+  int dma_buf = -1;
   if (method == GpuDirect::kDmaBuf) {
     if (nic.library->reg_dmabuf_mr == nullptr) return Unavailable("libibverbs is too old for it");
-    RDMAD_ASSIGN_OR_RETURN(dma_buf, segment.gpu_memory().ExportDmaBuf());
+    RDMAD_ASSIGN_OR_RETURN(dma_buf, segment.gpu_memory().DmaBuf());
   }
 
   int access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ;
@@ -29,13 +29,12 @@ absl::StatusOr<std::shared_ptr<Registration>> Registration::Make(
   for (uint64_t offset = 0; offset < size;) {
     const uint64_t length = std::min(made->region_bytes_, size - offset);
     std::byte* start = segment.data() + offset;
-    ibv_mr* region =
-        dma_buf.valid()
-            ? nic.library->reg_dmabuf_mr(nic.domain.get(), offset, length,
-                                         reinterpret_cast<uintptr_t>(start), dma_buf.get(), access)
-            : nic.library->reg_mr(nic.domain.get(), start, length, access);
+    ibv_mr* region = dma_buf >= 0 ? nic.library->reg_dmabuf_mr(nic.domain.get(), offset, length,
+                                                               reinterpret_cast<uintptr_t>(start),
+                                                               dma_buf, access)
+                                  : nic.library->reg_mr(nic.domain.get(), start, length, access);
     if (region == nullptr) {
-      return account.Explain(errno, dma_buf.valid() ? "ibv_reg_dmabuf_mr" : "ibv_reg_mr", segment);
+      return account.Explain(errno, dma_buf >= 0 ? "ibv_reg_dmabuf_mr" : "ibv_reg_mr", segment);
     }
     made->regions_.emplace_back(region, nic.library->dereg_mr);
     offset += length;

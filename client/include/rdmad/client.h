@@ -60,6 +60,15 @@ struct Shard {
   std::optional<Fp8Scale> fp8;
 };
 
+// A box of a tensor that a reader wants, though it has no memory for it. The fields are a Shard's.
+struct Want {
+  std::string name;
+  DType dtype = DType::kU8;
+  std::vector<int64_t> shape;
+  std::vector<int64_t> global_shape;
+  std::vector<int64_t> offset;
+};
+
 // Called now and then on the thread that is working or waiting.
 using ProgressCallback = std::function<void(uint64_t done_bytes, uint64_t total_bytes)>;
 
@@ -125,6 +134,12 @@ struct SubscribeOptions {
   std::optional<std::string> run;             // Likewise.
 };
 
+struct WindowOptions {
+  // Of GPU memory. It takes more only for a shard that is over a third of this.
+  uint64_t size_bytes = uint64_t{384} << 20U;
+  void* cuda_stream = nullptr;  // The one on which the caller reads what it is given.
+};
+
 // A replica is a whole group, or a reader that is in none. With neither `groups` nor `count`, the
 // wait is for all that are connected, and for one at least.
 struct WaitInstalledOptions {
@@ -175,12 +190,15 @@ struct PullReport {
   double install_seconds = 0;        // and writing to the shards.
   std::vector<std::string> missing;  // The names that were skipped, if it was not strict.
 
-  // Why bytes for a GPU went through host memory, if they need not have. Otherwise empty.
+  // Why bytes for a GPU went through host memory. Otherwise empty.
   std::string host_staging;
   uint64_t wire_bytes = 0;  // What crossed between nodes: less than `bytes`, if little had changed.
 
   NameList unread;                    // Pushed names that this pull did not ask for.
   std::vector<uint64_t> passed_over;  // Newer versions, which were lost with their holders.
+
+  uint64_t gpu_bytes = 0;                // Of `bytes`, those that were staged on the reader's GPU.
+  bool host_staging_is_planned = false;  // The GPU merely had no more room, which is no fault.
 };
 
 // What a committed version holds.
@@ -244,6 +262,7 @@ namespace pull {
 class Destination;
 class Follower;
 class StagedPull;
+class WindowReader;
 }  // namespace pull
 
 // Shards that are checked and described once, for a loop that pushes or pulls very many at each
@@ -252,6 +271,12 @@ class StagedPull;
 class PreparedShards {
  public:
   static absl::StatusOr<PreparedShards> Create(absl::Span<const Shard> shards);
+
+  // To stage or subscribe with no memory. With a `cuda_device`, they are staged on that GPU or in
+  // memory that is pinned for it, for Staged::Read. Without, they are for Staged::Map. Either way,
+  // Install takes shards with the same entries.
+  static absl::StatusOr<PreparedShards> Wanting(absl::Span<const Want> wants,
+                                                std::optional<int> cuda_device = std::nullopt);
 
   // A move copies too, so that none is ever empty.
   PreparedShards(const PreparedShards&) = default;
@@ -272,8 +297,11 @@ class PushHandle {
   uint64_t version() const;
   const std::string& run() const;
 
-  // Why the snapshot of GPU shards is in host memory. Otherwise empty.
+  // How much of the snapshot is on the GPU, and why the rest of one of GPU shards is not. It is
+  // planned if the GPU merely had no more room, which is no fault.
+  uint64_t gpu_bytes() const;
   const std::string& host_staging() const;
+  bool host_staging_is_planned() const;
 
   // Waits until the version commits, or returns why it did not. The push's own timeout bounds
   // that. If `timeout` ends first, the result is DEADLINE_EXCEEDED and the push goes on.
@@ -314,6 +342,26 @@ class PushStream {
   std::unique_ptr<push::StreamedPush> push_;
 };
 
+// Gives staged shards in GPU memory, a few at a time, and copies the next meanwhile. It may outlive
+// its Staged. Use it from one thread at a time.
+class Window {
+ public:
+  Window(Window&&) noexcept;
+  Window& operator=(Window&&) noexcept;
+  ~Window();
+
+  // The next shards, dense and in the order in which they were asked for, or nothing after the
+  // last. Their memory is used again once their `owner` has been let go, and the stream has
+  // finished with it. Those that are kept stay right, and the window then takes more memory.
+  absl::StatusOr<std::optional<StagedTensors>> Next();
+
+ private:
+  friend class Staged;
+  explicit Window(std::unique_ptr<pull::WindowReader> reader);
+
+  std::unique_ptr<pull::WindowReader> reader_;
+};
+
 // A version on its way to this node. Destroying it cancels that, or ends the loan of what arrived.
 // Use it from one thread at a time.
 class Staged {
@@ -347,6 +395,9 @@ class Staged {
   // forked child lacks them. Writing to one changes it for nobody else. Not for a stage
   // whose destination is on a GPU.
   absl::StatusOr<StagedTensors> Map();
+
+  // For wants that were staged for a GPU. The install counts once all have been read.
+  absl::StatusOr<Window> Read(const WindowOptions& options = {});
 
  private:
   friend class Client;

@@ -30,6 +30,15 @@ std::map<std::string, std::string> ToTexts(const nb::dict& given) {
   return texts;
 }
 
+PreparedShards PrepareWants(const nb::list& entries, std::optional<int> device) {
+  std::vector<Want> wants;
+  for (const nb::handle entry : entries) {
+    wants.push_back({ToUtf8(entry[0]), nb::cast<DType>(entry[1]), nb::cast<Dims>(entry[2]),
+                     nb::cast<Dims>(entry[3]), nb::cast<Dims>(entry[4])});
+  }
+  return CallUnlocked([&] { return PreparedShards::Wanting(wants, device); });
+}
+
 void BindInputs(nb::module_& module) {
   nb::class_<Stop>(module, "Stop")
       .def(nb::init<>())
@@ -68,6 +77,7 @@ void BindInputs(nb::module_& module) {
              new (self) PreparedShards(
                  CallUnlocked([&] { return PreparedShards::Create(list.shards()); }));
            })
+      .def_static("wanting", PrepareWants, "wants"_a, "device"_a.none())
       .def("installs_prepared", [](const PreparedShards& shards) {
         return pull::Destination::Of(shards)->installs_prepared();
       });
@@ -99,6 +109,9 @@ void BindPushing(nb::module_& module) {
       .def("version", [](const Held<PushHandle>& push) { return push->version(); })
       .def("run", [](const Held<PushHandle>& push) { return push->run(); })
       .def("host_staging", [](const Held<PushHandle>& push) { return push->host_staging(); })
+      .def("host_staging_is_planned",
+           [](const Held<PushHandle>& push) { return push->host_staging_is_planned(); })
+      .def("gpu_bytes", [](const Held<PushHandle>& push) { return push->gpu_bytes(); })
       .def("wait_committed", [](const Held<PushHandle>& push, double timeout) {
         CallUnlocked([&] { return push->WaitCommitted(absl::Seconds(timeout)); });
       });
@@ -146,10 +159,21 @@ void BindPulling(nb::module_& module) {
              return CallUnlocked(
                  [&] { return StagedPull::Of(*staged).Write(*pull::Destination::Of(into)); });
            })
+      .def("read",
+           [](const Stage& staged, uint64_t size_bytes, uintptr_t stream) {
+             // NOLINTNEXTLINE(performance-no-int-to-ptr)
+             const WindowOptions options = {size_bytes, reinterpret_cast<void*>(stream)};
+             return Held(CallUnlocked([&] { return staged->Read(options); }));
+           })
       .def("mark_installed", [](const Stage& staged) { StagedPull::Of(*staged).MarkInstalled(); })
       .def("confirm_install", [](const Stage& staged, bool is_ending) {
         StagedPull::Of(*staged).ConfirmInstall(is_ending);
       });
+
+  nb::class_<Held<Window>>(module, "Window").def("next", [](const Held<Window>& window) {
+    std::optional<StagedTensors> group = CallUnlocked([&] { return window->Next(); });
+    return group ? nb::cast(Held(*std::move(group))) : nb::none();
+  });
 
   nb::class_<Held<Pin>>(module, "Pin")
       .def("version", [](const Held<Pin>& pin) { return pin->version(); })

@@ -42,7 +42,9 @@ void BindReport(nb::module_& module) {
       .def_ro("missing", &PullReport::missing)
       .def_prop_ro("unread", [](const PullReport& report) { return report.unread; })
       .def_ro("passed_over", &PullReport::passed_over)
-      .def_ro("host_staging", &PullReport::host_staging);
+      .def_ro("host_staging", &PullReport::host_staging)
+      .def_ro("host_staging_is_planned", &PullReport::host_staging_is_planned)
+      .def_ro("gpu_bytes", &PullReport::gpu_bytes);
 }
 
 void BindVersions(nb::module_& module) {
@@ -90,6 +92,14 @@ auto ViewShard(const nb::pointer_and_handle<HeldTensors>& tensors, size_t index)
   return nb::ndarray<nb::memview, uint8_t>(shard.data, {size}, tensors.h);
 }
 
+// The same for a shard on a GPU, as a DLPack capsule of its bytes.
+auto ExportShard(const nb::pointer_and_handle<HeldTensors>& tensors, size_t index) {
+  const Shard& shard = (*tensors.p)->shards.at(index);
+  const size_t size = ByteCount(shard.dtype, Box::Whole(shard.shape));
+  return nb::ndarray<uint8_t>(shard.data, {size}, tensors.h, {}, nb::dtype<uint8_t>(),
+                              nb::device::cuda::value, shard.cuda_device.value());
+}
+
 }  // namespace
 
 void BindResults(nb::module_& module) {
@@ -102,7 +112,8 @@ void BindResults(nb::module_& module) {
   nb::class_<HeldTensors>(module, "StagedTensors")
       .def("shards", ListShards)
       .def("aliases", [](const HeldTensors& tensors) { return tensors->aliases; })
-      .def("view", ViewShard);
+      .def("view", ViewShard)
+      .def("export", ExportShard);
 }
 
 }  // namespace rdmad::python

@@ -33,6 +33,7 @@ from rdmad._shard import Shard
 from rdmad._staged import Staged
 from rdmad._subscription import Subscription
 from rdmad._versions import Contents, Reader, VersionInfo
+from rdmad._wants import Want, Wants
 
 __version__ = _core.RELEASE
 
@@ -63,6 +64,8 @@ __all__ = [
     "UnavailableError",
     "UsageWarning",
     "VersionInfo",
+    "Want",
+    "Wants",
     "connect",
     "split_experts",
     "split_gate_up",

@@ -32,6 +32,7 @@ from rdmad._subscription import Subscription
 from rdmad._threads import awaitable, in_thread
 from rdmad._unmatched import CastWatch
 from rdmad._versions import Contents, Reader, VersionInfo, read_contents, read_info, read_reader
+from rdmad._wants import Wants
 
 _CLOSE_TIMEOUT = 60.0
 
@@ -145,7 +146,9 @@ class Client:
         pushed = _push.push(
             self._native, text("model", model), named, options, world_size, rules, self._casts
         )
-        self._fallbacks.check_staging(pushed.host_staging())
+        self._fallbacks.check_staging(
+            pushed.host_staging(), is_planned=pushed.host_staging_is_planned()
+        )
         return PushHandle(pushed, self)
 
     @overload
@@ -212,14 +215,17 @@ class Client:
     def stage(
         self,
         model: str,
-        into: Module | NamedTensors | None = None,
+        into: Module | NamedTensors | Wants | None = None,
         *,
         version: int | None = None,
         run: str | None = None,
         strict: bool = True,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> Staged:
-        """Starts to fetch what `pull` would, and returns at once, having written nothing."""
+        """Starts to fetch what `pull` would, and returns at once, having written nothing.
+
+        With `Wants` in place of memory, the result is for `Staged.read`, or `install(into)`.
+        """
         destination = destination_of(into, self._memos)
         del into
         return self._stage_into(model, destination, version, run, strict, timeout)
@@ -227,7 +233,7 @@ class Client:
     def subscribe(
         self,
         model: str,
-        into: Module | NamedTensors | None = None,
+        into: Module | NamedTensors | Wants | None = None,
         *,
         group: str | None = None,
         rank: int | None = None,

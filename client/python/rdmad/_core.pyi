@@ -2,7 +2,7 @@
 
 import enum
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 RELEASE: str
@@ -61,6 +61,10 @@ class PreparedShards:
     """Checked once, and with the copies that fill them kept. It keeps no array alive."""
 
     def __init__(self, shards: ShardList, /) -> None: ...
+    @staticmethod
+    def wanting(wants: Sequence[tuple[object, ...]], device: int | None) -> PreparedShards:
+        """From a list of each one's name, DType, shape, global shape and offset."""
+
     def installs_prepared(self) -> int:
         """How often no earlier step's copies could be reused."""
 
@@ -135,7 +139,9 @@ class PushOptions:
 class PushHandle:
     def version(self) -> int: ...
     def run(self) -> str: ...
+    def gpu_bytes(self) -> int: ...
     def host_staging(self) -> str: ...
+    def host_staging_is_planned(self) -> bool: ...
     def wait_committed(self, timeout: float, /) -> None: ...
 
 class PushStream:
@@ -168,7 +174,9 @@ class Report:
     missing: list[str]
     unread: NameList
     passed_over: list[int]
+    gpu_bytes: int
     host_staging: str
+    host_staging_is_planned: bool
 
 class VersionInfo:
     model: str
@@ -203,12 +211,18 @@ class StagedTensors:
     def shards(self) -> list[tuple[str, DType, list[int]]]: ...
     def aliases(self) -> dict[str, str]: ...
     def view(self, index: int, /) -> memoryview: ...
+    def export(self, index: int, /) -> object:
+        """For a shard on a GPU: a DLPack capsule of its bytes."""
+
+class Window:
+    def next(self) -> StagedTensors | None: ...
 
 class Staged:
     def ready(self) -> bool: ...
     def report(self) -> Report: ...
     def list(self) -> StagedTensors: ...
     def map(self) -> StagedTensors: ...
+    def read(self, size_bytes: int, stream: int, /) -> Window: ...
     def write(self, into: ShardList | PreparedShards, /) -> Report: ...
     def mark_installed(self) -> None:
         """Counts the last `map` or `write`. The daemon hears of it when the lease ends."""

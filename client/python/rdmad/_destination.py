@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Callable, Collection, Container, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from rdmad import _core, _cuda, _extra_state, _fsdp2, _holders, _looks, _merged, _subclasses
 from rdmad._errors import Error, InvalidArgumentError
@@ -14,6 +14,7 @@ from rdmad._lost_writes import Audit
 from rdmad._memo import Look, Memo, Memos
 from rdmad._module import Weights, is_module
 from rdmad._references import Argument
+from rdmad._wants import Wants
 
 T = TypeVar("T")
 Shards = _core.ShardList | _core.PreparedShards
@@ -213,7 +214,38 @@ class Destination:
         return Write.of(_require_some(self._into.value, strict), guard)
 
 
+class Wanted(Destination):
+    """Has no memory, so it can be staged for and never written."""
+
+    def __init__(self, wants: Wants, memos: Memos | None) -> None:
+        super().__init__({})
+        self.memos = memos
+        self._wants = wants
+
+    @property
+    def device(self) -> int | None:
+        return self._wants._device
+
+    def describe(self, *, strict: bool) -> _core.PreparedShards:
+        if strict and self._wants._is_empty:
+            raise InvalidArgumentError(
+                "nothing is wanted; give strict=False on a rank that wants none"
+            )
+        return self._wants._shards
+
+    def prepare(self, *, strict: bool = False, during_call: bool = False) -> NoReturn:
+        del strict, during_call
+        raise InvalidArgumentError(
+            "Wants have no memory to install into; stage them, and then use read(), or install(into)"
+        )
+
+    def names_of_lists(self) -> set[str]:
+        return self._wants._names_of_lists
+
+
 def destination_of(into: Any, memos: Memos | None = None) -> Destination | None:
+    if isinstance(into, Wants):
+        return Wanted(into, memos)
     return None if into is None else Destination(into, memos)
 
 

@@ -42,6 +42,17 @@ def torch_dtype(name: str) -> Any:
     return getattr(sys.modules["torch"], _TORCH_NAMES[name])
 
 
+def read_dtype(dtype: Any) -> DType:
+    """From torch's, NumPy's, or its name in safetensors."""
+    spelling = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+    for name, theirs in _TORCH_NAMES.items():
+        if spelling == name or (spelling == theirs and name != "F4"):  # torch counts that in pairs.
+            return DType[name]
+    raise InvalidArgumentError(
+        f"the dtype is {dtype!r}; give one of torch or NumPy, or a name such as 'BF16'"
+    )
+
+
 def same_bits(a: Any, b: Any) -> bool:
     """For two torch tensors of one shape and dtype. Unlike torch.equal, it takes NaNs and FP8."""
     a, b = (t.detach().contiguous().view(-1).view(sys.modules["torch"].uint8) for t in (a, b))
@@ -110,13 +121,32 @@ def make_tensor(
     framework: Framework, name: str, dtype: DType, shape: list[int], memory: memoryview | None
 ) -> Any:
     """Returns a tensor on `memory`, or on new memory of its own."""
+    module, element, shape = _translate(framework, name, dtype, shape)
+    if memory is None or math.prod(shape) == 0:
+        return module.empty(
+            shape, dtype=element, **{"device": "cpu"} if framework == "torch" else {}
+        )
+    return module.frombuffer(memory, dtype=element).reshape(shape)
+
+
+def adopt_tensor(name: str, dtype: DType, shape: list[int], capsule: object) -> Any:
+    """Returns a torch tensor on the bytes of a DLPack capsule."""
+    torch, element, shape = _translate("torch", name, dtype, shape)
+    flat = torch.from_dlpack(capsule)
+    return (
+        flat.view(element).reshape(shape) if flat.numel() else flat.new_empty(shape, dtype=element)
+    )
+
+
+def _translate(
+    framework: Framework, name: str, dtype: DType, shape: list[int]
+) -> tuple[Any, Any, list[int]]:
+    """Returns the framework's module, and its own dtype and shape for a tensor."""
     module = _load(framework, f"to return {framework} tensors; install it, or pass `into`")
     if framework == "torch":
         element = getattr(module, _TORCH_NAMES.get(dtype.name, ""), None)
-        options = {"device": "cpu"}
     else:
         element = _numpy_dtype(name, dtype)
-        options = {}
     if dtype is DType.F4:  # torch counts it in pairs.
         element = None if shape[-1] % 2 else element
         shape = [*shape[:-1], shape[-1] // 2]
@@ -125,9 +155,7 @@ def make_tensor(
             f"tensor {name!r} is {dtype.name}, which {framework} cannot hold; pull the others with "
             "`into`"
         )
-    if memory is None or math.prod(shape) == 0:
-        return module.empty(shape, dtype=element, **options)
-    return module.frombuffer(memory, dtype=element).reshape(shape)
+    return module, element, shape
 
 
 def _numpy_dtype(name: str, dtype: DType) -> Any:

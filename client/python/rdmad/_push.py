@@ -26,6 +26,12 @@ class _NotPushed:
     def host_staging(self) -> str:
         return ""
 
+    def host_staging_is_planned(self) -> bool:
+        return False
+
+    def gpu_bytes(self) -> int:
+        return 0
+
     def _refuse(self, *_: object) -> NoReturn:
         raise FailedPreconditionError(
             "only the first rank of a DistributedDataParallel module pushes it, so this one has no "
@@ -51,8 +57,13 @@ class PushHandle:
         return self._native.run()
 
     @property
+    def gpu_bytes(self) -> int:
+        """How much of the snapshot is on the GPU."""
+        return self._native.gpu_bytes()
+
+    @property
     def host_staging(self) -> str:
-        """Why the snapshot of GPU tensors is in host memory. Otherwise empty."""
+        """Why some of a snapshot of GPU tensors is in host memory. Otherwise empty."""
         return self._native.host_staging()
 
     def wait_committed(self, timeout: float | None = None) -> None:

@@ -42,8 +42,12 @@ class PullReport:
     """Pushed names that this pull did not ask for."""
     passed_over: list[int]
     """Newer versions, which were lost with their holders."""
+    gpu_bytes: int
+    """Of `bytes`, those that were staged on the reader's GPU."""
     host_staging: str
-    """Why bytes for a GPU went through host memory, if they need not have. Otherwise empty."""
+    """Why bytes for a GPU went through host memory. Otherwise empty."""
+    host_staging_is_planned: bool
+    """The GPU merely had no more room, which is no fault."""
 
 
 class Tensors(dict[str, Any]):
@@ -80,7 +84,9 @@ def read_report(native: _core.Report) -> PullReport:
         missing=native.missing,
         unread=list(_read_names(native.unread)),
         passed_over=native.passed_over,
+        gpu_bytes=native.gpu_bytes,
         host_staging=native.host_staging,
+        host_staging_is_planned=native.host_staging_is_planned,
     )
 
 
@@ -91,16 +97,16 @@ class FallbackWatch:
         self._known: set[tuple[str, str]] = set()
         self._told_of_staging: set[str] = set()
 
-    def check_staging(self, why: str) -> None:
-        """Once for each kind of cause, since versions may fit and not fit by turns."""
+    def check_staging(self, why: str, *, is_planned: bool) -> None:
+        """Once for each kind of fault."""
         kind = why.rpartition(" ")[2]
-        if why and kind not in self._told_of_staging:
+        if why and not is_planned and kind not in self._told_of_staging:
             self._told_of_staging.add(kind)
             message = f"GPU weights go through host memory, which is slower: {why}"
             warnings.warn(message, FallbackWarning, stacklevel=_depth_of_caller())
 
     def check(self, report: PullReport) -> None:
-        self.check_staging(report.host_staging)
+        self.check_staging(report.host_staging, is_planned=report.host_staging_is_planned)
         recovered = {route.node for route in report.routes if not route.fallback_cause}
         slow = [route for route in report.routes if route.fallback_cause]
         fresh = [route for route in slow if (route.node, route.transport) not in self._known]

@@ -1,16 +1,19 @@
 """A version on its way to this node, or here."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from rdmad import _core, _frameworks
-from rdmad._destination import Destination, Shards, Write, destination_of, forget_casts
+from rdmad import _core, _cuda, _frameworks
+from rdmad._arguments import whole_number
+from rdmad._destination import Destination, Shards, Wanted, Write, destination_of, forget_casts
 from rdmad._errors import FailedPreconditionError
 from rdmad._frameworks import Framework
 from rdmad._intake import Module, NamedTensors, destinations
 from rdmad._report import PullReport, Tensors, read_report
 from rdmad._threads import Exclusive, awaitable, in_thread
+
+_WINDOW_BYTES = 384 * 2**20
 
 
 class Staged:
@@ -107,12 +110,46 @@ class Staged:
         self._native.call(_core.Staged.mark_installed)
         return tensors
 
+    def read(self, window_bytes: int = _WINDOW_BYTES) -> Iterator[tuple[str, Any]]:
+        """Waits, then yields each name and torch tensor that was wanted, in order, for a loader.
+
+        For `Wants` on a GPU, they pass through a window of its memory, and the next are copied while
+        these are used. Use them on the current stream. One that is kept stays right, and the window
+        then takes more memory. The reader counts as serving the version once all have been read.
+
+        Args:
+            window_bytes: It takes more only for a tensor that is over a third of this.
+        """
+        into = self._into
+        if not isinstance(into, Wanted):
+            raise FailedPreconditionError("only a stage of Wants can be read, until it is closed")
+        size_bytes = whole_number("window_bytes", window_bytes, least=1)
+        self.wait()
+        if into.device is None:
+            return self._yield_views(self._native.call(_core.Staged.map))
+        stream = _cuda.current_stream(into.device)
+        return self._yield_window(self._native.call(_core.Staged.read, size_bytes, stream))
+
     def close(self) -> None:
         """Cancels the fetch, or ends the lease. Views that `tensors` gave keep theirs."""
         self._native.close()
         self._into = None  # Its tensors would count among the holders of the next step's memory.
 
     wait_async = awaitable(wait)
+
+    def _yield_views(self, mapped: _core.StagedTensors) -> Iterator[tuple[str, Any]]:
+        for index, (name, dtype, shape) in enumerate(mapped.shards()):
+            yield name, _frameworks.make_tensor("torch", name, dtype, shape, mapped.view(index))
+        self._confirm(is_ending=False)
+        if self._close_after_install:
+            self.close()
+
+    def _yield_window(self, window: _core.Window) -> Iterator[tuple[str, Any]]:
+        while group := window.next():
+            for index, (name, dtype, shape) in enumerate(group.shards()):
+                yield name, _frameworks.adopt_tensor(name, dtype, shape, group.export(index))
+        if self._close_after_install:
+            self.close()
 
     def _install_into(self, other: Destination | None, *, during_call: bool) -> PullReport:
         is_ending = self._close_after_install

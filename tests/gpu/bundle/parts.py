@@ -50,12 +50,16 @@ def torch():
     return all(verdicts)
 
 
+def sync():
+    return succeeds(sys.executable, HERE / "sync_check.py")
+
+
 def bench():
     return succeeds(sys.executable, HERE / "benchmark.py")
 
 
 def main(names):
-    parts = {part.__name__: part for part in (doctor, kernels, sanitizer, torch, bench)}
+    parts = {part.__name__: part for part in (doctor, kernels, sanitizer, torch, sync, bench)}
     verdicts = {}
     for name in names:
         print(f"\n==== {name}", flush=True)

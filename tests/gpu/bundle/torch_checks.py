@@ -49,7 +49,9 @@ class Checks(unittest.TestCase):
     def setUp(self):
         self.cluster = self.enterContext(Cluster())
         self.enterContext(warnings.catch_warnings())
-        warnings.simplefilter("ignore", rdmad.FallbackWarning)
+        warnings.simplefilter("error", rdmad.FallbackWarning)
+        # The route is this machine's matter, and `sync` judges it.
+        warnings.filterwarnings("ignore", r"weights from node|.*\[gpu(direct|-far)")
 
     def connect(self, daemon):
         return self.enterContext(rdmad.connect(daemon.socket))
@@ -101,6 +103,24 @@ class Checks(unittest.TestCase):
     def test_a_gpu_with_no_room(self):
         nodes = [self.cluster.node(name, "--gpu-memory=2MiB") for name in "ab"]
         self.assertIn("[gpu-full]", self.reshard(*nodes).host_staging)
+
+    @needs_gpu
+    def test_a_loader_is_given_cuda_tensors_through_a_window(self):
+        trained = weights(1)
+        for budget in ("1GiB", "0"):
+            client = self.connect(self.cluster.alone(f"a{budget}", f"--gpu-memory={budget}"))
+            client.push("m", trained, version=1)
+            boxes = [
+                rdmad.Want("BF16", (1000, 1024), SHAPES["embed"], (row, 0))
+                for row in range(0, 30_000, 1000)
+            ]
+            loaded = []
+            staged = client.stage("m", rdmad.Wants({"embed": boxes}, "cuda"), version=1)
+            with staged, torch.cuda.stream(torch.cuda.Stream()):
+                for _, tensor in staged.read(8 * 2**20):
+                    torch.cuda._sleep(BUSY_CYCLES // 100)  # The window must wait for this.
+                    loaded.append(tensor.clone())
+            self.assertTrue(torch.cat(loaded).equal(trained["embed"]))
 
     @needs_gpu
     def test_the_current_stream_is_followed(self):

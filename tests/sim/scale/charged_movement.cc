@@ -10,63 +10,58 @@
 namespace rdmad {
 namespace {
 
-using test::Hardware;
 using test::Machine;
 
-absl::Status NoBytes() { return Internal("simulated weights have no bytes"); }
+uint64_t BytesOf(const std::vector<Slice>& slices) {
+  uint64_t size_bytes = 0;
+  for (const Slice& slice : slices) size_bytes += slice.size_bytes;
+  return size_bytes;
+}
 
-void Charge(const Slice& slice, double Hardware::* speed) {
-  test::Threads::Charge(test::TimeFor(slice.size_bytes, Machine::AtWork().hardware().*speed));
+std::vector<uint64_t> StampsOf(const std::vector<Slice>& slices) {
+  std::vector<uint64_t> stamps;
+  stamps.reserve(slices.size());
+  for (const Slice& slice : slices) stamps.push_back(test::StampOf(slice));
+  return stamps;
 }
 
 }  // namespace
 
 namespace gpu {
 
-absl::StatusOr<uint64_t> ChecksumOf(const Slice& slice) { return ChecksumsOf({slice})->front(); }
-
-absl::Status SettleReads(const Segment& /*segment*/) { return absl::OkStatus(); }
-
-absl::StatusOr<std::vector<uint64_t>> ChecksumsOf(const std::vector<Slice>& /*slices*/,
-                                                  ThreadPool& /*threads*/) {
-  return InvalidArgument("simulated ranks must hand in the checksums of their replicas");
-}
-
-absl::StatusOr<std::vector<uint64_t>> ChecksumsOf(const std::vector<Slice>& slices) {
-  std::vector<uint64_t> checksums;
-  checksums.reserve(slices.size());
-  uint64_t size_bytes = 0;
-  for (const Slice& slice : slices) {
-    checksums.push_back(test::StampOf(slice));
-    size_bytes += slice.size_bytes;
+absl::StatusOr<Batch::Results> Run(Gpus& /*gpus*/, Gpu& gpu, const SliceBatch& batch) {
+  if (batch.empty()) return Batch::Results();
+  if (!batch.patches.empty() || !batch.encodings.empty()) {
+    return Internal("simulated weights have no deltas");
   }
-  if (Machine& machine = Machine::AtWork(); machine.hardware().gpus == 0) {
-    test::Threads::Charge(test::TimeFor(size_bytes, machine.hardware().hash_speed));
-  } else if (!slices.empty()) {
-    machine.HashOnGpu(slices.front().segment->id(), size_bytes);
+  uint64_t device_bytes = BytesOf(batch.hashed);
+  uint64_t pcie_bytes = 0;
+  for (const CopyOp& op : batch.gathers) device_bytes += 2 * op.TotalBytes();
+  for (const auto& [source, target] : batch.copies) {
+    const bool crosses_pcie = source.segment->gpu() == nullptr || target.segment->gpu() == nullptr;
+    (crosses_pcie ? pcie_bytes : device_bytes) += target.size_bytes;
+    test::SetStamp(target, test::StampOf(source));
   }
-  return checksums;
+  Machine& machine = Machine::AtWork();
+  machine.WaitForGpu(gpu.info().ordinal,
+                     test::TimeFor(device_bytes, machine.hardware().gpu_hash_speed) +
+                         test::TimeFor(pcie_bytes, machine.hardware().pcie_speed));
+  return Batch::Results{.checksums = StampsOf(batch.hashed)};
 }
 
-uint64_t HashBatchBytes(const Segment& /*segment*/) {
-  return Machine::AtWork().hardware().gpus == 0 ? 0 : kGpuHashBatchBytes;
+std::byte* AddressFor(Gpus& /*gpus*/, const Gpu& /*gpu*/, const Slice& slice) {
+  return slice.data();
 }
 
-absl::StatusOr<std::span<const std::byte>> ReadOnHost(const Slice& /*slice*/,
-                                                      std::vector<std::byte>& /*buffer*/) {
-  return NoBytes();
+absl::StatusOr<uint64_t> ChecksumOf(const Slice& slice) { return ChecksumsOf({slice}).front(); }
+
+std::vector<uint64_t> ChecksumsOf(const std::vector<Slice>& slices, ThreadPool& /*threads*/) {
+  return ChecksumsOf(slices);
 }
 
-absl::StatusOr<std::vector<std::byte>> CopyToHost(const Slice& /*slice*/) { return NoBytes(); }
-
-absl::Status CopyToGpu(std::span<const std::byte> /*bytes*/, const Slice& /*target*/) {
-  return NoBytes();
-}
-
-absl::Status CopySlice(Gpus& /*gpus*/, const Slice& source, const Slice& target) {
-  Charge(target, &Hardware::pack_speed);
-  test::SetStamp(target, test::StampOf(source));
-  return absl::OkStatus();
+std::vector<uint64_t> ChecksumsOf(const std::vector<Slice>& slices) {
+  test::Threads::Charge(test::TimeFor(BytesOf(slices), Machine::AtWork().hardware().hash_speed));
+  return StampsOf(slices);
 }
 
 }  // namespace gpu
@@ -74,21 +69,28 @@ absl::Status CopySlice(Gpus& /*gpus*/, const Slice& source, const Slice& target)
 namespace parts {
 
 absl::Status ListRanges(const Part& /*part*/, const plan::Cuts& /*cuts*/,
-                        std::vector<Slice>& /*ranges*/) {
+                        std::vector<Range>& /*ranges*/) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::span<const std::byte>> GatherOnHost(const Part& /*part*/,
-                                                        const plan::Cuts& /*cuts*/,
-                                                        std::vector<std::byte>& /*buffer*/) {
-  return NoBytes();
+absl::StatusOr<std::span<const std::byte>> ReadPiece(const Part& /*part*/,
+                                                     const plan::Cuts& /*cuts*/,
+                                                     std::vector<std::byte>& /*buffer*/) {
+  return Internal("simulated weights have no bytes");
 }
 
-absl::Status GatherPiece(gpu::Gpus& /*gpus*/, const Part& /*part*/, const plan::Piece& /*piece*/,
-                         const Slice& target) {
-  Charge(target, &Hardware::pack_speed);
+absl::Status GatherAtHome(const Part& /*part*/, const plan::Cuts& /*cuts*/, const Slice& target) {
+  test::Threads::Charge(test::TimeFor(target.size_bytes, Machine::AtWork().hardware().pack_speed));
   test::SetStamp(target, test::NewStamp());
   return absl::OkStatus();
+}
+
+absl::StatusOr<bool> GatherOnGpu(gpu::Gpus& /*gpus*/, const Part& /*part*/,
+                                 const memory::Extents& /*extents*/, const plan::Piece& /*piece*/,
+                                 const Slice& target, gpu::SliceBatch& batch) {
+  batch.gathers.push_back({.run_bytes = target.size_bytes});
+  test::SetStamp(target, test::NewStamp());
+  return true;
 }
 
 }  // namespace parts

@@ -11,6 +11,8 @@
 #include "daemon/base/log.h"
 #include "tests/support/daemon_names.h"
 
+#include "tests/sim/sim_gpu.h"
+
 namespace rdmad::test {
 namespace {
 
@@ -38,12 +40,15 @@ Datacentre::Datacentre(const Hardware& hardware, int nodes) : hardware_(hardware
   SetLogLevel(ParseLogLevel(GetVariable("RDMAD_LOG_LEVEL")).value_or(LogLevel::kOff));
   AllowManyDescriptors();
   for (int i = 0; i < nodes; ++i) {
+    const auto driver =
+        NewSimDriver(NewSimGpus(absl::StrCat("node", i), hardware.gpus, hardware.gpu_memory_bytes));
     const NodeHandle& context =
         contexts_.emplace_back(machines_.emplace_back(timeline_, hardware_), *this,
                                NodeConfig{.name = absl::StrCat("node", i),
                                           .address = absl::StrCat("node", i, ":1"),
                                           .join = "node0:1",
                                           .host_memory_bytes = 4 * kTiB,
+                                          .load_gpu_driver = [driver] { return driver; },
                                           .keep = 1});
     by_address_[context.config.address] = &context;
     nodes_.push_back(

@@ -26,7 +26,9 @@ struct Hardware {
   // under a third of an H100's memory bandwidth.
   int gpus = 8;
   double gpu_hash_speed = 1e12;
-  absl::Duration gpu_launch = absl::Microseconds(50);  // With the wait for its result.
+  double pcie_speed = 50e9;
+  absl::Duration gpu_wait = absl::Microseconds(50);  // Beside a busy process it is a time slice.
+  uint64_t gpu_memory_bytes = 4 * kTiB;              // So that any job fits in the default budget.
 };
 
 }  // namespace rdmad::test

@@ -22,17 +22,19 @@ Machine& Machine::AtWork() {
   return Threads::Current()->machine();
 }
 
-void Machine::HashOnGpu(uint64_t segment, uint64_t size_bytes) {
-  const size_t gpu = gpu_of_.try_emplace(segment, gpu_of_.size() % hardware_.gpus).first->second;
+// Streams that wait together get the same turn, and then work one after another.
+void Machine::WaitForGpu(int gpu, Timeline::Nanos work) {
+  ++gpu_waits_;
   const Timeline::Nanos now = Threads::Clock(timeline_);
-  Timeline::Nanos& free_at = gpu_free_at_[gpu];
-  free_at = std::max(free_at, now) + absl::ToInt64Nanoseconds(hardware_.gpu_launch) +
-            TimeFor(size_bytes, hardware_.gpu_hash_speed);
+  Timeline::Nanos& free_at = gpu_free_at_.at(gpu);
+  free_at = std::max(free_at, now + absl::ToInt64Nanoseconds(hardware_.gpu_wait)) + work;
   Threads::Charge(free_at - now);
 }
 
 Machine::Usage Machine::TakeUsage() {
-  Usage usage = {.control = control_.TakeBusyTime(), .workers = workers_.TakeBusyTime()};
+  Usage usage = {.control = control_.TakeBusyTime(),
+                 .workers = workers_.TakeBusyTime(),
+                 .gpu_waits = std::exchange(gpu_waits_, 0)};
   for (Threads& port : ports_) usage.ports += port.TakeBusyTime();
   return usage;
 }

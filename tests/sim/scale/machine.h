@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <deque>
-#include <map>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -19,6 +18,7 @@ class Machine final : public Runtime {
     Timeline::Nanos control = 0;
     Timeline::Nanos ports = 0;  // All of their threads together, and so for the workers.
     Timeline::Nanos workers = 0;
+    uint64_t gpu_waits = 0;
   };
 
   Machine(Timeline& timeline, const Hardware& hardware);
@@ -29,8 +29,9 @@ class Machine final : public Runtime {
   const Hardware& hardware() const { return hardware_; }
   Threads& port(int rail) { return ports_[rail]; }
 
-  // Charges the running task for waiting until the GPU that has `segment` has hashed that much.
-  void HashOnGpu(uint64_t segment, uint64_t size_bytes);
+  // Charges the running task for one wait, until that GPU has had its turn and worked for that
+  // long.
+  void WaitForGpu(int gpu, Timeline::Nanos work);
 
   // Since the last call.
   Usage TakeUsage();
@@ -56,7 +57,7 @@ class Machine final : public Runtime {
   Threads planners_;
   absl::flat_hash_map<uint64_t, Task> timers_;  // By serial number.
   uint64_t timers_started_ = 0;
-  std::map<uint64_t, size_t> gpu_of_;  // By segment. They are dealt out as they are first used.
+  uint64_t gpu_waits_ = 0;
   std::vector<Timeline::Nanos> gpu_free_at_;
 };
 

@@ -17,10 +17,10 @@ namespace rdmad::test {
 namespace {
 
 constexpr const char* kUsage =
-    "usage: scale_sim experts|fsdp|fan-out [layers=N] [nodes=N] [replica=N] [workers=N] [gpus=N] "
-    "[steps=N]\n"
+    "usage: scale_sim experts|fsdp|fan-out|dense [layers=N] [nodes=N] [replica=N] [workers=N] "
+    "[gpus=N] [steps=N] [turn=MICROSECONDS]\n"
     "`nodes` counts the inference nodes of a fan-out, and `replica` those of each replica.\n"
-    "With gpus=0, weights are in host memory.\n";
+    "With gpus=0, weights are in host memory. `turn` is charged for each wait for a GPU.\n";
 
 nlohmann::json Simulate(const MoeJob& job, const Hardware& hardware, int steps) {
   WeightSync sync(job, hardware);
@@ -40,6 +40,8 @@ nlohmann::json Simulate(const MoeJob& job, const Hardware& hardware, int steps) 
           {"worker_seconds", step.worker_seconds},
           {"sent_bytes", step.sent_bytes},
           {"received_bytes", step.received_bytes},
+          {"holder_gpu_waits", step.holder_gpu_waits},
+          {"reader_gpu_waits", step.reader_gpu_waits},
           {"real_peak_bytes", usage.ru_maxrss * kKiB}};
 }
 
@@ -50,19 +52,20 @@ bool Run(const std::string& name, std::span<char*> settings) {
   int nodes = 256;
   int replica = 16;
   int steps = 3;
-  const std::map<std::string, int*> numbers = {{"layers", &size.layers},
-                                               {"nodes", &nodes},
-                                               {"steps", &steps},
-                                               {"replica", &replica},
-                                               {"workers", &hardware.workers},
-                                               {"gpus", &hardware.gpus}};
+  int turn = static_cast<int>(absl::ToInt64Microseconds(hardware.gpu_wait));
+  const std::map<std::string, int*> numbers = {
+      {"layers", &size.layers}, {"nodes", &nodes},     {"steps", &steps},
+      {"turn", &turn},          {"replica", &replica}, {"workers", &hardware.workers},
+      {"gpus", &hardware.gpus}};
   for (const char* setting : settings) {
     const std::pair<std::string, std::string> sides = absl::StrSplit(setting, '=');
     const auto number = numbers.find(sides.first);
     if (number == numbers.end() || !absl::SimpleAtoi(sides.second, number->second)) return false;
     if (*number->second < (sides.first == "gpus" ? 0 : 1)) return false;
   }
+  hardware.gpu_wait = absl::Microseconds(turn);
   std::optional<MoeJob> job;
+  if (name == "dense") job.emplace(MoeJob::Dense());
   if (name == "experts") job.emplace(MoeJob::ExpertParallel(size));
   if (name == "fsdp") job.emplace(MoeJob::FsdpToTp(size));
   if (name == "fan-out") job.emplace(MoeJob::FanOut(size, nodes, replica));

@@ -30,6 +30,10 @@ class RailChannel final : public Channel {
   void Read(RemoteSlice source, Slice target, ReadDone done) override {
     const uint64_t size = target.size_bytes;
     const bool is_probe = target.segment->id() == Segment::kUnlisted && size == kProbeBytes;
+    // A worker blocks for the proof of GPUDirect.
+    if (is_probe && target.segment->gpu() != nullptr) {
+      return std::move(done)(Deliver(rails_, source, target, is_probe));
+    }
     Task finish = [&rails = rails_, source = std::move(source), is_probe, failure = failure_,
                    target = std::move(target), done = std::move(done)]() mutable {
       Threads::Charge(absl::ToInt64Nanoseconds(rails.hardware.read_cost));
@@ -84,6 +88,10 @@ class RailPort final : public Port {
 
   const PortInfo& info() const override { return info_; }
   absl::Status Register(const SegmentRef& /*segment*/) override { return absl::OkStatus(); }
+
+  absl::Status RegisterGpu(const SegmentRef& /*segment*/, GpuDirect /*method*/) override {
+    return absl::OkStatus();
+  }
 
   absl::StatusOr<std::unique_ptr<Channel>> Dial(int /*lanes*/) override {
     return std::make_unique<RailChannel>(rails_, nic_);

@@ -57,19 +57,23 @@ WeightSync::WeightSync(const MoeJob& job, const Hardware& hardware)
     datacentre_.SharePlans(trainer_nodes_ + node, trainer_nodes_ + (node % nodes_of_replica));
   }
 
-  for (int rank = 0; rank < job.trainers; ++rank) trainers_.push_back(NewRank(rank / kRanksOfNode));
+  for (int rank = 0; rank < job.trainers; ++rank)
+    trainers_.push_back(NewRank(rank / kRanksOfNode, rank));
   for (int rank = 0; rank < job.readers; ++rank) {
     if (rank < job.ranks_of_replica) {
       wants_.push_back(std::make_shared<Document>(job.model.Serialise(job.Reader(rank))));
     }
-    Rank& reader = readers_.emplace_back(NewRank(trainer_nodes_ + (rank / kRanksOfNode)));
+    Rank& reader = readers_.emplace_back(NewRank(trainer_nodes_ + (rank / kRanksOfNode), rank));
     reader.layout = Upload(*reader.node, wants_[rank % job.ranks_of_replica]);
     reader.wanted_bytes = job.model.CountBytes(job.Reader(rank));
   }
 }
 
-WeightSync::Rank WeightSync::NewRank(int node) {
+WeightSync::Rank WeightSync::NewRank(int node, int number) {
   Rank rank = {&datacentre_.node(node), datacentre_.timeline().Random()};
+  if (const int gpus = datacentre_.hardware().gpus; gpus > 0) {
+    rank.gpu = absl::StrCat("GPU-node", node, "-", number % gpus);
+  }
   OpenSession(*rank.node, {SessionId{rank.session}, "a simulated rank"});
   return rank;
 }
@@ -85,6 +89,7 @@ WeightSync::Step WeightSync::RunStep() {
   Transfer(step);
   Audit(step);
   Release();
+  for (int node = 0; node < nodes_; ++node) CountGpuWaits(node, datacentre_.TakeUsage(node), step);
   return step;
 }
 
@@ -106,6 +111,7 @@ void WeightSync::BeginPushes() {
     request.set_layout(trainer.layout);
     request.set_timeout_seconds(kTimeoutSeconds);
     request.set_can_arrange(true);
+    request.set_gpu(trainer.gpu);
     v1::BeginPushResponse loan;
     Ask<v1::BeginPushResponse>(*trainer.node, request, [&](const auto& answer) { loan = answer; });
     Await();
@@ -113,6 +119,8 @@ void WeightSync::BeginPushes() {
     trainer.seal.Clear();
     trainer.seal.set_session(trainer.session);
     trainer.seal.set_push(loan.push());
+    trainer.seal.set_gpu_bytes(loan.gpu_bytes());
+    if (!loan.host_staging().empty()) throw std::runtime_error(loan.host_staging());
     HashBlocks(rank, loan);
   }
 }
@@ -146,7 +154,8 @@ void WeightSync::HashBlocks(int rank, const v1::BeginPushResponse& loan) {
         end = RoundUp(end, kShardAlignmentBytes) + ByteCount(dtypes[shard], box);
       }
     }
-    trainer.seal.add_block_checksums(FirstStampOf(loan.segment(), start, end - start));
+    trainer.seal.add_block_checksums(FirstStampOf(
+        loan.gpu_bytes() > 0 ? loan.gpu_segment() : loan.segment(), start, end - start));
   }
 }
 
@@ -158,6 +167,7 @@ void WeightSync::BeginStages() {
     request.mutable_query()->set_version(version_);
     request.mutable_query()->set_timeout_seconds(kTimeoutSeconds);
     request.set_layout(reader.layout);
+    request.set_gpu(reader.gpu);
     Ask<v1::StageResponse>(*reader.node, request,
                            [&reader](const auto& begun) { reader.request = begun.stage(); });
   }
@@ -200,6 +210,7 @@ void WeightSync::Transfer(Step& step) {
 void WeightSync::Audit(Step& step) {
   for (int node = 0; node < nodes_; ++node) {
     const Datacentre::Usage usage = datacentre_.TakeUsage(node);
+    CountGpuWaits(node, usage, step);
     double& control_seconds = node == 0 ? step.catalog_seconds : step.control_seconds;
     control_seconds = std::max(control_seconds, Seconds(usage.control));
     step.engine_seconds = std::max(step.engine_seconds, Seconds(usage.ports));
@@ -217,6 +228,12 @@ void WeightSync::Audit(Step& step) {
         });
   }
   Await();
+}
+
+void WeightSync::CountGpuWaits(int node, const Datacentre::Usage& usage, Step& step) const {
+  const bool is_holder = node < trainer_nodes_;
+  (is_holder ? step.holder_gpu_waits : step.reader_gpu_waits) +=
+      static_cast<double>(usage.gpu_waits) / (is_holder ? job_.trainers : job_.readers);
 }
 
 void WeightSync::Release() {

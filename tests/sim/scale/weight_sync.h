@@ -27,6 +27,10 @@ class WeightSync {
     double worker_seconds = 0;  // For each worker.
     uint64_t sent_bytes = 0;
     uint64_t received_bytes = 0;
+
+    // For each GPU, until the next step.
+    double holder_gpu_waits = 0;
+    double reader_gpu_waits = 0;
   };
 
   // `job` must outlive this.
@@ -42,19 +46,21 @@ class WeightSync {
   struct Rank {
     const NodeHandle* node;
     uint64_t session;
+    std::string gpu;
     ContentId layout;
     uint64_t request = 0;  // Its push or its stage.
     uint64_t wanted_bytes = 0;
     v1::EndPushRequest seal;
   };
 
-  Rank NewRank(int node);
+  Rank NewRank(int node, int rank);
   void BeginPushes();
   void HashBlocks(int rank, const v1::BeginPushResponse& loan);
   void BeginStages();
   void Transfer(Step& step);
   void Release();
   void Audit(Step& step);
+  void CountGpuWaits(int node, const Datacentre::Usage& usage, Step& step) const;
 
   // Calls `on_answer(response)` in its own time, which Await waits for.
   template <typename Response, typename Request, typename Handler>

@@ -1,0 +1,180 @@
+#include "daemon/pull/delivery.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "common/status.h"
+#include "daemon/gpu/movement.h"
+#include "daemon/pull/receiver.h"
+
+namespace rdmad::pull {
+namespace {
+
+constexpr uint64_t kMirrorAlignmentBytes = 64;
+
+bool IsOn(const std::string& gpu, const memory::Extents& extents,
+          const engine::StagedPiece& piece) {
+  return extents.IsOnGpu(piece.offset_bytes, piece.piece->size_bytes) &&
+         extents.on_gpu->gpu()->info().uuid == gpu;
+}
+
+// What has spilled from the reader's own copy has had its chance.
+bool IsWorthMirroring(const StagedSources& sources, const CopyLayout::Location& location) {
+  const StagedSources::Copy& copy = sources.copies[location.copy];
+  return !copy.is_own && !IsOn(sources.gpu, copy.extents, *location.piece);
+}
+
+uint64_t MeasureMirror(const StagedSources& sources) {
+  uint64_t size_bytes = 0;
+  for (const CopyLayout::Location& location : *sources.locations) {
+    if (!IsWorthMirroring(sources, location)) continue;
+    size_bytes += RoundUp(location.piece->piece->size_bytes, kMirrorAlignmentBytes);
+  }
+  return size_bytes;
+}
+
+absl::Status FillMirror(gpu::Gpus& gpus, StagedSources& sources) {
+  Gpu& gpu = *sources.mirror->gpu();
+  gpu::SliceBatch batch;
+  for (uint64_t end = 0; const CopyLayout::Location& location : *sources.locations) {
+    const engine::StagedPiece& piece = *location.piece;
+    const Slice target = {sources.mirror, end, piece.piece->size_bytes};
+    if (!IsWorthMirroring(sources, location) ||
+        end + target.size_bytes > sources.mirror->size_bytes() ||
+        !sources.mirror_offsets_bytes.try_emplace(&piece, end).second) {
+      continue;
+    }
+    memory::Buffer& buffer = *sources.copies[location.copy].buffer;
+    RDMAD_ASSIGN_OR_RETURN(Slice source,
+                           buffer.ReadFrom(gpu, piece.offset_bytes, target.size_bytes));
+    batch.copies.push_back({std::move(source), target});
+    end += RoundUp(target.size_bytes, kMirrorAlignmentBytes);
+  }
+  return gpu::Run(gpus, gpu, batch).status();
+}
+
+// Writes back what the reader will read at home, and lets go of the extents that it cannot map.
+absl::Status BringHome(StagedSources& sources) {
+  const auto let_go = [&](memory::Extents& extents) {
+    const bool is_far = extents.on_gpu != nullptr && extents.on_gpu->gpu_uuid() != sources.gpu;
+    if (is_far) extents = {extents.home};
+    return is_far;
+  };
+  for (auto& [part, extents] : sources.parts) {
+    const uint64_t gpu_bytes = extents.gpu_bytes;
+    if (let_go(extents)) RDMAD_RETURN_IF_ERROR(part->buffer->ReadAtHome(0, gpu_bytes).status());
+  }
+  for (StagedSources::Copy& copy : sources.copies) let_go(copy.extents);
+  for (const auto& [index, piece] : *sources.locations) {
+    const StagedSources::Copy& copy = sources.copies[index];
+    if (IsOn(sources.gpu, copy.extents, *piece) || sources.mirror_offsets_bytes.contains(piece)) {
+      continue;
+    }
+    RDMAD_RETURN_IF_ERROR(
+        copy.buffer->ReadAtHome(piece->offset_bytes, piece->piece->size_bytes).status());
+  }
+  return absl::OkStatus();
+}
+
+void WritePart(const StagedSources::Part& local, v1::Staged::Source& source) {
+  const auto& [part, extents] = local;
+  if (extents.on_gpu == nullptr) return source.set_segment(extents.home->id());
+  if (extents.gpu_bytes == parts::SizeOf(*part->index, part->arrangement.get())) {
+    return source.set_segment(extents.on_gpu->id());
+  }
+  v1::Staged::Split& split = *source.mutable_split();
+  split.set_gpu_segment(extents.on_gpu->id());
+  split.set_gpu_bytes(extents.gpu_bytes);
+  split.set_host_segment(extents.home->id());
+}
+
+void WritePiece(const StagedSources& sources, const CopyLayout::Location& location,
+                v1::Staged::Source& source) {
+  const engine::StagedPiece& piece = *location.piece;
+  if (const auto mirrored = sources.mirror_offsets_bytes.find(&piece);
+      mirrored != sources.mirror_offsets_bytes.end()) {
+    source.set_segment(sources.mirror->id());
+    source.set_offset(mirrored->second);
+    return;
+  }
+  const memory::Extents& extents = sources.copies[location.copy].extents;
+  const bool is_on_gpu = extents.IsOnGpu(piece.offset_bytes, piece.piece->size_bytes);
+  source.set_segment((is_on_gpu ? extents.on_gpu : extents.home)->id());
+  source.set_offset(piece.offset_bytes);
+  if (!is_on_gpu && !sources.gpu.empty()) source.set_size_bytes(piece.piece->size_bytes);
+}
+
+}  // namespace
+
+void StagedSources::Write(const std::string& node, v1::Staged& staged) const {
+  std::map<absl::string_view, uint64_t> by_transport;
+  const auto add = [&](absl::string_view transport) -> v1::Staged::Source& {
+    by_transport[transport] += plan->wanted_bytes[staged.sources().size()];
+    return *staged.add_sources();
+  };
+  for (const Part& part : parts) WritePart(part, add(kSameNode));
+  uint64_t wire_bytes = 0;
+  for (const CopyLayout::Location& location : *locations) {
+    WritePiece(*this, location, add(location.piece->transport));
+    if (location.piece->transport != kSameNode) wire_bytes += location.piece->wire_bytes();
+  }
+  staged.set_wire_bytes(wire_bytes);
+  for (const auto& [transport, bytes] : by_transport) {
+    (*staged.mutable_bytes_by_transport())[std::string(transport)] = bytes;
+  }
+  if (!by_transport.contains(kSameNode)) return;
+
+  v1::Route& route = *staged.add_routes();
+  route.set_node(node);
+  route.set_transport(kSameNode);
+  route.set_reason("It was pushed on this node, so it is copied straight from the snapshot.");
+  auto& routes = *staged.mutable_routes();
+  std::rotate(routes.pointer_begin(), routes.pointer_end() - 1, routes.pointer_end());
+}
+
+Delivery::Delivery(const Dependencies& deps, Spec spec, Reply<StagedSourcesRef> done)
+    : Activity(deps.pull_service.mailbox()),
+      deps_(deps),
+      spec_(std::make_shared<Spec>(std::move(spec))),
+      done_(std::move(done)) {
+  StagedSources& sources = spec_->sources;
+  bool has_far_extents = false;
+  const auto hold = [&](const memory::Buffer& buffer) {
+    memory::Extents extents = buffer.Hold();
+    has_far_extents |= extents.on_gpu != nullptr && extents.on_gpu->gpu_uuid() != sources.gpu;
+    return extents;
+  };
+  for (auto& [part, extents] : sources.parts) extents = hold(*part->buffer);
+  for (StagedSources::Copy& copy : sources.copies) copy.extents = hold(*copy.buffer);
+
+  if (!sources.gpu.empty() && !std::ranges::all_of(sources.copies, &StagedSources::Copy::is_own)) {
+    Offload(
+        Work::kCompute, [spec = spec_] { return MeasureMirror(spec->sources); },
+        IfOk<uint64_t>(std::bind_front(&Delivery::Allocate, this)));
+  } else if (has_far_extents) {
+    Move({});
+  } else {
+    done_(std::make_shared<const StagedSources>(std::move(sources)));
+  }
+}
+
+void Delivery::Allocate(uint64_t size_bytes) {
+  if (size_bytes == 0) return Move({});
+  spec_->mirror.size_bytes = size_bytes;
+  deps_.memory.Send(&memory::Memory::AllocateOnGpu, spec_->mirror,
+                    IfOk<memory::Lent>(std::bind_front(&Delivery::Move, this)));
+}
+
+void Delivery::Move(memory::Lent lent) {
+  spec_->sources.mirror = std::move(lent.on_gpu);
+  spec_->sources.host_staging = std::move(lent.host_staging);
+  const auto move = [gpus = deps_.gpus, spec = spec_]() -> absl::StatusOr<StagedSourcesRef> {
+    if (spec->sources.mirror != nullptr) RDMAD_RETURN_IF_ERROR(FillMirror(*gpus, spec->sources));
+    RDMAD_RETURN_IF_ERROR(BringHome(spec->sources));
+    return std::make_shared<const StagedSources>(std::move(spec->sources));
+  };
+  Offload(Work::kGpu, move, std::move(done_));
+}
+
+}  // namespace rdmad::pull

@@ -49,7 +49,7 @@ absl::Status AddToBatch(const Arrival& arrival, gpu::SliceBatch& batch) {
 
 void CompleteOnHost(Arrival& arrival) {
   arrival.result = Check(
-      arrival, arrival.base.buffer != nullptr ? Rebuild(arrival) : gpu::ChecksumOf(arrival.target));
+      arrival, arrival.base.buffer != nullptr ? Rebuild(arrival) : gpu::ChecksumOf(arrival.via));
   arrival.base = {};
 }
 
@@ -61,6 +61,10 @@ void CompleteOnGpu(gpu::Gpus& gpus, std::span<Arrival> arrivals) {
     arrival.base = {};
     if (!arrival.result.ok()) continue;
     arrival.result = results.ok() ? Check(arrival, results->checksums[next++]) : results.status();
+    if (absl::IsDataLoss(arrival.result) && arrival.at_home == Arrival::AtHome::kChecked) {
+      arrival.result =
+          Diagnose(Problem::kGpuFailed, Internal("a piece changed on its way to the GPU"));
+    }
   }
 }
 

@@ -19,10 +19,19 @@ struct Arrival {
   Slice via;                 // Where the transport puts what it reads: the target, or its home.
   memory::BufferRange base;  // For a delta. It is held from before the read.
   absl::Status result;       // DATA_LOSS if it is not what its holder hashed.
+
+  // A piece that lands on its way to a GPU is checked at home first if it is in one of its source's
+  // slots, so that the slot need not wait for the GPU.
+  enum class AtHome : uint8_t { kUnchecked, kToCheck, kChecked };
+  AtHome at_home = AtHome::kUnchecked;
+
+  bool is_for_gpu() const { return target.segment->gpu() != nullptr; }
+  bool awaits_gpu() const { return is_for_gpu() && at_home != AtHome::kToCheck; }
 };
 
 // These make each target what was offered, and compare it, where it will be installed from, with
 // its holder's checksum (CHECKED).
+// The first is for those that do not await a GPU.
 void CompleteOnHost(Arrival& arrival);
 
 // The targets must be of one segment. It waits for their GPU once.

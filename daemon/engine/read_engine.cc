@@ -22,11 +22,14 @@ std::vector<Striper::Rail> GuessesOf(const std::vector<ReadEngine::Rail>& rails)
   return guesses;
 }
 
-bool IsForGpu(const Arrival& arrival) { return arrival.target.segment->gpu() != nullptr; }
+bool IsInSlot(const Offer& offer) {
+  return offer.region != nullptr && offer.region->hold.use_count() > 0;
+}
 
 void Complete(gpu::Gpus& gpus, std::span<Arrival> arrivals) {
   try {
-    IsForGpu(arrivals.front()) ? CompleteOnGpu(gpus, arrivals) : CompleteOnHost(arrivals.front());
+    arrivals.front().awaits_gpu() ? CompleteOnGpu(gpus, arrivals)
+                                  : CompleteOnHost(arrivals.front());
   } catch (const std::exception& error) {
     for (Arrival& arrival : arrivals) arrival.result = Internal("exception: %s", error.what());
   }
@@ -150,6 +153,9 @@ bool ReadEngine::StartNext(RailSet rails, std::deque<Offer>& queue) {
   // On a GPU, the base is copied to the target before its delta is applied.
   const bool lands = spec_.rails[*rail].lands || offer.delta_bytes.has_value();
   arrival.via = (lands ? offer.piece->In(extents_.home) : arrival.target).Part(0, bytes);
+  if (lands && arrival.is_for_gpu() && !offer.delta_bytes && IsInSlot(offer)) {
+    arrival.at_home = Arrival::AtHome::kToCheck;
+  }
   if (offer.delta_bytes) arrival.base = offer.base.Hold(arrival.target.size_bytes);
   if (offer.delta_bytes && arrival.base.buffer == nullptr) {
     report_.base_lost = true;
@@ -180,7 +186,7 @@ void ReadEngine::OnRead(const Striper::Flight& flight, Arrival arrival,
   const absl::Time now = runtime_.Now();
   // A worker would have to fetch the bytes again, or would take longer to wake.
   const bool checks_here =
-      result.ok() && !arrival.offer.delta_bytes && !IsForGpu(arrival) &&
+      result.ok() && !arrival.offer.delta_bytes && !arrival.awaits_gpu() &&
       (spec_.rails[flight.rail].fills_cache || arrival.target.size_bytes <= kTinyBytes);
   {
     const MutexLock lock(mutex_);
@@ -209,13 +215,13 @@ void ReadEngine::OnRead(const Striper::Flight& flight, Arrival arrival,
 
 void ReadEngine::Enqueue(Arrival arrival) {
   Offer& offer = arrival.offer;
-  if (!IsForGpu(arrival)) {
+  if (!arrival.awaits_gpu()) {
     return (offer.delta_bytes ? unbuilt_ : unchecked_).push_back(std::move(arrival));
   }
   if (offer.delta_bytes) offer.region.reset();  // The source is never asked to check a delta.
   if (batch_.arrivals.empty()) batch_.since = runtime_.Now();
   batch_.size_bytes += arrival.target.size_bytes;
-  batch_.holds_slots |= offer.region != nullptr && offer.region->hold.use_count() > 0;
+  batch_.holds_slots |= IsInSlot(offer);
   batch_.arrivals.push_back(std::move(arrival));
 }
 
@@ -234,7 +240,8 @@ bool ReadEngine::IsBatchDue() const {
   if (batch_.arrivals.empty() || gpu_is_checking_) return false;
   const bool is_awaited = spec_.feed->is_awaited;
   const bool is_last = queues_.empty() && state_ != State::kOpen;
-  if (reading_ == 0 && (is_last || is_awaited || batch_.holds_slots)) return true;
+  if (reading_ == 0 && ((is_last && checking_ == 0) || is_awaited || batch_.holds_slots))
+    return true;
   return batch_.size_bytes >= kGpuBatchBytes ||
          runtime_.Now() - batch_.since >=
              (is_awaited ? kLongestCheckDelayOfRelay : kLongestCheckDelay);
@@ -254,12 +261,20 @@ void ReadEngine::Offload(Work kind, std::vector<Arrival> arrivals) {
 
 void ReadEngine::OnProcessed(std::vector<Arrival> arrivals) {
   const MutexLock lock(mutex_);
-  if (IsForGpu(arrivals.front())) {
+  if (arrivals.front().awaits_gpu()) {
     gpu_is_checking_ = false;
   } else {
     --checking_;
   }
-  for (Arrival& arrival : arrivals) Settle(std::move(arrival));
+  for (Arrival& arrival : arrivals) {
+    if (arrival.at_home != Arrival::AtHome::kToCheck || !arrival.result.ok()) {
+      Settle(std::move(arrival));
+      continue;
+    }
+    arrival.at_home = Arrival::AtHome::kChecked;
+    arrival.offer.region.reset();
+    Enqueue(std::move(arrival));
+  }
   Step();
 }
 
@@ -270,7 +285,7 @@ void ReadEngine::Settle(Arrival arrival) {
     piece.checksum = offer.checksum;
     piece.delta_bytes = offer.delta_bytes;
     const bool is_at_home = !offer.delta_bytes && arrival.via.segment == extents_.home;
-    if (IsForGpu(arrival) && !is_at_home) {
+    if (arrival.is_for_gpu() && !is_at_home) {
       spec_.buffer->MarkOnlyOnGpu(piece.offset_bytes, piece.piece->size_bytes);
     }
     piece.state = StagedPiece::State::kArrived;

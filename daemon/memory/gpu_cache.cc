@@ -218,9 +218,10 @@ absl::Status GpuCache::Shortage(uint64_t size_bytes) const {
   return Explain(
       is_budget ? ResourceExhausted("there is no room for all of %s in the %s budget",
                                     FormatBytes(size_bytes), FormatBytes(arena_->budget_bytes()))
-                : ResourceExhausted("there is no room for all of %s: %s is free, and %s is left so",
-                                    FormatBytes(size_bytes), FormatBytes(free_bytes_.value_or(0)),
-                                    FormatBytes(gpu::Headroom(total_bytes_))));
+                : ResourceExhausted(
+                      "there is no room for all of %s: %s is free, and the daemon leaves %s",
+                      FormatBytes(size_bytes), FormatBytes(free_bytes_.value_or(0)),
+                      FormatBytes(gpu::Headroom(total_bytes_))));
 }
 
 absl::Status GpuCache::Explain(const absl::Status& error) const {

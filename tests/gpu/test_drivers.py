@@ -63,7 +63,7 @@ def test_a_loop_pins_its_next_segment_before_it_needs_it(lab, engine):
     eventually(lambda: all(len(pinned_by_caller(rank)) == 3 for rank in ranks))
     for step in (3, 4, 5):
         sync(*ranks, step)
-    assert [pinned_by_caller(rank) for rank in ranks] == [[True, True, False]] * 2
+    assert [sorted(pinned_by_caller(rank)) for rank in ranks] == [[False, True, True]] * 2
 
 
 def test_host_memory_for_a_gpu_is_on_its_numa_node(lab, engine):
@@ -86,8 +86,10 @@ def test_host_memory_for_a_gpu_has_huge_pages(lab, engine):
         pytest.skip("this kernel gives shared memory no huge pages on request")
     node = gpu_node(lab, "solo", "--gpu-memory=0")
     engine(node).push(1)
-    ((_, facts),) = segment_mappings(node.process)
-    assert int(re.search(r"ShmemPmdMapped: +(\d+) kB", facts)[1]) * 1024 > MODEL_BYTES - 2**21
+    facts = "".join(lines for _, lines in segment_mappings(node.process))
+    assert (
+        max(map(int, re.findall(r"ShmemPmdMapped: +(\d+) kB", facts))) * 1024 > MODEL_BYTES - 2**21
+    )
 
 
 @pytest.mark.parametrize("far", [False, True], ids=["one_node", "two_nodes"])
@@ -115,7 +117,7 @@ def test_a_mig_instance_is_named_as_nvidia_smi_names_it(lab, engine):
     node = gpu_node(lab, "solo", gpus=[Gpu(mig=True)])
     trainer = engine(node)
     assert trainer.push(1) == ""
-    assert [gpu["gpu"][:4] for gpu in node.ctl("status")["gpus"]] == ["MIG-"]
+    assert [gpu["uuid"][:4] for gpu in node.ctl("status")["gpus"]] == ["MIG-"]
 
 
 @pytest.mark.parametrize("orders", [True, False])

@@ -31,7 +31,7 @@ def test_a_resharding_sync_is_three_launches_and_stays_on_the_gpu(node, engine):
         assert [trainer.push(step, dtype=np.float16) for trainer in trainers] == ["", ""]
         report = server.pull(step)
     assert (list(report["bytes_by_transport"]), report["host_staging"]) == (["shm"], "")
-    assert in_use(node)[0] == node.ctl("status")["memory"]["pool_bytes"] == 0
+    assert (report["gpu_bytes"], node.ctl("status")["memory"]["pool_bytes"]) == (report["bytes"], 0)
     pushes = launches(node.host, trainers[0].process)
     blocks = 3  # Of 2 MiB.
     assert pushes == [(len(MODEL), "plain"), (blocks + len(MODEL), "hashing")] * 6
@@ -62,13 +62,10 @@ def test_ranks_that_each_see_one_gpu(lab, engine, linked):
     server = engine(node, 1, 2, serving=True, variables={"CUDA_VISIBLE_DEVICES": "0"})
     trainer.push(1)
     assert contexts(node) == {1}
-    assert list(server.pull(1)["bytes_by_transport"]) == ["shm"]
+    report = server.pull(1)
+    assert (list(report["bytes_by_transport"]), report["gpu_bytes"]) == (["shm"], report["bytes"])
     assert contexts(node) == {0, 1}
-    assert in_use(node)[0] == 0
-    assert (
-        any(kind == "direct" and int(size) > 2**20 for size, kind in node.host.log("memcpy"))
-        == linked
-    )
+    assert bool(launches(node.host, node.process)) == linked  # Otherwise the CPU packs.
 
 
 @pytest.mark.parametrize("pins", [True, False])
@@ -100,8 +97,7 @@ def test_streamed_pushes(node, engine):
     trainer, server = engine(node), engine(node, serving=True)
     for step in (1, 2, 3):
         assert trainer.push(step, streamed=True) == ""
-        server.pull(step)
-    assert in_use(node)[0] == 0
+        assert server.pull(step)["gpu_bytes"] == MODEL_BYTES
 
 
 def pull_into_one_memory(rank, step):
@@ -125,15 +121,14 @@ def test_a_tied_destination_takes_only_equal_tensors(node, engine):  # WHOLE
 
 def follow(rank):
     with rank.client.subscribe("policy", rank.state) as updates:
-        updates.wait().install()
+        return updates.wait().install().gpu_bytes
 
 
 def test_a_subscription_stages_on_its_gpu(lab, engine):
     node = gpu_node(lab, "solo", gpus=[Gpu(), Gpu()])
     engine(node).push(1)
     server = engine(node, serving=True, device=1)
-    server.call(follow)
-    assert (server.holds(1), in_use(node)[0]) == (True, 0)
+    assert (server.call(follow), server.holds(1)) == (MODEL_BYTES, True)
 
 
 def test_field_case_38_an_engine_that_sleeps_or_reallocates(node, engine):  # WHOLE
@@ -176,10 +171,16 @@ def test_an_install_on_another_gpu_is_refused(lab, engine):  # WHOLE
     [
         (["--gpu-memory=4MiB"], {}, {}, ["4.00 MiB budget", "[gpu-full]"]),
         ([], {"memory_bytes": 100 * 2**20}, {}, ["10.0 MiB budget", "[gpu-full]"]),
+        (
+            [],
+            {"taken_bytes": 78 * 2**30},
+            {},
+            ["is free, and the daemon leaves 2.50 GiB", "[gpu-full]"],
+        ),
         ([], {"largest_allocation": 2**21}, {}, ["CUDA_ERROR_OUT_OF_MEMORY", "[gpu-full]"]),
         ([], {}, {"CUDA_VISIBLE_DEVICES": "1"}, ["not among the 1", "[gpu-unavailable]"]),
     ],
-    ids=["flag", "a_tenth", "out_of_memory", "unseen"],
+    ids=["flag", "a_tenth", "taken", "out_of_memory", "unseen"],
 )
 def test_what_a_gpu_cannot_take_goes_to_the_host(
     lab, engine, flags, gpu, variables, phrases
@@ -189,12 +190,12 @@ def test_what_a_gpu_cannot_take_goes_to_the_host(
     for step in (1, 2):
         why = trainer.push(step)
         server.pull(step)
-    (warning,) = trainer.take_warnings()
-    assert all(
-        phrase in text for phrase in phrases for text in (why, warning, node.log.read_text())
-    )
+    warnings = trainer.take_warnings()
+    assert len(warnings) == ("[gpu-full]" not in why)  # A full GPU is no fault.
+    texts = (why, *warnings, node.log.read_text())
+    assert all(phrase in text for phrase in phrases for text in texts)
     assert in_use(node)[0] >= 2 * MODEL_BYTES
-    eventually(lambda: contexts(node) == set())
+    eventually(lambda: bool(contexts(node)) == ("budget" in why))  # Only if some of it fits.
 
 
 def test_a_gpu_with_no_room_for_a_context_is_used_once_it_has(node, engine):  # BOUNDED

@@ -128,10 +128,11 @@ def test_with_8_and_8_every_snapshot_is_served_from_the_gpu(job):
 def test_with_4_and_4_the_part_that_fits_is(job):
     fits = GPU_BYTES / 10 / (MODEL_BYTES / 4)
     nodes, trainers, servers = job(4)
-    for pushed, pulled, from_gpus in run_steps(nodes, trainers, servers):
+    for step, (pushed, pulled, from_gpus) in enumerate(run_steps(nodes, trainers, servers)):
         # The seam lies between two pieces, each of which is an eighth of this small budget.
         assert all(7 / 8 * fits <= share <= fits for share in pushed)
-        assert from_gpus >= 3 / 4 * fits * MODEL_BYTES
+        # Until the snapshot is cut for its readers, a piece is packed from half of that budget.
+        assert from_gpus >= (7 / 8 if step else 1 / 3) * fits * MODEL_BYTES
         assert all(share >= 7 / 8 * fits and "[gpu-full]" in why for share, why in pulled)
 
 

@@ -48,8 +48,8 @@ def test_gpudirect(lab, engine, nics, gpu, facts, transport, rung):
     report = reshard(nodes, engine)
     assert (list(report["bytes_by_transport"]), report["host_staging"]) == ([transport], "")
     assert min(direct_bytes(nodes)) >= report["bytes"] >= MODEL_BYTES // 2
+    assert report["gpu_bytes"] == report["bytes"]
     for node in nodes:
-        assert node.ctl("status")["memory"]["used_bytes"] == 0
         paths = rungs(node).values()
         assert {path["rung"] for path in paths} == {rung}
         assert all(codes(path) == ({"peermem"} if rung == "peermem" else set()) for path in paths)
@@ -162,7 +162,7 @@ def test_without_rdma(lab, cluster, engine, transport, pins):
     nodes = gpu_pair(lab, lambda _: [], *flags, gpu=Gpu(pins=pins))
     report = reshard(nodes, engine)
     assert (list(report["bytes_by_transport"]), report["host_staging"]) == ([transport], "")
-    assert [node.ctl("status")["memory"]["used_bytes"] for node in nodes] == [0, 0]
+    assert report["gpu_bytes"] == report["bytes"]
 
 
 def test_readers_on_two_gpus_and_the_host_share_one_fetch(lab, engine):

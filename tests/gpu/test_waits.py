@@ -73,10 +73,7 @@ def count_waits(nodes, engine, changed_one_in=1, device=0):
 @pytest.mark.parametrize("transport", ["verbs", "tcp"])
 def test_between_nodes(lab, engine, transport):
     nodes = gpu_pair(lab, one_roce, f"--transports={transport}", "--delta=never")
-    first, steady = (counts for counts, _ in count_waits(nodes, engine))
-    assert max(steady) <= MOST_WAITS
-    # At first the CPU packs for TCP, through slots that the reader must check before it has more.
-    assert max(first if transport == "verbs" else first[:1]) <= MOST_WAITS
+    assert all(max(counts) <= MOST_WAITS for counts, _ in count_waits(nodes, engine))
 
 
 def test_with_deltas(lab, engine):

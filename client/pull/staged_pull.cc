@@ -206,7 +206,7 @@ absl::StatusOr<std::unique_ptr<WindowReader>> StagedPull::Read(const WindowOptio
     return FailedPrecondition("a window is for wants that were staged for a GPU; stage those");
   }
   RDMAD_RETURN_IF_ERROR(Wait());
-  WindowReader::Spec spec = {loan_, memory_, set.home.gpu, options.cuda_stream, options.size_bytes};
+  WindowReader::Spec spec = {loan_, memory_, set.home.gpu, options.size_bytes};
   const std::vector<bool> missing = FindMissing(*plan_);
   for (size_t i = 0; i < set.shards.size(); ++i) {
     if (!missing[i]) spec.shards.push_back(Publish(set.shards[i], set.shards[i].data));

@@ -16,7 +16,6 @@ uintptr_t AddressOf(const void* data) { return reinterpret_cast<uintptr_t>(data)
 absl::StatusOr<std::unique_ptr<WindowReader>> WindowReader::Open(Spec spec,
                                                                  const tensors::Copies& copies) {
   GpuContext& context = spec.gpu->context();
-  RDMAD_RETURN_IF_ERROR(context.CheckStream(spec.stream));
   std::unique_ptr<WindowReader> reader(new WindowReader(std::move(spec)));
   reader->FormGroups(copies);
   RDMAD_ASSIGN_OR_RETURN(reader->own_stream_, context.NewStream());
@@ -63,12 +62,13 @@ absl::Status WindowReader::StartFilling(size_t group) {
   if (slot.memory.use_count() > 1) {
     RDMAD_RETURN_IF_ERROR(WithAdvice(Allocate(slot), "Keep none of the tensors that it gives"));
   } else if (group >= kSlots) {
-    // The caller has let go of what was there, but may have queued work that reads it.
-    RDMAD_RETURN_IF_ERROR(spec_.gpu->context().Wait(spec_.stream));
+    // The caller has let go of what was there, but may have queued work that reads it, and a
+    // loader may use any stream for that.
+    RDMAD_RETURN_IF_ERROR(spec_.gpu->context().WaitForAllStreams());
   }
   tensors::Copies& copies = groups_[group].copies;
   copies.MoveTargets(AddressOf(slot.memory.get()) - groups_[group].address, own_stream_.get());
-  filled_ = std::async(std::launch::async,
+  filled_ = std::async(std::launch::async | std::launch::deferred,
                        [&copies, &threads = spec_.loan->connection()->copy_threads()] {
                          return copies.Run(threads);
                        });
@@ -85,7 +85,7 @@ absl::StatusOr<std::optional<StagedTensors>> WindowReader::Next() {
 
 absl::StatusOr<std::optional<StagedTensors>> WindowReader::Advance() {
   if (next_ == groups_.size()) {
-    RDMAD_RETURN_IF_ERROR(spec_.gpu->context().Wait(spec_.stream));
+    RDMAD_RETURN_IF_ERROR(spec_.gpu->context().WaitForAllStreams());
     slots_ = {};
     if (spec_.on_all_read) std::exchange(spec_.on_all_read, nullptr)();
     return std::nullopt;
@@ -100,7 +100,6 @@ absl::StatusOr<std::optional<StagedTensors>> WindowReader::Advance() {
     Shard& shard = tensors.shards.emplace_back(std::move(spec_.shards[i]));
     shard.data = memory.get() + (AddressOf(shard.data) - group.address);
     shard.cuda_device = spec_.gpu->info().ordinal;
-    shard.cuda_stream = spec_.stream;
   }
   return tensors;
 }

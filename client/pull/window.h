@@ -25,7 +25,6 @@ class WindowReader {
     std::shared_ptr<const session::Loan> loan;
     StagedMemory memory;  // What `copies` read.
     Gpu* gpu = nullptr;
-    GpuStream stream = nullptr;  // The caller's.
     uint64_t size_bytes = 0;
     std::vector<Shard> shards;  // Their `data` ascends, and is where `copies` would write.
     std::function<void()> on_all_read;

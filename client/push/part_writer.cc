@@ -211,7 +211,7 @@ absl::Status PartWriter::Spill(const Batch& batch) {
     RDMAD_RETURN_IF_ERROR(target_.on_host.place.gpu->Pack(step, stream));
     if (hashed.valid()) hashed.get();
     if (next == batch.spilled.end()) break;
-    hashed = std::async(std::launch::async, &PartWriter::HashOnHost, this,
+    hashed = std::async(std::launch::async | std::launch::deferred, &PartWriter::HashOnHost, this,
                         static_cast<uint64_t>(next->second.target - target_.on_host.data));
   }
   return absl::OkStatus();

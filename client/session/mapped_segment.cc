@@ -53,8 +53,8 @@ void MappedSegment::PrepareLike(const MappedSegment& predecessor, Access access,
 
 std::string ExplainUnshared(const absl::Status& error) {
   return absl::StrCat("this process cannot map the daemon's GPU memory: ", error.message(),
-                      ". Give the two the same libcuda, or give the daemon --gpu-memory 0. "
-                      "[gpu-unshared]");
+                      ". If that lasts, check that the two have the same libcuda, or give the "
+                      "daemon --gpu-memory 0. [gpu-unshared]");
 }
 
 }  // namespace rdmad::session

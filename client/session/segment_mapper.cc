@@ -95,27 +95,40 @@ absl::StatusOr<UniqueFd> SegmentMapper::Open(uint64_t segment, Access access) {
 // The daemon can take back ordinary pages by itself. A GPU's memory, and pinned pages, stay taken
 // until we let go, however long this client is idle (BOUNDED).
 void SegmentMapper::Sweep() {
-  MutexLock lock(mutex_);
   while (AwaitSweep()) {
-    v1::MapResponse response;
-    if (Disconnected()) {
-      for (auto& [key, mapping] : std::exchange(mappings_, {})) gone_.push_back(std::move(mapping));
-    } else if (!mappings_.empty()) {
-      Request({0, Access::kReadOnly, nullptr}, response).IgnoreError();
-    }
-    std::vector<Prepared> prepared = MapPrepared(response);
-    std::vector<MappingRef> gone = std::exchange(gone_, {});
-    lock.Unlock();
-    gone.clear();  // CUDA may wait for the device here, and no push must wait with it.
-    for (const auto& [mapping, predecessor, access] : std::exchange(prepared, {})) {
-      mapping->PrepareLike(*predecessor, access, [this] { return !closing_; });
-    }
-    lock.Lock();
+    for (const Prepared& prepared : MapPrepared(LetGoOfDropped())) Prepare(prepared);
   }
+}
+
+v1::MapResponse SegmentMapper::LetGoOfDropped() {
+  v1::MapResponse news;
+  MutexLock lock(mutex_);
+  if (Disconnected()) {
+    for (auto& [key, mapping] : std::exchange(mappings_, {})) gone_.push_back(std::move(mapping));
+  } else if (!mappings_.empty()) {
+    Request({0, Access::kReadOnly, nullptr}, news).IgnoreError();
+  }
+  std::vector<MappingRef> gone = std::exchange(gone_, {});
+  lock.Unlock();
+  gone.clear();  // CUDA may wait for the device here, and no push must wait with it.
+  return news;
+}
+
+// Pinning a large segment takes many seconds, so the sweeps go on meanwhile.
+void SegmentMapper::Prepare(const Prepared& prepared) {
+  absl::Time swept = MonotonicNow();
+  prepared.mapping->PrepareLike(*prepared.predecessor, std::get<Access>(prepared.key), [&] {
+    if (MonotonicNow() - swept < kSweepInterval) return !closing_;
+    LetGoOfDropped();
+    swept = MonotonicNow();
+    const MutexLock lock(mutex_);
+    return !closing_ && mappings_.contains(prepared.key);
+  });
 }
 
 // Returns false if this is closing.
 bool SegmentMapper::AwaitSweep() {
+  const MutexLock lock(mutex_);
   const auto expected_for = [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     return MonotonicNow() - expecting_since_;
   };
@@ -132,16 +145,18 @@ bool SegmentMapper::AwaitSweep() {
 }
 
 std::vector<SegmentMapper::Prepared> SegmentMapper::MapPrepared(const v1::MapResponse& news) {
+  const MutexLock lock(mutex_);
   std::vector<Prepared> mapped;
   for (const v1::MapResponse::Prepared& prepared : news.prepared()) {
     for (const auto& [earlier, predecessor] : std::map(mappings_)) {
       const auto [segment, access, gpu] = earlier;
       if (segment != prepared.follows()) continue;
       const Key key = {prepared.segment(), access, gpu};
+      if (mappings_.contains(key)) continue;  // A call has needed it since.
       absl::StatusOr<MappingRef> mapping = MapNew(key);
       if (!mapping.ok()) continue;
       unused_.insert(key);
-      mapped.push_back({*std::move(mapping), predecessor, access});
+      mapped.push_back({key, *std::move(mapping), predecessor});
       // If the daemon drops it meanwhile, this takes its pages again, and so must sweep once more.
       expecting_since_ = MonotonicNow();
     }

@@ -42,9 +42,9 @@ class SegmentMapper {
   using Key = std::tuple<uint64_t, Access, Gpu*>;
 
   struct Prepared {
+    Key key;
     MappingRef mapping;
     MappingRef predecessor;
-    Access access;
   };
 
   // The descriptor is invalid if the daemon refused.
@@ -53,12 +53,14 @@ class SegmentMapper {
   absl::StatusOr<UniqueFd> Borrow(const Key& key, v1::MapResponse& response)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<MappingRef> MapNew(const Key& key) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  std::vector<Prepared> MapPrepared(const v1::MapResponse& news)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void OnFirstUse(const MappedSegment& mapping) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  bool AwaitSweep() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
+  // ---- On the sweeper's thread
   void Sweep();
+  bool AwaitSweep();
+  v1::MapResponse LetGoOfDropped();
+  std::vector<Prepared> MapPrepared(const v1::MapResponse& news);
+  void Prepare(const Prepared& prepared);
 
   const UniqueFd socket_;
   Mutex mutex_;

@@ -63,9 +63,11 @@ void GpuCache::Obtain(const Request& request, Reply<SegmentRef> reply) {
   const absl::Time give_up = std::min(changing_since_.value_or(Now()) + kGpuPatience,
                                       Now() + ((request.deadline - Now()) / 2));
   waiter->patience = At(give_up, [this, waiter] {
-    waiter->reply(Explain(DeadlineExceeded(
-        "CUDA did not answer within %s",
-        FormatSeconds(Now() - std::min(waiter->since, changing_since_.value_or(Now()))))));
+    const absl::Duration waited = Now() - std::min(waiter->since, changing_since_.value_or(Now()));
+    // A call with little time left is no sign that the GPU has failed.
+    const absl::StatusCode code = waited < kGpuPatience ? absl::StatusCode::kResourceExhausted
+                                                        : absl::StatusCode::kDeadlineExceeded;
+    waiter->reply(Explain({code, "CUDA did not answer within " + FormatSeconds(waited)}));
     waiters_.erase(waiter);
   });
   Serve();
@@ -88,6 +90,7 @@ void GpuCache::Find() {
         changing_since_.reset();
         if (!info.ok()) return Refuse(info.status());
         total_bytes_ = info->memory_bytes;
+        context_bytes_ = gpu::ContextBytes(total_bytes_);
         arena_.emplace(gpu::GpuBudget(deps_.gpu_memory_bytes, total_bytes_));
         Serve();
       }));
@@ -95,6 +98,10 @@ void GpuCache::Find() {
 
 // Returns false if it has yet to answer. It is then called again.
 bool GpuCache::Try(Waiter& waiter) {
+  if (!health_.ok() && held_bytes() > 0) {
+    waiter.reply(Explain(health_));
+    return true;
+  }
   const uint64_t wanted_bytes = waiter.request.size_bytes;
   const Survey survey = TakeSurvey(wanted_bytes);
   if (SegmentRef spare =
@@ -111,8 +118,8 @@ bool GpuCache::Try(Waiter& waiter) {
     retry_ = After(kReaderInterval, [this] { Serve(); });
   } else if (survey.fresh_bytes < survey.least_bytes) {
     waiter.reply(Shortage(wanted_bytes));
-    // They are of no use for this, and may be in the way of the next step's.
-    if (arena_->spare_bytes() > 0) Resize(DropSpares(), 0);
+    // Small spares may be in the way of the next step's. A larger one is another client's.
+    if (arena_->spare_bytes() > 0 && arena_->spare_bytes() < wanted_bytes) Resize(DropSpares(), 0);
     return true;
   } else if (!is_within_budget) {
     Evict(survey.oldest_idle);
@@ -163,7 +170,7 @@ GpuCache::Survey GpuCache::TakeSurvey(uint64_t wanted_bytes) {
 
 // What the GPU itself has room for, whatever the budget.
 uint64_t GpuCache::FreshBytes() const {
-  const uint64_t context_bytes = held_bytes() == 0 ? gpu::ContextBytes(total_bytes_) : 0;
+  const uint64_t context_bytes = held_bytes() == 0 ? context_bytes_ : 0;
   return Less(free_bytes_.value_or(UINT64_MAX), gpu::Headroom(total_bytes_) + context_bytes);
 }
 
@@ -185,7 +192,14 @@ void GpuCache::Resize(Arena::Segments dropped, uint64_t create_bytes) {
   Offload(Work::kGpu, std::move(change),
           Then<Change>([this, create_bytes, affinity](absl::StatusOr<Change> changed) {
             changing_since_.reset();
+            if (changed.ok() || create_bytes == 0) health_ = changed.status();
             if (!changed.ok()) return create_bytes > 0 ? Refuse(changed.status()) : Serve();
+            // The context took the room that there was, and is not to be made in vain at each step.
+            if (create_bytes > 0 && changed->made == nullptr && held_bytes() == 0) {
+              context_bytes_ = std::max(context_bytes_,
+                                        std::min(Less(free_bytes_.value_or(0), changed->free_bytes),
+                                                 gpu::Headroom(total_bytes_)));
+            }
             free_bytes_ = changed->free_bytes;
             if (changed->made != nullptr)
               arena_->AddSpare(std::move(changed->made), affinity, Now());
@@ -276,7 +290,8 @@ void GpuCache::Watch() {
 }
 
 bool GpuCache::MustShrink() const {
-  return clients_.empty() || free_bytes_.value_or(UINT64_MAX) < gpu::LowWaterBytes(total_bytes_);
+  return clients_.empty() || !health_.ok() ||
+         free_bytes_.value_or(UINT64_MAX) < gpu::LowWaterBytes(total_bytes_);
 }
 
 // One batch after another, for as long as no reader comes.

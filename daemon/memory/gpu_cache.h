@@ -96,6 +96,8 @@ class GpuCache final : public Activity {
   std::optional<Arena> arena_;  // Once the GPU has been found.
   uint64_t total_bytes_ = 0;
   std::optional<uint64_t> free_bytes_;  // The latest news.
+  uint64_t context_bytes_ = 0;
+  absl::Status health_;  // After an error, nothing is lent until the driver answers again.
   std::set<SessionId> clients_;
   std::list<Waiter> waiters_;
   std::list<Cached> cached_;  // Oldest first.

@@ -34,9 +34,11 @@ uint64_t MeasureMirror(const StagedSources& sources) {
   return size_bytes;
 }
 
+// A copy between GPUs can be damaged as one over a rail can, so it too is checked (CHECKED).
 absl::Status FillMirror(gpu::Gpus& gpus, StagedSources& sources) {
   Gpu& gpu = *sources.mirror->gpu();
   gpu::SliceBatch batch;
+  std::vector<uint64_t> checksums;
   for (uint64_t end = 0; const CopyLayout::Location& location : *sources.locations) {
     const engine::StagedPiece& piece = *location.piece;
     const Slice target = {sources.mirror, end, piece.piece->size_bytes};
@@ -49,9 +51,16 @@ absl::Status FillMirror(gpu::Gpus& gpus, StagedSources& sources) {
     RDMAD_ASSIGN_OR_RETURN(Slice source,
                            buffer.ReadFrom(gpu, piece.offset_bytes, target.size_bytes));
     batch.copies.push_back({std::move(source), target});
+    if (piece.checksum) {
+      batch.hashed.push_back(target);
+      checksums.push_back(*piece.checksum);
+    }
     end += RoundUp(target.size_bytes, kMirrorAlignmentBytes);
   }
-  return gpu::Run(gpus, gpu, batch).status();
+  RDMAD_ASSIGN_OR_RETURN(const gpu::Batch::Results results, gpu::Run(gpus, gpu, batch));
+  if (results.checksums == checksums) return absl::OkStatus();
+  return Diagnose(Problem::kGpuFailed,
+                  DataLoss("a piece was damaged on its way to %s", gpu.info().uuid));
 }
 
 // Writes back what the reader will read at home, and lets go of the extents that it cannot map.
@@ -71,8 +80,10 @@ absl::Status BringHome(StagedSources& sources) {
     if (IsOn(sources.gpu, copy.extents, *piece) || sources.mirror_offsets_bytes.contains(piece)) {
       continue;
     }
-    RDMAD_RETURN_IF_ERROR(
-        copy.buffer->ReadAtHome(piece->offset_bytes, piece->piece->size_bytes).status());
+    const auto at_home = copy.buffer->ReadAtHome(piece->offset_bytes, piece->piece->size_bytes);
+    if (at_home.ok()) continue;
+    copy.table->Withdraw();  // Its GPU has failed, so the next try must fetch these anew (ALONE).
+    return at_home.status();
   }
   return absl::OkStatus();
 }
@@ -170,9 +181,16 @@ void Delivery::Move(memory::Lent lent) {
   spec_->sources.mirror = std::move(lent.on_gpu);
   spec_->sources.host_staging = std::move(lent.host_staging);
   const auto move = [gpus = deps_.gpus, spec = spec_]() -> absl::StatusOr<StagedSourcesRef> {
-    if (spec->sources.mirror != nullptr) RDMAD_RETURN_IF_ERROR(FillMirror(*gpus, spec->sources));
-    RDMAD_RETURN_IF_ERROR(BringHome(spec->sources));
-    return std::make_shared<const StagedSources>(std::move(spec->sources));
+    StagedSources& sources = spec->sources;
+    if (const absl::Status filled =
+            sources.mirror == nullptr ? absl::OkStatus() : FillMirror(*gpus, sources);
+        !filled.ok()) {
+      sources.mirror.reset();
+      sources.mirror_offsets_bytes.clear();
+      sources.host_staging = Finding::Of(filled);
+    }
+    RDMAD_RETURN_IF_ERROR(BringHome(sources));
+    return std::make_shared<const StagedSources>(std::move(sources));
   };
   Offload(Work::kGpu, move, std::move(done_));
 }

@@ -272,7 +272,10 @@ void PullRequest::Deliver(const std::string& gpu) {
   }
   try_.delivery = std::make_unique<Delivery>(
       deps_, std::move(spec),
-      IfOk<StagedSourcesRef>(std::bind_front(&PullRequest::OnDelivered, this)));
+      Then<StagedSourcesRef>([this](absl::StatusOr<StagedSourcesRef> sources) {
+        if (!sources.ok()) return StartOver(sources.status(), !result_ && HasDamagedCopy());
+        OnDelivered(*std::move(sources));
+      }));
 }
 
 void PullRequest::OnDelivered(StagedSourcesRef sources) {

@@ -54,7 +54,9 @@ void VersionCopy::KeepMetadata() {
 }
 
 void VersionCopy::Start(memory::Lent lent) {
-  const uint64_t gpu_bytes = lent.on_gpu == nullptr ? 0 : lent.on_gpu->size_bytes();
+  // A spare extent may be larger than was asked for.
+  const uint64_t gpu_bytes =
+      lent.on_gpu == nullptr ? 0 : std::min(lent.on_gpu->size_bytes(), lent.home->size_bytes());
   extents_ = {std::move(lent.home), std::move(lent.on_gpu), gpu_bytes};
   buffer_ = std::make_shared<memory::Buffer>(extents_, deps_.gpus);
   table_->SetBuffer(buffer_);

@@ -138,6 +138,11 @@ class Context final : public GpuContext {
     return RDMAD_CUDA_CALL(cuda_, cuStreamSynchronize, static_cast<CUstream>(stream));
   }
 
+  absl::Status WaitForAllStreams() override {
+    const Primary::Scope scope(*primary_);
+    return RDMAD_CUDA_CALL(cuda_, cuCtxSynchronize);
+  }
+
   // Some GPUs order those writes by themselves. Where the driver has no flush, handing it work
   // does.
   absl::Status FlushRdmaWrites() override {

@@ -28,6 +28,7 @@ namespace rdmad::cuda {
   X(cuDevicePrimaryCtxRelease)         \
   X(cuCtxPushCurrent)                  \
   X(cuCtxPopCurrent)                   \
+  X(cuCtxSynchronize)                  \
   X(cuThreadExchangeStreamCaptureMode) \
   X(cuModuleLoadData)                  \
   X(cuModuleGetFunction)               \

@@ -87,6 +87,7 @@ class GpuContext {
   virtual absl::Status StartKernel(gpu::Kernel kernel, const gpu::Launch& launch, uint32_t blocks,
                                    GpuStream stream) = 0;
   virtual absl::Status Wait(GpuStream stream) = 0;
+  virtual absl::Status WaitForAllStreams() = 0;  // Of this process.
 
   // Makes what NICs have finished writing to this GPU visible to its kernels and copies.
   virtual absl::Status FlushRdmaWrites() = 0;

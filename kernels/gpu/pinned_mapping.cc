@@ -50,17 +50,18 @@ absl::StatusOr<std::shared_ptr<void>> PinnedMapping::PinChunk(uint64_t chunk) co
   const uint64_t start = chunk * kChunkBytes;
   const std::span bytes(mapping_.data() + start,
                         std::min(kChunkBytes, mapping_.size_bytes() - start));
-  // The driver would take these faults itself, and hold up the process's other calls meanwhile.
-  FillPageTables(bytes, access_, [] { return true; });
-  if (access_ == Access::kReadWrite || context_.info().pins_read_only) {
-    return context_.Pin(bytes, access_);
-  }
+  const auto pin_for = [&](Access access) {
+    // The driver would take these faults itself, and hold up the process's other calls meanwhile.
+    FillPageTables(bytes, access, [] { return true; });
+    return context_.Pin(bytes, access);
+  };
+  if (access_ == Access::kReadWrite || context_.info().pins_read_only) return pin_for(access_);
 
   // The pages need be writable only while the driver takes them (FROZEN).
   if (mprotect(bytes.data(), bytes.size(), PROT_READ | PROT_WRITE) != 0) {
     return ErrnoError(errno, "making a segment writable, for a GPU that pins nothing else");
   }
-  absl::StatusOr<std::shared_ptr<void>> pin = context_.Pin(bytes, Access::kReadWrite);
+  absl::StatusOr<std::shared_ptr<void>> pin = pin_for(Access::kReadWrite);
   if (mprotect(bytes.data(), bytes.size(), PROT_READ) != 0) return ErrnoError(errno, "mprotect");
   return pin;
 }

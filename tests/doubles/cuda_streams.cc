@@ -8,10 +8,12 @@
 #include <cstring>
 #include <deque>
 #include <functional>
+#include <set>
 #include <stdexcept>
 #include <string_view>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "tests/doubles/cuda.h"
 #include "tests/support/kernels_on_cpu.h"
@@ -44,6 +46,12 @@ struct Traffic {
   uint64_t pcie_bytes = 0;
 };
 thread_local Traffic traffic;
+
+// Under the lock.
+std::set<CUstream>& CreatedStreams() {
+  static auto* streams = new std::set<CUstream>();
+  return *streams;
+}
 
 // Checks and counts every access that one GPU makes. Under the lock.
 class CheckedMemory {
@@ -174,11 +182,16 @@ CUresult cuStreamCreate(CUstream* out, unsigned flags) {
   if (!gpu) return CUDA_ERROR_INVALID_CONTEXT;
   if (flags != CU_STREAM_NON_BLOCKING) return Refuse("a stream that waits for the default one");
   (*out = std::make_unique<CUstream_st>().release())->gpu = *gpu;
+  const auto lock = Lock();
+  CreatedStreams().insert(*out);
   return CUDA_SUCCESS;
 }
 
 CUresult cuStreamDestroy(CUstream stream) {
   const std::unique_ptr<CUstream_st> owned(stream);
+  auto lock = Lock();
+  CreatedStreams().erase(stream);
+  lock.unlock();
   return stream->work.empty() ? CUDA_SUCCESS : Refuse("a stream was destroyed with work on it");
 }
 
@@ -223,6 +236,19 @@ CUresult cuStreamSynchronize(CUstream given) {
                   described.turn_seconds +
                   (static_cast<double>(traffic.device_bytes) / described.device_bytes_per_second) +
                   (static_cast<double>(traffic.pcie_bytes) / described.pcie_bytes_per_second)));
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSynchronize() {
+  const std::optional<int> gpu = CurrentGpu();
+  std::vector<CUstream> streams = {nullptr};
+  auto lock = Lock();
+  std::ranges::copy_if(CreatedStreams(), std::back_inserter(streams),
+                       [&](CUstream one) { return one->gpu == gpu && !one->work.empty(); });
+  lock.unlock();
+  for (CUstream stream : streams) {
+    if (const CUresult result = cuStreamSynchronize(stream); result != CUDA_SUCCESS) return result;
+  }
   return CUDA_SUCCESS;
 }
 

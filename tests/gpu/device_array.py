@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import itertools
 
 import numpy as np
 
@@ -45,6 +46,23 @@ def download(address, array):
         if array.size:
             call("cuMemcpyAsync", *map(_size, (array.ctypes.data, address, array.nbytes)), None)
     return array
+
+
+def new_stream():
+    stream = ctypes.c_void_p()
+    with _on(0) as call:
+        call("cuStreamCreate", ctypes.byref(stream), 1)
+    return stream
+
+
+def queue_copy(target, source, size_bytes, stream):
+    """Into a `Memory` on the first GPU. The double runs it only when that stream is waited for."""
+    cuts = [0, *range(-target % GRANULE or GRANULE, size_bytes, GRANULE), size_bytes]
+    with _on(0) as call:
+        for start, end in itertools.pairwise(cuts):
+            call(
+                "cuMemcpyAsync", *map(_size, (target + start, source + start, end - start)), stream
+            )
 
 
 class Memory:

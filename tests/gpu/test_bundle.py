@@ -64,17 +64,18 @@ TIMED = {"the transfer beside", "an install from", "CUDA tensors through"}
 
 
 @pytest.mark.parametrize(
-    ("faults", "expected"),
+    ("nics", "faults", "expected"),
     [
-        ({}, set()),
-        ({"taken_bytes": 110 * 2**20}, {"steps on the", "the rung: GPUDirect"}),
-        ({"behind_acs": True}, {"the rung: host"}),
-        ({"pins": False}, {"a reader's read-only"}),
+        (one_roce(1), {}, set()),
+        ([], {}, set()),
+        (one_roce(1), {"taken_bytes": 110 * 2**20}, {"steps on the", "the rung: GPUDirect"}),
+        (one_roce(1), {"behind_acs": True}, {"the rung: host"}),
+        (one_roce(1), {"pins": False}, {"a reader's read-only"}),
     ],
-    ids=["sound", "through_the_host", "no_gpudirect", "unpinned"],
+    ids=["sound", "no_nic", "through_the_host", "no_gpudirect", "unpinned"],
 )
-def test_its_sync_rehearses_on_the_double(lab, bundle, faults, expected):
-    host = lab.host(one_roce(1), gpus=[Gpu(memory_bytes=160 * 2**20, **faults)])
+def test_its_sync_rehearses_on_the_double(lab, bundle, nics, faults, expected):
+    host = lab.host(nics, gpus=[Gpu(memory_bytes=160 * 2**20, **faults)])
     _, output = run_bundle(bundle, "sync", RDMAD_TEST_DEVICE="double", **host.variables)
     assert missed(output) - TIMED == expected, output
     assert re.search(r"stall .* pause .*extra GPU memory.*window", output, re.DOTALL), output

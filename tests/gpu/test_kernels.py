@@ -11,7 +11,6 @@ from tests.doubles.hosts import Gpu
 from tests.system.helpers import run
 from tools.cluster import BIN
 
-
 FATBIN_START = struct.pack("<IHH", 0xBA55ED50, 1, 16)
 COMPRESSED_AS_BEFORE = 0x2000
 COMPRESSED_AS_FROM_550 = 0x8000

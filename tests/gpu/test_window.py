@@ -8,7 +8,7 @@ import pytest
 import rdmad
 from rdmad import _frameworks
 from tests.doubles.hosts import Gpu
-from tests.gpu.device_array import download
+from tests.gpu.device_array import Memory, download, new_stream, queue_copy
 from tests.gpu.engine import MODEL, MODEL_BYTES, values
 from tests.gpu.helpers import allocations, gpu_node, gpu_pair
 from tests.hardware.lab import one_roce
@@ -34,7 +34,7 @@ class Exported:
 
 def make_wants(rank):
     """`embed` in boxes of rows, and half of the columns of `down`."""
-    _frameworks.adopt_tensor = Exported
+    _frameworks.adopt_tensor, _frameworks.check_for_torch = Exported, lambda *_: None
     boxes = [("embed", (ROWS, 1024), (row, 0)) for row in range(0, 3000, ROWS)]
     boxes += [("down", (1024, 1152), (0, 1152)), ("odd", (7, 3), (0, 0)), ("norm", (0,), (0,))]
     wants = {}
@@ -86,6 +86,23 @@ def test_tensors_that_a_loader_keeps_stay_right(lab, engine):  # CURRENT
     held = allocations(server.process)
     assert server.call(read, 1, True)[1] >= 32
     assert allocations(server.process) == held
+
+
+def load_on_a_stream_of_its_own(rank):
+    parameter, stream, size = Memory(3000 * 2048, 0), new_stream(), ROWS * 2048
+    with rank.client.stage("policy", rank.wants) as staged:
+        for index, (name, tensor) in enumerate(staged.read(WINDOW_BYTES)):
+            if name == "embed":
+                queue_copy(parameter.start + index * size, tensor.address, size, stream)
+    return parameter.read()[: 3000 * 2048].tobytes() == values("embed", 1).tobytes()
+
+
+def test_a_slot_is_not_refilled_while_any_stream_may_read_it(lab, engine):  # CURRENT
+    node = gpu_node(lab, "solo")
+    trainer, server = engine(node), engine.start(node)
+    server.call(make_wants)
+    trainer.push(1)
+    assert server.call(load_on_a_stream_of_its_own)
 
 
 def served(rank):

@@ -1,5 +1,7 @@
 """Wants without memory, for the host."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import torch
@@ -24,12 +26,35 @@ def test_they_are_read_in_order_and_then_count_as_installed(client, dtype):
     client.wait_installed("m", 1, timeout=30)
 
 
+def test_a_loader_that_counts_them_has_installed_unless_it_fails(client):  # CURRENT
+    wants = rdmad.Wants({"b": rdmad.Want("I64", (5,))})
+    client.push("m", WEIGHTS, version=1).wait_committed()
+    with client.stage("m", wants) as staged:
+        next(staged.read(4 * 2**30))
+    client.wait_installed("m", 1, timeout=30)
+
+    client.push("m", WEIGHTS, version=2).wait_committed()
+    with contextlib.suppress(KeyError), client.stage("m", wants) as staged:
+        raise KeyError(next(staged.read())[0])
+    assert [reader.version for reader in client.readers("m")] == [1]
+
+
+def test_nothing_is_given_if_torch_cannot_hold_the_last(client):  # WHOLE
+    client.push("m", WEIGHTS, version=1).wait_committed()
+    wants = rdmad.Wants({"b": rdmad.Want("I64", (5,)), "a": rdmad.Want("BF16", (4, 6))})
+    with client.stage("m", wants) as staged, pytest.MonkeyPatch.context() as patch:
+        patch.delattr(torch, "bfloat16")
+        with pytest.raises(rdmad.InvalidArgumentError, match="torch cannot hold"):
+            staged.read()
+
+
 @pytest.mark.parametrize(
     ("make", "phrase"),
     [
         (lambda: rdmad.Want("half", (1,)), "give one of torch or NumPy"),
         (lambda: rdmad.Want("F32", (1,), (1, 1)), "numbers of dimensions"),
         (lambda: rdmad.Wants({"a": (1, 2)}), "give an rdmad.Want"),
+        (lambda: rdmad.Wants([("a", rdmad.Want("F32", (1,)))]), "give a dict"),
         (lambda: rdmad.Wants({}, device="gpu"), "such as 'cuda:0'"),
         (lambda: rdmad.Wants({"a": rdmad.Want("F32", (3,), (4,), (2,))}), "tensor 'a'"),
     ],

@@ -148,6 +148,36 @@ TEST_P(GpuMemoryTest, AVersionThatWasWrittenBackOutlastsItsGpu) {
   Pull(server, Model(6, 0, 2), 1);
 }
 
+TEST_P(GpuMemoryTest, AFailedGpuIsLeftThoughItsClientsStay) {
+  const auto trainer = OnGpu("a");
+  for (uint64_t step = 1; step <= 4; ++step) Push(*trainer, Model(2), step);
+  cluster.runtime.RunFor(absl::Seconds(1));
+  GpuOf("a").failed = true;
+  cluster.runtime.RunFor(absl::Seconds(1));
+  EXPECT_EQ(GpuOf("a").allocated_bytes, 0);
+  EXPECT_EQ(GpuOf("a").daemon_contexts, 0);
+}
+
+TEST_P(GpuMemoryTest, ACopyThatIsLostWithItsGpuIsFetchedAgain) {  // ALONE
+  const auto trainer = OnGpu("a");
+  const auto first = OnGpu("b");
+  Push(*trainer, Model(6), 1);
+  Pull(*first, Model(6), 1);
+  GpuOf("b").failed = true;
+  SimClient on_host(cluster, "b");
+  Pull(GetParam() % 2 == 0 ? on_host : *OnGpu("b", 1), Model(6), 1);
+  EXPECT_EQ(cluster.Status("b").bytes_received(), 12 * kMiB);
+}
+
+TEST_P(GpuMemoryTest, WhatIsDamagedBetweenTwoGpusIsNotInstalled) {  // CHECKED
+  const auto trainer = OnGpu("a");
+  const std::array servers = {OnGpu("b", 0), OnGpu("b", 1)};
+  Push(*trainer, Model(6), 1);
+  Pull(*servers[0], Model(6), 1);
+  GpuOf("b", 1).damages_copies = true;
+  EXPECT_THAT(Pull(*servers[1], Model(6), 1).host_staging(), testing::HasSubstr("was damaged"));
+}
+
 // One of them has no room on its GPU, and they want some of the same pieces.
 TEST_P(GpuMemoryTest, ReadersOnOneNodeFetchNothingTwice) {
   GpuOf("b", GetParam() % 2).taken_bytes = kGpuBytes;
@@ -178,6 +208,27 @@ TEST_P(GpuMemoryTest, DeltasNeedNoRoomForTheirBase) {
     const v1::Staged staged = Pull(*server, Model(8, 0, 1, 50), step);
     EXPECT_LE(staged.wire_bytes(), step == 1 ? 8 * kMiB : kMiB / 2);
     EXPECT_EQ(server->gpu_bytes(), 8 * kMiB);
+  }
+}
+
+// The spare reaches into a chunk of pinned memory that the home does not have.
+TEST(GpuSpareTest, AnExtentMayBeLargerThanItsHome) {
+  SimCluster cluster(1);
+  cluster.defaults.delta = DeltaMode::kAlways;
+  cluster.AddGpus("b", 1, 800 * kMiB);
+  for (const char* node : {"a", "b"}) cluster.Start(node);
+  SimClient trainer(cluster, "a");
+  SimClient server(cluster, "b");
+  server.UseGpu(0);
+  const TensorPlan base = {"w", {30 * 1024, 1024}, 0, 50};
+  const TensorPlan more = {"x", {3 * 1024, 1024}, 0, 50};
+  for (uint64_t step = 1; step <= 2; ++step) {
+    RankWeights pushed({base, more});
+    ASSERT_TRUE(Succeeds(trainer.PushAndCommit(pushed.Fill(step), {.version = step})));
+    RankWeights into(step == 1 ? std::vector{base, more} : std::vector{base});
+    const v1::Staged staged = Must(server.Pull(into, {.version = step}));
+    EXPECT_TRUE(into.Holds(step));
+    EXPECT_EQ(staged.wire_bytes() < 8 * kMiB, step == 2);
   }
 }
 

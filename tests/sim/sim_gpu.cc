@@ -33,15 +33,22 @@ struct PlainMemory {
 class SimMemory final : public GpuMemory {
  public:
   // `segment` is null if it was imported.
-  SimMemory(SegmentRef segment, Mapping mapping, std::shared_ptr<void> claim)
-      : segment_(std::move(segment)), mapping_(std::move(mapping)), claim_(std::move(claim)) {}
+  SimMemory(std::shared_ptr<SimGpu> gpu, SegmentRef segment, Mapping mapping,
+            std::shared_ptr<void> claim)
+      : gpu_(std::move(gpu)),
+        segment_(std::move(segment)),
+        mapping_(std::move(mapping)),
+        claim_(std::move(claim)) {}
 
   std::byte* data() const override { return segment_ ? segment_->data() : mapping_.data(); }
   absl::StatusOr<UniqueFd> Share() const override { return segment_->Share(Access::kReadWrite); }
   absl::StatusOr<int> DmaBuf() override { return segment_->fd(); }
-  absl::Status AdmitPeer(const GpuInfo& /*peer*/) override { return absl::OkStatus(); }
+  absl::Status AdmitPeer(const GpuInfo& /*peer*/) override {
+    return gpu_->failed ? Unavailable("the simulated GPU has failed") : absl::OkStatus();
+  }
 
  private:
+  const std::shared_ptr<SimGpu> gpu_;
   const SegmentRef segment_;
   const Mapping mapping_;
   const std::shared_ptr<void> claim_;
@@ -61,23 +68,25 @@ class SimContext final : public GpuContext {
   std::shared_ptr<void> Enter() const override { return nullptr; }
 
   absl::StatusOr<uint64_t> FreeBytes() const override {
+    if (gpu_->failed) return Unavailable("the simulated GPU has failed");
     const uint64_t total_bytes = gpu_->info.memory_bytes;
     return total_bytes - std::min(total_bytes, gpu_->taken_bytes + gpu_->allocated_bytes);
   }
 
   absl::StatusOr<std::unique_ptr<GpuMemory>> Allocate(uint64_t size_bytes) override {
-    if (size_bytes > *FreeBytes()) return ResourceExhausted("the simulated GPU is full");
+    RDMAD_ASSIGN_OR_RETURN(const uint64_t free_bytes, FreeBytes());
+    if (size_bytes > free_bytes) return ResourceExhausted("the simulated GPU is full");
     RDMAD_ASSIGN_OR_RETURN(SegmentRef segment, Segment::Create(Segment::kUnlisted, size_bytes));
     gpu_->allocated_bytes += size_bytes;
     const auto give_back = [gpu = gpu_, size_bytes](void*) { gpu->allocated_bytes -= size_bytes; };
-    return std::make_unique<SimMemory>(std::move(segment), Mapping(),
+    return std::make_unique<SimMemory>(gpu_, std::move(segment), Mapping(),
                                        std::shared_ptr<void>(nullptr, give_back));
   }
 
   absl::StatusOr<std::unique_ptr<GpuMemory>> Import(int fd, uint64_t /*size_bytes*/,
                                                     Access access) override {
     RDMAD_ASSIGN_OR_RETURN(Mapping mapping, Mapping::Of(fd, access));
-    return std::make_unique<SimMemory>(nullptr, std::move(mapping), nullptr);
+    return std::make_unique<SimMemory>(gpu_, nullptr, std::move(mapping), nullptr);
   }
 
   // Its pages are taken only as they are touched.
@@ -102,7 +111,10 @@ class SimContext final : public GpuContext {
 
   absl::Status StartCopy(std::byte* target, const std::byte* source, uint64_t size_bytes,
                          GpuStream /*stream*/) override {
-    queued_.emplace_back([=] { std::memcpy(target, source, size_bytes); });
+    queued_.emplace_back([=, is_damaged = gpu_->damages_copies] {
+      std::memcpy(target, source, size_bytes);
+      if (is_damaged) *target = ~*target;
+    });
     return absl::OkStatus();
   }
 
@@ -116,6 +128,7 @@ class SimContext final : public GpuContext {
     return absl::OkStatus();
   }
 
+  absl::Status WaitForAllStreams() override { return Wait(nullptr); }
   absl::Status Wait(GpuStream /*stream*/) override {
     gpu_->daemon_waits += daemons_;
     const std::vector<std::function<void()>> queued = std::exchange(queued_, {});

@@ -15,6 +15,7 @@ struct SimGpu {
   GpuInfo info;
   uint64_t taken_bytes = 0;  // By some other process.
   bool failed = false;
+  bool damages_copies = false;  // Those of its copy engine.
 
   uint64_t allocated_bytes = 0;
   int daemon_contexts = 0;

@@ -137,7 +137,6 @@ struct SubscribeOptions {
 struct WindowOptions {
   // Of GPU memory. It takes more only for a shard that is over a third of this.
   uint64_t size_bytes = uint64_t{384} << 20U;
-  void* cuda_stream = nullptr;  // The one on which the caller reads what it is given.
 };
 
 // A replica is a whole group, or a reader that is in none. With neither `groups` nor `count`, the
@@ -351,7 +350,7 @@ class Window {
   ~Window();
 
   // The next shards, dense and in the order in which they were asked for, or nothing after the
-  // last. Their memory is used again once their `owner` has been let go, and the stream has
+  // last. Their memory is used again once their `owner` has been let go, and every stream has
   // finished with it. Those that are kept stay right, and the window then takes more memory.
   absl::StatusOr<std::optional<StagedTensors>> Next();
 

@@ -160,10 +160,8 @@ void BindPulling(nb::module_& module) {
                  [&] { return StagedPull::Of(*staged).Write(*pull::Destination::Of(into)); });
            })
       .def("read",
-           [](const Stage& staged, uint64_t size_bytes, uintptr_t stream) {
-             // NOLINTNEXTLINE(performance-no-int-to-ptr)
-             const WindowOptions options = {size_bytes, reinterpret_cast<void*>(stream)};
-             return Held(CallUnlocked([&] { return staged->Read(options); }));
+           [](const Stage& staged, uint64_t size_bytes) {
+             return Held(CallUnlocked([&] { return staged->Read({size_bytes}); }));
            })
       .def("mark_installed", [](const Stage& staged) { StagedPull::Of(*staged).MarkInstalled(); })
       .def("confirm_install", [](const Stage& staged, bool is_ending) {

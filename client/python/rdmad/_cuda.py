@@ -19,12 +19,6 @@ def are_current(streams: dict[int, int]) -> bool:
     return all(current[device] == stream for device, stream in streams.items())
 
 
-def current_stream(device: int) -> int:
-    """Zero, which is the default stream, unless torch has begun to use CUDA."""
-    cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    return CurrentStreams()[device] if cuda is not None and cuda.is_initialized() else 0
-
-
 def carry_streams() -> contextlib.AbstractContextManager[None]:
     """Returns a context in which another thread has this thread's streams."""
     cuda = getattr(sys.modules.get("torch"), "cuda", None)

@@ -226,8 +226,11 @@ class Wanted(Destination):
     def device(self) -> int | None:
         return self._wants._device
 
+    def shards(self) -> list[tuple[str, _core.DType, list[int]]]:
+        return self._wants._listed
+
     def describe(self, *, strict: bool) -> _core.PreparedShards:
-        if strict and self._wants._is_empty:
+        if strict and not self.shards():
             raise InvalidArgumentError(
                 "nothing is wanted; give strict=False on a rank that wants none"
             )
@@ -236,7 +239,7 @@ class Wanted(Destination):
     def prepare(self, *, strict: bool = False, during_call: bool = False) -> NoReturn:
         del strict, during_call
         raise InvalidArgumentError(
-            "Wants have no memory to install into; stage them, and then use read(), or install(into)"
+            "Wants have no memory to install into; stage them, then use read() or install(into)"
         )
 
     def names_of_lists(self) -> set[str]:

@@ -44,7 +44,7 @@ def torch_dtype(name: str) -> Any:
 
 def read_dtype(dtype: Any) -> DType:
     """From torch's, NumPy's, or its name in safetensors."""
-    spelling = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+    spelling = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.").rstrip("_")
     for name, theirs in _TORCH_NAMES.items():
         if spelling == name or (spelling == theirs and name != "F4"):  # torch counts that in pairs.
             return DType[name]
@@ -136,6 +136,11 @@ def adopt_tensor(name: str, dtype: DType, shape: list[int], capsule: object) -> 
     return (
         flat.view(element).reshape(shape) if flat.numel() else flat.new_empty(shape, dtype=element)
     )
+
+
+def check_for_torch(name: str, dtype: DType, shape: list[int]) -> None:
+    """Raises if torch cannot hold such a tensor."""
+    _translate("torch", name, dtype, shape)
 
 
 def _translate(

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from rdmad import _core, _cuda, _frameworks
+from rdmad import _core, _frameworks
 from rdmad._arguments import whole_number
 from rdmad._destination import Destination, Shards, Wanted, Write, destination_of, forget_casts
 from rdmad._errors import FailedPreconditionError
@@ -37,19 +37,22 @@ class Staged:
         self._on_arrival = on_arrival
         self._close_after_install = close_after_install
         self._report: PullReport | None = None
+        self._unended_read: Iterator[object] | None = None  # It has yielded its last.
 
     def __enter__(self) -> "Staged":
         self._close_after_install = False
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, error_type: object, *_: object) -> None:
+        with contextlib.closing(self):
+            if error_type is None and self._unended_read is not None:
+                next(self._unended_read, None)
 
     async def __aenter__(self) -> "Staged":
         return self.__enter__()
 
-    async def __aexit__(self, *_: object) -> None:
-        self.close()
+    async def __aexit__(self, *error: object) -> None:
+        self.__exit__(*error)
 
     @property
     def version(self) -> int:
@@ -113,9 +116,10 @@ class Staged:
     def read(self, window_bytes: int = _WINDOW_BYTES) -> Iterator[tuple[str, Any]]:
         """Waits, then yields each name and torch tensor that was wanted, in order, for a loader.
 
-        For `Wants` on a GPU, they pass through a window of its memory, and the next are copied while
-        these are used. Use them on the current stream. One that is kept stays right, and the window
-        then takes more memory. The reader counts as serving the version once all have been read.
+        For `Wants` on a GPU, they pass through a window of its memory, and the next are copied
+        while these are used, on any stream. One that is kept stays right, and the window then
+        takes more memory. The reader counts as serving the version when the iterator ends, or
+        when a `with` block in which all were read ends with no error.
 
         Args:
             window_bytes: It takes more only for a tensor that is over a third of this.
@@ -123,33 +127,42 @@ class Staged:
         into = self._into
         if not isinstance(into, Wanted):
             raise FailedPreconditionError("only a stage of Wants can be read, until it is closed")
-        size_bytes = whole_number("window_bytes", window_bytes, least=1)
+        size_bytes = whole_number("window_bytes", window_bytes, least=1, bits=63)
+        for name, dtype, shape in into.shards():  # Before the loader has written any (WHOLE).
+            _frameworks.check_for_torch(name, dtype, shape)
         self.wait()
         if into.device is None:
-            return self._yield_views(self._native.call(_core.Staged.map))
-        stream = _cuda.current_stream(into.device)
-        return self._yield_window(self._native.call(_core.Staged.read, size_bytes, stream))
+            pairs = self._yield_views(self._native.call(_core.Staged.map))
+        else:
+            pairs = self._yield_window(self._native.call(_core.Staged.read, size_bytes))
+        return self._yield_all(pairs, len(into.shards()))
 
     def close(self) -> None:
         """Cancels the fetch, or ends the lease. Views that `tensors` gave keep theirs."""
         self._native.close()
+        self._unended_read = None
         self._into = None  # Its tensors would count among the holders of the next step's memory.
 
     wait_async = awaitable(wait)
+
+    def _yield_all(self, pairs: Iterator[tuple[str, Any]], count: int) -> Iterator[tuple[str, Any]]:
+        for number, pair in enumerate(pairs, start=1):
+            if number == count:  # A loader that counts them, as zip() does, asks for no more.
+                self._unended_read = pairs
+            yield pair
+        self._unended_read = None
+        if self._close_after_install:
+            self.close()
 
     def _yield_views(self, mapped: _core.StagedTensors) -> Iterator[tuple[str, Any]]:
         for index, (name, dtype, shape) in enumerate(mapped.shards()):
             yield name, _frameworks.make_tensor("torch", name, dtype, shape, mapped.view(index))
         self._confirm(is_ending=False)
-        if self._close_after_install:
-            self.close()
 
     def _yield_window(self, window: _core.Window) -> Iterator[tuple[str, Any]]:
         while group := window.next():
             for index, (name, dtype, shape) in enumerate(group.shards()):
                 yield name, _frameworks.adopt_tensor(name, dtype, shape, group.export(index))
-        if self._close_after_install:
-            self.close()
 
     def _install_into(self, other: Destination | None, *, during_call: bool) -> PullReport:
         is_ending = self._close_after_install

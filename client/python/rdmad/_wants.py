@@ -54,6 +54,10 @@ class Wants:
     """
 
     def __init__(self, wants: Mapping[str, Want | Sequence[Want]], device: Any = None) -> None:
+        if not isinstance(wants, Mapping):
+            raise InvalidArgumentError(
+                f"wants is a {type(wants).__name__}; give a dict from names to rdmad.Want"
+            )
         self._device = _cuda_ordinal(device)
         self._names_of_lists = {n for n, want in wants.items() if isinstance(want, list | tuple)}
         entries = []
@@ -65,7 +69,7 @@ class Wants:
                     )
                 box = (want.shape, want.global_shape, want.offset)
                 entries.append((text("a name", name), _core.DType[want.dtype], *box))
-        self._is_empty = not entries
+        self._listed = [(name, dtype, list(shape)) for name, dtype, shape, *_ in entries]
         self._shards = _core.PreparedShards.wanting(entries, self._device)
 
 

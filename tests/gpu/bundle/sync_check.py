@@ -146,9 +146,8 @@ def judge(figures):
         print(f"  {kind}: {', '.join(times)}")
     if "launch" in figures:
         print(f"  a launch and its wait beside the busy process: {figures['launch'] * 1e3:.2f} ms")
-    print(
-        f"  extra GPU memory for each daemon: {figures['extra_bytes'] / figures['daemons'] / 1e9:.2f} GB"
-    )
+    extra = figures["extra_bytes"] / figures["daemons"]
+    print(f"  extra GPU memory for each daemon: {extra / 1e9:.2f} GB")
 
     equal = [step["equal"] for step in steps + figures["pinned"]]
     targets.check("steps with equal bytes", f"{sum(equal)} of {len(equal)}", all(equal))

@@ -80,7 +80,7 @@ class Rank:
 
     def read(self, step):
         """The seconds that a loader which did nothing would take."""
-        _frameworks.adopt_tensor = lambda *given: given[-1]
+        _frameworks.adopt_tensor = _frameworks.check_for_torch = lambda *given: given[-1]
         with self.client.stage("m", self.wants, version=step) as staged:
             staged.wait()
             began = time.perf_counter()

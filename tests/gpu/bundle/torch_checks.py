@@ -116,10 +116,12 @@ class Checks(unittest.TestCase):
             ]
             loaded = []
             staged = client.stage("m", rdmad.Wants({"embed": boxes}, "cuda"), version=1)
-            with staged, torch.cuda.stream(torch.cuda.Stream()):
+            side = torch.cuda.Stream()
+            with staged:
                 for _, tensor in staged.read(8 * 2**20):
-                    torch.cuda._sleep(BUSY_CYCLES // 100)  # The window must wait for this.
-                    loaded.append(tensor.clone())
+                    with torch.cuda.stream(side):
+                        torch.cuda._sleep(BUSY_CYCLES // 100)  # The window must wait for this.
+                        loaded.append(tensor.clone())
             self.assertTrue(torch.cat(loaded).equal(trained["embed"]))
 
     @needs_gpu

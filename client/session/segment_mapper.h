@@ -48,7 +48,7 @@ class SegmentMapper {
   };
 
   // The descriptor is invalid if the daemon refused.
-  absl::StatusOr<UniqueFd> Request(const Key& key, v1::MapResponse& response)
+  absl::StatusOr<UniqueFd> Request(const Key& wanted, v1::MapResponse& response)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<UniqueFd> Borrow(const Key& key, v1::MapResponse& response)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

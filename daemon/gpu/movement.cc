@@ -13,8 +13,8 @@ absl::Status BlameGpu(const Gpu& gpu, const absl::Status& result) {
 }
 
 std::span<const std::byte> Zeros(uint64_t size_bytes) {
-  static const auto* const kZeros = new std::vector<std::byte>(kGpuPageBytes);
-  return std::span(*kZeros).first(size_bytes);
+  static const auto* const zeros = new std::vector<std::byte>(kGpuPageBytes);
+  return std::span(*zeros).first(size_bytes);
 }
 
 void AddByteCopies(Gpus& gpus, const Gpu& gpu, const SliceBatch::Copy& copy, Batch& batch) {

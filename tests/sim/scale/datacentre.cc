@@ -40,7 +40,7 @@ Datacentre::Datacentre(const Hardware& hardware, int nodes) : hardware_(hardware
   SetLogLevel(ParseLogLevel(GetVariable("RDMAD_LOG_LEVEL")).value_or(LogLevel::kOff));
   AllowManyDescriptors();
   for (int i = 0; i < nodes; ++i) {
-    const auto driver =
+    auto driver =
         NewSimDriver(NewSimGpus(absl::StrCat("node", i), hardware.gpus, hardware.gpu_memory_bytes));
     const NodeHandle& context =
         contexts_.emplace_back(machines_.emplace_back(timeline_, hardware_), *this,

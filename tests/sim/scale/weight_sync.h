@@ -53,7 +53,7 @@ class WeightSync {
     v1::EndPushRequest seal;
   };
 
-  Rank NewRank(int node, int rank);
+  Rank NewRank(int node, int number);
   void BeginPushes();
   void HashBlocks(int rank, const v1::BeginPushResponse& loan);
   void BeginStages();

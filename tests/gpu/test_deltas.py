@@ -43,11 +43,22 @@ def test_only_the_changed_elements_move(lab, engine, transport, source, target):
     assert nodes[1].ctl("status")["checksum_failures"] == 0
 
 
+def hold(rank, step):
+    """A copy that a reader holds is not written back, so it is only on the GPU."""
+    rank.staged = rank.client.stage("policy", rank.state, version=step)
+    rank.staged.wait()
+
+
+def let_go(rank):
+    rank.staged.close()
+
+
 def test_a_base_on_a_failed_gpu_is_done_without(lab, engine):  # ALONE
     nodes = gpu_pair(lab, one_roce, "--delta=always")
     trainer, doomed = engine(nodes[0]), engine(nodes[1])
     trainer.call(push, 1)
-    doomed.call(pull, 1)
+    doomed.call(hold, 1)
     nodes[1].host.change_gpu(0, failed=True)
+    doomed.call(let_go)
     trainer.call(push, 2)
     assert engine(nodes[1], device=None).call(pull, 2) >= 1

@@ -15,9 +15,6 @@ TENSORS, SHAPE = 32, (2048, 4096)
 GIGABYTES = 2 * TENSORS * SHAPE[0] * SHAPE[1] / 1e9
 # Whatever the size: the proof of GPUDirect, and a batch that is left over at each of a few stages.
 MOST_WAITS = 8 * GIGABYTES + 8
-# However slowly pieces come, a reader checks them twice a second, to know its source's pace. A
-# transfer that takes longer than this, as under a sanitizer, has those waits besides.
-USUAL_SECONDS, CHECKS_A_SECOND = 4, 2
 
 
 def allocate(rank, serving, device):
@@ -55,7 +52,7 @@ def pull(rank, step, changed_one_in):
     report = rank.client.pull("policy", rank.state, version=step)
     assert np.array_equal(rank.memory.read(), image(step, changed_one_in))
     assert report.gpu_bytes == report.bytes
-    return report.wire_bytes / report.bytes, report.transfer_seconds
+    return report.wire_bytes / report.bytes
 
 
 def count_waits(nodes, engine, changed_one_in=1, device=0):
@@ -66,21 +63,17 @@ def count_waits(nodes, engine, changed_one_in=1, device=0):
     for step in (1, 2):
         before = [len(waits(node.host, node.process)) for node in nodes]
         trainer.call(push, step, changed_one_in)
-        moved, seconds = server.call(pull, step, changed_one_in)
+        moved = server.call(pull, step, changed_one_in)
         eventually(lambda: not nodes[0].ctl("status")["leases"])
         after = [waits(node.host, node.process) for node in nodes]
         assert all(set(kinds) == {"sleeping"} for kinds in after)
-        counts = [len(kinds) - count for kinds, count in zip(after, before, strict=True)]
-        if len(nodes) > 1:
-            counts[-1] -= CHECKS_A_SECOND * max(0, seconds - USUAL_SECONDS)
-        yield counts, moved
+        yield [len(kinds) - count for kinds, count in zip(after, before, strict=True)], moved
 
 
 @pytest.mark.parametrize("transport", ["verbs", "tcp"])
 def test_between_nodes(lab, engine, transport):
     nodes = gpu_pair(lab, one_roce, f"--transports={transport}", "--delta=never")
-    for counts, _ in count_waits(nodes, engine):
-        assert max(counts) <= MOST_WAITS
+    assert all(max(counts) <= MOST_WAITS for counts, _ in count_waits(nodes, engine))
 
 
 def test_with_deltas(lab, engine):

@@ -19,14 +19,19 @@ void FillPageTables(std::span<std::byte> mapped, Access access,
 
 // Most systems give shared memory no huge pages as it faults, but all will make one on request
 // where there is a small one.
-void TakeHugePages(std::span<std::byte> mapped) {
+bool TakeHugePages(std::span<std::byte> mapped) {
   constexpr int kCollapse = 25;  // MADV_COLLAPSE, which older headers lack.
+  size_t huge_bytes = 0;
   for (size_t at = -reinterpret_cast<uintptr_t>(mapped.data()) % kHugePageBytes;
        at + kHugePageBytes <= mapped.size(); at += kHugePageBytes) {
-    if (madvise(&mapped[at], 1, MADV_POPULATE_WRITE) != 0) return;
-    // EAGAIN is about this page alone, which a NIC may have pinned.
-    if (madvise(&mapped[at], kHugePageBytes, kCollapse) != 0 && errno != EAGAIN) return;
+    if (madvise(&mapped[at], 1, MADV_POPULATE_WRITE) != 0) break;
+    if (madvise(&mapped[at], kHugePageBytes, kCollapse) == 0) {
+      huge_bytes += kHugePageBytes;
+    } else if (errno != EAGAIN) {  // That is about this page alone, which a NIC may have pinned.
+      break;
+    }
   }
+  return huge_bytes == mapped.size();
 }
 
 }  // namespace rdmad

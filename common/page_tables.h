@@ -20,8 +20,9 @@ inline constexpr uint64_t kLeastPreparedBytes = 4 * kMiB;
 void FillPageTables(std::span<std::byte> mapped, Access access,
                     absl::FunctionRef<bool()> is_wanted);
 
-// Has shared memory that is yet to be used take huge pages, if the system has some to give. They
+// Has shared memory take huge pages, if the system has some to give. They
 // are far quicker to pin, for a GPU or a NIC. It changes no byte. Does nothing before Linux 6.1.
-void TakeHugePages(std::span<std::byte> mapped);
+// Returns whether all of it is now in huge pages.
+bool TakeHugePages(std::span<std::byte> mapped);
 
 }  // namespace rdmad

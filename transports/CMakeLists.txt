@@ -1,6 +1,7 @@
 rdmad_library(rdmad_transports
   SOURCES
-    child_trial.cc finding.cc gpu_probe.cc pin_ledger.cc probe.cc segment.cc source_channel.cc
+    child_trial.cc finding.cc gpu_probe.cc pin_ledger.cc probe.cc region_cache.cc
+    region_limits.cc segment.cc source_channel.cc
     discovery/device_filter.cc discovery/family.cc discovery/inventory.cc discovery/sysfs.cc
     discovery/verbs_library.cc
     disk/disk_transport.cc disk/files.cc

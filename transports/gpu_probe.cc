@@ -57,7 +57,7 @@ absl::Status ReadOwn(Port& port, const Slice& source, const Slice& target) {
 
 absl::Status ReadOwnHostMemory(Port& port, const Slice& pattern) {
   RDMAD_ASSIGN_OR_RETURN(const SegmentRef target, Segment::Create(Segment::kUnlisted, kProbeBytes));
-  RDMAD_RETURN_IF_ERROR(port.Register(target));
+  RDMAD_RETURN_IF_ERROR(port.Register(Slice::Of(target)).status());
   return ReadOwn(port, pattern, {target, 0, kProbeBytes});
 }
 

@@ -29,8 +29,6 @@ std::optional<uint64_t> BindingLimit() {
   return std::nullopt;
 }
 
-bool MayBeTheLimit(int error_number) { return error_number == ENOMEM || error_number == EPERM; }
-
 }  // namespace
 
 absl::Status PinLedger::CheckLimit(size_t ports, PortInfo& info) const {
@@ -45,50 +43,25 @@ absl::Status PinLedger::CheckLimit(size_t ports, PortInfo& info) const {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::shared_ptr<void>> PinLedger::Account::Book(uint64_t regions,
-                                                               const Segment& segment) {
-  // A GPU's memory does not count against the limit.
-  const uint64_t size_bytes = segment.gpu() == nullptr ? segment.size_bytes() : 0;
-  const uint64_t before = regions_.fetch_add(regions);
-  size_bytes_ += size_bytes;
-  ledger_->pinned_bytes_ += size_bytes;
-  std::shared_ptr<void> booking(this, [self = shared_from_this(), regions, size_bytes](void*) {
-    self->regions_ -= regions;
-    self->size_bytes_ -= size_bytes;
-    self->ledger_->pinned_bytes_ -= size_bytes;
-  });
-  if (before + regions <= max_regions_) return booking;
-  return Diagnose(Problem::kTooManyRegistrations,
-                  ResourceExhausted("%s has %d memory regions, needs %d more, and may have %d",
-                                    port_, before, regions, max_regions_));
+std::shared_ptr<void> PinLedger::Book(uint64_t size_bytes) {
+  pinned_bytes_ += size_bytes;
+  return {this,
+          [self = shared_from_this(), size_bytes](void*) { self->pinned_bytes_ -= size_bytes; }};
 }
 
-absl::Status PinLedger::Account::Explain(int error_number, const char* call,
-                                         const Segment& segment) const {
-  absl::Status error = ResourceExhausted("registering %s with %s, which would make %d regions: %s",
-                                         FormatBytes(segment.size_bytes()), port_, regions_.load(),
-                                         ErrnoError(error_number, call).message());
-  if (segment.gpu() != nullptr) return error;
-  if (const auto limit = MayBeTheLimit(error_number) ? BindingLimit() : std::nullopt) {
-    return Diagnose(
-        Problem::kMemlockLow,
-        WithAdvice(error,
-                   absl::StrFormat("The daemon may lock only %s, and needs %s and its queues",
-                                   FormatBytes(*limit), FormatBytes(ledger_->pinned_bytes_))));
-  }
-  // With no limit in the way, these mean that the NIC has run out of keys or translations.
-  const bool exhausted = error_number == ENOMEM || error_number == EAGAIN;
-  return Diagnose(exhausted ? Problem::kTooManyRegistrations : Problem::kRegistrationFailed, error);
-}
-
-std::map<std::string, std::string> PinLedger::Account::Usage() const {
-  return {{"memory_regions", absl::StrCat(regions_.load())},
-          {"registered_bytes", absl::StrCat(size_bytes_.load())}};
+absl::Status PinLedger::BlameLimit(const absl::Status& error) const {
+  const std::optional<uint64_t> limit = BindingLimit();
+  if (!limit) return error;
+  return Diagnose(
+      Problem::kMemlockLow,
+      WithAdvice(error, absl::StrFormat("The daemon may lock only %s, and needs %s and its queues",
+                                        FormatBytes(*limit), FormatBytes(pinned_bytes_))));
 }
 
 absl::Status ExplainQueueFailure(int error_number, const char* call) {
   absl::Status error = ErrnoError(error_number, call);
-  const auto limit = MayBeTheLimit(error_number) ? BindingLimit() : std::nullopt;
+  const auto limit =
+      error_number == ENOMEM || error_number == EPERM ? BindingLimit() : std::nullopt;
   if (!limit) return error;
   return Diagnose(Problem::kMemlockLow,
                   WithAdvice(error, "The daemon may lock only " + FormatBytes(*limit)));

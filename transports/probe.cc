@@ -59,7 +59,7 @@ bool IsSomePattern(const Slice& received) {
 
 absl::StatusOr<SegmentRef> NewTarget(Port& port, uint64_t size_bytes) {
   RDMAD_ASSIGN_OR_RETURN(SegmentRef segment, Segment::Create(Segment::kUnlisted, size_bytes));
-  RDMAD_RETURN_IF_ERROR(port.Register(segment));
+  RDMAD_RETURN_IF_ERROR(port.Register(Slice::Of(segment)).status());
   return segment;
 }
 

@@ -104,12 +104,26 @@ absl::Status Segment::Populate(uint64_t from_bytes) {
 }
 
 void Segment::Discard() {
-  {
-    const MutexLock lock(entries_mutex_);
-    entries_.clear();
-  }
+  MutexLock lock(entries_mutex_);
+  std::vector<Entry> registered = std::exchange(entries_, {});
+  lock.Unlock();
+  registered.clear();
   if (gpu_ != nullptr) return;
   fallocate(fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, static_cast<off_t>(size_bytes()));
+}
+
+Segment::Jobs Segment::ListRegistrationsFor(const SegmentRef& successor) const {
+  MutexLock lock(entries_mutex_);
+  const std::vector<Precedent> precedents = precedents_;
+  lock.Unlock();
+  Jobs jobs;
+  for (const Precedent& precedent : precedents) precedent(successor, jobs);
+  return jobs;
+}
+
+void Segment::AddPrecedent(Precedent precedent) {
+  const MutexLock lock(entries_mutex_);
+  precedents_.push_back(std::move(precedent));
 }
 
 absl::StatusOr<Segment::Registration> Segment::FindOrMake(

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -88,6 +89,15 @@ class Segment {
     return std::static_pointer_cast<T>(*made);
   }
 
+  // What would register `successor`, which is of the same loop, wherever this is registered. Each
+  // job blocks, and they can run side by side.
+  using Jobs = std::vector<std::function<void()>>;
+  Jobs ListRegistrationsFor(const SegmentRef& successor) const;
+
+  // For a NIC to add its own to that list.
+  using Precedent = std::function<void(const SegmentRef& successor, Jobs& jobs)>;
+  void AddPrecedent(Precedent precedent);
+
   // Returns null if `nic` has not registered this segment. Never waits for a registration.
   template <typename T>
   std::shared_ptr<T> FindRegistration(const void* nic) const {
@@ -117,12 +127,15 @@ class Segment {
   Mutex populate_mutex_;  // Guards no data: one thread at a time takes pages.
   Mutex register_mutex_;  // Guards no data: it lets one registration be made at a time.
   mutable Mutex entries_mutex_;
+  std::vector<Precedent> precedents_ ABSL_GUARDED_BY(entries_mutex_);
   // Last, so that NICs let go before the memory is unmapped.
   std::vector<Entry> entries_ ABSL_GUARDED_BY(entries_mutex_);
 };
 
 // A range of a segment.
 struct Slice {
+  static Slice Of(const SegmentRef& segment) { return {segment, 0, segment->size_bytes()}; }
+
   SegmentRef segment;
   uint64_t offset_bytes = 0;
   uint64_t size_bytes = 0;

@@ -5,7 +5,7 @@
 //   reader: channel = port.Dial()        holder: accepted = port.Accept(channel.address())
 //   reader: channel.Connect(accepted.address, host)
 //                                        holder: grant = port.Expose(slice)
-//   reader: port.Register(target); channel.Read(grant.remote, target, done)
+//   reader: hold = port.Register(target); channel.Read(grant.remote, target, done)
 //
 // Addresses and grants travel over the control connection. Every method is thread-safe. Those
 // marked "blocks" belong on a worker. Errors carry their Problem, where it is known.
@@ -39,8 +39,26 @@ struct RemoteSlice {
   // From this offset into the slice on, the bytes lie in another registration.
   struct Boundary {
     uint64_t offset_bytes = 0;
+    uint64_t address = 0;
     uint64_t key = 0;
   };
+
+  struct Place {
+    uint64_t address = 0;
+    uint64_t key = 0;
+    uint64_t size_bytes = UINT64_MAX;  // To the next boundary.
+  };
+
+  // Of the byte that lies that far into a read.
+  Place Locate(uint64_t offset_bytes) const {
+    const uint64_t at = start_bytes + offset_bytes;
+    Place place = {address + at, key};
+    for (const Boundary& boundary : boundaries) {
+      if (boundary.offset_bytes > at) return {place.address, place.key, boundary.offset_bytes - at};
+      place = {boundary.address + (at - boundary.offset_bytes), boundary.key};
+    }
+    return place;
+  }
 
   uint64_t address = 0;
   uint64_t key = 0;
@@ -50,11 +68,14 @@ struct RemoteSlice {
   uint64_t start_bytes = 0;
 };
 
+// Keeps memory registered with a port for as long as it lives.
+using Hold = std::shared_ptr<void>;
+
 // Permission to read a slice. The slice stays readable and pinned while `hold` lives. Afterwards
 // a read either fails or returns other bytes, which the reader's checksum rejects.
 struct Grant {
   RemoteSlice remote;
-  std::shared_ptr<void> hold;
+  Hold hold;
 };
 
 // The holder's end of a channel, which serves reads while `hold` lives.
@@ -84,7 +105,7 @@ class Channel {
   // What Connect negotiated, and what the first reads showed. Blocks.
   virtual ChannelInfo Inspect() const = 0;
 
-  // Fills `target`, whose segment must be registered. Reads finish in any order. `done` never
+  // Fills `target`, which must stay registered meanwhile. Reads finish in any order. `done` never
   // runs inline, and only once nothing can write to `target` any more (PINNED). After an error,
   // `target` holds a mix of old and new bytes.
   virtual void Read(RemoteSlice source, Slice target, ReadDone done) = 0;
@@ -94,13 +115,15 @@ class Channel {
 };
 
 struct PortInfo {
+  bool pins_memory() const { return chunk_bytes > 0; }
+
   std::string name;        // "mlx5_0:1", or "tcp". Unique among all of a node's transports.
   std::string link_layer;  // Only ports with equal link layers can reach each other.
   std::string subnet;      // Ports with equal subnets probably can. Empty if unknown.
   std::string address;     // For people: "10.1.0.5 on eth2". May be empty.
   std::string detail;      // For people: what it is, and how it is set up.
   bool rdma = false;
-  bool pins_memory = true;   // If not, Register does nothing, and need not wait for a worker.
+  uint64_t chunk_bytes = 0;  // What it registers a segment in. Zero if Register does nothing.
   bool in_store = false;     // Its calls wait for a file system, which can hang for good.
   bool fills_cache = false;  // The CPU writes what is read, so it is best checked there and then.
   double rated_gbps = 0;     // Zero if it is unknown, or known to mean nothing.
@@ -134,11 +157,18 @@ class Port {
   // A host name through which this node reaches its own port.
   virtual std::string LoopbackHost() const { return {}; }
 
-  // Each of these blocks. `lanes` is the larger of the two ports'. Register is cheap from the
-  // second time on.
+  // Each of these blocks. `lanes` is the larger of the two ports'.
   virtual absl::StatusOr<std::unique_ptr<Channel>> Dial(int lanes) = 0;
   virtual absl::StatusOr<Accepted> Accept(const std::string& reader_address) = 0;
-  virtual absl::Status Register(const SegmentRef& segment) = 0;
+
+  // Lets reads fill a slice. A NIC has room for only so much, so a failure says nothing of the
+  // port: it may well take other memory. Blocks, unless the slice is registered already.
+  virtual absl::StatusOr<Hold> Register(const Slice& slice) { return slice.segment; }
+
+  // The same if it would not block, and otherwise null.
+  virtual Hold FindRegistered(const Slice& slice) { return slice.segment; }
+
+  // Lets peers read a slice, which it registers.
   virtual absl::StatusOr<Grant> Expose(Slice slice) = 0;
 
   // A segment on a GPU may be exposed, or read into, only after this. Success is no proof that

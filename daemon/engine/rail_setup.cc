@@ -12,7 +12,7 @@ namespace {
 RailSetup SetUpForHost(const std::vector<fabric::RailUse>& rails, const SegmentRef& segment) {
   RailSetup setup;
   for (const fabric::RailUse& use : rails)
-    setup.ways.push_back({use.rail->port->Register(segment)});
+    setup.ways.push_back({use.rail->port->Register(Slice::Of(segment)).status()});
   const int home = rails.size() > 1 ? segment->FindNumaNode() : -1;
   for (size_t i = 0; i < rails.size(); ++i) {
     const int node = rails[i].rail->port->info().numa_node;
@@ -64,7 +64,8 @@ absl::StatusOr<RailSetup> SetUpRails(gpu::Gpus& gpus, const std::vector<fabric::
   if (home->prefers_huge_pages()) RDMAD_RETURN_IF_ERROR(home->Populate());
   if (!is_for_gpu) return SetUpForHost(rails, home);
   for (size_t i = 0; i < rails.size(); ++i) {
-    if (setup.ways[i].chosen) setup.ways[i].registered = rails[i].rail->port->Register(home);
+    if (setup.ways[i].chosen)
+      setup.ways[i].registered = rails[i].rail->port->Register(Slice::Of(home)).status();
   }
   // A kernel reads each delta where it lands.
   setup.takes_deltas =

@@ -20,9 +20,10 @@ wire::RemoteSlice ToWire(const RemoteSlice& slice) {
   wire::RemoteSlice message;
   message.set_address(slice.address);
   message.set_key(slice.key);
-  for (const auto& [offset_bytes, key] : slice.boundaries) {
+  for (const auto& [offset_bytes, address, key] : slice.boundaries) {
     wire::RemoteSlice::Boundary& boundary = *message.add_boundaries();
     boundary.set_offset(offset_bytes);
+    boundary.set_address(address);
     boundary.set_key(key);
   }
   return message;
@@ -33,7 +34,7 @@ RemoteSlice FromWire(const wire::RemoteSlice& message) {
   RemoteSlice slice = {message.address(), message.key()};
   for (const wire::RemoteSlice::Boundary& boundary : message.boundaries()) {
     if (slice.boundaries.size() == kMaxBoundaries) break;
-    slice.boundaries.push_back({boundary.offset(), boundary.key()});
+    slice.boundaries.push_back({boundary.offset(), boundary.address(), boundary.key()});
   }
   return slice;
 }

@@ -55,7 +55,7 @@ PeerAttempt::PeerAttempt(const Dependencies& deps, Receiver& receiver, Spec spec
       receiver_(receiver),
       spec_(std::move(spec)),
       done_(std::move(done)) {
-  const auto pins = [](const fabric::RailUse& use) { return use.rail->port->info().pins_memory; };
+  const auto pins = [](const fabric::RailUse& use) { return use.rail->port->info().pins_memory(); };
   engine::RailNeeds needs = FindNeeds();
   const bool is_for_gpu = needs.extents.on_gpu != nullptr;
   if (!needs.extents.home->prefers_huge_pages() && std::ranges::none_of(spec_.rails, pins)) {

@@ -226,7 +226,7 @@ Supply::Way Supply::FindWay(const Order& order) {
 }
 
 void Supply::OpenOrigins() {
-  const auto pins = [](const std::shared_ptr<Port>& port) { return port->info().pins_memory; };
+  const auto pins = [](const std::shared_ptr<Port>& port) { return port->info().pins_memory(); };
   Work kind = std::ranges::any_of(spec_.ports, pins) ? Work::kBlocking : Work::kBrief;
   Unopened places;
   for (const Order& order : unrouted_) {
@@ -347,7 +347,7 @@ void Supply::StartJob() {
 
 void Supply::RunJob(Preparation job) {
   // A port that pins may have yet to register the slots.
-  const auto pins = [](const std::shared_ptr<Port>& port) { return port->info().pins_memory; };
+  const auto pins = [](const std::shared_ptr<Port>& port) { return port->info().pins_memory(); };
   const bool is_brief = job.buffer->home()->size_bytes() <= engine::kTinyBytes &&
                         job.orders.size() == 1 && std::ranges::none_of(spec_.ports, pins);
   Work work = job.buffer->WorkToRead(is_brief ? Work::kBrief : Work::kCompute);

@@ -15,8 +15,9 @@ namespace rdmad::doubles {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(GidSlot, index, ip, version, prefix, ours)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Nic, name, kind, interface, node, provider, wiring, router, up,
                                    cut, corrupt, loopback, native_read, native_write, dma_buf, mtu,
-                                   lid, drops_version, max_mr, mr_failure_after, max_mr_size,
-                                   max_message, bytes_per_second, gids)
+                                   lid, drops_version, max_mr, mr_failure_after, max_pages,
+                                   register_seconds_per_gib, max_mr_size, max_message,
+                                   bytes_per_second, gids)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Gpu, pci_address, dma_buf, linked, pins, behind_acs, corrupt,
                                    failed, hung, generation, memory_bytes, largest_allocation,
                                    window_bytes, pins_read_only, imports, orders_rdma_writes,
@@ -24,7 +25,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Gpu, pci_address, dma_buf, linked, pins, behi
                                    pcie_bytes_per_second, device_bytes_per_second)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Profile, name, folder, wire, libraries, memlock, libfabric_major,
                                    libfabric_minor, efa_provider, offset_addressing, libfabric_cuda,
-                                   peermem, nics, gpus)
+                                   peermem, huge_pages, nics, gpus)
 
 namespace {
 

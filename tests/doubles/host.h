@@ -35,7 +35,8 @@ struct Nic {
   bool up = true, cut = false, corrupt = false, loopback = true;
   bool native_read = true, native_write = true, dma_buf = true;
   int mtu = 0, lid = 0, drops_version = 0, max_mr = 0, mr_failure_after = 0;
-  uint64_t max_mr_size = 0, max_message = 0, bytes_per_second = 0;
+  double register_seconds_per_gib = 0;
+  uint64_t max_pages = 0, max_mr_size = 0, max_message = 0, bytes_per_second = 0;
   std::vector<GidSlot> gids;
 };
 
@@ -55,6 +56,7 @@ struct Profile {
   uint64_t memlock = 0;  // Zero for no limit.
   int libfabric_major = 0, libfabric_minor = 0;
   bool efa_provider = true, offset_addressing = false, libfabric_cuda = true, peermem = false;
+  bool huge_pages = true;
   std::vector<Nic> nics;
   std::vector<Gpu> gpus;
 
@@ -73,6 +75,9 @@ void Note(const std::string& line);
 
 // Returns `result`, having logged a breach.
 int Breach(const std::string& what, int result = 0);
+
+// Whether the program has asked for huge pages for all of that memory, and been given them.
+bool IsInHugePages(const void* start, uint64_t size_bytes);
 
 // Charges RLIMIT_MEMLOCK, as the kernel does for each registration and queue. Under the lock.
 bool TryToPin(uint64_t size_bytes);

@@ -52,11 +52,13 @@ class Nic:
     bond: dict[str, str] = field(default_factory=dict)  # Each member's state.
     max_mr_size: int = 2**64 - 1
     max_mr: int = 2**20
+    max_pages: int = 0  # Of all its regions together. Zero for no limit.
+    register_seconds_per_gib: float = 0.0
     max_message: int = 2**30
     native_read: bool = True
     native_write: bool = True
     dma_buf: bool = True
-    switch: int = 0  # PCIe switches 0 and 1 are on one socket, and 2 and 3 on the other.
+    switch: int = 0  # On PCIe. The first half of the host's are on one socket.
     # Faults.
     node: str = "present"  # /dev/infiniband/uverbsN: present, missing or denied.
     provider: str = "present"  # present, missing or mismatched.
@@ -144,10 +146,13 @@ class Host:
         gpus=(),
         peermem=False,
         libfabric_cuda=True,
+        huge_pages=True,
+        pcie=None,
     ):
         self.name = name
         self.nics = {nic.name: nic for nic in nics}
         self.gpus = list(gpus)
+        self.pcie = pcie or topology.Pcie()
         without = without if gpus else [*without, "libcuda.so.1"]
         self._folder = Path(folder, f"host-{name}")
         self._wire = Path(folder, "wire")
@@ -163,6 +168,7 @@ class Host:
             "efa_provider": efa_provider,
             "offset_addressing": offset_addressing,
             "peermem": peermem,
+            "huge_pages": huge_pages,
             "libfabric_cuda": libfabric_cuda,
         }
         self.variables = {
@@ -172,6 +178,8 @@ class Host:
             "HWLOC_XMLFILE": str(self._folder / "topology.xml"),
             "ASAN_OPTIONS": "verify_asan_link_order=0",
         }
+        if self.pcie.is_in_nccl_file:
+            self.variables["NCCL_TOPO_FILE"] = str(self._folder / "nccl.xml")
         self._write("log", "")
         if peermem:
             self._write("sys/module/nvidia_peermem/version", 1)
@@ -219,20 +227,25 @@ class Host:
             for number, gpu in enumerate(self.gpus)
         ]
         devices = collections.defaultdict(list)
-        for number, nic in enumerate(nics):
-            devices[nic["switch"]].append(("0207", topology.pci_address(nic["switch"], number)))
+        for nic in self.nics.values():
+            devices[nic.switch].append((topology.NIC, self._pci_address(nic)))
         for gpu in gpus:
-            devices[gpu["switch"]].append(("0302", gpu["pci_address"]))
-            socket = gpu["switch"] // topology.SWITCHES_OF_SOCKET
+            devices[gpu["switch"]].append((topology.GPU, gpu["pci_address"]))
+            socket = self.pcie.socket_of(gpu["switch"])
             self._write(f"sys/bus/pci/devices/{gpu['pci_address']}/numa_node", socket)
-        self._write("topology.xml", topology.to_xml(devices))
+        self._write("topology.xml", self.pcie.to_hwloc(devices))
+        self._write("nccl.xml", self.pcie.to_nccl(devices))
         self._write("profile.json", json.dumps(self._profile | {"nics": nics, "gpus": gpus}))
+
+    def _pci_address(self, nic):
+        neighbours = [other.name for other in self.nics.values() if other.switch == nic.switch]
+        return topology.pci_address(nic.switch, neighbours.index(nic.name))
 
     def _describe(self, number, nic):
         device = f"sys/class/infiniband/{nic.name}"
         link = self._folder / device / "device"
         if not link.is_symlink():
-            function = self._folder / "sys/devices" / topology.pci_address(nic.switch, number)
+            function = self._folder / "sys/devices" / self._pci_address(nic)
             for folder in (function, link.parent):
                 folder.mkdir(parents=True, exist_ok=True)
             link.symlink_to(function)

@@ -1,5 +1,6 @@
 // The few things besides the RDMA libraries and sysfs in which a modelled host differs from this
-// machine: which libraries and device nodes exist, its addresses, and its locked-memory limit.
+// machine: which libraries and device nodes exist, its addresses, its locked-memory limit,
+// and whether it has huge pages.
 
 #include <dlfcn.h>
 #include <ifaddrs.h>
@@ -10,10 +11,12 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cerrno>
 #include <cstring>
 #include <deque>
 #include <memory>
+#include <set>
 #include <string_view>
 
 #include "tests/doubles/host.h"
@@ -24,6 +27,28 @@ namespace {
 template <typename Function>
 Function* Real(Function* /*ours*/, const char* name) {
   return reinterpret_cast<Function*>(dlsym(RTLD_NEXT, name));
+}
+
+constexpr uint64_t kHugePageBytes = 2 << 20U;
+
+// Where they start. It has a lock of its own, since memory is mapped under the doubles' too.
+struct HugePages {
+  static HugePages& Get() {
+    static auto* pages = new HugePages();
+    return *pages;
+  }
+
+  std::recursive_mutex mutex;
+  std::set<uintptr_t> starts;
+};
+
+std::atomic<bool> has_huge_pages = false;
+
+void ForgetHugePages(uintptr_t start, size_t size) {
+  if (!has_huge_pages) return;  // A sanitizer maps memory before anything may be allocated.
+  auto& [mutex, starts] = HugePages::Get();
+  const std::scoped_lock lock(mutex);
+  starts.erase(starts.lower_bound(start), starts.lower_bound(start + size));
 }
 
 struct Interface {
@@ -63,6 +88,15 @@ void Describe(Interface& interface, const Nic& nic, const GidSlot& slot) {
 }
 
 }  // namespace
+
+bool IsInHugePages(const void* start, uint64_t size_bytes) {
+  auto& [mutex, starts] = HugePages::Get();
+  const std::scoped_lock lock(mutex);
+  const auto first = reinterpret_cast<uintptr_t>(start);
+  const auto count =
+      std::distance(starts.lower_bound(first), starts.lower_bound(first + size_bytes));
+  return count * kHugePageBytes == size_bytes;
+}
 
 // NOLINTBEGIN(readability-identifier-naming, readability-inconsistent-declaration-parameter-name)
 extern "C" {
@@ -123,8 +157,24 @@ void* mmap(void* start, size_t size, int protection, int flags, int fd, off_t of
     errno = EAGAIN;
     return MAP_FAILED;
   }
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  return reinterpret_cast<void*>(syscall(SYS_mmap, start, size, protection, flags, fd, offset));
+  const long address = syscall(SYS_mmap, start, size, protection, flags, fd, offset);
+  if (fd >= 0) ForgetHugePages(address, size);
+  return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+// Whether this machine has huge pages to give makes no difference to the modelled host.
+int madvise(void* start, size_t size, int advice) {
+  constexpr int kCollapse = 25;
+  if (advice != kCollapse) return static_cast<int>(syscall(SYS_madvise, start, size, advice));
+  errno = EINVAL;
+  if (!CurrentProfile()->huge_pages) return -1;
+  syscall(SYS_madvise, start, size, advice);
+  auto& [mutex, starts] = HugePages::Get();
+  const std::scoped_lock lock(mutex);
+  for (size_t at = 0; at < size; at += kHugePageBytes)
+    starts.insert(reinterpret_cast<uintptr_t>(start) + at);
+  has_huge_pages = true;
+  return 0;
 }
 
 }  // extern "C"

@@ -45,6 +45,7 @@ ibv_mr* Register(ibv_pd* domain, void* start, size_t size, int access, uint64_t 
   const Nic nic = CurrentNic(domain->context->device->name);
   const bool remote_write = (access & IBV_ACCESS_REMOTE_WRITE) != 0;
   if (remote_write && nic.kind != "iwarp") Breach("memory was opened to remote writes");
+  Regions::WaitForPinning(nic, size);
   static uint32_t keys_made = 0;
   const auto lock = Lock();
   const uint32_t key = (++keys_made << 8U) | Random(256);

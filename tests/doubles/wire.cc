@@ -53,6 +53,18 @@ int TryToMapGpu(const Nic& nic, const Regions::Region& region) {
                                                                                            : 0;
 }
 
+// Of each NIC's table, which all its domains share.
+uint64_t& PagesInUse(const std::string& nic) {
+  static auto* pages = new std::map<std::string, uint64_t>();
+  return (*pages)[nic];
+}
+
+uint64_t CountPages(const Regions::Region& region) {
+  const bool is_huge =
+      FindOnGpu(region.data) != nullptr || IsInHugePages(region.data, region.size_bytes);
+  return 1 + ((region.size_bytes - 1) / (is_huge ? 2 << 20U : 4096));
+}
+
 void Transmit(int socket, const void* from, size_t size) { send(socket, from, size, MSG_NOSIGNAL); }
 
 }  // namespace
@@ -139,6 +151,11 @@ Answer Send(const Nic& nic, uint32_t station, const Packet& packet) {
   return answer;
 }
 
+void Regions::WaitForPinning(const Nic& nic, uint64_t size_bytes) {
+  std::this_thread::sleep_for(std::chrono::duration<double>(
+      nic.register_seconds_per_gib * static_cast<double>(size_bytes) / (1U << 30U)));
+}
+
 int Regions::Add(const Nic& nic, uint64_t key, Region region) {
   if (region.size_bytes == 0) return Breach("a registration of no bytes", EINVAL);
   if (region.size_bytes > nic.max_mr_size)
@@ -147,12 +164,19 @@ int Regions::Add(const Nic& nic, uint64_t key, Region region) {
     return Breach("more than max_mr regions", ENOMEM);
   if (nic.mr_failure_after != 0 && std::cmp_greater_equal(by_key_.size(), nic.mr_failure_after))
     return ENOMEM;
+  region.nic = nic.name;
+  region.pages = CountPages(region);
+  if (nic.max_pages != 0 && PagesInUse(nic.name) + region.pages > nic.max_pages) {
+    Note("out_of_pages " + nic.name);
+    return nic.kind == "efa" ? ENOMEM : EIO;
+  }
   if (region.on_gpu = FindOnGpu(region.data); region.on_gpu != nullptr) {
     if (const int error = TryToMapGpu(nic, region); error != 0) return error;
     region.on_gpu->windows.insert(region.dma_buf);
   } else if (!TryToPin(region.size_bytes)) {
     return ENOMEM;
   }
+  PagesInUse(nic.name) += region.pages;
   by_key_[key] = region;
   Note("register " + nic.name + " " + std::to_string(region.size_bytes));
   return 0;
@@ -160,6 +184,7 @@ int Regions::Add(const Nic& nic, uint64_t key, Region region) {
 
 void Regions::Remove(uint64_t key) {
   const Region region = by_key_.extract(key).mapped();
+  PagesInUse(region.nic) -= region.pages;
   if (region.on_gpu == nullptr) return Unpin(region.size_bytes);
   region.on_gpu->windows.erase(region.on_gpu->windows.find(region.dma_buf));
 }
@@ -172,7 +197,8 @@ bool Regions::Write(const Nic& nic, void* target, std::string bytes) {
   }
   if (OwnerOf(*range).behind_acs) return false;
   if (OwnerOf(*range).corrupt && bytes.size() > kLargerThanAProbe) bytes[kLargerThanAProbe] ^= 1;
-  Note("to_gpu " + nic.name + " " + std::to_string(bytes.size()));
+  Note("to_gpu " + nic.name + " " + std::to_string(bytes.size()) + " " +
+       std::to_string(range->physical->gpu));
   DeferWrite(*range, reinterpret_cast<uintptr_t>(target), std::move(bytes));
   if (OwnerOf(*range).orders_rdma_writes) FlushWrites(range->physical->gpu);
   return true;
@@ -185,8 +211,10 @@ Answer Regions::Read(const Packet& packet) const {
   const uint64_t offset = packet.address - region.base;
   if (offset > region.size_bytes || packet.size_bytes > region.size_bytes - offset)
     return {Verdict::kBadKey};
+  Note("served " + region.nic + " " + std::to_string(packet.size_bytes));
   if (region.on_gpu == nullptr) return {Verdict::kDone, {region.data + offset, packet.size_bytes}};
-  Note("from_gpu - " + std::to_string(packet.size_bytes));
+  Note("from_gpu " + region.nic + " " + std::to_string(packet.size_bytes) + " " +
+       std::to_string(region.on_gpu->physical->gpu));
   return {Verdict::kDone,
           {region.on_gpu->BytesAt(reinterpret_cast<uintptr_t>(region.data) + offset),
            packet.size_bytes}};

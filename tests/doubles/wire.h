@@ -81,9 +81,16 @@ class Regions {
     uint64_t size_bytes = 0;
     bool remote_read = false;
     bool sink = false;
-    uint64_t dma_buf = 0;     // Its ID, if it was registered by one.
-    Range* on_gpu = nullptr;  // Add sets it.
+    uint64_t dma_buf = 0;  // Its ID, if it was registered by one.
+
+    // Add sets these.
+    Range* on_gpu = nullptr;
+    std::string nic;
+    uint64_t pages = 0;
   };
+
+  // Takes as long as the kernel would to pin those pages. Not under the lock.
+  static void WaitForPinning(const Nic& nic, uint64_t size_bytes);
 
   // Returns an error number, as the NIC and the kernel would.
   int Add(const Nic& nic, uint64_t key, Region region);

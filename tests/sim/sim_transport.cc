@@ -158,7 +158,6 @@ class SimPort final : public Port {
               .fills_cache = wire.fills_cache} {}
 
   const PortInfo& info() const override { return info_; }
-  absl::Status Register(const SegmentRef& /*segment*/) override { return absl::OkStatus(); }
 
   absl::Status RegisterGpu(const SegmentRef& segment, GpuDirect method) override {
     return wire_.reaches_gpus ? absl::OkStatus() : Port::RegisterGpu(segment, method);

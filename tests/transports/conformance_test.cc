@@ -61,7 +61,7 @@ class Conformance : public testing::TestWithParam<std::string> {
 
   Slice Target(uint64_t size_bytes) {
     const Slice slice = {Must(Segment::Create(2, size_bytes)), 0, size_bytes};
-    EXPECT_TRUE(Succeeds(reader->Register(slice.segment)));
+    EXPECT_TRUE(Succeeds(reader->Register(slice).status()));
     return slice;
   }
 

@@ -25,7 +25,7 @@ InstantReader::InstantReader(Shape shape) : shape_(shape) {
   grant_ =
       port_->Expose({Segment::Create(1, shape.read_bytes).value(), 0, shape.read_bytes}).value();
   target_ = {Segment::Create(2, shape.read_bytes).value(), 0, shape.read_bytes};
-  RDMAD_CHECK(port_->Register(target_.segment).ok());
+  RDMAD_CHECK(port_->Register(target_).ok());
   StretchQueues();
 }
 

@@ -15,10 +15,13 @@ struct Rule {
 
 constexpr auto kRules = std::to_array<Rule>({
     {"mlx", 0x15B3, {.name = "NVIDIA ConnectX"}},
-    {"efa", 0x1D0F, {.name = "AWS EFA", .is_efa = true}},
+    {"efa", 0x1D0F, {.name = "AWS EFA", .is_efa = true, .caps_pages = true}},
     {"erdma",
      0x1DED,
-     {.name = "Alibaba eRDMA", .reports_true_speed = false, .lacks_dma_buf = true}},
+     {.name = "Alibaba eRDMA",
+      .reports_true_speed = false,
+      .lacks_dma_buf = true,
+      .caps_pages = true}},
     {"bnxt", 0x14E4, {.name = "Broadcom bnxt_re"}},
     {"irdma", 0x8086, {.name = "Intel irdma"}},
 });

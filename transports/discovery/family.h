@@ -13,6 +13,7 @@ struct NicFamily {
   bool is_software = false;
   bool reports_true_speed = true;
   bool lacks_dma_buf = false;
+  bool caps_pages = false;  // Its regions share one table of pages, which large models can fill.
 };
 
 // Goes by driver and PCI ID, before anything is created on the device. Names mean nothing, since

@@ -9,6 +9,7 @@
 #include "transports/discovery/device_filter.h"
 #include "transports/discovery/family.h"
 #include "transports/discovery/verbs_library.h"
+#include "transports/region_limits.h"
 #include "transports/transport.h"
 
 namespace rdmad {
@@ -36,6 +37,9 @@ class Inventory {
   // Each looks afresh, and blocks.
   std::vector<RdmaPort> List();
   absl::StatusOr<RdmaPort> Find(const std::string& port_name);
+
+  // For a port that verbs does not drive. It opens the device for a moment.
+  absl::StatusOr<RegionLimits> FindRegionLimits(const RdmaPort& port) const;
 
   // How many ports may come to pin each segment. At least one.
   size_t CountOpenable();

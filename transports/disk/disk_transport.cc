@@ -87,8 +87,6 @@ class DiskPort final : public Port, public std::enable_shared_from_this<DiskPort
     return Accepted{kDiskTransport};
   }
 
-  absl::Status Register(const SegmentRef& /*segment*/) override { return absl::OkStatus(); }
-
   absl::StatusOr<Grant> Expose(Slice slice) override {
     const uint64_t key = SecureRandom();
     const Path path = GrantPath(folder_, key);

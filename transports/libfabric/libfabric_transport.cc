@@ -141,6 +141,7 @@ class LibfabricTransport final : public Transport {
     info.findings.push_back({Problem::kEfa, "it is an AWS EFA device"});
     info.findings.insert(info.findings.end(), environment_.begin(), environment_.end());
     RDMAD_RETURN_IF_ERROR(ledger_->CheckLimit(inventory_->CountOpenable(), info));
+    RDMAD_ASSIGN_OR_RETURN(spec.limits, inventory_->FindRegionLimits(found));
     spec.count_native_bytes = [device = found.device, port = found.number] {
       uint64_t bytes = 0;
       const std::string text = ReadPortAttribute(device, port, "hw_counters/rdma_read_bytes");

@@ -52,14 +52,13 @@ class FabricPort final : public Port, public std::enable_shared_from_this<Fabric
       : domain_(std::move(domain)),
         serving_(std::move(serving)),
         spec_(std::move(spec)),
-        account_(std::make_shared<PinLedger::Account>(std::move(ledger), spec_.info.name,
-                                                      MaxRegions(*domain_))) {
+        regions_(NewRegionCache(std::move(ledger))) {
     progress_.Wake(server_);
   }
 
   const PortInfo& info() const override { return spec_.info; }
   std::map<std::string, std::string> Usage() const override {
-    std::map<std::string, std::string> usage = account_->Usage();
+    std::map<std::string, std::string> usage = regions_->Usage();
     if (std::string error = server_->last_error(); !error.empty())
       usage["last_serving_error"] = error;
     return usage;
@@ -77,16 +76,16 @@ class FabricPort final : public Port, public std::enable_shared_from_this<Fabric
     return Accepted{serving_->name(), {serving_.get(), forget}};
   }
 
-  absl::Status Register(const SegmentRef& segment) override { return Pin(*segment).status(); }
+  absl::StatusOr<Hold> Register(const Slice& slice) override { return regions_->Register(slice); }
+  Hold FindRegistered(const Slice& slice) override { return regions_->FindRegistered(slice); }
 
   absl::Status RegisterGpu(const SegmentRef& segment, GpuDirect method) override {
-    return Pin(*segment, method).status();
+    return regions_->Register(Slice::Of(segment), method).status();
   }
 
   absl::StatusOr<Grant> Expose(Slice slice) override {
-    RDMAD_ASSIGN_OR_RETURN(const auto registration, Pin(*slice.segment));
     progress_.ExpectTraffic();
-    return Grant{registration->Advertise(slice), slice.segment};
+    return regions_->Expose(slice);
   }
 
  private:
@@ -104,8 +103,8 @@ class FabricPort final : public Port, public std::enable_shared_from_this<Fabric
       RDMAD_ASSIGN_OR_RETURN(const Endpoint::Peer holder, endpoint_->AddPeer(holder_address));
       emulated_ = endpoint_->EmulatesReads();
       native_bytes_before_ = CountNativeBytes();
-      AddLane(std::make_shared<ReadQueue>(std::move(endpoint_), holder.address,
-                                          port_.lifetime_.get(), port_.spec_.stall_timeout),
+      AddLane(std::make_shared<ReadQueue>(std::move(endpoint_), holder.address, port_.regions_,
+                                          port_.spec_.stall_timeout),
               std::bind_front(&Progress::Wake, &port_.progress_));
       return absl::OkStatus();
     }
@@ -136,31 +135,27 @@ class FabricPort final : public Port, public std::enable_shared_from_this<Fabric
     std::optional<uint64_t> native_bytes_before_;
   };
 
-  static uint64_t MaxRegions(const Domain& domain) {
-    const size_t stated = domain.info->domain_attr->mr_cnt;
-    return stated == 0 ? UINT32_MAX : stated;
-  }
-
-  absl::StatusOr<std::shared_ptr<Registration>> Pin(Segment& segment,
-                                                    std::optional<GpuDirect> method = {}) {
-    const auto make = [&]() -> absl::StatusOr<std::shared_ptr<Registration>> {
-      RDMAD_ASSIGN_OR_RETURN(const auto made,
-                             Registration::Make(serving_, *account_, segment, method,
-                                                progress_.Linger(segment.KeepMapped())));
-      // EFA also keeps a pointer to the region while it serves an emulated read.
-      return domain_->is_efa() ? std::shared_ptr<Registration>(progress_.Linger(made), made.get())
-                               : made;
-    };
-    return segment.Register<Registration>(lifetime_, make);
+  std::shared_ptr<RegionCache> NewRegionCache(std::shared_ptr<PinLedger> ledger) const {
+    // EFA also keeps a pointer to the region while it serves an emulated read.
+    const bool keeps_regions = domain_->is_efa();
+    return std::make_shared<RegionCache>(
+        RegionCache::Spec{.port = spec_.info.name,
+                          .limits = spec_.limits,
+                          .ledger = std::move(ledger),
+                          .make = std::bind_front(RegisterRange, serving_),
+                          .least_idle = keeps_regions ? kLingerTime : absl::ZeroDuration(),
+                          .on_orphaned = [linger = progress_.Lingerer(),
+                                          keeps_regions](const RegionCache::Remains& left) {
+                            linger(keeps_regions ? left.region : left.mapping);
+                          }});
   }
 
   const std::shared_ptr<const Domain> domain_;
   const std::shared_ptr<Endpoint> serving_;
   const PortSpec spec_;
-  const std::shared_ptr<PinLedger::Account> account_;
-  const std::shared_ptr<const char> lifetime_ = std::make_shared<char>();  // Keys registrations.
   const std::shared_ptr<Server> server_ = std::make_shared<Server>(serving_);
   Progress progress_;
+  const std::shared_ptr<RegionCache> regions_;
 };
 
 }  // namespace
@@ -168,6 +163,7 @@ class FabricPort final : public Port, public std::enable_shared_from_this<Fabric
 absl::StatusOr<std::shared_ptr<Port>> OpenPort(const std::shared_ptr<const Domain>& domain,
                                                PortSpec spec, std::shared_ptr<PinLedger> ledger) {
   RDMAD_ASSIGN_OR_RETURN(std::shared_ptr<Endpoint> serving, Endpoint::Open(domain));
+  spec.info.chunk_bytes = spec.limits.chunk_bytes;
   return std::make_shared<FabricPort>(domain, std::move(serving), std::move(spec),
                                       std::move(ledger));
 }

@@ -6,12 +6,14 @@
 
 #include "transports/libfabric/endpoint.h"
 #include "transports/pin_ledger.h"
+#include "transports/region_limits.h"
 
 namespace rdmad::libfabric {
 
 struct PortSpec {
   PortInfo info;
   absl::Duration stall_timeout;
+  RegionLimits limits = RegionLimits::Of(UINT64_MAX, UINT32_MAX, /*caps_pages=*/false);
 
   // The bytes that the device itself has read, if it counts them. May be null.
   std::function<std::optional<uint64_t>()> count_native_bytes;

@@ -14,9 +14,6 @@ constexpr int kNapDivisor = 1000;
 constexpr absl::Duration kShortestNap = absl::Microseconds(10);
 constexpr absl::Duration kLongestNap = absl::Milliseconds(50);
 
-// By then the catalog has given up on the reader, and its endpoint has been forgotten.
-constexpr absl::Duration kLingerTime = absl::Seconds(30);
-
 }  // namespace
 
 Progress::Progress() : thread_(StartThread("rdmad-fabric", [this] { Run(); })) {}
@@ -44,13 +41,13 @@ void Progress::ExpectTraffic() {
   wake_.NotifyOne();
 }
 
-std::shared_ptr<void> Progress::Linger(std::shared_ptr<const void> memory) {
-  return {nullptr, [weak = std::weak_ptr(lingering_), memory = std::move(memory)](void*) {
-            const std::shared_ptr<Lingering> lingering = weak.lock();
-            if (lingering == nullptr) return;  // Nothing drives the provider any more.
-            const MutexLock lock(lingering->mutex);
-            lingering->until.emplace_back(MonotonicNow() + kLingerTime, memory);
-          }};
+std::function<void(std::shared_ptr<const void>)> Progress::Lingerer() const {
+  return [weak = std::weak_ptr(lingering_)](std::shared_ptr<const void> memory) {
+    const std::shared_ptr<Lingering> lingering = weak.lock();
+    if (lingering == nullptr) return;  // Nothing drives the provider any more.
+    const MutexLock lock(lingering->mutex);
+    lingering->until.emplace_back(MonotonicNow() + kLingerTime, std::move(memory));
+  };
 }
 
 void Progress::ReleaseOverdue() {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <memory>
 #include <thread>
 #include <utility>
@@ -10,6 +11,9 @@
 #include "common/poller.h"
 
 namespace rdmad::libfabric {
+
+// By then the catalog has given up on a vanished reader, and its endpoint has been forgotten.
+inline constexpr absl::Duration kLingerTime = absl::Seconds(30);
 
 // The thread that drives one NIC's endpoints. EFA's queues have no descriptor to sleep on, and a
 // holder is not told of the reads that it serves. So this polls: hard while there is work or may
@@ -25,10 +29,10 @@ class Progress {
   // A peer is about to read from this node.
   void ExpectTraffic();
 
-  // Keeps `memory` until a while after the result is gone. A provider that emulates reads may still
-  // be copying from a segment that a vanished reader left behind, and would fault if it were
-  // unmapped (ALONE).
-  std::shared_ptr<void> Linger(std::shared_ptr<const void> memory);
+  // Gives a function that keeps memory for kLingerTime, or for as long as this lives. A provider
+  // that emulates reads may still be copying from a region that a vanished reader left behind, and
+  // would fault if it were closed or unmapped (ALONE).
+  std::function<void(std::shared_ptr<const void>)> Lingerer() const;
 
  private:
   struct Lingering {

@@ -6,8 +6,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "transports/libfabric/registration.h"
-
 namespace rdmad::libfabric {
 namespace {
 
@@ -17,11 +15,11 @@ constexpr uint64_t kMaxRequestBytes = 1 * kMiB;
 }  // namespace
 
 ReadQueue::ReadQueue(std::unique_ptr<Endpoint> endpoint, fi_addr_t holder,
-                     const void* registration_key, absl::Duration stall_timeout)
+                     std::shared_ptr<const RegionCache> regions, absl::Duration stall_timeout)
     : ReadSource(stall_timeout),
       endpoint_(std::move(endpoint)),
       holder_(holder),
-      registration_key_(registration_key),
+      regions_(std::move(regions)),
       request_bytes_(std::clamp<uint64_t>(endpoint_->domain().info->ep_attr->max_msg_size, 1,
                                           kMaxRequestBytes)) {
   for (Request& request : *requests_) free_requests_.push_back(&request);
@@ -73,21 +71,22 @@ absl::Status ReadQueue::Post() {
     if (unfinished_.size() == posting_index_) unfinished_.push_back(0);
     const Read& read = reads()[posting_index_];
     const uint64_t offset = posting_offset_bytes_;
-    const uint64_t size = std::min(request_bytes_, read.target.size_bytes - offset);
+    uint64_t size = std::min(request_bytes_, read.target.size_bytes - offset);
     if (size == 0) {
       ++posting_index_;
       posting_offset_bytes_ = 0;
       continue;
     }
     if (free_requests_.empty()) break;
-    const auto registration =
-        read.target.segment->FindRegistration<Registration>(registration_key_);
-    if (registration == nullptr) return FailedPrecondition("a read's target is not registered");
+    const auto local =
+        regions_->FindLocalKey(*read.target.segment, read.target.offset_bytes + offset);
+    if (!local) return FailedPrecondition("a read's target is not registered");
+    const RemoteSlice::Place remote = read.source.Locate(offset);
+    size = std::min({size, local->size_bytes, remote.size_bytes});
 
     Request* request = free_requests_.back();
-    const ssize_t rc = fi_read(
-        endpoint_->get(), read.target.data() + offset, size, registration->descriptor(), holder_,
-        read.source.address + read.source.start_bytes + offset, read.source.key, request);
+    const ssize_t rc = fi_read(endpoint_->get(), read.target.data() + offset, size,
+                               local->descriptor, holder_, remote.address, remote.key, request);
     if (rc == -FI_EAGAIN) break;  // Its queue is full, or it is still greeting the holder.
     if (rc != 0) return endpoint_->domain().library->Error(rc, "fi_read");
     free_requests_.pop_back();

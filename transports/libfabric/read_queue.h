@@ -8,6 +8,7 @@
 
 #include "transports/libfabric/endpoint.h"
 #include "transports/read_source.h"
+#include "transports/region_cache.h"
 
 namespace rdmad::libfabric {
 
@@ -15,9 +16,9 @@ namespace rdmad::libfabric {
 // is the only way to stop a read (PINNED).
 class ReadQueue final : public ReadSource {
  public:
-  // Targets must be registered under `registration_key`.
-  ReadQueue(std::unique_ptr<Endpoint> endpoint, fi_addr_t holder, const void* registration_key,
-            absl::Duration stall_timeout);
+  // Targets must be registered in `regions`.
+  ReadQueue(std::unique_ptr<Endpoint> endpoint, fi_addr_t holder,
+            std::shared_ptr<const RegionCache> regions, absl::Duration stall_timeout);
   ~ReadQueue() override;
 
   int fd() const override { return -1; }
@@ -42,7 +43,7 @@ class ReadQueue final : public ReadSource {
   std::vector<Request*> free_requests_;
   std::unique_ptr<Endpoint> endpoint_;
   const fi_addr_t holder_;
-  const void* const registration_key_;
+  const std::shared_ptr<const RegionCache> regions_;
   const uint64_t request_bytes_;
 
   // Requests complete in any order. This counts those of each read that has been started.

@@ -13,7 +13,7 @@ namespace {
 
 constexpr int kKeyTries = 8;
 
-// Not FI_REMOTE_WRITE: we never write, and p4d would refuse it.
+// Peers never write.
 constexpr uint64_t kAccess = FI_READ | FI_REMOTE_READ;
 
 // FI_MR_DMABUF and struct fi_mr_dmabuf, which the oldest headers that we build with lack.
@@ -33,9 +33,10 @@ uint64_t NewKey(const Domain& domain) {
                                        : SecureRandom() % (1ULL << (8 * key_bytes));
 }
 
-int RegisterOnGpu(const Domain& domain, const Segment& segment, int dma_buf, fid_mr** region) {
-  const iovec by_address = {segment.data(), segment.size_bytes()};
-  const DmaBufRange by_descriptor = {dma_buf, 0, segment.size_bytes(), segment.data()};
+int RegisterOnGpu(const Domain& domain, const Slice& range, int dma_buf, fid_mr** region) {
+  const Segment& segment = *range.segment;
+  const iovec by_address = {range.data(), range.size_bytes};
+  const DmaBufRange by_descriptor = {dma_buf, range.offset_bytes, range.size_bytes, segment.data()};
   struct {
     fi_mr_attr known;
     std::array<uint64_t, 8> later;  // Fields that the library may have, and the header lack.
@@ -53,49 +54,37 @@ int RegisterOnGpu(const Domain& domain, const Segment& segment, int dma_buf, fid
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<Registration>> Registration::Make(std::shared_ptr<Endpoint> serving,
-                                                                 PinLedger::Account& account,
-                                                                 const Segment& segment,
-                                                                 std::optional<GpuDirect> method,
-                                                                 std::shared_ptr<void> mapping) {
-  auto made = std::make_shared<Registration>();
-  made->serving_ = std::move(serving);
-  made->mapping_ = std::move(mapping);
-  RDMAD_ASSIGN_OR_RETURN(made->booking_, account.Book(1, segment));
-
-  const Domain& domain = made->serving_->domain();
+absl::StatusOr<MemoryRegion> RegisterRange(const std::shared_ptr<Endpoint>& serving,
+                                           const Slice& range, std::optional<GpuDirect> method) {
+  const Domain& domain = serving->domain();
   int dma_buf = -1;
-  if (method) RDMAD_RETURN_IF_ERROR(made->serving_->CheckReachesGpus());
+  if (method) RDMAD_RETURN_IF_ERROR(serving->CheckReachesGpus());
   if (method == GpuDirect::kDmaBuf) {
     if (domain.library->version() < kFirstWithDmaBuf) return Unavailable("it needs libfabric 1.20");
-    RDMAD_ASSIGN_OR_RETURN(dma_buf, segment.gpu_memory().DmaBuf());
+    RDMAD_ASSIGN_OR_RETURN(dma_buf, range.segment->gpu_memory().DmaBuf());
   }
+
   fid_mr* region = nullptr;
   int rc = -FI_ENOKEY;
   for (int tries = 0; rc == -FI_ENOKEY && tries < kKeyTries; ++tries) {
-    rc = method ? RegisterOnGpu(domain, segment, dma_buf, &region)
-                : fi_mr_reg(domain.domain.get(), segment.data(), segment.size_bytes(), kAccess,
+    rc = method ? RegisterOnGpu(domain, range, dma_buf, &region)
+                : fi_mr_reg(domain.domain.get(), range.data(), range.size_bytes, kAccess,
                             /*offset=*/0, NewKey(domain), 0, &region, nullptr);
   }
-  if (rc != 0) return account.Explain(-rc, method ? "fi_mr_regattr" : "fi_mr_reg", segment);
-  made->region_.reset(region);
+  if (rc != 0) return RegistrationError(-rc, method ? "fi_mr_regattr" : "fi_mr_reg");
+  MemoryRegion made = {.handle = {region, [serving](fid_mr* open) { Close()(open); }}};
 
-  if (!domain.Needs(FI_MR_ENDPOINT)) return made;
-  rc = fi_mr_bind(region, &made->serving_->get()->fid, 0);
-  if (rc == 0) rc = fi_mr_enable(region);
-  if (rc != 0) return account.Explain(-rc, "fi_mr_bind", segment);
+  if (domain.Needs(FI_MR_ENDPOINT)) {
+    rc = fi_mr_bind(region, &serving->get()->fid, 0);
+    if (rc == 0) rc = fi_mr_enable(region);
+    if (rc != 0) return RegistrationError(-rc, "fi_mr_bind");
+  } else {
+    made.descriptor = fi_mr_desc(region);
+  }
+  if (domain.Needs(FI_MR_VIRT_ADDR))
+    made.remote_address = reinterpret_cast<uintptr_t>(range.data());
+  made.remote_key = fi_mr_key(region);
   return made;
-}
-
-void* Registration::descriptor() const {
-  return serving_->domain().Needs(FI_MR_ENDPOINT) ? nullptr : fi_mr_desc(region_.get());
-}
-
-RemoteSlice Registration::Advertise(const Slice& slice) const {
-  return {.address = serving_->domain().Needs(FI_MR_VIRT_ADDR)
-                         ? reinterpret_cast<uintptr_t>(slice.data())
-                         : slice.offset_bytes,
-          .key = fi_mr_key(region_.get())};
 }
 
 }  // namespace rdmad::libfabric

@@ -31,7 +31,6 @@ class TcpPort final : public Port, public std::enable_shared_from_this<TcpPort> 
               .link_layer = "IP",
               .detail =
                   absl::StrCat("data port ", bound.ToHostPort().ToString(), DescribeTls(options_)),
-              .pins_memory = false,
               .fills_cache = true,
               .silence = Problem::kDataPortUnreachable},
         pollers_(std::move(pollers)),
@@ -56,8 +55,6 @@ class TcpPort final : public Port, public std::enable_shared_from_this<TcpPort> 
                                                     greeting.remote.address, greeting.remote.key}),
                     std::move(greeting.hold)};
   }
-
-  absl::Status Register(const SegmentRef& /*segment*/) override { return absl::OkStatus(); }
 
   absl::StatusOr<Grant> Expose(Slice slice) override {
     RDMAD_RETURN_IF_ERROR(tcp::CheckOnHost(slice));

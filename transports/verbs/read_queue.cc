@@ -4,8 +4,6 @@
 #include <span>
 #include <utility>
 
-#include "transports/verbs/registration.h"
-
 namespace rdmad::verbs {
 namespace {
 
@@ -23,26 +21,13 @@ absl::Status ExplainFailure(const Device& device, const ibv_wc& completion) {
   return WithAdvice(error, "The holder may have released that memory");
 }
 
-// Returns the key at `offset` into `source`, and cuts `size` to where that key ends.
-uint32_t RemoteKeyAt(const RemoteSlice& source, uint64_t offset, uint64_t& size) {
-  uint64_t key = source.key;
-  for (const RemoteSlice::Boundary& boundary : source.boundaries) {
-    if (boundary.offset_bytes > offset) {
-      size = std::min(size, boundary.offset_bytes - offset);
-      break;
-    }
-    key = boundary.key;
-  }
-  return static_cast<uint32_t>(key);
-}
-
 }  // namespace
 
-ReadQueue::ReadQueue(std::unique_ptr<QueuePair> pair, const void* registration_key,
+ReadQueue::ReadQueue(std::unique_ptr<QueuePair> pair, std::shared_ptr<const RegionCache> regions,
                      absl::Duration stall_timeout)
     : ReadSource(stall_timeout),
       pair_(std::move(pair)),
-      registration_key_(registration_key),
+      regions_(std::move(regions)),
       request_bytes_(std::clamp<uint64_t>(pair_->device().port.max_msg_sz, 1, kMaxRequestBytes)),
       requests_(static_cast<size_t>(pair_->depth())),
       targets_(requests_.size()),
@@ -95,25 +80,22 @@ absl::Status ReadQueue::Post() {
       posting_offset_bytes_ = 0;
       continue;
     }
-    const auto registration =
-        read.target.segment->FindRegistration<Registration>(registration_key_);
-    if (registration == nullptr) return FailedPrecondition("a read's target is not registered");
-    const Registration::LocalKey local =
-        registration->LocalKeyAt(read.target.offset_bytes + offset);
-    size = std::min(size, local.size_bytes);
-    const uint64_t remote_offset = read.source.start_bytes + offset;
-    const uint32_t remote_key = RemoteKeyAt(read.source, remote_offset, size);
+    const auto local =
+        regions_->FindLocalKey(*read.target.segment, read.target.offset_bytes + offset);
+    if (!local) return FailedPrecondition("a read's target is not registered");
+    const RemoteSlice::Place remote = read.source.Locate(offset);
+    size = std::min({size, local->size_bytes, remote.size_bytes});
 
     targets_[count] = {.addr = reinterpret_cast<uintptr_t>(read.target.data() + offset),
                        .length = static_cast<uint32_t>(size),
-                       .lkey = local.key};
+                       .lkey = local->key};
     ibv_send_wr& request = requests_[count];
     request = {.wr_id = size,
                .sg_list = &targets_[count],
                .num_sge = 1,
                .opcode = IBV_WR_RDMA_READ,
                .send_flags = IBV_SEND_SIGNALED};
-    request.wr.rdma = {read.source.address + remote_offset, remote_key};
+    request.wr.rdma = {remote.address, static_cast<uint32_t>(remote.key)};
     if (count > 0) requests_[count - 1].next = &request;
     posting_offset_bytes_ += size;
     ++count;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "transports/read_source.h"
+#include "transports/region_cache.h"
 #include "transports/verbs/queue_pair.h"
 
 namespace rdmad::verbs {
@@ -15,8 +16,8 @@ namespace rdmad::verbs {
 // sleeps on the completion channel in between.
 class ReadQueue final : public ReadSource {
  public:
-  // Targets must be registered under `registration_key`.
-  ReadQueue(std::unique_ptr<QueuePair> pair, const void* registration_key,
+  // Targets must be registered in `regions`.
+  ReadQueue(std::unique_ptr<QueuePair> pair, std::shared_ptr<const RegionCache> regions,
             absl::Duration stall_timeout);
   ~ReadQueue() override;
 
@@ -32,7 +33,7 @@ class ReadQueue final : public ReadSource {
   void FinishCompletedReads();
 
   const std::unique_ptr<QueuePair> pair_;
-  const void* const registration_key_;
+  const std::shared_ptr<const RegionCache> regions_;
   const uint64_t request_bytes_;
   std::vector<ibv_send_wr> requests_;  // These three are scratch space, sized once.
   std::vector<ibv_sge> targets_;

@@ -13,25 +13,20 @@
 namespace rdmad::verbs {
 namespace {
 
-// The NIC's regions are shared with NCCL and the rest, so only this share of them is ours.
-constexpr int kRegionShareDivisor = 2;
-
 class VerbsPort final : public Port, public std::enable_shared_from_this<VerbsPort> {
  public:
-  VerbsPort(std::shared_ptr<const Device> device, PortInfo info, std::shared_ptr<PinLedger> ledger,
-            std::unique_ptr<Connector> connector, std::unique_ptr<Poller> progress,
-            absl::Duration stall_timeout)
+  VerbsPort(std::shared_ptr<const Device> device, PortInfo info,
+            std::shared_ptr<RegionCache> regions, std::unique_ptr<Connector> connector,
+            std::unique_ptr<Poller> progress, absl::Duration stall_timeout)
       : device_(std::move(device)),
         info_(std::move(info)),
-        account_(std::make_shared<PinLedger::Account>(
-            std::move(ledger), info_.name,
-            std::max(1, device_->limits.max_mr / kRegionShareDivisor))),
+        regions_(std::move(regions)),
         stall_timeout_(stall_timeout),
         connector_(std::move(connector)),
         progress_(std::move(progress)) {}
 
   const PortInfo& info() const override { return info_; }
-  std::map<std::string, std::string> Usage() const override { return account_->Usage(); }
+  std::map<std::string, std::string> Usage() const override { return regions_->Usage(); }
 
   absl::StatusOr<std::unique_ptr<Channel>> Dial(int lanes) override {
     RDMAD_ASSIGN_OR_RETURN(auto dialling, connector_->Dial(std::clamp(lanes, 1, kMaxLanes)));
@@ -42,15 +37,12 @@ class VerbsPort final : public Port, public std::enable_shared_from_this<VerbsPo
     return connector_->Accept(reader_address);
   }
 
-  absl::Status Register(const SegmentRef& segment) override { return Pin(*segment).status(); }
+  absl::StatusOr<Hold> Register(const Slice& slice) override { return regions_->Register(slice); }
+  Hold FindRegistered(const Slice& slice) override { return regions_->FindRegistered(slice); }
+  absl::StatusOr<Grant> Expose(Slice slice) override { return regions_->Expose(slice); }
 
   absl::Status RegisterGpu(const SegmentRef& segment, GpuDirect method) override {
-    return Pin(*segment, method).status();
-  }
-
-  absl::StatusOr<Grant> Expose(Slice slice) override {
-    RDMAD_ASSIGN_OR_RETURN(const auto registration, Pin(*slice.segment));
-    return Grant{registration->Advertise(slice), slice.segment};
+    return regions_->Register(Slice::Of(segment), method).status();
   }
 
  private:
@@ -66,8 +58,7 @@ class VerbsPort final : public Port, public std::enable_shared_from_this<VerbsPo
       RDMAD_ASSIGN_OR_RETURN(QueuePairs pairs, dialling_->Connect(holder_address, info_));
       if (pairs.size() > 1) absl::StrAppend(&info_.detail, ", ", pairs.size(), " queue pairs");
       for (std::unique_ptr<QueuePair>& pair : pairs) {
-        AddLane(std::make_shared<ReadQueue>(std::move(pair), port_.lifetime_.get(),
-                                            port_.stall_timeout_),
+        AddLane(std::make_shared<ReadQueue>(std::move(pair), port_.regions_, port_.stall_timeout_),
                 std::bind_front(&Poller::Wake, port_.progress_.get()));
       }
       return absl::OkStatus();
@@ -79,17 +70,10 @@ class VerbsPort final : public Port, public std::enable_shared_from_this<VerbsPo
     ChannelInfo info_;
   };
 
-  absl::StatusOr<std::shared_ptr<Registration>> Pin(Segment& segment,
-                                                    std::optional<GpuDirect> method = {}) {
-    return segment.Register<Registration>(
-        lifetime_, [&] { return Registration::Make(device_, *account_, segment, method); });
-  }
-
   const std::shared_ptr<const Device> device_;
   const PortInfo info_;
-  const std::shared_ptr<PinLedger::Account> account_;
+  const std::shared_ptr<RegionCache> regions_;
   const absl::Duration stall_timeout_;
-  const std::shared_ptr<const char> lifetime_ = std::make_shared<char>();  // Keys registrations.
   const std::unique_ptr<Connector> connector_;
   const std::unique_ptr<Poller> progress_;
 };
@@ -137,7 +121,12 @@ class VerbsTransport final : public Transport {
     RDMAD_ASSIGN_OR_RETURN(auto connector, device->listener == nullptr
                                                ? NewDirectConnector(device)
                                                : NewCmConnector(device, *progress));
-    return std::make_shared<VerbsPort>(std::move(device), std::move(info), ledger_,
+    const auto limits = RegionLimits::Of(
+        device->limits.max_mr_size, std::max(device->limits.max_mr, 0), found.family->caps_pages);
+    info.chunk_bytes = limits.chunk_bytes;
+    auto regions = std::make_shared<RegionCache>(
+        RegionCache::Spec{info.name, limits, ledger_, std::bind_front(RegisterRange, device)});
+    return std::make_shared<VerbsPort>(std::move(device), std::move(info), std::move(regions),
                                        std::move(connector), std::move(progress),
                                        options_.stall_timeout);
   }

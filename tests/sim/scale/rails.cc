@@ -87,7 +87,6 @@ class RailPort final : public Port {
       : rails_(rails), nic_(nic), info_(std::move(info)) {}
 
   const PortInfo& info() const override { return info_; }
-  absl::Status Register(const SegmentRef& /*segment*/) override { return absl::OkStatus(); }
 
   absl::Status RegisterGpu(const SegmentRef& /*segment*/, GpuDirect /*method*/) override {
     return absl::OkStatus();

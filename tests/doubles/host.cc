@@ -17,7 +17,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Nic, name, kind, interface, node, provider, w
                                    cut, corrupt, loopback, native_read, native_write, dma_buf, mtu,
                                    lid, drops_version, max_mr, mr_failure_after, max_pages,
                                    register_seconds_per_gib, max_mr_size, max_message,
-                                   bytes_per_second, gids)
+                                   bytes_per_second, gids, max_requests, read_depth, lossless_class,
+                                   resets, pkeys, service_levels)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Gpu, pci_address, dma_buf, linked, pins, behind_acs, corrupt,
                                    failed, hung, generation, memory_bytes, largest_allocation,
                                    window_bytes, pins_read_only, imports, orders_rdma_writes,

@@ -38,6 +38,8 @@ struct Nic {
   double register_seconds_per_gib = 0;
   uint64_t max_pages = 0, max_mr_size = 0, max_message = 0, bytes_per_second = 0;
   std::vector<GidSlot> gids;
+  int max_requests = 0, read_depth = 0, lossless_class = -1, resets = 0;
+  std::vector<int> pkeys, service_levels;
 };
 
 struct Gpu {

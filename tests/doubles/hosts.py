@@ -49,7 +49,14 @@ class Nic:
     mtu: int = 4096
     lid: int = 0
     numa_node: int = -1
-    bond: dict[str, str] = field(default_factory=dict)  # Each member's state.
+    bond: dict[str, str] = field(default_factory=dict)  # Each member's state. Each has `gbps`.
+    bond_mode: str = "802.3ad 4"
+    lower: list[str] = field(default_factory=list)  # What `interface` is stacked on, downwards.
+    pkeys: list[int] = field(default_factory=lambda: [0xFFFF])
+    service_levels: list[int] = field(default_factory=list)  # Its fabric drops others, if any.
+    lossless_class: int = -1  # If set, bursts that reach it in another class are logged as "lost".
+    max_requests: int = 2**15
+    read_depth: int = 16
     max_mr_size: int = 2**64 - 1
     max_mr: int = 2**20
     max_pages: int = 0  # Of all its regions together. Zero for no limit.
@@ -64,6 +71,7 @@ class Nic:
     provider: str = "present"  # present, missing or mismatched.
     in_sysfs: bool = True
     up: bool = True
+    resets: int = 0  # Each is fatal to the contexts that are open.
     cut: bool = False  # It looks up, and nothing from outside reaches it.
     corrupt: bool = False  # It damages what it reads, except probes.
     loopback: bool = True
@@ -273,9 +281,15 @@ class Host:
             files[f"{device}/ports/1/gid_attrs/ndevs/{gid.index}"] = nic.interface
         if nic.kind == "efa":
             files[f"{device}/ports/1/hw_counters/rdma_read_bytes"] = 0
+        stack = [nic.interface, *nic.lower]
+        for upper, lower in itertools.pairwise(stack):
+            files[f"sys/class/net/{upper}/lower_{lower}/operstate"] = "up"
         if nic.bond:
-            files[f"sys/class/net/{nic.interface}/bonding/slaves"] = " ".join(nic.bond)
-            files |= {f"sys/class/net/{name}/operstate": state for name, state in nic.bond.items()}
+            files[f"sys/class/net/{stack[-1]}/bonding/slaves"] = " ".join(nic.bond)
+            files[f"sys/class/net/{stack[-1]}/bonding/mode"] = nic.bond_mode
+        for name, state in nic.bond.items():
+            files[f"sys/class/net/{name}/operstate"] = state
+            files[f"sys/class/net/{name}/speed"] = nic.gbps * 1000 if state == "up" else -1
         for path, value in files.items():
             self._write(path, value)
         driver = self._folder / device / "device/driver"

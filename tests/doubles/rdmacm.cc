@@ -27,7 +27,9 @@ struct Id : rdma_cm_id {
   std::string nic;
   int unacknowledged = 0;
   std::unique_ptr<Station> listener;  // Its number is the port.
-  uint32_t peer = 0;                  // The port to connect to, or the queue pair that asks.
+  uint8_t type_of_service = 0;
+  uint8_t traffic_class = 0;  // Of the path: the type of service when the route was resolved.
+  uint32_t peer = 0;          // The port to connect to, or the queue pair that asks.
   std::shared_ptr<std::promise<uint32_t>> answer;  // To a request: our queue pair, or zero.
 };
 
@@ -62,22 +64,30 @@ int Raise(rdma_cm_id* id, rdma_cm_event_type type, int status = 0) {
   return 0;
 }
 
-void Establish(Id& id, uint32_t peer) {
+void Establish(Id& id, uint32_t peer, const rdma_conn_param& terms) {
   const auto lock = Lock();
   auto& pair = *static_cast<QueuePair*>(id.qp);
-  pair.attributes = {
-      .path_mtu = IBV_MTU_1024, .dest_qp_num = peer, .qp_access_flags = IBV_ACCESS_REMOTE_READ};
+  MakeReadyToReceive(pair, {.path_mtu = IBV_MTU_1024,
+                            .dest_qp_num = peer,
+                            .qp_access_flags = IBV_ACCESS_REMOTE_READ,
+                            .ah_attr = {.grh = {.traffic_class = id.traffic_class}},
+                            .max_rd_atomic = terms.initiator_depth,
+                            .max_dest_rd_atomic = terms.responder_resources});
   pair.state = IBV_QPS_RTS;
 }
 
 Answer OnRequest(Id& listener, const Packet& packet) {
-  if (!Reaches(packet, CurrentNic(listener.nic))) return {};
+  const Nic nic = CurrentNic(listener.nic);
+  if (!Reaches(packet, nic)) return {};
   const auto answer = std::make_shared<std::promise<uint32_t>>();
   std::future<uint32_t> accepted = answer->get_future();
   auto* id =
       new Id{{.verbs = listener.verbs, .channel = listener.channel, .port_num = 1}, listener.nic};
   id->peer = packet.station;
   id->answer = answer;
+  // On RoCE the request names the path. On iWARP the listening socket's setting is inherited.
+  id->traffic_class =
+      nic.kind == "iwarp" ? listener.type_of_service : static_cast<uint8_t>(packet.address);
   Event event = {{.id = id, .listen_id = &listener, .event = RDMA_CM_EVENT_CONNECT_REQUEST},
                  packet.key};
   event.param.conn = {.private_data_len = sizeof(packet.key),
@@ -90,6 +100,19 @@ Answer OnRequest(Id& listener, const Packet& packet) {
   if (accepted.wait_for(std::chrono::seconds(2)) != std::future_status::ready) return {};
   const uint32_t number = accepted.get();
   return {number == 0 ? Verdict::kBadRequest : Verdict::kDone, std::to_string(number)};
+}
+
+// Takes an identifier off its channel, and returns its unread events. Under the lock.
+std::vector<Event*> Leave(const rdma_cm_id& id) {
+  auto& channel = *static_cast<EventChannel*>(id.channel);
+  --channel.ids;
+  std::vector<Event*> unread;
+  std::erase_if(channel.events, [&](Event* event) {
+    if (event->id != &id) return false;
+    unread.push_back(event);
+    return TakeSignal(channel.fd);
+  });
+  return unread;
 }
 
 void Reply(Id& id, uint32_t number) {
@@ -112,8 +135,8 @@ void rdma_destroy_event_channel(rdma_event_channel* destroyed) {
 }
 
 int rdma_get_cm_event(rdma_event_channel* channel, rdma_cm_event** out) {
-  if (!TakeSignal(channel->fd)) return -1;
   const auto lock = Lock();
+  if (!TakeSignal(channel->fd)) return -1;
   auto& events = static_cast<EventChannel*>(channel)->events;
   Event* event = events.front();
   events.pop_front();
@@ -150,7 +173,7 @@ int rdma_destroy_id(rdma_cm_id* destroyed) {
   const auto lock = Lock();
   if (id->qp != nullptr) Breach("an identifier was destroyed before its queue pair");
   if (id->unacknowledged != 0) Breach("destroying an identifier would wait for an acknowledgement");
-  --static_cast<EventChannel*>(id->channel)->ids;
+  for (const Event* event : Leave(*id)) delete event;
   return 0;
 }
 
@@ -158,7 +181,11 @@ int rdma_migrate_id(rdma_cm_id* id, rdma_event_channel* channel) {
   const auto lock = Lock();
   if (static_cast<Id*>(id)->unacknowledged != 0)
     Breach("migrating would wait for an acknowledgement");
-  --static_cast<EventChannel*>(std::exchange(id->channel, channel))->ids;
+  for (Event* event : Leave(*id)) {
+    static_cast<EventChannel*>(channel)->events.push_back(event);
+    Signal(channel->fd);
+  }
+  id->channel = channel;
   ++static_cast<EventChannel*>(channel)->ids;
   return 0;
 }
@@ -173,9 +200,18 @@ int rdma_bind_addr(rdma_cm_id* id, sockaddr* address) {
     static_cast<Id*>(id)->nic = nic.name;
     id->verbs = ContextOf(nic.name);
     id->port_num = 1;
+    id->route.addr.addr.ibaddr.pkey = htobe16(nic.pkeys.front());
     return 0;
   }
   return Fail(EADDRNOTAVAIL);
+}
+
+int rdma_set_option(rdma_cm_id* id, int level, int name, void* value, size_t size) {
+  if (level != RDMA_OPTION_ID || name != RDMA_OPTION_ID_TOS || size != sizeof(uint8_t)) {
+    return Fail(Breach("an option other than one byte of type of service", EINVAL));
+  }
+  static_cast<Id*>(id)->type_of_service = *static_cast<uint8_t*>(value);
+  return 0;
 }
 
 int rdma_listen(rdma_cm_id* listening, int /*backlog*/) {
@@ -196,6 +232,7 @@ int rdma_resolve_addr(rdma_cm_id* resolving, sockaddr* from, sockaddr* to, int /
 }
 
 int rdma_resolve_route(rdma_cm_id* id, int /*milliseconds*/) {
+  static_cast<Id*>(id)->traffic_class = static_cast<Id*>(id)->type_of_service;
   return Raise(id, RDMA_CM_EVENT_ROUTE_RESOLVED);
 }
 
@@ -211,11 +248,12 @@ int rdma_create_qp(rdma_cm_id* id, ibv_pd* domain, ibv_qp_init_attr* shape) {
 
 int rdma_connect(rdma_cm_id* connecting, rdma_conn_param* terms) {
   auto& id = *static_cast<Id*>(connecting);
-  if (terms->initiator_depth < 1 || terms->initiator_depth > kMaxReadDepth) {
+  const Nic nic = CurrentNic(id.nic);
+  if (terms->initiator_depth < 1 || terms->initiator_depth > nic.read_depth) {
     return Fail(Breach("an initiator depth beyond the device's", EINVAL));
   }
-  const Nic nic = CurrentNic(id.nic);
   Packet packet = Packet::From(nic, id.qp->qp_num);
+  packet.address = id.traffic_class;
   std::memcpy(&packet.key, terms->private_data,
               std::min<size_t>(terms->private_data_len, sizeof(packet.key)));
   packet.size_bytes = terms->initiator_depth;
@@ -223,16 +261,17 @@ int rdma_connect(rdma_cm_id* connecting, rdma_conn_param* terms) {
   Note("rdma_connect " + nic.name);
   if (verdict == Verdict::kSilence) return Raise(&id, RDMA_CM_EVENT_UNREACHABLE, -ETIMEDOUT);
   if (verdict != Verdict::kDone) return Raise(&id, RDMA_CM_EVENT_REJECTED, -ECONNREFUSED);
-  Establish(id, static_cast<uint32_t>(std::stoul(bytes)));
+  Establish(id, static_cast<uint32_t>(std::stoul(bytes)), *terms);
   return Raise(&id, RDMA_CM_EVENT_ESTABLISHED);
 }
 
 int rdma_accept(rdma_cm_id* accepting, rdma_conn_param* terms) {
   auto& id = *static_cast<Id*>(accepting);
-  if (terms->responder_resources < 1 || terms->responder_resources > kMaxReadDepth) {
+  if (terms->responder_resources < 1 ||
+      terms->responder_resources > CurrentNic(id.nic).read_depth) {
     return Fail(Breach("a responder depth beyond the device's", EINVAL));
   }
-  Establish(id, id.peer);
+  Establish(id, id.peer, *terms);
   Reply(id, id.qp->qp_num);
   return Raise(&id, RDMA_CM_EVENT_ESTABLISHED);
 }

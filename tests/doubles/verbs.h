@@ -4,15 +4,26 @@
 
 #include <infiniband/verbs.h>
 
+#include <condition_variable>
 #include <deque>
+#include <map>
 #include <memory>
+#include <mutex>
 #include <string>
 
 #include "tests/doubles/wire.h"
 
 namespace rdmad::doubles {
 
-inline constexpr int kMaxReadDepth = 16;
+inline int MtuBytes(ibv_mtu mtu) { return 128 << mtu; }
+
+inline int PartitionSlots(const Nic& nic) { return nic.kind == "infiniband" ? 128 : 1; }
+
+// A queue pair's number is its context's station, and then a serial number.
+inline constexpr unsigned kSerialBits = 16;
+inline uint32_t StationOf(uint32_t qp_number) { return qp_number >> kSerialBits; }
+
+struct QueuePair;
 
 struct Context : ibv_context {
   std::string nic;
@@ -20,6 +31,12 @@ struct Context : ibv_context {
   std::deque<ibv_async_event> events;
   int unacknowledged = 0;
   std::unique_ptr<Engine> watcher;
+  int resets = 0;  // The NIC's, when it was opened. A later one leaves the context dead.
+
+  std::unique_ptr<Station> station;  // One for all its queue pairs, from the first on.
+  uint16_t pairs_made = 0;
+  std::map<uint32_t, QueuePair*> pairs_by_peer;
+  std::mutex link;  // Held for as long as a read takes on a slow NIC.
 };
 
 struct Domain : ibv_pd {
@@ -39,18 +56,31 @@ struct CompletionQueue : ibv_cq {
   int outstanding = 0;  // Posted, and not yet polled.
 };
 
+struct PostedRead {
+  ibv_send_wr request;
+  ibv_sge target;
+};
+
+// An idle one has no thread and no descriptor.
 struct QueuePair : ibv_qp {
   std::string nic;
   int depth = 0;
   ibv_qp_attr attributes = {};
   int roce_version = 0;
   bool through_cm = false;
-  std::unique_ptr<Station> station;
-  std::unique_ptr<Engine> engine;
+  std::deque<PostedRead> posted;
+  bool busy = false;
+  bool destroyed = false;
+  std::condition_variable changed;
 };
 
 // The device of that name, whether or not libibverbs would list it.
 ibv_device* FindDevice(const std::string& nic);
+
+// Has the queue pair answer the peer that `attributes` name. Under the lock.
+void MakeReadyToReceive(QueuePair& pair, const ibv_qp_attr& attributes);
+
+Answer Respond(const Context& context, const Packet& packet);
 
 int PostSend(ibv_qp* qp, ibv_send_wr* first, ibv_send_wr** rejected);
 int PollCompletions(ibv_cq* cq, int room, ibv_wc* into);

@@ -37,6 +37,9 @@ void Watch(Context& context, Engine& engine, Nic before) {
     };
     if (now.up != before.up) raise(now.up ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR);
     if (DescribeGids(now) != DescribeGids(before)) raise(IBV_EVENT_GID_CHANGE);
+    if (now.lid != before.lid) raise(IBV_EVENT_LID_CHANGE);
+    if (now.pkeys != before.pkeys) raise(IBV_EVENT_PKEY_CHANGE);
+    if (now.resets != before.resets) raise(IBV_EVENT_DEVICE_FATAL);
     before = now;
   }
 }
@@ -58,6 +61,8 @@ ibv_mr* Register(ibv_pd* domain, void* start, size_t size, int access, uint64_t 
        .sink = (access & IBV_ACCESS_LOCAL_WRITE) != 0 && (remote_write || nic.kind != "iwarp"),
        .dma_buf = dma_buf});
   if (errno != 0) return nullptr;
+  Note("ordering " + nic.name + (dma_buf != 0 ? " dma-buf" : " address") +
+       ((access & IBV_ACCESS_RELAXED_ORDERING) != 0 ? " relaxed" : " strict"));
   return new ibv_mr{.context = domain->context,
                     .pd = domain,
                     .addr = start,
@@ -112,6 +117,7 @@ ibv_context* ibv_open_device(ibv_device* device) {
   auto* context = new Context();
   context->device = device;
   context->nic = nic.name;
+  context->resets = nic.resets;
   context->async_fd = NewEventCounter();
   context->ops.post_send = PostSend;
   context->ops.poll_cq = PollCompletions;
@@ -125,6 +131,7 @@ ibv_context* ibv_open_device(ibv_device* device) {
 int ibv_close_device(ibv_context* closed) {
   const std::unique_ptr<Context> context(static_cast<Context*>(closed));
   context->watcher.reset();
+  context->station.reset();
   close(context->async_fd);
   if (context->children != 0) Breach("a device was closed before what was made from it");
   if (context->unacknowledged != 0) Breach("an asynchronous event was never acknowledged");
@@ -135,12 +142,12 @@ int ibv_query_device(ibv_context* context, ibv_device_attr* limits) {
   const Nic nic = CurrentNic(context->device->name);
   *limits = {.max_mr_size = nic.max_mr_size,
              .vendor_id = nic.kind == "efa" ? 0x1D0FU : 0x02C9U,
-             .max_qp_wr = 64,
+             .max_qp_wr = nic.max_requests,
              .max_sge = 1,
-             .max_cqe = 4096,
+             .max_cqe = 1 << 22,
              .max_mr = nic.max_mr,
-             .max_qp_rd_atom = kMaxReadDepth,
-             .max_qp_init_rd_atom = kMaxReadDepth,
+             .max_qp_rd_atom = nic.read_depth,
+             .max_qp_init_rd_atom = nic.read_depth,
              .phys_port_cnt = 1};
   return 0;
 }
@@ -148,11 +155,13 @@ int ibv_query_device(ibv_context* context, ibv_device_attr* limits) {
 int ibv_query_port(ibv_context* context, uint8_t port, _compat_ibv_port_attr* out) {
   if (port != 1) return Breach("a query of a port that does not exist", EINVAL);
   const Nic nic = CurrentNic(context->device->name);
+  if (nic.resets != static_cast<Context*>(context)->resets) return EIO;
   auto& attributes = *reinterpret_cast<ibv_port_attr*>(out);
   attributes.state = nic.up ? IBV_PORT_ACTIVE : IBV_PORT_DOWN;
   attributes.active_mtu =
       static_cast<ibv_mtu>(std::countr_zero(static_cast<unsigned>(nic.mtu)) - 7);
   attributes.gid_tbl_len = nic.kind == "iwarp" ? 1 : kGidSlots;
+  attributes.pkey_tbl_len = static_cast<uint16_t>(PartitionSlots(nic));
   attributes.max_msg_sz = static_cast<uint32_t>(nic.max_message);
   attributes.lid = static_cast<uint16_t>(nic.lid);
   attributes.link_layer =
@@ -170,6 +179,29 @@ int ibv_query_gid(ibv_context* context, uint8_t /*port*/, int index, ibv_gid* gi
   const auto slot = std::ranges::find(nic.gids, index, &GidSlot::index);
   if (slot != nic.gids.end()) std::ranges::copy(ParseIp(slot->ip), gid->raw);
   return index < kGidSlots ? 0 : Breach("a GID index beyond the table", EINVAL);
+}
+
+// NOLINTNEXTLINE(bugprone-reserved-identifier, cert-dcl37-c, cert-dcl51-cpp)
+int _ibv_query_gid_ex(ibv_context* context, uint32_t port, uint32_t index, ibv_gid_entry* entry,
+                      uint32_t flags, size_t entry_size) {
+  if (flags != 0 || entry_size < sizeof(*entry) || index >= kGidSlots) {
+    return Breach("a malformed query of a GID", EINVAL);
+  }
+  const Nic nic = CurrentNic(context->device->name);
+  const auto slot = std::ranges::find(nic.gids, static_cast<int>(index), &GidSlot::index);
+  if (slot == nic.gids.end()) return ENODATA;
+  *entry = {.gid_index = index, .port_num = port, .gid_type = IBV_GID_TYPE_IB};
+  if (nic.kind == "roce") {
+    entry->gid_type = slot->version == 2 ? IBV_GID_TYPE_ROCE_V2 : IBV_GID_TYPE_ROCE_V1;
+  }
+  return ibv_query_gid(context, 1, slot->index, &entry->gid);
+}
+
+int ibv_query_pkey(ibv_context* context, uint8_t /*port*/, int index, __be16* key) {
+  const Nic nic = CurrentNic(context->device->name);
+  if (index >= PartitionSlots(nic)) return Breach("a partition index beyond the table", -1);
+  *key = htobe16(std::cmp_less(index, nic.pkeys.size()) ? nic.pkeys[index] : 0);
+  return 0;
 }
 
 int ibv_get_async_event(ibv_context* from, ibv_async_event* event) {
@@ -231,6 +263,9 @@ const char* ibv_port_state_str(ibv_port_state state) {
 }
 
 const char* ibv_event_type_str(ibv_event_type type) {
+  if (type == IBV_EVENT_DEVICE_FATAL) return "local catastrophic error";
+  if (type == IBV_EVENT_LID_CHANGE) return "LID change";
+  if (type == IBV_EVENT_PKEY_CHANGE) return "P_Key change";
   return type == IBV_EVENT_GID_CHANGE ? "GID table change" : "port error";
 }
 

@@ -25,7 +25,8 @@ class CommandError(Exception):
 
 def clean_environment(**extra: str) -> dict[str, str]:
     """Returns the environment less the user's own RDMAD_* settings."""
-    return {k: v for k, v in os.environ.items() if not k.startswith("RDMAD_")} | extra
+    settings = ("RDMAD_", "NCCL_IB_", "NCCL_CONF_FILE")
+    return {k: v for k, v in os.environ.items() if not k.startswith(settings)} | extra
 
 
 def start(program: str, *arguments: Argument, **variables: str) -> "subprocess.Popen[str]":

@@ -54,8 +54,8 @@ constexpr auto kTexts = std::to_array<ProblemText>({
     {kProviderAbiMismatch, "provider-abi-mismatch", kError, kPortNotUsed,
      "Install the vendor's provider library that goes with the host's kernel module."},
     {kSysfsMissing, "sysfs-missing", kWarning,
-     "The device's make, speed and GID types are unknown, so the wrong GID may be chosen.",
-     "Mount /sys in the container, or set --gid-index."},
+     "The device's make, speed and partitions are unknown, and so is any bond.",
+     "Mount /sys in the container."},
     {kDeviceExcluded, "device-excluded", kNote, kPortNotUsed,
      "Change --devices or --exclude-devices if it should be."},
     {kNoRcQueuePairs, "no-rc-queue-pairs", kError, "The verbs transport cannot use this device.",
@@ -81,6 +81,11 @@ constexpr auto kTexts = std::to_array<ProblemText>({
     {kGidTableSparse, "gid-table-sparse", kNote,
      "A fixed GID index would be wrong here, so the entry was chosen by its type and address.",
      kNothingToFix},
+    {kPartitionMissing, "partition-missing", kError, kPortNotUsed,
+     "Give --pkey one of the port's keys from 0x8001 up, or have the subnet manager make the port "
+     "a full member. NCCL_IB_PKEY is an index into the table, and not a key."},
+    {kNcclSettingIgnored, "nccl-setting-ignored", kWarning, "rdmad uses its own default instead.",
+     "Correct it, or override it with rdmad's own flag for that setting."},
     {kBond, "bond", kNote,
      "One queue pair travels on one member, so each rail spreads over several.",
      "If `rdmactl bench --peer` shows one member's speed, hash the bond on layer3+4."},
@@ -147,10 +152,13 @@ constexpr auto kTexts = std::to_array<ProblemText>({
      "Give both interfaces IPv4 addresses, or choose GIDs of one family with --gid-index."},
     {kGidUnusable, "gid-unusable", kError, kPairNotUsed,
      "Leave out --gid-index, or give one whose address is in the daemon's network namespace."},
+    {kPartitionMismatch, "partition-mismatch", kError, kPairNotUsed,
+     "Give both nodes the same --pkey, or have the subnet manager put both ports in one "
+     "partition."},
     {kConnectionRejected, "connection-rejected", kError, kPairNotUsed,
      "Give both interfaces the same MTU, and check the firewall and the peer's log."},
     {kNoResponse, "no-response", kError, kPairNotUsed,
-     "Check that the peer is up, and that the fabric carries this traffic at this MTU. Where only "
+     "Check that the peer is up, and that the fabric carries this MTU, class and level. Where only "
      "one RoCE version passes, choose it with --gid-index."},
     {kMtuMismatch, "mtu-mismatch", kWarning, "Both ends use the smaller MTU, which is slower.",
      "Give both interfaces an MTU of at least 4200."},

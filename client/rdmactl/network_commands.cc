@@ -154,7 +154,8 @@ absl::StatusOr<Output> Doctor(const Arguments& arguments) {
                  {"devices", AsJson(devices.devices())},
                  {"cuda", AsJson(gpus)},
                  {"route", AsJson(route)}};
-  output.text = FormatOrigin(status, examiner.absence()) + FormatDevices(devices);
+  output.text =
+      FormatOrigin(status, examiner.absence()) + FormatDevices(devices) + FormatSettings(devices);
   FindingList findings;
   for (const Device& device : devices.devices()) findings.Add(device.name(), device.findings());
   output.text += FormatGpus(gpus, findings);

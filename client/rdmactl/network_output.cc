@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
 #include "client/rdmactl/terminal.h"
 #include "common/text.h"
 
@@ -15,6 +16,7 @@ namespace {
 using Rows = std::vector<std::vector<std::string>>;
 
 constexpr size_t kMessagesShown = 3;
+constexpr size_t kPortsShown = 3;
 
 size_t IndexOf(std::vector<std::string>& names, const std::string& name) {
   if (std::ranges::count(names, name) == 0) names.push_back(name);
@@ -81,6 +83,23 @@ std::string FormatDevices(const v1::ListDevicesResponse& response) {
         {device.name(), device.transport(), device.usable() ? "yes" : "no", device.detail()});
   }
   return response.devices().empty() ? "No devices.\n" : FormatTable(rows);
+}
+
+std::string FormatSettings(const v1::ListDevicesResponse& response) {
+  Rows rows = {{"SETTING", "IN FORCE", "ON"}};
+  for (const char* fact :
+       {"traffic_class", "service_level", "pkey", "queue_pairs", "relaxed_ordering"}) {
+    std::map<std::string, std::vector<std::string>> ports_by_value;
+    for (const Device& device : response.devices()) {
+      const auto found = device.facts().find(fact);
+      if (found != device.facts().end()) ports_by_value[found->second].push_back(device.name());
+    }
+    for (const auto& [value, ports] : ports_by_value) {
+      rows.push_back(
+          {absl::StrReplaceAll(fact, {{"_", "-"}}), value, ListSome(ports, kPortsShown)});
+    }
+  }
+  return rows.size() == 1 ? "" : "\n" + FormatTable(rows);
 }
 
 void FindingList::Add(const std::string& subject,

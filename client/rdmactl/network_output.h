@@ -25,6 +25,10 @@ Json AsJson(const google::protobuf::RepeatedPtrField<Message>& messages) {
 
 std::string FormatDevices(const v1::ListDevicesResponse& response);
 
+// The settings that are in force on the RDMA ports, and where each came from. Empty if none has
+// any.
+std::string FormatSettings(const v1::ListDevicesResponse& response);
+
 // Each kind of finding once, with what it was seen on, its consequence and its fix. Worst first.
 class FindingList {
  public:

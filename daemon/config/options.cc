@@ -19,6 +19,7 @@
 #include "daemon/config/settings.h"
 #include "daemon/config/spelling.h"
 #include "daemon/config/toml_file.h"
+#include "daemon/config/tuning.h"
 
 namespace rdmad::config {
 namespace {
@@ -165,6 +166,7 @@ absl::StatusOr<std::variant<Options, Printout>> ParseOptions(int argc, const cha
     }
     RDMAD_RETURN_IF_ERROR(WithContext(setting->apply(value.text, options), value.origin));
   }
+  CompleteTuning(given, options.tuning);
   RDMAD_RETURN_IF_ERROR(CheckEncrypt(options));
   RDMAD_RETURN_IF_ERROR(CheckStore(options));
   if (for_doctor) KeepApart(options);

@@ -16,6 +16,7 @@
 #include "daemon/memory/quota.h"
 #include "daemon/pull/delta_policy.h"
 #include "daemon/wire/peer.pb.h"
+#include "transports/verbs/tuning.h"
 
 namespace rdmad::config {
 
@@ -40,6 +41,7 @@ struct Options {
   std::vector<std::string> excluded_devices;
   std::vector<std::pair<std::string, int>> gid_indexes;  // By pattern of ports.
   bool rdma_cm = false;
+  verbs::Tuning tuning;
   std::string libfabric_provider = "efa";
   std::string store;  // An absolute path, or empty.
   bool persist = false;

@@ -19,6 +19,7 @@
 #include "daemon/base/limits.h"
 #include "daemon/config/encryption.h"
 #include "daemon/config/sharing.h"
+#include "daemon/config/tuning.h"
 #include "transports/segment.h"
 
 namespace rdmad::config {
@@ -240,6 +241,14 @@ constexpr auto kSettings = std::to_array<Setting>({
      SetGidIndexes},
     {"rdma-cm", nullptr, "Connect all verbs ports through rdma_cm, not only iWARP ones",
      [](const std::string& v, Options& o) { return Set(o.rdma_cm, ParseSwitch(v)); }},
+    {"traffic-class", "N", "The IP traffic class on RoCE (default: NCCL_IB_TC)", SetTrafficClass},
+    {"service-level", "N", "The service level (default: NCCL_IB_SL)", SetServiceLevel},
+    {"pkey", "KEY", "The InfiniBand partition, as in 0x8001 (default: NCCL's, or the first shared)",
+     SetPartitionKey},
+    {"queue-pairs", "N", "For each rail (default: NCCL_IB_QPS_PER_CONNECTION, or 2 on RoCE)",
+     SetQueuePairs},
+    {"relaxed-ordering", "on|off", "Let NICs reorder PCIe transfers (default: NCCL's, or on)",
+     SetRelaxedOrdering},
     {"libfabric-provider", "NAME", "The provider for the libfabric transport (default: efa)",
      SetProvider},
     {"store", "DIR", "A shared folder, for the disk transport", SetStore},

@@ -58,6 +58,7 @@ absl::StatusOr<std::vector<std::shared_ptr<Transport>>> MakeTransports(
         inventory, ledger,
         {.gid_indexes = options.gid_indexes,
          .prefer_rdma_cm = options.rdma_cm,
+         .tuning = options.tuning,
          .libfabric_takes_efa = allows("libfabric") && options.libfabric_provider == "efa"});
     if (allows("libfabric")) {
       made["libfabric"] = NewLibfabricTransport(

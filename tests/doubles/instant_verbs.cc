@@ -114,6 +114,7 @@ int ibv_query_port(ibv_context* /*context*/, uint8_t /*port*/, _compat_ibv_port_
                                              .active_mtu = IBV_MTU_4096,
                                              .gid_tbl_len = 1,
                                              .max_msg_sz = 1U << 30U,
+                                             .pkey_tbl_len = 1,
                                              .lid = 1,
                                              .link_layer = IBV_LINK_LAYER_INFINIBAND};
   return 0;
@@ -121,6 +122,11 @@ int ibv_query_port(ibv_context* /*context*/, uint8_t /*port*/, _compat_ibv_port_
 int ibv_query_gid(ibv_context* /*context*/, uint8_t /*port*/, int /*index*/, ibv_gid* gid) {
   *gid = {.raw = {0xFE, 0x80}};
   gid->raw[15] = 1;
+  return 0;
+}
+
+int ibv_query_pkey(ibv_context* /*context*/, uint8_t /*port*/, int /*index*/, __be16* key) {
+  *key = 0xFFFF;
   return 0;
 }
 

@@ -241,6 +241,13 @@ ibv_mr* ibv_reg_mr(ibv_pd* domain, void* start, size_t size, int access) {
   return Register(domain, start, size, access, /*dma_buf=*/0);
 }
 
+ibv_mr* ibv_reg_mr_iova2(ibv_pd* domain, void* start, size_t size, uint64_t address,
+                         unsigned access) {
+  if (address != reinterpret_cast<uintptr_t>(start))
+    Breach("a region at another address than its own");
+  return Register(domain, start, size, static_cast<int>(access), /*dma_buf=*/0);
+}
+
 ibv_mr* ibv_reg_dmabuf_mr(ibv_pd* domain, uint64_t offset, size_t size, uint64_t address, int fd,
                           int access) {
   if (!DmaBufCovers(fd, offset, address, size)) {

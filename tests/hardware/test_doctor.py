@@ -74,10 +74,9 @@ def test_the_matrix_has_every_pair_and_leaves_the_rails_in_use_alone(lab):
 def test_each_difference_between_sysfs_dev_and_libibverbs_is_explained(
     lab, fields, code, usable, seen
 ):
-    status, report = lab.doctor(
-        lab.host(one_roce(1, **fields)), "--require=rdma", RDMAD_GID_INDEX="3" * usable
-    )
+    status, report = lab.doctor(lab.host(one_roce(1, **fields)), "--require=rdma")
     port = by_name(report)["mlx5_0:1"]
+    assert not usable or "RoCE v2, GID 3" in port["detail"]  # Even with no sysfs.
     assert (port["usable"], codes(port)) == (usable, {code})
     assert tuple(port["facts"].get(k) for k in ("in_sysfs", "device_node", "in_verbs_list")) == seen
     assert (status, report["ok"], report["route"]["transport"]) == (

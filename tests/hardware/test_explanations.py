@@ -11,7 +11,11 @@ ACCEPT = " To accept that, start rdmad with --transports tcp."
 @pytest.mark.parametrize(
     ("trainers", "readers", "sentence"),
     [
-        (isolated_rails(1, 2), isolated_rails(2, 2), "Using RDMA (2 rails, MTU 4096)."),
+        (
+            isolated_rails(1, 2),
+            isolated_rails(2, 2),
+            "Using RDMA (2 rails, MTU 4096, 2 queue pairs).",
+        ),
         (one_roce(1), [], "Using TCP (4 streams): this node has no RDMA device." + ACCEPT),
         ([], one_roce(2), "Using TCP (4 streams): node 'trainer' has no RDMA device." + ACCEPT),
         (

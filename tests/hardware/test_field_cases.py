@@ -167,7 +167,8 @@ class TestCase8:
 @pytest.mark.parametrize("mtus", [(4096, 1024), (1024, 4096)])
 def test_case_9_both_ends_take_the_smaller_mtu(lab, mtus):
     sync = lab.sync(*lab.pair(lambda node: one_roce(node, mtu=mtus[node - 1])))
-    assert (sync.transports, sync.route["rails"][0]["detail"]) == ({"verbs"}, "MTU 1024")
+    assert sync.transports == {"verbs"}
+    assert sync.route["rails"][0]["detail"] == "MTU 1024, 2 queue pairs"
     assert (
         f"{mtus[1]} here and {mtus[0]} on the peer"
         in finding(sync.route, "mtu-mismatch")["message"]
@@ -180,7 +181,7 @@ def test_case_10_rails_are_paired_by_subnet_and_not_by_name(lab):
     sync = lab.sync(trainer, reader, big_model())
     assert rails(sync.route) == {(f"mlx5_{i}:1", f"mlx5_{(i + 5) % 8}:1") for i in range(8)}
     assert (sync.transports, sync.route["findings"]) == ({"verbs"}, [])  # It is normal.
-    assert len(reader.host.log("create_qp")) == 8 * 3  # Two for the self-test, and no wrong try.
+    assert len(reader.host.log("create_qp")) == 8 * 4  # Two for the self-test, and no wrong try.
 
 
 @pytest.mark.parametrize(("state", "code"), [("up", "bond"), ("down", "bond-degraded")])

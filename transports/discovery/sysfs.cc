@@ -5,6 +5,7 @@
 #include <cstring>
 #include <filesystem>
 #include <fstream>
+#include <string_view>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
@@ -15,6 +16,9 @@ namespace rdmad {
 namespace {
 
 namespace fs = std::filesystem;
+
+constexpr std::string_view kLowerLink = "lower_";
+constexpr int kMaxStackedInterfaces = 8;  // As in the kernel.
 
 fs::path Root() {
   const std::string root = GetVariable("SYSFS_PATH");
@@ -67,6 +71,20 @@ SysfsDevice ReadDevice(const std::string& name) {
   return device;
 }
 
+Bond ReadBond(const std::string& name) {
+  const fs::path net = ClassFolder("net");
+  Bond bond = {.name = name,
+               .one_at_a_time = ReadLine(net / name / "bonding/mode").starts_with("active-backup")};
+  const std::string members = ReadLine(net / name / "bonding/slaves");
+  for (const absl::string_view word : absl::StrSplit(members, ' ', absl::SkipEmpty())) {
+    const std::string member(word);
+    const double megabits = std::strtod(ReadLine(net / member / "speed").c_str(), nullptr);
+    bond.members.push_back(
+        {member, ReadLine(net / member / "operstate") == "up", std::max(megabits, 0.0) / 1000});
+  }
+  return bond;
+}
+
 }  // namespace
 
 std::vector<SysfsDevice> ListSysfsDevices() {
@@ -96,14 +114,16 @@ std::string FindPeermemModule() {
   return {};
 }
 
-std::vector<BondMember> ListBondMembers(const std::string& interface) {
-  std::vector<BondMember> members;
-  const std::string names = ReadLine(ClassFolder("net") / interface / "bonding/slaves");
-  for (const absl::string_view word : absl::StrSplit(names, ' ', absl::SkipEmpty())) {
-    const std::string name(word);
-    members.push_back({name, ReadLine(ClassFolder("net") / name / "operstate") == "up"});
+std::optional<Bond> FindBond(const std::string& interface) {
+  std::string name = interface;
+  for (int depth = 0; depth < kMaxStackedInterfaces; ++depth) {
+    if (Bond bond = ReadBond(name); !bond.members.empty()) return bond;
+    std::vector<std::string> lower = ListNames(ClassFolder("net") / name);
+    std::erase_if(lower, [](const std::string& link) { return !link.starts_with(kLowerLink); });
+    if (lower.size() != 1) break;  // A bridge has many, and none of them need be the NIC's.
+    name = lower.front().substr(kLowerLink.size());
   }
-  return members;
+  return std::nullopt;
 }
 
 bool NaturallyBefore(const std::string& a, const std::string& b) {

@@ -36,13 +36,21 @@ std::vector<SysfsDevice> ListSysfsDevices();
 // One line from under a port's folder, such as "gid_attrs/types/3". Empty if it cannot be read.
 std::string ReadPortAttribute(const std::string& device, int port, const std::string& attribute);
 
-struct BondMember {
+struct Bond {
+  struct Member {
+    std::string name;
+    bool up = false;
+    double gbps = 0;  // Zero if it is unknown.
+  };
+
   std::string name;
-  bool up = false;
+  std::vector<Member> members;
+  bool one_at_a_time = false;  // The others only stand by.
 };
 
-// Empty unless that network interface is a bond.
-std::vector<BondMember> ListBondMembers(const std::string& interface);
+// The bond that a network interface is, or is stacked on as a VLAN or a macvlan. The kernel hides
+// one that is in another network namespace.
+std::optional<Bond> FindBond(const std::string& interface);
 
 // The kernel module that lets NICs reach GPU memory by address. Empty if none is loaded.
 std::string FindPeermemModule();

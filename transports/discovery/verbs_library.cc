@@ -22,6 +22,7 @@ absl::StatusOr<std::shared_ptr<const Library>> Library::Load() {
   bind(library->query_device, "ibv_query_device");
   bind(library->query_port, "ibv_query_port");
   bind(library->query_gid, "ibv_query_gid");
+  bind(library->query_pkey, "ibv_query_pkey");
   bind(library->get_async_event, "ibv_get_async_event");
   bind(library->ack_async_event, "ibv_ack_async_event");
   bind(library->alloc_pd, "ibv_alloc_pd");
@@ -41,6 +42,12 @@ absl::StatusOr<std::shared_ptr<const Library>> Library::Load() {
   bind(library->event_type_str, "ibv_event_type_str");
   bind(library->port_state_str, "ibv_port_state_str");
   RDMAD_RETURN_IF_ERROR(Diagnose(Problem::kVerbsLibraryMissing, file.status()));
+
+  // The optional ones, oldest first, since nothing is bound after one that is missing.
+  void (*came_with_relaxed_ordering)() = nullptr;
+  bind(came_with_relaxed_ordering, "ibv_reg_mr_iova2", "IBVERBS_1.8");
+  library->knows_relaxed_ordering = came_with_relaxed_ordering != nullptr;
+  bind(library->query_gid_ex, "_ibv_query_gid_ex", "IBVERBS_1.11");
   bind(library->reg_dmabuf_mr, "ibv_reg_dmabuf_mr", "IBVERBS_1.12");
   return library;
 }

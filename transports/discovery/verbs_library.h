@@ -20,6 +20,8 @@ struct Library {
   decltype(&ibv_query_device) query_device;
   int (*query_port)(ibv_context*, uint8_t, ibv_port_attr*);  // The header makes this a macro.
   decltype(&ibv_query_gid) query_gid;
+  decltype(&_ibv_query_gid_ex) query_gid_ex;  // Null before rdma-core 32.
+  decltype(&ibv_query_pkey) query_pkey;
   decltype(&ibv_get_async_event) get_async_event;
   decltype(&ibv_ack_async_event) ack_async_event;
   decltype(&ibv_alloc_pd) alloc_pd;
@@ -39,6 +41,9 @@ struct Library {
   decltype(&ibv_wc_status_str) wc_status_str;
   decltype(&ibv_event_type_str) event_type_str;
   decltype(&ibv_port_state_str) port_state_str;
+
+  // From rdma-core 28 on, registering drops that flag if the kernel lacks it, and does not fail.
+  bool knows_relaxed_ordering = false;
 };
 
 // Owns one verbs object. Declare a parent's handle before its children's.

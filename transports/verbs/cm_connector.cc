@@ -24,7 +24,8 @@ constexpr absl::Duration kEventTimeout = absl::Seconds(3);
 struct HolderAddress {
   Gid ip;
   uint64_t ticket;
-  uint32_t port;
+  uint16_t port;
+  Mark traffic_class;
   uint32_t responder_depth;
 };
 
@@ -56,9 +57,14 @@ class CmDialling final : public Dialling {
                       Unavailable("%s cannot reach %s", own.ToString(), holder.ip.ToString()));
     }
     RDMAD_ASSIGN_OR_RETURN(std::unique_ptr<CmId> id, CmId::Create(device_->listener->library()));
+    // On RoCE, the request sets the class for both ends. The bytes are the holder's to send.
+    const Mark traffic_class =
+        holder.traffic_class >= 0 ? holder.traffic_class : ToMark(device_->traffic_class());
+    if (traffic_class >= 0) {
+      RDMAD_RETURN_IF_ERROR(id->SetTrafficClass(static_cast<uint8_t>(traffic_class)));
+    }
     const CmLibrary& cm = *id->library();
-    if (cm.resolve_addr(id->get(), own.WithPort(0).get(),
-                        holder.ip.WithPort(static_cast<uint16_t>(holder.port)).get(),
+    if (cm.resolve_addr(id->get(), own.WithPort(0).get(), holder.ip.WithPort(holder.port).get(),
                         kResolveMilliseconds) != 0) {
       return Diagnose(Problem::kNoRoute, ErrnoError(errno, "rdma_resolve_addr"));
     }
@@ -98,9 +104,10 @@ class Listener final : public Poller::Source {
     tickets_[ticket] = pairs;
     // The port has the same place in IPv4 and IPv6 addresses.
     const uint16_t port = ntohs(device_->listener->get()->route.addr.src_sin.sin_port);
-    return {EncodeRecord(HolderAddress{device_->cm_address.address, ticket, port,
-                                       device_->responder_depth()}),
-            pairs};
+    return {
+        EncodeRecord(HolderAddress{device_->cm_address.address, ticket, port,
+                                   ToMark(device_->traffic_class()), device_->responder_depth()}),
+        pairs};
   }
 
   int fd() const override { return device_->listener->fd(); }
@@ -175,6 +182,10 @@ class CmConnector final : public Connector {
 absl::StatusOr<std::unique_ptr<Connector>> NewCmConnector(std::shared_ptr<const Device> device,
                                                           Poller& poller) {
   const CmId& id = *device->listener;
+  // On iWARP, accepted connections inherit it.
+  if (const std::optional<uint8_t> traffic_class = device->traffic_class()) {
+    RDMAD_RETURN_IF_ERROR(id.SetTrafficClass(*traffic_class));
+  }
   if (id.library()->listen(id.get(), kBacklog) != 0) return ErrnoError(errno, "rdma_listen");
   auto listener = std::make_shared<Listener>(device);
   poller.Wake(listener);

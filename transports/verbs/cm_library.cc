@@ -41,6 +41,7 @@ absl::StatusOr<std::shared_ptr<const CmLibrary>> CmLibrary::Load() {
   bind(library->destroy_id, "rdma_destroy_id");
   bind(library->migrate_id, "rdma_migrate_id");
   bind(library->bind_addr, "rdma_bind_addr");
+  bind(library->set_option, "rdma_set_option");
   bind(library->listen, "rdma_listen");
   bind(library->resolve_addr, "rdma_resolve_addr");
   bind(library->resolve_route, "rdma_resolve_route");
@@ -81,6 +82,12 @@ absl::Status CmId::OpenEvents() {
   events_ = library_->create_event_channel();
   if (events_ == nullptr) return ErrnoError(errno, "rdma_create_event_channel");
   return MakeNonBlocking(events_->fd);
+}
+
+absl::Status CmId::SetTrafficClass(uint8_t traffic_class) const {
+  const int rc = library_->set_option(id_, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &traffic_class,
+                                      sizeof(traffic_class));
+  return rc == 0 ? absl::OkStatus() : ErrnoError(errno, "rdma_set_option");
 }
 
 absl::Status CmId::Await(rdma_cm_event_type expected, absl::Duration timeout) const {

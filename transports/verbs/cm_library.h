@@ -22,6 +22,7 @@ struct CmLibrary {
   decltype(&rdma_destroy_id) destroy_id;
   decltype(&rdma_migrate_id) migrate_id;
   decltype(&rdma_bind_addr) bind_addr;
+  decltype(&rdma_set_option) set_option;
   decltype(&rdma_listen) listen;
   decltype(&rdma_resolve_addr) resolve_addr;
   decltype(&rdma_resolve_route) resolve_route;
@@ -47,6 +48,9 @@ class CmId {
   rdma_cm_id* get() const { return id_; }
   int fd() const { return events_->fd; }
   const std::shared_ptr<const CmLibrary>& library() const { return library_; }
+
+  // Call before listening, or before resolving the route. Without it the host's default applies.
+  absl::Status SetTrafficClass(uint8_t traffic_class) const;
 
   // Waits for the next event. Any other than `expected` is an error.
   absl::Status Await(rdma_cm_event_type expected, absl::Duration timeout) const;

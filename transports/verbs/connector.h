@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -11,6 +13,10 @@ namespace rdmad::verbs {
 
 inline constexpr int kQueueDepth = 128;
 inline constexpr uint8_t kRetries = 7;  // The most that verbs allows.
+
+// A traffic class or a service level in an address. Negative if that end was given none.
+using Mark = int16_t;
+inline Mark ToMark(std::optional<uint8_t> given) { return given ? Mark{*given} : Mark{-1}; }
 
 using QueuePairs = std::vector<std::unique_ptr<QueuePair>>;
 

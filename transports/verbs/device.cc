@@ -30,28 +30,51 @@ absl::StatusOr<Handle<ibv_context>> OpenContext(const Library& library, const st
   return Unavailable("libibverbs no longer lists it");
 }
 
+// Tables have holes, above all in containers.
+std::optional<GidEntry> ReadGid(const Device& device, int index) {
+  const Library& verbs = *device.library;
+  const auto attribute = [&](const char* kind) {
+    return ReadPortAttribute(device.device_name, device.port_number,
+                             absl::StrCat("gid_attrs/", kind, "/", index));
+  };
+  ibv_gid_entry raw = {};
+  if (verbs.query_gid_ex != nullptr) {
+    if (verbs.query_gid_ex(device.context.get(), device.port_number, index, &raw, /*flags=*/0,
+                           sizeof(raw)) != 0) {
+      return std::nullopt;
+    }
+  } else {
+    if (verbs.query_gid(device.context.get(), device.port_number, index, &raw.gid) != 0) {
+      return std::nullopt;
+    }
+    if (!absl::StrContains(attribute("types"), "v1")) raw.gid_type = IBV_GID_TYPE_ROCE_V2;
+  }
+  const Gid gid = {std::to_array(raw.gid.raw)};
+  if (gid.IsEmpty()) return std::nullopt;
+  return GidEntry{.index = index,
+                  .gid = gid,
+                  .roce_v2 = raw.gid_type == IBV_GID_TYPE_ROCE_V2,
+                  .interface = attribute("ndevs")};
+}
+
 std::vector<GidEntry> ReadGidTable(const Device& device) {
   const std::vector<InterfaceAddress> ours = ListInterfaceAddresses();
   std::vector<GidEntry> table;
   for (int index = 0; index < std::min(device.port.gid_tbl_len, kMaxGidIndex + 1); ++index) {
-    ibv_gid raw = {};
-    if (device.library->query_gid(device.context.get(), device.port_number, index, &raw) != 0) {
-      continue;
-    }
-    GidEntry entry = {.index = index, .gid = {std::to_array(raw.raw)}};
-    if (entry.gid.IsEmpty()) continue;  // Tables have holes, above all in containers.
-    const auto attribute = [&](const char* kind) {
-      return ReadPortAttribute(device.device_name, device.port_number,
-                               absl::StrCat("gid_attrs/", kind, "/", index));
-    };
-    entry.roce_v2 = !absl::StrContains(attribute("types"), "v1");
-    entry.interface = attribute("ndevs");
+    std::optional<GidEntry> entry = ReadGid(device, index);
+    if (!entry) continue;
     for (const InterfaceAddress& own : ours) {
-      if (own.address == entry.gid) entry.prefix_bits = own.prefix_bits;
+      if (own.address == entry->gid) entry->prefix_bits = own.prefix_bits;
     }
-    table.push_back(entry);
+    table.push_back(*std::move(entry));
   }
   return table;
+}
+
+// Through rdma_cm, the partition is that of the IPoIB interface that has the address.
+bool IsInChosenPartition(const Device& device, const rdma_cm_id& id) {
+  const uint16_t key = be16toh(id.route.addr.addr.ibaddr.pkey) | kFullMember;
+  return !device.is_infiniband() || std::ranges::count(device.partitions, key, &Partition::key) > 0;
 }
 
 // An iWARP port's GID holds no address, so each of ours is tried until one leads to this port.
@@ -66,14 +89,18 @@ absl::Status BindListener(Device& device) {
     RDMAD_ASSIGN_OR_RETURN(std::unique_ptr<CmId> listener, CmId::Create(library));
     rdma_cm_id* id = listener->get();
     if (library->bind_addr(id, candidate.address.WithPort(0).get()) != 0 || id->verbs == nullptr ||
-        id->verbs->device->name != device.device_name || id->port_num != device.port_number) {
+        id->verbs->device->name != device.device_name || id->port_num != device.port_number ||
+        !IsInChosenPartition(device, *id)) {
       continue;
     }
     device.listener = std::move(listener);
     device.cm_address = candidate;
     return absl::OkStatus();
   }
-  return Diagnose(Problem::kNoAddress, Unavailable("rdma_bind_addr leads to it from no address"));
+  const std::string where =
+      device.is_infiniband() ? " in partition " + ListKeys(KeysOf(device.partitions)) : "";
+  return Diagnose(Problem::kNoAddress,
+                  Unavailable("rdma_bind_addr leads to it from no address%s", where));
 }
 
 absl::Status QueryPort(Device& device) {
@@ -110,6 +137,7 @@ absl::StatusOr<std::shared_ptr<const Device>> Device::Open(std::shared_ptr<const
   RDMAD_RETURN_IF_ERROR(MakeNonBlocking(device->context->async_fd));
   RDMAD_RETURN_IF_ERROR(QueryPort(*device));
   RDMAD_ASSIGN_OR_RETURN(device->gid, device->ChooseGid());
+  RDMAD_ASSIGN_OR_RETURN(device->partitions, device->ChoosePartitions());
   if (device->is_iwarp() || settings.prefer_rdma_cm) {
     RDMAD_RETURN_IF_ERROR(WithContext(BindListener(*device), device->is_iwarp()
                                                                  ? "as iWARP it needs rdma_cm"
@@ -135,6 +163,26 @@ absl::StatusOr<GidEntry> Device::ChooseGid() const {
   if (!is_roce() && !table.empty()) return table.front();
   if (const std::optional<GidEntry> chosen = ChooseRoceGid(table)) return *chosen;
   return Diagnose(Problem::kNoAddress, Unavailable("its GID table is empty"));
+}
+
+absl::StatusOr<std::vector<Partition>> Device::ChoosePartitions() const {
+  std::vector<uint16_t> table;
+  for (int index = 0; is_infiniband() && index < port.pkey_tbl_len; ++index) {
+    __be16 key = 0;
+    if (library->query_pkey(context.get(), port_number, index, &key) != 0) break;
+    table.push_back(be16toh(key));
+  }
+  // Ethernet has no partitions, and without sysfs there is no way to read the table.
+  if (table.empty()) return std::vector{Partition()};
+  return verbs::ChoosePartitions(table, settings.tuning);
+}
+
+std::optional<uint8_t> Device::traffic_class() const {
+  return is_infiniband() ? std::nullopt : settings.tuning.traffic_class.value;
+}
+
+bool Device::relaxes_ordering() const {
+  return library->knows_relaxed_ordering && settings.tuning.relaxed_ordering.value.value_or(true);
 }
 
 uint8_t Device::initiator_depth() const { return ClampDepth(limits.max_qp_init_rd_atom); }

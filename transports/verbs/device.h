@@ -4,11 +4,13 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "transports/discovery/inventory.h"
 #include "transports/discovery/verbs_library.h"
 #include "transports/verbs/cm_library.h"
 #include "transports/verbs/gid.h"
+#include "transports/verbs/partition.h"
 
 namespace rdmad::verbs {
 
@@ -18,6 +20,7 @@ constexpr int MtuBytes(int mtu) { return 128 << mtu; }
 struct DeviceSettings {
   std::optional<int> gid_index;
   bool prefer_rdma_cm = false;
+  Tuning tuning;
 };
 
 // An open, active port that can carry RC queue pairs. Everything made from it keeps it alive.
@@ -31,8 +34,17 @@ struct Device {
   // RoCE devices claim the InfiniBand transport, and some a LID. Only the link layer tells.
   bool is_roce() const { return !is_iwarp() && port.link_layer == IBV_LINK_LAYER_ETHERNET; }
 
-  // The entry that opening the port now would choose.
+  bool is_infiniband() const { return !is_iwarp() && !is_roce(); }
+
+  // What opening the port now would choose.
   absl::StatusOr<GidEntry> ChooseGid() const;
+  absl::StatusOr<std::vector<Partition>> ChoosePartitions() const;
+
+  // As it was given, if this link layer has a use for it.
+  std::optional<uint8_t> traffic_class() const;
+
+  // Safe, since nothing looks at a read's bytes before its completion.
+  bool relaxes_ordering() const;
 
   // How many reads a queue pair may have outstanding, and how many it may serve at once.
   uint8_t initiator_depth() const;
@@ -47,6 +59,7 @@ struct Device {
   ibv_device_attr limits = {};
   ibv_port_attr port = {};
   GidEntry gid;
+  std::vector<Partition> partitions;
 
   // Set if the port connects through rdma_cm, and then bound to `cm_address`. That library has a
   // context of its own, in which `domain` and all queues are then made.

@@ -27,6 +27,9 @@ struct Address {
   uint16_t lid;
   uint8_t mtu;
   uint8_t responder_depth;
+  Mark traffic_class;
+  Mark service_level;
+  std::array<uint16_t, kMaxPartitions> partition_keys;  // The holder gives the one that it chose.
 };
 
 absl::StatusOr<Address> ParseAddress(const std::string& bytes) {
@@ -36,7 +39,17 @@ absl::StatusOr<Address> ParseAddress(const std::string& bytes) {
     return InvalidArgument("the peer's address has MTU code %d and %d lanes", address.mtu,
                            address.lanes);
   }
+  if (address.traffic_class > UINT8_MAX || address.service_level > kMaxServiceLevel) {
+    return InvalidArgument("the peer's address has traffic class %d and service level %d",
+                           address.traffic_class, address.service_level);
+  }
   return address;
+}
+
+// Each end marks what it sends, and a read's bytes are the holder's to send. An end that was given
+// no mark takes the other's, so that setting either is enough.
+uint8_t ChooseMark(Mark ours, Mark theirs) {
+  return static_cast<uint8_t>(ours >= 0 ? ours : std::max<Mark>(theirs, 0));
 }
 
 // Only INIT, RTR and RTS, each with the fewest attributes: some devices refuse anything more.
@@ -63,6 +76,16 @@ Problem ExplainRtrFailure(int error_number, const Gid& ours, const Gid& theirs) 
   }
 }
 
+absl::Status Initialise(const QueuePair& pair, const Partition& partition) {
+  const int rc = Modify(pair,
+                        {.qp_state = IBV_QPS_INIT,
+                         .qp_access_flags = IBV_ACCESS_REMOTE_READ,
+                         .pkey_index = partition.index,
+                         .port_num = pair.device().port_number},
+                        IBV_QP_ACCESS_FLAGS | IBV_QP_PKEY_INDEX | IBV_QP_PORT);
+  return rc == 0 ? absl::OkStatus() : ErrnoError(rc, "ibv_modify_qp to INIT");
+}
+
 // Either end of a connection: they differ only in how many reads they post.
 class End final : public Dialling {
  public:
@@ -74,17 +97,13 @@ class End final : public Dialling {
                  .first_psn = static_cast<uint32_t>(SecureRandom()) & kPsnMask,
                  .lid = device->port.lid,
                  .mtu = static_cast<uint8_t>(device->port.active_mtu),
-                 .responder_depth = device->responder_depth()};
+                 .responder_depth = device->responder_depth(),
+                 .traffic_class = ToMark(device->traffic_class()),
+                 .service_level = ToMark(device->settings.tuning.service_level.value)};
+    std::ranges::copy(KeysOf(device->partitions), end->own_.partition_keys.begin());
     for (uint32_t lane = 0; lane < lanes; ++lane) {
       RDMAD_ASSIGN_OR_RETURN(end->pairs_.emplace_back(), QueuePair::Create(device, depth));
       end->own_.qp_numbers.at(lane) = end->pairs_.back()->qp()->qp_num;
-      const int rc = Modify(*end->pairs_.back(),
-                            {.qp_state = IBV_QPS_INIT,
-                             .qp_access_flags = IBV_ACCESS_REMOTE_READ,
-                             .pkey_index = 0,
-                             .port_num = device->port_number},
-                            IBV_QP_ACCESS_FLAGS | IBV_QP_PKEY_INDEX | IBV_QP_PORT);
-      if (rc != 0) return ErrnoError(rc, "ibv_modify_qp to INIT");
     }
     return end;
   }
@@ -94,7 +113,12 @@ class End final : public Dialling {
   absl::StatusOr<QueuePairs> Connect(const std::string& peer_address, ChannelInfo& info) override {
     RDMAD_ASSIGN_OR_RETURN(const Address peer, ParseAddress(peer_address));
     if (peer.lanes != own_.lanes) return InvalidArgument("the peer has another number of lanes");
+    RDMAD_ASSIGN_OR_RETURN(
+        const Partition partition,
+        FindSharedPartition(pairs_.front()->device().partitions, peer.partition_keys));
+    own_.partition_keys = {partition.key};
     for (size_t lane = 0; lane < pairs_.size(); ++lane) {
+      RDMAD_RETURN_IF_ERROR(Initialise(*pairs_[lane], partition));
       RDMAD_RETURN_IF_ERROR(ConnectLane(*pairs_[lane], peer, peer.qp_numbers.at(lane)));
     }
     info.detail = absl::StrCat("MTU ", MtuBytes(std::min(own_.mtu, peer.mtu)));
@@ -137,7 +161,9 @@ class End final : public Dialling {
   }
 
   ibv_ah_attr PathTo(const Device& device, const Address& peer) const {
-    ibv_ah_attr path = {.dlid = peer.lid, .port_num = device.port_number};
+    ibv_ah_attr path = {.dlid = peer.lid,
+                        .sl = ChooseMark(own_.service_level, peer.service_level),
+                        .port_num = device.port_number};
     // Within one InfiniBand subnet the LID is enough. Everything else needs a global header.
     const bool same_subnet =
         std::equal(peer.gid.bytes.begin(), peer.gid.bytes.begin() + 8, own_.gid.bytes.begin());
@@ -146,8 +172,10 @@ class End final : public Dialling {
       std::ranges::copy(peer.gid.bytes, path.grh.dgid.raw);
       path.grh.sgid_index = static_cast<uint8_t>(device.gid.index);
       path.grh.hop_limit = kHopLimit;
+      path.grh.traffic_class = ChooseMark(own_.traffic_class, peer.traffic_class);
     }
-    // A bond picks a member by the flow label, and only if that is not zero.
+    // On RoCE v2 the label becomes the UDP source port, which switches and bonds hash. Given zero,
+    // mlx5 makes one from the queue pairs' numbers, but not every driver does.
     if (own_.lanes > 1) path.grh.flow_label = 1 + (SecureRandom() % kFlowLabelMask);
     return path;
   }

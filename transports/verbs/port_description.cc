@@ -11,7 +11,8 @@ namespace rdmad::verbs {
 namespace {
 
 constexpr int kInfiniBandPrefixBits = 64;
-constexpr int kLanesPerBondMember = 2;  // Flows are hashed, and can land on the same member.
+// Switches and bonds hash each flow onto one link, and two flows on one link get half of it each.
+constexpr int kRoceLanesPerLink = 2;
 constexpr uint64_t kRoomyRegionBytes = 256 * kGiB;
 
 void SetAddress(const Gid& address, std::optional<int> prefix_bits, const std::string& interface,
@@ -20,16 +21,27 @@ void SetAddress(const Gid& address, std::optional<int> prefix_bits, const std::s
   info.address = absl::StrCat(address.ToString(), interface.empty() ? "" : " on ", interface);
 }
 
-void DescribeBond(const std::string& interface, PortInfo& info) {
-  const std::vector<BondMember> members = ListBondMembers(interface);
-  if (members.empty()) return;
-  const auto state = [](std::string* text, const BondMember& member) {
+// The port's own rating is that of one member.
+double RateBond(const Bond& bond, double port_gbps) {
+  double sum = 0;
+  for (const Bond::Member& member : bond.members) {
+    if (member.up) sum += member.gbps > 0 ? member.gbps : port_gbps;
+  }
+  return bond.one_at_a_time || port_gbps == 0 || sum == 0 ? port_gbps : sum;
+}
+
+void DescribeBond(const Bond& bond, PortInfo& info) {
+  const auto state = [](std::string* text, const Bond::Member& member) {
     absl::StrAppend(text, member.name, member.up ? " is up" : " is down");
   };
-  info.lanes = std::min(kMaxLanes, kLanesPerBondMember * static_cast<int>(members.size()));
+  if (!bond.one_at_a_time) {
+    info.lanes = std::min(kMaxLanes, kRoceLanesPerLink * static_cast<int>(bond.members.size()));
+  }
+  info.rated_gbps = RateBond(bond, info.rated_gbps);
+  const bool whole = std::ranges::all_of(bond.members, &Bond::Member::up);
   info.findings.push_back(
-      {std::ranges::all_of(members, &BondMember::up) ? Problem::kBond : Problem::kBondDegraded,
-       absl::StrCat(interface, " is a bond: ", absl::StrJoin(members, ", ", state))});
+      {whole ? Problem::kBond : Problem::kBondDegraded,
+       absl::StrCat(bond.name, " is a bond: ", absl::StrJoin(bond.members, ", ", state))});
 }
 
 void DescribeRoce(const GidEntry& chosen, const std::vector<GidEntry>& table, PortInfo& info) {
@@ -43,7 +55,39 @@ void DescribeRoce(const GidEntry& chosen, const std::vector<GidEntry>& table, Po
     info.findings.push_back(
         {Problem::kGidTableSparse, "its GID table has holes, and holds only " + ListGids(table)});
   }
-  DescribeBond(chosen.interface, info);
+  info.lanes = kRoceLanesPerLink;
+  if (const std::optional<Bond> bond = FindBond(chosen.interface)) DescribeBond(*bond, info);
+}
+
+template <typename T>
+std::string Explain(const std::string& in_force, const Tuned<T>& setting) {
+  return absl::StrCat(in_force, setting.value ? ", from " + setting.origin : ", by default");
+}
+
+// A class or a level. One that is not given follows the peer's.
+std::string ExplainMark(const Tuned<uint8_t>& setting) {
+  return Explain(setting.value ? std::to_string(*setting.value) : "the peer's or 0", setting);
+}
+
+// Says of each setting what is in force, and why. Those that the link layer lacks are left out.
+void DescribeTuning(const Device& device, PortInfo& info) {
+  const Tuning& tuning = device.settings.tuning;
+  if (!device.is_infiniband()) info.facts["traffic_class"] = ExplainMark(tuning.traffic_class);
+  if (!device.is_iwarp()) {
+    info.facts["service_level"] =
+        device.listener == nullptr ? ExplainMark(tuning.service_level) : "chosen by rdma_cm";
+  }
+  if (device.is_infiniband()) {
+    info.facts["pkey"] = Explain(ListKeys(KeysOf(device.partitions)),
+                                 tuning.pkey.value ? tuning.pkey : tuning.pkey_index);
+  }
+  info.lanes = tuning.queue_pairs.value.value_or(info.lanes);
+  info.facts["queue_pairs"] = Explain(std::to_string(info.lanes), tuning.queue_pairs);
+  info.facts["relaxed_ordering"] =
+      device.library->knows_relaxed_ordering
+          ? Explain(device.relaxes_ordering() ? "on" : "off", tuning.relaxed_ordering)
+          : "off, since libibverbs is too old for it";
+  info.findings.insert(info.findings.end(), tuning.findings.begin(), tuning.findings.end());
 }
 
 }  // namespace
@@ -70,6 +114,7 @@ void DescribePort(const Device& device, const NicFamily& family, const std::vect
   absl::StrAppend(&info.detail, ", MTU ", MtuBytes(device.port.active_mtu));
   if (info.rated_gbps > 0) absl::StrAppend(&info.detail, ", ", info.rated_gbps, " Gb/s");
   if (family.is_known) info.detail = absl::StrCat(family.name, " ", info.detail);
+  DescribeTuning(device, info);
   if (device.limits.max_mr_size < kRoomyRegionBytes) {
     info.findings.push_back({Problem::kRegistrationSplit,
                              absl::StrCat("it registers at most ",

@@ -35,7 +35,11 @@ absl::StatusOr<std::unique_ptr<QueuePair>> QueuePair::Create(std::shared_ptr<con
                                     .max_recv_wr = 1,
                                     .max_send_sge = 1,
                                     .max_recv_sge = 1},
-                            .qp_type = IBV_QPT_RC};
+                            .qp_type = IBV_QPT_RC,
+                            // Each request asks for its completion. With 1 here, mlx5 would put a
+                            // small read's bytes in the completion, for the CPU to copy: a crash if
+                            // the target is on a GPU.
+                            .sq_sig_all = 0};
   if (pair->id_ == nullptr) {
     pair->qp_ = verbs.create_qp(domain, &shape);
     if (pair->qp_ == nullptr) return ExplainQueueFailure(errno, "ibv_create_qp for RC");

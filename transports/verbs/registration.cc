@@ -11,6 +11,7 @@ absl::StatusOr<MemoryRegion> RegisterRange(const std::shared_ptr<const Device>& 
   const Library& library = *device->library;
   int access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ;
   if (device->is_iwarp()) access |= IBV_ACCESS_REMOTE_WRITE;  // There, a read's answer is a write.
+  if (device->relaxes_ordering()) access |= IBV_ACCESS_RELAXED_ORDERING;
 
   const auto address = reinterpret_cast<uintptr_t>(range.data());
   ibv_mr* region = nullptr;

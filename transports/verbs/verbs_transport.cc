@@ -1,5 +1,7 @@
 #include "transports/verbs/verbs_transport.h"
 
+#include <sys/resource.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -12,6 +14,17 @@
 
 namespace rdmad::verbs {
 namespace {
+
+// siw can hold a process to RLIMIT_MEMLOCK even if CAP_IPC_LOCK exempts it for every other device.
+void LiftLimitForSiw(PortInfo& info) {
+  if (std::ranges::count(info.findings, Problem::kMemlockTight, &Finding::problem) > 0) return;
+  const rlimit unlimited = {RLIM_INFINITY, RLIM_INFINITY};
+  rlimit limit = {};
+  if (setrlimit(RLIMIT_MEMLOCK, &unlimited) == 0 || getrlimit(RLIMIT_MEMLOCK, &limit) != 0) return;
+  info.findings.push_back({Problem::kMemlockTight,
+                           absl::StrCat("siw may lock only ", FormatBytes(limit.rlim_cur),
+                                        " (RLIMIT_MEMLOCK), and CAP_IPC_LOCK does not exempt it")});
+}
 
 class VerbsPort final : public Port, public std::enable_shared_from_this<VerbsPort> {
  public:
@@ -115,6 +128,7 @@ class VerbsTransport final : public Transport {
                            Device::Open(*inventory_->library(), found, SettingsFor(port_name)));
     PortInfo info = device->info;
     RDMAD_RETURN_IF_ERROR(ledger_->CheckLimit(inventory_->CountOpenable(), info));
+    if (device->is_iwarp() && found.family->is_software) LiftLimitForSiw(info);
 
     RDMAD_ASSIGN_OR_RETURN(auto progress, Poller::Start("rdmad-verbs"));
     progress->Wake(NewEventWatcher(device, std::move(on_failure)));
@@ -133,7 +147,8 @@ class VerbsTransport final : public Transport {
 
  private:
   DeviceSettings SettingsFor(const std::string& port_name) const {
-    DeviceSettings settings = {.prefer_rdma_cm = options_.prefer_rdma_cm};
+    DeviceSettings settings = {.prefer_rdma_cm = options_.prefer_rdma_cm,
+                               .tuning = options_.tuning};
     for (const auto& [pattern, index] : options_.gid_indexes) {
       if (NamesPort(pattern, port_name)) settings.gid_index = index;
     }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "transports/transport.h"
+#include "transports/verbs/tuning.h"
 
 namespace rdmad {
 
@@ -16,6 +17,7 @@ struct VerbsOptions {
   // Patterns of ports, each with the GID index to use there. The last match counts.
   std::vector<std::pair<std::string, int>> gid_indexes;
   bool prefer_rdma_cm = false;
+  verbs::Tuning tuning;
   bool libfabric_takes_efa = false;
   absl::Duration stall_timeout = kDefaultStallTimeout;
 };

@@ -16,7 +16,7 @@ BUNDLE_PACKAGES=(binutils patchelf)
 PACKAGING_PACKAGES=("${BUNDLE_PACKAGES[@]}" dpkg-dev file)
 TEST_PACKAGES=(
   "${PYTHON_PACKAGES[@]}" "${BUNDLE_PACKAGES[@]}"
-  busybox-static cpio ibverbs-providers iproute2 kmod openssl perftest qemu-system-x86 xz-utils zstd
+  busybox-static cpio ibverbs-providers iproute2 kmod make openssl perftest qemu-system-x86 xz-utils zstd
 )
 LINT_PACKAGES=("${PYTHON_PACKAGES[@]}" "$CLANG_FORMAT" shellcheck)
 
@@ -118,6 +118,36 @@ need_guest_kernel() {
   mv "$scratch" "$folder"
 }
 
+guest_release() { basename .cache/guest-kernel/lib/modules/*; }
+
+siw_packages() {
+  local headers
+  headers=linux-headers-$(guest_release)
+  echo "$headers" "linux-source-$(guest_release | cut -d. -f1,2)" \
+    "$(depends_on "$headers" '^linux-(headers|kbuild)-' | xargs)"
+}
+
+# Builds siw, the kernel's software iWARP device, for the guests. Debian's kernels leave it out.
+need_guest_siw() {
+  local module=.cache/guest-kernel/siw.ko scratch=$PWD/.cache/siw.partial packaged
+  [[ -d .cache/guest-kernel && ! -e $module ]] || return 0
+  packaged=$(find .cache/guest-kernel -name 'siw.ko*')
+  [[ -z $packaged ]] || return 0
+  if ! apt-cache show "linux-headers-$(guest_release)" >/dev/null 2>&1; then
+    rm -r .cache/guest-kernel # The distribution has moved on to another kernel.
+    need_guest_kernel
+  fi
+  unpack "$scratch" siw_packages
+  local sources=$scratch/usr/src headers
+  headers=$sources/linux-headers-$(guest_release)
+  xz --threads=0 --decompress --stdout "$sources"/linux-source-*.tar.xz |
+    tar --extract --directory "$scratch" --strip-components=4 --wildcards '*/drivers/infiniband/sw/siw/*'
+  sed -i "s|/usr/src|$sources|" "$headers/Makefile"
+  make --silent --jobs=2 -C "$headers" M="$scratch/siw" CONFIG_RDMA_SIW=m CONFIG_DEBUG_INFO_BTF_MODULES= modules
+  strip --strip-debug -o "$module" "$scratch/siw/siw.ko"
+  rm -r "$scratch"
+}
+
 etcd_packages() { echo etcd-server; }
 prometheus_packages() { echo prometheus "$(depends_on prometheus '^promtool$')"; }
 
@@ -183,6 +213,7 @@ need_test_tools() {
   need_python_tools
   need_frameworks
   need_guest_kernel
+  need_guest_siw
   need_server etcd
   need_server prometheus
   need_helm

@@ -1,7 +1,8 @@
 """Two emulated guests with Soft-RoCE: the real verbs stack, over a software device.
 
 The guests run this machine's binaries through a read-only share, and are wired only to each other,
-by two rails. Control traffic takes the first.
+by four cables. The first two are rails, and control traffic takes the first. The other two are
+left for tests to set up, and what crosses them is captured.
 """
 
 import contextlib
@@ -22,8 +23,11 @@ KERNEL = ROOT / ".cache" / "guest-kernel"
 MODULES = [
     *["virtio_pci", "virtio_net", "9pnet_virtio", "9p", "overlay"],
     *["crc32_generic", "ib_uverbs", "rdma_ucm", "rdma_rxe"],
-    *["sch_ingress", "cls_u32", "act_gact", "sch_netem"],
+    *["sch_ingress", "cls_u32", "act_gact", "sch_netem", "bonding", "8021q"],
+    *["libcrc32c", "crc32c_generic"],  # For siw.
 ]
+SPARE_CABLES = (2, 3)
+CAPTURED_BYTES = 64  # Of each packet.
 TOOLS = ["qemu-system-x86_64", "busybox", "cpio", "modprobe", "rdma", "tc", "ib_read_bw", "setpriv"]
 SEARCH_PATH = os.environ["PATH"] + ":/usr/sbin:/sbin"
 BOOT_SECONDS = 180
@@ -37,6 +41,8 @@ def why_unavailable():
     missing = [tool for tool in TOOLS if not shutil.which(tool, path=SEARCH_PATH)]
     if not KERNEL.exists():
         missing.append("the guest kernel")
+    elif not any(KERNEL.rglob("siw.ko*")):
+        missing.append("the guest kernel's siw module")
     return f"missing {', '.join(missing)}; ./dev test installs them" if missing else None
 
 
@@ -61,6 +67,7 @@ def _make_initramfs(folder, shared):
         [*modprobe, "-d", KERNEL, "-S", release, "-a", *MODULES], text=True
     )
     paths = [line[7:].strip() for line in listing.splitlines() if line.startswith("insmod ")]
+    paths += list(KERNEL.rglob("siw.ko*"))
     for order, path in enumerate(map(Path, dict.fromkeys(paths))):
         (root / "modules" / f"{order:02}-{path.name.split('.')[0]}.ko").write_bytes(
             _read_module(path)
@@ -76,21 +83,28 @@ def _make_initramfs(folder, shared):
     return archive
 
 
+def _escape(path):
+    return str(path).replace(",", ",,")
+
+
 def _share(path, tag, extra=""):
-    escaped = str(path).replace(",", ",,")
     return [
         "-virtfs",
-        f"local,path={escaped},mount_tag={tag},security_model=none,multidevs=remap{extra}",
+        f"local,path={_escape(path)},mount_tag={tag},security_model=none,multidevs=remap{extra}",
     ]
 
 
 class Guest:
     def __init__(self, number, settings, initramfs, shared, wires):
+        self.number = number
         self.name = f"guest{number}"
         self.address = f"192.168.70.{number}"
         self.shared = shared
         self.console = shared / f"{self.name}.console"
         self.prologue = f"export PATH={shlex.quote(str(BIN))}:$PATH RDMAD_SOCKET=/run/rdmad.sock\n"
+        self.captures = {
+            cable: shared.parent / f"{self.name}-{cable}.pcap" for cable in SPARE_CABLES
+        }
         self._jobs = 0
         boot = f"console=ttyS0 quiet panic=-1 mitigations=off NUMBER={number} {settings}"
         network = []
@@ -98,6 +112,9 @@ class Guest:
             mac = f"52:54:00:00:0{rail}:0{number}"
             network += ["-netdev", f"socket,id=rail{rail},fd={wire.fileno()}"]
             network += ["-device", f"virtio-net-pci,netdev=rail{rail},romfile=,mac={mac}"]
+        for cable, path in self.captures.items():
+            dump = f"id=dump{cable},netdev=rail{cable},maxlen={CAPTURED_BYTES},file={_escape(path)}"
+            network += ["-object", f"filter-dump,{dump}"]
         # One CPU each: emulated guests with two have hung while booting.
         self.process = subprocess.Popen(
             [
@@ -171,8 +188,11 @@ def boot_pair(folder, mtus, systemd=False) -> Iterator[list[Guest]]:
     initramfs = _make_initramfs(folder, shared)
     with contextlib.ExitStack() as stack:
         guests = []
-        for number, (mtu, *ends) in enumerate(zip(mtus, _cable(), _cable(), strict=True), start=1):
-            with ends[0], ends[1]:
+        cables = [_cable() for _ in range(2 + len(SPARE_CABLES))]
+        for number, (mtu, *ends) in enumerate(zip(mtus, *cables, strict=True), start=1):
+            with contextlib.ExitStack() as ours:
+                for end in ends:
+                    ours.enter_context(end)
                 settings = f"MTU={mtu} {SYSTEMD_SETTINGS if systemd else ''}"
                 guests.append(Guest(number, settings, initramfs, shared, ends))
             stack.enter_context(guests[-1].process)
@@ -184,11 +204,11 @@ def boot_pair(folder, mtus, systemd=False) -> Iterator[list[Guest]]:
 
 
 @contextlib.contextmanager
-def running_daemons(guests, flags="", launcher=""):
+def running_daemons(guests, flags="", launcher="", catalog=None):
     """Runs a daemon in each guest, with one command line but for the name."""
     with contextlib.ExitStack() as stack:
         for guest in guests:
-            guest.start_daemon(guests[0], flags, launcher)
+            guest.start_daemon(catalog or guests[0], flags, launcher)
             stack.callback(guest.stop_daemon)
         for guest in guests:
             guest.ctl("status --wait 120")

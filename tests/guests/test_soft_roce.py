@@ -1,12 +1,12 @@
 """The verbs transport on the real rdma-core and kernel, over Soft-RoCE in two guests."""
 
 import json
-import os
 import re
 
 import pytest
 
 from tests.guests import qemu
+from tests.guests.helpers import fetch, pull, push, route, run_conformance_suite
 from tests.hardware.lab import by_name, codes, finding, rails, twins
 from tests.system.helpers import eventually
 from tools import weights
@@ -14,60 +14,15 @@ from tools.cluster import CommandError
 
 pytestmark = pytest.mark.timeout(900)
 
-# The first rail's are unequal on purpose: they give RoCE MTUs of 4096 and 1024.
-LINK_MTUS = (4200, 1500)
 NEGOTIATED_MTU = 1024
 ONE_RAIL = "--devices rxe0"
-
-
-@pytest.fixture(scope="module")
-def guests(tmp_path_factory):
-    if reason := qemu.why_unavailable():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
-    with qemu.boot_pair(tmp_path_factory.mktemp("guests"), LINK_MTUS) as pair:
-        yield pair
-
-
-@pytest.fixture(scope="module")
-def model(guests):
-    tensors = weights.random_transformer(layers=2, hidden=384)
-    weights.save(guests[0].shared / "model.safetensors", tensors)
-    return tensors
-
-
-def push(guest):
-    guest.run(
-        "rdmactl push policy model.safetensors --shard 0/2 & first=$!\n"
-        "rdmactl push policy model.safetensors --shard 1/2; wait $first"
-    )
-
-
-def fetch(guest, report):
-    """Returns the tensors that a pull wrote. The share cannot be mapped, hence the copy."""
-    guest.run(f"cat {report['file']} >pulled.safetensors")
-    return weights.load(guest.shared / "pulled.safetensors")
-
-
-def pull(guest, flags=""):
-    report = guest.ctl(f"pull policy /run/pulled {flags}")
-    return report, fetch(guest, report)
-
-
-def route(reader):
-    return reader.ctl("peers")["peers"][0]
 
 
 @pytest.mark.parametrize(("index", "kind"), [(0, "verbs"), (1, "rdma_cm")])
 def test_conformance_suite_passes(guests, index, kind):
     guest = guests[index]
     before = guest.packets_received()
-    guest.run(
-        f"RDMAD_TEST_REQUIRE_DEVICE=1 transports_test --gtest_filter='*/{kind}' "
-        "--gtest_output=json:conformance.json"
-    )
-    (suite,) = json.loads((guest.shared / "conformance.json").read_text())["testsuites"]
-    assert suite["tests"] > 5
-    assert {test["result"] for test in suite["testsuite"]} == {"COMPLETED"}
+    run_conformance_suite(guest, kind)
     assert guest.packets_received() > before
 
 
@@ -89,7 +44,7 @@ def test_rdma_carries_a_resharded_pull(guests, model):  # LOUD
             }
             assert report["bytes_by_transport"] == {"verbs": weights.total_bytes(pulled)}
             assert reader.packets_received() - before >= report["bytes"] / NEGOTIATED_MTU
-            assert f"(MTU {NEGOTIATED_MTU})" in report["routes"][0]["reason"]
+            assert f"(MTU {NEGOTIATED_MTU}, 2 queue pairs)" in report["routes"][0]["reason"]
             assert "[mtu-mismatch]" in report["routes"][0]["reason"]
 
         sent = reader.ctl("status")["bytes_received"]
@@ -171,7 +126,7 @@ def test_connecting_through_rdma_cm(guests, model):
         push(trainer)
         report, pulled = pull(reader)
         assert (pulled, list(report["bytes_by_transport"])) == (model, ["verbs"])
-        assert {rail["detail"] for rail in route(reader)["rails"]} == {"through rdma_cm"}
+        assert {r["detail"] for r in route(reader)["rails"]} == {"through rdma_cm, 2 queue pairs"}
         assert f"dst-addr {trainer.address}:" in reader.run("rdma resource show cm_id")
 
 

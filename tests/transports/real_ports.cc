@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "common/environment.h"
 #include "common/status.h"
 #include "common/units.h"
 #include "tests/transports/certificates.h"
@@ -38,9 +39,11 @@ struct RdmaTransports {
       NewLibfabricTransport(inventory, ledger, {.stall_timeout = kFabricStallTimeout});
 };
 
+// Or the one that RDMAD_TEST_PORT names.
 absl::StatusOr<std::shared_ptr<Port>> OpenFirst(Transport& transport) {
   RDMAD_ASSIGN_OR_RETURN(const std::vector<PortInfo> ports, transport.Discover());
-  return transport.Open(ports.front().name, IgnoreFailure);
+  const std::string named = GetVariable("RDMAD_TEST_PORT");
+  return transport.Open(named.empty() ? ports.front().name : named, IgnoreFailure);
 }
 
 // The real library's tcp provider. It asks for no mode at all, but obeys EFA's if it is given that.

@@ -18,17 +18,19 @@
 namespace rdmad::doubles {
 namespace {
 
+constexpr size_t kMostQueues = 64;  // Beyond this, the device itself would allocate.
+
 std::atomic<uint64_t> posted_requests = 0;
 std::atomic<uint64_t> posted_bytes = 0;
 
-// Only one thread at a time posts to a queue or polls it.
+// Only one thread at a time uses a channel and its queues.
 struct InstantQueue : ibv_cq {
   std::vector<uint64_t> completed;
   bool armed = false;
 };
 
 struct InstantChannel : ibv_comp_channel {
-  ibv_cq* queue = nullptr;
+  std::vector<ibv_cq*> events;  // At most one for each queue.
 };
 
 int CompleteAtOnce(ibv_qp* pair, ibv_send_wr* first, ibv_send_wr** rejected) {
@@ -45,7 +47,11 @@ int CompleteAtOnce(ibv_qp* pair, ibv_send_wr* first, ibv_send_wr** rejected) {
   }
   posted_requests += posted.requests;
   posted_bytes += posted.bytes;
-  if (std::exchange(queue.armed, false)) eventfd_write(queue.channel->fd, 1);
+  if (!std::exchange(queue.armed, false)) return 0;
+  std::vector<ibv_cq*>& events = static_cast<InstantChannel*>(queue.channel)->events;
+  if (std::ranges::count(events, &queue) > 0) return 0;
+  events.push_back(&queue);
+  eventfd_write(queue.channel->fd, 1);
   return 0;
 }
 
@@ -145,26 +151,39 @@ ibv_mr* ibv_reg_mr(ibv_pd* domain, void* start, size_t length, int /*access*/) {
 int ibv_dereg_mr(ibv_mr* region) { return Free(region); }
 
 ibv_comp_channel* ibv_create_comp_channel(ibv_context* context) {
-  return new InstantChannel{{.context = context, .fd = eventfd(0, EFD_CLOEXEC)}};
+  auto* channel =
+      new InstantChannel{{.context = context, .fd = eventfd(0, EFD_CLOEXEC | EFD_SEMAPHORE)}};
+  channel->events.reserve(kMostQueues);
+  return channel;
 }
 int ibv_destroy_comp_channel(ibv_comp_channel* channel) {
   close(channel->fd);
   return Free(static_cast<InstantChannel*>(channel));
 }
 
-ibv_cq* ibv_create_cq(ibv_context* context, int entries, void* /*user*/, ibv_comp_channel* channel,
+ibv_cq* ibv_create_cq(ibv_context* context, int entries, void* user, ibv_comp_channel* channel,
                       int /*vector*/) {
-  auto* queue = new InstantQueue{{.context = context, .channel = channel, .cqe = entries}};
+  auto* queue = new InstantQueue{
+      {.context = context, .channel = channel, .cq_context = user, .cqe = entries}};
   queue->completed.reserve(static_cast<size_t>(entries));
-  return static_cast<InstantChannel*>(channel)->queue = queue;
+  return queue;
 }
-int ibv_destroy_cq(ibv_cq* cq) { return Free(static_cast<InstantQueue*>(cq)); }
+int ibv_destroy_cq(ibv_cq* cq) {
+  auto* channel = static_cast<InstantChannel*>(cq->channel);
+  eventfd_t one = 0;
+  if (channel != nullptr && std::erase(channel->events, cq) > 0) eventfd_read(channel->fd, &one);
+  return Free(static_cast<InstantQueue*>(cq));
+}
 
 // A system call, as in the real library.
-int ibv_get_cq_event(ibv_comp_channel* channel, ibv_cq** cq, void** /*user*/) {
-  *cq = static_cast<InstantChannel*>(channel)->queue;
-  eventfd_t events = 0;
-  return eventfd_read(channel->fd, &events);
+int ibv_get_cq_event(ibv_comp_channel* channel, ibv_cq** cq, void** user) {
+  eventfd_t one = 0;
+  if (eventfd_read(channel->fd, &one) != 0) return -1;
+  std::vector<ibv_cq*>& events = static_cast<InstantChannel*>(channel)->events;
+  *cq = events.front();
+  *user = (*cq)->cq_context;
+  events.erase(events.begin());
+  return 0;
 }
 void ibv_ack_cq_events(ibv_cq* /*cq*/, unsigned /*count*/) {}
 

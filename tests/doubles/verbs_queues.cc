@@ -71,7 +71,6 @@ extern "C" {
 ibv_comp_channel* ibv_create_comp_channel(ibv_context* context) {
   const auto lock = Lock();
   ++static_cast<Context*>(context)->children;
-  Note("create_comp_channel " + static_cast<Context*>(context)->nic);
   return new CompletionChannel{{.context = context, .fd = NewEventCounter()}};
 }
 

@@ -39,24 +39,28 @@ class CmDialling final : public Dialling {
   absl::StatusOr<QueuePairs> Connect(const std::string& holder_address,
                                      ChannelInfo& info) override {
     RDMAD_ASSIGN_OR_RETURN(const auto holder, DecodeRecord<HolderAddress>(holder_address));
+    RDMAD_ASSIGN_OR_RETURN(const auto channel, CmChannel::Open(device_->listener->library()));
     QueuePairs pairs(static_cast<size_t>(lanes_));
     for (std::unique_ptr<QueuePair>& pair : pairs) {
-      RDMAD_ASSIGN_OR_RETURN(std::unique_ptr<CmId> id, Resolve(holder));
-      RDMAD_ASSIGN_OR_RETURN(pair, QueuePair::Create(device_, kQueueDepth, std::move(id)));
+      RDMAD_ASSIGN_OR_RETURN(std::unique_ptr<CmId> id, Resolve(channel, holder));
+      RDMAD_ASSIGN_OR_RETURN(pair,
+                             QueuePair::Create(device_, QueuePair::Role::kReader, std::move(id)));
       RDMAD_RETURN_IF_ERROR(Request(pair->id(), holder));
+      RDMAD_RETURN_IF_ERROR(pair->id().MoveTo(device_->parking));
     }
     info.detail = "through rdma_cm";
     return pairs;
   }
 
  private:
-  absl::StatusOr<std::unique_ptr<CmId>> Resolve(const HolderAddress& holder) const {
+  absl::StatusOr<std::unique_ptr<CmId>> Resolve(const std::shared_ptr<const CmChannel>& channel,
+                                                const HolderAddress& holder) const {
     const Gid& own = device_->cm_address.address;
     if (own.IsIpv4() != holder.ip.IsIpv4()) {
       return Diagnose(Problem::kAddressFamilyMismatch,
                       Unavailable("%s cannot reach %s", own.ToString(), holder.ip.ToString()));
     }
-    RDMAD_ASSIGN_OR_RETURN(std::unique_ptr<CmId> id, CmId::Create(device_->listener->library()));
+    RDMAD_ASSIGN_OR_RETURN(std::unique_ptr<CmId> id, CmId::Create(channel));
     // On RoCE, the request sets the class for both ends. The bytes are the holder's to send.
     const Mark traffic_class =
         holder.traffic_class >= 0 ? holder.traffic_class : ToMark(device_->traffic_class());
@@ -132,13 +136,15 @@ class Listener final : public Poller::Source {
  private:
   absl::Status Answer(rdma_cm_id* request, uint64_t ticket, const rdma_conn_param& asked) {
     const std::shared_ptr<const CmLibrary>& cm = device_->listener->library();
-    RDMAD_ASSIGN_OR_RETURN(std::unique_ptr<CmId> id, CmId::Adopt(cm, request));
+    auto id = std::make_unique<CmId>(device_->listener->channel(), request);
+    RDMAD_RETURN_IF_ERROR(id->MoveTo(device_->parking));
     const std::shared_ptr<QueuePairs> pairs = Redeem(ticket);
     if (pairs == nullptr || pairs->size() >= kMaxLanes) {
       cm->reject(request, nullptr, 0);
       return NotFound("no such ticket");
     }
-    RDMAD_ASSIGN_OR_RETURN(auto pair, QueuePair::Create(device_, /*depth=*/1, std::move(id)));
+    RDMAD_ASSIGN_OR_RETURN(auto pair,
+                           QueuePair::Create(device_, QueuePair::Role::kHolder, std::move(id)));
     rdma_conn_param terms = {.responder_resources = std::clamp<uint8_t>(
                                  asked.responder_resources, 1, device_->responder_depth()),
                              .initiator_depth = std::min<uint8_t>(asked.initiator_depth, 1)};

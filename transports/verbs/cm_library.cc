@@ -53,56 +53,56 @@ absl::StatusOr<std::shared_ptr<const CmLibrary>> CmLibrary::Load() {
   return library;
 }
 
-absl::StatusOr<std::unique_ptr<CmId>> CmId::Create(std::shared_ptr<const CmLibrary> library) {
-  std::unique_ptr<CmId> made(new CmId(std::move(library)));
-  RDMAD_RETURN_IF_ERROR(Diagnose(Problem::kRdmaCmMissing, made->OpenEvents()));
-  if (made->library_->create_id(made->events_, &made->id_, nullptr, RDMA_PS_TCP) != 0) {
-    return ErrnoError(errno, "rdma_create_id");
+CmChannel::CmChannel(std::shared_ptr<const CmLibrary> library)
+    : library_(std::move(library)),
+      channel_(library_->create_event_channel(), library_->destroy_event_channel) {}
+
+absl::StatusOr<std::shared_ptr<const CmChannel>> CmChannel::Open(
+    std::shared_ptr<const CmLibrary> library) {
+  std::unique_ptr<const CmChannel> made(new CmChannel(std::move(library)));
+  if (made->get() == nullptr) {
+    return Diagnose(Problem::kRdmaCmMissing, ErrnoError(errno, "rdma_create_event_channel"));
   }
+  RDMAD_RETURN_IF_ERROR(MakeNonBlocking(made->get()->fd));
   return made;
 }
 
-absl::StatusOr<std::unique_ptr<CmId>> CmId::Adopt(std::shared_ptr<const CmLibrary> library,
-                                                  rdma_cm_id* id) {
-  std::unique_ptr<CmId> adopted(new CmId(std::move(library)));
-  adopted->id_ = id;
-  RDMAD_RETURN_IF_ERROR(adopted->OpenEvents());
-  if (adopted->library_->migrate_id(id, adopted->events_) != 0) {
-    return ErrnoError(errno, "rdma_migrate_id");
+absl::StatusOr<std::unique_ptr<CmId>> CmId::Create(std::shared_ptr<const CmChannel> channel) {
+  rdma_cm_id* id = nullptr;
+  if (channel->library()->create_id(channel->get(), &id, nullptr, RDMA_PS_TCP) != 0) {
+    return ErrnoError(errno, "rdma_create_id");
   }
-  return adopted;
+  return std::make_unique<CmId>(std::move(channel), id);
 }
 
-CmId::~CmId() {
-  if (id_ != nullptr) library_->destroy_id(id_);
-  if (events_ != nullptr) library_->destroy_event_channel(events_);
-}
+CmId::~CmId() { library()->destroy_id(id_); }
 
-absl::Status CmId::OpenEvents() {
-  events_ = library_->create_event_channel();
-  if (events_ == nullptr) return ErrnoError(errno, "rdma_create_event_channel");
-  return MakeNonBlocking(events_->fd);
+absl::Status CmId::MoveTo(std::shared_ptr<const CmChannel> channel) {
+  if (library()->migrate_id(id_, channel->get()) != 0) return ErrnoError(errno, "rdma_migrate_id");
+  channel_ = std::move(channel);
+  return absl::OkStatus();
 }
 
 absl::Status CmId::SetTrafficClass(uint8_t traffic_class) const {
-  const int rc = library_->set_option(id_, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &traffic_class,
-                                      sizeof(traffic_class));
+  const int rc = library()->set_option(id_, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &traffic_class,
+                                       sizeof(traffic_class));
   return rc == 0 ? absl::OkStatus() : ErrnoError(errno, "rdma_set_option");
 }
 
 absl::Status CmId::Await(rdma_cm_event_type expected, absl::Duration timeout) const {
   pollfd ready = {.fd = fd(), .events = POLLIN};
   if (poll(&ready, 1, static_cast<int>(absl::ToInt64Milliseconds(timeout))) == 0) {
-    return Diagnose(
-        Problem::kNoResponse,
-        DeadlineExceeded("no %s within %s", library_->event_str(expected), FormatSeconds(timeout)));
+    return Diagnose(Problem::kNoResponse,
+                    DeadlineExceeded("no %s within %s", library()->event_str(expected),
+                                     FormatSeconds(timeout)));
   }
   rdma_cm_event* event = nullptr;
-  if (library_->get_cm_event(events_, &event) != 0) return ErrnoError(errno, "rdma_get_cm_event");
+  if (library()->get_cm_event(channel_->get(), &event) != 0)
+    return ErrnoError(errno, "rdma_get_cm_event");
   const rdma_cm_event_type type = event->event;
   const int status = event->status;
-  library_->ack_cm_event(event);
-  return type == expected ? absl::OkStatus() : ExplainEvent(*library_, type, status);
+  library()->ack_cm_event(event);
+  return type == expected ? absl::OkStatus() : ExplainEvent(*library(), type, status);
 }
 
 }  // namespace rdmad::verbs

@@ -32,36 +32,52 @@ struct CmLibrary {
   decltype(&rdma_reject) reject;
 };
 
-// An rdma_cm identifier with an event channel of its own, so that nobody else handles its events.
+// A descriptor on which identifiers' events arrive.
+class CmChannel {
+ public:
+  static absl::StatusOr<std::shared_ptr<const CmChannel>> Open(
+      std::shared_ptr<const CmLibrary> library);
+
+  rdma_event_channel* get() const { return channel_.get(); }
+  const std::shared_ptr<const CmLibrary>& library() const { return library_; }
+
+ private:
+  explicit CmChannel(std::shared_ptr<const CmLibrary> library);
+
+  const std::shared_ptr<const CmLibrary> library_;
+  const std::unique_ptr<rdma_event_channel, void (*)(rdma_event_channel*)> channel_;
+};
+
+// An rdma_cm identifier.
 class CmId {
  public:
-  static absl::StatusOr<std::unique_ptr<CmId>> Create(std::shared_ptr<const CmLibrary> library);
+  static absl::StatusOr<std::unique_ptr<CmId>> Create(std::shared_ptr<const CmChannel> channel);
 
-  // Takes over the identifier of a connection request, whose event has been acknowledged.
-  static absl::StatusOr<std::unique_ptr<CmId>> Adopt(std::shared_ptr<const CmLibrary> library,
-                                                     rdma_cm_id* id);
+  // Takes over `id`, as for a connection request whose event has been acknowledged.
+  CmId(std::shared_ptr<const CmChannel> channel, rdma_cm_id* id)
+      : channel_(std::move(channel)), id_(id) {}
 
   CmId(const CmId&) = delete;
   CmId& operator=(const CmId&) = delete;
   ~CmId();
 
   rdma_cm_id* get() const { return id_; }
-  int fd() const { return events_->fd; }
-  const std::shared_ptr<const CmLibrary>& library() const { return library_; }
+  int fd() const { return channel_->get()->fd; }
+  const std::shared_ptr<const CmChannel>& channel() const { return channel_; }
+  const std::shared_ptr<const CmLibrary>& library() const { return channel_->library(); }
+
+  // Has its events go to another channel, those that are still unread included.
+  absl::Status MoveTo(std::shared_ptr<const CmChannel> channel);
 
   // Call before listening, or before resolving the route. Without it the host's default applies.
   absl::Status SetTrafficClass(uint8_t traffic_class) const;
 
-  // Waits for the next event. Any other than `expected` is an error.
+  // Waits for the next event, on a channel that it has to itself. Any but `expected` is an error.
   absl::Status Await(rdma_cm_event_type expected, absl::Duration timeout) const;
 
  private:
-  explicit CmId(std::shared_ptr<const CmLibrary> library) : library_(std::move(library)) {}
-  absl::Status OpenEvents();
-
-  const std::shared_ptr<const CmLibrary> library_;
-  rdma_event_channel* events_ = nullptr;
-  rdma_cm_id* id_ = nullptr;
+  std::shared_ptr<const CmChannel> channel_;
+  rdma_cm_id* const id_;
 };
 
 }  // namespace rdmad::verbs

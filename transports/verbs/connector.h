@@ -11,7 +11,6 @@
 
 namespace rdmad::verbs {
 
-inline constexpr int kQueueDepth = 128;
 inline constexpr uint8_t kRetries = 7;  // The most that verbs allows.
 
 // A traffic class or a service level in an address. Negative if that end was given none.

@@ -8,6 +8,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "common/status.h"
+#include "transports/pin_ledger.h"
 #include "transports/verbs/port_description.h"
 
 namespace rdmad::verbs {
@@ -80,13 +81,15 @@ bool IsInChosenPartition(const Device& device, const rdma_cm_id& id) {
 // An iWARP port's GID holds no address, so each of ours is tried until one leads to this port.
 absl::Status BindListener(Device& device) {
   RDMAD_ASSIGN_OR_RETURN(const auto library, CmLibrary::Load());
+  RDMAD_ASSIGN_OR_RETURN(const auto channel, CmChannel::Open(library));
+  RDMAD_ASSIGN_OR_RETURN(device.parking, CmChannel::Open(library));
   std::vector<InterfaceAddress> candidates = ListInterfaceAddresses();
   std::erase_if(candidates, [](const InterfaceAddress& own) { return own.address.IsLinkLocal(); });
   std::ranges::stable_sort(candidates, std::greater(), [&](const InterfaceAddress& own) {
     return std::pair(own.address == device.gid.gid, own.address.IsIpv4());
   });
   for (const InterfaceAddress& candidate : candidates) {
-    RDMAD_ASSIGN_OR_RETURN(std::unique_ptr<CmId> listener, CmId::Create(library));
+    RDMAD_ASSIGN_OR_RETURN(std::unique_ptr<CmId> listener, CmId::Create(channel));
     rdma_cm_id* id = listener->get();
     if (library->bind_addr(id, candidate.address.WithPort(0).get()) != 0 || id->verbs == nullptr ||
         id->verbs->device->name != device.device_name || id->port_num != device.port_number ||
@@ -115,6 +118,17 @@ absl::Status QueryPort(Device& device) {
   if (device.port.state == IBV_PORT_ACTIVE) return absl::OkStatus();
   return Diagnose(Problem::kPortDown,
                   Unavailable("the port is %s", verbs.port_state_str(device.port.state)));
+}
+
+absl::Status MakeSharedQueues(Device& device) {
+  const Library& verbs = *device.library;
+  ibv_context* home = device.domain->context;
+  device.completions = {verbs.create_comp_channel(home), verbs.destroy_comp_channel};
+  if (device.completions == nullptr) return ErrnoError(errno, "ibv_create_comp_channel");
+  RDMAD_RETURN_IF_ERROR(MakeNonBlocking(device.completions->fd));
+  device.holders_cq = {verbs.create_cq(home, /*cqe=*/1, nullptr, nullptr, /*comp_vector=*/0),
+                       verbs.destroy_cq};
+  return device.holders_cq ? absl::OkStatus() : ExplainQueueFailure(errno, "ibv_create_cq");
 }
 
 uint8_t ClampDepth(int device_limit) {
@@ -146,6 +160,7 @@ absl::StatusOr<std::shared_ptr<const Device>> Device::Open(std::shared_ptr<const
   ibv_context* home = device->listener ? device->listener->get()->verbs : device->context.get();
   device->domain = {device->library->alloc_pd(home), device->library->dealloc_pd};
   if (device->domain == nullptr) return ErrnoError(errno, "ibv_alloc_pd");
+  RDMAD_RETURN_IF_ERROR(MakeSharedQueues(*device));
   DescribePort(*device, *found.family, ReadGidTable(*device), device->info);
   return device;
 }

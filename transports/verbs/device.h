@@ -66,7 +66,14 @@ struct Device {
   std::unique_ptr<CmId> listener;
   InterfaceAddress cm_address;
 
+  // Where the identifiers of connected queue pairs go. Nobody reads its events.
+  std::shared_ptr<const CmChannel> parking;
+
   Handle<ibv_pd> domain = {nullptr, nullptr};
+
+  // All the port's queue pairs share these: see QueuePair::Role.
+  Handle<ibv_comp_channel> completions = {nullptr, nullptr};
+  Handle<ibv_cq> holders_cq = {nullptr, nullptr};
 };
 
 }  // namespace rdmad::verbs

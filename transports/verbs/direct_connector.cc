@@ -90,7 +90,7 @@ absl::Status Initialise(const QueuePair& pair, const Partition& partition) {
 class End final : public Dialling {
  public:
   static absl::StatusOr<std::unique_ptr<End>> Create(const std::shared_ptr<const Device>& device,
-                                                     uint32_t lanes, int depth) {
+                                                     uint32_t lanes, QueuePair::Role role) {
     auto end = std::make_unique<End>();
     end->own_ = {.gid = device->gid.gid,
                  .lanes = lanes,
@@ -102,7 +102,7 @@ class End final : public Dialling {
                  .service_level = ToMark(device->settings.tuning.service_level.value)};
     std::ranges::copy(KeysOf(device->partitions), end->own_.partition_keys.begin());
     for (uint32_t lane = 0; lane < lanes; ++lane) {
-      RDMAD_ASSIGN_OR_RETURN(end->pairs_.emplace_back(), QueuePair::Create(device, depth));
+      RDMAD_ASSIGN_OR_RETURN(end->pairs_.emplace_back(), QueuePair::Create(device, role));
       end->own_.qp_numbers.at(lane) = end->pairs_.back()->qp()->qp_num;
     }
     return end;
@@ -189,12 +189,13 @@ class DirectConnector final : public Connector {
   explicit DirectConnector(std::shared_ptr<const Device> device) : device_(std::move(device)) {}
 
   absl::StatusOr<std::unique_ptr<Dialling>> Dial(int lanes) override {
-    return End::Create(device_, static_cast<uint32_t>(lanes), kQueueDepth);
+    return End::Create(device_, static_cast<uint32_t>(lanes), QueuePair::Role::kReader);
   }
 
   absl::StatusOr<Accepted> Accept(const std::string& reader_address) override {
     RDMAD_ASSIGN_OR_RETURN(const Address reader, ParseAddress(reader_address));
-    RDMAD_ASSIGN_OR_RETURN(const auto end, End::Create(device_, reader.lanes, /*depth=*/1));
+    RDMAD_ASSIGN_OR_RETURN(const auto end,
+                           End::Create(device_, reader.lanes, QueuePair::Role::kHolder));
     ChannelInfo unused;
     RDMAD_ASSIGN_OR_RETURN(QueuePairs pairs, end->Connect(reader_address, unused));
     return Accepted{end->address(), std::make_shared<QueuePairs>(std::move(pairs))};

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <tuple>
 #include <utility>
 
 #include "common/status.h"
@@ -9,28 +10,31 @@
 
 namespace rdmad::verbs {
 
-QueuePair::QueuePair(std::shared_ptr<const Device> device, int depth, std::unique_ptr<CmId> id)
+QueuePair::QueuePair(std::shared_ptr<const Device> device, Role role, std::unique_ptr<CmId> id)
     : device_(std::move(device)),
-      depth_(std::max(1, std::min({depth, device_->limits.max_qp_wr, device_->limits.max_cqe}))),
-      id_(std::move(id)),
-      events_(nullptr, device_->library->destroy_comp_channel),
-      cq_(nullptr, device_->library->destroy_cq) {}
+      depth_(role == Role::kHolder
+                 ? 1
+                 : std::clamp(std::min(device_->limits.max_qp_wr, device_->limits.max_cqe), 1,
+                              kQueueDepth)),
+      id_(std::move(id)) {}
 
 absl::StatusOr<std::unique_ptr<QueuePair>> QueuePair::Create(std::shared_ptr<const Device> device,
-                                                             int depth, std::unique_ptr<CmId> id) {
-  std::unique_ptr<QueuePair> pair(new QueuePair(std::move(device), depth, std::move(id)));
+                                                             Role role, std::unique_ptr<CmId> id) {
+  std::unique_ptr<QueuePair> pair(new QueuePair(std::move(device), role, std::move(id)));
   const Library& verbs = *pair->device_->library;
   ibv_pd* domain = pair->device_->domain.get();
 
-  pair->events_.reset(verbs.create_comp_channel(domain->context));
-  if (pair->events_ == nullptr) return ErrnoError(errno, "ibv_create_comp_channel");
-  RDMAD_RETURN_IF_ERROR(MakeNonBlocking(pair->events_->fd));
-  pair->cq_.reset(verbs.create_cq(domain->context, pair->depth_, nullptr, pair->events(), 0));
-  if (pair->cq_ == nullptr) return ExplainQueueFailure(errno, "ibv_create_cq");
+  ibv_cq* cq = pair->device_->holders_cq.get();
+  if (role == Role::kReader) {
+    pair->reader_ = std::make_unique<Reader>();
+    cq = pair->cq_ = verbs.create_cq(domain->context, pair->depth_, pair->reader_.get(),
+                                     pair->device_->completions.get(), /*comp_vector=*/0);
+    if (cq == nullptr) return ExplainQueueFailure(errno, "ibv_create_cq");
+  }
 
   // Nothing is ever received, but eRDMA refuses a queue pair with no receive slot.
-  ibv_qp_init_attr shape = {.send_cq = pair->cq(),
-                            .recv_cq = pair->cq(),
+  ibv_qp_init_attr shape = {.send_cq = cq,
+                            .recv_cq = cq,
                             .cap = {.max_send_wr = static_cast<uint32_t>(pair->depth_),
                                     .max_recv_wr = 1,
                                     .max_send_sge = 1,
@@ -57,6 +61,10 @@ bool QueuePair::Destroy() {
   const int rc = qp_ == nullptr ? 0 : device_->library->destroy_qp(std::exchange(qp_, nullptr));
   if (id_ != nullptr) id_->get()->qp = nullptr;
   id_.reset();
+  // A completion queue that stays may still raise an event, which points to its reader.
+  if (cq_ != nullptr && device_->library->destroy_cq(std::exchange(cq_, nullptr)) != 0) {
+    std::ignore = reader_.release();
+  }
   return rc == 0 || rc == EIO;  // EIO: the device is gone, and the kernel has destroyed it already.
 }
 

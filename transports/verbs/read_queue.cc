@@ -1,6 +1,7 @@
 #include "transports/verbs/read_queue.h"
 
 #include <algorithm>
+#include <array>
 #include <span>
 #include <utility>
 
@@ -28,39 +29,39 @@ ReadQueue::ReadQueue(std::unique_ptr<QueuePair> pair, std::shared_ptr<const Regi
     : ReadSource(stall_timeout),
       pair_(std::move(pair)),
       regions_(std::move(regions)),
-      request_bytes_(std::clamp<uint64_t>(pair_->device().port.max_msg_sz, 1, kMaxRequestBytes)),
-      requests_(static_cast<size_t>(pair_->depth())),
-      targets_(requests_.size()),
-      completions_(requests_.size()) {}
+      request_bytes_(std::clamp<uint64_t>(pair_->device().port.max_msg_sz, 1, kMaxRequestBytes)) {}
+
+std::shared_ptr<ReadQueue> ReadQueue::Create(std::unique_ptr<QueuePair> pair,
+                                             std::shared_ptr<const RegionCache> regions,
+                                             absl::Duration stall_timeout) {
+  auto queue = std::make_shared<ReadQueue>(std::move(pair), std::move(regions), stall_timeout);
+  queue->pair_->SetReader(queue);
+  return queue;
+}
 
 ReadQueue::~ReadQueue() { Quiesce(); }
 
 absl::StatusOr<Poller::Next> ReadQueue::Advance() {
+  if (reads().empty()) return Poller::Next::kTick;  // As most are, at any one tick.
   // Arming before polling leaves no moment in which a completion could go unnoticed.
-  RDMAD_RETURN_IF_ERROR(Rearm());
+  if (const int rc = ibv_req_notify_cq(pair_->cq(), /*solicited_only=*/0); rc != 0) {
+    return ErrnoError(rc, "ibv_req_notify_cq");
+  }
   RDMAD_RETURN_IF_ERROR(Reap());
   RDMAD_RETURN_IF_ERROR(Post());
   FinishCompletedReads();
-  return Poller::Next::kReadable;
+  return Poller::Next::kTick;
 }
 
 void ReadQueue::Quiesce() {
   if (!pair_->Destroy()) Quarantine();
 }
 
-absl::Status ReadQueue::Rearm() {
-  const Library& verbs = *pair_->device().library;
-  ibv_cq* cq = nullptr;
-  void* unused = nullptr;
-  if (verbs.get_cq_event(pair_->events(), &cq, &unused) == 0) verbs.ack_cq_events(cq, 1);
-  const int rc = ibv_req_notify_cq(pair_->cq(), /*solicited_only=*/0);
-  return rc == 0 ? absl::OkStatus() : ErrnoError(rc, "ibv_req_notify_cq");
-}
-
 absl::Status ReadQueue::Reap() {
-  const int count = ibv_poll_cq(pair_->cq(), pair_->depth(), completions_.data());
+  std::array<ibv_wc, kQueueDepth> completions;
+  const int count = ibv_poll_cq(pair_->cq(), pair_->depth(), completions.data());
   if (count < 0) return Unavailable("ibv_poll_cq failed with %d", count);
-  for (const ibv_wc& completion : std::span(completions_).first(static_cast<size_t>(count))) {
+  for (const ibv_wc& completion : std::span(completions).first(static_cast<size_t>(count))) {
     if (completion.status != IBV_WC_SUCCESS) return ExplainFailure(pair_->device(), completion);
     completed_bytes_ += completion.wr_id;
     --requests_in_flight_;
@@ -70,8 +71,11 @@ absl::Status ReadQueue::Reap() {
 }
 
 absl::Status ReadQueue::Post() {
+  std::array<ibv_send_wr, kQueueDepth> requests;
+  std::array<ibv_sge, kQueueDepth> targets;
   size_t count = 0;
-  while (posting_index_ < reads().size() && requests_in_flight_ + count < requests_.size()) {
+  while (posting_index_ < reads().size() &&
+         std::cmp_less(requests_in_flight_ + count, pair_->depth())) {
     const Read& read = reads()[posting_index_];
     const uint64_t offset = posting_offset_bytes_;
     uint64_t size = std::min(request_bytes_, read.target.size_bytes - offset);
@@ -86,24 +90,24 @@ absl::Status ReadQueue::Post() {
     const RemoteSlice::Place remote = read.source.Locate(offset);
     size = std::min({size, local->size_bytes, remote.size_bytes});
 
-    targets_[count] = {.addr = reinterpret_cast<uintptr_t>(read.target.data() + offset),
-                       .length = static_cast<uint32_t>(size),
-                       .lkey = local->key};
-    ibv_send_wr& request = requests_[count];
+    targets[count] = {.addr = reinterpret_cast<uintptr_t>(read.target.data() + offset),
+                      .length = static_cast<uint32_t>(size),
+                      .lkey = local->key};
+    ibv_send_wr& request = requests[count];
     request = {.wr_id = size,
-               .sg_list = &targets_[count],
+               .sg_list = &targets[count],
                .num_sge = 1,
                .opcode = IBV_WR_RDMA_READ,
                .send_flags = IBV_SEND_SIGNALED};
     request.wr.rdma = {remote.address, static_cast<uint32_t>(remote.key)};
-    if (count > 0) requests_[count - 1].next = &request;
+    if (count > 0) requests[count - 1].next = &request;
     posting_offset_bytes_ += size;
     ++count;
   }
   if (count == 0) return absl::OkStatus();
   requests_in_flight_ += count;
   ibv_send_wr* rejected = nullptr;
-  const int rc = ibv_post_send(pair_->qp(), requests_.data(), &rejected);
+  const int rc = ibv_post_send(pair_->qp(), requests.data(), &rejected);
   return rc == 0 ? absl::OkStatus() : ErrnoError(rc, "ibv_post_send");
 }
 

@@ -3,7 +3,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <vector>
 
 #include "transports/read_source.h"
 #include "transports/region_cache.h"
@@ -12,22 +11,25 @@
 namespace rdmad::verbs {
 
 // Keeps one queue pair full of RDMA READs. Reads are cut into requests that the port can carry
-// and that lie in one memory region at each end, and all that fit are posted with one call. It
-// sleeps on the completion channel in between.
+// and that lie in one memory region at each end, and all that fit are posted with one call. In
+// between, it waits for the completion watcher.
 class ReadQueue final : public ReadSource {
  public:
   // Targets must be registered in `regions`.
+  static std::shared_ptr<ReadQueue> Create(std::unique_ptr<QueuePair> pair,
+                                           std::shared_ptr<const RegionCache> regions,
+                                           absl::Duration stall_timeout);
+
   ReadQueue(std::unique_ptr<QueuePair> pair, std::shared_ptr<const RegionCache> regions,
             absl::Duration stall_timeout);
   ~ReadQueue() override;
 
-  int fd() const override { return pair_->events()->fd; }
+  int fd() const override { return -1; }
 
  private:
   absl::StatusOr<Poller::Next> Advance() override;
   void Quiesce() override;
 
-  absl::Status Rearm();
   absl::Status Reap();
   absl::Status Post();
   void FinishCompletedReads();
@@ -35,9 +37,6 @@ class ReadQueue final : public ReadSource {
   const std::unique_ptr<QueuePair> pair_;
   const std::shared_ptr<const RegionCache> regions_;
   const uint64_t request_bytes_;
-  std::vector<ibv_send_wr> requests_;  // These three are scratch space, sized once.
-  std::vector<ibv_sge> targets_;
-  std::vector<ibv_wc> completions_;
 
   // RC completes requests in the order of posting, so two cursors into reads() say everything.
   size_t posting_index_ = 0;

@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "transports/source_channel.h"
+#include "transports/verbs/completion_watcher.h"
 #include "transports/verbs/connector.h"
 #include "transports/verbs/event_watcher.h"
 #include "transports/verbs/read_queue.h"
@@ -71,7 +72,7 @@ class VerbsPort final : public Port, public std::enable_shared_from_this<VerbsPo
       RDMAD_ASSIGN_OR_RETURN(QueuePairs pairs, dialling_->Connect(holder_address, info_));
       if (pairs.size() > 1) absl::StrAppend(&info_.detail, ", ", pairs.size(), " queue pairs");
       for (std::unique_ptr<QueuePair>& pair : pairs) {
-        AddLane(std::make_shared<ReadQueue>(std::move(pair), port_.regions_, port_.stall_timeout_),
+        AddLane(ReadQueue::Create(std::move(pair), port_.regions_, port_.stall_timeout_),
                 std::bind_front(&Poller::Wake, port_.progress_.get()));
       }
       return absl::OkStatus();
@@ -119,18 +120,19 @@ class VerbsTransport final : public Transport {
 
   absl::StatusOr<std::shared_ptr<Port>> Open(const std::string& port_name,
                                              PortFailed on_failure) override {
-    RDMAD_ASSIGN_OR_RETURN(const RdmaPort found, inventory_->Find(port_name));
+    RDMAD_ASSIGN_OR_RETURN(RdmaPort found, inventory_->Find(port_name));
     if (!found.has_rc_queue_pairs) {
       return Diagnose(Problem::kNoRcQueuePairs,
                       Unavailable("this %s device has no RC queue pairs", found.family->name));
     }
+    RDMAD_RETURN_IF_ERROR(ledger_->CheckLimit(inventory_->CountOpenable(), found.info));
     RDMAD_ASSIGN_OR_RETURN(auto device,
                            Device::Open(*inventory_->library(), found, SettingsFor(port_name)));
     PortInfo info = device->info;
-    RDMAD_RETURN_IF_ERROR(ledger_->CheckLimit(inventory_->CountOpenable(), info));
     if (device->is_iwarp() && found.family->is_software) LiftLimitForSiw(info);
 
     RDMAD_ASSIGN_OR_RETURN(auto progress, Poller::Start("rdmad-verbs"));
+    progress->Wake(NewCompletionWatcher(device));
     progress->Wake(NewEventWatcher(device, std::move(on_failure)));
     RDMAD_ASSIGN_OR_RETURN(auto connector, device->listener == nullptr
                                                ? NewDirectConnector(device)

@@ -11,8 +11,8 @@ rdmad_library(rdmad_transports
     tcp/grant_table.cc tcp/read_stream.cc tcp/server.cc tcp/socket.cc tcp/stream.cc
     tcp/tcp_transport.cc tcp/tls.cc tcp/tls_stream.cc
     verbs/cm_connector.cc verbs/cm_library.cc verbs/completion_watcher.cc verbs/device.cc
-    verbs/direct_connector.cc verbs/event_watcher.cc verbs/gid.cc verbs/partition.cc verbs/port_description.cc
-    verbs/queue_pair.cc verbs/read_queue.cc verbs/registration.cc verbs/verbs_transport.cc
+    verbs/direct_connector.cc verbs/domain.cc verbs/event_watcher.cc verbs/gid.cc verbs/partition.cc verbs/port_description.cc
+    verbs/queue_pair.cc verbs/read_queue.cc verbs/verbs_transport.cc
     tcp/own_user.cc
   DEPS rdmad_gpu rdmad_pem absl::cord absl::flat_hash_map OpenSSL::SSL)
 target_include_directories(rdmad_transports SYSTEM PUBLIC ${RDMA_INCLUDE_DIRS})

@@ -131,6 +131,13 @@ struct Finding {
   bool operator==(const Finding&) const = default;
 };
 
+// Whether a port that failed to open for that reason may only be waiting for its link to come up,
+// or for the address and partition that follow it.
+inline bool AwaitsLink(Problem problem) {
+  return problem == Problem::kPortDown || problem == Problem::kNoAddress ||
+         problem == Problem::kGidOverrideInvalid || problem == Problem::kPartitionMissing;
+}
+
 // Whether a reason for staging in host memory is only that the GPU is full, which is no fault.
 inline bool IsPlanned(const Finding& why) { return why.problem == Problem::kGpuFull; }
 

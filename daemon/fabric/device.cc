@@ -11,6 +11,10 @@ namespace {
 constexpr absl::Duration kReopenInterval = absl::Seconds(10);
 constexpr absl::Duration kHungRetryInterval = absl::Hours(1);
 
+// Most links that go down are back within seconds, so at first such a port is tried often.
+constexpr absl::Duration kFlapRetryInterval = absl::Seconds(1);
+constexpr absl::Duration kLongestFlap = absl::Seconds(20);
+
 // A driver that hangs must not keep the node's other ports from being used (ALONE).
 constexpr absl::Duration kOpenTimeout = absl::Seconds(20);
 
@@ -97,8 +101,13 @@ void Device::OnError(const absl::Status& error) {
   state_.port.reset();
   state_.pattern = {};
   Publish(error);
-  const bool hung = Finding::Of(error).problem == Problem::kDriverHung;
-  timer_ = After(hung ? kHungRetryInterval : kReopenInterval, [this] { Open(); });
+  timer_ = After(PauseAfter(Finding::Of(error).problem), [this] { Open(); });
+}
+
+absl::Duration Device::PauseAfter(Problem problem) const {
+  if (problem == Problem::kDriverHung) return kHungRetryInterval;
+  const bool flapping = AwaitsLink(problem) && Now() - started_ < kLongestFlap;
+  return flapping ? kFlapRetryInterval : kReopenInterval;
 }
 
 void Device::OnPortFailed(const absl::Status& cause) {

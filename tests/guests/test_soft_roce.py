@@ -163,6 +163,35 @@ def test_a_port_that_goes_down_is_restarted_and_proved_again(guests):
         assert restarted == ["device/rxe0:1"]
 
 
+@pytest.mark.parametrize("connector", ["", "--rdma-cm"], ids=["direct", "rdma_cm"])
+def test_a_flap_keeps_the_holders_memory_regions(guests, model, connector):
+    trainer, reader = guests
+    flags = f"--devices rxe1 {connector}"
+
+    def usable():
+        return by_name(trainer.ctl("devices"))["rxe1:1"]["usable"]
+
+    def serve_a_new_reader():
+        """Returns the kernel's numbers for the regions that are larger than a probe."""
+        with qemu.running_daemons([reader], flags, catalog=trainer):
+            report, pulled = pull(reader)
+        assert (pulled, list(report["bytes_by_transport"])) == (model, ["verbs"])
+        regions = json.loads(trainer.run("rdma --json resource show mr"))
+        return {region["mrn"] for region in regions if region["mrlen"] > 2**20}
+
+    with qemu.running_daemons([trainer], flags):
+        push(trainer)
+        before = serve_a_new_reader()
+        trainer.run("ip link set eth1 down")
+        try:
+            eventually(lambda: not usable())
+        finally:
+            trainer.run("ip link set eth1 up")
+        eventually(usable, seconds=60)
+        assert before
+        assert serve_a_new_reader() == before
+
+
 def test_verbs_alone_means_rdma_or_an_error(guests, model):
     trainer, reader = guests
     reader.run("rdma link delete rxe0; rdma link delete rxe1")

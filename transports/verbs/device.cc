@@ -106,23 +106,31 @@ absl::Status BindListener(Device& device) {
                   Unavailable("rdma_bind_addr leads to it from no address%s", where));
 }
 
-absl::Status QueryPort(Device& device) {
-  const Library& verbs = *device.library;
-  if (const int rc = verbs.query_device(device.context.get(), &device.limits); rc != 0) {
-    return ErrnoError(rc, "ibv_query_device");
+absl::StatusOr<std::shared_ptr<const Domain>> MakeDomain(const Device& device) {
+  auto domain = std::make_shared<Domain>();
+  domain->library = device.library;
+  domain->context = device.context;
+  ibv_context* home = device.context.get();
+  if (device.listener != nullptr) {
+    RDMAD_ASSIGN_OR_RETURN(domain->anchor, CmId::Create(device.parking));
+    if (domain->anchor->library()->bind_addr(domain->anchor->get(),
+                                             device.cm_address.address.WithPort(0).get()) != 0) {
+      return ErrnoError(errno, "rdma_bind_addr");
+    }
+    home = device.listener->get()->verbs;
   }
-  if (const int rc = verbs.query_port(device.context.get(), device.port_number, &device.port);
-      rc != 0) {
-    return ErrnoError(rc, "ibv_query_port");
-  }
-  if (device.port.state == IBV_PORT_ACTIVE) return absl::OkStatus();
-  return Diagnose(Problem::kPortDown,
-                  Unavailable("the port is %s", verbs.port_state_str(device.port.state)));
+  domain->pd = {device.library->alloc_pd(home), device.library->dealloc_pd};
+  if (domain->pd == nullptr) return ErrnoError(errno, "ibv_alloc_pd");
+
+  domain->access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ;
+  if (device.is_iwarp()) domain->access |= IBV_ACCESS_REMOTE_WRITE;  // A read's answer is a write.
+  if (device.relaxes_ordering()) domain->access |= IBV_ACCESS_RELAXED_ORDERING;
+  return domain;
 }
 
 absl::Status MakeSharedQueues(Device& device) {
   const Library& verbs = *device.library;
-  ibv_context* home = device.domain->context;
+  ibv_context* home = device.domain->pd->context;
   device.completions = {verbs.create_comp_channel(home), verbs.destroy_comp_channel};
   if (device.completions == nullptr) return ErrnoError(errno, "ibv_create_comp_channel");
   RDMAD_RETURN_IF_ERROR(MakeNonBlocking(device.completions->fd));
@@ -139,7 +147,8 @@ uint8_t ClampDepth(int device_limit) {
 
 absl::StatusOr<std::shared_ptr<const Device>> Device::Open(std::shared_ptr<const Library> library,
                                                            const RdmaPort& found,
-                                                           const DeviceSettings& settings) {
+                                                           const DeviceSettings& settings,
+                                                           std::shared_ptr<const Domain> kept) {
   auto device = std::make_shared<Device>();
   device->library = std::move(library);
   device->settings = settings;
@@ -147,9 +156,17 @@ absl::StatusOr<std::shared_ptr<const Device>> Device::Open(std::shared_ptr<const
   device->port_number = static_cast<uint8_t>(found.number);
   device->info = found.info;
 
-  RDMAD_ASSIGN_OR_RETURN(device->context, OpenContext(*device->library, found.device));
-  RDMAD_RETURN_IF_ERROR(MakeNonBlocking(device->context->async_fd));
-  RDMAD_RETURN_IF_ERROR(QueryPort(*device));
+  if (kept != nullptr) {
+    device->context = kept->context;
+  } else {
+    RDMAD_ASSIGN_OR_RETURN(device->context, OpenContext(*device->library, found.device));
+    RDMAD_RETURN_IF_ERROR(MakeNonBlocking(device->context->async_fd));
+  }
+  if (const int rc = device->library->query_device(device->context.get(), &device->limits);
+      rc != 0) {
+    return ErrnoError(rc, "ibv_query_device");
+  }
+  RDMAD_ASSIGN_OR_RETURN(device->port, device->QueryPort());
   RDMAD_ASSIGN_OR_RETURN(device->gid, device->ChooseGid());
   RDMAD_ASSIGN_OR_RETURN(device->partitions, device->ChoosePartitions());
   if (device->is_iwarp() || settings.prefer_rdma_cm) {
@@ -157,12 +174,20 @@ absl::StatusOr<std::shared_ptr<const Device>> Device::Open(std::shared_ptr<const
                                                                  ? "as iWARP it needs rdma_cm"
                                                                  : "with --rdma-cm"));
   }
-  ibv_context* home = device->listener ? device->listener->get()->verbs : device->context.get();
-  device->domain = {device->library->alloc_pd(home), device->library->dealloc_pd};
-  if (device->domain == nullptr) return ErrnoError(errno, "ibv_alloc_pd");
+  RDMAD_ASSIGN_OR_RETURN(device->domain, kept != nullptr ? std::move(kept) : MakeDomain(*device));
   RDMAD_RETURN_IF_ERROR(MakeSharedQueues(*device));
   DescribePort(*device, *found.family, ReadGidTable(*device), device->info);
   return device;
+}
+
+absl::StatusOr<ibv_port_attr> Device::QueryPort() const {
+  ibv_port_attr now = {};
+  if (const int rc = library->query_port(context.get(), port_number, &now); rc != 0) {
+    return ErrnoError(rc, "ibv_query_port");
+  }
+  if (now.state == IBV_PORT_ACTIVE) return now;
+  return Diagnose(Problem::kPortDown,
+                  Unavailable("the port is %s", library->port_state_str(now.state)));
 }
 
 absl::StatusOr<GidEntry> Device::ChooseGid() const {

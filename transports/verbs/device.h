@@ -9,6 +9,7 @@
 #include "transports/discovery/inventory.h"
 #include "transports/discovery/verbs_library.h"
 #include "transports/verbs/cm_library.h"
+#include "transports/verbs/domain.h"
 #include "transports/verbs/gid.h"
 #include "transports/verbs/partition.h"
 
@@ -25,9 +26,11 @@ struct DeviceSettings {
 
 // An open, active port that can carry RC queue pairs. Everything made from it keeps it alive.
 struct Device {
+  // `kept` is the domain of an earlier opening of the same port, or null.
   static absl::StatusOr<std::shared_ptr<const Device>> Open(std::shared_ptr<const Library> library,
                                                             const RdmaPort& found,
-                                                            const DeviceSettings& settings);
+                                                            const DeviceSettings& settings,
+                                                            std::shared_ptr<const Domain> kept);
 
   bool is_iwarp() const { return context->device->transport_type == IBV_TRANSPORT_IWARP; }
 
@@ -36,7 +39,8 @@ struct Device {
 
   bool is_infiniband() const { return !is_iwarp() && !is_roce(); }
 
-  // What opening the port now would choose.
+  // What opening the port now would find. A port that is not active is an error.
+  absl::StatusOr<ibv_port_attr> QueryPort() const;
   absl::StatusOr<GidEntry> ChooseGid() const;
   absl::StatusOr<std::vector<Partition>> ChoosePartitions() const;
 
@@ -55,21 +59,20 @@ struct Device {
   std::string device_name;
   uint8_t port_number = 0;
   PortInfo info;
-  Handle<ibv_context> context = {nullptr, nullptr};
+  std::shared_ptr<ibv_context> context;
   ibv_device_attr limits = {};
   ibv_port_attr port = {};
   GidEntry gid;
   std::vector<Partition> partitions;
 
-  // Set if the port connects through rdma_cm, and then bound to `cm_address`. That library has a
-  // context of its own, in which `domain` and all queues are then made.
+  // Set if the port connects through rdma_cm, and then bound to `cm_address`.
   std::unique_ptr<CmId> listener;
   InterfaceAddress cm_address;
 
   // Where the identifiers of connected queue pairs go. Nobody reads its events.
   std::shared_ptr<const CmChannel> parking;
 
-  Handle<ibv_pd> domain = {nullptr, nullptr};
+  std::shared_ptr<const Domain> domain;
 
   // All the port's queue pairs share these: see QueuePair::Role.
   Handle<ibv_comp_channel> completions = {nullptr, nullptr};

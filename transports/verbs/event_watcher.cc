@@ -11,8 +11,8 @@ namespace {
 
 class EventWatcher final : public Poller::Source {
  public:
-  EventWatcher(std::shared_ptr<const Device> device, Transport::PortFailed on_failure)
-      : device_(std::move(device)), on_failure_(std::move(on_failure)) {}
+  EventWatcher(std::shared_ptr<const Device> device, OnLoss on_loss)
+      : device_(std::move(device)), on_loss_(std::move(on_loss)) {}
 
   int fd() const override { return device_->context->async_fd; }
 
@@ -20,44 +20,57 @@ class EventWatcher final : public Poller::Source {
     const Library& library = *device_->library;
     ibv_async_event event = {};
     while (library.get_async_event(device_->context.get(), &event) == 0) {
-      const std::optional<Problem> problem = Judge(event);
       library.ack_async_event(&event);  // Until this, destroying the event's queue would block.
+      const std::optional<Problem> problem = Judge(event);
       if (!problem) continue;
-      on_failure_(
+      on_loss_(
+          event.event_type == IBV_EVENT_DEVICE_FATAL ? Loss::kDevice : Loss::kConnections,
           Diagnose(*problem, Unavailable("event '%s'", library.event_type_str(event.event_type))));
+      return Poller::Next::kFinished;
     }
     // A device that is gone leaves its descriptor readable for ever.
     return errno == EAGAIN ? Poller::Next::kReadable : Poller::Next::kFinished;
   }
 
  private:
-  // An error of one queue pair is its channel's alone, and shows in its completions.
   std::optional<Problem> Judge(const ibv_async_event& event) const {
-    if (event.event_type == IBV_EVENT_DEVICE_FATAL) return Problem::kDeviceEvent;
-    if (event.element.port_num != device_->port_number) return std::nullopt;
-    if (event.event_type == IBV_EVENT_PORT_ERR) return Problem::kPortDown;
-    if (event.event_type == IBV_EVENT_LID_CHANGE ||
-        (event.event_type == IBV_EVENT_GID_CHANGE && ChoiceOfGidChanged())) {
-      return Problem::kDeviceEvent;
+    switch (event.event_type) {
+      case IBV_EVENT_DEVICE_FATAL:
+        return Problem::kDeviceEvent;
+      case IBV_EVENT_PORT_ERR:
+      case IBV_EVENT_PORT_ACTIVE:
+      case IBV_EVENT_LID_CHANGE:
+      case IBV_EVENT_GID_CHANGE:
+      case IBV_EVENT_PKEY_CHANGE:
+        return event.element.port_num == device_->port_number ? Reexamine() : std::nullopt;
+      default:  // An error of one queue pair is its channel's alone, and shows in its completions.
+        return std::nullopt;
     }
-    return std::nullopt;
   }
 
-  // Every container that starts on the host changes the table; only our choice matters.
-  bool ChoiceOfGidChanged() const {
-    const absl::StatusOr<GidEntry> now = device_->ChooseGid();
-    return !now.ok() || now->index != device_->gid.index || now->gid != device_->gid.gid;
+  // An event is only a reason to look. It may be older than this opening, and every container that
+  // starts on the host changes the GID table.
+  std::optional<Problem> Reexamine() const {
+    const absl::StatusOr<ibv_port_attr> port = device_->QueryPort();
+    if (!port.ok()) return Finding::Of(Diagnose(Problem::kDeviceEvent, port.status())).problem;
+    const absl::StatusOr<GidEntry> gid = device_->ChooseGid();
+    const absl::StatusOr<std::vector<Partition>> partitions = device_->ChoosePartitions();
+    const bool as_opened = port->lid == device_->port.lid &&
+                           port->active_mtu == device_->port.active_mtu && gid.ok() &&
+                           gid->index == device_->gid.index && gid->gid == device_->gid.gid &&
+                           partitions.ok() && *partitions == device_->partitions;
+    return as_opened ? std::nullopt : std::optional(Problem::kDeviceEvent);
   }
 
   const std::shared_ptr<const Device> device_;
-  const Transport::PortFailed on_failure_;
+  const OnLoss on_loss_;
 };
 
 }  // namespace
 
 std::shared_ptr<Poller::Source> NewEventWatcher(std::shared_ptr<const Device> device,
-                                                Transport::PortFailed on_failure) {
-  return std::make_shared<EventWatcher>(std::move(device), std::move(on_failure));
+                                                OnLoss on_loss) {
+  return std::make_shared<EventWatcher>(std::move(device), std::move(on_loss));
 }
 
 }  // namespace rdmad::verbs

@@ -22,7 +22,7 @@ absl::StatusOr<std::unique_ptr<QueuePair>> QueuePair::Create(std::shared_ptr<con
                                                              Role role, std::unique_ptr<CmId> id) {
   std::unique_ptr<QueuePair> pair(new QueuePair(std::move(device), role, std::move(id)));
   const Library& verbs = *pair->device_->library;
-  ibv_pd* domain = pair->device_->domain.get();
+  ibv_pd* domain = pair->device_->domain->pd.get();
 
   ibv_cq* cq = pair->device_->holders_cq.get();
   if (role == Role::kReader) {

@@ -10,8 +10,8 @@
 #include "transports/verbs/completion_watcher.h"
 #include "transports/verbs/connector.h"
 #include "transports/verbs/event_watcher.h"
+#include "transports/verbs/kept_memory.h"
 #include "transports/verbs/read_queue.h"
-#include "transports/verbs/registration.h"
 
 namespace rdmad::verbs {
 namespace {
@@ -120,34 +120,56 @@ class VerbsTransport final : public Transport {
 
   absl::StatusOr<std::shared_ptr<Port>> Open(const std::string& port_name,
                                              PortFailed on_failure) override {
+    if (const PortMemory kept = kept_->Take(port_name); kept.domain != nullptr) {
+      absl::StatusOr<std::shared_ptr<Port>> port = OpenWith(kept, port_name, on_failure);
+      if (port.ok()) return port;
+      if (AwaitsLink(Finding::Of(port.status()).problem)) {
+        kept_->Keep(port_name, kept);
+        return port;
+      }
+    }
+    return OpenWith({}, port_name, std::move(on_failure));
+  }
+
+ private:
+  absl::StatusOr<std::shared_ptr<Port>> OpenWith(PortMemory memory, const std::string& port_name,
+                                                 PortFailed on_failure) {
     RDMAD_ASSIGN_OR_RETURN(RdmaPort found, inventory_->Find(port_name));
     if (!found.has_rc_queue_pairs) {
       return Diagnose(Problem::kNoRcQueuePairs,
                       Unavailable("this %s device has no RC queue pairs", found.family->name));
     }
     RDMAD_RETURN_IF_ERROR(ledger_->CheckLimit(inventory_->CountOpenable(), found.info));
-    RDMAD_ASSIGN_OR_RETURN(auto device,
-                           Device::Open(*inventory_->library(), found, SettingsFor(port_name)));
+    RDMAD_ASSIGN_OR_RETURN(auto device, Device::Open(*inventory_->library(), found,
+                                                     SettingsFor(port_name), memory.domain));
     PortInfo info = device->info;
     if (device->is_iwarp() && found.family->is_software) LiftLimitForSiw(info);
 
-    RDMAD_ASSIGN_OR_RETURN(auto progress, Poller::Start("rdmad-verbs"));
-    progress->Wake(NewCompletionWatcher(device));
-    progress->Wake(NewEventWatcher(device, std::move(on_failure)));
-    RDMAD_ASSIGN_OR_RETURN(auto connector, device->listener == nullptr
-                                               ? NewDirectConnector(device)
-                                               : NewCmConnector(device, *progress));
     const auto limits = RegionLimits::Of(
         device->limits.max_mr_size, std::max(device->limits.max_mr, 0), found.family->caps_pages);
     info.chunk_bytes = limits.chunk_bytes;
-    auto regions = std::make_shared<RegionCache>(
-        RegionCache::Spec{info.name, limits, ledger_, std::bind_front(RegisterRange, device)});
-    return std::make_shared<VerbsPort>(std::move(device), std::move(info), std::move(regions),
-                                       std::move(connector), std::move(progress),
-                                       options_.stall_timeout);
+    if (memory.domain == nullptr) {
+      memory = {device->domain, std::make_shared<RegionCache>(RegionCache::Spec{
+                                    info.name, limits, ledger_,
+                                    std::bind_front(Domain::Register, device->domain)})};
+    }
+
+    RDMAD_ASSIGN_OR_RETURN(auto progress, Poller::Start("rdmad-verbs"));
+    RDMAD_ASSIGN_OR_RETURN(auto connector, device->listener == nullptr
+                                               ? NewDirectConnector(device)
+                                               : NewCmConnector(device, *progress));
+    progress->Wake(NewCompletionWatcher(device));
+    progress->Wake(NewEventWatcher(
+        device, [kept = kept_, port_name, memory, on_failure = std::move(on_failure)](
+                    Loss loss, const absl::Status& cause) {
+          if (loss == Loss::kConnections) kept->Keep(port_name, memory);
+          on_failure(cause);
+        }));
+    return std::make_shared<VerbsPort>(std::move(device), std::move(info),
+                                       std::move(memory.regions), std::move(connector),
+                                       std::move(progress), options_.stall_timeout);
   }
 
- private:
   DeviceSettings SettingsFor(const std::string& port_name) const {
     DeviceSettings settings = {.prefer_rdma_cm = options_.prefer_rdma_cm,
                                .tuning = options_.tuning};
@@ -160,6 +182,7 @@ class VerbsTransport final : public Transport {
   const std::shared_ptr<Inventory> inventory_;
   const std::shared_ptr<PinLedger> ledger_;
   const VerbsOptions options_;
+  const std::shared_ptr<KeptMemory> kept_ = std::make_shared<KeptMemory>();
 };
 
 }  // namespace

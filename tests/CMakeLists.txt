@@ -27,8 +27,13 @@ rdmad_test(kernels_test
 set_source_files_properties(kernels/checksum_test.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON) # It configures xxHash.
 rdmad_test(transports_test
   SOURCES transports/conformance_test.cc transports/gid_test.cc transports/real_ports.cc
-    transports/certificates.cc transports/ring_queue_test.cc transports/tls_test.cc
+    transports/certificates.cc transports/progress_test.cc
+    transports/ring_queue_test.cc transports/tls_test.cc
   DEPS rdmad_sim)
+# It needs a modelled host, so tests/hardware/test_efa.py runs it.
+rdmad_program(efa_test SOURCES transports/efa_test.cc
+  DEPS rdmad_transports GTest::gmock GTest::gtest_main nlohmann_json::nlohmann_json)
+target_compile_options(efa_test PRIVATE -O0)
 rdmad_test(planner_test
   SOURCES daemon/commit_checks_test.cc daemon/manifest_test.cc daemon/match_test.cc daemon/plan_test.cc
   DEPS rdmad_client rdmad_daemon_plan)
@@ -76,21 +81,26 @@ endforeach()
 
 # Preloaded into real programs, this models hardware that we lack.
 add_library(rdma_doubles SHARED
-  doubles/efa_domain.cc doubles/efa_endpoint.cc doubles/gpu_ledger.cc doubles/gpu_space.cc doubles/host.cc
+  doubles/efa_hmem.cc doubles/gpu_ledger.cc doubles/gpu_space.cc doubles/host.cc
   doubles/rdmacm.cc doubles/system.cc
   doubles/verbs_device.cc doubles/verbs_queues.cc doubles/verbs_reads.cc doubles/wire.cc)
 target_include_directories(rdma_doubles SYSTEM PRIVATE ${RDMA_INCLUDE_DIRS})
 target_link_libraries(rdma_doubles PRIVATE rdmad_settings nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 target_link_options(rdma_doubles PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/doubles/symbols.map")
 
+add_library(efa_double SHARED
+  doubles/efa_completions.cc doubles/efa_device.cc doubles/efa_queues.cc doubles/efa_wire.cc)
+target_include_directories(efa_double SYSTEM PRIVATE ${RDMA_INCLUDE_DIRS})
+target_link_libraries(efa_double PRIVATE rdma_doubles rdmad_settings ${CMAKE_DL_LIBS})
+
 add_library(stalled_disk SHARED doubles/stalled_disk.cc)
 target_link_libraries(stalled_disk PRIVATE rdmad_settings)
 add_library(late_openssl SHARED doubles/late_openssl.cc)
 target_link_libraries(late_openssl PRIVATE rdmad_settings OpenSSL::Crypto)
-set_target_properties(rdma_doubles stalled_disk late_openssl
+set_target_properties(efa_double rdma_doubles stalled_disk late_openssl
   PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
 if(RDMAD_SANITIZE)  # They are also preloaded into Python, which has no sanitizer's runtime.
-  foreach(name IN ITEMS rdma_doubles stalled_disk late_openssl)
+  foreach(name IN ITEMS efa_double rdma_doubles stalled_disk late_openssl)
     target_compile_options(${name} PRIVATE -fno-sanitize=all)
     target_link_options(${name} PRIVATE -fno-sanitize=all)
   endforeach()

@@ -5,9 +5,9 @@ rdmad_library(rdmad_transports
     discovery/device_filter.cc discovery/family.cc discovery/inventory.cc discovery/sysfs.cc
     discovery/verbs_library.cc
     disk/disk_transport.cc disk/files.cc
-    libfabric/endpoint.cc libfabric/environment.cc libfabric/libfabric_transport.cc
+    libfabric/addresses.cc libfabric/endpoint.cc libfabric/environment.cc libfabric/libfabric_transport.cc
     libfabric/library.cc libfabric/port.cc libfabric/progress.cc libfabric/read_queue.cc
-    libfabric/registration.cc
+    libfabric/reader.cc libfabric/registration.cc libfabric/server.cc libfabric/sessions.cc
     tcp/grant_table.cc tcp/read_stream.cc tcp/server.cc tcp/socket.cc tcp/stream.cc
     tcp/tcp_transport.cc tcp/tls.cc tcp/tls_stream.cc
     verbs/cm_connector.cc verbs/cm_library.cc verbs/completion_watcher.cc verbs/device.cc

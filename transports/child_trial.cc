@@ -10,7 +10,6 @@
 #include <cerrno>
 #include <csignal>
 #include <cstring>
-#include <utility>
 
 #include "absl/time/clock.h"
 #include "common/clock.h"
@@ -20,7 +19,6 @@
 namespace rdmad {
 namespace {
 
-constexpr absl::Duration kPatience = absl::Seconds(15);
 constexpr size_t kMaxErrorBytes = 64 * kKiB;
 
 }  // namespace
@@ -43,28 +41,25 @@ ChildTrial::~ChildTrial() {
   if (child_ > 0) kill(child_, SIGKILL);
 }
 
-const ChildTrial::Outcome& ChildTrial::Wait() {
-  std::call_once(waited_, [this] {
-    if (child_ < 0) return;
-    outcome_.ending = Reap();
-    std::string& text = outcome_.errors;
-    text.resize(kMaxErrorBytes);
-    text.resize(std::max<ssize_t>(0, pread(errors_.get(), text.data(), text.size(), 0)));
-  });
+ChildTrial::Outcome ChildTrial::Wait(absl::Duration patience) {
+  const MutexLock lock(mutex_);
+  if (child_ < 0) return outcome_;
+  outcome_.ending = Reap(patience);
+  std::string& text = outcome_.errors;
+  text.resize(kMaxErrorBytes);
+  text.resize(std::max<ssize_t>(0, pread(errors_.get(), text.data(), text.size(), 0)));
   return outcome_;
 }
 
-absl::Status ChildTrial::Reap() {
-  const absl::Time deadline = MonotonicNow() + kPatience;
-  const pid_t child = std::exchange(child_, -1);
+absl::Status ChildTrial::Reap(absl::Duration patience) {
   int status = 0;
-  while (waitpid(child, &status, WNOHANG) == 0) {
-    if (MonotonicNow() > deadline) {
-      kill(child, SIGKILL);  // If a driver holds it, waiting for it would hang us too.
-      return DeadlineExceeded("it hung for %s", FormatSeconds(kPatience));
+  while (waitpid(child_, &status, WNOHANG) == 0) {
+    if (MonotonicNow() - start_ > patience) {
+      return DeadlineExceeded("it has taken more than %s", FormatSeconds(patience));
     }
     absl::SleepFor(absl::Milliseconds(2));
   }
+  child_ = -1;
   if (WIFSIGNALED(status)) return Aborted("it died of SIG%s", sigabbrev_np(WTERMSIG(status)));
   if (WEXITSTATUS(status) != 0) return Aborted("it exited with %d", WEXITSTATUS(status));
   return absl::OkStatus();

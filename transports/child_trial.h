@@ -2,12 +2,12 @@
 
 #include <sys/types.h>
 
-#include <memory>
-#include <mutex>
 #include <string>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
+#include "common/clock.h"
+#include "common/mutex.h"
 #include "common/unique_fd.h"
 
 namespace rdmad {
@@ -28,16 +28,18 @@ class ChildTrial {
   ChildTrial& operator=(const ChildTrial&) = delete;
   ~ChildTrial();
 
-  // Thread-safe. Blocks, the first time, for up to 15 s.
-  const Outcome& Wait();
+  // Blocks until the child has ended, or has run for that long. A slow child is left to run, and
+  // gives DeadlineExceeded until it ends. Thread-safe.
+  Outcome Wait(absl::Duration patience = absl::Seconds(15));
 
  private:
-  absl::Status Reap();
+  absl::Status Reap(absl::Duration patience) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const UniqueFd errors_;
-  pid_t child_ = -1;
-  std::once_flag waited_;
-  Outcome outcome_;
+  const absl::Time start_ = MonotonicNow();
+  Mutex mutex_;
+  pid_t child_ ABSL_GUARDED_BY(mutex_) = -1;  // Until it has ended.
+  Outcome outcome_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace rdmad

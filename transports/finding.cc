@@ -120,7 +120,7 @@ constexpr auto kTexts = std::to_array<ProblemText>({
     {kEfa, "efa", kNote, "EFA has no RC queue pairs, so libfabric drives it instead of verbs.",
      kNothingToFix},
     {kLibfabricMissing, "libfabric-missing", kError, kEfaNotUsed,
-     "Install libfabric 1.18 or later. For EFA, use AWS's installer, and put /opt/amazon/efa/lib "
+     "Install libfabric 1.17 or later. For EFA, use AWS's installer, and put /opt/amazon/efa/lib "
      "on LD_LIBRARY_PATH."},
     {kLibfabricProviderMissing, "libfabric-provider-missing", kError, kEfaNotUsed,
      "Install a libfabric that has the provider, as AWS's has efa, and check that FI_PROVIDER "
@@ -130,9 +130,11 @@ constexpr auto kTexts = std::to_array<ProblemText>({
      "Unset the variable, since it will abort other programs."},
     {kLibfabricAborted, "libfabric-aborted", kError, kEfaNotUsed,
      "Unset the FI_* variable that the message names, or upgrade libfabric."},
+    {kLibfabricSlow, "libfabric-slow", kError, "libfabric is not used until the child has ended.",
+     "Wait, since the port is tried again. If this lasts, check dmesg."},
     {kReadsEmulated, "reads-emulated", kWarning,
      "Reads travel as messages, which is slower and costs the holder CPU time.",
-     "Use an instance type with RDMA read, such as p4d or p5, and libfabric 1.18 or later, and do "
+     "Use an instance type with RDMA read, such as p4d or p5, at both ends, and do "
      "not set FI_EFA_USE_DEVICE_RDMA=0."},
     {kEfaUnreachable, "efa-unreachable", kError, kPairNotUsed,
      "The security group must allow all traffic to and from itself, by its own ID. The nodes must "

@@ -56,6 +56,7 @@ enum class Problem : uint8_t {
   kLibfabricProviderMissing,
   kLibfabricEnvironment,
   kLibfabricAborted,
+  kLibfabricSlow,
   kReadsEmulated,
   kEfaUnreachable,
   // Between two ports.

@@ -61,9 +61,10 @@ absl::StatusOr<std::vector<std::shared_ptr<Transport>>> MakeTransports(
          .tuning = options.tuning,
          .libfabric_takes_efa = allows("libfabric") && options.libfabric_provider == "efa"});
     if (allows("libfabric")) {
-      made["libfabric"] = NewLibfabricTransport(
-          inventory, ledger,
-          {.provider = options.libfabric_provider, .verbs_explains_absence = allows("verbs")});
+      made["libfabric"] = NewLibfabricTransport(inventory, ledger,
+                                                {.provider = options.libfabric_provider,
+                                                 .verbs_explains_absence = allows("verbs"),
+                                                 .uses_gpus = options.gpu_memory_bytes != 0U});
     }
   }
   if (allows("tcp") && options.listen) {  // A node that stands alone opens no TCP port.

@@ -1,32 +1,50 @@
 #pragma once
 
-// The objects behind the libfabric double, which has one provider: efa.
+// EFA devices, as libibverbs and libefa show them to libfabric's real efa provider. This is a
+// library of its own, preloaded ahead of the other doubles: libfabric is linked to these calls, and
+// so gets this library's, while rdmad asks the other by name. All of it is used under the lock.
 
-#include <rdma/fabric.h>
-#include <rdma/fi_domain.h>
-#include <rdma/fi_endpoint.h>
+#include <infiniband/verbs.h>
 
-#include <atomic>
+#include <map>
+#include <set>
 #include <string>
 
-#include "tests/doubles/wire.h"
+#include "tests/doubles/efa_wire.h"
 
-namespace rdmad::doubles {
+namespace rdmad::doubles::efa {
 
-struct EfaDomain : fid_domain {
-  std::string nic;
-  int memory_mode = 0;
-  bool native_read = false;
-  bool has_options = false;  // Those of libfabric 1.18.
-  bool has_dma_buf = false;  // Since 1.20.
-  std::atomic<bool> requires_peer_to_peer = false;
+inline constexpr uint32_t kMessageBytes = 8928;
+inline constexpr uint32_t kSendDepth = 4096;
+inline constexpr uint32_t kReceiveDepth = 32768;
+
+struct Device : ibv_device {
+  struct Route {
+    uint16_t number = 0;
+    int handles = 0;
+  };
+
+  Ip gid = {};
+  std::map<Ip, Route> routes;  // Address handles to the same GID share a number.
+  std::set<Ip> answered;
+  Clock::time_point busy_until;
+  Clock::time_point counter_read_at;
+};
+
+inline Device& DeviceOf(const ibv_context* context) {
+  return *static_cast<Device*>(context->device);
+}
+
+struct Domain : ibv_pd {
   Regions regions;
   int children = 0;
 };
 
-// Fills in the domain's means of making endpoints and their queues.
-void AddEndpointOperations(fi_ops_domain& operations);
+struct AddressHandle : ibv_ah {
+  Ip gid = {};
+};
 
-int OpenEventQueue(fid_fabric* fabric, fi_eq_attr* attributes, fid_eq** out, void* context);
+int PostSend(ibv_qp* qp, ibv_send_wr* first, ibv_send_wr** rejected);
+int PostReceive(ibv_qp* qp, ibv_recv_wr* first, ibv_recv_wr** rejected);
 
-}  // namespace rdmad::doubles
+}  // namespace rdmad::doubles::efa

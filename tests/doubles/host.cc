@@ -18,15 +18,14 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Nic, name, kind, interface, node, provider, w
                                    lid, drops_version, max_mr, mr_failure_after, max_pages,
                                    register_seconds_per_gib, max_mr_size, max_message,
                                    bytes_per_second, gids, max_requests, read_depth, lossless_class,
-                                   resets, pkeys, service_levels)
+                                   resets, pkeys, service_levels, device_id, max_qp, timeout_ms)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Gpu, pci_address, dma_buf, linked, pins, behind_acs, corrupt,
                                    failed, hung, generation, memory_bytes, largest_allocation,
                                    window_bytes, pins_read_only, imports, orders_rdma_writes,
                                    exclusive, mig, driver, taken_bytes, turn_seconds,
                                    pcie_bytes_per_second, device_bytes_per_second)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Profile, name, folder, wire, libraries, memlock, libfabric_major,
-                                   libfabric_minor, efa_provider, offset_addressing, libfabric_cuda,
-                                   peermem, huge_pages, nics, gpus)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Profile, name, folder, wire, libraries, memlock, libfabric,
+                                   libfabric_cuda, peermem, huge_pages, nics, gpus)
 
 namespace {
 

@@ -1,9 +1,9 @@
 #pragma once
 
 // A modelled host. This library is preloaded into real programs, and stands in for libibverbs,
-// librdmacm, libfabric and libcuda where they are loaded. MODELLED_HOST names the profile, which
-// hosts.py writes, and may rewrite at any time. The doubles are stricter than hardware: whatever a
-// real stack might forgive, or fail at later, is a breach, and a breach fails the test.
+// librdmacm and libcuda where they are loaded; efa.h has the rest. MODELLED_HOST names the profile,
+// which hosts.py writes, and may rewrite at any time. The doubles are stricter than hardware:
+// whatever a real stack might forgive, or fail at later, is a breach, and a breach fails the test.
 
 #include <array>
 #include <cstdint>
@@ -37,6 +37,7 @@ struct Nic {
   int mtu = 0, lid = 0, drops_version = 0, max_mr = 0, mr_failure_after = 0;
   double register_seconds_per_gib = 0;
   uint64_t max_pages = 0, max_mr_size = 0, max_message = 0, bytes_per_second = 0;
+  int device_id = 0, max_qp = 0, timeout_ms = 0;
   std::vector<GidSlot> gids;
   int max_requests = 0, read_depth = 0, lossless_class = -1, resets = 0;
   std::vector<int> pkeys, service_levels;
@@ -53,11 +54,10 @@ struct Gpu {
 };
 
 struct Profile {
-  std::string name, folder, wire;
+  std::string name, folder, wire, libfabric;
   std::vector<std::string> libraries;
   uint64_t memlock = 0;  // Zero for no limit.
-  int libfabric_major = 0, libfabric_minor = 0;
-  bool efa_provider = true, offset_addressing = false, libfabric_cuda = true, peermem = false;
+  bool libfabric_cuda = true, peermem = false;
   bool huge_pages = true;
   std::vector<Nic> nics;
   std::vector<Gpu> gpus;

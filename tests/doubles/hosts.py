@@ -6,14 +6,22 @@ import ipaddress
 import itertools
 import json
 import shutil
+import sysconfig
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import pytest
+
 from tests.doubles import topology
-from tools.cluster import BIN
+from tools.cluster import BIN, ROOT
 
 DOUBLES = BIN / "librdma_doubles.so"
-LIBRARIES = ("libibverbs.so.1", "librdmacm.so.1", "libfabric.so.1", "libcuda.so.1")
+EFA_DOUBLE = BIN / "libefa_double.so"
+LIBRARIES = ("libibverbs.so.1", "librdmacm.so.1", "libfabric.so.1", "libcuda.so.1", "libcudart.so")
+LIBFABRICS = {
+    1: Path("/usr/lib", sysconfig.get_config_var("MULTIARCH"), "libfabric.so.1"),
+    2: ROOT / ".cache/libfabric-2/lib/libfabric.so.1",
+}
 PCI_IDS = {
     "mlx5_core": (0x15B3, 0x1021),
     "efa": (0x1D0F, 0xEFA0),
@@ -65,6 +73,9 @@ class Nic:
     native_read: bool = True
     native_write: bool = True
     dma_buf: bool = True
+    device_id: int = 0  # On PCI. By default, the driver's usual one.
+    max_qp: int = 256  # EFA's queue pairs, for all processes together.
+    timeout_ms: int = 5000  # Until EFA gives up on a silent peer. An assumption: AWS does not say.
     switch: int = 0  # On PCIe. The first half of the host's are on one socket.
     # Faults.
     node: str = "present"  # /dev/infiniband/uverbsN: present, missing or denied.
@@ -136,7 +147,8 @@ def iwarp(name, ip, driver="erdma", **fields):
 
 
 def efa(name, wiring="p5 in one group", **fields):
-    return Nic(name, "efa", wiring, "efa", gbps=100, **fields)
+    defaults = {"gids": [Gid(0, f"fe80::{next(_serials):x}")], "gbps": 100, "device_id": 0xEFA1}
+    return Nic(name, "efa", wiring, "efa", **defaults | fields)
 
 
 class Host:
@@ -148,9 +160,7 @@ class Host:
         *,
         without=(),
         memlock=0,
-        libfabric=(2, 1),
-        efa_provider=True,
-        offset_addressing=False,
+        libfabric=2,
         gpus=(),
         peermem=False,
         libfabric_cuda=True,
@@ -171,10 +181,7 @@ class Host:
             "wire": str(self._wire),
             "libraries": [library for library in LIBRARIES if library not in without],
             "memlock": memlock,
-            "libfabric_major": libfabric[0],
-            "libfabric_minor": libfabric[1],
-            "efa_provider": efa_provider,
-            "offset_addressing": offset_addressing,
+            "libfabric": str(LIBFABRICS[libfabric]),
             "peermem": peermem,
             "huge_pages": huge_pages,
             "libfabric_cuda": libfabric_cuda,
@@ -188,6 +195,8 @@ class Host:
         }
         if self.pcie.is_in_nccl_file:
             self.variables["NCCL_TOPO_FILE"] = str(self._folder / "nccl.xml")
+        if any(nic.kind == "efa" for nic in nics):
+            self._add_efa(libfabric)
         self._write("log", "")
         if peermem:
             self._write("sys/module/nvidia_peermem/version", 1)
@@ -208,12 +217,19 @@ class Host:
         return [line.split()[1:] for line in lines if line.split()[:1] == [word]]
 
     def bytes_read(self, word="read"):
-        """Returns what each NIC has read, or read "to_gpu", less probes."""
+        """Returns what each NIC has read, or read "to_gpu", less greetings and probes."""
         totals = {}
         for nic, size, *_ in self.log(word):
-            if int(size) != 32 * 1024:
+            if int(size) not in (1, 32 * 1024):
                 totals[nic] = totals.get(nic, 0) + int(size)
         return totals
+
+    def _add_efa(self, release):
+        if not LIBFABRICS[release].exists():
+            pytest.skip(f"there is no libfabric {release}; see docs/contributing.md")
+        self.variables["LD_PRELOAD"] = f"{EFA_DOUBLE} {DOUBLES}"
+        self._write("sys/class/infiniband_verbs/abi_version", 6)
+        (self._folder / "sys/bus/pci/drivers/efa").mkdir(parents=True)
 
     def _write(self, path, value):
         target = self._folder / path
@@ -268,7 +284,7 @@ class Host:
             ),
             f"{device}/node_guid": "0000:0000:0000:0000",
             f"{device}/device/vendor": f"{vendor:#06x}",
-            f"{device}/device/device": f"{model:#06x}",
+            f"{device}/device/device": f"{nic.device_id or model:#06x}",
             f"{device}/device/numa_node": nic.numa_node,
             f"{device}/ports/1/rate": f"{nic.gbps} Gb/sec (4X EDR)",
             f"{device}/ports/1/link_layer": {"infiniband": "InfiniBand", "efa": "Unknown"}.get(

@@ -104,7 +104,7 @@ extern "C" {
 void* dlopen(const char* file, int mode) {
   const std::string name = file == nullptr ? "" : file;
   if (name != "libibverbs.so.1" && name != "librdmacm.so.1" && name != "libfabric.so.1" &&
-      name != "libcuda.so.1") {
+      name != "libcuda.so.1" && name != "libcudart.so") {
     return Real(dlopen, "dlopen")(file, mode);
   }
   Note("dlopen " + name);

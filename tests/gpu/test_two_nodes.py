@@ -38,10 +38,9 @@ def direct_bytes(nodes):
         (one_roce, OLD_DRIVER, {"peermem": True}, "verbs", "peermem"),
         (erdma, None, {"peermem": True}, "verbs", "peermem"),
         (p5, None, {}, "libfabric", "dma-buf"),
-        (p4d, None, {"peermem": True, "libfabric": (1, 18)}, "libfabric", "peermem"),
-        (p5, None, {"offset_addressing": True}, "libfabric", "dma-buf"),
+        (p4d, None, {"peermem": True, "libfabric": 1}, "libfabric", "peermem"),
     ],
-    ids=["roce", "split_regions", "old_driver", "erdma", "efa", "old_libfabric", "by_offset"],
+    ids=["roce", "split_regions", "old_driver", "erdma", "efa", "old_libfabric"],
 )
 def test_gpudirect(lab, engine, nics, gpu, facts, transport, rung):
     nodes = gpu_pair(lab, nics, gpu=gpu, **facts)

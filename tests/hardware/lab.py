@@ -59,7 +59,7 @@ def ten_ports(node):
 
 
 def p4d(_node, **fields):
-    fields = {"wiring": "p4d in one group", "native_write": False} | fields
+    fields = {"wiring": "p4d in one group", "native_write": False, "device_id": 0xEFA0} | fields
     return [efa(f"rdmap{bus}s27", **fields) for bus in (16, 32)]
 
 

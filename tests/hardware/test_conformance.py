@@ -4,17 +4,14 @@ import json
 
 import pytest
 
-from tests.doubles.hosts import infiniband, iwarp
+from tests.doubles.hosts import LIBFABRICS, infiniband, iwarp
 from tests.hardware.lab import by_name, codes, one_roce, p4d
 from tests.system.helpers import pulled, run
-from tools.cluster import ROOT
-
-LIBFABRIC_2 = ROOT / ".cache" / "libfabric-2" / "lib"
 
 
-def run_suite(folder, kind, **variables):
+def run_suite(folder, kind, excluded="", **variables):
     """Returns each test's record."""
-    flags = [f"--gtest_filter=*/{kind}", f"--gtest_output=json:{folder}/suite.json"]
+    flags = [f"--gtest_filter=*/{kind}-{excluded}", f"--gtest_output=json:{folder}/suite.json"]
     status, output, errors = run(
         "transports_test", *flags, RDMAD_TEST_REQUIRE_DEVICE="1", **variables
     )
@@ -26,28 +23,35 @@ def run_suite(folder, kind, **variables):
 
 
 @pytest.mark.parametrize(
-    ("kind", "nics", "facts"),
+    ("kind", "nics"),
     [
-        ("verbs", one_roce(1), {}),
-        ("verbs", [infiniband("mlx5_0", max_mr_size=2**20, max_message=50_000)], {}),
-        ("verbs", [iwarp("erdma_0", "10.0.0.1")], {}),
-        ("rdma_cm", one_roce(1), {}),
-        ("efa", p4d(1), {}),
-        ("efa", p4d(1, native_read=False), {"offset_addressing": True}),
+        ("verbs", one_roce(1)),
+        ("verbs", [infiniband("mlx5_0", max_mr_size=2**20, max_message=50_000)]),
+        ("verbs", [iwarp("erdma_0", "10.0.0.1")]),
+        ("rdma_cm", one_roce(1)),
     ],
     ids=[
         "roce",
         "infiniband_with_small_limits",
         "iwarp",
         "rdma_cm",
-        "efa",
-        "efa_emulated_by_offset",
     ],
 )
-def test_on_a_double(lab, tmp_path, kind, nics, facts):
-    host = lab.host(nics, **facts)
+def test_on_a_double(lab, tmp_path, kind, nics):
+    host = lab.host(nics)
     run_suite(tmp_path, kind, **host.variables)
     assert host.bytes_read()
+
+
+@pytest.mark.parametrize("release", [1, 2])
+@pytest.mark.parametrize("native", [True, False], ids=["native", "emulated"])
+def test_on_the_real_efa_provider(lab, tmp_path, native, release):
+    host = lab.host(p4d(1, native_read=native), libfabric=release)
+    # Serving an emulated read of memory that is not exposed, the provider follows a wild pointer.
+    excluded = "" if native else "*WrongKey*:*ExposedMemory*"
+    run_suite(tmp_path, "efa", excluded, **host.variables)
+    moved = host.bytes_read("read" if native else "receive")
+    assert sum(moved.values()) > 10 * 2**20
 
 
 @pytest.fixture(params=["1", "2"])
@@ -55,9 +59,9 @@ def libfabric(request):
     """How its name starts, and the variables that select it."""
     if request.param == "1":
         return "libfabric 1.", {}
-    if not LIBFABRIC_2.exists():
+    if not LIBFABRICS[2].exists():
         pytest.skip("there is no libfabric 2; with micromamba on the PATH, ./dev test installs it")
-    return "libfabric 2.", {"LD_LIBRARY_PATH": str(LIBFABRIC_2)}
+    return "libfabric 2.", {"LD_LIBRARY_PATH": str(LIBFABRICS[2].parent)}
 
 
 @pytest.mark.parametrize("mode", ["offsets", "addresses"])

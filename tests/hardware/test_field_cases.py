@@ -46,7 +46,7 @@ class TestEfa:
         ("facts", "flags", "code"),
         [
             ({"without": ["libfabric.so.1"]}, [], "libfabric-missing"),
-            ({"efa_provider": False}, [], "libfabric-provider-missing"),
+            ({"variables": {"FI_PROVIDER": "^efa"}}, [], "libfabric-provider-missing"),
             ({}, ["--transports=verbs,tcp"], "no-rc-queue-pairs"),
         ],
     )
@@ -313,8 +313,9 @@ class TestCase23:
         assert "on the holder" in finding(sync.route, "too-many-registrations")["message"]
 
 
-def test_case_26_p4d_reads_natively_though_it_cannot_write(lab):
-    sync = lab.sync(*lab.pair(p4d))
+@pytest.mark.parametrize("release", [1, 2])
+def test_case_26_p4d_reads_natively_though_it_cannot_write(lab, release):
+    sync = lab.sync(*lab.pair(p4d, libfabric=release))
     assert (sync.transports, sync.route["findings"]) == ({"libfabric"}, [])
     assert {rail["detail"] for rail in sync.route["rails"]} == {"native reads"}
 
@@ -322,9 +323,9 @@ def test_case_26_p4d_reads_natively_though_it_cannot_write(lab):
 @pytest.mark.parametrize(
     ("native", "release", "evidence"),
     [
-        ((True, False), (2, 1), "the provider says"),
-        ((False, True), (2, 1), "rdma_read_bytes"),
-        ((True, True), (1, 17), "rdma_read_bytes"),
+        ((True, False), 2, "the provider says"),
+        ((False, True), 2, "the holder's provider says"),
+        ((False, False), 1, "the provider says"),
     ],
     ids=["reader", "holder", "old_library"],
 )

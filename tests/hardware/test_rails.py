@@ -142,11 +142,6 @@ def test_verbs_alone_means_rdma_or_an_error(lab):
 
 
 class TestLibfabric:
-    def test_offsets_own_keys_and_regions_bound_to_an_endpoint(self, lab):
-        trainer, reader = lab.pair(lambda n: p4d(n, max_message=70_000), offset_addressing=True)
-        assert lab.sync(trainer, reader, big_model()).transports == {"libfabric"}
-        assert "by offset" in reader.ctl("devices")["devices"][0]["detail"]
-
     def test_a_variable_that_would_abort_it_is_ignored(self, lab):
         trainer, reader = lab.pair(p4d, variables={"FI_EFA_MTU_SIZE": "8928"})
         assert lab.sync(trainer, reader).transports == {"libfabric"}

@@ -3,26 +3,30 @@
 #include <rdma/fi_cm.h>
 #include <rdma/fi_errno.h>
 #include <rdma/fi_ext.h>
+#include <rdma/fi_rma.h>
 
 #include <algorithm>
 #include <array>
 #include <cstring>
 #include <utility>
 
+#include "common/environment.h"
 #include "common/status.h"
 #include "transports/finding.h"
+#include "transports/libfabric/environment.h"
+#include "transports/libfabric/libfabric_transport.h"
 
 namespace rdmad::libfabric {
 namespace {
 
 constexpr size_t kQueueEntries = 256;
+constexpr size_t kCompletionsAtOnce = 64;
 constexpr size_t kMaxNameBytes = 256;
 
 // FI_OPT_EFA_EMULATED_READ, which headers have only from 1.18 on.
 constexpr int kEmulatedReadOption = FI_OPT_EFA_RNR_RETRY + 1;
 
-// An EFA name starts with a GID and a queue pair's number, which a later endpoint may get again.
-// Before 2.6, holding two such names at once makes the provider crash.
+// An EFA name starts with a GID and a queue pair's number.
 constexpr size_t kEfaPlaceBytes = 18;
 
 // EFA's numbers for a peer that never answered, or whose handshake never finished.
@@ -64,10 +68,13 @@ bool Domain::Needs(int memory_mode) const {
 
 bool Domain::is_efa() const { return std::strcmp(info->fabric_attr->prov_name, kEfa) == 0; }
 
-absl::StatusOr<std::unique_ptr<Endpoint>> Endpoint::Open(std::shared_ptr<const Domain> domain) {
+absl::StatusOr<std::unique_ptr<Endpoint>> Endpoint::Open(std::shared_ptr<const Domain> domain,
+                                                         Depths depths) {
   std::unique_ptr<Endpoint> endpoint(new Endpoint(std::move(domain)));
   RDMAD_RETURN_IF_ERROR(endpoint->OpenQueues());
-  RDMAD_RETURN_IF_ERROR(endpoint->Enable());
+  RDMAD_RETURN_IF_ERROR(endpoint->Enable(depths));
+  // Until its first poll EFA has nowhere to receive, and turns peers away.
+  RDMAD_RETURN_IF_ERROR(endpoint->Poll([](void*, const absl::Status&) {}));
   return endpoint;
 }
 
@@ -88,17 +95,27 @@ absl::Status Endpoint::OpenQueues() {
   });
 }
 
-absl::Status Endpoint::Enable() {
+absl::Status Endpoint::Enable(Depths depths) {
   const Library& library = *domain_->library;
+  const Info shape(library.dupinfo(domain_->info.get()), library.freeinfo);
+  if (shape == nullptr) return library.Error(-FI_ENOMEM, "fi_dupinfo");
+  shape->tx_attr->size = depths.send;
+  shape->rx_attr->size = depths.receive;
   RDMAD_RETURN_IF_ERROR(OpenInto(endpoint_, library, "fi_endpoint", [&](auto** out) {
-    return fi_endpoint(domain_->domain.get(), domain_->info.get(), out, nullptr);
+    return fi_endpoint(domain_->domain.get(), shape.get(), out, nullptr);
   }));
   int rc = fi_ep_bind(get(), &events_->fid, 0);
   if (rc == 0) rc = fi_ep_bind(get(), &peers_->fid, 0);
   if (rc == 0) rc = fi_ep_bind(get(), &completions_->fid, FI_TRANSMIT | FI_RECV);
   if (rc != 0) return library.Error(rc, "fi_ep_bind");
   peer_to_peer_ = RequirePeerToPeer();
-  if (rc = fi_enable(get()); rc != 0) return library.Error(rc, "fi_enable");
+  if (rc = fi_enable(get()); rc != 0) {
+    const absl::Status error = library.Error(rc, "fi_enable");
+    if (!domain_->is_efa()) return error;
+    return Unavailable("%s; other programs may have taken all %d of the device's queue pairs",
+                       error.message(), shape->domain_attr->ep_cnt);
+  }
+  reads_natively_ = AskIfReadsAreNative();
 
   size_t size = kMaxNameBytes;
   name_.resize(size);
@@ -111,9 +128,7 @@ absl::Status Endpoint::Enable() {
 
 // Left to itself, the provider would hide the lack of GPUDirect behind slow copies of its own.
 absl::Status Endpoint::RequirePeerToPeer() {
-  if ((domain_->info->caps & FI_HMEM) == 0) {
-    return Unavailable("this libfabric offers no FI_HMEM, as when it was built without CUDA");
-  }
+  if ((domain_->info->caps & FI_HMEM) == 0) return Unavailable("this libfabric offers no FI_HMEM");
   constexpr int kCudaCallsPermitted = FI_OPT_FI_HMEM_P2P + 2;  // Since 1.18. It may be refused.
   const bool permitted = false;
   fi_setopt(&get()->fid, FI_OPT_ENDPOINT, kCudaCallsPermitted, &permitted, sizeof(permitted));
@@ -124,64 +139,61 @@ absl::Status Endpoint::RequirePeerToPeer() {
 }
 
 absl::Status Endpoint::CheckReachesGpus() const {
-  if (EmulatesReads().value_or(false)) return Unavailable("the provider emulates reads");
-  return peer_to_peer_;
+  if (!reads_natively_) return Unavailable("the provider emulates reads");
+  if ((domain_->info->caps & FI_HMEM) != 0) return peer_to_peer_;
+  return Unavailable("%s: %s", peer_to_peer_.message(), ExplainLackOfCuda());
 }
 
-absl::StatusOr<Endpoint::Peer> Endpoint::AddPeer(const std::string& peer_name) {
-  // The provider takes no length, and reads as much as its own names have.
-  if (peer_name.size() != name_.size()) {
-    return InvalidArgument("the peer's address has %d bytes, not %d", peer_name.size(),
-                           name_.size());
-  }
+std::string Endpoint::PlaceOf(const std::string& peer_name) const {
+  return domain_->is_efa() ? peer_name.substr(0, kEfaPlaceBytes) : peer_name;
+}
+
+absl::StatusOr<fi_addr_t> Endpoint::AddPeer(const std::string& peer_name) {
   const MutexLock lock(domain_->mutex);
-  Peer peer = {.identity = domain_->is_efa() ? peer_name.substr(0, kEfaPlaceBytes) : peer_name,
-               .serial = ++peers_added_};
-  if (const auto earlier = known_.find(peer.identity); earlier != known_.end())
-    RemoveNow(earlier->second);
-  const int inserted = fi_av_insert(peers_.get(), peer_name.data(), 1, &peer.address, 0, nullptr);
-  if (inserted == 1) return known_[peer.identity] = peer;
-  // On EFA this makes an address handle, which the network can refuse.
-  return Diagnose(
-      domain_->is_efa() ? Problem::kEfaUnreachable : Problem::kNoRoute,
-      domain_->library->Error(inserted < 0 ? inserted : -FI_EADDRNOTAVAIL, "fi_av_insert"));
-}
-
-void Endpoint::RemovePeer(Peer peer) {
-  const MutexLock lock(leaving_mutex_);
-  leaving_.push_back(std::move(peer));
-}
-
-void Endpoint::RemoveNow(const Peer& peer) {
-  const auto known = known_.find(peer.identity);
-  if (known == known_.end() || known->second.serial != peer.serial) return;
-  fi_av_remove(peers_.get(), &known->second.address, 1, 0);
-  known_.erase(known);
-}
-
-absl::StatusOr<size_t> Endpoint::Poll(std::span<fi_cq_entry> completions) {
-  std::vector<Peer> leaving;
-  {
-    const MutexLock lock(leaving_mutex_);
-    leaving.swap(leaving_);
+  fi_addr_t peer = FI_ADDR_NOTAVAIL;
+  const int inserted = fi_av_insert(peers_.get(), peer_name.data(), 1, &peer, 0, nullptr);
+  if (inserted != 1) {  // On EFA this makes an address handle, which the network can refuse.
+    return Diagnose(
+        domain_->is_efa() ? Problem::kEfaUnreachable : Problem::kNoRoute,
+        domain_->library->Error(inserted < 0 ? inserted : -FI_EADDRNOTAVAIL, "fi_av_insert"));
   }
+  ++peer_count_;
+  return peer;
+}
+
+void Endpoint::RemovePeer(fi_addr_t peer) {
   const MutexLock lock(domain_->mutex);
-  for (const Peer& peer : leaving) RemoveNow(peer);
-  const ssize_t count = fi_cq_read(completions_.get(), completions.data(), completions.size());
-  if (count == -FI_EAGAIN) return 0;
-  if (count == -FI_EAVAIL) return ReadFailure();
-  if (count < 0) return domain_->library->Error(count, "fi_cq_read");
-  return static_cast<size_t>(count);
+  fi_av_remove(peers_.get(), &peer, 1, 0);
+  --peer_count_;
 }
 
-absl::Status Endpoint::ReadFailure() {
-  // Later releases have more fields, and may fill them whatever release was asked for.
-  std::array<fi_cq_err_entry, 2> room = {};
-  const fi_cq_err_entry& failure = room.front();
-  if (const ssize_t rc = fi_cq_readerr(completions_.get(), room.data(), 0); rc < 0) {
-    return domain_->library->Error(rc, "fi_cq_readerr");
+absl::StatusOr<bool> Endpoint::Read(std::span<std::byte> target, void* descriptor, fi_addr_t peer,
+                                    uint64_t address, uint64_t key, fi_context2* context) {
+  const MutexLock lock(domain_->mutex);
+  const ssize_t rc =
+      fi_read(get(), target.data(), target.size(), descriptor, peer, address, key, context);
+  if (rc != 0 && rc != -FI_EAGAIN) return domain_->library->Error(rc, "fi_read");
+  return rc == 0;
+}
+
+absl::Status Endpoint::Poll(absl::FunctionRef<void(void*, const absl::Status&)> finished) {
+  const MutexLock lock(domain_->mutex);
+  std::array<fi_cq_entry, kCompletionsAtOnce> entries;
+  while (true) {
+    const ssize_t count = fi_cq_read(completions_.get(), entries.data(), entries.size());
+    if (count == -FI_EAGAIN) return absl::OkStatus();
+    if (count < 0 && count != -FI_EAVAIL) return domain_->library->Error(count, "fi_cq_read");
+    for (ssize_t i = 0; i < count; ++i) finished(entries[i].op_context, absl::OkStatus());
+    if (count >= 0) continue;
+
+    // Later releases have more fields, and may fill them whatever release was asked for.
+    std::array<fi_cq_err_entry, 2> room = {};
+    const fi_cq_err_entry& failure = room.front();
+    if (const ssize_t rc = fi_cq_readerr(completions_.get(), room.data(), 0); rc < 0) {
+      return domain_->library->Error(rc, "fi_cq_readerr");
+    }
+    finished(failure.op_context, Explain("an RMA read failed", failure.err, failure.prov_errno));
   }
-  return Explain("an RMA read failed", failure.err, failure.prov_errno);
 }
 
 absl::Status Endpoint::Explain(const char* what, int error, int provider_error) const {
@@ -203,14 +215,13 @@ absl::Status Endpoint::DrainEvents() {
   return Explain("the provider reported", failure.err, failure.prov_errno);
 }
 
-std::optional<bool> Endpoint::EmulatesReads() const {
+bool Endpoint::AskIfReadsAreNative() const {
+  if (!domain_->is_efa()) return !IsSoftwareProvider(domain_->info->fabric_attr->prov_name);
   bool emulated = false;
   size_t size = sizeof(emulated);
-  if (!domain_->is_efa() ||
-      fi_getopt(&get()->fid, FI_OPT_ENDPOINT, kEmulatedReadOption, &emulated, &size) != 0) {
-    return std::nullopt;
-  }
-  return emulated;
+  const int rc = fi_getopt(&get()->fid, FI_OPT_ENDPOINT, kEmulatedReadOption, &emulated, &size);
+  // 1.17 does not say. It obeys the variable, or aborts.
+  return rc == 0 ? !emulated : GetVariable(kDeviceRdmaVariable) == "1";
 }
 
 bool Endpoint::Close() {

@@ -3,14 +3,14 @@
 #include <rdma/fi_domain.h>
 #include <rdma/fi_endpoint.h>
 
-#include <map>
+#include <atomic>
 #include <memory>
-#include <optional>
 #include <span>
 #include <string>
-#include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "common/mutex.h"
+#include "transports/finding.h"
 #include "transports/libfabric/library.h"
 
 namespace rdmad::libfabric {
@@ -25,68 +25,80 @@ struct Domain {
 
   bool Needs(int memory_mode) const;
   bool is_efa() const;
+  bool is_efa_1_17() const { return is_efa() && library->version() < FI_VERSION(1, 18); }
+
+  // What it means when a peer has never answered.
+  Problem silence() const { return is_efa() ? Problem::kEfaUnreachable : Problem::kNoResponse; }
 
   std::shared_ptr<const Library> library;
   Info info;
   Handle<fid_fabric> fabric;
   Handle<fid_domain> domain;
 
-  // Held for polling, closing and changing peers. EFA has not always locked these against each
-  // other, and polling one queue walks lists that the whole domain shares.
+  // Held for posting, polling, closing and changing peers. EFA has not always locked these against
+  // each other, and polling one queue walks lists that the whole domain shares.
   mutable Mutex mutex;
 };
 
-// A reliable datagram endpoint, with queues and an address vector of its own. Thread-safe, but
-// for Close.
+// A reliable datagram endpoint, with queues and an address vector of its own. On EFA it costs one
+// of a device's 256 queue pairs, and megabytes of packets. Thread-safe, but for Close.
 class Endpoint {
  public:
-  static absl::StatusOr<std::unique_ptr<Endpoint>> Open(std::shared_ptr<const Domain> domain);
+  // EFA pins a packet of 9 KB for each entry, by default thousands.
+  struct Depths {
+    size_t send = 0;
+    size_t receive = 0;
+  };
+
+  static absl::StatusOr<std::unique_ptr<Endpoint>> Open(std::shared_ptr<const Domain> domain,
+                                                        Depths depths);
 
   ~Endpoint() { Close(); }
 
   const Domain& domain() const { return *domain_; }
+  const std::shared_ptr<const Domain>& shared_domain() const { return domain_; }
   fid_ep* get() const { return endpoint_.get(); }
 
-  // Opaque bytes for another endpoint's AddPeer.
+  // Opaque bytes for another endpoint's AddPeer, all of the same length.
   const std::string& name() const { return name_; }
+
+  // The part of a name that a later endpoint may get again.
+  std::string PlaceOf(const std::string& peer_name) const;
+
+  // Whether the NIC does reads itself. If either end's does not, the provider emulates them.
+  bool reads_natively() const { return reads_natively_; }
 
   // Why its NIC cannot read and write GPU memory itself, or OK.
   absl::Status CheckReachesGpus() const;
 
-  struct Peer {
-    fi_addr_t address = FI_ADDR_NOTAVAIL;
-    std::string identity;
-    uint64_t serial = 0;
-  };
+  // There must never be two peers at one place: before 2.6, that makes EFA crash. Both block.
+  absl::StatusOr<fi_addr_t> AddPeer(const std::string& peer_name);
+  void RemovePeer(fi_addr_t peer);
+  size_t peers() const { return peer_count_; }
 
-  // Replaces an earlier peer at the same place, whose removal then does nothing. Blocks.
-  absl::StatusOr<Peer> AddPeer(const std::string& peer_name);
+  // Returns false if the provider cannot take it yet.
+  absl::StatusOr<bool> Read(std::span<std::byte> target, void* descriptor, fi_addr_t peer,
+                            uint64_t address, uint64_t key, fi_context2* context);
 
-  // Takes effect at the next Poll, and so never waits for the provider.
-  void RemovePeer(Peer peer);
+  // Drives the provider, which may do nothing otherwise, even to serve a peer's reads. Tells
+  // `finished` of every operation that has ended. An error is the queue's own.
+  absl::Status Poll(absl::FunctionRef<void(void* context, const absl::Status&)> finished);
 
-  // Drives the provider, which may do nothing otherwise, even to serve a peer's reads. Returns how
-  // many operations completed, or the error of one that failed.
-  absl::StatusOr<size_t> Poll(std::span<fi_cq_entry> completions);
-
-  // Errors that belong to no operation of ours, as in a handshake or in serving a peer. With no
-  // queue to report them on, EFA would abort.
+  // Errors that belong to no operation of ours, as in a handshake or in serving a peer. They do not
+  // say which peer. With no queue to report them on, EFA would abort.
   absl::Status DrainEvents();
 
-  // Whether the provider stands in for the device's RDMA reads. Nothing if it does not say.
-  std::optional<bool> EmulatesReads() const;
-
   // After this the provider writes nothing more for the endpoint. If it returns false, it might.
+  // Up to 2.4, EFA first waits for all unfinished work, and stops the whole domain meanwhile.
   bool Close();
 
  private:
   explicit Endpoint(std::shared_ptr<const Domain> domain) : domain_(std::move(domain)) {}
   absl::Status OpenQueues();
-  absl::Status Enable();
+  absl::Status Enable(Depths depths);
   absl::Status RequirePeerToPeer();
-  absl::Status ReadFailure();
+  bool AskIfReadsAreNative() const;
   absl::Status Explain(const char* what, int error, int provider_error) const;
-  void RemoveNow(const Peer& peer) ABSL_EXCLUSIVE_LOCKS_REQUIRED(domain_->mutex);
 
   const std::shared_ptr<const Domain> domain_;
   Handle<fid_eq> events_;
@@ -94,11 +106,9 @@ class Endpoint {
   Handle<fid_cq> completions_;
   Handle<fid_ep> endpoint_;
   std::string name_;
+  bool reads_natively_ = false;
   absl::Status peer_to_peer_;
-  std::map<std::string, Peer> known_ ABSL_GUARDED_BY(domain_->mutex);  // By identity.
-  uint64_t peers_added_ ABSL_GUARDED_BY(domain_->mutex) = 0;
-  Mutex leaving_mutex_;
-  std::vector<Peer> leaving_ ABSL_GUARDED_BY(leaving_mutex_);
+  std::atomic<size_t> peer_count_ = 0;
 };
 
 }  // namespace rdmad::libfabric

@@ -1,13 +1,19 @@
 #include "transports/libfabric/environment.h"
 
+#include <sys/mman.h>
+
 #include <array>
 #include <cstdlib>
+#include <cstring>
 #include <optional>
 #include <string>
+#include <utility>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "common/dynamic_library.h"
 #include "common/environment.h"
 #include "common/text.h"
 
@@ -32,10 +38,11 @@ bool Always(const std::string& /*value*/) { return true; }
 
 constexpr auto kHazards = std::to_array<Hazard>({
     {"FI_EFA_MTU_SIZE", Always},
+    {"FI_EFA_SHM_MAX_MEDIUM_SIZE", Always},
     {"FI_EFA_TX_IOV_LIMIT", Always},
     {"FI_EFA_RX_IOV_LIMIT", Always},
     {"FI_EFA_IFACE", [](const std::string& value) { return value.empty(); }},
-    {"FI_EFA_USE_DEVICE_RDMA", [](const std::string& value) { return !ParseSwitch(value); }},
+    {kDeviceRdmaVariable, [](const std::string& value) { return !ParseSwitch(value); }},
     {"FI_EFA_TX_MIN_CREDITS",
      [](const std::string& value) {
        int credits = 0;
@@ -47,6 +54,20 @@ constexpr auto kHazards = std::to_array<Hazard>({
                               !GetVariable("IBV_FORK_SAFE").empty();
        return fork_safe && ParseSwitch(value).value_or(false);
      }},
+});
+
+// What the user has not set.
+constexpr auto kDefaults = std::to_array<std::pair<const char*, const char*>>({
+    // These size pools for messages that come early or out of order, and we send no messages.
+    {"FI_EFA_RX_COPY_UNEXP", "0"},
+    {"FI_EFA_RX_COPY_OOO", "0"},
+    {"FI_EFA_RECVWIN_SIZE", "16"},
+    // The host's huge pages are better left to weights, and to NCCL.
+    {"FI_EFA_USE_HUGE_PAGE", "0"},
+    // Distributions link libfabric to PSM libraries, which would take over signals and affinity.
+    {"IPATH_NO_BACKTRACE", "1"},
+    {"IPATH_NO_CPUAFFINITY", "1"},
+    {"HFI_NO_BACKTRACE", "1"},
 });
 
 }  // namespace
@@ -63,12 +84,36 @@ std::vector<Finding> VetEnvironment() {
   }
   // Otherwise a self-test would pass through shared memory, and prove nothing about the NIC.
   setenv("FI_EFA_ENABLE_SHM_TRANSFER", "0", /*replace=*/1);
-  // Distributions link libfabric to PSM libraries, which would take over signals and CPU affinity.
-  for (const char* name : {"IPATH_NO_BACKTRACE", "IPATH_NO_CPUAFFINITY", "HFI_NO_BACKTRACE"}) {
-    setenv(name, "1", /*replace=*/0);
-  }
+  for (const auto& [name, value] : kDefaults) setenv(name, value, /*replace=*/0);
+  // 1.17 reads this one as a number.
+  if (IsOn(kDeviceRdmaVariable)) setenv(kDeviceRdmaVariable, "1", /*replace=*/1);
   return findings;
 }
+
+void KeepLibfabricOffGpus() { setenv("FI_HMEM", "system", /*replace=*/1); }
+
+DeviceRdmaDefault::DeviceRdmaDefault() {
+  if (std::getenv(kDeviceRdmaVariable) != nullptr) return;
+  const std::string setting = absl::StrCat(kDeviceRdmaVariable, "=1");
+  // It becomes part of the environment, and so is never unmapped.
+  void* shared =
+      mmap(nullptr, setting.size() + 1, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  if (shared == MAP_FAILED) return;
+  putenv(static_cast<char*>(std::memcpy(shared, setting.c_str(), setting.size() + 1)));
+  value_ = static_cast<char*>(shared) + setting.size() - 1;
+}
 // NOLINTEND(concurrency-mt-unsafe)
+
+std::string ExplainLackOfCuda() {
+  if (const std::string allowed = absl::AsciiStrToLower(GetVariable("FI_HMEM"));
+      !allowed.empty() && !absl::StrContains(allowed, "cuda")) {
+    return absl::StrCat("FI_HMEM is ", Quote(allowed), ", which leaves out cuda");
+  }
+  if (DynamicLibrary("libcudart.so").status().ok()) {
+    return "it was built without CUDA, or CUDA was not ready when the daemon started";
+  }
+  return "it was built without CUDA, or needs libcudart.so, by just that name, which is not on the "
+         "library path";
+}
 
 }  // namespace rdmad::libfabric

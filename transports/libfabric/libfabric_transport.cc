@@ -12,6 +12,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "transports/discovery/inventory.h"
@@ -49,7 +50,9 @@ class LibfabricTransport final : public Transport {
     const auto is_efa_device = [](const SysfsDevice& device) { return Classify(device).is_efa; };
     if (is_efa() && std::ranges::none_of(ListSysfsDevices(), is_efa_device)) return;
     environment_ = VetEnvironment();
-    trial_.emplace([this] { TryFirstPort(); });
+    if (!options_.uses_gpus) KeepLibfabricOffGpus();
+    const DeviceRdmaDefault device_rdma;
+    trial_.emplace([&] { RunTrial(device_rdma); });
   }
 
   std::string name() const override { return "libfabric"; }
@@ -60,10 +63,10 @@ class LibfabricTransport final : public Transport {
   }
 
   absl::StatusOr<std::shared_ptr<Port>> Open(const std::string& port_name,
-                                             PortFailed /*on_failure*/) override {
+                                             PortFailed on_failure) override {
     RDMAD_RETURN_IF_ERROR(inventory_->filter().Check(port_name));
     RDMAD_RETURN_IF_ERROR(CheckTrial());
-    return OpenUntried(port_name);
+    return OpenUntried(port_name, std::move(on_failure));
   }
 
  private:
@@ -74,10 +77,23 @@ class LibfabricTransport final : public Transport {
 
   bool is_efa() const { return options_.provider == kEfa; }
 
+  // In the child.
+  void RunTrial(const DeviceRdmaDefault& device_rdma) {
+    KeepLibfabricOffGpus();
+    // NOLINTNEXTLINE(concurrency-mt-unsafe): releases before 1.20 heed nothing else.
+    setenv("CUDA_VISIBLE_DEVICES", "", /*replace=*/1);
+    if (is_efa() && device_rdma.is_in_force()) {
+      ChildTrial with_it([this] { TryFirstPort(); });
+      if (with_it.Wait(absl::InfiniteDuration()).ending.ok()) return;
+      device_rdma.TakeBack();
+    }
+    TryFirstPort();
+  }
+
   void TryFirstPort() {
     for (const PortInfo& info : ListPorts().value_or(std::vector<PortInfo>())) {
       if (!inventory_->filter().Check(info.name).ok()) continue;
-      const auto port = OpenUntried(info.name);
+      const auto port = OpenUntried(info.name, nullptr);
       if (port.ok()) return Exercise(**port).IgnoreError();
     }
   }
@@ -87,8 +103,13 @@ class LibfabricTransport final : public Transport {
       return Diagnose(Problem::kSysfsMissing,
                       Unavailable("sysfs did not list it when the daemon started"));
     }
-    const auto& [ending, errors] = trial_->Wait();
+    const auto [ending, errors] = trial_->Wait();
     if (ending.ok()) return ending;
+    if (absl::IsDeadlineExceeded(ending)) {
+      return Diagnose(
+          Problem::kLibfabricSlow,
+          Unavailable("libfabric is being tried in a child process, and %s", ending.message()));
+    }
     const absl::string_view said = absl::StripAsciiWhitespace(errors);
     return Diagnose(
         Problem::kLibfabricAborted,
@@ -101,9 +122,9 @@ class LibfabricTransport final : public Transport {
       provider_ = [&]() -> absl::StatusOr<Provider> {
         RDMAD_ASSIGN_OR_RETURN(auto library, Library::Load());
         // A provider that was built without CUDA, or finds no GPU, refuses the first request.
-        const bool is_hardware = !IsSoftwareProvider(options_.provider);
-        auto domains = library->ListDomains(options_.provider, /*for_gpus=*/is_hardware);
-        if (!domains.ok() && is_hardware) domains = library->ListDomains(options_.provider, false);
+        const bool for_gpus = options_.uses_gpus && !IsSoftwareProvider(options_.provider);
+        auto domains = library->ListDomains(options_.provider, for_gpus);
+        if (!domains.ok() && for_gpus) domains = library->ListDomains(options_.provider, false);
         RDMAD_RETURN_IF_ERROR(domains.status());
         return Provider{std::move(library), *std::move(domains)};
       }();
@@ -150,6 +171,20 @@ class LibfabricTransport final : public Transport {
     return absl::StrCat(kEfa, "/", found.device, "-rdm");
   }
 
+  // Before 1.20, EFA opens the first device whose name starts the domain's: efa_1 for efa_10.
+  static absl::Status CheckNotMistaken(const Provider& provider, const fi_info& wanted) {
+    if (provider.library->version() >= FI_VERSION(1, 20)) return absl::OkStatus();
+    for (const Info& domain : provider.domains) {
+      if (domain.get() == &wanted) break;
+      const absl::string_view device = absl::StripSuffix(domain->domain_attr->name, "-rdm");
+      if (!absl::StartsWith(wanted.domain_attr->name, device)) continue;
+      return Diagnose(Problem::kLibfabricProviderMissing,
+                      Unavailable("%s would open %s in its place; 1.20 tells such names apart",
+                                  provider.library->DescribeRelease(), device));
+    }
+    return absl::OkStatus();
+  }
+
   void DescribeOtherPort(const fi_info& domain, PortInfo& info) const {
     info.link_layer = absl::StrCat("libfabric ", domain.fabric_attr->prov_name);
     info.subnet = domain.fabric_attr->name;
@@ -159,8 +194,11 @@ class LibfabricTransport final : public Transport {
                              absl::StrCat("provider ", Quote(options_.provider), " is software")});
   }
 
-  absl::StatusOr<std::shared_ptr<Port>> OpenUntried(const std::string& port_name) {
-    PortSpec spec = {.info = {.name = port_name}, .stall_timeout = options_.stall_timeout};
+  absl::StatusOr<std::shared_ptr<Port>> OpenUntried(const std::string& port_name,
+                                                    PortFailed on_failure) {
+    PortSpec spec = {.info = {.name = port_name},
+                     .stall_timeout = options_.stall_timeout,
+                     .on_failure = std::move(on_failure)};
     RDMAD_ASSIGN_OR_RETURN(const std::string wanted, is_efa() ? DescribeEfaPort(spec) : port_name);
     RDMAD_ASSIGN_OR_RETURN(const Provider provider, Load());
     const auto info = std::ranges::find(provider.domains, wanted,
@@ -169,6 +207,7 @@ class LibfabricTransport final : public Transport {
       return Diagnose(Problem::kLibfabricProviderMissing,
                       Unavailable("libfabric does not list %s; check FI_EFA_IFACE", wanted));
     }
+    if (is_efa()) RDMAD_RETURN_IF_ERROR(CheckNotMistaken(provider, **info));
     if (!is_efa()) DescribeOtherPort(**info, spec.info);
     RDMAD_ASSIGN_OR_RETURN(const auto domain, Domain::Open(provider.library, *info));
     spec.info.detail =

@@ -13,6 +13,7 @@ class PinLedger;
 struct LibfabricOptions {
   std::string provider = "efa";
   bool verbs_explains_absence = false;  // A node with no EFA device then needs no word from here.
+  bool uses_gpus = true;
   absl::Duration stall_timeout = kDefaultStallTimeout;
 };
 

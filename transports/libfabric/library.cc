@@ -16,9 +16,6 @@ namespace {
 // symbols that we bind keep 1.17's structs.
 constexpr uint32_t kApiVersion = kFirstWithDmaBuf;
 
-// Each rail has an endpoint, and EFA pins a packet for each entry, by default thousands.
-constexpr size_t kQueueSize = 256;
-
 // What we can obey. The provider answers with the bits that it needs.
 constexpr int kMemoryModes =
     FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT;
@@ -45,7 +42,6 @@ absl::StatusOr<std::vector<Info>> Library::ListDomains(const std::string& provid
   hints->caps = FI_RMA | FI_READ | FI_REMOTE_READ | (for_gpus ? FI_HMEM : 0);
   hints->mode = FI_CONTEXT | FI_CONTEXT2;
   hints->ep_attr->type = FI_EP_RDM;
-  hints->tx_attr->size = hints->rx_attr->size = kQueueSize;
   hints->domain_attr->mr_mode = kMemoryModes | (for_gpus ? FI_MR_HMEM : 0);
   hints->domain_attr->threading = FI_THREAD_SAFE;
   hints->fabric_attr->prov_name = strdup(provider.c_str());

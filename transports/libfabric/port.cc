@@ -1,79 +1,63 @@
 #include "transports/libfabric/port.h"
 
-#include <array>
 #include <utility>
 
-#include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
-#include "common/mutex.h"
 #include "transports/libfabric/progress.h"
 #include "transports/libfabric/read_queue.h"
 #include "transports/libfabric/registration.h"
+#include "transports/libfabric/server.h"
 #include "transports/source_channel.h"
 
 namespace rdmad::libfabric {
 namespace {
 
-// The kernel answers with a counter's last value for 10 ms.
-constexpr absl::Duration kCounterLifespan = absl::Milliseconds(15);
+// The kernel answers with a counter's last value for 10 ms, which its ticks can round up to 20.
+constexpr absl::Duration kCounterLifespan = absl::Milliseconds(30);
 
-// Drives the holder's endpoint. It posts nothing, so its errors are about single readers, such as
-// one that went away. Those must not cost the others their rails (ALONE).
-class Server final : public Poller::Source {
- public:
-  explicit Server(std::shared_ptr<Endpoint> endpoint) : endpoint_(std::move(endpoint)) {}
+// Each packet that comes may need two in return.
+constexpr Endpoint::Depths kServingDepths = {.send = 256, .receive = 64};
 
-  int fd() const override { return -1; }
-
-  Poller::Next Step() override {
-    std::array<fi_cq_entry, 8> unused = {};
-    absl::Status error = endpoint_->Poll(unused).status();
-    error.Update(endpoint_->DrainEvents());
-    const MutexLock lock(mutex_);
-    if (!error.ok()) last_error_ = std::string(error.message());
-    return Poller::Next::kTick;
-  }
-
-  std::string last_error() const {
-    const MutexLock lock(mutex_);
-    return last_error_;
-  }
-
- private:
-  const std::shared_ptr<Endpoint> endpoint_;
-  mutable Mutex mutex_;
-  std::string last_error_ ABSL_GUARDED_BY(mutex_);
-};
+// EFA in 1.17 crashes if it has no packet left to answer an emulated read with. A reader that has
+// gone silent keeps up to 32 until the device gives up.
+constexpr Endpoint::Depths kEmulatingDepthsOf117 = {.send = 4096, .receive = 64};
 
 class FabricPort final : public Port, public std::enable_shared_from_this<FabricPort> {
  public:
-  FabricPort(std::shared_ptr<const Domain> domain, std::shared_ptr<Endpoint> serving, PortSpec spec,
-             std::shared_ptr<PinLedger> ledger)
-      : domain_(std::move(domain)),
-        serving_(std::move(serving)),
-        spec_(std::move(spec)),
-        regions_(NewRegionCache(std::move(ledger))) {
-    progress_.Wake(server_);
+  explicit FabricPort(PortSpec spec) : spec_(std::move(spec)) {}
+
+  absl::Status Open(const std::shared_ptr<const Domain>& domain,
+                    std::shared_ptr<PinLedger> ledger) {
+    RDMAD_ASSIGN_OR_RETURN(auto reading, Endpoint::Open(domain, Reader::kDepths));
+    const bool is_fragile = domain->is_efa_1_17() && !reading->reads_natively();
+    RDMAD_ASSIGN_OR_RETURN(
+        const std::shared_ptr<Endpoint> serving,
+        Endpoint::Open(domain, is_fragile ? kEmulatingDepthsOf117 : kServingDepths));
+    regions_ = NewRegionCache(serving, std::move(ledger));
+    RDMAD_ASSIGN_OR_RETURN(const SegmentRef page, Segment::Create(Segment::kUnlisted, kPageBytes));
+    RDMAD_ASSIGN_OR_RETURN(greeting_, regions_->Expose({page, 0, 1}));
+    server_ = std::make_shared<Server>(serving, greeting_.remote.Locate(0));
+    reader_ =
+        std::make_shared<Reader>(std::move(reading), regions_, Slice{page, 1, 1}, spec_.on_failure);
+    progress_.Start({server_, reader_});
+    return absl::OkStatus();
   }
 
   const PortInfo& info() const override { return spec_.info; }
   std::map<std::string, std::string> Usage() const override {
     std::map<std::string, std::string> usage = regions_->Usage();
-    if (std::string error = server_->last_error(); !error.empty())
-      usage["last_serving_error"] = error;
+    server_->Describe(usage);
+    reader_->Describe(usage);
     return usage;
   }
 
   absl::StatusOr<std::unique_ptr<Channel>> Dial(int /*lanes*/) override {
-    RDMAD_ASSIGN_OR_RETURN(auto endpoint, Endpoint::Open(domain_));
-    return std::make_unique<FabricChannel>(*this, std::move(endpoint));
+    return std::make_unique<FabricChannel>(*this);
   }
 
   absl::StatusOr<Accepted> Accept(const std::string& reader_address) override {
-    RDMAD_ASSIGN_OR_RETURN(const Endpoint::Peer reader, serving_->AddPeer(reader_address));
     progress_.ExpectTraffic();
-    const auto forget = [reader, serving = serving_](void*) { serving->RemovePeer(reader); };
-    return Accepted{serving_->name(), {serving_.get(), forget}};
+    return server_->Accept(reader_address);
   }
 
   absl::StatusOr<Hold> Register(const Slice& slice) override { return regions_->Register(slice); }
@@ -91,33 +75,33 @@ class FabricPort final : public Port, public std::enable_shared_from_this<Fabric
  private:
   class FabricChannel final : public SourceChannel {
    public:
-    FabricChannel(FabricPort& port, std::unique_ptr<Endpoint> endpoint)
-        : SourceChannel(port.shared_from_this()),
-          port_(port),
-          address_(endpoint->name()),
-          endpoint_(std::move(endpoint)) {}
+    explicit FabricChannel(FabricPort& port)
+        : SourceChannel(port.shared_from_this()), port_(port), dialled_(port.reader_->Dial()) {}
 
-    std::string address() const override { return address_; }
+    std::string address() const override { return port_.reader_->Address(); }
 
     absl::Status Connect(const std::string& holder_address, const std::string& /*host*/) override {
-      RDMAD_ASSIGN_OR_RETURN(const Endpoint::Peer holder, endpoint_->AddPeer(holder_address));
-      emulated_ = endpoint_->EmulatesReads();
+      RDMAD_ASSIGN_OR_RETURN(HolderAddress holder, port_.reader_->Prepare(holder_address));
+      served_natively_ = holder.serves_natively;
       native_bytes_before_ = CountNativeBytes();
-      AddLane(std::make_shared<ReadQueue>(std::move(endpoint_), holder.address, port_.regions_,
+      AddLane(std::make_shared<ReadQueue>(port_.reader_, std::move(holder), std::move(dialled_),
                                           port_.spec_.stall_timeout),
               std::bind_front(&Progress::Wake, &port_.progress_));
       return absl::OkStatus();
     }
 
-    // The provider speaks only for this end, and emulates silently if the other lacks reads. The
-    // device's counter shows what happened.
+    // Both ends' words decide. The counter is the whole device's, so it can only contradict them.
     ChannelInfo Inspect() const override {
       const auto emulated = [](const char* evidence) {
         return ChannelInfo{"emulated reads", {{Problem::kReadsEmulated, evidence}}};
       };
-      if (emulated_.value_or(false)) return emulated("the provider says that it emulates reads");
-      if (!native_bytes_before_)
-        return {emulated_ ? "native reads, by the provider's word" : "RMA reads"};
+      if (!port_.spec_.count_native_bytes) return {"RMA reads"};
+      if (!port_.reader_->reads_natively()) {
+        return emulated("the provider says that it emulates reads");
+      }
+      if (!served_natively_) return emulated("the holder's provider says that it emulates reads");
+      if (!native_bytes_before_) return {"native reads, by the provider's word"};
+      if (CountNativeBytes() > native_bytes_before_) return {"native reads"};
       absl::SleepFor(kCounterLifespan);
       if (CountNativeBytes() > native_bytes_before_) return {"native reads"};
       return emulated("a test transfer did not move the device's rdma_read_bytes counter");
@@ -129,20 +113,20 @@ class FabricPort final : public Port, public std::enable_shared_from_this<Fabric
     }
 
     FabricPort& port_;
-    const std::string address_;
-    std::unique_ptr<Endpoint> endpoint_;  // Until it is connected.
-    std::optional<bool> emulated_;
+    std::shared_ptr<void> dialled_;  // Until it is connected.
+    bool served_natively_ = false;
     std::optional<uint64_t> native_bytes_before_;
   };
 
-  std::shared_ptr<RegionCache> NewRegionCache(std::shared_ptr<PinLedger> ledger) const {
+  std::shared_ptr<RegionCache> NewRegionCache(const std::shared_ptr<Endpoint>& serving,
+                                              std::shared_ptr<PinLedger> ledger) const {
     // EFA also keeps a pointer to the region while it serves an emulated read.
-    const bool keeps_regions = domain_->is_efa();
+    const bool keeps_regions = serving->domain().is_efa();
     return std::make_shared<RegionCache>(
         RegionCache::Spec{.port = spec_.info.name,
                           .limits = spec_.limits,
                           .ledger = std::move(ledger),
-                          .make = std::bind_front(RegisterRange, serving_),
+                          .make = std::bind_front(RegisterRange, serving),
                           .least_idle = keeps_regions ? kLingerTime : absl::ZeroDuration(),
                           .on_orphaned = [linger = progress_.Lingerer(),
                                           keeps_regions](const RegionCache::Remains& left) {
@@ -150,22 +134,22 @@ class FabricPort final : public Port, public std::enable_shared_from_this<Fabric
                           }});
   }
 
-  const std::shared_ptr<const Domain> domain_;
-  const std::shared_ptr<Endpoint> serving_;
   const PortSpec spec_;
-  const std::shared_ptr<Server> server_ = std::make_shared<Server>(serving_);
-  Progress progress_;
-  const std::shared_ptr<RegionCache> regions_;
+  std::shared_ptr<RegionCache> regions_;
+  Grant greeting_;
+  std::shared_ptr<Server> server_;
+  std::shared_ptr<Reader> reader_;
+  Progress progress_;  // Last, so that it stops first.
 };
 
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Port>> OpenPort(const std::shared_ptr<const Domain>& domain,
                                                PortSpec spec, std::shared_ptr<PinLedger> ledger) {
-  RDMAD_ASSIGN_OR_RETURN(std::shared_ptr<Endpoint> serving, Endpoint::Open(domain));
   spec.info.chunk_bytes = spec.limits.chunk_bytes;
-  return std::make_shared<FabricPort>(domain, std::move(serving), std::move(spec),
-                                      std::move(ledger));
+  const auto port = std::make_shared<FabricPort>(std::move(spec));
+  RDMAD_RETURN_IF_ERROR(port->Open(domain, std::move(ledger)));
+  return port;
 }
 
 }  // namespace rdmad::libfabric

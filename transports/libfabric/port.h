@@ -17,9 +17,12 @@ struct PortSpec {
 
   // The bytes that the device itself has read, if it counts them. May be null.
   std::function<std::optional<uint64_t>()> count_native_bytes;
+
+  Transport::PortFailed on_failure;  // May be null.
 };
 
-// One endpoint serves all readers, and each channel has another.
+// Opens two endpoints, whatever the number of peers: one serves all readers, and one does all
+// reads.
 absl::StatusOr<std::shared_ptr<Port>> OpenPort(const std::shared_ptr<const Domain>& domain,
                                                PortSpec spec, std::shared_ptr<PinLedger> ledger);
 

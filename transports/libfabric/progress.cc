@@ -1,8 +1,8 @@
 #include "transports/libfabric/progress.h"
 
 #include <algorithm>
-#include <set>
 
+#include "absl/container/flat_hash_set.h"
 #include "common/clock.h"
 #include "common/thread_pool.h"
 
@@ -16,7 +16,10 @@ constexpr absl::Duration kLongestNap = absl::Milliseconds(50);
 
 }  // namespace
 
-Progress::Progress() : thread_(StartThread("rdmad-fabric", [this] { Run(); })) {}
+void Progress::Start(std::vector<std::shared_ptr<Poller::Source>> endpoints) {
+  endpoints_ = std::move(endpoints);
+  thread_ = StartThread("rdmad-fabric", [this] { Run(); });
+}
 
 Progress::~Progress() {
   {
@@ -24,7 +27,7 @@ Progress::~Progress() {
     stopping_ = true;
   }
   wake_.NotifyOne();
-  thread_.join();
+  if (thread_.joinable()) thread_.join();
 }
 
 void Progress::Wake(std::shared_ptr<Poller::Source> source) {
@@ -60,7 +63,7 @@ void Progress::ReleaseOverdue() {
 }
 
 void Progress::Run() {
-  std::set<std::shared_ptr<Poller::Source>> sources;
+  absl::flat_hash_set<const Poller::Source*> is_busy;
   absl::Time last_work = MonotonicNow();
   while (true) {
     {
@@ -71,14 +74,22 @@ void Progress::Run() {
                     [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return stopping_ || woken_; });
       if (stopping_) return;
       if (std::exchange(woken_, false)) last_work = MonotonicNow();
-      sources.insert(added_.begin(), added_.end());
+      for (std::shared_ptr<Poller::Source>& source : added_) {
+        if (is_busy.insert(source.get()).second) busy_.push_back(std::move(source));
+      }
       added_.clear();
     }
     ReleaseOverdue();
-    std::erase_if(sources, [&](const std::shared_ptr<Poller::Source>& source) {
+    for (const std::shared_ptr<Poller::Source>& endpoint : endpoints_) endpoint->Step();
+    if (busy_.empty()) continue;
+    last_work = MonotonicNow();
+    // Each has its turn to be first at the endpoint's queue.
+    std::rotate(busy_.begin(), busy_.begin() + 1, busy_.end());
+    std::erase_if(busy_, [&](const std::shared_ptr<Poller::Source>& source) {
       const Poller::Next next = source->Step();
-      if (next != Poller::Next::kTick) last_work = MonotonicNow();
-      return next == Poller::Next::kFinished;
+      if (next != Poller::Next::kTick && next != Poller::Next::kFinished) return false;
+      is_busy.erase(source.get());
+      return true;
     });
   }
 }

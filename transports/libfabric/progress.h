@@ -20,10 +20,12 @@ inline constexpr absl::Duration kLingerTime = absl::Seconds(30);
 // be, and ever more rarely afterwards. Thread-safe.
 class Progress {
  public:
-  Progress();
   ~Progress();
 
-  // Steps `source` until it has finished. A step that returns kTick says that it is idle.
+  // Starts the thread, which steps `endpoints` all the time. Call it once, before all else.
+  void Start(std::vector<std::shared_ptr<Poller::Source>> endpoints);
+
+  // Steps `source` until it has finished, or says by kTick that it is idle.
   void Wake(std::shared_ptr<Poller::Source> source);
 
   // A peer is about to read from this node.
@@ -42,6 +44,10 @@ class Progress {
 
   void ReleaseOverdue();
   void Run();
+
+  // Only the thread touches these, and they outlive it: releasing one can wait for the provider.
+  std::vector<std::shared_ptr<Poller::Source>> endpoints_;
+  std::vector<std::shared_ptr<Poller::Source>> busy_;
 
   Mutex mutex_;
   CondVar wake_;

@@ -72,7 +72,10 @@ absl::StatusOr<MemoryRegion> RegisterRange(const std::shared_ptr<Endpoint>& serv
                             /*offset=*/0, NewKey(domain), 0, &region, nullptr);
   }
   if (rc != 0) return RegistrationError(-rc, method ? "fi_mr_regattr" : "fi_mr_reg");
-  MemoryRegion made = {.handle = {region, [serving](fid_mr* open) { Close()(open); }}};
+  // A region can outlive its port, and must not keep a queue pair unless it is bound to it.
+  std::shared_ptr<const void> parent = serving->shared_domain();
+  if (domain.Needs(FI_MR_ENDPOINT)) parent = serving;
+  MemoryRegion made = {.handle = {region, [parent](fid_mr* open) { Close()(open); }}};
 
   if (domain.Needs(FI_MR_ENDPOINT)) {
     rc = fi_mr_bind(region, &serving->get()->fid, 0);

@@ -1,0 +1,94 @@
+"""libfabric's real efa provider, in both releases, over modelled devices."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.doubles.hosts import efa
+from tests.hardware.lab import big_model, by_name, codes, finding, p4d, p5
+from tests.system.helpers import eventually, run
+
+SOURCE = Path(__file__).parent.parent / "transports" / "efa_test.cc"
+CASES = [
+    pytest.param(case, reads == "Native", id=f"{case}-{reads.lower()}")
+    for case in re.findall(r"TEST_F\(Efa, (\w+)\)", SOURCE.read_text())
+    for reads, other in [("Native", "Emulated"), ("Emulated", "Native")]
+    if not case.startswith(other)
+]
+releases = pytest.mark.parametrize("release", [1, 2])
+
+
+@releases
+@pytest.mark.parametrize(("case", "native"), CASES)
+def test_a_port(lab, case, native, release):
+    host = lab.host([efa(f"efa{i:02}", native_read=native) for i in range(12)], libfabric=release)
+    status, output, errors = run("efa_test", f"--gtest_filter=Efa.{case}", **host.variables)
+    assert status == 0, output + errors
+    assert "[  PASSED  ] 1 test." in output
+
+
+@pytest.mark.parametrize("pair", [(1, 1), (1, 2), (2, 1)], ids=str)
+def test_p5_reads_natively_from_the_first_probe_whatever_the_releases(lab, pair):
+    trainer = lab.node("trainer", p5(1), libfabric=pair[0])
+    reader = lab.node("reader", p5(2), libfabric=pair[1])
+    sync = lab.sync(trainer, reader, big_model())
+    assert {rail["detail"] for rail in sync.route["rails"]} == {"native reads"}
+    assert sum(reader.host.bytes_read().values()) >= sync.report["bytes"] > 10**7
+    assert max(int(size) for _, size in reader.host.log("receive")) < 100
+
+
+@releases
+def test_the_user_may_still_turn_native_reads_off(lab, release):
+    pair = lab.pair(p4d, libfabric=release, variables={"FI_EFA_USE_DEVICE_RDMA": "0"})
+    sync = lab.sync(*pair)
+    assert (sync.transports, codes(sync.route)) == ({"libfabric"}, {"reads-emulated"})
+    assert pair[1].host.log("read") == []
+
+
+@pytest.mark.parametrize("native", [True, False], ids=["native", "emulated"])
+def test_a_pull_outlives_its_holder(lab, native):  # BOUNDED
+    def nics(node, **fields):
+        return p4d(node, native_read=native, **fields)[:1]
+
+    slow = {"bytes_per_second": 4_000_000}
+    relay = lab.node("relay", nics(1))
+    trainer, reader = lab.node("trainer", nics(2, **slow)), lab.node("reader", nics(3, **slow))
+    lab.push(trainer, big_model())
+    pull = lab.start_pull(reader)
+    word = "read" if native else "receive"
+    eventually(lambda: sum(reader.host.bytes_read(word).values()) > 10**6)
+    trainer.kill()
+    _, errors = pull.communicate(timeout=60)
+    assert (pull.returncode != 0, "trainer" in errors) == (True, True), errors
+    reader.host.change("rdmap16s27", bytes_per_second=0)
+    assert lab.sync(relay, reader).transports == {"libfabric"}
+
+
+def test_a_device_with_no_queue_pair_left_says_so(lab):
+    node = lab.node("node", p4d(1, max_qp=1)[:1])
+    port = by_name(node.ctl("devices"))["rdmap16s27:1"]
+    assert not port["usable"]
+    assert any("of the device's queue pairs" in seen["message"] for seen in port["findings"])
+
+
+@releases
+def test_a_device_is_not_taken_for_one_with_a_shorter_name(lab, release):
+    node = lab.node("node", [efa("efa_1"), efa("efa_10")], libfabric=release)
+    ports = by_name(node.ctl("devices"))
+    assert (ports["efa_1:1"]["usable"], ports["efa_10:1"]["usable"]) == (True, release == 2)
+    if release == 1:
+        assert (
+            "open efa_1 in" in finding(ports["efa_10:1"], "libfabric-provider-missing")["message"]
+        )
+
+
+def test_a_slow_child_is_waited_for(lab):
+    node = lab.node("node", p4d(1, register_seconds_per_gib=7400)[:1])  # 17 s for its first pool.
+    node.host.change("rdmap16s27", register_seconds_per_gib=0)
+
+    def port():
+        return by_name(node.ctl("devices"))["rdmap16s27:1"]
+
+    assert "more than 15.0 s" in finding(port(), "libfabric-slow")["message"]
+    eventually(lambda: port()["usable"], seconds=60)

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/mutex.h"
+#include "transports/libfabric/addresses.h"
+#include "transports/libfabric/endpoint.h"
+
+namespace rdmad::libfabric {
+
+// A reader's end of a session: see addresses.h.
+struct Session {
+  enum class State : uint8_t { kNew, kEntered, kGreeting, kReady, kEnded };
+
+  HolderAddress holder;
+  State state = State::kNew;
+  fi_addr_t address = FI_ADDR_NOTAVAIL;
+  absl::Status failure;  // It is all its channels'.
+  size_t channels = 0;
+  size_t awaited = 0;    // Requests that a channel waits for.
+  size_t abandoned = 0;  // Those that none does.
+};
+
+// Keeps holders in the reading endpoint's address vector for as long as they have channels. Only
+// Dial and Address are thread-safe; the rest is for the progress thread.
+class Sessions {
+ public:
+  // `on_removed` is told when a session that has abandoned requests leaves the address vector.
+  Sessions(Endpoint& endpoint, std::function<void(Session&)> on_removed)
+      : endpoint_(endpoint), on_removed_(std::move(on_removed)) {}
+
+  // Keep the result from before Address until after Join.
+  std::shared_ptr<void> Dial();
+  std::string Address() const;
+
+  // For each channel.
+  std::shared_ptr<Session> Join(const HolderAddress& holder);
+  void Leave(const std::shared_ptr<Session>& session);
+
+  // Puts a new session in the address vector. Returns false while an earlier one is in its place.
+  absl::StatusOr<bool> Enter(const std::shared_ptr<Session>& session);
+
+  // Ends the sessions that have no channel, where that is safe.
+  void Sweep();
+
+  // Ends the oldest of those that Sweep leaves for their abandoned requests.
+  void EvictOne();
+
+ private:
+  struct Ended {
+    std::string place;
+    SessionNumber number;
+  };
+
+  void NoteEnded(const Session& session) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void End(Session& session);
+
+  Endpoint& endpoint_;
+  const std::function<void(Session&)> on_removed_;
+  std::map<std::string, std::shared_ptr<Session>> latest_;   // By place.
+  std::map<std::string, std::shared_ptr<Session>> entered_;  // Likewise.
+  std::vector<std::shared_ptr<Session>> unused_;             // Oldest first.
+
+  mutable Mutex mutex_;
+  std::deque<Ended> ended_ ABSL_GUARDED_BY(mutex_);
+  std::weak_ptr<void> unanswered_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace rdmad::libfabric

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.doubles.hosts import infiniband, iwarp
+from tests.doubles.hosts import Gid, infiniband, iwarp
 from tests.hardware.lab import big_model, by_name, codes, finding, one_roce
 from tests.system.helpers import run
 
@@ -110,6 +110,13 @@ class TestPartitions:
         port = port_of(lab, one_infiniband(1, pkeys=table), **variables)
         assert not port["usable"]
         assert text in finding(port, "partition-missing")["message"]
+
+    def test_through_rdma_cm_it_is_that_of_an_ipoib_interface(self, lab):
+        (nic,) = one_infiniband(1, pkeys=[0xFFFF, 0x8001], interface="ib0")
+        nic.gids.append(Gid(1, "10.0.0.1"))  # The double puts it in the first partition.
+        assert port_of(lab, [nic], RDMAD_RDMA_CM="1")["usable"]
+        port = port_of(lab, [nic], RDMAD_RDMA_CM="1", RDMAD_PKEY="0x8001")
+        assert "no address in partition 0x8001" in finding(port, "no-address")["message"]
 
     def test_roce_has_none_and_ignores_the_setting(self, lab):
         port = port_of(lab, one_roce(1), NCCL_IB_PKEY="1")

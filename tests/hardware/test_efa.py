@@ -7,7 +7,7 @@ import pytest
 
 from tests.doubles.hosts import efa
 from tests.hardware.lab import big_model, by_name, codes, finding, p4d, p5
-from tests.system.helpers import eventually, run
+from tests.system.helpers import eventually, run, unless_sanitized
 
 SOURCE = Path(__file__).parent.parent / "transports" / "efa_test.cc"
 CASES = [
@@ -81,6 +81,23 @@ def test_a_device_is_not_taken_for_one_with_a_shorter_name(lab, release):
         assert (
             "open efa_1 in" in finding(ports["efa_10:1"], "libfabric-provider-missing")["message"]
         )
+
+
+@releases
+@unless_sanitized("measures memory")
+def test_a_device_takes_little_memory_and_none_in_dev_shm(lab, release):
+    def resident_mib(count):
+        node = lab.node(f"node{count}", [efa(f"e{i:02}") for i in range(count)], libfabric=release)
+        assert (
+            sum(port["usable"] for port in node.ctl("devices")["devices"] if port["rdma"]) == count
+        )
+        process = Path(f"/proc/{node.process.pid}")
+        assert "/dev/shm" not in (process / "maps").read_text()
+        return int(re.search(r"VmRSS:\s*(\d+)", (process / "status").read_text())[1]) / 1024
+
+    each = (resident_mib(32) - resident_mib(1)) / 31
+    print(f"{each:.1f} MiB for a device")
+    assert each < {1: 95, 2: 24}[release]  # 76 of that is in the address vectors of 1.17.
 
 
 def test_a_slow_child_is_waited_for(lab):

@@ -124,7 +124,8 @@ class Conformance : public testing::TestWithParam<std::string> {
 };
 INSTANTIATE_TEST_SUITE_P(All, Conformance,
                          testing::Values("simulated", "tcp", "tls", "disk", "verbs", "rdma_cm",
-                                         "efa", "libfabric_offsets", "libfabric_addresses"),
+                                         "efa", "libfabric_offsets", "libfabric_addresses",
+                                         "libfabric_bound"),
                          [](const auto& instance) { return instance.param; });
 
 TEST_P(Conformance, TheProbePassesOnThePatternAndOnNothingElse) {  // LOUD

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "tests/transports/efa_lab.h"
+#include "transports/libfabric/port.h"
 
 namespace rdmad::test {
 namespace {
@@ -70,6 +71,21 @@ TEST_F(Efa, WhicheverEndForgetsTheOtherTheyShakeHandsAgain) {
              "0";
     }));
   }
+}
+
+TEST_F(Efa, AChannelThatIsDialledAsTheLastOneClosesWorks) {
+  Start();
+  Link last = Connect(*reader, *holder);
+  ASSERT_TRUE(Succeeds(Check(last)));
+  Link next = {Must(reader->Dial(1))};
+  next.accepted = Must(holder->Accept(next.channel->address()));
+  last.channel.reset();
+  const std::shared_ptr<Port> another = Open(2);  // Its read gives the port time to notice.
+  ASSERT_TRUE(Succeeds(Check(Connect(*reader, *another))));
+  ASSERT_TRUE(Succeeds(next.channel->Connect(next.accepted.address, "")));
+  next.grant = last.grant;
+  ASSERT_TRUE(Succeeds(Check(next)));
+  EXPECT_EQ(next.channel->Inspect().detail, IsNative() ? "native reads" : "emulated reads");
 }
 
 TEST_F(Efa, AHandshakeThatWasLostIsTriedAgain) {
@@ -189,6 +205,20 @@ TEST_F(Efa, NativeReadsAreSeenThroughTheCountersCache) {
     ASSERT_TRUE(Succeeds(Check(link, 100)));
     EXPECT_EQ(link.channel->Inspect().detail, "native reads");
   }
+}
+
+TEST_F(Efa, NativeReadsThatTheCounterDoesNotShowAreCalledEmulated) {  // LOUD
+  Start();
+  const auto library = Must(libfabric::Library::Load());
+  const auto devices = Must(library->ListDomains(libfabric::kEfa, /*for_gpus=*/false));
+  reader = Must(libfabric::OpenPort(
+      Must(libfabric::Domain::Open(library, devices.back())),
+      {.stall_timeout = kDefaultStallTimeout, .count_native_bytes = [] { return 7; }},
+      std::make_shared<PinLedger>(kGiB)));
+  const Link link = Connect(*reader, *holder);
+  ASSERT_TRUE(Succeeds(Check(link)));
+  EXPECT_THAT(link.channel->Inspect().findings.at(0).message,
+              testing::HasSubstr("rdma_read_bytes"));
 }
 
 TEST_F(Efa, EmulatedReadersThatVanishLeaveTheHolderServing) {  // ALONE

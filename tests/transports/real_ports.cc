@@ -46,9 +46,41 @@ absl::StatusOr<std::shared_ptr<Port>> OpenFirst(Transport& transport) {
   return transport.Open(named.empty() ? ports.front().name : named, IgnoreFailure);
 }
 
+// Has a domain want FI_MR_ENDPOINT, as no packaged provider that runs here does: a region's key is
+// wrong until it has been bound to an endpoint and enabled.
+void RequireBoundRegions(const libfabric::Domain& domain) {
+  constexpr uint64_t kUnbound = 1;
+  constexpr uint64_t kDisabled = 2;
+  static const fi_ops_mr real = *domain.domain->mr;
+  static fi_ops_mr calls = real;
+  calls.reg = [](fid* owner, const void* start, size_t size, uint64_t access, uint64_t offset,
+                 uint64_t key, uint64_t flags, fid_mr** region, void* context) {
+    const int rc = real.reg(owner, start, size, access, offset, key, flags, region, context);
+    if (rc != 0) return rc;
+    static fi_ops region_calls = {.size = sizeof(fi_ops),
+                                  .close = (*region)->fid.ops->close,
+                                  .bind =
+                                      [](fid* bound, fid* endpoint, uint64_t /*flags*/) {
+                                        reinterpret_cast<fid_mr*>(bound)->key ^= kUnbound;
+                                        return endpoint->fclass == FI_CLASS_EP ? 0 : -FI_EINVAL;
+                                      },
+                                  .control =
+                                      [](fid* enabled, int /*command*/, void* /*argument*/) {
+                                        reinterpret_cast<fid_mr*>(enabled)->key ^= kDisabled;
+                                        return 0;
+                                      }};
+    (*region)->fid.ops = &region_calls;
+    (*region)->key ^= kUnbound | kDisabled;
+    return 0;
+  };
+  domain.domain->mr = &calls;
+  domain.info->domain_attr->mr_mode |= FI_MR_ENDPOINT;
+}
+
 // The real library's tcp provider. It asks for no mode at all, but obeys EFA's if it is given that.
-absl::StatusOr<std::shared_ptr<Port>> OpenLibfabricLoopback(bool by_address) {
-  [[maybe_unused]] static const auto vetted = libfabric::VetEnvironment();
+absl::StatusOr<std::shared_ptr<Port>> OpenLibfabricLoopback(const std::string& kind) {
+  const bool by_address = kind == "libfabric_addresses";
+  [[maybe_unused]] static const auto vetted = libfabric::VetEnvironment("tcp");
   RDMAD_ASSIGN_OR_RETURN(auto library, libfabric::Library::Load());
   testing::Test::RecordProperty("library", library->DescribeRelease());
   RDMAD_ASSIGN_OR_RETURN(const auto domains, library->ListDomains("tcp", /*for_gpus=*/false));
@@ -64,6 +96,7 @@ absl::StatusOr<std::shared_ptr<Port>> OpenLibfabricLoopback(bool by_address) {
   }
   RDMAD_ASSIGN_OR_RETURN(const auto domain, libfabric::Domain::Open(library, *loopback));
   if (domain->Needs(FI_MR_VIRT_ADDR) != by_address) return Internal("it is in the other mode");
+  if (kind == "libfabric_bound") RequireBoundRegions(*domain);
   return libfabric::OpenPort(domain, {{.name = "tcp/lo"}, kFabricStallTimeout},
                              std::make_shared<PinLedger>(kGiB));
 }
@@ -79,7 +112,7 @@ absl::StatusOr<std::shared_ptr<Port>> OpenRealPort(const std::string& kind) {
                            NewTcpTransport({.listen = {"127.0.0.1", 0}, .tls = tls}));
     return OpenFirst(*tcp);
   }
-  if (!NeedsDevice(kind)) return OpenLibfabricLoopback(kind == "libfabric_addresses");
+  if (!NeedsDevice(kind)) return OpenLibfabricLoopback(kind);
   static const RdmaTransports rdma;
   if (kind == "efa") return OpenFirst(*rdma.efa);
   return OpenFirst(kind == "verbs" ? *rdma.verbs : *rdma.rdma_cm);

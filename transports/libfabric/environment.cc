@@ -16,6 +16,7 @@
 #include "common/dynamic_library.h"
 #include "common/environment.h"
 #include "common/text.h"
+#include "transports/libfabric/library.h"
 
 namespace rdmad::libfabric {
 namespace {
@@ -73,7 +74,7 @@ constexpr auto kDefaults = std::to_array<std::pair<const char*, const char*>>({
 }  // namespace
 
 // NOLINTBEGIN(concurrency-mt-unsafe): there is no other thread yet.
-std::vector<Finding> VetEnvironment() {
+std::vector<Finding> VetEnvironment(const std::string& provider) {
   std::vector<Finding> findings;
   for (const auto& [variable, is_fatal] : kHazards) {
     const char* value = std::getenv(variable);
@@ -84,6 +85,9 @@ std::vector<Finding> VetEnvironment() {
   }
   // Otherwise a self-test would pass through shared memory, and prove nothing about the NIC.
   setenv("FI_EFA_ENABLE_SHM_TRANSFER", "0", /*replace=*/1);
+  // 1.17 would still give each endpoint 14 MiB for that, and a file in /dev/shm that a kill leaves
+  // behind. It does without only if shm finds no room for its queues.
+  if (provider == kEfa) setenv("FI_SHM_RX_SIZE", "1073741824", /*replace=*/1);
   for (const auto& [name, value] : kDefaults) setenv(name, value, /*replace=*/0);
   // 1.17 reads this one as a number.
   if (IsOn(kDeviceRdmaVariable)) setenv(kDeviceRdmaVariable, "1", /*replace=*/1);

@@ -11,7 +11,7 @@ inline constexpr const char* kDeviceRdmaVariable = "FI_EFA_USE_DEVICE_RDMA";
 
 // Makes this process's environment safe for libfabric: unsets the variables that would make the
 // EFA provider abort, and returns a finding for each. Call it while there is only one thread.
-std::vector<Finding> VetEnvironment();
+std::vector<Finding> VetEnvironment(const std::string& provider);
 
 // Libfabric starts CUDA by itself, and its context takes about 600 MiB of the first GPU for good.
 // Call this, while there is only one thread, in a process that must take none.

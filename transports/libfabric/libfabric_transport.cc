@@ -49,7 +49,7 @@ class LibfabricTransport final : public Transport {
       : inventory_(std::move(inventory)), ledger_(std::move(ledger)), options_(std::move(options)) {
     const auto is_efa_device = [](const SysfsDevice& device) { return Classify(device).is_efa; };
     if (is_efa() && std::ranges::none_of(ListSysfsDevices(), is_efa_device)) return;
-    environment_ = VetEnvironment();
+    environment_ = VetEnvironment(options_.provider);
     if (!options_.uses_gpus) KeepLibfabricOffGpus();
     const DeviceRdmaDefault device_rdma;
     trial_.emplace([&] { RunTrial(device_rdma); });

@@ -176,7 +176,6 @@ void Reader::Reap() {
 void Reader::Finish(size_t index, const absl::Status& result) {
   Request& request = requests_.at(index);
   if (request.kind == Kind::kFree) return;
-  const bool is_efa = endpoint_->domain().is_efa();
   if (request.account != nullptr) {
     if (result.ok() && request.kind == Kind::kEmulated) {
       std::copy_n(slots_->data() + (index * slot_bytes_), request.copy_to.size(),
@@ -186,20 +185,24 @@ void Reader::Finish(size_t index, const absl::Status& result) {
     request.account->progressed = true;
     request.account->failure.Update(result);
     Abandon(request);
-  } else if (request.kind == Kind::kGreeting && request.session != nullptr) {
-    if (is_efa) request.session->failure.Update(result);
-    if (result.ok() && request.session->state == Session::State::kGreeting)
-      request.session->state = Session::State::kReady;
   }
-  // Other providers may drop the connection that the session's channels share, and make a new one.
-  if (!result.ok() && !is_efa && request.session != nullptr &&
-      (request.kind == Kind::kGreeting || request.session->state == Session::State::kReady) &&
-      request.session->state != Session::State::kEnded) {
-    request.session->state = Session::State::kEntered;
-  }
+  if (request.session != nullptr) Learn(*request.session, request.kind, result);
   if (!result.ok() && request.kind == Kind::kNative) ++native_failures_;
   // EFA keeps an emulated read whose request seemed lost, and completes it if an answer comes.
-  if (result.ok() || request.kind == Kind::kNative || !is_efa) Free(index);
+  if (result.ok() || request.kind == Kind::kNative || !endpoint_->domain().is_efa()) Free(index);
+}
+
+void Reader::Learn(Session& session, Kind kind, const absl::Status& result) const {
+  using enum Session::State;
+  const Domain& domain = endpoint_->domain();
+  if (session.state != (kind == Kind::kGreeting ? kGreeting : kReady)) return;
+  if (!result.ok() && !domain.is_efa()) {
+    session.state = kEntered;  // Its channels may share a connection, which must be made anew.
+  } else if (kind == Kind::kGreeting) {
+    session.failure.Update(result);
+    // In 1.17 the first answer can overtake the handshake, which was sent just before it.
+    session.state = ++session.greetings_answered == 1 && domain.is_efa_1_17() ? kEntered : kReady;
+  }
 }
 
 void Reader::Abandon(Request& request) {

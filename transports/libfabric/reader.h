@@ -93,6 +93,7 @@ class Reader final : public Poller::Source {
                              const RemoteSlice::Place& source);
   void Reap();
   void Finish(size_t index, const absl::Status& result);
+  void Learn(Session& session, Kind kind, const absl::Status& result) const;
   void Abandon(Request& request);
   void Free(size_t index);
   void Forget(Session& session);

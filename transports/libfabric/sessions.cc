@@ -12,12 +12,15 @@ namespace {
 // So an address has at most 64 KiB. A holder that still keeps an older session costs one trial.
 constexpr size_t kMaxEnded = 16'384;
 
+// Sessions without a channel wait for a pause in dialling, unless there are more than this.
+constexpr size_t kMaxUnused = 64;
+
 }  // namespace
 
 std::shared_ptr<void> Sessions::Dial() {
   const MutexLock lock(mutex_);
-  std::shared_ptr<void> unanswered = unanswered_.lock();
-  if (unanswered == nullptr) unanswered_ = unanswered = std::make_shared<char>();
+  std::shared_ptr<void> unanswered = dials_.lock();
+  if (unanswered == nullptr) dials_ = unanswered = std::make_shared<char>();
   return unanswered;
 }
 
@@ -38,10 +41,12 @@ std::shared_ptr<Session> Sessions::Join(const HolderAddress& holder) {
           Problem::kNoResponse, Unavailable("the holder has restarted, or forgotten this node")));
     }
     latest = std::make_shared<Session>(Session{holder});
-    const MutexLock lock(mutex_);
-    std::erase_if(ended_, [&](const Ended& ended) { return ended.place == place; });
   }
-  if (latest->channels++ == 0) std::erase(unused_, latest);
+  if (latest->channels++ > 0) return latest;
+  std::erase(unused_, latest);
+  std::erase(ending_, latest);
+  const MutexLock lock(mutex_);
+  std::erase_if(ended_, [&](const Ended& ended) { return ended.place == place; });
   return latest;
 }
 
@@ -50,12 +55,7 @@ void Sessions::Leave(const std::shared_ptr<Session>& session) {
   if (session->state == Session::State::kReady && session->failure.ok()) {
     return unused_.push_back(session);
   }
-  // The provider never tries a handshake again, so the next channel needs a new session.
-  {
-    const MutexLock lock(mutex_);
-    NoteEnded(*session);
-  }
-  End(*session);
+  EndNow(*session);  // The provider never tries a handshake again.
 }
 
 absl::StatusOr<bool> Sessions::Enter(const std::shared_ptr<Session>& session) {
@@ -71,21 +71,22 @@ absl::StatusOr<bool> Sessions::Enter(const std::shared_ptr<Session>& session) {
   return true;
 }
 
-// A holder that has not heard of the end may answer a dial with that session, and one that has not
-// forgotten an abandoned request may answer that.
+// A dial that began before a session was listed may be answered with that session, and a holder
+// that has not forgotten an abandoned request may answer that. So neither kind of session can end
+// yet.
 void Sessions::Sweep() {
+  if (!earlier_dials_.expired()) return;
+  for (const std::shared_ptr<Session>& session : std::exchange(ending_, {})) End(*session);
   if (unused_.empty()) return;
-  std::vector<std::shared_ptr<Session>> ending;
-  {
-    const MutexLock lock(mutex_);
-    if (!unanswered_.expired()) return;
-    std::erase_if(unused_, [&](const auto& session) {
-      if (session->abandoned == 0) ending.push_back(session);
-      return session->abandoned == 0;
-    });
-    for (const std::shared_ptr<Session>& session : ending) NoteEnded(*session);
-  }
-  for (const std::shared_ptr<Session>& session : ending) End(*session);
+  const MutexLock lock(mutex_);
+  // If dials on both sides of the listing are to one holder, the later fails the earlier.
+  if (!dials_.expired() && unused_.size() <= kMaxUnused) return;
+  earlier_dials_ = std::exchange(dials_, {});
+  std::erase_if(unused_, [&](const auto& session) {
+    if (session->abandoned == 0) ending_.push_back(session);
+    return session->abandoned == 0;
+  });
+  for (const std::shared_ptr<Session>& session : ending_) List(*session);
 }
 
 void Sessions::EvictOne() {
@@ -94,22 +95,30 @@ void Sessions::EvictOne() {
   if (oldest == unused_.end()) return;
   const std::shared_ptr<Session> session = *oldest;
   unused_.erase(oldest);
-  {
-    const MutexLock lock(mutex_);
-    NoteEnded(*session);
-  }
-  End(*session);
+  EndNow(*session);
 }
 
-void Sessions::NoteEnded(const Session& session) {
+bool Sessions::IsLatest(const Session& session) const {
   const auto latest = latest_.find(endpoint_.PlaceOf(session.holder.name));
-  if (latest == latest_.end() || latest->second.get() != &session) return;
+  return latest != latest_.end() && latest->second.get() == &session;
+}
+
+void Sessions::List(const Session& session) {
+  if (!IsLatest(session)) return;
   if (ended_.size() == kMaxEnded) ended_.pop_front();
-  ended_.push_back({latest->first, session.holder.session});
-  latest_.erase(latest);
+  ended_.push_back({endpoint_.PlaceOf(session.holder.name), session.holder.session});
+}
+
+void Sessions::EndNow(Session& session) {
+  {
+    const MutexLock lock(mutex_);
+    List(session);
+  }
+  End(session);
 }
 
 void Sessions::End(Session& session) {
+  if (IsLatest(session)) latest_.erase(endpoint_.PlaceOf(session.holder.name));
   const Session::State before = std::exchange(session.state, Session::State::kEnded);
   if (before == Session::State::kNew || before == Session::State::kEnded) return;
   endpoint_.RemovePeer(session.address);

@@ -22,6 +22,7 @@ struct Session {
   State state = State::kNew;
   fi_addr_t address = FI_ADDR_NOTAVAIL;
   absl::Status failure;  // It is all its channels'.
+  int greetings_answered = 0;
   size_t channels = 0;
   size_t awaited = 0;    // Requests that a channel waits for.
   size_t abandoned = 0;  // Those that none does.
@@ -58,7 +59,9 @@ class Sessions {
     SessionNumber number;
   };
 
-  void NoteEnded(const Session& session) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool IsLatest(const Session& session) const;
+  void List(const Session& session) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void EndNow(Session& session);
   void End(Session& session);
 
   Endpoint& endpoint_;
@@ -66,10 +69,12 @@ class Sessions {
   std::map<std::string, std::shared_ptr<Session>> latest_;   // By place.
   std::map<std::string, std::shared_ptr<Session>> entered_;  // Likewise.
   std::vector<std::shared_ptr<Session>> unused_;             // Oldest first.
+  std::vector<std::shared_ptr<Session>> ending_;  // Listed, and waiting for `earlier_dials_`.
+  std::weak_ptr<void> earlier_dials_;
 
   mutable Mutex mutex_;
   std::deque<Ended> ended_ ABSL_GUARDED_BY(mutex_);
-  std::weak_ptr<void> unanswered_ ABSL_GUARDED_BY(mutex_);
+  std::weak_ptr<void> dials_ ABSL_GUARDED_BY(mutex_);  // The unanswered ones since those.
 };
 
 }  // namespace rdmad::libfabric

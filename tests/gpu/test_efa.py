@@ -1,9 +1,12 @@
 """What libfabric's own start of CUDA may cost."""
 
+import re
+
 import pytest
 
 from tests.gpu.helpers import gpu_node, rungs
 from tests.hardware.lab import by_name, finding, p5
+from tools.cluster import ROOT
 
 
 @pytest.mark.parametrize("release", [1, 2])
@@ -31,3 +34,8 @@ def test_nor_does_a_daemon_that_is_told_to_take_none(lab):
 def test_a_lack_of_gpudirect_names_its_cause(lab, facts, cause):  # LOUD
     (path,) = rungs(gpu_node(lab, "node", nics=p5(1)[:1], **facts)).values()
     assert cause in finding(path, "gpudirect-unavailable")["message"]
+
+
+def test_the_unit_starts_after_the_fabric_manager():
+    unit = (ROOT / "deploy/systemd/rdmad.service").read_text()
+    assert "nvidia-fabricmanager.service" in " ".join(re.findall(r"(?m)^After=(.*)", unit)).split()

@@ -29,8 +29,8 @@ TEST_F(Efa, MoreChannelsThanTheDeviceHasQueuePairsTakeNone) {
   Start();
   const size_t made_before = Logged("queue_pair", 0).size();
   const int64_t handles_before = Sum(Logged("address_handle", 0));
-  std::vector<Link> links;
-  for (int i = 0; i < 300; ++i) links.push_back(Connect(*reader, *holder));
+  std::vector<Link> links(300);
+  for (Link& link : links) link = Connect(*reader, *holder);
   for (const Link& link : links) ASSERT_TRUE(Succeeds(Check(link, 100)));
   EXPECT_EQ(Logged("queue_pair", 0).size(), made_before);
   EXPECT_EQ(Sum(Logged("address_handle", 0)), handles_before + 1);
@@ -157,6 +157,7 @@ TEST_F(Efa, BytesThatComeLateNeverReachAnAbortedTarget) {  // PINNED
   Change(IsNative() ? 0 : 1, "bytes_per_second", 80'000);
   const Slice target = Target(*reader, 8 * 8 * kKiB);
   std::vector<Pending> reads;
+  reads.reserve(8);
   for (uint64_t i = 0; i < 8; ++i)
     reads.push_back(StartRead(link, target.Part(i * 8 * kKiB, 8 * kKiB)));
   ASSERT_TRUE(Eventually([&] { return Logged(word, 0).size() > before; }));

@@ -110,7 +110,7 @@ absl::Status Endpoint::Enable(Depths depths) {
   if (rc != 0) return library.Error(rc, "fi_ep_bind");
   peer_to_peer_ = RequirePeerToPeer();
   if (rc = fi_enable(get()); rc != 0) {
-    const absl::Status error = library.Error(rc, "fi_enable");
+    absl::Status error = library.Error(rc, "fi_enable");
     if (!domain_->is_efa()) return error;
     return Unavailable("%s; other programs may have taken all %d of the device's queue pairs",
                        error.message(), shape->domain_attr->ep_cnt);

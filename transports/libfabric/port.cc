@@ -147,7 +147,7 @@ class FabricPort final : public Port, public std::enable_shared_from_this<Fabric
 absl::StatusOr<std::shared_ptr<Port>> OpenPort(const std::shared_ptr<const Domain>& domain,
                                                PortSpec spec, std::shared_ptr<PinLedger> ledger) {
   spec.info.chunk_bytes = spec.limits.chunk_bytes;
-  const auto port = std::make_shared<FabricPort>(std::move(spec));
+  auto port = std::make_shared<FabricPort>(std::move(spec));
   RDMAD_RETURN_IF_ERROR(port->Open(domain, std::move(ledger)));
   return port;
 }

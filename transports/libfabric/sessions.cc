@@ -93,7 +93,7 @@ void Sessions::EvictOne() {
   const auto oldest =
       std::ranges::find_if(unused_, [](const auto& session) { return session->abandoned > 0; });
   if (oldest == unused_.end()) return;
-  const std::shared_ptr<Session> session = *oldest;
+  const std::shared_ptr<Session> session = std::move(*oldest);
   unused_.erase(oldest);
   EndNow(*session);
 }

@@ -12,6 +12,7 @@
 #include "daemon/catalog/etcd_store.h"
 #include "daemon/config/encryption.h"
 #include "daemon/config/host_facts.h"
+#include "daemon/config/nccl_settings.h"
 #include "daemon/config/transports.h"
 #include "daemon/edge/ask_actor.h"
 #include "daemon/edge/capacity.h"
@@ -152,22 +153,25 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(
                          config::MakeTransports(options, ThreadsOfAKind(),
                                                 CertificatesOf(peer_tls.value_or(nullptr))));
   std::unique_ptr<Daemon> daemon(new Daemon());
-  api::NodeConfig config = {.name = options.node_name,
-                            .cluster = options.cluster,
-                            .join = CatalogName(options),
-                            .tls = !options.tls_dir.empty(),
-                            .encryption = config::EncryptionOf(options),
-                            .host_memory_bytes = FitBudget(options.host_memory_bytes),
-                            .owns_pages = config::GroupLimitBytes().has_value(),
-                            .prepares_segments = true,
-                            .gpu_memory_bytes = options.gpu_memory_bytes,
-                            .quotas = options.quotas,
-                            .rate_limit = options.rate_limit,
-                            .delta = options.delta,
-                            .keep = options.keep,
-                            .max_spare_segments = edge::MaxSpareSegments(),
-                            .persist = options.persist,
-                            .clock_offset = absl::Now() - daemon->runtime_.Now()};
+  api::NodeConfig config = {
+      .name = options.node_name,
+      .cluster = options.cluster,
+      .join = CatalogName(options),
+      .tls = !options.tls_dir.empty(),
+      .encryption = config::EncryptionOf(options),
+      .host_memory_bytes = FitBudget(options.host_memory_bytes),
+      .owns_pages = config::GroupLimitBytes().has_value(),
+      .prepares_segments = true,
+      .gpu_memory_bytes = options.gpu_memory_bytes,
+      .read_pci_topology = std::bind_front(gpu::PciTopology::Read,
+                                           config::NcclSettings().Find("NCCL_TOPO_FILE").text),
+      .quotas = options.quotas,
+      .rate_limit = options.rate_limit,
+      .delta = options.delta,
+      .keep = options.keep,
+      .max_spare_segments = edge::MaxSpareSegments(),
+      .persist = options.persist,
+      .clock_offset = absl::Now() - daemon->runtime_.Now()};
   config.workspace_bytes = WorkspaceBytes(config.host_memory_bytes);
   // A doctor's daemon only tests the store, and must not claim it.
   if (!options.store.empty() && !options.for_doctor)

@@ -27,7 +27,7 @@ rdmad_test(kernels_test
 set_source_files_properties(kernels/checksum_test.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON) # It configures xxHash.
 rdmad_test(transports_test
   SOURCES transports/conformance_test.cc transports/gid_test.cc transports/real_ports.cc
-    transports/certificates.cc transports/progress_test.cc
+    transports/certificates.cc transports/progress_test.cc transports/region_cache_test.cc
     transports/ring_queue_test.cc transports/tls_test.cc
   DEPS rdmad_sim)
 # It needs a modelled host, so tests/hardware/test_efa.py runs it.
@@ -37,7 +37,9 @@ target_compile_options(efa_test PRIVATE -O0)
 rdmad_test(planner_test
   SOURCES daemon/commit_checks_test.cc daemon/manifest_test.cc daemon/match_test.cc daemon/plan_test.cc
   DEPS rdmad_client rdmad_daemon_plan)
-rdmad_test(routing_test SOURCES daemon/delta_policy_test.cc daemon/pairing_test.cc daemon/striper_test.cc DEPS rdmad_daemon_pull)
+rdmad_test(routing_test 
+  SOURCES daemon/delta_policy_test.cc daemon/pairing_test.cc daemon/proximity_test.cc daemon/striper_test.cc
+  DEPS rdmad_daemon_pull)
 rdmad_test(disk_test SOURCES daemon/disk_test.cc DEPS rdmad_daemon_archive)
 rdmad_test(actor_test SOURCES daemon/actor_test.cc DEPS rdmad_sim)
 rdmad_test(sim_test

@@ -9,7 +9,7 @@ BUILD_PACKAGES=(
   libabsl-dev libbenchmark-dev libcli11-dev libgmock-dev libgrpc++-dev libgtest-dev libhwy-dev
   libfabric-dev libhwloc-dev libibverbs-dev libmicrohttpd-dev libnghttp2-dev libprotobuf-dev librdmacm-dev
   libspdlog-dev libssl-dev libtomlplusplus-dev libxxhash-dev lowdown nlohmann-json3-dev prometheus-cpp-dev
-  protobuf-compiler protobuf-compiler-grpc
+  libpugixml-dev protobuf-compiler protobuf-compiler-grpc
 )
 PYTHON_PACKAGES=(python3-dev python3-venv)
 BUNDLE_PACKAGES=(binutils patchelf)

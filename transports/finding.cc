@@ -19,7 +19,8 @@ constexpr const char* kPairNotUsed =
     "This pair of ports is not used. Others carry its share, or else the next transport does.";
 constexpr const char* kEfaNotUsed = "libfabric is not used, so weights take the next transport.";
 constexpr const char* kCannotPin =
-    "Weights that cannot be registered take another port, or else the next transport.";
+    "Weights that cannot be registered are copied through a pool that is. Failing that, they take "
+    "another port, or else the next transport.";
 constexpr const char* kCannotStore =
     "New versions do not reach the store from this node. Earlier ones are unharmed.";
 constexpr const char* kRaiseMemlock =
@@ -107,15 +108,18 @@ constexpr auto kTexts = std::to_array<ProblemText>({
 
     {kMemlockLow, "memlock-low", kError, kCannotPin, kRaiseMemlock},
     {kMemlockTight, "memlock-tight", kWarning,
-     "Once the limit is reached, weights take fewer ports, or else the next transport.",
+     "Once the limit is reached, weights take fewer ports, or are copied through a pool.",
      kRaiseMemlock},
     {kRegistrationSplit, "registration-split", kNote,
      "Larger segments are registered in several regions, and reads are split between them.",
      kNothingToFix},
+    {kNicFull, "nic-full", kWarning,
+     "What does not fit is copied through a registered pool. It stays on RDMA, and is slower.",
+     "Use Linux 6.1 or later, with transparent huge pages built in and shmem_enabled not set to "
+     "deny: a huge page takes one entry instead of 512."},
     {kTooManyRegistrations, "too-many-registrations", kError, kCannotPin,
-     "Keep fewer models or versions, or stop other programs that use the NIC."},
-    {kRegistrationFailed, "registration-failed", kError, kCannotPin,
-     "Check dmesg. Some devices cap the total that is registered: lower --host-memory."},
+     "Stop other programs that use the NIC."},
+    {kRegistrationFailed, "registration-failed", kError, kCannotPin, "Check dmesg."},
 
     {kEfa, "efa", kNote, "EFA has no RC queue pairs, so libfabric drives it instead of verbs.",
      kNothingToFix},
@@ -167,6 +171,9 @@ constexpr auto kTexts = std::to_array<ProblemText>({
     {kSlowPort, "slow-port", kNote,
      "It is probably a management NIC, and is used only if no faster port works.",
      "To silence this, leave it out with --exclude-devices."},
+    {kStoragePort, "storage-port", kNote,
+     "It probably leads to the storage network, and is used only if no other port works.",
+     "To use it, leave the others out with --devices. To silence this, use --exclude-devices."},
     {kCorruptData, "corrupt-data", kError,
      "Nothing damaged is installed. The bytes are fetched again another way.",
      "If it recurs, check the cables, the NICs' error counters and the memory of both nodes."},

@@ -48,6 +48,7 @@ enum class Problem : uint8_t {
   kMemlockLow,
   kMemlockTight,
   kRegistrationSplit,
+  kNicFull,
   kTooManyRegistrations,
   kRegistrationFailed,
   // libfabric.
@@ -71,6 +72,7 @@ enum class Problem : uint8_t {
   kNoResponse,
   kMtuMismatch,
   kSlowPort,
+  kStoragePort,
   kCorruptData,
   kDataPortUnreachable,
   kTlsFailed,
@@ -139,8 +141,10 @@ inline bool AwaitsLink(Problem problem) {
          problem == Problem::kGidOverrideInvalid || problem == Problem::kPartitionMissing;
 }
 
-// Whether a reason for staging in host memory is only that the GPU is full, which is no fault.
-inline bool IsPlanned(const Finding& why) { return why.problem == Problem::kGpuFull; }
+// Whether a reason for staging in host memory is no fault: the GPU is full, or has no NIC.
+inline bool IsPlanned(const Finding& why) {
+  return why.problem == Problem::kGpuFull || why.problem == Problem::kGpuFar;
+}
 
 // Keeps the first fault, or else the first reason.
 inline void NoteReason(std::optional<Finding>& kept, const std::optional<Finding>& why) {

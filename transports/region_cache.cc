@@ -152,6 +152,14 @@ std::map<std::string, std::string> RegionCache::Usage() const {
   return usage;
 }
 
+std::optional<Finding> RegionCache::FindShortage() const {
+  const MutexLock lock(mutex_);
+  if (spec_.now() - shortage_at_ > kLongestTurn) return std::nullopt;
+  Finding finding = Finding::Of(shortage_);
+  if (finding.problem == Problem::kTooManyRegistrations) finding.problem = Problem::kNicFull;
+  return finding;
+}
+
 // ---- Registering
 
 absl::StatusOr<Hold> RegionCache::Register(const Slice& slice, std::optional<GpuDirect> method) {
@@ -233,6 +241,10 @@ absl::StatusOr<std::shared_ptr<const RegionCache::Region>> RegionCache::ObtainCh
   chunk.is_being_made = false;
   chunk.pages = pages;
   chunk.region = made.value_or(nullptr);
+  if (!made.ok() && table.is_evictable && need == Need::kNow) {
+    shortage_ = made.status();
+    shortage_at_ = spec_.now();
+  }
   made_.NotifyAll();
   return made;
 }
@@ -335,10 +347,12 @@ absl::Status RegionCache::Explain(const absl::Status& error, const Slice& range)
 }
 
 void RegionCache::ListAhead(const Table& table, const SegmentRef& successor, Segment::Jobs& jobs) {
+  const auto known = successor->FindRegistration<Table>(this);
   const MutexLock lock(mutex_);
   for (size_t i = 0; i < table.chunks.size() && i * table.chunk_bytes < successor->size_bytes();
        ++i) {
-    if (table.chunks[i].region == nullptr) continue;
+    if (table.chunks[i].region == nullptr || (known != nullptr && known->chunks[i].pages != 0))
+      continue;
     jobs.emplace_back(
         [cache = shared_from_this(), range = table.RangeOf(successor, i), method = table.method] {
           cache->Obtain(range, method, Need::kLater).IgnoreError();  // Its first use will say why.

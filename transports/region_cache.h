@@ -75,6 +75,7 @@ class RegionCache : public std::enable_shared_from_this<RegionCache> {
   Hold FindRegistered(const Slice& slice);
   absl::StatusOr<Grant> Expose(const Slice& slice);
   std::map<std::string, std::string> Usage() const;
+  std::optional<Finding> FindShortage() const;
 
   // Nothing if that byte is not registered. Never blocks.
   std::optional<LocalKey> FindLocalKey(const Segment& segment, uint64_t offset_bytes) const;
@@ -116,6 +117,10 @@ class RegionCache : public std::enable_shared_from_this<RegionCache> {
   uint64_t learnt_pages_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::Time learnt_until_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
   absl::Status refusal_ ABSL_GUARDED_BY(mutex_);
+
+  // Why a chunk that was needed last went without, and when.
+  absl::Status shortage_ ABSL_GUARDED_BY(mutex_);
+  absl::Time shortage_at_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
 };
 
 }  // namespace rdmad

@@ -8,7 +8,7 @@
 namespace rdmad {
 namespace {
 
-// A tenth of a second to register, and a small part of any NIC's table.
+// Quick to register, and a small part of any NIC's table.
 constexpr uint64_t kLargestChunkBytes = 1 * kGiB;
 constexpr uint64_t kLeastChunksInRegion = 32;
 

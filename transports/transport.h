@@ -141,6 +141,11 @@ struct PortInfo {
   std::vector<Finding> findings;             // Those that do not keep it from being used.
 };
 
+// Whether a port or pair is so much slower than another that it is probably for management.
+inline bool IsFarSlower(double rated_gbps, double other_gbps) {
+  return rated_gbps > 0 && 2 * rated_gbps < other_gbps;
+}
+
 // How a NIC is given a GPU's memory: as a descriptor, or by address through nvidia_peermem.
 enum class GpuDirect : uint8_t { kDmaBuf, kPeermem };
 
@@ -153,6 +158,9 @@ class Port {
 
   // Facts that change, such as how much is registered.
   virtual std::map<std::string, std::string> Usage() const { return {}; }
+
+  // Set if it has lately had no room for some memory.
+  virtual std::optional<Finding> FindShortage() const { return std::nullopt; }
 
   // A host name through which this node reaches its own port.
   virtual std::string LoopbackHost() const { return {}; }

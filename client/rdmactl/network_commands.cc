@@ -111,8 +111,10 @@ absl::StatusOr<Output> ListDevices(const Arguments& arguments) {
 }
 
 absl::StatusOr<Output> ListPeers(const Arguments& arguments) {
+  // The daemon tries a few peers at a time, and each that is silent takes seconds.
+  constexpr absl::Duration kPatience = absl::Minutes(10);
   RDMAD_ASSIGN_OR_RETURN(const auto response,
-                         Ask<v1::ListPeersResponse>(arguments, v1::ListPeersRequest()));
+                         Ask<v1::ListPeersResponse>(arguments, v1::ListPeersRequest(), kPatience));
   Json peers = Json::array();
   std::vector<std::vector<std::string>> rows = {{"NODE", "ADDRESS", "TRANSPORT", "WHY"}};
   for (const v1::ListPeersResponse::Peer& peer : response.peers()) {

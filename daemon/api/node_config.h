@@ -28,6 +28,7 @@ struct NodeConfig {
   bool prepares_segments = false;
   std::optional<uint64_t> gpu_memory_bytes;  // For each GPU.
   gpu::Gpus::DriverLoader load_gpu_driver = GpuDriver::Load;
+  gpu::Proximity::Loader read_pci_topology = [] { return gpu::PciTopology(); };
   std::vector<memory::Quota> quotas;
   double rate_limit = 0;  // Bytes a second, for each direction. Zero for none.
   pull::DeltaMode delta = pull::DeltaMode::kAuto;

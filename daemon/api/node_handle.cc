@@ -21,7 +21,7 @@ wire::Process NewLife(const std::string& node, Runtime& runtime) {
 NodeHandle::NodeHandle(Runtime& node_runtime, rpc::Network& network, NodeConfig node_config)
     : runtime(node_runtime),
       config(std::move(node_config)),
-      gpus(std::make_shared<gpu::Gpus>(config.load_gpu_driver)),
+      gpus(std::make_shared<gpu::Gpus>(config.load_gpu_driver, config.read_pci_topology)),
       self(NewLife(config.name, runtime)),
       peers(network, self, config.cluster, config.encryption,
             std::bind_front(ServePeer, std::cref(*this))) {}

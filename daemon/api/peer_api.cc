@@ -94,6 +94,8 @@ void ServePeer(const NodeHandle& node, wire::Request request, Reply<wire::Respon
       return post(node.fabric, &fabric::Fabric::Hello, request.mutable_hello());
     case wire::Request::kConnect:
       return post(node.fabric, &fabric::Fabric::Connect, request.mutable_connect());
+    case wire::Request::kDisconnect:
+      return post(node.fabric, &fabric::Fabric::Disconnect, request.mutable_disconnect());
     case wire::Request::kDownload:
       return post(node.documents, &plan::Documents::DownloadByPeer, request.mutable_download());
     case wire::Request::kDigest:

@@ -27,6 +27,15 @@ namespace {
 constexpr int kDialThreads = 4;
 constexpr absl::Duration kLongestDial = absl::Seconds(1);
 
+// `rdmactl peers` calls every member. Of the channels that have carried nothing but such calls,
+// only this many are kept (BOUNDED).
+constexpr size_t kMostPassingChannels = 64;
+
+bool IsPassing(const wire::Request& request) {
+  return request.has_ping() || request.has_hello() || request.has_connect() ||
+         request.has_disconnect();
+}
+
 class GrpcNetwork final : public rpc::Network {
  public:
   GrpcNetwork(const TlsFolder* tls, bool own_user_only)
@@ -123,7 +132,9 @@ class GrpcNetwork final : public rpc::Network {
       if (is_new && !call.is_apart) {
         std::erase_if(channels_, [](const auto& entry) { return !entry.second->IsUsable(); });
         call.channel = channels_.try_emplace(call.address, call.channel).first->second;
+        NoteNewChannel(call.address);
       }
+      if (!IsPassing(request)) std::erase(passing_, call.address);
       pending_.insert(&call);
     }
     // The reader lives in the call's arena, so letting go of it here frees nothing.
@@ -131,6 +142,14 @@ class GrpcNetwork final : public rpc::Network {
         .AsyncCall(&call.context, request, &queue_)
         ->Finish(&call.response, &call.status,
                  NewTag([this, owner = std::move(owner)](bool) { Complete(*owner); }));
+  }
+
+  void NoteNewChannel(const std::string& address) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    std::erase(passing_, address);
+    passing_.push_back(address);
+    if (passing_.size() <= kMostPassingChannels) return;
+    channels_.erase(passing_.front());  // Its calls keep it open until they end.
+    passing_.pop_front();
   }
 
   void Complete(Pending& call) {
@@ -175,6 +194,7 @@ class GrpcNetwork final : public rpc::Network {
   grpc::CompletionQueue queue_;
   Mutex mutex_;
   std::map<std::string, std::shared_ptr<PeerChannel>> channels_ ABSL_GUARDED_BY(mutex_);
+  std::deque<std::string> passing_ ABSL_GUARDED_BY(mutex_);  // By address, oldest first.
   std::set<Pending*> pending_ ABSL_GUARDED_BY(mutex_);
   ThreadPool dialers_{"rdmad-dial", kDialThreads};
   // From the first call on. It polls the servers' connections too, and has to hand their calls

@@ -17,6 +17,7 @@ struct Arrival {
   size_t rail = 0;
   Slice target;
   Slice via;                 // Where the transport puts what it reads: the target, or its home.
+  Slice slot;                // If the NIC has no room for that, the read goes here first.
   memory::BufferRange base;  // For a delta. It is held from before the read.
   absl::Status result;       // DATA_LOSS if it is not what its holder hashed.
 

@@ -3,70 +3,50 @@
 #include <algorithm>
 #include <map>
 
-#include "common/status.h"
+#include "daemon/gpu/gpus.h"
 #include "daemon/gpu/movement.h"
 
 namespace rdmad::engine {
 namespace {
 
-RailSetup SetUpForHost(const std::vector<fabric::RailUse>& rails, const SegmentRef& segment) {
+RailSetup SetUpForHost(const Ports& ports, const SegmentRef& segment) {
   RailSetup setup;
-  for (const fabric::RailUse& use : rails)
-    setup.ways.push_back({use.rail->port->Register(Slice::Of(segment)).status()});
-  const int home = rails.size() > 1 ? segment->FindNumaNode() : -1;
-  for (size_t i = 0; i < rails.size(); ++i) {
-    const int node = rails[i].rail->port->info().numa_node;
-    setup.ways[i].is_far = node >= 0 && home >= 0 && node != home;
+  const int home = ports.size() > 1 ? segment->FindNumaNode() : -1;
+  for (const std::shared_ptr<Port>& port : ports) {
+    const int node = port->info().numa_node;
+    setup.ways.push_back({.is_far = node >= 0 && home >= 0 && node != home});
   }
   return setup;
 }
 
-RailSetup SetUpForGpu(gpu::GpuLadder& ladder, const std::vector<fabric::RailUse>& rails,
-                      const SegmentRef& segment) {
+RailSetup SetUpForGpu(gpu::Gpus& gpus, const Ports& ports, const SegmentRef& segment) {
   std::map<gpu::PciDistance, std::vector<size_t>> by_distance;
-  for (size_t i = 0; i < rails.size(); ++i) {
-    const PortInfo& port = rails[i].rail->port->info();
-    by_distance[port.rdma ? ladder.Distance(segment->gpu()->info(), port)
-                          : gpu::PciDistance::kUnknown]
-        .push_back(i);
+  for (size_t i = 0; i < ports.size(); ++i) {
+    const std::string& address = segment->gpu()->info().pci_address;
+    by_distance[gpus.proximity().Distance(address, ports[i]->info())].push_back(i);
   }
 
-  RailSetup setup = {std::vector<RailSetup::Way>(rails.size(), {.chosen = false})};
+  RailSetup setup = {std::vector<RailSetup::Way>(ports.size(), {.chosen = false})};
   for (const auto& [distance, tier] : by_distance) {
     for (const size_t i : tier) {
-      const std::shared_ptr<Port>& port = rails[i].rail->port;
-      const absl::Status reached = ladder.Reach(port, segment);
+      const absl::Status reached = gpus.ladder().Reach(ports[i], segment);
       setup.ways[i].chosen = reached.ok();
-      if (!reached.ok() && port->info().rdma && !setup.host_staging) {
-        setup.host_staging = Finding::Of(reached);
-      }
+      if (!reached.ok() && ports[i]->info().rdma)
+        NoteReason(setup.host_staging, Finding::Of(reached));
     }
     if (std::ranges::any_of(setup.ways, &RailSetup::Way::chosen)) return {std::move(setup.ways)};
   }
-  for (const size_t i : by_distance.begin()->second) {
-    setup.ways[i] = {.lands = true};
-  }
+  for (const size_t i : by_distance.begin()->second) setup.ways[i].chosen = true;
+  setup.lands = true;
   return setup;
 }
 
 }  // namespace
 
-absl::StatusOr<RailSetup> SetUpRails(gpu::Gpus& gpus, const std::vector<fabric::RailUse>& rails,
-                                     const RailNeeds& needs) {
+RailSetup SetUpRails(gpu::Gpus& gpus, const Ports& ports, const RailNeeds& needs) {
   const auto& [home, on_gpu, gpu_bytes] = needs.extents;
-  const bool is_for_gpu = on_gpu != nullptr && !rails.empty();
-  RailSetup setup = is_for_gpu ? SetUpForGpu(gpus.ladder(), rails, on_gpu) : RailSetup();
-  const bool lands = std::ranges::any_of(setup.ways, &RailSetup::Way::lands);
-  setup.takes_deltas = needs.has_deltas;
-  if (is_for_gpu && !lands && !needs.spills && !needs.has_deltas) return setup;
-
-  // Before a NIC takes the pages one by one.
-  if (home->prefers_huge_pages()) RDMAD_RETURN_IF_ERROR(home->Populate());
-  if (!is_for_gpu) return SetUpForHost(rails, home);
-  for (size_t i = 0; i < rails.size(); ++i) {
-    if (setup.ways[i].chosen)
-      setup.ways[i].registered = rails[i].rail->port->Register(Slice::Of(home)).status();
-  }
+  if (on_gpu == nullptr) return SetUpForHost(ports, home);
+  RailSetup setup = SetUpForGpu(gpus, ports, on_gpu);
   // A kernel reads each delta where it lands.
   setup.takes_deltas =
       needs.has_deltas && gpu::AddressFor(gpus, *on_gpu->gpu(), {home, 0, gpu_bytes}) != nullptr;

@@ -4,6 +4,7 @@
 #include <exception>
 #include <utility>
 
+#include "absl/container/inlined_vector.h"
 #include "common/status.h"
 #include "daemon/engine/tuning.h"
 #include "transports/finding.h"
@@ -14,6 +15,8 @@ namespace {
 // The most jobs that one engine has with the workers. The rest wait in the engine, so that other
 // work gets its turn (ALONE).
 constexpr size_t kMostWorkers = 64;
+
+constexpr size_t kSlotsAtOnce = 2;
 
 std::vector<Striper::Rail> GuessesOf(const std::vector<ReadEngine::Rail>& rails) {
   std::vector<Striper::Rail> guesses;
@@ -60,9 +63,16 @@ void ReadEngine::Add(std::vector<Offer> offers) {
   for (Offer& offer : offers) {
     unoffered_bytes_ -= offer.piece->piece->size_bytes;
     queued_bytes_ += offer.wire_bytes();
-    const RailSet rails = offer.region == nullptr ? 0 : offer.region->rails;
-    queues_[rails].push_back(std::move(offer));
+    Queue& queue = queues_[offer.region == nullptr ? 0 : offer.region->rails];
+    queue.size_bytes += offer.wire_bytes();
+    queue.offers.push_back(std::move(offer));
   }
+  Step();
+}
+
+void ReadEngine::OpenWindow(size_t index, Registrar::Registered registered) {
+  const MutexLock lock(mutex_);
+  windows_[index] = std::move(registered);
   Step();
 }
 
@@ -112,16 +122,15 @@ void ReadEngine::Step() {
     const bool wants_none = state_ == State::kStopped || queued_bytes_ == 0;
     const uint64_t factor = spec_.feed->is_awaited ? kWeightOfAwaited : 1;
     share_bytes_ = share_.Claim(wants_none ? 0 : factor * spec_.feed->weight,
-                                spec_.rails.size() * kSharedBytesOfRail);
+                                spec_.ports * kSharedBytesOfPort);
   }
-  for (auto& [rails, queue] : queues_) {
-    while (state_ != State::kStopped && !queue.empty() && StartNext(rails, queue)) continue;
-  }
+  StartReads();
+  slots_.clear();
   if (state_ == State::kStopped) {
     queues_.clear();
     queued_bytes_ = 0;
   }
-  std::erase_if(queues_, [](const auto& entry) { return entry.second.empty(); });
+  std::erase_if(queues_, [](const auto& entry) { return entry.second.offers.empty(); });
   StartOnHost(unbuilt_);
   StartOnHost(unchecked_);
   if (IsBatchDue()) {
@@ -135,24 +144,64 @@ void ReadEngine::Step() {
   if (is_idle && state_ != State::kOpen) done_(std::exchange(report_, {}));
 }
 
-// Returns false if the first of the queue must wait.
-bool ReadEngine::StartNext(RailSet rails, std::deque<Offer>& queue) {
-  const uint64_t bytes = queue.front().wire_bytes();
-  if (bytes > credit_bytes_ || unbuilt_.size() >= kMostWorkers) return false;
-  const std::optional<size_t> rail =
-      bytes == 0 ? 0
-                 : striper_.Choose(rails, bytes, queued_bytes_ + unoffered_bytes_, share_bytes_);
-  if (!rail) return false;
+// The queues are mostly of different GPUs of the source's, each behind its own NIC. So the longest
+// goes first, which keeps them all busy to the end.
+void ReadEngine::StartReads() {
+  absl::InlinedVector<std::pair<const RailSet, Queue>*, 8> ready;
+  for (auto& entry : queues_) ready.push_back(&entry);
+  while (state_ != State::kStopped && !ready.empty()) {
+    auto* const longest = std::ranges::max_element(
+        ready, {}, [](const auto* entry) { return entry->second.size_bytes; });
+    auto& [rails, queue] = **longest;
+    if (queue.offers.empty() || !StartNext(rails, queue)) ready.erase(longest);
+  }
+}
 
-  Arrival arrival = {.offer = std::move(queue.front()), .rail = *rail};
-  queue.pop_front();
+std::optional<ReadEngine::Course> ReadEngine::ChooseCourse(RailSet rails,
+                                                           const Offer& offer) const {
+  const StagedPiece& piece = *offer.piece;
+  // On a GPU, the base is copied to the target before its delta is applied.
+  Course course = {.lands = spec_.lands || offer.delta_bytes ||
+                            !extents_.IsOnGpu(piece.offset_bytes, piece.piece->size_bytes)};
+  const uint64_t bytes = offer.wire_bytes();
+  if (bytes == 0) return course;
+  if (course.lands) {
+    const auto window = windows_.find(spec_.windows.IndexOf(piece.offset_bytes));
+    if (window == windows_.end()) return std::nullopt;
+    course.needs_slot = (rails & window->second.rails) == 0;
+    if (!course.needs_slot) rails &= window->second.rails;
+  }
+  const auto rail = striper_.Choose(rails, bytes, queued_bytes_ + unoffered_bytes_, share_bytes_);
+  if (!rail) return std::nullopt;
+  course.rail = *rail;
+  return course;
+}
+
+// Returns false if the first of the queue must wait.
+bool ReadEngine::StartNext(RailSet rails, Queue& queue) {
+  const uint64_t bytes = queue.offers.front().wire_bytes();
+  if (bytes > credit_bytes_ || unbuilt_.size() >= kMostWorkers) return false;
+  const std::optional<Course> course = ChooseCourse(rails, queue.offers.front());
+  if (!course) return false;
+  const auto [rail, lands, needs_slot] = *course;
+  if (needs_slot && slots_.empty()) {
+    AskForSlots();
+    return false;
+  }
+
+  Arrival arrival = {.offer = std::move(queue.offers.front()), .rail = rail};
+  queue.offers.pop_front();
+  queue.size_bytes -= bytes;
   queued_bytes_ -= bytes;
   credit_bytes_ -= bytes;
+
   const Offer& offer = arrival.offer;
   arrival.target = offer.piece->In(extents_);
-  // On a GPU, the base is copied to the target before its delta is applied.
-  const bool lands = spec_.rails[*rail].lands || offer.delta_bytes.has_value();
   arrival.via = (lands ? offer.piece->In(extents_.home) : arrival.target).Part(0, bytes);
+  if (needs_slot) {
+    arrival.slot = slots_.back().Part(0, bytes);
+    slots_.pop_back();
+  }
   if (lands && arrival.is_for_gpu() && !offer.delta_bytes && IsInSlot(offer)) {
     arrival.at_home = Arrival::AtHome::kToCheck;
   }
@@ -168,21 +217,53 @@ bool ReadEngine::StartNext(RailSet rails, std::deque<Offer>& queue) {
     Enqueue(std::move(arrival));
     return true;
   }
-  RemoteSlice source = offer.region->by_rail[*rail];
+  RemoteSlice source = offer.region->by_rail[rail];
   source.start_bytes = offer.offset_bytes;
-  Slice via = arrival.via;
+  Slice via = needs_slot ? arrival.slot : arrival.via;
   ++reading_;
-  spec_.rails[*rail].channel->Read(
+  spec_.rails[rail].channel->Read(
       std::move(source), std::move(via),
-      [self = shared_from_this(), flight = striper_.Start(*rail, bytes, runtime_.Now()),
+      [self = shared_from_this(), flight = striper_.Start(rail, bytes, runtime_.Now()),
        arrival = std::move(arrival)](const absl::Status& result) mutable {
         self->OnRead(flight, std::move(arrival), result);
       });
   return true;
 }
 
+// The pool answers wherever a slot is let go of, which may be under this engine's lock.
+void ReadEngine::AskForSlots() {
+  if (std::exchange(awaits_slots_, true)) return;
+  auto answer = [weak = weak_from_this(),
+                 &runtime = runtime_](absl::StatusOr<std::vector<Slice>> slots) {
+    runtime.Offload(Work::kCompute, [weak, slots = std::move(slots)]() mutable {
+      if (const std::shared_ptr<ReadEngine> self = weak.lock()) self->OnSlots(std::move(slots));
+    });
+  };
+  spec_.slots->Take(spec_.source, kSlotsAtOnce, nullptr,
+                    Reply<std::vector<Slice>>(std::move(answer)));
+}
+
+void ReadEngine::OnSlots(absl::StatusOr<std::vector<Slice>> slots) {
+  const MutexLock lock(mutex_);
+  awaits_slots_ = false;
+  if (slots.ok()) {
+    slots_ = *std::move(slots);
+  } else {
+    report_.local_failure.Update(slots.status());
+    Halt();
+  }
+  Step();
+}
+
 void ReadEngine::OnRead(const Striper::Flight& flight, Arrival arrival,
                         const absl::Status& result) {
+  if (result.ok() && arrival.slot.segment != nullptr) {
+    return runtime_.Offload(Work::kCompute, [self = shared_from_this(), flight,
+                                             arrival = std::move(arrival)]() mutable {
+      std::ranges::copy(std::exchange(arrival.slot, {}).bytes(), arrival.via.data());
+      self->OnRead(flight, std::move(arrival), absl::OkStatus());
+    });
+  }
   const absl::Time now = runtime_.Now();
   // A worker would have to fetch the bytes again, or would take longer to wake.
   const bool checks_here =

@@ -13,6 +13,7 @@
 #include "daemon/actor/reply.h"
 #include "daemon/actor/runtime.h"
 #include "daemon/engine/arrival.h"
+#include "daemon/engine/registrar.h"
 #include "daemon/engine/share.h"
 
 namespace rdmad::engine {
@@ -31,7 +32,6 @@ class ReadEngine : public std::enable_shared_from_this<ReadEngine> {
     Channel* channel = nullptr;  // It must last until Stop, since a read may not own it.
     Striper::Rail guess;
     bool fills_cache = false;  // As in PortInfo.
-    bool lands = false;        // It cannot write to the GPU, so pieces come by way of their home.
   };
 
   struct RailTally {
@@ -58,6 +58,11 @@ class ReadEngine : public std::enable_shared_from_this<ReadEngine> {
   // The functions are called on any thread, with the engine locked, and should only post.
   struct Spec {
     std::vector<Rail> rails;
+    size_t ports = 1;    // That the rails use on this node.
+    bool lands = false;  // They cannot write to the GPU, so pieces come by way of their home.
+    Windows windows;
+    std::shared_ptr<SlotPool> slots;
+    std::string source;  // Its node.
     PieceTableRef table;
     memory::BufferRef buffer;
     uint64_t total_bytes = 0;    // Of the pieces that will be offered.
@@ -74,6 +79,9 @@ class ReadEngine : public std::enable_shared_from_this<ReadEngine> {
   ~ReadEngine();
 
   void Add(std::vector<Offer> offers);
+
+  // Nothing is read into a window of the home until this has been called for it.
+  void OpenWindow(size_t index, Registrar::Registered registered);
 
   // `spent` is answered once what is left may not pay for another piece.
   void Credit(uint64_t bytes, Reply<void> spent);
@@ -101,8 +109,26 @@ class ReadEngine : public std::enable_shared_from_this<ReadEngine> {
     bool holds_slots = false;  // Of the source's, which may be waiting for them.
   };
 
+  // The offers that the same rails can read.
+  struct Queue {
+    std::deque<Offer> offers;
+    uint64_t size_bytes = 0;  // On the wire.
+  };
+
+  // How a piece is to be read.
+  struct Course {
+    size_t rail = 0;
+    bool lands = false;  // In the home.
+    bool needs_slot = false;
+  };
+
   void Step() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  bool StartNext(RailSet rails, std::deque<Offer>& queue) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void StartReads() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::optional<Course> ChooseCourse(RailSet rails, const Offer& offer) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool StartNext(RailSet rails, Queue& queue) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void AskForSlots() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void OnSlots(absl::StatusOr<std::vector<Slice>> slots);
   void Halt() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { state_ = State::kStopped; }
   void Enqueue(Arrival arrival) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void StartOnHost(std::deque<Arrival>& arrivals) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -125,8 +151,10 @@ class ReadEngine : public std::enable_shared_from_this<ReadEngine> {
   Striper striper_ ABSL_GUARDED_BY(mutex_);
   Share share_ ABSL_GUARDED_BY(mutex_);
   uint64_t share_bytes_ ABSL_GUARDED_BY(mutex_) = UINT64_MAX;
-  std::map<RailSet, std::deque<Offer>> queues_
-      ABSL_GUARDED_BY(mutex_);  // By the rails that can read them.
+  std::map<size_t, Registrar::Registered> windows_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Slice> slots_ ABSL_GUARDED_BY(mutex_);  // Only from their arrival to the next step.
+  bool awaits_slots_ ABSL_GUARDED_BY(mutex_) = false;
+  std::map<RailSet, Queue> queues_ ABSL_GUARDED_BY(mutex_);
   uint64_t queued_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t unoffered_bytes_ ABSL_GUARDED_BY(mutex_);
   uint64_t credit_bytes_ ABSL_GUARDED_BY(mutex_);

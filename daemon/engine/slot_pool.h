@@ -26,7 +26,10 @@ class SlotPool : public std::enable_shared_from_this<SlotPool> {
   // So that a peer which stalls cannot keep them all (ALONE).
   size_t most_slots_of_peer() const { return slots_ / 2; }
 
-  // Of host memory.
+  uint64_t capacity_bytes() const { return slots_ * kSlotBytes; }
+
+  // Its host memory, which this takes if it has not yet, and how much has been taken.
+  absl::StatusOr<SegmentRef> segment();
   uint64_t size_bytes() const;
 
   // Answers in turn, perhaps inline, with `count` slots for a transfer with `peer`. They lie in
@@ -44,7 +47,6 @@ class SlotPool : public std::enable_shared_from_this<SlotPool> {
     std::vector<Slice> slots;
   };
 
-  absl::StatusOr<SegmentRef> segment();
   void Return(size_t slot);
   void Serve();
   Slice Lend(const Waiter& waiter) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

@@ -18,6 +18,17 @@ constexpr double kFarDiscount = 0.75;
 // Across sites, a share of the bytes in flight would not fill the link.
 constexpr absl::Duration kLongRoundTrip = absl::Milliseconds(5);
 
+// The rail that costs least, and when it would finish the read.
+struct Candidate {
+  void Consider(size_t other, double its_finish, double its_cost) {
+    if (its_cost < cost) *this = {other, its_finish, its_cost};
+  }
+
+  std::optional<size_t> rail;
+  double finish = std::numeric_limits<double>::infinity();
+  double cost = std::numeric_limits<double>::infinity();
+};
+
 }  // namespace
 
 bool Striper::State::is_long() const { return arrived_bytes > 0 && shortest_read > kLongRoundTrip; }
@@ -26,24 +37,23 @@ Striper::Striper(const std::vector<Rail>& rails)
     : least_window_bytes_(
           std::max(kLeastBytesInFlight / std::max<size_t>(rails.size(), 1), kLeastBytesOfRail)) {
   rails_.reserve(rails.size());
-  for (const Rail& rail : rails)
+  for (const Rail& rail : rails) {
     rails_.emplace_back(State{rail}).window_bytes = least_window_bytes_;
+    ++rails_[rail.shares_port_with.value_or(rails_.size() - 1)].port_rails;
+  }
 }
 
 std::optional<size_t> Striper::Choose(RailSet allowed, uint64_t bytes, uint64_t queued_bytes,
                                       uint64_t share_bytes) const {
   const bool is_within_share = in_flight_bytes_ == 0 || in_flight_bytes_ < share_bytes;
-  // With too little in flight to fill them, the rails' queues tell nothing, so they take turns.
-  const bool takes_turns = share_bytes < least_window_bytes_ * rails_.size();
   double best_speed = 1;
   for (size_t i = 0; i < rails_.size(); ++i) best_speed = std::max(best_speed, KnownSpeed(i));
 
   auto all_bytes = static_cast<double>(queued_bytes);
   double all_speed = 0;
   double soonest = std::numeric_limits<double>::infinity();
-  double chosen_cost = soonest;
-  double chosen_finish = soonest;
-  std::optional<size_t> chosen;
+  Candidate in_turn;
+  Candidate quickest;
   for (size_t i = 0; i < rails_.size(); ++i) {
     if ((allowed & Only(i)) == 0) continue;
     const State& rail = rails_[i];
@@ -55,26 +65,30 @@ std::optional<size_t> Striper::Choose(RailSet allowed, uint64_t bytes, uint64_t 
     all_speed += speed;
     const double finish = static_cast<double>(rail.in_flight_bytes + bytes) / speed;
     soonest = std::min(soonest, finish);
-    const bool has_room = rail.in_flight_bytes < rail.window_bytes &&
-                          rail.reads < kMostReadsOfRail && (is_within_share || rail.is_long());
-    const double cost =
-        finish + (takes_turns ? static_cast<double>(rail.arrived_bytes) / speed : 0);
-    if (has_room && cost < chosen_cost) {
-      chosen_cost = cost;
-      chosen_finish = finish;
-      chosen = i;
+    if (rail.in_flight_bytes >= rail.window_bytes || rail.reads >= kMostReadsOfRail ||
+        (!is_within_share && !rail.is_long())) {
+      continue;
     }
+    // A rail that shares its port here has one to itself at the source, and both should take turns.
+    const State& port = rails_[rail.shares_port_with.value_or(i)];
+    const uint64_t given_bytes = port.port_bytes + (port.port_rails * (rail.given_bytes + bytes));
+    in_turn.Consider(i, finish, static_cast<double>(given_bytes) / speed);
+    quickest.Consider(i, finish, finish);
   }
-  // A slow rail must not be left holding the last read when the others are done.
-  if (!chosen || chosen_finish <= std::max(soonest, all_bytes / all_speed)) return chosen;
-  if (!takes_turns || !is_within_share) return std::nullopt;
-  return Choose(allowed, bytes, queued_bytes);
+
+  // With too little in flight to fill them, the rails' queues tell nothing, so ports take turns.
+  // But a slow rail must not be left holding the last read when the others are done.
+  const double latest = std::max(soonest, all_bytes / all_speed);
+  if (in_turn.finish <= latest) return in_turn.rail;
+  return quickest.finish <= latest ? quickest.rail : std::nullopt;
 }
 
 Striper::Flight Striper::Start(size_t rail, uint64_t bytes, absl::Time now) {
   State& state = rails_[rail];
   if (state.reads++ == 0) state.busy_since = now;
   state.in_flight_bytes += bytes;
+  state.given_bytes += bytes;
+  rails_[state.shares_port_with.value_or(rail)].port_bytes += bytes;
   in_flight_bytes_ += bytes;
   return {rail, bytes, now, state.arrived_bytes};
 }

@@ -21,8 +21,9 @@ constexpr RailSet Only(size_t rail) { return RailSet{1} << rail; }
 class Striper {
  public:
   struct Rail {
-    double bytes_per_second = 0;  // From earlier transfers. Zero if unknown.
-    bool is_far = false;          // On another NUMA node than the memory.
+    double bytes_per_second = 0;             // From earlier transfers. Zero if unknown.
+    bool is_far = false;                     // On another NUMA node than the memory.
+    std::optional<size_t> shares_port_with;  // The first rail that has the same port on this node.
   };
 
   // A read that is under way.
@@ -53,11 +54,16 @@ class Striper {
   struct State : Rail {
     size_t reads = 0;
     uint64_t in_flight_bytes = 0;
+    uint64_t given_bytes = 0;
     uint64_t window_bytes = 0;
     absl::Duration shortest_read = absl::InfiniteDuration();
     uint64_t arrived_bytes = 0;
     absl::Duration busy;
     absl::Time busy_since;
+
+    // Of all the rails that share its port, if it is the first.
+    uint64_t port_rails = 0;
+    uint64_t port_bytes = 0;
 
     bool is_long() const;
   };

@@ -45,7 +45,7 @@ inline constexpr uint64_t kLeastBytesInFlight = 32 * kMiB;
 inline constexpr uint64_t kLeastBytesOfRail = 4 * kMiB;
 
 // What all of a model's streams have in flight on a node's NICs, for each NIC: 1.3 ms at 400 Gb/s.
-inline constexpr uint64_t kSharedBytesOfRail = 64 * kMiB;
+inline constexpr uint64_t kSharedBytesOfPort = 64 * kMiB;
 
 // A stream that readers behind this node wait for counts several times, since they end after it.
 inline constexpr uint64_t kWeightOfAwaited = 4;

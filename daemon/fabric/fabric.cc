@@ -11,6 +11,7 @@
 #include "daemon/fabric/messages.h"
 #include "daemon/fabric/peer_test.h"
 #include "daemon/fabric/reports.h"
+#include "daemon/gpu/gpus.h"
 #include "transports/probe.h"
 
 namespace rdmad::fabric {
@@ -20,9 +21,17 @@ constexpr const char* kDiscoveryStep = "look for devices";
 
 constexpr size_t kMaxIncoming = 65'536;
 constexpr size_t kMaxPeerTests = 4;
+constexpr size_t kMaxPeerQueries = 16'384;
 
 // Longer than any trial takes, measuring included.
 constexpr absl::Duration kTrialLifetime = absl::Seconds(45);
+
+// `rdmactl peers` connects to every member. So it takes this many at a time, and keeps as many of
+// the links that nothing else has used (BOUNDED).
+constexpr size_t kPeersDescribedAtOnce = 16;
+
+// Longer than a training step, so that a loop keeps its links.
+constexpr absl::Duration kLinkLifetime = absl::Hours(1);
 
 using Discovered = absl::StatusOr<std::vector<PortInfo>>;
 
@@ -47,10 +56,16 @@ wire::Response Refusal(const absl::Status& cause) {
 
 Fabric::Fabric(const Dependencies& deps, Transports transports)
     : Actor(deps.fabric), deps_(deps), transports_(std::move(transports)), supervisor_(mailbox()) {
-  const auto discover = [all = transports_] {
+  const auto discover = [all = transports_, gpus = deps.gpus] {
     std::vector<Discovered> found;
     found.reserve(all.size());
     for (const std::shared_ptr<Transport>& transport : all) found.push_back(transport->Discover());
+    const auto has_nic = [](const Discovered& ports) {
+      return ports.ok() && std::ranges::any_of(*ports, [](const PortInfo& port) {
+               return !port.pci_address.empty();
+             });
+    };
+    if (std::ranges::any_of(found, has_nic)) gpus->proximity().Load();
     return found;
   };
   Offload(Work::kBlocking, discover,
@@ -103,12 +118,24 @@ void Fabric::OnPortChanged(LocalPort changed) {
   if (port.verdict != changed.verdict) LogVerdict(changed);
   const bool replaced = port.port != changed.port;
   port = std::move(changed);
+  AssignRoles();
   if (replaced) {
     for (const auto& [node, link] : links_) link.address.Send(&Link::OnPortsChanged, ports_, name);
     std::erase_if(incoming_, [&](const auto& entry) { return entry.first.our_port == name; });
   }
   untested_.erase(name);
   RunDeferred();
+}
+
+void Fabric::AssignRoles() {
+  std::vector<const PortInfo*> open;
+  for (const LocalPort& local : ports_) {
+    if (local.port != nullptr) open.push_back(&local.info);
+  }
+  const std::vector<gpu::PortRole> roles = deps_.gpus->proximity().SetPorts(open);
+  for (size_t next = 0; LocalPort & local : ports_) {
+    local.role = local.port != nullptr ? roles[next++] : gpu::PortRole();
+  }
 }
 
 void Fabric::OnPortProved(const std::string& name) {
@@ -142,25 +169,49 @@ void Fabric::OnMembersChanged(const catalog::MembersRef& members) {
 
 // ---- Reading
 
-absl::StatusOr<ActorRef<Link>> Fabric::LinkTo(const wire::Process& holder) {
+absl::StatusOr<Fabric::OpenLink*> Fabric::LinkTo(const wire::Process& holder) {
   const wire::Member* member = members_->Find(holder);
   if (member == nullptr) return NotFound("it has died, restarted or left the cluster");
-  if (const auto link = links_.find(holder.node()); link != links_.end())
-    return link->second.address;
-  ActorRef<Link> address(runtime(), "link/" + holder.node());
-  links_.emplace(holder.node(), OpenLink{holder, address});
+  if (const auto link = links_.find(holder.node()); link != links_.end()) return &link->second;
+  const ActorRef<Link> address(runtime(), "link/" + holder.node());
+  const auto id = static_cast<LinkId>(runtime().Random());
   supervisor_.Start(address.mailbox(), OnFailure::kKeepRestarting,
-                    [this, address, peer = rpc::Peer::Of(*member)] {
-                      return std::make_unique<Link>(deps_, address, peer, ports_);
+                    [this, address, id, peer = rpc::Peer::Of(*member)] {
+                      return std::make_unique<Link>(deps_, address, id, peer, ports_);
                     });
-  return address;
+  return &links_.emplace(holder.node(), OpenLink{holder, address, id}).first->second;
 }
 
-void Fabric::FindRoute(const wire::Process& holder, Reply<Route> reply) {
-  if (Deferred(&Fabric::FindRoute, holder, reply)) return;
-  const absl::StatusOr<ActorRef<Link>> link = LinkTo(holder);
+void Fabric::FindRoute(const wire::Process& holder, const std::string& gpu, Reply<Route> reply) {
+  if (Deferred(&Fabric::FindRoute, holder, gpu, reply)) return;
+  const absl::StatusOr<OpenLink*> link = LinkTo(holder);
   if (!link.ok()) return reply(link.status());
-  link->Send(&Link::FindRoute, std::move(reply));
+  CloseLinkIfIdleAt(holder.node(), Now() + kLinkLifetime);
+  (*link)->address.Send(&Link::FindRoute, gpu, std::move(reply));
+}
+
+void Fabric::CloseLinkIfIdleAt(const std::string& node, absl::Time time) {
+  OpenLink& link = links_.at(node);
+  link.idle_at = std::max(link.idle_at, time);
+  link.idle = At(link.idle_at, [this, node] {
+    auto on_answer = [this, node](const absl::StatusOr<bool>& is_busy) {
+      const auto asked = links_.find(node);
+      if (asked == links_.end() || asked->second.idle_at > Now()) return;
+      is_busy.value_or(false) ? CloseLinkIfIdleAt(node, Now() + kTrialLifetime) : CloseLink(node);
+    };
+    links_.at(node).address.Send(&Link::IsBusy, Then<bool>(std::move(on_answer)));
+  });
+}
+
+void Fabric::CloseLink(const std::string& node) {
+  const OpenLink link = std::move(links_.extract(node).mapped());
+  supervisor_.Stop(link.address.mailbox()->name());
+  const wire::Member* member = members_->Find(link.peer);
+  if (member == nullptr) return;
+  wire::Request request;
+  request.mutable_disconnect()->set_link(static_cast<uint64_t>(link.id));
+  deps_.peers.Call(rpc::Peer::Of(*member), std::move(request),
+                   Then<wire::Response>([](const auto&) {}));
 }
 
 void Fabric::OnRailFailed(const wire::Process& holder, const RailRef& rail,
@@ -204,15 +255,25 @@ void Fabric::Connect(const wire::Process& from, const wire::Connect& request,
   };
   const IncomingKey key = {from.node(), request.reader_port(), request.holder_port(),
                            request.temporary()};
-  auto on_made = [this, from, key, reply = std::move(reply)](absl::StatusOr<Welcome> made) mutable {
+  auto on_made = [this, from, key, link = request.link(),
+                  reply = std::move(reply)](absl::StatusOr<Welcome> made) mutable {
     if (!made.ok()) return reply(Refusal(made.status()));
-    incoming_[key] = {from, std::move(made->connection), std::move(made->pattern),
+    incoming_[key] = {from, link, std::move(made->connection), std::move(made->pattern),
                       After(kTrialLifetime, [this, key] { EndTrial(key); })};
     wire::Response response;
     *response.mutable_connected() = std::move(made->answer);
     reply(std::move(response));
   };
   Offload(WorkOf((*found)->info), welcome, Then<Welcome>(std::move(on_made)));
+}
+
+void Fabric::Disconnect(const wire::Process& from, const wire::Disconnect& request,
+                        Reply<wire::Response> reply) {
+  auto entry = incoming_.lower_bound({from.node()});
+  while (entry != incoming_.end() && entry->first.reader_node == from.node()) {
+    entry = entry->second.link == request.link() ? incoming_.erase(entry) : std::next(entry);
+  }
+  reply(wire::Response());
 }
 
 void Fabric::EndTrial(const IncomingKey& key) {
@@ -256,6 +317,9 @@ void Fabric::ListDevices(Reply<v1::ListDevicesResponse> reply) {
 
 void Fabric::ListPeers(Reply<v1::ListPeersResponse> reply) {
   if (Deferred(&Fabric::ListPeers, reply)) return;
+  if (peer_queries_.size() > kMaxPeerQueries) {
+    return reply(ResourceExhausted("many lists of peers are being made; try again"));
+  }
   using Row = v1::ListPeersResponse::Peer;
   std::map<std::string, wire::Member> peers = members_->by_name;
   peers.erase(deps_.self.node());
@@ -268,13 +332,38 @@ void Fabric::ListPeers(Reply<v1::ListPeersResponse> reply) {
   for (size_t i = 0; const auto& [name, member] : peers) {
     Row row;
     row.set_address(member.address());
-    DescribePeer(member, Reply<v1::Route>([row, node = name, done = std::move(rows[i++])](
-                                              const absl::StatusOr<v1::Route>& route) mutable {
-                   *row.mutable_route() =
-                       route.ok() ? *route : DescribeUnreachable(node, route.status());
-                   done(std::move(row));
+    peer_queries_.push_back(
+        {member, Reply<v1::Route>([row, node = name, done = std::move(rows[i++])](
+                                      const absl::StatusOr<v1::Route>& route) mutable {
+           *row.mutable_route() = route.ok() ? *route : DescribeUnreachable(node, route.status());
+           done(std::move(row));
+         })});
+  }
+  DescribeNextPeers();
+}
+
+void Fabric::DescribeNextPeers() {
+  for (; !peer_queries_.empty() && peers_being_described_ < kPeersDescribedAtOnce;
+       peer_queries_.pop_front()) {
+    auto& [member, reply] = peer_queries_.front();
+    ++peers_being_described_;
+    DescribePeer(member, Then<v1::Route>([this, node = member.process().node(),
+                                          reply = std::move(reply)](auto route) mutable {
+                   reply(std::move(route));
+                   OnPeerDescribed(node);
                  }));
   }
+}
+
+void Fabric::OnPeerDescribed(const std::string& node) {
+  --peers_being_described_;
+  std::erase(described_, node);
+  described_.push_back(node);
+  if (described_.size() > kPeersDescribedAtOnce) {
+    if (links_.contains(described_.front())) CloseLinkIfIdleAt(described_.front(), Now());
+    described_.pop_front();
+  }
+  DescribeNextPeers();
 }
 
 // The catalog lists a dead node for a while, and a link keeps its rails until a read fails.
@@ -282,9 +371,9 @@ void Fabric::DescribePeer(const wire::Member& member, Reply<v1::Route> reply) {
   auto on_pinged = [this, peer = member.process(), reply = std::move(reply)](
                        const absl::StatusOr<wire::Response>& answer) mutable {
     if (!answer.ok()) return reply(answer.status());
-    const absl::StatusOr<ActorRef<Link>> link = LinkTo(peer);
+    const absl::StatusOr<OpenLink*> link = LinkTo(peer);
     if (!link.ok()) return reply(link.status());
-    link->Send(&Link::Describe, std::move(reply));
+    (*link)->address.Send(&Link::Describe, std::move(reply));
   };
   deps_.peers.Ping(rpc::Peer::Of(member), Then<wire::Response>(std::move(on_pinged)));
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <map>
 #include <memory>
 #include <set>
@@ -34,8 +35,8 @@ class Fabric final : public Actor {
   void OnPortProved(const std::string& name);  // With a peer, though it failed its self-test.
   void OnMembersChanged(const catalog::MembersRef& members);
 
-  // For reading. NOT_FOUND if that life of the peer is over.
-  void FindRoute(const wire::Process& holder, Reply<Route> reply);
+  // For reading. NOT_FOUND if that life of the peer is over. `gpu` is as in Link::FindRoute.
+  void FindRoute(const wire::Process& holder, const std::string& gpu, Reply<Route> reply);
   void OnRailFailed(const wire::Process& holder, const RailRef& rail, const absl::Status& cause);
   void OnRailsUsed(const wire::Process& holder, std::vector<RailUse> uses);
 
@@ -43,6 +44,8 @@ class Fabric final : public Actor {
   void Hello(const wire::Process& from, const wire::Hello& request, Reply<wire::Response> reply);
   void Connect(const wire::Process& from, const wire::Connect& request,
                Reply<wire::Response> reply);
+  void Disconnect(const wire::Process& from, const wire::Disconnect& request,
+                  Reply<wire::Response> reply);
   void FindPorts(const std::vector<std::string>& names, Reply<FoundPorts> reply);
 
   void ListDevices(Reply<v1::ListDevicesResponse> reply);
@@ -58,7 +61,16 @@ class Fabric final : public Actor {
   struct OpenLink {
     wire::Process peer;
     ActorRef<Link> address;
+    LinkId id = {};
+    absl::Time idle_at = absl::InfinitePast();
+    Timer idle;
   };
+  // A row of `rdmactl peers` that is yet to be started on.
+  struct PeerQuery {
+    wire::Member member;
+    Reply<v1::Route> reply;
+  };
+
   struct IncomingKey {
     std::string reader_node;
     std::string reader_port;
@@ -69,6 +81,7 @@ class Fabric final : public Actor {
   };
   struct Incoming {
     wire::Process reader;
+    uint64_t link = 0;
     std::shared_ptr<void> connection;
     std::shared_ptr<void> pattern;
     Timer trial_over;
@@ -79,7 +92,12 @@ class Fabric final : public Actor {
   void RunDeferred();
   LocalPort* Find(const std::string& name);
   absl::StatusOr<const LocalPort*> FindOnOffer(const std::string& name);
-  absl::StatusOr<ActorRef<Link>> LinkTo(const wire::Process& holder);
+  void AssignRoles();
+  absl::StatusOr<OpenLink*> LinkTo(const wire::Process& holder);
+  void CloseLinkIfIdleAt(const std::string& node, absl::Time time);
+  void CloseLink(const std::string& node);
+  void DescribeNextPeers();
+  void OnPeerDescribed(const std::string& node);
   void DescribePeer(const wire::Member& member, Reply<v1::Route> reply);
   void EndTrial(const IncomingKey& key);
 
@@ -96,6 +114,9 @@ class Fabric final : public Actor {
   catalog::MembersRef members_ = std::make_shared<catalog::Members>();
   std::map<std::string, OpenLink> links_;     // By node.
   std::map<IncomingKey, Incoming> incoming_;  // A new connection replaces the one before.
+  std::deque<PeerQuery> peer_queries_;
+  size_t peers_being_described_ = 0;
+  std::deque<std::string> described_;  // The last few nodes, oldest first.
   std::map<uint64_t, std::unique_ptr<PeerTest>> peer_tests_;
   uint64_t peer_tests_started_ = 0;
   Supervisor supervisor_;

@@ -37,7 +37,8 @@ Report Examine(const Dependencies& deps, const GpuInfo& info, const Ports& ports
     v1::TestGpusResponse::Path& path = *report.add_paths();
     const gpu::Rung rung = deps.gpus->ladder().Reexamine(port, *gpu);
     path.set_port(port->info().name);
-    path.set_distance(gpu::Describe(deps.gpus->ladder().Distance(info, port->info())));
+    path.set_distance(
+        gpu::Describe(deps.gpus->proximity().Distance(info.pci_address, port->info())));
     path.set_rung(rung.name());
     if (rung.finding) *path.add_findings() = ToApi(*rung.finding);
   }

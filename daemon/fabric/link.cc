@@ -8,6 +8,7 @@
 #include "daemon/fabric/fabric.h"
 #include "daemon/fabric/messages.h"
 #include "daemon/fabric/reports.h"
+#include "daemon/gpu/gpus.h"
 
 namespace rdmad::fabric {
 namespace {
@@ -17,13 +18,18 @@ constexpr absl::Duration kFirstSearchInterval = absl::Seconds(5);
 constexpr absl::Duration kLongestSearchInterval = absl::Minutes(1);
 constexpr absl::Duration kIdleTime = absl::Minutes(10);
 
+// Pairs that work pass within milliseconds of each other, and those that do not take seconds.
+constexpr absl::Duration kPatience = absl::Milliseconds(500);
+
 PortNames NamesOf(const Rail& rail) { return {rail.port->info().name, rail.holder_port}; }
 
 }  // namespace
 
-Link::Link(const Dependencies& deps, const ActorRef<Link>& self, rpc::Peer peer, LocalPorts ports)
+Link::Link(const Dependencies& deps, const ActorRef<Link>& self, LinkId id, rpc::Peer peer,
+           LocalPorts ports)
     : Actor(self),
       deps_(deps),
+      id_(id),
       peer_(std::move(peer)),
       ports_(std::move(ports)),
       search_interval_(kFirstSearchInterval) {}
@@ -33,19 +39,29 @@ Link::~Link() {
     use.rail->channel->Abort(Unavailable("the link was closed"));
 }
 
-void Link::FindRoute(Reply<Route> reply) {
+void Link::FindRoute(const std::string& gpu, Reply<Route> reply) {
   last_used_ = Now();
-  Enlist(waiters_, std::move(reply));
-  if (!rails_.empty()) AnswerWaiters(absl::OkStatus());
+  std::erase_if(waiters_, [](const Waiter& waiter) { return waiter.reply.abandoned(); });
+  waiters_.push_back({gpu, std::move(reply)});
+  AnswerIfSettled();
   if (rails_.empty() || Now() >= next_search_) Search();
 }
 
 void Link::Describe(Reply<v1::Route> reply) {
-  FindRoute(
-      Then<Route>([this, reply = std::move(reply)](const absl::StatusOr<Route>& found) mutable {
-        if (!found.ok() && rails_.empty() && !greeted_.ok()) return reply(greeted_);
-        reply(DescribeRoute(peer_.node, pairing_, rails_));
-      }));
+  auto on_found = [this, reply = std::move(reply)](const absl::StatusOr<Route>& found) mutable {
+    if (!found.ok() && rails_.empty() && !greeted_.ok()) return reply(greeted_);
+    v1::Route route = DescribeRoute(peer_.node, pairing_, rails_);
+    for (const PortPair* pair : crossings_.Rails()) {
+      *route.add_rails() = DescribePair(*pair, &rails_.at(pair->names()));
+    }
+    reply(std::move(route));
+  };
+  FindRoute({}, Then<Route>(std::move(on_found)));
+}
+
+void Link::IsBusy(Reply<bool> reply) {
+  const auto is_lent = [](const auto& entry) { return entry.second.rail.use_count() > 1; };
+  reply(!waiters_.empty() || std::ranges::any_of(rails_, is_lent));
 }
 
 void Link::OnRailFailed(const RailRef& rail, const absl::Status& cause) {
@@ -57,7 +73,11 @@ void Link::OnRailFailed(const RailRef& rail, const absl::Status& cause) {
   finding.message = absl::StrFormat("%s (%s from the peer's %s)", finding.message,
                                     found->first.first, found->first.second);
   LogWarning("a rail from node %s failed: %s", Quote(peer_.node), finding.ToString());
-  pairing_.OnFailed(found->first, std::move(finding), Now());
+  if (crossings_.IsRail(found->first)) {
+    crossings_.OnFailed(found->first, Now());
+  } else {
+    pairing_.OnFailed(found->first, std::move(finding), Now());
+  }
   DropEndedRails();
   SearchAfter(search_interval_ = kFirstSearchInterval);
 }
@@ -77,6 +97,7 @@ void Link::OnPortsChanged(LocalPorts ports, const std::string& changed) {
   }
   ports_ = std::move(ports);
   pairing_.Forget(changed);
+  crossings_.Forget(changed);
   pairing_.BeginSearch(ToWire(ports_), pairing_.theirs());
   DropEndedRails();
   search_interval_ = kFirstSearchInterval;
@@ -99,39 +120,86 @@ void Link::Search() {
 void Link::StartRound() {
   const std::vector<PortPair> pairs = pairing_.NextRound(Now());
   if (pairs.empty()) return EndSearch(absl::OkStatus());
-  std::vector<Trial::Spec> specs;
-  specs.reserve(pairs.size());
   for (const PortPair& pair : pairs) {
-    specs.push_back(Trial::WithPeer(deps_, peer_, ports_, pair, /*temporary=*/false));
-  }
-  round_ = std::make_unique<Trials>(
-      mailbox(), std::move(specs), pairs.size(),
-      IfOk<Trials::Outcomes>(std::bind_front(&Link::OnRound, this, pairs)));
-}
-
-void Link::OnRound(const std::vector<PortPair>& pairs, const Trials::Outcomes& outcomes) {
-  for (size_t i = 0; i < pairs.size(); ++i) {
-    const PortPair& pair = pairs[i];
-    if (!outcomes[i].ok()) {
-      pairing_.OnFailed(pair.names(),
-                        Finding::Of(WithContext(outcomes[i].status(), pair.Describe())), Now());
-    } else if (std::ranges::count(ports_, outcomes[i]->rail->port, &LocalPort::port) > 0) {
+    // A peer keeps one connection for each pair, so a crossing is taken over, and not made again.
+    if (crossings_.IsRail(pair.names())) {
       pairing_.OnPassed(pair);
-      rails_[pair.names()] = *outcomes[i];
-      deps_.fabric.Send(&Fabric::OnPortProved, pair.ours.name());
+    } else if (!trials_.contains(pair.names())) {
+      ++untried_in_round_;
+      Try(pair, Purpose::kSearch, /*is_awaited=*/rails_.empty());
     }
   }
   DropEndedRails();
-  if (!rails_.empty()) AnswerWaiters(absl::OkStatus());  // The rest may take seconds.
-  StartRound();
+  if (untried_in_round_ == 0) StartRound();
+}
+
+void Link::StartCrossings() {
+  for (const Waiter& waiter : waiters_) {
+    absl::Time& due = selections_[waiter.gpu].crossings_due;
+    if (Now() < due) continue;
+    due = Now() + kFirstSearchInterval;
+    const std::vector<std::string> ours = deps_.gpus->proximity().PortsBeside(waiter.gpu);
+    if (ours.empty()) continue;
+    for (const PortPair& pair : crossings_.NextRound(pairing_, ours, Now())) {
+      if (trials_.contains(pair.names())) {
+        crossings_.OnFailed(pair.names(), Now());  // The search is making a rail of it.
+      } else {
+        Try(pair, Purpose::kCrossing, /*is_awaited=*/crossings_.IsLikely(pair.names()));
+      }
+    }
+  }
+}
+
+void Link::Try(const PortPair& pair, Purpose purpose, bool is_awaited) {
+  trials_[pair.names()] =
+      std::make_unique<Trial>(mailbox(), Trial::WithPeer(deps_, peer_, ports_, pair, id_),
+                              Then<RailUse>(std::bind_front(&Link::OnTried, this, pair, purpose)));
+  if (!is_awaited) return;
+  awaited_.insert(pair.names());
+  RenewPatience();
+}
+
+void Link::OnTried(const PortPair& pair, Purpose purpose, const absl::StatusOr<RailUse>& outcome) {
+  trials_.erase(pair.names());
+  awaited_.erase(pair.names());
+  if (outcome.ok() && std::ranges::count(ports_, outcome->rail->port, &LocalPort::port) > 0) {
+    purpose == Purpose::kSearch ? pairing_.OnPassed(pair) : crossings_.OnPassed(pair);
+    rails_[pair.names()] = *outcome;
+    deps_.fabric.Send(&Fabric::OnPortProved, pair.ours.name());
+    RenewPatience();
+  } else if (purpose == Purpose::kCrossing) {
+    crossings_.OnFailed(pair.names(), Now());
+  } else if (!outcome.ok()) {
+    pairing_.OnFailed(pair.names(), Finding::Of(WithContext(outcome.status(), pair.Describe())),
+                      Now());
+  }
+  DropEndedRails();
+  AnswerIfSettled();
+  if (purpose == Purpose::kSearch && --untried_in_round_ == 0) StartRound();
+}
+
+void Link::RenewPatience() {
+  patience_ = After(kPatience, [this] {
+    if (rails_.empty()) return;  // It starts again with the first that passes.
+    awaited_.clear();
+    AnswerIfSettled();
+  });
+}
+
+void Link::AnswerIfSettled() {
+  if (rails_.empty() || !awaited_.empty()) return;
+  StartCrossings();
+  if (awaited_.empty()) AnswerWaiters(absl::OkStatus());
 }
 
 void Link::EndSearch(const absl::Status& result) {
   searching_ = false;
   greeted_ = result;
-  round_.reset();
-  if (!rails_.empty()) LogRouteIfChanged();
-  AnswerWaiters(result.ok() && rails_.empty() ? ExplainNoRoute(peer_.node, pairing_) : result);
+  if (rails_.empty()) {
+    AnswerWaiters(result.ok() ? ExplainNoRoute(peer_.node, pairing_) : result);
+  } else {
+    LogRouteIfChanged();
+  }
   if (!result.ok() || pairing_.CouldBeBetter()) {
     SearchAfter(search_interval_);
     search_interval_ = std::min(2 * search_interval_, kLongestSearchInterval);
@@ -146,22 +214,36 @@ void Link::SearchAfter(absl::Duration pause) {
 }
 
 void Link::AnswerWaiters(const absl::Status& failure) {
-  for (Reply<Route>& waiter : std::exchange(waiters_, {})) {
+  for (auto& [gpu, reply] : std::exchange(waiters_, {})) {
     if (rails_.empty()) {
-      waiter(failure);
+      reply(failure);
       continue;
     }
     Route route = RouteWithoutRails();
-    for (const PortPair* pair : pairing_.BestRails()) {
-      route.rails.push_back(rails_.at(pair->names()));
-    }
-    waiter(std::move(route));
+    for (const RailUse* use : RailsFor(gpu)) route.rails.push_back(*use);
+    reply(std::move(route));
   }
 }
 
+const std::vector<const RailUse*>& Link::RailsFor(const std::string& gpu) {
+  std::vector<const RailUse*>& rails = selections_[gpu].rails;
+  if (!rails.empty()) return rails;
+  for (const PortPair* pair : pairing_.BestRails()) rails.push_back(&rails_.at(pair->names()));
+  const std::vector<std::string> beside = deps_.gpus->proximity().PortsBeside(gpu);
+  for (const PortPair* pair : crossings_.Rails()) {
+    if (std::ranges::count(beside, pair->ours.name()) > 0)
+      rails.push_back(&rails_.at(pair->names()));
+  }
+  return rails;
+}
+
 void Link::DropEndedRails() {
-  std::erase_if(rails_, [this](const auto& entry) { return !pairing_.IsRail(entry.first); });
+  crossings_.Prune(pairing_);
+  std::erase_if(rails_, [this](const auto& entry) {
+    return !pairing_.IsRail(entry.first) && !crossings_.IsRail(entry.first);
+  });
   route_without_rails_.reset();
+  selections_.clear();
 }
 
 const Route& Link::RouteWithoutRails() {

@@ -61,6 +61,8 @@ wire::Ports ToWire(const LocalPorts& ports) {
     entry.set_address(AsText(port.info.address));
     entry.set_rated_gbps(port.info.rated_gbps);
     entry.set_lanes(port.info.lanes);
+    entry.set_gpu_group(port.role.gpu_group);
+    entry.set_is_for_storage(port.role.is_for_storage);
     if (port.port == nullptr) *entry.mutable_obstacle() = ToWire(Finding::Of(port.verdict));
   }
   return message;

@@ -17,6 +17,7 @@ constexpr absl::Duration kMemory = absl::Minutes(10);
 // leaves untried, later ones come to.
 constexpr size_t kMaxTriesOfTransport = 96;
 constexpr int kMaxPeerPorts = 256;
+constexpr int kMaxSharers = 31;  // Beside a port's first partner.
 
 std::string DescribePort(const WirePort& port) {
   return port.address().empty() ? port.name()
@@ -37,13 +38,21 @@ std::vector<PortPair> Match(const std::vector<PortPair>& pairs) {
   return matching;
 }
 
-bool Offers(const wire::Ports& ports, const std::string& name) {
+bool IsOnOffer(const wire::Ports& ports, const std::string& name) {
   return std::ranges::any_of(ports.ports(), [&](const WirePort& port) {
     return port.name() == name && !port.has_obstacle();
   });
 }
 
 }  // namespace
+
+bool PortPair::IsFarWorseThan(const PortPair& other) const {
+  const auto is_for_storage = [](const PortPair& pair) {
+    return pair.ours.is_for_storage() || pair.theirs.is_for_storage();
+  };
+  if (is_for_storage(*this) != is_for_storage(other)) return is_for_storage(*this);
+  return IsFarSlower(rated_gbps(), other.rated_gbps());
+}
 
 bool PortPair::is_possible() const {
   return !ours.has_obstacle() && !theirs.has_obstacle() && ours.link_layer() == theirs.link_layer();
@@ -61,9 +70,8 @@ void Pairing::BeginSearch(wire::Ports ours, wire::Ports theirs) {
     port.set_rated_gbps(port.rated_gbps() > 0 ? port.rated_gbps() : 0);  // A NaN would not sort.
   }
   tried_.clear();
-  std::erase_if(rails_, [&](const PortPair& rail) {
-    return !Offers(ours_, rail.ours.name()) || !Offers(theirs_, rail.theirs.name());
-  });
+  sharers_.clear();
+  std::erase_if(rails_, [&](const PortPair& rail) { return !Offers(rail.names()); });
 }
 
 std::vector<PortPair> Pairing::NextRound(absl::Time now) {
@@ -82,35 +90,73 @@ std::vector<PortPair> Pairing::NextRound(absl::Time now) {
 
 std::vector<PortPair> Pairing::ChooseRound(const std::string& transport, absl::Time now) {
   std::set<PortNames>& tried = tried_[transport];
-  std::vector<PortPair> round = RankPairs(transport);
-  std::erase_if(round, [&](const PortPair& pair) {
+  const auto avoided_until = [this](const PortPair& pair) {
     const auto setback = setbacks_.find(pair.names());
-    const bool avoided = setback != setbacks_.end() && now < setback->second.until;
-    return !pair.is_possible() || avoided || tried.contains(pair.names()) || !WouldAdd(pair);
+    return setback == setbacks_.end() ? absl::InfinitePast() : setback->second.until;
+  };
+  std::vector<PortPair> candidates = RankPairs(transport);
+  std::erase_if(candidates, [&](const PortPair& pair) {
+    return !pair.is_possible() || now < avoided_until(pair) || tried.contains(pair.names()) ||
+           IsRail(pair.names()) || IsOutclassed(pair);
   });
-  if (round.empty()) return round;
+  if (candidates.empty()) return {};
+  const PortPair best = std::ranges::max(candidates, [](const PortPair& a, const PortPair& b) {
+    return a.IsFarWorseThan(b) || (!b.IsFarWorseThan(a) && a.rated_gbps() < b.rated_gbps());
+  });
+  std::erase_if(candidates, [&](const PortPair& pair) { return pair.IsFarWorseThan(best); });
 
-  const double fastest = std::ranges::max(round, {}, &PortPair::rated_gbps).rated_gbps();
-  std::erase_if(round,
-                [&](const PortPair& pair) { return IsFarSlower(pair.rated_gbps(), fastest); });
+  std::vector<PortPair> round;
+  std::ranges::copy_if(candidates, std::back_inserter(round),
+                       [this](const PortPair& pair) { return WouldAdd(pair); });
   if (tried.empty()) {
     round = Match(round);
   } else {
-    std::ranges::stable_sort(round, {}, [this](const PortPair& pair) {
-      const auto setback = setbacks_.find(pair.names());
-      return setback == setbacks_.end() ? absl::InfinitePast() : setback->second.until;
-    });
+    std::ranges::stable_sort(round, {}, avoided_until);
   }
+  if (tried.empty() || round.empty()) AddSharers(candidates, round);
   round.resize(std::min(round.size(), kMaxTriesOfTransport - tried.size()));
   for (const PortPair& pair : round) tried.insert(pair.names());
   return round;
 }
 
+// Gives each port that is in neither a rail nor `round` the least used partner of its subnet, or of
+// any if the rails show that there is a router.
+void Pairing::AddSharers(const std::vector<PortPair>& candidates, std::vector<PortPair>& round) {
+  std::map<std::string, int> our_uses;
+  std::map<std::string, int> their_uses;
+  bool is_routed = false;
+  for (const std::vector<PortPair>* pairs : {&rails_, &round}) {
+    for (const PortPair& pair : *pairs) {
+      ++our_uses[pair.ours.name()];
+      ++their_uses[pair.theirs.name()];
+      is_routed = is_routed || (pairs == &rails_ && pair.ours.subnet() != pair.theirs.subnet() &&
+                                pair.ours.transport() == candidates.front().ours.transport());
+    }
+  }
+  for (int uses = 1; uses <= kMaxSharers; ++uses) {
+    for (const PortPair& pair : candidates) {
+      int& ours = our_uses[pair.ours.name()];
+      int& theirs = their_uses[pair.theirs.name()];
+      if (std::min(ours, theirs) != 0 || std::max(ours, theirs) != uses ||
+          (!is_routed && pair.ours.subnet() != pair.theirs.subnet())) {
+        continue;
+      }
+      ++ours;
+      ++theirs;
+      sharers_.insert(round.emplace_back(pair).names());
+    }
+  }
+}
+
+bool Pairing::IsOutclassed(const PortPair& pair) const {
+  return std::ranges::any_of(rails_, [&](const PortPair& rail) {
+    return rail.ours.transport() == pair.ours.transport() && pair.IsFarWorseThan(rail);
+  });
+}
+
 bool Pairing::WouldAdd(const PortPair& pair) const {
-  return std::ranges::none_of(rails_, [&](const PortPair& rail) {
-    if (rail.ours.transport() != pair.ours.transport()) return false;
-    return IsFarSlower(pair.rated_gbps(), rail.rated_gbps()) ||
-           (SharePort(pair, rail) && !IsFarSlower(rail.rated_gbps(), pair.rated_gbps()));
+  return !IsOutclassed(pair) && std::ranges::none_of(rails_, [&](const PortPair& rail) {
+    return SharePort(pair, rail) && !rail.IsFarWorseThan(pair) && !sharers_.contains(rail.names());
   });
 }
 
@@ -118,10 +164,9 @@ void Pairing::OnPassed(const PortPair& pair) {
   if (const auto setback = setbacks_.find(pair.names()); setback != setbacks_.end()) {
     setback->second.cause = {};  // The pause is remembered, in case it flaps.
   }
-  if (!WouldAdd(pair)) return;
+  if (sharers_.contains(pair.names()) ? IsOutclassed(pair) : !WouldAdd(pair)) return;
   std::erase_if(rails_, [&](const PortPair& rail) {
-    return rail.ours.transport() == pair.ours.transport() &&
-           IsFarSlower(rail.rated_gbps(), pair.rated_gbps());
+    return rail.ours.transport() == pair.ours.transport() && rail.IsFarWorseThan(pair);
   });
   rails_.push_back(pair);
 }
@@ -145,6 +190,10 @@ bool Pairing::IsRail(const PortNames& pair) const {
   return std::ranges::count(rails_, pair, &PortPair::names) > 0;
 }
 
+bool Pairing::Offers(const PortNames& pair) const {
+  return IsOnOffer(ours_, pair.first) && IsOnOffer(theirs_, pair.second);
+}
+
 std::vector<const PortPair*> Pairing::BestRails() const {
   std::vector<const PortPair*> best;
   for (const WirePort& port : ours_.ports()) {
@@ -161,14 +210,16 @@ bool Pairing::CouldBeBetter() const {
   size_t on_offer = 0;
   for (const std::string& transport : Ladder()) {
     on_offer += std::ranges::count_if(ours_.ports(), [&](const WirePort& port) {
-      return port.transport() == transport && !port.has_obstacle();
+      return port.transport() == transport && !port.has_obstacle() && !port.is_for_storage();
     });
     if (!best.empty() && transport == best.front()->ours.transport()) break;
   }
   const auto is_held_back = [](const PortPair* rail) {
-    return IsFarSlower(rail->rated_gbps(), rail->ours.rated_gbps());
+    return rail->IsFarWorseThan({rail->ours, rail->ours}) || rail->ours.is_for_storage();
   };
-  return on_offer > best.size() || std::ranges::any_of(best, is_held_back);
+  std::set<std::string> busy;
+  for (const PortPair* rail : best) busy.insert(rail->ours.name());
+  return on_offer > busy.size() || std::ranges::any_of(best, is_held_back);
 }
 
 std::vector<std::string> Pairing::Ladder() const {

@@ -23,6 +23,9 @@ struct PortPair {
   PortNames names() const { return {ours.name(), theirs.name()}; }
   double rated_gbps() const { return std::min(ours.rated_gbps(), theirs.rated_gbps()); }
 
+  // Whether this is only for when `other` does not work: it is for storage, or is far slower.
+  bool IsFarWorseThan(const PortPair& other) const;
+
   // Both are on offer, and have the same link layer.
   bool is_possible() const;
 
@@ -30,17 +33,12 @@ struct PortPair {
   std::string Describe() const;
 };
 
-// Whether a port or pair is so much slower than another that it is probably for management.
-inline bool IsFarSlower(double rated_gbps, double other_gbps) {
-  return rated_gbps > 0 && 2 * rated_gbps < other_gbps;
-}
-
 // Decides which pairs of ports to try with one peer, and which to use. It does no I/O, so the
 // daemon's links and `rdmactl doctor` reach the same verdict from the same outcomes.
 //
-// Each port is in at most one rail. A search goes down the ladder in rounds. On each transport it
-// first tries its best guess at a matching, by subnet, then every pair of the ports that are left
-// over. Names and positions only break ties.
+// A search goes down the ladder in rounds. On each transport it first tries its best guess at a
+// matching, by subnet, then every pair of the ports that are left over. Names and positions only
+// break ties. A port that can have no partner to itself, as when one node has more, shares one.
 class Pairing {
  public:
   // `ours` has the best transport first. Rails whose ports have gone are forgotten.
@@ -60,6 +58,7 @@ class Pairing {
   void Forget(const std::string& our_port);
 
   bool IsRail(const PortNames& pair) const;
+  bool Offers(const PortNames& pair) const;
 
   // The rails of the best transport that has any. They are valid until this changes.
   std::vector<const PortPair*> BestRails() const;
@@ -83,11 +82,14 @@ class Pairing {
 
   std::vector<PortPair> ChooseRound(const std::string& transport, absl::Time now);
   bool WouldAdd(const PortPair& pair) const;
+  bool IsOutclassed(const PortPair& pair) const;
+  void AddSharers(const std::vector<PortPair>& candidates, std::vector<PortPair>& round);
 
   wire::Ports ours_;
   wire::Ports theirs_;
   std::vector<PortPair> rails_;
   std::map<PortNames, Setback> setbacks_;
+  std::set<PortNames> sharers_;
   std::map<std::string, std::set<PortNames>> tried_;  // In this search, by transport.
 };
 

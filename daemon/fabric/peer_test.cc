@@ -55,7 +55,8 @@ void PeerTest::Try(const std::vector<PortPair>& pairs, absl::Duration measure_fo
   std::vector<Trial::Spec> specs;
   specs.reserve(pairs.size());
   for (const PortPair& pair : pairs) {
-    specs.push_back(Trial::WithPeer(deps_, peer_, ports_, pair, /*temporary=*/true, measure_for));
+    specs.push_back(
+        Trial::WithPeer(deps_, peer_, ports_, pair, /*link=*/std::nullopt, measure_for));
   }
   trials_ = std::make_unique<Trials>(
       mailbox(), std::move(specs), measure_for > absl::ZeroDuration() ? 1 : kTrialsAtOnce,

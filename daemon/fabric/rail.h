@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "daemon/gpu/proximity.h"
 #include "daemon/wire/peer.pb.h"
 #include "rdmad/v1/daemon.pb.h"
 #include "transports/transport.h"
@@ -19,11 +20,15 @@ struct LocalPort {
 
   // Set if it may be tried with peers: its verdict is OK, or is theirs to decide.
   std::shared_ptr<Port> port;
+  gpu::PortRole role;
   Slice pattern;  // What readers prove their rails with.
 };
 
 // Best transport first. A transport that could find no port has one entry that says why.
 using LocalPorts = std::vector<LocalPort>;
+
+// Random.
+enum class LinkId : uint64_t {};
 
 // A proved connection from one of this node's ports to one of a holder's.
 struct Rail {
@@ -42,7 +47,8 @@ struct RailUse {
   double bytes_per_second = 0;  // Zero until it has been measured.
 };
 
-// The way from one holder, as of now: all the working rails of the best transport that has any.
+// The way from one holder, as of now: all the working rails of the best transport that has any,
+// and the crossings of the GPU that it was asked for.
 struct Route {
   std::vector<RailUse> rails;
   v1::Route description;                    // Without its rails and findings.

@@ -35,6 +35,10 @@ Finding TooSlow(const std::string& what, double rated_gbps, double best_gbps) {
           absl::StrFormat("%s is rated at %g Gb/s, and others at %g", what, rated_gbps, best_gbps)};
 }
 
+Finding ForStorage(const std::string& what) {
+  return {Problem::kStoragePort, what + " is beside no GPU, and other ports are"};
+}
+
 // Why one of our ports is in no rail. Nothing if there is just no partner left for it.
 std::optional<Finding> ExplainIdlePort(const std::string& node, const Pairing& pairing,
                                        const WirePort& port, const std::vector<PortPair>& all_pairs,
@@ -43,6 +47,7 @@ std::optional<Finding> ExplainIdlePort(const std::string& node, const Pairing& p
   if (IsFarSlower(port.rated_gbps(), best_gbps)) {
     return TooSlow(port.name(), port.rated_gbps(), best_gbps);
   }
+  if (port.is_for_storage() && best_gbps > 0) return ForStorage(port.name());
   std::optional<Finding> impossible;
   bool has_partner = false;
   for (const PortPair& pair : all_pairs) {
@@ -180,6 +185,11 @@ v1::ListDevicesResponse::Device DescribeDevice(const LocalPort& port, double bes
   if (!port.verdict.ok()) *device.add_findings() = ToApi(Finding::Of(port.verdict));
   if (port.port != nullptr && IsFarSlower(port.info.rated_gbps, best_gbps)) {
     *device.add_findings() = ToApi(TooSlow("it", port.info.rated_gbps, best_gbps));
+  } else if (port.role.is_for_storage) {
+    *device.add_findings() = ToApi(ForStorage("it"));
+  }
+  if (const auto shortage = port.port != nullptr ? port.port->FindShortage() : std::nullopt) {
+    *device.add_findings() = ToApi(*shortage);
   }
   for (const Finding& finding : port.info.findings) *device.add_findings() = ToApi(finding);
   return device;

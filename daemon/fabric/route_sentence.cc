@@ -61,6 +61,10 @@ std::string PlainCause(const StepDown& step) {
     case kNoResponse:
     case kEfaUnreachable:
       return "the two nodes cannot reach each other over " + way;
+    case kPartitionMissing:
+      return absl::StrCat("the RDMA port of ", node, " is not in the partition");
+    case kPartitionMismatch:
+      return "the two nodes share no InfiniBand partition";
     case kCorruptData:
       return "bytes arrived damaged over " + way;
     case kDataPortUnreachable:

@@ -32,13 +32,14 @@ absl::StatusOr<Welcome> Welcome::Make(Port& port, const Slice& pattern, uint64_t
 }
 
 Trial::Spec Trial::WithPeer(const Dependencies& deps, const rpc::Peer& peer,
-                            const LocalPorts& ports, const PortPair& pair, bool temporary,
-                            absl::Duration measure_for) {
+                            const LocalPorts& ports, const PortPair& pair,
+                            std::optional<LinkId> link, absl::Duration measure_for) {
   wire::Request request;
   wire::Connect& connect = *request.mutable_connect();
   connect.set_holder_port(pair.theirs.name());
   connect.set_reader_port(pair.ours.name());
-  connect.set_temporary(temporary ? deps.runtime.Random() | 1U : 0);
+  connect.set_temporary(link ? 0 : deps.runtime.Random() | 1U);
+  if (link) connect.set_link(static_cast<uint64_t>(*link));
   connect.set_measure(measure_for > absl::ZeroDuration());
   auto ask = [peers = deps.peers, peer, request](const std::string& reader_address,
                                                  Reply<wire::Connected> reply) mutable {
@@ -56,7 +57,7 @@ Trial::Spec Trial::WithPeer(const Dependencies& deps, const rpc::Peer& peer,
           .holder_host = HostPort::Parse(peer.address).value_or(HostPort()).host,
           .ask_holder = std::move(ask),
           .measure_for = measure_for,
-          .temporary = temporary};
+          .temporary = !link};
 }
 
 Trial::Trial(const std::shared_ptr<Mailbox>& owner, Spec spec, Reply<RailUse> done)

@@ -40,9 +40,10 @@ class Trial final : public Activity {
     bool temporary = false;      // The rail is closed at once, and has no channel.
   };
 
-  // A trial of `pair` with a peer. Unless `temporary`, the peer keeps its end until the next one.
+  // A trial of `pair` with a peer, which keeps its end until the next one, or until `link` is
+  // closed. With no link it is temporary.
   static Spec WithPeer(const Dependencies& deps, const rpc::Peer& peer, const LocalPorts& ports,
-                       const PortPair& pair, bool temporary,
+                       const PortPair& pair, std::optional<LinkId> link,
                        absl::Duration measure_for = absl::ZeroDuration());
 
   Trial(const std::shared_ptr<Mailbox>& owner, Spec spec, Reply<RailUse> done);

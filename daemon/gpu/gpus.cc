@@ -70,6 +70,15 @@ absl::StatusOr<std::shared_ptr<Gpu>> Gpus::Open(const std::string& uuid) {
   return std::shared_ptr<Gpu>(in_use, in_use->gpu.get());
 }
 
+std::vector<std::shared_ptr<Gpu>> Gpus::ListOpen() {
+  std::vector<std::shared_ptr<Gpu>> open;
+  const MutexLock lock(mutex_);
+  for (const auto& [uuid, slot] : slots_) {
+    if (const auto in_use = slot.in_use.lock()) open.emplace_back(in_use, in_use->gpu.get());
+  }
+  return open;
+}
+
 absl::StatusOr<std::shared_ptr<Gpus::InUse>> Gpus::Use(const std::string& uuid) {
   RDMAD_ASSIGN_OR_RETURN(const auto driver, Driver());
   RDMAD_ASSIGN_OR_RETURN(const GpuInfo info, Find(uuid));
@@ -83,10 +92,13 @@ absl::StatusOr<std::shared_ptr<Gpus::InUse>> Gpus::Use(const std::string& uuid) 
   finding.Unlock();
 
   const MutexLock opening(slot.mutex);
+  finding.Lock();
   if (std::shared_ptr<InUse> open = slot.in_use.lock()) return open;
+  finding.Unlock();
   auto made = std::make_shared<InUse>();
   RDMAD_ASSIGN_OR_RETURN(made->gpu, Gpu::Open(*driver, info, GpuDriver::Use::kAsOwner));
   LogInfo("opened %s (%s)", uuid, Printable(info.name));
+  finding.Lock();
   slot.in_use = made;
   return made;
 }

@@ -18,13 +18,18 @@ class Gpus {
  public:
   using DriverLoader = std::function<absl::StatusOr<std::shared_ptr<GpuDriver>>()>;
 
-  explicit Gpus(DriverLoader load) : load_(std::move(load)) {}
+  Gpus(DriverLoader load, Proximity::Loader topology)
+      : load_(std::move(load)), proximity_(std::move(topology)) {}
 
   absl::StatusOr<std::shared_ptr<GpuDriver>> Driver();
   absl::StatusOr<GpuInfo> Find(const std::string& uuid);
   absl::StatusOr<std::shared_ptr<Gpu>> Open(const std::string& uuid);
 
+  Proximity& proximity() { return proximity_; }
   GpuLadder& ladder() { return ladder_; }
+
+  // Those that are open already.
+  std::vector<std::shared_ptr<Gpu>> ListOpen();
 
   // The rest is for a GPU that is open, and what it makes lasts no longer than that.
 
@@ -39,8 +44,8 @@ class Gpus {
   struct InUse;
   class PinHandle;
   struct Slot {
-    Mutex mutex;  // So that a GPU which is slow to open holds up no other (ALONE).
-    std::weak_ptr<InUse> in_use ABSL_GUARDED_BY(mutex);
+    Mutex mutex;                  // So that a GPU which is slow to open holds up no other (ALONE).
+    std::weak_ptr<InUse> in_use;  // Under Gpus::mutex_.
   };
 
   absl::StatusOr<std::shared_ptr<InUse>> Use(const std::string& uuid);
@@ -49,7 +54,8 @@ class Gpus {
   Mutex mutex_;
   std::shared_ptr<GpuDriver> driver_ ABSL_GUARDED_BY(mutex_);
   std::map<std::string, Slot> slots_ ABSL_GUARDED_BY(mutex_);  // By UUID.
-  GpuLadder ladder_;
+  Proximity proximity_;
+  GpuLadder ladder_{proximity_};
 };
 
 }  // namespace rdmad::gpu

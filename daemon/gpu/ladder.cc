@@ -29,12 +29,6 @@ const char* Rung::name() const {
   return direct == GpuDirect::kDmaBuf ? "dma-buf" : "peermem";
 }
 
-PciDistance GpuLadder::Distance(const GpuInfo& gpu, const PortInfo& port) {
-  if (port.pci_address.empty()) return PciDistance::kUnknown;
-  std::call_once(topology_read_, [this] { topology_.emplace(); });
-  return topology_->Between(gpu.pci_address, port.pci_address);
-}
-
 absl::Status GpuLadder::Reach(const std::shared_ptr<Port>& port, const SegmentRef& segment) {
   if (!port->info().rdma) return Unavailable("it is not an RDMA port");
   const GpuInfo& gpu = segment->gpu()->info();
@@ -83,6 +77,13 @@ std::shared_ptr<GpuLadder::Pair> GpuLadder::FindPair(const std::shared_ptr<Port>
 }
 
 Rung GpuLadder::Settle(Pair& pair, Port& port, const std::shared_ptr<Gpu>& gpu) {
+  const std::string& address = gpu->info().pci_address;
+  if (proximity_.IsFar(address, port.info())) {
+    const bool is_across = proximity_.Distance(address, port.info()) == PciDistance::kOtherSocket;
+    return {.finding =
+                Finding{Problem::kGpuFar, is_across ? "they are on different CPU sockets"
+                                                    : "only the CPU's root complex joins them"}};
+  }
   if (pair.distrusted_until && *pair.distrusted_until < MonotonicNow()) {
     pair.distrusted_until.reset();
     pair.rung.reset();
@@ -91,7 +92,7 @@ Rung GpuLadder::Settle(Pair& pair, Port& port, const std::shared_ptr<Gpu>& gpu) 
   Rung rung = Climb(port, gpu);
   // A GPU that had no room for the test has said nothing about the port.
   if (rung.finding && rung.finding->problem == Problem::kGpuFailed) return rung;
-  if (rung.direct || rung.finding->problem == Problem::kGpuFar) {
+  if (rung.direct) {
     LogInfo("%s use the %s rung", NamePair(port, gpu->info()), rung.name());
   } else {
     Warn(port, gpu->info(), *rung.finding).IgnoreError();
@@ -100,9 +101,6 @@ Rung GpuLadder::Settle(Pair& pair, Port& port, const std::shared_ptr<Gpu>& gpu) 
 }
 
 Rung GpuLadder::Climb(Port& port, const std::shared_ptr<Gpu>& gpu) {
-  if (Distance(gpu->info(), port.info()) == PciDistance::kOtherSocket) {
-    return {.finding = Finding{Problem::kGpuFar, "they are on different CPU sockets"}};
-  }
   const absl::Status dma_buf = gpu->info().dma_buf
                                    ? ProveGpuDirect(port, gpu, GpuDirect::kDmaBuf)
                                    : Unavailable("the GPU's driver does not offer it");

@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "common/mutex.h"
-#include "daemon/gpu/topology.h"
+#include "daemon/gpu/proximity.h"
 #include "transports/transport.h"
 
 namespace rdmad::gpu {
@@ -25,7 +25,7 @@ struct Rung {
 // it until the port is opened anew. Thread-safe, and all of it blocks.
 class GpuLadder {
  public:
-  PciDistance Distance(const GpuInfo& gpu, const PortInfo& port);
+  explicit GpuLadder(const Proximity& proximity) : proximity_(proximity) {}
 
   // Registers a GPU segment with the port. An error means: go through host memory, and this is why.
   absl::Status Reach(const std::shared_ptr<Port>& port, const SegmentRef& segment);
@@ -47,10 +47,9 @@ class GpuLadder {
   std::shared_ptr<Pair> FindPair(const std::shared_ptr<Port>& port, const GpuInfo& gpu);
   Rung Settle(Pair& pair, Port& port, const std::shared_ptr<Gpu>& gpu)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(pair.mutex);
-  Rung Climb(Port& port, const std::shared_ptr<Gpu>& gpu);
+  static Rung Climb(Port& port, const std::shared_ptr<Gpu>& gpu);
 
-  std::once_flag topology_read_;
-  std::optional<PciTopology> topology_;
+  const Proximity& proximity_;
   Mutex mutex_;
   // By GPU and port.
   std::map<std::pair<std::string, std::string>, std::shared_ptr<Pair>> pairs_

@@ -2,19 +2,65 @@
 
 #include <hwloc.h>
 
+#include <algorithm>
 #include <array>
+#include <filesystem>
+#include <memory>
+#include <pugixml.hpp>
+
+#include "absl/strings/ascii.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "daemon/base/log.h"
 
 namespace rdmad::gpu {
 namespace {
 
-bool IsUnder(hwloc_obj_t object, hwloc_obj_t ancestor) {
-  while (object != nullptr && object != ancestor) object = object->parent;
-  return object != nullptr;
+constexpr uint16_t kNvidia = 0x10DE;
+constexpr uint16_t kDisplayClass = 0x03;
+
+// Where NCCL looks if NCCL_TOPO_FILE is not set.
+constexpr const char* kUsualNcclFile = "/var/run/nvidia-topologyd/virtualTopology.xml";
+
+template <typename Attributes>
+std::string AddressOf(const Attributes& pci) {
+  return absl::StrFormat("%04x:%02x:%02x.%x", pci.domain, pci.bus, pci.dev, pci.func);
 }
 
-hwloc_obj_t SocketOf(hwloc_obj_t object) {
-  while (object != nullptr && object->type != HWLOC_OBJ_PACKAGE) object = object->parent;
-  return object;
+PciTopology::Place PlaceOf(hwloc_obj_t device) {
+  PciTopology::Place place;
+  for (hwloc_obj_t above = device->parent; above != nullptr; above = above->parent) {
+    if (above->type == HWLOC_OBJ_PACKAGE) place.socket = static_cast<int>(above->logical_index);
+    if (above->type != HWLOC_OBJ_BRIDGE) continue;
+    if (above->attr->bridge.upstream_type == HWLOC_OBJ_BRIDGE_HOST) {
+      place.root = static_cast<int>(above->logical_index);
+    } else {
+      place.bridges.insert(place.bridges.begin(), AddressOf(above->attr->bridge.upstream.pci));
+    }
+  }
+  return place;
+}
+
+PciTopology ReadWithHwloc() {
+  hwloc_topology_t tree = nullptr;
+  if (hwloc_topology_init(&tree) != 0) return {};
+  const std::shared_ptr<hwloc_topology> owner(tree, hwloc_topology_destroy);
+  hwloc_topology_set_io_types_filter(tree, HWLOC_TYPE_FILTER_KEEP_IMPORTANT);
+  // Looking for these would have hwloc's plugins open every GPU.
+  hwloc_topology_set_type_filter(tree, HWLOC_OBJ_OS_DEVICE, HWLOC_TYPE_FILTER_KEEP_NONE);
+  hwloc_topology_set_flags(
+      tree, HWLOC_TOPOLOGY_FLAG_INCLUDE_DISALLOWED | HWLOC_TOPOLOGY_FLAG_DONT_CHANGE_BINDING);
+  if (hwloc_topology_load(tree) != 0) return {};
+
+  PciTopology topology;
+  for (hwloc_obj_t device = nullptr; (device = hwloc_get_next_pcidev(tree, device)) != nullptr;) {
+    const auto& pci = device->attr->pcidev;
+    topology.devices[AddressOf(pci)] = PlaceOf(device);
+    if (pci.vendor_id == kNvidia && pci.class_id >> 8U == kDisplayClass) {
+      topology.gpus.push_back(AddressOf(pci));
+    }
+  }
+  return topology;
 }
 
 }  // namespace
@@ -25,32 +71,59 @@ const char* Describe(PciDistance distance) {
   return kNames.at(static_cast<size_t>(distance));
 }
 
-PciTopology::PciTopology() {
-  hwloc_topology_t made = nullptr;
-  if (hwloc_topology_init(&made) != 0) return;
-  topology_.reset(made, hwloc_topology_destroy);
-  hwloc_topology_set_io_types_filter(made, HWLOC_TYPE_FILTER_KEEP_IMPORTANT);
-  // Looking for these would have hwloc's plugins open every GPU.
-  hwloc_topology_set_type_filter(made, HWLOC_OBJ_OS_DEVICE, HWLOC_TYPE_FILTER_KEEP_NONE);
-  hwloc_topology_set_flags(
-      made, HWLOC_TOPOLOGY_FLAG_INCLUDE_DISALLOWED | HWLOC_TOPOLOGY_FLAG_DONT_CHANGE_BINDING);
-  if (hwloc_topology_load(made) != 0) topology_.reset();
+PciTopology PciTopology::Read(std::string nccl_file) {
+  PciTopology topology = ReadWithHwloc();
+  std::error_code ignored;
+  if (nccl_file.empty() && std::filesystem::exists(kUsualNcclFile, ignored))
+    nccl_file = kUsualNcclFile;
+  if (nccl_file.empty()) return topology;
+  if (const absl::Status added = topology.AddSwitchesFrom(nccl_file); !added.ok()) {
+    LogWarning("%s. GPUs may be given the wrong NICs; correct NCCL_TOPO_FILE", added.message());
+  }
+  return topology;
+}
+
+// A file may leave out devices that the machine itself shows under a switch that the file names.
+absl::Status PciTopology::AddSwitchesFrom(const std::string& nccl_file) {
+  pugi::xml_document document;
+  if (const pugi::xml_parse_result read = document.load_file(nccl_file.c_str()); !read) {
+    return InvalidArgument("cannot read %s: %s", Quote(nccl_file), read.description());
+  }
+  const auto address_of = [](const pugi::xpath_node& pci) {
+    return absl::AsciiStrToLower(pci.node().attribute("busid").value());
+  };
+  std::map<std::string, std::string> switch_of;
+  for (const pugi::xpath_node& outermost : document.select_nodes("/system/cpu/pci")) {
+    for (const pugi::xpath_node& member :
+         outermost.node().select_nodes("descendant-or-self::pci")) {
+      switch_of[address_of(member)] = address_of(outermost);
+    }
+  }
+
+  bool names_some = false;
+  for (auto& [address, place] : devices) {
+    auto named = switch_of.find(address);
+    for (size_t i = 0; named == switch_of.end() && i < place.bridges.size(); ++i) {
+      named = switch_of.find(place.bridges[i]);
+    }
+    if (named == switch_of.end()) continue;
+    place.bridges = {named->second};
+    names_some = true;
+  }
+  if (names_some) return absl::OkStatus();
+  return InvalidArgument("%s names none of this machine's devices", Quote(nccl_file));
 }
 
 PciDistance PciTopology::Between(const std::string& first, const std::string& second) const {
-  if (topology_ == nullptr) return PciDistance::kUnknown;
-  hwloc_obj_t a = hwloc_get_pcidev_by_busidstring(topology_.get(), first.c_str());
-  hwloc_obj_t b = hwloc_get_pcidev_by_busidstring(topology_.get(), second.c_str());
-  if (a == nullptr || b == nullptr) return PciDistance::kUnknown;
-
-  hwloc_obj_t shared = a;
-  while (!IsUnder(b, shared)) shared = shared->parent;
-  if (shared->type == HWLOC_OBJ_BRIDGE) {
-    const bool is_root = shared->attr->bridge.upstream_type == HWLOC_OBJ_BRIDGE_HOST;
-    return is_root ? PciDistance::kSameRoot : PciDistance::kSameSwitch;
+  if (!devices.contains(first) || !devices.contains(second)) return PciDistance::kUnknown;
+  const Place& a = devices.at(first);
+  const Place& b = devices.at(second);
+  if (!a.bridges.empty() && !b.bridges.empty() && a.bridges.front() == b.bridges.front()) {
+    return PciDistance::kSameSwitch;
   }
-  if (SocketOf(a) == nullptr || SocketOf(b) == nullptr) return PciDistance::kUnknown;
-  return SocketOf(a) == SocketOf(b) ? PciDistance::kSameSocket : PciDistance::kOtherSocket;
+  if (a.root >= 0 && a.root == b.root) return PciDistance::kSameRoot;
+  if (a.socket < 0 || b.socket < 0) return PciDistance::kUnknown;
+  return a.socket == b.socket ? PciDistance::kSameSocket : PciDistance::kOtherSocket;
 }
 
 }  // namespace rdmad::gpu

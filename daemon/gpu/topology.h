@@ -1,10 +1,11 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
+#include <map>
 #include <string>
+#include <vector>
 
-struct hwloc_topology;
+#include "absl/status/status.h"
 
 namespace rdmad::gpu {
 
@@ -13,16 +14,25 @@ enum class PciDistance : uint8_t { kSameSwitch, kSameRoot, kSameSocket, kUnknown
 
 const char* Describe(PciDistance distance);  // "same PCIe switch"
 
-// This machine's PCIe tree, as hwloc sees it. Making one blocks. Thread-safe.
-class PciTopology {
- public:
-  PciTopology();
+// A machine's PCIe tree. Devices go by addresses such as "0000:1a:00.0".
+struct PciTopology {
+  struct Place {
+    int socket = -1;
+    int root = -1;
+    std::vector<std::string> bridges;  // Between it and its root, outermost first.
+  };
 
-  // For addresses such as "0000:1a:00.0".
+  // As hwloc sees this machine, or empty if that fails. The switches of NCCL's file are added: that
+  // one, or if it is empty, any in NCCL's usual place. Blocks.
+  static PciTopology Read(std::string nccl_file);
+
+  // A virtual machine may hide its switches. Its provider then describes them in a file for NCCL.
+  absl::Status AddSwitchesFrom(const std::string& nccl_file);
+
   PciDistance Between(const std::string& first, const std::string& second) const;
 
- private:
-  std::shared_ptr<hwloc_topology> topology_;  // Null if it could not be read.
+  std::map<std::string, Place> devices;
+  std::vector<std::string> gpus;
 };
 
 }  // namespace rdmad::gpu

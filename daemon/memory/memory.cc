@@ -148,8 +148,18 @@ void Memory::Cache(const BufferRef& buffer) {
 }
 
 void Memory::RevokeWriter(uint64_t segment) {
-  if (const auto loan = loans_.find(segment); loan != loans_.end()) {
-    loan->second.allocation.writer.reset();
+  const auto found = loans_.find(segment);
+  if (found == loans_.end()) return;
+  Loan& written = found->second;
+  written.allocation.writer.reset();
+
+  // Its readers are likely to come the way that the last step's did.
+  for (const Loan& loan : std::views::values(loans_)) {
+    if (&loan != &written && loan.allocation.affinity == written.allocation.affinity &&
+        loan.allocation.model == written.allocation.model &&
+        loan.segment->gpu() == written.segment->gpu()) {
+      registrations_.try_emplace(segment, mailbox(), written.segment, *loan.segment);
+    }
   }
 }
 
@@ -359,6 +369,7 @@ SegmentRef Memory::Lend(SegmentRef segment, Allocation allocation) {
 }
 
 void Memory::TakeBack(uint64_t id) {
+  registrations_.erase(id);
   auto [segment, allocation, since, first_writer] = std::move(loans_.extract(id).mapped());
   // A writer's kernels can outlive its socket, so what it never handed in is not reused (PINNED).
   const bool reusable = !allocation.writer || allocation.gpu.empty();

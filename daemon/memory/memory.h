@@ -151,8 +151,9 @@ class Memory final : public Actor {
 
   const std::vector<EvictableLister> listers_;
   uint64_t segments_created_ = 0;
-  std::map<uint64_t, Loan> loans_;                // By segment.
-  std::map<uint64_t, Preparation> preparations_;  // By segment, until it is first lent.
+  std::map<uint64_t, Loan> loans_;                       // By segment.
+  std::map<uint64_t, Preparation> preparations_;         // By segment, until it is first lent.
+  std::map<uint64_t, EarlyRegistration> registrations_;  // Of segments that are lent.
   Arena host_;
   Quotas quotas_;
   std::map<std::string, GpuCache> gpus_;  // By UUID.

@@ -20,7 +20,10 @@ Preparation::Preparation(const std::shared_ptr<Mailbox>& mailbox, Spec spec, Tas
       writer_(spec.writer),
       again_(std::move(spec.again)),
       expiry_(After(kUnusedLifetime, std::move(on_unused))) {
-  Reply<void> filled = Then<void>([this](const absl::Status& result) { ready_ = result.ok(); });
+  Reply<void> filled = Then<void>([this, like = spec.predecessor](const absl::Status& result) {
+    ready_ = result.ok();
+    if (ready_) registration_.emplace(this->mailbox(), segment_, *like);
+  });
   auto fill = [spec = std::move(spec), wanted = filled.interest().value_or(Interest())] {
     Segment& segment = *spec.segment;
     segment.PreferNumaNode(spec.predecessor->FindNumaNode());

@@ -5,6 +5,7 @@
 
 #include "daemon/actor/actor.h"
 #include "daemon/base/session.h"
+#include "daemon/memory/early_registration.h"
 #include "transports/segment.h"
 
 namespace rdmad::memory {
@@ -40,6 +41,7 @@ class Preparation final : public Activity {
   Task again_;
   const Timer expiry_;
   bool ready_ = false;
+  std::optional<EarlyRegistration> registration_;
 };
 
 }  // namespace rdmad::memory

@@ -17,6 +17,8 @@ constexpr uint64_t kBytesPerCut = 192;
 constexpr uint64_t kBytesPerCutDimension = 16;
 constexpr uint64_t kBytesPerPiece = 256;
 
+constexpr uint64_t kLeastStripeBytes = 32 * kMiB;
+
 }  // namespace
 
 absl::StatusOr<NeedFinder::Size> NeedFinder::Measure() {
@@ -42,17 +44,20 @@ absl::StatusOr<std::map<int, Needs>> NeedFinder::ListByRank() {
   SearchBudget budget;
   for (const Family& family : families_) {
     absl::flat_hash_map<uint32_t, ShardList> shards_by_entry;
-    const auto add = [&](const Tile& tile, int64_t /*elements*/) {
+    const auto add = [&](const Tile& tile, int64_t elements) {
       budget.AddCopy();
       const size_t members = family.members.size();
       const size_t shares = std::min(members, tile.sources.size());
-      for (size_t i = 0; i < shares; ++i) {
-        const TileSource& source = ChooseReplica(tile, family.members.front().tensor + i);
+      const uint32_t stripes = CountStripes(family, tile, elements);
+      for (size_t turn = 0; turn < shares * stripes; ++turn) {
+        const TileSource& source = ChooseReplica(tile, family.members.front().tensor + turn);
         ShardList& shards = shards_by_entry[source.entry];
         if (shards == nullptr) shards = family.ListShards(manifest_, source);
-        const auto first = static_cast<uint32_t>(members * i / shares);
-        const auto end = static_cast<uint32_t>(members * (i + 1) / shares);
-        by_rank[source.rank].push_back({&family, &tile.box, shards, first, end - first});
+        const size_t share = turn / stripes;
+        const auto first = static_cast<uint32_t>(members * share / shares);
+        const auto end = static_cast<uint32_t>(members * (share + 1) / shares);
+        by_rank[source.rank].push_back({&family, &tile.box, shards, first, end - first,
+                                        static_cast<uint32_t>(turn % stripes), stripes});
       }
     };
     RDMAD_RETURN_IF_ERROR(IndexFor(family).ForEachMeeting(*family.box, budget, add));
@@ -86,13 +91,23 @@ const TileSource& NeedFinder::ChooseReplica(const Tile& tile, size_t turn) {
   return reach_[next.rank] == reach_[nearest.rank] ? next : nearest;
 }
 
+// A rank sends through the NIC beside its GPU. Were every reader to take an embedding from one
+// rank, that NIC would hold up the step.
+uint32_t NeedFinder::CountStripes(const Family& family, const Tile& tile, int64_t elements) {
+  const auto bytes = static_cast<uint64_t>(elements * DTypeBits(family.dtype) / 8);
+  const uint64_t most =
+      std::min(tile.sources.size() / family.members.size(), bytes / kLeastStripeBytes);
+  return most > 1 && reach_[NearestReplica(tile).rank] >= Reach::kRemote ? most : 1;
+}
+
 void NeedFinder::AddSize(const Family& family, const Tile& tile, int64_t elements, Size& size) {
   if (size.copies > kMaxCopiesInPlan) return;  // So that no sum can wrap.
   const auto bytes = static_cast<uint64_t>(elements * DTypeBits(family.dtype) / 8);
   const uint64_t boxes = CeilDiv(bytes, kMaxPieceBytes);
   const size_t members = family.members.size();
   const size_t dimensions = tile.box.dimensions();
-  const size_t shares = std::min(members, tile.sources.size());
+  const size_t shares =
+      std::min(members, tile.sources.size()) * CountStripes(family, tile, elements);
   size.copies += boxes * (members + family.echoes.size());
 
   // One entry repeats for many members, unless they are far apart or large.

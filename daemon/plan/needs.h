@@ -20,6 +20,10 @@ struct Need {
   uint32_t first;
   uint32_t count;
 
+  // From another node, a large box comes in stripes, each from another replica. This is one.
+  uint32_t stripe = 0;
+  uint32_t stripes = 1;
+
   Box box() const { return *Intersect(*held, *family->box); }
   bool is_whole() const { return family->box->Contains(*held); }
   uint32_t end() const { return first + count; }
@@ -51,6 +55,7 @@ class NeedFinder {
   const TileIndex& IndexFor(const Family& family);
   const TileSource& NearestReplica(const Tile& tile);
   const TileSource& ChooseReplica(const Tile& tile, size_t turn);
+  uint32_t CountStripes(const Family& family, const Tile& tile, int64_t elements);
   void AddSize(const Family& family, const Tile& tile, int64_t elements, Size& size);
 
   const Manifest& manifest_;

@@ -20,7 +20,8 @@ Needs OneByOne(const Needs& needs) {
   Needs singles;
   for (const Need& need : needs) {
     for (uint32_t member = need.first; member < need.end(); ++member) {
-      singles.push_back({need.family, need.held, need.shards, member, 1});
+      singles.push_back(
+          {need.family, need.held, need.shards, member, 1, need.stripe, need.stripes});
     }
   }
   return singles;
@@ -72,7 +73,8 @@ class PlanBuilder {
     // Sorted, the pieces do not depend on the order in which a reader lists its shards.
     std::ranges::sort(needs, [](const Need& a, const Need& b) {
       if (a.ShardOf(a.first) != b.ShardOf(b.first)) return a.ShardOf(a.first) < b.ShardOf(b.first);
-      return *a.family->box < *b.family->box;
+      if (*a.family->box != *b.family->box) return *a.family->box < *b.family->box;
+      return a.stripe < b.stripe;
     });
     shared_pieces_ = {};
     for (const Need& need : needs) AddRemoteNeed(rank, need);
@@ -118,7 +120,9 @@ class PlanBuilder {
     const Box needed = need.box();
     const bool in_place = ByteCount(dtype, needed) >= kInPlaceBytes &&
                           ContiguousByteOffset(dtype, *need.held, needed).has_value();
-    const std::vector<Box> boxes = SplitBox(dtype, needed, kMaxPieceBytes);
+    const std::vector<Box> all_boxes = SplitBox(dtype, needed, kMaxPieceBytes);
+    const Interval stripe = Chunk(std::ssize(all_boxes), need.stripes, need.stripe);
+    const auto boxes = std::span(all_boxes).subspan(stripe.offset, stripe.extent);
     for (uint32_t first = need.first, count = 1; first < need.end(); first += count) {
       for (const Box& box : boxes) {
         const uint64_t size = ByteCount(dtype, box);
@@ -127,7 +131,7 @@ class PlanBuilder {
         Piece& piece = plan_.pieces[index];
         if (in_place) {
           piece.wanted_offset_bytes = ContiguousByteOffset(dtype, *need.family->box, box);
-        } else if (boxes.size() == 1) {
+        } else if (all_boxes.size() == 1) {
           count = std::min(need.end() - first, RoomIn(piece, size));
         }
         const Spacing spacing = {plan_.local_ranks.size() + index,

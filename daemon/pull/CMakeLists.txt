@@ -2,7 +2,7 @@
 rdmad_layer(
   SOURCES
     archive_attempt.cc copy_advertiser.cc copy_cache.cc copy_layout.cc delivery.cc delta_policy.cc
-    describe_job.cc install_watch.cc local_gather.cc peer_attempt.cc peer_fetch.cc pin.cc
+    describe_job.cc fetch_split.cc install_watch.cc local_gather.cc peer_attempt.cc peer_fetch.cc pin.cc
     pull_request.cc pull_service.cc relays.cc remote_lease.cc remote_stream.cc replanning.cc
     slow_relay_detector.cc source.cc source_read.cc subscriber.cc verify_job.cc
     version_choice.cc version_copy.cc version_search.cc vote_counter.cc

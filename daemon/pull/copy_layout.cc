@@ -39,31 +39,53 @@ void FindBase(const std::vector<CopyLayout::Base>& bases, engine::StagedPiece& s
   }
 }
 
-// One for each holder, with no pieces yet.
+// One for each holder, with no pieces yet. Nodes that want the same of a holder are in one line. A
+// share's is named by its pieces and its owner's plan, and the reader's own by all of the plan's
+// pieces, whichever copy here brings them.
 std::vector<PeerFetch::Spec> ListFetches(const CopyLayout::Inputs& inputs,
-                                         const engine::PieceTableRef& table) {
+                                         const CopyLayout::NewCopy& copy,
+                                         const std::vector<size_t>& pieces) {
   const wire::Version& version = inputs.found->version;
   std::vector<PeerFetch::Spec> fetches;
   for (const wire::Process& holder : version.holders()) {
-    fetches.push_back({inputs.found, table, inputs.signature, holder,
+    fetches.push_back({inputs.found, copy.table, inputs.signature, holder,
                        static_cast<uint64_t>(catalog::IdOf(version))});
   }
-  // A line is named by all that the plan wants of a holder, whichever copy here brings it.
-  for (const plan::Piece& piece : inputs.plan->pieces) {
+  const auto name = [&](const plan::Piece& piece) {
     fetches[version.parts(piece.rank).holder()].line += plan::SignatureOf({&piece, 1});
+  };
+  if (copy.owner == nullptr) {
+    std::ranges::for_each(inputs.plan->pieces, name);
+  } else {
+    for (const size_t i : pieces) name(inputs.plan->pieces[i]);
+    for (PeerFetch::Spec& fetch : fetches) {
+      fetch.line += copy.owner->signature;
+      fetch.is_urgent = true;
+    }
   }
   return fetches;
 }
 
-// Completes the locations that have no piece.
-CopyLayout::NewCopy LayOutRest(const CopyLayout::Inputs& inputs, size_t pieces, size_t index,
+// Null for the reader itself.
+const GpuReader* FindOwner(const CopyLayout::Inputs& inputs, const FetchSplit* split,
+                           const plan::Piece& piece) {
+  if (split == nullptr || inputs.is_own[inputs.found->version.parts(piece.rank).holder()]) {
+    return nullptr;
+  }
+  const auto owner = split->owners.find(piece.id);
+  return owner == split->owners.end() ? nullptr : &split->readers[owner->second];
+}
+
+// Completes the locations of those of the plan's pieces.
+CopyLayout::NewCopy LayOutCopy(const CopyLayout::Inputs& inputs, const GpuReader* owner,
+                               const std::vector<size_t>& pieces, size_t index,
                                std::vector<CopyLayout::Location>& locations) {
   const FoundVersion& found = *inputs.found;
-  CopyLayout::NewCopy copy = {.table = std::make_shared<engine::PieceTable>(
-                                  found.model, found.version.number(), inputs.plan, pieces)};
-  copy.fetches = ListFetches(inputs, copy.table);
-  for (size_t i = 0; i < locations.size(); ++i) {
-    if (locations[i].piece != nullptr) continue;
+  CopyLayout::NewCopy copy = {
+      owner, std::make_shared<engine::PieceTable>(found.model, found.version.number(), inputs.plan,
+                                                  pieces.size())};
+  copy.fetches = ListFetches(inputs, copy, pieces);
+  for (const size_t i : pieces) {
     const plan::Piece& piece = inputs.plan->pieces[i];
     engine::StagedPiece* staged =
         copy.table->Add(piece, Place(piece, copy.size_bytes, inputs.on_gpu));
@@ -89,19 +111,25 @@ CopyLayout CopyLayout::Of(const Inputs& inputs) {
   CopyLayout layout;
   std::vector<size_t>& in_use = layout.shared_in_use;
   layout.locations.reserve(inputs.plan->pieces.size());
-  size_t unplaced = 0;
+  layout.split = inputs.split != nullptr || inputs.gpu_readers.empty()
+                     ? inputs.split
+                     : FetchSplit::Among(inputs.gpu_readers);
+  std::map<const GpuReader*, std::vector<size_t>> unplaced;
   for (const plan::Piece& piece : inputs.plan->pieces) {
     Location& location = layout.locations.emplace_back(Locate(inputs.shared, piece.id));
     layout.total_bytes += piece.size_bytes;
     if (location.piece == nullptr) {
-      ++unplaced;
+      unplaced[FindOwner(inputs, layout.split.get(), piece)].push_back(layout.locations.size() - 1);
       continue;
     }
     const size_t index = std::ranges::find(in_use, location.copy) - in_use.begin();
     if (index == in_use.size()) in_use.push_back(location.copy);
     location.copy = index;
   }
-  if (unplaced > 0) layout.rest = LayOutRest(inputs, unplaced, in_use.size(), layout.locations);
+  for (const auto& [owner, pieces] : unplaced) {
+    const size_t index = in_use.size() + layout.new_copies.size();
+    layout.new_copies.push_back(LayOutCopy(inputs, owner, pieces, index, layout.locations));
+  }
   return layout;
 }
 

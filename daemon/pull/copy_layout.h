@@ -8,6 +8,7 @@
 
 #include "daemon/engine/piece_table.h"
 #include "daemon/plan/plan.h"
+#include "daemon/pull/fetch_split.h"
 #include "daemon/pull/peer_fetch.h"
 #include "daemon/pull/version_search.h"
 
@@ -31,16 +32,22 @@ struct CopyLayout {
 
     // Copies of other versions, best first. Only what differs from their pieces need be fetched.
     std::vector<Base> bases;
+
+    // How shared pieces are dealt out, or if that is null, the readers to deal them among.
+    std::shared_ptr<const FetchSplit> split;
+    std::vector<GpuReader> gpu_readers;
   };
 
   struct Location {
-    size_t copy = 0;  // An index into `shared_in_use`, or one past its end for the new copy.
+    size_t copy = 0;  // An index into `shared_in_use`, and past its end into `new_copies`.
     const engine::StagedPiece* piece = nullptr;
   };
 
-  // A copy for the pieces that no shared one has.
+  // A copy for pieces that no shared one has.
   struct NewCopy {
-    engine::PieceTableRef table;  // Null if there are none.
+    const GpuReader* owner =
+        nullptr;  // In `split`, if it is a share. Otherwise it is the reader's.
+    engine::PieceTableRef table;
     uint64_t size_bytes = 0;
     std::vector<engine::StagedPiece*> own;  // Of this node's parts.
     std::vector<PeerFetch::Spec> fetches;
@@ -52,7 +59,8 @@ struct CopyLayout {
   std::vector<Location> locations;    // For each of the plan's pieces.
   std::vector<size_t> shared_in_use;  // Indices into the inputs' `shared`.
   uint64_t total_bytes = 0;
-  NewCopy rest;
+  std::vector<NewCopy> new_copies;
+  std::shared_ptr<const FetchSplit> split;
 };
 
 }  // namespace rdmad::pull

@@ -150,10 +150,9 @@ Delivery::Delivery(const Dependencies& deps, Spec spec, Reply<StagedSourcesRef> 
       spec_(std::make_shared<Spec>(std::move(spec))),
       done_(std::move(done)) {
   StagedSources& sources = spec_->sources;
-  bool has_far_extents = false;
   const auto hold = [&](const memory::Buffer& buffer) {
     memory::Extents extents = buffer.Hold();
-    has_far_extents |= extents.on_gpu != nullptr && extents.on_gpu->gpu_uuid() != sources.gpu;
+    has_far_extents_ |= extents.on_gpu != nullptr && extents.on_gpu->gpu_uuid() != sources.gpu;
     return extents;
   };
   for (auto& [part, extents] : sources.parts) extents = hold(*part->buffer);
@@ -163,36 +162,47 @@ Delivery::Delivery(const Dependencies& deps, Spec spec, Reply<StagedSourcesRef> 
     Offload(
         Work::kCompute, [spec = spec_] { return MeasureMirror(spec->sources); },
         IfOk<uint64_t>(std::bind_front(&Delivery::Allocate, this)));
-  } else if (has_far_extents) {
-    Move({});
   } else {
-    done_(std::make_shared<const StagedSources>(std::move(sources)));
+    OnStageDone();
   }
 }
 
 void Delivery::Allocate(uint64_t size_bytes) {
-  if (size_bytes == 0) return Move({});
+  if (size_bytes == 0) return OnStageDone();
   spec_->mirror.size_bytes = size_bytes;
   deps_.memory.Send(&memory::Memory::AllocateOnGpu, spec_->mirror,
-                    IfOk<memory::Lent>(std::bind_front(&Delivery::Move, this)));
+                    IfOk<memory::Lent>(std::bind_front(&Delivery::Mirror, this)));
 }
 
-void Delivery::Move(memory::Lent lent) {
+void Delivery::Mirror(memory::Lent lent) {
   spec_->sources.mirror = std::move(lent.on_gpu);
   spec_->sources.host_staging = std::move(lent.host_staging);
-  const auto move = [gpus = deps_.gpus, spec = spec_]() -> absl::StatusOr<StagedSourcesRef> {
+  if (spec_->sources.mirror == nullptr) return OnStageDone();
+  const auto fill = [gpus = deps_.gpus, spec = spec_] {
     StagedSources& sources = spec->sources;
-    if (const absl::Status filled =
-            sources.mirror == nullptr ? absl::OkStatus() : FillMirror(*gpus, sources);
-        !filled.ok()) {
+    if (const absl::Status filled = FillMirror(*gpus, sources); !filled.ok()) {
       sources.mirror.reset();
       sources.mirror_offsets_bytes.clear();
       sources.host_staging = Finding::Of(filled);
     }
-    RDMAD_RETURN_IF_ERROR(BringHome(sources));
-    return std::make_shared<const StagedSources>(std::move(sources));
+    return absl::OkStatus();
   };
-  Offload(Work::kGpu, move, std::move(done_));
+  Offload(Work::kGpu, fill, Then<void>([this](const absl::Status& offloaded) {
+            offloaded.ok() ? OnStageDone() : OnError(offloaded);
+          }));
+}
+
+void Delivery::OnAllArrived() { OnStageDone(); }
+
+void Delivery::OnStageDone() {
+  if (--stages_left_ > 0) return;
+  if (!has_far_extents_)
+    return done_(std::make_shared<const StagedSources>(std::move(spec_->sources)));
+  const auto finish = [spec = spec_]() -> absl::StatusOr<StagedSourcesRef> {
+    RDMAD_RETURN_IF_ERROR(BringHome(spec->sources));
+    return std::make_shared<const StagedSources>(std::move(spec->sources));
+  };
+  Offload(Work::kGpu, finish, std::move(done_));
 }
 
 }  // namespace rdmad::pull

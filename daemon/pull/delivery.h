@@ -49,9 +49,9 @@ using StagedSourcesRef = std::shared_ptr<const StagedSources>;
 // The last step of a stage, which puts every byte where its reader can map it: on the reader's GPU,
 // or at home.
 //
-// Readers on one node share what any of them fetches, wherever that lands. Only now is a piece that
-// lies elsewhere mirrored on this reader's GPU, as far as there is room, so no fetch is ever
-// wasted.
+// Readers on one node share what any of them fetches, wherever that lands. A piece that lies
+// elsewhere is mirrored on this reader's GPU once it has arrived, as far as there is room, so no
+// fetch is ever wasted.
 class Delivery final : public Activity {
  public:
   struct Spec {
@@ -59,16 +59,23 @@ class Delivery final : public Activity {
     memory::Allocation mirror;  // With no size yet.
   };
 
+  // The reader's own copy must have its memory, and may still be arriving. The others are whole.
   Delivery(const Dependencies& deps, Spec spec, Reply<StagedSourcesRef> done);
+
+  // Nothing is answered before this.
+  void OnAllArrived();
 
  private:
   void Allocate(uint64_t size_bytes);
-  void Move(memory::Lent lent);
+  void Mirror(memory::Lent lent);
+  void OnStageDone();
   void OnError(const absl::Status& error) override { done_(error); }
 
   const Dependencies& deps_;
   const std::shared_ptr<Spec> spec_;  // A worker has it at times.
   Reply<StagedSourcesRef> done_;
+  bool has_far_extents_ = false;
+  int stages_left_ = 2;  // The mirror, and the arrival.
 };
 
 }  // namespace rdmad::pull

@@ -22,18 +22,32 @@ constexpr absl::Duration kDrainPatience = absl::Seconds(1);
 
 absl::Status StreamEnded() { return Unavailable("its stream of pieces has ended"); }
 
+engine::Ports PortsOf(const std::vector<fabric::RailUse>& rails) {
+  engine::Ports ports;
+  ports.reserve(rails.size());
+  for (const fabric::RailUse& use : rails) ports.push_back(use.rail->port);
+  return ports;
+}
+
+std::set<std::shared_ptr<Port>> DistinctPortsOf(const std::vector<fabric::RailUse>& rails) {
+  const engine::Ports ports = PortsOf(rails);
+  return {ports.begin(), ports.end()};
+}
+
 // In bytes a second.
 double RatedSpeed(const std::vector<fabric::RailUse>& rails) {
   double gbps = 0;
-  for (const fabric::RailUse& use : rails) gbps += use.rail->port->info().rated_gbps;
+  for (const std::shared_ptr<Port>& port : DistinctPortsOf(rails)) gbps += port->info().rated_gbps;
   return gbps * 1e9 / 8;
 }
 
-// Each model has its own, so that a small one is not slowed by a large one's size (ALONE).
-engine::Share::Total SharesOf(Receiver& receiver, const ModelKey& model) {
+// Each model has its own, so that a small one is not slowed by a large one's size (ALONE). So has
+// each GPU's group of ports, for which the first stands.
+engine::Share::Total SharesOf(Receiver& receiver, const ModelKey& model, const Port& first) {
   std::erase_if(receiver.shares, [](const auto& entry) { return entry.second.expired(); });
-  engine::Share::Total total = receiver.shares[model].lock();
-  if (total == nullptr) receiver.shares[model] = total = std::make_shared<std::atomic<uint64_t>>(0);
+  engine::Share::Total::weak_type& known = receiver.shares[{model, first.info().name}];
+  engine::Share::Total total = known.lock();
+  if (total == nullptr) known = total = std::make_shared<std::atomic<uint64_t>>(0);
   return total;
 }
 
@@ -58,14 +72,14 @@ PeerAttempt::PeerAttempt(const Dependencies& deps, Receiver& receiver, Spec spec
   const auto pins = [](const fabric::RailUse& use) { return use.rail->port->info().pins_memory(); };
   engine::RailNeeds needs = FindNeeds();
   const bool is_for_gpu = needs.extents.on_gpu != nullptr;
-  if (!needs.extents.home->prefers_huge_pages() && std::ranges::none_of(spec_.rails, pins)) {
+  if (!is_for_gpu && std::ranges::none_of(spec_.rails, pins)) {
     Start({std::vector<engine::RailSetup::Way>(spec_.rails.size())});
     return;
   }
   Offload(
       is_for_gpu ? Work::kGpu : Work::kBlocking,
-      [gpus = deps.gpus, rails = spec_.rails, needs = std::move(needs)] {
-        return engine::SetUpRails(*gpus, rails, needs);
+      [gpus = deps.gpus, ports = PortsOf(spec_.rails), needs = std::move(needs)] {
+        return engine::SetUpRails(*gpus, ports, needs);
       },
       IfOk<engine::RailSetup>(std::bind_front(&PeerAttempt::Start, this)));
 }
@@ -73,11 +87,9 @@ PeerAttempt::PeerAttempt(const Dependencies& deps, Receiver& receiver, Spec spec
 // The pieces are in the order of their addresses.
 engine::RailNeeds PeerAttempt::FindNeeds() const {
   engine::RailNeeds needs = {spec_.buffer->Hold()};
-  const auto spills = [&](const engine::StagedPiece* staged) {
-    return !needs.extents.IsOnGpu(staged->offset_bytes, staged->piece->size_bytes);
-  };
-  if (spills(spec_.pieces.front())) return {{needs.extents.home}};
-  needs.spills = spills(spec_.pieces.back());
+  const engine::StagedPiece& first = *spec_.pieces.front();
+  if (!needs.extents.IsOnGpu(first.offset_bytes, first.piece->size_bytes))
+    return {{needs.extents.home}};
   const auto has_base = [](const engine::StagedPiece* staged) { return staged->base.has_value(); };
   // If few rails are chosen, deltas are worth the most.
   needs.has_deltas =
@@ -100,29 +112,58 @@ void PeerAttempt::Start(const engine::RailSetup& setup) {
   if (setup.host_staging) spec_.on_host_staging(*setup.host_staging);
   std::vector<fabric::RailUse> used;
   std::vector<ReadEngine::Rail> rails;
-  absl::Status trouble;
   for (size_t i = 0; i < spec_.rails.size() && used.size() < engine::kMaxRails; ++i) {
-    const engine::RailSetup::Way& way = setup.ways[i];
-    const fabric::RailUse& use = spec_.rails[i];
-    if (!way.registered.ok()) {
-      trouble.Update(way.registered);
-      deps_.fabric.Send(&fabric::Fabric::OnRailFailed, spec_.source, use.rail, way.registered);
-    } else if (way.chosen) {
-      used.push_back(use);
-      rails.push_back({use.rail->channel.get(),
-                       {use.bytes_per_second, way.is_far},
-                       use.rail->port->info().fills_cache,
-                       way.lands});
-      spec_.open.add_ports(use.rail->holder_port);
-    }
+    if (!setup.ways[i].chosen) continue;
+    const fabric::RailUse& use = used.emplace_back(spec_.rails[i]);
+    const auto first_of_port = std::ranges::find_if(
+        used, [&](const fabric::RailUse& other) { return other.rail->port == use.rail->port; });
+    rails.push_back({use.rail->channel.get(),
+                     {use.bytes_per_second, setup.ways[i].is_far, first_of_port - used.begin()},
+                     use.rail->port->info().fills_cache});
+    spec_.open.add_ports(use.rail->holder_port);
   }
-  if (used.empty()) return OnError(trouble);
   spec_.rails = std::move(used);
   spec_.open.set_most_delta_percent(setup.takes_deltas ? MostDeltaPercent(spec_.rails) : 0);
-  StartEngine(std::move(rails));
+  const std::set<size_t> windows = ListWindows(setup.lands);
+  StartEngine(std::move(rails), setup.lands);
+  OpenWindows(windows);
 }
 
-void PeerAttempt::StartEngine(std::vector<ReadEngine::Rail> rails) {
+// Those of the home that pieces may be read into.
+std::set<size_t> PeerAttempt::ListWindows(bool lands) const {
+  const engine::Windows windows(PortsOf(spec_.rails));
+  const memory::Extents extents = spec_.buffer->Hold();
+  std::set<size_t> wanted;
+  for (const engine::StagedPiece* staged : spec_.pieces) {
+    if (lands || (staged->base && spec_.open.most_delta_percent() > 0) ||
+        !extents.IsOnGpu(staged->offset_bytes, staged->piece->size_bytes)) {
+      wanted.emplace_hint(wanted.end(), windows.IndexOf(staged->offset_bytes));
+    }
+  }
+  return wanted;
+}
+
+void PeerAttempt::OpenWindows(const std::set<size_t>& wanted) {
+  using Registered = engine::Registrar::Registered;
+  const engine::Ports ports = PortsOf(spec_.rails);
+  const engine::Windows windows(ports);
+  registrar_.emplace(mailbox(), ports, receiver_.slots);
+  for (const size_t index : wanted) {
+    const Slice window = windows.SliceOf(spec_.buffer->home(), index);
+    if (std::optional<Registered> found = registrar_->Find(window, engine::kAllRails)) {
+      engine_->OpenWindow(index, *std::move(found));
+      continue;
+    }
+    registrar_->Register(window, engine::kAllRails,
+                         IfOk<Registered>([this, index](Registered made) {
+                           if (made.obstacle)
+                             return Blame(made.obstacle->rail, made.obstacle->error);
+                           engine_->OpenWindow(index, std::move(made));
+                         }));
+  }
+}
+
+void PeerAttempt::StartEngine(std::vector<ReadEngine::Rail> rails, bool lands) {
   uint64_t total_bytes = 0;
   for (const engine::StagedPiece* staged : spec_.pieces) total_bytes += staged->piece->size_bytes;
   const engine::Feed* feed = spec_.pieces.front()->feed;
@@ -132,11 +173,16 @@ void PeerAttempt::StartEngine(std::vector<ReadEngine::Rail> rails) {
       runtime(), deps_.gpus,
       ReadEngine::Spec{
           .rails = std::move(rails),
+          .ports = DistinctPortsOf(spec_.rails).size(),
+          .lands = lands,
+          .windows = engine::Windows(PortsOf(spec_.rails)),
+          .slots = receiver_.slots,
+          .source = spec_.source.node(),
           .table = spec_.table,
           .buffer = spec_.buffer,
           .total_bytes = total_bytes,
           .needs_credit = receiver_.throttle.limits(),
-          .shares = SharesOf(receiver_, spec_.sync.model),
+          .shares = SharesOf(receiver_, spec_.sync.model, *spec_.rails.front().rail->port),
           .feed = feed,
           .node_bytes = receiver_.bytes,
           .on_rail_failed = Callback<std::pair<size_t, absl::Status>>([this](const auto& failure) {
@@ -361,6 +407,7 @@ void PeerAttempt::Record() {
 void PeerAttempt::Finish() {
   ForgetCallbacks();
   if (engine_ != nullptr) Record();
+  registrar_.reset();
   engine_.reset();
   stream_.reset();
   done_(std::move(outcome_));

@@ -47,7 +47,9 @@ class PeerAttempt final : public Attempt {
   engine::RailNeeds FindNeeds() const;
   uint32_t MostDeltaPercent(const std::vector<fabric::RailUse>& rails) const;
   void Start(const engine::RailSetup& setup);
-  void StartEngine(std::vector<engine::ReadEngine::Rail> rails);
+  void StartEngine(std::vector<engine::ReadEngine::Rail> rails, bool lands);
+  std::set<size_t> ListWindows(bool lands) const;
+  void OpenWindows(const std::set<size_t>& wanted);
   void AskForMore();
   void OnAnswer(absl::StatusOr<RemoteStream::Answer> answer);
   void AskThrottle();
@@ -69,6 +71,7 @@ class PeerAttempt final : public Attempt {
   Reply<Outcome> done_;
   Outcome outcome_;
 
+  std::optional<engine::Registrar> registrar_;
   std::optional<RemoteStream> stream_;
   std::shared_ptr<engine::ReadEngine> engine_;
   std::optional<Activity> reading_;  // Calls for more are answered through this, until it stops.

@@ -47,7 +47,7 @@ PeerFetch::PeerFetch(const Dependencies& deps, Spec spec, Receiver& receiver, Re
       done_(std::move(done)),
       feed_(spec_.table->AddFeed()),
       missing_(spec_.pieces.size()) {
-  feed_.weight = WeightOf(spec_.pieces);
+  feed_.weight = WeightOf(spec_.pieces) * (spec_.is_urgent ? engine::kWeightOfAwaited : 1);
   for (engine::StagedPiece* piece : spec_.pieces) piece->feed = &feed_;
   const wire::Member* member = spec_.found->members->Find(spec_.holder);
   if (member == nullptr) return;

@@ -31,6 +31,7 @@ class PeerFetch final : public Activity {
     uint64_t line = 0;  // Equal for readers that want the same of this holder.
     std::shared_ptr<const wire::Version> base;  // That of the pieces' bases. May be null.
     std::vector<engine::StagedPiece*> pieces;   // In the order of their addresses.
+    bool is_urgent = false;                     // Its pieces have further to go once they are here.
   };
 
   // Leases the pieces without waiting for memory.

@@ -8,6 +8,7 @@
 #include "daemon/base/log.h"
 #include "daemon/catalog/catalog.h"
 #include "daemon/catalog/roster.h"
+#include "daemon/gpu/gpus.h"
 #include "daemon/plan/documents.h"
 #include "daemon/plan/piece_list.h"
 #include "daemon/plan/planner.h"
@@ -211,8 +212,15 @@ void PullRequest::LayOutPieces() {
     inputs.bases.push_back({base->table(), base->version()});
   }
 
+  if (inputs.on_gpu) {
+    inputs.split = receiver_.gpu_readers.FindSplit(query_.model);
+    inputs.gpu_readers = receiver_.gpu_readers.List(query_.model);
+  }
+  const bool must_split = inputs.split == nullptr && !inputs.gpu_readers.empty();
+  try_.signature = rest.signature;
   try_.laying_out = {cache_.TakeTurn(version), std::move(shared), std::move(rest)};
-  if (try_.plan->pieces.size() <= kFewPieces) return GatherPieces(CopyLayout::Of(inputs));
+  if (try_.plan->pieces.size() <= kFewPieces && !must_split)
+    return GatherPieces(CopyLayout::Of(inputs));
   Offload(
       Work::kCompute, [inputs = std::move(inputs)] { return CopyLayout::Of(inputs); },
       IfOk<CopyLayout>(std::bind_front(&PullRequest::GatherPieces, this)));
@@ -224,24 +232,27 @@ void PullRequest::GatherPieces(CopyLayout layout) {
   try_.locations =
       std::make_shared<const std::vector<CopyLayout::Location>>(std::move(layout.locations));
   for (const size_t i : layout.shared_in_use) try_.copies.push_back(shared[i]);
-  if (layout.rest.table != nullptr) {
-    const auto own =
-        std::make_shared<VersionCopy>(deps_, std::move(rest), std::move(layout.rest), receiver_);
-    try_.copies.push_back(own);
-    try_.own_copy = own.get();
-    cache_.Add(own);
+  try_.found_copies = try_.copies.size();
+  if (layout.split != nullptr) receiver_.gpu_readers.KeepSplit(query_.model, layout.split);
+  for (CopyLayout::NewCopy& made : layout.new_copies) {
+    VersionCopy::Spec spec = rest;
+    const GpuReader* owner = made.owner;
+    if (owner != nullptr) std::tie(spec.gpu, spec.client) = std::tie(owner->gpu, owner->session);
+    const VersionCopyRef& copy = try_.copies.emplace_back(
+        std::make_shared<VersionCopy>(deps_, std::move(spec), std::move(made), receiver_));
+    if (owner == nullptr) try_.own_copy = copy.get();
+    cache_.Add(copy);
   }
   try_.unfinished = try_.copies.size();
   if (try_.unfinished == 0) return Deliver(reader_.gpu);
   if (!try_.lease->parts.empty()) ReviewLeaseLater();
-  for (const VersionCopyRef& copy : try_.copies) {
-    copy->WhenDone(Then<void>(
-        [this, &done = *copy](const absl::Status& result) { OnCopyDone(done, result); }));
+  for (size_t i = 0; i < try_.copies.size(); ++i) {
+    try_.copies[i]->WhenDone(Then<void>(std::bind_front(&PullRequest::OnCopyDone, this, i)));
   }
 }
 
-void PullRequest::OnCopyDone(const VersionCopy& copy, const absl::Status& result) {
-  const bool is_own = &copy == try_.own_copy;
+void PullRequest::OnCopyDone(size_t index, const absl::Status& result) {
+  const bool is_own = index >= try_.found_copies;
   // Another reader's copy can fail over a deadline or a holder that is not ours (ALONE).
   if (!result.ok() && !absl::IsUnavailable(result) && !absl::IsNotFound(result)) {
     return StartOver(result, /*could_help=*/!is_own);
@@ -253,9 +264,15 @@ void PullRequest::OnCopyDone(const VersionCopy& copy, const absl::Status& result
                                 OnSourcesFailed(result, is_own);
                               }));
   }
-  cache_.Keep(copy);
-  if (--try_.unfinished > 0) return;
-  HasDamagedCopy() ? StartOver(CopyDamaged(), /*could_help=*/true) : Deliver(reader_.gpu);
+  cache_.Keep(*try_.copies[index]);
+  if (--try_.unfinished == 0 && HasDamagedCopy())
+    return StartOver(CopyDamaged(), /*could_help=*/true);
+  if (try_.delivery != nullptr) return try_.delivery->OnAllArrived();
+  // Pieces are copied from other GPUs while the reader's own are still coming.
+  const VersionCopy* own = try_.own_copy;
+  const bool only_own_is_left = try_.unfinished == 1 && own != nullptr && !own->done() &&
+                                own->buffer() != nullptr && !HasDamagedCopy();
+  if (try_.unfinished == 0 || only_own_is_left) Deliver(reader_.gpu);
 }
 
 void PullRequest::Deliver(const std::string& gpu) {
@@ -276,6 +293,7 @@ void PullRequest::Deliver(const std::string& gpu) {
         if (!sources.ok()) return StartOver(sources.status(), !result_ && HasDamagedCopy());
         OnDelivered(*std::move(sources));
       }));
+  if (try_.unfinished == 0) try_.delivery->OnAllArrived();
 }
 
 void PullRequest::OnDelivered(StagedSourcesRef sources) {
@@ -371,7 +389,21 @@ void PullRequest::Succeed() {
     staged.set_host_staging(host_staging->ToString());
     staged.set_host_staging_is_planned(IsPlanned(*host_staging));
   }
+  NoteGpuReader();
   Answer();
+}
+
+// Only a GPU that has had room, and has a NIC, can take a share of the next step's fetch.
+void PullRequest::NoteGpuReader() {
+  SegmentRef on_gpu = try_.sources->mirror;
+  for (const StagedSources::Copy& copy : try_.sources->copies) {
+    if (copy.extents.on_gpu != nullptr) on_gpu = copy.extents.on_gpu;
+  }
+  if (on_gpu == nullptr) return;
+  const auto ports = deps_.gpus->proximity().PortsBeside(on_gpu->gpu()->info().pci_address);
+  if (ports.empty()) return;
+  receiver_.gpu_readers.Add(query_.model, {reader_.gpu, ports.front(), reader_.session, try_.plan,
+                                           try_.signature, try_.found->version.sequence()});
 }
 
 // A staged answer has an entry for each piece, so a worker makes it, and none is kept.

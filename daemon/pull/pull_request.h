@@ -77,7 +77,9 @@ class PullRequest final : public Activity {
     Timer lease_review;
     LayingOut laying_out;
     std::vector<VersionCopyRef> copies;
-    const VersionCopy* own_copy = nullptr;
+    size_t found_copies = 0;                // It made the others.
+    const VersionCopy* own_copy = nullptr;  // That of the pieces which are not dealt out.
+    uint64_t signature = 0;                 // Of the plan's pieces.
     std::shared_ptr<const std::vector<CopyLayout::Location>> locations;  // In `copies`.
     std::unique_ptr<Delivery> delivery;                                  // While one is under way.
     StagedSourcesRef sources;
@@ -95,7 +97,7 @@ class PullRequest final : public Activity {
   bool LacksMemory() const;
   void LayOutPieces();
   void GatherPieces(CopyLayout layout);
-  void OnCopyDone(const VersionCopy& copy, const absl::Status& result);
+  void OnCopyDone(size_t index, const absl::Status& result);
   void OnSourcesFailed(const absl::Status& error, bool is_own);
   bool HasDamagedCopy() const;
   bool OthersHaveCopies() const;
@@ -106,6 +108,7 @@ class PullRequest final : public Activity {
   void Deliver(const std::string& gpu);
   void OnDelivered(StagedSourcesRef sources);
   void Succeed();
+  void NoteGpuReader();
 
   void Answer();
   v1::Progress MeasureProgress() const;

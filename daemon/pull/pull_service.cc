@@ -35,6 +35,7 @@ void PullService::OnLeft(SessionId session) {
 void PullService::OnSessionClosed(SessionId session) {
   sessions_.erase(session);
   advertiser_.OnSessionClosed(session);
+  receiver_.gpu_readers.OnSessionClosed(session);
 }
 
 void PullService::BeginStage(SessionId session, VersionQuery query, const plan::ContentId& layout,
@@ -285,6 +286,7 @@ void PullService::ListEvictable(Reply<memory::EvictionCandidates> reply) {
 void PullService::Report(Reply<metrics::StatusReport> reply) {
   metrics::StatusReport report;
   report.set_bytes_received(*receiver_.bytes);
+  report.mutable_memory()->set_pool_bytes(receiver_.slots->size_bytes());
   report.set_checksum_failures(receiver_.checksum_failures);
   for (const auto& [id, session] : sessions_) {
     for (const auto& [number, stage] : session.stages) stage->Report(report);

@@ -6,8 +6,10 @@
 #include <memory>
 
 #include "daemon/engine/share.h"
+#include "daemon/engine/slot_pool.h"
 #include "daemon/engine/throttle.h"
 #include "daemon/pull/delta_policy.h"
+#include "daemon/pull/fetch_split.h"
 
 namespace rdmad::pull {
 
@@ -20,7 +22,11 @@ struct Receiver {
   DeltaPolicy deltas;
 
   std::shared_ptr<std::atomic<uint64_t>> bytes = std::make_shared<std::atomic<uint64_t>>(0);
-  std::map<ModelKey, engine::Share::Total::weak_type> shares;
+  std::map<std::pair<ModelKey, std::string>, engine::Share::Total::weak_type> shares;  // And port.
+  // For pieces whose place a NIC has no room for. They are not those that peers read from, or two
+  // nodes could each wait for the other's.
+  std::shared_ptr<engine::SlotPool> slots = std::make_shared<engine::SlotPool>();
+  GpuReaders gpu_readers;
   uint64_t checksum_failures = 0;
   bool draining = false;  // No pull may begin.
 };

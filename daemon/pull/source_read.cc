@@ -28,6 +28,11 @@ fabric::Route RouteWithoutHolder(const std::string& node) {
   return route;
 }
 
+std::string FindGpuAddress(const memory::Buffer& buffer) {
+  const SegmentRef extent = buffer.Hold().on_gpu;
+  return extent == nullptr ? "" : extent->gpu()->info().pci_address;
+}
+
 // `other` is a route that is not the first choice.
 bool IsBetter(const fabric::Route& route, const fabric::Route& other) {
   const auto is_rdma = [](const fabric::Route& r) {
@@ -68,7 +73,7 @@ void SourceRead::FindRoute() {
   if (source.kind == PieceSource::Kind::kStore) {
     return StartAttempt(RouteWithoutHolder(source.node.node()));
   }
-  deps_.fabric.Send(&fabric::Fabric::FindRoute, source.node,
+  deps_.fabric.Send(&fabric::Fabric::FindRoute, source.node, FindGpuAddress(*spec_.buffer),
                     IfOk<fabric::Route>(std::bind_front(&SourceRead::VetRoute, this)));
 }
 
@@ -86,7 +91,7 @@ void SourceRead::VetRoute(fabric::Route route) {
     Finish(Unavailable("it is reached only over %s, and the holder over %s",
                        route.description.transport(), rival->description.transport()));
   };
-  deps_.fabric.Send(&fabric::Fabric::FindRoute, *spec_.rival,
+  deps_.fabric.Send(&fabric::Fabric::FindRoute, *spec_.rival, std::string(),
                     Then<fabric::Route>(std::move(compare)));
 }
 

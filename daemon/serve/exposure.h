@@ -1,22 +1,22 @@
 #pragma once
 
+// Letting a stream's ports read this node's memory.
+
 #include <memory>
 #include <optional>
 #include <utility>
 #include <vector>
 
-#include "daemon/engine/striper.h"
+#include "daemon/engine/registrar.h"
 #include "daemon/gpu/gpus.h"
+#include "daemon/memory/buffer.h"
 #include "transports/finding.h"
 #include "transports/transport.h"
 
-// Letting a stream's ports read this node's memory. It blocks, for seconds if a port has yet to
-// register a large segment.
-
 namespace rdmad::serve {
 
-// By the reader's rails.
-using Ports = std::vector<std::shared_ptr<Port>>;
+using engine::Obstacle;
+using engine::Ports;
 
 // Memory that can be read for as long as this lives.
 struct Region {
@@ -27,24 +27,28 @@ struct Region {
 
 using RegionRef = std::shared_ptr<const Region>;
 
-// What keeps one rail from serving. With kGpuFailed, no other would do better.
-struct Obstacle {
-  size_t rail = 0;
-  absl::Status error;
-};
-
-// Which rails can read a segment.
+// Which rails can read some GPU memory.
 struct RailReach {
+  SegmentRef segment;  // Null if none can.
   engine::RailSet rails = 0;
 
   // Why RDMA rails cannot, if none can. Its pieces then pass through host memory.
   std::optional<Finding> host_staging;
 };
 
-// Every port reaches host memory. For a GPU's, this registers the segment with those that can.
+// Registers the segment with the ports that reach it. Blocks.
 RailReach FindReach(gpu::Gpus& gpus, const Ports& ports, const SegmentRef& segment);
 
-// Returns null, and sets `obstacle`, if one of `rails` fails.
+// The same for a place to pack a GPU's pieces in. If every port is far from that GPU, as where the
+// fabric keeps its rails apart, the place is on a GPU that is beside one, and that the first can
+// write to. Blocks.
+RailReach FindPackSpace(gpu::Gpus& gpus, const Ports& ports, const Gpu& source);
+
+// The rails for the host memory of a GPU's buffer: those beside that GPU, or else all.
+engine::RailSet FindHomeRails(gpu::Gpus& gpus, const Ports& ports, const memory::Extents& extents);
+
+// Returns null, and sets `obstacle`, if one of `rails` fails. Blocks unless the slice is
+// registered.
 RegionRef Expose(const Ports& ports, engine::RailSet rails, Slice slice, bool is_slot,
                  std::optional<Obstacle>& obstacle);
 

@@ -30,7 +30,7 @@ class GpuPreparer {
   struct Item {
     Order* order;
     Slice piece;
-    std::optional<SlotFiller::Room> room;  // Of the piece if it is packed, or else of its delta.
+    std::optional<SlotFiller::Room> room;  // Of the piece if it needs one, or else of its delta.
   };
 
   bool makes_deltas() const { return job_.kind == Preparation::Kind::kDeltasOnGpu; }
@@ -55,18 +55,27 @@ class GpuPreparer {
     Item item = {&order, {extents_.on_gpu, order.offset_bytes.value_or(0), order.size_bytes}};
     if (makes_deltas()) {
       if (!AddDelta(item)) return false;
-    } else if (!order.offset_bytes) {
-      item.room = slots_.Find(order.size_bytes);
-      item.piece = item.room.value().slice;
-      RDMAD_ASSIGN_OR_RETURN(const bool gathers, GatherOnGpu(gpus_, *job_.origin.part, extents_,
-                                                             *order.piece, item.piece, batch_));
-      if (!gathers) return false;
+    } else if (order.needs_slot()) {
+      RDMAD_ASSIGN_OR_RETURN(const bool packs, AddPacking(item));
+      if (!packs) return false;
     }
     if (item.room) slots_.Use(*item.room);
     if (!order.checksum) batch_.hashed.push_back(item.piece);
     blocks_.insert(blocks.begin(), blocks.end());
     items_.push_back(std::move(item));
     return true;
+  }
+
+  absl::StatusOr<bool> AddPacking(Item& item) {
+    const Order& order = *item.order;
+    item.room = slots_.Find(order.size_bytes);
+    const Slice& slot = item.room.value().slice;
+    if (order.offset_bytes) {
+      batch_.copies.push_back({item.piece, slot});
+      return true;
+    }
+    item.piece = slot;
+    return GatherOnGpu(gpus_, *job_.origin.part, extents_, *order.piece, slot, batch_);
   }
 
   bool AddDelta(Item& item) {
@@ -108,7 +117,7 @@ class GpuPreparer {
   void OfferWhole(const Item& item) {
     const Order& order = *item.order;
     if (order.is_unchanged()) return prepared_.ready.push_back(Ready::Unchanged(order));
-    if (!item.room) return prepared_.ready.push_back(Ready::InPlace(order, job_.in_place));
+    if (!item.room) return prepared_.ready.push_back(Ready::InPlace(order));
     slots_.Offer(order, *item.room, std::nullopt, prepared_);
   }
 

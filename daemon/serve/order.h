@@ -8,6 +8,7 @@
 
 #include "daemon/engine/piece_table.h"
 #include "daemon/parts/part.h"
+#include "daemon/serve/exposure.h"
 #include "daemon/wire/peer.pb.h"
 
 namespace rdmad::serve {
@@ -42,6 +43,10 @@ struct Order {
 
   bool is_for_cpu = false;  // A GPU has tried to prepare it.
 
+  // Where the ports read it, if it has an offset. With none, it is copied to a slot.
+  RegionRef in_place;
+
+  bool needs_slot() const { return in_place == nullptr; }
   bool is_unchanged() const { return checksum.has_value() && checksum == base_checksum; }
 };
 

@@ -56,12 +56,16 @@ class Preparer {
       if (order.offset_bytes) {
         RDMAD_ASSIGN_OR_RETURN(item.bytes,
                                job_.buffer->ReadAtHome(*order.offset_bytes, order.size_bytes));
-        continue;
       }
+      if (!order.needs_slot()) continue;
       item.room = slots_.Find(order.size_bytes);
       slots_.Use(item.room.value());
-      item.bytes = item.room.value().slice;
-      RDMAD_RETURN_IF_ERROR(GatherAtHome(*job_.origin.part, order.piece->cuts, item.bytes));
+      const Slice source = std::exchange(item.bytes, item.room.value().slice);
+      if (order.offset_bytes) {
+        std::ranges::copy(source.bytes(), item.bytes.data());
+      } else {
+        RDMAD_RETURN_IF_ERROR(GatherAtHome(*job_.origin.part, order.piece->cuts, item.bytes));
+      }
     }
     return absl::OkStatus();
   }
@@ -123,7 +127,7 @@ class Preparer {
       } else if (order.is_unchanged() || item.delta_bytes == 0U) {
         prepared_.ready.push_back(Ready::Unchanged(order));
       } else if (!item.room) {
-        prepared_.ready.push_back(Ready::InPlace(order, job_.in_place));
+        prepared_.ready.push_back(Ready::InPlace(order));
       } else {
         slots_.Offer(order, *item.room, item.delta_bytes, prepared_);
         if (prepared_.obstacle) return;
@@ -146,9 +150,9 @@ bool Preparation::TriesDelta(const Order& order) const {
 }
 
 uint64_t Preparation::RoomFor(const Order& order) const {
-  if (!order.offset_bytes) return order.size_bytes;
   const uint64_t likely_bytes = CeilDiv(order.size_bytes, kBytesPerDeltaByte);
   if (kind == Kind::kDeltasOnGpu) return std::min(likely_bytes, MostDeltaBytes(order));
+  if (order.needs_slot()) return order.size_bytes;
   return TriesDelta(order) ? likely_bytes : 0;
 }
 

@@ -21,9 +21,13 @@ struct Ready {
   uint64_t offset_bytes = 0;
   uint64_t wire_bytes = 0;
 
-  static Ready InPlace(const Order& order, RegionRef region) {
-    return {order.index,       order.checksum.value(),     std::nullopt,
-            std::move(region), order.offset_bytes.value(), order.size_bytes};
+  static Ready InPlace(const Order& order) {
+    return {order.index,
+            order.checksum.value(),
+            std::nullopt,
+            order.in_place,
+            order.offset_bytes.value() - order.in_place->slice.offset_bytes,
+            order.size_bytes};
   }
   static Ready Unchanged(const Order& order) { return {order.index, order.checksum.value(), 0}; }
 };
@@ -41,13 +45,12 @@ struct Preparation {
     return order.size_bytes * most_delta_percent / 100;
   }
 
-  // In a slot: for the piece if it must be packed, or else for the delta that it may become.
+  // In a slot: for the piece if it must be put there, or else for the delta that it may become.
   uint64_t RoomFor(const Order& order) const;
 
   Kind kind = Kind::kOnHost;
   Origin origin;
   memory::BufferRef buffer;
-  RegionRef in_place;  // All of the home or the extent, if some order may be read there.
   uint32_t most_delta_percent = 0;
   std::vector<Order> orders;
   std::vector<Slice> slots;  // With room for each order, in turn.

@@ -22,7 +22,8 @@ constexpr uint64_t kBytesOfJob = 32 * kMiB;
 constexpr uint64_t kBytesOfGpuJob = 512 * kMiB;
 constexpr size_t kMostJobs = 8;
 
-// Pieces reach a relay roughly in order, so it looks no further than this past the last that has.
+// Each rank's pieces reach a relay roughly in order, so it looks no further than this past the last
+// that has.
 constexpr size_t kLookAhead = 128;
 
 // Moves one job's worth of the first origin's orders into `job`. Returns the slots that they need.
@@ -37,9 +38,9 @@ size_t TakeOrders(std::deque<Order>& orders, size_t most_slots, Preparation& job
     Order& order = orders.front();
     uint64_t placed_end = placed_bytes;
     uint64_t loose_end = loose_bytes;
-    if (job.kind == Kind::kOnHost && order.offset_bytes) {
+    if (job.kind == Kind::kOnHost && !order.needs_slot()) {
       loose_end += job.RoomFor(order);
-    } else if (job.kind == Kind::kDeltasOnGpu || !order.offset_bytes) {
+    } else if (job.kind == Kind::kDeltasOnGpu || order.needs_slot()) {
       const uint64_t size = RoundUp(std::max<uint64_t>(job.RoomFor(order), 1), kSlotAlignmentBytes);
       const uint64_t next_slot = RoundUp(placed_bytes, SlotPool::kSlotBytes);
       placed_end = (placed_bytes + size <= next_slot ? placed_bytes : next_slot) + size;
@@ -61,12 +62,14 @@ Supply::Supply(std::shared_ptr<Mailbox> owner, Spec spec, Orders orders)
       origins_(std::move(orders.origins)),
       most_delta_percent_(orders.most_delta_percent),
       origin_of_(orders.orders.size() + orders.declined.size()),
-      access_(origins_.size()),
+      gpu_bytes_(origins_.size()),
       news_{.declined = std::move(orders.declined)} {
+  entrances_.emplace(mailbox(), spec_.ports, spec_.gpus, spec_.slots->on_host,
+                     std::bind_front(&Supply::OnOpened, this));
   for (Order& order : orders.orders) {
     origin_of_[order.index] = order.origin;
     if (order.copy != nullptr) {
-      (order.checksum ? unrouted_ : awaited_).push_back(std::move(order));
+      (order.checksum ? unrouted_ : awaited_[order.copy->piece->rank]).push_back(std::move(order));
     } else if (order.piece != nullptr) {
       unrouted_.push_back(std::move(order));
     } else {
@@ -79,7 +82,7 @@ Supply::Supply(std::shared_ptr<Mailbox> owner, Spec spec, Orders orders)
 // ---- Descriptions
 
 std::vector<uint32_t> Supply::ListUndescribed() const {
-  if (describing_ + unrouted_.size() + CountUnprepared() > engine::kPiecesDescribedAtOnce / 2) {
+  if (describing_ + shut_out_.size() + CountUnprepared() > engine::kPiecesDescribedAtOnce / 2) {
     return {};
   }
   auto first = std::views::keys(undescribed_) | std::views::take(engine::kPiecesDescribedAtOnce);
@@ -127,9 +130,21 @@ void Supply::Describe(const wire::Read& request) {
 // ---- A relay's pieces
 
 wire::Offers::Wait Supply::Poll() {
-  auto kept = awaited_.begin();
+  for (std::deque<Order>& awaited : std::views::values(awaited_)) PollRank(awaited);
+  std::erase_if(awaited_, [](const auto& entry) { return entry.second.empty(); });
+  Advance();
+  if (awaited_.empty()) return wire::Offers::NONE;
+
+  engine::Feed& feed = *awaited_.begin()->second.front().copy->feed;
+  feed.is_awaited = true;
+  return feed.held_up_until > absl::ToUnixNanos(Now()) ? wire::Offers::FOR_RELAY
+                                                       : wire::Offers::FOR_ARRIVAL;
+}
+
+void Supply::PollRank(std::deque<Order>& awaited) {
+  auto kept = awaited.begin();
   auto next = kept;
-  for (size_t run = 0; next != awaited_.end() && run < kLookAhead; ++next) {
+  for (size_t run = 0; next != awaited.end() && run < kLookAhead; ++next) {
     Order& order = *next;
     const bool is_coming = IsOnItsWay(*order.copy, spec_.ticket);  // Before it can arrive.
     const bool has_arrived = order.copy->arrived();
@@ -145,19 +160,12 @@ wire::Offers::Wait Supply::Poll() {
       news_.declined.push_back(order.index);
     }
   }
-  awaited_.erase(kept, next);
-  Advance();
-  if (awaited_.empty()) return wire::Offers::NONE;
-  engine::Feed& feed = *awaited_.front().copy->feed;
-  feed.is_awaited = true;
-  return feed.held_up_until > absl::ToUnixNanos(Now()) ? wire::Offers::FOR_RELAY
-                                                       : wire::Offers::FOR_ARRIVAL;
+  awaited.erase(kept, next);
 }
 
 bool Supply::IsWithdrawn() const {
-  for (size_t i = 0; i < origins_.size(); ++i) {
-    const bool is_open = access_[i].home || access_[i].extent;
-    if (is_open && origins_[i].copy && origins_[i].copy->withdrawn()) return true;
+  for (uint32_t i = 0; i < origins_.size(); ++i) {
+    if (origins_[i].copy && origins_[i].copy->withdrawn() && entrances_->HasAnyOf(i)) return true;
   }
   return false;
 }
@@ -165,134 +173,87 @@ bool Supply::IsWithdrawn() const {
 // ---- Finding each order's way
 
 void Supply::Advance() {
-  while (!unrouted_.empty() && Route(unrouted_.front())) unrouted_.pop_front();
-  if (!unrouted_.empty() && !opening_) OpenOrigins();
-  if (!unprepared_.empty() && !opening_ && !awaits_slots_ && jobs_ < kMostJobs) StartJob();
+  for (; !unrouted_.empty(); unrouted_.pop_front()) Route(std::move(unrouted_.front()));
+  if (!unprepared_.empty() && !awaits_slots_ && jobs_ < kMostJobs) StartJob();
 }
 
-// Returns false if its origin must be opened first.
-bool Supply::Route(Order& order) {
+void Supply::Route(Order order) {
   const Origin& origin = origins_[order.origin];
-  if (origin.copy != nullptr && origin.copy->withdrawn()) {
-    news_.declined.push_back(order.index);
-    return true;
-  }
-  if (order.is_unchanged()) {
-    news_.ready.push_back(Ready::Unchanged(order));
-    return true;
-  }
-  Way way = FindWay(order);
-  if (RegionRef* region = std::get_if<RegionRef>(&way)) {
-    news_.ready.push_back(Ready::InPlace(order, std::move(*region)));
-  } else if (const Kind* kind = std::get_if<Kind>(&way)) {
-    unprepared_[*kind].push_back(std::move(order));
-  }
-  return !std::holds_alternative<Place>(way);
+  if (origin.copy != nullptr && origin.copy->withdrawn())
+    return news_.declined.push_back(order.index);
+  if (order.is_unchanged()) return news_.ready.push_back(Ready::Unchanged(order));
+
+  const Way way = FindWay(order);
+  if (const Kind* kind = std::get_if<Kind>(&way))
+    return unprepared_[*kind].push_back(std::move(order));
+  const Place* place = std::get_if<Place>(&way);
+  if (place == nullptr) return news_.ready.push_back(Ready::InPlace(order));
+
+  const memory::BufferRef buffer = origin.buffer();
+  if (buffer == nullptr)
+    return news_.declined.push_back(order.index);  // It has just been withdrawn.
+  entrances_->Open(*place, *buffer);
+  entrances_->Find(*place) != nullptr ? Route(std::move(order))
+                                      : shut_out_.push_back(std::move(order));
 }
 
 // A piece is served from its GPU if it can be, and otherwise from its home.
-Supply::Way Supply::FindWay(const Order& order) {
+Supply::Way Supply::FindWay(Order& order) {
   const Origin& origin = origins_[order.origin];
-  Access& access = access_[order.origin];
-  if (!access.gpu_bytes) {
+  std::optional<uint64_t>& gpu_bytes = gpu_bytes_[order.origin];
+  if (!gpu_bytes) {
     const memory::BufferRef buffer = origin.buffer();
-    access.gpu_bytes = buffer == nullptr ? 0 : buffer->gpu_bytes();
+    gpu_bytes = buffer == nullptr ? 0 : buffer->gpu_bytes();
   }
   const bool is_packed = !order.offset_bytes;
   const bool tries_delta = most_delta_percent_ > 0 && HasBase(origin, order);
   const bool is_ready = !is_packed && order.checksum && !tries_delta;
-  const bool may_be_on_gpu = is_packed
-                                 ? *access.gpu_bytes > 0
-                                 : *order.offset_bytes + order.size_bytes <= *access.gpu_bytes;
+  const bool may_be_on_gpu =
+      is_packed ? *gpu_bytes > 0 : *order.offset_bytes + order.size_bytes <= *gpu_bytes;
 
+  order.in_place = nullptr;
   if (may_be_on_gpu && !order.is_for_cpu && tries_delta && !is_packed) return Kind::kDeltasOnGpu;
   if (may_be_on_gpu && !order.is_for_cpu && !tries_delta) {
-    if (!access.extent) return Place::kExtent;
-    if (*access.extent != nullptr) {
-      if (is_ready) return *access.extent;
-      if (is_packed && !access.pack_space) return Place::kPackSpace;
-      if (!is_packed || *access.pack_space != nullptr) return Kind::kOnGpu;
-    }
+    if (const std::optional<Way> way = FindWayFromGpu(order, is_ready)) return *way;
   }
-
   if (is_packed) return Kind::kOnHost;
-  if (!access.home) return Place::kHome;
+
+  const Place place = entrances_->HomeOf(order.origin, *order.offset_bytes);
+  const Entrances::Entrance* home = entrances_->Find(place);
+  if (home == nullptr) return place;
+  order.in_place = home->region;
   const auto is_at_home = [&] {
     const memory::BufferRef buffer = origin.buffer();
     return buffer != nullptr && buffer->IsAtHome(*order.offset_bytes, order.size_bytes);
   };
-  if (is_ready && (*order.offset_bytes >= *access.gpu_bytes || is_at_home())) return *access.home;
+  if (is_ready && !order.needs_slot() && (*order.offset_bytes >= *gpu_bytes || is_at_home()))
+    return AsItIs();
   return Kind::kOnHost;
 }
 
-void Supply::OpenOrigins() {
-  const auto pins = [](const std::shared_ptr<Port>& port) { return port->info().pins_memory(); };
-  Work kind = std::ranges::any_of(spec_.ports, pins) ? Work::kBlocking : Work::kBrief;
-  Unopened places;
-  for (const Order& order : unrouted_) {
-    const Way way = FindWay(order);
-    const Place* place = std::get_if<Place>(&way);
-    if (place == nullptr || places.contains({order.origin, *place})) continue;
-    const memory::BufferRef buffer = origins_[order.origin].buffer();
-    if (buffer == nullptr) continue;  // The copy is withdrawn, and Route will decline it.
-    places[{order.origin, *place}] = buffer->Hold();
-    if (*place != Place::kHome || buffer->home()->prefers_huge_pages()) kind = Work::kGpu;
+std::optional<Supply::Way> Supply::FindWayFromGpu(Order& order, bool is_ready) const {
+  const Place extent_place = {order.origin, Place::Kind::kExtent};
+  const Entrances::Entrance* extent = entrances_->Find(extent_place);
+  if (extent == nullptr) return extent_place;
+  if (extent->rails == 0 && !extent->is_far) return std::nullopt;
+  if (extent->rails != 0 && order.offset_bytes) {
+    order.in_place = extent->region;
+    return is_ready ? Way(AsItIs()) : Kind::kOnGpu;
   }
-  opening_ = true;
-  Offload(
-      kind,
-      [gpus = spec_.gpus, ports = spec_.ports, places = std::move(places)] {
-        return Open(*gpus, ports, places);
-      },
-      IfOk<Opened>(std::bind_front(&Supply::OnOpened, this)));
+  const Place space_place = {order.origin, Place::Kind::kPackSpace};
+  const Entrances::Entrance* space = entrances_->Find(space_place);
+  if (space == nullptr) return space_place;
+  if (space->rails == 0) return std::nullopt;
+  return Kind::kOnGpu;
 }
 
-Supply::Opened Supply::Open(gpu::Gpus& gpus, const Ports& ports, const Unopened& places) {
-  Opened opened;
-  const auto find_rails = [&](const SegmentRef& segment) -> engine::RailSet {
-    if (segment == nullptr) return 0;  // The extent has been dropped.
-    RailReach reach = FindReach(gpus, ports, segment);
-    NoteReason(opened.host_staging, reach.host_staging);
-    return reach.rails;
-  };
-  const auto expose = [&](const SegmentRef& segment) -> RegionRef {
-    const engine::RailSet rails = find_rails(segment);
-    if (rails == 0) return nullptr;
-    return Expose(ports, rails, {segment, 0, segment->size_bytes()}, /*is_slot=*/false,
-                  opened.obstacle);
-  };
-  for (const auto& [key, extents] : places) {
-    Access& access = opened.by_origin[key.first];
-    if (key.second == Place::kHome) {
-      // Before a NIC takes the pages one by one. If this fails, so will whatever needs them.
-      if (extents.home->prefers_huge_pages()) extents.home->Populate().IgnoreError();
-      access.home = expose(extents.home);
-    } else if (key.second == Place::kExtent) {
-      access.extent = expose(extents.on_gpu);
-    } else {
-      // The open extent keeps this one from being dropped.
-      const absl::StatusOr<SegmentRef> space = gpus.PackSpace(*extents.on_gpu->gpu());
-      if (!space.ok()) NoteReason(opened.host_staging, ExplainGpuRefusal(space.status()));
-      access.pack_rails = find_rails(space.value_or(nullptr));
-      access.pack_space = access.pack_rails == 0 ? nullptr : *space;
-    }
-  }
-  return opened;
-}
-
-void Supply::OnOpened(Opened opened) {
-  opening_ = false;
-  for (auto& [origin, found] : opened.by_origin) {
-    Access& access = access_[origin];
-    if (found.home) access.home = std::move(found.home);
-    if (found.extent) access.extent = std::move(found.extent);
-    if (!found.pack_space) continue;
-    access.pack_space = std::move(found.pack_space);
-    access.pack_rails = found.pack_rails;
-  }
-  NoteReason(news_.host_staging, opened.host_staging);
-  if (opened.obstacle) {
-    news_.obstacle = std::move(opened.obstacle);
+void Supply::OnOpened(Entrances::News news) {
+  if (halted_) return;
+  if (!news.error.ok()) return OnError(news.error);
+  NoteReason(news_.host_staging, news.host_staging);
+  std::ranges::move(std::exchange(shut_out_, {}), std::back_inserter(unrouted_));
+  if (news.obstacle) {
+    news_.obstacle = std::move(news.obstacle);
     Halt();
   }
   Advance();
@@ -306,15 +267,12 @@ void Supply::StartJob() {
   const auto queue = std::prev(unprepared_.end());
   auto& [kind, orders] = *queue;
   const uint32_t origin = orders.front().origin;
-  const Access& access = access_[origin];
-  Preparation job = {
-      .kind = kind,
-      .origin = origins_[origin],
-      .buffer = origins_[origin].buffer(),
-      .in_place = (kind == Kind::kOnGpu ? access.extent : access.home).value_or(nullptr),
-      .most_delta_percent = most_delta_percent_,
-      .ports = spec_.ports,
-      .started = Now()};
+  Preparation job = {.kind = kind,
+                     .origin = origins_[origin],
+                     .buffer = origins_[origin].buffer(),
+                     .most_delta_percent = most_delta_percent_,
+                     .ports = spec_.ports,
+                     .started = Now()};
   if (job.buffer == nullptr) {  // The copy is withdrawn, and Route will decline them.
     std::ranges::move(unprepared_.extract(queue).mapped(), std::back_inserter(unrouted_));
     return Advance();
@@ -322,14 +280,20 @@ void Supply::StartJob() {
 
   SlotPool* pool = spec_.slots->on_host.get();
   size_t most_slots = kind == Kind::kDeltasOnGpu ? kSlotsOfGpuDeltas : kSlotsOfJob;
-  SegmentRef space = kind == Kind::kOnGpu ? access.pack_space.value_or(nullptr) : nullptr;
+  const Entrances::Entrance* pack_space = entrances_->Find({origin, Place::Kind::kPackSpace});
+  SegmentRef space =
+      kind == Kind::kOnGpu && pack_space != nullptr ? pack_space->pack_space : nullptr;
   if (space != nullptr) {
     std::shared_ptr<SlotPool>& of_gpu = spec_.slots->by_gpu[space->gpu_uuid()];
     if (of_gpu == nullptr)
       of_gpu = std::make_shared<SlotPool>(space->size_bytes() / SlotPool::kSlotBytes);
     pool = of_gpu.get();
     most_slots = pool->most_slots_of_peer();
-    job.slot_rails = access.pack_rails;
+    // Every piece of a GPU with no port comes this way, so one job is filled while another is read.
+    if (space->gpu_uuid() != job.buffer->gpu()) most_slots = CeilDiv(most_slots, 2);
+    job.slot_rails = pack_space->rails;
+  } else {
+    job.slot_rails = FindHomeRails(*spec_.gpus, spec_.ports, job.buffer->Hold());
   }
 
   const size_t slots = TakeOrders(orders, most_slots, job);
@@ -392,6 +356,7 @@ void Supply::Halt() {
   undescribed_.clear();
   awaited_.clear();
   unrouted_.clear();
+  shut_out_.clear();
   unprepared_.clear();
 }
 

@@ -12,6 +12,7 @@
 
 #include "daemon/actor/actor.h"
 #include "daemon/engine/slot_pool.h"
+#include "daemon/serve/entrances.h"
 #include "daemon/serve/preparation.h"
 
 namespace rdmad::serve {
@@ -67,32 +68,18 @@ class Supply final : public Activity {
   bool IsWithdrawn() const;
 
  private:
-  // What of an origin the ports may be given to read.
-  enum class Place : uint8_t { kHome, kExtent, kPackSpace };
+  using Place = Entrances::Place;
 
-  // How the ports get at an origin. Each place is opened when an order first needs it.
-  struct Access {
-    std::optional<uint64_t> gpu_bytes;
-    std::optional<RegionRef> home;
-    std::optional<RegionRef> extent;       // Null if no port can read it.
-    std::optional<SegmentRef> pack_space;  // Likewise.
-    engine::RailSet pack_rails = engine::kAllRails;
-  };
-  struct Opened {
-    std::map<uint32_t, Access> by_origin;
-    std::optional<Finding> host_staging;
-    std::optional<Obstacle> obstacle;
-  };
-  using Unopened = std::map<std::pair<uint32_t, Place>, memory::Extents>;
-
-  // What comes next for an order: to open a place, to be read in a region, or to be prepared.
-  using Way = std::variant<Place, RegionRef, Preparation::Kind>;
+  // What comes next for an order: to open a place, to be read where it is, or to be prepared.
+  struct AsItIs {};
+  using Way = std::variant<Place, AsItIs, Preparation::Kind>;
 
   void Advance();
-  bool Route(Order& order);
-  Way FindWay(const Order& order);
-  void OpenOrigins();
-  void OnOpened(Opened opened);
+  void Route(Order order);
+  Way FindWay(Order& order);
+  std::optional<Way> FindWayFromGpu(Order& order, bool is_ready) const;
+  void OnOpened(Entrances::News news);
+  void PollRank(std::deque<Order>& awaited);
   void StartJob();
   void RunJob(Preparation job);
   void OnPrepared(Prepared prepared);
@@ -100,20 +87,19 @@ class Supply final : public Activity {
   void Halt();
   size_t CountUnprepared() const;
 
-  static Opened Open(gpu::Gpus& gpus, const Ports& ports, const Unopened& places);
-
   const Spec spec_;
   const std::vector<Origin> origins_;
   const uint32_t most_delta_percent_;
-  std::vector<uint32_t> origin_of_;  // By piece.
-  std::vector<Access> access_;       // By origin.
+  std::vector<uint32_t> origin_of_;                 // By piece.
+  std::vector<std::optional<uint64_t>> gpu_bytes_;  // By origin, when it was first looked at.
+  std::optional<Entrances> entrances_;
 
   // An order moves down through these, as far as it needs to.
   std::map<uint32_t, Order> undescribed_;
   size_t describing_ = 0;
-  std::deque<Order> awaited_;
+  std::map<int, std::deque<Order>> awaited_;  // By rank. None is empty.
   std::deque<Order> unrouted_;
-  bool opening_ = false;
+  std::vector<Order> shut_out_;                                // Until a place opens.
   std::map<Preparation::Kind, std::deque<Order>> unprepared_;  // None is empty.
   bool awaits_slots_ = false;
   size_t jobs_ = 0;

@@ -5,6 +5,7 @@
 #include <functional>
 
 #include "absl/strings/str_cat.h"
+#include "daemon/fabric/crossings.h"
 #include "tests/support/daemon_names.h"
 
 namespace rdmad {
@@ -114,6 +115,41 @@ TEST_F(PairingTest, AFastPortWithASlowPartnerKeepsLooking) {
               ElementsAre(Pair("fast", "fast")));
 }
 
+TEST_F(PairingTest, NodesWithUnequalCountsUseEveryPortAlike) {
+  const auto count_uses = [](const std::vector<PortNames>& rails, auto side) {
+    std::map<std::string, int> uses;
+    for (const PortNames& rail : rails) ++uses[rail.*side];
+    return uses;
+  };
+  const std::vector<PortNames> reading = Search(Many(8), Many(2), All);
+  EXPECT_THAT(count_uses(reading, &PortNames::second), ElementsAre(Pair("0", 4), Pair("1", 4)));
+  EXPECT_EQ(count_uses(reading, &PortNames::first).size(), 8);
+  EXPECT_THAT(rounds, ElementsAre(8));
+  EXPECT_FALSE(pairing.CouldBeBetter());
+
+  pairing = {};
+  const std::vector<PortNames> serving = Search(Many(2), Many(8), All);
+  EXPECT_THAT(count_uses(serving, &PortNames::first), ElementsAre(Pair("0", 4), Pair("1", 4)));
+  EXPECT_EQ(count_uses(serving, &PortNames::second).size(), 8);
+}
+
+TEST_F(PairingTest, NoPartnerIsSharedAcrossSubnetsWithoutSignOfARouter) {
+  EXPECT_THAT(Search(Node({{"a", "1"}, {"b", "2"}}), Node({{"a", "1"}}), All),
+              ElementsAre(Pair("a", "a")));
+  EXPECT_EQ(tried.size(), 1);
+}
+
+TEST_F(PairingTest, AStoragePortServesOnlyWhileNoOtherDoes) {
+  wire::Ports node = Node({{"storage", "0"}, {"fabric", "1", 200}});
+  node.mutable_ports(0)->set_is_for_storage(true);
+  const auto only_storage = [](const PortPair& pair) { return pair.ours.name() == "storage"; };
+  EXPECT_EQ(Search(node, node, only_storage).front().first, "storage");
+  EXPECT_TRUE(pairing.CouldBeBetter());
+  now += absl::Minutes(1);
+  EXPECT_THAT(Search(node, node, All), ElementsAre(Pair("fabric", "fabric")));
+  EXPECT_FALSE(pairing.CouldBeBetter());
+}
+
 TEST_F(PairingTest, ASearchIsBoundedAndLaterOnesCoverTheRest) {  // BOUNDED
   EXPECT_THAT(Search(Many(32), Many(32), OnlyTcp), ElementsAre(Pair("tcp", "tcp")));
   EXPECT_THAT(rounds, ElementsAre(32, 64, 1));
@@ -141,6 +177,51 @@ TEST_F(PairingTest, ARailThatKeepsFailingIsAvoidedForLongerEachTime) {
 TEST_F(PairingTest, WhenEverythingHasFailedLatelyTheHumblestIsTriedFirst) {
   EXPECT_THAT(Search(Many(2), Many(2), [](const PortPair&) { return false; }), ElementsAre());
   EXPECT_THAT(Search(Many(2), Many(2), All), ElementsAre(Pair("tcp", "tcp")));
+}
+
+class CrossingsTest : public PairingTest {
+ protected:
+  CrossingsTest() {
+    wire::Ports node = Many(8);
+    for (int i = 0; i < 8; ++i) node.mutable_ports(i)->set_gpu_group(1 + (i / 2));
+    Search(node, node, All);
+  }
+
+  std::vector<PortPair> NextRound() { return crossings.NextRound(pairing, {"0", "1"}, now); }
+
+  fabric::Crossings crossings;
+};
+
+TEST_F(CrossingsTest, OnceOnePassesTheGpusPortsAreJoinedToAllOfThePeers) {
+  const std::vector<PortPair> scouts = NextRound();
+  ASSERT_EQ(scouts.size(), 1);
+  EXPECT_THAT(NextRound(), testing::IsEmpty());
+  crossings.OnPassed(scouts.front());
+  for (const PortPair& pair : NextRound()) crossings.OnPassed(pair);
+
+  std::map<std::string, int> ours;
+  std::vector<std::string> theirs;
+  for (const PortPair* rail : crossings.Rails()) {
+    ++ours[rail->ours.name()];
+    theirs.push_back(rail->theirs.name());
+  }
+  EXPECT_THAT(ours, ElementsAre(Pair("0", 3), Pair("1", 3)));
+  EXPECT_THAT(theirs, testing::UnorderedElementsAre("2", "3", "4", "5", "6", "7"));
+  EXPECT_THAT(NextRound(), testing::IsEmpty());
+}
+
+TEST_F(CrossingsTest, RailsThatAreKeptApartAreSeldomTriedAndWaitedForOnce) {  // BOUNDED
+  int trials = 0;
+  int awaited = 0;
+  for (const absl::Time end = now + absl::Hours(2); now < end; now += absl::Seconds(1)) {
+    for (const PortPair& pair : NextRound()) {
+      ++trials;
+      awaited += crossings.IsLikely(pair.names()) ? 1 : 0;
+      crossings.OnFailed(pair.names(), now);
+    }
+  }
+  EXPECT_EQ(awaited, 1);
+  EXPECT_THAT(trials, testing::AllOf(testing::Ge(4), testing::Le(12)));
 }
 
 }  // namespace

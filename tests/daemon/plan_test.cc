@@ -343,5 +343,19 @@ TEST(PlanTest, AHolderRefusesCutsOutsideItsShards) {  // ALONE
   EXPECT_TRUE(Fails(locate({}), Code::kInvalidArgument));
 }
 
+TEST(PlanTest, ALargeReplicatedTensorComesFromAllItsRemoteReplicasAlike) {
+  constexpr int kRanks = 3;
+  const TensorSpec tensor = {"embedding", DType::kU8, {96, kMiB}};
+  Resharding job(0, kRanks);
+  job.AddTensor(tensor);
+  for (int rank = 0; rank < kRanks; ++rank) job.Give(rank, tensor, Box::Whole(tensor.shape));
+  job.Want(tensor, Box::Whole(tensor.shape));
+
+  std::vector<uint64_t> bytes_by_rank(kRanks);
+  const PlanRef plan = job.Run(std::vector(kRanks, Reach::kRemote));
+  for (const Piece& piece : plan->pieces) bytes_by_rank[piece.rank] += piece.size_bytes;
+  EXPECT_EQ(bytes_by_rank, std::vector(kRanks, 32 * kMiB));
+}
+
 }  // namespace
 }  // namespace rdmad::test

@@ -16,9 +16,10 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(GidSlot, index, ip, version, prefix, ours)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Nic, name, kind, interface, node, provider, wiring, router, up,
                                    cut, corrupt, loopback, native_read, native_write, dma_buf, mtu,
                                    lid, drops_version, max_mr, mr_failure_after, max_pages,
-                                   register_seconds_per_gib, max_mr_size, max_message,
-                                   bytes_per_second, gids, max_requests, read_depth, lossless_class,
-                                   resets, pkeys, service_levels, device_id, max_qp, timeout_ms)
+                                   free_region_bytes, register_seconds_per_gib, max_mr_size,
+                                   max_message, bytes_per_second, gids, max_requests, read_depth,
+                                   lossless_class, resets, pkeys, service_levels, device_id, max_qp,
+                                   timeout_ms)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Gpu, pci_address, dma_buf, linked, pins, behind_acs, corrupt,
                                    failed, hung, generation, memory_bytes, largest_allocation,
                                    window_bytes, pins_read_only, imports, orders_rdma_writes,

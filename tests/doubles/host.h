@@ -36,7 +36,8 @@ struct Nic {
   bool native_read = true, native_write = true, dma_buf = true;
   int mtu = 0, lid = 0, drops_version = 0, max_mr = 0, mr_failure_after = 0;
   double register_seconds_per_gib = 0;
-  uint64_t max_pages = 0, max_mr_size = 0, max_message = 0, bytes_per_second = 0;
+  uint64_t max_pages = 0, free_region_bytes = 0, max_mr_size = 0, max_message = 0,
+           bytes_per_second = 0;
   int device_id = 0, max_qp = 0, timeout_ms = 0;
   std::vector<GidSlot> gids;
   int max_requests = 0, read_depth = 0, lossless_class = -1, resets = 0;

@@ -69,6 +69,7 @@ class Nic:
     max_mr: int = 2**20
     max_pages: int = 0  # Of all its regions together. Zero for no limit.
     register_seconds_per_gib: float = 0.0
+    free_region_bytes: int = 0  # One of just this size takes no time, as a test cannot scale it.
     max_message: int = 2**30
     native_read: bool = True
     native_write: bool = True

@@ -152,6 +152,7 @@ Answer Send(const Nic& nic, uint32_t station, const Packet& packet) {
 }
 
 void Regions::WaitForPinning(const Nic& nic, uint64_t size_bytes) {
+  if (size_bytes == nic.free_region_bytes) return;
   std::this_thread::sleep_for(std::chrono::duration<double>(
       nic.register_seconds_per_gib * static_cast<double>(size_bytes) / (1U << 30U)));
 }

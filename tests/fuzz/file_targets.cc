@@ -131,7 +131,7 @@ void ReadSysfs(const std::string& text) {
   root.Write("class/net/bond0/bonding/slaves", text);
   setenv("SYSFS_PATH", root.path().c_str(), 1);  // NOLINT(concurrency-mt-unsafe): one thread.
   RDMAD_CHECK(ListSysfsDevices().at(0).ports.size() == 1);
-  ListBondMembers("bond0");
+  FindBond("bond0");
 }
 
 std::vector<std::string> SysfsSeeds() { return {"1: CA\n", "400 Gb/sec (4X NDR)\n", "0x15b3\n"}; }

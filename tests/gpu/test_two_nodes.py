@@ -122,7 +122,7 @@ def test_field_case_24_expandable_segments_are_never_registered(lab, engine):
             rank.each_memory("wake")
 
 
-def test_each_gpu_uses_its_nearest_nic_and_then_the_next(lab, engine):
+def test_a_gpu_whose_nic_fails_uses_the_next_by_way_of_the_host(lab, engine):
     nodes = lab.pair(rail_for_each_switch, gpus=[Gpu(switch=0), Gpu(switch=3)])
     host = nodes[1].host
     trainer, server = engine(nodes[0], device=1), engine(nodes[1], device=1)
@@ -131,15 +131,17 @@ def test_each_gpu_uses_its_nearest_nic_and_then_the_next(lab, engine):
     assert [(path["distance"], path["rung"]) for path in rungs(nodes[1], 1).values()] == [
         ("other socket", "host"),
         ("other socket", "host"),
-        ("same socket", "dma-buf"),
+        ("same socket", "host"),
         ("same PCIe switch", "dma-buf"),
     ]
     eventually(lambda: contexts(nodes[1]) == {1})  # doctor's is gone again.
 
     nodes[0].host.change("mlx5_3", cut=True)
     report = sync(trainer, server, 2)
-    assert (list(report["bytes_by_transport"]), report["host_staging"]) == (["verbs"], "")
-    assert set(host.bytes_read("to_gpu")) == {"mlx5_2", "mlx5_3"}
+    assert list(report["bytes_by_transport"]) == ["verbs"]
+    assert report["host_staging"].endswith("[gpu-far]")
+    assert set(host.bytes_read()) == {"mlx5_2", "mlx5_3"}
+    assert set(host.bytes_read("to_gpu")) == {"mlx5_3"}
 
 
 @pytest.mark.parametrize(("nic", "note"), [("mlx5_1", ""), ("mlx5_2", "[gpu-far]")])

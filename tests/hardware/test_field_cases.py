@@ -306,8 +306,13 @@ class TestCase23:
     @pytest.mark.parametrize(
         "limit", [{"max_mr": 8}, {"mr_failure_after": 4}], ids=["budget", "nic"]
     )
-    def test_running_out_of_regions_steps_down(self, lab, limit):
-        trainer = lab.node("trainer", one_roce(1, max_mr_size=2**22, **limit))
+    def test_running_out_of_regions_stays_on_rdma(self, lab, limit):
+        nodes = lab.pair(lambda node: one_roce(node, max_mr_size=2**26, **limit))
+        assert lab.sync(*nodes, big_model()).transports == {"verbs"}
+        assert all("nic-full" in codes(device(node, "mlx5_0:1")) for node in nodes)
+
+    def test_with_no_region_even_for_its_pool_a_holder_steps_down(self, lab):
+        trainer = lab.node("trainer", one_roce(1, max_mr_size=2**22, mr_failure_after=4))
         sync = lab.sync(trainer, lab.node("reader", one_roce(2)), big_model())
         assert sync.transports == {"tcp"}
         assert "on the holder" in finding(sync.route, "too-many-registrations")["message"]

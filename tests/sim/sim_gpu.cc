@@ -169,6 +169,7 @@ SimGpus NewSimGpus(const std::string& node, int count, uint64_t memory_bytes) {
     gpus.push_back(std::make_shared<SimGpu>(SimGpu{{.uuid = absl::StrCat("GPU-", node, "-", i),
                                                     .ordinal = i,
                                                     .name = "simulated",
+                                                    .pci_address = absl::StrCat("gpu", i),
                                                     .memory_bytes = memory_bytes,
                                                     .dma_buf = true}}));
   }

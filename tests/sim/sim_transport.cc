@@ -104,6 +104,11 @@ absl::StatusOr<std::string> ParseAddress(const std::string& address) {
   return words[1];
 }
 
+bool HasRoomFor(const SimWire& wire, const Slice& slice) {
+  return slice.segment->id() == Segment::kUnlisted || slice.segment->gpu() != nullptr ||
+         slice.offset_bytes + slice.size_bytes <= wire.registrable_bytes;
+}
+
 class SimChannel final : public Channel {
  public:
   SimChannel(Path path, std::string port_address)
@@ -122,6 +127,7 @@ class SimChannel final : public Channel {
 
   void Read(RemoteSlice source, Slice target, ReadDone done) override {
     SimWire& wire = path_->wire;
+    RDMAD_CHECK(HasRoomFor(wire, target));
     if (target.segment->gpu() != nullptr && path_->loopback) {
       return std::move(done)(Copy(*path_, source, target));  // A worker blocks for this proof.
     }
@@ -155,9 +161,20 @@ class SimPort final : public Port {
         info_{.name = name,
               .link_layer = "simulated",
               .rdma = wire.reaches_gpus,
+              .chunk_bytes = 2 * kMiB,
               .fills_cache = wire.fills_cache} {}
 
   const PortInfo& info() const override { return info_; }
+
+  absl::StatusOr<Hold> Register(const Slice& slice) override {
+    if (!HasRoomFor(wire_, slice)) return ResourceExhausted("the NIC is full");
+    return slice.segment->Register<char>(lifetime_, [] { return std::make_shared<char>(); });
+  }
+
+  Hold FindRegistered(const Slice& slice) override {
+    return HasRoomFor(wire_, slice) ? slice.segment->FindRegistration<char>(lifetime_.get())
+                                    : nullptr;
+  }
 
   absl::Status RegisterGpu(const SegmentRef& segment, GpuDirect method) override {
     return wire_.reaches_gpus ? absl::OkStatus() : Port::RegisterGpu(segment, method);
@@ -173,6 +190,7 @@ class SimPort final : public Port {
   }
 
   absl::StatusOr<Grant> Expose(Slice slice) override {
+    RDMAD_RETURN_IF_ERROR(Register(slice).status());
     std::erase_if(wire_.grants, [](const auto& entry) { return entry.second.expired(); });
     auto hold = std::make_shared<Slice>(std::move(slice));
     wire_.grants[++wire_.grants_made] = hold;
@@ -184,6 +202,7 @@ class SimPort final : public Port {
   const std::string node_;
   const std::string address_;
   const PortInfo info_;
+  const std::shared_ptr<char> lifetime_ = std::make_shared<char>();
 };
 
 class SimTransport final : public Transport {

@@ -27,15 +27,16 @@ struct SimWire {
   int ports;  // On each node that starts, named as the wire is, with a number.
 
   absl::Duration longest_read = absl::Milliseconds(2);
-  bool scribbles = false;           // As it may on a NIC, a read that fails still writes something.
-  bool fills_cache = false;         // As TCP does.
-  bool reaches_gpus = false;        // As RDMA does, with GPUDirect.
-  bool cut = false;                 // Reads between nodes fail.
-  std::set<std::string> cut_ports;  // Only those through these ports do.
-  int reads_to_flip = 0;            // This many reads of weights each get one bit wrong.
-  int flipped = 0;                  // How many have.
-  std::set<std::string> corrupting_nodes;  // Every read from these does, probes too.
-  std::set<std::string> damaged_memory;    // The weights that these offer are changed in place.
+  bool scribbles = false;     // As it may on a NIC, a read that fails still writes something.
+  bool fills_cache = false;   // As TCP does.
+  bool reaches_gpus = false;  // As RDMA does, with GPUDirect.
+  uint64_t registrable_bytes = UINT64_MAX;  // NICs have no room for the rest of a host segment.
+  bool cut = false;                         // Reads between nodes fail.
+  std::set<std::string> cut_ports;          // Only those through these ports do.
+  int reads_to_flip = 0;                    // This many reads of weights each get one bit wrong.
+  int flipped = 0;                          // How many have.
+  std::set<std::string> corrupting_nodes;   // Every read from these does, probes too.
+  std::set<std::string> damaged_memory;     // The weights that these offer are changed in place.
   std::map<std::string, absl::Duration> slow_senders, slow_receivers;  // The longest read of each.
 
   // Where the reads that are under way will write, by first byte. Wires of one cluster share it.

@@ -87,6 +87,7 @@ class Storm {
       cluster_.defaults.host_memory_bytes = 4 * RankWeights(Model(wide_rows_, 0)).size_bytes();
     if (Roll(4) == 0) cluster_.defaults.rate_limit = large_ ? 2e7 : 2e6;
     if (Roll(2) == 0) cluster_.defaults.delta = DeltaMode::kAlways;
+    if (Roll(4) == 0) cluster_.fast.registrable_bytes = Roll(3) * 2 * kMiB;
     cluster_.fast.reaches_gpus = has_gpus_ && Roll(4) != 0;
     for (const char* node : kWorkers) {
       if (has_gpus_) cluster_.AddGpus(node, 2, kGpuSizesMiB.at(Roll(kGpuSizesMiB.size())) * kMiB);

@@ -61,6 +61,7 @@ class FabricPort final : public Port, public std::enable_shared_from_this<Fabric
   }
 
   absl::StatusOr<Hold> Register(const Slice& slice) override { return regions_->Register(slice); }
+  std::optional<Finding> FindShortage() const override { return regions_->FindShortage(); }
   Hold FindRegistered(const Slice& slice) override { return regions_->FindRegistered(slice); }
 
   absl::Status RegisterGpu(const SegmentRef& segment, GpuDirect method) override {

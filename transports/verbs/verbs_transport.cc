@@ -52,6 +52,7 @@ class VerbsPort final : public Port, public std::enable_shared_from_this<VerbsPo
   }
 
   absl::StatusOr<Hold> Register(const Slice& slice) override { return regions_->Register(slice); }
+  std::optional<Finding> FindShortage() const override { return regions_->FindShortage(); }
   Hold FindRegistered(const Slice& slice) override { return regions_->FindRegistered(slice); }
   absl::StatusOr<Grant> Expose(Slice slice) override { return regions_->Expose(slice); }
 

@@ -42,14 +42,15 @@ Datacentre::Datacentre(const Hardware& hardware, int nodes) : hardware_(hardware
   for (int i = 0; i < nodes; ++i) {
     auto driver =
         NewSimDriver(NewSimGpus(absl::StrCat("node", i), hardware.gpus, hardware.gpu_memory_bytes));
-    const NodeHandle& context =
-        contexts_.emplace_back(machines_.emplace_back(timeline_, hardware_), *this,
-                               NodeConfig{.name = absl::StrCat("node", i),
-                                          .address = absl::StrCat("node", i, ":1"),
-                                          .join = "node0:1",
-                                          .host_memory_bytes = 4 * kTiB,
-                                          .load_gpu_driver = [driver] { return driver; },
-                                          .keep = 1});
+    const NodeHandle& context = contexts_.emplace_back(
+        machines_.emplace_back(timeline_, hardware_), *this,
+        NodeConfig{.name = absl::StrCat("node", i),
+                   .address = absl::StrCat("node", i, ":1"),
+                   .join = "node0:1",
+                   .host_memory_bytes = 4 * kTiB,
+                   .load_gpu_driver = [driver] { return driver; },
+                   .read_pci_topology = [hardware] { return DescribePcie(hardware); },
+                   .keep = 1});
     by_address_[context.config.address] = &context;
     nodes_.push_back(
         std::make_unique<Node>(context, Transports{rails_.AddNode(machines_.back())}, Throw));
@@ -75,6 +76,7 @@ Datacentre::Usage Datacentre::TakeUsage(int node) {
   Usage usage = {machines_[node].TakeUsage()};
   for (int rail = 0; rail < hardware_.rails; ++rail) {
     Rails::Nic& nic = rails_.nics[(node * hardware_.rails) + rail];
+    usage.port_bytes = std::max({usage.port_bytes, nic.sent_bytes, nic.received_bytes});
     usage.sent_bytes += std::exchange(nic.sent_bytes, 0);
     usage.received_bytes += std::exchange(nic.received_bytes, 0);
   }

@@ -21,6 +21,7 @@ class Datacentre final : public Network {
   struct Usage : Machine::Usage {
     uint64_t sent_bytes = 0;
     uint64_t received_bytes = 0;
+    uint64_t port_bytes = 0;  // Of its busiest, in one direction.
   };
 
   Datacentre(const Hardware& hardware, int nodes);

@@ -40,6 +40,7 @@ nlohmann::json Simulate(const MoeJob& job, const Hardware& hardware, int steps) 
           {"worker_seconds", step.worker_seconds},
           {"sent_bytes", step.sent_bytes},
           {"received_bytes", step.received_bytes},
+          {"port_bytes", step.port_bytes},
           {"holder_gpu_waits", step.holder_gpu_waits},
           {"reader_gpu_waits", step.reader_gpu_waits},
           {"real_peak_bytes", usage.ru_maxrss * kKiB}};

@@ -121,7 +121,8 @@ class RailTransport final : public Transport {
                         .link_layer = "simulated",
                         .subnet = absl::StrCat(i),
                         .rdma = true,
-                        .rated_gbps = rails.hardware.rail_speed * 8 / 1e9});
+                        .rated_gbps = rails.hardware.rail_speed * 8 / 1e9,
+                        .pci_address = absl::StrCat("nic", i)});
     }
   }
 
@@ -141,6 +142,19 @@ class RailTransport final : public Transport {
 };
 
 }  // namespace
+
+gpu::PciTopology DescribePcie(const Hardware& hardware) {
+  gpu::PciTopology topology;
+  const int switches = std::min(hardware.gpus, hardware.rails);
+  const auto add = [&](const char* kind, int number, int count) {
+    std::string address = absl::StrCat(kind, number);
+    topology.devices[address] = {.socket = 0, .bridges = {absl::StrCat(number * switches / count)}};
+    return address;
+  };
+  for (int i = 0; i < hardware.gpus; ++i) topology.gpus.push_back(add("gpu", i, hardware.gpus));
+  for (int i = 0; i < hardware.rails; ++i) add("nic", i, hardware.rails);
+  return topology;
+}
 
 std::shared_ptr<Transport> Rails::AddNode(Machine& machine) {
   const size_t first = nics.size();

@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "absl/container/flat_hash_map.h"
+#include "daemon/gpu/topology.h"
 #include "tests/sim/scale/machine.h"
 #include "transports/transport.h"
 
@@ -30,5 +31,8 @@ struct Rails {
   uint64_t grants_made = 0;
   std::deque<Nic> nics;
 };
+
+// Each GPU shares a PCIe switch with its own ports.
+gpu::PciTopology DescribePcie(const Hardware& hardware);
 
 }  // namespace rdmad::test

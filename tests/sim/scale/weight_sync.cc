@@ -215,6 +215,7 @@ void WeightSync::Audit(Step& step) {
     control_seconds = std::max(control_seconds, Seconds(usage.control));
     step.engine_seconds = std::max(step.engine_seconds, Seconds(usage.ports));
     step.worker_seconds = std::max(step.worker_seconds, Seconds(usage.workers) / workers_);
+    step.port_bytes = std::max(step.port_bytes, usage.port_bytes);
     step.sent_bytes = std::max(step.sent_bytes, usage.sent_bytes);
     step.received_bytes = std::max(step.received_bytes, usage.received_bytes);
     if (node >= trainer_nodes_ &&

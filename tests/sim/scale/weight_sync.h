@@ -27,6 +27,7 @@ class WeightSync {
     double worker_seconds = 0;  // For each worker.
     uint64_t sent_bytes = 0;
     uint64_t received_bytes = 0;
+    uint64_t port_bytes = 0;
 
     // For each GPU, until the next step.
     double holder_gpu_waits = 0;

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "daemon/actor/actor.h"
+#include "daemon/engine/slot_pool.h"
+#include "daemon/engine/striper.h"
+#include "transports/transport.h"
+
+namespace rdmad::engine {
+
+// One node's ends of a stream's rails. Several may be the same port.
+using Ports = std::vector<std::shared_ptr<Port>>;
+
+// What keeps one rail from being used. With kGpuFailed, no other would do better.
+struct Obstacle {
+  size_t rail = 0;
+  absl::Status error;
+};
+
+// A stream uses a host segment in *windows*, so that reading can begin once the first is
+// registered. Each reaches a piece's length into the next, so a piece lies whole in the one that it
+// starts in.
+class Windows {
+ public:
+  explicit Windows(const Ports& ports);
+
+  size_t IndexOf(uint64_t offset_bytes) const { return offset_bytes / step_bytes_; }
+  Slice SliceOf(const SegmentRef& segment, size_t index) const;
+
+ private:
+  uint64_t step_bytes_ = UINT64_MAX;
+};
+
+// Registers windows with one stream's ports, in the order of asking, and many at once.
+class Registrar final : public Activity {
+ public:
+  struct Registered {
+    RailSet rails = 0;  // Those that had room. With the others, its pieces must go through slots.
+    std::vector<Hold> holds;
+    std::optional<Obstacle> obstacle;  // A port has refused the slots too.
+  };
+
+  Registrar(std::shared_ptr<Mailbox> owner, Ports ports, std::shared_ptr<SlotPool> slots)
+      : Activity(std::move(owner)), ports_(std::move(ports)), slots_(std::move(slots)) {}
+
+  // Nothing unless all of `rails` have it already, as they do in a steady step.
+  std::optional<Registered> Find(const Slice& window, RailSet rails) const;
+
+  void Register(const Slice& window, RailSet rails, Reply<Registered> reply);
+
+ private:
+  struct Request {
+    Slice window;
+    Registered result;
+    size_t unanswered = 0;
+    Reply<Registered> reply;
+  };
+
+  struct Job {
+    std::shared_ptr<Request> request;
+    RailSet rails = 0;  // Of one port.
+  };
+
+  std::vector<RailSet> SplitByPort(RailSet rails) const;
+  void StartJobs();
+  void OnJobDone(const Job& job, const absl::StatusOr<Hold>& hold);
+
+  const Ports ports_;
+  const std::shared_ptr<SlotPool> slots_;
+  std::deque<Job> waiting_;
+  size_t running_ = 0;
+};
+
+}  // namespace rdmad::engine

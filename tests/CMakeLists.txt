@@ -135,7 +135,11 @@ endif()
 rdmad_test(limits_test
   SOURCES limits/node_test.cc limits/planning_test.cc limits/queues_test.cc
   DEPS rdmad_sim PkgConfig::grpc)
-target_compile_options(limits_test PRIVATE -O0)
+rdmad_program(efa_crowd SOURCES support/efa_crowd.cc
+  DEPS rdmad_daemon_catalog rdmad_daemon_fabric rdmad_wire_grpc)
+foreach(name IN ITEMS efa_crowd limits_test)
+  target_compile_options(${name} PRIVATE -O0)
+endforeach()
 
 include(sim/planted_bugs.cmake)
 include(transports/instant_verbs.cmake)

@@ -260,7 +260,7 @@ absl::StatusOr<std::shared_ptr<const RegionCache::Region>> RegionCache::Make(
       return std::make_shared<const Region>(
           Region{std::move(booking), range.segment->KeepMapped(), *std::move(made)});
     }
-    const absl::Status error = Explain(made.status(), range);
+    absl::Status error = Explain(made.status(), range);
     booking.reset();
     if (!absl::IsResourceExhausted(made.status()) || range.segment->gpu() != nullptr) return error;
     const MutexLock lock(mutex_);
@@ -356,6 +356,7 @@ void RegionCache::ListAhead(const Table& table, const SegmentRef& successor, Seg
     jobs.emplace_back(
         [cache = shared_from_this(), range = table.RangeOf(successor, i), method = table.method] {
           cache->Obtain(range, method, Need::kLater).IgnoreError();  // Its first use will say why.
+          if (range.segment->discarded()) range.segment->Discard();  // This has taken pages again.
         });
   }
 }

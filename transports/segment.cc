@@ -104,6 +104,7 @@ absl::Status Segment::Populate(uint64_t from_bytes) {
 }
 
 void Segment::Discard() {
+  discarded_ = true;
   MutexLock lock(entries_mutex_);
   std::vector<Entry> registered = std::exchange(entries_, {});
   lock.Unlock();

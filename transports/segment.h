@@ -76,6 +76,7 @@ class Segment {
 
   // Returns host pages to the kernel, even if idle clients still map them. Slow.
   void Discard();
+  bool discarded() const { return discarded_; }
 
   // Returns the registration that `nic` made, calling `make` the first time. Registrations last
   // as long as the segment, so a reused segment is never registered again. May block.
@@ -123,6 +124,7 @@ class Segment {
   std::byte* const data_;
   const uint64_t size_bytes_;
   std::atomic<bool> prefers_huge_pages_ = false;
+  std::atomic<bool> discarded_ = false;
   std::atomic<uint64_t> populated_from_bytes_ = size_bytes_;
   Mutex populate_mutex_;  // Guards no data: one thread at a time takes pages.
   Mutex register_mutex_;  // Guards no data: it lets one registration be made at a time.

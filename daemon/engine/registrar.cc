@@ -84,16 +84,18 @@ void Registrar::StartJobs() {
     Offload(
         Work::kBlocking,
         [port = ports_[std::countr_zero(job.rails)], window = job.request->window, slots = slots_] {
-          return RegisterOrFallBack(*port, window, *slots);
+          return Verdict{RegisterOrFallBack(*port, window, *slots)};
         },
-        Then<Hold>(std::bind_front(&Registrar::OnJobDone, this, job)));
+        Then<Verdict>(std::bind_front(&Registrar::OnJobDone, this, job)));
   }
 }
 
-void Registrar::OnJobDone(const Job& job, const absl::StatusOr<Hold>& hold) {
+void Registrar::OnJobDone(const Job& job, const absl::StatusOr<Verdict>& verdict) {
   --running_;
   Registered& result = job.request->result;
-  if (!hold.ok()) {
+  if (!verdict.ok()) {
+    job.request->reply(verdict.status());  // The workers' trouble, and no port's.
+  } else if (const absl::StatusOr<Hold>& hold = verdict->hold; !hold.ok()) {
     result.obstacle = {static_cast<size_t>(std::countr_zero(job.rails)), hold.status()};
   } else if (*hold != nullptr) {
     result.rails |= job.rails;

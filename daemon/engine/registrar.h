@@ -65,9 +65,13 @@ class Registrar final : public Activity {
     RailSet rails = 0;  // Of one port.
   };
 
+  struct Verdict {
+    absl::StatusOr<Hold> hold;
+  };
+
   std::vector<RailSet> SplitByPort(RailSet rails) const;
   void StartJobs();
-  void OnJobDone(const Job& job, const absl::StatusOr<Hold>& hold);
+  void OnJobDone(const Job& job, const absl::StatusOr<Verdict>& verdict);
 
   const Ports ports_;
   const std::shared_ptr<SlotPool> slots_;

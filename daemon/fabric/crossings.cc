@@ -96,7 +96,7 @@ std::vector<PortPair> Crossings::NextRound(const Pairing& pairing,
   std::vector<PortPair> round = ListWanted(pairing, ours);
   std::erase_if(round, [&](const PortPair& pair) {
     return IsRail(pair.names()) || being_tried_.contains(pair.names()) ||
-           now < avoided_until(pair) || pairing.LastFailure(pair.names()) != nullptr ||
+           now < avoided_until(pair) || pairing.Avoids(pair.names(), now) ||
            (!fabric_allows_ && !HasProvedPorts(pairing, pair));
   });
   if (!fabric_allows_ && !round.empty()) round = {std::ranges::min(round, {}, avoided_until)};

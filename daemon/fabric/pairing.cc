@@ -70,8 +70,8 @@ void Pairing::BeginSearch(wire::Ports ours, wire::Ports theirs) {
     port.set_rated_gbps(port.rated_gbps() > 0 ? port.rated_gbps() : 0);  // A NaN would not sort.
   }
   tried_.clear();
-  sharers_.clear();
   std::erase_if(rails_, [&](const PortPair& rail) { return !Offers(rail.names()); });
+  std::erase_if(sharers_, [this](const PortNames& pair) { return !IsRail(pair); });
 }
 
 std::vector<PortPair> Pairing::NextRound(absl::Time now) {
@@ -96,7 +96,7 @@ std::vector<PortPair> Pairing::ChooseRound(const std::string& transport, absl::T
   };
   std::vector<PortPair> candidates = RankPairs(transport);
   std::erase_if(candidates, [&](const PortPair& pair) {
-    return !pair.is_possible() || now < avoided_until(pair) || tried.contains(pair.names()) ||
+    return !pair.is_possible() || Avoids(pair.names(), now) || tried.contains(pair.names()) ||
            IsRail(pair.names()) || IsOutclassed(pair);
   });
   if (candidates.empty()) return {};
@@ -169,6 +169,31 @@ void Pairing::OnPassed(const PortPair& pair) {
     return rail.ours.transport() == pair.ours.transport() && rail.IsFarWorseThan(pair);
   });
   rails_.push_back(pair);
+  if (!sharers_.contains(pair.names())) DropNeedlessSharers();
+}
+
+// Those whose ports both have partners of their own again.
+void Pairing::DropNeedlessSharers() {
+  std::set<std::string> ours;
+  std::set<std::string> theirs;
+  for (const PortPair& rail : rails_) {
+    if (sharers_.contains(rail.names())) continue;
+    ours.insert(rail.ours.name());
+    theirs.insert(rail.theirs.name());
+  }
+  std::erase_if(rails_, [&](const PortPair& rail) {
+    return sharers_.contains(rail.names()) && ours.contains(rail.ours.name()) &&
+           theirs.contains(rail.theirs.name());
+  });
+}
+
+// Whether ports share because something is down or has failed, and not because one node has more.
+bool Pairing::SharesForNow(const std::vector<const PortPair*>& rails) const {
+  const auto shares = [this](const PortPair* rail) { return sharers_.contains(rail->names()); };
+  if (std::ranges::none_of(rails, shares)) return false;
+  return std::ranges::any_of(AllPairs(rails.front()->ours.transport()), [&](const PortPair& pair) {
+    return pair.theirs.has_obstacle() || (LastFailure(pair.names()) != nullptr && WouldAdd(pair));
+  });
 }
 
 void Pairing::OnFailed(const PortNames& pair, Finding cause, absl::Time now) {
@@ -184,6 +209,11 @@ void Pairing::OnFailed(const PortNames& pair, Finding cause, absl::Time now) {
 void Pairing::Forget(const std::string& our_port) {
   std::erase_if(rails_, [&](const PortPair& rail) { return rail.ours.name() == our_port; });
   std::erase_if(setbacks_, [&](const auto& entry) { return entry.first.first == our_port; });
+}
+
+bool Pairing::Avoids(const PortNames& pair, absl::Time now) const {
+  const auto setback = setbacks_.find(pair);
+  return setback != setbacks_.end() && now < setback->second.until;
 }
 
 bool Pairing::IsRail(const PortNames& pair) const {
@@ -219,7 +249,7 @@ bool Pairing::CouldBeBetter() const {
   };
   std::set<std::string> busy;
   for (const PortPair* rail : best) busy.insert(rail->ours.name());
-  return on_offer > busy.size() || std::ranges::any_of(best, is_held_back);
+  return on_offer > busy.size() || SharesForNow(best) || std::ranges::any_of(best, is_held_back);
 }
 
 std::vector<std::string> Pairing::Ladder() const {

@@ -59,11 +59,13 @@ class Pairing {
 
   bool IsRail(const PortNames& pair) const;
   bool Offers(const PortNames& pair) const;
+  bool Avoids(const PortNames& pair, absl::Time now) const;
 
   // The rails of the best transport that has any. They are valid until this changes.
   std::vector<const PortPair*> BestRails() const;
 
-  // Whether some port that could add to those is idle, or has a far slower partner.
+  // Whether some port that could add to those is idle, or has a far worse partner, or shares
+  // one for now.
   bool CouldBeBetter() const;
 
   const wire::Ports& ours() const { return ours_; }
@@ -82,6 +84,8 @@ class Pairing {
 
   std::vector<PortPair> ChooseRound(const std::string& transport, absl::Time now);
   bool WouldAdd(const PortPair& pair) const;
+  void DropNeedlessSharers();
+  bool SharesForNow(const std::vector<const PortPair*>& rails) const;
   bool IsOutclassed(const PortPair& pair) const;
   void AddSharers(const std::vector<PortPair>& candidates, std::vector<PortPair>& round);
 
@@ -89,7 +93,7 @@ class Pairing {
   wire::Ports theirs_;
   std::vector<PortPair> rails_;
   std::map<PortNames, Setback> setbacks_;
-  std::set<PortNames> sharers_;
+  std::set<PortNames> sharers_;  // Rails, and pairs being tried, that share a port with another.
   std::map<std::string, std::set<PortNames>> tried_;  // In this search, by transport.
 };
 

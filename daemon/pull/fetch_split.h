@@ -39,6 +39,7 @@ class GpuReaders {
  public:
   void Add(const ModelKey& model, GpuReader reader);
   void OnSessionClosed(SessionId session);
+  void Forget(const ModelKey& model) { models_.erase(model); }
 
   // One for each port and plan. There are none unless there are several ports.
   std::vector<GpuReader> List(const ModelKey& model) const;

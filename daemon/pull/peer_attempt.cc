@@ -124,6 +124,7 @@ void PeerAttempt::Start(const engine::RailSetup& setup) {
   }
   spec_.rails = std::move(used);
   spec_.open.set_most_delta_percent(setup.takes_deltas ? MostDeltaPercent(spec_.rails) : 0);
+  takes_deltas_ = spec_.open.most_delta_percent() > 0;
   const std::set<size_t> windows = ListWindows(setup.lands);
   StartEngine(std::move(rails), setup.lands);
   OpenWindows(windows);
@@ -135,7 +136,7 @@ std::set<size_t> PeerAttempt::ListWindows(bool lands) const {
   const memory::Extents extents = spec_.buffer->Hold();
   std::set<size_t> wanted;
   for (const engine::StagedPiece* staged : spec_.pieces) {
-    if (lands || (staged->base && spec_.open.most_delta_percent() > 0) ||
+    if (lands || (staged->base && takes_deltas_) ||
         !extents.IsOnGpu(staged->offset_bytes, staged->piece->size_bytes)) {
       wanted.emplace_hint(wanted.end(), windows.IndexOf(staged->offset_bytes));
     }
@@ -225,6 +226,9 @@ void PeerAttempt::OnAnswer(absl::StatusOr<RemoteStream::Answer> answer) {
   declined_ = declined_ || !news.declined().empty();
 
   for (const engine::Offer& offer : answer->offers) {
+    if (offer.delta_bytes > 0U && !takes_deltas_) {
+      return OnError(Unavailable("it offers a delta that was not asked for"));
+    }
     has_deltas_ = has_deltas_ || offer.delta_bytes.has_value();
     unthrottled_bytes_ += offer.wire_bytes();
   }

@@ -79,6 +79,7 @@ class PeerAttempt final : public Attempt {
   absl::Time started_;
   bool is_open_ = false;
   bool declined_ = false;
+  bool takes_deltas_ = false;
   bool has_deltas_ = false;
   uint64_t unthrottled_bytes_ = 0;  // Offered, and yet to be let through by --rate-limit.
   bool asking_throttle_ = false;

@@ -249,6 +249,7 @@ void PullService::OnModelChanged(const catalog::ModelView& view) {
   }
   SweepPins(deps_, live_pins_, view);
   advertiser_.OnModelChanged(view);
+  if (view.record->versions().empty()) receiver_.gpu_readers.Forget(view.key);
   // A model that has been removed will not be back for its segments.
   if (cache_.OnModelChanged(view) && view.record->versions().empty())
     deps_.memory.Send(&memory::Memory::Trim, Reply<v1::TrimResponse>());

@@ -133,6 +133,24 @@ TEST_F(PairingTest, NodesWithUnequalCountsUseEveryPortAlike) {
   EXPECT_EQ(count_uses(serving, &PortNames::second).size(), 8);
 }
 
+TEST_F(PairingTest, APortSharesOnlyUntilItsOwnPartnerIsBack) {
+  wire::Ports one_down = Many(2);
+  one_down.mutable_ports(1)->mutable_obstacle()->set_code("port-down");
+  EXPECT_THAT(Search(Many(2), one_down, All), ElementsAre(Pair("0", "0"), Pair("1", "0")));
+  EXPECT_TRUE(pairing.CouldBeBetter());
+  EXPECT_THAT(Search(Many(2), Many(2), All), ElementsAre(Pair("0", "0"), Pair("1", "1")));
+  EXPECT_FALSE(pairing.CouldBeBetter());
+}
+
+TEST_F(PairingTest, OrUntilAPairThatFailedWorks) {
+  const auto all_but_one = [](const PortPair& pair) { return pair.names() != PortNames("1", "1"); };
+  EXPECT_EQ(Search(Many(2), Many(2), all_but_one).size(), 3);
+  EXPECT_TRUE(pairing.CouldBeBetter());
+  now += absl::Minutes(1);
+  EXPECT_THAT(Search(Many(2), Many(2), All), ElementsAre(Pair("0", "0"), Pair("1", "1")));
+  EXPECT_FALSE(pairing.CouldBeBetter());
+}
+
 TEST_F(PairingTest, NoPartnerIsSharedAcrossSubnetsWithoutSignOfARouter) {
   EXPECT_THAT(Search(Node({{"a", "1"}, {"b", "2"}}), Node({{"a", "1"}}), All),
               ElementsAre(Pair("a", "a")));

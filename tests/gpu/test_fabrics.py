@@ -106,13 +106,13 @@ def check_balance(host, word):
 def test_each_gpu_uses_its_own_nics_at_both_ends(lab, engine, machine):
     nics, facts = machine()
     nodes = lab.pair(nics, "--delta=never", **facts)
-    # The first step is packed by the holder, and the second is read in place. Each pair of GPUs needs
-    # a piece for each of their NICs, and the double is too slow to move that twice on p5.
+    # The first step is packed by the holder, and the second is read in place. Each pair of GPUs
+    # needs a piece for each of their NICs, and the double is too slow to move that twice on p5.
     model, steps = (model_of(512), [1]) if machine is p5 else (model_of(32), [1, 2])
     trainers, servers = start_job(engine, nodes, 8, model)
     for step in steps:
         each(trainers, push, step)
-        # The double's GPUs share the machine's cores, and would seem to hang under all that at once.
+        # The double's GPUs share a few cores, and would seem to hang under all that at once.
         for ranks in [[server] for server in servers] if machine is p5 else [servers]:
             assert {why for _, why in each(ranks, pull, step)} == {""}
     assert [rank.take_warnings() for rank in trainers + servers] == [[]] * 16

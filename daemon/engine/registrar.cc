@@ -22,12 +22,8 @@ absl::StatusOr<Hold> RegisterOrFallBack(Port& port, const Slice& window, SlotPoo
   if (window.segment->size_bytes() > std::min(slots.capacity_bytes(), port.info().chunk_bytes)) {
     register_slots().IgnoreError();  // The segment could leave no room for them.
   }
-  const bool had_room = !port.FindShortage();
   absl::StatusOr<Hold> hold = port.Register(window);
   if (hold.ok()) return hold;
-  if (const auto shortage = had_room ? port.FindShortage() : std::nullopt) {
-    LogWarning("some weights will be copied through a pool: %s", shortage->ToString());
-  }
   RDMAD_RETURN_IF_ERROR(register_slots());
   return Hold();
 }
@@ -46,6 +42,13 @@ Slice Windows::SliceOf(const SegmentRef& segment, size_t index) const {
   const uint64_t rest = segment->size_bytes() - start;
   return {segment, start, std::min(rest, std::min(rest, step_bytes_) + plan::kMaxPieceBytes)};
 }
+
+Registrar::Registrar(std::shared_ptr<Mailbox> owner, Ports ports, std::shared_ptr<SlotPool> slots)
+    : Activity(std::move(owner)),
+      ports_(std::move(ports)),
+      slots_(std::move(slots)),
+      shortage_is_news_(std::ranges::none_of(
+          ports_, [](const auto& port) { return port->FindShortage().has_value(); })) {}
 
 std::vector<RailSet> Registrar::SplitByPort(RailSet rails) const {
   std::vector<RailSet> sets;
@@ -100,6 +103,9 @@ void Registrar::OnJobDone(const Job& job, const absl::StatusOr<Verdict>& verdict
   } else if (*hold != nullptr) {
     result.rails |= job.rails;
     result.holds.push_back(*hold);
+  } else if (const auto shortage = ports_[std::countr_zero(job.rails)]->FindShortage();
+             shortage && std::exchange(shortage_is_news_, false)) {
+    LogWarning("some weights will be copied through a pool: %s", shortage->ToString());
   }
   if (--job.request->unanswered == 0) job.request->reply(std::move(result));
   StartJobs();

@@ -44,8 +44,7 @@ class Registrar final : public Activity {
     std::optional<Obstacle> obstacle;  // A port has refused the slots too.
   };
 
-  Registrar(std::shared_ptr<Mailbox> owner, Ports ports, std::shared_ptr<SlotPool> slots)
-      : Activity(std::move(owner)), ports_(std::move(ports)), slots_(std::move(slots)) {}
+  Registrar(std::shared_ptr<Mailbox> owner, Ports ports, std::shared_ptr<SlotPool> slots);
 
   // Nothing unless all of `rails` have it already, as they do in a steady step.
   std::optional<Registered> Find(const Slice& window, RailSet rails) const;
@@ -75,6 +74,7 @@ class Registrar final : public Activity {
 
   const Ports ports_;
   const std::shared_ptr<SlotPool> slots_;
+  bool shortage_is_news_;
   std::deque<Job> waiting_;
   size_t running_ = 0;
 };

@@ -1,7 +1,7 @@
 """Models that are large for a NIC's table of pages.
 
 Sizes are 512 times smaller than real ones, and registration is as many times slower for each byte.
-A chunk of 2 MiB thus stands for one of 1 GiB, and takes as long. Pieces and pools are not scaled.
+A chunk of 4 MiB thus takes as long as 2 GiB would. Pieces and pools are not scaled.
 """
 
 import itertools
@@ -85,8 +85,9 @@ class Loop:
 @pytest.mark.parametrize("nics", [erdma, two_efas, unknown_make])
 def test_a_model_of_twice_the_table_stays_on_rdma(lab, nics):
     with Loop(lab, nics, 2 * TABLE_BYTES, huge_pages=False) as loop:
-        registered = [loop.step() for _ in range(8)]
-        assert registered[-3:] == [0, 0, 0], registered  # A snapshot's memory comes round in three.
+        # A snapshot's memory comes round every third step, and the first two rounds show that.
+        registered = [loop.step() for _ in range(9)]
+        assert registered[-3:] == [0, 0, 0], registered
         loop.check_that_nothing_failed()
         assert all("nic-full" in found for found in loop.findings())
         # Where the make tells, the table is never full, so NCCL's registrations cannot fail.

@@ -230,6 +230,7 @@ def test_versions_that_wait_for_the_store(capped, cluster):
     marker.touch()
     with rdmad.connect(daemon.socket) as client:
         waiting = [client.push("slow", SMALL, version=version) for version in range(1, 5)]
+        eventually(lambda: "committed version 4 of model 'slow'" in daemon.log.read_text())
         with refused("4 versions behind"):
             client.push("slow", SMALL, version=5, timeout=1)
         marker.unlink()

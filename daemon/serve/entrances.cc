@@ -68,7 +68,11 @@ void Entrances::OpenHome(const Place& place, const memory::Extents& extents) {
   const Slice window = windows_.SliceOf(extents.home, place.window);
   const engine::RailSet rails = FindHomeRails(*gpus_, ports_, extents);
   if (const std::optional<Registrar::Registered> found = registrar_.Find(window, rails)) {
-    return OnOpened(place, ExposeWindow(window, *found));
+    Opened opened = ExposeWindow(window, *found);
+    if (opened.news.obstacle) return OnOpened(place, std::move(opened));
+    opening_.erase(place);
+    open_[place] = std::move(opened.entrance);
+    return;
   }
   registrar_.Register(window, rails,
                       IfOk<Registrar::Registered>([this, place, window](const auto& registered) {

@@ -42,7 +42,7 @@ class Entrances final : public Activity {
     absl::Status error;
   };
 
-  // `on_opened` is called when places have opened, and never inline.
+  // `on_opened` is called when places that took time have opened, and never inline.
   Entrances(std::shared_ptr<Mailbox> owner, const Ports& ports, std::shared_ptr<gpu::Gpus> gpus,
             std::shared_ptr<engine::SlotPool> slots, std::function<void(News)> on_opened);
 

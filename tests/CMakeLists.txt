@@ -84,7 +84,7 @@ endforeach()
 # Preloaded into real programs, this models hardware that we lack.
 add_library(rdma_doubles SHARED
   doubles/efa_hmem.cc doubles/gpu_ledger.cc doubles/gpu_space.cc doubles/host.cc
-  doubles/rdmacm.cc doubles/system.cc
+  doubles/rdmacm.cc doubles/registration.cc doubles/system.cc
   doubles/verbs_device.cc doubles/verbs_queues.cc doubles/verbs_reads.cc doubles/wire.cc)
 target_include_directories(rdma_doubles SYSTEM PRIVATE ${RDMA_INCLUDE_DIRS})
 target_link_libraries(rdma_doubles PRIVATE rdmad_settings nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})

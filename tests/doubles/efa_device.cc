@@ -11,6 +11,7 @@
 #include <fstream>
 
 #include "tests/doubles/efa.h"
+#include "tests/doubles/registration.h"
 
 #undef ibv_query_port
 #undef ibv_reg_mr
@@ -38,25 +39,13 @@ Device& FindDevice(const Nic& nic) {
   return device;
 }
 
-ibv_mr* Register(ibv_pd* domain, void* start, size_t size, unsigned access, uint64_t dma_buf) {
+ibv_mr* Register(ibv_pd* domain, const MemoryRange& range, unsigned access) {
   const Nic nic = CurrentNic(domain->context->device->name);
   errno = EOPNOTSUPP;
   if ((access & IBV_ACCESS_REMOTE_WRITE) != 0 && !nic.native_write) return nullptr;
   if ((access & IBV_ACCESS_REMOTE_READ) != 0 && !nic.native_read) return nullptr;
-  Regions::WaitForPinning(nic, size);
-  static uint32_t keys_made = 0;
-  const auto lock = Lock();
-  const uint32_t key = (++keys_made << 8U) | Random(256);
-  errno = static_cast<Domain*>(domain)->regions.Add(
-      nic, key,
-      {.data = static_cast<char*>(start),
-       .base = reinterpret_cast<uintptr_t>(start),
-       .size_bytes = size,
-       .remote_read = (access & IBV_ACCESS_REMOTE_READ) != 0,
-       .sink = (access & IBV_ACCESS_LOCAL_WRITE) != 0,
-       .dma_buf = dma_buf});
-  if (errno != 0) return nullptr;
-  return new ibv_mr{domain->context, domain, start, size, /*handle=*/0, key, key};
+  return AddRegion(domain, static_cast<Domain*>(domain)->regions, range,
+                   (access & IBV_ACCESS_REMOTE_READ) != 0, (access & IBV_ACCESS_LOCAL_WRITE) != 0);
 }
 
 // The file holds what the kernel last fetched from the device.
@@ -173,22 +162,18 @@ int ibv_dealloc_pd(ibv_pd* freed) {
 }
 
 ibv_mr* ibv_reg_mr(ibv_pd* domain, void* start, size_t size, int access) {
-  return Register(domain, start, size, access, /*dma_buf=*/0);
+  return Register(domain, {start, size}, access);
 }
 
 ibv_mr* ibv_reg_mr_iova2(ibv_pd* domain, void* start, size_t size, uint64_t /*start again*/,
                          unsigned access) {
-  return Register(domain, start, size, access, /*dma_buf=*/0);
+  return Register(domain, {start, size}, access);
 }
 
 ibv_mr* ibv_reg_dmabuf_mr(ibv_pd* domain, uint64_t offset, size_t size, uint64_t address, int fd,
                           int access) {
-  if (!DmaBufCovers(fd, offset, address, size)) {
-    errno = Breach("a registration that its dma-buf does not cover", EINVAL);
-    return nullptr;
-  }
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  return Register(domain, reinterpret_cast<void*>(address), size, access, IdOfDmaBuf(fd));
+  const std::optional<MemoryRange> range = MemoryRange::InDmaBuf(fd, offset, address, size);
+  return range ? Register(domain, *range, access) : nullptr;
 }
 
 int ibv_dereg_mr(ibv_mr* region) {

@@ -9,6 +9,7 @@
 #include <cstring>
 #include <map>
 
+#include "tests/doubles/registration.h"
 #include "tests/doubles/verbs.h"
 
 #undef ibv_query_port
@@ -44,31 +45,18 @@ void Watch(Context& context, Engine& engine, Nic before) {
   }
 }
 
-ibv_mr* Register(ibv_pd* domain, void* start, size_t size, int access, uint64_t dma_buf) {
+ibv_mr* Register(ibv_pd* domain, const MemoryRange& range, int access) {
   const Nic nic = CurrentNic(domain->context->device->name);
   const bool remote_write = (access & IBV_ACCESS_REMOTE_WRITE) != 0;
   if (remote_write && nic.kind != "iwarp") Breach("memory was opened to remote writes");
-  Regions::WaitForPinning(nic, size);
-  static uint32_t keys_made = 0;
-  const auto lock = Lock();
-  const uint32_t key = (++keys_made << 8U) | Random(256);
-  errno = static_cast<Domain*>(domain)->regions.Add(
-      nic, key,
-      {.data = static_cast<char*>(start),
-       .base = reinterpret_cast<uintptr_t>(start),
-       .size_bytes = size,
-       .remote_read = (access & IBV_ACCESS_REMOTE_READ) != 0,
-       .sink = (access & IBV_ACCESS_LOCAL_WRITE) != 0 && (remote_write || nic.kind != "iwarp"),
-       .dma_buf = dma_buf});
-  if (errno != 0) return nullptr;
-  Note("ordering " + nic.name + (dma_buf != 0 ? " dma-buf" : " address") +
+  ibv_mr* region = AddRegion(
+      domain, static_cast<Domain*>(domain)->regions, range, (access & IBV_ACCESS_REMOTE_READ) != 0,
+      (access & IBV_ACCESS_LOCAL_WRITE) != 0 && (remote_write || nic.kind != "iwarp"));
+  if (region == nullptr) return nullptr;
+  region->lkey = ~region->rkey;
+  Note("ordering " + nic.name + (range.dma_buf != 0 ? " dma-buf" : " address") +
        ((access & IBV_ACCESS_RELAXED_ORDERING) != 0 ? " relaxed" : " strict"));
-  return new ibv_mr{.context = domain->context,
-                    .pd = domain,
-                    .addr = start,
-                    .length = size,
-                    .lkey = ~key,
-                    .rkey = key};
+  return region;
 }
 
 thread_local Context* last_event_context = nullptr;
@@ -238,24 +226,20 @@ int ibv_dealloc_pd(ibv_pd* freed) {
 }
 
 ibv_mr* ibv_reg_mr(ibv_pd* domain, void* start, size_t size, int access) {
-  return Register(domain, start, size, access, /*dma_buf=*/0);
+  return Register(domain, {start, size}, access);
 }
 
 ibv_mr* ibv_reg_mr_iova2(ibv_pd* domain, void* start, size_t size, uint64_t address,
                          unsigned access) {
   if (address != reinterpret_cast<uintptr_t>(start))
     Breach("a region at another address than its own");
-  return Register(domain, start, size, static_cast<int>(access), /*dma_buf=*/0);
+  return Register(domain, {start, size}, static_cast<int>(access));
 }
 
 ibv_mr* ibv_reg_dmabuf_mr(ibv_pd* domain, uint64_t offset, size_t size, uint64_t address, int fd,
                           int access) {
-  if (!DmaBufCovers(fd, offset, address, size)) {
-    errno = Breach("a registration that its dma-buf does not cover", EINVAL);
-    return nullptr;
-  }
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  return Register(domain, reinterpret_cast<void*>(address), size, access, IdOfDmaBuf(fd));
+  const std::optional<MemoryRange> range = MemoryRange::InDmaBuf(fd, offset, address, size);
+  return range ? Register(domain, *range, access) : nullptr;
 }
 
 int ibv_dereg_mr(ibv_mr* region) {

@@ -81,8 +81,7 @@ Packet Packet::From(const Nic& nic, uint32_t station) {
           .kind = ToLabel(nic.kind),
           .wiring = ToLabel(nic.wiring),
           .router = ToLabel(nic.router),
-          .station = station,
-          .native_read = nic.native_read};
+          .station = station};
 }
 
 bool Reaches(const Packet& packet, const Nic& nic) {

@@ -27,7 +27,6 @@ struct Packet {
   uint32_t station = 0;
   int roce_version = 0;
   int mtu = 0;
-  bool native_read = true;
 
   // What it asks for.
   Ip to_ip = {};
@@ -39,7 +38,7 @@ struct Packet {
   static Packet From(const Nic& nic, uint32_t station);
 };
 
-enum class Verdict : uint8_t { kDone, kDoneEmulated, kSilence, kBadKey, kBadRequest };
+enum class Verdict : uint8_t { kDone, kSilence, kBadKey, kBadRequest };
 
 struct Answer {
   Verdict verdict = Verdict::kSilence;

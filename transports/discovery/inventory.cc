@@ -89,19 +89,12 @@ absl::StatusOr<RdmaPort> Inventory::Find(const std::string& port_name) {
 
 absl::StatusOr<RegionLimits> Inventory::FindRegionLimits(const RdmaPort& port) const {
   RDMAD_ASSIGN_OR_RETURN(const auto library, library_);
-  RDMAD_ASSIGN_OR_RETURN(const auto list, verbs::DeviceList::Get(*library));
-  for (ibv_device* listed : list.devices()) {
-    if (listed->name != port.device) continue;
-    const verbs::Handle<ibv_context> context(library->open_device(listed), library->close_device);
-    if (context == nullptr) return ErrnoError(errno, "ibv_open_device");
-    ibv_device_attr limits = {};
-    if (const int rc = library->query_device(context.get(), &limits); rc != 0) {
-      return ErrnoError(rc, "ibv_query_device");
-    }
-    return RegionLimits::Of(limits.max_mr_size, std::max(limits.max_mr, 0),
-                            port.family->caps_pages);
+  RDMAD_ASSIGN_OR_RETURN(const auto context, verbs::OpenContext(*library, port.device));
+  ibv_device_attr limits = {};
+  if (const int rc = library->query_device(context.get(), &limits); rc != 0) {
+    return ErrnoError(rc, "ibv_query_device");
   }
-  return Unavailable("libibverbs no longer lists it");
+  return RegionLimits::Of(limits.max_mr_size, std::max(limits.max_mr, 0), port.family->caps_pages);
 }
 
 size_t Inventory::CountOpenable() {

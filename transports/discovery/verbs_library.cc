@@ -60,6 +60,20 @@ absl::StatusOr<DeviceList> DeviceList::Get(const Library& library) {
   return DeviceList({devices, library.free_device_list}, static_cast<size_t>(count));
 }
 
+absl::StatusOr<Handle<ibv_context>> OpenContext(const Library& library, const std::string& name) {
+  RDMAD_ASSIGN_OR_RETURN(const DeviceList list, DeviceList::Get(library));
+  for (ibv_device* device : list.devices()) {
+    if (device->name != name) continue;
+    Handle<ibv_context> context(library.open_device(device), library.close_device);
+    if (context != nullptr) return context;
+    const int error = errno;
+    const bool denied = error == EACCES || error == EPERM;
+    return Diagnose(denied ? Problem::kDeviceNodeDenied : Problem::kUnexpected,
+                    ErrnoError(error, "ibv_open_device"));
+  }
+  return Unavailable("libibverbs no longer lists it");
+}
+
 absl::Status MakeNonBlocking(int fd) {
   const int flags = fcntl(fd, F_GETFL);
   if (flags < 0 || fcntl(fd, F_SETFL, flags | O_NONBLOCK) != 0) return ErrnoError(errno, "fcntl");

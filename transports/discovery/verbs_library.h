@@ -4,6 +4,7 @@
 
 #include <memory>
 #include <span>
+#include <string>
 
 #include "absl/status/statusor.h"
 
@@ -63,6 +64,8 @@ class DeviceList {
   List list_;
   size_t count_;
 };
+
+absl::StatusOr<Handle<ibv_context>> OpenContext(const Library& library, const std::string& name);
 
 // Has reads of an event descriptor fail with EAGAIN instead of waiting.
 absl::Status MakeNonBlocking(int fd);

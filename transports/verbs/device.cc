@@ -17,20 +17,6 @@ namespace {
 constexpr int kMaxReadsOnTheWire = 128;
 constexpr int kMaxGidIndex = UINT8_MAX;  // An address handle has eight bits for it.
 
-absl::StatusOr<Handle<ibv_context>> OpenContext(const Library& library, const std::string& name) {
-  RDMAD_ASSIGN_OR_RETURN(const DeviceList list, DeviceList::Get(library));
-  for (ibv_device* device : list.devices()) {
-    if (device->name != name) continue;
-    Handle<ibv_context> context(library.open_device(device), library.close_device);
-    if (context != nullptr) return context;
-    const int error = errno;
-    const bool denied = error == EACCES || error == EPERM;
-    return Diagnose(denied ? Problem::kDeviceNodeDenied : Problem::kUnexpected,
-                    ErrnoError(error, "ibv_open_device"));
-  }
-  return Unavailable("libibverbs no longer lists it");
-}
-
 // Tables have holes, above all in containers.
 std::optional<GidEntry> ReadGid(const Device& device, int index) {
   const Library& verbs = *device.library;

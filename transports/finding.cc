@@ -136,10 +136,12 @@ constexpr auto kTexts = std::to_array<ProblemText>({
      "Unset the FI_* variable that the message names, or upgrade libfabric."},
     {kLibfabricSlow, "libfabric-slow", kError, "libfabric is not used until the child has ended.",
      "Wait, since the port is tried again. If this lasts, check dmesg."},
-    {kReadsEmulated, "reads-emulated", kWarning,
-     "Reads travel as messages, which is slower and costs the holder CPU time.",
-     "Use an instance type with RDMA read, such as p4d or p5, at both ends, and do "
-     "not set FI_EFA_USE_DEVICE_RDMA=0."},
+    {kReadsEmulated, "reads-emulated", kError, kEfaNotUsed,
+     "Use an instance type with RDMA read, such as p4d or p5, and do not set "
+     "FI_EFA_USE_DEVICE_RDMA=0. To accept TCP, start rdmad with --transports tcp."},
+    {kReadsUncounted, "reads-uncounted", kWarning,
+     "Reads may be travelling as messages, which is slower and costs the holder CPU time.",
+     "Use one instance type at both ends. To use TCP, start rdmad with --transports tcp."},
     {kEfaUnreachable, "efa-unreachable", kError, kPairNotUsed,
      "The security group must allow all traffic to and from itself, by its own ID. The nodes must "
      "share a zone and a VPC. P4d, P4de and DL1 do not reach other instance families."},

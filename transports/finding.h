@@ -59,6 +59,7 @@ enum class Problem : uint8_t {
   kLibfabricAborted,
   kLibfabricSlow,
   kReadsEmulated,
+  kReadsUncounted,
   kEfaUnreachable,
   // Between two ports.
   kPeerLacksTransport,

@@ -67,8 +67,7 @@ struct RegionCache::Chunk {
 struct RegionCache::Table {
   ~Table() {
     for (const Chunk& chunk : chunks) {
-      if (chunk.region != nullptr && on_orphaned != nullptr)
-        on_orphaned({chunk.region->mapping, chunk.region});
+      if (chunk.region != nullptr && on_orphaned != nullptr) on_orphaned(chunk.region->mapping);
     }
   }
 
@@ -87,7 +86,7 @@ struct RegionCache::Table {
   uint64_t chunk_bytes = 0;
   bool is_evictable = false;
   std::optional<GpuDirect> method;
-  std::function<void(const Remains&)> on_orphaned;
+  std::function<void(std::shared_ptr<const void>)> on_orphaned;
   std::vector<Chunk> chunks;
 };
 
@@ -313,8 +312,7 @@ RegionCache::Evicted RegionCache::EvictOne(bool only_overdue) {
       if (chunk.region.use_count() != 1) continue;
       const absl::Duration idle = now - chunk.last_used.value_or(absl::InfinitePast());
       const bool is_overdue = idle >= std::min(2 * chunk.longest_gap, kLongestTurn);
-      if (idle < std::max(longest_idle, spec_.least_idle) || (only_overdue && !is_overdue))
-        continue;
+      if (idle < longest_idle || (only_overdue && !is_overdue)) continue;
       chosen = &chunk;
       longest_idle = idle;
     }

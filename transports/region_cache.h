@@ -40,11 +40,6 @@ absl::Status RegistrationError(int error_number, const char* call);
 // is refused. Thread-safe.
 class RegionCache : public std::enable_shared_from_this<RegionCache> {
  public:
-  struct Remains {
-    std::shared_ptr<const void> mapping;
-    std::shared_ptr<const void> region;  // It keeps the mapping too.
-  };
-
   struct Spec {
     std::string port;
     RegionLimits limits;
@@ -53,10 +48,8 @@ class RegionCache : public std::enable_shared_from_this<RegionCache> {
     // Registers a range. `method` is for one on a GPU. Blocks, and runs on several threads at once.
     std::function<absl::StatusOr<MemoryRegion>(const Slice&, std::optional<GpuDirect> method)> make;
 
-    // For a provider that may go on using a region after its last hold. Nothing is evicted until it
-    // has been idle for `least_idle`, and `on_orphaned` may keep what a segment leaves behind.
-    absl::Duration least_idle;
-    std::function<void(const Remains&)> on_orphaned;
+    // Is given the mapping of a segment that has gone, for a provider that may still be using it.
+    std::function<void(std::shared_ptr<const void>)> on_orphaned;
 
     std::function<absl::Time()> now = MonotonicNow;
   };

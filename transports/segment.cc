@@ -133,15 +133,21 @@ absl::StatusOr<Segment::Registration> Segment::FindOrMake(
   if (Registration found = Find(nic.get())) return found;
   const MutexLock one_at_a_time(register_mutex_);
   if (Registration found = Find(nic.get())) return found;
-  {
-    // What a since-restarted NIC left behind still counts against the locked-memory limit.
-    const MutexLock lock(entries_mutex_);
-    std::erase_if(entries_, [](const Entry& entry) { return entry.nic.expired(); });
-  }
+  DropOrphans();
   RDMAD_ASSIGN_OR_RETURN(Registration registration, make());
   const MutexLock lock(entries_mutex_);
   entries_.push_back({nic, registration});
   return registration;
+}
+
+// What a since-restarted NIC left behind still counts against the locked-memory limit.
+void Segment::DropOrphans() {
+  std::vector<Entry> orphans;  // Unpinning is slow, so they go after the lock does.
+  const MutexLock lock(entries_mutex_);
+  const auto tail =
+      std::ranges::partition(entries_, [](const Entry& entry) { return !entry.nic.expired(); });
+  std::ranges::move(tail, std::back_inserter(orphans));
+  entries_.erase(tail.begin(), tail.end());
 }
 
 Segment::Registration Segment::Find(const void* nic) const {

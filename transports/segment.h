@@ -112,6 +112,7 @@ class Segment {
     Registration registration;
   };
 
+  void DropOrphans();
   Registration Find(const void* nic) const;
   absl::StatusOr<Registration> FindOrMake(const std::shared_ptr<const void>& nic,
                                           absl::FunctionRef<absl::StatusOr<Registration>()> make);

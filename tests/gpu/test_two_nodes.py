@@ -63,9 +63,8 @@ def test_gpudirect(lab, engine, nics, gpu, facts, transport, rung):
         (p5, Gpu(behind_acs=True), {}, "broken", ["works in host memory"]),
         (p5, None, {"libfabric_cuda": False}, "unavailable", ["no FI_HMEM"]),
         (p4d, OLD_DRIVER, {}, "unavailable", ["FI_OPT_FI_HMEM_P2P"]),
-        (functools.partial(p4d, native_read=False), None, {}, "unavailable", ["emulates reads"]),
     ],
-    ids=["field_case_20", "erdma", "field_case_21", "efa_acs", "no_hmem", "no_p2p", "emulated"],
+    ids=["field_case_20", "erdma", "field_case_21", "efa_acs", "no_hmem", "no_p2p"],
 )
 def test_rdma_through_pinned_host_memory(lab, engine, nics, gpu, facts, code, phrases):  # LOUD
     nodes = gpu_pair(lab, nics, gpu=gpu, **facts)

@@ -9,9 +9,9 @@ from tests.hardware.lab import by_name, codes, one_roce, p4d
 from tests.system.helpers import pulled, run
 
 
-def run_suite(folder, kind, excluded="", **variables):
+def run_suite(folder, kind, **variables):
     """Returns each test's record."""
-    flags = [f"--gtest_filter=*/{kind}-{excluded}", f"--gtest_output=json:{folder}/suite.json"]
+    flags = [f"--gtest_filter=*/{kind}", f"--gtest_output=json:{folder}/suite.json"]
     status, output, errors = run(
         "transports_test", *flags, RDMAD_TEST_REQUIRE_DEVICE="1", **variables
     )
@@ -44,14 +44,10 @@ def test_on_a_double(lab, tmp_path, kind, nics):
 
 
 @pytest.mark.parametrize("release", [1, 2])
-@pytest.mark.parametrize("native", [True, False], ids=["native", "emulated"])
-def test_on_the_real_efa_provider(lab, tmp_path, native, release):
-    host = lab.host(p4d(1, native_read=native), libfabric=release)
-    # Serving an emulated read of memory that is not exposed, the provider follows a wild pointer.
-    excluded = "" if native else "*WrongKey*:*ExposedMemory*"
-    run_suite(tmp_path, "efa", excluded, **host.variables)
-    moved = host.bytes_read("read" if native else "receive")
-    assert sum(moved.values()) > 10 * 2**20
+def test_on_the_real_efa_provider(lab, tmp_path, release):
+    host = lab.host(p4d(1), libfabric=release)
+    run_suite(tmp_path, "efa", **host.variables)
+    assert sum(host.bytes_read().values()) > 10 * 2**20
 
 
 @pytest.fixture(params=["1", "2"])

@@ -6,23 +6,18 @@ from pathlib import Path
 import pytest
 
 from tests.doubles.hosts import efa
-from tests.hardware.lab import big_model, by_name, codes, finding, p4d, p5
+from tests.hardware.lab import big_model, by_name, finding, p4d, p5
 from tests.system.helpers import eventually, run, unless_sanitized
 
 SOURCE = Path(__file__).parent.parent / "transports" / "efa_test.cc"
-CASES = [
-    pytest.param(case, reads == "Native", id=f"{case}-{reads.lower()}")
-    for case in re.findall(r"TEST_F\(Efa, (\w+)\)", SOURCE.read_text())
-    for reads, other in [("Native", "Emulated"), ("Emulated", "Native")]
-    if not case.startswith(other)
-]
+CASES = re.findall(r"TEST_F\(Efa, (\w+)\)", SOURCE.read_text())
 releases = pytest.mark.parametrize("release", [1, 2])
 
 
 @releases
-@pytest.mark.parametrize(("case", "native"), CASES)
-def test_a_port(lab, case, native, release):
-    host = lab.host([efa(f"efa{i:02}", native_read=native) for i in range(12)], libfabric=release)
+@pytest.mark.parametrize("case", CASES)
+def test_a_port(lab, case, release):
+    host = lab.host([efa(f"efa{i:02}") for i in range(12)], libfabric=release)
     status, output, errors = run("efa_test", f"--gtest_filter=Efa.{case}", **host.variables)
     assert status == 0, output + errors
     assert "[  PASSED  ] 1 test." in output
@@ -39,25 +34,24 @@ def test_p5_reads_natively_from_the_first_probe_whatever_the_releases(lab, pair)
 
 
 @releases
-def test_the_user_may_still_turn_native_reads_off(lab, release):
+def test_with_native_reads_turned_off_no_packet_is_sent(lab, release):  # ALONE
     pair = lab.pair(p4d, libfabric=release, variables={"FI_EFA_USE_DEVICE_RDMA": "0"})
     sync = lab.sync(*pair)
-    assert (sync.transports, codes(sync.route)) == ({"libfabric"}, {"reads-emulated"})
-    assert pair[1].host.log("read") == []
+    assert sync.transports == {"tcp"}
+    assert "FI_EFA_USE_DEVICE_RDMA=0" in finding(sync.route, "reads-emulated")["fix"]
+    assert [node.host.log("read") + node.host.log("receive") for node in pair] == [[], []]
 
 
-@pytest.mark.parametrize("native", [True, False], ids=["native", "emulated"])
-def test_a_pull_outlives_its_holder(lab, native):  # BOUNDED
+def test_a_pull_outlives_its_holder(lab):  # BOUNDED
     def nics(node, **fields):
-        return p4d(node, native_read=native, **fields)[:1]
+        return p4d(node, **fields)[:1]
 
     slow = {"bytes_per_second": 4_000_000}
     relay = lab.node("relay", nics(1))
     trainer, reader = lab.node("trainer", nics(2, **slow)), lab.node("reader", nics(3, **slow))
     lab.push(trainer, big_model())
     pull = lab.start_pull(reader)
-    word = "read" if native else "receive"
-    eventually(lambda: sum(reader.host.bytes_read(word).values()) > 10**6)
+    eventually(lambda: sum(reader.host.bytes_read().values()) > 10**6)
     trainer.kill()
     _, errors = pull.communicate(timeout=60)
     assert (pull.returncode != 0, "trainer" in errors) == (True, True), errors
@@ -97,7 +91,7 @@ def test_a_device_takes_little_memory_and_none_in_dev_shm(lab, release):
 
     each = (resident_mib(32) - resident_mib(1)) / 31
     print(f"{each:.1f} MiB for a device")
-    assert each < {1: 95, 2: 24}[release]  # 76 of that is in the address vectors of 1.17.
+    assert each < {1: 130, 2: 24}[release]  # 76 of that is in the address vectors of 1.17.
 
 
 def test_a_slow_child_is_waited_for(lab):

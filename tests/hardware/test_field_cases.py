@@ -326,20 +326,15 @@ def test_case_26_p4d_reads_natively_though_it_cannot_write(lab, release):
 
 
 @pytest.mark.parametrize(
-    ("native", "release", "evidence"),
-    [
-        ((True, False), 2, "the provider says"),
-        ((False, True), 2, "the holder's provider says"),
-        ((False, False), 1, "the provider says"),
-    ],
+    ("native", "release"),
+    [((True, False), 2), ((False, True), 2), ((False, False), 1)],
     ids=["reader", "holder", "old_library"],
 )
-def test_case_27_emulation_is_named_and_the_holder_drives_it(lab, native, release, evidence):
+def test_case_27_emulation_is_named_and_not_used(lab, native, release):
     pair = lab.pair(lambda node: p4d(node, native_read=native[node - 1]), libfabric=release)
-    sync = lab.sync(*pair, big_model())
-    assert sync.transports == {"libfabric"}
-    assert {rail["detail"] for rail in sync.route["rails"]} == {"emulated reads"}
-    assert evidence in finding(sync.route, "reads-emulated")["message"]
+    sync = lab.sync(*pair)
+    assert sync.transports == {"tcp"}
+    assert "would emulate reads" in finding(sync.route, "reads-emulated")["message"]
 
 
 @pytest.mark.parametrize(

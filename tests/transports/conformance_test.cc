@@ -241,7 +241,6 @@ TEST_P(Conformance, AGrantPinsItsSegmentAndNothingElseDoes) {  // PINNED
   EXPECT_FALSE(watched.expired());
   grant.reset();
   EXPECT_TRUE(Eventually([&] { return watched.expired(); }));
-  if (GetParam() == "efa") return;  // Its regions linger.
   EXPECT_FALSE(Read(remote, Target(4096)).ok());
 }
 

@@ -109,7 +109,6 @@ class Efa : public testing::Test {
   static nlohmann::json Profile() {
     return nlohmann::json::parse(std::ifstream(GetVariable("MODELLED_HOST")));
   }
-  static bool IsNative() { return Profile()["nics"][0]["native_read"]; }
 
   // The number in each of the double's log lines about a device that start with `word`.
   static std::vector<int64_t> Logged(const std::string& word, int device) {

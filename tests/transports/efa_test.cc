@@ -1,5 +1,4 @@
-// What sharing an endpoint must not cost, on libfabric's real efa provider. A test whose name
-// starts with "Native" or "Emulated" is for such reads alone.
+// What sharing an endpoint must not cost, on libfabric's real efa provider.
 
 #include <gmock/gmock.h>
 
@@ -59,12 +58,11 @@ TEST_F(Efa, ChannelsComeAndGoBesideOneThatReads) {  // ALONE
 
 TEST_F(Efa, WhicheverEndForgetsTheOtherTheyShakeHandsAgain) {
   Start();
-  const std::string expected = IsNative() ? "native reads" : "emulated reads";
   std::vector<Link> halves;
   for (const bool reader_forgets : {true, true, false, true, false, false, true}) {
     Link& link = halves.emplace_back(Connect(*reader, *holder));
     ASSERT_TRUE(Succeeds(Check(link)));
-    EXPECT_EQ(link.channel->Inspect().detail, expected);
+    EXPECT_EQ(link.channel->Inspect().detail, "native reads");
     for (Link& half : halves) reader_forgets ? half.channel.reset() : half.accepted.hold.reset();
     ASSERT_TRUE(Eventually([&] {
       return (reader_forgets ? reader->Usage().at("holders") : holder->Usage().at("readers")) ==
@@ -85,7 +83,7 @@ TEST_F(Efa, AChannelThatIsDialledAsTheLastOneClosesWorks) {
   ASSERT_TRUE(Succeeds(next.channel->Connect(next.accepted.address, "")));
   next.grant = last.grant;
   ASSERT_TRUE(Succeeds(Check(next)));
-  EXPECT_EQ(next.channel->Inspect().detail, IsNative() ? "native reads" : "emulated reads");
+  EXPECT_EQ(next.channel->Inspect().detail, "native reads");
 }
 
 TEST_F(Efa, AHandshakeThatWasLostIsTriedAgain) {
@@ -152,25 +150,24 @@ TEST_F(Efa, BytesThatComeLateNeverReachAnAbortedTarget) {  // PINNED
   Start();
   const Link link = Connect(*reader, *holder);
   ASSERT_TRUE(Succeeds(Check(link)));
-  const char* const word = IsNative() ? "read" : "receive";
-  const size_t before = Logged(word, 0).size();
-  Change(IsNative() ? 0 : 1, "bytes_per_second", 80'000);
+  const size_t before = Logged("read", 0).size();
+  Change(0, "bytes_per_second", 80'000);
   const Slice target = Target(*reader, 8 * 8 * kKiB);
   std::vector<Pending> reads;
   reads.reserve(8);
   for (uint64_t i = 0; i < 8; ++i)
     reads.push_back(StartRead(link, target.Part(i * 8 * kKiB, 8 * kKiB)));
-  ASSERT_TRUE(Eventually([&] { return Logged(word, 0).size() > before; }));
+  ASSERT_TRUE(Eventually([&] { return Logged("read", 0).size() > before; }));
   link.channel->Abort(absl::CancelledError("enough"));
   for (const Pending& read : reads) Wait(read).IgnoreError();
   std::ranges::fill(target.bytes(), std::byte{0});
 
-  ASSERT_TRUE(Eventually([&] { return Logged(word, 0).size() >= before + reads.size(); }));
+  ASSERT_TRUE(Eventually([&] { return Logged("read", 0).size() >= before + reads.size(); }));
   EXPECT_TRUE(Succeeds(Check(Connect(*reader, *holder), 100)));
   EXPECT_TRUE(Untouched(target));
 }
 
-TEST_F(Efa, NativeReadsThatTheDeviceKeepsCostThePortAndThenEnd) {  // BOUNDED
+TEST_F(Efa, ReadsThatTheDeviceKeepsCostThePortAndThenEnd) {  // BOUNDED
   Start(/*stall_timeout=*/absl::Milliseconds(700));
   const Link link = Connect(*reader, *holder);
   ASSERT_TRUE(Succeeds(Check(link)));
@@ -182,7 +179,7 @@ TEST_F(Efa, NativeReadsThatTheDeviceKeepsCostThePortAndThenEnd) {  // BOUNDED
   EXPECT_EQ(Sum(Logged("queue_pair", 0)), queue_pairs - 1);  // PINNED
 }
 
-TEST_F(Efa, NativeReadsThatFailByTheThousandDoNotWedgeThePort) {
+TEST_F(Efa, ReadsThatFailByTheThousandDoNotWedgeThePort) {
   Start();
   const Slice target = Target(*reader, 1);
   const Link steady = Connect(*reader, *holder);
@@ -199,7 +196,7 @@ TEST_F(Efa, NativeReadsThatFailByTheThousandDoNotWedgeThePort) {
   EXPECT_TRUE(Succeeds(Check(steady)));
 }
 
-TEST_F(Efa, NativeReadsAreSeenThroughTheCountersCache) {
+TEST_F(Efa, ReadsAreSeenThroughTheCountersCache) {
   Start();
   for (int i = 0; i < 10; ++i) {
     const Link link = Connect(*reader, *holder);
@@ -208,7 +205,7 @@ TEST_F(Efa, NativeReadsAreSeenThroughTheCountersCache) {
   }
 }
 
-TEST_F(Efa, NativeReadsThatTheCounterDoesNotShowAreCalledEmulated) {  // LOUD
+TEST_F(Efa, ReadsThatTheCounterDoesNotShowAreWarnedOf) {  // LOUD
   Start();
   const auto library = Must(libfabric::Library::Load());
   const auto devices = Must(library->ListDomains(libfabric::kEfa, /*for_gpus=*/false));
@@ -220,32 +217,6 @@ TEST_F(Efa, NativeReadsThatTheCounterDoesNotShowAreCalledEmulated) {  // LOUD
   ASSERT_TRUE(Succeeds(Check(link)));
   EXPECT_THAT(link.channel->Inspect().findings.at(0).message,
               testing::HasSubstr("rdma_read_bytes"));
-}
-
-TEST_F(Efa, EmulatedReadersThatVanishLeaveTheHolderServing) {  // ALONE
-  Start();
-  std::vector<std::shared_ptr<Port>> readers;
-  std::vector<Link> links;
-  std::vector<Pending> firsts;
-  for (int device = 2; device < kDevices; ++device) {
-    links.push_back(Connect(*readers.emplace_back(Open(device)), *holder));
-  }
-  for (size_t i = 0; i < links.size(); ++i) {
-    const Slice target = Target(*readers[i], kMiB);
-    firsts.push_back(StartRead(links[i], target));
-    for (int more = 0; more < 100; ++more) StartRead(links[i], target);
-  }
-  for (const Pending& read : firsts) ASSERT_TRUE(Succeeds(Wait(read)));
-  Change(1, "timeout_ms", 1000);
-  Change(1, "bytes_per_second", 4'000'000);  // So that all their requests are being answered.
-  const size_t asked = Logged("receive", 1).size();
-  ASSERT_TRUE(Eventually([&] { return Logged("receive", 1).size() > asked + 400; }));
-  for (int device = 2; device < kDevices; ++device) Change(device, "cut", true);
-  for (Link& link : links) link.accepted = {};
-  ASSERT_TRUE(Eventually([] { return !Logged("efa_error", 1).empty(); }));
-  Change(1, "timeout_ms", 5000);
-  Change(1, "bytes_per_second", 0);
-  EXPECT_TRUE(Succeeds(Check(Connect(*reader, *holder), kMiB)));
 }
 
 }  // namespace

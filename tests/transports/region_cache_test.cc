@@ -135,5 +135,31 @@ TEST_F(RegionCacheTest, ASuccessorIsRegisteredAheadOnlyIntoFreeRoom) {
   EXPECT_FALSE(cache->FindShortage());
 }
 
+TEST_F(RegionCacheTest, ASuccessorThatIsDiscardedMeanwhileIsLeftUnregistered) {  // BOUNDED
+  Open(100);
+  const SegmentRef first = NewSegment(4);
+  const SegmentRef second = NewSegment(4);
+  Use(first);
+  const Segment::Jobs jobs = first->ListRegistrationsFor(second);
+  ASSERT_EQ(jobs.size(), 4);
+  second->Discard();
+  for (const auto& job : jobs) job();
+  EXPECT_EQ(*held, 4);
+}
+
+TEST_F(RegionCacheTest, WhatAClosedPortLeftIsUnpinnedWhileOthersGoOn) {  // ALONE
+  Open(100);
+  const SegmentRef segment = NewSegment(1);
+  Use(segment);
+  bool found_meanwhile = false;
+  const auto unpin = [&](const char*) {
+    found_meanwhile = cache->FindLocalKey(*segment, 0).has_value();
+  };
+  Must(segment->Register<char>(std::make_shared<char>(),
+                               [&] { return std::shared_ptr<char>(nullptr, unpin); }));
+  Must(segment->Register<char>(std::make_shared<char>(), [] { return std::make_shared<char>(); }));
+  EXPECT_TRUE(found_meanwhile);
+}
+
 }  // namespace
 }  // namespace rdmad::test

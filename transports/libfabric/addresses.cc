@@ -16,7 +16,7 @@ struct HolderRecord {
   uint64_t greeting_address;
   uint64_t greeting_key;
   SessionNumber session;
-  uint32_t serves_natively;
+  uint32_t padding = 0;
 };
 
 // Returns what follows the name.
@@ -57,13 +57,13 @@ absl::StatusOr<HolderAddress> HolderAddress::Decode(const std::string& bytes, si
   std::string name;
   RDMAD_ASSIGN_OR_RETURN(const std::string rest, SplitName(bytes, name_bytes, name));
   RDMAD_ASSIGN_OR_RETURN(const HolderRecord record, DecodeRecord<HolderRecord>(rest));
-  return HolderAddress{std::move(name), record.session, record.serves_natively != 0,
-                       record.greeting_address, record.greeting_key};
+  return HolderAddress{std::move(name), record.session, record.greeting_address,
+                       record.greeting_key};
 }
 
 std::string HolderAddress::Encode() const {
   return std::string(kMark) + name +
-         EncodeRecord(HolderRecord{greeting_address, greeting_key, session, serves_natively});
+         EncodeRecord(HolderRecord{greeting_address, greeting_key, session});
 }
 
 }  // namespace rdmad::libfabric

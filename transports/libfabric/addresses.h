@@ -35,7 +35,6 @@ struct HolderAddress {
 
   std::string name;
   SessionNumber session = {};
-  bool serves_natively = false;
 
   // A byte to read first, so that the handshake is over before any read that matters.
   uint64_t greeting_address = 0;

@@ -65,7 +65,7 @@ class Endpoint {
   // The part of a name that a later endpoint may get again.
   std::string PlaceOf(const std::string& peer_name) const;
 
-  // Whether the NIC does reads itself. If either end's does not, the provider emulates them.
+  // Whether a NIC does the reads. Otherwise the provider emulates them with messages.
   bool reads_natively() const { return reads_natively_; }
 
   // Why its NIC cannot read and write GPU memory itself, or OK.

@@ -90,7 +90,9 @@ std::vector<Finding> VetEnvironment(const std::string& provider) {
   if (provider == kEfa) setenv("FI_SHM_RX_SIZE", "1073741824", /*replace=*/1);
   for (const auto& [name, value] : kDefaults) setenv(name, value, /*replace=*/0);
   // 1.17 reads this one as a number.
-  if (IsOn(kDeviceRdmaVariable)) setenv(kDeviceRdmaVariable, "1", /*replace=*/1);
+  if (const std::optional<bool> is_on = ParseSwitch(GetVariable(kDeviceRdmaVariable))) {
+    setenv(kDeviceRdmaVariable, *is_on ? "1" : "0", /*replace=*/1);
+  }
   return findings;
 }
 

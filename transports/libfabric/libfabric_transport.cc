@@ -13,6 +13,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "common/environment.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "transports/discovery/inventory.h"
@@ -66,6 +67,8 @@ class LibfabricTransport final : public Transport {
                                              PortFailed on_failure) override {
     RDMAD_RETURN_IF_ERROR(inventory_->filter().Check(port_name));
     RDMAD_RETURN_IF_ERROR(CheckTrial());
+    // Starting the provider would take GPU memory for nothing.
+    if (is_efa() && GetVariable(kDeviceRdmaVariable) == "0") return EmulationRefused();
     return OpenUntried(port_name, std::move(on_failure));
   }
 
@@ -83,19 +86,19 @@ class LibfabricTransport final : public Transport {
     // NOLINTNEXTLINE(concurrency-mt-unsafe): releases before 1.20 heed nothing else.
     setenv("CUDA_VISIBLE_DEVICES", "", /*replace=*/1);
     if (is_efa() && device_rdma.is_in_force()) {
-      ChildTrial with_it([this] { TryFirstPort(); });
-      if (with_it.Wait(absl::InfiniteDuration()).ending.ok()) return;
-      device_rdma.TakeBack();
+      // The provider aborts as it opens a device that lacks RDMA read.
+      ChildTrial with_it([this] { OpenFirstPort(); });
+      if (!with_it.Wait(absl::InfiniteDuration()).ending.ok()) device_rdma.TakeBack();
     }
-    TryFirstPort();
+    if (const std::shared_ptr<Port> port = OpenFirstPort()) Exercise(*port).IgnoreError();
   }
 
-  void TryFirstPort() {
+  std::shared_ptr<Port> OpenFirstPort() {
     for (const PortInfo& info : ListPorts().value_or(std::vector<PortInfo>())) {
       if (!inventory_->filter().Check(info.name).ok()) continue;
-      const auto port = OpenUntried(info.name, nullptr);
-      if (port.ok()) return Exercise(**port).IgnoreError();
+      if (const auto port = OpenUntried(info.name, nullptr); port.ok()) return *port;
     }
+    return nullptr;
   }
 
   absl::Status CheckTrial() {

@@ -45,7 +45,7 @@ absl::StatusOr<std::vector<Info>> Library::ListDomains(const std::string& provid
   hints->domain_attr->mr_mode = kMemoryModes | (for_gpus ? FI_MR_HMEM : 0);
   hints->domain_attr->threading = FI_THREAD_SAFE;
   hints->fabric_attr->prov_name = strdup(provider.c_str());
-  // "efa-direct" would come first, and it cannot stand in for reads that the device lacks.
+  // "efa-direct" would come first, but only releases from 2.1 on have it, and all must match.
   if (provider == kEfa) hints->fabric_attr->name = strdup(kEfa);
 
   fi_info* head = nullptr;

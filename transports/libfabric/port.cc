@@ -18,9 +18,9 @@ constexpr absl::Duration kCounterLifespan = absl::Milliseconds(30);
 // Each packet that comes may need two in return.
 constexpr Endpoint::Depths kServingDepths = {.send = 256, .receive = 64};
 
-// EFA in 1.17 crashes if it has no packet left to answer an emulated read with. A reader that has
-// gone silent keeps up to 32 until the device gives up.
-constexpr Endpoint::Depths kEmulatingDepthsOf117 = {.send = 4096, .receive = 64};
+// EFA in 1.17 emulates a reader's first greeting, and crashes if it has no packet left to answer it
+// with. Each reader that goes silent just then keeps two until the device gives up.
+constexpr Endpoint::Depths kServingDepthsOf117 = {.send = 4096, .receive = 64};
 
 class FabricPort final : public Port, public std::enable_shared_from_this<FabricPort> {
  public:
@@ -29,10 +29,10 @@ class FabricPort final : public Port, public std::enable_shared_from_this<Fabric
   absl::Status Open(const std::shared_ptr<const Domain>& domain,
                     std::shared_ptr<PinLedger> ledger) {
     RDMAD_ASSIGN_OR_RETURN(auto reading, Endpoint::Open(domain, Reader::kDepths));
-    const bool is_fragile = domain->is_efa_1_17() && !reading->reads_natively();
+    if (domain->is_efa() && !reading->reads_natively()) return EmulationRefused();
     RDMAD_ASSIGN_OR_RETURN(
         const std::shared_ptr<Endpoint> serving,
-        Endpoint::Open(domain, is_fragile ? kEmulatingDepthsOf117 : kServingDepths));
+        Endpoint::Open(domain, domain->is_efa_1_17() ? kServingDepthsOf117 : kServingDepths));
     regions_ = NewRegionCache(serving, std::move(ledger));
     RDMAD_ASSIGN_OR_RETURN(const SegmentRef page, Segment::Create(Segment::kUnlisted, kPageBytes));
     RDMAD_ASSIGN_OR_RETURN(greeting_, regions_->Expose({page, 0, 1}));
@@ -83,7 +83,6 @@ class FabricPort final : public Port, public std::enable_shared_from_this<Fabric
 
     absl::Status Connect(const std::string& holder_address, const std::string& /*host*/) override {
       RDMAD_ASSIGN_OR_RETURN(HolderAddress holder, port_.reader_->Prepare(holder_address));
-      served_natively_ = holder.serves_natively;
       native_bytes_before_ = CountNativeBytes();
       AddLane(std::make_shared<ReadQueue>(port_.reader_, std::move(holder), std::move(dialled_),
                                           port_.spec_.stall_timeout),
@@ -91,21 +90,16 @@ class FabricPort final : public Port, public std::enable_shared_from_this<Fabric
       return absl::OkStatus();
     }
 
-    // Both ends' words decide. The counter is the whole device's, so it can only contradict them.
+    // The counter is the whole device's, so it can only contradict the provider.
     ChannelInfo Inspect() const override {
-      const auto emulated = [](const char* evidence) {
-        return ChannelInfo{"emulated reads", {{Problem::kReadsEmulated, evidence}}};
-      };
       if (!port_.spec_.count_native_bytes) return {"RMA reads"};
-      if (!port_.reader_->reads_natively()) {
-        return emulated("the provider says that it emulates reads");
-      }
-      if (!served_natively_) return emulated("the holder's provider says that it emulates reads");
       if (!native_bytes_before_) return {"native reads, by the provider's word"};
       if (CountNativeBytes() > native_bytes_before_) return {"native reads"};
       absl::SleepFor(kCounterLifespan);
       if (CountNativeBytes() > native_bytes_before_) return {"native reads"};
-      return emulated("a test transfer did not move the device's rdma_read_bytes counter");
+      return {"reads that may be emulated",
+              {{Problem::kReadsUncounted,
+                "a test transfer did not move the device's rdma_read_bytes counter"}}};
     }
 
    private:
@@ -115,24 +109,17 @@ class FabricPort final : public Port, public std::enable_shared_from_this<Fabric
 
     FabricPort& port_;
     std::shared_ptr<void> dialled_;  // Until it is connected.
-    bool served_natively_ = false;
     std::optional<uint64_t> native_bytes_before_;
   };
 
   std::shared_ptr<RegionCache> NewRegionCache(const std::shared_ptr<Endpoint>& serving,
                                               std::shared_ptr<PinLedger> ledger) const {
-    // EFA also keeps a pointer to the region while it serves an emulated read.
-    const bool keeps_regions = serving->domain().is_efa();
-    return std::make_shared<RegionCache>(
-        RegionCache::Spec{.port = spec_.info.name,
-                          .limits = spec_.limits,
-                          .ledger = std::move(ledger),
-                          .make = std::bind_front(RegisterRange, serving),
-                          .least_idle = keeps_regions ? kLingerTime : absl::ZeroDuration(),
-                          .on_orphaned = [linger = progress_.Lingerer(),
-                                          keeps_regions](const RegionCache::Remains& left) {
-                            linger(keeps_regions ? left.region : left.mapping);
-                          }});
+    RegionCache::Spec spec = {.port = spec_.info.name,
+                              .limits = spec_.limits,
+                              .ledger = std::move(ledger),
+                              .make = std::bind_front(RegisterRange, serving)};
+    if (!serving->reads_natively()) spec.on_orphaned = progress_.Lingerer();
+    return std::make_shared<RegionCache>(std::move(spec));
   }
 
   const PortSpec spec_;
@@ -144,6 +131,10 @@ class FabricPort final : public Port, public std::enable_shared_from_this<Fabric
 };
 
 }  // namespace
+
+absl::Status EmulationRefused() {
+  return Diagnose(Problem::kReadsEmulated, Unavailable("the provider would emulate reads"));
+}
 
 absl::StatusOr<std::shared_ptr<Port>> OpenPort(const std::shared_ptr<const Domain>& domain,
                                                PortSpec spec, std::shared_ptr<PinLedger> ledger) {

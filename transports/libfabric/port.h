@@ -26,4 +26,8 @@ struct PortSpec {
 absl::StatusOr<std::shared_ptr<Port>> OpenPort(const std::shared_ptr<const Domain>& domain,
                                                PortSpec spec, std::shared_ptr<PinLedger> ledger);
 
+// Why an EFA device without RDMA read is left out: a holder's provider can crash if it is asked to
+// emulate a read with a key that has lapsed (ALONE).
+absl::Status EmulationRefused();
+
 }  // namespace rdmad::libfabric

@@ -31,9 +31,9 @@ class Progress {
   // A peer is about to read from this node.
   void ExpectTraffic();
 
-  // Gives a function that keeps memory for kLingerTime, or for as long as this lives. A provider
-  // that emulates reads may still be copying from a region that a vanished reader left behind, and
-  // would fault if it were closed or unmapped (ALONE).
+  // Gives a function that keeps memory for kLingerTime, or for as long as this lives. A software
+  // provider may still be sending from a region that a vanished reader left behind, and would fault
+  // if it were unmapped (ALONE).
   std::function<void(std::shared_ptr<const void>)> Lingerer() const;
 
  private:

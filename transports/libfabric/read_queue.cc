@@ -43,7 +43,7 @@ absl::StatusOr<Poller::Next> ReadQueue::Advance() {
 }
 
 // A process that was stopped for that long must not go on, whatever has come meanwhile: its grants
-// may have ended, and an emulated read with a stale key can crash the holder's provider.
+// may have ended.
 absl::Status ReadQueue::CheckPace() {
   const absl::Time now = MonotonicNow();
   if (now - waiting_since_ >= patience_) {

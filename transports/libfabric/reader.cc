@@ -24,10 +24,7 @@ constexpr size_t kMaxAwaited = Reader::kDepths.send - 16;
 constexpr size_t kReserve = 64;
 constexpr size_t kShareDivisor = 4;
 
-// This fits one EFA packet. For a longer read the holder's provider would keep state, which in 1.17
-// crashes it if the reader leaves the address vector meanwhile.
-constexpr uint64_t kEfaSlotBytes = 8 * kKiB;
-constexpr uint64_t kOtherSlotBytes = 32 * kKiB;
+constexpr uint64_t kSlotBytes = 32 * kKiB;
 
 // EFA in 1.17 loses one of its 8,448 entries for each native read that fails.
 constexpr size_t kMaxLeaked = 4096;
@@ -39,7 +36,6 @@ Reader::Reader(std::unique_ptr<Endpoint> endpoint, std::shared_ptr<RegionCache> 
     : endpoint_(std::move(endpoint)),
       regions_(std::move(regions)),
       scratch_(std::move(scratch)),
-      slot_bytes_(endpoint_->domain().is_efa() ? kEfaSlotBytes : kOtherSlotBytes),
       on_failure_(std::move(on_failure)),
       sessions_(*endpoint_, std::bind_front(&Reader::Forget, this)) {
   for (size_t index = 0; index < kRequests; ++index) free_.push_back(index);
@@ -49,9 +45,9 @@ absl::StatusOr<HolderAddress> Reader::Prepare(const std::string& holder_address)
   RDMAD_ASSIGN_OR_RETURN(HolderAddress holder,
                          HolderAddress::Decode(holder_address, endpoint_->name().size()));
   const MutexLock lock(slots_mutex_);
-  if (IsNative(holder) || slots_ != nullptr) return holder;
+  if (endpoint_->reads_natively() || slots_ != nullptr) return holder;
   RDMAD_ASSIGN_OR_RETURN(SegmentRef slots,
-                         Segment::Create(Segment::kUnlisted, kRequests * slot_bytes_));
+                         Segment::Create(Segment::kUnlisted, kRequests * kSlotBytes));
   RDMAD_ASSIGN_OR_RETURN(slots_hold_, regions_->Register(Slice::Of(slots)));
   slots_ = std::move(slots);
   return holder;
@@ -61,10 +57,6 @@ void Reader::Describe(std::map<std::string, std::string>& usage) const {
   usage["holders"] = absl::StrCat(endpoint_->peers());
   const MutexLock lock(error_mutex_);
   if (!last_error_.empty()) usage["last_reading_error"] = last_error_;
-}
-
-bool Reader::IsNative(const HolderAddress& holder) const {
-  return endpoint_->reads_natively() && holder.serves_natively;
 }
 
 // ---- Starting requests
@@ -90,16 +82,14 @@ absl::StatusOr<uint64_t> Reader::Post(Account& account, const Slice& target, uin
                 uint64_t{endpoint_->domain().info->ep_attr->max_msg_size}});
   Request request = {Kind::kNative, &session, &account, &unfinished};
   Slice landing = target.Part(offset_bytes, most_bytes);
-  if (IsNative(session.holder)) {
+  if (endpoint_->reads_natively()) {
     const auto local = regions_->FindLocalKey(*landing.segment, landing.offset_bytes);
     if (!local) return FailedPrecondition("a read's target is not registered");
     landing.size_bytes = std::min(most_bytes, local->size_bytes);
-  } else if (target.segment->gpu() == nullptr) {
-    request.kind = Kind::kEmulated;
-    request.copy_to = {landing.data(), std::min(most_bytes, slot_bytes_)};
-    landing = {slots_, free_.back() * slot_bytes_, request.copy_to.size()};
   } else {
-    return Diagnose(Problem::kReadsEmulated, Unavailable("an emulated read cannot fill a GPU"));
+    request.kind = Kind::kEmulated;
+    request.copy_to = {landing.data(), std::min(most_bytes, kSlotBytes)};
+    landing = {slots_, free_.back() * kSlotBytes, request.copy_to.size()};
   }
   RDMAD_ASSIGN_OR_RETURN(const bool started, Start(request, landing, source));
   if (!started) return 0;
@@ -178,7 +168,7 @@ void Reader::Finish(size_t index, const absl::Status& result) {
   if (request.kind == Kind::kFree) return;
   if (request.account != nullptr) {
     if (result.ok() && request.kind == Kind::kEmulated) {
-      std::copy_n(slots_->data() + (index * slot_bytes_), request.copy_to.size(),
+      std::copy_n(slots_->data() + (index * kSlotBytes), request.copy_to.size(),
                   request.copy_to.begin());
     }
     if (result.ok()) --*request.unfinished;
@@ -188,7 +178,7 @@ void Reader::Finish(size_t index, const absl::Status& result) {
   }
   if (request.session != nullptr) Learn(*request.session, request.kind, result);
   if (!result.ok() && request.kind == Kind::kNative) ++native_failures_;
-  // EFA keeps an emulated read whose request seemed lost, and completes it if an answer comes.
+  // EFA keeps a greeting whose request seemed lost, and completes it if an answer comes.
   if (result.ok() || request.kind == Kind::kNative || !endpoint_->domain().is_efa()) Free(index);
 }
 
@@ -234,7 +224,7 @@ void Reader::Forget(Session& session) {
 }
 
 bool Reader::IsWriting(const Account& account) const {
-  if (account.awaited == 0 || !IsNative(account.session->holder)) return false;
+  if (account.awaited == 0 || !endpoint_->reads_natively()) return false;
   return !closed_.valid() ||
          closed_.wait_for(std::chrono::seconds(0)) != std::future_status::ready || !closed_.get();
 }

@@ -17,9 +17,9 @@ namespace rdmad::libfabric {
 // The endpoint through which all of a port's channels read.
 //
 // Nothing short of closing an endpoint stops a request (PINNED). A native one always ends, since
-// the NIC gives up on a silent peer, so its channel waits for it. An emulated one ends only if the
-// holder answers, which may be late or never. So it lands in a slot of this class's own, and
-// is copied from there only if its channel still waits.
+// the NIC gives up on a silent peer, so its channel waits for it. One that a software provider
+// emulates ends only if the holder answers, which may be late or never. So it lands in a slot of
+// this class's own, and is copied from there only if its channel still waits.
 //
 // The methods before Open are thread-safe. The rest are for the progress thread.
 class Reader final : public Poller::Source {
@@ -47,7 +47,6 @@ class Reader final : public Poller::Source {
 
   void Describe(std::map<std::string, std::string>& usage) const;
 
-  bool reads_natively() const { return endpoint_->reads_natively(); }
   Problem silence() const { return endpoint_->domain().silence(); }
 
   void Open(Account& account, const HolderAddress& holder);
@@ -86,7 +85,6 @@ class Reader final : public Poller::Source {
   // Those beyond the endpoint's depth are for abandoned ones.
   static constexpr size_t kRequests = 2 * kDepths.send;
 
-  bool IsNative(const HolderAddress& holder) const;
   bool HasRoom(const Session& session);
   absl::Status Greet(const std::shared_ptr<Session>& session);
   absl::StatusOr<bool> Start(const Request& request, const Slice& landing,
@@ -105,7 +103,6 @@ class Reader final : public Poller::Source {
   const std::unique_ptr<Endpoint> endpoint_;
   const std::shared_ptr<RegionCache> regions_;
   const Slice scratch_;
-  const uint64_t slot_bytes_;
   Transport::PortFailed on_failure_;  // Null once it has been called.
   Sessions sessions_;
   size_t awaited_ = 0;

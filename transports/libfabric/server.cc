@@ -37,8 +37,8 @@ absl::StatusOr<Accepted> Server::Accept(const std::string& reader_address) {
   Visitor& visitor = visitors_.at(place);
   if (hold == nullptr) hold = NewHold(place);
   visitor.hold = hold;
-  const HolderAddress answer = {endpoint_->name(), visitor.session, endpoint_->reads_natively(),
-                                greeting_.address, greeting_.key};
+  const HolderAddress answer = {endpoint_->name(), visitor.session, greeting_.address,
+                                greeting_.key};
   return Accepted{answer.Encode(), std::move(hold)};
 }
 

@@ -214,6 +214,7 @@ bool ReadEngine::StartNext(RailSet rails, Queue& queue) {
 
   offer.piece->state = StagedPiece::State::kFilling;
   if (bytes == 0) {
+    Count(arrival);
     Enqueue(std::move(arrival));
     return true;
   }
@@ -280,6 +281,7 @@ void ReadEngine::OnRead(const Striper::Flight& flight, Arrival arrival,
       Halt();
       return Step();
     }
+    Count(arrival);
     if (!checks_here) {
       Enqueue(std::move(arrival));
       return Step();
@@ -290,6 +292,13 @@ void ReadEngine::OnRead(const Striper::Flight& flight, Arrival arrival,
   std::vector<Arrival> one;
   one.push_back(std::move(arrival));
   Offload(Work::kBrief, std::move(one));
+}
+
+// Before the check, since on a GPU that waits for a whole batch, however slow the link is.
+void ReadEngine::Count(const Arrival& arrival) {
+  const Offer& offer = arrival.offer;
+  offer.piece->feed->arrived_bytes += offer.piece->piece->size_bytes;
+  arrived_bytes_[arrival.rail] += offer.wire_bytes();
 }
 
 // ---- Checking
@@ -323,9 +332,9 @@ bool ReadEngine::IsBatchDue() const {
   const bool is_last = queues_.empty() && state_ != State::kOpen;
   if (reading_ == 0 && ((is_last && checking_ == 0) || is_awaited || batch_.holds_slots))
     return true;
-  return batch_.size_bytes >= kGpuBatchBytes ||
-         runtime_.Now() - batch_.since >=
-             (is_awaited ? kLongestCheckDelayOfRelay : kLongestCheckDelay);
+  const absl::Duration age = runtime_.Now() - batch_.since;
+  return batch_.size_bytes >= kGpuBatchBytes || (is_awaited && age >= kLongestCheckDelayOfRelay) ||
+         (batch_.holds_slots && age >= kLongestCheckDelayWithSlots);
 }
 
 void ReadEngine::Offload(Work kind, std::vector<Arrival> arrivals) {
@@ -370,9 +379,7 @@ void ReadEngine::Settle(Arrival arrival) {
       spec_.buffer->MarkOnlyOnGpu(piece.offset_bytes, piece.piece->size_bytes);
     }
     piece.state = StagedPiece::State::kArrived;
-    piece.feed->arrived_bytes += piece.piece->size_bytes;
     *spec_.node_bytes += offer.wire_bytes();
-    arrived_bytes_[arrival.rail] += offer.wire_bytes();
     report_.arrived.push_back(&piece);
     return;
   }

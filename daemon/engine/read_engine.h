@@ -35,7 +35,7 @@ class ReadEngine : public std::enable_shared_from_this<ReadEngine> {
   };
 
   struct RailTally {
-    uint64_t arrived_bytes = 0;   // On the wire, of pieces that passed their check.
+    uint64_t arrived_bytes = 0;   // On the wire, checked or not.
     double bytes_per_second = 0;  // Zero if too little has moved to tell.
   };
   using Tally = std::vector<RailTally>;
@@ -69,7 +69,7 @@ class ReadEngine : public std::enable_shared_from_this<ReadEngine> {
     bool needs_credit = false;   // It then reads only as much as Credit allows.
     Share::Total shares;         // Of the streams that it shares the NICs with.
     const Feed* feed = nullptr;  // That of its pieces.
-    std::shared_ptr<std::atomic<uint64_t>> node_bytes;  // It adds what arrives to this.
+    std::shared_ptr<std::atomic<uint64_t>> node_bytes;  // It adds what passes its check.
 
     std::function<void(std::pair<size_t, absl::Status>)> on_rail_failed;  // Once for each rail.
     std::function<void(const Tally&)> on_destroyed;  // Nothing is reading from the source by then.
@@ -130,6 +130,7 @@ class ReadEngine : public std::enable_shared_from_this<ReadEngine> {
   void AskForSlots() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void OnSlots(absl::StatusOr<std::vector<Slice>> slots);
   void Halt() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { state_ = State::kStopped; }
+  void Count(const Arrival& arrival) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Enqueue(Arrival arrival) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void StartOnHost(std::deque<Arrival>& arrivals) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool IsBatchDue() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

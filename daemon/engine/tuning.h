@@ -63,10 +63,11 @@ constexpr uint64_t BacklogBytes(uint64_t stream_bytes) {
 // A busy GPU takes a millisecond or two to answer, so it is given this much to check at once.
 inline constexpr uint64_t kGpuBatchBytes = 256 * kMiB;
 
-// What has arrived waits for more no longer than the first of these, or the second if readers
-// behind this node are waiting.
-inline constexpr absl::Duration kLongestCheckDelay = absl::Milliseconds(500);
+// If readers behind this node are waiting, what has arrived waits for more no longer than this.
 inline constexpr absl::Duration kLongestCheckDelayOfRelay = absl::Milliseconds(1);
+
+// Nor than this if it keeps the source's slots, which other readers may need.
+inline constexpr absl::Duration kLongestCheckDelayWithSlots = absl::Seconds(2);
 
 // How often a reader tells its source, and its own counters, how far it has got.
 inline constexpr absl::Duration kProgressInterval = absl::Milliseconds(500);

@@ -123,6 +123,11 @@ void Crossings::Forget(const std::string& our_port) {
   std::erase_if(setbacks_, has_it);
 }
 
+void Crossings::Forget(const PortNames& pair) {
+  rails_.erase(pair);
+  setbacks_.erase(pair);
+}
+
 void Crossings::Prune(const Pairing& pairing) {
   const std::vector<const PortPair*> best = pairing.BestRails();
   std::erase_if(rails_, [&](const auto& entry) {

@@ -26,6 +26,7 @@ class Crossings {
 
   // For when a port is new, and the past says nothing about it.
   void Forget(const std::string& our_port);
+  void Forget(const PortNames& pair);
 
   // Forgets those that the pairing now has, or whose ports have gone or are not worth using.
   void Prune(const Pairing& pairing);

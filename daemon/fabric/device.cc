@@ -18,6 +18,14 @@ constexpr absl::Duration kLongestFlap = absl::Seconds(20);
 // A driver that hangs must not keep the node's other ports from being used (ALONE).
 constexpr absl::Duration kOpenTimeout = absl::Seconds(20);
 
+// Closing a port can wait for its device, and its last user is often an actor (ALONE).
+std::shared_ptr<Port> ClosedOnWorker(std::shared_ptr<Port> port, const ActorRef<Fabric>& fabric) {
+  Port* const same = port.get();
+  return {same, [port = std::move(port), fabric](Port*) mutable {
+            fabric.Send(&Fabric::ClosePort, std::move(port));
+          }};
+}
+
 }  // namespace
 
 Device::Device(const Dependencies& deps, const ActorRef<Device>& self,
@@ -47,6 +55,7 @@ void Device::Open() {
   Offload(WorkOf(discovered_), open, IfOk<LocalPort>([this](LocalPort opened) {
             timer_.Cancel();
             state_ = std::move(opened);
+            state_.port = ClosedOnWorker(std::move(state_.port), deps_.fabric);
             TestLoopback();
           }));
 }

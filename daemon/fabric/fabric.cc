@@ -117,6 +117,7 @@ void Fabric::OnPortChanged(LocalPort changed) {
   LocalPort& port = *Find(name);
   if (port.verdict != changed.verdict) LogVerdict(changed);
   const bool replaced = port.port != changed.port;
+  changed.opening = port.opening + (replaced && port.port != nullptr ? 1 : 0);
   port = std::move(changed);
   AssignRoles();
   if (replaced) {
@@ -145,6 +146,11 @@ void Fabric::OnPortProved(const std::string& name) {
   port.verdict = absl::OkStatus();
   port.tried.emplace_back("a transfer with a peer");
   LogVerdict(port);
+}
+
+void Fabric::ClosePort(std::shared_ptr<Port> port) {
+  const Work kind = WorkOf(port->info());
+  runtime().Offload(kind, [port = std::move(port)]() mutable { port.reset(); });
 }
 
 void Fabric::OnMembersChanged(const catalog::MembersRef& members) {
@@ -255,9 +261,10 @@ void Fabric::Connect(const wire::Process& from, const wire::Connect& request,
   };
   const IncomingKey key = {from.node(), request.reader_port(), request.holder_port(),
                            request.temporary()};
-  auto on_made = [this, from, key, link = request.link(),
+  auto on_made = [this, from, key, link = request.link(), opening = (*found)->opening,
                   reply = std::move(reply)](absl::StatusOr<Welcome> made) mutable {
     if (!made.ok()) return reply(Refusal(made.status()));
+    made->answer.set_opening(opening);
     incoming_[key] = {from, link, std::move(made->connection), std::move(made->pattern),
                       After(kTrialLifetime, [this, key] { EndTrial(key); })};
     wire::Response response;
@@ -281,18 +288,21 @@ void Fabric::EndTrial(const IncomingKey& key) {
   if (key.temporary != 0) incoming_.erase(key);
 }
 
-void Fabric::FindPorts(const std::vector<std::string>& names, Reply<FoundPorts> reply) {
+void Fabric::FindPorts(const std::vector<wire::Read::End>& ends, Reply<FoundPorts> reply) {
   FoundPorts ports;
-  for (const std::string& name : names) {
-    const absl::StatusOr<const LocalPort*> found = FindOnOffer(name);
-    if (!found.ok()) {
-      ports.emplace_back(found.status());
-      continue;
-    }
-    OnPortProved(name);  // A reader asks for weights only over a rail that passed.
-    ports.emplace_back((*found)->port);
-  }
+  for (const wire::Read::End& end : ends) ports.push_back(FindPort(end));
   reply(std::move(ports));
+}
+
+// A NIC would take many seconds to find that a connection's other end has gone.
+absl::StatusOr<std::shared_ptr<Port>> Fabric::FindPort(const wire::Read::End& end) {
+  RDMAD_ASSIGN_OR_RETURN(const LocalPort* found, FindOnOffer(end.port()));
+  if (found->opening != end.opening()) {
+    return Diagnose(Problem::kDeviceEvent,
+                    Unavailable("%s has been opened again since the rail was made", end.port()));
+  }
+  OnPortProved(end.port());  // A reader asks for weights only over a rail that passed.
+  return found->port;
 }
 
 LocalPort* Fabric::Find(const std::string& name) {

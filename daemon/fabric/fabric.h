@@ -33,6 +33,7 @@ class Fabric final : public Actor {
 
   void OnPortChanged(LocalPort changed);
   void OnPortProved(const std::string& name);  // With a peer, though it failed its self-test.
+  void ClosePort(std::shared_ptr<Port> port);
   void OnMembersChanged(const catalog::MembersRef& members);
 
   // For reading. NOT_FOUND if that life of the peer is over. `gpu` is as in Link::FindRoute.
@@ -46,7 +47,7 @@ class Fabric final : public Actor {
                Reply<wire::Response> reply);
   void Disconnect(const wire::Process& from, const wire::Disconnect& request,
                   Reply<wire::Response> reply);
-  void FindPorts(const std::vector<std::string>& names, Reply<FoundPorts> reply);
+  void FindPorts(const std::vector<wire::Read::End>& ends, Reply<FoundPorts> reply);
 
   void ListDevices(Reply<v1::ListDevicesResponse> reply);
   void ListPeers(Reply<v1::ListPeersResponse> reply);
@@ -92,6 +93,7 @@ class Fabric final : public Actor {
   void RunDeferred();
   LocalPort* Find(const std::string& name);
   absl::StatusOr<const LocalPort*> FindOnOffer(const std::string& name);
+  absl::StatusOr<std::shared_ptr<Port>> FindPort(const wire::Read::End& end);
   void AssignRoles();
   absl::StatusOr<OpenLink*> LinkTo(const wire::Process& holder);
   void CloseLinkIfIdleAt(const std::string& node, absl::Time time);

@@ -73,13 +73,19 @@ void Link::OnRailFailed(const RailRef& rail, const absl::Status& cause) {
   finding.message = absl::StrFormat("%s (%s from the peer's %s)", finding.message,
                                     found->first.first, found->first.second);
   LogWarning("a rail from node %s failed: %s", Quote(peer_.node), finding.ToString());
+  // A port that has been opened again has passed its self-test, and the past says nothing of it.
+  const bool is_new = finding.problem == Problem::kDeviceEvent;
   if (crossings_.IsRail(found->first)) {
-    crossings_.OnFailed(found->first, Now());
+    is_new ? crossings_.Forget(found->first) : crossings_.OnFailed(found->first, Now());
+  } else if (is_new) {
+    pairing_.Forget(found->first);
+    Await(found->first);
   } else {
     pairing_.OnFailed(found->first, std::move(finding), Now());
   }
   DropEndedRails();
-  SearchAfter(search_interval_ = kFirstSearchInterval);
+  search_interval_ = kFirstSearchInterval;
+  SearchAfter(is_new ? absl::ZeroDuration() : search_interval_);
 }
 
 void Link::OnRailsUsed(const std::vector<RailUse>& uses) {
@@ -154,8 +160,11 @@ void Link::Try(const PortPair& pair, Purpose purpose, bool is_awaited) {
   trials_[pair.names()] =
       std::make_unique<Trial>(mailbox(), Trial::WithPeer(deps_, peer_, ports_, pair, id_),
                               Then<RailUse>(std::bind_front(&Link::OnTried, this, pair, purpose)));
-  if (!is_awaited) return;
-  awaited_.insert(pair.names());
+  if (is_awaited) Await(pair.names());
+}
+
+void Link::Await(const PortNames& pair) {
+  awaited_.insert(pair);
   RenewPatience();
 }
 

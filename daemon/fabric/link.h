@@ -56,6 +56,7 @@ class Link final : public Actor {
   void StartCrossings();
   void Try(const PortPair& pair, Purpose purpose, bool is_awaited);
   void OnTried(const PortPair& pair, Purpose purpose, const absl::StatusOr<RailUse>& outcome);
+  void Await(const PortNames& pair);
   void RenewPatience();
   void AnswerIfSettled();
   void EndSearch(const absl::Status& result);

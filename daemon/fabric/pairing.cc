@@ -90,10 +90,6 @@ std::vector<PortPair> Pairing::NextRound(absl::Time now) {
 
 std::vector<PortPair> Pairing::ChooseRound(const std::string& transport, absl::Time now) {
   std::set<PortNames>& tried = tried_[transport];
-  const auto avoided_until = [this](const PortPair& pair) {
-    const auto setback = setbacks_.find(pair.names());
-    return setback == setbacks_.end() ? absl::InfinitePast() : setback->second.until;
-  };
   std::vector<PortPair> candidates = RankPairs(transport);
   std::erase_if(candidates, [&](const PortPair& pair) {
     return !pair.is_possible() || Avoids(pair.names(), now) || tried.contains(pair.names()) ||
@@ -111,7 +107,8 @@ std::vector<PortPair> Pairing::ChooseRound(const std::string& transport, absl::T
   if (tried.empty()) {
     round = Match(round);
   } else {
-    std::ranges::stable_sort(round, {}, avoided_until);
+    std::ranges::stable_sort(round, {},
+                             [this](const PortPair& pair) { return AvoidedUntil(pair.names()); });
   }
   if (tried.empty() || round.empty()) AddSharers(candidates, round);
   round.resize(std::min(round.size(), kMaxTriesOfTransport - tried.size()));
@@ -211,9 +208,15 @@ void Pairing::Forget(const std::string& our_port) {
   std::erase_if(setbacks_, [&](const auto& entry) { return entry.first.first == our_port; });
 }
 
-bool Pairing::Avoids(const PortNames& pair, absl::Time now) const {
+void Pairing::Forget(const PortNames& pair) {
+  std::erase_if(rails_, [&](const PortPair& rail) { return rail.names() == pair; });
+  setbacks_.erase(pair);
+  tried_.clear();  // So that a search which is under way starts again from its best guess.
+}
+
+absl::Time Pairing::AvoidedUntil(const PortNames& pair) const {
   const auto setback = setbacks_.find(pair);
-  return setback != setbacks_.end() && now < setback->second.until;
+  return setback == setbacks_.end() ? absl::InfinitePast() : setback->second.until;
 }
 
 bool Pairing::IsRail(const PortNames& pair) const {

@@ -56,10 +56,11 @@ class Pairing {
 
   // For when a port is new, and the past says nothing about it.
   void Forget(const std::string& our_port);
+  void Forget(const PortNames& pair);
 
   bool IsRail(const PortNames& pair) const;
   bool Offers(const PortNames& pair) const;
-  bool Avoids(const PortNames& pair, absl::Time now) const;
+  bool Avoids(const PortNames& pair, absl::Time now) const { return now < AvoidedUntil(pair); }
 
   // The rails of the best transport that has any. They are valid until this changes.
   std::vector<const PortPair*> BestRails() const;
@@ -83,6 +84,7 @@ class Pairing {
   };
 
   std::vector<PortPair> ChooseRound(const std::string& transport, absl::Time now);
+  absl::Time AvoidedUntil(const PortNames& pair) const;
   bool WouldAdd(const PortPair& pair) const;
   void DropNeedlessSharers();
   bool SharesForNow(const std::vector<const PortPair*>& rails) const;

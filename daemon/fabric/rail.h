@@ -20,6 +20,7 @@ struct LocalPort {
 
   // Set if it may be tried with peers: its verdict is OK, or is theirs to decide.
   std::shared_ptr<Port> port;
+  uint32_t opening = 0;  // How often it has been closed, and its connections with it.
   gpu::PortRole role;
   Slice pattern;  // What readers prove their rails with.
 };
@@ -36,6 +37,7 @@ struct Rail {
   std::shared_ptr<Port> port;
   std::shared_ptr<Channel> channel;
   ChannelInfo info;
+  uint32_t holder_opening = 0;
 };
 
 using RailRef = std::shared_ptr<const Rail>;

@@ -85,6 +85,7 @@ void Trial::Connect(const wire::Connected& connected) {
   }
   pattern_ = FromWire(connected.probe());
   signature_ = connected.signature();
+  holder_opening_ = connected.opening();
   steps_.emplace_back("connect");
   Offload(
       WorkOf(spec_.port->info()),
@@ -113,8 +114,8 @@ void Trial::Read() {
 
 void Trial::Conclude() {
   silence_.Cancel();
-  auto inspect = [rail = Rail{spec_.holder_port, spec_.port, channel_}, pattern = pattern_,
-                  signature = signature_, duration = spec_.measure_for,
+  auto inspect = [rail = Rail{spec_.holder_port, spec_.port, channel_, {}, holder_opening_},
+                  pattern = pattern_, signature = signature_, duration = spec_.measure_for,
                   temporary = spec_.temporary]() mutable -> absl::StatusOr<RailUse> {
     RailUse use;
     rail.info = rail.channel->Inspect();

@@ -62,6 +62,7 @@ class Trial final : public Activity {
   std::vector<std::string> steps_;
   std::shared_ptr<Channel> channel_;
   RemoteSlice pattern_;
+  uint32_t holder_opening_ = 0;
   uint64_t signature_ = 0;
   Timer deadline_;
   Timer silence_;

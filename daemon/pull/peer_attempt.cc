@@ -120,7 +120,9 @@ void PeerAttempt::Start(const engine::RailSetup& setup) {
     rails.push_back({use.rail->channel.get(),
                      {use.bytes_per_second, setup.ways[i].is_far, first_of_port - used.begin()},
                      use.rail->port->info().fills_cache});
-    spec_.open.add_ports(use.rail->holder_port);
+    wire::Read::End& end = *spec_.open.add_ends();
+    end.set_port(use.rail->holder_port);
+    end.set_opening(use.rail->holder_opening);
   }
   spec_.rails = std::move(used);
   spec_.open.set_most_delta_percent(setup.takes_deltas ? MostDeltaPercent(spec_.rails) : 0);
@@ -214,10 +216,7 @@ void PeerAttempt::OnAnswer(absl::StatusOr<RemoteStream::Answer> answer) {
   is_open_ = true;
   if (news.ended()) return OnError(StreamEnded());
   if (!news.damage().empty()) return OnDamage(news);
-  if (news.has_obstacle()) {
-    return Blame(news.obstacle_rail(),
-                 WithContext(fabric::FromWire(news.obstacle()).ToError(), "on the holder"));
-  }
+  if (!news.obstacles().empty()) return BlameObstacles(news);
   if (news.has_host_staging()) {
     const absl::Status why = fabric::FromWire(news.host_staging()).ToError();
     spec_.on_host_staging(Finding::Of(WithContext(why, "on node " + Quote(spec_.source.node()))));
@@ -263,6 +262,8 @@ void PeerAttempt::TellProgressLater() {
         Fail(Outcome::Kind::kSourceGone, NotFound("it has let go of its copy"));
       } else if (answer.ok() && answer->ended() && was_open) {
         OnError(StreamEnded());
+      } else if (answer.ok()) {
+        BlameObstacles(*answer);
       }
     };
     stream_->TellProgress(counted_bytes_, Then<wire::Offers>(std::move(on_told)));
@@ -317,6 +318,13 @@ void PeerAttempt::Blame(size_t rail, const absl::Status& cause) {
     outcome_.dropped_rail = true;
   }
   OnError(cause);
+}
+
+void PeerAttempt::BlameObstacles(const wire::Offers& news) {
+  for (const wire::Offers::Obstacle& obstacle : news.obstacles()) {
+    Blame(obstacle.rail(),
+          WithContext(fabric::FromWire(obstacle.finding()).ToError(), "on the holder"));
+  }
 }
 
 void PeerAttempt::OnDamage(const wire::Offers& news) {

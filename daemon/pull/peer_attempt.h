@@ -58,6 +58,7 @@ class PeerAttempt final : public Attempt {
   void OnEngineDone(engine::ReadEngine::Report report);
   void Judge(std::map<size_t, engine::ReadEngine::Reject> by_rail);
   void DistrustGpuDirect(size_t rail) const;
+  void BlameObstacles(const wire::Offers& news);
   void OnDamage(const wire::Offers& news);
   void Blame(size_t rail, const absl::Status& cause);
   void Fail(Outcome::Kind kind, const absl::Status& why);

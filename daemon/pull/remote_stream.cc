@@ -14,6 +14,12 @@ constexpr size_t kMostDescriptionBytes = 8 * kMiB;
 
 absl::Status MalformedOffers() { return Internal("the source's offers do not fit the request"); }
 
+bool NamesOnlyRails(const wire::Offers& offers, size_t rails) {
+  return std::cmp_less_equal(offers.obstacles_size(), rails) &&
+         std::ranges::all_of(offers.obstacles(),
+                             [&](const auto& one) { return one.rail() < rails; });
+}
+
 }  // namespace
 
 // Closes the stream when its last owner goes, on whichever thread.
@@ -50,7 +56,7 @@ RemoteStream::RemoteStream(std::shared_ptr<Mailbox> owner, rpc::PeerCaller peers
       peers_(std::move(peers)),
       source_(std::move(source)),
       id_(runtime().Random()),
-      rails_(open.ports().size()),
+      rails_(open.ends().size()),
       pieces_(std::move(pieces)),
       closer_(std::make_shared<Closer>(mailbox(), peers_, source_, id_)),
       answered_(pieces_.size()),
@@ -105,6 +111,7 @@ void RemoteStream::Send(wire::Read request, Reply<wire::Offers> reply) {
   *call.mutable_read() = std::move(request);
   auto on_response = [this, told = std::exchange(finished_, {}),
                       reply = std::move(reply)](absl::StatusOr<wire::Response> response) mutable {
+    if (response.ok() && !NamesOnlyRails(response->offers(), rails_)) response = MalformedOffers();
     if (response.ok()) return reply(std::move(*response->mutable_offers()));
     finished_.insert(finished_.end(), told.begin(), told.end());
     reply(response.status());
@@ -118,7 +125,6 @@ absl::StatusOr<RemoteStream::Answer> RemoteStream::Parse(wire::Offers offers) {
     RDMAD_RETURN_IF_ERROR(ParseBatch(batch, answer.offers));
   }
   for (const uint32_t piece : offers.declined()) RDMAD_RETURN_IF_ERROR(MarkAnswered(piece));
-  if (offers.obstacle_rail() >= rails_) return MalformedOffers();
   for (size_t bytes = 0; const uint32_t piece : offers.undescribed()) {
     if (piece >= pieces_.size()) return MalformedOffers();
     if (bytes > kMostDescriptionBytes) break;

@@ -94,7 +94,7 @@ absl::Status CheckOpen(const wire::Read::Open& open) {
       std::cmp_greater(pieces, engine::kMaxPiecesInStream)) {
     return InvalidArgument("a stream is not of 1 to %d pieces", engine::kMaxPiecesInStream);
   }
-  if (open.ports().empty() || std::cmp_greater(open.ports_size(), engine::kMaxRails)) {
+  if (open.ends().empty() || std::cmp_greater(open.ends_size(), engine::kMaxRails)) {
     return InvalidArgument("a stream is not over 1 to %d ports", engine::kMaxRails);
   }
   if (std::cmp_not_equal(std::set(open.parts().begin(), open.parts().end()).size(),

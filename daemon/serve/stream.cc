@@ -19,8 +19,16 @@ namespace {
 constexpr int kFewPieces = 4;
 
 void WriteObstacle(const Obstacle& obstacle, wire::Offers& offers) {
-  offers.set_obstacle_rail(static_cast<uint32_t>(obstacle.rail));
-  *offers.mutable_obstacle() = fabric::ToWire(Finding::Of(obstacle.error));
+  wire::Offers::Obstacle& written = *offers.add_obstacles();
+  written.set_rail(static_cast<uint32_t>(obstacle.rail));
+  *written.mutable_finding() = fabric::ToWire(Finding::Of(obstacle.error));
+}
+
+// All of them, since one reset or one switch takes several ports at once.
+void WriteObstacles(const fabric::FoundPorts& ports, wire::Offers& offers) {
+  for (size_t rail = 0; rail < ports.size(); ++rail) {
+    if (!ports[rail].ok()) WriteObstacle({rail, ports[rail].status()}, offers);
+  }
 }
 
 }  // namespace
@@ -33,8 +41,8 @@ Stream::Stream(const Dependencies& deps, Shared& shared, std::string reader, wir
       deps_(deps),
       shared_(shared),
       reader_(std::move(reader)),
-      port_names_(open.ports().begin(), open.ports().end()),
-      sent_bytes_(port_names_.size()),
+      ends_(open.ends().begin(), open.ends().end()),
+      sent_bytes_(ends_.size()),
       lease_(std::move(lease)),
       opening_(Opening{std::move(open)}),
       poll_interval_(engine::kShortestMarkInterval) {
@@ -68,19 +76,17 @@ Reply<T> Stream::Await(T& answer) {
 
 void Stream::FindPorts() {
   auto on_found = [this, done = Await(opening_->ports)](fabric::FoundPorts found) mutable {
-    Ports ports;
-    for (absl::StatusOr<std::shared_ptr<Port>>& port : found) {
-      if (!port.ok()) {
-        ForgetCallbacks();
-        opening_.reset();
-        WriteObstacle({ports.size(), port.status()}, news_);
-        return Answer();
-      }
-      ports.push_back(*std::move(port));
+    WriteObstacles(found, news_);
+    if (!news_.obstacles().empty()) {
+      ForgetCallbacks();
+      opening_.reset();
+      return Answer();
     }
+    Ports ports;
+    for (absl::StatusOr<std::shared_ptr<Port>>& port : found) ports.push_back(*std::move(port));
     done(std::move(ports));
   };
-  deps_.fabric.Send(&fabric::Fabric::FindPorts, port_names_,
+  deps_.fabric.Send(&fabric::Fabric::FindPorts, ends_,
                     IfOk<fabric::FoundPorts>(std::move(on_found)));
 }
 
@@ -129,9 +135,8 @@ void Stream::Serve(const wire::Read& request, Reply<wire::Offers> reply) {
   }
   if (!request.recheck().empty()) return Recheck(request, std::move(reply));
   if (!request.more()) {
-    wire::Offers answer;
-    answer.set_withdrawn(supply_ && supply_->IsWithdrawn());
-    return reply(std::move(answer));
+    const bool is_heeded = !request.read_bytes().empty() && !request.close();
+    return is_heeded ? TellIfReadable(std::move(reply)) : reply(wire::Offers());
   }
   waiter_ = std::move(reply);
   patience_ = After(engine::kOfferPatience, [this] { OnNoNews(); });
@@ -141,6 +146,7 @@ void Stream::Serve(const wire::Read& request, Reply<wire::Offers> reply) {
 
 // One-sided reads cannot be counted as they happen, so the reader counts them.
 void Stream::CountProgress(const wire::Read& request) {
+  if (!supply_) return;  // Until then the ports' names are only the reader's word (BOUNDED).
   metrics::BytesByPort sent;
   for (int rail = 0; rail < request.read_bytes_size() && std::cmp_less(rail, sent_bytes_.size());
        ++rail) {
@@ -148,12 +154,24 @@ void Stream::CountProgress(const wire::Read& request) {
     const uint64_t bytes = request.read_bytes(rail) - sent_bytes_[rail];
     sent_bytes_[rail] += bytes;
     shared_.sent_bytes += bytes;
-    sent.emplace_back(port_names_[rail], bytes);
+    sent.emplace_back(ends_[rail].port(), bytes);
   }
   if (!sent.empty()) deps_.monitor.Send(&metrics::Monitor::OnSent, std::move(sent));
 }
 
 uint64_t Stream::sent_bytes() const { return std::reduce(sent_bytes_.begin(), sent_bytes_.end()); }
+
+// The answer to news of progress. The reader may have all its offers, and so ask for no more.
+void Stream::TellIfReadable(Reply<wire::Offers> reply) {
+  wire::Offers answer;
+  answer.set_withdrawn(supply_ && supply_->IsWithdrawn());
+  auto add_obstacles = [answer](const fabric::FoundPorts& found) mutable {
+    WriteObstacles(found, answer);
+    return std::move(answer);
+  };
+  deps_.fabric.Send(&fabric::Fabric::FindPorts, ends_,
+                    std::move(reply).From<fabric::FoundPorts>(std::move(add_obstacles)));
+}
 
 // Pieces failed the reader's check. If they fail here too, its rail is not to blame.
 void Stream::Recheck(const wire::Read& request, Reply<wire::Offers> reply) {
@@ -215,13 +233,13 @@ void Stream::Collect() {
     outbox_->Add(std::move(news.ready));
     news_.mutable_declined()->Add(news.declined.begin(), news.declined.end());
     if (news.host_staging) *news_.mutable_host_staging() = fabric::ToWire(*news.host_staging);
-    if (news.obstacle) WriteObstacle(*news.obstacle, news_);
+    if (news.obstacle && news_.obstacles().empty()) WriteObstacle(*news.obstacle, news_);
     if (!news.damage.ok()) TellOfDamage(news.damage, news_);
     error_.Update(news.error);
   }
   if (!waiter_.pending()) return;
-  const bool has_news =
-      !error_.ok() || !news_.declined().empty() || news_.has_obstacle() || !news_.damage().empty();
+  const bool has_news = !error_.ok() || !news_.declined().empty() || !news_.obstacles().empty() ||
+                        !news_.damage().empty();
   if (has_news || (supply_ && (outbox_->has_offers() || !supply_->ListUndescribed().empty()))) {
     return Answer();
   }

@@ -53,6 +53,7 @@ class Stream final : public Activity {
   void FindOrders();
   void Start(uint64_t ticket, Orders orders);
   void CountProgress(const wire::Read& request);
+  void TellIfReadable(Reply<wire::Offers> reply);
   void Recheck(const wire::Read& request, Reply<wire::Offers> reply);
   void TellOfDamage(const absl::Status& damage, wire::Offers& answer) const;
   void Poll();
@@ -64,7 +65,7 @@ class Stream final : public Activity {
   const Dependencies& deps_;
   Shared& shared_;
   const std::string reader_;
-  const std::vector<std::string> port_names_;
+  const std::vector<wire::Read::End> ends_;
   std::vector<uint64_t> sent_bytes_;  // By rail, as the reader has told it.
   ModelKey model_;
   uint64_t version_ = 0;

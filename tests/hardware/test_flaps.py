@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.doubles.hosts import Gid, infiniband
+from tests.doubles.hosts import Gid, infiniband, roce
 from tests.hardware.lab import big_model, by_name, codes, one_roce
 from tests.system.helpers import eventually
 from tools import weights
@@ -100,3 +100,35 @@ def test_a_port_that_is_taken_out_of_its_partition_says_so_and_comes_back(lab): 
     eventually(lambda: codes(port_of(trainer)) == {"partition-missing"})
     change_and_await_proof(trainer, pkeys=[0x7FFF, 0x8001])
     assert serve_again(lab, trainer, "second") == 0
+
+
+def two_rails(node, **fields):
+    return [roce(f"mlx5_{i}", f"10.{i}.0.{node}", **fields) for i in range(2)]
+
+
+@pytest.mark.parametrize("has_used_tcp", [False, True])
+def test_a_reader_connects_again_at_once_to_a_holder_that_has_flapped(lab, has_used_tcp):
+    trainer, reader = lab.pair(one_roce)
+    if has_used_tcp:
+        take_down(trainer)
+        assert lab.sync(trainer, reader).transports == {"tcp"}
+        change_and_await_proof(trainer, up=True)
+        eventually(lambda: lab.sync(trainer, reader).transports == {"verbs"}, seconds=30)
+    assert lab.sync(trainer, reader).transports == {"verbs"}
+    take_down(trainer)
+    change_and_await_proof(trainer, up=True)
+    assert lab.sync(trainer, reader).transports == {"verbs"}
+    assert "has been opened again since the rail was made" in reader.log.read_text()
+
+
+def test_a_reader_hears_in_mid_transfer_of_each_port_that_the_holder_loses(lab):
+    trainer = lab.node("trainer", two_rails(1))
+    reader = lab.node("reader", two_rails(2, bytes_per_second=2_000_000))
+    lab.push(trainer, big_model())
+    pull = lab.start_pull(reader)
+    eventually(lambda: reader.ctl("status")["bytes_received"] > 0)
+    for port in ("mlx5_0", "mlx5_1"):
+        trainer.host.change(port, up=False)
+    assert lab.finish_pull(reader, pull, big_model()).transports == {"verbs", "tcp"}
+    for port in ("mlx5_0", "mlx5_1"):
+        assert f"a rail from node 'trainer' failed: on the holder: {port}:1" in reader.log.read_text()

@@ -197,7 +197,7 @@ TEST(NodeLimitsTest, ANodeHasAtMost65536StreamsAndLeases) {
   const auto open = [&](uint64_t id) {
     wire::Read read;
     read.set_stream(id);
-    read.mutable_open()->add_ports("fast0");
+    read.mutable_open()->add_ends()->set_port("fast0");
     read.mutable_open()->mutable_piece_ids()->Resize(2, 1);
     return ask(&PieceServer::Read, read);
   };
@@ -220,7 +220,7 @@ TEST(NodeLimitsTest, OnePeersStreamsHaveAtMostAMillionPieces) {  // ALONE
     from.set_node(node);
     wire::Read read;
     read.set_stream(stream);
-    read.mutable_open()->add_ports("fast0");
+    read.mutable_open()->add_ends()->set_port("fast0");
     read.mutable_open()->mutable_piece_ids()->Resize(2 * 262'144, 1);
     return cluster.Await<wire::Response>([&](Reply<wire::Response> reply) {
       cluster.node("catalog").piece_server.Send(&PieceServer::Read, from, read, std::move(reply));

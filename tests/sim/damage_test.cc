@@ -129,6 +129,15 @@ TEST_P(DamageTest, ADamagedRelayCostsNoRailAndStopsUsingItsCopy) {  // CHECKED, 
   EXPECT_TRUE(into.Holds(1));
 }
 
+TEST_P(DamageTest, AWorkerThatFailsWhileRegisteringCostsNoRail) {  // ALONE
+  Push(1);
+  cluster.fast.registrations_to_throw = 1;
+  EXPECT_THAT(Must(Pull("b", 1)).bytes_by_transport(), ElementsAre(Key("fast")));
+  EXPECT_TRUE(into.Holds(1));
+  EXPECT_EQ(cluster.fast.registrations_to_throw, 0);
+  ExpectNoRailBlamed("b");
+}
+
 TEST_P(DamageTest, OffersThatDoNotFitTheRequestWriteNothingWrong) {  // CHECKED, ALONE
   const std::vector<std::function<void(wire::Offers::Batch&)>> lies = {
       [](auto& batch) { batch.set_pieces(0, 1'000'000); },

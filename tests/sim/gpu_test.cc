@@ -212,6 +212,26 @@ TEST_P(GpuMemoryTest, DeltasNeedNoRoomForTheirBase) {
 }
 
 // The spare reaches into a chunk of pinned memory that the home does not have.
+// It would have nowhere to land, since only a reader that asks for deltas registers its home.
+TEST_P(GpuMemoryTest, ADeltaThatWasNotAskedForHoldsUpNoPull) {  // ALONE
+  cluster.defaults.delta = DeltaMode::kNever;
+  cluster.Start("b");
+  const auto trainer = OnGpu("a");
+  const auto server = OnGpu("b");
+  Push(*trainer, Model(4), 1);
+  Pull(*server, Model(4), 1);
+  Push(*trainer, Model(4), 2);
+  int lies_told = 0;
+  cluster.network.tamper = [&](const wire::Request& request, wire::Response& response) {
+    if (response.offers().batches().empty() || lies_told++ > 0) return;
+    ASSERT_FALSE(request.read().open().base_checksums().empty());
+    ASSERT_EQ(request.read().open().most_delta_percent(), 0);
+    response.mutable_offers()->mutable_batches(0)->set_delta_bytes(0, 64);
+  };
+  Pull(*server, Model(4), 2);
+  EXPECT_GT(lies_told, 0);
+}
+
 TEST(GpuSpareTest, AnExtentMayBeLargerThanItsHome) {
   SimCluster cluster(1);
   cluster.defaults.delta = DeltaMode::kAlways;

@@ -167,6 +167,10 @@ class SimPort final : public Port {
   const PortInfo& info() const override { return info_; }
 
   absl::StatusOr<Hold> Register(const Slice& slice) override {
+    if (wire_.registrations_to_throw > 0 && slice.segment->id() != Segment::kUnlisted) {
+      --wire_.registrations_to_throw;
+      throw std::bad_alloc();
+    }
     if (!HasRoomFor(wire_, slice)) return ResourceExhausted("the NIC is full");
     return slice.segment->Register<char>(lifetime_, [] { return std::make_shared<char>(); });
   }

@@ -31,12 +31,13 @@ struct SimWire {
   bool fills_cache = false;   // As TCP does.
   bool reaches_gpus = false;  // As RDMA does, with GPUDirect.
   uint64_t registrable_bytes = UINT64_MAX;  // NICs have no room for the rest of a host segment.
-  bool cut = false;                         // Reads between nodes fail.
-  std::set<std::string> cut_ports;          // Only those through these ports do.
-  int reads_to_flip = 0;                    // This many reads of weights each get one bit wrong.
-  int flipped = 0;                          // How many have.
-  std::set<std::string> corrupting_nodes;   // Every read from these does, probes too.
-  std::set<std::string> damaged_memory;     // The weights that these offer are changed in place.
+  int registrations_to_throw = 0;   // This many fail on their worker, through no fault of a port.
+  bool cut = false;                 // Reads between nodes fail.
+  std::set<std::string> cut_ports;  // Only those through these ports do.
+  int reads_to_flip = 0;            // This many reads of weights each get one bit wrong.
+  int flipped = 0;                  // How many have.
+  std::set<std::string> corrupting_nodes;  // Every read from these does, probes too.
+  std::set<std::string> damaged_memory;    // The weights that these offer are changed in place.
   std::map<std::string, absl::Duration> slow_senders, slow_receivers;  // The longest read of each.
 
   // Where the reads that are under way will write, by first byte. Wires of one cluster share it.

@@ -197,7 +197,8 @@ def test_well_formed_nonsense_harms_nothing(pair, model, model_file):  # ALONE
                 "wait_seconds": [0],
             },
             **{"protocol": [4]},
-            **{"cluster": ["default"], "node": ["fuzzer"], "ports": ["tcp"], "stream": [1, 2]},
+            **{"cluster": ["default"], "node": ["fuzzer"], "stream": [1, 2]},
+            **{"port": ["tcp"], "opening": [0, 0, 0, 1]},
             **{
                 "parts": [part],
                 "part": [part, 0, 0],

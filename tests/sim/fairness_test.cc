@@ -74,10 +74,16 @@ TEST_P(FastTrainerTest, AGroupKeepsInstalling) {
   for (int round = 0; round < 2; ++round) {
     const uint64_t before = newest;
     Train(2 * kBurst);
-    // Rank 0 does not wait, so only what both staged while the trainer ran will do.
     for (const int rank : {0, 1}) {
-      const uint64_t stage = Must(ranks[rank].NextUpdate(subscriptions[rank], absl::Seconds(rank)));
-      const uint64_t version = Must(ranks[rank].Finish(stage, weights[rank])).version();
+      // Polls do not wait for a stage, so only what both staged while the trainer ran will do.
+      // One waits a second for the group's choice, which at this distance can take longer.
+      const auto poll = [&] { return ranks[rank].NextUpdate(subscriptions[rank], {}); };
+      absl::StatusOr<uint64_t> stage = poll();
+      if (!stage.ok()) {
+        Train(kBurst / 4);
+        stage = poll();
+      }
+      const uint64_t version = Must(ranks[rank].Finish(Must(stage), weights[rank])).version();
       EXPECT_GT(version, before + kBurst);
       EXPECT_TRUE(weights[0].Holds(version) && weights[rank].Holds(version));
     }

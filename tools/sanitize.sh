@@ -25,12 +25,14 @@ sanitize() {
   export ASAN_OPTIONS=$common:verify_asan_link_order=0 UBSAN_OPTIONS=$common:print_stacktrace=1
   export LSAN_OPTIONS=suppressions=$PWD/tests/lsan.supp:print_suppressions=0
   export TSAN_OPTIONS=$common:suppressions=$PWD/tests/tsan.supp:die_after_fork=0
+  local pytest=(env "RDMAD_TEST_BIN=$folder/bin" .venv/bin/pytest --timeout 600)
   if (($# == 0)); then
     ctest --test-dir "$folder" --output-on-failure --parallel "$(nproc)" || status=1
-    # The bundle needs the extension.
-    set -- "${PYTEST_IN_PARALLEL[@]}" --ignore tests/guests --ignore tests/gpu/test_bundle.py
+    "${pytest[@]}" "${PYTEST_IN_PARALLEL[@]}" --ignore tests/guests --ignore tests/gpu || status=1
+    # Two of these at once, with their shadow memory, do not fit. The bundle needs the extension.
+    set -- tests/gpu --ignore tests/gpu/test_bundle.py
   fi
-  RDMAD_TEST_BIN=$folder/bin .venv/bin/pytest "$@" || status=1
+  "${pytest[@]}" "$@" || status=1
   [[ -z $(ls "$folder/reports") ]] || { tail -n 100 "$folder"/reports/* && status=1; }
   return "$status"
 }

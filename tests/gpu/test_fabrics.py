@@ -6,8 +6,10 @@ import pytest
 
 from tests.doubles.hosts import Gpu, efa, infiniband, roce
 from tests.doubles.topology import Pcie
+from tests.gpu.device_array import DeviceArray
 from tests.gpu.real_model import each, pull, push, size_of, start_job
 from tests.hardware.lab import by_name, codes
+from tests.system.helpers import unless_sanitized
 
 PROBE_BYTES = 32 * 1024
 
@@ -101,8 +103,24 @@ def check_balance(host, word):
     assert min(loads.values()) >= 0.8 * max(loads.values()), loads
 
 
-@pytest.mark.timeout(300)
-@pytest.mark.parametrize("machine", [p4de, p5, erdma, roce_rails, roce_with_spines, infiniband_vm])
+def make_rails(rank, serving):
+    """A pull waits only so long for its rails, and a few cores take longer to make p5's 256."""
+    tiny = {"w": DeviceArray(rank.memory, lambda flat: flat[:64])}
+    rank.client.pull("tiny", tiny) if serving else rank.client.push("tiny", tiny).wait_committed()
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize(
+    "machine",
+    [
+        p4de,
+        pytest.param(p5, marks=unless_sanitized("makes 64 polling threads miss their probes")),
+        erdma,
+        roce_rails,
+        roce_with_spines,
+        infiniband_vm,
+    ],
+)
 def test_each_gpu_uses_its_own_nics_at_both_ends(lab, engine, machine):
     nics, facts = machine()
     nodes = lab.pair(nics, "--delta=never", **facts)
@@ -110,6 +128,10 @@ def test_each_gpu_uses_its_own_nics_at_both_ends(lab, engine, machine):
     # needs a piece for each of their NICs, and the double is too slow to move that twice on p5.
     model, steps = (model_of(512), [1]) if machine is p5 else (model_of(32), [1, 2])
     trainers, servers = start_job(engine, nodes, 8, model)
+    if machine is p5:
+        trainers[0].call(make_rails, False)
+        for server in servers:
+            server.call(make_rails, True)
     for step in steps:
         each(trainers, push, step)
         # The double's GPUs share a few cores, and would seem to hang under all that at once.

@@ -131,4 +131,6 @@ def test_a_reader_hears_in_mid_transfer_of_each_port_that_the_holder_loses(lab):
         trainer.host.change(port, up=False)
     assert lab.finish_pull(reader, pull, big_model()).transports == {"verbs", "tcp"}
     for port in ("mlx5_0", "mlx5_1"):
-        assert f"a rail from node 'trainer' failed: on the holder: {port}:1" in reader.log.read_text()
+        assert (
+            f"a rail from node 'trainer' failed: on the holder: {port}:1" in reader.log.read_text()
+        )

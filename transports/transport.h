@@ -162,6 +162,10 @@ class Port {
   // Set if it has lately had no room for some memory.
   virtual std::optional<Finding> FindShortage() const { return std::nullopt; }
 
+  // How long in all this node has been too busy to drive the port. A peer's silence meanwhile says
+  // nothing. It stays zero where the NIC drives itself.
+  virtual absl::Duration TimeUnattended() const { return absl::ZeroDuration(); }
+
   // A host name through which this node reaches its own port.
   virtual std::string LoopbackHost() const { return {}; }
 

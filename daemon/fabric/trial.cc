@@ -97,22 +97,33 @@ void Trial::Connect(const wire::Connected& connected) {
 
 void Trial::Read() {
   steps_.push_back(absl::StrCat("read ", FormatBytes(kProbeBytes), ", and compare"));
-  if (const PortInfo& info = spec_.port->info(); info.rdma) {
-    silence_ = After(kRdmaSilence, [this, problem = info.silence] {
-      OnError(Diagnose(problem, DeadlineExceeded("a test transfer got no answer within %s",
-                                                 FormatSeconds(kRdmaSilence))));
-    });
-  }
   Reply<void> probed = Then<void>(
       [this](const absl::Status& result) { result.ok() ? Conclude() : OnError(result); });
-  runtime().Offload(WorkOf(spec_.port->info()),
-                    [port = spec_.port, channel = channel_, pattern = pattern_,
-                     signature = signature_, probed = std::move(probed)]() mutable {
-                      Probe(*port, *channel, pattern, std::move(probed), signature);
-                    });
+  Reply<void> begun = Then<void>([this](const absl::Status&) {
+    if (spec_.port->info().rdma && !answered_) Listen(kRdmaSilence);
+  });
+  runtime().Offload(
+      WorkOf(spec_.port->info()),
+      [port = spec_.port, channel = channel_, pattern = pattern_, signature = signature_,
+       probed = std::move(probed), begun = std::move(begun)]() mutable {
+        Probe(*port, *channel, pattern, std::move(probed), signature);
+        begun(absl::OkStatus());
+      });
+}
+
+// Time that this node spends on its own work is not the fabric's silence.
+void Trial::Listen(absl::Duration patience) {
+  silence_ = After(patience, [this, before = spec_.port->TimeUnattended()] {
+    const absl::Duration missed = spec_.port->TimeUnattended() - before;
+    if (missed > absl::ZeroDuration()) return Listen(missed);
+    OnError(Diagnose(
+        spec_.port->info().silence,
+        DeadlineExceeded("a test transfer got no answer within %s", FormatSeconds(kRdmaSilence))));
+  });
 }
 
 void Trial::Conclude() {
+  answered_ = true;
   silence_.Cancel();
   auto inspect = [rail = Rail{spec_.holder_port, spec_.port, channel_, {}, holder_opening_},
                   pattern = pattern_, signature = signature_, duration = spec_.measure_for,

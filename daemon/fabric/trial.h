@@ -54,6 +54,7 @@ class Trial final : public Activity {
  private:
   void Connect(const wire::Connected& connected);
   void Read();
+  void Listen(absl::Duration patience);
   void Conclude();
   void OnError(const absl::Status& error) override;
 
@@ -64,6 +65,7 @@ class Trial final : public Activity {
   RemoteSlice pattern_;
   uint32_t holder_opening_ = 0;
   uint64_t signature_ = 0;
+  bool answered_ = false;
   Timer deadline_;
   Timer silence_;
 };

@@ -141,6 +141,22 @@ def test_verbs_alone_means_rdma_or_an_error(lab):
         reader.ctl("pull", "policy", lab.cluster.folder / "out")
 
 
+@pytest.mark.parametrize(
+    "nic",
+    [
+        # The test transfer's target takes 3 s to register.
+        roce("mlx5_0", "10.0.0.1", register_seconds_per_gib=98_000),
+        # libfabric 1.17 takes over 3 s to make packets for its first answer.
+        p4d(1, register_seconds_per_gib=100)[0],
+    ],
+    ids=["verbs", "libfabric"],
+)
+def test_a_nodes_own_slowness_is_not_taken_for_silence(lab, nic):  # LOUD
+    node = lab.node("node", [nic], libfabric=1)
+    [port] = [port for port in node.ctl("devices")["devices"] if port["rdma"]]
+    assert port["usable"], port["findings"]
+
+
 class TestLibfabric:
     def test_a_variable_that_would_abort_it_is_ignored(self, lab):
         trainer, reader = lab.pair(p4d, variables={"FI_EFA_MTU_SIZE": "8928"})

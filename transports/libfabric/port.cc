@@ -50,6 +50,7 @@ class FabricPort final : public Port, public std::enable_shared_from_this<Fabric
     reader_->Describe(usage);
     return usage;
   }
+  absl::Duration TimeUnattended() const override { return progress_.TimeUnattended(); }
 
   absl::StatusOr<std::unique_ptr<Channel>> Dial(int /*lanes*/) override {
     return std::make_unique<FabricChannel>(*this);

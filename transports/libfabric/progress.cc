@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "absl/container/flat_hash_set.h"
-#include "common/clock.h"
 #include "common/thread_pool.h"
 
 namespace rdmad::libfabric {
@@ -13,6 +12,9 @@ namespace {
 constexpr int kNapDivisor = 1000;
 constexpr absl::Duration kShortestNap = absl::Microseconds(10);
 constexpr absl::Duration kLongestNap = absl::Milliseconds(50);
+
+// A round is late if it starts more than this after the last, which no nap alone can cause.
+constexpr absl::Duration kLongestRound = absl::Milliseconds(100);
 
 }  // namespace
 
@@ -44,6 +46,15 @@ void Progress::ExpectTraffic() {
   wake_.NotifyOne();
 }
 
+absl::Duration Progress::TimeUnattended() const {
+  const MutexLock lock(mutex_);
+  return past_lateness_ + LatenessAt(MonotonicNow());
+}
+
+absl::Duration Progress::LatenessAt(absl::Time now) const {
+  return std::max(now - last_round_ - kLongestRound, absl::ZeroDuration());
+}
+
 std::function<void(std::shared_ptr<const void>)> Progress::Lingerer() const {
   return [weak = std::weak_ptr(lingering_)](std::shared_ptr<const void> memory) {
     const std::shared_ptr<Lingering> lingering = weak.lock();
@@ -73,7 +84,10 @@ void Progress::Run() {
       wake_.WaitFor(mutex_, nap,
                     [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return stopping_ || woken_; });
       if (stopping_) return;
-      if (std::exchange(woken_, false)) last_work = MonotonicNow();
+      const absl::Time now = MonotonicNow();
+      past_lateness_ += LatenessAt(now);
+      last_round_ = now;
+      if (std::exchange(woken_, false)) last_work = now;
       for (std::shared_ptr<Poller::Source>& source : added_) {
         if (is_busy.insert(source.get()).second) busy_.push_back(std::move(source));
       }

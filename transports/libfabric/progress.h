@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "common/clock.h"
 #include "common/mutex.h"
 #include "common/poller.h"
 
@@ -31,6 +32,10 @@ class Progress {
   // A peer is about to read from this node.
   void ExpectTraffic();
 
+  // How long in all the thread has been late for a round. A provider builds its pools as they are
+  // first used, which takes seconds where many ports share few cores.
+  absl::Duration TimeUnattended() const;
+
   // Gives a function that keeps memory for kLingerTime, or for as long as this lives. A software
   // provider may still be sending from a region that a vanished reader left behind, and would fault
   // if it were unmapped (ALONE).
@@ -42,6 +47,7 @@ class Progress {
     std::deque<std::pair<absl::Time, std::shared_ptr<const void>>> until ABSL_GUARDED_BY(mutex);
   };
 
+  absl::Duration LatenessAt(absl::Time now) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void ReleaseOverdue();
   void Run();
 
@@ -49,11 +55,13 @@ class Progress {
   std::vector<std::shared_ptr<Poller::Source>> endpoints_;
   std::vector<std::shared_ptr<Poller::Source>> busy_;
 
-  Mutex mutex_;
+  mutable Mutex mutex_;
   CondVar wake_;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   bool woken_ ABSL_GUARDED_BY(mutex_) = false;
   std::vector<std::shared_ptr<Poller::Source>> added_ ABSL_GUARDED_BY(mutex_);
+  absl::Time last_round_ ABSL_GUARDED_BY(mutex_) = MonotonicNow();
+  absl::Duration past_lateness_ ABSL_GUARDED_BY(mutex_);
   const std::shared_ptr<Lingering> lingering_ = std::make_shared<Lingering>();
   std::thread thread_;
 };

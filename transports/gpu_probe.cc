@@ -1,8 +1,6 @@
 #include "transports/gpu_probe.h"
 
 #include <algorithm>
-#include <future>
-#include <utility>
 #include <vector>
 
 #include "common/status.h"
@@ -13,7 +11,7 @@ namespace rdmad {
 namespace {
 
 // A transfer waits for this, and a NIC answers itself in microseconds.
-constexpr std::chrono::seconds kSilence(1);
+constexpr absl::Duration kSilence = absl::Seconds(1);
 
 // The pattern on the host and on the GPU, and zeros on the GPU for it to be copied over.
 struct Bench {
@@ -44,15 +42,7 @@ absl::Status ReadOwn(Port& port, const Slice& source, const Slice& target) {
   RDMAD_ASSIGN_OR_RETURN(const std::unique_ptr<Channel> channel, port.Dial(1));
   RDMAD_ASSIGN_OR_RETURN(const Accepted accepted, port.Accept(channel->address()));
   RDMAD_RETURN_IF_ERROR(channel->Connect(accepted.address, port.LoopbackHost()));
-  std::promise<absl::Status> promise;
-  std::future<absl::Status> result = promise.get_future();
-  channel->Read(grant.remote, target, [promise = std::move(promise)](absl::Status read) mutable {
-    promise.set_value(std::move(read));
-  });
-  if (result.wait_for(kSilence) == std::future_status::ready) return result.get();
-  absl::Status silence = DeadlineExceeded("it got no answer within %d s", kSilence.count());
-  channel->Abort(silence);
-  return silence;
+  return ReadOrGiveUp(port, *channel, grant.remote, target, kSilence);
 }
 
 absl::Status ReadOwnHostMemory(Port& port, const Slice& pattern) {

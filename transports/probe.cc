@@ -110,6 +110,23 @@ void Probe(Port& port, Channel& channel, const RemoteSlice& pattern, ReadDone do
                });
 }
 
+absl::Status ReadOrGiveUp(const Port& port, Channel& channel, const RemoteSlice& source,
+                          Slice target, absl::Duration patience) {
+  const absl::Time deadline = MonotonicNow() + patience + kDefaultStallTimeout;
+  absl::Duration unattended = port.TimeUnattended();
+  std::future<absl::Status> result = StartRead(channel, source, std::move(target));
+  for (absl::Duration left = patience; left > absl::ZeroDuration();) {
+    if (result.wait_for(absl::ToChronoNanoseconds(left)) == std::future_status::ready) {
+      return result.get();
+    }
+    const absl::Duration before = std::exchange(unattended, port.TimeUnattended());
+    left = std::min(unattended - before, deadline - MonotonicNow());
+  }
+  absl::Status silence = DeadlineExceeded("it got no answer within %s", FormatSeconds(patience));
+  channel.Abort(silence);
+  return silence;
+}
+
 absl::StatusOr<double> MeasureSpeed(Port& port, Channel& channel, const RemoteSlice& pattern,
                                     absl::Duration duration, uint64_t signature) {
   RDMAD_ASSIGN_OR_RETURN(const SegmentRef segment,

@@ -22,6 +22,11 @@ absl::StatusOr<Slice> NewProbePattern(uint64_t size_bytes, uint64_t signature = 
 void Probe(Port& port, Channel& channel, const RemoteSlice& pattern, ReadDone done,
            uint64_t signature = 0);
 
+// Reads into a registered `target`, and aborts `channel` after `patience` of silence. Time that
+// `port` goes unattended is not silence, up to the stall timeout. Blocks.
+absl::Status ReadOrGiveUp(const Port& port, Channel& channel, const RemoteSlice& source,
+                          Slice target, absl::Duration patience);
+
 // Reads a pattern of kSpeedProbeBytes over and over for about `duration`, checks what arrived,
 // and returns the bytes a second. Blocks.
 absl::StatusOr<double> MeasureSpeed(Port& port, Channel& channel, const RemoteSlice& pattern,

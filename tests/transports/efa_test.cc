@@ -98,6 +98,28 @@ TEST_F(Efa, AHandshakeThatWasLostIsTriedAgain) {
   EXPECT_TRUE(Succeeds(Check(Connect(*reader, *holder))));
 }
 
+TEST_F(Efa, OnlyAPeersSilenceEndsTheWaitForARead) {  // LOUD
+  constexpr absl::Duration kPatience = absl::Seconds(1);
+  Start(kDefaultStallTimeout);
+  const std::shared_ptr<Port> another = Open(2);  // It has the holder build its pools.
+  ASSERT_TRUE(Succeeds(Wait(StartRead(Connect(*another, *holder), Target(*another, 1)))));
+  const Link link = Connect(*reader, *holder);
+  const Slice target = Target(*reader, kProbeBytes);
+  const auto read = [&] {
+    return ReadOrGiveUp(*reader, *link.channel, link.grant.remote, target, kPatience);
+  };
+
+  Change(0, "register_seconds_per_gib", 900);  // 1.17's first read then takes 2 s.
+  EXPECT_TRUE(Succeeds(read()));
+  if (reader->info().detail.starts_with("libfabric 1.17")) {
+    EXPECT_GT(reader->TimeUnattended(), kPatience);
+  }
+
+  Change(0, "timeout_ms", 3000);
+  Change(1, "cut", true);
+  EXPECT_EQ(read().message(), "it got no answer within 1.0 s");
+}
+
 TEST_F(Efa, AHolderThatRestartsInTheSamePlaceIsReadAgain) {
   Start();
   Link before = Connect(*reader, *holder);

@@ -182,6 +182,8 @@ def test_a_flap_keeps_the_holders_memory_regions(guests, model, connector):
     with qemu.running_daemons([trainer], flags):
         push(trainer)
         before = serve_a_new_reader()
+        # Soft-RoCE loses rdma_cm for good if the kernel has to disconnect over a link that is down.
+        eventually(lambda: "type RC" not in trainer.run("rdma resource show qp link rxe1/1"))
         trainer.run("ip link set eth1 down")
         try:
             eventually(lambda: not usable())

@@ -41,7 +41,7 @@ absl::Status CheckCaller(const NodeHandle& node, const wire::Request& request) {
 // For a request that names no node.
 absl::Status CheckUnaddressed(const NodeHandle& node, const wire::Request& request) {
   if (request.has_open_session() || request.has_write() || request.has_watch() ||
-      request.has_follow() || request.has_scan()) {
+      request.has_follow() || request.has_scan() || request.has_lifeline()) {
     return absl::OkStatus();  // The catalog's host joins itself.
   }
   if (!request.has_hello() && !request.has_call_back()) {
@@ -88,6 +88,8 @@ void ServePeer(const NodeHandle& node, wire::Request request, Reply<wire::Respon
       return post(node.catalog_host, &catalog::CatalogHost::Follow, request.mutable_follow());
     case wire::Request::kScan:
       return post(node.catalog_host, &catalog::CatalogHost::Scan, request.mutable_scan());
+    case wire::Request::kLifeline:
+      return post(node.catalog_host, &catalog::CatalogHost::Hold, request.mutable_lifeline());
     case wire::Request::kConsult:
       return post(node.catalog, &catalog::Catalog::AnswerPeer, request.mutable_consult());
     case wire::Request::kHello:

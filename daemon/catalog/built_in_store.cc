@@ -8,6 +8,10 @@ namespace {
 
 constexpr absl::Duration kCallTimeout = absl::Seconds(5);  // Well above kWatchWait.
 
+// A lifeline that timed out would end the session, so several of its successors may be lost first.
+constexpr absl::Duration kLifelineInterval = absl::Seconds(30);
+constexpr absl::Duration kLifelineTimeout = absl::Minutes(5);
+
 class BuiltInStore final : public KeyValueStore, private Activity {
  public:
   explicit BuiltInStore(const Dependencies& deps)
@@ -23,6 +27,7 @@ class BuiltInStore final : public KeyValueStore, private Activity {
            if (response->session_opened().host_incarnation() == peers_.self().incarnation()) {
              address_.clear();
            }
+           if (!address_.empty()) RenewLifeline(response->session_opened().session());
            reply(response->session_opened());
          }));
   }
@@ -54,6 +59,14 @@ class BuiltInStore final : public KeyValueStore, private Activity {
   }
 
  private:
+  // If it fails, so does the watch, which has the session opened again.
+  void RenewLifeline(uint64_t session) {
+    wire::Request call;
+    call.mutable_lifeline()->set_session(session);
+    peers_.Call(rpc::Peer{.address = address_}, std::move(call), {}, kLifelineTimeout);
+    lifeline_renewal_ = After(kLifelineInterval, [this, session] { RenewLifeline(session); });
+  }
+
   void Read(wire::Request call, Reply<wire::Changes> reply) {
     Call(std::move(call), std::move(reply).From<wire::Response>([](wire::Response response) {
       return std::move(*response.mutable_changes());
@@ -66,6 +79,7 @@ class BuiltInStore final : public KeyValueStore, private Activity {
 
   const rpc::PeerCaller peers_;
   std::string address_;
+  Timer lifeline_renewal_;
 };
 
 }  // namespace

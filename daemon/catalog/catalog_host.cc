@@ -113,6 +113,13 @@ void CatalogHost::Watch(const wire::Process& /*from*/, const wire::Watch& reques
   request.after() == 0 ? AnswerWatch(session) : AnswerIfAwaited(session);
 }
 
+void CatalogHost::Hold(const wire::Process& /*from*/, const wire::Lifeline& request,
+                       Reply<wire::Response> reply) {
+  const absl::StatusOr<Session*> session = Renew(request.session());
+  if (!session.ok()) return reply(session.status());
+  std::exchange((*session)->lifeline, std::move(reply))(wire::Response());
+}
+
 void CatalogHost::Follow(const wire::Process& /*from*/, const wire::Follow& request,
                          Reply<wire::Response> reply) {
   const absl::StatusOr<Session*> found = Renew(request.session());
@@ -286,7 +293,8 @@ void CatalogHost::Tick() {
 void CatalogHost::EndSessions() {
   const size_t ended = std::erase_if(sessions_, [this](const auto& entry) {
     const auto& [id, session] = entry;
-    if (Now() < session.expires && !session.watch.abandoned()) return false;
+    const bool hung_up = session.lifeline.abandoned() || session.watch.abandoned();
+    if (Now() < session.expires && !hung_up) return false;
     for (const auto& [topic, serial] : session.topics) followers_.erase({topic, id});
     return true;
   });

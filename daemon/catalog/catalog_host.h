@@ -37,6 +37,7 @@ class CatalogHost final : public Actor {
   void Watch(const wire::Process& from, const wire::Watch& request, Reply<wire::Response> reply);
   void Follow(const wire::Process& from, const wire::Follow& request, Reply<wire::Response> reply);
   void Scan(const wire::Process& from, const wire::Scan& request, Reply<wire::Response> reply);
+  void Hold(const wire::Process& from, const wire::Lifeline& request, Reply<wire::Response> reply);
 
  private:
   struct Entry {
@@ -48,6 +49,7 @@ class CatalogHost final : public Actor {
   struct Session {
     absl::Time expires;
     uint64_t seen_revision = 0;
+    Reply<wire::Response> lifeline;
     Reply<wire::Response> watch;
     absl::Time watch_until;
     uint64_t awaited_revision = 0;  // It hears of changes up to this one without delay.

@@ -42,8 +42,8 @@ class CallLimits {
   }
 
   static bool IsFollowUp(const wire::Request& request) {
-    return request.has_watch() || request.has_write() || request.has_follow() ||
-           request.save().release() || request.has_lease() ||
+    return request.has_watch() || request.has_lifeline() || request.has_write() ||
+           request.has_follow() || request.save().release() || request.has_lease() ||
            (request.has_read() && !request.read().more());
   }
 

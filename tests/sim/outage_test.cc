@@ -32,6 +32,29 @@ class OutageTest : public SimTest {
 };
 INSTANTIATE_TEST_SUITE_P(Seeds, OutageTest, Seeds());
 
+// ---- Members
+
+TEST_P(OutageTest, ADaemonThatDiesBetweenTwoWatchesLeavesAtOnce) {
+  const auto count_peers = [&] {
+    return Must(cluster.Call<v1::ListPeersResponse>(cluster.node("b"), v1::ListPeersRequest()))
+        .peers_size();
+  };
+  for (const absl::Duration age : {absl::Seconds(1), absl::Minutes(12)}) {
+    cluster.Start("late");
+    cluster.runtime.RunFor(age);
+    const int before = count_peers();
+    bool answered = false;
+    cluster.network.tamper = [&](const wire::Request& request, const wire::Response&) {
+      answered |= request.watch().has_after() && request.from().node() == "late";
+    };
+    ASSERT_TRUE(cluster.runtime.RunUntil([&] { return answered; }, kSessionLifetime));
+    cluster.network.tamper = nullptr;
+    cluster.Crash("late");
+    cluster.runtime.RunFor(absl::Seconds(1));
+    EXPECT_EQ(count_peers(), before - 1);
+  }
+}
+
 // ---- Holders
 
 TEST_P(OutageTest, AHolderThatHasLostOnlyTheCatalogServesEvenANewcomer) {

@@ -5,10 +5,10 @@ import concurrent.futures
 import types
 from unittest import mock
 
-import safetensors.torch
 from verl.checkpoint_engine import base
 from verl.workers.config import CheckpointEngineConfig
 
+from tests.frameworks.checkpoints import weights
 from tests.python.helpers import same
 
 
@@ -43,7 +43,7 @@ class Group:
         return [self.threads.submit(asyncio.run, update(worker)) for worker in self.workers]
 
 
-def test_the_manager_syncs_a_model(daemon, checkpoints, monkeypatch):
+def test_the_manager_syncs_a_model(daemon, monkeypatch):
     monkeypatch.setenv("RDMAD_SOCKET", str(daemon.socket))
     config = CheckpointEngineConfig(backend="rdmad", custom_backend_module="rdmad.verl")
     manager = base.CheckpointEngineManager(config, None, [])
@@ -55,9 +55,9 @@ def test_the_manager_syncs_a_model(daemon, checkpoints, monkeypatch):
             base, "RayWorkerGroup", lambda worker_handles, **_: Group(threads, worker_handles)
         )
         manager.actor_wg = Group(threads, [Worker(manager), Worker(manager)])
-        for step, folder in enumerate(checkpoints):
+        for step in range(3):
             manager.add_replicas([mock.AsyncMock(workers=[Worker(manager)])])
-            state = safetensors.torch.load_file(folder / "model.safetensors")
+            state = weights("qwen3", step)
             for actor in manager.actor_wg.workers:
                 actor.weights = state
             manager.update_weights(step)

@@ -11,8 +11,10 @@ import torch
 
 import rdmad
 import rdmad.sglang
-from rdmad._serving import windows
-from rdmad._serving.updater import Engine, Request, Updater
+from rdmad._serving import boxes
+from rdmad._serving.engine import Engine
+from rdmad._serving.request import Request
+from rdmad._serving.updater import Updater
 from tests.python.helpers import commit, raises, run_script, same
 from tests.python.models import Net, computes_as
 from tests.python.ranks import Ranks
@@ -289,9 +291,9 @@ def test_any_view_is_cut_from_its_bound():
                     view.unflatten(d, (2, -1)) if view.shape[d] % 2 == 0 else view,
                 ]
             )
-        box = windows.bound(view, (4, 6, 8))
+        box = boxes.bound(view, (4, 6, 8))
         values = whole[tuple(slice(o, o + n) for o, n in zip(box.offset, box.extent, strict=True))]
-        assert torch.equal(windows.cut(view, (4, 6, 8), box, values.contiguous()), view)
+        assert torch.equal(boxes.cut(view, (4, 6, 8), box, values.contiguous()), view)
 
 
 def test_no_adapter_imports_a_framework_until_it_is_used():

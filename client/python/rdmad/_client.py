@@ -494,13 +494,11 @@ class Client:
         strict: bool,
         timeout: float | None,
         *,
-        any_scale_cuts: bool = False,
+        observer: bool = False,
     ) -> Staged:
         _replica.require_version(into, version)
         shards = into.describe(strict=strict) if into else None
-        native = self._stage(
-            model, shards, version, run, strict, timeout, any_scale_cuts=any_scale_cuts
-        )
+        native = self._stage(model, shards, version, run, strict, timeout, observer=observer)
         return Staged(native, into, self._on_arrival)
 
     def _stage(
@@ -513,7 +511,6 @@ class Client:
         timeout: float | None,
         *,
         observer: bool = False,
-        any_scale_cuts: bool = False,
     ) -> _core.Staged:
         return self._native.stage(
             text("model", model),
@@ -523,7 +520,7 @@ class Client:
             bool(strict),
             seconds(timeout),
             observer,
-            any_scale_cuts,
+            False,
         )
 
     def _on_arrival(self, report: PullReport) -> None:

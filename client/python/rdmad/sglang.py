@@ -40,7 +40,9 @@ def request(
 
 def load_weights(model: Any, named_tensors: Iterable[tuple[str, Any]]) -> None:
     """SGLang calls this in each worker."""
-    from rdmad._serving.updater import Engine, Request, Updater
+    from rdmad._serving.engine import Engine
+    from rdmad._serving.request import Request
+    from rdmad._serving.updater import Updater
 
     given = dict(named_tensors)
     if list(given) != [_NAME]:

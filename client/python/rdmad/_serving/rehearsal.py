@@ -1,91 +1,284 @@
-"""Runs an engine's loader on stand-ins, to learn what it reads and what it fills."""
+"""Runs an engine's loader on stand-ins, to learn what it reads and writes. It writes nothing."""
 
-import collections
-import functools
-from dataclasses import dataclass
+import contextlib
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from rdmad._serving.stand_in import StandIn, memory_of
-from rdmad._serving.windows import Box, Dims, bound
+from rdmad._serving.boxes import Box, bound
+from rdmad._serving.engine import Engine
+from rdmad._serving.lesson import Lesson, Place, Slot, Specs, Write
+from rdmad._serving.stand_in import (
+    NeedsValuesError,
+    StandIn,
+    is_view_of_source,
+    map_tensors,
+    tensors_in,
+    view_of_source,
+)
 
-# A torch dtype and a shape, by name.
-Specs = dict[str, tuple[Any, Dims]]
+_aten = torch.ops.aten
+_FILLS = {_aten.fill_, _aten.zero_}
+_OVERWRITES = {_aten.copy_, *_FILLS}
+_EXACT_COPIES = {_aten.clone, _aten._to_copy}
+_SHAPE_ONLY = {
+    *(_aten.empty_like, _aten.zeros_like, _aten.ones_like, _aten.full_like),
+    *(_aten.new_empty, _aten.new_zeros, _aten.new_ones, _aten.new_full),
+}
+_ASKS_FOR_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+# Loaders look at scales and the like. Tensors of this many elements are rehearsed as all ones.
+_FEW = 512
+_NONE: frozenset[str] = frozenset()
 
 
-@dataclass(frozen=True)
-class Lesson:
-    boxes: dict[str, list[Box]]  # No box of a name contains another.
-    touched: set[str]  # The parameters that were written at all,
-    unfilled: set[str]  # and those that were not written in full.
+def rehearse(
+    engine: Engine,
+    specs: Specs,
+    batches: Sequence[Iterable[str]],
+    values: Mapping[str, Any] | None = None,
+) -> Lesson:
+    """Calls the loader once for each batch of names, and raises whatever it does (WHOLE).
+
+    Args:
+        values: The whole tensors, for a loader that raises NeedsValuesError without them.
+    """
+    ties: dict[int, list[str]] = {}
+    for name, tensor in engine.slots().items():
+        ties.setdefault(id(tensor), []).append(name)
+    twins = {name: names for names in ties.values() for name in names}
+    device, borrowed = engine.device, set(engine.borrowed())
+    with torch.no_grad(), engine.rehearsing(), _keeping_tensors(engine.model):
+        rehearsal = _Rehearsal(engine, specs, device, values)
+        for name, tensor in engine.slots().items():
+            is_required = name not in borrowed and engine.is_required(name)
+            rehearsal.add_slot(twins.get(name, [name]), tensor, is_required=is_required)
+        try:
+            with rehearsal:
+                for batch in batches:
+                    engine.load(rehearsal.offer(batch))
+        finally:
+            if rehearsal.need is not None:  # The loader may have caught it, or raised its own.
+                raise rehearsal.need
+    return rehearsal.lesson
 
 
-class _NoWrites(TorchDispatchMode):
-    """Notes the views of a model's tensors that would be written, and writes none (WHOLE)."""
+@contextlib.contextmanager
+def _keeping_tensors(model: Any) -> Iterator[None]:
+    """Puts back the attributes that the loader sets to tensors. Flags stay, as after a load."""
+    tables = [t for m in model.modules() for t in (vars(m), m._parameters, m._buffers)]
+    before = [dict(table) for table in tables]
+    try:
+        yield
+    finally:
+        for table, old in zip(tables, before, strict=True):
+            for key, value in list(table.items()):
+                held = value.values() if isinstance(value, dict) else [value]
+                if value is not old.get(key) and tensors_in(held, {}):
+                    del table[key]
+                    table.update({key: old[key]} if key in old else {})
 
-    def __init__(self, model: Any) -> None:
+
+def _memory_of(tensor: Any) -> Any:
+    """The same object for all views of one storage, even on the meta device."""
+    return (tensor.inner if isinstance(tensor, StandIn) else tensor).untyped_storage()
+
+
+def _written_by(func: Any, args: Any, kwargs: Any) -> list[Any]:
+    if not func._schema.is_mutable:
+        return []
+    given = dict(zip((formal.name for formal in func._schema.arguments), args, strict=False))
+    written = (a.name for a in func._schema.arguments if a.alias_info and a.alias_info.is_write)
+    return tensors_in([(given | kwargs).get(name) for name in written], {})
+
+
+class _Rehearsal(TorchDispatchMode):
+    """Follows each of the version's tensors, through whatever is made of it, to the slots.
+
+    Whatever is computed from a stand-in or a slot is a stand-in. So none of it can reach real
+    memory, even from a thread on which this mode is not set.
+    """
+
+    def __init__(
+        self, engine: Engine, specs: Specs, device: Any, values: Mapping[str, Any] | None
+    ) -> None:
         super().__init__()
-        self.written: dict[int, list[Any]] = {
-            memory_of(tensor): [] for tensor in (*model.parameters(), *model.buffers())
-        }
+        self.lesson = Lesson({})
+        self.need: NeedsValuesError | None = None
+        self._engine, self._specs, self._device, self._values = engine, specs, device, values
+        self._slots_in: dict[Any, list[tuple[Slot, Any]]] = {}
+        # By memory: the names on which its contents depend, and whether it has been changed.
+        self._sources: weakref.WeakKeyDictionary[Any, frozenset[str]] = weakref.WeakKeyDictionary()
+        self._changed: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._asked = _NONE  # Whose value the loader has just taken as a number.
+
+    def add_slot(self, names: list[str], tensor: Any, *, is_required: bool) -> None:
+        needed_bytes = getattr(tensor, "weight_loader_numel", tensor.numel()) * tensor.itemsize
+        made = Slot(names, Place.of(tensor, tensor), needed_bytes, is_required)
+        slot = self.lesson.slots.setdefault(names[0], made)
+        slot.is_required &= is_required
+        self._slots_in.setdefault(_memory_of(tensor), []).append((slot, tensor))
+
+    def offer(self, names: Iterable[str]) -> Iterator[tuple[str, Any]]:
+        read_before = len(self.lesson.reads)
+        for name in names:
+            whole = StandIn.whole(name, *self._specs[name], self._run, self._device)
+            self._sources[_memory_of(whole)] = frozenset([name])
+            yield name, whole
+        self.lesson.hoards |= len(self.lesson.reads) == read_before
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func._schema.is_mutable:
-            target = kwargs.get("out", args[0])
-            for tensor in tree_leaves(target):
-                if not isinstance(tensor, StandIn) and memory_of(tensor) in self.written:
-                    args, _ = tree_map_only(StandIn, StandIn.resolve, (args, kwargs))
-                    if func is torch.ops.aten.copy_.default:
-                        args[1].expand(tensor.shape)  # Raises if the real copy would.
-                    self.written[memory_of(tensor)].append(tensor)
-                    return target
-        return func(*args, **kwargs)
+        with self:  # As for a StandIn.
+            result = func.decompose(*args, **kwargs)
+        return self._run(func, args, kwargs) if result is NotImplemented else result
+
+    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if args and is_view_of_source(func, args[0]):
+            return view_of_source(func, args, kwargs)
+        packet, given = func.overloadpacket, tensors_in(args, kwargs)
+        is_harmless = func.is_view or packet in _SHAPE_ONLY
+        if not any(isinstance(tensor, StandIn) for tensor in given) and (
+            is_harmless or not any(map(self._is_followed, given))
+        ):
+            return func(*args, **kwargs)
+
+        written = _written_by(func, args, kwargs)
+        read = given[1:] if packet in _OVERWRITES else given
+        sources = _NONE.union(*map(self._read, read))
+        if not written:
+            return self._derive(func, args, kwargs, sources)
+        if packet is _aten.copy_:
+            torch.empty(args[1].shape, device="meta").expand(args[0].shape)  # Raises as it would.
+        for target in written:
+            self._write(func, args, target, sources)
+        return written[0] if len(written) == 1 else tuple(written)
+
+    def _is_followed(self, tensor: Any) -> bool:
+        memory = _memory_of(tensor)
+        return memory in self._slots_in or memory in self._sources
+
+    def _read(self, tensor: Any) -> frozenset[str]:
+        """Returns the names on which a tensor depends."""
+        memory = _memory_of(tensor)
+        sources = self._sources.get(memory, _NONE)
+        if memory in self._slots_in:
+            found = [w.sources for s, _ in self._slots_in[memory] for w in s.writes.values()]
+            sources = _NONE.union(*found)
+            self.lesson.entangled |= sources
+        elif isinstance(tensor, StandIn) and tensor.inner is tensor.place and tensor.numel() > 0:
+            assert tensor.source is not None
+            self._note_read(tensor.source, bound(tensor.place, self._specs[tensor.source][1]))
+        return sources
+
+    def _note_read(self, name: str, box: Box) -> None:
+        known = self.lesson.reads.setdefault(name, [])
+        if not any(other.contains(box) for other in known):
+            known[:] = [other for other in known if not box.contains(other)] + [box]
+
+    def _write(self, func: Any, args: Any, target: Any, sources: frozenset[str]) -> None:
+        memory, packet = _memory_of(target), func.overloadpacket
+        if memory not in self._slots_in:
+            if isinstance(target, StandIn) and target.inner is target.place:
+                assert target.source is not None  # To be changed, it must be given for real.
+                self._note_read(target.source, Box.whole(self._specs[target.source][1]))
+            self._sources[memory] = self._sources.get(memory, _NONE) | sources
+            self._changed.add(memory)
+            self.lesson.entangled |= self._sources[memory]
+            return
+        if target.numel() == 0:
+            return
+        slot, tensor = self._find_slot(target)
+        if why := self._engine.would_lose(tensor):
+            self.lesson.lost[slot.names[0]] = why
+            return
+        sources, self._asked = sources or self._asked, _NONE
+        write = Write(Place.of(target, tensor), sources)
+        if packet is _aten.copy_ and self._is_exact(args[1]):
+            write = write._replace(copied=args[1].place)
+        elif packet in _FILLS and not sources and len(tensors_in(args, {})) == 1:
+            write = write._replace(constant=args[1] if packet is _aten.fill_ else 0)
+        slot.writes.pop(write.place, None)
+        slot.writes[write.place] = write
+
+    def _find_slot(self, view: Any) -> tuple[Slot, Any]:
+        """Several may share a storage. This gives the smallest that holds the view."""
+        candidates = self._slots_in[_memory_of(view)]
+
+        def misfit(candidate: tuple[Slot, Any]) -> tuple[bool, int]:
+            slot, tensor = candidate
+            start, end = Place.of(view, tensor).span
+            return not 0 <= start < end <= slot.whole.span[1], slot.whole.size_bytes
+
+        return candidates[0] if len(candidates) == 1 else min(candidates, key=misfit)
+
+    def _is_exact(self, tensor: Any) -> bool:
+        is_sourced = isinstance(tensor, StandIn) and tensor.source is not None
+        return is_sourced and _memory_of(tensor) not in self._changed
+
+    def _derive(self, func: Any, args: Any, kwargs: Any, sources: frozenset[str]) -> Any:
+        first, device = args[0], kwargs.get("device")
+        if device is None or device.type == "meta":
+            device = first.device if isinstance(first, StandIn) else self._device
+        if func.is_view and first.inner is not first.place:
+            result = func(first.inner, *args[1:], **kwargs)
+        else:
+            result = self._compute(func, args, kwargs)
+        if not tensors_in([result], {}):
+            self._asked |= sources
+            self.lesson.entangled |= sources
+            return result
+        places = iter(self._follow(func, args, kwargs, result))
+
+        def wrap(inner: Any) -> Any:
+            memory, place = _memory_of(inner), next(places, None)
+            self._sources[memory] = self._sources.get(memory, _NONE) | sources
+            return StandIn(inner, self._run, device, None if place is None else first.source, place)
+
+        return map_tensors(wrap, result)
+
+    def _follow(self, func: Any, args: Any, kwargs: Any, result: Any) -> list[Any]:
+        """Where each result lies in its source, if the results are still exact copies."""
+        first = args[0]
+        if not self._is_exact(first) or tensors_in([result], {})[0].dtype != first.dtype:
+            return []
+        if func.overloadpacket in _EXACT_COPIES:
+            return [first.place]
+        if func.is_view and func.overloadpacket is not _aten.as_strided:
+            # A view of a dense copy need not be one of the source.
+            with contextlib.suppress(RuntimeError, ValueError):
+                return tensors_in([func(first.place, *args[1:], **kwargs)], {})
+        return []
+
+    def _compute(self, func: Any, args: Any, kwargs: Any) -> Any:
+        def run(convert: Callable[[Any], Any], device: str) -> Any:
+            options = kwargs | ({"device": torch.device(device)} if "device" in kwargs else {})
+            return func(*map_tensors(convert, args), **map_tensors(convert, options))
+
+        with contextlib.suppress(NeedsValuesError, NotImplementedError):
+            return run(self._make_values, "cpu")
+        if _ASKS_FOR_VALUES.isdisjoint(func.tags):
+            with contextlib.suppress(NotImplementedError):  # It has no form for meta tensors.
+                return run(_to_meta, "meta")
+        self.need = NeedsValuesError(f"the loader applies {func} to a large tensor")
+        raise self.need
+
+    def _make_values(self, tensor: Any) -> Any:
+        """On the CPU. They are the real ones if those were given, and otherwise ones."""
+        inner = tensor.inner if isinstance(tensor, StandIn) else tensor
+        if self._values is not None and isinstance(tensor, StandIn) and inner is tensor.place:
+            assert tensor.source is not None
+            return Place.of(inner, inner.new_empty(0)).within(self._values[tensor.source])
+        if self._values is None and inner.numel() > _FEW:
+            raise NeedsValuesError
+        if inner.is_meta and isinstance(tensor, StandIn) and inner is not tensor.place:
+            raise NeedsValuesError  # It was made from a large tensor.
+        if inner.is_meta or _memory_of(inner) in self._slots_in:
+            return torch.ones(inner.shape, dtype=inner.dtype, device="cpu")
+        return inner.cpu()
 
 
-def _is_filled(name: str, parameter: Any, views: list[Any]) -> bool:
-    count = sum(view.numel() for view in views)
-    if count >= getattr(parameter, "weight_loader_numel", parameter.numel()):
-        return True
-    # Stacked experts may be padded for a kernel. Each then gets the same, and most of its room.
-    if not name.rpartition(".")[2].startswith(("w13_", "w2_")) or 2 * count <= parameter.numel():
-        return False
-    by_expert: collections.Counter[int] = collections.Counter()
-    for view in views:
-        first = (view.storage_offset() - parameter.storage_offset()) // parameter.stride(0)
-        experts = len(view) if view.ndim == parameter.ndim else 1
-        by_expert.update(dict.fromkeys(range(first, first + experts), view.numel() // experts))
-    return len(by_expert) == len(parameter) and len(set(by_expert.values())) == 1
-
-
-def rehearse(model: Any, specs: Specs) -> Lesson:
-    """Raises whatever the loader does if it needs real values, or refuses the tensors."""
-    boxes: dict[str, list[Box]] = collections.defaultdict(list)
-
-    def read(name: str, view: Any) -> Any:
-        if view.numel() > 0:
-            box = bound(view, specs[name][1])
-            if not any(known.contains(box) for known in boxes[name]):
-                boxes[name] = [known for known in boxes[name] if not box.contains(known)] + [box]
-        return view
-
-    stand_ins = [
-        (
-            name,
-            StandIn(torch.empty(shape, dtype=dtype, device="meta"), functools.partial(read, name)),
-        )
-        for name, (dtype, shape) in specs.items()
-    ]
-    with torch.no_grad(), _NoWrites(model) as guard:
-        model.load_weights(iter(stand_ins))
-    lesson = Lesson(dict(boxes), set(), set())
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        views = guard.written.get(memory_of(parameter), [parameter])
-        if views:
-            lesson.touched.add(name)
-        if not _is_filled(name, parameter, views):
-            lesson.unfilled.add(name)
-    return lesson
+def _to_meta(tensor: Any) -> Any:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")

@@ -1,57 +1,113 @@
-"""A tensor with no data, which an engine's loader slices as if it were the whole one."""
+"""A tensor with no data, which an engine's loader handles as if it were the real one."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+# Carries out an operation, given its arguments and keyword arguments.
+Handler = Callable[[Any, Any, Any], Any]
 
 
-def memory_of(tensor: Any) -> int:
-    """Equal for views of one storage, even on the meta device."""
-    return int(tensor.untyped_storage()._cdata)
+class NeedsValuesError(Exception):
+    """The loader asked for something that only real data has."""
 
 
 class StandIn(torch.Tensor):
-    """Its views are stand-ins too. Any other operation gets `read(view)` in its place.
+    """Passes every operation to its handler, on whichever thread it is used.
 
-    `view` is a meta tensor whose shape, strides and offset say where in the whole tensor it lies.
+    Attributes:
+        inner: A plain tensor with its shape, strides and dtype, most often a meta tensor.
+        source: The name of the version's tensor of which it is a view or an exact copy, if any.
+        place: With a source, a meta tensor that says where in that tensor it lies.
     """
 
     __torch_function__ = torch._C._disabled_torch_function_impl
-    # Or some of SGLang's loaders would copy it on other threads, where no rehearsal can see.
-    _sglang_runai_streamer_tensor = True
+
+    inner: Any
+    handler: Handler
+    source: str | None
+    place: Any
 
     @staticmethod
-    def __new__(cls: Any, view: Any, read: Callable[[Any], Any]) -> Any:
+    def __new__(
+        cls: Any,
+        inner: Any,
+        handler: Handler,
+        device: Any,
+        source: str | None = None,
+        place: Any = None,
+    ) -> Any:
         made = torch.Tensor._make_wrapper_subclass(
-            cls, view.shape, view.stride(), view.storage_offset(), dtype=view.dtype, device="cpu"
+            cls,
+            inner.shape,
+            inner.stride(),
+            inner.storage_offset(),
+            dtype=inner.dtype,
+            device=device,
         )
-        made._view, made._read = view, read
+        made.inner, made.handler, made.source, made.place = inner, handler, source, place
         return made
 
-    def resolve(self) -> Any:
-        return self._read(self._view)
+    @staticmethod
+    def whole(name: str, dtype: Any, shape: tuple[int, ...], handler: Handler, device: Any) -> Any:
+        place = torch.empty(shape, dtype=dtype, device="meta")
+        return StandIn(place, handler, device, name, place)
+
+    def __repr__(self, **_: Any) -> str:
+        return f"tensor(size={tuple(self.shape)}, dtype={self.dtype})"
 
     # These bypass the dispatcher, and would show memory that is not there.
     def data_ptr(self) -> int:
-        raise TypeError("the loader wants a tensor's address")
+        raise NeedsValuesError("the loader wants a tensor's address")
 
     def untyped_storage(self) -> Any:
-        raise TypeError("the loader wants a tensor's storage")
+        raise NeedsValuesError("the loader wants a tensor's storage")
+
+    def numpy(self, **_: Any) -> Any:
+        raise NeedsValuesError("the loader wants a tensor as an array")
+
+    def tolist(self) -> Any:
+        return [row.tolist() for row in self] if self.ndim else self.item()
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, first = kwargs or {}, args[0]
-        if isinstance(first, cls) and func._schema.is_mutable:
-            raise TypeError(f"the loader changes a tensor in place, with {func}")
-        if isinstance(first, cls) and func.is_view:
-            views = func(first._view, *args[1:], **kwargs)
-            # In inference mode, the likes of contiguous() come here even when they copy.
-            same = first.dtype, memory_of(first._view)
-            if all((view.dtype, memory_of(view)) == same for view in tree_leaves(views)):
-                return tree_map_only(torch.Tensor, lambda view: cls(view, first._read), views)
-        args, kwargs = tree_map_only(cls, cls.resolve, (args, kwargs))
-        if "device" in kwargs and getattr(args[0], "is_meta", False):
-            kwargs["device"] = args[0].device  # A rehearsal has nothing to move.
-        return func(*args, **kwargs)
+        kwargs = kwargs or {}
+        # In inference mode, the likes of contiguous() arrive whole, and may or may not copy.
+        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
+        first = next(tensor for tensor in tensors_in(args, kwargs) if isinstance(tensor, cls))
+        return first.handler(func, args, kwargs)
+
+
+def tensors_in(args: Any, kwargs: Any) -> list[Any]:
+    """An operator's arguments nest only one deep, and this is much quicker than a pytree."""
+    found: list[Any] = []
+    for value in (*args, *kwargs.values()):
+        found += value if isinstance(value, list | tuple) else [value]
+    return [value for value in found if isinstance(value, torch.Tensor)]
+
+
+def map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, dict):
+        return {key: map_tensors(function, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        mapped = [map_tensors(function, item) for item in value]
+        return mapped if isinstance(value, list) else tuple(mapped)
+    return value
+
+
+def is_view_of_source(func: Any, first: Any) -> bool:
+    """Whether an operation only picks some of the elements of a version's tensor."""
+    is_sourced = isinstance(first, StandIn) and first.inner is first.place
+    return bool(is_sourced and func.is_view and func is not torch.ops.aten.view.dtype)
+
+
+def view_of_source(func: Any, args: Any, kwargs: Any) -> Any:
+    first = args[0]
+    return map_tensors(
+        lambda view: StandIn(view, first.handler, first.device, first.source, view),
+        func(first.place, *args[1:], **kwargs),
+    )

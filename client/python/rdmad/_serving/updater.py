@@ -1,284 +1,219 @@
-"""Brings one rank of an inference engine to a version, through the engine's own loader."""
+"""Brings every rank of an inference engine to a version, or none."""
 
+import collections
 import contextlib
-import functools
-import warnings
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import dataclasses
+import logging
+import threading
+import time
 from typing import Any, NamedTuple
 
-import torch
-
-import rdmad
-from rdmad._core import has_adapter_mark
-from rdmad._destination import destination_of
-from rdmad._frameworks import torch_dtype
-from rdmad._serving.rehearsal import Specs, rehearse
-from rdmad._serving.stand_in import StandIn
-from rdmad._serving.windows import Box, bound, cut
-
-_NAMES_LISTED = 5
-_GLANCE_SECONDS = 0.25  # For a version that is listed, when generation waits meanwhile.
-# Parameters that a quantised model may make for itself.
-_OPTIONAL = (
-    *(f"{kind}_{what}" for kind in (".q", ".k", ".v", ".prob") for what in ("scale", "zero_point")),
-    *("input_scale", "input_scale_ub"),
+from rdmad._client import Client, connect
+from rdmad._errors import (
+    AbortedError,
+    DataLossError,
+    Error,
+    FailedPreconditionError,
+    NotFoundError,
 )
+from rdmad._report import PullReport
+from rdmad._serving import sameness
+from rdmad._serving.engine import Engine
+from rdmad._serving.learner import Learner
+from rdmad._serving.ranks import agree
+from rdmad._serving.request import Request, Served
+from rdmad._serving.stager import Pending, Stager
+from rdmad._versions import Contents
+
+_log = logging.getLogger("rdmad")
+_RESTORE_SECONDS = 60  # For the last version, after an install has failed half-way.
+_START_TRIES = 3
 
 
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    """Which weights to load.
+class _Loaded(NamedTuple):
+    """What a model was last brought to."""
 
-    `strict` refuses a version that leaves a parameter unfilled, or has adapters that the loader
-    would pass over.
-    """
-
-    model: str = "policy"
-    version: int | None = None
-    run: str | None = None
-    strict: bool = True
-    timeout: float = 300
-
-
-class _Pending(NamedTuple):
     request: Request
-    run: str
-    staged: rdmad.Staged
+    served: Served
+    sample: list[Any]
 
 
-class Engine:
-    """What differs between engines. This will do for one whose loader may simply run again."""
-
-    def __init__(self, model: Any, *groups: Any) -> None:
-        self.model = model
-        self.groups = groups  # One for each axis of the replica's ranks, on the CPU.
-
-    def rehearsing(self) -> contextlib.AbstractContextManager[None]:
-        """Meanwhile the model's parameters have the layout that its loader fills."""
-        return contextlib.nullcontext()
-
-    def reloading(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
-
-    def cannot_keep(self, unfilled: list[str], touched: set[str]) -> list[str]:
-        """Which of the parameters that a version leaves unfilled would lose their values."""
-        return []
+class _HalfWrittenError(Exception):
+    pass
 
 
 class Updater:
-    """Every rank of a replica must make the same calls. If any fails, none loads.
+    """Every rank of a replica must make the same calls. Each call fails on all of them, or none.
 
-    Args:
-        connect: Gives the client, which is then not this one's to close.
+    Attributes:
+        is_reader: Whether its installs show in `readers`. A follower reports for itself.
     """
 
-    def __init__(self, engine: Engine, connect: Callable[[], rdmad.Client] | None = None) -> None:
-        self._engine = engine
-        self._connect = connect
-        self._client: rdmad.Client | None = None
-        self._specs: Specs | None = None
-        self._boxes: dict[str, list[Box]] | None = None  # None if whole tensors are needed.
-        self._unfilled: list[str] = []
-        self._unkept: list[str] = []
-        self._pending: _Pending | None = None
+    def __init__(self, engine: Engine) -> None:
+        self.is_reader = True
+        self._stager = Stager(engine, self.client)
+        self._client: Client | None = None
+        self._connecting = threading.Lock()
+        self._loaded: dict[Learner, _Loaded] = {}
+        self._broken: set[Learner] = set()
 
-    def stage(self, request: Request, *, wait: bool) -> bool:
-        """Starts to fetch this rank's slices, unless it has. Returns whether they are here."""
-        failure: Exception | None = None
-        outcome = None
+    @property
+    def engine(self) -> Engine:
+        return self._stager.target.engine
+
+    @property
+    def is_whole(self) -> bool:
+        """False while the model must not run: after an install that broke off, or `discard`."""
+        return not self._broken
+
+    @property
+    def serving(self) -> Served | None:
+        """None until the first install, and while the model is not whole."""
+        loaded = self._loaded.get(self._stager.target) if self.is_whole else None
+        return loaded and loaded.served
+
+    def client(self) -> Client:
+        """Any thread may call this."""
+        with self._connecting:
+            self._client = self._client or connect()
+            return self._client
+
+    def rebind(self, engine: Engine) -> None:
+        """For when the model that this has loaded at start-up begins to serve."""
+        self.cancel()
+        earlier, self._stager = self._stager.target, Stager(engine, self.client)
+        self._stager.target.known_whole = earlier.known_whole
+        if loaded := self._loaded.pop(earlier, None):  # The engine has converted the weights since.
+            sample = sameness.sample(engine.model)
+            self._loaded[self._stager.target] = loaded._replace(sample=sample)
+
+    def stage(self, request: Request, *, wait: bool, contents: Contents | None = None) -> bool:
+        """Starts to fetch this rank's slices, unless it has. Returns whether all ranks have theirs.
+
+        Args:
+            contents: The version's, if the caller has them.
+        """
+        if not (request.strict or self.is_whole):
+            raise FailedPreconditionError(
+                "the model's weights are not whole, so a partial update cannot mend them; update "
+                "with strict left on"
+            )
+        return self._stager.stage(request, contents, wait=wait, is_reader=self.is_reader)
+
+    def install(self, request: Request) -> PullReport:
+        """After an error the model is as it was, unless `is_whole` says otherwise (WHOLE)."""
         try:
-            staged = self._stage(request, wait=wait)
-            if staged is not None and (wait or staged.ready()):
-                outcome = staged.run, staged.version
-        except Exception as error:
-            failure = error
-        outcomes = self._gather((None if failure is None else str(failure), outcome))
-        found = {version for _, version in outcomes}
-        if failure is None and (errors := [text for text, _ in outcomes if text is not None]):
-            failure = rdmad.AbortedError(f"another rank of this replica failed: {errors[0]}")
-        if failure is None and len(found - {None}) > 1:
-            failure = rdmad.AbortedError("the ranks found different newest versions; try again")
-        if failure is not None:
-            self.cancel()
-            raise failure
-        return None not in found
+            return self._install(request)
+        except _HalfWrittenError as error:
+            raise self._recover(str(error)) from error.__cause__
 
-    def install(self, request: Request) -> rdmad.PullReport:
-        self.stage(request, wait=True)
-        assert self._pending is not None
-        staged, self._pending = self._pending.staged, None
-        with staged:
-            self._load(staged._map("torch"), strict=request.strict)
-            staged._confirm(is_ending=True)
-            return staged.wait()
+    def start(self, request: Request) -> PullReport:
+        """As `install`, while a trainer goes on: the newest may change as the ranks look."""
+        for _ in range(_START_TRIES - 1):
+            with contextlib.suppress(AbortedError, NotFoundError):
+                self.stage(request, wait=True)
+                break
+        return self.install(request)
+
+    def discard(self) -> None:
+        """The engine has thrown its weights away, as in a deep sleep."""
+        self.cancel()
+        self._broken.add(self._stager.target)
+        self._loaded.clear()
 
     def cancel(self) -> None:
-        if self._pending is not None:
-            self._pending.staged.close()
-            self._pending = None
+        self._stager.cancel()
 
     def close(self) -> None:
+        """Leaves the daemon, and so `readers`. A later call connects again."""
         self.cancel()
-        client, self._client = self._client, None
-        if client is not None and self._connect is None:
+        with self._connecting:
+            client, self._client = self._client, None
+        if client is not None:
             client.close()
 
-    def _stage(self, request: Request, *, wait: bool) -> rdmad.Staged | None:
-        """Returns None if the version has yet to commit, unless it should wait."""
-        self._client = self._client or (self._connect or rdmad.connect)()
-        listed = self._client.versions(request.model)
-        if self._pending is not None and self._pending.request == request:
-            # A trainer that has restarted may have pushed that number again.
-            runs = {entry.run for entry in listed} if request.run is None else set()
-            if runs <= {self._pending.run}:
-                return self._pending.staged
-        self.cancel()
-        if not wait and all(entry.version < (request.version or 0) for entry in listed):
-            return None
-        try:
-            contents = self._client.describe(
-                request.model,
-                version=request.version,
-                run=request.run,
-                timeout=request.timeout if wait else min(request.timeout, _GLANCE_SECONDS),
+    def _install(self, request: Request) -> PullReport:
+        self.stage(request, wait=True)
+        pending, groups, began = self._stager.pending, self.engine.groups, time.monotonic()
+        assert pending is not None
+        learners = [installation.learner for installation in pending.installations]
+        sample: list[Any] = []
+
+        def write() -> bool:
+            """Returns whether that has changed nothing."""
+            for installation in pending.installations:
+                installation.write(self.client(), verify=request.verify)
+            sample.extend(sameness.sample(learners[-1].engine.model))
+            last = self._loaded.get(learners[-1])
+            return last is not None and sameness.are_same(last.sample, sample)
+
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.cancel)
+            agree(groups, pending.open)
+            self._broken.update(learners)
+            try:
+                is_same = all(agree(groups, write))
+            except Exception as error:
+                cause = f"{type(error).__name__}: {error}"
+                raise _HalfWrittenError(f"loading {pending.what} failed ({cause})") from error
+            self._broken.difference_update(learners)
+            self._adopt(pending, sample, is_same=is_same)
+            return _report(pending, time.monotonic() - began)
+
+    def _adopt(self, pending: Pending, sample: list[Any], *, is_same: bool) -> None:
+        installation = pending.installations[-1]
+        learner = installation.learner
+        last = self._loaded.get(learner)
+        self._loaded[learner] = _Loaded(pending.request, pending.served, sample)
+        if pending.request.strict and learner.known_whole is None:
+            learner.known_whole = installation.recipe.specs
+        installation.confirm()
+        if is_same and last is not None and last.served != pending.served:
+            # Not a warning of Python's, which a filter could turn into a failure of this update.
+            _log.warning(
+                "%s has the same bytes as version %d, in a sample from every parameter; see that "
+                "the trainer pushes the weights that it trains",
+                pending.what,
+                last.served.version,
             )
-        except rdmad.DeadlineExceededError:
-            if wait:
-                raise
-            return None  # What is listed is an earlier job's, or its layout is still on its way.
-        self._learn(contents)
-        if unfilled := self._unfilled if request.strict else self._unkept:
-            keepable = ", or set strict to false to keep their values" if not self._unkept else ""
-            raise rdmad.InvalidArgumentError(
-                f"version {contents.version} of model {request.model!r} would leave "
-                f"{len(unfilled)} parameters unfilled, such as {unfilled[:_NAMES_LISTED]}; push "
-                f"them under the checkpoint's names{keepable}"
+
+    def _recover(self, failure: str) -> Error:
+        """Tries to bring back the version that was being served."""
+        earlier = [last for learner, last in self._loaded.items() if learner in self._broken]
+        for last in earlier:
+            request = dataclasses.replace(
+                last.request, **last.served._asdict(), timeout=_RESTORE_SECONDS, verify=None
             )
-        slices = self._describe_slices()
-        if slices is None and request.strict:
-            self._check_no_adapters(contents)
-        staged = self._client._stage_into(
-            request.model,
-            destination_of(slices),
-            version=contents.version,
-            run=contents.run,
-            strict=request.strict or not slices,  # To load nothing is never a partial update.
-            timeout=request.timeout,
-            any_scale_cuts=True,  # The loader knows which scales its slices need.
+            with contextlib.suppress(Error, _HalfWrittenError):
+                self._install(request)
+        if self.is_whole:
+            return AbortedError(f"{failure}, so version {earlier[-1].served.version} is back")
+        self.close()  # It must not be listed with the version that it had (CURRENT).
+        return DataLossError(
+            f"{failure}, and the model may be partly written; it serves nothing until an update "
+            "succeeds"
         )
-        self._pending = _Pending(request, contents.run, staged)
-        return staged
-
-    def _load(self, tensors: rdmad.Tensors, *, strict: bool) -> None:
-        with torch.no_grad(), self._engine.reloading():
-            loaded = self._engine.model.load_weights(self._feed(tensors))
-        if self._boxes is None and strict and loaded is not None:
-            self._check_afterwards(set(loaded))
-        if torch.cuda.is_initialized():
-            torch.cuda.current_stream().synchronize()  # It may still be reading the views.
-
-    def _learn(self, contents: rdmad.Contents) -> None:
-        specs = {name: (torch_dtype(d), shape) for name, (d, shape) in contents.tensors.items()}
-        specs |= {name: specs[target] for name, target in contents.aliases.items()}
-        if specs == self._specs:
-            return
-        required = self._list_required()
-        try:
-            with self._engine.rehearsing():
-                lesson = rehearse(self._engine.model, specs)
-        except Exception as error:
-            if not _needs_values(error):
-                raise rdmad.InvalidArgumentError(
-                    f"the engine's loader refuses version {contents.version} "
-                    f"({type(error).__name__}: {error}); push the checkpoint's names and shapes"
-                ) from error
-            warnings.warn(
-                f"this rank's slices cannot be learned from the engine's loader ({error}), so it "
-                "fetches whole tensors, and can tell only afterwards whether they filled the model",
-                rdmad.FallbackWarning,
-                stacklevel=1,
-            )
-            self._specs, self._boxes, self._unfilled, self._unkept = specs, None, [], []
-            return
-        self._specs, self._boxes = specs, lesson.boxes
-        self._unfilled = sorted(min(names) for names in required if names <= lesson.unfilled)
-        self._unkept = self._engine.cannot_keep(self._unfilled, lesson.touched)
-
-    def _list_required(self) -> list[set[str]]:
-        """The names of each parameter that a whole version fills. A tied one has several."""
-        names: dict[int, set[str]] = {}
-        for name, parameter in self._engine.model.named_parameters(remove_duplicate=False):
-            if not name.endswith(_OPTIONAL):
-                names.setdefault(id(parameter), set()).add(name)
-        return list(names.values())
-
-    def _check_no_adapters(self, contents: rdmad.Contents) -> None:
-        """Where every name is fetched, the daemon cannot tell which the loader passes over."""
-        adapter = next(filter(has_adapter_mark, contents.tensors), None)
-        own = (name for name, _ in self._engine.model.named_parameters())
-        if adapter and not any(map(has_adapter_mark, own)):
-            raise rdmad.InvalidArgumentError(
-                f"version {contents.version} has the adapter {adapter!r}, and the model has none; "
-                "merge the adapters before the push, or set strict to false to leave them out"
-            )
-
-    def _check_afterwards(self, loaded: set[str]) -> None:
-        if lacking := sorted(min(names) for names in self._list_required() if not names & loaded):
-            raise rdmad.DataLossError(
-                f"the version was loaded, but lacks {lacking[:_NAMES_LISTED]}, so the model is "
-                "not whole; push every tensor, and update again"
-            )
-
-    def _describe_slices(self) -> dict[str, list[rdmad.Shard]] | None:
-        """They are never installed, so their memory is never touched, and takes no room."""
-        if self._specs is None or self._boxes is None:
-            return None
-        wanted = {}
-        for name, boxes in self._boxes.items():
-            dtype, shape = self._specs[name]
-            wanted[name] = [
-                rdmad.Shard(torch.empty(box.extent, dtype=dtype, device="cpu"), shape, box.offset)
-                for box in boxes
-            ]
-        return wanted
-
-    def _feed(self, tensors: rdmad.Tensors) -> Iterator[tuple[str, Any]]:
-        if self._specs is None or self._boxes is None:
-            yield from tensors.items()
-            return
-        for name, (dtype, shape) in self._specs.items():
-            boxes = self._boxes.get(name, [])
-            if boxes == [Box.whole(shape)]:
-                yield name, tensors[name][0]
-                continue
-            slices = list(zip(boxes, tensors.get(name, []), strict=True))
-            whole = torch.empty(shape, dtype=dtype, device="meta")
-            yield name, StandIn(whole, functools.partial(_read, name, shape, slices))
-
-    def _gather(self, value: Any) -> list[Any]:
-        values = [value]
-        for group in self._engine.groups:
-            gathered: list[Any] = [None] * torch.distributed.get_world_size(group)
-            torch.distributed.all_gather_object(gathered, values, group=group)
-            values = [item for items in gathered for item in items]
-        return values
 
 
-def _needs_values(error: Exception) -> bool:
-    """Whether a rehearsal failed only for being one. Anything else would fail a load half-way."""
-    text = str(error).lower()
-    return any(word in text for word in ("meta", "the loader ", "subclass"))
-
-
-def _read(name: str, shape: tuple[int, ...], slices: list[tuple[Box, Any]], view: Any) -> Any:
-    if view.numel() == 0:
-        return torch.empty(view.shape, dtype=view.dtype, device="cpu")
-    wanted = bound(view, shape)
-    for box, values in slices:
-        if box.contains(wanted):
-            return cut(view, shape, box, values)
-    raise rdmad.DataLossError(
-        f"the engine's loader reads other parts of tensor {name!r} than it did when they were "
-        "learned, so the model may be partly loaded; restart this replica"
+def _report(pending: Pending, install_seconds: float) -> PullReport:
+    """One for all of a rank's stages."""
+    reports = [staged.wait() for staged in pending.stages()]
+    by_transport: collections.Counter[str] = collections.Counter()
+    for report in reports:
+        by_transport.update(report.bytes_by_transport)
+    findings = pending.installations[-1].recipe.findings
+    slowest = max(reports, key=lambda report: report.transfer_seconds)
+    total = dataclasses.replace(
+        slowest,
+        bytes=sum(report.bytes for report in reports),
+        bytes_by_transport=dict(by_transport),
+        wire_bytes=sum(report.wire_bytes for report in reports),
+        gpu_bytes=sum(report.gpu_bytes for report in reports),
+        routes=list(dict.fromkeys(route for report in reports for route in report.routes)),
+        seconds=time.monotonic() - pending.began,
+        install_seconds=install_seconds,
+        missing=list(findings.unfilled) if findings else [],
+        unread=list(findings.unread) if findings else [],
     )
+    _log.info("Loaded version %d, from %d bytes", total.version, total.bytes)
+    return total

@@ -22,6 +22,10 @@ class Box:
         sides = zip(self.offset, self.extent, other.offset, other.extent, strict=True)
         return all(a <= b and b + m <= a + n for a, n, b, m in sides)
 
+    def meets(self, other: "Box") -> bool:
+        sides = zip(self.offset, self.extent, other.offset, other.extent, strict=True)
+        return all(a < b + m and b < a + n for a, n, b, m in sides)
+
 
 def _unravel(position: int, shape: Dims) -> Dims:
     return tuple(position // math.prod(shape[d + 1 :]) % shape[d] for d in range(len(shape)))
@@ -55,3 +59,22 @@ def cut(view: Any, shape: Dims, box: Box, values: Any) -> Any:
         strides = [distance(step) for step in _steps(view, shape)]
         start = distance(_unravel(view.storage_offset(), shape)) - distance(box.offset)
     return values.as_strided(view.shape, strides, values.storage_offset() + start)
+
+
+def strides_for_box(view: Any, shape: Dims, target: Any) -> Dims | None:
+    """Strides that put each element of a view's bound where `target.copy_(view)` would.
+
+    None if there are no such strides, or the view is not all of its bound.
+    """
+    box = bound(view, shape)
+    if view.numel() != math.prod(box.extent) or view.numel() != target.numel():
+        return None
+    # The view's dimensions, in the order in which they run through the box.
+    in_box = cut(view, shape, box, torch.empty(box.extent, device="meta"))
+    order = sorted(range(view.ndim), key=in_box.stride, reverse=True)
+    if not in_box.permute(order).is_contiguous():
+        return None
+    try:
+        return tuple(target.view(view.shape).permute(order).view(box.extent).stride())
+    except (RuntimeError, ValueError):  # Dimensions that would have to merge are apart.
+        return None

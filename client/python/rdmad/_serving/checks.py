@@ -1,0 +1,163 @@
+"""Whether a version would leave a model as a cold start of it would (CURRENT, WHOLE)."""
+
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from rdmad._core import has_adapter_mark
+from rdmad._errors import InvalidArgumentError
+from rdmad._serving.engine import Engine
+from rdmad._serving.lesson import Lesson, Slot, Specs
+
+_NAMES_LISTED = 5
+_SCALES = ("_scale", "_scale_inv")
+
+
+@dataclass(frozen=True)
+class Rehearsed:
+    """A version or a checkpoint, and what the loader makes of it."""
+
+    specs: Specs
+    lesson: Lesson
+
+    def narrowest(self, slot: Slot) -> str | None:
+        """Of the floating-point tensors that a slot is made from."""
+        floats = (name for name in slot.sources if self.specs[name][0].is_floating_point)
+        return min(floats, key=lambda name: (self.specs[name][0].itemsize, name), default=None)
+
+
+class Findings:
+    """What one rank knows against a version's layout.
+
+    Args:
+        baseline: A checkpoint that is known to be whole. It shows which buffers and scales are
+            loaded, and in which dtypes. Without one, the engine's own word is taken.
+
+    Attributes:
+        unread: The version's tensors that this rank's loader passes over.
+    """
+
+    def __init__(self, engine: Engine, version: Rehearsed, baseline: Rehearsed | None) -> None:
+        self._version, self._baseline = version, baseline
+        lesson = version.lesson
+        borrowed = set(engine.borrowed())
+        own = {name: slot for name, slot in lesson.slots.items() if name not in borrowed}
+        self.unfilled = [name for name, slot in own.items() if self._is_short(name, slot)]
+        self.unread = [name for name in version.specs if name not in lesson.reads]
+        self._unkept = engine.cannot_keep(self.unfilled, lesson.touched()) or self._find_split()
+        self._fault = self._find_fault(own.values())
+
+    def enforce(self, what: str, *, strict: bool) -> None:
+        """`what` names the version in an error."""
+        if self._fault:
+            raise InvalidArgumentError(f"{what} {self._fault}")
+        if unfilled := self.unfilled if strict else self._unkept:
+            why = "" if strict else ", and the engine cannot keep their values"
+            # Tensors under other names are the usual cause, and show the fix.
+            if strays := self._strays(self.unread):
+                why += f", while the loader passes over {listed(strays)}"
+            raise InvalidArgumentError(
+                f"{what} would leave {listed(unfilled)} unfilled{why}; push every tensor, under "
+                "the checkpoint's names and in its layout"
+            )
+
+    def enforce_unread(self, what: str, unread: Collection[str], *, strict: bool) -> list[str]:
+        """Given the names that no rank reads, returns those that are worth a warning."""
+        adapters = [name for name in unread if has_adapter_mark(name)]
+        if adapters and strict:
+            raise InvalidArgumentError(
+                f"{what} has the adapter {adapters[0]!r}, which the loader passes over; merge the "
+                "adapters before the push, or load them as a LoRA adapter"
+            )
+        news = self._news(set(unread).difference(adapters))
+        if not strict and self.unfilled and (strays := self._strays(news)):
+            raise InvalidArgumentError(
+                f"{what} has {listed(strays)}, which the loader passes over, while it leaves "
+                f"{listed(self.unfilled)} as they are; push under the checkpoint's names and in "
+                "its layout"
+            )
+        return news
+
+    def _is_short(self, name: str, slot: Slot) -> bool:
+        cold = self._baseline.lesson.slots.get(name) if self._baseline else None
+        if cold is None:
+            return slot.is_required and not slot.is_filled()
+        return slot.loaded_bytes < cold.loaded_bytes and not slot.is_filled()
+
+    def _find_split(self) -> list[str]:
+        """A quantised weight and its scales are only right together."""
+        slots = self._version.lesson.slots
+        touched = {layer_of(name) for name, slot in slots.items() if slot.sources}
+        scaled = {layer_of(name) for name in slots if name.endswith(_SCALES)}
+        return [name for name in self.unfilled if layer_of(name) in touched & scaled]
+
+    def _find_fault(self, slots: Iterable[Slot]) -> str | None:
+        """One that no option excuses."""
+        lesson = self._version.lesson
+        for name, why in lesson.lost.items():
+            if not lesson.slots[name].is_filled():
+                return f"would not reach {name!r}: {why}"
+        for slot in slots:
+            if fault := self._find_wrong_dtype(slot):
+                return fault
+        layers = {layer_of(name) for name in lesson.reads}
+        for name in self._news(self.unread):
+            if layer_of(name) in layers and name.endswith((".bias", *_SCALES)):
+                return (
+                    f"has {name!r}, which the loader passes over though it loads the rest of that "
+                    "layer; start the server with the trainer's configuration and quantisation"
+                )
+        return None
+
+    def _find_wrong_dtype(self, slot: Slot) -> str | None:
+        source = self._version.narrowest(slot)
+        if source is None:
+            return None
+        given, held = self._version.specs[source][0], slot.whole.dtype
+        cold = self._baseline.lesson.slots.get(slot.names[0]) if self._baseline else None
+        cold_source = self._baseline.narrowest(cold) if self._baseline and cold else None
+        usual = self._baseline.specs[cold_source][0] if self._baseline and cold_source else None
+        if given in (held, usual):
+            return None
+        has = f"has {source!r} as {_spell(given)}, and the engine holds it as {_spell(held)}"
+        if held.itemsize == 1 or not held.is_floating_point:
+            return f"{has}; quantise it in the push, as with fp8=, or serve it unquantised"
+        if given.itemsize == 1:
+            return f"{has}, with no scales; push it unquantised, or serve an FP8 checkpoint"
+        # A scale is exact in whichever dtype its weight was quantised with.
+        least = min(held.itemsize, (usual or held).itemsize)
+        if given.itemsize < least and not source.endswith(_SCALES):
+            pattern = "*" + ".".join(source.split(".")[-2:])
+            return (
+                f"{has}, so it has been rounded; spare it from the push's cast, as with "
+                f'dtype={{"{pattern}": "{_spell(held)}", "*": ...}}'
+            )
+        return None
+
+    def _news(self, names: Iterable[str]) -> list[str]:
+        """Those that a cold start would not also pass over."""
+        usual = self._baseline.specs if self._baseline else {}
+        return sorted(name for name in names if name not in usual)
+
+    def _strays(self, unread: Iterable[str]) -> list[str]:
+        """Leaves out other ranks' layers and experts, which differ from ours only in numbers."""
+        kinds = set(map(_kind_of, self._version.lesson.reads))
+        return [name for name in self._news(unread) if _kind_of(name) not in kinds]
+
+
+def layer_of(name: str) -> str:
+    return name.rpartition(".")[0] or name
+
+
+def listed(names: list[str]) -> str:
+    more = len(names) - _NAMES_LISTED
+    return f"{names[:_NAMES_LISTED]}" + (f" and {more} more" if more > 0 else "")
+
+
+def _kind_of(name: str) -> str:
+    return re.sub(r"(?<![^.])\d+(?![^.])", "#", name)
+
+
+def _spell(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")

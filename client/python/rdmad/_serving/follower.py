@@ -1,0 +1,191 @@
+"""Keeps a replica on its trainer's newest version, with no call from the trainer."""
+
+import dataclasses
+import enum
+import logging
+import socket
+import threading
+import time
+import uuid
+from typing import NamedTuple
+
+from rdmad._errors import DeadlineExceededError, InvalidArgumentError, NotFoundError
+from rdmad._report import PullReport
+from rdmad._serving.ranks import agree
+from rdmad._serving.request import Request, Served
+from rdmad._serving.updater import Updater
+from rdmad._staged import Staged
+from rdmad._versions import Contents
+from rdmad._wants import Wants
+
+_log = logging.getLogger("rdmad")
+_FIRST_RETRY_SECONDS = 1.0
+_LAST_RETRY_SECONDS = 30.0
+
+
+class State(enum.Enum):
+    CURRENT = "current"  # There is nothing to do.
+    STAGING = "staging"
+    READY = "ready"  # Every rank has a newer version: call `switch`.
+
+
+class _Offer(NamedTuple):
+    """The newest version that the replica's group has been told of."""
+
+    served: Served
+    contents: Contents
+    staged: Staged  # It has no tensors. Confirming it lists this rank with that version.
+
+
+@dataclasses.dataclass
+class _Setback:
+    """A version that could not be loaded, and when to try it again."""
+
+    served: Served
+    delay_seconds: float
+    until: float
+
+
+class Follower:
+    """A thread hears of versions. The engine's own thread stages and installs them, between steps.
+
+    Every rank makes this, and calls `advance`, `switch` and `catch_up`, together with the others.
+
+    Args:
+        replica: The name of its group in `readers`. By default, one is made up.
+    """
+
+    def __init__(self, updater: Updater, request: Request, replica: str | None = None) -> None:
+        self.request = request
+        self._updater = updater
+        own = f"{socket.gethostname()}-{uuid.uuid4().hex[:8]}"
+        names = agree(updater.engine.groups, lambda: own)
+        self._group, self._rank, self._size = replica or names[0], names.index(own), len(names)
+        self._offer: _Offer | None = None  # Only the thread sets this.
+        self._confirmed: _Offer | None = None
+        self._chosen: _Offer | None = None
+        self._setback: _Setback | None = None
+        self._closed = threading.Event()
+        updater.is_reader = False
+        threading.Thread(target=self._listen, name="rdmad-follower", daemon=True).start()
+
+    def has_news(self) -> bool:
+        """Whether `advance` has anything to do. It asks nobody, so any step may call it."""
+        offer = self._offer
+        if offer is None or self._chosen is not None:
+            return offer is not None
+        if offer.served == self._updater.serving:
+            return offer is not self._confirmed
+        return self._is_due(offer)
+
+    def advance(self) -> State:
+        """Gives the same on every rank. It waits for no transfer, and logs what fails."""
+        offer = self._offer
+        self._report(offer)
+        if self._chosen is None:
+            due = offer.served if offer is not None and self._is_due(offer) else None
+            wishes = set(agree(self._updater.engine.groups, lambda: due))
+            if offer is None or wishes != {offer.served}:
+                return State.CURRENT if wishes == {None} else State.STAGING
+            # It is kept though newer ones come, or a quick trainer would starve this replica.
+            self._chosen = offer
+        chosen = self._chosen
+        try:
+            is_ready = self._updater.stage(self._ask(chosen), wait=False, contents=chosen.contents)
+        except Exception as error:
+            self._give_up(chosen, error)
+            return State.CURRENT
+        return State.READY if is_ready else State.STAGING
+
+    def switch(self) -> PullReport | None:
+        """After READY. Returns None if it has failed, and then see to `Updater.is_whole`."""
+        chosen, self._chosen = self._chosen, None
+        if chosen is None:
+            return None
+        try:
+            report = self._updater.install(self._ask(chosen))
+        except Exception as error:
+            self._give_up(chosen, error)
+            return None
+        self._report(chosen)
+        return report
+
+    def catch_up(self) -> PullReport | None:
+        """Waits for the newest version and installs it, unless that is served. It may raise."""
+        self.suspend()
+        updater, request = self._updater, self.request
+
+        def is_behind() -> bool:
+            if updater.serving is None:
+                return True
+            versions = updater.client().versions(request.model)
+            newest = Served(versions[-1].run, versions[-1].version) if versions else None
+            return newest is not None and newest != updater.serving
+
+        if not any(agree(updater.engine.groups, is_behind)):
+            return None
+        report = updater.start(request)
+        self._report(self._offer)
+        return report
+
+    def suspend(self) -> None:
+        """Lets go of what is staged, as before a sleep."""
+        self._chosen = None
+        self._updater.cancel()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._updater.close()
+
+    def _ask(self, offer: _Offer) -> Request:
+        return dataclasses.replace(self.request, **offer.served._asdict())
+
+    def _is_due(self, offer: _Offer) -> bool:
+        serving, setback = self._updater.serving, self._setback
+        if serving and serving.run == offer.served.run and serving.version >= offer.served.version:
+            return False
+        return not (setback and setback.served == offer.served and time.monotonic() < setback.until)
+
+    def _report(self, offer: _Offer | None) -> None:
+        if offer and offer is not self._confirmed and offer.served == self._updater.serving:
+            self._confirmed = offer
+            offer.staged._confirm(is_ending=False)
+
+    def _give_up(self, offer: _Offer, error: Exception) -> None:
+        self._chosen = None
+        delay_seconds = _FIRST_RETRY_SECONDS
+        if self._setback is not None and self._setback.served == offer.served:
+            delay_seconds = min(2 * self._setback.delay_seconds, _LAST_RETRY_SECONDS)
+        if isinstance(error, InvalidArgumentError):  # Only another version can help.
+            delay_seconds = _LAST_RETRY_SECONDS
+        self._setback = _Setback(offer.served, delay_seconds, time.monotonic() + delay_seconds)
+        _log.error("This replica cannot switch to version %d: %s", offer.served.version, error)
+
+    def _listen(self) -> None:
+        while not self._closed.is_set():
+            try:
+                self._take_offers()
+            except Exception as error:
+                if not self._closed.is_set():
+                    _log.error("This replica is not hearing of new versions: %s", error)
+                self._closed.wait(_FIRST_RETRY_SECONDS)
+
+    def _take_offers(self) -> None:
+        client, request = self._updater.client(), self.request
+        with client.subscribe(
+            request.model,
+            Wants({}),
+            group=self._group,
+            rank=self._rank,
+            size=self._size,
+            run=request.run,
+            strict=False,
+        ) as offers:
+            while True:
+                try:
+                    staged = offers.wait()
+                    served = Served(staged.run, staged.version)
+                    contents = client.describe(request.model, **served._asdict())
+                except (DeadlineExceededError, NotFoundError):
+                    continue  # The trainer is slow, or has gone further already.
+                self._offer = _Offer(served, contents, staged)

@@ -1,0 +1,136 @@
+"""Learns, once for each layout of a version, whether and how a model can load it."""
+
+import functools
+import math
+import warnings
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from rdmad._errors import FallbackWarning, InvalidArgumentError
+from rdmad._serving.checkpoint import specs_of_folder
+from rdmad._serving.checks import Findings, Rehearsed, listed
+from rdmad._serving.engine import Engine
+from rdmad._serving.lesson import Lesson, Specs
+from rdmad._serving.plan import Plan, make_plan, plan_whole_tensors
+from rdmad._serving.rehearsal import rehearse
+from rdmad._serving.routes import DirectRoute, LoaderRoute
+from rdmad._serving.stand_in import NeedsValuesError
+
+
+@dataclass(eq=False)
+class Recipe:
+    """How one model loads versions of one layout.
+
+    Attributes:
+        findings: None if the loader can only be rehearsed on the real values.
+        is_proved: Whether an install by it has been verified.
+    """
+
+    specs: Specs
+    layout: Hashable
+    plan: Plan
+    findings: Findings | None
+    direct: DirectRoute
+    loader: LoaderRoute
+    is_proved: bool = False
+
+    @functools.cached_property
+    def unread_bits(self) -> int:
+        """One for each tensor, in the version's order. It is small enough to send at each step."""
+        unread = set(self.findings.unread if self.findings else ())
+        return int("0" + "".join("01"[name in unread] for name in reversed(self.specs)), 2)
+
+
+class Learner:
+    """Of one model.
+
+    Attributes:
+        known_whole: A layout that has been loaded in full. It stands in for a checkpoint.
+    """
+
+    def __init__(self, engine: Engine, known_whole: Specs | None = None) -> None:
+        self.engine = engine
+        self.known_whole = known_whole
+        self._recipe: Recipe | None = None
+
+    def learn(self, what: str, specs: Specs) -> Recipe:
+        """`what` names the version in an error."""
+        layout = self.engine.layout()
+        if self._recipe is None or (self._recipe.specs, self._recipe.layout) != (specs, layout):
+            plan, findings = self._plan(what, specs)
+            device = self.engine.device
+            self._recipe = Recipe(
+                specs,
+                layout,
+                plan,
+                findings,
+                DirectRoute(specs, plan, device),
+                LoaderRoute(specs, plan, device if findings else "cpu"),
+            )
+        return self._recipe
+
+    def examine(self, what: str, specs: Specs, values: Mapping[str, Any]) -> Findings:
+        """For a recipe with no findings, once the version is here."""
+        try:
+            return self._judge(Rehearsed(specs, self._rehearse(what, specs, values)))
+        except NeedsValuesError as error:
+            raise InvalidArgumentError(
+                f"{what} cannot be checked before it is loaded, since {error}; restart the server "
+                "from a folder that `rdmactl pull` has written"
+            ) from error
+
+    def _plan(self, what: str, specs: Specs) -> tuple[Plan, Findings | None]:
+        try:
+            lesson = self._rehearse(what, specs)
+        except NeedsValuesError as error:
+            warnings.warn(
+                f"this rank's slices cannot be learned, since {error}; so it fetches whole "
+                "tensors, and rehearses each update on them",
+                FallbackWarning,
+                stacklevel=1,
+            )
+            return plan_whole_tensors(specs), None
+        borrowed = set(self.engine.borrowed())
+        others = [slot for slot in lesson.slots.values() if borrowed.intersection(slot.names)]
+        withheld = {source for slot in others for source in slot.sources}
+        attempt = functools.partial(self._try, specs)
+        plan = make_plan(specs, lesson, self.engine.destinations(), withheld, attempt)
+        if plan is None:
+            raise InvalidArgumentError(
+                f"{what} has {listed(sorted(withheld))}, which would overwrite what the draft "
+                "shares with its target; leave those out of the push"
+            )
+        return plan, self._judge(Rehearsed(specs, lesson))
+
+    def _rehearse(self, what: str, specs: Specs, values: Mapping[str, Any] | None = None) -> Lesson:
+        try:
+            return rehearse(self.engine, specs, [specs], values)
+        except NeedsValuesError:
+            raise
+        except Exception as error:
+            raise InvalidArgumentError(
+                f"the engine's loader refuses {what} ({type(error).__name__}: {error}); push the "
+                "checkpoint's names, shapes and dtypes"
+            ) from error
+
+    def _try(self, specs: Specs, batches: list[list[str]]) -> Lesson | None:
+        try:
+            return rehearse(self.engine, specs, batches) if batches else Lesson({})
+        except Exception:  # A loader may raise anything to say that it wants more.
+            return None
+
+    def _judge(self, version: Rehearsed) -> Findings:
+        specs = self._checkpoint or self.known_whole
+        if specs is None:
+            return Findings(self.engine, version, None)
+        lesson = version.lesson if specs == version.specs else self._try(specs, [list(specs)])
+        return Findings(self.engine, version, Rehearsed(specs, lesson) if lesson else None)
+
+    @functools.cached_property
+    def _checkpoint(self) -> Specs | None:
+        specs = specs_of_folder(self.engine.folder) if self.engine.folder else None
+        held = sum(slot.numel() for slot in self.engine.model.parameters())
+        # A folder may hold a token file, for a server that was started with dummy weights.
+        is_model = specs and 2 * sum(math.prod(shape) for _, shape in specs.values()) > held
+        return specs if is_model else None

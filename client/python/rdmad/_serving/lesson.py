@@ -1,0 +1,161 @@
+"""What a rehearsal shows of an engine's loader."""
+
+import collections
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from rdmad._serving.boxes import Box, Dims, bound
+
+# A torch dtype and a shape, by name.
+Specs = dict[str, tuple[Any, Dims]]
+
+
+class Place(NamedTuple):
+    """Some of a slot's memory. The offset is from the slot's start, in elements of the dtype."""
+
+    dtype: Any
+    shape: Dims
+    strides: Dims
+    offset: int
+
+    @staticmethod
+    def of(view: Any, slot: Any) -> "Place":
+        offset = view.storage_offset() - slot.storage_offset() * slot.itemsize // view.itemsize
+        return Place(view.dtype, tuple(view.shape), view.stride(), offset)
+
+    def within(self, slot: Any) -> Any:
+        """The slot must have this dtype."""
+        return slot.detach().as_strided(
+            self.shape, self.strides, slot.storage_offset() + self.offset
+        )
+
+    def to_meta(self) -> Any:
+        room = torch.empty(self.offset + self._reach(), dtype=self.dtype, device="meta")
+        return self.within(room)
+
+    @property
+    def size_bytes(self) -> int:
+        return int(torch.Size(self.shape).numel() * self.dtype.itemsize)
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """Its first byte, and the one after its last."""
+        size = self.dtype.itemsize
+        return self.offset * size, (self.offset + self._reach()) * size
+
+    def _reach(self) -> int:
+        return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
+
+
+class Write(NamedTuple):
+    """One write to a slot.
+
+    Attributes:
+        sources: The version's tensors that it depends on.
+        copied: If it is an exact copy from the one source: a meta view of what it takes.
+        constant: If it fills with a number: that number.
+    """
+
+    place: Place
+    sources: frozenset[str]
+    copied: Any = None
+    constant: Any = None
+
+
+@dataclass
+class Slot:
+    """A parameter or a buffer, as the loader sees it.
+
+    Attributes:
+        names: Several, if it is tied.
+        needed_bytes: Less than its size, if the engine says that the rest is padding.
+        writes: In order. One that a later one repeats in the same place is left out.
+    """
+
+    names: list[str]
+    whole: Place
+    needed_bytes: int
+    is_required: bool
+    writes: dict[Place, Write] = field(default_factory=dict)
+
+    @functools.cached_property
+    def sources(self) -> frozenset[str]:
+        return frozenset().union(*(write.sources for write in self.writes.values()))
+
+    @functools.cached_property
+    def overlaps(self) -> list[tuple[Write, Write]]:
+        """Pairs of writes that may share memory, each in its order."""
+        return list(_find_overlaps(self.whole, list(self.writes.values())))
+
+    @functools.cached_property
+    def loaded_bytes(self) -> int:
+        return sum(place.size_bytes for place, write in self.writes.items() if write.sources)
+
+    def is_filled(self) -> bool:
+        """Constants count as padding, unless they are only there to be written over."""
+        overlapped = {write.place for pair in self.overlaps for write in pair}
+        padding = [p for p, w in self.writes.items() if not w.sources and p not in overlapped]
+        filled_bytes = self.loaded_bytes + sum(place.size_bytes for place in padding)
+        is_full = filled_bytes >= self.needed_bytes or self._has_padded_experts()
+        return self.needed_bytes == 0 or (self.loaded_bytes > 0 and is_full)
+
+    def _has_padded_experts(self) -> bool:
+        """Stacked experts may be padded for a kernel. Each gets the same, and most of its room."""
+        is_stack = self.names[0].rpartition(".")[2].startswith(("w13_", "w2_"))
+        if not is_stack or 2 * self.loaded_bytes <= self.whole.size_bytes:
+            return False
+        stride_bytes = self.whole.strides[0] * self.whole.dtype.itemsize
+        by_expert: collections.Counter[int] = collections.Counter()
+        for place in (place for place, write in self.writes.items() if write.sources):
+            start, end = place.span
+            experts = range(start // stride_bytes, (end - 1) // stride_bytes + 1)
+            by_expert.update(dict.fromkeys(experts, place.size_bytes // len(experts)))
+        return len(by_expert) == self.whole.shape[0] and len(set(by_expert.values())) == 1
+
+
+@dataclass
+class Lesson:
+    """One run of the loader.
+
+    Attributes:
+        slots: By their first names.
+        reads: By name, the boxes that the loader looks at. None contains another.
+        entangled: The names with which the loader does more than write slots: it asks for their
+            values, reads them back, or keeps them elsewhere.
+        lost: Why a slot would not get what the loader writes to it.
+        hoards: Whether the loader takes every tensor before it uses one.
+    """
+
+    slots: dict[str, Slot]
+    reads: dict[str, list[Box]] = field(default_factory=dict)
+    entangled: set[str] = field(default_factory=set)
+    lost: dict[str, str] = field(default_factory=dict)
+    hoards: bool = False
+
+    def touched(self) -> set[str]:
+        return {name for slot in self.slots.values() if slot.sources for name in slot.names}
+
+
+def _find_overlaps(whole: Place, writes: list[Write]) -> Iterator[tuple[Write, Write]]:
+    by_stride = sorted(zip(whole.strides, whole.shape, strict=True), reverse=True)
+    dense_shape = tuple(size for _, size in by_stride)
+    is_dense = whole.span[1] == whole.size_bytes
+
+    @functools.cache
+    def box_of(index: int) -> Box:
+        place = writes[index].place
+        is_comparable = is_dense and place.dtype.itemsize == whole.dtype.itemsize
+        return bound(place.to_meta(), dense_shape) if is_comparable else Box.whole(dense_shape)
+
+    spans = [write.place.span for write in writes]
+    open_spans: list[int] = []
+    for index in sorted(range(len(writes)), key=spans.__getitem__):
+        open_spans = [other for other in open_spans if spans[other][1] > spans[index][0]]
+        for other in open_spans:
+            if box_of(index).meets(box_of(other)):
+                yield writes[min(index, other)], writes[max(index, other)]
+        open_spans.append(index)

@@ -1,5 +1,6 @@
 """The names, dtypes and shapes that a version or a checkpoint's folder holds."""
 
+import contextlib
 import json
 from pathlib import Path
 
@@ -12,6 +13,18 @@ from rdmad._versions import Contents
 def specs_of_version(contents: Contents) -> Specs:
     specs = {name: (torch_dtype(dtype), shape) for name, (dtype, shape) in contents.tensors.items()}
     return specs | {name: specs[target] for name, target in contents.aliases.items()}
+
+
+def find_folder(model: str, revision: str | None) -> Path | None:
+    """Where an engine's model is on this node, by its path or its name. It downloads nothing."""
+    from huggingface_hub import try_to_load_from_cache  # Every engine depends on it.
+
+    if Path(model).is_dir():
+        return Path(model)
+    with contextlib.suppress(ValueError):  # It is no name on a hub either.
+        if isinstance(file := try_to_load_from_cache(model, "config.json", revision=revision), str):
+            return Path(file).parent
+    return None
 
 
 def specs_of_folder(folder: Path) -> Specs | None:

@@ -10,7 +10,13 @@ from typing import NamedTuple
 
 from rdmad._client import Client
 from rdmad._destination import destination_of
-from rdmad._errors import AbortedError, DeadlineExceededError, InvalidArgumentError, UsageWarning
+from rdmad._errors import (
+    AbortedError,
+    DeadlineExceededError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    UsageWarning,
+)
 from rdmad._serving.checkpoint import specs_of_version
 from rdmad._serving.checks import listed
 from rdmad._serving.engine import Engine
@@ -105,7 +111,6 @@ class Stager:
             learner = self._draft if request.draft else self.target
             if learner is None:
                 raise InvalidArgumentError("this server has no draft model; leave draft out")
-            learner.engine.check()
             contents = contents or self._describe(request, wait=wait)
             if contents is None:
                 return None
@@ -162,6 +167,7 @@ class Stager:
             )
 
         def add(learner: Learner) -> None:
+            learner.engine.check()
             recipe = learner.learn(pending.what, specs)
             if recipe.findings is not None:
                 recipe.findings.enforce(pending.what, strict=request.strict)
@@ -173,8 +179,8 @@ class Stager:
         if learner is self.target and self._draft and self._draft.engine.is_in_targets_checkpoint:
             try:
                 add(self._draft)
-            except InvalidArgumentError as error:  # The target checks whatever its draft proposes.
-                self._warn_of_draft(error)
+            except (InvalidArgumentError, FailedPreconditionError) as error:
+                self._warn_of_draft(error)  # The target checks whatever its draft proposes.
         return pending
 
     def _warn_of_draft(self, error: Exception) -> None:

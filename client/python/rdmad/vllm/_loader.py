@@ -3,43 +3,85 @@
 import contextlib
 import dataclasses
 import logging
-from typing import Any
+from typing import Any, ClassVar
 
-from vllm.distributed import get_dp_group
+from vllm import distributed
+from vllm.config import LoadConfig
+from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
-import rdmad
-from rdmad._serving.updater import Request, Updater
-from rdmad.vllm._connection import worker_client
-from rdmad.vllm._model import NewModel
+from rdmad._errors import InvalidArgumentError
+from rdmad._serving.request import Request, Served, StartUp, parse
+from rdmad._serving.updater import Updater
+from rdmad.vllm._model import NewModel, replica_groups
+from rdmad.vllm._rank import Rank
 
-_log = logging.getLogger("vllm.rdmad")
-_TRIES = 3
+_log = logging.getLogger("rdmad")
 
 
 class Loader(BaseModelLoader):
+    # The folder and the version of this process's target. vLLM makes another loader for its draft.
+    _target: ClassVar[tuple[str, Served | None]] = ("", None)
+
     def __init__(self, load_config: Any) -> None:
         super().__init__(load_config)
-        options = load_config.model_loader_extra_config or {}
-        # Nothing else would fill what a version lacks.
-        known = {field.name for field in dataclasses.fields(Request)} - {"strict"}
-        if unknown := set(options) - known:
-            raise rdmad.InvalidArgumentError(
-                f"--model-loader-extra-config has {sorted(unknown)}; give some of {sorted(known)}"
-            )
-        self._request = Request(**options)
+        self._start_up = parse(StartUp, load_config.model_loader_extra_config or {})
 
     def download_model(self, model_config: Any) -> None:
         pass
 
+    def load_model(self, vllm_config: Any, model_config: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._start_up.follow:
+            _check_can_follow(vllm_config.parallel_config)
+        return super().load_model(vllm_config, model_config, *args, **kwargs)
+
     def load_weights(self, model: Any, model_config: Any) -> None:
+        if _is_draft(model_config):
+            self._load_draft(model, model_config)
+            return
         # Experts may be spread over data-parallel ranks, which must then start from one version.
-        engine = NewModel(model, get_dp_group().cpu_group)
-        with contextlib.closing(Updater(engine, worker_client)) as updater:
-            for _ in range(_TRIES - 1):
-                # The trainer goes on, so the newest may change or retire while the ranks look.
-                with contextlib.suppress(rdmad.AbortedError, rdmad.NotFoundError):
-                    updater.stage(self._request, wait=True)
-                    break
-            report = updater.install(self._request)
-        _log.info("Loaded version %d, from %d bytes", report.version, report.bytes)
+        groups = *replica_groups(), distributed.get_dp_group().cpu_group
+        updater = Updater(NewModel(model, model_config, *groups))
+        updater.is_reader = not self._start_up.follow
+        updater.start(self._start_up)
+        Rank(updater, self._start_up)
+        Loader._target = model_config.model, updater.serving
+
+    def reload_model(self, vllm_config: Any, model_config: Any, model: Any, **_: Any) -> None:
+        """For `reload_weights`, as after a deep sleep. A draft in the checkpoint comes along."""
+        if not _is_draft(model_config):
+            Rank.of_model(model, vllm_config).updater.start(self._start_up)
+
+    def _load_draft(self, model: Any, model_config: Any) -> None:
+        start_up, (folder, served) = self._start_up, Loader._target
+        group = distributed.get_tp_group().cpu_group
+        updater = Updater(NewModel(model, model_config, group, is_draft=True))
+        updater.is_reader = False
+        with contextlib.closing(updater):
+            if start_up.draft_model is not None:
+                updater.start(Request(model=start_up.draft_model, timeout=start_up.timeout))
+                return
+            if model_config.model == folder and served is not None:
+                try:
+                    updater.install(dataclasses.replace(start_up, follow=False, **served._asdict()))
+                except InvalidArgumentError as error:
+                    _log.warning("The draft is loaded from its folder, since %s", error)
+                else:
+                    return
+        get_model_loader(LoadConfig()).load_weights(model, model_config)
+
+
+def _is_draft(model_config: Any) -> bool:
+    return bool(model_config.runner_type == "draft")
+
+
+def _check_can_follow(parallel: Any) -> None:
+    if parallel.enable_eplb:
+        why = "vLLM cannot update experts that EPLB moves"
+    elif distributed.get_dp_group().world_size > 1:
+        why = "data-parallel engines that share experts cannot agree on a step by themselves"
+    elif parallel.distributed_executor_backend == "external_launcher":
+        why = "the external launcher's engines cannot agree on a step by themselves"
+    else:
+        return
+    raise InvalidArgumentError(f"this server cannot follow, since {why}; leave follow out")

@@ -1,19 +1,44 @@
 """The entry point that vLLM calls in each of its processes."""
 
-import contextlib
-import functools
+import logging
+
+from rdmad._errors import FailedPreconditionError
+
+_log = logging.getLogger("rdmad")
+_why_absent: str | None = "vLLM has not loaded it; add rdmad to VLLM_PLUGINS"
 
 
-@functools.cache
+class _ToVllmsLog(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        logger = logging.getLogger("vllm.rdmad")
+        if logger.isEnabledFor(record.levelno):
+            logger.handle(record)
+
+
 def register() -> None:
-    # An older release lacks one or both, and still has the worker extension.
-    with contextlib.suppress(ImportError):
+    global _why_absent
+    if _why_absent is None:
+        return
+    try:
+        from vllm.distributed.weight_transfer import WeightTransferEngineFactory
         from vllm.model_executor.model_loader import register_model_loader
 
-        from rdmad.vllm._loader import Loader
+        from rdmad.vllm import _hooks, _loader
 
-        register_model_loader("rdmad")(Loader)
-    with contextlib.suppress(ImportError):
-        from vllm.distributed.weight_transfer import WeightTransferEngineFactory
+        _hooks.install()
+    except (ImportError, AttributeError) as error:  # A server that does not use rdmad must start.
+        _why_absent = f"it does not fit this release ({error}); use one that its manual lists"
+        logging.getLogger("vllm.rdmad").warning("rdmad's plug-in is off: %s", _why_absent)
+        return
+    _why_absent = None
+    register_model_loader("rdmad")(_loader.Loader)
+    WeightTransferEngineFactory.register_engine("rdmad", "rdmad.vllm._engine", "TransferEngine")
+    _log.setLevel(logging.INFO)
+    _log.addHandler(_ToVllmsLog())
+    _log.propagate = False
 
-        WeightTransferEngineFactory.register_engine("rdmad", "rdmad.vllm._engine", "TransferEngine")
+
+def require() -> None:
+    """Without the plug-in, nothing would clear the caches that an update makes stale."""
+    if _why_absent is not None:
+        raise FailedPreconditionError(f"an update needs rdmad's plug-in, and {_why_absent}")

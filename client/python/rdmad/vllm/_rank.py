@@ -1,45 +1,55 @@
-"""One worker of a server that is running."""
+"""What rdmad keeps in one of vLLM's workers."""
 
-import logging
+import dataclasses
 from typing import Any
 
-from vllm.distributed import get_pp_group, get_tp_group
+from rdmad._serving.follower import Follower
+from rdmad._serving.request import Request, StartUp, parse
+from rdmad._serving.updater import Updater
+from rdmad.vllm._serving_model import Target
 
-import rdmad
-from rdmad._serving.updater import Request, Updater
-from rdmad.vllm._connection import worker_client
-from rdmad.vllm._model import ServingModel
-
-_log = logging.getLogger("vllm.rdmad")
+_KEY = "_rdmad"
 
 
 class Rank:
-    """If staging fails, it does on every rank, and the call to the server fails.
+    """It lives on the model, which is all that vLLM's loader, worker and transfer engine share.
 
-    vLLM's multiprocess executor stops reading answers at the first error, and takes the rest for
-    answers to its next call. So there only the last rank raises.
+    So the daemon knows a replica that was started from it for the same reader ever after.
     """
 
-    def __init__(self, model: Any, vllm_config: Any, device: Any) -> None:
-        self._updater = Updater(ServingModel(model, vllm_config, device), worker_client)
-        is_last = get_tp_group().is_last_rank and get_pp_group().is_last_rank
-        self._raises = is_last or vllm_config.parallel_config.distributed_executor_backend != "mp"
+    def __init__(self, updater: Updater, start_up: StartUp | None = None) -> None:
+        self.updater = updater
+        self._start_up = start_up
+        self._follower: Follower | None = None
+        self._runner: Any = None
+        vars(updater.engine.model)[_KEY] = self
 
-    def stage(self, request: Request, *, wait: bool) -> bool:
-        try:
-            return self._updater.stage(request, wait=wait)
-        except Exception as error:
-            if self._raises:
-                raise
-            _log.error("%s", error)
-            return False
+    @staticmethod
+    def of_worker(worker: Any) -> "Rank":
+        runner = worker.model_runner
+        return Rank.of_model(runner.get_model(), worker.vllm_config, runner)
 
-    def install(self, request: Request) -> rdmad.PullReport | None:
-        if not self.stage(request, wait=True):
-            return None
-        report = self._updater.install(request)
-        _log.info("Loaded version %d, from %d bytes", report.version, report.bytes)
-        return report
+    @staticmethod
+    def of_model(model: Any, vllm_config: Any, runner: Any = None) -> "Rank":
+        """For a model that has been loaded. Without the runner, it may not know of a draft."""
+        rank: Rank | None = vars(model).get(_KEY)
+        if rank is None:
+            rank = Rank(Updater(Target(model, vllm_config, runner)))
+        elif not isinstance(rank.updater.engine, Target) or (runner and not rank._runner):
+            rank.updater.rebind(Target(model, vllm_config, runner))
+        rank._runner = rank._runner or runner
+        return rank
 
-    def close(self) -> None:
-        self._updater.close()
+    @property
+    def follower(self) -> Follower:
+        """Every rank must first ask for it together."""
+        assert self._start_up is not None
+        if self._follower is None:
+            self._follower = Follower(self.updater, self._start_up, self._start_up.replica)
+        return self._follower
+
+    def stage(self, options: dict[str, Any], *, wait: bool) -> bool:
+        return self.updater.stage(parse(Request, options), wait=wait)
+
+    def install(self, options: dict[str, Any]) -> dict[str, Any]:
+        return dataclasses.asdict(self.updater.install(parse(Request, options)))

@@ -1,0 +1,89 @@
+"""What the engine's core has its workers do. Each function takes the worker first."""
+
+from collections.abc import Callable
+from typing import Any
+
+from rdmad import _errors
+from rdmad._errors import FailedPreconditionError
+from rdmad._serving.follower import State
+from rdmad.vllm._lora import Adapters
+from rdmad.vllm._rank import Rank
+
+
+def on_workers(executor: Any, function: Callable[..., Any], *args: Any) -> list[Any]:
+    """Errors travel as values: after one, an executor may take other answers for later calls'."""
+    outcomes = executor.collective_rpc(_catching, args=(function, *args))
+    errors = [error for _, error in outcomes if error is not None]
+    if errors:  # The cause, rather than another rank's report of it.
+        raise min(errors, key=lambda error: isinstance(error, _errors.AbortedError))
+    return [result for result, _ in outcomes]
+
+
+def _catching(worker: Any, function: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
+    try:
+        return function(worker, *args), None
+    except _errors.Error as error:
+        return None, type(error)(*map(str, error.args))
+    except Exception as error:  # It may not survive pickling.
+        return None, RuntimeError(f"{type(error).__name__}: {error}")
+
+
+def method(worker: Any, name: str, args: Any, kwargs: Any) -> Any:
+    Rank.of_worker(worker)  # It tells the transfer engine of the draft.
+    return getattr(worker, name)(*args, **kwargs)
+
+
+def stage(worker: Any, options: dict[str, Any]) -> None:
+    rank = Rank.of_worker(worker)
+    if getattr(worker, "_weight_update_active", False):
+        worker.weight_transfer_engine.stage(options, wait=True)
+    else:
+        rank.stage(options, wait=True)
+
+
+def is_whole(worker: Any) -> bool:
+    return Rank.of_worker(worker).updater.is_whole
+
+
+def end_session(worker: Any) -> None:
+    """vLLM calls itself not ready after any update that fails, even one that wrote nothing."""
+    if getattr(worker, "_weight_update_active", False):
+        worker.finish_weight_update()
+    getattr(worker, "_incomplete_weight_updates", set()).clear()
+
+
+def before_sleep(worker: Any, is_following: bool, discards: bool) -> None:
+    rank = Rank.of_worker(worker)
+    if is_following:
+        rank.follower.suspend()
+    if discards:
+        rank.updater.discard()
+
+
+def has_news(worker: Any) -> bool:
+    return Rank.of_worker(worker).follower.has_news()
+
+
+def advance(worker: Any) -> State:
+    return Rank.of_worker(worker).follower.advance()
+
+
+def switch(worker: Any) -> None:
+    if Rank.of_worker(worker).follower.switch() is None:
+        raise _errors.AbortedError("the switch has failed")
+
+
+def catch_up(worker: Any) -> None:
+    Rank.of_worker(worker).follower.catch_up()
+
+
+def version(worker: Any) -> int | None:
+    serving = Rank.of_worker(worker).updater.serving
+    return None if serving is None else serving.version
+
+
+def add_lora(worker: Any, lora_request: Any) -> bool:
+    manager = getattr(worker.model_runner, "lora_manager", None)
+    if manager is None:
+        raise FailedPreconditionError("this server takes no adapters; start it with --enable-lora")
+    return Adapters.of(manager).add(lora_request)

@@ -1,0 +1,80 @@
+"""Where rdmad enters vLLM's engine. For a server that does not use it, each hook passes through."""
+
+from collections.abc import Callable
+from typing import Any
+
+from vllm.lora.worker_manager import WorkerLoRAManager
+from vllm.v1.engine.core import DPEngineCoreProc, EngineCore, EngineCoreProc
+from vllm.v1.engine.core_client import InprocClient
+
+from rdmad.vllm._core import Core
+from rdmad.vllm._lora import load_adapter
+from rdmad.vllm._lora_path import is_ours
+from rdmad.vllm._wrapping import wrap_for_class
+
+
+def install() -> None:
+    wrap_for_class(EngineCore, "collective_rpc", _collective_rpc)
+    wrap_for_class(EngineCore, "add_lora", _add_lora)
+    wrap_for_class(EngineCore, "sleep", _sleep)
+    wrap_for_class(DPEngineCoreProc, "run_busy_loop", _run_busy_loop)
+    wrap_for_class(EngineCoreProc, "run_busy_loop", _run_busy_loop)
+    wrap_for_class(InprocClient, "get_output", _get_output)
+    wrap_for_class(WorkerLoRAManager, "_load_adapter", load_adapter)
+
+
+def _is_loader(core: Any) -> bool:
+    return bool(core.vllm_config.load_config.load_format == "rdmad")
+
+
+def _is_backend(core: Any) -> bool:
+    return getattr(core.vllm_config.weight_transfer_config, "backend", None) == "rdmad"
+
+
+def _is_in_use(core: Any) -> bool:
+    extension = core.vllm_config.parallel_config.worker_extension_cls or ""
+    return _is_loader(core) or _is_backend(core) or extension.startswith("rdmad.")
+
+
+def _collective_rpc(
+    call: Callable[..., Any],
+    core: Any,
+    method: Any,
+    timeout: float | None = None,
+    args: Any = (),
+    kwargs: Any = None,
+) -> Any:
+    named = kwargs or {}
+    if method == "rdmad_install":
+        return Core.of(core).update(method, args, named, named)
+    if method == "update_weights" and _is_backend(core):
+        return Core.of(core).update(method, args, named, args[0] if args else named["update_info"])
+    if method == "rdmad_stage" or (method == "init_weight_transfer_engine" and _is_backend(core)):
+        return Core.of(core).call(method, args, named)
+    if method == "reload_weights" and _is_in_use(core):
+        return Core.of(core).reload(lambda: call(method, timeout, args, kwargs))
+    return call(method, timeout, args, kwargs)
+
+
+def _add_lora(add: Callable[[Any], Any], core: Any, lora_request: Any) -> Any:
+    if is_ours(lora_request.lora_path):
+        return Core.of(core).add_lora(lora_request)
+    return add(lora_request)
+
+
+def _sleep(sleep: Callable[..., Any], core: Any, *args: Any, **kwargs: Any) -> Any:
+    if _is_in_use(core):
+        Core.of(core)
+    return sleep(*args, **kwargs)
+
+
+def _run_busy_loop(run: Callable[[], Any], core: Any) -> Any:
+    if _is_loader(core):
+        Core.of(core).follow_in_loop()
+    return run()
+
+
+def _get_output(step: Callable[[], Any], client: Any) -> Any:
+    if _is_loader(client.engine_core):
+        Core.of(client.engine_core).follow_at_step()
+    return step()

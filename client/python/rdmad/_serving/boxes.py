@@ -42,8 +42,14 @@ def bound(view: Any, shape: Dims) -> Box:
     offset = _unravel(view.storage_offset(), shape)
     moves = list(zip(view.shape, _steps(view, shape), strict=True))
     extent = tuple(1 + sum((n - 1) * step[d] for n, step in moves) for d in range(len(shape)))
-    box, whole = Box(offset, extent), Box.whole(shape)
-    return box if whole.contains(box) else whole  # A flattened view runs over the ends of rows.
+    if Box.whole(shape).contains(box := Box(offset, extent)):
+        return box
+    # A flattened view runs over the ends of rows, so it takes those that it touches whole.
+    reach = sum((n - 1) * stride for n, stride in zip(view.shape, view.stride(), strict=True))
+    last = _unravel(view.storage_offset() + reach, shape)
+    d = next(d for d in range(len(shape)) if offset[d] != last[d])
+    rest = shape[d + 1 :]
+    return Box((*offset[: d + 1], *[0] * len(rest)), (*[1] * d, last[d] - offset[d] + 1, *rest))
 
 
 def cut(view: Any, shape: Dims, box: Box, values: Any) -> Any:

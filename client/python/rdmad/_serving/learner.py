@@ -73,12 +73,13 @@ class Learner:
     def examine(self, what: str, specs: Specs, values: Mapping[str, Any]) -> Findings:
         """For a recipe with no findings, once the version is here."""
         try:
-            return self._judge(Rehearsed(specs, self._rehearse(what, specs, values)))
+            lesson = self._rehearse(what, specs, values)
         except NeedsValuesError as error:
             raise InvalidArgumentError(
                 f"{what} cannot be checked before it is loaded, since {error}; restart the server "
                 "from a folder that `rdmactl pull` has written"
             ) from error
+        return Findings(self.engine, Rehearsed(specs, lesson), None)
 
     def _plan(self, what: str, specs: Specs) -> tuple[Plan, Findings | None]:
         try:

@@ -167,7 +167,8 @@ class Updater:
         self._loaded[learner] = _Loaded(pending.request, pending.served, sample)
         if pending.request.strict and learner.known_whole is None:
             learner.known_whole = installation.recipe.specs
-        installation.confirm()
+        if self.is_reader:
+            installation.confirm()
         if is_same and last is not None and last.served != pending.served:
             # Not a warning of Python's, which a filter could turn into a failure of this update.
             _log.warning(

@@ -57,6 +57,13 @@ class Half(torch.nn.Module):
         self.vocabulary.data[600:].fill_(0)
 
 
+class Joins(Half):
+    """One of its tensors takes more than a copy."""
+
+    def load_down_weight(self, whole):
+        self.down.data.copy_(torch.cat([whole[:, :16], whole[:, 48:]], 1))
+
+
 class Watched(Engine):
     """Notes the names that each real call of the loader is given."""
 

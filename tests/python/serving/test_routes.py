@@ -9,7 +9,16 @@ import torch
 import rdmad
 from rdmad._serving import plan
 from tests.python.helpers import commit, raises
-from tests.python.serving.loaders import NEWEST, SHAPES, Half, checkpoint, cold, holds, parameter
+from tests.python.serving.loaders import (
+    NEWEST,
+    SHAPES,
+    Half,
+    Joins,
+    checkpoint,
+    cold,
+    holds,
+    parameter,
+)
 from tests.system.helpers import eventually
 
 DOWN = ["down.weight"]
@@ -27,11 +36,6 @@ def test_plain_copies_need_no_loader_and_only_the_ranks_slices(trainer, updating
         assert updater.install(request).bytes == 2 * (768 + 1024 + 1536 + 600)
         assert holds(model, before := cold(Half(rank), checkpoint(version)))
     assert updater.engine.calls == []
-
-
-class Joins(Half):
-    def load_down_weight(self, whole):
-        self.down.data.copy_(torch.cat([whole[:, :16], whole[:, 48:]], 1))
 
 
 class Converts(Half):

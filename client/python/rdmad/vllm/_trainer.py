@@ -10,14 +10,14 @@ from vllm.distributed.weight_transfer import WeightTransferTrainerFactory, base
 import rdmad
 
 _POLL_SECONDS = 0.05
+_UPDATE_OPTIONS = ("model", "run", "strict", "timeout", "verify", "in_flight", "keep_caches")
 
 
 @dataclass(kw_only=True)
 class TrainerInitInfo(base.TrainerInitInfo):
-    """For WeightTransferTrainerFactory.trainer_init, with `rank`. The fields are as for a push.
+    """For WeightTransferTrainerFactory.trainer_init, with `rank`.
 
-    Attributes:
-        strict: If false, the source may lack some parameters, which then keep their values.
+    The fields are as for a push, or as docs/serving.md has them for an update.
     """
 
     backend: ClassVar[str] = "rdmad"
@@ -29,6 +29,9 @@ class TrainerInitInfo(base.TrainerInitInfo):
     fp8: Any = None
     strict: bool = True
     timeout: float = 300
+    verify: bool | None = None
+    in_flight: str = "continue"
+    keep_caches: bool = False
 
 
 class _TrainerEngine(base.TrainerWeightTransferEngine):
@@ -61,7 +64,7 @@ class _TrainerEngine(base.TrainerWeightTransferEngine):
             timeout=info.timeout,
         )
         pushed.wait_committed()  # So every rank will also guess the same next number.
-        request = {name: getattr(info, name) for name in ("model", "run", "strict", "timeout")}
+        request = {name: getattr(info, name) for name in _UPDATE_OPTIONS}
         request["version"] = pushed.version
         if self.is_sender:
             # A worker that waits does not generate, so most of the waiting is done here.

@@ -67,6 +67,7 @@ class Follower:
         self._setback: _Setback | None = None
         self._closed = threading.Event()
         updater.is_reader = False
+        updater.rehearse_ahead()
         threading.Thread(target=self._listen, name="rdmad-follower", daemon=True).start()
 
     def has_news(self) -> bool:

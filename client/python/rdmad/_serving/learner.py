@@ -102,7 +102,8 @@ class Learner:
                 f"{what} has {listed(sorted(withheld))}, which would overwrite what the draft "
                 "shares with its target; leave those out of the push"
             )
-        return plan, self._judge(Rehearsed(specs, lesson))
+        version = Rehearsed(specs, lesson)
+        return plan, Findings(self.engine, version, self._find_baseline(version))
 
     def _rehearse(self, what: str, specs: Specs, values: Mapping[str, Any] | None = None) -> Lesson:
         try:
@@ -121,12 +122,18 @@ class Learner:
         except Exception:  # A loader may raise anything to say that it wants more.
             return None
 
-    def _judge(self, version: Rehearsed) -> Findings:
+    def _find_baseline(self, version: Rehearsed) -> Rehearsed | None:
         specs = self._checkpoint or self.known_whole
         if specs is None:
-            return Findings(self.engine, version, None)
-        lesson = version.lesson if specs == version.specs else self._try(specs, [list(specs)])
-        return Findings(self.engine, version, Rehearsed(specs, lesson) if lesson else None)
+            return None
+        # Most often the version lacks only what nobody loads, such as MTP layers.
+        if version.specs.items() <= specs.items():
+            lacking = [name for name in specs if name not in version.specs]
+            rest = self._try(specs, [lacking] if lacking else [])
+            if rest is not None and not rest.reads:
+                return Rehearsed(specs, version.lesson)
+        lesson = self._try(specs, [list(specs)])
+        return Rehearsed(specs, lesson) if lesson else None
 
     @functools.cached_property
     def _checkpoint(self) -> Specs | None:

@@ -87,6 +87,13 @@ class Updater:
             sample = sameness.sample(engine.model)
             self._loaded[self._stager.target] = loaded._replace(sample=sample)
 
+    def rehearse_ahead(self) -> None:
+        """Spares the next update its rehearsal, if that has the layout of the first version."""
+        target = self._stager.target
+        if target.known_whole is not None:
+            with contextlib.suppress(Error):  # The update will meet it again, and report it.
+                target.learn("the first version", target.known_whole)
+
     def stage(self, request: Request, *, wait: bool, contents: Contents | None = None) -> bool:
         """Starts to fetch this rank's slices, unless it has. Returns whether all ranks have theirs.
 

@@ -15,6 +15,9 @@ from rdmad import _frameworks
 TENSORS = 200
 COLUMNS = 4096
 
+memcmp = ctypes.CDLL(None).memcmp
+memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
+
 
 class Rank:
     """Its tensors lie end to end. A server wants every third in two boxes of columns."""
@@ -26,7 +29,9 @@ class Rank:
         self.start = libcuda.allocate(TENSORS * self.tensor_bytes)
         self.scratch = libcuda.allocate_pinned(self.tensor_bytes)
         # Each tensor, at each step, is another stretch of this.
-        self.noise = random.Random(0).randbytes(self.tensor_bytes + 2**16)
+        noise = random.Random(0).randbytes(self.tensor_bytes + 2**16)
+        self.noise = libcuda.allocate_pinned(len(noise))
+        ctypes.memmove(self.noise, noise, len(noise))
         whole = (self.rows, COLUMNS)
         self.state = {}
         for index in range(TENSORS):
@@ -45,13 +50,11 @@ class Rank:
         return self.start + index * self.tensor_bytes
 
     def values(self, index, step):
-        start = (step * TENSORS + index) * 2
-        return self.noise[start : start + self.tensor_bytes]
+        return self.noise + (step * TENSORS + index) * 2
 
     def push(self, step):
         for index in range(TENSORS):
-            ctypes.memmove(self.scratch, self.values(index, step), self.tensor_bytes)
-            libcuda.copy(self.address(index), self.scratch, self.tensor_bytes)
+            libcuda.copy(self.address(index), self.values(index, step), self.tensor_bytes)
         began = time.perf_counter()
         pushed = self.client.push("m", self.state, version=step)
         stall = time.perf_counter() - began
@@ -76,7 +79,7 @@ class Rank:
 
     def holds(self, index, step):
         libcuda.copy(self.scratch, self.address(index), self.tensor_bytes)
-        return ctypes.string_at(self.scratch, self.tensor_bytes) == self.values(index, step)
+        return memcmp(self.scratch, self.values(index, step), self.tensor_bytes) == 0
 
     def read(self, step):
         """The seconds that a loader which did nothing would take."""

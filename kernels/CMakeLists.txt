@@ -19,7 +19,7 @@ endif()
 rdmad_library(rdmad_safetensors SOURCES safetensors.cc DEPS rdmad_kernels nlohmann_json::nlohmann_json)
 
 rdmad_library(rdmad_gpu
-  SOURCES gpu/gpu.cc gpu/pinned_mapping.cc gpu/table_writer.cc gpu/workspace.cc
+  SOURCES gpu/gpu.cc gpu/pinned_mapping.cc gpu/snapshot_plan.cc gpu/table_writer.cc gpu/workspace.cc
   DEPS rdmad_kernels)
 target_include_directories(rdmad_gpu SYSTEM PRIVATE "${XXHASH_INCLUDE_DIR}")
 if(RDMAD_HAS_CUDA)

@@ -32,9 +32,9 @@ def copy_binary(source: Path, target: Path, libraries: str) -> None:
 
 
 def assemble(build: Path, folder: Path) -> None:
-    caches = shutil.ignore_patterns("__pycache__")
-    shutil.copytree(ROOT / "tests/gpu/bundle", folder, ignore=caches, dirs_exist_ok=True)
-    shutil.copytree(ROOT / "client/python/rdmad", folder / "rdmad", ignore=caches)
+    made = shutil.ignore_patterns("__pycache__", "bin", "*.so")
+    shutil.copytree(ROOT / "tests/gpu/bundle", folder, ignore=made, dirs_exist_ok=True)
+    shutil.copytree(ROOT / "client/python/rdmad", folder / "rdmad", ignore=made)
     for helper in ("tools/cluster.py", "tests/bench/targets.py", "tests/python/fp8_reference.py"):
         shutil.copy(ROOT / helper, folder)
 

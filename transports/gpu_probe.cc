@@ -75,7 +75,8 @@ absl::Status ProveGpuDirect(Port& port, const std::shared_ptr<Gpu>& gpu, GpuDire
 absl::Status ProveGpu(const std::shared_ptr<Gpu>& gpu) {
   RDMAD_ASSIGN_OR_RETURN(const Bench bench, SetUp(gpu));
   RDMAD_ASSIGN_OR_RETURN(const std::vector<uint64_t> checksums,
-                         gpu->Snapshot({{bench.source.data(), bench.target.data(), kProbeBytes}}));
+                         gpu->Snapshot({{bench.source.data(), bench.target.data(), kProbeBytes}},
+                                       {bench.target.bytes()}));
   RDMAD_RETURN_IF_ERROR(WithContext(Compare(*gpu, bench), "a test copy failed"));
   if (checksums.front() == Checksum(bench.pattern.bytes())) return absl::OkStatus();
   return DataLoss("the GPU's checksum of a test pattern is not the CPU's");

@@ -77,13 +77,15 @@ absl::StatusOr<std::vector<PartWriter::Location>> PartWriter::Append(
   RDMAD_RETURN_IF_ERROR(for_gpu.Run(target_.on_gpu.place, threads_));
   RDMAD_RETURN_IF_ERROR(for_host.Run(target_.on_host.place, threads_));
   const bool is_whole_part = shards.size() == shard_count_;
-  RDMAD_RETURN_IF_ERROR(Run(std::move(batch), is_whole_part, on_progress));
-  if (!shard_checksums_) return locations;
-
-  if (target_.gpu_bytes == target_.size_bytes) {
+  const bool is_all_on_gpu = target_.gpu_bytes == target_.size_bytes;
+  if (shard_checksums_ && is_all_on_gpu) {
     for (size_t i = 0; i < shards.size(); ++i)
       whole_shards_.emplace_back(locations[i].data, shards[i].size_bytes());
-  } else if (is_whole_part && std::ranges::none_of(shards, &LocalShard::AwaitsFp8)) {
+  }
+  RDMAD_RETURN_IF_ERROR(Run(std::move(batch), is_whole_part, on_progress));
+  if (!shard_checksums_ || is_all_on_gpu) return locations;
+
+  if (is_whole_part && std::ranges::none_of(shards, &LocalShard::AwaitsFp8)) {
     RDMAD_RETURN_IF_ERROR(HashSources(shards));
   } else {
     shard_checksums_.reset();
@@ -120,7 +122,7 @@ absl::Status PartWriter::Arrange(absl::Span<const LocalShard> shards,
 
 absl::Status PartWriter::Finish(v1::EndPushRequest& request) {
   request.set_gpu_bytes(target_.gpu_bytes);
-  if (target_.gpu_bytes > 0) RDMAD_RETURN_IF_ERROR(HashOnGpu());
+  if (target_.gpu_bytes > 0 && !has_hashed_on_gpu_) RDMAD_RETURN_IF_ERROR(HashOnGpu());
   if (blocks_.size() <= kMostChecksumsSent) {
     request.mutable_block_checksums()->Add(block_checksums_.begin(), block_checksums_.end());
   }
@@ -186,15 +188,24 @@ absl::Status PartWriter::Run(Batch batch, bool is_whole_part, const ProgressCall
       Pad({op.target}, op.TotalBytes(), batch);
       batch.others.Add(std::move(op), {}, {});
     }
-    for (const auto& [stream, ops] : batch.on_gpu)
-      RDMAD_RETURN_IF_ERROR(target_.on_gpu.place.gpu->Pack(ops, stream));
     RDMAD_RETURN_IF_ERROR(
         batch.others.Run(threads_, on_progress ? report : std::function<void(uint64_t)>()));
+    RDMAD_RETURN_IF_ERROR(RunOnGpu(batch, is_whole_part));
     RDMAD_RETURN_IF_ERROR(MendSeam());
     RDMAD_RETURN_IF_ERROR(Spill(batch));
     HashOnHost(end_bytes_);  // After each batch, while a small one is still in the cache.
   }
   report(batch.bytes);
+  return absl::OkStatus();
+}
+
+// These are the batch's last writes to the GPU, so they can take the checksums with them.
+absl::Status PartWriter::RunOnGpu(const Batch& batch, bool is_whole_part) {
+  for (size_t left = batch.on_gpu.size(); const auto& [stream, ops] : batch.on_gpu) {
+    const bool ends_part = --left == 0 && is_whole_part;
+    RDMAD_RETURN_IF_ERROR(ends_part ? HashOnGpu(ops, stream)
+                                    : target_.on_gpu.place.gpu->Pack(ops, stream));
+  }
   return absl::OkStatus();
 }
 
@@ -217,7 +228,7 @@ absl::Status PartWriter::Spill(const Batch& batch) {
   return absl::OkStatus();
 }
 
-// ---- Hashing in a pass of its own
+// ---- Hashing
 
 void PartWriter::SetBlocks(std::vector<Block> blocks) {
   blocks_ = std::move(blocks);
@@ -249,15 +260,17 @@ void PartWriter::HashOnHost(uint64_t written_bytes) {
   });
 }
 
-// In one launch, for the blocks and the shards together.
-absl::Status PartWriter::HashOnGpu() {
+// The blocks and the shards together, once `last_copies` have run.
+absl::Status PartWriter::HashOnGpu(absl::Span<const CopyOp> last_copies, Gpu::Stream stream) {
   std::vector<std::span<const std::byte>> ranges;
   for (const auto [start, end] : blocks_) {
     if (end <= target_.gpu_bytes) ranges.emplace_back(target_.on_gpu.data + start, end - start);
   }
   const auto blocks = std::ssize(ranges);
   ranges.insert(ranges.end(), whole_shards_.begin(), whole_shards_.end());
-  RDMAD_ASSIGN_OR_RETURN(const auto checksums, target_.on_gpu.place.gpu->Checksum(ranges));
+  RDMAD_ASSIGN_OR_RETURN(const auto checksums,
+                         target_.on_gpu.place.gpu->Snapshot(last_copies, ranges, stream));
+  has_hashed_on_gpu_ = true;
   std::copy_n(checksums.begin(), blocks, block_checksums_.begin());
   if (!whole_shards_.empty()) shard_checksums_->assign(checksums.begin() + blocks, checksums.end());
   return absl::OkStatus();

@@ -15,7 +15,7 @@
 namespace rdmad::push {
 
 // Writes one rank's shards into its segments, and takes the checksums that readers will check them
-// against. From host memory to host memory, that is all one pass.
+// against. Within host memory, or within a GPU, that is all one pass.
 class PartWriter {
  public:
   struct Location {
@@ -77,13 +77,14 @@ class PartWriter {
                   Batch& batch);
   static void Pad(const Location& start, uint64_t size_bytes, Batch& batch);
   absl::Status Run(Batch batch, bool is_whole_part, const ProgressCallback& on_progress);
+  absl::Status RunOnGpu(const Batch& batch, bool is_whole_part);
   absl::Status Spill(const Batch& batch);
 
   std::span<std::byte> OnHost(const Block& block) const;
   void SetBlocks(std::vector<Block> blocks);
   absl::Status MendSeam();
   void HashOnHost(uint64_t written_bytes);
-  absl::Status HashOnGpu();
+  absl::Status HashOnGpu(absl::Span<const CopyOp> last_copies = {}, Gpu::Stream stream = {});
   absl::Status HashSources(absl::Span<const tensors::LocalShard> shards);
 
   const Target target_;
@@ -94,6 +95,7 @@ class PartWriter {
   std::vector<Block> blocks_;
   std::vector<uint64_t> block_checksums_;
   size_t next_on_host_ = 0;  // The first block that is neither hashed nor wholly on the GPU.
+  bool has_hashed_on_gpu_ = false;
 
   // Only if shards' checksums are wanted.
   std::optional<std::vector<uint64_t>> shard_checksums_;

@@ -4,17 +4,12 @@
 #include <map>
 #include <utility>
 
-#include "absl/strings/match.h"
 #include "client/process/fork_safety.h"
 #include "common/mutex.h"
 #include "common/status.h"
 
 namespace rdmad::tensors {
 namespace {
-
-constexpr absl::string_view kCudaForkAdvice =
-    "CUDA does not survive a fork: start this process with spawn or exec, or fork before the "
-    "parent first uses CUDA";
 
 // CUDA belongs to the first process of a family that asks for it.
 absl::Status ClaimCuda() {
@@ -26,15 +21,6 @@ absl::Status ClaimCuda() {
   }
   return FailedPrecondition("this process was forked from one that had used a GPU. %s",
                             kCudaForkAdvice);
-}
-
-absl::StatusOr<std::shared_ptr<GpuDriver>> LoadGpuDriver() {
-  absl::StatusOr<std::shared_ptr<GpuDriver>> driver = GpuDriver::Load();
-  // That is what cuInit says if another library, such as torch, had used CUDA in our parent.
-  if (absl::StrContains(driver.status().message(), "CUDA_ERROR_NOT_INITIALIZED")) {
-    return WithAdvice(driver.status(), kCudaForkAdvice);
-  }
-  return driver;
 }
 
 }  // namespace
@@ -53,7 +39,7 @@ absl::StatusOr<Gpu*> OpenGpu(int ordinal) {
     return found->second.get();
   }
   if (opened->driver == nullptr) {
-    RDMAD_ASSIGN_OR_RETURN(opened->driver, LoadGpuDriver());
+    RDMAD_ASSIGN_OR_RETURN(opened->driver, GpuDriver::Load());
   }
   const std::vector<GpuInfo>& visible = opened->driver->gpus();
   if (ordinal < 0 || std::cmp_greater_equal(ordinal, visible.size())) {

@@ -40,9 +40,11 @@ class Block {
         index_(index),
         entry_(FindEntry<Entry>(memory, launch.table + sizeof(Keys), launch.entry_count,
                                 launch.first_block + index)) {
-    start_ = (launch.first_block + index - entry_.first_block) * kBlockBytes;
-    const uint64_t rounds = (entry_.total_bytes - start_ + kRoundBytes - 1) / kRoundBytes;
-    rounds_ = rounds < kBlockRounds ? static_cast<uint32_t>(rounds) : kBlockRounds;
+    const uint64_t before = launch.first_block + index - entry_.first_block;
+    const uint64_t end = ((before + 1) * kBlockBytes) - entry_.phase_bytes;
+    if (before > 0) start_ = end - kBlockBytes;
+    if (end < entry_.total_bytes) entry_.total_bytes = end;
+    rounds_ = static_cast<uint32_t>((entry_.total_bytes - start_ + kRoundBytes - 1) / kRoundBytes);
   }
 
   // `all(step)` has every thread call `step(thread)`, and returns when they all have.
@@ -146,7 +148,7 @@ class Block {
   const Launch& launch_;
   SharedMemory& shared_;
   const uint32_t index_;
-  const Entry entry_;
+  Entry entry_;         // Cut off at the end of this block.
   uint64_t start_ = 0;  // Within the entry.
   uint32_t rounds_ = 0;
 };

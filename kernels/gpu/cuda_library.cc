@@ -4,6 +4,7 @@
 
 #include "common/dynamic_library.h"
 #include "common/status.h"
+#include "kernels/gpu/driver.h"
 
 namespace rdmad::cuda {
 namespace {
@@ -44,7 +45,11 @@ absl::StatusOr<std::shared_ptr<const Library>> Library::Load() {
 #undef RDMAD_BIND
 #undef RDMAD_QUOTE
   RDMAD_RETURN_IF_ERROR(file.status());
-  RDMAD_RETURN_IF_ERROR(RDMAD_CUDA_CALL(*library, cuInit, 0));
+  const CUresult result = library->cuInit(0);
+  const absl::Status started = library->Check(result, "cuInit");
+  // That is its answer if another library, such as torch, had used CUDA in our parent.
+  if (result == CUDA_ERROR_NOT_INITIALIZED) return WithAdvice(started, kCudaForkAdvice);
+  RDMAD_RETURN_IF_ERROR(started);
   return library;
 }
 

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
 #include "common/mapping.h"
 #include "common/unique_fd.h"
 #include "kernels/gpu/table.h"
@@ -18,6 +19,10 @@
 namespace rdmad {
 
 using GpuStream = void*;  // A CUstream or a cudaStream_t. Null is the default stream.
+
+inline constexpr absl::string_view kCudaForkAdvice =
+    "CUDA does not survive a fork: start this process with spawn or exec, or fork before the "
+    "parent first uses CUDA";
 
 struct GpuInfo {
   std::string uuid;  // As nvidia-smi gives it. It is the one name that all processes agree on.

@@ -35,10 +35,14 @@ absl::Status Gpu::Pack(absl::Span<const CopyOp> ops, Stream stream) {
       stream, [&](Workspace& space, GpuStream on) { return space.Run(ops, Output::kPadded, on); });
 }
 
-absl::StatusOr<std::vector<uint64_t>> Gpu::Snapshot(absl::Span<const CopyOp> ops, Stream stream) {
-  std::vector<uint64_t> checksums;
+absl::StatusOr<std::vector<uint64_t>> Gpu::Snapshot(
+    absl::Span<const CopyOp> ops, absl::Span<const std::span<const std::byte>> ranges,
+    Stream stream) {
+  const gpu::SnapshotPlan plan(ops, ranges);
+  absl::StatusOr<std::vector<uint64_t>> checksums;
   RDMAD_RETURN_IF_ERROR(WithWorkspace(stream, [&](Workspace& space, GpuStream on) {
-    return space.Run(ops, Output::kPadded, on, &checksums);
+    checksums = space.Run(plan, on);
+    return checksums.status();
   }));
   return checksums;
 }

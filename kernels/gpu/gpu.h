@@ -26,19 +26,22 @@ class Gpu {
   GpuContext& context() const { return *context_; }
   const GpuInfo& info() const { return context_->info(); }
 
-  // The next three are one launch each. Both sides must be this GPU's memory, or pinned for it.
+  // The next two are one launch each. Both sides must be this GPU's memory, or pinned for it.
   absl::Status Copy(absl::Span<const CopyOp> ops, Stream stream = {});
 
   // Each target must be dense and start on a multiple of 16, and is padded with zeros to the next.
   absl::Status Pack(absl::Span<const CopyOp> ops, Stream stream = {});
 
-  // As Pack, and returns each target's checksum.
-  absl::StatusOr<std::vector<uint64_t>> Snapshot(absl::Span<const CopyOp> ops, Stream stream = {});
+  // As Pack, for targets in ascending order, and returns the checksums that `ranges` then have.
+  // What the copies write is hashed on its way, and a second launch reads only what that left out.
+  absl::StatusOr<std::vector<uint64_t>> Snapshot(
+      absl::Span<const CopyOp> ops, absl::Span<const std::span<const std::byte>> ranges,
+      Stream stream = {});
 
   absl::StatusOr<std::vector<uint64_t>> Checksum(
       absl::Span<const std::span<const std::byte>> ranges);
 
-  // What Snapshot would return, with nothing written.
+  // The checksum that each target would have after Pack, with nothing written.
   absl::StatusOr<std::vector<uint64_t>> ChecksumSources(absl::Span<const CopyOp> ops,
                                                         Stream stream = {});
 

@@ -42,7 +42,8 @@ struct alignas(kChunkBytes) Entry {
   uint64_t run_bytes;
   uint64_t total_bytes;
   Axis inner;
-  uint32_t outer_axes;  // A byte offset into the table.
+  uint32_t outer_axes;   // A byte offset into the table.
+  uint16_t phase_bytes;  // Its first block is short by this much. Whole chunks.
   uint8_t axis_count;
   Format from;
   Format to;

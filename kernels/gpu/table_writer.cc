@@ -89,11 +89,14 @@ WrittenTable WriteDeltaTable(Kernel kernel, absl::Span<const Op> ops, std::span<
   return table;
 }
 
-}  // namespace
+PhasedCopy Phased(const CopyOp& op) { return {&op}; }
+PhasedCopy Phased(const PhasedCopy& copy) { return copy; }
 
-WrittenTable WriteTable(absl::Span<const CopyOp> ops, std::span<std::byte> room) {
+template <typename Op>
+WrittenTable WriteCopyTable(absl::Span<const Op> ops, std::span<std::byte> room) {
   WrittenTable table = {.size_bytes = sizeof(Keys)};
-  for (const CopyOp& op : ops) {
+  for (const Op& given : ops) {
+    const CopyOp& op = *Phased(given).op;
     if (table.size_bytes + sizeof(Entry) + OuterAxisBytes(op) > room.size()) break;
     table.size_bytes += sizeof(Entry) + OuterAxisBytes(op);
     ++table.entry_count;
@@ -106,15 +109,27 @@ WrittenTable WriteTable(absl::Span<const CopyOp> ops, std::span<std::byte> room)
   size_t next_entry = 0;
   size_t next_axis = sizeof(Keys) + (table.entry_count * sizeof(Entry));
   put(next_entry, MakeKeys());
-  for (const CopyOp& op : ops.first(table.entry_count)) {
+  for (const Op& given : ops.first(table.entry_count)) {
+    const CopyOp& op = *Phased(given).op;
     Entry entry = Describe(op);
+    entry.phase_bytes = Phased(given).phase_bytes;
     entry.first_block = table.block_count;
     entry.outer_axes = static_cast<uint32_t>(next_axis);
     put(next_entry, entry);
     for (size_t i = 1; i < op.axes.size(); ++i) put(next_axis, AxisOf(op.axes[i]));
-    table.block_count += CeilDiv(entry.total_bytes, kBlockBytes);
+    table.block_count += CeilDiv(entry.phase_bytes + entry.total_bytes, kBlockBytes);
   }
   return table;
+}
+
+}  // namespace
+
+WrittenTable WriteTable(absl::Span<const CopyOp> ops, std::span<std::byte> room) {
+  return WriteCopyTable(ops, room);
+}
+
+WrittenTable WriteTable(absl::Span<const PhasedCopy> ops, std::span<std::byte> room) {
+  return WriteCopyTable(ops, room);
 }
 
 WrittenTable WriteTable(absl::Span<const Fp8Op> ops, std::span<std::byte> room) {

@@ -18,10 +18,17 @@ struct WrittenTable {
   Kernel kernel = Kernel::kCopy;
 };
 
+// A copy whose first block is short by `phase_bytes`, as if its target began that far into one.
+struct PhasedCopy {
+  const CopyOp* op = nullptr;
+  uint16_t phase_bytes = 0;
+};
+
 inline constexpr uint64_t kLeastTableRoomBytes = 4096;
 
 // Writes a table for as many of `ops` as fit in `room`. With the least room, that is one or more.
 WrittenTable WriteTable(absl::Span<const CopyOp> ops, std::span<std::byte> room);
+WrittenTable WriteTable(absl::Span<const PhasedCopy> ops, std::span<std::byte> room);
 WrittenTable WriteTable(absl::Span<const Fp8Op> ops, std::span<std::byte> room);
 WrittenTable WriteTable(absl::Span<const EncodeOp> ops, std::span<std::byte> room);
 WrittenTable WriteTable(absl::Span<const PatchOp> ops, std::span<std::byte> room);

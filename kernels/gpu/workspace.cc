@@ -58,6 +58,16 @@ absl::Status Workspace::Run(absl::Span<const CopyOp> ops, Output output, GpuStre
   return absl::OkStatus();
 }
 
+absl::StatusOr<std::vector<uint64_t>> Workspace::Run(const SnapshotPlan& plan, GpuStream stream) {
+  std::vector<uint64_t> block_hashes;
+  const auto start = [&]() -> absl::Status {
+    RDMAD_RETURN_IF_ERROR(Start<PhasedCopy>(plan.copies(), Output::kPadded, stream, &block_hashes));
+    return Start<CopyOp>(plan.read_back(), Output::kNone, stream, &block_hashes);
+  };
+  RDMAD_RETURN_IF_ERROR(Finish(start(), stream));
+  return plan.Combine(block_hashes);
+}
+
 absl::StatusOr<Batch::Results> Workspace::Run(const Batch& batch, GpuStream stream) {
   std::vector<CopyOp> hashed;
   hashed.reserve(batch.hashed.size());

@@ -8,6 +8,7 @@
 #include "kernels/fp8.h"
 #include "kernels/gpu/batch.h"
 #include "kernels/gpu/driver.h"
+#include "kernels/gpu/snapshot_plan.h"
 
 namespace rdmad::gpu {
 
@@ -24,6 +25,9 @@ class Workspace {
   // For ops whose two sides the GPU can reach. If `checksums` is given, it gets one for each op.
   absl::Status Run(absl::Span<const CopyOp> ops, Output output, GpuStream stream,
                    std::vector<uint64_t>* checksums = nullptr);
+
+  // Returns the checksums of the plan's ranges.
+  absl::StatusOr<std::vector<uint64_t>> Run(const SnapshotPlan& plan, GpuStream stream);
 
   absl::StatusOr<Batch::Results> Run(const Batch& batch, GpuStream stream);
 

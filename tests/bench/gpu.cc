@@ -87,7 +87,7 @@ class Bench {
   }
 
  private:
-  absl::Status Measure(const char* where, std::byte* live, std::byte* segments,
+  absl::Status Measure(const std::string& where, std::byte* live, std::byte* segments,
                        std::byte* readable) {
     const uint64_t size = trainers_[0].size_bytes;
     std::vector<CopyOp> snapshot;
@@ -97,11 +97,24 @@ class Bench {
       RDMAD_RETURN_IF_ERROR(
           AddCopies(trainers_.at(rank), readable + (rank * size), server_, live, install));
     }
+    std::vector<std::span<const std::byte>> blocks;
+    for (uint64_t at = 0; at < size; at += kPartBlockBytes) {
+      blocks.emplace_back(segments + at, std::min(kPartBlockBytes, size - at));
+    }
+    // A push leaves it to the CPU to hash what goes to the host.
+    const auto take_snapshot = [&] {
+      return where == "host" ? gpu_.Pack(snapshot) : gpu_.Snapshot(snapshot, blocks).status();
+    };
     nlohmann::json& times = results_[where];
+    if (where == "device") {  // One of several ranks also hashes each shard, to compare replicas.
+      std::vector<std::span<const std::byte>> ranges = blocks;
+      for (const CopyOp& op : snapshot) ranges.emplace_back(op.target, op.TotalBytes());
+      RDMAD_RETURN_IF_ERROR(Time(times["snapshot_with_replicas"],
+                                 [&] { return gpu_.Snapshot(snapshot, ranges).status(); }));
+    }
     RDMAD_RETURN_IF_ERROR(
         Time(times["memcpy_out"], [&] { return gpu_.CopyBytes(segments, {live, size}); }));
-    RDMAD_RETURN_IF_ERROR(
-        Time(times["snapshot"], [&] { return gpu_.Snapshot(snapshot).status(); }));
+    RDMAD_RETURN_IF_ERROR(Time(times["snapshot"], take_snapshot));
     RDMAD_RETURN_IF_ERROR(
         Time(times["memcpy_in"], [&] { return gpu_.CopyBytes(live, {segments, size}); }));
     return Time(times["install"], [&] { return gpu_.Copy(install); });

@@ -88,16 +88,25 @@ Batch RandomBatch(uint64_t seed, int count, bool dense_targets) {
 
 class KernelTest : public GpuTest {
  protected:
-  void ExpectSameSnapshot(const Batch& batch) {
+  // Of each target. Given a `block_bytes`, first also of all the targets' memory, in such blocks.
+  void ExpectSameSnapshot(const Batch& batch, size_t block_bytes = 0) {
     const DeviceBytes source(*gpu, batch.sources);
     const DeviceBytes target(*gpu, batch.targets);
-    const std::vector<uint64_t> checksums =
-        Must(gpu->Snapshot(batch.At(source.data(), target.data())));
-    Bytes expected = batch.RunOnCpu(/*pad=*/true);
+    const std::vector<CopyOp> ops = batch.At(source.data(), target.data());
+    const Bytes expected = batch.RunOnCpu(/*pad=*/true);
+    std::vector<std::span<const std::byte>> ranges;
+    for (size_t at = 0; block_bytes > 0 && at < expected.size(); at += block_bytes) {
+      ranges.emplace_back(target.data() + at, std::min(block_bytes, expected.size() - at));
+    }
+    for (const CopyOp& op : ops) ranges.emplace_back(op.target, op.TotalBytes());
+
+    const std::vector<uint64_t> checksums = Must(gpu->Snapshot(ops, ranges));
     EXPECT_TRUE(target.Read() == expected);
     std::vector<uint64_t> on_cpu;
-    for (const CopyOp& op : batch.At(batch.sources.data(), expected.data())) {
-      on_cpu.push_back(Checksum({op.target, op.TotalBytes()}));
+    on_cpu.reserve(ranges.size());
+    for (const std::span<const std::byte> range : ranges) {
+      on_cpu.push_back(
+          Checksum(std::span(expected).subspan(range.data() - target.data(), range.size())));
     }
     EXPECT_TRUE(checksums == on_cpu);
   }
@@ -107,6 +116,41 @@ class KernelTest : public GpuTest {
 
 TEST_F(KernelTest, ASnapshotOfThousandsOfStridedShards) {  // CHECKED
   ExpectSameSnapshot(RandomBatch(1, 4000, /*dense_targets=*/true));
+}
+
+TEST_F(KernelTest, ASnapshotHashesBlocksThatCutAcrossItsShards) {  // CHECKED
+  Batch batch = RandomBatch(7, 300, /*dense_targets=*/true);
+  Dice dice(8);
+  for (const DType from : {DType::kBF16, DType::kF32}) {
+    for (const Dims& shape : {Dims{100'003}, Dims{32'768}, Dims{300, 1001}, Dims{100, 2048}}) {
+      const StridedBuffer source(dice, from, Box::Whole(shape));
+      Bytes target(ByteCount(DType::kBF16, source.box));
+      batch.Add(Must(PlanCopy(Cast{from, DType::kBF16}, source.box, source.view(),
+                              {target.data(), source.box})),
+                source.bytes, target);
+    }
+  }
+  for (const size_t block_bytes :
+       {kPartBlockBytes, 128 * kKiB, uint64_t{150'000}, uint64_t{150'001}}) {
+    SCOPED_TRACE(block_bytes);
+    ExpectSameSnapshot(batch, block_bytes);
+  }
+}
+
+TEST_F(KernelTest, ASnapshotReadsBackOnlyTheBlocksWhereShardsMeet) {
+  Bytes part(10 * kPartBlockBytes);
+  std::vector<CopyOp> ops;
+  for (size_t at = 0; at < part.size(); at += ops.back().run_bytes) {
+    const size_t size_bytes = ops.size() % 2 == 0 ? 2000 : 3 * kMiB;
+    ops.push_back({.target = &part[at], .run_bytes = std::min(size_bytes, part.size() - at)});
+  }
+  std::vector<std::span<const std::byte>> blocks;
+  for (size_t at = 0; at < part.size(); at += kPartBlockBytes) {
+    blocks.emplace_back(&part[at], kPartBlockBytes);
+  }
+  const gpu::SnapshotPlan plan(ops, blocks);
+  EXPECT_EQ(plan.read_back().size(), ops.size() / 2);
+  for (const CopyOp& op : plan.read_back()) EXPECT_EQ(op.TotalBytes(), kChecksumBlockBytes);
 }
 
 TEST_F(KernelTest, AnInstallWritesItsTargetsAndNothingElse) {

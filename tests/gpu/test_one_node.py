@@ -33,8 +33,7 @@ def test_a_resharding_sync_is_three_launches_and_stays_on_the_gpu(node, engine):
     assert (list(report["bytes_by_transport"]), report["host_staging"]) == (["shm"], "")
     assert (report["gpu_bytes"], node.ctl("status")["memory"]["pool_bytes"]) == (report["bytes"], 0)
     pushes = launches(node.host, trainers[0].process)
-    blocks = 3  # Of 2 MiB.
-    assert pushes == [(len(MODEL), "plain"), (blocks + len(MODEL), "hashing")] * 6
+    assert (len(pushes), pushes[::2]) == (2 * 6, [(len(MODEL), "hashing")] * 6)
     assert len(launches(node.host, server.process)) == 6
     assert launches(node.host, node.process) == []  # The replicas' checksums came with them.
     assert node.host.log("waited") == []

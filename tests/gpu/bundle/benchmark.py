@@ -45,6 +45,8 @@ def report(results, foreach):
         against_memcpy(results["device"], ours, direction)
         ratio = foreach / results["device"][ours]
         targets.check(f"{ours}, faster than torch._foreach_copy_", f"{ratio:.2f}x", ratio > 1)
+    ratio = results["device"]["snapshot_with_replicas"] / results["device"]["snapshot"]
+    print(f"  a snapshot that also hashes each shard, to compare replicas: {ratio:.2f}x as long")
     print("With pinned host memory")
     for ours, direction in [
         ("snapshot", "out"),

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "kernels/copy.h"
+#include "kernels/gpu/table_writer.h"
+
+namespace rdmad::gpu {
+
+// How to take the checksums of ranges of memory while copies write them.
+//
+// A checksum is made of the hashes of 64 KiB blocks. The copies are cut at those blocks' edges, so
+// a block that lies within one copy is hashed as it is written. Only the others are read back.
+class SnapshotPlan {
+ public:
+  // The targets of `ops` must be dense, and in ascending order. Ranges may overlap, and a copy is
+  // cut for the first in which it starts. `ops` must outlive this.
+  SnapshotPlan(absl::Span<const CopyOp> ops, absl::Span<const std::span<const std::byte>> ranges);
+
+  // The two launches, in order. The second only hashes.
+  const std::vector<PhasedCopy>& copies() const { return copies_; }
+  const std::vector<CopyOp>& read_back() const { return read_back_; }
+
+  // Given the hash of each thread block of both launches, returns each range's checksum.
+  std::vector<uint64_t> Combine(std::span<const uint64_t> block_hashes) const;
+
+ private:
+  // Consecutive thread blocks, counted over both launches.
+  struct Stretch {
+    uint64_t first_block;
+    uint64_t block_count;
+  };
+
+  struct Range {
+    uint64_t size_bytes;
+    size_t end_stretch;
+  };
+
+  size_t FindCopy(const std::byte* address) const;
+  void ChoosePhases(absl::Span<const std::span<const std::byte>> ranges);
+  uint64_t AddWritten(std::span<const std::byte> rest);
+  uint64_t AddReadBack(std::span<const std::byte> rest, bool follows_read_back);
+
+  std::vector<PhasedCopy> copies_;
+  std::vector<uint64_t> first_blocks_;  // Of each copy.
+  std::vector<CopyOp> read_back_;
+  uint64_t block_count_ = 0;
+  std::vector<Stretch> stretches_;
+  std::vector<Range> ranges_;
+};
+
+}  // namespace rdmad::gpu

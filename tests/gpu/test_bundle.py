@@ -51,6 +51,11 @@ def test_its_torch_checks_rehearse_on_the_cpu(bundle):
     assert (status, output.count("OK (skipped=5)")) == (0, 2), output
 
 
+def test_its_serving_checks_rehearse_on_the_cpu(bundle):
+    status, output = run_bundle(bundle, "serving", RDMAD_TEST_DEVICE="cpu")
+    assert (status, output.count("OK (skipped=3)")) == (0, 1), output
+
+
 def missed(output):
     """The starts of the targets that were missed."""
     return {

@@ -8,7 +8,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-PARTS = ("doctor", "kernels", "sanitizer", "torch", "sync", "bench")
+PARTS = ("doctor", "kernels", "sanitizer", "torch", "serving", "sync", "bench")
 
 
 def unpack(folder):

@@ -50,6 +50,10 @@ def torch():
     return all(verdicts)
 
 
+def serving():
+    return succeeds(sys.executable, HERE / "serving_checks.py", "-v")
+
+
 def sync():
     return succeeds(sys.executable, HERE / "sync_check.py")
 
@@ -59,7 +63,8 @@ def bench():
 
 
 def main(names):
-    parts = {part.__name__: part for part in (doctor, kernels, sanitizer, torch, sync, bench)}
+    everything = doctor, kernels, sanitizer, torch, serving, sync, bench
+    parts = {part.__name__: part for part in everything}
     verdicts = {}
     for name in names:
         print(f"\n==== {name}", flush=True)

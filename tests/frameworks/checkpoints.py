@@ -15,6 +15,7 @@ import tokenizers
 import torch
 import transformers
 
+import rdmad
 from tests.frameworks.models import MODELS, SPECIAL_TOKENS, VOCABULARY
 from tests.python.fp8_reference import quantised
 
@@ -115,6 +116,14 @@ ADAPTER_CONFIG = {
     "bias": "none",
     "target_modules": [f"{kind}_proj" for kind in ("q", "k", "v", "o", "gate", "up", "down")],
 }
+
+
+def publish(daemon, tensors, model="policy", **options):
+    """Pushes the model's next version, as `rdmactl push` would, and returns its number."""
+    with rdmad.connect(daemon.socket) as client:
+        push = client.push(model, tensors, publication=True, **options)
+        push.wait_committed()
+        return push.version
 
 
 def _save_tokenizer(folder):

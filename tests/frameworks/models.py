@@ -45,6 +45,7 @@ def _fp8(**fields):
 
 
 _BLOCK_FP8 = _fp8(activation_scheme="dynamic", weight_block_size=[128, 128])
+_ROUTERS = {"modules_to_not_convert": [f"model.layers.{layer}.mlp.gate" for layer in (0, 1)]}
 _STATIC_FP8 = _fp8(activation_scheme="static", ignored_layers=["lm_head"])
 
 _QWEN3 = Model(_config("Qwen3ForCausalLM", "qwen3"))
@@ -159,6 +160,6 @@ MODELS = {
     "gemma4": _GEMMA4,  # Its layer_scalar is a buffer that is loaded.
     "qwen3-vl": _QWEN3_VL,
     "qwen3-block-fp8": _QWEN3.but(quantization_config=_BLOCK_FP8),
-    "qwen3-moe-block-fp8": _QWEN3_MOE.but(quantization_config=_BLOCK_FP8),
+    "qwen3-moe-block-fp8": _QWEN3_MOE.but(quantization_config=_BLOCK_FP8 | _ROUTERS),
     "qwen3-static-fp8": _QWEN3.but(quantization_config=_STATIC_FP8),  # With input and KV scales.
 }

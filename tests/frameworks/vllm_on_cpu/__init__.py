@@ -4,10 +4,10 @@ The engine, executors, GPU worker, model runners, models, loaders and reloads ar
 lay weights out as on a GPU. Only what needs a device is replaced:
 
 - Triton's interpreter runs the model runner's kernels.
-- Attention and experts are computed in plain torch (kernels.py).
+- Attention is computed in plain torch (kernels.py).
 - Sleep takes away access to host pages, where it would unmap the GPU's (sleep.py).
 
-Models with MLA or FP8 load and reload, but do not generate.
+Models with experts, MLA or FP8 load and reload, but do not generate.
 """
 
 import importlib.metadata
@@ -24,11 +24,8 @@ _VARIABLES = {
     "OMP_NUM_THREADS": "1",
     "VLLM_DISABLE_SHARED_EXPERTS_STREAM": "1",
 }
-
-
-def release():
-    """vLLM's, as (major, minor)."""
-    return tuple(map(int, importlib.metadata.version("vllm").split(".")[:2]))
+# The release that verl pins has fewer ways to update a model.
+IS_OLD = importlib.metadata.version("vllm").startswith("0.24.")
 
 
 def variables():

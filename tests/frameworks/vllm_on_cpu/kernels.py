@@ -8,10 +8,12 @@ import vllm.v1.worker.cpu.shm  # noqa: F401  vLLM's own stand-ins for streams an
 import torch
 from vllm.model_executor.kernels import linear
 from vllm.model_executor.layers.attention import mla_attention
+from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as plain_experts
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.fused_moe.oracle import fp8 as fp8_experts
 from vllm.model_executor.layers.quantization import fp8
-from vllm.model_executor.models import registry
+from vllm.model_executor.layers.quantization.online import fp8 as online_fp8
+from vllm.model_executor.models import qwen3_vl, registry
 from vllm.platforms import PlatformEnum
 from vllm.v1.attention.backends import cpu_attn
 from vllm.v1.worker.cpu import buffer_utils
@@ -55,6 +57,11 @@ def _quantise(output, values, scale, *_):
     output.copy_((values.float() / scale).clamp(-448, 448))
 
 
+def _scale_and_quantise(output, values, scale):
+    scale.copy_(values.float().abs().max() / 448)
+    _quantise(output, values, scale)
+
+
 class _LoadOnlyMla(mla_attention.MLACommonImpl):
     def forward_mqa(self, *_):
         raise NotImplementedError("MLA has no kernel here")
@@ -74,7 +81,15 @@ def _choose_fp8_kernels():
         (kernel,) = (k for k in kernels[PlatformEnum.CUDA] if k.__name__.startswith(prefix))
         kernel.is_supported = classmethod(lambda *_, **__: (True, None))
         kernels[PlatformEnum.OOT] = [kernel]
-    fp8.select_fp8_moe_backend = lambda *_, **__: (fp8_experts.Fp8MoeBackend.TRITON, TritonExperts)
+    choice = fp8_experts.Fp8MoeBackend.TRITON, TritonExperts
+    for module in (fp8, fp8_experts, online_fp8):
+        module.select_fp8_moe_backend = lambda *_, **__: choice
+
+
+def _choose_experts_kernel(moe_config):
+    """Triton's unless one is asked for. It is not run, so only its layout of weights matters."""
+    name = "triton" if moe_config.moe_backend == "auto" else moe_config.moe_backend
+    return plain_experts.UnquantizedMoeBackend[name.upper()], TritonExperts
 
 
 @functools.cache
@@ -84,8 +99,11 @@ def install():
     cpu_attn.ops.cpu_attn_reshape_and_cache = _store_in_cache
     cpu_attn.ops.cpu_attention_with_kv_cache = _attend
     mla_attention.get_mla_prefill_backend = lambda _: lambda **_: None
+    torch.ops._C.dynamic_scaled_fp8_quant = _scale_and_quantise
     torch.ops._C.static_scaled_fp8_quant = _quantise
     _choose_fp8_kernels()
+    plain_experts.select_unquantized_moe_backend = _choose_experts_kernel
+    qwen3_vl.HAS_TRITON = False  # The interpreter has no arithmetic in bfloat16.
     buffer_utils.is_uva_available = lambda: True
     # vLLM inspects each model class in a new Python, to keep CUDA out of this one. That is slow.
     registry._run_in_subprocess = lambda inspect: inspect()

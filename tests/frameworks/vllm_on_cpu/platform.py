@@ -46,5 +46,9 @@ class HostPlatform(CpuPlatform):
     def current_stream(cls):
         return torch.cuda.current_stream()
 
+    @classmethod
+    def supports_eplb(cls):
+        return True
+
     def is_sleep_mode_available(self):
         return True

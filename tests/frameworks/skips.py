@@ -1,0 +1,23 @@
+"""Every reason for which a test here may be skipped. Any other skip fails its test."""
+
+import enum
+
+import pytest
+
+
+class Gap(enum.Enum):
+    NO_DIRECT_RELOAD = "this release of vLLM reloads only layer by layer"
+    NO_TRANSFER_SESSION = "rdmad refuses this release's weight-transfer API"
+    NO_LOADER_RELOAD = "in this release, reload_weights takes only the loaders of vLLM itself"
+    NO_BF16_GPT_OSS = "this release of vLLM cannot load gpt-oss in bfloat16, even from a folder"
+
+    def skip_if(self, condition):
+        if condition:
+            pytest.skip(self.value)
+
+    def mark(self, condition):
+        return pytest.mark.skipif(condition, reason=self.value)
+
+
+def is_listed(reason):
+    return reason.removeprefix("Skipped: ") in {gap.value for gap in Gap}

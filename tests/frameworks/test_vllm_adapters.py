@@ -1,0 +1,58 @@
+"""LoRA adapters, from rdmad's memory into a generating server."""
+
+import json
+
+import pytest
+
+from tests.frameworks.checkpoints import ADAPTER_CONFIG, adapter_weights, publish, weights
+from tests.frameworks.vllm_server import EXTENSION, TP2, ServerError
+
+METADATA = {"adapter_config.json": json.dumps(ADAPTER_CONFIG)}
+
+
+def push_adapter(daemon, tensors, metadata=METADATA):
+    return f"rdmad://adapter/{publish(daemon, tensors, 'adapter', metadata=metadata)}"
+
+
+def load(server, name, path):
+    server.post("v1/load_lora_adapter", lora_name=name, lora_path=path, load_inplace=True)
+
+
+@pytest.mark.parametrize(
+    "flags", [[], pytest.param([TP2], marks=pytest.mark.short)], ids=["tp1", "tp2"]
+)
+def test_an_adapter_is_swapped_under_its_name(daemon, vllm_serve, flags):  # CURRENT
+    server = vllm_serve(daemon, "--enable-lora", *flags)
+    for step in (1, 2):
+        load(server, "tuned", push_adapter(daemon, adapter_weights(step)))
+        assert server.complete(model="tuned").adapters(0) == [step, step]
+    assert server.complete().steps() == [0, 0]
+
+
+def test_more_adapters_than_the_workers_hold(daemon, vllm_serve):
+    server = vllm_serve(daemon, "--enable-lora", "--max-loras=1")
+    for step in (1, 2):
+        load(server, f"step-{step}", push_adapter(daemon, adapter_weights(step)))
+    for step in (1, 2):
+        assert server.complete(model=f"step-{step}").adapters(0) == [step, step]
+
+
+def test_a_bad_adapter_leaves_the_last(daemon, vllm_serve):  # WHOLE
+    server = vllm_serve(daemon, "--enable-lora", TP2)
+    load(server, "tuned", push_adapter(daemon, adapter_weights(1)))
+    with pytest.raises(ServerError, match="no LoRA configuration"):
+        load(server, "tuned", push_adapter(daemon, adapter_weights(2), metadata=None))
+    assert server.complete(model="tuned").adapters(0) == [1, 1]
+    too_wide = {"adapter_config.json": json.dumps(ADAPTER_CONFIG | {"r": 512})}
+    with pytest.raises(ServerError, match="max_lora_rank"):  # By vLLM, in the swap itself.
+        load(server, "tuned", push_adapter(daemon, adapter_weights(2), too_wide))
+    assert server.complete(model="tuned").adapters(0) == [1, 1]
+
+
+def test_an_adapter_stays_through_an_update_of_its_base(daemon, vllm_serve):
+    server = vllm_serve(daemon, "--enable-lora", EXTENSION)
+    load(server, "tuned", push_adapter(daemon, adapter_weights(2)))
+    assert server.complete(model="tuned").adapters(0) == [2, 2]
+    server.install(publish(daemon, weights("qwen3", 1)))
+    assert server.complete(model="tuned").adapters(1) == [2, 2]
+    assert server.complete().steps() == [1, 1]

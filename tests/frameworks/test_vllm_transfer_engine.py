@@ -1,0 +1,83 @@
+"""vLLM's weight-transfer API, from a trainer of two FSDP ranks to a generating server."""
+
+import contextlib
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import rdmad
+from tests.frameworks import vllm_on_cpu
+from tests.frameworks.checkpoints import publish, weights
+from tests.frameworks.skips import Gap
+from tests.frameworks.vllm_server import TP2, ServerError
+from tests.python.fp8_reference import quantised
+from tests.python.helpers import raises, same
+from tools.cluster import clean_environment
+
+needs_sessions = Gap.NO_TRANSFER_SESSION.mark(vllm_on_cpu.IS_OLD)
+BACKEND = '--weight-transfer-config={"backend": "rdmad"}'
+
+
+@contextlib.contextmanager
+def staged_by_fsdp(daemon, url, checkpoint, *fp8):
+    """Two trainer ranks stage it on entry, and send it on exit."""
+    script = Path(__file__).with_name("vllm_trainer.py")
+    arguments = [url, checkpoint, daemon.socket.parent / "rendezvous"]
+    environment = clean_environment(RDMAD_SOCKET=str(daemon.socket), **vllm_on_cpu.variables())
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with contextlib.ExitStack() as stack:
+        ranks = []
+        for rank in "01":
+            command = [sys.executable, script, *arguments, rank, *fp8]
+            ranks.append(stack.enter_context(subprocess.Popen(command, env=environment, **pipes)))
+            stack.callback(ranks[-1].kill)
+        assert all("staged\n" in iter(rank.stdout.readline, "") for rank in ranks)
+        yield
+        for rank in ranks:
+            rank.stdin.close()
+        assert [rank.wait() for rank in ranks] == [0, 0]
+
+
+@needs_sessions
+def test_a_sharded_trainer_stages_and_then_sends(pair, vllm_serve, checkpoints):
+    node, trainer = pair
+    server = vllm_serve(node, BACKEND, TP2)
+    with staged_by_fsdp(trainer, server.url, checkpoints("qwen3", 1)):
+        received = node.ctl("status")["bytes_received"]
+        assert server.complete().steps() == [0, 0]
+    assert server.complete().steps() == [1, 1]
+    assert node.ctl("status")["bytes_received"] == received  # It had all come before.
+
+
+@needs_sessions
+def test_a_sharded_trainer_can_quantise(daemon, checkpoints):
+    name = "model.layers.0.mlp.down_proj.weight"
+    with staged_by_fsdp(daemon, "", checkpoints("qwen3", 1), "block"):
+        expected = quantised(name, weights("qwen3", 1)[name])
+        with rdmad.connect(daemon.socket) as client:
+            pulled = client.pull("policy")
+    assert same({key: pulled[key] for key in expected}, expected)
+
+
+@needs_sessions
+def test_a_refused_session_leaves_the_server_serving(daemon, vllm_serve):  # WHOLE
+    server = vllm_serve(daemon, BACKEND)
+    server.post("start_weight_update")
+    with pytest.raises(ServerError):
+        server.post(
+            "update_weights", update_info={"version": publish(daemon, weights("gemma4", 1))}
+        )
+    server.wait_ready()
+    assert server.complete().steps() == [0, 0]
+    server.post("start_weight_update")
+    server.post("update_weights", update_info={"version": publish(daemon, weights("qwen3", 1))})
+    server.post("finish_weight_update")
+    assert server.complete().steps() == [1, 1]
+
+
+def test_a_release_whose_api_is_unsafe_is_told_what_to_use(vllm):
+    refusal = raises(rdmad.FailedPreconditionError, "--worker-extension-cls")
+    with refusal if vllm_on_cpu.IS_OLD else contextlib.nullcontext():
+        vllm.start("qwen3", weight_transfer_config={"backend": "rdmad"})

@@ -220,21 +220,28 @@ need_test_tools() {
   need_libfabric_2
 }
 
-# need_environment FOLDER FOLDER_OF_LISTS
-# Beside .venv/, whose packages it also sees, so that their pins stay as they are.
+# need_environment FOLDER FOLDER_OF_LISTS [BASE]
+# It also sees the packages of BASE (default: .venv/), so that their pins stay as they are.
 need_environment() {
-  local folder=$1 lists=("$2"/{requirements,dependencies}.txt)
-  cat "${lists[@]}" | cmp -s - "$folder/installed" && return
+  local folder=$1 lists=$2 base=${3:-.venv}
+  cat "$lists"/*.txt | cmp -s - "$folder/installed" && return
+  echo "Installing $lists/requirements.txt into $folder/ ..."
   python3 -m venv "$folder"
   local where='import sysconfig; print(sysconfig.get_path("purelib"))'
-  echo "import site; site.addsitedir('$(.venv/bin/python -c "$where")')" \
+  echo "import site; site.addsitedir('$("$base/bin/python" -c "$where")')" \
     >"$("$folder/bin/python" -c "$where")/project.pth"
-  "$folder/bin/pip" install --quiet --no-warn-conflicts --requirement "${lists[1]}" &&
-    "$folder/bin/pip" install --quiet --no-deps --requirement "${lists[0]}" &&
-    cat "${lists[@]}" >"$folder/installed"
+  local install=("$folder/bin/pip" install --quiet --no-compile --no-warn-conflicts)
+  { [[ ! -e $lists/dependencies.txt ]] || "${install[@]}" --requirement "$lists/dependencies.txt"; } &&
+    "${install[@]}" --no-deps --requirement "$lists/requirements.txt" &&
+    cat "$lists"/*.txt >"$folder/installed"
 }
 
 need_real_frameworks() { need_environment .cache/frameworks tests/frameworks; }
+
+need_pinned_frameworks() {
+  need_real_frameworks
+  need_environment .cache/frameworks-pinned tests/frameworks/pinned .cache/frameworks
+}
 
 # What ./dev bench peers compares rdmad with. Mooncake's wheel needs these libraries even for TCP.
 need_peers() {

@@ -21,7 +21,7 @@ from tests.bench.verbs import bench_verbs
 from tests.guests import qemu
 from tests.hardware.lab import Lab, ten_ports
 from tools import weights
-from tools.cluster import BIN, Cluster
+from tools.cluster import BIN, ROOT, Cluster
 
 
 def ib_read_bw(holder, reader):
@@ -78,6 +78,12 @@ def bench_kernels(_targets):
     subprocess.run([BIN / "kernels_bench", "--benchmark_min_time=1"], check=True)
 
 
+def bench_engine(targets):
+    python = ROOT / ".cache" / "frameworks" / "bin" / "python"
+    command = [ROOT / "tools" / "offline.sh", python, "-m", "tests.bench.engine"]
+    targets.missed |= subprocess.run(command, cwd=ROOT).returncode != 0
+
+
 def main():
     parts = {
         "kernels": bench_kernels,
@@ -93,6 +99,7 @@ def main():
         "scale": bench_scale,
         "busy-gpus": bench_busy_gpus,
         "python": bench_python,
+        "engine": bench_engine,
         "disk": bench_disk,
         "doctor": bench_doctor,
         "guests": bench_guests,

@@ -1,7 +1,6 @@
-import socket
-
 import pytest
 
+from tests.bench.peers.isolation import has_only_loopback
 from tests.frameworks import skips
 from tests.frameworks.checkpoints import Checkpoints
 from tests.frameworks.vllm_ranks import Vllm, WorkerPool
@@ -10,11 +9,8 @@ from tests.frameworks.vllm_server import Server
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "short: is also in the short form, which CI runs")
-
-
-def pytest_collection(session):
-    """The frameworks look for their cloud and call home, some of them as they are imported."""
-    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+    # The frameworks look for their cloud and call home, some of them as they are imported.
+    if not has_only_loopback():
         raise pytest.UsageError("these tests must have no network; use ./dev test --frameworks")
 
 

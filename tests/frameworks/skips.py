@@ -9,11 +9,8 @@ class Gap(enum.Enum):
     NO_DIRECT_RELOAD = "this release of vLLM reloads only layer by layer"
     NO_TRANSFER_SESSION = "rdmad refuses this release's weight-transfer API"
     NO_LOADER_RELOAD = "in this release, reload_weights takes only the loaders of vLLM itself"
+    NO_KV_SCALES = "this release's Qwen3 has no KV scales to load"
     NO_BF16_GPT_OSS = "this release of vLLM cannot load gpt-oss in bfloat16, even from a folder"
-
-    def skip_if(self, condition):
-        if condition:
-            pytest.skip(self.value)
 
     def mark(self, condition):
         return pytest.mark.skipif(condition, reason=self.value)

@@ -4,12 +4,15 @@ import ast
 import importlib.metadata
 import inspect
 
+import pytest
+
 import rdmad.torchstore
 
 # Its own client object has no counterpart.
 LEFT_OUT = {"client"}
 
 
+@pytest.mark.short
 def test_every_call_takes_the_same_arguments_in_the_same_order():
     source = importlib.metadata.distribution("torchstore").locate_file("torchstore/api.py")
     calls = {

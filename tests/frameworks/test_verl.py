@@ -5,6 +5,7 @@ import concurrent.futures
 import types
 from unittest import mock
 
+import pytest
 from verl.checkpoint_engine import base
 from verl.workers.config import CheckpointEngineConfig
 
@@ -43,6 +44,7 @@ class Group:
         return [self.threads.submit(asyncio.run, update(worker)) for worker in self.workers]
 
 
+@pytest.mark.short
 def test_the_manager_syncs_a_model(daemon, monkeypatch):
     monkeypatch.setenv("RDMAD_SOCKET", str(daemon.socket))
     config = CheckpointEngineConfig(backend="rdmad", custom_backend_module="rdmad.verl")

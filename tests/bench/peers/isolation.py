@@ -21,12 +21,14 @@ def isolated(*command):
     return ["unshare", *user, "--net", "--uts", "sh", "-c", script, "sh", *map(str, command)]
 
 
-def require_isolation():
+def has_only_loopback():
     """A new namespace may also have the kernel's idle tunnel devices, which lead nowhere."""
     links = subprocess.check_output(["ip", "-brief", "link", "show", "up"], text=True)
-    if [line.split()[0] for line in links.splitlines()] != ["lo"] or (
-        socket.gethostname() != "localhost"
-    ):
+    return [line.split()[0] for line in links.splitlines()] == ["lo"]
+
+
+def require_isolation():
+    if not has_only_loopback() or socket.gethostname() != "localhost":
         raise SystemExit("The peers run only where there is just loopback. Use ./dev bench peers.")
 
 

@@ -39,7 +39,7 @@ class Findings:
     """
 
     def __init__(self, engine: Engine, version: Rehearsed, baseline: Rehearsed | None) -> None:
-        self._version, self._baseline = version, baseline
+        self._engine, self._version, self._baseline = engine, version, baseline
         lesson = version.lesson
         borrowed = set(engine.borrowed())
         own = {name: slot for name, slot in lesson.slots.items() if name not in borrowed}
@@ -117,7 +117,9 @@ class Findings:
         given, held = self._version.specs[source][0], slot.whole.dtype
         cold = self._baseline.lesson.slots.get(slot.names[0]) if self._baseline else None
         cold_source = self._baseline.narrowest(cold) if self._baseline and cold else None
-        usual = self._baseline.specs[cold_source][0] if self._baseline and cold_source else None
+        usual = self._engine.published_dtype(slot.names[0])
+        if self._baseline and cold_source:
+            usual = self._baseline.specs[cold_source][0]
         if given in (held, usual):
             return None
         has = f"has {source!r} as {_spell(given)}, and the engine holds it as {_spell(held)}"

@@ -81,6 +81,11 @@ class Engine:
         is_private = key.startswith("_") or key in layer._non_persistent_buffers_set
         return not is_private and bool(layer._buffers[key].is_floating_point())
 
+    def published_dtype(self, name: str) -> Any | None:
+        """Of a slot that the engine widens as it loads, where no checkpoint shows that."""
+        del name
+        return None
+
     def borrowed(self) -> Collection[str]:
         """The slots that another model loads, as the target does a draft's embeddings."""
         return ()

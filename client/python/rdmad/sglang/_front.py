@@ -1,0 +1,169 @@
+"""The routes by which updates come in. This runs beside SGLang's tokenizer.
+
+SGLang's own routes take a lock that waits for every request to end. These do not: the schedulers
+stage while they generate, and then deal with the requests in flight.
+"""
+
+import asyncio
+import functools
+import logging
+import sys
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from rdmad._errors import Error, InvalidArgumentError
+from rdmad._serving.request import parse
+from rdmad.sglang import _NAME, LOAD_FORMAT, _is_enabled, _orders, _read_request
+from rdmad.sglang._orders import Order
+
+_log = logging.getLogger("rdmad")
+_ROUTE = "/plugin_weight_update"
+_FROM_MEMORY = "__tensor__"  # What SGLang gives as the path of such an adapter.
+
+
+def start_tokenizer(init: Callable[..., None], manager: Any, *args: Any, **options: Any) -> None:
+    from sglang.srt.managers.io_struct import UpdateWeightVersionReqInput
+
+    init(manager, *args, **options)
+    if not _is_enabled(manager.server_args):
+        return
+    front = _Front(manager)
+    manager._result_dispatcher._mapping[UpdateWeightVersionReqInput] = front.note_version
+    manager.update_weights_from_tensor = functools.partial(
+        front.update_from_tensor, manager.update_weights_from_tensor
+    )
+    if hasattr(manager, "plugin_weight_update"):
+        manager.plugin_weight_update = functools.partial(
+            front.update_by_plugin, manager.plugin_weight_update
+        )
+    elif http_server := sys.modules.get("sglang.srt.entrypoints.http_server"):
+        _add_route(http_server, front)
+
+
+def start_detokenizer(init: Callable[..., None], manager: Any, *args: Any, **options: Any) -> None:
+    """It passes on the news of a switch, which so stays behind the old version's tokens."""
+    from sglang.srt.managers import io_struct
+
+    init(manager, *args, **options)
+    for kind in (io_struct.UpdateWeightVersionReqInput, io_struct.UpdateWeightsFromTensorReqOutput):
+        manager._request_dispatcher._mapping.setdefault(kind, lambda message: message)
+
+
+def _add_route(http_server: Any, front: "_Front") -> None:
+    """Releases before 1.0 lack it."""
+
+    async def update(body: dict[str, Any]) -> Any:
+        success, message = False, f"there is no handler {body.get('handler')!r}; give {_NAME!r}"
+        if body.get("handler") == _NAME:
+            success, message = await front.update(lambda: body.get("payload", {}), body.get)
+        reply = {"success": success, "message": message}
+        return http_server.ORJSONResponse(reply, status_code=200 if success else 400)
+
+    guard = http_server.auth_level(http_server.AuthLevel.ADMIN_FORCE)  # As in those that have it.
+    http_server.app.post(_ROUTE)(guard(update))
+
+
+class _Front:
+    def __init__(self, manager: Any) -> None:
+        self._manager = manager
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def note_version(self, news: Any) -> None:
+        self._manager._update_weight_version_if_provided(news.new_version)
+        if hasattr(self._manager.mm_processor, "clear_preprocess_cache"):
+            self._manager.mm_processor.clear_preprocess_cache()
+
+    async def update_by_plugin(self, usual: Callable[..., Any], call: Any, *rest: Any) -> Any:
+        from sglang.srt.managers.io_struct import PluginWeightUpdateReqOutput
+
+        if call.handler != _NAME:
+            return await usual(call, *rest)
+        success, message = await self.update(lambda: call.payload, _fields_of(call))
+        return PluginWeightUpdateReqOutput(success=success, message=message)
+
+    async def update_from_tensor(self, usual: Callable[..., Any], call: Any, *rest: Any) -> Any:
+        from sglang.srt.utils import MultiprocessingSerializer
+
+        if call.load_format != LOAD_FORMAT:
+            return await usual(call, *rest)
+
+        def read() -> dict[str, Any]:
+            # Each rank's copy holds shared memory until it is opened.
+            copies = list(map(MultiprocessingSerializer.deserialize, call.serialized_named_tensors))
+            # On this route SGLang lets requests finish, unless they are paused.
+            in_flight = "continue" if self._manager.is_pause else "finish"
+            return {"in_flight": in_flight} | _read_request(copies[0] if copies else ())
+
+        return await self.update(read, _fields_of(call))
+
+    async def update(
+        self, read: Callable[[], dict[str, Any]], field: Callable[[str], Any]
+    ) -> tuple[bool, str]:
+        """Returns whether it succeeded, and a message.
+
+        Args:
+            read: Gives rdmad's options.
+            field: Gives one of SGLang's own from the call, or None.
+        """
+        implied: dict[str, Any] = {}
+        if field("flush_cache") is False:
+            implied["keep_caches"] = True
+        if field("abort_all_requests"):
+            implied["in_flight"] = "abort"
+        if field("selector") == "draft":
+            implied["draft"] = True
+        try:
+            order = parse(Order, {**read(), **implied})
+            if order.lora is not None and not self._manager.server_args.enable_lora:
+                raise InvalidArgumentError("this server has no LoRA; start it with --enable-lora")
+        except (Error, TypeError, ValueError) as error:
+            return False, str(error)
+        self._manager.auto_create_handle_loop()
+        if order.lora is not None:
+            work = self._swap_adapter(order)
+        else:
+            work = self._send(_orders.pack(order, weight_version=field("weight_version")))
+        # If a caller hung up and nobody waited, the next would be given this one's answer.
+        return await asyncio.shield(self._spawn(work))
+
+    async def _send(self, message: Any) -> tuple[bool, str]:
+        replies = await self._manager.update_weights_from_tensor_communicator(message)
+        texts = dict.fromkeys(reply.message for reply in replies)
+        return all(reply.success for reply in replies), " | ".join(texts)
+
+    async def _swap_adapter(self, order: Order) -> tuple[bool, str]:
+        """The new one has a new ID, so it shares no cached prefix with the old."""
+        from sglang.srt.lora.lora_registry import LoRARef
+
+        manager, registry = self._manager, self._manager.lora_registry
+        new = LoRARef(lora_name=order.lora, lora_path=_FROM_MEMORY, pinned=False)
+        async with manager.lora_update_lock:
+            success, message = await self._send(_orders.pack(order, lora_id=new.lora_id))
+            if success:
+                # In one step, so that no request finds the name missing.
+                async with registry._registry_lock.writer_lock:
+                    old = registry._registry.pop(order.lora, None)
+                    registry._register_adapter(new)
+                manager.lora_ref_cache[order.lora] = new
+                if old is not None:
+                    self._spawn(self._unload_when_unused(old))
+        return success, message
+
+    async def _unload_when_unused(self, adapter: Any) -> None:
+        from sglang.srt.managers.io_struct import UnloadLoRAAdapterReqInput
+
+        await self._manager.lora_registry.wait_for_unload(adapter.lora_id)
+        message = UnloadLoRAAdapterReqInput(lora_name=adapter.lora_name, lora_id=adapter.lora_id)
+        for reply in await self._manager.update_lora_adapter_communicator(message):
+            if not reply.success:
+                _log.error("The last adapter %r stays: %s", adapter.lora_name, reply.error_message)
+
+    def _spawn(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
+        task = asyncio.create_task(work)
+        self._tasks.add(task)  # The loop's own reference is weak.
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+
+def _fields_of(call: Any) -> Callable[[str], Any]:
+    return lambda name: getattr(call, name, None)

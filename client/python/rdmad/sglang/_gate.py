@@ -1,0 +1,96 @@
+"""Which of the messages that SGLang's scheduler receives may go to it now."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from sglang.srt.managers import io_struct
+
+from rdmad.sglang._scheduler import Scheduler
+
+_log = logging.getLogger("rdmad")
+_WORK = (
+    io_struct.TokenizedGenerateReqInput,
+    io_struct.TokenizedEmbeddingReqInput,
+    io_struct.BatchTokenizedGenerateReqInput,
+    io_struct.BatchTokenizedEmbeddingReqInput,
+)
+_PAUSES = (io_struct.PauseGenerationReqInput, io_struct.ContinueGenerationReqInput)
+# By name, since not every release has them.
+_OTHER_UPDATES = {
+    "UpdateWeightFromDiskReqInput",
+    "UpdateWeightsFromDistributedReqInput",
+    "UpdateWeightsFromIPCReqInput",
+    "UpdateWeightsFromTensorReqInput",
+    "PluginWeightUpdateReqInput",
+}
+
+
+class Gate:
+    """Holds requests back while a replica switches. Every rank holds the same ones."""
+
+    def __init__(self) -> None:
+        self._held: list[Any] = []
+
+    def admits(self, message: Any, *, is_draining: bool, is_unfit: bool) -> bool:
+        """`is_unfit` says that the model must not run, so not even a pause may be lifted."""
+        if isinstance(message, io_struct.AbortReq) and self._held:
+            self._held.append(message)  # It may name one of them, or one that is running.
+            return True
+        if isinstance(message, _WORK):
+            is_held = is_draining or is_unfit
+        else:
+            is_held = is_unfit and isinstance(message, _PAUSES)
+        if is_held:
+            self._held.append(message)
+        return not is_held
+
+    def release(self) -> list[Any]:
+        held, self._held = self._held, []
+        return held
+
+
+class Sessions:
+    """Opens SGLang's update session only once an update that is not rdmad's needs it.
+
+    Its beginning unpacks weights and its end packs them. With no load between them, as when rdmad
+    only stages or refuses, they would be packed twice.
+
+    Args:
+        on_other_update: Called before the weights are written by another route.
+    """
+
+    def __init__(self, scheduler: Scheduler, on_other_update: Callable[[], None]) -> None:
+        self._scheduler, self._on_other_update = scheduler, on_other_update
+        self._beginning: Any = None
+        self._has_order = False
+
+    def note_order(self) -> None:
+        self._has_order = True
+
+    def admits(self, message: Any) -> bool:
+        kind, real = type(message).__name__, self._scheduler.sessions
+        if kind in _OTHER_UPDATES:
+            self._on_other_update()
+            beginning, self._beginning = self._beginning, None
+            if beginning and not (reply := real.begin_weight_update(beginning)).success:
+                _log.error("SGLang refuses to begin the update: %s", reply.message)
+        elif kind == "BeginWeightUpdateReqInput" and real._session is None:
+            problem = self._beginning and "a session is open; call end_weight_update first"
+            if not problem:
+                self._beginning, self._has_order = message, False
+            self._answer(message, io_struct.BeginWeightUpdateReqOutput, problem)
+            return False
+        elif kind == "EndWeightUpdateReqInput" and self._beginning:
+            self._beginning = None
+            problem = (
+                "nothing was loaded in this session, so it has not converted the weights; with "
+                "rdmad's plug-in on, weights cannot be written from outside the server"
+            )
+            reply = io_struct.EndWeightUpdateReqOutput
+            self._answer(message, reply, None if self._has_order else problem)
+            return False
+        return True
+
+    def _answer(self, message: Any, kind: Any, problem: str | None) -> None:
+        self._scheduler.answer(message, kind(success=not problem, message=problem or "Success"))

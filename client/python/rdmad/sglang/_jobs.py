@@ -1,0 +1,161 @@
+"""The things that a replica fetches while it generates, and then switches to."""
+
+import abc
+import concurrent.futures
+import contextlib
+import copy
+import threading
+from typing import Any
+
+import torch
+from sglang.srt.lora.lora_registry import LoRARef
+
+from rdmad._errors import AbortedError, InvalidArgumentError
+from rdmad._serving.follower import Follower, State
+from rdmad._serving.lora import Adapter, fetch_adapter
+from rdmad._serving.ranks import agree
+from rdmad._serving.request import Request, name_version
+from rdmad._serving.updater import Updater
+from rdmad.sglang._orders import Order
+
+
+class Job(abc.ABC):
+    """The ranks make each call together, and it fails on all of them or on none.
+
+    Attributes:
+        writes_weights: Whether the requests in flight, and the caches, would notice the switch.
+    """
+
+    writes_weights = True
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+
+    @abc.abstractmethod
+    def advance(self) -> State:
+        """Waits for no transfer. CURRENT means that the job is over, with no switch."""
+
+    @abc.abstractmethod
+    def switch(self) -> int | None:
+        """Returns the version, or None if it has failed and has said why."""
+
+    @abc.abstractmethod
+    def end(self) -> None:
+        """Lets go of what it has staged and no longer needs."""
+
+
+class Update(Job):
+    def __init__(self, updater: Updater, order: Order) -> None:
+        super().__init__(order)
+        self._updater, self._installs = updater, order.install
+
+    def advance(self) -> State:
+        is_ready = self._updater.stage(self.request, wait=False)
+        if not self._installs:
+            return State.CURRENT
+        return State.READY if is_ready else State.STAGING
+
+    def switch(self) -> int:
+        return self._updater.install(self.request).version
+
+    def end(self) -> None:
+        if self._installs:
+            self._updater.cancel()
+
+
+class Following(Job):
+    def __init__(self, follower: Follower) -> None:
+        super().__init__(follower.request)
+        self._follower = follower
+
+    def advance(self) -> State:
+        return self._follower.advance()
+
+    def switch(self) -> int | None:
+        report = self._follower.switch()
+        return None if report is None else report.version
+
+    def end(self) -> None:
+        self._follower.suspend()
+
+
+class AdapterLoad(Job):
+    """Loads a LoRA adapter beside the one that it will replace."""
+
+    writes_weights = False
+
+    def __init__(self, updater: Updater, manager: Any, order: Order, lora_id: str) -> None:
+        super().__init__(order)
+        self._updater, self._manager = updater, manager
+        # Requests name it by its ID here. Its name only has to differ from the old one's.
+        name = f"{order.lora}@{lora_id}"
+        self._ref = LoRARef(lora_id=lora_id, lora_name=name, lora_path=name, pinned=False)
+        self._lease = contextlib.ExitStack()
+        self._fetched: concurrent.futures.Future[Adapter] = concurrent.futures.Future()
+        threading.Thread(target=self._fetch, name="rdmad-lora", daemon=True).start()
+
+    def advance(self) -> State:
+        fetched, groups = self._fetched, self._updater.engine.groups
+        found = agree(groups, lambda: fetched.result().served if fetched.done() else None)
+        return State.STAGING if None in found else State.READY
+
+    def switch(self) -> int:
+        try:
+            served, *others = set(agree(self._updater.engine.groups, self._load))
+            if others:
+                raise AbortedError("the ranks found different newest versions; try again")
+        except Exception:
+            if self._ref.lora_id in self._manager.loras:
+                self._manager.unload_lora_adapter(self._ref)
+            raise
+        self._lease.close()  # This lists the rank with that version.
+        return int(served.version)
+
+    def end(self) -> None:
+        def drop(_: Any) -> None:
+            self._lease.__exit__(AbortedError, AbortedError("it was not loaded"), None)
+
+        self._fetched.add_done_callback(drop)
+
+    def _fetch(self) -> None:
+        try:
+            fetching = fetch_adapter(self._updater, self.request, alone=True)
+            self._fetched.set_result(self._lease.enter_context(fetching))
+        except Exception as error:
+            self._fetched.set_exception(error)
+
+    def _load(self) -> Any:
+        adapter = self._fetched.result()
+        what = name_version(self.request.model, adapter.served.version)
+        result = self._manager.load_lora_adapter_from_tensors(
+            self._ref, adapter.tensors, adapter.config
+        )
+        if not result.success:
+            raise InvalidArgumentError(f"SGLang refuses {what}: {result.error_message}")
+        try:
+            self._rehearse(len(adapter.tensors))
+        except Exception as error:
+            raise InvalidArgumentError(
+                f"{what} does not fit this model ({type(error).__name__}: {error}); push an "
+                "adapter that was trained on it, under PEFT's names"
+            ) from error
+        return adapter.served
+
+    def _rehearse(self, count: int) -> None:
+        """SGLang looks at an adapter's shapes at its first use, and stops if they are wrong."""
+        manager, lora_id = self._manager, self._ref.lora_id
+        adapter = manager.loras[lora_id]
+        if not (adapter.embedding_layers or any(layer.weights for layer in adapter.layers)):
+            raise LookupError(f"none of its {count} tensors belongs to a layer")
+        pool = copy.copy(manager.memory_pool)
+        vars(pool).update({k: _to_meta(v) for k, v in vars(pool).items() if k.endswith("_buffer")})
+        layers = manager.lora_modules, manager.embed_tokens_module, manager.lm_head_module
+        pool.load_lora_weight_to_buffer(lora_id, 0, adapter, *layers)
+
+
+def _to_meta(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _to_meta(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_to_meta(item) for item in value]
+    return torch.empty_like(value, device="meta") if isinstance(value, torch.Tensor) else value

@@ -1,0 +1,151 @@
+"""What rdmad needs of SGLang's scheduler, whose releases keep those things in different places."""
+
+import contextlib
+import importlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from sglang.srt.managers import io_struct
+
+from rdmad._errors import FailedPreconditionError
+
+
+class _Tap:
+    """Stands where SGLang lets a filter see the first rank's messages, before the others do."""
+
+    def __init__(self, inner: Any, add: Callable[[], list[Any]]) -> None:
+        self._inner, self._add = inner, add
+
+    def handle(self, messages: list[Any] | None) -> list[Any] | None:
+        messages = self._inner.handle(messages) if self._inner else messages
+        return None if messages is None else [*messages, *self._add()]
+
+
+class Scheduler:
+    """Of one rank.
+
+    Attributes:
+        sessions: Has the methods that begin and end an update, in the releases that need them.
+    """
+
+    def __init__(self, inner: Any) -> None:
+        self._inner, self.args = inner, inner.server_args
+        self.sessions: Any = getattr(inner, "weight_updater", None)
+        self.stage, self.stages = inner.pp_group.rank_in_group, inner.pp_group.world_size
+        self.is_leader = self.stage == 0 and inner.tp_group.rank_in_group == 0
+        self._channels = getattr(inner, "ipc_channels", inner)
+        workers = self.args.tokenizer_worker_num * getattr(self.args, "detokenizer_worker_num", 1)
+        self._has_one_front = workers == 1 and getattr(inner, "rust_server", None) is None
+
+    @property
+    def replica_index(self) -> int | None:
+        """Among the whole models that one server runs, if there are several."""
+        if self.sessions is None:
+            return None if self.args.enable_dp_attention else self._inner.dp_rank
+        parallel = importlib.import_module("sglang.srt.runtime_context").get_parallel()
+        return None if parallel.attn_dp_enabled else parallel.dp_rank
+
+    @property
+    def is_asleep(self) -> bool:
+        return "weights" in (self.sessions or self._inner).offload_tags
+
+    @property
+    def sleep_loses_weights(self) -> bool:
+        return self._inner.memory_saver_adapter.enabled and not self.args.enable_weights_cpu_backup
+
+    @property
+    def is_paused(self) -> bool:
+        state = getattr(self._inner, "pause_state", None)
+        return bool(state.paused if state else self._inner._engine_paused)
+
+    @property
+    def can_retract(self) -> bool:
+        """A prompt that is partly read would be lost, and so would KV that another server made."""
+        return self._inner.chunked_req is None and self.args.disaggregation_mode == "null"
+
+    def refuse_update(self, runner: Any) -> None:
+        """Raises if the runner's weights must not be written now."""
+        if self.is_asleep:
+            raise FailedPreconditionError(
+                "the server has released its weights' memory; call resume_memory_occupation first"
+            )
+        if self.sessions is None:
+            return
+        if self.sessions._session is not None:
+            raise FailedPreconditionError(
+                "another update's session is open; call end_weight_update first"
+            )
+        if why := runner.weight_updater.load_rejection("an update from rdmad"):
+            raise FailedPreconditionError(why)
+
+    def tap(self, add: Callable[[], list[Any]]) -> None:
+        """Before each step, `add` gives messages that every rank gets at that step."""
+        receiver = getattr(self._inner, "request_receiver", self._inner)
+        object.__setattr__(receiver, "input_blocker", _Tap(receiver.input_blocker, add))
+
+    def is_idle(self, *, ignore_waiting: bool) -> bool:
+        with self._hiding_waiting(ignore_waiting):
+            return bool(self._inner.is_fully_idle())
+
+    def retract(self) -> None:
+        """Running requests go back in the queue with their tokens, and their KV is freed."""
+        was_paused = self.is_paused
+        self._inner.pause_generation(io_struct.PauseGenerationReqInput(mode="retract"))
+        if not was_paused:
+            go_on = io_struct.ContinueGenerationReqInput(torch_empty_cache=False)
+            self._inner.continue_generation(go_on)
+
+    def abort(self) -> None:
+        self._inner.abort_request(io_struct.AbortReq(abort_all=True))
+
+    def drop_requests(self) -> None:
+        """Aborts them with no further step, which a running request would be given."""
+        if self.stages == 1 and self.can_retract:
+            self.retract()
+        self.abort()
+
+    def wait_for_device(self) -> None:
+        """The last forward pass may still be reading the weights."""
+        torch.get_device_module(self._inner.device).synchronize()
+
+    def clear_caches(self) -> None:
+        """Only waiting requests may be left."""
+        with self._hiding_waiting(True):
+            if not self._inner.flush_cache(empty_cache=False):
+                raise FailedPreconditionError("SGLang has kept the last version's cached prefixes")
+        # Releases before 1.0 keep what the vision encoder has made.
+        images = importlib.import_module("sglang.srt.managers.mm_utils")
+        if (cache := getattr(images, "embedding_cache", None)) is not None:
+            cache.clear()
+
+    def announce(self, weight_version: str) -> None:
+        if self.sessions is not None:
+            self._inner.record_weight_version_change(weight_version)
+        if self._has_one_front and self.stage == 0:
+            news = io_struct.UpdateWeightVersionReqInput(new_version=weight_version)
+            self._channels.send_to_detokenizer.send_output(news)
+
+    def answer_order(self, order: Any, *, success: bool, message: str) -> None:
+        """By the same way as `announce`, so that a caller who has the answer sees the version."""
+        reply = io_struct.UpdateWeightsFromTensorReqOutput(success=success, message=message)
+        if not self._has_one_front:
+            self.answer(order, reply)
+        elif self.stage == 0:
+            self._channels.send_to_detokenizer.send_output(reply)
+
+    def answer(self, message: Any, reply: Any) -> None:
+        if self.stage == 0:
+            send = getattr(self._inner, "send_control_output", None)
+            (send or self._channels.send_to_tokenizer.send_output)(reply, message)
+
+    @contextlib.contextmanager
+    def _hiding_waiting(self, is_hidden: bool) -> Iterator[None]:
+        """They hold no KV, unless another server has sent it."""
+        waiting = self._inner.waiting_queue
+        if is_hidden and self.args.disaggregation_mode == "null":
+            self._inner.waiting_queue = []
+        try:
+            yield
+        finally:
+            self._inner.waiting_queue = waiting

@@ -1,8 +1,11 @@
+import contextlib
+
 import pytest
 
 from tests.bench.peers.isolation import has_only_loopback
 from tests.frameworks import skips
 from tests.frameworks.checkpoints import Checkpoints
+from tests.frameworks.sglang_on_cpu.lab import Lab
 from tests.frameworks.vllm_ranks import Vllm, WorkerPool
 from tests.frameworks.vllm_server import Server
 
@@ -65,3 +68,9 @@ def vllm_serve(cluster, checkpoints):
     for server in started:
         server.kill()
         print(f"---- vLLM\n{server.log()}")
+
+
+@pytest.fixture
+def sglang(pair, checkpoints, tmp_path):
+    with contextlib.ExitStack() as stack:
+        yield Lab(stack, pair, checkpoints, tmp_path)

@@ -11,6 +11,7 @@ class Gap(enum.Enum):
     NO_LOADER_RELOAD = "in this release, reload_weights takes only the loaders of vLLM itself"
     NO_KV_SCALES = "this release's Qwen3 has no KV scales to load"
     NO_BF16_GPT_OSS = "this release of vLLM cannot load gpt-oss in bfloat16, even from a folder"
+    NO_GPT_OSS_EP = "SGLang cannot divide gpt-oss's experts in bfloat16, even from a folder"
 
     def mark(self, condition):
         return pytest.mark.skipif(condition, reason=self.value)

@@ -1,0 +1,171 @@
+"""What tests run inside a server: in its ranks, by `Server.call`, or before it starts."""
+
+import itertools
+import time
+
+import torch
+import xxhash
+
+
+def _list_tensors(scheduler):
+    """Every parameter and buffer, and whatever has been derived from them."""
+    models = {"target": scheduler.tp_worker.model_runner.model}
+    if (worker := scheduler.draft_worker) is not None:
+        inner = getattr(worker, "draft_worker", None)
+        models["draft"] = (inner.draft_runner if inner else worker.model_runner).model
+    for role, model in models.items():
+        for path, layer in model.named_modules(prefix=role):
+            tables = layer._parameters, layer._buffers, vars(layer)
+            for key, value in itertools.chain(*(table.items() for table in tables)):
+                if isinstance(value, torch.Tensor):
+                    yield f"{path}.{key}", value
+                elif key.endswith("_scale_float") and value is not None:
+                    yield f"{path}.{key}", torch.tensor(value)
+
+
+def digests(scheduler):
+    def digest(tensor):
+        data = tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy()
+        return str(tensor.dtype), tuple(tensor.shape), tensor.stride(), xxhash.xxh64_hexdigest(data)
+
+    return {name: digest(tensor) for name, tensor in _list_tensors(scheduler)}
+
+
+def addresses(scheduler):
+    """A CUDA graph would have recorded these."""
+    tensors = _list_tensors(scheduler)
+    return {name: tensor.data_ptr() for name, tensor in tensors if not name.endswith("_float")}
+
+
+def count_running(scheduler):
+    batches = getattr(scheduler, "running_mbs", None) or [scheduler.running_batch]
+    return sum(len(batch.reqs) for batch in batches)
+
+
+def is_draining(scheduler):
+    return scheduler.rdmad._is_draining
+
+
+def count_held(scheduler):
+    return len(scheduler.rdmad._gate._held)
+
+
+def record_steps(scheduler):
+    """From now on, notes at each forward pass a weight that every rank has."""
+    model = scheduler.tp_worker.model_runner.model
+    scheduler.steps = []
+    model.model.norm.register_forward_pre_hook(
+        lambda norm, _: scheduler.steps.append(tuple(norm.weight[:8].tolist()))
+    )
+
+
+def list_steps(scheduler):
+    return scheduler.steps
+
+
+def count_adapters(scheduler):
+    return len(scheduler.tp_worker.model_runner.lora_manager.loras)
+
+
+def rebalance(scheduler, experts):
+    """As its load balancer does once it has chosen where the experts go."""
+    from sglang.srt.eplb.expert_location import ExpertLocationMetadata
+    from sglang.srt.eplb.expert_location_updater import ExpertLocationUpdater
+
+    runner = scheduler.tp_worker.model_runner
+    given = [runner.server_args] if hasattr(runner, "update_expert_location") else []
+    places = ExpertLocationMetadata.init_by_mapping(*given, runner.model_config, experts)
+    mover = ExpertLocationUpdater()
+    mover._first_execution = False  # It would empty a GPU's cache.
+    weights, layers = runner.model.routed_experts_weights_of_layer, list(range(len(experts)))
+    mover.update(weights, places, layers, nnodes=1, rank=torch.distributed.get_rank())
+
+
+def fail_next_conversion(scheduler):
+    """On the last rank, once the weights have been written."""
+    if torch.distributed.get_rank() == torch.distributed.get_world_size() - 1:
+        method = scheduler.tp_worker.model_runner.model.model.layers[-1].mlp.down_proj.quant_method
+
+        def fail(_):
+            del method.process_weights_after_loading
+            raise torch.OutOfMemoryError("a test says so")
+
+        method.process_weights_after_loading = fail
+
+
+def pace_steps(scheduler, seconds):
+    """Keeps a request in flight for as long as a test needs."""
+    scheduler.step_seconds = seconds
+
+
+def allow_pacing():
+    from sglang.srt.managers.scheduler import Scheduler
+
+    run_batch, on_idle = Scheduler.run_batch, Scheduler.on_idle
+
+    def run_slowly(scheduler, *args, **options):
+        time.sleep(getattr(scheduler, "step_seconds", 0))
+        return run_batch(scheduler, *args, **options)
+
+    def rest(scheduler):
+        time.sleep(0.005)  # Or an idle server would spin, on cores that the test needs.
+        on_idle(scheduler)
+
+    Scheduler.run_batch, Scheduler.on_idle = run_slowly, rest
+
+
+def mock_memory_saver():
+    """In place of torch_memory_saver, which needs a GPU: released weights come back as NaN."""
+    from sglang.srt.managers.scheduler import Scheduler
+
+    class Saver:
+        enabled = True
+
+        def __init__(self, scheduler):
+            self._scheduler = scheduler
+
+        def pause(self, tag):
+            model = self._scheduler.tp_worker.model_runner.model
+            is_lost = tag == "weights" and not self._scheduler.server_args.enable_weights_cpu_backup
+            for parameter in model.parameters() if is_lost else ():
+                parameter.data.fill_(torch.nan)
+
+        def resume(self, tag):
+            pass
+
+    init = Scheduler.init_watch_dog_memory_saver_input_blocker
+
+    def init_with_mock(scheduler):
+        init(scheduler)
+        scheduler.memory_saver_adapter = Saver(scheduler)
+
+    Scheduler.init_watch_dog_memory_saver_input_blocker = init_with_mock
+
+
+def mock_packed_experts():
+    """In place of a GPU kernel's shuffle, which like this one cannot be done twice."""
+    from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
+
+    def shuffle(_, layer):
+        layer.w13_weight.data.copy_(layer.w13_weight.data.roll(1, dims=1))
+
+    UnquantizedFusedMoEMethod.process_weights_after_loading = shuffle
+
+
+def mock_marked_experts():
+    """The same shuffle, by a conversion that notes that it is done."""
+    from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
+
+    def shuffle_once(_, layer):
+        if not getattr(layer.w13_weight, "is_shuffled", False):
+            layer.w13_weight.data.copy_(layer.w13_weight.data.roll(1, dims=1))
+            layer.w13_weight.is_shuffled = True
+
+    UnquantizedFusedMoEMethod.process_weights_after_loading = shuffle_once
+
+
+def convert_fp8_for_cutlass():
+    """As on an H100. The other way needs a kernel."""
+    from sglang.srt.layers.quantization import fp8
+
+    fp8.cutlass_fp8_supported = lambda: True

@@ -25,7 +25,7 @@ class Trainer:
         self.client.push("policy", tensors, version=step, **options).wait_committed()
 
     def await_served(self, step):
-        self.client.wait_installed("policy", step, groups="replica", timeout=60)
+        self.client.wait_installed("policy", step, groups="replica", timeout=30)
 
     def readers(self):
         return sorted((r.group, r.rank, r.version) for r in self.client.readers("policy"))
@@ -115,18 +115,18 @@ def test_it_serves_through_a_transfer_that_fails(cluster, vllm_serve, trainer_on
     with contextlib.closing(Tap(cluster, "trainer")) as tap:
         trainer = trainer_on(tap.daemon)
         trainer.push(1)
-        server = vllm_serve(node, *following(), TP2)
-        tap.arm(pause_after=1 << 20)
+        server = vllm_serve(node, *following(timeout=10), TP2)
+        tap.arm(flips=10**9, pause_after=1 << 20)  # It damages what it carries, and stalls.
         trainer.push(2)
-        assert tap.paused.wait(60)
+        assert tap.paused.wait(30)
         assert server.complete().steps() == [1, 1]
-        tap.daemon.kill()
-    assert server.complete().steps() == [1, 1]
-    trainer = trainer_on(node)
-    assert trainer.readers() == [("replica", 0, 1), ("replica", 1, 1)]
-    trainer.push(3, run="next")
-    trainer.await_served(3)
-    assert server.complete().steps() == [3, 3]
+        tap.flow.set()
+        eventually(lambda: "cannot switch to version 2" in server.log())
+        assert server.complete().steps() == [1, 1]
+        assert trainer.readers() == [("replica", 0, 1), ("replica", 1, 1)]
+        tap.arm()
+        trainer.await_served(2)
+        assert server.complete().steps() == [2, 2]
 
 
 def test_it_passes_over_a_version_that_it_refuses(daemon, vllm_serve, trainer_on):  # WHOLE

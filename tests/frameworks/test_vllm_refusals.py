@@ -78,7 +78,7 @@ def test_a_start_that_lacks_a_buffer_or_a_scale(vllm, daemon, model, suffix):
 @pytest.mark.parametrize(("layout", "name"), [("ep2", "experts.3.up_proj"), ("pp2", "lm_head")])
 def test_what_one_rank_lacks_stops_both(vllm, daemon, layout, name):
     version = publish(daemon, without(weights("qwen3-moe", 1), f"{name}.weight"))
-    assert_refused(vllm.start("qwen3-moe", 0, layout), version, kind=rdmad.Error)
+    assert_refused(vllm.start("qwen3-moe", 0, layout), version, "unfilled", kind=rdmad.Error)
 
 
 @pytest.mark.parametrize("strict", [True, False])

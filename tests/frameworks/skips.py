@@ -10,6 +10,8 @@ class Gap(enum.Enum):
     NO_TRANSFER_SESSION = "rdmad refuses this release's weight-transfer API"
     NO_LOADER_RELOAD = "in this release, reload_weights takes only the loaders of vLLM itself"
     NO_KV_SCALES = "this release's Qwen3 has no KV scales to load"
+    NO_EPLB = "this release of vLLM starts with EPLB only on a GPU"
+    NO_VISION_STAGES = "this release of vLLM cannot start Qwen3-VL in pipeline stages"
     NO_BF16_GPT_OSS = "this release of vLLM cannot load gpt-oss in bfloat16, even from a folder"
     NO_GPT_OSS_EP = "SGLang cannot divide gpt-oss's experts in bfloat16, even from a folder"
 

@@ -15,7 +15,10 @@ def list_cases():
         unfit = {"pp2"} if name == "gemma4" else set()
         unfit |= set() if model.has_experts else {"ep2"}
         for layout in [layout for layout in LAYOUTS if layout not in unfit]:
-            marks = [Gap.NO_BF16_GPT_OSS.mark(IS_OLD and name == "gpt-oss")]
+            marks = [
+                Gap.NO_BF16_GPT_OSS.mark(IS_OLD and name == "gpt-oss"),
+                Gap.NO_VISION_STAGES.mark(IS_OLD and (name, layout) == ("qwen3-vl", "pp2")),
+            ]
             if layout == ("ep2" if model.has_experts else "tp2"):
                 marks.append(pytest.mark.short)
             yield pytest.param(name, layout, marks=marks)

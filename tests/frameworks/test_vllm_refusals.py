@@ -94,13 +94,12 @@ def test_writes_that_a_layerwise_reload_would_discard(vllm, daemon):
     assert_refused(workers, publish(daemon, weights("gpt-oss", 1)), "layerwise")
 
 
+@Gap.NO_EPLB.mark(IS_OLD)
 def test_experts_that_are_balanced(vllm, daemon):
-    workers = vllm.start("qwen3-moe", 0, "ep2", enable_eplb=True, eplb_config=EPLB_OVER_GLOO)
+    over_gloo = {"communicator": "torch_gloo", "use_async": False}
+    workers = vllm.start("qwen3-moe", 0, "ep2", enable_eplb=True, eplb_config=over_gloo)
     version = publish(daemon, weights("qwen3-moe", 1))
     assert_refused(workers, version, "--enable-eplb", kind=rdmad.FailedPreconditionError)
-
-
-EPLB_OVER_GLOO = {"communicator": "torch_gloo", "use_async": False}
 
 
 def test_a_partial_update_of_a_fused_layer_keeps_the_rest(vllm, daemon):

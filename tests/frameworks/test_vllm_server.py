@@ -60,12 +60,11 @@ def test_no_encoded_image_outlives_an_update(daemon, vllm_serve):  # CURRENT
     flags = template, "--chat-template-content-format=openai", "--no-enable-prefix-caching"
     expected = describe_image(vllm_serve(daemon, *flags, model="qwen3-vl", step=1))
     server = vllm_serve(daemon, EXTENSION, *flags, model="qwen3-vl")
-    describe_image(server)
-    version = publish(daemon, weights("qwen3-vl", 1))
-    server.install(version, keep_caches=True)
-    assert describe_image(server) != expected
-    server.install(version)
+    first = describe_image(server)
+    server.install(publish(daemon, weights("qwen3-vl", 1)))
     assert describe_image(server) == expected
+    server.install(publish(daemon, weights("qwen3-vl", 0)), keep_caches=True)
+    assert describe_image(server) != first  # So there is such a cache.
 
 
 @pytest.mark.parametrize("in_flight", ["continue", "finish", "abort"])

@@ -2,12 +2,12 @@
 
 import hashlib
 import os
-import pickle
 import traceback
 
 import pytest
 import torch
 
+import rdmad
 from tests.frameworks.skips import Gap
 from tests.frameworks.vllm_on_cpu import IS_OLD
 from tests.frameworks.vllm_workers import start_worker
@@ -41,7 +41,7 @@ def _catching(function, *arguments):
         return function(*arguments), None
     except Exception as error:
         traceback.print_exc()
-        return None, pickle.loads(pickle.dumps(error))
+        return None, error if isinstance(error, rdmad.Error) else RuntimeError(repr(error))
 
 
 def _call(worker, method, options):

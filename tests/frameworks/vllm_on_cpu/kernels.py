@@ -92,6 +92,13 @@ def _choose_experts_kernel(moe_config):
     return plain_experts.UnquantizedMoeBackend[name.upper()], TritonExperts
 
 
+def _complete_streams():
+    """Older releases' stand-ins lack what pipeline stages use."""
+    stream = torch.cuda.Stream
+    stream.record_event = lambda _: torch.Event()
+    stream.wait_event = torch.Tensor.record_stream = lambda *_: None
+
+
 @functools.cache
 def install():
     cpu_attn._get_attn_isa = lambda *_: "vec"
@@ -101,6 +108,7 @@ def install():
     mla_attention.get_mla_prefill_backend = lambda _: lambda **_: None
     torch.ops._C.dynamic_scaled_fp8_quant = _scale_and_quantise
     torch.ops._C.static_scaled_fp8_quant = _quantise
+    _complete_streams()
     _choose_fp8_kernels()
     plain_experts.select_unquantized_moe_backend = _choose_experts_kernel
     qwen3_vl.HAS_TRITON = False  # The interpreter has no arithmetic in bfloat16.

@@ -24,7 +24,7 @@ class HostWorker(gpu_worker.Worker):
         if getattr(self, "use_v2_model_runner", True):
             from vllm.v1.worker.gpu.model_runner import GPUModelRunner as Runner
         else:
-            from vllm.v1.worker.cpu_model_runner import CPUModelRunner as Runner
+            from vllm.v1.worker.gpu_model_runner import GPUModelRunner as Runner
         self.model_runner = Runner(self.vllm_config, self.device)
         HostAllocator(self).install()
 

@@ -50,7 +50,7 @@ def refused(trainer, updating):
 def test_a_missing_or_misshapen_tensor(refused):
     refused(Half(), without(checkpoint(1), "down.weight"), "['down'] unfilled")
     narrow = {"down.weight": torch.ones(32, 4).bfloat16()}
-    refused(Half(), checkpoint(1) | narrow, "loader refuses version 2")
+    refused(Half(), checkpoint(1) | narrow, "version 2", "loader refuses")
 
 
 @pytest.mark.parametrize("text", ["bad metadata", "the loader hates meta-llama's subclass"])
@@ -178,6 +178,15 @@ def test_a_rounded_tensor_unless_the_checkpoint_is_so(trainer, refused, updating
         refused(model, rounded, "'router_bias' as bfloat16", '"*router_bias": "float32"')
     updating(engine := started_from(tmp_path, rounded)).install(NEWEST)
     assert holds(engine.model, cold(Layer(), rounded))
+
+
+def test_what_engines_widen_is_only_warned_of_if_there_is_no_checkpoint(
+    trainer, refused, updating, tmp_path
+):
+    rounded = layers_checkpoint() | {"layer_scalar": torch.randn(1).bfloat16()}
+    refused(started_from(tmp_path, layers_checkpoint()), rounded, "'layer_scalar' as bfloat16")
+    with pytest.warns(rdmad.UsageWarning, match="layer_scalar.* narrower"):
+        updating(Layer()).install(NEWEST)
 
 
 @pytest.mark.parametrize("request_", [NEWEST, PARTIAL])

@@ -7,13 +7,17 @@ import time
 import pytest
 import torch
 
+import rdmad
 from rdmad._serving.engine import Engine
 from rdmad._serving.follower import Follower, State
+from rdmad._serving.request import StartUp
 from rdmad._serving.updater import Updater
 from tests.python.helpers import commit
 from tests.python.ranks import Ranks
-from tests.python.serving.loaders import NEWEST, Half, checkpoint, cold, holds
+from tests.python.serving.loaders import Half, checkpoint, cold, holds
 from tests.system.helpers import eventually
+
+FOLLOW = StartUp(model="m", follow=True)
 
 
 class Replica:
@@ -21,8 +25,8 @@ class Replica:
         self.model = Half(rank)
         self.updater = Updater(Engine(self.model, *groups))
         self.updater.is_reader = False
-        self.updater.start(NEWEST)
-        self.follower = Follower(self.updater, NEWEST, "r0")
+        self.updater.start(FOLLOW)
+        self.follower = Follower(self.updater, FOLLOW, "r0")
 
     def step(self):
         """As an engine would between two of its own. Returns the version that it then serves."""
@@ -93,6 +97,16 @@ def test_it_catches_up_after_a_sleep(trainer, replica):
     assert replica.follower.catch_up().version == 2
     assert replica.has(2)
     eventually(lambda: replica.step() == 2 and listed(trainer) == [("r0", 0, 2)])
+
+
+def test_it_wakes_onto_its_old_version_if_it_must_refuse_the_newest(trainer, replica):
+    replica.updater.discard()
+    replica.model.down.zero_()
+    commit(trainer, {"down.weight": checkpoint(2)["down.weight"]})
+    with pytest.raises(rdmad.InvalidArgumentError):
+        replica.follower.catch_up()
+    assert replica.updater.is_whole
+    assert replica.has(1)
 
 
 def test_it_outlasts_a_restart_of_its_daemon(client, daemon, monkeypatch):

@@ -236,8 +236,66 @@ class Tied(torch.nn.Module):
 def test_a_tied_weight_is_filled_once_by_either_name(trainer, updating, names):
     updater, weight = updating(model := Tied()), torch.randn(32, 32).bfloat16()
     commit(trainer, dict.fromkeys(names, weight))
-    assert updater.install(NEWEST).bytes == weight.nbytes
+    updater.install(NEWEST)
+    assert updater.engine.calls == []
     assert torch.equal(model.head, weight)
+
+
+class SkipsItsHead(Tied):
+    def load_weights(self, weights):
+        super().load_weights((name, whole) for name, whole in weights if name != "head")
+
+
+@pytest.mark.parametrize("kind", [Tied, SkipsItsHead])
+def test_tied_weights_that_differ_in_the_version_are_refused(trainer, updating, kind):  # CURRENT
+    updater, weight = updating(model := kind()), torch.randn(32, 32).bfloat16()
+    commit(trainer, {"embed": weight, "head": weight.clone()})
+    updater.install(NEWEST)
+    commit(trainer, {"embed": weight + 1, "head": weight + 2})
+    with raises(rdmad.InvalidArgumentError, "'embed'", "'head'", "holds as one"):
+        updater.install(NEWEST)
+    assert torch.equal(model.head, weight)
+
+
+class Mapped(Half):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("_places", torch.tensor([-1, 1, -1, 0]))
+
+    def load_experts_weight(self, whole):
+        for number, expert in enumerate(whole):
+            if (place := self._places[number].item()) >= 0:
+                self.experts.data[place] = expert.t()
+
+
+def test_a_rehearsal_follows_the_engines_own_map(trainer, updating):  # CURRENT
+    updater = updating(model := Mapped())
+    commit(trainer, checkpoint(1))
+    updater.install(NEWEST)
+    assert holds(model, cold(Mapped(), checkpoint(1)))
+
+
+class Pairs(Half):
+    """It keeps a tensor until the next has come, even from one call to another."""
+
+    def __init__(self):
+        super().__init__()
+        self.waiting = {}
+
+    def load_qkv_weight(self, whole):
+        self.waiting.setdefault("qkv", whole)
+
+    def load_down_weight(self, whole):
+        super().load_qkv_weight(self.waiting.pop("qkv"))
+        super().load_down_weight(whole)
+
+
+def test_a_loader_keeps_nothing_from_a_rehearsal(trainer, updating):
+    updater = updating(model := Pairs())
+    commit(trainer, {"qkv.weight": checkpoint(1)["qkv.weight"]})
+    with raises(rdmad.InvalidArgumentError, "unfilled"):
+        updater.install(NEWEST)
+    assert model.waiting == {}
 
 
 def test_a_parameter_that_has_moved_is_found_again(trainer, updating):  # CURRENT

@@ -12,6 +12,8 @@ from rdmad._serving.lesson import Lesson, Slot, Specs
 
 _NAMES_LISTED = 5
 _SCALES = ("_scale", "_scale_inv")
+# Checkpoints keep these in fp32, since rounding them changes which experts are chosen.
+_ROUTER_BIASES = ("correction_bias", "expert_bias", "router_bias")
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Findings:
 
     Attributes:
         unread: The version's tensors that this rank's loader passes over.
+        twins: Pairs of its matrices that the model holds as one, so they must be equal.
+        widened: Those that are narrower than their slots, where no checkpoint shows that as usual.
     """
 
     def __init__(self, engine: Engine, version: Rehearsed, baseline: Rehearsed | None) -> None:
@@ -44,7 +48,10 @@ class Findings:
         borrowed = set(engine.borrowed())
         own = {name: slot for name, slot in lesson.slots.items() if name not in borrowed}
         self.unfilled = [name for name, slot in own.items() if self._is_short(name, slot)]
-        self.unread = [name for name in version.specs if name not in lesson.reads]
+        unread = [name for name in version.specs if name not in lesson.reads]
+        self.twins = self._find_twins(own.values(), unread)
+        self.unread = [name for name in unread if not any(name in pair for pair in self.twins)]
+        self.widened: list[str] = []
         self._unkept = engine.cannot_keep(self.unfilled, lesson.touched()) or self._find_split()
         self._fault = self._find_fault(own.values())
 
@@ -84,6 +91,16 @@ class Findings:
         if cold is None:
             return slot.is_required and not slot.is_filled()
         return slot.loaded_bytes < cold.loaded_bytes and not slot.is_filled()
+
+    def _find_twins(self, slots: Collection[Slot], unread: list[str]) -> list[tuple[str, str]]:
+        """A loader skips a tied weight's second name, or copies one over the other."""
+        specs = self._version.specs
+        pairs = [pair for slot in slots for pair in slot.rivals]
+        for slot in (slot for slot in slots if len(slot.names) > 1):
+            endings = tuple(".".join(name.split(".")[-2:]) for name in slot.names)
+            skipped = [name for name in unread if name.endswith(endings)]
+            pairs += [(name, source) for name in skipped for source in slot.sources]
+        return sorted({(a, b) for a, b in pairs if specs[a] == specs[b] and len(specs[a][1]) > 1})
 
     def _find_split(self) -> list[str]:
         """A quantised weight and its scales are only right together."""
@@ -126,10 +143,15 @@ class Findings:
         if held.itemsize == 1 or not held.is_floating_point:
             return f"{has}; quantise it in the push, as with fp8=, or serve it unquantised"
         if given.itemsize == 1:
+            if any(name.endswith(_SCALES) for name in slot.sources):
+                return None  # The loader dequantises it.
             return f"{has}, with no scales; push it unquantised, or serve an FP8 checkpoint"
         # A scale is exact in whichever dtype its weight was quantised with.
         least = min(held.itemsize, (usual or held).itemsize)
         if given.itemsize < least and not source.endswith(_SCALES):
+            if usual is None and not source.endswith(_ROUTER_BIASES):
+                self.widened.append(source)  # Engines widen some that checkpoints have in bf16.
+                return None
             pattern = "*" + ".".join(source.split(".")[-2:])
             return (
                 f"{has}, so it has been rounded; spare it from the push's cast, as with "

@@ -9,7 +9,7 @@ import time
 import uuid
 from typing import NamedTuple
 
-from rdmad._errors import DeadlineExceededError, InvalidArgumentError, NotFoundError
+from rdmad._errors import DeadlineExceededError, Error, InvalidArgumentError, NotFoundError
 from rdmad._report import PullReport
 from rdmad._serving.ranks import agree
 from rdmad._serving.request import Request, Served
@@ -92,7 +92,8 @@ class Follower:
             self._chosen = offer
         chosen = self._chosen
         try:
-            is_ready = self._updater.stage(self._ask(chosen), wait=False, contents=chosen.contents)
+            request = self.request.at(chosen.served)
+            is_ready = self._updater.stage(request, wait=False, contents=chosen.contents)
         except Exception as error:
             self._give_up(chosen, error)
             return State.CURRENT
@@ -104,7 +105,7 @@ class Follower:
         if chosen is None:
             return None
         try:
-            report = self._updater.install(self._ask(chosen))
+            report = self._updater.install(self.request.at(chosen.served))
         except Exception as error:
             self._give_up(chosen, error)
             return None
@@ -112,7 +113,10 @@ class Follower:
         return report
 
     def catch_up(self) -> PullReport | None:
-        """Waits for the newest version and installs it, unless that is served. It may raise."""
+        """Waits for the newest version and installs it, unless that is served.
+
+        If this raises, see to `Updater.is_whole`.
+        """
         self.suspend()
         updater, request = self._updater, self.request
 
@@ -125,8 +129,13 @@ class Follower:
 
         if not any(agree(updater.engine.groups, is_behind)):
             return None
-        report = updater.start(request)
-        self._report(self._offer)
+        try:
+            report = updater.start(request)
+        except Error:
+            updater.restore()  # After a sleep that discarded it, the old version beats none.
+            raise
+        finally:
+            self._report(self._offer)
         return report
 
     def suspend(self) -> None:
@@ -137,9 +146,6 @@ class Follower:
     def close(self) -> None:
         self._closed.set()
         self._updater.close()
-
-    def _ask(self, offer: _Offer) -> Request:
-        return dataclasses.replace(self.request, **offer.served._asdict())
 
     def _is_due(self, offer: _Offer) -> bool:
         serving, setback = self._updater.serving, self._setback

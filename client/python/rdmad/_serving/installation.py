@@ -46,6 +46,8 @@ class Installation:
         self._loaded = stage(recipe.loader.wants) if recipe.plan.batches else None
         self.stages = [staged for staged in (self._direct, self._loaded) if staged is not None]
         self.stages = self.stages or [stage(Wants({}))]  # Even so, it is listed as a reader.
+        self._twins = stage(recipe.twins.wants) if recipe.twins else None
+        self.stages += [self._twins] if self._twins else []
         self._pairs: Iterator[tuple[str, Any]] = iter(())
 
     def is_current(self) -> bool:
@@ -57,6 +59,8 @@ class Installation:
         engine.check()
         if not self.is_current():
             raise AbortedError("the engine has moved its experts since staging; try again")
+        if recipe.twins and self._twins:
+            recipe.twins.check(self._what, self._twins)
         if self._direct is not None:
             recipe.direct.prepare(engine.destinations())
         if self._loaded is not None:
@@ -82,29 +86,33 @@ class Installation:
             for feed in recipe.loader.feeds(self._pairs):
                 engine.load(feed)
             # Before the engine converts them for its kernels.
-            is_proved = must_prove and self._prove(client, destinations)
+            proved_bytes = self._prove(client, destinations) if must_prove else None
         if torch.cuda.is_initialized():
             torch.cuda.synchronize(engine.device)  # It may still be reading the window.
-        if is_proved:
+        if proved_bytes is not None:
             kept = engine.kept_as_loaded()
-            rest = {name: slot for name, slot in kept.items() if name not in destinations}
-            recipe.is_proved |= self._prove(client, rest)
+            more = self._prove(client, {n: t for n, t in kept.items() if n not in destinations})
+            proved_bytes = None if more is None else proved_bytes + more
+        if must_prove:
+            recipe.is_proved = proved_bytes is not None
+        if proved_bytes is not None:
+            _log.info("Verified %d bytes against %s", proved_bytes, self._what)
 
     def confirm(self) -> None:
-        self.stages[-1]._confirm(is_ending=False)
+        self.stages[0]._confirm(is_ending=False)
 
     def close(self) -> None:
         self._pairs = iter(())
         for staged in self.stages:
             staged.close()
 
-    def _prove(self, client: Client, slots: Mapping[str, Any]) -> bool:
-        """Compares the slots with hashes that the version's holders make. False if they cannot."""
+    def _prove(self, client: Client, slots: Mapping[str, Any]) -> int | None:
+        """Returns how many bytes match the hashes of the version's holders, if those answer."""
         plan = self.recipe.plan
         fitting = {name for name in plan.layouts if plan.fits(name, slots)}
         copies = [copy for copy in plan.provable if copy.slot in fitting]
         if not copies:
-            return True
+            return 0
         try:
             differing = client.verify(
                 self._request.model,
@@ -115,11 +123,9 @@ class Installation:
             )
         except (NotFoundError, UnavailableError, DeadlineExceededError) as error:
             _log.warning("%s could not be verified, so the next will be: %s", self._what, error)
-            return False
+            return None
         if differing:
             raise DataLossError(
                 f"the model's {listed(differing)} differ from those of {self._what}"
             )
-        size_bytes = sum(copy.place.size_bytes for copy in copies)
-        _log.info("Verified %d bytes against %s", size_bytes, self._what)
-        return True
+        return sum(copy.place.size_bytes for copy in copies)

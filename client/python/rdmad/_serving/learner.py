@@ -16,6 +16,7 @@ from rdmad._serving.plan import Plan, make_plan, plan_whole_tensors
 from rdmad._serving.rehearsal import rehearse
 from rdmad._serving.routes import DirectRoute, LoaderRoute
 from rdmad._serving.stand_in import NeedsValuesError
+from rdmad._serving.twins import Twins
 
 
 @dataclass(eq=False)
@@ -33,6 +34,7 @@ class Recipe:
     findings: Findings | None
     direct: DirectRoute
     loader: LoaderRoute
+    twins: Twins | None
     is_proved: bool = False
 
     @functools.cached_property
@@ -40,6 +42,10 @@ class Recipe:
         """One for each tensor, in the version's order. It is small enough to send at each step."""
         unread = set(self.findings.unread if self.findings else ())
         return int("0" + "".join("01"[name in unread] for name in reversed(self.specs)), 2)
+
+
+class _RefusedError(Exception):
+    """Its text goes on from the name of a version."""
 
 
 class Learner:
@@ -53,27 +59,32 @@ class Learner:
         self.engine = engine
         self.known_whole = known_whole
         self._recipe: Recipe | None = None
+        self._refusal: tuple[Specs, Hashable, str] | None = None
 
     def learn(self, what: str, specs: Specs) -> Recipe:
         """`what` names the version in an error."""
         layout = self.engine.layout()
-        if self._recipe is None or (self._recipe.specs, self._recipe.layout) != (specs, layout):
-            plan, findings = self._plan(what, specs)
-            device = self.engine.device
-            self._recipe = Recipe(
-                specs,
-                layout,
-                plan,
-                findings,
-                DirectRoute(specs, plan, device),
-                LoaderRoute(specs, plan, device if findings else "cpu"),
-            )
-        return self._recipe
+        if self._recipe is not None and (self._recipe.specs, self._recipe.layout) == (
+            specs,
+            layout,
+        ):
+            return self._recipe
+        # A follower meets a refused layout at every step, and generation waits for a rehearsal.
+        if self._refusal is None or self._refusal[:2] != (specs, layout):
+            try:
+                self._recipe = self._make_recipe(specs, layout)
+            except _RefusedError as refusal:
+                self._refusal = specs, layout, str(refusal)
+            else:
+                return self._recipe
+        raise InvalidArgumentError(f"{what} {self._refusal[2]}")
 
     def examine(self, what: str, specs: Specs, values: Mapping[str, Any]) -> Findings:
         """For a recipe with no findings, once the version is here."""
         try:
-            lesson = self._rehearse(what, specs, values)
+            lesson = self._rehearse(specs, values)
+        except _RefusedError as refusal:
+            raise InvalidArgumentError(f"{what} {refusal}") from refusal
         except NeedsValuesError as error:
             raise InvalidArgumentError(
                 f"{what} cannot be checked before it is loaded, since {error}; restart the server "
@@ -81,9 +92,21 @@ class Learner:
             ) from error
         return Findings(self.engine, Rehearsed(specs, lesson), None)
 
-    def _plan(self, what: str, specs: Specs) -> tuple[Plan, Findings | None]:
+    def _make_recipe(self, specs: Specs, layout: Hashable) -> Recipe:
+        (plan, findings), device = self._plan(specs), self.engine.device
+        return Recipe(
+            specs,
+            layout,
+            plan,
+            findings,
+            DirectRoute(specs, plan, device),
+            LoaderRoute(specs, plan, device if findings else "cpu"),
+            Twins(specs, findings.twins) if findings and findings.twins else None,
+        )
+
+    def _plan(self, specs: Specs) -> tuple[Plan, Findings | None]:
         try:
-            lesson = self._rehearse(what, specs)
+            lesson = self._rehearse(specs)
         except NeedsValuesError as error:
             warnings.warn(
                 f"this rank's slices cannot be learned, since {error}; so it fetches whole "
@@ -98,21 +121,21 @@ class Learner:
         attempt = functools.partial(self._try, specs)
         plan = make_plan(specs, lesson, self.engine.destinations(), withheld, attempt)
         if plan is None:
-            raise InvalidArgumentError(
-                f"{what} has {listed(sorted(withheld))}, which would overwrite what the draft "
+            raise _RefusedError(
+                f"has {listed(sorted(withheld))}, which would overwrite what the draft "
                 "shares with its target; leave those out of the push"
             )
         version = Rehearsed(specs, lesson)
         return plan, Findings(self.engine, version, self._find_baseline(version))
 
-    def _rehearse(self, what: str, specs: Specs, values: Mapping[str, Any] | None = None) -> Lesson:
+    def _rehearse(self, specs: Specs, values: Mapping[str, Any] | None = None) -> Lesson:
         try:
             return rehearse(self.engine, specs, [specs], values)
         except NeedsValuesError:
             raise
         except Exception as error:
-            raise InvalidArgumentError(
-                f"the engine's loader refuses {what} ({type(error).__name__}: {error}); push the "
+            raise _RefusedError(
+                f"is one that the loader refuses ({type(error).__name__}: {error}); push the "
                 "checkpoint's names, shapes and dtypes"
             ) from error
 

@@ -74,6 +74,7 @@ class Slot:
         names: Several, if it is tied.
         needed_bytes: Less than its size, if the engine says that the rest is padding.
         writes: In order. One that a later one repeats in the same place is left out.
+        rivals: Pairs of tensors of which the second was copied over the first.
     """
 
     names: list[str]
@@ -81,6 +82,13 @@ class Slot:
     needed_bytes: int
     is_required: bool
     writes: dict[Place, Write] = field(default_factory=dict)
+    rivals: list[tuple[str, str]] = field(default_factory=list)
+
+    def add(self, write: Write) -> None:
+        earlier = self.writes.pop(write.place, None)
+        self.writes[write.place] = write
+        if earlier is not None and earlier.copied is not None and write.copied is not None:
+            self.rivals += [(a, b) for a in earlier.sources for b in write.sources if a != b]
 
     @functools.cached_property
     def sources(self) -> frozenset[str]:

@@ -45,8 +45,9 @@ def rehearse(
     Args:
         values: The whole tensors, for a loader that raises NeedsValuesError without them.
     """
+    live = engine.slots()
     ties: dict[int, list[str]] = {}
-    for name, tensor in engine.slots().items():
+    for name, tensor in live.items():
         ties.setdefault(id(tensor), []).append(name)
     twins = {name: names for names in ties.values() for name in names}
     device, borrowed = engine.device, set(engine.borrowed())
@@ -54,12 +55,14 @@ def rehearse(
         rehearsal = _Rehearsal(engine, specs, device, values)
         for name, tensor in engine.slots().items():
             is_required = name not in borrowed and engine.is_required(name)
-            rehearsal.add_slot(twins.get(name, [name]), tensor, is_required=is_required)
+            names = twins.get(name, [name])
+            rehearsal.add_slot(names, tensor, live.get(name), is_required=is_required)
         try:
             with rehearsal:
                 for batch in batches:
                     engine.load(rehearsal.offer(batch))
         finally:
+            rehearsal.is_over = True
             if rehearsal.need is not None:  # The loader may have caught it, or raised its own.
                 raise rehearsal.need
     return rehearsal.lesson
@@ -68,7 +71,8 @@ def rehearse(
 @contextlib.contextmanager
 def _keeping_tensors(model: Any) -> Iterator[None]:
     """Puts back the attributes that the loader sets to tensors. Flags stay, as after a load."""
-    tables = [t for m in model.modules() for t in (vars(m), m._parameters, m._buffers)]
+    tables = [vars(module) for module in model.modules()]
+    tables += [value for table in tables for value in table.values() if isinstance(value, dict)]
     before = [dict(table) for table in tables]
     try:
         yield
@@ -107,19 +111,23 @@ class _Rehearsal(TorchDispatchMode):
         super().__init__()
         self.lesson = Lesson({})
         self.need: NeedsValuesError | None = None
+        self.is_over = False
         self._engine, self._specs, self._device, self._values = engine, specs, device, values
         self._slots_in: dict[Any, list[tuple[Slot, Any]]] = {}
+        self._live: dict[str, Any] = {}  # The real slots, where they have the loader's layout.
         # By memory: the names on which its contents depend, and whether it has been changed.
         self._sources: weakref.WeakKeyDictionary[Any, frozenset[str]] = weakref.WeakKeyDictionary()
         self._changed: weakref.WeakSet[Any] = weakref.WeakSet()
         self._asked = _NONE  # Whose value the loader has just taken as a number.
 
-    def add_slot(self, names: list[str], tensor: Any, *, is_required: bool) -> None:
+    def add_slot(self, names: list[str], tensor: Any, live: Any, *, is_required: bool) -> None:
         needed_bytes = getattr(tensor, "weight_loader_numel", tensor.numel()) * tensor.itemsize
         made = Slot(names, Place.of(tensor, tensor), needed_bytes, is_required)
         slot = self.lesson.slots.setdefault(names[0], made)
         slot.is_required &= is_required
         self._slots_in.setdefault(_memory_of(tensor), []).append((slot, tensor))
+        if live is not None and not live.is_meta and Place.of(live, live) == slot.whole:
+            self._live[names[0]] = live
 
     def offer(self, names: Iterable[str]) -> Iterator[tuple[str, Any]]:
         read_before = len(self.lesson.reads)
@@ -136,6 +144,8 @@ class _Rehearsal(TorchDispatchMode):
         return self._run(func, args, kwargs) if result is NotImplemented else result
 
     def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if self.is_over:  # A copy from it would write nothing, and nobody would know.
+            raise RuntimeError("the loader has kept a tensor from a rehearsal")
         if args and is_view_of_source(func, args[0]):
             return view_of_source(func, args, kwargs)
         packet, given = func.overloadpacket, tensors_in(args, kwargs)
@@ -200,8 +210,7 @@ class _Rehearsal(TorchDispatchMode):
             write = write._replace(copied=args[1].place)
         elif packet in _FILLS and not sources and len(tensors_in(args, {})) == 1:
             write = write._replace(constant=args[1] if packet is _aten.fill_ else 0)
-        slot.writes.pop(write.place, None)
-        slot.writes[write.place] = write
+        slot.add(write)
 
     def _find_slot(self, view: Any) -> tuple[Slot, Any]:
         """Several may share a storage. This gives the smallest that holds the view."""
@@ -266,17 +275,27 @@ class _Rehearsal(TorchDispatchMode):
         raise self.need
 
     def _make_values(self, tensor: Any) -> Any:
-        """On the CPU. They are the real ones if those were given, and otherwise ones."""
+        """On the CPU. What comes from the version is all ones, unless its values were given."""
         inner = tensor.inner if isinstance(tensor, StandIn) else tensor
-        if self._values is not None and isinstance(tensor, StandIn) and inner is tensor.place:
-            assert tensor.source is not None
+        is_source = isinstance(tensor, StandIn) and inner is tensor.place
+        if is_source and self._values is not None:
             return Place.of(inner, inner.new_empty(0)).within(self._values[tensor.source])
-        if self._values is None and inner.numel() > _FEW:
+        is_made_up = is_source
+        if _memory_of(inner) in self._slots_in:
+            slot, whole = self._find_slot(inner)
+            # What the engine made for itself, such as a map of experts, steers the loader.
+            is_made_up = bool(slot.writes) or slot.is_required
+            live = self._live.get(slot.names[0])
+            if not is_made_up and live is not None and live.dtype == inner.dtype:
+                inner = Place.of(inner, whole).within(live)
+            is_made_up |= inner.is_meta and inner.is_floating_point()
+        is_costly = is_made_up or inner.is_floating_point()
+        if is_costly and self._values is None and inner.numel() > _FEW:
             raise NeedsValuesError
-        if inner.is_meta and isinstance(tensor, StandIn) and inner is not tensor.place:
-            raise NeedsValuesError  # It was made from a large tensor.
-        if inner.is_meta or _memory_of(inner) in self._slots_in:
+        if is_made_up:
             return torch.ones(inner.shape, dtype=inner.dtype, device="cpu")
+        if inner.is_meta:  # It was made from a large tensor.
+            raise NeedsValuesError
         return inner.cpu()
 
 

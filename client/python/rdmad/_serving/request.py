@@ -47,6 +47,11 @@ class Request:
         if self.in_flight not in IN_FLIGHT:
             raise InvalidArgumentError(f"in_flight is {self.in_flight!r}; give one of {IN_FLIGHT}")
 
+    def at(self, served: Served) -> "Request":
+        """A plain request for just that version, with these options."""
+        options = {field.name: getattr(self, field.name) for field in fields(Request)}
+        return Request(**options | served._asdict())
+
 
 @dataclass(frozen=True, kw_only=True)
 class StartUp(Request):

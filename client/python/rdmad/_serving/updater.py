@@ -126,6 +126,21 @@ class Updater:
         """The engine has thrown its weights away, as in a deep sleep."""
         self.cancel()
         self._broken.add(self._stager.target)
+
+    def restore(self) -> None:
+        """Tries to bring a model that is not whole back to the version that it last served."""
+        for learner, last in list(self._loaded.items()):
+            if learner in self._broken:
+                again = last.request.at(last.served)
+                with contextlib.suppress(Error, _HalfWrittenError):
+                    self._install(dataclasses.replace(again, timeout=_RESTORE_SECONDS, verify=None))
+        if not self.is_whole:
+            self.close()  # It must not be listed with the version that it had (CURRENT).
+
+    def forget(self) -> None:
+        """The engine has loaded weights from elsewhere, so it is whole and serves no version."""
+        self.close()
+        self._broken.clear()
         self._loaded.clear()
 
     def cancel(self) -> None:
@@ -186,21 +201,15 @@ class Updater:
             )
 
     def _recover(self, failure: str) -> Error:
-        """Tries to bring back the version that was being served."""
-        earlier = [last for learner, last in self._loaded.items() if learner in self._broken]
-        for last in earlier:
-            request = dataclasses.replace(
-                last.request, **last.served._asdict(), timeout=_RESTORE_SECONDS, verify=None
+        self.restore()
+        if not self.is_whole:
+            return DataLossError(
+                f"{failure}, and the model may be partly written; it serves nothing until an "
+                "update succeeds"
             )
-            with contextlib.suppress(Error, _HalfWrittenError):
-                self._install(request)
-        if self.is_whole:
-            return AbortedError(f"{failure}, so version {earlier[-1].served.version} is back")
-        self.close()  # It must not be listed with the version that it had (CURRENT).
-        return DataLossError(
-            f"{failure}, and the model may be partly written; it serves nothing until an update "
-            "succeeds"
-        )
+        serving = self.serving
+        back = f"version {serving.version}" if serving else "the earlier draft"
+        return AbortedError(f"{failure}, so {back} is back")
 
 
 def _report(pending: Pending, install_seconds: float) -> PullReport:

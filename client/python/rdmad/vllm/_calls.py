@@ -6,6 +6,7 @@ from typing import Any
 from rdmad import _errors
 from rdmad._errors import FailedPreconditionError
 from rdmad._serving.follower import State
+from rdmad._serving.request import Request
 from rdmad.vllm._lora import Adapters
 from rdmad.vllm._rank import Rank
 
@@ -48,8 +49,13 @@ def is_whole(worker: Any) -> bool:
 def end_session(worker: Any) -> None:
     """vLLM calls itself not ready after any update that fails, even one that wrote nothing."""
     if getattr(worker, "_weight_update_active", False):
-        worker.finish_weight_update()
-    getattr(worker, "_incomplete_weight_updates", set()).clear()
+        worker._end_weight_update(refresh=False)
+    if is_whole(worker):
+        getattr(worker, "_incomplete_weight_updates", set()).clear()
+
+
+def forget(worker: Any) -> None:
+    Rank.of_worker(worker).updater.forget()
 
 
 def before_sleep(worker: Any, is_following: bool, discards: bool) -> None:
@@ -75,6 +81,10 @@ def switch(worker: Any) -> None:
 
 def catch_up(worker: Any) -> None:
     Rank.of_worker(worker).follower.catch_up()
+
+
+def reload_draft(worker: Any, request: Request) -> None:
+    Rank.of_worker(worker).updater.start(request)
 
 
 def version(worker: Any) -> int | None:

@@ -1,7 +1,8 @@
 """rdmad's part in the core of vLLM's engine, which alone sees requests, caches and sleep."""
 
+import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
@@ -43,23 +44,24 @@ class Core:
         ours: Core = vars(core)[_KEY]
         return ours
 
-    def call(self, name: str, args: Any, kwargs: Any) -> list[Any]:
-        """A method of the workers that writes nothing."""
+    def stage(self, name: str, args: Any, kwargs: Any) -> list[Any]:
+        """A method of the workers that writes nothing. Its rehearsal reads the model's memory."""
+        self._pauses.check_awake()
         return self._on_workers(_calls.method, name, args, kwargs)
 
     def update(self, name: str, args: Any, kwargs: Any, options: Any) -> Any:
         """A method of the workers that installs what `options` ask for."""
 
         def install() -> list[Any]:
-            try:
-                results = self.call(name, args, kwargs)
-            except Exception:
-                self._end_session()
-                raise
+            with self._changing_weights():
+                results = self._on_workers(_calls.method, name, args, kwargs)
             if name != "update_weights":  # There the caller ends the session.
-                self._end_session()
-            self._publish_version()
+                self._on_workers(_calls.end_session)
             return results
+
+        def end_if_failed(done: Future[Any]) -> None:
+            if done.exception() is not None:
+                self._on_workers(_calls.end_session)
 
         try:
             if not isinstance(options, dict):
@@ -69,25 +71,28 @@ class Core:
             request = parse(Request, options)
             self._pauses.check()
             self._on_workers(_calls.stage, options)  # So a refusal disturbs no request.
+            results = self._pauses.around(request, install)
         except Exception:
-            self._end_session()
+            self._on_workers(_calls.end_session)
             raise
-        return self._pauses.around(request, install)
+        if isinstance(results, Future):
+            results.add_done_callback(end_if_failed)
+        return results
 
     def reload(self, reload: Callable[[], Any]) -> Any:
-        """vLLM's own `reload_weights`."""
-        if self._core.vllm_config.load_config.load_format != "rdmad":
-            results = reload()
-            self._pauses.trust()
-            return results
+        """vLLM's `reload_weights`, where that comes to our loader."""
         self._on_workers(_calls.version)  # It tells the loader of the draft.
 
         def install() -> Any:
-            results = reload()
-            self._publish_version()
-            return results
+            with self._changing_weights():
+                return reload()
 
         return self._pauses.around(self._start_up, install)
+
+    def note_other_weights(self) -> None:
+        """vLLM has loaded some from elsewhere."""
+        with self._pauses.holding(), self._changing_weights():
+            self._on_workers(_calls.forget)
 
     def add_lora(self, lora_request: Any) -> Any:
         number, name = lora_request.lora_int_id, lora_request.lora_name
@@ -129,7 +134,7 @@ class Core:
     def _tick(self) -> None:
         has_news = False
         try:
-            if self._pauses.has_weights and not self._pauses.is_waiting:
+            if self._pauses.has_weights and not self._pauses.is_busy:
                 has_news = any(self._on_workers(_calls.has_news))
             if has_news and self._on_workers(_calls.advance)[0] is State.READY:
                 switched = self._pauses.around(self._start_up, self._switch)
@@ -142,8 +147,8 @@ class Core:
                 self._ticker.done(had_news=has_news)
 
     def _switch(self) -> None:
-        self._on_workers(_calls.switch)
-        self._publish_version()
+        with self._changing_weights():
+            self._on_workers(_calls.switch)
 
     def _on_sleep(self, sleep: Callable[[int], None], level: int = 1) -> None:
         if self._pauses.has_weights:
@@ -152,26 +157,36 @@ class Core:
 
     def _on_wake_up(self, wake_up: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """No step runs before this returns, and the sleep has cleared the caches."""
-        had_weights = self._pauses.has_weights
-        result = wake_up(*args, **kwargs)
-        if self._start_up.follow and self._pauses.has_weights and not had_weights:
-            try:
-                self._on_workers(_calls.catch_up)
-                self._publish_version()
-            except Error as error:
-                if not self._is_whole():
-                    raise
-                _log_failure(error)
-            finally:
-                self._pauses.settle()
+        was_ready = self._pauses.has_weights and self._is_whole()
+        with self._pauses.holding():
+            result = wake_up(*args, **kwargs)
+            if self._start_up.follow and self._pauses.has_weights and not was_ready:
+                self._catch_up()
         return result
+
+    def _catch_up(self) -> None:
+        had_none = not self._is_whole()
+        try:
+            with self._changing_weights():
+                self._on_workers(_calls.catch_up)
+                if had_none and (draft := self._start_up.draft_model):
+                    request = Request(model=draft, draft=True, timeout=self._start_up.timeout)
+                    self._on_workers(_calls.reload_draft, request)
+        except Error as error:
+            if not self._is_whole():
+                raise
+            _log_failure(error)
+
+    @contextlib.contextmanager
+    def _changing_weights(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self._pauses.note_wholeness(is_whole=self._is_whole())
+            self._publish_version()
 
     def _is_whole(self) -> bool:
         return all(self._on_workers(_calls.is_whole))
-
-    def _end_session(self) -> None:
-        if self._is_whole():
-            self._on_workers(_calls.end_session)
 
     def _publish_version(self) -> None:
         """vLLM gives it with each output, in the releases that have one."""

@@ -7,6 +7,7 @@ from vllm.lora.worker_manager import WorkerLoRAManager
 from vllm.v1.engine.core import DPEngineCoreProc, EngineCore, EngineCoreProc
 from vllm.v1.engine.core_client import InprocClient
 
+from rdmad._errors import InvalidArgumentError
 from rdmad.vllm._core import Core
 from rdmad.vllm._lora import load_adapter
 from rdmad.vllm._lora_path import is_ours
@@ -50,10 +51,17 @@ def _collective_rpc(
     if method == "update_weights" and _is_backend(core):
         return Core.of(core).update(method, args, named, args[0] if args else named["update_info"])
     if method == "rdmad_stage" or (method == "init_weight_transfer_engine" and _is_backend(core)):
-        return Core.of(core).call(method, args, named)
-    if method == "reload_weights" and _is_in_use(core):
+        return Core.of(core).stage(method, args, named)
+    is_given_weights = bool(args) or named.get("weights_iterator") is not None
+    if method == "reload_weights" and _is_loader(core) and not is_given_weights:
+        if named.get("weights_path"):
+            raise InvalidArgumentError("this server loads from rdmad; push that folder instead")
         return Core.of(core).reload(lambda: call(method, timeout, args, kwargs))
-    return call(method, timeout, args, kwargs)
+    results = call(method, timeout, args, kwargs)
+    is_other_backend = method == "finish_weight_update" and not _is_backend(core)
+    if (method == "reload_weights" or is_other_backend) and _is_in_use(core):
+        Core.of(core).note_other_weights()
+    return results
 
 
 def _add_lora(add: Callable[[Any], Any], core: Any, lora_request: Any) -> Any:

@@ -11,6 +11,7 @@ from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 from rdmad._errors import InvalidArgumentError
+from rdmad._serving.ranks import agree
 from rdmad._serving.request import Request, Served, StartUp, parse
 from rdmad._serving.updater import Updater
 from rdmad.vllm._model import NewModel, replica_groups
@@ -33,6 +34,10 @@ class Loader(BaseModelLoader):
     def load_model(self, vllm_config: Any, model_config: Any, *args: Any, **kwargs: Any) -> Any:
         if self._start_up.follow:
             _check_can_follow(vllm_config.parallel_config)
+            # Each data-parallel engine of a dense model is a replica.
+            index = vllm_config.parallel_config.data_parallel_index
+            if index > 0 and (replica := self._start_up.replica):
+                self._start_up = dataclasses.replace(self._start_up, replica=f"{replica}-{index}")
         return super().load_model(vllm_config, model_config, *args, **kwargs)
 
     def load_weights(self, model: Any, model_config: Any) -> None:
@@ -43,6 +48,8 @@ class Loader(BaseModelLoader):
         groups = *replica_groups(), distributed.get_dp_group().cpu_group
         updater = Updater(NewModel(model, model_config, *groups))
         updater.is_reader = not self._start_up.follow
+        if getattr(model_config, "word_embeddings_untied_by_checkpoint", False):
+            agree(groups, lambda: self._tie_unless_pushed(updater))
         updater.start(self._start_up)
         Rank(updater, self._start_up)
         Loader._target = model_config.model, updater.serving
@@ -51,6 +58,19 @@ class Loader(BaseModelLoader):
         """For `reload_weights`, as after a deep sleep. A draft in the checkpoint comes along."""
         if not _is_draft(model_config):
             Rank.of_model(model, vllm_config).updater.start(self._start_up)
+
+    def _tie_unless_pushed(self, updater: Updater) -> None:
+        """vLLM has untied the model's head only because the folder has one."""
+        from vllm.model_executor.model_loader.weight_tying import _get_untied_lm_head
+
+        asked, model = self._start_up, updater.engine.model
+        contents = updater.client().describe(
+            asked.model, version=asked.version, run=asked.run, timeout=asked.timeout
+        )
+        names = [*contents.tensors, *contents.aliases]
+        untied = _get_untied_lm_head(model)
+        if untied is not None and not any(name.endswith("lm_head.weight") for name in names):
+            untied.tie(model)
 
     def _load_draft(self, model: Any, model_config: Any) -> None:
         start_up, (folder, served) = self._start_up, Loader._target
@@ -63,7 +83,7 @@ class Loader(BaseModelLoader):
                 return
             if model_config.model == folder and served is not None:
                 try:
-                    updater.install(dataclasses.replace(start_up, follow=False, **served._asdict()))
+                    updater.install(start_up.at(served))
                 except InvalidArgumentError as error:
                     _log.warning("The draft is loaded from its folder, since %s", error)
                 else:

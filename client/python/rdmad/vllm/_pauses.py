@@ -1,14 +1,15 @@
 """Holds an engine still while its weights change, and clears what they make stale (CURRENT)."""
 
+import contextlib
 import enum
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
+from vllm.v1.engine import EngineCoreRequestType
+
 from rdmad._errors import FailedPreconditionError
 from rdmad._serving.request import Request
-from rdmad.vllm import _calls
 from rdmad.vllm._wrapping import wrap_method
 
 _PAUSE_MODES = {"continue": "keep", "finish": "wait", "abort": "abort"}
@@ -25,11 +26,11 @@ class Pauses:
     """It runs on the thread of the engine's core, between steps.
 
     Attributes:
-        is_waiting: An update waits for requests to stop.
+        is_busy: An update is under way, or waits for requests to stop.
     """
 
     def __init__(self, core: Any) -> None:
-        self.is_waiting = False
+        self.is_busy = False
         self._core = core
         self._holder = _Holder.USER
         self._is_whole = True
@@ -41,12 +42,62 @@ class Pauses:
         return "weights" not in self._core.model_executor.sleeping_tags
 
     def check(self) -> None:
-        """Raises if no update can be made now."""
+        """Raises if no update can begin now."""
+        if self.is_busy:
+            raise FailedPreconditionError("another update waits for requests to end; try after it")
+        self._check_engine()
+
+    def check_awake(self) -> None:
         if not self.has_weights:
             raise FailedPreconditionError(
                 'the engine is asleep, so its weights have no memory; wake_up(tags=["weights"]) '
                 "first"
             )
+
+    def around(self, request: Request, change: Callable[[], Any]) -> Any:
+        """Returns what `change` does, or a future of that. A pause of the user's stays."""
+        self.check()
+        core, mode = self._core, _PAUSE_MODES[request.in_flight]
+        has_loop = hasattr(core, "input_queue")
+        if not core.is_scheduler_paused():
+            if mode == "wait" and not has_loop:
+                if core.scheduler.running:
+                    raise FailedPreconditionError(
+                        "an engine in its caller's process cannot wait for its requests to "
+                        "finish; update between calls of generate"
+                    )
+                mode = "keep"
+            core.pause_scheduler(mode=mode, clear_cache=False)
+            self._holder = _Holder.RDMAD
+        if not (has_loop and core.has_work()):
+            return self._make(request, change)
+        # Whoever paused it, requests have yet to stop.
+        self.is_busy = True
+        done: Future[Any] = Future()
+        core._idle_state_callbacks.append(lambda _: self._make_later(request, change, done))
+        return done
+
+    @contextlib.contextmanager
+    def holding(self) -> Iterator[None]:
+        """Meanwhile a call to resume is put off. Then it is made, if the weights are whole."""
+        self.is_busy = True
+        try:
+            yield
+        finally:
+            self.is_busy = False
+            is_awake = not self._core.model_executor.is_sleeping
+            if self._holder is _Holder.RDMAD and self._is_whole and is_awake:
+                self._core.resume_scheduler()
+
+    def note_wholeness(self, *, is_whole: bool) -> None:
+        """Within `holding` or `around`. The engine runs only on whole weights (WHOLE)."""
+        self._is_whole = is_whole
+        if not is_whole and not self._core.is_scheduler_paused():
+            self._core.pause_scheduler(mode="keep", clear_cache=False)
+            self._holder = _Holder.RDMAD
+
+    def _check_engine(self) -> None:
+        self.check_awake()
         # Only engines that share experts have such a group, and each is updated by its own call.
         if getattr(self._core, "dp_group", None) and not self._core.is_scheduler_paused():
             raise FailedPreconditionError(
@@ -54,64 +105,21 @@ class Pauses:
                 "pause them all around the update"
             )
 
-    def around(self, request: Request, change: Callable[[], Any]) -> Any:
-        """Returns what `change` does, or a future of that. A pause of the user's stays."""
-        self.check()
-        if self._core.is_scheduler_paused():
-            return self._make(request, change)
-        mode = _PAUSE_MODES[request.in_flight]
-        if mode == "wait" and not hasattr(self._core, "input_queue"):
-            if self._core.scheduler.running:
-                raise FailedPreconditionError(
-                    "an engine in its caller's process cannot wait for its requests to finish; "
-                    "update between calls of generate"
-                )
-            mode = "keep"
-        paused = self._core.pause_scheduler(mode=mode, clear_cache=False)
-        self._holder = _Holder.RDMAD
-        if paused is None:
-            return self._make(request, change)
-        self.is_waiting = True
-        done: Future[Any] = Future()
-        paused.add_done_callback(functools.partial(self._make_later, request, change, done))
-        return done
-
-    def settle(self) -> None:
-        """After the weights may have changed: the engine runs only if they are whole (WHOLE)."""
-        core = self._core
-        self._is_whole = all(_calls.on_workers(core.model_executor, _calls.is_whole))
-        if not self._is_whole and not core.is_scheduler_paused():
-            core.pause_scheduler(mode="keep", clear_cache=False)
-            self._holder = _Holder.RDMAD
-        self._release()
-
-    def trust(self) -> None:
-        """vLLM has reloaded the weights by itself."""
-        self._is_whole = True
-        self._release()
-
-    def _release(self) -> None:
-        is_awake = not self._core.model_executor.is_sleeping
-        if self._holder is _Holder.RDMAD and self._is_whole and is_awake:
-            self._core.resume_scheduler()
-
-    def _make_later(
-        self, request: Request, change: Callable[[], Any], done: Future[Any], _: Future[Any]
-    ) -> None:
-        self.is_waiting = False
+    def _make_later(self, request: Request, change: Callable[[], Any], done: Future[Any]) -> None:
+        self.is_busy = False
         try:
             done.set_result(self._make(request, change))
         except Exception as error:
             done.set_exception(error)
+        # The core is about to wait for input, and would not see the requests that have resumed.
+        self._core.input_queue.put((EngineCoreRequestType.WAKEUP, None))
 
     def _make(self, request: Request, change: Callable[[], Any]) -> Any:
-        try:
-            self.check()  # It may have gone to sleep while requests finished.
+        with self.holding():
+            self._check_engine()  # It may have gone to sleep while requests finished.
             if not request.keep_caches:  # First, so that a failure here leaves the old weights.
                 self._clear_caches()
             return change()
-        finally:
-            self.settle()
 
     def _clear_caches(self) -> None:
         """Requests that have begun are computed again, from their tokens so far."""
@@ -127,11 +135,13 @@ class Pauses:
         return pause(*args, **kwargs)
 
     def _on_resume(self, resume: Callable[[], None]) -> None:
-        if not self._is_whole:
-            self._holder = _Holder.RDMAD
+        if self._is_whole and not self.is_busy:
+            self._holder = _Holder.USER
+            resume()
+            return
+        self._holder = _Holder.RDMAD
+        if not self.is_busy:
             raise FailedPreconditionError(
                 "an update has left the weights partly written; the engine resumes by itself once "
                 "another has succeeded"
             )
-        self._holder = _Holder.USER
-        resume()

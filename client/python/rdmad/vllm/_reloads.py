@@ -1,5 +1,6 @@
 """The ways to write a serving model's weights, which may be in a kernel's layout by now."""
 
+import abc
 import contextlib
 import importlib
 import importlib.util
@@ -8,8 +9,9 @@ from typing import Any
 
 import torch
 from vllm.model_executor.layers.attention import Attention, MLAAttention
-from vllm.model_executor.model_loader import reload, weight_utils
+from vllm.model_executor.model_loader import reload
 from vllm.model_executor.model_loader.reload import layerwise
+from vllm.utils.torch_utils import set_default_torch_dtype
 
 from rdmad._errors import FailedPreconditionError
 from rdmad._serving.checks import layer_of
@@ -17,7 +19,7 @@ from rdmad._serving.lesson import Place
 
 # Their processing after a load leaves the values alone, if it leaves the layout alone.
 _PLAIN_METHODS = ("UnquantizedLinearMethod", "UnquantizedEmbeddingMethod")
-_PLAIN_MOE_BACKENDS = ("TRITON", "BATCHED_TRITON", "OOT")
+_PLAIN_MOE_BACKENDS = ("TRITON", "BATCHED_TRITON")
 
 
 def _optional(name: str) -> Any:
@@ -41,30 +43,27 @@ def as_in_an_update() -> Iterator[None]:
             _lifecycle._weight_update_active = False
 
 
-class Reload:
+class Reload(abc.ABC):
     """The methods are as those of an Engine. `slots` are the model's, as it serves."""
-
-    loses_stray_writes = False  # Those that are not made by a slot's `weight_loader`.
 
     def __init__(self, model: Any, model_config: Any, device: Any) -> None:
         self._model, self._model_config, self._device = model, model_config, device
 
-    def check(self) -> None:
-        pass
+    @abc.abstractmethod
+    def check(self) -> None: ...
 
-    def cannot_keep(self, unfilled: list[str], touched: Collection[str]) -> list[str]:
-        del unfilled, touched
-        return []
+    @abc.abstractmethod
+    def is_rebuilt(self, name: str) -> bool:
+        """Whether a slot keeps only the writes that its `weight_loader` makes."""
 
-    def destinations(self, slots: dict[str, Any]) -> dict[str, Any]:
-        return slots
+    @abc.abstractmethod
+    def cannot_keep(self, unfilled: list[str], touched: Collection[str]) -> list[str]: ...
 
-    def kept_as_loaded(self, slots: dict[str, Any]) -> dict[str, Any]:
-        del slots
-        return {}
+    @abc.abstractmethod
+    def destinations(self, slots: dict[str, Any]) -> dict[str, Any]: ...
 
-    def around_writes(self) -> contextlib.AbstractContextManager[None]:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def around_writes(self) -> contextlib.AbstractContextManager[None]: ...
 
 
 class Direct(Reload):
@@ -79,6 +78,9 @@ class Direct(Reload):
                 f"vLLM cannot reload this model in place ({error}); start it with "
                 "VLLM_RELOAD_MODE=layerwise"
             ) from error
+
+    def is_rebuilt(self, name: str) -> bool:
+        return False
 
     def cannot_keep(self, unfilled: list[str], touched: Collection[str]) -> list[str]:
         return unfilled  # They would be processed twice.
@@ -97,43 +99,50 @@ class Direct(Reload):
         reload.finish_reload(self._model, self._model_config, self._device)
 
 
-class InPlace(Reload):
-    """Every slot still holds what was loaded, so only what is derived from them is made anew."""
-
-    @contextlib.contextmanager
-    def around_writes(self) -> Iterator[None]:
-        yield
-        with torch.device(self._device):
-            if finalize := getattr(weight_utils, "finalize_model_weights", None):
-                finalize(self._model)
-                return
-            for layer in self._model.modules():  # As older releases end a reload.
-                if isinstance(layer, Attention | MLAAttention):
-                    layer.process_weights_after_loading(self._model_config.dtype)
-
-
 class Layerwise(Reload):
-    """vLLM builds each layer anew as its tensors come, processes it, and copies it over the old."""
+    """vLLM builds a layer anew as its tensors come, processes it, and copies it over the old.
 
-    loses_stray_writes = True
+    It is given only the layers that need that. The others are written where they are.
+    """
+
+    def __init__(self, model: Any, model_config: Any, device: Any, *, is_offloaded: bool) -> None:
+        super().__init__(model, model_config, device)
+        self._is_offloaded = is_offloaded
+        # An attention layer derives tensors from its neighbours' when its reload ends.
+        self._rebuilt = {
+            path: layer
+            for path, layer in model.named_modules(remove_duplicate=False)
+            if is_offloaded or isinstance(layer, Attention | MLAAttention) or not _is_plain(layer)
+        }
+
+    def check(self) -> None:
+        if self._is_offloaded and _direct is None:
+            raise FailedPreconditionError(
+                "this release of vLLM cannot reload weights that it offloads; upgrade it, or start "
+                "it without offloading"
+            )
+
+    def is_rebuilt(self, name: str) -> bool:
+        return name.rpartition(".")[0] in self._rebuilt
 
     def cannot_keep(self, unfilled: list[str], touched: Collection[str]) -> list[str]:
         layers = set(map(layer_of, touched))
-        return [name for name in unfilled if layer_of(name) in layers]
+        return [name for name in unfilled if self.is_rebuilt(name) and layer_of(name) in layers]
 
     def destinations(self, slots: dict[str, Any]) -> dict[str, Any]:
-        return {}
-
-    def kept_as_loaded(self, slots: dict[str, Any]) -> dict[str, Any]:
-        kept = {id(t) for m in self._model.modules() if _is_plain(m) for t in _own(m).values()}
-        return {name: slot for name, slot in slots.items() if id(slot) in kept}
+        return {name: slot for name, slot in slots.items() if not self.is_rebuilt(name)}
 
     @contextlib.contextmanager
     def around_writes(self) -> Iterator[None]:
-        with _putting_back(self._model), torch.device(self._device):
-            reload.initialize_layerwise_reload(self._model)
+        model, dtype = self._model, self._model_config.dtype
+        with _putting_back(model), torch.device(self._device), set_default_torch_dtype(dtype):
+            model.modules = self._rebuilt.values  # It takes no list of layers.
+            try:
+                reload.initialize_layerwise_reload(model)
+            finally:
+                del model.modules
             yield
-            reload.finalize_layerwise_reload(self._model, self._model_config)
+            reload.finalize_layerwise_reload(model, self._model_config)
 
 
 def choose_reload(model: Any, vllm_config: Any, model_config: Any, device: Any) -> Reload:
@@ -141,8 +150,7 @@ def choose_reload(model: Any, vllm_config: Any, model_config: Any, device: Any) 
         return Direct(model, model_config, device)
     offload = vllm_config.offload_config
     is_offloaded = offload.prefetch.offload_group_size > 0 or offload.uva.cpu_offload_gb > 0
-    is_plain = not is_offloaded and all(map(_is_plain, model.modules()))
-    return (InPlace if is_plain else Layerwise)(model, model_config, device)
+    return Layerwise(model, model_config, device, is_offloaded=is_offloaded)
 
 
 def _own(layer: Any) -> dict[str, Any]:

@@ -32,6 +32,7 @@ class ServingModel(Model):
         super().__init__(model, model_config, *groups, is_draft=is_draft)
         self._config = vllm_config
         self._loaders_running = 0
+        self._rebuilt: set[int] = set()  # In a rehearsal, the slots whose loaders are counted.
         with self._without_lora():
             self._reload = choose_reload(model, vllm_config, model_config, self.device)
 
@@ -56,13 +57,8 @@ class ServingModel(Model):
     def destinations(self) -> dict[str, Any]:
         return self._reload.destinations(self.slots())
 
-    def kept_as_loaded(self) -> dict[str, Any]:
-        with self._without_lora():
-            return self._reload.kept_as_loaded(self.slots())
-
     def would_lose(self, slot: Any) -> str | None:
-        is_stray = slot.is_meta and self._loaders_running == 0
-        return _STRAY_WRITE if is_stray and self._reload.loses_stray_writes else None
+        return _STRAY_WRITE if id(slot) in self._rebuilt and self._loaders_running == 0 else None
 
     @contextlib.contextmanager
     def rehearsing(self) -> Iterator[None]:
@@ -73,8 +69,10 @@ class ServingModel(Model):
                     undo.callback(held.clear)
                 meta.restore_layer_on_meta(layer, layerwise.get_layerwise_info(layer))
             undo.enter_context(super().rehearsing())
-            for slot in self.slots().values() if self._reload.loses_stray_writes else ():
-                if slot.is_meta:
+            undo.callback(self._rebuilt.clear)
+            for name, slot in self.slots().items():
+                if slot.is_meta and self._reload.is_rebuilt(name):
+                    self._rebuilt.add(id(slot))
                     undo.callback(vars(slot).update, vars(slot).copy())
                     undo.callback(vars(slot).clear)
                     loader = getattr(slot, "weight_loader", default_weight_loader)

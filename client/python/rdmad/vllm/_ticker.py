@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from rdmad._client import Client, connect
-from rdmad._errors import DeadlineExceededError, NotFoundError
+from rdmad._errors import NotFoundError
 
 _TICK_SECONDS = 0.02
 _ALERT_SECONDS = 1.0  # After any news, for the workers to hear it too.
@@ -19,41 +19,44 @@ class Ticker:
 
     def __init__(self, model: str, tick: Callable[[], None]) -> None:
         self._model, self._tick = model, tick
-        self._done = threading.Event()
+        self._done, self._woken = threading.Event(), threading.Event()
         self._alert_until = time.monotonic() + _ALERT_SECONDS
         self._client: Client | None = None
-        self._newest: tuple[str, int] | None = None
-        threading.Thread(target=self._run, name="rdmad-ticker", daemon=True).start()
+        for run in (self._keep_ticking, self._watch):
+            threading.Thread(target=run, name="rdmad-ticker", daemon=True).start()
 
     def done(self, *, had_news: bool) -> None:
         if had_news:
             self._alert_until = time.monotonic() + _ALERT_SECONDS
         self._done.set()
 
-    def _run(self) -> None:
+    def _keep_ticking(self) -> None:
         while True:
+            is_quiet = time.monotonic() > self._alert_until
+            is_unprompted = is_quiet and not self._woken.wait(_QUIET_SECONDS)
+            self._woken.clear()
             self._done.clear()
             self._tick()
             self._done.wait()
+            if is_unprompted and time.monotonic() < self._alert_until and self._client:
+                self._client.close()  # It may be waiting for a number of an earlier run.
             time.sleep(_TICK_SECONDS)
-            if time.monotonic() > self._alert_until:
-                try:
-                    self._await_news()
-                except Exception:  # Under Ray, the engine's node need not have a daemon.
-                    time.sleep(_BLIND_SECONDS)
 
-    def _await_news(self) -> None:
-        self._client = client = self._client or connect()
-        if not self._has_changed(client):
-            following = 0 if self._newest is None else self._newest[1] + 1
-            with contextlib.suppress(DeadlineExceededError, NotFoundError):
-                client.describe(self._model, version=following, timeout=_QUIET_SECONDS)
-            self._has_changed(client)
+    def _watch(self) -> None:
+        while True:
+            try:
+                with connect() as self._client:
+                    while True:
+                        self._await_commit(self._client)
+            except Exception:  # Under Ray, the engine's node need not have a daemon.
+                self._woken.set()
+                time.sleep(_BLIND_SECONDS)
 
-    def _has_changed(self, client: Client) -> bool:
+    def _await_commit(self, client: Client) -> None:
         versions = client.versions(self._model)
-        earlier = self._newest
-        self._newest = (versions[-1].run, versions[-1].version) if versions else None
-        if self._newest != earlier:
-            self._alert_until = time.monotonic() + _ALERT_SECONDS
-        return self._newest != earlier
+        following = versions[-1].version + 1 if versions else None
+        with contextlib.suppress(NotFoundError):  # The trainer's numbers have gaps.
+            client.describe(self._model, version=following, timeout=None)
+        self._alert_until = time.monotonic() + _ALERT_SECONDS
+        self._woken.set()
+        time.sleep(_TICK_SECONDS)

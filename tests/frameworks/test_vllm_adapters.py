@@ -5,8 +5,11 @@ import json
 import pytest
 
 from tests.frameworks.checkpoints import ADAPTER_CONFIG, adapter_weights, publish, weights
+from tests.frameworks.vllm_on_cpu import IS_OLD
 from tests.frameworks.vllm_server import EXTENSION, TP2, ServerError
 
+# The old release gathers an adapter's products among the ranks even where they are not sharded.
+TWO_RANKS = [TP2, "--fully-sharded-loras"] if IS_OLD else [TP2]
 METADATA = {"adapter_config.json": json.dumps(ADAPTER_CONFIG)}
 
 
@@ -19,7 +22,7 @@ def load(server, name, path):
 
 
 @pytest.mark.parametrize(
-    "flags", [[], pytest.param([TP2], marks=pytest.mark.short)], ids=["tp1", "tp2"]
+    "flags", [[], pytest.param(TWO_RANKS, marks=pytest.mark.short)], ids=["tp1", "tp2"]
 )
 def test_an_adapter_is_swapped_under_its_name(daemon, vllm_serve, flags):  # CURRENT
     server = vllm_serve(daemon, "--enable-lora", *flags)
@@ -38,7 +41,7 @@ def test_more_adapters_than_the_workers_hold(daemon, vllm_serve):
 
 
 def test_a_bad_adapter_leaves_the_last(daemon, vllm_serve):  # WHOLE
-    server = vllm_serve(daemon, "--enable-lora", TP2)
+    server = vllm_serve(daemon, "--enable-lora", *TWO_RANKS)
     load(server, "tuned", push_adapter(daemon, adapter_weights(1)))
     with pytest.raises(ServerError, match="no LoRA configuration"):
         load(server, "tuned", push_adapter(daemon, adapter_weights(2), metadata=None))

@@ -88,7 +88,7 @@ class Installation:
             # Before the engine converts them for its kernels.
             proved_bytes = self._prove(client, destinations) if must_prove else None
         if torch.cuda.is_initialized():
-            torch.cuda.synchronize(engine.device)  # It may still be reading the window.
+            torch.cuda.synchronize()  # It may still be reading the window.
         if proved_bytes is not None:
             kept = engine.kept_as_loaded()
             more = self._prove(client, {n: t for n, t in kept.items() if n not in destinations})

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.model_loader import reload
 from vllm.model_executor.model_loader.reload import layerwise
 from vllm.utils.torch_utils import set_default_torch_dtype
@@ -64,6 +65,25 @@ class Reload(abc.ABC):
 
     @abc.abstractmethod
     def around_writes(self) -> contextlib.AbstractContextManager[None]: ...
+
+
+class InPlace(Reload):
+    """vLLM serves every slot as it was loaded, and derives nothing, so it need not take part."""
+
+    def check(self) -> None:
+        pass
+
+    def is_rebuilt(self, name: str) -> bool:
+        return False
+
+    def cannot_keep(self, unfilled: list[str], touched: Collection[str]) -> list[str]:
+        return []
+
+    def destinations(self, slots: dict[str, Any]) -> dict[str, Any]:
+        return slots
+
+    def around_writes(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
 
 class Direct(Reload):
@@ -146,10 +166,12 @@ class Layerwise(Reload):
 
 
 def choose_reload(model: Any, vllm_config: Any, model_config: Any, device: Any) -> Reload:
-    if _direct is not None and _direct.reloads_directly(model):
-        return Direct(model, model_config, device)
     offload = vllm_config.offload_config
     is_offloaded = offload.prefetch.offload_group_size > 0 or offload.uva.cpu_offload_gb > 0
+    if not is_offloaded and all(_is_plain(m) and not _derives(m) for m in model.modules()):
+        return InPlace(model, model_config, device)
+    if _direct is not None and _direct.reloads_directly(model):
+        return Direct(model, model_config, device)
     return Layerwise(model, model_config, device, is_offloaded=is_offloaded)
 
 
@@ -170,6 +192,14 @@ def _is_plain(layer: Any) -> bool:
         key in own and Place.of(own[key], own[key]) == Place.of(made, made)
         for key, made in parameters.items()
     )
+
+
+def _derives(layer: Any) -> bool:
+    """Whether a layer may compute something from the weights, after a load."""
+    if type(layer) is Attention:
+        return getattr(layer.impl, "sinks", None) is not None
+    is_method = isinstance(layer, QuantizeMethodBase)
+    return hasattr(layer, "process_weights_after_loading") and not is_method
 
 
 @contextlib.contextmanager

@@ -35,10 +35,22 @@ class ServingModel(Model):
         self._rebuilt: set[int] = set()  # In a rehearsal, the slots whose loaders are counted.
         with self._without_lora():
             self._reload = choose_reload(model, vllm_config, model_config, self.device)
+            # A walk over the layers takes milliseconds, which every pause would pay.
+            layers = dict(model.named_modules(remove_duplicate=False))
+        self._tables = [
+            (f"{path}." if path else "", table)
+            for path, layer in layers.items()
+            for table in (layer._parameters, layer._buffers)
+        ]
+        self._validators = [m for m in layers.values() if hasattr(m, "validate_weight_reload")]
 
     def slots(self) -> dict[str, Any]:
-        with self._without_lora():
-            return super().slots()
+        return {
+            prefix + key: slot
+            for prefix, table in self._tables
+            for key, slot in table.items()
+            if slot is not None
+        }
 
     def check(self) -> None:
         if self._config.parallel_config.enable_eplb:
@@ -46,9 +58,8 @@ class ServingModel(Model):
                 "vLLM loads experts by their first placement, which EPLB changes, so an update "
                 "would mix them up; start the server without --enable-eplb"
             )
-        for layer in self.model.modules():
-            if hasattr(type(layer), "validate_weight_reload"):
-                layer.validate_weight_reload()
+        for layer in self._validators:
+            layer.validate_weight_reload()
         self._reload.check()
 
     def cannot_keep(self, unfilled: list[str], touched: Collection[str]) -> list[str]:

@@ -59,3 +59,14 @@ def test_an_adapter_stays_through_an_update_of_its_base(daemon, vllm_serve):
     server.install(publish(daemon, weights("qwen3", 1)))
     assert server.complete(model="tuned").adapters(1) == [2, 2]
     assert server.complete().steps() == [1, 1]
+
+
+def test_a_swap_after_a_deep_sleep_and_a_reload_from_the_folder(daemon, vllm_serve):
+    server = vllm_serve(daemon, "--enable-lora", "--enable-sleep-mode", EXTENSION)
+    load(server, "tuned", push_adapter(daemon, adapter_weights(1)))
+    server.post("sleep?level=2")
+    server.post("wake_up?tags=weights")
+    server.rpc("reload_weights")
+    server.post("wake_up")
+    load(server, "tuned", push_adapter(daemon, adapter_weights(2)))
+    assert server.complete(model="tuned").adapters(0) == [2, 2]

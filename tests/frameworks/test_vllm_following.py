@@ -159,6 +159,24 @@ def test_all_ranks_switch_between_two_steps(daemon, vllm_serve, trainer_on, in_f
     assert server.complete().steps() == [2, 2]
 
 
+def test_a_pause_of_the_callers_waits_out_requests_and_outlasts_a_switch(
+    daemon, vllm_serve, trainer_on
+):
+    trainer = trainer_on(daemon)
+    trainer.push(1)
+    server = vllm_serve(daemon, *following(in_flight="finish"))
+    stream = server.stream(56)
+    completion = next(stream)
+    trainer.push(2)
+    server.post("pause?mode=wait&clear_cache=false")
+    list(stream)
+    assert completion.steps() == [1] * 56
+    trainer.await_served(2)
+    assert server.get("is_paused") == {"is_paused": True}
+    server.post("resume")
+    assert server.complete().steps() == [2, 2]
+
+
 @pytest.mark.parametrize("level", [1, 2])
 def test_it_wakes_on_the_newest_version(daemon, vllm_serve, trainer_on, level):
     trainer = trainer_on(daemon)

@@ -61,19 +61,32 @@ def test_a_sharded_trainer_can_quantise(daemon, checkpoints):
     assert same({key: pulled[key] for key in expected}, expected)
 
 
+def send(server, version):
+    server.post("start_weight_update")
+    server.post("update_weights", update_info={"version": version})
+    server.post("finish_weight_update")
+
+
 @needs_sessions
 def test_a_refused_session_leaves_the_server_serving(daemon, vllm_serve):  # WHOLE
     server = vllm_serve(daemon, BACKEND)
-    server.post("start_weight_update")
     with pytest.raises(ServerError):
-        server.post(
-            "update_weights", update_info={"version": publish(daemon, weights("gemma4", 1))}
-        )
+        send(server, publish(daemon, weights("gemma4", 1)))
     server.wait_ready()
     assert server.complete().steps() == [0, 0]
-    server.post("start_weight_update")
-    server.post("update_weights", update_info={"version": publish(daemon, weights("qwen3", 1))})
-    server.post("finish_weight_update")
+    send(server, publish(daemon, weights("qwen3", 1)))
+    assert server.complete().steps() == [1, 1]
+
+
+@needs_sessions
+def test_a_refused_session_after_a_deep_sleep(daemon, vllm_serve):
+    server = vllm_serve(daemon, BACKEND, "--enable-sleep-mode")
+    server.post("sleep?level=2")
+    server.post("wake_up?tags=weights")
+    with pytest.raises(ServerError):
+        send(server, publish(daemon, weights("gemma4", 1)))
+    send(server, publish(daemon, weights("qwen3", 1)))
+    server.post("wake_up")
     assert server.complete().steps() == [1, 1]
 
 

@@ -23,6 +23,13 @@ def from_rdmad(**options):
     return "--load-format=rdmad", f"--model-loader-extra-config={json.dumps(options)}"
 
 
+def forks():
+    """Makes processes that have imported vLLM already."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([f"{vllm_on_cpu.__name__}.preload", __name__])
+    return context
+
+
 def _serve(arguments, socket, log):
     os.setsid()
     vllm_on_cpu.activate()  # Again, since multiprocessing has set the path to its parent's.
@@ -58,9 +65,7 @@ class Server:
         ]
         for key, value in ENGINE_ARGUMENTS.items():
             arguments.append(f"--{key}" if value is True else f"--{key}={value}")
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload([f"{vllm_on_cpu.__name__}.preload", __name__])
-        self._process = context.Process(
+        self._process = forks().Process(
             target=_serve, args=([*arguments, *flags], daemon.socket, self._log)
         )
         self._process.start()
@@ -82,6 +87,10 @@ class Server:
 
     def log(self):
         return self._log.read_text()
+
+    def get(self, path):
+        with self._open("GET", path) as response:
+            return json.load(response)
 
     def post(self, path, **fields):
         with self._open("POST", path, json.dumps(fields)) as response:

@@ -17,8 +17,10 @@ FLAGS = {
     "gpt-oss": ["--attention-backend=triton"],
     "gemma4": ["--attention-backend=triton"],
 }
-if IS_OLD:  # It works these out only for a Gemma 4 that has vision.
+if IS_OLD:  # It has no default for the first, and has the others only if Gemma 4 has vision.
+    FLAGS["gpt-oss"].append('--json-model-override-args={"swiglu_limit": 7.0}')
     _HEADS = {"head_dim": 128, "v_head_dim": 128, "swa_head_dim": 64, "swa_v_head_dim": 64}
+    _HEADS["swa_num_key_value_heads"] = 2
     FLAGS["gemma4"].append(f"--json-model-override-args={json.dumps(_HEADS)}")
 
 _launcher = functools.cache(Launcher)

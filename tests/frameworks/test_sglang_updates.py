@@ -92,7 +92,7 @@ def test_a_request_in_flight_goes_on_with_the_new_version(sglang, layout):
     server.hurry()
     mixed = tokens_of(reply.result())
     assert len(mixed) == LONG
-    assert reply.result()["meta_info"]["total_retractions" if IS_OLD else "num_retractions"] == 1
+    assert reply.result()["meta_info"]["num_retractions"] == 1
     # From the switch on, it is what the new version makes of all that came before.
     switch = next(index for index, token in enumerate(mixed) if token != old[index])
     assert switch > 0
@@ -112,7 +112,8 @@ def test_or_it_finishes_on_the_old_while_new_ones_wait(sglang, layout):
     server.hurry()
     update.result()
     assert tokens_of(first.result()) == old
-    assert first.result()["meta_info"]["weight_version"] == "default"
+    if not IS_OLD:  # That labels an answer only as it leaves.
+        assert first.result()["meta_info"]["weight_version"] == "default"
     assert tokens_of(second.result()) == tokens_of(server.generate()) != old[:4]
     assert second.result()["meta_info"]["weight_version"] == "1"
 

@@ -4,10 +4,10 @@ import base64
 import contextlib
 import importlib.metadata
 import io
+import itertools
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -29,11 +29,14 @@ PROMPT = list(range(20, 52))
 LONG = 64  # Tokens of a request that stays in flight.
 
 _ADMIN = {"Authorization": "Bearer test"}
+# The network namespace is the tests' own. Its ephemeral ports, which the ranks take, lie higher.
+_ports = itertools.cycle(range(10_000, 30_000, 300))
 _ON_A_CPU = [
     *("--device=cpu", "--attention-backend=torch_native"),
     *("--max-total-tokens=2048", "--context-length=512", "--max-running-requests=8"),
     *("--skip-server-warmup", "--random-seed=0", "--host=127.0.0.1", "--admin-api-key=test"),
     *(["--disable-cuda-graph", "--disable-piecewise-cuda-graph"] if IS_OLD else []),
+    *(["--disable-fast-image-processor"] if IS_OLD else []),
 ]
 # The flags of each, and its number of ranks.
 LAYOUTS = {
@@ -92,8 +95,7 @@ class Server:
         self._scratch = Path(tempfile.mkdtemp(dir=scratch))
         self._log = self._scratch / "log"
         self._log.touch()
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            port = listener.getsockname()[1]
+        port = next(_ports)
         self.url = f"http://127.0.0.1:{port}"
         bound = 1 if IS_OLD and layout in ("pp2", "dp2") else self.ranks
         self._group = launcher.start(

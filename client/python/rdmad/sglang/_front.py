@@ -40,15 +40,6 @@ def start_tokenizer(init: Callable[..., None], manager: Any, *args: Any, **optio
         _add_route(http_server, front)
 
 
-def start_detokenizer(init: Callable[..., None], manager: Any, *args: Any, **options: Any) -> None:
-    """It passes on the news of a switch, which so stays behind the old version's tokens."""
-    from sglang.srt.managers import io_struct
-
-    init(manager, *args, **options)
-    for kind in (io_struct.UpdateWeightVersionReqInput, io_struct.UpdateWeightsFromTensorReqOutput):
-        manager._request_dispatcher._mapping.setdefault(kind, lambda message: message)
-
-
 def _add_route(http_server: Any, front: "_Front") -> None:
     """Releases before 1.0 lack it."""
 

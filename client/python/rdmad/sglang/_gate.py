@@ -6,6 +6,7 @@ from typing import Any
 
 from sglang.srt.managers import io_struct
 
+from rdmad.sglang import LOAD_FORMAT
 from rdmad.sglang._scheduler import Scheduler
 
 _log = logging.getLogger("rdmad")
@@ -70,6 +71,10 @@ class Sessions:
 
     def admits(self, message: Any) -> bool:
         kind, real = type(message).__name__, self._scheduler.sessions
+        if kind in _OTHER_UPDATES and getattr(message, "load_format", None) == LOAD_FORMAT:
+            advice = "rdmad's plug-in is not in this front end; use --tokenizer-worker-num 1"
+            self._scheduler.answer_update(message, success=False, message=advice)
+            return False
         if kind in _OTHER_UPDATES:
             self._on_other_update()
             beginning, self._beginning = self._beginning, None

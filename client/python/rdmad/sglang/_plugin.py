@@ -21,7 +21,6 @@ def register() -> None:
         "managers.scheduler.Scheduler.__init__": _start_scheduler,
         "managers.scheduler.Scheduler.process_input_requests": _process_messages,
         "managers.scheduler.Scheduler.maybe_sleep_on_idle": _sleep_unless_busy,
-        "managers.detokenizer_manager.DetokenizerManager.__init__": _front.start_detokenizer,
         "managers.tokenizer_manager.TokenizerManager.__init__": _front.start_tokenizer,
     }
     for target, hook in hooks.items():

@@ -274,5 +274,5 @@ class Replica:
         is_failure = isinstance(outcome, Exception)
         if is_failure:
             _log.error("The update has failed: %s", outcome)
-        if self._order is not None and self._scheduler.stage == 0:
-            self._scheduler.answer_order(self._order, success=not is_failure, message=str(outcome))
+        if self._order is not None:
+            self._scheduler.answer_update(self._order, success=not is_failure, message=str(outcome))

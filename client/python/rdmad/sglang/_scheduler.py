@@ -34,9 +34,8 @@ class Scheduler:
         self.sessions: Any = getattr(inner, "weight_updater", None)
         self.stage, self.stages = inner.pp_group.rank_in_group, inner.pp_group.world_size
         self.is_leader = self.stage == 0 and inner.tp_group.rank_in_group == 0
-        self._channels = getattr(inner, "ipc_channels", inner)
-        workers = self.args.tokenizer_worker_num * getattr(self.args, "detokenizer_worker_num", 1)
-        self._has_one_front = workers == 1 and getattr(inner, "rust_server", None) is None
+        is_rust = getattr(inner, "rust_server", None) is not None
+        self._has_one_front = self.args.tokenizer_worker_num == 1 and not is_rust
 
     @property
     def replica_index(self) -> int | None:
@@ -122,22 +121,17 @@ class Scheduler:
     def announce(self, weight_version: str) -> None:
         if self.sessions is not None:
             self._inner.record_weight_version_change(weight_version)
-        if self._has_one_front and self.stage == 0:
-            news = io_struct.UpdateWeightVersionReqInput(new_version=weight_version)
-            self._channels.send_to_detokenizer.send_output(news)
+        if self._has_one_front:
+            self.answer(None, io_struct.UpdateWeightVersionReqInput(new_version=weight_version))
 
-    def answer_order(self, order: Any, *, success: bool, message: str) -> None:
-        """By the same way as `announce`, so that a caller who has the answer sees the version."""
+    def answer_update(self, update: Any, *, success: bool, message: str) -> None:
         reply = io_struct.UpdateWeightsFromTensorReqOutput(success=success, message=message)
-        if not self._has_one_front:
-            self.answer(order, reply)
-        elif self.stage == 0:
-            self._channels.send_to_detokenizer.send_output(reply)
+        self.answer(update, reply)
 
     def answer(self, message: Any, reply: Any) -> None:
         if self.stage == 0:
             send = getattr(self._inner, "send_control_output", None)
-            (send or self._channels.send_to_tokenizer.send_output)(reply, message)
+            (send or self._inner.send_to_tokenizer.send_output)(reply, message)
 
     @contextlib.contextmanager
     def _hiding_waiting(self, is_hidden: bool) -> Iterator[None]:

@@ -96,10 +96,11 @@ class Findings:
         """A loader skips a tied weight's second name, or copies one over the other."""
         specs = self._version.specs
         pairs = [pair for slot in slots for pair in slot.rivals]
-        for slot in (slot for slot in slots if len(slot.names) > 1):
-            endings = tuple(".".join(name.split(".")[-2:]) for name in slot.names)
-            skipped = [name for name in unread if name.endswith(endings)]
-            pairs += [(name, source) for name in skipped for source in slot.sources]
+        for slot in slots:
+            endings = tuple({".".join(name.split(".")[-2:]) for name in slot.names})
+            if len(endings) > 1:  # Otherwise it is one layer, which has two parents.
+                skipped = [name for name in unread if name.endswith(endings)]
+                pairs += [(name, source) for name in skipped for source in slot.sources]
         return sorted({(a, b) for a, b in pairs if specs[a] == specs[b] and len(specs[a][1]) > 1})
 
     def _find_split(self) -> list[str]:

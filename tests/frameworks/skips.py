@@ -12,6 +12,7 @@ class Gap(enum.Enum):
     NO_KV_SCALES = "this release's Qwen3 has no KV scales to load"
     NO_EPLB = "this release of vLLM starts with EPLB only on a GPU"
     NO_VISION_STAGES = "this release of vLLM cannot start Qwen3-VL in pipeline stages"
+    NO_RELOAD_WITH_LORA = "in this release, vLLM's own reload_weights fails with LoRA on"
     NO_BF16_GPT_OSS = "this release of vLLM cannot load gpt-oss in bfloat16, even from a folder"
     NO_GPT_OSS_EP = "SGLang cannot divide gpt-oss's experts in bfloat16, even from a folder"
 

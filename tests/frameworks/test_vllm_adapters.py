@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.frameworks.checkpoints import ADAPTER_CONFIG, adapter_weights, publish, weights
+from tests.frameworks.skips import Gap
 from tests.frameworks.vllm_on_cpu import IS_OLD
 from tests.frameworks.vllm_server import EXTENSION, TP2, ServerError
 
@@ -61,6 +62,7 @@ def test_an_adapter_stays_through_an_update_of_its_base(daemon, vllm_serve):
     assert server.complete().steps() == [1, 1]
 
 
+@Gap.NO_RELOAD_WITH_LORA.mark(IS_OLD)
 def test_a_swap_after_a_deep_sleep_and_a_reload_from_the_folder(daemon, vllm_serve):
     server = vllm_serve(daemon, "--enable-lora", "--enable-sleep-mode", EXTENSION)
     load(server, "tuned", push_adapter(daemon, adapter_weights(1)))

@@ -43,7 +43,7 @@ def start_worker(folder, reload_mode="auto", **engine_arguments):
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     destroy_model_parallel()
     rotary_embedding._ROPE_DICT.clear()  # Or else the models would share these modules.
-    getattr(utils, "_model_to_pp_missing_layer_names", {}).clear()  # By id(), which recurs.
+    utils._model_to_pp_missing_layer_names.clear()  # By id(), which recurs.
     arguments = ENGINE_ARGUMENTS | {"distributed_executor_backend": "mp"} | engine_arguments
     rank = dist.get_rank()
     options = {

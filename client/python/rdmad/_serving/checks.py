@@ -95,10 +95,11 @@ class Findings:
     def _find_twins(self, slots: Collection[Slot], unread: list[str]) -> list[tuple[str, str]]:
         """A loader skips a tied weight's second name, or copies one over the other."""
         specs = self._version.specs
-        pairs = [pair for slot in slots for pair in slot.rivals]
+        pairs: list[tuple[str, str]] = []
         for slot in slots:
             endings = tuple({".".join(name.split(".")[-2:]) for name in slot.names})
             if len(endings) > 1:  # Otherwise it is one layer, which has two parents.
+                pairs += slot.rivals
                 skipped = [name for name in unread if name.endswith(endings)]
                 pairs += [(name, source) for name in skipped for source in slot.sources]
         return sorted({(a, b) for a, b in pairs if specs[a] == specs[b] and len(specs[a][1]) > 1})

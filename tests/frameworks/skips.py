@@ -9,7 +9,6 @@ class Gap(enum.Enum):
     NO_DIRECT_RELOAD = "this release of vLLM reloads only layer by layer"
     NO_TRANSFER_SESSION = "rdmad refuses this release's weight-transfer API"
     NO_LOADER_RELOAD = "in this release, reload_weights takes only the loaders of vLLM itself"
-    NO_KV_SCALES = "this release's Qwen3 has no KV scales to load"
     NO_EPLB = "this release of vLLM starts with EPLB only on a GPU"
     NO_VISION_STAGES = "this release of vLLM cannot start Qwen3-VL in pipeline stages"
     NO_RELOAD_WITH_LORA = "in this release, vLLM's own reload_weights fails with LoRA on"

@@ -8,8 +8,7 @@ import torch
 from tests.frameworks.checkpoints import weights
 from tests.frameworks.sglang_on_cpu import probes
 from tests.frameworks.sglang_on_cpu.lab import FLAGS
-from tests.frameworks.sglang_on_cpu.server import IS_OLD, LONG, ExitedError
-from tests.frameworks.skips import Gap
+from tests.frameworks.sglang_on_cpu.server import LONG, ExitedError
 
 
 def refuse(sglang, model, tensors, *flags, strict=True, **options):
@@ -43,11 +42,9 @@ def test_a_version_without_a_buffer(sglang):
     assert "layer_scalar" in refuse(sglang, "gemma4", tensors, *FLAGS["gemma4"])
 
 
-@pytest.mark.parametrize(
-    "scale", ["input_scale", pytest.param("k_scale", marks=Gap.NO_KV_SCALES.mark(IS_OLD))]
-)
+@pytest.mark.parametrize("scale", ["input_scale", "k_scale"])
 def test_a_version_without_its_static_scales(sglang, scale):
-    model, mocks = "qwen3-static-fp8", [probes.convert_fp8_for_cutlass]
+    model, mocks = "qwen3-static-fp8", [probes.convert_fp8_for_cutlass, probes.mock_kv_scale]
     assert scale in refuse(sglang, model, without(weights(model, 1), scale), mocks=mocks)
 
 
@@ -115,9 +112,24 @@ def test_a_load_that_breaks_off(sglang):
     assert (server.generate()["output_ids"], server.version) == (expected, "1")
 
 
-def test_an_update_while_the_weights_are_released(sglang):
-    server = sglang.from_files("qwen3", mocks=[probes.mock_memory_saver])
+def test_only_a_whole_update_of_sglangs_own_mends_one(sglang, checkpoints):
+    server = sglang.from_files("qwen3")
     sglang.push("qwen3", 1)
+    server.update(version=1)
+    server.post("update_weights_from_disk", model_path=str(checkpoints("qwen3", 2)))
+    server.call(probes.fail_next_conversion)
+    assert "serves nothing" in server.refusal(version=1)  # Version 1 is not what it had.
+    refused = {"model_path": str(checkpoints("qwen3", 2)), "load_format": "dummy"}
+    assert not server.send("update_weights_from_disk", **refused).ok
+    assert server.call(probes.is_unfit) == [True]
+    server.post("update_weights_from_disk", model_path=str(checkpoints("qwen3", 2)))
+    assert server.call(probes.is_unfit) == [False]
+
+
+def test_an_update_while_the_weights_are_released(sglang):
+    model = "qwen3"
+    server = sglang.from_files(model, mocks=[probes.mock_memory_saver, probes.mock_kv_scale])
+    sglang.push(model, 1)
     server.post("release_memory_occupation")
     released = server.weights()
     assert "resume_memory_occupation" in server.update_from_tensor(1)["message"]
@@ -126,7 +138,7 @@ def test_an_update_while_the_weights_are_released(sglang):
     server.post("resume_memory_occupation", tags=["weights"])
     assert "not whole" in server.refusal(version=1, strict=False)
     server.update(version=1)
-    assert server.weights() == sglang.cold_weights("qwen3", 1)
+    assert server.weights() == sglang.cold_weights(model, 1, mocks=[probes.mock_kv_scale])
 
 
 @pytest.mark.parametrize(

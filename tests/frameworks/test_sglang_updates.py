@@ -164,17 +164,19 @@ def test_it_generates_while_it_stages_or_waits_for_a_version(sglang):
     [
         ("qwen3-moe", probes.mock_packed_experts),
         ("qwen3-moe", probes.mock_marked_experts),
+        ("qwen3-moe", probes.mock_wrapped_experts),
         ("qwen3-static-fp8", probes.convert_fp8_for_cutlass),
     ],
 )
 def test_weights_are_converted_once_for_each_load(sglang, model, mock):  # WHOLE
     server = sglang.from_files(model, mocks=[mock])
-    before = server.weights()
+    before, addresses = server.weights(), server.call(probes.addresses)
     sglang.push(model, 1)
     assert server.update_from_tensor(1, install=False, flush_cache=False)["success"]
     assert server.weights() == before
     assert server.update_from_tensor(1)["success"]
     assert server.weights() == sglang.cold_weights(model, 1, mocks=[mock])
+    assert server.call(probes.addresses) == addresses
 
 
 def test_a_partial_version_leaves_other_layers_as_they_are(sglang):

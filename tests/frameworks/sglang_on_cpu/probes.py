@@ -2,6 +2,7 @@
 
 import itertools
 import time
+import types
 
 import torch
 import xxhash
@@ -15,6 +16,8 @@ def _list_tensors(scheduler):
         models["draft"] = (inner.draft_runner if inner else worker.model_runner).model
     for role, model in models.items():
         for path, layer in model.named_modules(prefix=role):
+            if wrapper := getattr(vars(layer).get("quant_method"), "wrapper", None):
+                yield f"{path}.wrapper", wrapper.storage[0]
             tables = layer._parameters, layer._buffers, vars(layer)
             for key, value in itertools.chain(*(table.items() for table in tables)):
                 if isinstance(value, torch.Tensor):
@@ -44,6 +47,10 @@ def count_running(scheduler):
 
 def is_draining(scheduler):
     return scheduler.rdmad._is_draining
+
+
+def is_unfit(scheduler):
+    return scheduler.rdmad._is_unfit
 
 
 def count_held(scheduler):
@@ -142,6 +149,19 @@ def mock_memory_saver():
     Scheduler.init_watch_dog_memory_saver_input_blocker = init_with_mock
 
 
+def mock_kv_scale():
+    """As a quantised Llama's attention has, and Qwen3's does not."""
+    from sglang.srt.layers.radix_attention import RadixAttention
+
+    init = RadixAttention.__init__
+
+    def init_with_scale(layer, *args, **options):
+        init(layer, *args, **options)
+        layer.k_scale = torch.nn.Parameter(torch.tensor(1.0), requires_grad=False)
+
+    RadixAttention.__init__ = init_with_scale
+
+
 def mock_packed_experts():
     """In place of a GPU kernel's shuffle, which like this one cannot be done twice."""
     from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
@@ -162,6 +182,19 @@ def mock_marked_experts():
             layer.w13_weight.is_shuffled = True
 
     UnquantizedFusedMoEMethod.process_weights_after_loading = shuffle_once
+
+
+def mock_wrapped_experts():
+    """A conversion that keeps its result, and its note that it is done, on its own object."""
+    from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
+
+    def wrap_once(method, layer):
+        if not getattr(method, "is_done", False):
+            packed = layer.w13_weight.data.roll(1, dims=1)
+            method.wrapper = types.SimpleNamespace(storage=(packed,))
+            method.is_done = True
+
+    UnquantizedFusedMoEMethod.process_weights_after_loading = wrap_once
 
 
 def convert_fp8_for_cutlass():

@@ -1,6 +1,5 @@
 """Makes a rank's updater and follower, from the models that SGLang has loaded."""
 
-import dataclasses
 import logging
 from typing import Any
 
@@ -54,4 +53,4 @@ def make_follower(scheduler: Scheduler, updater: Updater, options: StartUp) -> F
     name, index = options.replica, scheduler.replica_index
     if name is not None and index is not None:
         name = f"{name}-{index}"
-    return Follower(updater, dataclasses.replace(options, follow=False), name)
+    return Follower(updater, options, name)

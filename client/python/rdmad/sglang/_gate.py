@@ -18,10 +18,10 @@ _WORK = (
 )
 _PAUSES = (io_struct.PauseGenerationReqInput, io_struct.ContinueGenerationReqInput)
 # By name, since not every release has them.
+_WHOLE_UPDATES = {"UpdateWeightFromDiskReqInput", "UpdateWeightsFromIPCReqInput"}
 _OTHER_UPDATES = {
-    "UpdateWeightFromDiskReqInput",
+    *_WHOLE_UPDATES,
     "UpdateWeightsFromDistributedReqInput",
-    "UpdateWeightsFromIPCReqInput",
     "UpdateWeightsFromTensorReqInput",
     "PluginWeightUpdateReqInput",
 }
@@ -58,13 +58,14 @@ class Sessions:
     only stages or refuses, they would be packed twice.
 
     Args:
-        on_other_update: Called before the weights are written by another route.
+        on_other_update: Called when another route has written weights, with whether it is done.
     """
 
-    def __init__(self, scheduler: Scheduler, on_other_update: Callable[[], None]) -> None:
+    def __init__(self, scheduler: Scheduler, on_other_update: Callable[[bool], None]) -> None:
         self._scheduler, self._on_other_update = scheduler, on_other_update
         self._beginning: Any = None
-        self._has_order = False
+        self._has_order = self._has_loaded = False
+        scheduler.watch(self._note_reply)
 
     def note_order(self) -> None:
         self._has_order = True
@@ -76,7 +77,6 @@ class Sessions:
             self._scheduler.answer_update(message, success=False, message=advice)
             return False
         if kind in _OTHER_UPDATES:
-            self._on_other_update()
             beginning, self._beginning = self._beginning, None
             if beginning and not (reply := real.begin_weight_update(beginning)).success:
                 _log.error("SGLang refuses to begin the update: %s", reply.message)
@@ -96,6 +96,16 @@ class Sessions:
             self._answer(message, reply, None if self._has_order else problem)
             return False
         return True
+
+    def _note_reply(self, message: Any, reply: Any) -> None:
+        kind = type(message).__name__
+        if kind in _OTHER_UPDATES and self._scheduler.all_agree(reply.success):
+            self._has_loaded = kind not in _WHOLE_UPDATES
+            self._on_other_update(kind in _WHOLE_UPDATES)
+        elif kind == "EndWeightUpdateReqInput":
+            if self._scheduler.all_agree(reply.success) and self._has_loaded:
+                self._on_other_update(True)
+            self._has_loaded = False
 
     def _answer(self, message: Any, kind: Any, problem: str | None) -> None:
         self._scheduler.answer(message, kind(success=not problem, message=problem or "Success"))

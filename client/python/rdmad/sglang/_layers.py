@@ -6,15 +6,24 @@ those. So each layer is noted as it was built, and is put back in that state for
 
 import contextlib
 import weakref
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
 
-from rdmad._errors import DataLossError
-
 _FEW = 2**16  # Tensors of this many elements may be scales, whose first values have a meaning.
 _TABLES = ("_parameters", "_buffers")
+
+
+def list_helpers(module: Any) -> list[Any]:
+    """The objects that convert a module's weights. They may keep flags and tensors of their own."""
+    found = [module]
+    for owner in found:
+        for key in ("quant_method", "scheme", "kernel"):
+            helper = vars(owner).get(key)
+            if hasattr(helper, "__dict__") and all(helper is not known for known in found):
+                found.append(helper)
+    return found[1:]
 
 
 def _layout(tensor: Any) -> tuple[Any, ...]:
@@ -77,6 +86,7 @@ class BuiltLayer:
         self.module = module
         self._plain = {key: value for key, value in vars(module).items() if _is_plain(value)}
         self._keys = set(vars(module))
+        self._helpers = [(helper, _flags_of(vars(helper))) for helper in list_helpers(module)]
         self._slots = {
             (table, key): _BuiltSlot(tensor)
             for table in _TABLES
@@ -94,7 +104,8 @@ class BuiltLayer:
     def is_marked(self) -> bool:
         """Whether it may have a note that says "packed already", which would outlive a load."""
         slots = (slot.is_marked(live) for _, slot, live in self._pair_slots() if live is not None)
-        return _has_new_marks(self._plain, vars(self.module)) or any(slots)
+        helpers = (_has_new_marks(flags, vars(helper)) for helper, flags in self._helpers)
+        return _has_new_marks(self._plain, vars(self.module)) or any(slots) or any(helpers)
 
     def destinations(self) -> dict[str, Any]:
         """Its slots as they were built, where they still have memory."""
@@ -123,6 +134,7 @@ class BuiltLayer:
             del state[key]
         state |= self._plain | tables
         del tables
+        flags = [_replace_flags(helper, built) for helper, built in self._helpers]
         try:
             yield
             if device is not None:
@@ -130,52 +142,30 @@ class BuiltLayer:
         finally:
             state.clear()
             state |= serving
+            for (helper, _), own in zip(self._helpers, flags, strict=True):
+                _replace_flags(helper, own)
 
     def _pair_slots(self) -> Iterator[tuple[tuple[str, str], _BuiltSlot, Any]]:
         for (table, key), slot in self._slots.items():
             yield (table, key), slot, getattr(self.module, table).get(key)
 
 
+def _flags_of(state: dict[str, Any]) -> dict[str, bool]:
+    return {key: v for key, v in state.items() if isinstance(v, bool) and key != "training"}
+
+
+def _replace_flags(owner: Any, flags: dict[str, bool]) -> dict[str, bool]:
+    """Returns those that it had."""
+    old = _flags_of(vars(owner))
+    for key in old:
+        del vars(owner)[key]
+    vars(owner).update(flags)
+    return old
+
+
 def _has_new_marks(built: dict[str, Any], now: dict[str, Any]) -> bool:
-    flags = (key for key, value in now.items() if isinstance(value, bool) and key != "training")
-    return any(now[key] != (built.get(key) is True) for key in flags)
+    return any(flag != (built.get(key) is True) for key, flag in _flags_of(now).items())
 
 
 def _is_plain(value: Any) -> bool:
     return value is None or isinstance(value, bool | int | float | str)
-
-
-class Addresses:
-    """Where the tensors of a module are now, which is where CUDA graphs will look for them."""
-
-    def __init__(self, module: Any) -> None:
-        self._module = module
-        self._tensors = {key: (tensor, tensor.detach()) for key, tensor in _tensors_of(module)}
-
-    def restore(self) -> None:
-        """Copies any tensor that has been replaced into the old one, and puts that back."""
-        for key, new in list(_tensors_of(self._module)):
-            old, memory = self._tensors.get(key, (None, None))
-            if old is None or memory is None:
-                continue
-            if not memory.is_set_to(new):
-                if (new.dtype, new.shape) != (memory.dtype, memory.shape):
-                    raise DataLossError(
-                        f"SGLang has made {key!r} of a {type(self._module).__name__} with another "
-                        "shape or dtype than at its start"
-                    )
-                is_shared = new.untyped_storage() is memory.untyped_storage()
-                memory.copy_(new.clone() if is_shared else new)
-            if not old.is_set_to(memory):
-                old.data = memory
-            if new is not old:
-                _table_of(self._module, key)[key] = old
-
-
-def _tensors_of(module: Any) -> Iterable[tuple[str, Any]]:
-    tables = module._parameters, module._buffers, vars(module)
-    return ((k, v) for table in tables for k, v in table.items() if isinstance(v, torch.Tensor))
-
-
-def _table_of(module: Any, key: str) -> Any:
-    return next(t for t in (module._parameters, module._buffers, vars(module)) if key in t)

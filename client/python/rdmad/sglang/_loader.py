@@ -86,7 +86,7 @@ class Loader(DefaultModelLoader):
         engine.sees_all_ranks = not current.runner.server_args.speculative_algorithm
         updater = Updater(engine)
         updater.is_reader = not self._options.follow
-        updater.start(dataclasses.replace(self._options, follow=False))
+        updater.start(self._options)
         engine.convert()
         current.options, current.updater = self._options, updater
         return True

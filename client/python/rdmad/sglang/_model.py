@@ -14,12 +14,14 @@ from sglang.srt.model_loader.utils import set_default_torch_dtype
 
 from rdmad._serving.checkpoint import find_folder
 from rdmad._serving.engine import Engine
-from rdmad.sglang._layers import Addresses, BuiltLayer
+from rdmad.sglang._addresses import Addresses
+from rdmad.sglang._layers import BuiltLayer
 
 _is_loading = contextvars.ContextVar("is_loading", default=False)
 # These have one tensor that a kernel may want packed, so the others can be left as they are.
 _SEPARABLE = ("UnquantizedLinearMethod", "UnquantizedEmbeddingMethod")
 _KV_SCHEMES = ("kv_cache_scheme", "kv_cache_quant_algo")
+_SCALARS = 64
 _WIDENED = (".w13_weight_bias", ".w2_weight_bias", ".sinks")
 _SHARED_WITH_TARGET = ("embed_tokens.weight", "lm_head.weight")
 
@@ -149,6 +151,14 @@ class ServingModel(NewModel):
         self._changed = {layer.module: layer for layer in own if layer.is_marked()}
         self._changed |= self._converted
         self._written: Collection[Any] = self._layers
+        # No version may fill these, as with KV scales that the checkpoint lacks.
+        small = (p for p in self.model.parameters() if p.numel() <= _SCALARS and not p.is_meta)
+        self._constants = [(p, p.detach().to("cpu", copy=True)) for p in small if id(p) not in ids]
+
+    def revive(self) -> None:
+        """After a sleep that has lost the weights, and before any version is loaded."""
+        for parameter, values in self._constants:
+            parameter.data.copy_(values)
 
     def slots(self) -> dict[str, Any]:
         with self._unwrapped():

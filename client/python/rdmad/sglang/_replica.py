@@ -20,6 +20,7 @@ from rdmad.sglang import _loader, _orders
 from rdmad.sglang._assembly import make_follower, make_updater
 from rdmad.sglang._gate import Gate, Sessions
 from rdmad.sglang._jobs import AdapterLoad, Following, Job, Update
+from rdmad.sglang._model import ServingModel
 from rdmad.sglang._scheduler import Scheduler
 
 _log = logging.getLogger("rdmad")
@@ -64,7 +65,7 @@ class Replica:
         self._next_poll = self._deadline = 0.0
         self._countdown: int | None = None  # The scheduler's steps until the stages confer.
         self._is_draining = self._has_retracted = False
-        self._has_slept = self._has_broken_off = False
+        self._has_slept = self._has_lost_weights = self._has_broken_off = False
         if scheduler.is_leader:
             scheduler.tap(self._lead)
         if served := self._updater.serving:
@@ -91,10 +92,14 @@ class Replica:
                 message, is_draining=self._is_draining, is_unfit=self._is_unfit
             ):
                 admitted.append(message)
-            if not (self._is_draining or self._is_unfit):
-                admitted += self._gate.release()
+            admitted += self._release()
         process(admitted)
         self._notice_sleep()
+        if held := self._release():  # Another route may just have made the model whole.
+            process(held)
+
+    def _release(self) -> list[Any]:
+        return [] if self._is_draining or self._is_unfit else self._gate.release()
 
     @property
     def _is_unfit(self) -> bool:
@@ -107,13 +112,19 @@ class Replica:
         scheduler = self._scheduler
         if scheduler.is_asleep:
             self._has_slept = True
-            if scheduler.sleep_loses_weights and self._updater.is_whole:
+            if scheduler.sleep_loses_weights and not self._has_lost_weights:
+                self._has_lost_weights = True
                 self._updater.discard()
+        elif self._has_lost_weights:
+            self._has_lost_weights = False
+            for model in (self._updater.engine, self._updater.engine.draft):
+                if isinstance(model, ServingModel):
+                    model.revive()
 
-    def _note_other_update(self) -> None:
-        if self._follower is None:
+    def _note_other_update(self, is_done: bool) -> None:
+        if self._follower is None and (is_done or not self._has_broken_off):
             self._has_broken_off = False
-            self._updater.close()  # It must not be listed with a version that it has replaced.
+            self._updater.forget()  # It must not be listed with, or go back to, its last version.
 
     def _lead(self) -> list[_Step]:
         """Only the first rank runs this."""
@@ -156,8 +167,10 @@ class Replica:
         elif step is _Step.END:
             if self._job is not None:
                 self._job.end()
-            if isinstance(self._job, Following):
-                self._has_slept = self._scheduler.is_asleep
+            if isinstance(self._job, Following) and not self._scheduler.is_asleep:
+                if self._has_slept:
+                    self._updater.restore()  # If the newest has failed, the last beats none.
+                self._has_slept = False
             self._phase, self._job, self._order = _Phase.IDLE, None, None
             self._is_draining = self._has_retracted = False
 
@@ -236,9 +249,10 @@ class Replica:
             engine.groups = stage_groups
         if self._updater.is_whole:
             self._has_broken_off = False
-        elif was_whole:
+        elif job.writes_weights:
             self._has_broken_off = True
-            self._scheduler.drop_requests()
+            if was_whole:
+                self._scheduler.drop_requests()
         if not isinstance(outcome, int):
             self._finish(outcome)
             return

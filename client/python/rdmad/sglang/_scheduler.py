@@ -9,6 +9,7 @@ import torch
 from sglang.srt.managers import io_struct
 
 from rdmad._errors import FailedPreconditionError
+from rdmad._serving.ranks import agree
 
 
 class _Tap:
@@ -82,6 +83,20 @@ class Scheduler:
         """Before each step, `add` gives messages that every rank gets at that step."""
         receiver = getattr(self._inner, "request_receiver", self._inner)
         object.__setattr__(receiver, "input_blocker", _Tap(receiver.input_blocker, add))
+
+    def watch(self, note: Callable[[Any, Any], None]) -> None:
+        """Has `note` called with each message that the scheduler has handled, and its reply."""
+        dispatch = self._inner._request_dispatcher
+
+        def dispatch_and_note(message: Any) -> Any:
+            note(message, reply := dispatch(message))
+            return reply
+
+        self._inner._request_dispatcher = dispatch_and_note
+
+    def all_agree(self, condition: bool) -> bool:
+        """Of the ranks of this stage."""
+        return all(agree([self._inner.tp_group.cpu_group], lambda: condition))
 
     def is_idle(self, *, ignore_waiting: bool) -> bool:
         with self._hiding_waiting(ignore_waiting):

@@ -44,7 +44,7 @@ def test_a_version_without_a_buffer(sglang):
 
 @pytest.mark.parametrize("scale", ["input_scale", "k_scale"])
 def test_a_version_without_its_static_scales(sglang, scale):
-    model, mocks = "qwen3-static-fp8", [probes.convert_fp8_for_cutlass, probes.mock_kv_scale]
+    model, mocks = "qwen3-static-fp8", [probes.convert_fp8_for_cutlass, probes.give_kv_scales]
     assert scale in refuse(sglang, model, without(weights(model, 1), scale), mocks=mocks)
 
 
@@ -63,6 +63,31 @@ def test_experts_that_the_loader_would_pass_over(sglang, strict):
 def test_a_version_that_only_the_last_stage_finds_lacking(sglang):
     tensors = without(weights("qwen3", 1), "model.norm.weight")
     assert "model.norm.weight" in refuse(sglang, "qwen3", tensors, layout="pp2")
+
+
+def test_new_kv_scales_where_graphs_have_recorded_the_old(sglang):
+    model, mocks = "qwen3-static-fp8", [probes.convert_fp8_for_cutlass, probes.give_kv_scales]
+    server = sglang.from_files(model, mocks=mocks)
+    sglang.push(model, 1)
+    server.update(version=1)
+    assert server.weights() == sglang.cold_weights(model, 1, mocks=mocks)
+    sglang.push(model, 0, version=2)
+    server.update(version=2)
+    before = server.weights()
+
+    server.call(probes.pretend_graphs_are_captured)
+    sglang.push(model, 2, version=3)
+    assert re.search("CUDA graphs.*version 2 is back", server.refusal(version=3))
+    assert server.weights() == before
+
+
+def test_an_update_that_an_outside_cache_would_outlive(sglang):  # CURRENT
+    server = sglang.from_files("qwen3")
+    sglang.push("qwen3", 1)
+    server.call(probes.pretend_a_store_is_attached)
+    assert "outside store" in server.refusal(version=1)
+    assert server.version == "default"
+    server.update(version=1, keep_caches=True)
 
 
 def test_bad_calls(sglang):
@@ -128,7 +153,7 @@ def test_only_a_whole_update_of_sglangs_own_mends_one(sglang, checkpoints):
 
 def test_an_update_while_the_weights_are_released(sglang):
     model = "qwen3"
-    server = sglang.from_files(model, mocks=[probes.mock_memory_saver, probes.mock_kv_scale])
+    server = sglang.from_files(model, mocks=[probes.mock_memory_saver, probes.give_kv_scales])
     sglang.push(model, 1)
     server.post("release_memory_occupation")
     released = server.weights()
@@ -138,7 +163,7 @@ def test_an_update_while_the_weights_are_released(sglang):
     server.post("resume_memory_occupation", tags=["weights"])
     assert "not whole" in server.refusal(version=1, strict=False)
     server.update(version=1)
-    assert server.weights() == sglang.cold_weights(model, 1, mocks=[probes.mock_kv_scale])
+    assert server.weights() == sglang.cold_weights(model, 1, mocks=[probes.give_kv_scales])
 
 
 @pytest.mark.parametrize(

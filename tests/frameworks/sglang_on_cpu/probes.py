@@ -100,6 +100,17 @@ def fail_next_conversion(scheduler):
         method.process_weights_after_loading = fail
 
 
+def pretend_graphs_are_captured(scheduler):
+    """The server cannot generate afterwards."""
+    runner = scheduler.tp_worker.model_runner
+    name = "graph_runner" if hasattr(runner, "graph_runner") else "decode_cuda_graph_runner"
+    setattr(runner, name, types.SimpleNamespace())
+
+
+def pretend_a_store_is_attached(scheduler):
+    scheduler.enable_hicache_storage = True
+
+
 def pace_steps(scheduler, seconds):
     """Keeps a request in flight for as long as a test needs."""
     scheduler.step_seconds = seconds
@@ -149,17 +160,13 @@ def mock_memory_saver():
     Scheduler.init_watch_dog_memory_saver_input_blocker = init_with_mock
 
 
-def mock_kv_scale():
+def give_kv_scales():
     """As a quantised Llama's attention has, and Qwen3's does not."""
+    from sglang.srt.layers.quantization.fp8 import Fp8Config
     from sglang.srt.layers.radix_attention import RadixAttention
 
-    init = RadixAttention.__init__
-
-    def init_with_scale(layer, *args, **options):
-        init(layer, *args, **options)
-        layer.k_scale = torch.nn.Parameter(torch.tensor(1.0), requires_grad=False)
-
-    RadixAttention.__init__ = init_with_scale
+    init, config = RadixAttention.__init__, Fp8Config(True, "static")
+    RadixAttention.__init__ = lambda *args, **more: init(*args, **more | {"quant_config": config})
 
 
 def mock_packed_experts():

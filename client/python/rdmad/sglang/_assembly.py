@@ -50,6 +50,7 @@ def make_follower(scheduler: Scheduler, updater: Updater, options: StartUp) -> F
             "a server with pipeline stages cannot follow; leave follow out, and send it updates"
         )
     updater.engine.check()
+    scheduler.refuse_stale_caches(options)
     name, index = options.replica, scheduler.replica_index
     if name is not None and index is not None:
         name = f"{name}-{index}"

@@ -12,6 +12,7 @@ from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
 from sglang.srt.model_loader.loader import DefaultModelLoader, device_loading_context
 from sglang.srt.model_loader.utils import set_default_torch_dtype
 
+from rdmad._errors import FailedPreconditionError
 from rdmad._serving.checkpoint import find_folder
 from rdmad._serving.engine import Engine
 from rdmad.sglang._addresses import Addresses
@@ -21,6 +22,10 @@ _is_loading = contextvars.ContextVar("is_loading", default=False)
 # These have one tensor that a kernel may want packed, so the others can be left as they are.
 _SEPARABLE = ("UnquantizedLinearMethod", "UnquantizedEmbeddingMethod")
 _KV_SCHEMES = ("kv_cache_scheme", "kv_cache_quant_algo")
+_GRAPHS = (
+    *("decode_cuda_graph_runner", "prefill_cuda_graph_runner"),
+    *("graph_runner", "piecewise_cuda_graph_runner"),  # Before 1.0.
+)
 _SCALARS = 64
 _WIDENED = (".w13_weight_bias", ".w2_weight_bias", ".sinks")
 _SHARED_WITH_TARGET = ("embed_tokens.weight", "lm_head.weight")
@@ -151,6 +156,7 @@ class ServingModel(NewModel):
         self._changed = {layer.module: layer for layer in own if layer.is_marked()}
         self._changed |= self._converted
         self._written: Collection[Any] = self._layers
+        self._first_kv_scales = self._list_kv_scales()
         # No version may fill these, as with KV scales that the checkpoint lacks.
         small = (p for p in self.model.parameters() if p.numel() <= _SCALARS and not p.is_meta)
         self._constants = [(p, p.detach().to("cpu", copy=True)) for p in small if id(p) not in ids]
@@ -225,6 +231,17 @@ class ServingModel(NewModel):
                         endings[module].close()
             for old in addresses.values():
                 old.restore()
+        has_graphs = any(getattr(self._runner, name, None) is not None for name in _GRAPHS)
+        if has_graphs and self._list_kv_scales() != self._first_kv_scales:
+            raise FailedPreconditionError(
+                "its KV scales differ from those that the server's CUDA graphs have recorded; keep "
+                "them fixed in training, or restart the server"
+            )
+
+    def _list_kv_scales(self) -> list[float | None]:
+        """Attention is given these as numbers, and not by their addresses."""
+        keys = "k_scale_float", "v_scale_float"
+        return [vars(module).get(key) for module in self._layers for key in keys]
 
     def _scope(self) -> Any:
         return getattr(self._runner, "weight_update_scope", contextlib.nullcontext)()

@@ -25,6 +25,7 @@ from rdmad.sglang._scheduler import Scheduler
 
 _log = logging.getLogger("rdmad")
 _POLL_SECONDS = 0.02
+_RETRY_SECONDS = 5.0
 
 
 class _Step(enum.Enum):
@@ -193,6 +194,9 @@ class Replica:
             self._job = Following(self._follower)
         else:
             self._job = self._make_job(*_orders.unpack(self._order))
+        self._next_poll = time.monotonic() + _RETRY_SECONDS
+        if self._job.writes_weights:  # A store can be attached at any time.
+            self._scheduler.refuse_stale_caches(self._job.request)
         timeout = self._job.request.timeout
         self._deadline = math.inf if timeout is None else time.monotonic() + timeout
         self._poll()

@@ -10,6 +10,9 @@ from sglang.srt.managers import io_struct
 
 from rdmad._errors import FailedPreconditionError
 from rdmad._serving.ranks import agree
+from rdmad._serving.request import Request
+
+_OUTSIDE_CACHES = ("enable_hicache_storage", "enable_unified_cache_external_linker")
 
 
 class _Tap:
@@ -78,6 +81,15 @@ class Scheduler:
             )
         if why := runner.weight_updater.load_rejection("an update from rdmad"):
             raise FailedPreconditionError(why)
+
+    def refuse_stale_caches(self, request: Request) -> None:
+        """Other servers, on other versions, may share such a store, so clearing it would not do."""
+        has_store = any(getattr(self._inner, flag, False) for flag in _OUTSIDE_CACHES)
+        if (has_store or self.args.enable_lmcache) and not (request.keep_caches or request.draft):
+            raise FailedPreconditionError(
+                "this server keeps prefixes in an outside store, which would go on serving the "
+                "old version's; start it without that store, or set keep_caches to accept them"
+            )
 
     def tap(self, add: Callable[[], list[Any]]) -> None:
         """Before each step, `add` gives messages that every rank gets at that step."""

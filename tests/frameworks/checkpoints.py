@@ -6,6 +6,7 @@ Each step of a model has other values in every tensor, so that nothing stale goe
 import functools
 import json
 import re
+import shutil
 import tempfile
 import zlib
 from pathlib import Path
@@ -16,7 +17,7 @@ import torch
 import transformers
 
 import rdmad
-from tests.frameworks.models import MODELS, SPECIAL_TOKENS, VOCABULARY
+from tests.frameworks.models import ALL_MODELS, SPECIAL_TOKENS, VOCABULARY
 from tests.python.fp8_reference import quantised
 
 LORA_RANK = 8
@@ -47,7 +48,7 @@ def _prediction_layer(shapes, index):
 
 @functools.cache
 def _shapes(model):
-    config = MODELS[model].config
+    config = ALL_MODELS[model].config
     shapes = _published_shapes(json.loads(json.dumps(config)))  # It edits what it is given.
     if config.get("num_nextn_predict_layers"):
         shapes |= _prediction_layer(shapes, config["num_hidden_layers"])
@@ -93,14 +94,14 @@ def _in_fp8(tensors, quantization, step):
 def weights(model, step):
     """The tensors of that checkpoint."""
     tensors = {name: _random(name, shape, step) for name, shape in _shapes(model).items()}
-    quantization = MODELS[model].config.get("quantization_config")
+    quantization = ALL_MODELS[model].config.get("quantization_config")
     return _in_fp8(tensors, quantization, step) if quantization else tensors
 
 
-def adapter_weights(step):
-    """A LoRA adapter for every projection of "qwen3", under PEFT's names."""
+def adapter_weights(step, model="qwen3"):
+    """A LoRA adapter for every projection, under PEFT's names."""
     shapes = {}
-    for name, shape in _shapes("qwen3").items():
+    for name, shape in _shapes(model).items():
         if name.endswith("_proj.weight"):
             layer = "base_model.model." + name.removesuffix(".weight")
             shapes[f"{layer}.lora_A.weight"] = (LORA_RANK, shape[1])
@@ -124,6 +125,12 @@ def publish(daemon, tensors, model="policy", **options):
         push = client.push(model, tensors, publication=True, **options)
         push.wait_committed()
         return push.version
+
+
+def publish_adapter(daemon, tensors, model="adapter", **config):
+    """Returns its path for vLLM."""
+    metadata = {"adapter_config.json": json.dumps(ADAPTER_CONFIG | config)}
+    return f"rdmad://{model}/{publish(daemon, tensors, model, metadata=metadata)}"
 
 
 def _save_tokenizer(folder):
@@ -160,12 +167,18 @@ class Checkpoints:
     def __call__(self, model, step):
         folder = self._root / f"{model}-{step}"
         if not folder.exists():
-            config = MODELS[model].config
+            config = ALL_MODELS[model].config
             _save_tokenizer(folder)
             if "vision_config" in config:
                 _save_processors(folder, config["vision_config"])
             (folder / "config.json").write_text(json.dumps(config))
             self._save(weights(model, step), folder / "model.safetensors")
+        return folder
+
+    def without_weights(self, model):
+        folder = self._root / f"{model}-bare"
+        if not folder.exists():
+            shutil.copytree(self(model, 0), folder, ignore=shutil.ignore_patterns("*.safetensors"))
         return folder
 
     def adapter(self, step):

@@ -163,3 +163,27 @@ MODELS = {
     "qwen3-moe-block-fp8": _QWEN3_MOE.but(quantization_config=_BLOCK_FP8 | _ROUTERS),
     "qwen3-static-fp8": _QWEN3.but(quantization_config=_STATIC_FP8),  # With input and KV scales.
 }
+
+# Engines hold some of these checkpoints' bfloat16 tensors in float32.
+WIDENED_MODELS = {
+    "glm4-moe": Model(
+        _config(
+            "Glm4MoeForCausalLM",
+            "glm4_moe",
+            moe_intermediate_size=256,
+            n_routed_experts=4,
+            num_experts_per_tok=2,
+            num_nextn_predict_layers=0,
+        ),
+        has_experts=True,
+    ),
+    "qwen3-next": _QWEN3_MOE.but(
+        architectures=["Qwen3NextForCausalLM"],
+        model_type="qwen3_next",
+        layer_types=["linear_attention", "full_attention"],
+        linear_num_key_heads=2,
+        linear_num_value_heads=4,
+        shared_expert_intermediate_size=256,
+    ),
+}
+ALL_MODELS = MODELS | WIDENED_MODELS

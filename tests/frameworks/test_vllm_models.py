@@ -3,7 +3,7 @@
 import pytest
 
 from tests.frameworks.checkpoints import publish, weights
-from tests.frameworks.models import MODELS
+from tests.frameworks.models import MODELS, WIDENED_MODELS
 from tests.frameworks.skips import Gap
 from tests.frameworks.vllm_on_cpu import IS_OLD
 from tests.frameworks.vllm_ranks import LAYOUTS, MODES, differences
@@ -44,10 +44,17 @@ def test_an_update_equals_a_cold_load(vllm, daemon, model, layout, mode):
 def test_a_start_from_rdmad_equals_a_cold_load(vllm, daemon, model, layout):
     cold = {step: vllm.cold(model, step, layout) for step in (1, 2)}
     publish(daemon, weights(model, 1))
-    workers = vllm.start(model, 0, layout, load_format="rdmad")
+    workers = vllm.start(model, None, layout, load_format="rdmad")
     assert differences(workers.state(), cold[1]) == []
     workers.call("rdmad_install", version=publish(daemon, weights(model, 2)))
     assert differences(workers.state(), cold[2]) == []
+
+
+@pytest.mark.parametrize("model", WIDENED_MODELS)
+def test_what_vllm_widens_is_not_taken_for_rounded(vllm, daemon, model):
+    cold = vllm.cold(model, 1)
+    publish(daemon, weights(model, 1))
+    assert differences(vllm.start(model, None, load_format="rdmad").state(), cold) == []
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -5,8 +5,9 @@ import os
 
 import pytest
 
+import rdmad
 from tests.frameworks import vllm_on_cpu
-from tests.frameworks.checkpoints import publish, weights
+from tests.frameworks.checkpoints import adapter_weights, publish, publish_adapter, weights
 from tests.frameworks.reference import PROMPT, Completion
 from tests.frameworks.vllm_server import forks
 from tests.frameworks.vllm_workers import ENGINE_ARGUMENTS
@@ -24,11 +25,13 @@ def start(socket, folder, arguments):
     _llm = LLM(str(folder), **ENGINE_ARGUMENTS, **arguments)
 
 
-def complete():
+def complete(adapter=None, number=1):
     from vllm import SamplingParams
+    from vllm.lora.request import LoRARequest
 
     greedy = SamplingParams(temperature=0, max_tokens=2, logprobs=0, ignore_eos=True)
-    (output,) = _llm.generate({"prompt_token_ids": PROMPT}, greedy)[0].outputs
+    lora = adapter and LoRARequest("tuned", number, adapter)
+    (output,) = _llm.generate({"prompt_token_ids": PROMPT}, greedy, lora_request=lora)[0].outputs
     tokens = list(output.token_ids)
     return Completion(tokens, [p[t].logprob for t, p in zip(tokens, output.logprobs, strict=True)])
 
@@ -52,6 +55,15 @@ def test_an_update_between_two_calls(daemon, checkpoints, in_engine):
     assert in_engine(complete).steps() == [0, 0]
     in_engine(install, publish(daemon, weights("qwen3", 1)))
     assert in_engine(complete).steps() == [1, 1]
+
+
+def test_a_request_may_bring_an_adapter_but_not_swap_one(daemon, checkpoints, in_engine):
+    in_engine(start, daemon.socket, checkpoints("qwen3", 0), {"enable_lora": True})
+    first, second = (publish_adapter(daemon, adapter_weights(step)) for step in (1, 2))
+    assert in_engine(complete, first).adapters(0) == [1, 1]
+    with pytest.raises(rdmad.FailedPreconditionError, match="add_lora"):  # CURRENT
+        in_engine(complete, second, 2)
+    assert in_engine(complete, first).adapters(0) == [1, 1]
 
 
 def test_it_follows_as_it_is_stepped(daemon, checkpoints, in_engine):

@@ -26,9 +26,10 @@ def assert_refused(workers, version, *phrases, kind=rdmad.InvalidArgumentError, 
     assert differences(workers.state(), before) == []
 
 
-def test_a_router_bias_that_was_rounded(vllm, daemon):
+@pytest.mark.parametrize("step", [0, None], ids=["checkpoint", "no-checkpoint"])
+def test_a_router_bias_that_was_rounded(vllm, daemon, step):
     tensors = {name: tensor.bfloat16() for name, tensor in weights("deepseek-v3", 1).items()}
-    workers = vllm.start("deepseek-v3")
+    workers = vllm.start("deepseek-v3", step, load_format="dummy")
     assert_refused(workers, publish(daemon, tensors), "e_score_correction_bias", "rounded")
 
 

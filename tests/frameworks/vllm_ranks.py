@@ -146,9 +146,15 @@ class Vllm:
         self._pool, self._checkpoints, self._daemon = pool, checkpoints, daemon
 
     def start(self, model, step=0, layout="tp1", **arguments):
-        """With rdmad's worker extension. `arguments` are as for `start_worker`."""
+        """With rdmad's worker extension. `arguments` are as for `start_worker`.
+
+        Args:
+            step: Of the weights in its folder. With None, that has none.
+        """
         arguments |= LAYOUTS[layout] | {"worker_extension_cls": "rdmad.vllm.WorkerExtension"}
-        return self._pool.start(self._checkpoints(model, step), self._daemon.socket, **arguments)
+        saved = self._checkpoints
+        folder = saved.without_weights(model) if step is None else saved(model, step)
+        return self._pool.start(folder, self._daemon.socket, **arguments)
 
     def cold(self, model, step, layout="tp1", **arguments):
         """The state that vLLM's default loader gives. Ask before starting the test's workers."""

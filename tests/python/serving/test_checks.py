@@ -180,13 +180,15 @@ def test_a_rounded_tensor_unless_the_checkpoint_is_so(trainer, refused, updating
     assert holds(engine.model, cold(Layer(), rounded))
 
 
-def test_what_engines_widen_is_only_warned_of_if_there_is_no_checkpoint(
-    trainer, refused, updating, tmp_path
-):
-    rounded = layers_checkpoint() | {"layer_scalar": torch.randn(1).bfloat16()}
-    refused(started_from(tmp_path, layers_checkpoint()), rounded, "'layer_scalar' as bfloat16")
-    with pytest.warns(rdmad.UsageWarning, match="layer_scalar.* narrower"):
-        updating(Layer()).install(NEWEST)
+def test_with_no_checkpoint_only_the_engine_can_excuse_a_narrow_tensor(refused, updating):
+    class Widening(Watched):
+        def published_dtype(self, name):
+            return torch.bfloat16 if name == "layer_scalar" else None
+
+    narrow = layers_checkpoint() | {"layer_scalar": torch.randn(1).bfloat16()}
+    refused(Layer(), narrow, "'layer_scalar' as bfloat16", "may have been rounded", "folder")
+    updating(engine := Widening(Layer())).install(NEWEST)
+    assert holds(engine.model, cold(Layer(), narrow))
 
 
 @pytest.mark.parametrize("request_", [NEWEST, PARTIAL])

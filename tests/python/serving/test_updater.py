@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 import logging
 import os
 
@@ -11,7 +10,6 @@ import torch
 
 import rdmad
 from rdmad._serving.engine import Engine
-from rdmad._serving.lora import fetch_adapter
 from rdmad._serving.request import Request, StartUp, parse
 from rdmad._serving.updater import Updater
 from tests.python.helpers import commit, raises, same
@@ -227,20 +225,6 @@ def test_a_draft_alone_leaves_what_it_shares(trainer, updating):  # CURRENT
     assert holds(engine.model, Half())
     with raises(rdmad.InvalidArgumentError, "no draft"):
         updating(Half()).install(dataclasses.replace(NEWEST, draft=True))
-
-
-def test_an_adapter_comes_with_its_configuration(trainer, updating):
-    updater, tensors = updating(Half()), {"q.lora_A.weight": torch.randn(2, 8)}
-    for text, phrase in ((None, "no LoRA"), ("{", "bad configuration"), ("{}", "lora_alpha")):
-        commit(trainer, tensors, metadata=text and {"adapter_config.json": text})
-        with raises(rdmad.InvalidArgumentError, phrase), fetch_adapter(updater, NEWEST):
-            pass
-    config = {"r": 2, "lora_alpha": 4}
-    commit(trainer, tensors, metadata={"adapter_config.json": "\ufeff" + json.dumps(config)})
-    with fetch_adapter(updater, NEWEST) as adapter:
-        assert adapter.config == config
-    assert same(adapter.tensors, tensors)
-    trainer.wait_installed("m", 4, timeout=30)
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,6 @@ from rdmad._serving.lesson import Lesson, Slot, Specs
 
 _NAMES_LISTED = 5
 _SCALES = ("_scale", "_scale_inv")
-# Checkpoints keep these in fp32, since rounding them changes which experts are chosen.
-_ROUTER_BIASES = ("correction_bias", "expert_bias", "router_bias")
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,6 @@ class Findings:
     Attributes:
         unread: The version's tensors that this rank's loader passes over.
         twins: Pairs of its matrices that the model holds as one, so they must be equal.
-        widened: Those that are narrower than their slots, where no checkpoint shows that as usual.
     """
 
     def __init__(self, engine: Engine, version: Rehearsed, baseline: Rehearsed | None) -> None:
@@ -51,7 +48,6 @@ class Findings:
         unread = [name for name in version.specs if name not in lesson.reads]
         self.twins = self._find_twins(own.values(), unread)
         self.unread = [name for name in unread if not any(name in pair for pair in self.twins)]
-        self.widened: list[str] = []
         self._unkept = engine.cannot_keep(self.unfilled, lesson.touched()) or self._find_split()
         self._fault = self._find_fault(own.values())
 
@@ -109,7 +105,8 @@ class Findings:
         slots = self._version.lesson.slots
         touched = {layer_of(name) for name, slot in slots.items() if slot.sources}
         scaled = {layer_of(name) for name in slots if name.endswith(_SCALES)}
-        return [name for name in self.unfilled if layer_of(name) in touched & scaled]
+        split = touched & scaled
+        return [name for name in self.unfilled if layer_of(name) in split]
 
     def _find_fault(self, slots: Iterable[Slot]) -> str | None:
         """One that no option excuses."""
@@ -151,14 +148,14 @@ class Findings:
         # A scale is exact in whichever dtype its weight was quantised with.
         least = min(held.itemsize, (usual or held).itemsize)
         if given.itemsize < least and not source.endswith(_SCALES):
-            if usual is None and not source.endswith(_ROUTER_BIASES):
-                self.widened.append(source)  # Engines widen some that checkpoints have in bf16.
-                return None
             pattern = "*" + ".".join(source.split(".")[-2:])
-            return (
-                f"{has}, so it has been rounded; spare it from the push's cast, as with "
-                f'dtype={{"{pattern}": "{_spell(held)}", "*": ...}}'
-            )
+            fix = f'push it unrounded, as with dtype={{"{pattern}": "{_spell(held)}", "*": ...}}'
+            if usual is None:
+                return (
+                    f"{has}, so it may have been rounded; {fix}, or give the server's folder the "
+                    "checkpoint's weights, which show what is usual"
+                )
+            return f"{has}, so it has been rounded; {fix}"
         return None
 
     def _news(self, names: Iterable[str]) -> list[str]:

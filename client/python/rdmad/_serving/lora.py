@@ -2,16 +2,20 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from rdmad._client import Client
 from rdmad._errors import AbortedError, InvalidArgumentError
+from rdmad._serving.checkpoint import specs_of_version
+from rdmad._serving.lesson import Specs
 from rdmad._serving.ranks import agree
 from rdmad._serving.request import Request, Served, name_version
-from rdmad._serving.updater import Updater
 
 CONFIG_KEY = "adapter_config.json"
+_FACTOR = re.compile(r"(.*\.lora_(?:embedding_)?)[AB](\.weight)?")
 
 
 @dataclass(frozen=True)
@@ -24,28 +28,28 @@ class Adapter:
 
 
 @contextlib.contextmanager
-def fetch_adapter(updater: Updater, request: Request, *, alone: bool = False) -> Iterator[Adapter]:
-    """Yields once every rank has the adapter. The rank is listed with it if the block succeeds.
-
-    Args:
-        alone: The other ranks are not asked, and need not make this call.
-    """
+def fetch_adapter(
+    connect: Callable[[], Client], request: Request, groups: Sequence[Any] = ()
+) -> Iterator[Adapter]:
+    """Yields once all ranks of `groups` have it. If the block succeeds, this one is its reader."""
     with contextlib.ExitStack() as stack:
         fetched = []
 
         def fetch() -> Served:
-            client, model, timeout = updater.client(), request.model, request.timeout
+            client, model, timeout = connect(), request.model, request.timeout
             contents = client.describe(
                 model, version=request.version, run=request.run, timeout=timeout
             )
             served = Served(contents.run, contents.version)
-            config = _read_config(name_version(model, served.version), contents.metadata)
+            what = name_version(model, served.version)
+            config = _read_config(what, contents.metadata)
+            _check_pairs(what, config, specs_of_version(contents))
             staged = stack.enter_context(client.stage(model, **served._asdict(), timeout=timeout))
             tensors = {name: view.clone() for name, view in staged._map("torch").items()}
             fetched.append((staged, Adapter(served, config, tensors)))
             return served
 
-        if len(set(agree(() if alone else updater.engine.groups, fetch))) > 1:
+        if len(set(agree(groups, fetch))) > 1:
             raise AbortedError("the ranks found different newest versions; try again")
         staged, adapter = fetched[0]
         yield adapter
@@ -63,4 +67,31 @@ def _read_config(what: str, metadata: dict[str, str]) -> dict[str, Any]:
         raise InvalidArgumentError(f"{what} has a bad configuration ({error}); {fix}") from error
     if not isinstance(config, dict) or not {"r", "lora_alpha"} <= config.keys():
         raise InvalidArgumentError(f"{what} has a configuration without r and lora_alpha; {fix}")
+    if not isinstance(config["r"], int) or config["r"] < 1:
+        raise InvalidArgumentError(f"{what} has r={config['r']!r}, which is no rank; {fix}")
     return config
+
+
+def _check_pairs(what: str, config: dict[str, Any], specs: Specs) -> None:
+    """Engines pad a factor that is missing or thin with zeros, and scale by the configuration."""
+    factors = filter(None, map(_FACTOR.fullmatch, specs))
+    pairs = sorted({(factor.expand(r"\1A\2"), factor.expand(r"\1B\2")) for factor in factors})
+    if not pairs:
+        raise InvalidArgumentError(
+            f"{what} has no lora_A.weight or lora_B.weight; push get_peft_model_state_dict(model)"
+        )
+    for a, b in pairs:
+        if lacking := [name for name in (a, b) if name not in specs or len(specs[name][1]) < 2]:
+            raise InvalidArgumentError(f"{what} lacks the matrix {lacking[0]!r}; push both factors")
+        rank, rank_of_b = specs[a][1][-2], specs[b][1][-1]
+        if rank != rank_of_b:
+            raise InvalidArgumentError(
+                f"{what} has {a!r} at rank {rank}, and its B at {rank_of_b}; push whole tensors"
+            )
+        # PEFT stacks the factors of fused experts along the rank.
+        is_stacked = re.search(r"\.experts\.(base_layer\.)?lora_", a) and rank % config["r"] == 0
+        if rank != config["r"] and not (is_stacked or config.get("rank_pattern")):
+            raise InvalidArgumentError(
+                f"{what} has {a!r} at rank {rank}, and its configuration has r={config['r']}; push "
+                "whole tensors, with the configuration that they were trained under"
+            )

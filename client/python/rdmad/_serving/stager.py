@@ -201,11 +201,5 @@ class Stager:
             if news and self.target.engine.sees_all_ranks:
                 message = f"no rank reads {listed(news)} of {pending.what}; see that none is needed"
                 warnings.warn(message, UsageWarning, stacklevel=1)
-            if widened := recipe.findings.widened:
-                message = (
-                    f"{pending.what} has {listed(widened)} in a narrower dtype than the engine; if "
-                    "the checkpoint does not, spare them from the push's cast"
-                )
-                warnings.warn(message, UsageWarning, stacklevel=1)
             self._cleared = recipe, unread_bits, strict
         pending.is_cleared = True

@@ -4,11 +4,10 @@ import collections
 import contextlib
 import dataclasses
 import logging
-import threading
 import time
 from typing import Any, NamedTuple
 
-from rdmad._client import Client, connect
+from rdmad._client import Client
 from rdmad._errors import (
     AbortedError,
     DataLossError,
@@ -18,6 +17,7 @@ from rdmad._errors import (
 )
 from rdmad._report import PullReport
 from rdmad._serving import sameness
+from rdmad._serving.connection import Connection
 from rdmad._serving.engine import Engine
 from rdmad._serving.learner import Learner
 from rdmad._serving.ranks import agree
@@ -51,9 +51,8 @@ class Updater:
 
     def __init__(self, engine: Engine) -> None:
         self.is_reader = True
+        self._connection = Connection()
         self._stager = Stager(engine, self.client)
-        self._client: Client | None = None
-        self._connecting = threading.Lock()
         self._loaded: dict[Learner, _Loaded] = {}
         self._broken: set[Learner] = set()
 
@@ -74,9 +73,7 @@ class Updater:
 
     def client(self) -> Client:
         """Any thread may call this."""
-        with self._connecting:
-            self._client = self._client or connect()
-            return self._client
+        return self._connection.client()
 
     def rebind(self, engine: Engine) -> None:
         """For when the model that this has loaded at start-up begins to serve."""
@@ -149,10 +146,7 @@ class Updater:
     def close(self) -> None:
         """Leaves the daemon, and so `readers`. A later call connects again."""
         self.cancel()
-        with self._connecting:
-            client, self._client = self._client, None
-        if client is not None:
-            client.close()
+        self._connection.close()
 
     def _install(self, request: Request) -> PullReport:
         self.stage(request, wait=True)

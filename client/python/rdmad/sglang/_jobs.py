@@ -119,7 +119,7 @@ class AdapterLoad(Job):
 
     def _fetch(self) -> None:
         try:
-            fetching = fetch_adapter(self._updater, self.request, alone=True)
+            fetching = fetch_adapter(self._updater.client, self.request)
             self._fetched.set_result(self._lease.enter_context(fetching))
         except Exception as error:
             self._fetched.set_exception(error)

@@ -1,14 +1,19 @@
 """What the engine's core has its workers do. Each function takes the worker first."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from rdmad import _errors
-from rdmad._errors import FailedPreconditionError
 from rdmad._serving.follower import State
 from rdmad._serving.request import Request
 from rdmad.vllm._lora import Adapters
 from rdmad.vllm._rank import Rank
+from rdmad.vllm._wrapping import attached
+
+
+class Standing(NamedTuple):
+    is_whole: bool
+    version: int | None
 
 
 def on_workers(executor: Any, function: Callable[..., Any], *args: Any) -> list[Any]:
@@ -42,15 +47,16 @@ def stage(worker: Any, options: dict[str, Any]) -> None:
         rank.stage(options, wait=True)
 
 
-def is_whole(worker: Any) -> bool:
-    return Rank.of_worker(worker).updater.is_whole
+def standing(worker: Any) -> Standing:
+    updater = Rank.of_worker(worker).updater
+    return Standing(updater.is_whole, updater.serving and updater.serving.version)
 
 
 def end_session(worker: Any) -> None:
     """vLLM calls itself not ready after any update that fails, even one that wrote nothing."""
     if getattr(worker, "_weight_update_active", False):
         worker._end_weight_update(refresh=False)
-    if is_whole(worker):
+    if standing(worker).is_whole:
         getattr(worker, "_incomplete_weight_updates", set()).clear()
 
 
@@ -87,13 +93,9 @@ def reload_draft(worker: Any, request: Request) -> None:
     Rank.of_worker(worker).updater.start(request)
 
 
-def version(worker: Any) -> int | None:
-    serving = Rank.of_worker(worker).updater.serving
-    return None if serving is None else serving.version
+def add_lora(worker: Any, lora_request: Any) -> None:
+    attached(Adapters, worker.model_runner.lora_manager).add(lora_request)
 
 
-def add_lora(worker: Any, lora_request: Any) -> bool:
-    manager = getattr(worker.model_runner, "lora_manager", None)
-    if manager is None:
-        raise FailedPreconditionError("this server takes no adapters; start it with --enable-lora")
-    return Adapters.of(manager).add(lora_request)
+def drop_loras(worker: Any, numbers: list[int]) -> None:
+    attached(Adapters, worker.model_runner.lora_manager).drop(numbers)

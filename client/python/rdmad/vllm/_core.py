@@ -10,13 +10,12 @@ from rdmad._errors import Error, InvalidArgumentError
 from rdmad._serving.follower import State
 from rdmad._serving.request import Request, StartUp, parse
 from rdmad.vllm import _calls
-from rdmad.vllm._lora_path import parse_path
+from rdmad.vllm._lora_roster import Roster
 from rdmad.vllm._pauses import Pauses
 from rdmad.vllm._ticker import Ticker
 from rdmad.vllm._wrapping import wrap_method
 
 _log = logging.getLogger("rdmad")
-_KEY = "_rdmad"
 _TICK = object()  # As the type of a request in the core's queue.
 
 
@@ -26,7 +25,7 @@ class Core:
     def __init__(self, core: Any) -> None:
         self._core = core
         self._pauses = Pauses(core)
-        self._adapters: dict[int, str] = {}  # The name of each that has been added.
+        self.adapters = Roster(core, self._pauses)
         self._ticker: Ticker | None = None
         self._is_tick_due = False
         load = core.vllm_config.load_config
@@ -35,14 +34,7 @@ class Core:
         wrap_method(core.model_executor, "sleep", self._on_sleep)
         wrap_method(core, "wake_up", self._on_wake_up)
         if load.load_format == "rdmad":
-            self._publish_version()
-
-    @staticmethod
-    def of(core: Any) -> "Core":
-        if _KEY not in vars(core):
-            vars(core)[_KEY] = Core(core)
-        ours: Core = vars(core)[_KEY]
-        return ours
+            self._take_stock()
 
     def stage(self, name: str, args: Any, kwargs: Any) -> list[Any]:
         """A method of the workers that writes nothing. Its rehearsal reads the model's memory."""
@@ -81,7 +73,7 @@ class Core:
 
     def reload(self, reload: Callable[[], Any]) -> Any:
         """vLLM's `reload_weights`, where that comes to our loader."""
-        self._on_workers(_calls.version)  # It tells the loader of the draft.
+        self._on_workers(_calls.standing)  # It tells the loader of the draft.
 
         def install() -> Any:
             with self._changing_weights():
@@ -93,19 +85,6 @@ class Core:
         """vLLM has loaded some from elsewhere."""
         with self._pauses.holding(), self._changing_weights():
             self._on_workers(_calls.forget)
-
-    def add_lora(self, lora_request: Any) -> Any:
-        number, name = lora_request.lora_int_id, lora_request.lora_name
-        request = parse_path(lora_request.lora_path)
-
-        def add() -> bool:
-            self._on_workers(_calls.add_lora, lora_request)
-            self._adapters[number] = name
-            return True
-
-        # A prefix is cached under its adapter's name, so a new name makes nothing stale.
-        is_swap = name in self._adapters.values() or number in self._core.list_loras()
-        return self._pauses.around(request, add) if is_swap else add()
 
     def follow_in_loop(self) -> None:
         """For a core that has a process of its own."""
@@ -182,17 +161,17 @@ class Core:
         try:
             yield
         finally:
-            self._pauses.note_wholeness(is_whole=self._is_whole())
-            self._publish_version()
+            self._take_stock()
+
+    def _take_stock(self) -> None:
+        ranks = self._on_workers(_calls.standing)
+        self._pauses.note_wholeness(is_whole=all(rank.is_whole for rank in ranks))
+        # vLLM gives it with each output, in the releases that have one.
+        if ranks[0].version is not None and hasattr(self._core, "set_weight_version"):
+            self._core.set_weight_version(str(ranks[0].version))
 
     def _is_whole(self) -> bool:
-        return all(self._on_workers(_calls.is_whole))
-
-    def _publish_version(self) -> None:
-        """vLLM gives it with each output, in the releases that have one."""
-        version = self._on_workers(_calls.version)[0]
-        if version is not None and hasattr(self._core, "set_weight_version"):
-            self._core.set_weight_version(str(version))
+        return all(rank.is_whole for rank in self._on_workers(_calls.standing))
 
     def _on_workers(self, function: Callable[..., Any], *args: Any) -> list[Any]:
         return _calls.on_workers(self._core.model_executor, function, *args)

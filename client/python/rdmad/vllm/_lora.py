@@ -1,25 +1,26 @@
 """LoRA adapters whose path is rdmad://MODEL/VERSION, in a worker."""
 
-import collections
 import copy
+import functools
 import json
 import os
 import tempfile
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 
-from rdmad._serving.engine import Engine
+from rdmad._errors import FailedPreconditionError, InvalidArgumentError
+from rdmad._serving.checks import listed
+from rdmad._serving.connection import Connection
 from rdmad._serving.lora import CONFIG_KEY, Adapter, fetch_adapter
 from rdmad._serving.ranks import agree
-from rdmad._serving.updater import Updater
+from rdmad.vllm._lora_fit import check_config, check_shapes
 from rdmad.vllm._lora_path import is_ours, parse_path
 from rdmad.vllm._model import replica_groups
-
-_KEY = "_rdmad"
+from rdmad.vllm._wrapping import attached
 
 
 class _Folder:
@@ -27,74 +28,89 @@ class _Folder:
 
     def __init__(self, adapter: Adapter) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="rdmad-lora-")
-        self.path = Path(self._folder.name)
+        path = Path(self._folder.name)
         descriptor = os.memfd_create("rdmad-lora")
         weakref.finalize(self, os.close, descriptor)
         memory = Path(f"/proc/self/fd/{descriptor}")
         memory.write_bytes(safetensors.torch.save(adapter.tensors))
-        (self.path / "adapter_model.safetensors").symlink_to(memory)
-        (self.path / CONFIG_KEY).write_text(json.dumps(adapter.config))
+        (path / "adapter_model.safetensors").symlink_to(memory)
+        (path / CONFIG_KEY).write_text(json.dumps(adapter.config))
+
+    def in_place_of(self, lora_request: Any) -> Any:
+        local = copy.copy(lora_request)
+        local.lora_path = self._folder.name
+        return local
 
 
 class Adapters:
-    """Keeps the last that were added, since vLLM loads one again after its cache has dropped it."""
+    """Holds each until the core drops it, since vLLM loads one again after its cache has."""
 
     def __init__(self, manager: Any) -> None:
-        self._manager = manager
-        self._updater = Updater(Engine(None, *replica_groups()))
-        self._held: collections.OrderedDict[int, tuple[Any, _Folder]] = collections.OrderedDict()
+        self._manager, self._cache = manager, manager._adapter_manager
+        self._connection = Connection()
+        self._held: dict[int, _Folder] = {}
 
-    @staticmethod
-    def of(manager: Any) -> "Adapters":
-        if _KEY not in vars(manager):
-            vars(manager)[_KEY] = Adapters(manager)
-        adapters: Adapters = vars(manager)[_KEY]
-        return adapters
-
-    def add(self, lora_request: Any) -> bool:
+    def add(self, lora_request: Any) -> None:
         """Every rank swaps it in, or each is left with the one that it had (WHOLE)."""
-        number, groups = lora_request.lora_int_id, self._updater.engine.groups
-        lora_request = copy.copy(lora_request)
-        lora_request.load_inplace = True  # Or vLLM would keep what it has under that number.
-        with fetch_adapter(self._updater, parse_path(lora_request.lora_path)) as adapter:
-            earlier = self._held.pop(number, None)
+        number, what, groups = lora_request.lora_int_id, lora_request.lora_path, replica_groups()
+        with fetch_adapter(self._connection.client, parse_path(what), groups) as adapter:
+            check_config(what, adapter.config)
 
-            def swap() -> None:
-                self._held[number] = lora_request, _Folder(adapter)
-                self._manager.add_adapter(lora_request)
+            @functools.cache
+            def load() -> tuple[_Folder, Any]:
+                folder = _Folder(adapter)
+                return folder, self._manager._load_adapter(folder.in_place_of(lora_request))
 
-            try:
-                agree(groups, swap)
-            except Exception:
-                self._held.pop(number, None)
-                self._manager.remove_adapter(number)
-                if earlier is not None:
-                    self._held[number] = earlier
-                    self._manager.add_adapter(earlier[0])
-                raise
-        while len(self._held) > 2 * self._manager._adapter_manager.capacity:
-            self._held.popitem(last=False)
-        return True
+            unused = agree(groups, lambda: check_shapes(what, load()[1], self._cache))
+            if strays := set.intersection(*unused):
+                raise InvalidArgumentError(
+                    f"{what} adapts {listed(sorted(strays))}, which this server would leave as "
+                    "they are; push PEFT's names for this model, and see that its LoRA flags "
+                    "cover those layers"
+                )
+            folder, lora = load()
+            self._swap(lora, groups)
+            self._held[number] = folder
 
-    def load(self, lora_request: Any, load_folder: Callable[[Any], Any]) -> Any:
-        held = self._held.get(lora_request.lora_int_id)
-        if held is not None and held[0].lora_path == lora_request.lora_path:
-            return load_folder(_with_path(lora_request, held[1]))
-        # In the middle of a step, pipeline stages cannot wait for each other.
-        request = parse_path(lora_request.lora_path)
-        with fetch_adapter(self._updater, request, alone=True) as adapter:
-            folder = _Folder(adapter)
-            return load_folder(_with_path(lora_request, folder))
+    def drop(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            del self._held[number]
+
+    def localise(self, lora_request: Any) -> Any:
+        """By its number, so that a request from before a swap does not undo that (CURRENT)."""
+        if lora_request.lora_int_id not in self._held:
+            raise FailedPreconditionError(
+                f"a worker cannot load {lora_request.lora_path} alone; call the engine's add_lora"
+            )
+        return self._held[lora_request.lora_int_id].in_place_of(lora_request)
+
+    def _swap(self, lora: Any, groups: list[Any]) -> None:
+        cache, loaded = self._cache, self._cache._registered_adapters
+        earlier, is_pinned = cache.get_adapter(lora.id), lora.id in loaded.pinned_items
+
+        def swap() -> None:
+            cache.remove_adapter(lora.id)
+            if len(cache) >= cache.capacity:
+                cache.remove_oldest_adapter()
+            cache.add_adapter(lora)
+            cache.activate_adapter(lora.id)
+
+        try:
+            agree(groups, swap)
+        except Exception:
+            cache.remove_adapter(lora.id)
+            if earlier is not None:
+                loaded[lora.id] = earlier  # Adding it again would pack and slice it twice.
+                cache.activate_adapter(lora.id)
+            raise
+        finally:
+            cache._last_mapping = None  # Before 0.36, vLLM does not see that a slot has changed.
+            if is_pinned:
+                cache.pin_adapter(lora.id)
 
 
 def load_adapter(load_folder: Callable[[Any], Any], manager: Any, lora_request: Any) -> Any:
     """In place of the `_load_adapter` of vLLM's manager."""
     if is_ours(lora_request.lora_path):
-        return Adapters.of(manager).load(lora_request, load_folder)
+        lora_request = attached(Adapters, manager).localise(lora_request)
     return load_folder(lora_request)
-
-
-def _with_path(lora_request: Any, folder: _Folder) -> Any:
-    local = copy.copy(lora_request)
-    local.lora_path = str(folder.path)
-    return local

@@ -13,6 +13,8 @@ from rdmad._serving.engine import Engine
 # vLLM hands a draft its target's once it has loaded, unless its checkpoint has its own.
 _MAYBE_THE_TARGETS = ("embed_tokens.weight", "lm_head.weight", "shared_head.head.weight")
 _KV_SCHEMES = ("kv_cache_scheme", "kv_cache_quant_algo")
+# vLLM holds these in fp32. Other families publish the same names in fp32, so each is listed.
+_WIDENED = {"glm4_moe": ".mlp.gate.weight", "qwen3_next": ".A_log"}
 
 
 def replica_groups() -> list[Any]:
@@ -35,6 +37,10 @@ class Model(Engine):
         if self._is_draft and name.endswith(_MAYBE_THE_TARGETS):
             return False
         return super().is_required(name)
+
+    def published_dtype(self, name: str) -> Any | None:
+        widened = _WIDENED.get(self.model_config.hf_config.model_type, ())
+        return self.model_config.dtype if name.endswith(widened) else None
 
     @contextlib.contextmanager
     def rehearsing(self) -> Iterator[None]:

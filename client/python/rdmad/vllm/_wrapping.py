@@ -2,7 +2,18 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+_KEY = "_rdmad"
+
+
+def attached(make: Callable[[Any], T], owner: Any) -> T:
+    """What rdmad keeps on one of vLLM's objects. It is made at the first call."""
+    if _KEY not in vars(owner):
+        vars(owner)[_KEY] = make(owner)
+    ours: T = vars(owner)[_KEY]
+    return ours
 
 
 def wrap_method(instance: Any, name: str, wrapper: Callable[..., Any]) -> None:

@@ -8,7 +8,7 @@ import torch
 
 from tests.frameworks.checkpoints import weights
 from tests.frameworks.sglang_on_cpu import probes
-from tests.frameworks.sglang_on_cpu.server import IS_OLD, LONG, PROMPT, ExitedError
+from tests.frameworks.sglang_on_cpu.server import LONG, PROMPT, ExitedError
 
 
 def tokens_of(reply):
@@ -112,8 +112,7 @@ def test_or_it_finishes_on_the_old_while_new_ones_wait(sglang, layout):
     server.hurry()
     update.result()
     assert tokens_of(first.result()) == old
-    if not IS_OLD:  # That labels an answer only as it leaves.
-        assert first.result()["meta_info"]["weight_version"] == "default"
+    assert first.result()["meta_info"]["weight_version"] == "default"
     assert tokens_of(second.result()) == tokens_of(server.generate()) != old[:4]
     assert second.result()["meta_info"]["weight_version"] == "1"
 

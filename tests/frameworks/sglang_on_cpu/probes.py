@@ -57,6 +57,21 @@ def count_held(scheduler):
     return len(scheduler.rdmad._gate._held)
 
 
+def is_paused(scheduler):
+    return scheduler.rdmad._scheduler.is_paused
+
+
+def pause_after_next_step(scheduler):
+    from sglang.srt.managers.io_struct import PauseGenerationReqInput
+
+    def run_and_pause(*args):
+        del scheduler.run_batch
+        scheduler.pause_generation(PauseGenerationReqInput(mode="in_place"))
+        return scheduler.run_batch(*args)
+
+    scheduler.run_batch = run_and_pause
+
+
 def record_steps(scheduler):
     """From now on, notes at each forward pass a weight that every rank has."""
     model = scheduler.tp_worker.model_runner.model
@@ -98,6 +113,11 @@ def fail_next_conversion(scheduler):
             raise torch.OutOfMemoryError("a test says so")
 
         method.process_weights_after_loading = fail
+
+
+def fail_next_conversion_in_copy(scheduler, index):
+    if scheduler.rdmad._scheduler.replica_index == index:
+        fail_next_conversion(scheduler)
 
 
 def pretend_graphs_are_captured(scheduler):

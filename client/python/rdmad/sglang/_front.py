@@ -13,56 +13,38 @@ from typing import Any
 
 from rdmad._errors import Error, InvalidArgumentError
 from rdmad._serving.request import parse
-from rdmad.sglang import _NAME, LOAD_FORMAT, _is_enabled, _orders, _read_request
+from rdmad.sglang import _NAME, LOAD_FORMAT, _http, _is_enabled, _orders, _read_request
+from rdmad.sglang._labels import LabelReader
 from rdmad.sglang._orders import Order
 
 _log = logging.getLogger("rdmad")
-_ROUTE = "/plugin_weight_update"
 _FROM_MEMORY = "__tensor__"  # What SGLang gives as the path of such an adapter.
 
 
 def start_tokenizer(init: Callable[..., None], manager: Any, *args: Any, **options: Any) -> None:
-    from sglang.srt.managers.io_struct import UpdateWeightVersionReqInput
-
     init(manager, *args, **options)
     if not _is_enabled(manager.server_args):
         return
-    front = _Front(manager)
-    manager._result_dispatcher._mapping[UpdateWeightVersionReqInput] = front.note_version
+    front, labels = _Front(manager), LabelReader(manager)
     manager.update_weights_from_tensor = functools.partial(
         front.update_from_tensor, manager.update_weights_from_tensor
     )
+    http_server = sys.modules.get("sglang.srt.entrypoints.http_server")
+    if http_server is not None:
+        _http.call_at_start(http_server, labels.listen)  # /model_info is right before any request.
     if hasattr(manager, "plugin_weight_update"):
         manager.plugin_weight_update = functools.partial(
             front.update_by_plugin, manager.plugin_weight_update
         )
-    elif http_server := sys.modules.get("sglang.srt.entrypoints.http_server"):
-        _add_route(http_server, front)
-
-
-def _add_route(http_server: Any, front: "_Front") -> None:
-    """Releases before 1.0 lack it."""
-
-    async def update(body: dict[str, Any]) -> Any:
-        success, message = False, f"there is no handler {body.get('handler')!r}; give {_NAME!r}"
-        if body.get("handler") == _NAME:
-            success, message = await front.update(lambda: body.get("payload", {}), body.get)
-        reply = {"success": success, "message": message}
-        return http_server.ORJSONResponse(reply, status_code=200 if success else 400)
-
-    guard = http_server.auth_level(http_server.AuthLevel.ADMIN_FORCE)  # As in those that have it.
-    http_server.app.post(_ROUTE)(guard(update))
+    elif http_server is not None:
+        _http.add_update_route(http_server, front.update)
+        _http.watch_relabelling(http_server, labels.send)
 
 
 class _Front:
     def __init__(self, manager: Any) -> None:
         self._manager = manager
         self._tasks: set[asyncio.Task[Any]] = set()
-
-    def note_version(self, news: Any) -> None:
-        self._manager._update_weight_version_if_provided(news.new_version)
-        if hasattr(self._manager.mm_processor, "clear_preprocess_cache"):
-            self._manager.mm_processor.clear_preprocess_cache()
 
     async def update_by_plugin(self, usual: Callable[..., Any], call: Any, *rest: Any) -> Any:
         from sglang.srt.managers.io_struct import PluginWeightUpdateReqOutput
@@ -105,8 +87,8 @@ class _Front:
             implied["draft"] = True
         try:
             order = parse(Order, {**read(), **implied})
-            if order.lora is not None and not self._manager.server_args.enable_lora:
-                raise InvalidArgumentError("this server has no LoRA; start it with --enable-lora")
+            if order.lora is not None:
+                self._check_takes_adapters()
         except (Error, TypeError, ValueError) as error:
             return False, str(error)
         self._manager.auto_create_handle_loop()
@@ -116,6 +98,16 @@ class _Front:
             work = self._send(_orders.pack(order, weight_version=field("weight_version")))
         # If a caller hung up and nobody waited, the next would be given this one's answer.
         return await asyncio.shield(self._spawn(work))
+
+    def _check_takes_adapters(self) -> None:
+        args = self._manager.server_args
+        if not args.enable_lora:
+            raise InvalidArgumentError("this server has no LoRA; start it with --enable-lora")
+        if args.tokenizer_worker_num > 1:
+            raise InvalidArgumentError(
+                "each tokenizer worker has its own list of adapters, so the others would not serve "
+                "this one; start the server with --tokenizer-worker-num 1"
+            )
 
     async def _send(self, message: Any) -> tuple[bool, str]:
         replies = await self._manager.update_weights_from_tensor_communicator(message)

@@ -61,7 +61,7 @@ class Sessions:
         on_other_update: Called when another route has written weights, with whether it is done.
     """
 
-    def __init__(self, scheduler: Scheduler, on_other_update: Callable[[bool], None]) -> None:
+    def __init__(self, scheduler: Scheduler, on_other_update: Callable[[Any, bool], None]) -> None:
         self._scheduler, self._on_other_update = scheduler, on_other_update
         self._beginning: Any = None
         self._has_order = self._has_loaded = False
@@ -101,10 +101,10 @@ class Sessions:
         kind = type(message).__name__
         if kind in _OTHER_UPDATES and self._scheduler.all_agree(reply.success):
             self._has_loaded = kind not in _WHOLE_UPDATES
-            self._on_other_update(kind in _WHOLE_UPDATES)
+            self._on_other_update(message, kind in _WHOLE_UPDATES)
         elif kind == "EndWeightUpdateReqInput":
             if self._scheduler.all_agree(reply.success) and self._has_loaded:
-                self._on_other_update(True)
+                self._on_other_update(message, True)
             self._has_loaded = False
 
     def _answer(self, message: Any, kind: Any, problem: str | None) -> None:

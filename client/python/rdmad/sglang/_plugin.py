@@ -10,7 +10,7 @@ def register() -> None:
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
     from sglang.srt.server_args import add_load_format_choices
 
-    from rdmad.sglang import _front, _loader, _model
+    from rdmad.sglang import _front, _http, _loader, _model
 
     add_load_format_choices([_NAME])
     hooks: dict[str, Callable[..., Any]] = {
@@ -22,6 +22,7 @@ def register() -> None:
         "managers.scheduler.Scheduler.process_input_requests": _process_messages,
         "managers.scheduler.Scheduler.maybe_sleep_on_idle": _sleep_unless_busy,
         "managers.tokenizer_manager.TokenizerManager.__init__": _front.start_tokenizer,
+        "managers.multi_tokenizer_mixin.write_data_for_multi_tokenizer": _http.share_with_workers,
     }
     for target, hook in hooks.items():
         HookRegistry.register(f"sglang.srt.{target}", hook, HookType.AROUND)

@@ -20,6 +20,7 @@ from rdmad.sglang import _loader, _orders
 from rdmad.sglang._assembly import make_follower, make_updater
 from rdmad.sglang._gate import Gate, Sessions
 from rdmad.sglang._jobs import AdapterLoad, Following, Job, Update
+from rdmad.sglang._labels import Labeller
 from rdmad.sglang._model import ServingModel
 from rdmad.sglang._scheduler import Scheduler
 
@@ -57,7 +58,7 @@ class Replica:
         self._runner, self._follower = target.runner, None
         if target.options is not None and target.options.follow:
             self._follower = make_follower(scheduler, self._updater, target.options)
-        self._gate = Gate()
+        self._gate, self._labeller = Gate(), Labeller(scheduler)
         self._sessions = Sessions(scheduler, self._note_other_update)
         self._orders: collections.deque[Any] = collections.deque()
         self._phase = _Phase.IDLE
@@ -70,7 +71,7 @@ class Replica:
         if scheduler.is_leader:
             scheduler.tap(self._lead)
         if served := self._updater.serving:
-            scheduler.announce(str(served.version))
+            self._labeller.note_switch(str(served.version))
 
     @property
     def is_busy(self) -> bool:
@@ -89,6 +90,8 @@ class Replica:
             elif _orders.is_order(message):
                 self._orders.append(message)
                 self._sessions.note_order()
+            elif not self._labeller.admits(message):
+                continue
             elif self._sessions.admits(message) and self._gate.admits(
                 message, is_draining=self._is_draining, is_unfit=self._is_unfit
             ):
@@ -122,7 +125,8 @@ class Replica:
                 if isinstance(model, ServingModel):
                     model.revive()
 
-    def _note_other_update(self, is_done: bool) -> None:
+    def _note_other_update(self, message: Any, is_done: bool) -> None:
+        self._labeller.note_other_update(getattr(message, "weight_version", None))
         if self._follower is None and (is_done or not self._has_broken_off):
             self._has_broken_off = False
             self._updater.forget()  # It must not be listed with, or go back to, its last version.
@@ -263,7 +267,8 @@ class Replica:
         if job.writes_weights and not job.request.draft:
             if not job.request.keep_caches:
                 self._scheduler.clear_caches()
-            self._scheduler.announce((self._order and self._order.weight_version) or str(outcome))
+            label = self._order and self._order.weight_version
+            self._labeller.note_switch(label or str(outcome))
         self._finish(f"Loaded {name_version(job.request.model, outcome)}")
 
     def _come_to_rest(self, job: Job) -> bool:

@@ -38,16 +38,20 @@ class Scheduler:
         self.sessions: Any = getattr(inner, "weight_updater", None)
         self.stage, self.stages = inner.pp_group.rank_in_group, inner.pp_group.world_size
         self.is_leader = self.stage == 0 and inner.tp_group.rank_in_group == 0
-        is_rust = getattr(inner, "rust_server", None) is not None
-        self._has_one_front = self.args.tokenizer_worker_num == 1 and not is_rust
 
     @property
     def replica_index(self) -> int | None:
         """Among the whole models that one server runs, if there are several."""
         if self.sessions is None:
             return None if self.args.enable_dp_attention else self._inner.dp_rank
-        parallel = importlib.import_module("sglang.srt.runtime_context").get_parallel()
+        parallel = _runtime().get_parallel()
         return None if parallel.attn_dp_enabled else parallel.dp_rank
+
+    @property
+    def weight_version(self) -> str:
+        if self.sessions is None:
+            return str(self.args.weight_version)
+        return str(_runtime().get_serving().weight_version)
 
     @property
     def is_asleep(self) -> bool:
@@ -106,6 +110,32 @@ class Scheduler:
 
         self._inner._request_dispatcher = dispatch_and_note
 
+    def watch_outputs(self, note: Callable[[Any], None]) -> None:
+        """Has `note` called with each batch of answers, before that is sent."""
+        sender = getattr(self._inner, "ipc_channels", self._inner).send_to_detokenizer
+        send = sender.send_output
+
+        def note_and_send(output: Any, *rest: Any) -> None:
+            note(output)
+            send(output, *rest)
+
+        sender.send_output = note_and_send
+
+    def after_last_step(self, action: Callable[[], None]) -> None:
+        """SGLang may handle a step's tokens only once it has launched the next step."""
+        inner = self._inner
+        if not (getattr(inner, "inflight_steps", None) or getattr(inner, "result_queue", None)):
+            action()
+            return
+        process = inner.process_batch_result
+
+        def process_and_act(*args: Any) -> None:
+            inner.process_batch_result = process
+            process(*args)
+            action()
+
+        inner.process_batch_result = process_and_act
+
     def all_agree(self, condition: bool) -> bool:
         """Of the ranks of this stage."""
         return all(agree([self._inner.tp_group.cpu_group], lambda: condition))
@@ -145,11 +175,11 @@ class Scheduler:
         if (cache := getattr(images, "embedding_cache", None)) is not None:
             cache.clear()
 
-    def announce(self, weight_version: str) -> None:
-        if self.sessions is not None:
-            self._inner.record_weight_version_change(weight_version)
-        if self._has_one_front:
-            self.answer(None, io_struct.UpdateWeightVersionReqInput(new_version=weight_version))
+    def set_weight_version(self, label: str) -> None:
+        if self.sessions is None:
+            self.args.weight_version = label
+        else:
+            self._inner.record_weight_version_change(label)
 
     def answer_update(self, update: Any, *, success: bool, message: str) -> None:
         reply = io_struct.UpdateWeightsFromTensorReqOutput(success=success, message=message)
@@ -170,3 +200,8 @@ class Scheduler:
             yield
         finally:
             self._inner.waiting_queue = waiting
+
+
+def _runtime() -> Any:
+    """Releases before 1.0 lack it."""
+    return importlib.import_module("sglang.srt.runtime_context")

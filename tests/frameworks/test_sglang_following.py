@@ -3,6 +3,7 @@
 import contextlib
 
 import pytest
+import torch
 
 import rdmad
 from tests.frameworks.checkpoints import weights
@@ -80,6 +81,17 @@ def test_a_restarted_server_starts_on_the_newest_version(sglang):  # CURRENT
     sglang.push("qwen3", 3)
     server.wait(lambda: listed(sglang) == [("r", 0, 3), ("r", 1, 3)])
     assert server.weights() == sglang.cold_weights("qwen3", 3, layout="tp2")
+
+
+def test_it_takes_no_weights_by_sglangs_own_routes(sglang, checkpoints):  # CURRENT
+    sglang.push("qwen3", 1)
+    server = sglang.from_rdmad("qwen3", FOLLOW).started()
+    before = server.weights()
+    reply = server.send("update_weights_from_disk", model_path=str(checkpoints("qwen3", 2)))
+    assert "follows model 'policy'" in reply.json()["message"]
+    ones = [("model.norm.weight", torch.ones(384, dtype=torch.bfloat16))]
+    assert "follows model 'policy'" in server.send_tensors(ones)["message"]
+    assert (server.weights(), server.version) == (before, "1")
 
 
 def test_it_outlasts_a_failed_transfer_and_a_bad_version(sglang, cluster):  # WHOLE

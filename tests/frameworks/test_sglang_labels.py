@@ -113,3 +113,14 @@ def test_sglangs_own_routes_change_the_label(sglang, checkpoints):
     assert labels() == {"mine"}
     server.update(version=1)
     assert labels() == {"1"}
+    assert not server.send("update_weights_from_disk", **files, load_format="dummy").ok
+    assert labels() == {"default"}  # It may have written some weights.
+
+
+def test_weights_that_a_sleep_has_lost_have_no_number(sglang):
+    sglang.push("qwen3", 1)
+    server = sglang.from_rdmad("qwen3", {}, mocks=[probes.mock_memory_saver]).started()
+    server.wait(lambda: server.version == "1")
+    server.post("release_memory_occupation")
+    server.post("resume_memory_occupation")
+    assert server.version == "default"

@@ -2,9 +2,11 @@
 
 import pytest
 
-from tests.frameworks.models import MODELS
+from tests.frameworks.checkpoints import weights
+from tests.frameworks.models import MODELS, WIDENED_MODELS
 from tests.frameworks.sglang_on_cpu import probes
 from tests.frameworks.sglang_on_cpu.lab import FLAGS
+from tests.frameworks.sglang_on_cpu.server import IS_OLD
 from tests.frameworks.skips import Gap
 
 
@@ -57,3 +59,33 @@ def test_so_does_one_whose_layers_are_wrapped_for_lora(sglang):
     lora = "--enable-lora", "--max-lora-rank=8", "--lora-target-modules=all"
     flags = *lora, "--lora-backend=torch_native"
     check(sglang, "qwen3-static-fp8", *flags, mocks=[probes.convert_fp8_for_cutlass])
+
+
+@pytest.mark.parametrize("model", WIDENED_MODELS)
+def test_what_sglang_widens_is_not_taken_for_rounded(sglang, model):
+    sglang.push(model, 1)
+    flags, mocks = FLAGS.get(model, ()), [probes.mock_current_device] * IS_OLD
+    server = sglang.from_rdmad(model, {}, *flags, mocks=mocks).started()
+    assert server.weights() == sglang.cold_weights(model, 1, *flags, mocks=mocks)
+
+
+def test_a_copy_that_the_first_step_makes_is_updated_too(sglang):  # CURRENT
+    """0.5.12 keeps one of the router's weight."""
+    with sglang.cold("glm4-moe", 1) as cold:
+        expected = cold.generate()["output_ids"], cold.weights()
+    server = sglang.from_files("glm4-moe")
+    server.generate()
+    addresses = server.call(probes.addresses)
+    sglang.push("glm4-moe", 1)
+    server.update(version=1)
+    assert (server.generate()["output_ids"], server.weights()) == expected
+    assert server.call(probes.addresses) == addresses
+
+
+def test_a_loader_that_sglang_says_must_run_does(sglang):  # CURRENT
+    server = sglang.from_files("qwen3")
+    server.call(probes.forbid_direct_updates)
+    sglang.push("qwen3", 1)
+    server.update(version=1)
+    assert server.call(probes.list_loaded) == [set(weights("qwen3", 1))]
+    assert server.weights() == sglang.cold_weights("qwen3", 1)

@@ -68,17 +68,25 @@ def test_a_version_that_only_the_last_stage_finds_lacking(sglang):
 def test_new_kv_scales_where_graphs_have_recorded_the_old(sglang):
     model, mocks = "qwen3-static-fp8", [probes.convert_fp8_for_cutlass, probes.give_kv_scales]
     server = sglang.from_files(model, mocks=mocks)
+    before = server.weights()
+    sglang.push(model, 1)
+    server.call(probes.pretend_graphs_are_captured)
+    assert "CUDA graphs" in server.refusal(version=1)
+    assert server.weights()[0] == before[0]
+    assert server.call(probes.is_unfit) == [False]
+
+    old = {k: v for k, v in weights(model, 0).items() if k.endswith(("k_scale", "v_scale"))}
+    sglang.push(weights(model, 2) | old, 2)
+    server.update(version=2)
+    assert server.weights() != before
+
+
+def test_new_kv_scales_are_taken_where_there_are_no_graphs(sglang):
+    model, mocks = "qwen3-static-fp8", [probes.convert_fp8_for_cutlass, probes.give_kv_scales]
+    server = sglang.from_files(model, mocks=mocks)
     sglang.push(model, 1)
     server.update(version=1)
     assert server.weights() == sglang.cold_weights(model, 1, mocks=mocks)
-    sglang.push(model, 0, version=2)
-    server.update(version=2)
-    before = server.weights()
-
-    server.call(probes.pretend_graphs_are_captured)
-    sglang.push(model, 2, version=3)
-    assert re.search("CUDA graphs.*version 2 is back", server.refusal(version=3))
-    assert server.weights() == before
 
 
 def test_an_update_that_an_outside_cache_would_outlive(sglang):  # CURRENT
@@ -147,7 +155,12 @@ def test_only_a_whole_update_of_sglangs_own_mends_one(sglang, checkpoints):
     refused = {"model_path": str(checkpoints("qwen3", 2)), "load_format": "dummy"}
     assert not server.send("update_weights_from_disk", **refused).ok
     assert server.call(probes.is_unfit) == [True]
-    server.post("update_weights_from_disk", model_path=str(checkpoints("qwen3", 2)))
+    # SGLang's routes wait for every request, even one that is held until they are done.
+    held = sglang.threads.submit(server.generate)
+    server.wait(lambda: all(server.call(probes.count_held)))
+    files = {"model_path": str(checkpoints("qwen3", 2)), "abort_all_requests": True}
+    server.post("update_weights_from_disk", **files)
+    assert held.result()["meta_info"]["finish_reason"]["type"] == "abort"
     assert server.call(probes.is_unfit) == [False]
 
 

@@ -16,6 +16,10 @@ FLAGS = {
     "deepseek-v3-mtp": ["--speculative-algorithm=EAGLE"],
     "gpt-oss": ["--attention-backend=triton"],
     "gemma4": ["--attention-backend=triton"],
+    "qwen3-next": [
+        '--json-model-override-args={"full_attention_interval": 2}',
+        "--disable-radix-cache",
+    ],
 }
 if IS_OLD:  # It has no default for the first, and has the others only if Gemma 4 has vision.
     FLAGS["gpt-oss"].append('--json-model-override-args={"swiglu_limit": 7.0}')

@@ -86,7 +86,19 @@ def list_steps(scheduler):
 
 
 def count_adapters(scheduler):
-    return len(scheduler.tp_worker.model_runner.lora_manager.loras)
+    manager = scheduler.tp_worker.model_runner.lora_manager
+    return len(manager.loras.keys() | manager.configs.keys())
+
+
+def fail_next_adapter_in_copy(scheduler, index):
+    manager = scheduler.tp_worker.model_runner.lora_manager
+
+    def fail(*_):
+        del manager.load_lora_weights_from_tensors
+        raise MemoryError("a test says so")
+
+    if scheduler.rdmad._scheduler.replica_index == index:
+        manager.load_lora_weights_from_tensors = fail
 
 
 def rebalance(scheduler, experts):
@@ -125,6 +137,25 @@ def pretend_graphs_are_captured(scheduler):
     runner = scheduler.tp_worker.model_runner
     name = "graph_runner" if hasattr(runner, "graph_runner") else "decode_cuda_graph_runner"
     setattr(runner, name, types.SimpleNamespace())
+
+
+def forbid_direct_updates(scheduler):
+    """As some layers do. It notes the names in the loader's last call."""
+    model = scheduler.tp_worker.model_runner.model
+    model.model.norm._direct_weight_update_error = "a test says so"
+    load, scheduler.loaded = model.load_weights, set()
+
+    def note(weights):
+        scheduler.loaded = set()
+        for name, tensor in weights:
+            scheduler.loaded.add(name)
+            yield name, tensor
+
+    model.load_weights = lambda weights: load(note(weights))
+
+
+def list_loaded(scheduler):
+    return scheduler.loaded
 
 
 def pretend_a_store_is_attached(scheduler):
@@ -178,6 +209,11 @@ def mock_memory_saver():
         scheduler.memory_saver_adapter = Saver(scheduler)
 
     Scheduler.init_watch_dog_memory_saver_input_blocker = init_with_mock
+
+
+def mock_current_device():
+    """0.5.12's Qwen3-Next builds a norm on the current GPU."""
+    torch.cuda.current_device = lambda: "cpu"
 
 
 def give_kv_scales():

@@ -110,6 +110,7 @@ class Server:
             variables={
                 "RDMAD_SOCKET": str(daemon.socket),
                 "SGLANG_OPT_SCHEDULER_SHM_SYNC": "0",  # Its ranks would spin as they wait.
+                "SGLANG_UVICORN_WORKER_HEALTHCHECK_TIMEOUT": "120",  # Imports can be slow.
                 "SGLANG_CPU_OMP_THREADS_BIND": "|".join("0" * bound),
             },
             log=str(self._log),

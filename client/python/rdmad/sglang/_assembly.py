@@ -8,6 +8,7 @@ from rdmad._serving.follower import Follower
 from rdmad._serving.request import StartUp
 from rdmad._serving.updater import Updater
 from rdmad.sglang import _NAME
+from rdmad.sglang._kv_scales import ScaleCheckingUpdater
 from rdmad.sglang._loader import Loaded
 from rdmad.sglang._model import ServingModel
 from rdmad.sglang._scheduler import Scheduler
@@ -39,7 +40,7 @@ def make_updater(
     elif drafts:
         _log.warning("A draft in several runners or stages is not updated")
     if target.updater is None:
-        return Updater(engine)
+        return ScaleCheckingUpdater(engine)
     target.updater.rebind(engine)
     return target.updater
 

@@ -130,16 +130,21 @@ class _Front:
                 manager.lora_ref_cache[order.lora] = new
                 if old is not None:
                     self._spawn(self._unload_when_unused(old))
+            else:
+                await self._unload(new)  # Some copies of the model may have it.
         return success, message
 
     async def _unload_when_unused(self, adapter: Any) -> None:
+        await self._manager.lora_registry.wait_for_unload(adapter.lora_id)
+        await self._unload(adapter)
+
+    async def _unload(self, adapter: Any) -> None:
         from sglang.srt.managers.io_struct import UnloadLoRAAdapterReqInput
 
-        await self._manager.lora_registry.wait_for_unload(adapter.lora_id)
         message = UnloadLoRAAdapterReqInput(lora_name=adapter.lora_name, lora_id=adapter.lora_id)
         for reply in await self._manager.update_lora_adapter_communicator(message):
             if not reply.success:
-                _log.error("The last adapter %r stays: %s", adapter.lora_name, reply.error_message)
+                _log.error("A spare adapter %r stays: %s", adapter.lora_name, reply.error_message)
 
     def _spawn(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
         task = asyncio.create_task(work)

@@ -1,5 +1,6 @@
 """Which of the messages that SGLang's scheduler receives may go to it now."""
 
+import enum
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +17,7 @@ _WORK = (
     io_struct.BatchTokenizedGenerateReqInput,
     io_struct.BatchTokenizedEmbeddingReqInput,
 )
+_GRAMMARS = ("json_schema", "regex", "ebnf", "structural_tag")
 _PAUSES = (io_struct.PauseGenerationReqInput, io_struct.ContinueGenerationReqInput)
 # By name, since not every release has them.
 _WHOLE_UPDATES = {"UpdateWeightFromDiskReqInput", "UpdateWeightsFromIPCReqInput"}
@@ -27,28 +29,54 @@ _OTHER_UPDATES = {
 }
 
 
+class Outcome(enum.Enum):
+    """Of one of SGLang's own updates."""
+
+    FAILED = enum.auto()  # It may have written some weights all the same.
+    PART = enum.auto()
+    WHOLE = enum.auto()
+
+
 class Gate:
     """Holds requests back while a replica switches. Every rank holds the same ones."""
 
     def __init__(self) -> None:
         self._held: list[Any] = []
 
-    def admits(self, message: Any, *, is_draining: bool, is_unfit: bool) -> bool:
-        """`is_unfit` says that the model must not run, so not even a pause may be lifted."""
-        if isinstance(message, io_struct.AbortReq) and self._held:
-            self._held.append(message)  # It may name one of them, or one that is running.
-            return True
+    def admit(self, message: Any, *, is_draining: bool, is_unfit: bool) -> list[Any]:
+        """Returns what the scheduler should get in the message's place.
+
+        Args:
+            is_unfit: The model must not run, so not even a pause may be lifted.
+        """
+        if isinstance(message, io_struct.AbortReq):
+            return [*self._take_aborted(message), message]
         if isinstance(message, _WORK):
             is_held = is_draining or is_unfit
         else:
             is_held = is_unfit and isinstance(message, _PAUSES)
         if is_held:
             self._held.append(message)
-        return not is_held
+        return [] if is_held else [message]
 
     def release(self) -> list[Any]:
         held, self._held = self._held, []
         return held
+
+    def _take_aborted(self, abort: Any) -> list[Any]:
+        """The scheduler will queue these, and answer them before it takes another step."""
+        aborted: list[Any] = []
+        for message in self.release():
+            if not isinstance(message, _WORK):
+                self._held.append(message)
+                continue
+            for request in getattr(message, "batch", [message]):
+                is_named = abort.abort_all or request.rid.startswith(abort.rid)
+                (aborted if is_named else self._held).append(request)
+        for request in aborted:
+            for key in _GRAMMARS:  # One that waits for its grammar would be given a step.
+                setattr(request.sampling_params, key, None)
+        return aborted
 
 
 class Sessions:
@@ -58,11 +86,14 @@ class Sessions:
     only stages or refuses, they would be packed twice.
 
     Args:
-        on_other_update: Called when another route has written weights, with whether it is done.
+        on_other_update: Called when another route may have written the target's weights.
+        refusal: If given, other routes may not write those, and this says why.
     """
 
-    def __init__(self, scheduler: Scheduler, on_other_update: Callable[[Any, bool], None]) -> None:
-        self._scheduler, self._on_other_update = scheduler, on_other_update
+    def __init__(
+        self, scheduler: Scheduler, on_other_update: Callable[[Any, Outcome], None], refusal: str
+    ) -> None:
+        self._scheduler, self._on_other_update, self._refusal = scheduler, on_other_update, refusal
         self._beginning: Any = None
         self._has_order = self._has_loaded = False
         scheduler.watch(self._note_reply)
@@ -73,8 +104,13 @@ class Sessions:
     def admits(self, message: Any) -> bool:
         kind, real = type(message).__name__, self._scheduler.sessions
         if kind in _OTHER_UPDATES and getattr(message, "load_format", None) == LOAD_FORMAT:
-            advice = "rdmad's plug-in is not in this front end; use --tokenizer-worker-num 1"
+            advice = "this front end loads no plug-in; use SGLang's Python server, or follow"
             self._scheduler.answer_update(message, success=False, message=advice)
+            return False
+        if self._refusal and _writes_target(message):
+            self._answer(
+                message, getattr(io_struct, kind.replace("Input", "Output")), self._refusal
+            )
             return False
         if kind in _OTHER_UPDATES:
             beginning, self._beginning = self._beginning, None
@@ -99,13 +135,21 @@ class Sessions:
 
     def _note_reply(self, message: Any, reply: Any) -> None:
         kind = type(message).__name__
-        if kind in _OTHER_UPDATES and self._scheduler.all_agree(reply.success):
+        if _writes_target(message):
+            if not self._scheduler.all_agree(reply.success):
+                self._on_other_update(message, Outcome.FAILED)
+                return
             self._has_loaded = kind not in _WHOLE_UPDATES
-            self._on_other_update(message, kind in _WHOLE_UPDATES)
+            self._on_other_update(message, Outcome.PART if self._has_loaded else Outcome.WHOLE)
         elif kind == "EndWeightUpdateReqInput":
             if self._scheduler.all_agree(reply.success) and self._has_loaded:
-                self._on_other_update(message, True)
+                self._on_other_update(message, Outcome.WHOLE)
             self._has_loaded = False
 
     def _answer(self, message: Any, kind: Any, problem: str | None) -> None:
         self._scheduler.answer(message, kind(success=not problem, message=problem or "Success"))
+
+
+def _writes_target(message: Any) -> bool:
+    is_update = type(message).__name__ in _OTHER_UPDATES
+    return is_update and getattr(message, "selector", None) != "draft"

@@ -3,19 +3,18 @@
 import abc
 import concurrent.futures
 import contextlib
-import copy
 import threading
 from typing import Any
 
-import torch
 from sglang.srt.lora.lora_registry import LoRARef
 
-from rdmad._errors import AbortedError, InvalidArgumentError
+from rdmad._errors import AbortedError
 from rdmad._serving.follower import Follower, State
 from rdmad._serving.lora import Adapter, fetch_adapter
 from rdmad._serving.ranks import agree
 from rdmad._serving.request import Request, name_version
 from rdmad._serving.updater import Updater
+from rdmad.sglang._adapters import load_adapter, unload_adapter
 from rdmad.sglang._orders import Order
 
 
@@ -105,8 +104,7 @@ class AdapterLoad(Job):
             if others:
                 raise AbortedError("the ranks found different newest versions; try again")
         except Exception:
-            if self._ref.lora_id in self._manager.loras:
-                self._manager.unload_lora_adapter(self._ref)
+            unload_adapter(self._manager, self._ref)
             raise
         self._lease.close()  # This lists the rank with that version.
         return int(served.version)
@@ -127,35 +125,5 @@ class AdapterLoad(Job):
     def _load(self) -> Any:
         adapter = self._fetched.result()
         what = name_version(self.request.model, adapter.served.version)
-        result = self._manager.load_lora_adapter_from_tensors(
-            self._ref, adapter.tensors, adapter.config
-        )
-        if not result.success:
-            raise InvalidArgumentError(f"SGLang refuses {what}: {result.error_message}")
-        try:
-            self._rehearse(len(adapter.tensors))
-        except Exception as error:
-            raise InvalidArgumentError(
-                f"{what} does not fit this model ({type(error).__name__}: {error}); push an "
-                "adapter that was trained on it, under PEFT's names"
-            ) from error
+        load_adapter(self._manager, self._ref, adapter, what)
         return adapter.served
-
-    def _rehearse(self, count: int) -> None:
-        """SGLang looks at an adapter's shapes at its first use, and stops if they are wrong."""
-        manager, lora_id = self._manager, self._ref.lora_id
-        adapter = manager.loras[lora_id]
-        if not (adapter.embedding_layers or any(layer.weights for layer in adapter.layers)):
-            raise LookupError(f"none of its {count} tensors belongs to a layer")
-        pool = copy.copy(manager.memory_pool)
-        vars(pool).update({k: _to_meta(v) for k, v in vars(pool).items() if k.endswith("_buffer")})
-        layers = manager.lora_modules, manager.embed_tokens_module, manager.lm_head_module
-        pool.load_lora_weight_to_buffer(lora_id, 0, adapter, *layers)
-
-
-def _to_meta(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _to_meta(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_to_meta(item) for item in value]
-    return torch.empty_like(value, device="meta") if isinstance(value, torch.Tensor) else value

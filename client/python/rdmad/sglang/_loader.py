@@ -13,6 +13,7 @@ from rdmad._errors import InvalidArgumentError, UsageWarning
 from rdmad._serving.request import Request, StartUp, parse
 from rdmad._serving.updater import Updater
 from rdmad.sglang import _NAME, _is_enabled
+from rdmad.sglang._kv_scales import ScaleCheckingUpdater
 from rdmad.sglang._layers import BuiltLayer
 from rdmad.sglang._model import NewModel, list_layers
 
@@ -84,7 +85,7 @@ class Loader(DefaultModelLoader):
     def _start_target(self, model: Any, current: Loaded) -> bool:
         engine = NewModel(model, current.runner.model_config, *list_groups())
         engine.sees_all_ranks = not current.runner.server_args.speculative_algorithm
-        updater = Updater(engine)
+        updater = ScaleCheckingUpdater(engine)
         updater.is_reader = not self._options.follow
         updater.start(self._options)
         engine.convert()

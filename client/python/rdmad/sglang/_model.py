@@ -10,24 +10,26 @@ from typing import Any
 import torch
 from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
 from sglang.srt.model_loader.loader import DefaultModelLoader, device_loading_context
-from sglang.srt.model_loader.utils import set_default_torch_dtype
 
-from rdmad._errors import FailedPreconditionError
 from rdmad._serving.checkpoint import find_folder
 from rdmad._serving.engine import Engine
 from rdmad.sglang._addresses import Addresses
+from rdmad.sglang._copies import refresh_copies
+from rdmad.sglang._kv_scales import KvScales
 from rdmad.sglang._layers import BuiltLayer
 
 _is_loading = contextvars.ContextVar("is_loading", default=False)
 # These have one tensor that a kernel may want packed, so the others can be left as they are.
 _SEPARABLE = ("UnquantizedLinearMethod", "UnquantizedEmbeddingMethod")
 _KV_SCHEMES = ("kv_cache_scheme", "kv_cache_quant_algo")
-_GRAPHS = (
-    *("decode_cuda_graph_runner", "prefill_cuda_graph_runner"),
-    *("graph_runner", "piecewise_cuda_graph_runner"),  # Before 1.0.
-)
 _SCALARS = 64
-_WIDENED = (".w13_weight_bias", ".w2_weight_bias", ".sinks")
+# SGLang holds these in fp32. Other families publish the same names in fp32, so each is listed.
+_WIDENED = {
+    "deepseek_v4": (".compressor.norm.weight",),
+    **dict.fromkeys(("glm4_moe", "glm4_moe_lite", "glm4v_moe"), (".mlp.gate.weight",)),
+    "gpt_oss": (".w13_weight_bias", ".w2_weight_bias", ".sinks"),
+    "qwen3_next": (".A_log",),
+}
 _SHARED_WITH_TARGET = ("embed_tokens.weight", "lm_head.weight")
 
 
@@ -46,6 +48,10 @@ class NewModel(Engine):
         # Loaders end by deriving tensors, such as MLA's w_kc. That is put off until all is written.
         self._derivers = [m for m in model.modules() if hasattr(type(m), "post_load_weights")]
         self._derivations: dict[Any, Callable[[], None]] = {}
+
+    @property
+    def has_recorded_kv_scales(self) -> bool:
+        return False
 
     def load(self, weights: Iterable[tuple[str, Any]]) -> None:
         if load := getattr(DefaultModelLoader, "load_weights_only", None):
@@ -66,7 +72,8 @@ class NewModel(Engine):
         return not is_shared and super().is_required(name)
 
     def published_dtype(self, name: str) -> Any | None:
-        return self._config.dtype if name.endswith(_WIDENED) else None
+        widened = _WIDENED.get(self._config.hf_config.model_type, ())
+        return self._config.dtype if name.endswith(widened) else None
 
     def destinations(self) -> dict[str, Any]:
         return {}  # A first load may do more than write the slots.
@@ -97,7 +104,7 @@ class NewModel(Engine):
             module.post_load_weights = functools.partial(self._put_off, module)
         token = _is_loading.set(True)
         try:
-            with set_default_torch_dtype(self._config.dtype):
+            with _default_dtype(self._config.dtype):
                 yield
         finally:
             _is_loading.reset(token)
@@ -114,7 +121,7 @@ class NewModel(Engine):
         self._derivations[module] = functools.partial(derive, *call.args, **call.kwargs)
 
     def _derive(self) -> None:
-        with set_default_torch_dtype(self._config.dtype):
+        with _default_dtype(self._config.dtype):
             for derive in self._derivations.values():
                 derive()
 
@@ -156,10 +163,19 @@ class ServingModel(NewModel):
         self._changed = {layer.module: layer for layer in own if layer.is_marked()}
         self._changed |= self._converted
         self._written: Collection[Any] = self._layers
-        self._first_kv_scales = self._list_kv_scales()
+        self._kv_scales = KvScales(runner, self._layers)
         # No version may fill these, as with KV scales that the checkpoint lacks.
         small = (p for p in self.model.parameters() if p.numel() <= _SCALARS and not p.is_meta)
         self._constants = [(p, p.detach().to("cpu", copy=True)) for p in small if id(p) not in ids]
+
+    @property
+    def has_recorded_kv_scales(self) -> bool:
+        return self._kv_scales.are_recorded
+
+    def try_kv_scales(self, what: str, scales: dict[str, Any]) -> None:
+        """Raises if CUDA graphs would outlive them. Only the loader knows whose each one is."""
+        with torch.no_grad(), self._scope(), self._unwrapped(), self._loading():
+            self._kv_scales.try_out(what, lambda: self.load(scales.items()))
 
     def revive(self) -> None:
         """After a sleep that has lost the weights, and before any version is loaded."""
@@ -190,6 +206,8 @@ class ServingModel(NewModel):
         return [name for name in unfilled if name.rpartition(".")[0] in packed]
 
     def destinations(self) -> dict[str, Any]:
+        if any(getattr(module, "_direct_weight_update_error", None) for module in self._paths):
+            return {}  # SGLang says that its loader does more than write the slots.
         slots = self.slots()
         if not self._is_unconverted:
             paths = {self._paths[module] for module in self._converted}
@@ -223,7 +241,7 @@ class ServingModel(NewModel):
             self._is_unconverted = True
             with super().reloading():
                 yield
-            with set_default_torch_dtype(self._config.dtype):
+            with _default_dtype(self._config.dtype):
                 for module in self._written:  # One at a time, so that little memory is needed.
                     _convert(module, device)
                     addresses.pop(module).restore()
@@ -231,17 +249,8 @@ class ServingModel(NewModel):
                         endings[module].close()
             for old in addresses.values():
                 old.restore()
-        has_graphs = any(getattr(self._runner, name, None) is not None for name in _GRAPHS)
-        if has_graphs and self._list_kv_scales() != self._first_kv_scales:
-            raise FailedPreconditionError(
-                "its KV scales differ from those that the server's CUDA graphs have recorded; keep "
-                "them fixed in training, or restart the server"
-            )
-
-    def _list_kv_scales(self) -> list[float | None]:
-        """Attention is given these as numbers, and not by their addresses."""
-        keys = "k_scale_float", "v_scale_float"
-        return [vars(module).get(key) for module in self._layers for key in keys]
+            refresh_copies(self.model)
+        self._kv_scales.check("it")  # A checkpoint may have them under yet other names.
 
     def _scope(self) -> Any:
         return getattr(self._runner, "weight_update_scope", contextlib.nullcontext)()
@@ -277,3 +286,14 @@ def list_layers(model: Any) -> list[Any]:
 def _convert(module: Any, device: Any) -> None:
     with device_loading_context(module, device):
         module.quant_method.process_weights_after_loading(module)
+
+
+@contextlib.contextmanager
+def _default_dtype(dtype: Any) -> Iterator[None]:
+    """Before 1.0, SGLang's own would leave it set after an error."""
+    usual = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(usual)

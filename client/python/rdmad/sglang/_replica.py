@@ -12,13 +12,15 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from sglang.srt.managers.io_struct import LoRAUpdateOutput, UnloadLoRAAdapterReqInput
+
 from rdmad._errors import DeadlineExceededError, FailedPreconditionError
 from rdmad._serving.follower import State
 from rdmad._serving.ranks import agree
 from rdmad._serving.request import name_version
 from rdmad.sglang import _loader, _orders
 from rdmad.sglang._assembly import make_follower, make_updater
-from rdmad.sglang._gate import Gate, Sessions
+from rdmad.sglang._gate import Gate, Outcome, Sessions
 from rdmad.sglang._jobs import AdapterLoad, Following, Job, Update
 from rdmad.sglang._labels import Labeller
 from rdmad.sglang._model import ServingModel
@@ -56,10 +58,12 @@ class Replica:
         self._groups = _loader.list_groups()
         self._updater = make_updater(scheduler, self._groups[:1], target, drafts)
         self._runner, self._follower = target.runner, None
+        self._refusal = ""  # Of any update of the target.
         if target.options is not None and target.options.follow:
             self._follower = make_follower(scheduler, self._updater, target.options)
+            self._refusal = f"this server follows model {target.options.model!r}, so push to that"
         self._gate, self._labeller = Gate(), Labeller(scheduler)
-        self._sessions = Sessions(scheduler, self._note_other_update)
+        self._sessions = Sessions(scheduler, self._note_other_update, self._refusal)
         self._orders: collections.deque[Any] = collections.deque()
         self._phase = _Phase.IDLE
         self._job: Job | None = None
@@ -90,17 +94,22 @@ class Replica:
             elif _orders.is_order(message):
                 self._orders.append(message)
                 self._sessions.note_order()
-            elif not self._labeller.admits(message):
-                continue
-            elif self._sessions.admits(message) and self._gate.admits(
-                message, is_draining=self._is_draining, is_unfit=self._is_unfit
-            ):
-                admitted.append(message)
+            elif self._is_spare_unload(message):
+                self._scheduler.answer(message, LoRAUpdateOutput(success=True))
+            elif self._labeller.admits(message) and self._sessions.admits(message):
+                admitted += self._gate.admit(
+                    message, is_draining=self._is_draining, is_unfit=self._is_unfit
+                )
             admitted += self._release()
         process(admitted)
         self._notice_sleep()
         if held := self._release():  # Another route may just have made the model whole.
             process(held)
+
+    def _is_spare_unload(self, message: Any) -> bool:
+        """Of an adapter that this copy has refused. Before 1.0, the message would stop it."""
+        is_unload = isinstance(message, UnloadLoRAAdapterReqInput)
+        return is_unload and message.lora_id not in self._runner.lora_manager.lora_refs
 
     def _release(self) -> list[Any]:
         return [] if self._is_draining or self._is_unfit else self._gate.release()
@@ -119,15 +128,21 @@ class Replica:
             if scheduler.sleep_loses_weights and not self._has_lost_weights:
                 self._has_lost_weights = True
                 self._updater.discard()
+                if self._follower is None:  # It may generate with whatever it wakes to.
+                    self._labeller.note_other_update(None)
         elif self._has_lost_weights:
             self._has_lost_weights = False
             for model in (self._updater.engine, self._updater.engine.draft):
                 if isinstance(model, ServingModel):
                     model.revive()
 
-    def _note_other_update(self, message: Any, is_done: bool) -> None:
-        self._labeller.note_other_update(getattr(message, "weight_version", None))
-        if self._follower is None and (is_done or not self._has_broken_off):
+    def _note_other_update(self, message: Any, outcome: Outcome) -> None:
+        has_failed = outcome is Outcome.FAILED
+        self._labeller.note_other_update(
+            None if has_failed else getattr(message, "weight_version", None)
+        )
+        is_mended = outcome is Outcome.WHOLE or not (has_failed or self._has_broken_off)
+        if is_mended or self._updater.is_whole:
             self._has_broken_off = False
             self._updater.forget()  # It must not be listed with, or go back to, its last version.
 
@@ -208,10 +223,8 @@ class Replica:
     def _make_job(self, order: _orders.Order, lora_id: str | None) -> Job:
         if lora_id is not None:
             return AdapterLoad(self._updater, self._runner.lora_manager, order, lora_id)
-        if self._follower is not None and not order.draft:
-            raise FailedPreconditionError(
-                f"this server follows model {self._follower.request.model!r}, so push to that"
-            )
+        if self._refusal and not order.draft:
+            raise FailedPreconditionError(self._refusal)
         return Update(self._updater, order)
 
     def _poll(self) -> None:

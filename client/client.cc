@@ -24,7 +24,7 @@ absl::StatusOr<std::unique_ptr<pull::StagedPull>> BeginPull(session::ClientState
                                                             const PullOptions& options) {
   RDMAD_ASSIGN_OR_RETURN(auto history, state.HistoryOf(model));
   RDMAD_ASSIGN_OR_RETURN(const v1::VersionQuery query, session::MakeQuery(*history, options));
-  RDMAD_ASSIGN_OR_RETURN(Wants wants, Wants::Check(into, options.strict, options.any_scale_cuts));
+  RDMAD_ASSIGN_OR_RETURN(Wants wants, Wants::Check(into, options.strict));
   RDMAD_ASSIGN_OR_RETURN(auto connection, state.LiveConnection(options.timeout));
   return pull::StagedPull::Begin(std::move(connection), std::move(history), query,
                                  std::make_shared<Wants>(std::move(wants)), options);

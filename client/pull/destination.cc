@@ -18,24 +18,22 @@ Destination::Destination(std::shared_ptr<const tensors::ShardSet> set)
     : everything_(set == nullptr),
       set_(everything_ ? std::make_shared<const tensors::ShardSet>() : std::move(set)) {}
 
-absl::StatusOr<std::shared_ptr<const Destination::Layout>> Destination::GetLayout(
-    bool strict, bool any_scale_cuts) {
-  if (!CheckNotForked().ok()) return MakeLayout(strict, any_scale_cuts);
+absl::StatusOr<std::shared_ptr<const Destination::Layout>> Destination::GetLayout(bool strict) {
+  if (!CheckNotForked().ok()) return MakeLayout(strict);
   const MutexLock lock(mutex_);
-  std::shared_ptr<const Layout>& layout = layouts_[(strict ? 2 : 0) + (any_scale_cuts ? 1 : 0)];
+  std::shared_ptr<const Layout>& layout = layouts_[strict ? 1 : 0];
   if (layout == nullptr) {
-    RDMAD_ASSIGN_OR_RETURN(layout, MakeLayout(strict, any_scale_cuts));
+    RDMAD_ASSIGN_OR_RETURN(layout, MakeLayout(strict));
   }
   return layout;
 }
 
 absl::StatusOr<std::shared_ptr<const Destination::Layout>> Destination::MakeLayout(
-    bool strict, bool any_scale_cuts) const {
+    bool strict) const {
   RDMAD_RETURN_IF_ERROR(tensors::CheckDestinations(set_->shards));
   v1::Layout flags;
   flags.set_everything(everything_);
   flags.set_skip_missing(!strict);
-  flags.set_any_scale_cuts(any_scale_cuts);
   auto layout = std::make_shared<Layout>();
   layout->bytes = absl::StrCat(set_->layout, set_->TiesLayout(), flags.SerializeAsString());
   layout->fingerprint = FingerprintOf(layout->bytes);

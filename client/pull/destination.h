@@ -42,7 +42,7 @@ class Destination : public std::enable_shared_from_this<Destination>,
   const tensors::ShardSet& set() const { return *set_; }
 
   // Fails if the shards cannot be destinations.
-  absl::StatusOr<std::shared_ptr<const Layout>> GetLayout(bool strict, bool any_scale_cuts);
+  absl::StatusOr<std::shared_ptr<const Layout>> GetLayout(bool strict);
 
   // The copies from `sources`, which the caller keeps mapped for as long as it may run them. An
   // earlier step's are reused if they are of the same plan.
@@ -58,7 +58,7 @@ class Destination : public std::enable_shared_from_this<Destination>,
     std::unique_ptr<Install> install;
   };
 
-  absl::StatusOr<std::shared_ptr<const Layout>> MakeLayout(bool strict, bool any_scale_cuts) const;
+  absl::StatusOr<std::shared_ptr<const Layout>> MakeLayout(bool strict) const;
 
   // Null if none fits.
   std::unique_ptr<Install> TakeIdle(const std::shared_ptr<const v1::InstallPlan>& plan,
@@ -69,8 +69,8 @@ class Destination : public std::enable_shared_from_this<Destination>,
   const std::shared_ptr<const tensors::ShardSet> set_;
   std::atomic<uint64_t> installs_prepared_ = 0;
   Mutex mutex_;
-  std::array<std::shared_ptr<const Layout>, 4> layouts_
-      ABSL_GUARDED_BY(mutex_);                            // One for each choice of the two flags.
+  std::array<std::shared_ptr<const Layout>, 2> layouts_
+      ABSL_GUARDED_BY(mutex_);                            // Not strict, and strict.
   std::deque<IdleInstall> idle_ ABSL_GUARDED_BY(mutex_);  // The last to be used is first.
 };
 

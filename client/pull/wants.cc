@@ -4,10 +4,9 @@
 
 namespace rdmad::pull {
 
-absl::StatusOr<Wants> Wants::Check(std::shared_ptr<Destination> into, bool strict,
-                                   bool any_scale_cuts) {
+absl::StatusOr<Wants> Wants::Check(std::shared_ptr<Destination> into, bool strict) {
   if (into == nullptr) into = std::make_shared<Destination>(nullptr);
-  RDMAD_ASSIGN_OR_RETURN(auto layout, into->GetLayout(strict, any_scale_cuts));
+  RDMAD_ASSIGN_OR_RETURN(auto layout, into->GetLayout(strict));
   return Wants{std::move(into), std::move(layout)};
 }
 

@@ -10,8 +10,7 @@ namespace rdmad::pull {
 // What a reader asks for.
 struct Wants {
   // With null, it asks for every tensor.
-  static absl::StatusOr<Wants> Check(std::shared_ptr<Destination> into, bool strict,
-                                     bool any_scale_cuts = false);
+  static absl::StatusOr<Wants> Check(std::shared_ptr<Destination> into, bool strict);
 
   // Makes a call that names the layout, which is uploaded if the daemon lacks it.
   template <typename Response, typename Request>

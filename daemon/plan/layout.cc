@@ -84,7 +84,6 @@ absl::StatusOr<LayoutRef> Layout::Parse(const Document& document, const Workspac
     }
     layout->everything = layout->everything || message.everything();
     layout->skip_missing = layout->skip_missing || message.skip_missing();
-    layout->any_scale_cuts = layout->any_scale_cuts || message.any_scale_cuts();
     for (const v1::Shard& entry : message.shards()) {
       RDMAD_ASSIGN_OR_RETURN(Shard shard, ParseShard(entry));
       bytes += ByteCount(shard.tensor.dtype, shard.box);

@@ -57,9 +57,8 @@ struct Layout {
   Aliases aliases;
   bool everything = false;
   bool skip_missing = false;
-  bool any_scale_cuts = false;  // `skip_missing` allows them too.
-  bool only_compared = false;   // Nothing will be installed from it.
-  uint64_t memory_bytes = 0;    // At most.
+  bool only_compared = false;  // Nothing will be installed from it.
+  uint64_t memory_bytes = 0;   // At most.
 };
 
 using LayoutRef = std::shared_ptr<const Layout>;

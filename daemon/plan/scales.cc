@@ -88,7 +88,7 @@ class ScalesCheck {
 
   // Refuses at once what CheckWeight would refuse only after it had made that many comparisons.
   absl::Status CheckSize() const {
-    if (wants_.skip_missing || wants_.any_scale_cuts) return absl::OkStatus();
+    if (wants_.skip_missing) return absl::OkStatus();
     size_t least = 0;
     for (size_t want = 0; want < wants_.shards.size(); ++want) {
       const auto& [tensor, box, per_rank] = wants_.shards[want];
@@ -121,7 +121,7 @@ class ScalesCheck {
   }
 
   absl::Status CheckBoxes(const Layout::Shard& weight, const WantedScales& scales) {
-    if (wants_.skip_missing || wants_.any_scale_cuts) return absl::OkStatus();
+    if (wants_.skip_missing) return absl::OkStatus();
     RDMAD_RETURN_IF_ERROR(CountComparisons(scales.boxes.size()));
     const bool by_block = AreBlockScales(weight.tensor.shape, scales.tensor->shape);
     absl::Status fit;

@@ -118,9 +118,6 @@ struct PullOptions {
 
   // For a tool that serves nothing, as rdmactl is. It also reads a job that is over.
   bool observer = false;
-
-  // Even if it is strict, an FP8 weight and its scales may be cut differently.
-  bool any_scale_cuts = false;
 };
 
 struct SubscribeOptions {

@@ -221,12 +221,11 @@ PullOptions ToPullOptions(std::optional<uint64_t> version, nb::handle run, doubl
 
 Held<Staged> Stage(const Connected& client, const nb::str& model, const PreparedShards* into,
                    std::optional<uint64_t> version, nb::handle run, bool strict, double timeout,
-                   bool observer, bool any_scale_cuts) {
+                   bool observer) {
   const std::string name = ToUtf8(model);
   PullOptions options = ToPullOptions(version, run, timeout);
   options.strict = strict;
   options.observer = observer;
-  options.any_scale_cuts = any_scale_cuts;
   return Held(CallUnlocked([&] {
     return into == nullptr ? client->StageAll(name, options) : client->Stage(name, *into, options);
   }));
@@ -299,7 +298,7 @@ void BindClient(nb::module_& module) {
       .def("push", Push)
       .def("begin_push", BeginPush)
       .def("stage", Stage, "model"_a, "into"_a.none(), "version"_a.none(), "run"_a.none(),
-           "strict"_a, "timeout"_a, "observer"_a, "any_scale_cuts"_a)
+           "strict"_a, "timeout"_a, "observer"_a)
       .def("subscribe", Subscribe, "model"_a, "into"_a.none(), "group"_a, "rank"_a, "size"_a,
            "run"_a.none(), "strict"_a, "timeout"_a)
       .def("verify", Verify, "model"_a, "shards"_a, "version"_a.none(), "run"_a.none(), "timeout"_a)

@@ -520,7 +520,6 @@ class Client:
             bool(strict),
             seconds(timeout),
             observer,
-            False,
         )
 
     def _on_arrival(self, report: PullReport) -> None:

@@ -248,7 +248,6 @@ class Client:
         strict: bool,
         timeout: float,
         observer: bool,
-        any_scale_cuts: bool,
     ) -> Staged: ...
     def subscribe(
         self,

@@ -20,7 +20,7 @@ inline constexpr uint64_t kStripeBytes = 64;
 inline constexpr uint32_t kBlockRounds = kBlockBytes / kRoundBytes;
 inline constexpr uint32_t kStripeChunks = kStripeBytes / kChunkBytes;
 
-// Neighbouring threads take neighbouring chunks, a whole cache line between them.
+// Neighbouring threads take neighbouring chunks, and a warp takes a round.
 inline constexpr uint32_t kRoundThreads = kBatchStrideBytes / kChunkBytes;
 
 struct SharedMemory {

@@ -86,6 +86,26 @@ def test_its_sync_rehearses_on_the_double(lab, bundle, nics, faults, expected):
     assert re.search(r"stall .* pause .*extra GPU memory.*window", output, re.DOTALL), output
 
 
+@pytest.fixture
+def sync_check(monkeypatch):
+    for folder in ("tests/gpu/bundle", "tests/bench", "tools"):
+        monkeypatch.syspath_prepend(ROOT / folder)
+    return runpy.run_path(ROOT / "tests/gpu/bundle/sync_check.py")
+
+
+def test_its_busy_process_ends_cleanly(sync_check):
+    busy = sync_check["helper"]("", "-c", sync_check["BUSY"], "cpu", 64)
+    with busy as process, pytest.raises(subprocess.TimeoutExpired):
+        process.wait(0.2)
+    assert process.returncode == 0
+
+
+def test_a_busy_process_that_dies_fails_its_sync(sync_check):
+    dying = sync_check["helper"]("", "-c", "print(); raise SystemExit(3)")
+    with pytest.raises(AssertionError, match="ended with 3"), dying:
+        pass
+
+
 @pytest.mark.parametrize(
     ("change", "expected"),
     [
@@ -106,11 +126,8 @@ def test_its_sync_rehearses_on_the_double(lab, bundle, nics, faults, expected):
     ],
 )
 def test_its_sync_fails_on_the_figures_that_a_fault_would_give(
-    monkeypatch, capsys, change, expected
+    sync_check, capsys, change, expected
 ):
-    for folder in ("tests/gpu/bundle", "tests/bench", "tools"):
-        monkeypatch.syspath_prepend(ROOT / folder)
-    judge = runpy.run_path(ROOT / "tests/gpu/bundle/sync_check.py")["judge"]
     step = dict.fromkeys(("bytes", "pushed_on_gpu", "staged_on_gpu"), 8e9)
     step |= {"stall": 0.01, "transfer": 0.2, "pause": 0.17, "equal": True}
     step |= {"host_staging": "", "transports": ["verbs"]}
@@ -119,5 +136,5 @@ def test_its_sync_fails_on_the_figures_that_a_fault_would_give(
     figures |= {
         kind: [step | change.get(kind, {})] for kind in ("warm_up", "idle", "busy", "pinned")
     }
-    assert judge(figures) == bool(expected)
+    assert sync_check["judge"](figures) == bool(expected)
     assert missed(capsys.readouterr().out) == expected

@@ -26,14 +26,13 @@ TRAINING_SECONDS = 0 if IS_REHEARSAL else 2
 LEAVING_SECONDS = 15
 
 BUSY = """
-import sys, threading, torch
-a = torch.ones(8192, 8192, device="cuda", dtype=torch.bfloat16)
-def work():
-    while True:
-        [a @ a for _ in range(20)][-1].sum().item()
-threading.Thread(target=work, daemon=True).start()
+import select, sys, torch
+device, size = sys.argv[1], int(sys.argv[2])
+a = torch.ones(size, size, device=device, dtype=torch.bfloat16)
+(a @ a).sum().item()
 print(flush=True)
-sys.stdin.read()
+while not select.select([sys.stdin], [], [], 0)[0]:
+    [a @ a for _ in range(20)][-1].sum().item()
 """
 LAUNCH = """
 import statistics, time, torch
@@ -57,6 +56,7 @@ def helper(gpu, *arguments):
     ) as process:
         assert process.stdout.readline(), "a helper did not start"
         yield process
+    assert process.returncode == 0, f"a helper ended with {process.returncode}"
 
 
 def ask(rank, command, step):
@@ -110,7 +110,7 @@ def measure_on_gpus(cluster, size_bytes):
         figures["bar1_bytes"] = None if bar1 is None else bar1_bytes() - bar1
         with contextlib.ExitStack() as stack:
             for gpu in () if IS_REHEARSAL else set(gpus):
-                stack.enter_context(helper(gpu, "-c", BUSY))
+                stack.enter_context(helper(gpu, "-c", BUSY, "cuda", 8192))
                 launch = subprocess.check_output([sys.executable, "-c", LAUNCH], text=True)
                 figures["launch"] = max(figures.get("launch", 0), float(launch))
             figures["busy"] = run(STEPS)

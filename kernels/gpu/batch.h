@@ -11,10 +11,11 @@
 namespace rdmad::gpu {
 
 // Work for a GPU that is waited for once. On a GPU that another process keeps busy, each wait takes
-// a millisecond or two, however little it is for. The lists run in this order, and a kernel's must
+// up to about 2.4 ms, however little it is for. The lists run in this order, and a kernel's must
 // name only memory that is the GPU's, a linked peer's, or pinned for it.
 struct Batch {
-  // By a copy engine, which takes no turns with kernels. Either side may also be any host memory.
+  // Either side may also be any host memory. A large copy to or from the host is a copy engine's,
+  // which takes no turns with kernels.
   struct ByteCopy {
     std::span<const std::byte> source;
     std::byte* target = nullptr;

@@ -55,10 +55,10 @@ def describe_step(case, step):
 
 
 def bench_busy_gpus(targets):
-    step = finish(start("scale_sim", "dense", "turn=2000"))
+    step = finish(start("scale_sim", "dense", "turn=2400"))
     gigabytes = step["model_bytes"] / 8 / 1e9
     print(
-        f"Qwen3-32B from 8 GPUs to 8, modelled, with 2 ms for each wait: {gigabytes:.1f} GB a GPU"
+        f"Qwen3-32B from 8 GPUs to 8, modelled, with 2.4 ms for each wait: {gigabytes:.1f} GB a GPU"
     )
     describe_step("on busy GPUs", step)
     for end in ("holder", "reader"):

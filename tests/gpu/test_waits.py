@@ -92,7 +92,7 @@ def test_between_two_gpus_of_one_node(lab, engine):
 def test_of_8_gb_for_each_gpu_in_the_simulation(steps):
     if not (BIN / "scale_sim").exists():
         pytest.skip("a sanitizer's build has no scale_sim")
-    step = finish(start("scale_sim", "dense", "turn=2000", f"steps={steps}"))
+    step = finish(start("scale_sim", "dense", "turn=2400", f"steps={steps}"))
     most = 8 * step["model_bytes"] / 8 / 1e9
     assert 0 < step["holder_gpu_waits"] <= most
     assert 0 < step["reader_gpu_waits"] <= most

@@ -11,7 +11,9 @@ SnapshotPlan::SnapshotPlan(absl::Span<const CopyOp> ops,
                            absl::Span<const std::span<const std::byte>> ranges) {
   copies_.reserve(ops.size());
   for (const CopyOp& op : ops) {
-    if (op.TotalBytes() > 0) copies_.push_back({&op});
+    if (op.TotalBytes() == 0) continue;
+    copies_.push_back({&op});
+    ends_.push_back(op.target + op.TotalBytes());
   }
   ChoosePhases(ranges);
   for (const PhasedCopy& copy : copies_) {
@@ -46,10 +48,7 @@ std::vector<uint64_t> SnapshotPlan::Combine(std::span<const uint64_t> block_hash
 
 // The first that ends after `address`.
 size_t SnapshotPlan::FindCopy(const std::byte* address) const {
-  const auto end_of = [](const PhasedCopy& copy) -> const std::byte* {
-    return copy.op->target + copy.op->TotalBytes();
-  };
-  return std::ranges::upper_bound(copies_, address, {}, end_of) - copies_.begin();
+  return std::ranges::upper_bound(ends_, address) - ends_.begin();
 }
 
 // Backwards, so that the first range has the last word.

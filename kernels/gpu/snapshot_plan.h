@@ -45,6 +45,7 @@ class SnapshotPlan {
   uint64_t AddReadBack(std::span<const std::byte> rest, bool follows_read_back);
 
   std::vector<PhasedCopy> copies_;
+  std::vector<const std::byte*> ends_;  // Of each copy's target.
   std::vector<uint64_t> first_blocks_;  // Of each copy.
   std::vector<CopyOp> read_back_;
   uint64_t block_count_ = 0;

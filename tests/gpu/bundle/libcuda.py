@@ -66,6 +66,10 @@ class Matrix:
     """Of 16-bit words in GPU memory, for DLPack. It must outlive its capsules."""
 
     _NAME = b"dltensor"
+    # Made once, since a pause includes an export of every shard.
+    _new_capsule = ctypes.PYFUNCTYPE(
+        ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
+    )(("PyCapsule_New", ctypes.pythonapi))
 
     def __init__(self, address, shape, row_stride):
         pair = ctypes.c_int64 * 2
@@ -74,9 +78,7 @@ class Matrix:
         )
 
     def __dlpack__(self, **_options):
-        kinds = (ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
-        new = ctypes.PYFUNCTYPE(*kinds)(("PyCapsule_New", ctypes.pythonapi))
-        return new(ctypes.addressof(self._tensor), self._NAME, None)
+        return self._new_capsule(ctypes.addressof(self._tensor), self._NAME, None)
 
     def __dlpack_device__(self):
         return DLPACK_CUDA, 0

@@ -46,9 +46,11 @@ void Push::LogOutcome() const {
   const wire::Version* version =
       catalog::FindVersion(*view_.record, attempt_->version(), attempt_->run()).value_or(nullptr);
   // Later commits may have retired it in the very change that told of it.
-  const std::string size = version == nullptr ? ""
-                                              : absl::StrCat(version->tensors(), " tensors, ",
-                                                             FormatBytes(version->bytes()), ", ");
+  const std::string size =
+      version == nullptr
+          ? ""
+          : absl::StrCat(version->tensors(), " tensor", version->tensors() == 1 ? "" : "s", ", ",
+                         FormatBytes(version->bytes()), ", ");
   LogInfo("committed %s: %s%d rank%s, %s after %s began to push it",
           catalog::DescribeForLog(spec_.model, attempt_->run(), attempt_->version()), size,
           claim_.world_size, claim_.world_size == 1 ? "" : "s", FormatSeconds(Now() - started_),

@@ -24,8 +24,8 @@ using Chunk = Words<kChunkBytes>;
 
 // A thread loads this many chunks, this far apart, before it uses the first. At this stride each
 // load or store of a warp covers 512 bytes in a row, and one batch is a whole round of the hash. Of
-// the shapes timed on an H200, this one copied fastest: see docs/gpu.md. Shared memory grows with
-// the stride, and is 32 KiB of the 48 that a thread block may have.
+// the shapes timed on an H200, this one copied fastest: see docs/performance.md. Shared memory
+// grows with the stride, and is 32 KiB of the 48 that a thread block may have.
 inline constexpr uint32_t kBatchChunks = 2;
 inline constexpr uint32_t kBatchStrideBytes = 512;
 

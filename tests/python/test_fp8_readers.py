@@ -171,7 +171,8 @@ class LowerHalf(torch.nn.Module):
 def test_an_engines_loader_cuts_as_it_likes(reader, daemon, monkeypatch):
     monkeypatch.setenv("RDMAD_SOCKET", str(daemon.socket))
     model = LowerHalf()
-    Updater(Engine(model)).install(Request(model="m"))
+    with pytest.warns(rdmad.UsageWarning, match=r"no rank reads \['norm'\]"):
+        Updater(Engine(model)).install(Request(model="m"))
     expected = {name: VERSION[name][start:] for name, start in model.starts.items()}
     assert same(dict(model.state_dict()), expected)
 

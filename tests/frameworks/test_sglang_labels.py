@@ -7,6 +7,7 @@ import requests
 
 from tests.frameworks.sglang_on_cpu import probes
 from tests.frameworks.sglang_on_cpu.server import IS_OLD, LONG, PROMPT
+from tests.frameworks.test_sglang_adapters import LORA
 
 SAMPLING = {"temperature": 0, "max_new_tokens": 4, "ignore_eos": True}
 
@@ -85,7 +86,7 @@ def test_a_request_that_is_aborted_before_the_new_version_adds_to_it(sglang):
 
 def test_every_tokenizer_worker_hears_of_a_switch(sglang):
     sglang.push("qwen3", 1, version=10)
-    flags = "--tokenizer-worker-num=2", "--admin-api-key="
+    flags = "--tokenizer-worker-num=2", *LORA
     server = sglang.from_rdmad("qwen3", {"follow": True}, *flags).started()
     server.wait(lambda: server.log.count("Application startup complete") == 2)
     sglang.push("qwen3", 2, version=11)
@@ -93,6 +94,8 @@ def test_every_tokenizer_worker_hears_of_a_switch(sglang):
     replies = sglang.threads.map(lambda _: server.generate(), range(16))
     assert {label_of(reply) for reply in replies} == {"11"}
     assert set(sglang.threads.map(lambda _: server.version, range(16))) == {"11"}
+    assert "follows model" in server.update_from_tensor(10)["message"]
+    assert "--tokenizer-worker-num 1" in server.update_from_tensor(10, lora="mine")["message"]
     if IS_OLD:  # Its workers would let anyone call the route.
         assert requests.post(f"{server.url}/plugin_weight_update", json={}).status_code == 404
 

@@ -140,15 +140,15 @@ def pretend_graphs_are_captured(scheduler):
 
 
 def forbid_direct_updates(scheduler):
-    """As some layers do. It notes the names in the loader's last call."""
+    """As some layers do. It notes the names that the loader gets, other than in a rehearsal."""
     model = scheduler.tp_worker.model_runner.model
     model.model.norm._direct_weight_update_error = "a test says so"
     load, scheduler.loaded = model.load_weights, set()
 
     def note(weights):
-        scheduler.loaded = set()
         for name, tensor in weights:
-            scheduler.loaded.add(name)
+            if type(tensor) is torch.Tensor:
+                scheduler.loaded.add(name)
             yield name, tensor
 
     model.load_weights = lambda weights: load(note(weights))

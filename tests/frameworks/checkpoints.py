@@ -95,7 +95,11 @@ def weights(model, step):
     """The tensors of that checkpoint."""
     tensors = {name: _random(name, shape, step) for name, shape in _shapes(model).items()}
     quantization = ALL_MODELS[model].config.get("quantization_config")
-    return _in_fp8(tensors, quantization, step) if quantization else tensors
+    tensors = _in_fp8(tensors, quantization, step) if quantization else tensors
+    if ALL_MODELS[model].has_lone_kv_scale:
+        kept = (name for name in tensors if not name.endswith(".v_scale"))
+        return {name.replace(".k_scale", ".kv_scale"): tensors[name] for name in kept}
+    return tensors
 
 
 def adapter_weights(step, model="qwen3"):

@@ -15,6 +15,7 @@ VOCABULARY = 1000
 class Model:
     config: dict  # Its config.json.
     has_experts: bool = False
+    has_lone_kv_scale: bool = False  # As older FP8 checkpoints have, for both keys and values.
 
     def but(self, **changes):
         return dataclasses.replace(self, config=self.config | changes)
@@ -187,3 +188,6 @@ WIDENED_MODELS = {
     ),
 }
 ALL_MODELS = MODELS | WIDENED_MODELS
+ALL_MODELS["qwen3-lone-kv-scale"] = dataclasses.replace(
+    MODELS["qwen3-static-fp8"], has_lone_kv_scale=True
+)

@@ -81,8 +81,9 @@ def test_new_kv_scales_where_graphs_have_recorded_the_old(sglang):
     assert server.weights() != before
 
 
-def test_new_kv_scales_are_taken_where_there_are_no_graphs(sglang):
-    model, mocks = "qwen3-static-fp8", [probes.convert_fp8_for_cutlass, probes.give_kv_scales]
+@pytest.mark.parametrize("model", ["qwen3-static-fp8", "qwen3-lone-kv-scale"])
+def test_new_kv_scales_are_taken_where_there_are_no_graphs(sglang, model):
+    mocks = [probes.convert_fp8_for_cutlass, probes.give_kv_scales]
     server = sglang.from_files(model, mocks=mocks)
     sglang.push(model, 1)
     server.update(version=1)

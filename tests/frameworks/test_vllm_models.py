@@ -64,6 +64,7 @@ def test_what_vllm_widens_is_not_taken_for_rounded(vllm, daemon, model):
         # It swaps the gate and the up projection, and so keeps the shape.
         pytest.param("qwen3-moe", {"moe_backend": "flashinfer_cutlass"}, id="reordered-experts"),
         pytest.param("qwen3-static-fp8", {"kv_cache_dtype": "fp8"}, id="fp8-kv-cache"),
+        pytest.param("qwen3-lone-kv-scale", {"kv_cache_dtype": "fp8"}, id="lone-kv-scale"),
     ],
 )
 def test_settings_that_change_what_is_loaded(vllm, daemon, model, options, mode):

@@ -10,6 +10,7 @@ import torch
 
 import rdmad
 from rdmad._serving.engine import Engine
+from rdmad._serving.ranks import agree
 from rdmad._serving.request import Request, StartUp, parse
 from rdmad._serving.updater import Updater
 from tests.python.helpers import commit, raises, same
@@ -265,3 +266,14 @@ def test_if_one_rank_fails_all_keep_the_old_weights(client, daemon, tmp_path):  
         assert errors[0] == f"another rank of this replica failed: UnavailableError: {errors[1]}"
         errors = ranks.run(install_on_ranks, str(daemon.socket), False)
         assert all("no room" in error and "version 1 is back" in error for error in errors)
+
+
+def agree_on_texts(lengths):
+    own = "x" * lengths[torch.distributed.get_rank()]
+    return list(map(len, agree([torch.distributed.group.WORLD], lambda: own)))
+
+
+def test_ranks_exchange_results_of_any_size(tmp_path):
+    with Ranks(2, tmp_path / "store") as ranks:
+        for lengths in ([0, 9], [9, 5000], [5000, 5000], *([n, 1] for n in range(990, 1025))):
+            assert ranks.run(agree_on_texts, lengths) == [lengths, lengths]

@@ -47,21 +47,23 @@ class DirectRoute:
         self.wants = _wants_of(specs, ((copy.name, copy.box) for copy in plan.direct), device)
         self._specs, self._plan = specs, plan
         self._slots = sorted({copy.slot for copy in plan.direct} | {f[0] for f in plan.fills})
-        self._addresses: list[int] | None = None
+        self._memory: list[Any] = []
         self._streams: dict[int, int] = {}
         self._shards: _core.PreparedShards | None = None
 
     def prepare(self, destinations: Mapping[str, Any]) -> _core.PreparedShards:
         """Looks the memory up afresh only if it has moved, since that is slow for many experts."""
-        for name in self._slots:
-            if not self._plan.fits(name, destinations):
-                raise DataLossError(f"the engine has changed the layout of {name!r}")
-        addresses = [destinations[name].data_ptr() for name in self._slots]
-        is_known = addresses == self._addresses and _cuda.are_current(self._streams)
-        if self._shards is None or not is_known:
+        found = map(destinations.get, self._slots)
+        memory = [
+            None if t is None else (t.data_ptr(), t.dtype, t.shape, t.stride()) for t in found
+        ]
+        if self._shards is None or memory != self._memory or not _cuda.are_current(self._streams):
+            for name in self._slots:
+                if not self._plan.fits(name, destinations):
+                    raise DataLossError(f"the engine has changed the layout of {name!r}")
             intake = take_in(shards_of(self._specs, self._plan.direct, destinations), writing=True)
             self._shards = _core.PreparedShards(intake.shards)
-            self._addresses, self._streams = addresses, dict(intake.streams)
+            self._memory, self._streams = memory, dict(intake.streams)
         return self._shards
 
     def write(self, staged: Staged, destinations: Mapping[str, Any]) -> None:

@@ -8,20 +8,34 @@ import torch
 _RUNS, _RUN_BYTES = 16, 64
 
 
-def sample(model: Any) -> list[Any]:
-    """Bytes from all over each parameter, on the CPU. Equal weights give equal samples."""
-    by_device: dict[Any, list[Any]] = {}
-    for parameter in model.parameters():
-        if type(parameter.data) is torch.Tensor and not parameter.is_meta:
-            memory, start = parameter.untyped_storage(), parameter.storage_offset()
-            start *= parameter.itemsize
-            size_bytes = min(parameter.nbytes, memory.nbytes() - start)
-            run_bytes = min(size_bytes, _RUN_BYTES)
-            picked = torch.empty(0, dtype=torch.uint8, device=parameter.device)
-            picked.set_(memory, start, (_RUNS, run_bytes), ((size_bytes - run_bytes) // _RUNS, 1))
-            by_device.setdefault(parameter.device, []).append(picked)
-    return [torch.cat(samples, 1).cpu() for samples in by_device.values()]
+class Sampler:
+    """Make it before the pause, which is then spared a walk over the model.
+
+    It keeps the parameters' memory alive.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        plain = (p for p in model.parameters() if type(p.data) is torch.Tensor and not p.is_meta)
+        self._addresses = {parameter: parameter.data_ptr() for parameter in plain}
+        self._views: dict[Any, list[Any]] = {}
+        for parameter in self._addresses:
+            self._views.setdefault(parameter.device, []).append(_pick(parameter))
+
+    def sample(self) -> list[Any]:
+        """Bytes from all over each parameter, on the CPU. Equal weights give equal samples."""
+        has_moved = any(p.data_ptr() != address for p, address in self._addresses.items())
+        views = Sampler(self._model)._views if has_moved else self._views
+        return [torch.cat(some, 1).cpu() for some in views.values()]
 
 
 def are_same(first: list[Any], second: list[Any]) -> bool:
     return len(first) == len(second) and all(map(torch.equal, first, second))
+
+
+def _pick(parameter: Any) -> Any:
+    memory, start = parameter.untyped_storage(), parameter.storage_offset() * parameter.itemsize
+    size_bytes = min(parameter.nbytes, memory.nbytes() - start)
+    run_bytes = min(size_bytes, _RUN_BYTES)
+    picked = torch.empty(0, dtype=torch.uint8, device=parameter.device)
+    return picked.set_(memory, start, (_RUNS, run_bytes), ((size_bytes - run_bytes) // _RUNS, 1))

@@ -24,6 +24,7 @@ from rdmad._serving.installation import Installation
 from rdmad._serving.learner import Learner, Recipe
 from rdmad._serving.ranks import agree
 from rdmad._serving.request import Request, Served, name_version
+from rdmad._serving.sameness import Sampler
 from rdmad._staged import Staged
 from rdmad._versions import Contents
 from rdmad._wants import Wants
@@ -39,21 +40,20 @@ class Pending:
     Attributes:
         installations: The last is of the model that was asked for. Its draft's may come first.
         is_cleared: The ranks have compared what they leave unread.
+        is_ready: Every rank has its slices.
     """
 
     request: Request
     served: Served
     installations: list[Installation]
+    sampler: Sampler | None = None
     is_cleared: bool = False
+    is_ready: bool = False
     began: float = dataclasses.field(default_factory=time.monotonic)
 
     @property
     def what(self) -> str:
         return name_version(self.request.model, self.served.version)
-
-    def open(self) -> None:
-        for installation in self.installations:
-            installation.open()
 
     def stages(self) -> list[Staged]:
         return [staged for installation in self.installations for staged in installation.stages]
@@ -81,13 +81,44 @@ class Stager:
         self, request: Request, contents: Contents | None, *, wait: bool, is_reader: bool
     ) -> bool:
         """As `Updater.stage`."""
+        return self._agree_on(lambda: self._advance(request, contents, wait, is_reader))
+
+    def has_staged(self, request: Request) -> bool:
+        """Gives the same on every rank."""
+        pending = self.pending
+        if pending is None or not pending.is_ready:
+            return False
+        return bool(_what_is_asked(request) == _what_is_asked(pending.request))
+
+    def open(self, request: Request, *, is_reader: bool) -> Pending:
+        """Does all that can fail before the first write. Usually the ranks meet only once."""
+
+        def advance_and_open() -> _Progress | None:
+            progress = self._advance(request, None, True, is_reader)
+            assert self.pending is not None
+            for installation in self.pending.installations:
+                installation.open()
+            return progress
+
+        self._agree_on(advance_and_open)
+        assert self.pending is not None
+        return self.pending
+
+    def cancel(self) -> None:
+        pending, self.pending = self.pending, None
+        for installation in pending.installations if pending else ():
+            installation.close()
+
+    def _agree_on(self, advance: Callable[[], _Progress | None]) -> bool:
         groups = self.target.engine.groups
         try:
-            ranks = agree(groups, lambda: self._advance(request, contents, wait, is_reader))
+            ranks = agree(groups, advance)
             known = [rank for rank in ranks if rank is not None]
             if len({rank.served for rank in known}) > 1:
                 raise AbortedError("the ranks found different newest versions; try again")
             if len(known) < len(ranks):
+                if self.pending is not None:
+                    self.pending.is_ready = False
                 return False
             if not all(rank.is_cleared for rank in known):
                 unread_bits = functools.reduce(operator.and_, (rank.unread_bits for rank in known))
@@ -95,12 +126,9 @@ class Stager:
         except Exception:
             self.cancel()
             raise
-        return all(rank.is_ready for rank in known)
-
-    def cancel(self) -> None:
-        pending, self.pending = self.pending, None
-        for installation in pending.installations if pending else ():
-            installation.close()
+        assert self.pending is not None
+        self.pending.is_ready = all(rank.is_ready for rank in known)
+        return self.pending.is_ready
 
     def _advance(
         self, request: Request, contents: Contents | None, wait: bool, is_reader: bool
@@ -176,6 +204,9 @@ class Stager:
             )
 
         add(learner)
+        # Otherwise the load may replace parameters, whose memory must then be free to go.
+        if pending.installations[-1].recipe.plan.direct:
+            pending.sampler = Sampler(learner.engine.model)
         if learner is self.target and self._draft and self._draft.engine.is_in_targets_checkpoint:
             try:
                 add(self._draft)

@@ -81,7 +81,7 @@ class Updater:
         earlier, self._stager = self._stager.target, Stager(engine, self.client)
         self._stager.target.known_whole = earlier.known_whole
         if loaded := self._loaded.pop(earlier, None):  # The engine has converted the weights since.
-            sample = sameness.sample(engine.model)
+            sample = sameness.Sampler(engine.model).sample()
             self._loaded[self._stager.target] = loaded._replace(sample=sample)
 
     def rehearse_ahead(self) -> None:
@@ -97,11 +97,7 @@ class Updater:
         Args:
             contents: The version's, if the caller has them.
         """
-        if not (request.strict or self.is_whole):
-            raise FailedPreconditionError(
-                "the model's weights are not whole, so a partial update cannot mend them; update "
-                "with strict left on"
-            )
+        self._check_can_mend(request)
         return self._stager.stage(request, contents, wait=wait, is_reader=self.is_reader)
 
     def install(self, request: Request) -> PullReport:
@@ -148,10 +144,19 @@ class Updater:
         self.cancel()
         self._connection.close()
 
+    def _check_can_mend(self, request: Request) -> None:
+        if not (request.strict or self.is_whole):
+            raise FailedPreconditionError(
+                "the model's weights are not whole, so a partial update cannot mend them; update "
+                "with strict left on"
+            )
+
     def _install(self, request: Request) -> PullReport:
-        self.stage(request, wait=True)
-        pending, groups, began = self._stager.pending, self.engine.groups, time.monotonic()
-        assert pending is not None
+        self._check_can_mend(request)
+        if not self._stager.has_staged(request):
+            self.stage(request, wait=True)
+        groups, began = self.engine.groups, time.monotonic()
+        pending = self._stager.open(request, is_reader=self.is_reader)
         learners = [installation.learner for installation in pending.installations]
         sample: list[Any] = []
 
@@ -159,13 +164,13 @@ class Updater:
             """Returns whether that has changed nothing."""
             for installation in pending.installations:
                 installation.write(self.client(), verify=request.verify)
-            sample.extend(sameness.sample(learners[-1].engine.model))
+            sampler = pending.sampler or sameness.Sampler(learners[-1].engine.model)
+            sample.extend(sampler.sample())
             last = self._loaded.get(learners[-1])
             return last is not None and sameness.are_same(last.sample, sample)
 
         with contextlib.ExitStack() as stack:
             stack.callback(self.cancel)
-            agree(groups, pending.open)
             self._broken.update(learners)
             try:
                 is_same = all(agree(groups, write))

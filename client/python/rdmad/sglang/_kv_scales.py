@@ -1,6 +1,6 @@
 """Refuses new KV scales, where CUDA graphs have recorded the old ones as numbers (WHOLE)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -49,6 +49,11 @@ class KvScales:
                 f"{what} has other KV scales than the server's CUDA graphs have recorded; keep "
                 "them fixed in training, or restart the server"
             )
+
+    def unset(self, written: Collection[Any]) -> None:
+        """Before a load, since SGLang copies a lone `kv_scale` only to a `v_scale` that is unset."""
+        for layer in set(self._layers).intersection(written):
+            layer.v_scale.data.fill_(-1)
 
     def try_out(self, what: str, load: Callable[[], None]) -> None:
         """Checks the scales that `load` writes, and then puts the old ones back."""

@@ -239,6 +239,7 @@ class ServingModel(NewModel):
                 endings[module] = stack.enter_context(contextlib.ExitStack())
                 endings[module].enter_context(self._changed[module].unconverted(spare))
             self._is_unconverted = True
+            self._kv_scales.unset(self._written)
             with super().reloading():
                 yield
             with _default_dtype(self._config.dtype):

@@ -277,3 +277,23 @@ def test_ranks_exchange_results_of_any_size(tmp_path):
     with Ranks(2, tmp_path / "store") as ranks:
         for lengths in ([0, 9], [9, 5000], [5000, 5000], *([n, 1] for n in range(990, 1025))):
             assert ranks.run(agree_on_texts, lengths) == [lengths, lengths]
+
+
+def install_after_one_has_staged(socket, dtype):
+    rank, world = torch.distributed.get_rank(), torch.distributed.group.WORLD
+    os.environ["RDMAD_SOCKET"] = socket
+    engine = Engine(Half(rank).to(dtype))
+    with contextlib.closing(Updater(engine)) as updater:
+        if rank == 0:
+            assert updater.stage(NEWEST, wait=True)
+        engine.groups = (world,)
+        version = updater.install(NEWEST).version
+    assert holds(engine.model, cold(Half(rank).to(dtype), checkpoint(1)))
+    return version
+
+
+def test_pipeline_stages_that_have_staged_apart_install_together(client, daemon, tmp_path):
+    commit(client, checkpoint(1))
+    with Ranks(2, tmp_path / "store") as ranks:
+        for dtype in (torch.bfloat16, torch.float16):  # Directly, and through the loader.
+            assert ranks.run(install_after_one_has_staged, str(daemon.socket), dtype) == [1, 1]

@@ -8,7 +8,6 @@ import torch
 
 from rdmad._client import Client
 from rdmad._errors import (
-    AbortedError,
     DataLossError,
     DeadlineExceededError,
     NotFoundError,
@@ -48,22 +47,20 @@ class Installation:
         self.stages = self.stages or [stage(Wants({}))]  # Even so, it is listed as a reader.
         self._twins = stage(recipe.twins.wants) if recipe.twins else None
         self.stages += [self._twins] if self._twins else []
-        self._pairs: Iterator[tuple[str, Any]] = iter(())
+        self._pairs: Iterator[tuple[str, Any]] | None = None
 
     def is_current(self) -> bool:
         return self.recipe.layout == self.learner.engine.layout()
 
     def open(self) -> None:
-        """Does all that can fail before the first write (WHOLE)."""
+        """Does all that can fail before the first write (WHOLE). It may be called again."""
         engine, recipe, strict = self.learner.engine, self.recipe, self._request.strict
         engine.check()
-        if not self.is_current():
-            raise AbortedError("the engine has moved its experts since staging; try again")
         if recipe.twins and self._twins:
             recipe.twins.check(self._what, self._twins)
         if self._direct is not None:
             recipe.direct.prepare(engine.destinations())
-        if self._loaded is not None:
+        if self._loaded is not None and self._pairs is None:
             if recipe.findings is None:
                 values = {name: views[0] for name, views in self._loaded._map("torch").items()}
                 findings = self.learner.examine(self._what, recipe.specs, values)
@@ -83,7 +80,7 @@ class Installation:
             destinations = engine.destinations()
             if self._direct is not None:
                 recipe.direct.write(self._direct, destinations)
-            for feed in recipe.loader.feeds(self._pairs):
+            for feed in recipe.loader.feeds(self._pairs or iter(())):
                 engine.load(feed)
             # Before the engine converts them for its kernels.
             proved_bytes = self._prove(client, destinations) if must_prove else None
@@ -102,7 +99,7 @@ class Installation:
         self.stages[0]._confirm(is_ending=False)
 
     def close(self) -> None:
-        self._pairs = iter(())
+        self._pairs = None
         for staged in self.stages:
             staged.close()
 

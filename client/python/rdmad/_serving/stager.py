@@ -40,7 +40,7 @@ class Pending:
     Attributes:
         installations: The last is of the model that was asked for. Its draft's may come first.
         is_cleared: The ranks have compared what they leave unread.
-        is_ready: Every rank has its slices.
+        is_ready: Every rank that staged with this one has its slices.
     """
 
     request: Request
@@ -81,44 +81,13 @@ class Stager:
         self, request: Request, contents: Contents | None, *, wait: bool, is_reader: bool
     ) -> bool:
         """As `Updater.stage`."""
-        return self._agree_on(lambda: self._advance(request, contents, wait, is_reader))
-
-    def has_staged(self, request: Request) -> bool:
-        """Gives the same on every rank."""
-        pending = self.pending
-        if pending is None or not pending.is_ready:
-            return False
-        return bool(_what_is_asked(request) == _what_is_asked(pending.request))
-
-    def open(self, request: Request, *, is_reader: bool) -> Pending:
-        """Does all that can fail before the first write. Usually the ranks meet only once."""
-
-        def advance_and_open() -> _Progress | None:
-            progress = self._advance(request, None, True, is_reader)
-            assert self.pending is not None
-            for installation in self.pending.installations:
-                installation.open()
-            return progress
-
-        self._agree_on(advance_and_open)
-        assert self.pending is not None
-        return self.pending
-
-    def cancel(self) -> None:
-        pending, self.pending = self.pending, None
-        for installation in pending.installations if pending else ():
-            installation.close()
-
-    def _agree_on(self, advance: Callable[[], _Progress | None]) -> bool:
         groups = self.target.engine.groups
         try:
-            ranks = agree(groups, advance)
+            ranks = agree(groups, lambda: self._advance(request, contents, wait, is_reader))
             known = [rank for rank in ranks if rank is not None]
             if len({rank.served for rank in known}) > 1:
                 raise AbortedError("the ranks found different newest versions; try again")
             if len(known) < len(ranks):
-                if self.pending is not None:
-                    self.pending.is_ready = False
                 return False
             if not all(rank.is_cleared for rank in known):
                 unread_bits = functools.reduce(operator.and_, (rank.unread_bits for rank in known))
@@ -129,6 +98,29 @@ class Stager:
         assert self.pending is not None
         self.pending.is_ready = all(rank.is_ready for rank in known)
         return self.pending.is_ready
+
+    def open(self, request: Request) -> Pending | None:
+        """Does all that can fail before the first write, if every rank has staged that."""
+
+        def open_own() -> Served | None:
+            pending = self.pending
+            if pending is None or not pending.is_ready or not self._answers(pending, request):
+                return None
+            for installation in pending.installations:
+                installation.open()
+            return pending.served
+
+        try:
+            opened = set(agree(self.target.engine.groups, open_own))
+        except Exception:
+            self.cancel()
+            raise
+        return self.pending if len(opened) == 1 and None not in opened else None
+
+    def cancel(self) -> None:
+        pending, self.pending = self.pending, None
+        for installation in pending.installations if pending else ():
+            installation.close()
 
     def _advance(
         self, request: Request, contents: Contents | None, wait: bool, is_reader: bool

@@ -153,10 +153,14 @@ class Updater:
 
     def _install(self, request: Request) -> PullReport:
         self._check_can_mend(request)
-        if not self._stager.has_staged(request):
+        began = time.monotonic()
+        # So the ranks of a replica that has staged meet only twice in its pause.
+        if (pending := self._stager.open(request)) is None:
             self.stage(request, wait=True)
-        groups, began = self.engine.groups, time.monotonic()
-        pending = self._stager.open(request, is_reader=self.is_reader)
+            began = time.monotonic()
+            if (pending := self._stager.open(request)) is None:
+                self.cancel()
+                raise AbortedError("the run or the engine's layout has just changed; try again")
         learners = [installation.learner for installation in pending.installations]
         sample: list[Any] = []
 
@@ -173,7 +177,7 @@ class Updater:
             stack.callback(self.cancel)
             self._broken.update(learners)
             try:
-                is_same = all(agree(groups, write))
+                is_same = all(agree(self.engine.groups, write))
             except Exception as error:
                 cause = f"{type(error).__name__}: {error}"
                 raise _HalfWrittenError(f"loading {pending.what} failed ({cause})") from error

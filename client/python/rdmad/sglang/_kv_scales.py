@@ -51,7 +51,7 @@ class KvScales:
             )
 
     def unset(self, written: Collection[Any]) -> None:
-        """Before a load, since SGLang copies a lone `kv_scale` only to a `v_scale` that is unset."""
+        """Before a load, since SGLang copies a lone `kv_scale` only to an unset `v_scale`."""
         for layer in set(self._layers).intersection(written):
             layer.v_scale.data.fill_(-1)
 

@@ -201,7 +201,8 @@ class Transport {
   virtual std::string name() const = 0;
 
   // This node's ports, usable or not, with what is known before they are opened. Having none is
-  // an error that says why, unless another transport speaks for the node's NICs. Blocks.
+  // an error that says why, unless another transport speaks for the node's NICs. Blocks. After
+  // Problem::kLibfabricSlow, it is called again.
   virtual absl::StatusOr<std::vector<PortInfo>> Discover() = 0;
 
   // An open port is not yet a usable one: see probe.h. Blocks.

@@ -1,6 +1,7 @@
 #include "daemon/fabric/fabric.h"
 
 #include <algorithm>
+#include <optional>
 #include <utility>
 
 #include "common/host_port.h"
@@ -33,7 +34,12 @@ constexpr size_t kPeersDescribedAtOnce = 16;
 // Longer than a training step, so that a loop keeps its links.
 constexpr absl::Duration kLinkLifetime = absl::Hours(1);
 
-using Discovered = absl::StatusOr<std::vector<PortInfo>>;
+constexpr absl::Duration kRediscoveryInterval = absl::Seconds(1);
+
+// Whether the transport has yet to learn what ports it has.
+bool IsTooEarly(const Discovered& found) {
+  return !found.ok() && Finding::Of(found.status()).problem == Problem::kLibfabricSlow;
+}
 
 void LogVerdict(const LocalPort& port) {
   if (!port.verdict.ok()) {
@@ -87,24 +93,42 @@ bool Fabric::Starting() const { return !discovered_ || !untested_.empty(); }
 
 void Fabric::StartDevices(const std::vector<Discovered>& discovered) {
   for (size_t i = 0; i < transports_.size(); ++i) {
-    const std::shared_ptr<Transport>& transport = transports_[i];
-    if (!discovered[i].ok()) {
-      LogVerdict(ports_.emplace_back(LocalPort{
-          transport->name(), {transport->name()}, discovered[i].status(), {kDiscoveryStep}}));
-      continue;
-    }
-    for (const PortInfo& info : *discovered[i]) {
-      ports_.push_back({transport->name(), info, Unavailable("not tested yet")});
-      untested_.insert(info.name);
-      const ActorRef<Device> device(runtime(), "device/" + info.name);
-      supervisor_.Start(device.mailbox(), OnFailure::kKeepRestarting,
-                        [this, device, transport, info] {
-                          return std::make_unique<Device>(deps_, device, transport, info);
-                        });
-    }
+    AddPorts(ports_.end(), transports_[i], discovered[i]);
   }
   discovered_ = true;
   RunDeferred();
+}
+
+void Fabric::AddPorts(LocalPorts::iterator place, const std::shared_ptr<Transport>& transport,
+                      const Discovered& found) {
+  if (!found.ok()) {
+    LogVerdict(*ports_.insert(
+        place, {transport->name(), {transport->name()}, found.status(), {kDiscoveryStep}}));
+    if (IsTooEarly(found)) DiscoverLater(transport);
+    return;
+  }
+  for (const PortInfo& info : *found) {
+    place = ports_.insert(place, {transport->name(), info, Unavailable("not tested yet")}) + 1;
+    if (!discovered_) untested_.insert(info.name);  // A late port holds up no transfer.
+    const ActorRef<Device> device(runtime(), "device/" + info.name);
+    supervisor_.Start(device.mailbox(), OnFailure::kKeepRestarting,
+                      [this, device, transport, info] {
+                        return std::make_unique<Device>(deps_, device, transport, info);
+                      });
+  }
+}
+
+void Fabric::DiscoverLater(const std::shared_ptr<Transport>& transport) {
+  using Answer = std::optional<Discovered>;  // Wrapped, to tell its errors from a full queue's.
+  const auto on_answer = [this, transport](const absl::StatusOr<Answer>& answer) {
+    if (!answer.ok() || IsTooEarly(**answer)) return DiscoverLater(transport);
+    const auto stand_in = std::ranges::find(ports_, transport->name(), &LocalPort::transport);
+    AddPorts(ports_.erase(stand_in), transport, **answer);
+  };
+  const auto discover = [transport] { return Answer(transport->Discover()); };
+  rediscoveries_[transport->name()] = After(kRediscoveryInterval, [this, discover, on_answer] {
+    Offload(Work::kBlocking, discover, Then<Answer>(on_answer));
+  });
 }
 
 void Fabric::RunDeferred() {

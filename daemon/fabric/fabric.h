@@ -16,6 +16,7 @@
 
 namespace rdmad::fabric {
 
+using Discovered = absl::StatusOr<std::vector<PortInfo>>;
 using FoundPorts = std::vector<absl::StatusOr<std::shared_ptr<Port>>>;
 
 class Link;
@@ -88,7 +89,11 @@ class Fabric final : public Actor {
     Timer trial_over;
   };
 
-  void StartDevices(const std::vector<absl::StatusOr<std::vector<PortInfo>>>& discovered);
+  void StartDevices(const std::vector<Discovered>& discovered);
+  // If none was found, adds a stand-in that says why.
+  void AddPorts(LocalPorts::iterator place, const std::shared_ptr<Transport>& transport,
+                const Discovered& found);
+  void DiscoverLater(const std::shared_ptr<Transport>& transport);
   bool Starting() const;
   void RunDeferred();
   LocalPort* Find(const std::string& name);
@@ -112,6 +117,7 @@ class Fabric final : public Actor {
   bool discovered_ = false;
   LocalPorts ports_;
   std::set<std::string> untested_;
+  std::map<std::string, Timer> rediscoveries_;  // By transport.
   std::vector<Task> deferred_;
   catalog::MembersRef members_ = std::make_shared<catalog::Members>();
   std::map<std::string, OpenLink> links_;     // By node.

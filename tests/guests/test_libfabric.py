@@ -24,10 +24,10 @@ LARGEST_MTU = 4096
 
 
 def await_port(guest):
-    def port():
-        return by_name(guest.ctl("devices"))[PORT]
+    def port():  # It is not listed until libfabric has been tried in a child process.
+        return by_name(guest.ctl("devices")).get(PORT, {})
 
-    eventually(lambda: port()["usable"], seconds=60)
+    eventually(lambda: port().get("usable"), seconds=120)
     return port()
 
 

@@ -1,12 +1,13 @@
 """The conformance suite on the doubles, which keeps them honest, and on both real libfabrics."""
 
 import json
+import os
 
 import pytest
 
 from tests.doubles.hosts import LIBFABRICS, infiniband, iwarp
 from tests.hardware.lab import by_name, codes, one_roce, p4d
-from tests.system.helpers import pulled, run
+from tests.system.helpers import eventually, pulled, run
 
 
 def run_suite(folder, kind, **variables):
@@ -84,3 +85,23 @@ def test_a_software_provider_outranks_tcp_only_when_told_to(
         assert pulled(reader) == model
         assert reader.ctl("peers")["peers"][0]["transport"] == chosen
         reader.restart()  # The holder outlives a reader that is killed (ALONE).
+
+
+def test_a_provider_that_is_slow_to_start_is_used_once_it_has(cluster, model, model_file, tmp_path):
+    plug_in = tmp_path / "providers" / "libslow-fi.so"
+    plug_in.parent.mkdir()
+    os.mkfifo(plug_in)  # Loading it waits for a writer.
+    flags = ["--libfabric-provider=tcp", "--devices=tcp/lo", "--transports=libfabric,tcp"]
+    trainer = cluster.node("trainer", *flags)
+    reader = cluster.node("reader", *flags, FI_PROVIDER_PATH=str(plug_in.parent))
+    assert codes(by_name(reader.ctl("devices"))["libfabric"]) == {"libfabric-slow"}
+    trainer.ctl("push", "policy", model_file)
+    assert pulled(reader) == model
+    assert reader.ctl("peers")["peers"][0]["transport"] == "tcp"
+
+    with plug_in.open("wb"):
+        plug_in.unlink()
+    eventually(lambda: reader.ctl("peers")["peers"][0]["transport"] == "libfabric", seconds=60)
+    assert "libfabric" not in by_name(reader.ctl("devices"))
+    trainer.ctl("push", "policy", model_file)
+    assert pulled(reader) == model

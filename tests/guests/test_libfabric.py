@@ -27,7 +27,7 @@ def await_port(guest):
     def port():  # It is not listed until libfabric has been tried in a child process.
         return by_name(guest.ctl("devices")).get(PORT, {})
 
-    eventually(lambda: port().get("usable"), seconds=120)
+    eventually(lambda: port().get("usable"), seconds=60)
     return port()
 
 

@@ -99,6 +99,16 @@ def test_an_update_that_an_outside_cache_would_outlive(sglang):  # CURRENT
     server.update(version=1, keep_caches=True)
 
 
+@pytest.mark.parametrize("pretend", [probes.pretend_to_be_on_rocm, probes.pretend_to_be_on_an_npu])
+def test_an_update_that_kernels_copies_would_outlive(sglang, pretend):  # CURRENT
+    server = sglang.from_files("qwen3")
+    before = server.weights()
+    sglang.push("qwen3", 1)
+    server.call(pretend)
+    assert "copies of weights" in server.refusal(version=1)
+    assert (server.weights(), server.version) == (before, "default")
+
+
 def test_bad_calls(sglang):
     server = sglang.from_files("qwen3", layout="tp2")
     expected = server.generate()["output_ids"]

@@ -158,6 +158,14 @@ def list_loaded(scheduler):
     return scheduler.loaded
 
 
+def pretend_to_be_on_rocm(scheduler):
+    torch.version.hip = "7.0"
+
+
+def pretend_to_be_on_an_npu(scheduler):
+    scheduler.tp_worker.model_runner.device = "npu"
+
+
 def pretend_a_store_is_attached(scheduler):
     scheduler.enable_hicache_storage = True
 

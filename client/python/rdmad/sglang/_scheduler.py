@@ -73,6 +73,11 @@ class Scheduler:
 
     def refuse_update(self, runner: Any) -> None:
         """Raises if the runner's weights must not be written now."""
+        if torch.version.hip or runner.device == "npu":
+            raise FailedPreconditionError(
+                "on ROCm and on NPUs, SGLang's kernels keep copies of weights that an update would "
+                "leave stale; restart the server on the new version instead"
+            )
         if self.is_asleep:
             raise FailedPreconditionError(
                 "the server has released its weights' memory; call resume_memory_occupation first"

@@ -44,13 +44,13 @@ add_library(rdmad::client ALIAS rdmad_client)
 rdmad_library(rdmad_checkpoint
   SOURCES
     rdmactl/checkpoint.cc rdmactl/dcp_sharding.cc rdmactl/file_series.cc rdmactl/input_file.cc
-    rdmactl/model_folder.cc rdmactl/sharding.cc rdmactl/store_records.cc
+    rdmactl/model_config.cc rdmactl/model_folder.cc rdmactl/sharding.cc rdmactl/store_records.cc
   DEPS rdmad_client rdmad_safetensors)
 
 rdmad_program(rdmactl
   SOURCES
     rdmactl/admin_commands.cc rdmactl/certs_command.cc rdmactl/diff_command.cc
-    rdmactl/gpu_output.cc rdmactl/main.cc rdmactl/protection_output.cc
+    rdmactl/gpu_output.cc rdmactl/main.cc rdmactl/output_folder.cc rdmactl/protection_output.cc
     rdmactl/network_commands.cc rdmactl/network_output.cc rdmactl/output_file.cc
     rdmactl/private_daemon.cc rdmactl/terminal.cc rdmactl/timeline_command.cc rdmactl/top_command.cc
     rdmactl/transfer_commands.cc rdmactl/version_commands.cc

@@ -105,19 +105,28 @@ absl::StatusOr<Checkpoint> LoadSelection(const fs::path& folder, const Selection
   return std::move(loader).Finish();
 }
 
+absl::StatusOr<Checkpoint> LoadWithConfig(const fs::path& folder, const Selection& selection) {
+  RDMAD_ASSIGN_OR_RETURN(Checkpoint checkpoint, LoadSelection(folder, selection));
+  RDMAD_ASSIGN_OR_RETURN(ConfigFiles configs, FindConfigFiles(folder, selection));
+  for (auto& [name, text] : configs) checkpoint.metadata[name] = std::move(text);
+  return checkpoint;
+}
+
 }  // namespace
 
 absl::StatusOr<Checkpoint> Checkpoint::Open(const std::string& path) {
   std::error_code ignored;
   if (fs::is_directory(path, ignored)) {
     RDMAD_ASSIGN_OR_RETURN(ModelFiles files, FindModelFiles(path));
-    RDMAD_ASSIGN_OR_RETURN(Checkpoint checkpoint, LoadSelection(path, files.selection));
+    RDMAD_ASSIGN_OR_RETURN(Checkpoint checkpoint, LoadWithConfig(path, files.selection));
     checkpoint.unused_files = std::move(files.unused);
     return checkpoint;
   }
+  const fs::path file = path;
+  if (IsWholeModelFile(file)) return LoadWithConfig(file.parent_path(), {{file.filename(), {}}});
   if (!absl::EndsWith(path, ".json")) return LoadSelection({}, {{path, {}}});
   RDMAD_ASSIGN_OR_RETURN(const Selection listed, ReadIndex(path));
-  return LoadSelection(fs::path(path).parent_path(), listed);
+  return LoadWithConfig(file.parent_path(), listed);
 }
 
 }  // namespace rdmad::ctl

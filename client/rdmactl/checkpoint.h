@@ -27,8 +27,8 @@ struct Checkpoint {
   static absl::StatusOr<Checkpoint> Open(const std::string& path);
 
   std::vector<Tensor> tensors;
-  std::map<std::string, std::string> metadata;
-  std::vector<std::string> unused_files;  // Safetensors files that were passed over.
+  std::map<std::string, std::string> metadata;  // The files' own, and the configuration.
+  std::vector<std::string> unused_files;        // Safetensors files that were passed over.
   std::vector<Mapping> mappings;
 };
 

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "client/rdmactl/file_series.h"
 #include "client/rdmactl/input_file.h"
@@ -23,6 +24,7 @@ constexpr absl::string_view kIndexSuffix = ".safetensors.index.json";
 constexpr const char* kSingleFile = "model.safetensors";
 constexpr const char* kPickledAdapter = "adapter_model.bin";
 constexpr const char* kUsualStem = "model";
+constexpr const char* kPeftStem = "adapter_model";
 
 // A model that is named by one file: its index, or model.safetensors.
 struct NamedModel {
@@ -35,7 +37,7 @@ struct NamedModel {
 bool IsMistralCopy(absl::string_view stem) { return absl::StartsWith(stem, "consolidated"); }
 
 bool IsAdapterFile(absl::string_view stem) {
-  return stem == "adapter_model" || stem == "adapters" || stem == "pytorch_lora_weights" ||
+  return stem == kPeftStem || stem == "adapters" || stem == "pytorch_lora_weights" ||
          stem == kPickledAdapter;
 }
 
@@ -162,12 +164,16 @@ bool HasPickledAdapter(const fs::path& folder, const Selection& selection) {
 
 }  // namespace
 
+bool IsWholeModelFile(const fs::path& path) {
+  const std::string name = path.filename();
+  return name == kSingleFile || name == absl::StrCat(kPeftStem, kSafetensorsSuffix);
+}
+
 absl::StatusOr<Selection> ReadIndex(const fs::path& path) {
-  RDMAD_ASSIGN_OR_RETURN(const Mapping text, MapFile(path));
-  const char* begin = reinterpret_cast<const char*>(text.data());
+  RDMAD_ASSIGN_OR_RETURN(const Mapping mapping, MapFile(path));
   nlohmann::json index;
   try {
-    index = nlohmann::json::parse(begin, begin + text.size_bytes());
+    index = nlohmann::json::parse(TextOf(mapping));
   } catch (const nlohmann::json::exception& error) {
     return InvalidArgument("index %s is not JSON in UTF-8: %s; fix it, or download it again",
                            Quote(path.string()), error.what());
@@ -190,6 +196,13 @@ absl::StatusOr<Selection> ReadIndex(const fs::path& path) {
     selection[relative.string()].insert(tensor);
   }
   return selection;
+}
+
+absl::StatusOr<ConfigFiles> FindConfigFiles(const fs::path& folder, const Selection& selection) {
+  const std::string stem = FileName::Parse(selection.begin()->first).stem;
+  if (stem == kPeftStem) return ReadConfigFiles(folder, /*adapter=*/true);
+  if (IsAdapterFile(stem) || IsMistralCopy(stem)) return ConfigFiles();
+  return ReadConfigFiles(folder, /*adapter=*/false);
 }
 
 absl::StatusOr<ModelFiles> FindModelFiles(const fs::path& folder) {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "client/rdmactl/model_config.h"
 
 namespace rdmad::ctl {
 
@@ -20,6 +21,9 @@ struct ModelFiles {
   std::vector<std::string> unused;  // The folder's other safetensors files.
 };
 
+// Whether a loader that is given the file's folder would take that file for all of the weights.
+bool IsWholeModelFile(const std::filesystem::path& path);
+
 // Reads a file such as model.safetensors.index.json.
 absl::StatusOr<Selection> ReadIndex(const std::filesystem::path& path);
 
@@ -27,5 +31,9 @@ absl::StatusOr<Selection> ReadIndex(const std::filesystem::path& path);
 // file. It never guesses (CURRENT): two candidate models are an error that says how to choose, and
 // so is a file that the names of the others show to be missing.
 absl::StatusOr<ModelFiles> FindModelFiles(const std::filesystem::path& folder);
+
+// The folder's configuration, unless the selected weights are not in the form that it describes.
+absl::StatusOr<ConfigFiles> FindConfigFiles(const std::filesystem::path& folder,
+                                            const Selection& selection);
 
 }  // namespace rdmad::ctl

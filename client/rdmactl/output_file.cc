@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdio>
 #include <string>
@@ -35,6 +36,14 @@ absl::StatusOr<std::unique_ptr<OutputFile>> OutputFile::Create(const std::filesy
   return file;
 }
 
+absl::StatusOr<std::unique_ptr<OutputFile>> OutputFile::CreateWith(
+    const std::filesystem::path& path, absl::string_view contents) {
+  RDMAD_ASSIGN_OR_RETURN(std::unique_ptr<OutputFile> file, Create(path, contents.size()));
+  std::ranges::copy(contents, reinterpret_cast<char*>(file->data()));
+  RDMAD_RETURN_IF_ERROR(file->Flush());
+  return file;
+}
+
 OutputFile::~OutputFile() {
   if (named_) unlink(temporary_.c_str());
 }
@@ -49,6 +58,7 @@ absl::Status OutputFile::Open(uint64_t size_bytes) {
     if (!fd_.valid()) return ErrnoError(errno, "open");
     named_ = true;
   }
+  if (size_bytes == 0) return absl::OkStatus();
   if (const int rc = posix_fallocate(fd_.get(), 0, static_cast<off_t>(size_bytes)); rc != 0) {
     return ErrnoError(rc, "reserving space");
   }
@@ -56,9 +66,14 @@ absl::Status OutputFile::Open(uint64_t size_bytes) {
   return absl::OkStatus();
 }
 
-absl::Status OutputFile::Publish() {
+absl::Status OutputFile::Flush() {
   mapping_ = {};
   if (fdatasync(fd_.get()) != 0) return Explain(ErrnoError(errno, "fdatasync"), path_);
+  return absl::OkStatus();
+}
+
+absl::Status OutputFile::Publish() {
+  RDMAD_RETURN_IF_ERROR(Flush());
   const std::string self = absl::StrCat("/proc/self/fd/", fd_.get());
   if (!named_ &&
       linkat(AT_FDCWD, self.c_str(), AT_FDCWD, temporary_.c_str(), AT_SYMLINK_FOLLOW) != 0) {

@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
 #include "common/mapping.h"
 #include "common/unique_fd.h"
 
@@ -19,12 +20,19 @@ class OutputFile {
   static absl::StatusOr<std::unique_ptr<OutputFile>> Create(const std::filesystem::path& path,
                                                             uint64_t size_bytes);
 
+  // The same, for contents that are already known.
+  static absl::StatusOr<std::unique_ptr<OutputFile>> CreateWith(const std::filesystem::path& path,
+                                                                absl::string_view contents);
+
   // Discards the file unless it was published. The folder stays: other ranks may be writing there.
   ~OutputFile();
 
   std::byte* data() const { return mapping_.data(); }
 
-  // Makes the contents durable, then replaces whatever had the name.
+  // Ends the writing, and makes the contents durable. That is the slow part of Publish.
+  absl::Status Flush();
+
+  // Flushes, then replaces whatever had the name. A symbolic link is replaced, not followed.
   absl::Status Publish();
 
  private:

@@ -45,7 +45,7 @@ std::optional<std::vector<std::string>> ReadRecordField(const std::filesystem::p
                                                         int number) {
   const absl::StatusOr<Mapping> file = MapFile(path);
   if (!file.ok()) return std::nullopt;
-  absl::string_view bytes(reinterpret_cast<const char*>(file->data()), file->size_bytes());
+  absl::string_view bytes = TextOf(*file);
   constexpr size_t kChecksumBytes = sizeof(uint64_t);
   if (!absl::ConsumePrefix(&bytes, kRecordHeading) || bytes.size() < kChecksumBytes) {
     return std::nullopt;

@@ -59,7 +59,9 @@ ProgressLine::ProgressLine(std::string label)
       enabled_(isatty(STDERR_FILENO) == 1 && GetVariable("TERM") != "dumb"),
       began_(MonotonicNow()) {}
 
-ProgressLine::~ProgressLine() {
+ProgressLine::~ProgressLine() { Wipe(); }
+
+void ProgressLine::Wipe() const {
   if (enabled_) absl::FPrintF(stderr, "%s", kClearLine);
 }
 

@@ -26,6 +26,7 @@ class ProgressLine {
   ~ProgressLine();
 
   void Show(absl::string_view text) const;
+  void Wipe() const;
 
   // A total of zero means that the work has not begun.
   void Update(uint64_t done_bytes, uint64_t total_bytes);

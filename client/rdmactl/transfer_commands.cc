@@ -8,6 +8,7 @@
 #include "client/rdmactl/checkpoint.h"
 #include "client/rdmactl/commands.h"
 #include "client/rdmactl/output_file.h"
+#include "client/rdmactl/output_folder.h"
 #include "client/rdmactl/terminal.h"
 #include "common/clock.h"
 #include "common/status.h"
@@ -88,14 +89,6 @@ std::string Summarise(size_t tensors, uint64_t bytes, absl::Duration elapsed) {
                          FormatSeconds(elapsed), FormatRate(bytes, elapsed));
 }
 
-std::filesystem::path OutputPath(const Arguments& arguments) {
-  const Sharding& sharding = arguments.sharding;
-  return std::filesystem::path(arguments.path) /
-         (sharding.world_size() == 1 ? "model.safetensors"
-                                     : absl::StrFormat("model-rank-%d-of-%d.safetensors",
-                                                       sharding.rank(), sharding.world_size()));
-}
-
 // Aliases are written in full, since safetensors has no way to share bytes.
 absl::StatusOr<std::vector<Shard>> ListShares(const VersionContents& contents, Sharding sharding) {
   std::multimap<std::string, std::string> aliases_by_target;
@@ -128,13 +121,15 @@ absl::StatusOr<std::unique_ptr<OutputFile>> CreateFileFor(
   return file;
 }
 
-Output DescribePull(const Arguments& arguments, const PullReport& report, size_t tensors) {
-  const std::string file = OutputPath(arguments).string();
+Output DescribePull(const Arguments& arguments, const OutputFolder& folder,
+                    const PullReport& report, size_t tensors) {
+  const std::string file = folder.weights_path().string();
   Output output;
   output.json = {{"model", arguments.model},
                  {"version", report.version},
                  {"run", report.run},
                  {"file", file},
+                 {"config_files", folder.config_paths()},
                  {"tensors", tensors},
                  {"bytes", report.bytes},
                  {"seconds", report.seconds},
@@ -147,6 +142,9 @@ Output DescribePull(const Arguments& arguments, const PullReport& report, size_t
   output.text = absl::StrFormat("Pulled version %d of %s to %s: %s.\n", report.version,
                                 Quote(arguments.model), Printable(file),
                                 Summarise(tensors, report.bytes, absl::Seconds(report.seconds)));
+  for (const std::string& path : folder.config_paths()) {
+    absl::StrAppend(&output.text, "Its configuration is in ", Printable(path), ".\n");
+  }
   for (const uint64_t version : report.passed_over) {
     absl::StrAppendFormat(&output.text, "Version %d is newer, but was lost with its holder.\n",
                           version);
@@ -168,15 +166,19 @@ absl::StatusOr<Output> PullOnce(Client& client, const Arguments& arguments, absl
   const auto time_left = [deadline] {
     return std::max(deadline - MonotonicNow(), absl::Milliseconds(1));
   };
-  RDMAD_ASSIGN_OR_RETURN(const VersionContents contents,
+  RDMAD_ASSIGN_OR_RETURN(VersionContents contents,
                          client.Describe(arguments.model, {.version = arguments.version,
                                                            .timeout = time_left(),
                                                            .run = arguments.run,
                                                            .observer = true}));
   RDMAD_ASSIGN_OR_RETURN(std::vector<Shard> shards, ListShares(contents, arguments.sharding));
   WarnOfCutBlocks(shards);
+  ConfigFiles configs = TakeConfigFiles(contents.metadata);
+  // transformers 4 refuses a file whose metadata names no format.
+  if (!configs.empty()) contents.metadata.try_emplace("format", "pt");
+  const OutputFolder folder(arguments.path, arguments.sharding, std::move(configs));
   RDMAD_ASSIGN_OR_RETURN(const auto file,
-                         CreateFileFor(shards, contents.metadata, OutputPath(arguments)));
+                         CreateFileFor(shards, contents.metadata, folder.weights_path()));
 
   progress.Update(0, 0);
   RDMAD_ASSIGN_OR_RETURN(
@@ -190,8 +192,10 @@ absl::StatusOr<Output> PullOnce(Client& client, const Arguments& arguments, absl
                    .observer = true}));
   report.passed_over = contents.passed_over;
   progress.Show("writing to disk");
-  RDMAD_RETURN_IF_ERROR(file->Publish());
-  return DescribePull(arguments, report, shards.size());
+  RDMAD_ASSIGN_OR_RETURN(const std::vector<std::string> warnings, folder.Publish(*file));
+  progress.Wipe();
+  for (const std::string& warning : warnings) Complain("warning: " + warning);
+  return DescribePull(arguments, folder, report, shards.size());
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/rdmactl/ask.h"
+#include "client/rdmactl/model_config.h"
 #include "client/rdmactl/network_output.h"
 #include "client/rdmactl/terminal.h"
 #include "client/session/client_state.h"
@@ -189,7 +190,11 @@ absl::StatusOr<Output> Describe(const Arguments& arguments) {
   for (const auto& [alias, target] : contents.aliases) {
     absl::StrAppend(&text, Quote(alias), " is an alias of ", Quote(target), ".\n");
   }
-  for (const auto& [key, value] : contents.metadata) {
+  std::map<std::string, std::string> metadata = contents.metadata;
+  for (const auto& [name, config] : TakeConfigFiles(metadata)) {
+    absl::StrAppend(&text, "It comes with ", name, " (", FormatBytes(config.size()), ").\n");
+  }
+  for (const auto& [key, value] : metadata) {
     absl::StrAppend(&text, "Metadata ", Quote(key), " is ", Quote(value), ".\n");
   }
   absl::StrAppendFormat(&text, "Version %d of %s%s: %d tensors, %s.\n", contents.version,

@@ -5,7 +5,7 @@ import os
 import sys
 import weakref
 from collections.abc import Iterable, Mapping
-from typing import Any, overload
+from typing import Any, Literal, overload
 
 from rdmad import _core, _dcp, _frameworks, _job, _push, _replica
 from rdmad._arguments import (
@@ -18,10 +18,11 @@ from rdmad._arguments import (
     version_number,
     whole_number,
 )
+from rdmad._checkpoint import Source
 from rdmad._destination import Destination, destination_of, forget_casts
 from rdmad._errors import Error, InvalidArgumentError
 from rdmad._frameworks import Framework
-from rdmad._intake import Module, NamedTensors
+from rdmad._intake import Module, NamedTensors, take_in
 from rdmad._memo import Memos
 from rdmad._name_rules import name_rules
 from rdmad._pin import Pin
@@ -87,13 +88,14 @@ class Client:
     def push(
         self,
         model: str,
-        tensors: Module | NamedTensors,
+        tensors: Module | Source | NamedTensors,
         *,
         version: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         dtype: Any = None,
         fp8: str | Mapping[str, str | None] | None = None,
+        lora: Literal["merge", "adapter"] | None = None,
         run: str | None = None,
         keep: int | None = None,
         aliases: Mapping[str, str] | None = None,
@@ -108,17 +110,22 @@ class Client:
         one is still made, and then raises that error.
 
         Args:
-            tensors: A torch module, a state dict, or (name, tensor) pairs. From a generator, each
-                is copied before the next is asked for. A value may be a DTensor, a ShardedTensor, a
-                Shard or a list of Shards.
+            tensors: A torch module, `rdmad.megatron.shards(...)`, a state dict, or (name, tensor)
+                pairs. A transformers model goes by its checkpoint's names, with its configuration.
+                From a generator, each is copied before the next is asked for. A value may be a
+                DTensor, a ShardedTensor, a Shard or a list of Shards.
             version: By default one more than the run's highest. With several ranks, give it.
             rank, world_size: By default 0 of 1, or for a sharded module those of its own mesh or
                 process group. Of a DDP module, only the first rank pushes unless these are given.
             dtype: Casts fp32, bf16 and fp16 tensors to one of those. A dict gives one for each name
                 pattern, or None for no cast: the first match counts, and "*" is tried last.
+                That passes over what a transformers model keeps in fp32.
             fp8: Stores such tensors, if they have two dimensions or more, as e4m3, and adds their
                 scales: one for each 128 x 128 "block", or for the "tensor". A dict is as for
                 `dtype`, which then applies to the rest.
+            lora: For a PEFT model. By default "merge", which pushes the base model with the
+                adapters merged in, and changes neither. If they are sharded, the ranks share them
+                in a collective. "adapter" pushes the active one alone.
             run: A label, by default RDMAD_RUN. A new one fences the last run. None is needed.
             keep: How many versions to keep. By default, the daemon's setting.
             aliases: Further names for pushed tensors. Tied weights are found without this.
@@ -128,24 +135,23 @@ class Client:
                 it after this process has gone.
             timeout: For memory, and then for the other ranks.
         """
-        named, rank, world_size = _push.resolve(tensors, rank, world_size)
         rules = name_rules(dtype, per_rank, fp8)
+        part = _push.resolve(tensors, rank, world_size, lora)
+        rules = part.outline.adjust(rules)
         options = _core.PushOptions(
             version=version_number(version),
-            rank=rank,
-            world_size=world_size,
+            rank=part.rank,
+            world_size=part.world_size,
             run=optional_text("run", run) or "",
             keep=0 if keep is None else whole_number("keep", keep, least=1),
             aliases=texts("aliases", aliases),
-            metadata=texts("metadata", metadata),
+            metadata=part.outline.metadata(rules) | texts("metadata", metadata),
             timeout=seconds(timeout),
-            job=_job.job_id(world_size),
+            job=_job.job_id(part.world_size),
             publication=bool(publication),
             expect_fp8=bool(rules.fp8_patterns()),
         )
-        pushed = _push.push(
-            self._native, text("model", model), named, options, world_size, rules, self._casts
-        )
+        pushed = _push.push(self._native, text("model", model), part, options, rules, self._casts)
         self._fallbacks.check_staging(
             pushed.host_staging(), is_planned=pushed.host_staging_is_planned()
         )
@@ -273,7 +279,7 @@ class Client:
     def verify(
         self,
         model: str,
-        tensors: Module | NamedTensors,
+        tensors: Module | Source | NamedTensors,
         version: int | None = None,
         *,
         run: str | None = None,
@@ -283,7 +289,10 @@ class Client:
 
         Each side hashes its own, so no weights move. `tensors` is as `into` is for `pull`.
         """
-        shards, stale = Destination(tensors).inspect()
+        if isinstance(tensors, Source):
+            shards, stale = take_in(dict(tensors.look().tensors), writing=False).shards, list[str]()
+        else:
+            shards, stale = Destination(tensors).inspect()
         differing = self._native.verify(
             text("model", model),
             shards,

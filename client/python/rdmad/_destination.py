@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
 from rdmad import _core, _cuda, _extra_state, _fsdp2, _holders, _looks, _merged, _subclasses
+from rdmad._checkpoint import Source
 from rdmad._errors import Error, InvalidArgumentError
 from rdmad._intake import each_named, take_in
 from rdmad._loading import Loading
 from rdmad._lost_writes import Audit
 from rdmad._memo import Look, Memo, Memos
 from rdmad._module import Weights, is_module
+from rdmad._naming import Names
 from rdmad._references import Argument
 from rdmad._wants import Wants
 
@@ -142,7 +144,8 @@ class Destination:
         """What to verify, and the names for which FSDP computes with something else."""
         if self._is_module:
             weights = Weights(self._into.value)
-            tensors, stale = weights.tensors, weights.stale_in_fsdp1()
+            names = Names(self._into.value, weights)
+            tensors, stale = names.views, names.given(weights.stale_in_fsdp1())
         else:
             tensors, stale = self._into.value, []
             _merged.check_destination(tensors)
@@ -249,6 +252,11 @@ class Wanted(Destination):
 def destination_of(into: Any, memos: Memos | None = None) -> Destination | None:
     if isinstance(into, Wants):
         return Wanted(into, memos)
+    if isinstance(into, Source):
+        raise InvalidArgumentError(
+            "`into` stands for a trainer, whose optimiser would undo a write; pull without it, and "
+            "load the result as the trainer does a checkpoint"
+        )
     return None if into is None else Destination(into, memos)
 
 
@@ -267,17 +275,20 @@ def _prepare_module(module: Any, strict: bool) -> Write:
                 "to it; pull without `into`, and load the result as DeepSpeed does a checkpoint"
             )
     loading = Loading(module, weights) if weights.needs_load else None
+    names = Names(module, weights, loading.tensors if loading else None)
 
     @contextlib.contextmanager
     def guard(missing: Collection[str]) -> Iterator[None]:
-        with loading.around_write(missing) if loading else contextlib.nullcontext():
+        with loading.around_write(names.own(missing)) if loading else contextlib.nullcontext():
             yield
+        for slot in weights.slots.values():  # Views of what they wrap do not lead back to them.
+            _subclasses.forget_derived(getattr(slot.tensor, "_local_tensor", slot.tensor))
         for unit in weights.units:
             unit.refresh()
         if loading:  # It has written memory that is not among the shards.
             _fsdp2.refresh(loading.storages())
 
-    return Write.of(_require_some(loading.tensors if loading else weights.tensors, strict), guard)
+    return Write.of(_require_some(names.views, strict), guard)
 
 
 def _require_some(tensors: Mapping[str, Any], strict: bool) -> Mapping[str, Any]:

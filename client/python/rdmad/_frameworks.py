@@ -70,7 +70,7 @@ def export_torch(name: str, tensor: Any, writing: bool) -> tuple[object, Any, tu
     if getattr(tensor, "ds_shape", None) is not None and tensor.shape != tuple(tensor.ds_shape):
         raise InvalidArgumentError(
             f"tensor {name!r} is a placeholder of DeepSpeed ZeRO-3, with none of its values; push "
-            "from a generator that yields each parameter inside deepspeed.zero.GatheredParameters"
+            "the engine or the module itself, which gives this rank's partitions"
         )
     if not (tensor.is_cpu or tensor.is_cuda):
         if tensor.is_meta:

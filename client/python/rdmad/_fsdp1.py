@@ -72,6 +72,10 @@ class Unit:
         own = within[self._handle.rank]  # The two groups are a row and a column of a grid.
         return {row + column - own for row in within for column in ranks_of(self._across)}
 
+    def groups(self) -> tuple[Any, ...]:
+        """The process group that holds one copy between its ranks, unless each holds it all."""
+        return (self._handle.process_group,) if self._handle.uses_sharded_strategy else ()
+
     def parameters(self) -> Iterator[tuple[Any, str, list[Shard]]]:
         """Yields each one's module, its name there, and this rank's boxes. Ties share boxes."""
         flat = self._flat

@@ -12,6 +12,7 @@ from rdmad._intake import Intake, take_in
 from rdmad._lost_writes import Audit
 from rdmad._memo import DictLook, Look, Storages
 from rdmad._module import Weights
+from rdmad._naming import Names
 from rdmad._watcher import UnwatchableError, Watcher
 
 
@@ -21,9 +22,9 @@ def at_module(module: Any, streams: dict[int, int]) -> Look | None:
         watcher.add_module(module)
         watch = watcher.seal(module)
         weights = Weights(module, for_install=True)
-        if weights.needs_load or weights.units:
+        if weights.needs_load or weights.units or weights.has_adapters:
             raise UnwatchableError
-        return _make(watch, _take_in(weights.tensors, streams), None)
+        return _make(watch, _take_in(Names(module, weights).views, streams), None)
 
     return _if_it_stands(look, module)
 

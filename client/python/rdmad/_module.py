@@ -9,16 +9,20 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from rdmad import _dtensor, _extra_state, _fsdp1, _fsdp2, _merged
+from rdmad import _deepspeed, _dtensor, _extra_state, _fsdp1, _fsdp2, _merged, _wrappers
 from rdmad._errors import InvalidArgumentError
 from rdmad._holders import plain_tensors
 
-# The names under which torch.compile, activation checkpointing and FSDP1 keep what they wrap.
-_WRAPPERS_WORDS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+Ties = tuple[tuple[str, ...], ...]  # Groups of names that are one tensor.
 
 
 def is_module(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ()))
+
+
+def is_stage(module: Any) -> bool:
+    """Whether transformers has cut it into pipeline stages, and left this rank one."""
+    return getattr(_wrappers.unwrapped(module), "_pp_stage", None) is not None
 
 
 def is_plain(module: Any) -> bool:
@@ -52,6 +56,7 @@ class Weights:
         tensors: By name, as a dict would give them.
         slots: By name, the tensors that the module registers, other than FSDP1's parameters.
         units: Its FSDP1 units.
+        has_adapters: Whether PEFT has wrapped it, or any of its layers.
         copies: The names in `tensors` that are not the module's own memory.
         has_loaders: Whether a class outside torch overrides how weights are loaded.
         needs_load: Whether a write to `tensors` takes effect only through `load`.
@@ -63,10 +68,13 @@ class Weights:
         self.slots: dict[str, Slot] = {}
         self.units: list[_fsdp1.Unit] = []
         self.copies: set[str] = set()
+        self.has_adapters = False
         self._module = module
         self._nn = sys.modules["torch.nn"]
-        self._replicators = self._nn.parallel.DistributedDataParallel, self._nn.DataParallel
+        self._replicators = _wrappers.replicator_types()
         self._fsdp1 = _fsdp1.wrapper_type()
+        self._peft = _peft_types()
+        self._zero_groups: dict[str, Any] = {}
         self._shards_by_copy = _fsdp2.shards_by_copy()
         self._flattened: dict[int, dict[str, tuple[_fsdp1.Unit, Any]]] = {}  # By module's id.
         self._unit_of: dict[str, _fsdp1.Unit] = {}
@@ -121,23 +129,50 @@ class Weights:
     def stale_in_fsdp1(self) -> list[str]:
         return [name for name, unit in self._unit_of.items() if unit.is_stale(self.tensors[name])]
 
+    def ties(self) -> Ties:
+        by_tensor: dict[int, list[str]] = {}
+        for name, value in self.tensors.items():
+            slot = self.slots.get(name)
+            by_tensor.setdefault(id(slot.tensor if slot else value), []).append(name)
+        return tuple([tuple(names) for names in by_tensor.values() if len(names) > 1])
+
+    def groups_of(self, name: str) -> tuple[Any, ...]:
+        """The process groups along which a tensor is cut."""
+        if name in self._zero_groups:
+            return (self._zero_groups[name],)
+        if name in self._unit_of:
+            return self._unit_of[name].groups()
+        if not isinstance(value := self.tensors[name], _dtensor.dtensor_type()):
+            return ()
+        cuts = [
+            dim for dim, placement in enumerate(value.placements) if not placement.is_replicate()
+        ]
+        return tuple([value.device_mesh.get_group(dim) for dim in cuts])
+
     def ranks(self) -> list[int]:
         """The global ranks that hold the module between them. Empty if it is not sharded."""
         dtensor = _dtensor.dtensor_type()
         specs = [value._spec for value in self.tensors.values() if isinstance(value, dtensor)]
         groups = [ranks for unit in self.units if (ranks := unit.ranks())]
+        for group in set(self._zero_groups.values()):
+            groups.append(set(sys.modules["torch.distributed"].get_process_group_ranks(group)))
         if any(not placement.is_replicate() for spec in specs for placement in spec.placements):
             meshes = {id(spec.mesh): spec.mesh for spec in specs}.values()
             groups += [set(mesh.mesh.flatten().tolist()) for mesh in meshes]
         widest: set[int] = max(groups, key=len, default=set())
-        if all(group <= widest for group in groups):
+        if all(group <= widest for group in groups) and not is_stage(self._module):
             return sorted(widest)
-        # Groups that cross, such as one for data and one for experts, span the whole job.
+        # Stages, and groups that cross, such as one for data and one for experts, span the job.
         return list(range(sys.modules["torch.distributed"].get_world_size()))
 
     def is_later_replica(self) -> bool:
-        """Whether DDP copies the module from ranks that hold all of it without this one."""
-        groups = [getattr(wrapper, "process_group", None) for _, wrapper in self._replicated_at]
+        """Whether a wrapper copies the module from ranks that hold all of it without this one."""
+        groups = [
+            wrapper.seq_data_parallel_group
+            if isinstance(wrapper, _deepspeed.engine_type())
+            else getattr(wrapper, "process_group", None)
+            for _, wrapper in self._replicated_at
+        ]
         later = [group for group in groups if group is not None and group.rank() > 0]
         if not later or not (ranks := self.ranks()):
             return bool(later)
@@ -155,9 +190,11 @@ class Weights:
         replicates = isinstance(module, self._replicators)
         if replicates:
             self._replicated_at.append((prefix, module))
+            if isinstance(module, _deepspeed.engine_type()):
+                _deepspeed.check_engine(module)
         for key, child in module._modules.items():
             if child is not None:
-                is_wrapped = key in _WRAPPERS_WORDS or (replicates and key == "module")
+                is_wrapped = key in _wrappers.WORDS or (replicates and key == "module")
                 self._visit(child, prefix if is_wrapped else f"{prefix}{key}.", in_fsdp1=in_fsdp1)
 
     def _enter_fsdp1(self, wrapper: Any, *, is_outermost: bool) -> None:
@@ -171,6 +208,7 @@ class Weights:
     def _note_customs(self, module: Any, prefix: str) -> None:
         if _merged.is_merged(module):
             raise _merged.refusal(prefix[:-1])
+        self.has_adapters = self.has_adapters or isinstance(module, self._peft)
         if _is_loader(module):
             self._loaders.append((prefix, module))
         if hooks := module._load_state_dict_post_hooks:  # These derive state from the weights.
@@ -192,6 +230,8 @@ class Weights:
             parameter = self._shards_by_copy.get(id(parameter), parameter)
             self.tensors[name := prefix + key] = parameter
             self.slots[name] = Slot(module._parameters, key, parameter)
+            if _deepspeed.is_partitioned(parameter):
+                self._add_partition(name, parameter)
         for key, buffer in module._buffers.items():
             if buffer is None or key in module._non_persistent_buffers_set:
                 continue
@@ -203,6 +243,12 @@ class Weights:
             name, state = prefix + _extra_state.KEY, module.get_extra_state()
             if not _extra_state.is_unwanted(name, state):
                 self._add_copy(name, state, module.set_extra_state)
+
+    def _add_partition(self, name: str, parameter: Any) -> None:
+        self._zero_groups[name] = parameter.ds_process_group
+        self.tensors[name] = _deepspeed.boxes_of(name, parameter)
+        if not self.tensors[name]:
+            del self.tensors[name]
 
     def _add_copy(self, name: str, copy: Any, setter: Callable[[Any], object]) -> None:
         self.tensors |= (flat := _extra_state.flatten(name, copy))
@@ -245,11 +291,17 @@ class Weights:
         }
 
     def _plain(self, key: str) -> str:
-        name = ".".join([word for word in key.split(".") if word not in _WRAPPERS_WORDS])
+        name = ".".join([word for word in key.split(".") if word not in _wrappers.WORDS])
         for prefix, _ in self._replicated_at:
             if name.startswith(f"{prefix}module."):
                 name = prefix + name.removeprefix(f"{prefix}module.")
         return name
+
+
+def _peft_types() -> tuple[Any, ...]:
+    """Its model's and its layers' classes, or empty tuples if none can exist yet."""
+    layers = sys.modules.get("peft.tuners.tuners_utils")
+    return getattr(sys.modules.get("peft"), "PeftModel", ()), getattr(layers, "BaseTunerLayer", ())
 
 
 def _storages(name: str, value: Any) -> set[Any]:

@@ -28,8 +28,15 @@ _Rule = tuple[DType | None, bool, Fp8Scale | None]
 class NameRules(dict[str, _Rule]):
     """From a name to its cast, whether it may differ by rank, and its FP8. Each is matched once."""
 
-    def __init__(self, casts: _Choices[DType], per_rank: tuple[str, ...], fp8: _Choices[Fp8Scale]):
+    def __init__(
+        self,
+        casts: _Choices[DType],
+        per_rank: tuple[str, ...],
+        fp8: _Choices[Fp8Scale],
+        spared: frozenset[str],
+    ) -> None:
         self._casts = casts
+        self._spared = spared
         self._per_rank = per_rank
         self._fp8 = fp8
 
@@ -38,12 +45,18 @@ class NameRules(dict[str, _Rule]):
             self.clear()
         per_rank = any(fnmatch.fnmatchcase(name, glob) for glob in self._per_rank)
         per_rank |= name.endswith(_extra_state.KEY)  # Each rank keeps its own books.
-        fp8 = None if name.endswith(_MAYBE_SCALES) else _choose(self._fp8, name)
-        casts = self._casts
-        if name.endswith(_SURELY_SCALES):
-            casts = tuple(choice for choice in casts if choice[0] != "*")
-        rule = self[name] = _choose(casts, name), per_rank, fp8
+        is_spared = name in self._spared
+        fp8 = None if name.endswith(_MAYBE_SCALES) else _choose(self._fp8, name, is_spared)
+        cast = _choose(self._casts, name, is_spared or name.endswith(_SURELY_SCALES))
+        rule = self[name] = cast, per_rank, fp8
         return rule
+
+    def sparing(self, names: frozenset[str]) -> "NameRules":
+        """The same rules, but that "*" passes over those names."""
+        return _shared_rules(self._casts, self._per_rank, self._fp8, names)
+
+    def default_cast(self) -> DType | None:
+        return dict(self._casts).get("*")
 
     def cast_patterns(self) -> list[str]:
         """Those that the caller spelled out."""
@@ -65,6 +78,7 @@ def name_rules(dtype: Any = None, per_rank: str | Iterable[str] = (), fp8: Any =
         _read_choices("dtype", dtype, _parse_dtype),
         tuple(text("a pattern of per_rank", glob) for glob in globs),
         _read_choices("fp8", fp8, _parse_fp8),
+        frozenset(),
     )
 
 
@@ -75,8 +89,9 @@ def _read_choices(option: str, given: Any, parse: Callable[[Any], T | None]) -> 
     return tuple(choices)
 
 
-def _choose(choices: _Choices[T], name: str) -> T | None:
-    return next((to for glob, to in choices if fnmatch.fnmatchcase(name, glob)), None)
+def _choose(choices: _Choices[T], name: str, is_spared: bool) -> T | None:
+    tried = (choice for choice in choices if not (is_spared and choice[0] == "*"))
+    return next((to for glob, to in tried if fnmatch.fnmatchcase(name, glob)), None)
 
 
 def _parse_fp8(given: Any) -> Fp8Scale | None:

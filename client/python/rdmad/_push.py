@@ -2,17 +2,20 @@
 
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from rdmad import _core, _extra_state
 from rdmad._arguments import seconds, whole_number
+from rdmad._checkpoint import Outline, Source
 from rdmad._errors import FailedPreconditionError, InvalidArgumentError
 from rdmad._frameworks import torch_tensor_type
 from rdmad._intake import Intake, NamedTensors, each_named
 from rdmad._merged import MergeWatch
 from rdmad._module import Weights, is_module
 from rdmad._name_rules import NameRules
+from rdmad._naming import checkpoint_of
 from rdmad._threads import in_thread
 from rdmad._unmatched import CastWatch, refuse_idle_fp8
 
@@ -34,8 +37,9 @@ class _NotPushed:
 
     def _refuse(self, *_: object) -> NoReturn:
         raise FailedPreconditionError(
-            "only the first rank of a DistributedDataParallel module pushes it, so this one has no "
-            "version to tell or wait for; ask on that rank, or give rank= and world_size= on all"
+            "only the first rank of a DistributedDataParallel module, or of ZeRO below stage 3, "
+            "pushes it, so this one has no version to tell or wait for; ask on that rank, or give "
+            "rank= and world_size= on all"
         )
 
     version = run = wait_committed = _refuse
@@ -78,24 +82,44 @@ class PushHandle:
         await in_thread(lambda: self.wait_committed(timeout))
 
 
-class _OfModule(dict[str, Any]):
-    """A module's tensors. Its layers have been checked already."""
+@dataclass(frozen=True)
+class Part:
+    """What one rank gives to a version.
+
+    Attributes:
+        tensors: None on a later replica. The first pushes alone, since no rank can tell whether the
+            others will.
+        ranks: The global ranks of torch.distributed that push, if they are known.
+        is_of_module: Its layers have been checked already.
+    """
+
+    tensors: NamedTensors | None
+    rank: int = 0
+    world_size: int = 1
+    ranks: Sequence[int] = ()
+    outline: Outline = field(default_factory=Outline)
+    is_of_module: bool = False
 
 
-class _OfLaterReplica(dict[str, Any]):
-    """Empty. The first replica pushes alone, since no rank can tell whether the others will."""
-
-
-def resolve(tensors: Any, rank: Any, world_size: Any) -> tuple[NamedTensors, int, int]:
-    """Returns the tensors by name, with the rank and world size that push them."""
-    ranks: list[int] = []
+def resolve(tensors: Any, rank: Any, world_size: Any, lora: Any) -> Part:
+    """Looks at what the caller gave, and fills in the rank and the world size."""
     if is_module(tensors):
         weights = Weights(tensors)
         if rank is None and world_size is None and weights.is_later_replica():
-            return _OfLaterReplica(), 0, 1
-        tensors = _OfModule(weights.tensors)
-        if rank is None or world_size is None:
-            ranks = weights.ranks()
+            return Part(None)
+        checkpoint = checkpoint_of(tensors, weights, lora)
+    elif lora is not None:
+        raise InvalidArgumentError("lora= is for a PEFT model; give the module itself")
+    elif isinstance(tensors, Source):
+        checkpoint = tensors.look()
+    else:
+        return Part(tensors, *_place(rank, world_size, []))
+    ranks = checkpoint.ranks if rank is None or world_size is None else []
+    place = _place(rank, world_size, ranks)
+    return Part(checkpoint.tensors, *place, ranks, checkpoint.outline, is_of_module=True)
+
+
+def _place(rank: Any, world_size: Any, ranks: list[int]) -> tuple[int, int]:
     if world_size is None:
         world_size = len(ranks) or 1
     world_size = whole_number("world_size", world_size, least=1)
@@ -107,20 +131,20 @@ def resolve(tensors: Any, rank: Any, world_size: Any) -> tuple[NamedTensors, int
                 f"place among {world_size}; give both rank= and world_size="
             )
         rank = ranks.index(own)
-    return tensors, 0 if rank is None else whole_number("rank", rank), world_size
+    return 0 if rank is None else whole_number("rank", rank), world_size
 
 
 def push(
     client: _core.Client,
     model: str,
-    tensors: NamedTensors,
+    part: Part,
     options: _core.PushOptions,
-    world_size: int,
     rules: NameRules,
     casts: CastWatch,
 ) -> _core.PushHandle | _NotPushed:
-    if isinstance(tensors, _OfLaterReplica):
+    if part.tensors is None:
         return _NotPushed()
+    tensors, world_size = part.tensors, part.world_size
     names: list[str] = []
     merges = MergeWatch(is_reader=False)
 
@@ -134,7 +158,7 @@ def push(
         intake = Intake(world_size, rules)
         for name, value in _each_tensor(tensors):
             names.append(name)
-            if not isinstance(tensors, _OfModule):
+            if not part.is_of_module:
                 merges.add(name, value)
             intake.add(name, value)
         check_whole(intake.quantises)
@@ -146,7 +170,8 @@ def push(
     try:
         for name, value in _each_tensor(tensors):
             names.append(name)
-            merges.add(name, value)
+            if not part.is_of_module:
+                merges.add(name, value)
             intake = Intake(world_size, rules)
             intake.add(name, value)
             ties.add(stream, name, intake)

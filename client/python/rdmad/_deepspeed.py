@@ -1,0 +1,58 @@
+"""DeepSpeed's engine, and the range of each flattened parameter that ZeRO-3 gives a rank."""
+
+import math
+import sys
+from typing import Any
+
+from rdmad import _pieces
+from rdmad._errors import InvalidArgumentError
+from rdmad._shard import Shard
+
+
+def engine_type() -> Any:
+    """The class, or an empty tuple if none can exist yet. Either suits `isinstance`."""
+    return getattr(sys.modules.get("deepspeed.runtime.engine"), "DeepSpeedEngine", ())
+
+
+def check_engine(engine: Any) -> None:
+    """These hold a part of the model in tensors that look whole."""
+    for is_used, what in (
+        (engine.pipeline_parallelism, "pipeline parallelism"),
+        (engine.mp_world_size > 1, "tensor parallelism"),
+        (engine.has_moe_layers, "its own MoE layers"),
+    ):
+        if is_used:
+            raise InvalidArgumentError(
+                f"the DeepSpeed engine uses {what}, whose parts rdmad cannot place; use ZeRO "
+                "alone, or give the tensors by name, each as an rdmad.Shard"
+            )
+
+
+def is_partitioned(parameter: Any) -> bool:
+    return getattr(parameter, "ds_tensor", None) is not None
+
+
+def boxes_of(name: str, parameter: Any) -> list[Shard]:
+    """Views of the partition, less its padding. The optimiser writes there at every step."""
+    partition, shape = parameter.ds_tensor, tuple(parameter.ds_shape)
+    if partition.status.name != "AVAILABLE":
+        raise InvalidArgumentError(
+            f"tensor {name!r} has been swapped out by DeepSpeed; set offload_param's device to "
+            "cpu, not nvme"
+        )
+    if hasattr(partition, "ds_quant_scale"):
+        raise InvalidArgumentError(
+            f"tensor {name!r} is held quantised by DeepSpeed; turn off "
+            "zero_quantized_nontrainable_weights"
+        )
+    first = partition.ds_numel * parameter.ds_process_group.rank()
+    held = range(math.prod(shape))[first : first + partition.ds_numel]
+    flat = partition.detach()
+    boxes = [
+        Shard(
+            flat.as_strided(p.extent, p.strides, flat.storage_offset() + p.start), shape, p.offset
+        )
+        for p in _pieces.of_flat_range(shape, held)
+    ]
+    # An empty box still says that the tensor exists. A scalar has none.
+    return boxes or ([Shard(flat[:0].view([0] * len(shape)), shape)] if shape else [])

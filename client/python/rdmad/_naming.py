@@ -1,0 +1,124 @@
+"""The names that a module goes by: its checkpoint's, if it is of transformers or of PEFT.
+
+The code for each library is imported only for a module of that library.
+"""
+
+import sys
+import weakref
+from collections.abc import Callable, Collection, Mapping
+from typing import TYPE_CHECKING, Any
+
+from rdmad._checkpoint import Checkpoint
+from rdmad._errors import InvalidArgumentError
+from rdmad._module import Ties, Weights
+from rdmad._wrappers import unwrapped
+
+if TYPE_CHECKING:
+    from rdmad._rearrangement import Rearrangement
+    from rdmad._transformers import Conversion
+
+# A trace runs transformers' patterns over every name, which is too slow for each step.
+_conversions: "weakref.WeakKeyDictionary[Any, Conversion]" = weakref.WeakKeyDictionary()
+
+
+def checkpoint_of(module: Any, weights: Weights, lora: Any) -> Checkpoint:
+    """What a push of the module holds."""
+    if lora not in (None, "merge", "adapter"):
+        raise InvalidArgumentError(f'lora is {lora!r}; give "merge" or "adapter"')
+    if not weights.has_adapters:
+        if lora is not None:
+            raise InvalidArgumentError(
+                f"lora is {lora!r}, and the module has no layer of PEFT's; leave it out, or give "
+                "the model that get_peft_model returned"
+            )
+        return _converted(
+            module, weights.tensors, weights.tensors, weights.ties, weights, unwrapped
+        )
+
+    from rdmad import _peft
+
+    if lora == "adapter":
+        rearrangement, outline = _peft.adapter_of(module, weights.tensors)
+        _refuse_trained_outside(weights, rearrangement)
+        return Checkpoint(rearrangement.apply(weights.tensors), weights.ranks(), outline)
+    base = _peft.Base(module, weights)
+    return _converted(
+        module, base.tensors, base.merged(), lambda: base.ties, weights, _peft.base_of
+    )
+
+
+class Names:
+    """Those that a module asks for as a reader. A PEFT model asks for its adapter alone.
+
+    Args:
+        tensors: In place of those of `weights`, under the same names.
+
+    Attributes:
+        views: Of the tensors, by those names.
+    """
+
+    def __init__(
+        self, module: Any, weights: Weights, tensors: dict[str, Any] | None = None
+    ) -> None:
+        self.views = weights.tensors if tensors is None else tensors
+        self._rearrangement: Rearrangement | None = None
+        if weights.has_adapters:
+            from rdmad import _peft
+
+            self._rearrangement, _ = _peft.adapter_of(module, self.views)
+        elif _is_of_transformers(model := unwrapped(module)):
+            conversion = _conversion(model, self.views, weights.ties(), unwrapped)
+            self._rearrangement = conversion.rearrangement
+        if self._rearrangement:
+            self.views = self._rearrangement.apply(self.views, writing=True)
+
+    def given(self, own: list[str]) -> list[str]:
+        return self._rearrangement.results_of(set(own)) if self._rearrangement else own
+
+    def own(self, given: Collection[str]) -> Collection[str]:
+        return self._rearrangement.sources_of(set(given)) if self._rearrangement else given
+
+
+def _converted(
+    module: Any,
+    layout: Mapping[str, Any],
+    values: Mapping[str, Any],
+    ties: Callable[[], Ties],
+    weights: Weights,
+    unwrap: Callable[[Any], Any],
+) -> Checkpoint:
+    """`values` lie as `layout` does. Unless they are a dict, each is made as it is looked up."""
+    is_lazy = not isinstance(values, dict)
+    if not _is_of_transformers(model := unwrap(module)):
+        return Checkpoint(iter(values.items()) if is_lazy else dict(values), weights.ranks())
+    conversion = _conversion(model, layout, ties(), unwrap)
+    pairs = conversion.rearrangement.each(values)
+    kept = filter(lambda pair: pair[0] not in conversion.tied_away, pairs)
+    return Checkpoint(kept if is_lazy else dict(kept), weights.ranks(), conversion.outline)
+
+
+def _is_of_transformers(module: Any) -> bool:
+    library = sys.modules.get("transformers.modeling_utils")
+    return isinstance(module, getattr(library, "PreTrainedModel", ()))
+
+
+def _conversion(
+    model: Any, tensors: Mapping[str, Any], ties: Ties, unwrap: Callable[[Any], Any]
+) -> "Conversion":
+    from rdmad._transformers import Conversion
+
+    conversion = _conversions.get(model)
+    if conversion is None or not conversion.fits(model, tensors, ties):
+        conversion = _conversions[model] = Conversion(model, tensors, ties, unwrap)
+    return conversion
+
+
+def _refuse_trained_outside(weights: Weights, adapter: "Rearrangement") -> None:
+    """A reader would go on with its own, untrained copy of such a weight (CURRENT)."""
+    sent = {id(weights.slots[n].tensor) for n in adapter.origins.values() if n in weights.slots}
+    for name, slot in weights.slots.items():
+        if slot.tensor.requires_grad and id(slot.tensor) not in sent:
+            raise InvalidArgumentError(
+                f"tensor {name!r} is being trained, and is no part of the adapter; list its module "
+                "in modules_to_save, freeze it, or push the model merged"
+            )

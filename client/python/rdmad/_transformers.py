@@ -1,0 +1,130 @@
+"""A transformers model under its checkpoint's names and layouts, from transformers' own tables.
+
+The conversion that `save_pretrained` runs is traced, so there is no list of architectures here.
+"""
+
+import copy
+import json
+import re
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from rdmad._checkpoint import CONFIG, GENERATION_CONFIG, Outline
+from rdmad._errors import Error, InvalidArgumentError
+from rdmad._local import on_meta
+from rdmad._module import Ties, Weights, is_stage
+from rdmad._rearrangement import Rearrangement
+from rdmad._wrappers import plain_class, plain_copy, unwrapped
+
+
+class Conversion:
+    """From one model's tensors to its checkpoint's. It keeps neither the model nor a tensor.
+
+    Args:
+        unwrap: Finds the plain module in each of the model's.
+
+    Attributes:
+        tied_away: The results that a checkpoint leaves out, since it has their twins.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        tensors: Mapping[str, Any],
+        ties: Ties,
+        unwrap: Callable[[Any], Any] = unwrapped,
+    ) -> None:
+        stand_ins = {name: on_meta(value) for name, value in tensors.items()}
+        stand_ins |= {name: stand_ins[group[0]] for group in ties for name in group}
+        twin = plain_copy(model, stand_ins, unwrap)
+        self._ties, self._settings = ties, _settings_of(twin)
+        self.rearrangement = Rearrangement(lambda state: _revert(twin, state), tensors)
+        origins = self.rearrangement.origins
+        spare = _spare_names(twin, ties)
+        self.tied_away = {name for name, origin in origins.items() if origin in spare}
+        strict = list(twin._keep_in_fp32_modules_strict or ())
+        self.outline = Outline(
+            {n: shape for n, shape in self.rearrangement.shapes.items() if n not in self.tied_away},
+            above_bf16=_made_from(origins, strict),
+            above_fp16=_made_from(origins, [*strict, *(twin._keep_in_fp32_modules or ())]),
+            files=_files_of(twin, stand_ins),
+        )
+        if is_stage(twin):
+            self.outline = _outline_of_all_stages(twin)
+
+    def fits(self, model: Any, tensors: Mapping[str, Any], ties: Ties) -> bool:
+        is_same = (ties, _settings_of(model)) == (self._ties, self._settings)
+        return is_same and self.rearrangement.fits(tensors)
+
+
+def outline_of(model: Any) -> Outline:
+    """The model may be on the meta device."""
+    weights = Weights(model)
+    return Conversion(model, weights.tensors, weights.ties()).outline
+
+
+def _outline_of_all_stages(stage: Any) -> Outline:
+    with torch.device("meta"):
+        whole = plain_class(stage)._from_config(copy.deepcopy(stage.config))
+    whole._weight_conversions = getattr(stage, "_weight_conversions", None)
+    return outline_of(whole)
+
+
+def _revert(twin: Any, state: dict[str, Any]) -> Mapping[str, Any]:
+    if not (tables := sys.modules.get("transformers.core_model_loading")):
+        raise InvalidArgumentError(
+            f"transformers {sys.modules['transformers'].__version__} has no tables of its "
+            "checkpoints' names; use release 5 or later, or give model.state_dict()"
+        )
+    ignored = set(twin._keys_to_ignore_on_save or ())
+    state = {name: tensor for name, tensor in state.items() if name not in ignored}
+    try:
+        return dict(tables.revert_weight_conversion(twin, state))
+    except Error:
+        raise
+    except Exception as error:
+        raise InvalidArgumentError(
+            f"transformers cannot convert this {type(twin).__name__} to its checkpoint's layout "
+            f"({type(error).__name__}: {error}); convert it yourself, and give its tensors by name"
+        ) from error
+
+
+def _settings_of(model: Any) -> list[Any]:
+    """What a conversion depends on besides the tensors, in a form that is quick to compare."""
+    configs = (model.config, getattr(model, "generation_config", None))
+    conversions = getattr(model, "_weight_conversions", None)
+    return [id(conversions), *(dict(vars(config)) for config in configs if config is not None)]
+
+
+def _spare_names(twin: Any, ties: Ties) -> set[str]:
+    """The names that the model declares as copies, which loading ties again."""
+    declared = sys.modules["transformers.modeling_utils"]._get_tied_weight_keys(twin)
+    spare: set[str] = set()
+    for group in ties:
+        copies = [name for name in sorted(group) if any(re.search(p, name) for p in declared)]
+        spare.update(copies[: len(group) - 1])
+    return spare
+
+
+def _made_from(origins: Mapping[str, str], globs: list[str]) -> frozenset[str]:
+    """Matches anywhere in a name, as `from_pretrained` does."""
+    if not globs:
+        return frozenset()
+    pattern = re.compile("|".join(glob.replace("*", ".*") for glob in globs))
+    return frozenset(name for name, origin in origins.items() if pattern.search(origin))
+
+
+def _files_of(twin: Any, tensors: Mapping[str, Any]) -> dict[str, Any]:
+    config = copy.deepcopy(twin.config)
+    config.architectures, config.dtype = [type(twin).__name__], twin.dtype
+    pairs = getattr(twin, "all_tied_weights_keys", {}).items()
+    if any(tensors[a] is not tensors[b] for a, b in pairs if a in tensors and b in tensors):
+        # A loader would tie them, and so lose one of the two.
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    files = {CONFIG: config}
+    if twin.can_generate():
+        files[GENERATION_CONFIG] = twin.generation_config
+    return {name: json.loads(file.to_json_string()) for name, file in files.items()}

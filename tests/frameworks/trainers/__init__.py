@@ -1,0 +1,1 @@
+"""The trainers. These run only with the current releases."""

@@ -8,6 +8,7 @@ docs/python.md is the guide.
 """
 
 from rdmad import _core
+from rdmad import megatron as megatron
 from rdmad._client import Client, connect
 from rdmad._daemon import Daemon, start
 from rdmad._errors import (

@@ -78,10 +78,18 @@ def bench_kernels(_targets):
     subprocess.run([BIN / "kernels_bench", "--benchmark_min_time=1"], check=True)
 
 
-def bench_engine(targets):
-    python = ROOT / ".cache" / "frameworks" / "bin" / "python"
-    command = [ROOT / "tools" / "offline.sh", python, "-m", "tests.bench.engine"]
+def _run_offline(targets, environment, module):
+    python = ROOT / ".cache" / environment / "bin" / "python"
+    command = [ROOT / "tools" / "offline.sh", python, "-m", module]
     targets.missed |= subprocess.run(command, cwd=ROOT).returncode != 0
+
+
+def bench_engine(targets):
+    _run_offline(targets, "frameworks", "tests.bench.engine")
+
+
+def bench_verl(targets):
+    _run_offline(targets, "frameworks-pinned", "tests.bench.verl_sync")
 
 
 def main():
@@ -100,6 +108,7 @@ def main():
         "busy-gpus": bench_busy_gpus,
         "python": bench_python,
         "engine": bench_engine,
+        "verl": bench_verl,
         "disk": bench_disk,
         "doctor": bench_doctor,
         "guests": bench_guests,

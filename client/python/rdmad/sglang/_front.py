@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from rdmad._errors import Error, InvalidArgumentError
+from rdmad._errors import AbortedError, Error, FailedPreconditionError, InvalidArgumentError
 from rdmad._serving.request import parse
 from rdmad.sglang import _NAME, LOAD_FORMAT, _http, _is_enabled, _orders, _read_request
 from rdmad.sglang._labels import LabelReader
@@ -26,6 +26,7 @@ def start_tokenizer(init: Callable[..., None], manager: Any, *args: Any, **optio
     if not _is_enabled(manager.server_args):
         return
     front, labels = _Front(manager), LabelReader(manager)
+    manager.rdmad = front
     manager.update_weights_from_tensor = functools.partial(
         front.update_from_tensor, manager.update_weights_from_tensor
     )
@@ -39,6 +40,17 @@ def start_tokenizer(init: Callable[..., None], manager: Any, *args: Any, **optio
     elif http_server is not None:
         _http.add_update_route(http_server, front.update)
         _http.watch_relabelling(http_server, labels.send)
+
+
+async def order(manager: Any, options: dict[str, Any]) -> None:
+    """As /plugin_weight_update, for a framework that runs SGLang's tokenizer in its own process."""
+    if not hasattr(manager, "rdmad"):
+        raise FailedPreconditionError(
+            f"SGLang has not loaded rdmad's plug-in; if SGLANG_PLUGINS is set, add {_NAME} to it"
+        )
+    success, message = await manager.rdmad.update(lambda: options, lambda _: None)
+    if not success:
+        raise AbortedError(message)
 
 
 class _Front:

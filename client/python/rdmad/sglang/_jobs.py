@@ -46,12 +46,12 @@ class Job(abc.ABC):
 class Update(Job):
     def __init__(self, updater: Updater, order: Order) -> None:
         super().__init__(order)
-        self._updater, self._installs = updater, order.install
+        self._updater, self._installs, self._waits = updater, order.install, order.wait
 
     def advance(self) -> State:
         is_ready = self._updater.stage(self.request, wait=False)
         if not self._installs:
-            return State.CURRENT
+            return State.STAGING if self._waits and not is_ready else State.CURRENT
         return State.READY if is_ready else State.STAGING
 
     def switch(self) -> int:

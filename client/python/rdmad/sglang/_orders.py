@@ -15,11 +15,13 @@ class Order(Request):
     """docs/sglang.md describes the fields."""
 
     install: bool = True
+    wait: bool = False
     lora: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         _check_flag("install", self.install)
+        _check_flag("wait", self.wait)
         optional_text("lora", self.lora)
         if self.lora is not None and (self.draft or not self.install):
             raise InvalidArgumentError(

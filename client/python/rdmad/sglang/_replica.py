@@ -234,7 +234,10 @@ class Replica:
         if state is State.READY:
             self._phase = _Phase.STAGED
         elif state is State.CURRENT:
-            self._finish("Staging has begun, if the version has been pushed")
+            has_waited = getattr(self._job.request, "wait", False)
+            self._finish(
+                "Staged" if has_waited else "Staging has begun, if the version has been pushed"
+            )
 
     def _drain(self) -> None:
         assert self._job is not None

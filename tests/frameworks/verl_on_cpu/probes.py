@@ -1,0 +1,93 @@
+"""What tests run inside verl's actors, each of which takes the worker first, and its servers."""
+
+import os
+
+import torch
+
+from tests.frameworks import vllm_ranks
+from tests.frameworks.reference import PROMPT
+from tests.frameworks.trainers.wire import Wire
+
+
+def rebuild(worker, config, sockets):
+    """As a new job would have it. A new process would take most of a test's time."""
+    from .platform import prepare_actor
+
+    prepare_actor()
+    os.environ["RDMAD_SOCKET"] = sockets[worker.rank]
+    if hasattr(worker, "checkpoint_engine"):
+        worker.checkpoint_engine._connection.close()
+    worker.config = config
+    worker._Worker__dispatch_dp_rank.clear()
+    worker._Worker__collect_dp_rank.clear()
+
+
+def prepare_megatron(_):
+    from . import megatron_engine
+
+    megatron_engine.install()
+
+
+def train(worker):
+    """One step of verl's optimizer, which moves every weight that it trains."""
+    engine, tokens = worker.actor.engine, torch.randint(1000, (1, 32))
+    with engine.train_mode():
+        engine.optimizer_zero_grad()
+        engine.module(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
+        engine.optimizer_step()
+
+
+@torch.no_grad()
+def logprobs(worker, tokens):
+    """Of those that follow PROMPT."""
+    engine = worker.actor.engine
+    with engine.eval_mode():
+        logits = engine.module(input_ids=torch.tensor([PROMPT + tokens]), use_cache=False).logits
+    return pick(logits, tokens)
+
+
+def pick(logits, tokens):
+    rows = logits[0, len(PROMPT) - 1 : -1].float().log_softmax(-1)
+    return [row[token].item() for row, token in zip(rows, tokens, strict=True)]
+
+
+def gather(worker, path):
+    """Saves what verl itself would send to a rollout."""
+    whole = {name: t.clone() for name, t in worker.actor.engine.get_per_tensor_param()[0]}
+    if worker.rank == 0:
+        torch.save(whole, path)
+
+
+def on_megatron(worker, name, *arguments):
+    from . import megatron_engine
+
+    return getattr(megatron_engine, name)(worker.actor.engine, *arguments)
+
+
+def watch_wire(worker):
+    worker.wire = Wire()
+    worker.wire.__enter__()
+
+
+def read_wire(worker):
+    worker.wire.__exit__(None, None, None)
+    return worker.wire.bytes
+
+
+def vllm_state(worker):
+    parameters = worker.model_runner.get_model().named_parameters()
+    return {name: repr(vllm_ranks._digest(parameter)) for name, parameter in parameters}
+
+
+def vllm_load(worker, path):
+    """With vLLM's own loader."""
+    worker.model_runner.get_model().load_weights(torch.load(path).items())
+
+
+def vllm_staged_bytes(worker):
+    """None unless this rank has all of a version's slices."""
+    rank = vars(worker.model_runner.get_model()).get("_rdmad")
+    pending = rank and rank.updater._stager.pending
+    if not (pending and all(staged.ready() for staged in pending.stages())):
+        return None
+    return sum(staged.wait().bytes for staged in pending.stages())

@@ -50,6 +50,8 @@ def _prediction_layer(shapes, index):
 def _shapes(model):
     config = ALL_MODELS[model].config
     shapes = _published_shapes(json.loads(json.dumps(config)))  # It edits what it is given.
+    if ALL_MODELS[model].has_transposed_experts:
+        shapes |= {n: (s[0], s[2], s[1]) for n, s in shapes.items() if ".experts." in n}
     if config.get("num_nextn_predict_layers"):
         shapes |= _prediction_layer(shapes, config["num_hidden_layers"])
     return shapes

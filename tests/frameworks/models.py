@@ -16,6 +16,7 @@ class Model:
     config: dict  # Its config.json.
     has_experts: bool = False
     has_lone_kv_scale: bool = False  # As older FP8 checkpoints have, for both keys and values.
+    has_transposed_experts: bool = False  # As it is published, and not as transformers saves it.
 
     def but(self, **changes):
         return dataclasses.replace(self, config=self.config | changes)
@@ -188,6 +189,18 @@ WIDENED_MODELS = {
     ),
 }
 ALL_MODELS = MODELS | WIDENED_MODELS
+ALL_MODELS["qwen3-vl-moe"] = Model(
+    _QWEN3_VL.config
+    | {
+        "architectures": ["Qwen3VLMoeForConditionalGeneration"],
+        "model_type": "qwen3_vl_moe",
+        "text_config": _QWEN3_VL.config["text_config"]
+        | {"model_type": "qwen3_vl_moe_text", "moe_intermediate_size": 256}
+        | {"num_experts": 4, "num_experts_per_tok": 2},
+    },
+    has_experts=True,
+    has_transposed_experts=True,
+)
 ALL_MODELS["qwen3-lone-kv-scale"] = dataclasses.replace(
     MODELS["qwen3-static-fp8"], has_lone_kv_scale=True
 )

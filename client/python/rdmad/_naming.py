@@ -105,6 +105,11 @@ def _is_of_transformers(module: Any) -> bool:
 def _conversion(
     model: Any, tensors: Mapping[str, Any], ties: Ties, unwrap: Callable[[Any], Any]
 ) -> "Conversion":
+    if "transformers.core_model_loading" not in sys.modules:
+        raise InvalidArgumentError(
+            f"transformers {sys.modules['transformers'].__version__} has no tables of its "
+            "checkpoints' names; use release 5 or later, or give model.state_dict()"
+        )
     from rdmad._transformers import Conversion
 
     conversion = _conversions.get(model)

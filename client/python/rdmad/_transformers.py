@@ -6,11 +6,13 @@ The conversion that `save_pretrained` runs is traced, so there is no list of arc
 import copy
 import json
 import re
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.modeling_utils import _get_tied_weight_keys
 
 from rdmad._checkpoint import CONFIG, GENERATION_CONFIG, Outline
 from rdmad._errors import Error, InvalidArgumentError
@@ -60,6 +62,26 @@ class Conversion:
         return is_same and self.rearrangement.fits(tensors)
 
 
+class _AlwaysTranspose(loading.Transpose):  # type: ignore[misc]
+    """For a tensor that transformers loads either way round, going by its shape.
+
+    `save_pretrained` leaves it as the model holds it, but servers take only the published way.
+    """
+
+    def convert(self, input_dict: dict[str, Any], **options: Any) -> Any:
+        ((tensor,),) = input_dict.values()
+        if tensor.shape[self.dim0] == tensor.shape[self.dim1]:
+            raise InvalidArgumentError(
+                f"tensor {tensor.origin!r} is square, so transformers would read it one way round "
+                "and a server the other; give the tensors by name, as their reader wants them"
+            )
+        return super().convert(input_dict, **options)
+
+    @property
+    def reverse_op(self) -> "_AlwaysTranspose":
+        return self
+
+
 def outline_of(model: Any) -> Outline:
     """The model may be on the meta device."""
     weights = Weights(model)
@@ -74,15 +96,11 @@ def _outline_of_all_stages(stage: Any) -> Outline:
 
 
 def _revert(twin: Any, state: dict[str, Any]) -> Mapping[str, Any]:
-    if not (tables := sys.modules.get("transformers.core_model_loading")):
-        raise InvalidArgumentError(
-            f"transformers {sys.modules['transformers'].__version__} has no tables of its "
-            "checkpoints' names; use release 5 or later, or give model.state_dict()"
-        )
     ignored = set(twin._keys_to_ignore_on_save or ())
     state = {name: tensor for name, tensor in state.items() if name not in ignored}
     try:
-        return dict(tables.revert_weight_conversion(twin, state))
+        twin._weight_conversions = [_as_published(entry) for entry in _table_of(twin)]
+        return dict(loading.revert_weight_conversion(twin, state))
     except Error:
         raise
     except Exception as error:
@@ -90,6 +108,22 @@ def _revert(twin: Any, state: dict[str, Any]) -> Mapping[str, Any]:
             f"transformers cannot convert this {type(twin).__name__} to its checkpoint's layout "
             f"({type(error).__name__}: {error}); convert it yourself, and give its tensors by name"
         ) from error
+
+
+def _table_of(twin: Any) -> list[Any]:
+    """What loading the model used, or else what a new one of its class is saved by."""
+    if (used := getattr(twin, "_weight_conversions", None)) is not None:
+        return list(used)
+    table = get_model_conversion_mapping(twin, add_legacy=False)
+    return [entry for entry in table if not isinstance(entry, getattr(loading, "PrefixChange", ()))]
+
+
+def _as_published(entry: Any) -> Any:
+    entry = copy.deepcopy(entry)
+    for index, operation in enumerate(operations := getattr(entry, "operations", [])):
+        if isinstance(operation, loading.Transpose) and operation.check_dims:
+            operations[index] = _AlwaysTranspose(operation.dim0, operation.dim1)
+    return entry
 
 
 def _settings_of(model: Any) -> list[Any]:
@@ -101,7 +135,7 @@ def _settings_of(model: Any) -> list[Any]:
 
 def _spare_names(twin: Any, ties: Ties) -> set[str]:
     """The names that the model declares as copies, which loading ties again."""
-    declared = sys.modules["transformers.modeling_utils"]._get_tied_weight_keys(twin)
+    declared = _get_tied_weight_keys(twin)
     spare: set[str] = set()
     for group in ties:
         copies = [name for name in sorted(group) if any(re.search(p, name) for p in declared)]

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from vllm.distributed.weight_transfer import WeightTransferTrainerFactory, base
 
 import rdmad
+from rdmad._module import Weights
 
 _POLL_SECONDS = 0.05
 _UPDATE_OPTIONS = ("model", "run", "strict", "timeout", "verify", "in_flight", "keep_caches")
@@ -54,7 +55,7 @@ class _TrainerEngine(base.TrainerWeightTransferEngine):
         info, self._staged = self._info, None
         pushed = self._daemon.push(
             info.model,
-            self._list_tensors(),
+            self._choose_tensors(),
             version=version,
             rank=info.rank,
             world_size=info.world_size,
@@ -94,11 +95,17 @@ class _TrainerEngine(base.TrainerWeightTransferEngine):
             if not any(entry.fetching for entry in listed if entry.version == version):
                 return
 
+    def _choose_tensors(self) -> Any:
+        """vLLM's source of a module leaves out buffers, and does not give a checkpoint's names."""
+        if type(self.source) is not base.ModuleSource:
+            return self._list_tensors()
+        module = self.source._module
+        return module if self.rank == 0 or Weights(module).ranks() else {}
+
     def _list_tensors(self) -> Iterator[tuple[str, Any]]:
         """Yields this rank's share. Of what several ranks hold, only the first pushes it."""
         declared = {meta.name: meta for meta in self.source.metadata}
-        # A rank's own share would seldom be of whole FP8 blocks.
-        is_local = self.source.implements_iter_local() and self._info.fp8 is None
+        is_local = self.source.implements_iter_local()
         for name, tensor in self.source.iter_local() if is_local else self.source.iter_full():
             meta = declared[name]
             if is_local and meta.placements is not None:

@@ -1,0 +1,246 @@
+"""A transformers model goes by its checkpoint's names and layouts, however it is sharded."""
+
+import json
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    apply_activation_checkpointing,
+)
+from transformers.distributed import DistributedConfig
+
+import rdmad
+from rdmad import _transformers
+from tests.frameworks.recipes import recipe
+from tests.frameworks.trainers.architectures import (
+    ARCHITECTURES,
+    blocks_of,
+    build,
+    fsdp1,
+    fsdp2,
+    output,
+    saved,
+)
+from tests.frameworks.trainers.shares import assert_shared, bytes_of, push_measured
+from tests.frameworks.trainers.wire import Wire
+from tests.python.fp8_reference import quantised
+from tests.python.helpers import commit, raises, same
+
+pytestmark = pytest.mark.short
+MOE, DEEPSEEK = "Qwen3MoeForCausalLM", "DeepseekV3ForCausalLM"
+GEMMA = "Gemma3ForConditionalGeneration"
+
+
+def reloaded(model, folder, **options):
+    model.save_pretrained(folder)
+    return type(model).from_pretrained(folder, **options)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_a_version_is_what_save_pretrained_writes(client, daemon, tmp_path, architecture):
+    trainer, server = build(architecture, 1), build(architecture, 2)
+    for model in (trainer, reloaded(trainer, tmp_path / "saved")):
+        commit(client, model)
+        assert same(client.pull("m"), saved(model))
+    assert not client.pull("m", server).unread
+    assert same(server.state_dict(), trainer.state_dict())
+    assert client.verify("m", server) == []
+
+    daemon.ctl("pull", "m", tmp_path / "pulled")
+    opened, info = type(trainer).from_pretrained(tmp_path / "pulled", output_loading_info=True)
+    assert not any(info.values())
+    assert same(opened.state_dict(), trainer.state_dict())
+    model.save_pretrained(tmp_path / "saved")
+    for file in (tmp_path / "saved").glob("*.json"):
+        pulled = tmp_path / "pulled" / file.name
+        assert json.loads(pulled.read_text()) == json.loads(file.read_text())
+
+
+def checkpointed(model):
+    apply_activation_checkpointing(model, check_fn=set(blocks_of(model)).__contains__)
+    return model
+
+
+LAYOUTS = {
+    "fsdp2": fsdp2,
+    "hsdp": lambda model: fsdp2(model, (2, 2)),
+    "fsdp2 by columns": lambda model: fsdp2(
+        model, shard_placement_fn=lambda p: torch.distributed.tensor.Shard(p.ndim - 1)
+    ),
+    "fsdp2, compiled": lambda model: torch.compile(fsdp2(checkpointed(model)), backend="eager"),
+    "fsdp1": fsdp1,
+    "fsdp1, original": lambda model: fsdp1(model, use_orig_params=True),
+}
+
+
+def sync(socket, trainer, server):
+    cost = push_measured(socket, trainer)
+    with rdmad.connect(socket) as client, Wire() as wire:
+        assert client.verify("m", server, 1)
+        client.pull("m", server, version=1)
+        assert client.verify("m", server, 1) == []
+    assert wire.calls == 0
+    return cost
+
+
+def sync_sharded(socket, architecture, layout):
+    trainer, server = (LAYOUTS[layout](build(architecture, seed)) for seed in (1, 2))
+    is_quick = "compiled" not in layout
+    if is_quick:
+        output(server)  # This leaves the root gathered.
+    cost = sync(socket, trainer, server)
+    if is_quick:
+        with Wire() as wire:
+            assert same(output(server), output(trainer))
+        assert wire.bytes > cost.snapshot  # So the wire does see FSDP's collectives.
+    return cost
+
+
+@pytest.mark.parametrize(
+    ("architecture", "layout"),
+    [(architecture, "fsdp2") for architecture in ARCHITECTURES]
+    + [(architecture, layout) for architecture in (MOE, GEMMA) for layout in list(LAYOUTS)[1:]],
+)
+def test_each_rank_pushes_and_pulls_its_own_shards(
+    four_ranks, daemon, client, architecture, layout
+):
+    costs = four_ranks.run(sync_sharded, daemon.socket, architecture, layout)
+    expected = saved(build(architecture, 1))
+    assert same(client.pull("m"), expected)
+    assert_shared(costs, expected, most=0.55 if layout == "hsdp" else 0.34)
+    assert not any(cost.wire for cost in costs)
+
+
+def sync_parallel(socket, folders, sizes):
+    trainer, server = (
+        transformers.AutoModelForCausalLM.from_pretrained(
+            folder, distributed_config=DistributedConfig(**sizes)
+        )
+        for folder in folders
+    )
+    cost = sync(socket, trainer, server)
+    held = sum(getattr(t, "_local_tensor", t).nbytes for t in trainer.state_dict().values())
+    return cost, held, output(server)
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"tp_size": 4},
+        {"tp_size": 2, "fsdp_size": 2},
+        {"tp_size": 4, "ep_size": 4},
+        {"tp_size": 2, "fsdp_size": 2, "ep_size": 2},
+        {"fsdp_size": 4, "ep_size": 4},
+        {"pp_size": 4},
+    ],
+    ids=str,
+)
+def test_transformers_own_parallelism(four_ranks, daemon, client, tmp_path, sizes):
+    shape = {"num_experts": 8, "num_key_value_heads": 4, "vocab_size": 32, "num_hidden_layers": 4}
+    models = {tmp_path / str(seed): build(MOE, seed, **shape) for seed in (1, 2)}
+    for folder, model in models.items():
+        model.save_pretrained(folder)
+    results = four_ranks.run(sync_parallel, daemon.socket, list(models), sizes)
+    trainer = models[tmp_path / "1"]
+    assert same(client.pull("m"), saved(trainer))
+    for cost, held, logits in results:
+        assert cost.snapshot <= held < bytes_of(saved(trainer))
+        assert cost.wire == 0
+        torch.testing.assert_close(logits, output(trainer))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("architecture", [DEEPSEEK, "GptOssForCausalLM"])
+def test_a_cast_spares_what_the_model_keeps_in_fp32(client, tmp_path, architecture, dtype):
+    trainer = build(architecture, 1)
+    server = reloaded(trainer, tmp_path, dtype=dtype)
+    commit(client, trainer, dtype=dtype)
+    assert same(client.pull("m"), saved(server))
+    assert json.loads(client.describe("m").metadata["config.json"])["dtype"] in str(dtype)
+
+
+def test_a_pattern_that_names_such_a_tensor_still_casts_it(client):
+    name = "model.layers.1.mlp.gate.e_score_correction_bias"
+    for dtype, expected in [("bf16", "F32"), ({"*": "bf16", "*_bias": "bf16"}, "BF16")]:
+        commit(client, build(DEEPSEEK, 1), dtype=dtype)
+        assert client.describe("m").tensors[name][0] == expected
+
+
+def test_the_recipe(client):
+    model, server = build(MOE, 1), build(MOE, 2).bfloat16()
+    names = {"client": client, "model": model, "server": server, "step": 7, "torch": torch}
+    exec(recipe("transformers"), names)
+    assert same(server.state_dict(), model.bfloat16().state_dict())
+
+
+def push_fp8(socket, shape):
+    model = fsdp2(build(MOE, 1, **shape))
+    return push_measured(socket, model, dtype=torch.bfloat16, fp8={"*_proj.weight": "block"})
+
+
+def test_fused_experts_in_block_fp8_open_with_their_scales(four_ranks, daemon, client, tmp_path):
+    shape = {"hidden_size": 256, "moe_intermediate_size": 128, "head_dim": 64}
+    costs = four_ranks.run(push_fp8, daemon.socket, shape)
+    trainer, expected = build(MOE, 1, **shape), {}
+    for name, tensor in saved(trainer).items():
+        is_quantised = name.endswith("_proj.weight")
+        expected |= quantised(name, tensor) if is_quantised else {name: tensor.bfloat16()}
+    assert same(client.pull("m"), expected)
+    assert max(cost.wire for cost in costs) < 4096
+
+    daemon.ctl("pull", "m", tmp_path / "pulled")
+    opened = type(trainer).from_pretrained(tmp_path / "pulled")  # On a CPU, it dequantises.
+    for name, tensor in trainer.state_dict().items():
+        torch.testing.assert_close(opened.state_dict()[name].float(), tensor, rtol=0.08, atol=1e-3)
+
+
+def test_weights_that_were_untied_stay_apart(client, daemon, tmp_path):
+    trainer, server = build("Qwen3ForCausalLM", 1), build("Qwen3ForCausalLM", 2)
+    commit(client, trainer)
+    trainer.lm_head.weight = torch.nn.Parameter(trainer.lm_head.weight * 2)
+    commit(client, trainer)
+    with raises(rdmad.Error, "lm_head.weight"):
+        client.pull("m", server)
+    daemon.ctl("pull", "m", tmp_path / "pulled")
+    assert same(output(type(trainer).from_pretrained(tmp_path / "pulled")), output(trainer))
+
+
+def test_a_model_is_traced_again_only_when_it_changes(client):
+    trainer, server = build(MOE, 1), build(MOE, 2)
+    with mock.patch.object(_transformers, "_revert", wraps=_transformers._revert) as trace:
+        for step in range(4):
+            with torch.no_grad():
+                trainer.model.layers[0].mlp.experts.down_proj += step
+            client.pull("m", server, version=commit(client, trainer))
+            assert same(server.state_dict(), trainer.state_dict())
+        assert trace.call_count == 2
+        for model in (trainer, server):
+            experts = model.model.layers[0].mlp.experts
+            experts.gate_up_proj.data = experts.gate_up_proj.data.mT.contiguous().mT.mul_(2)
+        trainer.config.eos_token_id = 5
+        client.pull("m", server, version=commit(client, trainer))
+    assert same(client.pull("m"), saved(trainer))
+    assert same(server.state_dict(), trainer.state_dict())
+    assert json.loads(client.describe("m").metadata["config.json"])["eos_token_id"] == 5
+
+
+def qwen3_vl_moe(expert_size):
+    text = ARCHITECTURES[MOE] | {"moe_intermediate_size": expert_size}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+    config = transformers.Qwen3VLMoeConfig(text_config=text, vision_config=vision)
+    return transformers.Qwen3VLMoeForConditionalGeneration(config)
+
+
+def test_what_transformers_loads_either_way_round_goes_as_it_was_published(
+    client, daemon, tmp_path
+):
+    model = qwen3_vl_moe(24)
+    commit(client, model)
+    expected = {n: t.mT if ".experts." in n else t for n, t in saved(model).items()}
+    assert same(client.pull("m"), expected)
+    daemon.ctl("pull", "m", tmp_path / "pulled")
+    assert same(type(model).from_pretrained(tmp_path / "pulled").state_dict(), model.state_dict())
+    with raises(rdmad.InvalidArgumentError, "gate_up_proj", "square"):
+        client.push("m", qwen3_vl_moe(32))

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import rdmad
-from tests.python.helpers import commit, commit_ranks, raises, same
+from tests.python.helpers import commit, commit_ranks, raises, run_script, same
 
 HEAD = 3
 QKV = ("q", "k", "v")
@@ -92,3 +92,18 @@ def test_numpy_arrays_split_too(client):
 def test_a_split_that_does_not_fit_is_refused(split, phrase):
     with raises(rdmad.InvalidArgumentError, phrase):
         split(torch.zeros(9, 2))
+
+
+@pytest.mark.parametrize("mark", ["allreduce", "partition_stride"])
+def test_a_parameter_with_megatrons_marks_is_not_split(mark):
+    fused = torch.nn.Parameter(torch.zeros(8, 2))
+    setattr(fused, mark, 1)
+    for given in (fused, fused.view(8, 2)):
+        with raises(rdmad.InvalidArgumentError, "'q'", "rdmad.megatron.shards"):
+            rdmad.split_qkv(given, QKV, heads=4, kv_heads=2)
+    assert rdmad.split_qkv(fused.detach(), QKV, heads=4, kv_heads=2).keys() == set(QKV)
+
+
+def test_rdmad_megatron_imports_no_framework():
+    source = "import sys, rdmad; rdmad.megatron.shards; print(*sys.modules)"
+    assert not {"megatron", "torch", "transformers"} & set(run_script(source).split())

@@ -15,11 +15,17 @@ from rdmad._shard import Shard
 # A list only where a rank holds several boxes of a DTensor.
 Entries = dict[str, Shard | list[Shard]]
 
+# Attributes that Megatron's and Transformer Engine's linear layers give their parameters.
+_MEGATRON_MARKS = ("allreduce", "partition_stride")
+
 
 def split_qkv(
     fused: Any, names: Sequence[str], *, heads: int, kv_heads: int, rank: int = 0, size: int = 1
 ) -> Entries:
     """Splits a weight or a bias whose rows are this rank's Q heads, then its K, then its V.
+
+    Megatron interleaves them by KV group instead, so use `rdmad.megatron.shards` there. Its
+    parameters are refused, but their `.data` or `state_dict()` entries look like any tensor.
 
     Args:
         names: Of Q, K and V.
@@ -28,6 +34,7 @@ def split_qkv(
     """
     q, k, v = _check_names(names, 3)
     _check_rank(rank, size)
+    _refuse_megatron(q, fused)
     heads = whole_number("heads", heads, least=1)
     kv_heads = whole_number("kv_heads", kv_heads, least=1)
     if heads % size or (kv_heads % size and size % kv_heads):
@@ -105,6 +112,17 @@ def _check_names(names: Sequence[str], count: int) -> Sequence[str]:
 def _check_rank(rank: int, size: int) -> None:
     if whole_number("rank", rank) >= whole_number("size", size, least=1):
         raise InvalidArgumentError(f"rank is {rank}; with size {size}, give 0 to {size - 1}")
+
+
+def _refuse_megatron(name: str, fused: Any) -> None:
+    """Megatron marks its parameters. A view of one has no marks, but leads back to it."""
+    tensors = (fused, getattr(fused, "_base", None))
+    if any(hasattr(tensor, mark) for tensor in tensors for mark in _MEGATRON_MARKS):
+        raise InvalidArgumentError(
+            f"{name!r}: the tensor is Megatron's, which has each KV group's Q, K and V in turn, so "
+            "this split would scramble it; push rdmad.megatron.shards(model, hf_config). If it "
+            "does have all of Q first, give its .detach()"
+        )
 
 
 def _shards_of(name: str, tensor: Any) -> list[Shard]:

@@ -8,9 +8,6 @@ import pytest
 
 import rdmad.torchstore
 
-# Its own client object has no counterpart.
-LEFT_OUT = {"client"}
-
 
 @pytest.mark.short
 def test_every_call_takes_the_same_arguments_in_the_same_order():
@@ -21,7 +18,7 @@ def test_every_call_takes_the_same_arguments_in_the_same_order():
         if isinstance(node, ast.AsyncFunctionDef) and not node.name.startswith("_")
     }
     assert len(calls) > 8
-    for name in calls.keys() - LEFT_OUT:
+    for name in calls:
         ours = getattr(rdmad.torchstore, name)
         assert inspect.iscoroutinefunction(ours)
         assert list(inspect.signature(ours).parameters)[: len(calls[name])] == calls[name]

@@ -1,15 +1,17 @@
 import asyncio
+import dataclasses
 import os
 import types
 
 import pytest
 import torch
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 import rdmad
 import rdmad.torchstore as ts
-from rdmad.torchstore._store import forget
+from rdmad.torchstore._store import forget, store_named
 from rdmad.torchstore.transport.buffers import rdma_available
 from tests.python.helpers import raises, same
 from tests.python.ranks import Ranks
@@ -181,3 +183,171 @@ def test_puts_of_one_key_may_race_within_and_between_nodes(ranks):
         return await ts.get("raced")
 
     assert len(set(asyncio.run(run()).tolist())) == 1
+
+
+def become(role):
+    asyncio.run(ts.client(role=role, group=0 if role is ts.RankRole.REQUESTER else None))
+
+
+@pytest.fixture
+def publishers(ranks):
+    ranks.run(become, ts.RankRole.PUBLISHER)
+    become(ts.RankRole.REQUESTER)
+    return ranks
+
+
+def stage_of(step, rank):
+    return dict(list(weights(step).items())[10 * rank : 10 * rank + 10])
+
+
+def put_stage(step):
+    asyncio.run(ts.put_state_dict(stage_of(step, dist.get_rank()), "policy"))
+
+
+def get_policy(*arguments, **options):
+    return asyncio.run(ts.get_state_dict("policy", *arguments, **options))
+
+
+def test_every_stages_put_is_kept_through_a_restart_and_a_delete(publishers, pair):
+    for step in range(1, 7):
+        if step == 3:
+            publishers.run(use, pair[1].socket)
+            publishers.run(become, ts.RankRole.PUBLISHER)
+        if step == 5:
+            asyncio.run(ts.delete("policy"))
+        publishers.run(put_stage, step)
+        assert same(get_policy(weights(0)), weights(step))
+    assert len(pair[0].ctl("ls")["versions"]) == 1
+
+
+def put_after_a_failure_on_rank_1():
+    """Rank 1 fails at step 2 and goes on to step 3, while rank 0 is still at step 2."""
+    if dist.get_rank() == 1:
+        with pytest.raises(rdmad.InvalidArgumentError):
+            asyncio.run(ts.put_state_dict({"w": torch.ones(2, device="meta")}, "policy"))
+    put = ts.put_state_dict(stage_of(2 + dist.get_rank(), dist.get_rank()), "policy")
+    with pytest.raises(asyncio.TimeoutError):
+        asyncio.run(asyncio.wait_for(put, 0.5))
+
+
+def test_stages_of_different_steps_are_never_read_together(publishers):  # WHOLE
+    publishers.run(put_stage, 1)
+    publishers.run(put_after_a_failure_on_rank_1)
+    assert same(get_policy(), weights(1))
+    publishers.run(die)
+
+
+def die():
+    """Closing would wait a minute for the puts that cannot commit."""
+    with raises(rdmad.DeadlineExceededError, f"waiting for rank {1 - dist.get_rank()}"):
+        store_named("TorchStore")._client._close(0, failed=True)
+
+
+def test_another_job_cannot_put_a_live_trainers_key(publishers):  # CURRENT
+    become(ts.RankRole.PUBLISHER)
+    for step in (1, 2):
+        publishers.run(put_stage, step)
+        with raises(rdmad.FailedPreconditionError, "RDMAD_NAMESPACE"):
+            asyncio.run(ts.put_state_dict(weights(9), "policy"))
+        assert same(get_policy(), weights(step))
+
+
+def test_publishers_take_over_a_key_that_an_earlier_job_put_without_a_role(publishers):
+    asyncio.run(ts.put_state_dict(weights(9), "policy"))
+    forget("TorchStore")
+    publishers.run(put_stage, 1)
+    assert same(get_policy(), weights(1))
+
+
+def put_one_name_from_both_stages():
+    with raises(rdmad.InvalidArgumentError, "'layers.0.w'", "different values"):
+        state = {"layers.0.w": torch.full((2,), dist.get_rank())}
+        asyncio.run(ts.put_state_dict(state, "policy"))
+
+
+def test_stages_that_give_one_name_to_two_tensors_are_refused(publishers):
+    publishers.run(put_one_name_from_both_stages)
+    assert not asyncio.run(ts.exists("policy"))
+
+
+def put_nested_stages():
+    rank = dist.get_rank()
+    own = {"w": torch.full((2,), rank), "none": torch.empty(0, dtype=torch.long), "tag": str(rank)}
+    asyncio.run(ts.put_state_dict({"stages": {f"s{rank}": own}, "first": rank}, "policy"))
+    asyncio.run(ts.put_state_dict({"w": torch.ones(2)} if rank else {}, "adapters"))
+
+
+def test_a_later_stage_keeps_its_nesting_and_objects_and_a_stage_may_have_nothing(publishers):
+    publishers.run(put_nested_stages)
+    got = get_policy()
+    assert (list(got), got["first"]) == (["stages", "first"], 0)
+    for rank in (0, 1):
+        stage = got["stages"][f"s{rank}"]
+        assert stage.pop("tag") == str(rank)
+        assert same(stage, {"w": torch.full((2,), rank), "none": torch.empty(0, dtype=torch.long)})
+    assert same(asyncio.run(ts.get_state_dict("adapters")), {"w": torch.ones(2)})
+
+
+def test_a_requester_gets_only_what_it_asks_for_and_was_put(publishers, pair):
+    publishers.run(put_stage, 1)
+    into = {"layers.19.w": torch.nn.Parameter(torch.zeros(7, 6)), "frozen": torch.ones(3)}
+    got = get_policy(into, strict=False)
+    assert list(got) == ["layers.19.w"]
+    assert got["layers.19.w"] is into["layers.19.w"]
+    assert torch.equal(into["layers.19.w"], weights(1)["layers.19.w"])
+    assert same(into["frozen"], torch.ones(3))
+    assert pair[0].ctl("status")["bytes_received"] == into["layers.19.w"].nbytes
+    assert get_policy({"frozen": torch.ones(3)}, strict=False) == {}
+    with raises(rdmad.InvalidArgumentError, "differ in ['frozen']"):
+        get_policy(into)
+
+
+def put_staged_on_the_cpu():
+    """As torchtitan stages them: the mesh is the GPUs', and the local tensors are the host's."""
+    mesh = DeviceMesh("cuda", [0, 1], _init_backend=False, _rank=dist.get_rank())
+    state = {}
+    for name, tensor in sharded(weights(1), Shard(0)).items():
+        spec = dataclasses.replace(tensor._spec, mesh=mesh)
+        state[name] = DTensor(tensor.to_local(), spec, requires_grad=False)
+    asyncio.run(ts.put_state_dict(state, "policy"))
+
+
+def test_dtensors_of_a_cuda_mesh_may_lie_on_the_cpu(publishers):
+    publishers.run(put_staged_on_the_cpu)
+    assert same(get_policy(), weights(1))
+
+
+def test_preserved_keys_are_not_cast(store):
+    state = {name: torch.rand(2) for name in ("w", "bias[0]", "bias0")} | {"e": torch.empty(0)}
+    options = {"transfer_dtype": torch.bfloat16, "preserve_dtype_keys": {"bias[0]", "e", "absent"}}
+    asyncio.run(ts.put_state_dict(state, "policy", **options))
+    assert same(get_policy(), state | {name: state[name].bfloat16() for name in ("w", "bias0")})
+
+
+def put_stage_without_a_role():
+    try:
+        asyncio.run(ts.put_state_dict(stage_of(1, dist.get_rank()), "stages"))
+    except rdmad.FailedPreconditionError as error:
+        return str(error)
+    return None
+
+
+def put_whole_without_a_role():
+    asyncio.run(ts.put_state_dict(weights(1), "whole"))
+
+
+def test_stages_without_a_role_are_refused_and_replicas_are_not(ranks):  # CURRENT
+    [refusal] = filter(None, ranks.run(put_stage_without_a_role))
+    assert "client(role=RankRole.PUBLISHER)" in refusal
+    ranks.run(put_whole_without_a_role)
+    assert same(asyncio.run(ts.get_state_dict("whole")), weights(1))
+
+
+def test_a_client_has_the_calls_of_its_store(store):
+    async def run():
+        other = await ts.client("own")
+        await other.put("key", 7)
+        assert (await other.get("key"), await ts.keys()) == (7, [])
+        await ts.shutdown("own")
+
+    asyncio.run(run())

@@ -1,18 +1,25 @@
 """TorchStore's calls, on rdmad: `import rdmad.torchstore as ts`. See docs/torchstore.md."""
 
 import asyncio
-from collections.abc import Iterable, Mapping
+import enum
+import functools
+import types
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from rdmad._threads import in_thread
+from rdmad.torchstore._roles import RankRole
 from rdmad.torchstore._store import Store, forget, store_named
 
 __all__ = [
+    "ClientType",
     "ControllerStorageVolumes",
     "HostStrategy",
     "LocalRankStrategy",
+    "RankRole",
     "SingletonStrategy",
     "TorchStoreStrategy",
+    "client",
     "delete",
     "delete_batch",
     "exists",
@@ -40,11 +47,41 @@ class TorchStoreStrategy:
 LocalRankStrategy = HostStrategy = SingletonStrategy = ControllerStorageVolumes = TorchStoreStrategy
 
 
+class ClientType(str, enum.Enum):
+    """Accepted, and of no effect: each process's role says how it puts and gets."""
+
+    STANDARD = "standard"
+    ROUTING = "routing"
+
+
 async def initialize(
-    num_storage_volumes: int = 1, strategy: Any = None, store_name: str = _DEFAULT, mesh: Any = None
+    num_storage_volumes: int = 1,
+    strategy: Any = None,
+    store_name: str = _DEFAULT,
+    mesh: Any = None,
+    client_type: ClientType = ClientType.STANDARD,
 ) -> None:
     """Checks that this node's daemon answers. Other processes need not call it."""
     await _call(store_name, Store.keys, None)
+
+
+async def client(
+    store_name: str = _DEFAULT, *, role: RankRole | str | None = None, group: int | None = None
+) -> Any:
+    """Gives this process a role until `shutdown`, and returns the store's calls for single keys.
+
+    Args:
+        role: Publishers are all the ranks of torch.distributed, and put each state dict between
+            them. A requester gets only the entries of the state dict that it gives.
+        group: Accepted, and of no effect.
+    """
+    store = await in_thread(lambda: store_named(store_name))
+    if role is not None:
+        store.role = RankRole(role)
+    calls = (put, put_batch, get, get_batch, keys, exists, delete, delete_batch)
+    return types.SimpleNamespace(
+        **{call.__name__: functools.partial(call, store_name=store_name) for call in calls}
+    )
 
 
 async def shutdown(store_name: str = _DEFAULT) -> None:
@@ -83,9 +120,15 @@ async def put_state_dict(
     store_name: str = _DEFAULT,
     direct_rdma: bool = False,
     transfer_dtype: Any = None,
+    preserve_dtype_keys: Collection[str] = frozenset(),
 ) -> None:
-    """It commits as one, so that no reader gets tensors of two steps."""
-    await _call(store_name, Store.put_state_dict, key, state_dict, transfer_dtype)
+    """It commits as one, so that no reader gets tensors of two steps.
+
+    A publisher's put returns once every publisher has put its part, such as its pipeline stage.
+    """
+    await _call(
+        store_name, Store.put_state_dict, key, state_dict, transfer_dtype, preserve_dtype_keys
+    )
 
 
 async def get_state_dict(
@@ -95,6 +138,7 @@ async def get_state_dict(
     store_name: str = _DEFAULT,
     direct_rdma: bool = False,
 ) -> Any:
+    """Fills the given tensors in place. Those that nobody put are left alone, and not returned."""
     return await _call(store_name, Store.get_state_dict, key, user_state_dict, strict)
 
 

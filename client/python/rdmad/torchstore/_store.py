@@ -1,33 +1,30 @@
 """Keys as models. Each put is a version, of which one is kept. All of it blocks."""
 
-import base64
+import collections
 import contextlib
+import glob
 import os
-import pickle
 import random
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote
 
 import torch
 from torch.distributed.checkpoint._nested_dict import flatten_state_dict, unflatten_state_dict
-from torch.distributed.tensor import DTensor
 
 import rdmad
 from rdmad._frameworks import torch_dtype
+from rdmad.torchstore._notes import EMPTY, OBJECT, STATE_DICT, Notes, decode, encode
+from rdmad.torchstore._roles import RankRole, mesh_ranks, refuse_stages, world
 
 T = TypeVar("T")
 
-_RUN = "torchstore"  # One label for all, so that nobody is fenced.
+_RUN = "torchstore"  # One label for all who put without a role, so that nobody is fenced.
 _VALUE = "value"
 _FILLER = "rdmad/filler"  # A version needs at least one byte.
-# Keys of a version's metadata. Values that are not tensors go there, pickled.
-_OBJECT = "object"
-_STATE_DICT = "state_dict"
-# The dtypes of empty tensors. They go as uint8, or the daemon would take them for ZeRO-3's.
-_EMPTY = "empty"
+_NOTES = "rdmad/notes/"  # Only rank 0's metadata is kept, so other publishers' go as tensors.
 _TRIES = 32
 _MAX_PAUSE_SECONDS = 0.05
 _jitter = random.SystemRandom()  # The ranks of a job often share a seed.
@@ -59,34 +56,50 @@ def forget(name: str) -> None:
 
 class Store:
     def __init__(self, name: str) -> None:
+        self.role: RankRole | None = None
         self._client = rdmad.connect()
         self._prefix = f"{quote(name, safe='')}/key="
+        self._steps: collections.Counter[str] = collections.Counter()
 
     def put(self, key: str, value: Any) -> None:
-        if isinstance(value, torch.Tensor):
-            self._push(key, {_VALUE: value}, {}, None)
-        else:
-            self._push(key, {}, {_OBJECT: _encode(value)}, None)
+        tensors = {_VALUE: value} if isinstance(value, torch.Tensor) else {}
+        metadata = {EMPTY: encode(_empty_dtypes(tensors))} if tensors else {OBJECT: encode(value)}
+        self._replace(key, mesh_ranks(tensors.values()), tensors, metadata, None)
 
-    def put_state_dict(self, key: str, state_dict: Mapping[str, Any], dtype: Any) -> None:
+    def put_state_dict(
+        self, key: str, state_dict: Mapping[str, Any], dtype: Any, preserved: Collection[str]
+    ) -> None:
+        # A put that fails counts too, or this rank's next would join the others' last.
+        self._steps[key] += 1
         flat, paths = flatten_state_dict(state_dict)
         tensors = {name: value for name, value in flat.items() if isinstance(value, torch.Tensor)}
         others = {name: value for name, value in flat.items() if name not in tensors}
-        self._push(key, tensors, {_STATE_DICT: _encode((paths, others))}, dtype)
+        notes = Notes(paths, others, _empty_dtypes(tensors, dtype, preserved))
+        if dtype is not None and preserved:
+            dtype = {glob.escape(name): None for name in tensors if name in preserved} | {
+                "*": dtype
+            }
+        if self.role is RankRole.PUBLISHER:
+            self._publish(key, tensors, notes, dtype)
+        else:
+            ranks = mesh_ranks(tensors.values())
+            refuse_stages(self._model(key), ranks, flat)
+            self._replace(key, ranks, tensors, notes.to_metadata(), dtype)
 
     def get(self, key: str, into: Any, box: Any) -> Any:
         def read(contents: rdmad.Contents) -> Any:
-            if _STATE_DICT in contents.metadata:
+            if STATE_DICT in contents.metadata:
                 raise rdmad.InvalidArgumentError(f"{key!r} is a state dict; use get_state_dict")
-            if _OBJECT in contents.metadata:
-                return _decode(contents.metadata[_OBJECT])
+            if OBJECT in contents.metadata:
+                return decode(contents.metadata[OBJECT])
+            empty = Notes.from_metadata(contents.metadata).empty
             if box is None:
-                return self._pull(key, contents, {_VALUE: into})[_VALUE]
+                return self._pull(key, contents, {_VALUE: into}, empty)[_VALUE]
             dtype, shape = contents.tensors[_VALUE]
             part = torch.empty(box.local_shape, dtype=torch_dtype(dtype), device="cpu")
             wanted = {_VALUE: rdmad.Shard(part, shape, box.offsets)}
-            self._client.pull(self._model(key), wanted, version=contents.version, run=_RUN)
-            part = part.to(_empty_dtypes(contents).get(_VALUE, part.dtype))
+            self._client.pull(self._model(key), wanted, version=contents.version, run=contents.run)
+            part = part.to(empty.get(_VALUE, part.dtype))
             return part if into is None else into.detach().copy_(part)
 
         return self._read(key, read)
@@ -95,16 +108,20 @@ class Store:
         given, given_paths = flatten_state_dict(into or {})
 
         def read(contents: rdmad.Contents) -> Any:
-            if _STATE_DICT not in contents.metadata:
+            if STATE_DICT not in contents.metadata:
                 raise rdmad.InvalidArgumentError(f"{key!r} is not a state dict; use get")
-            paths, others = _decode(contents.metadata[_STATE_DICT])
+            notes = self._read_notes(key, contents)
+            paths = notes.paths
+            if into is not None and self.role is RankRole.REQUESTER:
+                paths = {name: path for name, path in paths.items() if name in given}
             if strict and into is not None and given_paths != paths:
                 raise rdmad.InvalidArgumentError(
                     f"the state dict {key!r} and the one given differ in "
                     f"{sorted(set(paths) ^ set(given_paths))[:5]}; match them, or give strict=False"
                 )
-            wanted = {name: given.get(name) for name in paths if name not in others}
-            return unflatten_state_dict(self._pull(key, contents, wanted) | others, paths)
+            wanted = {name: given.get(name) for name in paths if name not in notes.others}
+            values = self._pull(key, contents, wanted, notes.empty) | notes.others
+            return unflatten_state_dict({name: values[name] for name in paths}, paths)
 
         return self._read(key, read)
 
@@ -131,32 +148,58 @@ class Store:
     def _model(self, key: str) -> str:
         return self._prefix + quote(key, safe="")
 
-    def _push(self, key: str, tensors: dict[str, Any], notes: dict[str, str], dtype: Any) -> None:
-        meshes = {t.device_mesh for t in tensors.values() if isinstance(t, DTensor)}
-        ranks = sorted({rank for mesh in meshes for rank in mesh.mesh.flatten().tolist()})
-        if empty := {name: t for name, t in tensors.items() if not t.numel()}:
-            dtypes = {name: _cast(t.dtype, dtype) for name, t in empty.items()}
-            notes = notes | {_EMPTY: _encode(dtypes)}
-            tensors = tensors | {name: t.to(torch.uint8) for name, t in empty.items()}
-        if len(empty) == len(tensors):
-            tensors = tensors | {_FILLER: torch.zeros(1, device="cpu")}
+    def _publish(self, key: str, tensors: dict[str, Any], notes: Notes, dtype: Any) -> None:
+        """Every rank's nth put of a key is version n of a loop, with all that runs.md promises.
+
+        So steps never mix, a trainer that starts again begins a new run, and no other job can put
+        the key while this one lives. A plain tensor that ranks share must be the same on each.
+        """
+        rank, size = world()
+        if rank > 0 and not notes.are_implied():
+            tensors = tensors | {f"{_NOTES}{rank:09}": notes.to_tensor()}
+        self._client.push(
+            self._model(key),
+            _pushable(tensors),
+            version=self._steps[key],
+            rank=rank,
+            world_size=size,
+            keep=1,
+            dtype=dtype,
+            metadata=notes.to_metadata() if rank == 0 else None,
+        ).wait_committed()
+
+    def _replace(
+        self,
+        key: str,
+        ranks: list[int],
+        tensors: dict[str, Any],
+        metadata: dict[str, str],
+        dtype: Any,
+    ) -> None:
+        """Any process may put the key at any time, and the last to commit wins."""
         for tries_left in reversed(range(_TRIES)):
+            pushed = None
             try:
                 # Each rank sees the last put commit before its next, so all guess the same number.
-                return self._client.push(
+                pushed = self._client.push(
                     self._model(key),
-                    tensors,
-                    rank=ranks.index(torch.distributed.get_rank()) if ranks else 0,
-                    world_size=len(ranks) or 1,
+                    _pushable(tensors),
+                    rank=ranks.index(world()[0]),
+                    world_size=len(ranks),
                     run=_RUN,
                     keep=1,
                     dtype=dtype,
                     per_rank="*",
-                    metadata=notes,
+                    metadata=metadata,
                     publication=True,
-                ).wait_committed()
+                )
+                return pushed.wait_committed()
             except rdmad.Error as error:
-                if ranks or not tries_left or not _lost_a_race(error):
+                if (
+                    len(ranks) > 1
+                    or not tries_left
+                    or not _may_be_a_race(error, pushed is not None)
+                ):
                     raise
                 time.sleep(_jitter.uniform(0, _MAX_PAUSE_SECONDS))
         return None
@@ -164,11 +207,34 @@ class Store:
     def _read(self, key: str, read: Callable[[rdmad.Contents], T]) -> T:
         for _ in range(_TRIES - 1):
             with contextlib.suppress(rdmad.NotFoundError):  # A put has replaced it meanwhile.
-                self.require(key)
-                return read(self._client.describe(self._model(key), run=_RUN))
-        return read(self._client.describe(self._model(key), run=_RUN))
+                return read(self._describe(key))
+        return read(self._describe(key))
 
-    def _pull(self, key: str, contents: rdmad.Contents, into: dict[str, Any]) -> dict[str, Any]:
+    def _describe(self, key: str) -> rdmad.Contents:
+        versions = self._client.versions(self._model(key))
+        if not versions:
+            raise KeyError(key)
+        # Naming the publishers' run would get it even when their job is over.
+        newest = min(versions, key=lambda version: version.age_seconds)
+        return self._client.describe(self._model(key), run=_RUN if newest.run == _RUN else None)
+
+    def _read_notes(self, key: str, contents: rdmad.Contents) -> Notes:
+        notes = Notes.from_metadata(contents.metadata)
+        names = [*contents.tensors, *contents.aliases]
+        of_ranks = dict.fromkeys(sorted(name for name in names if name.startswith(_NOTES)))
+        for tensor in self._pull(key, contents, of_ranks, {}).values():
+            notes.add(Notes.from_tensor(tensor))
+        implied = {name: (name,) for name in names if name != _FILLER and name not in of_ranks}
+        notes.add(Notes(implied, {}, {}))
+        return notes
+
+    def _pull(
+        self,
+        key: str,
+        contents: rdmad.Contents,
+        into: dict[str, Any],
+        empty: Mapping[str, torch.dtype],
+    ) -> dict[str, Any]:
         """Fills the tensors that are given, with a cast if need be, and makes the others."""
         targets = {}
         for name, tensor in into.items():
@@ -183,37 +249,44 @@ class Store:
         if targets:
             # No name is missing. This lets FP8 scales be cut in any way, as TorchStore does.
             self._client.pull(
-                self._model(key), targets, version=contents.version, run=_RUN, strict=False
+                self._model(key), targets, version=contents.version, run=contents.run, strict=False
             )
-        empty_dtypes = _empty_dtypes(contents)
         for name, tensor in into.items():
             if not isinstance(tensor, torch.Tensor):
-                targets[name] = targets[name].to(empty_dtypes.get(name, targets[name].dtype))
+                targets[name] = targets[name].to(empty.get(name, targets[name].dtype))
             elif targets[name] is not tensor:
                 tensor.detach().copy_(targets[name])
                 targets[name] = tensor
         return targets
 
 
+def _pushable(tensors: dict[str, Any]) -> dict[str, Any]:
+    empty = {name: tensor.to(torch.uint8) for name, tensor in tensors.items() if not tensor.numel()}
+    filler = {_FILLER: torch.zeros(1, device="cpu")} if len(empty) == len(tensors) else {}
+    return tensors | empty | filler
+
+
+def _empty_dtypes(
+    tensors: dict[str, Any], transfer_dtype: Any = None, preserved: Collection[str] = ()
+) -> dict[str, torch.dtype]:
+    """What `push` would have stored the empty ones as."""
+    return {
+        name: tensor.dtype if name in preserved else _cast(tensor.dtype, transfer_dtype)
+        for name, tensor in tensors.items()
+        if not tensor.numel()
+    }
+
+
 def _cast(dtype: torch.dtype, transfer_dtype: Any) -> torch.dtype:
-    """What `push` would have stored."""
     is_castable = dtype in (torch.float32, torch.bfloat16, torch.float16)
     return transfer_dtype if is_castable and isinstance(transfer_dtype, torch.dtype) else dtype
 
 
-def _empty_dtypes(contents: rdmad.Contents) -> Any:
-    return _decode(contents.metadata[_EMPTY]) if _EMPTY in contents.metadata else {}
+def _may_be_a_race(error: rdmad.Error, was_sealed: bool) -> bool:
+    """Whether it is of a kind that two puts of one key at the same moment can cause.
 
-
-def _lost_a_race(error: rdmad.Error) -> bool:
-    """Whether another process put the same key at the same moment."""
-    signs = ("committed it first", "already committed", "pushed twice", "already pushing")
-    return any(sign in str(error) for sign in signs)
-
-
-def _encode(value: Any) -> str:
-    return base64.b64encode(pickle.dumps(value)).decode()
-
-
-def _decode(text: str) -> Any:
-    return pickle.loads(base64.b64decode(text))
+    The other has taken the number, or both have sealed it as rank 0 and the commit refuses them.
+    """
+    if isinstance(error, rdmad.InvalidArgumentError):
+        return was_sealed
+    return isinstance(error, rdmad.AlreadyExistsError | rdmad.FailedPreconditionError)

@@ -12,10 +12,11 @@ from typing import Any
 
 import safetensors.torch
 
+from rdmad._checkpoint import ADAPTER_CONFIG
 from rdmad._errors import FailedPreconditionError, InvalidArgumentError
 from rdmad._serving.checks import listed
 from rdmad._serving.connection import Connection
-from rdmad._serving.lora import CONFIG_KEY, Adapter, fetch_adapter
+from rdmad._serving.lora import Adapter, fetch_adapter
 from rdmad._serving.ranks import agree
 from rdmad.vllm._lora_fit import check_config, check_shapes
 from rdmad.vllm._lora_path import is_ours, parse_path
@@ -34,7 +35,7 @@ class _Folder:
         memory = Path(f"/proc/self/fd/{descriptor}")
         memory.write_bytes(safetensors.torch.save(adapter.tensors))
         (path / "adapter_model.safetensors").symlink_to(memory)
-        (path / CONFIG_KEY).write_text(json.dumps(adapter.config))
+        (path / ADAPTER_CONFIG).write_text(json.dumps(adapter.config))
 
     def in_place_of(self, lora_request: Any) -> Any:
         local = copy.copy(lora_request)

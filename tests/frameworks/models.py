@@ -196,7 +196,7 @@ ALL_MODELS["qwen3-vl-moe"] = Model(
         "model_type": "qwen3_vl_moe",
         "text_config": _QWEN3_VL.config["text_config"]
         | {"model_type": "qwen3_vl_moe_text", "moe_intermediate_size": 256}
-        | {"num_experts": 4, "num_experts_per_tok": 2},
+        | {"num_experts": 4, "num_experts_per_tok": 2, "norm_topk_prob": True},
     },
     has_experts=True,
     has_transposed_experts=True,

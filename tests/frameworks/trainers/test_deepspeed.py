@@ -1,6 +1,7 @@
 """Real DeepSpeed engines on CPU ranks, which take optimiser steps."""
 
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -29,7 +30,8 @@ def trained_engine(model, stage):
     for _ in range(2):
         engine.backward(engine(input_ids=TOKENS, labels=TOKENS).loss)
         engine.step()
-    return engine.eval()
+    engine.eval()
+    return engine
 
 
 def model_of(architecture, has_adapters):
@@ -70,3 +72,25 @@ def test_a_plain_model_gets_the_engines_logits(
     assert_shared(costs, saved(server), most=0.26 if stage == 3 else 1)
     factors = {name: tensor for name, tensor in untrained.state_dict().items() if ".lora_" in name}
     assert all(cost.wire <= bytes_of(factors) + 16 * len(factors) for cost in costs)
+
+
+def refuse_what_cannot_be_placed(socket):
+    """Each setting needs a GPU or a disk, so it is marked on a real engine as DeepSpeed marks it."""
+    engine = trained_engine(build(TIED, 1), 3)
+    partition = next(engine.parameters()).ds_tensor
+    with rdmad.connect(socket) as client:
+        for owner, field, value, phrase in [
+            (engine, "pipeline_parallelism", True, "pipeline parallelism"),
+            (engine, "mp_world_size", 2, "tensor parallelism"),
+            (engine, "has_moe_layers", True, "MoE"),
+            (partition, "status", type(partition.status).NOT_AVAILABLE, "swapped out"),
+            (partition, "ds_quant_scale", 1, "quantised"),
+        ]:
+            marked = mock.patch.dict(vars(owner), {field: value})
+            with marked, raises(rdmad.InvalidArgumentError, phrase):
+                client.push("policy", engine, version=1)
+
+
+def test_parts_that_look_whole_are_refused(four_ranks, daemon, client):
+    four_ranks.run(refuse_what_cannot_be_placed, daemon.socket)
+    assert client.versions("policy") == []

@@ -145,6 +145,8 @@ def test_transformers_own_parallelism(four_ranks, daemon, client, tmp_path, size
     results = four_ranks.run(sync_parallel, daemon.socket, list(models), sizes)
     trainer = models[tmp_path / "1"]
     assert same(client.pull("m"), saved(trainer))
+    daemon.ctl("pull", "m", tmp_path / "pulled")
+    assert same(output(type(trainer).from_pretrained(tmp_path / "pulled")), output(trainer))
     for cost, held, logits in results:
         assert cost.snapshot <= held < bytes_of(saved(trainer))
         assert cost.wire == 0

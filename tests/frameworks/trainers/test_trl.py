@@ -61,7 +61,9 @@ def train(socket, url, checkpoint, folder, has_adapter):
             reward,
             arguments,
             datasets.Dataset.from_dict({"prompt": ["one", "two", "three", "four"]}),
-            peft_config=peft.LoraConfig(target_modules="all-linear") if has_adapter else None,
+            peft_config=peft.LoraConfig(target_modules="all-linear", lora_alpha=128)
+            if has_adapter
+            else None,
         )
     exec(recipe("TRL"), {"trainer": trainer, "torch": torch})
     return [(own.tolist(), token, served) for own, token, served in seen]

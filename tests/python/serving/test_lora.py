@@ -40,6 +40,7 @@ def test_a_bad_configuration(fetch):
         ("{", "bad configuration"),
         ("{}", "lora_alpha"),
         (json.dumps(CONFIG | {"r": 0}), "no rank"),
+        (json.dumps(CONFIG | {"init_lora_weights": "pissa_niter_4"}), "base weights"),
     ):
         with raises(rdmad.InvalidArgumentError, phrase):
             fetch(factors(), text)
@@ -48,7 +49,7 @@ def test_a_bad_configuration(fetch):
 def test_factors_that_an_engine_would_pad(fetch):
     for tensors, phrase in (
         ({"q.weight": torch.ones(8, 8)}, "no lora_A"),
-        ({"q.lora_A.default.weight": torch.ones(2, 8)}, "get_peft_model_state_dict"),
+        ({"q.lora_A.default.weight": torch.ones(2, 8)}, 'lora="adapter"'),
         ({"q.lora_A.weight": torch.ones(2, 8)}, "lacks the matrix 'q.lora_B.weight'"),
         ({"e.lora_embedding_B": torch.ones(8, 2)}, "lacks the matrix 'e.lora_embedding_A'"),
         (factors(a=(16,)), "lacks the matrix 'q.lora_A.weight'"),

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from rdmad._checkpoint import ADAPTER_CONFIG
 from rdmad._client import Client
 from rdmad._errors import AbortedError, InvalidArgumentError
 from rdmad._serving.checkpoint import specs_of_version
@@ -14,8 +15,9 @@ from rdmad._serving.lesson import Specs
 from rdmad._serving.ranks import agree
 from rdmad._serving.request import Request, Served, name_version
 
-CONFIG_KEY = "adapter_config.json"
 _FACTOR = re.compile(r"(.*\.lora_(?:embedding_)?)[AB](\.weight)?")
+# Other ways to start an adapter, such as PiSSA, take a part out of the base weights or round them.
+_STARTS_THAT_KEEP_THE_BASE = {"true", "false", "gaussian", "eva", "orthogonal", "mica", "nora"}
 
 
 @dataclass(frozen=True)
@@ -58,17 +60,23 @@ def fetch_adapter(
 
 def _read_config(what: str, metadata: dict[str, str]) -> dict[str, Any]:
     """Its rank and alpha decide what the tensors mean, so it is never guessed."""
-    fix = f"push it with metadata={{{CONFIG_KEY!r}: the text of that file}}"
-    if CONFIG_KEY not in metadata:
+    fix = f'push the PEFT model with lora="adapter", or give metadata={{{ADAPTER_CONFIG!r}: text}}'
+    if ADAPTER_CONFIG not in metadata:
         raise InvalidArgumentError(f"{what} has no LoRA configuration; {fix}")
     try:
-        config = json.loads(metadata[CONFIG_KEY].removeprefix("\ufeff"))
+        config = json.loads(metadata[ADAPTER_CONFIG].removeprefix("\ufeff"))
     except ValueError as error:
         raise InvalidArgumentError(f"{what} has a bad configuration ({error}); {fix}") from error
     if not isinstance(config, dict) or not {"r", "lora_alpha"} <= config.keys():
         raise InvalidArgumentError(f"{what} has a configuration without r and lora_alpha; {fix}")
     if not isinstance(config["r"], int) or config["r"] < 1:
         raise InvalidArgumentError(f"{what} has r={config['r']!r}, which is no rank; {fix}")
+    start = config.get("init_lora_weights") or False
+    if str(start).lower() not in _STARTS_THAT_KEEP_THE_BASE:
+        raise InvalidArgumentError(
+            f"{what} was started by {start!r}, which may have changed the trainer's base weights; "
+            "push the model merged, or set init_lora_weights to True if the server has the same"
+        )
     return config
 
 
@@ -78,7 +86,7 @@ def _check_pairs(what: str, config: dict[str, Any], specs: Specs) -> None:
     pairs = sorted({(factor.expand(r"\1A\2"), factor.expand(r"\1B\2")) for factor in factors})
     if not pairs:
         raise InvalidArgumentError(
-            f"{what} has no lora_A.weight or lora_B.weight; push get_peft_model_state_dict(model)"
+            f'{what} has no lora_A.weight or lora_B.weight; push the PEFT model with lora="adapter"'
         )
     for a, b in pairs:
         if lacking := [name for name in (a, b) if name not in specs or len(specs[name][1]) < 2]:

@@ -122,3 +122,9 @@ DEEPSEEK_V3 = LLAMA.but(
     moe_router_topk_scaling_factor=2.5,
     **_EXPERTS,
 )
+MINIMAX_M2 = MIXTRAL.but(
+    {"model_type": "minimax_m2", "num_experts_per_tok": 2, "bos_token_id": 0, "eos_token_id": 0},
+    qk_layernorm=True,
+    moe_router_score_function="sigmoid",
+    moe_router_enable_expert_bias=True,
+)

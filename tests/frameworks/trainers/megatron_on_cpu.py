@@ -31,7 +31,7 @@ def _import_megatron():
 def _take_the_cpu_for_a_gpu():
     from megatron.core.models.common.embeddings import RotaryEmbedding
     from megatron.core.tensor_parallel import random
-    from megatron.core.transformer import multi_latent_attention
+    from megatron.core.transformer import multi_latent_attention, multi_token_prediction
     from megatron.core.transformer.moe import token_dispatcher
 
     torch.cuda.current_device = lambda: "cpu"
@@ -40,7 +40,9 @@ def _take_the_cpu_for_a_gpu():
     torch.cuda.is_current_stream_capturing = lambda: False
     torch.cuda.Stream = torch.cuda.current_stream = torch.cuda.stream = mock.MagicMock()
     token_dispatcher.maybe_move_tensor_to_cpu = _already_on_the_cpu
-    multi_latent_attention.QuantizedTensor = ()  # Transformer Engine's, of which there are none.
+    # These look for Transformer Engine's classes, and fail where it is not installed.
+    multi_latent_attention.QuantizedTensor = ()
+    multi_token_prediction.is_inference_column_parallel_linear = lambda _: False
     # Its cache is by CUDA device.
     RotaryEmbedding._get_cached_emb = lambda self, length, offset, *_: self._get_emb_and_scale(
         length, offset

@@ -4,6 +4,7 @@ Their weights are random, and made in Megatron's own layout. So nothing here kno
 """
 
 import zlib
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -13,14 +14,22 @@ from tests.frameworks.trainers import megatron_on_cpu  # noqa: F401
 # isort: split
 from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.models.backends import LocalSpecProvider
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron.core.models.gpt.gpt_layer_specs import (
+    get_gpt_decoder_block_spec,
+    get_gpt_mtp_block_spec,
+)
+from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.module import Float16Module
 
-from tests.frameworks.trainers import megatron_engine_layers
+from tests.frameworks.trainers import megatron_engine_layers as engine
 from tests.frameworks.trainers.megatron_models import TOKENS, VOCABULARY
+
+_EMBEDDING = "embedding.word_embeddings.weight"
+_UNFUSED = type("ColumnParallelLinear", (ColumnParallelLinear,), {})
 
 _layout = None
 
@@ -60,28 +69,42 @@ def _lay_out_ranks(config):
 
 def _chunk(model, config, stage):
     block = get_gpt_decoder_block_spec(config, False, "RMSNorm", vp_stage=stage)
+    for layer in block.layer_specs:
+        _adapt_attention(layer.submodules.self_attention.submodules, model, config)
+    if model.has_engine_layers:
+        engine.use_in(block, config)
+    mtp = config.mtp_num_layers and get_gpt_mtp_block_spec(config, block, False, stage)
+    # MLA asks the backend which layer has a norm in it, even where it is to have no norm.
+    fused = engine.TELayerNormColumnParallelLinear if model.has_engine_layers else _UNFUSED
+    where = {"ignore_virtual": False, "vp_stage": stage}
+    with mock.patch.object(
+        LocalSpecProvider, "column_parallel_layer_norm_linear", return_value=fused
+    ):
+        return GPTModel(
+            config,
+            block,
+            model.padded_vocabulary,
+            max_sequence_length=64,
+            pre_process=parallel_state.is_pipeline_first_stage(**where),
+            post_process=parallel_state.is_pipeline_last_stage(**where),
+            parallel_output=False,
+            share_embeddings_and_output_weights=model.theirs["tie_word_embeddings"],
+            position_embedding_type="rope",
+            mtp_block_spec=mtp,
+            vp_stage=stage,
+        ).eval()
+
+
+def _adapt_attention(attention, model, config):
     is_cut_finely = config.num_query_groups < config.tensor_model_parallel_size
     if config.multi_latent_attention or config.context_parallel_size > 1 or is_cut_finely:
-        for layer in block.layer_specs:
-            attention = layer.submodules.self_attention.submodules
-            attention.core_attention = megatron_engine_layers.TEDotProductAttention
-            if config.multi_latent_attention and not config.q_lora_rank:
-                attention.q_layernorm = IdentityOp
-    if model.has_engine_layers:
-        megatron_engine_layers.use_in(block, config)
-    where = {"ignore_virtual": False, "vp_stage": stage}
-    return GPTModel(
-        config,
-        block,
-        model.padded_vocabulary,
-        max_sequence_length=64,
-        pre_process=parallel_state.is_pipeline_first_stage(**where),
-        post_process=parallel_state.is_pipeline_last_stage(**where),
-        parallel_output=False,
-        share_embeddings_and_output_weights=model.theirs["tie_word_embeddings"],
-        position_embedding_type="rope",
-        vp_stage=stage,
-    ).eval()
+        attention.core_attention = engine.TEDotProductAttention
+    if config.multi_latent_attention and not config.q_lora_rank:
+        attention.q_layernorm = IdentityOp
+    if model.theirs["model_type"] == "minimax_m2":  # Its norms span the heads of all ranks.
+        from megatron.bridge.models.minimax_m2 import minimax_m2_provider as own
+
+        attention.q_layernorm, attention.k_layernorm = own.FullDimQNorm, own.FullDimKNorm
 
 
 def randomise(chunks, step):
@@ -90,13 +113,16 @@ def randomise(chunks, step):
         for name, tensor in chunk.state_dict(keep_vars=True).items():
             if tensor is None:
                 continue
+            module = chunk.get_submodule(name.rpartition(".")[0])
             where = [parallel_state.get_pipeline_model_parallel_rank(), index]
             if name == "output_layer.weight" and chunk.share_embeddings_and_output_weights:
-                name, where = "embedding.word_embeddings.weight", [0, 0]
+                name = _EMBEDDING
+            if name == _EMBEDDING:
+                where = []
             if ".experts." in name:
                 where += [parallel_state.get_expert_model_parallel_rank()]
                 where += [parallel_state.get_expert_tensor_parallel_rank()]
-            elif getattr(tensor, "tensor_model_parallel", False):
+            elif getattr(tensor, "tensor_model_parallel", hasattr(module, "global_dim")):
                 where += [parallel_state.get_tensor_model_parallel_rank()]
             seed = torch.Generator().manual_seed(zlib.crc32(f"{name} {where} {step}".encode()))
             values = tensor.rowwise_data if hasattr(tensor, "rowwise_data") else tensor.data

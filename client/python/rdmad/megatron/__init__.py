@@ -20,9 +20,10 @@ def shards(chunks: Any, hf_config: Any, *, leave_out: Sequence[str] = ()) -> Sou
     and data-parallel replicas divide the tensors between them. The result follows the model, so it
     may be kept from step to step.
 
-    Megatron-Bridge's mappings are used if it is installed and knows the architecture. Without it,
-    the checkpoint must be named as Llama's, Qwen's, Mixtral's or DeepSeek-V3's is. A parameter
-    that has no place in the checkpoint is an error, and so is a place that nothing fills.
+    Megatron-Bridge's mappings are used if its release 0.8 or later is installed, and knows the
+    architecture. Otherwise the checkpoint must be named as Llama's, Qwen's, Mixtral's or
+    DeepSeek-V3's is. A parameter that has no place in the checkpoint is an error, and so is a place
+    that nothing fills.
 
     Args:
         chunks: The `GPTModel`, or the list of this rank's virtual-pipeline chunks. Leave Megatron's

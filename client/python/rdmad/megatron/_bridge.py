@@ -13,6 +13,7 @@ from rdmad.megatron._conversion import Conversion, Peers, held_elsewhere
 from rdmad.megatron._stage import Place
 from rdmad.megatron._weights import Weight
 
+_OLDEST = (0, 8)  # Earlier mappings may not know Megatron's newer layouts, and would not say so.
 # A bridge that overrides one of these changes the weights outside its mappings.
 _EXPORT_STEPS = ("stream_weights_megatron_to_hf", "_stream_weight_events_megatron_to_hf")
 
@@ -41,7 +42,7 @@ class Bridge:
         mapping.set_process_groups_from_pg_collection(
             SimpleNamespace(pp=alone, ep=alone, tp=peers, expt_tp=peers)
         )
-        task = _conversion_module().WeightConversionTask(
+        task = _model_bridge().WeightConversionTask(
             param_name=weight.name,
             global_param_name=weight.name,
             mapping=mapping,
@@ -54,16 +55,18 @@ class Bridge:
 
 
 def find_bridge(config: Any, models: list[Any]) -> Bridge | None:
-    """None if Megatron-Bridge is not installed, or does not know the architecture."""
+    """None if Megatron-Bridge is not installed, is too old, or does not know the architecture."""
     try:
-        conversion = _conversion_module()
+        package = importlib.import_module("megatron.bridge")
     except ModuleNotFoundError:
         return None
+    if tuple(map(int, package.__version__.split(".")[:2])) < _OLDEST:
+        return None
     try:
-        bridge = importlib.import_module("megatron.bridge").AutoBridge.from_hf_config(config)
+        auto = package.AutoBridge.from_hf_config(config)
     except ValueError:
         return None
-    bridge, base = bridge._model_bridge, conversion.MegatronModelBridge
+    bridge, base = auto._model_bridge, _model_bridge().MegatronModelBridge
     if any(getattr(type(bridge), s, None) is not getattr(base, s, None) for s in _EXPORT_STEPS):
         raise InvalidArgumentError(
             f"Megatron-Bridge's {type(bridge).__name__} exports by steps of its own, which cannot "
@@ -75,12 +78,11 @@ def find_bridge(config: Any, models: list[Any]) -> Bridge | None:
     return Bridge(bridge)
 
 
-def _conversion_module() -> Any:
-    importlib.import_module("megatron.bridge")
+def _model_bridge() -> Any:
     return importlib.import_module("megatron.bridge.models.conversion.model_bridge")
 
 
-class _Unsent(torch.overrides.TorchFunctionMode):
+class _Unsent(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """Answers a mapping's all-gather with tensors of which this rank has only its own."""
 
     def __torch_function__(

@@ -35,9 +35,11 @@ class Peers:
 
 
 class Conversion(NamedTuple):
-    """Attributes:
-    names: The checkpoint's.
-    run: From this rank's part to those tensors, whole.
+    """One way to place a weight in a checkpoint.
+
+    Attributes:
+        names: The checkpoint's.
+        run: From this rank's part to those tensors, whole.
     """
 
     names: list[str]

@@ -13,8 +13,7 @@ from rdmad.megatron._weights import Weight
 
 
 def single(weight: Weight, part: Any, peers: Peers) -> list[Any]:
-    dim = _parallel_dim(weight)
-    return [part if dim is None else torch.cat(peers.gather(part), dim)]
+    return [_joined(weight, part, peers)]
 
 
 def qkv(weight: Weight, part: Any, peers: Peers) -> list[Any]:
@@ -23,23 +22,28 @@ def qkv(weight: Weight, part: Any, peers: Peers) -> list[Any]:
     if getattr(config, "attention_output_gate", False):
         raise InvalidArgumentError(
             f"Megatron's attention_output_gate adds gates to {weight.name!r}, and only "
-            "Megatron-Bridge knows where a checkpoint has them; install it"
+            "Megatron-Bridge knows where a checkpoint has them; install release 0.8 or later"
         )
     head, heads = config.kv_channels, config.num_attention_heads // config.num_query_groups
-    return _unweave(*single(weight, part, peers), [heads * head, head, head])
+    return _unweave(_joined(weight, part, peers), [heads * head, head, head])
 
 
 def gate_up(weight: Weight, part: Any, peers: Peers) -> list[Any]:
     """Each rank has its gate and then its up, or for some kernels, blocks of them in turn."""
     block = _glu_block(weight) or len(part) // 2
-    return _unweave(*single(weight, part, peers), [block, block])
+    return _unweave(_joined(weight, part, peers), [block, block])
 
 
 def latents(weight: Weight, part: Any, peers: Peers) -> list[Any]:
     """MLA's two down projections: each rank has its rows of Q's, and then of KV's."""
-    config, (whole,) = weight.module.config, single(weight, part, peers)
+    config, whole = weight.module.config, _joined(weight, part, peers)
     q_rows = config.q_lora_rank * len(part) // len(whole)
     return _unweave(whole, [q_rows, len(part) - q_rows])
+
+
+def _joined(weight: Weight, part: Any, peers: Peers) -> Any:
+    dim = _parallel_dim(weight)
+    return part if dim is None else torch.cat(peers.gather(part), dim)
 
 
 def _unweave(whole: Any, rows: list[int]) -> list[Any]:

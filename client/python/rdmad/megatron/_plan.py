@@ -4,7 +4,7 @@ import itertools
 import re
 from typing import Any
 
-from rdmad._errors import InvalidArgumentError
+from rdmad._errors import Error, InvalidArgumentError
 from rdmad._rearrangement import Rearrangement
 from rdmad._shard import Replica
 from rdmad.megatron import _names
@@ -42,8 +42,10 @@ class Plan:
 
 
 class _Converter:
-    """Attributes:
-    whole: Megatron's names of the tensors that tensor parallelism does not cut.
+    """Chooses each weight's conversion, and holds the results against the checkpoint's outline.
+
+    Attributes:
+        whole: Megatron's names of the tensors that tensor parallelism does not cut.
     """
 
     def __init__(self, stage: Stage, target: Target) -> None:
@@ -57,7 +59,7 @@ class _Converter:
         made: dict[str, Any] = {}
         for weight in weights:
             peers = Peers(self._stage.place("tp" if weight.expert is None else "expt_tp"))
-            for name, tensor in self._choose(weight).run(parts[weight.name], peers).items():
+            for name, tensor in self._convert(weight, parts[weight.name], peers).items():
                 if name in made:
                     raise InvalidArgumentError(
                         f"Megatron's {made[name].origin!r} and {weight.name!r} would both be the "
@@ -89,6 +91,17 @@ class _Converter:
                 "model that is being trained"
             )
 
+    def _convert(self, weight: Weight, part: Any, peers: Peers) -> dict[str, Any]:
+        try:
+            return self._choose(weight).run(part, peers)
+        except Error:
+            raise
+        except Exception as error:
+            raise InvalidArgumentError(
+                f"Megatron's {weight.name!r} cannot be converted for a {self._architecture} "
+                f"({type(error).__name__}: {error}); export the weights and push them by name"
+            ) from error
+
     def _choose(self, weight: Weight) -> Conversion:
         bridged = self._bridge.conversions(weight) if self._bridge else ()
         for conversion in itertools.chain(bridged, _names.conversions(weight)):
@@ -104,7 +117,7 @@ class _Converter:
             return "adapters are not supported, so export merged weights and push them by name"
         if name.startswith("mtp."):
             return 'to push the model without its MTP layers, give leave_out=["mtp.*"]'
-        install = "" if self._bridge else ", install a Megatron-Bridge that knows the architecture"
+        install = "" if self._bridge else ", try Megatron-Bridge 0.8 or later"
         return f"check hf_config{install}, or name it in leave_out= if servers do not need it"
 
     def _fitted(self, weight: Weight, name: str, tensor: Any) -> Any:

@@ -1,6 +1,7 @@
 """One rank's chunks of a Megatron model, and that rank's place among the others."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -17,15 +18,17 @@ class Place(NamedTuple):
 
 
 class Stage:
-    """Attributes:
-    models: The chunks, without their wrappers.
-    config: Their `TransformerConfig`.
+    """What a training script has on one rank. No method sends a message.
+
+    Attributes:
+        models: The chunks, without their wrappers.
+        config: Their `TransformerConfig`.
     """
 
     def __init__(self, chunks: Any) -> None:
         given = list(chunks) if isinstance(chunks, list | tuple | torch.nn.ModuleList) else [chunks]
-        self._layers = [list(_peel(chunk)) for chunk in given]
-        self.models = [layers[-1] for layers in self._layers]
+        self._nests = [list(_peel(chunk)) for chunk in given]
+        self.models = [nest[-1] for nest in self._nests]
         if not given or not all(hasattr(model, "pg_collection") for model in self.models):
             raise InvalidArgumentError(_not_a_model(chunks))
         self.config = self.models[0].config
@@ -47,8 +50,8 @@ class Stage:
             torch.distributed.get_process_group_ranks(self._group(group))
             for group in ("tp", "pp", "dp_cp")
         ]
-        if len(axes[0]) * len(axes[1]) * len(axes[2]) == torch.distributed.get_world_size():
-            return list(range(torch.distributed.get_world_size()))
+        if (size := math.prod(map(len, axes))) == torch.distributed.get_world_size():
+            return list(range(size))
         own = torch.distributed.get_rank()  # Megatron lays ranks out as a grid, with even steps.
         return sorted(sum(corner) - 2 * own for corner in itertools.product(*axes))
 
@@ -69,9 +72,9 @@ class Stage:
 
         The rest arrives in the next forward pass, and is the last step's until then.
         """
-        for layers in self._layers:
-            ddp = next((layer for layer in layers if hasattr(layer, "bucket_groups")), None)
-            if ddp is None and _gathers_late(layers[-1]):
+        for nest in self._nests:
+            ddp = next((wrapper for wrapper in nest if hasattr(wrapper, "bucket_groups")), None)
+            if ddp is None and _gathers_late(nest[-1]):
                 raise InvalidArgumentError(
                     "the model uses overlap_param_gather, and only its DistributedDataParallel "
                     "knows whether the parameters are up to date; give the chunks with that wrapper"
@@ -105,7 +108,7 @@ def _peel(chunk: Any) -> Iterator[Any]:
 def _not_a_model(given: Any) -> str:
     return (
         f"a {type(given).__name__} was given in place of a Megatron-Core language model; give the "
-        "GPTModel, or the list of this rank's chunks"
+        "GPTModel of release 0.16 or later, or the list of this rank's chunks"
     )
 
 

@@ -17,10 +17,12 @@ _MAX_KEPT = 4
 
 @dataclass(frozen=True, eq=False)
 class Target:
-    """Attributes:
-    config: Its transformers configuration.
-    has_zero_centred_norms: Whether a norm scales by 1 + weight.
-    has_interleaved_rotary: Whether it rotates neighbouring channels, and not the two halves.
+    """What the checkpoint holds, and how its model reads that.
+
+    Attributes:
+        config: Its transformers configuration.
+        has_zero_centred_norms: Whether a norm scales by 1 + weight.
+        has_interleaved_rotary: Whether it rotates neighbouring channels, and not the two halves.
     """
 
     config: Any
@@ -44,7 +46,9 @@ def target_of(given: Any, dtype: Any) -> Target:
     key = type(given), config.to_json_string(use_diff=False), dtype
     if (target := _kept.get(key)) is None:
         model = _without_weights(type(given) if is_model else None, config, dtype)
-        target = Target(model.config, outline_of(model), _is_zero_centred(model), _pairs(model))
+        target = Target(
+            model.config, outline_of(model), _is_zero_centred(model), _rotates_pairs(model)
+        )
         if len(_kept) >= _MAX_KEPT:
             _kept.clear()
         _kept[key] = target
@@ -80,7 +84,7 @@ def _is_zero_centred(model: Any) -> bool:
     return bool(torch.func.functional_call(norms[-1], zeros, ramp[None, None]).any())
 
 
-def _pairs(model: Any) -> bool:
+def _rotates_pairs(model: Any) -> bool:
     """Tries the rotation that its attention uses."""
     rotate = getattr(sys.modules[type(model).__module__], "rotate_half", None)
     return rotate is not None and rotate(torch.arange(4.0)).tolist() == [-1, 0, -3, 2]

@@ -19,11 +19,13 @@ _ALL_EXPERTS = re.compile(r"\.experts\.linear_fc\d\.(weight|bias)$")
 
 
 class Weight(NamedTuple):
-    """Attributes:
-    name: Megatron's, with layers and experts numbered through the whole model.
-    tensor: This rank's part, under tensor parallelism.
-    module: Whose parameter or buffer it is.
-    is_copy: Whether it is the embedding again, on a later pipeline stage.
+    """A parameter or a persistent buffer, or one expert's part of one.
+
+    Attributes:
+        name: Megatron's, with layers and experts numbered through the whole model.
+        tensor: This rank's part, under tensor parallelism.
+        module: Whose parameter or buffer it is.
+        is_copy: Whether it is the embedding again, on a later pipeline stage.
     """
 
     name: str

@@ -244,8 +244,9 @@ def die():
 
 
 def test_another_job_cannot_put_a_live_trainers_key(publishers):  # CURRENT
-    become(ts.RankRole.PUBLISHER)
-    for step in (1, 2):
+    for step, role in enumerate([ts.RankRole.PUBLISHER, None, ts.RankRole.PUBLISHER]):
+        forget("TorchStore")
+        become(role)
         publishers.run(put_stage, step)
         with raises(rdmad.FailedPreconditionError, "RDMAD_NAMESPACE"):
             asyncio.run(ts.put_state_dict(weights(9), "policy"))

@@ -4,6 +4,7 @@ import contextlib
 import enum
 import functools
 import json
+import zlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from rdmad._errors import FailedPreconditionError
+from rdmad._job import job_id
 
 
 class RankRole(str, enum.Enum):
@@ -37,23 +39,22 @@ def refuse_stages(model: str, ranks: list[int], names: Iterable[str]) -> None:
     Those are pipeline stages, and readers would get only the last to arrive (CURRENT). Stages put
     at the same moment, so the first leaves its claim in torch.distributed's store, atomically.
     """
-    if len(ranks) == world()[1]:
+    if len(ranks) == world()[1] or not (job := job_id(len(ranks))):
         return
-    ours = set(names)
-    claim = json.dumps([ranks, sorted(ours)])
-    their_ranks, their_names = json.loads(_first_claim(dist.group.WORLD, model, claim))
-    theirs = set(their_names)
-    if their_ranks != ranks and ours - theirs and theirs - ours:
+    digest = zlib.crc32(json.dumps(sorted(names)).encode())
+    claim = _first_claim(f"rdmad/{job}/{model}", json.dumps([ranks, digest]))
+    their_ranks, their_digest = json.loads(claim)
+    if their_ranks != ranks and their_digest != digest:
         raise FailedPreconditionError(
-            f"ranks {their_ranks} of this job put {min(theirs - ours)!r} under this key, and this "
-            f"put by ranks {ranks} would drop it. If they are pipeline stages, call "
+            f"ranks {their_ranks} of this job put other names as {model!r}, which this put by "
+            f"ranks {ranks} would drop. If they are pipeline stages, call "
             "client(role=RankRole.PUBLISHER) on every rank first. Otherwise use another key"
         )
 
 
 @functools.lru_cache(maxsize=16)
-def _first_claim(group: Any, model: str, claim: str) -> str:
+def _first_claim(key: str, claim: str) -> str:
     # A rank that puts alone may outlive the store's host, and so any other stage.
     with contextlib.suppress(dist.DistError):
-        return str(group.get_group_store().compare_set(f"rdmad/{model}", "", claim).decode())
+        return str(dist.group.WORLD.get_group_store().compare_set(key, "", claim).decode())
     return claim

@@ -81,10 +81,15 @@ class Store:
             }
         if self.role is RankRole.PUBLISHER:
             self._publish(key, tensors, notes, dtype)
-        else:
-            ranks = mesh_ranks(tensors.values())
-            refuse_stages(self._model(key), ranks, flat)
-            self._replace(key, ranks, tensors, notes.to_metadata(), dtype)
+            return
+        if self._newest_run(key) not in (None, _RUN):  # Our label would fence their trainer.
+            raise rdmad.FailedPreconditionError(
+                f"publishers have put {key!r}, and this process is not one. Give each job its own "
+                "RDMAD_NAMESPACE, or delete the key if their job has ended"
+            )
+        ranks = mesh_ranks(tensors.values())
+        refuse_stages(self._model(key), ranks, flat)
+        self._replace(key, ranks, tensors, notes.to_metadata(), dtype)
 
     def get(self, key: str, into: Any, box: Any) -> Any:
         def read(contents: rdmad.Contents) -> Any:
@@ -211,12 +216,15 @@ class Store:
         return read(self._describe(key))
 
     def _describe(self, key: str) -> rdmad.Contents:
-        versions = self._client.versions(self._model(key))
-        if not versions:
+        run = self._newest_run(key)
+        if run is None:
             raise KeyError(key)
         # Naming the publishers' run would get it even when their job is over.
-        newest = min(versions, key=lambda version: version.age_seconds)
-        return self._client.describe(self._model(key), run=_RUN if newest.run == _RUN else None)
+        return self._client.describe(self._model(key), run=_RUN if run == _RUN else None)
+
+    def _newest_run(self, key: str) -> str | None:
+        versions = self._client.versions(self._model(key))
+        return min(versions, key=lambda version: version.age_seconds).run if versions else None
 
     def _read_notes(self, key: str, contents: rdmad.Contents) -> Notes:
         notes = Notes.from_metadata(contents.metadata)

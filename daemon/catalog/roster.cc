@@ -17,6 +17,16 @@ constexpr absl::Duration kLeavePatience = absl::Milliseconds(250);
 
 constexpr size_t kReadLivesListed = 16;  // For each client and model.
 
+// A client that pushes in a life has left the others. But its threads, as ranks of one version, may
+// each propose a life at once, and the one that loses must still find the winner's rank.
+bool Supersedes(const Roster::Trainer& later, const Roster::Trainer& earlier) {
+  const bool is_same_step = later.entry.rank() != earlier.entry.rank() &&
+                            later.sequence == earlier.sequence &&
+                            later.last_push.run() == earlier.last_push.run() &&
+                            later.last_push.version() == earlier.last_push.version();
+  return later.entry.life() != earlier.entry.life() && !is_same_step;
+}
+
 }  // namespace
 
 Roster::Roster(const ActorRef<Roster>& address, ActorRef<Catalog> catalog, wire::Process self)
@@ -32,8 +42,8 @@ void Roster::AddTrainer(SessionId session, const ModelKey& model, const Trainer&
   if (!sessions_.contains(session)) return reply(NoSuchSession());
   auto& clients = models_[model].clients;
   std::map<int, Trainer>& trainers = clients[session].trainers;
-  const uint64_t life = trainer.entry.life();
-  std::erase_if(trainers, [life](const auto& other) { return other.second.entry.life() != life; });
+  const size_t superseded =
+      std::erase_if(trainers, [&](const auto& other) { return Supersedes(trainer, other.second); });
   const bool is_new = trainers.insert_or_assign(trainer.entry.rank(), trainer).second;
   if (is_new) {
     for (Client& client : std::views::values(clients)) {
@@ -43,7 +53,7 @@ void Roster::AddTrainer(SessionId session, const ModelKey& model, const Trainer&
       });
     }
   }
-  if (is_new || reply.pending()) Announce(model, std::move(reply));
+  if (is_new || superseded > 0 || reply.pending()) Announce(model, std::move(reply));
 }
 
 void Roster::AddReader(SessionId session, const ModelKey& model, uint64_t life, uint64_t sequence) {

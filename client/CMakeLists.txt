@@ -28,7 +28,8 @@ rdmad_library(rdmad_client_session
 
 rdmad_library(rdmad_client_push
   SOURCES
-    push/identity.cc push/part_writer.cc push/quantiser.cc push/snapshot.cc push/streamed_push.cc
+    push/cut_parts.cc push/fp8_pass.cc push/identity.cc push/part_writer.cc push/pooled_maxima.cc
+    push/quantiser.cc push/snapshot.cc push/streamed_push.cc
   DEPS rdmad_client_session)
 
 rdmad_library(rdmad_client_pull

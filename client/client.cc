@@ -175,8 +175,9 @@ absl::StatusOr<PushHandle> Client::Push(const std::string& model, const Prepared
                                         const PushOptions& options) {
   RDMAD_ASSIGN_OR_RETURN(const auto history, state_->HistoryOf(model));
   RDMAD_ASSIGN_OR_RETURN(const auto connection, state_->LiveConnection(options.timeout));
+  const push::CutParts cuts(shards.set_->shards);
   RDMAD_ASSIGN_OR_RETURN(auto commit,
-                         push::TakeSnapshot(connection, *history, *shards.set_, options));
+                         push::TakeSnapshot(connection, *history, *shards.set_, cuts, options));
   RDMAD_RETURN_IF_ERROR(state_->Track(commit));
   return PushHandle(std::move(commit));
 }

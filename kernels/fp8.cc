@@ -38,6 +38,9 @@ Fp8Op Fp8Op::Part(int64_t row, int64_t column, int64_t most_rows, int64_t most_c
     part.scales += row / kFp8BlockSide * scales_stride_bytes;
     part.scales += column / kFp8BlockSide * sizeof(float);
   }
+  const int64_t block = (row / kFp8BlockSide * blocks_stride) + (column / kFp8BlockSide);
+  if (given_scales != nullptr) part.given_scales += block;
+  if (maxima != nullptr) part.maxima += block;
   return part;
 }
 

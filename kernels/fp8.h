@@ -12,6 +12,9 @@
 
 namespace rdmad {
 
+// An op's given scales travel with it to a GPU, so their number is bounded.
+inline constexpr int64_t kMostGivenScales = 512;
+
 // Quantises one matrix to e4m3, in blocks that are counted from its first element.
 struct Fp8Op {
   DType from = DType::kF32;  // Castable.
@@ -24,9 +27,15 @@ struct Fp8Op {
   std::byte* target = nullptr;  // Its rows are dense. If null, the source is only measured.
   int64_t target_stride_bytes = 0;
 
-  std::byte* scales = nullptr;  // An fp32 for each block. If null, every block takes `scale`.
+  // Gets each block's own scale, an fp32. If null, blocks take `given_scales`, or else `scale`.
+  std::byte* scales = nullptr;
   int64_t scales_stride_bytes = 0;
   float scale = 0;
+
+  // These two are in host memory, wherever the op runs, with an element for each block.
+  const float* given_scales = nullptr;
+  uint32_t* maxima = nullptr;  // Unless it is null, it gets the largest magnitudes, as fp32 bits.
+  int64_t blocks_stride = 0;   // Of both, in elements.
 
   int64_t BlockRows() const { return (rows + kFp8BlockSide - 1) / kFp8BlockSide; }
   int64_t BlockColumns() const { return (columns + kFp8BlockSide - 1) / kFp8BlockSide; }

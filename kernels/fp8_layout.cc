@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <string>
+#include <utility>
 
 #include "common/status.h"
 #include "kernels/fp8_bits.h"
@@ -20,45 +21,106 @@ absl::Status BlameCut(DimsView shape, const Box& box, size_t d, int64_t cut) {
                          std::min(start + kFp8BlockSide, shape[d]));
 }
 
-// The most equal shares, up to `limit`, that leave every block whole.
-int64_t MostEvenShares(int64_t size, int64_t limit) {
-  if (size % kFp8BlockSide != 0) return 1;
-  while (limit > 1 && size / kFp8BlockSide % limit != 0) --limit;
-  return limit;
+int64_t BlocksBefore(int64_t element) { return (element + kFp8BlockSide - 1) / kFp8BlockSide; }
+
+Box WithSide(Box box, size_t d, int64_t start, int64_t end) {
+  box.offset[d] = start;
+  box.extent[d] = end - start;
+  return box;
+}
+
+// Leaves `box` with only the whole blocks of side `d`, and returns what was before and after them.
+std::array<Box, 2> TrimSide(DimsView shape, size_t d, Box& box) {
+  const int64_t start = std::min(BlocksBefore(box.offset[d]) * kFp8BlockSide, box.end(d));
+  const int64_t end = box.end(d) == shape[d]
+                          ? box.end(d)
+                          : std::max(start, box.end(d) / kFp8BlockSide * kFp8BlockSide);
+  std::array<Box, 2> trimmed = {WithSide(box, d, box.offset[d], start),
+                                WithSide(box, d, end, box.end(d))};
+  box = WithSide(box, d, start, end);
+  return trimmed;
+}
+
+// Halves the box between blocks, until each half is small enough.
+void AddInHalves(const Box& box, int64_t most_blocks, std::vector<Box>& boxes) {
+  const Box blocks = BlocksOf(box);
+  if (blocks.Elements() <= most_blocks) return boxes.push_back(box);
+  const size_t d = std::ranges::max_element(blocks.extent) - blocks.extent.begin();
+  const int64_t side = d + 2 < box.dimensions() ? 1 : kFp8BlockSide;
+  const int64_t middle = (blocks.offset[d] + (blocks.extent[d] / 2)) * side;
+  AddInHalves(WithSide(box, d, box.offset[d], middle), most_blocks, boxes);
+  AddInHalves(WithSide(box, d, middle, box.end(d)), most_blocks, boxes);
+}
+
+// Adds the box's parts before, among and after its whole columns of blocks.
+void AddByColumns(DimsView shape, Box box, std::vector<Box>& boxes) {
+  for (Box& edge : TrimSide(shape, box.dimensions() - 1, box)) boxes.push_back(std::move(edge));
+  boxes.push_back(std::move(box));
 }
 
 }  // namespace
 
 Box BlocksOf(Box box) {
   for (size_t d = box.dimensions() - 2; d < box.dimensions(); ++d) {
-    const int64_t end = (box.end(d) + kFp8BlockSide - 1) / kFp8BlockSide;
+    const int64_t end = BlocksBefore(box.end(d));
     box.offset[d] /= kFp8BlockSide;
     if (box.extent[d] > 0) box.extent[d] = end - box.offset[d];
   }
   return box;
 }
 
+Box BlocksStartingIn(Box box) {
+  for (size_t d = box.dimensions() - 2; d < box.dimensions(); ++d) {
+    const Interval blocks = BlocksStartingIn(Interval{box.offset[d], box.extent[d]});
+    box.offset[d] = blocks.offset;
+    box.extent[d] = blocks.extent;
+  }
+  return box;
+}
+
+Interval BlocksStartingIn(Interval elements) {
+  const int64_t first = BlocksBefore(elements.offset);
+  return {first, BlocksBefore(elements.offset + elements.extent) - first};
+}
+
 bool AreBlockScales(DimsView shape, DimsView scales) {
   return shape.size() >= 2 && DimsView(BlocksOf(Box::Whole(shape)).extent) == scales;
 }
 
-absl::Status CheckWholeBlocks(DimsView shape, const Box& box) {
-  if (box.Elements() == 0) return absl::OkStatus();
-  for (size_t d = box.dimensions() - 2; d < box.dimensions(); ++d) {
-    for (const int64_t cut : {box.offset[d], box.end(d)}) {
-      if (cut % kFp8BlockSide == 0 || cut == shape[d]) continue;
-      constexpr int64_t kMostSharesAdvised = 4096;
-      const int64_t shares =
-          MostEvenShares(shape[d], std::min(shape[d] / box.extent[d], kMostSharesAdvised));
-      return WithAdvice(
-          BlameCut(shape, box, d, cut),
-          absl::StrFormat("Cut its %d %s at multiples of %d%s, or gather it before the push, or "
-                          "leave it out of fp8",
-                          shape[d], NameSide(box, d), kFp8BlockSide,
-                          shares > 1 ? absl::StrFormat(", as %d equal shares would", shares) : ""));
-    }
+std::optional<Box> FindWholeBlocks(DimsView shape, Box box) {
+  for (size_t d = box.dimensions() - 2; d < box.dimensions(); ++d) TrimSide(shape, d, box);
+  return box.Elements() == 0 ? std::nullopt : std::optional(std::move(box));
+}
+
+std::vector<Box> ListCutBlocks(DimsView shape, const Box& box, int64_t most_blocks) {
+  std::vector<Box> edges;
+  Box middle = box;
+  for (const Box& rows : TrimSide(shape, box.dimensions() - 2, middle)) {
+    AddByColumns(shape, rows, edges);
   }
-  return absl::OkStatus();
+  for (Box& edge : TrimSide(shape, box.dimensions() - 1, middle)) edges.push_back(std::move(edge));
+  std::vector<Box> boxes;
+  for (const Box& edge : edges) {
+    if (edge.Elements() > 0) AddInHalves(edge, most_blocks, boxes);
+  }
+  return boxes;
+}
+
+std::vector<int64_t> ListMatrixStarts(const Box& inner, const Box& outer) {
+  if (inner.Elements() == 0) return {};
+  const Dims strides = DenseStrides(outer.extent);
+  const size_t d = inner.dimensions() - 2;
+  int64_t first = 0;
+  for (size_t i = 0; i < strides.size(); ++i) {
+    first += (inner.offset[i] - outer.offset[i]) * strides[i];
+  }
+  std::vector<int64_t> starts(inner.Elements() / inner.extent[d] / inner.extent[d + 1], first);
+  for (int64_t index = 0; int64_t& start : starts) {
+    int64_t rest = index++;
+    for (size_t i = d; i-- > 0; rest /= inner.extent[i])
+      start += rest % inner.extent[i] * strides[i];
+  }
+  return starts;
 }
 
 absl::Status CheckScalesFit(DimsView shape, const Box& box, absl::Span<const Box* const> scales) {

@@ -67,7 +67,10 @@ uint32_t QuantiseFrom(const Fp8Op& strip) {
   if (strip.scales != nullptr) {
     std::ranges::transform(largest, scales.begin(), Fp8ScaleFor);
     std::memcpy(strip.scales, scales.data(), strip.BlockColumns() * sizeof(float));
+  } else if (strip.given_scales != nullptr) {
+    std::copy_n(strip.given_scales, strip.BlockColumns(), scales.begin());
   }
+  if (strip.maxima != nullptr) std::copy_n(largest.begin(), strip.BlockColumns(), strip.maxima);
   for (int64_t row = 0; strip.target != nullptr && row < strip.rows; ++row) {
     const std::byte* source = strip.source + (row * strip.row_stride_bytes);
     std::byte* target = strip.target + (row * strip.target_stride_bytes);

@@ -46,8 +46,8 @@ rdmad_test(sim_test
   SOURCES
     sim/address_test.cc sim/arrangement_test.cc sim/damage_test.cc sim/growth_test.cc
     sim/catalog_test.cc sim/commit_test.cc sim/delta_test.cc sim/lives_test.cc sim/outage_test.cc
-    sim/fairness_test.cc sim/gpu_test.cc sim/memory_test.cc sim/pin_test.cc sim/relay_test.cc sim/sharing_test.cc
-    sim/subscription_test.cc sim/transfer_test.cc
+    sim/fairness_test.cc sim/gpu_test.cc sim/maxima_test.cc sim/memory_test.cc sim/pin_test.cc
+    sim/relay_test.cc sim/sharing_test.cc sim/subscription_test.cc sim/transfer_test.cc
   DEPS rdmad_sim)
 rdmad_library(rdmad_storm SOURCES sim/faults.cc sim/jobs.cc sim/storm.cc DEPS rdmad_sim)
 rdmad_program(storm SOURCES sim/storm_main.cc DEPS rdmad_storm)

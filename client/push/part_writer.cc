@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "client/push/quantiser.h"
+#include "client/tensors/fp8_shards.h"
 #include "common/status.h"
 #include "kernels/checksum.h"
 #include "kernels/hashed_write.h"
@@ -34,7 +35,7 @@ uint64_t PartWriter::ChooseGpuBytes(absl::Span<const LocalShard> shards, uint64_
   uint64_t weight_start = 0;
   for (uint64_t start = 0; const LocalShard& shard : shards) {
     if (shard.fp8 && !shard.IsScales()) weight_start = start;
-    if (shard.IsScales() && start == offered_bytes) return weight_start;
+    if (shard.IsScales() && shard.size_bytes() > 0 && start == offered_bytes) return weight_start;
     start += RoundUp(shard.size_bytes(), kShardAlignmentBytes);
   }
   return offered_bytes;
@@ -64,6 +65,7 @@ absl::StatusOr<std::vector<PartWriter::Location>> PartWriter::Append(
   for (const LocalShard& shard : shards) {
     RDMAD_ASSIGN_OR_RETURN(const Location start, Reserve(shard.size_bytes()));
     locations.push_back(start);
+    has_gaps_ = has_gaps_ || tensors::SharesScales(shard);
     if (shard.AwaitsFp8()) {
       (start.place.on_host ? for_host : for_gpu).Add(shard, start.data);
       Pad(start, shard.size_bytes(), batch);
@@ -76,7 +78,8 @@ absl::StatusOr<std::vector<PartWriter::Location>> PartWriter::Append(
   }
   RDMAD_RETURN_IF_ERROR(for_gpu.Run(target_.on_gpu.place, threads_));
   RDMAD_RETURN_IF_ERROR(for_host.Run(target_.on_host.place, threads_));
-  const bool is_whole_part = shards.size() == shard_count_;
+  locations_.insert(locations_.end(), locations.begin(), locations.end());
+  const bool is_whole_part = shards.size() == shard_count_ && !has_gaps_;
   const bool is_all_on_gpu = target_.gpu_bytes == target_.size_bytes;
   if (shard_checksums_ && is_all_on_gpu) {
     for (size_t i = 0; i < shards.size(); ++i)
@@ -121,6 +124,10 @@ absl::Status PartWriter::Arrange(absl::Span<const LocalShard> shards,
 }
 
 absl::Status PartWriter::Finish(v1::EndPushRequest& request) {
+  if (std::exchange(has_gaps_, false)) {
+    RDMAD_RETURN_IF_ERROR(MendSeam());
+    HashOnHost(end_bytes_);
+  }
   request.set_gpu_bytes(target_.gpu_bytes);
   if (target_.gpu_bytes > 0 && !has_hashed_on_gpu_) RDMAD_RETURN_IF_ERROR(HashOnGpu());
   if (blocks_.size() <= kMostChecksumsSent) {
@@ -243,7 +250,7 @@ std::span<std::byte> PartWriter::OnHost(const Block& block) const {
 
 // One block may start on the GPU and end on the host, where it is then hashed.
 absl::Status PartWriter::MendSeam() {
-  if (next_on_host_ == blocks_.size()) return absl::OkStatus();
+  if (has_gaps_ || next_on_host_ == blocks_.size()) return absl::OkStatus();
   const auto [start, end] = blocks_[next_on_host_];
   if (start >= target_.gpu_bytes || end > end_bytes_) return absl::OkStatus();
   return target_.on_gpu.place.gpu->CopyBytes(
@@ -251,6 +258,7 @@ absl::Status PartWriter::MendSeam() {
 }
 
 void PartWriter::HashOnHost(uint64_t written_bytes) {
+  if (has_gaps_) return;
   const size_t first = next_on_host_;
   while (next_on_host_ < blocks_.size() && blocks_[next_on_host_].end_bytes <= written_bytes) {
     ++next_on_host_;

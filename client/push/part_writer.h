@@ -44,15 +44,18 @@ class PartWriter {
   // What must be able to copy to the part.
   tensors::Place place() const { return Locate(0).place; }
 
-  // Copies the next of the shards, whole. Returns where each now lies.
+  // Copies the next of the shards, whole but for any CutParts. Returns where each now lies.
   absl::StatusOr<std::vector<Location>> Append(absl::Span<const tensors::LocalShard> shards,
                                                const ProgressCallback& on_progress);
+
+  // Of all that have been appended.
+  const std::vector<Location>& locations() const { return locations_; }
 
   // In place of Append: copies all of the shards, cut up for their readers. None may await FP8.
   absl::Status Arrange(absl::Span<const tensors::LocalShard> shards,
                        const v1::Arrangement& arrangement, const ProgressCallback& on_progress);
 
-  // Once all are written, gives the request their checksums.
+  // Once all are written, and their CutParts too, gives the request their checksums.
   absl::Status Finish(v1::EndPushRequest& request);
 
  private:
@@ -91,6 +94,8 @@ class PartWriter {
   ThreadPool& threads_;
   const size_t shard_count_;
   uint64_t end_bytes_ = 0;
+  std::vector<Location> locations_;
+  bool has_gaps_ = false;  // For CutParts. Nothing more is then hashed until Finish.
 
   std::vector<Block> blocks_;
   std::vector<uint64_t> block_checksums_;

@@ -7,7 +7,8 @@
 namespace rdmad::push {
 
 // Makes FP8 weights and their scales, with one launch for each GPU and stream, or two if some have
-// one scale for the tensor. The shards must outlive it, and it may run again.
+// one scale for the tensor. It leaves gaps for CutParts, where a scale depends on another shard.
+// The shards must outlive it, and it may run again.
 class Quantiser {
  public:
   // Takes each shard that AwaitsFp8, in the layout's order, with dense memory of its size.

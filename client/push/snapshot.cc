@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/push/identity.h"
+#include "client/push/pooled_maxima.h"
 #include "client/tensors/fp8_shards.h"
 #include "common/environment.h"
 #include "common/text.h"
@@ -143,13 +144,24 @@ absl::Status OpenPart::WriteAll(absl::Span<const tensors::LocalShard> shards,
   return writer_->Arrange(shards, *arrangement, on_progress);
 }
 
-absl::StatusOr<std::shared_ptr<session::PendingCommit>> OpenPart::Seal() {
+absl::Status OpenPart::WriteCuts(const CutParts& cuts) {
+  if (cuts.empty()) return absl::OkStatus();
+  ThreadPool& threads = connection_->copy_threads();
+  RDMAD_ASSIGN_OR_RETURN(const std::vector<uint32_t> own, cuts.Measure(threads));
+  RDMAD_ASSIGN_OR_RETURN(const std::vector<uint32_t> pooled,
+                         PoolMaxima(*connection_, loan_.push(), cuts, own));
+  return cuts.Write(pooled, writer_->locations(), threads);
+}
+
+absl::StatusOr<std::shared_ptr<session::PendingCommit>> OpenPart::Seal(const CutParts& cuts) {
   v1::EndPushRequest request;
   request.set_fp8_asked(fp8_asked_);
   request.set_fp8_made(fp8_made_);
-  if (absl::Status hashed = writer_->Finish(request); !hashed.ok()) {
-    GiveUp(hashed.message());
-    return hashed;
+  absl::Status finished = WriteCuts(cuts);
+  if (finished.ok()) finished = writer_->Finish(request);
+  if (!finished.ok()) {
+    GiveUp(finished.message());
+    return finished;
   }
   RDMAD_ASSIGN_OR_RETURN(const v1::EndPushResponse ended, End(std::move(request)));
   return process::MakeSharedForThisProcess<session::PendingCommit>(
@@ -190,9 +202,9 @@ void AbortVersion(std::shared_ptr<session::Connection> connection, session::Mode
 
 absl::StatusOr<std::shared_ptr<session::PendingCommit>> TakeSnapshot(
     const std::shared_ptr<session::Connection>& connection, session::ModelHistory& model,
-    const tensors::ShardSet& set, const PushOptions& options) {
+    const tensors::ShardSet& set, const CutParts& cuts, const PushOptions& options) {
   absl::Status refusal = set.has_memory
-                             ? tensors::CheckFp8Boxes(set.shards)
+                             ? tensors::CheckFp8Boxes(set.shards, options.world_size)
                              : InvalidArgument("wants have no memory to push; give shards");
   refusal.Update(tensors::CheckFp8Names(set.shards, options.aliases));
   if (!refusal.ok()) {
@@ -200,11 +212,12 @@ absl::StatusOr<std::shared_ptr<session::PendingCommit>> TakeSnapshot(
     return refusal;
   }
   // A quantiser writes each shard whole.
-  const bool can_arrange = std::ranges::none_of(set.shards, &tensors::LocalShard::AwaitsFp8);
+  const bool can_arrange =
+      cuts.empty() && std::ranges::none_of(set.shards, &tensors::LocalShard::AwaitsFp8);
   RDMAD_ASSIGN_OR_RETURN(const auto part,
                          OpenPart::Begin(connection, model, set, options, can_arrange));
   absl::Status copied = part->WriteAll(set.shards, options.on_progress);
-  if (copied.ok()) return part->Seal();
+  if (copied.ok()) return part->Seal(cuts);
   part->GiveUp(copied.message());
   return copied;
 }

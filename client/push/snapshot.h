@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "client/push/cut_parts.h"
 #include "client/push/part_writer.h"
 #include "client/session/history.h"
 #include "client/session/pending_commit.h"
@@ -34,7 +35,8 @@ class OpenPart {
 
   tensors::Place place() const { return writer_->place(); }
 
-  absl::StatusOr<std::shared_ptr<session::PendingCommit>> Seal();
+  // First writes `cuts`, which are those of all the shards, and so may wait for other ranks.
+  absl::StatusOr<std::shared_ptr<session::PendingCommit>> Seal(const CutParts& cuts);
   absl::Status Withdraw();
   void GiveUp(absl::string_view reason);
 
@@ -42,6 +44,7 @@ class OpenPart {
   OpenPart(std::shared_ptr<session::Connection> connection, v1::BeginPushResponse loan,
            std::string model, absl::Duration timeout);
   absl::StatusOr<PartWriter::Target> Map(const tensors::ShardSet& set);
+  absl::Status WriteCuts(const CutParts& cuts);
   absl::StatusOr<v1::EndPushResponse> End(v1::EndPushRequest request);
 
   const std::shared_ptr<session::Connection> connection_;
@@ -60,9 +63,9 @@ class OpenPart {
 void AbortVersion(std::shared_ptr<session::Connection> connection, session::ModelHistory& model,
                   PushOptions options, absl::string_view reason);
 
-// Borrows a segment, copies the shards into it and seals it.
+// Borrows a segment, copies the shards and their `cuts` into it, and seals it.
 absl::StatusOr<std::shared_ptr<session::PendingCommit>> TakeSnapshot(
     const std::shared_ptr<session::Connection>& connection, session::ModelHistory& model,
-    const tensors::ShardSet& set, const PushOptions& options);
+    const tensors::ShardSet& set, const CutParts& cuts, const PushOptions& options);
 
 }  // namespace rdmad::push

@@ -1,7 +1,6 @@
 #include "client/push/streamed_push.h"
 
 #include <algorithm>
-#include <cstring>
 #include <utility>
 
 #include "client/push/aliases.h"
@@ -10,6 +9,18 @@
 #include "client/tensors/fp8_shards.h"
 
 namespace rdmad::push {
+namespace {
+
+// What a copy of that shard has in it before any CutParts are written.
+std::optional<Box> FindWritten(absl::Span<const tensors::LocalShard> shards, size_t index) {
+  const tensors::LocalShard& shard = shards[index];
+  if (!shard.fp8) return shard.box;
+  if (!shard.IsScales()) return tensors::FindUncutPart(shard);
+  const std::optional<Box> uncut = tensors::FindUncutPart(shards[index - 1]);
+  return uncut ? tensors::FindOwnScales(*shard.fp8, *uncut) : std::nullopt;
+}
+
+}  // namespace
 
 StreamedPush::StreamedPush(std::shared_ptr<session::ClientState> client,
                            std::shared_ptr<session::Connection> connection,
@@ -47,25 +58,24 @@ absl::StatusOr<bool> StreamedPush::AddAsAlias(absl::Span<const Shard> shards,
   RDMAD_RETURN_IF_ERROR(CheckOpen());
   RDMAD_ASSIGN_OR_RETURN(const std::vector<tensors::LocalShard> checked,
                          tensors::CheckShards(shards));
-  const std::vector<tensors::LocalShard> earlier = ListStored(target);
-  const auto is_alike = [&](const tensors::LocalShard& shard, const tensors::LocalShard& stored) {
-    return (shard.IsScales() || shard.name == checked.front().name) && shard.SameBoxAs(stored);
+  const std::vector<size_t> earlier = ListStored(target);
+  const auto is_alike = [&](const tensors::LocalShard& shard, size_t index) {
+    return (shard.IsScales() || shard.name == checked.front().name) &&
+           shard.SameBoxAs(stored_[index]);
   };
   if (checked.empty() || !std::ranges::equal(checked, earlier, is_alike)) return false;
-  RDMAD_ASSIGN_OR_RETURN(const std::vector<Buffer> copies, CopyAside(checked));
-  for (size_t i = 0; i < checked.size(); ++i) {
-    const tensors::LocalShard& stored = earlier[i];
-    RDMAD_ASSIGN_OR_RETURN(const std::vector<Buffer> fetched,
-                           CopyAside({&stored, stored.place.on_host ? 0U : 1U}));
-    const std::byte* before = fetched.empty() ? stored.data : fetched.front().get();
-    if (std::memcmp(copies[i].get(), before, stored.size_bytes()) != 0) return false;
-  }
+  RDMAD_ASSIGN_OR_RETURN(const bool repeats, RepeatsStored(checked, earlier));
+  if (!repeats) return false;
   AddTies({{checked.front().name, target}}, options_.aliases);
   return true;
 }
 
 absl::StatusOr<std::shared_ptr<session::PendingCommit>> StreamedPush::Finish() {
   RDMAD_RETURN_IF_ERROR(CheckOpen());
+  if (absl::Status whole = tensors::CheckFp8Boxes(stored_, options_.world_size); !whole.ok()) {
+    GiveUp(whole.message());
+    return whole;
+  }
   over_ = true;
   const tensors::Home home = tensors::ChooseHome(given_bytes_);
   const bool as_expected = part_ != nullptr && stored_.size() == expected_->set.shards.size() &&
@@ -74,8 +84,10 @@ absl::StatusOr<std::shared_ptr<session::PendingCommit>> StreamedPush::Finish() {
   const bool is_new = !as_expected || home.gpu != expected_->set.home.gpu;
   tensors::ShardSet set =
       is_new ? tensors::ShardSet(std::move(stored_), home) : tensors::ShardSet();
+  const CutParts cuts = std::exchange(cuts_, {});
   RDMAD_ASSIGN_OR_RETURN(
-      auto commit, as_expected ? part_->Seal() : TakeSnapshot(connection_, *model_, set, options_));
+      auto commit,
+      as_expected ? part_->Seal(cuts) : TakeSnapshot(connection_, *model_, set, cuts, options_));
   aside_.clear();
   if (is_new) client_->SetLastStream(model_->name().model(), {std::move(set), options_.aliases});
   RDMAD_RETURN_IF_ERROR(client_->Track(commit));
@@ -86,6 +98,7 @@ void StreamedPush::GiveUp(absl::string_view reason) {
   if (std::exchange(over_, true)) return;
   part_ != nullptr ? part_->GiveUp(reason) : AbortVersion(connection_, *model_, options_, reason);
   aside_.clear();
+  cuts_ = {};
 }
 
 absl::Status StreamedPush::CheckOpen() const {
@@ -94,7 +107,7 @@ absl::Status StreamedPush::CheckOpen() const {
 }
 
 absl::Status StreamedPush::Store(std::vector<tensors::LocalShard> shards) {
-  RDMAD_RETURN_IF_ERROR(tensors::CheckFp8Boxes(shards));
+  CutParts cuts(shards);
   tensors::CountBytes(shards, given_bytes_);
   if (part_ != nullptr) {
     const auto next = absl::MakeSpan(expected_->set.shards).subspan(stored_.size(), shards.size());
@@ -113,6 +126,8 @@ absl::Status StreamedPush::Store(std::vector<tensors::LocalShard> shards) {
   } else {
     RDMAD_RETURN_IF_ERROR(MoveAside(absl::MakeSpan(shards)));
   }
+  RDMAD_RETURN_IF_ERROR(cuts.Keep(connection_->copy_threads()));
+  cuts_.Append(std::move(cuts), stored_.size());
   for (tensors::LocalShard& shard : shards) {
     stored_by_name_.emplace(shard.name, stored_.size());
     stored_.push_back(std::move(shard));
@@ -120,15 +135,35 @@ absl::Status StreamedPush::Store(std::vector<tensors::LocalShard> shards) {
   return absl::OkStatus();
 }
 
-// Each with its scales, if it has any.
-std::vector<tensors::LocalShard> StreamedPush::ListStored(const std::string& name) const {
-  std::vector<tensors::LocalShard> shards;
+// The indexes of that name's shards, each with that of its scales, if it has any.
+std::vector<size_t> StreamedPush::ListStored(const std::string& name) const {
+  std::vector<size_t> indexes;
   for (auto [entry, end] = stored_by_name_.equal_range(name); entry != end; ++entry) {
     const size_t next = entry->second + 1;
-    shards.push_back(stored_[entry->second]);
-    if (next < stored_.size() && stored_[next].IsScales()) shards.push_back(stored_[next]);
+    indexes.push_back(entry->second);
+    if (next < stored_.size() && stored_[next].IsScales()) indexes.push_back(next);
   }
-  return shards;
+  return indexes;
+}
+
+// Whether the shards would be stored as those at `indexes` are, which have the same boxes.
+absl::StatusOr<bool> StreamedPush::RepeatsStored(absl::Span<const tensors::LocalShard> shards,
+                                                 absl::Span<const size_t> indexes) const {
+  RDMAD_ASSIGN_OR_RETURN(const std::vector<Buffer> copies, CopyAside(shards));
+  for (size_t i = 0; i < shards.size(); ++i) {
+    const std::optional<Box> written = FindWritten(shards, i);
+    if (!written || written->Elements() == 0) continue;
+    const tensors::LocalShard& stored = stored_[indexes[i]];
+    RDMAD_ASSIGN_OR_RETURN(const std::vector<Buffer> fetched,
+                           CopyAside({&stored, stored.place.on_host ? 0U : 1U}));
+    std::byte* before = fetched.empty() ? stored.data : fetched.front().get();
+    RDMAD_ASSIGN_OR_RETURN(const CopyOp op, PlanCopy(stored.dtype, *written, {before, stored.box},
+                                                     {copies[i].get(), stored.box}));
+    if (!SidesAreEqual(op)) return false;
+  }
+  CutParts cuts(shards);
+  RDMAD_RETURN_IF_ERROR(cuts.Keep(connection_->copy_threads()));
+  return cuts.Repeats(cuts_, indexes);
 }
 
 absl::StatusOr<std::vector<StreamedPush::Buffer>> StreamedPush::CopyAside(

@@ -14,7 +14,8 @@ namespace rdmad::push {
 //
 // A segment's size must be known before it is lent, and a stream's is not. So a stream is expected
 // to repeat the model's last one, and goes straight into a segment for that. If there was none, or
-// from where it differs, it waits in this process's memory until Finish.
+// from where it differs, it waits in this process's memory until Finish. So do its CutParts,
+// always.
 class StreamedPush {
  public:
   static absl::StatusOr<std::unique_ptr<StreamedPush>> Begin(
@@ -35,7 +36,9 @@ class StreamedPush {
                std::shared_ptr<session::ModelHistory> model, PushOptions options);
   absl::Status CheckOpen() const;
   absl::Status Store(std::vector<tensors::LocalShard> shards);
-  std::vector<tensors::LocalShard> ListStored(const std::string& name) const;
+  std::vector<size_t> ListStored(const std::string& name) const;
+  absl::StatusOr<bool> RepeatsStored(absl::Span<const tensors::LocalShard> shards,
+                                     absl::Span<const size_t> indexes) const;
   absl::StatusOr<std::vector<Buffer>> CopyAside(absl::Span<const tensors::LocalShard> shards) const;
   absl::Status MoveAside(absl::Span<tensors::LocalShard> shards);
   absl::Status LeaveSegment();
@@ -48,6 +51,7 @@ class StreamedPush {
   std::unique_ptr<OpenPart> part_;  // For as long as the stream is as expected.
   std::vector<Buffer> aside_;
   std::vector<tensors::LocalShard> stored_;  // These point into the part or the buffers.
+  CutParts cuts_;
   tensors::BytesByGpu given_bytes_;
   std::multimap<std::string, size_t> stored_by_name_;
   bool over_ = false;

@@ -1,5 +1,7 @@
 #include "client/tensors/fp8_shards.h"
 
+#include <algorithm>
+#include <set>
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
@@ -16,15 +18,25 @@ std::string NameScales(absl::string_view weight, Fp8Scale kind) {
                       kind == Fp8Scale::kPerBlock ? kBlockScalesSuffix : kTensorScaleSuffix);
 }
 
-absl::Status CheckFp8Box(const LocalShard& weight) {
-  if (weight.fp8 == Fp8Scale::kPerBlock) return CheckWholeBlocks(weight.global_shape, weight.box);
-  if (weight.box.Elements() == 0 || weight.box.extent == weight.global_shape) {
-    return absl::OkStatus();
+// With no other rank, a gap that the commit would find must not be waited on first.
+absl::Status CheckAllIsHere(absl::Span<const LocalShard> shards) {
+  absl::flat_hash_map<absl::string_view, std::set<Box>> boxes;
+  for (const LocalShard& shard : shards) {
+    if (shard.fp8) boxes[shard.name].insert(shard.box);
   }
-  return InvalidArgument(
-      "one FP8 scale for the tensor depends on all of %s, but this shard is only %s. Use block "
-      "scales, or gather it before the push",
-      FormatShape(weight.global_shape), weight.box.ToString());
+  for (const LocalShard& shard : shards) {
+    const auto held =
+        SharesScales(shard) ? boxes.extract(shard.name) : decltype(boxes)::node_type();
+    if (!held) continue;
+    int64_t lacking = Box::Whole(shard.global_shape).Elements();
+    for (const Box& box : held.mapped()) lacking -= std::min(lacking, box.Elements());
+    if (lacking == 0) continue;
+    return shard.Blame(InvalidArgument(
+        "its box %s shares an FP8 scale with the rest of %s, but %d elements are in no shard, and "
+        "the world size is 1; push from every rank, with its rank and the world size",
+        shard.box.ToString(), FormatShape(shard.global_shape), lacking));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status BlameName(absl::string_view name, absl::string_view weight) {
@@ -49,27 +61,52 @@ absl::Status MarkFp8(Fp8Scale kind, LocalShard& shard) {
   return absl::OkStatus();
 }
 
+std::optional<Box> FindOwnScales(Fp8Scale kind, const Box& box) {
+  if (kind == Fp8Scale::kPerBlock) return BlocksStartingIn(box);
+  const bool is_first = std::ranges::all_of(box.offset, [](int64_t at) { return at == 0; });
+  return is_first ? std::optional(Box()) : std::nullopt;
+}
+
 std::optional<LocalShard> ScalesOf(const LocalShard& weight) {
   if (!weight.fp8 || (weight.box.Elements() == 0 && weight.box.extent != weight.global_shape)) {
     return std::nullopt;
   }
-  LocalShard scales = {.name = NameScales(weight.name, *weight.fp8),
-                       .dtype = DType::kF32,
-                       .per_rank = weight.per_rank,
-                       .cast_from = weight.cast_from,
-                       .fp8 = weight.fp8};
-  if (weight.fp8 == Fp8Scale::kPerBlock) {
-    scales.global_shape = BlocksOf(Box::Whole(weight.global_shape)).extent;
-    scales.box = BlocksOf(weight.box);
-  }
-  return scales;
+  std::optional<Box> own = FindOwnScales(*weight.fp8, weight.box);
+  if (!own) return std::nullopt;
+  return LocalShard{
+      .name = NameScales(weight.name, *weight.fp8),
+      .dtype = DType::kF32,
+      .global_shape = FindOwnScales(*weight.fp8, Box::Whole(weight.global_shape))->extent,
+      .box = *std::move(own),
+      .per_rank = weight.per_rank,
+      .cast_from = weight.cast_from,
+      .fp8 = weight.fp8};
 }
 
-absl::Status CheckFp8Boxes(absl::Span<const LocalShard> shards) {
+std::optional<Box> FindUncutPart(const LocalShard& weight) {
+  if (weight.box.Elements() == 0) return std::nullopt;
+  if (weight.box.extent == weight.global_shape) return weight.box;
+  if (weight.fp8 == Fp8Scale::kPerTensor) return std::nullopt;
+  return FindWholeBlocks(weight.global_shape, weight.box);
+}
+
+bool SharesScales(const LocalShard& shard) {
+  return shard.fp8 && !shard.IsScales() && shard.box.Elements() > 0 &&
+         FindUncutPart(shard) != shard.box;
+}
+
+absl::Status CheckFp8Boxes(absl::Span<const LocalShard> shards, int world_size) {
+  bool any_shares = false;
   for (const LocalShard& shard : shards) {
-    if (shard.fp8 && !shard.IsScales()) RDMAD_RETURN_IF_ERROR(shard.Blame(CheckFp8Box(shard)));
+    if (!SharesScales(shard)) continue;
+    any_shares = true;
+    if (!shard.per_rank) continue;
+    return shard.Blame(InvalidArgument(
+        "its box %s shares an FP8 scale with other shards, so its values cannot differ by rank; "
+        "leave it out of per_rank, or out of fp8",
+        shard.box.ToString()));
   }
-  return absl::OkStatus();
+  return any_shares && world_size == 1 ? CheckAllIsHere(shards) : absl::OkStatus();
 }
 
 absl::Status CheckFp8Names(absl::Span<const LocalShard> shards,

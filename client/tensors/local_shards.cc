@@ -84,6 +84,17 @@ absl::StatusOr<CopyOp> LocalShard::PlanCopyTo(std::byte* dense, const Box& part)
   return op;
 }
 
+LocalShard LocalShard::Part(const Box& part) const {
+  LocalShard inner = *this;
+  inner.box = part;
+  if (strides.empty()) inner.strides = DenseStrides(box.extent);
+  const int64_t element_bytes = DTypeBits(cast_from.value_or(dtype)) / 8;
+  for (size_t d = 0; d < box.dimensions(); ++d) {
+    inner.data += (part.offset[d] - box.offset[d]) * inner.strides[d] * element_bytes;
+  }
+  return inner;
+}
+
 void LocalShard::MoveTo(std::byte* dense, const Place& where) {
   data = dense;
   place = where;

@@ -40,6 +40,9 @@ struct LocalShard {
   // For only `part` of its box.
   absl::StatusOr<CopyOp> PlanCopyTo(std::byte* dense, const Box& part) const;
 
+  // The same memory, for a box within its own. Its elements must be whole bytes.
+  LocalShard Part(const Box& part) const;
+
   // Puts "tensor 'name': " before an error.
   absl::Status Blame(const absl::Status& status) const;
 };

@@ -187,6 +187,17 @@ void Serve(const NodeHandle& node, const v1::BeginPushRequest& request,
   node.pushes.Send(&push::Pushes::Begin, *std::move(spec), std::move(reply));
 }
 
+void Serve(const NodeHandle& node, v1::ShareMaximaRequest request,
+           Reply<v1::ShareMaximaResponse> reply) {
+  node.pushes.Send(&push::Pushes::ShareMaxima, std::move(request), std::move(reply));
+}
+
+void Serve(const NodeHandle& node, const v1::WaitMaximaRequest& request,
+           Reply<v1::WaitMaximaResponse> reply) {
+  node.pushes.Send(&push::Pushes::WaitMaxima, SessionId{request.session()}, request.push(),
+                   request.batch(), ParseWait(request.wait_seconds()), std::move(reply));
+}
+
 void Serve(const NodeHandle& node, v1::EndPushRequest request, Reply<v1::EndPushResponse> reply) {
   node.pushes.Send(&push::Pushes::End, std::move(request), std::move(reply));
 }

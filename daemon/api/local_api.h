@@ -14,6 +14,10 @@ void Serve(const NodeHandle& node, v1::DownloadRequest request, Reply<v1::Downlo
 
 void Serve(const NodeHandle& node, const v1::BeginPushRequest& request,
            Reply<v1::BeginPushResponse> reply);
+void Serve(const NodeHandle& node, v1::ShareMaximaRequest request,
+           Reply<v1::ShareMaximaResponse> reply);
+void Serve(const NodeHandle& node, const v1::WaitMaximaRequest& request,
+           Reply<v1::WaitMaximaResponse> reply);
 void Serve(const NodeHandle& node, v1::EndPushRequest request, Reply<v1::EndPushResponse> reply);
 void Serve(const NodeHandle& node, const v1::WaitCommitRequest& request,
            Reply<v1::WaitCommitResponse> reply);

@@ -128,6 +128,7 @@ push::Dependencies PushesDependencies(const NodeHandle& node) {
       .planner = node.planner,
       .roster = node.roster,
       .versions = node.versions,
+      .peers = node.peers,
       .self = node.self,
       .gpus = node.gpus,
       .workspace = node.workspace,

@@ -14,6 +14,7 @@
 #include "daemon/parts/versions.h"
 #include "daemon/plan/documents.h"
 #include "daemon/pull/pull_service.h"
+#include "daemon/push/pushes.h"
 #include "daemon/rpc/encryption.h"
 #include "daemon/serve/piece_server.h"
 
@@ -100,6 +101,8 @@ void ServePeer(const NodeHandle& node, wire::Request request, Reply<wire::Respon
       return post(node.fabric, &fabric::Fabric::Disconnect, request.mutable_disconnect());
     case wire::Request::kDownload:
       return post(node.documents, &plan::Documents::DownloadByPeer, request.mutable_download());
+    case wire::Request::kPoolMaxima:
+      return post(node.pushes, &push::Pushes::PoolMaxima, request.mutable_pool_maxima());
     case wire::Request::kDigest:
       return post(node.piece_server, &serve::PieceServer::Digest, request.mutable_digest());
     case wire::Request::kLease:

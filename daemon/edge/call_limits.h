@@ -37,8 +37,8 @@ class CallLimits {
 
   template <typename Request>
   static bool IsFollowUp(const Request& /*request*/) {
-    return kIsOneOf<Request, v1::EndPushRequest, v1::WaitCommitRequest, v1::WaitStagedRequest,
-                    v1::ReleaseRequest, v1::LeaveRequest>;
+    return kIsOneOf<Request, v1::WaitMaximaRequest, v1::EndPushRequest, v1::WaitCommitRequest,
+                    v1::WaitStagedRequest, v1::ReleaseRequest, v1::LeaveRequest>;
   }
 
   static bool IsFollowUp(const wire::Request& request) {

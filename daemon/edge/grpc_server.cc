@@ -116,6 +116,8 @@ class Server final : public GrpcServer {
     Accept(&Service::RequestUpload);
     Accept(&Service::RequestDownload);
     Accept(&Service::RequestBeginPush);
+    Accept(&Service::RequestShareMaxima);
+    Accept(&Service::RequestWaitMaxima);
     Accept(&Service::RequestEndPush);
     Accept(&Service::RequestWaitCommit);
     Accept(&Service::RequestStage);

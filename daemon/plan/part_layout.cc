@@ -1,11 +1,13 @@
 #include "daemon/plan/part_layout.h"
 
+#include <optional>
 #include <utility>
 
 #include "common/status.h"
 #include "daemon/base/limits.h"
 #include "daemon/plan/layout_text.h"
 #include "daemon/wire/peer.pb.h"
+#include "kernels/fp8_layout.h"
 
 namespace rdmad::plan {
 namespace {
@@ -33,9 +35,22 @@ DimensionRule RuleFor(int64_t size, Interval held, int rank,
   return {0, held.offset, held.extent};
 }
 
+// The scales that follow a weight are cut where its blocks start, which is seldom into chunks.
+std::optional<DimensionRule> RuleForScales(const PartLayout::Shard& weight,
+                                           const TensorSpec& scales, size_t d) {
+  const Dims& shape = weight.tensor.shape;
+  if (!IsFp8Weight(weight.tensor.dtype) || d + 2 < shape.size() ||
+      !AreBlockScales(shape, scales.shape) || weight.rules[d].ranks_per_step == 0) {
+    return std::nullopt;
+  }
+  return DimensionRule{weight.rules[d].ranks_per_step, weight.rules[d].first, shape[d]};
+}
+
 bool IsValid(const DimensionRule& rule, int64_t size) {
   if (rule.ranks_per_step != 0) {
-    return rule.ranks_per_step > 0 && rule.first > 0 && rule.first <= kMaxWorldSize;
+    return rule.ranks_per_step > 0 && rule.first > 0 && rule.first <= kMaxWorldSize &&
+           rule.second >= 0 && rule.second <= kMaxTensorElements &&
+           (rule.second == 0 || BlocksStartingIn(Interval{0, rule.second}).extent == size);
   }
   return rule.first >= 0 && rule.first <= size && rule.second >= 0 &&
          rule.second <= size - rule.first;
@@ -84,7 +99,8 @@ std::string Serialise(const PartLayout& layout) {
 
 Interval DimensionRule::For(int64_t size, int rank) const {
   if (ranks_per_step == 0) return {first, second};
-  return Chunk(size, first, rank / ranks_per_step % first);
+  const int64_t index = rank / ranks_per_step % first;
+  return second == 0 ? Chunk(size, first, index) : BlocksStartingIn(Chunk(second, first, index));
 }
 
 Box PartLayout::Shard::BoxFor(int rank) const {
@@ -102,10 +118,15 @@ PartLayoutRef PartLayout::Generalise(const Layout& layout, int rank, int world_s
   auto part = std::make_shared<PartLayout>(PartLayout{.aliases = layout.aliases});
   part->shards.reserve(layout.shards.size());
   for (const auto& [tensor, box, per_rank] : layout.shards) {
-    Shard& shard = part->shards.emplace_back(Shard{.tensor = tensor, .per_rank = per_rank});
+    Shard shard = {.tensor = tensor, .per_rank = per_rank};
     for (size_t d = 0; d < box.dimensions(); ++d) {
-      shard.rules.push_back(RuleFor(tensor.shape[d], {box.offset[d], box.extent[d]}, rank, axes));
+      const Interval held = {box.offset[d], box.extent[d]};
+      const std::optional<DimensionRule> guess =
+          part->shards.empty() ? std::nullopt : RuleForScales(part->shards.back(), tensor, d);
+      const bool fits = guess && guess->For(tensor.shape[d], rank) == held;
+      shard.rules.push_back(fits ? *guess : RuleFor(tensor.shape[d], held, rank, axes));
     }
+    part->shards.push_back(std::move(shard));
   }
   part->document = std::make_shared<Document>(Serialise(*part));
   return part;

@@ -11,6 +11,9 @@ namespace rdmad::plan {
 // Which interval of one dimension a rank holds. With `ranks_per_step` zero it is the fixed
 // interval [first, first + second). Otherwise the dimension is cut into `first` chunks, and a rank
 // holds chunk (rank / ranks_per_step) % first, which describes any axis of a device mesh.
+//
+// Such a rule with a `second` is for FP8 block scales. It cuts the `second` elements of their
+// weight's dimension, and a rank holds the scales of the blocks that start in its chunk.
 struct DimensionRule {
   int64_t ranks_per_step = 0;
   int64_t first = 0;

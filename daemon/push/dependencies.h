@@ -6,6 +6,7 @@
 #include "daemon/actor/mailbox.h"
 #include "daemon/plan/workspace.h"
 #include "daemon/rpc/peer.h"
+#include "daemon/rpc/peer_caller.h"
 #include "daemon/wire/peer.pb.h"
 
 namespace rdmad::archive {
@@ -56,6 +57,7 @@ struct Dependencies {
   ActorRef<catalog::Roster> roster;
   ActorRef<parts::Versions> versions;
 
+  rpc::PeerCaller peers;
   wire::Process self;
   std::shared_ptr<gpu::Gpus> gpus;  // For workers.
   plan::Workspace workspace;

@@ -32,14 +32,8 @@ constexpr absl::Duration kSuccessionPatience = absl::Seconds(1);
 
 // The member that has the life's rank 0 among its clients.
 std::optional<wire::Process> FindRankZero(const catalog::ModelView& view, uint64_t life) {
-  for (const auto& [name, roster] : view.rosters->of_trainers) {
-    for (const wire::Roster::Trainer& trainer : roster->trainers()) {
-      if (trainer.life() == life && trainer.rank() == 0 && view.members->IsListed(roster->node())) {
-        return roster->node();
-      }
-    }
-  }
-  return std::nullopt;
+  const auto nodes = LocateRanks(view, life, [](int rank) { return rank == 0; });
+  return nodes.empty() ? std::nullopt : std::optional(nodes.at(0));
 }
 
 catalog::Catalog::Change Aborting(const wire::Attempt& attempt, int world_size,
@@ -335,6 +329,32 @@ void Push::OnError(const absl::Status& error) {
 
 // ---- The client
 
+absl::Status Push::ShareMaxima(const v1::CutBoxes& batch) {
+  RDMAD_RETURN_IF_ERROR(CheckMayExchange());
+  if (exchange_ == nullptr) {
+    wire::PoolMaxima caller;
+    caller.set_name_space(spec_.model.name_space);
+    caller.set_model(spec_.model.model);
+    *caller.mutable_attempt() = *attempt_;
+    caller.set_rank(claim_.rank);
+    caller.set_push(id_);
+    exchange_ = std::make_unique<MaximaExchange>(deps_, std::move(caller), claim_.world_size,
+                                                 spec_.timeout, view_);
+  }
+  return exchange_->Share(batch);
+}
+
+void Push::WaitMaxima(uint32_t batch, absl::Duration wait, Reply<v1::WaitMaximaResponse> reply) {
+  if (const absl::Status may = CheckMayExchange(); !may.ok()) return reply(may);
+  if (exchange_ == nullptr) return reply(FailedPrecondition("that push has shared no maxima"));
+  exchange_->Wait(batch, wait, std::move(reply));
+}
+
+absl::Status Push::CheckMayExchange() const {
+  if (state_ != State::kWriting) return FailedPrecondition("that push has no segment on loan");
+  return WithContext(outcome_.value_or(absl::OkStatus()), "cannot push " + Subject());
+}
+
 absl::Status Push::End(const v1::EndPushRequest& request) {
   if (state_ != State::kWriting) return FailedPrecondition("that push has no segment on loan");
   if (!request.checksums().empty() &&
@@ -418,6 +438,7 @@ void Push::Seal(const v1::EndPushRequest& request) {
 // The catalog has not heard of this part, so the version is as open as it was.
 void Push::Withdraw() {
   ForgetCallbacks();
+  exchange_.reset();
   state_ = State::kOver;
   outcome_ = Aborted("it was withdrawn");
   client_knows_ = true;
@@ -460,11 +481,13 @@ void Push::Unannounce() {
 void Push::OnModelChanged(const catalog::ModelView& view) {
   view_ = view;
   Review();
+  if (exchange_ != nullptr) exchange_->OnViewChanged(view_);
 }
 
 void Push::OnMembersChanged(const catalog::MembersRef& members) {
   view_.members = members;
   if (state_ == State::kSealed) Review();
+  if (exchange_ != nullptr) exchange_->OnViewChanged(view_);
 }
 
 void Push::Review() {
@@ -559,6 +582,7 @@ void Push::SetOutcome(const absl::Status& outcome) {
   outcome_ = outcome;
   follow_timer_.Cancel();
   following_.reset();
+  if (exchange_ != nullptr) std::exchange(exchange_, nullptr)->Fail(CheckMayExchange());
 }
 
 void Push::Persist(const wire::Version& version) {

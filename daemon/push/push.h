@@ -16,6 +16,7 @@
 #include "daemon/parts/demand.h"
 #include "daemon/plan/part_layout.h"
 #include "daemon/push/dependencies.h"
+#include "daemon/push/maxima_exchange.h"
 #include "daemon/push/sealed_parts.h"
 #include "daemon/push/succession.h"
 #include "transports/segment.h"
@@ -63,6 +64,8 @@ class Push final : public Activity {
   bool preparing() const { return state_ == State::kPreparing; }
 
   // From the client.
+  absl::Status ShareMaxima(const v1::CutBoxes& batch);
+  void WaitMaxima(uint32_t batch, absl::Duration wait, Reply<v1::WaitMaximaResponse> reply);
   absl::Status End(const v1::EndPushRequest& request);
   void Wait(absl::Duration wait, Reply<v1::WaitCommitResponse> reply);
   void OnClientGone();
@@ -101,6 +104,7 @@ class Push final : public Activity {
   void Enrol(Reply<void> reply);
   void BeginLife(uint64_t ruled_revision);
   void Lend();
+  absl::Status CheckMayExchange() const;
   void Seal(const v1::EndPushRequest& request);
   void Withdraw();
 
@@ -151,6 +155,7 @@ class Push final : public Activity {
   uint64_t ruled_serial_ = 0;  // Of the view that it was made on.
   std::optional<absl::Time> deferred_until_;
   std::optional<wire::Attempt> attempt_;
+  std::unique_ptr<MaximaExchange> exchange_;  // From its first maxima until its outcome.
   wire::SealedPart sealed_;
   std::shared_ptr<const SealedRanks> ranks_;  // From its sealing until its outcome.
   std::shared_ptr<const void> following_;     // Keeps news of the other ranks coming.

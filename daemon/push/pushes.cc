@@ -72,6 +72,20 @@ void Pushes::OnFinished(uint64_t id) {
   if (model->second.pushes.empty()) models_.erase(model);
 }
 
+void Pushes::ShareMaxima(const v1::ShareMaximaRequest& request,
+                         Reply<v1::ShareMaximaResponse> reply) {
+  const absl::StatusOr<Push*> push = Find(SessionId{request.session()}, request.push());
+  const absl::Status shared = push.ok() ? (*push)->ShareMaxima(request.batch()) : push.status();
+  shared.ok() ? reply(v1::ShareMaximaResponse()) : reply(shared);
+}
+
+void Pushes::WaitMaxima(SessionId session, uint64_t push, uint32_t batch, absl::Duration wait,
+                        Reply<v1::WaitMaximaResponse> reply) {
+  const absl::StatusOr<Push*> found = Find(session, push);
+  if (!found.ok()) return reply(found.status());
+  (*found)->WaitMaxima(batch, wait, std::move(reply));
+}
+
 void Pushes::End(const v1::EndPushRequest& request, Reply<v1::EndPushResponse> reply) {
   const absl::StatusOr<Push*> push = Find(SessionId{request.session()}, request.push());
   const absl::Status ended = push.ok() ? (*push)->End(request) : push.status();
@@ -89,7 +103,13 @@ void Pushes::Wait(SessionId session, uint64_t push, absl::Duration wait,
   (*found)->Wait(wait, std::move(reply));
 }
 
+void Pushes::PoolMaxima(const wire::Process& /*from*/, wire::PoolMaxima request,
+                        Reply<wire::Response> reply) {
+  hub_.Pool(std::move(request), std::move(reply));
+}
+
 void Pushes::OnModelChanged(const catalog::ModelView& view) {
+  hub_.OnModelChanged(view);
   const std::vector<Push*> undecided = Undecided(view.key);
   NoteAbort(view, undecided);
   for (Push* push : undecided) push->OnModelChanged(view);

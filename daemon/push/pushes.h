@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "daemon/push/dependencies.h"
+#include "daemon/push/maxima_hub.h"
 #include "daemon/push/push.h"
 
 namespace rdmad::push {
@@ -19,9 +20,15 @@ class Pushes final : public Actor {
   void OnSessionClosed(SessionId session);
 
   void Begin(PushSpec spec, Reply<v1::BeginPushResponse> reply);
+  void ShareMaxima(const v1::ShareMaximaRequest& request, Reply<v1::ShareMaximaResponse> reply);
+  void WaitMaxima(SessionId session, uint64_t push, uint32_t batch, absl::Duration wait,
+                  Reply<v1::WaitMaximaResponse> reply);
   void End(const v1::EndPushRequest& request, Reply<v1::EndPushResponse> reply);
   void Wait(SessionId session, uint64_t push, absl::Duration wait,
             Reply<v1::WaitCommitResponse> reply);
+
+  // From any rank's node.
+  void PoolMaxima(const wire::Process& from, wire::PoolMaxima request, Reply<wire::Response> reply);
 
   void OnModelChanged(const catalog::ModelView& view);
   void OnMembersChanged(const catalog::MembersRef& members);
@@ -77,6 +84,7 @@ class Pushes final : public Actor {
   std::set<uint64_t> preparing_;  // Has every push that is, and some that were.
   std::map<ModelKey, RecentAbort> recent_aborts_;
   parts::Demands demands_;
+  MaximaHub hub_{deps_};
   bool draining_ = false;
 };
 

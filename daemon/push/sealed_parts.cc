@@ -27,6 +27,20 @@ absl::Status HolderLeft(const wire::Process& holder, int rank) {
                  Quote(holder.node()), rank);
 }
 
+std::map<int, wire::Process> LocateRanks(const catalog::ModelView& view, uint64_t life,
+                                         absl::FunctionRef<bool(int)> wanted) {
+  std::map<int, wire::Process> nodes;
+  for (const auto& [name, roster] : view.rosters->of_trainers) {
+    for (const wire::Roster::Trainer& trainer : roster->trainers()) {
+      if (trainer.life() == life && wanted(trainer.rank()) &&
+          view.members->IsListed(roster->node())) {
+        nodes.try_emplace(trainer.rank(), roster->node());
+      }
+    }
+  }
+  return nodes;
+}
+
 std::shared_ptr<const void> SealedParts::Follow() {
   std::shared_ptr<catalog::Follower> follower = follower_.lock();
   if (follower != nullptr) return follower;

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "daemon/catalog/follower.h"
 #include "daemon/catalog/view.h"
 
@@ -29,6 +30,10 @@ struct SealedRanks {
 };
 
 absl::Status HolderLeft(const wire::Process& holder, int rank);
+
+// For each wanted rank of a life that has begun a push, the member that has it as a client.
+std::map<int, wire::Process> LocateRanks(const catalog::ModelView& view, uint64_t life,
+                                         absl::FunctionRef<bool(int)> wanted);
 
 // One model's sealed parts, on all nodes. Each change to one costs the same for any world size.
 class SealedParts {

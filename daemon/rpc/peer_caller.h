@@ -11,7 +11,7 @@ namespace rdmad::rpc {
 
 // It changes whenever daemons of two releases could misunderstand each other. A daemon refuses
 // calls in any other.
-inline constexpr uint32_t kPeerProtocol = 4;
+inline constexpr uint32_t kPeerProtocol = 5;
 
 inline constexpr absl::Duration kPeerCallTimeout = absl::Seconds(10);
 inline constexpr absl::Duration kPingTimeout = absl::Seconds(2);

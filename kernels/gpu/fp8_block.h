@@ -30,6 +30,10 @@ class Fp8Block {
     const uint64_t across = (entry_.columns + kSide - 1) / kSide;
     first_row_ = block / across * kSide;
     first_column_ = block % across * kSide;
+    given_scale_ = entry_.given_scales == 0
+                       ? entry_.scale
+                       : memory.template Load<float>(launch.table + entry_.given_scales +
+                                                     (block * sizeof(float)));
   }
 
   // `all(step)` has every thread call `step(thread)`, and returns when they all have.
@@ -52,7 +56,7 @@ class Fp8Block {
     all([&](uint32_t thread) {
       uint32_t largest = 0;
       for (const uint32_t found : shared_.largest) largest = found > largest ? found : largest;
-      const float scale = entry_.scales == 0 ? entry_.scale : Fp8ScaleFor(largest);
+      const float scale = entry_.scales == 0 ? given_scale_ : Fp8ScaleFor(largest);
       if (thread == 0) Report(largest, scale);
       if (entry_.target != 0) Quantise<From>(thread, scale);
     });
@@ -144,6 +148,7 @@ class Fp8Block {
   const Fp8Entry entry_;
   uint64_t first_row_ = 0;
   uint64_t first_column_ = 0;
+  float given_scale_ = 0;
 };
 
 }  // namespace rdmad::gpu

@@ -1,8 +1,8 @@
 #pragma once
 
 // What one launch of a kernel is told. The table lies in GPU memory. For copies it holds the hash's
-// keys, then an entry for each copy, then the entries' outer axes. Other kernels' hold only
-// entries.
+// keys, then an entry for each copy, then the entries' outer axes. For FP8 it holds entries,
+// then their given scales. Other kernels' hold only entries.
 
 #include <array>
 #include <cstdint>
@@ -64,6 +64,7 @@ struct alignas(kChunkBytes) Fp8Entry {
   uint64_t scales;
   uint64_t scales_stride_bytes;
   float scale;
+  uint32_t given_scales;  // A byte offset into the table, or zero. They are dense.
   Format from;
 };
 

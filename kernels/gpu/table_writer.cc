@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstring>
 
+#include "common/check.h"
 #include "kernels/checksum.h"
 #include "kernels/gpu/block.h"
 
@@ -15,6 +16,7 @@ namespace {
 
 static_assert(kBlockBytes == kChecksumBlockBytes && kRoundBytes == kChecksumPaddingBytes);
 static_assert(kChunkBytes == kShardAlignmentBytes);
+static_assert(sizeof(Fp8Entry) + (kMostGivenScales * sizeof(float)) <= kLeastTableRoomBytes);
 
 Keys MakeKeys() {
   Keys keys = {.start = XXH3_INIT_ACC};
@@ -65,7 +67,27 @@ size_t OuterAxisBytes(const CopyOp& op) {
   return (std::max<size_t>(op.axes.size(), 1) - 1) * sizeof(Axis);
 }
 
+size_t GivenScaleBytes(const Fp8Op& op) {
+  const int64_t count = op.given_scales == nullptr ? 0 : op.BlockRows() * op.BlockColumns();
+  RDMAD_CHECK(count <= kMostGivenScales);
+  return count * sizeof(float);
+}
+
 uint64_t AddressOf(const std::byte* data) { return reinterpret_cast<uintptr_t>(data); }
+
+Fp8Entry Describe(const Fp8Op& op) {
+  return {.source = AddressOf(op.source),
+          .rows = static_cast<uint64_t>(op.rows),
+          .columns = static_cast<uint64_t>(op.columns),
+          .row_stride_bytes = op.row_stride_bytes,
+          .column_stride_bytes = op.column_stride_bytes,
+          .target = AddressOf(op.target),
+          .target_stride_bytes = static_cast<uint64_t>(op.target_stride_bytes),
+          .scales = AddressOf(op.scales),
+          .scales_stride_bytes = static_cast<uint64_t>(op.scales_stride_bytes),
+          .scale = op.scale,
+          .from = FormatOf(op.from)};
+}
 
 DeltaEntry Describe(const EncodeOp& op) {
   return {AddressOf(op.base), AddressOf(op.changed.data()), AddressOf(op.room.data()),
@@ -134,23 +156,27 @@ WrittenTable WriteTable(absl::Span<const PhasedCopy> ops, std::span<std::byte> r
 
 WrittenTable WriteTable(absl::Span<const Fp8Op> ops, std::span<std::byte> room) {
   WrittenTable table = {.kernel = Kernel::kFp8};
-  for (const Fp8Op& op : ops.subspan(0, room.size() / sizeof(Fp8Entry))) {
-    const Fp8Entry entry = {.first_block = table.block_count,
-                            .source = reinterpret_cast<uintptr_t>(op.source),
-                            .rows = static_cast<uint64_t>(op.rows),
-                            .columns = static_cast<uint64_t>(op.columns),
-                            .row_stride_bytes = op.row_stride_bytes,
-                            .column_stride_bytes = op.column_stride_bytes,
-                            .target = reinterpret_cast<uintptr_t>(op.target),
-                            .target_stride_bytes = static_cast<uint64_t>(op.target_stride_bytes),
-                            .scales = reinterpret_cast<uintptr_t>(op.scales),
-                            .scales_stride_bytes = static_cast<uint64_t>(op.scales_stride_bytes),
-                            .scale = op.scale,
-                            .from = FormatOf(op.from)};
-    std::memcpy(&room[table.size_bytes], &entry, sizeof(entry));
-    table.size_bytes += sizeof(entry);
-    table.block_count += op.BlockRows() * op.BlockColumns();
+  for (const Fp8Op& op : ops) {
+    if (table.size_bytes + sizeof(Fp8Entry) + GivenScaleBytes(op) > room.size()) break;
+    table.size_bytes += sizeof(Fp8Entry) + GivenScaleBytes(op);
     ++table.entry_count;
+  }
+
+  size_t next_entry = 0;
+  size_t next_scale = table.entry_count * sizeof(Fp8Entry);
+  for (const Fp8Op& op : ops.first(table.entry_count)) {
+    Fp8Entry entry = Describe(op);
+    entry.first_block = table.block_count;
+    if (op.given_scales != nullptr) {
+      entry.given_scales = static_cast<uint32_t>(next_scale);
+      const size_t row_bytes = op.BlockColumns() * sizeof(float);
+      for (int64_t row = 0; row < op.BlockRows(); ++row, next_scale += row_bytes) {
+        std::memcpy(&room[next_scale], op.given_scales + (row * op.blocks_stride), row_bytes);
+      }
+    }
+    std::memcpy(&room[next_entry], &entry, sizeof(entry));
+    next_entry += sizeof(entry);
+    table.block_count += op.BlockRows() * op.BlockColumns();
   }
   return table;
 }

@@ -96,9 +96,14 @@ absl::Status Workspace::Quantise(absl::Span<const Fp8Op> ops, GpuStream stream,
   RDMAD_RETURN_IF_ERROR(Finish(Start(ops, Output::kExact, stream, &by_block), stream));
   auto next = by_block.begin();
   for (const Fp8Op& op : ops) {
-    uint64_t most = 0;
-    for (int64_t i = op.BlockRows() * op.BlockColumns(); i > 0; --i) most = std::max(most, *next++);
-    largest.push_back(static_cast<uint32_t>(most));
+    uint32_t& most = largest.emplace_back();
+    for (int64_t row = 0; row < op.BlockRows(); ++row) {
+      for (int64_t column = 0; column < op.BlockColumns(); ++column) {
+        const auto found = static_cast<uint32_t>(*next++);
+        if (op.maxima != nullptr) op.maxima[(row * op.blocks_stride) + column] = found;
+        most = std::max(most, found);
+      }
+    }
   }
   return absl::OkStatus();
 }

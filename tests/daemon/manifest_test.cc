@@ -3,6 +3,7 @@
 #include "absl/strings/str_cat.h"
 #include "daemon/plan/plan.h"
 #include "daemon/plan/replicas.h"
+#include "kernels/fp8_layout.h"
 #include "tests/daemon/layouts.h"
 #include "tests/support/daemon_names.h"
 #include "tests/support/matchers.h"
@@ -108,6 +109,29 @@ TEST(ManifestTest, RegularShardingIsStoredAsARule) {
   // One layout, and one tiling for each of the five shapes, against 25,600 shards.
   EXPECT_LE(Must(BuildManifest(fsdp))->CountRecords(), 100 + (5 * 256));
   EXPECT_LT(Must(BuildManifest(mesh))->CountRecords(), 256 * 100 / 8);
+}
+
+TEST(ManifestTest, SoAreTheScalesOfBlocksThatItCuts) {
+  constexpr int kRanks = 256;
+  std::vector<Layout> ranks;
+  for (int rank = 0; rank < kRanks; ++rank) {
+    Layout& layout = ranks.emplace_back();
+    for (const int64_t rows : {768, 7168, 53'248}) {
+      const Dims shape = {rows, 2000};
+      const Interval held = Chunk(rows, kRanks, rank);
+      const Box box = {{held.offset, 0}, {held.extent, 2000}};
+      layout.shards.push_back({{absl::StrCat(rows), DType::kF8E4M3, shape}, box});
+      layout.shards.push_back(
+          {{absl::StrCat(rows, "_scale_inv"), DType::kF32, BlocksOf(Box::Whole(shape)).extent},
+           BlocksStartingIn(box)});
+    }
+  }
+  const ManifestRef manifest = Must(BuildManifest(ranks));
+  for (int rank = 0; rank < kRanks; ++rank) {
+    const PartLayout& layout = *manifest->layout(rank);
+    EXPECT_EQ(layout.document->id, manifest->layout(0)->document->id) << rank;
+    EXPECT_EQ(layout.shards.back().BoxFor(rank), ranks[rank].shards.back().box) << rank;
+  }
 }
 
 TEST(ManifestTest, ATrillionParameterModelIsNoLargerThanOneRanksLayout) {

@@ -105,6 +105,8 @@ void CallAsClient(const std::string& bytes) {
   Try<v1::UploadRequest, v1::UploadResponse>(node, bytes);
   Try<v1::DownloadRequest, v1::DownloadResponse>(node, bytes);
   Try<v1::BeginPushRequest, v1::BeginPushResponse>(node, bytes);
+  Try<v1::ShareMaximaRequest, v1::ShareMaximaResponse>(node, bytes);
+  Try<v1::WaitMaximaRequest, v1::WaitMaximaResponse>(node, bytes);
   Try<v1::EndPushRequest, v1::EndPushResponse>(node, bytes);
   Try<v1::WaitCommitRequest, v1::WaitCommitResponse>(node, bytes);
   Try<v1::StageRequest, v1::StageResponse>(node, bytes);

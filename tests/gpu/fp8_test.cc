@@ -48,6 +48,49 @@ TEST_F(Fp8KernelTest, OneScaleForAllBlocks) {
   ExpectSame(matrices, 41.3F);
 }
 
+TEST_F(Fp8KernelTest, GivenScalesAndEachBlocksMaximum) {
+  for (Fp8Case& matrix : RandomMatrices(30)) {
+    const DeviceBytes source(*gpu, matrix.source.bytes);
+    const DeviceBytes output(*gpu, matrix.output);
+    std::array ops = {matrix.Plan(source.data(), output.data()),
+                      matrix.Plan(matrix.source.bytes.data(), matrix.output.data())};
+    const int64_t stride = ops[0].BlockColumns() + 1;
+    std::vector<float> scales(ops[0].BlockRows() * stride);
+    for (float& scale : scales) scale = static_cast<float>(dice.Between(41, 4000));
+    std::array maxima = {std::vector<uint32_t>(scales.size()),
+                         std::vector<uint32_t>(scales.size())};
+    for (size_t i = 0; i < ops.size(); ++i) {
+      ops[i].scales = nullptr;
+      ops[i].given_scales = scales.data();
+      ops[i].maxima = maxima[i].data();
+      ops[i].blocks_stride = stride;
+    }
+    EXPECT_EQ(Must(gpu->Quantise({ops[0]})), RunFp8({ops[1]}, threads));
+    EXPECT_EQ(maxima[0], maxima[1]);
+    EXPECT_TRUE(output.Read() == matrix.output);
+  }
+}
+
+TEST_F(Fp8KernelTest, MoreGivenScalesThanOneTableHolds) {
+  const Box box = Box::Whole({30'000, 1, 1});
+  std::vector<float> scales(box.Elements());
+  for (float& scale : scales) scale = static_cast<float>(dice.Between(1, 100));
+  const std::vector<float> values(scales.size(), 100);
+  const auto bytes = std::as_bytes(std::span(values));
+  const DeviceBytes source(*gpu, Bytes(bytes.begin(), bytes.end()));
+  Bytes expected(scales.size());
+  const DeviceBytes output(*gpu, expected);
+  std::vector<Fp8Op> ops = ListMatrices(DType::kF32, {source.data(), box});
+  for (size_t i = 0; i < ops.size(); ++i) {
+    ops[i].target = output.data() + i;
+    ops[i].given_scales = &scales[i];
+    expected[i] =
+        static_cast<std::byte>(ToScaledE4M3(std::bit_cast<uint32_t>(values[i]), scales[i]));
+  }
+  Must(gpu->Quantise(ops));
+  EXPECT_TRUE(output.Read() == expected);
+}
+
 TEST_F(Fp8KernelTest, ZerosAndDenormalsGetTheLeastScale) {
   std::vector<Fp8Case> matrices;
   Fp8Case& matrix = matrices.emplace_back(dice, DType::kF32, Dims{130, 128});

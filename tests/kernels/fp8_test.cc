@@ -77,14 +77,60 @@ TEST(Fp8Test, StridedAndRaggedMatricesEqualTheObviousLoop) {
   }
 }
 
-TEST(Fp8Test, ACutBlockIsNamedWithAShardingThatWouldDo) {
-  const Dims shape = {4, 1536, 300};
-  EXPECT_TRUE(Succeeds(CheckWholeBlocks(shape, {{1, 128, 256}, {1, 256, 44}})));
-  EXPECT_TRUE(Succeeds(CheckWholeBlocks(shape, {{1, 5, 7}, {0, 9, 9}})));
-  EXPECT_TRUE(Fails(CheckWholeBlocks(shape, {{0, 0, 0}, {4, 192, 300}}), Code::kInvalidArgument,
-                    {"rows 0:192", "block of rows 128:256", "as 6 equal shares"}));
-  EXPECT_TRUE(Fails(CheckWholeBlocks(shape, {{0, 0, 290}, {4, 128, 10}}), Code::kInvalidArgument,
-                    {"columns 290:300", "block of columns 256:300"}));
+TEST(Fp8Test, MeasuredMaximaGivenBackAsScalesMakeTheSameValues) {
+  ThreadPool threads("test", 2);
+  for (uint64_t seed = 0; seed < 30; ++seed) {
+    Dice dice(seed);
+    Fp8Case matrix = Fp8Case::Random(dice);
+    std::vector<std::byte> in_two_passes = matrix.output;
+    Fp8Op op = matrix.Plan(matrix.source.bytes.data(), matrix.output.data());
+    op.blocks_stride = op.BlockColumns() + 1;
+    std::vector<uint32_t> maxima(op.BlockRows() * op.blocks_stride);
+    op.maxima = maxima.data();
+    RunFp8({op}, threads);
+
+    std::vector<float> scales(maxima.size());
+    std::ranges::transform(maxima, scales.begin(), Fp8ScaleFor);
+    op.target = in_two_passes.data();
+    op.scales = nullptr;
+    op.given_scales = scales.data();
+    RunFp8({op}, threads);
+    ASSERT_EQ(std::memcmp(op.target, matrix.output.data(), op.rows * op.columns), 0) << seed;
+  }
+}
+
+// Whether, on side `d`, the box holds all of each block that it touches.
+bool HasWholeBlocks(DimsView shape, const Box& box, size_t d) {
+  return box.offset[d] % 128 == 0 && (box.end(d) % 128 == 0 || box.end(d) == shape[d]);
+}
+
+TEST(Fp8Test, WholeAndCutBlocksTileABox) {
+  for (uint64_t seed = 0; seed < 2000; ++seed) {
+    SCOPED_TRACE(seed);
+    Dice dice(seed);
+    const Dims shape = {dice.Between(1, 4), dice.Between(1, 700), 64 * dice.Between(1, 12)};
+    const Box box = dice.BoxIn(DType::kU8, Box::Whole(shape));
+    const int64_t most_blocks = dice.Between(1, 8);
+    std::vector<Box> parts = ListCutBlocks(shape, box, most_blocks);
+    for (const Box& part : parts) {
+      const Box blocks = BlocksOf(part);
+      ASSERT_LE(blocks.Elements(), most_blocks);
+      ASSERT_FALSE(HasWholeBlocks(shape, part, 1) && HasWholeBlocks(shape, part, 2));
+      for (const size_t d : {1, 2})
+        ASSERT_TRUE(HasWholeBlocks(shape, part, d) || blocks.extent[d] == 1);
+    }
+    if (const std::optional<Box> whole = FindWholeBlocks(shape, box)) {
+      ASSERT_TRUE(HasWholeBlocks(shape, *whole, 1) && HasWholeBlocks(shape, *whole, 2));
+      parts.push_back(*whole);
+    }
+    int64_t elements = 0;
+    for (size_t i = 0; i < parts.size(); ++i) {
+      ASSERT_TRUE(box.Contains(parts[i]));
+      for (size_t j = 0; j < i; ++j) ASSERT_FALSE(Intersect(parts[i], parts[j]));
+      elements += parts[i].Elements();
+    }
+    ASSERT_EQ(elements, box.Elements());
+  }
 }
 
 }  // namespace

@@ -1,6 +1,11 @@
-"""FP8 in plain torch, on the CPU. On CUDA, torch divides by a number through its reciprocal."""
+"""FP8 in plain torch, on the CPU, and weights to try it on.
+
+On CUDA, torch divides by a number through its reciprocal.
+"""
 
 import torch
+
+import rdmad
 
 
 def quantised(name, weight, kind="block"):
@@ -21,3 +26,14 @@ def all_quantised(tensors, kind="block"):
     return {
         k: v for name, weight in tensors.items() for k, v in quantised(name, weight, kind).items()
     }
+
+
+def weight(*shape, seed=0):
+    """Its magnitudes span all of e4m3, and differ from block to block."""
+    generator = torch.Generator().manual_seed(seed)
+    spread = 2.0 ** torch.randint(-16, 3, shape, generator=generator)
+    return torch.randn(shape, generator=generator) * spread
+
+
+def rows(whole, start, end):
+    return rdmad.Shard(whole[start:end], whole.shape, (start, 0))

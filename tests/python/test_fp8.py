@@ -3,13 +3,16 @@
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import rdmad
-from tests.python.fp8_reference import all_quantised, quantised
+from tests.frameworks.trainers.wire import Wire
+from tests.python.fp8_reference import all_quantised, quantised, rows, weight
 from tests.python.helpers import commit, commit_ranks, raises, same, stored_bytes
 from tests.python.ranks import Ranks
 
@@ -17,17 +20,6 @@ KINDS = ["block", "tensor"]
 forms = pytest.mark.parametrize(
     "form", [dict, lambda tensors: iter(tensors.items())], ids=["dict", "iterator"]
 )
-
-
-def weight(*shape, seed=0):
-    """Its magnitudes span all of e4m3, and differ from block to block."""
-    generator = torch.Generator().manual_seed(seed)
-    spread = 2.0 ** torch.randint(-16, 3, shape, generator=generator)
-    return torch.randn(shape, generator=generator) * spread
-
-
-def rows(whole, start, end):
-    return rdmad.Shard(whole[start:end], whole.shape, (start, 0))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -171,13 +163,11 @@ def with_one(value):
 
 
 REFUSALS = {
-    # Field case 33: a group of 1856 rows is no whole number of blocks.
-    "cut": (
-        {"w": rows(weight(3712, 8), 1856, 3712)},
-        {"fp8": "block"},
-        ["'w'", "rows 1856:3712", "block of rows 1792:1920", "multiples of 128"],
+    "per rank": (
+        {"w": rows(weight(256, 8), 100, 256)},
+        {"fp8": "block", "per_rank": "w"},
+        ["'w'", "[100:256, 0:8] shares an FP8 scale", "out of per_rank"],
     ),
-    "split": ({"w": rows(weight(256, 8), 128, 256)}, {"fp8": "tensor"}, ["'w'", "Use block"]),
     "nan": (with_one(torch.nan), {"fp8": "block"}, ["'w'", "a NaN"]),
     "infinity": (with_one(-torch.inf), {"fp8": "tensor"}, ["'w'", "an infinity"]),
     "name": (
@@ -262,31 +252,73 @@ def test_dtensor_ranks_quantise_as_one_would(ranks, pair, clients, stream):
     )
 
 
-def gathered(state):
-    for index, (name, tensor) in enumerate(state.items()):
-        whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-        if index % dist.get_world_size() == dist.get_rank():
-            yield name, whole
+def layers():
+    """On four ranks: even rows, uneven ones, fewer than a block's, and fewer than the ranks."""
+    shapes = {"even": (768, 130), "uneven": (301, 260), "thin": (40, 300), "router": (3, 130)}
+    model = nn.Module()
+    for name, (outputs, inputs) in shapes.items():
+        model.add_module(name, nn.Linear(inputs, outputs, bias=False))
+    model.experts = nn.Parameter(torch.empty(6, 200, 130))
+    for seed, parameter in enumerate(model.parameters()):
+        parameter.data = weight(*parameter.shape, seed=seed)
+    return model
 
 
-def push_fsdp(socket, features, gather):
-    layer = nn.Linear(130, features, bias=False)
-    layer.weight.data = weight(features, 130)
-    state = fully_shard(layer, mesh=init_device_mesh("cpu", (4,))).state_dict()
-    given = gathered(state) if gather else state
-    with rdmad.connect(socket) as client:
-        try:
-            commit(client, given, version=1, rank=dist.get_rank(), world_size=4, fp8="block")
-        except rdmad.InvalidArgumentError as error:
-            return str(error)
-    return None
+def with_fsdp2(model):
+    return fully_shard(model, mesh=init_device_mesh("cpu", (4,)))
 
 
-def test_fsdp_is_refused_where_it_cuts_blocks_and_the_advice_works(ranks, daemon, client):
-    for rank, error in enumerate(ranks.run(push_fsdp, daemon.socket, 768, False)):
-        assert f"'weight': rows {192 * rank}:{192 * rank + 192} cut through" in error
-        assert "as 3 equal shares would" in error
-    for features, gather in [(768, True), (1024, False)]:
-        assert ranks.run(push_fsdp, daemon.socket, features, gather) == [None] * 4
-        assert same(client.pull("m"), quantised("weight", weight(features, 130)))
-        client.remove("m")
+def with_experts_cut_by_row(model):
+    mesh = init_device_mesh("cpu", (4,))
+    return fully_shard(model, mesh=mesh, shard_placement_fn=lambda p: Shard(p.ndim - 2))
+
+
+def with_hsdp(model):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+    return fully_shard(model, mesh=mesh)
+
+
+def with_fsdp2_and_tp(model):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    plan = {"even": ColwiseParallel(), "uneven": RowwiseParallel(), "thin": RowwiseParallel()}
+    return fully_shard(parallelize_module(model, mesh["tp"], plan), mesh=mesh["dp"])
+
+
+def with_fsdp1(model):
+    return FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
+
+
+def push_sharded(sockets, shard, kind):
+    """Returns how many collectives and sends that took."""
+    model = shard(layers())
+    with rdmad.connect(sockets[dist.get_rank() % len(sockets)]) as client, Wire() as wire:
+        commit(client, model, version=1, fp8=kind, rank=dist.get_rank(), world_size=4)
+    return wire.calls
+
+
+@pytest.mark.parametrize(
+    ("shard", "kind"),
+    [
+        (with_fsdp2, "block"),
+        (with_fsdp2, "tensor"),
+        (with_experts_cut_by_row, "block"),
+        (with_hsdp, "block"),
+        (with_fsdp2_and_tp, "block"),
+        (with_fsdp1, "block"),
+    ],
+)
+def test_sharded_modules_quantise_as_one_rank_would_with_no_collective(
+    ranks, pair, clients, shard, kind
+):
+    assert ranks.run(push_sharded, [node.socket for node in pair], shard, kind) == [0] * 4
+    assert same(clients[0].pull("m", version=1), all_quantised(layers().state_dict(), kind))
+
+
+def test_each_fsdp_rank_stores_its_share_and_rdmactl_reads_the_version(ranks, cluster, tmp_path):
+    nodes = [cluster.node(f"node{rank}", "--transports=tcp") for rank in range(4)]
+    ranks.run(push_sharded, [node.socket for node in nodes], with_experts_cut_by_row, "block")
+    expected = all_quantised(layers().state_dict())
+    reader = cluster.node("reader", "--transports=tcp")
+    assert same(load_file(reader.ctl("pull", "m", tmp_path / "out")["file"]), expected)
+    share = sum(tensor.nbytes for tensor in expected.values()) / 4
+    assert [node.bytes_sent() for node in nodes] == pytest.approx([share] * 4, rel=0.02)

@@ -115,6 +115,23 @@ absl::StatusOr<uint64_t> SimClient::BeginPush(const RankWeights& weights,
   return loan.push();
 }
 
+absl::Status SimClient::ShareMaxima(uint64_t push, const v1::CutBoxes& batch) {
+  v1::ShareMaximaRequest request;
+  request.set_push(push);
+  *request.mutable_batch() = batch;
+  return Call<v1::ShareMaximaResponse>(request).status();
+}
+
+absl::StatusOr<std::vector<uint32_t>> SimClient::WaitMaxima(uint64_t push, uint32_t batch) {
+  v1::WaitMaximaRequest request;
+  request.set_push(push);
+  request.set_batch(batch);
+  request.set_wait_seconds(kPatienceSeconds);
+  RDMAD_ASSIGN_OR_RETURN(const auto response, Call<v1::WaitMaximaResponse>(request));
+  if (response.pending()) return absl::UnknownError("it is pending");
+  return std::vector(response.maxima().begin(), response.maxima().end());
+}
+
 absl::StatusOr<std::vector<uint64_t>> SimClient::SealAndList(uint64_t push) {
   v1::EndPushRequest request = std::move(seals_[push]);
   seals_.erase(push);

@@ -53,6 +53,8 @@ class SimClient {
 
   // Borrows a segment and fills it.
   absl::StatusOr<uint64_t> BeginPush(const RankWeights& weights, const PushOptions& options);
+  absl::Status ShareMaxima(uint64_t push, const v1::CutBoxes& batch);
+  absl::StatusOr<std::vector<uint32_t>> WaitMaxima(uint64_t push, uint32_t batch);
   absl::Status Seal(uint64_t push) { return SealAndList(push).status(); }
   // Also returns the earlier pushes that are decided.
   absl::StatusOr<std::vector<uint64_t>> SealAndList(uint64_t push);

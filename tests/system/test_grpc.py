@@ -140,14 +140,14 @@ def test_another_release_is_refused_by_name(cluster):
             request = peer.message("rdmad.wire.Request", protocol=protocol, **fields)
             return peer.send("Call", request)
 
-        assert call(4, hello={}).ports.node == "current"
-        for protocol in (0, 1, 3, 5, 900):
+        assert call(5, hello={}).ports.node == "current"
+        for protocol in (0, 1, 4, 6, 900):
             with pytest.raises(grpc.RpcError) as refusal:
                 call(protocol, hello={})
-            assert f"'current' runs release '{ours}' (protocol 4)" in refusal.value.details()
+            assert f"'current' runs release '{ours}' (protocol 5)" in refusal.value.details()
             assert f"'other' runs release '9.9.9' (protocol {protocol})" in refusal.value.details()
         with pytest.raises(grpc.RpcError, match=f"'{ours}', which does not know .* '9.9.9'"):
-            call(4, to={"node": "current"})
+            call(5, to={"node": "current"})
 
 
 def scramble(message, dice, known):

@@ -56,7 +56,8 @@ struct Shard {
   void* cuda_stream = nullptr;
 
   // A push stores it as F8_E4M3, and adds its F32 scales. It must be F32, BF16 or F16, have two
-  // dimensions or more, be finite, and hold everything that shares a scale with any of it.
+  // dimensions or more, and be finite. If it shares a scale with another shard, the push waits for
+  // the rank that has that one.
   std::optional<Fp8Scale> fp8;
 };
 
@@ -90,7 +91,7 @@ struct PushOptions {
   std::map<std::string, std::string> aliases;
   std::map<std::string, std::string> metadata;  // Rank 0's is kept with the version.
 
-  // Bounds the wait for memory, and then the wait for the other ranks.
+  // Bounds the wait for memory, and then each wait for the other ranks.
   absl::Duration timeout = absl::Minutes(5);
   ProgressCallback on_progress;
 
@@ -459,8 +460,8 @@ class Client {
   ~Client();
 
   // Takes a snapshot of this rank's shards; once it returns they may change. It waits for no other
-  // rank. If an earlier push has failed and nobody waited for it, this one is still made, and then
-  // returns that error.
+  // rank, unless they share an FP8 scale. If an earlier push has failed and nobody waited for it,
+  // this one is still made, and then returns that error.
   absl::StatusOr<PushHandle> Push(const std::string& model, absl::Span<const Shard> shards,
                                   const PushOptions& options = {});
   absl::StatusOr<PushHandle> Push(const std::string& model, const PreparedShards& shards,

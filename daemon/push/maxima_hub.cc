@@ -1,0 +1,86 @@
+#include "daemon/push/maxima_hub.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "daemon/base/limits.h"
+
+namespace rdmad::push {
+namespace {
+
+// What a pool takes with nothing in it. Counting that also bounds their number.
+constexpr uint64_t kBytesPerPool = 1 * kMiB;
+
+absl::Duration ParseMillis(int64_t millis) {
+  return std::clamp(absl::Milliseconds(millis), absl::ZeroDuration(), kMaxTimeout);
+}
+
+}  // namespace
+
+void MaximaHub::Pool(wire::PoolMaxima request, Reply<wire::Response> reply) {
+  auto parse = [bytes = std::move(*request.mutable_boxes())] { return CutBox::ParseAll(bytes); };
+  auto add = [this, request = std::move(request),
+              reply = std::move(reply)](absl::StatusOr<std::vector<CutBox>> boxes) mutable {
+    if (!boxes.ok()) return reply(boxes.status());
+    OpenPool& pool = Open(request);
+    absl::StatusOr<MaximaPool::Question> question = Add(pool, request, *std::move(boxes));
+    if (!question.ok()) return reply(question.status());
+    Park(pool, *std::move(question), ParseMillis(request.wait_ms()), std::move(reply));
+    AnswerSettled(pool);
+  };
+  Offload(Work::kCompute, std::move(parse), Then<std::vector<CutBox>>(std::move(add)));
+}
+
+void MaximaHub::OnModelChanged(const catalog::ModelView& view) {
+  pools_.remove_if([&](const OpenPool& pool) {
+    return pool.model == view.key && view.record->revision() >= pool.revision &&
+           catalog::OutcomeOf(*view.record, pool.attempt).has_value();
+  });
+}
+
+MaximaHub::OpenPool& MaximaHub::Open(const wire::PoolMaxima& request) {
+  const ModelKey model = {request.name_space(), request.model()};
+  auto pool = std::ranges::find_if(pools_, [&](const OpenPool& open) {
+    return open.model == model && catalog::SameAttempt(open.attempt, request.attempt());
+  });
+  if (pool == pools_.end()) {
+    pool = pools_.insert(pool, {model, request.attempt(), request.revision()});
+  }
+  // The caller waits for its maxima, and then for the commit, before it aborts the attempt.
+  pool->expires = std::max(pool->expires, Now() + (2 * ParseMillis(request.timeout_ms())));
+  pool->expiry = At(pool->expires, [this, pool] { pools_.erase(pool); });
+  return *pool;
+}
+
+absl::StatusOr<MaximaPool::Question> MaximaHub::Add(OpenPool& pool, const wire::PoolMaxima& request,
+                                                    std::vector<CutBox> boxes) {
+  uint64_t bytes = pool.maxima.MeasureGrowth(boxes);
+  for (const OpenPool& open : pools_) bytes += kBytesPerPool + open.maxima.size_bytes();
+  RDMAD_RETURN_IF_ERROR(deps_.workspace.CheckFits(bytes, "pooling the maxima of FP8 blocks"));
+  return pool.maxima.Add(request.rank(), request.push(), std::move(boxes));
+}
+
+void MaximaHub::Park(OpenPool& pool, MaximaPool::Question question, absl::Duration wait,
+                     Reply<wire::Response> reply) {
+  const auto waiter =
+      pool.waiters.insert(pool.waiters.end(), {std::move(question), std::move(reply)});
+  waiter->patience = After(wait, [&pool, waiter] {
+    wire::Response response;
+    response.mutable_pooled()->set_lacking(waiter->question.DescribeLack());
+    waiter->reply(std::move(response));
+    pool.waiters.erase(waiter);
+  });
+}
+
+void MaximaHub::AnswerSettled(OpenPool& pool) {
+  for (Waiter& waiter : pool.waiters) {
+    if (!waiter.question.IsSettled()) continue;
+    const std::vector<uint32_t> maxima = waiter.question.Answer();
+    wire::Response response;
+    response.mutable_pooled()->mutable_maxima()->Add(maxima.begin(), maxima.end());
+    waiter.reply(std::move(response));
+  }
+  pool.waiters.remove_if([](const Waiter& waiter) { return !waiter.reply.pending(); });
+}
+
+}  // namespace rdmad::push

@@ -73,8 +73,7 @@ def find_bridge(config: Any, models: list[Any]) -> Bridge | None:
             "be followed without gathering; push what its export_hf_weights yields"
         )
     bridge.hf_pretrained = bridge.hf_config = config
-    if validate := getattr(bridge, "validate_hf_export", None):
-        validate(models)
+    bridge.validate_hf_export(models)
     return Bridge(bridge)
 
 

@@ -222,6 +222,7 @@ need_test_tools() {
 
 # need_environment FOLDER FOLDER_OF_LISTS [BASE]
 # It also sees the packages of BASE (default: .venv/), so that their pins stay as they are.
+# Megatron asks for Python 3.12, and runs on Debian 12's 3.11.
 need_environment() {
   local folder=$1 lists=$2 base=${3:-.venv}
   cat "$lists"/*.txt | cmp -s - "$folder/installed" && return
@@ -232,7 +233,7 @@ need_environment() {
     >"$("$folder/bin/python" -c "$where")/project.pth"
   local install=("$folder/bin/pip" install --quiet --no-compile --no-warn-conflicts)
   { [[ ! -e $lists/dependencies.txt ]] || "${install[@]}" --requirement "$lists/dependencies.txt"; } &&
-    "${install[@]}" --no-deps --requirement "$lists/requirements.txt" &&
+    "${install[@]}" --no-deps --ignore-requires-python --requirement "$lists/requirements.txt" &&
     cat "$lists"/*.txt >"$folder/installed"
 }
 

@@ -40,7 +40,7 @@ def boxes_of(name: str, parameter: Any) -> list[Shard]:
             f"tensor {name!r} has been swapped out by DeepSpeed; set offload_param's device to "
             "cpu, not nvme"
         )
-    if hasattr(partition, "ds_quant_scale"):
+    if partition.is_floating_point() != parameter.is_floating_point():
         raise InvalidArgumentError(
             f"tensor {name!r} is held quantised by DeepSpeed; turn off "
             "zero_quantized_nontrainable_weights"

@@ -75,16 +75,18 @@ def test_a_plain_model_gets_the_engines_logits(
 
 
 def refuse_what_cannot_be_placed(socket):
-    """Each setting needs a GPU or a disk, so it is marked on a real engine as DeepSpeed marks it."""
+    """These settings need other hardware or other models, so their marks go on a real engine."""
     engine = trained_engine(build(TIED, 1), 3)
-    partition = next(engine.parameters()).ds_tensor
+    parameter = next(engine.parameters())
+    partition, quantised = parameter.ds_tensor, parameter.ds_tensor.to(torch.int8)
+    quantised.status = partition.status
     with rdmad.connect(socket) as client:
         for owner, field, value, phrase in [
             (engine, "pipeline_parallelism", True, "pipeline parallelism"),
             (engine, "mp_world_size", 2, "tensor parallelism"),
             (engine, "has_moe_layers", True, "MoE"),
             (partition, "status", type(partition.status).NOT_AVAILABLE, "swapped out"),
-            (partition, "ds_quant_scale", 1, "quantised"),
+            (parameter, "ds_tensor", quantised, "quantised"),
         ]:
             marked = mock.patch.dict(vars(owner), {field: value})
             with marked, raises(rdmad.InvalidArgumentError, phrase):

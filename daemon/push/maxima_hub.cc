@@ -15,6 +15,13 @@ absl::Duration ParseMillis(int64_t millis) {
   return std::clamp(absl::Milliseconds(millis), absl::ZeroDuration(), kMaxTimeout);
 }
 
+wire::Response AnswerTo(const MaximaPool::Question& question) {
+  const std::vector<uint32_t> maxima = question.Answer();
+  wire::Response response;
+  response.mutable_pooled()->mutable_maxima()->Add(maxima.begin(), maxima.end());
+  return response;
+}
+
 }  // namespace
 
 void MaximaHub::Pool(wire::PoolMaxima request, Reply<wire::Response> reply) {
@@ -23,10 +30,12 @@ void MaximaHub::Pool(wire::PoolMaxima request, Reply<wire::Response> reply) {
               reply = std::move(reply)](absl::StatusOr<std::vector<CutBox>> boxes) mutable {
     if (!boxes.ok()) return reply(boxes.status());
     OpenPool& pool = Open(request);
+    const uint64_t settled_before = pool.maxima.settled_scales();
     absl::StatusOr<MaximaPool::Question> question = Add(pool, request, *std::move(boxes));
+    if (pool.maxima.settled_scales() > settled_before) AnswerSettled(pool);
     if (!question.ok()) return reply(question.status());
+    if (question->IsSettled()) return reply(AnswerTo(*question));
     Park(pool, *std::move(question), ParseMillis(request.wait_ms()), std::move(reply));
-    AnswerSettled(pool);
   };
   Offload(Work::kCompute, std::move(parse), Then<std::vector<CutBox>>(std::move(add)));
 }
@@ -73,14 +82,14 @@ void MaximaHub::Park(OpenPool& pool, MaximaPool::Question question, absl::Durati
 }
 
 void MaximaHub::AnswerSettled(OpenPool& pool) {
-  for (Waiter& waiter : pool.waiters) {
-    if (!waiter.question.IsSettled()) continue;
-    const std::vector<uint32_t> maxima = waiter.question.Answer();
-    wire::Response response;
-    response.mutable_pooled()->mutable_maxima()->Add(maxima.begin(), maxima.end());
-    waiter.reply(std::move(response));
+  for (auto waiter = pool.waiters.begin(); waiter != pool.waiters.end();) {
+    if (waiter->question.IsSettled()) {
+      waiter->reply(AnswerTo(waiter->question));
+      waiter = pool.waiters.erase(waiter);
+    } else {
+      ++waiter;
+    }
   }
-  pool.waiters.remove_if([](const Waiter& waiter) { return !waiter.reply.pending(); });
 }
 
 }  // namespace rdmad::push

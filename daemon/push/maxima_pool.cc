@@ -195,8 +195,10 @@ absl::Status MaximaPool::AddBox(int rank, const CutBox& cut, std::vector<const C
   VisitScales(cut, [&, counts = is_new](int64_t index, int64_t elements) {
     Cell& cell = tensor->cells[index];
     cell.largest = std::max(cell.largest, *maximum++);
-    if (counts) cell.lacking -= std::min(cell.lacking, elements);
     cells.push_back(&cell);
+    if (!counts || cell.lacking == 0) return;
+    cell.lacking -= std::min(cell.lacking, elements);
+    if (cell.lacking == 0) ++settled_scales_;
   });
   return absl::OkStatus();
 }

@@ -61,6 +61,7 @@ class MaximaPool {
   absl::StatusOr<Question> Add(int rank, uint64_t push, std::vector<CutBox> boxes);
 
   uint64_t size_bytes() const { return size_bytes_; }
+  uint64_t settled_scales() const { return settled_scales_; }
 
  private:
   struct Giver {
@@ -82,6 +83,7 @@ class MaximaPool {
   absl::flat_hash_map<std::string, Tensor> tensors_;
   absl::flat_hash_map<int, uint64_t> pushes_;  // By rank.
   uint64_t size_bytes_ = 0;
+  uint64_t settled_scales_ = 0;
 };
 
 }  // namespace rdmad::push

@@ -1,16 +1,19 @@
 """verl's own actors, manager and vLLM servers, under Ray: two ranks to two ranks."""
 
+import itertools
+
 import pytest
 import torch
 
 from tests.frameworks.checkpoints import weights
 from tests.frameworks.recipes import recipe
 from tests.frameworks.verl_on_cpu import Driver, probes
-from tests.frameworks.verl_on_cpu.checks import assert_serves_the_actors, lora
+from tests.frameworks.verl_on_cpu.checks import MARKS, assert_serves_the_actors, lora
 from tests.python.fp8_reference import quantised
+from tests.python.helpers import same
 from tests.system.helpers import eventually
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = MARKS
 
 RECIPE = recipe("verl").replace("\\\n", " ").split()
 RELEASED = [
@@ -18,6 +21,11 @@ RELEASED = [
     "actor_rollout_ref.rollout.checkpoint_engine.custom_backend_module=rdmad.verl",
     "+actor_rollout_ref.rollout.checkpoint_engine.engine_kwargs.rdmad.model=mine",
     "+actor_rollout_ref.rollout.checkpoint_engine.engine_kwargs.rdmad.timeout=200",
+]
+MEGATRON = [
+    "model_engine=megatron",
+    "actor_rollout_ref.actor.megatron.tensor_model_parallel_size=2",
+    *RECIPE,
 ]
 TP1 = "rollout.tensor_model_parallel_size=1"
 STRATEGIES = ["fsdp", "fsdp2"]
@@ -53,12 +61,11 @@ def _served(job):
     return {(rank, name): held[name] for rank, held in enumerate(ranks) for name in held}
 
 
-def _assert_holds_what_verl_gathers(job, path, before, convert=dict):
+def _assert_holds_what_verl_gathers(job, path, before):
     """vLLM's own loader then changes no bit. Returns what is served."""
     served = _served(job)
     assert not [key for key in served if served[key] == before[key]]
     job.on_actors(probes.gather, path)
-    torch.save(convert(torch.load(path)), path)
     job.on_server("on_ranks", probes.vllm_load, str(path))
     assert _served(job) == served
     return served
@@ -73,8 +80,11 @@ def _sync_shard_to_shard(job, global_steps, model="qwen3"):
     whole = sum(tensor.nbytes for tensor in weights(model, 0).values())  # In bfloat16.
     before = _sent(job)
     job.on_actors(probes.watch_wire)
-    assert job.sync(global_steps)["warnings"] == []
-    assert max(job.on_actors(probes.read_wire)) < whole / 1000
+    try:
+        assert job.sync(global_steps)["warnings"] == []
+    finally:
+        collectives = job.on_actors(probes.read_wire)
+    assert max(collectives) < whole / 1000
     sent = [now - then for now, then in zip(_sent(job), before, strict=True)]
     newest = max(job.rollout_daemon.ctl("ls")["versions"], key=lambda v: -v["age_seconds"])
     assert newest["bytes"] == whole
@@ -137,13 +147,28 @@ class TestOneServer:
             assert job.sync(step)["warnings"] == []
             assert_serves_the_actors(job)
 
+    def test_another_engine_is_gathered_and_still_fetched_in_slices(self, job, checkpoints):
+        job.configure(checkpoints("qwen3", 1), RECIPE, ["actor.strategy=fsdp2"])
+        job.on_actors(probes.call_it_another_engine)
+        before = _sent(job)
+        job.sync(1)
+        assert_serves_the_actors(job)
+        first, second = (now - then for now, then in zip(_sent(job), before, strict=True))
+        assert second == 0 < max(job.on_server("last_stop")["staged_bytes"]) < 0.52 * first
+
+    def test_so_is_a_megatron_model_that_rdmad_cannot_map(self, job, checkpoints, tmp_path):
+        job.configure(checkpoints("qwen3", 0), MEGATRON)
+        torch.save(weights("qwen3", 3), tmp_path / "whole.pt")
+        job.on_actors(probes.on_megatron, "add_stray_parameter", tmp_path / "whole.pt")
+        before = _served(job)
+        job.sync(1)
+        _assert_holds_what_verl_gathers(job, tmp_path / "again.pt", before)
+
     @pytest.mark.parametrize("offload", ["false", "true"])
     def test_megatron_goes_shard_to_shard(self, job, checkpoints, offload):
-        settings = (
-            "actor.megatron.tensor_model_parallel_size=2",
-            f"actor.megatron.param_offload={offload}",
+        job.configure(
+            checkpoints("qwen3", 0), MEGATRON, [f"actor.megatron.param_offload={offload}"]
         )
-        job.configure(checkpoints("qwen3", 0), ["model_engine=megatron", *RECIPE], settings)
         for step in range(2):
             job.on_actors(probes.on_megatron, "randomise", step)
             _sync_shard_to_shard(job, step)
@@ -152,11 +177,15 @@ class TestOneServer:
             assert_serves_the_actors(job, probes.on_megatron, "logprobs")
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
-def test_an_adapter_goes_alone_and_is_swapped_at_every_step(job, start, strategy):
-    start(f"actor.strategy={strategy}", *lora(merge=False))
+def test_an_adapter_goes_alone_and_is_swapped_at_every_step(job, start, checkpoints):
+    # On a CPU, vLLM 0.24 gathers an adapter's products even where they are not sharded.
+    start("actor.strategy=fsdp", "++model.lora.fully_sharded_loras=true", *lora(merge=False))
     whole = sum(tensor.nbytes for tensor in weights("qwen3", 0).values())
-    for step in range(3):
+    for step in range(4):
+        if step == 2:  # Its versions start from 1 again.
+            job.configure(
+                checkpoints("qwen3", 0), RECIPE, ["actor.strategy=fsdp2", *lora(merge=False)]
+            )
         job.on_actors(probes.train)
         before = sum(_sent(job))
         job.sync(step)
@@ -172,17 +201,26 @@ def test_experts_get_the_checkpoints_names_and_a_routers_bias_stays_in_fp32(job,
 
 
 def test_a_rollout_in_fp8_is_sent_fp8(job, start, tmp_path):
-    def in_fp8(tensors):
-        for name in [name for name in tensors if name.endswith("_proj.weight")]:
-            tensors |= quantised(name, tensors[name], "block")
-        return tensors
-
     start("actor.strategy=fsdp2", "rollout.quantization=fp8")
-    served = _served(job)
+    layers = {  # Each one's parts, and the dimension that the ranks divide.
+        "self_attn.qkv_proj": (["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"], 0),
+        "self_attn.o_proj": (["self_attn.o_proj"], 1),
+        "mlp.gate_up_proj": (["mlp.gate_proj", "mlp.up_proj"], 0),
+        "mlp.down_proj": (["mlp.down_proj"], 1),
+    }
     for step in range(2):
         job.on_actors(probes.train)
         assert job.sync(step)["warnings"] == []
-        served = _assert_holds_what_verl_gathers(job, tmp_path / "whole.pt", served, in_fp8)
+        job.on_actors(probes.gather, tmp_path / "whole.pt")
+        job.on_server("on_ranks", probes.vllm_save, str(tmp_path))
+        whole = torch.load(tmp_path / "whole.pt")
+        for name in [name for name in whole if name.endswith("_proj.weight")]:
+            whole |= quantised(name, whole[name])
+        for rank, index, kind in itertools.product((0, 1), (0, 1), ("weight", "weight_scale_inv")):
+            served, prefix = torch.load(tmp_path / f"{rank}.pt"), f"model.layers.{index}"
+            for layer, (parts, dim) in layers.items():
+                own = [whole[f"{prefix}.{part}.{kind}"].chunk(2, dim)[rank] for part in parts]
+                assert same(served[f"{prefix}.{layer}.{kind}"], torch.cat(own))
 
 
 def test_replicas_come_and_go(job, start):

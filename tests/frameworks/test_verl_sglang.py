@@ -4,9 +4,9 @@ import pytest
 
 from tests.frameworks.checkpoints import weights
 from tests.frameworks.verl_on_cpu import Driver, probes
-from tests.frameworks.verl_on_cpu.checks import assert_serves_the_actors, lora
+from tests.frameworks.verl_on_cpu.checks import MARKS, assert_serves_the_actors, lora
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = MARKS
 
 
 @pytest.fixture(scope="module")

@@ -19,6 +19,7 @@ _VARIABLES = {
     "VERL_HOST_DEVICES": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # It then takes loopback, and looks for no route.
     "RAY_memory_monitor_refresh_ms": "0",  # It would count other programs' memory against ours.
+    "RAY_worker_niceness": "0",  # By default they would hardly run on a busy machine.
     "VLLM_ALLOW_INSECURE_SERIALIZATION": "1",  # For the probes.
     "VLLM_LOGGING_LEVEL": "WARNING",
     "PYTHONWARNINGS": "ignore",
@@ -46,6 +47,7 @@ class Driver:
     """Has the methods of `job.Job`, which runs in a process of its own, with its variables.
 
     Each of two actors has a daemon to itself, as on a node of its own. The rollouts share a third.
+    They send no deltas, so that the bytes sent show each one's share.
     """
 
     def __init__(self, engine):
@@ -53,7 +55,7 @@ class Driver:
         with contextlib.ExitStack() as stack:
             cluster = stack.enter_context(Cluster())
             names = "rollouts", "actor-0", "actor-1"
-            daemons = [cluster.node(name, "--transports=tcp") for name in names]
+            daemons = [cluster.node(name, "--transports=tcp", "--delta=never") for name in names]
             self.rollout_daemon, *self.actor_daemons = daemons
             self._process = stack.enter_context(Ranks(1, cluster.folder / "driver"))
             self._process.run(_start, engine, *(str(daemon.socket) for daemon in daemons))
@@ -69,6 +71,6 @@ class Driver:
     def __getattr__(self, method):
         return lambda *arguments: self._process.run(_call, method, arguments)[0]
 
-    def answer(self, tokens=4):
+    def answer(self, tokens=8):
         self.begin_answer(tokens)
         return self.end_answer()

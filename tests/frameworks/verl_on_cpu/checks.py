@@ -1,13 +1,22 @@
 """What the tests of both engines share."""
 
+import pytest
+
+from tests.frameworks.vllm_on_cpu import IS_OLD
+
 from . import probes
+
+MARKS = [
+    pytest.mark.skipif(not IS_OLD, reason="verl's actors need the transformers that it pins"),
+    pytest.mark.timeout(900),  # A test may start Ray, the actors and a server.
+]
 
 # In log-probability. bfloat16 is off by a few hundredths.
 _TOLERANCE = 0.12
 
 
 def lora(*, merge):
-    return "model.lora_rank=8", f"model.lora.merge={merge}"
+    return "model.lora_rank=8", f"model.lora.merge={merge}", "actor.optim.lr=0.04"
 
 
 def assert_serves_the_actors(job, probe=probes.logprobs, *arguments):

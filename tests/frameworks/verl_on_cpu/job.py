@@ -28,6 +28,7 @@ _ON_A_CPU = [
     "+model.override_config.attn_implementation=eager",
     "actor.ppo_micro_batch_size_per_gpu=1",
     "actor.optim.lr=0.01",
+    "actor.optim.weight_decay=1",  # So a step changes even the embeddings that it has not used.
     "actor.optim.total_training_steps=100",
     "rollout.log_prob_micro_batch_size_per_gpu=1",
     "rollout.enforce_eager=true",

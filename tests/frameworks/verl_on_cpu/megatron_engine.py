@@ -4,8 +4,11 @@ Its `initialize` is replaced, since that has Megatron-Bridge build Transformer E
 the weights are random, and it has no optimizer and no bridge. Its offloading is verl's own, and
 frees the parameters' memory.
 """
+# ruff: noqa: E402
 
+import contextlib
 import dataclasses
+import sys
 from unittest import mock
 
 import torch
@@ -13,6 +16,12 @@ import torch
 from tests.frameworks.trainers import megatron_ranks
 
 # isort: split
+# verl would patch the checkpoint writer of Megatron 0.12, in modules that have changed since.
+sys.modules.update(
+    (f"megatron.core.dist_checkpointing.strategies.{name}", mock.Mock())
+    for name in ("async_utils", "filesystem_async")
+)
+
 import verl.utils.device
 from verl.workers.engine.megatron import transformer_impl
 
@@ -63,9 +72,23 @@ def _initialize(engine):
     engine.chunks, engine.optimizer, engine.peft_cls = chunks, None, None
 
 
+@contextlib.contextmanager
+def _resident(engine):
+    engine.to(transformer_impl.get_device_name(), optimizer=False, grad=False)
+    yield
+    if engine.is_param_offload_enabled:
+        engine.to("cpu", optimizer=False, grad=False)
+
+
+def add_stray_parameter(engine, whole):
+    """Only a bridge could map such a model. This one has the tensors that it is to export."""
+    engine.chunks[0].stray = torch.nn.Parameter(torch.ones(2))
+    engine.get_per_tensor_param = lambda: (iter(torch.load(whole).items()), None)
+
+
 @torch.no_grad()
 def randomise(engine, step):
-    with engine.eval_mode():
+    with _resident(engine):
         megatron_ranks.randomise(engine.chunks, step)
         for parameter in engine.chunks[0].parameters():
             parameter.mul_(0.25 if parameter.dim() > 1 else 1)
@@ -76,7 +99,7 @@ def logprobs(engine, tokens):
     """By Megatron's own forward pass."""
     ids = torch.tensor([PROMPT + tokens])
     future = torch.ones(1, 1, ids.shape[1], ids.shape[1], dtype=torch.bool).triu(1)
-    with engine.eval_mode():
+    with _resident(engine):
         logits = engine.chunks[0](ids, torch.arange(ids.shape[1])[None], future)
     return pick(logits[..., :VOCABULARY], tokens)
 

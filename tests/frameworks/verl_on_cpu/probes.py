@@ -14,6 +14,7 @@ def rebuild(worker, config, sockets):
     from .platform import prepare_actor
 
     prepare_actor()
+    torch.manual_seed(worker.rank)
     os.environ["RDMAD_SOCKET"] = sockets[worker.rank]
     if hasattr(worker, "checkpoint_engine"):
         worker.checkpoint_engine._connection.close()
@@ -28,12 +29,17 @@ def prepare_megatron(_):
     megatron_engine.install()
 
 
+def _forward(engine, tokens, **options):
+    with torch.autocast("cpu", torch.bfloat16):
+        return engine.module(input_ids=tokens, use_cache=False, **options)
+
+
 def train(worker):
     """One step of verl's optimizer, which moves every weight that it trains."""
     engine, tokens = worker.actor.engine, torch.randint(1000, (1, 32))
     with engine.train_mode():
         engine.optimizer_zero_grad()
-        engine.module(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
+        _forward(engine, tokens, labels=tokens).loss.backward()
         engine.optimizer_step()
 
 
@@ -42,7 +48,7 @@ def logprobs(worker, tokens):
     """Of those that follow PROMPT."""
     engine = worker.actor.engine
     with engine.eval_mode():
-        logits = engine.module(input_ids=torch.tensor([PROMPT + tokens]), use_cache=False).logits
+        logits = _forward(engine, torch.tensor([PROMPT + tokens])).logits
     return pick(logits, tokens)
 
 
@@ -64,6 +70,10 @@ def on_megatron(worker, name, *arguments):
     return getattr(megatron_engine, name)(worker.actor.engine, *arguments)
 
 
+def call_it_another_engine(worker):
+    vars(worker.actor.engine.engine_config)["strategy"] = "veomni"
+
+
 def watch_wire(worker):
     worker.wire = Wire()
     worker.wire.__enter__()
@@ -77,6 +87,11 @@ def read_wire(worker):
 def vllm_state(worker):
     parameters = worker.model_runner.get_model().named_parameters()
     return {name: repr(vllm_ranks._digest(parameter)) for name, parameter in parameters}
+
+
+def vllm_save(worker, folder):
+    parameters = worker.model_runner.get_model().named_parameters()
+    torch.save({name: each.data for name, each in parameters}, f"{folder}/{worker.rank}.pt")
 
 
 def vllm_load(worker, path):

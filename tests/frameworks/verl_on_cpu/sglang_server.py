@@ -15,6 +15,7 @@ _ARGUMENTS = {
     "device": "cpu",
     "attention_backend": "torch_native",
     "enable_memory_saver": "false",
+    "disable_piecewise_cuda_graph": "true",
     "max_total_tokens": 2048,
     "context_length": 512,
 }

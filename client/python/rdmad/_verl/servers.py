@@ -16,6 +16,7 @@ from rdmad._arguments import seconds
 from rdmad._errors import AbortedError, DeadlineExceededError, FailedPreconditionError
 from rdmad._serving.request import Request
 from rdmad._verl.options import SETTING, Options, serves_adapter
+from rdmad.vllm import _plugin
 
 _POLL_SECONDS = 0.02  # Each asking delays one of vLLM's steps.
 _EXTENSION = "rdmad._verl.vllm_worker.Extension"
@@ -108,6 +109,13 @@ class _Vllm(_Server):
     engine: Any
 
     def rdmad_obstacle(self) -> str | None:
+        from vllm.plugins import load_general_plugins
+
+        load_general_plugins()
+        try:
+            _plugin.require()
+        except FailedPreconditionError as error:
+            return str(error)
         arguments = self._engine_arguments()
         if arguments.get("enable_eplb"):
             return "rdmad's adapter does not update vLLM under EPLB"
@@ -147,6 +155,21 @@ class _Vllm(_Server):
 
 class _Sglang(_Server):
     tokenizer_manager: Any
+    _is_asleep = False
+
+    async def sleep(self) -> None:
+        await super().sleep()  # type: ignore[misc]
+        self._is_asleep = True
+
+    async def wake_up(self) -> None:
+        await super().wake_up()  # type: ignore[misc]
+        self._is_asleep = False
+
+    async def rdmad_install(self, request: Request, global_steps: int | None) -> None:
+        """verl's own sync gives a sleeping server its KV cache back, and trainers rely on that."""
+        if self._is_asleep and self.config.free_cache_engine:
+            await self.wake_up()
+        await super().rdmad_install(request, global_steps)
 
     def _prepare_engine(self) -> None:
         from rdmad.sglang import LOAD_FORMAT

@@ -106,8 +106,9 @@ class Client:
     ) -> PushHandle:
         """Takes a snapshot of this rank's tensors. Once it returns, they may change.
 
-        It waits for no other rank. If an earlier push has failed and nobody waited for it, this
-        one is still made, and then raises that error.
+        It waits for no other rank, unless they share FP8 blocks or adapters to merge: those must
+        push at the same time. If an earlier push has failed and nobody waited for it, this one is
+        still made, and then raises that error.
 
         Args:
             tensors: A torch module, `rdmad.megatron.shards(...)`, a state dict, or (name, tensor)
@@ -133,7 +134,7 @@ class Client:
             metadata: Kept with the version, from rank 0.
             publication: It is no step of a loop, so others may push the model too, and readers get
                 it after this process has gone.
-            timeout: For memory, and then for the other ranks.
+            timeout: For memory, and then for each wait for the other ranks.
         """
         rules = name_rules(dtype, per_rank, fp8)
         part = _push.resolve(tensors, rank, world_size, lora)

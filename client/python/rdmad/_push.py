@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -89,14 +89,12 @@ class Part:
     Attributes:
         tensors: None on a later replica. The first pushes alone, since no rank can tell whether the
             others will.
-        ranks: The global ranks of torch.distributed that push, if they are known.
         is_of_module: Its layers have been checked already.
     """
 
     tensors: NamedTensors | None
     rank: int = 0
     world_size: int = 1
-    ranks: Sequence[int] = ()
     outline: Outline = field(default_factory=Outline)
     is_of_module: bool = False
 
@@ -114,9 +112,8 @@ def resolve(tensors: Any, rank: Any, world_size: Any, lora: Any) -> Part:
         checkpoint = tensors.look()
     else:
         return Part(tensors, *_place(rank, world_size, []))
-    ranks = checkpoint.ranks if rank is None or world_size is None else []
-    place = _place(rank, world_size, ranks)
-    return Part(checkpoint.tensors, *place, ranks, checkpoint.outline, is_of_module=True)
+    place = _place(rank, world_size, checkpoint.ranks)
+    return Part(checkpoint.tensors, *place, checkpoint.outline, is_of_module=True)
 
 
 def _place(rank: Any, world_size: Any, ranks: list[int]) -> tuple[int, int]:

@@ -29,9 +29,12 @@ void MaximaHub::Pool(wire::PoolMaxima request, Reply<wire::Response> reply) {
   auto add = [this, request = std::move(request),
               reply = std::move(reply)](absl::StatusOr<std::vector<CutBox>> boxes) mutable {
     if (!boxes.ok()) return reply(boxes.status());
-    OpenPool& pool = Open(request);
+    const absl::StatusOr<OpenPool*> opened = Open(request, *boxes);
+    if (!opened.ok()) return reply(opened.status());
+    OpenPool& pool = **opened;
     const uint64_t settled_before = pool.maxima.settled_scales();
-    absl::StatusOr<MaximaPool::Question> question = Add(pool, request, *std::move(boxes));
+    absl::StatusOr<MaximaPool::Question> question =
+        pool.maxima.Add(request.rank(), request.push(), *std::move(boxes));
     if (pool.maxima.settled_scales() > settled_before) AnswerSettled(pool);
     if (!question.ok()) return reply(question.status());
     if (question->IsSettled()) return reply(AnswerTo(*question));
@@ -47,26 +50,29 @@ void MaximaHub::OnModelChanged(const catalog::ModelView& view) {
   });
 }
 
-MaximaHub::OpenPool& MaximaHub::Open(const wire::PoolMaxima& request) {
+absl::StatusOr<MaximaHub::OpenPool*> MaximaHub::Open(const wire::PoolMaxima& request,
+                                                     const std::vector<CutBox>& boxes) {
   const ModelKey model = {request.name_space(), request.model()};
   auto pool = std::ranges::find_if(pools_, [&](const OpenPool& open) {
     return open.model == model && catalog::SameAttempt(open.attempt, request.attempt());
   });
-  if (pool == pools_.end()) {
-    pool = pools_.insert(pool, {model, request.attempt(), request.revision()});
+  const bool is_new = pool == pools_.end();
+  if (is_new) pool = pools_.insert(pool, {model, request.attempt(), request.revision()});
+
+  uint64_t bytes = pool->maxima.MeasureGrowth(boxes);
+  for (const OpenPool& open : pools_) {
+    bytes += kBytesPerPool + open.model.name_space.size() + open.model.model.size() +
+             open.attempt.ByteSizeLong() + open.maxima.size_bytes();
+  }
+  if (absl::Status fits = deps_.workspace.CheckFits(bytes, "pooling the maxima of FP8 blocks");
+      !fits.ok()) {
+    if (is_new) pools_.erase(pool);
+    return fits;
   }
   // The caller waits for its maxima, and then for the commit, before it aborts the attempt.
   pool->expires = std::max(pool->expires, Now() + (2 * ParseMillis(request.timeout_ms())));
   pool->expiry = At(pool->expires, [this, pool] { pools_.erase(pool); });
-  return *pool;
-}
-
-absl::StatusOr<MaximaPool::Question> MaximaHub::Add(OpenPool& pool, const wire::PoolMaxima& request,
-                                                    std::vector<CutBox> boxes) {
-  uint64_t bytes = pool.maxima.MeasureGrowth(boxes);
-  for (const OpenPool& open : pools_) bytes += kBytesPerPool + open.maxima.size_bytes();
-  RDMAD_RETURN_IF_ERROR(deps_.workspace.CheckFits(bytes, "pooling the maxima of FP8 blocks"));
-  return pool.maxima.Add(request.rank(), request.push(), std::move(boxes));
+  return &*pool;
 }
 
 void MaximaHub::Park(OpenPool& pool, MaximaPool::Question question, absl::Duration wait,

@@ -38,9 +38,8 @@ class MaximaHub final : public Activity {
     Timer expiry;
   };
 
-  OpenPool& Open(const wire::PoolMaxima& request);
-  absl::StatusOr<MaximaPool::Question> Add(OpenPool& pool, const wire::PoolMaxima& request,
-                                           std::vector<CutBox> boxes);
+  // The attempt's pool, if the workspace has room for it with `boxes`. A refusal keeps nothing.
+  absl::StatusOr<OpenPool*> Open(const wire::PoolMaxima& request, const std::vector<CutBox>& boxes);
   void Park(OpenPool& pool, MaximaPool::Question question, absl::Duration wait,
             Reply<wire::Response> reply);
   static void AnswerSettled(OpenPool& pool);

@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "absl/strings/str_cat.h"
+#include "daemon/api/peer_api.h"
 #include "tests/sim/sim_test.h"
 
 namespace rdmad::test {
@@ -193,6 +194,31 @@ TEST_P(MaximaTest, AHubForgetsAnAttemptOnceItIsDecided) {  // BOUNDED
     ASSERT_TRUE(Succeeds(client.Seal(rank.push)));
     ASSERT_TRUE(Succeeds(client.WaitCommitted(rank.push)));
   }
+}
+
+TEST_P(MaximaTest, AHubKeepsNothingOfACallThatItRefuses) {  // ALONE
+  cluster.defaults.workspace_bytes = 8 * kMiB;
+  cluster.Start("small");
+  SimClient client(cluster, "small", job);
+  wire::Request call;
+  cluster.network.tamper = [&](const wire::Request& request, wire::Response&) {
+    if (request.has_pool_maxima()) call = request;
+  };
+  const std::array ranks = {Begin(client, 0), Begin(second, 1)};
+  ASSERT_TRUE(Succeeds(ranks[1].Share(Rows(128, 200, {3, 4}))));
+  EXPECT_THAT(Must(ranks[1].Wait()), ElementsAre(3, 4));
+  ASSERT_TRUE(call.has_pool_maxima());
+
+  v1::CutBoxes vast = Rows(0, 64, {1, 1});
+  vast.mutable_boxes(0)->set_shape(0, int64_t{1} << 40U);
+  call.mutable_pool_maxima()->set_boxes(vast.SerializeAsString());
+  for (int model = 0; model < 20; ++model) {
+    call.mutable_pool_maxima()->set_model(absl::StrCat("other-", model));
+    ServePeer(cluster.node("small"), call, {});
+  }
+  cluster.runtime.RunFor(absl::Seconds(1));
+  ASSERT_TRUE(Succeeds(ranks[0].Share(Rows(0, 128, {5, 6}))));
+  EXPECT_THAT(Must(ranks[0].Wait()), ElementsAre(5, 6));
 }
 
 }  // namespace

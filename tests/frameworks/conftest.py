@@ -2,6 +2,7 @@ import contextlib
 
 import pytest
 
+import rdmad
 from tests.bench.peers.isolation import has_only_loopback
 from tests.frameworks import skips
 from tests.frameworks.checkpoints import Checkpoints
@@ -34,6 +35,12 @@ def pytest_runtest_makereport():
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_make_collect_report():
     return _fail_unless_listed((yield))
+
+
+@pytest.fixture
+def client(daemon):
+    with rdmad.connect(daemon.socket) as connected:
+        yield connected
 
 
 @pytest.fixture(scope="session")

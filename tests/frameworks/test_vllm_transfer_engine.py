@@ -59,6 +59,7 @@ def test_a_sharded_trainer_can_quantise(daemon, checkpoints):
         with rdmad.connect(daemon.socket) as client:
             pulled = client.pull("policy")
     assert same({key: pulled[key] for key in expected}, expected)
+    assert pulled["model.tokens_seen"].tolist() == [0]
 
 
 def send(server, version):

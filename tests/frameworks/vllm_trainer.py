@@ -22,6 +22,8 @@ fp8 = {"*_proj.weight": sys.argv[5]} if sys.argv[5:] else None
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 torch.distributed.init_process_group("gloo", f"file://{rendezvous}", world_size=2, rank=rank)
 model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
+if not url:  # As a running statistic does, this differs by rank.
+    model.model.register_buffer("tokens_seen", torch.tensor([rank]))
 fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
 
 engine = WeightTransferTrainerFactory.trainer_init(

@@ -87,6 +87,11 @@ class Unit:
         for name, module, _, first_name, first_module, _ in flat._shared_param_infos:
             yield module, name, boxes[id(first_module), first_name]
 
+    def is_trained(self, module: Any, key: str) -> bool:
+        """Without `use_orig_params`, a unit is trained or frozen as a whole."""
+        parameter = getattr(module, key) if self._handle._use_orig_params else self._flat
+        return bool(parameter.requires_grad)
+
     def is_stale(self, boxes: list[Shard]) -> bool:
         """Whether the next forward pass would use a gathered copy that differs in these boxes."""
         start = self._handle.rank * self.shard.numel() - self.shard.storage_offset()

@@ -78,6 +78,7 @@ class Weights:
         self._shards_by_copy = _fsdp2.shards_by_copy()
         self._flattened: dict[int, dict[str, tuple[_fsdp1.Unit, Any]]] = {}  # By module's id.
         self._unit_of: dict[str, _fsdp1.Unit] = {}
+        self._trained_in_fsdp1: list[str] = []
         self._buffer_dtypes: dict[int, Any] = {}
         self._outside_fsdp1: list[tuple[str, Any]] = []
         self._replicated_at: list[tuple[str, Any]] = []
@@ -128,6 +129,10 @@ class Weights:
 
     def stale_in_fsdp1(self) -> list[str]:
         return [name for name, unit in self._unit_of.items() if unit.is_stale(self.tensors[name])]
+
+    def trained(self) -> list[str]:
+        names = [name for name, slot in self.slots.items() if slot.tensor.requires_grad]
+        return names + self._trained_in_fsdp1
 
     def ties(self) -> Ties:
         by_tensor: dict[int, list[str]] = {}
@@ -222,6 +227,8 @@ class Weights:
             unit, boxes = self._flattened[id(module)][key]
             if boxes:
                 self.tensors[prefix + key], self._unit_of[prefix + key] = boxes, unit
+                if unit.is_trained(module, key):
+                    self._trained_in_fsdp1.append(prefix + key)
         for key, parameter in module._parameters.items():
             if parameter is None or key in flattened or (in_fsdp1 and key == _fsdp1.FLAT_PARAMETER):
                 continue

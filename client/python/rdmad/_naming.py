@@ -120,10 +120,9 @@ def _conversion(
 
 def _refuse_trained_outside(weights: Weights, adapter: "Rearrangement") -> None:
     """A reader would go on with its own, untrained copy of such a weight (CURRENT)."""
-    sent = {id(weights.slots[n].tensor) for n in adapter.origins.values() if n in weights.slots}
-    for name, slot in weights.slots.items():
-        if slot.tensor.requires_grad and id(slot.tensor) not in sent:
-            raise InvalidArgumentError(
-                f"tensor {name!r} is being trained, and is no part of the adapter; list its module "
-                "in modules_to_save, freeze it, or push the model merged"
-            )
+    twins = {name for tie in weights.ties() if not adapter.dropped.issuperset(tie) for name in tie}
+    if left := sorted(adapter.dropped.intersection(weights.trained()) - twins):
+        raise InvalidArgumentError(
+            f"tensor {left[0]!r} is being trained, and is no part of the adapter; list its module "
+            "in modules_to_save, freeze it, or push the model merged"
+        )

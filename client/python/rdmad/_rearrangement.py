@@ -31,6 +31,7 @@ class Rearrangement:
     Attributes:
         shapes, dtypes: Of every result, whether this rank holds any of it or not.
         origins: For every result, the name of a tensor that it is made from.
+        dropped: The tensors from which no result is made.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class Rearrangement:
         self.shapes = {name: tuple(result.shape) for name, result in made.items()}
         self.dtypes = {name: result.dtype for name, result in made.items()}
         self.origins = {name: result.origin for name, result in made.items()}
+        self.dropped = tensors.keys() - {name for r in made.values() for name in r.origins}
 
         results = [self._read(name, result, given) for name, result in made.items()]
         position = {name: index for index, name in enumerate(tensors)}

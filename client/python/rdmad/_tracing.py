@@ -20,18 +20,22 @@ class Traced(torch.Tensor):  # type: ignore[misc]
 
     Attributes:
         pieces: What this rank holds of it.
-        origin: The name of a tensor that it was made from, for messages.
+        origins: The names of the tensors that it was made from.
     """
 
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     pieces: list[Piece]
-    origin: str
+    origins: tuple[str, ...]
 
-    def __new__(cls, shape: Sequence[int], dtype: Any, pieces: list[Piece], origin: str) -> Any:
+    def __new__(cls, shape: Sequence[int], dtype: Any, pieces: list[Piece], *origins: str) -> Any:
         traced = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
-        traced.pieces, traced.origin = pieces, origin
+        traced.pieces, traced.origins = pieces, origins
         return traced
+
+    @property
+    def origin(self) -> str:
+        return self.origins[0]
 
     def __repr__(self) -> str:
         return f"Traced({self.origin!r}, shape={tuple(self.shape)})"
@@ -57,7 +61,7 @@ class Traced(torch.Tensor):  # type: ignore[misc]
 
 
 def _like(tensor: Traced, shape: Sequence[int], pieces: list[Piece]) -> Traced:
-    return Traced(shape, tensor.dtype, pieces, tensor.origin)
+    return Traced(shape, tensor.dtype, pieces, *tensor.origins)
 
 
 def _resized(tensor: Traced, dim: int, size: int) -> list[int]:
@@ -123,7 +127,8 @@ def _cat(tensors: Sequence[Any], dim: int = 0) -> Traced | None:
             raise ValueError(f"{first} and {tensor} cannot be joined along dimension {dim}")
         pieces += _pieces.shift(tensor.pieces, dim, size)
         size += tensor.shape[dim]
-    return _like(first, _resized(first, dim, size), pieces)
+    origins = dict.fromkeys(name for tensor in tensors for name in tensor.origins)
+    return Traced(_resized(first, dim, size), first.dtype, pieces, *origins)
 
 
 def _stack(tensors: Sequence[Any], dim: int = 0) -> Traced | None:

@@ -10,11 +10,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from transformers import GenerationConfig, PreTrainedConfig
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.modeling_utils import _get_tied_weight_keys
 
 from rdmad._checkpoint import CONFIG, GENERATION_CONFIG, Outline
+from rdmad._dtensor import dtensor_type
 from rdmad._errors import Error, InvalidArgumentError
 from rdmad._local import on_meta
 from rdmad._module import Ties, Weights, is_stage
@@ -42,8 +44,14 @@ class Conversion:
         stand_ins = {name: on_meta(value) for name, value in tensors.items()}
         stand_ins |= {name: stand_ins[group[0]] for group in ties for name in group}
         twin = plain_copy(model, stand_ins, unwrap)
+        _refuse_hidden_shards(twin, tensors)
         self._ties, self._settings = ties, _settings_of(twin)
         self.rearrangement = Rearrangement(lambda state: _revert(twin, state), tensors)
+        if lost := sorted(self.rearrangement.dropped - set(twin._keys_to_ignore_on_save or ())):
+            raise InvalidArgumentError(
+                f"transformers' conversion to a checkpoint loses {len(lost)} tensors, such as "
+                f"{lost[0]!r}; upgrade transformers, or give the tensors by name"
+            )
         origins = self.rearrangement.origins
         spare = _spare_names(twin, ties)
         self.tied_away = {name for name, origin in origins.items() if origin in spare}
@@ -95,6 +103,15 @@ def _outline_of_all_stages(stage: Any) -> Outline:
     return outline_of(whole)
 
 
+def _refuse_hidden_shards(twin: Any, tensors: Mapping[str, Any]) -> None:
+    is_parallel = (getattr(twin, "_tp_size", None) or 1) > 1
+    if is_parallel and not any(isinstance(value, dtensor_type()) for value in tensors.values()):
+        raise InvalidArgumentError(
+            "this release of transformers holds its tensor-parallel shards as plain tensors, which "
+            "look whole; upgrade it, or give each by name as an rdmad.Shard"
+        )
+
+
 def _revert(twin: Any, state: dict[str, Any]) -> Mapping[str, Any]:
     ignored = set(twin._keys_to_ignore_on_save or ())
     state = {name: tensor for name, tensor in state.items() if name not in ignored}
@@ -113,9 +130,17 @@ def _revert(twin: Any, state: dict[str, Any]) -> Mapping[str, Any]:
 def _table_of(twin: Any) -> list[Any]:
     """What loading the model used, or else what a new one of its class is saved by."""
     if (used := getattr(twin, "_weight_conversions", None)) is not None:
-        return list(used)
+        return [entry for entry in used if not _dequantises(entry)]
     table = get_model_conversion_mapping(twin, add_legacy=False)
     return [entry for entry in table if not isinstance(entry, getattr(loading, "PrefixChange", ()))]
+
+
+def _dequantises(entry: Any) -> bool:
+    """A quantiser's entry, which has left plain weights. Some releases cannot reverse it."""
+    kinds = [type(operation) for operation in getattr(entry, "operations", ())]
+    return bool(kinds) and all(
+        "Dequantize" in kind.__name__ and kind.__module__ != loading.__name__ for kind in kinds
+    )
 
 
 def _as_published(entry: Any) -> Any:
@@ -130,7 +155,16 @@ def _settings_of(model: Any) -> list[Any]:
     """What a conversion depends on besides the tensors, in a form that is quick to compare."""
     configs = (model.config, getattr(model, "generation_config", None))
     conversions = getattr(model, "_weight_conversions", None)
-    return [id(conversions), *(dict(vars(config)) for config in configs if config is not None)]
+    return [id(conversions), *map(_contents, configs)]
+
+
+def _contents(value: Any) -> Any:
+    """A copy of a configuration that no later edit reaches, at any depth."""
+    if isinstance(value, PreTrainedConfig | GenerationConfig):
+        value = vars(value)
+    if isinstance(value, dict):
+        return {key: _contents(inner) for key, inner in value.items()}
+    return list(map(_contents, value)) if isinstance(value, list) else value
 
 
 def _spare_names(twin: Any, ties: Ties) -> set[str]:

@@ -2,7 +2,6 @@ import warnings
 
 import pytest
 
-import rdmad
 from tests.python.ranks import Ranks
 
 
@@ -11,9 +10,3 @@ def four_ranks(tmp_path_factory):
     with Ranks(4, tmp_path_factory.mktemp("ranks") / "store") as started:
         started.run(warnings.simplefilter, "ignore")
         yield started
-
-
-@pytest.fixture
-def client(daemon):
-    with rdmad.connect(daemon.socket) as connected:
-        yield connected

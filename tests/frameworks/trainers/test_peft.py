@@ -117,6 +117,18 @@ def test_a_sharded_adapter_alone_takes_no_collective(four_ranks, daemon, client,
     assert not any(cost.wire for cost in costs)
 
 
+def refuse_a_trained_head(socket, layout):
+    trainer = adapted(DENSE, lora())
+    trainer.base_model.model.lm_head.requires_grad_(True)
+    with rdmad.connect(socket) as client, raises(Invalid, "lm_head.weight", "modules_to_save"):
+        client.push("m", LAYOUTS[layout](trainer), lora="adapter")
+
+
+@pytest.mark.parametrize("layout", ["fsdp2", "fsdp1"])
+def test_an_adapter_is_refused_if_more_is_trained(four_ranks, daemon, layout):
+    four_ranks.run(refuse_a_trained_head, daemon.socket, layout)
+
+
 def refuse_dora_by_columns(socket):
     with pytest.raises(rdmad.Error, match="whole rows"):
         push_sharded(socket, "dora", "columns", "merge")

@@ -1,5 +1,6 @@
 """The trainer's side of vLLM's weight-transfer API."""
 
+import glob
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -53,15 +54,17 @@ class _TrainerEngine(base.TrainerWeightTransferEngine):
     def stage_weights(self, version: int | None = None) -> None:
         """Pushes, and returns once the servers have their slices. They go on generating."""
         info, self._staged = self._info, None
+        tensors, per_rank = self._choose_tensors()
         pushed = self._daemon.push(
             info.model,
-            self._choose_tensors(),
+            tensors,
             version=version,
             rank=info.rank,
             world_size=info.world_size,
             run=info.run,
             dtype=info.dtype,
             fp8=info.fp8,
+            per_rank=per_rank,
             timeout=info.timeout,
         )
         pushed.wait_committed()  # So every rank will also guess the same next number.
@@ -95,12 +98,17 @@ class _TrainerEngine(base.TrainerWeightTransferEngine):
             if not any(entry.fetching for entry in listed if entry.version == version):
                 return
 
-    def _choose_tensors(self) -> Any:
-        """vLLM's source of a module leaves out buffers, and does not give a checkpoint's names."""
+    def _choose_tensors(self) -> tuple[Any, list[str]]:
+        """Returns them with the patterns of those that may differ by rank, as statistics do.
+
+        vLLM's source of a module leaves out buffers, and does not give a checkpoint's names.
+        """
         if type(self.source) is not base.ModuleSource:
-            return self._list_tensors()
+            return self._list_tensors(), []
         module = self.source._module
-        return module if self.rank == 0 or Weights(module).ranks() else {}
+        keys = _last_words(module.named_buffers()) - _last_words(module.named_parameters())
+        is_needed = self.rank == 0 or Weights(module).ranks()
+        return module if is_needed else {}, [f"*.{glob.escape(key)}" for key in sorted(keys)]
 
     def _list_tensors(self) -> Iterator[tuple[str, Any]]:
         """Yields this rank's share. Of what several ranks hold, only the first pushes it."""
@@ -113,6 +121,10 @@ class _TrainerEngine(base.TrainerWeightTransferEngine):
                     yield name, rdmad.Shard(tensor, meta.shape, offset)
             elif self.rank == (meta.owners or (0,))[0]:
                 yield name, tensor
+
+
+def _last_words(named: Iterator[tuple[str, Any]]) -> set[str]:
+    return {name.rpartition(".")[2] for name, _ in named}
 
 
 def _find_offset(meta: Any, rank: int) -> list[int] | None:

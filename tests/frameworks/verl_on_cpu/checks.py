@@ -30,7 +30,7 @@ def assert_serves_the_actors(job, probe=probes.logprobs, *arguments):
         return max(abs(a - b) for a, b in zip(theirs, answer["log_probs"], strict=True))
 
     answer = job.answer()
-    assert distance(answer) < _TOLERANCE
+    assert (off := distance(answer)) < _TOLERANCE, f"{off=}, in {answer}"
     assert job.checked is None or distance(job.checked) > 2 * _TOLERANCE
     job.checked = answer
     return answer

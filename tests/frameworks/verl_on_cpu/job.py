@@ -146,5 +146,7 @@ class Job:
             RayResourcePool([len(self._sockets)], max_colocate_count=1),
             create_colocated_worker_cls({"actor": worker}),
             device_name="cpu",
+            # Not SGLang's patches, beside which transformers loads a model with no rotary table.
+            worker_env={"VERL_USE_EXTERNAL_MODULES": f"{__package__}.platform"},
         )
         return group.spawn(["actor"])["actor"]

@@ -121,4 +121,6 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    from tests.bench import verl_sync  # Ray's processes find the probes by this name.
+
+    sys.exit(verl_sync.main())

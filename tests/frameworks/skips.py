@@ -14,6 +14,7 @@ class Gap(enum.Enum):
     NO_RELOAD_WITH_LORA = "in this release, vLLM's own reload_weights fails with LoRA on"
     NO_BF16_GPT_OSS = "this release of vLLM cannot load gpt-oss in bfloat16, even from a folder"
     NO_GPT_OSS_EP = "SGLang cannot divide gpt-oss's experts in bfloat16, even from a folder"
+    NO_VERL_ACTORS = "verl's actors need the transformers that it pins"
 
     def mark(self, condition):
         return pytest.mark.skipif(condition, reason=self.value)

@@ -2,12 +2,13 @@
 
 import pytest
 
+from tests.frameworks.skips import Gap
 from tests.frameworks.vllm_on_cpu import IS_OLD
 
 from . import probes
 
 MARKS = [
-    pytest.mark.skipif(not IS_OLD, reason="verl's actors need the transformers that it pins"),
+    Gap.NO_VERL_ACTORS.mark(not IS_OLD),
     pytest.mark.timeout(900),  # A test may start Ray, the actors and a server.
 ]
 

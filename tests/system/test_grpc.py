@@ -196,7 +196,7 @@ def test_well_formed_nonsense_harms_nothing(pair, model, model_file):  # ALONE
                 "timeout_seconds": [0.01],
                 "wait_seconds": [0],
             },
-            **{"protocol": [4]},
+            **{"protocol": [5]},
             **{"cluster": ["default"], "node": ["fuzzer"], "stream": [1, 2]},
             **{"port": ["tcp"], "opening": [0, 0, 0, 1]},
             **{

@@ -16,7 +16,7 @@ def test_a_call_for_another_node_or_life_is_refused(cluster):
         peer = Service(channel, schema, "rdmad.wire.Peer")
 
         def call(**fields):
-            fields |= {"protocol": 4, "cluster": "default", "from": {"node": "x"}, "dialled": "h:1"}
+            fields |= {"protocol": 5, "cluster": "default", "from": {"node": "x"}, "dialled": "h:1"}
             return peer.send("Call", peer.message("rdmad.wire.Request", **fields))
 
         life = call(hello={}).ports.incarnation

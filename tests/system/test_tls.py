@@ -62,7 +62,7 @@ def presenting(daemon, trusted, identity):
 def call_as_peer(daemon, channel, **body):
     with channel, open_channel(f"unix:{daemon.socket}") as schema:
         peer = Service(channel, schema, "rdmad.wire.Peer")
-        fields = {"protocol": 4, "cluster": "default", "encryption": "ENCRYPT_TCP"}
+        fields = {"protocol": 5, "cluster": "default", "encryption": "ENCRYPT_TCP"}
         fields |= {"from": {"node": "x"}, "to": {"node": daemon.name}, **body}
         return peer.send("Call", peer.message("rdmad.wire.Request", **fields))
 

@@ -23,7 +23,6 @@ from tests.frameworks.trainers.wire import Wire
 from tests.python.fp8_reference import quantised
 from tests.python.helpers import same
 
-pytestmark = pytest.mark.short
 MOE = "Qwen3MoeForCausalLM"
 GEMMA = "Gemma3ForConditionalGeneration"
 
@@ -70,7 +69,7 @@ def sync_sharded(socket, architecture, layout):
 
 @pytest.mark.parametrize(
     ("architecture", "layout"),
-    [(architecture, "fsdp2") for architecture in ARCHITECTURES]
+    [pytest.param(architecture, "fsdp2", marks=pytest.mark.short) for architecture in ARCHITECTURES]
     + [(architecture, layout) for architecture in (MOE, GEMMA) for layout in list(LAYOUTS)[1:]],
 )
 def test_each_rank_pushes_and_pulls_its_own_shards(
@@ -128,6 +127,7 @@ def push_fp8(socket, shape):
     return push_measured(socket, model, dtype=torch.bfloat16, fp8={"*_proj.weight": "block"})
 
 
+@pytest.mark.short
 def test_fused_experts_in_block_fp8_open_with_their_scales(four_ranks, daemon, client, tmp_path):
     shape = {"hidden_size": 256, "moe_intermediate_size": 128, "head_dim": 64}
     costs = four_ranks.run(push_fp8, daemon.socket, shape)

@@ -12,6 +12,7 @@ from verl.workers.rollout.sglang_rollout import async_sglang_server
 from tools.cluster import finish, start
 
 _ARGUMENTS = {
+    "lora_backend": "torch_native",
     "device": "cpu",
     "attention_backend": "torch_native",
     "enable_memory_saver": "false",

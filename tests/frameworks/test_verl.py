@@ -107,12 +107,6 @@ class TestOneServer:
             assert assert_serves_the_actors(job)["extra_fields"]["global_steps"] == label
             served = _assert_holds_what_verl_gathers(job, tmp_path / "whole.pt", served)
 
-    def test_the_wire_would_show_a_gather(self, job, checkpoints, tmp_path):
-        job.configure(checkpoints("qwen3", 0), RECIPE, ["actor.strategy=fsdp2"])
-        job.on_actors(probes.watch_wire)
-        job.on_actors(probes.gather, tmp_path / "whole.pt")
-        assert min(job.on_actors(probes.read_wire)) > (tmp_path / "whole.pt").stat().st_size / 2
-
     def test_an_answer_that_is_cut_short_has_the_step_that_made_it(self, job, checkpoints):
         job.configure(checkpoints("qwen3", 2), RECIPE, ["actor.strategy=fsdp2"])
         job.sync(1)
@@ -237,8 +231,11 @@ def test_replicas_come_and_go(job, start):
 
 def test_the_gathering_path_uses_verls_own_loader(job, start):
     start("actor.strategy=fsdp2", "+rollout.checkpoint_engine.engine_kwargs.rdmad.gather=true")
+    whole = sum(tensor.nbytes for tensor in weights("qwen3", 0).values())
     for step in range(2):
         job.on_actors(probes.train)
+        job.on_actors(probes.watch_wire)
         assert job.sync(step)["warnings"] == []
+        assert min(job.on_actors(probes.read_wire)) > whole  # So the wire does see a gather.
         assert job.on_server("last_stop")["staged_bytes"] == [None, None]
         assert assert_serves_the_actors(job)["extra_fields"]["global_steps"] == step

@@ -75,12 +75,18 @@ def call_it_another_engine(worker):
 
 
 def watch_wire(worker):
-    worker.wire = Wire()
-    worker.wire.__enter__()
+    """Of the calls of `update_weights`. A wire sees one thread, and a probe may be on another."""
+    worker.wire, update = Wire(), worker.update_weights
+
+    async def watched(*arguments, **options):
+        with worker.wire:
+            return await update(*arguments, **options)
+
+    worker.update_weights = watched
 
 
 def read_wire(worker):
-    worker.wire.__exit__(None, None, None)
+    del worker.update_weights
     return worker.wire.bytes
 
 

@@ -4,7 +4,7 @@ import math
 import sys
 from typing import Any
 
-from rdmad import _pieces
+from rdmad import _flat_range
 from rdmad._errors import InvalidArgumentError
 from rdmad._shard import Shard
 
@@ -47,12 +47,4 @@ def boxes_of(name: str, parameter: Any) -> list[Shard]:
         )
     first = partition.ds_numel * parameter.ds_process_group.rank()
     held = range(math.prod(shape))[first : first + partition.ds_numel]
-    flat = partition.detach()
-    boxes = [
-        Shard(
-            flat.as_strided(p.extent, p.strides, flat.storage_offset() + p.start), shape, p.offset
-        )
-        for p in _pieces.of_flat_range(shape, held)
-    ]
-    # An empty box still says that the tensor exists. A scalar has none.
-    return boxes or ([Shard(flat[:0].view([0] * len(shape)), shape)] if shape else [])
+    return _flat_range.boxes_of(partition.detach(), shape, held)

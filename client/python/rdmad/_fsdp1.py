@@ -4,20 +4,17 @@ FSDP1 flattens a unit's parameters into one buffer, and gives each rank a range 
 state dicts gather and copy. This names the range's parts in place, with no collective.
 """
 
-import functools
-import math
 import sys
 from collections.abc import Iterator
 from typing import Any
 
+from rdmad import _flat_range
 from rdmad._errors import InvalidArgumentError
 from rdmad._frameworks import same_bits
 from rdmad._shard import Replica, Shard
 
 FLAT_PARAMETER = "_flat_param"
 _GATHERED_COPIES = ("_full_param_padded", "_full_prec_full_param_padded")
-
-_Dims = tuple[int, ...]
 
 
 def wrapper_type() -> Any:
@@ -136,41 +133,10 @@ class Unit:
         flat = self._flat
         shape, held = tuple(flat._shapes[index]), flat._shard_param_infos[index]
         if not held.in_shard or not held.numel_in_shard:
-            # An empty box still says that the tensor exists. A scalar has none.
-            return [kind(self.shard[:0].view([0] * len(shape)), shape)] if shape else []
+            return _flat_range.boxes_of(self.shard, shape, range(0), kind=kind)
         first = held.intra_param_start_idx
         is_row_major = not hasattr(flat, "_contiguities") or flat._contiguities[index]
-        strides = _row_major(shape) if is_row_major else tuple(flat._strides[index])
-        origin = self.shard.storage_offset() + held.offset_in_shard - first
-        return [
-            kind(self.shard.as_strided(extent, strides, origin + start), shape, offset)
-            for start, offset, extent in _cover(shape, strides, first, first + held.numel_in_shard)
-        ]
-
-
-def _row_major(shape: _Dims) -> _Dims:
-    return tuple([math.prod(shape[dim + 1 :]) for dim in range(len(shape))])
-
-
-@functools.lru_cache(maxsize=4096)
-def _cover(shape: _Dims, strides: _Dims, start: int, stop: int) -> list[tuple[int, _Dims, _Dims]]:
-    """The boxes that make up a range of a dense tensor's memory: each one's start, offset, extent.
-
-    Each is the longest run of whole slices, as thick as can be, that fits where the last ended.
-    """
-    if math.prod(shape) == 1:
-        return [(0, (0,) * len(shape), shape)]
-    dims = [dim for dim, size in enumerate(shape) if size > 1]
-    boxes = []
-    while start < stop:
-        offset = tuple(start // step % size for size, step in zip(shape, strides, strict=True))
-        fitting = [
-            dim for dim in dims if start % strides[dim] == 0 and strides[dim] <= stop - start
-        ]
-        along = max(fitting, key=strides.__getitem__)
-        count = min((stop - start) // strides[along], shape[along] - offset[along])
-        extent = [size if strides[dim] < strides[along] else 1 for dim, size in enumerate(shape)]
-        extent[along] = count
-        boxes.append((start, offset, tuple(extent)))
-        start += count * strides[along]
-    return boxes
+        strides = None if is_row_major else tuple(flat._strides[index])
+        elements = range(first, first + held.numel_in_shard)
+        own = self.shard[held.offset_in_shard :]
+        return _flat_range.boxes_of(own, shape, elements, strides, kind)

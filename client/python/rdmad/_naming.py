@@ -32,7 +32,7 @@ def checkpoint_of(module: Any, weights: Weights, lora: Any) -> Checkpoint:
                 "the model that get_peft_model returned"
             )
         return _converted(
-            module, weights.tensors, weights.tensors, weights.ties, weights, unwrapped
+            module, weights.tensors, weights.tensors, weights.ties(), weights, unwrapped
         )
 
     from rdmad import _peft
@@ -42,9 +42,7 @@ def checkpoint_of(module: Any, weights: Weights, lora: Any) -> Checkpoint:
         _refuse_trained_outside(weights, rearrangement)
         return Checkpoint(rearrangement.apply(weights.tensors), weights.ranks(), outline)
     base = _peft.Base(module, weights)
-    return _converted(
-        module, base.tensors, base.merged(), lambda: base.ties, weights, _peft.base_of
-    )
+    return _converted(module, base.tensors, base.merged(), base.ties, weights, _peft.base_of)
 
 
 class Names:
@@ -83,7 +81,7 @@ def _converted(
     module: Any,
     layout: Mapping[str, Any],
     values: Mapping[str, Any],
-    ties: Callable[[], Ties],
+    ties: Ties,
     weights: Weights,
     unwrap: Callable[[Any], Any],
 ) -> Checkpoint:
@@ -91,7 +89,7 @@ def _converted(
     is_lazy = not isinstance(values, dict)
     if not _is_of_transformers(model := unwrap(module)):
         return Checkpoint(iter(values.items()) if is_lazy else dict(values), weights.ranks())
-    conversion = _conversion(model, layout, ties(), unwrap)
+    conversion = _conversion(model, layout, ties, unwrap)
     pairs = conversion.rearrangement.each(values)
     kept = filter(lambda pair: pair[0] not in conversion.tied_away, pairs)
     return Checkpoint(kept if is_lazy else dict(kept), weights.ranks(), conversion.outline)

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# ./dev package, and the files that are rendered from others.
+# ./dev package: the .deb and the wheel.
 
 # package [PYTHON...]
 package() {
@@ -23,11 +23,4 @@ package() {
       { cat build-wheel/log >&2 && return 1; }
   done
   ls -1sh dist/*
-}
-
-render_manifest() {
-  {
-    echo "# Rendered from deploy/helm/rdmad, with its defaults, by ./dev format."
-    "$(helm_program)" template rdmad deploy/helm/rdmad --namespace rdmad
-  } >deploy/kubernetes/rdmad.yaml
 }

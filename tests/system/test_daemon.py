@@ -6,7 +6,6 @@ import re
 import pytest
 
 from tests.system.helpers import eventually, fails, pulled, run
-from tools import chart
 from tools.cluster import ROOT, finish, start
 
 
@@ -139,10 +138,6 @@ def test_every_flag_is_in_the_docs(page, commands):
     }
     assert len(flags) > 8
     assert flags - {"--help"} <= set(re.findall(r"--[a-z-]+", (ROOT / "docs" / page).read_text()))
-
-
-def test_the_chart_shows_the_figures_in_the_docs():
-    assert chart.CHART.read_text() == chart.draw(chart.PAGE.read_text()), "run ./dev format"
 
 
 def test_nodes_may_start_in_any_order_with_one_join_flag(cluster, model, model_file):

@@ -5,7 +5,7 @@ import asyncio
 import inspect
 import re
 import textwrap
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tools.cluster import ROOT
 
@@ -17,6 +17,19 @@ class Example:
     page: str
     line: int  # Of the opening fence.
     text: str = field(repr=False)
+
+    def replacing(self, old, new):
+        """The block with a placeholder, such as a server's address, filled in."""
+        assert old in self.text, f"{self} no longer has {old!r}"
+        return replace(self, text=self.text.replace(old, new))
+
+    def paragraphs(self):
+        """The parts between blank lines, for a block that shows several processes' code."""
+        parts, line = [], self.line
+        for text in self.text.split("\n\n"):
+            parts.append(replace(self, line=line, text=text))
+            line += text.count("\n") + 2
+        return parts
 
     def run(self, **names):
         """Runs a Python block, which may use `await`, with the names that its page assumes.

@@ -10,7 +10,7 @@ import transformers
 
 import rdmad
 from rdmad import _transformers
-from tests.frameworks.recipes import recipe
+from tests.docs.examples import example
 from tests.frameworks.trainers.architectures import (
     ARCHITECTURES,
     build,
@@ -68,8 +68,8 @@ def test_a_pattern_that_names_such_a_tensor_still_casts_it(client):
 
 def test_the_recipe(client):
     model, server = build(MOE, 1), build(MOE, 2).bfloat16()
-    names = {"client": client, "model": model, "server": server, "step": 7, "torch": torch}
-    exec(recipe("transformers"), names)
+    recipe = example("docs/trainers.md", "into=server")
+    recipe.run(client=client, model=model, server=server, step=7, torch=torch)
     assert same(server.state_dict(), model.bfloat16().state_dict())
 
 

@@ -5,8 +5,8 @@ import itertools
 import pytest
 import torch
 
+from tests.docs.examples import example
 from tests.frameworks.checkpoints import weights
-from tests.frameworks.recipes import recipe
 from tests.frameworks.verl_on_cpu import Driver, probes
 from tests.frameworks.verl_on_cpu.checks import MARKS, assert_serves_the_actors, lora
 from tests.python.fp8_reference import quantised
@@ -15,7 +15,7 @@ from tests.system.helpers import eventually
 
 pytestmark = MARKS
 
-RECIPE = recipe("verl").replace("\\\n", " ").split()
+RECIPE = example("docs/trainers.md", "actor_rollout_ref", "sh").text.replace("\\\n", " ").split()
 RELEASED = [
     "actor_rollout_ref.rollout.checkpoint_engine.backend=rdmad",
     "actor_rollout_ref.rollout.checkpoint_engine.custom_backend_module=rdmad.verl",

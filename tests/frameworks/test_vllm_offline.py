@@ -6,6 +6,7 @@ import os
 import pytest
 
 import rdmad
+from tests.docs.examples import example
 from tests.frameworks import vllm_on_cpu
 from tests.frameworks.checkpoints import adapter_weights, publish, publish_adapter, weights
 from tests.frameworks.reference import PROMPT, Completion
@@ -36,8 +37,12 @@ def complete(adapter=None, number=1):
     return Completion(tokens, [p[t].logprob for t, p in zip(tokens, output.logprobs, strict=True)])
 
 
-def install(version):
-    _llm.collective_rpc("rdmad_install", kwargs={"version": version})
+def update_as_the_manual_does(version):
+    def generate():
+        assert complete().steps() == [0, 0]
+
+    update = example("docs/vllm.md", "collective_rpc").replacing(": 7", f": {version}")
+    update.run(llm=_llm, generate_some_more=generate)
 
 
 @pytest.fixture
@@ -53,7 +58,7 @@ def test_an_update_between_two_calls(daemon, checkpoints, in_engine):
     extension = {"worker_extension_cls": "rdmad.vllm.WorkerExtension"}
     in_engine(start, daemon.socket, checkpoints("qwen3", 0), extension)
     assert in_engine(complete).steps() == [0, 0]
-    in_engine(install, publish(daemon, weights("qwen3", 1)))
+    in_engine(update_as_the_manual_does, publish(daemon, weights("qwen3", 1)))
     assert in_engine(complete).steps() == [1, 1]
 
 

@@ -1,17 +1,22 @@
 """vLLM's weight-transfer API, from a trainer of two FSDP ranks to a generating server."""
 
+import concurrent.futures
 import contextlib
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
+import transformers
 
 import rdmad
+from tests.docs.examples import example
 from tests.frameworks import vllm_on_cpu
 from tests.frameworks.checkpoints import publish, weights
 from tests.frameworks.skips import Gap
-from tests.frameworks.vllm_server import TP2, ServerError
+from tests.frameworks.vllm_server import TP2, ServerError, forks
 from tests.python.fp8_reference import quantised
 from tests.python.helpers import raises, same
 from tools.cluster import clean_environment
@@ -60,6 +65,23 @@ def test_a_sharded_trainer_can_quantise(daemon, checkpoints):
             pulled = client.pull("policy")
     assert same({key: pulled[key] for key in expected}, expected)
     assert pulled["model.tokens_seen"].tolist() == [0]
+
+
+def send_as_the_manual_does(socket, url, checkpoint):
+    vllm_on_cpu.activate()
+    os.environ["RDMAD_SOCKET"] = str(socket)
+    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
+    sync = example("docs/vllm.md", "trainer_init").replacing("http://server:8000", url)
+    sync.run(torch=torch, model=model, rank=0, world_size=1, step=7)["engine"].shutdown()
+
+
+@needs_sessions
+def test_the_manuals_trainer(daemon, vllm_serve, checkpoints):
+    server = vllm_serve(daemon, BACKEND)
+    arguments = daemon.socket, server.url, checkpoints("qwen3", 1)
+    with concurrent.futures.ProcessPoolExecutor(1, forks()) as trainer:
+        trainer.submit(send_as_the_manual_does, *arguments).result()
+    assert server.complete().steps() == [1, 1]
 
 
 def send(server, version):

@@ -2,10 +2,12 @@
 
 import json
 import sys
+import types
 
 import sglang
 
-from rdmad.sglang import LOAD_FORMAT, request
+from rdmad.sglang import LOAD_FORMAT
+from tests.docs.examples import example
 from tests.frameworks.sglang_on_cpu.server import PROMPT
 
 
@@ -19,12 +21,15 @@ def main():
         sampling = {"temperature": 0, "max_new_tokens": 4, "ignore_eos": True}
         return engine.generate(input_ids=PROMPT, sampling_params=sampling)["output_ids"]
 
-    results = [generate()]
-    for install in (False, True):
-        tensors = request("policy", 1, install=install)
-        success, message = engine.update_weights_from_tensor(tensors, LOAD_FORMAT, install)
+    def update_and_generate(*arguments):
+        success, message = engine.update_weights_from_tensor(*arguments)
         assert success, message
         results.append(generate())
+        return success, message
+
+    results = [generate()]
+    watched = types.SimpleNamespace(update_weights_from_tensor=update_and_generate)
+    example("docs/sglang.md", "update_weights_from_tensor").run(engine=watched, step=1)
     print(f"Results: {json.dumps(results)}", flush=True)
     engine.shutdown()
 

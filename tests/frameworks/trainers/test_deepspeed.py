@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import rdmad
-from tests.frameworks.recipes import recipe
+from tests.docs.examples import example
 from tests.frameworks.trainers.architectures import TOKENS, build, output, saved
 from tests.frameworks.trainers.shares import assert_shared, bytes_of, measure
 from tests.frameworks.trainers.test_peft import adapted, lora
@@ -41,8 +41,8 @@ def model_of(architecture, has_adapters):
 def train_and_push(socket, architecture, has_adapters, stage):
     engine = trained_engine(model_of(architecture, has_adapters), stage)
     with rdmad.connect(socket) as client:
-        names = {"client": client, "engine": engine, "step": 1}
-        cost = measure(lambda: exec(recipe("DeepSpeed"), names))
+        recipe = example("docs/trainers.md", 'push("policy", engine')
+        cost = measure(lambda: recipe.run(client=client, engine=engine, step=1))
         if stage == 3 and not has_adapters:
             assert client.verify("policy", engine, 1) == []
             with raises(rdmad.InvalidArgumentError, "ZeRO-3", "discard"):

@@ -13,7 +13,7 @@ import torch.distributed as dist
 import transformers
 
 import rdmad
-from tests.frameworks.recipes import recipe
+from tests.docs.examples import example
 from tests.frameworks.trainers.megatron_models import (
     DEEPSEEK_V3,
     LLAMA,
@@ -96,9 +96,9 @@ def push_by_the_recipe(model, sockets, with_bridge):
     mcore = megatron(with_bridge=with_bridge)
     chunks, hf_config = mcore.build(model), model.hf_config()
     with connect(sockets) as client:
-        names = {"rdmad": rdmad, "client": client, "step": 1}
+        recipe = example("docs/trainers.md", "rdmad.megatron.shards")
         with Wire() as wire, watch_bridge(with_bridge) as bridge:
-            exec(recipe("Megatron-Core"), names | {"chunks": chunks, "hf_config": hf_config})
+            recipe.run(rdmad=rdmad, client=client, step=1, chunks=chunks, hf_config=hf_config)
     assert bridge.called == (with_bridge and model.theirs["model_type"] not in NOT_IN_BRIDGE)
     held = sum(parameter.nbytes for chunk in chunks for parameter in chunk.parameters())
     return mcore.logits(chunks).numpy(), wire.calls, held

@@ -8,7 +8,7 @@ import torch
 from torch.distributed.tensor import Shard
 
 import rdmad
-from tests.frameworks.recipes import recipe
+from tests.docs.examples import example
 from tests.frameworks.trainers.architectures import build, fsdp1, fsdp2, output, saved
 from tests.frameworks.trainers.shares import assert_shared, bytes_of, push_measured
 from tests.python.helpers import commit, raises, same
@@ -141,7 +141,7 @@ def test_a_merge_that_needs_other_ranks_weights_is_refused(four_ranks, daemon, c
 
 def test_the_recipe(client):
     model = adapted(*METHODS["lora"])
-    exec(recipe("PEFT"), {"client": client, "model": model, "step": 7, "torch": torch})
+    example("docs/trainers.md", "lora=").run(client=client, model=model, step=7, torch=torch)
     assert same(client.pull("adapter"), peft.get_peft_model_state_dict(model))
     assert same(client.pull("policy"), saved(model.merge_and_unload().bfloat16()))
 

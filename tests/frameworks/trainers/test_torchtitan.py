@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.frameworks.recipes import recipe
+from tests.docs.examples import example
 from tests.python.ranks import Ranks
 
 STAGES = {"pipeline_parallel_degree": 2, "data_parallel_shard_degree": 2, "num_pp_microbatches": 4}
@@ -18,7 +18,7 @@ GENERATOR = {"tensor_parallel_degree": 2, "expert_parallel_degree": 2}
 
 def after_the_recipe(command):
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    script = ["bash", "-ec", recipe("torchtitan") + command]
+    script = ["bash", "-ec", example("docs/trainers.md", "rdmad.torchstore", "sh").text + command]
     return subprocess.check_output(script, env=os.environ | {"PATH": path}, text=True).strip()
 
 

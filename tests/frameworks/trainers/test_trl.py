@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests.docs.examples import example
 from tests.frameworks import vllm_on_cpu
-from tests.frameworks.recipes import recipe
 from tests.frameworks.reference import PROMPT
 from tests.python.ranks import Ranks
 
@@ -65,7 +65,7 @@ def train(socket, url, checkpoint, folder, has_adapter):
             if has_adapter
             else None,
         )
-    exec(recipe("TRL"), {"trainer": trainer, "torch": torch})
+    example("docs/trainers.md", "sync_weights").run(trainer=trainer, torch=torch)
     return [(own.tolist(), token, served) for own, token, served in seen]
 
 

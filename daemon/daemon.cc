@@ -13,6 +13,7 @@
 #include "daemon/config/encryption.h"
 #include "daemon/config/host_facts.h"
 #include "daemon/config/nccl_settings.h"
+#include "daemon/config/requirements.h"
 #include "daemon/config/transports.h"
 #include "daemon/edge/ask_actor.h"
 #include "daemon/edge/capacity.h"
@@ -159,6 +160,7 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(
       .join = CatalogName(options),
       .tls = !options.tls_dir.empty(),
       .encryption = config::EncryptionOf(options),
+      .required = config::RequirementsOf(options),
       .host_memory_bytes = FitBudget(options.host_memory_bytes),
       .owns_pages = config::GroupLimitBytes().has_value(),
       .prepares_segments = true,

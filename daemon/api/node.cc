@@ -98,6 +98,7 @@ fabric::Dependencies FabricDependencies(const NodeHandle& node) {
       .peers = node.peers,
       .gpus = node.gpus,
       .gpu_memory_bytes = node.config.gpu_memory_bytes,
+      .required = node.config.required,
   };
 }
 

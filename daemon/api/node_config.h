@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/time/time.h"
+#include "daemon/base/required_hardware.h"
 #include "daemon/gpu/gpus.h"
 #include "daemon/memory/quota.h"
 #include "daemon/pull/delta_policy.h"
@@ -21,6 +22,7 @@ struct NodeConfig {
   std::string join;     // The catalog's address, or etcd's URL. Empty to host it here.
   bool tls = false;
   wire::Encryption encryption = wire::ENCRYPT_NONE;
+  RequiredHardware required;
   uint64_t host_memory_bytes = 0;
   // Take the pages of a push before its client does, so that they count against this control group.
   bool owns_pages = false;

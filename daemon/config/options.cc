@@ -16,6 +16,7 @@
 #include "common/version.h"
 #include "daemon/config/encryption.h"
 #include "daemon/config/host_facts.h"
+#include "daemon/config/requirements.h"
 #include "daemon/config/settings.h"
 #include "daemon/config/spelling.h"
 #include "daemon/config/toml_file.h"
@@ -95,6 +96,7 @@ void KeepApart(Options& options) {
   options.data_port = 0;
   options.persist = false;
   options.metrics.reset();
+  options.require = RequiredHardware();  // The doctor reports what is missing, and must not wait.
   options.drain = absl::ZeroDuration();
   options.log_format = LogFormat::kText;
 }
@@ -169,6 +171,7 @@ absl::StatusOr<std::variant<Options, Printout>> ParseOptions(int argc, const cha
   CompleteTuning(given, options.tuning);
   RDMAD_RETURN_IF_ERROR(CheckEncrypt(options));
   RDMAD_RETURN_IF_ERROR(CheckStore(options));
+  RDMAD_RETURN_IF_ERROR(CheckRequire(options));
   if (for_doctor) KeepApart(options);
   RDMAD_RETURN_IF_ERROR(CheckNetwork(options));
   RDMAD_RETURN_IF_ERROR(CheckEtcd(options));

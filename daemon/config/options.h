@@ -12,6 +12,7 @@
 #include "absl/time/time.h"
 #include "common/host_port.h"
 #include "daemon/base/log.h"
+#include "daemon/base/required_hardware.h"
 #include "daemon/config/etcd_url.h"
 #include "daemon/memory/quota.h"
 #include "daemon/pull/delta_policy.h"
@@ -36,7 +37,8 @@ struct Options {
   bool insecure = false;
   std::string cluster = "default";
   std::string node_name;
-  std::vector<std::string> transports;  // Empty for the default.
+  std::vector<std::string> transports;      // Empty for the default.
+  std::optional<RequiredHardware> require;  // As given. RequirementsOf applies the default.
   std::vector<std::string> devices;
   std::vector<std::string> excluded_devices;
   std::vector<std::pair<std::string, int>> gid_indexes;  // By pattern of ports.

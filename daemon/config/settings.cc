@@ -18,6 +18,7 @@
 #include "common/unix_socket.h"
 #include "daemon/base/limits.h"
 #include "daemon/config/encryption.h"
+#include "daemon/config/requirements.h"
 #include "daemon/config/sharing.h"
 #include "daemon/config/tuning.h"
 #include "transports/segment.h"
@@ -233,6 +234,8 @@ constexpr auto kSettings = std::to_array<Setting>({
      [](const std::string& v, Options& o) { return CheckName("node name", o.node_name = v); }},
     {"transports", "LIST", "Allowed between nodes, best first (default: verbs,libfabric,tcp,disk)",
      SetTransports},
+    {"require", "LIST", "Not ready without: gpu, rdma or none (default: what --transports needs)",
+     SetRequire},
     {"devices", "LIST", "Use only these RDMA devices or ports; * is a wildcard",
      [](const std::string& v, Options& o) { return Set(o.devices, ParsePorts(v)); }},
     {"exclude-devices", "LIST", "Never use these RDMA devices or ports",

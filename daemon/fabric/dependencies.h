@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "daemon/actor/mailbox.h"
+#include "daemon/base/required_hardware.h"
 #include "daemon/rpc/peer_caller.h"
 #include "daemon/wire/peer.pb.h"
 
@@ -25,6 +26,7 @@ struct Dependencies {
   std::shared_ptr<gpu::Gpus> gpus;  // For workers.
 
   std::optional<uint64_t> gpu_memory_bytes;  // For each GPU.
+  RequiredHardware required;
 };
 
 }  // namespace rdmad::fabric

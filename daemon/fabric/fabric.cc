@@ -34,7 +34,25 @@ constexpr size_t kPeersDescribedAtOnce = 16;
 // Longer than a training step, so that a loop keeps its links.
 constexpr absl::Duration kLinkLifetime = absl::Hours(1);
 
+// Looking for devices reads sysfs for each. A node does it often only while it has no RDMA port.
 constexpr absl::Duration kRediscoveryInterval = absl::Seconds(1);
+constexpr absl::Duration kIdleRediscoveryInterval = absl::Seconds(10);
+
+// It blocks. The PCI topology is slow to read, so only a NIC that is not yet known prompts that.
+Discovered DiscoverPorts(Transport& transport, gpu::Gpus& gpus,
+                         const std::set<std::string>& known) {
+  Discovered found = transport.Discover();
+  const auto is_new_nic = [&](const PortInfo& port) {
+    return !port.pci_address.empty() && !known.contains(port.name);
+  };
+  if (found.ok() && std::ranges::any_of(*found, is_new_nic)) gpus.proximity().Load();
+  return found;
+}
+
+// Whether the entry only says why its transport has no port.
+bool IsStandIn(const LocalPort& port) {
+  return port.tried == std::vector<std::string>{kDiscoveryStep};
+}
 
 // Whether the transport has yet to learn what ports it has.
 bool IsTooEarly(const Discovered& found) {
@@ -65,13 +83,7 @@ Fabric::Fabric(const Dependencies& deps, Transports transports)
   const auto discover = [all = transports_, gpus = deps.gpus] {
     std::vector<Discovered> found;
     found.reserve(all.size());
-    for (const std::shared_ptr<Transport>& transport : all) found.push_back(transport->Discover());
-    const auto has_nic = [](const Discovered& ports) {
-      return ports.ok() && std::ranges::any_of(*ports, [](const PortInfo& port) {
-               return !port.pci_address.empty();
-             });
-    };
-    if (std::ranges::any_of(found, has_nic)) gpus->proximity().Load();
+    for (const auto& transport : all) found.push_back(DiscoverPorts(*transport, *gpus, {}));
     return found;
   };
   Offload(Work::kBlocking, discover,
@@ -92,47 +104,65 @@ bool Fabric::Deferred(Method method, Args&... args) {
 bool Fabric::Starting() const { return !discovered_ || !untested_.empty(); }
 
 void Fabric::StartDevices(const std::vector<Discovered>& discovered) {
-  for (size_t i = 0; i < transports_.size(); ++i) {
-    AddPorts(ports_.end(), transports_[i], discovered[i]);
-  }
+  for (size_t i = 0; i < transports_.size(); ++i) OnDiscovered(transports_[i], discovered[i]);
   discovered_ = true;
-  RunDeferred();
+  OnVerdictsChanged();
 }
 
-void Fabric::AddPorts(LocalPorts::iterator place, const std::shared_ptr<Transport>& transport,
-                      const Discovered& found) {
-  if (!found.ok()) {
-    LogVerdict(*ports_.insert(
-        place, {transport->name(), {transport->name()}, found.status(), {kDiscoveryStep}}));
-    if (IsTooEarly(found)) DiscoverLater(transport);
-    return;
+void Fabric::OnDiscovered(const std::shared_ptr<Transport>& transport, const Discovered& found) {
+  const std::string name = transport->name();
+  std::erase_if(ports_, [&](const LocalPort& port) {
+    return port.transport == name && IsStandIn(port) && port.verdict != found.status();
+  });
+  if (found.ok()) {
+    for (const PortInfo& info : *found) {
+      if (Find(info.name) != nullptr) continue;
+      AddPort({name, info, Unavailable("not tested yet")});
+      if (!discovered_) untested_.insert(info.name);  // A late port holds up no transfer.
+      const ActorRef<Device> device(runtime(), "device/" + info.name);
+      supervisor_.Start(device.mailbox(), OnFailure::kKeepRestarting,
+                        [this, device, transport, info] {
+                          return std::make_unique<Device>(deps_, device, transport, info);
+                        });
+    }
+  } else if (std::ranges::count(ports_, name, &LocalPort::transport) == 0) {
+    const LocalPort stand_in = {name, {name}, found.status(), {kDiscoveryStep}};
+    LogVerdict(stand_in);
+    AddPort(stand_in);
   }
-  for (const PortInfo& info : *found) {
-    place = ports_.insert(place, {transport->name(), info, Unavailable("not tested yet")}) + 1;
-    if (!discovered_) untested_.insert(info.name);  // A late port holds up no transfer.
-    const ActorRef<Device> device(runtime(), "device/" + info.name);
-    supervisor_.Start(device.mailbox(), OnFailure::kKeepRestarting,
-                      [this, device, transport, info] {
-                        return std::make_unique<Device>(deps_, device, transport, info);
-                      });
-  }
+  // A driver that loads late brings its devices one by one, so the first is not the last.
+  if (IsTooEarly(found) || (deps_.required.rdma && DrivesNics(name))) DiscoverLater(transport);
+}
+
+void Fabric::AddPort(LocalPort port) {
+  const auto rank = [this](const LocalPort& local) {
+    return std::ranges::find(transports_, local.transport, &Transport::name);
+  };
+  const auto place = std::ranges::upper_bound(ports_, rank(port), {}, rank);
+  ports_.insert(place, std::move(port));
 }
 
 void Fabric::DiscoverLater(const std::shared_ptr<Transport>& transport) {
   using Answer = std::optional<Discovered>;  // Wrapped, to tell its errors from a full queue's.
   const auto on_answer = [this, transport](const absl::StatusOr<Answer>& answer) {
     if (!answer.ok() || IsTooEarly(**answer)) return DiscoverLater(transport);
-    const auto stand_in = std::ranges::find(ports_, transport->name(), &LocalPort::transport);
-    AddPorts(ports_.erase(stand_in), transport, **answer);
+    OnDiscovered(transport, **answer);
+    OnVerdictsChanged();
   };
-  const auto discover = [transport] { return Answer(transport->Discover()); };
-  rediscoveries_[transport->name()] = After(kRediscoveryInterval, [this, discover, on_answer] {
+  std::set<std::string> known;
+  for (const LocalPort& port : ports_) known.insert(port.info.name);
+  const auto discover = [transport, gpus = deps_.gpus, known] {
+    return Answer(DiscoverPorts(*transport, *gpus, known));
+  };
+  const absl::Duration pause = HasRdma(ports_) ? kIdleRediscoveryInterval : kRediscoveryInterval;
+  rediscoveries_[transport->name()] = After(pause, [this, discover, on_answer] {
     Offload(Work::kBlocking, discover, Then<Answer>(on_answer));
   });
 }
 
-void Fabric::RunDeferred() {
+void Fabric::OnVerdictsChanged() {
   if (Starting()) return;
+  hardware_.OnPortsChanged(ports_);
   for (Task& task : std::exchange(deferred_, {})) std::move(task)();
 }
 
@@ -149,7 +179,7 @@ void Fabric::OnPortChanged(LocalPort changed) {
     std::erase_if(incoming_, [&](const auto& entry) { return entry.first.our_port == name; });
   }
   untested_.erase(name);
-  RunDeferred();
+  OnVerdictsChanged();
 }
 
 void Fabric::AssignRoles() {
@@ -449,10 +479,9 @@ void Fabric::TestGpus(Reply<v1::TestGpusResponse> reply) {
 
 void Fabric::Report(Reply<metrics::StatusReport> reply) {
   metrics::StatusReport report;
-  if (Starting()) report.set_waiting_for("testing this node's ports");
+  report.set_waiting_for(Starting() ? "testing this node's ports" : hardware_.ExplainLack());
   for (const LocalPort& local : ports_) {
-    if (local.tried == std::vector<std::string>{kDiscoveryStep})
-      continue;  // It stands for a transport with no port.
+    if (IsStandIn(local)) continue;
     metrics::StatusReport::Port& port = *report.add_ports();
     port.set_name(Printable(local.info.name));
     port.set_transport(local.transport);

@@ -11,6 +11,7 @@
 #include "daemon/actor/supervisor.h"
 #include "daemon/catalog/view.h"
 #include "daemon/fabric/dependencies.h"
+#include "daemon/fabric/hardware_check.h"
 #include "daemon/fabric/rail.h"
 #include "daemon/metrics/status_report.h"
 
@@ -90,12 +91,15 @@ class Fabric final : public Actor {
   };
 
   void StartDevices(const std::vector<Discovered>& discovered);
-  // If none was found, adds a stand-in that says why.
-  void AddPorts(LocalPorts::iterator place, const std::shared_ptr<Transport>& transport,
-                const Discovered& found);
+  // Starts a device for each port that is new. A transport with no port gets a stand-in, which says
+  // why.
+  void OnDiscovered(const std::shared_ptr<Transport>& transport, const Discovered& found);
+  // Keeps `ports_` in the order of the transports.
+  void AddPort(LocalPort port);
   void DiscoverLater(const std::shared_ptr<Transport>& transport);
   bool Starting() const;
-  void RunDeferred();
+  // Does nothing until every port has a first verdict.
+  void OnVerdictsChanged();
   LocalPort* Find(const std::string& name);
   absl::StatusOr<const LocalPort*> FindOnOffer(const std::string& name);
   absl::StatusOr<std::shared_ptr<Port>> FindPort(const wire::Read::End& end);
@@ -118,6 +122,7 @@ class Fabric final : public Actor {
   LocalPorts ports_;
   std::set<std::string> untested_;
   std::map<std::string, Timer> rediscoveries_;  // By transport.
+  HardwareCheck hardware_{deps_};
   std::vector<Task> deferred_;
   catalog::MembersRef members_ = std::make_shared<catalog::Members>();
   std::map<std::string, OpenLink> links_;     // By node.

@@ -7,9 +7,14 @@ import subprocess
 
 import pytest
 
-from tools.cluster import ROOT
+from tools.cluster import BIN, ROOT
 
 DEPLOY = ROOT / "deploy"
+
+# CI must have nvcc, so there such a test runs and fails.
+NEEDS_CUDA = pytest.mark.skipif(
+    not (BIN / "gpu_test").exists() and not os.environ.get("CI"), reason="this build had no nvcc"
+)
 
 
 def tool(name, cached):

@@ -212,6 +212,12 @@ class Host:
         self.gpus[number] = dataclasses.replace(self.gpus[number], **fields)
         self._save()
 
+    def install_gpu(self, gpu):
+        """Adds a GPU and its driver's library, as an installer does some time after the boot."""
+        self.gpus.append(gpu)
+        self._profile["libraries"].append("libcuda.so.1")
+        self._save()
+
     def log(self, word):
         """Returns the rest of each line that the doubles logged under that word, split."""
         lines = (self._folder / "log").read_text().splitlines()

@@ -198,7 +198,7 @@ def test_verbs_alone_means_rdma_or_an_error(guests, model):
     trainer, reader = guests
     reader.run("rdma link delete rxe0; rdma link delete rxe1")
     try:
-        with qemu.running_daemons(guests, "--transports verbs"):
+        with qemu.running_daemons(guests, "--transports verbs --require none"):
             push(trainer)
             with pytest.raises(CommandError, match="Not verbs: on this node, .*no RDMA device"):
                 pull(reader)

@@ -135,7 +135,8 @@ def test_a_pinned_nic_that_fails_does_not_bring_the_others_back(lab):
 
 
 def test_verbs_alone_means_rdma_or_an_error(lab):
-    trainer, reader = lab.pair(lambda node: one_roce(node, up=False), "--transports=verbs")
+    flags = ["--transports=verbs", "--require=none"]  # Or they would not be ready.
+    trainer, reader = lab.pair(lambda node: one_roce(node, up=False), *flags)
     lab.push(trainer, big_model())
     with fails("no transport reaches it", "mlx5_0:1: the port is down", "[port-down]"):
         reader.ctl("pull", "policy", lab.cluster.folder / "out")

@@ -104,7 +104,8 @@ class LibfabricTransport final : public Transport {
   absl::Status CheckTrial() {
     if (!trial_) {
       return Diagnose(Problem::kSysfsMissing,
-                      Unavailable("sysfs did not list it when the daemon started"));
+                      Unavailable("sysfs did not list it when the daemon started; if it does now, "
+                                  "restart the daemon"));
     }
     const auto [ending, errors] = trial_->Wait();
     if (ending.ok()) return ending;

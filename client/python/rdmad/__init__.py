@@ -27,6 +27,8 @@ from rdmad._errors import (
     UsageWarning,
 )
 from rdmad._fused import split_experts, split_gate_up, split_qkv
+from rdmad._launch import ray_lookup as _ray_lookup
+from rdmad._launch.job import start_job
 from rdmad._pin import Pin
 from rdmad._push import PushHandle
 from rdmad._report import PullReport, Route, Tensors
@@ -72,8 +74,11 @@ __all__ = [
     "split_gate_up",
     "split_qkv",
     "start",
+    "start_job",
 ]
 
 # Tracebacks and pickles then name these as users do.
 for _name in __all__:
     globals()[_name].__module__ = __name__
+
+_ray_lookup.name_job_for_children()

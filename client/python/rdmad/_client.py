@@ -23,6 +23,7 @@ from rdmad._destination import Destination, destination_of, forget_casts
 from rdmad._errors import Error, InvalidArgumentError
 from rdmad._frameworks import Framework
 from rdmad._intake import Module, NamedTensors, take_in
+from rdmad._launch import ray_lookup
 from rdmad._memo import Memos
 from rdmad._name_rules import name_rules
 from rdmad._pin import Pin
@@ -44,12 +45,13 @@ def connect(
     """Connects to this node's daemon.
 
     Args:
-        socket: By default RDMAD_SOCKET, or else where a daemon listens by default.
+        socket: By default RDMAD_SOCKET. Without that, it is the socket of this Ray job's own daemon
+            (see `start_job`), or else where a daemon listens by default.
         namespace: Keeps this job's model names apart from others'. By default RDMAD_NAMESPACE.
     """
     if not isinstance(socket, str | os.PathLike | None):
         raise InvalidArgumentError(f"socket is of type {type(socket).__name__}; give a path")
-    path = os.fsencode(socket or "")
+    path = os.fsencode(socket or ray_lookup.find_socket() or "")
     return Client(_core.connect(path, optional_text("namespace", namespace) or ""))
 
 

@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 
 from rdmad import _core
+from rdmad._launch import ray_lookup
+from rdmad._launch.folders import SOCKET_VARIABLE
 
 # In an editable install the extension and the programs are not beside this file.
 PROGRAMS = Path(_core.__file__).parent / "bin"
@@ -16,6 +18,8 @@ def rdmad() -> None:
 
 
 def rdmactl() -> None:
+    if socket := ray_lookup.find_socket():
+        os.environ[SOCKET_VARIABLE] = socket
     _become("rdmactl")
 
 

@@ -1,4 +1,5 @@
 # Rendered from deploy/helm/rdmad, with its defaults, by ./dev format.
+# Set the image, and the two memory sizes in capitals. docs/kubernetes.md says how.
 ---
 # Source: rdmad/templates/catalog.yaml
 apiVersion: v1
@@ -75,7 +76,8 @@ spec:
             - --socket-access=group
             - --drain-seconds=30
             # Nine tenths of the limit.
-            - --host-memory=57.6GiB
+            - --host-memory=MEMORY_BUDGET
+            - --require=gpu
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
@@ -106,14 +108,14 @@ spec:
             requests:
               cpu: "2"
             limits:
-              memory: 64Gi
+              memory: MEMORY_LIMIT
           securityContext:
             # Kubernetes gives added capabilities only to root.
             runAsUser: 0
             runAsGroup: 7450
             privileged: false
-            allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
             capabilities: {drop: [ALL], add: [IPC_LOCK]}
             seccompProfile: {type: RuntimeDefault}
           volumeMounts:

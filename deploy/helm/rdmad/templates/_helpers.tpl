@@ -39,6 +39,24 @@ priorityClassName: {{ . | quote }}
 {{ if kindIs "float64" . }}{{ toJson . }}{{ else }}{{ join "," . }}{{ end }}
 {{- end }}
 
+{{/* The daemon's --require, unless the settings give their own. */}}
+{{- define "rdmad.require" -}}
+{{- $settings := .Values.settings }}
+{{- $required := list }}
+{{- $offGpus := regexMatch "^0+ ?([A-Za-z]*)$" (get $settings "gpu-memory" | toString) }}
+{{- if and .Values.gpus.enabled (not $offGpus) }}
+{{- $required = append $required "gpu" }}
+{{- end }}
+{{- if hasKey $settings "transports" }}
+{{- if regexMatch "(?i)verbs|libfabric" (include "rdmad.value" $settings.transports) }}
+{{- $required = append $required "rdma" }}
+{{- end }}
+{{- else if and .Values.rdmaResources (ne (get $settings "encrypt" | toString | lower) "all") }}
+{{- $required = append $required "rdma" }}
+{{- end }}
+{{- join "," $required | default "none" }}
+{{- end }}
+
 {{/* Takes the field that names the node. */}}
 {{- define "rdmad.env" -}}
 - name: NODE_NAME

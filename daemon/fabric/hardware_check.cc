@@ -30,8 +30,9 @@ absl::Status FindUsableGpu(gpu::Gpus& gpus) {
 
 std::string ExplainNoGpu(const absl::Status& cause) {
   // A driver that has started once may not look at the machine again.
-  return absl::StrCat("a GPU is required (see --require), but none can be used: ",
-                      Finding::Of(cause).ToString(), " If this outlasts the fix, restart rdmad.");
+  return absl::StrCat(
+      "a GPU is required (see --require), but none can be used: ", Finding::Of(cause).ToString(),
+      " If this message remains after that, restart rdmad.");
 }
 
 // Names one port's fault. `rdmactl devices` has the others'.

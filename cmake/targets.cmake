@@ -26,7 +26,7 @@ function(rdmad_proto name)
   file(MAKE_DIRECTORY "${out}")
   add_custom_command(
     OUTPUT "${stem}.pb.cc" "${stem}.pb.h" "${stem}.grpc.pb.cc" "${stem}.grpc.pb.h"
-    COMMAND protobuf::protoc -I "${ARG_ROOT}" --cpp_out "${out}" --grpc_out "${out}"
+    COMMAND "${PROTOC}" -I "${ARG_ROOT}" --cpp_out "${out}" --grpc_out "${out}"
             "--plugin=protoc-gen-grpc=${GRPC_CPP_PLUGIN}" "${ARG_ROOT}/${ARG_FILE}"
     DEPENDS "${ARG_ROOT}/${ARG_FILE}"
     VERBATIM)
@@ -35,7 +35,7 @@ function(rdmad_proto name)
   add_library(${name} STATIC "${stem}.pb.cc")
   add_dependencies(${name} ${name}_sources)
   target_include_directories(${name} SYSTEM PUBLIC "${out}")
-  target_link_libraries(${name} PUBLIC protobuf::libprotobuf ${ARG_DEPS})
+  target_link_libraries(${name} PUBLIC PkgConfig::protobuf ${ARG_DEPS})
   add_library(${name}_grpc STATIC "${stem}.grpc.pb.cc")
   target_link_libraries(${name}_grpc PUBLIC ${name} PkgConfig::grpc)
 endfunction()

@@ -9,6 +9,7 @@
 
 #include "common/text.h"
 #include "daemon/daemon.h"
+#include "daemon/edge/grpc_log.h"
 #include "daemon/lifetime.h"
 
 namespace rdmad {

@@ -60,7 +60,11 @@ absl::Status ChildTrial::Reap(absl::Duration patience) {
     absl::SleepFor(absl::Milliseconds(2));
   }
   child_ = -1;
-  if (WIFSIGNALED(status)) return Aborted("it died of SIG%s", sigabbrev_np(WTERMSIG(status)));
+  if (WIFSIGNALED(status)) {
+    const int number = WTERMSIG(status);
+    if (number == SIGABRT) return Aborted("it died of SIGABRT");
+    return Aborted("it died of signal %d (%s)", number, strsignal(number));
+  }
   if (WEXITSTATUS(status) != 0) return Aborted("it exited with %d", WEXITSTATUS(status));
   return absl::OkStatus();
 }

@@ -53,7 +53,7 @@ absl::StatusOr<std::vector<std::string>> FindDifferences(
   std::string layout = tensors::SerialiseLayout(shards) + tensors::SerialiseTies(shards);
   v1::Layout flags;
   flags.set_skip_missing(true);
-  flags.AppendToString(&layout);
+  layout += flags.SerializeAsString();
   RDMAD_ASSIGN_OR_RETURN(const v1::Digests theirs, AskForDigests(daemon, query, layout));
   if (std::cmp_not_equal(theirs.digests_size(), shards.size())) {
     return Internal("the daemon's digests do not fit the shards");

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <tuple>
 #include <utility>
 
 #include "common/clock.h"
@@ -27,8 +28,8 @@ constexpr int kMaxCopyThreads = 8;
 // lock taken for ever.
 void InitialiseLazyGlobals() {
   const MutexLock no_forks(process::ForkMutex());
-  v1::Greeting::descriptor();  // And with it, those of all the API's messages.
-  Checksum({});                // Chooses an instruction set.
+  std::ignore = v1::Greeting::descriptor();  // And with it, those of all the API's messages.
+  Checksum({});                              // Chooses an instruction set.
 }
 
 absl::StatusOr<UniqueFd> ConnectTo(const std::string& path, int type) {

@@ -2,6 +2,7 @@
 
 #include <charconv>
 #include <cstdint>
+#include <tuple>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
@@ -53,7 +54,7 @@ Http2Request EncodeGrpcRequest(const std::string& method, const google::protobuf
   if (limit <= kLongestGrpcTimeout) {
     encoded.headers.emplace_back("grpc-timeout", absl::StrCat(absl::ToInt64Seconds(limit), "S"));
   }
-  request.AppendToString(&encoded.body);
+  std::ignore = request.AppendToString(&encoded.body);  // The daemon refuses one that is too large.
   return encoded;
 }
 

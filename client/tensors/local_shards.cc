@@ -182,7 +182,7 @@ Home ChooseHome(BytesByGpu counts) {
 
 std::string SerialiseLayout(absl::Span<const LocalShard> shards) {
   google::protobuf::Arena arena;  // A layout is very many small objects.
-  v1::Layout& layout = *google::protobuf::Arena::CreateMessage<v1::Layout>(&arena);
+  v1::Layout& layout = *v1::Layout::default_instance().New(&arena);
   for (const LocalShard& shard : shards) {
     v1::Shard& entry = *layout.add_shards();
     v1::Tensor& tensor = *entry.mutable_tensor();

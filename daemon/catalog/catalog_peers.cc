@@ -1,6 +1,7 @@
 // The part of the catalog's actor that goes to peers directly, when one of the two is cut off.
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "daemon/catalog/catalog.h"
@@ -97,7 +98,7 @@ void Catalog::AnswerPeer(const wire::Process& /*from*/, const wire::Consult& req
     const std::string* holding =
         mirror_.FindMaintained(FormatKey(HoldingKey{view.key, deps_.self.node()}));
     if (request.only_own() && holding != nullptr) {
-      knowledge.mutable_holding()->ParseFromString(*holding);
+      std::ignore = knowledge.mutable_holding()->ParseFromString(*holding);  // This node wrote it.
     }
     reply(std::move(response));
   };

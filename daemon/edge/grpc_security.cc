@@ -23,7 +23,11 @@ constexpr auto kHangUps = std::to_array<absl::string_view>(
 // unchecked. Its C API asks before each handshake.
 class ReloadingCredentials final : public grpc::ServerCredentials {
  public:
+#ifdef RDMAD_GRPC_CREDENTIALS_WRAP_C  // This class makes its own, when a port is added.
+  explicit ReloadingCredentials(const TlsFolder& tls) : ServerCredentials(nullptr), tls_(tls) {}
+#else
   explicit ReloadingCredentials(const TlsFolder& tls) : tls_(tls) {}
+#endif
 
   void SetAuthMetadataProcessor(
       const std::shared_ptr<grpc::AuthMetadataProcessor>& /*processor*/) override {}

@@ -1,6 +1,5 @@
 #include "daemon/edge/grpc_server.h"
 
-#include <grpc/support/log.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
@@ -15,7 +14,6 @@
 #include "common/text.h"
 #include "daemon/api/local_api.h"
 #include "daemon/api/peer_api.h"
-#include "daemon/base/log.h"
 #include "daemon/edge/call_limits.h"
 #include "daemon/edge/completion_loop.h"
 #include "daemon/edge/grpc_security.h"
@@ -205,10 +203,6 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::ForPeers(const TlsFolder
   auto server = std::make_unique<Server<wire::Peer::AsyncService>>();
   RDMAD_RETURN_IF_ERROR(server->Build(tls, builder));
   return server;
-}
-
-void RedirectGrpcLog() {
-  gpr_set_log_function([](gpr_log_func_args* entry) { LogDebug("grpc: %s", entry->message); });
 }
 
 }  // namespace rdmad::edge

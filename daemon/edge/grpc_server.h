@@ -32,7 +32,4 @@ class GrpcServer {
                      const std::vector<std::shared_ptr<Listener>>& listeners, Poller& poller) = 0;
 };
 
-// Sends gRPC's own messages to our log, at debug level: we report the failures that matter.
-void RedirectGrpcLog();
-
 }  // namespace rdmad::edge

@@ -95,8 +95,7 @@ void AddPorts(const metrics::StatusReport& status, Page& page) {
   const Family usable =
       page.Gauge("port_usable", "1 if a test transfer went through the port intact.");
   const Family sent = page.Counter("sent_bytes", "Weight bytes offered to peers.");
-  const Family received =
-      page.Counter("received_bytes", "Weight bytes that arrived and passed their checksum.");
+  const Family received = page.Counter("received_bytes", "Weight bytes received on the port.");
   for (const metrics::StatusReport::Port& port : status.ports()) {
     const Labels labels = {{"transport", port.transport()}, {"port", port.name()}};
     usable.Add(port.usable() ? 1 : 0, labels);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "common/check.h"
 #include "rdmad/v1/daemon.pb.h"
 
 namespace rdmad::plan {
@@ -73,7 +74,7 @@ DocumentRef WriteDocument(const std::vector<Arrangement::Block>& blocks) {
       WriteBox(series.box, *written.mutable_box());
       written.mutable_shards()->Add(series.shards.begin(), series.shards.end());
     }
-    message.AppendToString(&bytes);
+    RDMAD_CHECK(message.AppendToString(&bytes));
     message.Clear();
   }
   return std::make_shared<Document>(std::move(bytes));

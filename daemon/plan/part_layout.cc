@@ -3,6 +3,7 @@
 #include <optional>
 #include <utility>
 
+#include "common/check.h"
 #include "common/status.h"
 #include "daemon/base/limits.h"
 #include "daemon/plan/layout_text.h"
@@ -83,7 +84,7 @@ std::string Serialise(const PartLayout& layout) {
         entry.add_rules(field);
     }
     entry.set_per_rank(shard.per_rank);
-    message.AppendToString(&bytes);
+    RDMAD_CHECK(message.AppendToString(&bytes));
     message.Clear();
   }
   for (const auto& [name, target] : layout.aliases) {
@@ -91,7 +92,7 @@ std::string Serialise(const PartLayout& layout) {
     alias.set_name(name);
     alias.set_target(target);
   }
-  message.AppendToString(&bytes);
+  RDMAD_CHECK(message.AppendToString(&bytes));
   return bytes;
 }
 

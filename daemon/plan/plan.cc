@@ -4,8 +4,10 @@
 #include <array>
 #include <map>
 #include <string>
+#include <tuple>
 #include <utility>
 
+#include "common/check.h"
 #include "common/status.h"
 #include "daemon/plan/needs.h"
 #include "rdmad/v1/daemon.pb.h"
@@ -92,15 +94,16 @@ class PlanBuilder {
       install_.add_unread(name.data(), name.size());
       plan_.unread_bytes += name.size();
     }
-    install_.mutable_next()->Resize(install_.tensors_size(), 0);
+    while (install_.next_size() < install_.tensors_size()) install_.add_next(0);
     for (const Family& family : families) {
       for (size_t i = 1; i < family.members.size(); ++i) {
         install_.set_next(static_cast<int>(family.members[i - 1].want), family.members[i].want);
       }
     }
-    if (wants_.everything)
-      install_.mutable_contents()->ParseFromString(manifest_.ListContents()->bytes);
-    install_.AppendToString(&serialised_);
+    if (wants_.everything) {  // This daemon serialised the contents, so they parse.
+      std::ignore = install_.mutable_contents()->ParseFromString(manifest_.ListContents()->bytes);
+    }
+    RDMAD_CHECK(install_.AppendToString(&serialised_));
     plan_.install = std::make_shared<Document>(std::move(serialised_));
     return std::make_shared<Plan>(std::move(plan_));
   }
@@ -187,7 +190,7 @@ class PlanBuilder {
     plan_.copies_made += copy.repeats() + install_.copies().size();
     plan_.copies += install_.copies().size();
     // Messages laid end to end read as one, and a copy is ten times smaller once it is serialised.
-    install_.AppendToString(&serialised_);
+    RDMAD_CHECK(install_.AppendToString(&serialised_));
     install_.clear_copies();
   }
 

@@ -1,5 +1,7 @@
 #include "daemon/pull/verify_job.h"
 
+#include <tuple>
+
 #include "absl/container/flat_hash_map.h"
 #include "common/text.h"
 #include "daemon/engine/tuning.h"
@@ -26,9 +28,9 @@ plan::DocumentRef SumByShard(const plan::Manifest& manifest, const plan::Plan& p
     }
   }
   v1::InstallPlan install;
-  install.ParseFromString(plan.install->bytes);
+  std::ignore = install.ParseFromString(plan.install->bytes);  // The planner serialised it.
   v1::Digests sums;
-  sums.mutable_digests()->Resize(install.tensors_size(), 0);
+  while (sums.digests_size() < install.tensors_size()) sums.add_digests(0);
   *sums.mutable_missing() = install.missing();
   *sums.mutable_contents() = install.contents();
   for (const v1::InstallPlan::Copy& copy : install.copies()) {

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "common/check.h"
 #include "common/text.h"
 #include "daemon/push/sealed_parts.h"
 #include "kernels/checksum.h"
@@ -54,7 +55,7 @@ absl::Status MaximaExchange::Share(const v1::CutBoxes& boxes) {
     portion.hub_rank = hub_rank;
     portion.count += box.maxima_size();
     *one.mutable_boxes(0) = box;
-    one.AppendToString(&portion.boxes);
+    RDMAD_CHECK(one.AppendToString(&portion.boxes));
     batch.order.emplace_back(hub_rank, box.maxima_size());
   }
   Route();

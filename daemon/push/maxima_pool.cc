@@ -97,7 +97,7 @@ std::string DescribeScaling(DimsView shape, bool one_scale) {
 
 absl::StatusOr<std::vector<CutBox>> CutBox::ParseAll(const std::string& bytes) {
   google::protobuf::Arena arena;
-  v1::CutBoxes& message = *google::protobuf::Arena::CreateMessage<v1::CutBoxes>(&arena);
+  v1::CutBoxes& message = *v1::CutBoxes::default_instance().New(&arena);
   if (!message.ParseFromString(bytes)) return InvalidArgument("the cut boxes are malformed");
   std::vector<CutBox> boxes;
   boxes.reserve(message.boxes_size());

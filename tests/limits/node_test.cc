@@ -198,7 +198,7 @@ TEST(NodeLimitsTest, ANodeHasAtMost65536StreamsAndLeases) {
     wire::Read read;
     read.set_stream(id);
     read.mutable_open()->add_ends()->set_port("fast0");
-    read.mutable_open()->mutable_piece_ids()->Resize(2, 1);
+    for (int i = 0; i < 2; ++i) read.mutable_open()->add_piece_ids(1);
     return ask(&PieceServer::Read, read);
   };
   const auto lease = [&](uint64_t id) {
@@ -221,7 +221,7 @@ TEST(NodeLimitsTest, OnePeersStreamsHaveAtMostAMillionPieces) {  // ALONE
     wire::Read read;
     read.set_stream(stream);
     read.mutable_open()->add_ends()->set_port("fast0");
-    read.mutable_open()->mutable_piece_ids()->Resize(2 * 262'144, 1);
+    for (int i = 0; i < 2 * 262'144; ++i) read.mutable_open()->add_piece_ids(1);
     return cluster.Await<wire::Response>([&](Reply<wire::Response> reply) {
       cluster.node("catalog").piece_server.Send(&PieceServer::Read, from, read, std::move(reply));
     });

@@ -8,6 +8,7 @@
 #include "client/pull/staged_memory.h"
 #include "client/push/part_writer.h"
 #include "client/session/connection.h"
+#include "common/check.h"
 #include "daemon/memory/memory.h"
 #include "tests/support/daemon_names.h"
 
@@ -311,7 +312,7 @@ absl::StatusOr<DescriptorMessage> SimClient::Open(uint64_t segment, Access acces
 absl::StatusOr<session::MappingRef> SimClient::MapSegment(uint64_t segment, Access access) {
   RDMAD_ASSIGN_OR_RETURN(const DescriptorMessage answer, Open(segment, access));
   v1::MapResponse described;
-  described.ParseFromString(answer.payload);
+  RDMAD_CHECK(described.ParseFromString(answer.payload));
   if (!described.error().empty()) return Internal("%s", described.error());
   return session::MappedSegment::Make(described, answer.descriptor.get(), access, gpu_.get());
 }

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "common/check.h"
 #include "rdmad/v1/daemon.pb.h"
 
 namespace rdmad::test {
@@ -141,7 +142,7 @@ std::string MoeModel::Serialise(Sharding sharding) const {
     shard.mutable_tensor()->set_dtype(std::string(DTypeName(tensor.dtype)));
     shard.mutable_tensor()->mutable_shape()->Add(tensor.shape.begin(), tensor.shape.end());
     WriteBox(*box, *shard.mutable_box());
-    layout.AppendToString(&bytes);
+    RDMAD_CHECK(layout.AppendToString(&bytes));
     layout.Clear();
   }
   return bytes;

@@ -11,6 +11,7 @@
 #include "daemon/base/log.h"
 #include "tests/support/daemon_names.h"
 
+#include "common/check.h"
 #include "tests/sim/sim_gpu.h"
 
 namespace rdmad::test {
@@ -20,7 +21,7 @@ namespace {
 template <typename Message>
 Message Carry(const Message& message) {
   Message carried;
-  carried.ParseFromString(message.SerializeAsString());
+  RDMAD_CHECK(carried.ParseFromString(message.SerializeAsString()));
   return carried;
 }
 

@@ -133,7 +133,8 @@ void WeightSync::HashBlocks(int rank, const v1::BeginPushResponse& loan) {
     if (job_.Trainer(rank)(tensor)) dtypes.push_back(tensor.dtype);
   }
   if (job_.scheme == MoeJob::Scheme::kExpertParallel) {  // Its ranks have replicas.
-    trainer.seal.mutable_checksums()->Resize(static_cast<int>(dtypes.size()), 0);
+    while (std::cmp_less(trainer.seal.checksums_size(), dtypes.size()))
+      trainer.seal.add_checksums(0);
   }
   if (loan.arrangement().empty()) return;
 

@@ -1,5 +1,6 @@
 #include "client/python/native/bridge.h"
 
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -46,7 +47,7 @@ void WithoutGil(absl::FunctionRef<void(PyThreadState*)> work) {
 
 // Python runs handlers only in its main thread.
 bool SignalHandlerRaises(PyThreadState* thread) {
-  if (gettid() != getpid()) return false;
+  if (syscall(SYS_gettid) != getpid()) return false;  // glibc 2.28 has no gettid().
   TakeGil(thread);
   const bool raised = PyErr_CheckSignals() != 0;
   PyEval_SaveThread();

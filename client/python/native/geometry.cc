@@ -19,8 +19,7 @@ struct GeometryReader::ExchangeApi {
 
 namespace {
 
-template <typename Number>
-void Append(const Number* numbers, int count, Geometry& geometry) {
+void Append(const int64_t* numbers, int count, Geometry& geometry) {
   for (int i = 0; numbers != nullptr && i < count; ++i) geometry.push_back(numbers[i]);
 }
 
@@ -64,12 +63,11 @@ bool GeometryReader::Read(nb::handle array, Geometry& geometry) {
     if (managed != nullptr) Append(*static_cast<const nb::dlpack::dltensor*>(managed), geometry);
     return managed != nullptr;
   }
-  Py_buffer buffer;
-  if (PyObject_GetBuffer(array.ptr(), &buffer, PyBUF_STRIDES | PyBUF_WRITABLE) != 0) return false;
-  geometry = {reinterpret_cast<intptr_t>(buffer.buf), buffer.itemsize};
-  Append(buffer.shape, buffer.ndim, geometry);
-  Append(buffer.strides, buffer.ndim, geometry);
-  PyBuffer_Release(&buffer);
+  nb::ndarray<> view;
+  if (!nb::try_cast(array, view, /*convert=*/false)) return false;
+  geometry = {reinterpret_cast<intptr_t>(view.data()), std::bit_cast<int32_t>(view.dtype())};
+  Append(view.shape_ptr(), static_cast<int>(view.ndim()), geometry);
+  Append(view.stride_ptr(), static_cast<int>(view.ndim()), geometry);
   return true;
 }
 

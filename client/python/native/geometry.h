@@ -13,8 +13,8 @@ using Geometry = std::vector<int64_t>;
 // Reads geometries in the quickest way that an array's type offers. Needs the GIL.
 class GeometryReader {
  public:
-  // Takes a type that has DLPack's C exchange API, a writable buffer, or a DLPack capsule. A buffer
-  // gives only the size of its elements. On failure, a Python exception may be set.
+  // Takes a type that has DLPack's C exchange API, a DLPack capsule, or a writable NumPy array. On
+  // failure, a Python exception may be set.
   bool Read(nb::handle array, Geometry& geometry);
 
  private:

@@ -1,6 +1,7 @@
 #include "client/python/native/links.h"
 
 #include <algorithm>
+#include <ranges>
 #include <span>
 #include <utility>
 
@@ -12,17 +13,23 @@ namespace {
 // The objects are scattered, so the time goes to cache misses unless they are asked for early.
 constexpr size_t kLinksAhead = 16;
 
-// A number that no other dict has had, and that changes whenever this one does. Zero if this
-// release of Python keeps none that can be relied on, and the entries must be compared.
-uint64_t VersionOf([[maybe_unused]] PyObject* table) {
-#if PY_VERSION_HEX < 0x030D0000
-#pragma GCC diagnostic push
-#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
-  return reinterpret_cast<PyDictObject*>(table)->ma_version_tag;
-#pragma GCC diagnostic pop
-#else
-  return 0;
-#endif
+// How a dict begins in Python 3.10 to 3.12. The stable ABI hides this, but those releases are
+// closed to change. Later ones keep no version that can be relied on.
+struct VersionedDict {
+  PyObject header;
+  Py_ssize_t size;
+  uint64_t version;
+};
+
+bool DictsHaveVersions() {
+  return nb::cast<uint32_t>(nb::handle(PySys_GetObject("hexversion"))) < 0x030D0000;
+}
+
+// A number that no other dict has had, and that changes whenever this dict does. Zero if Python
+// keeps none, and the entries must be compared.
+uint64_t VersionOf(PyObject* table) {
+  static const bool kHasVersion = DictsHaveVersions();
+  return kHasVersion ? reinterpret_cast<VersionedDict*>(table)->version : 0;
 }
 
 // For a new reference to something that has another owner. An error gives null.
@@ -37,13 +44,18 @@ PyObject* AttributesOf(PyObject* object) {
 }
 
 PyObject* SlotOf(PyObject* object, PyObject* descriptor) {
-  return Borrow(Py_TYPE(descriptor)->tp_descr_get(descriptor, object, nullptr));
+  const auto get =
+      reinterpret_cast<descrgetfunc>(PyType_GetSlot(Py_TYPE(descriptor), Py_tp_descr_get));
+  return Borrow(get(descriptor, object, nullptr));
 }
 
 PyObject* ReferentOf(PyObject* reference) { return Borrow(PyObject_CallNoArgs(reference)); }
 
-std::span<PyObject* const> ElementsOf(PyObject* sequence) {
-  return {PySequence_Fast_ITEMS(sequence), static_cast<size_t>(PySequence_Fast_GET_SIZE(sequence))};
+// Borrowed references to the elements of a list or a tuple.
+auto ElementsOf(PyObject* sequence) {
+  const auto get = PyList_CheckExact(sequence) ? PyList_GetItem : PyTuple_GetItem;
+  return std::views::iota(Py_ssize_t{0}, Py_SIZE(sequence)) |
+         std::views::transform([=](Py_ssize_t index) { return get(sequence, index); });
 }
 
 // What the value stands in for, or else itself.
@@ -200,7 +212,7 @@ bool Links::TableMatches(const Link& link, const nb::dict& stand_ins, bool& stoo
       return PyDict_GetItem(link.table, name) == value;
     });
   }
-  if (2 * static_cast<size_t>(PyDict_GET_SIZE(link.table)) != targets.size()) return false;
+  if (2 * static_cast<size_t>(PyDict_Size(link.table)) != targets.size()) return false;
   Py_ssize_t position = 0;
   PyObject* key = nullptr;
   PyObject* value = nullptr;

@@ -88,7 +88,8 @@ class Watch {
   // Invalid if it raised an Exception, which whoever looks afresh will meet and explain. Anything
   // else, such as KeyboardInterrupt, is thrown.
   static nb::object Ask(const Question& question) {
-    nb::object answer = nb::steal(PyObject_CallOneArg(question.function, question.subject));
+    nb::object answer =
+        nb::steal(PyObject_CallFunctionObjArgs(question.function, question.subject, nullptr));
     if (!answer.is_valid()) ForgetException();
     return answer;
   }

@@ -10,8 +10,8 @@ set(RDMAD_HAS_CUDA OFF)
 if(RDMAD_CUDA AND RDMAD_NVCC)
   file(REAL_PATH "${RDMAD_NVCC}" nvcc_path)
   cmake_path(GET nvcc_path PARENT_PATH nvcc_folder)
-  find_path(RDMAD_CUDA_INCLUDE_DIR cuda.h NO_DEFAULT_PATH
-    HINTS "${nvcc_folder}/../include" "${nvcc_folder}/../targets/${CMAKE_SYSTEM_PROCESSOR}-linux/include")
+  find_path(RDMAD_CUDA_INCLUDE_DIR cuda.h NO_DEFAULT_PATH NO_CMAKE_FIND_ROOT_PATH HINTS "${nvcc_folder}/.."
+    PATH_SUFFIXES include targets/x86_64-linux/include targets/sbsa-linux/include)
   find_path(RDMAD_CUDA_INCLUDE_DIR cuda.h)
   find_program(RDMAD_BIN2C bin2c HINTS "${nvcc_folder}")
   execute_process(COMMAND "${RDMAD_NVCC}" --list-gpu-code OUTPUT_VARIABLE nvcc_targets)

@@ -5,20 +5,20 @@ APT_INSTALL="apt-get install -y --no-install-recommends"
 CLANG_FORMAT=clang-format-19 # Both distributions have it, and releases format differently.
 
 BUILD_PACKAGES=(
-  ca-certificates ccache cmake g++ mold ninja-build pkg-config python3
+  ca-certificates ccache cmake g++ mold ninja-build pkg-config python3 python3-venv
   libabsl-dev libbenchmark-dev libcli11-dev libgmock-dev libgrpc++-dev libgtest-dev libhwy-dev
   libfabric-dev libhwloc-dev libibverbs-dev libmicrohttpd-dev libnghttp2-dev libprotobuf-dev librdmacm-dev
   libspdlog-dev libssl-dev libtomlplusplus-dev libxxhash-dev lowdown nlohmann-json3-dev prometheus-cpp-dev
   libpugixml-dev protobuf-compiler protobuf-compiler-grpc
 )
-PYTHON_PACKAGES=(python3-dev python3-venv)
+PYTHON_PACKAGES=(python3-dev)
 BUNDLE_PACKAGES=(binutils patchelf)
 PACKAGING_PACKAGES=("${BUNDLE_PACKAGES[@]}" dpkg-dev file)
 TEST_PACKAGES=(
   "${PYTHON_PACKAGES[@]}" "${BUNDLE_PACKAGES[@]}"
   busybox-static cpio ibverbs-providers iproute2 kmod make openssl perftest qemu-system-x86 xz-utils zstd
 )
-LINT_PACKAGES=("${PYTHON_PACKAGES[@]}" "$CLANG_FORMAT" shellcheck)
+LINT_PACKAGES=("${PYTHON_PACKAGES[@]}" python3-venv "$CLANG_FORMAT" shellcheck)
 
 is_ubuntu() { grep -q '^ID=ubuntu' /etc/os-release; }
 
@@ -160,52 +160,32 @@ need_server() {
   mv "$folder.partial" "$folder"
 }
 
-helm_program() { command -v "$PWD/.cache/helm/bin/helm" || command -v helm; }
-
-# Neither distribution has it. Without it, the chart's tests are skipped.
-need_helm() {
-  helm_program >/dev/null && return
-  command -v micromamba >/dev/null || return 0
-  micromamba create --yes --quiet --prefix "$PWD/.cache/helm" --override-channels --channel conda-forge 'kubernetes-helm=4.2'
+# need_conda NAME [--without PACKAGE] PACKAGE...
+# Installs packages of conda-forge into .cache/NAME, unless it has the same ones already.
+need_conda() {
+  local folder=.cache/$1
+  shift
+  cmp -s - "$folder/installed" <<<"$*" && return
+  need_python_tools
+  echo "Installing $* into $folder/ ..."
+  .venv/bin/python -m tools.conda "$folder" "$@" && echo "$*" >"$folder/installed"
 }
 
-# Both distributions have libfabric 1.17, and the daemon must also work with 2. That comes from
-# conda-forge, if micromamba is here. Without it, those tests are skipped.
-need_libfabric_2() {
-  local folder=$PWD/.cache/libfabric-2
-  [[ -e $folder/lib/libfabric.so.1 ]] && return
-  command -v micromamba >/dev/null || return 0
-  micromamba create --yes --quiet --prefix "$folder" --override-channels --channel conda-forge 'libfabric1=2.6'
-}
+helm_program() { echo "$PWD/.cache/helm/bin/helm"; }
+
+# Neither distribution has it.
+need_helm() { need_conda helm kubernetes-helm=4.2; }
+
+# Both distributions have libfabric 1.17, and the daemon must also work with 2.
+need_libfabric_2() { need_conda libfabric-2 libfabric1=2.6; }
+
+# conda-forge's name for this machine's platform.
+conda_platform() { uname -m | sed 's/^x86_64$/64/; s/^/linux-/'; }
 
 # A driver loads no kernel of a later major release of CUDA, and most users' drivers are for 12.
-# The build prefers this nvcc to any other. Without micromamba it takes what the machine has.
+# The build prefers this nvcc to any other.
 need_cuda_12() {
-  local folder=$PWD/.cache/cuda-12
-  [[ -x $folder/bin/nvcc ]] && return
-  command -v micromamba >/dev/null && [[ $(uname -m) == x86_64 ]] || return 0
-  micromamba create --yes --quiet --prefix "$folder" --override-channels --channel conda-forge \
-    cuda-{nvcc-tools,nvcc-dev_linux-64,cudart-dev,nvvm-impl}=12.8
-}
-
-bundle_python() {
-  local python
-  for python in "$PWD/.cache/python-3.12/bin/python3.12" python3.12; do
-    "$python" -c 'import os, sys, sysconfig
-assert os.path.exists(sysconfig.get_path("include") + "/Python.h")
-print(sys.executable)' 2>/dev/null && return
-  done
-  return 1
-}
-
-# GPU images mostly have Python 3.12, and Debian 12 does not.
-need_bundle_python() {
-  bundle_python >/dev/null && return
-  if ! command -v micromamba >/dev/null; then
-    echo "This needs python3.12 and its headers. Install them, or put micromamba on the PATH." >&2
-    exit 1
-  fi
-  micromamba create --yes --quiet --prefix "$PWD/.cache/python-3.12" --override-channels --channel conda-forge python=3.12
+  need_conda cuda-12 cuda-{nvcc-tools,"nvcc-dev_$(conda_platform)",cudart-dev,nvvm-impl}=12.8
 }
 
 need_test_tools() {

@@ -1,26 +1,39 @@
 # shellcheck shell=bash
 # ./dev package: the .deb and the wheel.
 
-# package [PYTHON...]
-package() {
-  (($# > 0)) || set -- "$PWD/.venv/bin/python"
-  rm -rf dist
+TOOLCHAIN=$PWD/.cache/toolchain
+
+# The wheel is built against conda-forge's current libraries, for glibc 2.28, with the oldest Python
+# that it supports. libfabric gives only its headers, which later packages leave out. ICU would
+# double the wheel's size, for a part of libxml2 that hwloc does not use.
+need_toolchain() {
+  need_conda toolchain --without icu gxx=15 "sysroot_$(conda_platform)=2.28" python=3.10 \
+    cli11 libfabric=1.22 libgrpc=1.83 libhwloc libhwy liblzma-devel libmicrohttpd libnghttp2 libxml2-devel \
+    nlohmann_json openssl prometheus-cpp pugixml rdma-core spdlog tomlplusplus xxhash zlib
+}
+
+package_deb() {
   build rdmad rdmactl rdmad_shared manual
   cpack --config build/CPackConfig.cmake -B build/cpack
-  mkdir dist
   mv build/cpack/*.deb dist/
+}
 
-  local python flag settings=()
-  for flag in "${CMAKE_FLAGS[@]}"; do
-    [[ $flag != -D* ]] || settings+=(--config-settings "cmake.define.${flag#-D}")
-  done
-  for python; do
-    rm -rf build-wheel
-    .venv/bin/pip --python "$(command -v "$python")" wheel --quiet --no-deps --wheel-dir build-wheel/plain \
-      --config-settings build-dir=build-wheel "${settings[@]}" .
-    # It copies in what the binaries link. They link no RDMA or CUDA library.
-    PATH=$PWD/.venv/bin:$PATH auditwheel repair --wheel-dir dist build-wheel/plain/*.whl 2>build-wheel/log ||
-      { cat build-wheel/log >&2 && return 1; }
-  done
+package_wheel() {
+  need_cuda_12
+  need_toolchain
+  rm -rf build-wheel
+  CC=$TOOLCHAIN/bin/gcc CXX=$TOOLCHAIN/bin/g++ PKG_CONFIG_LIBDIR=$TOOLCHAIN/lib/pkgconfig:$TOOLCHAIN/share/pkgconfig \
+    .venv/bin/pip --python "$TOOLCHAIN/bin/python" wheel --quiet --no-deps --wheel-dir build-wheel/plain \
+    --config-settings={build-dir=build-wheel,cmake.define.{RDMAD_CUDA=ON,RDMAD_WERROR=ON}} \
+    --config-settings=cmake.define.{CMAKE_CXX_COMPILER_LAUNCHER=ccache,"CMAKE_INSTALL_RPATH=$TOOLCHAIN/lib"} \
+    --config-settings="cmake.define.CMAKE_PREFIX_PATH=$TOOLCHAIN" .
+  PATH=$PWD/.venv/bin:$PATH python -m tools.wheel build-wheel/plain/*.whl "$TOOLCHAIN" dist
+}
+
+package() {
+  rm -rf dist
+  mkdir dist
+  package_wheel
+  package_deb
   ls -1sh dist/*
 }

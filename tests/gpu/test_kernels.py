@@ -33,7 +33,7 @@ def images_in(binary):
     "binary", [BIN / "rdmad", Path(rdmad._core.__file__)], ids=["daemon", "python"]
 )
 def test_a_cuda_12_driver_can_load_what_is_packaged(binary):
-    """It takes the nvcc of CUDA 12.8, which ./dev installs if it finds micromamba."""
+    """It takes the nvcc of CUDA 12.8, which ./dev installs."""
     images = list(images_in(binary))
     assert {image[:2] for image in images} == {
         ("ptx", 80),

@@ -34,7 +34,7 @@ def await_port(guest):
 @pytest.mark.parametrize("release", [1, 2])
 def test_the_verbs_provider_carries_a_resharded_pull(guests, model, release):
     if release == 2 and not LIBFABRICS[2].exists():
-        pytest.skip("there is no libfabric 2; with micromamba on the PATH, ./dev test installs it")
+        pytest.skip("there is no libfabric 2; ./dev test installs it")
     trainer, reader = guests
     library = f"LD_LIBRARY_PATH={LIBFABRICS[2].parent}" if release == 2 else ""
     with qemu.running_daemons(guests, FLAGS, f"{SMALL} {library}"):

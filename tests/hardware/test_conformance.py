@@ -57,7 +57,7 @@ def libfabric(request):
     if request.param == "1":
         return "libfabric 1.", {}
     if not LIBFABRICS[2].exists():
-        pytest.skip("there is no libfabric 2; with micromamba on the PATH, ./dev test installs it")
+        pytest.skip("there is no libfabric 2; ./dev test installs it")
     return "libfabric 2.", {"LD_LIBRARY_PATH": str(LIBFABRICS[2].parent)}
 
 

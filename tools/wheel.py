@@ -1,0 +1,68 @@
+"""Turns a wheel that was built against conda-forge's libraries into one that carries them.
+
+auditwheel would do this, but it never copies libstdc++, and those libraries need a newer one than
+manylinux_2_28 has. It still has the last word: it checks the result, and gives it its tag.
+"""
+
+import argparse
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from tools import elf
+from tools.notices import notices
+
+
+def private_name(library: str) -> str:
+    """A name under which no other package's copy of the library can be taken for ours."""
+    return library.replace(".so", "-rdmad.so", 1)
+
+
+def carry_libraries(tree: Path) -> list[Path]:
+    """Copies in what the unpacked wheel's binaries load, and returns the originals."""
+    (extension,) = tree.glob("rdmad/*.so")
+    binaries = [extension, *tree.glob("rdmad/bin/*")]
+    libraries = elf.libraries_of(binaries)
+    folder = tree / "rdmad.libs"
+    for name, source in libraries.items():
+        elf.copy_stripped(source, folder / private_name(name))
+        elf.patch(folder / private_name(name), "--set-soname", private_name(name))
+    renames = [word for old in libraries for word in ("--replace-needed", old, private_name(old))]
+    for binary in [*binaries, *folder.iterdir()]:
+        elf.patch(binary, *renames)
+        elf.patch(binary, "--set-rpath", f"$ORIGIN/{os.path.relpath(folder, binary.parent)}")
+    # The extension shares its process with torch, and two C++ runtimes there would disagree about
+    # exceptions and locales. So the process's own libstdc++ goes first in the extension's search,
+    # and ours supplies only the symbols that it lacks.
+    elf.patch(extension, "--add-needed", elf.CXX_RUNTIME)
+    return list(libraries.values())
+
+
+def run(*arguments: str | Path) -> None:
+    subprocess.run([sys.executable, "-m", *arguments], check=True, stdout=subprocess.DEVNULL)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("wheel", type=Path)
+    parser.add_argument("toolchain", type=Path, help="the conda-forge folder it was built with")
+    parser.add_argument("into", type=Path)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        run("wheel", "unpack", "--dest", scratch, arguments.wheel)
+        (tree,) = scratch.iterdir()
+        libraries = carry_libraries(tree)
+        (metadata,) = tree.glob("*.dist-info")
+        (metadata / "THIRD_PARTY_NOTICES.txt").write_text(notices(arguments.toolchain, libraries))
+        run("wheel", "pack", "--dest-dir", scratch, tree)
+        (packed,) = scratch.glob("*.whl")
+        tag = f"--plat=manylinux_2_28_{platform.machine()}"
+        run("auditwheel", "repair", tag, "--only-plat", "--wheel-dir", arguments.into, packed)
+
+
+if __name__ == "__main__":
+    main()

@@ -16,7 +16,7 @@ namespace {
 using pull::Wants;
 using session::Connection;
 
-using Into = std::shared_ptr<pull::Destination>;  // Null asks for everything.
+using Into = std::shared_ptr<pull::Destination>;  // Null asks for every tensor of the version.
 
 absl::StatusOr<std::unique_ptr<pull::StagedPull>> BeginPull(session::ClientState& state,
                                                             const std::string& model,

@@ -1,12 +1,13 @@
 #pragma once
 
-// The C++ client of rdmad. docs/cpp-client.md is the guide.
+// The C++ client of rdmad. docs/cpp-client.md is the guide. docs/concepts.md defines the words used
+// here (version, run, shard, box, part), and docs/runs.md explains how jobs are told apart.
 //
 //   auto client = rdmad::Client::Connect();
 //   client->Push("policy", shards, {.version = step, .rank = rank, .world_size = n});
 //   client->Pull("policy", shards, {.version = step});
 //
-// Option and report structs may gain fields at their ends.
+// Later releases may add fields at the ends of the option and report structs.
 
 #include <cstdint>
 #include <functional>
@@ -24,44 +25,47 @@
 
 namespace rdmad {
 
-// How much of an FP8 weight shares one scale. docs/fp8.md has the arithmetic.
+// How many elements of an FP8 weight share one scale. docs/fp8.md has the arithmetic.
 enum class Fp8Scale : uint8_t {
-  kPerTensor,  // All of it. The scale is a scalar, under the weight's name and "_scale".
-  kPerBlock,   // Each 128 x 128 block of its last two dimensions, under its name and "_scale_inv".
+  kPerTensor,  // One scalar for the whole tensor, pushed as `<name>_scale`.
+  kPerBlock,   // One for each 128 x 128 block of the last two dimensions, as `<name>_scale_inv`.
 };
 
-// Host or GPU memory that holds a named tensor, or one box of it. A name may have several shards.
+// Host or GPU memory that holds a named tensor, or one box (a rectangular slice) of it. Several
+// shards may have the same name.
 struct Shard {
   std::string name;
   DType dtype = DType::kU8;
   void* data = nullptr;        // The first element. A push only reads it.
-  std::vector<int64_t> shape;  // Of this memory. Empty for a scalar.
+  std::vector<int64_t> shape;  // The shape of this shard. Empty for a scalar.
 
-  std::vector<int64_t> global_shape;  // Empty means that this is the whole tensor.
-  std::vector<int64_t> offset;        // Within the whole tensor. Empty means zeros.
+  std::vector<int64_t> global_shape;  // The whole tensor's shape. Empty means `shape`.
+  std::vector<int64_t> offset;        // The shard's start in the whole tensor. Empty means zeros.
   std::vector<int64_t> strides;       // In elements. Empty means dense and row-major.
 
-  // Ranks that push the same box must push the same bytes, unless they set this. Readers then get
-  // the lowest rank's.
+  // Ranks that push the same box must push the same bytes, unless they set `per_rank`. Readers then
+  // get the lowest rank's bytes.
   bool per_rank = false;
 
-  // A push stores it as this, rounding to nearest even. Both types must be F32, BF16 or F16.
+  // Makes a push convert the elements to this type, rounding to nearest even. Both `dtype` and
+  // `cast_to` must be F32, BF16 or F16.
   std::optional<DType> cast_to;
 
-  // Set if `data` is on that GPU, as cudaSetDevice numbers them.
+  // The GPU that `data` is on, as cudaSetDevice numbers them. Absent for host memory.
   std::optional<int> cuda_device;
 
-  // A cudaStream_t of that device; null is the default stream. A push or an install follows the
-  // work that is queued there, and is complete when its call returns.
+  // A cudaStream_t of `cuda_device`; null is the default stream. A push or an install runs after
+  // the work that is queued on this stream, and is complete when its call returns.
   void* cuda_stream = nullptr;
 
-  // A push stores it as F8_E4M3, and adds its F32 scales. It must be F32, BF16 or F16, have two
-  // dimensions or more, and be finite. If it shares a scale with another shard, the push waits for
-  // the rank that has that one.
+  // Makes a push quantise the shard to F8_E4M3 and add its F32 scales to the version. The shard
+  // must be F32, BF16 or F16, have at least two dimensions, and hold only finite values. If a scale
+  // also covers elements of another rank's shard, the push waits for that rank.
   std::optional<Fp8Scale> fp8;
 };
 
-// A box of a tensor that a reader wants, though it has no memory for it. The fields are a Shard's.
+// A box of a tensor that a reader asks for without giving memory to install it into. The fields
+// mean the same as in Shard.
 struct Want {
   std::string name;
   DType dtype = DType::kU8;
@@ -70,7 +74,7 @@ struct Want {
   std::vector<int64_t> offset;
 };
 
-// Called now and then on the thread that is working or waiting.
+// Reports progress periodically, on the thread that made the call.
 using ProgressCallback = std::function<void(uint64_t done_bytes, uint64_t total_bytes)>;
 
 struct ConnectOptions {
@@ -79,74 +83,103 @@ struct ConnectOptions {
 };
 
 struct PushOptions {
-  // Absent means one more than the run's highest. With several ranks, give it: only the number
-  // tells the daemon that their parts are of one step.
+  // The version's number. Absent means the run's highest number plus one. Set it when there are
+  // several ranks, because only the number tells the daemon which parts belong to the same step.
   std::optional<uint64_t> version;
+
   int rank = 0;
   int world_size = 1;
-  std::string run;  // Empty means RDMAD_RUN. With neither, the daemon tells runs apart by itself.
-  int keep = 0;     // Versions to keep. Zero means the daemon's --keep. Rank 0's counts.
 
-  // Further names for pushed tensors, as for tied weights: {"lm_head.weight", "embed.weight"}.
+  // The run's label. Empty means RDMAD_RUN. With neither, the daemon tells runs apart by itself.
+  std::string run;
+
+  // How many versions to keep. Zero means the daemon's --keep. Only rank 0's value is used.
+  int keep = 0;
+
+  // Extra names for pushed tensors, from alias to tensor. Tied weights need this, for example
+  // {"lm_head.weight", "embed.weight"}.
   std::map<std::string, std::string> aliases;
-  std::map<std::string, std::string> metadata;  // Rank 0's is kept with the version.
 
-  // Bounds the wait for memory, and then each wait for the other ranks.
+  std::map<std::string, std::string> metadata;  // Rank 0's metadata is kept with the version.
+
+  // Limits the wait for memory, and then, separately, each wait for the other ranks.
   absl::Duration timeout = absl::Minutes(5);
+
   ProgressCallback on_progress;
 
-  // docs/runs.md explains these three.
-  std::string job;           // Equal in all of this job's ranks, and in no other job's.
-  bool publication = false;  // However often it pushes, it is no loop, and outlives its process.
-  bool force = false;        // Fences a live trainer that is in the way.
+  // Identifies the job: the same string in all of its ranks, and in no other job. See docs/runs.md.
+  std::string job;
 
-  // The version is refused unless some rank has a shard with `fp8`.
+  // Marks the push as a publication rather than a step of a training loop. Other jobs may then push
+  // the model too, and readers still get the version after this process has exited.
+  bool publication = false;
+
+  // Pushes even if a live trainer owns the model. That trainer is fenced: its later pushes fail.
+  bool force = false;
+
+  // Makes the daemon refuse the version unless some rank has a shard with `fp8` set.
   bool expect_fp8 = false;
 };
 
 struct PullOptions {
-  std::optional<uint64_t> version;            // Waits for that one. Absent means the newest.
-  absl::Duration timeout = absl::Minutes(5);  // For the version to commit and to arrive.
+  std::optional<uint64_t> version;  // The version to wait for. Absent means the newest.
+
+  // Limits the wait for the version to commit and to arrive.
+  absl::Duration timeout = absl::Minutes(5);
+
   ProgressCallback on_progress;
 
-  // Only this run's versions. Absent means RDMAD_RUN. With neither, a number means the current
-  // run's, and a job that is over is not read: see docs/runs.md.
+  // Reads only this run's versions. Absent means RDMAD_RUN. With neither, `version` refers to the
+  // current run, and if the last job is over the call waits for the next job. See docs/runs.md.
   std::optional<std::string> run;
 
-  // If false, names that the version lacks are left as they are, unless it lacks them all.
-  // An FP8 weight and its scales may then be cut differently, too.
+  // If false, shards whose names the version lacks are left untouched and listed in
+  // PullReport::missing, though at least one name must match. An FP8 weight and its scales may then
+  // also be sharded differently from each other.
   bool strict = true;
 
-  // For a tool that serves nothing, as rdmactl is. It also reads a job that is over.
+  // For a tool that inspects weights and does not serve them, such as rdmactl. An observer does not
+  // count as a reader, and may read the versions of a job that is over.
   bool observer = false;
 };
 
 struct SubscribeOptions {
-  // The `size` ranks of a group are offered the same versions, in the same order.
+  // Names the ranks of one inference replica. All `size` ranks of a group are offered the same
+  // versions, in the same order. Empty means no group.
   std::string group;
   int rank = 0;
   int size = 1;
 
-  absl::Duration timeout = absl::Minutes(5);  // For each version to arrive, once it has committed.
-  bool strict = true;                         // As for a pull.
-  std::optional<std::string> run;             // Likewise.
+  // Limits the wait for each version to arrive, once it has committed.
+  absl::Duration timeout = absl::Minutes(5);
+
+  bool strict = true;              // As PullOptions::strict.
+  std::optional<std::string> run;  // As PullOptions::run.
 };
 
 struct WindowOptions {
-  // Of GPU memory. It takes more only for a shard that is over a third of this.
+  // How much GPU memory the window uses. It uses more only if a shard is larger than a third of
+  // this size, or if the caller keeps shards (see Window::Next).
   uint64_t size_bytes = uint64_t{384} << 20U;
 };
 
-// A replica is a whole group, or a reader that is in none. With neither `groups` nor `count`, the
-// wait is for all that are connected, and for one at least.
+// Chooses which replicas WaitInstalled waits for. A replica is a whole subscription group, or a
+// reader that is in no group. With neither `groups` nor `count`, the call waits for every connected
+// replica, and for at least one.
 struct WaitInstalledOptions {
   std::vector<std::string> groups;
-  uint32_t count = 0;              // Of replicas: any, or those of `groups`.
-  std::optional<std::string> run;  // Absent means RDMAD_RUN, or else the current one.
+
+  // How many replicas are enough: among `groups`, or among all if `groups` is empty.
+  uint32_t count = 0;
+
+  // Absent means RDMAD_RUN, or else the run that this client pushed in, or else the current run.
+  std::optional<std::string> run;
+
   absl::Duration timeout = absl::Minutes(5);
 };
 
-// Names that never change. Copies share them, since a rank may leave 100,000 unread at each step.
+// An immutable list of tensor names. Copies share the list, because a report may name 100,000
+// unread tensors at each step.
 class NameList {
  public:
   using value_type = std::string;
@@ -155,7 +188,7 @@ class NameList {
   explicit NameList(std::vector<std::string> names = {})
       : names_(std::make_shared<const std::vector<std::string>>(std::move(names))) {}
 
-  // A move copies too, so that none is ever without its list.
+  // There is no move constructor, so a moved-from NameList keeps its list.
   NameList(const NameList&) = default;
   NameList& operator=(const NameList&) = default;
 
@@ -168,34 +201,46 @@ class NameList {
   std::shared_ptr<const std::vector<std::string>> names_;
 };
 
+// What a pull fetched, from where, and how long it took.
 struct PullReport {
-  // How the bytes came from one node, and why that way.
+  // The transport that brought bytes from one node, and the reason for that choice.
   struct Route {
     std::string node;
     std::string transport;
     std::string reason;
-    std::string fallback_cause;  // Why no preferred transport was used. Empty if there is none.
+
+    // Why preferred transports were not used. Empty if `transport` is the first choice.
+    std::string fallback_cause;
   };
 
   uint64_t version = 0;
   std::string run;
-  uint64_t bytes = 0;                                  // Tied names count once.
-  std::map<std::string, uint64_t> bytes_by_transport;  // "shm", or as in --transports.
+  uint64_t bytes = 0;  // The size of what was pulled. Tied names count once.
+
+  // Splits `bytes` by transport: "shm" for the same node, or a name from --transports.
+  std::map<std::string, uint64_t> bytes_by_transport;
+
   std::vector<Route> routes;
   double seconds = 0;                // From the request to the end of the install.
-  double transfer_seconds = 0;       // Of which, moving bytes between nodes,
-  double install_seconds = 0;        // and writing to the shards.
-  std::vector<std::string> missing;  // The names that were skipped, if it was not strict.
+  double transfer_seconds = 0;       // The part of `seconds` spent moving bytes between nodes.
+  double install_seconds = 0;        // The part of `seconds` spent writing the shards.
+  std::vector<std::string> missing;  // Wanted names that the version lacks, if `strict` was false.
 
-  // Why bytes for a GPU went through host memory. Otherwise empty.
+  // Why bytes for a GPU went through host memory. Empty if none did.
   std::string host_staging;
-  uint64_t wire_bytes = 0;  // What crossed between nodes: less than `bytes`, if little had changed.
 
-  NameList unread;                    // Pushed names that this pull did not ask for.
-  std::vector<uint64_t> passed_over;  // Newer versions, which were lost with their holders.
+  // Bytes that crossed between nodes. With deltas, this can be far less than `bytes`.
+  uint64_t wire_bytes = 0;
 
-  uint64_t gpu_bytes = 0;                // Of `bytes`, those that were staged on the reader's GPU.
-  bool host_staging_is_planned = false;  // The GPU merely had no more room, which is no fault.
+  NameList unread;  // Pushed names that this pull did not ask for.
+
+  // Newer versions that were skipped, because the nodes that held them were lost.
+  std::vector<uint64_t> passed_over;
+
+  uint64_t gpu_bytes = 0;  // The part of `bytes` that was staged on the reader's GPU.
+
+  // True if the only reason in `host_staging` is that the GPU had no more room, which is normal.
+  bool host_staging_is_planned = false;
 };
 
 // What a committed version holds.
@@ -211,7 +256,7 @@ struct VersionContents {
   std::vector<Tensor> tensors;
   std::map<std::string, std::string> aliases;
   std::map<std::string, std::string> metadata;
-  std::vector<uint64_t> passed_over;  // As in a PullReport.
+  std::vector<uint64_t> passed_over;  // As PullReport::passed_over.
 };
 
 // A committed version, as `rdmactl ls` shows it.
@@ -220,30 +265,35 @@ struct VersionInfo {
   uint64_t version = 0;
   std::string run;
   uint64_t bytes = 0;
-  std::vector<std::string> fetching;  // The nodes that are staging some of it now.
-  double age_seconds = 0;             // Since its commit.
+  std::vector<std::string> fetching;  // The nodes that are fetching part of the version now.
+  double age_seconds = 0;             // The time since the version committed.
   bool pinned = false;
 };
 
-// A connected client, or one rank of a group, and what it serves.
+// A connected reader (a client, or one rank of a group), and the version that it serves.
 struct ReaderInfo {
   std::string node;
-  std::string client;  // For people: "pid 4242".
+  std::string client;  // For display, such as "pid 4242".
   std::string group;
   int rank = 0;
   std::string run;
   std::optional<uint64_t> version;  // Absent for a subscriber that has installed nothing yet.
-  double age_seconds = 0;           // Since that install.
+  double age_seconds = 0;           // The time since the reader installed `version`.
 };
 
-// What a Staged holds.
+// The tensors of a staged version, from Staged::List, Staged::Map or Window::Next.
 struct StagedTensors {
-  std::vector<Shard> shards;  // In the order in which they were asked for, less any missing.
-  std::map<std::string, std::string> aliases;  // If everything was asked for.
-  std::shared_ptr<const void> owner;           // Keeps the shards' memory, and the version's lease.
+  std::vector<Shard> shards;  // In the order requested, without any that the version lacks.
+
+  // From alias to tensor. Set only after StageAll or SubscribeAll.
+  std::map<std::string, std::string> aliases;
+
+  // Keeps the shards' memory valid. After Staged::Map, it also keeps the version's memory on loan
+  // from the daemon.
+  std::shared_ptr<const void> owner;
 };
 
-// The library's own parts.
+// Internal classes, which are not part of the API.
 namespace tensors {
 struct ShardSet;
 }  // namespace tensors
@@ -262,20 +312,21 @@ class StagedPull;
 class WindowReader;
 }  // namespace pull
 
-// Shards that are checked and described once, for a loop that pushes or pulls very many at each
-// step. Their memory must stay where it is. It belongs to no client, and copies are cheap.
-// Thread-safe.
+// Shards that are validated and serialised once, for a loop that pushes or pulls very many tensors
+// at each step. The shards' memory must not move. Any client may use the object, and copies are
+// cheap. Thread-safe.
 class PreparedShards {
  public:
   static absl::StatusOr<PreparedShards> Create(absl::Span<const Shard> shards);
 
-  // To stage or subscribe with no memory. With a `cuda_device`, they are staged on that GPU or in
-  // memory that is pinned for it, for Staged::Read. Without, they are for Staged::Map. Either way,
-  // Install takes shards with the same entries.
+  // Describes boxes to stage or subscribe to without a destination. With `cuda_device`, the boxes
+  // are staged on that GPU or in host memory pinned for it: use Staged::Read. Without it, use
+  // Staged::Map. In both cases, Staged::Install(into) accepts shards that have the same names,
+  // dtypes and boxes, in the same order.
   static absl::StatusOr<PreparedShards> Wanting(absl::Span<const Want> wants,
                                                 std::optional<int> cuda_device = std::nullopt);
 
-  // A move copies too, so that none is ever empty.
+  // There is no move constructor, so a moved-from object stays usable.
   PreparedShards(const PreparedShards&) = default;
   PreparedShards& operator=(const PreparedShards&) = default;
 
@@ -288,20 +339,25 @@ class PreparedShards {
   std::shared_ptr<pull::Destination> destination_;
 };
 
-// One rank's sealed part of a version. Copies share one outcome. Thread-safe.
+// The result of a push: one rank's finished snapshot, which may not have committed yet. Copies of a
+// handle share one outcome. Thread-safe.
 class PushHandle {
  public:
   uint64_t version() const;
   const std::string& run() const;
 
-  // How much of the snapshot is on the GPU, and why the rest of one of GPU shards is not. It is
-  // planned if the GPU merely had no more room, which is no fault.
+  // How many bytes of the snapshot are in GPU memory.
   uint64_t gpu_bytes() const;
+
+  // Why part of a snapshot of GPU shards is in host memory. Empty if no part is.
   const std::string& host_staging() const;
+
+  // True if the only reason is that the GPU had no more room, which is normal.
   bool host_staging_is_planned() const;
 
-  // Waits until the version commits, or returns why it did not. The push's own timeout bounds
-  // that. If `timeout` ends first, the result is DEADLINE_EXCEEDED and the push goes on.
+  // Waits until the version commits, or returns the reason that it failed. PushOptions::timeout
+  // limits how long the commit may take. If `timeout` expires first, this returns DEADLINE_EXCEEDED
+  // and the push continues.
   absl::Status WaitCommitted(absl::Duration timeout = absl::InfiniteDuration()) const;
 
  private:
@@ -312,24 +368,26 @@ class PushHandle {
   std::shared_ptr<session::PendingCommit> commit_;
 };
 
-// A push whose tensors come one at a time. Unless it is finished, destroying it aborts the version.
-// Use it from one thread at a time.
+// A push whose tensors are added one at a time. Destroying the stream before Finish aborts the
+// version. Use it from one thread at a time.
 class PushStream {
  public:
   PushStream(PushStream&&) noexcept;
   PushStream& operator=(PushStream&&) noexcept;
   ~PushStream();
 
-  // Copies the shards; once it returns they may change.
+  // Copies the shards. The caller may change or free them once this returns.
   absl::Status Add(absl::Span<const Shard> shards);
 
-  // If the shards of this one tensor have the boxes and bytes that were added for `target`, makes
-  // their name an alias of it. Otherwise it adds nothing, and returns false.
+  // Records a tied weight. `shards` are all the shards of one tensor. If their boxes and bytes
+  // equal those already added under the name `target`, makes their name an alias of `target` and
+  // returns true. Otherwise adds nothing and returns false.
   absl::StatusOr<bool> AddAsAlias(absl::Span<const Shard> shards, const std::string& target);
 
+  // Ends the stream. The result is the same as that of Client::Push.
   absl::StatusOr<PushHandle> Finish();
 
-  // The other ranks are given the reason.
+  // Aborts the version. The other ranks' errors include `reason`.
   void Abort(absl::string_view reason);
 
  private:
@@ -339,17 +397,17 @@ class PushStream {
   std::unique_ptr<push::StreamedPush> push_;
 };
 
-// Gives staged shards in GPU memory, a few at a time, and copies the next meanwhile. It may outlive
-// its Staged. Use it from one thread at a time.
+// Hands out staged shards in GPU memory, a few at a time, and copies the next few in the
+// background. A Window may outlive its Staged. Use it from one thread at a time.
 class Window {
  public:
   Window(Window&&) noexcept;
   Window& operator=(Window&&) noexcept;
   ~Window();
 
-  // The next shards, dense and in the order in which they were asked for, or nothing after the
-  // last. Their memory is used again once their `owner` has been let go, and every stream has
-  // finished with it. Those that are kept stay right, and the window then takes more memory.
+  // Returns the next shards, dense and in the order requested, or nullopt after the last. Their
+  // memory is reused once the caller has dropped `owner` and every CUDA stream has finished with
+  // it. Shards that the caller keeps stay valid, and the window then allocates more memory.
   absl::StatusOr<std::optional<StagedTensors>> Next();
 
  private:
@@ -359,41 +417,44 @@ class Window {
   std::unique_ptr<pull::WindowReader> reader_;
 };
 
-// A version on its way to this node. Destroying it cancels that, or ends the loan of what arrived.
-// Use it from one thread at a time.
+// A version that is being fetched to this node, or has arrived. Destroying the object cancels the
+// fetch, or lets the daemon reuse the staged memory. Use it from one thread at a time.
 class Staged {
  public:
   Staged(Staged&&) noexcept;
   Staged& operator=(Staged&&) noexcept;
   ~Staged();
 
-  // Whether Install could start at once. Does not wait.
+  // Returns whether Install could start at once. Does not wait.
   absl::StatusOr<bool> Ready();
 
   // Returns once every wanted byte is on this node and checked.
   absl::Status Wait();
 
-  // Waits, then writes the shards. It writes all of them, from one version, or returns an error
-  // and has written nothing. Once the bytes are here, it does not wait for the daemon, whose
-  // death does not stop it. Only a GPU's can stop it half-way.
+  // Waits for the bytes, then writes the shards. Either writes all of them from one version, or
+  // returns an error and has written nothing (WHOLE). Once the bytes have arrived, the install
+  // succeeds even if the daemon dies. Only a GPU failure can stop it half-way, with DATA_LOSS.
   absl::StatusOr<PullReport> Install();
 
-  // The same, into the staged shards wherever they are now: only `data`, `strides` and
-  // `cuda_stream` may differ, unless they were staged for the host.
+  // Like Install(), but for shards whose memory has moved. Only `data`, `strides` and `cuda_stream`
+  // may differ from the shards that were staged. If those were in host memory, `cuda_device` may
+  // differ too.
   absl::StatusOr<PullReport> Install(absl::Span<const Shard> into);
 
-  // These wait too, and write nothing. The first gives the report so far.
+  // Waits for the bytes, and returns the report so far. Writes nothing.
   absl::StatusOr<PullReport> Report();
 
-  // The shards have no `data`.
+  // Waits for the bytes, and lists the staged shards with null `data`. Writes nothing.
   absl::StatusOr<StagedTensors> List();
 
-  // The shards are dense views of the daemon's memory. They may outlive this and the client, but a
-  // forked child lacks them. Writing to one changes it for nobody else. Not for a stage
-  // whose destination is on a GPU.
+  // Waits for the bytes, and returns the shards as dense, copy-on-write views of the daemon's
+  // memory. The views may outlive this object and the client, but a forked child cannot use them.
+  // Fails if the version was staged for a GPU.
   absl::StatusOr<StagedTensors> Map();
 
-  // For wants that were staged for a GPU. The install counts once all have been read.
+  // Waits for the bytes, and returns a Window over them. The version must have been staged with
+  // PreparedShards::Wanting and a `cuda_device`. The reader counts as serving the version once
+  // Window::Next has returned nullopt.
   absl::StatusOr<Window> Read(const WindowOptions& options = {});
 
  private:
@@ -405,18 +466,19 @@ class Staged {
   std::unique_ptr<pull::StagedPull> pull_;
 };
 
-// Has the daemon stage each newest version of a model. It outlasts errors, and restarts of the
-// daemon. Use it from one thread at a time.
+// Makes the daemon stage a model's newest version whenever there is a new one. A subscription
+// survives errors and restarts of the daemon. Use it from one thread at a time.
 class Subscription {
  public:
   Subscription(Subscription&&) noexcept;
   Subscription& operator=(Subscription&&) noexcept;
   ~Subscription();
 
-  // The next version, if the whole group has staged one. It is ready to install.
+  // Returns the next version, ready to install, if every rank of the group has staged it. Otherwise
+  // returns nullopt.
   absl::StatusOr<std::optional<Staged>> Poll();
 
-  // The same, or DEADLINE_EXCEEDED.
+  // Like Poll, but waits for the next version. Returns DEADLINE_EXCEEDED after `timeout`.
   absl::StatusOr<Staged> Wait(absl::Duration timeout = absl::Minutes(5));
 
  private:
@@ -426,8 +488,8 @@ class Subscription {
   std::unique_ptr<pull::Follower> follower_;
 };
 
-// Keeps a version from retiring, for everyone, until this is destroyed, its client is closed or its
-// daemon stops. Only `rm` takes a pinned version.
+// Keeps a version available to all readers, until the Pin is destroyed, its client is closed or its
+// daemon stops. Only Client::Remove or `rdmactl rm` removes a pinned version.
 class Pin {
  public:
   Pin(Pin&&) noexcept;
@@ -446,9 +508,12 @@ class Pin {
   std::string run_;
 };
 
-// A connection to this node's daemon. Thread-safe. If the daemon restarts, the next call connects
-// again. A forked child keeps none of its sockets or mappings, and cannot use it, but may connect
-// for itself. A call that starts to wait for a job's next run says so on standard error.
+// A connection to this node's daemon. Thread-safe. If the daemon restarts, the next call
+// reconnects.
+//
+// A forked child inherits none of the client's sockets or mappings and cannot use the client, but
+// may connect for itself. A call that starts to wait for a job's next run prints a warning on
+// standard error.
 class Client {
  public:
   static absl::StatusOr<Client> Connect(const ConnectOptions& options = {});
@@ -456,74 +521,85 @@ class Client {
   Client(Client&&) noexcept;
   Client& operator=(Client&&) noexcept;
 
-  // Calls Close, and prints its error to standard error.
+  // Calls Close, and prints any error on standard error.
   ~Client();
 
-  // Takes a snapshot of this rank's shards; once it returns they may change. It waits for no other
-  // rank, unless they share an FP8 scale. If an earlier push has failed and nobody waited for it,
-  // this one is still made, and then returns that error.
+  // Takes a snapshot of this rank's shards. The caller may change them once this returns (FROZEN).
+  // Does not wait for other ranks, unless they share an FP8 scale with this rank.
+  //
+  // If an earlier push failed and nobody called WaitCommitted on it, this push is still made, and
+  // then returns the earlier push's error.
   absl::StatusOr<PushHandle> Push(const std::string& model, absl::Span<const Shard> shards,
                                   const PushOptions& options = {});
   absl::StatusOr<PushHandle> Push(const std::string& model, const PreparedShards& shards,
                                   const PushOptions& options = {});
 
-  // The same, for tensors that do not all exist at once.
+  // Like Push, for tensors that do not all exist at once.
   absl::StatusOr<PushStream> BeginPush(const std::string& model, const PushOptions& options = {});
 
-  // Starts to fetch a version for `into`, and writes nothing yet. That memory must stay valid
-  // until Install returns.
+  // Starts to fetch a version for `into`, and writes nothing yet. The memory of `into` must stay
+  // valid until Staged::Install returns.
   absl::StatusOr<Staged> Stage(const std::string& model, absl::Span<const Shard> into,
                                const PullOptions& options = {});
   absl::StatusOr<Staged> Stage(const std::string& model, const PreparedShards& into,
                                const PullOptions& options = {});
 
-  // Starts to fetch every tensor of a version, whole, to be mapped or to be listed and installed.
+  // Starts to fetch every tensor of a version, whole. Then call Staged::Map, or allocate the shards
+  // that Staged::List describes and call Staged::Install(into).
   absl::StatusOr<Staged> StageAll(const std::string& model, const PullOptions& options = {});
 
-  // As Stage and StageAll, for one version after another.
+  // Like Stage, for each new version in turn.
   absl::StatusOr<Subscription> Subscribe(const std::string& model, absl::Span<const Shard> into,
                                          const SubscribeOptions& options = {});
   absl::StatusOr<Subscription> Subscribe(const std::string& model, const PreparedShards& into,
                                          const SubscribeOptions& options = {});
+
+  // Like StageAll, for each new version in turn.
   absl::StatusOr<Subscription> SubscribeAll(const std::string& model,
                                             const SubscribeOptions& options = {});
 
-  // Stage, then Install.
+  // Calls Stage, then Staged::Install.
   absl::StatusOr<PullReport> Pull(const std::string& model, absl::Span<const Shard> into,
                                   const PullOptions& options = {});
   absl::StatusOr<PullReport> Pull(const std::string& model, const PreparedShards& into,
                                   const PullOptions& options = {});
 
-  // Waits for a version as Pull does, and lists what it holds.
+  // Waits for a version as Pull does, and lists its tensors, aliases and metadata.
   absl::StatusOr<VersionContents> Describe(const std::string& model,
                                            const PullOptions& options = {});
 
-  // Returns the names whose bytes differ from that version's, or which it lacks. Each side hashes
-  // its own, and no weights move. The shards may be cut in any way.
+  // Returns the names of the shards whose bytes differ from the version's, or which the version
+  // lacks. The caller and the nodes that hold the version each hash their own copy, so no weights
+  // move. The shards may be cut in any way.
   absl::StatusOr<std::vector<std::string>> Verify(const std::string& model,
                                                   absl::Span<const Shard> shards,
                                                   const PullOptions& options = {});
 
-  // Those of one model, or of the whole namespace, by name and then oldest first.
+  // Lists the versions of `model`, or of the whole namespace if `model` is empty. They are sorted
+  // by model name, then oldest first.
   absl::StatusOr<std::vector<VersionInfo>> ListVersions(const std::string& model = "");
 
   // Waits for a version as Pull does, and pins it.
   absl::StatusOr<Pin> PinVersion(const std::string& model, const PullOptions& options = {});
 
+  // Lists the model's connected readers on every node, with the version that each serves.
   absl::StatusOr<std::vector<ReaderInfo>> ListReaders(const std::string& model);
 
-  // Waits until replicas serve that version, or a later one of its run. A timeout says who is late.
+  // Waits until replicas serve `version`, or a later version of the same run. On a timeout, the
+  // error names the replicas that are late.
   absl::Status WaitInstalled(const std::string& model, uint64_t version,
                              const WaitInstalledOptions& options = {});
 
-  // Removes one version, or else the model, whose numbers may then start again.
+  // Removes one version. Without `version`, removes the whole model, whose version numbers may then
+  // start again.
   absl::Status Remove(const std::string& model, std::optional<uint64_t> version = {});
 
-  // Waits for pending commits, since leaving aborts them, and returns the first failure that
-  // nobody has been told of.
+  // Waits for pending commits, which disconnecting would abort, and then disconnects. Returns the
+  // first push failure that no call has reported yet.
   absl::Status Close(absl::Duration timeout = absl::Minutes(1));
 
-  // The same, for a program that is ending in an error. As a trainer, it has then died.
+  // Like Close, for a program that is ending in an error. The daemon treats the trainer as having
+  // died, so that readers do not take its weights for a finished job's. See docs/runs.md.
   absl::Status CloseAfterFailure(absl::Duration timeout = absl::Minutes(1));
 
  private:

@@ -45,9 +45,9 @@ def connect(
     """Connects to this node's daemon.
 
     Args:
-        socket: By default RDMAD_SOCKET. Without that, it is the socket of this Ray job's own daemon
-            (see `start_job`), or else where a daemon listens by default.
-        namespace: Keeps this job's model names apart from others'. By default RDMAD_NAMESPACE.
+        socket: The daemon's Unix socket. Defaults to RDMAD_SOCKET, or else the socket of this Ray
+            job's own daemon (see `start_job`), or else the daemon's default path.
+        namespace: Keeps this job's model names apart from other jobs'. Defaults to RDMAD_NAMESPACE.
     """
     if not isinstance(socket, str | os.PathLike | None):
         raise InvalidArgumentError(f"socket is of type {type(socket).__name__}; give a path")
@@ -56,7 +56,11 @@ def connect(
 
 
 class Client:
-    """What `connect` returns. Threads may share it, and it reconnects if the daemon restarts."""
+    """A connection to this node's daemon, from `connect`.
+
+    Threads may share a client, and it reconnects if the daemon restarts. Timeouts are in seconds,
+    and None leaves only the daemon's limit. docs/python.md is the guide.
+    """
 
     def __init__(self, native: _core.Client) -> None:
         self._native = native
@@ -65,7 +69,7 @@ class Client:
         self._memos = Memos()
         self._subscriptions: weakref.WeakSet[Subscription] = weakref.WeakSet()
         self._pins: dict[object, _core.Pin] = {}
-        # Leaving aborts what has not committed, so even a program that just ends must wait.
+        # Disconnecting aborts uncommitted pushes, so wait for them even if nobody calls close().
         weakref.finalize(self, _close_and_print, native)
 
     def __enter__(self) -> "Client":
@@ -73,7 +77,7 @@ class Client:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
-            # Whoever interrupted the block does not want to wait for the other ranks.
+            # After Ctrl-C or a cancellation, do not wait for the other ranks.
             interrupted = isinstance(error, KeyboardInterrupt | asyncio.CancelledError)
             self._close(0 if interrupted else _CLOSE_TIMEOUT, failed=_job.is_failure(error))
         except Error as failure:
@@ -106,37 +110,47 @@ class Client:
         publication: bool = False,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> PushHandle:
-        """Takes a snapshot of this rank's tensors. Once it returns, they may change.
+        """Takes a snapshot of this rank's tensors. You may change them once this returns.
 
-        It waits for no other rank, unless they share FP8 blocks or adapters to merge: those must
-        push at the same time. If an earlier push has failed and nobody waited for it, this one is
-        still made, and then raises that error.
+        The call does not wait for other ranks, unless they share FP8 blocks or adapters to merge.
+        Such ranks must push at the same time. If an earlier push failed and nobody waited for its
+        commit, this push is still made, and then raises the earlier push's error.
 
         Args:
+            model: The name that readers ask for, such as "policy".
             tensors: A torch module, `rdmad.megatron.shards(...)`, a state dict, or (name, tensor)
-                pairs. A transformers model goes by its checkpoint's names, with its configuration.
-                From a generator, each is copied before the next is asked for. A value may be a
-                DTensor, a ShardedTensor, a Shard or a list of Shards.
-            version: By default one more than the run's highest. With several ranks, give it.
-            rank, world_size: By default 0 of 1, or for a sharded module those of its own mesh or
-                process group. Of a DDP module, only the first rank pushes unless these are given.
-            dtype: Casts fp32, bf16 and fp16 tensors to one of those. A dict gives one for each name
-                pattern, or None for no cast: the first match counts, and "*" is tried last.
-                That passes over what a transformers model keeps in fp32.
-            fp8: Stores such tensors, if they have two dimensions or more, as e4m3, and adds their
-                scales: one for each 128 x 128 "block", or for the "tensor". A dict is as for
-                `dtype`, which then applies to the rest.
-            lora: For a PEFT model. By default "merge", which pushes the base model with the
-                adapters merged in, and changes neither. If they are sharded, the ranks share them
-                in a collective. "adapter" pushes the active one alone.
-            run: A label, by default RDMAD_RUN. A new one fences the last run. None is needed.
-            keep: How many versions to keep. By default, the daemon's setting.
-            aliases: Further names for pushed tensors. Tied weights are found without this.
-            per_rank: Patterns for plain tensors that may differ by rank. Readers get the lowest's.
-            metadata: Kept with the version, from rank 0.
-            publication: It is no step of a loop, so others may push the model too, and readers get
-                it after this process has gone.
-            timeout: For memory, and then for each wait for the other ranks.
+                pairs. A transformers model is pushed under its checkpoint's names, with its
+                configuration. Each tensor from a generator is copied before the next is requested.
+                A value may also be a DTensor, a ShardedTensor, a Shard or a list of Shards.
+            version: The version's number, usually the step. Defaults to the run's highest number
+                plus one. Give it when there are several ranks.
+            rank, world_size: Default to rank 0 of 1. A sharded module takes them from its own mesh
+                or process group. For a DDP module, only the first rank pushes unless you give
+                these.
+            dtype: Casts fp32, bf16 and fp16 tensors to one of those three types. A dict maps name
+                patterns to types, or to None for no cast. The first matching pattern wins, and "*"
+                is tried last. "*" skips the tensors that a transformers model keeps in fp32.
+            fp8: Quantises fp32, bf16 and fp16 tensors of two or more dimensions to e4m3, and adds
+                their scales. "block" gives a scale to each 128 x 128 block, and "tensor" to the
+                whole tensor. A dict maps name patterns, as for `dtype`. `dtype` applies only to the
+                tensors that are not quantised.
+            lora: For a PEFT model. "merge", the default, pushes the base weights with the adapters
+                merged in, and does not change the model. Sharded adapters are exchanged in a
+                collective. "adapter" pushes only the active adapter.
+            run: An optional label for the series of versions. Defaults to RDMAD_RUN. A new label
+                starts a new run, and the previous run's trainer can then no longer push.
+            keep: How many versions to keep. Defaults to the daemon's --keep.
+            aliases: Extra names, from alias to pushed tensor. Tied weights are found without this.
+            per_rank: Name patterns of plain tensors that may differ between ranks. Readers get the
+                lowest rank's values.
+            metadata: Strings to keep with the version. Only rank 0's are kept.
+            publication: Marks the push as not being a step of a training loop. Other jobs may then
+                push the model too, and readers still get the version after this process has exited.
+            timeout: Limits the wait for memory, and then, separately, each wait for the other
+                ranks.
+
+        Returns:
+            A handle whose `wait_committed` waits until every rank has pushed.
         """
         rules = name_rules(dtype, per_rank, fp8)
         part = _push.resolve(tensors, rank, world_size, lora)
@@ -197,16 +211,22 @@ class Client:
         """Writes one version to all of `into`, or raises an Error and has written nothing.
 
         Args:
-            into: A module, or values as for `push`. Without it, returns every tensor, new.
-            version: Waits for that one. By default, takes the newest. A module that is sharded over
-                several ranks needs one, the same on all.
-            run: Only this run's versions. By default RDMAD_RUN. With neither, a job that is over
-                is not read: this warns, and waits for the next.
-            strict: If false, names that the version lacks are left alone and listed in the report.
-                A wrong shape or dtype is an error either way, as is an FP8 weight without its
-                scales, but those two may then be cut differently.
-            timeout: For the version to commit and to arrive.
-            framework: Of new tensors. By default torch if it has been imported, or else NumPy.
+            model: The name that the trainer pushed.
+            into: A torch module, or tensors by name as for `push`.
+            version: The version to wait for. Defaults to the newest. A module that is sharded over
+                several ranks needs a version, the same on every rank.
+            run: Reads only this run's versions. Defaults to RDMAD_RUN. With neither, if the last
+                job is over, the call warns and waits for the next job. See docs/runs.md.
+            strict: If false, names that the version lacks are left untouched and listed in
+                `report.missing`, and an FP8 weight and its scales may be sharded differently. A
+                wrong shape or dtype, or an FP8 weight without its scales, is always an error.
+            timeout: Limits the wait for the version to commit and to arrive.
+            framework: The type of the new tensors, without `into`. Defaults to torch if it has been
+                imported, and otherwise to NumPy.
+
+        Returns:
+            A PullReport. Without `into`, a dict of every tensor, newly allocated, with the report
+                in its `report` attribute.
         """
         destination = destination_of(into, self._memos)
         del into
@@ -231,9 +251,10 @@ class Client:
         strict: bool = True,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> Staged:
-        """Starts to fetch what `pull` would, and returns at once, having written nothing.
+        """Starts to fetch a version in the background, and returns at once without writing `into`.
 
-        With `Wants` in place of memory, the result is for `Staged.read`, or `install(into)`.
+        The arguments are those of `pull`. Call `install` on the result to write the tensors. If
+        `into` is a `Wants`, call `read` or `install(into)` instead.
         """
         destination = destination_of(into, self._memos)
         del into
@@ -251,15 +272,19 @@ class Client:
         strict: bool = True,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> Subscription:
-        """Has the daemon stage each version as it commits. A slow reader skips to the newest.
+        """Makes the daemon stage each version as it commits. A slow reader skips to the newest.
+
+        `model`, `into` and `strict` are as for `stage`.
 
         Args:
-            group: Names one replica, whose `size` ranks are all offered the same versions. By
-                default there is none, but the ranks of a sharded module form one by themselves.
-            rank, size: By default 0 of 1, or for a sharded module those of its own mesh or
+            group: Names one inference replica, whose `size` ranks are all offered the same
+                versions. By default there is no group, except that the ranks of a sharded module
+                form one automatically.
+            rank, size: Default to rank 0 of 1. A sharded module takes them from its own mesh or
                 process group.
-            run: As for `pull`. Once another run has fenced it, every poll and wait raises.
-            timeout: For each version to arrive, once it has committed.
+            run: As for `pull`. Once another run has replaced this run, every `poll` and `wait`
+                raises.
+            timeout: Limits the wait for each version to arrive, once it has committed.
         """
         destination = destination_of(into, self._memos)
         del into
@@ -288,9 +313,10 @@ class Client:
         run: str | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> list[str]:
-        """Returns the names whose bytes differ from that version's, or which it lacks.
+        """Returns the names whose bytes differ from the version's, or which the version lacks.
 
-        Each side hashes its own, so no weights move. `tensors` is as `into` is for `pull`.
+        `tensors` takes the same values as `into` does in `pull`. This process and the nodes that
+        hold the version each hash their own copy, so no weights move.
         """
         if isinstance(tensors, Source):
             shards, stale = take_in(dict(tensors.look().tensors), writing=False).shards, list[str]()
@@ -313,7 +339,7 @@ class Client:
         run: str | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> Contents:
-        """Waits for a version as `pull` does, and says what it holds."""
+        """Waits for a version as `pull` does, and returns its tensors, aliases and metadata."""
         return read_contents(
             self._native.describe(
                 text("model", model),
@@ -324,7 +350,7 @@ class Client:
         )
 
     def versions(self, model: str | None = None) -> list[VersionInfo]:
-        """Lists those of one model, or of the whole namespace, by name and then oldest first."""
+        """Lists the versions of `model`, or of the whole namespace, by name, then oldest first."""
         return [read_info(v) for v in self._native.versions(optional_text("model", model) or "")]
 
     def pin(
@@ -335,7 +361,10 @@ class Client:
         run: str | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> Pin:
-        """Waits for a version as `pull` does, and keeps it from retiring. Use it in a `with`."""
+        """Waits for a version as `pull` does, and keeps it available until the Pin is closed.
+
+        Use the result in a `with` block.
+        """
         key = object()
         self._pins[key] = self._native.pin(
             text("model", model),
@@ -359,14 +388,17 @@ class Client:
         run: str | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> None:
-        """Waits until replicas serve that version, or a later one. A timeout names who is late.
+        """Waits until replicas serve `version`, or a later version of the same run.
 
-        A replica is a whole group, or a reader that is in none. By default this waits for all that
-        are connected, and for one at least.
+        A replica is a whole subscription group, or a reader that is in no group. By default this
+        waits for every connected replica, and for at least one. On a timeout, the error names the
+        replicas that are late.
 
         Args:
-            count: How many will do: of `groups`, or else of any.
-            run: By default RDMAD_RUN, or else the current one.
+            groups: The names of the groups to wait for.
+            count: How many replicas are enough: among `groups` if given, and otherwise among all.
+            run: Defaults to RDMAD_RUN, or else the run that this client pushed in, or else the
+                current run.
         """
         self._native.wait_installed(
             text("model", model),
@@ -378,7 +410,7 @@ class Client:
         )
 
     def remove(self, model: str, *, version: int | None = None) -> None:
-        """Removes one version, or else the model, whose numbers may then start again."""
+        """Removes one version or, without `version`, the whole model and its numbering."""
         self._native.remove(text("model", model), version_number(version))
 
     def import_dcp(
@@ -393,11 +425,12 @@ class Client:
     ) -> PushHandle:
         """Pushes the tensors of a checkpoint that torch.distributed.checkpoint.save wrote.
 
-        torch unpickles the checkpoint, so it must be one that you trust.
+        torch unpickles the checkpoint, so import only checkpoints that you trust.
 
         Args:
-            prefix: Takes only names that start so, such as "model.", and drops that from them.
-            rank: With `world_size`, reads and pushes only a share of the tensors.
+            prefix: Takes only the names that start with this prefix, such as "model.", and strips
+                it from them.
+            rank, world_size: Make each process read and push only its share of the tensors.
             options: As for `push`.
         """
         rank, world_size = (
@@ -417,22 +450,24 @@ class Client:
         run: str | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> PullReport:
-        """Writes a version to a new folder, which torch.distributed.checkpoint.load reads.
+        """Writes a version to a new folder, which torch.distributed.checkpoint.load can read.
 
         Args:
-            prefix: Goes before each name. With "model.", it loads into {"model": state_dict}.
+            prefix: Added before each name. With "model.", the checkpoint loads into {"model":
+                state_dict}.
         """
         folder, prefix = _dcp.check_destination(path), text("prefix", prefix)
         native = self._stage(model, None, version, run, True, timeout, observer=True)
         with Staged(native, None, self._on_arrival) as staged:
-            del native  # A traceback that is kept must not keep the lease.
+            del native  # A saved traceback would otherwise keep the version's lease.
             tensors = staged.tensors("torch")
             _dcp.write(folder, tensors, prefix)
             return tensors.report
 
     def close(self, timeout: float | None = _CLOSE_TIMEOUT) -> None:
-        """Waits for pending commits, and raises the first failure that nobody has been told of."""
-        self._close(timeout, failed=_job.is_failure(sys.exc_info()[1]))  # As in a `finally`.
+        """Waits for pending commits, then disconnects. Raises the first unreported push failure."""
+        # Called from a `finally` block during an exception, this counts as a failure.
+        self._close(timeout, failed=_job.is_failure(sys.exc_info()[1]))
 
     async def close_async(self, timeout: float | None = _CLOSE_TIMEOUT) -> None:
         """The awaitable form of `close`."""
@@ -483,14 +518,14 @@ class Client:
     ) -> PullReport | Tensors:
         chosen = _frameworks.choose(framework)
         _replica.require_version(into, version)
-        # A caller that is blocked moves nothing meanwhile, so one look at the memory will do.
+        # A blocked caller cannot move its tensors during the pull, so look them up only once.
         write = into.prepare(strict=strict, during_call=True) if into and blocks else None
         shards = (
             write.prepared_shards() if write else into.describe(strict=strict) if into else None
         )
         native = self._stage(model, shards, version, run, strict, timeout)
         with Staged(native, into, self._on_arrival) as staged:
-            del native  # A traceback that is kept must not keep the lease.
+            del native  # A saved traceback would otherwise keep the version's lease.
             if write:
                 return staged._apply(write, is_ending=True)
             if into:
@@ -535,7 +570,7 @@ class Client:
         )
 
     def _on_arrival(self, report: PullReport) -> None:
-        """As a bound method, this also keeps the client open for whatever it has started."""
+        """Warns of slow routes. Holding this bound method also keeps the client open."""
         self._fallbacks.check(report)
 
 

@@ -2,55 +2,59 @@
 
 
 class Error(Exception):
-    """The base of all that rdmad raises. The message gives the cause and the fix."""
+    """The base class of rdmad's exceptions. The message gives the cause and the fix."""
 
 
 class InvalidArgumentError(Error, ValueError):
-    """Bad tensors, names or options, or ranks that disagree."""
+    """A tensor, name or option is invalid, or the ranks disagree."""
 
 
 class NotFoundError(Error, LookupError):
-    """The version has retired or lacks a wanted tensor, or the wanted run is fenced."""
+    """The version is no longer kept or lacks a wanted tensor, or a newer run replaced its run."""
 
 
 class FailedPreconditionError(Error):
-    """A fence, another job, a version that does not go forwards, or an object that is closed."""
+    """The call is not allowed in the current state.
+
+    Another trainer has replaced this one, another job owns the model, the version's number is not
+    higher than the last, or the object is closed.
+    """
 
 
 class AlreadyExistsError(Error):
-    """Another process has that rank."""
+    """Another process is already pushing as this rank."""
 
 
 class AbortedError(Error):
-    """Another rank died or gave up."""
+    """The version was aborted, because another rank died or gave up."""
 
 
 class ResourceExhaustedError(Error):
-    """The memory budget, or another limit."""
+    """The memory budget or another limit was reached. See docs/limits.md."""
 
 
 class DeadlineExceededError(Error, TimeoutError):
-    """A timeout. The message says what was being waited for."""
+    """A timeout expired. The message says what the call was waiting for."""
 
 
 class UnavailableError(Error, ConnectionError):
-    """The daemon, a holder, or every route to it is gone."""
+    """The daemon, or a node that holds the version, has stopped or cannot be reached."""
 
 
 class DataLossError(Error):
-    """Pieces kept failing their checksums."""
+    """Fetched bytes kept failing their checksums, or the GPU failed during an install."""
 
 
 class FallbackWarning(UserWarning):
-    """Weights took a slower way than the first choice. The message says why."""
+    """Weights took a slower path than the first choice. The message says why."""
 
 
 class NextRunWarning(UserWarning):
-    """A reader waits for a job's next run, because the last one's trainer has gone."""
+    """A reader is waiting for a job's next run, because the last run's trainer has gone."""
 
 
 class UsageWarning(UserWarning):
-    """A call may not do what was meant. The message says why, and what to change."""
+    """A call may not do what you meant. The message says why, and what to change."""
 
 
 _BY_CODE: dict[str, type[Error]] = {
@@ -67,5 +71,5 @@ _BY_CODE: dict[str, type[Error]] = {
 
 
 def error_for(code: str) -> type[Error]:
-    """The extension calls this with the name of a gRPC status code."""
+    """Returns the exception class for a gRPC status code's name. The extension calls this."""
     return _BY_CODE.get(code, Error)

@@ -1,7 +1,7 @@
-"""From an engine's fused and stacked tensors to the names of a checkpoint.
+"""Splits an engine's fused and stacked tensors into the tensors that a checkpoint names.
 
-Each function returns entries for `push` or for `into`, which are views of the tensor that it was
-given. That is one rank's share in a tensor-parallel group of `size`, or a DTensor of the whole.
+Each function takes one rank's share of a tensor in a tensor-parallel group of `size` ranks, or a
+DTensor of the whole. It returns views of that tensor, as entries for `push` or `into`.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from rdmad._arguments import whole_number
 from rdmad._errors import InvalidArgumentError
 from rdmad._shard import Shard
 
-# A list only where a rank holds several boxes of a DTensor.
+# A value is a list only where a rank holds several boxes of a DTensor.
 Entries = dict[str, Shard | list[Shard]]
 
 # Attributes that Megatron's and Transformer Engine's linear layers give their parameters.
@@ -22,15 +22,21 @@ _MEGATRON_MARKS = ("allreduce", "partition_stride")
 def split_qkv(
     fused: Any, names: Sequence[str], *, heads: int, kv_heads: int, rank: int = 0, size: int = 1
 ) -> Entries:
-    """Splits a weight or a bias whose rows are this rank's Q heads, then its K, then its V.
+    """Splits a fused weight or bias whose rows are this rank's Q heads, then its K, then its V.
 
-    Megatron interleaves them by KV group instead, so use `rdmad.megatron.shards` there. Its
-    parameters are refused, but their `.data` or `state_dict()` entries look like any tensor.
+    Megatron interleaves Q, K and V by KV group, so use `rdmad.megatron.shards` there. This function
+    refuses Megatron's parameters, but cannot recognise their `.data` or their `state_dict()`
+    entries.
 
     Args:
-        names: Of Q, K and V.
-        heads, kv_heads: Of the whole model. With fewer KV heads than ranks, neighbouring ranks hold
-            the same one.
+        fused: This rank's share of the tensor, or a DTensor of the whole.
+        names: The names of the Q, K and V tensors.
+        heads, kv_heads: The head counts of the whole model. With fewer KV heads than ranks,
+            neighbouring ranks hold the same KV head.
+        rank, size: This rank's place in its tensor-parallel group.
+
+    Returns:
+        Views of `fused` by name, for `push` or `into`.
     """
     q, k, v = _check_names(names, 3)
     _check_rank(rank, size)
@@ -57,7 +63,11 @@ def split_qkv(
 
 
 def split_gate_up(fused: Any, names: Sequence[str], *, rank: int = 0, size: int = 1) -> Entries:
-    """Splits a weight or a bias whose rows are this rank's share of gate, then its share of up."""
+    """Splits a fused weight or bias whose rows are this rank's share of gate, then of up.
+
+    `names` are the names of the gate and up tensors. The other arguments and the result are as for
+    `split_qkv`.
+    """
     gate, up = _check_names(names, 2)
     _check_rank(rank, size)
     return _split_evenly(_shards_of(gate, fused), fused.shape, [gate, up], 0, rank, size)
@@ -72,12 +82,18 @@ def split_experts(
     rank: int = 0,
     size: int = 1,
 ) -> Entries:
-    """Splits a tensor whose first dimension counts experts.
+    """Splits a tensor whose first dimension counts experts into one entry for each expert.
 
     Args:
-        names: With `{}` for the expert's number. Two, if each expert's rows are gate and then up.
-        first: The number of the first expert, under expert parallelism.
+        stacked: This rank's share of the tensor, or a DTensor of the whole.
+        names: A name with `{}` in place of the expert's number. Give two names if each expert's
+            rows are gate and then up.
+        first: The number of this rank's first expert, under expert parallelism.
         dim: The dimension of each expert's own tensor that tensor parallelism cuts.
+        rank, size: This rank's place in its tensor-parallel group.
+
+    Returns:
+        Views of `stacked` by name, for `push` or `into`.
     """
     templates = [names] if isinstance(names, str) else list(_check_names(names, 2))
     if any("{}" not in template for template in templates):
@@ -115,7 +131,7 @@ def _check_rank(rank: int, size: int) -> None:
 
 
 def _refuse_megatron(name: str, fused: Any) -> None:
-    """Megatron marks its parameters. A view of one has no marks, but leads back to it."""
+    """Recognises Megatron's parameters by their attributes, and views of them by `_base`."""
     tensors = (fused, getattr(fused, "_base", None))
     if any(hasattr(tensor, mark) for tensor in tensors for mark in _MEGATRON_MARKS):
         raise InvalidArgumentError(
@@ -145,7 +161,7 @@ def _rows_each(name: str, shape: Sequence[int], count: int, what: str) -> int:
 def _split_evenly(
     shards: list[Shard], shape: Sequence[int], names: list[str], dim: int, rank: int, size: int
 ) -> Entries:
-    """Cuts the rows into one part for each name. Each is a rank's share along `dim`."""
+    """Cuts the rows into one equal part for each name, placed as a rank's share along `dim`."""
     rows = _rows_each(names[0], shape, len(names), "parts")
     share = shape[dim] if dim else rows
     return {
@@ -155,7 +171,7 @@ def _split_evenly(
 
 
 def _rows(shards: list[Shard], start: int, count: int) -> list[Shard]:
-    """What the shards hold of those rows, as shards of a tensor of only those rows."""
+    """Returns the shards' parts in rows [start, start + count), as a tensor of only those rows."""
     parts = []
     for shard in shards:
         first, *rest = shard.offset
@@ -166,7 +182,7 @@ def _rows(shards: list[Shard], start: int, count: int) -> list[Shard]:
 
 
 def _place(shards: list[Shard], dim: int, total: int, start: int) -> Shard | list[Shard]:
-    """The same shards, moved to `start` in a tensor that is `total` long in `dim`."""
+    """Returns the shards shifted by `start` along `dim`, in a tensor `total` long in `dim`."""
     placed = [
         type(shard)(
             shard.tensor,

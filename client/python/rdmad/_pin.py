@@ -6,7 +6,10 @@ from rdmad import _core
 
 
 class Pin:
-    """Keeps a version for everyone, until it or its client is closed, by `with` or otherwise."""
+    """Keeps a version available to all readers, until the pin or its client is closed.
+
+    `Client.pin` returns it. Use it in a `with` block, or call `close`.
+    """
 
     def __init__(self, native: _core.Pin, release: Callable[[], object]) -> None:
         self.version = native.version()
@@ -26,4 +29,5 @@ class Pin:
         self.close()
 
     def close(self) -> None:
+        """Ends the pin, so that the version may be removed to make room for newer ones."""
         self._release()

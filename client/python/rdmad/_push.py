@@ -19,12 +19,13 @@ from rdmad._naming import checkpoint_of
 from rdmad._threads import in_thread
 from rdmad._unmatched import CastWatch, refuse_idle_fp8
 
-# Anything else may make its tensors as it goes, even if it has a length, as tqdm does.
+# Containers whose tensors all exist already. Any other iterable may make its tensors lazily, even
+# if it has a length, as tqdm does.
 _ALL_AT_ONCE: tuple[type, ...] = (dict, list, tuple, type({}.items()))
 
 
 class _NotPushed:
-    """Stands for the push of a later replica, which cannot know what the first has pushed."""
+    """The handle on a data-parallel rank that does not push, and so does not know the version."""
 
     def host_staging(self) -> str:
         return ""
@@ -46,50 +47,54 @@ class _NotPushed:
 
 
 class PushHandle:
-    """One rank's sealed part of a version."""
+    """The result of `Client.push`: one rank's snapshot, which may not have committed yet."""
 
     def __init__(self, native: _core.PushHandle | _NotPushed, client: object) -> None:
         self._native = native
-        self._client = client  # It would close if nothing referred to it.
+        self._client = client  # Keeps the client from being collected, which would close it.
 
     @property
     def version(self) -> int:
+        """The number of the version that was pushed."""
         return self._native.version()
 
     @property
     def run(self) -> str:
+        """The label of the version's run."""
         return self._native.run()
 
     @property
     def gpu_bytes(self) -> int:
-        """How much of the snapshot is on the GPU."""
+        """How many bytes of the snapshot are in GPU memory."""
         return self._native.gpu_bytes()
 
     @property
     def host_staging(self) -> str:
-        """Why some of a snapshot of GPU tensors is in host memory. Otherwise empty."""
+        """Why part of a snapshot of GPU tensors is in host memory. Empty if no part is."""
         return self._native.host_staging()
 
     def wait_committed(self, timeout: float | None = None) -> None:
-        """Waits until the version commits, or raises why it did not.
+        """Waits until the version commits, or raises the reason that it failed.
 
-        The push's own timeout bounds that. If `timeout` ends first, this raises
-        DeadlineExceededError and the push goes on.
+        The push's own timeout limits how long the commit may take. If `timeout` expires first, this
+        raises DeadlineExceededError and the push continues.
         """
         self._native.wait_committed(seconds(timeout))
 
     async def wait_committed_async(self, timeout: float | None = None) -> None:
+        """The awaitable form of `wait_committed`."""
         await in_thread(lambda: self.wait_committed(timeout))
 
 
 @dataclass(frozen=True)
 class Part:
-    """What one rank gives to a version.
+    """What one rank contributes to a version.
 
     Attributes:
-        tensors: None on a later replica. The first pushes alone, since no rank can tell whether the
-            others will.
-        is_of_module: Its layers have been checked already.
+        tensors: None on a data-parallel rank other than the first. The first rank pushes alone,
+            because no rank can tell whether the others will call `push`.
+        is_of_module: The tensors came from a module, whose layers were already checked for merged
+            adapters.
     """
 
     tensors: NamedTensors | None
@@ -100,7 +105,7 @@ class Part:
 
 
 def resolve(tensors: Any, rank: Any, world_size: Any, lora: Any) -> Part:
-    """Looks at what the caller gave, and fills in the rank and the world size."""
+    """Turns the arguments of `push` into a Part, filling in the rank and the world size."""
     if is_module(tensors):
         weights = Weights(tensors)
         if rank is None and world_size is None and weights.is_later_replica():
@@ -147,7 +152,8 @@ def push(
 
     def check_whole(quantises: bool) -> None:
         merges.check()
-        if world_size == 1 and not quantises:  # One of several ranks may rightly match nothing.
+        # With several ranks, fp8= may rightly match nothing here.
+        if world_size == 1 and not quantises:
             refuse_idle_fp8(rules, names)
         casts.check(rules, names)
 
@@ -191,11 +197,12 @@ def _each_tensor(tensors: NamedTensors) -> Iterator[tuple[str, Any]]:
 
 
 class _StreamTies:
-    """Finds tied weights among tensors that come and go.
+    """Finds tied weights in a stream of tensors.
 
-    An address proves nothing here: a generator may free a tensor and get the same memory again, or
-    refill one buffer. So the earlier tensor's storage must still live, with no write that torch
-    knows of. Since collectives write unseen, the bytes are then compared as well.
+    An equal address proves nothing here: a generator may free a tensor and get the same memory
+    again, or refill one buffer. So the earlier tensor's storage must still be alive, with no write
+    that torch has counted. torch does not count a collective's writes, so the bytes are compared
+    too.
     """
 
     def __init__(self) -> None:
@@ -215,7 +222,7 @@ class _StreamTies:
 
 
 def _storage_of(tensor: Any) -> tuple[object, int]:
-    """What owns the tensor's memory, if that can be watched, and a count of writes to it."""
+    """Returns the memory's owner, or None if it takes no weak reference, and its write count."""
     if isinstance(tensor, torch_tensor_type()):
         return tensor.untyped_storage(), 0 if tensor.is_inference() else tensor._version
     base = getattr(tensor, "base", None)

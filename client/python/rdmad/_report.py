@@ -1,4 +1,4 @@
-"""What a pull did, and the warning for one that took a slower way."""
+"""The report of a pull, and the warning that weights took a slower path."""
 
 import functools
 import sys
@@ -13,50 +13,52 @@ from rdmad._errors import FallbackWarning, NextRunWarning
 
 @dataclass(frozen=True, kw_only=True)
 class Route:
-    """How the bytes came from one node, and why that way."""
+    """The transport that brought bytes from one node, and the reason for that choice."""
 
     node: str
     transport: str
     reason: str
     fallback_cause: str
-    """Why no preferred transport was used. Empty if this was the first choice."""
+    """Why preferred transports were not used. Empty if `transport` is the first choice."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class PullReport:
+    """What a pull fetched, from where, and how long it took."""
+
     version: int
     run: str
     bytes: int
-    """Tied names count once."""
+    """The size of what was pulled. Tied names count once."""
     bytes_by_transport: dict[str, int]
     wire_bytes: int
-    """What crossed between nodes: less than `bytes`, if little had changed."""
+    """Bytes that crossed between nodes. With deltas, this can be far less than `bytes`."""
     routes: list[Route]
     seconds: float
     """From the request to the end of the install."""
     transfer_seconds: float
     install_seconds: float
     missing: list[str]
-    """The names that were left as they are, if the pull was not strict."""
+    """Wanted names that the version lacks, if the pull had `strict=False`."""
     unread: list[str]
     """Pushed names that this pull did not ask for."""
     passed_over: list[int]
-    """Newer versions, which were lost with their holders."""
+    """Newer versions that were skipped, because the nodes that held them were lost."""
     gpu_bytes: int
-    """Of `bytes`, those that were staged on the reader's GPU."""
+    """The part of `bytes` that was staged on the reader's GPU."""
     host_staging: str
-    """Why bytes for a GPU went through host memory. Otherwise empty."""
+    """Why bytes for a GPU went through host memory. Empty if none did."""
     host_staging_is_planned: bool
-    """The GPU merely had no more room, which is no fault."""
+    """True if the only reason in `host_staging` is that the GPU had no more room."""
 
 
 class Tensors(dict[str, Any]):
-    """A version's tensors, by name, and the report of their pull."""
+    """A dict of a version's tensors by name, with the pull's PullReport in `report`."""
 
     report: PullReport
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """It is saved as a state dict is, so that torch.load accepts it."""
+        """Pickles as an OrderedDict, like a state dict, so that torch.load accepts it."""
         return OrderedDict, (), None, None, iter(self.items())
 
 
@@ -91,14 +93,14 @@ def read_report(native: _core.Report) -> PullReport:
 
 
 class FallbackWatch:
-    """Warns when weights start to come from a node by a slower way, and not at every step after."""
+    """Warns once when weights from a node start to take a slower path, not at every step."""
 
     def __init__(self) -> None:
         self._known: set[tuple[str, str]] = set()
         self._told_of_staging: set[str] = set()
 
     def check_staging(self, why: str, *, is_planned: bool) -> None:
-        """Once for each kind of fault."""
+        """Warns of unplanned host staging, once for each code in brackets that ends `why`."""
         kind = why.rpartition(" ")[2]
         if why and not is_planned and kind not in self._told_of_staging:
             self._told_of_staging.add(kind)
@@ -117,7 +119,7 @@ class FallbackWatch:
 
 
 def warn_of_next_run(message: str) -> None:
-    """The extension calls this from within a wait."""
+    """Issues a NextRunWarning. The extension calls this during a wait."""
     warnings.warn(message, NextRunWarning, stacklevel=_depth_of_caller())
 
 
@@ -131,7 +133,7 @@ def _explain(routes: list[Route]) -> str:
 
 
 def _depth_of_caller() -> int:
-    """The stack level, from whoever calls this, of the first frame outside the package."""
+    """Returns the `stacklevel`, for our caller's warning, of the first frame outside rdmad."""
     depth, frame = 1, sys._getframe(1)
     while frame.f_back and frame.f_globals.get("__package__") == __package__:
         depth, frame = depth + 1, frame.f_back

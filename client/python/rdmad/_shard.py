@@ -8,12 +8,12 @@ from rdmad._errors import InvalidArgumentError
 
 
 class Shard:
-    """Says which box of a global tensor a local tensor, or a strided view of one, holds.
+    """Places a local tensor, or a strided view, as one box (slice) of a global tensor.
 
     Args:
         tensor: The box's elements. Its shape is the box's extent.
         global_shape: The shape of the whole tensor.
-        offset: Where the box starts in each dimension. By default, at zero.
+        offset: Where the box starts in each dimension. Defaults to zeros.
     """
 
     __slots__ = ("global_shape", "offset", "tensor")
@@ -38,6 +38,6 @@ class Shard:
 
 
 class Replica(Shard):
-    """A shard that another rank also holds, and is the one to push."""
+    """A shard that this rank holds but does not push, because another rank pushes the same box."""
 
     __slots__ = ()

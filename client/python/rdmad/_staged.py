@@ -1,4 +1,4 @@
-"""A version on its way to this node, or here."""
+"""A version that is being fetched to this node, or has arrived."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -17,9 +17,10 @@ _WINDOW_BYTES = 384 * 2**20
 
 
 class Staged:
-    """A version that is being fetched while inference goes on.
+    """A version that is fetched in the background while inference continues.
 
-    It keeps that version's memory from being reused until it is closed, by `with` or otherwise.
+    The daemon does not reuse the staged memory until this object is closed. Use it in a `with`
+    block, or call `close`.
     """
 
     def __init__(
@@ -37,7 +38,8 @@ class Staged:
         self._on_arrival = on_arrival
         self._close_after_install = close_after_install
         self._report: PullReport | None = None
-        self._unended_read: Iterator[object] | None = None  # It has yielded its last.
+        # The iterator behind read(), once it has yielded its last tensor but has not ended.
+        self._unended_read: Iterator[object] | None = None
 
     def __enter__(self) -> "Staged":
         self._close_after_install = False
@@ -56,36 +58,36 @@ class Staged:
 
     @property
     def version(self) -> int:
-        """Waits, if it is not known yet."""
+        """The version's number. Waits for the fetch to finish."""
         return self.wait().version
 
     @property
     def run(self) -> str:
-        """Waits, if it is not known yet."""
+        """The label of the version's run. Waits for the fetch to finish."""
         return self.wait().run
 
     def ready(self) -> bool:
-        """Whether `install` could start at once. Does not wait."""
+        """Returns whether `install` could start at once. Does not wait."""
         if self._native.busy:
             return self._report is not None
         return self._native.call(_core.Staged.ready)
 
     def wait(self) -> PullReport:
-        """Returns once every wanted byte is on this node and checked. Writes nothing."""
+        """Waits until every wanted byte is on this node and checked. Writes no tensor."""
         if self._report is None:
             self._report = read_report(self._native.call(_core.Staged.report))
             self._on_arrival(self._report)
         return self._report
 
     def install(self, into: Module | NamedTensors | None = None) -> PullReport:
-        """Waits, then writes every tensor, or raises an Error and has written none.
+        """Waits for the fetch, then writes every tensor, or raises an Error and has written none.
 
-        Their memory is checked now, and looked up again if it has changed. So it may have been
-        freed and allocated meanwhile.
+        The tensors' addresses are checked at this call, so their memory may have been freed and
+        reallocated since `stage`.
 
         Args:
-            into: In place of the module or tensors that were staged for, if replaced. The
-                names, their order, the dtypes and the boxes must be the same.
+            into: A module or tensors to write in place of those given to `stage`. The names, their
+                order, the dtypes and the boxes must be the same.
         """
         other = destination_of(into, self._memos)
         del into
@@ -101,34 +103,38 @@ class Staged:
             forget_casts()
 
     def tensors(self, framework: Framework | None = None) -> Tensors:
-        """Waits, then returns what was staged as views of the daemon's memory.
+        """Waits for the fetch, then returns the staged tensors as views of the daemon's memory.
 
-        The views hold the version's lease for as long as any of them lives. Writing to one changes
-        it for nobody else. A name that was given a list, or has several boxes, gets a list.
+        The daemon does not reuse that memory while any view is alive. The views are copy-on-write,
+        so a write to one is private. A name maps to a list if `into` gave it a list, or if it has
+        several boxes.
 
         Args:
-            framework: By default torch if it has been imported, and otherwise NumPy.
+            framework: Defaults to torch if it has been imported, and otherwise to NumPy.
         """
         tensors = self._map(_frameworks.choose(framework))
         self._native.call(_core.Staged.mark_installed)
         return tensors
 
     def read(self, window_bytes: int = _WINDOW_BYTES) -> Iterator[tuple[str, Any]]:
-        """Waits, then yields each name and torch tensor that was wanted, in order, for a loader.
+        """Waits for the fetch, then yields each wanted (name, torch tensor) in order, for a loader.
 
-        For `Wants` on a GPU, they pass through a window of its memory, and the next are copied
-        while these are used, on any stream. One that is kept stays right, and the window then
-        takes more memory. The reader counts as serving the version when the iterator ends, or
-        when a `with` block in which all were read ends with no error.
+        The version must have been staged with `Wants`. If those name a GPU, the tensors pass
+        through a reused window of GPU memory, and the next tensors are copied while the caller uses
+        the current ones, on any CUDA stream. A tensor that the caller keeps stays valid, and the
+        window then allocates more memory.
+
+        The reader counts as serving the version when the iterator ends, or when a `with` block that
+        read every tensor ends without an error.
 
         Args:
-            window_bytes: It takes more only for a tensor that is over a third of this.
+            window_bytes: The window's size. It grows for a tensor larger than a third of this.
         """
         into = self._into
         if not isinstance(into, Wanted):
             raise FailedPreconditionError("only a stage of Wants can be read, until it is closed")
         size_bytes = whole_number("window_bytes", window_bytes, least=1, bits=63)
-        for name, dtype, shape in into.shards():  # Before the loader has written any (WHOLE).
+        for name, dtype, shape in into.shards():  # Fail before the loader writes anything (WHOLE).
             _frameworks.check_for_torch(name, dtype, shape)
         self.wait()
         if into.device is None:
@@ -138,16 +144,17 @@ class Staged:
         return self._yield_all(pairs, len(into.shards()))
 
     def close(self) -> None:
-        """Cancels the fetch, or ends the lease. Views that `tensors` gave keep theirs."""
+        """Cancels the fetch, or releases the staged memory. Views from `tensors` stay valid."""
         self._native.close()
         self._unended_read = None
-        self._into = None  # Its tensors would count among the holders of the next step's memory.
+        # A leftover reference would look like another owner of the tensors at the next step.
+        self._into = None
 
     wait_async = awaitable(wait)
 
     def _yield_all(self, pairs: Iterator[tuple[str, Any]], count: int) -> Iterator[tuple[str, Any]]:
         for number, pair in enumerate(pairs, start=1):
-            if number == count:  # A loader that counts them, as zip() does, asks for no more.
+            if number == count:  # A loader that counts tensors, as zip() does, stops asking here.
                 self._unended_read = pairs
             yield pair
         self._unended_read = None
@@ -192,10 +199,11 @@ class Staged:
         return self._report
 
     def _confirm(self, *, is_ending: bool) -> None:
-        """Only now does this reader count as serving the version (CURRENT).
+        """Makes this reader count as serving the version, after the whole install (CURRENT).
 
         Args:
-            is_ending: The caller closes this next, so one call to the daemon can tell of both.
+            is_ending: The caller closes this object next, so one call to the daemon can report both
+                the install and the release.
         """
         # If another thread has closed this meanwhile, the install has still succeeded.
         with contextlib.suppress(FailedPreconditionError):
@@ -213,7 +221,7 @@ class Staged:
         return _complete(tensors, mapped, report)
 
     def _copy(self, framework: Framework) -> Tensors:
-        """For a caller that closes this next."""
+        """Installs every tensor into new memory. The caller must close this object next."""
         self.wait()
         listed = self._native.call(_core.Staged.list)
         tensors = {

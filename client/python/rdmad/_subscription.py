@@ -1,4 +1,4 @@
-"""Following a trainer."""
+"""Subscriptions, which follow a trainer's versions."""
 
 from collections.abc import Callable
 
@@ -12,10 +12,10 @@ from rdmad._threads import Exclusive, in_thread
 
 
 class Subscription:
-    """Has the daemon stage each newest version of a model.
+    """Makes the daemon stage a model's newest version whenever there is a new one.
 
-    It outlasts errors, and restarts of the daemon. An update that it gives is ready to install, and
-    closes when it is installed, unless it is used in a `with`.
+    A subscription survives errors and restarts of the daemon. `poll` and `wait` return a `Staged`
+    that is ready to install. It closes itself after `install`, unless it is used in a `with` block.
     """
 
     def __init__(
@@ -29,8 +29,8 @@ class Subscription:
         self._into = into
         self._membership = membership
         self._on_arrival = on_arrival
-        # Taken from the daemon, and not yet given to the caller. The group has taken it too, so it
-        # must outlast a cancellation, or a warning that is raised.
+        # An update taken from the daemon and not yet returned to the caller. The rest of the group
+        # will install it, so it must survive a cancellation, or a warning raised as an error.
         self._offer: Staged | None = None
 
     def __enter__(self) -> "Subscription":
@@ -46,26 +46,28 @@ class Subscription:
         self.close()
 
     def poll(self) -> Staged | None:
-        """Returns the next version if every rank of the group has staged one, or else None.
+        """Returns the next version if every rank of the group has staged it, and otherwise None.
 
-        Of a sharded module's ranks only the first may poll. It then tells the others to `wait`.
+        For a sharded module, only the first rank may poll. It must then tell the other ranks to
+        call `wait`.
         """
         self._membership.check_may_poll()
-        if self._native.busy:  # Whoever is waiting will get it.
+        if self._native.busy:  # Another thread is in wait(), and will get the update.
             return None
         if self._offer is None and (native := self._native.call(_core.Subscription.poll)):
             self._hold(native)
         return None if self._offer is None else self._give(self._offer)
 
     def wait(self, timeout: float | None = DEFAULT_TIMEOUT) -> Staged:
-        """Returns the next version, or raises DeadlineExceededError, which says what is late."""
+        """Waits for the next version. On a timeout, DeadlineExceededError says what is late."""
         return self._give(self._await_offer(timeout))
 
     async def wait_async(self, timeout: float | None = DEFAULT_TIMEOUT) -> Staged:
+        """The awaitable form of `wait`."""
         return self._give(await in_thread(lambda: self._await_offer(timeout)))
 
     def close(self) -> None:
-        """Leaves the group. A wait in another thread raises FailedPreconditionError."""
+        """Ends the subscription. A `wait` in another thread raises FailedPreconditionError."""
         self._native.close()
         self._offer = None
 

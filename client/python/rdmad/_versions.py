@@ -10,8 +10,8 @@ class VersionInfo:
     """A committed version, as `rdmactl ls` shows it.
 
     Attributes:
-        fetching: The nodes that are staging some of it now.
-        age_seconds: Since its commit.
+        fetching: The nodes that are fetching part of the version now.
+        age_seconds: The time since the version committed.
     """
 
     model: str
@@ -25,12 +25,12 @@ class VersionInfo:
 
 @dataclass(frozen=True, kw_only=True)
 class Reader:
-    """A connected client, or one rank of a group, and what it serves.
+    """A connected reader (a client, or one rank of a group), and the version that it serves.
 
     Attributes:
-        client: For people, such as "pid 4242".
+        client: For display, such as "pid 4242".
         version: None for a subscriber that has installed nothing yet.
-        age_seconds: Since that install.
+        age_seconds: The time since the reader installed `version`.
     """
 
     node: str
@@ -47,8 +47,8 @@ class Contents:
     """What a version holds.
 
     Attributes:
-        tensors: Each one's dtype, as safetensors spells it, and its shape.
-        aliases: From each further name to the tensor that it stands for.
+        tensors: Maps each name to its dtype, as safetensors spells it, and its shape.
+        aliases: Maps each alias to the name of its tensor.
     """
 
     version: int

@@ -12,13 +12,13 @@ from rdmad._errors import InvalidArgumentError
 
 
 class Want:
-    """A tensor, or one box of it, by its dtype and shape alone.
+    """Describes a tensor, or one box (slice) of it, by dtype and shape, without memory.
 
     Args:
-        dtype: Of torch or NumPy, or as safetensors spells it, such as "BF16".
+        dtype: A torch or NumPy dtype, or a safetensors name such as "BF16".
         shape: The box's extent.
-        global_shape: The shape of the whole tensor. By default the box is all of it.
-        offset: Where the box starts in each dimension. By default, at zero.
+        global_shape: The shape of the whole tensor. Defaults to `shape`.
+        offset: Where the box starts in each dimension. Defaults to zeros.
     """
 
     __slots__ = ("dtype", "global_shape", "offset", "shape")
@@ -45,12 +45,12 @@ class Want:
 
 
 class Wants:
-    """Stands in for `into` in `stage` and `subscribe`. Make it once, and use it at every step.
+    """An `into` for `stage` and `subscribe` that has no memory. Create it once and reuse it.
 
     Args:
-        wants: By name. A name may have a list.
-        device: A CUDA device, as torch names it or by its number. The weights are then staged on
-            that GPU, or in memory that is pinned for it, and `Staged.read` gives CUDA tensors.
+        wants: Maps each name to a Want, or to a list of them.
+        device: A CUDA device, such as "cuda:0" or 0. The weights are then staged on that GPU, or in
+            host memory pinned for it, and `Staged.read` yields CUDA tensors.
     """
 
     def __init__(self, wants: Mapping[str, Want | Sequence[Want]], device: Any = None) -> None:

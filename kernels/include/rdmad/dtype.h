@@ -7,7 +7,7 @@
 
 namespace rdmad {
 
-// The element types of safetensors. New ones are added at the end.
+// The element types of safetensors. New types are added at the end, so the values are stable.
 enum class DType : uint8_t {
   kBool,
   kU8,
@@ -33,11 +33,12 @@ enum class DType : uint8_t {
   kF4,
 };
 
-// The name that safetensors uses, such as "BF16".
+// Returns the name that safetensors uses, such as "BF16".
 absl::string_view DTypeName(DType dtype);
+// The inverse of DTypeName. Returns nullopt for an unknown name.
 std::optional<DType> ParseDType(absl::string_view name);
 
-// The width of one element. The 4-bit and 6-bit types are packed, with no padding.
+// Returns the width of one element in bits. The 4-bit and 6-bit types are packed with no padding.
 int DTypeBits(DType dtype);
 
 }  // namespace rdmad

@@ -29,7 +29,7 @@ from torch.distributed.fsdp import fully_shard
 
 import rdmad
 
-RANKS = 2  # Of the trainer. Each has one actor to sample for it.
+RANKS = 2  # The number of trainer ranks. Each has one actor that samples for it.
 PROMPT = "My favourite number is"
 SAMPLES = 8
 NEW_TOKENS = 12
@@ -55,8 +55,8 @@ class Rollout:
     example: str
     pause: float
     digest: str
-    changed: float  # The share of the elements that differ from the last step's.
-    sent: float  # The share of the bytes that crossed between the daemons.
+    changed: float  # The fraction of the elements that differ from the last step's.
+    sent: float  # The fraction of the bytes that crossed between the daemons.
 
 
 def reward(text: str) -> float:
@@ -74,7 +74,7 @@ def digest(tensors: Iterable[tuple[str, Any]]) -> str:
 def act(rank: int, job: Job) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(job.model)
     prompt = tokenizer([PROMPT] * SAMPLES, return_tensors="pt")
-    # It starts with random weights, so all that it knows comes from the trainer.
+    # The actor starts with random weights, so all that it knows comes from the trainer.
     config = transformers.AutoConfig.from_pretrained(job.model)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
@@ -142,7 +142,7 @@ def train(rank: int, job: Job) -> None:
 
 
 def as_served(tensor: Any) -> Any:
-    """What an actor should hold, worked out by torch alone."""
+    """Returns what an actor should hold, computed by torch alone."""
     whole = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
     return whole.bfloat16() if whole.is_floating_point() else whole
 
@@ -195,7 +195,7 @@ def processes(role: Callable[[int, Job], None], job: Job) -> Iterator[list[Any]]
 
 
 def run_trainer(job: Job, actors: list[Any]) -> None:
-    """Returns when it has ended, or has been killed as planned."""
+    """Returns when the trainer has finished, or has been killed as planned."""
     expected = 0 if job.kill_at is None else -signal.SIGKILL
     with processes(train, job) as ranks:
         while running := [rank for rank in ranks if rank.exitcode is None]:

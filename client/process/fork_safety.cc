@@ -15,8 +15,8 @@
 namespace rdmad::process {
 namespace {
 
-// A socket's owner closes it without telling us, and the number may be reused, so the inode
-// decides.
+// A socket's owner closes it without telling the registry, and the descriptor's number may be
+// reused. So the inode identifies the socket.
 struct Socket {
   int fd;
   ino_t inode;
@@ -27,7 +27,7 @@ struct Socket {
   }
 };
 
-// This runs inside fork, and so uses no generator that has state or a lock.
+// Runs inside fork, so it cannot use a generator that has state or a lock.
 uint64_t DrawProcessId() {
   uint64_t id = 0;
   if (getrandom(&id, sizeof(id), GRND_NONBLOCK) < 0) {  // Early in boot, or in a strict sandbox.
@@ -41,12 +41,12 @@ uint64_t DrawProcessId() {
 struct Registry {
   Mutex mutex;
   std::vector<Socket> sockets ABSL_GUARDED_BY(mutex);
-  uint64_t process_id = DrawProcessId();  // Changes only in a child that has one thread.
+  uint64_t process_id = DrawProcessId();  // Changes only in a new child, which has one thread.
 };
 
 Registry& TheRegistry();
 
-// The analysis cannot follow a lock from one of these handlers to the next.
+// Thread-safety analysis cannot follow a lock from one fork handler to the next.
 void BeforeFork() ABSL_NO_THREAD_SAFETY_ANALYSIS { TheRegistry().mutex.Lock(); }
 
 void InParent() ABSL_NO_THREAD_SAFETY_ANALYSIS { TheRegistry().mutex.Unlock(); }
@@ -69,7 +69,7 @@ Registry& TheRegistry() {
   return *registry;
 }
 
-// Made when the library loads, so that no fork finds another thread halfway through making it.
+// Builds the registry when the library loads, so that no fork can interrupt its construction.
 [[maybe_unused]] const Registry& registry_made_at_load = TheRegistry();
 
 }  // namespace
@@ -78,7 +78,7 @@ uint64_t ProcessId() { return TheRegistry().process_id; }
 
 absl::StatusOr<UniqueFd> NewUninheritedSocket(int type) {
   Registry& registry = TheRegistry();
-  const MutexLock lock(registry.mutex);  // No fork comes between making and listing it.
+  const MutexLock lock(registry.mutex);  // No fork may come between creating and listing it.
   RDMAD_ASSIGN_OR_RETURN(UniqueFd socket, NewUnixSocket(type));
   struct stat info = {};
   if (fstat(socket.get(), &info) != 0) return ErrnoError(errno, "fstat");

@@ -1,8 +1,9 @@
 #pragma once
 
-// Trainers fork for data loaders, and engines for workers. A child may connect for itself, but what
-// it inherits stays its parent's. If it kept our sockets, the parent's session would outlive the
-// parent. If it used or destroyed our objects, it would wait for threads that it does not have.
+// Trainers fork for data loaders, and engines fork for workers. A child may connect for itself, but
+// must not use what it inherits. If a child kept the parent's sockets, the parent's session would
+// outlive the parent. If it used or destroyed the parent's objects, it would wait for threads that
+// it does not have.
 
 #include <atomic>
 #include <cstdint>
@@ -18,24 +19,25 @@ namespace rdmad::process {
 // A random ID of this process. It is never zero, and each forked child gets a new one.
 uint64_t ProcessId();
 
-// A Unix socket that every later child closes, for as long as the descriptor still is that socket.
+// Creates a Unix socket that every later forked child closes at once.
 absl::StatusOr<UniqueFd> NewUninheritedSocket(int type);
 
-// Other threads' forks wait while this is held. Hold it briefly, and call nothing else here.
+// Other threads' forks wait while this mutex is held. Hold it briefly, and meanwhile call nothing
+// else in this header.
 Mutex& ForkMutex();
 
-// The base of an object that only the process which made it may use.
+// The base class of objects that only the process that created them may use.
 class ProcessBound {
  public:
-  // An error in any other process. Call it before taking a lock: a thread of the parent may have
-  // held that at the fork.
+  // Returns an error in any other process. Call it before taking a lock, because a thread of the
+  // parent may have held the lock at the fork.
   absl::Status CheckNotForked() const;
 
  private:
   uint64_t owner_ = ProcessId();
 };
 
-// As make_shared, but a forked child abandons the object instead of destroying it.
+// Like make_shared, but a forked child leaks the object instead of destroying it.
 template <typename T, typename... Args>
 std::shared_ptr<T> MakeSharedForThisProcess(Args&&... args) {
   return {new T(std::forward<Args>(args)...), [owner = ProcessId()](T* object) {
@@ -43,8 +45,9 @@ std::shared_ptr<T> MakeSharedForThisProcess(Args&&... args) {
           }};
 }
 
-// This process's T, which is made from the process's ID and gives it as id(). None is ever
-// destroyed: it may be used during exit, and a parent's may be locked for good.
+// Returns this process's own instance of T. T is constructed from ProcessId(), and must return that
+// ID from id(). Instances are never destroyed: one may be used during exit, and a child's copy of
+// its parent's may be locked for ever.
 template <typename T>
 T& OnePerProcess() {
   static std::atomic<T*> current = nullptr;

@@ -1,6 +1,6 @@
 #pragma once
 
-// How a language binding gets a thread out of a wait, as for Ctrl-C, and how it hears of warnings.
+// Lets a language binding interrupt a waiting thread, as for Ctrl-C, and receive its warnings.
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
@@ -9,10 +9,11 @@
 
 namespace rdmad::process {
 
+// Short enough for Ctrl-C to feel immediate.
 inline constexpr absl::Duration kInterruptionInterval = absl::Milliseconds(50);
 
-// While this lives, a wait on this thread asks `should_stop` at that interval, with no lock held.
-// Copies are never interrupted (WHOLE).
+// While a scope exists, waits on its thread call `should_stop` every kInterruptionInterval, with no
+// lock held. Copies are never interrupted (WHOLE).
 class InterruptionScope {
  public:
   InterruptionScope(absl::FunctionRef<bool()> should_stop,
@@ -30,10 +31,11 @@ class InterruptionScope {
   const InterruptionScope* const outer_;
 };
 
-// CANCELLED if this thread should stop waiting.
+// Returns CANCELLED if this thread should stop waiting.
 absl::Status CheckNotInterrupted();
 
-// Tells this thread's scope, or else standard error, why a wait may be long. No lock may be held.
+// Reports why a wait may be long, to this thread's scope or else on standard error. The caller must
+// hold no lock.
 void Warn(absl::string_view message);
 
 }  // namespace rdmad::process

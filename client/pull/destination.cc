@@ -9,7 +9,7 @@
 namespace rdmad::pull {
 namespace {
 
-// Two stages may overlap, and versions may lie on the GPU and on the host by turns.
+// Two stages may overlap, and successive versions may alternate between GPU and host memory.
 constexpr size_t kMostIdleInstalls = 3;
 
 }  // namespace

@@ -17,9 +17,9 @@
 
 namespace rdmad::pull {
 
-// Shards that are pulled into, and the work that one step can leave to the next: the layout that
-// asks for them, and the copies that fill them. A forked child reuses nothing of its parent's.
-// Thread-safe.
+// The shards that a reader pulls into, with the work that can be reused from step to step: the
+// layout that requests the shards, and the copies that fill them. A forked child does not use its
+// parent's caches. Thread-safe.
 class Destination : public std::enable_shared_from_this<Destination>,
                     private process::ProcessBound {
  public:
@@ -28,24 +28,24 @@ class Destination : public std::enable_shared_from_this<Destination>,
     Fingerprint fingerprint;
   };
 
-  // Goes back to its destination when it is dropped.
+  // An Install that returns to its Destination's cache when it is dropped.
   using LentInstall = std::unique_ptr<Install, std::function<void(Install*)>>;
 
   static const std::shared_ptr<Destination>& Of(const PreparedShards& shards) {
     return shards.destination_;
   }
 
-  // With null, it stands for every tensor of a version, and has no shards.
+  // A null `set` stands for every tensor of a version. The Destination then has no shards.
   explicit Destination(std::shared_ptr<const tensors::ShardSet> set);
 
   bool everything() const { return everything_; }
   const tensors::ShardSet& set() const { return *set_; }
 
-  // Fails if the shards cannot be destinations.
+  // Returns the layout to request. Fails if the shards cannot be written by a pull.
   absl::StatusOr<std::shared_ptr<const Layout>> GetLayout(bool strict);
 
-  // The copies from `sources`, which the caller keeps mapped for as long as it may run them. An
-  // earlier step's are reused if they are of the same plan.
+  // Returns the copies that carry out `plan` from `sources`, reusing an earlier step's if the plan
+  // is the same. The caller must keep `sources` mapped for as long as it may run the copies.
   absl::StatusOr<LentInstall> LendInstall(const std::shared_ptr<const v1::InstallPlan>& plan,
                                           const std::vector<Source>& sources);
 
@@ -60,7 +60,7 @@ class Destination : public std::enable_shared_from_this<Destination>,
 
   absl::StatusOr<std::shared_ptr<const Layout>> MakeLayout(bool strict) const;
 
-  // Null if none fits.
+  // Takes a cached Install that fits, or returns null.
   std::unique_ptr<Install> TakeIdle(const std::shared_ptr<const v1::InstallPlan>& plan,
                                     const std::vector<Source>& sources);
   void KeepIdle(IdleInstall idle);
@@ -71,7 +71,7 @@ class Destination : public std::enable_shared_from_this<Destination>,
   Mutex mutex_;
   std::array<std::shared_ptr<const Layout>, 2> layouts_
       ABSL_GUARDED_BY(mutex_);                            // Not strict, and strict.
-  std::deque<IdleInstall> idle_ ABSL_GUARDED_BY(mutex_);  // The last to be used is first.
+  std::deque<IdleInstall> idle_ ABSL_GUARDED_BY(mutex_);  // The most recently used is first.
 };
 
 }  // namespace rdmad::pull

@@ -8,17 +8,17 @@
 
 namespace rdmad::pull {
 
-// What is behind a Subscription. It subscribes again when the daemon has restarted.
+// The implementation of Subscription. It subscribes again after the daemon restarts.
 class Follower {
  public:
   static absl::StatusOr<std::unique_ptr<Follower>> Begin(
       std::shared_ptr<session::ClientState> client, const std::string& model, Wants wants,
       const SubscribeOptions& options);
 
-  // Null if there is nothing new by then.
+  // Returns the next staged version, or null if there is none within `wait`.
   absl::StatusOr<std::unique_ptr<StagedPull>> Next(absl::Duration wait);
 
-  // The error for a wait that came to nothing.
+  // Returns the error to report when Next found nothing within `waited`.
   absl::Status TimedOut(absl::Duration waited) const;
 
  private:
@@ -34,9 +34,12 @@ class Follower {
   const absl::Duration timeout_;
   v1::SubscribeRequest request_;
   std::unique_ptr<session::Loan> subscription_;
-  std::unique_ptr<StagedPull> offer_;  // Kept through an interruption, since the group took it too.
+
+  // Kept if a wait is interrupted, because the rest of the group will install this version.
+  std::unique_ptr<StagedPull> offer_;
+
   std::string waiting_for_;
-  bool warned_ = false;  // Of the present wait for a run.
+  bool warned_ = false;  // Whether the current wait for a new run has been reported.
 };
 
 }  // namespace rdmad::pull

@@ -31,7 +31,7 @@ absl::Status Collision(const tensors::LocalShard& a, const tensors::LocalShard& 
       Quote(a.name), Quote(b.name));
 }
 
-// Of the shards that will be written, each byte must belong to one, or to one tie.
+// Checks that no two elements that will be written share memory, unless their shards are tied.
 absl::Status CheckNoOverlap(const std::vector<tensors::LocalShard>& shards,
                             const std::vector<bool>& missing, const tensors::Ties& ties) {
   std::vector<const tensors::LocalShard*> written;
@@ -64,13 +64,14 @@ absl::Status CheckNoOverlap(const std::vector<tensors::LocalShard>& shards,
       Quote(a.name), Quote(b.name), verdict);
 }
 
-// A shard whose name the version lacks may have its twin's tensor only while it is that memory.
+// A shard whose name the version lacks may be filled from a name tied to it (`borrowed`). Checks
+// that the two still share their memory.
 absl::Status CheckStillTied(const v1::InstallPlan& plan,
                             const std::vector<tensors::LocalShard>& shards,
                             const tensors::Ties& ties) {
   if (plan.borrowed().empty()) return absl::OkStatus();
   const std::set<int> borrowed(plan.borrowed().begin(), plan.borrowed().end());
-  std::set<int> filled;  // The first shard of each tie in which some shard has its own tensor.
+  std::set<int> filled;  // The first shard of each tie that has a member in the version.
   for (const auto& [later, first] : ties) {
     if (!borrowed.contains(later) || !borrowed.contains(first)) filled.insert(first);
   }
@@ -91,7 +92,8 @@ struct Origin {
   std::byte* data;
   tensors::Place place;
 
-  // Makes this a copy, in `buffer`, of as much as `part`, if the CPU cannot read it where it is.
+  // If the CPU cannot read this origin, downloads `part` of it to `buffer` and points there
+  // instead.
   absl::Status BringToHost(DType dtype, const Box& part, std::vector<std::byte>& buffer) {
     if (place.on_host) return absl::OkStatus();
     buffer.resize(ByteCount(dtype, part));
@@ -112,8 +114,8 @@ absl::StatusOr<bool> AreEqual(DType dtype, const Box& common, Origin a, Origin b
   return op.ok() && SidesAreEqual(*op);
 }
 
-// A tie can be lost on the way, as between pipeline stages or in a gather. It is never taken on
-// trust, but two tensors that are equal may share a destination.
+// Compares two staged tensors whose destinations are tied. The trainer may have lost the tie, as
+// between pipeline stages or in a gather, so they may share a destination if their bytes are equal.
 absl::StatusOr<bool> AreEqual(DType dtype, const std::vector<Origin>& first,
                               const std::vector<Origin>& second) {
   for (const Origin& a : first) {

@@ -15,12 +15,13 @@
 
 namespace rdmad::pull {
 
-// Staged bytes, from where an install plan's source starts.
+// The mapped bytes of one of an install plan's sources.
 struct Source {
   std::span<std::byte> bytes;
   tensors::Place place;
 
-  // The first `gpu_bytes` are not there, but at the same offsets of the source that is `head`.
+  // For a source that is split between GPU and host: its first `gpu_bytes` are not in `bytes`, but
+  // at the same offsets in the source whose index is `head`.
   uint64_t gpu_bytes = 0;
   uint32_t head = 0;
 };
@@ -28,39 +29,40 @@ struct Source {
 // For each wanted shard, whether it is skipped because the version lacks it.
 std::vector<bool> FindMissing(const v1::InstallPlan& plan);
 
-// One of the times that a copy is made.
+// One execution of a repeating v1::InstallPlan::Copy.
 struct Repeat {
   uint32_t shard;
   uint64_t offset_bytes;
 };
 
-// At least one, or none if the copy runs through a shard that the plan lacks.
+// Expands a copy into its executions. Returns none if it names a shard that the plan lacks.
 absl::InlinedVector<Repeat, 1> ListRepeats(const v1::InstallPlan& plan,
                                            const v1::InstallPlan::Copy& copy);
 
-// A plan's copies into some shards. A later version of the same plan needs only ReadFrom.
+// The copies that carry out a plan into given shards. For a later version with the same plan, call
+// ReadFrom rather than Prepare.
 class Install {
  public:
-  // Turns the daemon's plan into copies from `sources` to `shards`. It finds every reason not to
-  // install now, so that running the copies cannot fail half-way (WHOLE).
+  // Turns the daemon's plan into copies from `sources` to `shards`. All validation happens here, so
+  // that running the copies cannot fail half-way (WHOLE).
   static absl::StatusOr<Install> Prepare(const v1::InstallPlan& plan,
                                          const std::vector<Source>& sources,
                                          const std::vector<tensors::LocalShard>& shards);
 
-  // Whether these are in the same places as the last, and hold all that is read.
+  // Returns whether `sources` are on the same devices as the current sources, and are large enough.
   bool CanReadFrom(const std::vector<Source>& sources) const;
 
-  // Turns the copies to other sources, and repeats the checks that depend on their bytes.
-  // CanReadFrom must hold, and the shards must be those of Prepare. The last sources may be gone.
+  // Redirects the copies to `sources`, and repeats the checks that depend on the staged bytes.
+  // Requires CanReadFrom, and the shards that Prepare was given. The old sources may be unmapped.
   absl::Status ReadFrom(const std::vector<Source>& sources,
                         const std::vector<tensors::LocalShard>& shards);
 
-  uint64_t gpu_bytes() const { return gpu_bytes_; }  // Of those that it reads, how many are on one.
+  uint64_t gpu_bytes() const { return gpu_bytes_; }  // How many of the bytes read are on a GPU.
   const tensors::Copies& copies() const& { return copies_; }
   tensors::Copies copies() && { return std::move(copies_); }
 
  private:
-  // What the copies assume of a source.
+  // What the copies assume about one source.
   struct Region {
     uintptr_t address;
     tensors::Place place;
@@ -83,11 +85,11 @@ class Install {
   tensors::Copies copies_;
   uint64_t gpu_bytes_ = 0;
   std::vector<Region> regions_;
-  tensors::Ties untied_;  // Ties of the destination that are two tensors in the version.
+  tensors::Ties untied_;  // Shards that share memory, but are separate tensors in the version.
   std::map<int, std::vector<StagedBox>> untied_boxes_;  // By shard.
 };
 
-// The copies of Install::Prepare, for one use.
+// Returns the copies of Install::Prepare, for a single use.
 absl::StatusOr<tensors::Copies> PrepareInstall(const v1::InstallPlan& plan,
                                                const std::vector<Source>& sources,
                                                const std::vector<tensors::LocalShard>& shards);

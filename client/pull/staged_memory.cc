@@ -6,7 +6,8 @@ namespace rdmad::pull {
 
 absl::StatusOr<StagedMemory> StagedMemory::Map(const v1::Staged& staged, const Mapper& map) {
   StagedMemory memory;
-  // A size of zero is all the rest. The first `skipped_bytes` of that will not be read.
+  // A `size_bytes` of zero means up to the segment's end. The range's first `skipped_bytes` will
+  // not be read, so they need no pinning.
   const auto find = [&](uint64_t segment, uint64_t offset_bytes, uint64_t size_bytes,
                         uint64_t skipped_bytes) -> absl::StatusOr<Source> {
     session::MappingRef& mapping = memory.segments[segment];

@@ -11,16 +11,19 @@
 
 namespace rdmad::pull {
 
-// What a stage has on loan, as this process maps it.
+// The segments that a stage has on loan, mapped into this process.
 struct StagedMemory {
   using Mapper = std::function<absl::StatusOr<session::MappingRef>(uint64_t segment)>;
 
-  // Maps the segments, and pins what a GPU will read of those on the host.
+  // Maps the segments, and pins the host ranges that a GPU will read.
   static absl::StatusOr<StagedMemory> Map(const v1::Staged& staged, const Mapper& map);
 
   std::map<uint64_t, session::MappingRef> segments;  // By ID.
-  std::vector<Source> sources;  // As the install plan numbers them, and then their heads.
-  std::string host_staging;     // Why some could not be pinned.
+
+  // In the install plan's order, followed by the GPU parts (heads) of split sources.
+  std::vector<Source> sources;
+
+  std::string host_staging;  // Why some host memory could not be pinned.
 };
 
 }  // namespace rdmad::pull

@@ -68,11 +68,11 @@ absl::StatusOr<bool> StagedPull::Poll(absl::Duration wait) {
     request.set_stage(loan_->id());
     request.set_wait_seconds(absl::ToDoubleSeconds(wait));
     request.set_on_host(!unshared_.empty());
-    // For a subscription's next stage, which the daemon begins by itself.
+    // Report the GPU's state once, for a subscription's next stage, which the daemon starts itself.
     if (!std::exchange(has_asked_, true)) wants_->into->set().home.TellOfGpu(request);
     const auto response = connection_->CallInterruptibly<v1::WaitStagedResponse>(request, wait);
     if (absl::IsCancelled(response.status())) return response.status();  // The stage goes on.
-    // A call also times out when it is this process that was stopped for a while.
+    // A call also times out if this process was stopped for a while, so poll again.
     if (absl::IsDeadlineExceeded(response.status()) && MonotonicNow() < deadline_) return false;
     if (response.ok() && response->has_pending()) {
       WarnOnce(response->warning());

@@ -14,7 +14,7 @@
 
 namespace rdmad::pull {
 
-// What is behind a Staged.
+// The implementation of Staged.
 class StagedPull {
  public:
   static absl::StatusOr<std::unique_ptr<StagedPull>> Begin(
@@ -34,8 +34,8 @@ class StagedPull {
   absl::StatusOr<PullReport> Report();
   absl::StatusOr<StagedTensors> List();
 
-  // Each of these begins an install. It counts for nothing until one of the next two is called,
-  // since the caller may have more to do that can fail (CURRENT).
+  // Map and Write begin an install. The reader does not count as serving the version until
+  // MarkInstalled or ConfirmInstall, because the caller may have more work that can fail (CURRENT).
   absl::StatusOr<StagedTensors> Map();
   absl::StatusOr<PullReport> Write();
   absl::StatusOr<PullReport> Write(absl::Span<const Shard> into);
@@ -44,11 +44,11 @@ class StagedPull {
   // The install counts once the last shard has been read.
   absl::StatusOr<std::unique_ptr<WindowReader>> Read(const WindowOptions& options);
 
-  // Counts the install. The daemon hears of it when the loan ends.
+  // Records that the install is complete. The daemon hears of it when the loan ends.
   void MarkInstalled();
 
-  // The same, but the daemon hears at once. If this `is_ending` and no views keep the loan, its
-  // end sees to that.
+  // Like MarkInstalled, but also tells the daemon now. If `is_ending`, the caller destroys this
+  // object next, and unless views keep the loan alive its release reports the install instead.
   void ConfirmInstall(bool is_ending);
 
  private:
@@ -70,15 +70,21 @@ class StagedPull {
   const absl::Time deadline_;
   absl::Time started_;
   absl::Time install_began_;
-  std::shared_ptr<session::Loan> loan_;  // While the daemon holds something for us.
+  std::shared_ptr<session::Loan> loan_;  // Null once the stage has failed.
   bool warned_ = false;
   bool has_asked_ = false;
-  std::string unshared_;  // Why it has asked again, for host memory only.
+
+  // Set if a GPU segment could not be mapped: the reason. Later polls ask for host memory only.
+  std::string unshared_;
+
   std::optional<absl::Status> result_;
 
   std::shared_ptr<const v1::InstallPlan> plan_;
   StagedMemory memory_;
-  std::vector<tensors::LocalShard> listed_;  // If everything is wanted. These have no memory.
+
+  // The version's tensors, if everything is wanted. They have no memory.
+  std::vector<tensors::LocalShard> listed_;
+
   std::map<std::string, std::string> aliases_;
   Destination::LentInstall install_;  // It reads `memory_`. Null if everything is wanted.
   PullReport report_;

@@ -10,7 +10,7 @@
 namespace rdmad::pull {
 namespace {
 
-// `buffer` is for shards that the CPU cannot read as they are.
+// `buffer` is scratch space for a shard that is strided, cast or on a GPU.
 absl::StatusOr<uint64_t> DigestShard(const tensors::LocalShard& shard,
                                      std::vector<std::byte>& buffer, ThreadPool& threads) {
   if (shard.size_bytes() == 0) return 0;

@@ -9,11 +9,11 @@
 
 namespace rdmad::pull {
 
-// Has the version's holders hash what a v1::Layout wants.
+// Asks the nodes that hold the version to hash the boxes in `layout`, a serialised v1::Layout.
 absl::StatusOr<v1::Digests> AskForDigests(session::Connection& daemon,
                                           const v1::VersionQuery& query, const std::string& layout);
 
-// The names that differ from the version, or that it lacks, each once and in the order given.
+// Returns the names that differ from the version or that it lacks, once each, in the order given.
 absl::StatusOr<std::vector<std::string>> FindDifferences(
     session::Connection& daemon, const v1::VersionQuery& query,
     const std::vector<tensors::LocalShard>& shards);

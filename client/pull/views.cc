@@ -16,10 +16,10 @@ namespace {
 
 constexpr uint64_t kAlignmentBytes = 64;
 
-// Anything shorter is copied faster than it is mapped.
+// A shorter run is faster to copy than to map.
 constexpr uint64_t kMinMappedBytes = 64 * kKiB;
 
-// Linux gives a process about 65,000 mappings, and each of these can make two.
+// Linux allows a process about 65,000 mappings, and each mapped run can add two.
 constexpr size_t kMaxMappedRuns = 8192;
 
 uint64_t PageBytes() { return static_cast<uint64_t>(sysconf(_SC_PAGESIZE)); }
@@ -28,7 +28,8 @@ uint64_t PhaseOf(const std::byte* address) {
   return reinterpret_cast<uintptr_t>(address) % PageBytes();
 }
 
-// Where within a page each shard must start for its longest run to be mapped.
+// Returns each shard's phase: the offset within a page at which its view must start, so that its
+// longest run is aligned with its source and can be mapped.
 std::vector<std::optional<uint64_t>> ChoosePhases(const v1::InstallPlan& plan,
                                                   const StagedMemory& memory,
                                                   const std::vector<tensors::LocalShard>& shards) {
@@ -41,7 +42,7 @@ std::vector<std::optional<uint64_t>> ChoosePhases(const v1::InstallPlan& plan,
     for (const auto [target, offset] : ListRepeats(plan, copy)) {
       if (target >= shards.size()) continue;
       const tensors::LocalShard& shard = shards[target];
-      // PrepareInstall refuses it.
+      // Skip a malformed copy. PrepareInstall reports it.
       if (!shard.box.Contains(box) || !stored.Contains(box)) continue;
       const std::optional<uint64_t> from = ContiguousByteOffset(shard.dtype, stored, box);
       const std::optional<uint64_t> to = ContiguousByteOffset(shard.dtype, shard.box, box);
@@ -55,7 +56,8 @@ std::vector<std::optional<uint64_t>> ChoosePhases(const v1::InstallPlan& plan,
   return phases;
 }
 
-// Returns each shard's offset, then the end. Names for one box of one tensor share their memory.
+// Returns each shard's offset in the range, followed by the range's size. Aliases for the same box
+// of a tensor share their memory.
 std::vector<uint64_t> LayOut(const v1::InstallPlan& plan, const StagedMemory& memory,
                              const std::vector<tensors::LocalShard>& shards) {
   const std::vector<std::optional<uint64_t>> phases = ChoosePhases(plan, memory, shards);
@@ -75,14 +77,14 @@ std::vector<uint64_t> LayOut(const v1::InstallPlan& plan, const StagedMemory& me
   return offsets;
 }
 
-// Replaces runs by mappings, for as long as it may.
+// Replaces long copies with mappings, up to kMaxMappedRuns of them.
 class RunMapper {
  public:
   RunMapper(session::SegmentMapper& daemon, const StagedMemory& memory) : daemon_(daemon) {
     for (const auto& [id, mapping] : memory.segments) segments_[mapping->data()] = {id, mapping};
   }
 
-  // Returns what is left to copy.
+  // Maps the runs that can be mapped, and returns the copies that remain.
   absl::StatusOr<std::vector<CopyOp>> MapLongRuns(std::vector<CopyOp> ops) {
     std::vector<CopyOp> left;
     for (const CopyOp& op : JoinRuns(std::move(ops))) {
@@ -104,7 +106,7 @@ class RunMapper {
 
  private:
   struct Segment {
-    // It fails if the daemon has died. The bytes are still here to be copied.
+    // Returns false if the daemon has died. The bytes are still mapped here, and can be copied.
     bool Open(session::SegmentMapper& daemon) {
       if (!file) file = daemon.Open(id, Access::kReadOnly);
       return file->ok();
@@ -176,7 +178,7 @@ absl::StatusOr<std::shared_ptr<const Views>> Views::Make(std::shared_ptr<const s
   RDMAD_ASSIGN_OR_RETURN(const auto ops,
                          RunMapper(connection.mapper(), memory).MapLongRuns(copies.on_host()));
   RunCopies(ops, connection.copy_threads());
-  // A child would hold no lease, and so could see these pages change.
+  // A forked child would hold no loan, so the daemon could reuse these pages under it.
   if (madvise(start, size, MADV_DONTFORK) != 0) return ErrnoError(errno, "madvise");
   return views;
 }

@@ -12,11 +12,11 @@
 
 namespace rdmad::pull {
 
-// Staged shards, each dense, in a range of addresses of their own.
+// Dense views of staged shards, in an address range of their own.
 //
-// A shard may lie in many pieces of several segments, so it is put together from pages. Each long
-// run of it is mapped where it belongs, copy-on-write, so that writing to it changes nothing for
-// anyone else (FROZEN). Only the seams, and runs that are short or out of step, are copied.
+// A shard may be scattered over several segments, so its view is assembled from pages. Each long
+// contiguous run is mapped into place copy-on-write, so a write to a view is private (FROZEN). Only
+// the partial pages at a run's ends, and runs that are short or misaligned, are copied.
 class Views {
  public:
   static absl::StatusOr<std::shared_ptr<const Views>> Make(

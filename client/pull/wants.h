@@ -9,10 +9,10 @@ namespace rdmad::pull {
 
 // What a reader asks for.
 struct Wants {
-  // With null, it asks for every tensor.
+  // A null `into` asks for every tensor.
   static absl::StatusOr<Wants> Check(std::shared_ptr<Destination> into, bool strict);
 
-  // Makes a call that names the layout, which is uploaded if the daemon lacks it.
+  // Sends a request that refers to the layout, and uploads the layout if the daemon lacks it.
   template <typename Response, typename Request>
   absl::StatusOr<Response> Ask(session::Connection& daemon, Request request,
                                absl::Duration wait) const {

@@ -62,8 +62,8 @@ absl::Status WindowReader::StartFilling(size_t group) {
   if (slot.memory.use_count() > 1) {
     RDMAD_RETURN_IF_ERROR(WithAdvice(Allocate(slot), "Keep none of the tensors that it gives"));
   } else if (group >= kSlots) {
-    // The caller has let go of what was there, but may have queued work that reads it, and a
-    // loader may use any stream for that.
+    // The caller has dropped the slot's tensors, but may have queued work that reads them, on any
+    // CUDA stream.
     RDMAD_RETURN_IF_ERROR(spec_.gpu->context().WaitForAllStreams());
   }
   tensors::Copies& copies = groups_[group].copies;

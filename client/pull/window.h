@@ -14,23 +14,27 @@
 
 namespace rdmad::pull {
 
-// What is behind a Window: brings staged shards to a GPU one group at a time, through three slots.
-// While the caller has a group in one slot, the next is copied to another, and the third is left
-// for the last group, of which a loop still holds a tensor.
+// The implementation of Window. It copies staged shards to a GPU one group at a time, through three
+// buffers (slots). The caller uses the current group in one slot while the next group is copied to
+// another. The third keeps the previous group, because the caller's loop variable still refers to
+// one of its tensors.
 //
-// A slot is never written while anything refers to it. If it is still wanted, it is replaced.
+// A slot is never written while the caller refers to it. Such a slot is replaced with new memory.
 class WindowReader {
  public:
   struct Spec {
     std::shared_ptr<const session::Loan> loan;
-    StagedMemory memory;  // What `copies` read.
+    StagedMemory memory;  // The memory that the copies read.
     Gpu* gpu = nullptr;
     uint64_t size_bytes = 0;
-    std::vector<Shard> shards;  // Their `data` ascends, and is where `copies` would write.
+
+    // Their `data` are the copies' placeholder targets, in ascending order.
+    std::vector<Shard> shards;
+
     std::function<void()> on_all_read;
   };
 
-  // Takes all the memory that it will need, unless the caller keeps what it is given.
+  // Allocates all the slots. More memory is needed later only if the caller keeps shards.
   static absl::StatusOr<std::unique_ptr<WindowReader>> Open(Spec spec,
                                                             const tensors::Copies& copies);
 
@@ -42,7 +46,7 @@ class WindowReader {
   struct Group {
     size_t first_shard = 0;
     size_t end_shard = 0;
-    uintptr_t address = 0;  // Where `copies` would write its start.
+    uintptr_t address = 0;  // The placeholder address at which the group starts.
     uint64_t size_bytes = 0;
     tensors::Copies copies;
   };
@@ -64,7 +68,9 @@ class WindowReader {
   std::shared_ptr<void> own_stream_;
   size_t next_ = 0;
   absl::Status failure_;
-  std::future<absl::Status> filled_;  // Of the next group. Last, since destroying it waits.
+
+  // The copy of the next group. Last, because its destructor waits for the copy.
+  std::future<absl::Status> filled_;
 };
 
 }  // namespace rdmad::pull

@@ -5,9 +5,8 @@
 
 namespace rdmad::push {
 
-// Adds `ties`, which were found among a push's tensors, to the caller's own `aliases`. An alias
-// must stand for a tensor that is pushed, so one that stood for a tied name moves to that name's
-// target.
+// Adds `ties`, which were found among a push's tensors, to the caller's `aliases`. An alias's
+// target must be a pushed tensor, so an alias of a tied name is redirected to that name's target.
 inline void AddTies(const std::map<std::string, std::string>& ties,
                     std::map<std::string, std::string>& aliases) {
   for (auto& [alias, target] : aliases) {

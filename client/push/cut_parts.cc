@@ -18,7 +18,7 @@ using tensors::LocalShard;
 
 uint64_t SourceBytes(const LocalShard& source) { return ByteCount(*source.cast_from, source.box); }
 
-// Gives each matrix its share of `array`, which has an element for each of their blocks.
+// Points `field` of each matrix at its own range of `array`, which has one element for each block.
 template <typename T>
 void DealOut(T* array, T* Fp8Op::* field, std::vector<Fp8Op>& matrices) {
   for (Fp8Op& op : matrices) {
@@ -27,7 +27,8 @@ void DealOut(T* array, T* Fp8Op::* field, std::vector<Fp8Op>& matrices) {
   }
 }
 
-// A scale is pushed by the shard that has the first element under it.
+// Adds the copy of the part's scales to `copies`. A scale is pushed by the shard that holds the
+// first element under it.
 absl::Status AddOwnScales(const CutParts::Part& part, float* scales,
                           absl::Span<const PartWriter::Location> locations,
                           tensors::Copies& copies) {

@@ -10,46 +10,48 @@
 
 namespace rdmad::push {
 
-// The parts of a push's FP8 weights that share their scales with other shards. A Quantiser leaves
-// gaps for them. They are measured, the ranks pool their maxima, and then the gaps are filled.
+// The boxes of a push's FP8 weights whose scales also cover other shards, because a shard boundary
+// cuts through a block. A Quantiser leaves gaps for these boxes. Each rank measures its own, the
+// ranks pool their maxima, and then Write fills the gaps.
 class CutParts {
  public:
-  // The caller's values, in a box that shares every scale that it touches.
+  // A box of the caller's values, all of whose scales are shared with other shards.
   struct Part {
     tensors::LocalShard source;
-    size_t weight = 0;  // The index of its shard among all of the push's.
+    size_t weight = 0;  // The index of the box's shard among all the push's shards.
     Box weight_box;
     size_t scale_count = 0;
   };
 
   CutParts() = default;
 
-  // Of those shards, whose memory it refers to.
+  // Finds the cut boxes of `shards`. Refers to the shards' memory until Keep is called.
   explicit CutParts(absl::Span<const tensors::LocalShard> shards);
 
   bool empty() const { return parts_.empty(); }
   const std::vector<Part>& parts() const { return parts_; }
 
-  // Copies the values, as they are, into this process's host memory. The shards may then change.
+  // Copies the unquantised values to this process's host memory. The shards may then change.
   absl::Status Keep(ThreadPool& threads);
 
-  // Takes the parts of shards that come in the push from `first_index` on.
+  // Adds the parts of `later`, whose shards are numbered from `first_index` in the push.
   void Append(CutParts later, size_t first_index);
 
-  // Whether these are the values that `earlier` has for the shards at those indexes. Both are kept.
+  // Returns whether these values equal those that `earlier` has for the shards at `indexes`. Keep
+  // must have been called on both objects.
   bool Repeats(const CutParts& earlier, absl::Span<const size_t> indexes) const;
 
-  // Returns the largest magnitude under each scale, part after part. One that is not finite is an
-  // error.
+  // Returns the largest magnitude under each scale, part after part. Fails if a value is not
+  // finite.
   absl::StatusOr<std::vector<uint32_t>> Measure(ThreadPool& threads) const;
 
-  // Writes the values, and the scales that are this rank's to push. `maxima` are as from Measure,
-  // but over all ranks. `locations` are of all the push's shards.
+  // Writes the quantised values, and the scales that this rank pushes. `maxima` are in Measure's
+  // order, but pooled over all ranks. `locations` has an entry for each of the push's shards.
   absl::Status Write(absl::Span<const uint32_t> maxima,
                      absl::Span<const PartWriter::Location> locations, ThreadPool& threads) const;
 
  private:
-  std::vector<Part> parts_;  // By weight.
+  std::vector<Part> parts_;  // Sorted by `weight`.
   std::vector<std::unique_ptr<std::byte[]>> kept_;
 };
 

@@ -11,11 +11,11 @@
 namespace rdmad::push {
 namespace {
 
-// What passes through the host at once: at most 16 MiB of a source.
+// How many elements pass through the host buffer at once: at most 16 MiB of F32.
 constexpr int64_t kBandElements = 4 * kMiB;
 
-// For sides that no one processor can reach. The CPU does the work, through a buffer that takes
-// one band of a large matrix, or many small ones.
+// Quantises when no single processor can reach both the source and the target. The CPU does the
+// work, through a buffer that holds one band of a large matrix, or many small matrices.
 class Bands {
  public:
   Bands(const tensors::Place& source, const tensors::Place& target, ThreadPool& threads)
@@ -49,7 +49,7 @@ class Bands {
   }
 
  private:
-  // Enough for a source, or for its values and scales, with padding.
+  // The buffer space for `elements` of source, or for their FP8 values and scales, with padding.
   static uint64_t RoomFor(int64_t elements) {
     return (elements * sizeof(float)) + (3 * kShardAlignmentBytes);
   }
@@ -59,7 +59,7 @@ class Bands {
     return &buffer_[std::exchange(used_bytes_, end)];
   }
 
-  // Puts the side that is on a GPU in the buffer.
+  // Redirects the band's GPU side, source or target, through the buffer.
   Fp8Op Divert(Fp8Op band) {
     if (!source_.on_host) {
       std::byte* dense = Take(band.rows * band.columns * DTypeBits(band.from) / 8);

@@ -10,11 +10,12 @@
 
 namespace rdmad::push {
 
-// One pass over some FP8 weights, sorted by what will run it, so that each GPU and stream gets one
-// launch for all that it can reach.
+// One pass over some FP8 weights. The ops are batched by processor, so that each GPU and stream
+// needs only one launch.
 class Fp8Pass {
  public:
-  // CanCopy must hold. The largest magnitude among the ops goes to `largest`, unless that is null.
+  // Requires CanCopy(source, target). If `largest` is not null, Run raises it to the largest
+  // magnitude in `ops`.
   void Add(const std::vector<Fp8Op>& ops, const tensors::Place& source,
            const tensors::Place& target, uint32_t* largest = nullptr);
 
@@ -31,11 +32,11 @@ class Fp8Pass {
   std::map<std::tuple<Gpu*, GpuStream, Gpu*, bool>, Batch> batches_;
 };
 
-// Gives the matrices of box `part` their targets, in memory that holds box `whole` densely.
+// Sets the targets of the matrices of box `part`, within `values`, which holds box `whole` densely.
 void AimAtValues(std::vector<Fp8Op>& matrices, const Box& part, const Box& whole,
                  std::byte* values);
 
-// `largest` is the largest magnitude in the weight.
+// Returns an error if `largest`, the F32 bits of the weight's largest magnitude, is not finite.
 absl::Status CheckFinite(const tensors::LocalShard& weight, uint32_t largest);
 
 }  // namespace rdmad::push

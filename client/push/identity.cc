@@ -20,7 +20,7 @@ constexpr size_t kMostWordBytes = 200;
 
 std::string AsWord(absl::string_view text) { return Abbreviate(Printable(text), kMostWordBytes); }
 
-// Empty in a container that has no name for it.
+// Returns "" if the user has no name, as in some containers.
 std::string UserName() {
   passwd entry = {};
   passwd* found = nullptr;
@@ -29,8 +29,9 @@ std::string UserName() {
   return found == nullptr ? "" : AsWord(found->pw_name);
 }
 
-// torchrun's ID is "none" unless it is given one, and its count of restarts differs by node. A push
-// with more ranks than the launch is of several launches.
+// Identifies a torchrun launch by its port and run ID. The ID alone is not enough, since it
+// defaults to "none", and the restart count is no use, since it differs by node. Returns "" if the
+// push has more ranks than the launch, and so spans several launches.
 std::string DescribeLaunch(int world_size) {
   const std::string id = GetVariable("TORCHELASTIC_RUN_ID");
   int launched = 0;
@@ -44,7 +45,8 @@ std::string DescribeLaunch(int world_size) {
 }  // namespace
 
 absl::Status IdentifyJob(const PushOptions& options, v1::Trainer& trainer) {
-  static const auto* const user = new std::string(UserName());  // It may ask a directory server.
+  // Cached, because the look-up may query a directory server.
+  static const auto* const user = new std::string(UserName());
   RDMAD_RETURN_IF_ERROR(tensors::CheckUtf8("job", options.job));
   trainer.set_user(*user);
   trainer.set_job(options.job);

@@ -5,7 +5,7 @@
 
 namespace rdmad::push {
 
-// Adds what tells this process's job from others: its user, and its launcher (CURRENT).
+// Fills in the fields that tell this process's job from others: its user and launcher (CURRENT).
 absl::Status IdentifyJob(const PushOptions& options, v1::Trainer& trainer);
 
 }  // namespace rdmad::push

@@ -16,12 +16,14 @@ namespace {
 
 using tensors::LocalShard;
 
-// They must fit in one message. Beyond this, the daemon takes those that it needs.
+// The checksums must fit in one gRPC message. If there are more, none are sent, and the daemon
+// computes those that it needs.
 constexpr size_t kMostChecksumsSent = 200'000;
 
 constexpr size_t kBlocksBetweenReports = 64;
 
-// The CPU hashes this much of what has spilled while the GPU writes the next.
+// Bytes that do not fit on the GPU spill to the host in steps of this size. The CPU hashes one step
+// while the GPU writes the next.
 constexpr uint64_t kSpillStepBytes = 256 * kMiB;
 constexpr std::array<std::byte, kShardAlignmentBytes> kPadding = {};
 
@@ -49,7 +51,8 @@ PartWriter::PartWriter(const Target& target, ThreadPool& threads,
     blocks.push_back({at, std::min(at + kPartBlockBytes, target.size_bytes)});
   }
   SetBlocks(std::move(blocks));
-  // The daemon hashes replicas in host memory by itself, and only those. A GPU is faster with all.
+  // In host memory, the daemon hashes just the replicated shards itself. On a GPU it is faster to
+  // hash every shard here.
   if (has_replicas && target.gpu_bytes > 0 && shards.size() <= kMostChecksumsSent) {
     shard_checksums_.emplace();
   }
@@ -200,13 +203,13 @@ absl::Status PartWriter::Run(Batch batch, bool is_whole_part, const ProgressCall
     RDMAD_RETURN_IF_ERROR(RunOnGpu(batch, is_whole_part));
     RDMAD_RETURN_IF_ERROR(MendSeam());
     RDMAD_RETURN_IF_ERROR(Spill(batch));
-    HashOnHost(end_bytes_);  // After each batch, while a small one is still in the cache.
+    HashOnHost(end_bytes_);  // Hash after each batch, while a small batch is still in the cache.
   }
   report(batch.bytes);
   return absl::OkStatus();
 }
 
-// These are the batch's last writes to the GPU, so they can take the checksums with them.
+// These are the batch's last writes to the GPU, so the last launch can also compute the checksums.
 absl::Status PartWriter::RunOnGpu(const Batch& batch, bool is_whole_part) {
   for (size_t left = batch.on_gpu.size(); const auto& [stream, ops] : batch.on_gpu) {
     const bool ends_part = --left == 0 && is_whole_part;
@@ -216,7 +219,8 @@ absl::Status PartWriter::RunOnGpu(const Batch& batch, bool is_whole_part) {
   return absl::OkStatus();
 }
 
-// The GPU could hash these blocks only by reading them back across PCIe.
+// Copies from the GPU to host memory. The CPU hashes these blocks, because the GPU would have to
+// read them back across PCIe.
 absl::Status PartWriter::Spill(const Batch& batch) {
   std::future<void> hashed;
   std::vector<CopyOp> step;
@@ -248,7 +252,8 @@ std::span<std::byte> PartWriter::OnHost(const Block& block) const {
   return {target_.on_host.data + block.start_bytes, block.end_bytes - block.start_bytes};
 }
 
-// One block may start on the GPU and end on the host, where it is then hashed.
+// One block may start on the GPU and end on the host. Copies its GPU bytes to the host, so that the
+// CPU can hash the whole block.
 absl::Status PartWriter::MendSeam() {
   if (has_gaps_ || next_on_host_ == blocks_.size()) return absl::OkStatus();
   const auto [start, end] = blocks_[next_on_host_];
@@ -268,7 +273,7 @@ void PartWriter::HashOnHost(uint64_t written_bytes) {
   });
 }
 
-// The blocks and the shards together, once `last_copies` have run.
+// Runs `last_copies`, then hashes the GPU's blocks and whole shards, all in one call to the GPU.
 absl::Status PartWriter::HashOnGpu(absl::Span<const CopyOp> last_copies, Gpu::Stream stream) {
   std::vector<std::span<const std::byte>> ranges;
   for (const auto [start, end] : blocks_) {
@@ -284,7 +289,8 @@ absl::Status PartWriter::HashOnGpu(absl::Span<const CopyOp> last_copies, Gpu::St
   return absl::OkStatus();
 }
 
-// For a part that lacks some shard whole on the GPU: each is hashed where it came from.
+// Hashes each shard from the caller's memory. For a part that is arranged or partly on the host,
+// and so does not hold every shard whole on the GPU.
 absl::Status PartWriter::HashSources(absl::Span<const LocalShard> shards) {
   std::map<GpuStream, std::pair<std::vector<size_t>, std::vector<CopyOp>>> by_stream;
   shard_checksums_->assign(shards.size(), Checksum({}));

@@ -14,8 +14,9 @@
 
 namespace rdmad::push {
 
-// Writes one rank's shards into its segments, and takes the checksums that readers will check them
-// against. Within host memory, or within a GPU, that is all one pass.
+// Writes one rank's shards into its segments, and computes the checksums that readers will check.
+// When source and target are both in host memory, or on one GPU, the copy and the hash are one
+// pass.
 class PartWriter {
  public:
   struct Location {
@@ -23,7 +24,7 @@ class PartWriter {
     tensors::Place place;
   };
 
-  // The part's first `gpu_bytes` go to one segment, and the rest to the same offsets of the other.
+  // The part's first `gpu_bytes` go to `on_gpu`, and the rest to the same offsets of `on_host`.
   struct Target {
     uint64_t size_bytes = 0;
     uint64_t gpu_bytes = 0;
@@ -31,39 +32,40 @@ class PartWriter {
     Location on_host;
   };
 
-  // The most of `offered_bytes` that can go to the GPU, since a weight and its scales are made in
-  // one place. It is for a part that is not arranged.
+  // Returns how much of `offered_bytes` can go on the GPU without separating an FP8 weight from its
+  // scales, which are written together. Only for a part with no arrangement.
   static uint64_t ChooseGpuBytes(absl::Span<const tensors::LocalShard> shards,
                                  uint64_t offered_bytes);
 
-  // `shards` are all that the part will have. `has_replicas` says that it may be compared with
-  // other ranks'. The segments and `threads` must outlive this.
+  // `shards` are all the shards that the part will have. `has_replicas` means that the daemon may
+  // compare them with other ranks' shards. The segments and `threads` must outlive the writer.
   PartWriter(const Target& target, ThreadPool& threads,
              absl::Span<const tensors::LocalShard> shards, bool has_replicas);
 
-  // What must be able to copy to the part.
+  // Where the start of the part is. Sources must be able to copy to this place.
   tensors::Place place() const { return Locate(0).place; }
 
-  // Copies the next of the shards, whole but for any CutParts. Returns where each now lies.
+  // Copies the next shards whole, leaving gaps for any CutParts. Returns each shard's location.
   absl::StatusOr<std::vector<Location>> Append(absl::Span<const tensors::LocalShard> shards,
                                                const ProgressCallback& on_progress);
 
-  // Of all that have been appended.
+  // The locations of all the shards appended so far.
   const std::vector<Location>& locations() const { return locations_; }
 
-  // In place of Append: copies all of the shards, cut up for their readers. None may await FP8.
+  // An alternative to Append: copies all the shards, cut into the boxes that readers want. No shard
+  // may need FP8 quantisation.
   absl::Status Arrange(absl::Span<const tensors::LocalShard> shards,
                        const v1::Arrangement& arrangement, const ProgressCallback& on_progress);
 
-  // Once all are written, and their CutParts too, gives the request their checksums.
+  // Adds the checksums to `request`. Call it after all shards, and their CutParts, are written.
   absl::Status Finish(v1::EndPushRequest& request);
 
  private:
   // Copies that are run together.
   struct Batch {
-    std::vector<CopyOp> on_host;                        // In order.
+    std::vector<CopyOp> on_host;                        // Host to host, in the part's order.
     std::map<GpuStream, std::vector<CopyOp>> on_gpu;    // Within the GPU.
-    std::vector<std::pair<GpuStream, CopyOp>> spilled;  // From it to pinned memory, in order.
+    std::vector<std::pair<GpuStream, CopyOp>> spilled;  // GPU to pinned host memory, in order.
     tensors::Copies others;
     uint64_t bytes = 0;
     bool is_all_on_host = true;
@@ -95,14 +97,14 @@ class PartWriter {
   const size_t shard_count_;
   uint64_t end_bytes_ = 0;
   std::vector<Location> locations_;
-  bool has_gaps_ = false;  // For CutParts. Nothing more is then hashed until Finish.
+  bool has_gaps_ = false;  // CutParts are still unwritten, so hashing waits for Finish.
 
   std::vector<Block> blocks_;
   std::vector<uint64_t> block_checksums_;
   size_t next_on_host_ = 0;  // The first block that is neither hashed nor wholly on the GPU.
   bool has_hashed_on_gpu_ = false;
 
-  // Only if shards' checksums are wanted.
+  // Absent unless the checksums of whole shards will be sent.
   std::optional<std::vector<uint64_t>> shard_checksums_;
   std::vector<std::span<const std::byte>> whole_shards_;
 };

@@ -5,9 +5,10 @@
 namespace rdmad::push {
 namespace {
 
+// Well below gRPC's default limit of 4 MiB for a message.
 constexpr size_t kMaximaBatchBytes = 1 * kMiB;
 
-// Returns the number of batches.
+// Sends the maxima in batches, and returns the number of batches.
 absl::StatusOr<uint32_t> ShareMaxima(session::Connection& connection, uint64_t push,
                                      const CutParts& cuts, absl::Span<const uint32_t> own) {
   v1::ShareMaximaRequest request;
@@ -37,7 +38,8 @@ absl::StatusOr<uint32_t> ShareMaxima(session::Connection& connection, uint64_t p
 absl::StatusOr<std::vector<uint32_t>> PoolMaxima(session::Connection& connection, uint64_t push,
                                                  const CutParts& cuts,
                                                  absl::Span<const uint32_t> own) {
-  // All go before any is waited for, since ranks do not batch their boxes alike.
+  // Send every batch before waiting for any. Ranks batch their boxes differently, and could
+  // deadlock.
   RDMAD_ASSIGN_OR_RETURN(const uint32_t batches, ShareMaxima(connection, push, cuts, own));
   v1::WaitMaximaRequest request;
   request.set_session(connection.session());

@@ -9,7 +9,7 @@
 namespace rdmad::push {
 namespace {
 
-// As AimAtValues, for the scales of `part`, which is whole blocks.
+// Like AimAtValues, for the scales of `part`, which must consist of whole blocks.
 void AimAtScales(std::vector<Fp8Op>& matrices, const Box& part, const Box& whole,
                  std::byte* scales) {
   const Box held = BlocksStartingIn(whole);
@@ -25,7 +25,7 @@ void AimAtScales(std::vector<Fp8Op>& matrices, const Box& part, const Box& whole
 void Quantiser::Add(const tensors::LocalShard& shard, std::byte* dense) {
   if (!shard.IsScales()) {
     weights_.push_back({&shard, dense});
-  } else if (shard.size_bytes() > 0) {  // Empty ones need not be in the same place as their weight.
+  } else if (shard.size_bytes() > 0) {  // Empty scales may be on another device than their weight.
     weights_.back().scales = dense;
   }
 }
@@ -47,7 +47,7 @@ absl::Status Quantiser::Run(const tensors::Place& target, ThreadPool& threads) c
   }
   RDMAD_RETURN_IF_ERROR(first.Run(threads));
 
-  // One scale for a tensor is known only now that all of it has been read.
+  // A per-tensor scale is known only after the first pass has read the whole tensor.
   std::vector<float> tensor_scales(weights_.size());
   Fp8Pass second;
   tensors::Copies copies;

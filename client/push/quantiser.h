@@ -6,16 +6,17 @@
 
 namespace rdmad::push {
 
-// Makes FP8 weights and their scales, with one launch for each GPU and stream, or two if some have
-// one scale for the tensor. It leaves gaps for CutParts, where a scale depends on another shard.
-// The shards must outlive it, and it may run again.
+// Quantises weights to FP8 and writes their scales. Needs one launch for each GPU and stream, or
+// two if some weights have a per-tensor scale. Leaves gaps for CutParts, where a scale depends on
+// another shard. The shards must outlive the Quantiser. Run may be called more than once.
 class Quantiser {
  public:
-  // Takes each shard that AwaitsFp8, in the layout's order, with dense memory of its size.
+  // Call it for each shard that AwaitsFp8, in the layout's order. `dense` receives the result, and
+  // must have room for shard.size_bytes().
   void Add(const tensors::LocalShard& shard, std::byte* dense);
 
-  // CanCopy must hold for `target`, where all that memory is. A weight that is not finite is an
-  // error.
+  // `target` is where all the `dense` memory is, and CanCopy must hold between it and each shard.
+  // Fails if a weight is not finite.
   absl::Status Run(const tensors::Place& target, ThreadPool& threads) const;
 
  private:

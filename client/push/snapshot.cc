@@ -195,7 +195,7 @@ void AbortVersion(std::shared_ptr<session::Connection> connection, session::Mode
   if (options.world_size <= 1) return;
   options.aliases.clear();
   options.timeout = std::min(options.timeout, session::kAnswerGrace);
-  // Only a rank that has begun can say why.
+  // Begin an empty part, because only EndPush can carry the reason.
   const auto empty = OpenPart::Begin(std::move(connection), model, {}, options);
   if (empty.ok()) (*empty)->GiveUp(reason);
 }
@@ -211,7 +211,7 @@ absl::StatusOr<std::shared_ptr<session::PendingCommit>> TakeSnapshot(
     AbortVersion(connection, model, options, refusal.message());
     return refusal;
   }
-  // A quantiser writes each shard whole.
+  // A Quantiser writes only whole shards, so an FP8 push cannot be arranged.
   const bool can_arrange =
       cuts.empty() && std::ranges::none_of(set.shards, &tensors::LocalShard::AwaitsFp8);
   RDMAD_ASSIGN_OR_RETURN(const auto part,

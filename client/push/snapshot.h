@@ -13,29 +13,31 @@
 
 namespace rdmad::push {
 
-// The segments on loan for one rank's part. Unless it is sealed or withdrawn, destroying it aborts
-// the version.
+// The segments on loan for one rank's part, from BeginPush to EndPush. Destroying the object aborts
+// the version, unless the part was sealed or withdrawn.
 class OpenPart {
  public:
-  // The aliases are those in `options`. With `can_arrange`, the shards must come through WriteAll.
+  // Borrows segments for `set`, with the aliases in `options`. With `can_arrange`, the shards must
+  // be written with WriteAll, not Append.
   static absl::StatusOr<std::unique_ptr<OpenPart>> Begin(
       std::shared_ptr<session::Connection> connection, session::ModelHistory& model,
       const tensors::ShardSet& set, const PushOptions& options, bool can_arrange = false);
   ~OpenPart();
 
-  // Copies the next of the shards that Begin was given. Returns where each now lies.
+  // Copies the next few of the shards that Begin was given. Returns each shard's location.
   absl::StatusOr<std::vector<PartWriter::Location>> Append(
       absl::Span<const tensors::LocalShard> shards) {
     return writer_->Append(shards, nullptr);
   }
 
-  // Copies all of them, as the daemon has asked.
+  // Copies all the shards, by the daemon's arrangement if it gave one.
   absl::Status WriteAll(absl::Span<const tensors::LocalShard> shards,
                         const ProgressCallback& on_progress);
 
   tensors::Place place() const { return writer_->place(); }
 
-  // First writes `cuts`, which are those of all the shards, and so may wait for other ranks.
+  // Writes `cuts`, the CutParts of all the shards, and seals the part. Writing `cuts` may wait for
+  // other ranks.
   absl::StatusOr<std::shared_ptr<session::PendingCommit>> Seal(const CutParts& cuts);
   absl::Status Withdraw();
   void GiveUp(absl::string_view reason);
@@ -48,7 +50,7 @@ class OpenPart {
   absl::StatusOr<v1::EndPushResponse> End(v1::EndPushRequest request);
 
   const std::shared_ptr<session::Connection> connection_;
-  v1::BeginPushResponse loan_;  // As it has turned out.
+  v1::BeginPushResponse loan_;  // The daemon's offer, corrected if less of the GPU was used.
   const std::string model_;
   const absl::Duration timeout_;
   session::MappingRef on_gpu_;
@@ -59,7 +61,7 @@ class OpenPart {
   bool ended_ = false;
 };
 
-// Fails the version for the other ranks, from one that has not begun its part.
+// Aborts the version for the other ranks, from a rank that has not begun its part.
 void AbortVersion(std::shared_ptr<session::Connection> connection, session::ModelHistory& model,
                   PushOptions options, absl::string_view reason);
 

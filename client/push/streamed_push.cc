@@ -11,7 +11,7 @@
 namespace rdmad::push {
 namespace {
 
-// What a copy of that shard has in it before any CutParts are written.
+// Returns the box of `shards[index]` that a copy holds before any CutParts are written.
 std::optional<Box> FindWritten(absl::Span<const tensors::LocalShard> shards, size_t index) {
   const tensors::LocalShard& shard = shards[index];
   if (!shard.fp8) return shard.box;
@@ -135,7 +135,8 @@ absl::Status StreamedPush::Store(std::vector<tensors::LocalShard> shards) {
   return absl::OkStatus();
 }
 
-// The indexes of that name's shards, each with that of its scales, if it has any.
+// Returns the indexes in `stored_` of the name's shards, each followed by that of its scales if
+// any.
 std::vector<size_t> StreamedPush::ListStored(const std::string& name) const {
   std::vector<size_t> indexes;
   for (auto [entry, end] = stored_by_name_.equal_range(name); entry != end; ++entry) {
@@ -146,7 +147,8 @@ std::vector<size_t> StreamedPush::ListStored(const std::string& name) const {
   return indexes;
 }
 
-// Whether the shards would be stored as those at `indexes` are, which have the same boxes.
+// Returns whether `shards` would be stored as the same bytes as the shards at `indexes`, which have
+// the same boxes.
 absl::StatusOr<bool> StreamedPush::RepeatsStored(absl::Span<const tensors::LocalShard> shards,
                                                  absl::Span<const size_t> indexes) const {
   RDMAD_ASSIGN_OR_RETURN(const std::vector<Buffer> copies, CopyAside(shards));

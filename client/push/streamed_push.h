@@ -10,12 +10,12 @@
 
 namespace rdmad::push {
 
-// What is behind a PushStream.
+// The implementation of PushStream.
 //
-// A segment's size must be known before it is lent, and a stream's is not. So a stream is expected
-// to repeat the model's last one, and goes straight into a segment for that. If there was none, or
-// from where it differs, it waits in this process's memory until Finish. So do its CutParts,
-// always.
+// The daemon must know a segment's size to lend it, but a stream's size is known only at its end.
+// So a stream is expected to repeat the layout of the model's last stream, and is written straight
+// into a segment of that size. A model's first stream, or one that departs from that layout, is
+// instead buffered in this process's memory until Finish. CutParts are always buffered.
 class StreamedPush {
  public:
   static absl::StatusOr<std::unique_ptr<StreamedPush>> Begin(
@@ -48,9 +48,9 @@ class StreamedPush {
   const std::shared_ptr<session::ModelHistory> model_;
   PushOptions options_;
   std::shared_ptr<const session::StreamLayout> expected_;
-  std::unique_ptr<OpenPart> part_;  // For as long as the stream is as expected.
+  std::unique_ptr<OpenPart> part_;  // Set while the stream matches `expected_`.
   std::vector<Buffer> aside_;
-  std::vector<tensors::LocalShard> stored_;  // These point into the part or the buffers.
+  std::vector<tensors::LocalShard> stored_;  // These point into `part_` or `aside_`.
   CutParts cuts_;
   tensors::BytesByGpu given_bytes_;
   std::multimap<std::string, size_t> stored_by_name_;

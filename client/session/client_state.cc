@@ -14,7 +14,9 @@
 namespace rdmad::session {
 namespace {
 
+// Long enough for a supervisor to restart the daemon, and short enough to report a dead one soon.
 constexpr absl::Duration kRestartPatience = absl::Seconds(10);
+// Limits on the per-model caches, because a job may use any number of model names (BOUNDED).
 constexpr size_t kStreamsRemembered = 16;
 constexpr size_t kHistoriesRemembered = 4096;
 
@@ -64,7 +66,8 @@ absl::StatusOr<std::shared_ptr<Connection>> ClientState::LiveConnection(absl::Du
 absl::StatusOr<std::shared_ptr<ModelHistory>> ClientState::HistoryOf(const std::string& model) {
   RDMAD_RETURN_IF_ERROR(CheckNotForked());
   RDMAD_ASSIGN_OR_RETURN(v1::ModelName name, NameModel(options_.name_space, model));
-  const std::string key = absl::StrCat(name.name_space(), "/", model);  // The variable may change.
+  // The key includes the namespace, because RDMAD_NAMESPACE may change between calls.
+  const std::string key = absl::StrCat(name.name_space(), "/", model);
   const MutexLock lock(mutex_);
   if (histories_.size() >= kHistoriesRemembered && !histories_.contains(key)) {
     histories_.erase(std::ranges::min_element(
@@ -94,7 +97,7 @@ absl::Status ClientState::Track(std::shared_ptr<PendingCommit> commit) {
   const MutexLock lock(mutex_);
   absl::Status failure;
   for (auto earlier = commits_.begin(); earlier != commits_.end() && failure.ok();) {
-    // Another rank of this very version shares this one's outcome, which is not due yet.
+    // Skip another rank's push of the same version: it shares the new push's outcome.
     const std::optional<absl::Status> untold =
         (*earlier)->IsOfSameVersion(*commit) ? std::nullopt : (*earlier)->Collect(*commit);
     earlier = untold ? commits_.erase(earlier) : earlier + 1;

@@ -14,39 +14,41 @@
 
 namespace rdmad::session {
 
-// These check the names. With no namespace given, RDMAD_NAMESPACE applies.
+// Both functions validate the names. An empty `given_namespace` means RDMAD_NAMESPACE.
 absl::StatusOr<v1::ModelName> NameNamespace(const std::string& given_namespace);
 absl::StatusOr<v1::ModelName> NameModel(const std::string& given_namespace,
                                         const std::string& model);
 
-// `given`, or else RDMAD_RUN if that is set.
+// Returns `given`, or else RDMAD_RUN if that is set.
 absl::StatusOr<std::optional<std::string>> ChooseRun(const std::optional<std::string>& given);
 
-// What a PushStream held. The shards' memory is gone.
+// The layout of a finished PushStream. The shards' `data` pointers are no longer valid.
 struct StreamLayout {
   tensors::ShardSet set;
   std::map<std::string, std::string> aliases;
 };
 
 // What a Client keeps between calls: its connection, its history with each model, the pushes whose
-// outcome is untold, and the layouts of its streams.
+// outcomes have not been reported to the caller, and the layout of each model's last PushStream.
 class ClientState : public process::ProcessBound {
  public:
   ClientState(ConnectOptions options, std::shared_ptr<Connection> connection);
 
   const ConnectOptions& options() const { return options_; }
 
-  // Waits a little, though not beyond `timeout`, for a daemon that is restarting.
+  // Returns the connection, and reconnects if it was lost. Waits for a restarting daemon for at
+  // most min(`timeout`, kRestartPatience).
   absl::StatusOr<std::shared_ptr<Connection>> LiveConnection(absl::Duration timeout);
 
-  // Checks the name.
+  // Returns this client's history with the model, or an error if the model's name is invalid.
   absl::StatusOr<std::shared_ptr<ModelHistory>> HistoryOf(const std::string& model);
 
-  // Returns the oldest failure of an earlier push that nobody has been told of, once. That is told
-  // only after this push has been made: the other ranks may know already, and be counting on it.
+  // Remembers a push that has just been sealed. Returns the oldest unreported failure of an earlier
+  // push, and marks it reported. The failure is returned only after the new push is made, because
+  // the other ranks may already know of it and expect this rank in the new version.
   absl::Status Track(std::shared_ptr<PendingCommit> commit);
 
-  // Null if there was none.
+  // Returns the layout of the model's last PushStream, or null if there was none.
   std::shared_ptr<const StreamLayout> LastStream(const std::string& model);
   void SetLastStream(const std::string& model, StreamLayout layout);
 

@@ -17,6 +17,7 @@
 namespace rdmad::session {
 namespace {
 
+// Well below gRPC's default limit of 4 MiB for a message.
 constexpr size_t kChunkBytes = 1 * kMiB;
 constexpr size_t kUploadsRemembered = 1024;
 constexpr size_t kPlansRemembered = 16;
@@ -24,12 +25,13 @@ constexpr size_t kPlansRemembered = 16;
 // Every rank of a node copies at once, and a few threads each already saturate its memory.
 constexpr int kMaxCopyThreads = 8;
 
-// Each of these takes a lock for its first use. A child that was forked just then would find that
-// lock taken for ever.
+// Initialises the globals that take a lock on first use, with forks held off. A child forked during
+// a first use would find the lock held for ever.
 void InitialiseLazyGlobals() {
   const MutexLock no_forks(process::ForkMutex());
-  std::ignore = v1::Greeting::descriptor();  // And with it, those of all the API's messages.
-  Checksum({});                              // Chooses an instruction set.
+  std::ignore =
+      v1::Greeting::descriptor();  // Also builds the descriptors of all the API's messages.
+  Checksum({});                    // Chooses an instruction set.
 }
 
 absl::StatusOr<UniqueFd> ConnectTo(const std::string& path, int type) {
@@ -79,7 +81,8 @@ v1::ReleaseRequest MakeRelease(uint64_t session, uint64_t stage,
 std::string ChooseSocket(const std::string& given) {
   if (!given.empty()) return given;
   if (std::string variable = GetVariable("RDMAD_SOCKET"); !variable.empty()) return variable;
-  // A daemon of this user's comes before the system's. Anyone can make a path under /tmp.
+  // Prefer this user's own daemon to the system's. Check the owner, because anyone can create a
+  // path under /tmp.
   const std::string own = DefaultSocketPath();
   struct stat info = {};
   return stat(own.c_str(), &info) == 0 && info.st_uid == geteuid() ? own : kSystemSocketPath;
@@ -133,7 +136,7 @@ absl::StatusOr<std::string> Connection::Upload(const std::string& bytes, Fingerp
     request.set_offset(offset);
     request.set_chunk(bytes.substr(offset, kChunkBytes));
     request.set_last(bytes.size() - offset <= kChunkBytes);
-    // The last chunk has the daemon fingerprint the whole, which takes a moment if it is huge.
+    // On the last chunk the daemon fingerprints the whole document, so allow it extra time.
     RDMAD_ASSIGN_OR_RETURN(const auto response, Call<v1::UploadResponse>(request, kAnswerGrace));
     if (!request.last()) continue;
     if (uploaded_.size() >= kUploadsRemembered) uploaded_.clear();

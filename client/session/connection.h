@@ -22,11 +22,11 @@
 
 namespace rdmad::session {
 
-// `given`, or else RDMAD_SOCKET, or else the default.
+// Returns `given`, or else RDMAD_SOCKET, or else the default path.
 std::string ChooseSocket(const std::string& given);
 
-// One session with one life of the daemon. Whatever has a loan holds a reference, because the loan
-// ends with the session (PINNED). Thread-safe.
+// One session with one daemon process. Every object that holds a loan keeps a reference to the
+// Connection, because loans end with the session (PINNED). Thread-safe.
 class Connection : public process::ProcessBound {
  public:
   struct Install {
@@ -36,10 +36,10 @@ class Connection : public process::ProcessBound {
 
   struct Plan {
     std::shared_ptr<const v1::InstallPlan> install;
-    NameList unread;  // Taken out of it.
+    NameList unread;  // Moved out of `install`, so that reports can share the list.
   };
 
-  // RESOURCE_EXHAUSTED names a limit, on clients or on file descriptors, that is in the way.
+  // Returns RESOURCE_EXHAUSTED if a limit on clients or on file descriptors has been reached.
   static absl::StatusOr<std::shared_ptr<Connection>> Open(const std::string& socket_path);
 
   Connection(UniqueFd descriptor_socket, UniqueFd rpc_socket);
@@ -49,40 +49,41 @@ class Connection : public process::ProcessBound {
   SegmentMapper& mapper() { return mapper_; }
   ThreadPool& copy_threads() { return copy_threads_; }
 
-  // `wait` is how long the request asks the daemon to wait.
+  // Makes a blocking call. `wait` is how long the request asks the daemon to wait.
   template <typename Response>
   absl::StatusOr<Response> Call(const google::protobuf::Message& request,
                                 absl::Duration wait = absl::ZeroDuration()) {
     return Exchange<Response>(request, wait, /*interruptible=*/false);
   }
 
-  // For a call whose answer may be lost, made with no lock held.
+  // Like Call, but Ctrl-C can cancel it (see interruption.h). Use it only if losing the answer is
+  // harmless, and hold no lock.
   template <typename Response>
   absl::StatusOr<Response> CallInterruptibly(const google::protobuf::Message& request,
                                              absl::Duration wait) {
     return Exchange<Response>(request, wait, /*interruptible=*/true);
   }
 
-  // Returns the daemon's ID for a document. It sends the bytes only the first time, or if `again`.
+  // Returns the daemon's ID for a document. Sends the bytes only the first time, or if `again`.
   absl::StatusOr<std::string> Upload(const std::string& bytes, bool again) {
     return Upload(bytes, FingerprintOf(bytes), again);
   }
 
-  // The same, for a caller that keeps the bytes' fingerprint.
+  // Like Upload above, for a caller that has already fingerprinted the bytes.
   absl::StatusOr<std::string> Upload(const std::string& bytes, Fingerprint key, bool again);
 
   absl::Status Download(const std::string& id, google::protobuf::Message& document);
 
-  // Ends a stage, a subscription or a pin, and waits for the daemon to confirm that.
+  // Ends a stage, a subscription or a pin, and waits for the daemon to confirm.
   void Release(uint64_t stage, std::optional<Install> install);
 
-  // Tells of the install of a stage that goes on. It does not wait for the daemon.
+  // Reports an install without ending the stage. Does not wait for the daemon.
   void TellOfInstall(uint64_t stage, Install install);
 
-  // Downloads a plan only the first time.
+  // Returns the install plan with this ID. Downloads it only the first time.
   absl::StatusOr<Plan> GetPlan(const std::string& id);
 
-  // Likewise.
+  // Returns the arrangement with this ID. Downloads it only the first time.
   absl::StatusOr<std::shared_ptr<const v1::Arrangement>> GetArrangement(const std::string& id);
 
  private:
@@ -109,11 +110,12 @@ class Connection : public process::ProcessBound {
       ABSL_GUARDED_BY(plan_mutex_);
 };
 
-// A daemon that refuses another session is asked without one. If it has no descriptor left even
-// for that, the error is its refusal.
+// Gets the daemon's status. If the daemon refuses another session, asks without a session. If that
+// fails too, as when the daemon has no descriptor left, returns the refusal.
 absl::StatusOr<v1::GetStatusResponse> AskForStatus(const std::string& socket_path);
 
-// Runs `attempt(upload_again)`, and once more if the daemon had forgotten a document.
+// Runs `attempt(false)`. If the daemon has forgotten a document, runs `attempt(true)`, which must
+// upload its documents again.
 template <typename Attempt>
 auto WithDocuments(Attempt attempt) {
   auto result = attempt(false);

@@ -5,7 +5,7 @@
 
 namespace rdmad::session {
 
-// Fills in the tensors and the aliases.
+// Converts `listed`. Sets only `tensors` and `aliases` in the result.
 absl::StatusOr<VersionContents> ReadContents(const v1::Contents& listed);
 
 }  // namespace rdmad::session

@@ -13,10 +13,10 @@ namespace {
 
 constexpr size_t kGrpcPrefixBytes = 5;
 
-// The field holds at most eight digits. A call with a longer timeout is sent with none.
+// The grpc-timeout header holds at most eight digits. A longer timeout is not sent.
 constexpr absl::Duration kLongestGrpcTimeout = absl::Seconds(99'999'999);
 
-// What comes before a message: a zero for "not compressed", then its size, big-endian.
+// The five bytes before a message: zero for "not compressed", then the size, big-endian.
 std::string GrpcPrefix(size_t size_bytes) {
   std::string prefix(kGrpcPrefixBytes, '\0');
   for (size_t i = kGrpcPrefixBytes - 1; i > 0; --i, size_bytes >>= 8U) {

@@ -1,6 +1,6 @@
 #pragma once
 
-// How a unary gRPC call is written in HTTP/2.
+// The HTTP/2 encoding of a unary gRPC call.
 
 #include <google/protobuf/message.h>
 
@@ -13,15 +13,15 @@
 
 namespace rdmad::session {
 
-// `method` is "/package.Service/Method". The server drops the call a little after `timeout`, so
-// that it is the caller who notices first.
+// `method` is "/package.Service/Method". The server's deadline is set slightly later than
+// `timeout`, so that the caller times out first.
 Http2Request EncodeGrpcRequest(const std::string& method, const google::protobuf::Message& request,
                                absl::Duration timeout);
 
 // The status that the server ended the call with, if it gave one.
 std::optional<absl::Status> DecodeGrpcStatus(const Http2Response& response);
 
-// False unless the body is exactly one uncompressed message of that type.
+// Returns false unless the body is exactly one uncompressed message of `message`'s type.
 bool DecodeGrpcMessage(const Http2Response& response, google::protobuf::Message& message);
 
 }  // namespace rdmad::session

@@ -7,7 +7,7 @@
 namespace rdmad::session {
 namespace {
 
-// A job may name every tensor of every step as a model (BOUNDED).
+// A job may use a new model name for every tensor of every step, so limit the history (BOUNDED).
 constexpr size_t kModelsInHistory = 4096;
 constexpr size_t kLivesInHistory = 16;
 

@@ -1,7 +1,10 @@
 #pragma once
 
-// What a client, and its process, have done with each model. The daemon is told it with every call,
-// and so knows a trainer or a reader that has reconnected from one of the next job (CURRENT).
+// What a client, and its process, have done with each model. Calls carry this history, so that the
+// daemon can tell a trainer or reader that has reconnected from one of the next job (CURRENT).
+//
+// A life is one execution of a training job, from its start until it exits or a rank dies. See
+// docs/runs.md.
 
 #include <cstdint>
 #include <map>
@@ -15,10 +18,10 @@
 
 namespace rdmad::session {
 
-// Shared by a process's clients. Thread-safe.
+// The history that all clients of a process share. Thread-safe.
 class ProcessHistory {
  public:
-  // A forked child starts with none of its parent's.
+  // A forked child starts with an empty history.
   static ProcessHistory& OfThisProcess();
 
   explicit ProcessHistory(uint64_t id) : id_(id) {}
@@ -30,10 +33,10 @@ class ProcessHistory {
 
   struct Model {
     uint64_t pushed_life = 0;
-    uint64_t training_life = 0;   // The last that was not a publication's.
-    uint64_t left_life = 0;       // It has closed a client that pushed in this,
-    uint64_t resumed_life = 0;    // and has then pushed in this again.
-    std::vector<uint64_t> lives;  // Pushed or read, oldest first.
+    uint64_t training_life = 0;   // The life of the last push that was not a publication.
+    uint64_t left_life = 0;       // The life in which the process last closed a client.
+    uint64_t resumed_life = 0;    // Equals `left_life` once the process has pushed in it again.
+    std::vector<uint64_t> lives;  // The lives pushed in or read from, oldest first.
     uint64_t last_used = 0;
   };
 
@@ -46,7 +49,7 @@ class ProcessHistory {
   uint64_t uses_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
-// One client's, with one model. Thread-safe.
+// One client's history with one model. Thread-safe.
 class ModelHistory {
  public:
   ModelHistory(ProcessHistory& process, v1::ModelName name)
@@ -62,7 +65,8 @@ class ModelHistory {
   void OnPinned(const v1::PinResponse& pin);
   void OnInstalled(const std::string& run, uint64_t version, uint64_t sequence);
 
-  // Returns the life that this process will be back for, if it is one that connects for each push.
+  // Records that the client has closed. If the process reconnects for each push, returns the life
+  // that it is expected to resume.
   std::optional<uint64_t> OnClosed();
 
  private:

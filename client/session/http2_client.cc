@@ -14,7 +14,7 @@ namespace {
 // gRPC's server pings a quiet connection, and closes it if no answer comes within 20 s.
 constexpr absl::Duration kTendingInterval = absl::Seconds(2);
 
-// A signal ends the wait early, which every caller allows for.
+// A signal may end the wait early. Every caller allows for that.
 void PollSocket(pollfd wanted, absl::Duration wait) {
   const timespec limit = absl::ToTimespec(wait);
   ppoll(&wanted, 1, &limit, /*sigmask=*/nullptr);
@@ -47,7 +47,7 @@ bool Http2Client::Await(const Http2Stream& stream, absl::Time deadline) {
     if (!has_reader_) {
       Read(wait);
     } else if (session_.has_unsent_output()) {
-      Write(wait);  // The reader may have begun to wait before there was any.
+      Write(wait);  // The reading thread may have begun to poll before there was output to send.
     } else {
       Sleep(stream, wait);
     }
@@ -98,7 +98,7 @@ void Http2Client::AnnounceEnds() {
   }
 }
 
-// If the one that is woken leaves instead of reading, it comes here in its turn.
+// Wakes a sleeper to take over reading. If that thread leaves Await instead, it calls this in turn.
 void Http2Client::AppointReader() {
   if (!has_reader_ && !sleepers_.empty()) sleepers_.front()->Wake();
 }

@@ -10,20 +10,22 @@
 
 namespace rdmad::session {
 
-// Lets threads share an Http2Session, and wait for their streams. Thread-safe.
+// Lets threads share an Http2Session and wait for their streams. Thread-safe.
 //
-// One of the waiting threads reads the socket for all of them, so a lone call is never handed to
-// another thread. The client's own thread only looks after a connection that nobody is using.
+// One of the waiting threads reads the socket for all of them, so a lone call needs no hand-off
+// between threads. The background thread only answers pings while no call is waiting.
 class Http2Client {
  public:
   explicit Http2Client(UniqueFd socket);
   ~Http2Client();
 
-  // `stream` is the client's until Await has returned true, or Cancel has returned.
+  // Starts a request. The caller must not touch `stream` until Await has returned true, or Cancel
+  // has returned.
   void Begin(Http2Stream& stream);
 
-  // True if the stream has ended. It looks at the socket even if `deadline` has passed, in case it
-  // is this process that was stopped. Between two calls, a thread holds up no other.
+  // Waits until `deadline`, and returns true if the stream has ended. Reads the socket once even if
+  // `deadline` has passed, because this process may have been stopped while the answer arrived. A
+  // thread that is between two calls to Await does not block other threads.
   bool Await(const Http2Stream& stream, absl::Time deadline);
 
   // Does nothing to a stream that has ended.
@@ -43,7 +45,7 @@ class Http2Client {
     CondVar woken;
   };
 
-  // The three ways to wait. Each lets go of `mutex_` meanwhile, and may return early.
+  // The three ways for Await to wait. Each releases `mutex_` while it waits, and may return early.
   void Read(absl::Duration wait) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Write(absl::Duration wait) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Sleep(const Http2Stream& stream, absl::Duration wait) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

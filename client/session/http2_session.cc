@@ -12,7 +12,7 @@
 namespace rdmad::session {
 namespace {
 
-// How much one system call reads or writes: a good part of a socket's buffer.
+// How much one system call reads or writes: a sizeable fraction of a socket's buffer.
 constexpr size_t kSocketBatchBytes = 64 * size_t{1024};
 
 absl::Status CheckNghttp2(ssize_t result) {
@@ -31,7 +31,8 @@ absl::string_view AsChars(const uint8_t* bytes, size_t size) {
 
 }  // namespace
 
-// What nghttp2 calls. It may still name a stream that was cancelled, so each looks its stream up.
+// nghttp2's callbacks. nghttp2 may still name a cancelled stream, so each looks the stream up by
+// ID.
 struct Http2Session::Callbacks {
   static Http2Session& Of(void* self) { return *static_cast<Http2Session*>(self); }
 
@@ -98,7 +99,7 @@ absl::Status Http2Session::Open() {
   nghttp2_option* options = nullptr;
   RDMAD_RETURN_IF_ERROR(CheckNghttp2(nghttp2_option_new(&options)));
   const absl::Cleanup delete_options = [options] { nghttp2_option_del(options); };
-  // HTTP forbids a field that ends in a space, and gRPC sends an error's text that way if it does.
+  // Turn off HTTP's validation. It rejects a field that ends in a space, as gRPC's error text may.
   nghttp2_option_set_no_http_messaging(options, 1);
 
   nghttp2_session* session = nullptr;
@@ -106,7 +107,7 @@ absl::Status Http2Session::Open() {
       CheckNghttp2(nghttp2_session_client_new2(&session, callbacks, this, options)));
   session_.reset(session);
 
-  // Each response has a caller that waits for all of it, so flow control would only add pauses.
+  // Each response has a caller waiting for all of it, so flow control would only add pauses.
   const std::array<nghttp2_settings_entry, 2> settings = {
       {{NGHTTP2_SETTINGS_ENABLE_PUSH, 0},
        {NGHTTP2_SETTINGS_INITIAL_WINDOW_SIZE, NGHTTP2_MAX_WINDOW_SIZE}}};
@@ -171,7 +172,7 @@ void Http2Session::Send() {
     } else if (errno == EAGAIN) {
       return;
     } else if (errno == EPIPE) {
-      // The server's last answers may be unread. Receive finds the end after them.
+      // The server's last answers may still be unread. Receive reads them, then closes.
       output_.clear();
     } else if (errno != EINTR) {
       return Close(ErrnoError(errno, "send"));
@@ -179,7 +180,7 @@ void Http2Session::Send() {
   }
 }
 
-// nghttp2 hands over a frame at a time, and a write for each would wake the server for each.
+// Batches nghttp2's frames, because a write for each frame would wake the server each time.
 absl::Status Http2Session::GatherOutput() {
   while (output_.size() < kSocketBatchBytes) {
     const uint8_t* frame = nullptr;

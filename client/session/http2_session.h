@@ -20,18 +20,18 @@ struct Http2Request {
 };
 
 struct Http2Response {
-  std::map<std::string, std::string> fields;  // Headers and trailers alike.
+  std::map<std::string, std::string> fields;  // Both headers and trailers.
   std::string body;
 };
 
-// One request, and what has come of it so far.
+// One request, and as much of its response as has arrived.
 struct Http2Stream {
   Http2Request request;
   Http2Response response;
   bool ended = false;
-  absl::Status failure;  // Why it ended, if the stream was reset or the connection lost.
+  absl::Status failure;  // Set if the stream was reset or the connection was lost.
 
-  // The session's own.
+  // For Http2Session's use only.
   int32_t id = 0;
   size_t sent_bytes = 0;
 };
@@ -46,13 +46,13 @@ class Http2Session {
   Http2Session& operator=(const Http2Session&) = delete;
   ~Http2Session();
 
-  // `stream` must stay where it is until it has ended or been cancelled.
+  // Starts a request. `stream` must not move until it has ended or been cancelled.
   void Begin(Http2Stream& stream);
 
-  // Tells the server, and forgets the stream. Does nothing to one that has ended.
+  // Resets the stream and forgets it. Does nothing if the stream has ended.
   void Cancel(Http2Stream& stream);
 
-  // Takes in what has arrived, and answers pings and settings. Call it when the socket is readable.
+  // Reads what has arrived, and answers pings and settings. Call it when the socket is readable.
   void Receive();
 
   // Call it when the socket is writable, if there is unsent output.
@@ -77,7 +77,7 @@ class Http2Session {
 
   const UniqueFd socket_;
   std::unique_ptr<nghttp2_session, Delete> session_;
-  std::map<int32_t, Http2Stream*> streams_;  // Those that have not ended, by ID.
+  std::map<int32_t, Http2Stream*> streams_;  // The streams that have not ended, by ID.
   std::vector<uint8_t> input_;
   std::string output_;
   absl::Status failure_;

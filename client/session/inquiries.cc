@@ -10,6 +10,7 @@
 namespace rdmad::session {
 namespace {
 
+// The timeout of calls that take none from the caller, but may have to wait for the catalog.
 constexpr absl::Duration kCatalogPatience = absl::Seconds(30);
 
 template <typename Response>
@@ -19,7 +20,8 @@ absl::StatusOr<Response> AskDaemon(ClientState& client, const google::protobuf::
   return connection->CallInterruptibly<Response>(request, wait);
 }
 
-// Makes a call that waits for a version, and passes on a warning as soon as there is one.
+// Makes a call that waits for a version. If the daemon has a warning, reports it at once and then
+// waits for the rest of `timeout`.
 template <typename Response, typename Request>
 absl::StatusOr<Response> AwaitVersion(Connection& connection, Request request,
                                       absl::Duration timeout) {

@@ -1,7 +1,7 @@
 #pragma once
 
-// A trainer that connects for each push is alive between its pushes too (CURRENT). Each daemon that
-// it pushes through knows that from a keeper: a session that lasts as long as the process.
+// A trainer that reconnects for each push is still alive between pushes (CURRENT). Each daemon that
+// it pushes through learns this from a keeper: an extra session that lasts as long as the process.
 
 #include <cstdint>
 #include <string>
@@ -10,11 +10,12 @@
 
 namespace rdmad::session {
 
-// Returns the keeper's session, and opens one if need be. Thread-safe.
+// Returns the ID of this process's keeper session at `socket`, and opens one if needed.
+// Thread-safe.
 absl::StatusOr<uint64_t> KeeperAt(const std::string& socket);
 
-// Tells the daemons that the process ends, and whether by a failure. A normal exit calls it too. A
-// process that ends without it has died.
+// Tells the daemons that the process is ending, and whether it failed. A normal exit calls this
+// automatically. A process that ends without the call counts as having died.
 void DismissKeepers(bool failed);
 
 }  // namespace rdmad::session

@@ -23,7 +23,7 @@ class Loan {
   uint64_t id() const { return id_; }
   void MarkInstalled(absl::Time began) { install_ = {began, MonotonicNow()}; }
 
-  // The end of the loan tells the daemon of an install too, but that may be a long way off.
+  // Reports a marked install now. Otherwise the daemon hears of it only when the loan ends.
   void TellOfInstall() {
     if (const auto install = std::exchange(install_, {})) connection_->TellOfInstall(id_, *install);
   }

@@ -9,7 +9,7 @@ namespace rdmad::session {
 
 absl::StatusOr<MappingRef> MappedSegment::Make(const v1::MapResponse& described, int fd,
                                                Access access, Gpu* gpu) {
-  // A forked child lacks the mapping, and may have put one of its own at that address.
+  // A forked child must not unmap: it lacks this mapping, and may have its own at that address.
   auto made = process::MakeSharedForThisProcess<MappedSegment>();
   made->gpu_ = gpu;
   if (!described.gpu().empty()) {

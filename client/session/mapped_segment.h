@@ -8,11 +8,11 @@
 
 namespace rdmad::session {
 
-// A segment, as this process maps it.
+// A segment of the daemon's memory, mapped into this process.
 class MappedSegment {
  public:
-  // `gpu` is the one that will copy to or from it, if any. UNIMPLEMENTED means that the segment is
-  // on that GPU, and that CUDA will not share it with this process.
+  // `gpu` is the GPU that will copy to or from the segment, or null. Returns UNIMPLEMENTED if the
+  // segment is on that GPU and CUDA refuses to share it with this process.
   static absl::StatusOr<std::shared_ptr<const MappedSegment>> Make(const v1::MapResponse& described,
                                                                    int fd, Access access, Gpu* gpu);
 
@@ -21,11 +21,13 @@ class MappedSegment {
   bool is_for_gpu() const { return gpu_ != nullptr; }
   bool is_on_gpu() const { return on_gpu_ != nullptr; }
 
-  // What can copy to or from a range. One of host memory is first pinned for the GPU, and if that
-  // fails, `host_staging` says so.
+  // Returns which processors can copy to or from a range. A range of host memory is first pinned
+  // for the GPU. If pinning fails, only the CPU can reach the range, and `host_staging` is set to
+  // why.
   tensors::Place Reach(uint64_t offset_bytes, uint64_t size_bytes, std::string& host_staging) const;
 
-  // For host memory: does ahead of time what the first use of a like mapping had to wait for. Slow.
+  // Warms up a host segment before its first use: fills its page tables, or pins the chunks that
+  // are pinned in `predecessor`. Slow. Stops early if `is_wanted` returns false.
   void PrepareLike(const MappedSegment& predecessor, Access access,
                    absl::FunctionRef<bool()> is_wanted) const;
 
@@ -33,14 +35,14 @@ class MappedSegment {
   Gpu* gpu_ = nullptr;
   std::span<std::byte> bytes_;
 
-  // It is one of these.
+  // Exactly one of these three owns the memory.
   std::unique_ptr<GpuMemory> on_gpu_;
   std::unique_ptr<PinnedMapping> pinned_;
   Mapping plain_;
 };
 using MappingRef = std::shared_ptr<const MappedSegment>;
 
-// The `host_staging` for such an UNIMPLEMENTED.
+// Returns the `host_staging` text for an UNIMPLEMENTED from MappedSegment::Make.
 std::string ExplainUnshared(const absl::Status& error);
 
 }  // namespace rdmad::session

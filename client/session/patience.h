@@ -5,10 +5,10 @@
 
 namespace rdmad::session {
 
-// How much longer than it was asked to wait the daemon may take to answer.
+// How late the daemon's answer may be, beyond the wait that the request asked for.
 inline constexpr absl::Duration kAnswerGrace = absl::Seconds(5);
 
-// Asking this often is how a client notices that its daemon has hung.
+// The longest wait to ask for in one polling call. Short polls let a client notice a hung daemon.
 inline constexpr absl::Duration kLongestPoll = absl::Seconds(1);
 
 inline absl::Status NoAnswer(absl::Duration waited) {

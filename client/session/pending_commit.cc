@@ -20,7 +20,7 @@ PendingCommit::PendingCommit(std::shared_ptr<Connection> connection,
       host_staging_is_planned_(begun.host_staging_is_planned()),
       gpu_bytes_(begun.gpu_bytes()),
       subject_(std::move(subject)),
-      // The daemon aborts at the timeout. Only a catalog outage makes it miss the grace.
+      // The daemon aborts at `commit_timeout`. Only a catalog outage delays it past the grace.
       deadline_(MonotonicNow() + commit_timeout + kAnswerGrace),
       connection_(std::move(connection)) {}
 
@@ -41,14 +41,15 @@ absl::Status PendingCommit::Wait(absl::Duration timeout) {
 }
 
 std::optional<absl::Status> PendingCommit::Collect(const PendingCommit& later) {
-  if (!mutex_.TryLock()) return std::nullopt;  // Someone is waiting, and will be told.
+  // Another thread is in Wait, and will report the outcome.
+  if (!mutex_.TryLock()) return std::nullopt;
   std::optional<absl::Status> untold = TakeUntold(later);
   mutex_.Unlock();
   return untold;
 }
 
 std::optional<absl::Status> PendingCommit::TakeUntold(const PendingCommit& later) {
-  // A daemon that died took its committed versions with it too, so there is nothing to add.
+  // If the daemon died, the outcome is unknown. Do not fail a later push for that.
   if (connection_ != nullptr && connection_->lost()) told_ = true;
   if (later.session_ != session_ || later.decided_earlier_.contains(push_)) {
     Ask(absl::ZeroDuration()).IgnoreError();

@@ -11,8 +11,8 @@
 
 namespace rdmad::session {
 
-// The client's side of a sealed push: learns its outcome once, and knows whether anyone has been
-// told of it. Thread-safe.
+// The client's side of a sealed push. It fetches the push's outcome once, and remembers whether
+// that outcome has been reported ("told") to the caller. Thread-safe.
 class PendingCommit : private process::ProcessBound {
  public:
   PendingCommit(std::shared_ptr<Connection> connection, const v1::BeginPushResponse& begun,
@@ -29,14 +29,15 @@ class PendingCommit : private process::ProcessBound {
     return subject_ == other.subject_ && run_ == other.run_;
   }
 
-  // Counts as telling the caller.
+  // Waits for the outcome. Returning the outcome counts as reporting it.
   absl::Status Wait(absl::Duration timeout);
 
-  // Does not wait. Nothing while the push is pending; afterwards a failure that nobody has been
-  // told of, or OK. It makes no call if the push was still pending when `later` was sealed.
+  // Returns nullopt while the push is pending. Afterwards returns its failure if that is
+  // unreported, and otherwise OK. Does not wait, and does not call the daemon if this push was
+  // still pending when the push `later` was sealed.
   std::optional<absl::Status> Collect(const PendingCommit& later);
 
-  // Stops asking, and lets go of the session.
+  // Settles a pending push with `outcome`, and drops the reference to the connection.
   void Abandon(const absl::Status& outcome);
 
   bool told() const { return told_; }
@@ -45,12 +46,16 @@ class PendingCommit : private process::ProcessBound {
   std::optional<absl::Status> TakeUntold(const PendingCommit& later)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  // Sets `outcome_`, or returns what the commit waits for.
+  // Asks the daemon. Sets `outcome_` if the push has ended, and otherwise returns
+  // DEADLINE_EXCEEDED.
   absl::Status Ask(absl::Duration wait) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const uint64_t session_;
   const uint64_t push_;
-  const std::set<uint64_t> decided_earlier_;  // The session's pushes, when this one was sealed.
+
+  // The session's earlier pushes that already had an outcome when this push was sealed.
+  const std::set<uint64_t> decided_earlier_;
+
   const uint64_t version_;
   const std::string run_;
   const std::string host_staging_;
@@ -59,7 +64,7 @@ class PendingCommit : private process::ProcessBound {
   const std::string subject_;
   const absl::Time deadline_;
   std::atomic<bool> told_ = false;
-  Mutex mutex_;  // The daemon tells an outcome once, so one thread asks at a time.
+  Mutex mutex_;  // The daemon reports an outcome only once, so one thread asks at a time.
   std::shared_ptr<Connection> connection_
       ABSL_GUARDED_BY(mutex_);  // Null once there is an outcome.
   absl::Status outcome_ ABSL_GUARDED_BY(mutex_);

@@ -10,29 +10,30 @@
 
 namespace rdmad::session {
 
-// Tells the daemon of installs and of the ends of loans, one call at a time, so that it hears of
-// them in order. What it does not confirm is sent again. Thread-safe.
+// Sends Release calls, which report installs and end loans. Calls go one at a time, so that the
+// daemon gets them in order, and an unconfirmed call is sent again. Thread-safe.
 class ReleaseQueue {
  public:
   explicit ReleaseQueue(RpcChannel& channel);
 
-  // Drops what is left, since the session's end says as much.
+  // Drops unsent requests, because the end of the session releases everything.
   ~ReleaseQueue();
 
-  // Waits for the daemon to confirm it, but for a stalled one only as long as one call would.
+  // Queues the request and waits for the daemon to confirm it. If the daemon is stalled, waits only
+  // for one call's timeout.
   void Send(v1::ReleaseRequest request);
 
-  // Never waits for the daemon.
+  // Queues the request for the background thread. Never waits for the daemon.
   void Post(v1::ReleaseRequest request);
 
  private:
   enum class State : uint8_t {
-    kIdle,     // All is confirmed, or was refused and waits for the next request.
-    kDue,      // The queue's own thread is to send.
-    kSending,  // Some thread does, and will also send what is added meanwhile.
+    kIdle,     // Nothing is queued, or a failed call will be retried with the next request.
+    kDue,      // The background thread should start sending.
+    kSending,  // A thread is sending, and will also send what is added meanwhile.
   };
 
-  // Lets go of `mutex_` during each call.
+  // Releases `mutex_` during each call.
   void SendAll(bool interruptible) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void SendWhenDue();
 

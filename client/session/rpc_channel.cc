@@ -40,7 +40,8 @@ absl::Status RpcChannel::Call(const google::protobuf::Message& request,
   if (status && absl::IsUnimplemented(*status)) {
     return absl::UnimplementedError(absl::StrCat("the daemon lacks ", method, "; upgrade it"));
   }
-  // The daemon's gRPC drops a call that is overdue, which we see first if we were stopped.
+  // The daemon's gRPC server drops an overdue call. If this process was stopped, we see that before
+  // our own timeout, and the connection is still good.
   if (MonotonicNow() >= deadline && !http2_.closed()) return NoAnswer(timeout);
   if (status) return Break(status->message());
   return Break(stream.failure.ok() ? "its answer has no status" : stream.failure.message());
@@ -55,10 +56,11 @@ absl::Status RpcChannel::Exchange(Http2Stream& stream, absl::Duration timeout, b
     absl::Status reason = is_late ? NoAnswer(timeout) : absl::OkStatus();
     if (interruptible && !is_late) {
       reason = process::CheckNotInterrupted();
-      RDMAD_RETURN_IF_ERROR(CheckNotForked());  // That may have run a signal handler which forks.
+      // The check may have run a signal handler that forked.
+      RDMAD_RETURN_IF_ERROR(CheckNotForked());
     }
     if (reason.ok()) continue;
-    // An answer that came meanwhile may hold a loan, which only the caller can give back.
+    // Prefer an answer that arrived meanwhile: it may hold a loan, which the caller must release.
     if (http2_.Await(stream, absl::InfinitePast())) break;
     http2_.Cancel(stream);
     if (!stream.ended) return reason;

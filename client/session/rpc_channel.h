@@ -13,29 +13,30 @@
 
 namespace rdmad::session {
 
-// Blocking calls to rdmad.v1.Daemon over one connected socket, so all reach the same life of the
-// daemon. Thread-safe.
+// Blocking calls to rdmad.v1.Daemon over one connected socket, so that all of them reach the same
+// daemon process. Thread-safe.
 //
-// It speaks gRPC without gRPC's library, whose global state a forked child could not use.
+// The channel speaks gRPC without the gRPC library, whose global state a forked child could not
+// use.
 class RpcChannel : private process::ProcessBound {
  public:
   explicit RpcChannel(UniqueFd socket);
 
-  // The request's type names the method: a StageRequest goes to Stage. A call that is
-  // `interruptible` may also end with CANCELLED; see interruption.h. The daemon is told of a call
-  // that is interrupted or times out.
+  // The request's type selects the method: a StageRequest goes to Stage. An `interruptible` call
+  // may also return CANCELLED; see interruption.h. A call that is interrupted or times out is
+  // cancelled at the daemon too.
   absl::Status Call(const google::protobuf::Message& request, google::protobuf::Message& response,
                     absl::Duration timeout, bool interruptible);
 
-  // True once the connection has been lost. It is never made again.
+  // True once the connection has been lost. The channel never reconnects.
   bool broken() const { return broken_ || http2_.closed(); }
 
  private:
-  // OK once the stream has ended, however it did.
+  // Returns OK once the stream has ended, whether or not the call succeeded.
   absl::Status Exchange(Http2Stream& stream, absl::Duration timeout, bool interruptible);
   absl::Status Break(absl::string_view cause);
 
-  const std::string name_;  // Random.
+  const std::string name_;  // A random ID, by which the daemon recognises this channel's calls.
   Http2Client http2_;
   std::atomic<bool> broken_ = false;
 };

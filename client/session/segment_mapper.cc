@@ -18,12 +18,14 @@ namespace {
 constexpr int kMaxSegmentsPerQuestion = 4096;
 constexpr absl::Duration kSweepInterval = absl::Seconds(1);
 
-// A large segment takes long to prepare, so the sweeper asks ever less often.
+// After a new segment is used, the sweeper polls for a prepared successor. The interval starts at
+// kShortestSweepInterval and grows with the time waited, because a large segment takes long to
+// prepare. The sweeper stops expecting a successor after kLongestExpectation.
 constexpr absl::Duration kShortestSweepInterval = absl::Milliseconds(20);
 constexpr absl::Duration kLongestExpectation = absl::Minutes(1);
 
 absl::StatusOr<DescriptorMessage> Receive(int socket) {
-  // The deadline is checked only after a look, in case it is this process that was stopped.
+  // Read before checking the deadline, because this process may have been stopped meanwhile.
   for (const absl::Time deadline = MonotonicNow() + kAnswerGrace;;) {
     absl::StatusOr<std::optional<DescriptorMessage>> message = ReceiveMessage(socket);
     if (!message.ok()) return WithContext(message.status(), "reading from the daemon");
@@ -39,7 +41,7 @@ absl::StatusOr<DescriptorMessage> Receive(int socket) {
 
 SegmentMapper::~SegmentMapper() {
   if (!sweeper_.joinable()) return;
-  shutdown(socket_.get(), SHUT_RDWR);  // It may be waiting for an answer.
+  shutdown(socket_.get(), SHUT_RDWR);  // Wakes the sweeper if it is waiting for an answer.
   MutexLock lock(mutex_);
   closing_ = true;
   lock.Unlock();
@@ -92,8 +94,8 @@ absl::StatusOr<UniqueFd> SegmentMapper::Open(uint64_t segment, Access access) {
   return Borrow({segment, access, nullptr}, described);
 }
 
-// The daemon can take back ordinary pages by itself. A GPU's memory, and pinned pages, stay taken
-// until we let go, however long this client is idle (BOUNDED).
+// The daemon can reclaim ordinary pages by itself. GPU memory and pinned pages stay allocated until
+// this client unmaps them, so poll for dropped segments even while the client is idle (BOUNDED).
 void SegmentMapper::Sweep() {
   while (AwaitSweep()) {
     for (const Prepared& prepared : MapPrepared(LetGoOfDropped())) Prepare(prepared);
@@ -110,11 +112,11 @@ v1::MapResponse SegmentMapper::LetGoOfDropped() {
   }
   std::vector<MappingRef> gone = std::exchange(gone_, {});
   lock.Unlock();
-  gone.clear();  // CUDA may wait for the device here, and no push must wait with it.
+  gone.clear();  // Unlocked, because CUDA may wait for the device here and must not block a push.
   return news;
 }
 
-// Pinning a large segment takes many seconds, so the sweeps go on meanwhile.
+// Pinning a large segment takes many seconds, so keep sweeping during it.
 void SegmentMapper::Prepare(const Prepared& prepared) {
   absl::Time swept = MonotonicNow();
   prepared.mapping->PrepareLike(*prepared.predecessor, std::get<Access>(prepared.key), [&] {
@@ -126,7 +128,7 @@ void SegmentMapper::Prepare(const Prepared& prepared) {
   });
 }
 
-// Returns false if this is closing.
+// Waits until the next sweep is due. Returns false if the mapper is being destroyed.
 bool SegmentMapper::AwaitSweep() {
   const MutexLock lock(mutex_);
   const auto expected_for = [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
@@ -152,12 +154,13 @@ std::vector<SegmentMapper::Prepared> SegmentMapper::MapPrepared(const v1::MapRes
       const auto [segment, access, gpu] = earlier;
       if (segment != prepared.follows()) continue;
       const Key key = {prepared.segment(), access, gpu};
-      if (mappings_.contains(key)) continue;  // A call has needed it since.
+      if (mappings_.contains(key)) continue;  // A caller has mapped it since.
       absl::StatusOr<MappingRef> mapping = MapNew(key);
       if (!mapping.ok()) continue;
       unused_.insert(key);
       mapped.push_back({key, *std::move(mapping), predecessor});
-      // If the daemon drops it meanwhile, this takes its pages again, and so must sweep once more.
+      // If the daemon drops the segment now, warming it up allocates its pages again. Keep
+      // sweeping, so that they are released.
       expecting_since_ = MonotonicNow();
     }
   }
@@ -172,7 +175,7 @@ absl::StatusOr<UniqueFd> SegmentMapper::Borrow(const Key& key, v1::MapResponse& 
 
 absl::StatusOr<UniqueFd> SegmentMapper::Request(const Key& wanted, v1::MapResponse& response) {
   const auto [segment, access, gpu] = wanted;
-  // A second request while one is unanswered would end the session, and with it our loans.
+  // Read an overdue answer first. A second outstanding request would end the session and its loans.
   if (answer_overdue_) RDMAD_RETURN_IF_ERROR(Receive(socket_.get()).status());
   answer_overdue_ = false;
 

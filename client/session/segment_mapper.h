@@ -18,21 +18,25 @@
 
 namespace rdmad::session {
 
-// The client's end of the descriptor socket, and so its session. It maps each segment once: the
-// daemon reuses segments, and page tables are slow to fill. For the same reason, it maps and pins
-// in the background those that the daemon prepares for a young loop's next step. Thread-safe.
+// The client's end of the descriptor socket, whose connection is the session. Thread-safe.
+//
+// Mappings are cached, because the daemon reuses segments and page tables are slow to fill. For the
+// same reason, a background thread (the sweeper) maps and pins the segments that the daemon
+// prepares for a training loop's first steps. The sweeper also unmaps segments that the daemon has
+// dropped.
 class SegmentMapper {
  public:
   explicit SegmentMapper(UniqueFd socket) : socket_(std::move(socket)) {}
   ~SegmentMapper();
 
-  // Call once, first. Returns the session's ID.
+  // Returns the session's ID. Call it once, before any other method.
   absl::StatusOr<uint64_t> ReadGreeting();
 
-  // The segment must be on loan to this session. `gpu` is the one that will copy, if any.
+  // Maps a segment that is on loan to this session. `gpu` is the GPU that will copy to or from the
+  // segment, or null.
   absl::StatusOr<MappingRef> Map(uint64_t segment, Access access, Gpu* gpu);
 
-  // The same, for a caller that maps the segment in its own way.
+  // Returns the descriptor of a segment that is on loan, for a caller that maps it itself.
   absl::StatusOr<UniqueFd> Open(uint64_t segment, Access access);
 
   // True once the daemon has closed its end.
@@ -47,7 +51,8 @@ class SegmentMapper {
     MappingRef predecessor;
   };
 
-  // The descriptor is invalid if the daemon refused.
+  // Sends a MapRequest, and forgets the mappings that the answer says are gone. The descriptor is
+  // invalid if the daemon refused.
   absl::StatusOr<UniqueFd> Request(const Key& wanted, v1::MapResponse& response)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<UniqueFd> Borrow(const Key& key, v1::MapResponse& response)
@@ -65,15 +70,18 @@ class SegmentMapper {
   const UniqueFd socket_;
   Mutex mutex_;
   std::map<Key, MappingRef> mappings_ ABSL_GUARDED_BY(mutex_);
-  std::set<Key> unused_ ABSL_GUARDED_BY(mutex_);          // Those that were mapped early.
-  std::vector<MappingRef> gone_ ABSL_GUARDED_BY(mutex_);  // For the sweeper to let go of.
+  std::set<Key> unused_ ABSL_GUARDED_BY(mutex_);  // Mapped ahead of need, and not used yet.
+
+  // Dropped mappings, for the sweeper to unmap.
+  std::vector<MappingRef> gone_ ABSL_GUARDED_BY(mutex_);
+
   bool answer_overdue_ ABSL_GUARDED_BY(mutex_) = false;
   bool uses_gpu_ ABSL_GUARDED_BY(mutex_) = false;
-  // When a loop last used a new segment, after which the daemon may prepare the next.
+  // When the client last used a new segment. The daemon may prepare another soon afterwards.
   absl::Time expecting_since_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
   std::atomic<bool> closing_ = false;
   CondVar wake_;
-  std::thread sweeper_;  // From when it first has work.
+  std::thread sweeper_;  // Started when it first has work.
 };
 
 }  // namespace rdmad::session

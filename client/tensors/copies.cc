@@ -31,8 +31,8 @@ void Copies::Batch::Add(CopyOp op, uint32_t region) {
 
 void Copies::Batch::MoveSources(absl::Span<const uintptr_t> distances_bytes) {
   for (size_t i = 0; i < ops.size(); ++i) {
-    if (ops[i].source == nullptr) continue;  // It is empty.
-    // In integers, since the old memory may be gone.
+    if (ops[i].source == nullptr) continue;  // An empty copy.
+    // Use integers, because pointer arithmetic is undefined if the old memory is gone.
     const uintptr_t moved =
         reinterpret_cast<uintptr_t>(ops[i].source) + distances_bytes[regions[i]];
     ops[i].source = reinterpret_cast<const std::byte*>(moved);  // NOLINT(performance-no-int-to-ptr)
@@ -44,7 +44,7 @@ void Copies::Add(CopyOp op, const Place& source, const Place& target, uint32_t r
   Gpu* gpu = source.on_host ? target.gpu : source.gpu;
   Way way = source.on_host ? Way::kUpload : Way::kDownload;
   if (source.gpu == target.gpu) way = Way::kDirect;
-  // One side is the daemon's or our own, and has no stream.
+  // At most one side is the caller's memory, and only that side has a stream.
   GpuStream stream = source.stream != nullptr ? source.stream : target.stream;
   on_gpus_[{gpu, stream, way}].Add(std::move(op), region);
 }
@@ -59,7 +59,7 @@ std::vector<Copies> Copies::SplitByTarget(absl::Span<const uintptr_t> starts) co
   for (const auto& [key, batch] : on_gpus_) {
     for (size_t i = 0; i < batch.ops.size(); ++i) {
       const auto target = reinterpret_cast<uintptr_t>(batch.ops[i].target);
-      if (target == 0) continue;  // It is empty.
+      if (target == 0) continue;  // An empty copy.
       const auto after = std::ranges::upper_bound(starts, target);
       split.at(after - starts.begin() - 1).on_gpus_[key].Add(batch.ops[i], batch.regions[i]);
     }

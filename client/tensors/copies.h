@@ -10,28 +10,31 @@
 
 namespace rdmad::tensors {
 
-// False only between two GPUs.
+// Returns false only for two different GPUs.
 inline bool CanCopy(const Place& a, const Place& b) {
   return a.on_host || b.on_host || a.gpu == b.gpu;
 }
 
-// Copies between any places, sorted by what will run them, so that each GPU and stream gets one
-// launch for all that it can reach.
+// A set of copies between any places. They are batched by processor, so that each GPU and stream
+// needs only one launch.
 class Copies {
  public:
-  // CanCopy must hold. `region` numbers the memory that it reads, for MoveSources.
+  // Requires CanCopy(source, target). `region` identifies the source memory, for MoveSources.
   void Add(CopyOp op, const Place& source, const Place& target, uint32_t region = 0);
 
-  // Has each copy read from `distances_bytes[region]` further on, modulo 2^64, in the same place.
+  // Adds `distances_bytes[region]`, modulo 2^64, to each copy's source address. The new memory must
+  // be in the same Place as the old.
   void MoveSources(absl::Span<const uintptr_t> distances_bytes);
 
-  // These two are for copies to a GPU. The first puts each in the last list that starts at or
-  // before its target, and `starts` must ascend.
+  // Splits copies to a GPU into one set for each of `starts`, which must ascend. A copy goes to the
+  // last set that starts at or before its target.
   std::vector<Copies> SplitByTarget(absl::Span<const uintptr_t> starts) const;
+
+  // Adds `distance_bytes` to the target of each copy to a GPU, and moves the copies to `stream`.
   void MoveTargets(uintptr_t distance_bytes, GpuStream stream);
 
-  // Returns when all are done. Only a GPU can fail. `on_host_progress` is told, now and then, how
-  // many bytes the CPU has copied.
+  // Returns when all copies are done. Only a GPU copy can fail. `on_host_progress` is called
+  // periodically with the number of bytes that the CPU has copied.
   absl::Status Run(ThreadPool& threads,
                    const std::function<void(uint64_t)>& on_host_progress = nullptr) const;
 
@@ -45,7 +48,7 @@ class Copies {
     void MoveSources(absl::Span<const uintptr_t> distances_bytes);
 
     std::vector<CopyOp> ops;
-    std::vector<uint32_t> regions;  // Of each.
+    std::vector<uint32_t> regions;  // One for each op.
   };
 
   Batch on_host_;

@@ -18,7 +18,7 @@ std::string NameScales(absl::string_view weight, Fp8Scale kind) {
                       kind == Fp8Scale::kPerBlock ? kBlockScalesSuffix : kTensorScaleSuffix);
 }
 
-// With no other rank, a gap that the commit would find must not be waited on first.
+// With a world size of 1, reports a missing box now, rather than wait for its maxima until timeout.
 absl::Status CheckAllIsHere(absl::Span<const LocalShard> shards) {
   absl::flat_hash_map<absl::string_view, std::set<Box>> boxes;
   for (const LocalShard& shard : shards) {
@@ -117,7 +117,8 @@ absl::Status CheckFp8Names(absl::Span<const LocalShard> shards,
   }
   if (weights.empty()) return absl::OkStatus();
 
-  absl::flat_hash_map<std::string, absl::string_view> taken;  // By which weight.
+  // From the name of some scales to the name of their weight.
+  absl::flat_hash_map<std::string, absl::string_view> taken;
   for (const auto& [name, kind] : weights) taken.emplace(NameScales(name, kind), name);
   for (const auto& [alias, target] : aliases) {
     const auto weight = weights.find(target);

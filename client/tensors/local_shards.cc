@@ -10,7 +10,7 @@
 namespace rdmad::tensors {
 namespace {
 
-// Leaves `shard.strides` empty if they say no more than that it is dense.
+// Validates `strides` and stores them in `shard`. Leaves `shard.strides` empty if they are dense.
 absl::Status TakeStrides(const std::vector<int64_t>& strides, LocalShard& shard) {
   if (strides.empty()) return absl::OkStatus();
   const Dims& shape = shard.box.extent;
@@ -21,7 +21,7 @@ absl::Status TakeStrides(const std::vector<int64_t>& strides, LocalShard& shard)
   const Dims dense = DenseStrides(shape);
   Dims kept = dense;
   for (size_t d = 0; d < shape.size(); ++d) {
-    if (shape[d] <= 1) continue;  // Frameworks put anything in such a dimension's stride.
+    if (shape[d] <= 1) continue;  // Frameworks give such a dimension an arbitrary stride.
     if (strides[d] > kMaxTensorElements / shape[d] || strides[d] < -kMaxTensorElements / shape[d]) {
       return InvalidArgument("its strides %s overflow; give them in elements",
                              FormatShape(strides));

@@ -14,7 +14,7 @@ namespace rdmad::tensors {
 // A caller's shard, validated, with its defaults filled in.
 struct LocalShard {
   std::string name;
-  DType dtype = DType::kU8;  // As the version holds it.
+  DType dtype = DType::kU8;  // The type in the version, after any cast.
   std::byte* data = nullptr;
   Dims global_shape;
   Box box;
@@ -22,65 +22,75 @@ struct LocalShard {
   bool per_rank = false;
   std::optional<DType> cast_from;  // What `data` holds, if not `dtype`.
   Place place;
-  std::optional<Fp8Scale> fp8;  // Set for a weight that is quantised, and for its scales after it.
+
+  // Set for a weight that is quantised, and for the shard of its scales, which follows it.
+  std::optional<Fp8Scale> fp8;
 
   bool IsScales() const { return fp8 && dtype == DType::kF32; }
-  bool AwaitsFp8() const { return fp8 && cast_from; }  // Then a Quantiser makes it, not a copy.
+
+  // Whether a Quantiser must produce the shard, rather than a copy.
+  bool AwaitsFp8() const { return fp8 && cast_from; }
+
   View view() const { return {data, box, strides}; }
   uint64_t size_bytes() const { return ByteCount(dtype, box); }
 
-  // Whether a layout lists the two alike: but for their names, or with them.
+  // Returns whether a layout lists the two shards identically, ignoring their names.
   bool SameBoxAs(const LocalShard& other) const;
+
+  // Like SameBoxAs, but the names must match too.
   bool SameEntryAs(const LocalShard& other) const { return name == other.name && SameBoxAs(other); }
 
-  // Both are for dense memory of size_bytes().
+  // Plans a copy of the shard to `dense`, which has room for size_bytes().
   absl::StatusOr<CopyOp> PlanCopyTo(std::byte* dense) const { return PlanCopyTo(dense, box); }
+
+  // Points the shard at `dense`, which holds it densely as `dtype`. Copies nothing.
   void MoveTo(std::byte* dense, const Place& where = {});
 
-  // For only `part` of its box.
+  // Plans a copy of only `part` of the shard's box.
   absl::StatusOr<CopyOp> PlanCopyTo(std::byte* dense, const Box& part) const;
 
-  // The same memory, for a box within its own. Its elements must be whole bytes.
+  // Returns a view of `part`, a box inside this shard's. Elements must be whole bytes.
   LocalShard Part(const Box& part) const;
 
   // Puts "tensor 'name': " before an error.
   absl::Status Blame(const absl::Status& status) const;
 };
 
-// A shard that is to be quantised gives two.
+// Validates the caller's shards. A shard with `fp8` yields two: the weight, then its scales.
 absl::StatusOr<std::vector<LocalShard>> CheckShards(absl::Span<const Shard> shards);
 
-// What more must hold of shards that will be written.
+// The extra checks for shards that a pull will write: no cast, and no quantisation.
 absl::Status CheckDestinations(absl::Span<const LocalShard> shards);
 
-// Finds GPU memory that is no longer there, and streams that cannot run work, before a kernel does.
+// Detects freed GPU memory and unusable streams, before a kernel would fail on them.
 absl::Status CheckGpuMemory(absl::Span<const LocalShard> shards);
 
 void DescribeGpu(const Gpu& gpu, v1::GpuState& state);
 
-// Where the segments for some shards should be.
+// The GPU on which the daemon should place the segments for some shards. Null means host memory.
 struct Home {
   Gpu* gpu = nullptr;
-  std::string host_staging;  // Why it is the host, though the shards are mostly on GPUs.
+  std::string host_staging;  // Why the host was chosen, although the shards are on GPUs.
 
   std::string uuid() const { return gpu == nullptr ? "" : gpu->info().uuid; }
 
-  // Gives a request its `gpu_state`, if there is a GPU.
+  // Sets the request's `gpu_state`, if there is a GPU.
   template <typename Request>
   void TellOfGpu(Request& request) const {
     if (gpu != nullptr) DescribeGpu(*gpu, *request.mutable_gpu_state());
   }
 };
 
-// The GPU that has most of their bytes, unless others have some too.
+// Chooses the shards' GPU, if they are on only one and it holds at least half of their bytes.
+// Otherwise chooses the host.
 Home ChooseHome(absl::Span<const LocalShard> shards);
 
-// The same in two steps, for shards that come one at a time.
+// ChooseHome in two steps, for shards that come one at a time: call CountBytes on each first.
 using BytesByGpu = std::map<Gpu*, uint64_t>;  // Null is the host.
 void CountBytes(absl::Span<const LocalShard> shards, BytesByGpu& counts);
 Home ChooseHome(BytesByGpu counts);
 
-// A v1::Layout.
+// Returns a serialised v1::Layout.
 std::string SerialiseLayout(absl::Span<const LocalShard> shards);
 
 // Protobuf strings must be UTF-8. `what` names the text in the error.

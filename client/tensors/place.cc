@@ -11,7 +11,7 @@
 namespace rdmad::tensors {
 namespace {
 
-// CUDA belongs to the first process of a family that asks for it.
+// CUDA does not survive a fork, so fail if an ancestor process has already claimed it.
 absl::Status ClaimCuda() {
   static constinit std::atomic<uint64_t> owner = 0;
   uint64_t earlier = 0;
@@ -32,7 +32,7 @@ absl::StatusOr<Gpu*> OpenGpu(int ordinal) {
     std::map<int, std::shared_ptr<Gpu>> gpus ABSL_GUARDED_BY(mutex);
   };
   RDMAD_RETURN_IF_ERROR(ClaimCuda());  // First, so that a child touches none of its parent's locks.
-  static auto* const opened = new Opened();  // At exit, CUDA may already be gone.
+  static auto* const opened = new Opened();  // Never destroyed: at exit, CUDA may already be gone.
 
   const MutexLock lock(opened->mutex);
   if (const auto found = opened->gpus.find(ordinal); found != opened->gpus.end()) {

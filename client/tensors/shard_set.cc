@@ -15,7 +15,7 @@ absl::StatusOr<std::shared_ptr<const ShardSet>> ShardSet::Check(absl::Span<const
 
 absl::StatusOr<std::shared_ptr<const ShardSet>> ShardSet::CheckWants(
     absl::Span<const Want> wants, std::optional<int> cuda_device) {
-  constexpr uintptr_t kAlignmentBytes = 256;  // As CUDA's allocations have.
+  constexpr uintptr_t kAlignmentBytes = 256;  // The alignment of CUDA's allocations.
   const auto nowhere = [](uintptr_t address) {
     return reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr)
   };

@@ -9,26 +9,29 @@
 
 namespace rdmad::tensors {
 
-// What is behind a PreparedShards: all that a call works out from its shards alone.
+// The implementation of PreparedShards: everything that can be computed from the shards alone.
 struct ShardSet {
   static absl::StatusOr<std::shared_ptr<const ShardSet>> Check(absl::Span<const Shard> shards);
 
-  // For shards that have no memory. Each is given addresses of its own, in order, so that an
-  // install can be planned, but nothing is there.
+  // Like Check, for boxes that have no memory. Each gets its own placeholder addresses, in
+  // ascending order, so that an install can be planned. Those addresses must never be accessed.
   static absl::StatusOr<std::shared_ptr<const ShardSet>> CheckWants(absl::Span<const Want> wants,
                                                                     std::optional<int> cuda_device);
 
   ShardSet() = default;
   ShardSet(std::vector<LocalShard> checked, Home chosen);
 
-  // A v1::Layout with the ties among these as destinations. Only readers need it, so the first
-  // call works it out. Thread-safe.
+  // Returns a serialised v1::Layout whose aliases are the names that share memory. Only readers
+  // need it, so it is computed on the first call. Thread-safe.
   const std::string& TiesLayout() const;
 
   std::vector<LocalShard> shards;
   Home home;
   bool has_memory = true;
-  std::string layout;  // A v1::Layout with only these. Messages laid end to end are read as one.
+
+  // A serialised v1::Layout with only the shards. Callers add fields by appending other serialised
+  // Layouts, which Protobuf merges.
+  std::string layout;
 
  private:
   struct Memo {

@@ -10,7 +10,7 @@
 namespace rdmad::tensors {
 namespace {
 
-// A shard as a key that is equal for tied ones.
+// A hash key under which tied shards are equal.
 struct TieKey {
   const LocalShard* shard;
 
@@ -48,7 +48,7 @@ std::string SerialiseTies(absl::Span<const LocalShard> shards) {
   const Ties ties = FindTies(shards);
   if (ties.empty()) return "";
 
-  // A name's memory is the set of its shards, each given as the first of its tie.
+  // Identify a name's memory by the set of its shards, each replaced by the first shard of its tie.
   absl::flat_hash_map<absl::string_view, std::set<int>> memory_by_name;
   for (const auto& [later, first] : ties) {
     for (const int i : {later, first}) memory_by_name.try_emplace(shards[i].name);

@@ -1,6 +1,6 @@
 #pragma once
 
-// Destinations that are the very same view of the same memory, as tied weights are.
+// Finds ties: shards that are exactly the same view of the same memory, as tied weights are.
 
 #include <map>
 #include <string>
@@ -10,13 +10,14 @@
 
 namespace rdmad::tensors {
 
-// From each shard that is the same memory and box as an earlier one, to the first such.
+// Maps the index of each tied shard to that of the first shard with the same memory and box.
 using Ties = std::map<int, int>;
 
-// Passes over empty shards, and those that are marked in `skipped`, which may be empty.
+// Ignores empty shards, and those marked in `skipped`, which may be empty.
 Ties FindTies(absl::Span<const LocalShard> shards, const std::vector<bool>& skipped = {});
 
-// A v1::Layout with only aliases: the names all of whose shards are tied to another name's.
+// Returns a serialised v1::Layout with only aliases: one for each name all of whose shards are tied
+// to another name's.
 std::string SerialiseTies(absl::Span<const LocalShard> shards);
 
 }  // namespace rdmad::tensors

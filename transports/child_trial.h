@@ -14,13 +14,13 @@ namespace rdmad {
 
 // Runs vendor code in a child process, to learn whether it aborts or hangs, and what it prints.
 //
-// Make these before the process has a second thread or an open NIC. Forking later can deadlock,
-// and makes the EFA provider abort.
+// Create a ChildTrial before the process has a second thread or an open NIC. Forking later can
+// deadlock, and makes the EFA provider abort.
 class ChildTrial {
  public:
   struct Outcome {
     absl::Status ending;  // OK if `body` returned.
-    std::string errors;   // Its standard error.
+    std::string errors;   // What the child wrote to standard error.
   };
 
   explicit ChildTrial(absl::FunctionRef<void()> body);
@@ -28,8 +28,8 @@ class ChildTrial {
   ChildTrial& operator=(const ChildTrial&) = delete;
   ~ChildTrial();
 
-  // Blocks until the child has ended, or has run for that long. A slow child is left to run, and
-  // gives DeadlineExceeded until it ends. Thread-safe.
+  // Blocks until the child has ended, or has run for `patience`. A slow child is left running, and
+  // `ending` is DEADLINE_EXCEEDED until it ends. Thread-safe.
   Outcome Wait(absl::Duration patience = absl::Seconds(15));
 
  private:
@@ -38,7 +38,7 @@ class ChildTrial {
   const UniqueFd errors_;
   const absl::Time start_ = MonotonicNow();
   Mutex mutex_;
-  pid_t child_ ABSL_GUARDED_BY(mutex_) = -1;  // Until it has ended.
+  pid_t child_ ABSL_GUARDED_BY(mutex_) = -1;  // -1 once the child has ended.
   Outcome outcome_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -114,14 +114,14 @@ struct ProblemText {
 
 const ProblemText& TextOf(Problem problem);
 
-// A code that this release does not know, as a peer may send, gives kUnexpected.
+// Returns kUnexpected for a code that this release does not know, as a newer peer may send.
 Problem ProblemWithCode(absl::string_view code);
 
-// Marks an error as being that problem, unless a more exact cause is marked on it already. The
-// mark survives WithContext. OK stays OK.
+// Tags `error` with `problem`, unless it already has a tag, which is then the more exact cause. The
+// tag survives WithContext. OK stays OK.
 absl::Status Diagnose(Problem problem, absl::Status error);
 
-// One sighting of a problem.
+// One occurrence of a problem.
 struct Finding {
   Problem problem = Problem::kUnexpected;
   std::string message;  // What was seen, with the raw error text.
@@ -135,24 +135,25 @@ struct Finding {
   bool operator==(const Finding&) const = default;
 };
 
-// Whether a port that failed to open for that reason may only be waiting for its link to come up,
-// or for the address and partition that follow it.
+// Returns whether a port that failed to open with `problem` may just be waiting for its link to
+// come up, or for the address and partition that follow the link.
 inline bool AwaitsLink(Problem problem) {
   return problem == Problem::kPortDown || problem == Problem::kNoAddress ||
          problem == Problem::kGidOverrideInvalid || problem == Problem::kPartitionMissing;
 }
 
-// Whether a reason for staging in host memory is no fault: the GPU is full, or has no NIC.
+// Returns whether a reason for staging in host memory is normal rather than a fault: the GPU is
+// full, or has no NIC near it.
 inline bool IsPlanned(const Finding& why) {
   return why.problem == Problem::kGpuFull || why.problem == Problem::kGpuFar;
 }
 
-// Keeps the first fault, or else the first reason.
+// Updates `kept` so that it holds the first fault seen or, with no fault, the first planned reason.
 inline void NoteReason(std::optional<Finding>& kept, const std::optional<Finding>& why) {
   if (why && (!kept || (IsPlanned(*kept) && !IsPlanned(*why)))) kept = why;
 }
 
-// For an error in opening a GPU, or in allocating on it.
+// Returns the finding for a failure to open a GPU, or to allocate on it.
 Finding ExplainGpuRefusal(const absl::Status& error);
 
 }  // namespace rdmad

@@ -9,7 +9,7 @@
 
 namespace rdmad {
 
-// A struct that goes on the wire as it lies in memory: little-endian, and with no padding.
+// A struct that is sent as its in-memory bytes. It must be little-endian and have no padding.
 template <typename T>
 concept FixedRecord =
     std::has_unique_object_representations_v<T> && std::endian::native == std::endian::little;

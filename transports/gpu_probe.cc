@@ -10,10 +10,10 @@
 namespace rdmad {
 namespace {
 
-// A transfer waits for this, and a NIC answers itself in microseconds.
+// Short, because a transfer waits for the probe, and a loopback read takes only microseconds.
 constexpr absl::Duration kSilence = absl::Seconds(1);
 
-// The pattern on the host and on the GPU, and zeros on the GPU for it to be copied over.
+// A test's buffers: the pattern on the host, a copy of it on the GPU, and a zeroed GPU target.
 struct Bench {
   Slice pattern;
   Slice source;

@@ -6,12 +6,12 @@
 
 namespace rdmad {
 
-// Has `port` read, through a loopback connection, from one part of the GPU's memory into another,
-// and compares the bytes (LOUD). Registering proves too little: behind PCIe ACS that succeeds, and
-// then no byte arrives. Blocks.
+// Tests GPUDirect: makes `port` read from one part of the GPU's memory into another, through a
+// loopback connection, and compares the bytes (LOUD). Registration alone proves too little: behind
+// PCIe ACS it succeeds, and then no byte arrives. Blocks.
 absl::Status ProveGpuDirect(Port& port, const std::shared_ptr<Gpu>& gpu, GpuDirect method);
 
-// Copies a pattern to the GPU, and has the kernel copy and hash it. Blocks.
+// Tests the GPU: uploads a pattern, and checks that the kernel copies and hashes it right. Blocks.
 absl::Status ProveGpu(const std::shared_ptr<Gpu>& gpu);
 
 }  // namespace rdmad

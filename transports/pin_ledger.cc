@@ -12,12 +12,13 @@
 namespace rdmad {
 namespace {
 
-// The pack pool alone is this large.
+// The daemon's pool for packing pieces needs this much alone, so a lower limit allows no transfer.
 constexpr uint64_t kUselessLimitBytes = 64 * kMiB;
 
-// Nothing if there is no limit, or if this process may exceed it. Whether CAP_IPC_LOCK counts
-// depends on the user namespace, so this finds out by trying, on pages that never exist. mlock
-// would not do: older kernels refuse it such pages whatever the limit.
+// Returns RLIMIT_MEMLOCK, or nullopt if there is no limit or this process may exceed it. Whether
+// CAP_IPC_LOCK applies depends on the user namespace, so this tries to lock an oversized PROT_NONE
+// range, which allocates nothing. It uses MAP_LOCKED, because older kernels refuse mlock on such a
+// range whatever the limit.
 std::optional<uint64_t> BindingLimit() {
   rlimit limit = {};
   if (getrlimit(RLIMIT_MEMLOCK, &limit) != 0 || limit.rlim_cur > 16 * kTiB) return std::nullopt;

@@ -15,17 +15,18 @@ namespace rdmad {
 // process, so a segment on eight NICs counts eight times against RLIMIT_MEMLOCK. Thread-safe.
 class PinLedger : public std::enable_shared_from_this<PinLedger> {
  public:
-  // `budget_bytes` is the most that any one port may be asked to register.
+  // `budget_bytes` is the most memory that any one port may be asked to register.
   explicit PinLedger(uint64_t budget_bytes) : budget_bytes_(budget_bytes) {}
 
-  // Before one of `ports` is opened: an error if the limit is too low for any real model, and a
-  // warning in `info` if it could be reached.
+  // Checks RLIMIT_MEMLOCK before one of `ports` ports is opened. Returns an error if the limit is
+  // too low for any real model, and adds a warning to `info` if the daemon could reach it.
   absl::Status CheckLimit(size_t ports, PortInfo& info) const;
 
   // Counts bytes that are about to be pinned, for as long as the result lives.
   std::shared_ptr<void> Book(uint64_t size_bytes);
 
-  // Marks a registration's failure for want of room as the limit's, if there is one in force.
+  // Takes the error of a registration that ran out of room. If RLIMIT_MEMLOCK binds this process,
+  // names that limit as the cause.
   absl::Status BlameLimit(const absl::Status& error) const;
 
  private:
@@ -33,7 +34,8 @@ class PinLedger : public std::enable_shared_from_this<PinLedger> {
   std::atomic<uint64_t> pinned_bytes_ = 0;
 };
 
-// For a call that makes a queue, which is pinned memory too.
+// Returns the error for a failed `call` that creates a queue. Queues are pinned memory too, so
+// RLIMIT_MEMLOCK may be the cause.
 absl::Status ExplainQueueFailure(int error_number, const char* call);
 
 }  // namespace rdmad

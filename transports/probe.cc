@@ -15,7 +15,7 @@ namespace {
 
 constexpr uint64_t kSpeedReadsInFlight = 8;
 
-// What a signature adds to each of eight bytes in turn.
+// The signature's eight bytes. Shift `i % 8` is added to byte `i` of the pattern.
 using Shifts = std::array<uint64_t, 8>;
 
 Shifts ShiftsOf(uint64_t signature) {
@@ -26,10 +26,10 @@ Shifts ShiftsOf(uint64_t signature) {
 
 constexpr size_t kRampBytes = 251;  // A prime, so that no packet size shares the period.
 
-// What the pattern repeats.
+// One period of the pattern.
 using Period = std::array<std::byte, kRampBytes * Shifts().size()>;
 
-// Never zero, so that an untouched byte shows.
+// No byte of the pattern is zero, so a byte that a read did not write is detected.
 Period PeriodOf(const Shifts& shifts) {
   Period period;
   for (size_t i = 0; i < period.size(); ++i) {
@@ -142,7 +142,7 @@ absl::StatusOr<double> MeasureSpeed(Port& port, Channel& channel, const RemoteSl
   while (reads < kSpeedReadsInFlight)
     in_flight.push_back(StartRead(channel, pattern, slot(reads++)));
   for (; !in_flight.empty(); in_flight.pop_front()) {
-    // A quarantined read never reports.
+    // Wait with a limit, because a quarantined read never completes. See ReadSource::Quarantine.
     if (in_flight.front().wait_for(absl::ToChronoSeconds(6 * kDefaultStallTimeout)) !=
         std::future_status::ready) {
       return DeadlineExceeded("a test transfer never finished");

@@ -13,22 +13,22 @@ namespace rdmad {
 inline constexpr uint64_t kProbeBytes = 32 * kKiB;
 inline constexpr uint64_t kSpeedProbeBytes = 2 * kMiB;
 
-// Makes the pattern that readers probe for. Each daemon has its own `signature`, so that a reader
-// which reaches the wrong daemon can tell, even if addresses and keys happen to be equal.
+// Makes the pattern that readers fetch as a test. Each daemon has its own `signature`, so that a
+// reader notices if it reaches the wrong daemon, even when addresses and keys happen to be equal.
 absl::StatusOr<Slice> NewProbePattern(uint64_t size_bytes, uint64_t signature = 0);
 
-// Starts to read a holder's pattern through a connected `channel`, which came from `port`. Blocks
-// until then; `done` gets the verdict. The caller keeps the channel alive meanwhile.
+// Starts to read a holder's pattern through `channel`, a connected channel of `port`. Blocks until
+// the read has started, and `done` gets the verdict. The caller keeps the channel alive until then.
 void Probe(Port& port, Channel& channel, const RemoteSlice& pattern, ReadDone done,
            uint64_t signature = 0);
 
-// Reads into a registered `target`, and aborts `channel` after `patience` of silence. Time that
-// `port` goes unattended is not silence, up to the stall timeout. Blocks.
+// Reads into a registered `target`, and aborts `channel` if no answer comes within `patience`. The
+// wait is extended by Port::TimeUnattended, by at most kDefaultStallTimeout. Blocks.
 absl::Status ReadOrGiveUp(const Port& port, Channel& channel, const RemoteSlice& source,
                           Slice target, absl::Duration patience);
 
-// Reads a pattern of kSpeedProbeBytes over and over for about `duration`, checks what arrived,
-// and returns the bytes a second. Blocks.
+// Reads a pattern of kSpeedProbeBytes repeatedly for about `duration`, checks what arrived, and
+// returns the speed in bytes per second. Blocks.
 absl::StatusOr<double> MeasureSpeed(Port& port, Channel& channel, const RemoteSlice& pattern,
                                     absl::Duration duration, uint64_t signature);
 

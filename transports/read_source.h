@@ -13,10 +13,10 @@
 
 namespace rdmad {
 
-// The part of a channel's contract that is the same on every transport: reads are handed over
-// from any thread, the first failure is final, a stall is a failure, and nothing is reported
-// before the hardware has let go. A subclass only moves the bytes. Nothing here allocates for a
-// read, unless more are waiting than ever before.
+// The part of a channel's contract that is the same on every transport: any thread may submit
+// reads, the first failure is final, a stall is a failure, and no failure is reported while the
+// hardware can still write. A subclass only moves the bytes. A read allocates nothing, unless more
+// reads are waiting than ever before.
 class ReadSource : public Poller::Source {
  public:
   struct Read {
@@ -28,7 +28,7 @@ class ReadSource : public Poller::Source {
   explicit ReadSource(absl::Duration stall_timeout) : stall_timeout_(stall_timeout) {}
   ~ReadSource() override { FailAll(Aborted("the port was closed")); }
 
-  // These three are thread-safe, and the last two take effect at the next step.
+  // backlog_bytes, Submit and Abort are thread-safe. Submit and Abort take effect at the next Step.
   uint64_t backlog_bytes() const { return backlog_bytes_; }
   void Submit(Read read) {
     backlog_bytes_ += read.target.size_bytes;
@@ -55,21 +55,21 @@ class ReadSource : public Poller::Source {
   }
 
  protected:
-  // Moves bytes without blocking, and says what to wait for.
+  // Moves bytes without blocking, and returns what to wait for.
   virtual absl::StatusOr<Poller::Next> Advance() = 0;
 
-  // After a failure, puts Quiesce off for as long as it returns true, up to the stall timeout.
+  // After a failure, Quiesce is delayed while this returns true, for at most the stall timeout.
   virtual bool IsDraining() { return false; }
 
-  // Makes sure that nothing more is written to any target. A subclass whose hardware writes on
-  // its own must also do this in its destructor.
+  // Ensures that nothing more is written to any target. A subclass whose hardware writes
+  // asynchronously must also do this in its destructor.
   virtual void Quiesce() = 0;
 
   // Unfinished reads, oldest first.
   RingQueue<Read>& reads() { return reads_; }
 
-  // For when the hardware may still write. The caller would reuse the targets as soon as it heard
-  // of a failure, so it never does: the reads, and their memory, are kept for good (PINNED).
+  // Leaks the unfinished reads and their memory, for when the hardware cannot be stopped. Their
+  // callbacks never run, because a caller would reuse its target on hearing of a failure (PINNED).
   void Quarantine() {
     std::ignore = std::make_unique<RingQueue<Read>>(std::move(reads_)).release();
   }
@@ -78,7 +78,7 @@ class ReadSource : public Poller::Source {
 
   void FinishOldest() {
     backlog_bytes_ -= reads_.front().target.size_bytes;
-    ReadDone done = reads_.Pop().done;  // Lets go of the target first.
+    ReadDone done = reads_.Pop().done;  // Drops the target before the callback runs.
     std::move(done)(absl::OkStatus());
   }
 

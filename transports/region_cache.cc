@@ -12,15 +12,18 @@
 namespace rdmad {
 namespace {
 
-// A chunk has missed its turn once it is idle for twice the longest gap between its uses, or this.
+// A chunk is overdue once `idle >= min(2 * longest gap between its uses, kLongestTurn)`. The cap
+// keeps one long pause from protecting a chunk for ever.
 constexpr absl::Duration kLongestTurn = absl::Minutes(30);
 
-// After a refusal, an eighth of what the NIC held is given back for others to use. Their needs
-// change, so more is tried after this long.
+// After the NIC refuses a registration, the limit becomes 7/8 of the pages then registered, which
+// leaves room for other programs such as NCCL. Their needs change, so the limit is forgotten after
+// kRefusalMemory.
 constexpr uint64_t kGivenBackDivisor = 8;
 constexpr absl::Duration kRefusalMemory = absl::Minutes(10);
 
-// A NIC's table takes an entry for each page, if all of a region's are of one size.
+// Returns how many entries the range takes in a NIC's page table: one for each page. Huge pages
+// count as such only if the whole region has them.
 uint64_t CountPages(const Slice& range, bool is_evictable) {
   if (range.segment->gpu() != nullptr) return CeilDiv(range.size_bytes, kGpuPageBytes);
   const bool is_huge = is_evictable && TakeHugePages(range.bytes());
@@ -30,14 +33,14 @@ uint64_t CountPages(const Slice& range, bool is_evictable) {
 }  // namespace
 
 absl::Status RegistrationError(int error_number, const char* call) {
-  // eRDMA says EIO when its table is full, and a kernel says EPERM when no memory may be locked.
+  // eRDMA returns EIO when its table is full. The kernel returns EPERM if no memory may be locked.
   constexpr auto kOutOfRoom = std::to_array({ENOMEM, EAGAIN, ENOSPC, EIO, EPERM});
   const absl::Status error = ErrnoError(error_number, call);
   return std::ranges::count(kOutOfRoom, error_number) > 0 ? ResourceExhausted("%s", error.message())
                                                           : Unavailable("%s", error.message());
 }
 
-// With what is being registered.
+// The totals include registrations that are in progress.
 struct RegionCache::Totals {
   std::atomic<uint64_t> regions = 0;
   std::atomic<uint64_t> pages = 0;
@@ -45,7 +48,8 @@ struct RegionCache::Totals {
 };
 
 struct RegionCache::Region {
-  std::shared_ptr<void> booking;  // First, so that the room is counted until the NIC has let go.
+  // First, so that it is destroyed last, after the NIC has released the region.
+  std::shared_ptr<void> booking;
   std::shared_ptr<const void> mapping;
   MemoryRegion memory;
 };
@@ -56,14 +60,14 @@ struct RegionCache::Chunk {
     last_used = now;
   }
 
-  std::shared_ptr<const Region> region;  // It is held if there is another reference.
+  std::shared_ptr<const Region> region;  // In use, and not evictable, while other references exist.
   bool is_being_made = false;
-  uint64_t pages = 0;  // Zero until they are counted.
+  uint64_t pages = 0;  // Zero until the pages have been counted.
   std::optional<absl::Time> last_used;
   absl::Duration longest_gap;
 };
 
-// A segment's chunks. The segment owns it.
+// One segment's chunks. The segment owns the table.
 struct RegionCache::Table {
   ~Table() {
     for (const Chunk& chunk : chunks) {
@@ -71,7 +75,7 @@ struct RegionCache::Table {
     }
   }
 
-  // The first that a slice touches, and one past the last.
+  // Returns the first chunk that `slice` touches, and one past the last.
   std::pair<size_t, size_t> Cover(const Slice& slice) const {
     if (slice.size_bytes == 0) return {};
     return {slice.offset_bytes / chunk_bytes,
@@ -105,7 +109,7 @@ struct RegionCache::Request {
   Need need = Need::kNow;
 };
 
-// Letting go of either may deregister memory, which must not be done under the lock.
+// References to drop after unlocking, because dropping them may deregister memory.
 struct RegionCache::Evicted {
   std::shared_ptr<const Region> region;  // Null if there was none to evict.
   std::vector<std::shared_ptr<Table>> tables;
@@ -248,7 +252,8 @@ absl::StatusOr<std::shared_ptr<const RegionCache::Region>> RegionCache::ObtainCh
   return made;
 }
 
-// The NIC may have less room than it seemed to. It is asked once more, if some can be made.
+// Registers a chunk. If the NIC refuses for lack of room, lowers the page limit and tries once
+// more.
 absl::StatusOr<std::shared_ptr<const RegionCache::Region>> RegionCache::Make(
     const Request& request) {
   const Slice& range = request.range;
@@ -299,7 +304,7 @@ absl::StatusOr<std::shared_ptr<void>> RegionCache::Admit(const Request& request)
   });
 }
 
-// Takes the one that has been idle longest.
+// Evicts the unused chunk that has been idle longest.
 RegionCache::Evicted RegionCache::EvictOne(bool only_overdue) {
   const absl::Time now = spec_.now();
   Evicted evicted;
@@ -353,8 +358,10 @@ void RegionCache::ListAhead(const Table& table, const SegmentRef& successor, Seg
       continue;
     jobs.emplace_back(
         [cache = shared_from_this(), range = table.RangeOf(successor, i), method = table.method] {
-          cache->Obtain(range, method, Need::kLater).IgnoreError();  // Its first use will say why.
-          if (range.segment->discarded()) range.segment->Discard();  // This has taken pages again.
+          // The first real use retries, and reports any error.
+          cache->Obtain(range, method, Need::kLater).IgnoreError();
+          // Registering allocated its pages again.
+          if (range.segment->discarded()) range.segment->Discard();
         });
   }
 }

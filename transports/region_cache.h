@@ -16,28 +16,30 @@
 
 namespace rdmad {
 
-// A range of memory as a NIC knows it.
+// A range of memory that is registered with a NIC.
 struct MemoryRegion {
-  uint64_t remote_address = 0;  // What peers call its first byte.
+  uint64_t remote_address = 0;  // The address by which peers name the first byte.
   uint64_t remote_key = 0;
   uint32_t local_key = 0;      // For verbs.
   void* descriptor = nullptr;  // For libfabric.
   std::shared_ptr<void> handle;
 };
 
-// For a `call` that refused to register memory.
+// Converts the errno of a `call` that failed to register memory. Lack of room is
+// RESOURCE_EXHAUSTED.
 absl::Status RegistrationError(int error_number, const char* call);
 
-// One port's registrations.
+// One port's memory registrations. Thread-safe.
 //
-// Host memory that clients are lent is registered in *chunks*, each when it is first needed. So
-// many threads can work on one segment, and a NIC that cannot hold all of it can hold some. A chunk
-// stays registered until its segment goes, or it is evicted to make room. The daemon's own pools,
-// and GPU memory, take few of a NIC's pages: they are always let in, and never evicted.
+// Host segments that are lent to clients are registered in chunks, each when it is first needed. So
+// many threads can register one segment, and a NIC that cannot hold a whole segment can hold part
+// of it. A chunk stays registered until its segment is destroyed, or it is evicted to make room.
+// The daemon's own pools and GPU memory take few of a NIC's page entries, so they are always
+// admitted and never evicted.
 //
-// A loop goes through its chunks in turn, so evicting the least recently used would evict each just
-// before its next use. Only a chunk that has missed its turn is evicted, and otherwise the newcomer
-// is refused. Thread-safe.
+// A training loop uses its chunks cyclically, so LRU would evict each chunk just before its next
+// use. Instead only an overdue chunk is evicted: one that has been idle for much longer than its
+// usual gap between uses. If no chunk is overdue, the new chunk is refused.
 class RegionCache : public std::enable_shared_from_this<RegionCache> {
  public:
   struct Spec {
@@ -45,32 +47,34 @@ class RegionCache : public std::enable_shared_from_this<RegionCache> {
     RegionLimits limits;
     std::shared_ptr<PinLedger> ledger;
 
-    // Registers a range. `method` is for one on a GPU. Blocks, and runs on several threads at once.
+    // Registers a range. `method` is set for a range on a GPU. Blocks, and may run on several
+    // threads at once.
     std::function<absl::StatusOr<MemoryRegion>(const Slice&, std::optional<GpuDirect> method)> make;
 
-    // Is given the mapping of a segment that has gone, for a provider that may still be using it.
+    // Receives the mapping of a destroyed segment, to keep for a provider that may still be using
+    // it.
     std::function<void(std::shared_ptr<const void>)> on_orphaned;
 
     std::function<absl::Time()> now = MonotonicNow;
   };
 
-  // Where a read may put its bytes.
+  // The local key for the target of a read.
   struct LocalKey {
     uint32_t key = 0;
     void* descriptor = nullptr;
-    uint64_t size_bytes = 0;  // From the offset that was asked about to the end of its region.
+    uint64_t size_bytes = 0;  // From the requested offset to the end of its region.
   };
 
   explicit RegionCache(Spec spec);
 
-  // These are Port's methods of the same names.
+  // These implement the Port methods of the same names.
   absl::StatusOr<Hold> Register(const Slice& slice, std::optional<GpuDirect> method = {});
   Hold FindRegistered(const Slice& slice);
   absl::StatusOr<Grant> Expose(const Slice& slice);
   std::map<std::string, std::string> Usage() const;
   std::optional<Finding> FindShortage() const;
 
-  // Nothing if that byte is not registered. Never blocks.
+  // Returns nullopt if the byte at `offset_bytes` is not registered. Never blocks.
   std::optional<LocalKey> FindLocalKey(const Segment& segment, uint64_t offset_bytes) const;
 
  private:
@@ -82,7 +86,7 @@ class RegionCache : public std::enable_shared_from_this<RegionCache> {
   struct Request;
   struct Evicted;
 
-  // Whether a request may evict for its own sake. One that is ahead of need may not.
+  // Only a kNow request may evict to make room for itself. kLater registers ahead of need.
   enum class Need : uint8_t { kNow, kLater };
 
   absl::StatusOr<std::shared_ptr<Held>> Obtain(const Slice& slice, std::optional<GpuDirect> method,
@@ -106,12 +110,12 @@ class RegionCache : public std::enable_shared_from_this<RegionCache> {
   std::vector<std::weak_ptr<Table>> evictable_ ABSL_GUARDED_BY(mutex_);
   uint64_t evictions_ ABSL_GUARDED_BY(mutex_) = 0;
 
-  // What the NIC's last refusal showed of its room, and until when that is believed.
+  // The page limit inferred from the NIC's last refusal, and when that estimate expires.
   uint64_t learnt_pages_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::Time learnt_until_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
   absl::Status refusal_ ABSL_GUARDED_BY(mutex_);
 
-  // Why a chunk that was needed last went without, and when.
+  // The most recent failure to register a chunk that was needed, and its time.
   absl::Status shortage_ ABSL_GUARDED_BY(mutex_);
   absl::Time shortage_at_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
 };

@@ -8,17 +8,18 @@
 namespace rdmad {
 namespace {
 
-// Quick to register, and a small part of any NIC's table.
+// A chunk of this size is quick to register, and is a small part of any NIC's page table.
 constexpr uint64_t kLargestChunkBytes = 1 * kGiB;
 constexpr uint64_t kLeastChunksInRegion = 32;
 
-// Users of both EFA and eRDMA have run out at about this many, whatever the largest region.
+// Users of both EFA and eRDMA report running out at about this many pages, whatever the device says
+// its largest region is.
 constexpr uint64_t kPagesOfCappedTable = 24'000'000;
 
 }  // namespace
 
-// The NIC is shared with NCCL, which needs many regions and few pages. So half of the regions are
-// left to others, and a quarter of the pages.
+// The NIC is shared with NCCL, which needs many regions and few pages. So leave half of the
+// regions, and a quarter of the pages, to other programs.
 RegionLimits RegionLimits::Of(uint64_t max_region_bytes, uint64_t max_regions, bool caps_pages) {
   const uint64_t region_pages = std::max<uint64_t>(max_region_bytes / kPageBytes, 1);
   RegionLimits limits = {.region_bytes = region_pages * kPageBytes,

@@ -7,8 +7,8 @@
 
 namespace rdmad {
 
-// A first-in, first-out queue that allocates only to become longer than it has ever been, where a
-// std::deque does so every few elements. Growing moves the elements.
+// A FIFO queue that allocates only when it grows beyond its largest size so far. A std::deque
+// allocates every few elements. Growing moves the elements.
 template <typename T>
 class RingQueue {
  public:
@@ -23,7 +23,7 @@ class RingQueue {
   bool empty() const { return size_ == 0; }
   size_t size() const { return size_; }
 
-  // Counted from the oldest.
+  // Index 0 is the oldest element.
   T& operator[](size_t index) { return slots_[SlotOf(index)]; }
   T& front() { return slots_[first_]; }
 
@@ -32,7 +32,7 @@ class RingQueue {
     slots_[SlotOf(size_++)] = std::move(value);
   }
 
-  // Takes the oldest. Its slot keeps what a move leaves behind.
+  // Removes and returns the oldest element. Its slot keeps the moved-from value.
   T Pop() {
     --size_;
     return std::move(slots_[std::exchange(first_, SlotOf(1))]);
@@ -50,7 +50,7 @@ class RingQueue {
     first_ = 0;
   }
 
-  std::vector<T> slots_;  // None, or a power of two.
+  std::vector<T> slots_;  // Its size is zero or a power of two.
   size_t first_ = 0;
   size_t size_ = 0;
 };

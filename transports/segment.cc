@@ -24,7 +24,7 @@ constexpr size_t kMaxNumaNodes = 1024;
 }  // namespace
 
 absl::StatusOr<SegmentRef> Segment::Create(uint64_t id, uint64_t size_bytes) {
-  // The daemon's own pools are few, and peers need them.
+  // Exempt the daemon's own pools from the descriptor limit: they are few, and peers need them.
   if (id != kUnlisted) RDMAD_RETURN_IF_ERROR(CheckDescriptorsFor(DescriptorUse::kSegment));
   UniqueFd fd(memfd_create("rdmad-segment", MFD_CLOEXEC | MFD_ALLOW_SEALING));
   if (!fd.valid()) return ErrnoError(errno, "memfd_create");
@@ -81,7 +81,7 @@ int Segment::FindNumaNode() const {
   return rc == 0 ? node : -1;
 }
 
-// A sandbox may refuse.
+// Failure is ignored, because a sandbox may refuse mbind.
 void Segment::PreferNumaNode(int node) {
   std::bitset<kMaxNumaNodes> mask;
   if (node < 0 || std::cmp_greater_equal(node, mask.size())) return;
@@ -140,9 +140,9 @@ absl::StatusOr<Segment::Registration> Segment::FindOrMake(
   return registration;
 }
 
-// What a since-restarted NIC left behind still counts against the locked-memory limit.
+// Drops the registrations of ports that have since closed. They still count against RLIMIT_MEMLOCK.
 void Segment::DropOrphans() {
-  std::vector<Entry> orphans;  // Unpinning is slow, so they go after the lock does.
+  std::vector<Entry> orphans;  // Destroyed after unlocking, because unpinning is slow.
   const MutexLock lock(entries_mutex_);
   const auto tail =
       std::ranges::partition(entries_, [](const Entry& entry) { return !entry.nic.expired(); });

@@ -20,24 +20,24 @@ namespace rdmad {
 
 class Segment;
 
-// Whoever may still read or write a segment holds one of these, and the segment is not reused
-// until the last is gone (PINNED).
+// Anything that may still read or write a segment holds a SegmentRef. The segment is not reused
+// until the last reference is gone (PINNED).
 using SegmentRef = std::shared_ptr<Segment>;
 
-// What a GPU's memory is allocated in.
+// The granularity of GPU allocations.
 inline constexpr uint64_t kGpuPageBytes = 2 * kMiB;
 
 // Memory that clients can map and NICs can reach. On the host it is a memfd, sealed against
 // resizing so that no client can make the daemon fault. Thread-safe.
 class Segment {
  public:
-  // The ID of a pool or a probe, which no client is lent.
+  // The ID of segments that are never lent to a client, such as pools and probes.
   static constexpr uint64_t kUnlisted = 0;
 
   // Pages are allocated when first touched.
   static absl::StatusOr<SegmentRef> Create(uint64_t id, uint64_t size_bytes);
 
-  // This and destroying the result block.
+  // Blocks. Destroying the result blocks too.
   static absl::StatusOr<SegmentRef> CreateOnGpu(uint64_t id, uint64_t size_bytes,
                                                 std::shared_ptr<Gpu> gpu);
 
@@ -46,31 +46,33 @@ class Segment {
           std::shared_ptr<GpuMemory> memory);
 
   uint64_t id() const { return id_; }
-  int fd() const { return fd_.get(); }  // Of host memory.
+  int fd() const { return fd_.get(); }  // Valid only for host memory.
   std::byte* data() const { return data_; }
   uint64_t size_bytes() const { return size_bytes_; }
 
-  // Null and empty for host memory. Otherwise the CPU cannot follow data().
+  // Null for host memory. If not null, data() is a device address, which the CPU cannot access.
   const std::shared_ptr<Gpu>& gpu() const { return gpu_; }
   std::string gpu_uuid() const { return gpu_ == nullptr ? "" : gpu_->info().uuid; }
   GpuMemory& gpu_memory() const { return *gpu_memory_; }
 
-  // Keeps the addresses valid, though not their contents, after the segment is gone.
+  // Keeps the addresses mapped after the segment is destroyed. Their contents may change.
   std::shared_ptr<const void> KeepMapped() const;
 
-  // Where most likely its pages are, or -1 if the system does not say. May allocate one.
+  // Returns the NUMA node of the middle page, or -1 if it is unknown. May allocate that page.
   int FindNumaNode() const;
 
-  // A descriptor for a client. A read-only one of host memory cannot be mapped for writing.
+  // Returns a descriptor for a client. For host memory, a read-only one cannot be mapped writable.
   absl::StatusOr<UniqueFd> Share(Access access) const;
 
-  // These two are hints, for the pages that it has yet to take. The second is for Populate.
+  // Hints the NUMA node for pages that are not allocated yet.
   void PreferNumaNode(int node);
+
+  // Hints that Populate should use huge pages.
   void PreferHugePages() { prefers_huge_pages_ = true; }
   bool prefers_huge_pages() const { return prefers_huge_pages_; }
 
-  // Allocates the host pages from that offset on. They count against the control group that first
-  // takes them. Slow.
+  // Allocates the host pages from `from_bytes` on. Slow. Pages are charged to the cgroup of the
+  // process that allocates them.
   absl::Status Populate(uint64_t from_bytes = 0);
   bool populated(uint64_t from_bytes = 0) const { return from_bytes >= populated_from_bytes_; }
 
@@ -90,12 +92,12 @@ class Segment {
     return std::static_pointer_cast<T>(*made);
   }
 
-  // What would register `successor`, which is of the same loop, wherever this is registered. Each
-  // job blocks, and they can run side by side.
+  // Returns jobs that register `successor`, a later segment of the same training loop, with each
+  // NIC that this segment is registered with. The jobs block, and may run in parallel.
   using Jobs = std::vector<std::function<void()>>;
   Jobs ListRegistrationsFor(const SegmentRef& successor) const;
 
-  // For a NIC to add its own to that list.
+  // Adds a callback through which a NIC contributes its jobs to ListRegistrationsFor.
   using Precedent = std::function<void(const SegmentRef& successor, Jobs& jobs)>;
   void AddPrecedent(Precedent precedent);
 
@@ -127,11 +129,11 @@ class Segment {
   std::atomic<bool> prefers_huge_pages_ = false;
   std::atomic<bool> discarded_ = false;
   std::atomic<uint64_t> populated_from_bytes_ = size_bytes_;
-  Mutex populate_mutex_;  // Guards no data: one thread at a time takes pages.
+  Mutex populate_mutex_;  // Guards no data: lets one thread at a time allocate pages.
   Mutex register_mutex_;  // Guards no data: it lets one registration be made at a time.
   mutable Mutex entries_mutex_;
   std::vector<Precedent> precedents_ ABSL_GUARDED_BY(entries_mutex_);
-  // Last, so that NICs let go before the memory is unmapped.
+  // Last, so that the NICs deregister before the memory is unmapped.
   std::vector<Entry> entries_ ABSL_GUARDED_BY(entries_mutex_);
 };
 
@@ -146,7 +148,7 @@ struct Slice {
   std::byte* data() const { return segment->data() + offset_bytes; }
   std::span<std::byte> bytes() const { return {data(), size_bytes}; }
 
-  // Any two numbers are safe to ask about, and Part takes those that it contains.
+  // Cannot overflow. Part requires a range that this accepts.
   bool Contains(uint64_t start, uint64_t size) const {
     return start <= size_bytes && size <= size_bytes - start;
   }

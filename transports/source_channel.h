@@ -10,10 +10,10 @@
 namespace rdmad {
 
 // A channel made of one or more lanes, such as TCP streams or queue pairs. Each read goes to the
-// lane with the least left to do, so lanes of unequal speed all stay busy.
+// lane with the smallest backlog, so lanes of unequal speed all stay busy.
 class SourceChannel : public Channel {
  public:
-  // Has a source take a step soon, on a thread that the port owns.
+  // Schedules a Step of the source, on a thread that the port owns.
   using Wake = std::function<void(std::shared_ptr<ReadSource>)>;
 
   explicit SourceChannel(std::shared_ptr<const Port> port) : port_(std::move(port)) {}
@@ -23,7 +23,7 @@ class SourceChannel : public Channel {
   void Abort(const absl::Status& cause) final;
 
  protected:
-  // From here on, only the port's thread may touch the source.
+  // After this call, only the port's thread may touch `source`.
   void AddLane(std::shared_ptr<ReadSource> source, Wake wake);
 
  private:

@@ -4,8 +4,8 @@
 
 namespace rdmad {
 
-// A kind of NIC, and the few ways in which it must be treated differently. Everything else about
-// a device is asked of it, or found out by trying.
+// A kind of NIC, and its few special cases. Everything else about a device is queried from it, or
+// found by trying.
 struct NicFamily {
   const char* name;
   bool is_efa = false;
@@ -13,11 +13,11 @@ struct NicFamily {
   bool is_software = false;
   bool reports_true_speed = true;
   bool lacks_dma_buf = false;
-  bool caps_pages = false;  // Its regions share one table of pages, which large models can fill.
+  bool caps_pages = false;  // Its regions share one page table, which large models can fill.
 };
 
-// Goes by driver and PCI ID, before anything is created on the device. Names mean nothing, since
-// udev changes them, and GUIDs can be zero.
+// Classifies by driver and PCI ID, before anything is created on the device. Names are no use,
+// because udev changes them, and GUIDs can be zero.
 const NicFamily& Classify(const SysfsDevice& device);
 
 }  // namespace rdmad

@@ -28,13 +28,13 @@ absl::Status CheckDeviceNode(const SysfsDevice& device) {
                   ErrnoError(error, "sysfs lists it, but " + path));
 }
 
-// What libibverbs alone can say of a device.
+// Describes a device that sysfs does not list, from what libibverbs reports.
 SysfsDevice StandInFor(const verbs::Library& library, ibv_device* listed) {
   const verbs::Handle<ibv_context> context(library.open_device(listed), library.close_device);
   ibv_device_attr limits = {.phys_port_cnt = 1};
   if (context != nullptr) library.query_device(context.get(), &limits);
   SysfsDevice device = {.name = listed->name};
-  constexpr uint32_t kAmazon = 0x1D0F;  // EFA reports its PCI vendor here, as few others do.
+  constexpr uint32_t kAmazon = 0x1D0F;  // Unlike most devices, EFA reports its PCI vendor here.
   if (limits.vendor_id == kAmazon) device.pci_vendor = kAmazon;
   for (int port = 1; port <= limits.phys_port_cnt; ++port) device.ports.push_back({port});
   return device;

@@ -14,18 +14,18 @@
 
 namespace rdmad {
 
-// One port of an RDMA device, as far as can be told without creating anything on it.
+// What is known about one port of an RDMA device without creating anything on it.
 struct RdmaPort {
   std::string device;
   int number = 1;
   const NicFamily* family = nullptr;
   bool has_rc_queue_pairs = true;
-  absl::Status obstacle;  // Why no transport may open it.
+  absl::Status obstacle;  // If not OK, why no transport may open the port.
   PortInfo info;
 };
 
-// Sets sysfs, /dev/infiniband and libibverbs' list side by side, and explains each difference.
-// libibverbs leaves out whatever it cannot drive, mostly without a word. Thread-safe.
+// Compares sysfs, /dev/infiniband and libibverbs' device list, and explains each difference.
+// libibverbs omits the devices that it cannot drive, usually silently. Thread-safe.
 class Inventory {
  public:
   // May fork: see ChildTrial.
@@ -34,14 +34,14 @@ class Inventory {
   const DeviceFilter& filter() const { return filter_; }
   const absl::StatusOr<std::shared_ptr<const verbs::Library>>& library() const { return library_; }
 
-  // Each looks afresh, and blocks.
+  // List and Find scan the devices again at each call, and block.
   std::vector<RdmaPort> List();
   absl::StatusOr<RdmaPort> Find(const std::string& port_name);
 
-  // For a port that verbs does not drive. It opens the device for a moment.
+  // For a port that the verbs transport does not drive. Opens the device briefly.
   absl::StatusOr<RegionLimits> FindRegionLimits(const RdmaPort& port) const;
 
-  // How many ports may come to pin each segment. At least one.
+  // Returns how many ports may end up pinning each segment, and at least one.
   size_t CountOpenable();
 
  private:
@@ -53,7 +53,10 @@ class Inventory {
 
   const DeviceFilter filter_;
   const absl::StatusOr<std::shared_ptr<const verbs::Library>> library_ = verbs::Library::Load();
-  std::optional<ChildTrial> listing_;  // Only its standard error tells of an ABI mismatch.
+
+  // Lists the devices in a child, because libibverbs reports an ABI mismatch only on standard
+  // error.
+  std::optional<ChildTrial> listing_;
 };
 
 }  // namespace rdmad

@@ -120,7 +120,7 @@ std::optional<Bond> FindBond(const std::string& interface) {
     if (Bond bond = ReadBond(name); !bond.members.empty()) return bond;
     std::vector<std::string> lower = ListNames(ClassFolder("net") / name);
     std::erase_if(lower, [](const std::string& link) { return !link.starts_with(kLowerLink); });
-    if (lower.size() != 1) break;  // A bridge has many, and none of them need be the NIC's.
+    if (lower.size() != 1) break;  // A bridge has many lower links, and none need be the NIC's.
     name = lower.front().substr(kLowerLink.size());
   }
   return std::nullopt;

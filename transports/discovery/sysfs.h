@@ -1,7 +1,7 @@
 #pragma once
 
-// What the kernel says of the node's RDMA devices. It needs no privilege and no library. As in
-// libibverbs, SYSFS_PATH stands in for /sys.
+// What the kernel reports about the node's RDMA devices. Reading it needs no privilege and no
+// library. As in libibverbs, SYSFS_PATH overrides /sys.
 
 #include <cstdint>
 #include <optional>
@@ -25,15 +25,15 @@ struct SysfsDevice {
   std::string node_type;    // "CA", "RNIC" or "unspecified".
   std::string firmware;
   int numa_node = -1;
-  std::string uverbs;  // "uverbs3". Empty if the kernel offers it to no program.
+  std::string uverbs;  // Such as "uverbs3". Empty if the kernel offers no user-space access.
   std::string abi_version;
   std::vector<SysfsPort> ports;
 };
 
-// In the order in which people count: mlx5_2 comes before mlx5_10.
+// Sorted naturally: mlx5_2 comes before mlx5_10.
 std::vector<SysfsDevice> ListSysfsDevices();
 
-// One line from under a port's folder, such as "gid_attrs/types/3". Empty if it cannot be read.
+// Reads one line of a port's file, such as "gid_attrs/types/3". Empty if it cannot be read.
 std::string ReadPortAttribute(const std::string& device, int port, const std::string& attribute);
 
 struct Bond {
@@ -45,14 +45,14 @@ struct Bond {
 
   std::string name;
   std::vector<Member> members;
-  bool one_at_a_time = false;  // The others only stand by.
+  bool one_at_a_time = false;  // An active-backup bond.
 };
 
-// The bond that a network interface is, or is stacked on as a VLAN or a macvlan. The kernel hides
-// one that is in another network namespace.
+// Returns the bond that a network interface is, or is stacked on as a VLAN or a macvlan. A bond in
+// another network namespace is not visible.
 std::optional<Bond> FindBond(const std::string& interface);
 
-// The kernel module that lets NICs reach GPU memory by address. Empty if none is loaded.
+// Returns the loaded kernel module that lets NICs reach GPU memory by address, or "" if none.
 std::string FindPeermemModule();
 
 bool NaturallyBefore(const std::string& a, const std::string& b);

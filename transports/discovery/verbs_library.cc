@@ -43,7 +43,7 @@ absl::StatusOr<std::shared_ptr<const Library>> Library::Load() {
   bind(library->port_state_str, "ibv_port_state_str");
   RDMAD_RETURN_IF_ERROR(Diagnose(Problem::kVerbsLibraryMissing, file.status()));
 
-  // The optional ones, oldest first, since nothing is bound after one that is missing.
+  // Bind the optional symbols oldest first, because nothing is bound after a missing symbol.
   void (*came_with_relaxed_ordering)() = nullptr;
   bind(came_with_relaxed_ordering, "ibv_reg_mr_iova2", "IBVERBS_1.8");
   library->knows_relaxed_ordering = came_with_relaxed_ordering != nullptr;
@@ -55,7 +55,7 @@ absl::StatusOr<std::shared_ptr<const Library>> Library::Load() {
 absl::StatusOr<DeviceList> DeviceList::Get(const Library& library) {
   int count = 0;
   ibv_device** devices = library.get_device_list(&count);
-  // ENOSYS is a kernel with no RDMA support, which is just one way of having no device.
+  // ENOSYS means a kernel with no RDMA support, which counts as having no device.
   if (devices == nullptr && errno != ENOSYS) return ErrnoError(errno, "ibv_get_device_list");
   return DeviceList({devices, library.free_device_list}, static_cast<size_t>(count));
 }

@@ -10,7 +10,7 @@
 
 namespace rdmad::verbs {
 
-// libibverbs. Posting and polling are inline in the real header, and need no symbol.
+// libibverbs, loaded at run time. Posting and polling are inline in its header, and need no symbol.
 struct Library {
   static absl::StatusOr<std::shared_ptr<const Library>> Load();
 
@@ -27,7 +27,7 @@ struct Library {
   decltype(&ibv_ack_async_event) ack_async_event;
   decltype(&ibv_alloc_pd) alloc_pd;
   decltype(&ibv_dealloc_pd) dealloc_pd;
-  ibv_mr* (*reg_mr)(ibv_pd*, void*, size_t, int);  // So is this.
+  ibv_mr* (*reg_mr)(ibv_pd*, void*, size_t, int);  // Also a macro in the header.
   decltype(&ibv_reg_dmabuf_mr) reg_dmabuf_mr;      // Null before rdma-core 34.
   decltype(&ibv_dereg_mr) dereg_mr;
   decltype(&ibv_create_comp_channel) create_comp_channel;
@@ -43,7 +43,8 @@ struct Library {
   decltype(&ibv_event_type_str) event_type_str;
   decltype(&ibv_port_state_str) port_state_str;
 
-  // From rdma-core 28 on, registering drops that flag if the kernel lacks it, and does not fail.
+  // Whether IBV_ACCESS_RELAXED_ORDERING is safe to pass. From rdma-core 28 on, registration drops
+  // the flag if the kernel lacks it, instead of failing.
   bool knows_relaxed_ordering = false;
 };
 
@@ -67,7 +68,7 @@ class DeviceList {
 
 absl::StatusOr<Handle<ibv_context>> OpenContext(const Library& library, const std::string& name);
 
-// Has reads of an event descriptor fail with EAGAIN instead of waiting.
+// Makes reads of an event descriptor fail with EAGAIN instead of waiting.
 absl::Status MakeNonBlocking(int fd);
 
 }  // namespace rdmad::verbs

@@ -24,7 +24,8 @@ void RemoveStaleGrants(const Path& folder) {
   }
 }
 
-// A grant may end on any thread, and removing its file may block. So this is handed to the port's.
+// Removes a grant's file when destroyed. A grant may end on any thread and unlink may block, so the
+// object is handed to the port's thread to destroy.
 class GrantFile final : public Poller::Source {
  public:
   GrantFile(Path path, SegmentRef segment) : path_(std::move(path)), segment_(std::move(segment)) {}
@@ -38,7 +39,7 @@ class GrantFile final : public Poller::Source {
   const SegmentRef segment_;
 };
 
-// Unlike other sources this blocks, and so has its thread to itself.
+// Unlike other sources this one blocks, so the port gives it a thread of its own.
 class FileReads final : public ReadSource {
  public:
   explicit FileReads(Path folder) : ReadSource(kDefaultStallTimeout), folder_(std::move(folder)) {}

@@ -17,7 +17,7 @@
 namespace rdmad::disk {
 namespace {
 
-// The disk starts on this much while the rest is still being copied.
+// Writeback starts after each this many bytes, so that the disk works while the rest is copied.
 constexpr uint64_t kFlushBytes = 16 * kMiB;
 
 absl::Status Failed(int error_number, const char* doing, const Path& path) {
@@ -47,7 +47,7 @@ absl::Status ReadFailed(int error_number, const Path& path) {
 
 absl::Status SyncFolder(const Path& folder) {
   const UniqueFd fd(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  // Some network and FUSE file systems have no way to, and no need.
+  // Some network and FUSE file systems cannot sync a folder, and do not need to.
   if (fd.valid() && (fsync(fd.get()) == 0 || errno == EINVAL || errno == ENOTSUP)) {
     return absl::OkStatus();
   }

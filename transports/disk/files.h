@@ -1,7 +1,7 @@
 #pragma once
 
-// Reading and writing in the store, with errors that name the path and the Problem. All of it
-// blocks. Nothing is mapped, so a file that shrinks or a disk that fills is never a signal.
+// File operations in the store, with errors that name the path and the Problem. All of them block.
+// Nothing is mapped, so a file that shrinks or a disk that fills cannot raise SIGBUS.
 
 #include <chrono>
 #include <cstddef>
@@ -23,7 +23,7 @@ class File {
   // Replaces any file of that name.
   static absl::StatusOr<File> Create(const Path& path);
 
-  // NOT_FOUND if there is none.
+  // Returns NOT_FOUND if there is no such file.
   static absl::StatusOr<File> Open(const Path& path);
 
   const Path& path() const { return path_; }
@@ -53,7 +53,7 @@ absl::Status MakeFolders(const Path& folder);
 // Atomic and durable. NOT_FOUND if there is no `from`.
 absl::Status Rename(const Path& from, const Path& to);
 
-// By its last change. False if that cannot be told.
+// Goes by the modification time. Returns false if that cannot be read.
 bool IsOlderThan(const Path& path, std::chrono::seconds age);
 
 // Sorted. A folder that does not exist is empty.

@@ -8,8 +8,8 @@
 namespace rdmad::libfabric {
 namespace {
 
-// Both addresses start with this and the name. The provider takes no length for a name, and reads
-// as much as its own have.
+// Both addresses start with this mark, then the endpoint's name. The name's length must be checked,
+// because the provider takes no length and reads as many bytes as its own names have.
 constexpr std::string_view kMark = "ofi2";
 
 struct HolderRecord {
@@ -19,7 +19,7 @@ struct HolderRecord {
   uint32_t padding = 0;
 };
 
-// Returns what follows the name.
+// Checks the mark, sets `name`, and returns the bytes that follow the name.
 absl::StatusOr<std::string> SplitName(const std::string& bytes, size_t name_bytes,
                                       std::string& name) {
   if (!bytes.starts_with(kMark) || bytes.size() < kMark.size() + name_bytes) {

@@ -29,7 +29,7 @@ constexpr int kEmulatedReadOption = FI_OPT_EFA_RNR_RETRY + 1;
 // An EFA name starts with a GID and a queue pair's number.
 constexpr size_t kEfaPlaceBytes = 18;
 
-// EFA's numbers for a peer that never answered, or whose handshake never finished.
+// EFA's error numbers for a peer that never answered, or whose handshake never finished.
 constexpr auto kEfaNeverAnswered = std::to_array({15, 4126});
 
 // Calls `open(T**)`, and gives the result to `handle`.
@@ -73,7 +73,7 @@ absl::StatusOr<std::unique_ptr<Endpoint>> Endpoint::Open(std::shared_ptr<const D
   std::unique_ptr<Endpoint> endpoint(new Endpoint(std::move(domain)));
   RDMAD_RETURN_IF_ERROR(endpoint->OpenQueues());
   RDMAD_RETURN_IF_ERROR(endpoint->Enable(depths));
-  // Until its first poll EFA has nowhere to receive, and turns peers away.
+  // Until its first poll, EFA has no receive buffers posted and rejects peers.
   RDMAD_RETURN_IF_ERROR(endpoint->Poll([](void*, const absl::Status&) {}));
   return endpoint;
 }
@@ -126,10 +126,10 @@ absl::Status Endpoint::Enable(Depths depths) {
   return absl::OkStatus();
 }
 
-// Left to itself, the provider would hide the lack of GPUDirect behind slow copies of its own.
+// Without this option, the provider would hide a lack of GPUDirect behind slow copies of its own.
 absl::Status Endpoint::RequirePeerToPeer() {
   if ((domain_->info->caps & FI_HMEM) == 0) return Unavailable("this libfabric offers no FI_HMEM");
-  constexpr int kCudaCallsPermitted = FI_OPT_FI_HMEM_P2P + 2;  // Since 1.18. It may be refused.
+  constexpr int kCudaCallsPermitted = FI_OPT_FI_HMEM_P2P + 2;  // Since 1.18. Failure is harmless.
   const bool permitted = false;
   fi_setopt(&get()->fid, FI_OPT_ENDPOINT, kCudaCallsPermitted, &permitted, sizeof(permitted));
   const int required = FI_HMEM_P2P_REQUIRED;
@@ -186,7 +186,8 @@ absl::Status Endpoint::Poll(absl::FunctionRef<void(void*, const absl::Status&)> 
     for (ssize_t i = 0; i < count; ++i) finished(entries[i].op_context, absl::OkStatus());
     if (count >= 0) continue;
 
-    // Later releases have more fields, and may fill them whatever release was asked for.
+    // Later releases have a larger struct, and may fill all of it whatever API version we asked
+    // for.
     std::array<fi_cq_err_entry, 2> room = {};
     const fi_cq_err_entry& failure = room.front();
     if (const ssize_t rc = fi_cq_readerr(completions_.get(), room.data(), 0); rc < 0) {
@@ -220,7 +221,7 @@ bool Endpoint::AskIfReadsAreNative() const {
   bool emulated = false;
   size_t size = sizeof(emulated);
   const int rc = fi_getopt(&get()->fid, FI_OPT_ENDPOINT, kEmulatedReadOption, &emulated, &size);
-  // 1.17 does not say. It obeys the variable, or aborts.
+  // 1.17 lacks the option. It either obeys the variable or aborts, so the variable is the answer.
   return rc == 0 ? !emulated : GetVariable(kDeviceRdmaVariable) == "1";
 }
 

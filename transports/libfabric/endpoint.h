@@ -15,10 +15,10 @@
 
 namespace rdmad::libfabric {
 
-// FI_MR_BASIC, which later headers deprecate: an old name for three bits at once.
+// FI_MR_BASIC, which later headers deprecate. It stands for three mode bits: see Domain::Needs.
 inline constexpr int kBasicMemoryMode = 1;
 
-// One NIC, open. Everything made from it keeps it alive.
+// One open NIC. Everything made from it keeps it alive.
 struct Domain {
   static absl::StatusOr<std::shared_ptr<const Domain>> Open(std::shared_ptr<const Library> library,
                                                             Info info);
@@ -27,7 +27,7 @@ struct Domain {
   bool is_efa() const;
   bool is_efa_1_17() const { return is_efa() && library->version() < FI_VERSION(1, 18); }
 
-  // What it means when a peer has never answered.
+  // The problem to report when a peer has never answered.
   Problem silence() const { return is_efa() ? Problem::kEfaUnreachable : Problem::kNoResponse; }
 
   std::shared_ptr<const Library> library;
@@ -35,16 +35,16 @@ struct Domain {
   Handle<fid_fabric> fabric;
   Handle<fid_domain> domain;
 
-  // Held for posting, polling, closing and changing peers. EFA has not always locked these against
-  // each other, and polling one queue walks lists that the whole domain shares.
+  // Held while posting, polling, closing or changing peers. Some EFA releases do not lock these
+  // against each other, and polling one queue walks lists that the whole domain shares.
   mutable Mutex mutex;
 };
 
-// A reliable datagram endpoint, with queues and an address vector of its own. On EFA it costs one
-// of a device's 256 queue pairs, and megabytes of packets. Thread-safe, but for Close.
+// A reliable datagram endpoint, with its own queues and address vector. On EFA it costs one of a
+// device's 256 queue pairs, and megabytes of packet buffers. Thread-safe, except for Close.
 class Endpoint {
  public:
-  // EFA pins a packet of 9 KB for each entry, by default thousands.
+  // Queue sizes. EFA pins a 9 KB packet for each entry, and its defaults are in the thousands.
   struct Depths {
     size_t send = 0;
     size_t receive = 0;
@@ -59,37 +59,40 @@ class Endpoint {
   const std::shared_ptr<const Domain>& shared_domain() const { return domain_; }
   fid_ep* get() const { return endpoint_.get(); }
 
-  // Opaque bytes for another endpoint's AddPeer, all of the same length.
+  // Opaque bytes for another endpoint's AddPeer. All of a provider's names have the same length.
   const std::string& name() const { return name_; }
 
-  // The part of a name that a later endpoint may get again.
+  // Returns the peer's *place*: the part of its name that a later endpoint may reuse. On EFA that
+  // is the GID and the queue pair's number.
   std::string PlaceOf(const std::string& peer_name) const;
 
   // Whether a NIC does the reads. Otherwise the provider emulates them with messages.
   bool reads_natively() const { return reads_natively_; }
 
-  // Why its NIC cannot read and write GPU memory itself, or OK.
+  // Returns OK if the NIC can access GPU memory directly, and otherwise the reason.
   absl::Status CheckReachesGpus() const;
 
-  // There must never be two peers at one place: before 2.6, that makes EFA crash. Both block.
+  // AddPeer and RemovePeer block. Never add two peers with the same place: before libfabric 2.6,
+  // that crashes EFA.
   absl::StatusOr<fi_addr_t> AddPeer(const std::string& peer_name);
   void RemovePeer(fi_addr_t peer);
   size_t peers() const { return peer_count_; }
 
-  // Returns false if the provider cannot take it yet.
+  // Posts a read. Returns false if the provider cannot take it yet.
   absl::StatusOr<bool> Read(std::span<std::byte> target, void* descriptor, fi_addr_t peer,
                             uint64_t address, uint64_t key, fi_context2* context);
 
-  // Drives the provider, which may do nothing otherwise, even to serve a peer's reads. Tells
-  // `finished` of every operation that has ended. An error is the queue's own.
+  // Drives the provider, which may otherwise make no progress, even in serving a peer's reads.
+  // Calls `finished` for each operation that has ended. Returns an error only if the queue itself
+  // fails.
   absl::Status Poll(absl::FunctionRef<void(void* context, const absl::Status&)> finished);
 
-  // Errors that belong to no operation of ours, as in a handshake or in serving a peer. They do not
-  // say which peer. With no queue to report them on, EFA would abort.
+  // Returns errors that belong to none of our operations, as in a handshake or in serving a peer.
+  // They do not say which peer. The event queue exists because EFA aborts if it cannot report them.
   absl::Status DrainEvents();
 
-  // After this the provider writes nothing more for the endpoint. If it returns false, it might.
-  // Up to 2.4, EFA first waits for all unfinished work, and stops the whole domain meanwhile.
+  // Closes the endpoint. Returns true if the provider can no longer write for it. Up to libfabric
+  // 2.4, EFA first waits for all unfinished work, and blocks the whole domain meanwhile.
   bool Close();
 
  private:

@@ -57,7 +57,7 @@ constexpr auto kHazards = std::to_array<Hazard>({
      }},
 });
 
-// What the user has not set.
+// Defaults for variables that the user has not set.
 constexpr auto kDefaults = std::to_array<std::pair<const char*, const char*>>({
     // These size pools for messages that come early or out of order, and we send no messages.
     {"FI_EFA_RX_COPY_UNEXP", "0"},
@@ -85,11 +85,11 @@ std::vector<Finding> VetEnvironment(const std::string& provider) {
   }
   // Otherwise a self-test would pass through shared memory, and prove nothing about the NIC.
   setenv("FI_EFA_ENABLE_SHM_TRANSFER", "0", /*replace=*/1);
-  // 1.17 would still give each endpoint 14 MiB for that, and a file in /dev/shm that a kill leaves
-  // behind. It does without only if shm finds no room for its queues.
+  // 1.17 would still give each endpoint 14 MiB for shared memory, and a file in /dev/shm that a
+  // kill leaves behind. It gives up on shm only if the queues cannot fit, so ask for huge ones.
   if (provider == kEfa) setenv("FI_SHM_RX_SIZE", "1073741824", /*replace=*/1);
   for (const auto& [name, value] : kDefaults) setenv(name, value, /*replace=*/0);
-  // 1.17 reads this one as a number.
+  // 1.17 parses this variable as a number, so rewrite words such as "true".
   if (const std::optional<bool> is_on = ParseSwitch(GetVariable(kDeviceRdmaVariable))) {
     setenv(kDeviceRdmaVariable, *is_on ? "1" : "0", /*replace=*/1);
   }

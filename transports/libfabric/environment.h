@@ -13,17 +13,17 @@ inline constexpr const char* kDeviceRdmaVariable = "FI_EFA_USE_DEVICE_RDMA";
 // EFA provider abort, and returns a finding for each. Call it while there is only one thread.
 std::vector<Finding> VetEnvironment(const std::string& provider);
 
-// Libfabric starts CUDA by itself, and its context takes about 600 MiB of the first GPU for good.
-// Call this, while there is only one thread, in a process that must take none.
+// libfabric initialises CUDA by itself, and its context holds about 600 MiB of the first GPU for
+// ever. Call this in a process that must use no GPU memory, while there is only one thread.
 void KeepLibfabricOffGpus();
 
-// Why a libfabric that was asked for FI_HMEM may have refused.
+// Returns the likely reason that libfabric refused a request for FI_HMEM.
 std::string ExplainLackOfCuda();
 
-// Sets kDeviceRdmaVariable to 1, unless the user has set it: 1.17 would otherwise emulate reads on
-// p4d and p5. But that value makes every release abort on a device that lacks them, which only a
-// child's trial shows. So the value lies in memory that children share, and one can take it back.
-// Make it while there is only one thread.
+// Sets kDeviceRdmaVariable to 1 unless the user has set it, because 1.17 would otherwise emulate
+// reads on p4d and p5. On a device without RDMA read, that value makes every release abort, which
+// only a ChildTrial can discover. So the value is kept in memory shared with child processes, and a
+// child can reset it with TakeBack. Create this object while there is only one thread.
 class DeviceRdmaDefault {
  public:
   DeviceRdmaDefault();

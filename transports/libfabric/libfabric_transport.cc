@@ -27,7 +27,7 @@ namespace {
 constexpr std::chrono::milliseconds kTrialReadTime(250);
 constexpr size_t kLastWordsBytes = 400;
 
-// Does all that a provider might abort on. Whether it works is for the parent to find out.
+// Runs every operation on which a provider might abort. The parent tests later whether they work.
 absl::Status Exercise(Port& port) {
   RDMAD_ASSIGN_OR_RETURN(const Slice pattern, NewProbePattern(kProbeBytes));
   RDMAD_ASSIGN_OR_RETURN(const Grant grant, port.Expose(pattern));
@@ -38,7 +38,7 @@ absl::Status Exercise(Port& port) {
   const std::future<void> wait = finished.get_future();
   Probe(port, *channel, grant.remote,
         [finished = std::move(finished)](const absl::Status&) mutable { finished.set_value(); });
-  // Closing an endpoint can wait for a read that will never end.
+  // Exit without cleaning up, because closing an endpoint can wait for a read that never ends.
   if (wait.wait_for(kTrialReadTime) != std::future_status::ready) _exit(0);
   return absl::OkStatus();
 }
@@ -67,7 +67,7 @@ class LibfabricTransport final : public Transport {
                                              PortFailed on_failure) override {
     RDMAD_RETURN_IF_ERROR(inventory_->filter().Check(port_name));
     RDMAD_RETURN_IF_ERROR(CheckTrial());
-    // Starting the provider would take GPU memory for nothing.
+    // Refuse early, because starting the provider would take GPU memory for nothing.
     if (is_efa() && GetVariable(kDeviceRdmaVariable) == "0") return EmulationRefused();
     return OpenUntried(port_name, std::move(on_failure));
   }
@@ -80,7 +80,7 @@ class LibfabricTransport final : public Transport {
 
   bool is_efa() const { return options_.provider == kEfa; }
 
-  // In the child.
+  // Runs in the child process.
   void RunTrial(const DeviceRdmaDefault& device_rdma) {
     KeepLibfabricOffGpus();
     // NOLINTNEXTLINE(concurrency-mt-unsafe): releases before 1.20 heed nothing else.
@@ -156,7 +156,7 @@ class LibfabricTransport final : public Transport {
     return Diagnose(Problem::kNoRdmaDevice, NotFound("there is no EFA device"));
   }
 
-  // Returns the name of its domain.
+  // Fills in `spec`, and returns the name of the port's libfabric domain.
   absl::StatusOr<std::string> DescribeEfaPort(PortSpec& spec) {
     RDMAD_ASSIGN_OR_RETURN(const RdmaPort found, inventory_->Find(spec.info.name));
     PortInfo& info = spec.info = found.info;
@@ -175,7 +175,8 @@ class LibfabricTransport final : public Transport {
     return absl::StrCat(kEfa, "/", found.device, "-rdm");
   }
 
-  // Before 1.20, EFA opens the first device whose name starts the domain's: efa_1 for efa_10.
+  // Before 1.20, EFA opens the first device whose name is a prefix of the domain's: efa_1 for
+  // efa_10.
   static absl::Status CheckNotMistaken(const Provider& provider, const fi_info& wanted) {
     if (provider.library->version() >= FI_VERSION(1, 20)) return absl::OkStatus();
     for (const Info& domain : provider.domains) {

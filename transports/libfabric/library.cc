@@ -12,11 +12,11 @@
 namespace rdmad::libfabric {
 namespace {
 
-// Asking for less than 1.18 leaves RDMA switched off on p4d, and for less than this, dma-buf. The
-// symbols that we bind keep 1.17's structs.
+// Requesting an API version below 1.18 leaves RDMA off on p4d, and below 1.20 leaves dma-buf off.
+// The symbol versions that we bind still use 1.17's structs.
 constexpr uint32_t kApiVersion = kFirstWithDmaBuf;
 
-// What we can obey. The provider answers with the bits that it needs.
+// The registration modes that we support. The provider answers with the bits that it needs.
 constexpr int kMemoryModes =
     FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT;
 
@@ -45,7 +45,7 @@ absl::StatusOr<std::vector<Info>> Library::ListDomains(const std::string& provid
   hints->domain_attr->mr_mode = kMemoryModes | (for_gpus ? FI_MR_HMEM : 0);
   hints->domain_attr->threading = FI_THREAD_SAFE;
   hints->fabric_attr->prov_name = strdup(provider.c_str());
-  // "efa-direct" would come first, but only releases from 2.1 on have it, and all must match.
+  // "efa-direct" would be listed first, but exists only from 2.1 on, and all nodes must match.
   if (provider == kEfa) hints->fabric_attr->name = strdup(kEfa);
 
   fi_info* head = nullptr;

@@ -16,14 +16,14 @@ inline constexpr uint32_t kFirstWithDmaBuf = FI_VERSION(1, 20);
 
 using Info = std::shared_ptr<fi_info>;
 
-// libfabric 1.17 or any later release. All but these few calls are inline in the real headers.
+// libfabric 1.17 or later, loaded at run time. All other calls are inline in its headers.
 struct Library {
   static absl::StatusOr<std::shared_ptr<const Library>> Load();
 
   // One entry for each domain of `provider` that has reliable datagrams and RMA reads.
   absl::StatusOr<std::vector<Info>> ListDomains(const std::string& provider, bool for_gpus) const;
 
-  // For a call that returned `rc`, which is a negated error number.
+  // Converts `rc`, a negated error number that the call `what` returned.
   absl::Status Error(int64_t rc, absl::string_view what) const;
 
   std::string DescribeRelease() const;  // "libfabric 2.6"

@@ -12,14 +12,14 @@
 namespace rdmad::libfabric {
 namespace {
 
-// The kernel answers with a counter's last value for 10 ms, which its ticks can round up to 20.
+// The kernel caches a counter's value for 10 ms, which its ticks can round up to 20.
 constexpr absl::Duration kCounterLifespan = absl::Milliseconds(30);
 
-// Each packet that comes may need two in return.
+// Each incoming packet may need two in reply.
 constexpr Endpoint::Depths kServingDepths = {.send = 256, .receive = 64};
 
-// EFA in 1.17 emulates a reader's first greeting, and crashes if it has no packet left to answer it
-// with. Each reader that goes silent just then keeps two until the device gives up.
+// EFA in 1.17 emulates a reader's first greeting, and crashes if it has no free packet for the
+// answer. A reader that goes silent at that moment holds two packets until the device gives up.
 constexpr Endpoint::Depths kServingDepthsOf117 = {.send = 4096, .receive = 64};
 
 class FabricPort final : public Port, public std::enable_shared_from_this<FabricPort> {
@@ -91,7 +91,7 @@ class FabricPort final : public Port, public std::enable_shared_from_this<Fabric
       return absl::OkStatus();
     }
 
-    // The counter is the whole device's, so it can only contradict the provider.
+    // The counter covers the whole device, so it can disprove native reads but not prove them.
     ChannelInfo Inspect() const override {
       if (!port_.spec_.count_native_bytes) return {"RMA reads"};
       if (!native_bytes_before_) return {"native reads, by the provider's word"};
@@ -109,7 +109,7 @@ class FabricPort final : public Port, public std::enable_shared_from_this<Fabric
     }
 
     FabricPort& port_;
-    std::shared_ptr<void> dialled_;  // Until it is connected.
+    std::shared_ptr<void> dialled_;  // Reader::Dial's token, held until Connect.
     std::optional<uint64_t> native_bytes_before_;
   };
 

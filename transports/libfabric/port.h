@@ -15,7 +15,7 @@ struct PortSpec {
   absl::Duration stall_timeout;
   RegionLimits limits = RegionLimits::Of(UINT64_MAX, UINT32_MAX, /*caps_pages=*/false);
 
-  // The bytes that the device itself has read, if it counts them. May be null.
+  // Returns the device's own count of bytes read, if it has such a counter. May be null.
   std::function<std::optional<uint64_t>()> count_native_bytes;
 
   Transport::PortFailed on_failure;  // May be null.
@@ -26,8 +26,8 @@ struct PortSpec {
 absl::StatusOr<std::shared_ptr<Port>> OpenPort(const std::shared_ptr<const Domain>& domain,
                                                PortSpec spec, std::shared_ptr<PinLedger> ledger);
 
-// Why an EFA device without RDMA read is left out: a holder's provider can crash if it is asked to
-// emulate a read with a key that has lapsed (ALONE).
+// The error for an EFA device without RDMA read. Such a device is not used, because a holder's
+// provider can crash when asked to emulate a read with an expired key (ALONE).
 absl::Status EmulationRefused();
 
 }  // namespace rdmad::libfabric

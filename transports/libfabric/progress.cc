@@ -8,12 +8,13 @@
 namespace rdmad::libfabric {
 namespace {
 
-// The nap is this share of the time since there was last any work.
+// Between rounds the thread sleeps for `idle time / kNapDivisor`, within these limits. So polling
+// adds little latency to a busy loop, and costs little CPU on an idle node.
 constexpr int kNapDivisor = 1000;
 constexpr absl::Duration kShortestNap = absl::Microseconds(10);
 constexpr absl::Duration kLongestNap = absl::Milliseconds(50);
 
-// A round is late if it starts more than this after the last, which no nap alone can cause.
+// A round is late if it starts more than this after the last round. A nap alone is always shorter.
 constexpr absl::Duration kLongestRound = absl::Milliseconds(100);
 
 }  // namespace
@@ -65,7 +66,8 @@ std::function<void(std::shared_ptr<const void>)> Progress::Lingerer() const {
 }
 
 void Progress::ReleaseOverdue() {
-  std::vector<std::shared_ptr<const void>> overdue;  // Released without the lock: they may nest.
+  // Released after unlocking, because a destructor may add more.
+  std::vector<std::shared_ptr<const void>> overdue;
   const MutexLock lock(lingering_->mutex);
   for (auto& queue = lingering_->until; !queue.empty() && queue.front().first < MonotonicNow();
        queue.pop_front()) {
@@ -97,7 +99,7 @@ void Progress::Run() {
     for (const std::shared_ptr<Poller::Source>& endpoint : endpoints_) endpoint->Step();
     if (busy_.empty()) continue;
     last_work = MonotonicNow();
-    // Each has its turn to be first at the endpoint's queue.
+    // Rotate, so that the sources take turns to be first at the endpoint's queue.
     std::rotate(busy_.begin(), busy_.begin() + 1, busy_.end());
     std::erase_if(busy_, [&](const std::shared_ptr<Poller::Source>& source) {
       const Poller::Next next = source->Step();

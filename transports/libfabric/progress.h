@@ -13,32 +13,32 @@
 
 namespace rdmad::libfabric {
 
-// By then the catalog has given up on a vanished reader, and its endpoint has been forgotten.
+// Long enough for the catalog to give up on a vanished reader, and for the holder to forget it.
 inline constexpr absl::Duration kLingerTime = absl::Seconds(30);
 
 // The thread that drives one NIC's endpoints. EFA's queues have no descriptor to sleep on, and a
-// holder is not told of the reads that it serves. So this polls: hard while there is work or may
-// be, and ever more rarely afterwards. Thread-safe.
+// holder is not notified of the reads that it serves. So the thread polls: rapidly while there is
+// or may be work, and less and less often afterwards. Thread-safe.
 class Progress {
  public:
   ~Progress();
 
-  // Starts the thread, which steps `endpoints` all the time. Call it once, before all else.
+  // Starts the thread, which steps `endpoints` in every round. Call it once, before other methods.
   void Start(std::vector<std::shared_ptr<Poller::Source>> endpoints);
 
-  // Steps `source` until it has finished, or says by kTick that it is idle.
+  // Steps `source` in every round until it returns kFinished, or kTick to say that it is idle.
   void Wake(std::shared_ptr<Poller::Source> source);
 
-  // A peer is about to read from this node.
+  // Resumes rapid polling, because a peer is about to read from this node.
   void ExpectTraffic();
 
-  // How long in all the thread has been late for a round. A provider builds its pools as they are
-  // first used, which takes seconds where many ports share few cores.
+  // Returns the total time by which the thread's rounds have been late. A provider builds its pools
+  // on first use, which can take seconds where many ports share few cores.
   absl::Duration TimeUnattended() const;
 
-  // Gives a function that keeps memory for kLingerTime, or for as long as this lives. A software
-  // provider may still be sending from a region that a vanished reader left behind, and would fault
-  // if it were unmapped (ALONE).
+  // Returns a function that keeps memory alive for kLingerTime, or until this object is destroyed.
+  // A software provider may still be sending from a region to a vanished reader, and would fault if
+  // the region were unmapped (ALONE).
   std::function<void(std::shared_ptr<const void>)> Lingerer() const;
 
  private:
@@ -51,7 +51,7 @@ class Progress {
   void ReleaseOverdue();
   void Run();
 
-  // Only the thread touches these, and they outlive it: releasing one can wait for the provider.
+  // Only the thread touches these. They outlive it, since destroying one can wait for the provider.
   std::vector<std::shared_ptr<Poller::Source>> endpoints_;
   std::vector<std::shared_ptr<Poller::Source>> busy_;
 

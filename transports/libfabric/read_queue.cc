@@ -5,13 +5,14 @@
 namespace rdmad::libfabric {
 namespace {
 
-// How many stall timeouts a NIC gets to end a request to a silent peer. AWS does not say how long
-// EFA takes, and giving up costs every other peer its rail.
+// How many stall timeouts the NIC gets to end a request to a silent peer. It is generous because
+// AWS does not document how long EFA takes, and giving up closes the port for every other peer.
 constexpr int kStallsUntilGivingUp = 6;
 
 }  // namespace
 
-// The base class would stop draining at a stall, so this one keeps the time.
+// The base class would stop draining at a stall, so it gets no timeout, and CheckPace detects
+// stalls.
 ReadQueue::ReadQueue(std::shared_ptr<Reader> reader, HolderAddress holder,
                      std::shared_ptr<void> unanswered, absl::Duration stall_timeout)
     : ReadSource(absl::InfiniteDuration()),
@@ -20,7 +21,7 @@ ReadQueue::ReadQueue(std::shared_ptr<Reader> reader, HolderAddress holder,
       unanswered_(std::move(unanswered)),
       patience_(stall_timeout) {}
 
-// It can be writing only when the port is being closed.
+// The NIC can still be writing here only if the whole port is closing.
 ReadQueue::~ReadQueue() {
   if (!reader_->IsWriting(account_) || reader_->Close()) return;
   Quarantine();
@@ -42,8 +43,8 @@ absl::StatusOr<Poller::Next> ReadQueue::Advance() {
   return Poller::Next::kTick;
 }
 
-// A process that was stopped for that long must not go on, whatever has come meanwhile: its grants
-// may have ended.
+// Fails after `patience_` without progress. A process that was stopped for that long fails too,
+// even if data arrived meanwhile, because its grants may have expired.
 absl::Status ReadQueue::CheckPace() {
   const absl::Time now = MonotonicNow();
   if (now - waiting_since_ >= patience_) {

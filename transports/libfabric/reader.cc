@@ -11,22 +11,22 @@
 namespace rdmad::libfabric {
 namespace {
 
-// With a full share of the queue that is 32 MiB in flight from one holder, as on verbs.
+// Together these allow 32 MiB in flight from one holder, as on verbs.
 constexpr uint64_t kMaxRequestBytes = 1 * kMiB;
 constexpr size_t kMaxAwaitedOfHolder = 32;
 
 // The rest of the endpoint's queue is for the provider's handshakes.
 constexpr size_t kMaxAwaited = Reader::kDepths.send - 16;
 
-// A holder's first request may take any free entry. With further ones, it may have a quarter as
-// many as are free beyond this reserve. So holders that have gone silent cannot fill the queue,
-// unless there are more of them than the reserve (ALONE).
+// A holder's first request may take any free entry. A further request needs `holder's requests <
+// (free entries - kReserve) / kShareDivisor`. So holders that have gone silent cannot fill the
+// queue, unless there are more than kReserve of them (ALONE).
 constexpr size_t kReserve = 64;
 constexpr size_t kShareDivisor = 4;
 
 constexpr uint64_t kSlotBytes = 32 * kKiB;
 
-// EFA in 1.17 loses one of its 8,448 entries for each native read that fails.
+// EFA in 1.17 leaks one of its 8,448 entries for each failed native read. Reopen well before then.
 constexpr size_t kMaxLeaked = 4096;
 
 }  // namespace
@@ -109,7 +109,8 @@ bool Reader::HasRoom(const Session& session) {
                                   kReserve + (kShareDivisor * session.awaited) < left);
 }
 
-// Until the handshake, 1.17 emulates reads, and later releases hold them back, perhaps for ever.
+// Reads one byte to force the handshake. Until the handshake, 1.17 emulates reads, and later
+// releases hold them back, perhaps for ever.
 absl::Status Reader::Greet(const std::shared_ptr<Session>& session) {
   if (session->state == Session::State::kNew) {
     RDMAD_ASSIGN_OR_RETURN(const bool entered, sessions_.Enter(session));
@@ -140,7 +141,7 @@ absl::StatusOr<bool> Reader::Start(const Request& request, const Slice& landing,
   return true;
 }
 
-// ---- Ending them
+// ---- Ending requests
 
 Poller::Next Reader::Step() {
   if (closed_.valid()) return Poller::Next::kTick;
@@ -178,7 +179,7 @@ void Reader::Finish(size_t index, const absl::Status& result) {
   }
   if (request.session != nullptr) Learn(*request.session, request.kind, result);
   if (!result.ok() && request.kind == Kind::kNative) ++native_failures_;
-  // EFA keeps a greeting whose request seemed lost, and completes it if an answer comes.
+  // After an error, EFA may still complete a greeting or an emulated read, so keep its context.
   if (result.ok() || request.kind == Kind::kNative || !endpoint_->domain().is_efa()) Free(index);
 }
 
@@ -187,7 +188,7 @@ void Reader::Learn(Session& session, Kind kind, const absl::Status& result) cons
   const Domain& domain = endpoint_->domain();
   if (session.state != (kind == Kind::kGreeting ? kGreeting : kReady)) return;
   if (!result.ok() && !domain.is_efa()) {
-    session.state = kEntered;  // Its channels may share a connection, which must be made anew.
+    session.state = kEntered;  // The session's channels may share a connection, so greet again.
   } else if (kind == Kind::kGreeting) {
     session.failure.Update(result);
     // In 1.17 the first answer can overtake the handshake, which was sent just before it.
@@ -210,7 +211,8 @@ void Reader::Free(size_t index) {
   if (request.kind == Kind::kGreeting) --greetings_;
 }
 
-// EFA drops a peer's operations with it, and says nothing. Other providers complete them.
+// Called when a peer leaves the address vector. EFA then drops the peer's operations silently, so
+// free them here. Other providers complete them.
 void Reader::Forget(Session& session) {
   Reap();
   for (size_t index = 0; index < kRequests; ++index) {

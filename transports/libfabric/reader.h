@@ -16,17 +16,17 @@ namespace rdmad::libfabric {
 
 // The endpoint through which all of a port's channels read.
 //
-// Nothing short of closing an endpoint stops a request (PINNED). A native one always ends, since
-// the NIC gives up on a silent peer, so its channel waits for it. One that a software provider
-// emulates ends only if the holder answers, which may be late or never. So it lands in a slot of
-// this class's own, and is copied from there only if its channel still waits.
+// Only closing an endpoint can stop a request (PINNED). A native request always ends, because the
+// NIC gives up on a silent peer, so its channel waits for it. An emulated request ends only if the
+// holder answers, which may be late or never. So an emulated request writes to a bounce buffer (a
+// slot), and the bytes are copied to the target only if the channel is still waiting.
 //
-// The methods before Open are thread-safe. The rest are for the progress thread.
+// The methods declared before Open are thread-safe. The rest are for the progress thread.
 class Reader final : public Poller::Source {
  public:
   static constexpr Endpoint::Depths kDepths = {.send = 256, .receive = 256};
 
-  // One channel's requests.
+  // The state of one channel's requests.
   struct Account {
     std::shared_ptr<Session> session;
     size_t awaited = 0;
@@ -42,7 +42,7 @@ class Reader final : public Poller::Source {
   std::shared_ptr<void> Dial() { return sessions_.Dial(); }
   std::string Address() const { return sessions_.Address(); }
 
-  // Makes what reads from that holder will need. Blocks.
+  // Decodes the holder's address, and allocates the slots if reads are emulated. Blocks.
   absl::StatusOr<HolderAddress> Prepare(const std::string& holder_address);
 
   void Describe(std::map<std::string, std::string>& usage) const;
@@ -51,21 +51,21 @@ class Reader final : public Poller::Source {
 
   void Open(Account& account, const HolderAddress& holder);
 
-  // Asks for the first bytes of `target`, and returns how many: none if it must wait. Until they
-  // are there, `unfinished` is one higher.
+  // Posts one request for the bytes of `target` from `offset_bytes` on. Returns how many bytes it
+  // covers, or zero if it must wait. `unfinished` is incremented until those bytes have arrived.
   absl::StatusOr<uint64_t> Post(Account& account, const Slice& target, uint64_t offset_bytes,
                                 const RemoteSlice::Place& source, size_t& unfinished);
 
-  // Whether the NIC may yet write to one of its targets.
+  // Returns whether the NIC may still write to one of the account's targets.
   bool IsWriting(const Account& account) const;
 
-  // The account is not touched afterwards. It must not be writing.
+  // Abandons the account's requests, and never touches it again. Requires !IsWriting(account).
   void Shut(Account& account);
 
-  // For when the NIC never ends a request. Fails the port, and closes the endpoint elsewhere.
+  // For a request that the NIC never ends. Fails the port, and closes the endpoint on a new thread.
   void GiveUp(const absl::Status& cause);
 
-  // Returns whether nothing can write any more. Blocks.
+  // Closes the endpoint. Returns true if the provider can no longer write. Blocks.
   bool Close();
 
   int fd() const override { return -1; }
@@ -76,13 +76,16 @@ class Reader final : public Poller::Source {
 
   struct Request {
     Kind kind = Kind::kFree;
-    Session* session = nullptr;  // Null once that has ended.
-    Account* account = nullptr;  // Null if it is abandoned, as a greeting is from the start.
+    Session* session = nullptr;  // Null once the session has ended.
+
+    // Null if no channel waits for the request, as with every greeting.
+    Account* account = nullptr;
+
     size_t* unfinished = nullptr;
     std::span<std::byte> copy_to;
   };
 
-  // Those beyond the endpoint's depth are for abandoned ones.
+  // Twice the endpoint's depth, to leave room for abandoned requests.
   static constexpr size_t kRequests = 2 * kDepths.send;
 
   bool HasRoom(const Session& session);

@@ -39,7 +39,8 @@ int RegisterOnGpu(const Domain& domain, const Slice& range, int dma_buf, fid_mr*
   const DmaBufRange by_descriptor = {dma_buf, range.offset_bytes, range.size_bytes, segment.data()};
   struct {
     fi_mr_attr known;
-    std::array<uint64_t, 8> later;  // Fields that the library may have, and the header lack.
+    // Zeros for fields that a newer library has and our header lacks.
+    std::array<uint64_t, 8> later;
   } attributes = {};
   fi_mr_attr& request = attributes.known;
   request.mr_iov = dma_buf >= 0 ? reinterpret_cast<const iovec*>(&by_descriptor) : &by_address;
@@ -72,7 +73,7 @@ absl::StatusOr<MemoryRegion> RegisterRange(const std::shared_ptr<Endpoint>& serv
                             /*offset=*/0, NewKey(domain), 0, &region, nullptr);
   }
   if (rc != 0) return RegistrationError(-rc, method ? "fi_mr_regattr" : "fi_mr_reg");
-  // A region can outlive its port, and must not keep a queue pair unless it is bound to it.
+  // A region can outlive its port, so it keeps the endpoint's queue pair only if it is bound to it.
   std::shared_ptr<const void> parent = serving->shared_domain();
   if (domain.Needs(FI_MR_ENDPOINT)) parent = serving;
   MemoryRegion made = {.handle = {region, [parent](fid_mr* open) { Close()(open); }}};

@@ -8,8 +8,8 @@
 
 namespace rdmad::libfabric {
 
-// Makes one memory region, in whichever mode the provider asked for. Peers will read it through
-// `serving`. `method` is for a range on a GPU. Blocks.
+// Registers one memory region, in the mode that the provider needs. Peers will read it through
+// `serving`. `method` is set for a range on a GPU. Blocks.
 absl::StatusOr<MemoryRegion> RegisterRange(const std::shared_ptr<Endpoint>& serving,
                                            const Slice& range, std::optional<GpuDirect> method);
 

@@ -9,7 +9,7 @@
 
 namespace rdmad::libfabric {
 
-// Readers list all holders' numbers together, so each holder starts anywhere.
+// Session numbers start at random, because a reader's address mixes the numbers of all its holders.
 Server::Server(std::shared_ptr<Endpoint> endpoint, RemoteSlice::Place greeting)
     : endpoint_(std::move(endpoint)),
       greeting_(greeting),
@@ -25,7 +25,7 @@ absl::StatusOr<Accepted> Server::Accept(const std::string& reader_address) {
     const Visitor& visitor = known->second;
     if (visitor.name == reader.name) hold = visitor.hold.lock();
     if (visitor.name != reader.name || std::ranges::count(reader.ended, visitor.session) > 0) {
-      Drive();  // What the old session asked for must not be answered in the new one.
+      Drive();  // Finish the old session's requests, so that the new session does not answer them.
       endpoint_->RemovePeer(visitor.address);
       visitors_.erase(known);
     }
@@ -42,7 +42,7 @@ absl::StatusOr<Accepted> Server::Accept(const std::string& reader_address) {
   return Accepted{answer.Encode(), std::move(hold)};
 }
 
-// Letting go of it never waits for the provider.
+// Dropping the hold only queues the reader's removal, so it never waits for the provider.
 std::shared_ptr<void> Server::NewHold(const std::string& place) {
   return {this, [weak = weak_from_this(), place](void*) {
             const std::shared_ptr<Server> self = weak.lock();

@@ -13,14 +13,14 @@
 
 namespace rdmad::libfabric {
 
-// The endpoint that serves all of a port's readers. It posts nothing, so its errors are about
-// single readers, such as one that went away. Those must not cost the others their rails (ALONE).
-// Thread-safe.
+// The endpoint that serves all of a port's readers. It posts no operation, so each of its errors
+// concerns a single reader, such as one that went away. Such errors are only recorded, so that the
+// other readers keep their connections (ALONE). Thread-safe.
 class Server final : public Poller::Source, public std::enable_shared_from_this<Server> {
  public:
   Server(std::shared_ptr<Endpoint> endpoint, RemoteSlice::Place greeting);
 
-  // The reader stays in the address vector while any of its channels' holds lives. Blocks.
+  // The reader stays in the address vector while any of its Accepted::hold values lives. Blocks.
   absl::StatusOr<Accepted> Accept(const std::string& reader_address);
 
   void Describe(std::map<std::string, std::string>& usage) const;
@@ -43,7 +43,10 @@ class Server final : public Poller::Source, public std::enable_shared_from_this<
   const RemoteSlice::Place greeting_;
 
   Mutex visitors_mutex_;  // Held while the provider changes its address vector, which is slow.
-  std::map<std::string, Visitor> visitors_ ABSL_GUARDED_BY(visitors_mutex_);  // By place.
+
+  // By Endpoint::PlaceOf.
+  std::map<std::string, Visitor> visitors_ ABSL_GUARDED_BY(visitors_mutex_);
+
   uint32_t last_session_ ABSL_GUARDED_BY(visitors_mutex_);
 
   mutable Mutex mutex_;

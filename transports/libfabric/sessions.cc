@@ -9,10 +9,11 @@
 namespace rdmad::libfabric {
 namespace {
 
-// So an address has at most 64 KiB. A holder that still keeps an older session costs one trial.
+// Limits an address to 64 KiB. If a holder still keeps a session that has dropped off the list, one
+// connection attempt fails.
 constexpr size_t kMaxEnded = 16'384;
 
-// Sessions without a channel wait for a pause in dialling, unless there are more than this.
+// Sessions with no channel are ended when no dial is in progress, or when there are more than this.
 constexpr size_t kMaxUnused = 64;
 
 }  // namespace
@@ -55,13 +56,13 @@ void Sessions::Leave(const std::shared_ptr<Session>& session) {
   if (session->state == Session::State::kReady && session->failure.ok()) {
     return unused_.push_back(session);
   }
-  EndNow(*session);  // The provider never tries a handshake again.
+  EndNow(*session);  // End it now, because the provider never retries a handshake.
 }
 
 absl::StatusOr<bool> Sessions::Enter(const std::shared_ptr<Session>& session) {
   const std::string place = endpoint_.PlaceOf(session->holder.name);
   if (const auto earlier = entered_.find(place); earlier != entered_.end()) {
-    // Removing it would lose its completions, and not stop the NIC (PINNED).
+    // Removing the earlier session would lose its completions without stopping the NIC (PINNED).
     if (earlier->second->awaited > 0) return false;
     End(*std::shared_ptr(earlier->second));
   }
@@ -71,15 +72,16 @@ absl::StatusOr<bool> Sessions::Enter(const std::shared_ptr<Session>& session) {
   return true;
 }
 
-// A dial that began before a session was listed may be answered with that session, and a holder
-// that has not forgotten an abandoned request may answer that. So neither kind of session can end
-// yet.
+// Two kinds of session cannot end yet. A dial that began before a session was listed as ended may
+// be answered with that session, so the session waits for such dials. And a holder may still answer
+// an abandoned request, so a session that has one is kept.
 void Sessions::Sweep() {
   if (!earlier_dials_.expired()) return;
   for (const std::shared_ptr<Session>& session : std::exchange(ending_, {})) End(*session);
   if (unused_.empty()) return;
   const MutexLock lock(mutex_);
-  // If dials on both sides of the listing are to one holder, the later fails the earlier.
+  // Avoid listing during a dial: of two dials to one holder, before and after the listing, the
+  // later would fail the earlier.
   if (!dials_.expired() && unused_.size() <= kMaxUnused) return;
   earlier_dials_ = std::exchange(dials_, {});
   std::erase_if(unused_, [&](const auto& session) {

@@ -12,7 +12,8 @@
 namespace rdmad::tcp {
 namespace {
 
-// Another user's daemon can log who we are only while our end is open. It then hangs up.
+// How long to wait for another user's daemon to hang up. It can identify us in its log only while
+// our end is open.
 constexpr int kLingerMilliseconds = 500;
 
 // Only a host's own addresses can be bound.

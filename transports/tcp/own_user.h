@@ -7,8 +7,8 @@
 
 namespace rdmad::tcp {
 
-// As Connect, but only to a process of this user on this host. No other gets a byte. Another user
-// is PERMISSION_DENIED, and another host FAILED_PRECONDITION.
+// Like Connect, but only to a process of this user on this host. Nothing is sent to any other.
+// Returns PERMISSION_DENIED for another user, and FAILED_PRECONDITION for another host.
 absl::StatusOr<UniqueFd> ConnectToOwnUser(const HostPort& endpoint, absl::Duration timeout);
 
 // PERMISSION_DENIED if another user of this host listens on `endpoint`. May block on DNS.

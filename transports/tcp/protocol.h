@@ -23,8 +23,9 @@ enum class Response : uint64_t {
   kRefused = 0x6465'7375'6665'7200,
 };
 
-// What a holder's Accept returns. The grant is of no bytes: each stream asks for it first, which
-// tells the holder that the connection is not a stranger's.
+// What a holder's Accept returns. `address` and `key` name an empty grant, the greeting. Each
+// stream requests it first, which proves to the holder that the reader came through the control
+// port.
 struct HolderAddress {
   uint64_t port = 0;
   uint64_t address = 0;

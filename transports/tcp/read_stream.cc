@@ -43,7 +43,7 @@ absl::Status ReadStream::Receive() {
     response_received_ += received;
     if (response_received_ < sizeof(response_)) return absl::OkStatus();
     if (response_ == Response::kRefused) {
-      // The greeting's key is one that the holder has only just given, over the control port.
+      // The holder has only just issued the greeting's key, so a refusal means another daemon.
       if (!reads().empty() && reads().front().target.segment == nullptr) {
         return Diagnose(Problem::kWrongNode,
                         Unavailable("another daemon answers on the data port"));

@@ -10,8 +10,8 @@
 
 namespace rdmad::tcp {
 
-// The reader's side of one data connection. It sends requests ahead, and receives each answer
-// straight into its target. A handshake that does not end is a stall like any other.
+// The reader's side of one data connection. It pipelines requests, and receives each answer
+// straight into its target. A TLS handshake that does not finish counts as a stall.
 class ReadStream final : public ReadSource {
  public:
   ReadStream(std::unique_ptr<Stream> stream, absl::Duration stall_timeout);
@@ -29,7 +29,7 @@ class ReadStream final : public ReadSource {
   size_t requested_ = 0;  // How many of reads() are in `unsent_` or already sent.
   std::string unsent_;
 
-  // Of the oldest read.
+  // The progress of the oldest read.
   Response response_ = Response::kRefused;
   size_t response_received_ = 0;
   uint64_t data_received_ = 0;

@@ -14,13 +14,14 @@
 namespace rdmad::tcp {
 namespace {
 
-// A connection is a stranger until it names a grant. Strangers get little time, and when there
-// are too many the oldest goes, so that they can neither use up descriptors nor shut readers out.
-// That bounds TLS handshakes too, which come first.
+// A connection is a stranger until it names a valid grant. Strangers time out soon, and the oldest
+// is dropped when there are too many, so that they can neither use up descriptors nor shut readers
+// out. The same limits cover TLS handshakes, which come first.
 constexpr absl::Duration kStrangerTimeout = absl::Seconds(10);
 constexpr size_t kMaxStrangers = 512;
 
-// In a burst of readers, those that come later wait for this long rather than cut off a handshake.
+// A stranger younger than this is not dropped. In a burst of readers, later ones wait instead of
+// cutting off a handshake.
 constexpr absl::Duration kStrangerGrace = absl::Seconds(3);
 
 class Connection final : public Poller::Source {
@@ -32,7 +33,7 @@ class Connection final : public Poller::Source {
 
   Poller::Next Step() override {
     if (!trusted_ && age() > kStrangerTimeout) return Poller::Next::kFinished;
-    // One call a step, so that a fast reader cannot starve the poller's other connections.
+    // One call for each step, so that a fast reader cannot starve the poller's other connections.
     const absl::Status status = request_received_ < sizeof(request_) ? Receive() : Send();
     if (!status.ok()) return Poller::Next::kFinished;
     return stream_->WaitFor(request_received_ < sizeof(request_) ? Poller::Next::kReadable

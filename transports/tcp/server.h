@@ -13,8 +13,8 @@ namespace rdmad::tcp {
 // Gives a source to one of the port's pollers.
 using Dispatch = std::function<void(std::shared_ptr<Poller::Source>)>;
 
-// The holder's side of the data port: accepts connections on `listener`, and has each serve the
-// slices in `grants` under `tls`, or in clear if that is null. It never does both.
+// The holder's side of the data port. Accepts connections on `listener`, and serves the slices in
+// `grants` on each. All connections use `tls`, or all are in clear if `tls` is null.
 std::shared_ptr<Poller::Source> NewServer(std::shared_ptr<Listener> listener,
                                           std::shared_ptr<const GrantTable> grants,
                                           std::shared_ptr<Tls> tls, Dispatch dispatch);

@@ -38,7 +38,7 @@ absl::StatusOr<UniqueFd> ConnectTo(const SocketAddress& address, absl::Duration 
   return fd;
 }
 
-// Either wildcard means both families, if the kernel has both.
+// Makes either wildcard address listen on both IPv4 and IPv6, if the kernel has both.
 SocketAddress Widen(const SocketAddress& address) {
   if (!address.IsWildcard()) return address;
   const bool has_ipv6 = UniqueFd(socket(AF_INET6, SOCK_STREAM | SOCK_CLOEXEC, 0)).valid();

@@ -18,7 +18,7 @@ absl::StatusOr<SocketAddress> LocalAddress(int socket);
 // Tries each address of `endpoint` in turn. Blocks, for at most `timeout` on each.
 absl::StatusOr<UniqueFd> Connect(const HostPort& endpoint, absl::Duration timeout);
 
-// Turns off Nagle's delay, and has the kernel notice a peer that vanished without a word.
+// Turns off Nagle's algorithm, and turns on keepalives to detect a peer that has vanished.
 void Tune(int socket);
 
 // Each returns how many bytes moved, which is zero when the socket is not ready.

@@ -21,18 +21,18 @@ class Stream {
 
   int fd() const { return socket_.get(); }
 
-  // Bytes that were not taken must begin the next call. With `more`, those that were may wait for
-  // the next call's, to share a packet.
+  // The next call must start with the bytes that this call did not take. With `more`, the bytes
+  // taken may be held back to share a packet with the next call's.
   virtual absl::StatusOr<size_t> Send(std::span<const std::byte> data, bool more) = 0;
 
-  // As Send, by the fastest way for a segment, which must be in host memory.
+  // Like Send, by the fastest way for a segment. The slice must be in host memory.
   virtual absl::StatusOr<size_t> SendSlice(const Slice& slice) = 0;
 
   virtual absl::StatusOr<size_t> Receive(std::span<std::byte> data) = 0;
 
-  // What the socket must become before the stream can be as `wanted`. The two differ during a
-  // handshake, and while the stream holds bytes of either direction. The next Send or Receive
-  // moves those on.
+  // Returns the socket event to wait for so that the stream becomes `wanted`. The two differ during
+  // a handshake, and while the stream buffers bytes in either direction. The next Send or Receive
+  // moves such bytes on.
   virtual Poller::Next WaitFor(Poller::Next wanted) const = 0;
 
  protected:
@@ -42,7 +42,7 @@ class Stream {
   const UniqueFd socket_;
 };
 
-// An error for a slice on a GPU, whose addresses the CPU cannot follow.
+// Returns an error for a slice on a GPU, which the CPU cannot access.
 absl::Status CheckOnHost(const Slice& slice);
 
 // Sends slices with sendfile, so that their bytes never pass through user space.

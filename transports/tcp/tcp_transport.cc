@@ -75,8 +75,8 @@ class TcpPort final : public Port, public std::enable_shared_from_this<TcpPort> 
   std::atomic<size_t> next_outgoing_ = 0;
   const std::vector<std::unique_ptr<Poller>> pollers_;
 
-  // Apart from those, so that new readers do not queue behind encryption. It hands connections to
-  // them, and so must stop first.
+  // Separate from `pollers_`, so that new readers do not queue behind encryption. Declared after
+  // them, because it hands them connections and so must stop first.
   const std::unique_ptr<Poller> acceptor_;
 };
 

@@ -15,7 +15,7 @@ struct TcpOptions {
   int threads = 2;                // Shared by all connections, in both directions.
   std::shared_ptr<tcp::Tls> tls;  // For every connection, in both directions. Null for clear text.
   absl::Duration stall_timeout = kDefaultStallTimeout;
-  // If set, every connection, in both directions, must be with this process's user.
+  // If set, every connection in either direction must be with a process of this user.
   Listener::OnStranger on_stranger;
 };
 

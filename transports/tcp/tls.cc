@@ -14,11 +14,12 @@
 namespace rdmad::tcp {
 namespace {
 
-// All of TLS 1.3's usual ciphers, with the one that has the fewest rounds of AES first.
+// TLS 1.3's usual ciphers. AES-128 comes first, because it has the fewest rounds and is the
+// fastest.
 constexpr const char* kCiphers =
     "TLS_AES_128_GCM_SHA256:TLS_AES_256_GCM_SHA384:TLS_CHACHA20_POLY1305_SHA256";
 
-// For the result of a call that gives 1 on success.
+// Converts the result of an OpenSSL call that returns 1 on success.
 absl::Status CheckSetUp(int64_t result) {
   if (result == 1) return absl::OkStatus();
   const char* reason = ERR_reason_error_string(ERR_peek_last_error());

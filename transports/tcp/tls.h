@@ -18,7 +18,7 @@ namespace rdmad::tcp {
 // the other trusts. Thread-safe.
 class Tls {
  public:
-  // Gives the files to use now. It is asked for each connection, so it must not block.
+  // Returns the current certificates and key. It is called for each connection, and must not block.
   using Source = std::function<std::shared_ptr<const TlsFiles>()>;
 
   enum class Role : uint8_t { kReader, kHolder };

@@ -17,9 +17,9 @@ namespace {
 // The most that one call encrypts or decrypts, so that a poller's other connections get a turn.
 constexpr size_t kTurnBytes = 1 * kMiB;
 
-// A system call for each record of 16 KiB would be slow, so the side that carries weights has a
-// buffer of ciphertext. OpenSSL's own read-ahead will not do: it moves all that it has read ahead
-// after each record.
+// A system call for each 16 KiB record would be slow, so the direction that carries weights has a
+// buffer of ciphertext. OpenSSL's own read-ahead is no good: after each record, it memmoves all the
+// rest.
 constexpr int kHolderSendBytes = 264 * kKiB;  // Sixteen records, with their tags.
 constexpr int kReaderReceiveBytes = 66 * kKiB;
 
@@ -56,7 +56,7 @@ class TlsStream final : public Stream {
       size_t received = 0;
       if (SSL_read_ex(ssl(), &data[total], data.size() - total, &received) != 1) {
         RDMAD_RETURN_IF_ERROR(CheckOnlyWaiting());
-        holds_input_ = false;  // Or only a part of a record, which is no use without the rest.
+        holds_input_ = false;  // At most a partial record is buffered, which must wait for more.
         return total;
       }
       total += received;
@@ -70,7 +70,7 @@ class TlsStream final : public Stream {
       if (SSL_want_read(ssl())) return Poller::Next::kReadable;
       if (SSL_want_write(ssl())) return Poller::Next::kWritable;
     }
-    // The socket will not announce input again that has left it, but being writable brings a step.
+    // Buffered input raises no socket event, so also wait for writability, which triggers a step.
     const bool has_work = holds_input_ || BIO_ctrl_wpending(buffer()) > 0;
     return wanted == Poller::Next::kReadable && has_work ? Poller::Next::kEither : wanted;
   }
@@ -85,7 +85,7 @@ class TlsStream final : public Stream {
     return ErrnoError(errno, "the data connection broke");
   }
 
-  // OpenSSL never changes a key by itself.
+  // Counts bytes against the key, and updates it when due. OpenSSL never does that by itself.
   absl::Status WearKey(size_t sent_bytes) {
     sent_with_key_ += sent_bytes;
     if (sent_with_key_ < bytes_per_key_) return absl::OkStatus();
@@ -93,7 +93,7 @@ class TlsStream final : public Stream {
     return SSL_key_update(ssl(), SSL_KEY_UPDATE_NOT_REQUESTED) == 1 ? absl::OkStatus() : Failure();
   }
 
-  // After a call that moved nothing.
+  // Call after an SSL call that moved nothing. Returns OK if it only has to wait for the socket.
   absl::Status CheckOnlyWaiting() const {
     const int error_number = errno;
     switch (SSL_get_error(ssl(), 0)) {
@@ -129,7 +129,7 @@ class TlsStream final : public Stream {
   const TlsSession session_;
   const uint64_t bytes_per_key_;
   uint64_t sent_with_key_ = 0;
-  bool holds_input_ = false;  // Bytes have left the socket, and Receive has yet to try them.
+  bool holds_input_ = false;  // Bytes are buffered that Receive has not tried to decrypt yet.
 };
 
 }  // namespace
@@ -139,7 +139,7 @@ absl::StatusOr<std::unique_ptr<Stream>> NewTlsStream(UniqueFd socket, TlsSession
   absl::Status no_memory = ResourceExhausted("OpenSSL is out of memory");
   BIO* const buffer = BIO_new(BIO_f_buffer());
   if (buffer == nullptr) return no_memory;
-  SSL_set_bio(session.get(), buffer, buffer);  // The session now owns it, and what is behind it.
+  SSL_set_bio(session.get(), buffer, buffer);  // The session now owns the buffer's whole BIO chain.
   BIO* const wire = BIO_new_socket(socket.get(), BIO_NOCLOSE);
   if (wire == nullptr) return no_memory;
   BIO_push(buffer, wire);
@@ -148,9 +148,9 @@ absl::StatusOr<std::unique_ptr<Stream>> NewTlsStream(UniqueFd socket, TlsSession
                          : BIO_set_read_buffer_size(buffer, kReaderReceiveBytes);
   if (sized != 1) return no_memory;
 
-  // A write returns after each record, and the rest may come again from another address.
+  // Let a write return after each record, and be retried from another address.
   SSL_set_mode(session.get(), SSL_MODE_ENABLE_PARTIAL_WRITE | SSL_MODE_ACCEPT_MOVING_WRITE_BUFFER);
-  // Every message has a known length, so one that is cut short cannot pass for whole.
+  // Every message has a known length, so truncation is detected without TLS's close_notify.
   SSL_set_options(session.get(), SSL_OP_IGNORE_UNEXPECTED_EOF);
   return std::make_unique<TlsStream>(std::move(socket), std::move(session), bytes_per_key);
 }

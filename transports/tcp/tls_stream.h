@@ -12,8 +12,8 @@ namespace rdmad::tcp {
 
 using TlsSession = Owned<SSL, SSL_free>;
 
-// Runs `session` over `socket`. The first calls make the handshake, and move no bytes until it has
-// passed. The stream takes a new key each time that it has sent `bytes_per_key`.
+// Runs `session` over `socket`. The first calls do the handshake, and move no data until it has
+// succeeded. The stream updates its key after every `bytes_per_key` bytes sent.
 absl::StatusOr<std::unique_ptr<Stream>> NewTlsStream(UniqueFd socket, TlsSession session,
                                                      uint64_t bytes_per_key);
 

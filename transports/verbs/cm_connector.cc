@@ -1,5 +1,5 @@
-// The holder's Accept hands out a random ticket, and the reader shows it in its connection request.
-// So only a reader that came through the control connection gets a queue pair.
+// Connects through rdma_cm. The holder's Accept issues a random ticket, which the reader presents
+// in its connection request. So only a reader that came through the control port gets a queue pair.
 
 #include <algorithm>
 #include <cerrno>
@@ -61,7 +61,7 @@ class CmDialling final : public Dialling {
                       Unavailable("%s cannot reach %s", own.ToString(), holder.ip.ToString()));
     }
     RDMAD_ASSIGN_OR_RETURN(std::unique_ptr<CmId> id, CmId::Create(channel));
-    // On RoCE, the request sets the class for both ends. The bytes are the holder's to send.
+    // On RoCE, the request sets the class for both ends. Prefer the holder's: it sends the weights.
     const Mark traffic_class =
         holder.traffic_class >= 0 ? holder.traffic_class : ToMark(device_->traffic_class());
     if (traffic_class >= 0) {
@@ -106,7 +106,7 @@ class Listener final : public Poller::Source {
     const MutexLock lock(mutex_);
     std::erase_if(tickets_, [](const auto& entry) { return entry.second.expired(); });
     tickets_[ticket] = pairs;
-    // The port has the same place in IPv4 and IPv6 addresses.
+    // The port number is at the same offset in IPv4 and IPv6 socket addresses.
     const uint16_t port = ntohs(device_->listener->get()->route.addr.src_sin.sin_port);
     return {
         EncodeRecord(HolderAddress{device_->cm_address.address, ticket, port,
@@ -127,7 +127,7 @@ class Listener final : public Poller::Source {
         std::memcpy(&ticket, copy.param.conn.private_data, sizeof(ticket));
       }
       cm.ack_cm_event(event);
-      // A failure destroys the identifier, and the reader hears that as a rejection.
+      // A failure destroys the identifier, which the reader sees as a rejection.
       if (is_request) Answer(copy.id, ticket, copy.param.conn).IgnoreError();
     }
     return errno == EAGAIN ? Poller::Next::kReadable : Poller::Next::kTick;
@@ -188,7 +188,7 @@ class CmConnector final : public Connector {
 absl::StatusOr<std::unique_ptr<Connector>> NewCmConnector(std::shared_ptr<const Device> device,
                                                           Poller& poller) {
   const CmId& id = *device->listener;
-  // On iWARP, accepted connections inherit it.
+  // On iWARP, accepted connections inherit the listener's traffic class.
   if (const std::optional<uint8_t> traffic_class = device->traffic_class()) {
     RDMAD_RETURN_IF_ERROR(id.SetTrafficClass(*traffic_class));
   }

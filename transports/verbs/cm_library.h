@@ -32,7 +32,7 @@ struct CmLibrary {
   decltype(&rdma_reject) reject;
 };
 
-// A descriptor on which identifiers' events arrive.
+// An rdma_cm event channel: the descriptor on which identifiers' events arrive.
 class CmChannel {
  public:
   static absl::StatusOr<std::shared_ptr<const CmChannel>> Open(
@@ -66,13 +66,14 @@ class CmId {
   const std::shared_ptr<const CmChannel>& channel() const { return channel_; }
   const std::shared_ptr<const CmLibrary>& library() const { return channel_->library(); }
 
-  // Has its events go to another channel, those that are still unread included.
+  // Redirects the identifier's events, including unread ones, to another channel.
   absl::Status MoveTo(std::shared_ptr<const CmChannel> channel);
 
   // Call before listening, or before resolving the route. Without it the host's default applies.
   absl::Status SetTrafficClass(uint8_t traffic_class) const;
 
-  // Waits for the next event, on a channel that it has to itself. Any but `expected` is an error.
+  // Waits for the next event, and fails unless it is `expected`. No other identifier may be using
+  // the channel.
   absl::Status Await(rdma_cm_event_type expected, absl::Duration timeout) const;
 
  private:

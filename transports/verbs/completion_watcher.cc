@@ -25,7 +25,7 @@ class CompletionWatcher final : public Poller::Source {
     }
     const std::shared_ptr<Poller::Source> reader = static_cast<QueuePair::Reader*>(context)->lock();
     verbs.ack_cq_events(cq, 1);             // Until this, destroying the queue would block.
-    if (reader != nullptr) reader->Step();  // If it finishes, the poller finds that at its tick.
+    if (reader != nullptr) reader->Step();  // If it finishes, the poller notices at its next tick.
     return Poller::Next::kReadable;
   }
 

@@ -7,8 +7,8 @@
 
 namespace rdmad::verbs {
 
-// Sleeps on the port's one completion channel, and has the reader of a completion queue take a step
-// when that queue has news. It must run on the same thread as they do.
+// Waits on the port's one completion channel, and steps the reader of each completion queue that
+// raises an event. It must run on the same thread as those readers.
 std::shared_ptr<Poller::Source> NewCompletionWatcher(std::shared_ptr<const Device> device);
 
 }  // namespace rdmad::verbs

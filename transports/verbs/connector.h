@@ -13,20 +13,20 @@ namespace rdmad::verbs {
 
 inline constexpr uint8_t kRetries = 7;  // The most that verbs allows.
 
-// A traffic class or a service level in an address. Negative if that end was given none.
+// A traffic class or a service level, as sent in an address. Negative if that end has no setting.
 using Mark = int16_t;
 inline Mark ToMark(std::optional<uint8_t> given) { return given ? Mark{*given} : Mark{-1}; }
 
 using QueuePairs = std::vector<std::unique_ptr<QueuePair>>;
 
-// The reader's end of a connection that is yet to be made.
+// The reader's end of a connection that is not made yet.
 class Dialling {
  public:
   virtual ~Dialling() = default;
 
   virtual std::string address() const = 0;
 
-  // Returns a queue pair in RTS for each lane. That alone proves no path. Blocks.
+  // Returns a queue pair in the RTS state for each lane, which does not prove a path. Blocks.
   virtual absl::StatusOr<QueuePairs> Connect(const std::string& holder_address,
                                              ChannelInfo& info) = 0;
 };
@@ -40,10 +40,10 @@ class Connector {
   virtual absl::StatusOr<Accepted> Accept(const std::string& reader_address) = 0;
 };
 
-// Exchanges addresses over the control connection, and sets the states by hand.
+// Connects by exchanging addresses over the control connection and calling ibv_modify_qp.
 std::unique_ptr<Connector> NewDirectConnector(std::shared_ptr<const Device> device);
 
-// Leaves that to rdma_cm, as iWARP must. `poller` answers connection requests.
+// Connects through rdma_cm, which iWARP requires. `poller` answers connection requests.
 absl::StatusOr<std::unique_ptr<Connector>> NewCmConnector(std::shared_ptr<const Device> device,
                                                           Poller& poller);
 

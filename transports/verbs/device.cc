@@ -17,7 +17,7 @@ namespace {
 constexpr int kMaxReadsOnTheWire = 128;
 constexpr int kMaxGidIndex = UINT8_MAX;  // An address handle has eight bits for it.
 
-// Tables have holes, above all in containers.
+// Returns nullopt for an empty slot. GID tables have holes, especially in containers.
 std::optional<GidEntry> ReadGid(const Device& device, int index) {
   const Library& verbs = *device.library;
   const auto attribute = [&](const char* kind) {
@@ -64,7 +64,7 @@ bool IsInChosenPartition(const Device& device, const rdma_cm_id& id) {
   return !device.is_infiniband() || std::ranges::count(device.partitions, key, &Partition::key) > 0;
 }
 
-// An iWARP port's GID holds no address, so each of ours is tried until one leads to this port.
+// An iWARP port's GID holds no IP address, so try each local address until one binds to this port.
 absl::Status BindListener(Device& device) {
   RDMAD_ASSIGN_OR_RETURN(const auto library, CmLibrary::Load());
   RDMAD_ASSIGN_OR_RETURN(const auto channel, CmChannel::Open(library));
@@ -109,7 +109,8 @@ absl::StatusOr<std::shared_ptr<const Domain>> MakeDomain(const Device& device) {
   if (domain->pd == nullptr) return ErrnoError(errno, "ibv_alloc_pd");
 
   domain->access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ;
-  if (device.is_iwarp()) domain->access |= IBV_ACCESS_REMOTE_WRITE;  // A read's answer is a write.
+  // On iWARP, a read's response is a write.
+  if (device.is_iwarp()) domain->access |= IBV_ACCESS_REMOTE_WRITE;
   if (device.relaxes_ordering()) domain->access |= IBV_ACCESS_RELAXED_ORDERING;
   return domain;
 }

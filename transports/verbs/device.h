@@ -34,20 +34,20 @@ struct Device {
 
   bool is_iwarp() const { return context->device->transport_type == IBV_TRANSPORT_IWARP; }
 
-  // RoCE devices claim the InfiniBand transport, and some a LID. Only the link layer tells.
+  // RoCE devices report the InfiniBand transport, and some a LID, so go by the link layer.
   bool is_roce() const { return !is_iwarp() && port.link_layer == IBV_LINK_LAYER_ETHERNET; }
 
   bool is_infiniband() const { return !is_iwarp() && !is_roce(); }
 
-  // What opening the port now would find. A port that is not active is an error.
+  // These three return what opening the port now would find. A port that is not active is an error.
   absl::StatusOr<ibv_port_attr> QueryPort() const;
   absl::StatusOr<GidEntry> ChooseGid() const;
   absl::StatusOr<std::vector<Partition>> ChoosePartitions() const;
 
-  // As it was given, if this link layer has a use for it.
+  // The configured traffic class. Absent on InfiniBand, which does not use one.
   std::optional<uint8_t> traffic_class() const;
 
-  // Safe, since nothing looks at a read's bytes before its completion.
+  // Relaxed ordering is safe here, because nothing looks at a read's bytes before its completion.
   bool relaxes_ordering() const;
 
   // How many reads a queue pair may have outstanding, and how many it may serve at once.
@@ -65,11 +65,11 @@ struct Device {
   GidEntry gid;
   std::vector<Partition> partitions;
 
-  // Set if the port connects through rdma_cm, and then bound to `cm_address`.
+  // Set if the port connects through rdma_cm. It is bound to `cm_address`.
   std::unique_ptr<CmId> listener;
   InterfaceAddress cm_address;
 
-  // Where the identifiers of connected queue pairs go. Nobody reads its events.
+  // The channel to which connected identifiers are moved. Nobody reads its events.
   std::shared_ptr<const CmChannel> parking;
 
   std::shared_ptr<const Domain> domain;

@@ -29,7 +29,8 @@ struct Address {
   uint8_t responder_depth;
   Mark traffic_class;
   Mark service_level;
-  std::array<uint16_t, kMaxPartitions> partition_keys;  // The holder gives the one that it chose.
+  // The reader's candidates, or the holder's choice.
+  std::array<uint16_t, kMaxPartitions> partition_keys;
 };
 
 absl::StatusOr<Address> ParseAddress(const std::string& bytes) {
@@ -46,13 +47,13 @@ absl::StatusOr<Address> ParseAddress(const std::string& bytes) {
   return address;
 }
 
-// Each end marks what it sends, and a read's bytes are the holder's to send. An end that was given
-// no mark takes the other's, so that setting either is enough.
+// Each end marks the packets that it sends, and the holder sends the weights. An end with no
+// setting takes the other end's, so that configuring either node is enough.
 uint8_t ChooseMark(Mark ours, Mark theirs) {
   return static_cast<uint8_t>(ours >= 0 ? ours : std::max<Mark>(theirs, 0));
 }
 
-// Only INIT, RTR and RTS, each with the fewest attributes: some devices refuse anything more.
+// Use it only for INIT, RTR and RTS, with the fewest attributes. Some devices refuse anything more.
 int Modify(const QueuePair& pair, ibv_qp_attr attributes, int mask) {
   return pair.device().library->modify_qp(pair.qp(), &attributes, mask | IBV_QP_STATE);
 }
@@ -86,7 +87,7 @@ absl::Status Initialise(const QueuePair& pair, const Partition& partition) {
   return rc == 0 ? absl::OkStatus() : ErrnoError(rc, "ibv_modify_qp to INIT");
 }
 
-// Either end of a connection: they differ only in how many reads they post.
+// Either end of a connection. The two differ only in their queue pairs' role.
 class End final : public Dialling {
  public:
   static absl::StatusOr<std::unique_ptr<End>> Create(const std::shared_ptr<const Device>& device,
@@ -174,8 +175,8 @@ class End final : public Dialling {
       path.grh.hop_limit = kHopLimit;
       path.grh.traffic_class = ChooseMark(own_.traffic_class, peer.traffic_class);
     }
-    // On RoCE v2 the label becomes the UDP source port, which switches and bonds hash. Given zero,
-    // mlx5 makes one from the queue pairs' numbers, but not every driver does.
+    // On RoCE v2 the flow label becomes the UDP source port, which switches and bonds hash. For a
+    // label of zero, mlx5 derives one from the queue pair numbers, but not every driver does.
     if (own_.lanes > 1) path.grh.flow_label = 1 + (SecureRandom() % kFlowLabelMask);
     return path;
   }

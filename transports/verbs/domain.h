@@ -9,22 +9,22 @@
 
 namespace rdmad::verbs {
 
-// A protection domain, and the open device under it. It depends on neither a link nor an address,
-// so it outlasts a flap, and so does the memory that is registered in it.
+// A protection domain, and the open device under it. It depends on no link or address, so it
+// survives a link flap, and so do its memory registrations.
 struct Domain {
-  // Makes one memory region. `method` is for a range on a GPU. Blocks.
+  // Registers one memory region. `method` is set for a range on a GPU. Blocks.
   static absl::StatusOr<MemoryRegion> Register(const std::shared_ptr<const Domain>& domain,
                                                const Slice& range, std::optional<GpuDirect> method);
 
   std::shared_ptr<const Library> library;
   std::shared_ptr<ibv_context> context;
 
-  // librdmacm has a context of its own. For a port that connects through it, `pd` is made there,
-  // and this bound identifier keeps that context open.
+  // librdmacm opens its own device context. For a port that connects through rdma_cm, `pd` is
+  // allocated there, and this bound identifier keeps that context open.
   std::unique_ptr<CmId> anchor;
 
   Handle<ibv_pd> pd = {nullptr, nullptr};
-  int access = 0;  // Of every region.
+  int access = 0;  // The access flags of every region.
 };
 
 }  // namespace rdmad::verbs

@@ -43,13 +43,13 @@ class EventWatcher final : public Poller::Source {
       case IBV_EVENT_GID_CHANGE:
       case IBV_EVENT_PKEY_CHANGE:
         return event.element.port_num == device_->port_number ? Reexamine() : std::nullopt;
-      default:  // An error of one queue pair is its channel's alone, and shows in its completions.
+      default:  // A queue pair's error affects only its channel, and shows in its completions.
         return std::nullopt;
     }
   }
 
-  // An event is only a reason to look. It may be older than this opening, and every container that
-  // starts on the host changes the GID table.
+  // Checks whether the port has really changed. An event may predate this opening of the port, and
+  // every container that starts on the host changes the GID table.
   std::optional<Problem> Reexamine() const {
     const absl::StatusOr<ibv_port_attr> port = device_->QueryPort();
     if (!port.ok()) return Finding::Of(Diagnose(Problem::kDeviceEvent, port.status())).problem;

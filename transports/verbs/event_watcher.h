@@ -11,14 +11,14 @@ namespace rdmad::verbs {
 
 // How much of an open port an event has made useless.
 enum class Loss : uint8_t {
-  kConnections,  // Its link, an address or a partition. Its domain is as good as before.
+  kConnections,  // The link, an address or a partition changed. The Domain is still good.
   kDevice,
 };
 
 using OnLoss = std::function<void(Loss, const absl::Status& cause)>;
 
-// Acknowledges the device's events, up to the first after which the port must be opened anew. It
-// reports that one, and leaves the rest for the next opening's watcher.
+// Reads and acknowledges the device's asynchronous events. At the first event that requires
+// reopening the port, calls `on_loss` and stops. Later events are left for the next watcher.
 std::shared_ptr<Poller::Source> NewEventWatcher(std::shared_ptr<const Device> device,
                                                 OnLoss on_loss);
 

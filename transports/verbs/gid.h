@@ -32,8 +32,8 @@ struct GidEntry {
   Gid gid;
   bool roce_v2 = false;
 
-  // Set if an interface in our network namespace has this address. Containers can see the GIDs
-  // of others, and cannot use them.
+  // Set if an interface in our network namespace has this address. A container can see other
+  // containers' GIDs, but cannot use them.
   std::optional<int> prefix_bits;
   std::string interface;
 };
@@ -41,7 +41,7 @@ struct GidEntry {
 // "3 (RoCE v2, 10.1.0.5), 4 (...)"
 std::string ListGids(const std::vector<GidEntry>& table);
 
-// The prefix length of each address of this network namespace's interfaces.
+// An address of an interface in this network namespace.
 struct InterfaceAddress {
   Gid address;
   int prefix_bits = 0;

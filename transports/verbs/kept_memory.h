@@ -11,14 +11,15 @@
 
 namespace rdmad::verbs {
 
-// What has been registered with a port. Doing that again would pin every page again.
+// A port's memory registrations. They are worth keeping, because redoing them pins every page
+// again.
 struct PortMemory {
   std::shared_ptr<const Domain> domain;
   std::shared_ptr<RegionCache> regions;
 };
 
-// The memory of ports that lost their link or their address, until they are opened again. A port
-// that is closed for any other reason starts afresh, since its domain may be at fault. Thread-safe.
+// Keeps the registrations of ports that lost their link or address, until they are reopened. A port
+// that closed for any other reason starts afresh, since its domain may be at fault. Thread-safe.
 class KeptMemory {
  public:
   void Keep(const std::string& port_name, PortMemory memory) {

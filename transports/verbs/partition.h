@@ -1,7 +1,7 @@
 #pragma once
 
-// InfiniBand's partitions. A port has a table of keys, each of which is a partition's number and a
-// bit for full membership. The same key may be in another slot on every port.
+// InfiniBand partitions. A port has a table of keys. Each key is a partition's number plus a bit
+// for full membership. The same key may be in a different slot on each port.
 
 #include <cstdint>
 #include <span>
@@ -23,9 +23,9 @@ struct Partition {
   bool operator==(const Partition&) const = default;
 };
 
-// The partitions that a port with that table offers its peers, best first: the one that `tuning`
-// names, or else the first few of which it is a full member. Two limited members cannot talk, so a
-// port could not even prove itself in any other.
+// Returns the partitions that a port with this key table offers its peers, best first: the one that
+// `tuning` names, or else the first kMaxPartitions in which it is a full member. Two limited
+// members cannot talk, so in any other partition the port would fail its own self-test.
 absl::StatusOr<std::vector<Partition>> ChoosePartitions(std::span<const uint16_t> table,
                                                         const Tuning& tuning);
 
@@ -33,7 +33,7 @@ absl::StatusOr<std::vector<Partition>> ChoosePartitions(std::span<const uint16_t
 absl::StatusOr<Partition> FindSharedPartition(std::span<const Partition> ours,
                                               std::span<const uint16_t> theirs);
 
-// "0x7fff, 0x8001", without the empty slots.
+// Formats the keys as "0x7fff, 0x8001", without the empty slots.
 std::string ListKeys(std::span<const uint16_t> keys);
 
 std::vector<uint16_t> KeysOf(std::span<const Partition> partitions);

@@ -11,7 +11,8 @@ namespace rdmad::verbs {
 namespace {
 
 constexpr int kInfiniBandPrefixBits = 64;
-// Switches and bonds hash each flow onto one link, and two flows on one link get half of it each.
+// Switches and bonds hash each flow onto one link, and flows that collide share its bandwidth. A
+// second flow for each link softens such collisions.
 constexpr int kRoceLanesPerLink = 2;
 constexpr uint64_t kRoomyRegionBytes = 256 * kGiB;
 
@@ -21,7 +22,7 @@ void SetAddress(const Gid& address, std::optional<int> prefix_bits, const std::s
   info.address = absl::StrCat(address.ToString(), interface.empty() ? "" : " on ", interface);
 }
 
-// The port's own rating is that of one member.
+// Returns the bond's total speed. `port_gbps`, the port's own rating, covers only one member.
 double RateBond(const Bond& bond, double port_gbps) {
   double sum = 0;
   for (const Bond::Member& member : bond.members) {
@@ -64,12 +65,12 @@ std::string Explain(const std::string& in_force, const Tuned<T>& setting) {
   return absl::StrCat(in_force, setting.value ? ", from " + setting.origin : ", by default");
 }
 
-// A class or a level. One that is not given follows the peer's.
+// Describes a traffic class or a service level. If it is not set, the peer's applies.
 std::string ExplainMark(const Tuned<uint8_t>& setting) {
   return Explain(setting.value ? std::to_string(*setting.value) : "the peer's or 0", setting);
 }
 
-// Says of each setting what is in force, and why. Those that the link layer lacks are left out.
+// Records each setting's value and origin, except for settings that the link layer does not have.
 void DescribeTuning(const Device& device, PortInfo& info) {
   const Tuning& tuning = device.settings.tuning;
   if (!device.is_infiniband()) info.facts["traffic_class"] = ExplainMark(tuning.traffic_class);

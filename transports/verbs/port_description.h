@@ -6,7 +6,7 @@
 
 namespace rdmad::verbs {
 
-// Adds to `info` what opening the port has shown: how it is paired, and what users should know.
+// Adds to `info` what opening the port revealed: the fields that pair it with peers, and findings.
 void DescribePort(const Device& device, const NicFamily& family, const std::vector<GidEntry>& table,
                   PortInfo& info);
 

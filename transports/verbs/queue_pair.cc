@@ -40,9 +40,9 @@ absl::StatusOr<std::unique_ptr<QueuePair>> QueuePair::Create(std::shared_ptr<con
                                     .max_send_sge = 1,
                                     .max_recv_sge = 1},
                             .qp_type = IBV_QPT_RC,
-                            // Each request asks for its completion. With 1 here, mlx5 would put a
-                            // small read's bytes in the completion, for the CPU to copy: a crash if
-                            // the target is on a GPU.
+                            // Each request sets IBV_SEND_SIGNALED instead. With 1 here, mlx5 would
+                            // put a small read's bytes in the completion for the CPU to copy, which
+                            // crashes if the target is on a GPU.
                             .sq_sig_all = 0};
   if (pair->id_ == nullptr) {
     pair->qp_ = verbs.create_qp(domain, &shape);
@@ -56,12 +56,12 @@ absl::StatusOr<std::unique_ptr<QueuePair>> QueuePair::Create(std::shared_ptr<con
   return pair;
 }
 
-// Not through rdma_destroy_qp, which would hide a failure.
+// Calls ibv_destroy_qp directly, because rdma_destroy_qp would hide a failure.
 bool QueuePair::Destroy() {
   const int rc = qp_ == nullptr ? 0 : device_->library->destroy_qp(std::exchange(qp_, nullptr));
   if (id_ != nullptr) id_->get()->qp = nullptr;
   id_.reset();
-  // A completion queue that stays may still raise an event, which points to its reader.
+  // A completion queue that survives may still raise an event that points to `reader_`, so leak it.
   if (cq_ != nullptr && device_->library->destroy_cq(std::exchange(cq_, nullptr)) != 0) {
     std::ignore = reader_.release();
   }

@@ -14,24 +14,23 @@ inline constexpr int kQueueDepth = 128;
 // a queue pair. It takes no descriptor.
 class QueuePair {
  public:
-  // A reader's has a completion queue of its own, which therefore cannot overrun, and which goes
-  // with it. A holder's posts nothing, and shares the port's.
+  // A reader's queue pair owns its completion queue, which therefore cannot overrun. A holder's
+  // queue pair posts nothing, and shares the port's completion queue.
   enum class Role : uint8_t { kReader, kHolder };
 
-  // What a reader's completion queue has as its context.
+  // The context of a reader's completion queue.
   using Reader = std::weak_ptr<Poller::Source>;
 
-  // With `id`, rdma_cm takes the queue pair through its states. Without, it is still in RESET.
+  // With `id`, rdma_cm takes the queue pair through its states. Without, it is left in RESET.
   static absl::StatusOr<std::unique_ptr<QueuePair>> Create(std::shared_ptr<const Device> device,
                                                            Role role,
                                                            std::unique_ptr<CmId> id = nullptr);
   ~QueuePair() { Destroy(); }
 
-  // Says whom the completion watcher is to wake. Call it before the queue is first armed.
+  // Sets the source that the completion watcher steps. Call it before the queue is first armed.
   void SetReader(Reader reader) { *reader_ = std::move(reader); }
 
-  // Destroys the queue pair, after which the device writes nothing more for it. If this returns
-  // false, it still might.
+  // Destroys the queue pair. Returns true if the device can no longer write for it.
   bool Destroy();
 
   const Device& device() const { return *device_; }

@@ -42,8 +42,8 @@ std::shared_ptr<ReadQueue> ReadQueue::Create(std::unique_ptr<QueuePair> pair,
 ReadQueue::~ReadQueue() { Quiesce(); }
 
 absl::StatusOr<Poller::Next> ReadQueue::Advance() {
-  if (reads().empty()) return Poller::Next::kTick;  // As most are, at any one tick.
-  // Arming before polling leaves no moment in which a completion could go unnoticed.
+  if (reads().empty()) return Poller::Next::kTick;  // The usual case at a tick.
+  // Arm before polling, so that no completion can go unnoticed.
   if (const int rc = ibv_req_notify_cq(pair_->cq(), /*solicited_only=*/0); rc != 0) {
     return ErrnoError(rc, "ibv_req_notify_cq");
   }

@@ -10,9 +10,9 @@
 
 namespace rdmad::verbs {
 
-// Keeps one queue pair full of RDMA READs. Reads are cut into requests that the port can carry
-// and that lie in one memory region at each end, and all that fit are posted with one call. In
-// between, it waits for the completion watcher.
+// Keeps one queue pair full of RDMA READs. Reads are cut into requests that the port can carry and
+// that lie within one memory region at each end. All the requests that fit are posted in one call.
+// The completion watcher steps this source when some complete.
 class ReadQueue final : public ReadSource {
  public:
   // Targets must be registered in `regions`.
@@ -38,7 +38,7 @@ class ReadQueue final : public ReadSource {
   const std::shared_ptr<const RegionCache> regions_;
   const uint64_t request_bytes_;
 
-  // RC completes requests in the order of posting, so two cursors into reads() say everything.
+  // RC completes requests in the order of posting, so two cursors into reads() are all the state.
   size_t posting_index_ = 0;
   uint64_t posting_offset_bytes_ = 0;
   uint64_t completed_bytes_ = 0;  // Counted from the start of the oldest read.

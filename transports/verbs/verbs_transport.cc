@@ -16,7 +16,8 @@
 namespace rdmad::verbs {
 namespace {
 
-// siw can hold a process to RLIMIT_MEMLOCK even if CAP_IPC_LOCK exempts it for every other device.
+// Soft-iWARP (siw) enforces RLIMIT_MEMLOCK even with CAP_IPC_LOCK. Tries to lift the limit, and
+// otherwise adds a warning.
 void LiftLimitForSiw(PortInfo& info) {
   if (std::ranges::count(info.findings, Problem::kMemlockTight, &Finding::problem) > 0) return;
   const rlimit unlimited = {RLIM_INFINITY, RLIM_INFINITY};

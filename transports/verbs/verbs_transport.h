@@ -14,7 +14,7 @@ class Inventory;
 class PinLedger;
 
 struct VerbsOptions {
-  // Patterns of ports, each with the GID index to use there. The last match counts.
+  // Port name patterns, each with the GID index to use there. The last match wins.
   std::vector<std::pair<std::string, int>> gid_indexes;
   bool prefer_rdma_cm = false;
   verbs::Tuning tuning;

@@ -24,7 +24,8 @@ int64_t Box::Elements() const {
 bool Box::Contains(const Box& inner) const {
   if (inner.offset.size() != dimensions() || inner.extent.size() != dimensions()) return false;
   for (size_t d = 0; d < dimensions(); ++d) {
-    // `inner` may be unchecked, so nothing of it is added or subtracted until it is in range.
+    // `inner` may be unchecked, so do no arithmetic on its values until they are known to be in
+    // range.
     if (inner.offset[d] < offset[d] || inner.offset[d] > end(d) || inner.extent[d] < 0 ||
         inner.extent[d] > end(d) - inner.offset[d]) {
       return false;
@@ -52,7 +53,7 @@ absl::Status CheckShape(DType dtype, DimsView shape) {
     return InvalidArgument("its shape has %d dimensions, and the limit is %d", shape.size(),
                            kMaxDimensions);
   }
-  // A zero counts as one here: it must not hide an overflow among the other dimensions.
+  // Count a size of zero as one, so that it cannot hide an overflow among the other dimensions.
   int64_t room = kMaxTensorElements;
   for (const int64_t size : shape) {
     if (size < 0) return InvalidArgument("its shape %s has a negative size", FormatShape(shape));

@@ -20,16 +20,16 @@ using DimsView = absl::Span<const int64_t>;
 inline constexpr size_t kMaxDimensions = 64;
 inline constexpr int64_t kMaxTensorElements = int64_t{1} << 48U;
 
-// Shards in a part, and cuts in a piece, each start on a multiple of this. Padding is zero.
+// Each shard in a part, and each box in a piece, starts on a multiple of this. Padding is zero.
 inline constexpr uint64_t kShardAlignmentBytes = 16;
 
-// A part that has its shards whole and in order has a checksum for each block of this size.
+// A part with no arrangement has one checksum for each block of this size.
 inline constexpr uint64_t kPartBlockBytes = uint64_t{2} << 20U;
 
-// An offset and an extent in each dimension of a global tensor.
+// A rectangular slice of a global tensor: an offset and an extent in each dimension.
 //
-// Boxes from outside go through CheckShape and CheckBox. The rest of this file relies on that,
-// and so cannot overflow.
+// Untrusted boxes must pass CheckShape and CheckBox first. The other functions in this file rely on
+// that to avoid overflow.
 struct Box {
   Dims offset;
   Dims extent;
@@ -85,7 +85,7 @@ uint64_t ByteCount(DType dtype, const Box& box);
 // The elements that both boxes hold, if there are any.
 std::optional<Box> Intersect(const Box& a, const Box& b);
 
-// Where `inner` starts in a dense row-major `outer`, if it is one unbroken run of bytes there.
+// Returns the byte offset of `inner` in a dense row-major `outer`, if it is contiguous there.
 std::optional<uint64_t> ContiguousByteOffset(DType dtype, const Box& outer, const Box& inner);
 
 struct Interval {
@@ -94,8 +94,8 @@ struct Interval {
   bool operator==(const Interval&) const = default;
 };
 
-// Share `index` of `size` elements cut `count` ways, as torch.chunk and FSDP cut them: all shares
-// have the rounded-up size until the elements run out, and the rest are empty.
+// Returns share `index` of `size` elements cut `count` ways, as torch.chunk and FSDP cut them.
+// Shares have ceil(size / count) elements until the elements run out, and later shares are empty.
 Interval Chunk(int64_t size, int64_t count, int64_t index);
 
 }  // namespace rdmad

@@ -4,8 +4,9 @@
 
 #include "kernels/float_bits.h"
 
-// Highway includes this file again for each instruction set, and picks one at run time. Its own
-// conversions round differently from one set to the next, so the compiler vectorises ours.
+// Highway includes this file again for each instruction set, and picks one at run time. Highway's
+// own conversions round differently on different sets, so we use float_bits.h and let the compiler
+// vectorise it.
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cast.cc"
 #include <hwy/foreach_target.h>

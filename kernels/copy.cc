@@ -19,7 +19,7 @@ Dims StridesOf(const View& view) {
   return view.strides.empty() ? DenseStrides(view.box.extent) : ToDims(view.strides);
 }
 
-// How much of the source goes into that much of the target.
+// Returns how many source bytes produce `target_size` bytes of the target.
 uint64_t SourceSize(const CopyOp& op, uint64_t target_size) {
   return op.cast ? target_size * DTypeBits(op.cast->from) / DTypeBits(op.cast->to) : target_size;
 }
@@ -132,7 +132,7 @@ void ForEachRows(const CopyOp& op, uint64_t begin, uint64_t end, Visit visit) {
 void CopyRange(const CopyOp& op, uint64_t begin, uint64_t end, bool streaming) {
   if (op.cast) {
     const uint64_t element_bytes = DTypeBits(op.cast->to) / 8;
-    // An element belongs to the range in which it ends.
+    // A range may cut an element. Give it to the range in which it ends.
     ForEachRows(op, begin - (begin % element_bytes), end - (end % element_bytes),
                 [&](const Rows& rows) { CastRows(*op.cast, rows); });
   } else {
@@ -249,7 +249,7 @@ bool SidesAreEqual(const CopyOp& op) {
 }
 
 void RunCopies(absl::Span<const CopyOp> ops, ThreadPool& pool) {
-  std::vector<uint64_t> starts = {0};  // Of each op, in the ops laid end to end.
+  std::vector<uint64_t> starts = {0};  // Each op's offset, if the ops are laid end to end.
   starts.reserve(ops.size() + 1);
   for (const CopyOp& op : ops) starts.push_back(starts.back() + op.TotalBytes());
   const uint64_t total = starts.back();

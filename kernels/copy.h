@@ -34,7 +34,10 @@ struct CopyOp {
 
   const std::byte* source = nullptr;
   std::byte* target = nullptr;
-  uint64_t run_bytes = 0;             // As written to the target, like every size here.
+
+  // Measured in the target, which matters for a cast. So are all sizes here.
+  uint64_t run_bytes = 0;
+
   absl::InlinedVector<Axis, 2> axes;  // Innermost first.
   std::optional<Cast> cast;
 
@@ -46,32 +49,34 @@ struct CopyOp {
 absl::StatusOr<CopyOp> PlanCopy(DType dtype, const Box& box, const View& source,
                                 const View& target);
 
-// The same, for views whose dtypes may differ. If they do, both must be castable.
+// Like PlanCopy above, for views whose dtypes may differ. If they do, both must be castable.
 absl::StatusOr<CopyOp> PlanCopy(Cast dtypes, const Box& box, const View& source,
                                 const View& target);
 
-// Cuts a copy into ones of at most `max_bytes`, which must be a multiple of 16. None is empty.
+// Cuts a copy into non-empty copies of at most `max_bytes`, which must be a multiple of 16.
 std::vector<CopyOp> SplitCopy(const CopyOp& op, uint64_t max_bytes);
 
-// The same copy in two steps, by way of dense memory of its TotalBytes. The first does any cast.
+// Splits a copy in two: from the source to `dense`, with any cast, and from `dense` to the target.
+// `dense` needs room for op.TotalBytes().
 std::pair<CopyOp, CopyOp> CopyThrough(const CopyOp& op, std::byte* dense);
 
 // Copies on the calling thread and through the cache, for bytes that will be read again soon.
 void RunCopy(const CopyOp& op);
 
-// Visits the rows that make up the op's bytes from `begin` up to `end`, in the order of its runs.
+// Visits the rows that make up bytes [begin, end) of the op, counted in the order of its runs.
 void VisitRows(const CopyOp& op, uint64_t begin, uint64_t end,
                absl::FunctionRef<void(const Rows&)> visit);
 
-// Puts in `window` what an op with a dense target would write from `offset_bytes` on, which must be
-// the start of an element.
+// Fills `window` with the bytes that `op` would write from `offset_bytes` on. The op's target must
+// be dense, and `offset_bytes` must be the start of an element.
 void CopyWindow(const CopyOp& op, uint64_t offset_bytes, std::span<std::byte> window);
 
-// Whether the copy would change nothing. It writes nothing, and the op must not cast.
+// Returns whether the op's source and target already hold equal bytes. The op must not cast.
 bool SidesAreEqual(const CopyOp& op);
 
-// Copies on the pool and the calling thread, in tasks of equal size however the ops are sized.
-// A total too large for the cache bypasses it. Targets must overlap neither sources nor each other.
+// Copies on the pool and the calling thread, in tasks of equal size however the ops are sized. A
+// total too large for the cache uses non-temporal stores. Targets must overlap neither sources nor
+// each other.
 void RunCopies(absl::Span<const CopyOp> ops, ThreadPool& pool);
 
 }  // namespace rdmad

@@ -21,7 +21,7 @@ namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-// A bit for each of 64 words, set where they differ.
+// Returns a bit for each of 64 words, set where `a` and `b` differ.
 HWY_INLINE uint64_t CompareWords(const std::byte* a, const std::byte* b) {
   const hn::CappedTag<uint8_t, 64> bytes;
   const hn::CappedTag<uint16_t, 32> words;
@@ -46,14 +46,13 @@ HWY_INLINE uint64_t CompareWords(const std::byte* a, const std::byte* b) {
   return ~equal;
 }
 
-// Lists the words that differ among some multiple of 64, and returns how many there are.
-// `positions` needs room for four more than there are words. At a few per cent of change, a branch
-// on each would be mispredicted about once in 64 words, so this writes four whether it has them or
-// not.
+// Lists the positions of the words that differ, and returns their number. `words` must be a
+// multiple of 64, and `positions` needs room for `words + 4` entries. Positions are written four at
+// a time, valid or not, because a branch for each would often be mispredicted.
 [[maybe_unused]] size_t ListChanges(const std::byte* a, const std::byte* b, size_t words,
                                     uint16_t* positions) {
   constexpr uint64_t kLastBit = uint64_t{1} << 63U;
-  constexpr size_t kPrefetchBytes = 2048;  // The hardware's own stops at the end of each page.
+  constexpr size_t kPrefetchBytes = 2048;  // The hardware prefetcher stops at each page's end.
   uint16_t* next = positions;
   for (size_t first = 0; first < words; first += 64, a += 128, b += 128) {
     for (const std::byte* line : {a, a + 64, b, b + 64}) {
@@ -86,14 +85,14 @@ static_assert(std::endian::native == std::endian::little);
 HWY_EXPORT(ListChanges);
 
 constexpr size_t kWordsOfMask = 64;
-constexpr size_t kWordsAtOnce = 1024;  // They are still in the first-level cache afterwards.
+constexpr size_t kWordsAtOnce = 1024;  // Few enough to be still in the L1 cache when encoded.
 constexpr size_t kLongestSkip = 255;
 constexpr int8_t kLiteral = -128;
 
 struct Record {
   uint8_t skip;
   int8_t step;
-  uint16_t literal;  // Left out unless the step says so.
+  uint16_t literal;  // Present only if `step` is kLiteral.
 };
 constexpr size_t kShortRecordBytes = 2;
 
@@ -120,7 +119,7 @@ class DeltaWriter {
  public:
   explicit DeltaWriter(std::span<std::byte> room) : room_(room) {}
 
-  // Words come in order. Returns false if there is no room.
+  // Call it in ascending order of `index`. Returns false if there is no room.
   bool Add(size_t index, uint16_t before, uint16_t after) {
     for (; index - next_ > kLongestSkip; next_ += kLongestSkip + 1) {
       if (!Put({kLongestSkip, 0, 0})) return false;
@@ -135,7 +134,7 @@ class DeltaWriter {
   std::span<std::byte> written() const { return room_.first(size_); }
 
  private:
-  // It always writes a whole record, and so has no branch on the kind to mispredict.
+  // Always writes four bytes, to avoid an unpredictable branch on the record's kind.
   bool Put(Record record) {
     if (room_.size() - size_ < sizeof(record)) return false;
     std::memcpy(&room_[size_], &record, sizeof(record));
@@ -152,9 +151,11 @@ class DeltaWriter {
 
 bool IsPlainlyTooDense(std::span<const std::byte> base, std::span<const std::byte> changed,
                        size_t room_bytes) {
-  // The sample must overshoot the room by a quarter of the piece: over five standard deviations.
+  // The estimate must exceed the room by a quarter of the buffer. With this many samples, that
+  // margin is over five standard deviations.
   constexpr uint32_t kSamples = 128;
-  constexpr uint32_t kGoldenStep = 0x9E3779B9;  // Spreads them evenly, and in step with no row.
+  // Spreads samples evenly, and never in step with a row.
+  constexpr uint32_t kGoldenStep = 0x9E3779B9;
   const uint64_t words = base.size() / 2;
   if (words < kSamples) return false;
   uint64_t different = 0;
@@ -195,7 +196,8 @@ std::optional<std::span<std::byte>> EncodeDelta(std::span<const std::byte> base,
 
 void DeltaReader::Patch(std::span<std::byte> window) {
   const size_t words = CeilDiv(window.size(), 2);
-  std::span<const std::byte> rest = rest_;  // In registers, which the stores below cannot alias.
+  // Local copies stay in registers, where stores cannot alias them.
+  std::span<const std::byte> rest = rest_;
   ptrdiff_t next = next_;
   while (!rest.empty()) {
     Record record = {};

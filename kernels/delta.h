@@ -1,11 +1,13 @@
 #pragma once
 
-// The lossless difference between two buffers of one size, for when few of their bytes differ.
+// A lossless encoding of the difference between two buffers of equal size, for when few bytes
+// differ.
 //
-// A buffer is read as little-endian 16-bit words, the last padded with a zero. A delta is a list
-// of two-byte records: how many words to pass over, from 0 to 255, and a signed step to add to the
-// next. A step of -128 means that the word itself follows. So a bf16 weight that an optimiser has
-// nudged costs two bytes, any other change four, and equal buffers have an empty delta.
+// A buffer is read as little-endian 16-bit words, and an odd last byte is padded with a zero. A
+// delta is a list of two-byte records: how many words to skip, from 0 to 255, and a signed step to
+// add to the next word. A step of -128 means that the new word follows literally. So a bf16 weight
+// that an optimiser has nudged costs two bytes, any other change costs four, and equal buffers have
+// an empty delta.
 
 #include <cstddef>
 #include <optional>
@@ -13,34 +15,35 @@
 
 namespace rdmad {
 
-// Whether a sample of the words says that a delta would be far larger than `room_bytes`.
+// Samples the words, and returns true if a delta would be far larger than `room_bytes`.
 bool IsPlainlyTooDense(std::span<const std::byte> base, std::span<const std::byte> changed,
                        size_t room_bytes);
 
-// Returns the part of `room` that it filled. Gives up as soon as that proves too small, or at once
-// if the change is plainly too dense.
+// Writes the delta to `room`, and returns the part that it filled. Returns nullopt as soon as
+// `room` proves too small, or at once if IsPlainlyTooDense.
 std::optional<std::span<std::byte>> EncodeDelta(std::span<const std::byte> base,
                                                 std::span<const std::byte> changed,
                                                 std::span<std::byte> room);
 
-// Applies a delta to its base as that passes by. Any input is safe.
+// Applies a delta to its base, one window at a time. A malformed delta is safe.
 class DeltaReader {
  public:
   explicit DeltaReader(std::span<const std::byte> delta) : rest_(delta) {}
 
-  // `window` holds the next bytes of the base. Only the last may have an odd size.
+  // Patches the next bytes of the base in place. Only the last window may have an odd size.
   void Patch(std::span<std::byte> window);
 
-  // False after the last window if the delta is not one for a buffer of that size.
+  // Whether every record has been applied. If not, after the last window, the delta is malformed or
+  // for another size.
   bool finished() const { return rest_.empty(); }
 
  private:
   std::span<const std::byte> rest_;
-  ptrdiff_t next_ = 0;  // The word that the next skip counts from, in the next window.
+  ptrdiff_t next_ = 0;  // The word from which the next skip counts, relative to the next window.
 };
 
-// `bytes` holds the base. Any input is safe: one that is not a delta for this size gives false,
-// and leaves `bytes` partly changed.
+// Patches `bytes`, which holds the base, in place. For a delta that is malformed or for another
+// size, returns false and leaves `bytes` partly changed.
 [[nodiscard]] bool ApplyDelta(std::span<const std::byte> delta, std::span<std::byte> bytes);
 
 }  // namespace rdmad

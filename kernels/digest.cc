@@ -39,7 +39,7 @@ auto ChooseUnit(int bits) {
 uint64_t DigestOf(DType dtype, DimsView shape, const Box& box, const std::byte* dense) {
   const int64_t elements = box.Elements();
   if (elements == 0) return 0;
-  // A run covers the dimensions from `outer` on.
+  // Each contiguous run covers the dimensions from `outer` on.
   size_t outer = box.dimensions();
   int64_t run = 1;
   for (bool whole = true; outer > 0 && whole; whole = box.extent[outer] == shape[outer]) {

@@ -20,7 +20,7 @@ struct F32Bits {
   static constexpr uint32_t kInfinity = 0x7f80'0000;
 };
 
-// Drops the low `count` bits. A carry runs into the exponent, which is the right result.
+// Drops the low `count` bits, rounding to nearest even. A carry correctly runs into the exponent.
 RDMAD_HOST_DEVICE uint32_t ShiftRoundingToEven(uint32_t bits, uint32_t count) {
   return (bits + (1U << (count - 1)) - 1 + ((bits >> count) & 1U)) >> count;
 }
@@ -60,7 +60,8 @@ struct F16Bits {
     return result | ((bits >> 16U) & kSign);
   }
 
-  // Given a ternary, the compiler would branch around the floating-point arithmetic.
+  // A branch-free select. Given a ternary, the compiler would branch around the floating-point
+  // arithmetic.
   RDMAD_HOST_DEVICE static uint32_t Choose(bool condition, uint32_t if_true, uint32_t if_false) {
     const uint32_t mask = 0U - static_cast<uint32_t>(condition);
     return (if_true & mask) | (if_false & ~mask);
@@ -71,11 +72,11 @@ struct F16Bits {
   static constexpr uint32_t kQuietNan = 0x7e00;
   static constexpr uint32_t kLeastNormal = 0x0400;
 
-  // What fp32 has beyond fp16, in its mantissa and in its exponent.
+  // How many more mantissa bits, and how much more exponent bias, fp32 has than fp16.
   static constexpr uint32_t kExtraBits = 13;
   static constexpr uint32_t kExtraBias = (127U - 15U) << 23U;
 
-  // The last bit of this fp32 is worth 2^-24, as that of a subnormal fp16 is.
+  // 0.5 as fp32. Its last bit is worth 2^-24, as is the last bit of a subnormal fp16.
   static constexpr uint32_t kOneHalf = 0x3f00'0000;
 };
 

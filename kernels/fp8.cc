@@ -77,7 +77,7 @@ std::vector<Fp8Op> ListMatrices(DType from, const View& source) {
 }
 
 std::vector<uint32_t> RunFp8(absl::Span<const Fp8Op> ops, ThreadPool& pool) {
-  std::vector<size_t> starts = {0};  // Of each op's strips.
+  std::vector<size_t> starts = {0};  // The index of each op's first strip.
   for (const Fp8Op& op : ops) starts.push_back(starts.back() + (op.BlockRows() * StripsAcross(op)));
   std::vector<uint32_t> by_strip(starts.back());
   pool.ParallelFor(by_strip.size(), [&](size_t task) {

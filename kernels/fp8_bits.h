@@ -16,13 +16,13 @@ namespace rdmad {
 
 inline constexpr int64_t kFp8BlockSide = 128;
 
-// `largest` is a magnitude.
+// `largest` is a block's largest magnitude, as fp32 bits.
 RDMAD_HOST_DEVICE float Fp8ScaleFor(uint32_t largest) {
   constexpr auto kFloor = std::bit_cast<uint32_t>(1e-12F);
   return std::bit_cast<float>(largest < kFloor ? kFloor : largest) / 448.0F;
 }
 
-// The quotient must be less than 464 in magnitude, as it is under a finite scale from above.
+// Requires |value / scale| < 464, which holds for a finite scale from Fp8ScaleFor.
 RDMAD_HOST_DEVICE uint32_t ToScaledE4M3(uint32_t value, float scale) {
   constexpr uint32_t kExtraBits = 20;
   constexpr uint32_t kExtraBias = (127U - 7U) << 23U;

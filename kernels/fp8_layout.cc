@@ -29,7 +29,7 @@ Box WithSide(Box box, size_t d, int64_t start, int64_t end) {
   return box;
 }
 
-// Leaves `box` with only the whole blocks of side `d`, and returns what was before and after them.
+// Trims `box` to whole blocks in dimension `d`, and returns the parts cut off before and after.
 std::array<Box, 2> TrimSide(DimsView shape, size_t d, Box& box) {
   const int64_t start = std::min(BlocksBefore(box.offset[d]) * kFp8BlockSide, box.end(d));
   const int64_t end = box.end(d) == shape[d]
@@ -52,7 +52,7 @@ void AddInHalves(const Box& box, int64_t most_blocks, std::vector<Box>& boxes) {
   AddInHalves(WithSide(box, d, middle, box.end(d)), most_blocks, boxes);
 }
 
-// Adds the box's parts before, among and after its whole columns of blocks.
+// Adds three boxes: the parts of `box` before, after and within its whole columns of blocks.
 void AddByColumns(DimsView shape, Box box, std::vector<Box>& boxes) {
   for (Box& edge : TrimSide(shape, box.dimensions() - 1, box)) boxes.push_back(std::move(edge));
   boxes.push_back(std::move(box));
@@ -137,7 +137,8 @@ absl::Status CheckScalesFit(DimsView shape, const Box& box, absl::Span<const Box
                            scales.empty() ? "none" : scales.front()->ToString(),
                            scales.size() > 1 ? " and others that do not cover that" : "");
   }
-  // A kernel counts blocks from a share's own first row. Who has all the scales must know better.
+  // An engine's kernel counts blocks from its shard's first row, so a shard that starts inside a
+  // block would be scaled wrongly. A reader that has all the scales is trusted to handle that.
   for (size_t d = box.dimensions() - 2; d < box.dimensions(); ++d) {
     if (box.offset[d] % kFp8BlockSide == 0 || needed.extent[d] == 1) continue;
     const Box all = BlocksOf(Box::Whole(shape));

@@ -11,7 +11,7 @@
 
 namespace rdmad {
 
-// What follows the weight's name. Despite "inv", a stored value is multiplied by either.
+// The suffixes on the weight's name. Despite "inv", both kinds of scale multiply the stored value.
 inline constexpr absl::string_view kBlockScalesSuffix = "_scale_inv";
 inline constexpr absl::string_view kTensorScaleSuffix = "_scale";
 inline constexpr std::array kScaleSuffixes = {kBlockScalesSuffix, kTensorScaleSuffix};
@@ -21,28 +21,31 @@ inline bool IsFp8Weight(DType dtype) {
          dtype == DType::kF8E5M2Fnuz;
 }
 
-// The blocks that `box` touches, as a box of the scales. Blocks tile the last two dimensions, and
-// the box must have those.
+// Returns the blocks that `box` touches, as a box of the scales tensor. Blocks tile the last two
+// dimensions, so the box needs at least two.
 Box BlocksOf(Box box);
 
-// The blocks whose first element is in `box`. Boxes that tile a weight so tile its scales.
+// Returns the blocks whose first element is in `box`. If some boxes tile a weight, their results
+// tile its scales.
 Box BlocksStartingIn(Box box);
 Interval BlocksStartingIn(Interval elements);
 
 // Whether `scales` has one element for each block of a weight of `shape`.
 bool AreBlockScales(DimsView shape, DimsView scales);
 
-// The part of a box of a weight of `shape` that is whole blocks, if any is.
+// Returns the part of `box` that consists of whole blocks, if any. `shape` is the weight's shape.
 std::optional<Box> FindWholeBlocks(DimsView shape, Box box);
 
-// The rest of it, as boxes that each touch at most `most_blocks`. On each side such a box starts
-// with a block or lies within one, so blocks that are counted from its first element are right.
+// Returns the rest of `box`, outside FindWholeBlocks, as boxes that each touch at most
+// `most_blocks`. In each dimension such a box either starts at a block's start or lies within one
+// block, so blocks can be counted from the box's own first element.
 std::vector<Box> ListCutBlocks(DimsView shape, const Box& box, int64_t most_blocks);
 
 // For each matrix of `inner`, the element at which it starts in a dense row-major `outer`.
 std::vector<int64_t> ListMatrixStarts(const Box& inner, const Box& outer);
 
-// Checks that whoever holds `box` of such a weight can scale it with those boxes of its scales.
+// Checks that a reader that holds `box` of a weight, and the boxes `scales` of its block scales,
+// has the scales that it needs.
 absl::Status CheckScalesFit(DimsView shape, const Box& box, absl::Span<const Box* const> scales);
 
 }  // namespace rdmad

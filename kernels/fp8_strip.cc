@@ -5,7 +5,7 @@
 #include <cstring>
 #include <limits>
 
-// As for the casts, Highway only picks the instruction set, and the compiler vectorises.
+// As in cast.cc, Highway only picks the instruction set, and the compiler vectorises.
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/fp8_strip.cc"
 #include <hwy/foreach_target.h>
@@ -25,7 +25,7 @@ Storage ElementAt(const std::byte* row, int64_t column) {
 
 using BlockMagnitudes = std::array<uint32_t, kFp8StripColumns / kFp8BlockSide>;
 
-// Without their signs, floats are in the order of their bits, and NaNs come last.
+// Compares bits as integers: with the sign cleared, they sort as the floats do, with NaNs last.
 template <typename From>
 BlockMagnitudes FindLargest(const Fp8Op& strip) {
   using Storage = typename From::Storage;

@@ -4,11 +4,11 @@
 
 namespace rdmad {
 
-// A strip is read twice, and should be in the cache the second time.
+// A strip is one row of blocks. It is read twice, so it should be narrow enough to stay in cache.
 inline constexpr int64_t kFp8StripColumns = 16 * kFp8BlockSide;
 
-// Runs an op of one row of blocks, with dense rows of at most that length, with the widest vectors
-// that this CPU has. Returns its largest magnitude.
+// Quantises one strip, whose rows must be dense and at most kFp8StripColumns long, with the widest
+// vectors that this CPU has. Returns its largest magnitude.
 uint32_t QuantiseStrip(const Fp8Op& strip);
 
 }  // namespace rdmad

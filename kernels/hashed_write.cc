@@ -16,8 +16,8 @@ namespace {
 
 static_assert(kChecksumPaddingBytes == kXxh3RoundBytes);
 
-// Bytes that must be made before they are written are made in this much of the first-level cache.
-// It is also how far ahead a source is prefetched.
+// Bytes that are cast, gathered or patched pass through a buffer of this size, which stays in the
+// L1 cache. It is also how far ahead a source is prefetched.
 constexpr size_t kWindowBytes = 4 * kKiB;
 using Window = std::array<std::byte, kWindowBytes>;
 
@@ -32,7 +32,7 @@ class HashingWriter {
 
   const std::byte* position() const { return target_.data() + written_ + held_; }
 
-  // `next` is where the bytes after these will most likely come from.
+  // `next` is an address to prefetch: where the following bytes will most likely come from.
   void Append(std::span<const std::byte> bytes, uintptr_t next) {
     if (held_ > 0) {
       bytes = Hold(bytes);
@@ -50,7 +50,7 @@ class HashingWriter {
     }
   }
 
-  // Once all of it has been appended.
+  // Returns the checksum. Call it once the whole target has been appended.
   uint64_t Finish() {
     if (held_ > 0) {
       std::memcpy(&target_[written_], round_.data(), held_);
@@ -65,7 +65,7 @@ class HashingWriter {
  private:
   using Round = std::array<std::byte, kXxh3RoundBytes>;
 
-  // These two return what they did not take.
+  // Hold and WriteRounds return the bytes that they did not take.
   std::span<const std::byte> Hold(std::span<const std::byte> bytes) {
     const size_t size = std::min(bytes.size(), round_.size() - held_);
     std::copy_n(bytes.begin(), size, round_.begin() + held_);
@@ -84,7 +84,7 @@ class HashingWriter {
     return bytes;
   }
 
-  // For rounds of one block.
+  // Hashes and writes `rounds`, which must lie within one checksum block.
   void Advance(std::span<const std::byte> rounds, std::byte* target, uintptr_t next) {
     if (written_ % kChecksumBlockBytes == 0) {
       pass_.rounds_done = 0;
@@ -99,8 +99,8 @@ class HashingWriter {
   Xxh3Pass pass_ = {};
   const Xxh3Build& xxh3_ = FastestXxh3();
   const std::span<std::byte> target_;
-  size_t written_ = 0;  // Whole rounds.
-  size_t held_ = 0;     // What follows those, in `round_`.
+  size_t written_ = 0;  // Bytes written so far, in whole rounds.
+  size_t held_ = 0;     // Bytes after those, waiting in `round_`.
   Round round_ = {};
   absl::InlinedVector<uint64_t, kPartBlockBytes / kChecksumBlockBytes> hashes_;
 };

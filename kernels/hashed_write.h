@@ -10,21 +10,21 @@
 #include "common/thread_pool.h"
 #include "kernels/copy.h"
 
-// Writes that return the checksum of what they wrote, for no second pass over memory. Each byte is
-// read once, so the checksum is of the very bytes that were written, even if their source is
+// Writes that return the checksum of what they wrote, without a second pass over memory. Each
+// source byte is read once, so the checksum matches the bytes written even if the source is
 // changing.
 
 namespace rdmad {
 
-// Runs `ops`, and returns the checksum of each of `blocks`. Both are in the order of their
-// addresses. The ops' targets must be dense, and all within the blocks, which are zero elsewhere.
-// Each block starts on a multiple of 16.
+// Runs `ops`, and returns the checksum of each of `blocks`. Both lists must be in address order.
+// The ops' targets must be dense and within the blocks. The rest of each block is filled with
+// zeros. Each block must start on a multiple of 16.
 std::vector<uint64_t> CopyAndChecksum(absl::Span<const CopyOp> ops,
                                       absl::Span<const std::span<std::byte>> blocks,
                                       ThreadPool& pool);
 
-// Makes `target` what `base` is with `delta` applied. Neither may overlap it. Returns nothing if
-// that is not a delta for this size.
+// Writes `base` with `delta` applied to `target`, which neither may overlap, and returns the
+// checksum. Returns nullopt if the delta is malformed or for another size.
 std::optional<uint64_t> RebuildAndChecksum(std::span<const std::byte> base,
                                            std::span<const std::byte> delta,
                                            std::span<std::byte> target);

@@ -12,14 +12,15 @@
 namespace rdmad {
 namespace {
 
-// A step takes some tens of nanoseconds.
+// A step takes tens of nanoseconds, so this limits the search to about a second.
 constexpr int64_t kSearchSteps = int64_t{1} << 24U;
 constexpr int64_t kSearchStepsPerView = 64;
 
-// The bits above these are a tag, if anything. Without them no sum here can overflow.
+// Higher bits are at most a pointer tag. Masking them off keeps every sum here from overflowing.
 constexpr uintptr_t kAddressMask = (uintptr_t{1} << 56U) - 1;
 
-// From the first byte to past the last. With a `period`, as if addresses were taken modulo that.
+// Returns the distance from the first byte to past the last. With a `period`, strides are taken
+// modulo `period`.
 int64_t SpanOf(const Footprint& footprint, int64_t period = 0) {
   int64_t span = footprint.run_bytes;
   for (const auto& [count, stride] : footprint.axes) {
@@ -28,10 +29,10 @@ int64_t SpanOf(const Footprint& footprint, int64_t period = 0) {
   return span;
 }
 
-// The sums of one multiple of each of some strides.
+// The set of all sums `n[0] * stride[0] + n[1] * stride[1] + ...`.
 class StrideSums {
  public:
-  // Each of `axes` gives from 0 to `count - 1` times its stride.
+  // Each axis contributes its stride, with `0 <= n < count`.
   explicit StrideSums(absl::Span<Footprint::Axis> axes) {
     std::ranges::sort(axes, {}, &Footprint::Axis::stride_bytes);
     for (const auto& [count, stride] : axes) {
@@ -39,7 +40,7 @@ class StrideSums {
     }
   }
 
-  // Whether any lies in [low, high]. It also says so once `steps_left` is negative.
+  // Returns whether any sum lies in [low, high]. Also returns true once `steps_left` runs out.
   bool AnyIn(int64_t low, int64_t high, int64_t& steps_left) const {
     return AnyIn(terms_.size(), low, high, steps_left);
   }
@@ -47,16 +48,16 @@ class StrideSums {
  private:
   struct Term {
     int64_t stride;
-    int64_t most;     // Multiples of it.
-    int64_t reach;    // The largest sum of this term and those before it,
-    int64_t divisor;  // and what divides every such sum.
+    int64_t most;     // The largest multiplier of `stride`.
+    int64_t reach;    // The largest sum of this term and those before it.
+    int64_t divisor;  // The GCD of this stride and those before it.
   };
 
   void Add(int64_t stride, int64_t most) {
     if (terms_.empty()) return terms_.push_back({stride, most, stride * most, stride});
     Term& last = terms_.back();
     const int64_t reach = last.reach + (stride * most);
-    // If the last term fills the gaps between this one's multiples, the two are one.
+    // If the last term's multiples fill the gaps between this term's, merge the two.
     if (stride % last.stride == 0 && stride / last.stride <= last.most + 1) {
       last.most += stride / last.stride * most;
       last.reach = reach;
@@ -107,7 +108,7 @@ class OverlapSearch {
   }
 
  private:
-  using Group = std::vector<size_t>;  // Views that may meet each other, but meet no others.
+  using Group = std::vector<size_t>;  // Views that may overlap each other, but no others.
 
   struct Range {
     int64_t begin;
@@ -119,7 +120,8 @@ class OverlapSearch {
     return {std::min(a, b), std::max(a, b), steps_left_ >= 0};
   }
 
-  // Counting b's axes from their far ends makes the distance between two runs a sum of strides.
+  // Returns whether two views overlap. Counting b's axes backwards from its last run makes the
+  // distance between any two runs a sum of strides.
   bool Meet(const Footprint& a, const Footprint& b) {
     absl::InlinedVector<Footprint::Axis, 6> axes(a.axes.begin(), a.axes.end());
     axes.insert(axes.end(), b.axes.begin(), b.axes.end());
@@ -157,16 +159,17 @@ class OverlapSearch {
     return ranges;
   }
 
-  // Views cannot meet if their ranges of addresses do not, even modulo a `period`: so the stride of
-  // a matrix's rows parts its columns. If the group falls apart, this queues the parts.
+  // Views cannot overlap if their address ranges are disjoint, or are disjoint modulo `period`. For
+  // example, a matrix's row stride separates its column slices. If that divides the group, queues
+  // the parts and returns true.
   bool Split(const Group& group, int64_t period) {
     const std::vector<Range> ranges = SortRanges(group, period);
-    // A range that passes the period goes on from zero.
+    // A range that passes the period wraps around to zero.
     int64_t end = INT64_MIN;
     for (size_t i = 0; period > 0 && i < ranges.size(); ++i) {
       end = std::max(end, ranges[i].end - period);
     }
-    std::vector<size_t> cuts;  // Where each part starts. The last goes round to the first.
+    std::vector<size_t> cuts;  // Where each part starts. The last part wraps around.
     for (size_t i = 0; i < ranges.size(); ++i) {
       if (ranges[i].begin >= end) cuts.push_back(i);
       end = std::max(end, ranges[i].end);

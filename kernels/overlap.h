@@ -20,7 +20,7 @@ struct Footprint {
     int64_t stride_bytes;  // Not negative.
   };
 
-  // The view must not be empty. It fails as a copy would, if the view cuts through a byte.
+  // The view must not be empty. Fails, as PlanCopy does, if the view cuts through a byte.
   static absl::StatusOr<Footprint> Of(DType dtype, const View& view);
 
   int64_t start = 0;  // The lowest address.
@@ -29,15 +29,15 @@ struct Footprint {
 };
 
 struct Overlap {
-  size_t first;  // Two indexes, which are equal for a view that overlaps itself.
+  size_t first;  // Indexes of two footprints. They are equal for a view that overlaps itself.
   size_t second;
-  bool proved = true;  // If not, these are the two at which the search gave up.
+  bool proved = true;  // False if the search gave up at these two without an answer.
 };
 
-// Returns nothing only if no byte is taken up twice. Views may interleave.
+// Returns nullopt only if no byte is covered twice. Views may interleave.
 //
-// The question is NP-hard, so the search gives up within about a second. Slices of dense tensors
-// take O(n log n), and only strides that have nothing to do with each other come near that limit.
+// The problem is NP-hard, so the search gives up within about a second. Slices of dense tensors
+// take O(n log n). Only views with unrelated strides come near the limit.
 std::optional<Overlap> FindOverlap(absl::Span<const Footprint> footprints);
 
 }  // namespace rdmad

@@ -33,7 +33,7 @@ absl::StatusOr<std::vector<int64_t>> ReadNumbers(const json& entry, const char* 
   return found->get<std::vector<int64_t>>();
 }
 
-// The offset that it gives is from the start of the data.
+// The result's offset is from the start of the data, not of the file.
 absl::StatusOr<StoredTensor> ReadTensor(const std::string& name, const json& entry,
                                         uint64_t data_bytes) {
   const auto dtype_field = entry.find("dtype");
@@ -75,7 +75,7 @@ absl::Status ReadMetadata(const json& entry, std::map<std::string, std::string>&
   return absl::OkStatus();
 }
 
-// A name that the header repeats also ends up here, as bytes that belong to nothing.
+// Checks that the tensors cover the data exactly. A name that the header repeats shows as a gap.
 absl::Status CheckCoverage(const std::vector<StoredTensor>& sorted, uint64_t data_bytes) {
   uint64_t end = 0;
   const StoredTensor* previous = nullptr;

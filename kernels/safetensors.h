@@ -15,8 +15,9 @@
 
 namespace rdmad {
 
-// Keys of a file's metadata in DCP's sharded form. The sharding is JSON, with an object for each
-// tensor. DCP gives that only offsets; we add the shape.
+// Metadata keys of the sharded form that torch.distributed.checkpoint (DCP) writes. The sharding is
+// JSON, with an object for each tensor. DCP records only offsets there, and we add the global
+// shape.
 inline constexpr const char* kDcpVersion = "DCP_VERSION";
 inline constexpr const char* kDcpSharding = "DCP_SHARDING_INFO";
 inline constexpr const char* kDcpOffsets = "saved_offsets";
@@ -35,10 +36,10 @@ struct SafetensorsHeader {
   std::map<std::string, std::string> metadata;
 };
 
-// Believes nothing that the file says about itself. Tensors come in the order of their bytes.
+// Parses and validates an untrusted file. Tensors are returned in the order of their bytes.
 absl::StatusOr<SafetensorsHeader> ParseSafetensors(std::span<const std::byte> file);
 
-// Gives each tensor its size and an aligned place, and returns the bytes that start the file.
+// Sets each tensor's size and aligned offset, and returns the bytes that start the file.
 absl::StatusOr<std::string> LayOutSafetensors(SafetensorsHeader& header);
 
 }  // namespace rdmad

@@ -17,8 +17,8 @@ namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-// Only whole cache lines are streamed: a partial one would be flushed at great cost. `next` is a
-// row to prefetch, or null.
+// Streams only whole cache lines, because flushing a partial line is very slow. `next` is a row to
+// prefetch, or null.
 void StreamRow(const std::byte* source, std::byte* target, size_t size_bytes,
                const std::byte* next) {
   constexpr size_t kLineBytes = 64;
@@ -34,7 +34,8 @@ void StreamRow(const std::byte* source, std::byte* target, size_t size_bytes,
   size_t done = std::min(size_bytes, -reinterpret_cast<uintptr_t>(target) % kLineBytes);
   std::memcpy(target, source, done);
   const size_t lines_end = done + ((size_bytes - done) / kLineBytes * kLineBytes);
-  // A load waits for a store whose address agrees with it modulo 4 KiB, so the loads go first.
+  // Do the loads first, because a load waits for an earlier store whose address is equal modulo 4
+  // KiB.
   for (; lines_end - done >= 4 * step; done += 4 * step) {
     for (size_t line = 0; next != nullptr && line < 4 * step; line += kLineBytes) {
       hwy::Prefetch(next + done + line);
@@ -53,7 +54,7 @@ void StreamRow(const std::byte* source, std::byte* target, size_t size_bytes,
 }
 
 [[maybe_unused]] void StreamEachRow(const Rows& rows) {
-  constexpr size_t kShortRowBytes = 8192;  // The CPU's own prefetcher is slow to start on each.
+  constexpr size_t kShortRowBytes = 8192;  // The hardware prefetcher is slow to start on each row.
   for (int64_t i = 0; i < rows.count; ++i) {
     const std::byte* source = rows.source + (i * rows.source_stride_bytes);
     const bool prefetches = rows.size_bytes <= kShortRowBytes && i + 1 < rows.count;

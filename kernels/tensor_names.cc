@@ -12,8 +12,8 @@ bool IsWrapper(absl::string_view word) {
          word == "_fsdp_wrapped_module";
 }
 
-// A word that has one of these between its underscores names an adapter, if it is beside a weight.
-// Most are PEFT's methods.
+// A tensor beside a weight is an adapter if its name has one of these parts. Most are the names of
+// PEFT's methods.
 constexpr auto kAdapterMarks = std::to_array<absl::string_view>(
     {"DoRA",    "LoRA",     "adamss",  "adapter",   "adapters",  "beft",     "boft",
      "c3a",     "deft",     "delora",  "dora",      "fourierft", "frod",     "glora",

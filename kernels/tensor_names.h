@@ -1,6 +1,6 @@
 #pragma once
 
-// What tensors' names say. A name is a path of words, joined by dots.
+// Parsing of tensor names. A name is a path of words, joined by dots.
 
 #include <string>
 
@@ -8,19 +8,19 @@
 
 namespace rdmad {
 
-// The name less the words that DDP, torch.compile, activation checkpointing and FSDP1 put into it,
-// at any depth. The last word is the tensor's own, and always stays.
+// Removes the words that DDP, torch.compile, activation checkpointing and FSDP1 insert, at any
+// depth. The last word is the tensor's own, and always stays.
 std::string Unwrapped(absl::string_view name);
 
-// "weight" and "layers.0." of "layers.0.weight". Together they make the name.
+// For "layers.0.weight", LastWord is "weight" and ModulePath is "layers.0.".
 absl::string_view LastWord(absl::string_view name);
 absl::string_view ModulePath(absl::string_view name);
 
-// What follows `word` and its dot, where that is one of the name's words. Otherwise it is empty.
+// Returns what follows `word` and its dot, or "" if `word` is not one of the name's words.
 absl::string_view AfterWord(absl::string_view name, absl::string_view word);
 
-// Whether a word, or a whole name, has a part such as "lora" or "ia3". Nearly every name of a model
-// without adapters has none.
+// Returns whether `text` has a part, between dots or underscores, such as "lora" or "ia3". Such
+// parts are very rare in a model without adapters.
 bool HasAdapterMark(absl::string_view text);
 
 }  // namespace rdmad

@@ -1,6 +1,6 @@
 #pragma once
 
-// The body of an Xxh3Build. Each file that includes it is compiled for another instruction set.
+// The body of an Xxh3Build. Each file that includes it is compiled for a different instruction set.
 
 #include <cstring>
 

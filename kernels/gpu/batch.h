@@ -10,18 +10,20 @@
 
 namespace rdmad::gpu {
 
-// Work for a GPU that is waited for once. On a GPU that another process keeps busy, each wait takes
-// up to about 2.4 ms, however little it is for. The lists run in this order, and a kernel's must
-// name only memory that is the GPU's, a linked peer's, or pinned for it.
+// GPU work that needs only one wait. On a GPU that another process keeps busy, each wait takes up
+// to about 2.4 ms, however small the work. The lists run in the order declared. Except in
+// `byte_copies`, all memory must be this GPU's, a linked peer's, or host memory pinned for it.
 struct Batch {
-  // Either side may also be any host memory. A large copy to or from the host is a copy engine's,
-  // which takes no turns with kernels.
+  // Either side may be any host memory. A large copy to or from the host runs on a copy engine, so
+  // it does not compete with kernels for time slices.
   struct ByteCopy {
     std::span<const std::byte> source;
     std::byte* target = nullptr;
   };
   struct Results {
-    std::vector<uint64_t> delta_bytes;  // One that is over its room is only an estimate.
+    // Each encoding's size. A size that exceeds the op's room is only an estimate.
+    std::vector<uint64_t> delta_bytes;
+
     std::vector<uint64_t> checksums;
   };
 

@@ -1,11 +1,11 @@
 #pragma once
 
-// The kernel: one thread block copies 64 KiB of an entry, and takes its XXH3-64 on the way.
+// The copy kernel: one thread block copies 64 KiB of an entry, and computes its XXH3-64 on the way.
 //
-// XXH3 reads rounds of 1 KiB, each of 16 stripes, each of 4 chunks. It keeps one pair of sums for
-// each place in a stripe, and scrambles them between rounds. Within a round it only adds, so all
-// threads add at once, and four of them then go through the rounds in order. The checksum pads
-// blocks to whole rounds, so XXH3's other cases never arise.
+// XXH3 reads rounds of 1 KiB. A round has 16 stripes, and a stripe has 4 chunks. XXH3 keeps a pair
+// of sums for each chunk position in a stripe, and scrambles the sums between rounds. Within a
+// round it only adds, so all threads accumulate in parallel, and four threads then fold the rounds
+// in order. The checksum pads blocks to whole rounds, so XXH3's other cases never arise.
 
 #include <array>
 #include <cstddef>
@@ -47,7 +47,7 @@ class Block {
     rounds_ = static_cast<uint32_t>((entry_.total_bytes - start_ + kRoundBytes - 1) / kRoundBytes);
   }
 
-  // `all(step)` has every thread call `step(thread)`, and returns when they all have.
+  // `all(step)` makes every thread call `step(thread)`, and returns when all have finished.
   template <typename All>
   RDMAD_HOST_DEVICE void Run(All all) const {
     all([&](uint32_t thread) { Copy(thread); });
@@ -117,7 +117,7 @@ class Block {
     }
   }
 
-  // Takes one place's pair of sums through all the rounds, and merges the two.
+  // Takes one chunk position's pair of sums through all the rounds, and merges the pair.
   RDMAD_HOST_DEVICE uint64_t Fold(uint32_t place) const {
     const Chunk key = LoadKey(offsetof(Keys, scramble) + (place * kChunkBytes));
     Chunk state = LoadKey(offsetof(Keys, start) + (place * kChunkBytes));
@@ -148,8 +148,8 @@ class Block {
   const Launch& launch_;
   SharedMemory& shared_;
   const uint32_t index_;
-  Entry entry_;         // Cut off at the end of this block.
-  uint64_t start_ = 0;  // Within the entry.
+  Entry entry_;         // Its `total_bytes` is cut off at the end of this block.
+  uint64_t start_ = 0;  // This block's offset within the entry.
   uint32_t rounds_ = 0;
 };
 

@@ -3,7 +3,7 @@
 // How a GPU thread finds, casts and moves its 16-byte chunks of an entry.
 //
 // Every access goes through a `Memory`, with Load<T>(address) and Store(address, value), so that
-// tests can run this very code on the CPU, and check the bounds and alignment of each.
+// tests can run this same code on the CPU and check each access's bounds and alignment.
 
 #include <array>
 #include <cstdint>
@@ -22,14 +22,14 @@ struct alignas(kSizeBytes < kChunkBytes ? kSizeBytes : kChunkBytes) Words {
 
 using Chunk = Words<kChunkBytes>;
 
-// A thread loads this many chunks, this far apart, before it uses the first. At this stride each
-// load or store of a warp covers 512 bytes in a row, and one batch is a whole round of the hash. Of
-// the shapes timed on an H200, this one copied fastest: see docs/performance.md. Shared memory
-// grows with the stride, and is 32 KiB of the 48 that a thread block may have.
+// A thread loads a batch of this many chunks, this far apart, before it uses the first. At this
+// stride each load or store of a warp covers 512 contiguous bytes, and a warp's batch is one round
+// of the hash. This was the fastest of the shapes timed on an H200. Shared memory grows with the
+// stride: here it is 32 KiB of the 48 that a thread block may have.
 inline constexpr uint32_t kBatchChunks = 2;
 inline constexpr uint32_t kBatchStrideBytes = 512;
 
-// The last of `count` entries that starts at or before `block`. Empty ones are so passed over.
+// Returns the last of `count` entries that starts at or before `block`, which skips empty entries.
 template <typename Record, typename Memory>
 RDMAD_HOST_DEVICE Record FindEntry(Memory& memory, uint64_t entries, uint32_t count,
                                    uint64_t block) {
@@ -55,8 +55,8 @@ class ChunkMover {
   RDMAD_HOST_DEVICE ChunkMover(Memory& memory, const Launch& launch, const Entry& entry)
       : memory_(memory), launch_(launch), entry_(entry) {}
 
-  // Moves the batch that starts `at` that byte of the entry. Calls `use(offset, chunk)` with what
-  // the target gets, and its offset from there. Whatever lies beyond the entry's end is zero.
+  // Moves the batch that starts at byte `at` of the entry. Calls `use(offset, chunk)` for each
+  // chunk of output, with its offset from `at`. Bytes beyond the entry's end are zero.
   template <typename Use>
   RDMAD_HOST_DEVICE void Move(uint64_t at, Use use) const {
     constexpr uint64_t kSpanBytes = ((kBatchChunks - 1) * kBatchStrideBytes) + kChunkBytes;
@@ -112,7 +112,7 @@ class ChunkMover {
     return place;
   }
 
-  // A negative stride wraps around, to the right address.
+  // Unsigned wrap-around gives the right address for a negative stride.
   RDMAD_HOST_DEVICE static void Advance(Addresses& place, const Axis& axis, uint64_t steps) {
     place.source += steps * static_cast<uint64_t>(axis.source_stride_bytes);
     place.target += steps * static_cast<uint64_t>(axis.target_stride_bytes);
@@ -137,14 +137,14 @@ class ChunkMover {
     }
   }
 
-  // No word is chosen by index, which would take the chunk out of registers.
+  // Avoids indexing `words` by a variable, which would move the chunk out of registers.
   RDMAD_HOST_DEVICE static void Insert(Chunk& chunk, uint64_t at, uint64_t unit) {
     const uint64_t shifted = unit << (at % 8 * 8);
     chunk.words[0] |= at < 8 ? shifted : 0;
     chunk.words[1] |= at < 8 ? 0 : shifted;
   }
 
-  // For an entry's ragged end, and for runs that are short or out of line.
+  // The slow path, for an entry's ragged end, and for runs that are short or unaligned.
   RDMAD_HOST_DEVICE Chunk MoveByUnits(uint64_t start) const {
     Chunk chunk = {};
     RDMAD_NO_UNROLL

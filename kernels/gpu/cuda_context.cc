@@ -6,7 +6,7 @@
 #include "common/status.h"
 #include "kernels/gpu/cuda_memory.h"
 
-// kernel.cu, compiled for each kind of GPU and as PTX. The build makes its definition.
+// kernel.cu, compiled for each GPU architecture and as PTX. The build generates the definition.
 extern "C" const unsigned long long kRdmadKernelImage[];
 
 namespace rdmad::cuda {
@@ -143,8 +143,8 @@ class Context final : public GpuContext {
     return RDMAD_CUDA_CALL(cuda_, cuCtxSynchronize);
   }
 
-  // Some GPUs order those writes by themselves. Where the driver has no flush, handing it work
-  // does.
+  // Some GPUs order RDMA writes by themselves. Where the driver has no flush call, submitting the
+  // next work orders them.
   absl::Status FlushRdmaWrites() override {
     const int ordering =
         cuda_.Attribute(primary_->device(), CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING);
@@ -159,7 +159,7 @@ class Context final : public GpuContext {
   }
 
  private:
-  // The result keeps the context alive, and is released inside it.
+  // The result keeps the context alive, and calls `release` with the context current.
   template <typename T, typename Release>
   std::shared_ptr<T> Own(T* object, Release release) const {
     return {object, [primary = primary_, release](T* owned) {

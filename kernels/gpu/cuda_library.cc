@@ -32,7 +32,7 @@ absl::StatusOr<std::shared_ptr<const Library>> Library::Load() {
   DynamicLibrary file("libcuda.so.1");
   auto library = std::make_shared<Library>();
 
-  // First, since an old driver also lacks some of the functions.
+  // Check the version first, because an old driver also lacks some of the functions.
   file.Bind(library->cuDriverGetVersion, "cuDriverGetVersion");
   RDMAD_RETURN_IF_ERROR(file.status());
   int version = 0;
@@ -47,7 +47,7 @@ absl::StatusOr<std::shared_ptr<const Library>> Library::Load() {
   RDMAD_RETURN_IF_ERROR(file.status());
   const CUresult result = library->cuInit(0);
   const absl::Status started = library->Check(result, "cuInit");
-  // That is its answer if another library, such as torch, had used CUDA in our parent.
+  // cuInit returns this in a forked child whose parent had used CUDA, as through torch.
   if (result == CUDA_ERROR_NOT_INITIALIZED) return WithAdvice(started, kCudaForkAdvice);
   RDMAD_RETURN_IF_ERROR(started);
   return library;
@@ -66,8 +66,8 @@ int Library::Attribute(CUdevice device, CUdevice_attribute attribute) const {
   return cuDeviceGetAttribute(&value, attribute, device) == CUDA_SUCCESS ? value : 0;
 }
 
-// In the usual capture mode, our calls would spoil a graph that another thread is recording. If the
-// context cannot be entered, the calls that follow say why.
+// Switches to relaxed capture mode, because in the default mode our calls would invalidate a CUDA
+// graph that another thread is capturing. If the push fails, the calls that follow report why.
 Primary::Scope::Scope(const Primary& primary)
     : library_(primary.library()),
       pushed_(library_.cuCtxPushCurrent(primary.context_) == CUDA_SUCCESS) {

@@ -9,8 +9,8 @@
 
 namespace rdmad::cuda {
 
-// Every function of libcuda that we call. The header renames some to their current versions, such
-// as cuMemAlloc_v2, and does so alike in this list, in the symbols asked for, and in the calls.
+// Every function of libcuda that we call. cuda.h's macros rename some to their current versions,
+// such as cuMemAlloc_v2. The renaming applies alike to this list, the bound symbols and the calls.
 #define RDMAD_CUDA_FUNCTIONS(X)        \
   X(cuInit)                            \
   X(cuDriverGetVersion)                \
@@ -61,17 +61,17 @@ namespace rdmad::cuda {
   X(cuPointerGetAttributes)            \
   X(cuFlushGPUDirectRDMAWrites)
 
-// For a version as cuDriverGetVersion gives it: "CUDA 12.2".
+// Formats a version from cuDriverGetVersion, as in "CUDA 12.2".
 std::string NameRelease(int version);
 
 struct Library {
   // Fails if the driver is too old for our kernels.
   static absl::StatusOr<std::shared_ptr<const Library>> Load();
 
-  // "cuMemCreate: CUDA_ERROR_OUT_OF_MEMORY (error 2)", or OK.
+  // Returns OK, or an error such as "cuMemCreate: CUDA_ERROR_OUT_OF_MEMORY (error 2)".
   absl::Status Check(CUresult result, const char* call) const;
 
-  // Zero if the driver does not know it.
+  // Returns zero if the driver does not know the attribute.
   int Attribute(CUdevice device, CUdevice_attribute attribute) const;
 
 // NOLINTNEXTLINE(bugprone-macro-parentheses)
@@ -86,7 +86,7 @@ struct Library {
 // A GPU's primary context, retained. Everything made in it keeps it alive.
 class Primary {
  public:
-  // Makes the context the thread's own for a while.
+  // Makes the context current on this thread, for the scope's lifetime.
   class Scope {
    public:
     explicit Scope(const Primary& primary);

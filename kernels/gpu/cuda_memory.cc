@@ -53,7 +53,7 @@ class SharedMemory final : public GpuMemory {
     RDMAD_RETURN_IF_ERROR(RDMAD_CUDA_CALL(cuda_, cuMemImportFromShareableHandle, &handle,
                                           ToPointer(fd), CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR));
     RDMAD_RETURN_IF_ERROR(Map(handle));
-    // Read-only is a safeguard, which not every driver offers.
+    // Read-only access is only a safeguard, and not every driver offers it.
     if (access == Access::kReadOnly &&
         Grant(primary_->device(), CU_MEM_ACCESS_FLAGS_PROT_READ).ok()) {
       return absl::OkStatus();
@@ -69,7 +69,7 @@ class SharedMemory final : public GpuMemory {
     return copy;
   }
 
-  // One whole mapping, so the range can neither be ragged nor span two allocations.
+  // Exports the whole mapping, so that the range is aligned and lies within one allocation.
   absl::StatusOr<int> DmaBuf() override {
     const MutexLock lock(mutex_);
     if (dma_buf_.valid()) return dma_buf_.get();
@@ -143,7 +143,7 @@ class SharedMemory final : public GpuMemory {
   std::optional<CUmemGenericAllocationHandle> handle_;
   CUdeviceptr address_ = 0;
   bool mapped_ = false;
-  UniqueFd descriptor_;  // Only if it was made here.
+  UniqueFd descriptor_;  // Set only in the process that allocated the memory.
   Mutex mutex_;
   UniqueFd dma_buf_ ABSL_GUARDED_BY(mutex_);
   std::map<int, absl::Status> peers_ ABSL_GUARDED_BY(mutex_);  // By ordinal.

@@ -1,7 +1,8 @@
 #pragma once
 
-// Shared GPU memory is made with CUDA's virtual memory calls. Unlike a legacy IPC handle, that can
-// be registered with a NIC by its owner, and passed over a socket with no special rights.
+// Shared GPU memory, made with CUDA's virtual memory API. Unlike memory shared by a legacy IPC
+// handle, it can be both registered with a NIC by its owner and passed over a socket without
+// special rights.
 
 #include <memory>
 

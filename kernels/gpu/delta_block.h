@@ -10,7 +10,9 @@
 
 namespace rdmad::gpu {
 
-inline constexpr uint32_t kWordsOfFiller = 256;  // What a record passes when it changes nothing.
+// The words skipped by a record that changes nothing.
+inline constexpr uint32_t kWordsOfFiller = 256;
+
 inline constexpr uint32_t kLiteralStep = 0x80;
 
 // The encoder goes through its piece in rounds. In each, a thread encodes this many words in a row.
@@ -23,8 +25,8 @@ struct EncodeSharedMemory {
   struct Span {
     uint32_t first_word;
     uint32_t end_word;
-    uint32_t size_bytes;  // Of their records. Zero if there are none.
-    uint32_t after_word;  // Where the record before them leaves off.
+    uint32_t size_bytes;  // The size of their records. Zero if there are none.
+    uint32_t after_word;  // The word after the previous record's.
     uint32_t offset_bytes;
   };
 
@@ -34,8 +36,8 @@ struct EncodeSharedMemory {
   uint32_t size_bytes;
 };
 
-// Its result is the delta's size. It stops once that is over the entry's `delta_bytes`, and then
-// gives the size that the delta was heading for.
+// Encodes one piece, and reports the delta's size. It stops early once the size exceeds the entry's
+// `delta_bytes`, and then reports a size extrapolated to the whole piece.
 template <typename Memory>
 class EncodeBlock {
  public:
@@ -47,7 +49,7 @@ class EncodeBlock {
         entry_(memory.template Load<DeltaEntry>(
             launch.table + ((launch.first_block + index) * sizeof(DeltaEntry)))) {}
 
-  // `all` is as for a Block.
+  // `all` is as in Block::Run.
   template <typename All>
   RDMAD_HOST_DEVICE void Run(All all) const {
     all([&](uint32_t thread) {
@@ -75,7 +77,7 @@ class EncodeBlock {
  private:
   RDMAD_HOST_DEVICE bool Fits() const { return shared_.size_bytes <= entry_.delta_bytes; }
 
-  // Whatever lies beyond the piece's end is zero.
+  // Bytes beyond the piece's end read as zero.
   RDMAD_HOST_DEVICE uint32_t LoadByte(uint64_t piece, uint32_t at) const {
     return at < entry_.size_bytes ? memory_.template Load<uint8_t>(piece + at) : 0U;
   }
@@ -173,11 +175,11 @@ class EncodeBlock {
 };
 
 struct PatchSharedMemory {
-  std::array<uint32_t, kBlockThreads> words;  // How many each thread's records pass.
+  std::array<uint32_t, kBlockThreads> words;  // How many words each thread's records cover.
 };
 
 // Applies a delta to a piece that holds its base. Each thread takes an equal share of the delta's
-// 16-bit units. Any delta is safe: a bad one gives a piece that fails its checksum.
+// 16-bit units. A malformed delta is safe: it gives a piece that fails its checksum.
 template <typename Memory>
 class PatchBlock {
  public:
@@ -219,8 +221,9 @@ class PatchBlock {
     const uint32_t end = first + share < units ? first + share : units;
     if (first >= end) return;
 
-    // A record starts after any unit that does not announce a literal. From there on, those that
-    // seem to announce one are records and literals by turns.
+    // Find the first record at or after `first`. A unit whose step is not kLiteralStep is always
+    // followed by a record. After it, units with that step alternate between record and literal, so
+    // the parity of their count decides.
     uint32_t announcing = 0;
     while (announcing < first && Unit(first - announcing - 1) >> 8U == kLiteralStep) ++announcing;
 

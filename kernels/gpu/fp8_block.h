@@ -36,7 +36,7 @@ class Fp8Block {
                                                      (block * sizeof(float)));
   }
 
-  // `all(step)` has every thread call `step(thread)`, and returns when they all have.
+  // `all` is as in Block::Run.
   template <typename All>
   RDMAD_HOST_DEVICE void Run(All all) const {
     if (entry_.from == Format::kF32) return RunAs<F32Bits>(all);
@@ -46,7 +46,7 @@ class Fp8Block {
  private:
   static constexpr uint64_t kSide = kFp8BlockSide;
 
-  // A thread takes as many neighbours in a row as make one chunk of the target.
+  // Each thread takes 16 adjacent elements of a row, which make one chunk of the target.
   static constexpr uint32_t kRowThreads = kSide / kChunkBytes;
   using Values = std::array<uint32_t, kChunkBytes>;
 
@@ -75,7 +75,8 @@ class Fp8Block {
     }
   }
 
-  // As fp32, with zeros beyond the row's end. A negative stride wraps around, to the right address.
+  // Loads 16 elements as fp32 bits, with zeros beyond the row's end. Unsigned wrap-around gives the
+  // right address for a negative stride.
   template <typename From>
   RDMAD_HOST_DEVICE Values Load(uint64_t row, uint64_t column) const {
     using Source = typename From::Storage;

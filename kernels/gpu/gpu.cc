@@ -107,9 +107,10 @@ absl::Status Gpu::WithWorkspace(Stream stream,
   return work(*space, stream.value_or(space->own_stream()));
 }
 
-// There is always at least one, so failing to make another only means waiting for that. A caller's
-// stream may be busy for any time. Our own never are, unless the GPU has hung, and then it must not
-// take every worker with it (ALONE).
+// At least one workspace exists, so if another cannot be made, wait for one. A `patient` call uses
+// the caller's stream, which may be busy for any length of time, so it waits without limit. Our own
+// streams stay busy only if the GPU has hung, so other calls time out rather than block every
+// worker thread (ALONE).
 absl::StatusOr<std::unique_ptr<Workspace>> Gpu::TakeWorkspace(bool patient) {
   MutexLock lock(mutex_);
   if (idle_.empty() && workspaces_ < kMostWorkspaces) {

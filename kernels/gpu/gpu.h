@@ -12,8 +12,8 @@ namespace rdmad {
 
 // Copies, casts and checksums on one GPU, with the same results as on the CPU. Thread-safe.
 //
-// Each call returns when its work is done. Given a stream, that work follows all that was queued
-// there before. Without one, it runs on a stream of its own. No other stream is waited for.
+// Each call returns when its work is done. Given a stream, the work runs after all that was queued
+// on that stream. Without one, it runs on a private stream. No other stream is waited for.
 class Gpu {
  public:
   using Stream = std::optional<GpuStream>;
@@ -26,14 +26,15 @@ class Gpu {
   GpuContext& context() const { return *context_; }
   const GpuInfo& info() const { return context_->info(); }
 
-  // The next two are one launch each. Both sides must be this GPU's memory, or pinned for it.
+  // Runs the copies in one launch. Both sides must be this GPU's memory, or pinned for it.
   absl::Status Copy(absl::Span<const CopyOp> ops, Stream stream = {});
 
-  // Each target must be dense and start on a multiple of 16, and is padded with zeros to the next.
+  // Like Copy, but pads each target with zeros to a multiple of 16 bytes. Each target must be
+  // dense, and start on a multiple of 16.
   absl::Status Pack(absl::Span<const CopyOp> ops, Stream stream = {});
 
-  // As Pack, for targets in ascending order, and returns the checksums that `ranges` then have.
-  // What the copies write is hashed on its way, and a second launch reads only what that left out.
+  // Like Pack, for targets in ascending order, and returns the checksums of `ranges` afterwards.
+  // The copies hash what they write, and a second launch hashes any blocks that they missed.
   absl::StatusOr<std::vector<uint64_t>> Snapshot(
       absl::Span<const CopyOp> ops, absl::Span<const std::span<const std::byte>> ranges,
       Stream stream = {});
@@ -41,20 +42,20 @@ class Gpu {
   absl::StatusOr<std::vector<uint64_t>> Checksum(
       absl::Span<const std::span<const std::byte>> ranges);
 
-  // The checksum that each target would have after Pack, with nothing written.
+  // Returns the checksum that each target would have after Pack, and writes nothing.
   absl::StatusOr<std::vector<uint64_t>> ChecksumSources(absl::Span<const CopyOp> ops,
                                                         Stream stream = {});
 
-  // As RunFp8, in one launch. Both sides are as for Copy.
+  // Like RunFp8, in one launch. Both sides must be as for Copy.
   absl::StatusOr<std::vector<uint32_t>> Quantise(absl::Span<const Fp8Op> ops, Stream stream = {});
 
-  // From and to any host memory.
+  // Upload copies from, and Download copies to, host memory that need not be pinned.
   absl::Status Upload(absl::Span<const CopyOp> ops, ThreadPool& threads, Stream stream = {});
   absl::Status Download(absl::Span<const CopyOp> ops, ThreadPool& threads, Stream stream = {});
 
   absl::StatusOr<gpu::Batch::Results> Run(const gpu::Batch& batch);
 
-  // A batch of one such copy.
+  // Runs a batch of one Batch::ByteCopy.
   absl::Status CopyBytes(std::byte* target, std::span<const std::byte> source);
 
  private:

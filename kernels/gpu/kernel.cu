@@ -31,7 +31,7 @@ __device__ __forceinline__ void RunBlock(const Launch& launch) {
 
 }  // namespace
 
-// Four blocks to a multiprocessor leave each thread the registers for a whole batch.
+// Four blocks for each multiprocessor leave each thread enough registers for a whole batch.
 extern "C" __global__ void __launch_bounds__(kBlockThreads, 4) rdmad_copy(const Launch launch) {
   RunBlock<Block, SharedMemory>(launch);
 }

@@ -1,4 +1,4 @@
-// Takes the place of the cuda_* files where there is no nvcc.
+// Replaces the cuda_* files in a build without nvcc.
 
 #include "common/status.h"
 #include "kernels/gpu/driver.h"

@@ -51,13 +51,14 @@ absl::StatusOr<std::shared_ptr<void>> PinnedMapping::PinChunk(uint64_t chunk) co
   const std::span bytes(mapping_.data() + start,
                         std::min(kChunkBytes, mapping_.size_bytes() - start));
   const auto pin_for = [&](Access access) {
-    // The driver would take these faults itself, and hold up the process's other calls meanwhile.
+    // Fault the pages in first. The driver would block the process's other CUDA calls while it did
+    // so.
     FillPageTables(bytes, access, [] { return true; });
     return context_.Pin(bytes, access);
   };
   if (access_ == Access::kReadWrite || context_.info().pins_read_only) return pin_for(access_);
 
-  // The pages need be writable only while the driver takes them (FROZEN).
+  // Make the pages writable only while the driver pins them (FROZEN).
   if (mprotect(bytes.data(), bytes.size(), PROT_READ | PROT_WRITE) != 0) {
     return ErrnoError(errno, "making a segment writable, for a GPU that pins nothing else");
   }

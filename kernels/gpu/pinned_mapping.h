@@ -11,22 +11,22 @@
 
 namespace rdmad {
 
-// Host memory that one GPU reaches at the CPU's addresses, wherever it has been pinned. Pinning
-// takes about as long as filling the pages, so it is done in chunks, as they are needed.
+// A mapping of host memory whose pinned parts one GPU can access, at the same addresses as the CPU.
+// Pinning takes about as long as filling the pages, so it is done in chunks, on demand.
 // Thread-safe.
 class PinnedMapping {
  public:
-  // A copy engine's copy must lie within one chunk. A kernel need not care.
+  // A copy engine's copy must lie within one chunk. A kernel's may span several.
   static constexpr uint64_t kChunkBytes = 64 * kMiB;
 
-  // Maps all of `fd`, and pins none of it. If the GPU cannot pin read-only memory, the descriptor
-  // must allow writing even where the mapping will not. `context` must outlive the result.
+  // Maps all of `fd`, and pins none of it. If the GPU cannot pin read-only memory, `fd` must allow
+  // writing even for read-only `access`. `context` must outlive the result.
   static absl::StatusOr<std::unique_ptr<PinnedMapping>> Make(int fd, Access access,
                                                              GpuContext& context);
 
   const Mapping& mapping() const { return mapping_; }
 
-  // The range must lie within the mapping. After one failure, no other chunk is tried.
+  // Pins the chunks of a range within the mapping. After one failure, no further chunk is tried.
   absl::Status Pin(uint64_t offset_bytes, uint64_t size_bytes);
 
   // The offsets of the chunks that are pinned.
@@ -42,7 +42,7 @@ class PinnedMapping {
   GpuContext& context_;
   mutable Mutex mutex_;
   absl::Status failure_ ABSL_GUARDED_BY(mutex_);
-  // After the mapping, so that they go first.
+  // Declared after the mapping, so that the pins are released first.
   std::vector<std::shared_ptr<void>> pins_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -46,12 +46,12 @@ std::vector<uint64_t> SnapshotPlan::Combine(std::span<const uint64_t> block_hash
   return checksums;
 }
 
-// The first that ends after `address`.
+// Returns the index of the first copy that ends after `address`.
 size_t SnapshotPlan::FindCopy(const std::byte* address) const {
   return std::ranges::upper_bound(ends_, address) - ends_.begin();
 }
 
-// Backwards, so that the first range has the last word.
+// Visits the ranges backwards, so that the first range wins.
 void SnapshotPlan::ChoosePhases(absl::Span<const std::span<const std::byte>> ranges) {
   for (const std::span<const std::byte> range : ranges | std::views::reverse) {
     for (size_t i = FindCopy(range.data()); i < copies_.size(); ++i) {
@@ -64,7 +64,8 @@ void SnapshotPlan::ChoosePhases(absl::Span<const std::span<const std::byte>> ran
   }
 }
 
-// Each of these adds the first blocks of the `rest` of a range, and returns their size.
+// AddWritten and AddReadBack each plan the first blocks of `rest`, the remainder of a range, and
+// return the bytes covered. AddWritten returns zero unless a copy's own hashes can be used.
 uint64_t SnapshotPlan::AddWritten(std::span<const std::byte> rest) {
   const size_t index = FindCopy(rest.data());
   if (index == copies_.size() || rest.data() < copies_[index].op->target) return 0;
@@ -72,7 +73,7 @@ uint64_t SnapshotPlan::AddWritten(std::span<const std::byte> rest) {
   const uint64_t offset_bytes = rest.data() - op->target;
   if ((phase_bytes + offset_bytes) % kBlockBytes != 0) return 0;
 
-  // A short block is the same to both only if both end with it.
+  // A short last block counts only if the copy and the range end together.
   const uint64_t left_bytes = op->TotalBytes() - offset_bytes;
   uint64_t size_bytes = std::min<uint64_t>(left_bytes, rest.size());
   if (left_bytes != rest.size()) size_bytes -= size_bytes % kBlockBytes;

@@ -10,18 +10,21 @@
 
 namespace rdmad::gpu {
 
-// How to take the checksums of ranges of memory while copies write them.
+// A plan for computing the checksums of memory ranges while copies write them.
 //
-// A checksum is made of the hashes of 64 KiB blocks. The copies are cut at those blocks' edges, so
-// a block that lies within one copy is hashed as it is written. Only the others are read back.
+// A checksum combines the hashes of 64 KiB blocks. Each copy's thread blocks are aligned with those
+// blocks, so a block that lies within one copy is hashed as it is written. Only the other blocks
+// are read back.
 class SnapshotPlan {
  public:
-  // The targets of `ops` must be dense, and in ascending order. Ranges may overlap, and a copy is
-  // cut for the first in which it starts. `ops` must outlive this.
+  // The targets of `ops` must be dense, and in ascending order. Ranges may overlap: a copy is then
+  // aligned with the first range in which it starts. `ops` must outlive the plan.
   SnapshotPlan(absl::Span<const CopyOp> ops, absl::Span<const std::span<const std::byte>> ranges);
 
-  // The two launches, in order. The second only hashes.
+  // The first launch, which copies and hashes.
   const std::vector<PhasedCopy>& copies() const { return copies_; }
+
+  // The second launch, which only hashes.
   const std::vector<CopyOp>& read_back() const { return read_back_; }
 
   // Given the hash of each thread block of both launches, returns each range's checksum.
@@ -45,8 +48,8 @@ class SnapshotPlan {
   uint64_t AddReadBack(std::span<const std::byte> rest, bool follows_read_back);
 
   std::vector<PhasedCopy> copies_;
-  std::vector<const std::byte*> ends_;  // Of each copy's target.
-  std::vector<uint64_t> first_blocks_;  // Of each copy.
+  std::vector<const std::byte*> ends_;  // The end of each copy's target.
+  std::vector<uint64_t> first_blocks_;  // Each copy's first thread block.
   std::vector<CopyOp> read_back_;
   uint64_t block_count_ = 0;
   std::vector<Stretch> stretches_;

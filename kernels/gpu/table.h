@@ -1,8 +1,8 @@
 #pragma once
 
-// What one launch of a kernel is told. The table lies in GPU memory. For copies it holds the hash's
-// keys, then an entry for each copy, then the entries' outer axes. For FP8 it holds entries,
-// then their given scales. Other kernels' hold only entries.
+// The table that describes one launch's work. It lies in GPU memory. A copy table holds the hash's
+// keys, an entry for each copy, and then the entries' outer axes. An FP8 table holds entries, and
+// then their given scales. The other kernels' tables hold only entries.
 
 #include <array>
 #include <cstdint>
@@ -13,7 +13,7 @@ enum class Kernel : uint8_t { kCopy, kFp8, kEncode, kPatch };
 inline constexpr std::array<const char*, 4> kKernelNames = {"rdmad_copy", "rdmad_fp8",
                                                             "rdmad_encode", "rdmad_patch"};
 
-// Each thread block copies and hashes this much of one entry, as the checksum's blocks are cut.
+// Each thread block copies and hashes this much of one entry, which is one block of the checksum.
 inline constexpr uint64_t kBlockBytes = 65'536;
 inline constexpr uint32_t kBlockThreads = 128;
 
@@ -24,7 +24,7 @@ enum class Format : uint8_t { kBytes, kF32, kBF16, kF16 };
 
 enum class Output : uint8_t {
   kNone,    // The source is only hashed.
-  kExact,   // The target's own bytes are written, and no other.
+  kExact,   // Exactly the target's bytes are written.
   kPadded,  // The target is dense and aligned, and zeros fill its last chunk.
 };
 
@@ -34,24 +34,27 @@ struct Axis {
   int64_t target_stride_bytes;
 };
 
-// A CopyOp. Sizes are those of the target.
+// The GPU's form of a CopyOp. Sizes are measured in the target.
 struct alignas(kChunkBytes) Entry {
-  uint64_t first_block;  // Counted over the whole table. First, since entries are searched by it.
+  uint64_t first_block;  // Counted over the whole table. It must come first, for FindEntry.
   uint64_t source;
   uint64_t target;
   uint64_t run_bytes;
   uint64_t total_bytes;
   Axis inner;
   uint32_t outer_axes;   // A byte offset into the table.
-  uint16_t phase_bytes;  // Its first block is short by this much. Whole chunks.
+  uint16_t phase_bytes;  // The first block is short by this much. A multiple of kChunkBytes.
   uint8_t axis_count;
   Format from;
   Format to;
-  uint8_t unit_bytes;  // The widest access, up to 8, that suits every run. In a cast, an element.
-  bool by_chunks;      // Runs start on whole chunks, on both sides.
+
+  // The widest access, up to 8 bytes, that every run's alignment allows. In a cast, one element.
+  uint8_t unit_bytes;
+
+  bool by_chunks;  // Every run starts on a multiple of kChunkBytes, on both sides.
 };
 
-// An Fp8Op.
+// The GPU's form of an Fp8Op.
 struct alignas(kChunkBytes) Fp8Entry {
   uint64_t first_block;  // As in an Entry.
   uint64_t source;
@@ -64,11 +67,11 @@ struct alignas(kChunkBytes) Fp8Entry {
   uint64_t scales;
   uint64_t scales_stride_bytes;
   float scale;
-  uint32_t given_scales;  // A byte offset into the table, or zero. They are dense.
+  uint32_t given_scales;  // The byte offset of a dense array in the table, or zero.
   Format from;
 };
 
-// An EncodeOp or a PatchOp.
+// The GPU's form of an EncodeOp or a PatchOp.
 struct alignas(kChunkBytes) DeltaEntry {
   uint64_t base;
   uint64_t piece;
@@ -80,14 +83,14 @@ struct alignas(kChunkBytes) DeltaEntry {
 // XXH3's starting state and its secret, as the words that each step takes.
 struct alignas(kChunkBytes) Keys {
   std::array<uint64_t, 8> start;
-  std::array<uint64_t, 24> stripes;  // Stripe s takes 8 of them, from word s on.
+  std::array<uint64_t, 24> stripes;  // Stripe s uses words s to s + 7.
   std::array<uint64_t, 8> last_stripe;
   std::array<uint64_t, 8> scramble;
   std::array<uint64_t, 8> merge;
 };
 
-// A kernel's one argument. In `hashes`, the FP8 kernel puts each block's largest magnitude, and the
-// encoder each delta's size.
+// A kernel's only argument. In place of hashes, the FP8 kernel reports each block's largest
+// magnitude, and the encoder each delta's size.
 struct Launch {
   uint64_t table;
   uint64_t first_block;  // The table's block that this launch starts with.

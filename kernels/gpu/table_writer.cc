@@ -47,7 +47,7 @@ Entry Describe(const CopyOp& op) {
                  .inner = op.axes.empty() ? Axis{} : AxisOf(op.axes.front()),
                  .axis_count = static_cast<uint8_t>(op.axes.size())};
 
-  // The lowest bit of this is the alignment that all runs have.
+  // The lowest set bit of `starts` is the alignment that all runs share.
   uint64_t starts = entry.source | entry.target | (op.axes.empty() ? 0 : op.run_bytes);
   for (const CopyOp::Axis& axis : op.axes) {
     starts |= static_cast<uint64_t>(axis.source_stride_bytes);

@@ -18,7 +18,7 @@ struct WrittenTable {
   Kernel kernel = Kernel::kCopy;
 };
 
-// A copy whose first block is short by `phase_bytes`, as if its target began that far into one.
+// A copy whose first block is short by `phase_bytes`, as if its target began that far into a block.
 struct PhasedCopy {
   const CopyOp* op = nullptr;
   uint16_t phase_bytes = 0;
@@ -26,7 +26,7 @@ struct PhasedCopy {
 
 inline constexpr uint64_t kLeastTableRoomBytes = 4096;
 
-// Writes a table for as many of `ops` as fit in `room`. With the least room, that is one or more.
+// Writes a table for as many of `ops` as fit in `room`. kLeastTableRoomBytes always fits one op.
 WrittenTable WriteTable(absl::Span<const CopyOp> ops, std::span<std::byte> room);
 WrittenTable WriteTable(absl::Span<const PhasedCopy> ops, std::span<std::byte> room);
 WrittenTable WriteTable(absl::Span<const Fp8Op> ops, std::span<std::byte> room);

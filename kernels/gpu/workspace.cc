@@ -11,7 +11,7 @@
 namespace rdmad::gpu {
 namespace {
 
-// So one launch takes about 26,000 copies, and hashes 16 GiB.
+// With these sizes, one launch can take about 26,000 copies, and hash 16 GiB.
 constexpr uint64_t kTableBytes = 2 * kMiB;
 constexpr uint64_t kMostHashes = 256 * kKiB;
 constexpr uint64_t kMostBlocks = INT32_MAX;
@@ -141,7 +141,7 @@ absl::Status Workspace::Start(absl::Span<const Op> ops, Output output, GpuStream
   return absl::OkStatus();
 }
 
-// Work that was queued before an error still uses the caller's memory (PINNED).
+// Waits even after an error, because work queued before it still uses the caller's memory (PINNED).
 absl::Status Workspace::Finish(absl::Status started, GpuStream stream) {
   started.Update(Wait(stream));
   table_bytes_ = 0;

@@ -22,7 +22,8 @@ class Workspace {
 
   GpuStream own_stream() const { return stream_.get(); }
 
-  // For ops whose two sides the GPU can reach. If `checksums` is given, it gets one for each op.
+  // Runs ops whose two sides the GPU can reach. If `checksums` is given, it receives one for each
+  // op.
   absl::Status Run(absl::Span<const CopyOp> ops, Output output, GpuStream stream,
                    std::vector<uint64_t>* checksums = nullptr);
 
@@ -31,17 +32,17 @@ class Workspace {
 
   absl::StatusOr<Batch::Results> Run(const Batch& batch, GpuStream stream);
 
-  // As the first. `largest` gets each op's largest magnitude.
+  // Runs ops whose two sides the GPU can reach. `largest` receives each op's largest magnitude.
   absl::Status Quantise(absl::Span<const Fp8Op> ops, GpuStream stream,
                         std::vector<uint32_t>& largest);
 
-  // For ops with ordinary host memory on one side. They pass through two pinned buffers, so that
-  // the CPU works on one while the GPU works on the other.
+  // For ops with pageable host memory on one side. The bytes pass through two pinned buffers, so
+  // that the CPU works on one while the GPU works on the other.
   absl::Status Upload(absl::Span<const CopyOp> ops, GpuStream stream, ThreadPool& threads);
   absl::Status Download(absl::Span<const CopyOp> ops, GpuStream stream, ThreadPool& threads);
 
  private:
-  // What fills a buffer: copies into it, and copies out of it.
+  // One filling of a buffer: the copies into it, and the copies out of it.
   struct Load {
     std::vector<CopyOp> in;
     std::vector<CopyOp> out;
@@ -49,8 +50,8 @@ class Workspace {
 
   explicit Workspace(GpuContext& context) : context_(context) {}
 
-  // Queues launches, and waits only if it runs out of room. By the next Finish, `results` has what
-  // each thread block gave.
+  // Queues launches, and waits only if the table or the result buffer fills up. After the next
+  // Finish, `results` has each thread block's result.
   template <typename Op>
   absl::Status Start(absl::Span<const Op> ops, Output output, GpuStream stream,
                      std::vector<uint64_t>* results = nullptr);
@@ -61,14 +62,16 @@ class Workspace {
   GpuContext& context_;
   std::shared_ptr<void> stream_;
   std::shared_ptr<std::byte> table_;
-  std::shared_ptr<std::byte> table_draft_;  // This and the rest are on the host.
+  std::shared_ptr<std::byte> table_draft_;  // This and the next two are pinned host memory.
   std::shared_ptr<std::byte> hashes_;
   std::shared_ptr<std::byte> buffers_;
 
-  // What the queued launches use.
+  // How much of `table_` and `hashes_` the queued launches use.
   uint64_t table_bytes_ = 0;
   uint64_t hash_count_ = 0;
-  std::vector<std::pair<std::vector<uint64_t>*, uint64_t>> awaited_;  // With each one's count.
+
+  // For each queued launch, where its results go, and their number.
+  std::vector<std::pair<std::vector<uint64_t>*, uint64_t>> awaited_;
 };
 
 }  // namespace rdmad::gpu

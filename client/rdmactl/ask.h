@@ -5,10 +5,10 @@
 
 namespace rdmad::ctl {
 
-// Admin calls wait at most for a catalog, for the store, or for test transfers.
+// Enough for the slowest things that an admin call waits for: the catalog, the store or a probe.
 inline constexpr absl::Duration kAdminPatience = absl::Seconds(30);
 
-// One call to the node's daemon, on a connection of its own.
+// Makes one call to the node's daemon, on a new connection.
 template <typename Response>
 absl::StatusOr<Response> Ask(const Arguments& arguments, const google::protobuf::Message& request,
                              absl::Duration patience = kAdminPatience) {

@@ -50,7 +50,7 @@ absl::Status OpenSslError() {
   return Internal("OpenSSL failed: %s", reason == nullptr ? "it gave no reason" : reason);
 }
 
-// With no issuer it signs itself.
+// Makes a key and its certificate. With a null `issuer`, the certificate is self-signed.
 absl::StatusOr<Identity> Issue(const std::string& name, absl::Time until,
                                const Extensions& extensions, const Identity* issuer) {
   Identity made = {PrivateKey(EVP_PKEY_Q_keygen(nullptr, nullptr, "EC", "P-256")),
@@ -84,7 +84,7 @@ absl::StatusOr<Identity> Issue(const std::string& name, absl::Time until,
 }
 
 absl::StatusOr<Identity> IssueCa() {
-  // Each has its own name, so that one ca.crt can hold two while a cluster changes over.
+  // Each CA has a unique name, so that one ca.crt can hold two while a cluster changes over.
   return Issue(absl::StrFormat("rdmad CA %016x", SecureRandom()),
                absl::Now() + kMaxCertificateDays * kDay,
                {{NID_basic_constraints, "critical,CA:TRUE,pathlen:0"},
@@ -138,7 +138,8 @@ absl::Status AddFiles(const Identity& identity, const char* key_name, const char
   return absl::OkStatus();
 }
 
-// Root may renew a key that the daemon's user must still be able to read.
+// Copies the owner and mode of the file that is being replaced, so that the daemon's user can still
+// read a key that root has renewed. A new file gets the mode `otherwise`.
 bool CopyAccess(const Path& original, int fd, mode_t otherwise) {
   struct stat old = {};
   if (stat(original.c_str(), &old) != 0) return fchmod(fd, otherwise) == 0;
@@ -146,7 +147,8 @@ bool CopyAccess(const Path& original, int fd, mode_t otherwise) {
   return fchmod(fd, same_owner ? old.st_mode & ACCESSPERMS : otherwise) == 0;
 }
 
-// No file takes its name until all are written. Without `replace`, none takes another's.
+// Writes drafts, and names them only once all are written. Fails on an existing file unless
+// `replace`.
 absl::Status WriteAll(const Path& folder, const std::vector<File>& files, bool replace) {
   std::vector<std::string> drafts;
   const absl::Cleanup remove_drafts = [&drafts] {

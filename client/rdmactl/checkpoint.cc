@@ -19,7 +19,8 @@ namespace fs = std::filesystem;
 
 class Loader {
  public:
-  // Takes every tensor but those that the index puts elsewhere, as transformers would.
+  // Adds the file's tensors, except those that the index assigns to another file, as transformers
+  // does.
   absl::Status Add(const fs::path& path, std::set<std::string> wanted,
                    const std::set<std::string>& indexed) {
     RDMAD_ASSIGN_OR_RETURN(Mapping mapping, MapFile(path));

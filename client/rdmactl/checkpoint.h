@@ -11,7 +11,7 @@ namespace rdmad::ctl {
 
 // The weights in a safetensors file or a Hugging Face folder, mapped read-only.
 struct Checkpoint {
-  // A box of a tensor, dense and row-major. Only DCP's sharded form has several for one tensor.
+  // A box of a tensor, dense and row-major. Only a sharded DCP checkpoint has several for a tensor.
   struct Chunk {
     Box box;
     std::byte* data = nullptr;
@@ -27,8 +27,8 @@ struct Checkpoint {
   static absl::StatusOr<Checkpoint> Open(const std::string& path);
 
   std::vector<Tensor> tensors;
-  std::map<std::string, std::string> metadata;  // The files' own, and the configuration.
-  std::vector<std::string> unused_files;        // Safetensors files that were passed over.
+  std::map<std::string, std::string> metadata;  // The files' metadata, and the configuration files.
+  std::vector<std::string> unused_files;        // Safetensors files that are not part of the model.
   std::vector<Mapping> mappings;
 };
 

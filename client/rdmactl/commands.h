@@ -21,7 +21,7 @@ struct Arguments {
   std::string model;
   std::string path;
   std::optional<uint64_t> version;
-  std::array<uint64_t, 2> versions = {};  // To compare.
+  std::array<uint64_t, 2> versions = {};  // The two versions for `diff`.
   std::optional<std::string> run;
   bool force = false;
   bool all = false;  // Every namespace.
@@ -38,11 +38,13 @@ struct Arguments {
   bool json = false;
 };
 
-// A command's result, both for programs and for people.
+// A command's result, as JSON and as text.
 struct Output {
   Json json;
   std::string text;
-  std::optional<std::string> failure;  // With what to add on standard error, if anything.
+
+  // Set if the command failed. If not empty, it is printed on standard error.
+  std::optional<std::string> failure;
 };
 
 absl::StatusOr<Output> Push(const Arguments& arguments);

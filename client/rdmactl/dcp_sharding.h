@@ -13,10 +13,11 @@ namespace rdmad::ctl {
 // Where a file's tensor lies within the global one.
 struct Placement {
   Box box;
-  std::optional<Dims> global_shape;  // Only our own store says.
+  std::optional<Dims> global_shape;  // Only files from rdmad's store record it.
 };
 
-// Reads DCP's sharding from a file's metadata, and takes it out of there. Empty if it has none.
+// Reads DCP's sharding from a file's metadata, and removes it from there. The result is empty if
+// the file has none.
 absl::StatusOr<std::map<std::string, Placement>> TakeDcpSharding(SafetensorsHeader& header);
 
 }  // namespace rdmad::ctl

@@ -13,7 +13,7 @@
 namespace rdmad::ctl {
 namespace {
 
-// By name, aliases included: the dtype and shape, and the digest.
+// Maps each name, aliases included, to its dtype and shape as text, and its digest.
 using Summary = std::map<std::string, std::pair<std::string, uint64_t>>;
 
 absl::StatusOr<Summary> Summarise(session::Connection& daemon, const Arguments& arguments,
@@ -39,8 +39,8 @@ absl::StatusOr<Summary> Summarise(session::Connection& daemon, const Arguments& 
   return summary;
 }
 
-// Gives a tensor of `before` the name that it has in `after`, where the two differ only by
-// wrappers' words, and no other name of either version does.
+// Renames a tensor of `before` to its name in `after`, if the names differ only by wrapper words
+// such as "_orig_mod", and the match is unambiguous.
 void FollowWrappers(Summary& before, const Summary& after) {
   if (std::ranges::all_of(after, [&](const auto& entry) { return before.contains(entry.first); })) {
     return;

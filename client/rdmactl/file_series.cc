@@ -60,8 +60,8 @@ FileName FileName::Parse(absl::string_view name) {
 }
 
 absl::Status CheckNumbering(const std::set<std::string>& files, const std::set<int>& idle_ranks) {
-  // By stem and total. A DCP rank writes only those of the series that it has something for, so the
-  // ranks count together.
+  // Keyed by stem and total. A DCP rank writes only the files of a series for which it has tensors,
+  // so all ranks' numbers count together.
   std::map<std::pair<std::string, int>, std::pair<std::string, std::set<int>>> all_series;
   std::set<int> ranks = idle_ranks;
   for (const std::string& name : files) {

@@ -1,6 +1,6 @@
 #pragma once
 
-// What the names of a folder's safetensors files show: which belong together, and which are
+// Uses the names of a folder's safetensors files to tell which belong together, and which are
 // missing.
 
 #include <optional>
@@ -14,11 +14,11 @@ namespace rdmad::ctl {
 
 inline constexpr absl::string_view kSafetensorsSuffix = ".safetensors";
 
-// The files that one save wrote, as far as a name shows.
+// Identifies the files that one save wrote, as far as their names show.
 struct Series {
   std::string stem;
-  int total = 0;  // Zero for a file without numbers, and for DCP's, whose ranks differ in it.
-  bool by_rank = false;  // It is in DCP's sharded form.
+  int total = 0;         // Zero for an unnumbered file, and for DCP, where it differs by rank.
+  bool by_rank = false;  // The files are a sharded DCP checkpoint.
 
   bool operator==(const Series&) const = default;
 };
@@ -35,8 +35,8 @@ struct FileName {
   std::optional<int> rank;  // Counted from 1.
 };
 
-// Refuses files whose numbers show that one is missing. `idle_ranks` are known to have written
-// none.
+// Fails if the files' numbers show that one is missing. `idle_ranks` are known to have written no
+// file.
 absl::Status CheckNumbering(const std::set<std::string>& files, const std::set<int>& idle_ranks);
 
 }  // namespace rdmad::ctl

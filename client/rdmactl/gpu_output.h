@@ -8,7 +8,7 @@ namespace rdmad::ctl {
 
 Json AsJson(const v1::TestGpusResponse& response);
 
-// The driver, the GPUs, and each one's rung with its nearest ports.
+// Formats the driver, the GPUs, and how each port reaches each GPU's memory.
 std::string FormatGpus(const v1::TestGpusResponse& response, FindingList& findings);
 
 }  // namespace rdmad::ctl

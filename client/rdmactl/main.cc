@@ -22,7 +22,7 @@ constexpr int kExitUsage = 2;
 
 using Command = absl::StatusOr<Output> (*)(const Arguments&);
 
-// The command line as it was typed.
+// Parses the command line into Arguments.
 class CommandLine {
  public:
   CommandLine() {
@@ -226,7 +226,7 @@ class CommandLine {
   std::vector<std::string> splits_;
 };
 
-// ASCII only, so that no name can steer the terminal that shows it.
+// Escapes to ASCII, so that a name cannot inject control sequences into the terminal.
 std::string Dump(const Json& json) {
   return json.dump(2, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n";
 }

@@ -30,7 +30,7 @@ absl::StatusOr<std::string> ReadConfig(const fs::path& path) {
                            Quote(path.string()), FormatBytes(file.size_bytes()),
                            FormatBytes(kMaxConfigBytes));
   }
-  // transformers refuses a file that starts with the mark.
+  // transformers refuses a file that starts with a byte order mark.
   const absl::string_view text = absl::StripPrefix(TextOf(file), kByteOrderMark);
   if (!IsUtf8(text) || absl::StrContains(text, '\0')) {
     return InvalidArgument("%s is not text in UTF-8; save it so", Quote(path.string()));

@@ -15,15 +15,15 @@ inline constexpr const char* kModelConfig = "config.json";
 inline constexpr const char* kGenerationConfig = "generation_config.json";
 inline constexpr const char* kAdapterConfig = "adapter_config.json";
 
-// From a file's name, which is one of those three, to its text.
+// Maps a file's name, which is one of the three above, to its text.
 using ConfigFiles = std::map<std::string, std::string>;
 
-// Reads those of a model's files, or of an adapter's, that the folder has. They are not parsed:
-// transformers accepts more than JSON does, such as Mamba's `Infinity`.
+// Reads the configuration files of a model, or of an adapter, that the folder has. They are not
+// parsed, because transformers accepts more than JSON does, such as Mamba's `Infinity`.
 absl::StatusOr<ConfigFiles> ReadConfigFiles(const std::filesystem::path& folder, bool adapter);
 
-// Moves them out of a version's metadata. A version with an adapter's file is an adapter, and gives
-// only that: a config.json would make transformers look for the base model in the same folder.
+// Moves the configuration files out of a version's metadata. If there is an adapter's file, returns
+// only that, because a config.json would make transformers look for the base model in the folder.
 ConfigFiles TakeConfigFiles(std::map<std::string, std::string>& metadata);
 
 }  // namespace rdmad::ctl

@@ -26,7 +26,7 @@ constexpr const char* kPickledAdapter = "adapter_model.bin";
 constexpr const char* kUsualStem = "model";
 constexpr const char* kPeftStem = "adapter_model";
 
-// A model that is named by one file: its index, or model.safetensors.
+// A model that one file identifies: its index, or model.safetensors.
 struct NamedModel {
   std::string name;
   std::string stem;
@@ -41,7 +41,7 @@ bool IsAdapterFile(absl::string_view stem) {
          stem == kPickledAdapter;
 }
 
-// Hidden files are left out: "._model.safetensors", for one, is a Mac's note about another file.
+// Skips hidden files, such as the "._model.safetensors" in which macOS keeps attributes.
 absl::StatusOr<std::set<std::string>> ListNames(const fs::path& folder, absl::string_view suffix) {
   std::set<std::string> names;
   std::error_code error;
@@ -80,7 +80,7 @@ absl::StatusOr<std::vector<NamedModel>> ListNamedModels(const fs::path& folder,
       std::error_code ignored;
       return fs::exists(fs::symlink_status(folder / file.first, ignored));
     };
-    // When transformers saves one file over shards, it deletes them and leaves their index.
+    // When transformers saves a single file over shards, it leaves their stale index behind.
     if (has_single &&
         (listed.ok() ? std::ranges::none_of(*listed, is_present) : files.size() == 1)) {
       continue;
@@ -98,9 +98,9 @@ absl::StatusOr<std::vector<NamedModel>> ListNamedModels(const fs::path& folder,
   return models;
 }
 
-// Another save of the model is a rival, and so is an adapter. A file with a name of its own, such
-// as optimizer.safetensors or model.fp16.safetensors, is not one that a loader would take for the
-// model.
+// Fails if the folder also has another save of the model, or an adapter. Files with other stems,
+// such as optimizer.safetensors or model.fp16.safetensors, are fine: no loader would take them for
+// the model.
 absl::Status CheckNoRival(const NamedModel& model, const FileNames& files) {
   std::vector<Series> own;
   for (const auto& [name, tensors] : model.selection) own.push_back(FileName::Parse(name).series());
@@ -155,7 +155,7 @@ absl::StatusOr<Selection> SelectFiles(const fs::path& folder, const FileNames& f
   return all;
 }
 
-// PEFT saves an adapter so with safe_serialization=False, and transformers applies it all the same.
+// PEFT pickles an adapter with safe_serialization=False, and transformers still applies it.
 bool HasPickledAdapter(const fs::path& folder, const Selection& selection) {
   std::error_code ignored;
   return !IsAdapterFile(FileName::Parse(selection.begin()->first).stem) &&

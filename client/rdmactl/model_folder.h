@@ -1,6 +1,6 @@
 #pragma once
 
-// Which of a folder's files are its model.
+// Decides which of a folder's files make up its model.
 
 #include <filesystem>
 #include <map>
@@ -13,7 +13,8 @@
 
 namespace rdmad::ctl {
 
-// From a file's name to the tensors that an index puts in it, if there is an index.
+// Maps each file's name to the tensors that the index assigns to it. With no index, the sets are
+// empty.
 using Selection = std::map<std::string, std::set<std::string>>;
 
 struct ModelFiles {
@@ -21,18 +22,18 @@ struct ModelFiles {
   std::vector<std::string> unused;  // The folder's other safetensors files.
 };
 
-// Whether a loader that is given the file's folder would take that file for all of the weights.
+// Returns whether a loader, given the file's folder, would take this file for the whole model.
 bool IsWholeModelFile(const std::filesystem::path& path);
 
 // Reads a file such as model.safetensors.index.json.
 absl::StatusOr<Selection> ReadIndex(const std::filesystem::path& path);
 
-// The files that the folder's index lists, or else model.safetensors, or else every safetensors
-// file. It never guesses (CURRENT): two candidate models are an error that says how to choose, and
-// so is a file that the names of the others show to be missing.
+// Selects the files that the folder's index lists, or else model.safetensors, or else every
+// safetensors file. It never guesses (CURRENT). Two candidate models are an error that says how to
+// choose. A file that the other files' names show to be missing is an error too.
 absl::StatusOr<ModelFiles> FindModelFiles(const std::filesystem::path& folder);
 
-// The folder's configuration, unless the selected weights are not in the form that it describes.
+// Returns the folder's configuration files, or none if they do not describe the selected weights.
 absl::StatusOr<ConfigFiles> FindConfigFiles(const std::filesystem::path& folder,
                                             const Selection& selection);
 

@@ -15,18 +15,18 @@
 namespace rdmad::ctl {
 namespace {
 
-// A thousand pairs of ports that never answer take about half a minute.
+// Testing a thousand pairs of ports that never answer takes about half a minute.
 constexpr absl::Duration kPeerTestPatience = absl::Minutes(2);
 constexpr int kMostRailsMeasured = 64;
 
-// The node's daemon if one answers, and otherwise a private one.
+// The daemon that `doctor` and `bench` ask: the node's if it answers, and otherwise a private one.
 class Examiner {
  public:
   static absl::StatusOr<Examiner> Find(const Arguments& arguments) {
     Examiner examiner;
     const auto running = session::Connection::Open(session::ChooseSocket(arguments.connect.socket));
     if (absl::IsResourceExhausted(running.status()))
-      return running.status();  // It runs, and is full.
+      return running.status();  // The daemon is running, but refuses more clients.
     if (running.ok()) {
       if (!arguments.config.empty()) Complain("note: a daemon runs, so --config is not read");
       examiner.connection_ = *running;
@@ -128,7 +128,7 @@ absl::StatusOr<Output> ListPeers(const Arguments& arguments) {
 
 absl::StatusOr<Output> Doctor(const Arguments& arguments) {
   RDMAD_ASSIGN_OR_RETURN(const Examiner examiner, Examiner::Find(arguments));
-  // This comes first, since it can prove a port that failed its self-test.
+  // Test the peer first, because that can prove a port that failed its self-test.
   std::optional<v1::TestPeerResponse> peer;
   if (!arguments.peer.empty()) {
     RDMAD_ASSIGN_OR_RETURN(peer, examiner.TestPeer(arguments.peer, absl::ZeroDuration()));

@@ -25,11 +25,10 @@ Json AsJson(const google::protobuf::RepeatedPtrField<Message>& messages) {
 
 std::string FormatDevices(const v1::ListDevicesResponse& response);
 
-// The settings that are in force on the RDMA ports, and where each came from. Empty if none has
-// any.
+// Formats the RDMA ports' fabric settings, and where each came from. Empty if there are none.
 std::string FormatSettings(const v1::ListDevicesResponse& response);
 
-// Each kind of finding once, with what it was seen on, its consequence and its fix. Worst first.
+// Groups findings by code, with their subjects, consequence and fix. Formats the worst first.
 class FindingList {
  public:
   void Add(const std::string& subject, const google::protobuf::RepeatedPtrField<v1::Finding>& seen);

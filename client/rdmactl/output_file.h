@@ -16,11 +16,11 @@ namespace rdmad::ctl {
 // Where the file system allows, not even a kill leaves a temporary file behind.
 class OutputFile {
  public:
-  // Makes the folder if need be. Space is reserved now, so a full disk is an error and no SIGBUS.
+  // Creates the folder if needed. Reserves the space now, so a full disk is an error, not SIGBUS.
   static absl::StatusOr<std::unique_ptr<OutputFile>> Create(const std::filesystem::path& path,
                                                             uint64_t size_bytes);
 
-  // The same, for contents that are already known.
+  // Like Create, for contents that are already known.
   static absl::StatusOr<std::unique_ptr<OutputFile>> CreateWith(const std::filesystem::path& path,
                                                                 absl::string_view contents);
 

@@ -26,7 +26,7 @@ constexpr std::array kLoadedFiles = {kModelConfig,
                                      "model.safetensors",
                                      "model.safetensors.index.json",
                                      "adapter_model.safetensors"};
-// They open these only where there is no whole model in safetensors.
+// Loaders open these only if there is no whole model in safetensors.
 constexpr std::array kFallbackFiles = {"pytorch_model.bin", "pytorch_model.bin.index.json",
                                        "adapter_model.bin"};
 
@@ -38,7 +38,7 @@ std::string WeightsName(const Sharding& sharding, const ConfigFiles& configs) {
   return absl::StrCat(stem, kSafetensorsSuffix);
 }
 
-// It is named by its contents, so that ranks which race to keep it write one and the same file.
+// A backup is named by its contents, so that ranks that race to make it write the same file.
 fs::path BackupPath(const fs::path& path, const Mapping& contents) {
   const auto hash = static_cast<uint32_t>(Checksum({contents.data(), contents.size_bytes()}));
   return absl::StrFormat("%s.old-%08x", path.string(), hash);

@@ -21,9 +21,9 @@ class OutputFolder {
   std::filesystem::path weights_path() const { return path_ / weights_name_; }
   std::vector<std::string> config_paths() const;
 
-  // Publishes the configuration and then the weights, once all of it is on disk. Returns a warning
-  // for each file that was set aside, and for each that a loader would wrongly take for a part of
-  // this version.
+  // Publishes the configuration and then the weights, once all are on disk. Returns warnings about
+  // files that were replaced and backed up, and about other files that a loader would mistake for
+  // part of this version.
   absl::StatusOr<std::vector<std::string>> Publish(OutputFile& weights) const;
 
  private:

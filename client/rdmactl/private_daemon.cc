@@ -25,7 +25,7 @@ constexpr absl::Duration kStopPatience = absl::Milliseconds(500);
 constexpr absl::Duration kPollInterval = absl::Milliseconds(5);
 constexpr size_t kMaxErrorBytes = 4096;
 
-// The one beside this program, or else the first on the PATH.
+// Returns the rdmad beside this program, or else the first on the PATH.
 std::string FindDaemon() {
   std::error_code error;
   const auto beside =
@@ -48,7 +48,8 @@ absl::StatusOr<std::unique_ptr<PrivateDaemon>> PrivateDaemon::Start(const std::s
   RDMAD_ASSIGN_OR_RETURN(const std::string folder, MakeFolder());
   const absl::Cleanup remove_folder = [&folder] {
     std::error_code ignored;
-    std::filesystem::remove_all(folder, ignored);  // The connection does not need it.
+    // An open connection does not need the socket's path.
+    std::filesystem::remove_all(folder, ignored);
   };
   auto daemon = std::make_unique<PrivateDaemon>();
   RDMAD_RETURN_IF_ERROR(daemon->Spawn(folder + "/socket", config));

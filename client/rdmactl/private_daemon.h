@@ -9,11 +9,11 @@
 
 namespace rdmad::ctl {
 
-// An rdmad that lives only to answer `doctor` and `bench` on a node where none runs. So the verdict
-// comes from the daemon's own code, and this program loads no RDMA library.
+// A temporary rdmad that answers `doctor` and `bench` on a node where none runs. So the verdict
+// comes from the daemon's own code, and rdmactl loads no RDMA library.
 class PrivateDaemon {
  public:
-  // It takes its settings from the RDMAD_* variables, and from `config` unless that is empty.
+  // The daemon takes its settings from the RDMAD_* variables, and from the file `config` if given.
   static absl::StatusOr<std::unique_ptr<PrivateDaemon>> Start(const std::string& config);
 
   PrivateDaemon() = default;

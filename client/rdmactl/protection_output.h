@@ -7,7 +7,8 @@
 
 namespace rdmad::ctl {
 
-// For each way between nodes, and for `route`, which is the one that weights take.
+// Describes the encryption of each kind of traffic between nodes, and of `route`, which weights
+// take.
 Output DescribeProtection(const v1::GetStatusResponse& status, const v1::Route& route);
 
 }  // namespace rdmad::ctl

@@ -19,7 +19,8 @@ class Sharding {
   int rank() const { return rank_; }
   int world_size() const { return world_size_; }
 
-  // The last rule that matches the name decides. With none, dimension 0 is cut. Scalars never are.
+  // Returns this rank's box. The last rule that matches the name wins, and by default dimension 0
+  // is cut. Scalars are never cut.
   absl::StatusOr<Box> BoxOf(const std::string& name, DimsView shape);
 
   // The globs that have matched no name so far, which are probably mistyped.

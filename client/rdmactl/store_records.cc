@@ -15,14 +15,14 @@
 namespace rdmad::ctl {
 namespace {
 
-// From daemon/archive/store.proto, whose fields never change. A client does not link the daemon's
-// code.
+// Copied from daemon/archive/store.proto, because clients do not link the daemon's code. Its field
+// numbers never change.
 constexpr absl::string_view kRecordHeading = "rdmad store, format 1\n";
 constexpr int kStoredVersionVersion = 3;
 constexpr int kVersionParts = 3;
 constexpr int kStoredPartFiles = 2;
 
-// The values of a string or message field. Nothing, if the bytes are not a message.
+// Returns the values of a string or message field, or nullopt if `message` does not parse.
 std::optional<std::vector<std::string>> ReadField(absl::string_view message, int number) {
   google::protobuf::UnknownFieldSet fields;
   if (message.size() > INT32_MAX ||
@@ -40,7 +40,7 @@ std::optional<std::vector<std::string>> ReadField(absl::string_view message, int
   return values;
 }
 
-// Nothing, if the record is absent or cannot be read: the files' own names must then do.
+// Returns nullopt if the record is absent or unreadable. The caller then goes by the files' names.
 std::optional<std::vector<std::string>> ReadRecordField(const std::filesystem::path& path,
                                                         int number) {
   const absl::StatusOr<Mapping> file = MapFile(path);

@@ -8,9 +8,9 @@
 
 namespace rdmad::ctl {
 
-// Where the folder is a version's from the store, its records say how many ranks there were, and
-// which files each wrote. This refuses it if one of those is not among `files`, and otherwise gives
-// the ranks, counted from 1, that wrote none. A folder without records gives none.
+// A version's folder from the store has records of its ranks, and of the files that each wrote.
+// Fails if such a file is not among `files`. Otherwise returns the ranks, counted from 1, that
+// wrote no file. For a folder without records, the result is empty.
 absl::StatusOr<std::set<int>> CheckStoreRecords(const std::filesystem::path& folder,
                                                 const std::set<std::string>& files);
 

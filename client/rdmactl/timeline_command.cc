@@ -18,8 +18,8 @@ Json Label(const char* what, int process, int thread, const std::string& name) {
       {"ph", "M"}, {"name", what}, {"pid", process}, {"tid", thread}, {"args", {{"name", name}}}};
 }
 
-// The format of Chrome's traces, which Perfetto opens. A node is a process there, and a track is as
-// many threads as it takes for none of its spans to overlap.
+// A trace in Chrome's format, which Perfetto opens. Each node becomes a process, and each track as
+// many threads as it needs for no two of its spans to overlap.
 class Trace {
  public:
   void Add(Timeline::Node node) {

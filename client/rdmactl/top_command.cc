@@ -109,7 +109,7 @@ Output Show(const Sample& before, const Sample& now) {
   return output;
 }
 
-// It changes no mode of the terminal, so a signal may end the program at any time.
+// Changes no terminal mode, so a signal may safely end the program at any time.
 absl::Status Redraw(const std::string& text) {
   winsize size = {};
   if (ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) != 0 || size.ws_row < 2 || size.ws_col < 5)

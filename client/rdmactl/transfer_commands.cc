@@ -61,7 +61,8 @@ void WarnOfUnusedGlobs(const Sharding& sharding) {
   }
 }
 
-// One warning will do for a model whose every layer is cut alike.
+// Warns if an FP8 weight's share does not match its scales' share. Warns only once, because a
+// model's layers are usually all cut alike.
 void WarnOfCutBlocks(const std::vector<Shard>& shares) {
   std::map<std::string, const Shard*> by_name;
   for (const Shard& share : shares) by_name[share.name] = &share;
@@ -89,7 +90,7 @@ std::string Summarise(size_t tensors, uint64_t bytes, absl::Duration elapsed) {
                          FormatSeconds(elapsed), FormatRate(bytes, elapsed));
 }
 
-// Aliases are written in full, since safetensors has no way to share bytes.
+// Lists this rank's share of each tensor. Aliases get full copies: safetensors cannot share bytes.
 absl::StatusOr<std::vector<Shard>> ListShares(const VersionContents& contents, Sharding sharding) {
   std::multimap<std::string, std::string> aliases_by_target;
   for (const auto& [alias, target] : contents.aliases) aliases_by_target.emplace(target, alias);
@@ -202,7 +203,7 @@ absl::StatusOr<Output> PullOnce(Client& client, const Arguments& arguments, absl
 
 absl::StatusOr<Output> Push(const Arguments& arguments) {
   RDMAD_ASSIGN_OR_RETURN(const Checkpoint checkpoint, Checkpoint::Open(arguments.path));
-  // Committing nothing would retire a version that has something.
+  // An empty version would push a real one out of those that are kept.
   if (checkpoint.tensors.empty()) {
     return InvalidArgument("%s holds no tensors; name a model's weights", Quote(arguments.path));
   }

@@ -1,4 +1,4 @@
-// ls and describe.
+// The `ls` and `describe` commands.
 
 #include <algorithm>
 #include <map>
@@ -17,7 +17,7 @@ namespace {
 
 using Row = std::vector<std::string>;
 
-constexpr size_t kListed = 3;  // In one cell of a table.
+constexpr size_t kListed = 3;  // How many items one cell of a table shows.
 
 template <typename Texts>
 std::vector<std::string> ToVector(const Texts& texts) {

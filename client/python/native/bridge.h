@@ -19,7 +19,7 @@ namespace rdmad::python {
 
 namespace nb = nanobind;
 
-// Throws the rdmad.Error that stands for it, unless it is OK.
+// Unless `status` is OK, throws the matching rdmad.Error.
 void Must(const absl::Status& status);
 
 template <typename T>
@@ -28,10 +28,10 @@ T Must(absl::StatusOr<T> result) {
   return *std::move(result);
 }
 
-// A str that is not valid Unicode gives bytes that are not UTF-8, which the client refuses by name.
+// Encodes a str. Lone surrogates become invalid UTF-8, which the client refuses with a clear error.
 std::string ToUtf8(nb::handle text);
 
-// Ends the waits of every thread that has entered it, once it is set.
+// A cancellation flag. Once set, it ends the waits of every thread that has entered it.
 class Stop {
  public:
   void Set() { *set_ = true; }
@@ -42,14 +42,15 @@ class Stop {
   const std::shared_ptr<std::atomic<bool>> set_ = std::make_shared<std::atomic<bool>>();
 };
 
-// Releases the GIL for `work`, which must not touch Python. A Stop ends its waits. So does a signal
-// whose handler raises, or a warning that is made an error, and that exception is then thrown.
+// Releases the GIL for `work`, which must not touch Python. A Stop ends the waits inside `work`. So
+// does a signal handler that raises, or a warning turned into an error, and that exception is then
+// thrown.
 void RunUnlocked(absl::FunctionRef<void()> work);
 
-// The same, for work that cannot be interrupted.
+// Like RunUnlocked, for work that must not be interrupted.
 void RunUnlockedToTheEnd(absl::FunctionRef<void()> work);
 
-// Returns the value of the Status or StatusOr that `call` returns, or throws.
+// Runs `call` under RunUnlocked, and returns the value of its Status or StatusOr, or throws.
 template <typename Call>
 auto CallUnlocked(Call call) {
   std::optional<std::invoke_result_t<Call>> result;
@@ -57,8 +58,8 @@ auto CallUnlocked(Call call) {
   return Must(*std::move(result));
 }
 
-// Python's hold on a C++ object whose destructor talks to the daemon. That runs without the GIL,
-// and only in the process that made the object.
+// Python's ownership of a C++ object whose destructor talks to the daemon. The destructor runs
+// without the GIL, and only in the process that created the object.
 template <typename T>
 class Held {
  public:

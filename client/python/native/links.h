@@ -8,23 +8,25 @@
 
 namespace rdmad::python {
 
-// Which Python objects refer to which, from a root down, so that a change can be noticed quickly.
+// A record of which Python objects refer to which, from a root down, so that a change can be
+// noticed quickly.
 //
-// It owns none of those objects, since that would keep weights alive and change the reference
-// counts that the package reads. It may still look at them: each link starts at an object that an
-// earlier link has just found in its place, and no Python code runs in between. A new object at an
-// old address is no danger, because its type is compared before anything else of it is read.
+// Links owns none of those objects, because that would keep weights alive and change the reference
+// counts that the package reads. Dereferencing them is still safe: each link starts at an object
+// that an earlier link has just found in its place, and no Python code runs in between. A new
+// object at an old address is harmless, because its type is compared before anything else is read.
 //
-// Every method needs the GIL. Those that add a link throw if its object has not been reached.
+// Every method needs the GIL. A method that adds a link throws unless its object has been reached:
+// it is the root, was kept, or is the target of an earlier link.
 class Links {
  public:
   // `stand_ins` is as for AreIntact, and applies while links are added.
   Links(nb::handle root, nb::dict stand_ins);
 
-  // The object is kept alive, so it counts as reached.
+  // Keeps the object alive, which makes it count as reached.
   void Keep(nb::handle object);
 
-  // These are as Watch's methods of the same names.
+  // These implement the methods of Watch that _core.pyi describes.
   void AddInstance(nb::handle object);
   void AddEntries(const nb::dict& table, nb::handle ignored);
   void AddEntry(const nb::dict& table, const nb::str& key);
@@ -35,11 +37,12 @@ class Links {
 
   void CheckReached(nb::handle object) const;
 
-  // Frees what only adding needs.
+  // Frees the state that is needed only for adding links.
   void Seal();
 
-  // If so, every object that was reached is alive until Python code next runs. Below the root, a
-  // dict's value may also be one whose id `stand_ins` maps to the expected value.
+  // Returns whether every link still holds. If so, every reached object is alive until Python code
+  // next runs. Below the root, a dict's value also matches if `stand_ins` maps its id to the
+  // expected value.
   bool AreIntact(nb::handle root, const nb::dict& stand_ins);
 
  private:
@@ -56,10 +59,10 @@ class Links {
   struct Link {
     PyObject* object;
     PyTypeObject* type;
-    PyObject* table;   // The dict that it looks in, if any.
+    PyObject* table;   // The dict that the link looks in, if any.
     PyObject* key;     // A name, a tuple of names, or a descriptor.
-    uint64_t version;  // The dict's, when it last matched. Zero if unknown.
-    uint32_t first;    // Its targets in `targets_`.
+    uint64_t version;  // The dict's version when it last matched. Zero if unknown.
+    uint32_t first;    // The index of the link's first target in `targets_`.
     uint32_t count;
     Kind kind;
   };

@@ -1,4 +1,4 @@
-// rdmad._core: the C++ client, as the package needs it. _core.pyi is its description.
+// rdmad._core: the Python binding of the C++ client. _core.pyi documents it.
 
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
@@ -320,7 +320,7 @@ void BindClient(nb::module_& module) {
 }  // namespace rdmad::python
 
 NB_MODULE(_core, module) {  // NOLINT: nanobind's macro makes the names and the signature.
-  // What a program still holds when it exits is no leak of ours.
+  // Objects that a program still holds at exit are not leaks in this module.
   nanobind::set_leak_warnings(false);
   module.attr("RELEASE") = std::string(rdmad::ReleaseVersion());
   rdmad::python::BindResults(module);

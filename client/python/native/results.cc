@@ -85,14 +85,14 @@ nb::list ListShards(const HeldTensors& tensors) {
   return listed;
 }
 
-// Whatever is made from the view keeps `tensors`, and so the lease.
+// The view keeps `tensors` alive, and so the loan of the staged memory.
 auto ViewShard(const nb::pointer_and_handle<HeldTensors>& tensors, size_t index) {
   const Shard& shard = (*tensors.p)->shards.at(index);
   const size_t size = ByteCount(shard.dtype, Box::Whole(shard.shape));
   return nb::ndarray<nb::memview, uint8_t>(shard.data, {size}, tensors.h);
 }
 
-// The same for a shard on a GPU, as a DLPack capsule of its bytes.
+// Like ViewShard, for a shard on a GPU. The result is a DLPack capsule of its bytes.
 auto ExportShard(const nb::pointer_and_handle<HeldTensors>& tensors, size_t index) {
   const Shard& shard = (*tensors.p)->shards.at(index);
   const size_t size = ByteCount(shard.dtype, Box::Whole(shard.shape));

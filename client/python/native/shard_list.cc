@@ -70,7 +70,7 @@ absl::StatusOr<nb::ndarray<nb::ro>> Import(nb::handle object, bool writable) {
   return array;
 }
 
-// A view of a storage that has been freed or shrunk exports with no error, and points at nothing.
+// A view of a freed or shrunken storage exports without an error, so check it against its storage.
 absl::Status CheckAllocation(const nb::ndarray<nb::ro>& array, uintptr_t start,
                              uint64_t size_bytes) {
   if (array.size() == 0) return absl::OkStatus();

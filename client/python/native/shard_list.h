@@ -17,10 +17,10 @@ namespace rdmad::python {
 
 inline bool HoldsBytes(const Shard& shard) { return std::ranges::count(shard.shape, 0) == 0; }
 
-// Python's arrays as the C++ client's shards. It keeps the arrays alive.
+// Converts Python arrays to the C++ client's shards, and keeps the arrays alive.
 class ShardList {
  public:
-  // What an array does not say for itself. _core.pyi describes the fields.
+  // What the array itself does not tell. _core.pyi describes the fields.
   struct Facts {
     std::vector<int64_t> global_shape;
     std::vector<int64_t> offset;
@@ -38,8 +38,8 @@ class ShardList {
   // A name's shards must be added one after another.
   void Add(nb::handle name, nb::handle array, Facts facts);
 
-  // Takes out each name whose shards are the very memory of an earlier name's, and returns them as
-  // aliases. Names that hold no bytes are never tied, whatever their addresses.
+  // Removes each name whose shards are exactly the same memory as an earlier name's, and returns
+  // those names as aliases. Names that hold no bytes are never tied, whatever their addresses.
   std::map<std::string, std::string> RemoveTies();
 
   const std::vector<Shard>& shards() const { return shards_; }

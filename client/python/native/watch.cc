@@ -22,8 +22,9 @@ struct Hold {
   std::vector<nb::object> subjects;
 };
 
-// Links among objects, and the answers to questions about some of those, its subjects. A question
-// may run any code, so all the links are checked and the subjects held before the first is asked.
+// Links among objects, plus the recorded answers to questions about some of those objects, called
+// subjects. A question may run arbitrary code, so all links are checked and all subjects held
+// before the first question is asked.
 class Watch {
  public:
   Watch(nb::handle root, nb::dict stand_ins) : links_(root, std::move(stand_ins)) {}
@@ -68,8 +69,8 @@ class Watch {
   struct Question {
     PyObject* subject;
     PyObject* function;
-    PyObject* answer;  // For a value, `values_` owns it. For an identity, it is only an address.
-    uint32_t first;    // A geometry's numbers in `geometries_`.
+    PyObject* answer;  // For kValue, owned by `values_`. For kIdentity, only an address.
+    uint32_t first;    // Where the geometry starts in `geometries_`.
     uint16_t count;
     Kind kind;
   };
@@ -85,8 +86,8 @@ class Watch {
     return hold;
   }
 
-  // Invalid if it raised an Exception, which whoever looks afresh will meet and explain. Anything
-  // else, such as KeyboardInterrupt, is thrown.
+  // Returns an invalid object if the question raised an Exception. The full look-up that follows
+  // will meet that error again and report it. Anything else, such as KeyboardInterrupt, is thrown.
   static nb::object Ask(const Question& question) {
     nb::object answer =
         nb::steal(PyObject_CallFunctionObjArgs(question.function, question.subject, nullptr));
@@ -146,7 +147,7 @@ class Watch {
   bool is_sealed_ = false;
 };
 
-// Makes a method of Links one of Watch.
+// Adapts a method of Links to be a method of Watch.
 template <typename... Arguments>
 auto OfLinks(void (Links::*method)(Arguments...)) {
   return [method](Watch& watch, Arguments... arguments) { (watch.links().*method)(arguments...); };

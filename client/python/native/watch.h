@@ -4,7 +4,7 @@
 
 namespace rdmad::python {
 
-// Watch and Hold, which _core.pyi describes.
+// Defines Watch and Hold, which _core.pyi describes.
 void BindWatch(nb::module_& module);
 
 }  // namespace rdmad::python

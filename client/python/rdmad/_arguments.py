@@ -34,7 +34,7 @@ def dimensions(what: str, values: Any) -> tuple[int, ...]:
 
 
 def seconds(value: Any) -> float:
-    """None stands for no limit but the daemon's."""
+    """Converts a timeout. None means no limit other than the daemon's."""
     if value is None:
         return math.inf
     if hasattr(value, "__float__") and float(value) >= 0:

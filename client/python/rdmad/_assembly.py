@@ -1,4 +1,4 @@
-"""Makes small tensors whole on each of the ranks that share them, as a merge needs its adapters."""
+"""Gathers small sharded tensors whole on every rank, as merging needs for adapters."""
 
 import math
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ _ALIGNMENT = 16  # Bytes. A view as a wider dtype must start at a multiple of it
 
 
 def spread(name: str, value: Any, rest: float) -> Any:
-    """A new whole tensor, with this rank's boxes in their places and `rest` elsewhere."""
+    """Returns a new whole tensor, with this rank's boxes in place and `rest` elsewhere."""
     shape, dtype = whole_of(value)
     boxes = boxes_of(name, value)
     whole = torch.full(shape, rest, dtype=dtype, device=boxes[0].tensor.device)
@@ -24,7 +24,10 @@ def spread(name: str, value: Any, rest: float) -> Any:
 
 
 def assemble(weights: Weights, names: Iterable[str]) -> dict[str, Any]:
-    """Takes one collective for each process group. Every rank must give the same names."""
+    """Returns the named tensors whole, with one collective for each process group.
+
+    Every rank must give the same names.
+    """
     by_groups: dict[tuple[Any, ...], list[str]] = {}
     for name in names:
         by_groups.setdefault(weights.groups_of(name), []).append(name)
@@ -36,11 +39,14 @@ def assemble(weights: Weights, names: Iterable[str]) -> dict[str, Any]:
 
 
 def _combine(parts: dict[str, Any], groups: tuple[Any, ...]) -> dict[str, Any]:
-    """Where one rank has a byte, the others have zero or the same. So the greatest is exact."""
+    """Merges the ranks' zero-filled tensors with a bytewise MAX all-reduce.
+
+    That is exact: where one rank has a byte, the others have zero or the same byte.
+    """
     starts, size = {}, 0
     for name, part in parts.items():
         starts[name], size = size, size + math.ceil(part.nbytes / _ALIGNMENT) * _ALIGNMENT
-    # Weights that are offloaded to the host may have a group that only GPUs can use.
+    # Weights that are offloaded to the host may have a group that takes only GPU tensors.
     own = next(iter(parts.values())).device
     usable = [device.type for device in groups[0]._device_types]
     packed = torch.zeros(size, dtype=torch.uint8, device=own if own.type in usable else usable[0])

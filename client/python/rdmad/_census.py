@@ -1,4 +1,4 @@
-"""Which module has which memory."""
+"""Finds which torch module owns a tensor's storage."""
 
 import sys
 import weakref
@@ -17,7 +17,7 @@ class Owner(NamedTuple):
     key: str
 
     def tensor(self, shards_by_copy: Mapping[int, Any]) -> Any:
-        """What is there now, or None. For a copy that FSDP2 has gathered, that is the shard."""
+        """Returns the tensor that is there now, or None. For a gathered FSDP2 copy, its shard."""
         module = self.module()
         table = None if module is None else vars(module).get(self.table)
         tensor = table.get(self.key) if isinstance(table, dict) else None
@@ -25,14 +25,15 @@ class Owner(NamedTuple):
 
 
 class Inventory:
-    """The parameters and buffers of some modules."""
+    """An index of the parameters and buffers of some modules, by storage."""
 
     def __init__(self, modules: Iterable[Any]) -> None:
         self._torch = sys.modules["torch"]
         self._owners: dict[Any, Owner] = {}
         self._tensors: list[Any] = []
         self._looks: set[tuple[str, tuple[int, ...]]] = set()
-        self._parents: dict[tuple[int, str], Any] = {}  # By a child's id, and its name there.
+        # By a child's id, and its name in the parent.
+        self._parents: dict[tuple[int, str], Any] = {}
         shards_by_copy = _fsdp2.shards_by_copy()
         for module in modules:
             for key, child in list(vars(module).get("_modules", {}).items()):
@@ -46,7 +47,7 @@ class Inventory:
         return self._owners.get(storage)
 
     def path_to(self, storage: Any, names: Iterable[str]) -> list[Any]:
-        """The modules by which one of these names leads to the memory, from its model down."""
+        """Returns the modules from a model down to the storage's owner, along one of `names`."""
         owner = self.owner_of(storage)
         for *words, key in (name.split(".") for name in names):
             path = [owner.module() if owner and owner.key == key else None]
@@ -57,18 +58,19 @@ class Inventory:
         return []
 
     def has_lookalike(self, name: str, value: Any) -> bool:
-        """Whether a module has a tensor of that shape, under the last word of that name."""
+        """Whether some module has a tensor of `value`'s shape, under the last word of `name`."""
         return (name.rpartition(".")[2], tuple(getattr(value, "shape", ()))) in self._looks
 
     def has_origin_of(self, aliases: list[Any]) -> bool:
-        """Whether any of these was detached from a module's tensor.
+        """Whether any of `aliases` was detached from one of the modules' tensors.
 
-        The two then share a count of writes, even once `.data` has been given other memory.
+        A detached tensor shares its origin's version counter, even after the origin's `.data` has
+        been replaced. So this increments the aliases' counters, and sees whose counter moves.
         """
         aliases = [alias for alias in aliases if not alias.is_inference()]
         watched = [tensor for tensor in self._tensors if not tensor.is_inference()]
         before = [tensor._version for tensor in watched]
-        for alias in aliases:  # They are about to be written, or refused.
+        for alias in aliases:  # Harmless: they are about to be written, or refused.
             self._torch.autograd.graph.increment_version(alias)
         return any(tensor._version != n for tensor, n in zip(watched, before, strict=True))
 
@@ -81,7 +83,7 @@ class Inventory:
 
 
 class Census(Inventory):
-    """Of every live module, by a search of the heap."""
+    """An Inventory of every live module, found by searching the heap."""
 
     def __init__(self) -> None:
         super().__init__(_heap.live_modules())
@@ -91,7 +93,7 @@ _past_owners = _heap.ModuleSet()
 
 
 class Search:
-    """Looks for owners at one moment: among those of earlier dicts first, and then in the heap."""
+    """Finds owners at one moment: first among earlier dicts' owners, and then in the heap."""
 
     def __init__(self) -> None:
         self._known: Inventory | None = None
@@ -99,7 +101,7 @@ class Search:
         self._members: dict[int, set[int]] = {}
 
     def known(self) -> Inventory:
-        """The most that can be had without another search of the heap."""
+        """Returns the fullest inventory that needs no further search of the heap."""
         if self._census:
             return self._census
         self._known = self._known or Inventory(_past_owners.live())
@@ -116,7 +118,7 @@ class Search:
         return owner
 
     def model_of(self, storage: Any, names: Iterable[str]) -> "weakref.ref[Any] | None":
-        """Among the known modules, the one whose state dict has this memory under such a name."""
+        """Returns the known module whose state dict has this storage under one of `names`."""
         path = self.known().path_to(storage, names)
         _past_owners.update(path)
         return weakref.ref(path[0]) if path else None

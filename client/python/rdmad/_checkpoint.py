@@ -1,4 +1,4 @@
-"""A trainer's weights as a checkpoint would have them, which is how servers want them."""
+"""A trainer's weights under a checkpoint's names and layouts, which servers expect."""
 
 import abc
 import json
@@ -21,12 +21,12 @@ _FP8_BLOCK = [128, 128]
 
 @dataclass(frozen=True)
 class Outline:
-    """The whole model, whatever part of it a rank holds.
+    """A description of the whole model, whatever part of it this rank holds.
 
     Attributes:
-        shapes: Of every tensor of the checkpoint.
+        shapes: The shape of every tensor of the checkpoint.
         above_bf16, above_fp16: The names that stay in fp32 when the rest is cast to that dtype.
-        files: The contents of its JSON files, by name.
+        files: The contents of the checkpoint's JSON files, by name.
     """
 
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
@@ -35,13 +35,13 @@ class Outline:
     files: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
     def adjust(self, rules: NameRules) -> NameRules:
-        """Has "*" pass over what the model keeps in fp32."""
+        """Returns `rules`, with "*" skipping the tensors that the model keeps in fp32."""
         return rules.sparing(
             self.above_fp16 if rules.default_cast() is DType.F16 else self.above_bf16
         )
 
     def metadata(self, rules: NameRules) -> dict[str, str]:
-        """The files' text, which describes the weights as those rules store them."""
+        """Returns the files' text, updated to describe the weights as `rules` store them."""
         files = dict(self.files)
         if CONFIG in files:
             files[CONFIG] = config = _with_dtype(files[CONFIG], rules.default_cast())
@@ -50,7 +50,7 @@ class Outline:
         return {name: json.dumps(file, indent=2, sort_keys=True) for name, file in files.items()}
 
     def _quantisation(self, rules: NameRules) -> dict[str, Any]:
-        """Without this, a loader would take FP8 weights for whole values, and drop their scales."""
+        """Returns the `quantization_config`. Without it, a loader would ignore the FP8 scales."""
         scales = {name: rules[name][2] for name, shape in self.shapes.items() if len(shape) > 1}
         kinds = set(scales.values()) - {None}
         if len(kinds) > 1:
@@ -69,11 +69,11 @@ class Outline:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """One look at a trainer. It goes out of date when the trainer's memory moves.
+    """A trainer's weights at one moment. It goes stale when the trainer's memory moves.
 
     Attributes:
-        tensors: This rank's. From an iterator, each is copied before the next is asked for.
-        ranks: The global ranks that hold the model between them. Empty if this one has it all.
+        tensors: This rank's tensors. From an iterator, each is copied before the next is requested.
+        ranks: The global ranks that together hold the model. Empty if this rank has all of it.
     """
 
     tensors: dict[str, Any] | Iterator[tuple[str, Any]]
@@ -89,7 +89,7 @@ class Source(abc.ABC):
 
 
 def _with_dtype(config: Mapping[str, Any], dtype: DType | None) -> dict[str, Any]:
-    """A model of several parts has a dtype for each."""
+    """Returns `config` with its dtype replaced, in nested configurations too."""
     result = {k: _with_dtype(v, dtype) if isinstance(v, Mapping) else v for k, v in config.items()}
     if dtype is not None and result.get("dtype") in _DTYPE_NAMES.values():
         result["dtype"] = _DTYPE_NAMES[dtype]

@@ -1,4 +1,4 @@
-"""The C++ client. Calls release the GIL, and raise rdmad.Error."""
+"""The binding of the C++ client. Calls release the GIL, and raise rdmad.Error."""
 
 import enum
 import weakref
@@ -8,7 +8,7 @@ from typing import Any
 RELEASE: str
 
 class DType(enum.Enum):
-    """The members have safetensors' names. These are the ones that the package spells out."""
+    """The members have safetensors' names. Only those that the package uses are listed here."""
 
     F16 = ...
     BF16 = ...
@@ -20,7 +20,7 @@ class Fp8Scale(enum.Enum):
     PER_BLOCK = ...
 
 class Stop:
-    """Once set, ends the waits of each thread that is inside `with` it."""
+    """Once set, ends the waits of every thread that is inside a `with` block on it."""
 
     def set(self) -> None: ...
     def __enter__(self) -> None: ...
@@ -42,83 +42,88 @@ class ShardList:
         stream: int,
         fp8: Fp8Scale | None,
     ) -> None:
-        """Adds whatever has DLPack or the buffer protocol, or a DLPack capsule.
+        """Adds an object that has DLPack or the buffer protocol, or a DLPack capsule.
 
         Args:
             global_shape, offset: Empty for a whole tensor.
             allocation: The address and size of the memory that the array must lie in.
-            dtype: What the elements really are, if they had to be exported as integers.
+            dtype: The elements' real type, if they had to be exported as integers.
             cast_to: Ignored unless the array is fp32, bf16 or fp16.
-            declare_only: Name the tensor, but hold none of it.
-            stream: The CUDA stream that the array is used on, or 0 for the default one.
-            fp8: As `cast_to`, which it overrides, but also ignored below two dimensions.
+            declare_only: Adds an empty box, which says only that the tensor exists.
+            stream: The CUDA stream that the array is used on, or 0 for the default stream.
+            fp8: Overrides `cast_to`. Ignored unless the array is fp32, bf16 or fp16, with at least
+                two dimensions.
         """
 
     def address(self) -> int:
-        """Where the first shard that has any bytes starts, or 0."""
+        """Returns the address of the first shard that has any bytes, or 0."""
 
 class PreparedShards:
-    """Checked once, and with the copies that fill them kept. It keeps no array alive."""
+    """Shards that are validated once, and cache the copies that fill them. Keeps no array alive."""
 
     def __init__(self, shards: ShardList, /) -> None: ...
     @staticmethod
     def wanting(wants: Sequence[tuple[object, ...]], device: int | None) -> PreparedShards:
-        """From a list of each one's name, DType, shape, global shape and offset."""
+        """Makes shards with no memory, from (name, DType, shape, global shape, offset) tuples."""
 
     def installs_prepared(self) -> int:
-        """How often no earlier step's copies could be reused."""
+        """Counts the installs that could not reuse an earlier step's copies."""
 
 class Hold:
     """Keeps alive the subjects of a watch's questions."""
 
 class Watch:
-    """Tells quickly whether some objects are as they were, and keeps none of them alive.
+    """Tells quickly whether some objects are unchanged, without keeping them alive.
 
-    It has links from a root to other objects, and questions about those. Each must be about the
-    root, what is kept, or what an earlier link leads to, or else ValueError is raised. A link also
-    watches its object's type.
+    A watch records *links*, which are references from a root to other objects, and *questions*,
+    which are functions of those objects whose answers must not change. Each link or question must
+    be about the root, a kept object, or the target of an earlier link. Otherwise ValueError is
+    raised. A link also watches its object's type.
 
     Args:
-        stand_ins: By id, objects that may take the place of others as a dict's values, below
-            the root.
+        stand_ins: Maps an object's id to another object that it may replace as a dict's value,
+            anywhere below the root. FSDP2's gathered copies replace their shards in this way.
     """
 
     def __init__(self, root: object, stand_ins: dict[int, Any], /) -> None: ...
     def keep(self, value: object) -> None:
-        """Keeps it alive, so that no other object gets its address."""
+        """Keeps `value` alive, so that no other object gets its address."""
 
     def instance(self, value: object, /) -> None:
-        """A link that leads nowhere."""
+        """Watches only the object's type."""
 
     def entries(self, table: dict[Any, Any], ignored: set[str] | None = None) -> None:
-        """Links to all the values, but for those of the `ignored` keys. The keys are kept."""
+        """Links to the dict's values, except those of `ignored` keys. The keys are kept alive."""
 
     def entry(self, table: dict[str, Any], key: str, /) -> None: ...
     def attributes(self, value: object, names: tuple[str, ...], /) -> None:
-        """Links to these entries of its `__dict__`, or to their absence."""
+        """Links to these entries of the object's `__dict__`, or to their absence."""
 
     def elements(self, sequence: list[Any] | tuple[Any, ...], /) -> None: ...
     def slot(self, value: object, descriptor: object, /) -> None: ...
     def referent(self, reference: weakref.ref[Any], /) -> None: ...
     def value(self, subject: object, question: Callable[[Any], object], /) -> None:
-        """The answer must stay equal. It is kept."""
+        """Requires `question(subject)` to stay equal. The answer is kept alive."""
 
     def identity(self, subject: object, question: Callable[[Any], object], /) -> None:
-        """The answer must keep its address. It is not kept."""
+        """Requires `question(subject)` to keep its address. The answer is not kept alive."""
 
     def geometry(self, subject: object, export: Callable[[Any], object] | None) -> None:
-        """An array must keep its address, device, element size or type, shape and strides.
+        """Requires an array to keep its address, device, element size or type, shape and strides.
 
         Args:
-            export: Gives a DLPack capsule. Without it, the array must have DLPack's C exchange API
-                or a writable buffer.
+            export: Returns a DLPack capsule of the array. Without it, the array must have DLPack's
+                C exchange API or a writable buffer.
         """
 
     def seal(self, root: object, stand_ins: dict[int, Any], /) -> bool:
-        """Learns the answers. False if a link has changed already, or a question raises."""
+        """Records the answers.
+
+        Returns False if a link has changed already, or a question raises.
+        """
 
     def check(self, root: object, stand_ins: dict[int, Any], /) -> Hold | None:
-        """None if anything has changed, or a question raises."""
+        """Returns a Hold, or None if anything has changed or a question raises."""
 
 class PushOptions:
     def __init__(
@@ -157,7 +162,7 @@ class Route:
     fallback_cause: str
 
 class NameList:
-    """Equal to those that share its memory, as the reports of one plan do."""
+    """Compares by identity of the underlying list, which all reports of one plan share."""
 
     def read(self) -> list[str]: ...
 
@@ -212,7 +217,7 @@ class StagedTensors:
     def aliases(self) -> dict[str, str]: ...
     def view(self, index: int, /) -> memoryview: ...
     def export(self, index: int, /) -> object:
-        """For a shard on a GPU: a DLPack capsule of its bytes."""
+        """Returns a DLPack capsule of the bytes of a shard on a GPU."""
 
 class Window:
     def next(self) -> StagedTensors | None: ...
@@ -225,10 +230,10 @@ class Staged:
     def read(self, size_bytes: int, /) -> Window: ...
     def write(self, into: ShardList | PreparedShards, /) -> Report: ...
     def mark_installed(self) -> None:
-        """Counts the last `map` or `write`. The daemon hears of it when the lease ends."""
+        """Counts the last `map` or `write` as an install. The daemon hears of it at the release."""
 
     def confirm_install(self, is_ending: bool, /) -> None:
-        """The same, but it hears at once. If this is ending, the release may see to that."""
+        """Like `mark_installed`, but tells the daemon now, unless the release is about to."""
 
 class Subscription:
     def poll(self) -> Staged | None: ...
@@ -236,7 +241,7 @@ class Subscription:
 
 class Client:
     def push(self, model: str, shards: ShardList, options: PushOptions, /) -> PushHandle:
-        """Names that are the same memory are sent once."""
+        """Names that share their memory are sent once."""
 
     def begin_push(self, model: str, options: PushOptions, /) -> PushStream: ...
     def stage(

@@ -7,7 +7,7 @@ from typing import Any
 
 
 class CurrentStreams(dict[int, int]):
-    """The handle of each device's, by ordinal. Each is looked up once, which takes microseconds."""
+    """Each device's current stream handle, by ordinal. Cached, as a look-up takes microseconds."""
 
     def __missing__(self, device: int) -> int:
         self[device] = sys.modules["torch"].cuda.current_stream(device).cuda_stream
@@ -20,12 +20,12 @@ def are_current(streams: dict[int, int]) -> bool:
 
 
 def carry_streams() -> contextlib.AbstractContextManager[None]:
-    """Returns a context in which another thread has this thread's streams."""
+    """Returns a context manager that gives another thread this thread's current streams."""
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     if cuda is None or not cuda.is_initialized():
         return contextlib.nullcontext()
     current = cuda.current_device()
-    # Setting a stream selects its GPU, and would make a context on one that has none.
+    # Skip GPUs with no context, because setting a stream would create one.
     used = filter(sys.modules["torch"]._C._cuda_hasPrimaryContext, range(cuda.device_count()))
     current_last = sorted(used, key=lambda device: device == current)
     return _using(cuda, [cuda.current_stream(device) for device in current_last])
@@ -33,7 +33,7 @@ def carry_streams() -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def _using(cuda: Any, streams: list[Any]) -> Iterator[None]:
-    """The thread ends with its call, so nothing is put back."""
+    """Restores nothing, because the thread ends with its call."""
     for stream in streams:
         cuda.set_stream(stream)
     yield

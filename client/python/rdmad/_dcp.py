@@ -23,7 +23,7 @@ StrPath = str | os.PathLike[str]
 
 
 def read(path: StrPath, prefix: str, rank: int, world_size: int) -> dict[str, Any]:
-    """Returns this rank's share of the tensors whose names start with `prefix`, less that."""
+    """Returns this rank's share of the tensors under `prefix`, with that prefix stripped."""
     dcp, torch = _import("torch.distributed.checkpoint"), _import("torch")
     folder = _folder(path)
     if not (folder / ".metadata").is_file():
@@ -58,7 +58,7 @@ def check_destination(path: StrPath) -> Path:
 
 
 def write(folder: Path, tensors: Mapping[str, Any], prefix: str) -> None:
-    """The folder appears complete, or not at all."""
+    """Saves a checkpoint. The folder appears complete, or not at all."""
     dcp = _import("torch.distributed.checkpoint")
     partial = folder.with_name(f".rdmad-{secrets.token_hex(8)}")
     try:
@@ -85,10 +85,11 @@ def _import(module: str) -> Any:
 
 @contextlib.contextmanager
 def _explained(kind: type[Error], what: str) -> Iterator[None]:
-    """Turns torch's failures into ours. Its own kind derives from BaseException."""
+    """Converts torch's failures to `kind`. CheckpointException derives from BaseException."""
     failure = _import("torch.distributed.checkpoint").CheckpointException
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message="torch.distributed is")  # It is meant to be off.
+        # No process group is used.
+        warnings.filterwarnings("ignore", message="torch.distributed is")
         try:
             yield
         except Error:

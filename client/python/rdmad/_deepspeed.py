@@ -10,12 +10,12 @@ from rdmad._shard import Shard
 
 
 def engine_type() -> Any:
-    """The class, or an empty tuple if none can exist yet. Either suits `isinstance`."""
+    """Returns the class, or an empty tuple if it is not imported. Either suits `isinstance`."""
     return getattr(sys.modules.get("deepspeed.runtime.engine"), "DeepSpeedEngine", ())
 
 
 def check_engine(engine: Any) -> None:
-    """These hold a part of the model in tensors that look whole."""
+    """Refuses the kinds of parallelism whose partial tensors look whole."""
     for is_used, what in (
         (engine.pipeline_parallelism, "pipeline parallelism"),
         (engine.mp_world_size > 1, "tensor parallelism"),
@@ -33,7 +33,7 @@ def is_partitioned(parameter: Any) -> bool:
 
 
 def boxes_of(name: str, parameter: Any) -> list[Shard]:
-    """Views of the partition, less its padding. The optimiser writes there at every step."""
+    """Returns views of this rank's partition, which the optimiser updates, without padding."""
     partition, shape = parameter.ds_tensor, tuple(parameter.ds_shape)
     if partition.status.name != "AVAILABLE":
         raise InvalidArgumentError(

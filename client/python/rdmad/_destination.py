@@ -20,7 +20,7 @@ from rdmad._wants import Wants
 
 T = TypeVar("T")
 Shards = _core.ShardList | _core.PreparedShards
-# Given the names that the version lacks, a context in which to write the shards.
+# Takes the names that the version lacks, and returns a context in which to write the shards.
 _Guard = Callable[[Collection[str]], contextlib.AbstractContextManager[None]]
 
 
@@ -30,10 +30,10 @@ def _no_guard(_: Collection[str]) -> contextlib.AbstractContextManager[None]:
 
 @dataclass(kw_only=True)
 class Write:
-    """One install's memory, and what makes the model compute with it afterwards (CURRENT)."""
+    """One install's memory, and the steps that make the model compute with it (CURRENT)."""
 
     shards: Shards
-    keeper: object  # Keeps that memory alive.
+    keeper: object  # Keeps the shards' memory alive.
     storages: Container[Any]
     streams: dict[int, int]
     wrappers: Collection[Any] = ()
@@ -52,13 +52,13 @@ class Write:
         )
 
     def prepared_shards(self) -> _core.PreparedShards:
-        """To stage for."""
+        """Returns the shards in the form that `stage` takes."""
         if isinstance(self.shards, _core.ShardList):
             self.shards = _core.PreparedShards(self.shards)
         return self.shards
 
     def apply(self, install: Callable[[Shards], T], missing: Collection[str]) -> T:
-        """Has `install` write the shards. If this raises, the model has its old weights (WHOLE)."""
+        """Calls `install` to write the shards. If this raises, the old weights remain (WHOLE)."""
         with self.guard(missing):
             result = install(self.shards)
         for wrapper in self.wrappers:
@@ -69,29 +69,30 @@ class Write:
 
 
 class Destination:
-    """Checks at each use that the memory is where it was, and otherwise looks it up afresh.
+    """Finds the memory of `into` for each install, reusing a cached `Look` if nothing has moved.
 
-    Whoever makes one must then delete their own variable for `into`. Whether anybody keeps a dict
-    tells a copy that is on its way to `load_state_dict` from one that is lost.
+    The caller must delete its own variable for `into` after creating a Destination. The dict's
+    reference count tells whether the user keeps it, and so whether a copy in it can still reach
+    `load_state_dict` or is lost.
 
     Args:
-        memos: Where a look at `into` is kept for later calls. Without it, each use looks afresh.
+        memos: Caches a Look at `into` for later calls. Without it, each use looks the memory up.
     """
 
     def __init__(self, into: Any, memos: Memos | None = None) -> None:
         self._is_module = is_module(into)
-        # The caller's own dict is held, so that an entry that is replaced later is the one written.
+        # Hold the caller's own dict, so that an entry replaced later is the one that is written.
         self._is_callers = self._is_module or isinstance(into, dict)
         self._into = Argument(into if self._is_callers else dict(each_named(into)))
         self._once_reachable: set[str] = set()
         self._is_described = False
         self.memos = memos
         self._memo: Memo | None = None
-        if memos:  # Pairs make a new dict for each call, so no later call could use a look at that.
+        if memos:  # Pairs become a new dict at each call, so their Look is of no use later.
             self._memo = memos.of(into) if self._is_callers else Memo()
 
     def describe(self, *, strict: bool) -> _core.PreparedShards:
-        """What to stage, for an install that comes later."""
+        """Returns the shards to stage, for an install that comes later."""
         self._is_described = True
         memo, audit = self._memo, None
         look = memo.look if memo else None
@@ -111,7 +112,7 @@ class Destination:
         return _core.PreparedShards(intake.shards)
 
     def look_ahead(self) -> None:
-        """If the last install had to look afresh, spares the next one that. It raises no Error."""
+        """Takes a Look now if none is cached, to shorten the next install. Raises no Error."""
         memo = self._memo
         if memo and memo.look is None and memo.count_miss():
             is_kept = self._is_kept(during_call=False)
@@ -132,7 +133,8 @@ class Destination:
             memo.misses = 0
             return write
         memo.look = None
-        # This install would wait for the look, so the destination must have come before.
+        # Taking a Look delays this install, so do it only for a destination that has been seen
+        # before.
         if not self._is_described and memo.count_miss() and memo.misses > 1:
             memo.look = self._look(self._audit_ahead(is_kept=is_kept), is_kept=is_kept)
             write = self._reuse(memo.look, is_kept=is_kept)
@@ -141,7 +143,7 @@ class Destination:
         return write
 
     def inspect(self) -> tuple[_core.ShardList, list[str]]:
-        """What to verify, and the names for which FSDP computes with something else."""
+        """Returns the shards to verify, and the names whose gathered FSDP copies are stale."""
         if self._is_module:
             weights = Weights(self._into.value)
             names = Names(self._into.value, weights)
@@ -159,7 +161,10 @@ class Destination:
         return intake.shards, stale
 
     def ranks(self) -> list[int]:
-        """The global ranks that hold a module between them. Empty for any other destination."""
+        """Returns the global ranks that a module is sharded over.
+
+        Empty for any other destination.
+        """
         dist = sys.modules.get("torch.distributed")
         if self._is_module and dist and dist.is_available() and dist.is_initialized():
             return Weights(self._into.value).ranks()
@@ -174,7 +179,7 @@ class Destination:
         return self._into.is_kept(during_call=during_call and self._is_callers)
 
     def _audit_ahead(self, *, is_kept: bool = True) -> Audit | None:
-        """Notes who holds a dict's memory, and finds no fault yet."""
+        """Records who holds a dict's memory now, without checking for faults. None for a module."""
         if self._is_module:
             return None
         audit = Audit(self._into.value, is_kept=is_kept)
@@ -218,7 +223,7 @@ class Destination:
 
 
 class Wanted(Destination):
-    """Has no memory, so it can be staged for and never written."""
+    """A destination made of Wants. It has no memory, so it can be staged but never written."""
 
     def __init__(self, wants: Wants, memos: Memos | None) -> None:
         super().__init__({})
@@ -261,7 +266,7 @@ def destination_of(into: Any, memos: Memos | None = None) -> Destination | None:
 
 
 def forget_casts() -> None:
-    """Inside a `torch.autocast` block, this thread would go on using casts of the old weights."""
+    """Clears autocast's cache, or an open `torch.autocast` block would use the old weights."""
     if torch := sys.modules.get("torch"):
         torch.clear_autocast_cache()
 
@@ -281,11 +286,11 @@ def _prepare_module(module: Any, strict: bool) -> Write:
     def guard(missing: Collection[str]) -> Iterator[None]:
         with loading.around_write(names.own(missing)) if loading else contextlib.nullcontext():
             yield
-        for slot in weights.slots.values():  # Views of what they wrap do not lead back to them.
+        for slot in weights.slots.values():  # The shards are views, which do not lead to wrappers.
             _subclasses.forget_derived(getattr(slot.tensor, "_local_tensor", slot.tensor))
         for unit in weights.units:
             unit.refresh()
-        if loading:  # It has written memory that is not among the shards.
+        if loading:  # The load hooks may have written memory that is not among the shards.
             _fsdp2.refresh(loading.storages())
 
     return Write.of(_require_some(names.views, strict), guard)

@@ -1,6 +1,6 @@
-"""Which boxes of its global tensor a rank's DTensor holds.
+"""Computes which boxes of its global tensor a rank's DTensor holds.
 
-torch's own helper gives one box, which is wrong for a lone strided shard, and it is slow.
+torch's own helper is slow, and returns a single box, which is wrong for a lone strided shard.
 """
 
 import functools
@@ -19,7 +19,7 @@ Runs = list[range]
 
 @dataclass(frozen=True)
 class Box:
-    index: tuple[slice, ...] | None  # Into the local tensor. None for all of it.
+    index: tuple[slice, ...] | None  # An index into the local tensor, or None for all of it.
     offset: tuple[int, ...]
 
 
@@ -32,19 +32,19 @@ class Layout:
 
 
 def dtensor_type() -> Any:
-    """The class, or an empty tuple if no DTensor can exist yet. Either suits `isinstance`."""
+    """Returns the class, or an empty tuple if it is not imported. Either suits `isinstance`."""
     return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
 
 
 def unwrap(name: str, dtensor: Any) -> tuple[Any, Layout]:
-    """Returns the plain local tensor, and where it lies."""
+    """Returns the plain local tensor, and its place in the global tensor."""
     spec = dtensor._spec
     try:
-        # Specs are equal on every rank, and an elastic restart can change this one's.
+        # The coordinate is part of the cache key, because an elastic restart can change it.
         layout = _layout_of(spec, tuple(spec.mesh.get_coordinate() or ()))
     except InvalidArgumentError as error:
         raise InvalidArgumentError(f"tensor {name!r}: {error}") from None
-    local = dtensor._local_tensor  # to_local() costs more than all the rest that we do.
+    local = dtensor._local_tensor  # to_local() would cost more than the rest of this function.
     if layout.local_shape is not None and local.shape != layout.local_shape:
         raise InvalidArgumentError(
             f"tensor {name!r}: its placements give this rank the shape {layout.local_shape}, but "
@@ -105,7 +105,7 @@ def _check_placement(placement: Any) -> None:
 
 
 def _sharding_order(spec: Any) -> list[int]:
-    """The mesh dimensions that cut the tensor, first cut first."""
+    """Returns the mesh dimensions that cut the tensor, in the order in which they cut."""
     if explicit := getattr(spec, "shard_order", None):
         return [mesh_dim for entry in explicit for mesh_dim in entry.mesh_dims]
     return [i for i, placement in enumerate(spec.placements) if not placement.is_replicate()]
@@ -121,7 +121,7 @@ def _chunk(positions: range, count: int, index: int) -> range:
 
 
 def _share(runs: Runs, *, groups: int, ranks: int, rank: int) -> Runs:
-    """A strided shard cuts into groups, and gives each rank its chunk of each. A plain has one."""
+    """Cuts `runs` into `groups`, and returns the rank's chunk of each. A plain Shard has one."""
     shared: Runs = []
     for group in range(groups):
         wanted = _chunk(_chunk(range(_length(runs)), groups, group), ranks, rank)
@@ -137,7 +137,7 @@ def _share(runs: Runs, *, groups: int, ranks: int, rank: int) -> Runs:
 
 
 def _boxes(held: list[Runs]) -> tuple[Box, ...]:
-    if not all(held):  # Its empty box still says that the tensor exists.
+    if not all(held):  # An empty box still says that the tensor exists.
         return (Box(None, (0,) * len(held)),)
     if all(len(runs) == 1 for runs in held):
         return (Box(None, tuple(runs[0].start for runs in held)),)

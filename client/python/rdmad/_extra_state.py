@@ -22,7 +22,7 @@ def is_nested(name: str, value: Any) -> bool:
 
 
 def flatten(name: str, value: Any) -> dict[str, Any]:
-    """Any entry as tensors by name. `{"scale": 2.0}` gives one, at `_extra_state.scale`."""
+    """Returns an entry as tensors by name. `{"scale": 2.0}` becomes `_extra_state.scale`."""
     if not is_nested(name, value):
         return {name: value}
     if isinstance(value, _OPAQUE):
@@ -46,7 +46,7 @@ def flatten(name: str, value: Any) -> dict[str, Any]:
 
 
 def unflatten(name: str, old: Any, tensors: Mapping[str, Any]) -> Any:
-    """An entry like `old`, with what `tensors` has under the names that `flatten` gives."""
+    """The inverse of `flatten`: returns an entry shaped like `old`, with values from `tensors`."""
     if not is_nested(name, old):
         return tensors.get(name, old)
     from torch.utils import _pytree

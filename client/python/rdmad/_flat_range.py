@@ -1,4 +1,4 @@
-"""The boxes that a range of a flattened tensor makes, as FSDP1 and ZeRO-3 give one to a rank."""
+"""Converts a range of a flattened tensor, as FSDP1 and ZeRO-3 give each rank, into boxes."""
 
 import functools
 from typing import Any
@@ -11,12 +11,12 @@ from rdmad._shard import Shard
 def boxes_of(
     flat: Any, shape: Dims, held: range, strides: Dims | None = None, kind: type[Shard] = Shard
 ) -> list[Shard]:
-    """Views of `flat`, which starts with those elements of a dense tensor's memory.
+    """Returns views of `flat`, which starts with the elements `held` of a dense tensor's memory.
 
     Args:
-        strides: Of the whole tensor, if it is not row-major.
+        strides: The whole tensor's strides, if it is not row-major.
     """
-    if not held:  # An empty box still says that the tensor exists. A scalar has none.
+    if not held:  # An empty box still says that the tensor exists. A scalar has no empty box.
         return [kind(flat[:0].view([0] * len(shape)), shape)] if shape else []
     origin = flat.storage_offset()
     return [

@@ -1,4 +1,4 @@
-"""What torch and NumPy each need, on the way in and out. Neither is imported until it is used."""
+"""Conversions to and from torch and NumPy. Neither is imported until it is used."""
 
 import importlib
 import math
@@ -10,7 +10,7 @@ from rdmad._errors import InvalidArgumentError
 
 Framework = Literal["torch", "numpy"]
 
-# By safetensors' name. torch and NumPy spell them alike, though NumPy needs ml_dtypes for the rest.
+# From safetensors' names to torch's and NumPy's. NumPy needs ml_dtypes for the second table.
 _COMMON_NAMES = {
     "BOOL": "bool",
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
@@ -31,22 +31,22 @@ _ML_DTYPES = {name: DType[ours] for ours, name in _ML_NAMES.items()}
 
 
 def torch_tensor_type() -> Any:
-    """The class, or an empty tuple if torch is not loaded. Either suits `isinstance`."""
+    """Returns the class, or an empty tuple if torch is not imported. Either suits `isinstance`."""
     return getattr(sys.modules.get("torch"), "Tensor", ())
 
 
 def torch_dtype(name: str) -> Any:
-    """From safetensors' spelling, for the dtypes whose elements torch counts as it does."""
+    """Converts a safetensors name. F4 is refused, because torch counts its elements in pairs."""
     if name == "F4" or name not in _TORCH_NAMES:
         raise InvalidArgumentError(f"torch has no dtype like {name}; push such tensors as uint8")
     return getattr(sys.modules["torch"], _TORCH_NAMES[name])
 
 
 def read_dtype(dtype: Any) -> DType:
-    """From torch's, NumPy's, or its name in safetensors."""
+    """Converts a torch or NumPy dtype, or a safetensors name."""
     spelling = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.").rstrip("_")
     for name, theirs in _TORCH_NAMES.items():
-        if spelling == name or (spelling == theirs and name != "F4"):  # torch counts that in pairs.
+        if spelling == name or (spelling == theirs and name != "F4"):  # torch counts F4 in pairs.
             return DType[name]
     raise InvalidArgumentError(
         f"the dtype is {dtype!r}; give one of torch or NumPy, or a name such as 'BF16'"
@@ -54,19 +54,19 @@ def read_dtype(dtype: Any) -> DType:
 
 
 def same_bits(a: Any, b: Any) -> bool:
-    """For two torch tensors of one shape and dtype. Unlike torch.equal, it takes NaNs and FP8."""
+    """Compares two torch tensors of one shape and dtype. Unlike torch.equal, takes NaNs and FP8."""
     a, b = (t.detach().contiguous().view(-1).view(sys.modules["torch"].uint8) for t in (a, b))
     return bool(a.equal(b))
 
 
 def is_quantisable(array: Any) -> bool:
-    """Whether `fp8=` applies to it. An array that does not say is taken to be."""
+    """Whether `fp8=` applies to the array. One with no `dtype` or `ndim` is assumed to qualify."""
     dtype = str(getattr(array, "dtype", "float32"))
     return getattr(array, "ndim", 2) >= 2 and ("float32" in dtype or "float16" in dtype)
 
 
 def export_torch(name: str, tensor: Any, writing: bool) -> tuple[object, Any, tuple[int, int]]:
-    """Returns a DLPack capsule, the tensor's storage, and the address and size of that."""
+    """Returns a DLPack capsule, the tensor's storage, and the storage's address and size."""
     if getattr(tensor, "ds_shape", None) is not None and tensor.shape != tuple(tensor.ds_shape):
         raise InvalidArgumentError(
             f"tensor {name!r} is a placeholder of DeepSpeed ZeRO-3, with none of its values; push "
@@ -102,7 +102,10 @@ def export_torch(name: str, tensor: Any, writing: bool) -> tuple[object, Any, tu
 
 
 def export_other(array: Any) -> tuple[object, DType | None]:
-    """NumPy cannot export the types of ml_dtypes, so those go as integers, with their real type."""
+    """Returns the array and None or, for an ml_dtypes type, an integer view and the real type.
+
+    NumPy cannot export the types of ml_dtypes.
+    """
     dtype = getattr(array, "dtype", None)
     if getattr(dtype, "isbuiltin", 0) == 2 and (real := _ML_DTYPES.get(array.dtype.name)):
         return array.view(f"u{array.itemsize}"), real
@@ -120,7 +123,7 @@ def choose(framework: object) -> Framework:
 def make_tensor(
     framework: Framework, name: str, dtype: DType, shape: list[int], memory: memoryview | None
 ) -> Any:
-    """Returns a tensor on `memory`, or on new memory of its own."""
+    """Returns a tensor over `memory` or, if that is None, a newly allocated tensor."""
     module, element, shape = _translate(framework, name, dtype, shape)
     if memory is None or math.prod(shape) == 0:
         return module.empty(
@@ -152,7 +155,7 @@ def _translate(
         element = getattr(module, _TORCH_NAMES.get(dtype.name, ""), None)
     else:
         element = _numpy_dtype(name, dtype)
-    if dtype is DType.F4:  # torch counts it in pairs.
+    if dtype is DType.F4:  # torch counts F4 in pairs.
         element = None if shape[-1] % 2 else element
         shape = [*shape[:-1], shape[-1] // 2]
     if element is None:

@@ -1,7 +1,8 @@
-"""The weights of a FullyShardedDataParallel module, where this rank holds them.
+"""The weights of a FullyShardedDataParallel module, as this rank holds them.
 
-FSDP1 flattens a unit's parameters into one buffer, and gives each rank a range of it. Its own
-state dicts gather and copy. This names the range's parts in place, with no collective.
+FSDP1 flattens a unit's parameters into one buffer, and gives each rank a range of it. FSDP1's own
+state dicts gather and copy. This module instead names the parts of the range in place, with no
+collective.
 """
 
 import sys
@@ -18,17 +19,17 @@ _GATHERED_COPIES = ("_full_param_padded", "_full_prec_full_param_padded")
 
 
 def wrapper_type() -> Any:
-    """The class, or an empty tuple if none can exist yet. Either suits `isinstance`."""
+    """Returns the class, or an empty tuple if it is not imported. Either suits `isinstance`."""
     return getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())
 
 
 def is_flattened(tensor: Any) -> bool:
-    """Whether FSDP1 manages this parameter, or the one that this is a view of."""
+    """Whether FSDP1 manages this parameter, or the parameter that this is a view of."""
     return hasattr(tensor, "_fsdp_flattened") or hasattr(tensor._base, "_fsdp_flattened")
 
 
 def declared_dtypes(wrapper: Any) -> dict[int, Any]:
-    """By id, the dtypes that buffers had before mixed precision cast them in place."""
+    """Returns, by id, the dtypes that buffers had before mixed precision cast them in place."""
     if wrapper.mixed_precision.buffer_dtype is None:
         return {}
     clean = sys.modules["torch.distributed.fsdp._common_utils"].clean_tensor_name
@@ -52,14 +53,14 @@ class Unit:
                 "the module has tensor parallelism inside FSDP1, whose shards rdmad cannot place; "
                 "use fully_shard, or go through a SHARDED_STATE_DICT and load_state_dict"
             )
-        self._across = getattr(wrapper, "_inter_node_pg", None)  # The replicas, in hybrid sharding.
+        self._across = getattr(wrapper, "_inter_node_pg", None)  # The replica group of HSDP.
         self._adopt_replaced_parameters()
-        resting = getattr(flat, "_local_shard", flat)  # The first forward pass makes it.
+        resting = getattr(flat, "_local_shard", flat)  # Set by the first forward pass.
         is_at_rest = flat.shape == resting.shape and not handle._prefetched
         self.shard = (flat if is_at_rest else resting).detach()
 
     def ranks(self) -> set[int]:
-        """The global ranks that share the unit. Empty if each holds all of it."""
+        """Returns the global ranks that share the unit. Empty if each rank holds all of it."""
         if not self._handle.uses_sharded_strategy:
             return set()
         ranks_of = sys.modules["torch.distributed"].get_process_group_ranks
@@ -70,11 +71,14 @@ class Unit:
         return {row + column - own for row in within for column in ranks_of(self._across)}
 
     def groups(self) -> tuple[Any, ...]:
-        """The process group that holds one copy between its ranks, unless each holds it all."""
+        """Returns the process group that the unit is sharded over, or nothing if it is not."""
         return (self._handle.process_group,) if self._handle.uses_sharded_strategy else ()
 
     def parameters(self) -> Iterator[tuple[Any, str, list[Shard]]]:
-        """Yields each one's module, its name there, and this rank's boxes. Ties share boxes."""
+        """Yields each parameter's module, its name there, and this rank's boxes.
+
+        Ties share boxes.
+        """
         flat = self._flat
         kind = Replica if self._across is not None and self._across.rank() else Shard
         boxes = {}
@@ -100,16 +104,16 @@ class Unit:
         return False
 
     def refresh(self) -> None:
-        """Has the next forward pass start from the shard, which has been written (CURRENT)."""
+        """Makes the next forward pass gather from the shard, which was just written (CURRENT)."""
         handle, resting = self._handle, getattr(self._flat, "_local_shard", None)
         if resting is None:
             return
-        if resting.data_ptr() != self.shard.data_ptr():  # After a move, FSDP reads both.
+        if resting.data_ptr() != self.shard.data_ptr():  # After a move, FSDP reads both tensors.
             resting.copy_(self.shard)
         if handle._prefetched or handle._skipped_use_sharded_views:
             handle.reshard(False)
             handle._prefetched = False
-        for gathered in self._gathered():  # FSDP gathers again only if their memory is gone.
+        for gathered in self._gathered():  # FSDP gathers again only if the copies have no memory.
             if gathered.is_cuda:
                 gathered.record_stream(sys.modules["torch"].cuda.current_stream(gathered.device))
             gathered.untyped_storage().resize_(0)
@@ -119,7 +123,10 @@ class Unit:
         return [copy for copy in copies if copy is not None and copy.untyped_storage().nbytes()]
 
     def _adopt_replaced_parameters(self) -> None:
-        """Does now what the next forward pass would, when it would undo an install."""
+        """Copies replaced parameters into the flat parameter.
+
+        Otherwise the next forward pass would do that, and undo an install.
+        """
         handle, flat = self._handle, self._flat
         if not handle._use_orig_params or handle._prefetched or handle._skipped_use_sharded_views:
             return

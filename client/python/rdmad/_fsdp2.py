@@ -13,7 +13,10 @@ from rdmad._frameworks import same_bits
 
 
 def live_groups() -> list[Any]:
-    """Every group in this process. A dict, or a submodule, does not lead to its own."""
+    """Returns every parameter group in this process.
+
+    A dict or submodule does not lead to its own.
+    """
     sharded_module = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
     registry = sys.modules.get("torch.distributed._composable_state")
     groups = {}
@@ -28,7 +31,7 @@ def live_groups() -> list[Any]:
 
 
 def shards_by_copy() -> dict[int, Any]:
-    """From the id of each copy that a module now holds, to the sharded parameter."""
+    """Maps the id of each gathered copy that a module now holds to its sharded parameter."""
     return {
         id(_registered(parameter)): parameter.sharded_param
         for group in live_groups()
@@ -38,7 +41,7 @@ def shards_by_copy() -> dict[int, Any]:
 
 
 def gathered_storages() -> Iterator[Any]:
-    """The memory of the copies. What is written there lasts only until the next reshard."""
+    """Yields the storages of the gathered copies. A write there is lost at the next reshard."""
     for group in live_groups():
         for parameter in group.fsdp_params:
             for copy in parameter.all_gather_outputs:
@@ -48,7 +51,7 @@ def gathered_storages() -> Iterator[Any]:
 
 
 def refresh(written: Container[Any]) -> None:
-    """Has the next forward pass start from the shards in these storages (CURRENT).
+    """Makes the next forward pass gather from the shards in the `written` storages (CURRENT).
 
     This starts no collective.
     """
@@ -58,9 +61,10 @@ def refresh(written: Container[Any]) -> None:
 
 
 def stale_storages(asked: Container[Any]) -> set[Any]:
-    """Those storages whose shards differ from the copy that the next forward pass would use.
+    """Returns the storages whose shards differ from the copy that the next forward pass would use.
 
-    Ranks hang unless they agree on what is gathered, so a copy that can be compared stays.
+    A copy that cannot be compared is resharded. The others are left, because ranks hang unless they
+    agree on what is gathered.
     """
     stale = set()
     for group in live_groups():
@@ -83,7 +87,7 @@ def _reshard(group: Any) -> None:
         if _subclasses.is_wrapper(local):
             _subclasses.forget_derived(local)
         elif local.untyped_storage() is not parameter._sharded_param_data.untyped_storage():
-            parameter.reset_sharded_param()  # It was moved behind FSDP's back.
+            parameter.reset_sharded_param()  # The parameter was moved without FSDP's knowledge.
 
 
 def _registered(parameter: Any) -> Any:
@@ -92,7 +96,7 @@ def _registered(parameter: Any) -> Any:
 
 def _storage(parameter: Any) -> Any:
     local = parameter.sharded_param._local_tensor
-    while _subclasses.is_wrapper(local):  # Of any kind, since it may be another model's.
+    while _subclasses.is_wrapper(local):  # Accept any wrapper: it may be another model's.
         local = getattr(local, local.__tensor_flatten__()[0][0])
     return local.untyped_storage()
 
@@ -106,7 +110,7 @@ def _matches_copy(parameter: Any) -> bool:
     if shard.numel() == 0:
         return True
     ranks = parameter.mesh_info
-    copy = getattr(copy, "_local_tensor", copy).detach()  # With tensor parallelism, a DTensor.
+    copy = getattr(copy, "_local_tensor", copy).detach()  # A DTensor, with tensor parallelism.
     if copy.shape != shard.shape:
         copy = copy.chunk(ranks.shard_mesh_size, parameter.fsdp_placement.dim)[
             ranks.shard_mesh_rank

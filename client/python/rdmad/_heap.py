@@ -8,13 +8,14 @@ import weakref
 from collections.abc import Hashable, Iterable
 from typing import Any
 
-# A loop that gives new memory at each step must not pay for a search at each.
+# A loop that passes new memory at each step must not pay for a search at each step. A goal is any
+# key that identifies what a search looked for.
 _FRUITLESS_SEARCHES_FOR_EACH_GOAL = 4
 _GOALS_REMEMBERED = 1 << 16
 
 
 class ModuleSet:
-    """Weak, and by identity, since a module may define `__eq__`."""
+    """A weak set that compares by identity, since a module may define `__eq__`."""
 
     def __init__(self) -> None:
         self._by_id: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -28,7 +29,8 @@ class ModuleSet:
 
 
 _frozen = ModuleSet()
-# No older than any module that `_frozen` lacks. If it is not frozen, none of those is.
+# An object created just after `_frozen` was filled. While it is not frozen, neither is any module
+# that `_frozen` lacks.
 _witness: object = None
 _thawing = threading.Lock()
 _fruitless_searches: collections.Counter[Hashable] = collections.Counter()
@@ -45,7 +47,7 @@ def note_fruitless(goal: Hashable) -> None:
 
 
 def live_modules() -> list[Any]:
-    """Includes those that `gc.freeze()` hides from `gc.get_objects()`."""
+    """Returns every module, including those that `gc.freeze()` hides from `gc.get_objects()`."""
     base = sys.modules["torch"].nn.Module
     objects = gc.get_objects()
     if gc.get_freeze_count():  # Python itself may have frozen some objects.
@@ -57,9 +59,12 @@ def live_modules() -> list[Any]:
 
 
 def _list_frozen(base: type) -> None:
-    """Runs once for each of the program's freezes, since it also freezes all that is newer."""
+    """Adds the frozen modules to `_frozen`, by unfreezing the heap and freezing it again.
+
+    That also freezes all newer objects, so it runs only once for each of the program's freezes.
+    """
     global _witness
-    gc.collect()  # Garbage would be kept for ever.
+    gc.collect()  # Otherwise garbage would be frozen for ever.
     with _thawing:
         gc.unfreeze()
         try:

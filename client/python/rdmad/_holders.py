@@ -1,7 +1,7 @@
-"""Who else holds the memory of a dict's torch tensors, as reference counts tell it.
+"""Uses reference counts to tell who else holds the memory of a dict's torch tensors.
 
-A state dict's tensor is an alias of its parameter, so their storage has two users. A copy's has
-one. Nothing here keeps a tensor, since that would change the counts.
+A state dict's tensor is an alias of its parameter, so their storage has two users. A copy's storage
+has one. Nothing here keeps a tensor, since that would change the counts.
 """
 
 import collections
@@ -32,23 +32,23 @@ class Memory:
     def __init__(self, storage: Any) -> None:
         self.storage = storage
         self.names: list[str] = []
-        self.is_parameter = False  # The dict has a Parameter itself, and no alias of it.
-        self.is_array = False  # The dict has what `numpy()` made of a tensor.
+        self.is_parameter = False  # The dict has the Parameter itself, not an alias of it.
+        self.is_array = False  # The dict has an array from `tensor.numpy()`.
         self.is_flattened = False  # FSDP1 manages it.
         self.is_left = False  # The dict has a view of a Parameter that has moved.
         self._ours: set[int] = set()
         self._views: dict[int, int] = {}
 
     def other_users(self) -> int:
-        """How many tensors use it, besides the dict's own and their bases."""
+        """Counts the tensors that use the storage, besides the dict's own and their bases."""
         return self._users() - len(self._ours)
 
     def strangers(self) -> int:
-        """As `other_users`, less the views that somebody has taken of the dict's tensors."""
+        """Like `other_users`, but without views that others have taken of the dict's tensors."""
         return max(self._users() - sum(self._views.values()), 0)
 
     def is_private(self) -> bool:
-        """Whether only tensors lead to it, and no array, file or other process."""
+        """Whether only tensors can reach the storage, and no array, file or other process."""
         is_shared = self.storage.device.type == "cpu" and self.storage.is_shared()
         is_torchs = self.storage.resizable() or self.is_array  # `numpy()` forbids resizing.
         return bool(is_torchs and self.storage.nbytes() and not is_shared)
@@ -59,7 +59,10 @@ class Memory:
 
 
 def survey(tensors: Mapping[str, Any]) -> dict[Any, Memory]:
-    """By storage. The counts are right only while no ShardList has these tensors."""
+    """Groups a dict's tensors by storage.
+
+    The counts are wrong while a ShardList has the tensors.
+    """
     found: dict[Any, Memory] = {}
     torch = sys.modules.get("torch")
     if torch is None:
@@ -70,7 +73,7 @@ def survey(tensors: Mapping[str, Any]) -> dict[Any, Memory]:
             try:
                 storage = tensor.untyped_storage()
             except (RuntimeError, ValueError):
-                continue  # It has no memory, which the intake will say.
+                continue  # It has no memory, which Intake will report.
             memory = found.get(storage)
             if memory is None:
                 memory = found[storage] = Memory(storage)
@@ -88,7 +91,7 @@ def survey(tensors: Mapping[str, Any]) -> dict[Any, Memory]:
                 memory.is_parameter |= isinstance(value, parameter)
                 memory.is_array |= _is_array(value.tensor if isinstance(value, Shard) else value)
                 memory.is_flattened |= _fsdp1.is_flattened(tensor)
-            memory._views[id(root)] = root._use_count()  # Itself, and each view of it.
+            memory._views[id(root)] = root._use_count()  # Counts `root` and each view of it.
     return found
 
 
@@ -101,7 +104,7 @@ def plain_tensors(name: str, value: Any) -> list[Any]:
 
 
 def storages_of(value: Any) -> list[Any]:
-    """The memory of its torch tensors, or nothing if it has none that could be written."""
+    """Returns the storages of a value's torch tensors, or none if they cannot be written."""
     if "torch" not in sys.modules:
         return []
     try:
@@ -111,7 +114,7 @@ def storages_of(value: Any) -> list[Any]:
 
 
 def referred_to(tensors: Mapping[str, Any], names: Iterable[str]) -> set[str]:
-    """Those names whose value, or a part or a base of it, something outside the dict refers to."""
+    """Returns the names whose value, or a part or base of it, is referenced outside the dict."""
     graph = _Graph(tensors, names)
     spare, (of_any, of_base) = graph.spare_references(), _spare_in_control()
     outside = {key for key, n in spare.items() if n > (of_base if key in graph.bases else of_any)}
@@ -119,7 +122,7 @@ def referred_to(tensors: Mapping[str, Any], names: Iterable[str]) -> set[str]:
 
 
 def _parts(name: str, value: Any) -> Sequence[Any] | None:
-    """What the value refers to for its memory. None if it is a plain torch tensor."""
+    """Returns the objects that hold a value's memory, or None if it is a plain torch tensor."""
     torch = sys.modules["torch"]
     if type(value) is torch.Tensor or type(value) is torch.nn.Parameter:
         return None
@@ -143,7 +146,7 @@ def _is_array(value: Any) -> bool:
 
 
 class _Graph:
-    """The objects that some of a dict's entries lead to, by id, and the references on the way."""
+    """The objects that some of a dict's entries lead to, and the references among them, by id."""
 
     def __init__(self, tensors: Mapping[str, Any], names: Iterable[str]) -> None:
         self.reached: dict[str, list[int]] = {}
@@ -156,7 +159,7 @@ class _Graph:
                 self._visit(name, tensors[name], references=1)
 
     def spare_references(self) -> dict[int, int]:
-        """How many each has besides, with a constant added."""
+        """Returns each object's references from outside the graph, plus a constant offset."""
         return {k: sys.getrefcount(self._objects[k]) - self._references[k] for k in self._objects}
 
     def _visit(self, name: str, value: Any, references: int) -> None:
@@ -169,12 +172,13 @@ class _Graph:
             self._visit(name, part, references=is_new)
         if parts is None and (base := value._base) is not None:
             self.bases.add(id(base))
-            self._visit(name, base, references=0)  # Whether a view counts depends on torch.
+            # Whether a view adds a reference varies by release.
+            self._visit(name, base, references=0)
 
 
 @functools.cache
 def _spare_in_control() -> tuple[int, int]:
-    """For a view that only a dict refers to, and for its base."""
+    """Measures that constant offset, for a view that only a dict refers to and for its base."""
     torch = sys.modules["torch"]
     with torch.inference_mode(False):
         control = {"": torch.empty(2, device="cpu")[:1]}

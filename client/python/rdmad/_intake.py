@@ -1,4 +1,4 @@
-"""From users' tensors to the C++ client's shards. This runs for every tensor of every step."""
+"""Converts users' tensors to the C++ client's shards. This runs for every tensor at every step."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,13 +15,13 @@ NamedTensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
 
 
 class Module(Protocol):
-    """A torch.nn.Module, as far as a package that does not import torch can say."""
+    """A torch.nn.Module, typed without importing torch."""
 
     def named_modules(self) -> Any: ...
 
 
 def each_named(tensors: NamedTensors | Module) -> Iterator[tuple[str, Any]]:
-    """Yields the pairs, and refuses whatever is not one."""
+    """Yields (name, value) pairs, and refuses malformed or repeated entries."""
     if not isinstance(tensors, Iterable) or hasattr(tensors, "state_dict"):
         raise InvalidArgumentError(
             f"the tensors are given as a {type(tensors).__name__}; give a torch module, a mapping "
@@ -44,15 +44,15 @@ def each_named(tensors: NamedTensors | Module) -> Iterator[tuple[str, Any]]:
 
 
 class Intake:
-    """Collects the shards of one call. What it reads of a destination, `Watcher` must watch.
+    """Collects the shards of one call. Whatever it reads of a destination, `Watcher` must watch.
 
     Args:
-        world_size: Of a push. None if this rank answers for all that it holds.
+        world_size: The push's world size. None for a reader, which takes every box that it holds.
 
     Attributes:
-        storages: Of the torch tensors.
+        storages: The storages of the torch tensors.
         streams: The CUDA stream that each device's shards were given.
-        wrappers: The subclasses whose inner tensors were taken.
+        wrappers: The tensor subclasses whose inner tensors were taken.
         quantises: Whether `fp8=` applies to any tensor.
     """
 
@@ -132,12 +132,13 @@ class Intake:
         offset: tuple[int, ...],
         is_owner: bool,
     ) -> None:
-        # A rank that leaves a replica to its owner still names it, so that a gap is noticed.
+        # A rank that leaves a replica to its owner still declares it, so that a gap is noticed.
         declare_only = not is_owner and self._world_size not in (None, 1)
         if declare_only and not global_shape:
             return  # A scalar has no empty box.
         allocation = dtype = None
-        stream = 0  # By DLPack's rules, other frameworks order their work before that one.
+        # By DLPack's rules, other frameworks order their work before the default stream.
+        stream = 0
         if isinstance(tensor, self._torch_tensor):
             if type(tensor) is not self._torch_tensor and _subclasses.is_wrapper(tensor):
                 self.wrappers.append(tensor)
@@ -177,10 +178,10 @@ def _only_a_part(name: str, kind: str) -> InvalidArgumentError:
 def take_in(
     tensors: Mapping[str, Any], *, writing: bool, streams: Mapping[int, int] | None = None
 ) -> Intake:
-    """For a reader's tensors.
+    """Collects a reader's tensors.
 
     Args:
-        streams: By device, in place of the current ones.
+        streams: CUDA streams by device, to use in place of the current ones.
     """
     intake = Intake(None, name_rules(), writing=writing)
     intake.streams.update(streams or {})
@@ -191,7 +192,7 @@ def take_in(
 
 
 def destinations(into: NamedTensors) -> _core.ShardList:
-    """For tensors that no model uses yet."""
+    """Collects newly allocated tensors, which need no checks against a model."""
     intake = Intake(None, name_rules(), writing=True)
     for name, value in each_named(into):
         intake.add(name, value)

@@ -1,4 +1,4 @@
-"""What tells this job from any other, and whether it has died (CURRENT)."""
+"""Identifies this job, and decides whether it has died (CURRENT)."""
 
 import atexit
 import contextlib
@@ -18,10 +18,11 @@ _by_group: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
 def job_id(world_size: int) -> str:
-    """An ID that the ranks of torch.distributed share, or empty if they cannot be all who push.
+    """Returns an ID that torch.distributed's ranks share, or "" if they are fewer than the push's.
 
-    The first rank to ask leaves it in their store, so no rank waits for another. A rank that acts
-    alone goes without if the store does not answer. The ID may outlast a restart, as the store may.
+    The first rank to ask puts the ID in torch.distributed's store, so no rank waits for another.
+    With a `world_size` of 1, the result is "" if the store does not answer. The ID may survive a
+    restart, as the store may.
     """
     dist = sys.modules.get("torch.distributed")
     if not (dist and dist.is_available() and dist.is_initialized()):
@@ -61,18 +62,18 @@ def _ask_briefly(store: Any) -> str:
 
 
 def is_failure(error: BaseException | None) -> bool:
-    """Whether a trainer that leaves its block by this has died."""
+    """Whether a trainer that leaves its `with` block by this exception counts as having died."""
     if isinstance(error, SystemExit):
         return error.code not in (None, 0)
     return error is not None and not isinstance(error, GeneratorExit)
 
 
 def is_ending_in_failure() -> bool:
-    """Whether an exception has ended the program. At a prompt, none does."""
+    """Whether an uncaught exception is ending the program. Never true in an interactive session."""
     return hasattr(sys, "last_value") and not hasattr(sys, "ps1")
 
 
 @atexit.register
 def _tell_of_exit() -> None:
-    """A trainer that connects for each push may have no client left through which to say so."""
+    """Reports the exit for a trainer that connects for each push, and may have no client left."""
     _core.dismiss_keepers(is_ending_in_failure())

@@ -17,10 +17,11 @@ from rdmad._module import Weights
 
 
 class Loading:
-    """One install.
+    """One install through a module's load hooks or methods.
 
     Attributes:
-        tensors: What to write. New memory stands in for each copy, which the module may be using.
+        tensors: What to write. Each entry that is a copy is replaced by new memory, because the
+            module may be using the copy.
     """
 
     def __init__(self, module: Any, weights: Weights) -> None:
@@ -34,13 +35,13 @@ class Loading:
             if name not in weights.copies or not isinstance(self.tensors[name], self._torch.Tensor):
                 continue
             if first != name and _agree(name, weights.tensors[first], weights.tensors[name]):
-                self.tensors[name] = self.tensors[first]  # A tie shows as identical memory.
+                self.tensors[name] = self.tensors[first]  # Tied names must share their memory.
             else:
                 self.tensors[name] = self._torch.empty_like(weights.tensors[name])
 
     @contextlib.contextmanager
     def around_write(self, missing: Collection[str]) -> Iterator[None]:
-        """Loads what the block wrote to `tensors`, or puts the module back and raises."""
+        """Loads what the block wrote to `tensors`. On failure, restores the module and raises."""
         old = {name: self._weights.tensors[name] for name in self._weights.copies}
         new = old | {name: self.tensors[name] for name in old.keys() - set(missing)}
         own = self._own_memory()
@@ -57,7 +58,8 @@ class Loading:
                 self._check_taken(new, written)
             except BaseException as error:
                 self._restore(saved)
-                with contextlib.suppress(Exception):  # For what hooks keep outside the tables.
+                # Also restores state that hooks keep elsewhere.
+                with contextlib.suppress(Exception):
                     self._weights.load(old)
                 self._restore(saved)
                 if not isinstance(error, Exception):
@@ -69,11 +71,11 @@ class Loading:
                 ) from error
 
     def storages(self) -> set[Any]:
-        """Those that the hooks may have written."""
+        """Returns the storages that the hooks may have written."""
         return {memory.untyped_storage() for memory in self._own_memory()}
 
     def _identity(self, name: str) -> object:
-        """The same for names that are tied, even if a hook has copied each apart."""
+        """Returns a key that is equal for tied names, even if a hook has copied them separately."""
         slot = self._weights.slots.get(name)
         return id(self._weights.tensors[name] if slot is None else slot.tensor)
 
@@ -94,7 +96,7 @@ class Loading:
             memory.copy_(values)
 
     def _written_in_place(self) -> dict[str, list[Any]]:
-        """In host memory. A loader that converts what it is given would spoil these."""
+        """Saves the tensors that were written in place, to check that no loader changes them."""
         return {
             name: [part.to("cpu", copy=True) for part in plain_tensors(name, value)]
             for name, value in self.tensors.items()
@@ -122,7 +124,10 @@ class Loading:
                     raise _not_taken(name)
 
     def _held_as(self, name: str, value: Any) -> Any:
-        """The dtype that the module may round it to. A hook may have renamed it."""
+        """Returns the coarsest dtype that the module may round a value to.
+
+        A name that a hook has changed has no slot, so then every slot's dtype counts.
+        """
         if not value.is_floating_point():
             raise _not_taken(name)
         slots = self._weights.slots
@@ -131,9 +136,10 @@ class Loading:
         return max(dtypes, key=lambda dtype: self._torch.finfo(dtype).eps)
 
     def _check_not_dropped(self, new: dict[str, Any], inexact: dict[str, Any]) -> None:
-        """Hooks that compute, as with `w + 1`, err by as much as a small update that is dropped.
+        """Tells rounding errors from a dropped update, by loading very different values.
 
-        Only a value that is dropped stays as it is when a very different one is loaded.
+        A hook that computes, as with `w + 1`, can err by as much as a small update. Only an element
+        whose updates are dropped stays the same after such a load.
         """
         self._weights.load(new | {name: new[name].abs() * 2 + 1 for name in inexact})
         moved = Weights(self._module).tensors
@@ -153,7 +159,7 @@ def _rounded(value: Any, dtype: Any) -> Any:
 
 
 def _innermost(tensor: Any) -> list[Any]:
-    """The plain tensors of any subclass, a quantised one too."""
+    """Returns the plain tensors inside any subclass, including a quantised one."""
     if not hasattr(tensor, "__tensor_flatten__"):
         return [tensor]
     fields = [getattr(tensor, field) for field in tensor.__tensor_flatten__()[0]]
@@ -162,12 +168,12 @@ def _innermost(tensor: Any) -> list[Any]:
 
 
 def _snapshot(name: str, value: Any) -> Any:
-    """Extra state may be the very tensor that `set_extra_state` writes to."""
+    """Clones extra state, which may be the very tensor that `set_extra_state` writes to."""
     return value.clone() if _extra_state.KEY in name else value
 
 
 def _agree(name: str, a: Any, b: Any, rounding: float = 0) -> bool:
-    """Whether this rank's parts are equal, but for that relative error."""
+    """Whether this rank's parts of `a` and `b` are equal, within the relative error `rounding`."""
     for x, y in zip(plain_tensors(name, a), plain_tensors(name, b), strict=True):
         if x.shape != y.shape or x.dtype != y.dtype or x.device != y.device:
             return False

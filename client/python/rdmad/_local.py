@@ -1,4 +1,4 @@
-"""What this rank holds of a value that `push` takes, whatever kind it is."""
+"""Helpers for this rank's part of any kind of value that `push` takes."""
 
 import sys
 from typing import Any
@@ -8,7 +8,7 @@ from rdmad._shard import Shard
 
 
 def boxes_of(name: str, value: Any) -> list[Shard]:
-    """As plain torch tensors. One that this rank has none of may still have an empty box."""
+    """Returns the boxes as plain torch tensors. A rank that holds nothing may have an empty box."""
     if isinstance(value, _dtensor.dtensor_type()):
         return _dtensor.to_shards(name, value)
     if isinstance(value, _sharded_tensor.sharded_tensor_type()):
@@ -21,7 +21,7 @@ def boxes_of(name: str, value: Any) -> list[Shard]:
 
 
 def whole_of(value: Any) -> tuple[tuple[int, ...], Any]:
-    """The global shape, and the dtype."""
+    """Returns the global shape and the dtype."""
     if isinstance(value, list | tuple):
         value = value[0]
     if isinstance(value, Shard):
@@ -36,6 +36,6 @@ def on_meta(value: Any) -> Any:
 
 
 def place_of(box: Shard) -> tuple[slice, ...]:
-    """The index of that box in the whole tensor."""
+    """Returns the index of `box` in the whole tensor."""
     spans = zip(box.offset, box.tensor.shape, strict=True)
     return tuple([slice(start, start + size) for start, size in spans])

@@ -1,7 +1,7 @@
-"""Takes a look at a destination that later installs can reuse.
+"""Builds a `Look`: the cached result of finding and checking a destination's memory.
 
-Each takes its watch first, then looks, and then checks the watch. So a change that another thread
-makes meanwhile leaves no look that is out of date.
+Each function builds its watch first, then reads the destination, and then checks the watch. So a
+change that another thread makes meanwhile cannot leave a stale Look.
 """
 
 from collections.abc import Callable, Mapping
@@ -55,7 +55,7 @@ def at_dict(
 
 
 def hold(look: Look, destination: Any) -> _core.Hold | None:
-    """If nothing has changed since the look, returns what keeps the destination's memory."""
+    """Returns a Hold on the destination's memory, or None if anything has changed since `look`."""
     if look.of_dict and look.of_dict.revision != _lost_writes.revision():
         return None
     return look.watch.check(destination, _fsdp2.shards_by_copy())
@@ -63,7 +63,7 @@ def hold(look: Look, destination: Any) -> _core.Hold | None:
 
 def _take_in(tensors: Mapping[str, Any], streams: dict[int, int]) -> Intake:
     if all(_extra_state.is_unwanted(str(name), value) for name, value in tensors.items()):
-        raise UnwatchableError  # Whether that is a fault depends on the call.
+        raise UnwatchableError  # Whether an empty destination is an error depends on `strict`.
     return take_in(tensors, writing=True, streams=streams)
 
 
@@ -83,6 +83,6 @@ def _if_it_stands(take: Callable[[], Look], destination: Any) -> Look | None:
     try:
         look = take()
     except Exception:
-        # A look ahead is optional. If the destination has a fault, the install's own look names it.
+        # A Look is only a cache. If the destination has a fault, the install itself reports it.
         return None
     return look if hold(look, destination) else None

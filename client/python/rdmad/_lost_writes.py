@@ -1,8 +1,11 @@
 """Finds the entries of a dict whose memory no model computes with (CURRENT).
 
-A dict does not say which model it came from. Reference counts show what is out of everyone's reach
-and what somebody has let go, at little cost. The heap is searched for the owners of a model that is
-new, and after that only when something has changed.
+A write there would be lost. The memory may be a *copy*, which never was the model's, or it may have
+been *left*: the model has since moved to other memory.
+
+A dict does not say which model it came from. Reference counts cheaply show which memory nobody else
+can reach, and which somebody has let go of. The heap is searched for the owners of a new dict's
+memory, and after that only when something has changed.
 """
 
 import warnings
@@ -42,11 +45,14 @@ class _History:
     holders: int
     was_resizable: bool
     owner: Owner | None = None
-    model: "weakref.ref[Any] | None" = None  # Where the name started that led to the owner.
-    is_callers: bool = False  # No module had it at first, so one that does has only borrowed it.
-    is_traced: bool = False  # A state dict had it, and its origin was looked for.
-    is_stray: bool = False  # That found none, though a module has a tensor like it.
-    fault: str = ""  # The traceback of a refusal holds the tensors, which would hide it next time.
+    # The model from which the entry's name leads to `owner`.
+    model: "weakref.ref[Any] | None" = None
+    is_callers: bool = False  # No module had it at first, so a module that has it is borrowing.
+    is_traced: bool = False  # Its origin among the modules' tensors has been looked for.
+    is_stray: bool = False  # No origin was found, though a module has a similar tensor.
+    # Remembered, because a refusal's traceback holds the tensors and would hide the fault next
+    # time.
+    fault: str = ""
 
 
 _histories: "weakref.WeakKeyDictionary[Any, _History]" = weakref.WeakKeyDictionary()
@@ -54,7 +60,7 @@ _revision = 0
 
 
 def revision() -> int:
-    """Changes when an audit finds what may change the outcome of another dict's."""
+    """Returns a number that changes when an audit learns something that may affect other dicts."""
     return _revision
 
 
@@ -64,9 +70,10 @@ def _revise() -> None:
 
 
 class Audit:
-    """What a write to a dict would reach. Make it before any ShardList of the same tensors.
+    """Checks whether a write to a dict would reach a model.
 
-    What it reads of a dict that `is_settled`, `Watcher` must watch.
+    Create it before any ShardList of the same tensors, which would change their reference counts.
+    Whatever it reads of a dict that `is_settled`, `Watcher` must watch.
 
     Args:
         is_kept: Whether the caller can still reach the dict itself.
@@ -114,7 +121,8 @@ class Audit:
         """Finds memory that never was the model's own.
 
         Args:
-            once_reachable: No hook copies these names, so the caller chose what they now hold.
+            once_reachable: Names that an earlier audit found not to be copies. No hook copies them,
+                so the caller chose what they hold now.
         """
         for storage in _fsdp2.gathered_storages() if self._memories else ():
             if storage in self._memories:
@@ -134,7 +142,7 @@ class Audit:
                     self._blame(memory, _COPY)
 
     def enforce(self, unwritten: Collection[str] = ()) -> None:
-        """Raises or warns for what was found, other than the names that will be left alone."""
+        """Raises or warns about what was found, except for the names in `unwritten`."""
         skipped = set(unwritten)
         if names := [name for name in self._faults if name not in skipped]:
             fault = self._faults[names[0]]
@@ -156,17 +164,17 @@ class Audit:
         return any(self._is_own_buffer(_histories[storage]) for storage in self._memories)
 
     def owner_of(self, storage: Any) -> "tuple[Owner, weakref.ref[Any] | None] | None":
-        """Where a module was found to keep this memory, and in which model."""
+        """Returns where a module keeps this storage, and in which model, or None."""
         history = _histories[storage]
         if history.owner is None or self._is_own_buffer(history):
             return None
         return history.owner, history.model
 
     def is_settled(self, *, is_kept: bool) -> bool:
-        """Whether each memory is the caller's own and within reach, or still its owner's.
+        """Whether every storage is either the caller's own and reachable, or still its owner's.
 
-        Then only the merged layers, FSDP2's copies and the owners' places in their models are left
-        to check. This makes no search, and changes no history.
+        If so, only the merged layers, FSDP2's copies and the owners' places in their models are
+        left to check. This makes no search, and changes no history.
         """
         alone = []
         for storage, memory in self._memories.items():
@@ -188,7 +196,10 @@ class Audit:
         return history.is_callers and not self._is_state_dict
 
     def _find_unreachable(self) -> list[Memory]:
-        """The memory that only the dict leads to. Counts a module's hold on its own objects too."""
+        """Returns the memory that only the dict leads to.
+
+        If the dict has Parameters themselves, also records a module's reference as a holder.
+        """
         has_parameters = any(memory.is_parameter for memory in self._holders)
         if self._is_kept and not self._is_state_dict and not has_parameters:
             return []
@@ -210,7 +221,7 @@ class Audit:
         return unreachable
 
     def _meet(self, new: list[Memory]) -> None:
-        """Notes whose memory this is, while a module that has it is still there to be found."""
+        """Records the owners of new memory now, while their modules can still be found."""
         if not new:
             return
         alone = [name for memory in new if not self._holders[memory] for name in memory.names]
@@ -224,7 +235,7 @@ class Audit:
                 if history.owner is None:
                     unknown.append(memory)
             history.is_callers = not (history.owner or history.holders or self._is_state_dict)
-        # If something else holds it, only a search tells whether that is a model.
+        # If something else holds the memory, only a search tells whether that is a model.
         is_held = any(self._holders[memory] for memory in unknown)
         if is_held or (unknown and _heap.may_search(_goal("owners", unknown))):
             self._find_owners(unknown)
@@ -241,7 +252,7 @@ class Audit:
             _heap.note_fruitless(_goal("owners", ownerless))
 
     def _still_applies(self, memory: Memory, history: _History) -> bool:
-        """A model may come back to memory that it left, and its lender may use it again."""
+        """Whether an earlier fault still holds. A model may return to memory that it had left."""
         if history.fault is _COPY:
             return True
         if self._is_own_buffer(history):
@@ -267,10 +278,11 @@ class Audit:
             history.owner = owner
             history.model = self._search.model_of(memory.storage, memory.names)
             return False
-        if has_moved or self._faults:  # One proof will do, and each takes a pass over every module.
+        # One fault is enough, and each further check scans every module.
+        if has_moved or self._faults:
             return True
         census, name = self._search.census(), memory.names[0]
-        # An array that NumPy made of a tensor holds it too, and leaves it unable to resize.
+        # An array from `numpy()` holds the storage too, and makes it unresizable.
         was_an_array = not history.owner and history.was_resizable != memory.storage.resizable()
         is_unused = is_orphan or not (holders or was_an_array)
         if is_unused and census.has_lookalike(name, self._tensors[name]):
@@ -281,7 +293,7 @@ class Audit:
         return False
 
     def _is_cut_off(self, memory: Memory, history: _History) -> bool:
-        """Whether it was taken out of its model, and no other has it by that name."""
+        """Whether the owner was removed from its model, and no other model has it by that name."""
         model = history.model() if history.model else None
         if not history.owner or model is None or self._search.is_within(history.owner, model):
             return False
@@ -294,8 +306,8 @@ class Audit:
         return False
 
     def _find_left_unseen(self) -> None:
-        """Finds a state dict's memory that the model left before any call had seen it there."""
-        refused = set() if self._is_kept else set(self._unreachable)  # As copies.
+        """Finds a state dict's memory that the model had left before any call saw the dict."""
+        refused = set() if self._is_kept else set(self._unreachable)  # These are refused as copies.
         histories = {m: _histories[m.storage] for m in self._holders if m not in refused}
         unseen = [
             memory

@@ -1,4 +1,4 @@
-"""What a client remembers of a destination from one step to the next. None of it keeps a tensor."""
+"""What a client caches about a destination from step to step. None of it keeps a tensor alive."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ _MOST_MISSES_BETWEEN_LOOKS = 64
 
 
 class Storages:
-    """A set of storages that does not keep them. It is right for as long as they all live."""
+    """A set of storages that does not keep them alive. It is valid only while they all live."""
 
     def __init__(self, storages: Iterable[Any]) -> None:
         self._ids = frozenset(map(id, storages))
@@ -22,9 +22,9 @@ class Storages:
 
 @dataclass(frozen=True, kw_only=True)
 class DictLook:
-    """What only a look at a dict depends on, or finds."""
+    """The parts of a Look that apply only to a dict."""
 
-    revision: int  # Of the audits' histories.
+    revision: int  # `_lost_writes.revision()` when the Look was taken.
     must_be_kept: bool
     reachable_names: set[str]
     adapted_names: list[str]
@@ -32,7 +32,10 @@ class DictLook:
 
 @dataclass(frozen=True, kw_only=True)
 class Look:
-    """A look at a destination that found no fault. It stands for as long as `watch` holds."""
+    """The cached result of checking a destination and finding no fault.
+
+    Valid while `watch` holds.
+    """
 
     watch: _core.Watch
     shards: _core.PreparedShards
@@ -42,11 +45,11 @@ class Look:
 
 
 class Memo:
-    """For one destination.
+    """The cache for one destination.
 
     Attributes:
-        streams: Those of the last install, by device. The next is likely to use them too.
-        misses: How often a look was wanted since one last served an install.
+        streams: The last install's CUDA streams, by device. The next is likely to use them too.
+        misses: How many times a Look was lacking since one last served an install.
     """
 
     def __init__(self) -> None:
@@ -55,19 +58,22 @@ class Memo:
         self.misses = 0
 
     def count_miss(self) -> bool:
-        """Returns whether to take a look. That is wasted on memory that moves at every step."""
+        """Counts a miss, and returns whether to take a new Look.
+
+        It backs off exponentially, because a Look is wasted on memory that moves at every step.
+        """
         self.misses += 1
         return self.misses.bit_count() == 1 or self.misses % _MOST_MISSES_BETWEEN_LOOKS == 0
 
 
 class Memos:
-    """For the destinations that were used last. Thread-safe."""
+    """The Memos of the most recently used destinations. Thread-safe."""
 
     def __init__(self) -> None:
-        self._by_id: dict[int, Memo] = {}  # The last to be used is last.
+        self._by_id: dict[int, Memo] = {}  # The most recently used is last.
 
     def of(self, destination: Any) -> Memo:
-        """A new object may get the memo of a dead one, whose watch then tells them apart."""
+        """Finds a Memo by id. If a new object reuses a dead one's id, the watch notices."""
         memo = self._by_id.pop(id(destination), None) or Memo()
         self._by_id[id(destination)] = memo
         for key in list(self._by_id)[:-_DESTINATIONS_REMEMBERED]:

@@ -1,6 +1,6 @@
 """Refuses layers whose adapters are merged into their weights (CURRENT).
 
-A dict's names do not show that, so the layers that own its memory are asked.
+A dict's names do not show merging, so this module finds the layers that own the dict's memory.
 """
 
 import gc
@@ -14,7 +14,7 @@ from rdmad._errors import InvalidArgumentError
 
 _BASE = "base_layer."
 _LORA = "lora_"
-_COMPARED = (f"{_BASE}weight", f"{_LORA}A")  # Only PEFT has the first, and only loralib the second.
+_COMPARED = (f"{_BASE}weight", f"{_LORA}A")  # PEFT's base weight, and loralib's adapter.
 
 _layers = _heap.ModuleSet()
 _layers_by_storage: "weakref.WeakKeyDictionary[Any, list[weakref.ref[Any]]]" = (
@@ -38,7 +38,7 @@ def refusal(layer: str) -> InvalidArgumentError:
 def check_destination(tensors: Mapping[str, Any]) -> None:
     watch = MergeWatch(is_reader=True)
     for name, value in tensors.items():
-        if isinstance(name, str):  # The intake refuses any other.
+        if isinstance(name, str):  # Intake refuses other keys.
             watch.add(name, value)
     watch.check()
 
@@ -49,7 +49,7 @@ def adapted_names(tensors: Mapping[str, Any]) -> list[str]:
 
 
 def check_adapted(tensors: Mapping[str, Any], names: list[str]) -> None:
-    """As `check_destination`, but quick if few names are among the dict's `adapted_names`."""
+    """Like `check_destination`, but quick: it starts with only `names`, from `adapted_names`."""
     watch = MergeWatch(is_reader=True)
     for name in names:
         watch.add(name, tensors[name])
@@ -58,13 +58,17 @@ def check_adapted(tensors: Mapping[str, Any], names: list[str]) -> None:
 
 
 class MergeWatch:
-    """Sees one call's tensors, and keeps none. Show it each before any ShardList has that one."""
+    """Checks one call's tensors for merged layers, and keeps no tensor.
+
+    Add each tensor before any ShardList has it, which would change its reference count.
+    """
 
     def __init__(self, *, is_reader: bool) -> None:
         self._is_reader = is_reader
         self._has_compared = False
         self._names: list[str] = []
-        # By a layer's prefix: the word after it, and its memory unless the call has a copy.
+        # By each merged layer's prefix: `_BASE` or `_LORA`, and its storages unless they are
+        # copies.
         self._merged: dict[str, tuple[str, list[Any]]] = {}
         self._has_indexed = False
         self._has_searched = False
@@ -82,7 +86,7 @@ class MergeWatch:
         return bool(self._merged)
 
     def check(self) -> None:
-        """Merged weights may go without their adapters, and adapters may be pushed alone."""
+        """Raises for a merged layer, unless the call has only its base, or pushes only adapters."""
         for prefix, (word, storages) in self._merged.items():
             names = [name for name in self._names if name.startswith(prefix)]
             in_base = {name.startswith(prefix + word) == (word is _BASE) for name in names}
@@ -102,7 +106,10 @@ class MergeWatch:
         return _all_merged(storage)
 
     def _is_copy_of_merged(self, name: str, value: Any) -> bool:
-        """As `.cpu()` or a cast makes. Layers are merged together, so one tensor is compared."""
+        """Whether `value` is a copy, as from `.cpu()` or a cast, of a merged layer's tensor.
+
+        A model's layers are merged together, so only one tensor of a call is compared.
+        """
         key = next(filter(name.endswith, _COMPARED), None)
         if self._has_compared or key is None or not _is_plain(value):
             return False
@@ -114,7 +121,7 @@ class MergeWatch:
             _heap.note_fruitless(name)
         verdicts = _verdicts_of_equals(key, value)
         if len(verdicts) > 1:
-            gc.collect()  # The one that is not merged may be garbage.
+            gc.collect()  # The layer that is not merged may be garbage.
             verdicts = _verdicts_of_equals(key, value)
         return verdicts == {True}
 
@@ -136,7 +143,7 @@ class MergeWatch:
 
 
 def _is_layer(module: Any) -> bool:
-    """Whether it can merge: as PEFT's layers do, or as loralib's and LitGPT's."""
+    """Whether the module can merge adapters, as PEFT's, loralib's and LitGPT's layers can."""
     state = vars(module)
     if "merged" not in state:
         return "merged_adapters" in state
@@ -144,7 +151,7 @@ def _is_layer(module: Any) -> bool:
 
 
 def _verdicts_of_equals(key: str, value: Any) -> set[bool]:
-    """Whether each layer that has those values under that key is merged."""
+    """Returns `is_merged` of each layer whose parameter `key` equals `value`."""
     return {
         is_merged(layer)
         for layer in _layers.live()

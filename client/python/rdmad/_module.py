@@ -21,12 +21,12 @@ def is_module(value: Any) -> bool:
 
 
 def is_stage(module: Any) -> bool:
-    """Whether transformers has cut it into pipeline stages, and left this rank one."""
+    """Whether transformers has cut the model into pipeline stages, and left this rank one stage."""
     return getattr(_wrappers.unwrapped(module), "_pp_stage", None) is not None
 
 
 def is_plain(module: Any) -> bool:
-    """Whether this module, apart from its children, is its tables and runs no code for a look."""
+    """Whether this module, ignoring its children, has no custom code for saving or loading."""
     return not (
         isinstance(module, _fsdp1.wrapper_type())
         or _is_loader(module)
@@ -45,18 +45,18 @@ class Slot(NamedTuple):
 
 
 class Weights:
-    """One look at a module. It goes out of date when the module's memory moves.
+    """A module's weights at one moment. It goes stale when the module's memory moves.
 
-    What it reads of a module that `is_plain`, `Watcher` must watch.
+    Whatever it reads of a module that `is_plain`, `Watcher` must watch.
 
     Args:
         for_install: Whether `load` may be called.
 
     Attributes:
-        tensors: By name, as a dict would give them.
-        slots: By name, the tensors that the module registers, other than FSDP1's parameters.
-        units: Its FSDP1 units.
-        has_adapters: Whether PEFT has wrapped it, or any of its layers.
+        tensors: The weights by name, as a state dict would give them.
+        slots: Where the module registers each tensor, by name, except FSDP1's parameters.
+        units: The module's FSDP1 units.
+        has_adapters: Whether PEFT has wrapped the module, or any of its layers.
         copies: The names in `tensors` that are not the module's own memory.
         has_loaders: Whether a class outside torch overrides how weights are loaded.
         needs_load: Whether a write to `tensors` takes effect only through `load`.
@@ -86,7 +86,7 @@ class Weights:
         self._customised_at: str | None = None
         self._has_load_hooks = False
         self._state_dict: Any = None
-        self._loaders: list[tuple[str, Any]] = []  # Each before its descendants.
+        self._loaders: list[tuple[str, Any]] = []  # Parents come before their descendants.
 
         self._visit(module, "", in_fsdp1=False)
         self.has_loaders = for_install and bool(self._loaders)
@@ -98,7 +98,7 @@ class Weights:
         self.load_may_fail = (
             self.has_loaders
             or self._state_dict is not None
-            or not self.copies <= self.slots.keys()  # The rest is extra state.
+            or not self.copies <= self.slots.keys()  # Copies with no slot are extra state.
         )
 
     def load(self, values: dict[str, Any]) -> None:
@@ -124,7 +124,7 @@ class Weights:
         self._module.load_state_dict(state)
         for loader in inner:
             loader.load_state_dict(loader.state_dict())
-        if inner and _overrides(self._module, "load_state_dict"):  # It may derive from theirs.
+        if inner and _overrides(self._module, "load_state_dict"):  # It may depend on theirs.
             self._module.load_state_dict(self._module.state_dict())
 
     def stale_in_fsdp1(self) -> list[str]:
@@ -142,7 +142,7 @@ class Weights:
         return tuple([tuple(names) for names in by_tensor.values() if len(names) > 1])
 
     def groups_of(self, name: str) -> tuple[Any, ...]:
-        """The process groups along which a tensor is cut."""
+        """Returns the process groups along which a tensor is sharded."""
         if name in self._zero_groups:
             return (self._zero_groups[name],)
         if name in self._unit_of:
@@ -155,7 +155,7 @@ class Weights:
         return tuple([value.device_mesh.get_group(dim) for dim in cuts])
 
     def ranks(self) -> list[int]:
-        """The global ranks that hold the module between them. Empty if it is not sharded."""
+        """Returns the global ranks that together hold the module. Empty if it is not sharded."""
         dtensor = _dtensor.dtensor_type()
         specs = [value._spec for value in self.tensors.values() if isinstance(value, dtensor)]
         groups = [ranks for unit in self.units if (ranks := unit.ranks())]
@@ -167,11 +167,11 @@ class Weights:
         widest: set[int] = max(groups, key=len, default=set())
         if all(group <= widest for group in groups) and not is_stage(self._module):
             return sorted(widest)
-        # Stages, and groups that cross, such as one for data and one for experts, span the job.
+        # Pipeline stages, or groups that cross, such as for data and for experts, span the job.
         return list(range(sys.modules["torch.distributed"].get_world_size()))
 
     def is_later_replica(self) -> bool:
-        """Whether a wrapper copies the module from ranks that hold all of it without this one."""
+        """Whether this rank is a data-parallel replica of a model that other ranks will push."""
         groups = [
             wrapper.seq_data_parallel_group
             if isinstance(wrapper, _deepspeed.engine_type())
@@ -216,7 +216,7 @@ class Weights:
         self.has_adapters = self.has_adapters or isinstance(module, self._peft)
         if _is_loader(module):
             self._loaders.append((prefix, module))
-        if hooks := module._load_state_dict_post_hooks:  # These derive state from the weights.
+        if hooks := module._load_state_dict_post_hooks:  # Post-load hooks may derive state.
             self._has_load_hooks |= _any_custom(hooks.values())
         if self._customised_at is None and (self._has_load_hooks or _customises_state_dict(module)):
             self._customised_at = prefix[:-1] or type(module).__name__
@@ -306,7 +306,7 @@ class Weights:
 
 
 def _peft_types() -> tuple[Any, ...]:
-    """Its model's and its layers' classes, or empty tuples if none can exist yet."""
+    """Returns PEFT's model and layer classes, or empty tuples if PEFT is not imported."""
     layers = sys.modules.get("peft.tuners.tuners_utils")
     return getattr(sys.modules.get("peft"), "PeftModel", ()), getattr(layers, "BaseTunerLayer", ())
 
@@ -314,7 +314,7 @@ def _peft_types() -> tuple[Any, ...]:
 def _storages(name: str, value: Any) -> set[Any]:
     try:
         return {tensor.untyped_storage() for tensor in plain_tensors(name, value)}
-    except InvalidArgumentError:  # It is quantised, which is no fault if a hook converts it.
+    except InvalidArgumentError:  # It is quantised, which is fine if a hook converts it.
         return {id(value)}
 
 
@@ -344,13 +344,13 @@ def _overrides(module: Any, method: str) -> bool:
 
 @functools.lru_cache(maxsize=2048)
 def _is_defined_outside_torch(kind: Any, method: str) -> bool:
-    """torch's own loaders, such as BatchNorm's, only convert old checkpoints."""
+    """Ignores torch's own loaders, such as BatchNorm's, which only convert old checkpoints."""
     functions = [vars(base)[method] for base in kind.__mro__ if method in vars(base)]
     return not all((getattr(f, "__module__", None) or "").startswith("torch.") for f in functions)
 
 
 def _any_custom(hooks: Iterable[Any]) -> bool:
-    """Whether any is not one of the wrappers' own, whose work is done here."""
+    """Whether any hook is the user's. torch.distributed's hooks do work that `Weights` does."""
     for hook in hooks:
         function = getattr(hook, "hook", hook)  # torch wraps some, and others are partials.
         home = getattr(getattr(function, "func", function), "__module__", None) or ""

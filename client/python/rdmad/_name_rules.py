@@ -1,4 +1,4 @@
-"""The options of a push that go by a tensor's name."""
+"""The options of a push that depend on a tensor's name."""
 
 import fnmatch
 import functools
@@ -16,7 +16,8 @@ _CASTS = {
     **dict.fromkeys(["float16", "fp16", "f16"], DType.F16),
 }
 _FP8 = {"block": Fp8Scale.PER_BLOCK, "tensor": Fp8Scale.PER_TENSOR}
-# The scales of a weight that is FP8 already. Nothing quantises the first, nor "*" casts the second.
+# Suffixes of the scales of weights that are FP8 already. `_MAYBE_SCALES` are never quantised, and
+# "*" does not cast `_SURELY_SCALES`.
 _MAYBE_SCALES, _SURELY_SCALES = ("_scale_inv", "_scale"), ("_scale_inv", "weight_scale")
 _NAMES_REMEMBERED = 1 << 20
 
@@ -26,7 +27,7 @@ _Rule = tuple[DType | None, bool, Fp8Scale | None]
 
 
 class NameRules(dict[str, _Rule]):
-    """From a name to its cast, whether it may differ by rank, and its FP8. Each is matched once."""
+    """Maps a name to its (cast, per_rank, fp8) settings. Each name is matched once and cached."""
 
     def __init__(
         self,
@@ -44,7 +45,7 @@ class NameRules(dict[str, _Rule]):
         if len(self) >= _NAMES_REMEMBERED:
             self.clear()
         per_rank = any(fnmatch.fnmatchcase(name, glob) for glob in self._per_rank)
-        per_rank |= name.endswith(_extra_state.KEY)  # Each rank keeps its own books.
+        per_rank |= name.endswith(_extra_state.KEY)  # Extra state may differ by rank.
         is_spared = name in self._spared
         fp8 = None if name.endswith(_MAYBE_SCALES) else _choose(self._fp8, name, is_spared)
         cast = _choose(self._casts, name, is_spared or name.endswith(_SURELY_SCALES))
@@ -52,18 +53,18 @@ class NameRules(dict[str, _Rule]):
         return rule
 
     def sparing(self, names: frozenset[str]) -> "NameRules":
-        """The same rules, but that "*" passes over those names."""
+        """Returns the same rules, except that "*" skips `names`."""
         return _shared_rules(self._casts, self._per_rank, self._fp8, names)
 
     def default_cast(self) -> DType | None:
         return dict(self._casts).get("*")
 
     def cast_patterns(self) -> list[str]:
-        """Those that the caller spelled out."""
+        """Returns the `dtype` patterns other than "*"."""
         return [glob for glob, _ in self._casts if glob != "*"]
 
     def fp8_patterns(self) -> list[str]:
-        """Those that ask for quantising."""
+        """Returns the `fp8` patterns that ask for quantisation."""
         return [glob for glob, scale in self._fp8 if scale is not None]
 
 
@@ -85,7 +86,7 @@ def name_rules(dtype: Any = None, per_rank: str | Iterable[str] = (), fp8: Any =
 def _read_choices(option: str, given: Any, parse: Callable[[Any], T | None]) -> _Choices[T]:
     by_glob = given if isinstance(given, Mapping) else {"*": given}
     choices = [(text(f"a key of {option}", glob), parse(to)) for glob, to in by_glob.items()]
-    choices.sort(key=lambda choice: choice[0] == "*")  # Wherever the default is, it hides nothing.
+    choices.sort(key=lambda choice: choice[0] == "*")  # Try "*" last, wherever it was written.
     return tuple(choices)
 
 

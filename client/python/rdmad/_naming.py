@@ -1,4 +1,4 @@
-"""The names that a module goes by: its checkpoint's, if it is of transformers or of PEFT.
+"""Chooses a module's tensor names: its checkpoint's names, for a transformers or PEFT model.
 
 The code for each library is imported only for a module of that library.
 """
@@ -17,12 +17,12 @@ if TYPE_CHECKING:
     from rdmad._rearrangement import Rearrangement
     from rdmad._transformers import Conversion
 
-# A trace runs transformers' patterns over every name, which is too slow for each step.
+# Cached, because a trace runs transformers' patterns over every name, which is slow.
 _conversions: "weakref.WeakKeyDictionary[Any, Conversion]" = weakref.WeakKeyDictionary()
 
 
 def checkpoint_of(module: Any, weights: Weights, lora: Any) -> Checkpoint:
-    """What a push of the module holds."""
+    """Returns what a push of the module contains."""
     if lora not in (None, "merge", "adapter"):
         raise InvalidArgumentError(f'lora is {lora!r}; give "merge" or "adapter"')
     if not weights.has_adapters:
@@ -46,13 +46,13 @@ def checkpoint_of(module: Any, weights: Weights, lora: Any) -> Checkpoint:
 
 
 class Names:
-    """Those that a module asks for as a reader. A PEFT model asks for its adapter alone.
+    """The names that a module asks for as a reader. A PEFT model asks only for its adapter.
 
     Args:
-        tensors: In place of those of `weights`, under the same names.
+        tensors: Replaces `weights.tensors`, under the same names.
 
     Attributes:
-        views: Of the tensors, by those names.
+        views: Views of the tensors, under the names to ask for.
     """
 
     def __init__(
@@ -85,7 +85,7 @@ def _converted(
     weights: Weights,
     unwrap: Callable[[Any], Any],
 ) -> Checkpoint:
-    """`values` lie as `layout` does. Unless they are a dict, each is made as it is looked up."""
+    """Converts `values`, laid out as `layout` is. Unless they are a dict, they are made lazily."""
     is_lazy = not isinstance(values, dict)
     if not _is_of_transformers(model := unwrap(module)):
         return Checkpoint(iter(values.items()) if is_lazy else dict(values), weights.ranks())
@@ -117,7 +117,7 @@ def _conversion(
 
 
 def _refuse_trained_outside(weights: Weights, adapter: "Rearrangement") -> None:
-    """A reader would go on with its own, untrained copy of such a weight (CURRENT)."""
+    """Refuses a trained weight outside the adapter, which readers would never get (CURRENT)."""
     twins = {name for tie in weights.ties() if not adapter.dropped.issuperset(tie) for name in tie}
     if left := sorted(adapter.dropped.intersection(weights.trained()) - twins):
         raise InvalidArgumentError(

@@ -24,7 +24,8 @@ class _Layer(NamedTuple):
     module: Any
     prefix: str
     base_prefix: str
-    bases: dict[str, str]  # From the base model's name of each weight to the PEFT model's.
+    # Maps each weight's name in the base model to its name in the PEFT model.
+    bases: dict[str, str]
     adapters: list[str]
 
 
@@ -32,8 +33,8 @@ class Base:
     """The base model within a PEFT model.
 
     Attributes:
-        tensors: By the base model's names, with nothing merged.
-        ties: Those that merging leaves as they are.
+        tensors: The weights under the base model's names, with nothing merged.
+        ties: The tied weights that merging does not change.
     """
 
     def __init__(self, module: Any, weights: Weights) -> None:
@@ -57,7 +58,10 @@ class Base:
         self.ties: Ties = tuple(tuple(group) for group in groups if len(group) > 1)
 
     def merged(self) -> Mapping[str, Any]:
-        """Each is computed as it is looked up. Every rank must call this, to share the adapters."""
+        """Returns the merged weights, computed lazily.
+
+        Every rank must call this: it is collective.
+        """
         for name in self._layer_of:
             if (dtype := whole_of(self.tensors[name])[1]) not in _MERGEABLE:
                 raise InvalidArgumentError(
@@ -84,7 +88,7 @@ class Base:
 
 
 def base_of(module: Any) -> Any:
-    """The module that takes this one's place once the adapters are merged."""
+    """Returns the module that would replace `module` if the adapters were merged."""
     module = unwrapped(module)
     while path := _path_inwards(module):
         module = unwrapped(_follow(module, path))
@@ -98,7 +102,7 @@ def _follow(module: Any, path: str) -> Any:
 
 
 def _path_inwards(module: Any) -> str:
-    """To the child that a module of PEFT's computes with. Empty for any other module."""
+    """Returns the path to the child that a PEFT module wraps, or "" for any other module."""
     if isinstance(module, peft.PeftModel | peft.PeftMixedModel):
         if not isinstance(unwrapped(module.base_model), BaseTuner):
             raise InvalidArgumentError(
@@ -143,7 +147,7 @@ class _Merged(Mapping[str, Any]):
     def _merge(self, layer: _Layer) -> dict[str, Any]:
         """Runs PEFT's own merge on a copy of the layer, with NaN for what other ranks hold.
 
-        So a method that needs their elements, as DoRA needs whole rows, shows it in the result.
+        A method that needs other ranks' elements, as DoRA needs whole rows, then yields NaNs.
         """
         state = {name: self._adapters[name] for name in layer.adapters}
         for name, old in layer.bases.items():
@@ -159,7 +163,7 @@ class _Merged(Mapping[str, Any]):
         return {name: self._share(name, wholes[name]) for name in layer.bases}
 
     def _share(self, name: str, whole: Any) -> Any:
-        """This rank's boxes of a merged weight, laid out as those of the base weight are."""
+        """Returns this rank's boxes of a merged weight, laid out like those of the base weight."""
         shares = []
         for box in boxes_of(name, self._tensors[name]):
             own = box.tensor
@@ -188,7 +192,7 @@ def _fold(module: Any) -> Any:
 
 
 def adapter_of(module: Any, tensors: Mapping[str, Any]) -> tuple[Rearrangement, Outline]:
-    """The active adapter, as PEFT saves it."""
+    """Returns the active adapter's tensors and configuration, as PEFT saves them."""
     stand_ins = {name: on_meta(value) for name, value in tensors.items()}
     twin = plain_copy(module, stand_ins)
     active = _active_adapters(twin)

@@ -1,7 +1,7 @@
-"""Where the elements that one rank holds of a tensor end up, as the tensor is cut and reshaped.
+"""Tracks where a rank's elements of a tensor end up, as the tensor is cut and reshaped.
 
-This is arithmetic on shapes alone. A piece always stays a strided view of the memory that it began
-in, so one that a reshape would tear is replaced by several.
+This is arithmetic on shapes alone. A piece is always a strided view of its original memory. If a
+reshape would make that impossible, the piece is replaced by several.
 """
 
 import itertools
@@ -14,17 +14,17 @@ Dims = tuple[int, ...]
 
 
 class Piece(NamedTuple):
-    """A box of a tensor that is not empty, and the memory that has its elements."""
+    """A non-empty box of a tensor, and the memory that holds its elements."""
 
     offset: Dims
     extent: Dims
-    source: int  # Which memory. The caller does the numbering.
-    start: int  # Of the box's first element in that memory, in elements.
+    source: int  # Identifies the memory. The caller does the numbering.
+    start: int  # The offset of the box's first element in that memory, in elements.
     strides: Dims
 
 
 def narrow(pieces: Iterable[Piece], dim: int, kept: range) -> list[Piece]:
-    """Keeps those indices of one dimension, which must rise."""
+    """Keeps only the indices `kept`, which must ascend, of dimension `dim`."""
     narrowed = []
     for offset, extent, source, start, strides in pieces:
         first = max(-((kept.start - offset[dim]) // kept.step), 0)
@@ -56,11 +56,11 @@ def permute(pieces: Iterable[Piece], order: Sequence[int]) -> list[Piece]:
 
 
 def reshape(pieces: Iterable[Piece], old: Dims, new: Dims) -> list[Piece]:
-    """Elements keep their row-major order."""
+    """Reshapes from `old` to `new`. Elements keep their row-major order."""
     pieces = permute(pieces, [dim for dim, size in enumerate(old) if size != 1])
     if not pieces:
         return []
-    # A boundary between two dimensions is known by how many elements lie inside it.
+    # A boundary between two dimensions is identified by the product of the sizes after it.
     shape = tuple(size for size in old if size != 1)
     wanted = set(_boundaries(new))
     inner = _boundaries(shape)
@@ -79,7 +79,7 @@ def reshape(pieces: Iterable[Piece], old: Dims, new: Dims) -> list[Piece]:
 
 
 def of_flat_range(shape: Dims, held: range) -> list[Piece]:
-    """The boxes that a range of the flattened tensor makes: for a matrix, up to three."""
+    """Returns the boxes that a range of the flattened tensor covers: up to three for a matrix."""
     flat = [Piece((held.start,), (len(held),), 0, 0, (1,))] if held else []
     return reshape(flat, (math.prod(shape),), shape)
 
@@ -106,7 +106,10 @@ def _merge(piece: Piece, dim: int, inner: int) -> Iterator[Piece]:
 
 
 def _split(piece: Piece, dim: int, inner: int) -> Iterator[Piece]:
-    """Folds `dim` into rows of `inner`: the end of one, whole ones, and the start of another."""
+    """Folds `dim` into rows of `inner`.
+
+    Yields up to a partial row, whole rows and a partial row.
+    """
     first, stride = piece.offset[dim], piece.strides[dim]
     stop = first + piece.extent[dim]
     whole_from = min(-(-first // inner) * inner, stop)

@@ -18,18 +18,18 @@ _Geometry = list[tuple[Dims, Dims, Dims, Dims]]
 class _Result(NamedTuple):
     name: str
     sources: list[str]
-    pieces: list[Piece] | None  # None if it is its one source, renamed.
+    pieces: list[Piece] | None  # None if the result is just its one source, renamed.
 
 
 class Rearrangement:
-    """One trace of `function`. It keeps no tensor, so it may be kept while the tensors `fit`.
+    """One trace of `function`. It keeps no tensor, and can be reused for tensors that it `fits`.
 
     Args:
-        function: From whole tensors by name to others. It may only move elements, and drop them.
+        function: Maps whole tensors by name to other tensors. It may only move or drop elements.
         tensors: This rank's values, of any kind that `push` takes.
 
     Attributes:
-        shapes, dtypes: Of every result, whether this rank holds any of it or not.
+        shapes, dtypes: Those of every result, whether or not this rank holds any of it.
         origins: For every result, the name of a tensor that it is made from.
         dropped: The tensors from which no result is made.
     """
@@ -38,8 +38,8 @@ class Rearrangement:
         self, function: Callable[[dict[str, Any]], Mapping[str, Any]], tensors: Mapping[str, Any]
     ) -> None:
         self._wholes = {name: whole_of(value) for name, value in tensors.items()}
-        self._boxes: list[tuple[str, int]] = []  # By a piece's source: a name, and which box of it.
-        # In inference mode, torch would not break its operations into the few that are traced.
+        self._boxes: list[tuple[str, int]] = []  # By Piece.source: a name, and its box's index.
+        # In inference mode, torch would not decompose its operations into the few that we trace.
         with torch.inference_mode(False), torch.no_grad():
             given = {name: self._trace(name, value) for name, value in tensors.items()}
             made = dict(function(dict(given)))
@@ -62,11 +62,12 @@ class Rearrangement:
         )
         self._last_use = {name: r.name for r in self._results for name in r.sources}
         cut = {name for r in self._results if r.pieces is not None for name in r.sources}
-        cut |= tensors.keys() - self._last_use.keys()  # With other boxes, these might be used.
+        # Unused here, but maybe not with other boxes.
+        cut |= tensors.keys() - self._last_use.keys()
         self._geometries = {name: _geometry(name, tensors[name]) for name in cut}
 
     def fits(self, tensors: Mapping[str, Any]) -> bool:
-        """Whether these are laid out as the traced ones were."""
+        """Whether `tensors` are laid out as the traced tensors were."""
         return (
             tensors.keys() == self._wholes.keys()
             and all(whole_of(value) == self._wholes[name] for name, value in tensors.items())
@@ -74,7 +75,7 @@ class Rearrangement:
         )
 
     def apply(self, tensors: Mapping[str, Any], *, writing: bool = False) -> dict[str, Any]:
-        """The results that this rank holds any of, as views.
+        """Returns views of the results that this rank holds any part of.
 
         Args:
             writing: Leaves out padding, which has no memory.
@@ -84,7 +85,7 @@ class Rearrangement:
     def each(
         self, tensors: Mapping[str, Any], *, writing: bool = False
     ) -> Iterator[tuple[str, Any]]:
-        """As `apply`. It looks each name up once, and lets go of it after its last use."""
+        """Like `apply`, but lazy. Looks each source up once, and drops it after its last use."""
         held: dict[str, Any] = {}
         boxes: dict[str, list[Shard]] = {}
         for name, sources, pieces in self._results:
@@ -151,7 +152,7 @@ def _geometry(name: str, value: Any) -> _Geometry:
 
 
 def _checked_boxes(name: str, value: Any, writing: bool) -> list[Shard]:
-    """Detached, and with memory: a view of a tensor that has none would hide the cause."""
+    """Returns detached boxes, after checking their memory. A later view would hide the cause."""
     boxes = boxes_of(name, value)
     for box in boxes:
         _, _, (_, size) = export_torch(name, box.tensor, writing)

@@ -1,7 +1,8 @@
-"""Whether anybody but rdmad refers to what a caller passed in.
+"""Tells whether anything outside rdmad refers to an argument.
 
-What a reference count includes differs among releases of Python, so it is compared with that of a
-control. References that a debugger or a decorator adds can only make an object seem kept.
+What a reference count includes differs among releases of Python, so the count is compared with that
+of a control object. References that a debugger or a decorator adds can only make an object seem
+kept, which is the lenient answer.
 """
 
 import sys
@@ -18,7 +19,8 @@ class Argument:
         """Whether the caller could reach the value later.
 
         Args:
-            during_call: The call that passed it is still running. Python 3.10 then refers to it.
+            during_call: The call that passed the value is still running. Python 3.10 then holds one
+                more reference.
         """
         return self.count() > _UNKEPT + (during_call and sys.version_info < (3, 11))
 

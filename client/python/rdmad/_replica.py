@@ -1,6 +1,6 @@
 """Keeps the ranks of a sharded module on one version (CURRENT).
 
-Each computes with the others' shards, so ranks that each took their own newest would mix versions.
+Each rank computes with the others' shards, so ranks that each took the newest would mix versions.
 """
 
 import hashlib
@@ -20,7 +20,7 @@ class Membership(NamedTuple):
     is_sharded: bool = False
 
     def check_may_poll(self) -> None:
-        """Ranks that each polled would switch at different forward passes, and mix versions."""
+        """Allows only rank 0, because ranks that each polled would switch at different times."""
         if self.is_sharded and self.rank != 0:
             raise FailedPreconditionError(
                 f"the module is sharded, so its ranks must switch together, and rank {self.rank} "
@@ -29,7 +29,10 @@ class Membership(NamedTuple):
 
 
 def require_version(into: Destination | None, version: int | None) -> None:
-    """To agree on the newest would take a collective, which hangs unless every rank calls."""
+    """Refuses a sharded module with no version.
+
+    Agreeing on the newest would take a collective, which hangs unless every rank calls.
+    """
     if version is None and into and len(ranks := into.ranks()) > 1:
         raise InvalidArgumentError(
             f"the module is sharded over {len(ranks)} ranks, and each might find a different "
@@ -59,7 +62,7 @@ def membership(into: Destination | None, group: Any, rank: Any, size: Any) -> Me
 
 
 def _name_group(ranks: list[int]) -> str:
-    """The same on each of these ranks, and on no other replica's or job's."""
+    """Returns a name that is equal on these ranks, and unique to this replica and job."""
     if not (job := _job.job_id(len(ranks))):
         raise InvalidArgumentError(
             f"the module is sharded over {len(ranks)} ranks, which share no store through which "

@@ -7,7 +7,7 @@ from rdmad._shard import Shard
 
 
 def sharded_tensor_type() -> Any:
-    """The class, or an empty tuple if none can exist yet. Either suits `isinstance`."""
+    """Returns the class, or an empty tuple if it is not imported. Either suits `isinstance`."""
     return getattr(sys.modules.get("torch.distributed._shard.sharded_tensor"), "ShardedTensor", ())
 
 

@@ -5,14 +5,14 @@ from typing import Any
 
 from rdmad._errors import InvalidArgumentError
 
-# Where torchao caches a scale that it derived from the weight. None has it derive one again.
+# Where torchao caches a scale that it derived from the weight. None makes it derive a new one.
 _CACHED_SCALE = "_precomputed_scale"
 
 _transparent_classes: set[type] = set()
 
 
 def is_wrapper(tensor: Any) -> bool:
-    """Whether its memory is that of other tensors. Rule out DTensors first."""
+    """Whether the tensor's memory belongs to inner tensors. Rule out DTensors before calling."""
     return hasattr(type(tensor), "__tensor_flatten__")
 
 
@@ -24,7 +24,7 @@ def unwrap(name: str, tensor: Any) -> Any:
 
 
 def inner(name: str, wrapper: Any) -> Any:
-    """Takes off one wrapper, unless it stands for other values than those inside it."""
+    """Removes one wrapper. Raises if the wrapper stands for other values than it holds."""
     if hasattr(wrapper, "trigger_wait"):  # The result of a collective that may still be running.
         return wrapper.trigger_wait()
     fields = [field for field in wrapper.__tensor_flatten__()[0] if field != _CACHED_SCALE]
@@ -46,11 +46,11 @@ def forget_derived(tensor: Any) -> None:
 def _is_transparent(wrapper: Any, held: Any) -> bool:
     if held.dtype != wrapper.dtype or held.shape != wrapper.shape:
         return False
-    if any(type(value) is float for value in vars(wrapper).values()):  # A scale of its own.
+    if any(type(value) is float for value in vars(wrapper).values()):  # Probably a scale.
         return False
     if type(wrapper) in _transparent_classes or held.is_meta:
         return True
-    # Ask the class what it computes with. This costs a copy, so one telling answer must do.
+    # Test what the class computes with. That costs a copy, so remember a pass on non-zero values.
     torch = sys.modules["torch"]
     try:
         with torch.no_grad():

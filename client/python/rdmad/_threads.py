@@ -19,10 +19,10 @@ T = TypeVar("T")
 
 
 async def in_thread(work: Callable[[], T]) -> T:
-    """Awaits `work`. If cancelled, ends its wait, and goes on only once it has stopped.
+    """Awaits `work` in a new thread. If cancelled, ends its wait, and raises once it has stopped.
 
-    So no copy touches the caller's tensors after the cancellation is seen. Each call has its own
-    thread, because waits that filled a pool could keep out the push that they wait for.
+    So no copy touches the caller's tensors after the cancellation is seen. There is no thread pool,
+    because waits that filled a pool could keep out the push that they wait for.
     """
     stop = _core.Stop()
     streams = _cuda.carry_streams()
@@ -44,7 +44,7 @@ async def in_thread(work: Callable[[], T]) -> T:
         while not done.done():
             with contextlib.suppress(asyncio.CancelledError):
                 await asyncio.wait([done])
-        done.exception()  # Or asyncio would log that nobody had looked.
+        done.exception()  # Otherwise asyncio logs that the exception was never retrieved.
         raise
     return done.result()
 
@@ -81,13 +81,13 @@ class Exclusive(Generic[T]):
             raise FailedPreconditionError(
                 f"a signal handler used this {self._what} while it was waiting; let that wait end"
             )
-        # No variable names the object, or a traceback that is kept would keep its lease.
+        # No local variable names the object, because a saved traceback would keep its lease.
         with self._lock, self._stop:
             try:
                 self._user = threading.get_ident()
                 return method(self._open(), *args, **kwargs)
             except Error:
-                self._open()  # If closing is what ended the wait, that is the error.
+                self._open()  # If close() ended the wait, raise the closed error instead.
                 raise
             finally:
                 self._user = None
@@ -109,7 +109,7 @@ _exclusives: weakref.WeakSet[Exclusive[Any]] = weakref.WeakSet()
 
 
 def _forget_parents_threads() -> None:
-    """A forked child must reach the error for a parent's object, not wait for a thread it lacks."""
+    """Resets the locks in a forked child, so that it gets the fork error instead of a deadlock."""
     for exclusive in _exclusives:
         exclusive._lock, exclusive._user = threading.Lock(), None
 

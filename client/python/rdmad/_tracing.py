@@ -10,7 +10,7 @@ from rdmad import _pieces
 from rdmad._errors import InvalidArgumentError
 from rdmad._pieces import Dims, Piece
 
-PADDING = -1  # The source of zeros that the traced code has added.
+PADDING = -1  # The Piece.source of zeros that the traced code has added.
 
 _aten = torch.ops.aten
 
@@ -19,7 +19,7 @@ class Traced(torch.Tensor):  # type: ignore[misc]
     """Stands for a whole tensor. It claims to be contiguous, so that torch asks for no copy.
 
     Attributes:
-        pieces: What this rank holds of it.
+        pieces: The parts of the tensor that this rank holds.
         origins: The names of the tensors that it was made from.
     """
 
@@ -160,7 +160,7 @@ def _new_zeros(tensor: Traced, shape: Sequence[int], **options: Any) -> Traced |
 
 
 _RESHAPES = {_aten.view, _aten._unsafe_view, _aten.squeeze, _aten.unsqueeze}
-# Each returns None for a use that does more than move elements.
+# A handler returns None for a call that does more than move elements.
 _HANDLERS: dict[Any, Callable[..., Any]] = {
     _aten._to_copy: _copy,
     _aten.alias: _copy,

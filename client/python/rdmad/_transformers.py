@@ -25,13 +25,13 @@ from rdmad._wrappers import plain_class, plain_copy, unwrapped
 
 
 class Conversion:
-    """From one model's tensors to its checkpoint's. It keeps neither the model nor a tensor.
+    """Converts one model's tensors to its checkpoint's. It keeps neither the model nor a tensor.
 
     Args:
-        unwrap: Finds the plain module in each of the model's.
+        unwrap: Returns the plain module inside each of the model's modules.
 
     Attributes:
-        tied_away: The results that a checkpoint leaves out, since it has their twins.
+        tied_away: The results that a checkpoint leaves out, because they are tied to others.
     """
 
     def __init__(
@@ -71,9 +71,9 @@ class Conversion:
 
 
 class _AlwaysTranspose(loading.Transpose):  # type: ignore[misc]
-    """For a tensor that transformers loads either way round, going by its shape.
+    """Transposes a tensor that transformers loads in either orientation, going by its shape.
 
-    `save_pretrained` leaves it as the model holds it, but servers take only the published way.
+    `save_pretrained` leaves it as the model holds it, but servers take only the published form.
     """
 
     def convert(self, input_dict: dict[str, Any], **options: Any) -> Any:
@@ -91,7 +91,7 @@ class _AlwaysTranspose(loading.Transpose):  # type: ignore[misc]
 
 
 def outline_of(model: Any) -> Outline:
-    """The model may be on the meta device."""
+    """Returns a model's Outline. The model may be on the meta device."""
     weights = Weights(model)
     return Conversion(model, weights.tensors, weights.ties()).outline
 
@@ -128,7 +128,7 @@ def _revert(twin: Any, state: dict[str, Any]) -> Mapping[str, Any]:
 
 
 def _table_of(twin: Any) -> list[Any]:
-    """What loading the model used, or else what a new one of its class is saved by."""
+    """Returns the conversions that loaded the model, or else the defaults for its class."""
     if (used := getattr(twin, "_weight_conversions", None)) is not None:
         return [entry for entry in used if not _dequantises(entry)]
     table = get_model_conversion_mapping(twin, add_legacy=False)
@@ -136,7 +136,7 @@ def _table_of(twin: Any) -> list[Any]:
 
 
 def _dequantises(entry: Any) -> bool:
-    """A quantiser's entry, which has left plain weights. Some releases cannot reverse it."""
+    """Whether a quantiser's entry has left plain weights. Some releases cannot reverse those."""
     kinds = [type(operation) for operation in getattr(entry, "operations", ())]
     return bool(kinds) and all(
         "Dequantize" in kind.__name__ and kind.__module__ != loading.__name__ for kind in kinds
@@ -152,14 +152,14 @@ def _as_published(entry: Any) -> Any:
 
 
 def _settings_of(model: Any) -> list[Any]:
-    """What a conversion depends on besides the tensors, in a form that is quick to compare."""
+    """Returns what a conversion depends on besides the tensors, in a form quick to compare."""
     configs = (model.config, getattr(model, "generation_config", None))
     conversions = getattr(model, "_weight_conversions", None)
     return [id(conversions), *map(_contents, configs)]
 
 
 def _contents(value: Any) -> Any:
-    """A copy of a configuration that no later edit reaches, at any depth."""
+    """Returns a deep copy of a configuration, as plain dicts and lists."""
     if isinstance(value, PreTrainedConfig | GenerationConfig):
         value = vars(value)
     if isinstance(value, dict):
@@ -168,7 +168,7 @@ def _contents(value: Any) -> Any:
 
 
 def _spare_names(twin: Any, ties: Ties) -> set[str]:
-    """The names that the model declares as copies, which loading ties again."""
+    """Returns the names that the model declares as tied copies, which loading ties again."""
     declared = _get_tied_weight_keys(twin)
     spare: set[str] = set()
     for group in ties:
@@ -178,7 +178,7 @@ def _spare_names(twin: Any, ties: Ties) -> set[str]:
 
 
 def _made_from(origins: Mapping[str, str], globs: list[str]) -> frozenset[str]:
-    """Matches anywhere in a name, as `from_pretrained` does."""
+    """Returns the results whose origins match `globs`, anywhere, as in `from_pretrained`."""
     if not globs:
         return frozenset()
     pattern = re.compile("|".join(glob.replace("*", ".*") for glob in globs))
@@ -190,7 +190,7 @@ def _files_of(twin: Any, tensors: Mapping[str, Any]) -> dict[str, Any]:
     config.architectures, config.dtype = [type(twin).__name__], twin.dtype
     pairs = getattr(twin, "all_tied_weights_keys", {}).items()
     if any(tensors[a] is not tensors[b] for a, b in pairs if a in tensors and b in tensors):
-        # A loader would tie them, and so lose one of the two.
+        # The weights are untied. A loader that tied them would lose one of the two.
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     files = {CONFIG: config}
     if twin.can_generate():

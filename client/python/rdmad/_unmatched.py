@@ -1,4 +1,4 @@
-"""A push's `dtype` and `fp8` patterns that come to nothing, as a misspelt one does."""
+"""Reports `dtype` and `fp8` patterns that have no effect, such as misspelt ones."""
 
 import fnmatch
 import warnings
@@ -11,7 +11,7 @@ _NAMES_LISTED = 3
 
 
 def refuse_idle_fp8(rules: NameRules, names: list[str]) -> None:
-    """For a whole version in which nothing is quantised."""
+    """Raises if `fp8=` was given. Call it for a whole version in which nothing is quantised."""
     patterns = rules.fp8_patterns()
     if not patterns:
         return
@@ -31,7 +31,7 @@ class CastWatch:
 
     def __init__(self) -> None:
         self._told: set[str] = set()
-        self._last_match: dict[str, str] = {}  # Steps repeat their names, so it is tried first.
+        self._last_match: dict[str, str] = {}  # Tried first, because steps repeat their names.
 
     def check(self, rules: NameRules, names: list[str]) -> None:
         for pattern in rules.cast_patterns():

@@ -1,8 +1,8 @@
-"""Lists all that a destination's shards and checks depend on, for a `_core.Watch`.
+"""Builds a `_core.Watch` over everything that a destination's shards and checks depend on.
 
-If none of it has changed, a fresh look would find the same memory and no fault, so an install may
-skip that look (CURRENT). Whatever `Intake`, `Weights` or `Audit` reads must be watched here, or be
-refused as `UnwatchableError`.
+If none of it has changed, looking the destination up again would find the same memory and no fault,
+so an install may skip that (CURRENT). Whatever `Intake`, `Weights` or `Audit` reads must be watched
+here, or be refused with `UnwatchableError`.
 """
 
 import collections
@@ -38,7 +38,7 @@ _dtype = operator.attrgetter("dtype")
 
 
 class UnwatchableError(Exception):
-    """Only a fresh look tells whether this destination may be written."""
+    """No watch can cover this destination, so it must be looked up at every install."""
 
 
 class Watcher:
@@ -62,7 +62,7 @@ class Watcher:
         return self._watch
 
     def add_module(self, module: Any) -> None:
-        """What `Weights` reads."""
+        """Watches what `Weights` reads."""
         if not self._is_new(module):
             return
         if not _module.is_plain(module):
@@ -75,7 +75,7 @@ class Watcher:
         for key in (*_HOOK_TABLES, "_parameters", "_modules"):
             watch.entries(_plain_dict(state[key]))
         buffers, unsaved = _plain_dict(module._buffers), module._non_persistent_buffers_set
-        watch.entries(buffers, unsaved)  # A cache may be replaced at each forward pass.
+        watch.entries(buffers, unsaved)  # Non-persistent buffers may change at every forward pass.
         if buffers:
             watch.value(unsaved, frozenset)
         for parameter in module._parameters.values():
@@ -89,10 +89,10 @@ class Watcher:
                 self.add_module(child)
 
     def add_dict(self, tensors: Any, audit: Audit, *, count_references: bool) -> None:
-        """What `Intake` and `Audit` read.
+        """Watches what `Intake` and `Audit` read.
 
         Args:
-            count_references: Also who refers to the tensors, and not only who uses their memory.
+            count_references: Also watch who refers to the tensors, not only who uses their memory.
         """
         self._audit, self._counts_references = audit, count_references
         self._watch.entries(_plain_dict(tensors))
@@ -101,7 +101,7 @@ class Watcher:
             self._add_value(value)
 
     def _add_owner(self, owner: Owner, model: "weakref.ref[Any] | None") -> None:
-        """That a module has the same memory in that place, and is still a part of its model."""
+        """Watches that the owner still has the same memory, and is still a part of its model."""
         watch, module = self._watch, owner.module()
         if module is None:
             raise UnwatchableError
@@ -183,7 +183,7 @@ class Watcher:
             watch.referent(weakref.ref(storage))
             watch.value(storage, type(storage).nbytes)
             if self._audit:
-                watch.keep(address := storage._cdata)  # The storage is held before it is asked for.
+                watch.keep(address := storage._cdata)  # Safe: the watch holds the storage first.
                 watch.value(address, self._torch._C._storage_Use_Count)
                 if found := self._audit.owner_of(storage):  # Now, while it is in the CPU's cache.
                     self._add_owner(*found)
@@ -219,7 +219,7 @@ class Watcher:
             self._watch.value(kind, question)
 
     def _keep_constants(self, *constants: Any) -> None:
-        """Links compare addresses, so no other tuple may take one of these."""
+        """Keeps tuples alive. Links compare addresses, so no other tuple may reuse one of these."""
         for constant in constants:
             if not isinstance(constant, tuple):
                 raise UnwatchableError
@@ -233,7 +233,7 @@ class Watcher:
 
 
 def _plain_dict(table: Any) -> Any:
-    """A watch reads a dict's own entries, which a subclass might not show."""
+    """Refuses a dict subclass that overrides access, because a watch reads the raw entries."""
     kind = type(table)
     if kind is dict or kind is collections.OrderedDict:
         return table
@@ -247,7 +247,7 @@ def _plain_dict(table: Any) -> Any:
 
 
 def _exporter_for(kind: type) -> Callable[[Any], Any] | None:
-    """None if the watch can read such a tensor by itself, which is several times as quick."""
+    """Returns None if the watch can read such a tensor directly, which is several times faster."""
     if type(getattr(kind, "__dlpack_c_exchange_api__", None)).__name__ == "PyCapsule":
         return None
     return sys.modules["torch"].utils.dlpack.to_dlpack  # type: ignore[no-any-return]

@@ -28,7 +28,7 @@ def unwrapped(module: Any) -> Any:
 
 
 def plain_class(module: Any) -> Any:
-    """Its class from before `fully_shard` or `replicate` mixed theirs in."""
+    """Returns the module's class from before `fully_shard` or `replicate` mixed theirs in."""
     mro = type(module).__mro__
     return next(kind for kind in mro if not kind.__module__.startswith("torch.distributed."))
 
@@ -36,16 +36,16 @@ def plain_class(module: Any) -> Any:
 def plain_copy(
     module: Any, tensors: Mapping[str, Any], unwrap: Callable[[Any], Any] = unwrapped
 ) -> Any:
-    """The same classes and settings with no wrapper, holding `tensors` as its weights.
+    """Returns a copy of the module with no wrappers, holding `tensors` as its weights.
 
-    A library's own code can then be run on a sharded model, and cannot change that model.
+    A library's own code can then run on a sharded model's copy, and cannot change the model.
     """
     nn = sys.modules["torch.nn"]
     by_owner: dict[str, dict[str, Any]] = {}
     for name, tensor in tensors.items():
         owner, dot, key = name.rpartition(".")
         by_owner.setdefault(owner + dot, {})[key] = tensor
-    parameters: dict[int, Any] = {}  # By the tensor's id, so that ties stay.
+    parameters: dict[int, Any] = {}  # By the tensor's id, so that ties are kept.
 
     def visit(module: Any, prefix: str) -> Any:
         module, own = unwrap(module), by_owner.get(prefix, {})

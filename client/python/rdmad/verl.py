@@ -25,7 +25,7 @@ class _Engine(Transfers, CheckpointEngine):
 
 @functools.wraps(_verls_update)
 async def _update_weights(manager: Any, global_steps: int | None = None) -> Any:
-    """verl's own stops generation before anything has been sent, and has no hook to change that."""
+    """Replaces verl's method, which stops generation before anything is sent and has no hook."""
     usual = functools.partial(_verls_update, manager, global_steps)
     return await (sync(manager, global_steps, usual) if manager.backend == "rdmad" else usual())
 

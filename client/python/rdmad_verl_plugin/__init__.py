@@ -1,6 +1,6 @@
-"""What verl loads through `verl.plugins`, in every process of every job.
+"""The plug-in that verl loads through `verl.plugins`, in every process of every job.
 
-It lies outside the package `rdmad`, and imports nothing of verl's, so a job that has not chosen
+It lies outside the package `rdmad`, and imports nothing from verl, so a job that has not chosen
 rdmad loads nothing more. It wraps the two calls in which verl first acts on that choice.
 """
 
@@ -27,7 +27,7 @@ def _watch_registry(module: ModuleType) -> None:
 
 
 def _watch_replicas(module: ModuleType) -> None:
-    """Only a replica with GPUs of its own is updated by a checkpoint engine."""
+    """Extends standalone replicas, the only kind that a checkpoint engine updates."""
     start = module.RolloutReplica.init_standalone
 
     @functools.wraps(start)
@@ -42,7 +42,7 @@ def _watch_replicas(module: ModuleType) -> None:
 
 
 class _AfterImport:
-    """A finder that waits for one module to be imported, acts on it, and leaves."""
+    """An import finder that calls `act` on one module once it is imported, and removes itself."""
 
     def __init__(self, name: str, act: Callable[[ModuleType], None]) -> None:
         self._name, self._act = name, act

@@ -1,4 +1,4 @@
-"""From a strided view of a dense tensor to the box that it lies in."""
+"""Converts a strided view of a dense tensor to the box that the view lies in."""
 
 import math
 from dataclasses import dataclass
@@ -32,19 +32,19 @@ def _unravel(position: int, shape: Dims) -> Dims:
 
 
 def _steps(view: Any, shape: Dims) -> list[Dims]:
-    """How far one step along each of the view's dimensions goes in each of the tensor's."""
+    """Returns, for each of the view's dimensions, how far one step moves in each of `shape`'s."""
     sides = zip(view.shape, view.stride(), strict=True)
     return [_unravel(stride if size > 1 else 0, shape) for size, stride in sides]
 
 
 def bound(view: Any, shape: Dims) -> Box:
-    """The least box of a tensor of `shape` that holds a view of it. That must not be empty."""
+    """Returns the smallest box of a tensor of `shape` that holds `view`, which is not empty."""
     offset = _unravel(view.storage_offset(), shape)
     moves = list(zip(view.shape, _steps(view, shape), strict=True))
     extent = tuple(1 + sum((n - 1) * step[d] for n, step in moves) for d in range(len(shape)))
     if Box.whole(shape).contains(box := Box(offset, extent)):
         return box
-    # A flattened view runs over the ends of rows, so it takes those that it touches whole.
+    # A flattened view crosses the ends of rows, so take every row that it touches whole.
     reach = sum((n - 1) * stride for n, stride in zip(view.shape, view.stride(), strict=True))
     last = _unravel(view.storage_offset() + reach, shape)
     d = next(d for d in range(len(shape)) if offset[d] != last[d])
@@ -53,7 +53,10 @@ def bound(view: Any, shape: Dims) -> Box:
 
 
 def cut(view: Any, shape: Dims, box: Box, values: Any) -> Any:
-    """The same view, of `values`: a dense tensor that holds `box`, which contains its bound."""
+    """Returns `view` rebuilt on `values`, a dense tensor that holds `box`.
+
+    `box` must contain `bound(view, shape)`.
+    """
     if box.extent == shape:
         strides, start = view.stride(), view.storage_offset()
     else:
@@ -68,9 +71,9 @@ def cut(view: Any, shape: Dims, box: Box, values: Any) -> Any:
 
 
 def strides_for_box(view: Any, shape: Dims, target: Any) -> Dims | None:
-    """Strides that put each element of a view's bound where `target.copy_(view)` would.
+    """Returns strides that put each element of the view's box where `target.copy_(view)` would.
 
-    None if there are no such strides, or the view is not all of its bound.
+    Returns None if there are no such strides, or the view does not fill its box.
     """
     box = bound(view, shape)
     if view.numel() != math.prod(box.extent) or view.numel() != target.numel():
@@ -82,5 +85,5 @@ def strides_for_box(view: Any, shape: Dims, target: Any) -> Dims | None:
         return None
     try:
         return tuple(target.view(view.shape).permute(order).view(box.extent).stride())
-    except (RuntimeError, ValueError):  # Dimensions that would have to merge are apart.
+    except (RuntimeError, ValueError):  # Dimensions that would have to merge are not adjacent.
         return None

@@ -16,19 +16,19 @@ def specs_of_version(contents: Contents) -> Specs:
 
 
 def find_folder(model: str, revision: str | None) -> Path | None:
-    """Where an engine's model is on this node, by its path or its name. It downloads nothing."""
+    """Finds a model on this node, by its path or its hub name. Downloads nothing."""
     from huggingface_hub import try_to_load_from_cache  # Every engine depends on it.
 
     if Path(model).is_dir():
         return Path(model)
-    with contextlib.suppress(ValueError):  # It is no name on a hub either.
+    with contextlib.suppress(ValueError):  # It is not a valid hub name either.
         if isinstance(file := try_to_load_from_cache(model, "config.json", revision=revision), str):
             return Path(file).parent
     return None
 
 
 def specs_of_folder(folder: Path) -> Specs | None:
-    """From the files' headers. None unless all of a safetensors checkpoint is there."""
+    """Reads the files' headers. Returns None unless a whole safetensors checkpoint is there."""
     from safetensors import SafetensorError, safe_open  # Every engine depends on it.
 
     specs: Specs = {}

@@ -1,4 +1,4 @@
-"""Whether a version would leave a model as a cold start of it would (CURRENT, WHOLE)."""
+"""Checks that a version would leave a model as a cold start from it would (CURRENT, WHOLE)."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -16,27 +16,28 @@ _SCALES = ("_scale", "_scale_inv")
 
 @dataclass(frozen=True)
 class Rehearsed:
-    """A version or a checkpoint, and what the loader makes of it."""
+    """A version or a checkpoint, and what the loader does with it."""
 
     specs: Specs
     lesson: Lesson
 
     def narrowest(self, slot: Slot) -> str | None:
-        """Of the floating-point tensors that a slot is made from."""
+        """Returns the slot's floating-point source with the narrowest dtype, if any."""
         floats = (name for name in slot.sources if self.specs[name][0].is_floating_point)
         return min(floats, key=lambda name: (self.specs[name][0].itemsize, name), default=None)
 
 
 class Findings:
-    """What one rank knows against a version's layout.
+    """The problems that one rank finds with a version's layout.
 
     Args:
-        baseline: A checkpoint that is known to be whole. It shows which buffers and scales are
-            loaded, and in which dtypes. Without one, the engine's own word is taken.
+        baseline: A checkpoint that is known to be complete. It shows which buffers and scales are
+            normally loaded, and in which dtypes. Without one, the `Engine`'s methods decide.
 
     Attributes:
-        unread: The version's tensors that this rank's loader passes over.
-        twins: Pairs of its matrices that the model holds as one, so they must be equal.
+        unfilled: The slots that the version would not fill.
+        unread: The version's tensors that this rank's loader ignores.
+        twins: Pairs of the version's matrices that the model ties, so they must be equal.
     """
 
     def __init__(self, engine: Engine, version: Rehearsed, baseline: Rehearsed | None) -> None:
@@ -52,12 +53,12 @@ class Findings:
         self._fault = self._find_fault(own.values())
 
     def enforce(self, what: str, *, strict: bool) -> None:
-        """`what` names the version in an error."""
+        """Raises if the version cannot be loaded. `what` names the version in the error."""
         if self._fault:
             raise InvalidArgumentError(f"{what} {self._fault}")
         if unfilled := self.unfilled if strict else self._unkept:
             why = "" if strict else ", and the engine cannot keep their values"
-            # Tensors under other names are the usual cause, and show the fix.
+            # Misnamed tensors are the usual cause, so list them to show the fix.
             if strays := self._strays(self.unread):
                 why += f", while the loader passes over {listed(strays)}"
             raise InvalidArgumentError(
@@ -66,7 +67,7 @@ class Findings:
             )
 
     def enforce_unread(self, what: str, unread: Collection[str], *, strict: bool) -> list[str]:
-        """Given the names that no rank reads, returns those that are worth a warning."""
+        """Checks the names that no rank reads. Raises, or returns those that deserve a warning."""
         adapters = [name for name in unread if has_adapter_mark(name)]
         if adapters and strict:
             raise InvalidArgumentError(
@@ -89,19 +90,22 @@ class Findings:
         return slot.loaded_bytes < cold.loaded_bytes and not slot.is_filled()
 
     def _find_twins(self, slots: Collection[Slot], unread: list[str]) -> list[tuple[str, str]]:
-        """A loader skips a tied weight's second name, or copies one over the other."""
+        """Finds tied pairs. A loader skips a tie's second name, or copies one over the other."""
         specs = self._version.specs
         pairs: list[tuple[str, str]] = []
         for slot in slots:
             endings = tuple({".".join(name.split(".")[-2:]) for name in slot.names})
-            if len(endings) > 1:  # Otherwise it is one layer, which has two parents.
+            if len(endings) > 1:  # Otherwise it is one layer with two parents, not a tie.
                 pairs += slot.rivals
                 skipped = [name for name in unread if name.endswith(endings)]
                 pairs += [(name, source) for name in skipped for source in slot.sources]
         return sorted({(a, b) for a, b in pairs if specs[a] == specs[b] and len(specs[a][1]) > 1})
 
     def _find_split(self) -> list[str]:
-        """A quantised weight and its scales are only right together."""
+        """Returns unfilled slots of quantised layers that are partly written.
+
+        A quantised weight and its scales are valid only together.
+        """
         slots = self._version.lesson.slots
         touched = {layer_of(name) for name, slot in slots.items() if slot.sources}
         scaled = {layer_of(name) for name in slots if name.endswith(_SCALES)}
@@ -109,7 +113,7 @@ class Findings:
         return [name for name in self.unfilled if layer_of(name) in split]
 
     def _find_fault(self, slots: Iterable[Slot]) -> str | None:
-        """One that no option excuses."""
+        """Returns the text of a fault that no option excuses, if there is one."""
         lesson = self._version.lesson
         for name, why in lesson.lost.items():
             if not lesson.slots[name].is_filled():
@@ -145,7 +149,7 @@ class Findings:
             if any(name.endswith(_SCALES) for name in slot.sources):
                 return None  # The loader dequantises it.
             return f"{has}, with no scales; push it unquantised, or serve an FP8 checkpoint"
-        # A scale is exact in whichever dtype its weight was quantised with.
+        # Scales are exempt: they are exact in whichever dtype the weight was quantised with.
         least = min(held.itemsize, (usual or held).itemsize)
         if given.itemsize < least and not source.endswith(_SCALES):
             pattern = "*" + ".".join(source.split(".")[-2:])
@@ -159,12 +163,12 @@ class Findings:
         return None
 
     def _news(self, names: Iterable[str]) -> list[str]:
-        """Those that a cold start would not also pass over."""
+        """Returns the unread names that are not in the baseline, and so are unexpected."""
         usual = self._baseline.specs if self._baseline else {}
         return sorted(name for name in names if name not in usual)
 
     def _strays(self, unread: Iterable[str]) -> list[str]:
-        """Leaves out other ranks' layers and experts, which differ from ours only in numbers."""
+        """Like `_news`, without other ranks' layers and experts, which differ only in numbers."""
         kinds = set(map(_kind_of, self._version.lesson.reads))
         return [name for name in self._news(unread) if _kind_of(name) not in kinds]
 

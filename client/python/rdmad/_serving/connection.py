@@ -6,7 +6,7 @@ from rdmad._client import Client, connect
 
 
 class Connection:
-    """It is made when it is first needed. Any thread may use it."""
+    """A client that connects when it is first needed. Any thread may use it."""
 
     def __init__(self) -> None:
         self._client: Client | None = None
@@ -18,7 +18,7 @@ class Connection:
             return self._client
 
     def close(self) -> None:
-        """Leaves the daemon, and so `readers`. A later call connects again."""
+        """Disconnects, which removes this rank from `readers`. A later call connects again."""
         with self._lock:
             client, self._client = self._client, None
         if client is not None:

@@ -1,4 +1,4 @@
-"""What an adapter says about one model in one rank of its engine."""
+"""The interface through which an adapter describes one model, on one rank of its engine."""
 
 import contextlib
 from collections.abc import Collection, Hashable, Iterable
@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-# Made by the engine unless the checkpoint has them.
+# Slots that the engine computes itself, unless the checkpoint has them.
 _KV_SCALES = tuple(
     f"{kind}_{what}" for kind in ("q", "k", "v", "prob") for what in ("scale", "zero_point")
 )
@@ -15,18 +15,18 @@ _COMPUTED = ("input_scale_ub", "inv_freq", "cos_cached", "sin_cached", "cos_sin_
 
 
 class Engine:
-    """This will do for a model whose loader may simply run again.
+    """One model of an engine. The defaults suit a model whose loader can simply run again.
 
     The model's parameters and buffers are its *slots*, and go by their dotted names.
 
     Args:
-        groups: A process group on the CPU for each axis of the replica's ranks.
+        groups: A CPU process group for each axis of the replica's ranks.
 
     Attributes:
-        sees_all_ranks: Whether the ranks of `groups` hold all of the model between them.
+        sees_all_ranks: Whether the ranks of `groups` together hold the whole model.
         folder: The checkpoint that a cold start would load, if it is on this node.
-        draft: The speculative model.
-        is_in_targets_checkpoint: Of a draft: its weights come with the target's, as MTP's do.
+        draft: The draft model of speculative decoding, if any.
+        is_in_targets_checkpoint: For a draft: its weights come with the target's, as MTP's do.
     """
 
     def __init__(self, model: Any, *groups: Any) -> None:
@@ -39,12 +39,12 @@ class Engine:
 
     @property
     def device(self) -> Any:
-        """Where the loader should be given its tensors."""
+        """The device on which the loader should be given its tensors."""
         on_gpu = (slot.device for slot in self.model.parameters() if slot.is_cuda)
         return next(on_gpu, torch.device("cpu"))
 
     def slots(self) -> dict[str, Any]:
-        """A tied one is here under each of its names."""
+        """Returns the slots by name. A tied slot appears under each of its names."""
         return {
             **dict(self.model.named_parameters(remove_duplicate=False)),
             **dict(self.model.named_buffers(remove_duplicate=False)),
@@ -58,20 +58,20 @@ class Engine:
         """Raises if the model cannot be updated now. Called before staging and before writing."""
 
     def layout(self) -> Hashable:
-        """Changes whenever the loader would put the same tensors elsewhere."""
+        """Returns a value that changes whenever the loader would put the same tensors elsewhere."""
         return None
 
     def rehearsing(self) -> contextlib.AbstractContextManager[None]:
-        """Meanwhile the slots have the layout that the loader fills. They may be meta tensors."""
+        """Returns a context in which the slots (possibly meta tensors) have the loader's layout."""
         return contextlib.nullcontext()
 
     def would_lose(self, slot: Any) -> str | None:
-        """In a rehearsal: why a real load would lose the write that is being made now, if so."""
+        """In a rehearsal: returns why a real load would lose the current write, or None."""
         del slot
         return None
 
     def is_required(self, name: str) -> bool:
-        """In a rehearsal: whether a slot needs filling, where no checkpoint shows that."""
+        """In a rehearsal: whether a slot must be filled. Used if no checkpoint shows that."""
         path, _, key = name.rpartition(".")
         layer = self.model.get_submodule(path)
         if key in _KV_SCALES or key.endswith(_COMPUTED):
@@ -82,33 +82,36 @@ class Engine:
         return not is_private and bool(layer._buffers[key].is_floating_point())
 
     def published_dtype(self, name: str) -> Any | None:
-        """Of a slot that the engine widens as it loads, where no checkpoint shows that."""
+        """Returns the checkpoint's usual dtype for a slot that the engine widens as it loads.
+
+        Used if no checkpoint shows that dtype.
+        """
         del name
         return None
 
     def borrowed(self) -> Collection[str]:
-        """The slots that another model loads, as the target does a draft's embeddings."""
+        """Returns the slots that another model loads, as a target loads its draft's embeddings."""
         return ()
 
     def cannot_keep(self, unfilled: list[str], touched: Collection[str]) -> list[str]:
-        """Which of the slots that a partial version leaves unfilled would lose their values."""
+        """Returns the `unfilled` slots that would lose their values if `touched` were reloaded."""
         del unfilled, touched
         return []
 
     def destinations(self) -> dict[str, Any]:
-        """The memory that may be written in the loader's place, within `reloading`.
+        """Returns the slots that may be written directly, bypassing the loader, in `reloading`.
 
-        Each is a slot as the loader would see it. Any other slot is left to the loader.
+        Each is in the layout that the loader would see. Other slots are left to the loader.
         """
         return self.slots()
 
     def kept_as_loaded(self) -> dict[str, Any]:
-        """Slots, beyond `destinations`, that still hold what the loader wrote after a reload."""
+        """Returns slots, besides `destinations`, that a reload leaves as the loader wrote them."""
         return {}
 
     def reloading(self) -> contextlib.AbstractContextManager[None]:
-        """Surrounds the writes, and converts them for the kernels afterwards.
+        """Returns a context for the writes, which then converts the weights for the kernels.
 
-        If the block raises, this must leave the model in a state from which it can be reloaded.
+        If the block raises, the context must leave the model in a state that can be reloaded.
         """
         return contextlib.nullcontext()

@@ -30,11 +30,11 @@ class State(enum.Enum):
 
 
 class _Offer(NamedTuple):
-    """The newest version that the replica's group has been told of."""
+    """The newest version that the replica's subscription has offered."""
 
     served: Served
     contents: Contents
-    staged: Staged  # It has no tensors. Confirming it lists this rank with that version.
+    staged: Staged  # Has no tensors. Confirming it lists this rank as serving the version.
 
 
 @dataclasses.dataclass
@@ -47,12 +47,14 @@ class _Setback:
 
 
 class Follower:
-    """A thread hears of versions. The engine's own thread stages and installs them, between steps.
+    """Follows a trainer, on one rank of a replica.
 
-    Every rank makes this, and calls `advance`, `switch` and `catch_up`, together with the others.
+    A background thread listens for versions. The engine's own thread stages and installs them,
+    between steps. All ranks must create the Follower together, and call `advance`, `switch` and
+    `catch_up` together.
 
     Args:
-        replica: The name of its group in `readers`. By default, one is made up.
+        replica: The group's name in `readers`. By default, a name is generated.
     """
 
     def __init__(self, updater: Updater, request: Request, replica: str | None = None) -> None:
@@ -61,7 +63,7 @@ class Follower:
         own = f"{socket.gethostname()}-{uuid.uuid4().hex[:8]}"
         names = agree(updater.engine.groups, lambda: own)
         self._group, self._rank, self._size = replica or names[0], names.index(own), len(names)
-        self._offer: _Offer | None = None  # Only the thread sets this.
+        self._offer: _Offer | None = None  # Only the background thread sets this.
         self._confirmed: _Offer | None = None
         self._chosen: _Offer | None = None
         self._setback: _Setback | None = None
@@ -71,7 +73,7 @@ class Follower:
         threading.Thread(target=self._listen, name="rdmad-follower", daemon=True).start()
 
     def has_news(self) -> bool:
-        """Whether `advance` has anything to do. It asks nobody, so any step may call it."""
+        """Whether `advance` has anything to do. It is purely local, so any step may call it."""
         offer = self._offer
         if offer is None or self._chosen is not None:
             return offer is not None
@@ -80,7 +82,10 @@ class Follower:
         return self._is_due(offer)
 
     def advance(self) -> State:
-        """Gives the same on every rank. It waits for no transfer, and logs what fails."""
+        """Advances staging, with the same result on every rank. Waits for no transfer.
+
+        Failures are logged, not raised.
+        """
         offer = self._offer
         self._report(offer)
         if self._chosen is None:
@@ -88,7 +93,7 @@ class Follower:
             wishes = set(agree(self._updater.engine.groups, lambda: due))
             if offer is None or wishes != {offer.served}:
                 return State.CURRENT if wishes == {None} else State.STAGING
-            # It is kept though newer ones come, or a quick trainer would starve this replica.
+            # Keep this choice even if newer versions come, or a fast trainer would starve us.
             self._chosen = offer
         chosen = self._chosen
         try:
@@ -100,7 +105,7 @@ class Follower:
         return State.READY if is_ready else State.STAGING
 
     def switch(self) -> PullReport | None:
-        """After READY. Returns None if it has failed, and then see to `Updater.is_whole`."""
+        """Installs after READY. Returns None on failure: then check `Updater.is_whole`."""
         chosen, self._chosen = self._chosen, None
         if chosen is None:
             return None
@@ -113,9 +118,9 @@ class Follower:
         return report
 
     def catch_up(self) -> PullReport | None:
-        """Waits for the newest version and installs it, unless that is served.
+        """Waits for the newest version and installs it, unless it is already being served.
 
-        If this raises, see to `Updater.is_whole`.
+        If this raises, check `Updater.is_whole`.
         """
         self.suspend()
         updater, request = self._updater, self.request
@@ -132,14 +137,14 @@ class Follower:
         try:
             report = updater.start(request)
         except Error:
-            updater.restore()  # After a sleep that discarded it, the old version beats none.
+            updater.restore()  # If a sleep discarded the weights, the old version beats none.
             raise
         finally:
             self._report(self._offer)
         return report
 
     def suspend(self) -> None:
-        """Lets go of what is staged, as before a sleep."""
+        """Releases what is staged, as before a sleep."""
         self._chosen = None
         self._updater.cancel()
 
@@ -194,5 +199,5 @@ class Follower:
                     served = Served(staged.run, staged.version)
                     contents = client.describe(request.model, **served._asdict())
                 except (DeadlineExceededError, NotFoundError):
-                    continue  # The trainer is slow, or has gone further already.
+                    continue  # The trainer is slow, or the version has retired already.
                 self._offer = _Offer(served, contents, staged)

@@ -1,4 +1,4 @@
-"""One version on its way into one model, on one rank."""
+"""The staging and install of one version into one model, on one rank."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
@@ -24,10 +24,10 @@ _log = logging.getLogger("rdmad")
 
 
 class Installation:
-    """Starts to stage when it is made. Then call `open`, `write` and `confirm`, in that order.
+    """Starts to stage when it is created. Then call `open`, `write` and `confirm`, in that order.
 
     Args:
-        stage: Stages wants of the version.
+        stage: Starts to stage the given wants of the version.
     """
 
     def __init__(
@@ -44,7 +44,7 @@ class Installation:
         self._direct = stage(recipe.direct.wants) if recipe.plan.direct else None
         self._loaded = stage(recipe.loader.wants) if recipe.plan.batches else None
         self.stages = [staged for staged in (self._direct, self._loaded) if staged is not None]
-        self.stages = self.stages or [stage(Wants({}))]  # Even so, it is listed as a reader.
+        self.stages = self.stages or [stage(Wants({}))]  # An empty stage still lists this reader.
         self._twins = stage(recipe.twins.wants) if recipe.twins else None
         self.stages += [self._twins] if self._twins else []
         self._pairs: Iterator[tuple[str, Any]] | None = None
@@ -53,7 +53,7 @@ class Installation:
         return self.recipe.layout == self.learner.engine.layout()
 
     def open(self) -> None:
-        """Does all that can fail before the first write (WHOLE). It may be called again."""
+        """Does everything that can fail before the first write (WHOLE). It may be repeated."""
         engine, recipe, strict = self.learner.engine, self.recipe, self._request.strict
         engine.check()
         if recipe.twins and self._twins:
@@ -66,13 +66,13 @@ class Installation:
                 findings = self.learner.examine(self._what, recipe.specs, values)
                 findings.enforce(self._what, strict=strict)
                 findings.enforce_unread(self._what, findings.unread, strict=strict)
-            self._pairs = self._loaded.read()  # This takes the window's memory.
+            self._pairs = self._loaded.read()  # This allocates the window's memory.
 
     def write(self, client: Client, *, verify: bool | None) -> None:
-        """If this raises, the model may be partly written.
+        """Writes the model. If this raises, the model may be partly written.
 
         Args:
-            verify: None verifies until that has succeeded once.
+            verify: Whether to verify the result. None verifies until that has succeeded once.
         """
         engine, recipe = self.learner.engine, self.recipe
         must_prove = not recipe.is_proved if verify is None else verify
@@ -82,10 +82,10 @@ class Installation:
                 recipe.direct.write(self._direct, destinations)
             for feed in recipe.loader.feeds(self._pairs or iter(())):
                 engine.load(feed)
-            # Before the engine converts them for its kernels.
+            # Verify now, before the engine converts the weights for its kernels.
             proved_bytes = self._prove(client, destinations) if must_prove else None
         if torch.cuda.is_initialized():
-            torch.cuda.synchronize()  # It may still be reading the window.
+            torch.cuda.synchronize()  # The loader's kernels may still be reading the window.
         if proved_bytes is not None:
             kept = engine.kept_as_loaded()
             more = self._prove(client, {n: t for n, t in kept.items() if n not in destinations})
@@ -104,7 +104,10 @@ class Installation:
             staged.close()
 
     def _prove(self, client: Client, slots: Mapping[str, Any]) -> int | None:
-        """Returns how many bytes match the hashes of the version's holders, if those answer."""
+        """Verifies the slots.
+
+        Returns the bytes that match, or None if the holders do not answer.
+        """
         plan = self.recipe.plan
         fitting = {name for name in plan.layouts if plan.fits(name, slots)}
         copies = [copy for copy in plan.provable if copy.slot in fitting]

@@ -21,11 +21,11 @@ from rdmad._serving.twins import Twins
 
 @dataclass(eq=False)
 class Recipe:
-    """How one model loads versions of one layout.
+    """How one model loads the versions that have one layout.
 
     Attributes:
-        findings: None if the loader can only be rehearsed on the real values.
-        is_proved: Whether an install by it has been verified.
+        findings: None if the loader can be rehearsed only on the real values.
+        is_proved: Whether an install by this recipe has been verified.
     """
 
     specs: Specs
@@ -39,20 +39,21 @@ class Recipe:
 
     @functools.cached_property
     def unread_bits(self) -> int:
-        """One for each tensor, in the version's order. It is small enough to send at each step."""
+        """A bit for each of the version's tensors, set if unread. Cheap to send at each step."""
         unread = set(self.findings.unread if self.findings else ())
         return int("0" + "".join("01"[name in unread] for name in reversed(self.specs)), 2)
 
 
 class _RefusedError(Exception):
-    """Its text goes on from the name of a version."""
+    """The loader refuses a layout. The text is meant to follow the version's name."""
 
 
 class Learner:
-    """Of one model.
+    """Makes and caches the Recipe of one model.
 
     Attributes:
-        known_whole: A layout that has been loaded in full. It stands in for a checkpoint.
+        known_whole: A layout that has been loaded in full. It is the baseline if there is no
+            checkpoint.
     """
 
     def __init__(self, engine: Engine, known_whole: Specs | None = None) -> None:
@@ -62,14 +63,14 @@ class Learner:
         self._refusal: tuple[Specs, Hashable, str] | None = None
 
     def learn(self, what: str, specs: Specs) -> Recipe:
-        """`what` names the version in an error."""
+        """Returns the recipe for `specs`, or raises. `what` names the version in the error."""
         layout = self.engine.layout()
         if self._recipe is not None and (self._recipe.specs, self._recipe.layout) == (
             specs,
             layout,
         ):
             return self._recipe
-        # A follower meets a refused layout at every step, and generation waits for a rehearsal.
+        # Cache refusals too: a follower meets one at every step, and rehearsals stall generation.
         if self._refusal is None or self._refusal[:2] != (specs, layout):
             try:
                 self._recipe = self._make_recipe(specs, layout)
@@ -80,7 +81,7 @@ class Learner:
         raise InvalidArgumentError(f"{what} {self._refusal[2]}")
 
     def examine(self, what: str, specs: Specs, values: Mapping[str, Any]) -> Findings:
-        """For a recipe with no findings, once the version is here."""
+        """Rehearses on the staged values, for a recipe that has no findings."""
         try:
             lesson = self._rehearse(specs, values)
         except _RefusedError as refusal:
@@ -142,14 +143,14 @@ class Learner:
     def _try(self, specs: Specs, batches: list[list[str]]) -> Lesson | None:
         try:
             return rehearse(self.engine, specs, batches) if batches else Lesson({})
-        except Exception:  # A loader may raise anything to say that it wants more.
+        except Exception:  # A loader may raise anything when it lacks tensors.
             return None
 
     def _find_baseline(self, version: Rehearsed) -> Rehearsed | None:
         specs = self._checkpoint or self.known_whole
         if specs is None:
             return None
-        # Most often the version lacks only what nobody loads, such as MTP layers.
+        # A shortcut: usually the version lacks only tensors that are never loaded, such as MTP's.
         if version.specs.items() <= specs.items():
             lacking = [name for name in specs if name not in version.specs]
             rest = self._try(specs, [lacking] if lacking else [])
@@ -162,6 +163,6 @@ class Learner:
     def _checkpoint(self) -> Specs | None:
         specs = specs_of_folder(self.engine.folder) if self.engine.folder else None
         held = sum(slot.numel() for slot in self.engine.model.parameters())
-        # A folder may hold a token file, for a server that was started with dummy weights.
+        # Ignore a folder with only a token weights file, as for a server with dummy weights.
         is_model = specs and 2 * sum(math.prod(shape) for _, shape in specs.values()) > held
         return specs if is_model else None

@@ -1,4 +1,4 @@
-"""What a rehearsal shows of an engine's loader."""
+"""The record of a rehearsal: what an engine's loader reads and writes."""
 
 import collections
 import functools
@@ -15,7 +15,7 @@ Specs = dict[str, tuple[Any, Dims]]
 
 
 class Place(NamedTuple):
-    """Some of a slot's memory. The offset is from the slot's start, in elements of the dtype."""
+    """A strided view of a slot. `offset` is from the slot's start, in elements of `dtype`."""
 
     dtype: Any
     shape: Dims
@@ -28,7 +28,7 @@ class Place(NamedTuple):
         return Place(view.dtype, tuple(view.shape), view.stride(), offset)
 
     def within(self, slot: Any) -> Any:
-        """The slot must have this dtype."""
+        """Returns this view of `slot`, which must have this dtype."""
         return slot.detach().as_strided(
             self.shape, self.strides, slot.storage_offset() + self.offset
         )
@@ -43,7 +43,7 @@ class Place(NamedTuple):
 
     @property
     def span(self) -> tuple[int, int]:
-        """Its first byte, and the one after its last."""
+        """The offsets of the view's first byte, and of the byte after its last."""
         size = self.dtype.itemsize
         return self.offset * size, (self.offset + self._reach()) * size
 
@@ -55,9 +55,9 @@ class Write(NamedTuple):
     """One write to a slot.
 
     Attributes:
-        sources: The version's tensors that it depends on.
-        copied: If it is an exact copy from the one source: a meta view of what it takes.
-        constant: If it fills with a number: that number.
+        sources: The version's tensors that the written values depend on.
+        copied: For an exact copy from a single source: a meta view of the part that is copied.
+        constant: For a fill with a number: that number.
     """
 
     place: Place
@@ -71,9 +71,9 @@ class Slot:
     """A parameter or a buffer, as the loader sees it.
 
     Attributes:
-        names: Several, if it is tied.
-        needed_bytes: Less than its size, if the engine says that the rest is padding.
-        writes: In order. One that a later one repeats in the same place is left out.
+        names: Several, if the slot is tied.
+        needed_bytes: Less than the slot's size, if the engine says that the rest is padding.
+        writes: In order. Of several writes to the same place, only the last is kept.
         rivals: Pairs of tensors of which the second was copied over the first.
     """
 
@@ -96,7 +96,7 @@ class Slot:
 
     @functools.cached_property
     def overlaps(self) -> list[tuple[Write, Write]]:
-        """Pairs of writes that may share memory, each in its order."""
+        """Pairs of writes that may share memory, the earlier write first."""
         return list(_find_overlaps(self.whole, list(self.writes.values())))
 
     @functools.cached_property
@@ -104,7 +104,7 @@ class Slot:
         return sum(place.size_bytes for place, write in self.writes.items() if write.sources)
 
     def is_filled(self) -> bool:
-        """Constants count as padding, unless they are only there to be written over."""
+        """Whether the writes cover the slot. Constants count as padding, unless overwritten."""
         overlapped = {write.place for pair in self.overlaps for write in pair}
         padding = [p for p, w in self.writes.items() if not w.sources and p not in overlapped]
         filled_bytes = self.loaded_bytes + sum(place.size_bytes for place in padding)
@@ -112,7 +112,7 @@ class Slot:
         return self.needed_bytes == 0 or (self.loaded_bytes > 0 and is_full)
 
     def _has_padded_experts(self) -> bool:
-        """Stacked experts may be padded for a kernel. Each gets the same, and most of its room."""
+        """Whether this is a padded stack of experts, each filled equally and more than half."""
         is_stack = self.names[0].rpartition(".")[2].startswith(("w13_", "w2_"))
         if not is_stack or 2 * self.loaded_bytes <= self.whole.size_bytes:
             return False
@@ -127,15 +127,15 @@ class Slot:
 
 @dataclass
 class Lesson:
-    """One run of the loader.
+    """What one run of the loader did.
 
     Attributes:
-        slots: By their first names.
-        reads: By name, the boxes that the loader looks at. None contains another.
-        entangled: The names with which the loader does more than write slots: it asks for their
+        slots: The slots, by their first names.
+        reads: For each tensor's name, the boxes that the loader reads. No box contains another.
+        entangled: The tensors that the loader does more with than write to slots: it asks for their
             values, reads them back, or keeps them elsewhere.
-        lost: Why a slot would not get what the loader writes to it.
-        hoards: Whether the loader takes every tensor before it uses one.
+        lost: For each slot that would not get what the loader writes to it, the reason.
+        hoards: Whether the loader collects every tensor before it uses any.
     """
 
     slots: dict[str, Slot]

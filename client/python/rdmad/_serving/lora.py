@@ -16,13 +16,13 @@ from rdmad._serving.ranks import agree
 from rdmad._serving.request import Request, Served, name_version
 
 _FACTOR = re.compile(r"(.*\.lora_(?:embedding_)?)[AB](\.weight)?")
-# Other ways to start an adapter, such as PiSSA, take a part out of the base weights or round them.
+# Other initialisations, such as PiSSA, subtract from the base weights or round them.
 _STARTS_THAT_KEEP_THE_BASE = {"true", "false", "gaussian", "eva", "orthogonal", "mica", "nora"}
 
 
 @dataclass(frozen=True)
 class Adapter:
-    """As PEFT saves one. The tensors are whole, on the CPU, and the caller's to keep."""
+    """An adapter as PEFT saves it. The tensors are whole, on the CPU, and the caller's to keep."""
 
     served: Served
     config: dict[str, Any]
@@ -33,7 +33,10 @@ class Adapter:
 def fetch_adapter(
     connect: Callable[[], Client], request: Request, groups: Sequence[Any] = ()
 ) -> Iterator[Adapter]:
-    """Yields once all ranks of `groups` have it. If the block succeeds, this one is its reader."""
+    """Yields the adapter once all ranks of `groups` have it.
+
+    If the block succeeds, this rank counts as serving the version.
+    """
     with contextlib.ExitStack() as stack:
         fetched = []
 
@@ -59,7 +62,7 @@ def fetch_adapter(
 
 
 def _read_config(what: str, metadata: dict[str, str]) -> dict[str, Any]:
-    """Its rank and alpha decide what the tensors mean, so it is never guessed."""
+    """Returns the adapter's configuration. Its rank and alpha matter, so it is never guessed."""
     fix = f'push the PEFT model with lora="adapter", or give metadata={{{ADAPTER_CONFIG!r}: text}}'
     if ADAPTER_CONFIG not in metadata:
         raise InvalidArgumentError(f"{what} has no LoRA configuration; {fix}")
@@ -81,7 +84,7 @@ def _read_config(what: str, metadata: dict[str, str]) -> dict[str, Any]:
 
 
 def _check_pairs(what: str, config: dict[str, Any], specs: Specs) -> None:
-    """Engines pad a factor that is missing or thin with zeros, and scale by the configuration."""
+    """Checks the factors' ranks, because engines silently pad a missing or thin factor."""
     factors = filter(None, map(_FACTOR.fullmatch, specs))
     pairs = sorted({(factor.expand(r"\1A\2"), factor.expand(r"\1B\2")) for factor in factors})
     if not pairs:

@@ -1,4 +1,4 @@
-"""Which of a version's tensors go straight into the model, and which through its loader."""
+"""Decides which of a version's tensors go straight into the model, and which through its loader."""
 
 import collections
 import math
@@ -10,7 +10,8 @@ from rdmad._serving.boxes import Box, bound, strides_for_box
 from rdmad._serving.checks import layer_of
 from rdmad._serving.lesson import Lesson, Place, Slot, Specs, Write
 
-# For a loader that keeps all that it is given until its call ends. It is a third of the window.
+# Limits each call of a loader that keeps all its tensors until it returns. It is a third of the
+# window, which is one of the window's buffers.
 _BATCH_BYTES = 128 * 2**20
 
 
@@ -20,20 +21,20 @@ class Copy(NamedTuple):
     name: str
     box: Box
     slot: str
-    place: Place  # With the box's extent.
+    place: Place  # Its shape is the box's extent.
 
 
 @dataclass
 class Plan:
-    """The way of each tensor.
+    """How each tensor reaches the model.
 
     Attributes:
-        layouts: Of the slots, as the places here assume them.
-        direct: Installed in one pass, with no loader.
-        fills: The padding that the loader would write beside those, with its value.
+        layouts: The slots' layouts, which the places in this plan assume.
+        direct: The copies that are installed in one pass, with no loader.
+        fills: The padding that the loader would write beside those copies, with its value.
         batches: The names for each call of the loader.
-        reads: The boxes that the loader needs of those.
-        provable: Every plain copy, whoever makes it.
+        reads: The boxes that the loader needs of the tensors in `batches`.
+        provable: Every plain copy, direct or by the loader. These can be verified.
     """
 
     layouts: dict[str, Place] = field(default_factory=dict)
@@ -44,7 +45,7 @@ class Plan:
     provable: list[Copy] = field(default_factory=list)
 
     def fits(self, name: str, tensors: Mapping[str, Any]) -> bool:
-        """Whether `tensors` has that slot, as the loader saw it."""
+        """Whether `tensors` has the slot `name`, with memory, in the layout the loader saw."""
         tensor = tensors.get(name)
         is_real = tensor is not None and not tensor.is_meta
         return is_real and Place.of(tensor, tensor) == self.layouts[name]
@@ -61,10 +62,10 @@ def make_plan(
     withheld: Collection[str],
     rehearse: Callable[[list[list[str]]], Lesson | None],
 ) -> Plan | None:
-    """Returns None if the loader cannot do without the names that are withheld.
+    """Returns a plan, or None if the loader cannot do without the `withheld` names.
 
     Args:
-        rehearse: Tries the loader on batches of names. Gives None if it refuses them.
+        rehearse: Tries the loader on batches of names. Returns None if the loader refuses them.
     """
     slots = {n: slot for n, slot in lesson.slots.items() if slot.sources.isdisjoint(withheld)}
     plan = Plan(layouts={name: slot.whole for name, slot in slots.items()})
@@ -81,7 +82,7 @@ def make_plan(
     for_loader, by_loader = _spread(lesson.entangled, awkward, written, offered)
     for names, loaded in ((for_loader, by_loader), (offered, set(written))):
         direct = {name: slot for name, slot in written.items() if name not in loaded}
-        batched = names if direct else offered  # With nothing to gain, the loader sees all.
+        batched = names if direct else offered  # With no direct slot, the loader gets all.
         for batches in _ways_to_batch(batched, specs, lesson):
             trial = lesson if batches == [list(specs)] else rehearse(batches)
             if trial is not None and _writes_just(trial, {n: written[n] for n in loaded}):
@@ -115,17 +116,17 @@ def _find_fills(slot: Slot) -> list[tuple[str, Place, Any]]:
 
 
 def _is_plain(slot: Slot, copies: list[Copy]) -> bool:
-    """Whether its fills, and then its copies in any order, do all that the loader does."""
+    """Whether the slot's fills, then its copies in any order, do all that the loader does."""
     return len(copies) + len(_find_fills(slot)) == len(slot.writes)
 
 
 def _spread(
     entangled: Iterable[str], awkward: set[str], slots: Mapping[str, Slot], offered: list[str]
 ) -> tuple[list[str], set[str]]:
-    """The names and the slots that are left to the loader.
+    """Returns the tensor names and the slots that are left to the loader.
 
-    It gets all of a slot or none, since its writes may depend on each other. And it gets all of a
-    layer or none, since a weight is only staged together with its scales.
+    The loader gets all of a slot or none, since its writes may depend on each other. It also gets
+    all of a layer or none, since a weight can be staged only together with its scales.
     """
     slots_of = collections.defaultdict(list)
     for name, slot in slots.items():
@@ -144,7 +145,7 @@ def _spread(
 
 
 def _ways_to_batch(names: list[str], specs: Specs, lesson: Lesson) -> Iterator[list[list[str]]]:
-    """The best comes first."""
+    """Yields ways to divide `names` among calls of the loader, best first."""
     if lesson.hoards and names:
         layers = collections.defaultdict(list)
         for name in names:

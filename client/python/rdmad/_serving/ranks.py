@@ -13,7 +13,7 @@ _FRAME_BYTES = 1024
 
 
 def agree(groups: Sequence[Any], step: Callable[[], T]) -> list[T]:
-    """Every rank takes a step. Returns each one's result, or raises on all if one has failed."""
+    """Runs `step` on every rank. Returns all their results, or raises on all if any fails."""
     failure: Exception | None = None
     outcomes: list[tuple[Any, str | None]]
     try:
@@ -31,14 +31,14 @@ def agree(groups: Sequence[Any], step: Callable[[], T]) -> list[T]:
 
 
 def _gather(value: T, group: Any) -> list[T]:
-    """Generation waits for this, so small values take one round, where torch's way takes two."""
+    """An all-gather of objects that takes one round for small values, where torch's takes two."""
     size, data = torch.distributed.get_world_size(group), pickle.dumps(value)
     frame = bytearray(data if len(data) <= _FRAME_BYTES else b"").ljust(_FRAME_BYTES, b"\0")
     frames = torch.empty(size, _FRAME_BYTES, dtype=torch.uint8, device="cpu")
     torch.distributed.all_gather(list(frames), torch.frombuffer(frame, dtype=torch.uint8), group)
     received = [row.tobytes() for row in frames.numpy()]
     if all(row.startswith(pickle.PROTO) for row in received):
-        return list(map(pickle.loads, received))  # It ignores the padding.
+        return list(map(pickle.loads, received))  # Unpickling ignores the padding.
     gathered: list[Any] = [None] * size
     torch.distributed.all_gather_object(gathered, value, group=group)
     return gathered

@@ -29,7 +29,8 @@ _SHAPE_ONLY = {
     *(_aten.new_empty, _aten.new_zeros, _aten.new_ones, _aten.new_full),
 }
 _ASKS_FOR_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-# Loaders look at scales and the like. Tensors of this many elements are rehearsed as all ones.
+# Loaders inspect the values of small tensors, such as scales. A tensor of up to this many elements
+# is rehearsed as all ones.
 _FEW = 512
 _NONE: frozenset[str] = frozenset()
 
@@ -40,7 +41,7 @@ def rehearse(
     batches: Sequence[Iterable[str]],
     values: Mapping[str, Any] | None = None,
 ) -> Lesson:
-    """Calls the loader once for each batch of names, and raises whatever it does (WHOLE).
+    """Calls the loader once for each batch of names, and raises whatever it raises (WHOLE).
 
     Args:
         values: The whole tensors, for a loader that raises NeedsValuesError without them.
@@ -70,7 +71,7 @@ def rehearse(
 
 @contextlib.contextmanager
 def _keeping_tensors(model: Any) -> Iterator[None]:
-    """Puts back the attributes that the loader sets to tensors. Flags stay, as after a load."""
+    """Restores attributes that the loader sets to tensors. Other changes stay, as after a load."""
     tables = [vars(module) for module in model.modules()]
     tables += [value for table in tables for value in table.values() if isinstance(value, dict)]
     before = [dict(table) for table in tables]
@@ -86,7 +87,7 @@ def _keeping_tensors(model: Any) -> Iterator[None]:
 
 
 def _memory_of(tensor: Any) -> Any:
-    """The same object for all views of one storage, even on the meta device."""
+    """Returns an object that is the same for all views of one storage, even on the meta device."""
     return (tensor.inner if isinstance(tensor, StandIn) else tensor).untyped_storage()
 
 
@@ -99,7 +100,7 @@ def _written_by(func: Any, args: Any, kwargs: Any) -> list[Any]:
 
 
 class _Rehearsal(TorchDispatchMode):
-    """Follows each of the version's tensors, through whatever is made of it, to the slots.
+    """Follows each of the version's tensors, through whatever is computed from it, to the slots.
 
     Whatever is computed from a stand-in or a slot is a stand-in. So none of it can reach real
     memory, even from a thread on which this mode is not set.
@@ -115,10 +116,10 @@ class _Rehearsal(TorchDispatchMode):
         self._engine, self._specs, self._device, self._values = engine, specs, device, values
         self._slots_in: dict[Any, list[tuple[Slot, Any]]] = {}
         self._live: dict[str, Any] = {}  # The real slots, where they have the loader's layout.
-        # By memory: the names on which its contents depend, and whether it has been changed.
+        # By storage: the names on which its contents depend, and whether it has been changed.
         self._sources: weakref.WeakKeyDictionary[Any, frozenset[str]] = weakref.WeakKeyDictionary()
         self._changed: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._asked = _NONE  # Whose value the loader has just taken as a number.
+        self._asked = _NONE  # The names whose value the loader has just read as a number.
 
     def add_slot(self, names: list[str], tensor: Any, live: Any, *, is_required: bool) -> None:
         needed_bytes = getattr(tensor, "weight_loader_numel", tensor.numel()) * tensor.itemsize
@@ -139,12 +140,12 @@ class _Rehearsal(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        with self:  # As for a StandIn.
+        with self:  # Decompose first, as StandIn does.
             result = func.decompose(*args, **kwargs)
         return self._run(func, args, kwargs) if result is NotImplemented else result
 
     def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
-        if self.is_over:  # A copy from it would write nothing, and nobody would know.
+        if self.is_over:  # A copy from a stand-in would silently write nothing.
             raise RuntimeError("the loader has kept a tensor from a rehearsal")
         if args and is_view_of_source(func, args[0]):
             return view_of_source(func, args, kwargs)
@@ -161,7 +162,7 @@ class _Rehearsal(TorchDispatchMode):
         if not written:
             return self._derive(func, args, kwargs, sources)
         if packet is _aten.copy_:
-            torch.empty(args[1].shape, device="meta").expand(args[0].shape)  # Raises as it would.
+            torch.empty(args[1].shape, device="meta").expand(args[0].shape)  # Checks the shapes.
         for target in written:
             self._write(func, args, target, sources)
         return written[0] if len(written) == 1 else tuple(written)
@@ -192,7 +193,7 @@ class _Rehearsal(TorchDispatchMode):
         memory, packet = _memory_of(target), func.overloadpacket
         if memory not in self._slots_in:
             if isinstance(target, StandIn) and target.inner is target.place:
-                assert target.source is not None  # To be changed, it must be given for real.
+                assert target.source is not None  # A tensor that is changed must be fetched whole.
                 self._note_read(target.source, Box.whole(self._specs[target.source][1]))
             self._sources[memory] = self._sources.get(memory, _NONE) | sources
             self._changed.add(memory)
@@ -213,7 +214,7 @@ class _Rehearsal(TorchDispatchMode):
         slot.add(write)
 
     def _find_slot(self, view: Any) -> tuple[Slot, Any]:
-        """Several may share a storage. This gives the smallest that holds the view."""
+        """Returns the smallest slot that holds the view. Several slots may share a storage."""
         candidates = self._slots_in[_memory_of(view)]
 
         def misfit(candidate: tuple[Slot, Any]) -> tuple[bool, int]:
@@ -249,14 +250,14 @@ class _Rehearsal(TorchDispatchMode):
         return map_tensors(wrap, result)
 
     def _follow(self, func: Any, args: Any, kwargs: Any, result: Any) -> list[Any]:
-        """Where each result lies in its source, if the results are still exact copies."""
+        """Returns where each result lies in its source, if the results are still exact copies."""
         first = args[0]
         if not self._is_exact(first) or tensors_in([result], {})[0].dtype != first.dtype:
             return []
         if func.overloadpacket in _EXACT_COPIES:
             return [first.place]
         if func.is_view and func.overloadpacket is not _aten.as_strided:
-            # A view of a dense copy need not be one of the source.
+            # A view of a dense copy may be impossible on the strided source.
             with contextlib.suppress(RuntimeError, ValueError):
                 return tensors_in([func(first.place, *args[1:], **kwargs)], {})
         return []
@@ -269,13 +270,13 @@ class _Rehearsal(TorchDispatchMode):
         with contextlib.suppress(NeedsValuesError, NotImplementedError):
             return run(self._make_values, "cpu")
         if _ASKS_FOR_VALUES.isdisjoint(func.tags):
-            with contextlib.suppress(NotImplementedError):  # It has no form for meta tensors.
+            with contextlib.suppress(NotImplementedError):  # The operator has no meta kernel.
                 return run(_to_meta, "meta")
         self.need = NeedsValuesError(f"the loader applies {func} to a large tensor")
         raise self.need
 
     def _make_values(self, tensor: Any) -> Any:
-        """On the CPU. What comes from the version is all ones, unless its values were given."""
+        """Returns CPU values. Data from the version is all ones, unless its values were given."""
         inner = tensor.inner if isinstance(tensor, StandIn) else tensor
         is_source = isinstance(tensor, StandIn) and inner is tensor.place
         if is_source and self._values is not None:
@@ -283,7 +284,7 @@ class _Rehearsal(TorchDispatchMode):
         is_made_up = is_source
         if _memory_of(inner) in self._slots_in:
             slot, whole = self._find_slot(inner)
-            # What the engine made for itself, such as a map of experts, steers the loader.
+            # Use the real values of slots that the engine filled, such as a map of experts.
             is_made_up = bool(slot.writes) or slot.is_required
             live = self._live.get(slot.names[0])
             if not is_made_up and live is not None and live.dtype == inner.dtype:

@@ -11,7 +11,7 @@ IN_FLIGHT = ("continue", "finish", "abort")
 
 
 class Served(NamedTuple):
-    """One version, for good: a number alone may come again in another run."""
+    """Identifies one version. The number alone does not, since another run may use it again."""
 
     run: str
     version: int
@@ -48,7 +48,7 @@ class Request:
             raise InvalidArgumentError(f"in_flight is {self.in_flight!r}; give one of {IN_FLIGHT}")
 
     def at(self, served: Served) -> "Request":
-        """A plain request for just that version, with these options."""
+        """Returns a plain Request for exactly that version, with these options."""
         options = {field.name: getattr(self, field.name) for field in fields(Request)}
         return Request(**options | served._asdict())
 
@@ -82,7 +82,7 @@ R = TypeVar("R", bound=Request)
 
 
 def parse(kind: type[R], options: Mapping[str, Any]) -> R:
-    """For options that a user typed."""
+    """Builds a request from options that a user typed, and refuses unknown ones."""
     known = {field.name for field in fields(kind)}
     if unknown := set(options) - known:
         raise InvalidArgumentError(
@@ -92,6 +92,6 @@ def parse(kind: type[R], options: Mapping[str, Any]) -> R:
 
 
 def _check_flag(name: str, value: Any) -> None:
-    """As a truth value, the text "false" would mean its opposite."""
+    """Refuses non-booleans, because the text "false" would count as true."""
     if value not in (True, False):
         raise InvalidArgumentError(f"{name} is {value!r}; give true or false, with no quotes")

@@ -17,14 +17,15 @@ from rdmad._shard import Shard
 from rdmad._staged import Staged
 from rdmad._wants import Want, Wants
 
-# A loader may keep a small tensor, as vLLM does a scale, and with it a third of the window.
+# A tensor of up to this size is cloned out of the window. A loader may keep one, as vLLM keeps a
+# scale, and would then hold on to a third of the window.
 _KEPT_BYTES = 2**16
 
 
 def shards_of(
     specs: Specs, copies: Iterable[Copy], slots: Mapping[str, Any]
 ) -> dict[str, list[Shard]]:
-    """The model's own memory, as boxes of the version's tensors."""
+    """Returns the model's own memory, as boxes of the version's tensors."""
     shards: dict[str, list[Shard]] = {}
     for name, box, slot, place in copies:
         shard = Shard(place.within(slots[slot]), specs[name][1], box.offset)
@@ -41,7 +42,7 @@ def _wants_of(specs: Specs, boxes: Iterable[tuple[str, Box]], device: Any) -> Wa
 
 
 class DirectRoute:
-    """Installs into the live slots as into any other tensors: on a GPU, with one launch."""
+    """Installs straight into the live slots, bypassing the loader. On a GPU that is one launch."""
 
     def __init__(self, specs: Specs, plan: Plan, device: Any) -> None:
         self.wants = _wants_of(specs, ((copy.name, copy.box) for copy in plan.direct), device)
@@ -52,7 +53,7 @@ class DirectRoute:
         self._shards: _core.PreparedShards | None = None
 
     def prepare(self, destinations: Mapping[str, Any]) -> _core.PreparedShards:
-        """Looks the memory up afresh only if it has moved, since that is slow for many experts."""
+        """Returns the shards to write. Rebuilding them is slow, so it is done only after a move."""
         found = map(destinations.get, self._slots)
         memory = [
             None if t is None else (t.data_ptr(), t.dtype, t.shape, t.stride()) for t in found
@@ -74,7 +75,7 @@ class DirectRoute:
 
 
 class LoaderRoute:
-    """Feeds the engine's loader. On a GPU its tensors pass through a window, while it works."""
+    """Feeds the engine's loader. On a GPU, the tensors pass through a window while it works."""
 
     def __init__(self, specs: Specs, plan: Plan, device: Any) -> None:
         names = itertools.chain.from_iterable(plan.batches)
@@ -83,9 +84,9 @@ class LoaderRoute:
         self._specs, self._plan, self._device = specs, plan, torch.device(device)
 
     def feeds(self, pairs: Iterator[tuple[str, Any]]) -> Iterator[Iterator[tuple[str, Any]]]:
-        """Yields the weights for each call of the loader, given what `Staged.read` gives.
+        """Yields the weights for each call of the loader. `pairs` is from `Staged.read`.
 
-        That is never read to its end, which would count this rank as serving too soon (CURRENT).
+        `pairs` is never read to its end, which would count this rank as serving too soon (CURRENT).
         """
         for batch in self._plan.batches:
             feed = (self._make(name, pairs) for name in batch)
@@ -104,7 +105,7 @@ class LoaderRoute:
 
 
 class _Slices:
-    """What a rank has of a tensor. As a handler, it puts that in the stand-in's place."""
+    """This rank's slices of a tensor. As a stand-in's handler, it substitutes the real values."""
 
     def __init__(self, name: str, shape: Dims, slices: list[tuple[Box, Any]]) -> None:
         self._name, self._shape, self._slices = name, shape, slices

@@ -4,14 +4,14 @@ from typing import Any
 
 import torch
 
-# Of each parameter, 1 KiB in cache lines. A step of RL changes a percent or so of bf16 values.
+# Samples 16 cache lines of each parameter. An RL step changes about 1% of bf16 values.
 _RUNS, _RUN_BYTES = 16, 64
 
 
 class Sampler:
-    """Make it before the pause, which is then spared a walk over the model.
+    """Samples a model's parameters. It keeps their memory alive.
 
-    It keeps the parameters' memory alive.
+    Create it before the pause, so that the pause includes no walk over the model.
     """
 
     def __init__(self, model: Any) -> None:
@@ -23,7 +23,10 @@ class Sampler:
             self._views.setdefault(parameter.device, []).append(_pick(parameter))
 
     def sample(self) -> list[Any]:
-        """Bytes from all over each parameter, on the CPU. Equal weights give equal samples."""
+        """Returns bytes from across each parameter, on the CPU.
+
+        Equal weights give equal samples.
+        """
         has_moved = any(p.data_ptr() != address for p, address in self._addresses.items())
         views = Sampler(self._model)._views if has_moved else self._views
         return [torch.cat(some, 1).cpu() for some in views.values()]

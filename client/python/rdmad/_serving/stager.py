@@ -1,4 +1,4 @@
-"""Gets a version checked and staged on every rank of a replica. It writes nothing."""
+"""Checks and stages a version on every rank of a replica. It writes no weights."""
 
 import dataclasses
 import functools
@@ -29,7 +29,7 @@ from rdmad._staged import Staged
 from rdmad._versions import Contents
 from rdmad._wants import Wants
 
-_GLANCE_SECONDS = 0.25  # For a version that is listed, when generation waits meanwhile.
+_GLANCE_SECONDS = 0.25  # How long generation may wait for a listed version's description.
 _what_is_asked = operator.attrgetter("model", "version", "run", "strict", "draft")
 
 
@@ -38,9 +38,9 @@ class Pending:
     """A version that is being staged.
 
     Attributes:
-        installations: The last is of the model that was asked for. Its draft's may come first.
-        is_cleared: The ranks have compared what they leave unread.
-        is_ready: Every rank that staged with this one has its slices.
+        installations: The last is for the requested model. One for its draft may come before it.
+        is_cleared: The ranks have checked the tensors that none of them reads.
+        is_ready: Every rank that staged together with this one has its slices.
     """
 
     request: Request
@@ -67,7 +67,7 @@ class _Progress(NamedTuple):
 
 
 class Stager:
-    """Every rank must make the same calls. Each call fails on all of them, or on none."""
+    """Every rank must make the same calls. Each call fails on all ranks, or on none."""
 
     def __init__(self, engine: Engine, client: Callable[[], Client]) -> None:
         self.target = Learner(engine)
@@ -80,7 +80,7 @@ class Stager:
     def stage(
         self, request: Request, contents: Contents | None, *, wait: bool, is_reader: bool
     ) -> bool:
-        """As `Updater.stage`."""
+        """Implements `Updater.stage`."""
         groups = self.target.engine.groups
         try:
             ranks = agree(groups, lambda: self._advance(request, contents, wait, is_reader))
@@ -100,7 +100,7 @@ class Stager:
         return self.pending.is_ready
 
     def open(self, request: Request) -> Pending | None:
-        """Does all that can fail before the first write, if every rank has staged that."""
+        """Does everything that can fail before the first write. None unless all ranks staged it."""
 
         def open_own() -> Served | None:
             pending = self.pending
@@ -125,7 +125,7 @@ class Stager:
     def _advance(
         self, request: Request, contents: Contents | None, wait: bool, is_reader: bool
     ) -> _Progress | None:
-        """Returns None if the version has yet to commit, unless it should wait."""
+        """Returns this rank's progress. Without `wait`, returns None until the version commits."""
         if self.pending is None or not self._answers(self.pending, request):
             self.cancel()
             learner = self._draft if request.draft else self.target
@@ -150,7 +150,7 @@ class Stager:
             return False
         if not all(installation.is_current() for installation in pending.installations):
             return False
-        # A trainer that has restarted may have pushed that number again.
+        # A restarted trainer may have pushed the same number in a new run.
         versions = self._client().versions(request.model) if request.run is None else []
         return {entry.run for entry in versions} <= {pending.served.run}
 
@@ -166,7 +166,7 @@ class Stager:
         except DeadlineExceededError:
             if wait:
                 raise
-            return None  # What is listed is an earlier job's, or its layout is still on its way.
+            return None  # The listed version is an earlier job's, or is not described yet.
 
     def _begin(
         self, learner: Learner, request: Request, contents: Contents, is_reader: bool
@@ -175,7 +175,7 @@ class Stager:
         pending = Pending(request, Served(contents.run, contents.version), [])
 
         def stage(wants: Wants) -> Staged:
-            # Not strict: a rank stages in parts, and the checks here see all of them.
+            # Not strict, because a rank stages in parts. Findings checks them together.
             return self._client()._stage_into(
                 request.model,
                 destination_of(wants),
@@ -196,14 +196,15 @@ class Stager:
             )
 
         add(learner)
-        # Otherwise the load may replace parameters, whose memory must then be free to go.
+        # With no direct copies, the load may replace parameters, which a Sampler would keep alive.
         if pending.installations[-1].recipe.plan.direct:
             pending.sampler = Sampler(learner.engine.model)
         if learner is self.target and self._draft and self._draft.engine.is_in_targets_checkpoint:
             try:
                 add(self._draft)
             except (InvalidArgumentError, FailedPreconditionError) as error:
-                self._warn_of_draft(error)  # The target checks whatever its draft proposes.
+                # A stale draft is safe: the target checks its proposals.
+                self._warn_of_draft(error)
         return pending
 
     def _warn_of_draft(self, error: Exception) -> None:
@@ -213,7 +214,7 @@ class Stager:
             warnings.warn(message, UsageWarning, stacklevel=1)
 
     def _clear(self, unread_bits: int) -> None:
-        """Judges the tensors that no rank reads."""
+        """Raises or warns about the tensors that no rank reads."""
         pending = self.pending
         assert pending is not None
         recipe, strict = pending.installations[-1].recipe, pending.request.strict

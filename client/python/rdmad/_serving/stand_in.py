@@ -17,9 +17,9 @@ class StandIn(torch.Tensor):
     """Passes every operation to its handler, on whichever thread it is used.
 
     Attributes:
-        inner: A plain tensor with its shape, strides and dtype, most often a meta tensor.
-        source: The name of the version's tensor of which it is a view or an exact copy, if any.
-        place: With a source, a meta tensor that says where in that tensor it lies.
+        inner: A plain tensor with the same shape, strides and dtype, usually a meta tensor.
+        source: The name of the version's tensor of which this is a view or an exact copy, if any.
+        place: With a `source`, a meta tensor that says where in the source this lies.
     """
 
     __torch_function__ = torch._C._disabled_torch_function_impl
@@ -57,7 +57,7 @@ class StandIn(torch.Tensor):
     def __repr__(self, **_: Any) -> str:
         return f"tensor(size={tuple(self.shape)}, dtype={self.dtype})"
 
-    # These bypass the dispatcher, and would show memory that is not there.
+    # These bypass the dispatcher, and would expose memory that does not exist.
     def data_ptr(self) -> int:
         raise NeedsValuesError("the loader wants a tensor's address")
 
@@ -73,7 +73,7 @@ class StandIn(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        # In inference mode, the likes of contiguous() arrive whole, and may or may not copy.
+        # In inference mode, composite operators such as contiguous() arrive undecomposed.
         if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
             return result
         first = next(tensor for tensor in tensors_in(args, kwargs) if isinstance(tensor, cls))
@@ -81,7 +81,10 @@ class StandIn(torch.Tensor):
 
 
 def tensors_in(args: Any, kwargs: Any) -> list[Any]:
-    """An operator's arguments nest only one deep, and this is much quicker than a pytree."""
+    """Lists an operator's tensors.
+
+    Arguments nest one deep, so this is far quicker than a pytree.
+    """
     found: list[Any] = []
     for value in (*args, *kwargs.values()):
         found += value if isinstance(value, list | tuple) else [value]
@@ -100,7 +103,7 @@ def map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def is_view_of_source(func: Any, first: Any) -> bool:
-    """Whether an operation only picks some of the elements of a version's tensor."""
+    """Whether an operation only takes a view of one of the version's tensors."""
     is_sourced = isinstance(first, StandIn) and first.inner is first.place
     return bool(is_sourced and func.is_view and func is not torch.ops.aten.view.dtype)
 

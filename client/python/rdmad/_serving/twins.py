@@ -1,4 +1,4 @@
-"""Notices a version whose tied weights differ, of which a model would serve only one (CURRENT)."""
+"""Refuses a version in which two weights that the model ties are different (CURRENT)."""
 
 import math
 
@@ -9,7 +9,7 @@ from rdmad._serving.lesson import Specs
 from rdmad._staged import Staged
 from rdmad._wants import Want, Wants
 
-_ROWS = 16  # Two matrices that have been trained apart differ in every row.
+_ROWS = 16  # Enough, because two matrices that were trained separately differ in every row.
 
 
 class Twins:

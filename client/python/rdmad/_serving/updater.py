@@ -1,4 +1,4 @@
-"""Brings every rank of an inference engine to a version, or none."""
+"""Updates every rank of an inference engine to a version, or no rank."""
 
 import collections
 import contextlib
@@ -26,12 +26,12 @@ from rdmad._serving.stager import Pending, Stager
 from rdmad._versions import Contents
 
 _log = logging.getLogger("rdmad")
-_RESTORE_SECONDS = 60  # For the last version, after an install has failed half-way.
+_RESTORE_SECONDS = 60  # The timeout for restoring the last version after a failed install.
 _START_TRIES = 3
 
 
 class _Loaded(NamedTuple):
-    """What a model was last brought to."""
+    """The version that a model last loaded."""
 
     request: Request
     served: Served
@@ -43,10 +43,11 @@ class _HalfWrittenError(Exception):
 
 
 class Updater:
-    """Every rank of a replica must make the same calls. Each call fails on all of them, or none.
+    """Every rank of a replica must make the same calls. Each call fails on all ranks, or on none.
 
     Attributes:
-        is_reader: Whether its installs show in `readers`. A follower reports for itself.
+        is_reader: Whether its installs show in `readers`. False under a Follower, which reports
+            them itself.
     """
 
     def __init__(self, engine: Engine) -> None:
@@ -62,7 +63,7 @@ class Updater:
 
     @property
     def is_whole(self) -> bool:
-        """False while the model must not run: after an install that broke off, or `discard`."""
+        """False while the model must not run: after a half-finished install, or `discard`."""
         return not self._broken
 
     @property
@@ -72,43 +73,43 @@ class Updater:
         return loaded and loaded.served
 
     def client(self) -> Client:
-        """Any thread may call this."""
+        """Returns the client, connecting if needed. Any thread may call this."""
         return self._connection.client()
 
     def rebind(self, engine: Engine) -> None:
-        """For when the model that this has loaded at start-up begins to serve."""
+        """Switches to a new Engine for the same model, when it begins to serve after start-up."""
         self.cancel()
         earlier, self._stager = self._stager.target, Stager(engine, self.client)
         self._stager.target.known_whole = earlier.known_whole
-        if loaded := self._loaded.pop(earlier, None):  # The engine has converted the weights since.
+        if loaded := self._loaded.pop(earlier, None):  # Sample again: the weights were converted.
             sample = sameness.Sampler(engine.model).sample()
             self._loaded[self._stager.target] = loaded._replace(sample=sample)
 
     def rehearse_ahead(self) -> None:
-        """Spares the next update its rehearsal, if that has the layout of the first version."""
+        """Rehearses the first version's layout now, so that a later update need not."""
         target = self._stager.target
         if target.known_whole is not None:
-            with contextlib.suppress(Error):  # The update will meet it again, and report it.
+            with contextlib.suppress(Error):  # The update will meet the error again, and report it.
                 target.learn("the first version", target.known_whole)
 
     def stage(self, request: Request, *, wait: bool, contents: Contents | None = None) -> bool:
-        """Starts to fetch this rank's slices, unless it has. Returns whether all ranks have theirs.
+        """Starts to fetch this rank's slices, if needed. Returns whether all ranks have theirs.
 
         Args:
-            contents: The version's, if the caller has them.
+            contents: The version's contents, if the caller has them.
         """
         self._check_can_mend(request)
         return self._stager.stage(request, contents, wait=wait, is_reader=self.is_reader)
 
     def install(self, request: Request) -> PullReport:
-        """After an error the model is as it was, unless `is_whole` says otherwise (WHOLE)."""
+        """Installs a version. After an error the model is unchanged if `is_whole` (WHOLE)."""
         try:
             return self._install(request)
         except _HalfWrittenError as error:
             raise self._recover(str(error)) from error.__cause__
 
     def start(self, request: Request) -> PullReport:
-        """As `install`, while a trainer goes on: the newest may change as the ranks look."""
+        """Like `install`, but retries if the newest version changes while the ranks look for it."""
         for _ in range(_START_TRIES - 1):
             with contextlib.suppress(AbortedError, NotFoundError):
                 self.stage(request, wait=True)
@@ -116,7 +117,7 @@ class Updater:
         return self.install(request)
 
     def discard(self) -> None:
-        """The engine has thrown its weights away, as in a deep sleep."""
+        """Records that the engine has thrown its weights away, as in a deep sleep."""
         self.cancel()
         self._broken.add(self._stager.target)
 
@@ -128,10 +129,10 @@ class Updater:
                 with contextlib.suppress(Error, _HalfWrittenError):
                     self._install(dataclasses.replace(again, timeout=_RESTORE_SECONDS, verify=None))
         if not self.is_whole:
-            self.close()  # It must not be listed with the version that it had (CURRENT).
+            self.close()  # Leave `readers`, which would list the old version (CURRENT).
 
     def forget(self) -> None:
-        """The engine has loaded weights from elsewhere, so it is whole and serves no version."""
+        """Records that the engine has loaded weights from elsewhere, and serves no version."""
         self.close()
         self._broken.clear()
         self._loaded.clear()
@@ -140,7 +141,7 @@ class Updater:
         self._stager.cancel()
 
     def close(self) -> None:
-        """Leaves the daemon, and so `readers`. A later call connects again."""
+        """Disconnects, which removes this rank from `readers`. A later call connects again."""
         self.cancel()
         self._connection.close()
 
@@ -154,7 +155,7 @@ class Updater:
     def _install(self, request: Request) -> PullReport:
         self._check_can_mend(request)
         began = time.monotonic()
-        # So the ranks of a replica that has staged meet only twice in its pause.
+        # Try `open` first, so that a replica that has staged needs only two collectives.
         if (pending := self._stager.open(request)) is None:
             self.stage(request, wait=True)
             began = time.monotonic()
@@ -165,7 +166,7 @@ class Updater:
         sample: list[Any] = []
 
         def write() -> bool:
-            """Returns whether that has changed nothing."""
+            """Writes the model, and returns whether its sample is unchanged."""
             for installation in pending.installations:
                 installation.write(self.client(), verify=request.verify)
             sampler = pending.sampler or sameness.Sampler(learners[-1].engine.model)
@@ -195,7 +196,7 @@ class Updater:
         if self.is_reader:
             installation.confirm()
         if is_same and last is not None and last.served != pending.served:
-            # Not a warning of Python's, which a filter could turn into a failure of this update.
+            # Log, because a filter could turn a Python warning into a failure of this update.
             _log.warning(
                 "%s has the same bytes as version %d, in a sample from every parameter; see that "
                 "the trainer pushes the weights that it trains",
@@ -216,7 +217,7 @@ class Updater:
 
 
 def _report(pending: Pending, install_seconds: float) -> PullReport:
-    """One for all of a rank's stages."""
+    """Combines the reports of all of a rank's stages."""
     reports = [staged.wait() for staged in pending.stages()]
     by_transport: collections.Counter[str] = collections.Counter()
     for report in reports:

@@ -20,8 +20,8 @@ from rdmad._serving.ranks import agree
 from rdmad._verl.options import serves_adapter
 
 _CASTS = ("bfloat16", "float16")
-# With `quantization=fp8`, verl has its servers hold their linear layers in blocks, but for routers.
-# A server refuses a version that differs from it in this.
+# With `quantization=fp8`, verl's servers hold their linear layers, except routers, in block FP8. A
+# server refuses a version that quantises other layers.
 _FP8 = {
     "*.eh_proj.weight": None,
     "*_proj.weight": "block",
@@ -32,7 +32,7 @@ _FP8 = {
 
 @dataclasses.dataclass(frozen=True)
 class Form:
-    """How the rollouts hold the policy."""
+    """The form in which the rollout servers hold the policy."""
 
     dtype: str
     is_fp8: bool
@@ -58,16 +58,19 @@ class Actor:
             )
 
     def push(self, push: Callable[..., PushHandle]) -> PushHandle | None:
-        """`push` takes the tensors and options of `Client.push`. None if another rank has all."""
+        """Calls `push`, which takes the tensors and options of `Client.push`.
+
+        Returns None if another rank pushes everything.
+        """
         push = functools.partial(push, fp8=_FP8 if self._form.is_fp8 else None)
         with self._readable():
-            if self._shards is None:  # They go uncast, since nothing says what must stay in fp32.
+            if self._shards is None:  # Push uncast, since nothing says what must stay in fp32.
                 whole, _ = self._engine.get_per_tensor_param()
                 return push_gathered(push, whole, is_first=torch.distributed.get_rank() == 0)
             dtype = self._form.dtype if self._form.dtype in _CASTS else None
             if self._form.is_adapter:
                 return push(self._shards, dtype=dtype, lora="adapter")
-            with warnings.catch_warnings():  # A rank need not hold any of those tensors.
+            with warnings.catch_warnings():  # A rank may hold none of the fp32 tensors.
                 warnings.filterwarnings("ignore", "the dtype pattern", UsageWarning)
                 return push(self._shards, dtype=dict.fromkeys(self._wide) | {"*": dtype})
 
@@ -77,7 +80,7 @@ class Actor:
 
     @functools.cached_property
     def _shards(self) -> Any:
-        """None, on all ranks alike, if verl must gather them."""
+        """What to push, or None, on all ranks alike, if verl must gather the weights."""
         if self._is_fsdp:
             return self._engine.module
         if self._strategy != "megatron":
@@ -99,7 +102,7 @@ class Actor:
 
     @contextlib.contextmanager
     def _readable(self) -> Iterator[None]:
-        """FSDP's offloaded shards are read where they lie, unless there is arithmetic to do."""
+        """Brings offloaded weights to the GPU, except FSDP shards, which need only a copy."""
         from verl.utils.device import get_device_name, get_torch_device
 
         engine = self._engine
@@ -110,7 +113,7 @@ class Actor:
         try:
             if self._strategy == "megatron":
                 _finish_step(engine.module)
-            get_torch_device().synchronize()  # verl does not wait for its copies, either way.
+            get_torch_device().synchronize()  # verl does not wait for its offload copies.
             yield
         finally:
             if must_move:
@@ -120,7 +123,7 @@ class Actor:
 def push_gathered(
     push: Callable[..., PushHandle], tensors: Iterable[tuple[str, Any]], *, is_first: bool
 ) -> PushHandle | None:
-    """Every actor is handed the same tensors, by a generator that runs collectives."""
+    """Pushes from the first actor. The others drain the generator, which runs collectives."""
     if is_first:
         return push(tensors)
     collections.deque(tensors, maxlen=0)
@@ -128,14 +131,14 @@ def push_gathered(
 
 
 def _finish_step(chunks: list[Any]) -> None:
-    """With `overlap_param_gather`, Megatron leaves a step's last part to the next forward pass."""
+    """Finishes the gather that `overlap_param_gather` leaves to the next forward pass."""
     for chunk in chunks:
         if getattr(getattr(chunk, "ddp_config", None), "overlap_param_gather", False):
             chunk.start_param_sync(force_sync=True)
 
 
 def _published_in_fp32(folder: Path) -> list[str]:
-    """Patterns for what a checkpoint of narrower tensors keeps in fp32, as a server then may."""
+    """Returns patterns for the tensors that a mostly narrower checkpoint keeps in fp32."""
     specs = specs_of_folder(folder) or {}
     wide = [name for name, (dtype, _) in specs.items() if dtype == torch.float32]
     if 2 * len(wide) > len(specs):

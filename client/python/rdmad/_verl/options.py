@@ -35,7 +35,7 @@ class Options:
 
     @staticmethod
     def of(engine_config: Any) -> "Options":
-        """From verl's `rollout.checkpoint_engine`."""
+        """Reads the options from verl's `rollout.checkpoint_engine`."""
         return Options.read(engine_config.engine_kwargs.get("rdmad", {}))
 
 

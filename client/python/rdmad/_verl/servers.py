@@ -18,12 +18,12 @@ from rdmad._serving.request import Request
 from rdmad._verl.options import SETTING, Options, serves_adapter
 from rdmad.vllm import _plugin
 
-_POLL_SECONDS = 0.02  # Each asking delays one of vLLM's steps.
+_POLL_SECONDS = 0.02  # Each poll delays one of vLLM's steps.
 _EXTENSION = "rdmad._verl.vllm_worker.Extension"
 
 
 def extend_servers(replica: Any) -> None:
-    """Call it before the replica starts them."""
+    """Adds rdmad's methods to a replica's servers. Call it before the replica starts them."""
     if extension := {"vllm": _Vllm, "sglang": _Sglang}.get(replica.config.name):
         usual = replica.server_class.__ray_actor_class__
         replica.server_class = ray.remote(type(usual.__name__, (extension, usual), {}))
@@ -43,7 +43,7 @@ class _Server:
         await super().launch_server(*args, **kwargs)  # type: ignore[misc]
 
     def rdmad_obstacle(self) -> str | None:
-        """Why verl's own loader must update this server, if it must."""
+        """Returns why verl's own loader must update this server, or None if rdmad can."""
         config = self.config
         if Options.of(config.checkpoint_engine).gather:
             return f"{SETTING}.gather is set"
@@ -56,7 +56,7 @@ class _Server:
         return None
 
     async def rdmad_stage(self, request: Request) -> None:
-        """Returns once every rank has its slices. Generation goes on, also after a refusal."""
+        """Returns once every rank has its slices. Generation continues, even after a refusal."""
         if self.node_rank == 0 and not serves_adapter(self.model_config):
             try:
                 await self._stage(request)
@@ -67,7 +67,7 @@ class _Server:
                 ) from error
 
     async def rdmad_install(self, request: Request, global_steps: int | None) -> None:
-        """Generation must have been stopped."""
+        """Installs the staged version. Generation must have been stopped."""
         if self.node_rank == 0:
             install = self._swap_adapter if serves_adapter(self.model_config) else self._install
             await install(request)
@@ -75,7 +75,10 @@ class _Server:
             self.global_steps = global_steps
 
     def _load_frozen_weights(self) -> None:
-        """Only the adapter is pushed, and by default verl starts a server on random weights."""
+        """Makes the server load its base weights from files, since only the adapter is pushed.
+
+        By default verl starts a server on random weights.
+        """
         if self.config.quantization is not None:
             raise FailedPreconditionError(
                 "a quantised rollout cannot load the weights under its LoRA adapter from the "
@@ -85,7 +88,7 @@ class _Server:
             self.config.load_format = "auto"
 
     def _engine_arguments(self) -> dict[str, Any]:
-        """The user's, which verl passes on."""
+        """Returns the user's engine arguments, which verl passes on."""
         return dict(self.config.engine_kwargs.get(self.config.name) or {})
 
     def _set_engine_argument(self, name: str, value: Any) -> None:
@@ -166,7 +169,7 @@ class _Sglang(_Server):
         self._is_asleep = False
 
     async def rdmad_install(self, request: Request, global_steps: int | None) -> None:
-        """verl's own sync gives a sleeping server its KV cache back, and trainers rely on that."""
+        """Wakes a sleeping server first, as verl's own sync does. Trainers rely on that."""
         if self._is_asleep and self.config.free_cache_engine:
             await self.wake_up()
         await super().rdmad_install(request, global_steps)

@@ -11,21 +11,21 @@ from rdmad._serving.request import Request
 from rdmad._verl.actors import Form
 from rdmad._verl.options import Options, serves_adapter
 
-# In this mode an actor hands its checkpoint engine the training engine, and gathers nothing.
+# In this mode an actor passes its training engine to the checkpoint engine, and gathers nothing.
 _WITH_THE_ENGINE = "delta_sharded"
 
 
 async def sync(
     manager: Any, global_steps: int | None, gathering_sync: Callable[[], Awaitable[Any]]
 ) -> Any:
-    """Returns figures for verl to log.
+    """Runs one sync, and returns metrics for verl to log.
 
     Args:
         manager: verl's `CheckpointEngineManager`.
-        gathering_sync: verl's own, which sends whole tensors to its own loaders.
+        gathering_sync: verl's own sync, which sends whole tensors to its own loaders.
     """
     options = Options.of(manager.config)
-    replicas = list(manager.replicas)  # Any that is added meanwhile waits for the next sync.
+    replicas = list(manager.replicas)  # A replica added meanwhile waits for the next sync.
     if not replicas:
         return {}
     form = Form.of(replicas[0].config, replicas[0].model_config)
@@ -47,7 +47,7 @@ async def sync(
     await _all(server.rdmad_stage.remote(request) for server in servers)
     staged = time.monotonic()
     await _all(replica.abort_all_requests() for replica in replicas)
-    # After a failure they stay stopped, since some may have the new weights and others the old.
+    # After a failure the replicas stay stopped, since they may have different versions.
     await _all(server.rdmad_install.remote(request, global_steps) for server in servers)
     await _all(replica.resume_generation() for replica in replicas)
     return {
@@ -58,7 +58,7 @@ async def sync(
 
 
 async def _find_obstacle(replicas: list[Any]) -> str | None:
-    """Why some replica cannot load its own slices."""
+    """Returns why some replica cannot load its own slices, or None."""
     for replica in replicas:
         if replica.rollout_mode.value != "standalone":
             raise FailedPreconditionError(
@@ -74,7 +74,7 @@ async def _find_obstacle(replicas: list[Any]) -> str | None:
 
 
 async def _push(actors: Any, options: Options, form: Form, global_steps: int | None) -> Request:
-    """Returns once the version has committed."""
+    """Makes the actors push, and returns the servers' request once the version has committed."""
     count = actors.world_size
     served = (await _all(actors.execute_checkpoint_engine(["prepare"] * count)))[0]
     await _all(

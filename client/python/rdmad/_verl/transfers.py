@@ -1,4 +1,4 @@
-"""Our side of verl's checkpoint engine, which does not need verl."""
+"""The implementation of the checkpoint engine. It does not import verl."""
 
 import uuid
 from collections.abc import AsyncIterator
@@ -13,10 +13,10 @@ from rdmad._verl.options import Options
 
 
 class Transfers:
-    """There is one in each actor, and one beside each rollout rank for the gathering path.
+    """One exists in each actor and, when verl gathers the weights, beside each rollout rank.
 
     verl repeats step numbers, and may give none. So the first actor numbers the versions, under a
-    run label of its own, and the set-up calls tell the others.
+    run label of its own, and verl's set-up calls pass the number to the others.
     """
 
     def __init__(self, bucket_size: int, is_master: bool = False, **options: Any) -> None:
@@ -37,7 +37,7 @@ class Transfers:
     def build_topology(
         cls, actor_wg_world_size: int, rollout_world_size: int, metadata: list[dict[str, Any]]
     ) -> tuple[dict[str, list[Any]], dict[str, list[Any]]]:
-        """On the gathering path every actor is handed the same tensors, so the first pushes."""
+        """When verl gathers, every actor gets the same tensors, so only the first pushes."""
         actors, rollouts = range(actor_wg_world_size), range(rollout_world_size)
         return (
             {"sync": [metadata[0] for _ in actors], "pushes": [rank == 0 for rank in actors]},
@@ -55,7 +55,7 @@ class Transfers:
         pass
 
     async def send_weights(self, weights: Any, global_steps: int | None = None) -> None:
-        """Everything up to the wait runs on this thread, since it may run collectives."""
+        """Pushes on the calling thread, because reading the weights may run collectives."""
         notes = {} if global_steps is None else {"global_steps": str(global_steps)}
 
         def push(tensors: Any, **options: Any) -> PushHandle:

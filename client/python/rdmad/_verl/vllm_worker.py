@@ -1,4 +1,4 @@
-"""vLLM takes one worker extension, and verl has its own."""
+"""Combines rdmad's worker extension with verl's, because vLLM takes only one."""
 
 from verl.workers.rollout.vllm_rollout.utils import vLLMColocateWorkerExtension
 

@@ -14,23 +14,24 @@ __all__ = ["shards"]
 
 
 def shards(chunks: Any, hf_config: Any, *, leave_out: Sequence[str] = ()) -> Source:
-    """What this rank holds of the checkpoint, for `push` or `verify`, as views of its parameters.
+    """Returns this rank's part of the checkpoint, as views of its parameters.
 
-    Every rank of the model pushes, and none needs `rank=` or `world_size=`. Nothing is gathered,
-    and data-parallel replicas divide the tensors between them. The result follows the model, so it
-    may be kept from step to step.
+    Pass the result to `push` or `verify`. Every rank of the model must push, and none needs `rank=`
+    or `world_size=`. Nothing is gathered, and data-parallel replicas divide the tensors between
+    them. The result reads the model at each use, so you may keep it from step to step.
 
-    Megatron-Bridge's mappings are used if its release 0.8 or later is installed, and knows the
-    architecture. Otherwise the checkpoint must be named as Llama's, Qwen's, Mixtral's or
-    DeepSeek-V3's is. A parameter that has no place in the checkpoint is an error, and so is a place
-    that nothing fills.
+    Megatron-Bridge's mappings are used if release 0.8 or later is installed and knows the
+    architecture. Otherwise the checkpoint must use the names of Llama, Qwen, Mixtral or
+    DeepSeek-V3. A parameter that has no place in the checkpoint is an error, and so is a tensor of
+    the checkpoint that no parameter fills.
 
     Args:
-        chunks: The `GPTModel`, or the list of this rank's virtual-pipeline chunks. Leave Megatron's
-            `DistributedDataParallel` on them, since it knows whether they are up to date.
+        chunks: The `GPTModel`, or the list of this rank's virtual-pipeline chunks. Keep Megatron's
+            `DistributedDataParallel` wrapper on them, because it knows whether the parameters are
+            up to date.
         hf_config: The transformers configuration of the same model. For an architecture that
             `AutoModelForCausalLM` does not build, give a model, which may be on the meta device.
-        leave_out: Patterns of Megatron's names that the checkpoint does without, such as "mtp.*".
+        leave_out: Patterns of Megatron's names to leave out of the checkpoint, such as "mtp.*".
     """
     from rdmad.megatron._source import MegatronSource
 

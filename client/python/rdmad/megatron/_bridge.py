@@ -26,7 +26,7 @@ class Bridge:
         self._registry = bridge.mapping_registry()
 
     def conversions(self, weight: Weight) -> Iterator[Conversion]:
-        """One at most."""
+        """Yields the weight's conversion, if Megatron-Bridge has a mapping for it."""
         if (mapping := self._registry.megatron_to_hf_lookup(weight.name)) is not None:
             names = mapping.hf_param
             listed = [names] if isinstance(names, str) else list(names.values())
@@ -38,7 +38,7 @@ class Bridge:
                 f"the checkpoint stacks all experts in {mapping.hf_param!r}, which is not "
                 "supported from Megatron; export the weights and push them by name"
             )
-        alone = Peers(Place(0, 1))  # Each stage, and each rank of experts, pushes its own.
+        alone = Peers(Place(0, 1))  # Each pipeline stage and expert rank pushes its own tensors.
         mapping.set_process_groups_from_pg_collection(
             SimpleNamespace(pp=alone, ep=alone, tp=peers, expt_tp=peers)
         )
@@ -55,7 +55,7 @@ class Bridge:
 
 
 def find_bridge(config: Any, models: list[Any]) -> Bridge | None:
-    """None if Megatron-Bridge is not installed, is too old, or does not know the architecture."""
+    """Returns None if Megatron-Bridge is missing, too old, or does not know the architecture."""
     try:
         package = importlib.import_module("megatron.bridge")
     except ModuleNotFoundError:
@@ -82,7 +82,7 @@ def _model_bridge() -> Any:
 
 
 class _Unsent(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Answers a mapping's all-gather with tensors of which this rank has only its own."""
+    """Fakes a mapping's all-gather: this rank's part is in the result, and the rest is empty."""
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None

@@ -1,4 +1,4 @@
-"""What turns one of Megatron's tensors into the checkpoint's. It is traced, and never run."""
+"""Conversions from Megatron's tensors to the checkpoint's. They are only traced, never run."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,15 +8,15 @@ from rdmad.megatron._stage import Place
 
 
 def held_elsewhere(like: Any) -> Any:
-    """A traced tensor of that shape, of which this rank has nothing."""
+    """Returns a traced tensor shaped as `like`, of which this rank holds nothing."""
     return Traced(like.shape, like.dtype, [], like.origin)
 
 
 class Peers:
-    """A tensor-parallel group that sends nothing, and answers as a process group does.
+    """A fake tensor-parallel process group, which sends nothing.
 
     Attributes:
-        has_gathered: Until it has, the tensor counts as whole on each rank.
+        has_gathered: Whether a conversion gathered. If not, each rank holds the tensor whole.
     """
 
     def __init__(self, place: Place) -> None:
@@ -38,8 +38,8 @@ class Conversion(NamedTuple):
     """One way to place a weight in a checkpoint.
 
     Attributes:
-        names: The checkpoint's.
-        run: From this rank's part to those tensors, whole.
+        names: The names of the checkpoint's tensors that the weight becomes.
+        run: Converts this rank's part of the weight to those tensors, whole.
     """
 
     names: list[str]

@@ -17,7 +17,7 @@ def single(weight: Weight, part: Any, peers: Peers) -> list[Any]:
 
 
 def qkv(weight: Weight, part: Any, peers: Peers) -> list[Any]:
-    """Each KV group's Q heads, its K and its V, in turn. Ranks may cut through a group."""
+    """Splits rows that hold each KV group's Q heads, K and V in turn. Ranks may cut a group."""
     config = weight.module.config
     if getattr(config, "attention_output_gate", False):
         raise InvalidArgumentError(
@@ -29,13 +29,13 @@ def qkv(weight: Weight, part: Any, peers: Peers) -> list[Any]:
 
 
 def gate_up(weight: Weight, part: Any, peers: Peers) -> list[Any]:
-    """Each rank has its gate and then its up, or for some kernels, blocks of them in turn."""
+    """Splits each rank's gate rows from its up rows. Some kernels interleave them in blocks."""
     block = _glu_block(weight) or len(part) // 2
     return _unweave(_joined(weight, part, peers), [block, block])
 
 
 def latents(weight: Weight, part: Any, peers: Peers) -> list[Any]:
-    """MLA's two down projections: each rank has its rows of Q's, and then of KV's."""
+    """Splits MLA's two down projections: each rank has its rows of Q's, and then of KV's."""
     config, whole = weight.module.config, _joined(weight, part, peers)
     q_rows = config.q_lora_rank * len(part) // len(whole)
     return _unweave(whole, [q_rows, len(part) - q_rows])
@@ -47,13 +47,13 @@ def _joined(weight: Weight, part: Any, peers: Peers) -> Any:
 
 
 def _unweave(whole: Any, rows: list[int]) -> list[Any]:
-    """Separates tensors that take turns, each with so many rows."""
+    """Separates interleaved tensors, which take turns of `rows[i]` rows each."""
     turns = whole.unflatten(0, (-1, sum(rows)))
     return [each.flatten(0, 1) for each in turns.split(rows, dim=1)]
 
 
 def _parallel_dim(weight: Weight) -> int | None:
-    """By the layer's class: a parameter's own `partition_dim` is not set on every path."""
+    """Goes by the layer's class, because Megatron does not always set `partition_dim`."""
     if ".layer_norm_" in weight.name:
         return None
     classes = " ".join(each.__name__ for each in type(weight.module).__mro__)

@@ -22,13 +22,14 @@ _FUSED_NORMS = {
     "mlp.linear_fc1": "pre_mlp_layernorm",
 }
 
-# Tensors that are not a module's `weight` or `bias` on both sides.
+# Tensors whose last word is not `weight` or `bias` in both Megatron and the checkpoint.
 _OTHER_LEAVES = {
     ("mlp.router", "expert_bias"): ("mlp.router", "e_score_correction_bias"),
     ("mlp.shared_experts", "gate_weight"): ("mlp.shared_experts.gate", "weight"),
 }
 
-# For each of Megatron's modules, the spellings to try. Each has the checkpoint's modules in it.
+# For each of Megatron's modules, the checkpoint spellings to try. A fused module's spelling lists
+# several of the checkpoint's modules, separated by spaces.
 _MODULES = {
     "embedding.word_embeddings": ["model.embed_tokens"],
     "decoder.final_layernorm": ["model.norm"],
@@ -77,7 +78,7 @@ _FUSED: dict[str, _Layout] = {
 
 
 def conversions(weight: Weight) -> Iterator[Conversion]:
-    """One for each spelling. At most one fits a given checkpoint."""
+    """Yields a conversion for each spelling. At most one fits a given checkpoint."""
     parts = _NAME.fullmatch(weight.name)
     if parts is None:
         return

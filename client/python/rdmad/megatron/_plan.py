@@ -1,4 +1,4 @@
-"""Which views of a rank's parameters are which parts of the checkpoint, and who stores them."""
+"""Maps views of a rank's parameters to the checkpoint, and picks the rank that pushes each."""
 
 import itertools
 import re
@@ -20,7 +20,7 @@ _EXPERT = re.compile(r"\.experts\.(\d+)\.")
 
 
 class Plan:
-    """It keeps no tensor and no module. Making one checks the model against the target."""
+    """Creating a Plan checks the model against the target. It keeps no tensor and no module."""
 
     def __init__(self, stage: Stage, weights: list[Weight], target: Target) -> None:
         converter = _Converter(stage, target)
@@ -42,7 +42,7 @@ class Plan:
 
 
 class _Converter:
-    """Chooses each weight's conversion, and holds the results against the checkpoint's outline.
+    """Chooses each weight's conversion, and checks the results against the checkpoint's outline.
 
     Attributes:
         whole: Megatron's names of the tensors that tensor parallelism does not cut.
@@ -71,7 +71,7 @@ class _Converter:
         return made
 
     def check_complete(self, made: set[str]) -> None:
-        """Each rank answers for its own layers and experts, so together they answer for all."""
+        """Checks this rank's own layers and experts. Together the ranks check the whole model."""
         layers, experts = self._stage.layer_numbers(), self._stage.experts()
         is_first = any(model.pre_process for model in self._stage.models)
         is_last = any(model.post_process for model in self._stage.models)
@@ -138,9 +138,9 @@ def _tensors(weights: list[Weight]) -> dict[str, Any]:
 
 
 def _choose_stored(stage: Stage, weights: list[Weight], whole: set[str]) -> set[str]:
-    """Deals the tensors out among the data-parallel replicas, largest first.
+    """Divides the tensors among the data-parallel replicas, largest first. Returns this rank's.
 
-    Replicas have the same tensors, so they all deal alike with no message.
+    Replicas have the same tensors, so they all reach the same division without a message.
     """
     stored = set()
     for are_experts, replicas, peers in ((False, "dp_cp", "tp"), (True, "expt_dp", "expt_tp")):

@@ -1,4 +1,4 @@
-"""Refuses a model whose tensors would fit the checkpoint, and mean something else there."""
+"""Refuses a model whose tensors would fit the checkpoint, but mean something else there."""
 
 from typing import Any
 
@@ -34,7 +34,7 @@ def check(stage: Stage, target: Target) -> None:
 
 
 def _shared_settings(stage: Stage, target: Target) -> dict[str, tuple[Any, Any]]:
-    """Megatron's value of each, and the checkpoint's if it has one."""
+    """Returns each setting's value in Megatron, and in the checkpoint if it has one."""
     ours, theirs = stage.config, target.config
 
     def first(*fields: str) -> Any:

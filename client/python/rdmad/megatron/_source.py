@@ -12,7 +12,7 @@ from rdmad.megatron._stage import Stage
 from rdmad.megatron._target import target_of
 from rdmad.megatron._weights import weights_of
 
-# By a rank's first chunk, so that a source that is made anew at each step costs no more.
+# Keyed by a rank's first chunk, so that a source created anew at each step reuses its plan.
 _plans: weakref.WeakKeyDictionary[Any, Plan] = weakref.WeakKeyDictionary()
 
 

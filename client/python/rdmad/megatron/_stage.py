@@ -18,7 +18,7 @@ class Place(NamedTuple):
 
 
 class Stage:
-    """What a training script has on one rank. No method sends a message.
+    """The model chunks on one rank. No method sends a message.
 
     Attributes:
         models: The chunks, without their wrappers.
@@ -41,11 +41,11 @@ class Stage:
             )
 
     def place(self, group: str) -> Place:
-        """`group` is a field of Megatron's `ProcessGroupCollection`."""
+        """Returns this rank's place in `group`, a field of Megatron's `ProcessGroupCollection`."""
         return Place(self._group(group).rank(), self._group(group).size())
 
     def ranks(self) -> list[int]:
-        """Of the whole model, which need not have all of the job's."""
+        """Returns the global ranks of the whole model, which may be fewer than the job's."""
         axes = [
             torch.distributed.get_process_group_ranks(self._group(group))
             for group in ("tp", "pp", "dp_cp")
@@ -56,11 +56,11 @@ class Stage:
         return sorted(sum(corner) - 2 * own for corner in itertools.product(*axes))
 
     def layer_numbers(self) -> set[int]:
-        """In the whole model, from 0."""
+        """Returns the numbers of this rank's layers in the whole model, from 0."""
         return {layer.layer_number - 1 for model in self.models for layer in model.decoder.layers}
 
     def experts(self) -> range:
-        """The numbers of those that this rank has in each layer."""
+        """Returns the numbers of the experts that this rank has in each layer."""
         if not self.config.num_moe_experts:
             return range(0)
         rank, size = self.place("ep")
@@ -68,9 +68,10 @@ class Stage:
         return range(rank * count, (rank + 1) * count)
 
     def check_gathered(self) -> None:
-        """With `overlap_param_gather`, a step updates only this replica's part of each parameter.
+        """Raises if a gather of the parameters is pending.
 
-        The rest arrives in the next forward pass, and is the last step's until then.
+        With `overlap_param_gather`, a step updates only this replica's part of each parameter. The
+        rest is stale until the next forward pass.
         """
         for nest in self._nests:
             ddp = next((wrapper for wrapper in nest if hasattr(wrapper, "bucket_groups")), None)
@@ -97,7 +98,7 @@ class Stage:
 
 
 def _peel(chunk: Any) -> Iterator[Any]:
-    """Each wrapper from the outermost, and last the model."""
+    """Yields each wrapper, from the outermost, and then the model."""
     yield chunk
     if isinstance(inner := getattr(chunk, "module", None), torch.nn.Module):
         yield from _peel(inner)
@@ -113,7 +114,7 @@ def _not_a_model(given: Any) -> str:
 
 
 def _gathers_late(model: Any) -> bool:
-    """Whether a DistributedDataParallel around it has left a sign of `overlap_param_gather`."""
+    """Whether the model has the hooks that DistributedDataParallel adds for a late gather."""
     hooks = [getattr(hook, "__qualname__", "") for hook in model._forward_pre_hooks.values()]
     return any(hook.startswith("DistributedDataParallel.") for hook in hooks) or any(
         hasattr(parameter, "_ensure_param_ready_callback") for parameter in model.parameters()
@@ -123,7 +124,7 @@ def _gathers_late(model: Any) -> bool:
 def _is_pending(group: Any) -> bool:
     return (
         group.ddp_config.overlap_param_gather
-        and getattr(group, "param_sync_via_bucket_group", True)  # Or else the optimizer gathers.
+        and getattr(group, "param_sync_via_bucket_group", True)  # Else the optimizer gathers.
         and group.intra_distributed_optimizer_instance_size > 1
         and not (group.param_gather_dispatched and group.param_gather_handle is None)
     )

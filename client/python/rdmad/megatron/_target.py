@@ -17,12 +17,12 @@ _MAX_KEPT = 4
 
 @dataclass(frozen=True, eq=False)
 class Target:
-    """What the checkpoint holds, and how its model reads that.
+    """What the checkpoint holds, and how its model interprets that.
 
     Attributes:
-        config: Its transformers configuration.
+        config: The transformers configuration.
         has_zero_centred_norms: Whether a norm scales by 1 + weight.
-        has_interleaved_rotary: Whether it rotates neighbouring channels, and not the two halves.
+        has_interleaved_rotary: Whether rotary embedding pairs adjacent channels, not the halves.
     """
 
     config: Any
@@ -35,7 +35,7 @@ _kept: dict[tuple[type, str, Any], Target] = {}
 
 
 def target_of(given: Any, dtype: Any) -> Target:
-    """Of a configuration or a model. Equal ones give the same object, since it is slow to make."""
+    """Returns the Target of a configuration or a model. Cached, since it is slow to make."""
     is_model = isinstance(given, transformers.PreTrainedModel)
     config = given.config if is_model else given
     if not isinstance(config, transformers.PretrainedConfig):
@@ -57,7 +57,7 @@ def target_of(given: Any, dtype: Any) -> Target:
 
 def _without_weights(model_class: Any, config: Any, dtype: Any) -> Any:
     config = copy.deepcopy(config)
-    vars(config).pop("quantization_config", None)  # Of the checkpoint that training began from.
+    vars(config).pop("quantization_config", None)  # It describes the starting checkpoint.
     if model_class is None:
         model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     if model_class is None:
@@ -71,7 +71,7 @@ def _without_weights(model_class: Any, config: Any, dtype: Any) -> Any:
 
 
 def _is_zero_centred(model: Any) -> bool:
-    """Tries its last norm with a weight of zero."""
+    """Whether the model's last norm gives a non-zero output with a weight of zero."""
     norms = [
         module
         for module in model.modules()
@@ -85,6 +85,6 @@ def _is_zero_centred(model: Any) -> bool:
 
 
 def _rotates_pairs(model: Any) -> bool:
-    """Tries the rotation that its attention uses."""
+    """Whether the model's `rotate_half` pairs adjacent channels."""
     rotate = getattr(sys.modules[type(model).__module__], "rotate_half", None)
     return rotate is not None and rotate(torch.arange(4.0)).tolist() == [-1, 0, -3, 2]

@@ -22,10 +22,10 @@ class Weight(NamedTuple):
     """A parameter or a persistent buffer, or one expert's part of one.
 
     Attributes:
-        name: Megatron's, with layers and experts numbered through the whole model.
+        name: Megatron's name, with layers and experts numbered through the whole model.
         tensor: This rank's part, under tensor parallelism.
-        module: Whose parameter or buffer it is.
-        is_copy: Whether it is the embedding again, on a later pipeline stage.
+        module: The module that owns the parameter or buffer.
+        is_copy: Whether this is a later pipeline stage's copy of the embedding.
     """
 
     name: str
@@ -40,7 +40,7 @@ class Weight(NamedTuple):
 
 
 def weights_of(stage: Stage, leave_out: Sequence[str]) -> list[Weight]:
-    """In an order that is the same on each data-parallel replica."""
+    """Lists the weights, in an order that is the same on each data-parallel replica."""
     weights: dict[str, Weight] = {}
     first_expert = stage.experts().start
     for model in stage.models:
@@ -59,7 +59,7 @@ def weights_of(stage: Stage, leave_out: Sequence[str]) -> list[Weight]:
 
 
 def _state(model: Any) -> Iterator[tuple[str, Any, Any]]:
-    """`state_dict` would also have Transformer Engine pickle its FP8 statistics."""
+    """Avoids `state_dict`, which would make Transformer Engine pickle its FP8 statistics."""
     for prefix, module in model.named_modules(remove_duplicate=False):
         for leaf, tensor in (module._parameters | module._buffers).items():
             if tensor is not None and leaf not in module._non_persistent_buffers_set:
@@ -76,7 +76,7 @@ def _with_global_expert(name: str, first: int) -> str:
 
 
 def _plain_parts(name: str, tensor: Any) -> list[tuple[str, Any]]:
-    """One for each expert if it holds several, as `weight0` and so on."""
+    """Splits a tensor of several experts into `weight0`, `weight1` and so on."""
     if _ALL_EXPERTS.search(name):
         # Transformer Engine's GroupedTensor has no memory of its own.
         flat = getattr(tensor, "rowwise_data", None)

@@ -1,4 +1,4 @@
-"""A plug-in for SGLang, which finds it by itself. docs/sglang.md is the guide."""
+"""A plug-in for SGLang, which SGLang discovers automatically. docs/sglang.md is the guide."""
 
 import json
 from collections.abc import Iterable
@@ -10,13 +10,15 @@ __all__ = ["LOAD_FORMAT", "load_weights", "request"]
 
 LOAD_FORMAT = "rdmad.sglang.load_weights"
 
-# As a load format, as a handler of /plugin_weight_update, and as the plug-in.
+# The name of the load format, of the handler of /plugin_weight_update, and of the plug-in.
 _NAME = "rdmad"
 _TENSOR = "rdmad.request"
 
 
 def request(model: str, version: int | None = None, **options: Any) -> list[tuple[str, Any]]:
-    """Returns the `named_tensors` for update_weights_from_tensor: one small tensor.
+    """Returns the `named_tensors` that make update_weights_from_tensor load a version from rdmad.
+
+    The result is one small tensor that encodes the request. Send it with `load_format=LOAD_FORMAT`.
 
     Args:
         options: As in the payload of /plugin_weight_update, such as `install`, `run` and `strict`.
@@ -32,7 +34,10 @@ def request(model: str, version: int | None = None, **options: Any) -> list[tupl
 
 
 def load_weights(model: Any, named_tensors: Iterable[tuple[str, Any]]) -> None:
-    """To name this in --custom-weight-loader turns the plug-in on, which then takes its calls."""
+    """A marker: name it in --custom-weight-loader to turn the plug-in on.
+
+    The plug-in intercepts its calls, so it runs only if SGLang has not loaded the plug-in.
+    """
     del model, named_tensors
     raise FailedPreconditionError(
         f"SGLang has not loaded rdmad's plug-in; if SGLANG_PLUGINS is set, add {_NAME} to it"
@@ -47,6 +52,6 @@ def _read_request(named_tensors: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _is_enabled(server_args: Any) -> bool:
-    """On any other server, the plug-in does nothing."""
+    """Whether this server asked for rdmad. On any other server, the plug-in does nothing."""
     loaders = server_args.custom_weight_loader or ()
     return bool(server_args.load_format == _NAME or LOAD_FORMAT in loaders)

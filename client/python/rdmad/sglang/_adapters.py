@@ -1,7 +1,8 @@
-"""Loads a LoRA adapter into SGLang, if SGLang would serve it as it was trained (WHOLE).
+"""Loads a LoRA adapter into SGLang, only if SGLang would serve it as it was trained (WHOLE).
 
-SGLang cuts each rank's slice from a factor without looking at the factor's size, passes over
-tensors that it has no place for, and stops at an adapter's first use if a slice is too small.
+The checks are needed because SGLang cuts each rank's slice from a factor without checking its size,
+ignores tensors that it has no place for, and crashes at an adapter's first use if a slice is too
+small.
 """
 
 import copy
@@ -26,7 +27,7 @@ _FIX = "push an adapter that was trained on this model, under PEFT's names"
 
 
 class _Place(NamedTuple):
-    """What a pair of factors adapts. No two pairs may have equal places."""
+    """The matrix that a pair of factors adapts. No two pairs may have the same place."""
 
     key: tuple[Any, ...]
     inputs: int
@@ -34,7 +35,7 @@ class _Place(NamedTuple):
 
 
 def load_adapter(manager: Any, ref: Any, adapter: Adapter, what: str) -> None:
-    """If this raises, call `unload_adapter`."""
+    """Checks and loads an adapter. If this raises, call `unload_adapter`."""
     layers, config = _Layers(manager), _restate_config(what, adapter.config)
     for name, tensor in adapter.tensors.items():
         layers.check_given(what, name, tensor)
@@ -52,14 +53,14 @@ def load_adapter(manager: Any, ref: Any, adapter: Adapter, what: str) -> None:
 
 
 def unload_adapter(manager: Any, ref: Any) -> None:
-    """It may be partly loaded, or not at all."""
+    """Unloads an adapter, which may be partly loaded, or not at all."""
     if ref.lora_id in manager.loras:
         manager.unload_lora_adapter(ref)
     manager.configs.pop(ref.lora_id, None)
 
 
 def _restate_config(what: str, config: dict[str, Any]) -> dict[str, Any]:
-    """SGLang scales every layer by lora_alpha / r, whatever else the configuration says."""
+    """Rewrites `config` for SGLang, which always scales every layer by lora_alpha / r."""
     for key, usual in ("rank_pattern", config["r"]), ("alpha_pattern", config["lora_alpha"]):
         if any(value != usual for value in (config.get(key) or {}).values()):
             raise InvalidArgumentError(
@@ -78,7 +79,7 @@ class _Layers:
         self._manager = manager
 
     def check_given(self, what: str, name: str, tensor: Any) -> None:
-        """Before SGLang joins the factors of fused layers, which would hide a wrong size."""
+        """Checks a tensor before SGLang joins fused layers' factors, which hides wrong sizes."""
         if _is_base_embedding(name):
             return
         factor = _FACTOR.fullmatch(name)
@@ -105,7 +106,7 @@ class _Layers:
             _check_size(what, name, tensor, place)
 
     def _list_own(self, loaded: Any) -> Iterator[tuple[str, Any]]:
-        """Leaves out the layers of other pipeline stages."""
+        """Yields the adapter's tensors, except those of other pipeline stages."""
         model = self._manager.base_model
         model = model if hasattr(model, "end_layer") else getattr(model, "model", None)
         first, end = getattr(model, "start_layer", 0), getattr(model, "end_layer", None)
@@ -131,7 +132,7 @@ class _Layers:
         return None
 
     def _find_expert(self, index: int, modules: dict[str, Any], path: Any) -> _Place | None:
-        """With no number in its path, a factor is of all the experts."""
+        """Finds an expert's place. A path with no expert number stands for all the experts."""
         count = max(getattr(layer, "num_experts", 0) for layer in (None, *modules.values()))
         _, number, leaf = path.groups()
         is_down = leaf in ("down_proj", "w2")
@@ -152,7 +153,7 @@ class _Layers:
 
 
 def _list_outputs(path: str, layer: Any) -> Iterator[tuple[str, int]]:
-    """A linear layer's path and width, and those of the checkpoint's layers that it joins."""
+    """Yields a linear layer's path and width, then those of the checkpoint layers fused in it."""
     if not hasattr(layer, "output_size"):
         return
     widths = getattr(layer, "output_sizes", None) or [layer.output_size]
@@ -170,7 +171,7 @@ def _leaf(path: str) -> str:
 
 
 def _is_base_embedding(name: str) -> bool:
-    """PEFT saves the model's own embeddings beside an adapter of them."""
+    """Whether this is one of the base embeddings that PEFT saves beside an adapter of them."""
     path = name.removesuffix(".base_layer.weight")
     return path != name and _leaf(path) in _EMBEDDINGS
 
@@ -186,7 +187,7 @@ def _check_size(what: str, name: str, tensor: Any, place: _Place) -> None:
 
 
 def _check_kept(what: str, adapter: Adapter, loaded: Any) -> None:
-    """SGLang drops the factors of embeddings that the configuration does not name."""
+    """Refuses embedding factors that SGLang dropped, as the configuration does not name them."""
     for name in adapter.tensors:
         is_embedding = _FACTOR.fullmatch(name) and not _IN_LAYER.search(name)
         if (
@@ -204,7 +205,7 @@ def _refuse_stray(what: str, name: str) -> InvalidArgumentError:
 
 
 def _rehearse(manager: Any, lora_id: str) -> None:
-    """Does what SGLang will at the adapter's first use, on buffers that have no memory."""
+    """Does what SGLang will do at the adapter's first use, but on meta buffers."""
     pool = copy.copy(manager.memory_pool)
     vars(pool).update({k: _to_meta(v) for k, v in vars(pool).items() if k.endswith("_buffer")})
     layers = manager.lora_modules, manager.embed_tokens_module, manager.lm_head_module

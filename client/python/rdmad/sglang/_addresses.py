@@ -1,4 +1,4 @@
-"""Keeps a layer's tensors where CUDA graphs will look for them, though a reload makes new ones."""
+"""Keeps a layer's tensors at the addresses that CUDA graphs recorded, across a reload."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,22 +8,22 @@ import torch
 from rdmad._errors import DataLossError
 from rdmad.sglang._layers import list_helpers
 
-_TORCHS = ("_parameters", "_buffers")  # Their entries are seen one by one.
-_DEPTH = 4  # A kernel's wrapper may have a storage object, which has the tensor.
+_TORCHS = ("_parameters", "_buffers")  # torch's own tables, whose entries are handled one by one.
+_DEPTH = 4  # How deep to look: a kernel's wrapper may hold an object that holds the tensor.
 
 
 class Addresses:
-    """Of the tensors that a module has now, and those of the objects that convert it."""
+    """Records the tensors of a module, and of the helpers that convert it, as they are now."""
 
     def __init__(self, module: Any) -> None:
         self._module = module
         self._before = [dict(table) for table in self._list_tables()]
-        # A parameter may be given other memory.
+        # Keep the memory too, because a reload may replace a parameter's `.data`.
         values = (value for table in self._before for value in table.values())
         self._memory = {id(v): v.detach() for v in values if isinstance(v, torch.Tensor)}
 
     def restore(self) -> None:
-        """Copies whatever has been replaced into the old tensors, and puts those back."""
+        """Copies each replacement tensor into the old tensor, and puts the old one back."""
         for table, before in zip(self._list_tables(), self._before, strict=False):
             for key in table.keys() & before.keys():
                 old, new = before[key], table[key]
@@ -55,7 +55,7 @@ class Addresses:
 
 
 def _find(value: Any, depth: int = _DEPTH) -> Iterator[Any]:
-    """The tensors in a tuple, a kernel's wrapper or the like. Modules have their own addresses."""
+    """Yields the tensors in a tuple, a kernel's wrapper or the like. Skips modules."""
     if isinstance(value, torch.Tensor):
         yield value
     elif depth > 0 and not isinstance(value, torch.nn.Module | type):

@@ -1,7 +1,7 @@
-"""The routes by which updates come in. This runs beside SGLang's tokenizer.
+"""The routes by which updates come in. This runs in the process of SGLang's tokenizer.
 
-SGLang's own routes take a lock that waits for every request to end. These do not: the schedulers
-stage while they generate, and then deal with the requests in flight.
+SGLang's own routes take a lock that waits for every request to end. These routes do not: the
+schedulers stage while they generate, and then deal with the requests in flight.
 """
 
 import asyncio
@@ -18,7 +18,7 @@ from rdmad.sglang._labels import LabelReader
 from rdmad.sglang._orders import Order
 
 _log = logging.getLogger("rdmad")
-_FROM_MEMORY = "__tensor__"  # What SGLang gives as the path of such an adapter.
+_FROM_MEMORY = "__tensor__"  # SGLang's path for an adapter that was loaded from tensors.
 
 
 def start_tokenizer(init: Callable[..., None], manager: Any, *args: Any, **options: Any) -> None:
@@ -32,7 +32,7 @@ def start_tokenizer(init: Callable[..., None], manager: Any, *args: Any, **optio
     )
     http_server = sys.modules.get("sglang.srt.entrypoints.http_server")
     if http_server is not None:
-        _http.call_at_start(http_server, labels.listen)  # /model_info is right before any request.
+        _http.call_at_start(http_server, labels.listen)  # So that /model_info is right at once.
     if hasattr(manager, "plugin_weight_update"):
         manager.plugin_weight_update = functools.partial(
             front.update_by_plugin, manager.plugin_weight_update
@@ -43,7 +43,7 @@ def start_tokenizer(init: Callable[..., None], manager: Any, *args: Any, **optio
 
 
 async def order(manager: Any, options: dict[str, Any]) -> None:
-    """As /plugin_weight_update, for a framework that runs SGLang's tokenizer in its own process."""
+    """Like /plugin_weight_update, for a framework that runs SGLang's tokenizer in its process."""
     if not hasattr(manager, "rdmad"):
         raise FailedPreconditionError(
             f"SGLang has not loaded rdmad's plug-in; if SGLANG_PLUGINS is set, add {_NAME} to it"
@@ -73,7 +73,7 @@ class _Front:
             return await usual(call, *rest)
 
         def read() -> dict[str, Any]:
-            # Each rank's copy holds shared memory until it is opened.
+            # Open every rank's copy, because each holds shared memory until it is opened.
             copies = list(map(MultiprocessingSerializer.deserialize, call.serialized_named_tensors))
             # On this route SGLang lets requests finish, unless they are paused.
             in_flight = "continue" if self._manager.is_pause else "finish"
@@ -84,11 +84,11 @@ class _Front:
     async def update(
         self, read: Callable[[], dict[str, Any]], field: Callable[[str], Any]
     ) -> tuple[bool, str]:
-        """Returns whether it succeeded, and a message.
+        """Runs an update. Returns whether it succeeded, and a message.
 
         Args:
-            read: Gives rdmad's options.
-            field: Gives one of SGLang's own from the call, or None.
+            read: Returns rdmad's options.
+            field: Returns one of SGLang's own fields of the call, or None.
         """
         implied: dict[str, Any] = {}
         if field("flush_cache") is False:
@@ -108,7 +108,7 @@ class _Front:
             work = self._swap_adapter(order)
         else:
             work = self._send(_orders.pack(order, weight_version=field("weight_version")))
-        # If a caller hung up and nobody waited, the next would be given this one's answer.
+        # Keep waiting if the caller hangs up, or the next caller would get this answer.
         return await asyncio.shield(self._spawn(work))
 
     def _check_takes_adapters(self) -> None:
@@ -127,7 +127,7 @@ class _Front:
         return all(reply.success for reply in replies), " | ".join(texts)
 
     async def _swap_adapter(self, order: Order) -> tuple[bool, str]:
-        """The new one has a new ID, so it shares no cached prefix with the old."""
+        """Replaces an adapter. The new one has a new ID, so it shares no cached prefix."""
         from sglang.srt.lora.lora_registry import LoRARef
 
         manager, registry = self._manager, self._manager.lora_registry
@@ -135,7 +135,7 @@ class _Front:
         async with manager.lora_update_lock:
             success, message = await self._send(_orders.pack(order, lora_id=new.lora_id))
             if success:
-                # In one step, so that no request finds the name missing.
+                # Swap atomically, so that no request finds the name missing.
                 async with registry._registry_lock.writer_lock:
                     old = registry._registry.pop(order.lora, None)
                     registry._register_adapter(new)
@@ -143,7 +143,7 @@ class _Front:
                 if old is not None:
                     self._spawn(self._unload_when_unused(old))
             else:
-                await self._unload(new)  # Some copies of the model may have it.
+                await self._unload(new)  # Some data-parallel replicas may have loaded it.
         return success, message
 
     async def _unload_when_unused(self, adapter: Any) -> None:

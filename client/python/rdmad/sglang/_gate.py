@@ -1,4 +1,4 @@
-"""Which of the messages that SGLang's scheduler receives may go to it now."""
+"""Decides which of the messages for SGLang's scheduler may be delivered now."""
 
 import enum
 import logging
@@ -19,7 +19,7 @@ _WORK = (
 )
 _GRAMMARS = ("json_schema", "regex", "ebnf", "structural_tag")
 _PAUSES = (io_struct.PauseGenerationReqInput, io_struct.ContinueGenerationReqInput)
-# By name, since not every release has them.
+# Listed by name, since not every release has these classes.
 _WHOLE_UPDATES = {"UpdateWeightFromDiskReqInput", "UpdateWeightsFromIPCReqInput"}
 _OTHER_UPDATES = {
     *_WHOLE_UPDATES,
@@ -30,9 +30,9 @@ _OTHER_UPDATES = {
 
 
 class Outcome(enum.Enum):
-    """Of one of SGLang's own updates."""
+    """The outcome of one of SGLang's own updates."""
 
-    FAILED = enum.auto()  # It may have written some weights all the same.
+    FAILED = enum.auto()  # It may still have written some weights.
     PART = enum.auto()
     WHOLE = enum.auto()
 
@@ -44,10 +44,10 @@ class Gate:
         self._held: list[Any] = []
 
     def admit(self, message: Any, *, is_draining: bool, is_unfit: bool) -> list[Any]:
-        """Returns what the scheduler should get in the message's place.
+        """Returns the messages that the scheduler should get now in place of `message`.
 
         Args:
-            is_unfit: The model must not run, so not even a pause may be lifted.
+            is_unfit: The model must not run, so even a message that ends a pause is held.
         """
         if isinstance(message, io_struct.AbortReq):
             return [*self._take_aborted(message), message]
@@ -64,7 +64,7 @@ class Gate:
         return held
 
     def _take_aborted(self, abort: Any) -> list[Any]:
-        """The scheduler will queue these, and answer them before it takes another step."""
+        """Releases the held requests that `abort` names, for the scheduler to abort at once."""
         aborted: list[Any] = []
         for message in self.release():
             if not isinstance(message, _WORK):
@@ -74,7 +74,7 @@ class Gate:
                 is_named = abort.abort_all or request.rid.startswith(abort.rid)
                 (aborted if is_named else self._held).append(request)
         for request in aborted:
-            for key in _GRAMMARS:  # One that waits for its grammar would be given a step.
+            for key in _GRAMMARS:  # A request that waits for its grammar would be given a step.
                 setattr(request.sampling_params, key, None)
         return aborted
 
@@ -82,12 +82,12 @@ class Gate:
 class Sessions:
     """Opens SGLang's update session only once an update that is not rdmad's needs it.
 
-    Its beginning unpacks weights and its end packs them. With no load between them, as when rdmad
-    only stages or refuses, they would be packed twice.
+    Beginning a session unpacks weights, and ending it packs them. With no load in between, as when
+    rdmad only stages or refuses, the weights would be packed twice.
 
     Args:
         on_other_update: Called when another route may have written the target's weights.
-        refusal: If given, other routes may not write those, and this says why.
+        refusal: If not empty, other routes may not write the target's weights, for this reason.
     """
 
     def __init__(

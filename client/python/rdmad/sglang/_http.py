@@ -18,17 +18,17 @@ class _PluginLoader:
 
 
 def share_with_workers(write: Callable[..., Any], ports: Any, args: Any, info: Any) -> Any:
-    """Before 1.0, an HTTP worker in a process of its own would load no plug-in."""
+    """Makes HTTP workers load plug-ins. Before SGLang 1.0, a worker process would load none."""
     return write(ports, args, {**info, _NAME: _PluginLoader()} if _is_enabled(args) else info)
 
 
 def is_running(http_server: Any) -> bool:
-    """A worker makes its `TokenizerManager` as it starts to serve. A lone server does so before."""
+    """Whether the app has started. Only a worker's has, when it makes its `TokenizerManager`."""
     return http_server.app.middleware_stack is not None
 
 
 def call_at_start(http_server: Any, action: Callable[[], None]) -> None:
-    """On the server's event loop."""
+    """Calls `action` on the server's event loop, now or when the server starts."""
     if is_running(http_server):
         action()
         return
@@ -45,7 +45,7 @@ def call_at_start(http_server: Any, action: Callable[[], None]) -> None:
 
 
 def watch_relabelling(http_server: Any, note: Callable[[Any], None]) -> None:
-    """Before 1.0, /update_weight_version tells no scheduler."""
+    """Passes /update_weight_version's calls to `note`. Before 1.0, it tells no scheduler."""
     routes = http_server.app.routes
     (route,) = (each for each in routes if getattr(each, "path", "") == "/update_weight_version")
 
@@ -58,7 +58,10 @@ def watch_relabelling(http_server: Any, note: Callable[[Any], None]) -> None:
 
 
 def add_update_route(http_server: Any, update: Callable[..., Awaitable[tuple[bool, str]]]) -> None:
-    """Releases before 1.0 lack it. Their workers check no key, so those must not have it."""
+    """Adds /plugin_weight_update, which releases before 1.0 lack.
+
+    Their HTTP workers check no API key, so a worker does not get the route.
+    """
     if is_running(http_server):
         return
 
@@ -69,5 +72,6 @@ def add_update_route(http_server: Any, update: Callable[..., Awaitable[tuple[boo
         reply = {"success": success, "message": message}
         return http_server.ORJSONResponse(reply, status_code=200 if success else 400)
 
-    guard = http_server.auth_level(http_server.AuthLevel.ADMIN_FORCE)  # As in those that have it.
+    # As in releases that have the route.
+    guard = http_server.auth_level(http_server.AuthLevel.ADMIN_FORCE)
     http_server.app.post("/plugin_weight_update")(guard(handle))

@@ -1,4 +1,4 @@
-"""The things that a replica fetches while it generates, and then switches to."""
+"""Jobs: the things that a replica fetches while it generates, and then switches to."""
 
 import abc
 import concurrent.futures
@@ -22,7 +22,7 @@ class Job(abc.ABC):
     """The ranks make each call together, and it fails on all of them or on none.
 
     Attributes:
-        writes_weights: Whether the requests in flight, and the caches, would notice the switch.
+        writes_weights: Whether the switch affects the requests in flight, and the caches.
     """
 
     writes_weights = True
@@ -32,15 +32,15 @@ class Job(abc.ABC):
 
     @abc.abstractmethod
     def advance(self) -> State:
-        """Waits for no transfer. CURRENT means that the job is over, with no switch."""
+        """Advances staging, without waiting. CURRENT means that the job is over, with no switch."""
 
     @abc.abstractmethod
     def switch(self) -> int | None:
-        """Returns the version, or None if it has failed and has said why."""
+        """Installs, and returns the version. Returns None after a failure that it has logged."""
 
     @abc.abstractmethod
     def end(self) -> None:
-        """Lets go of what it has staged and no longer needs."""
+        """Releases what the job has staged and no longer needs."""
 
 
 class Update(Job):
@@ -86,7 +86,7 @@ class AdapterLoad(Job):
     def __init__(self, updater: Updater, manager: Any, order: Order, lora_id: str) -> None:
         super().__init__(order)
         self._updater, self._manager = updater, manager
-        # Requests name it by its ID here. Its name only has to differ from the old one's.
+        # Here requests refer to it by ID. Its name only has to differ from the old adapter's.
         name = f"{order.lora}@{lora_id}"
         self._ref = LoRARef(lora_id=lora_id, lora_name=name, lora_path=name, pinned=False)
         self._lease = contextlib.ExitStack()
@@ -106,7 +106,7 @@ class AdapterLoad(Job):
         except Exception:
             unload_adapter(self._manager, self._ref)
             raise
-        self._lease.close()  # This lists the rank with that version.
+        self._lease.close()  # This lists the rank as serving the version.
         return int(served.version)
 
     def end(self) -> None:

@@ -1,4 +1,4 @@
-"""Refuses new KV scales, where CUDA graphs have recorded the old ones as numbers (WHOLE)."""
+"""Refuses new KV scales if CUDA graphs have recorded the old ones as constants (WHOLE)."""
 
 from collections.abc import Callable, Collection
 from typing import Any
@@ -30,7 +30,7 @@ _IN_CHECKPOINTS = (
 
 
 class KvScales:
-    """Of a serving model's attention layers."""
+    """The KV-cache scales of a serving model's attention layers."""
 
     def __init__(self, runner: Any, layers: list[Any]) -> None:
         self._runner = runner
@@ -43,7 +43,7 @@ class KvScales:
         return has_graphs and bool(self._layers)
 
     def check(self, what: str) -> None:
-        """Of those that the layers have now."""
+        """Raises if the layers' scales now differ from those that CUDA graphs recorded."""
         if self.are_recorded and self._list_numbers() != self._recorded:
             raise InvalidArgumentError(
                 f"{what} has other KV scales than the server's CUDA graphs have recorded; keep "
@@ -51,7 +51,7 @@ class KvScales:
             )
 
     def unset(self, written: Collection[Any]) -> None:
-        """Before a load, since SGLang copies a lone `kv_scale` only to an unset `v_scale`."""
+        """Call before a load, since SGLang copies a lone `kv_scale` only to an unset `v_scale`."""
         for layer in set(self._layers).intersection(written):
             layer.v_scale.data.fill_(-1)
 
@@ -76,7 +76,7 @@ class KvScales:
 
 
 class ScaleCheckingUpdater(Updater):
-    """Tries a version's KV scales once it is staged, and so before any request is disturbed."""
+    """Checks a version's KV scales once it is staged, before any request is disturbed."""
 
     _checked: Pending | None = None
 

@@ -1,8 +1,9 @@
-"""Gives each answer the `weight_version` of the weights that made it (CURRENT).
+"""Labels each answer with the `weight_version` of the weights that made it (CURRENT).
 
-SGLang's front end has one label, which it puts on an output as that leaves: 0.5.12 on all of them,
-and 1.0.1 on embeddings and on a stream's chunks. By then the scheduler may have switched, and each
-copy of the model switches on its own. So a scheduler stamps its outputs, for the front end to read.
+SGLang's front end keeps one label, and puts it on outputs as they leave. Release 0.5.12 does that
+for all outputs, and 1.0.1 for embeddings and streamed chunks. By then the scheduler may have
+switched versions, and each data-parallel replica switches on its own. So each scheduler stamps its
+outputs, and the front end reads the stamps.
 """
 
 import contextlib
@@ -14,17 +15,17 @@ from sglang.srt.managers import io_struct
 
 from rdmad.sglang._scheduler import Scheduler
 
-_UNKNOWN = "default"  # SGLang's own word.
-_LISTEN = "rdmad.listen"  # As a new label: the sender is a front end that reads stamps.
+_UNKNOWN = "default"  # SGLang's own default label.
+_LISTEN = "rdmad.listen"  # A special label, by which a front end asks for stamps.
 _STAMP = "rdmad.weight_version="
 _shown: contextvars.ContextVar[str | None] = contextvars.ContextVar("shown", default=None)
-# Before 1.0 a field needs no wrapping.
+# Before SGLang 1.0, a field needs no wrapping.
 _wrap = getattr(io_struct, "wrap_as_pickle", lambda value: value)
 _unwrap = getattr(io_struct, "unwrap_from_pickle", lambda value: value)
 
 
 class Labeller:
-    """A scheduler's half. It sends nothing to a front end that has not asked."""
+    """The scheduler's side. It sends nothing to a front end that has not asked for stamps."""
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
@@ -48,7 +49,7 @@ class Labeller:
         self._set(label, is_from_rdmad=True)
 
     def note_other_update(self, label: str | None) -> None:
-        """SGLang would keep the last label, which is no longer true if rdmad gave it."""
+        """Relabels after another route's update. SGLang would keep rdmad's stale label."""
         if label is not None or self._is_from_rdmad:
             self._set(_UNKNOWN if label is None else label, is_from_rdmad=False)
 
@@ -63,7 +64,7 @@ class Labeller:
             self._scheduler.answer(listener, news)
 
     def _stamp(self, output: Any) -> None:
-        """It is a key, since 0.5.12 mangles the values as it splits a batch among front ends."""
+        """Puts the label in a key, since 0.5.12 mangles values when it splits a batch."""
         if not self._listeners:
             return
         stamp = _STAMP + self._scheduler.weight_version
@@ -75,7 +76,7 @@ class Labeller:
 
 
 class LabelReader:
-    """A front end's half. It wraps methods of SGLang's `TokenizerManager`."""
+    """The front end's side. It wraps methods of SGLang's `TokenizerManager`."""
 
     def __init__(self, manager: Any) -> None:
         self._manager = manager
@@ -93,7 +94,7 @@ class LabelReader:
             )
 
     def listen(self) -> None:
-        """Call it on the event loop. SGLang does, before it sends any request."""
+        """Asks for stamps. Call it on the event loop, as SGLang does before any request."""
         is_first = self._manager.event_loop is None
         self._start()
         if is_first:
@@ -117,7 +118,7 @@ class LabelReader:
             await self._handle_output(output)
 
     def _read_abort(self, abort: Any) -> None:
-        """The answer to a request that is aborted as it waits has the tokens that came before."""
+        """Labels the answer to an aborted request with the version that made its earlier tokens."""
         state = self._manager.rid_to_state.get(abort.rid)
         with self._showing(getattr(state, "rdmad_label", None)):
             self._handle_abort(abort)

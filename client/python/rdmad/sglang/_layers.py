@@ -1,7 +1,7 @@
-"""Loads a layer again, after SGLang has converted its weights for a kernel.
+"""Reloads a layer after SGLang has converted its weights for a kernel.
 
-A conversion may replace parameters, transpose them, or pack them in place. SGLang can undo few of
-those. So each layer is noted as it was built, and is put back in that state for its loader.
+A conversion may replace parameters, transpose them, or pack them in place, and SGLang can undo few
+of those. So each layer is recorded as it was built, and is put back in that state for its loader.
 """
 
 import contextlib
@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-_FEW = 2**16  # Tensors of this many elements may be scales, whose first values have a meaning.
+_FEW = 2**16  # Tensors of up to this many elements may be scales, whose initial values matter.
 _TABLES = ("_parameters", "_buffers")
 
 
 def list_helpers(module: Any) -> list[Any]:
-    """The objects that convert a module's weights. They may keep flags and tensors of their own."""
+    """Returns the objects that convert a module's weights. They may keep flags and tensors."""
     found = [module]
     for owner in found:
         for key in ("quant_method", "scheme", "kernel"):
@@ -31,7 +31,7 @@ def _layout(tensor: Any) -> tuple[Any, ...]:
 
 
 def _like(parameter: Any, data: Any) -> Any:
-    """With the same class, and so with the same loader."""
+    """Returns a parameter like `parameter`, with the same class and loader, that holds `data`."""
     made = torch.Tensor._make_subclass(type(parameter), data)
     for key, value in vars(parameter).items():
         is_own_method = getattr(value, "__self__", None) is parameter
@@ -58,7 +58,7 @@ class _BuiltSlot:
         return _has_new_marks(vars(self.twin), vars(live))
 
     def within(self, live: Any) -> Any | None:
-        """The slot, on its first memory, if the converted tensor is still there."""
+        """Returns the slot as built, on its original memory, or None if `live` has left that."""
         twin, memory = self.twin, None if live is None else live.untyped_storage()
         size_bytes = self._offset * twin.itemsize + twin.untyped_storage().nbytes()
         if memory is None or memory is not self._memory() or memory.nbytes() < size_bytes:
@@ -67,7 +67,7 @@ class _BuiltSlot:
         return _like(twin, data.set_(memory, self._offset, twin.shape, twin.stride()))
 
     def renew(self, live: Any, device: Any) -> Any:
-        """As it was built. If it needs new memory, that is on `device`, or nowhere."""
+        """Returns the slot as it was built. New memory goes on `device`, or on meta for None."""
         if self.is_still(live):
             return _like(self.twin, live.data)
         if device is None:
@@ -98,17 +98,17 @@ class BuiltLayer:
         return any(id(live) in tensor_ids for _, _, live in self._pair_slots())
 
     def is_converted(self) -> bool:
-        """Whether its loader could not fill it now."""
+        """Whether its slots have changed so that its loader could not fill them now."""
         return not all(slot.is_still(live) for _, slot, live in self._pair_slots())
 
     def is_marked(self) -> bool:
-        """Whether it may have a note that says "packed already", which would outlive a load."""
+        """Whether a flag has changed, such as "packed already", which would outlive a load."""
         slots = (slot.is_marked(live) for _, slot, live in self._pair_slots() if live is not None)
         helpers = (_has_new_marks(flags, vars(helper)) for helper, flags in self._helpers)
         return _has_new_marks(self._plain, vars(self.module)) or any(slots) or any(helpers)
 
     def destinations(self) -> dict[str, Any]:
-        """Its slots as they were built, where they still have memory."""
+        """Returns its slots as they were built, where they still have their memory."""
         found = {key: slot.within(live) for (_, key), slot, live in self._pair_slots()}
         return {key: tensor for key, tensor in found.items() if tensor is not None}
 
@@ -117,10 +117,12 @@ class BuiltLayer:
 
     @contextlib.contextmanager
     def unconverted(self, device: Any | None) -> Iterator[None]:
-        """Afterwards the module has its tensors back, and any numbers that have been set.
+        """Puts the module in its built state, for the block.
+
+        Afterwards the module has its serving tensors back, and keeps any floats that the block set.
 
         Args:
-            device: For the slots that need new memory. With None, converted ones are meta tensors.
+            device: For the slots that need new memory. With None, converted slots are meta tensors.
         """
         state = vars(self.module)
         serving = dict(state)
@@ -129,7 +131,7 @@ class BuiltLayer:
             tables[table][key] = slot.renew(live, device)
         for table in _TABLES:
             tables[table] |= dict.fromkeys(serving[table].keys() - tables[table].keys())
-        # A conversion may note that it is done, or keep what it has derived.
+        # Drop what conversions added: flags that say "done", and derived values.
         for key in [key for key in state.keys() - self._keys if not callable(state[key])]:
             del state[key]
         state |= self._plain | tables
@@ -155,7 +157,7 @@ def _flags_of(state: dict[str, Any]) -> dict[str, bool]:
 
 
 def _replace_flags(owner: Any, flags: dict[str, bool]) -> dict[str, bool]:
-    """Returns those that it had."""
+    """Replaces the owner's flags, and returns the old ones."""
     old = _flags_of(vars(owner))
     for key in old:
         del vars(owner)[key]

@@ -1,4 +1,4 @@
-"""How SGLang's models are first loaded: with --load-format rdmad, or watched as it loads files."""
+"""A model's first load: from rdmad with --load-format rdmad, or else observed as it reads files."""
 
 import contextvars
 import dataclasses
@@ -58,12 +58,12 @@ def watch_build(build: Callable[..., Any], *args: Any, **options: Any) -> Any:
 
 
 def list_groups() -> list[Any]:
-    """The ranks of a stage, and then the stages."""
+    """Returns the process groups of a stage's ranks, and then of the pipeline stages."""
     return [parallel_state.get_tp_group().cpu_group, parallel_state.get_pp_group().cpu_group]
 
 
 class Loader(DefaultModelLoader):
-    """It reads files where it does not start a model, as for /update_weights_from_disk."""
+    """Loads from rdmad at start-up. Later loads, such as /update_weights_from_disk, read files."""
 
     def __init__(self, config: Any) -> None:
         self._options = parse(StartUp, config.model_loader_extra_config or {})

@@ -19,11 +19,11 @@ from rdmad.sglang._kv_scales import KvScales
 from rdmad.sglang._layers import BuiltLayer
 
 _is_loading = contextvars.ContextVar("is_loading", default=False)
-# These have one tensor that a kernel may want packed, so the others can be left as they are.
+# These methods pack at most one tensor, so a layer's other tensors survive a partial update.
 _SEPARABLE = ("UnquantizedLinearMethod", "UnquantizedEmbeddingMethod")
 _KV_SCHEMES = ("kv_cache_scheme", "kv_cache_quant_algo")
 _SCALARS = 64
-# SGLang holds these in fp32. Other families publish the same names in fp32, so each is listed.
+# Slots that SGLang widens to fp32. Listed by family, since other families publish them in fp32.
 _WIDENED = {
     "deepseek_v4": (".compressor.norm.weight",),
     **dict.fromkeys(("glm4_moe", "glm4_moe_lite", "glm4v_moe"), (".mlp.gate.weight",)),
@@ -34,7 +34,7 @@ _SHARED_WITH_TARGET = ("embed_tokens.weight", "lm_head.weight")
 
 
 def should_use_threads(usual: Callable[[Any], bool], weight: Any) -> bool:
-    """A rehearsal cannot see, or stop, what a loader writes on other threads."""
+    """Turns off threaded loading: a rehearsal cannot see or stop writes on other threads."""
     return not _is_loading.get() and usual(weight)
 
 
@@ -45,7 +45,7 @@ class NewModel(Engine):
         super().__init__(model, *groups)
         self.folder = find_folder(config.model_path, config.revision)
         self._config = config
-        # Loaders end by deriving tensors, such as MLA's w_kc. That is put off until all is written.
+        # Loaders end by deriving tensors, such as MLA's w_kc. We defer that until all is written.
         self._derivers = [m for m in model.modules() if hasattr(type(m), "post_load_weights")]
         self._derivations: dict[Any, Callable[[], None]] = {}
 
@@ -60,7 +60,7 @@ class NewModel(Engine):
             self.model.load_weights(weights)
 
     def layout(self) -> Hashable:
-        """The loader puts each expert wherever the load balancer has it now."""
+        """Returns the experts' placement, since the loader follows the load balancer."""
         experts = get_global_expert_location_metadata()
         return None if experts is None else bytes(experts.physical_to_logical_map_cpu.numpy())
 
@@ -110,14 +110,14 @@ class NewModel(Engine):
             _is_loading.reset(token)
             for module in self._derivers:
                 del module.post_load_weights
-                # Such as a q_a_proj that waits for its kv_a_proj_with_mqa.
+                # Drop halves of fused weights, such as a q_a_proj that waits for its partner.
                 getattr(module, "discard_pending_weight_halves", list)()
 
     def _put_off(self, module: Any, *args: Any, **options: Any) -> None:
         derive = type(module).post_load_weights
         call = inspect.signature(derive).bind(module, *args, **options)
         if call.signature.parameters.get("weight_names"):
-            call.arguments["weight_names"] = None  # All layers, since some bypass the loader.
+            call.arguments["weight_names"] = None  # All layers: some bypass the loader.
         self._derivations[module] = functools.partial(derive, *call.args, **call.kwargs)
 
     def _derive(self) -> None:
@@ -127,11 +127,11 @@ class NewModel(Engine):
 
 
 class ServingModel(NewModel):
-    """The model of a `ModelRunner`. Each tensor of it stays at its address.
+    """The model of a `ModelRunner`. Each of its tensors keeps its address.
 
     Args:
         refuse: Raises if no model of this rank can be written now.
-        target: Of a draft.
+        target: For a draft, the target model.
     """
 
     def __init__(
@@ -164,7 +164,7 @@ class ServingModel(NewModel):
         self._changed |= self._converted
         self._written: Collection[Any] = self._layers
         self._kv_scales = KvScales(runner, self._layers)
-        # No version may fill these, as with KV scales that the checkpoint lacks.
+        # Save small parameters for `revive`. No version may have them, as with default KV scales.
         small = (p for p in self.model.parameters() if p.numel() <= _SCALARS and not p.is_meta)
         self._constants = [(p, p.detach().to("cpu", copy=True)) for p in small if id(p) not in ids]
 
@@ -173,12 +173,12 @@ class ServingModel(NewModel):
         return self._kv_scales.are_recorded
 
     def try_kv_scales(self, what: str, scales: dict[str, Any]) -> None:
-        """Raises if CUDA graphs would outlive them. Only the loader knows whose each one is."""
+        """Raises if `scales` differ from the CUDA graphs'. Only the loader can place each scale."""
         with torch.no_grad(), self._scope(), self._unwrapped(), self._loading():
             self._kv_scales.try_out(what, lambda: self.load(scales.items()))
 
     def revive(self) -> None:
-        """After a sleep that has lost the weights, and before any version is loaded."""
+        """Restores small parameters after a sleep has lost the weights, before a version loads."""
         for parameter, values in self._constants:
             parameter.data.copy_(values)
 
@@ -193,7 +193,7 @@ class ServingModel(NewModel):
         return self._borrowed
 
     def cannot_keep(self, unfilled: list[str], touched: Collection[str]) -> list[str]:
-        """This also notes which layers to convert, since the others would be packed twice."""
+        """Also records which layers to convert, because the others would be packed twice."""
         paths = {name.rpartition(".")[0] for name in touched if name not in self._borrowed}
         self._written = [module for module in self._layers if self._paths[module] in paths]
         if self._converted:
@@ -251,13 +251,13 @@ class ServingModel(NewModel):
             for old in addresses.values():
                 old.restore()
             refresh_copies(self.model)
-        self._kv_scales.check("it")  # A checkpoint may have them under yet other names.
+        self._kv_scales.check("it")  # A checkpoint may have scales under names that we missed.
 
     def _scope(self) -> Any:
         return getattr(self._runner, "weight_update_scope", contextlib.nullcontext)()
 
     def _find_room(self, device: Any) -> Any:
-        """For the weights as the checkpoint has them, where a conversion has let that memory go."""
+        """Returns the device for unconverted weights whose memory a conversion has freed."""
         if device.type != "cuda" or not self._converted:
             return device
         needed_bytes = sum(layer.new_bytes() for layer in self._converted.values())
@@ -266,7 +266,7 @@ class ServingModel(NewModel):
 
     @contextlib.contextmanager
     def _unwrapped(self) -> Iterator[None]:
-        """With --enable-lora, layers are wrapped, and their slots have other names."""
+        """Removes the wrappers of --enable-lora for the block, since they rename the slots."""
         wrappers = [] if self._is_unwrapped else self._wrappers
         was_unwrapped, self._is_unwrapped = self._is_unwrapped, True
         for parent, key, wrapper in wrappers:
@@ -280,7 +280,7 @@ class ServingModel(NewModel):
 
 
 def list_layers(model: Any) -> list[Any]:
-    """The modules whose weights SGLang may convert."""
+    """Returns the modules whose weights SGLang may convert."""
     return [m for m in model.modules() if getattr(m, "quant_method", None) is not None]
 
 
@@ -291,7 +291,7 @@ def _convert(module: Any, device: Any) -> None:
 
 @contextlib.contextmanager
 def _default_dtype(dtype: Any) -> Iterator[None]:
-    """Before 1.0, SGLang's own would leave it set after an error."""
+    """Sets the default dtype. Before 1.0, SGLang's own helper leaves it set after an error."""
     usual = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
     try:

@@ -1,4 +1,4 @@
-"""What a server is told to load, on its way from the tokenizer's process to the schedulers."""
+"""Orders: requests to load a version, sent from the tokenizer's process to the schedulers."""
 
 import dataclasses
 import json
@@ -30,7 +30,7 @@ class Order(Request):
 
 
 def pack(order: Order, *, weight_version: str | None = None, lora_id: str | None = None) -> Any:
-    """As a message that every release passes to all of its ranks, and expects an answer to."""
+    """Wraps an order in a message that every release sends to all ranks, and awaits a reply to."""
     from sglang.srt.managers.io_struct import UpdateWeightsFromTensorReqInput
 
     return UpdateWeightsFromTensorReqInput(

@@ -44,7 +44,7 @@ def _process_messages(process: Callable[..., None], scheduler: Any, messages: li
 
 
 def _sleep_unless_busy(sleep: Callable[..., None], scheduler: Any) -> None:
-    """With --sleep-on-idle, each step of an update would wait a second for the next."""
+    """Skips the sleep of --sleep-on-idle during an update, where it costs a second a step."""
     replica = getattr(scheduler, "rdmad", None)
     if replica is None or not replica.is_busy:
         sleep(scheduler)

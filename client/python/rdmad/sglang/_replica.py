@@ -1,7 +1,7 @@
 """One rank's part in keeping a server on the right weights.
 
 SGLang's ranks stay in step by handling the same messages before the same step. So the first rank
-decides what comes next, and adds a `_Step` to its messages. An idle replica does not confer at all.
+decides what comes next, and adds a `_Step` to the messages. An idle replica runs no collective.
 """
 
 import collections
@@ -33,10 +33,10 @@ _RETRY_SECONDS = 5.0
 
 class _Step(enum.Enum):
     OBEY = enum.auto()  # Start on the oldest order.
-    FOLLOW = enum.auto()  # Start on what the follower has heard of.
+    FOLLOW = enum.auto()  # Start on the version that the follower has heard of.
     POLL = enum.auto()
     DRAIN = enum.auto()  # Hold new requests back.
-    SWITCH = enum.auto()  # If the requests in flight allow it.
+    SWITCH = enum.auto()  # Switch, if the requests in flight allow it.
     GIVE_UP = enum.auto()
     END = enum.auto()  # Let new requests in.
 
@@ -46,11 +46,11 @@ class _Phase(enum.Enum):
     STAGING = enum.auto()
     STAGED = enum.auto()
     DRAINING = enum.auto()
-    OVER = enum.auto()  # Later pipeline stages may not know that yet.
+    OVER = enum.auto()  # The job has finished here, though perhaps not yet on later stages.
 
 
 class Replica:
-    """Made on all ranks together, once the scheduler has its models."""
+    """All ranks create this together, once the scheduler has its models."""
 
     def __init__(self, inner: Any) -> None:
         self._scheduler = scheduler = Scheduler(inner)
@@ -58,7 +58,7 @@ class Replica:
         self._groups = _loader.list_groups()
         self._updater = make_updater(scheduler, self._groups[:1], target, drafts)
         self._runner, self._follower = target.runner, None
-        self._refusal = ""  # Of any update of the target.
+        self._refusal = ""  # If not empty, why updates of the target are refused.
         if target.options is not None and target.options.follow:
             self._follower = make_follower(scheduler, self._updater, target.options)
             self._refusal = f"this server follows model {target.options.model!r}, so push to that"
@@ -67,9 +67,9 @@ class Replica:
         self._orders: collections.deque[Any] = collections.deque()
         self._phase = _Phase.IDLE
         self._job: Job | None = None
-        self._order: Any = None  # The job's, until it is answered.
+        self._order: Any = None  # The message that started the job, until it is answered.
         self._next_poll = self._deadline = 0.0
-        self._countdown: int | None = None  # The scheduler's steps until the stages confer.
+        self._countdown: int | None = None  # Scheduler steps until the stages switch together.
         self._is_draining = self._has_retracted = False
         self._has_slept = self._has_lost_weights = self._has_broken_off = False
         if scheduler.is_leader:
@@ -107,7 +107,7 @@ class Replica:
             process(held)
 
     def _is_spare_unload(self, message: Any) -> bool:
-        """Of an adapter that this copy has refused. Before 1.0, the message would stop it."""
+        """Whether this unloads an adapter that we never loaded, which crashes SGLang before 1.0."""
         is_unload = isinstance(message, UnloadLoRAAdapterReqInput)
         return is_unload and message.lora_id not in self._runner.lora_manager.lora_refs
 
@@ -117,7 +117,7 @@ class Replica:
     @property
     def _is_unfit(self) -> bool:
         """Whether the model must not run (WHOLE, CURRENT)."""
-        if self._follower is None:  # After a sleep its trainer sees to it, perhaps not by rdmad.
+        if self._follower is None:  # After a sleep, the trainer reloads it, perhaps not by rdmad.
             return self._has_broken_off
         return self._has_slept or not self._updater.is_whole
 
@@ -128,7 +128,7 @@ class Replica:
             if scheduler.sleep_loses_weights and not self._has_lost_weights:
                 self._has_lost_weights = True
                 self._updater.discard()
-                if self._follower is None:  # It may generate with whatever it wakes to.
+                if self._follower is None:  # It may generate with whatever weights it wakes with.
                     self._labeller.note_other_update(None)
         elif self._has_lost_weights:
             self._has_lost_weights = False
@@ -144,10 +144,10 @@ class Replica:
         is_mended = outcome is Outcome.WHOLE or not (has_failed or self._has_broken_off)
         if is_mended or self._updater.is_whole:
             self._has_broken_off = False
-            self._updater.forget()  # It must not be listed with, or go back to, its last version.
+            self._updater.forget()  # It must not report, or restore, its last rdmad version.
 
     def _lead(self) -> list[_Step]:
-        """Only the first rank runs this."""
+        """Decides the next step. Only the first rank runs this."""
         phase, scheduler, now = self._phase, self._scheduler, time.monotonic()
         if phase is _Phase.IDLE:
             if self._orders:
@@ -165,7 +165,7 @@ class Replica:
             return [_Step.POLL] if now >= self._next_poll else []
         if phase is _Phase.STAGED:
             return [_Step.DRAIN]
-        # Stages can wait for each other only when no batch is on its way through them.
+        # Stages can wait for each other only when no batch is in the pipeline.
         may_confer = scheduler.stages == 1 or scheduler.is_idle(ignore_waiting=scheduler.is_paused)
         return [_Step.SWITCH] if may_confer else []
 
@@ -179,7 +179,7 @@ class Replica:
         elif step is _Step.DRAIN:
             self._drain()
         elif step is _Step.SWITCH:
-            # A stage passes messages on after it has handled them, so each waits for the last.
+            # Each stage gets a message one step after the stage before, so count down to the last.
             self._countdown = self._scheduler.stages - self._scheduler.stage
             self._count_down()
         elif step is _Step.GIVE_UP:
@@ -189,7 +189,8 @@ class Replica:
                 self._job.end()
             if isinstance(self._job, Following) and not self._scheduler.is_asleep:
                 if self._has_slept:
-                    self._updater.restore()  # If the newest has failed, the last beats none.
+                    # If the newest has failed, the last version beats none.
+                    self._updater.restore()
                 self._has_slept = False
             self._phase, self._job, self._order = _Phase.IDLE, None, None
             self._is_draining = self._has_retracted = False
@@ -201,7 +202,7 @@ class Replica:
                 self._switch()
 
     def _attempt(self, action: Callable[[], None]) -> None:
-        """A later stage's failure comes up again when the stages confer."""
+        """Runs `action`. A later stage's failure is reported again when the stages switch."""
         try:
             action()
         except Exception as error:
@@ -214,7 +215,7 @@ class Replica:
         else:
             self._job = self._make_job(*_orders.unpack(self._order))
         self._next_poll = time.monotonic() + _RETRY_SECONDS
-        if self._job.writes_weights:  # A store can be attached at any time.
+        if self._job.writes_weights:  # Check each time: a cache store can be attached later.
             self._scheduler.refuse_stale_caches(self._job.request)
         timeout = self._job.request.timeout
         self._deadline = math.inf if timeout is None else time.monotonic() + timeout
@@ -300,9 +301,9 @@ class Replica:
             return True
         if request.in_flight != "continue" and not self._is_unfit:
             return everywhere(scheduler.is_idle(ignore_waiting=False))
-        if request.keep_caches or request.draft:  # The target checks what a stale draft proposes.
+        if request.keep_caches or request.draft:  # A stale draft is safe: the target checks it.
             return True
-        # Once only: if that is not enough, they finish.
+        # Retract only once. If that is not enough, the requests run to their end.
         if not self._has_retracted and everywhere(scheduler.can_retract):
             self._has_retracted = True
             scheduler.retract()

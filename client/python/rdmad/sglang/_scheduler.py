@@ -1,4 +1,4 @@
-"""What rdmad needs of SGLang's scheduler, whose releases keep those things in different places."""
+"""The parts of SGLang's scheduler that rdmad uses, which differ between its releases."""
 
 import contextlib
 import importlib
@@ -16,7 +16,7 @@ _OUTSIDE_CACHES = ("enable_hicache_storage", "enable_unified_cache_external_link
 
 
 class _Tap:
-    """Stands where SGLang lets a filter see the first rank's messages, before the others do."""
+    """Adds messages through SGLang's input blocker, before the first rank broadcasts them."""
 
     def __init__(self, inner: Any, add: Callable[[], list[Any]]) -> None:
         self._inner, self._add = inner, add
@@ -27,10 +27,10 @@ class _Tap:
 
 
 class Scheduler:
-    """Of one rank.
+    """One rank's scheduler.
 
     Attributes:
-        sessions: Has the methods that begin and end an update, in the releases that need them.
+        sessions: Has the methods that begin and end an update. None in releases without them.
     """
 
     def __init__(self, inner: Any) -> None:
@@ -41,7 +41,7 @@ class Scheduler:
 
     @property
     def replica_index(self) -> int | None:
-        """Among the whole models that one server runs, if there are several."""
+        """This replica's index among the server's data-parallel replicas, or None."""
         if self.sessions is None:
             return None if self.args.enable_dp_attention else self._inner.dp_rank
         parallel = _runtime().get_parallel()
@@ -68,7 +68,7 @@ class Scheduler:
 
     @property
     def can_retract(self) -> bool:
-        """A prompt that is partly read would be lost, and so would KV that another server made."""
+        """False if retracting would lose a half-prefilled prompt, or another server's KV."""
         return self._inner.chunked_req is None and self.args.disaggregation_mode == "null"
 
     def refuse_update(self, runner: Any) -> None:
@@ -92,7 +92,7 @@ class Scheduler:
             raise FailedPreconditionError(why)
 
     def refuse_stale_caches(self, request: Request) -> None:
-        """Other servers, on other versions, may share such a store, so clearing it would not do."""
+        """Refuses an external KV store. Clearing it is not enough: other servers may share it."""
         has_store = any(getattr(self._inner, flag, False) for flag in _OUTSIDE_CACHES)
         if (has_store or self.args.enable_lmcache) and not (request.keep_caches or request.draft):
             raise FailedPreconditionError(
@@ -101,12 +101,12 @@ class Scheduler:
             )
 
     def tap(self, add: Callable[[], list[Any]]) -> None:
-        """Before each step, `add` gives messages that every rank gets at that step."""
+        """Calls `add` before each step, for messages that every rank gets at that step."""
         receiver = getattr(self._inner, "request_receiver", self._inner)
         object.__setattr__(receiver, "input_blocker", _Tap(receiver.input_blocker, add))
 
     def watch(self, note: Callable[[Any, Any], None]) -> None:
-        """Has `note` called with each message that the scheduler has handled, and its reply."""
+        """Calls `note` with each message that the scheduler has handled, and its reply."""
         dispatch = self._inner._request_dispatcher
 
         def dispatch_and_note(message: Any) -> Any:
@@ -116,7 +116,7 @@ class Scheduler:
         self._inner._request_dispatcher = dispatch_and_note
 
     def watch_outputs(self, note: Callable[[Any], None]) -> None:
-        """Has `note` called with each batch of answers, before that is sent."""
+        """Calls `note` with each batch of outputs, before it is sent."""
         sender = getattr(self._inner, "ipc_channels", self._inner).send_to_detokenizer
         send = sender.send_output
 
@@ -127,7 +127,7 @@ class Scheduler:
         sender.send_output = note_and_send
 
     def after_last_step(self, action: Callable[[], None]) -> None:
-        """SGLang may handle a step's tokens only once it has launched the next step."""
+        """Calls `action` once the last step's tokens are handled, which may be a step later."""
         inner = self._inner
         if not (getattr(inner, "inflight_steps", None) or getattr(inner, "result_queue", None)):
             action()
@@ -142,7 +142,7 @@ class Scheduler:
         inner.process_batch_result = process_and_act
 
     def all_agree(self, condition: bool) -> bool:
-        """Of the ranks of this stage."""
+        """Whether `condition` holds on all ranks of this stage."""
         return all(agree([self._inner.tp_group.cpu_group], lambda: condition))
 
     def is_idle(self, *, ignore_waiting: bool) -> bool:
@@ -150,7 +150,7 @@ class Scheduler:
             return bool(self._inner.is_fully_idle())
 
     def retract(self) -> None:
-        """Running requests go back in the queue with their tokens, and their KV is freed."""
+        """Requeues the running requests with their tokens, and frees their KV."""
         was_paused = self.is_paused
         self._inner.pause_generation(io_struct.PauseGenerationReqInput(mode="retract"))
         if not was_paused:
@@ -161,21 +161,21 @@ class Scheduler:
         self._inner.abort_request(io_struct.AbortReq(abort_all=True))
 
     def drop_requests(self) -> None:
-        """Aborts them with no further step, which a running request would be given."""
+        """Aborts all requests, without the extra step that a running request would get."""
         if self.stages == 1 and self.can_retract:
             self.retract()
         self.abort()
 
     def wait_for_device(self) -> None:
-        """The last forward pass may still be reading the weights."""
+        """Waits for the last forward pass, which may still be reading the weights."""
         torch.get_device_module(self._inner.device).synchronize()
 
     def clear_caches(self) -> None:
-        """Only waiting requests may be left."""
+        """Clears the prefix and encoder caches. No request may be running."""
         with self._hiding_waiting(True):
             if not self._inner.flush_cache(empty_cache=False):
                 raise FailedPreconditionError("SGLang has kept the last version's cached prefixes")
-        # Releases before 1.0 keep what the vision encoder has made.
+        # Releases before 1.0 do not flush the vision encoder's cache.
         images = importlib.import_module("sglang.srt.managers.mm_utils")
         if (cache := getattr(images, "embedding_cache", None)) is not None:
             cache.clear()
@@ -197,7 +197,7 @@ class Scheduler:
 
     @contextlib.contextmanager
     def _hiding_waiting(self, is_hidden: bool) -> Iterator[None]:
-        """They hold no KV, unless another server has sent it."""
+        """Hides the waiting requests, which hold no KV unless another server has sent it."""
         waiting = self._inner.waiting_queue
         if is_hidden and self.args.disaggregation_mode == "null":
             self._inner.waiting_queue = []
@@ -208,5 +208,5 @@ class Scheduler:
 
 
 def _runtime() -> Any:
-    """Releases before 1.0 lack it."""
+    """Imports it lazily, because releases before 1.0 lack the module."""
     return importlib.import_module("sglang.srt.runtime_context")

@@ -1,4 +1,4 @@
-"""TorchStore's calls, on rdmad: `import rdmad.torchstore as ts`. See docs/torchstore.md."""
+"""TorchStore's API on rdmad: `import rdmad.torchstore as ts`. See docs/torchstore.md."""
 
 import asyncio
 import enum
@@ -38,7 +38,7 @@ _DEFAULT = "TorchStore"
 
 
 class TorchStoreStrategy:
-    """Accepted, and of no effect: a value lives with the daemon of the node that put it."""
+    """Accepted and ignored: a value lives with the daemon of the node that put it."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -48,7 +48,7 @@ LocalRankStrategy = HostStrategy = SingletonStrategy = ControllerStorageVolumes 
 
 
 class ClientType(str, enum.Enum):
-    """Accepted, and of no effect: each process's role says how it puts and gets."""
+    """Accepted and ignored: each process's role decides how it puts and gets."""
 
     STANDARD = "standard"
     ROUTING = "routing"
@@ -68,12 +68,12 @@ async def initialize(
 async def client(
     store_name: str = _DEFAULT, *, role: RankRole | str | None = None, group: int | None = None
 ) -> Any:
-    """Gives this process a role until `shutdown`, and returns the store's calls for single keys.
+    """Sets this process's role until `shutdown`, and returns the store's calls for single keys.
 
     Args:
-        role: Publishers are all the ranks of torch.distributed, and put each state dict between
-            them. A requester gets only the entries of the state dict that it gives.
-        group: Accepted, and of no effect.
+        role: As a publisher, every rank of torch.distributed puts its part of each state dict. A
+            requester gets only the entries of the state dict that it passes in.
+        group: Accepted and ignored.
     """
     store = await in_thread(lambda: store_named(store_name))
     if role is not None:
@@ -91,7 +91,7 @@ async def shutdown(store_name: str = _DEFAULT) -> None:
 
 
 async def put(key: str, value: Any, store_name: str = _DEFAULT) -> None:
-    """Returns once the key is readable, and so for a DTensor once all its ranks have put it."""
+    """Stores a value. Returns once it is readable: for a DTensor, once all ranks have put it."""
     await _call(store_name, Store.put, key, value)
 
 
@@ -107,7 +107,10 @@ async def get(
 
 
 async def get_batch(keys: Iterable[str], store_name: str = _DEFAULT) -> dict[str, Any]:
-    """`keys` may map each to a tensor to fill. If one is missing, none is filled."""
+    """Gets several keys. `keys` may map each to a tensor to fill.
+
+    If any key is missing, no tensor is filled.
+    """
     wanted = dict(keys) if isinstance(keys, Mapping) else dict.fromkeys(keys)
     await asyncio.gather(*(_call(store_name, Store.require, key) for key in wanted))
     values = await asyncio.gather(*(get(k, into, None, store_name) for k, into in wanted.items()))
@@ -122,7 +125,7 @@ async def put_state_dict(
     transfer_dtype: Any = None,
     preserve_dtype_keys: Collection[str] = frozenset(),
 ) -> None:
-    """It commits as one, so that no reader gets tensors of two steps.
+    """Stores a state dict atomically, so that no reader gets tensors of two steps.
 
     A publisher's put returns once every publisher has put its part, such as its pipeline stage.
     """
@@ -138,12 +141,12 @@ async def get_state_dict(
     store_name: str = _DEFAULT,
     direct_rdma: bool = False,
 ) -> Any:
-    """Fills the given tensors in place. Those that nobody put are left alone, and not returned."""
+    """Fills the given tensors in place. Entries that nobody put are untouched and not returned."""
     return await _call(store_name, Store.get_state_dict, key, user_state_dict, strict)
 
 
 async def keys(prefix: str | None = None, *, store_name: str = _DEFAULT) -> list[str]:
-    """A prefix is whole parts of a key, between dots: "v1" finds "v1.w", and not "v10.w"."""
+    """Lists keys. A prefix matches whole dotted parts: "v1" finds "v1.w", but not "v10.w"."""
     return list(await _call(store_name, Store.keys, prefix))
 
 
@@ -157,7 +160,7 @@ async def delete(key: str, *, store_name: str = _DEFAULT) -> None:
 
 
 async def delete_batch(keys: Iterable[str], *, store_name: str = _DEFAULT) -> None:
-    """Passes over keys that are missing."""
+    """Deletes the keys, and ignores those that are missing."""
     for key in keys:
         await _call(store_name, Store.delete, key)
 

@@ -1,4 +1,4 @@
-"""What a put says besides its tensors: how they nest, and the values that are not tensors."""
+"""What a put stores besides its tensors: how they nest, and the values that are not tensors."""
 
 import base64
 import dataclasses
@@ -24,13 +24,13 @@ def decode(text: str) -> Any:
 
 @dataclasses.dataclass
 class Notes:
-    """Each field goes by the names of a flattened state dict.
+    """Each field is keyed by the names of a flattened state dict.
 
     Attributes:
         paths: Where each entry lies in the nested dict.
         others: The entries that are not tensors.
-        empty: The dtypes of empty tensors. They go as uint8, or the daemon would take them for
-            ZeRO-3's placeholders.
+        empty: The dtypes of empty tensors. Those are pushed as uint8, or the daemon would take them
+            for ZeRO-3's placeholders.
     """
 
     paths: dict[str, tuple[Any, ...]]
@@ -54,12 +54,12 @@ class Notes:
         return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
     def are_implied(self) -> bool:
-        """Whether the tensors' own names say as much, as they do for a module's state dict."""
+        """Whether the tensors' names alone give these notes, as for a module's state dict."""
         is_flat = all(path == (name,) for name, path in self.paths.items())
         return is_flat and not self.others and not self.empty
 
     def add(self, later: "Notes") -> None:
-        """Where both have an entry, this one's stays."""
+        """Merges `later` in. Where both have an entry, the existing entry wins."""
         self.paths |= later.paths | self.paths
         self.others = later.others | self.others
         self.empty = later.empty | self.empty

@@ -1,4 +1,4 @@
-"""Which ranks put a value between them."""
+"""Decides which ranks put a value together."""
 
 import contextlib
 import enum
@@ -21,12 +21,12 @@ class RankRole(str, enum.Enum):
 
 
 def world() -> tuple[int, int]:
-    """This process's rank and the number of ranks. Without torch.distributed, it is alone."""
+    """Returns this process's rank and the world size, or (0, 1) without torch.distributed."""
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
 
 def mesh_ranks(values: Iterable[Any]) -> list[int]:
-    """Those of the DTensors' meshes, or else only this one."""
+    """Returns the ranks of the DTensors' meshes, or only this rank if there is no DTensor."""
     meshes = {value.device_mesh for value in values if isinstance(value, DTensor)}
     return sorted(
         {rank for mesh in meshes for rank in mesh.mesh.flatten().tolist()} or {world()[0]}
@@ -36,8 +36,8 @@ def mesh_ranks(values: Iterable[Any]) -> list[int]:
 def refuse_stages(model: str, ranks: list[int], names: Iterable[str]) -> None:
     """Refuses a state dict that would replace what other ranks of the job put under other names.
 
-    Those are pipeline stages, and readers would get only the last to arrive (CURRENT). Stages put
-    at the same moment, so the first leaves its claim in torch.distributed's store, atomically.
+    Such ranks are pipeline stages, and readers would get only the last to arrive (CURRENT). Stages
+    put at the same moment, so the first records its claim atomically in torch.distributed's store.
     """
     if len(ranks) == world()[1] or not (job := job_id(len(ranks))):
         return
@@ -54,7 +54,7 @@ def refuse_stages(model: str, ranks: list[int], names: Iterable[str]) -> None:
 
 @functools.lru_cache(maxsize=16)
 def _first_claim(key: str, claim: str) -> str:
-    # A rank that puts alone may outlive the store's host, and so any other stage.
+    # A lone rank may outlive the store's host, and then no other stage is left either.
     with contextlib.suppress(dist.DistError):
         return str(dist.group.WORLD.get_group_store().compare_set(key, "", claim).decode())
     return claim

@@ -1,4 +1,4 @@
-"""Keys as models. Each put is a version, of which one is kept. All of it blocks."""
+"""Stores each key as a model, and each put as its one kept version. Every call blocks."""
 
 import collections
 import contextlib
@@ -21,13 +21,13 @@ from rdmad.torchstore._roles import RankRole, mesh_ranks, refuse_stages, world
 
 T = TypeVar("T")
 
-_RUN = "torchstore"  # One label for all who put without a role, so that nobody is fenced.
+_RUN = "torchstore"  # One label for all puts without a role, so that no putter is fenced.
 _VALUE = "value"
 _FILLER = "rdmad/filler"  # A version needs at least one byte.
-_NOTES = "rdmad/notes/"  # Only rank 0's metadata is kept, so other publishers' go as tensors.
+_NOTES = "rdmad/notes/"  # Only rank 0's metadata is kept, so other ranks push notes as tensors.
 _TRIES = 32
 _MAX_PAUSE_SECONDS = 0.05
-_jitter = random.SystemRandom()  # The ranks of a job often share a seed.
+_jitter = random.SystemRandom()  # Not seeded, because the ranks of a job often share a seed.
 
 _stores: dict[str, "Store"] = {}
 _stores_lock = threading.Lock()
@@ -69,7 +69,7 @@ class Store:
     def put_state_dict(
         self, key: str, state_dict: Mapping[str, Any], dtype: Any, preserved: Collection[str]
     ) -> None:
-        # A put that fails counts too, or this rank's next would join the others' last.
+        # Count a failed put too, or this rank's next put would join the others' previous one.
         self._steps[key] += 1
         flat, paths = flatten_state_dict(state_dict)
         tensors = {name: value for name, value in flat.items() if isinstance(value, torch.Tensor)}
@@ -154,10 +154,10 @@ class Store:
         return self._prefix + quote(key, safe="")
 
     def _publish(self, key: str, tensors: dict[str, Any], notes: Notes, dtype: Any) -> None:
-        """Every rank's nth put of a key is version n of a loop, with all that runs.md promises.
+        """Pushes every rank's nth put of a key as version n of a training loop (docs/runs.md).
 
-        So steps never mix, a trainer that starts again begins a new run, and no other job can put
-        the key while this one lives. A plain tensor that ranks share must be the same on each.
+        So steps never mix, a restarted trainer begins a new run, and no other job can put the key
+        while this job lives. A plain tensor that several ranks put must be the same on each.
         """
         rank, size = world()
         if rank > 0 and not notes.are_implied():
@@ -181,11 +181,11 @@ class Store:
         metadata: dict[str, str],
         dtype: Any,
     ) -> None:
-        """Any process may put the key at any time, and the last to commit wins."""
+        """Replaces a key's value. Any process may put at any time, and the last to commit wins."""
         for tries_left in reversed(range(_TRIES)):
             pushed = None
             try:
-                # Each rank sees the last put commit before its next, so all guess the same number.
+                # Each rank waits for each commit, so all ranks get the same default version.
                 pushed = self._client.push(
                     self._model(key),
                     _pushable(tensors),
@@ -219,7 +219,7 @@ class Store:
         run = self._newest_run(key)
         if run is None:
             raise KeyError(key)
-        # Naming the publishers' run would get it even when their job is over.
+        # Do not name the publishers' run, which would read it even when their job is over.
         return self._client.describe(self._model(key), run=_RUN if run == _RUN else None)
 
     def _newest_run(self, key: str) -> str | None:
@@ -243,7 +243,7 @@ class Store:
         into: dict[str, Any],
         empty: Mapping[str, torch.dtype],
     ) -> dict[str, Any]:
-        """Fills the tensors that are given, with a cast if need be, and makes the others."""
+        """Fills the given tensors, with a cast if needed, and allocates the other entries."""
         targets = {}
         for name, tensor in into.items():
             type_name, shape = contents.tensors[contents.aliases.get(name, name)]
@@ -255,7 +255,7 @@ class Store:
                     tensor if tensor.dtype == dtype else torch.empty_like(tensor, dtype=dtype)
                 )
         if targets:
-            # No name is missing. This lets FP8 scales be cut in any way, as TorchStore does.
+            # No name is missing. strict=False allows any cut of FP8 scales, as TorchStore does.
             self._client.pull(
                 self._model(key), targets, version=contents.version, run=contents.run, strict=False
             )
@@ -277,7 +277,7 @@ def _pushable(tensors: dict[str, Any]) -> dict[str, Any]:
 def _empty_dtypes(
     tensors: dict[str, Any], transfer_dtype: Any = None, preserved: Collection[str] = ()
 ) -> dict[str, torch.dtype]:
-    """What `push` would have stored the empty ones as."""
+    """Returns the dtypes in which `push` would have stored the empty tensors."""
     return {
         name: tensor.dtype if name in preserved else _cast(tensor.dtype, transfer_dtype)
         for name, tensor in tensors.items()
@@ -291,9 +291,9 @@ def _cast(dtype: torch.dtype, transfer_dtype: Any) -> torch.dtype:
 
 
 def _may_be_a_race(error: rdmad.Error, was_sealed: bool) -> bool:
-    """Whether it is of a kind that two puts of one key at the same moment can cause.
+    """Whether two simultaneous puts of one key can cause this error.
 
-    The other has taken the number, or both have sealed it as rank 0 and the commit refuses them.
+    Either the other put took the number, or both sealed it as rank 0 and the commit refused them.
     """
     if isinstance(error, rdmad.InvalidArgumentError):
         return was_sealed

@@ -1,4 +1,4 @@
-"""What the engine's core has its workers do. Each function takes the worker first."""
+"""Functions that the engine's core runs on its workers. Each takes the worker first."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,10 +17,13 @@ class Standing(NamedTuple):
 
 
 def on_workers(executor: Any, function: Callable[..., Any], *args: Any) -> list[Any]:
-    """Errors travel as values: after one, an executor may take other answers for later calls'."""
+    """Runs `function` on every worker, and returns the results or raises the first cause.
+
+    Errors travel as values, because after an exception an executor may mix up later calls' answers.
+    """
     outcomes = executor.collective_rpc(_catching, args=(function, *args))
     errors = [error for _, error in outcomes if error is not None]
-    if errors:  # The cause, rather than another rank's report of it.
+    if errors:  # Prefer the cause to another rank's report of it.
         raise min(errors, key=lambda error: isinstance(error, _errors.AbortedError))
     return [result for result, _ in outcomes]
 
@@ -35,7 +38,7 @@ def _catching(worker: Any, function: Callable[..., Any], *args: Any) -> tuple[An
 
 
 def method(worker: Any, name: str, args: Any, kwargs: Any) -> Any:
-    Rank.of_worker(worker)  # It tells the transfer engine of the draft.
+    Rank.of_worker(worker)  # This tells the transfer engine about the draft.
     return getattr(worker, name)(*args, **kwargs)
 
 
@@ -53,7 +56,7 @@ def standing(worker: Any) -> Standing:
 
 
 def end_session(worker: Any) -> None:
-    """vLLM calls itself not ready after any update that fails, even one that wrote nothing."""
+    """Ends vLLM's update. vLLM is not ready after any failed one, even one that wrote nothing."""
     if getattr(worker, "_weight_update_active", False):
         worker._end_weight_update(refresh=False)
     if standing(worker).is_whole:

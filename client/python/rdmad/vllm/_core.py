@@ -16,7 +16,7 @@ from rdmad.vllm._ticker import Ticker
 from rdmad.vllm._wrapping import wrap_method
 
 _log = logging.getLogger("rdmad")
-_TICK = object()  # As the type of a request in the core's queue.
+_TICK = object()  # A request type of our own, for the core's input queue.
 
 
 class Core:
@@ -37,17 +37,17 @@ class Core:
             self._take_stock()
 
     def stage(self, name: str, args: Any, kwargs: Any) -> list[Any]:
-        """A method of the workers that writes nothing. Its rehearsal reads the model's memory."""
+        """Calls a workers' method that only stages. It needs the weights awake, to rehearse."""
         self._pauses.check_awake()
         return self._on_workers(_calls.method, name, args, kwargs)
 
     def update(self, name: str, args: Any, kwargs: Any, options: Any) -> Any:
-        """A method of the workers that installs what `options` ask for."""
+        """Calls a workers' method that installs what `options` ask for."""
 
         def install() -> list[Any]:
             with self._changing_weights():
                 results = self._on_workers(_calls.method, name, args, kwargs)
-            if name != "update_weights":  # There the caller ends the session.
+            if name != "update_weights":  # With update_weights, the caller ends the session.
                 self._on_workers(_calls.end_session)
             return results
 
@@ -62,7 +62,8 @@ class Core:
                 raise InvalidArgumentError("this server follows its trainer by itself; only push")
             request = parse(Request, options)
             self._pauses.check()
-            self._on_workers(_calls.stage, options)  # So a refusal disturbs no request.
+            # Stage first, so that a refusal pauses nothing.
+            self._on_workers(_calls.stage, options)
             results = self._pauses.around(request, install)
         except Exception:
             self._on_workers(_calls.end_session)
@@ -72,8 +73,8 @@ class Core:
         return results
 
     def reload(self, reload: Callable[[], Any]) -> Any:
-        """vLLM's `reload_weights`, where that comes to our loader."""
-        self._on_workers(_calls.standing)  # It tells the loader of the draft.
+        """Runs vLLM's `reload_weights`, on a server whose loader is rdmad's."""
+        self._on_workers(_calls.standing)  # This tells the loader about the draft.
 
         def install() -> Any:
             with self._changing_weights():
@@ -82,12 +83,12 @@ class Core:
         return self._pauses.around(self._start_up, install)
 
     def note_other_weights(self) -> None:
-        """vLLM has loaded some from elsewhere."""
+        """Records that vLLM has loaded weights from elsewhere."""
         with self._pauses.holding(), self._changing_weights():
             self._on_workers(_calls.forget)
 
     def follow_in_loop(self) -> None:
-        """For a core that has a process of its own."""
+        """Starts following, for a core that runs its own loop in its own process."""
 
         def handle(handle_request: Callable[..., None], kind: Any, request: Any) -> None:
             if kind is _TICK:
@@ -101,7 +102,7 @@ class Core:
             self._ticker = Ticker(self._start_up.model, lambda: queue.put((_TICK, None)))
 
     def follow_at_step(self) -> None:
-        """For a core that its caller steps. It never waits for requests to finish."""
+        """Follows at each step, for a core that its caller steps. Never waits for requests."""
         if self._start_up.follow and self._ticker is None:
             self._ticker = Ticker(self._start_up.model, lambda: setattr(self, "_is_tick_due", True))
             self._is_tick_due = True
@@ -135,7 +136,7 @@ class Core:
         sleep(level)
 
     def _on_wake_up(self, wake_up: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """No step runs before this returns, and the sleep has cleared the caches."""
+        """Catches up on waking. No step runs until this returns, and sleep cleared the caches."""
         was_ready = self._pauses.has_weights and self._is_whole()
         with self._pauses.holding():
             result = wake_up(*args, **kwargs)
@@ -166,7 +167,7 @@ class Core:
     def _take_stock(self) -> None:
         ranks = self._on_workers(_calls.standing)
         self._pauses.note_wholeness(is_whole=all(rank.is_whole for rank in ranks))
-        # vLLM gives it with each output, in the releases that have one.
+        # Releases that have a weight version report it with each output.
         if ranks[0].version is not None and hasattr(self._core, "set_weight_version"):
             self._core.set_weight_version(str(ranks[0].version))
 

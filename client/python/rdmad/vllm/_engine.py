@@ -9,7 +9,7 @@ from rdmad.vllm._rank import Rank
 
 
 class TransferEngine(WeightTransferEngine):
-    """The API has no call for staging, so `init` does that if it is given a version."""
+    """vLLM's API has no call for staging, so `init_transfer_engine` stages if given a version."""
 
     init_info_cls = update_info_cls = dict
 
@@ -24,7 +24,7 @@ class TransferEngine(WeightTransferEngine):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._target = self.model  # vLLM points `model` at the draft for an update of that.
+        self._target = self.model  # vLLM points `model` at the draft during a draft's update.
 
     def init_transfer_engine(self, init_info: dict[str, Any]) -> None:
         wait = init_info.pop("wait", True)
@@ -35,10 +35,10 @@ class TransferEngine(WeightTransferEngine):
         self._rank().stage(self._aim(options), wait=wait)
 
     def start_weight_update(self) -> None:
-        """The whole reload is in one call, so that no request can run on half of it."""
+        """Does nothing: the whole reload is one call, so that no request runs on half of it."""
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
-        # The base class would then synchronise the device, which fails on a CPU.
+        # Overridden because the base class synchronises the device, which fails on a CPU.
         self.receive_weights(update_info)
 
     def receive_weights(self, update_info: dict[str, Any]) -> None:
@@ -48,7 +48,7 @@ class TransferEngine(WeightTransferEngine):
         pass
 
     def shutdown(self) -> None:
-        """The replica goes on serving, and so stays a reader."""
+        """Only cancels staging. The replica goes on serving, and so stays a reader."""
         self._rank().updater.cancel()
 
     def _rank(self) -> Rank:

@@ -91,7 +91,7 @@ def _add_request(add: Callable[..., None], core: Any, request: Any, *args: Any) 
 
 
 def _add_request_in_process(add: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
-    """By the time that its core sees a request, the engine would wait for that for ever."""
+    """Admits the adapter early. If the core refused it, an in-process engine would hang."""
     if isinstance(engine.engine_core, InprocClient):
         given = inspect.signature(add).bind(*args, **kwargs).arguments
         _admit(engine.engine_core.engine_core, given.get("lora_request"))

@@ -1,4 +1,4 @@
-"""--load-format rdmad."""
+"""The model loader behind --load-format rdmad."""
 
 import contextlib
 import dataclasses
@@ -55,12 +55,15 @@ class Loader(BaseModelLoader):
         Loader._target = model_config.model, updater.serving
 
     def reload_model(self, vllm_config: Any, model_config: Any, model: Any, **_: Any) -> None:
-        """For `reload_weights`, as after a deep sleep. A draft in the checkpoint comes along."""
+        """Implements `reload_weights`, as after a deep sleep.
+
+        Includes a draft in the checkpoint.
+        """
         if not _is_draft(model_config):
             Rank.of_model(model, vllm_config).updater.start(self._start_up)
 
     def _tie_unless_pushed(self, updater: Updater) -> None:
-        """vLLM has untied the model's head only because the folder has one."""
+        """Ties the head again unless the version has one. vLLM untied it for the folder's sake."""
         from vllm.model_executor.model_loader.weight_tying import _get_untied_lm_head
 
         asked, model = self._start_up, updater.engine.model

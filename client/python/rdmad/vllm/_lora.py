@@ -25,7 +25,7 @@ from rdmad.vllm._wrapping import attached
 
 
 class _Folder:
-    """An adapter as vLLM reads one, so that all of its checks apply. The tensors stay in memory."""
+    """An adapter as a folder, so that all of vLLM's checks apply. The tensors stay in memory."""
 
     def __init__(self, adapter: Adapter) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="rdmad-lora-")
@@ -44,7 +44,7 @@ class _Folder:
 
 
 class Adapters:
-    """Holds each until the core drops it, since vLLM loads one again after its cache has."""
+    """Holds each adapter until the core drops it, since vLLM reloads those its cache evicts."""
 
     def __init__(self, manager: Any) -> None:
         self._manager, self._cache = manager, manager._adapter_manager
@@ -52,7 +52,7 @@ class Adapters:
         self._held: dict[int, _Folder] = {}
 
     def add(self, lora_request: Any) -> None:
-        """Every rank swaps it in, or each is left with the one that it had (WHOLE)."""
+        """Swaps the adapter in on every rank, or leaves each with its old one (WHOLE)."""
         number, what, groups = lora_request.lora_int_id, lora_request.lora_path, replica_groups()
         with fetch_adapter(self._connection.client, parse_path(what), groups) as adapter:
             check_config(what, adapter.config)
@@ -78,7 +78,7 @@ class Adapters:
             del self._held[number]
 
     def localise(self, lora_request: Any) -> Any:
-        """By its number, so that a request from before a swap does not undo that (CURRENT)."""
+        """Finds the adapter by number, so that an older request cannot undo a swap (CURRENT)."""
         if lora_request.lora_int_id not in self._held:
             raise FailedPreconditionError(
                 f"a worker cannot load {lora_request.lora_path} alone; call the engine's add_lora"
@@ -101,7 +101,7 @@ class Adapters:
         except Exception:
             cache.remove_adapter(lora.id)
             if earlier is not None:
-                loaded[lora.id] = earlier  # Adding it again would pack and slice it twice.
+                loaded[lora.id] = earlier  # add_adapter would pack and slice it a second time.
                 cache.activate_adapter(lora.id)
             raise
         finally:
@@ -111,7 +111,7 @@ class Adapters:
 
 
 def load_adapter(load_folder: Callable[[Any], Any], manager: Any, lora_request: Any) -> Any:
-    """In place of the `_load_adapter` of vLLM's manager."""
+    """Replaces the `_load_adapter` of vLLM's manager."""
     if is_ours(lora_request.lora_path):
         lora_request = attached(Adapters, manager).localise(lora_request)
     return load_folder(lora_request)

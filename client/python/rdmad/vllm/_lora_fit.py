@@ -1,4 +1,4 @@
-"""Whether an adapter fits a model. vLLM pads one that is too small, and crops or skips others."""
+"""Checks that an adapter fits a model. vLLM would silently pad, crop or skip one that does not."""
 
 import itertools
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from vllm.lora.peft_helper import PEFTHelper
 
 from rdmad._errors import InvalidArgumentError
 
-# Given the rows and the columns of B @ A.
+# Takes the rows and the columns of B @ A, and returns whether they fit.
 _Fit = Callable[[int, int], bool]
 
 
@@ -24,7 +24,7 @@ def check_config(what: str, config: dict[str, Any]) -> None:
 
 
 def check_shapes(what: str, lora: Any, manager: Any) -> set[str]:
-    """Call it before vLLM packs the adapter. Returns the layers that this rank lacks.
+    """Checks an adapter before vLLM packs it. Returns its layers that this rank lacks.
 
     Args:
         manager: vLLM's `LoRAModelManager`.
@@ -49,7 +49,7 @@ def check_shapes(what: str, lora: Any, manager: Any) -> set[str]:
 
 
 def _fit_of(layer: Any, index: int | None, count: int) -> _Fit:
-    """Of a whole layer, or of one of the `count` that vLLM has packed into it."""
+    """Returns the test for a whole layer, or for part `index` of the `count` packed into it."""
     if isinstance(layer, layers.FusedMoEWithLoRA):
         config = layer.moe_config
         hidden = config.hidden_dim_unpadded
@@ -78,6 +78,6 @@ def _fit_of(layer: Any, index: int | None, count: int) -> _Fit:
 
 
 def _outputs_of(linear: Any) -> list[int]:
-    """As a checkpoint has them. vLLM counts a KV head once for each rank that holds it."""
+    """Returns the output sizes as in a checkpoint. vLLM counts a KV head once for each holder."""
     query, *rest = getattr(linear, "output_sizes", None) or [linear.output_size]
     return [query, *(size // getattr(linear, "num_kv_head_replicas", 1) for size in rest)]

@@ -16,7 +16,7 @@ def is_ours(path: str) -> bool:
 
 
 def parse_path(path: str) -> Request:
-    """It must have a number, since vLLM takes one path for one adapter, as in its prefix cache."""
+    """Parses a path. It must name a version, since vLLM takes a path for one fixed adapter."""
     parts = re.fullmatch(rf"{_SCHEME}([^?]+)/([0-9]+)(?:\?(.*))?", path)
     if parts is None:
         raise InvalidArgumentError(f"the adapter's path is {path!r}; give {_SCHEME}MODEL/VERSION")

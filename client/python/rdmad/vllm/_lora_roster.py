@@ -1,4 +1,4 @@
-"""Which of rdmad's LoRA adapters an engine's workers hold, as its core sees that."""
+"""The core's record of which of rdmad's LoRA adapters its workers hold."""
 
 from typing import Any, NamedTuple
 
@@ -10,11 +10,11 @@ from rdmad.vllm._pauses import Pauses
 
 class _Entry(NamedTuple):
     lora_request: Any
-    earlier_path: str | None  # Requests that were on their way at the swap still have it.
+    earlier_path: str | None  # Requests that were in flight at the swap still name this path.
 
 
 class Roster:
-    """A step never has to fetch an adapter, since vLLM would not survive a failure there."""
+    """Loads adapters before requests need them, since a failed fetch in a step would kill vLLM."""
 
     def __init__(self, core: Any, pauses: Pauses) -> None:
         self._core, self._pauses = core, pauses
@@ -22,7 +22,7 @@ class Roster:
         self._held: dict[int, None] = {}  # The least recently used comes first.
 
     def add(self, lora_request: Any) -> Any:
-        """Returns true, or a future of that."""
+        """Adds or swaps an adapter. Returns True, or a future of True."""
         if self._core.vllm_config.lora_config is None:
             raise FailedPreconditionError(
                 "this server takes no adapters; start it with --enable-lora"
@@ -33,7 +33,7 @@ class Roster:
         return self._enter(lora_request)
 
     def admit(self, lora_request: Any) -> None:
-        """For a request that has just arrived. Raises unless the workers hold its adapter."""
+        """Makes sure that the workers hold a new request's adapter, or raises."""
         number, path = lora_request.lora_int_id, lora_request.lora_path
         entry = self._entries.get(number)
         if entry is not None and path in (entry.lora_request.lora_path, entry.earlier_path):
@@ -50,7 +50,10 @@ class Roster:
             self._enter(lora_request)
 
     def _is_swap(self, lora_request: Any) -> bool:
-        """A prefix is cached under its adapter's name, so a new name makes nothing stale."""
+        """Whether the name or number is in use.
+
+        Prefixes are cached by name, so a new one is safe.
+        """
         names = (entry.lora_request.lora_name for entry in self._entries.values())
         number = lora_request.lora_int_id
         is_known = number in self._entries or lora_request.lora_name in names
@@ -73,7 +76,7 @@ class Roster:
         self._held[number] = self._held.pop(number, None)
 
     def _trim(self) -> None:
-        """Keeps twice as many as vLLM's cache, and any that a request needs."""
+        """Drops old adapters. Keeps twice as many as vLLM's cache, and any that a request needs."""
         requests = self._core.scheduler.requests.values()
         needed = {request.lora_request.lora_int_id for request in requests if request.lora_request}
         oldest = list(self._held)[: -2 * self._core.vllm_config.lora_config.max_cpu_loras]

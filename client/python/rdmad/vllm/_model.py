@@ -10,15 +10,15 @@ from vllm import distributed
 from rdmad._serving.checkpoint import find_folder
 from rdmad._serving.engine import Engine
 
-# vLLM hands a draft its target's once it has loaded, unless its checkpoint has its own.
+# vLLM gives a loaded draft these tensors of its target, unless the draft's checkpoint has them.
 _MAYBE_THE_TARGETS = ("embed_tokens.weight", "lm_head.weight", "shared_head.head.weight")
 _KV_SCHEMES = ("kv_cache_scheme", "kv_cache_quant_algo")
-# vLLM holds these in fp32. Other families publish the same names in fp32, so each is listed.
+# Slots that vLLM widens to fp32. Listed by family, since other families publish them in fp32.
 _WIDENED = {"glm4_moe": ".mlp.gate.weight", "qwen3_next": ".A_log"}
 
 
 def replica_groups() -> list[Any]:
-    """They span the workers of one engine."""
+    """Returns the process groups that together span the workers of one engine."""
     groups = distributed.get_tp_group(), distributed.get_pcp_group(), distributed.get_pp_group()
     return [group.cpu_group for group in groups]
 
@@ -44,7 +44,7 @@ class Model(Engine):
 
     @contextlib.contextmanager
     def rehearsing(self) -> Iterator[None]:
-        # vLLM wraps loaders to count and convert what arrives, which a rehearsal must not set off.
+        # Unwrap vLLM's loaders that count and convert what arrives. A rehearsal must not run them.
         with contextlib.ExitStack() as undo:
             for tensor in self.slots().values():
                 loader: Any = getattr(tensor, "weight_loader", None)
@@ -55,11 +55,14 @@ class Model(Engine):
 
 
 class NewModel(Model):
-    """Its own loader runs, since some set flags or make tensors that a later load relies on."""
+    """A model at its first load.
+
+    Everything goes through its loader, which may set up later loads.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        # These are quantised as they load, and so do not keep what they were given.
+        # Slots on the meta device are quantised as they load, so they cannot be verified.
         self._on_meta = {name for name, slot in self.slots().items() if slot.is_meta}
 
     def destinations(self) -> dict[str, Any]:

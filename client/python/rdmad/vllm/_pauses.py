@@ -1,4 +1,4 @@
-"""Holds an engine still while its weights change, and clears what they make stale (CURRENT)."""
+"""Pauses an engine while its weights change, and clears the caches that go stale (CURRENT)."""
 
 import contextlib
 import enum
@@ -16,17 +16,17 @@ _PAUSE_MODES = {"continue": "keep", "finish": "wait", "abort": "abort"}
 
 
 class _Holder(enum.Enum):
-    """Who is to end a pause."""
+    """Who is responsible for ending a pause."""
 
-    USER = enum.auto()  # Also while there is none.
+    USER = enum.auto()  # Also the value while there is no pause.
     RDMAD = enum.auto()
 
 
 class Pauses:
-    """It runs on the thread of the engine's core, between steps.
+    """Runs on the thread of the engine's core, between steps.
 
     Attributes:
-        is_busy: An update is under way, or waits for requests to stop.
+        is_busy: An update is under way, or is waiting for requests to stop.
     """
 
     def __init__(self, core: Any) -> None:
@@ -55,7 +55,7 @@ class Pauses:
             )
 
     def around(self, request: Request, change: Callable[[], Any]) -> Any:
-        """Returns what `change` does, or a future of that. A pause of the user's stays."""
+        """Runs `change` in a pause, and returns its result or a future. A user's pause stays."""
         self.check()
         core, mode = self._core, _PAUSE_MODES[request.in_flight]
         has_loop = hasattr(core, "input_queue")
@@ -71,7 +71,7 @@ class Pauses:
             self._holder = _Holder.RDMAD
         if not (has_loop and core.has_work()):
             return self._make(request, change)
-        # Whoever paused it, requests have yet to stop.
+        # The scheduler is paused, but requests have not stopped yet.
         self.is_busy = True
         done: Future[Any] = Future()
         core._idle_state_callbacks.append(lambda _: self._make_later(request, change, done))
@@ -79,7 +79,7 @@ class Pauses:
 
     @contextlib.contextmanager
     def holding(self) -> Iterator[None]:
-        """Meanwhile a call to resume is put off. Then it is made, if the weights are whole."""
+        """Defers any resume during the block. Then resumes our pause, if the weights are whole."""
         self.is_busy = True
         try:
             yield
@@ -90,7 +90,7 @@ class Pauses:
                 self._core.resume_scheduler()
 
     def note_wholeness(self, *, is_whole: bool) -> None:
-        """Within `holding` or `around`. The engine runs only on whole weights (WHOLE)."""
+        """Keeps the engine paused unless its weights are whole. Call in `holding` (WHOLE)."""
         self._is_whole = is_whole
         if not is_whole and not self._core.is_scheduler_paused():
             self._core.pause_scheduler(mode="keep", clear_cache=False)
@@ -98,7 +98,7 @@ class Pauses:
 
     def _check_engine(self) -> None:
         self.check_awake()
-        # Only engines that share experts have such a group, and each is updated by its own call.
+        # Only engines that share experts have a dp_group, and each is updated by its own call.
         if getattr(self._core, "dp_group", None) and not self._core.is_scheduler_paused():
             raise FailedPreconditionError(
                 "data-parallel engines share their experts, so a step could mix two versions; "
@@ -122,7 +122,7 @@ class Pauses:
             return change()
 
     def _clear_caches(self) -> None:
-        """Requests that have begun are computed again, from their tokens so far."""
+        """Clears the caches. Running requests are then recomputed from their tokens so far."""
         if not self._core.reset_prefix_cache(reset_running_requests=True, reset_connector=True):
             raise FailedPreconditionError(
                 "the KV connector cannot drop what the old weights computed; try again when it is "

@@ -39,6 +39,6 @@ def register() -> None:
 
 
 def require() -> None:
-    """Without the plug-in, nothing would clear the caches that an update makes stale."""
+    """Raises without the plug-in, since nothing would then clear the caches after an update."""
     if _why_absent is not None:
         raise FailedPreconditionError(f"an update needs rdmad's plug-in, and {_why_absent}")

@@ -12,9 +12,9 @@ _KEY = "_rdmad"
 
 
 class Rank:
-    """It lives on the model, which is all that vLLM's loader, worker and transfer engine share.
+    """Stored on the model, the only object that vLLM's loader, worker and transfer engine share.
 
-    So the daemon knows a replica that was started from it for the same reader ever after.
+    So a replica keeps one connection, and the daemon sees the same reader from start-up on.
     """
 
     def __init__(self, updater: Updater, start_up: StartUp | None = None) -> None:
@@ -31,7 +31,7 @@ class Rank:
 
     @staticmethod
     def of_model(model: Any, vllm_config: Any, runner: Any = None) -> "Rank":
-        """For a model that has been loaded. Without the runner, it may not know of a draft."""
+        """Returns the Rank of a loaded model. Without `runner`, it may not know of a draft."""
         rank: Rank | None = vars(model).get(_KEY)
         if rank is None:
             rank = Rank(Updater(Target(model, vllm_config, runner)))
@@ -42,7 +42,7 @@ class Rank:
 
     @property
     def follower(self) -> Follower:
-        """Every rank must first ask for it together."""
+        """The Follower. All ranks must make their first access together."""
         assert self._start_up is not None
         if self._follower is None:
             self._follower = Follower(self.updater, self._start_up, self._start_up.replica)

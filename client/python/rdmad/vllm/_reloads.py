@@ -18,13 +18,13 @@ from rdmad._errors import FailedPreconditionError
 from rdmad._serving.checks import layer_of
 from rdmad._serving.lesson import Place
 
-# Their processing after a load leaves the values alone, if it leaves the layout alone.
+# These methods change no values after a load, as long as they leave the layout alone.
 _PLAIN_METHODS = ("UnquantizedLinearMethod", "UnquantizedEmbeddingMethod")
 _PLAIN_MOE_BACKENDS = ("TRITON", "BATCHED_TRITON")
 
 
 def _optional(name: str) -> Any:
-    """Older releases reload only layer by layer."""
+    """Imports a module of vLLM's reload package, or returns None in older releases."""
     path = f"{reload.__name__}.{name}"
     return importlib.import_module(path) if importlib.util.find_spec(path) else None
 
@@ -34,7 +34,7 @@ _direct, _lifecycle = _optional("direct"), _optional("lifecycle")
 
 @contextlib.contextmanager
 def as_in_an_update() -> Iterator[None]:
-    """Meanwhile loaders accept a call that has only some of the tensors."""
+    """Makes loaders accept a call that has only some of the tensors, for the block."""
     if _lifecycle is not None:
         _lifecycle._weight_update_active = True
     try:
@@ -45,7 +45,7 @@ def as_in_an_update() -> Iterator[None]:
 
 
 class Reload(abc.ABC):
-    """The methods are as those of an Engine. `slots` are the model's, as it serves."""
+    """A way to reload. The methods match Engine's, and `slots` are those of the serving model."""
 
     def __init__(self, model: Any, model_config: Any, device: Any) -> None:
         self._model, self._model_config, self._device = model, model_config, device
@@ -68,7 +68,7 @@ class Reload(abc.ABC):
 
 
 class InPlace(Reload):
-    """vLLM serves every slot as it was loaded, and derives nothing, so it need not take part."""
+    """Writes the slots directly, for a model that vLLM serves exactly as it was loaded."""
 
     def check(self) -> None:
         pass
@@ -103,26 +103,26 @@ class Direct(Reload):
         return False
 
     def cannot_keep(self, unfilled: list[str], touched: Collection[str]) -> list[str]:
-        return unfilled  # They would be processed twice.
+        return unfilled  # Unfilled slots would be processed twice.
 
     def destinations(self, slots: dict[str, Any]) -> dict[str, Any]:
-        # `plan_loads` gives these too, but only once a reload has begun, and has zeroed some.
+        # `plan_loads` also has these views, but only after a reload has begun and zeroed some.
         views = {id(slot): view for slot, view in _direct._checkpoint_views(self._model)}
         return {n: views.get(id(slot), slot) for n, slot in slots.items() if hasattr(slot, "_ckpt")}
 
     @contextlib.contextmanager
     def around_writes(self) -> Iterator[None]:
         reload.start_reload(self._model)
-        # Its check that all was loaded sees only its loader's writes. Ours was made beforehand.
+        # Disable vLLM's completeness check, which sees only its loader's writes. Ours ran earlier.
         self._model._loaded_params = None
         yield
         reload.finish_reload(self._model, self._model_config, self._device)
 
 
 class Layerwise(Reload):
-    """vLLM builds a layer anew as its tensors come, processes it, and copies it over the old.
+    """vLLM rebuilds a layer as its tensors arrive, processes it, and copies it over the old one.
 
-    It is given only the layers that need that. The others are written where they are.
+    vLLM is given only the layers that need that. The others are written in place.
     """
 
     def __init__(self, model: Any, model_config: Any, device: Any, *, is_offloaded: bool) -> None:
@@ -156,7 +156,7 @@ class Layerwise(Reload):
     def around_writes(self) -> Iterator[None]:
         model, dtype = self._model, self._model_config.dtype
         with _putting_back(model), torch.device(self._device), set_default_torch_dtype(dtype):
-            model.modules = self._rebuilt.values  # It takes no list of layers.
+            model.modules = self._rebuilt.values  # vLLM takes no list of layers.
             try:
                 reload.initialize_layerwise_reload(model)
             finally:
@@ -204,7 +204,7 @@ def _derives(layer: Any) -> bool:
 
 @contextlib.contextmanager
 def _putting_back(model: Any) -> Iterator[None]:
-    """After an error, no layer stays on the meta device."""
+    """Restores the layers after an error, so that none stays on the meta device."""
     try:
         yield
     except BaseException:

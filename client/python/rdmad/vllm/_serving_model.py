@@ -24,7 +24,7 @@ _STRAY_WRITE = (
 
 
 class ServingModel(Model):
-    """It is rehearsed on the meta tensors that vLLM keeps of the model as it was built."""
+    """A serving model. Rehearsals use the meta tensors that vLLM keeps of the model as built."""
 
     def __init__(
         self, model: Any, vllm_config: Any, model_config: Any, *groups: Any, is_draft: bool = False
@@ -35,7 +35,7 @@ class ServingModel(Model):
         self._rebuilt: set[int] = set()  # In a rehearsal, the slots whose loaders are counted.
         with self._without_lora():
             self._reload = choose_reload(model, vllm_config, model_config, self.device)
-            # A walk over the layers takes milliseconds, which every pause would pay.
+            # Walk the layers once here, because a walk would add milliseconds to every pause.
             layers = dict(model.named_modules(remove_duplicate=False))
         self._tables = [
             (f"{path}." if path else "", table)
@@ -102,7 +102,7 @@ class ServingModel(Model):
 
     @contextlib.contextmanager
     def _without_lora(self) -> Iterator[None]:
-        """Meanwhile each layer has the name that the loader knows it by."""
+        """Removes the LoRA wrappers for the block, so that layers have the loader's names."""
         with contextlib.ExitStack() as undo:
             for parent in list(self.model.modules()) if self._config.lora_config else ():
                 for key, child in parent._modules.items():
@@ -124,7 +124,7 @@ class ServingModel(Model):
 
 
 class Target(ServingModel):
-    """The model whose tokens are served.
+    """The target model, whose tokens are served.
 
     Args:
         runner: vLLM's model runner, which has the draft.
@@ -138,14 +138,14 @@ class Target(ServingModel):
         if (draft := _find_draft(runner)) is not None:
             self.draft = _Draft(draft, vllm_config, model, runner)
         elif runner is not None and speculation and not distributed.get_pp_group().is_last_rank:
-            self.draft = Engine(_NoLayers())  # It lives on the last stage.
+            self.draft = Engine(_NoLayers())  # The real draft is on the last stage.
 
     @contextlib.contextmanager
     def reloading(self) -> Iterator[None]:
         with super().reloading():
             yield
         if refresh := getattr(self._runner, "on_target_weights_replaced", None):
-            refresh()  # What a draft derives from its target.
+            refresh()  # Recomputes what a draft derives from its target.
 
 
 class _Draft(ServingModel):
@@ -181,8 +181,8 @@ class _NoLayers(torch.nn.Module):
 
 
 def _find_draft(runner: Any) -> Any:
-    """vLLM's two model runners keep it in different places."""
+    """Returns the draft model, if any. vLLM's two model runners keep it in different places."""
     proposer = getattr(runner, "speculator", None) or getattr(runner, "drafter", None)
     draft: Any = getattr(proposer, "model", None)
-    draft = draft.unwrap() if hasattr(type(draft), "unwrap") else draft  # From a CUDA graph's.
+    draft = draft.unwrap() if hasattr(type(draft), "unwrap") else draft  # A CUDA graph wrapper.
     return draft if isinstance(draft, torch.nn.Module) else None

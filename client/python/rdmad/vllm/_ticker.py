@@ -1,4 +1,4 @@
-"""Tells a following engine when to ask its workers for news, since each asking delays a step."""
+"""Tells a following engine when to poll its workers for news, since each poll delays a step."""
 
 import contextlib
 import threading
@@ -9,13 +9,13 @@ from rdmad._client import Client, connect
 from rdmad._errors import NotFoundError
 
 _TICK_SECONDS = 0.02
-_ALERT_SECONDS = 1.0  # After any news, for the workers to hear it too.
-_QUIET_SECONDS = 3.0  # Between ticks with no news. Those find a new run, and retry a failure.
+_ALERT_SECONDS = 1.0  # How long to keep ticking after any news, so that the workers hear it too.
+_QUIET_SECONDS = 3.0  # Between ticks with no news, which find a new run and retry failures.
 _BLIND_SECONDS = 0.25  # Between ticks, while this node's daemon does not answer.
 
 
 class Ticker:
-    """Calls `tick` on a thread of its own, and then waits for `done`."""
+    """Calls `tick` on a thread of its own, and waits for `done` before the next call."""
 
     def __init__(self, model: str, tick: Callable[[], None]) -> None:
         self._model, self._tick = model, tick
@@ -39,7 +39,7 @@ class Ticker:
             self._tick()
             self._done.wait()
             if is_unprompted and time.monotonic() < self._alert_until and self._client:
-                self._client.close()  # It may be waiting for a number of an earlier run.
+                self._client.close()  # Restart `_watch`, which may be waiting in an earlier run.
             time.sleep(_TICK_SECONDS)
 
     def _watch(self) -> None:

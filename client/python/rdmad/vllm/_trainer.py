@@ -17,9 +17,10 @@ _UPDATE_OPTIONS = ("model", "run", "strict", "timeout", "verify", "in_flight", "
 
 @dataclass(kw_only=True)
 class TrainerInitInfo(base.TrainerInitInfo):
-    """For WeightTransferTrainerFactory.trainer_init, with `rank`.
+    """The `init_info` for vLLM's `WeightTransferTrainerFactory.trainer_init`. Give `rank` too.
 
-    The fields are as for a push, or as docs/serving.md has them for an update.
+    `world_size`, `model`, `run`, `dtype`, `fp8` and `timeout` are as for `Client.push`.
+    docs/serving.md describes the other fields, which are options of an update.
     """
 
     backend: ClassVar[str] = "rdmad"
@@ -67,18 +68,18 @@ class _TrainerEngine(base.TrainerWeightTransferEngine):
             per_rank=per_rank,
             timeout=info.timeout,
         )
-        pushed.wait_committed()  # So every rank will also guess the same next number.
+        pushed.wait_committed()  # So every rank's next default version is the same.
         request = {name: getattr(info, name) for name in _UPDATE_OPTIONS}
         request["version"] = pushed.version
         if self.is_sender:
-            # A worker that waits does not generate, so most of the waiting is done here.
+            # A waiting worker does not generate, so do most of the waiting here.
             self.client.init_weight_transfer_engine(request | {"wait": False})
             self._await_fetches(pushed.version)
             self.client.init_weight_transfer_engine(request)
         self._staged = request
 
     def send_weights(self) -> None:
-        """Has the servers load what `stage_weights` staged, and calls that first if need be."""
+        """Makes the servers load what `stage_weights` staged, and calls that first if needed."""
         if self._staged is None:
             self.stage_weights()
         request, self._staged = self._staged, None
@@ -99,9 +100,10 @@ class _TrainerEngine(base.TrainerWeightTransferEngine):
                 return
 
     def _choose_tensors(self) -> tuple[Any, list[str]]:
-        """Returns them with the patterns of those that may differ by rank, as statistics do.
+        """Returns the tensors to push, and patterns of the buffers that may differ by rank.
 
-        vLLM's source of a module leaves out buffers, and does not give a checkpoint's names.
+        A ModuleSource is replaced by its module, because the source leaves out buffers and does not
+        use a checkpoint's names.
         """
         if type(self.source) is not base.ModuleSource:
             return self._list_tensors(), []
@@ -111,7 +113,10 @@ class _TrainerEngine(base.TrainerWeightTransferEngine):
         return module if is_needed else {}, [f"*.{glob.escape(key)}" for key in sorted(keys)]
 
     def _list_tensors(self) -> Iterator[tuple[str, Any]]:
-        """Yields this rank's share. Of what several ranks hold, only the first pushes it."""
+        """Yields this rank's share.
+
+        If several ranks hold the same data, only the first pushes it.
+        """
         declared = {meta.name: meta for meta in self.source.metadata}
         is_local = self.source.implements_iter_local()
         for name, tensor in self.source.iter_local() if is_local else self.source.iter_full():
@@ -128,7 +133,7 @@ def _last_words(named: Iterator[tuple[str, Any]]) -> set[str]:
 
 
 def _find_offset(meta: Any, rank: int) -> list[int] | None:
-    """Where a rank's piece starts, or None if another rank holds the same and comes first."""
+    """Returns the offset of a rank's piece, or None if an earlier rank holds the same piece."""
     offset, extent = [0] * len(meta.shape), list(meta.shape)
     position, ranks_below = meta.owners.index(rank), len(meta.owners)
     for size, placement in zip(meta.mesh_shape, meta.placements, strict=True):

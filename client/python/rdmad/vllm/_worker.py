@@ -10,7 +10,7 @@ class WorkerExtension:
     """Methods for `collective_rpc`. Both take the options that docs/serving.md lists."""
 
     def rdmad_stage(self, **options: Any) -> bool:
-        """Starts to fetch a version, unless it has. Returns whether every rank is ready."""
+        """Starts to fetch a version, if needed. Returns whether every rank is ready to install."""
         return Rank.of_worker(self).stage(options, wait=False)
 
     def rdmad_install(self, **options: Any) -> dict[str, Any]:

@@ -9,7 +9,7 @@ _KEY = "_rdmad"
 
 
 def attached(make: Callable[[Any], T], owner: Any) -> T:
-    """What rdmad keeps on one of vLLM's objects. It is made at the first call."""
+    """Returns rdmad's state on one of vLLM's objects, and creates it at the first call."""
     if _KEY not in vars(owner):
         vars(owner)[_KEY] = make(owner)
     ours: T = vars(owner)[_KEY]
@@ -17,14 +17,14 @@ def attached(make: Callable[[Any], T], owner: Any) -> T:
 
 
 def wrap_method(instance: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Calls of it then go to `wrapper(method, *args, **kwargs)`."""
+    """Redirects calls of an instance's method to `wrapper(method, *args, **kwargs)`."""
     method = getattr(instance, name)
     # vLLM reads a method's signature to decode its arguments.
     setattr(instance, name, functools.wraps(method)(functools.partial(wrapper, method)))
 
 
 def wrap_for_class(kind: type, name: str, wrapper: Callable[..., Any]) -> None:
-    """Calls of it then go to `wrapper(method, self, *args, **kwargs)`."""
+    """Redirects calls of a class's method to `wrapper(method, self, *args, **kwargs)`."""
     function = getattr(kind, name)
 
     @functools.wraps(function)

@@ -2,5 +2,5 @@
 
 
 def rdma_available() -> bool:
-    """Always true. Callers bypass the store without it, and rdmad does its own falling back."""
+    """Always true. Callers would otherwise bypass the store, and rdmad falls back by itself."""
     return True

@@ -16,6 +16,7 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little);
 
+// 2 MiB for each task of the thread pool, as for copies.
 constexpr size_t kBlocksPerTask = 32;
 
 uint64_t Xxh3(std::span<const std::byte> data, uint64_t seed) {

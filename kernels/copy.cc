@@ -11,7 +11,11 @@
 namespace rdmad {
 namespace {
 
+// Large enough to hide the cost of scheduling a task, and small enough to keep the threads even.
 constexpr uint64_t kTaskBytes = 2 * kMiB;
+
+// Non-temporal stores pay off only if the whole copy would not stay in the cache anyway, and if its
+// rows cover several whole cache lines.
 constexpr uint64_t kStreamingTotalBytes = 16 * kMiB;
 constexpr uint64_t kStreamingRunBytes = 512;
 

@@ -13,6 +13,7 @@
 namespace rdmad {
 namespace {
 
+// Keeps the link busy while each finished read is replaced.
 constexpr uint64_t kSpeedReadsInFlight = 8;
 
 // The signature's eight bytes. Shift `i % 8` is added to byte `i` of the pattern.

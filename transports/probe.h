@@ -10,7 +10,10 @@
 
 namespace rdmad {
 
+// The size of the test transfer that proves a rail: several packets, yet quick on any link.
 inline constexpr uint64_t kProbeBytes = 32 * kKiB;
+
+// The size of each read in MeasureSpeed: large enough that the cost of a request does not show.
 inline constexpr uint64_t kSpeedProbeBytes = 2 * kMiB;
 
 // Makes the pattern that readers fetch as a test. Each daemon has its own `signature`, so that a

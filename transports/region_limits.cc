@@ -10,6 +10,8 @@ namespace {
 
 // A chunk of this size is quick to register, and is a small part of any NIC's page table.
 constexpr uint64_t kLargestChunkBytes = 1 * kGiB;
+
+// Chunks shrink on a device with small regions, so that its largest region holds this many.
 constexpr uint64_t kLeastChunksInRegion = 32;
 
 // Users of both EFA and eRDMA report running out at about this many pages, whatever the device says

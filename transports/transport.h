@@ -30,6 +30,7 @@ namespace rdmad {
 // How long reads may make no progress before their channel fails (BOUNDED).
 inline constexpr absl::Duration kDefaultStallTimeout = absl::Seconds(10);
 
+// The most queue pairs in one verbs channel. A channel's address has room for this many.
 inline constexpr int kMaxLanes = 8;
 
 // Runs once, on a thread of the transport. It must not block, and must not own a channel or a port.

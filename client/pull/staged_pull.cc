@@ -12,6 +12,7 @@
 namespace rdmad::pull {
 namespace {
 
+// How often a wait reports progress, if the caller asked for it: enough for a smooth progress bar.
 constexpr absl::Duration kProgressInterval = absl::Milliseconds(100);
 
 Shard Publish(const tensors::LocalShard& shard, void* data) {

@@ -14,6 +14,7 @@
 namespace rdmad::pull {
 namespace {
 
+// A cache line, which also satisfies every dtype.
 constexpr uint64_t kAlignmentBytes = 64;
 
 // A shorter run is faster to copy than to map.

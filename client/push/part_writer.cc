@@ -20,6 +20,7 @@ using tensors::LocalShard;
 // computes those that it needs.
 constexpr size_t kMostChecksumsSent = 200'000;
 
+// Progress is reported after this many blocks, which is enough to keep all the copy threads busy.
 constexpr size_t kBlocksBetweenReports = 64;
 
 // Bytes that do not fit on the GPU spill to the host in steps of this size. The CPU hashes one step

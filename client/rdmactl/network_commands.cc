@@ -17,6 +17,8 @@ namespace {
 
 // Testing a thousand pairs of ports that never answer takes about half a minute.
 constexpr absl::Duration kPeerTestPatience = absl::Minutes(2);
+
+// Rails are measured in turn, so the call's timeout allows for measuring this many.
 constexpr int kMostRailsMeasured = 64;
 
 // The daemon that `doctor` and `bench` ask: the node's if it answers, and otherwise a private one.

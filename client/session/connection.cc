@@ -19,6 +19,8 @@ namespace {
 
 // Well below gRPC's default limit of 4 MiB for a message.
 constexpr size_t kChunkBytes = 1 * kMiB;
+
+// Limits on the caches of uploads, plans and arrangements (BOUNDED). A full cache is emptied.
 constexpr size_t kUploadsRemembered = 1024;
 constexpr size_t kPlansRemembered = 16;
 
@@ -29,9 +31,8 @@ constexpr int kMaxCopyThreads = 8;
 // a first use would find the lock held for ever.
 void InitialiseLazyGlobals() {
   const MutexLock no_forks(process::ForkMutex());
-  std::ignore =
-      v1::Greeting::descriptor();  // Also builds the descriptors of all the API's messages.
-  Checksum({});                    // Chooses an instruction set.
+  std::ignore = v1::Greeting::descriptor();  // Builds those of all the API's messages.
+  Checksum({});                              // Chooses an instruction set.
 }
 
 absl::StatusOr<UniqueFd> ConnectTo(const std::string& path, int type) {

@@ -15,7 +15,10 @@
 namespace rdmad::session {
 namespace {
 
+// Limits the size of a MapRequest.
 constexpr int kMaxSegmentsPerQuestion = 4096;
+
+// How often to ask which segments are gone. Their memory is not freed while this client maps it.
 constexpr absl::Duration kSweepInterval = absl::Seconds(1);
 
 // After a new segment is used, the sweeper polls for a prepared successor. The interval starts at

@@ -10,7 +10,10 @@ namespace {
 using gpu::Output;
 using gpu::Workspace;
 
+// The most calls that run on one GPU at once. Each needs a workspace, which pins host memory.
 constexpr size_t kMostWorkspaces = 4;
+
+// How long a call waits for a workspace before it takes the GPU to have hung. See TakeWorkspace.
 constexpr std::chrono::seconds kPatience(10);
 
 }  // namespace

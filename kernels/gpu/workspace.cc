@@ -16,6 +16,7 @@ constexpr uint64_t kTableBytes = 2 * kMiB;
 constexpr uint64_t kMostHashes = 256 * kKiB;
 constexpr uint64_t kMostBlocks = INT32_MAX;
 
+// The size of each of two pinned bounce buffers. The CPU works on one while the GPU uses the other.
 constexpr uint64_t kBufferBytes = 4 * kMiB;
 constexpr size_t kMostOpsInBuffer = 4096;
 

@@ -9,7 +9,8 @@ namespace rdmad::libfabric {
 namespace {
 
 // Between rounds the thread sleeps for `idle time / kNapDivisor`, within these limits. So polling
-// adds little latency to a busy loop, and costs little CPU on an idle node.
+// adds little latency to a busy loop, and costs little CPU on an idle node. The first read from a
+// long-idle port waits up to kLongestNap.
 constexpr int kNapDivisor = 1000;
 constexpr absl::Duration kShortestNap = absl::Microseconds(10);
 constexpr absl::Duration kLongestNap = absl::Milliseconds(50);

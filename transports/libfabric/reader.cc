@@ -24,6 +24,7 @@ constexpr size_t kMaxAwaited = Reader::kDepths.send - 16;
 constexpr size_t kReserve = 64;
 constexpr size_t kShareDivisor = 4;
 
+// The size of a bounce buffer, and so the most that one emulated request reads.
 constexpr uint64_t kSlotBytes = 32 * kKiB;
 
 // EFA in 1.17 leaks one of its 8,448 entries for each failed native read. Reopen well before then.

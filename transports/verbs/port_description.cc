@@ -14,6 +14,8 @@ constexpr int kInfiniBandPrefixBits = 64;
 // Switches and bonds hash each flow onto one link, and flows that collide share its bandwidth. A
 // second flow for each link softens such collisions.
 constexpr int kRoceLanesPerLink = 2;
+
+// A device whose largest region is smaller than this gets the kRegistrationSplit finding.
 constexpr uint64_t kRoomyRegionBytes = 256 * kGiB;
 
 void SetAddress(const Gid& address, std::optional<int> prefix_bits, const std::string& interface,

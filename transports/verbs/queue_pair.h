@@ -8,6 +8,8 @@
 
 namespace rdmad::verbs {
 
+// The most reads in flight on one queue pair. See kMaxRequestBytes in read_queue.cc for why this
+// many are enough.
 inline constexpr int kQueueDepth = 128;
 
 // One end of a plain RC connection. It is connected at most once, because some devices cannot reuse

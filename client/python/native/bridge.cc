@@ -14,7 +14,8 @@
 namespace rdmad::python {
 namespace {
 
-// Weak, because a KeyboardInterrupt can make Python skip the end of a `with`.
+// The flags of the Stops that this thread has entered. The pointers are weak, because a
+// KeyboardInterrupt can make Python skip a Stop's `__exit__`.
 thread_local std::vector<std::weak_ptr<std::atomic<bool>>> entered_stops;
 
 bool AnyStopIsSet() {
@@ -54,7 +55,7 @@ bool SignalHandlerRaises(PyThreadState* thread) {
   return raised;
 }
 
-// A filter may make it an error.
+// Issues a Python warning. Returns true if that raised, as it does under an "error" filter.
 bool WarningRaises(PyThreadState* thread, absl::string_view message) {
   TakeGil(thread);
   try {
@@ -117,7 +118,7 @@ void RunUnlockedToTheEnd(absl::FunctionRef<void()> work) {
   WithoutGil([work](PyThreadState*) {
     const auto never = [] { return false; };
     const auto ignore = [](absl::string_view) {};
-    // A signal's handler may be what called us.
+    // Masks any outer scope, which exists if a signal handler runs this during another call.
     const process::InterruptionScope scope(never, ignore);
     work();
   });

@@ -10,11 +10,11 @@
 namespace rdmad::python {
 namespace {
 
-// The objects are scattered, so the time goes to cache misses unless they are asked for early.
+// How far ahead to prefetch. The objects are scattered, so cache misses would dominate.
 constexpr size_t kLinksAhead = 16;
 
-// How a dict begins in Python 3.10 to 3.12. The stable ABI hides this, but those releases are
-// closed to change. Later ones keep no version that can be relied on.
+// How a dict begins in Python 3.10 to 3.12. The stable ABI hides this layout, but those releases
+// are closed to change. Later releases keep no version tag that can be relied on.
 struct VersionedDict {
   PyObject header;
   Py_ssize_t size;
@@ -25,14 +25,15 @@ bool DictsHaveVersions() {
   return nb::cast<uint32_t>(nb::handle(PySys_GetObject("hexversion"))) < 0x030D0000;
 }
 
-// A number that no other dict has had, and that changes whenever this dict does. Zero if Python
-// keeps none, and the entries must be compared.
+// Returns the dict's version tag, which is unique among dicts and changes with every modification.
+// Returns zero if this Python has no reliable tag. The caller must then compare the entries.
 uint64_t VersionOf(PyObject* table) {
   static const bool kHasVersion = DictsHaveVersions();
   return kHasVersion ? reinterpret_cast<VersionedDict*>(table)->version : 0;
 }
 
-// For a new reference to something that has another owner. An error gives null.
+// Turns a new reference into a borrowed one, so the object must have another owner. If `owned` is
+// null, clears the Python error and returns null.
 PyObject* Borrow(PyObject* owned) {
   if (owned == nullptr) PyErr_Clear();
   Py_XDECREF(owned);
@@ -58,7 +59,7 @@ auto ElementsOf(PyObject* sequence) {
          std::views::transform([=](Py_ssize_t index) { return get(sequence, index); });
 }
 
-// What the value stands in for, or else itself.
+// Returns the original object if `value` is a stand-in, and otherwise `value`.
 PyObject* StoodFor(PyObject* value, const nb::dict& stand_ins) {
   if (value == nullptr || stand_ins.empty()) return value;
   const nb::int_ id(reinterpret_cast<uintptr_t>(value));
@@ -195,7 +196,8 @@ bool Links::IsIntact(Link& link, const nb::dict& stand_ins) const {
   if (version != 0 && version == link.version) return true;
   bool stood_in = false;
   if (!TableMatches(link, stand_ins, stood_in)) return false;
-  link.version = stood_in ? 0 : version;  // The dict alone does not keep what was stood in for.
+  // A match through a stand-in is not cached: an unchanged dict does not keep the original alive.
+  link.version = stood_in ? 0 : version;
   return true;
 }
 

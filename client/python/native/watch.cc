@@ -15,6 +15,7 @@
 namespace rdmad::python {
 namespace {
 
+// How far ahead to prefetch. The objects are scattered, so cache misses would dominate.
 constexpr size_t kObjectsAhead = 16;
 
 // Keeps a watch's subjects, and so their memory, alive.

@@ -6,6 +6,7 @@ from typing import Any
 
 from rdmad import _core
 
+# A loop pulls into only a few destinations, and each Memo grows with the number of tensors.
 _DESTINATIONS_REMEMBERED = 4
 _MOST_MISSES_BETWEEN_LOOKS = 64
 

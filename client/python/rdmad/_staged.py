@@ -13,7 +13,7 @@ from rdmad._intake import Module, NamedTensors, destinations
 from rdmad._report import PullReport, Tensors, read_report
 from rdmad._threads import Exclusive, awaitable, in_thread
 
-_WINDOW_BYTES = 384 * 2**20
+_WINDOW_BYTES = 384 * 2**20  # Three buffers of 128 MiB.
 
 
 class Staged:

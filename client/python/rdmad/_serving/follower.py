@@ -19,6 +19,7 @@ from rdmad._versions import Contents
 from rdmad._wants import Wants
 
 _log = logging.getLogger("rdmad")
+# The backoff after a failed switch. It doubles, so that a lasting fault does not slow every step.
 _FIRST_RETRY_SECONDS = 1.0
 _LAST_RETRY_SECONDS = 30.0
 

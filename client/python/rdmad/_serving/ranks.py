@@ -9,7 +9,7 @@ import torch
 from rdmad._errors import AbortedError
 
 T = TypeVar("T")
-_FRAME_BYTES = 1024
+_FRAME_BYTES = 1024  # A value whose pickle is larger needs a further round.
 
 
 def agree(groups: Sequence[Any], step: Callable[[], T]) -> list[T]:

@@ -22,7 +22,7 @@ _is_loading = contextvars.ContextVar("is_loading", default=False)
 # These methods pack at most one tensor, so a layer's other tensors survive a partial update.
 _SEPARABLE = ("UnquantizedLinearMethod", "UnquantizedEmbeddingMethod")
 _KV_SCHEMES = ("kv_cache_scheme", "kv_cache_quant_algo")
-_SCALARS = 64
+_SCALARS = 64  # Parameters of up to this many elements are saved for `revive`.
 # Slots that SGLang widens to fp32. Listed by family, since other families publish them in fp32.
 _WIDENED = {
     "deepseek_v4": (".compressor.norm.weight",),

@@ -25,7 +25,7 @@ _RUN = "torchstore"  # One label for all puts without a role, so that no putter 
 _VALUE = "value"
 _FILLER = "rdmad/filler"  # A version needs at least one byte.
 _NOTES = "rdmad/notes/"  # Only rank 0's metadata is kept, so other ranks push notes as tensors.
-_TRIES = 32
+_TRIES = 32  # A put or a get may lose a race with each of many concurrent puts.
 _MAX_PAUSE_SECONDS = 0.05
 _jitter = random.SystemRandom()  # Not seeded, because the ranks of a job often share a seed.
 

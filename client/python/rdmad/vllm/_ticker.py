@@ -8,7 +8,7 @@ from collections.abc import Callable
 from rdmad._client import Client, connect
 from rdmad._errors import NotFoundError
 
-_TICK_SECONDS = 0.02
+_TICK_SECONDS = 0.02  # The least time between ticks.
 _ALERT_SECONDS = 1.0  # How long to keep ticking after any news, so that the workers hear it too.
 _QUIET_SECONDS = 3.0  # Between ticks with no news, which find a new run and retry failures.
 _BLIND_SECONDS = 0.25  # Between ticks, while this node's daemon does not answer.

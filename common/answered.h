@@ -2,11 +2,12 @@
 
 namespace rdmad {
 
-// The daemon adds this gRPC trailer to its own errors. An error without it is the connection's.
+// The daemon adds this gRPC trailer to its own errors. An error without the trailer came from the
+// connection, not from the daemon.
 inline constexpr const char* kAnsweredTrailer = "rdmad-answered";
 
-// A client adds this header, with a value of its own, so that its calls are counted apart from
-// others'.
+// A client sends a value of its own in this header, so that the daemon can limit each client's
+// calls separately.
 inline constexpr const char* kCallerHeader = "rdmad-caller";
 
 }  // namespace rdmad

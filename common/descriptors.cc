@@ -30,8 +30,8 @@ size_t DescriptorLimit() {
   return limit.rlim_cur;
 }
 
-// The kernel always gives the lowest number that is free. So this walks the first few free numbers,
-// at a cost that does not grow with the number in use.
+// The kernel always allocates the lowest free descriptor number. Opening a few descriptors
+// therefore shows how many are in use, in constant time.
 absl::Status CheckDescriptorsFor(DescriptorUse use) {
   const UniqueFd first(eventfd(0, EFD_CLOEXEC));
   if (!first.valid() && errno == ENFILE) {

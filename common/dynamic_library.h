@@ -18,8 +18,8 @@ class DynamicLibrary {
     if (handle_ == nullptr) status_ = Unavailable("%s did not load (%s)", name_, dlerror());
   }
 
-  // Many functions also exist in other versions with other structs, so each is asked for by the
-  // version that matches the header.
+  // Looks up a versioned symbol. A library may export several versions of a function, with
+  // different struct layouts, so `version` must match the header that we compile against.
   template <typename Function>
   void Bind(Function*& function, const char* name, const char* version) {
     if (!status_.ok()) return;
@@ -27,7 +27,7 @@ class DynamicLibrary {
     if (function == nullptr) status_ = Unavailable("%s is too old for %s@%s", name_, name, version);
   }
 
-  // For a library that puts the version in the name.
+  // Looks up an unversioned symbol, for a library that puts the version in the function's name.
   template <typename Function>
   void Bind(Function*& function, const char* name) {
     if (!status_.ok()) return;

@@ -13,7 +13,8 @@
 namespace rdmad {
 namespace {
 
-// More than one, since probes overlap, and another thread may take a descriptor as we let it go.
+// More than one, because health probes overlap, and because another thread may take a descriptor
+// between our closing it and calling accept4.
 constexpr size_t kReservedDescriptors = 4;
 
 constexpr absl::Duration kStrangerLogInterval = absl::Minutes(1);
@@ -26,7 +27,8 @@ Listener::Listener(UniqueFd socket, WhenShort when_short, OnStranger on_stranger
   Restock();
 }
 
-// A listener with a connection that cannot be taken stays readable, and so waits for a tick.
+// A connection that cannot be accepted keeps the socket readable. In that case the caller is told
+// to wait for a tick, since waiting for readability would spin.
 Listener::Accepted Listener::Accept() {
   const bool is_short =
       when_short_ != WhenShort::kAnswer && !CheckDescriptorsFor(DescriptorUse::kConnection).ok();

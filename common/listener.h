@@ -14,33 +14,34 @@
 
 namespace rdmad {
 
-// A listening socket that outlasts any shortage of descriptors, and never spins in one. Every
-// connection to the daemon comes through one of these. One thread at a time may use it.
+// A listening socket that survives running out of descriptors, without busy-looping. Every
+// connection to the daemon is accepted through a Listener. One thread at a time may use it.
 class Listener {
  public:
-  // What becomes of a new connection while descriptors are nearly gone.
+  // What happens to a new connection while the process is almost out of descriptors.
   enum class WhenShort : uint8_t {
-    kWait,    // It stays in the kernel's queue.
-    kHangUp,  // It is closed, so that callers who give up do not fill that queue.
-    kAnswer,  // It is accepted, on a descriptor that was set aside for it. It must be brief.
+    kWait,    // Leave it in the kernel's accept queue.
+    kHangUp,  // Close it, so that callers who have given up do not fill the accept queue.
+    kAnswer,  // Accept it, on a reserved descriptor. Only for short-lived connections.
   };
 
-  // Is told why a caller was turned away. Each reason comes at most once a minute.
+  // Called with the reason why a caller was refused, at most once a minute for each reason.
   using OnStranger = std::function<void(const absl::Status&)>;
 
   struct Accepted {
     UniqueFd socket;    // Non-blocking. Not valid if there is nothing to serve.
-    Poller::Next next;  // When to ask again.
+    Poller::Next next;  // When to call Accept again.
   };
 
-  // `socket` is non-blocking. With `on_stranger`, it admits only this process's user, by TCP.
+  // `socket` must be non-blocking. If `on_stranger` is set, `socket` must be TCP, and only callers
+  // that run as this process's user are admitted.
   Listener(UniqueFd socket, WhenShort when_short, OnStranger on_stranger = nullptr);
 
   int fd() const { return socket_.get(); }
 
   Accepted Accept();
 
-  // Sets descriptors aside again, as far as any are free.
+  // Refills the reserve of descriptors, as far as any are free.
   void Restock();
 
  private:

@@ -1,10 +1,11 @@
 #pragma once
 
-// Locks that Clang's thread-safety analysis follows, which `./dev lint` runs. Mark what a mutex
-// protects with ABSL_GUARDED_BY, and a function that needs it with ABSL_EXCLUSIVE_LOCKS_REQUIRED.
+// Locks annotated for Clang's thread-safety analysis, which `./dev lint` runs. Mark what a mutex
+// protects with ABSL_GUARDED_BY, and a function that needs the mutex held with
+// ABSL_EXCLUSIVE_LOCKS_REQUIRED.
 //
-// The analysis cannot see into libstdc++'s own. absl::Mutex would do, but TSan cannot see into the
-// distribution's build of that, and it has process-wide state that a fork may leave locked.
+// libstdc++'s locks have no such annotations. absl::Mutex has them, but distributions build it
+// without TSan's instrumentation, and it has process-wide state that a fork may leave locked.
 
 #include <condition_variable>
 #include <mutex>
@@ -17,8 +18,8 @@ namespace rdmad {
 
 class ABSL_LOCKABLE Mutex {
  public:
-  // For what a MutexLock cannot do: to try, to hold it across a fork, or to let go of a caller's
-  // lock for a while.
+  // Prefer MutexLock. These are for try-locking, for holding the mutex across a fork, and for
+  // briefly releasing a lock that the caller holds.
   void Lock() ABSL_EXCLUSIVE_LOCK_FUNCTION() { mutex_.lock(); }
   void Unlock() ABSL_UNLOCK_FUNCTION() { mutex_.unlock(); }
   bool TryLock() ABSL_EXCLUSIVE_TRYLOCK_FUNCTION(true) { return mutex_.try_lock(); }
@@ -30,7 +31,7 @@ class ABSL_LOCKABLE Mutex {
   std::mutex mutex_;
 };
 
-// Holds a mutex until the end of its scope, but for the time from an Unlock to a Lock.
+// Holds a mutex until the end of the scope, except between calls of Unlock and Lock.
 class ABSL_SCOPED_LOCKABLE MutexLock {
  public:
   explicit MutexLock(Mutex& mutex) ABSL_EXCLUSIVE_LOCK_FUNCTION(mutex) : lock_(mutex.mutex_) {}

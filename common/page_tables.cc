@@ -17,7 +17,7 @@ constexpr int kCollapse = 25;       // MADV_COLLAPSE, from Linux 6.1.
 
 void FillPageTables(std::span<std::byte> mapped, Access access,
                     absl::FunctionRef<bool()> is_wanted) {
-  // Each call keeps the process's other threads from mapping memory.
+  // Small steps, because each madvise call blocks mmap on the process's other threads.
   constexpr size_t kStepBytes = 2 * kMiB;
   const int advice = access == Access::kReadWrite ? kPopulateWrite : kPopulateRead;
   for (size_t done = 0; done < mapped.size() && is_wanted(); done += kStepBytes) {
@@ -25,8 +25,8 @@ void FillPageTables(std::span<std::byte> mapped, Access access,
   }
 }
 
-// Most systems give shared memory no huge pages as it faults, but all will make one on request
-// where there is a small one.
+// Most systems do not give shared memory huge pages on a fault. MADV_COLLAPSE works regardless,
+// provided that the range already has at least one small page.
 bool TakeHugePages(std::span<std::byte> mapped) {
   size_t huge_bytes = 0;
   for (size_t at = -reinterpret_cast<uintptr_t>(mapped.data()) % kHugePageBytes;
@@ -34,7 +34,7 @@ bool TakeHugePages(std::span<std::byte> mapped) {
     if (madvise(&mapped[at], 1, kPopulateWrite) != 0) break;
     if (madvise(&mapped[at], kHugePageBytes, kCollapse) == 0) {
       huge_bytes += kHugePageBytes;
-    } else if (errno != EAGAIN) {  // That is about this page alone, which a NIC may have pinned.
+    } else if (errno != EAGAIN) {  // EAGAIN concerns only this page, which a NIC may have pinned.
       break;
     }
   }

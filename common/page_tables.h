@@ -12,17 +12,17 @@ namespace rdmad {
 
 inline constexpr uint64_t kHugePageBytes = 2 * kMiB;
 
-// A smaller segment is not worth preparing before it is used.
+// Filling the page tables in advance is not worth the trouble for a smaller segment.
 inline constexpr uint64_t kLeastPreparedBytes = 4 * kMiB;
 
-// Takes the page faults that a first access to a mapping would, and changes no byte. Slow, so it
-// stops once `is_wanted` returns false. Does nothing before Linux 5.14.
+// Pre-faults a mapping, so that the first access takes no page faults. The contents do not change.
+// This is slow, so it stops early once `is_wanted` returns false. Does nothing before Linux 5.14.
 void FillPageTables(std::span<std::byte> mapped, Access access,
                     absl::FunctionRef<bool()> is_wanted);
 
-// Has shared memory take huge pages, if the system has some to give. They
-// are far quicker to pin, for a GPU or a NIC. It changes no byte. Does nothing before Linux 6.1.
-// Returns whether all of it is now in huge pages.
+// Moves shared memory to huge pages, if the system has any, because a GPU or a NIC pins those far
+// more quickly. The contents do not change. Returns whether the whole range is now in huge pages.
+// Does nothing before Linux 6.1.
 bool TakeHugePages(std::span<std::byte> mapped);
 
 }  // namespace rdmad

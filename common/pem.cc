@@ -53,7 +53,7 @@ absl::StatusOr<std::string> ReadPemFile(const std::filesystem::path& folder, con
 
 absl::StatusOr<std::vector<Certificate>> ParseCertificates(const std::string& pem,
                                                            const char* name) {
-  // gRPC would take what is left in this thread's queue for errors of its own.
+  // gRPC would mistake what is left in this thread's OpenSSL error queue for its own errors.
   const absl::Cleanup forget_errors = ERR_clear_error;
   const auto reader = ReaderOf(pem);
   std::vector<Certificate> certificates;

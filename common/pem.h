@@ -16,7 +16,7 @@
 
 namespace rdmad {
 
-// The names in a Kubernetes TLS Secret, so that one mounts as it is.
+// The file names in a Kubernetes TLS Secret, so that a Secret can be mounted unchanged.
 inline constexpr const char* kCaFile = "ca.crt";
 inline constexpr const char* kCertificateFile = "tls.crt";
 inline constexpr const char* kKeyFile = "tls.key";
@@ -24,10 +24,10 @@ inline constexpr const char* kKeyFile = "tls.key";
 // A daemon's certificate has this DNS name, whatever its node is called.
 inline constexpr const char* kDaemonDnsName = "rdmad";
 
-// In PEM form, and checked to go together.
+// File contents in PEM form, which have been checked to belong together.
 struct TlsFiles {
   std::string ca;
-  std::string certificate;  // With `key`, empty if etcd wants none.
+  std::string certificate;  // This and `key` are empty if etcd needs no client certificate.
   std::string key;
 
   bool operator==(const TlsFiles&) const = default;
@@ -45,10 +45,10 @@ using Owned = std::unique_ptr<T, CallFree<Free>>;
 using Certificate = Owned<X509, X509_free>;
 using PrivateKey = Owned<EVP_PKEY, EVP_PKEY_free>;
 
-// Errors below call the file `name`.
+// In this function and those below, `name` is the file's name, which errors quote.
 absl::StatusOr<std::string> ReadPemFile(const std::filesystem::path& folder, const char* name);
 
-// Returns at least one. A file that is cut short is an error.
+// Returns at least one certificate. A truncated file is an error.
 absl::StatusOr<std::vector<Certificate>> ParseCertificates(const std::string& pem,
                                                            const char* name);
 

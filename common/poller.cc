@@ -16,7 +16,8 @@
 namespace rdmad {
 namespace {
 
-// Lists of sources start with this much room, so that few pollers ever allocate for them again.
+// The most events for one epoll_wait. The lists of sources also reserve this much, so that they
+// rarely reallocate.
 constexpr size_t kEventsAtOnce = 64;
 
 uint32_t EventsFor(Poller::Next next) {

@@ -28,26 +28,28 @@ class Poller {
     virtual int fd() const = 0;
 
     // Does what can be done without blocking. Runs on the poller's thread: when the descriptor is
-    // ready, after Wake, and at every tick, which is where a source checks its deadlines. Only
-    // Wake has a finished source take another.
+    // ready, after Wake, and at every tick, which is where a source checks its deadlines. After
+    // returning kFinished, Step runs again only if Wake is called.
     virtual Next Step() = 0;
 
    private:
     friend Poller;
-    bool woken_ = false;  // Under the poller's mutex.
+    bool woken_ = false;  // Guarded by the poller's mutex.
   };
 
+  // How often every source takes a step, and so the resolution of the sources' deadlines.
   static constexpr absl::Duration kTickInterval = absl::Milliseconds(500);
 
   static absl::StatusOr<std::unique_ptr<Poller>> Start(const std::string& thread_name);
 
   ~Poller() { Stop(); }
 
-  // Ends the thread, and so must not run on it. Sources are released with the poller.
+  // Joins the poller's thread, so it must not be called on that thread. The sources are released
+  // when the poller is destroyed.
   void Stop();
 
-  // Has `source` take a step soon, and keeps it until a step returns kFinished. Calls that
-  // come before that step share it. Thread-safe.
+  // Schedules a step of `source`, and keeps the source alive until a step returns kFinished.
+  // Several calls before that step cause only one step. Thread-safe.
   void Wake(std::shared_ptr<Source> source);
 
  private:

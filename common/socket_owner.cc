@@ -41,7 +41,8 @@ void CopyEnd(const SocketAddress& address, void* host, uint16_t& port) {
   }
 }
 
-// The socket at `local` that is connected to `remote`, or with no `remote`, that listens there.
+// Finds the socket at `local` that is connected to `remote`. If `remote` is null, finds the socket
+// that listens at `local`.
 absl::StatusOr<std::optional<inet_diag_msg>> FindSocket(const SocketAddress& local,
                                                         const SocketAddress* remote) {
   struct {
@@ -74,12 +75,13 @@ absl::StatusOr<std::optional<inet_diag_msg>> FindSocket(const SocketAddress& loc
     if (negated_error == -ENOENT) return std::nullopt;
     return CannotTellOwner(ErrnoError(-negated_error, "sock_diag"));
   }
-  // For want of a connection, the kernel offers a listener on the same port.
+  // If no connection matches, the kernel returns a listener on the same port instead.
   if ((answer.body.idiag_state == TCP_LISTEN) != (remote == nullptr)) return std::nullopt;
   return answer.body;
 }
 
-// A user namespace shows all the users that it does not map as one: the overflow ID.
+// Whether this process's uid is ambiguous. A user namespace shows every unmapped user as the
+// overflow uid, so if that is our own uid, other users' sockets look like ours.
 bool OwnIdStandsForOthers() {
   uid_t overflow = 65534;
   std::ifstream("/proc/sys/kernel/overflowuid") >> overflow;
@@ -120,8 +122,9 @@ absl::StatusOr<ConnectionEnds> EndsOf(int socket) {
   return ends;
 }
 
-// A socket that no process holds has no inode, and its uid, often 0, means nothing. It is closed,
-// or else, if `may_be_queued`, it waits to be accepted from a listener that has been checked.
+// A socket that no process holds has no inode, and its uid, often 0, means nothing. Such a socket
+// is either closed or still in an accept queue. Set `may_be_queued` to allow a queued socket, once
+// its listener has been checked.
 absl::Status CheckFarEnd(int socket, const ConnectionEnds& ends, bool may_be_queued) {
   RDMAD_ASSIGN_OR_RETURN(const std::optional<inet_diag_msg> far, FindSocket(ends.far, &ends.near));
   // After a reset, the same addresses may be another connection's.
@@ -142,7 +145,8 @@ absl::Status CheckCallerIsOwnUser(int socket) {
   return CheckFarEnd(socket, ends, /*may_be_queued=*/false);
 }
 
-// In this order: a connection that is still queued afterwards has had the same listener all along.
+// The listener is checked first. If the connection is still queued after that, it belongs to the
+// listener that was checked.
 absl::Status CheckCalleeIsOwnUser(int socket) {
   RDMAD_ASSIGN_OR_RETURN(const ConnectionEnds ends, EndsOf(socket));
   RDMAD_RETURN_IF_ERROR(CheckListenerIsOwnUser(ends.far));

@@ -1,8 +1,8 @@
 #pragma once
 
-// Whether the other end of a TCP connection is a process of this user, on this host. The kernel's
-// sock_diag tells. Whatever it cannot vouch for is an error, and another user, root included, is
-// PERMISSION_DENIED. Errors name the ways out.
+// Checks that the other end of a TCP connection is a process of this user on this host, by asking
+// the kernel's sock_diag. Another user, even root, gives PERMISSION_DENIED. An owner that cannot be
+// determined is an error too. Errors name the flags that lift the restriction.
 
 #include "absl/status/status.h"
 #include "common/host_port.h"

@@ -29,6 +29,7 @@ std::thread StartThread(const std::string& name, Task body) {
   pthread_sigmask(SIG_BLOCK, &blocked, &previous);
   const absl::Cleanup restore = [&previous] { pthread_sigmask(SIG_SETMASK, &previous, nullptr); };
 
+  // Linux's limit for a thread's name.
   constexpr size_t kMaxNameBytes = 15;
   return std::thread([name = name.substr(0, kMaxNameBytes), body = std::move(body)]() mutable {
     pthread_setname_np(pthread_self(), name.c_str());
@@ -93,7 +94,8 @@ void ThreadPool::Stop() {
   for (std::thread& thread : threads) thread.join();
 }
 
-// Workers that hang take nothing from the queue, and each retry would leave a task in it.
+// If the workers hang, nothing leaves the queue, and each retry would add one more task to it.
+// Sweeps are spaced out so that a call costs kTasksSweptPerCall tasks on average.
 std::vector<Task> ThreadPool::TakeUnwanted() {
   constexpr size_t kTasksSweptPerCall = 64;
   if (tasks_.size() < kTasksSweptPerCall) return {};
@@ -114,8 +116,8 @@ void ThreadPool::TryToGrow() {
   try {
     threads_.push_back(StartThread(name_, [this] { Work(); }));
   } catch (const std::system_error&) {
-    // At the limit on processes. An install may be under way, and must not unwind (WHOLE): the
-    // threads that there are, or ParallelFor's caller, do the work.
+    // The process has reached its thread limit. An install may be under way, and must not unwind
+    // (WHOLE). The existing threads, or ParallelFor's caller, do the work instead.
     return;
   }
 }

@@ -34,11 +34,11 @@ class ThreadPool {
   ThreadPool(std::string name, int max_threads);
   ~ThreadPool() { Stop(); }
 
-  // Whether fewer than kMaxWaiting tasks wait. New work asks before it posts, and work that has
-  // begun does not, so that its next step always has room (BOUNDED). Thread-safe.
+  // Whether fewer than kMaxWaiting tasks are queued. Check this before posting new work. Work that
+  // has already begun posts without checking, so that it can always finish (BOUNDED). Thread-safe.
   bool HasRoom();
 
-  // Thread-safe. The task is dropped after Stop, and may be once `interest` has expired.
+  // Thread-safe. The task is dropped after Stop, and may be dropped once `interest` has expired.
   void Post(Task task, std::optional<Interest> interest = std::nullopt);
 
   // Calls `body(i)` for each i in [0, count) and returns when all have finished. The caller works
@@ -54,7 +54,8 @@ class ThreadPool {
     std::optional<Interest> interest;
   };
 
-  // Destroy the result without `mutex_`: a task's destructor may post.
+  // Removes the queued tasks whose interest has expired. Destroy the result after releasing
+  // `mutex_`, because a task's destructor may post.
   std::vector<Task> TakeUnwanted() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void TryToGrow() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Work();

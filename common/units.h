@@ -14,7 +14,7 @@ inline constexpr uint64_t kMiB = 1024 * kKiB;
 inline constexpr uint64_t kGiB = 1024 * kMiB;
 inline constexpr uint64_t kTiB = 1024 * kGiB;
 
-inline constexpr uint64_t kPageBytes = 4 * kKiB;  // The least that any system has.
+inline constexpr uint64_t kPageBytes = 4 * kKiB;  // The smallest page size of any system.
 
 constexpr uint64_t CeilDiv(uint64_t value, uint64_t divisor) {
   return (value / divisor) + (value % divisor == 0 ? 0 : 1);

@@ -15,13 +15,13 @@ std::string DefaultSocketPath();
 // The default socket of a daemon that root runs.
 inline constexpr const char* kSystemSocketPath = "/run/rdmad/rdmad.sock";
 
-// The socket beside the gRPC one that carries sessions and segment descriptors.
+// The second socket, beside the gRPC socket. It carries sessions and segment descriptors.
 std::string DescriptorSocketPath(const std::string& socket_path);
 
 // Checks that both sockets' paths fit in a sockaddr_un.
 absl::Status CheckSocketPath(const std::string& socket_path);
 
-// All sockets here are non-blocking.
+// Every socket that these functions make is non-blocking.
 
 absl::StatusOr<UniqueFd> NewUnixSocket(int type);
 absl::Status ConnectUnix(int socket, const std::string& path);

@@ -12,9 +12,10 @@
 
 namespace rdmad::inline actor {
 
-// Something with a lifetime inside one actor: the actor itself, or one of its jobs. Its callbacks
-// run in the actor's turn, never inline, and not at all once it is destroyed. So destroying an
-// activity cancels it, callbacks may capture `this`, and late answers are harmless.
+// An object that lives inside one actor: the actor itself, or one of its jobs. An activity's
+// callbacks run as messages of that actor, never inline, and not at all once the activity is
+// destroyed. So destroying an activity cancels it, callbacks may capture `this`, and late answers
+// are harmless.
 class Activity {
  public:
   explicit Activity(std::shared_ptr<Mailbox> mailbox) : mailbox_(std::move(mailbox)) {}
@@ -71,8 +72,8 @@ class Activity {
   }
   Timer After(absl::Duration delay, Task task) const { return At(Now() + delay, std::move(task)); }
 
-  // Runs `work` on a worker, and answers `reply` with its result. It must not touch the actor. The
-  // answer is UNAVAILABLE if the workers' queue is full (BOUNDED).
+  // Runs `work` on a worker thread, and answers `reply` with its result. `work` must not touch the
+  // actor's state. The answer is UNAVAILABLE if the workers' queue is full (BOUNDED).
   template <typename T, typename Function>
   void Offload(Work kind, Function work, Reply<T> reply) const {
     if (!runtime().HasRoomFor(kind)) {
@@ -93,10 +94,10 @@ class Activity {
   }
 
  protected:
-  // Unless a job has a better idea, an error that nobody handles fails the whole actor.
+  // Receives the errors of IfOk replies. By default, such an error fails the whole actor.
   virtual void OnError(const absl::Status& error) { mailbox_->Fail(error); }
 
-  // Drops the callbacks of everything that has been asked for so far.
+  // Cancels every outstanding reply, callback and timer of this activity.
   void ForgetCallbacks() { alive_ = std::make_shared<char>(); }
 
  private:

@@ -9,7 +9,7 @@ namespace rdmad::inline actor {
 
 struct Admission::State {
   Mutex mutex;
-  std::map<uint64_t, size_t> places_by_caller ABSL_GUARDED_BY(mutex);  // None is zero.
+  std::map<uint64_t, size_t> places_by_caller ABSL_GUARDED_BY(mutex);  // Has no zero entries.
   size_t places ABSL_GUARDED_BY(mutex) = 0;
 };
 

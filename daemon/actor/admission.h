@@ -9,26 +9,28 @@
 
 namespace rdmad::inline actor {
 
-// Bounds the calls that are inside the daemon, and so the actors' mailboxes and the lists in which
-// calls wait (BOUNDED). No message is refused once its call is in, so no completion is ever lost.
+// Limits the number of calls in flight in the daemon. That in turn bounds the actors' mailboxes and
+// waiting lists (BOUNDED), so an admitted call's messages are never refused, and no completion is
+// lost.
 //
-// A call keeps its place until it is answered, even if its caller has hung up, because its work is
-// still queued. No caller can take the places of the others (ALONE). Thread-safe.
+// Each call occupies one or more *places*. A call keeps its places until it is answered, even if
+// the caller has hung up, because its work is still queued. No caller can take all the places
+// (ALONE). Thread-safe.
 class Admission {
  public:
   using Ticket = std::shared_ptr<const void>;
 
   static constexpr size_t kPlacesOfCaller = 4096;
   static constexpr size_t kSharedPlaces = 32'768;
-  // When the shared places are taken, as many again are left for callers that have at most this
-  // few.
+  // When the shared places run out, another kSharedPlaces remain for callers that hold at most this
+  // many. So busy callers cannot lock out a quiet one.
   static constexpr size_t kPlacesOfModestCaller = 8;
-  // A request takes one place, and one more for each this many bytes.
+  // A request takes `1 + request_bytes / kBytesPerPlace` places.
   static constexpr size_t kBytesPerPlace = 64 * size_t{1024};
 
   Admission();
 
-  // The places are free again when the ticket is gone. RESOURCE_EXHAUSTED names the limit.
+  // Takes places until the ticket is destroyed, or returns RESOURCE_EXHAUSTED, naming the limit.
   absl::StatusOr<Ticket> Admit(uint64_t caller, size_t request_bytes);
 
   // Returns a reply that answers `reply`, and holds the ticket until then.

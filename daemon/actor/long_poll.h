@@ -6,15 +6,16 @@
 
 namespace rdmad::inline actor {
 
-// A client's call that waits a while for news, and is otherwise told how things stand.
+// A client's call that waits for a change. If none comes in time, the call is answered with the
+// current state.
 template <typename Response>
 class LongPoll {
  public:
-  // `describe` gives the answer as of now.
+  // `describe` builds the response from the current state.
   LongPoll(const Activity& owner, absl::AnyInvocable<Response()> describe)
       : owner_(owner), describe_(std::move(describe)) {}
 
-  // An earlier call that still waits is answered first.
+  // Holds `reply` for at most `wait`. An earlier call that is still waiting is answered first.
   void Park(absl::Duration wait, Reply<Response> reply) {
     Answer();
     reply_ = std::move(reply);
@@ -23,14 +24,14 @@ class LongPoll {
 
   bool waiting() const { return reply_.pending() && !reply_.abandoned(); }
 
-  // Returns whether anyone was there to hear it.
+  // Answers the waiting call. Returns false if there is none.
   bool Answer() {
     if (!waiting()) return false;
     Take()(describe_());
     return true;
   }
 
-  // For an answer that the owner gives in some other way.
+  // Hands over the waiting call, for the owner to answer in some other way.
   Reply<Response> Take() {
     timer_.Cancel();
     return std::exchange(reply_, {});

@@ -12,8 +12,8 @@ namespace rdmad::inline actor {
 
 class Actor;
 
-// An actor's queue and address. It outlives any one incarnation of the actor, so that addresses
-// stay good across restarts. It takes every message: Admission bounds the work that they are for.
+// An actor's queue and address. A mailbox outlives its actor, so that addresses stay valid across
+// restarts. It never refuses a message: Admission bounds the calls that cause messages.
 class Mailbox : public std::enable_shared_from_this<Mailbox> {
  public:
   Mailbox(Runtime& runtime, std::string name);
@@ -24,7 +24,7 @@ class Mailbox : public std::enable_shared_from_this<Mailbox> {
   // Thread-safe. The task is dropped if, when its turn comes, no actor is running.
   void Post(Task task);
 
-  // The rest is for the control thread, and stops the process if it changes anything on another.
+  // The methods below are for the control thread. Those that change state CHECK this.
 
   void Attach(Actor& actor, std::function<void(const absl::Status&)> on_failure);
   void Detach();
@@ -33,7 +33,7 @@ class Mailbox : public std::enable_shared_from_this<Mailbox> {
   // Runs `task` now, as the actor. An exception, such as bad_alloc, is that actor's failure.
   void Run(Task task);
 
-  // Stops delivery to this incarnation, and tells its supervisor.
+  // Stops delivering messages to the current actor, and tells its supervisor.
   void Fail(const absl::Status& cause);
 
  private:

@@ -12,8 +12,8 @@ enum class Queue : uint8_t { kClientCalls, kPeerCalls, kWorkers, kDocuments };
 inline constexpr auto kQueueNames =
     std::to_array({"client_calls", "peer_calls", "workers", "documents"});
 
-// How often each has refused work. It is no actor, since a flood would fill that one's mailbox too.
-// Thread-safe.
+// Counts how often each queue has refused work. This is not an actor, because a flood of refusals
+// would fill that actor's mailbox too. Thread-safe.
 class Refusals {
  public:
   void Count(Queue queue) { ++counts_.at(static_cast<size_t>(queue)); }

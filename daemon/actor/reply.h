@@ -17,8 +17,9 @@ namespace rdmad::inline actor {
 template <typename T>
 using Result = std::conditional_t<std::is_void_v<T>, absl::Status, absl::StatusOr<T>>;
 
-// The way back to whoever asked. It answers exactly once: if it is dropped, as when its holder
-// stops, the asker gets an error instead of waiting for ever (BOUNDED). Any thread may use it.
+// A one-shot callback that carries an answer back to the asker. It runs exactly once: if a Reply is
+// destroyed unanswered, as when the actor that holds it stops, the asker gets an error instead of
+// waiting for ever (BOUNDED). Any thread may use it.
 template <typename T>
 class Reply {
  public:
@@ -72,8 +73,9 @@ class Reply {
   std::optional<std::weak_ptr<const void>> interest_;
 };
 
-// Adds `waiter` to a waiting list, and now and then drops those whose askers have gone. So the list
-// stays within about twice the askers that are still there, however long it stalls (BOUNDED).
+// Adds `waiter` to a waiting list. Whenever the list's size is a power of two, abandoned waiters
+// are dropped first. So the list stays within about twice the number of live waiters, however long
+// they wait (BOUNDED).
 template <typename List, typename ReplyOf = std::identity>
 void Enlist(List& list, typename List::value_type waiter, ReplyOf reply_of = {}) {
   if (std::has_single_bit(list.size())) {
@@ -85,8 +87,8 @@ void Enlist(List& list, typename List::value_type waiter, ReplyOf reply_of = {})
   list.push_back(std::move(waiter));
 }
 
-// Returns `count` replies, for any threads. When the last is gone, `all` gets their values in
-// order, or the first error in order.
+// Returns `count` replies, which any threads may answer. Once every one is answered or destroyed,
+// `all` gets their values in order, or else the error with the lowest index.
 template <typename T>
 std::vector<Reply<T>> Gather(size_t count, Reply<std::vector<T>> all) {
   struct State {

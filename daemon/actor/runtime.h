@@ -17,31 +17,31 @@ enum class LaneId : uint64_t {};
 using TimerId = std::pair<absl::Time, uint64_t>;
 
 enum class Work : uint8_t {
-  kBrief,     // Takes less than waking a worker would, so the caller's thread may do it at once.
+  kBrief,     // Quicker than waking a worker, so it may run inline.
   kCompute,   // Keeps a core busy: packing, hashing.
-  kPlanning,  // The same, perhaps for seconds. Transfers must not wait behind it (ALONE).
+  kPlanning,  // Keeps a core busy, perhaps for seconds. Transfers must not queue behind it (ALONE).
   kBlocking,  // Waits for the kernel or a device.
   kStore,     // Waits for the store. If that hangs, other work must go on (ALONE).
-  kGpu,       // Waits for a GPU, which can hang too.
+  kGpu,       // Waits for a GPU. If that hangs, other work must go on.
 };
 
-// All that actors know of time, threads and chance, so that a seeded simulation can replace it.
-// Posted tasks and timers run one at a time, on what is called the control thread.
+// The actors' only source of time, threads and randomness, so that a seeded simulation can replace
+// all three. Posted tasks and timers run one at a time, on the *control thread*.
 class Runtime {
  public:
   virtual ~Runtime() = default;
 
-  // Thread-safe.
+  // These methods are thread-safe.
   virtual absl::Time Now() const = 0;
   virtual uint64_t Random() = 0;
   virtual void Post(LaneId lane, Task task) = 0;
-  virtual void Offload(Work kind, Task task) = 0;  // Never refused, so fit for completions.
+  virtual void Offload(Work kind, Task task) = 0;  // Never refuses, so completions can use it.
   virtual bool OnControlThread() const = 0;
   Refusals& refusals() { return refusals_; }
 
-  // New work asks first, and may then be dropped unrun once `interest` has expired. A runtime that
-  // has no queues needs neither of these.
+  // Whether the queue for `kind` can take new work. The default suits a runtime with no queues.
   virtual bool HasRoomFor(Work /*kind*/) { return true; }
+  // Like Offload, but the task may be dropped without running once `interest` has expired.
   virtual void OffloadWhile(const Interest& /*interest*/, Work kind, Task task) {
     Offload(kind, std::move(task));
   }

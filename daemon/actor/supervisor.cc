@@ -44,7 +44,7 @@ void Supervisor::OnChildFailed(Child& child, const absl::Status& cause) {
 
   if (child.policy == OnFailure::kEscalate ||
       (over_budget && child.policy == OnFailure::kRestart)) {
-    // It is left standing, with its loans, until the whole node goes at once (PINNED).
+    // The failed actor is not destroyed. It keeps its loans until the whole node stops (PINNED).
     mailbox()->Fail(WithContext(cause, "actor " + child.address->name()));
     return;
   }

@@ -13,13 +13,13 @@
 namespace rdmad::inline actor {
 
 enum class OnFailure : uint8_t {
-  // The actor knows which memory is on loan. A fresh one would reuse it (PINNED), so the failure
-  // becomes the parent's.
+  // Fail the parent too. For an actor that tracks which memory is on loan, since a restarted actor
+  // would reuse that memory (PINNED).
   kEscalate,
-  // Start a fresh one. If that happens too often, escalate.
+  // Restart the actor. If it exceeds the restart budget, fail the parent.
   kRestart,
-  // Start a fresh one. If that happens too often, pause first: one bad NIC or peer must not stop
-  // the node (ALONE).
+  // Restart the actor. If it exceeds the restart budget, pause first: one bad NIC or peer must not
+  // stop the node (ALONE).
   kKeepRestarting,
 };
 
@@ -35,11 +35,11 @@ class Supervisor : public Activity {
     absl::Status last_failure;
   };
 
-  // The restart budget.
+  // The restart budget: kMaxRestarts of one child within kRestartWindow.
   static constexpr size_t kMaxRestarts = 5;
   static constexpr absl::Duration kRestartWindow = absl::Minutes(1);
 
-  // `parent` is the mailbox of the actor that owns this.
+  // Takes the mailbox of the parent, which is the actor that owns this supervisor.
   using Activity::Activity;
 
   // Replaces any child of the same name.

@@ -8,10 +8,11 @@
 namespace rdmad::inline actor {
 namespace {
 
-// They start only when needed, as when a hundred pairs of ports each wait a second for ARP.
+// Threads start only on demand, so these limits can be generous. A hundred pairs of ports may each
+// block for a second on ARP.
 constexpr int kBlockingThreads = 128;
 constexpr int kStoreThreads = 32;
-constexpr int kGpuThreads = 256;  // So that the jobs of one slow GPU leave some for the others.
+constexpr int kGpuThreads = 256;  // Enough that one slow GPU's jobs cannot occupy them all.
 
 // The runtime whose control thread this is.
 thread_local const ThreadRuntime* controlled_runtime = nullptr;
@@ -46,7 +47,8 @@ void ThreadRuntime::Offload(Work kind, Task task) {
 
 bool ThreadRuntime::OnControlThread() const {
   if (controlled_runtime == this) return true;
-  // After Stop, a task is destroyed by whichever thread has it, along with all that it holds.
+  // After Stop, any thread may destroy a dropped task, and with it the timers and activities that
+  // the task owns. So every thread then counts as the control thread.
   const MutexLock lock(mutex_);
   return stopping_;
 }

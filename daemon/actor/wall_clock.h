@@ -6,10 +6,10 @@
 
 namespace rdmad::inline actor {
 
-// The date, for what users and other nodes see. Thread-safe.
+// Calendar time, for timestamps that users and other nodes see. Thread-safe.
 class WallClock {
  public:
-  // `offset` is from the runtime's time to the date.
+  // `offset` is calendar time minus the runtime's monotonic time.
   WallClock(const Runtime& runtime, absl::Duration offset) : runtime_(&runtime), offset_(offset) {}
 
   // These count from the Unix epoch.

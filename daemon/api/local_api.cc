@@ -36,7 +36,7 @@ absl::StatusOr<std::string> ParseGpu(const std::string& uuid) {
   return uuid;
 }
 
-// A negative wait, or one that is not a number, means none.
+// A negative or NaN wait means no wait.
 absl::Duration ParseWait(double seconds) {
   return seconds > 0 ? std::min(absl::Seconds(seconds), kMaxTimeout) : absl::ZeroDuration();
 }
@@ -162,7 +162,8 @@ absl::StatusOr<pull::InstallQuery> ParseInstallQuery(const v1::WaitInstalledRequ
   return query;
 }
 
-// Ahead of the request itself, so that Memory has heard by the time that it is asked.
+// Call before posting the request itself, so that Memory has the GPU's state when it is asked to
+// allocate.
 template <typename Request>
 void TellOfGpu(const NodeHandle& node, const Request& request) {
   if (!request.has_gpu_state()) return;
@@ -289,7 +290,8 @@ void Serve(const NodeHandle& node, const v1::ListReadersRequest& request,
   if (!key.ok()) return reply(key.status());
   auto list = [&node,
                reply = std::move(reply)](const absl::StatusOr<catalog::ModelView>& view) mutable {
-    // What a node that is cut off remembers would pass for what the readers serve now.
+    // A node that is cut off must fail, since its stale list would pass for what the readers serve
+    // now.
     if (!view.ok() || !view->catalog.ok()) return reply(view.ok() ? view->catalog : view.status());
     v1::ListReadersResponse response;
     for (auto& reader : catalog::ListReaders(*view, node.clock.NowMicros())) {

@@ -19,7 +19,7 @@ namespace rdmad::api {
 // control thread.
 class Node final : public Actor {
  public:
-  // Called for each life of the catalog actor.
+  // Called each time that the catalog actor starts.
   using StoreFactory =
       std::function<std::unique_ptr<catalog::KeyValueStore>(const catalog::Dependencies&)>;
 
@@ -32,10 +32,11 @@ class Node final : public Actor {
 
   void GetStatus(Reply<metrics::StatusReport> reply);
 
-  // From now on it takes no new push, pull or reader. Its status lists those that are left.
+  // From now on the node takes no new push, pull or reader. Its status lists the transfers that are
+  // left.
   void Drain();
 
-  // Why it cannot take another client, which makes it not ready. Empty if it can.
+  // Why the node cannot take another client, which makes it not ready. Empty if it can.
   void SetShortage(std::string why) { shortage_ = std::move(why); }
 
  private:

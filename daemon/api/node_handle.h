@@ -61,8 +61,8 @@ namespace rdmad::api {
 
 class Node;
 
-// How the edge reaches a node: who it is, and its actors' addresses. It never changes, and outlives
-// the Node. No other actor sees it: Node hands each the parts that it uses.
+// How the edge reaches a node: its identity, and its actors' addresses. It never changes, and
+// outlives the Node. No other actor sees it: Node gives each actor only the parts that it uses.
 struct NodeHandle {
   NodeHandle(Runtime& node_runtime, rpc::Network& network, NodeConfig node_config);
   NodeHandle(const NodeHandle&) = delete;
@@ -73,7 +73,7 @@ struct NodeHandle {
   Runtime& runtime;
   const NodeConfig config;
   const std::shared_ptr<gpu::Gpus> gpus;                    // For workers.
-  const plan::Workspace workspace{config.workspace_bytes};  // Likewise.
+  const plan::Workspace workspace{config.workspace_bytes};  // For workers.
   const wire::Process self;
   const WallClock clock{runtime, config.clock_offset};
   const rpc::PeerCaller peers;

@@ -20,8 +20,8 @@ struct Removal {
     bool durable = false;
   };
 
-  // With a number, that is the latest version under it, since a pin may have kept an earlier run's.
-  // Failing that, it is a folder that cannot be read.
+  // With a number, selects the latest version of that number, since a pin may have kept an earlier
+  // run's too. Failing that, selects an unreadable folder of that number.
   std::vector<Target> Select(const wire::Model& record) const {
     std::vector<Target> selected;
     for (const wire::Model::Unreadable& lost : record.unreadable()) {
@@ -41,7 +41,8 @@ struct Removal {
 
   absl::Status operator()(wire::Model& record) const {
     const std::vector<Target> selected = Select(record);
-    // It would be restored from its folder, were no other node to delete that in time.
+    // Refuse, because the version would be restored from its folder unless another node deleted
+    // that in time.
     if (!stored.ok() && std::ranges::any_of(selected, &Target::durable)) {
       return FailedPrecondition(
           "model %s is persisted, and node %s cannot use the store (%s); remove it on a node that "

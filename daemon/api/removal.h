@@ -7,8 +7,8 @@
 
 namespace rdmad::api {
 
-// Takes one version, or with none the whole model, out of the catalog and then out of the store.
-// Thread-safe.
+// Removes one version, or the whole model if `version` is empty, from the catalog and then from the
+// store. Thread-safe.
 void Remove(const NodeHandle& node, const ModelKey& model, std::optional<uint64_t> version,
             Reply<v1::RemoveResponse> reply);
 

@@ -16,7 +16,8 @@ using Share = v1::GetTimelineResponse::Node;
 
 constexpr absl::Duration kPeerPatience = absl::Seconds(3);
 
-// Of the whole answer, which must fit gRPC's 4 MiB. Beyond it the reads are left out.
+// The limit on the whole answer, which must fit in gRPC's 4 MiB. Beyond it, the read spans are left
+// out.
 constexpr size_t kMaxBytes = 3 * kMiB;
 
 absl::StatusOr<metrics::Sync> Identify(const catalog::ModelView& view,

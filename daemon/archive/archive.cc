@@ -12,7 +12,7 @@
 namespace rdmad::archive {
 namespace {
 
-constexpr int kMaxStoreFindings = 64;  // In a status. `ls` has them all.
+constexpr int kMaxStoreFindings = 64;  // In a status report. `rdmactl ls` shows them all.
 
 absl::Status NoStore() {
   return Diagnose(Problem::kPeerLacksTransport, NotFound("it has no --store"));
@@ -49,7 +49,8 @@ void Archive::OnMembersChanged(const catalog::MembersRef& members) {
   OnClaimChanged();
 }
 
-// A catalog that was filled again from the daemons' copies may lack the last commits.
+// Restores again for each new catalog, since one that was refilled from the daemons' copies may
+// lack the last commits.
 void Archive::OnClaimChanged() {
   if (deps_.persist && claim_.state() == StoreClaim::State::kOurs && members_->settled &&
       std::exchange(restored_catalog_, members_->catalog) != members_->catalog) {
@@ -168,7 +169,8 @@ void Archive::AdmitPush(const ModelKey& model, Reply<void> reply) {
   AdmitPushes();
 }
 
-// Skipping versions instead would not do: two holders might never write the same one.
+// A slow disk makes pushes wait. Skipping versions would not work, since two holders might never
+// write the same version.
 void Archive::AdmitPushes() {
   std::erase_if(waiting_pushes_, [this](auto& waiting) {
     auto& [model, reply] = waiting;
@@ -184,7 +186,7 @@ void Archive::AdmitPushes() {
 
 void Archive::Persist(const ModelKey& model, const wire::Version& version, Reply<void> reply) {
   if (const absl::Status usable = CheckUsable(); !usable.ok()) return reply(usable);
-  // At once, before the next commit can retire it.
+  // Start at once, before the next commit can retire the version.
   if (std::ranges::any_of(version.holders(), std::bind_front(&Dependencies::IsSelf, &deps_))) {
     part_writes_.Begin(model, version, /*persistent=*/true);
   }
@@ -195,7 +197,7 @@ void Archive::Persist(const ModelKey& model, const wire::Version& version, Reply
     if (!records_.contains(model)) return reply(absl::OkStatus());
     const auto& versions = records_.at(model)->versions();
     if (versions.empty() || versions.rbegin()->sequence() <= version.sequence())
-      return reply(absl::OkStatus());  // By `rm`.
+      return reply(absl::OkStatus());  // It was removed.
     Persist(model, *versions.rbegin(), std::move(reply));
   };
   Obtain(model, version, Then<FolderRef>(std::move(on_obtained)));
@@ -213,7 +215,7 @@ void Archive::RecordDurable(const ModelKey& model, const wire::Version& version,
       return RecordDurable(model, version, std::move(reply));
     }
     if (!marked.ok() || !deps_.IsSelf(catalog::HolderOf(version, 0))) return reply(marked.status());
-    // So that by then the store also holds no more than it should.
+    // Sweep before answering, so that the store then holds no more than it should.
     collector_.Sweep(model, {}, Reply<void>([told = std::move(reply)](const absl::Status&) mutable {
                        told(absl::OkStatus());
                      }));
@@ -224,7 +226,7 @@ void Archive::RecordDurable(const ModelKey& model, const wire::Version& version,
 
 void Archive::Save(const wire::Process& /*from*/, const wire::Save& request,
                    Reply<wire::Response> reply) {
-  wire::Saved answer;  // With nothing in it, the caller asks again.
+  wire::Saved answer;  // An empty answer makes the caller ask again.
   if (const absl::Status usable = CheckUsable(); !usable.ok()) {
     *answer.mutable_obstacle() = fabric::ToWire(Finding::Of(usable));
   } else if (claim_.state() == StoreClaim::State::kOurs || request.release()) {
@@ -244,7 +246,7 @@ void Archive::OnModelChanged(const catalog::ModelView& view) {
     records_.erase(view.key);
     return;
   }
-  // The node that served an `rm` may have no store, or only a read-only one.
+  // Every node purges, because the node that served the `rm` may have no store, or a read-only one.
   const wire::Model& was = before == nullptr ? wire::Model::default_instance() : *before;
   if (was.removed_through() != view.record->removed_through() ||
       !std::ranges::equal(was.removed(), view.record->removed())) {

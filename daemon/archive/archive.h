@@ -12,16 +12,17 @@
 
 namespace rdmad::archive {
 
-// A version's folder in the store. It is not retired while one of these lives.
+// A version's folder in the store. The folder is not deleted while a reference to it exists.
 using FolderRef = std::shared_ptr<const disk::Path>;
 
-// This node's dealings with the store: the shared folder that --store names. With none, it only
-// says so.
+// This node's use of the *store*, which is the shared folder that --store names. With no store,
+// requests fail with an error that says so.
 class Archive final : public Actor {
  public:
   explicit Archive(const Dependencies& deps);
 
-  // Answers once the version is in the store, durably. NOT_FOUND if it was retired first.
+  // Has the version written to the store if need be, and answers once it is there durably.
+  // NOT_FOUND if it was retired first.
   void Obtain(const ModelKey& model, const wire::Version& version, Reply<FolderRef> reply);
 
   // For a version whose holders cannot be asked: finds its documents in the store, and gives them
@@ -29,21 +30,23 @@ class Archive final : public Actor {
   void LoadDocuments(const ModelKey& model, const wire::Version& version,
                      Reply<std::vector<plan::DocumentRef>> reply);
 
-  // With --persist: answers once the catalog has what earlier daemons persisted, and the disk is
-  // not too far behind. An error if the store is another cluster's.
+  // With --persist: answers once earlier daemons' versions are restored to the catalog, and fewer
+  // than kMaxUnwrittenVersions wait to be written. Fails if the store is another cluster's.
   void AdmitPush(const ModelKey& model, Reply<void> reply);
 
-  // With --persist: answers once the version is durable, or else its successor, and the catalog
-  // says so.
+  // With --persist: answers once the catalog lists the version as durable. If the version retires
+  // before it is written, waits for a newer version instead.
   void Persist(const ModelKey& model, const wire::Version& version, Reply<void> reply);
 
-  // For a peer's Obtain, or this node's.
+  // The holder's side of Obtain, whether a peer or this node called that.
   void Save(const wire::Process& from, const wire::Save& request, Reply<wire::Response> reply);
 
-  // The folders of each model. An error if this node has no store, or that is another cluster's.
+  // Lists each model's folders. Fails if this node has no store, or if the store is another
+  // cluster's.
   void List(std::vector<ModelKey> models, Reply<Restorer::Found> reply);
 
-  // Answers once what `rm` took from the catalog is gone from the store too.
+  // Answers once the versions that `rdmactl rm` removed from the catalog are gone from the store
+  // too.
   void Purge(const ModelKey& model, Reply<void> reply);
 
   void OnModelChanged(const catalog::ModelView& view);
@@ -51,7 +54,7 @@ class Archive final : public Actor {
   void Report(Reply<metrics::StatusReport> reply);
 
  private:
-  // Shared by all of this node's askers.
+  // One version's write to the store, shared by all callers of Obtain on this node.
   struct OpenPublication {
     std::unique_ptr<VersionWriteJob> publication;
     std::vector<Reply<FolderRef>> waiters;
@@ -78,7 +81,7 @@ class Archive final : public Actor {
   StoreClaim claim_;
   PartWriteJobs part_writes_;
   ArchiveCollector collector_;
-  std::unique_ptr<Restorer> restorer_;  // With --persist. Each new catalog gets a new one.
+  std::unique_ptr<Restorer> restorer_;  // With --persist. Replaced for each new catalog.
   uint64_t restored_catalog_ = 0;
 };
 

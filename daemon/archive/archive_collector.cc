@@ -11,6 +11,7 @@
 namespace rdmad::archive {
 namespace {
 
+// A failed sweep is retried for about 3 s in all, which bounds how long `rdmactl rm` waits for it.
 constexpr absl::Duration kSweepPause = absl::Milliseconds(250);
 constexpr int kMaxSweepFailures = 12;
 
@@ -66,7 +67,7 @@ void ArchiveCollector::List(const ModelKey& model) {
 
 void ArchiveCollector::Remove(const ModelKey& model, const Entries& entries,
                               const absl::StatusOr<catalog::ModelView>& view) {
-  // A record that may be out of date would condemn versions that it has not heard of.
+  // An out-of-date record would have versions deleted just because it has not heard of them.
   if (!view.ok() || !view->confirmed) {
     return OnSwept(model, false, Unavailable("the catalog is out of reach"));
   }

@@ -22,13 +22,14 @@ class ArchiveCollector final : public Activity {
   // `claim` must outlive this.
   ArchiveCollector(const Dependencies& deps, const StoreClaim& claim, ListBusy list_busy);
 
-  // For every listing of a model's folder, whoever made it.
+  // Call this for every listing of a model's folder, whoever made it.
   void OnListed(const ModelKey& model, const Entries& entries);
 
   // As of the last listings.
   const std::map<ModelKey, Entries>& unreadable() const { return unreadable_; }
 
-  // Answers once nothing is left to remove, or after trying for a few seconds.
+  // Deletes the model's retired folders. `finished` is as in retention.h's Sweep. Answers once
+  // nothing is left to delete, or after trying for a few seconds.
   void Sweep(const ModelKey& model, const std::set<catalog::VersionId>& finished,
              Reply<void> reply);
 

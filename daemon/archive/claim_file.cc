@@ -19,6 +19,7 @@
 namespace rdmad::archive {
 namespace {
 
+// Keeps the claim's file name within 255 bytes.
 constexpr size_t kMaxNodeBytesInClaim = 180;
 
 // The same for all processes that share a kernel, and so share its locks.
@@ -37,7 +38,8 @@ std::string ClaimName(const char* verb, const Claimant& self) {
                          Escape(self.process.node()).substr(0, kMaxNodeBytesInClaim));
 }
 
-// Network file systems ask the server again when a file is opened, and not for a bare stat.
+// Prefers fstat, because network file systems revalidate a file when it is opened, but may answer a
+// bare stat from their cache.
 std::optional<absl::Time> TouchedAt(const disk::Path& path, const UniqueFd& opened) {
   struct stat info = {};
   const int result = opened.valid() ? fstat(opened.get(), &info) : stat(path.c_str(), &info);
@@ -50,7 +52,8 @@ bool IsUnlocked(const UniqueFd& opened) {
   return fcntl(opened.get(), F_OFD_GETLK, &lock) == 0 && lock.l_type == F_UNLCK;
 }
 
-// Nothing if it is not a claim, or is a dead daemon's, which it then removes.
+// Returns nothing if the file is not a claim. A dead daemon's claim is deleted, and also gives
+// nothing.
 std::optional<SeenClaim> ReadClaim(const disk::Path& path, absl::Time now) {
   const std::string name = path.filename();
   const std::vector<absl::string_view> words = absl::StrSplit(name, absl::MaxSplits('-', 4));
@@ -66,7 +69,7 @@ std::optional<SeenClaim> ReadClaim(const disk::Path& path, absl::Time now) {
 
   const UniqueFd opened(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   const std::optional<absl::Time> touched = TouchedAt(path, opened);
-  // It has been renamed or given up since the listing. Which of the two shows at the next look.
+  // The file was renamed or deleted after the listing. The next listing will show which.
   if (!touched) return SeenClaim{seen.claimant, /*holds=*/false, now};
   seen.touched = *touched;
   const bool is_unlocked = machine != 0 && machine == ThisMachine() && IsUnlocked(opened);
@@ -77,7 +80,7 @@ std::optional<SeenClaim> ReadClaim(const disk::Path& path, absl::Time now) {
 
 UniqueFd CreateLocked(const disk::Path& path) {
   constexpr mode_t kMode = 0666;
-  disk::MakeFolders(path.parent_path()).IgnoreError();  // Then the file cannot be made either.
+  disk::MakeFolders(path.parent_path()).IgnoreError();  // The open below fails too.
   // A file that stayed open for writing would keep the store from being remounted read-only.
   UniqueFd created(open(path.c_str(), O_RDONLY | O_CREAT | O_CLOEXEC, kMode));
   struct flock lock = {.l_type = F_RDLCK};
@@ -113,7 +116,7 @@ absl::StatusOr<ClaimResult> Claim(const disk::Path& cluster_folder, const Claima
     if (!is_ours(seen->claimant)) {
       result.rivals.push_back(*seen);
     } else if (seen->holds) {
-      result.rivals.clear();  // They will find that claim too.
+      result.rivals.clear();  // The rivals will find our cluster's claim too.
       break;
     }
   }

@@ -4,10 +4,10 @@
 //
 //   STORE/.claims/CLUSTER/hold-CATALOG-INCARNATION-MACHINE-NODE
 //
-// Each is empty, so a full disk can still have one. Its daemon locks it, and touches it every few
-// seconds. The lock tells of a death at once, but only on the same machine, because many network
-// file systems do not share locks, or keep those of a machine that has vanished. All of this
-// blocks.
+// A claim file is empty, so it can be made on a full disk. Its daemon locks it, and touches it
+// every few seconds. The lock reveals a death at once, but is trusted only on the same machine,
+// because many network file systems do not share locks, or keep the locks of a machine that has
+// vanished. Every function here blocks.
 
 #include <cstdint>
 #include <functional>
@@ -26,16 +26,16 @@ inline constexpr absl::Duration kClaimLifetime = absl::Seconds(20);
 
 struct Claimant {
   wire::Process process;
-  uint64_t catalog = 0;  // Zero while it is cut off.
+  uint64_t catalog = 0;  // Zero while it is cut off from its catalog.
 };
 
 struct SeenClaim {
   Claimant claimant;
-  bool holds = false;  // Or else it is only asking.
+  bool holds = false;  // False if the daemon is only asking for the store.
   absl::Time touched;  // By the file server's clock.
 };
 
-// This daemon's claim. Destroying it gives that up. Not thread-safe.
+// This daemon's claim. Destroying the object gives up the claim. Not thread-safe.
 class ClaimFile {
  public:
   ClaimFile(disk::Path path, UniqueFd lock) : path_(std::move(path)), lock_(std::move(lock)) {}
@@ -43,7 +43,7 @@ class ClaimFile {
   ClaimFile& operator=(const ClaimFile&) = delete;
   ~ClaimFile();
 
-  // NOT_FOUND if another daemon has taken this one for dead.
+  // Marks the claim as held, and renews it. NOT_FOUND if another daemon has deleted it as stale.
   absl::Status Hold(const Claimant& self);
 
  private:
@@ -56,8 +56,8 @@ struct ClaimResult {
   std::shared_ptr<ClaimFile> file;  // Null if there are rivals, or this node cannot write.
 };
 
-// Claims the folder `cluster_folder`, unless only other clusters have. A daemon shows that it is
-// asking before it looks for others, so of two that ask at once, at least one sees the other.
+// Claims `cluster_folder`, unless another cluster has claimed it and ours has not. A daemon creates
+// its file before it looks for others, so if two ask at once, at least one sees the other.
 absl::StatusOr<ClaimResult> Claim(const disk::Path& cluster_folder, const Claimant& self,
                                   const std::function<bool(const Claimant&)>& is_ours);
 

@@ -25,8 +25,8 @@ namespace rdmad::archive {
 
 class Archive;
 
-// What Archive and its jobs use of the rest of the node. Archive owns it, and its jobs refer to
-// that.
+// What Archive and its jobs use from the rest of the node. Archive owns it, and its jobs hold
+// references.
 struct Dependencies {
   ActorRef<Archive> archive;
   ActorRef<catalog::Catalog> catalog;

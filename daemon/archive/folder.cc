@@ -145,7 +145,7 @@ disk::Path IncomingFolder(const disk::Path& model_folder, const wire::Version& v
          absl::StrCat(kIncomingPrefix, FolderName(version.number(), catalog::IdOf(version)));
 }
 
-// These count from one, as DCP's do.
+// File names count from one, as in PyTorch's distributed checkpoints (DCP).
 std::string PartRecordName(int rank) { return absl::StrFormat("part-%05d.rdmad", rank + 1); }
 
 std::string ShardFileName(int rank, size_t index, size_t count) {
@@ -168,7 +168,8 @@ absl::Status WritePartRecord(const disk::Path& folder, int rank, const wire::Sto
 absl::StatusOr<wire::StoredVersion> ReadVersionRecord(const disk::Path& folder) {
   wire::StoredVersion record;
   absl::Status read = ReadRecord(folder / kVersionRecord, record);
-  // A folder that is published between the two looks has its record by the third.
+  // The folder may have been published just after the first read, so read again before calling it
+  // damaged.
   if (absl::IsNotFound(read) && Exists(folder).value_or(false)) {
     read = ReadRecord(folder / kVersionRecord, record);
     if (absl::IsNotFound(read) && Exists(folder).value_or(false)) {
@@ -210,7 +211,8 @@ absl::StatusOr<std::vector<Entry>> ListEntries(const disk::Path& model_folder) {
     if (entry->record.ok()) {
       entry->record->clear_documents();
       const wire::Version& version = entry->record->version();
-      if (PublishedFolder(model_folder, version) != entry->path) continue;  // Somebody's copy.
+      // A user's copy of a folder.
+      if (PublishedFolder(model_folder, version) != entry->path) continue;
     }
     entries.push_back(*std::move(entry));
   }
@@ -222,7 +224,8 @@ absl::Status RemoveEntries(const disk::Path& model_folder, const std::vector<dis
   for (const disk::Path& entry : entries) {
     const absl::Status hidden =
         disk::Rename(entry, model_folder / absl::StrCat(kRemovedPrefix, entry.filename().string()));
-    if (!absl::IsNotFound(hidden)) result.Update(hidden);  // Or another node got there first.
+    // NOT_FOUND: another node removed it first.
+    if (!absl::IsNotFound(hidden)) result.Update(hidden);
   }
   RDMAD_ASSIGN_OR_RETURN(const auto names, disk::ListNames(model_folder));
   for (const std::string& name : names) {

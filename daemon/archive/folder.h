@@ -1,13 +1,13 @@
 #pragma once
 
-// Where things lie in the store, and the records that describe them:
+// The layout of the store, and the records in it:
 //
 //   CLUSTER/NAMESPACE/MODEL/version-7-ID/version.rdmad
 //                                        part-00001.rdmad
 //                                        shard-00001-model-00001-of-00001.safetensors
 //
-// A version is written under a hidden name, and appears when its whole folder is renamed. Functions
-// that return a status block.
+// A version is written under a hidden name, and is *published* by renaming its whole folder.
+// Functions that return a status block.
 
 #include <cstdint>
 #include <optional>
@@ -26,13 +26,14 @@ inline constexpr int kStoreFormat = 1;
 // Checksums cover blocks of this size, counted from the start of each shard.
 inline constexpr uint64_t kBlockBytes = 64 * kKiB;
 
-// A name of ours as one visible file name, whatever it holds.
+// Encodes any name as a single file name that is not hidden.
 std::string Escape(const std::string& name);
 std::string Unescape(absl::string_view escaped);
 
 disk::Path ModelFolder(const disk::Path& root, const ModelKey& model);
 
-// The reverse. Nothing for a folder that we did not make, or whose name had to be shortened.
+// The inverse of ModelFolder. Returns nothing for a folder that rdmad did not make, or whose name
+// had to be shortened.
 std::optional<ModelKey> ModelOf(const disk::Path& root, const disk::Path& model_folder);
 
 disk::Path PublishedFolder(const disk::Path& model_folder, const wire::Version& version);
@@ -41,7 +42,7 @@ disk::Path IncomingFolder(const disk::Path& model_folder, const wire::Version& v
 std::string PartRecordName(int rank);
 std::string ShardFileName(int rank, size_t index, size_t count);
 
-// Asks the parent, because a network file system remembers for a while that a name was missing.
+// Lists the parent folder, because a network file system caches the absence of a name for a while.
 absl::StatusOr<bool> Exists(const disk::Path& path);
 
 // A record appears complete and durable, or not at all. Reading checks its format and checksum.
@@ -60,17 +61,17 @@ struct Entry {
   uint64_t number = 0;
   catalog::VersionId id = {};
   bool stale = false;  // It is not published, and nothing in it has changed for minutes.
-  // Less its documents.
+  // Without its documents.
   absl::StatusOr<wire::StoredVersion> record = absl::UnavailableError("it is not published");
   std::filesystem::file_time_type changed;
 
   bool is_unreadable() const { return published && !record.ok(); }
 };
 
-// Names that we did not make are passed over.
+// Skips names that rdmad did not make.
 absl::StatusOr<std::vector<Entry>> ListEntries(const disk::Path& model_folder);
 
-// Hides the entries at once, and then frees their space, with any that an earlier call left.
+// Hides the entries by renaming, and then deletes them, along with any that an earlier call left.
 absl::Status RemoveEntries(const disk::Path& model_folder, const std::vector<disk::Path>& entries);
 
 }  // namespace rdmad::archive

@@ -106,7 +106,8 @@ void PartWriteJob::Write() {
                         part = lease_->parts[i]]() -> absl::StatusOr<bool> {
       const Path incoming = IncomingFolder(folder, record.version());
       const int rank = part->index->rank;
-      // An earlier deposit may have done it. In this order, a rename cannot come between.
+      // An earlier job may have written the part. Checking in this order cannot miss a folder that
+      // is renamed in between.
       for (const Path& sign :
            {incoming / PartRecordName(rank), PublishedFolder(folder, record.version())}) {
         if (Exists(sign).value_or(false)) return true;
@@ -158,7 +159,7 @@ void PartWriteJob::Check() {
 }
 
 void PartWriteJob::OnError(const absl::Status& error) {
-  // NOT_FOUND tells the caller that the version is gone, which a missing file does not show.
+  // NOT_FOUND tells the caller that the version is gone, so it must not be used for a missing file.
   if (cancelled_ || (lease_ == nullptr && !written_))
     return Fail(NotFound("it has been retired or removed"));
   LogWarning("cannot write %s to the store: %s",

@@ -13,18 +13,18 @@ namespace rdmad::archive {
 // holder of rank 0 also writes the version's record, and renames the folder once it is complete.
 class PartWriteJob final : public Activity {
  public:
-  // Leases the parts at once. `on_event` is called when the writing ends, one way or the other,
-  // and again on publication.
+  // Leases the parts at once. `on_event` is called when the writing ends, in success or failure,
+  // and again when the version is published.
   PartWriteJob(const Dependencies& deps, ModelKey model, wire::Version version,
                catalog::MembersRef members, bool persistent, std::function<void()> on_event);
 
   // Lets the writing begin.
   void Start();
 
-  // It will never be published. A write that is under way still runs to its end.
+  // Ensures that the version is never published. A write that is under way still runs to its end.
   void Cancel();
 
-  // Answers when there is news, or else after a while.
+  // Answers when the parts are written or the job fails, or else after a while.
   void Ask(Reply<wire::Saved> reply);
 
   const ModelKey& model() const { return model_; }

@@ -9,10 +9,11 @@
 namespace rdmad::archive {
 namespace {
 
-// A full disk is not written to again for each reader's each try.
+// A failure is remembered for this long, so that a full disk is not written to again for every
+// retry of every reader.
 constexpr absl::Duration kFailureMemory = absl::Seconds(3);
 
-// Interests that this node has itself. Those of publications are random.
+// IDs of this node's own interests. A VersionWriteJob's ID is random.
 constexpr uint64_t kUntilFirstAsked = 0;
 constexpr uint64_t kInFailure = 1;
 
@@ -56,7 +57,7 @@ void PartWriteJobs::Save(const wire::Save& request, Reply<wire::Saved> reply) {
       Begin(model, *version, request.persistent() || deps_.persist);
     }
     if (Open* open = Find(model, id)) return Ask(*open, request.interest(), std::move(reply));
-    // This node may not have heard of the commit yet, and the caller then asks again.
+    // This node may not have heard of the commit yet. An empty answer makes the caller ask again.
     if (view->record->last_sequence() < request.sequence()) return reply(wire::Saved());
     reply(NotFound("it has been retired or removed"));
   };

@@ -11,20 +11,21 @@
 
 namespace rdmad::archive {
 
-// The holder's side of the store: its deposits, for as long as they are being written or some node
-// has an interest in them.
+// The holder's side of the store. Keeps a PartWriteJob, called a *deposit*, for each version that
+// is being written or that some node has an interest in.
 class PartWriteJobs final : public Activity {
  public:
   struct Listeners {
-    // This node has published a version of the model, or is finished with those retired ones.
+    // Called when this node has published a version of the model, or has finished with the retired
+    // versions in the set.
     std::function<void(const ModelKey&, const std::set<catalog::VersionId>&)> on_sweep_due;
     std::function<void()> on_written;
   };
 
-  // `members` is kept up to date by the caller.
+  // The caller keeps `members` up to date.
   PartWriteJobs(const Dependencies& deps, const catalog::MembersRef& members, Listeners listeners);
 
-  // Does nothing if it has begun already.
+  // Starts writing this node's parts of the version, unless that has already begun.
   void Begin(const ModelKey& model, const wire::Version& version, bool persistent);
 
   void Save(const wire::Save& request, Reply<wire::Saved> reply);
@@ -42,7 +43,7 @@ class PartWriteJobs final : public Activity {
     catalog::ModelRecord record = std::make_shared<wire::Model>();
     std::list<Open> deposits;  // Oldest first, which is the order in which they write.
     std::set<catalog::VersionId>
-        to_sweep;  // This node publishes these, and sweeps when they have retired.
+        to_sweep;  // Versions that this node publishes, and must sweep once they retire.
   };
 
   Open* Find(const ModelKey& model, catalog::VersionId id);

@@ -13,7 +13,7 @@
 namespace rdmad::archive {
 namespace {
 
-// Small enough to be in the cache still when it is written, after being hashed.
+// Small enough to still be in the CPU cache when it is written, after being hashed.
 constexpr uint64_t kChunkBytes = 8 * kBlockBytes;
 
 struct Item {
@@ -62,7 +62,8 @@ SafetensorsHeader DescribeFile(const FileItems& items) {
   for (const Item& item : items) {
     const Dims& extent = item.box.extent;
     header.tensors.push_back({*item.name, item.tensor->dtype, {extent.begin(), extent.end()}});
-    // DCP infers a tensor's shape from the shards that it finds, and so misses a lost one.
+    // DCP infers a tensor's shape from the shards that it finds, and so would not notice a lost
+    // shard. Recording the global shape lets a reader notice.
     sharding[*item.name] = {{kDcpOffsets, item.box.offset}, {kDcpGlobalShape, item.tensor->shape}};
   }
   header.metadata = {{"format", "pt"}, {kDcpVersion, "1.0"}, {kDcpSharding, sharding.dump()}};

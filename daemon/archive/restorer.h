@@ -11,8 +11,9 @@
 
 namespace rdmad::archive {
 
-// Gives the catalog every persisted version that it lacks, and keeps trying until it has. A push
-// that went ahead without that would start the model anew, and so retire all that the store holds.
+// Adds to the catalog every persisted version that it lacks, and retries until that succeeds.
+// Pushes must wait for this, or they would start the model anew, and so retire everything in the
+// store.
 class Restorer final : public Activity {
  public:
   using Found = std::map<ModelKey, std::vector<Entry>>;
@@ -32,7 +33,7 @@ class Restorer final : public Activity {
   Timer pause_;
 };
 
-// Does the same for one model, from a listing of its folder.
+// Restores one model, from a listing of its folder.
 void RestoreModel(const Dependencies& deps, const ModelKey& model, std::vector<Entry> entries,
                   Reply<catalog::ModelRecord> reply);
 

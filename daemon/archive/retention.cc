@@ -8,8 +8,8 @@
 namespace rdmad::archive {
 namespace {
 
-// The newest persistent version of each run, and as many earlier ones as it keeps, back to the last
-// run that had a label: one that starts by itself deletes nothing. Oldest first.
+// The newest `keep` persistent versions of each run, oldest first, back to the latest run that a
+// trainer labelled. So a run that starts automatically deletes nothing from earlier runs.
 std::vector<const Entry*> ListKept(const std::vector<Entry>& entries, const wire::Model& record) {
   std::vector<const Entry*> persistent;
   for (const Entry& entry : entries) {
@@ -25,7 +25,8 @@ std::vector<const Entry*> ListKept(const std::vector<Entry>& entries, const wire
   int room = 0;
   for (const Entry* entry : persistent) {
     const wire::Version& version = entry->record->version();
-    // Numbers start again where a catalog that had lost everything gave out the same name.
+    // Numbers can restart under one run name, if a catalog that had lost everything reused the
+    // name.
     if (newest == nullptr || version.run() != newest->run() ||
         (entry->number >= kept.back()->number && version.life() != newest->life())) {
       if (newest != nullptr && !catalog::IsAutomatic(newest->run())) break;
@@ -40,7 +41,8 @@ std::vector<const Entry*> ListKept(const std::vector<Entry>& entries, const wire
   return kept;
 }
 
-// Enough for its trainer to go on, if that is still there. Format 1 at first had no lives.
+// Restores enough of the version's life for its trainer to continue, if that is still running.
+// Early records of format 1 have no life.
 void RestoreLife(const wire::Version& version, wire::Model& record) {
   if (version.life() == 0) return;
   auto& lives = *record.mutable_lives();
@@ -53,7 +55,8 @@ void RestoreLife(const wire::Version& version, wire::Model& record) {
   life.set_persistent(true);
 }
 
-// Earlier runs are fenced, and their versions stay only in the store.
+// Adds the version to the record. If it starts another run, earlier runs are fenced, and their
+// versions remain only in the store.
 void Relist(const wire::Version& version, wire::Model& record) {
   const bool goes_on = catalog::IsCurrentRun(record, version.run()) &&
                        (!record.has_highest() || version.number() > record.highest());
@@ -72,7 +75,7 @@ void Relist(const wire::Version& version, wire::Model& record) {
   RestoreLife(version, record);
 }
 
-// Whether it is a commit that the record has lost, as when all the nodes that knew of it died.
+// Whether the version is a commit that the record has lost, as when all nodes that knew of it died.
 bool IsLostCommit(const wire::Version& version, const wire::Model& record) {
   if (version.sequence() <= record.last_sequence() ||
       !catalog::CheckMayPush(record, version.run(), version.number()).ok()) {
@@ -83,7 +86,8 @@ bool IsLostCommit(const wire::Version& version, const wire::Model& record) {
          (record.has_highest() && record.last_sequence() != 0);
 }
 
-// Gives back the number of a version that can be read again. Returns whether it had taken one.
+// Takes a version that is readable again off the record's `unreadable` list. Returns whether it was
+// on the list.
 bool ForgetUnreadable(catalog::VersionId id, wire::Model& record) {
   auto& unreadable = *record.mutable_unreadable();
   const auto found =
@@ -93,8 +97,8 @@ bool ForgetUnreadable(catalog::VersionId id, wire::Model& record) {
   return true;
 }
 
-// Such a folder tells only its number and its date. Where there have been other runs, the number
-// may be one of theirs.
+// Reserves the numbers of unreadable versions. Such a folder reveals only its number and its date,
+// and if the model has had other runs, the number may belong to one of those.
 void NoteUnreadable(const std::vector<Entry>& entries, const Entry* newest, wire::Model& record) {
   const bool is_first_run = record.runs_size() == 1 && record.runs(0).empty();
   for (const Entry& entry : entries) {
@@ -127,11 +131,11 @@ std::vector<disk::Path> ListDoomed(const std::vector<Entry>& entries, const wire
       return true;
     if (sweep.busy.contains(entry.id)) return false;
     if (!entry.published) {
-      // Another node may still be writing a version that was retired under it.
+      // Another node may still be writing a version that was retired meanwhile.
       const bool never_committed = !record.has_highest() || entry.number > record.highest();
       return never_committed || entry.stale || sweep.finished.contains(entry.id);
     }
-    // One that cannot be read may be readable again later, and may be the newest.
+    // An unreadable version may be readable later, and may be the newest.
     return entry.record.ok() && std::ranges::count(kept, &entry) == 0;
   };
   std::vector<disk::Path> doomed;

@@ -1,6 +1,7 @@
 #pragma once
 
-// Which of a model's folders stay, and which come back after every daemon has stopped. Pure.
+// Pure functions that decide which of a model's folders stay in the store, and which versions are
+// restored after every daemon has stopped.
 
 #include <set>
 #include <vector>
@@ -12,17 +13,17 @@ namespace rdmad::archive {
 // What the node that sweeps knows of the versions that it publishes.
 struct Sweep {
   std::set<catalog::VersionId> busy;      // Being written or read.
-  std::set<catalog::VersionId> finished;  // Retired, and no longer either.
+  std::set<catalog::VersionId> finished;  // Retired, and not being written or read.
 };
 
-// `record` must have been read after `entries`, so that it knows of each. What it lists always
-// stays. A persistent version that it has retired stays until enough newer ones are durable, and
-// one that cannot be read stays until `rm`.
+// Returns the folders to delete. `record` must have been read after `entries`, so that it knows of
+// every entry. A version that the record lists always stays. A retired persistent version stays
+// until enough newer versions are durable. An unreadable version stays until `rdmactl rm`.
 std::vector<disk::Path> ListDoomed(const std::vector<Entry>& entries, const wire::Model& record,
                                    const Sweep& sweep);
 
-// Gives the record the persistent versions that it lacks: all of them if it has never heard of the
-// model, and otherwise those that came after its last commit.
+// Adds to the record the persistent versions that it lacks: all of them if the record is new, and
+// otherwise the versions that came after its last commit.
 void Restore(const std::vector<Entry>& entries, wire::Model& record);
 
 }  // namespace rdmad::archive

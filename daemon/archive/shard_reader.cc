@@ -11,7 +11,7 @@
 namespace rdmad::archive {
 namespace {
 
-// What is read at once. It stays in the cache until it has been checked and copied.
+// How much is read at once: little enough to stay in the CPU cache until it is checked and copied.
 constexpr uint64_t kWindowBlocks = 8;
 constexpr uint64_t kWindowBytes = kWindowBlocks * kBlockBytes;
 
@@ -97,7 +97,8 @@ class BoxReader {
     return std::min(last - at, kWindowBytes);
   }
 
-  // Takes the block that holds `at`, and those after it for as long as short runs need each.
+  // Reads the block that holds `at` into the window. For short runs, also reads the following
+  // blocks, for as long as each holds part of a run.
   absl::Status FillWindow(uint64_t at, uint64_t run) {
     window_start_ = at / kBlockBytes * kBlockBytes;
     uint64_t end = window_start_ + kBlockBytes;

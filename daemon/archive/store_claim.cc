@@ -11,15 +11,18 @@
 namespace rdmad::archive {
 namespace {
 
+// Several renewals fit in kClaimValidity, so one slow renewal does not lose the claim.
 constexpr absl::Duration kRenewalInterval = absl::Seconds(2);
 
-// Well short of kClaimLifetime, after which others take a claim for dead.
+// How long this daemon trusts its own claim without a renewal. It is well short of kClaimLifetime,
+// after which others take the claim for dead.
 constexpr absl::Duration kClaimValidity = absl::Seconds(10);
 
-// Two clusters that keep asking at the same moment would both keep giving way.
+// A random pause of up to this breaks the tie between two clusters that ask at the same moment.
 constexpr uint64_t kLongestAskPauseMillis = 500;
 
-// A renewal must not wait behind the store's writes. There is only ever one to hang.
+// A renewal must not queue behind writes to the store. Only one runs at a time, so a hung store
+// ties up only one of these workers.
 constexpr Work kClaimWork = Work::kBlocking;
 
 absl::Status Unchecked() { return Unavailable("checking that no other cluster uses the store"); }
@@ -107,7 +110,7 @@ void StoreClaim::OnAsked(absl::Time began, absl::StatusOr<ClaimResult> result) {
     return Become(State::kOurs, Unchecked(), kRenewalInterval);
   }
   for (const auto& [rival, holds, touched] : result->rivals) {
-    // One that is cut off from its catalog may be of this cluster after all.
+    // A rival that is cut off from its catalog may belong to this cluster after all.
     if (!holds || rival.catalog == 0 || members_->Find(rival.process) != nullptr) continue;
     rivals_touched_[rival.process.incarnation()] = touched;
     const auto last = earlier.find(rival.process.incarnation());

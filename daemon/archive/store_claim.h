@@ -12,12 +12,12 @@
 
 namespace rdmad::archive {
 
-// Keeps two clusters with the same --cluster from using one store. A cluster takes over what an
-// earlier one left only if none of that one's daemons is alive, as after a restart.
+// Keeps two clusters with the same --cluster from using one store. A cluster takes over an earlier
+// cluster's folder only if none of the earlier cluster's daemons is alive, as after a restart.
 class StoreClaim final : public Activity {
  public:
   enum class State : uint8_t {
-    kUnknown,  // It has yet to look, or to see whether a claim that it found is alive.
+    kUnknown,  // Not checked yet, or waiting to see whether a rival's claim is alive.
     kOurs,
     kTaken,
   };
@@ -48,8 +48,8 @@ class StoreClaim final : public Activity {
   absl::Time valid_until_ = absl::InfinitePast();
   std::map<uint64_t, absl::Time> rivals_touched_;  // By incarnation, as of the last look.
 
-  // A daemon that was seen at work in another catalog. Its cluster's versions are not this one's to
-  // take over, even after it has stopped.
+  // A daemon of another catalog that was seen renewing its claim. This cluster must not take over
+  // that cluster's versions, even after that daemon has stopped.
   std::optional<wire::Process> owner_;
 
   bool stepping_ = false;

@@ -11,16 +11,16 @@
 
 namespace rdmad::archive {
 
-// Reads pieces of a published version. Thread-safe, and all of it blocks.
+// Reads pieces of a published version. Thread-safe. Every method blocks.
 class VersionReader {
  public:
-  // Opens every file that `pieces` need, so that the version's retirement cannot come between.
-  // NOT_FOUND if it has been retired already.
+  // Opens every file that `pieces` need up front, so that retiring the version cannot interrupt the
+  // reads. NOT_FOUND if it has already been retired.
   static absl::StatusOr<std::shared_ptr<const VersionReader>> Open(
       const disk::Path& folder, const wire::Version& version, plan::ManifestRef manifest,
       const std::vector<const plan::Piece*>& pieces);
 
-  // Gives `target` the bytes that the holder would have sent, but for padding.
+  // Writes to `target` the bytes that the holder would have sent, except for padding.
   absl::Status Read(const plan::Piece& piece, std::byte* target) const;
 
  private:
@@ -29,7 +29,7 @@ class VersionReader {
     std::vector<disk::File> files;
   };
 
-  // The rank and the shard under which that one's bytes are stored.
+  // The rank and shard under which a shard's bytes are stored. Only one replica is.
   std::pair<int, uint32_t> FindOwner(int rank, uint32_t shard) const;
   absl::Status OpenRank(const wire::Version& version, int rank);
 

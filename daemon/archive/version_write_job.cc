@@ -12,6 +12,7 @@ namespace {
 
 // How long one node's files may take to show on another.
 constexpr absl::Duration kVisibilityTimeout = absl::Seconds(10);
+// Bounds on the back-off between looks for the folder.
 constexpr absl::Duration kLongestVisibilityPause = absl::Milliseconds(200);
 constexpr absl::Duration kShortestPause = absl::Milliseconds(1);
 
@@ -93,7 +94,8 @@ void VersionWriteJob::OnAnswers(const std::vector<wire::Response>& answers) {
   Look();
 }
 
-// On a network file system, an open file does not outlast its removal by another node.
+// Keeps the folder from being deleted. On a network file system, an open file does not survive its
+// removal by another node.
 void VersionWriteJob::KeepInterest() {
   Tell(catalog::HolderOf(version_, 0), /*release=*/false, {});
   heartbeat_ = After(kInterestLifetime / 4, [this] { KeepInterest(); });

@@ -9,16 +9,16 @@
 
 namespace rdmad::archive {
 
-// Holders forget a node's interest in a version when they have not heard of it for this long.
+// A holder drops a node's interest in a version unless it is renewed within this time.
 inline constexpr absl::Duration kInterestLifetime = absl::Seconds(10);
 
-// Gets a version into the store, unless it is there, and keeps it there for as long as this lives.
-// Every holder must write its parts, even those that nobody will read, because a version appears
-// whole or not at all. Any number of nodes may do this at once.
+// Has a version written to the store, unless it is already there, and keeps it there until this job
+// is destroyed. Every holder must write its parts, even those that nobody will read, because a
+// version appears whole or not at all. Any number of nodes may do this at once.
 class VersionWriteJob final : public Activity {
  public:
   // `done` is answered when this node can see the folder. NOT_FOUND means that the version has been
-  // retired. `members` is kept up to date by the caller.
+  // retired. The caller keeps `members` up to date.
   VersionWriteJob(const Dependencies& deps, ModelKey model, wire::Version version,
                   const catalog::MembersRef& members, Reply<void> done);
   ~VersionWriteJob() override;

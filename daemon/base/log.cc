@@ -34,7 +34,8 @@ spdlog::logger& Logger() {
   return logger;
 }
 
-// The message, inside a JSON string. Printable has left nothing else in it to escape.
+// Formats the message for use inside a JSON string. Printable has already escaped control
+// characters, so only backslashes and quotes remain.
 class JsonMessage final : public spdlog::custom_flag_formatter {
  public:
   void format(const spdlog::details::log_msg& entry, const std::tm& /*time*/,

@@ -8,7 +8,8 @@ namespace {
 
 constexpr absl::Duration kCallTimeout = absl::Seconds(5);  // Well above kWatchWait.
 
-// A lifeline that timed out would end the session, so several of its successors may be lost first.
+// A lifeline call that timed out would end the session. The timeout is therefore long enough for
+// several renewals in a row to be lost.
 constexpr absl::Duration kLifelineInterval = absl::Seconds(30);
 constexpr absl::Duration kLifelineTimeout = absl::Minutes(5);
 
@@ -59,7 +60,7 @@ class BuiltInStore final : public KeyValueStore, private Activity {
   }
 
  private:
-  // If it fails, so does the watch, which has the session opened again.
+  // Errors are ignored: if this call fails then so does the watch, which reopens the session.
   void RenewLifeline(uint64_t session) {
     wire::Request call;
     call.mutable_lifeline()->set_session(session);

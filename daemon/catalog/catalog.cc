@@ -17,13 +17,15 @@ namespace {
 // After this a read goes ahead on what the mirror has: an outage must not stop a pull.
 constexpr absl::Duration kCatchUpPatience = absl::Seconds(1);
 
-// Nodes' clocks may differ by half of that.
+// Whether the model was removed so long ago that its record should not be written back. Using half
+// of kRemovalMemoryMicros allows for nodes' clocks to differ by the other half.
 bool IsForgotten(const wire::Model& record, uint64_t now_micros) {
   return WasResetBefore(record, now_micros - std::min(now_micros, kRemovalMemoryMicros / 2));
 }
 
-// Only an etcd that is restored from a backup goes back within one catalog. Its store tells that by
-// the shared keys alone.
+// Whether a group's stored record, if older than the known one, was rolled back within one catalog.
+// That happens only when etcd is restored from a backup. The etcd store detects restores from the
+// shared keys alone, so it can miss one that affects only a group.
 bool HasGoneBack(const wire::Model& stored, const wire::Model& known) {
   return known.has_group() && stored.origin() == known.origin() &&
          stored.catalog() == known.catalog();
@@ -82,7 +84,7 @@ void Catalog::NextChange(const ModelKey& key, uint64_t seen_serial, Reply<ModelV
   Enlist(watchers_[key], {seen_serial, std::move(reply)}, &Watcher::reply);
 }
 
-// Answers one key's watchers if its view has changed, and returns the next key's.
+// Answers one key's watchers if its view has changed, and returns the iterator to the next key.
 Catalog::Watchers::iterator Catalog::Wake(Watchers::iterator watchers) {
   const ModelView view = ViewOf(watchers->first);
   std::vector<Watcher>& list = watchers->second;
@@ -106,7 +108,8 @@ void Catalog::UseGroup(const ModelKey& key) {
 
 void Catalog::Update(const ModelKey& key, Change change, absl::Time deadline,
                      Reply<ModelRecord> reply) {
-  // An update counts as open for as long as its reply is, so it needs one even if nobody waits.
+  // An update stays queued only while its reply is pending, so it needs a reply even if nobody
+  // waits.
   if (!reply.pending()) reply = Reply<ModelRecord>([](const absl::StatusOr<ModelRecord>&) {});
   UseGroup(key);
   if (!key.group.empty()) groups_.at(key).changed = true;
@@ -247,7 +250,7 @@ void Catalog::PublishModels(const std::set<ModelKey>& changed) {
     return;
   }
   for (const ModelKey& key : changed) {
-    // A model's groups come right after it, and their views change with its own.
+    // A model's groups sort right after the model, and their views change when the model's does.
     const auto is_affected = [&](const ModelKey& other) {
       return other.name_space == key.name_space && other.model == key.model &&
              (key.group.empty() || other.group == key.group);
@@ -271,8 +274,8 @@ void Catalog::ReadRecord(Model& model) {
   ModelRecord stored = key.group.empty() ? Decode<wire::Model>(mirror_.Find(FormatKey(key)))
                                          : ReadGroup(mirror_.entries(), key);
   if (stored == nullptr || !IsWellFormed(*stored)) stored = std::make_shared<wire::Model>();
-  // What this catalog has decided stands, even against a longer history from before its restart.
-  // So does its deletion of a record that it had.
+  // A decision by the current catalog stands, even against a longer history from before its
+  // restart. So does the current catalog's deletion of a record.
   const uint64_t catalog = mirror_.catalog_id();
   const bool was_deleted = stored->revision() == 0 && model.seen_in_catalog == catalog;
   if (stored->revision() != 0) model.seen_in_catalog = catalog;
@@ -341,7 +344,7 @@ void Catalog::SetMember(const wire::Member& member) {
   ClaimName();
 }
 
-// An entry with our address that was there before ours is an earlier life's.
+// An entry with our address that predates our claim was left by an earlier run of this daemon.
 bool Catalog::IsOurs(const wire::Member& entry) const {
   return deps_.IsSelf(entry.process()) ||
          (claimed_in_session_ == 0 && entry.address() == member_.address());
@@ -357,7 +360,8 @@ void Catalog::ClaimName() {
       return;
     }
   }
-  // Others take a member to have written back what it knows of groups (see AwaitsRanks).
+  // Restore groups' records first. Other nodes assume that a listed member has done so (see
+  // AwaitsRanks).
   if (std::ranges::any_of(models_, [](const auto& entry) {
         return entry.second.needs_restoring && !entry.first.group.empty();
       })) {
@@ -403,8 +407,8 @@ void Catalog::WriteNext(Model& model) {
   }
 }
 
-// A node's ranks join and leave together, and share a write so that fewer writes contend. Returns
-// how many updates after the first are now in `record`. One that fails waits for its own turn.
+// Applies further queued updates to `record`, and returns how many. A node's ranks join and leave a
+// group together, and sharing one write reduces contention. An update that fails is left queued.
 size_t Catalog::AddLaterUpdates(Model& model, wire::Model& record) {
   size_t added = 0;
   for (const PendingUpdate& update : model.updates | std::views::drop(1)) {
@@ -416,7 +420,7 @@ size_t Catalog::AddLaterUpdates(Model& model, wire::Model& record) {
   return added;
 }
 
-// `updates` counts those at the front that are in `record`. With none, it is being restored.
+// `record` includes the first `updates` queued updates. Zero means that it is being restored.
 void Catalog::Write(Model& model, const wire::Model& record, size_t updates) {
   const ModelKey& key = model.view.key;
   wire::Write write;
@@ -429,7 +433,7 @@ void Catalog::Write(Model& model, const wire::Model& record, size_t updates) {
   const auto on_written = [this, &model, updates,
                            before = model.view.record](const absl::StatusOr<bool>& written) {
     model.being_written = false;
-    const bool refused = absl::IsInvalidArgument(written.status());  // For good.
+    const bool refused = absl::IsInvalidArgument(written.status());  // A retry would fail too.
     if (refused) model.needs_restoring = false;
     for (PendingUpdate& update : model.updates | std::views::take(updates)) {
       if (refused) update.reply(written.status());
@@ -442,7 +446,7 @@ void Catalog::Write(Model& model, const wire::Model& record, size_t updates) {
   mirror_.CompareAndSwap(std::move(write), Then<bool>(on_written));
 }
 
-// If the key is a group's, the task also waits for its record.
+// For a group's key, the task also waits until the group's record is loaded.
 void Catalog::AfterCatchUp(const ModelKey& key, absl::AnyInvocable<void(bool caught_up) &&> task) {
   UseGroup(key);
   const auto finish = [this, id = ++reads_started_](const absl::StatusOr<bool>& caught_up) {

@@ -23,23 +23,26 @@ namespace rdmad::catalog {
 // that name every tensor of every step would otherwise fill the catalog (BOUNDED).
 inline constexpr uint64_t kRemovalMemoryMicros = uint64_t{600} * 1'000'000;
 
-// This node's window on the cluster. It mirrors what every node needs: members, models' records and
-// rosters. What changes for each rank or reader at each step is in topics, of which it mirrors only
-// those that something here follows: sealed parts, holdings, and groups' records and votes.
+// This node's view of the cluster. It mirrors what every node needs: members, models' records and
+// rosters. Data that changes for each rank or reader at each step is kept in *topics*: sealed
+// parts, holdings, and groups' records and votes. A topic is mirrored only while something here
+// follows it.
 //
-// The catalog is soft state. A daemon writes a record that it mirrors back if the store has lost
-// it.
+// The catalog is soft state. If the key-value store loses a record, any daemon that mirrors the
+// record writes it back.
 class Catalog final : public Actor {
  public:
-  // These run in this actor's turn, so they should only post. Whoever gets a reply from this actor
-  // can rely on the changes before it having been posted already.
+  // These run as part of this actor, so they should only post messages. They are called for a
+  // change before any reply that reflects the change.
   struct Listeners {
     std::function<void(const MembersRef&)> on_members;
     std::function<void(const ModelView&)> on_model;
-    std::function<void()> on_start;  // This actor has forgotten all that was announced.
+    // The actor has started afresh, and has forgotten earlier announcements.
+    std::function<void()> on_start;
   };
 
-  // May run more than once, on ever fresher records. An error cancels the change.
+  // Edits a record. It may run more than once, each time on a newer record. An error cancels the
+  // change.
   using Change = std::function<absl::Status(wire::Model&)>;
 
   Catalog(const Dependencies& deps, std::unique_ptr<KeyValueStore> store, Listeners listeners);
@@ -47,19 +50,20 @@ class Catalog final : public Actor {
   // The view is confirmed, unless the catalog is out of reach or has yet to settle.
   void Read(const ModelKey& key, Reply<ModelView> reply);
 
-  // As Read, for a reader. Without the catalog, it has peers confirm the view (CURRENT). It also
-  // seeks the newest version's holders.
+  // As Read, for a reader. If the catalog is unreachable, peers confirm the view instead (CURRENT).
+  // Also calls Seek for the newest version.
   void Inquire(const ModelKey& key, Reply<ModelView> reply);
 
-  // Answers once those of the version's holders that have lost only the catalog show as strays.
+  // Looks for the version's holders that are alive but cut off from the catalog. Answers once any
+  // such holders appear in the view as strays.
   void Seek(const ModelKey& key, const wire::Version& version, Reply<void> reply);
 
-  // The peers' side of those two.
+  // Answers a peer's Inquire or Seek.
   void AnswerPeer(const wire::Process& from, const wire::Consult& request,
                   Reply<wire::Response> reply);
 
-  // As Read, with the holdings. Without the catalog, it asks every member for its own. The cost
-  // grows with the number of nodes, so a pull calls this only after a holder has failed it.
+  // As Read, with the holdings. If the catalog is unreachable, asks every member for its holding.
+  // The cost grows with the number of nodes, so a pull calls this only after a holder has failed.
   void ReadHoldings(const ModelKey& key, Reply<ModelView> reply);
 
   // The attempts that have a sealed part now.
@@ -70,18 +74,20 @@ class Catalog final : public Actor {
   void List(const std::string& name_space, const std::string& model,
             Reply<std::vector<ModelView>> reply);
 
-  // Answers once the view's serial is no longer `seen_serial`.
+  // Answers once the view's serial differs from `seen_serial`.
   void NextChange(const ModelKey& key, uint64_t seen_serial, Reply<ModelView> reply);
 
   // For a Follower.
   void Follow(const std::string& topic, bool afresh, std::function<void(TopicNews)> tell,
               Reply<void> ended);
 
-  // Answers with the record that the change was applied to. After DEADLINE_EXCEEDED it may still
-  // have been made. A change that ModelView::awaits_ranks rules out is dropped, with no error.
+  // Applies `change` by compare-and-swap, and answers with the record as it was before. After
+  // DEADLINE_EXCEEDED the change may still have been made. A change that ModelView::awaits_ranks
+  // rules out is dropped, with no error.
   void Update(const ModelKey& key, Change change, absl::Time deadline, Reply<ModelRecord> reply);
 
-  // A rank's parts reach the store in the order given, or a later version could commit first.
+  // Publishes a sealed part. One rank's parts reach the store in the order of the calls, since
+  // otherwise a later version could commit first.
   void Announce(const ModelKey& key, const wire::SealedPart& part);
   void Withdraw(const ModelKey& key, uint64_t part);
 
@@ -91,13 +97,13 @@ class Catalog final : public Actor {
   // A serialised wire::Vote, or empty for none.
   void SetVote(const VoteKey& key, const std::string& vote);
 
-  // This node's views show it at once. The answer comes when other nodes' reads will too.
+  // This node's views show the roster at once. The answer comes when other nodes' reads will too.
   void SetRoster(const ModelKey& key, const wire::Roster& roster, Reply<void> reply);
 
-  // What this node is listed as, from now on.
+  // Changes this node's entry in the list of members.
   void SetMember(const wire::Member& member);
 
-  // Answers once the removals that this node has seen will outlast its restart.
+  // Answers once the removals that this node has seen are saved, so that they survive its restart.
   void SaveRemovals(Reply<void> reply) { removals_.Save(std::move(reply)); }
 
   void Report(Reply<metrics::StatusReport> reply);
@@ -114,7 +120,7 @@ class Catalog final : public Actor {
   };
   struct Model {
     ModelView view;
-    uint64_t seen_in_catalog = 0;  // The last that had its record.
+    uint64_t seen_in_catalog = 0;  // The ID of the last catalog that had this record.
     bool needs_restoring = false;
     bool being_written = false;
     std::list<PendingUpdate> updates;
@@ -126,7 +132,7 @@ class Catalog final : public Actor {
     bool recent = false;   // It has been asked about since the last Prune.
     bool changed = false;  // This node has asked to change its record.
   };
-  // Callers of ReadHoldings share a read, but only one that starts after they have asked.
+  // Callers of ReadHoldings share one read, but each needs a read that starts after its call.
   struct HoldingsReads {
     std::vector<Reply<ModelView>> present;
     std::vector<Reply<ModelView>> next;

@@ -1,4 +1,5 @@
-// The part of the catalog's actor that reads holdings. No node mirrors them unless it follows them.
+// The part of the Catalog actor that reads holdings. Holdings are in topics, so they are fetched on
+// demand.
 
 #include <utility>
 
@@ -76,7 +77,7 @@ void Catalog::StartHoldingsRead(const ModelKey& key) {
   });
 }
 
-// The holder that has failed may well have been the catalog's host.
+// Used when the catalog is unreachable, which is likely if the failed holder was also its host.
 void Catalog::AskPeersForHoldings(const ModelKey& key) {
   wire::Request request;
   wire::Consult& consult = *request.mutable_consult();
@@ -111,7 +112,7 @@ void Catalog::EndHoldingsRead(const ModelKey& key, HoldingsByNode holdings, bool
   holdings_reads_.erase(key);
 }
 
-// This node knows its own better than the store does.
+// This node's own holding is taken from local state, which is fresher than the store's copy.
 ModelView Catalog::WithHoldings(ModelView view, HoldingsByNode holdings) const {
   const std::string& node = deps_.self.node();
   if (auto own =

@@ -13,15 +13,18 @@
 namespace rdmad::catalog {
 namespace {
 
+// How often the host ends dead sessions, and answers watches that have waited for kWatchWait.
 constexpr absl::Duration kTickInterval = absl::Milliseconds(250);
-// Leased keys come in bursts: a part for each rank, or a roster for each node. Other nodes hear of
-// them together, or with the next decision, if that comes sooner. A shared key waits longer in a
-// large cluster, so that it costs this thread no more answers in a second than in a small one.
+// Leased keys come in bursts: a part for each rank, or a roster for each node. So their changes are
+// batched for kGatheringTime, or until the next compare-and-swap. Shared keys wait for
+// `max(kGatheringTime, kGatheringTimeOfNode * nodes)`, so that the host sends no more answers a
+// second in a large cluster than in a small one.
 constexpr absl::Duration kGatheringTime = absl::Milliseconds(2);
 constexpr absl::Duration kGatheringTimeOfNode = absl::Microseconds(200);
+// The size of one page of a watch or a scan.
 constexpr uint64_t kMaxChangesBytes = 1 * kMiB;
 constexpr size_t kMaxCatalogSessions = 16'384;
-constexpr size_t kMaxKeys = 1'000'000;  // And as many topics that are followed.
+constexpr size_t kMaxKeys = 1'000'000;  // Also the limit on followed topics.
 
 template <typename Message>
 std::optional<std::string> ValueIn(const Message& message) {
@@ -228,8 +231,8 @@ void CatalogHost::TellFollowers() {
   }
 }
 
-// Has the session hear of all that concerns it so far, and returns the revision of the last of
-// that.
+// Makes the session's watch deliver every change so far that concerns it, and returns the revision
+// of the last such change.
 uint64_t CatalogHost::Tell(Session& session) {
   const uint64_t last_unseen = session.unseen.empty() ? 0 : session.unseen.rbegin()->first;
   session.awaited_revision = std::max({session.awaited_revision, shared_revision_, last_unseen});

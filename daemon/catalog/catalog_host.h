@@ -12,10 +12,11 @@
 
 namespace rdmad::catalog {
 
-// The built-in catalog: a key-value store in memory, which knows nothing of what it stores.
+// The built-in catalog: an in-memory key-value store, which does not interpret what it stores.
 //
-// Every daemon has one. With --join it serves only after its own daemon's call to that address has
-// come back to it, so a node learns that it is the host with no guessing about names or NAT.
+// Every daemon has one. With --join, it serves only once its own daemon's call to the --join
+// address has arrived here. So a node learns that it is the host without guessing about names or
+// NAT.
 class CatalogHost final : public Actor {
  public:
   struct Dependencies {
@@ -23,7 +24,7 @@ class CatalogHost final : public Actor {
 
     wire::Process self;
 
-    std::string address;  // The first that peers are given: see Reachability. Empty if it has none.
+    std::string address;  // The first address that peers are given (see Reachability), or empty.
     std::string join;     // The catalog's address, or etcd's URL. Empty to host it here.
 
     bool IsSelf(const wire::Process& process) const { return rpc::IsSameProcess(process, self); }
@@ -41,7 +42,7 @@ class CatalogHost final : public Actor {
 
  private:
   struct Entry {
-    // Absent once a shared key is deleted, until every session has seen that.
+    // Absent for a deleted shared key, whose entry stays until every session has seen the deletion.
     std::optional<std::string> value;
     uint64_t revision = 0;
     uint64_t session = 0;  // Of a leased key.
@@ -52,10 +53,11 @@ class CatalogHost final : public Actor {
     Reply<wire::Response> lifeline;
     Reply<wire::Response> watch;
     absl::Time watch_until;
-    uint64_t awaited_revision = 0;  // It hears of changes up to this one without delay.
+    uint64_t awaited_revision = 0;  // Changes up to this revision are sent without delay.
 
-    std::map<std::string, uint64_t> topics;  // To the serial of the last Follow.
-    // The keys in those that it has yet to see, each once. A topic stands for its own start.
+    std::map<std::string, uint64_t> topics;  // Maps each topic to the serial of its last Follow.
+    // The changed keys of followed topics that the session has yet to see, by revision, each once.
+    // A topic's own name marks the start of a full listing of that topic.
     std::map<uint64_t, std::string> unseen;
     std::map<std::string, uint64_t> unseen_at;
 
@@ -78,7 +80,7 @@ class CatalogHost final : public Actor {
   const Dependencies deps_;
   const uint64_t catalog_id_;
   std::optional<absl::Time> hosting_since_;
-  uint64_t revision_ = 1;         // So that no watch but a first one is after zero.
+  uint64_t revision_ = 1;         // Starts at 1, so that only a first watch has `after` zero.
   uint64_t shared_revision_ = 1;  // Of the last change to a shared key.
   uint64_t compacted_revision_ = 0;
   std::map<std::string, Entry> entries_;

@@ -1,4 +1,5 @@
-// The part of the catalog's actor that goes to peers directly, when one of the two is cut off.
+// The part of the Catalog actor that calls peers directly, when this node or the peer is cut off
+// from the catalog.
 
 #include <algorithm>
 #include <tuple>
@@ -37,7 +38,8 @@ void Catalog::OnHeard(const ModelKey& key, const Hearing& hearing, Reply<ModelVi
   }
 
   ModelView view = ViewOf(key, /*caught_up=*/false);
-  // The catalog forgets a model some time after its removal, and is then behind this node.
+  // A confirmed peer that is behind this node disagrees too: the catalog forgets a model some time
+  // after its removal.
   const auto disagrees = [&](const wire::Knowledge& heard) {
     return is_news(heard) ||
            (heard.confirmed() && heard.record().last_sequence() != view.record->last_sequence());

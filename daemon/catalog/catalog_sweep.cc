@@ -1,4 +1,4 @@
-// The part of the catalog's actor that lets go of what nobody needs any more (BOUNDED).
+// The part of the Catalog actor that drops what nobody needs any more (BOUNDED).
 
 #include <algorithm>
 #include <utility>
@@ -31,7 +31,8 @@ void Catalog::Prune() {
   for (auto next = groups_.begin(); next != groups_.end();) {
     auto& [key, use] = *next;
     const Model& model = ModelAt(key);
-    // A node whose ranks have left may be the only one that can tell a restarted catalog so.
+    // Keep a record that this node has changed. If its ranks have left, this may be the only node
+    // that can tell a restarted catalog about that.
     const bool is_witness = use.changed && model.view.record->revision() != 0;
     if (std::exchange(use.recent, false) || is_witness || watchers_.contains(key) ||
         model.being_written || !model.updates.empty()) {
@@ -45,7 +46,7 @@ void Catalog::Prune() {
   mirror_.Unfollow(idle);
 }
 
-// The member whose name comes first deletes old records from the store.
+// Only the member whose name sorts first deletes old records from the store.
 void Catalog::Sweep() {
   sweep_ = After(kSweepInterval, [this] { Sweep(); });
   if (!Health().ok() || stored_members_.empty()) return;
@@ -82,7 +83,8 @@ void Catalog::SweepModels(const Entries& parts) {
   }
 }
 
-// Ranks whose nodes have died never leave their group, so this times how long they are away.
+// Ranks whose nodes have died never leave their group, so a group is also deleted once all its
+// nodes have been away for long enough.
 void Catalog::SweepGroups(const Entries& groups) {
   std::map<ModelKey, absl::Time> before = std::exchange(deserted_since_, {});
   for (const auto& [text, entry] : groups) {

@@ -9,7 +9,8 @@
 namespace rdmad::catalog {
 namespace {
 
-// A new trainer could be on any node, so a few others show that the outage is not just ours.
+// A new trainer could be on any node. Asking a few other nodes shows that the outage is not ours
+// alone.
 constexpr size_t kBystandersAsked = 4;
 
 // Above the time that a peer takes to give up on the catalog.
@@ -39,7 +40,7 @@ struct Consultation {
     Conclude();
   }
 
-  // The last to answer may be the one that has the catalog.
+  // Waits for every call, since the last node to answer may be the only one with the catalog.
   void Conclude() {
     if (open_calls > 0) return;
     const std::set<std::string>& silent =
@@ -52,7 +53,7 @@ struct Consultation {
   }
 
   std::set<std::string> silent_trainers;    // All must answer.
-  std::set<std::string> silent_bystanders;  // One must.
+  std::set<std::string> silent_bystanders;  // At least one must answer.
   size_t open_calls = 0;
   Hearing hearing;
   Reply<Hearing> reply;
@@ -90,7 +91,7 @@ void ConsultPeers(const Dependencies& deps, const Activity& owner, const ModelVi
     wire::Request request;
     request.mutable_consult()->set_name_space(view.key.name_space);
     request.mutable_consult()->set_model(view.key.model);
-    // Any life of it will do.
+    // Any incarnation of the node may answer.
     deps.peers.Call(rpc::Peer{member->process().node(), member->address()}, std::move(request),
                     owner.Then<wire::Response>(std::bind_front(
                         &Consultation::OnAnswer, consultation, member->process().node())),

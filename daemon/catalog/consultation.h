@@ -1,6 +1,6 @@
 #pragma once
 
-// How a node that cannot hear the catalog finds out whether it knows a model's newest version.
+// How a node that is cut off from the catalog checks that it knows a model's newest version.
 
 #include <cstdint>
 #include <vector>
@@ -14,7 +14,8 @@ namespace rdmad::catalog {
 struct Hearing {
   std::vector<wire::Knowledge> answers;
 
-  // OK if one of them is confirmed, or if the catalog is down for all who could have committed.
+  // OK if some answer is confirmed, or if every node that could have committed has lost the catalog
+  // too.
   absl::Status doubt;
 };
 

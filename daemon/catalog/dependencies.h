@@ -12,8 +12,8 @@ namespace rdmad::catalog {
 
 class Catalog;
 
-// What Catalog and its jobs use of the rest of the node. Catalog owns it, and its jobs refer to
-// that.
+// What Catalog and its jobs use from the rest of the node. Catalog owns it, and its jobs hold
+// references.
 struct Dependencies {
   ActorRef<Catalog> catalog;
 
@@ -22,8 +22,8 @@ struct Dependencies {
   WallClock clock;
 
   std::string cluster = "default";
-  std::string address;  // The first that peers are given: see Reachability. Empty if it has none.
-  std::string join;     // The catalog's address, or etcd's URL. Empty to host it here.
+  std::string address;      // The first address that peers are given (see Reachability), or empty.
+  std::string join;         // The catalog's address, or etcd's URL. Empty to host it here.
   std::string removal_log;  // A file that outlasts this process. Empty for none.
 
   bool IsSelf(const wire::Process& process) const { return rpc::IsSameProcess(process, self); }

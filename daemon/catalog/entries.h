@@ -17,7 +17,7 @@ struct StoredValue {
 
 using Entries = std::map<std::string, StoredValue>;
 
-// The first key after all that start with `prefix`, whose last character must not be the highest.
+// The first key after all keys that start with `prefix`. The prefix must not end in '\xff'.
 inline std::string EndOf(std::string prefix) {
   ++prefix.back();
   return prefix;
@@ -29,7 +29,7 @@ auto Under(Map& entries, const std::string& prefix) {
   return std::ranges::subrange(entries.lower_bound(prefix), entries.lower_bound(EndOf(prefix)));
 }
 
-// Null if there is no value. One that does not parse counts as absent.
+// Returns null if there is no value, or if it does not parse.
 template <typename Message>
 std::shared_ptr<Message> Decode(const std::string* value) {
   auto message = std::make_shared<Message>();

@@ -1,15 +1,18 @@
-// Beside the catalog's own keys, the root has two kinds:
+// Besides the catalog's own keys, the root has two kinds of key:
 //
-//   head           The catalog's ID. Every write of a shared key puts it again, so its revision is
-//                  the last that their watch will see. etcd's own also moves for all other keys.
-//   session/LEASE  Put again for each session. Every write requires its revision, so one that was
-//                  given up on cannot land later, as from a member that was stopped.
+//   head           Holds the catalog's ID. Every write of a shared key also rewrites the head,
+//                  so the head's revision is the last that the shared keys' watch will see.
+//                  etcd's global revision cannot serve, since unrelated keys advance it too.
+//   session/LEASE  Rewritten for each session. Every write is conditional on its revision, so an
+//                  abandoned write cannot land later, as from an etcd member that was paused.
 //
-// Each topic has a watch of its own, and etcd keeps no order between watches. So news of a topic is
-// held until the head has been read, and the watch of the shared keys has come that far.
+// Each topic has its own watch, and etcd does not order one watch against another. So a topic's
+// changes are held back until the head has been read, and the shared keys' watch has reached the
+// head's revision.
 //
-// Any trouble ends the session. The next tries the next member, keeps the lease if that is still
-// alive, and reads everything afresh. That also covers compaction, and an etcd that has lost data.
+// Any error ends the session. The next session tries the next member, keeps the lease if it is
+// still alive, and reads everything afresh. That also handles compaction, and an etcd that has lost
+// data.
 
 #include "daemon/catalog/etcd_store.h"
 
@@ -30,7 +33,7 @@
 namespace rdmad::catalog {
 namespace {
 
-// Together, well under kSessionLifetime: a member that hangs must not cost the lease.
+// The sum of these two is well under kSessionLifetime, so a hung member does not cost the lease.
 constexpr absl::Duration kRenewInterval = absl::Seconds(2);
 constexpr absl::Duration kEtcdCallTimeout = absl::Seconds(3);
 
@@ -78,7 +81,7 @@ etcd::Range PageOf(const std::string& from, const std::string& end, int64_t revi
   return range;
 }
 
-// Empty if that was the last page.
+// The key at which the next page starts, or empty if `found` is the last page.
 std::string NextPageAfter(const etcd::Entries& found) {
   return found.more() && !found.entries().empty() ? found.entries().rbegin()->key() + '\0' : "";
 }
@@ -99,7 +102,7 @@ absl::Status CheckWatch(const etcd::Events& batch) {
   return absl::OkStatus();
 }
 
-// These two give an empty entry, of revision zero, for a key that is absent.
+// FirstOf and ReadBy return an empty entry, with revision zero, for an absent key.
 const etcd::Entry& FirstOf(const etcd::Entries& found) {
   return found.entries().empty() ? etcd::Entry::default_instance() : found.entries(0);
 }
@@ -113,7 +116,7 @@ bool Says(const absl::Status& error, const char* text) {
   return absl::StrContains(error.message(), text);
 }
 
-// The second is from etcd's gRPC server, for a request that is far too large.
+// "larger than max" comes from etcd's gRPC server, for a request that is far too large.
 bool IsTooLarge(const absl::Status& error) {
   return Says(error, "request is too large") || Says(error, "larger than max");
 }
@@ -226,12 +229,12 @@ class EtcdStore final : public KeyValueStore, private Activity {
   }
 
  private:
-  // Destroying it drops the answers that are on their way to it.
+  // Destroying a topic drops the answers that are on their way to it.
   struct Topic : Activity {
     using Activity::Activity;
 
     std::string prefix;
-    wire::Changes contents;  // While it is being read.
+    wire::Changes contents;  // Filled during the first read.
     std::unique_ptr<rpc::EtcdWatch> watch;
   };
   struct HeldNews {
@@ -292,7 +295,8 @@ class EtcdStore final : public KeyValueStore, private Activity {
 
   // ---- The session
 
-  // Starts a new catalog if the head has that revision, and in any case reads the head.
+  // Starts a new catalog if the head's revision is `replace_revision`, where zero means absent.
+  // Reads the head in either case.
   void FindCatalog(int64_t replace_revision) {
     etcd::Txn txn;
     RequireRevision(txn, head_key_, replace_revision);
@@ -307,12 +311,14 @@ class EtcdStore final : public KeyValueStore, private Activity {
   void OnHead(const etcd::Entry& head, bool is_new) {
     uint64_t catalog = 0;
     const bool parsed = absl::SimpleAtoi(head.value(), &catalog) && catalog != 0;
-    // From a backup. Under its old ID, its records would count for more than the daemons' own.
+    // etcd was restored from a backup. The catalog needs a new ID, or else its old records would
+    // override the daemons' newer copies.
     const bool went_back = catalog == catalog_ && head.mod_revision() < head_revision_;
     if (!parsed || went_back) {
       return is_new ? OnError(LostCatalog()) : FindCatalog(head.mod_revision());
     }
-    // The old lease may hold keys in this catalog that were withdrawn in the last.
+    // Use a new lease in a new catalog. The old lease may hold keys there that were since
+    // withdrawn.
     if (std::exchange(catalog_, catalog) != catalog) lease_.Clear();
     head_revision_ = head.mod_revision();
     if (lease_.id() != 0) return BeginSession();
@@ -338,7 +344,7 @@ class EtcdStore final : public KeyValueStore, private Activity {
       wire::SessionOpened opened;
       opened.set_session(runtime().Random() | 1);
       opened.set_catalog(catalog_);
-      // Nothing tells whether etcd has only just come back, and others have yet to.
+      // Always settle: etcd may have only just come back, with other nodes yet to return.
       opened.set_settle_ms(absl::ToInt64Milliseconds(kSettleTime));
       opened_(std::move(opened));
     });
@@ -353,7 +359,8 @@ class EtcdStore final : public KeyValueStore, private Activity {
     });
   }
 
-  // The error has every member's last, so that it stays the same while they are tried in turn.
+  // The error lists each member's latest failure, so that its text is stable while the members are
+  // tried in turn.
   void OnError(const absl::Status& error) override {
     errors_[members_[member_].ToString()] = Advise(error);
     member_ = (member_ + 1) % members_.size();
@@ -441,7 +448,7 @@ class EtcdStore final : public KeyValueStore, private Activity {
 
   // ---- Topics
 
-  // With a revision of zero, it reads the latest.
+  // Reads the topic from key `from` on, at `revision`. Zero means the latest.
   void ReadTopic(Topic& topic, const std::string& from, int64_t revision) {
     const auto on_page = [this, &topic, revision](const etcd::Entries& found) {
       const int64_t read_at = revision != 0 ? revision : found.header().revision();
@@ -470,7 +477,8 @@ class EtcdStore final : public KeyValueStore, private Activity {
     });
   }
 
-  // One reading of the head serves all the news that came before it began.
+  // Holds topics' changes until the shared keys have caught up. One read of the head serves all the
+  // changes that arrived before the read began.
   void Order() {
     if (unordered_.changes().empty() || std::exchange(ordering_, true)) return;
     auto on_head = [this, page = std::exchange(unordered_, {})](
@@ -504,21 +512,23 @@ class EtcdStore final : public KeyValueStore, private Activity {
   const std::string head_key_;
 
   size_t member_;
-  std::map<std::string, std::string> errors_;  // By member, since the last session.
+  // The latest error by member, since a session last began.
+  std::map<std::string, std::string> errors_;
   uint64_t catalog_ = 0;
   int64_t head_revision_ = 0;  // The last that was seen.
   etcd::LeaseId lease_;
 
   std::unique_ptr<rpc::EtcdConnection> connection_;
   absl::Status session_ = Unavailable("still connecting");
-  int64_t opened_at_ = 0;    // The revision of the session's key, and of the first reading.
-  std::string unread_from_;  // Empty once that reading is complete.
+  int64_t opened_at_ = 0;    // The revision of the session's key, and of the first read.
+  std::string unread_from_;  // Where the first read continues. Empty once it is complete.
   std::unique_ptr<rpc::EtcdWatch> watch_;  // Of the shared keys.
-  bool reading_ = false;                   // A page or an event of those is on its way.
-  int64_t shared_revision_ = 0;            // How far they have come. Zero during the first reading.
+  bool reading_ = false;                   // A page or an event of shared keys is on its way.
+  // The revision that the shared keys have reached. Zero during the first read.
+  int64_t shared_revision_ = 0;
   Timer renewal_;
 
-  // News of a topic goes through these, in this order.
+  // A topic's changes pass through these members in order.
   std::map<std::string, Topic> topics_;
   wire::Changes unordered_;
   bool ordering_ = false;

@@ -16,16 +16,17 @@ class Catalog;
 struct TopicNews {
   bool whole = false;  // The topic has these keys and no others.
 
-  // By what follows the topic in the key. A key that was deleted has no value.
+  // Keyed by the part of the key after the topic. A deleted key has no value.
   std::map<std::string, std::optional<std::string>> values;
 };
 
-// Tells an actor of a topic for as long as it lives: first the whole, then only what changes. The
-// whole may come again at any time. Nothing comes while the catalog is out of reach.
+// Reports a topic to an actor until the Follower is destroyed: first all of its keys, then only the
+// changes. A full listing may come again at any time. Nothing comes while the catalog is
+// unreachable.
 class Follower final : private Activity {
  public:
-  // With `afresh`, the first news has all that was written before now. Otherwise it may lag a
-  // little.
+  // With `afresh`, the first listing includes everything written before this call. Otherwise it may
+  // lag a little.
   Follower(const std::shared_ptr<Mailbox>& owner, ActorRef<Catalog> catalog, std::string topic,
            bool afresh, std::function<void(TopicNews)> on_news);
 

@@ -10,7 +10,7 @@
 namespace rdmad::catalog {
 namespace {
 
-// One write may change them all, and by default etcd takes 128 keys in one.
+// One write may change every seats key, and by default etcd allows 128 keys in a transaction.
 constexpr int kSeatKeys = 64;
 constexpr int kRanksInKey = kMaxGroupSize / kSeatKeys;
 
@@ -19,7 +19,8 @@ const std::string* FindValue(const Entries& entries, const std::string& key) {
   return found == entries.end() ? nullptr : &found->second.value;
 }
 
-// These sort after the record. A scan that ends with the record unchanged has read them whole.
+// Seats keys sort after "record". So if the record is unchanged after a scan, the scan has read a
+// consistent set of seats.
 std::string SeatsKey(const std::string& topic, int index) {
   return absl::StrCat(topic, "seats-", index);
 }

@@ -23,7 +23,7 @@ void StartOver(wire::Group& group) {
   group.clear_staged_sequence();
 }
 
-// Where that rank is, or would be.
+// The position of `rank` among the members, or where it would be inserted.
 auto SeekRank(const wire::Group& group, int rank) {
   return std::ranges::lower_bound(group.members(), rank, {}, &Member::rank);
 }

@@ -10,8 +10,8 @@ namespace rdmad::catalog {
 // A session that is not heard from for this long ends, and its leased keys go.
 inline constexpr absl::Duration kSessionLifetime = absl::Seconds(10);
 
-// How long daemons get to find a catalog again, and tell it what they know, before anything is
-// decided in it.
+// After a catalog starts, no decision is made for this long, so that daemons can reconnect and
+// write back what they know.
 inline constexpr absl::Duration kSettleTime = absl::Seconds(1);
 
 // The most that a watch waits for a change.

@@ -18,7 +18,7 @@ ModelKey ParseModel(absl::string_view text) {
   return {std::move(names.first), std::move(names.second)};
 }
 
-// No name has an empty word, so this is in none.
+// No name contains "//", so this cannot be mistaken for part of one.
 constexpr absl::string_view kTopicEnd = "//";
 
 std::string OfModel(absl::string_view kind, const ModelKey& key) {

@@ -1,6 +1,6 @@
 #pragma once
 
-// Where things lie in the key-value store. peer.proto describes the values, and defines topics.
+// The keys of the key-value store. peer.proto describes the values, and defines topics.
 
 #include <cstdint>
 #include <string>
@@ -34,7 +34,7 @@ struct VoteKey {
 // Every key that is in a topic starts with this, which sorts after the shared keys.
 inline constexpr char kTopicMark = '~';
 
-// What all the topics of a kind start with.
+// The prefix of all topics of each kind.
 inline constexpr absl::string_view kGroupTopics = "~group/";
 inline constexpr absl::string_view kHoldingTopics = "~holding/";
 inline constexpr absl::string_view kPartTopics = "~part/";
@@ -54,8 +54,8 @@ std::string FormatKey(const ModelKey& key);
 std::string FormatKey(const PartKey& key);
 std::string FormatKey(const VoteKey& key);
 
-// Any key in a group's topic gives the group. A vote, or a key that this release does not know,
-// gives the first alternative.
+// Any key in a group's topic parses as the group's ModelKey. A vote, or a key that this release
+// does not know, parses as std::monostate.
 std::variant<std::monostate, MemberKey, ModelKey, PartKey, HoldingKey, RosterKey> ParseKey(
     absl::string_view key);
 

@@ -60,7 +60,7 @@ bool Lives::IsAlive(const wire::Life& life) const {
 bool Lives::IsOver(const wire::Version& version) const {
   const std::optional<wire::Life> life = Find(version.life());
   if (!life || !IsLoop(*life) || life->persistent() || IsAlive(*life)) return false;
-  // One that ended well, and that nobody has read, was pushed for a reader who has yet to come.
+  // A loop that ended cleanly with no reader so far pushed for a reader that has yet to come.
   if (!life->had_reader() && !life->has_death() && !life->fenced()) return false;
   return !AnyRoster(view_.rosters->all, [&](const wire::Roster& roster) {
     return std::ranges::count(roster.read_lives(), life->id()) > 0;

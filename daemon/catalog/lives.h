@@ -1,7 +1,8 @@
 #pragma once
 
-// The lives of a model's trainers (CURRENT). The model's record says what each life has done, and
-// the nodes' rosters say who is connected to it now. docs/runs.md defines the words.
+// A *life* is one launch of a trainer, with all its ranks (CURRENT). The model's record says what
+// each life has done, and the nodes' rosters say who is connected to it now. docs/runs.md has the
+// rules.
 
 #include <cstdint>
 #include <optional>
@@ -12,7 +13,8 @@
 
 namespace rdmad::catalog {
 
-// Whether it has pushed more than once, or died. Anything else is a publication.
+// Whether the life is a training *loop*: it has committed more than once, or a rank has died. Any
+// other life, and any publisher's, is a one-off *publication*.
 bool IsLoop(const wire::Life& life);
 
 // Answers questions about one view, which must outlive it.
@@ -25,18 +27,21 @@ class Lives {
 
   explicit Lives(const ModelView& view) : view_(view) {}
 
-  // These two add the news that the record does not have yet. The list is oldest first.
+  // Includes the deaths and first readers that rosters report but the record does not have yet.
   std::optional<wire::Life> Find(uint64_t id) const;
+  // As Find, for every life, oldest first.
   std::vector<wire::Life> List() const;
 
-  // Its ranks that are connected, or resting.
+  // The life's ranks that are connected, or resting between pushes.
   std::vector<Trainer> TrainersOf(const wire::Life& life) const;
 
-  // Whether it may push again. One that has lost a rank may not, whoever else is still connected.
+  // Whether the life may push again. A life that has lost a rank may not, even if other ranks are
+  // still connected.
   bool IsAlive(const wire::Life& life) const;
 
-  // Whether it is of a loop that has gone, with its readers, so that a reader who comes now belongs
-  // to the next job. What is persisted is meant to outlive its job, and is never over.
+  // Whether the version belongs to a training loop that has ended, and whose readers have gone too.
+  // A reader that comes now belongs to the next job, and must not get this version. A persisted
+  // version is meant to outlive its job, and is never over.
   bool IsOver(const wire::Version& version) const;
 
   // "pid 4242 on node 'a', of user 'ann' (uid 1000)"

@@ -26,7 +26,7 @@ const std::string* Mirror::Find(const std::string& key) const {
 }
 
 void Mirror::Maintain(const std::string& key, std::optional<std::string> value) {
-  // Every node would hear of a shared key that was written again.
+  // Skip an unchanged shared key, since every node would be told of the rewrite.
   const std::string* before = FindMaintained(key);
   if (before != nullptr && value == *before && TopicOf(key).empty() && IsFlushed(key)) return;
   maintained_[key] = std::move(value);
@@ -42,7 +42,7 @@ const std::string* Mirror::FindMaintained(const std::string& key) const {
 }
 
 bool Mirror::IsFlushed(const std::string& key) const {
-  // The copy need not have its topic, so the store's answer has to do.
+  // The copy may not have this topic, so rely on the store's answer to the write.
   if (!TopicOf(key).empty()) return connection_.ok() && !being_written_.contains(key);
   const std::string* wanted = FindMaintained(key);
   const std::string* stored = Find(key);
@@ -54,7 +54,8 @@ void Mirror::CompareAndSwap(wire::Write write, Reply<bool> reply) {
   if (!connection_.ok()) return reply(connection_);
   const std::string key = write.key();
   const std::string topic = TopicOf(key);
-  // Between the pages of a change, the copy is ahead of what the caller has been told.
+  // In the middle of a multi-page change, the copy is ahead of what the caller has seen. Fail the
+  // swap, so that the caller retries on fresh data.
   if (topic.empty() ? changed_.contains(key) : !Under(changed_, topic).empty()) {
     return AnswerAt(revision_, {false, std::move(reply)});
   }
@@ -141,7 +142,7 @@ void Mirror::ScanFrom(wire::Scan request, Entries found, Reply<Entries> reply) {
   store_->Scan(std::move(request), Then<wire::Changes>(std::move(on_page)));
 }
 
-// Without a session there is nobody to ask. The next one asks for every topic.
+// With no open session this sends nothing. The next session follows every topic again.
 void Mirror::AskToFollow(const std::vector<std::string>& topics, bool stop) {
   constexpr size_t kTopicsInCall = 1024;
   ++follow_serial_;
@@ -184,7 +185,8 @@ void Mirror::Open() {
 }
 
 void Mirror::OnOpened(const wire::SessionOpened& opened) {
-  // What cut this node off may have cut off others too, so a return always waits for them.
+  // After a reconnection, always wait to settle: whatever cut this node off may have cut off
+  // others.
   const absl::Duration least = session_id() == 0 ? absl::ZeroDuration() : kSettleTime;
   settles_at_ = Now() + std::clamp(absl::Milliseconds(opened.settle_ms()), least, kSettleTime);
   if (opened.session() != session_id()) {
@@ -199,7 +201,7 @@ void Mirror::OnOpened(const wire::SessionOpened& opened) {
   AskToFollow({loading_.begin(), loading_.end()}, /*stop=*/false);
   for (auto& [name, topic] : topics_) topic.since = follow_serial_;
   Watch();
-  // A resumed watch may have nothing to say for a while, and there is nothing to wait for.
+  // A resumed watch may have no changes for a while, so go live without waiting for any.
   if (revision_ != 0 && changed_.empty() && loading_.empty()) GoLive();
 }
 
@@ -266,8 +268,9 @@ void Mirror::AnswerWaiters(const std::set<std::string>& changed) {
   }
 }
 
-// One write at a time for each key, because two could overtake each other. A node's ranks write to
-// a topic in bursts, so its keys share their turns, and those that have had to wait go together.
+// Each key has one write in flight at a time, because two could overtake each other. A node's ranks
+// write to a topic in bursts, so a topic's keys share one queue, and those that had to wait are
+// sent in one write.
 void Mirror::Flush(const std::string& key) {
   if (!connection_.ok() || !being_written_.insert(key).second) return;
   const std::string topic = TopicOf(key);
@@ -305,7 +308,7 @@ void Mirror::WriteNext(const std::string& queue) {
 void Mirror::OnFlushed(const std::string& queue, const Values& values, const absl::Status& result) {
   // A value that the store will never take is no outage (ALONE).
   if (!result.ok() && !absl::IsInvalidArgument(result)) return OnError(result);
-  // It may take them in smaller writes.
+  // The store may accept the same keys in smaller writes.
   const bool is_too_many = !result.ok() && values.size() > 1;
   if (is_too_many) most_keys_in_write_ = values.size() / 2;
   for (const auto& [key, value] : values) {

@@ -21,17 +21,17 @@ namespace rdmad::catalog {
 class Mirror final : private Activity {
  public:
   struct Listeners {
-    // Gets the keys that changed, and each topic that has been loaded. Also called, perhaps with
-    // none, when the state below changes.
+    // Gets the keys that changed, and each topic that has been loaded. Also called, perhaps with no
+    // keys, when connection() or settled() changes.
     std::function<void(const std::set<std::string>& keys)> on_changed;
-    // A key that is maintained may have become flushed, with no change to the copy.
+    // IsFlushed(key) may have become true, even though the copy has not changed.
     std::function<void(const std::string& key)> on_flushed;
   };
 
   Mirror(const std::shared_ptr<Mailbox>& owner, std::unique_ptr<KeyValueStore> store,
          Listeners listeners);
 
-  // OK while the copy is live. Otherwise it is as it last was.
+  // OK while the copy is live. After an error, the copy keeps its last contents.
   const absl::Status& connection() const { return connection_; }
 
   // True once other nodes have had time to return to the store as well.
@@ -48,14 +48,15 @@ class Mirror final : private Activity {
   void Maintain(const std::string& key, std::optional<std::string> value);
   const std::string* FindMaintained(const std::string& key) const;
 
-  // Whether the store has that value, or will never take it. A listener hears of either.
+  // Whether the store has the key's maintained value, or has refused it for good. A listener is
+  // called in both cases.
   bool IsFlushed(const std::string& key) const;
 
   // Makes the write unless its key has changed since the copy saw it. Answers, with whether it
-  // wrote, once the copy shows the result. If the key has a topic, that must be loaded.
+  // wrote, once the copy shows the result. If the key is in a topic, the topic must be loaded.
   void CompareAndSwap(wire::Write write, Reply<bool> reply);
 
-  // For a write that needs no answer, and that rests on what a scan found.
+  // Sends a write that is based on a scan rather than on the copy, and needs no answer.
   void WriteBlind(wire::Write write);
 
   // Answers once the copy has every shared key that the store had at the time of the call.
@@ -67,7 +68,7 @@ class Mirror final : private Activity {
   // Only while the copy is live.
   void Unfollow(const std::vector<std::string>& topics);
 
-  // Whether the copy has the whole topic, as of that call of Follow or later.
+  // Whether the copy has the whole topic, as of the Follow that returned `serial` or later.
   bool IsLoaded(const std::string& topic, uint64_t serial = 0) const;
   void WhenLoaded(const std::string& topic, Reply<bool> reply);
 
@@ -81,14 +82,15 @@ class Mirror final : private Activity {
     bool answer = true;
     Reply<bool> reply;
   };
-  // Waits for a key in a topic to leave a revision.
+  // A compare-and-swap in a topic, waiting for the copy to show its key at a revision other than
+  // `revision`.
   struct Swap {
     uint64_t revision = 0;
     Waiter waiter;
   };
   struct Topic {
-    uint64_t since = 0;   // These two are serials: of its first Follow in this session,
-    uint64_t loaded = 0;  // and of the last that the store has answered.
+    uint64_t since = 0;   // The serial of the topic's first Follow in this session.
+    uint64_t loaded = 0;  // The serial of the last Follow that the store has answered.
     std::vector<Reply<bool>> waiters;
   };
 
@@ -119,7 +121,7 @@ class Mirror final : private Activity {
 
   Entries entries_;
   uint64_t revision_ = 0;
-  std::set<std::string> changed_;  // Not told to the listener until the copy is whole again.
+  std::set<std::string> changed_;  // Held back from the listener until the copy is consistent.
   std::multimap<uint64_t, Waiter> waiters_;
   std::map<std::string, Swap> swaps_;
 
@@ -128,12 +130,13 @@ class Mirror final : private Activity {
   std::set<std::string> loading_;  // The topics that must be loaded before the copy goes live.
 
   std::map<std::string, std::optional<std::string>> maintained_;
-  std::set<std::string> being_written_;  // Or queued.
+  std::set<std::string> being_written_;  // Includes keys that are queued.
 
-  // By topic, or by key for a shared one, for as long as a write of it is under way.
+  // The keys that wait behind a write in progress. There is a queue for each topic, and for each
+  // shared key.
   std::map<std::string, std::deque<std::string>> queued_;
   size_t most_keys_in_write_ = 32;
-  std::set<std::string> refused_;  // Those whose present value is too large for the store.
+  std::set<std::string> refused_;  // Keys whose current value is too large for the store.
 };
 
 }  // namespace rdmad::catalog

@@ -15,7 +15,7 @@ namespace rdmad::catalog {
 namespace {
 
 constexpr int kRunsRemembered = 256;
-constexpr int kLivesRemembered = 16;  // Beside those that have a version.
+constexpr int kLivesRemembered = 16;  // Not counting lives that still have a version.
 constexpr int kOutcomesRemembered = 4 * kMaxPendingVersions;
 constexpr size_t kMaxErrorBytes = 1024;
 
@@ -56,7 +56,7 @@ const wire::Outcome* LastOutcome(const wire::Model& record, Predicate is_wanted)
   return nullptr;
 }
 
-// Makes `run` the current one, which fences the one before.
+// Makes `run` the current run, which fences the previous run.
 absl::Status EnterRun(wire::Model& record, const std::string& run) {
   RDMAD_RETURN_IF_ERROR(CheckNotFenced(record, run));
   if (IsCurrentRun(record, run)) return absl::OkStatus();
@@ -83,8 +83,8 @@ void LeaveToStore(wire::Version& version) {
   version.clear_addresses();
 }
 
-// Leaves the newest version, as many earlier ones of its run as it keeps, what is pinned, and the
-// newest that is durable.
+// Retires all versions but the newest `keep` of the newest version's run, the pinned versions, and
+// the newest durable version.
 void RetireSurplus(wire::Model& record) {
   if (record.versions().empty()) return;
   const wire::Version& newest = *record.versions().rbegin();
@@ -160,7 +160,8 @@ std::string DescribeRun(const std::string& run) {
 bool IsAutomatic(const std::string& run) { return AutomaticOrdinal(run).has_value(); }
 
 std::string NextAutomaticRun(const wire::Model& record) {
-  // With no label it would pass for the first, after which the store keeps no earlier run.
+  // If the model has commits, do not reuse the empty label. It marks a model's first run, and the
+  // store keeps no run from before that.
   uint64_t last = record.last_sequence() > record.removed_through() ? 1 : 0;
   for (const std::string& run : record.runs()) {
     last = std::max<uint64_t>(last, AutomaticOrdinal(run).value_or(0));
@@ -343,7 +344,7 @@ void Commit(wire::Model& record, const wire::Attempt& attempt, const wire::Versi
     life->set_commits(life->commits() + 1);
     life->set_world_size(std::max(life->world_size(), version.parts_size()));
     life->set_persistent(persistent);
-    if (IsEarlier(life->death(), attempt)) life->clear_death();  // It is whole again.
+    if (IsEarlier(life->death(), attempt)) life->clear_death();  // The life has recovered.
   }
   wire::Version& added = *record.add_versions() = version;
   added.set_sequence(std::max(version.sequence(), record.last_sequence() + 1));
@@ -359,7 +360,7 @@ void Abort(wire::Model& record, const wire::Attempt& attempt, int world_size,
 void MarkDurable(wire::Model& record, const wire::Version& version) {
   const VersionId id = IdOf(version);
   if (FindVersion(record, id) == nullptr) {
-    // A record that has never heard of that trainer is of another job.
+    // Skip a version whose life the record does not know, since it belongs to another job.
     if (version.sequence() <= record.durable_sequence() ||
         version.sequence() > record.last_sequence() || WasRemoved(record, id, version.sequence()) ||
         FindLife(record, version.life()) == nullptr) {

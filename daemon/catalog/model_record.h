@@ -18,7 +18,7 @@ namespace rdmad::catalog {
 
 using ModelRecord = std::shared_ptr<const wire::Model>;
 
-// Unlike a number, this is never reused.
+// Identifies a version. Unlike a version number, it is never reused.
 enum class VersionId : uint64_t {};
 inline VersionId IdOf(const wire::Version& version) { return VersionId{version.parts(0).id()}; }
 
@@ -33,7 +33,8 @@ std::string DescribeVersion(const ModelKey& key, uint64_t number);
 std::string DescribeForLog(const ModelKey& key, const std::string& run, uint64_t number);
 std::string DescribeForLog(const ModelKey& key);
 
-// Whether its holders have let go of it, to make room or because it is past `keep`.
+// Whether the version's holders have freed it, to make room or because it is beyond `keep`, so that
+// only the store has it.
 inline bool IsOnlyInStore(const wire::Version& version) {
   return version.durable() && version.holders(0).incarnation() == 0;
 }
@@ -45,8 +46,8 @@ bool IsWellFormed(const wire::Model& record);
 // "run 'a'", or "the unlabelled run".
 std::string DescribeRun(const std::string& run);
 
-// Whether no trainer chose that label. A model's first such run has none, and later ones are "@2",
-// "@3" and so on.
+// Whether rdmad chose the run's label, rather than a trainer. A model's first automatic run has an
+// empty label, and later ones are "@2", "@3" and so on.
 bool IsAutomatic(const std::string& run);
 std::string NextAutomaticRun(const wire::Model& record);
 
@@ -56,14 +57,15 @@ bool SameAttempt(const wire::Attempt& a, const wire::Attempt& b);
 // Null if the record has forgotten it.
 const wire::Life* FindLife(const wire::Model& record, uint64_t id);
 
-// These refuse a run that a later one has fenced, and a life that another has.
+// Refuses a run that is *fenced*: a later run has replaced it, so it may never push again.
 absl::Status CheckNotFenced(const wire::Model& record, const std::string& run);
+// Also refuses a life that another life has replaced.
 absl::Status CheckNotFenced(const wire::Model& record, const wire::Life& life);
 
-// Also refuses a number that does not go forwards.
+// Refuses a fenced run, and a version number that is not above the run's highest.
 absl::Status CheckMayPush(const wire::Model& record, const std::string& run, uint64_t version);
 
-// What a push of this version would take part in now. With no version, the run's next.
+// The attempt that a push of `version` would join now. With no version, uses the run's next number.
 wire::Attempt NextAttempt(const wire::Model& record, const wire::Life& life,
                           std::optional<uint64_t> version);
 
@@ -74,49 +76,50 @@ std::optional<absl::Status> OutcomeOf(const wire::Model& record, const wire::Att
 // Refuses a reader of a run that is fenced, and so will have no more versions.
 absl::Status CheckMayFollow(const wire::Model& record, const std::string& run);
 
-// Null if it may yet come, or an error if it never will. With no run, the current one's.
+// Returns null if the version may yet come, and an error if it never will. With no `run`, looks in
+// the current run.
 absl::StatusOr<const wire::Version*> FindVersion(const wire::Model& record, uint64_t number,
                                                  const std::optional<std::string>& run);
 const wire::Version* FindVersion(const wire::Model& record, VersionId id);
 
 bool IsPinned(const wire::Model& record, VersionId id);
 
-// Whether `rm` took it, as opposed to retention.
+// Whether `rdmactl rm` removed the version, as opposed to retention.
 bool WasRemoved(const wire::Model& record, VersionId id, uint64_t sequence);
 
 // Whether the whole model was removed before that time, and has had no commit since.
 bool WasResetBefore(const wire::Model& record, uint64_t micros);
 
-// Says what there is instead, for a pull that gave up waiting.
+// Says what the model has instead, for the error of a pull that timed out.
 std::string ExplainAbsence(const wire::Model& record, std::optional<uint64_t> number,
                            const std::optional<std::string>& run);
 
 // ---- Changes. Applying one twice is the same as applying it once.
 
-// Adds a life, whose run becomes the current one. That fences the lives of other runs, and those
-// that are listed.
+// Adds a life, and makes its run the current run. That fences the lives of other runs, and the
+// lives in `replaced`.
 absl::Status BeginLife(wire::Model& record, const wire::Life& life,
                        const std::vector<uint64_t>& replaced);
 
-// Adds a death or a first reader to what is known of the life with that ID.
+// Merges a death or a first reader from `news` into the life with the same ID.
 void AddNews(wire::Life& life, const wire::Life& news);
 void AddNews(wire::Model& record, const wire::Life& news);
 
-// Each does nothing if the attempt already has an outcome.
+// Commit and Abort do nothing if the attempt already has an outcome.
 void Commit(wire::Model& record, const wire::Attempt& attempt, const wire::Version& version,
             bool persistent);
 void Abort(wire::Model& record, const wire::Attempt& attempt, int world_size,
            const absl::Status& cause);
 
-// The newest durable version stays listed, whatever `keep` is, until a newer one is durable. So a
-// version that retired while it waited for the disk is listed again.
+// The newest durable version stays listed, whatever `keep` is, until a newer version is durable. So
+// a version that retired while it was being written to the store is listed again.
 void MarkDurable(wire::Model& record, const wire::Version& version);
 
-// A pinned version does not count against `keep`, and only `rm` takes it.
+// A pinned version does not count against `keep`, and only `rdmactl rm` removes it.
 absl::Status AddPin(wire::Model& record, const wire::Model::Pin& pin);
 void RemovePin(wire::Model& record, uint64_t id);
 
-// Frees a version's memory, unless it is pinned. One that is durable stays listed.
+// Frees a version's memory, unless it is pinned. A durable version stays listed.
 void Evict(wire::Model& record, VersionId id);
 
 void RemoveVersion(wire::Model& record, VersionId id);

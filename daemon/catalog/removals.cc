@@ -16,7 +16,7 @@ namespace {
 constexpr size_t kRecordsRemembered = 4096;
 constexpr uint64_t kMaxRemovalLogBytes = 8 * kMiB;
 
-// A file that is missing or damaged only means that less is known.
+// A missing or damaged file is not an error. It only means that fewer removals are known.
 wire::RemovalLog ReadRemovalLog(const std::string& path) {
   wire::RemovalLog log;
   const absl::StatusOr<disk::File> file = disk::File::Open(path);
@@ -26,7 +26,7 @@ wire::RemovalLog ReadRemovalLog(const std::string& path) {
   return log;
 }
 
-// It need not outlast the machine, where the socket beside it does not.
+// No fsync: like the socket beside it, the file need not survive a reboot.
 absl::Status WriteRemovalLog(const std::string& path, const wire::RemovalLog& log) {
   const std::string bytes = log.SerializeAsString();
   const std::string temporary = path + ".partial";

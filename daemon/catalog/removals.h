@@ -11,16 +11,18 @@
 
 namespace rdmad::catalog {
 
-// What `rm` has taken, for longer than the catalog remembers it.
+// Remembers what `rdmactl rm` has removed, for longer than the catalog does.
 //
-// A catalog that restarts is filled from the daemons' copies, and the copy of one that was cut off
-// still has what was removed meanwhile. So every daemon amends such a record when it sees one. The
-// daemon that served the `rm` may be the only one that knows, and so keeps this in a file too.
+// A catalog that restarts is refilled from the daemons' copies, and a daemon that was cut off may
+// still list versions that were removed meanwhile. So every daemon amends such a record when it
+// sees one. The daemon that served the `rm` may be the only one that knows, so it also saves its
+// removals to a file.
 class Removals final : public Activity {
  public:
   explicit Removals(const Dependencies& deps);
 
-  // Notes the record's removals. Returns the record itself, or its next revision if it lacks any.
+  // Notes the record's removals. If the record lacks some known removals, returns a new revision
+  // that has them. Otherwise returns the record itself.
   ModelRecord Amend(const ModelRecord& record);
 
   // Answers once the file has all that has been noted.

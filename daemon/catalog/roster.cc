@@ -17,8 +17,9 @@ constexpr absl::Duration kLeavePatience = absl::Milliseconds(250);
 
 constexpr size_t kReadLivesListed = 16;  // For each client and model.
 
-// A client that pushes in a life has left the others. But its threads, as ranks of one version, may
-// each propose a life at once, and the one that loses must still find the winner's rank.
+// A client that pushes in one life has left its other lives. The exception is threads that push as
+// ranks of one version: each may propose a life at once, and the thread that loses must still find
+// the winner's rank.
 bool Supersedes(const Roster::Trainer& later, const Roster::Trainer& earlier) {
   const bool is_same_step = later.entry.rank() != earlier.entry.rank() &&
                             later.sequence == earlier.sequence &&
@@ -89,7 +90,8 @@ void Roster::Leave(const v1::LeaveRequest& request, Reply<v1::LeaveResponse> rep
   }
 }
 
-// Once a model is removed, a client that stays connected must not keep its key alive (BOUNDED).
+// Once a model is removed, a client that stays connected must not keep the model's roster key alive
+// (BOUNDED).
 void Roster::OnModelChanged(const ModelView& view) {
   const auto model = models_.find(view.key);
   const uint64_t removed = view.record->removed_through();
@@ -125,7 +127,7 @@ void Roster::Rest(const v1::LeaveRequest& request) {
   }
 }
 
-// Returns the models that it took part in.
+// Removes the session from every model, and returns those models.
 std::vector<ModelKey> Roster::Drop(SessionId session, bool died) {
   std::vector<ModelKey> changed;
   for (auto& [key, model] : models_) {
@@ -146,7 +148,8 @@ std::vector<ModelKey> Roster::Drop(SessionId session, bool died) {
   return changed;
 }
 
-// The roster carries the news until the record does, so that there is no moment with neither.
+// The roster carries the news until the model's record has it, so that other nodes can always see
+// it in one or the other.
 void Roster::Tell(const ModelKey& key, const wire::Life& news) {
   models_.at(key).news[++tickets_] = news;
   Record(key, tickets_);
@@ -158,7 +161,8 @@ void Roster::Record(const ModelKey& key, uint64_t ticket) {
     return absl::OkStatus();
   };
   const auto on_recorded = [this, key, ticket](const absl::StatusOr<ModelRecord>& recorded) {
-    if (absl::IsUnavailable(recorded.status())) return Record(key, ticket);  // It restarted.
+    // The catalog actor restarted.
+    if (absl::IsUnavailable(recorded.status())) return Record(key, ticket);
     models_.at(key).news.erase(ticket);
     Announce(key);
   };

@@ -14,15 +14,15 @@ namespace rdmad::catalog {
 
 class Catalog;
 
-// Keeps the catalog told of the lives that this node's clients take part in, and of the deaths and
-// first readers that it sees. lives.h draws the conclusions (CURRENT).
+// Tells the catalog which lives this node's clients take part in, and reports the deaths and first
+// readers that this node sees. lives.h draws the conclusions (CURRENT).
 class Roster final : public Actor {
  public:
   struct Trainer {
     wire::Roster::Trainer entry;
     wire::Attempt last_push;
-    bool mortal = false;    // It has died if its session ends with no Leave.
-    uint64_t sequence = 0;  // The least that its versions can have.
+    bool mortal = false;    // If its session ends without a Leave, the rank counts as dead.
+    uint64_t sequence = 0;  // A lower bound on the sequences of its versions.
   };
 
   Roster(const ActorRef<Roster>& address, ActorRef<Catalog> catalog, wire::Process self);
@@ -30,14 +30,15 @@ class Roster final : public Actor {
   void OnSessionOpened(const SessionInfo& session) { sessions_[session.id]; }
   void OnSessionClosed(SessionId session);
 
-  // For every push. If `reply` is waited for, it is answered once other nodes can know.
+  // Call for every push. If `reply` is pending, it is answered once other nodes can see the
+  // trainer.
   void AddTrainer(SessionId session, const ModelKey& model, const Trainer& trainer,
                   Reply<void> reply);
 
-  // For every version that a reader is given.
+  // Call for every version that a reader is given.
   void AddReader(SessionId session, const ModelKey& model, uint64_t life, uint64_t sequence);
 
-  // Answers once other nodes can know, or after a moment.
+  // Answers once other nodes can see the departure, or after a short timeout.
   void Leave(const v1::LeaveRequest& request, Reply<v1::LeaveResponse> reply);
 
   void OnModelChanged(const ModelView& view);
@@ -46,11 +47,11 @@ class Roster final : public Actor {
  private:
   struct Client {
     std::map<int, Trainer> trainers;          // By rank.
-    std::map<uint64_t, uint64_t> read_lives;  // To the sequence of the last version read.
+    std::map<uint64_t, uint64_t> read_lives;  // Maps each life to the sequence last read.
   };
   struct Model {
     std::map<SessionId, Client> clients;
-    std::map<uint64_t, wire::Life> news;  // On its way to the record, by ticket.
+    std::map<uint64_t, wire::Life> news;  // Not yet in the record, by ticket.
     uint64_t removed_through = 0;
   };
   struct Departure {
@@ -66,7 +67,7 @@ class Roster final : public Actor {
 
   const ActorRef<Catalog> catalog_;
   const wire::Process self_;
-  std::map<SessionId, Departure> sessions_;  // Those that are open.
+  std::map<SessionId, Departure> sessions_;  // The open sessions.
   std::map<ModelKey, Model> models_;
   uint64_t tickets_ = 0;
 };

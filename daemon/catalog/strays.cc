@@ -10,13 +10,15 @@
 namespace rdmad::catalog {
 namespace {
 
+// How often a stray is called, to check that it is alive and to refresh its roster.
 constexpr absl::Duration kRollCallInterval = absl::Seconds(2);
 constexpr absl::Duration kRollCallTimeout = absl::Seconds(2);
 
-// So that not every pull waits for a machine that has vanished.
+// How long a holder that did not answer is left alone, so that not every pull waits for a machine
+// that has vanished.
 constexpr absl::Duration kSilenceMemory = absl::Seconds(5);
 
-// After the last pull that asked. One that takes longer starts again.
+// How long a stray is kept after the last pull that asked for it. A longer pull must seek it again.
 constexpr absl::Duration kStrayLifetime = absl::Minutes(30);
 
 std::string Serialised(const std::shared_ptr<const wire::Roster>& roster) {
@@ -36,7 +38,8 @@ void Strays::Seek(const ModelKey& model, const wire::Version& version, Reply<voi
   std::vector<Contact*> awaited;
   for (int i = 0; i < std::min(version.holders_size(), version.addresses_size()); ++i) {
     const wire::Process& holder = version.holders(i);
-    // If the name is listed, it is this very holder's, or else a later life has taken it.
+    // If the node's name is listed, then either this holder is a member, or its daemon has
+    // restarted.
     if (members_->by_name.contains(holder.node()) || holder.node() == deps_.self.node() ||
         version.addresses(i).empty()) {
       continue;

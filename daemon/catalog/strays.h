@@ -11,12 +11,13 @@
 
 namespace rdmad::catalog {
 
-// A holder that is missing from the catalog may have lost only that. This finds out, by calling it
-// where its version's record says, and goes on calling for as long as it answers and is of use.
+// A *stray* is a holder that has lost the catalog, but is alive and still answers its peers. This
+// class finds strays by calling missing holders at the addresses in a version's record. It keeps
+// calling for as long as a stray answers and pulls want it.
 class Strays final : public Activity {
  public:
-  // `on_change` gets the model whose rosters, or strays, have changed.
-  // `members` is kept up to date by the caller.
+  // `on_change` gets the model whose rosters or strays have changed. The caller keeps `members` up
+  // to date.
   Strays(const Dependencies& deps, const MembersRef& members,
          std::function<void(const ModelKey&)> on_change);
 
@@ -25,13 +26,13 @@ class Strays final : public Activity {
 
   std::map<std::string, wire::Member> List() const;
 
-  // Adds the rosters that the catalog dropped with their nodes' leases.
+  // Adds the strays' rosters, which the catalog dropped when their leases ended.
   void AddRosters(const ModelKey& model, RostersRef& rosters) const;
 
  private:
   enum class State : uint8_t { kCalling, kAnswers, kSilent };
 
-  // One holder, as seen through one of its models.
+  // One holder of one model.
   struct Contact {
     wire::Member member;
     State state = State::kCalling;
@@ -40,7 +41,7 @@ class Strays final : public Activity {
     std::vector<Reply<bool>> waiters;
     Timer next;
   };
-  using Key = std::pair<ModelKey, uint64_t>;  // With the holder's incarnation.
+  using Key = std::pair<ModelKey, uint64_t>;  // A model, and the holder's incarnation.
 
   void Call(const Key& key);
   void OnAnswer(const Key& key, const absl::StatusOr<wire::Response>& response);

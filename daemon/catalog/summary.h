@@ -1,6 +1,6 @@
 #pragma once
 
-// What the catalog knows of versions and their readers, as clients are told it.
+// Summaries of versions and their readers, for clients.
 
 #include <cstdint>
 #include <string>
@@ -12,7 +12,7 @@
 
 namespace rdmad::catalog {
 
-// Zero if `then_micros` is the later, as it can be by another node's clock.
+// Returns zero if `then_micros` is later, which another node's clock can cause.
 double SecondsSince(uint64_t then_micros, uint64_t now_micros);
 
 void NameVersion(const ModelKey& model, const std::string& run, uint64_t number,
@@ -21,7 +21,7 @@ void NameVersion(const ModelKey& model, const std::string& run, uint64_t number,
 v1::VersionInfo Summarise(const ModelKey& model, const wire::Version& version,
                           const Members& members);
 
-// Those that are connected, by node.
+// The connected readers, ordered by node.
 std::vector<v1::VersionInfo::Reader> ListReaders(const ModelView& view, uint64_t now_micros);
 
 using ReaderVisitor =

@@ -55,7 +55,7 @@ void Tally::Count::Set(uint64_t subscription, uint64_t round) {
   ++votes_[round];
 }
 
-// The count alone would not do: it may include subscriptions that have lost their ranks.
+// The count alone is not enough, since it may include subscriptions that are no longer members.
 bool Tally::Count::IsUnanimous(const wire::Group& group, uint64_t round) const {
   const auto votes = votes_.find(round);
   return votes != votes_.end() && votes->second >= group.members_size() &&

@@ -12,7 +12,7 @@ namespace rdmad::catalog {
 // A group's votes, as its rank 0 counts them. Each vote costs the same in a group of any size.
 class Tally {
  public:
-  // `own` is the subscription that counts. Its vote never passes through the catalog.
+  // `own` is rank 0's subscription, whose vote never passes through the catalog.
   explicit Tally(uint64_t own) : own_(own) {}
 
   void SetOwn(const wire::Vote& vote);
@@ -20,11 +20,11 @@ class Tally {
   // Takes news of the group's topic of votes.
   void Apply(const TopicNews& news);
 
-  // Each is false if the group has no such round.
+  // Each returns false if the group has no such round.
   bool AllHaveStagedTarget(const wire::Group& group) const;
   bool AllHaveTakenChosen(const wire::Group& group) const;
 
-  // The group's rounds, with their late ranks as of now.
+  // The group's target or chosen round, with the ranks that are late now.
   wire::Group::Round DescribeTarget(const wire::Group& group) const;
   wire::Group::Round DescribeChosen(const wire::Group& group) const;
 

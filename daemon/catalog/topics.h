@@ -17,21 +17,22 @@ class Topics {
  public:
   explicit Topics(Mirror& mirror) : mirror_(mirror) {}
 
-  // `ended` is never answered. Its asker keeps the topic followed, and learns when it is dropped.
+  // `ended` is never answered. The topic is followed until its asker abandons it, and the asker
+  // gets an error if this actor restarts.
   void Add(const std::string& topic, bool afresh, std::function<void(TopicNews)> tell,
            Reply<void> ended);
 
   void OnMirrorChanged(const std::set<std::string>& keys);
 
-  // Forgets and returns the topics that nobody has wanted since the last call. Until then, one that
-  // is wanted at every step costs the store nothing to start.
+  // Forgets and returns the topics that nobody has wanted since the last call. The delay means that
+  // a topic which is wanted at every step is not reloaded each time.
   std::vector<std::string> TakeIdle();
 
  private:
   struct Listener {
     std::function<void(TopicNews)> tell;
     Reply<void> ended;
-    uint64_t serial = 0;  // Of the load that it waits for.
+    uint64_t serial = 0;  // Of the Follow that it waits for.
     bool has_whole = false;
   };
   struct Topic {

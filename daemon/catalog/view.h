@@ -18,13 +18,13 @@ struct Members {
   // Holders that have lost the catalog, but that still answer this node.
   std::map<std::string, wire::Member> strays;
 
-  // False around a catalog outage. A node is then listed if it was before, and one that is not
-  // listed may still be on its way back.
+  // False during and just after a catalog outage. Nodes that were listed before then stay listed,
+  // and an unlisted node may still be on its way back.
   bool settled = false;
 
   uint64_t catalog = 0;  // New whenever the catalog has lost its contents.
 
-  // Null unless that life of the daemon is a member or a stray.
+  // Null unless that incarnation of the daemon is a member or a stray.
   const wire::Member* Find(const wire::Process& process) const {
     const wire::Member* member = FindIn(by_name, process);
     return member != nullptr ? member : FindIn(strays, process);
@@ -32,10 +32,10 @@ struct Members {
 
   bool IsListed(const wire::Process& process) const { return FindIn(by_name, process) != nullptr; }
 
-  // It can take part in no decision.
+  // The process can take part in no decision, though it may still be a stray.
   bool HasLeft(const wire::Process& process) const { return settled && !IsListed(process); }
 
-  // Nor can it be read from.
+  // The process has left, and cannot be read from either.
   bool IsGone(const wire::Process& process) const { return settled && Find(process) == nullptr; }
 
  private:
@@ -62,34 +62,36 @@ struct Rosters {
   }
 
   RostersByNode all;
-  // Those that have a trainer, or news of one. While a trainer lives, a pull looks at no others.
+  // The rosters that have a trainer, or news of a life. While a trainer lives, a pull reads only
+  // these.
   RostersByNode of_trainers;
 };
 
 using RostersRef = std::shared_ptr<const Rosters>;
 
-// A copy costs the same for a model of any size.
+// One model's state in the catalog. Copying a view costs the same for a model of any size.
 struct ModelView {
   ModelKey key;
   ModelRecord record = std::make_shared<wire::Model>();
-  ModelRecord followed;  // If `record` is a group's: its model's, as of the same moment.
+  ModelRecord followed;  // If `record` is a group's, the model's record at the same moment.
   RostersRef rosters = std::make_shared<Rosters>();  // The model's.
   MembersRef members;
-  absl::Status catalog;  // Why this may be out of date, if it may.
+  absl::Status catalog;  // An error if the view may be out of date, with the reason.
 
-  // It has every commit that was reported before it was asked for.
+  // Whether the view has every commit that was reported before the view was requested.
   bool confirmed = false;
 
   // After the catalog restarts, a group's record may lack a version that one rank has taken, if
-  // only that rank's node heard of it. Until all its ranks' nodes are back, the record therefore
-  // takes no change but a change of members (CURRENT).
+  // only that rank's node heard of it. So until all the ranks' nodes are back, this is set, and the
+  // record accepts only changes of members (CURRENT).
   bool awaits_ranks = false;
 
   uint64_t serial = 0;  // Grows with every change to the above.
-  // An error if this node has never joined, and the catalog is another user's. No wait would help.
+  // An error if this node has never joined, because the catalog belongs to another user. Waiting
+  // would not help.
   absl::Status shut_out;
 
-  // These change with every pull in the cluster, so they are empty unless they were asked for.
+  // Holdings change with every pull in the cluster, so this is empty unless they were asked for.
   std::shared_ptr<const HoldingsByNode> holdings = std::make_shared<HoldingsByNode>();
 
   const wire::Model& model() const { return followed != nullptr ? *followed : *record; }

@@ -27,7 +27,8 @@ absl::Status CheckAllIsEncrypted(const Options& options) {
   return absl::OkStatus();
 }
 
-// Such a provider would be a second way over TCP, which a failure of the first would lead to.
+// A software libfabric provider sends over unencrypted sockets, and transfers would fall back to it
+// if the encrypted TCP transport failed.
 absl::Status CheckNoClearSockets(const Options& options) {
   const bool allowed =
       options.transports.empty() || std::ranges::count(options.transports, "libfabric") > 0;

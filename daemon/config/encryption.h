@@ -10,10 +10,10 @@ namespace rdmad::config {
 
 absl::Status SetEncrypt(const std::string& value, Options& options);
 
-// What was given, or else `tcp` with --tls-dir and `none` without.
+// The value of --encrypt. The default is `tcp` with --tls-dir, and `none` without.
 wire::Encryption EncryptionOf(const Options& options);
 
-// Refuses other settings that would break what it promises.
+// Refuses settings that would let weights travel in clear despite --encrypt.
 absl::Status CheckEncrypt(const Options& options);
 
 }  // namespace rdmad::config

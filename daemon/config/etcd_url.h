@@ -17,7 +17,8 @@ struct EtcdUrl {
   static absl::StatusOr<EtcdUrl> Parse(absl::string_view text);
   std::string ToString() const;
 
-  // What all of a cluster's keys start with. It ends in a slash, and starts no other cluster's.
+  // The prefix of all of a cluster's keys. It ends in a slash, and is never a prefix of another
+  // cluster's root.
   std::string RootOf(const std::string& cluster) const;
 };
 

@@ -25,7 +25,7 @@ uint64_t MachineBytes() {
   return static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
 }
 
-// A limit on any ancestor binds too.
+// The lowest limit of `group` and its ancestors, since all of them apply.
 uint64_t LowestLimit(const std::string& mount, const std::string& group, const char* file) {
   uint64_t lowest = UINT64_MAX;
   for (std::filesystem::path folder = group;; folder = folder.parent_path()) {

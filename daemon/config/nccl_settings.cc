@@ -36,7 +36,7 @@ GivenValue NcclSettings::Find(const std::string& name) const {
   return found == from_files_.end() ? GivenValue() : found->second;
 }
 
-// Lines are NAME=VALUE, with no quotes and no `export`. The first for a name counts.
+// Lines are NAME=VALUE, with no quotes and no `export`. The first line for a name wins.
 void NcclSettings::ReadFile(const std::string& path) {
   std::error_code ignored;
   if (!std::filesystem::is_regular_file(path, ignored)) return;

@@ -7,8 +7,8 @@
 
 namespace rdmad::config {
 
-// NCCL's settings, found and read as NCCL would in this process's place. A variable beats the
-// user's file, which is NCCL_CONF_FILE or else ~/.nccl.conf, and that beats /etc/nccl.conf.
+// NCCL's settings, looked up as NCCL would in this process. An environment variable overrides the
+// user's file (NCCL_CONF_FILE, or else ~/.nccl.conf), which overrides /etc/nccl.conf.
 class NcclSettings {
  public:
   NcclSettings();

@@ -14,7 +14,7 @@
 namespace rdmad::config {
 namespace {
 
-// With less, one batch of pieces would outlast the peers' patience.
+// At a lower rate, peers would time out while waiting for one batch of pieces.
 constexpr double kLeastRate = 1e6;
 
 absl::StatusOr<memory::Quota> ParseQuota(absl::string_view rule) {

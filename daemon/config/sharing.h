@@ -8,7 +8,7 @@
 
 namespace rdmad::config {
 
-// The values of the settings that share a node among jobs.
+// Parsers for the settings that divide a node among jobs.
 
 // "team-a=64GiB, team-a/policy=32GiB, *=16GiB"
 absl::StatusOr<std::vector<memory::Quota>> ParseQuotas(const std::string& text);

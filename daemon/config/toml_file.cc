@@ -21,9 +21,10 @@ namespace rdmad::config {
 namespace {
 
 constexpr size_t kMaxFileBytes = 64 * kKiB;
+// The most unquoted values that are repaired. Each repair parses the file again.
 constexpr int kMaxBareValues = 64;
 
-// Streams, not seeks, so that a pipe works too.
+// Reads without seeking, so that a pipe works too.
 absl::StatusOr<std::string> ReadText(const std::string& path) {
   const std::unique_ptr<FILE, int (*)(FILE*)> file(fopen(path.c_str(), "re"), fclose);
   std::string text(kMaxFileBytes + 1, '\0');

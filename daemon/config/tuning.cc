@@ -26,7 +26,7 @@ constexpr Bounds kKeys = {1, UINT16_MAX};
 constexpr Bounds kKeyIndexes = {0, UINT16_MAX};
 constexpr Bounds kQueuePairs = {1, kMaxLanes};
 constexpr Bounds kNcclQueuePairs = {1, 128};
-constexpr Bounds kNcclOrderings = {0, 2};  // Off, on, and on where it can be had.
+constexpr Bounds kNcclOrderings = {0, 2};  // Off, on, and on if supported.
 constexpr int kNcclUnset = -1;
 constexpr int kKeyOfNoPartition = 0x8000;
 

@@ -1,6 +1,7 @@
 #pragma once
 
-// The settings that fit the verbs transport to a fabric. NCCL has the same, and supplies defaults.
+// The settings that tune the verbs transport for a fabric. Their defaults come from NCCL's
+// equivalent settings.
 
 #include <map>
 #include <string>
@@ -16,8 +17,8 @@ absl::Status SetPartitionKey(const std::string& value, Options& options);
 absl::Status SetQueuePairs(const std::string& value, Options& options);
 absl::Status SetRelaxedOrdering(const std::string& value, Options& options);
 
-// Notes where each of those that were `given` came from, and takes the others from NCCL's settings.
-// Those are another program's, so a bad one is a finding, and never an error.
+// Records the origin of each tuning setting in `given`, and fills in the rest from NCCL's settings.
+// A bad NCCL setting is only a finding, never an error, since it belongs to another program.
 void CompleteTuning(const std::map<std::string, GivenValue>& given, verbs::Tuning& tuning);
 
 }  // namespace rdmad::config

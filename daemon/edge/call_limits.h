@@ -14,8 +14,8 @@
 
 namespace rdmad::edge {
 
-// Admits the calls of one server. Those that end work, or keep it alive, have places of their own,
-// so that new work never keeps a caller from finishing the old (BOUNDED). Thread-safe.
+// Admits the calls of one server. Calls that end existing work, or keep it alive, have a separate
+// Admission, so that new work never keeps a caller from finishing old work (BOUNDED). Thread-safe.
 class CallLimits {
  public:
   template <typename Request>
@@ -27,7 +27,8 @@ class CallLimits {
     if (ticket.ok()) return ticket;
     constexpr bool kIsPeer = std::is_same_v<Request, wire::Request>;
     refusals.Count(kIsPeer ? Queue::kPeerCalls : Queue::kClientCalls);
-    // Daemons try again after UNAVAILABLE. To a client, that would mean a daemon which has gone.
+    // Peers get UNAVAILABLE, which they retry. Clients would take that code to mean that the daemon
+    // has gone.
     return kIsPeer ? absl::UnavailableError(ticket.status().message()) : ticket.status();
   }
 
@@ -47,7 +48,7 @@ class CallLimits {
            (request.has_read() && !request.read().more());
   }
 
-  // Clients that give neither a name nor a session count as one.
+  // Clients that give neither a name nor a session count as one caller.
   template <typename Request>
   static uint64_t CallerOf(const grpc::ServerContext& context, const Request& request) {
     const auto& headers = context.client_metadata();

@@ -13,11 +13,12 @@
 namespace rdmad::edge {
 namespace {
 
-// A client has two sockets, and all of them together may have half of the descriptors.
+// A client has two sockets, and all clients together may use half of the descriptors.
 constexpr size_t kLimitForEachClient = 4;
+// Spare segments may use 1/16 of the descriptors.
 constexpr size_t kLimitForEachSpare = 16;
 
-// A shortage that comes back sooner than this is the same one, to the log.
+// A shortage that comes back sooner than this is logged as the same shortage.
 constexpr absl::Duration kCalmBeforeAllClear = absl::Seconds(3);
 
 size_t MaxClients() { return std::min(kMaxSessions, DescriptorLimit() / kLimitForEachClient); }
@@ -59,7 +60,8 @@ absl::Status Capacity::CheckSeats() const {
 
 void Capacity::Review() {
   absl::Status room = CheckSeats();
-  if (room.ok()) room = CheckDescriptorsFor(DescriptorUse::kSegment);  // The first to stop.
+  // The use that is refused first.
+  if (room.ok()) room = CheckDescriptorsFor(DescriptorUse::kSegment);
   if (shortage_ != room.message()) {
     shortage_ = std::string(room.message());
     node_.node.Send(&api::Node::SetShortage, shortage_);

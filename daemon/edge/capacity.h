@@ -13,9 +13,9 @@
 namespace rdmad::edge {
 
 // Decides whether there is room for another client. While the daemon is full of clients, or short
-// of descriptors, this keeps the node not ready, and it logs when that begins and ends.
+// of descriptors, this keeps the node not ready, and it logs when the shortage begins and ends.
 //
-// Give it to a poller, for the ticks, and use it only on that poller's thread.
+// Give it to a poller, whose ticks drive it, and use it only on that poller's thread.
 class Capacity final : public Poller::Source {
  public:
   // A client's place, which is free again when the last copy has gone.
@@ -36,7 +36,7 @@ class Capacity final : public Poller::Source {
   const api::NodeHandle& node_;
   const Seat seats_ = std::make_shared<char>();
   std::string shortage_;                  // As the node was last told.
-  std::optional<absl::Time> last_short_;  // From a shortage's first line in the log to its last.
+  std::optional<absl::Time> last_short_;  // Set until the shortage's end has been logged.
 };
 
 // Spare segments hold descriptors too, and must not crowd out what is in use.

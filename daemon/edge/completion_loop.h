@@ -26,8 +26,8 @@ inline void RunCompletions(grpc::CompletionQueue& queue) {
   }
 }
 
-// Nothing may be added to a completion queue that has been shut down, yet answers come from any
-// thread at any time.
+// Guards a completion queue. Nothing may be added to a queue that has been shut down, yet answers
+// come from any thread at any time.
 class Gate {
  public:
   void IfOpen(absl::FunctionRef<void()> action) {

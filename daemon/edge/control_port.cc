@@ -24,8 +24,8 @@ bool IsPortInUse(const absl::Status& status) {
   return status.code() == absl::ErrnoToStatusCode(EADDRINUSE);
 }
 
-// A name may have addresses that this host lacks, as `localhost` does where IPv6 is off. But a port
-// that was asked for must not be shared with another program.
+// Skips addresses that this host lacks, as `localhost` has where IPv6 is off. But if a requested
+// port is in use on any address, this fails, so that the port is never shared with another program.
 absl::StatusOr<std::vector<UniqueFd>> ListenOnEach(const HostPort& endpoint) {
   RDMAD_ASSIGN_OR_RETURN(const std::vector<SocketAddress> addresses, Resolve(endpoint));
   std::vector<UniqueFd> sockets;
@@ -66,12 +66,13 @@ absl::StatusOr<ControlPort> ControlPort::Open(const config::Options& options) {
   for (UniqueFd& socket : *sockets) {
     RDMAD_ASSIGN_OR_RETURN(const SocketAddress bound, tcp::LocalAddress(socket.get()));
     port.number = bound.ToHostPort().port;
-    // A kernel that cannot vouch for our own socket would have us refuse everyone.
+    // Fail now if the kernel cannot report our own socket's owner, since we would then refuse
+    // everyone.
     if (options.CallsOnlyOwnUser()) {
       RDMAD_RETURN_IF_ERROR(WithContext(CheckListenerIsOwnUser(bound),
                                         "cannot keep other users off " + endpoint.ToString()));
     }
-    // Its connections inherit these.
+    // Accepted connections inherit these options.
     tcp::Tune(socket.get());
     setsockopt(socket.get(), IPPROTO_TCP, TCP_USER_TIMEOUT, &kUnacknowledgedMilliseconds,
                sizeof(kUnacknowledgedMilliseconds));

@@ -72,7 +72,7 @@ class Client final : public rpc::EtcdClient {
     return Unavailable("%s", ExplainConnectionError(text, tls_, "--etcd-tls-dir"));
   }
 
-  // Starts an operation of the watch. If that fails, the reply gets the reason.
+  // Starts an operation of the watch. If the operation fails, the watch's reply gets the reason.
   void Step(const ExchangeRef& watch, absl::FunctionRef<void(void* tag)> operation, Task then) {
     gate_.IfOpen([&] {
       operation(NewTag([this, watch, then = std::move(then)](bool ok) mutable {
@@ -125,7 +125,7 @@ class Client::Connection final : public rpc::EtcdConnection {
     const auto call = std::make_shared<Exchange>();
     call->reply = std::move(reply);
     call->context.set_deadline(absl::ToChronoTime(absl::Now() + timeout));
-    // The reader lives in the call's arena, so letting go of it here frees nothing.
+    // The reader lives in the call's arena, so releasing it here leaks nothing.
     auto* reader =
         stub_.PrepareUnaryCall(&call->context, method, ToBuffer(request), &client_.queue_)
             .release();

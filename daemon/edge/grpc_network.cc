@@ -23,12 +23,12 @@
 namespace rdmad::edge {
 namespace {
 
-// They connect only within this host, which is at once unless the listener's queue is full.
+// Dialers connect only within this host, which is immediate unless the listener's queue is full.
 constexpr int kDialThreads = 4;
 constexpr absl::Duration kLongestDial = absl::Seconds(1);
 
-// `rdmactl peers` calls every member. Of the channels that have carried nothing but such calls,
-// only this many are kept (BOUNDED).
+// `rdmactl peers` calls every member. Only this many channels that have carried nothing but such
+// calls are kept (BOUNDED).
 constexpr size_t kMostPassingChannels = 64;
 
 bool IsPassing(const wire::Request& request) {
@@ -62,7 +62,8 @@ class GrpcNetwork final : public rpc::Network {
     call->timeout = timeout;
     call->reply = std::move(reply);
     call->context.set_deadline(absl::ToChronoTime(absl::Now() + timeout));
-    // A lack of descriptors here must not count against the callee.
+    // Use a separate channel only if descriptors are free, since a shortage here must not count
+    // against the callee.
     call->is_apart = request.ping().afresh() && tls_ != nullptr &&
                      CheckDescriptorsFor(DescriptorUse::kConnection).ok();
     if (!call->is_apart) call->channel = FindChannel(address);
@@ -80,7 +81,7 @@ class GrpcNetwork final : public rpc::Network {
     absl::Duration timeout;
     Reply<wire::Response> reply;
     std::shared_ptr<PeerChannel> channel;
-    bool is_apart = false;  // Its channel is its own.
+    bool is_apart = false;  // Its channel is not shared with other calls.
     grpc::ClientContext context;
     wire::Response response;
     grpc::Status status;
@@ -91,7 +92,7 @@ class GrpcNetwork final : public rpc::Network {
                             FormatSeconds(call.timeout));
   }
 
-  // Null if there is none that can be used.
+  // Null if no usable channel is cached.
   std::shared_ptr<PeerChannel> FindChannel(const std::string& address) {
     const MutexLock lock(mutex_);
     const auto cached = channels_.find(address);
@@ -100,7 +101,8 @@ class GrpcNetwork final : public rpc::Network {
 
   // Blocks if `own_user_only_`.
   absl::StatusOr<std::shared_ptr<PeerChannel>> NewChannel(const Pending& call) const {
-    // gRPC would blame the peer. And if this were its first socket, it would give up on IPv6.
+    // Check first, because gRPC would blame the peer. If this were gRPC's first socket, it would
+    // also give up on IPv6.
     if (const absl::Status room = CheckDescriptorsFor(DescriptorUse::kConnection); !room.ok()) {
       return Unavailable("cannot call %s: %s", call.address, room.message());
     }
@@ -137,7 +139,7 @@ class GrpcNetwork final : public rpc::Network {
       if (!IsPassing(request)) std::erase(passing_, call.address);
       pending_.insert(&call);
     }
-    // The reader lives in the call's arena, so letting go of it here frees nothing.
+    // The reader lives in the call's arena, so dropping it here frees nothing.
     call.channel->stub()
         .AsyncCall(&call.context, request, &queue_)
         ->Finish(&call.response, &call.status,
@@ -158,7 +160,8 @@ class GrpcNetwork final : public rpc::Network {
     {
       const MutexLock lock(mutex_);
       pending_.erase(&call);
-      // A fresh channel connects at once. This one would back off, or wait on a dead connection.
+      // Drop a channel that got no answer. It would back off, or wait on a dead connection, whereas
+      // a fresh channel connects at once.
       const auto cached = channels_.find(call.address);
       if (unanswered && cached != channels_.end() && cached->second == call.channel)
         channels_.erase(cached);
@@ -172,14 +175,14 @@ class GrpcNetwork final : public rpc::Network {
 
   void ExplainSilence(Pending& call) {
     if (call.status.error_code() == grpc::DEADLINE_EXCEEDED) return call.reply(TimedOut(call));
-    // A connection that we made, and that ended with no answer, was hung up on. gRPC has many words
-    // for that.
+    // If a connection that we made ended with no answer, the peer hung up. gRPC words that in many
+    // ways, so substitute one that IsHangUp knows.
     const std::string text = call.channel->IsUnproved() ? "failed to connect: Socket closed"
                                                         : call.status.error_message();
     absl::Status failure = Unavailable("no daemon answers at %s: %s", call.address,
                                        ExplainConnectionError(text, tls_, "--tls-dir"));
     if (own_user_only_ || !IsHangUp(text)) return call.reply(failure);
-    // Another user's daemon turns us away without a word.
+    // Another user's daemon hangs up with no message, so check who owns the port.
     dialers_.Post([peer = call.peer, failure = std::move(failure),
                    reply = std::move(call.reply)]() mutable {
       const absl::Status owner = tcp::CheckNoOtherUserListens(peer);
@@ -197,8 +200,8 @@ class GrpcNetwork final : public rpc::Network {
   std::deque<std::string> passing_ ABSL_GUARDED_BY(mutex_);  // By address, oldest first.
   std::set<Pending*> pending_ ABSL_GUARDED_BY(mutex_);
   ThreadPool dialers_{"rdmad-dial", kDialThreads};
-  // From the first call on. It polls the servers' connections too, and has to hand their calls
-  // over.
+  // Started by the first call, not earlier: this thread also polls the servers' connections, and
+  // must then hand their calls over.
   std::thread thread_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -14,7 +14,8 @@
 namespace rdmad::edge {
 namespace {
 
-// A server does not say why it refuses a caller, and how the connection then ends is a race.
+// A server does not say why it refuses a caller, and which of these errors the caller sees is a
+// race.
 constexpr auto kHangUps = std::to_array<absl::string_view>(
     {"Socket closed", "reset by peer", "Broken pipe", "Handshake read failed",
      "Handshake write failed", "Ssl handshake failed", "Unwrap failed"});

@@ -18,14 +18,15 @@ namespace rdmad::edge {
 std::shared_ptr<grpc::ServerCredentials> ListenerCredentials(const TlsFolder* tls);
 
 // A channel that shares no connection and no back-off with any other. The server's certificate must
-// have `dns_name`, or if that is empty, the host's.
+// have `dns_name`, or the server's host name if `dns_name` is empty.
 std::shared_ptr<grpc::Channel> OpenChannel(const HostPort& server, const TlsFolder* tls,
                                            const std::string& dns_name, int max_message_bytes);
 
 // Whether a call failed because the server closed a connection that had only just opened.
 bool IsHangUp(const std::string& grpc_text);
 
-// The cause of a call's failure to connect, and if that may be TLS, the fix. `flag` sets `tls`.
+// The cause of a failure to connect, with the fix if TLS may be at fault. `flag` is the flag that
+// sets `tls`.
 std::string ExplainConnectionError(const std::string& grpc_text, const TlsFolder* tls,
                                    absl::string_view flag);
 

@@ -66,7 +66,8 @@ void CountClosed(void* open, MHD_Connection* /*connection*/, void** /*state*/,
 
 }  // namespace
 
-// Connections past the limit wait in the kernel's queue, where libmicrohttpd would close them.
+// Stops accepting at the limit, so that further connections wait in the kernel's queue.
+// libmicrohttpd would close them.
 class MetricsServer::Entrance final : public Acceptor {
  public:
   Entrance(UniqueFd socket, MetricsServer& server)
@@ -93,7 +94,8 @@ absl::StatusOr<std::unique_ptr<MetricsServer>> MetricsServer::Start(const HostPo
   // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): Handle makes it const again.
   auto* context = const_cast<api::NodeHandle*>(&node);
   std::unique_ptr<MetricsServer> self(new MetricsServer());
-  // Its own limit is split among its threads, any of which may get every connection.
+  // libmicrohttpd divides its connection limit among its threads, but any one thread may get every
+  // connection.
   self->server_ = MHD_start_daemon(
       MHD_USE_EPOLL_INTERNAL_THREAD | MHD_USE_NO_LISTEN_SOCKET | MHD_USE_ITC, /*port=*/0, nullptr,
       nullptr, Handle, context, MHD_OPTION_THREAD_POOL_SIZE, kThreads, MHD_OPTION_CONNECTION_LIMIT,

@@ -12,15 +12,15 @@
 
 namespace rdmad::edge {
 
-// The way to one peer's control port. Thread-safe.
+// A gRPC channel to one peer's control port. Thread-safe.
 class PeerChannel {
  public:
-  // To whoever answers, and has a certificate if there is `tls`. It does not block: gRPC connects
-  // when there is a call, and again when it needs to.
+  // Connects to whoever answers, which must have a valid certificate if `tls` is set. Does not
+  // block: gRPC connects on the first call, and reconnects when it needs to.
   static std::shared_ptr<PeerChannel> ToAnyone(const HostPort& peer, const TlsFolder* tls);
 
-  // Over one connection, whose other end is this daemon's user. It blocks, and never reconnects,
-  // since the port may be someone else's by then.
+  // Makes one connection, whose other end must belong to this daemon's user. Blocks. The channel
+  // never reconnects, since another user may have the port by then.
   static absl::StatusOr<std::shared_ptr<PeerChannel>> ToOwnUser(const HostPort& peer,
                                                                 absl::Duration timeout);
 
@@ -28,15 +28,16 @@ class PeerChannel {
 
   wire::Peer::Stub& stub() { return stub_; }
 
-  // False once its one connection has closed.
+  // False once a ToOwnUser channel's connection has closed.
   bool IsUsable() const;
 
-  // Whether a failure now would be a failure to connect, though gRPC would not call it that.
+  // Whether this is a ToOwnUser channel that has had no answer yet. A failure is then really a
+  // failure to connect, though gRPC would not call it that.
   bool IsUnproved() const { return socket_.valid() && !answered_; }
   void NoteAnswer() { answered_ = true; }
 
  private:
-  const UniqueFd socket_;  // A copy of gRPC's, where there is only one.
+  const UniqueFd socket_;  // A duplicate of gRPC's socket, for a ToOwnUser channel.
   wire::Peer::Stub stub_;
   std::atomic<bool> answered_ = false;
 };

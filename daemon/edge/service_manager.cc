@@ -19,7 +19,7 @@
 namespace rdmad::edge {
 namespace {
 
-constexpr absl::Duration kLongestInterval = absl::Seconds(2);  // For the state that it shows.
+constexpr absl::Duration kLongestInterval = absl::Seconds(2);  // Keeps systemd's status text fresh.
 
 }  // namespace
 

@@ -8,11 +8,11 @@
 
 namespace rdmad::edge {
 
-// Tells systemd how the daemon is, as sd_notify(3) describes. That is one datagram, so it does not
-// take libsystemd.
+// Reports the daemon's state to systemd, as sd_notify(3) describes. Each report is one datagram, so
+// libsystemd is not needed.
 class ServiceManager {
  public:
-  // One that tells nobody.
+  // A manager that sends nothing.
   ServiceManager() = default;
   static ServiceManager FromEnvironment();
 

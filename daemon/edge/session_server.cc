@@ -20,7 +20,7 @@ ucred IdentifyClient(int socket) {
   return getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 ? peer : ucred();
 }
 
-// The ID is zero for a process that our PID namespace cannot see.
+// The pid is zero for a process that our PID namespace cannot see.
 std::string DescribeClient(const ucred& peer) {
   return peer.pid == 0 ? "a client in another container" : absl::StrCat("pid ", peer.pid);
 }
@@ -50,7 +50,7 @@ class Session final : public Poller::Source, public std::enable_shared_from_this
         answering_.exchange(true)) {
       api::CloseSession(node_, id_);
       node_.node.mailbox()->Post(
-          [seat = seat_] {});  // Taken until the actors have heard (BOUNDED).
+          [seat = seat_] {});  // Keeps the seat until the actors have heard (BOUNDED).
       return Poller::Next::kFinished;
     }
     node_.memory.Send(&memory::Memory::Map, id_, std::move(request),
@@ -62,7 +62,8 @@ class Session final : public Poller::Source, public std::enable_shared_from_this
   }
 
  private:
-  // A client that misses an answer times out. Its loans are not ours to end (PINNED).
+  // Errors are ignored: a client that misses an answer times out, and closing its session would end
+  // loans that it may still use (PINNED).
   void Send(const DescriptorMessage& message) const { SendMessage(fd(), message).IgnoreError(); }
 
   const UniqueFd socket_;

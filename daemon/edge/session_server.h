@@ -9,7 +9,7 @@
 namespace rdmad::edge {
 
 // Serves the descriptor socket, as proto/rdmad/v1/daemon.proto describes it, until `poller` stops.
-// `node` must outlive that. The sessions close when `poller` is destroyed.
+// `node` must live until then. The sessions close when `poller` is destroyed.
 void ServeSessions(std::shared_ptr<Listener> listener, const api::NodeHandle& node, Poller& poller);
 
 }  // namespace rdmad::edge

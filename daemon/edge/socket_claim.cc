@@ -29,7 +29,8 @@ absl::StatusOr<UniqueFd> LockFolder(const std::string& socket_path) {
   if (socket_path == DefaultSocketPath() && info.st_uid != geteuid()) {
     return FailedPrecondition("its folder belongs to another user");
   }
-  flock(fd.get(), LOCK_EX);  // Some file systems cannot; the probe below still does nearly all.
+  // May fail on some file systems. RemoveIfStale still catches most conflicts.
+  flock(fd.get(), LOCK_EX);
   return fd;
 }
 
@@ -72,7 +73,7 @@ absl::StatusOr<std::unique_ptr<SocketClaim>> SocketClaim::Make(const std::string
       new SocketClaim(socket_path, std::move(sockets->rpc), std::move(sockets->descriptors)));
 }
 
-// With no descriptors left, a client learns why on the descriptor socket.
+// When descriptors run out, the descriptor socket still answers, to tell the client why.
 SocketClaim::SocketClaim(std::string socket_path, UniqueFd rpc_socket, UniqueFd descriptor_socket)
     : socket_path_(std::move(socket_path)),
       rpc_listener_(

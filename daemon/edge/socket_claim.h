@@ -9,8 +9,8 @@
 
 namespace rdmad::edge {
 
-// This daemon's ownership of a socket path and of the descriptor socket beside it. It takes over
-// what a dead daemon left, refuses a live one's, and never removes anything but a socket.
+// This daemon's ownership of a socket path and of the descriptor socket beside it. It takes over a
+// dead daemon's sockets, refuses a live daemon's, and never removes anything but a socket.
 class SocketClaim {
  public:
   static absl::StatusOr<std::unique_ptr<SocketClaim>> Make(const std::string& socket_path);

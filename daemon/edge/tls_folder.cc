@@ -19,7 +19,7 @@
 namespace rdmad::edge {
 namespace {
 
-// Reading again notices every kind of change: swapped symbolic links, and other hosts' writes.
+// Polling notices every kind of change, including swapped symbolic links and other hosts' writes.
 constexpr absl::Duration kPollInterval = absl::Seconds(1);
 
 // OpenSSL's name for 112 bits, below which the distributions' TLS refuses a key.
@@ -27,7 +27,7 @@ constexpr int kSecurityLevel = 2;
 
 void FreeStack(STACK_OF(X509) * stack) { sk_X509_free(stack); }
 
-// As a peer with the same CA will check it.
+// Verifies the chain as a peer with the same CA will.
 absl::Status Verify(const std::vector<Certificate>& chain, const std::vector<Certificate>& cas,
                     int purpose) {
   const Owned<X509_STORE, X509_STORE_free> store(X509_STORE_new());
@@ -106,7 +106,8 @@ absl::StatusOr<TlsFiles> TlsFolder::Read() const {
   RDMAD_ASSIGN_OR_RETURN(read.ca, ReadPemFile(path_, kCaFile));
   const absl::StatusOr<std::string> certificate = ReadPemFile(path_, kCertificateFile);
   const absl::StatusOr<std::string> key = ReadPemFile(path_, kKeyFile);
-  // Both may also be missing in the middle of an update.
+  // etcd's client certificate is optional, unless one was loaded before: both files may be missing
+  // in the middle of an update.
   const bool optional = use_ == Use::kEtcd && (files() == nullptr || files()->key.empty());
   if (optional && absl::IsNotFound(certificate.status()) && absl::IsNotFound(key.status())) {
     return read;
@@ -127,7 +128,7 @@ absl::StatusOr<TlsFolder::Span> TlsFolder::Check(const TlsFiles& files) const {
     return FailedPrecondition("%s is not the key of %s", kKeyFile, kCertificateFile);
   }
   RDMAD_RETURN_IF_ERROR(CheckDates(*chain[0], kCertificateFile));
-  // etcd may trust another CA for its clients than the one that it is known by.
+  // etcd may trust a different CA for its clients than the CA that signed its own certificate.
   if (use_ == Use::kPeers) RDMAD_RETURN_IF_ERROR(CheckForPeers(chain, cas));
   return Span{ValidFrom(*chain[0]), ValidUntil(*chain[0])};
 }

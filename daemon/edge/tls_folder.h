@@ -12,8 +12,8 @@
 
 namespace rdmad::edge {
 
-// A folder of certificates, whose changes are followed. What is broken, or half written, never
-// replaces what works.
+// A folder of certificates, which is reloaded when it changes. Broken or half-written files never
+// replace working ones.
 class TlsFolder {
  public:
   enum class Use : uint8_t { kPeers, kEtcd };
@@ -21,13 +21,14 @@ class TlsFolder {
   static absl::StatusOr<std::unique_ptr<TlsFolder>> Open(const std::string& path, Use use);
   ~TlsFolder();
 
-  // Call once. It starts a thread, which Open does not, so that the process can still fork.
+  // Call once. It starts the reloading thread, which Open does not, so that the process can still
+  // fork after Open.
   void StartFollowing();
 
-  // The last good ones. Thread-safe, and touches no file.
+  // The last valid files. Thread-safe, and does no I/O.
   std::shared_ptr<const TlsFiles> files() const;
 
-  // An error once they have expired. Thread-safe.
+  // An error once the certificate has expired. Thread-safe.
   absl::Status CheckExpiry() const;
 
  private:

@@ -20,7 +20,8 @@ absl::Status Check(const Arrival& arrival, const absl::StatusOr<uint64_t>& check
   return *checksum == arrival.offer.checksum ? absl::OkStatus() : Damaged();
 }
 
-// It takes the checksum in the same pass. The delta is not trusted, and lies within the target.
+// Applies the delta to its base, and returns the result's checksum from the same pass. The delta is
+// copied out first, since it lies within the target. It is not trusted.
 absl::StatusOr<uint64_t> Rebuild(const Arrival& arrival) {
   const std::vector<std::byte> delta(arrival.via.bytes().begin(), arrival.via.bytes().end());
   RDMAD_ASSIGN_OR_RETURN(const Slice base, arrival.base.ReadAtHome());

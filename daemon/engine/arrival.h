@@ -9,20 +9,20 @@
 #include "daemon/gpu/gpus.h"
 #include "daemon/memory/buffer.h"
 
-// What a reader does with a piece between its read and its use. It blocks.
+// The reader's work on a piece after it is read and before it is used. These functions block.
 namespace rdmad::engine {
 
 struct Arrival {
   Offer offer;
   size_t rail = 0;
   Slice target;
-  Slice via;                 // Where the transport puts what it reads: the target, or its home.
-  Slice slot;                // If the NIC has no room for that, the read goes here first.
-  memory::BufferRange base;  // For a delta. It is held from before the read.
-  absl::Status result;       // DATA_LOSS if it is not what its holder hashed.
+  Slice via;   // Where the read lands: `target`, or the same range of the buffer's home.
+  Slice slot;  // If the NIC could not register `via`, the read goes to this slot first.
+  memory::BufferRange base;  // The base of a delta, held from before the read.
+  absl::Status result;       // DATA_LOSS if the checksum differs from the holder's.
 
-  // A piece that lands on its way to a GPU is checked at home first if it is in one of its source's
-  // slots, so that the slot need not wait for the GPU.
+  // A piece that lands in the home on its way to a GPU is first checked there, if it occupies one
+  // of its source's slots. The slot is then freed without waiting for the GPU.
   enum class AtHome : uint8_t { kUnchecked, kToCheck, kChecked };
   AtHome at_home = AtHome::kUnchecked;
 
@@ -30,12 +30,12 @@ struct Arrival {
   bool awaits_gpu() const { return is_for_gpu() && at_home != AtHome::kToCheck; }
 };
 
-// These make each target what was offered, and compare it, where it will be installed from, with
-// its holder's checksum (CHECKED).
-// The first is for those that do not await a GPU.
+// Rebuilds the piece if it came as a delta, checks it against its holder's checksum (CHECKED), and
+// sets `result`. For arrivals that do not await a GPU.
 void CompleteOnHost(Arrival& arrival);
 
-// The targets must be of one segment. It waits for their GPU once.
+// Copies or rebuilds each piece on the GPU, and checks it there, where it will be installed from
+// (CHECKED). All targets must be in one segment. Waits for the GPU once.
 void CompleteOnGpu(gpu::Gpus& gpus, std::span<Arrival> arrivals);
 
 }  // namespace rdmad::engine

@@ -13,10 +13,10 @@ namespace rdmad::engine {
 
 // Memory that a source has exposed.
 struct RemoteRegion {
-  RailSet rails = 0;                 // Those that can read it. Not empty.
-  std::vector<RemoteSlice> by_rail;  // One for each of the stream's.
+  RailSet rails = 0;                 // The rails that can read it. Not empty.
+  std::vector<RemoteSlice> by_rail;  // One entry for each of the stream's rails.
 
-  // The source keeps what is in it until the last reference to this is gone.
+  // The source keeps the region's contents until the last reference to this is gone.
   std::shared_ptr<const void> hold;
 };
 
@@ -26,8 +26,8 @@ struct Offer {
   uint32_t index = 0;  // Of the piece, in the stream.
   uint64_t checksum = 0;
 
-  // If set, what is there is a delta against `base`. Zero means that the piece is unchanged, and
-  // then there is no region.
+  // If set, the source offers a delta of this size against `base`. Zero means that the piece is
+  // unchanged, and then `region` is null.
   std::optional<uint32_t> delta_bytes;
   StagedPiece::Base base;
 

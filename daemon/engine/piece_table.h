@@ -21,38 +21,38 @@ namespace rdmad::engine {
 
 class PieceTable;
 
-// How the fetch of some pieces is going, for the readers behind this node that wait for them.
+// The progress of one fetch, for the readers that use this node as a relay and wait for its pieces.
 struct Feed {
   static constexpr uint64_t kNobody = UINT64_MAX;
 
-  // Readers with a higher ticket from the same holder may wait. Tickets only fall along a chain of
-  // waits, so it has no cycle.
+  // This node's ticket from the holder. Only readers with a higher ticket may wait for this fetch,
+  // so waits cannot form a cycle.
   std::atomic<uint64_t> ticket = kNobody;
 
-  // Until then, in Unix nanoseconds, the fetch is itself waiting for another node.
+  // Until this time, in Unix nanoseconds, the fetch is itself waiting for another node.
   std::atomic<int64_t> held_up_until = 0;
 
   std::atomic<uint64_t> arrived_bytes = 0;
-  std::atomic<bool> is_awaited = false;  // Some reader has had to wait for it.
+  std::atomic<bool> is_awaited = false;  // Some downstream reader has had to wait.
 
-  uint64_t weight = 0;  // Of its streams' Share. It is set before the first.
+  uint64_t weight = 0;  // The weight of its streams' Shares. Set before the first stream starts.
 };
 
 // A piece, and its place in a copy of a version.
 struct StagedPiece {
   enum class State : uint8_t {
     kMissing,
-    kFilling,  // Something may write to it, so nothing else may begin to (PINNED).
+    kFilling,  // A read may be writing to it, so no other may start (PINNED).
     kArrived,  // It has passed its check, and never changes again.
   };
 
-  // The same piece in a copy of another version. It does not keep that from being evicted.
+  // The same piece in a copy of another version. This does not stop that copy from being evicted.
   struct Base {
     std::weak_ptr<const PieceTable> table;
     uint64_t offset_bytes = 0;
     uint64_t checksum = 0;
 
-    // It has no buffer if the copy has gone.
+    // The result's buffer is null if the copy has gone.
     memory::BufferRange Hold(uint64_t size_bytes) const;
   };
 
@@ -62,10 +62,10 @@ struct StagedPiece {
   std::atomic<State> state = State::kMissing;
 
   // Whoever fills the piece sets these first, and others read them once it has arrived.
-  std::optional<uint64_t> checksum;     // Its holder's, if it came over a rail.
-  std::optional<uint32_t> delta_bytes;  // If it was rebuilt from that.
+  std::optional<uint64_t> checksum;     // The holder's checksum, if it came over a rail.
+  std::optional<uint32_t> delta_bytes;  // Set if it was rebuilt from a delta.
 
-  // These two are for the actor that owns the copy, and for workers at its request.
+  // Only for the actor that owns the copy, and for workers at its request.
   std::optional<Base> base;
   std::string transport;
 
@@ -80,15 +80,16 @@ struct StagedPiece {
   }
 };
 
-// What a copy of a version has, and has yet to get. Engines mark pieces here as they arrive, and
-// the node's server sees that, so no message is sent for a piece. Thread-safe once it is built.
+// Which pieces a copy of a version has, and which are still to come. Engines mark pieces here as
+// they arrive, and this node's PieceServer reads the marks, so no message is sent for each piece.
+// Thread-safe once it is built.
 class PieceTable {
  public:
   // `plan` keeps the pieces alive.
   PieceTable(ModelKey model, uint64_t version, std::shared_ptr<const void> plan,
              size_t most_pieces);
 
-  // For building it. Add returns null if it has that piece already.
+  // Only while the table is being built. Add returns null if the table already has the piece.
   StagedPiece* Add(const plan::Piece& piece, uint64_t offset_bytes);
   Feed& AddFeed() { return feeds_.emplace_back(); }
 
@@ -96,18 +97,17 @@ class PieceTable {
   uint64_t version() const { return version_; }
   std::span<const StagedPiece> pieces() const { return {pieces_.data(), by_id_.size()}; }
 
-  // Null if the piece is not among these, or if this is withdrawn.
+  // Null if the table does not have the piece, or has been withdrawn.
   const StagedPiece* Find(Fingerprint piece) const;
 
-  // Null unless it has also arrived, with its holder's checksum.
+  // As Find, but also null unless the piece has arrived with its holder's checksum.
   const StagedPiece* FindChecked(Fingerprint piece) const;
 
-  // Null before there is memory for it, and once it is withdrawn.
+  // Null before the copy has memory, and after Withdraw.
   memory::BufferRef buffer() const;
   void SetBuffer(memory::BufferRef buffer);
 
-  // For a copy that has failed, is going, or has been found damaged. Nobody new is given its
-  // pieces.
+  // Stops giving out the pieces. For a copy that has failed, is being evicted, or is damaged.
   void Withdraw();
   bool withdrawn() const { return withdrawn_; }
 
@@ -115,7 +115,7 @@ class PieceTable {
   const ModelKey model_;
   const uint64_t version_;
   const std::shared_ptr<const void> plan_;
-  std::vector<StagedPiece> pieces_;  // Those in use come first.
+  std::vector<StagedPiece> pieces_;  // The entries in use come first.
   std::deque<Feed> feeds_;
   absl::flat_hash_map<Fingerprint, const StagedPiece*> by_id_;
   std::atomic<bool> withdrawn_ = false;

@@ -47,7 +47,7 @@ RailSetup SetUpRails(gpu::Gpus& gpus, const Ports& ports, const RailNeeds& needs
   const auto& [home, on_gpu, gpu_bytes] = needs.extents;
   if (on_gpu == nullptr) return SetUpForHost(ports, home);
   RailSetup setup = SetUpForGpu(gpus, ports, on_gpu);
-  // A kernel reads each delta where it lands.
+  // A GPU kernel reads each delta from the home, so the GPU must be able to reach the home.
   setup.takes_deltas =
       needs.has_deltas && gpu::AddressFor(gpus, *on_gpu->gpu(), {home, 0, gpu_bytes}) != nullptr;
   return setup;

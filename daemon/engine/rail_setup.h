@@ -13,24 +13,24 @@ namespace rdmad::engine {
 struct RailSetup {
   struct Way {
     bool chosen = true;
-    bool is_far = false;  // From the home, by NUMA node.
+    bool is_far = false;  // The port is on a different NUMA node from the home.
   };
 
   std::vector<Way> ways;
-  bool lands = false;  // They read into the home, from which pieces are copied to the GPU.
-  std::optional<Finding> host_staging;  // Why, if they are RDMA rails.
+  bool lands = false;  // The rails read into the home, and pieces are then copied to the GPU.
+  std::optional<Finding> host_staging;  // Why `lands` is set, for RDMA rails.
   bool takes_deltas = true;
 };
 
 // What the pieces of one attempt need.
 struct RailNeeds {
-  memory::Extents extents;  // With none on a GPU, unless some of the pieces will be there.
-  bool has_deltas = false;  // Perhaps.
+  memory::Extents extents;  // Has no GPU extent unless some of the pieces will lie in it.
+  bool has_deltas = false;  // Some pieces may come as deltas.
 };
 
-// Chooses among the rails, whose ends on this node are `ports`. For host memory it takes them all.
-// One NIC about fills a GPU's PCIe link, and the others serve other GPUs, so for a GPU it takes the
-// nearest that reach its memory, or failing that the nearest. Blocks.
+// Chooses among the rails, whose ends on this node are `ports`. For host memory it chooses them
+// all. For a GPU it chooses the nearest ports that can reach GPU memory, or else just the nearest:
+// one NIC about fills a GPU's PCIe link, and the others serve other GPUs. Blocks.
 RailSetup SetUpRails(gpu::Gpus& gpus, const Ports& ports, const RailNeeds& needs);
 
 }  // namespace rdmad::engine

@@ -12,8 +12,8 @@
 namespace rdmad::engine {
 namespace {
 
-// The most jobs that one engine has with the workers. The rest wait in the engine, so that other
-// work gets its turn (ALONE).
+// The most jobs that one engine gives the workers at once. The rest wait in the engine, so that
+// other work gets its turn (ALONE).
 constexpr size_t kMostWorkers = 64;
 
 constexpr size_t kSlotsAtOnce = 2;
@@ -118,7 +118,7 @@ RailSet ReadEngine::busy_rails() const {
 // ---- Reading
 
 void ReadEngine::Step() {
-  if (!spec_.rails.front().fills_cache) {  // TCP has its own way to share a link.
+  if (!spec_.rails.front().fills_cache) {  // TCP's congestion control shares the link by itself.
     const bool wants_none = state_ == State::kStopped || queued_bytes_ == 0;
     const uint64_t factor = spec_.feed->is_awaited ? kWeightOfAwaited : 1;
     share_bytes_ = share_.Claim(wants_none ? 0 : factor * spec_.feed->weight,
@@ -144,8 +144,8 @@ void ReadEngine::Step() {
   if (is_idle && state_ != State::kOpen) done_(std::exchange(report_, {}));
 }
 
-// The queues are mostly of different GPUs of the source's, each behind its own NIC. So the longest
-// goes first, which keeps them all busy to the end.
+// Different queues mostly come from different GPUs of the source, each behind its own NIC. Serving
+// the longest queue first keeps all those NICs busy to the end.
 void ReadEngine::StartReads() {
   absl::InlinedVector<std::pair<const RailSet, Queue>*, 8> ready;
   for (auto& entry : queues_) ready.push_back(&entry);
@@ -160,7 +160,7 @@ void ReadEngine::StartReads() {
 std::optional<ReadEngine::Course> ReadEngine::ChooseCourse(RailSet rails,
                                                            const Offer& offer) const {
   const StagedPiece& piece = *offer.piece;
-  // On a GPU, the base is copied to the target before its delta is applied.
+  // A delta always lands in the home, because on a GPU its base is first copied over the target.
   Course course = {.lands = spec_.lands || offer.delta_bytes ||
                             !extents_.IsOnGpu(piece.offset_bytes, piece.piece->size_bytes)};
   const uint64_t bytes = offer.wire_bytes();
@@ -177,7 +177,7 @@ std::optional<ReadEngine::Course> ReadEngine::ChooseCourse(RailSet rails,
   return course;
 }
 
-// Returns false if the first of the queue must wait.
+// Starts the first offer in the queue. Returns false if that offer must wait.
 bool ReadEngine::StartNext(RailSet rails, Queue& queue) {
   const uint64_t bytes = queue.offers.front().wire_bytes();
   if (bytes > credit_bytes_ || unbuilt_.size() >= kMostWorkers) return false;
@@ -231,7 +231,8 @@ bool ReadEngine::StartNext(RailSet rails, Queue& queue) {
   return true;
 }
 
-// The pool answers wherever a slot is let go of, which may be under this engine's lock.
+// The pool answers on whichever thread frees a slot, perhaps with this engine's lock held. So the
+// answer goes through a worker.
 void ReadEngine::AskForSlots() {
   if (std::exchange(awaits_slots_, true)) return;
   auto answer = [weak = weak_from_this(),
@@ -266,7 +267,8 @@ void ReadEngine::OnRead(const Striper::Flight& flight, Arrival arrival,
     });
   }
   const absl::Time now = runtime_.Now();
-  // A worker would have to fetch the bytes again, or would take longer to wake.
+  // Check on this thread if the bytes are still in its CPU cache, or if they are so few that waking
+  // a worker would take longer.
   const bool checks_here =
       result.ok() && !arrival.offer.delta_bytes && !arrival.awaits_gpu() &&
       (spec_.rails[flight.rail].fills_cache || arrival.target.size_bytes <= kTinyBytes);
@@ -294,7 +296,8 @@ void ReadEngine::OnRead(const Striper::Flight& flight, Arrival arrival,
   Offload(Work::kBrief, std::move(one));
 }
 
-// Before the check, since on a GPU that waits for a whole batch, however slow the link is.
+// Progress is counted before the check, because a GPU's check waits for a whole batch, which takes
+// long on a slow link.
 void ReadEngine::Count(const Arrival& arrival) {
   const Offer& offer = arrival.offer;
   offer.piece->feed->arrived_bytes += offer.piece->piece->size_bytes;
@@ -325,7 +328,8 @@ void ReadEngine::StartOnHost(std::deque<Arrival>& arrivals) {
   }
 }
 
-// It has no timer. While more is to come, it is stepped at least as often as its source answers.
+// Batches need no timer: while more pieces are to come, the engine is stepped at least as often as
+// its source answers.
 bool ReadEngine::IsBatchDue() const {
   if (batch_.arrivals.empty() || gpu_is_checking_) return false;
   const bool is_awaited = spec_.feed->is_awaited;
@@ -385,7 +389,7 @@ void ReadEngine::Settle(Arrival arrival) {
   }
   piece.state = StagedPiece::State::kMissing;
   if (offer.delta_bytes) {
-    // Its base may be at fault, which says nothing of the other pieces.
+    // Keep reading: the delta's base may be at fault, which says nothing about the other pieces.
     offer.region.reset();
   } else {
     Halt();

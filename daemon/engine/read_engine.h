@@ -20,29 +20,29 @@ namespace rdmad::engine {
 
 // Reads offered pieces over some rails, checks them, and marks them in their table.
 //
-// It is a state machine with no thread of its own. Each completion steps it, on the thread of that
-// rail's port or on the worker that did a check, and so does the simulation. An actor starts it and
-// hears how it ended, and nothing in between passes through the control thread.
+// The engine is a state machine with no thread of its own. Each completion steps it, on the thread
+// of that rail's port or on the worker that did a check, so the simulation can drive it too. An
+// actor starts the engine and gets its report. No piece passes through the control thread.
 //
-// It decides nothing. At the first failure it starts no more reads, waits for those under way
-// (PINNED), and reports what it saw. Thread-safe.
+// The engine does not retry. At the first failure it starts no more reads, waits for those under
+// way (PINNED), and reports what it saw. Thread-safe.
 class ReadEngine : public std::enable_shared_from_this<ReadEngine> {
  public:
   struct Rail {
-    Channel* channel = nullptr;  // It must last until Stop, since a read may not own it.
+    Channel* channel = nullptr;  // Not owned. It must stay valid until Stop.
     Striper::Rail guess;
     bool fills_cache = false;  // As in PortInfo.
   };
 
   struct RailTally {
-    uint64_t arrived_bytes = 0;   // On the wire, checked or not.
+    uint64_t arrived_bytes = 0;   // Bytes on the wire, checked or not.
     double bytes_per_second = 0;  // Zero if too little has moved to tell.
   };
   using Tally = std::vector<RailTally>;
 
   // A piece that failed its check, or could not be rebuilt from its delta.
   struct Reject {
-    Offer offer;  // For a whole piece, it keeps the source's bytes there to be looked at again.
+    Offer offer;  // For a whole piece, this holds the source's bytes so that they can be rechecked.
     size_t rail = 0;
     absl::Status error;
     bool nic_wrote_to_gpu = false;
@@ -52,27 +52,28 @@ class ReadEngine : public std::enable_shared_from_this<ReadEngine> {
     std::vector<StagedPiece*> arrived;
     std::vector<Reject> rejects;
     absl::Status local_failure;  // Of this node's GPU or memory.
-    bool base_lost = false;      // An earlier version went before the delta against it was read.
+    bool base_lost = false;      // A delta's base was evicted before the delta was read.
   };
 
-  // The functions are called on any thread, with the engine locked, and should only post.
+  // The callbacks run on any thread, with the engine locked, and should only post messages.
   struct Spec {
     std::vector<Rail> rails;
-    size_t ports = 1;    // That the rails use on this node.
-    bool lands = false;  // They cannot write to the GPU, so pieces come by way of their home.
+    size_t ports = 1;    // How many of this node's ports the rails use.
+    bool lands = false;  // The rails cannot write to the GPU, so pieces go through the home.
     Windows windows;
     std::shared_ptr<SlotPool> slots;
-    std::string source;  // Its node.
+    std::string source;  // The source's node name.
     PieceTableRef table;
     memory::BufferRef buffer;
     uint64_t total_bytes = 0;    // Of the pieces that will be offered.
-    bool needs_credit = false;   // It then reads only as much as Credit allows.
-    Share::Total shares;         // Of the streams that it shares the NICs with.
-    const Feed* feed = nullptr;  // That of its pieces.
-    std::shared_ptr<std::atomic<uint64_t>> node_bytes;  // It adds what passes its check.
+    bool needs_credit = false;   // Read only as much as Credit allows.
+    Share::Total shares;         // Common to the streams that share the NICs.
+    const Feed* feed = nullptr;  // The feed that the pieces belong to.
+    std::shared_ptr<std::atomic<uint64_t>> node_bytes;  // Counts the bytes that pass their check.
 
     std::function<void(std::pair<size_t, absl::Status>)> on_rail_failed;  // Once for each rail.
-    std::function<void(const Tally&)> on_destroyed;  // Nothing is reading from the source by then.
+    // Called after the last read from the source has ended.
+    std::function<void(const Tally&)> on_destroyed;
   };
 
   ReadEngine(Runtime& runtime, std::shared_ptr<gpu::Gpus> gpus, Spec spec, Reply<Report> done);
@@ -83,16 +84,17 @@ class ReadEngine : public std::enable_shared_from_this<ReadEngine> {
   // Nothing is read into a window of the home until this has been called for it.
   void OpenWindow(size_t index, Registrar::Registered registered);
 
-  // `spent` is answered once what is left may not pay for another piece.
+  // Allows `bytes` more to be read. `spent` is answered once the credit may not cover another
+  // piece.
   void Credit(uint64_t bytes, Reply<void> spent);
 
-  // Answers once it has less than BacklogBytes still to start on, or has stopped.
+  // Answers once less than BacklogBytes is queued, or the engine has stopped.
   void WhenHungry(Reply<void> reply);
 
-  // It ends when it has read what it has been offered.
+  // No more offers will come. The engine reports once it has read those that it has.
   void Finish();
 
-  // It starts no more reads, and ends when those under way have.
+  // Starts no more reads. The engine reports once the reads under way have ended.
   void Stop();
 
   Tally Measure() const;
@@ -106,7 +108,7 @@ class ReadEngine : public std::enable_shared_from_this<ReadEngine> {
     std::vector<Arrival> arrivals;
     uint64_t size_bytes = 0;
     absl::Time since;
-    bool holds_slots = false;  // Of the source's, which may be waiting for them.
+    bool holds_slots = false;  // Some are in the source's slots, which the source may need back.
   };
 
   // The offers that the same rails can read.
@@ -118,7 +120,7 @@ class ReadEngine : public std::enable_shared_from_this<ReadEngine> {
   // How a piece is to be read.
   struct Course {
     size_t rail = 0;
-    bool lands = false;  // In the home.
+    bool lands = false;  // The read goes to the home.
     bool needs_slot = false;
   };
 
@@ -139,7 +141,8 @@ class ReadEngine : public std::enable_shared_from_this<ReadEngine> {
   void OnRead(const Striper::Flight& flight, Arrival arrival, const absl::Status& result);
   void OnProcessed(std::vector<Arrival> arrivals);
 
-  // Has a worker complete them. With kBrief, the lock must not be held.
+  // Has a worker complete the arrivals. Work::kBrief may run inline, so the lock must not be held
+  // for it.
   void Offload(Work kind, std::vector<Arrival> arrivals);
 
   Runtime& runtime_;
@@ -153,7 +156,7 @@ class ReadEngine : public std::enable_shared_from_this<ReadEngine> {
   Share share_ ABSL_GUARDED_BY(mutex_);
   uint64_t share_bytes_ ABSL_GUARDED_BY(mutex_) = UINT64_MAX;
   std::map<size_t, Registrar::Registered> windows_ ABSL_GUARDED_BY(mutex_);
-  std::vector<Slice> slots_ ABSL_GUARDED_BY(mutex_);  // Only from their arrival to the next step.
+  std::vector<Slice> slots_ ABSL_GUARDED_BY(mutex_);  // Slots that the next Step uses or returns.
   bool awaits_slots_ ABSL_GUARDED_BY(mutex_) = false;
   std::map<RailSet, Queue> queues_ ABSL_GUARDED_BY(mutex_);
   uint64_t queued_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
@@ -162,7 +165,9 @@ class ReadEngine : public std::enable_shared_from_this<ReadEngine> {
   RailSet failed_rails_ ABSL_GUARDED_BY(mutex_) = 0;
 
   size_t reading_ ABSL_GUARDED_BY(mutex_) = 0;
-  std::deque<Arrival> unbuilt_ ABSL_GUARDED_BY(mutex_);  // Deltas. These three are for the host.
+  // Deltas that wait for a worker to rebuild them on the host.
+  std::deque<Arrival> unbuilt_ ABSL_GUARDED_BY(mutex_);
+  // Whole pieces that wait for a worker to check them on the host.
   std::deque<Arrival> unchecked_ ABSL_GUARDED_BY(mutex_);
   size_t checking_ ABSL_GUARDED_BY(mutex_) = 0;
   Batch batch_ ABSL_GUARDED_BY(mutex_);

@@ -10,17 +10,18 @@
 namespace rdmad::engine {
 namespace {
 
-// Each keeps a core busy, and between them they outrun a NIC.
+// Each registration keeps a core busy. This many together register faster than a NIC can read.
 constexpr size_t kMostJobs = 16;
 
-// Null if the port has no room for the window. An error if it has none for the slots either.
+// Returns a null Hold if the port has no room for the window, and an error if it has no room for
+// the slots either.
 absl::StatusOr<Hold> RegisterOrFallBack(Port& port, const Slice& window, SlotPool& slots) {
   const auto register_slots = [&]() -> absl::Status {
     RDMAD_ASSIGN_OR_RETURN(const SegmentRef space, slots.segment());
     return port.Register(Slice::Of(space)).status();
   };
   if (window.segment->size_bytes() > std::min(slots.capacity_bytes(), port.info().chunk_bytes)) {
-    register_slots().IgnoreError();  // The segment could leave no room for them.
+    register_slots().IgnoreError();  // First, since the segment could use up the room.
   }
   absl::StatusOr<Hold> hold = port.Register(window);
   if (hold.ok()) return hold;
@@ -97,7 +98,7 @@ void Registrar::OnJobDone(const Job& job, const absl::StatusOr<Verdict>& verdict
   --running_;
   Registered& result = job.request->result;
   if (!verdict.ok()) {
-    job.request->reply(verdict.status());  // The workers' trouble, and no port's.
+    job.request->reply(verdict.status());  // The workers failed, not the port.
   } else if (const absl::StatusOr<Hold>& hold = verdict->hold; !hold.ok()) {
     result.obstacle = {static_cast<size_t>(std::countr_zero(job.rails)), hold.status()};
   } else if (*hold != nullptr) {

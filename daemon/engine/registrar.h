@@ -15,15 +15,15 @@ namespace rdmad::engine {
 // One node's ends of a stream's rails. Several may be the same port.
 using Ports = std::vector<std::shared_ptr<Port>>;
 
-// What keeps one rail from being used. With kGpuFailed, no other would do better.
+// What keeps one rail from being used. If the problem is kGpuFailed, no other rail would do better.
 struct Obstacle {
   size_t rail = 0;
   absl::Status error;
 };
 
-// A stream uses a host segment in *windows*, so that reading can begin once the first is
-// registered. Each reaches a piece's length into the next, so a piece lies whole in the one that it
-// starts in.
+// A stream registers a host segment in *windows*, so that reading can begin once the first window
+// is registered. Each window overlaps the next by kMaxPieceBytes, so a piece lies wholly within the
+// window in which it starts.
 class Windows {
  public:
   explicit Windows(const Ports& ports);
@@ -35,18 +35,19 @@ class Windows {
   uint64_t step_bytes_ = UINT64_MAX;
 };
 
-// Registers windows with one stream's ports, in the order of asking, and many at once.
+// Registers windows with one stream's ports, in the order of the requests, several at a time.
 class Registrar final : public Activity {
  public:
   struct Registered {
-    RailSet rails = 0;  // Those that had room. With the others, its pieces must go through slots.
+    RailSet rails = 0;  // The rails that registered the window. The others must use slots.
     std::vector<Hold> holds;
-    std::optional<Obstacle> obstacle;  // A port has refused the slots too.
+    std::optional<Obstacle> obstacle;  // Set if a port could not register the slots either.
   };
 
   Registrar(std::shared_ptr<Mailbox> owner, Ports ports, std::shared_ptr<SlotPool> slots);
 
-  // Nothing unless all of `rails` have it already, as they do in a steady step.
+  // Returns the window's registration if all of `rails` already have it, as they do after the first
+  // steps of a loop.
   std::optional<Registered> Find(const Slice& window, RailSet rails) const;
 
   void Register(const Slice& window, RailSet rails, Reply<Registered> reply);

@@ -7,9 +7,10 @@
 
 namespace rdmad::engine {
 
-// A NIC divides its speed among streams by what each has in flight, and every byte in flight delays
-// the next hop of a relay. So a model's streams on a node divide one amount among them, by weight.
-// Any thread may have a share, and each is for one thread at a time.
+// One stream's share of the bytes that a model may have in flight on a node. A NIC divides its
+// speed among streams by what each has in flight, and every byte in flight delays the next hop of a
+// relay. So a model's streams divide a fixed amount among them, by weight. Shares of one Total may
+// be on different threads, but each Share is for one thread at a time.
 class Share {
  public:
   using Total = std::shared_ptr<std::atomic<uint64_t>>;
@@ -19,7 +20,8 @@ class Share {
   Share& operator=(const Share&) = delete;
   ~Share() { *total_ -= weight_; }
 
-  // Takes a new weight, and returns its part of `amount`. A stream that is alone has no limit.
+  // Sets this stream's weight, and returns its part of `amount`. A stream that is alone has no
+  // limit.
   uint64_t Claim(uint64_t weight, uint64_t amount) {
     const uint64_t total = *total_ += weight - std::exchange(weight_, weight);
     if (total == weight) return UINT64_MAX;

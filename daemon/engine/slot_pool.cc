@@ -49,7 +49,7 @@ void SlotPool::Return(size_t slot) {
 }
 
 void SlotPool::Serve() {
-  std::list<Waiter> served;  // They are answered without the lock, and may give slots back at once.
+  std::list<Waiter> served;  // Answered without the lock, since they may return slots at once.
   {
     const MutexLock lock(mutex_);
     bool is_exhausted = false;

@@ -9,13 +9,15 @@
 namespace rdmad::engine {
 namespace {
 
-// With less, the time is mostly round trips.
+// With less, a measurement would be mostly round-trip time.
 constexpr uint64_t kLeastMeasuredBytes = 1 * kMiB;
 
-// Affinity is only a preference: a far rail still takes its share of a large transfer.
+// A far rail counts as this fraction of its speed. So NUMA affinity is only a preference, and a far
+// rail still takes its share of a large transfer.
 constexpr double kFarDiscount = 0.75;
 
-// Across sites, a share of the bytes in flight would not fill the link.
+// A rail with a longer round trip, as between sites, is exempt from its stream's Share, which would
+// not fill the link.
 constexpr absl::Duration kLongRoundTrip = absl::Milliseconds(5);
 
 // The rail that costs least, and when it would finish the read.
@@ -57,8 +59,8 @@ std::optional<size_t> Striper::Choose(RailSet allowed, uint64_t bytes, uint64_t 
   for (size_t i = 0; i < rails_.size(); ++i) {
     if ((allowed & Only(i)) == 0) continue;
     const State& rail = rails_[i];
-    // A rail that has never been measured is taken to be as fast as the best, so that it gets to
-    // be.
+    // A rail that has never been measured is assumed to be as fast as the best, so that it gets
+    // reads and is measured.
     const double speed =
         (KnownSpeed(i) > 0 ? KnownSpeed(i) : best_speed) * (rail.is_far ? kFarDiscount : 1);
     all_bytes += static_cast<double>(rail.in_flight_bytes);
@@ -69,15 +71,16 @@ std::optional<size_t> Striper::Choose(RailSet allowed, uint64_t bytes, uint64_t 
         (!is_within_share && !rail.is_long())) {
       continue;
     }
-    // A rail that shares its port here has one to itself at the source, and both should take turns.
+    // A rail that shares its local port still has its own port at the source. So the cost counts
+    // both the local port's bytes and the rail's own.
     const State& port = rails_[rail.shares_port_with.value_or(i)];
     const uint64_t given_bytes = port.port_bytes + (port.port_rails * (rail.given_bytes + bytes));
     in_turn.Consider(i, finish, static_cast<double>(given_bytes) / speed);
     quickest.Consider(i, finish, finish);
   }
 
-  // With too little in flight to fill them, the rails' queues tell nothing, so ports take turns.
-  // But a slow rail must not be left holding the last read when the others are done.
+  // When too little is in flight to fill the rails, their queues say nothing, so ports take turns.
+  // But a slow rail must not be left with the last read after the others have finished.
   const double latest = std::max(soonest, all_bytes / all_speed);
   if (in_turn.finish <= latest) return in_turn.rail;
   return quickest.finish <= latest ? quickest.rail : std::nullopt;

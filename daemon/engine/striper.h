@@ -15,15 +15,15 @@ using RailSet = uint64_t;
 inline constexpr RailSet kAllRails = UINT64_MAX;
 constexpr RailSet Only(size_t rail) { return RailSet{1} << rail; }
 
-// Spreads one stream's reads over its rails by their measured speed, so that all finish together.
-// A rail is given work only as it finishes some, which corrects any wrong guess. Each has twice as
-// much in flight as it delivers in its shortest round trip, so a long link fills too.
+// Spreads one stream's reads over its rails by their measured speed, so that all finish together. A
+// rail gets new reads only as it finishes old ones, which corrects a wrong guess of its speed. Each
+// rail keeps twice its bandwidth-delay product in flight, so that long links fill too.
 class Striper {
  public:
   struct Rail {
     double bytes_per_second = 0;             // From earlier transfers. Zero if unknown.
     bool is_far = false;                     // On another NUMA node than the memory.
-    std::optional<size_t> shares_port_with;  // The first rail that has the same port on this node.
+    std::optional<size_t> shares_port_with;  // The first rail that uses the same local port.
   };
 
   // A read that is under way.
@@ -31,14 +31,15 @@ class Striper {
     size_t rail = 0;
     uint64_t bytes = 0;
     absl::Time started;
-    uint64_t arrived_before = 0;  // On that rail.
+    uint64_t arrived_before = 0;  // The rail's arrived_bytes when this read started.
   };
 
   explicit Striper(const std::vector<Rail>& rails);
 
-  // Which of `allowed` should take the next read, or nothing if that had better wait.
-  // `queued_bytes` is all that has not been given out, that read included. No read starts while
-  // `share_bytes` are in flight, except on a rail whose round trip is too long for that to fill.
+  // Returns which of `allowed` should take the next read, or nothing if the read should wait.
+  // `queued_bytes` is everything not yet started, including this read. No read starts while
+  // `share_bytes` are in flight, except on a rail whose round trip is too long for that amount to
+  // fill it.
   std::optional<size_t> Choose(RailSet allowed, uint64_t bytes, uint64_t queued_bytes,
                                uint64_t share_bytes = UINT64_MAX) const;
 
@@ -61,7 +62,7 @@ class Striper {
     absl::Duration busy;
     absl::Time busy_since;
 
-    // Of all the rails that share its port, if it is the first.
+    // Totals over all rails that share a local port, kept in the first such rail.
     uint64_t port_rails = 0;
     uint64_t port_bytes = 0;
 

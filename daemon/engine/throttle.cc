@@ -5,7 +5,7 @@
 namespace rdmad::engine {
 namespace {
 
-// Time lost to a late timer is made up, to this much.
+// Time lost to a late timer is made up in a burst of at most this long.
 constexpr absl::Duration kLongestBurst = absl::Milliseconds(20);
 
 }  // namespace

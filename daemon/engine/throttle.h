@@ -23,7 +23,7 @@ class Throttle final : public Activity {
 
   // Answers when that many bytes may move. A reply that is abandoned by then costs nothing.
   void Take(const ModelKey& model, uint64_t size_bytes, Reply<void> reply);
-  // How much to take at a time.
+  // How many bytes to ask for in one Take.
   uint64_t turn_bytes() const {
     return 1 + static_cast<uint64_t>(bytes_per_second_ * absl::ToDoubleSeconds(kThrottleTurn));
   }

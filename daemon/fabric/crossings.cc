@@ -6,10 +6,12 @@
 namespace rdmad::fabric {
 namespace {
 
+// Bounds on the back-off after a failed crossing. The upper bound is long, because a fabric that
+// isolates its rails will never let a crossing pass.
 constexpr absl::Duration kFirstPause = absl::Seconds(10);
 constexpr absl::Duration kLongestPause = absl::Minutes(30);
 
-// No machine has more GPUs, and a peer can claim anything (BOUNDED).
+// No machine has more GPUs than this, but a peer can claim any number (BOUNDED).
 constexpr size_t kMostGroups = 16;
 
 using Group = std::vector<const WirePort*>;
@@ -27,8 +29,9 @@ Group ListPorts(const wire::Ports& ports, const WirePort& like, Filter filter) {
   return found;
 }
 
-// Pairs that give each port of both groups a partner in the other, where no rail does. Each of our
-// GPUs starts at another of the peer's ports, so that small transfers spread too.
+// Appends pairs that give each port of both groups a partner in the other group, unless a rail
+// already does. Each local GPU starts at a different port of the peer's, so that small transfers
+// spread too.
 void Join(const Group& ours, const Group& theirs, const std::vector<const PortPair*>& rails,
           std::vector<PortPair>& pairs) {
   std::set<std::string> our_joined;
@@ -70,7 +73,8 @@ std::vector<PortPair> ListWanted(const Pairing& pairing, const std::vector<std::
   return pairs;
 }
 
-// Whether each of its ports has passed with another partner, so that a failure is the fabric's.
+// Whether each of the pair's ports has passed with another partner, so that a failure would be the
+// fabric's fault.
 bool HasProvedPorts(const Pairing& pairing, const PortPair& pair) {
   const std::vector<const PortPair*> rails = pairing.BestRails();
   return std::ranges::any_of(rails,

@@ -11,34 +11,36 @@ namespace rdmad::fabric {
 
 // Decides which *crossings* to make with one peer. It does no I/O.
 //
-// A pairing gives each port about one partner, so it joins a GPU here to only one of the peer's. A
-// crossing is one more rail, from a port beside a GPU that is reading to a port beside another of
-// the peer's GPUs. Many fabrics keep their rails apart, and take a second to say so. So until one
-// crossing has passed, they are tried one at a time, and ever more rarely.
+// A pairing gives each port about one partner, so it joins a local GPU to only one of the peer's
+// GPUs. A crossing is an extra rail, from a port beside the GPU that is reading to a port beside
+// another of the peer's GPUs. Many fabrics isolate their rails from each other, and a failed trial
+// takes about a second. So until one crossing has passed, crossings are tried one at a time, with
+// exponential back-off.
 class Crossings {
  public:
-  // The pairs to try now, all at once, for the GPU that `ours` are beside.
+  // The pairs to try now, concurrently, for the GPU whose nearest ports are `ours`.
   std::vector<PortPair> NextRound(const Pairing& pairing, const std::vector<std::string>& ours,
                                   absl::Time now);
 
   void OnPassed(const PortPair& pair);
   void OnFailed(const PortNames& pair, absl::Time now);
 
-  // For when a port is new, and the past says nothing about it.
+  // Forgets a port's or a pair's rails and failures, as when a port is reopened.
   void Forget(const std::string& our_port);
   void Forget(const PortNames& pair);
 
-  // Forgets those that the pairing now has, or whose ports have gone or are not worth using.
+  // Forgets the crossings that the pairing itself now has, or whose ports have gone or are not
+  // worth using.
   void Prune(const Pairing& pairing);
 
   bool IsRail(const PortNames& pair) const;
 
-  // Whether a trial of it is worth holding a transfer back for.
+  // Whether the pair is so likely to pass that a transfer should wait for its trial.
   bool IsLikely(const PortNames& pair) const {
     return fabric_allows_ ? !setbacks_.contains(pair) : setbacks_.empty();
   }
 
-  // They are valid until this changes.
+  // The pointers are valid until this object changes.
   std::vector<const PortPair*> Rails() const;
 
  private:

@@ -8,17 +8,22 @@
 namespace rdmad::fabric {
 namespace {
 
+// How often a port that is down or has failed is reopened and tested, so that it comes back by
+// itself once it is fixed.
 constexpr absl::Duration kReopenInterval = absl::Seconds(10);
+// Rare, because each try at a hung driver may tie up a worker for good.
 constexpr absl::Duration kHungRetryInterval = absl::Hours(1);
 
-// Most links that go down are back within seconds, so at first such a port is tried often.
+// Most links that go down are back within seconds, so such a port is retried every
+// kFlapRetryInterval for the first kLongestFlap.
 constexpr absl::Duration kFlapRetryInterval = absl::Seconds(1);
 constexpr absl::Duration kLongestFlap = absl::Seconds(20);
 
 // A driver that hangs must not keep the node's other ports from being used (ALONE).
 constexpr absl::Duration kOpenTimeout = absl::Seconds(20);
 
-// Closing a port can wait for its device, and its last user is often an actor (ALONE).
+// Wraps the port so that a worker closes it. Closing can block on the device, and the last
+// reference is often an actor's (ALONE).
 std::shared_ptr<Port> ClosedOnWorker(std::shared_ptr<Port> port, const ActorRef<Fabric>& fabric) {
   Port* const same = port.get();
   return {same, [port = std::move(port), fabric](Port*) mutable {
@@ -40,7 +45,7 @@ Device::Device(const Dependencies& deps, const ActorRef<Device>& self,
 void Device::Open() {
   state_ = {.transport = transport_->name(), .info = discovered_, .tried = {"open the port"}};
   timer_ = After(kOpenTimeout, [this] {
-    // It is not tried again meanwhile, since each try would keep a worker.
+    // Do not retry while the call hangs, since each try would tie up another worker.
     Publish(Diagnose(Problem::kDriverHung, DeadlineExceeded("its driver did not answer within %s",
                                                             FormatSeconds(kOpenTimeout))));
   });
@@ -93,7 +98,7 @@ void Device::OnTested(const absl::Status& result) {
   holder_ = {};
   if (result.ok()) return Publish(result);
 
-  // Towards itself, silence says nothing about the fabric or the peers.
+  // In a loopback test, a timeout says nothing about the fabric or the peers.
   Finding finding = Finding::Of(result);
   const bool vague = finding.problem == Problem::kUnexpected ||
                      finding.problem == Problem::kNoResponse ||

@@ -7,10 +7,10 @@
 
 namespace rdmad::fabric {
 
-// One NIC port. Opens it, proves it through a loopback connection, and gives the fabric its
-// verdict. A port that fails the proof is tried again later. One that fails afterwards fails this
-// actor, and its supervisor starts a fresh one. What is registered with the port is the transport's
-// to keep meanwhile.
+// One NIC port. Opens the port, tests it through a loopback connection, and tells Fabric the
+// verdict. A port that fails the test is tried again later. If a port fails after passing, this
+// actor fails, and its supervisor starts a new one. The transport keeps the port's memory
+// registrations meanwhile.
 class Device final : public Actor {
  public:
   Device(const Dependencies& deps, const ActorRef<Device>& self,
@@ -32,7 +32,7 @@ class Device final : public Actor {
   LocalPort state_;
   Welcome holder_;  // The other end of the loopback connection.
   std::unique_ptr<Trial> trial_;
-  Timer timer_;  // For the opening under way, or for the next.
+  Timer timer_;  // The timeout of the current opening, or the pause before the next.
 };
 
 }  // namespace rdmad::fabric

@@ -13,12 +13,14 @@
 namespace rdmad::fabric {
 namespace {
 
-// A route that could be better is searched again, ever more rarely while that finds nothing.
+// A route that could be better is searched again, with exponential back-off between these bounds.
 constexpr absl::Duration kFirstSearchInterval = absl::Seconds(5);
 constexpr absl::Duration kLongestSearchInterval = absl::Minutes(1);
+// A link that has not been used for this long stops searching in the background.
 constexpr absl::Duration kIdleTime = absl::Minutes(10);
 
-// Pairs that work pass within milliseconds of each other, and those that do not take seconds.
+// How long a route waits for more trials after one passes. Pairs that work pass within milliseconds
+// of each other, while pairs that do not work take seconds to fail.
 constexpr absl::Duration kPatience = absl::Milliseconds(500);
 
 PortNames NamesOf(const Rail& rail) { return {rail.port->info().name, rail.holder_port}; }
@@ -65,7 +67,8 @@ void Link::IsBusy(Reply<bool> reply) {
 }
 
 void Link::OnRailFailed(const RailRef& rail, const absl::Status& cause) {
-  // The reads that this aborts must not be taken for bad checksums, or for a version that is gone.
+  // Abort with the finding's error, so that the aborted reads are not mistaken for bad checksums or
+  // a missing version.
   Finding finding = Finding::Of(cause);
   rail->channel->Abort(finding.ToError());
   const auto found = rails_.find(NamesOf(*rail));
@@ -73,7 +76,7 @@ void Link::OnRailFailed(const RailRef& rail, const absl::Status& cause) {
   finding.message = absl::StrFormat("%s (%s from the peer's %s)", finding.message,
                                     found->first.first, found->first.second);
   LogWarning("a rail from node %s failed: %s", Quote(peer_.node), finding.ToString());
-  // A port that has been opened again has passed its self-test, and the past says nothing of it.
+  // A reopened port has passed its self-test again, so its earlier failures are forgotten.
   const bool is_new = finding.problem == Problem::kDeviceEvent;
   if (crossings_.IsRail(found->first)) {
     is_new ? crossings_.Forget(found->first) : crossings_.OnFailed(found->first, Now());
@@ -127,7 +130,8 @@ void Link::StartRound() {
   const std::vector<PortPair> pairs = pairing_.NextRound(Now());
   if (pairs.empty()) return EndSearch(absl::OkStatus());
   for (const PortPair& pair : pairs) {
-    // A peer keeps one connection for each pair, so a crossing is taken over, and not made again.
+    // A peer keeps one connection for each pair, so adopt an existing crossing instead of
+    // connecting again.
     if (crossings_.IsRail(pair.names())) {
       pairing_.OnPassed(pair);
     } else if (!trials_.contains(pair.names())) {
@@ -148,7 +152,7 @@ void Link::StartCrossings() {
     if (ours.empty()) continue;
     for (const PortPair& pair : crossings_.NextRound(pairing_, ours, Now())) {
       if (trials_.contains(pair.names())) {
-        crossings_.OnFailed(pair.names(), Now());  // The search is making a rail of it.
+        crossings_.OnFailed(pair.names(), Now());  // The search is already trying this pair.
       } else {
         Try(pair, Purpose::kCrossing, /*is_awaited=*/crossings_.IsLikely(pair.names()));
       }
@@ -189,7 +193,7 @@ void Link::OnTried(const PortPair& pair, Purpose purpose, const absl::StatusOr<R
 
 void Link::RenewPatience() {
   patience_ = After(kPatience, [this] {
-    if (rails_.empty()) return;  // It starts again with the first that passes.
+    if (rails_.empty()) return;  // The timer restarts when a trial passes.
     awaited_.clear();
     AnswerIfSettled();
   });

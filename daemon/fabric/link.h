@@ -10,9 +10,10 @@
 
 namespace rdmad::fabric {
 
-// This node's way of reading from one life of one peer. It connects when first asked, goes on with
-// the other rails or steps down the ladder when one fails, and keeps trying for the best while it
-// is in use. Each direction has a link of its own, so two nodes that connect at once do not race.
+// The rails over which this node reads from one incarnation of one peer. A link connects when it is
+// first asked for a route. When a rail fails, it carries on with the other rails or falls back to
+// the next transport, and keeps retrying the best rails while it is in use. Each direction has its
+// own link, so two nodes that connect to each other at once do not race.
 class Link final : public Actor {
  public:
   Link(const Dependencies& deps, const ActorRef<Link>& self, LinkId id, rpc::Peer peer,
@@ -23,17 +24,17 @@ class Link final : public Actor {
   // the GPU that the bytes are for, if any.
   void FindRoute(const std::string& gpu, Reply<Route> reply);
 
-  // As FindRoute, for people: having no rail is an answer too, if the peer answers.
+  // As FindRoute, for reports. If the peer answers, having no rail is a result and not an error.
   void Describe(Reply<v1::Route> reply);
 
   // Ends the rail's reads. A report about a rail that has been replaced is ignored.
   void OnRailFailed(const RailRef& rail, const absl::Status& cause);
   void OnRailsUsed(const std::vector<RailUse>& uses);
 
-  // Whether a transfer still has one of its rails.
+  // Whether a transfer still holds one of the link's rails.
   void IsBusy(Reply<bool> reply);
 
-  // One of `ports` has been closed or opened anew.
+  // The port named `changed` has been closed or reopened.
   void OnPortsChanged(LocalPorts ports, const std::string& changed);
 
  private:
@@ -42,7 +43,7 @@ class Link final : public Actor {
     Reply<Route> reply;
   };
 
-  // The rails for one GPU, or for none.
+  // The rails for one GPU, or for host memory.
   struct Selection {
     std::vector<const RailUse*> rails;  // In `rails_`.
     absl::Time crossings_due = absl::InfinitePast();
@@ -75,8 +76,8 @@ class Link final : public Actor {
   Pairing pairing_;
   Crossings crossings_;
   std::map<PortNames, RailUse> rails_;
-  std::optional<Route> route_without_rails_;     // Until something changes.
-  std::map<std::string, Selection> selections_;  // By GPU. Likewise.
+  std::optional<Route> route_without_rails_;     // A cache, cleared on any change.
+  std::map<std::string, Selection> selections_;  // By GPU. Also a cache.
   std::string logged_reason_;
 
   bool searching_ = false;
@@ -87,7 +88,7 @@ class Link final : public Actor {
   absl::Time last_used_;
   Timer search_timer_;
   std::map<PortNames, std::unique_ptr<Trial>> trials_;
-  std::set<PortNames> awaited_;  // The trials that a route is held back for, while patience lasts.
+  std::set<PortNames> awaited_;  // The trials that waiters are held for, until `patience_` expires.
   Timer patience_;
   std::vector<Waiter> waiters_;
 };

@@ -9,7 +9,7 @@ namespace {
 
 constexpr size_t kMaxMessageBytes = 2048;
 
-// Drivers and peers write these, and a message that is not UTF-8 would not parse.
+// Messages come from drivers and peers, and a protobuf string that is not UTF-8 would not parse.
 std::string AsText(const std::string& message) {
   return Abbreviate(Printable(message), kMaxMessageBytes);
 }
@@ -30,7 +30,7 @@ wire::RemoteSlice ToWire(const RemoteSlice& slice) {
 }
 
 RemoteSlice FromWire(const wire::RemoteSlice& message) {
-  constexpr size_t kMaxBoundaries = 65'536;  // More than a NIC has registrations to give a segment.
+  constexpr size_t kMaxBoundaries = 65'536;  // More than any NIC's registrations of a segment.
   RemoteSlice slice = {message.address(), message.key()};
   for (const wire::RemoteSlice::Boundary& boundary : message.boundaries()) {
     if (slice.boundaries.size() == kMaxBoundaries) break;

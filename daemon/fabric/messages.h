@@ -1,6 +1,6 @@
 #pragma once
 
-// Between the transports' types and the messages that carry them to peers and to users.
+// Conversions between the transports' types and the messages for peers and users.
 
 #include "daemon/fabric/rail.h"
 

@@ -9,15 +9,18 @@
 namespace rdmad::fabric {
 namespace {
 
+// A pair that fails is avoided for a time that doubles between these bounds, so that a flapping
+// rail does not stall every transfer.
 constexpr absl::Duration kFirstProbePause = absl::Seconds(5);
 constexpr absl::Duration kLongestProbePause = absl::Minutes(2);
+// A pair's back-off starts over if it has not failed for this long after its last pause.
 constexpr absl::Duration kMemory = absl::Minutes(10);
 
-// A pair that cannot talk takes seconds to say so, and 32 ports make 1024 pairs. What one search
-// leaves untried, later ones come to.
+// The most pairs that one search tries on a transport. A pair that cannot talk takes seconds to
+// fail, and 32 ports make 1024 pairs. Later searches try the rest.
 constexpr size_t kMaxTriesOfTransport = 96;
 constexpr int kMaxPeerPorts = 256;
-constexpr int kMaxSharers = 31;  // Beside a port's first partner.
+constexpr int kMaxSharers = 31;  // Besides a port's first partner.
 
 std::string DescribePort(const WirePort& port) {
   return port.address().empty() ? port.name()
@@ -28,7 +31,7 @@ bool SharePort(const PortPair& a, const PortPair& b) {
   return a.ours.name() == b.ours.name() || a.theirs.name() == b.theirs.name();
 }
 
-// Takes each pair whose ports no earlier one has.
+// A greedy matching: takes each pair that shares no port with an earlier choice.
 std::vector<PortPair> Match(const std::vector<PortPair>& pairs) {
   std::vector<PortPair> matching;
   for (const PortPair& pair : pairs) {
@@ -81,7 +84,8 @@ std::vector<PortPair> Pairing::NextRound(absl::Time now) {
     const auto is_on_it = [&](const PortPair& rail) { return rail.ours.transport() == transport; };
     if (std::ranges::any_of(rails_, is_on_it)) return {};
   }
-  // All that is left has failed lately, and the humblest is the likeliest to work.
+  // Every remaining pair has failed recently. Retry them anyway, worst transport first, since that
+  // is the likeliest to work.
   for (const std::string& transport : std::views::reverse(ladder)) {
     if (auto round = ChooseRound(transport, absl::InfiniteFuture()); !round.empty()) return round;
   }
@@ -116,8 +120,9 @@ std::vector<PortPair> Pairing::ChooseRound(const std::string& transport, absl::T
   return round;
 }
 
-// Gives each port that is in neither a rail nor `round` the least used partner of its subnet, or of
-// any if the rails show that there is a router.
+// Adds to `round` a pair for each port that has no partner in a rail or in `round`. The partner is
+// the least used port of the same subnet, or of any subnet if existing rails show that there is a
+// router.
 void Pairing::AddSharers(const std::vector<PortPair>& candidates, std::vector<PortPair>& round) {
   std::map<std::string, int> our_uses;
   std::map<std::string, int> their_uses;
@@ -169,7 +174,7 @@ void Pairing::OnPassed(const PortPair& pair) {
   if (!sharers_.contains(pair.names())) DropNeedlessSharers();
 }
 
-// Those whose ports both have partners of their own again.
+// Drops each shared rail whose ports both have partners of their own again.
 void Pairing::DropNeedlessSharers() {
   std::set<std::string> ours;
   std::set<std::string> theirs;
@@ -276,7 +281,7 @@ std::vector<PortPair> Pairing::AllPairs(const std::string& transport) const {
 
 std::vector<PortPair> Pairing::RankPairs(const std::string& transport) const {
   std::vector<PortPair> pairs = AllPairs(transport);
-  // Where nothing else tells ports apart, like nodes are likeliest to be cabled alike.
+  // With nothing else to go by, ports of the same name are the likeliest to be cabled alike.
   std::ranges::stable_sort(pairs, std::greater(), [](const PortPair& pair) {
     return std::tuple(pair.ours.subnet() == pair.theirs.subnet(), pair.rated_gbps(),
                       pair.ours.name() == pair.theirs.name());

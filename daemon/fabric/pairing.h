@@ -23,10 +23,11 @@ struct PortPair {
   PortNames names() const { return {ours.name(), theirs.name()}; }
   double rated_gbps() const { return std::min(ours.rated_gbps(), theirs.rated_gbps()); }
 
-  // Whether this is only for when `other` does not work: it is for storage, or is far slower.
+  // Whether this pair should be used only if `other` does not work, because it has a storage port
+  // or is far slower.
   bool IsFarWorseThan(const PortPair& other) const;
 
-  // Both are on offer, and have the same link layer.
+  // Both ports are on offer, and have the same link layer.
   bool is_possible() const;
 
   // "mlx5_2:1 (10.1.0.5 on eth2) from the peer's mlx5_5:1 (10.2.0.7 on eth5)"
@@ -36,25 +37,26 @@ struct PortPair {
 // Decides which pairs of ports to try with one peer, and which to use. It does no I/O, so the
 // daemon's links and `rdmactl doctor` reach the same verdict from the same outcomes.
 //
-// A search goes down the ladder in rounds. On each transport it first tries its best guess at a
-// matching, by subnet, then every pair of the ports that are left over. Names and positions only
-// break ties. A port that can have no partner to itself, as when one node has more, shares one.
+// A search goes in rounds down the *ladder*, which is the list of transports, best first. On each
+// transport it first tries its best guess at a one-to-one matching, by subnet, and then every pair
+// of the ports that are left over. Names and positions only break ties. A port that can have no
+// partner to itself, as when one node has more ports, shares a partner.
 class Pairing {
  public:
   // `ours` has the best transport first. Rails whose ports have gone are forgotten.
   void BeginSearch(wire::Ports ours, wire::Ports theirs);
 
-  // The pairs to try next, all at once. None ends the search.
+  // The pairs to try next, concurrently. An empty list ends the search.
   std::vector<PortPair> NextRound(absl::Time now);
 
-  // Makes a rail of a pair that passed, unless its ports are better used already. That may end
-  // rails that are far slower.
+  // Makes a rail of a pair that passed, unless its ports already have better partners. This may
+  // drop rails that are far slower.
   void OnPassed(const PortPair& pair);
 
   // The pair is avoided for a while, which doubles each time.
   void OnFailed(const PortNames& pair, Finding cause, absl::Time now);
 
-  // For when a port is new, and the past says nothing about it.
+  // Forgets a port's or a pair's rails and failures, as when a port is reopened.
   void Forget(const std::string& our_port);
   void Forget(const PortNames& pair);
 
@@ -62,11 +64,11 @@ class Pairing {
   bool Offers(const PortNames& pair) const;
   bool Avoids(const PortNames& pair, absl::Time now) const { return now < AvoidedUntil(pair); }
 
-  // The rails of the best transport that has any. They are valid until this changes.
+  // The rails of the best transport that has any. The pointers are valid until this object changes.
   std::vector<const PortPair*> BestRails() const;
 
-  // Whether some port that could add to those is idle, or has a far worse partner, or shares
-  // one for now.
+  // Whether another search might improve BestRails: a usable port is idle, has a far worse partner,
+  // or shares a partner because of a failure.
   bool CouldBeBetter() const;
 
   const wire::Ports& ours() const { return ours_; }

@@ -10,7 +10,7 @@
 namespace rdmad::fabric {
 namespace {
 
-// A pair with no route between its ports keeps a worker waiting for a second.
+// High, because a pair with no route between its ports blocks a worker for a second.
 constexpr size_t kTrialsAtOnce = 100;
 
 }  // namespace

@@ -9,9 +9,9 @@
 
 namespace rdmad::fabric {
 
-// Answers a client's TestPeer. It tries every pair of ports with a peer, on connections of its own
-// that leave the link alone, and works out the route as the link would. If asked, it then measures
-// the rails of every transport, one at a time.
+// Answers a client's TestPeer. It tries every pair of ports with the peer, on temporary connections
+// that do not disturb the link, and works out the route as the link would. If asked, it then
+// measures the rails of every transport, one at a time.
 class PeerTest final : public Activity {
  public:
   PeerTest(const Dependencies& deps, rpc::Peer peer, LocalPorts ports, absl::Duration measure_for,

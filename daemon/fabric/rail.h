@@ -18,17 +18,17 @@ struct LocalPort {
   absl::Status verdict;            // OK once bytes went through it and compared equal (LOUD).
   std::vector<std::string> tried;  // The steps of its self-test, up to any that failed.
 
-  // Set if it may be tried with peers: its verdict is OK, or is theirs to decide.
+  // Set if the port may be tried with peers: it passed its self-test, or only a peer can test it.
   std::shared_ptr<Port> port;
-  uint32_t opening = 0;  // How often it has been closed, and its connections with it.
+  uint32_t opening = 0;  // How often the port has been reopened, which ends its connections.
   gpu::PortRole role;
-  Slice pattern;  // What readers prove their rails with.
+  Slice pattern;  // The bytes that readers fetch to test their rails.
 };
 
 // Best transport first. A transport that could find no port has one entry that says why.
 using LocalPorts = std::vector<LocalPort>;
 
-// Random.
+// A random ID for one link.
 enum class LinkId : uint64_t {};
 
 // A proved connection from one of this node's ports to one of a holder's.
@@ -49,12 +49,12 @@ struct RailUse {
   double bytes_per_second = 0;  // Zero until it has been measured.
 };
 
-// The way from one holder, as of now: all the working rails of the best transport that has any,
-// and the crossings of the GPU that it was asked for.
+// How to read from one holder now: all the working rails of the best transport that has any, plus
+// the crossings of the GPU that the route was requested for.
 struct Route {
   std::vector<RailUse> rails;
   v1::Route description;                    // Without its rails and findings.
-  std::string address;                      // Of its control port.
+  std::string address;                      // Of the holder's control port.
   std::vector<std::string> fallback_codes;  // Why each better transport was passed over.
 };
 

@@ -13,11 +13,14 @@
 namespace rdmad::fabric {
 namespace {
 
-// Enough to outvote one that is itself at fault. A check costs the same in a cluster of any size.
+// Enough to outvote one faulty witness. A fixed number keeps a check's cost independent of the
+// cluster's size.
 constexpr size_t kWitnesses = 3;
 constexpr size_t kMaxCandidates = 24;
 
+// How often a node whose address works asks to be called back.
 constexpr absl::Duration kCalmCheckInterval = absl::Seconds(5);
+// Shorter while the address is in doubt, so that the node is soon ready again.
 constexpr absl::Duration kTroubledCheckInterval = absl::Seconds(2);
 constexpr absl::Duration kCallBackTimeout = absl::Seconds(4);  // Well above kPingTimeout.
 
@@ -28,7 +31,8 @@ bool IsAmong(const std::vector<std::string>& addresses, const std::string& addre
   return std::ranges::count(addresses, address) > 0;
 }
 
-// Where a caller is found if NAT stands in between. Empty if that is of no use.
+// The caller's source IP address with its claimed port, which finds a caller behind NAT. Empty if
+// that is unknown or loopback.
 std::string SourceAddress(const wire::Request& request, const std::string& claimed) {
   const absl::StatusOr<HostPort> parsed = HostPort::Parse(claimed);
   if (!parsed.ok() || request.source_host().empty()) return "";
@@ -69,7 +73,7 @@ void Reachability::Report(Reply<metrics::StatusReport> reply) {
 
 // ---- As a witness
 
-// This is an actor's answer, so that a daemon whose control thread hangs does not pass for alive.
+// The actor answers pings itself, so that a daemon whose control thread hangs does not seem alive.
 // NOLINTNEXTLINE(readability-convert-member-functions-to-static): It is a message.
 void Reachability::Ping(Reply<wire::Response> reply) { reply(wire::Response()); }
 
@@ -116,7 +120,7 @@ void Reachability::CallBack(const wire::Request& request, Reply<wire::Response> 
 void Reachability::Check() {
   ForgetCallbacks();
   if (!members_->settled) {
-    // Nobody knows which nodes are alive, and a change of address may be what cut this one off.
+    // It is unknown which nodes are alive, and a change of address may be what cut this node off.
     silence_.reset();
     if (verdict_ == Verdict::kProved) verdict_ = Verdict::kUnproved;
     return;
@@ -143,7 +147,8 @@ void Reachability::OnConfirmed() {
   Survey(&Reachability::Search);
 }
 
-// With a fixed address this is a second try, so that one lost message condemns nothing.
+// Asks the witnesses to try every candidate address. With a fixed address this is just a second
+// try, so that one lost message does not mark the node unreachable.
 void Reachability::Search() {
   std::vector<rpc::Peer> ways;
   ways.reserve(witnesses_.size());
@@ -202,8 +207,8 @@ void Reachability::Conclude(Verdict verdict, std::optional<Finding> finding) {
   next_check_ = After(is_calm ? kCalmCheckInterval : kTroubledCheckInterval, [this] { Check(); });
 }
 
-// Each node has an order of its own, which spreads the load, and keeps to it, which keeps the
-// number of connections down.
+// Each node ranks its peers by a hash of both names. That spreads the load over the cluster, and a
+// stable order keeps the number of connections down.
 void Reachability::ChooseWitnesses() {
   std::vector<std::pair<absl::uint128, const wire::Member*>> ranked;
   for (const auto& [name, member] : members_->by_name) {
@@ -262,7 +267,7 @@ void Reachability::Ask(const std::vector<rpc::Peer>& ways, const wire::CallBack&
   }
 }
 
-// The present address comes first.
+// The current address comes first.
 std::vector<std::string> Reachability::ListCandidates() const {
   std::vector<std::string> candidates = {announced_.address()};
   const auto add = [&](const std::string& address, size_t limit) {

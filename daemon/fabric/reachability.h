@@ -18,11 +18,13 @@ class Catalog;
 
 namespace rdmad::fabric {
 
-// Owns the address that this node gives its peers, and keeps proving that they can use it (LOUD).
+// Owns the address that this node gives its peers, and keeps checking that they can reach it
+// (LOUD).
 //
-// Every few seconds it asks a few peers, the witnesses, to call it back. If one cannot, they try
-// every address that the node may have, and it takes the one that most of them reach. If most reach
-// none, the node is not ready. A witness that does not answer is no evidence: it may be dead.
+// Every few seconds the node asks a few peers, the *witnesses*, to call it back. If one cannot,
+// they try every address that the node may have, and the node takes the address that most of them
+// reach. If most reach none, the node is not ready. A witness that does not answer counts for
+// nothing, since it may be dead.
 class Reachability final : public Actor {
  public:
   struct Dependencies {
@@ -32,7 +34,7 @@ class Reachability final : public Actor {
     wire::Process self;
     rpc::PeerCaller peers;
 
-    std::string address;  // The first that peers are given: see Reachability. Empty if it has none.
+    std::string address;  // The first address that peers are given. Empty if the node has no peers.
     std::string join;     // The catalog's address, or etcd's URL. Empty to host it here.
   };
 
@@ -51,13 +53,14 @@ class Reachability final : public Actor {
   enum class Verdict : uint8_t {
     kPending,      // The first check is under way. Not ready.
     kUnproved,     // No peer could be asked, so the address is a guess.
-    kProved,       // The witnesses reached it, or at least half of them did.
-    kUnreachable,  // They did not. Not ready.
+    kProved,       // At least half of the witnesses reached the address.
+    kUnreachable,  // Most witnesses did not reach it. Not ready.
     kCutOff,       // Peers are alive, but no call passes in either direction. Not ready.
   };
   using Step = void (Reachability::*)();
 
-  // A listed node that has not answered since `since`, while no other has either.
+  // A listed node that has not answered since `since`. No other node has answered since then
+  // either.
   struct Silence {
     wire::Process node;
     absl::Time since;
@@ -85,7 +88,7 @@ class Reachability final : public Actor {
 
   wire::Member announced_;  // Holds the address.
   Verdict verdict_;
-  bool witnessed_ = false;  // Once a witness has spoken, a guess does not replace the address.
+  bool witnessed_ = false;  // Once a witness has answered, guesses do not replace the address.
   std::optional<Finding> finding_;
   rpc::OwnAddresses own_;
   std::string dialled_;  // Another address at which a peer has reached this node.

@@ -54,7 +54,7 @@ std::optional<Finding> ExplainIdlePort(const std::string& node, const Pairing& p
     if (pair.ours.name() != port.name()) continue;
     if (const Finding* failure = pairing.LastFailure(pair.names())) return *failure;
     has_partner = has_partner || pair.is_possible();
-    // A port that is there and unlike says more than one that is not there.
+    // A partner that is on offer but has another link layer explains more than one that is down.
     if (!pair.is_possible() && (!impossible || !pair.theirs.has_obstacle())) {
       impossible = ExplainImpossible(node, pair);
     }
@@ -95,7 +95,7 @@ std::vector<std::pair<std::string, Finding>> ExplainIdlePorts(
   return idle;
 }
 
-// The node that has `problem` on one of that transport's ports, if either does.
+// Names the node that has `problem` on one of the transport's ports. Empty if neither has.
 std::string FindCulprit(const std::string& node, const Pairing& pairing,
                         const std::string& transport, Problem problem) {
   const auto has_it = [&](const WirePort& port) {
@@ -111,12 +111,13 @@ struct Choice {
   RouteSummary summary;
   std::vector<Finding> findings;
   std::vector<std::string> causes;  // In full, one for each transport that was passed over.
-  std::vector<std::string> codes;   // Of those that have a finding.
+  std::vector<std::string> codes;   // The code of each cause that has a finding.
 
   std::string cause() const { return Printable(absl::StrJoin(causes, " ")); }
 };
 
-// Adds a finding for each kind of obstacle, and the most telling as the cause.
+// Explains why `transport` is not used: adds a finding for each kind of obstacle, and takes the
+// most informative as the cause.
 void ExplainStepDown(const std::string& node, const Pairing& pairing, const std::string& transport,
                      Choice& choice) {
   auto idle = ExplainIdlePorts(node, pairing, transport, {});
@@ -198,7 +199,7 @@ v1::ListDevicesResponse::Device DescribeDevice(const LocalPort& port, double bes
 }  // namespace
 
 v1::ListDevicesResponse DescribeDevices(const LocalPorts& ports) {
-  // A twin of this node, which each port reaches.
+  // Pair this node with an imaginary twin, in which each port reaches its counterpart.
   const wire::Ports ours = ToWire(ports);
   wire::Ports twin;
   for (const WirePort& port : ours.ports()) {

@@ -13,8 +13,9 @@ namespace rdmad::fabric {
 // The verdict for each port, and the route that a peer like this node would get.
 v1::ListDevicesResponse DescribeDevices(const LocalPorts& ports);
 
-// The best rails, why each other port is left out, and what ruled out the transports above. With
-// no rail, the transport is empty. `rails` has at least the best.
+// Describes the best rails, why each other port is left out, and what ruled out the better
+// transports. With no rail, the route's transport is empty. `rails` must include the pairing's best
+// rails.
 v1::Route DescribeRoute(const std::string& peer_node, const Pairing& pairing,
                         const std::map<PortNames, RailUse>& rails);
 
@@ -27,7 +28,7 @@ absl::Status ExplainNoRoute(const std::string& peer_node, const Pairing& pairing
 // `use` is null for a pair that has not passed.
 v1::Rail DescribePair(const PortPair& pair, const RailUse* use);
 
-// Why a pair that is not possible is not.
+// Why `pair.is_possible()` is false.
 Finding ExplainImpossible(const std::string& peer_node, const PortPair& pair);
 
 // The problem behind each transport that the route passes over.

@@ -9,7 +9,7 @@
 
 namespace rdmad::fabric {
 
-// Why a transport that is higher on the ladder is not used.
+// Why a better transport is not used.
 struct StepDown {
   std::string transport;
   Problem problem = Problem::kUnexpected;
@@ -17,10 +17,10 @@ struct StepDown {
 };
 
 struct RouteSummary {
-  std::string peer_node;  // Empty for a peer like this node, with which nothing was tried.
-  std::string transport;  // Empty if there is no route.
+  std::string peer_node;              // Empty for an imaginary peer like this node.
+  std::string transport;              // Empty if there is no route.
   std::vector<std::string> details;   // "8 rails", "MTU 4096"
-  std::vector<std::string> left_out;  // Ports of that transport.
+  std::vector<std::string> left_out;  // Unused ports of that transport.
   std::vector<Problem> warnings;      // About the rails that are used.
   std::vector<StepDown> step_downs;
 };

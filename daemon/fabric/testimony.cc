@@ -27,7 +27,8 @@ size_t Testimony::CountReaching(const std::string& address) const {
 
 std::string Testimony::Best(std::vector<std::string> preferred) const {
   for (const auto& [witness, answer] : answers_) {
-    // Only the last can be one that this node did not give: where the witness saw it come from.
+    // The last attempt may be at an address that this node did not give: the source address that
+    // the witness saw.
     if (answer.attempts().empty()) continue;
     const std::string& seen = answer.attempts().rbegin()->address();
     if (HostPort::Parse(seen).ok()) preferred.push_back(seen);
@@ -56,7 +57,8 @@ std::optional<Finding> Testimony::Complaint(const std::string& address) const {
 bool Testimony::Condemns(const std::string& address) const {
   const size_t reached = CountReaching(address);
   const size_t failed = answers_.size() - reached;
-  // Whoever reaches a loopback address is on this machine, and cannot speak for the others.
+  // A witness that reaches a loopback address is on this machine, so its success says nothing for
+  // the others.
   return failed > (IsLoopbackAddress(address) ? 0 : reached);
 }
 

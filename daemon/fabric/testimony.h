@@ -18,13 +18,13 @@ class Testimony {
   // No witness could be asked.
   bool empty() const { return answers_.empty(); }
 
-  // The address that most witnesses reached. Of equals, the first of `preferred`.
+  // The address that most witnesses reached. Ties go to the earliest in `preferred`.
   std::string Best(std::vector<std::string> preferred) const;
 
-  // Names those that did not reach `address`, if there are any.
+  // A finding that names the witnesses which did not reach `address`, if there are any.
   std::optional<Finding> Complaint(const std::string& address) const;
 
-  // Whether the fault is this node's, and not one witness's own.
+  // Whether so many witnesses failed that the fault is this node's, and not a witness's.
   bool Condemns(const std::string& address) const;
 
  private:
@@ -33,7 +33,7 @@ class Testimony {
   std::map<std::string, wire::CalledBack> answers_;  // By witness.
 };
 
-// Whether HOST:PORT is one that only this machine can reach.
+// Whether only this machine can reach HOST:PORT.
 bool IsLoopbackAddress(const std::string& address);
 
 }  // namespace rdmad::fabric

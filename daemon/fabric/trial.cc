@@ -15,7 +15,8 @@ namespace {
 // A driver that hangs must not keep the node's other ports from being used (ALONE).
 constexpr absl::Duration kTrialTimeout = absl::Seconds(25);
 
-// A NIC answers in microseconds, but would go on retrying for many seconds, and EFA for ever.
+// The timeout of an RDMA test transfer. A NIC answers in microseconds, but with no answer it would
+// retry for many seconds, and EFA for ever.
 constexpr absl::Duration kRdmaSilence = absl::Milliseconds(2500);
 
 }  // namespace
@@ -111,7 +112,7 @@ void Trial::Read() {
       });
 }
 
-// Time that this node spends on its own work is not the fabric's silence.
+// Time in which this node was too busy to poll the port does not count towards the timeout.
 void Trial::Listen(absl::Duration patience) {
   silence_ = After(patience, [this, before = spec_.port->TimeUnattended()] {
     const absl::Duration missed = spec_.port->TimeUnattended() - before;

@@ -18,7 +18,7 @@ inline Work WorkOf(const PortInfo& port) { return port.in_store ? Work::kStore :
 // The holder's half of a trial.
 struct Welcome {
   wire::Connected answer;
-  std::shared_ptr<void> connection;  // Serves the reader for as long as it lives.
+  std::shared_ptr<void> connection;  // Serves the reader until it is destroyed.
   std::shared_ptr<void> pattern;     // Needed only until the trial is over.
 
   // Blocks.
@@ -36,12 +36,12 @@ class Trial final : public Activity {
     std::string holder_port;
     std::string holder_host;
     std::function<void(const std::string& reader_address, Reply<wire::Connected>)> ask_holder;
-    absl::Duration measure_for;  // Zero to skip that.
+    absl::Duration measure_for;  // How long to measure the speed. Zero to skip.
     bool temporary = false;      // The rail is closed at once, and has no channel.
   };
 
-  // A trial of `pair` with a peer, which keeps its end until the next one, or until `link` is
-  // closed. With no link it is temporary.
+  // A trial of `pair` with a peer. The peer keeps its end of the connection until the pair's next
+  // trial, or until `link` is closed. With no link the connection is temporary.
   static Spec WithPeer(const Dependencies& deps, const rpc::Peer& peer, const LocalPorts& ports,
                        const PortPair& pair, std::optional<LinkId> link,
                        absl::Duration measure_for = absl::ZeroDuration());

@@ -21,8 +21,8 @@ struct Gpus::InUse {
   std::map<const PinHandle*, std::unique_ptr<PinnedMapping>> pins ABSL_GUARDED_BY(mutex);
 };
 
-// A segment's claim to its pinned mapping, which goes with the segment or the context, whichever is
-// first. Neither keeps the other alive.
+// A segment's handle on its pinned mapping. The mapping is released with the segment or with the
+// CUDA context, whichever goes first. Neither keeps the other alive.
 class Gpus::PinHandle {
  public:
   PinHandle(const std::shared_ptr<InUse>& owner, std::unique_ptr<PinnedMapping> pinned)

@@ -11,9 +11,9 @@
 
 namespace rdmad::gpu {
 
-// The daemon's hold on the node's GPUs. The driver is loaded when one is first asked for. A context
-// costs hundreds of megabytes, so it lasts only while a segment or a job refers to its Gpu.
-// Thread-safe, and all of it blocks.
+// The daemon's access to the node's GPUs. The driver is loaded when a GPU is first asked for. A
+// CUDA context costs hundreds of megabytes, so it lasts only while a segment or a job refers to its
+// Gpu. Thread-safe. Any method may block.
 class Gpus {
  public:
   using DriverLoader = std::function<absl::StatusOr<std::shared_ptr<GpuDriver>>()>;
@@ -28,16 +28,16 @@ class Gpus {
   Proximity& proximity() { return proximity_; }
   GpuLadder& ladder() { return ladder_; }
 
-  // Those that are open already.
+  // The GPUs that are already open.
   std::vector<std::shared_ptr<Gpu>> ListOpen();
 
-  // The rest is for a GPU that is open, and what it makes lasts no longer than that.
+  // The methods below need an open GPU. What they return is valid only while that GPU stays open.
 
-  // Where pieces are packed for a NIC to read.
+  // The segment on the GPU in which pieces are packed for a NIC to read.
   absl::StatusOr<SegmentRef> PackSpace(const Gpu& gpu);
 
-  // Where the GPU can reach a slice of host memory, or null if that could not be pinned. It stays
-  // pinned until the segment is discarded.
+  // Pins a slice of host memory, and returns its address for the GPU, or null if pinning failed.
+  // The slice stays pinned until the segment is discarded.
   std::byte* Pin(const Gpu& gpu, const Slice& slice);
 
  private:
@@ -45,7 +45,7 @@ class Gpus {
   class PinHandle;
   struct Slot {
     Mutex mutex;                  // So that a GPU which is slow to open holds up no other (ALONE).
-    std::weak_ptr<InUse> in_use;  // Under Gpus::mutex_.
+    std::weak_ptr<InUse> in_use;  // Guarded by Gpus::mutex_.
   };
 
   absl::StatusOr<std::shared_ptr<InUse>> Use(const std::string& uuid);

@@ -10,6 +10,7 @@
 namespace rdmad::gpu {
 namespace {
 
+// How long Distrust lasts. The fault may lie elsewhere, so GPUDirect is then tested again.
 constexpr absl::Duration kDistrustTime = absl::Minutes(1);
 
 std::string NamePair(const Port& port, const GpuInfo& gpu) {
@@ -90,7 +91,7 @@ Rung GpuLadder::Settle(Pair& pair, Port& port, const std::shared_ptr<Gpu>& gpu) 
   }
   if (pair.rung) return *pair.rung;
   Rung rung = Climb(port, gpu);
-  // A GPU that had no room for the test has said nothing about the port.
+  // The test could not run, as when the GPU had no room for it, so the result is not remembered.
   if (rung.finding && rung.finding->problem == Problem::kGpuFailed) return rung;
   if (rung.direct) {
     LogInfo("%s use the %s rung", NamePair(port, gpu->info()), rung.name());

@@ -13,7 +13,8 @@
 
 namespace rdmad::gpu {
 
-// How an RDMA port gets at one GPU's memory.
+// How an RDMA port reaches one GPU's memory. The rungs of the GPUDirect *ladder* are, best first:
+// dma-buf, nvidia_peermem, and staging through host memory.
 struct Rung {
   std::optional<GpuDirect> direct;  // Nothing if bytes must pass through host memory.
   std::optional<Finding> finding;   // What ruled out the rungs above.
@@ -21,19 +22,21 @@ struct Rung {
   const char* name() const;  // "dma-buf", "peermem" or "host"
 };
 
-// Finds the highest rung that works for each GPU and port, when it is first needed, and remembers
-// it until the port is opened anew. Thread-safe, and all of it blocks.
+// Finds the best rung that works for each pair of GPU and port, on first use, and remembers it
+// until the port is reopened. Thread-safe. Any method may block.
 class GpuLadder {
  public:
   explicit GpuLadder(const Proximity& proximity) : proximity_(proximity) {}
 
-  // Registers a GPU segment with the port. An error means: go through host memory, and this is why.
+  // Registers a GPU segment with the port. On an error, which says why, the caller must stage
+  // through host memory.
   absl::Status Reach(const std::shared_ptr<Port>& port, const SegmentRef& segment);
 
-  // Tests again what has failed before, since it may have been fixed.
+  // Returns the pair's rung, and first repeats a test that failed, since the cause may be fixed.
   Rung Reexamine(const std::shared_ptr<Port>& port, const std::shared_ptr<Gpu>& gpu);
 
-  // For a rung over which damaged weights came. The fault may lie elsewhere, so it lasts a minute.
+  // Stops using GPUDirect for a pair, after damaged weights arrived that way. The fault may lie
+  // elsewhere, so the pair is tested again after a minute.
   void Distrust(const std::shared_ptr<Port>& port, const GpuInfo& gpu);
 
  private:

@@ -1,7 +1,7 @@
 #pragma once
 
-// Hashing and copying, wherever the segments are. All of it blocks. A GPU's errors are
-// marked kGpuFailed, so that no rail is blamed for them.
+// Hashing and copying for segments on the host or on a GPU. Every function blocks. A GPU's errors
+// are marked kGpuFailed, so that no rail is blamed for them.
 
 #include <span>
 #include <vector>
@@ -12,19 +12,19 @@
 
 namespace rdmad::gpu {
 
-// Which workers should do this for a segment.
+// Which workers should hash or copy this segment.
 inline Work WorkOn(const Segment& segment, Work on_host = Work::kCompute) {
   return segment.gpu() == nullptr ? on_host : Work::kGpu;
 }
 
-// A Batch, of slices. The lists run in this order.
+// A Batch, described by slices instead of addresses. The lists run in the order of declaration.
 struct SliceBatch {
   struct Copy {
     Slice source;
     Slice target;
   };
   struct Delta {
-    Slice base;  // Not for a patch, whose piece already holds it.
+    Slice base;  // Unused in a patch, where `piece` already holds the base.
     Slice piece;
     Slice delta;
   };
@@ -36,19 +36,19 @@ struct SliceBatch {
 
   bool follows_nic = false;   // A NIC has just written some of this to the GPU.
   std::vector<Slice> zeroed;  // None is larger than a GPU's page.
-  std::vector<Copy> copies;   // One side is on the GPU, and the other on the host or in its reach.
+  std::vector<Copy> copies;  // One side is on the GPU. The other is on the host or a reachable GPU.
 
-  // The GPU must reach all of these.
+  // The GPU must be able to reach the memory in the lists below.
   std::vector<CopyOp> gathers;
   std::vector<Delta> patches;
   std::vector<Delta> encodings;
   std::vector<Slice> hashed;
 };
 
-// Waits for the GPU once, or not at all if the batch is empty.
+// Runs the batch, with a single wait for the GPU. An empty batch does not touch the GPU.
 absl::StatusOr<Batch::Results> Run(Gpus& gpus, Gpu& gpu, const SliceBatch& batch);
 
-// Where the kernels of `gpu` can reach the slice, or null. This pins host memory for it.
+// The address at which `gpu`'s kernels can reach the slice, or null. Pins host memory if needed.
 std::byte* AddressFor(Gpus& gpus, const Gpu& gpu, const Slice& slice);
 
 absl::StatusOr<uint64_t> ChecksumOf(const Slice& slice);

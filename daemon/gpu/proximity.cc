@@ -14,8 +14,8 @@ double FastestOf(const Ports& ports) {
   return gbps;
 }
 
-// A machine with one GPU and many NICs has them all for one purpose. One that gives each GPU a NIC
-// has fewer others, or slower ones.
+// Marks an RDMA port that is beside no GPU as a storage port, if such ports are fewer than the
+// GPUs' ports, or if it is slower. So a machine with one GPU and many equal NICs uses all its NICs.
 void MarkStoragePorts(const Ports& ports, std::vector<PortRole>& roles) {
   Ports of_gpus;
   size_t others = 0;

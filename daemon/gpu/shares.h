@@ -1,7 +1,7 @@
 #pragma once
 
-// How much of a GPU the daemon uses, as shares of its whole memory. The comments give each for a
-// GPU of 80 GB.
+// How much of a GPU the daemon uses, as fractions of its total memory. The sizes in the comments
+// are for a GPU of 80 GiB.
 
 #include <cstdint>
 #include <optional>
@@ -11,8 +11,8 @@
 
 namespace rdmad::gpu {
 
-// The most for weights, where `setting` is --gpu-memory. By default 8 GiB, which is what vLLM
-// leaves. More could take what a trainer needs only at the peak of its first step.
+// The budget for weights, where `setting` is --gpu-memory. The default, 8 GiB, is what vLLM leaves
+// free. More could take memory that a trainer needs only at the peak of its first step.
 inline uint64_t GpuBudget(std::optional<uint64_t> setting, uint64_t total_bytes) {
   return setting.value_or(total_bytes / 10);
 }
@@ -26,7 +26,8 @@ inline uint64_t LowWaterBytes(uint64_t total_bytes) { return Headroom(total_byte
 // What a context is expected to take: 0.6 GiB.
 inline uint64_t ContextBytes(uint64_t total_bytes) { return total_bytes / 128; }
 
-// Where pieces are packed for a NIC: 320 MiB. Half is filled at a time, with one wait.
+// The space in which pieces are packed for a NIC: 320 MiB. Half is filled at a time, with one wait
+// for the GPU.
 inline uint64_t PackSpaceBytes(uint64_t total_bytes) {
   return RoundUp(total_bytes / 256, 2 * kGpuPageBytes);
 }

@@ -46,7 +46,7 @@ PciTopology ReadWithHwloc() {
   if (hwloc_topology_init(&tree) != 0) return {};
   const std::shared_ptr<hwloc_topology> owner(tree, hwloc_topology_destroy);
   hwloc_topology_set_io_types_filter(tree, HWLOC_TYPE_FILTER_KEEP_IMPORTANT);
-  // Looking for these would have hwloc's plugins open every GPU.
+  // Discovering OS devices would make hwloc's plugins open every GPU.
   hwloc_topology_set_type_filter(tree, HWLOC_OBJ_OS_DEVICE, HWLOC_TYPE_FILTER_KEEP_NONE);
   hwloc_topology_set_flags(
       tree, HWLOC_TOPOLOGY_FLAG_INCLUDE_DISALLOWED | HWLOC_TOPOLOGY_FLAG_DONT_CHANGE_BINDING);
@@ -83,7 +83,8 @@ PciTopology PciTopology::Read(std::string nccl_file) {
   return topology;
 }
 
-// A file may leave out devices that the machine itself shows under a switch that the file names.
+// A device that the file omits is still placed, if hwloc shows it under a bridge that the file
+// names.
 absl::Status PciTopology::AddSwitchesFrom(const std::string& nccl_file) {
   pugi::xml_document document;
   if (const pugi::xml_parse_result read = document.load_file(nccl_file.c_str()); !read) {

@@ -19,11 +19,11 @@ struct PciTopology {
   struct Place {
     int socket = -1;
     int root = -1;
-    std::vector<std::string> bridges;  // Between it and its root, outermost first.
+    std::vector<std::string> bridges;  // Between the device and its root, outermost first.
   };
 
-  // As hwloc sees this machine, or empty if that fails. The switches of NCCL's file are added: that
-  // one, or if it is empty, any in NCCL's usual place. Blocks.
+  // Reads this machine's topology with hwloc, or returns an empty one if that fails. Then adds the
+  // switches from `nccl_file`, or if that is empty, from NCCL's default topology file. Blocks.
   static PciTopology Read(std::string nccl_file);
 
   // A virtual machine may hide its switches. Its provider then describes them in a file for NCCL.

@@ -8,11 +8,11 @@ namespace {
 
 constexpr size_t kMaxSpares = 1024;
 
-// A training loop leaves about one version's worth free between steps. More than is in use, for
-// this long, is left over from something else.
+// A training loop leaves about one version's worth of spares between steps. If spares exceed the
+// lent bytes, those older than this are left over from something else, and are dropped.
 constexpr absl::Duration kSurplusLifetime = absl::Minutes(10);
 
-// A spare may waste an eighth.
+// A spare may be up to 1/8 larger than the request.
 uint64_t MostBytesFor(uint64_t size_bytes) { return size_bytes + (size_bytes / 8); }
 
 bool Fits(const Segment& segment, uint64_t least_bytes, uint64_t most_bytes) {
@@ -29,7 +29,7 @@ SegmentRef Arena::TakeSpare(uint64_t size_bytes, uint64_t affinity) {
 }
 
 SegmentRef Arena::TakeSpare(uint64_t least_bytes, uint64_t most_bytes, uint64_t affinity) {
-  // Of those that fit: its own, then the tightest fit, then the warmest.
+  // Prefer a spare with the same affinity, then the tightest fit, then the most recently used.
   const auto cost = [&](const Spare& spare) {
     return std::pair(spare.affinity != affinity, spare.segment->size_bytes());
   };

@@ -11,8 +11,9 @@
 
 namespace rdmad::memory {
 
-// The accounts of one kind of memory: the host's, or one GPU's. Segments that come back are kept
-// as spares, warm and still registered. Those that a call returns are the caller's to discard.
+// The accounting for one kind of memory: the host's, or one GPU's. Segments that come back are kept
+// as *spares*, with their pages and registrations. The caller must discard any `Segments` that a
+// method returns.
 class Arena {
  public:
   using Segments = std::vector<SegmentRef>;
@@ -24,11 +25,12 @@ class Arena {
   uint64_t spare_bytes() const { return spare_bytes_; }
   uint64_t room_bytes() const { return budget_bytes_ - lent_bytes_; }
 
-  // Null if no spare fits. Otherwise it counts as lent.
+  // Returns a spare, which then counts as lent, or null if none fits.
   SegmentRef TakeSpare(uint64_t size_bytes, uint64_t affinity);
   SegmentRef TakeSpare(uint64_t least_bytes, uint64_t most_bytes, uint64_t affinity);
 
-  // Counts a segment that is about to be made as lent. There must be room.
+  // Counts a segment that is about to be made as lent, and returns the spares that it displaces.
+  // `size_bytes` must be at most room_bytes().
   [[nodiscard]] Segments Reserve(uint64_t size_bytes);
 
   // For a lent segment that will not be kept, or was never made.
@@ -39,7 +41,7 @@ class Arena {
   bool HasRoomForSpare(uint64_t size_bytes) const;
   void AddSpare(SegmentRef segment, uint64_t affinity, absl::Time now);
 
-  // When DropSurplus will next have something to give, as things are.
+  // When DropSurplus will next have something to drop, if nothing changes until then.
   std::optional<absl::Time> surplus_due() const;
   [[nodiscard]] Segments DropSurplus(absl::Time now);
   [[nodiscard]] Segments DropSpares();

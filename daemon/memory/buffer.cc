@@ -11,12 +11,12 @@
 namespace rdmad::memory {
 namespace {
 
-// Whoever needs a byte at home brings the aligned batch around it, so that a reader which goes
-// piece by piece waits for the GPU about twice for each GB. PCIe takes 10 to 20 ms for one.
+// A write-back copies the whole aligned batch around the wanted bytes, so a reader that goes piece
+// by piece waits for the GPU about twice for each GB. One batch takes 10 to 20 ms over PCIe.
 constexpr uint64_t kWriteBackBytes = 512 * kMiB;
 
-// For another thread's batch, whose first also takes and pins the home's pages. A GPU that has hung
-// must not keep every worker waiting (ALONE).
+// How long to wait for another thread's write-back. The first batch is slow, since it also faults
+// in and pins the home's pages. But a hung GPU must not keep every worker waiting (ALONE).
 constexpr absl::Duration kWriteBackPatience = absl::Seconds(30);
 
 }  // namespace
@@ -107,7 +107,8 @@ absl::Status Buffer::DropExtent() {
   return absl::OkStatus();
 }
 
-// Only marked bytes are copied: a read may be landing at home between them.
+// Copies only the ranges in `only_on_gpu_`, because a transfer may be writing to the home between
+// them.
 absl::Status Buffer::WriteBack(uint64_t start, uint64_t end) {
   MutexLock lock(mutex_);
   const auto is_free = [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return !is_writing_; };
@@ -122,7 +123,8 @@ absl::Status Buffer::WriteBack(uint64_t start, uint64_t end) {
   start -= start % kWriteBackBytes;
   end = RoundUp(end, kWriteBackBytes);
 
-  // This does not count as holding the extent, which stays for as long as any range is marked.
+  // A non-owning pointer, so that the extent does not count as held. It cannot be dropped while any
+  // range is marked.
   const SegmentRef source(SegmentRef(), on_gpu_.get());
   gpu::SliceBatch batch;
   for (auto range = FindOnlyOnGpu(start); range != only_on_gpu_.end() && range->first < end;
@@ -139,7 +141,7 @@ absl::Status Buffer::WriteBack(uint64_t start, uint64_t end) {
   written_.NotifyAll();
   RDMAD_RETURN_IF_ERROR(written);
 
-  // Each is still within one range, which may have grown.
+  // Each copied range still lies within one marked range, which may have grown meanwhile.
   for (const auto& [from, to] : batch.copies) {
     const auto range = only_on_gpu_.extract(FindOnlyOnGpu(to.offset_bytes));
     const uint64_t copy_end = to.offset_bytes + to.size_bytes;

@@ -15,13 +15,14 @@ class Gpus;
 
 namespace rdmad::memory {
 
-// Where a buffer's bytes are. Holding this keeps them there.
+// Where a buffer's bytes are. Holding this keeps the GPU extent from being dropped.
 struct Extents {
   bool IsOnGpu(uint64_t offset_bytes, uint64_t size_bytes) const {
     return on_gpu != nullptr && offset_bytes + size_bytes <= gpu_bytes;
   }
 
-  // On the GPU if all of it is. A range that crosses from there needs Buffer::ReadAtHome.
+  // Returns the GPU slice if the whole range is in the extent, and otherwise the home's. For a
+  // range that crosses the extent's end, use Buffer::ReadAtHome.
   Slice Find(uint64_t offset_bytes, uint64_t size_bytes) const {
     return {IsOnGpu(offset_bytes, size_bytes) ? on_gpu : home, offset_bytes, size_bytes};
   }
@@ -45,25 +46,26 @@ class Buffer {
   const SegmentRef& home() const { return home_; }
   Extents Hold() const;
 
-  // Empty and zero if it has no extent, or no longer.
+  // The extent's GPU and size. Empty and zero if the buffer has no extent.
   std::string gpu() const;
   uint64_t gpu_bytes() const;
 
-  // For bytes that are in the extent and not at home. They must never change again.
+  // Records that these bytes are in the extent but not in the home. They must never change again.
   void MarkOnlyOnGpu(uint64_t offset_bytes, uint64_t size_bytes);
 
   bool IsAtHome(uint64_t offset_bytes, uint64_t size_bytes) const;
   bool IsAllAtHome() const { return IsAtHome(0, home_->size_bytes()); }
 
-  // Which workers should call the next two.
+  // Which workers should call ReadAtHome and ReadFrom.
   Work WorkToRead(Work at_home = Work::kCompute) const {
     return IsAllAtHome() ? at_home : Work::kGpu;
   }
 
-  // The range where the CPU and any NIC can read it. Blocks if it must be written back.
+  // Returns the range in the home, where the CPU and any NIC can read it. Blocks if the bytes must
+  // first be written back.
   absl::StatusOr<Slice> ReadAtHome(uint64_t offset_bytes, uint64_t size_bytes);
 
-  // The range where `reader` can copy it from: on a GPU that it reaches, or else as above.
+  // Returns the range in the extent, if `reader` can reach that GPU, and otherwise as ReadAtHome.
   absl::StatusOr<Slice> ReadFrom(const Gpu& reader, uint64_t offset_bytes, uint64_t size_bytes);
 
   // ---- For the GpuCache
@@ -77,13 +79,13 @@ class Buffer {
   // Writes back one batch, if any is left. Blocks.
   absl::Status WriteBackSome();
 
-  // Writes back all, and then drops the extent unless it is held. Blocks.
+  // Writes everything back, and then drops the extent unless someone holds it. Blocks.
   absl::Status DropExtent();
 
  private:
-  using Ranges = std::map<uint64_t, uint64_t>;  // From each start to its end. None touch.
+  using Ranges = std::map<uint64_t, uint64_t>;  // From each start to its end. No two are adjacent.
 
-  // The first that ends after that offset.
+  // The first range that ends after `offset_bytes`.
   Ranges::const_iterator FindOnlyOnGpu(uint64_t offset_bytes) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status WriteBack(uint64_t start, uint64_t end);

@@ -8,7 +8,7 @@
 namespace rdmad::memory {
 namespace {
 
-// Nothing is waiting yet, and the job beside the daemon needs the cores too.
+// Kept low, since no transfer is waiting yet, and the user's job needs the cores too.
 constexpr int kJobsAtOnce = 4;
 
 }  // namespace

@@ -7,8 +7,8 @@
 
 namespace rdmad::memory {
 
-// Registers a segment with the NICs that have another of the same loop, before a transfer needs it.
-// Destroying this stops the work.
+// Registers a segment ahead of its first transfer, with the NICs that have registered `precedent`,
+// an earlier segment of the same training loop. Destroying this stops the work.
 class EarlyRegistration final : public Activity {
  public:
   EarlyRegistration(std::shared_ptr<Mailbox> owner, const SegmentRef& segment,
@@ -18,7 +18,7 @@ class EarlyRegistration final : public Activity {
   void StartNext();
 
   const Work kind_;
-  Segment::Jobs jobs_;  // The last is next.
+  Segment::Jobs jobs_;  // Taken from the back.
 };
 
 }  // namespace rdmad::memory

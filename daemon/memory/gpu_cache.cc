@@ -14,19 +14,20 @@ namespace {
 // Starting CUDA on a large node takes some seconds. A driver that takes longer may have hung.
 constexpr absl::Duration kGpuPatience = absl::Seconds(30);
 
-// In a quick loop, the last step's readers are only just letting go. Spilling a whole budget would
-// take several times as long as this.
+// How long a request waits for readers to release an extent. In a fast loop, the last step's
+// readers are just finishing, and spilling a whole budget would take several times as long.
 constexpr absl::Duration kReaderPatience = absl::Milliseconds(50);
 constexpr absl::Duration kReaderInterval = absl::Milliseconds(2);
 
-// How often it asks what is free, and looks for something to write back.
+// How often the cache checks the GPU's free memory, and looks for something to write back.
 constexpr absl::Duration kWatchInterval = absl::Milliseconds(100);
 
 // A write-back would share the GPU's PCIe link with the NIC, so readers are given time to begin.
 constexpr absl::Duration kWriteBackDelay = absl::Milliseconds(200);
 constexpr absl::Duration kPauseAfterFailure = absl::Seconds(10);
 
-// Less than this share of the budget is not worth splitting a buffer for.
+// An extent of part of a buffer must be at least `budget / kBudgetsOfLeastExtent`. Less is not
+// worth splitting the buffer for.
 constexpr uint64_t kBudgetsOfLeastExtent = 16;
 
 uint64_t Less(uint64_t bytes, uint64_t taken_bytes) { return bytes - std::min(bytes, taken_bytes); }
@@ -34,14 +35,14 @@ uint64_t WholePages(uint64_t bytes) { return bytes - (bytes % kGpuPageBytes); }
 
 }  // namespace
 
-// What a request could have. Memory that is freed does not count: the GPU has it back only once the
-// clients have let go too.
+// What a request could get. Memory that the daemon could free does not count, because the GPU gets
+// it back only once the clients have unmapped it too.
 struct GpuCache::Survey {
-  uint64_t fresh_bytes = 0;  // In a new segment, if idle extents left the budget.
-  uint64_t least_bytes = 0;  // An old segment of these sizes is about as good as the best.
+  uint64_t fresh_bytes = 0;  // The size of a new segment, if idle extents were evicted.
+  uint64_t least_bytes = 0;  // A reused segment in [least_bytes, most_bytes] is good enough.
   uint64_t most_bytes = 0;
   BufferRef oldest_idle;
-  BufferRef oldest_suitable;  // And idle.
+  BufferRef oldest_suitable;  // The oldest idle extent within those bounds.
   bool readers_hold_more = false;
 };
 
@@ -55,7 +56,8 @@ GpuCache::GpuCache(const Dependencies& deps, std::string uuid, std::function<uin
 
 void GpuCache::Obtain(const Request& request, Reply<SegmentRef> reply) {
   if (request.client) clients_.insert(*request.client);
-  // With no context, asking the driver would take the very room that may be lacking.
+  // Use the client's measurement. The daemon has no CUDA context yet, and making one to ask the
+  // driver would take the very memory that may be lacking.
   if (request.free_bytes && (!arena_ || held_bytes() == 0)) free_bytes_ = request.free_bytes;
 
   const auto waiter = waiters_.insert(waiters_.end(), {request, std::move(reply), Now()});
@@ -96,7 +98,7 @@ void GpuCache::Find() {
       }));
 }
 
-// Returns false if it has yet to answer. It is then called again.
+// Returns whether the waiter has been answered. If not, Try runs again later.
 bool GpuCache::Try(Waiter& waiter) {
   if (!health_.ok() && held_bytes() > 0) {
     waiter.reply(Explain(health_));
@@ -118,7 +120,8 @@ bool GpuCache::Try(Waiter& waiter) {
     retry_ = After(kReaderInterval, [this] { Serve(); });
   } else if (survey.fresh_bytes < survey.least_bytes) {
     waiter.reply(Shortage(wanted_bytes));
-    // Small spares may be in the way of the next step's. A larger one is another client's.
+    // Drop spares that are too small, since they may block the next step's segment. A larger spare
+    // belongs to another client.
     if (arena_->spare_bytes() > 0 && arena_->spare_bytes() < wanted_bytes) Resize(DropSpares(), 0);
     return true;
   } else if (!is_within_budget) {
@@ -168,20 +171,20 @@ GpuCache::Survey GpuCache::TakeSurvey(uint64_t wanted_bytes) {
   return survey;
 }
 
-// What the GPU itself has room for, whatever the budget.
+// How much the GPU itself has room for, ignoring the budget.
 uint64_t GpuCache::FreshBytes() const {
   const uint64_t context_bytes = held_bytes() == 0 ? context_bytes_ : 0;
   return Less(free_bytes_.value_or(UINT64_MAX), gpu::Headroom(total_bytes_) + context_bytes);
 }
 
-// Frees some spares, makes one of up to `create_bytes`, and learns what is then free.
+// Frees `dropped`, creates a spare of up to `create_bytes`, and measures the free memory.
 void GpuCache::Resize(Arena::Segments dropped, uint64_t create_bytes) {
   changing_since_ = Now();
   auto change = [gpus = deps_.gpus, uuid = uuid_, dropped = std::move(dropped), create_bytes,
                  id = create_bytes == 0 ? 0 : new_id_(),
                  headroom = gpu::Headroom(total_bytes_)]() mutable -> absl::StatusOr<Change> {
     RDMAD_ASSIGN_OR_RETURN(const std::shared_ptr<Gpu> gpu, gpus->Open(uuid));
-    dropped.clear();  // Only now, or the context might go with them.
+    dropped.clear();  // After Open, or freeing them might destroy the context.
     RDMAD_ASSIGN_OR_RETURN(const uint64_t free_bytes, gpu->context().FreeBytes());
     const uint64_t size_bytes = WholePages(std::min(create_bytes, Less(free_bytes, headroom)));
     if (size_bytes == 0) return Change{nullptr, free_bytes};
@@ -194,7 +197,8 @@ void GpuCache::Resize(Arena::Segments dropped, uint64_t create_bytes) {
             changing_since_.reset();
             if (changed.ok() || create_bytes == 0) health_ = changed.status();
             if (!changed.ok()) return create_bytes > 0 ? Refuse(changed.status()) : Serve();
-            // The context took the room that there was, and is not to be made in vain at each step.
+            // The context itself used up the free memory. Raise the estimate of its size, so that
+            // it is not made in vain at every step.
             if (create_bytes > 0 && changed->made == nullptr && held_bytes() == 0) {
               context_bytes_ = std::max(context_bytes_,
                                         std::min(Less(free_bytes_.value_or(0), changed->free_bytes),
@@ -207,7 +211,7 @@ void GpuCache::Resize(Arena::Segments dropped, uint64_t create_bytes) {
           }));
 }
 
-// Its segment is a spare by the time that this goes on.
+// Drops the buffer's extent. The segment has become a spare by the time that Serve runs again.
 void GpuCache::Evict(const BufferRef& buffer) {
   changing_since_ = Now();
   Offload(
@@ -244,7 +248,7 @@ absl::Status GpuCache::Explain(const absl::Status& error) const {
   return ExplainGpuRefusal(WithContext(error, where)).ToError();
 }
 
-// ---- Giving them up
+// ---- Giving up extents
 
 Arena::Segments GpuCache::TakeBack(SegmentRef segment, uint64_t affinity, bool reusable) {
   Arena::Segments dropped;
@@ -294,7 +298,7 @@ bool GpuCache::MustShrink() const {
          free_bytes_.value_or(UINT64_MAX) < gpu::LowWaterBytes(total_bytes_);
 }
 
-// One batch after another, for as long as no reader comes.
+// Writes back one batch after another, until a reader holds the extent.
 void GpuCache::WriteBack() {
   if (writing_back_) return;
   for (const Cached& cached : cached_) {

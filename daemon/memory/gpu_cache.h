@@ -15,9 +15,10 @@
 
 namespace rdmad::memory {
 
-// The daemon's memory on one GPU, which is a cache of the host's. It makes buffers' extents, writes
-// them back while nothing reads them, and drops them: for a new extent, when another process leaves
-// the GPU short, and when the GPU's last client has gone. No version is ever lost that way.
+// The daemon's memory on one GPU, used as a cache of host memory. This class allocates buffers'
+// extents, and writes them back while nothing reads them. It drops extents to make room for a new
+// one, when another process leaves the GPU short, and when the GPU's last client has gone. An
+// extent is always written back first, so no version is lost.
 class GpuCache final : public Activity {
  public:
   struct Request {
@@ -25,26 +26,27 @@ class GpuCache final : public Activity {
     uint64_t affinity = 0;
     absl::Time deadline;
     std::optional<SessionId> client;
-    std::optional<uint64_t> free_bytes;  // As that client has just found.
-    bool waits_for_readers = true;       // For a moment, if they hold the room that it needs.
+    std::optional<uint64_t> free_bytes;  // The GPU's free memory, as `client` has just measured it.
+    bool waits_for_readers = true;       // Wait briefly if readers hold the room that is needed.
   };
 
-  // `new_id` names segments.
+  // `new_id` returns an ID for each new segment.
   GpuCache(const Dependencies& deps, std::string uuid, std::function<uint64_t()> new_id);
 
-  // Answers with a segment that counts as lent, and may be smaller than was asked for. An error has
-  // the finding that says why there is none.
+  // Answers with a segment, which counts as lent, and may be smaller than requested. An error
+  // carries the finding that says why there is none.
   void Obtain(const Request& request, Reply<SegmentRef> reply);
 
-  // For a lent segment. One that is not `reusable` is returned, for the caller to discard.
+  // Takes back a lent segment. If it is not `reusable`, returns it for the caller to discard.
   [[nodiscard]] Arena::Segments TakeBack(SegmentRef segment, uint64_t affinity, bool reusable);
 
-  // For a buffer that has an extent here, once nothing more will be written to it.
+  // Makes a buffer's extent eligible for write-back and eviction. Call it once nothing more will be
+  // written to the buffer.
   void Add(const BufferRef& buffer);
 
   void OnSessionClosed(SessionId session);
 
-  // Why `size_bytes` do not all fit.
+  // An error that explains why `size_bytes` do not all fit.
   absl::Status Shortage(uint64_t size_bytes) const;
 
   // Whether the daemon sees no such GPU, and nothing waits for it.
@@ -64,12 +66,12 @@ class GpuCache final : public Activity {
   struct Cached {
     std::weak_ptr<Buffer> buffer;
     absl::Time write_back_from;
-    bool has_failed = false;  // Until then.
+    bool has_failed = false;  // The last write-back failed. Do not evict before `write_back_from`.
   };
   struct Survey;
   struct Change {
     SegmentRef made;
-    uint64_t free_bytes = 0;  // Afterwards.
+    uint64_t free_bytes = 0;  // After the change.
   };
 
   void Serve();
@@ -95,14 +97,15 @@ class GpuCache final : public Activity {
   const std::function<uint64_t()> new_id_;
   std::optional<Arena> arena_;  // Once the GPU has been found.
   uint64_t total_bytes_ = 0;
-  std::optional<uint64_t> free_bytes_;  // The latest news.
+  std::optional<uint64_t> free_bytes_;  // The latest measurement.
   uint64_t context_bytes_ = 0;
   absl::Status health_;  // After an error, nothing is lent until the driver answers again.
   std::set<SessionId> clients_;
   std::list<Waiter> waiters_;
   std::list<Cached> cached_;  // Oldest first.
 
-  // A worker makes one change at a time, and one more may be writing back.
+  // Set while a worker changes the GPU's memory. Only one change runs at a time, though a
+  // write-back may run beside it.
   std::optional<absl::Time> changing_since_;
   bool writing_back_ = false;
   Timer retry_;

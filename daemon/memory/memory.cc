@@ -16,9 +16,11 @@
 namespace rdmad::memory {
 namespace {
 
+// How often waiting requests look again for memory to evict. Nothing announces that a lease has
+// ended.
 constexpr absl::Duration kSurveyInterval = absl::Milliseconds(50);
 
-// A turn lasts twice as long as its request has waited, within these bounds.
+// A turn lasts twice as long as its request has waited, clamped to these bounds.
 constexpr absl::Duration kShortestTurn = absl::Seconds(2);
 constexpr absl::Duration kLongestTurn = absl::Seconds(60);
 
@@ -26,15 +28,16 @@ bool MayEvict(const Allocation& allocation, const EvictionCandidates::Evictable&
   return !item.only_for_pushes || allocation.writer.has_value();
 }
 
-// Evicts the least valuable that make room under every limit. Nothing is given up for a request
-// that would fail all the same, and then this returns false.
+// Evicts the least valuable candidates that together make room under every limit. If even all of
+// them would not be enough, evicts nothing and returns false.
 bool MakeRoom(const Allocation& allocation, const std::vector<Quotas::Limit>& limits,
               const std::vector<EvictionCandidates::Evictable>& evictable) {
   const uint64_t size_bytes = allocation.size_bytes;
   std::set<size_t> chosen;
   for (const Quotas::Limit& limit : limits) {
     uint64_t room = limit.room_bytes;
-    for (const size_t i : chosen) room += evictable[i].size_bytes;  // Limits only widen.
+    // Each limit's scope includes the last.
+    for (const size_t i : chosen) room += evictable[i].size_bytes;
     for (size_t i = 0; i < evictable.size() && room < size_bytes; ++i) {
       if (!limit.Covers(evictable[i].model) || !MayEvict(allocation, evictable[i])) continue;
       if (chosen.insert(i).second) room += evictable[i].size_bytes;
@@ -82,7 +85,8 @@ void Memory::Allocate(Allocation allocation, Reply<Lent> reply) {
   Serve();
 }
 
-// What was meant to fit a budget exactly must still fit, so extras stay out of its last half.
+// Grants `better_size_bytes` only if half of every limit stays free, so that a job which was sized
+// to fit its budget exactly still fits.
 uint64_t Memory::ChooseSize(const Allocation& allocation) const {
   const auto leaves_half = [&](const Quotas::Limit& limit) {
     return limit.room_bytes >= allocation.better_size_bytes + (limit.bytes / 2);
@@ -107,7 +111,8 @@ void Memory::OnHome(Waiter& waiter, SegmentRef home) {
 void Memory::AddExtent(const Allocation& allocation, SegmentRef home, Reply<Lent> reply) {
   if (deps_.gpu_memory_bytes == 0U) return reply(Lent{std::move(home)});
   GpuCache::Request request = {allocation.size_bytes, allocation.affinity, allocation.deadline};
-  request.waits_for_readers = home != nullptr;  // Otherwise they include the one that asks.
+  // With no home, the asker is itself one of the readers.
+  request.waits_for_readers = home != nullptr;
   if (const auto client = sessions_.find(allocation.client); client != sessions_.end()) {
     request.client = allocation.client;
     if (client->second.has_free_bytes()) request.free_bytes = client->second.free_bytes();
@@ -153,7 +158,8 @@ void Memory::RevokeWriter(uint64_t segment) {
   Loan& written = found->second;
   written.allocation.writer.reset();
 
-  // Its readers are likely to come the way that the last step's did.
+  // Register the segment now with the NICs that served the last step, since they will probably
+  // serve this one.
   for (const Loan& loan : std::views::values(loans_)) {
     if (&loan != &written && loan.allocation.affinity == written.allocation.affinity &&
         loan.allocation.model == written.allocation.model &&
@@ -187,7 +193,7 @@ void Memory::PrepareSuccessor(uint64_t segment, int segments_in_loop) {
   }
   const uint64_t id = ++segments_created_;
   const absl::StatusOr<SegmentRef> made = Segment::Create(id, like.size_bytes);
-  if (!made.ok()) return;  // The step itself will say why.
+  if (!made.ok()) return;  // The step's own allocation will report the error.
   host_.AddSpare(*made, like.affinity, Now());
   const auto again = [this, segment, segments_in_loop] {
     deps_.memory.Send(&Memory::PrepareSuccessor, segment, segments_in_loop);
@@ -284,7 +290,7 @@ void Memory::Serve() {
   ListEvictable();
 }
 
-// Nobody yields for more than half of the time that it has, so a turn fails no other request.
+// A request yields for at most half of its timeout, so that a turn never makes it fail.
 bool Memory::MustYield(const Waiter& waiter, const Waiter& in_turn) const {
   const Allocation& wanted = waiter.allocation;
   if (Now() - waiter.since >= wanted.deadline - Now()) return false;
@@ -294,7 +300,8 @@ bool Memory::MustYield(const Waiter& waiter, const Waiter& in_turn) const {
   });
 }
 
-// What has not come back may be a stopped client's, or be waiting for a request that yields.
+// Turns must end, because the memory may be held by a stopped client, or by one that is waiting for
+// a request that yields.
 void Memory::EndTurnIfDue(Waiter& waiter) {
   if (!waiter.turn || Now() < waiter.turn->end) return;
   next_turn_ = Now() + waiter.turn->length;
@@ -315,7 +322,7 @@ void Memory::GiveTurn(const EvictionCandidates& candidates) {
   next->turn = Turn{Now() + length, length};
 }
 
-// Whether it would fit after evictions, once those that overtook it had finished.
+// Whether the request would fit after evictions, once the requests that overtook it had finished.
 bool Memory::IsOnlyOvertaken(const Waiter& waiter, const EvictionCandidates& candidates) const {
   std::set<uint64_t> passing;
   for (const auto& [id, loan] : loans_) {
@@ -345,7 +352,7 @@ std::optional<absl::StatusOr<SegmentRef>> Memory::TryToObtain(const Allocation& 
   if (SegmentRef spare = host_.TakeSpare(size_bytes, allocation.affinity)) return spare;
   if (size_bytes > host_.room_bytes()) return std::nullopt;
   Discard(host_.Reserve(size_bytes));
-  // Under a control group's limit, old pages must be gone before new ones are taken.
+  // Under a cgroup limit, old pages must be freed before new ones are taken.
   if (deps_.owns_pages && host_discards_ > 0) {
     host_.Release(size_bytes);
     return std::nullopt;
@@ -371,7 +378,8 @@ SegmentRef Memory::Lend(SegmentRef segment, Allocation allocation) {
 void Memory::TakeBack(uint64_t id) {
   registrations_.erase(id);
   auto [segment, allocation, since, first_writer] = std::move(loans_.extract(id).mapped());
-  // A writer's kernels can outlive its socket, so what it never handed in is not reused (PINNED).
+  // A writer's GPU kernels can outlive its socket, so a segment that it never sealed is not reused
+  // (PINNED).
   const bool reusable = !allocation.writer || allocation.gpu.empty();
   if (segment->gpu() != nullptr) {
     GpuCache& cache = gpus_.at(allocation.gpu);
@@ -441,7 +449,7 @@ void Memory::OnEvictableListed(const std::vector<EvictionCandidates>& owners) {
   }
 }
 
-// Narrowest first. The last is the budget.
+// Narrowest first. The last limit is the node's budget.
 std::vector<Quotas::Limit> Memory::LimitsOf(const Allocation& allocation) const {
   std::vector<Quotas::Limit> limits = quotas_.LimitsOf(allocation.model);
   limits.push_back({.bytes = host_.budget_bytes(), .room_bytes = host_.room_bytes()});

@@ -29,49 +29,52 @@ struct Allocation {
   absl::Time deadline;
   std::optional<SessionId> writer;  // The one client that may map it for writing.
 
-  // Equal for requests that the same process will map. It gets its old segment back if it can,
-  // because filling page tables for another takes several times as long as the copy itself.
+  // Equal for requests that the same process will map. That process gets its old segment back if
+  // possible, because filling page tables for a different one takes several times as long as the
+  // copy.
   uint64_t affinity = 0;
 
   std::string gpu;  // The UUID of the GPU that should have an extent of it, if any.
   ModelKey model;   // Whose quotas its host memory counts against.
 
-  // A size that would serve better. It is given only while memory is far from short.
+  // A larger size that would serve better. It is granted only while memory is plentiful.
   uint64_t better_size_bytes = 0;
 
-  SessionId client = {};  // Who uses that GPU.
+  SessionId client = {};  // The client that uses `gpu`.
 };
 
 struct Lent {
   SegmentRef home;
   SegmentRef on_gpu;                    // May be null, or smaller than the home.
-  std::optional<Finding> host_staging;  // Why it is either, if a GPU was asked for.
+  std::optional<Finding> host_staging;  // Why `on_gpu` is null or small, if a GPU was asked for.
 };
 
-// What host memory an owner of segments could give up, and what stops it from giving up more.
+// The host memory that one owner of segments could give up, and what stops it from giving up more.
 struct EvictionCandidates {
   struct Evictable {
     ModelKey model;
     uint64_t size_bytes = 0;
     std::function<void()> evict;  // Posts to the owner.
-    bool is_over = false;         // Its loop is, so it goes before any owner's others.
+    bool is_over = false;  // Its training loop has ended, so it is evicted before all others.
     std::vector<uint64_t> segments;
-    bool only_for_pushes = false;  // A reader that waits for memory elsewhere would lose it.
+    // Only a push may evict it, since a reader that is waiting for memory would lose it.
+    bool only_for_pushes = false;
   };
   std::vector<Evictable> evictable;  // Least valuable first.
   std::vector<std::string> blockers;
-  std::vector<uint64_t> kept_segments;  // No wait for readers would free these.
+  std::vector<uint64_t> kept_segments;  // These would stay in use even after all readers finished.
 };
 
 // Owns the segments and the budgets. A segment comes back when its last SegmentRef is gone, and is
-// then kept for reuse, warm and still registered.
+// then kept for reuse, with its pages and registrations.
 //
-// Any request that fits is served, so that one which cannot be does not hold up the rest (ALONE).
-// But a request that would fit, were it not for those that have overtaken it, gets a *turn*: for a
-// limited time, later requests may not take the room that it needs.
+// Any request that fits is served, so that a request which does not fit cannot hold up the rest
+// (ALONE). To keep small requests from starving a large one, a request that would fit but for those
+// that overtook it gets a *turn*: for a limited time, later requests may not take the room that it
+// needs.
 class Memory final : public Actor {
  public:
-  // Asks one owner. Earlier owners lose their memory first.
+  // Asks one owner of segments what it could evict. Earlier listers lose their memory first.
   using EvictableLister = std::function<void(Reply<EvictionCandidates>)>;
 
   Memory(const Dependencies& deps, std::vector<EvictableLister> listers);
@@ -80,22 +83,24 @@ class Memory final : public Actor {
   void OnSessionClosed(SessionId session);
   void OnGpuState(SessionId session, const v1::GpuState& state);
 
-  // Gives the segments of a Buffer. When host memory is short: evicts, if that would be enough, or
-  // else waits until the deadline and names what is in the way. A GPU's shortage is no error.
+  // Allocates the segments of a Buffer. If host memory is short, this evicts, provided that
+  // eviction frees enough. Otherwise it waits until the deadline, and then names what is in the
+  // way. A shortage on the GPU is not an error.
   void Allocate(Allocation allocation, Reply<Lent> reply);
 
-  // The same with no home, for bytes that have one elsewhere.
+  // Allocates only a GPU extent, for bytes whose home is in another buffer.
   void AllocateOnGpu(const Allocation& allocation, Reply<Lent> reply) {
     AddExtent(allocation, nullptr, std::move(reply));
   }
 
-  // Call this once nothing more will be written to a buffer, so that its extent can make way.
+  // Call this once nothing more will be written to a buffer, so that its extent can be evicted.
   void Cache(const BufferRef& buffer);
 
   void RevokeWriter(uint64_t segment);
 
-  // Call this as a step begins, with its segment and the number that its loop will go round.
-  // Once it has two, and until it has them all, its next is made early if that displaces nothing.
+  // Call this as a step begins, with the step's segment and the number of segments that the
+  // training loop will cycle through. If the loop has at least two but not yet all, the next is
+  // allocated and faulted in ahead of time, provided that it displaces nothing.
   void PrepareSuccessor(uint64_t segment, int segments_in_loop);
 
   // Answers with a v1::MapResponse and the descriptor.
@@ -115,15 +120,15 @@ class Memory final : public Actor {
     SegmentRef segment;
     Allocation allocation;
     absl::Time since;
-    std::optional<SessionId> first_writer;  // Even once it is revoked.
+    std::optional<SessionId> first_writer;  // Kept after RevokeWriter.
   };
   struct Waiter {
     Allocation allocation;
     Reply<Lent> reply;
     absl::Time since;
-    absl::Time overtaken_since;  // Older loans came before it, or outlasted its last turn.
+    absl::Time overtaken_since;  // Loans made after this time have overtaken the request.
     std::optional<Turn> turn;
-    bool yields = false;  // To another's turn.
+    bool yields = false;  // It is waiting out another request's turn.
   };
 
   void OnHome(Waiter& waiter, SegmentRef home);
@@ -166,7 +171,8 @@ class Memory final : public Actor {
   std::vector<std::string> blockers_;
   bool listing_evictable_ = false;
   Timer wait_timer_;
-  absl::Time next_turn_ = absl::InfinitePast();  // The earliest, after one that was of no use.
+  // The earliest next turn, after one that did not help.
+  absl::Time next_turn_ = absl::InfinitePast();
 };
 
 }  // namespace rdmad::memory

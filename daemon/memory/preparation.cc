@@ -33,7 +33,7 @@ Preparation::Preparation(const std::shared_ptr<Mailbox>& mailbox, Spec spec, Tas
     }
     FillPageTables({segment.data(), segment.size_bytes()}, Access::kReadWrite,
                    [&] { return !wanted.expired(); });
-    // An old kernel has done nothing so far.
+    // FillPageTables does nothing on an old kernel, so populate the segment as well.
     return wanted.expired() ? absl::CancelledError() : segment.Populate();
   };
   Offload(Work::kBlocking, std::move(fill), std::move(filled));

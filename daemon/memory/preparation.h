@@ -10,23 +10,23 @@
 
 namespace rdmad::memory {
 
-// Fills a spare host segment with pages before a loop's next step needs it, since touching a page
-// for the first time takes several times as long as copying it. Destroying this stops the work, and
-// the segment may be lent at any moment.
+// Faults in a spare host segment before a training loop's next step needs it, since touching a page
+// for the first time takes several times as long as copying it. The segment may be lent at any
+// moment. Destroying this stops the work.
 class Preparation final : public Activity {
  public:
   struct Spec {
     SegmentRef segment;
-    SegmentRef predecessor;           // One of the same loop's. The pages go to its NUMA node.
+    SegmentRef predecessor;           // An earlier segment of the loop. Its NUMA node is used.
     std::optional<SessionId> writer;  // The loop's client, which may map this early.
-    Task again;                       // Asks for another in its place.
+    Task again;  // Asks for another segment to be prepared in place of this one.
   };
 
-  // `on_unused` is called if this lives so long that the next step is not coming. It may destroy
-  // this.
+  // `on_unused` is called if the segment stays unused for so long that no next step is coming. It
+  // may destroy this object.
   Preparation(const std::shared_ptr<Mailbox>& mailbox, Spec spec, Task on_unused);
 
-  // For when the segment is lent, which may be to another loop.
+  // Call this when the segment is lent, since the borrower may be a different loop.
   void Replace() { std::move(again_)(); }
 
   bool ready() const { return ready_; }

@@ -5,8 +5,8 @@
 
 namespace rdmad::memory {
 
-// A limit on the host memory of a namespace, or of one model in it. A name of "*" gives each its
-// own.
+// A limit on the host memory of a namespace, or of one model in it. A name of "*" applies the limit
+// to each namespace, or each model, separately.
 struct Quota {
   std::string name_space;
   std::string model;  // Empty for the namespace as a whole.

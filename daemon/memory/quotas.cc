@@ -60,7 +60,8 @@ void Quotas::Report(metrics::StatusReport& report) const {
   }
 }
 
-// A name beats a star, the namespace's first, and a later rule beats an earlier one.
+// An exact name beats "*", first for the namespace and then for the model. Among equals, the later
+// rule wins.
 const Quota* Quotas::FindRule(const ModelKey& scope) const {
   const auto stars = [](const Quota& rule) {
     return std::pair(rule.name_space == "*", rule.model == "*");

@@ -25,7 +25,7 @@ class Quotas {
 
   explicit Quotas(std::vector<Quota> rules) : rules_(std::move(rules)) {}
 
-  // The model's own and then its namespace's, where there are such.
+  // The model's limit and then its namespace's, leaving out any that is not set.
   std::vector<Limit> LimitsOf(const ModelKey& model) const;
 
   void Charge(const ModelKey& model, uint64_t size_bytes);

@@ -37,7 +37,7 @@ inline constexpr size_t kEndings = 4;
 
 inline const char* NameOf(Phase phase) { return kPhaseNames.at(static_cast<size_t>(phase)); }
 
-// The way of one version from its trainer to its readers.
+// Identifies one sync: a version's journey from its trainer to its readers.
 struct Sync {
   ModelKey model;
   std::string run;

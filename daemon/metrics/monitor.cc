@@ -8,8 +8,9 @@ namespace {
 
 constexpr size_t kSyncsRemembered = 16;
 
-// Of one sync. Reads stop at the lower number, which leaves room for the phases that follow them.
+// The most spans kept for one sync.
 constexpr size_t kMaxSpans = 1024;
+// Lower than kMaxSpans, to leave room for the phases that follow the reads.
 constexpr size_t kMaxSpansForReads = 768;
 
 }  // namespace

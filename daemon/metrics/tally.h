@@ -20,7 +20,7 @@ struct Histogram {
     sum_seconds += seconds;
   }
 
-  std::array<uint64_t, kBoundsSeconds.size() + 1> counts = {};  // The last has no bound.
+  std::array<uint64_t, kBoundsSeconds.size() + 1> counts = {};  // The last bucket is +Inf.
   double sum_seconds = 0;
 };
 

@@ -27,6 +27,7 @@ class ChecksumMemo {
   }
 
  private:
+  // The memo has at most about one entry for each this many bytes of the segment.
   static constexpr uint64_t kBytesForEachEntry = uint64_t{128} * 1024;
 
   mutable Mutex mutex_;

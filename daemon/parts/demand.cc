@@ -5,7 +5,8 @@
 namespace rdmad::parts {
 namespace {
 
-// Readers that skip a few versions keep their place, and a fleet that has gone soon loses its own.
+// Long enough that readers which skip a few versions keep their pieces, and short enough that a
+// fleet which has gone is soon forgotten.
 constexpr uint64_t kStepsRemembered = 8;
 
 uint64_t MemoryOf(const plan::Piece& piece) {
@@ -75,7 +76,8 @@ plan::ArrangementRef Demand::Arrange(const plan::Workspace& workspace) {
   return arrangement_ = std::move(made);
 }
 
-// By most of its bytes, since a new layout often has a few pieces in common with an old one.
+// A group is stale if most of its bytes are. A new layout often shares a few pieces with an old
+// one, and those must not keep the old group alive.
 bool Demand::IsStale(const Group& group) const {
   int64_t lead_bytes = 0;
   for (size_t i = 0; const plan::Piece& piece : *group.pieces) {

@@ -15,31 +15,32 @@
 
 namespace rdmad::parts {
 
-// The pieces that readers have lately asked of one rank of a model, for as long as its layout stays
-// the same. A reader describes a piece once, and from then on names it by its ID. The rank's next
-// snapshots are arranged for those pieces. Thread-safe.
+// The pieces that readers have recently asked of one rank of a model, while the rank's layout stays
+// the same. A reader describes a piece once, and afterwards names it by its ID. The rank's next
+// snapshots are arranged for these pieces. Thread-safe.
 class Demand {
  public:
   explicit Demand(plan::PartIndexRef part) : part_(std::move(part)) {}
 
-  // Null if the piece must be described. Otherwise it counts as asked for.
+  // Returns the piece, and counts it as asked for. Returns null if the reader must describe it.
   std::shared_ptr<const plan::Piece> Find(Fingerprint id);
 
-  // Remembers those that are new, if there is room (BOUNDED). LocatePiece has passed them.
+  // Remembers the new pieces, if there is room (BOUNDED). LocatePiece must have validated them.
   void Add(std::vector<plan::Piece> pieces);
 
-  // For each push: forgets what readers have stopped asking for. Returns the arrangement for the
-  // rest, which may be null, or else nothing if Arrange must work that out.
+  // Call for each push. Forgets the pieces that readers have stopped asking for, and returns the
+  // cached arrangement of the rest, which may be null. Returns nothing if the caller must call
+  // Arrange.
   std::optional<plan::ArrangementRef> BeginStep();
 
-  // Blocks.
+  // Computes and caches the arrangement. Blocks.
   plan::ArrangementRef Arrange(const plan::Workspace& workspace);
 
  private:
   // Pieces that one reader described together.
   struct Group {
     plan::PieceList pieces;
-    std::vector<uint64_t> last_asked;  // The step, for each.
+    std::vector<uint64_t> last_asked;  // For each piece, the last step that asked.
     uint64_t memory_bytes = 0;
   };
   struct Place {
@@ -56,7 +57,7 @@ class Demand {
   std::list<Group> groups_ ABSL_GUARDED_BY(mutex_);  // Oldest first.
   absl::flat_hash_map<Fingerprint, Place> places_ ABSL_GUARDED_BY(mutex_);
   uint64_t memory_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
-  uint64_t step_ ABSL_GUARDED_BY(mutex_) = 0;  // Counts only those in which some reader asked.
+  uint64_t step_ ABSL_GUARDED_BY(mutex_) = 0;  // Counts only steps in which some reader asked.
   bool asked_ ABSL_GUARDED_BY(mutex_) = false;
   std::vector<plan::PieceList> arranged_for_ ABSL_GUARDED_BY(mutex_);
   plan::ArrangementRef arrangement_ ABSL_GUARDED_BY(mutex_);

@@ -8,7 +8,7 @@
 namespace rdmad::parts {
 namespace {
 
-// What an op reads of the part that starts at `start`.
+// The range that `op` reads, as offsets from `start`, which is the part's first byte.
 Range SourceOf(const CopyOp& op, const std::byte* start) {
   uint64_t size_bytes = op.run_bytes;
   for (const CopyOp::Axis& axis : op.axes)
@@ -26,7 +26,7 @@ absl::Status PackAtHome(const Part& part, const plan::Cuts& cuts, std::byte* tar
   return plan::PackPiece(*part.index, part.arrangement.get(), cuts, buffer.home()->data(), target);
 }
 
-// Nothing if the part does not hold the piece as one range.
+// The piece's offset in the part, or nothing if the part does not hold it as one range.
 absl::StatusOr<std::optional<uint64_t>> FindInPlace(const Part& part, const plan::Piece& piece) {
   if (part.arrangement == nullptr) {
     RDMAD_ASSIGN_OR_RETURN(const plan::PieceLocation at, LocatePiece(*part.index, piece.cuts));

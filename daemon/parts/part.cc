@@ -11,6 +11,8 @@
 namespace rdmad::parts {
 namespace {
 
+// How long a block's check counts. Readers of different columns of a block come within this time,
+// and so share one check.
 constexpr absl::Duration kCheckLifetime = absl::Seconds(1);
 
 size_t FindBlock(const plan::Arrangement& arrangement, uint64_t offset_bytes) {
@@ -91,7 +93,7 @@ absl::Status CheckBlocks(const Part& part, const std::vector<size_t>& blocks, ab
 absl::Status CheckAllBlocks(const Part& part) {
   std::vector<size_t> all(part.block_checksums.size());
   std::iota(all.begin(), all.end(), 0);
-  return CheckBlocks(part, all, absl::InfinitePast());  // It vouches for no later use.
+  return CheckBlocks(part, all, absl::InfinitePast());  // The result is not cached.
 }
 
 }  // namespace rdmad::parts

@@ -16,8 +16,9 @@
 
 namespace rdmad::parts {
 
-// One rank's sealed snapshot. Nothing writes to it again (FROZEN). It is a series of blocks: those
-// of its arrangement, or else, with its shards whole and in order, each kPartBlockBytes of them.
+// One rank's sealed snapshot. Nothing writes to it again (FROZEN). It is divided into *blocks*,
+// each with a checksum. With an arrangement, the blocks are the arrangement's. Otherwise the shards
+// are whole and in order, and each kPartBlockBytes is a block.
 struct Part {
   uint64_t id = 0;
   ModelKey model;
@@ -28,11 +29,11 @@ struct Part {
   plan::DocumentRef metadata;  // May be null. Held so that peers can download it.
   std::shared_ptr<Demand> demand;
 
-  // Each is empty unless the client took them as it copied.
+  // Each is empty unless the client computed those checksums as it copied.
   std::vector<uint64_t> shard_checksums;
   std::vector<uint64_t> block_checksums;
 
-  // What serving it has found out.
+  // Caches that fill as the part is served.
   mutable std::vector<std::atomic<int64_t>> blocks_trusted_until =  // In Unix nanoseconds.
       std::vector<std::atomic<int64_t>>(block_checksums.size());
   std::unique_ptr<ChecksumMemo> memo = std::make_unique<ChecksumMemo>();
@@ -40,12 +41,13 @@ struct Part {
 
 using PartRef = std::shared_ptr<const Part>;
 
-// For these three, `arrangement` may be null.
+// In SizeOf, CountBlocks and FindSeam, `arrangement` may be null.
 uint64_t SizeOf(const plan::PartIndex& index, const plan::Arrangement* arrangement);
 size_t CountBlocks(const plan::PartIndex& index, const plan::Arrangement* arrangement);
 
-// The most of a part, up to `most_bytes`, that may be on a GPU while the rest is not. It ends where
-// a block of the arrangement does, or else a shard, so that no copy has a side in both places.
+// Where to split a part between a GPU and the host: the largest offset, up to `most_bytes`, that is
+// a boundary between blocks of the arrangement, or else between shards. So no copy straddles the
+// split.
 uint64_t FindSeam(const plan::PartIndex& index, const plan::Arrangement* arrangement,
                   uint64_t most_bytes);
 
@@ -56,15 +58,17 @@ struct Range {
 
 Range BlockOf(const Part& part, size_t block);
 
-// Whatever takes a new checksum of a part's bytes first checks the blocks that they lie in against
-// the client's, so that it does not bless damage (CHECKED). Readers that take different columns of
-// a block come together, so a check made in the last second counts.
+// Returns the blocks that `ranges` touch and that need checking. Before hashing a part's bytes
+// anew, check these blocks against the client's checksums, so that the new checksum cannot vouch
+// for damaged bytes (CHECKED). Readers of different columns of a block come together, so a block
+// that passed in the last second is left out.
 std::vector<size_t> ListUncheckedBlocks(const Part& part, std::span<const Range> ranges,
                                         absl::Time now);
 
-// These give DATA_LOSS if a block differs. The last two block, and hash the part's home.
+// Compares `checksums` with the client's for `blocks`. Returns DATA_LOSS if any differs.
 absl::Status CompareBlocks(const Part& part, std::span<const size_t> blocks,
                            std::span<const uint64_t> checksums, absl::Time now);
+// Hashes the blocks in the part's home, and compares them as CompareBlocks does. Blocks.
 absl::Status CheckBlocks(const Part& part, const std::vector<size_t>& blocks, absl::Time now);
 absl::Status CheckAllBlocks(const Part& part);
 

@@ -11,7 +11,8 @@ namespace {
 // Covers the jitter of a reader that was only just too late.
 constexpr absl::Duration kLingerMargin = absl::Milliseconds(100);
 
-// Long enough for a distant group to agree on its next target.
+// How long a model keeps lingering after a late reader. A distant group needs this long to agree on
+// its next target.
 constexpr absl::Duration kLatenessLifetime = absl::Seconds(10);
 
 }  // namespace
@@ -74,7 +75,8 @@ std::vector<PartRef> RetiredParts::ListLingering() const {
   return parts;
 }
 
-// One miss may be chance, such as a first plan or a stall, and should not cost the trainer memory.
+// A single miss may be chance, such as a first plan or a stall. So lingering, which costs the
+// trainer memory, starts only with a second version.
 void RetiredParts::CountLateReader(const Entry& entry, absl::Time now) {
   const absl::Duration needed =
       std::min((2 * (now - entry.retired)) + kLingerMargin, kLongestLinger);
@@ -82,7 +84,7 @@ void RetiredParts::CountLateReader(const Entry& entry, absl::Time now) {
   Lateness& late = found->second;
   if (is_new || now >= late.until) late = {.first_number = entry.number};
   late.repeated = late.repeated || entry.number != late.first_number;
-  // Readers that need much less do not prolong it.
+  // Readers that need less than half of the current linger time do not prolong it.
   if (2 * needed >= late.linger) late.until = now + kLatenessLifetime;
   late.linger = std::max(late.linger, needed);
 }

@@ -14,29 +14,30 @@ namespace rdmad::parts {
 
 struct Part;
 
-// Lets readers catch a trainer whose versions retire before news of them can make a round trip.
+// Lets distant readers catch a fast trainer, whose versions would otherwise retire before the
+// readers hear of them and ask.
 //
-// A retired part is normally let go at once, and only its ID is remembered for a while. Once
-// readers have come too late for two versions of a model, that model's parts *linger* after they
-// retire, for about twice as long as the readers were late. That ends when readers stop being late.
+// A retired part is normally freed at once, and only its ID is remembered for a while. Once readers
+// have come too late for two versions of a model, that model's parts *linger* after they retire,
+// for about twice as long as the readers were late. Lingering stops when readers stop being late.
 class RetiredParts {
  public:
   // A part lingers for at most this long, and a reader that comes later has no effect (BOUNDED).
   static constexpr absl::Duration kLongestLinger = absl::Seconds(4);
 
-  // `version` is what the catalog last said of it, if this is rank 0's part. Otherwise null.
+  // For rank 0's part, `version` is the catalog's last record of the version. Otherwise it is null.
   void Add(std::shared_ptr<const Part> part, const wire::Version* version, absl::Time now);
 
-  // For a reader that has come for it. Null unless it lingers.
+  // Counts a late reader of the part, and returns the part, or null if it does not linger.
   std::shared_ptr<const Part> ClaimPart(uint64_t id, absl::Time now);
-  // Likewise.
+  // As ClaimPart, for the record of a version.
   const wire::Version* ClaimVersion(const ModelKey& model, uint64_t number, absl::Time now);
 
-  // Lets go of it at once. A reader that then comes for it is not counted as late.
+  // Frees the part at once. A reader that then asks for it is not counted as late.
   void Forget(uint64_t id) { entries_.erase(id); }
   void Forget(const ModelKey& model);
 
-  // Lets go of what is due. Returns when to call this again, if it must be.
+  // Frees what is due. Returns when to call this again, or nothing if there is no need.
   std::optional<absl::Time> Expire(absl::Time now);
 
   std::vector<std::shared_ptr<const Part>> ListLingering() const;
@@ -47,7 +48,7 @@ class RetiredParts {
     uint64_t number = 0;
     absl::Time retired;
 
-    // These two are null unless it lingers.
+    // Both null unless the part lingers.
     std::shared_ptr<const Part> part;
     std::unique_ptr<const wire::Version> version;
   };
@@ -60,8 +61,9 @@ class RetiredParts {
 
   void CountLateReader(const Entry& entry, absl::Time now);
 
-  std::map<uint64_t, Entry> entries_;        // By the part's ID.
-  std::multimap<absl::Time, uint64_t> due_;  // When each stops lingering, and when it is forgotten.
+  std::map<uint64_t, Entry> entries_;  // By the part's ID.
+  // Two entries for a part: when it stops lingering, and when it is forgotten.
+  std::multimap<absl::Time, uint64_t> due_;
   std::map<ModelKey, Lateness> lateness_;
 };
 

@@ -23,7 +23,7 @@ class ShardBytes {
                                                   uint64_t size_bytes);
 
  private:
-  // Makes `gathered_` the box of the shard that has that byte.
+  // Fills `gathered_` with the box of the shard that contains that byte.
   absl::Status Seek(uint32_t shard, uint64_t offset_bytes);
 
   const Part& part_;

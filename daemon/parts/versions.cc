@@ -23,7 +23,7 @@ memory::EvictionCandidates::Evictable AsEvictable(const std::vector<PartRef>& pa
   return item;
 }
 
-// Null if it may go to make room.
+// Why the version cannot be evicted, or null if it can.
 const char* WhyKept(const catalog::ModelView& view, const wire::Version& version) {
   if (catalog::IsPinned(*view.record, catalog::IdOf(version))) return " is pinned";
   if (&version != &*view.record->versions().rbegin()) return nullptr;
@@ -37,7 +37,7 @@ Versions::Versions(const Dependencies& deps) : Actor(deps.versions), deps_(deps)
 void Versions::MarkCommitted(uint64_t id) {
   const auto part = parts_.find(id);
   if (part == parts_.end()) return;
-  const auto model = models_.find(part->second->model);  // The record came first: see Node.
+  const auto model = models_.find(part->second->model);  // OnModelChanged ran first: see Node.
   if (model == models_.end()) return DropPart(id);
   model->second.committed.push_back(id);
   DropRetired(model->second, wire::Model());
@@ -53,7 +53,7 @@ void Versions::OnModelChanged(const catalog::ModelView& view) {
   if (before == view.record || model.committed.empty()) return;
   DropRetired(model, *before);
   if (!view.record->versions().empty()) return;
-  // A model that has been removed will not be back for its segments.
+  // The model has been removed, so it will not reuse its spare segments.
   retired_.Forget(view.key);
   deps_.memory.Send(&memory::Memory::Trim, Reply<v1::TrimResponse>());
 }
@@ -143,7 +143,8 @@ void Versions::ListEvictable(Reply<memory::EvictionCandidates> reply) {
 }
 
 void Versions::ListRetired(const Uses& uses, memory::EvictionCandidates& candidates) const {
-  // These go soon by themselves. They are listed so that nothing else is evicted meanwhile.
+  // Lingering parts expire soon by themselves. They are listed so that nothing else is evicted
+  // meanwhile.
   for (const PartRef& part : retired_.ListLingering()) {
     memory::EvictionCandidates::Evictable item = AsEvictable({part});
     if (uses.contains(part->id)) continue;
@@ -167,7 +168,8 @@ void Versions::ListRetired(const Uses& uses, memory::EvictionCandidates& candida
   }
 }
 
-// A version with idle leases is first retired, and its parts are then listed as such.
+// Evicting a version with idle leases takes two steps: it is retired first, and ListRetired then
+// lists its parts.
 void Versions::ListVersionsOf(const Model& model, const Uses& uses,
                               memory::EvictionCandidates& candidates) const {
   const ModelKey& key = model.view.key;
@@ -178,7 +180,7 @@ void Versions::ListVersionsOf(const Model& model, const Uses& uses,
     const Use use = UseOf(parts, uses);
     if (const char* why = WhyKept(model.view, version)) {
       std::ranges::copy(item.segments, std::back_inserter(candidates.kept_segments));
-      if (use == Use::kActive) continue;  // Its lease is named.
+      if (use == Use::kActive) continue;  // Its lease is already among the blockers.
       candidates.blockers.push_back(absl::StrCat(catalog::DescribeVersion(key, version.number()),
                                                  " in namespace ", Quote(key.name_space), why));
     } else if (use != Use::kActive) {
@@ -225,7 +227,7 @@ void Versions::ExpireRetired() {
   retired_timer_ = next ? At(*next, [this] { ExpireRetired(); }) : Timer();
 }
 
-// Things may have changed since it was listed.
+// Checks again, since the leases may have changed since the part was listed.
 void Versions::EndIdleLeases(uint64_t part) {
   const Uses uses = FindUses();
   if (!uses.contains(part) || uses.at(part) != Use::kIdle) return;
@@ -240,7 +242,7 @@ void Versions::EndIdleLeases(uint64_t part) {
   }
 }
 
-// Things may have changed since the survey.
+// Checks again, since the version may have been pinned or leased since it was listed.
 void Versions::Evict(const ModelKey& key, catalog::VersionId id) {
   if (!models_.contains(key)) return;
   Model& model = models_.at(key);
@@ -249,8 +251,9 @@ void Versions::Evict(const ModelKey& key, catalog::VersionId id) {
   const std::vector<PartRef> parts = PartsHere(*version);
   if (parts.empty() || UseOf(parts, FindUses()) == Use::kActive) return;
 
-  // The parts go when the record has let go of them, so that a pin cannot come too late. Without
-  // the catalog they go at once, and a pull of the version fails at its lease.
+  // Normally the parts are freed only once the record has dropped the version, so that eviction
+  // cannot race with a pin. Without the catalog they are freed at once, and a pull of the version
+  // fails when it asks for its lease.
   if (!model.view.members->settled) {
     for (const PartRef& part : parts) parts_.erase(part->id);
   }

@@ -25,18 +25,18 @@ namespace rdmad::parts {
 
 // What a reader on this node must know of a part in order to plan.
 struct Placement {
-  std::string gpu;  // The UUID of the one that has its extent, if any.
+  std::string gpu;  // The UUID of the GPU that has the part's extent, if any.
   plan::ArrangementRef arrangement;
 };
 
 struct LeaseTerms {
   std::string holder;                       // For people: "pid 4242" or "node 'b'".
   std::string purpose;                      // Taken from the parts, if empty.
-  absl::Time due = absl::InfiniteFuture();  // After this it is reported, though never ended.
+  absl::Time due = absl::InfiniteFuture();  // Then reported as overdue, but not ended.
 };
 
-// While one of these lives, its parts outlast their version's retirement. Nor are they evicted,
-// unless it is idle.
+// While a lease exists, its parts outlast their version's retirement. They are not evicted either,
+// unless the lease is idle.
 struct Lease {
   LeaseTerms terms;
   absl::Time since;
@@ -69,20 +69,21 @@ class Versions final : public Actor {
   void OnModelChanged(const catalog::ModelView& view);
   void OnMembersChanged(const catalog::MembersRef& members);
 
-  // All of the parts, in that order, or NOT_FOUND.
+  // Leases all of the parts, in the order given, or fails with NOT_FOUND.
   void Grant(const std::vector<uint64_t>& parts, LeaseTerms terms, Reply<LeaseRef> reply);
 
-  // Declares a lease idle, or with null, in use again. `give_up` is called with the reason if a
-  // push needs the memory. It should post, and then end the lease if that is still idle.
+  // Declares a lease idle, or in use again if `give_up` is null. If a push needs the memory,
+  // `give_up` is called with the reason. It should post a message that ends the lease, if the lease
+  // is still idle by then.
   using GiveUp = std::function<void(absl::Status)>;
   void SetIdle(const LeaseRef& lease, const GiveUp& give_up);
 
   // Answers with that version if it is still kept here, or lingers. Otherwise NOT_FOUND.
   void Recall(const wire::Process& from, const wire::Recall& request, Reply<wire::Response> reply);
 
-  // With no lease, so only for a moment's use. Null for each that is not here.
+  // Returns the parts without a lease, so only for brief use. A part that is not here is null.
   void Peek(const std::vector<uint64_t>& parts, Reply<std::vector<PartRef>> reply);
-  // By part, for those that are on a GPU or arranged.
+  // By part ID, for the parts that are on a GPU or arranged.
   void ListPlacements(Reply<std::map<uint64_t, Placement>> reply);
 
   void ListEvictable(Reply<memory::EvictionCandidates> reply);
@@ -92,7 +93,7 @@ class Versions final : public Actor {
   struct Model {
     catalog::ModelView view;
     std::vector<uint64_t> committed;        // This node's parts.
-    std::set<catalog::VersionId> retiring;  // To make room. The catalog has yet to agree.
+    std::set<catalog::VersionId> retiring;  // Being evicted, but still in the record.
   };
   struct LeaseEntry {
     std::weak_ptr<const Lease> lease;

@@ -16,7 +16,8 @@
 namespace rdmad::plan {
 namespace {
 
-// PEFT and Megatron-Bridge move a layer under one of these words. All else beside it adapts it.
+// PEFT and Megatron-Bridge move an adapted layer into a submodule with one of these names. Every
+// sibling of that submodule is an adapter.
 constexpr auto kFrozenLayerWords =
     std::to_array<absl::string_view>({"base_layer", "original_module", "to_wrap"});
 
@@ -30,8 +31,8 @@ bool IsLoraFactorWord(absl::string_view word) {
          (ends("_a") || ends("_b") || ends("_up") || ends("_down"));
 }
 
-// torch's parametrizations keep a weight as "x.parametrizations.weight.original", or in numbered
-// parts, and what they apply to it beside that.
+// torch's parametrizations rename a weight to "x.parametrizations.weight.original" (or "original0",
+// "original1", ...). The parametrization's own tensors are its siblings.
 bool IsOriginal(absl::string_view name) {
   return absl::StartsWith(LastWord(name), "original") &&
          !AfterWord(name, "parametrizations").empty();
@@ -72,7 +73,7 @@ class WantedWeights {
     return found == index.end() ? nullptr : found->second;
   }
 
-  // Whether that word of `name` stands for what is adapted.
+  // Whether `word`, a component of `name`, denotes the adapted layer or weight itself.
   static bool IsFrozen(absl::string_view name, absl::string_view word) {
     return std::ranges::count(kFrozenLayerWords, word) > 0 ||
            (word == LastWord(name) && IsOriginal(name));
@@ -104,7 +105,7 @@ class WantedWeights {
     for (const std::string& name : names) {
       if (const std::string* weight = Look(by_name_, name)) return weight;
     }
-    // Fused experts have weights of other names, as "gate_proj" is beside "lora_gate_a".
+    // Fused experts' weights have other names: "gate_proj" is the sibling of "lora_gate_a".
     return IsLoraFactorWord(word) ? Look(by_module_, path) : nullptr;
   }
 

@@ -1,7 +1,7 @@
 #pragma once
 
-// Adapters, such as LoRA's, change what a weight computes and leave the weight as it was. They are
-// known by their names, and by where those lie beside the weight's.
+// An adapter, such as LoRA, changes what a layer computes without changing the layer's weight.
+// Adapters are recognised by their tensor names, and by how those relate to the weight's name.
 
 #include "absl/status/status.h"
 #include "absl/types/span.h"
@@ -9,10 +9,10 @@
 
 namespace rdmad::plan {
 
-// Whether one of its words is like "lora_A", "lora_embedding_B" or "lora_up".
+// Whether a dot-separated word of `name` is like "lora_A", "lora_embedding_B" or "lora_up".
 bool NamesLoraFactor(absl::string_view name);
 
-// Refuses a reader that wants a weight, while one of `unread` is an adapter of that weight.
+// Returns an error if the reader wants a weight but leaves an adapter of that weight `unread`.
 absl::Status CheckAdaptersAreRead(const Layout& wants, absl::Span<const absl::string_view> unread);
 
 }  // namespace rdmad::plan

@@ -9,16 +9,19 @@
 namespace rdmad::plan {
 namespace {
 
-// Elements that several readers want in different pieces are stored once for each.
+// Elements that several readers want in different pieces are stored once for each piece. Such
+// repeats may add at most `1 / kBytesPerRepeatedByte` to the part.
 constexpr uint64_t kBytesPerRepeatedByte = 16;
 
-// Half of it, between the sixteen ranks of a large node.
+// An arrangement may need 1/32 of the planning workspace, so that the 16 ranks of a large node need
+// at most half.
 constexpr uint64_t kSharesOfWorkspace = 32;
 
-// Cuts that leave more boxes than this behind are not worth arranging for (BOUNDED).
+// Cuts that fragment the part into more boxes than this are not worth arranging for (BOUNDED).
 size_t MostBoxes(const PartIndex& part) { return 65'536 + (64 * part.layout->shards.size()); }
 
-// Where all rows are whole bytes, so is whatever is left of them, or common to them.
+// For dtypes smaller than a byte. If every box's rows start and end on byte boundaries, so do the
+// rows of their intersections and remainders.
 bool HasRowsOfWholeBytes(DType dtype, const Box& box) {
   const int64_t bits = DTypeBits(dtype);
   return bits % 8 == 0 || (box.dimensions() > 0 && box.offset.back() * bits % 8 == 0 &&
@@ -65,7 +68,7 @@ PieceList ListUnwanted(const PartIndex& part, const Coverage& coverage) {
 }
 
 DocumentRef WriteDocument(const std::vector<Arrangement::Block>& blocks) {
-  std::string bytes;  // Messages laid end to end read as one.
+  std::string bytes;  // Concatenated protobuf messages parse as one message.
   v1::Arrangement message;
   for (const Arrangement::Block& block : blocks) {
     v1::Arrangement::Block& entry = *message.add_blocks();

@@ -16,12 +16,12 @@
 
 namespace rdmad::plan {
 
-// Pieces of one part that LocatePiece has passed.
+// Pieces of one part, each validated by LocatePiece.
 using PieceList = std::shared_ptr<const std::vector<Piece>>;
 
-// A way to lay a part out so that the snapshot is also the packing: the pieces that its readers ask
-// for, end to end, and then whatever none of them wants. Each is a block, with a checksum of its
-// own, so it is served with no work at all. Thread-safe.
+// A memory layout for a part, chosen so that taking the snapshot also packs the pieces. The pieces
+// that readers ask for come first, end to end, followed by the bytes that no reader wants. Each
+// piece is a block with its own checksum, so serving it needs no copying or hashing. Thread-safe.
 class Arrangement {
  public:
   struct Block {
@@ -29,19 +29,19 @@ class Arrangement {
     uint64_t offset_bytes = 0;
   };
 
-  // Where a box of a shard is to be found. A shard's tiles hold each of its elements once.
+  // Where one box of a shard is stored. A shard's tiles cover each of its elements exactly once.
   struct Tile {
     const Box* box = nullptr;
     const Box* stored = nullptr;  // The dense box at `offset_bytes`, which contains `box`.
     uint64_t offset_bytes = 0;
   };
 
-  // What a reader on the same node needs of the workspace, to plan its copies from tiles.
+  // The planning memory that a reader on the same node needs for each cut, to copy from tiles.
   static constexpr uint64_t kPlanningBytesPerCut = 160;
 
-  // Takes those of `wanted`, in order, that leave the part at most a sixteenth larger than its
-  // shards. Returns null if that is none of them, or if there would be more cuts than readers on
-  // this node could plan for, beside those of its other ranks.
+  // Takes lists from `wanted`, in order, skipping any that would make the part more than 1/16
+  // larger than its shards. Returns null if no list fits, or if there would be too many cuts for a
+  // local reader to plan, given that the node's other ranks have as many.
   static std::shared_ptr<const Arrangement> Make(PartIndexRef part,
                                                  const std::vector<PieceList>& wanted,
                                                  const Workspace& workspace = {});

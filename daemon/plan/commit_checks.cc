@@ -18,8 +18,9 @@
 namespace rdmad::plan {
 namespace {
 
-// ZeRO-3 leaves buffers and small parameters as they are, adapters among them. So placeholders need
-// not be most of a model's weights: this many, if they are a quarter of them, are no accident.
+// ZeRO-3 leaves buffers and small parameters, such as adapters, in place, so placeholders need not
+// be the majority. A version is also refused if at least kManyPlaceholders weights, and at least `1
+// / kWeightsPerPlaceholder` of all weights, are placeholders.
 constexpr size_t kManyPlaceholders = 8;
 constexpr size_t kWeightsPerPlaceholder = 4;
 
@@ -58,7 +59,7 @@ absl::Status CheckNotPlaceholders(const Manifest& manifest) {
     if (absl::EndsWith(tensor.spec->name, "weight")) weights.Add(*tensor.spec);
   }
   const bool by_weights = weights.AreMost() || weights.AreMany();
-  // Parameters of other names cannot be told from buffers, some of which are empty on purpose.
+  // A tensor whose name does not end in "weight" may be a buffer that is empty on purpose.
   if (!by_weights && (weights.all > weights.placeholders || !tensors.AreMost())) {
     return absl::OkStatus();
   }
@@ -67,7 +68,8 @@ absl::Status CheckNotPlaceholders(const Manifest& manifest) {
                           *(by_weights ? weights : tensors).first);
 }
 
-// The scales that one rank made for its own shard may happen to fit the whole in some other way.
+// Detects scales that one rank made for its own shard, but pushed as if for the whole weight. Their
+// shape may happen to fit the whole weight under some other scaling scheme.
 bool AreScalesOfOneShard(const Manifest::Tensor& weight, const Manifest::Tensor& scales) {
   const Dims& whole = weight.spec->shape;
   const Dims& shape = scales.spec->shape;

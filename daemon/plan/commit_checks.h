@@ -5,10 +5,11 @@
 
 namespace rdmad::plan {
 
-// Refuses a version that cannot be what its trainer meant, before it retires one that is (CURRENT):
-// one with no tensors, one of placeholders, and one with FP8 scales that do not cover their weight.
+// Refuses a version that cannot be what its trainer meant, before it retires a good version
+// (CURRENT). Such a version has no tensors, or has empty placeholders for weights, or has FP8
+// scales that do not cover their weight.
 //
-// Only a commit asks this. A version that a store already holds can always be pulled.
+// Only a commit runs these checks. A version that is already in a store can always be pulled.
 absl::Status CheckMayCommit(const Manifest& manifest);
 
 }  // namespace rdmad::plan

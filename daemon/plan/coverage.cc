@@ -9,8 +9,8 @@
 namespace rdmad::plan {
 namespace {
 
-// Joins `box` to one that lies just before it, if there is one. A reader of columns takes them a
-// few rows at a time, and would otherwise leave a box behind for each.
+// Adds `box`, merged with a box that ends where it starts in dimension 0, if there is one. A reader
+// of columns takes a few rows at a time, and would otherwise leave one box for each step.
 void AddJoining(const Box& box, std::vector<Box>& boxes) {
   const auto continues = [&](const Box& before) {
     return box.dimensions() > 0 && before.end(0) == box.offset[0] &&

@@ -10,14 +10,14 @@
 
 namespace rdmad::plan {
 
-// Tracks which elements of a part's shards are in none of the cuts that it has been shown. A large
-// model has millions of cuts, but of few boxes, so shards that have been cut alike share a state.
+// Tracks which elements of a part's shards no cut has covered yet. A large model has millions of
+// cuts, but few distinct boxes, so shards that have been cut alike share one state.
 class Coverage {
  public:
-  // What one cut did to a shard in one state.
+  // The effect of one cut on a shard in one state.
   struct Step {
-    std::vector<Box> covered;  // Those of its elements that were in no earlier cut.
-    int64_t elements = 0;      // Of those.
+    std::vector<Box> covered;  // The parts of the cut that no earlier cut covered.
+    int64_t elements = 0;      // In `covered`.
     uint32_t next_state = 0;
   };
 
@@ -26,7 +26,7 @@ class Coverage {
 
   explicit Coverage(const PartIndex& part);
 
-  // The result lasts as long as this does.
+  // The result is valid for the lifetime of this object.
   const Step& Cover(uint32_t shard, const Box& box);
 
   const std::vector<Box>& Uncovered(uint32_t shard) const { return states_[state_of_[shard]]; }
@@ -34,7 +34,7 @@ class Coverage {
   Checkpoint Save() const { return state_of_; }
   void Restore(Checkpoint checkpoint) { state_of_ = std::move(checkpoint); }
 
-  // A measure of the memory and the time that it has taken.
+  // A measure of the memory and time used so far.
   size_t boxes_made() const { return boxes_made_; }
 
  private:
@@ -42,7 +42,7 @@ class Coverage {
 
   Step Take(uint32_t state, const Box& box);
 
-  std::deque<std::vector<Box>> states_;  // Each is the boxes that are uncovered.
+  std::deque<std::vector<Box>> states_;  // Each state lists the uncovered boxes.
   Checkpoint state_of_;
   Steps steps_;
   const Steps::value_type* last_ = nullptr;

@@ -12,7 +12,7 @@ Cuts Cuts::Read(const wire::Piece& message) {
   size_t count = 0;
   for (const wire::Piece::Cut& cut : message.cuts()) count += 1 + cut.more_shards().size();
   const auto shards = std::make_shared<std::vector<uint32_t>>();
-  shards->reserve(count);  // So that it never moves under the series.
+  shards->reserve(count);  // The series point into it, so it must never reallocate.
   Cuts cuts;
   cuts.series_.reserve(message.cuts().size());
   for (const wire::Piece::Cut& cut : message.cuts()) {

@@ -19,15 +19,15 @@ struct Cut {
 
 using ShardList = std::shared_ptr<const std::vector<uint32_t>>;
 
-// A list of cuts. Resharding a large model makes millions, but of few boxes, so they are kept as
-// series that share their lists of shards.
+// A list of cuts. Resharding a large model makes millions of cuts, but few distinct boxes, so the
+// list is stored as series, which share their lists of shards.
 class Cuts {
  public:
   // The same box of each of some shards.
   struct Series {
     Box box;
     std::span<const uint32_t> shards;  // Not empty.
-    ShardList owner;                   // Of `shards`.
+    ShardList owner;                   // Keeps `shards` alive.
   };
 
   // Yields cuts by value.
@@ -50,7 +50,7 @@ class Cuts {
   Cuts() = default;
   Cuts(const std::vector<Cut>& cuts);  // NOLINT(google-explicit-constructor): the same list.
 
-  // A peer's cuts are unchecked until LocatePiece has passed them.
+  // Does not validate. Pass cuts from a peer to LocatePiece before using them.
   static Cuts Read(const wire::Piece& message);
   void Write(wire::Piece& message) const;
 

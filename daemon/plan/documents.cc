@@ -9,13 +9,15 @@
 namespace rdmad::plan {
 namespace {
 
+// Well within gRPC's default limit of 4 MiB for a message.
 constexpr uint64_t kChunkBytes = 1 * kMiB;
 constexpr uint64_t kCacheBytes = 128 * kMiB;
 
-// Counting small documents as this large also bounds their number.
+// Added to each document's size in the cache, which also bounds the number of small documents.
 constexpr uint64_t kOverheadBytes = 128 * kKiB;
 
-// So that a client which stops in mid-upload does not keep the room (ALONE).
+// An upload expires after this long without a chunk, so that a stalled client cannot keep its share
+// of the in-transit limit (ALONE).
 constexpr absl::Duration kUploadPatience = absl::Seconds(30);
 
 // A document that arrives takes up to three times its size, as its buffer grows.
@@ -110,7 +112,8 @@ void Documents::Get(const ContentId& id, const rpc::Peer& peer, Reply<DocumentRe
 absl::Status Documents::Append(Draft& draft, const std::string& chunk) const {
   const uint64_t size = draft.size() + chunk.size();
   RDMAD_RETURN_IF_ERROR(CheckDocumentSize(size));
-  // One document may take half of the room, and one of a single chunk always has some (ALONE).
+  // One document may take at most half of the room, and a single-chunk document is always admitted,
+  // so a large upload cannot block the others (ALONE).
   const Workspace& workspace = workspace_;
   RDMAD_RETURN_IF_ERROR(
       workspace.CheckFits(2 * kBufferBytesPerByte * size, "receiving a layout or metadata"));
@@ -148,7 +151,8 @@ void Documents::FetchRest(const ContentId& id, const rpc::Peer& peer, std::share
                       const absl::StatusOr<wire::Response>& response) mutable {
     const absl::Status added =
         response.ok() ? Append(*draft, response->chunk().data()) : response.status();
-    // Nothing that a peer does may pass for a fault of the document, which another may have whole.
+    // Report a peer's errors as UNAVAILABLE. They must not look like faults of the document itself,
+    // which another peer may have intact.
     if (absl::IsNotFound(added)) return reply(added);
     if (!added.ok()) return reply(Unavailable("%s", added.message()));
     if (!response->chunk().last() && response->chunk().data().size() == kChunkBytes) {

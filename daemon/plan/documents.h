@@ -14,8 +14,9 @@
 
 namespace rdmad::plan {
 
-// Moves documents in chunks, to and from clients and peers, so that no description is limited by
-// the size of a message. It finds any document that is in use on this node, and recent ones.
+// Stores documents, and moves them in chunks to and from clients and peers, so that their size is
+// not limited by gRPC's. It can find any document that is in use on this node, or was used
+// recently.
 class Documents final : public Actor {
  public:
   Documents(const ActorRef<Documents>& address, rpc::PeerCaller peers, Workspace workspace);
@@ -28,7 +29,7 @@ class Documents final : public Actor {
   void DownloadByPeer(const wire::Process& from, const wire::Download& request,
                       Reply<wire::Response> reply);
 
-  // Answers with the copy to hold on to: an equal document may be here already.
+  // Answers with the copy that the caller should keep, since an equal document may already be here.
   void Add(const DocumentRef& document, Reply<DocumentRef> reply);
 
   // Looks here, then asks `peer` unless that is this daemon. NOT_FOUND if neither has it.

@@ -9,14 +9,14 @@
 namespace rdmad::plan {
 
 // Wanted shards that are the same box of tensors that are cut alike. A model has very many tensors
-// but few families, and each is planned once.
+// but few families, and each family is planned once.
 struct Family {
   struct Member {
-    uint32_t tensor;  // In the manifest.
+    uint32_t tensor;  // An index into the manifest's tensors.
     uint32_t want;
   };
 
-  // A member that is wanted again, as under a tied name.
+  // A second request for a member's tensor, such as under a tied name.
   struct Echo {
     uint32_t member;
     uint32_t want;
@@ -27,8 +27,8 @@ struct Family {
 
   DType dtype;
   const Box* box;
-  std::vector<Member> members;  // By tensor, whatever the reader's order. Not empty.
-  std::vector<Echo> echoes;     // By member.
+  std::vector<Member> members;  // Sorted by tensor, whatever the reader's order. Not empty.
+  std::vector<Echo> echoes;     // Sorted by member.
 };
 
 // The families point into `wants`.

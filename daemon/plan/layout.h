@@ -30,7 +30,7 @@ struct TensorSpec {
   absl::Status Blame(const absl::Status& status) const;
 };
 
-// From each second name to the tensor that it stands for.
+// Maps each alias to the name of its tensor.
 using Aliases = std::map<std::string, std::string>;
 
 absl::Status AddAlias(Aliases& aliases, const std::string& name, const std::string& target);
@@ -58,7 +58,7 @@ struct Layout {
   bool everything = false;
   bool skip_missing = false;
   bool only_compared = false;  // Nothing will be installed from it.
-  uint64_t memory_bytes = 0;   // At most.
+  uint64_t memory_bytes = 0;   // An upper bound on the memory that this takes.
 };
 
 using LayoutRef = std::shared_ptr<const Layout>;

@@ -14,8 +14,8 @@ struct LayoutSource {
   rpc::Peer peer;
 };
 
-// By rank. Any live holder of a rank with that layout will do, and this node best of all. With
-// none, this node's cache is the last hope.
+// Chooses where to get each rank's layout: this node if it holds a rank with that layout, or else
+// any live node that does. If there is none, the source is this node, whose cache may have it.
 std::vector<LayoutSource> ListLayoutSources(const wire::Process& self, const wire::Version& version,
                                             const catalog::Members& members);
 

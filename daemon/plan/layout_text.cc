@@ -25,7 +25,7 @@ static_assert(kShardsField == wire::PartLayout::kShardsFieldNumber &&
 
 constexpr size_t kSectionBytes = 64 * kKiB;
 
-// Far more than a shard within the limits takes, so that most which are not get a closer error.
+// Far more than any valid shard takes, so that most invalid shards reach a more specific error.
 constexpr size_t kMaxEntryBytes = 1 * kMiB;
 
 // A number that takes one byte on the wire takes eight in memory.

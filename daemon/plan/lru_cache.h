@@ -9,8 +9,8 @@
 
 namespace rdmad::plan {
 
-// Keeps the most recently used values, up to a total weight, and always at least one. A value that
-// it has let go can still be found for as long as someone else holds it.
+// Keeps the most recently used values, up to a total weight, and always at least one. An evicted
+// value can still be found for as long as someone else holds a reference to it.
 template <typename T>
 class LruCache {
  public:

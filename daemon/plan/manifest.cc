@@ -14,8 +14,8 @@
 namespace rdmad::plan {
 namespace {
 
-// The most memory that a shard or an alias takes in the index of tensors, and that a box takes
-// while its tiling is built.
+// Upper bounds on memory: for a shard or an alias in the index of tensors, and for a box while its
+// tiling is being built.
 constexpr uint64_t kBytesPerIndexEntry = 256;
 constexpr uint64_t kBytesPerBox = 256;
 constexpr uint64_t kBytesPerBoxDimension = 40;
@@ -163,7 +163,7 @@ const PartLayout::Shard& Manifest::ShardAt(const Entry& entry) const {
   return groups_[entry.layout].layout->shards[entry.shard];
 }
 
-// The tilings are still empty after this.
+// Gives tensors that are cut alike one shared tiling, which the caller has yet to fill in.
 std::vector<Manifest::Cutting> Manifest::AssignTilings() {
   using Signature = absl::InlinedVector<int64_t, 16>;  // All that a tiling depends on.
   absl::flat_hash_map<Signature, const Tiling*> known;
@@ -188,7 +188,7 @@ std::vector<Manifest::Cutting> Manifest::AssignTilings() {
   return cuttings;
 }
 
-// Returns the most memory that they will take. One rule makes a box for each rank that has it.
+// Returns an upper bound on the tilings' memory. One rule makes a box for each rank that has it.
 absl::StatusOr<uint64_t> Manifest::MeasureTilings(const std::vector<Cutting>& cuttings) const {
   uint64_t boxes = 0;
   uint64_t bytes = 0;

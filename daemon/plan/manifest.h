@@ -13,11 +13,11 @@
 
 namespace rdmad::plan {
 
-// The tensors of a version, and which rank holds which box. It depends on the ranks' layouts and
-// on nothing else, so one serves every step of a training run.
+// The tensors of a version, and which rank holds which box. A manifest depends only on the ranks'
+// layouts, so one manifest serves every step of a training run.
 class Manifest {
  public:
-  // One shard of one of the distinct layouts, which stands for that shard on all their ranks.
+  // One shard of one distinct layout. It stands for that shard on every rank with that layout.
   struct Entry {
     uint32_t layout;
     uint32_t shard;
@@ -44,10 +44,10 @@ class Manifest {
   const Aliases& aliases() const { return aliases_; }
   uint64_t size_bytes() const { return size_bytes_; }
 
-  // Indexes into tensors() of those that have replicas.
+  // Indexes into tensors() of the tensors that have replicas.
   const std::vector<uint32_t>& replicated() const { return replicated_; }
 
-  // How many shards those tensors have, on all ranks together.
+  // How many shards the replicated tensors have, on all ranks together.
   uint64_t replicas() const { return replicas_; }
 
   // How many shard records and tiles this holds, as a measure of its memory.
@@ -65,8 +65,8 @@ class Manifest {
     std::vector<int> ranks;
   };
 
-  // One way of cutting a tensor. A model has very many tensors but few of these, and each is
-  // checked once.
+  // One way of cutting a tensor. A model has very many tensors but few cuttings, and each cutting
+  // is checked once.
   struct Cutting {
     const Tensor* example;
     Tiling* tiling;

@@ -22,7 +22,7 @@
 namespace rdmad::plan {
 namespace {
 
-// Each step after the first sees only the shards that those before it left unmatched.
+// Matches in stages. Each stage sees only the shards that earlier stages left unmatched.
 class Matcher {
  public:
   Matcher(const Manifest& manifest, const Layout& wants) : manifest_(manifest), wants_(wants) {}
@@ -45,7 +45,7 @@ class Matcher {
     return {result_.held_names[want], *result_.tensors[want]};
   }
 
-  // Equal for the names that the reader has tied.
+  // The same for all names that the reader has tied together.
   const std::string& TieOf(uint32_t want) const {
     const auto alias = wants_.aliases.find(NameOf(want));
     return alias == wants_.aliases.end() ? NameOf(want) : alias->second;
@@ -80,7 +80,8 @@ class Matcher {
     }
     ForgetMatched();
 
-    // Of two names that differ only by such words, one has a submodule that is really called so.
+    // Two wanted names that match one tensor are ambiguous, unless they are tied. One of them has a
+    // real submodule with a wrapper's name.
     for (uint32_t want = 0; !takers.empty() && want < wants_.shards.size(); ++want) {
       const auto taker = takers.find(result_.held_names[want]);
       if (taker == takers.end() || TieOf(taker->second) == TieOf(want)) continue;
@@ -92,7 +93,8 @@ class Matcher {
     return absl::OkStatus();
   }
 
-  // Each unmatched shard gets the tensor of the first matched one with the same key, if it has one.
+  // Gives each unmatched shard the tensor of the first matched shard with the same key. Shards for
+  // which `key_of` returns nothing are left out.
   template <typename Key, typename KeyOf>
   void Borrow(KeyOf key_of) {
     absl::flat_hash_map<Key, uint32_t> lenders;
@@ -127,9 +129,9 @@ class Matcher {
   }
 
   // A module that was wrapped, pruned or reparametrised for training has a weight of its own, under
-  // a name such as "lm_head.0.weight" or "lm_head.weight_orig". Its twin's would be wrong
-  // (CURRENT). Returns one such name, which nothing reads, for each tied weight that the version
-  // lacks.
+  // a name such as "lm_head.0.weight" or "lm_head.weight_orig". Borrowing the tied weight would
+  // then be wrong (CURRENT). Maps each tied weight that the version lacks to one such unread name,
+  // if any.
   absl::flat_hash_map<absl::string_view, absl::string_view> FindOwnWeights() const {
     absl::flat_hash_set<absl::string_view> ties;
     for (uint32_t want = 0; want < wants_.shards.size(); ++want) {
@@ -147,7 +149,7 @@ class Matcher {
       const std::string plain = Unwrapped(held);
       const auto ends_with = std::bind_front(absl::EndsWith, plain);
       if (std::ranges::any_of(kScaleSuffixes, ends_with)) continue;
-      // Each module on the way to its last "weight".
+      // Try each module path that comes before the name's last "weight".
       const size_t weight = plain.rfind("weight");
       if (weight == std::string::npos) continue;
       for (size_t dot = plain.find('.'); dot < weight; dot = plain.find('.', dot + 1)) {
@@ -158,8 +160,9 @@ class Matcher {
     return found;
   }
 
-  // A rank that holds none of two tensors cannot see whether they are tied. If they are cut alike
-  // they may be, and it writes nothing either way. The ranks that hold some of them do see it.
+  // A rank that holds no element of two tensors cannot see whether they are tied. If they are cut
+  // alike they may be, and the rank writes nothing either way, so it may borrow. The ranks that do
+  // hold elements check the tie.
   void BorrowForEmptyShards() {
     using Key = std::tuple<DType, Dims, Box>;
     absl::flat_hash_set<absl::string_view> partly_held;
@@ -176,7 +179,8 @@ class Matcher {
     });
   }
 
-  // An FP8 weight that is its twin's needs its twin's scales, whether or not those are tied too.
+  // An FP8 weight that is borrowed from a tied weight needs that weight's scales, whether or not
+  // the scales are tied too.
   void BorrowScales() {
     absl::flat_hash_map<absl::string_view, absl::string_view> lenders;
     for (const uint32_t want : result_.borrowed) {
@@ -207,7 +211,7 @@ class Matcher {
   }
 
   absl::Status CheckNoneMissing() const {
-    // To skip everything would be to serve stale weights with no error.
+    // Even with skip_missing, skipping every shard would serve stale weights with no error.
     if (unmatched_.empty() || (wants_.skip_missing && unmatched_.size() < wants_.shards.size())) {
       return absl::OkStatus();
     }

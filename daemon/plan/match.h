@@ -19,12 +19,12 @@ struct Matching {
   std::vector<absl::string_view> unread;      // Every name of each tensor that no shard gets.
 };
 
-// Gives each wanted name the first of these that the version has: that name; the one name that
-// differs only by wrappers' words; a name that the reader has tied to it.
+// Matches each wanted name to a tensor of the version. In order of preference: the same name; the
+// only name that differs just by wrappers' prefixes; a name that the reader has tied to it.
 //
-// Whatever would leave the reader with other weights than the trainer's is an error that names the
-// remedy (CURRENT): a name that is missing or ambiguous, another dtype or shape, an FP8 weight
-// without its scales, and a weight without its adapters.
+// Returns an error, with the remedy, for anything that would leave the reader with weights other
+// than the trainer's (CURRENT): a missing or ambiguous name, a different dtype or shape, an FP8
+// weight without its scales, or a weight without its adapters.
 absl::StatusOr<Matching> MatchTensors(const Manifest& manifest, const Layout& wants);
 
 }  // namespace rdmad::plan

@@ -13,7 +13,8 @@ absl::Status ExplainWrongType(const TensorSpec& held, const TensorSpec& wanted);
 // `missing` must not be empty.
 absl::Status ExplainMissing(const Manifest& manifest, absl::Span<const absl::string_view> missing);
 
-// For a tied weight that the version lacks, while `held` is that module's own.
+// For a tied weight `wanted` that the version lacks, where `held` shows that the module has a
+// weight of its own.
 absl::Status ExplainUntied(absl::string_view wanted, absl::string_view held);
 
 }  // namespace rdmad::plan

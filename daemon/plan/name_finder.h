@@ -15,13 +15,13 @@ struct HeldName {
   uint32_t tensor;
 };
 
-// Finds a version's names whatever wrappers' words they have. Making one reads every name.
+// Looks up a version's names, ignoring wrappers' prefixes. Construction reads every name.
 class NameFinder {
  public:
   explicit NameFinder(const Manifest& manifest);
 
-  // The name that equals `wanted` once both are unwrapped. If the names of several tensors do, that
-  // is an error.
+  // Returns the name that equals `wanted` once both are unwrapped. It is an error if names of
+  // several tensors do.
   absl::StatusOr<std::optional<HeldName>> Find(absl::string_view wanted) const;
 
  private:

@@ -8,15 +8,17 @@
 namespace rdmad::plan {
 namespace {
 
-// The most memory that each of these takes. A copy is an entry of the install plan, which is a
-// string that doubles as it grows. A cut is an entry of a piece.
-constexpr uint64_t kBytesPerNeed = 112;  // With a list of shards to itself.
+// Upper bounds on memory. A copy is an entry of the install plan, which is a string that doubles as
+// it grows. A cut is an entry of a piece.
+constexpr uint64_t kBytesPerNeed = 112;  // Allows for a list of shards of its own.
 constexpr uint64_t kBytesPerCopy = 64;
 constexpr uint64_t kBytesPerCopyDimension = 24;
 constexpr uint64_t kBytesPerCut = 192;
 constexpr uint64_t kBytesPerCutDimension = 16;
 constexpr uint64_t kBytesPerPiece = 256;
 
+// The smallest stripe. Reading a large box in stripes from several replicas keeps one NIC from
+// sending it to every reader.
 constexpr uint64_t kLeastStripeBytes = 32 * kMiB;
 
 }  // namespace
@@ -91,8 +93,8 @@ const TileSource& NeedFinder::ChooseReplica(const Tile& tile, size_t turn) {
   return reach_[next.rank] == reach_[nearest.rank] ? next : nearest;
 }
 
-// A rank sends through the NIC beside its GPU. Were every reader to take an embedding from one
-// rank, that NIC would hold up the step.
+// How many replicas to read one box from. A rank sends through the NIC beside its GPU, so if every
+// reader took a large embedding from one rank, that NIC would hold up the step.
 uint32_t NeedFinder::CountStripes(const Family& family, const Tile& tile, int64_t elements) {
   const auto bytes = static_cast<uint64_t>(elements * DTypeBits(family.dtype) / 8);
   const uint64_t most =

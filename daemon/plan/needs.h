@@ -12,15 +12,17 @@
 
 namespace rdmad::plan {
 
-// The same box of some consecutive members of a family, and the shards of one rank that hold it.
+// What a reader needs from one rank: the same box of the family members in [first, first + count),
+// and the rank's shards that hold that box.
 struct Need {
   const Family* family;
   const Box* held;
-  ShardList shards;  // For all members.
+  ShardList shards;  // Indexed by member, for the whole family.
   uint32_t first;
   uint32_t count;
 
-  // From another node, a large box comes in stripes, each from another replica. This is one.
+  // A large remote box is split into `stripes`, each from another replica. This is the index of
+  // one.
   uint32_t stripe = 0;
   uint32_t stripes = 1;
 
@@ -32,21 +34,21 @@ struct Need {
 
 using Needs = std::deque<Need>;
 
-// Finds which rank gives what to a reader. A few thousand rows and as many columns overlap in
-// millions of places, so the overlaps are counted before any is stored.
+// Finds which rank gives what to a reader. A few thousand row shards and as many column shards
+// overlap in millions of places, so the overlaps are counted before any is stored.
 class NeedFinder {
  public:
   struct Size {
-    uint64_t copies = 0;        // That the client will make.
-    uint64_t memory_bytes = 0;  // The most that the needs, and a plan of them, will take.
+    uint64_t copies = 0;        // How many copies the client will make.
+    uint64_t memory_bytes = 0;  // An upper bound, for the needs and their plan.
   };
 
-  // These must outlive it.
+  // The arguments must outlive this object.
   NeedFinder(const Manifest& manifest, const std::vector<Family>& families,
              const std::vector<Reach>& reach_by_rank)
       : manifest_(manifest), families_(families), reach_(reach_by_rank) {}
 
-  // Fails as soon as the count passes the limit.
+  // Fails as soon as the number of copies exceeds kMaxCopiesInPlan.
   absl::StatusOr<Size> Measure();
   absl::StatusOr<std::map<int, Needs>> ListByRank();
 

@@ -25,7 +25,8 @@ std::vector<DimensionRule> MeshAxes(int world_size) {
   return axes;
 }
 
-// A guess that other ranks do not share costs only a second layout, never a wrong box.
+// Guesses the rule that gives `held`. A wrong guess only costs a second layout, since the box at
+// this rank is always right.
 DimensionRule RuleFor(int64_t size, Interval held, int rank,
                       const std::vector<DimensionRule>& axes) {
   if (held.extent != size) {
@@ -36,7 +37,8 @@ DimensionRule RuleFor(int64_t size, Interval held, int rank,
   return {0, held.offset, held.extent};
 }
 
-// The scales that follow a weight are cut where its blocks start, which is seldom into chunks.
+// Guesses a rule for scales that are listed right after their weight. Scales are cut where the
+// weight's blocks start, which seldom gives equal chunks.
 std::optional<DimensionRule> RuleForScales(const PartLayout::Shard& weight,
                                            const TensorSpec& scales, size_t d) {
   const Dims& shape = weight.tensor.shape;
@@ -71,7 +73,7 @@ absl::StatusOr<PartLayout::Shard> ParseRules(const wire::PartLayout::Shard& entr
 }
 
 std::string Serialise(const PartLayout& layout) {
-  // Messages laid end to end read as one, so a small one serves for each shard in turn.
+  // Concatenated protobuf messages parse as one, so each shard is serialised by itself.
   std::string bytes;
   wire::PartLayout message;
   for (const PartLayout::Shard& shard : layout.shards) {

@@ -8,12 +8,13 @@
 
 namespace rdmad::plan {
 
-// Which interval of one dimension a rank holds. With `ranks_per_step` zero it is the fixed
-// interval [first, first + second). Otherwise the dimension is cut into `first` chunks, and a rank
-// holds chunk (rank / ranks_per_step) % first, which describes any axis of a device mesh.
+// Which interval of one dimension a rank holds. There are three forms:
 //
-// Such a rule with a `second` is for FP8 block scales. It cuts the `second` elements of their
-// weight's dimension, and a rank holds the scales of the blocks that start in its chunk.
+//   - If `ranks_per_step` is zero, every rank holds [first, first + second).
+//   - Otherwise, if `second` is zero, the dimension is cut into `first` chunks, and a rank holds
+//     chunk `rank / ranks_per_step % first`. That describes any axis of a device mesh.
+//   - Otherwise the rule is for FP8 block scales. Their weight's dimension, of size `second`, is
+//     cut into chunks as above, and a rank holds the scales of the blocks that start in its chunk.
 struct DimensionRule {
   int64_t ranks_per_step = 0;
   int64_t first = 0;
@@ -41,7 +42,7 @@ struct PartLayout {
   static std::shared_ptr<const PartLayout> Generalise(const Layout& layout, int rank,
                                                       int world_size);
 
-  // Reads a peer's layout. Any rank's boxes are then within their tensors.
+  // Parses and validates a peer's layout. On success, every rank's boxes lie within their tensors.
   static absl::StatusOr<std::shared_ptr<const PartLayout>> Parse(DocumentRef document,
                                                                  const Workspace& workspace = {});
 

@@ -11,6 +11,7 @@
 
 namespace rdmad::plan {
 
+// Every slot has this size, and a failed checksum costs at most this much to fetch again.
 inline constexpr uint64_t kMaxPieceBytes = 2 * kMiB;
 inline constexpr size_t kMaxCutsInPiece = 2048;
 
@@ -25,16 +26,16 @@ struct Piece {
   Cuts cuts;
   uint64_t size_bytes = 0;
 
-  // Where the piece starts within the shard that wants it, if it is one run of that shard.
+  // The piece's offset within the wanted shard, if it is one contiguous range of that shard.
   std::optional<uint64_t> wanted_offset_bytes;
 };
 
-// What `piece.id` must be. It does not depend on how the cuts are grouped in series.
+// Computes `piece.id`. The result does not depend on how the cuts are grouped into series.
 Fingerprint IdOf(const Piece& piece);
 
 void WritePiece(const Piece& piece, wire::Piece& message);
 
-// How many more cuts of that size it can take.
+// How many more cuts of `cut_bytes` fit in the piece.
 uint32_t RoomIn(const Piece& piece, uint64_t cut_bytes);
 
 // Splits a non-empty box into boxes of at most `max_bytes`, in row-major order. They are
@@ -48,7 +49,7 @@ struct PieceLocation {
   std::optional<uint64_t> offset_bytes;
 };
 
-// Validates cuts that came from a peer.
+// Validates cuts that came from a peer, and locates their piece in the part.
 absl::StatusOr<PieceLocation> LocatePiece(const PartIndex& part, const Cuts& cuts);
 
 }  // namespace rdmad::plan

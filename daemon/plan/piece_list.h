@@ -10,7 +10,7 @@
 
 namespace rdmad::plan {
 
-// Pieces as peers tell each other of them.
+// Lists of pieces, as peers exchange them.
 
 // Equal for equal pieces, in any order.
 uint64_t SignatureOf(std::span<const Piece> pieces);
@@ -18,7 +18,7 @@ uint64_t SignatureOf(std::span<const Piece> pieces);
 // A wire::PieceList.
 DocumentRef WritePieceList(std::span<const Piece* const> pieces);
 
-// Each piece once. What is not a piece of that manifest is left out (ALONE).
+// Returns each listed piece once. Entries that are not valid for `manifest` are skipped (ALONE).
 std::vector<Piece> ReadPieceLists(const Manifest& manifest, const std::vector<DocumentRef>& lists);
 
 }  // namespace rdmad::plan

@@ -33,7 +33,7 @@ class PlanBuilder {
  public:
   PlanBuilder(const Manifest& manifest, const Layout& wants) : manifest_(manifest), wants_(wants) {}
 
-  // All local ranks, arranged or not, come before any remote one.
+  // Add all local ranks, arranged or not, before any remote rank.
   void AddLocalRank(int rank, const Needs& needs) {
     const PartIndex part(manifest_.layout(rank), rank);
     plan_.local_ranks.push_back(rank);
@@ -147,8 +147,9 @@ class PlanBuilder {
     }
   }
 
-  // Other readers are likely to want the same whole tensors, and other boxes of the rest. Kept
-  // apart, the first make equal pieces, which an arranged snapshot need have only once.
+  // Whole tensors and partial boxes go into separate pieces. Other readers are likely to want the
+  // same whole tensors but different boxes, so the whole tensors then form equal pieces, which an
+  // arranged snapshot stores only once.
   size_t SharedPieceWithRoom(int rank, const Family& family, uint64_t size_bytes) {
     const Dims& shape = manifest_.tensors()[family.members.front().tensor].spec->shape;
     std::optional<size_t>& shared = shared_pieces_.at(family.box->extent == shape ? 1 : 0);
@@ -189,7 +190,8 @@ class PlanBuilder {
     }
     plan_.copies_made += copy.repeats() + install_.copies().size();
     plan_.copies += install_.copies().size();
-    // Messages laid end to end read as one, and a copy is ten times smaller once it is serialised.
+    // Flush now: concatenated protobuf messages parse as one, and a copy is ten times smaller once
+    // serialised.
     RDMAD_CHECK(install_.AppendToString(&serialised_));
     install_.clear_copies();
   }
@@ -197,10 +199,11 @@ class PlanBuilder {
   const Manifest& manifest_;
   const Layout& wants_;
   Plan plan_;
-  std::string serialised_;   // The install plan so far,
-  v1::InstallPlan install_;  // and what is yet to be added to that.
+  std::string serialised_;   // The install plan so far.
+  v1::InstallPlan install_;  // What has yet to be appended to `serialised_`.
 
-  // Where the current rank's small or strided cuts go.
+  // The open pieces for the current rank's small or strided cuts: [0] for partial boxes, and [1]
+  // for whole tensors.
   std::array<std::optional<size_t>, 2> shared_pieces_;
 };
 

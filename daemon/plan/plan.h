@@ -24,17 +24,17 @@ struct Plan {
 
   // How many of the wanted bytes each source provides. Tied names count once.
   std::vector<uint64_t> wanted_bytes;
-  size_t copies = 0;        // In `install`, where one may repeat for many shards.
-  size_t copies_made = 0;   // By the client, with every repeat.
-  size_t unread_bytes = 0;  // Of `install`, those that only name what the reader does not want.
+  size_t copies = 0;        // Entries in `install`. One entry may repeat for many shards.
+  size_t copies_made = 0;   // How many copies the client makes, counting every repeat.
+  size_t unread_bytes = 0;  // The bytes of `install` that only name unwanted tensors.
 };
 
-// The most memory that it takes to parse a plan's install, and to keep track of each copy in it.
+// An upper bound on the memory to parse a plan's `install`, and to track each copy in it.
 uint64_t UnpackedBytes(const Plan& plan);
 
 using PlanRef = std::shared_ptr<const Plan>;
 
-// By rank, of the local parts that have one.
+// By rank, for the local parts that are arranged.
 using Arrangements = std::map<int, ArrangementRef>;
 
 // Fails, before anything moves, unless every wanted name exists with that dtype and shape. Only

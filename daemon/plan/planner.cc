@@ -9,8 +9,8 @@
 namespace rdmad::plan {
 namespace {
 
-// Each cache is bounded in records, such as shards or copies. An entry counts as at least
-// kRecordsPerEntry, which also bounds their number.
+// Each cache's size is counted in records, such as shards or copies. Every entry is charged
+// kRecordsPerEntry extra, which also bounds the number of entries.
 constexpr uint64_t kRecordsPerCache = 2'000'000;
 constexpr uint64_t kRecordsPerEntry = 2'000;
 
@@ -29,8 +29,8 @@ size_t CountRecords(const PartLayout& layout) {
 size_t CountRecords(const PartIndex& index) { return index.offsets_bytes.size(); }
 size_t CountRecords(const Manifest& manifest) { return manifest.CountRecords(); }
 
-// A copy that repeats is one record, but the shards that it runs through take room too. Unread
-// names take no more than their own bytes, of which a record has about 200.
+// A repeating copy is one record, but the list of its shards takes memory too. Names of unread
+// tensors cost only their own bytes, and a record is about 200 bytes.
 size_t CountRecords(const Plan& plan) {
   return plan.copies + ((plan.install->bytes.size() - plan.unread_bytes) / 32) +
          (plan.unread_bytes / 200);
@@ -52,7 +52,7 @@ void Planner::Memoise(Memo<T>& memo, const std::string& key, Reply<std::shared_p
   if (!is_new) return;
   EndWhenAbandoned(memo, key);
 
-  // What a worker had already begun when its job was ended is still kept, for a second try.
+  // If a worker finishes after its job was ended, the result is still cached, for a retry.
   const Interest interest = job->second.interest;
   Reply<Value> finish = Then<Value>([&memo, key, interest](absl::StatusOr<Value> made) {
     if (made.ok()) {
@@ -108,7 +108,7 @@ void Planner::GetLayout(const ContentId& uploaded, Reply<LayoutRef> reply) {
 }
 
 void Planner::GetComparedLayout(const ContentId& uploaded, Reply<LayoutRef> reply) {
-  // Its ID differs, so that a pull of the same shards does not get this one's plan.
+  // A different ID, so that a pull of the same shards does not get the comparison's plan.
   const ContentId id = uploaded + "/compared";
   Memoise(compared_layouts_, id, std::move(reply), [&](Reply<LayoutRef> made) {
     const auto copy = [id, workspace =
@@ -190,8 +190,8 @@ void Planner::GetPartLayout(const LayoutSource& source, Reply<PartLayoutRef> rep
   });
 }
 
-// Makes a layout of this node's available to peers, and answers with the one copy of it that all
-// local ranks share.
+// Makes a local rank's layout available to peers, and answers with the single copy that all local
+// ranks share.
 void Planner::Share(const PartLayoutRef& layout, Reply<PartLayoutRef> reply) {
   const PartLayoutRef shared = part_layouts_.cache.Insert(layout->document->id, layout,
                                                           CountRecords(*layout) + kRecordsPerEntry);

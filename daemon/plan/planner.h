@@ -14,16 +14,16 @@ namespace rdmad::plan {
 
 class Documents;
 
-// Parses layouts, and builds manifests and plans, on workers. Each is made once and cached by
-// content, so from its second step on a training loop costs only look-ups. So does input that
-// has been refused once.
+// Parses layouts, and builds manifests and plans, on workers. Each result is made once and cached
+// by content, so after its first step a training loop costs only look-ups. Refusals of bad input
+// are cached too.
 class Planner final : public Actor {
  public:
   Planner(const ActorRef<Planner>& address, ActorRef<Documents> documents, Workspace workspace);
 
   // `uploaded` is a client's v1::Layout. NOT_FOUND if the document is not here.
   void GetLayout(const ContentId& uploaded, Reply<LayoutRef> reply);
-  // The same shards, of which nothing will be installed.
+  // As GetLayout, for shards that are only compared, and never installed.
   void GetComparedLayout(const ContentId& uploaded, Reply<LayoutRef> reply);
   void GetPartIndex(const ContentId& uploaded, int rank, int world_size, Reply<PartIndexRef> reply);
 
@@ -55,11 +55,12 @@ class Planner final : public Actor {
   void Memoise(Memo<T>& memo, const std::string& key, Reply<std::shared_ptr<const T>> reply,
                Make make);
 
-  // Ends the job once all who asked have gone, so that it leaves the workers' queue (BOUNDED).
+  // Ends the job once every waiter has gone, so that it leaves the workers' queue (BOUNDED).
   template <typename T>
   void EndWhenAbandoned(Memo<T>& memo, const std::string& key);
 
-  // Returns a reply that gives its value to `work` on a worker, and `reply` the result.
+  // Returns a reply that runs `work` on its value, on a worker, and answers `reply` with the
+  // result.
   template <typename Input, typename T, typename Function>
   Reply<Input> Compute(Function work, Reply<T> reply);
 

@@ -6,7 +6,7 @@
 
 namespace rdmad::plan {
 
-// Adds boxes that together are `box` less `hole`, which lies within it.
+// Appends disjoint boxes that cover `box` minus `hole`. `hole` must lie within `box`.
 void AddRemainder(Box box, const Box& hole, std::vector<Box>& out);
 
 }  // namespace rdmad::plan

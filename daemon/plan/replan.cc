@@ -14,7 +14,8 @@
 namespace rdmad::plan {
 namespace {
 
-// Each copy of a lost piece is compared with its tensor's cuts in stock. This many take seconds.
+// Each copy from a lost piece is compared with every cut of its tensor in stock. This many
+// comparisons take seconds.
 constexpr uint64_t kMaxStockComparisons = uint64_t{1} << 28U;
 
 // One cut of a piece in stock.
@@ -24,7 +25,7 @@ struct Lot {
   Box box;
 };
 
-// By tensor, smallest first, so that the least is fetched that nobody wants.
+// Groups the stock's cuts by tensor, smallest first, so that few unwanted bytes are fetched.
 std::map<uint32_t, std::vector<Lot>> IndexStock(const Manifest& manifest,
                                                 const std::vector<Piece>& stock) {
   std::map<uint32_t, std::vector<Lot>> lots;

@@ -6,15 +6,15 @@
 
 namespace rdmad::plan {
 
-// Returns a plan that needs none of `plan`'s pieces of `lost_ranks`, but takes the same bytes from
-// pieces in `stock`. Those are fetched whole, and cut by the install: more than is wanted may move,
-// but every byte is still checked against its holder's checksum (CHECKED). NOT_FOUND names a
-// tensor that the stock does not cover.
+// Returns a plan that replaces the pieces of `lost_ranks` with pieces from `stock`, which other
+// nodes have. Stock pieces are fetched whole, and the install takes the wanted boxes from them. So
+// more bytes may move than are wanted, but each is still checked against its holder's checksum
+// (CHECKED). NOT_FOUND names a tensor that the stock does not cover.
 absl::StatusOr<PlanRef> Replan(const Manifest& manifest, const Plan& plan,
                                const std::vector<bool>& lost_ranks,
                                const std::vector<Piece>& stock);
 
-// The memory to reserve for reading those lists of pieces, and for a Replan with them as its stock.
+// The memory to reserve for parsing `lists`, and for a Replan with their pieces as its stock.
 uint64_t ReplanningBytes(const Manifest& manifest, const Plan& plan,
                          const std::vector<DocumentRef>& lists);
 

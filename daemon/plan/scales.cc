@@ -18,7 +18,8 @@
 namespace rdmad::plan {
 namespace {
 
-// Each box of a weight is compared with each of its scales'. This many take a few seconds.
+// Each box of a weight is compared with each box of its scales. This many comparisons take a few
+// seconds.
 constexpr size_t kMostBoxComparisons = size_t{1} << 25U;
 
 absl::Status CheckComparisons(size_t count) {
@@ -37,7 +38,8 @@ struct WantedScales {
 };
 using WantedBySuffix = std::array<WantedScales, kScaleSuffixes.size()>;
 
-// Skipping what the version lacks must not update half of a unit.
+// Skipping tensors that the version lacks must not update a weight without its scales, or the
+// reverse.
 absl::Status CheckSkips(bool weight_found, const WantedBySuffix& wanted) {
   const auto is_found = [](const WantedScales& scales) { return scales.found.has_value(); };
   const bool scales_found = std::ranges::any_of(wanted, is_found);
@@ -86,7 +88,7 @@ class ScalesCheck {
     return CheckSkips(found, wanted);
   }
 
-  // Refuses at once what CheckWeight would refuse only after it had made that many comparisons.
+  // Fails early if CheckWeight is certain to exceed kMostBoxComparisons.
   absl::Status CheckSize() const {
     if (wants_.skip_missing) return absl::OkStatus();
     size_t least = 0;
@@ -114,7 +116,7 @@ class ScalesCheck {
           Quote(held_name), Quote(beside.tensor->name));
     }
     if (!own) return absl::OkStatus();
-    // A tied weight's scales may be wanted under its twin's name.
+    // A tied weight's scales may be wanted under the other weight's name.
     if (by_tensor_.contains(*own)) return CheckBoxes(weight, by_tensor_[*own]);
     return InvalidArgument("it is FP8, and the destination lacks its scales; add %s",
                            Quote(absl::StrCat(weight.tensor.name, suffix)));
@@ -126,7 +128,7 @@ class ScalesCheck {
     const bool by_block = AreBlockScales(weight.tensor.shape, scales.tensor->shape);
     absl::Status fit;
     if (by_block) fit = CheckScalesFit(weight.tensor.shape, weight.box, scales.boxes);
-    // That test adds up sizes, which proves nothing where boxes of scales may overlap.
+    // CheckScalesFit only adds up sizes, which proves nothing if the boxes of scales may overlap.
     if (fit.ok() && (!by_block || scales.boxes.size() > 1)) fit = CheckCovered(weight, scales);
     if (!absl::IsInvalidArgument(fit)) return fit;
     return WithAdvice(
@@ -167,7 +169,7 @@ class ScalesCheck {
   const Layout& wants_;
   const Matching& matching_;
   absl::flat_hash_map<absl::string_view, WantedBySuffix> by_weight_;  // By the reader's name.
-  absl::flat_hash_map<uint32_t, WantedScales> by_tensor_;             // Under any of its names.
+  absl::flat_hash_map<uint32_t, WantedScales> by_tensor_;             // By index in the manifest.
   size_t comparisons_ = 0;
 };
 
@@ -192,7 +194,7 @@ absl::Status CheckScalesAreWanted(const Manifest& manifest, const Layout& wants,
   const auto is_first = [&](const Layout::Shard& want) {
     return want.tensor.name == wants.shards.front().tensor.name;
   };
-  // Whoever asks for one tensor alone has not overlooked another.
+  // A reader that asks for a single tensor is assumed to have left out its scales on purpose.
   if (wants.everything || wants.only_compared || std::ranges::none_of(wants.shards, is_weight) ||
       std::ranges::all_of(wants.shards, is_first)) {
     return absl::OkStatus();

@@ -1,16 +1,16 @@
 #pragma once
 
-// An FP8 weight and its scales are one unit. They are known by their names, so this holds for
-// ready-made checkpoints as for what a push has quantised.
+// An FP8 weight and its scales must be updated together. Scales are recognised by name, so these
+// checks apply to ready-made checkpoints as well as to weights that a push has quantised.
 
 #include "daemon/plan/match.h"
 
 namespace rdmad::plan {
 
-// The aliases for scales that the manifest's aliases for FP8 weights imply, and that it lacks.
+// An alias of an FP8 weight implies an alias of its scales. Returns those that the manifest lacks.
 Aliases ListImpliedAliases(const Manifest& manifest);
 
-// Refuses a destination that would be left with an FP8 weight and scales that are not its own.
+// Refuses a destination that would end up with an FP8 weight and scales that do not belong to it.
 absl::Status CheckScalesAreWanted(const Manifest& manifest, const Layout& wants,
                                   const Matching& matching);
 

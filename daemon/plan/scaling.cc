@@ -9,25 +9,27 @@
 namespace rdmad::plan {
 namespace {
 
-// A block is square, or has no side over 128. A longer one would be the very shape that one rank's
-// 128 x 128 scales have beside the whole weight.
+// A block is square, or has no side over 128. Longer blocks are not accepted, because one rank's
+// 128 x 128 scales, wrongly pushed for the whole weight, would look just like them.
 constexpr std::array<int64_t, 7> kBlockSides = {128, 64, 32, 16, 8, 256, 512};
 
 // The parts of a fused matrix may differ in size, as Q, K and V do, unless they are many.
 constexpr int64_t kMostUnevenParts = 8;
 constexpr int64_t kLeastRowsInEvenPart = 64;
 
-// Fused parts that were each quantised alone may each end in a short block, which adds a few.
+// Fused parts that were quantised separately may each end in a short block. One extra block is
+// accepted for every this many.
 constexpr int64_t kBlocksPerShortBlock = 16;
 
-// MXFP8 has a byte for each 32 columns. Kernels shuffle those, in padded tiles of 128 x 4.
+// MXFP8 has a one-byte scale for each 32 columns. Kernels shuffle the scales in padded tiles of 128
+// x 4.
 constexpr int64_t kMxGroup = 32;
 constexpr int64_t kMxTileRows = 128;
 constexpr int64_t kMxTileGroups = 4;
 
 int64_t CountBlocks(int64_t size, int64_t block) { return (size + block - 1) / block; }
 
-// The size of `count` groups that make up `size`, if it is one that is in use.
+// The group size that splits `size` into `count` groups, if a known scheme uses that size.
 std::optional<int64_t> FindGroupSize(int64_t size, int64_t count) {
   if (count == 1 || count == size) return size / count;
   for (const int64_t side : kBlockSides) {
@@ -37,7 +39,7 @@ std::optional<int64_t> FindGroupSize(int64_t size, int64_t count) {
   return std::nullopt;
 }
 
-// Both shapes have elements.
+// Neither shape may be empty.
 class ScalingFinder {
  public:
   ScalingFinder(DimsView weight, DimsView scales) : weight_(weight), scales_(scales) {}
@@ -141,8 +143,8 @@ class ScalingFinder {
   Scaling scaling_;
 };
 
-// Layouts that only their number of elements shows: the rows of all experts in one dimension, and
-// MXFP8's shuffled tiles.
+// Recognises the layouts that can be told only by their number of elements: the rows of all experts
+// in one dimension, and MXFP8's shuffled tiles.
 bool FitsByCount(const TensorSpec& weight, const TensorSpec& scales) {
   if (weight.shape.size() < 2) return false;
   const int64_t count = Box::Whole(scales.shape).Elements();

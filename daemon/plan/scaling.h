@@ -8,28 +8,28 @@
 
 namespace rdmad::plan {
 
-// Which elements of an FP8 weight each of its scales is for, as far as the two shapes show.
+// Which elements of an FP8 weight each scale applies to, as inferred from the two shapes.
 struct Scaling {
-  // Along one dimension of the scales, each is for `block` indexes of one of the weight's.
+  // Along `scales_dimension`, each scale applies to `block` indexes of `weight_dimension`.
   struct Axis {
     size_t scales_dimension;
     size_t weight_dimension;
     int64_t block;
   };
 
-  // Nothing, if no known way of scaling the weight gives that shape. The ways are: by tensor, by
+  // Returns nothing if no known scheme gives scales of that shape. The schemes are: by tensor, by
   // expert, by row or column, by fused part, by group within a row or column, and by block.
   static std::optional<Scaling> Infer(const TensorSpec& weight, const TensorSpec& scales);
 
-  // Both give boxes with a dimension for each axis: of the scales that a box of the weight needs,
-  // and of those that a box of the scales holds.
+  // The scales that a box of the weight needs, as a box with one dimension for each axis.
   Box Needed(const Box& weight) const;
+  // The scales that a box of the scales tensor holds, in the same form.
   Box Held(const Box& scales) const;
 
-  // Such a box as one of scales of that shape.
+  // Converts a box from Needed or Held to a box of the scales tensor, whose shape is `shape`.
   Box InScales(const Box& box, DimsView shape) const;
 
-  // Dimensions of size 1 have none, and nor have those whose meaning only a kernel knows.
+  // There is no axis for a dimension of size 1, or for one whose order only a GPU kernel knows.
   absl::InlinedVector<Axis, 3> axes;
 };
 

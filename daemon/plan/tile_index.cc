@@ -23,7 +23,8 @@ Box BoundsOf(TileSpan tiles) {
   return bounds;
 }
 
-// The one in which the tiles span the least of their bounds, so that few lie across a cut.
+// The dimension in which the tiles are smallest relative to `bounds`. Splitting there leaves the
+// fewest tiles across the split.
 size_t FinestDimension(TileSpan tiles, const Box& bounds) {
   std::vector<double> spanned(bounds.dimensions());
   for (const Tile* tile : tiles) {

@@ -19,18 +19,19 @@ inline int64_t CommonElements(const Box& a, const Box& b) {
   return elements;
 }
 
-// Bounds the searches of one manifest or one plan. No index is quick for every way of cutting a
-// tensor, and this stops those that would take the square of their size.
+// Limits the search work for one manifest or one plan. No index is fast for every way of cutting a
+// tensor, and this budget stops the inputs that would take quadratic time.
 class SearchBudget {
  public:
   void AddSearch() { steps_left_ += kStepsPerSearch; }
   void AddCopy() { steps_left_ += kStepsPerCopy; }  // Copies have a limit of their own.
   void Spend(size_t steps) { steps_left_ -= static_cast<int64_t>(steps); }
 
-  // INVALID_ARGUMENT once it has run out.
+  // Returns INVALID_ARGUMENT once the budget has run out.
   absl::Status Check() const;
 
  private:
+  // The budget is `kSteps + kStepsPerSearch * searches + kStepsPerCopy * copies`.
   static constexpr int64_t kSteps = int64_t{1} << 24U;
   static constexpr int64_t kStepsPerSearch = 256;
   static constexpr int64_t kStepsPerCopy = 16;
@@ -38,14 +39,14 @@ class SearchBudget {
   int64_t steps_left_ = kSteps;
 };
 
-// Finds the tiles that meet a box without looking at the rest: a tree of bounding boxes.
+// A tree of bounding boxes, which finds the tiles that intersect a box without visiting the rest.
 class TileIndex {
  public:
   // `tiles` must outlive this.
   explicit TileIndex(const Tiling& tiles);
 
-  // Calls `visit(tile, elements)` for each tile that shares that many elements with `box`. The
-  // order depends on the tiles alone.
+  // Calls `visit(tile, elements)` for each tile that intersects `box`, with the number of elements
+  // that they share. The order depends only on the tiles.
   template <typename Visit>
   absl::Status ForEachMeeting(const Box& box, SearchBudget& budget, Visit visit) const {
     budget.AddSearch();

@@ -23,7 +23,7 @@ Tiling MergeReplicas(std::vector<Placement> placements) {
   for (auto first = placements.begin(); first != placements.end();) {
     const auto last = std::find_if(first, placements.end(),
                                    [&](const Placement& other) { return other.box != first->box; });
-    // Where ranks may differ, every reader must still get the same one.
+    // The ranks' values of a per_rank shard may differ, so all readers get the lowest rank's.
     const bool may_differ = std::any_of(first, last, [](const Placement& p) { return p.per_rank; });
     Tile& tile = tiles.emplace_back(Tile{.box = first->box});
     for (auto it = first; it != (may_differ ? first + 1 : last); ++it) {

@@ -8,9 +8,9 @@
 
 namespace rdmad::plan {
 
-// The daemon's own memory for working out layouts, manifests and plans. A small input can make a
-// large one of these, so each job counts what it will need, and reserves that before it allocates
-// (ALONE). Copies refer to the same memory. Thread-safe.
+// A budget for the memory that the daemon uses to work out layouts, manifests and plans. A small
+// input can expand to a large result, so each job estimates its need and reserves it before
+// allocating (ALONE). Copies share one budget. Thread-safe.
 class Workspace {
  public:
   using Reservation = std::shared_ptr<const void>;
@@ -21,11 +21,12 @@ class Workspace {
 
   uint64_t size_bytes() const;
 
-  // RESOURCE_EXHAUSTED, which names `job`, if that much can never be had.
+  // Returns RESOURCE_EXHAUSTED, naming `job`, if `bytes` exceeds the whole workspace.
   absl::Status CheckFits(uint64_t bytes, absl::string_view job) const;
 
-  // As CheckFits, and then waits for other jobs to make room. For workers, which must hold no other
-  // reservation, and end this one before their job does.
+  // As CheckFits, and then blocks until other jobs have made room. Only for workers. To avoid
+  // deadlock, the caller must hold no other reservation, and must release this one before its job
+  // ends.
   absl::StatusOr<Reservation> Reserve(uint64_t bytes, absl::string_view job) const;
 
  private:

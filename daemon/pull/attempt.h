@@ -9,17 +9,17 @@
 
 namespace rdmad::pull {
 
-// How an attempt ended. Nothing of it is writing to any piece by then (PINNED).
+// How an attempt ended. By then, none of its reads is still writing to a piece (PINNED).
 struct Outcome {
   enum class Kind : uint8_t {
     kOver,           // It has brought all that it could, or it was stopped.
-    kFailed,         // Another attempt, by the route that is then the best, may do better.
+    kFailed,         // Another attempt, by the best remaining route, may do better.
     kSourceGone,     // The source no longer has the pieces, or never had them.
-    kSourceDamaged,  // Its bytes are not what the trainer hashed. No rail is at fault.
+    kSourceDamaged,  // The source's bytes are not what the trainer hashed. No rail is at fault.
   };
 
   Kind kind = Kind::kOver;
-  absl::Status why;  // Only for people.
+  absl::Status why;  // For messages only. Decisions go by `kind`.
   bool dropped_rail = false;
   std::vector<engine::StagedPiece*> arrived;
 };
@@ -29,7 +29,7 @@ class Attempt : public Activity {
  public:
   using Activity::Activity;
 
-  // Starts no more reads, and ends when those under way have.
+  // Starts no more reads. The attempt ends once the reads under way have ended.
   virtual void Stop() = 0;
 
   // After Stop: fails the rails whose reads do not end soon.

@@ -11,7 +11,8 @@ namespace rdmad::pull {
 namespace {
 
 constexpr size_t kDepartedRemembered = 64;
-// A short fetch is then told once, with its install, and no write competes with it.
+// Announcements are delayed by this, so that a short fetch and its install share one write, which
+// does not compete with the fetch.
 constexpr absl::Duration kCopiesDelay = absl::Milliseconds(2);
 
 }  // namespace
@@ -34,7 +35,7 @@ void CopyAdvertiser::OnInstalled(const PullRequest& stage) {
   const FoundVersion* found = stage.staged();
   if (found == nullptr) return;
   const PullRequest::Reader& who = stage.reader();
-  // A client that has moved to another group, or into or out of one, is still one reader.
+  // A client that has joined, left or changed its group still counts as one reader.
   std::erase_if(models_[found->model].connected, [&](const auto& entry) {
     return std::get<SessionId>(entry.first) == who.session && entry.second.open_requests == 0;
   });
@@ -52,7 +53,7 @@ void CopyAdvertiser::OnOpened(uint64_t request, const ModelKey& key,
   open_requests_[{reader.session, request}] = {key, {reader.session, reader.group, reader.rank}};
   Reader& seated = Seated(key, reader);
   ++seated.open_requests;
-  // The usual pull changes nothing here.
+  // A reader that has installed before is already listed.
   if (seated.sequence == 0) AnnounceSoon(key);
 }
 
@@ -101,7 +102,7 @@ void CopyAdvertiser::OnModelChanged(const catalog::ModelView& view) {
     reader.entry.clear_version_id();
     ++changes;
   }
-  // Once the model is removed, an idle client must not keep its key alive (BOUNDED).
+  // Once the model is removed, an idle client must not keep its holding's key alive (BOUNDED).
   std::erase_if(model->second.connected, [](const auto& entry) {
     return entry.second.sequence == 0 && entry.second.open_requests == 0;
   });

@@ -14,8 +14,8 @@
 
 namespace rdmad::pull {
 
-// Keeps the catalog told of this node's finished copies, for late joiners, and of what its readers
-// have installed, for `rdmactl ls` and for trainers.
+// Tells the catalog about this node's finished copies, so that late readers can use them, and about
+// what its readers have installed, for `rdmactl ls` and for trainers.
 class CopyAdvertiser final : private Activity {
  public:
   CopyAdvertiser(const Dependencies& deps, const CopyCache& cache);
@@ -23,8 +23,9 @@ class CopyAdvertiser final : private Activity {
   void OnCopiesChanged(const ModelKey& key) { AnnounceSoon(key); }
   void OnInstalled(const PullRequest& stage);
 
-  // A reader is listed from the start of a subscription or a stage, and goes with the last of those
-  // unless it has installed. A stage ends with its install, even if the client keeps it.
+  // A reader is listed from the start of a subscription or a stage until the last of those ends, or
+  // for longer if it has installed a version. A stage ends with its install, even if the client
+  // keeps it.
   void OnOpened(uint64_t request, const ModelKey& key, const PullRequest::Reader& reader);
   void OnEnded(SessionId session, uint64_t request);
   void OnSessionClosed(SessionId session);
@@ -42,10 +43,10 @@ class CopyAdvertiser final : private Activity {
     uint64_t sequence = 0;  // Of the version that it has installed, or zero.
     int open_requests = 0;
   };
-  using Seat = std::tuple<SessionId, std::string, int>;  // With a group and a rank in it.
+  using Seat = std::tuple<SessionId, std::string, int>;  // A session, a group and a rank.
   struct Model {
     std::map<Seat, Reader> connected;
-    std::deque<wire::Holding::Reader> departed;  // Oldest first, while their versions are kept.
+    std::deque<wire::Holding::Reader> departed;  // Oldest first, until their versions retire.
     std::string announced;
     std::optional<Timer> due;
   };

@@ -72,7 +72,8 @@ void CopyCache::Keep(const VersionCopy& copy) {
   const auto entry =
       std::ranges::find(entries_, &copy, [](const Entry& e) { return e.copy.lock().get(); });
   const auto record = records_.find(entry->model);
-  // The version may have retired since the reader found it, and nothing would then drop this.
+  // The version may have retired since the reader found it, and then nothing would ever drop this
+  // copy.
   if (entry->kept != nullptr || record == records_.end() ||
       catalog::FindVersion(*record->second, entry->version) == nullptr) {
     return;
@@ -82,7 +83,7 @@ void CopyCache::Keep(const VersionCopy& copy) {
   on_change_(entry->model);
 }
 
-// What is still in use can still be found, since peers may be reading it.
+// A retired copy that is still in use can still be found, since peers may be reading it.
 bool CopyCache::OnModelChanged(const catalog::ModelView& view) {
   if (std::exchange(records_[view.key], view.record) == view.record) return false;
   bool changed = false;

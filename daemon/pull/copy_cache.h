@@ -12,8 +12,8 @@
 
 namespace rdmad::pull {
 
-// Finds the copies of a version, so that readers on this node and on others share what is
-// fetched. A finished one is kept until its version retires or its memory is needed.
+// Finds the copies of a version, so that readers on this node and on others share what is fetched.
+// A finished copy is kept until its version retires or its memory is needed.
 class CopyCache {
  public:
   struct Idle {
@@ -23,16 +23,18 @@ class CopyCache {
     uint64_t size_bytes = 0;
   };
 
-  // One reader at a time lays out a copy of a version, so that the next finds what it will bring.
-  // The others leave a reply here, which is dropped when that reader lets go.
+  // Only one reader at a time lays out a copy of a version, so that the next reader can share its
+  // pieces. Waiting readers add a reply here, which wakes them when the Turn is destroyed.
   using Turn = std::shared_ptr<std::vector<Reply<void>>>;
 
-  // `on_change` is called when either list of that model may have changed. It should only post.
+  // `on_change` is called when ListCopies or ListFetches of a model may have changed. It should
+  // only post a message.
   explicit CopyCache(std::function<void(const ModelKey&)> on_change)
       : on_change_(std::move(on_change)) {}
 
   std::vector<VersionCopyRef> Find(catalog::VersionId version) const;
-  // Those of the model's other versions: the newest first, and of one version, that of this plan.
+  // The copies of the model's other versions, newest first. Within a version, the copy whose plan
+  // has `signature` comes first.
   std::vector<VersionCopyRef> FindBases(const FoundVersion& found, uint64_t signature) const;
 
   // The signatures of the kept copies that have anything to relay.
@@ -40,16 +42,16 @@ class CopyCache {
 
   std::set<catalog::VersionId> ListFetches(const ModelKey& model) const;
 
-  // Null unless some reader has it.
+  // Null unless some reader has the turn.
   Turn FindTurn(catalog::VersionId version) const;
   Turn TakeTurn(catalog::VersionId version);
 
   void Add(const VersionCopyRef& copy);
 
-  // Keeps a finished copy beyond its readers.
+  // Keeps a finished copy after its readers have gone.
   void Keep(const VersionCopy& copy);
 
-  // Lets go of what has been retired, and returns whether there was any.
+  // Drops the copies of retired versions, and returns whether there were any.
   bool OnModelChanged(const catalog::ModelView& view);
 
   // The homes of the copies that no reader is using, oldest first.
@@ -64,7 +66,8 @@ class CopyCache {
     VersionCopyRef kept;
     bool relayable = false;
 
-    bool idle() const { return kept.use_count() == 1; }  // Only one actor holds references.
+    // Safe, since only one actor holds references.
+    bool idle() const { return kept.use_count() == 1; }
   };
 
   const std::function<void(const ModelKey&)> on_change_;

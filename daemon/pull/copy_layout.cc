@@ -10,8 +10,8 @@ namespace {
 
 constexpr uint64_t kPieceAlignmentBytes = 64;
 
-// A large piece lies within its pages as it will within its tensor, so that a client can map a
-// tensor's pieces side by side instead of copying them.
+// A large piece gets the same offset within a page as it will have in its tensor, so that a client
+// can map a tensor's pieces side by side instead of copying them.
 uint64_t Place(const plan::Piece& piece, uint64_t free_offset, bool on_gpu) {
   if (!piece.wanted_offset_bytes || on_gpu) return RoundUp(free_offset, kPieceAlignmentBytes);
   return free_offset + ((*piece.wanted_offset_bytes - free_offset) % kPageBytes);
@@ -25,13 +25,15 @@ CopyLayout::Location Locate(const std::vector<engine::PieceTableRef>& tables, Fi
   return {};
 }
 
-// A source makes deltas against one version, so a fetch keeps to the first that has a base for it.
+// A source makes deltas against one version, so a fetch sticks to the first version that gave it a
+// base.
 void FindBase(const std::vector<CopyLayout::Base>& bases, engine::StagedPiece& staged,
               PeerFetch::Spec& fetch) {
   for (const auto& [table, version] : bases) {
     if (fetch.base != nullptr && catalog::IdOf(*fetch.base) != catalog::IdOf(*version)) continue;
     const engine::StagedPiece* same = table->FindChecked(staged.piece->id);
-    // An ID names cuts, which under another layout may be of other tensors.
+    // A piece's ID covers only its cuts. Under another layout, the same cuts may be of other
+    // tensors.
     if (same == nullptr || same->piece->size_bytes != staged.piece->size_bytes) continue;
     staged.base = {table, same->offset_bytes, same->checksum.value()};
     if (fetch.base == nullptr) fetch.base = version;
@@ -39,9 +41,10 @@ void FindBase(const std::vector<CopyLayout::Base>& bases, engine::StagedPiece& s
   }
 }
 
-// One for each holder, with no pieces yet. Nodes that want the same of a holder are in one line. A
-// share's is named by its pieces and its owner's plan, and the reader's own by all of the plan's
-// pieces, whichever copy here brings them.
+// Makes one fetch for each holder, with no pieces yet. Nodes that want the same pieces of a holder
+// must compute the same `line`. For a GPU's share, the line is derived from the share's pieces and
+// its owner's plan. For the reader's own copy, it is derived from all of the plan's pieces,
+// whichever copy fetches them.
 std::vector<PeerFetch::Spec> ListFetches(const CopyLayout::Inputs& inputs,
                                          const CopyLayout::NewCopy& copy,
                                          const std::vector<size_t>& pieces) {
@@ -66,7 +69,7 @@ std::vector<PeerFetch::Spec> ListFetches(const CopyLayout::Inputs& inputs,
   return fetches;
 }
 
-// Null for the reader itself.
+// The GPU reader whose share has the piece, or null if this reader fetches it itself.
 const GpuReader* FindOwner(const CopyLayout::Inputs& inputs, const FetchSplit* split,
                            const plan::Piece& piece) {
   if (split == nullptr || inputs.is_own[inputs.found->version.parts(piece.rank).holder()]) {
@@ -76,7 +79,7 @@ const GpuReader* FindOwner(const CopyLayout::Inputs& inputs, const FetchSplit* s
   return owner == split->owners.end() ? nullptr : &split->readers[owner->second];
 }
 
-// Completes the locations of those of the plan's pieces.
+// Lays out a copy of `pieces`, which are indexes into the plan, and fills in their `locations`.
 CopyLayout::NewCopy LayOutCopy(const CopyLayout::Inputs& inputs, const GpuReader* owner,
                                const std::vector<size_t>& pieces, size_t index,
                                std::vector<CopyLayout::Location>& locations) {

@@ -33,27 +33,28 @@ struct CopyLayout {
     // Copies of other versions, best first. Only what differs from their pieces need be fetched.
     std::vector<Base> bases;
 
-    // How shared pieces are dealt out, or if that is null, the readers to deal them among.
+    // How shared pieces are divided among GPUs. If `split` is null, it is computed from
+    // `gpu_readers`.
     std::shared_ptr<const FetchSplit> split;
     std::vector<GpuReader> gpu_readers;
   };
 
   struct Location {
-    size_t copy = 0;  // An index into `shared_in_use`, and past its end into `new_copies`.
+    size_t copy = 0;  // An index into `shared_in_use` followed by `new_copies`.
     const engine::StagedPiece* piece = nullptr;
   };
 
-  // A copy for pieces that no shared one has.
+  // A copy for pieces that no shared copy has.
   struct NewCopy {
     const GpuReader* owner =
-        nullptr;  // In `split`, if it is a share. Otherwise it is the reader's.
+        nullptr;  // The GPU reader whose share this is, or null for this reader.
     engine::PieceTableRef table;
     uint64_t size_bytes = 0;
-    std::vector<engine::StagedPiece*> own;  // Of this node's parts.
+    std::vector<engine::StagedPiece*> own;  // The pieces of this node's own parts.
     std::vector<PeerFetch::Spec> fetches;
   };
 
-  // It touches no actor, and takes time in proportion to the pieces.
+  // Touches no actor, so a worker may call it. Takes time in proportion to the pieces.
   static CopyLayout Of(const Inputs& inputs);
 
   std::vector<Location> locations;    // For each of the plan's pieces.

@@ -19,7 +19,7 @@ bool IsOn(const std::string& gpu, const memory::Extents& extents,
          extents.on_gpu->gpu()->info().uuid == gpu;
 }
 
-// What has spilled from the reader's own copy has had its chance.
+// Pieces of the reader's own copy are not mirrored: if they spilled, the GPU had no room for them.
 bool IsWorthMirroring(const StagedSources& sources, const CopyLayout::Location& location) {
   const StagedSources::Copy& copy = sources.copies[location.copy];
   return !copy.is_own && !IsOn(sources.gpu, copy.extents, *location.piece);
@@ -34,7 +34,7 @@ uint64_t MeasureMirror(const StagedSources& sources) {
   return size_bytes;
 }
 
-// A copy between GPUs can be damaged as one over a rail can, so it too is checked (CHECKED).
+// A copy between GPUs can be damaged just as a transfer can, so it too is checked (CHECKED).
 absl::Status FillMirror(gpu::Gpus& gpus, StagedSources& sources) {
   Gpu& gpu = *sources.mirror->gpu();
   gpu::SliceBatch batch;
@@ -63,7 +63,8 @@ absl::Status FillMirror(gpu::Gpus& gpus, StagedSources& sources) {
                   DataLoss("a piece was damaged on its way to %s", gpu.info().uuid));
 }
 
-// Writes back what the reader will read at home, and lets go of the extents that it cannot map.
+// Writes back the bytes that the reader will read from host memory, and releases the extents that
+// it cannot map.
 absl::Status BringHome(StagedSources& sources) {
   const auto let_go = [&](memory::Extents& extents) {
     const bool is_far = extents.on_gpu != nullptr && extents.on_gpu->gpu_uuid() != sources.gpu;

@@ -28,8 +28,8 @@ struct StagedSources {
     bool is_own = false;  // It was made for this reader.
   };
 
-  // Sets the sources, of which there is one for each piece, and the counts of bytes. If some were
-  // pushed on this `node`, that becomes the first route.
+  // Fills in the sources, one for each local part and piece, and the counts of bytes. If some bytes
+  // were pushed on this `node`, the first route says so.
   void Write(const std::string& node, v1::Staged& staged) const;
 
   plan::PlanRef plan;
@@ -38,20 +38,20 @@ struct StagedSources {
   std::vector<Copy> copies;
   std::shared_ptr<const std::vector<CopyLayout::Location>> locations;  // In `copies`.
 
-  // Pieces of other readers' copies that have been brought to this one's GPU.
+  // Pieces of other readers' copies that have been copied to this reader's GPU.
   SegmentRef mirror;
   absl::flat_hash_map<const engine::StagedPiece*, uint64_t> mirror_offsets_bytes;
 
-  std::optional<Finding> host_staging;  // Why more were not.
+  std::optional<Finding> host_staging;  // Why more pieces were not mirrored.
 };
 using StagedSourcesRef = std::shared_ptr<const StagedSources>;
 
 // The last step of a stage, which puts every byte where its reader can map it: on the reader's GPU,
-// or at home.
+// or in host memory.
 //
-// Readers on one node share what any of them fetches, wherever that lands. A piece that lies
-// elsewhere is mirrored on this reader's GPU once it has arrived, as far as there is room, so no
-// fetch is ever wasted.
+// Readers on one node share whatever any of them fetches, wherever it lands. A piece that landed
+// elsewhere is *mirrored* on this reader's GPU, as far as there is room, so no piece is fetched
+// twice.
 class Delivery final : public Activity {
  public:
   struct Spec {
@@ -59,10 +59,11 @@ class Delivery final : public Activity {
     memory::Allocation mirror;  // With no size yet.
   };
 
-  // The reader's own copy must have its memory, and may still be arriving. The others are whole.
+  // The reader's own copy must have its memory, but may still be arriving. The other copies must be
+  // complete.
   Delivery(const Dependencies& deps, Spec spec, Reply<StagedSourcesRef> done);
 
-  // Nothing is answered before this.
+  // Call once every copy is complete. `done` is not answered before that.
   void OnAllArrived();
 
  private:
@@ -72,10 +73,10 @@ class Delivery final : public Activity {
   void OnError(const absl::Status& error) override { done_(error); }
 
   const Dependencies& deps_;
-  const std::shared_ptr<Spec> spec_;  // A worker has it at times.
+  const std::shared_ptr<Spec> spec_;  // Shared with workers.
   Reply<StagedSourcesRef> done_;
   bool has_far_extents_ = false;
-  int stages_left_ = 2;  // The mirror, and the arrival.
+  int stages_left_ = 2;  // Filling the mirror, and OnAllArrived.
 };
 
 }  // namespace rdmad::pull

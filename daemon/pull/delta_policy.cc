@@ -10,14 +10,16 @@
 namespace rdmad::pull {
 namespace {
 
-// Two cores compare and rebuild pieces a little faster than this. A faster link cannot be beaten.
+// In bytes a second. Two cores compare and rebuild pieces a little faster than this, so deltas
+// cannot beat a faster link.
 constexpr double kRebuildSpeed = 2e9;
-// Sockets take more of the cores to carry a piece than it takes to make and apply a delta this
-// small, however fast the link is.
+// A delta up to this percentage is worthwhile on sockets of any speed, because sending the whole
+// piece would take more CPU time than making and applying the delta.
 constexpr double kPercentOnAnySocket = 8;
 
-// With less, the time is mostly round trips.
+// With less, a measurement would be mostly round-trip time.
 constexpr double kLeastMeteredBytes = 4.0 * kMiB;
+// Earlier measurements decay by a factor of e for each this many bytes.
 constexpr double kRememberedBytes = 256.0 * kMiB;
 
 }  // namespace

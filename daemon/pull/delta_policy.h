@@ -12,19 +12,21 @@ namespace rdmad::pull {
 enum class DeltaMode : uint8_t { kAuto, kAlways, kNever };
 
 // Decides, for a reader's node, how small a delta must be to arrive sooner than its whole piece.
-// The sender then measures each piece's density against that, and stops early if it is too high.
+// The source stops encoding a delta as soon as it exceeds that size.
 //
-// It measures the node as a whole, since each of many fetches sees only its share of a link.
+// The link's speed is measured for the node as a whole, since each of many fetches sees only its
+// share of the link.
 class DeltaPolicy {
  public:
   // `rate_limit` is in bytes a second, or zero for none.
   DeltaPolicy(DeltaMode mode, double rate_limit) : mode_(mode), rate_limit_(rate_limit) {}
 
-  // Of the piece's size. Zero asks for no delta. `rated_speed` is what the route's NICs claim, in
-  // bytes a second, or zero.
+  // The largest delta worth asking for, as a percentage of its piece. Zero means no deltas.
+  // `rated_speed` is the nominal speed of the route's NICs, in bytes a second, or zero.
   uint32_t MostPercent(const std::string& transport, bool is_rdma, double rated_speed) const;
 
-  // For each attempt, at its end. Only whole pieces that had the link to themselves tell its speed.
+  // Call OnWhole or OnShortened at the end of each attempt. Only attempts that carried whole
+  // pieces, with no deltas in flight beside them, measure the link's speed.
   void OnWhole(const std::string& transport, uint64_t size_bytes, absl::Time asked, absl::Time now);
   void OnShortened(const std::string& transport, absl::Time now) {
     meters_[transport].last_shortened = now;
@@ -36,11 +38,11 @@ class DeltaPolicy {
     double busy_seconds = 0;
   };
   struct Meter {
-    Sample Blend() const;  // The more that the latest has, the less the earlier counts.
+    Sample Blend() const;  // The larger `latest` is, the less `earlier` counts.
 
     Sample earlier;
-    Sample latest;  // Of attempts that overlap, and so share their time.
-    absl::Time latest_since = absl::InfinitePast();  // When the first of those ended.
+    Sample latest;                                   // The sum of attempts that overlap in time.
+    absl::Time latest_since = absl::InfinitePast();  // When the first of those attempts ended.
     absl::Time last_whole = absl::InfinitePast();
     absl::Time last_shortened = absl::InfinitePast();
   };

@@ -50,8 +50,8 @@ namespace rdmad::pull {
 
 class PullService;
 
-// What PullService and its jobs use of the rest of the node. PullService owns it, and its jobs
-// refer to that.
+// What PullService and its jobs use from the rest of the node. PullService owns it, and its jobs
+// hold references.
 struct Dependencies {
   ActorRef<PullService> pull_service;
   ActorRef<archive::Archive> archive;

@@ -41,7 +41,8 @@ void DescribeJob::ListContents() {
 }
 
 void DescribeJob::OnError(const absl::Status& error) {
-  // That is the first step of every pull that makes its own tensors.
+  // Logged as a failed pull, since Describe is the first step of every pull that makes its own
+  // tensors.
   if (done_.pending()) LogWarning("a client could not get %s: %s", log_subject_, error.message());
   done_(WithContext(error, "cannot get " + subject_));
 }

@@ -9,10 +9,10 @@
 namespace rdmad::pull {
 namespace {
 
-constexpr size_t kMostReaders = 64;  // So that a set of them is one word.
+constexpr size_t kMostReaders = 64;  // So that a set of readers fits in one word.
 
-// A share costs a stream from each of its holders. A NIC takes less time over this much than that
-// does.
+// A share costs a stream from each of its holders. Below this size, that overhead takes longer than
+// the transfer.
 constexpr uint64_t kLeastShareBytes = 8 * kMiB;
 
 void Deal(const std::vector<const plan::Piece*>& pieces, uint64_t readers, FetchSplit& split) {
@@ -45,7 +45,7 @@ std::shared_ptr<const FetchSplit> FetchSplit::Among(std::vector<GpuReader> reade
     }
   }
 
-  // Pieces are in order of rank, so shares that are unbroken runs have the fewest holders each.
+  // Pieces are in order of rank, so contiguous shares have the fewest holders each.
   std::map<uint64_t, std::vector<const plan::Piece*>> by_readers;
   for (const GpuReader& reader : split->readers) {
     for (const plan::Piece& piece : reader.plan->pieces) {
@@ -60,7 +60,7 @@ std::shared_ptr<const FetchSplit> FetchSplit::Among(std::vector<GpuReader> reade
 void GpuReaders::Add(const ModelKey& model, GpuReader reader) {
   auto& [by_gpu, newest_sequence, split] = models_[model];
   if (reader.sequence > newest_sequence) {
-    // One that has sat out a whole step may never be back.
+    // Forget readers that missed a whole step, since they may never be back.
     std::erase_if(by_gpu, [last = std::exchange(newest_sequence, reader.sequence)](
                               const auto& entry) { return entry.second.sequence < last; });
   }

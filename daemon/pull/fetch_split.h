@@ -15,23 +15,24 @@ namespace rdmad::pull {
 // A client that has staged a model on a GPU.
 struct GpuReader {
   std::string gpu;
-  std::string port;  // The first of those beside it.
+  std::string port;  // The first port beside the GPU.
   SessionId session = {};
   plan::PlanRef plan;
   uint64_t signature = 0;  // Of the plan's pieces.
   uint64_t sequence = 0;   // Of the version.
 };
 
-// Pieces that readers on several GPUs want cross the network once. If the first reader to ask
-// fetched them all, its NIC would do the work of all. So they are dealt out among the GPUs that
-// wanted them in the last step, and each reader then copies the rest from its neighbours.
+// Pieces that readers on several GPUs want cross the network only once. If the first reader to ask
+// fetched them all, one NIC would do all the work. So the pieces are divided into *shares* among
+// the GPUs that wanted them in the last step, and each reader copies the other shares from its
+// neighbours.
 struct FetchSplit {
-  // The same readers give the same result on every node, so that nodes can relay each share. It
-  // takes time in proportion to all their pieces.
+  // The same readers give the same result on every node, so that nodes can relay each share. Takes
+  // time in proportion to all the readers' pieces.
   static std::shared_ptr<const FetchSplit> Among(std::vector<GpuReader> readers);
 
   std::vector<GpuReader> readers;
-  absl::flat_hash_map<Fingerprint, uint32_t> owners;  // Indices into those, for shared pieces.
+  absl::flat_hash_map<Fingerprint, uint32_t> owners;  // For shared pieces: an index into `readers`.
 };
 
 // Remembers each model's readers on this node from one step to the next.
@@ -41,10 +42,10 @@ class GpuReaders {
   void OnSessionClosed(SessionId session);
   void Forget(const ModelKey& model) { models_.erase(model); }
 
-  // One for each port and plan. There are none unless there are several ports.
+  // One reader for each port and plan. Empty unless the readers use several ports.
   std::vector<GpuReader> List(const ModelKey& model) const;
 
-  // Null unless one has been kept for those very readers.
+  // Null unless a split has been kept for exactly the current readers.
   std::shared_ptr<const FetchSplit> FindSplit(const ModelKey& model) const;
   void KeepSplit(const ModelKey& model, std::shared_ptr<const FetchSplit> split);
 

@@ -21,7 +21,7 @@ using ListedReader = v1::VersionInfo::Reader;
 constexpr absl::Duration kWatchRetryPause = absl::Milliseconds(200);
 constexpr size_t kLateListed = 8;
 
-// Empty if it serves that version, or a later one of that run.
+// Empty if the reader serves `version`, or a later version of `run`.
 std::string ExplainLag(const ListedReader& reader, const std::string& run, uint64_t version) {
   if (!reader.has_version()) return "has installed nothing";
   if (reader.run() == run && reader.version() >= version) return "";
@@ -80,7 +80,7 @@ std::string ExplainWait(const InstallQuery& query, const std::string& run,
                          late.empty() ? "no other is connected" : ListSome(late, kLateListed));
 }
 
-// A process that is still a trainer of its life means that life's run, whichever client it asks by.
+// A process that is still a trainer means its own life's run, whichever client it calls through.
 std::string MeantRun(const InstallQuery& query, const catalog::ModelView& view) {
   if (query.run) return *query.run;
   const auto is_caller = [&](const catalog::Lives::Trainer& rank) {
@@ -93,8 +93,9 @@ std::string MeantRun(const InstallQuery& query, const catalog::ModelView& view) 
   return view.record->runs().empty() ? "" : *view.record->runs().rbegin();
 }
 
-// Whether what the replicas serve is an earlier job's than the caller's (CURRENT). A driver may ask
-// before its trainer has pushed at all, or just after that has made its last push and ended.
+// Whether the replicas are serving an earlier job than the caller's (CURRENT). A driver may ask
+// before its trainer has pushed at all, or just after its trainer has made the last push and
+// exited.
 bool MeansNextRun(const InstallQuery& query, const catalog::ModelView& view) {
   const catalog::Lives lives(view);
   const std::vector<wire::Life> listed = lives.List();
@@ -155,7 +156,7 @@ void InstallWatch::OnView(const absl::StatusOr<catalog::ModelView>& view) {
 void InstallWatch::OnHoldings(const catalog::TopicNews& news) {
   if (news.whole) {
     holdings_ = std::make_shared<catalog::HoldingsByNode>();
-    Look();  // An earlier view may take some of these nodes to have gone.
+    Look();  // An earlier view may list some of these nodes as gone.
   }
   for (const auto& [node, value] : news.values) {
     if (const auto before = holdings_->extract(node)) Count(*before.mapped(), -1);

@@ -19,9 +19,9 @@ namespace rdmad::pull {
 struct InstallQuery {
   ModelKey model;
   uint64_t version = 0;
-  std::optional<std::string> run;  // As given, or else the one that the client has pushed in.
+  std::optional<std::string> run;  // As given, or else the client's own run.
   uint64_t process = 0;
-  uint64_t pushed_life = 0;  // The last that this process has pushed in.
+  uint64_t pushed_life = 0;  // The last life that this process has pushed in.
   std::set<std::string> groups;
   size_t count = 0;
   absl::Duration timeout;
@@ -33,9 +33,9 @@ class InstallWatch final : public Activity {
   InstallWatch(const Dependencies& deps, InstallQuery query, Reply<v1::WaitInstalledResponse> done);
 
  private:
-  // The readers of one group, or those that are in none.
+  // The readers of one group, or the readers with no group.
   struct Readers {
-    std::multiset<int> sizes;  // Each one's idea of the group's.
+    std::multiset<int> sizes;  // The group's size, as each reader gave it.
     int late = 0;
 
     bool MayServe() const;
@@ -56,10 +56,10 @@ class InstallWatch final : public Activity {
 
   std::optional<Activity> looking_;  // Owns the call that will bring the next view.
   std::optional<catalog::ModelView> view_;
-  std::string run_;                                    // The one that is meant, in that view.
-  std::shared_ptr<catalog::HoldingsByNode> holdings_;  // Null until the catalog tells them.
+  std::string run_;  // The run that the query means, in that view.
+  std::shared_ptr<catalog::HoldingsByNode> holdings_;  // Null until the catalog first reports them.
 
-  // These spare it a look at every reader whenever one installs.
+  // Running counts, so that each install does not need a scan of every reader.
   std::map<std::string, Readers> by_group_;
   size_t serving_groups_ = 0;
 

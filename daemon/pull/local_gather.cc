@@ -12,7 +12,8 @@
 namespace rdmad::pull {
 namespace {
 
-// The part's GPU sends what it has to wherever it reaches. The rest goes by way of the two homes.
+// The part's GPU copies the pieces that it has to any target that it can reach. The other pieces go
+// through the two buffers' homes.
 absl::Status GatherFrom(gpu::Gpus& gpus, const parts::Part& part,
                         const std::vector<const engine::StagedPiece*>& pieces,
                         memory::Buffer& buffer) {

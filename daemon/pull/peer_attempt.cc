@@ -18,6 +18,8 @@ namespace {
 
 using engine::ReadEngine;
 
+// After Hurry, a rail whose reads have not ended within this time is failed, so that another source
+// can fetch their pieces.
 constexpr absl::Duration kDrainPatience = absl::Seconds(1);
 
 absl::Status StreamEnded() { return Unavailable("its stream of pieces has ended"); }
@@ -41,8 +43,8 @@ double RatedSpeed(const std::vector<fabric::RailUse>& rails) {
   return gbps * 1e9 / 8;
 }
 
-// Each model has its own, so that a small one is not slowed by a large one's size (ALONE). So has
-// each GPU's group of ports, for which the first stands.
+// Streams share a total if they have the same model and the same first port. So a large model does
+// not slow a small one (ALONE), and each GPU's group of ports has its own total.
 engine::Share::Total SharesOf(Receiver& receiver, const ModelKey& model, const Port& first) {
   std::erase_if(receiver.shares, [](const auto& entry) { return entry.second.expired(); });
   engine::Share::Total::weak_type& known = receiver.shares[{model, first.info().name}];
@@ -91,7 +93,7 @@ engine::RailNeeds PeerAttempt::FindNeeds() const {
   if (!needs.extents.IsOnGpu(first.offset_bytes, first.piece->size_bytes))
     return {{needs.extents.home}};
   const auto has_base = [](const engine::StagedPiece* staged) { return staged->base.has_value(); };
-  // If few rails are chosen, deltas are worth the most.
+  // Assume a single rail, which is the case where deltas are worth the most.
   needs.has_deltas =
       std::ranges::any_of(spec_.pieces, has_base) && MostDeltaPercent({spec_.rails.front()}) > 0;
   return needs;
@@ -132,7 +134,7 @@ void PeerAttempt::Start(const engine::RailSetup& setup) {
   OpenWindows(windows);
 }
 
-// Those of the home that pieces may be read into.
+// The windows of the home that pieces may be read into.
 std::set<size_t> PeerAttempt::ListWindows(bool lands) const {
   const engine::Windows windows(PortsOf(spec_.rails));
   const memory::Extents extents = spec_.buffer->Hold();
@@ -237,7 +239,7 @@ void PeerAttempt::OnAnswer(absl::StatusOr<RemoteStream::Answer> answer) {
   engine_->WhenHungry(reading_->Then<void>([this](const absl::Status&) { AskForMore(); }));
 }
 
-// One turn at a time, so that a slow source does not use up the turns of the others (ALONE).
+// Takes one turn at a time, so that a slow source does not use up other sources' turns (ALONE).
 void PeerAttempt::AskThrottle() {
   engine::Throttle& throttle = receiver_.throttle;
   if (!throttle.limits() || asking_throttle_ || unthrottled_bytes_ == 0) return;
@@ -256,7 +258,8 @@ void PeerAttempt::AskThrottle() {
 void PeerAttempt::TellProgressLater() {
   progress_ = After(engine::kProgressInterval, [this] {
     CountProgress();
-    // Until the stream is open, this call could overtake the one that opens it.
+    // Ignore `ended` unless the stream was already open, since this call could overtake the opening
+    // call.
     auto on_told = [this, was_open = is_open_](const absl::StatusOr<wire::Offers>& answer) {
       if (answer.ok() && answer->withdrawn()) {
         Fail(Outcome::Kind::kSourceGone, NotFound("it has let go of its copy"));
@@ -303,7 +306,7 @@ void PeerAttempt::Hurry() {
 
 std::string PeerAttempt::DescribeTrouble() const { return std::string(outcome_.why.message()); }
 
-// The first failure is the one that is told, unless the source turns out to be the cause.
+// Keeps the first failure, unless a later one shows that the source is the cause.
 void PeerAttempt::Fail(Outcome::Kind kind, const absl::Status& why) {
   if (kind > outcome_.kind) {
     outcome_.kind = kind;
@@ -352,7 +355,7 @@ void PeerAttempt::OnEngineDone(ReadEngine::Report report) {
       by_rail.try_emplace(reject.rail, std::move(reject));
       continue;
     }
-    // If the fault is not the base's, the whole piece will show that.
+    // Fetch the piece whole. If the base was not at fault, the whole piece will fail too.
     reject.offer.piece->base.reset();
     if (!absl::IsDataLoss(reject.error) || std::exchange(has_warned, true)) continue;
     LogWarning(

@@ -18,8 +18,8 @@
 
 namespace rdmad::pull {
 
-// Reads pieces from a holder or a relay over the rails of one route. It opens a stream, hands the
-// offers to an engine, and when that has ended, decides what was at fault.
+// Reads pieces from a holder or a relay over the rails of one route. It opens a stream, and hands
+// the offers to an engine. When the engine ends, it decides what was at fault, if anything.
 class PeerAttempt final : public Attempt {
  public:
   struct Spec {
@@ -28,7 +28,7 @@ class PeerAttempt final : public Attempt {
     std::string address;
     std::string transport;
     std::vector<fabric::RailUse> rails;
-    wire::Read::Open open;  // It names the source's parts or copy, and the earlier version.
+    wire::Read::Open open;  // Names the source's parts or copy, and the base version for deltas.
     engine::PieceTableRef table;
     memory::BufferRef buffer;
     std::vector<engine::StagedPiece*> pieces;
@@ -68,14 +68,14 @@ class PeerAttempt final : public Attempt {
 
   const Dependencies& deps_;
   Receiver& receiver_;
-  Spec spec_;  // Once it has started, its rails are only those that are used.
+  Spec spec_;  // After Start, `rails` has only the rails in use.
   Reply<Outcome> done_;
   Outcome outcome_;
 
   std::optional<engine::Registrar> registrar_;
   std::optional<RemoteStream> stream_;
   std::shared_ptr<engine::ReadEngine> engine_;
-  std::optional<Activity> reading_;  // Calls for more are answered through this, until it stops.
+  std::optional<Activity> reading_;  // Owns the calls for more offers. Reset to cancel them.
 
   absl::Time started_;
   bool is_open_ = false;

@@ -16,8 +16,9 @@ namespace {
 
 constexpr int kMaxRelaysTried = 4;  // Then the holder itself is read.
 
-// A place in a line would cost the holder more than one tiny piece does, and the request for the
-// piece takes the lease. Only if that is held up does the fetch join, for its lease's sake.
+// A fetch of one tiny piece skips the relay line, since joining would cost the holder more than
+// sending the piece, and the stream takes its own lease. If the fetch lasts longer than this, it
+// joins after all, to hold a lease while it waits.
 constexpr absl::Duration kTinyFetchTime = absl::Milliseconds(5);
 
 void KeepFirst(std::vector<engine::StagedPiece*>& pieces, uint64_t size_bytes) {
@@ -28,8 +29,9 @@ void KeepFirst(std::vector<engine::StagedPiece*>& pieces, uint64_t size_bytes) {
   pieces.resize(count);
 }
 
-// By size, so that no large fetch is left to finish alone. But were all to end at once, the last
-// would wait for the control thread, so each gets up to twice that, and the same on every node.
+// The weight is the fetch's size, so that no large fetch is left to finish alone. But if all
+// fetches ended at once, they would queue for the control thread. So each size is multiplied by a
+// factor from 1 to 2, which is taken from a piece's ID and so is the same on every node.
 uint64_t WeightOf(const std::vector<engine::StagedPiece*>& pieces) {
   uint64_t bytes = 0;
   for (const engine::StagedPiece* staged : pieces) bytes += staged->piece->size_bytes;
@@ -76,7 +78,7 @@ void PeerFetch::Start(memory::BufferRef buffer) {
   buffer_ = std::move(buffer);
   idle_.Cancel();
   if (lease_ != nullptr) lease_->SetIdle(false);
-  if (source_) Use(*source_);  // A relay is not to blame for the wait for memory.
+  if (source_) Use(*source_);  // Restart the relay's clock after the wait for memory.
   Continue();
 }
 
@@ -88,15 +90,16 @@ std::string PeerFetch::DescribeWait() const {
                       read_ ? read_->DescribeTrouble() : "");
 }
 
-// ---- What readers behind this node see
+// ---- What downstream readers see
 
 void PeerFetch::Publish() {
-  // A peer can hear of this node's place before this node does. Its wait is then a short one.
+  // A peer can be sent to this node before this node learns its ticket. Ticket 0 lets that peer
+  // wait, which it does only briefly.
   const bool is_joining = awaiting_source_ && lease_ != nullptr;
   feed_.ticket = reads_store_ || !done_.pending()
                      ? engine::Feed::kNobody
                      : ticket_.value_or(is_joining ? 0 : engine::Feed::kNobody);
-  // During a trial it is not this node that is slow, whatever its relay does.
+  // During a trial of the holder, downstream readers must not take this node for slow.
   absl::Time until = read_ != nullptr ? wait_lapses_ : absl::UnixEpoch();
   if (pace_ && pace_->in_trial()) until = pace_->due();
   feed_.held_up_until = absl::ToUnixNanos(until);
@@ -240,7 +243,7 @@ void PeerFetch::ReviewWhenDue() {
 
 void PeerFetch::Review() {
   if (lease_ == nullptr) {
-    // With no holder to compare it with, a relay that brings nothing only lets the others go first.
+    // With no holder to compare it with, a stalled relay just moves to the back of the fallbacks.
     if (!pace_->IsStalled(feed_.arrived_bytes) || SourceWait() != wire::Offers::NONE ||
         (fallbacks_ && fallbacks_->empty())) {
       return Use(*source_);
@@ -253,7 +256,7 @@ void PeerFetch::Review() {
     SetReadAside();
     pace_->EndTrial(Now(), feed_.arrived_bytes);
   } else if (!pace_->CouldBeBeaten(Now(), feed_.arrived_bytes, deps_.rate_limit)) {
-    return Use(*source_);  // A trial would only take the holder's link from the head of the line.
+    return Use(*source_);  // A trial would only take bandwidth from the holder's first reader.
   } else if (SourceWait() != wire::Offers::FOR_RELAY ||
              !pace_->Excuse(Now(), feed_.arrived_bytes)) {
     SetReadAside();
@@ -306,7 +309,7 @@ void PeerFetch::UseNextFallback() {
     fallbacks_->pop_front();
     return Continue();
   }
-  if (!draining_.empty()) return;  // What those bring may be all that is missing.
+  if (!draining_.empty()) return;  // They may still bring all that is missing.
   failure_.Update(NotFound("%s", spec_.found->Lost(spec_.holder).message()));
   Finish(failure_);
 }

@@ -17,10 +17,10 @@
 
 namespace rdmad::pull {
 
-// Brings the pieces of one holder, from one source at a time. It leases them from the holder, which
-// places it in a line: behind a relay, or first. It leaves a relay that fails or is slow. If the
-// holder is lost it tries the finished copies, then replicas, then the store. What has arrived is
-// always kept.
+// Fetches the pieces of one holder, from one source at a time. It leases the pieces from the
+// holder, which names the source: a relay, or the holder itself. It leaves a relay that fails or is
+// slow. If the holder is lost, it tries finished copies, then replicas, then the store. Pieces that
+// have arrived are always kept.
 class PeerFetch final : public Activity {
  public:
   struct Spec {
@@ -28,17 +28,17 @@ class PeerFetch final : public Activity {
     engine::PieceTableRef table;
     uint64_t plan_signature = 0;
     wire::Process holder;
-    uint64_t line = 0;  // Equal for readers that want the same of this holder.
-    std::shared_ptr<const wire::Version> base;  // That of the pieces' bases. May be null.
+    uint64_t line = 0;  // Equal for readers that want the same pieces of this holder.
+    std::shared_ptr<const wire::Version> base;  // The base version for deltas, or null.
     std::vector<engine::StagedPiece*> pieces;   // In the order of their addresses.
-    bool is_urgent = false;                     // Its pieces have further to go once they are here.
+    bool is_urgent = false;                     // Its pieces must still be copied to other GPUs.
   };
 
-  // Leases the pieces without waiting for memory.
+  // Leases the pieces at once, without waiting for memory.
   PeerFetch(const Dependencies& deps, Spec spec, Receiver& receiver, Reply<void> done);
   ~PeerFetch() override { feed_.ticket = engine::Feed::kNobody; }
 
-  // Gives the pieces somewhere to go.
+  // Starts reading into `buffer`.
   void Start(memory::BufferRef buffer);
 
   // By node and transport.
@@ -80,20 +80,20 @@ class PeerFetch final : public Activity {
   engine::Feed& feed_;
   memory::BufferRef buffer_;
 
-  std::unique_ptr<RemoteLease> lease_;  // With the holder. Null if that is lost.
+  std::unique_ptr<RemoteLease> lease_;  // On the holder's parts. Null if the holder is lost.
   absl::Status failure_;                // What to report if no other source will do.
   bool holder_is_stopping_ = false;
   wire::Lease::Line line_;
-  std::optional<uint64_t> ticket_;  // Until the holder has answered.
+  std::optional<uint64_t> ticket_;  // Empty until the holder has answered.
   bool awaiting_source_ = false;
   Timer late_join_;
   Timer idle_;
   std::optional<std::deque<PieceSource>> fallbacks_;
 
   std::optional<PieceSource> source_;
-  std::optional<SlowRelayDetector> pace_;  // While that is a relay.
+  std::optional<SlowRelayDetector> pace_;  // Set while `source_` is a relay.
   Timer review_;
-  wire::Offers::Wait wait_ = wire::Offers::NONE;  // What that has lately said it waits for.
+  wire::Offers::Wait wait_ = wire::Offers::NONE;  // What the relay last said it waits for.
   absl::Time wait_lapses_;
   uint64_t reads_started_ = 0;
   std::unique_ptr<SourceRead> read_;
@@ -102,7 +102,7 @@ class PeerFetch final : public Activity {
 
   std::map<std::pair<std::string, std::string>, v1::Route> routes_;
   std::optional<Finding> host_staging_;
-  size_t missing_;  // Counted as each attempt ends.
+  size_t missing_;  // Updated as each attempt ends.
 };
 
 }  // namespace rdmad::pull

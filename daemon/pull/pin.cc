@@ -9,7 +9,7 @@
 namespace rdmad::pull {
 namespace {
 
-// The version stays until this gets through, so it outlasts any outage.
+// The version stays pinned until this update succeeds, so its deadline outlasts any outage.
 void Unpin(const Dependencies& deps, const ModelKey& model, uint64_t id) {
   const catalog::Catalog::Change unpin = [id](wire::Model& record) {
     catalog::RemovePin(record, id);

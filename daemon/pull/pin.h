@@ -9,12 +9,13 @@
 
 namespace rdmad::pull {
 
-// Waits for a version, and then keeps it from retiring for as long as this lives. The pin is in the
-// model's record, so that no commit can come between the two.
+// Waits for a version, and then keeps it from retiring until this object is destroyed. The pin is
+// stored in the model's record, so it cannot race with a commit that would retire the version.
 class Pinning final : public Activity {
  public:
-  // `live` lists the pins of this node, and outlives them. After `done` gets an error or a warning,
-  // this is of no use. The session counts as a reader, so the loop is not over meanwhile.
+  // `live` lists this node's pins, and must outlive them. If `done` gets an error or a warning,
+  // nothing is pinned. The session counts as a reader, so the training loop is not over while the
+  // pin lasts.
   Pinning(const Dependencies& deps, std::set<uint64_t>& live, SessionId session,
           const VersionQuery& query, Reply<v1::PinResponse> done);
   ~Pinning() override;
@@ -30,13 +31,13 @@ class Pinning final : public Activity {
   const uint64_t id_;
   const absl::Time deadline_;
   Reply<v1::PinResponse> done_;
-  bool added_ = false;  // Or perhaps.
+  bool added_ = false;  // The pin may be in the record.
   VersionSearch search_;
   Timer deadline_timer_;
 };
 
-// Removes the pins whose end never reached the record (BOUNDED): this node's that are not `live`,
-// and, if this is the first member, those of nodes that have gone.
+// Removes pins whose release never reached the record (BOUNDED): this node's pins that are not
+// `live`, and, if this node's name sorts first, the pins of nodes that have gone.
 void SweepPins(const Dependencies& deps, const std::set<uint64_t>& live,
                const catalog::ModelView& view);
 

@@ -17,13 +17,14 @@ namespace rdmad::pull {
 namespace {
 
 constexpr int kMaxTries = 8;
-// The tries then outlast the time that the catalog may take to notice a death.
+// The pause before a retry when a holder may have died. kMaxTries of these outlast the time that
+// the catalog may take to notice a death.
 constexpr absl::Duration kObituaryPause = absl::Seconds(2);
 
-// The wait for memory ends just before the stage's own, because its error says more.
+// The wait for memory ends this much before the stage's deadline, because its error says more.
 constexpr absl::Duration kMemoryLead = absl::Milliseconds(20);
 
-// Up to this many pieces are gone through in less time than a worker takes to wake.
+// Handling up to this many pieces inline takes less time than waking a worker.
 constexpr size_t kFewPieces = 512;
 
 void AddRoute(v1::Staged& staged, const v1::Route& route) {
@@ -110,8 +111,8 @@ void PullRequest::MakePlan(const Placements& placements) {
                      IfOk<plan::PlanRef>(std::bind_front(&PullRequest::VetPlan, this)));
 }
 
-// Pieces whose holder is gone must come from the store, or from a relay that has the very same.
-// Failing both, the plan is made again from the pieces that relays do have.
+// Pieces whose holder is gone must come from the store, or from a relay that has exactly those
+// pieces. Failing both, the plan is remade from the pieces that relays do have.
 void PullRequest::VetPlan(plan::PlanRef plan) {
   const FoundVersion& found = *try_.found;
   std::vector<bool> lost = FindLostRanks(*plan);
@@ -133,7 +134,7 @@ void PullRequest::VetPlan(plan::PlanRef plan) {
       }));
 }
 
-// Those that are gone, and have pieces in the plan that are not on this node either.
+// Marks each rank whose holder is gone, and that has pieces in the plan which this node lacks.
 std::vector<bool> PullRequest::FindLostRanks(const plan::Plan& plan) const {
   const FoundVersion& found = *try_.found;
   std::vector<bool> gone;
@@ -175,7 +176,7 @@ void PullRequest::LeaseLocalParts() {
                       }));
 }
 
-// The lease on this node's own parts is idle for as long as the other pieces have no memory.
+// The lease on this node's own parts is idle for as long as the other pieces wait for memory.
 void PullRequest::ReviewLeaseLater() {
   try_.lease_review = After(parts::kIdleAfter, [this] {
     const auto give_up = Callback<absl::Status>([this](const absl::Status& why) {
@@ -253,7 +254,8 @@ void PullRequest::GatherPieces(CopyLayout layout) {
 
 void PullRequest::OnCopyDone(size_t index, const absl::Status& result) {
   const bool is_own = index >= try_.found_copies;
-  // Another reader's copy can fail over a deadline or a holder that is not ours (ALONE).
+  // Another reader's copy can fail over a deadline or a holder that does not concern this reader,
+  // so a retry may help (ALONE).
   if (!result.ok() && !absl::IsUnavailable(result) && !absl::IsNotFound(result)) {
     return StartOver(result, /*could_help=*/!is_own);
   }
@@ -302,7 +304,7 @@ void PullRequest::OnDelivered(StagedSourcesRef sources) {
   result_ ? Answer() : Succeed();
 }
 
-// A peer that reads from this node can bring that to light at any time (CHECKED).
+// A peer that reads from this node can reveal damage at any time (CHECKED).
 bool PullRequest::HasDamagedCopy() const {
   return std::ranges::any_of(try_.copies,
                              [](const VersionCopyRef& copy) { return copy->table()->withdrawn(); });
@@ -314,7 +316,7 @@ void PullRequest::OnSourcesFailed(const absl::Status& error, bool is_own) {
     // or with an older version.
     return StartOver(error, /*could_help=*/true, kObituaryPause);
   }
-  // What is gone may have a replica or a successor.
+  // A version that is gone may have a replica or a successor.
   StartOver(error, absl::IsNotFound(error) || !is_own);
 }
 
@@ -324,7 +326,8 @@ bool PullRequest::OthersHaveCopies() const {
 }
 
 void PullRequest::StartOver(const absl::Status& error, bool could_help, absl::Duration pause) {
-  // A trainer that moves on again and again is no reason to give up before the deadline.
+  // Reset the count if each try misses a different version: a fast trainer is no reason to give up
+  // before the deadline.
   const catalog::VersionId tried = catalog::IdOf(try_.found->version);
   if (absl::IsNotFound(error) && std::exchange(missed_, tried) != tried) tries_ = 0;
   if (!could_help || ++tries_ == kMaxTries || Now() + pause >= deadline_) return OnError(error);
@@ -338,7 +341,7 @@ void PullRequest::Restart(absl::Duration pause) {
   ForgetCallbacks();
   waiter_.Answer();
   try_ = {};
-  deadline_timer_ = After(pause, [this] { Search(); });  // Which sets it again.
+  deadline_timer_ = After(pause, [this] { Search(); });  // Search sets the deadline again.
 }
 
 void PullRequest::OnError(const absl::Status& error) {
@@ -381,7 +384,7 @@ void PullRequest::Succeed() {
     staged.set_transfer_seconds(
         std::max(staged.transfer_seconds(), absl::ToDoubleSeconds(copy->transfer_time())));
     for (const v1::Route& route : copy->routes()) AddRoute(staged, route);
-    // What spilled from another reader's GPU is nothing to this one.
+    // A planned spill from another reader's GPU does not concern this reader.
     const std::optional<Finding>& why = copy->host_staging();
     if (why && (copy.get() == try_.own_copy || !IsPlanned(*why))) NoteReason(host_staging, why);
   }
@@ -393,7 +396,7 @@ void PullRequest::Succeed() {
   Answer();
 }
 
-// Only a GPU that has had room, and has a NIC, can take a share of the next step's fetch.
+// Only a GPU that had room in this step, and has a NIC, can take a share of the next step's fetch.
 void PullRequest::NoteGpuReader() {
   SegmentRef on_gpu = try_.sources->mirror;
   for (const StagedSources::Copy& copy : try_.sources->copies) {
@@ -406,7 +409,7 @@ void PullRequest::NoteGpuReader() {
                                            try_.signature, try_.found->version.sequence()});
 }
 
-// A staged answer has an entry for each piece, so a worker makes it, and none is kept.
+// A staged answer has an entry for each piece, so a worker builds it on demand.
 void PullRequest::Answer() {
   if (!waiter_.waiting()) return;
   v1::WaitStagedResponse response = DescribeState();

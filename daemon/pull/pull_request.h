@@ -17,15 +17,16 @@
 
 namespace rdmad::pull {
 
-// One reader's request, from the search for its version until it releases the result. Once staged
-// it is a loan: it pins its segments until it is destroyed, and no timer ends that (PINNED).
+// One reader's request, also called a *stage*, from the search for its version until the reader
+// releases the result. Once staged, the result is on loan: its segments stay until this object is
+// destroyed, with no timeout (PINNED).
 class PullRequest final : public Activity {
  public:
   struct Reader {
     SessionId session = {};
     std::string client;
     plan::LayoutRef wants;
-    std::string gpu;  // It maps only this one's memory, and the host's.
+    std::string gpu;  // The reader can map only this GPU's memory, and the host's.
     std::string group;
     int rank = 0;
     int size = 1;
@@ -34,7 +35,7 @@ class PullRequest final : public Activity {
   // As the client timed it.
   struct Install {
     absl::Duration length;
-    absl::Duration age;  // Since its end.
+    absl::Duration age;  // Since the install ended.
   };
 
   PullRequest(const Dependencies& deps, CopyCache& cache, Receiver& receiver, Reader reader,
@@ -47,10 +48,10 @@ class PullRequest final : public Activity {
 
   void OnInstalled(const Install& install) const;
 
-  // Whether it failed because its version went with its holder.
+  // Whether it failed because its version was lost with its holder.
   bool lost() const { return lost_; }
 
-  // It is a transfer from when its version is found until it fails or is released.
+  // Lists the request as a transfer, from when its version is found until it fails or is released.
   void Report(metrics::StatusReport& report) const;
 
   const Reader& reader() const { return reader_; }
@@ -77,8 +78,8 @@ class PullRequest final : public Activity {
     Timer lease_review;
     LayingOut laying_out;
     std::vector<VersionCopyRef> copies;
-    size_t found_copies = 0;                // It made the others.
-    const VersionCopy* own_copy = nullptr;  // That of the pieces which are not dealt out.
+    size_t found_copies = 0;                // The first this many `copies` already existed.
+    const VersionCopy* own_copy = nullptr;  // The copy of the pieces that are in no GPU's share.
     uint64_t signature = 0;                 // Of the plan's pieces.
     std::shared_ptr<const std::vector<CopyLayout::Location>> locations;  // In `copies`.
     std::unique_ptr<Delivery> delivery;                                  // While one is under way.
@@ -129,10 +130,11 @@ class PullRequest final : public Activity {
   LongPoll<v1::WaitStagedResponse> waiter_;
   Try try_;
   int tries_ = 0;
-  std::optional<catalog::VersionId> missed_;  // The last version that went before it could be had.
+  // The last version that was gone before it was fetched.
+  std::optional<catalog::VersionId> missed_;
   bool lost_ = false;
   bool warning_untold_ = false;
-  bool relays_failed_ = false;  // To give the plan's own pieces, in the last try.
+  bool relays_failed_ = false;  // In the last try, relays did not supply the plan's pieces.
   std::optional<v1::WaitStagedResponse> result_;
 };
 

@@ -13,7 +13,8 @@
 namespace rdmad::pull {
 namespace {
 
-// A client that makes its own tensors has the newest described, and then pulls it by its number.
+// A client that makes its own tensors calls Describe for the newest version, and then pulls it by
+// number. A pull within this time is treated as a pull of what was the newest.
 constexpr absl::Duration kDescribeToPull = absl::Seconds(10);
 
 }  // namespace
@@ -48,7 +49,7 @@ void PullService::BeginStage(SessionId session, VersionQuery query, const plan::
     if (!owner.ok()) return reply(owner.status());
     if (reply.abandoned()) return;  // Nobody would ever release it.
     v1::StageResponse response;
-    // The client may not ask again for a long while, so it is warned from what is known already.
+    // The client may not call again for a long time, so give any warning now, from the cached view.
     if (const auto known = views_.find(query.model); known != views_.end()) {
       response.set_warning(ChooseVersion(known->second, query).value_or(VersionChoice()).warning);
     }
@@ -162,7 +163,8 @@ void PullService::StartInquiry(Reply<Response> reply, const Args&... args) {
                     std::make_unique<Job>(deps_, args..., std::move(on_done))};
 }
 
-// A caller that has hung up gets its places back only when its inquiries are gone (BOUNDED).
+// Drops abandoned inquiries. A caller that has hung up gets its Admission places back only then
+// (BOUNDED).
 void PullService::SweepInquiriesLater() {
   inquiry_sweep_ = After(absl::Milliseconds(100), [this] {
     std::erase_if(inquiries_, [](const auto& entry) { return entry.second.abandoned(); });
@@ -250,7 +252,7 @@ void PullService::OnModelChanged(const catalog::ModelView& view) {
   SweepPins(deps_, live_pins_, view);
   advertiser_.OnModelChanged(view);
   if (view.record->versions().empty()) receiver_.gpu_readers.Forget(view.key);
-  // A model that has been removed will not be back for its segments.
+  // The model has been removed, so it will not reuse its spare segments.
   if (cache_.OnModelChanged(view) && view.record->versions().empty())
     deps_.memory.Send(&memory::Memory::Trim, Reply<v1::TrimResponse>());
 }

@@ -52,7 +52,7 @@ class PullService final : public Actor {
   void AnnounceAgain() { advertiser_.AnnounceAgain(); }
   void Drain() { receiver_.draining = true; }
 
-  // Lets go of copies that no reader is using. Memory has them back by the answer.
+  // Drops the copies that no reader is using. Memory has their segments back before the answer.
   void DropIdleCopies(Reply<void> reply);
 
   void ListEvictable(Reply<memory::EvictionCandidates> reply);
@@ -80,7 +80,7 @@ class PullService final : public Actor {
   void StartInquiry(Reply<Response> reply, const Args&... args);
   void SweepInquiriesLater();
 
-  // Returns the session if it may open one more stage, subscription or pin.
+  // Returns the session, or an error if it may not open one more stage, subscription or pin.
   absl::StatusOr<Session*> Admit(SessionId session);
   Subscriber::NumberedStage StartStage(const PullRequest::Reader& reader, VersionQuery query);
 

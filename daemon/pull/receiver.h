@@ -22,9 +22,10 @@ struct Receiver {
   DeltaPolicy deltas;
 
   std::shared_ptr<std::atomic<uint64_t>> bytes = std::make_shared<std::atomic<uint64_t>>(0);
-  std::map<std::pair<ModelKey, std::string>, engine::Share::Total::weak_type> shares;  // And port.
-  // For pieces whose place a NIC has no room for. They are not those that peers read from, or two
-  // nodes could each wait for the other's.
+  // By model and port.
+  std::map<std::pair<ModelKey, std::string>, engine::Share::Total::weak_type> shares;
+  // For pieces whose target a NIC could not register. These slots are separate from those that
+  // peers read from, or two nodes could deadlock, each waiting for the other's.
   std::shared_ptr<engine::SlotPool> slots = std::make_shared<engine::SlotPool>();
   GpuReaders gpu_readers;
   uint64_t checksum_failures = 0;

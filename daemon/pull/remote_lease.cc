@@ -16,7 +16,7 @@ RemoteLease::RemoteLease(std::shared_ptr<Mailbox> owner, rpc::PeerCaller peers, 
   subject_.mutable_parts()->Add(parts.begin(), parts.end());
 }
 
-// Through the mailbox, so that a node which has ended says nothing more.
+// Ends the lease through the mailbox, so that nothing is sent once the node has stopped.
 RemoteLease::~RemoteLease() {
   if (!renewal_) return;
   wire::Request request;

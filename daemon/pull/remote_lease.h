@@ -8,8 +8,8 @@
 
 namespace rdmad::pull {
 
-// A reader's lease on some of a holder's parts, which keeps them there whatever retires. Its first
-// Join takes it, and it is renewed for as long as this lives.
+// A reader's lease on some of a holder's parts, which keeps them there even if their version
+// retires. The first Join takes the lease, and it is renewed until this object is destroyed.
 class RemoteLease final : public Activity {
  public:
   // `on_lost` is answered if the holder no longer has the parts.
@@ -28,7 +28,7 @@ class RemoteLease final : public Activity {
   // Tells the holder whether this reader is only waiting for its own memory.
   void SetIdle(bool idle);
 
-  // Has the holder told, when the lease ends, that it may send others to this node.
+  // When the lease ends, tell the holder that it may send other readers to this node.
   void MarkComplete() { subject_.set_complete(true); }
 
  private:
@@ -36,9 +36,9 @@ class RemoteLease final : public Activity {
 
   const rpc::PeerCaller peers_;
   rpc::Peer holder_;
-  wire::Lease subject_;  // Every request names it, so that whichever arrives first can take it.
+  wire::Lease subject_;  // In every request, so that whichever arrives first can take the lease.
   Reply<void> on_lost_;
-  std::optional<Timer> renewal_;  // From the first request on.
+  std::optional<Timer> renewal_;  // Set from the first request on.
 };
 
 }  // namespace rdmad::pull

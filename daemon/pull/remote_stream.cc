@@ -9,7 +9,7 @@
 namespace rdmad::pull {
 namespace {
 
-// Of one call. The source asks again for those that did not fit.
+// The limit for one call. The source asks again for descriptions that did not fit.
 constexpr size_t kMostDescriptionBytes = 8 * kMiB;
 
 absl::Status MalformedOffers() { return Internal("the source's offers do not fit the request"); }
@@ -22,7 +22,7 @@ bool NamesOnlyRails(const wire::Offers& offers, size_t rails) {
 
 }  // namespace
 
-// Closes the stream when its last owner goes, on whichever thread.
+// Closes the stream when its last owner is destroyed, on whichever thread.
 class RemoteStream::Closer {
  public:
   Closer(std::shared_ptr<Mailbox> mailbox, rpc::PeerCaller peers, rpc::Peer source, uint64_t id)
@@ -79,7 +79,8 @@ std::function<void(std::vector<uint64_t>)> RemoteStream::HoldOpen() const {
 
 void RemoteStream::AskForMore(Reply<Answer> reply) {
   next_.set_more(true);
-  // Were the close to overtake the open, the stream would stay until it expired.
+  // Hold the Closer until the opening call ends. If the close overtook it, the stream would stay
+  // open until it expired.
   auto on_offers = [this, closer = next_.has_open() ? closer_ : nullptr,
                     reply = std::move(reply)](absl::StatusOr<wire::Offers> offers) mutable {
     offers.ok() ? reply(Parse(*std::move(offers))) : reply(offers.status());
@@ -101,7 +102,7 @@ void RemoteStream::Recheck(const std::vector<uint32_t>& pieces, Reply<wire::Offe
 
 void RemoteStream::OnBatchFinished(uint64_t batch) {
   finished_.push_back(batch);
-  if (has_more()) Send({}, {});  // Otherwise the close will soon say as much.
+  if (has_more()) Send({}, {});  // Otherwise the close will soon free it.
 }
 
 void RemoteStream::Send(wire::Read request, Reply<wire::Offers> reply) {

@@ -12,7 +12,8 @@
 namespace rdmad::pull {
 
 // The reader's end of a stream: it names some pieces to a source, and turns the answers into offers
-// for an engine. It trusts nothing in them that could make this node write where it should not.
+// for an engine. It validates everything in an answer that could make this node write where it
+// should not.
 class RemoteStream final : public Activity {
  public:
   struct Answer {
@@ -20,23 +21,24 @@ class RemoteStream final : public Activity {
     wire::Offers rest;  // Without its batches.
   };
 
-  // `open` lacks only the pieces' IDs and bases. The pieces must outlive this.
+  // The constructor adds the pieces' IDs and bases to `open`. The pieces must outlive the stream.
   RemoteStream(std::shared_ptr<Mailbox> owner, rpc::PeerCaller peers, rpc::Peer source,
                wire::Read::Open open, std::vector<engine::StagedPiece*> pieces);
 
   // Whether some pieces have been neither offered nor declined.
   bool has_more() const { return unanswered_ > 0; }
 
-  // One at a time. The first opens the stream.
+  // Only one call at a time. The first call opens the stream.
   void AskForMore(Reply<Answer> reply);
 
-  // These two keep the stream open, and ask for no offers. `read_bytes` are so far, by rail.
+  // Keeps the stream open, and asks for no offers. `read_bytes` are the totals so far, by rail.
   void TellProgress(std::vector<uint64_t> read_bytes, Reply<wire::Offers> reply);
+  // Asks the source to hash its own bytes of `pieces` again. Asks for no offers.
   void Recheck(const std::vector<uint32_t>& pieces, Reply<wire::Offers> reply);
 
-  // Returns a function for any thread, which takes the last `read_bytes`. The stream closes once
-  // that has been called, and this is gone. Closing it under a read would fail that read, and with
-  // it a rail that other fetches share (ALONE).
+  // Returns a function that takes the final `read_bytes`, on any thread. The stream closes once
+  // both that function and this object are destroyed. Closing it under a read would fail that read,
+  // and with it a rail that other fetches share (ALONE).
   std::function<void(std::vector<uint64_t>)> HoldOpen() const;
 
  private:
@@ -55,11 +57,11 @@ class RemoteStream final : public Activity {
   const std::vector<engine::StagedPiece*> pieces_;
   const std::shared_ptr<Closer> closer_;
 
-  wire::Read next_;  // What the next call for more has to say.
+  wire::Read next_;  // The next request for more offers.
   std::vector<std::shared_ptr<const engine::RemoteRegion>> standing_;  // As in wire::Offers::Batch.
   std::vector<bool> answered_;
   size_t unanswered_;
-  std::vector<uint64_t> finished_;  // Batches, of which the source may not have heard.
+  std::vector<uint64_t> finished_;  // Finished batches that the source may not know of.
 };
 
 }  // namespace rdmad::pull

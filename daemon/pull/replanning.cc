@@ -11,7 +11,7 @@
 namespace rdmad::pull {
 namespace {
 
-// Nodes with the same plans have the same pieces. The second is asked in case the first hangs.
+// Nodes with the same plans have the same pieces, so only two of them are asked, in case one hangs.
 constexpr int kAskedOfAKind = 2;
 constexpr absl::Duration kListTimeout = absl::Seconds(5);
 constexpr int kMaxListsOfNode = 1024;

@@ -9,8 +9,8 @@
 
 namespace rdmad::pull {
 
-// For a reader whose holder is gone, and whose pieces no peer has as they are: asks the relays
-// what they do have, and makes a plan from that.
+// For a reader whose holder is gone, when no relay has exactly the plan's pieces. Asks the relays
+// which pieces they do have, and makes a new plan from those.
 class Replanning final : public Activity {
  public:
   // `lost_ranks` is indexed by rank.

@@ -5,16 +5,20 @@
 namespace rdmad::pull {
 namespace {
 
+// Trials back off between these bounds, because each costs the holder about 0.2 s of its link.
 constexpr absl::Duration kFirstInterval = absl::Seconds(2);
 constexpr absl::Duration kLongestInterval = absl::Seconds(8);
+// How many times in a row a trial is postponed for a relay that waits for another relay.
 constexpr int kMaxExcuses = 4;
 
-// The first sample is what the relay brings in this time, so a trial that fails costs little.
+// The first sample is what the relay delivers in this time, so a trial that the holder loses costs
+// little.
 constexpr absl::Duration kFirstSample = absl::Milliseconds(200);
 
-// The holder must be this many times faster, for this long.
+// To win, the holder must be kWinningFactor times faster than the relay, for kWinningTime.
 constexpr double kWinningFactor = 4;
 constexpr absl::Duration kWinningTime = absl::Milliseconds(500);
+// A trial that is undecided after this long ends, and the relay is kept.
 constexpr absl::Duration kLongestTrial = absl::Milliseconds(1500);
 
 }  // namespace

@@ -7,11 +7,12 @@
 
 namespace rdmad::pull {
 
-// Decides whether a relay is too slow to wait for. Its speed alone cannot tell, since the limit may
-// be the holder's or the reader's own. So now and then the reader takes a little from the holder
-// instead, and leaves the relay only if that stays several times faster.
+// Decides whether a relay is too slow to wait for. The relay's speed alone cannot tell, since the
+// bottleneck may be the holder or the reader itself. So now and then the reader runs a *trial*: it
+// reads samples from the holder instead, and leaves the relay only if the holder stays several
+// times faster.
 //
-// It is given the time, and how many bytes the reader has had so far from any source.
+// In each method, `bytes` is how much the reader has received so far from any source.
 class SlowRelayDetector {
  public:
   SlowRelayDetector(absl::Time now, uint64_t bytes);
@@ -21,12 +22,12 @@ class SlowRelayDetector {
   bool in_trial() const { return relay_speed_.has_value(); }
   bool IsStalled(uint64_t bytes) const { return bytes == since_bytes_; }
 
-  // Whether the holder could win a trial, for a reader that takes at most `top_speed` bytes a
+  // Whether the holder could win a trial, given that the reader takes at most `top_speed` bytes a
   // second. Zero is no limit.
   bool CouldBeBeaten(absl::Time now, uint64_t bytes, double top_speed) const;
 
-  // Puts the trial off, for a relay that is itself held up by another. Returns false, and does
-  // not, if that has gone on for too long.
+  // Postpones the trial, for a relay that is itself waiting for another relay. Returns false
+  // instead after too many postponements.
   bool Excuse(absl::Time now, uint64_t bytes);
 
   void StartTrial(absl::Time now, uint64_t bytes);
@@ -37,7 +38,7 @@ class SlowRelayDetector {
   // Returns whether to leave the relay. If not, the trial either goes on or has ended.
   bool OnSample(absl::Time now, uint64_t bytes);
 
-  // The relay is kept, and is left alone for longer.
+  // Keeps the relay, and doubles the time until the next trial.
   void EndTrial(absl::Time now, uint64_t bytes);
 
  private:

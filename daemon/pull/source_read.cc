@@ -14,8 +14,9 @@
 namespace rdmad::pull {
 namespace {
 
+// Retries in a row that bring no piece, before the source is given up.
 constexpr int kMaxFruitlessAttempts = 5;
-constexpr int kMaxFruitlessAttemptsOfRelay = 1;  // There are others.
+constexpr int kMaxFruitlessAttemptsOfRelay = 1;  // The fetch has other sources.
 constexpr absl::Duration kPausePerAttempt = absl::Milliseconds(100);
 
 fabric::Route RouteWithoutHolder(const std::string& node) {
@@ -33,7 +34,7 @@ std::string FindGpuAddress(const memory::Buffer& buffer) {
   return extent == nullptr ? "" : extent->gpu()->info().pci_address;
 }
 
-// `other` is a route that is not the first choice.
+// Whether `route` beats `other`, which must be a fallback route.
 bool IsBetter(const fabric::Route& route, const fabric::Route& other) {
   const auto is_rdma = [](const fabric::Route& r) {
     return r.rails.front().rail->port->info().rdma;
@@ -151,26 +152,26 @@ void SourceRead::OnOutcome(const fabric::Route& route, const Outcome& outcome) {
     fruitless_attempts_ = 0;
     spec_.on_arrived(route.description, outcome.arrived);
   }
-  // Once this has been stopped, another may have taken up its pieces.
+  // After Stop, another SourceRead may have taken over these pieces.
   if (stopped_) return Finish(absl::CancelledError());
   std::erase_if(spec_.pieces, [](const engine::StagedPiece* piece) { return piece->arrived(); });
   if (spec_.pieces.empty()) return Finish(absl::OkStatus());
 
   const absl::Status why = WithContext(outcome.why, "over " + route.description.transport());
   switch (outcome.kind) {
-    case Outcome::Kind::kOver:  // What is left had a bad base, or was beyond one stream.
+    case Outcome::Kind::kOver:  // The rest had a bad base, or did not fit in one stream.
       return FindRoute();
     case Outcome::Kind::kSourceGone:
       return Finish(NotFound("%s", why.message()));
     case Outcome::Kind::kSourceDamaged:
       return Finish(outcome.why);
     case Outcome::Kind::kFailed:
-      // The store's route has a rail only to stand for it.
+      // The store's route has a nominal rail, whose failure makes the link try another transport.
       if (reads_store_ && !route.rails.empty() && Finding::Of(why).problem != Problem::kGpuFailed) {
         deps_.fabric.Send(&fabric::Fabric::OnRailFailed, spec_.source.node,
                           route.rails.front().rail, outcome.why);
       }
-      // Trying the rest of a route's rails is all one try.
+      // Falling back to a route's other rails does not count as a retry.
       if (outcome.dropped_rail && route.rails.size() > 1 && ++rails_dropped_ < engine::kMaxRails) {
         trouble_ = why;
         return FindRoute();
@@ -179,7 +180,7 @@ void SourceRead::OnOutcome(const fabric::Route& route, const Outcome& outcome) {
   }
 }
 
-// There is no route. NOT_FOUND means that the source has left the cluster.
+// Called when there is no route. NOT_FOUND means that the source has left the cluster.
 void SourceRead::OnError(const absl::Status& error) {
   absl::IsNotFound(error) ? Finish(error) : Retry(error);
 }

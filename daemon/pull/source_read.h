@@ -14,18 +14,18 @@
 
 namespace rdmad::pull {
 
-// Brings some pieces from one source. This is the loop that retries a transfer: find the best route
-// there is now, make an attempt, keep what has arrived, and go by the kind of its outcome.
+// Reads some pieces from one source. This is the retry loop of a transfer: find the best current
+// route, make an attempt, keep what has arrived, and choose the next step from the kind of outcome.
 class SourceRead final : public Activity {
  public:
   struct Spec {
     std::shared_ptr<const FoundVersion> found;
-    std::shared_ptr<const wire::Version>
-        base;  // The version that the pieces' bases are of, if any.
+    std::shared_ptr<const wire::Version> base;  // The base version for deltas, or null.
     PieceSource source;
-    uint64_t lease = 0;                  // With a holder, if this node has one.
-    uint64_t ticket = 0;                 // For a relay.
-    std::optional<wire::Process> rival;  // A relay is not read if this is on a better transport.
+    uint64_t lease = 0;   // With a holder, if this node has one.
+    uint64_t ticket = 0;  // For a relay.
+    // The holder. A relay is refused if the holder has a better transport.
+    std::optional<wire::Process> rival;
     engine::PieceTableRef table;
     memory::BufferRef buffer;
     std::vector<engine::StagedPiece*> pieces;  // In the order of their addresses.
@@ -36,7 +36,7 @@ class SourceRead final : public Activity {
     std::function<void(wire::Offers::Wait)> on_wait;
   };
 
-  // `done` gets an error if pieces are left. No read is then under way (PINNED).
+  // `done` gets an error if pieces are left. No read is under way by then (PINNED).
   SourceRead(const Dependencies& deps, Spec spec, Receiver& receiver, Reply<void> done);
 
   // As for an Attempt.
@@ -45,7 +45,7 @@ class SourceRead final : public Activity {
 
   const PieceSource& source() const { return spec_.source; }
 
-  // What is holding it up, if anything, to follow a sentence.
+  // What is holding it up, in parentheses for appending to a sentence, or empty.
   std::string DescribeTrouble() const;
 
  private:
@@ -59,7 +59,7 @@ class SourceRead final : public Activity {
   void Finish(const absl::Status& result);
 
   const Dependencies& deps_;
-  Spec spec_;  // Its `pieces` are those that had not arrived at the last look.
+  Spec spec_;  // `pieces` shrinks to those still missing after each attempt.
   Receiver& receiver_;
   Reply<void> done_;
 

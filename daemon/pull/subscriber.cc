@@ -12,16 +12,19 @@
 namespace rdmad::pull {
 namespace {
 
+// A failed stage is retried with exponential back-off between these bounds.
 constexpr absl::Duration kFirstPause = absl::Seconds(1);
 constexpr absl::Duration kLongestPause = absl::Seconds(30);
 
-// How long a reader waits for a newer version that is on its way, to pause once and not twice.
+// How long a reader waits for a newer version that is on its way, so that it pauses for one install
+// instead of two.
 constexpr absl::Duration kLinger = absl::Milliseconds(100);
 
-// How long even a poll waits for the choice of a version that is ready.
+// How long even a non-blocking poll waits for the group to choose a version that is ready.
 constexpr absl::Duration kChoicePatience = absl::Seconds(1);
 
-// A subscriber whose daemon has restarted joins from within a poll, which must not hang.
+// How long joining may wait for the catalog. After a daemon restart, a client joins again from
+// within a poll, which must not hang.
 constexpr absl::Duration kJoinPatience = absl::Seconds(2);
 // How long a daemon that is stopping gives a subscriber to take what has arrived.
 constexpr absl::Duration kClaimPatience = absl::Seconds(5);
@@ -34,7 +37,8 @@ auto Infallible(const Function& change, const Args&... args) {
   };
 }
 
-// A group that all have left counts as removed, so the catalog forgets it in time (BOUNDED).
+// A group that every rank has left counts as removed, so the catalog eventually forgets it
+// (BOUNDED).
 catalog::Catalog::Change OfGroup(std::function<absl::Status(wire::Group&)> change,
                                  uint64_t now_micros) {
   return [inner = std::move(change), now_micros](wire::Model& record) {
@@ -76,7 +80,7 @@ Subscriber::~Subscriber() {
   if (!grouped()) return;
   if (!counter_)
     deps_.catalog.Send(&catalog::Catalog::SetVote, catalog::VoteKey{spec_.key, id_}, "");
-  // The rank stays taken until this gets through, so it outlasts any outage.
+  // The rank stays taken until this update succeeds, so its deadline outlasts any outage.
   deps_.catalog.Send(&catalog::Catalog::Update, spec_.key,
                      OfGroup(Infallible(catalog::Leave, id_), deps_.clock.NowMicros()),
                      Now() + kMaxTimeout, Reply<catalog::ModelRecord>());
@@ -106,7 +110,7 @@ void Subscriber::Report(metrics::StatusReport& report) const {
 
 std::string Subscriber::Warning() const { return newest_.ok() ? newest_->warning : ""; }
 
-// A version that was lost is the newest again if its holders come back.
+// Passes over lost versions only while their holders are gone, since the holders may come back.
 VersionQuery Subscriber::QueryNewest() const {
   VersionQuery query = spec_.newest;
   const auto is_gone = std::bind_front(&catalog::Members::IsGone, view_.members.get());
@@ -119,18 +123,20 @@ VersionQuery Subscriber::QueryNewest() const {
   return query;
 }
 
-// What to aim at in place of a version that is lost. Null unless it is news to the group.
+// The version to target in place of a lost one. Null unless it is newer than what the group has
+// staged.
 const wire::Version* Subscriber::FindFallback(catalog::VersionId lost) const {
   VersionQuery query = QueryNewest();
   query.lost.push_back(lost);
   const wire::Version* older = ChooseVersion(view_, query).value_or(VersionChoice()).version;
-  // A subscriber on its own stays ahead of what it installed before its daemon restarted, too.
+  // A subscriber with no group also never goes behind what it installed before its daemon
+  // restarted.
   const uint64_t installed = grouped() ? 0 : spec_.newest.history.installed().sequence();
   if (older == nullptr || older->sequence() < installed) return nullptr;
   return older->sequence() > group().staged_sequence() ? older : nullptr;
 }
 
-// What is ready may be an earlier job's by now (CURRENT).
+// The ready version may belong to an earlier job by now, and must then not be taken (CURRENT).
 bool Subscriber::MayTakeReady() const {
   if (!catalog::MayChoose(group()) || view_.awaits_ranks || !newest_.ok()) return false;
   if (model().versions().empty()) return true;
@@ -148,7 +154,8 @@ const Subscriber::Held* Subscriber::Offer() const {
   return view_.members == nullptr ? nullptr : FindHeld(group().chosen());
 }
 
-// This node knows its own better than the catalog does, even if a departure never got through.
+// For its own subscriptions, this node trusts `live_` over the catalog, which may have missed a
+// departure.
 bool Subscriber::IsGone(const wire::Group::Member& member) const {
   if (member.node().node() == deps_.self.node()) return !live_.contains(member.subscription());
   return view_.members->HasLeft(member.node());
@@ -175,7 +182,7 @@ void Subscriber::OnView(absl::StatusOr<catalog::ModelView> view) {
   }
   view_ = *std::move(view);
   informed_ = informed_ || view_.confirmed;
-  // One that is merely settling says so when it has settled.
+  // Wait for a change if one will come, as it does when a catalog settles. Otherwise poll.
   if (informed_ || (view_.catalog.ok() && !view_.members->settled)) {
     deps_.catalog.Send(&catalog::Catalog::NextChange, spec_.key, view_.serial,
                        Then<catalog::ModelView>(std::bind_front(&Subscriber::OnView, this)));
@@ -223,7 +230,7 @@ void Subscriber::Vote() {
 }
 
 Subscriber::Change Subscriber::JoinChange() const {
-  // It cannot yet tell who is gone.
+  // Wait until the view can tell which members are gone.
   if (grouped() && (!view_.members->settled || !informed_)) return nullptr;
   wire::Group::Member member;
   member.set_rank(spec_.rank);
@@ -246,12 +253,13 @@ Subscriber::Change Subscriber::NeededChange() {
   return note ? Change(Infallible(note)) : nullptr;
 }
 
-// What takes the group on towards its next version, or back from one that it cannot have.
+// The next change that moves the group towards its next version, or away from a version that it
+// cannot have. Null if there is none.
 Subscriber::Change Subscriber::NeededStep() {
   const wire::Group& record = group();
   if (const auto end = counter_ ? counter_->EndOfChoice() : nullptr) return Infallible(end);
 
-  if (record.members_size() != record.size()) return nullptr;  // It has no target, and may not aim.
+  if (record.members_size() != record.size()) return nullptr;  // An incomplete group has no target.
 
   // A rank that seems gone keeps its place and what it is owed, since it may only be cut off.
   if (model().versions().empty() || !newest_.ok() || FindGone() != nullptr) {
@@ -341,7 +349,8 @@ void Subscriber::AwaitStage(uint64_t round) {
   numbered.stage->Wait(kMaxTimeout, Then<v1::WaitStagedResponse>(std::move(on_news)));
 }
 
-// The client hears of each version's failure once. It is tried again until there is a newer one.
+// The client hears of each version's failure once. The stage is retried until there is a newer
+// version.
 void Subscriber::OnStageFailed(uint64_t round, const absl::Status& error) {
   const bool is_first = std::exchange(failed_round_, round) != round;
   const bool merely_late =
@@ -360,7 +369,7 @@ void Subscriber::OnStageFailed(uint64_t round, const absl::Status& error) {
   });
 }
 
-// ---- Words
+// ---- Reporting
 
 std::string Subscriber::ExplainWait() const {
   if (!failure_.ok()) return std::string(failure_.message());
@@ -381,7 +390,7 @@ v1::NextUpdateResponse Subscriber::TakeNews() {
   v1::NextUpdateResponse response;
   if (const Held* offer = Offer()) {
     response.set_stage(offer->numbered.id);
-  } else if (!newest_.ok()) {  // For good, so it is told every time.
+  } else if (!newest_.ok()) {  // A permanent error, so it is reported every time.
     SetFailure(WithContext(newest_.status(), "cannot follow " + spec_.Describe()),
                *response.mutable_failure());
   } else if (std::exchange(failure_untold_, false)) {

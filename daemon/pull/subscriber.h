@@ -26,11 +26,11 @@ struct SubscriptionSpec {
   std::string Describe() const;  // "model 'policy' in group 'replica-3'"
 };
 
-// One rank's following of a model. It stages the versions that its group aims at, and offers the
-// client those that the group chooses. A subscriber on its own is a group of one, whose record
-// never leaves this object.
+// One rank's subscription to a model. It stages its group's target versions, and offers the client
+// the versions that the group chooses (see catalog/group_record.h). A subscriber with no group acts
+// as a group of one, whose record stays in this object.
 //
-// It holds at most three stages (BOUNDED), and each goes when the record stops naming it.
+// It holds at most three stages (BOUNDED), and drops each when the record stops naming it.
 class Subscriber final : public Activity {
  public:
   struct NumberedStage {
@@ -39,8 +39,9 @@ class Subscriber final : public Activity {
   };
   using StartStage = std::function<NumberedStage(VersionQuery)>;
 
-  // `live` lists the subscriptions of this node, and outlives them. After `joined` gets an error,
-  // this is of no use. If the catalog is slow it gets OK, and Next tells of any error.
+  // `live` lists this node's subscriptions, and must outlive them. If `joined` gets an error, the
+  // subscriber is unusable. If the catalog is slow, `joined` gets OK, and Next reports any later
+  // error.
   Subscriber(const Dependencies& deps, std::set<uint64_t>& live, SubscriptionSpec spec,
              StartStage start_stage, Reply<void> joined);
   ~Subscriber() override;
@@ -50,10 +51,11 @@ class Subscriber final : public Activity {
 
   void Next(absl::Duration wait, Reply<v1::NextUpdateResponse> reply);
 
-  // Hands over the stage on offer. Null if that is not its ID.
+  // Hands over the stage on offer. Returns null if `stage` is not its ID.
   std::unique_ptr<PullRequest> Claim(uint64_t stage);
 
-  // Lists the stages that are arriving, or have just arrived. Nobody may ever come for the others.
+  // Lists the stages that are arriving, or have just arrived. Older stages are left out, since the
+  // client may never claim them.
   void Report(metrics::StatusReport& report) const;
 
  private:
@@ -103,16 +105,16 @@ class Subscriber final : public Activity {
   LongPoll<v1::NextUpdateResponse> waiter_;
 
   catalog::ModelView view_;  // It has no members until the catalog first answers.
-  bool informed_ = false;    // A view has been confirmed, so it will not start on a stale version.
-  absl::StatusOr<VersionChoice> newest_ = VersionChoice();  // In that view, as of the last Review.
+  bool informed_ = false;  // Some view has been confirmed, so the first version will not be stale.
+  absl::StatusOr<VersionChoice> newest_ = VersionChoice();  // As of the last Review.
   std::string told_warning_;
   wire::Group own_record_;
   bool changing_ = false;
   std::map<uint64_t, Held> held_;       // By round.
-  wire::Vote vote_;                     // As it was last cast.
+  wire::Vote vote_;                     // The last vote cast.
   std::optional<VoteCounter> counter_;  // Only rank 0 has one.
 
-  absl::Status failure_;  // The latest, until something succeeds.
+  absl::Status failure_;  // The latest failure. Cleared when a stage succeeds.
   bool failure_untold_ = false;
   uint64_t failed_round_ = 0;
   absl::Duration retry_pause_;

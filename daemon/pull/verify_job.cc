@@ -12,7 +12,7 @@
 namespace rdmad::pull {
 namespace {
 
-// Few, so that a check leaves the holders' workers free for transfers.
+// Few, so that a verification leaves the holders' workers free for transfers.
 constexpr int kCallsInFlight = 8;
 
 plan::DocumentRef SumByShard(const plan::Manifest& manifest, const plan::Plan& plan,
@@ -66,7 +66,7 @@ VerifyJob::VerifyJob(const Dependencies& deps, const VersionQuery& query,
                     }));
 }
 
-// No part counts as local, so that all that is wanted comes in pieces.
+// No part counts as local, so that every wanted byte is in a piece.
 void VerifyJob::MakePlan(FoundVersion found) {
   found_ = std::move(found);
   std::vector<plan::Reach> reach(found_.version.parts().size(), plan::Reach::kGone);

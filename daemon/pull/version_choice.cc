@@ -15,9 +15,9 @@ bool IsAnyAlive(const catalog::Lives& lives) {
   return std::ranges::any_of(lives.List(), std::bind_front(&catalog::Lives::IsAlive, &lives));
 }
 
-// It stands in for a new run that was lost before any of it was durable, as it would after a
-// restart of the catalog. But it is not for a reader, or beside a trainer, that has moved on
-// (CURRENT).
+// Whether an earlier run's durable version may replace a new run that was lost before any of it was
+// durable, as it would after a restart of the catalog. It may not if the reader has installed
+// something newer, or if any trainer is alive (CURRENT).
 bool MayStandIn(const catalog::ModelView& view, const VersionQuery& query,
                 const wire::Version& earlier) {
   return earlier.durable() && !query.run &&
@@ -31,7 +31,7 @@ absl::StatusOr<VersionChoice> FindNewest(const catalog::ModelView& view,
   if (query.run) RDMAD_RETURN_IF_ERROR(catalog::CheckMayFollow(record, *query.run));
   VersionChoice choice;
   if (record.versions().empty()) return choice;
-  // Until a run's first commit, that is the run before.
+  // Until a run's first commit, the previous run still has the newest version.
   const std::string run = query.run.value_or(
       record.has_highest() ? *record.runs().rbegin() : record.versions().rbegin()->run());
   for (const wire::Version& version : std::views::reverse(record.versions())) {
@@ -79,14 +79,14 @@ bool IsLoopThatHasGone(const catalog::Lives& lives, uint64_t id) {
   return life && catalog::IsLoop(*life) && !lives.IsAlive(*life);
 }
 
-// Nobody is expected to take a publisher's place.
+// Publishers do not count, since nobody is expected to take a publisher's place.
 bool HasTrainerGone(const wire::Model& record, const catalog::Lives& lives) {
   if (record.lives().empty() || record.lives().rbegin()->publisher()) return false;
   return !IsAnyAlive(lives);
 }
 
 bool GoesBack(const v1::History& history, const wire::Version& version) {
-  // After `rm`, a run's name and numbers are used again.
+  // Compare sequences too, because after `rm` a run's name and numbers are reused.
   return history.installed().run() == version.run() &&
          history.installed().version() > version.number() &&
          history.installed().sequence() > version.sequence();
@@ -163,7 +163,7 @@ absl::StatusOr<VersionChoice> ChooseVersion(const catalog::ModelView& view,
                         absl::StrCat("version ", version.number(),
                                      " is of a job whose trainer and readers have all gone"));
   }
-  // After `rm` of the newest, going back to the one before is what was meant.
+  // After `rm` of the newest version, going back to the version before is intended.
   const bool may_go_back = query.wants_newest() && choice->passed_over.empty();
   if (!may_go_back && GoesBack(query.history, version) &&
       IsLoopThatHasGone(lives, version.life())) {

@@ -1,6 +1,7 @@
 #pragma once
 
-// Which version a reader gets, if any (CURRENT). Pure. docs/runs.md has the outcomes.
+// Pure functions that decide which version a reader gets, if any (CURRENT). docs/runs.md lists the
+// outcomes.
 
 #include <cstdint>
 #include <optional>
@@ -22,12 +23,13 @@ struct VersionQuery {
   v1::History history;
   bool observer = false;
   bool stop_at_warning = false;
-  bool wants_whole = false;  // One that has lost any tensor counts as lost.
+  bool wants_whole = false;  // A version that has lost any tensor counts as lost.
 
   std::optional<catalog::VersionId> id;  // Exactly that version, which has committed.
-  bool was_newest = false;  // The number is probably what this client was just told is the newest.
+  bool was_newest = false;  // `version` was probably just described to this client as the newest.
 
-  // "The newest" passes over these. If that leaves none, the first one's error is the answer.
+  // A query for the newest version skips the `lost` versions. If none is left, the answer is
+  // `why_lost`, which is the first loss's error.
   std::vector<catalog::VersionId> lost;
   absl::Status why_lost;
 
@@ -42,21 +44,21 @@ struct VersionQuery {
 
 struct VersionChoice {
   const wire::Version* version = nullptr;  // In the view. Null if the reader must wait.
-  std::vector<uint64_t> passed_over;       // The numbers of newer ones that are lost.
+  std::vector<uint64_t> passed_over;       // The numbers of newer versions that are lost.
 
-  // The reader becomes one of that life's, and so keeps it from being over.
+  // The reader joins the version's life, which keeps that life from being over.
   bool takes_part = false;
 
-  // Set if it must wait for the next run: why, and how to ask for the last one.
+  // Set if the reader must wait for the next run: why, and how to ask for the last run instead.
   std::string warning;
 };
 
-// Whether the query is for what was lately the newest version, and the trainer has moved on since.
-// Its holders may still have it.
+// Whether the query is for a version that was recently the newest, but that the trainer has since
+// superseded. Its holders may still have it.
 bool WasOutrun(const wire::Model& record, const VersionQuery& query);
 
-// The record as it would be had that version not retired. Null if it is not what the query means,
-// or if it has been removed or fenced (CURRENT).
+// The record as it would be if `recalled` had not retired. Null if `recalled` is not what the query
+// means, or has been removed or fenced (CURRENT).
 catalog::ModelRecord Relist(const wire::Model& record, const VersionQuery& query,
                             const wire::Version& recalled);
 

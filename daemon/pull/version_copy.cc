@@ -30,7 +30,8 @@ VersionCopy::VersionCopy(const Dependencies& deps, Spec spec, CopyLayout::NewCop
   }
   KeepMetadata();
 
-  // The same reader wants the same pieces at each step.
+  // The same reader wants the same pieces at each step, so the first piece's ID serves as its
+  // affinity.
   const uint64_t same_reader = absl::Uint128Low64(table_->pieces().front().piece->id);
   const memory::Allocation allocation = {.size_bytes = layout.size_bytes,
                                          .purpose = "a copy of " + found_->Describe(),

@@ -14,15 +14,16 @@
 
 namespace rdmad::pull {
 
-// One buffer's worth of a version's pieces on their way to this node, or already here. Every
-// local reader that needs one of them shares it. It is cancelled when the last lets go.
+// One buffer of a version's pieces, which are on their way to this node or already here. Every
+// local reader that needs any of the pieces shares the copy. It is cancelled when the last
+// reference goes.
 class VersionCopy final : public Activity {
  public:
   struct Spec {
     std::shared_ptr<const FoundVersion> found;
     plan::PlanRef plan;
     uint64_t signature = 0;  // Of all the plan's pieces.
-    std::string gpu;         // That of the reader, who is `client`. Empty if it has none.
+    std::string gpu;         // The GPU of the reader `client`. Empty if it has none.
     SessionId client = {};
     absl::Time memory_deadline;
   };
@@ -30,7 +31,7 @@ class VersionCopy final : public Activity {
   VersionCopy(const Dependencies& deps, Spec spec, CopyLayout::NewCopy layout, Receiver& receiver);
   ~VersionCopy() override { table_->Withdraw(); }
 
-  // Null if the piece is not among these, or if this has failed or been found damaged.
+  // Null if the copy does not include the piece, has failed, or has been found damaged.
   const engine::StagedPiece* Find(Fingerprint piece) const { return table_->Find(piece); }
 
   // Answers when every piece is in place and checked, or with the first failure.
@@ -38,7 +39,7 @@ class VersionCopy final : public Activity {
 
   bool HasRelayable() const;
 
-  // Those that have arrived, and can be relayed. They last as long as plan().
+  // The pieces that have arrived and can be relayed. The pointers last as long as plan().
   std::vector<const plan::Piece*> ListRelayable() const;
 
   bool done() const { return result_.has_value(); }
@@ -61,10 +62,11 @@ class VersionCopy final : public Activity {
   void Finish(const absl::Status& result);
 
   const Dependencies& deps_;
-  // These two keep the version's documents here, for peers that come after its holders are gone.
+  // `found_` and `metadata_` keep the version's documents on this node, for peers that come after
+  // its holders are gone.
   const std::shared_ptr<const FoundVersion> found_;
   plan::DocumentRef metadata_;
-  Activity keeping_{mailbox()};  // The metadata may come after the last piece.
+  Activity keeping_{mailbox()};  // Not cancelled by Finish, since the metadata may come last.
   const plan::PlanRef plan_;
   const uint64_t signature_;
   const engine::PieceTableRef table_;

@@ -19,6 +19,7 @@
 namespace rdmad::pull {
 namespace {
 
+// Retries of a version's layouts or metadata, which alternate between holders and relays.
 constexpr int kMaxDocumentFailures = 5;
 constexpr absl::Duration kObituaryPatience = absl::Seconds(15);  // Above kSessionLifetime.
 constexpr absl::Duration kSearchRetryInterval = absl::Milliseconds(200);
@@ -32,7 +33,7 @@ bool HasFallback(const Dependencies& deps, const catalog::ModelView& view,
     return std::ranges::equal(older.holders(), found.holders(), {}, &wire::Process::incarnation,
                               &wire::Process::incarnation);
   };
-  // A subscription asks by ID for the newest.
+  // A subscription asks for the newest version by its ID.
   return (query.wants_newest() || query.id) &&
          std::ranges::any_of(view.record->versions(), [&](const wire::Version& older) {
            return older.sequence() < found.sequence() &&
@@ -42,7 +43,7 @@ bool HasFallback(const Dependencies& deps, const catalog::ModelView& view,
          });
 }
 
-// Whether some of it is on no node, and not in the store.
+// Whether some of the version is on no node, and not in the store.
 bool HasGap(const FoundVersion& found) {
   if (found.in_store.ok() || !found.relays.empty()) return false;
   const auto is_gone = [&](const plan::TileSource& source) {
@@ -215,7 +216,7 @@ void VersionSearch::TryStore(FoundVersion found) {
 void VersionSearch::WaitForChange(const catalog::ModelView& view, absl::string_view why) {
   waiting_for_ = std::string(why);
   sought_.reset();
-  if (!view.catalog.ok()) {  // Then only peers can tell of a change, and only when they are asked.
+  if (!view.catalog.ok()) {  // Only peers can report a change now, so poll them.
     pause_ = After(kInquiryInterval, [this] { Look(); });
     return;
   }
@@ -278,7 +279,7 @@ void VersionSearch::GetMetadata(FoundVersion found) {
                        Then<plan::DocumentRef>(std::move(on_metadata)));
 }
 
-// A holder may have died without the catalog knowing yet.
+// Every other retry asks a relay, since a holder may have died without the catalog knowing yet.
 bool VersionSearch::PrefersRelay(const FoundVersion& found) const {
   return failures_ % 2 == 1 && !found.relays.empty();
 }
@@ -288,7 +289,8 @@ void VersionSearch::OnFailure(const FoundVersion& found, const absl::Status& los
   if (failures_++ == 0) first_failure_ = Now();
   const bool give_up = failures_ > kMaxDocumentFailures;
   if (!lost.ok() && (give_up || found.relays.empty())) return PassOver(found.version, lost);
-  // If the catalog then finds the holder dead, an older version will do.
+  // Keep trying until the catalog has had time to declare the holder dead, since an older version
+  // will then do.
   const bool awaits_obituary = found.has_fallback && absl::IsUnavailable(error) &&
                                Now() < first_failure_ + kObituaryPatience;
   if (give_up && !awaits_obituary) return done_(Unavailable("%s", error.message()));

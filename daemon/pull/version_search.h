@@ -20,16 +20,16 @@ struct FoundVersion {
   catalog::MembersRef members;
   plan::ManifestRef manifest;
 
-  // Looked into only if a holder is gone, or does not answer. If OK, the documents are those from
-  // the store.
+  // Checked only if a holder is gone, or does not answer. If OK, `documents` came from the store.
   absl::Status in_store = absl::NotFoundError("");
   std::vector<plan::DocumentRef> documents;
-  std::vector<Relay> relays;  // In random order. Also looked into only then: see NoteHoldings.
+  // In random order. Empty unless a holder has failed: see NoteHoldings.
+  std::vector<Relay> relays;
 
-  // These two are as in a VersionChoice.
+  // `passed_over` and `takes_part` are as in VersionChoice.
   std::vector<uint64_t> passed_over;
   bool takes_part = false;
-  bool has_fallback = false;  // An older version will do, and may outlast this one's holders.
+  bool has_fallback = false;  // An older version would do, and may outlast these holders.
 
   std::string Describe() const { return catalog::DescribeVersion(model, version.number()); }
   std::string DescribeForLog() const {
@@ -37,8 +37,9 @@ struct FoundVersion {
   }
   const wire::Process& HolderOf(int rank) const { return catalog::HolderOf(version, rank); }
 
-  // Daemons that should have its documents, and its metadata.
+  // The daemon to ask for the version's layouts when a holder fails.
   rpc::Peer RelayPeer(const Dependencies& deps) const;
+  // The daemon to ask for the version's metadata.
   rpc::Peer MetadataPeer(const Dependencies& deps) const;
 
   // The error for a version that needs `holder`, which is gone.
@@ -50,16 +51,18 @@ struct FoundVersion {
 void NoteHoldings(const Dependencies& deps, const catalog::ModelView& view,
                   const VersionQuery& query, FoundVersion& found);
 
-// For the error of a version that went with its holder, as opposed to one that is out of reach.
+// Marks the error of a version that was lost with its holder, as opposed to one that is only
+// unreachable.
 absl::Status MarkLost(absl::Status error);
 bool IsLost(const absl::Status& error);
 
-// Waits, for as long as it lives, until the version that a query means is committed, and gets its
-// manifest, and its metadata if the whole is wanted. A version that can never come is an error at
-// once.
+// Waits until the version that a query means is committed, and then gets its manifest, and also its
+// metadata if the query `wants_whole`. A version that can never come is an error at once. There is
+// no timeout: destroy the search to end it.
 class VersionSearch final : public Activity {
  public:
-  // `on_warning` is called when it starts to wait for the next run. It must not destroy this.
+  // `on_warning` is called when the search starts to wait for the next run. It must not destroy the
+  // search.
   VersionSearch(const Dependencies& deps, VersionQuery query, Reply<FoundVersion> done,
                 std::function<void()> on_warning = nullptr);
 
@@ -71,14 +74,15 @@ class VersionSearch final : public Activity {
   void Look();
   void OnView(const absl::StatusOr<catalog::ModelView>& view);
   void Examine(const catalog::ModelView& view, bool may_recall = true);
-  // `retired` is the answer if the holder has let go of it too.
+  // Asks the holder for a version that has just retired. `retired` is the error if the holder has
+  // freed it too.
   void Recall(catalog::ModelView view, const absl::Status& retired);
   void WaitForChange(const catalog::ModelView& view, absl::string_view why);
   void TryStore(FoundVersion found);
   void GetManifest(FoundVersion found);
   void GetMetadata(FoundVersion found);
   bool PrefersRelay(const FoundVersion& found) const;
-  // `lost` is the error for a holder that is gone, if one is.
+  // `lost` is the error for a holder that is gone, or OK if none is.
   void OnFailure(const FoundVersion& found, const absl::Status& lost, const absl::Status& error);
   void PassOver(const wire::Version& version, const absl::Status& lost);
 
@@ -88,7 +92,7 @@ class VersionSearch final : public Activity {
   const std::function<void()> on_warning_;
   std::string warning_;
   std::string waiting_for_ = "the catalog has not answered";
-  int failures_ = 0;  // To get the documents of the version at hand.
+  int failures_ = 0;  // Failures to get the current version's documents.
   absl::Time first_failure_;
   std::optional<catalog::VersionId> sought_;  // The version whose missing holders were last called.
   Timer pause_;

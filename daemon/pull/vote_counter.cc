@@ -8,8 +8,8 @@
 namespace rdmad::pull {
 namespace {
 
-// Every node of the group hears each note of who is late, so a round that is quick makes none, and
-// one that lasts makes ever fewer.
+// Every node of the group hears each update of the late ranks. So a quick round makes no update,
+// and a long round backs off between these bounds.
 constexpr absl::Duration kFirstLatenessPause = absl::Milliseconds(100);
 constexpr absl::Duration kLongestLatenessPause = absl::Seconds(1);
 

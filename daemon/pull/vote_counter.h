@@ -11,13 +11,14 @@
 
 namespace rdmad::pull {
 
-// Rank 0's duty to its group: counts the ranks' votes, and says what they call for in the record.
+// Rank 0's duty to its group: it counts the ranks' votes, and says which changes of the record they
+// call for.
 class VoteCounter final : private Activity {
  public:
   using Change = std::function<void(wire::Group&)>;
 
-  // `group` gives the record as it is now. `on_due` is called when a change may have become due,
-  // though the record is as it was.
+  // `group` returns the current record. `on_due` is called when a change may have become due even
+  // though the record has not changed.
   VoteCounter(const Dependencies& deps, uint64_t subscription,
               std::function<const wire::Group&()> group, std::function<void()> on_due);
 
@@ -26,7 +27,7 @@ class VoteCounter final : private Activity {
 
   void SetOwn(const wire::Vote& vote) { tally_.SetOwn(vote); }
 
-  // Each is null if there is nothing to do.
+  // Each returns null if there is nothing to do.
   Change EndOfChoice() const;
   Change EndOfStaging() const;
   Change NoteOfLateRanks();
@@ -40,7 +41,7 @@ class VoteCounter final : private Activity {
   catalog::Tally tally_;
   std::optional<catalog::Follower> votes_;
 
-  std::pair<uint64_t, uint64_t> timed_rounds_;  // The target and the chosen.
+  std::pair<uint64_t, uint64_t> timed_rounds_;  // The target's round and the chosen round.
   bool lateness_is_due_ = false;
   Timer lateness_;
 };

@@ -51,7 +51,8 @@ wire::Version Summarise(const CompleteVersion& complete, const plan::Manifest& m
   return version;
 }
 
-// A pipeline stage may rightly have nothing to quantise, so only the whole version can tell.
+// Refuses an fp8= that matched nothing. One pipeline stage may rightly have nothing to quantise, so
+// this is checked over the whole version.
 absl::Status CheckFp8WasMade(const CompleteVersion& complete) {
   bool asked = false;
   for (const auto& [part, holder] : complete.ranks) {
@@ -113,7 +114,7 @@ class Committer::Job final : public Activity {
 
   // Asks one holder about some shards of its ranks.
   struct DigestCall {
-    std::vector<std::pair<int, size_t>> ranks;  // Each with how many of its shards.
+    std::vector<std::pair<int, size_t>> ranks;  // Each rank, with its number of shards.
     size_t shards = 0;
     wire::Request request;
   };

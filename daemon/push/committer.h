@@ -34,11 +34,12 @@ struct CompleteVersion {
   ModelKey model;
   std::vector<Rank> ranks;
   absl::Time deadline;
-  std::string own_address;  // As this node is listed.
+  std::string own_address;  // As listed in the catalog.
 };
 
-// On the node that holds rank 0: checks that a version's parts cover every tensor and that their
-// replicas agree, then records the commit. A model's versions go in the order they are given.
+// Runs on the node that holds rank 0. Checks that a version's parts cover every tensor and that
+// their replicas agree, and then records the commit. A model's versions are committed in the order
+// of the calls.
 class Committer final : public Actor {
  public:
   struct Dependencies {
@@ -59,7 +60,7 @@ class Committer final : public Actor {
   // INVALID_ARGUMENT that the parts can never commit.
   void Commit(CompleteVersion version, Reply<void> reply);
 
-  // The version with this part as its rank 0 has been decided, one way or the other.
+  // Call once the version whose rank 0 is `first_part` has committed or aborted.
   void Finish(const ModelKey& model, uint64_t first_part);
 
  private:
@@ -68,7 +69,7 @@ class Committer final : public Actor {
   const Dependencies deps_;
   std::map<ModelKey, std::deque<std::unique_ptr<Job>>> queues_;
 
-  // The last to pass its checks. A loop has the same at every step.
+  // The last manifest that passed CheckMayCommit. A training loop has the same one at every step.
   std::weak_ptr<const plan::Manifest> passed_;
 };
 

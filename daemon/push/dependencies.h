@@ -44,7 +44,8 @@ namespace rdmad::push {
 class Committer;
 class Pushes;
 
-// What Pushes and its jobs use of the rest of the node. Pushes owns it, and its jobs refer to that.
+// What Pushes and its jobs use from the rest of the node. Pushes owns it, and its jobs hold
+// references.
 struct Dependencies {
   ActorRef<Pushes> pushes;
   ActorRef<archive::Archive> archive;

@@ -14,8 +14,8 @@
 namespace rdmad::push {
 namespace {
 
-// Ranks 0, 8, 16 and so on have hubs, which is one for each node of eight GPUs. A rank calls every
-// hub, so their number is bounded.
+// Ranks 0, 8, 16 and so on are hubs, which gives one hub for each node of eight GPUs. Every rank
+// calls every hub, so their number is capped.
 constexpr int kRanksPerHub = 8;
 constexpr int kMostHubs = 64;
 
@@ -47,7 +47,7 @@ absl::Status MaximaExchange::Share(const v1::CutBoxes& boxes) {
   RDMAD_RETURN_IF_ERROR(deps_.workspace.CheckFits(size_bytes_, "a rank's maxima of FP8 blocks"));
 
   Batch& batch = batches_.emplace_back();
-  v1::CutBoxes one;  // Messages laid end to end read as one.
+  v1::CutBoxes one;  // Concatenated protobuf messages parse as one.
   one.add_boxes();
   for (const v1::CutBox& box : boxes.boxes()) {
     const int hub_rank = ChooseHubRank(box.name(), hubs_);
@@ -86,8 +86,9 @@ void MaximaExchange::Fail(const absl::Status& error) {
   waiter_.Take()(failure_);
 }
 
-// A rank may turn up on another node than in the last step. What the old hub had then goes to the
-// new one, even if it was answered, since the ranks that come later will ask there.
+// Sends each portion to its hub. A hub's rank may turn out to be on a different node than in the
+// last step. The portion is then sent again to the new hub, even if it was answered, since the
+// ranks that come later will ask there.
 void MaximaExchange::Route() {
   const std::map<int, wire::Process> nodes = LocateRanks(
       view_, caller_.attempt().life(), [](int rank) { return rank % kRanksPerHub == 0; });
@@ -110,7 +111,8 @@ void MaximaExchange::Ask(Portion& portion) {
   const wire::Process& hub = *portion.hub;
   const wire::Member* member = view_.members->Find(hub);
   if (member == nullptr) return OnAnswer(portion, Unavailable("it is not in the catalog"));
-  // At most half of what is left, so that the hub has said what it lacks by the deadline.
+  // Wait at most half of the remaining time, so that the hub reports what it lacks before the
+  // deadline.
   const absl::Duration wait = std::min((deadline_ - Now()) / 2, kLongestHubWait);
   wire::Request request;
   wire::PoolMaxima& question = *request.mutable_pool_maxima() = caller_;

@@ -16,8 +16,9 @@ namespace rdmad::push {
 
 // One push's side of pooling the maxima of FP8 blocks that ranks share.
 //
-// Each tensor has a *hub*: the node of a rank that the tensor's name chooses. So all ranks find the
-// same one with no word between them, and the work is spread over the trainer's own nodes.
+// Each tensor has a *hub*, which is the node of a rank chosen by a hash of the tensor's name. So
+// all ranks find the same hub without communicating, and the work is spread over the trainer's own
+// nodes.
 class MaximaExchange final : public Activity {
  public:
   // `caller` says whose push this is. The exchange fails unless it is done within `timeout`.
@@ -38,16 +39,17 @@ class MaximaExchange final : public Activity {
   struct Portion {
     int hub_rank = 0;
     std::string boxes;  // A v1::CutBoxes.
-    size_t count = 0;   // Of their maxima.
+    size_t count = 0;   // How many maxima the boxes have.
     std::optional<wire::Process> hub;
     std::optional<std::vector<uint32_t>> answer;
-    std::string lacking;  // What it was last known to wait for.
+    std::string lacking;  // What the hub last said it was waiting for.
     Timer retry;
   };
 
   struct Batch {
-    std::map<int, Portion> portions;            // By hub's rank.
-    std::vector<std::pair<int, size_t>> order;  // For each box: that rank, and its count of maxima.
+    std::map<int, Portion> portions;  // By hub's rank.
+    // For each box: its hub's rank, and its number of maxima.
+    std::vector<std::pair<int, size_t>> order;
   };
 
   void Route();
@@ -64,11 +66,11 @@ class MaximaExchange final : public Activity {
   const absl::Time deadline_;
   const Timer deadline_timer_;
   catalog::ModelView view_;
-  std::deque<Batch> batches_;  // They never move.
+  std::deque<Batch> batches_;  // A deque, so that references to batches stay valid.
   uint64_t size_bytes_ = 0;
   absl::Status failure_;
   LongPoll<v1::WaitMaximaResponse> waiter_;
-  uint32_t awaited_ = 0;  // The batch that it asked for.
+  uint32_t awaited_ = 0;  // The batch that `waiter_` asked for.
 };
 
 }  // namespace rdmad::push

@@ -8,7 +8,7 @@
 namespace rdmad::push {
 namespace {
 
-// What a pool takes with nothing in it. Counting that also bounds their number.
+// The charge for an empty pool, which also bounds the number of pools.
 constexpr uint64_t kBytesPerPool = 1 * kMiB;
 
 absl::Duration ParseMillis(int64_t millis) {
@@ -69,7 +69,8 @@ absl::StatusOr<MaximaHub::OpenPool*> MaximaHub::Open(const wire::PoolMaxima& req
     if (is_new) pools_.erase(pool);
     return fits;
   }
-  // The caller waits for its maxima, and then for the commit, before it aborts the attempt.
+  // Twice the timeout, since the caller waits first for its maxima and then for the commit before
+  // it aborts the attempt.
   pool->expires = std::max(pool->expires, Now() + (2 * ParseMillis(request.timeout_ms())));
   pool->expiry = At(pool->expires, [this, pool] { pools_.erase(pool); });
   return &*pool;

@@ -31,14 +31,16 @@ class MaximaHub final : public Activity {
   struct OpenPool {
     ModelKey model;
     wire::Attempt attempt;
-    uint64_t revision = 0;  // An older record of the model says nothing of the attempt.
+    uint64_t revision = 0;  // An older record of the model cannot decide the attempt.
     MaximaPool maxima;
     std::list<Waiter> waiters;
-    absl::Time expires = absl::InfinitePast();  // Even if this node hears of no outcome (BOUNDED).
+    // In case this node never hears the outcome (BOUNDED).
+    absl::Time expires = absl::InfinitePast();
     Timer expiry;
   };
 
-  // The attempt's pool, if the workspace has room for it with `boxes`. A refusal keeps nothing.
+  // Returns the attempt's pool, if the workspace has room to add `boxes` to it. A refusal leaves
+  // nothing behind.
   absl::StatusOr<OpenPool*> Open(const wire::PoolMaxima& request, const std::vector<CutBox>& boxes);
   void Park(OpenPool& pool, MaximaPool::Question question, absl::Duration wait,
             Reply<wire::Response> reply);

@@ -24,39 +24,39 @@ struct CutBox {
 
 // The largest magnitude under each FP8 scale that several shards of one attempt share.
 //
-// It knows no rank's layout. A scale is settled once the boxes that were added cover its elements,
-// so a rank waits only for those that it shares a scale with.
+// The pool knows no rank's layout. A scale is *settled* once the boxes added so far cover all its
+// elements, so a rank waits only for the ranks that it shares a scale with.
 class MaximaPool {
   struct Cell {
-    int64_t lacking = 0;  // Elements.
+    int64_t lacking = 0;  // Elements that no box has covered yet.
     uint32_t largest = 0;
   };
 
  public:
-  // The scales of some boxes that were added. It must not outlive the pool.
+  // The scales that one call of Add asked about. It must not outlive the pool.
   class Question {
    public:
-    // Each scale is looked at until it is settled, and then no more.
+    // Whether every scale is settled. A repeated call resumes at the first unsettled scale.
     bool IsSettled();
 
-    // Once it is: the maxima over all ranks, box after box.
+    // The maxima over all ranks, box after box. Requires IsSettled().
     std::vector<uint32_t> Answer() const;
 
-    // Until then: the first thing that it lacks.
+    // Names the first unsettled scale. Requires that IsSettled() has returned false.
     std::string DescribeLack() const;
 
    private:
     friend class MaximaPool;
 
     std::vector<CutBox> boxes_;
-    std::vector<const Cell*> cells_;  // One for each of their maxima.
+    std::vector<const Cell*> cells_;  // One for each maximum of `boxes_`.
     size_t settled_ = 0;
   };
 
-  // At most how much adding the boxes would add to size_bytes().
+  // An upper bound on how much adding the boxes would add to size_bytes().
   uint64_t MeasureGrowth(const std::vector<CutBox>& boxes) const;
 
-  // A box that is here already, from a replica or a repeated call, must have the same maxima. Other
+  // A box that was added before, by a replica or a repeated call, must have the same maxima. Other
   // overlaps are left for the commit to refuse. After an error, the attempt must not commit.
   absl::StatusOr<Question> Add(int rank, uint64_t push, std::vector<CutBox> boxes);
 
@@ -73,7 +73,7 @@ class MaximaPool {
     int first_rank = 0;
     Dims shape;
     bool one_scale = false;
-    std::vector<Cell> cells;  // One for each scale. They never move.
+    std::vector<Cell> cells;  // One for each scale. Never resized.
     absl::flat_hash_map<Box, Giver> givers;
   };
 

@@ -19,18 +19,21 @@
 namespace rdmad::push {
 namespace {
 
+// How long a push waits for a new arrangement before it goes ahead without one.
 constexpr absl::Duration kArrangementPatience = absl::Seconds(2);
 
 constexpr absl::Duration kPushRetryInterval = absl::Milliseconds(200);
 
-// Rank 0 needs every rank's part, to commit. Were all nodes to hear of each, a commit would cost
-// ranks times nodes. So the others listen only after this long, to learn what is holding it up.
+// Only rank 0 needs to hear of every rank's part. If all nodes did, a commit would cost `ranks *
+// nodes` messages. So other ranks follow the parts only after this long, to learn what is holding
+// up the commit.
 constexpr absl::Duration kCommitPatience = absl::Milliseconds(100);
 
-// A trainer that is in the way may have just ended, and the news be on its way.
+// How long a push waits for a rival trainer to go. The rival may have just ended, with the news
+// still on its way.
 constexpr absl::Duration kSuccessionPatience = absl::Seconds(1);
 
-// The member that has the life's rank 0 among its clients.
+// The node on which the life's rank 0 is a client.
 std::optional<wire::Process> FindRankZero(const catalog::ModelView& view, uint64_t life) {
   const auto nodes = LocateRanks(view, life, [](int rank) { return rank == 0; });
   return nodes.empty() ? std::nullopt : std::optional(nodes.at(0));
@@ -44,8 +47,8 @@ catalog::Catalog::Change Aborting(const wire::Attempt& attempt, int world_size,
   };
 }
 
-// For a record that is as large as the catalog allows, which could otherwise never tell of an
-// abort.
+// Wraps `change` so that it drops old outcomes to make room. Otherwise a record at the catalog's
+// size limit could never record an abort.
 catalog::Catalog::Change InPlaceOfOldOutcomes(catalog::Catalog::Change change) {
   return [change = std::move(change)](wire::Model& record) {
     const size_t size_bytes = record.ByteSizeLong();
@@ -86,7 +89,8 @@ Push::Push(const Dependencies& deps, uint64_t id, PushSpec spec, std::string cli
 
 // ---- Getting a segment
 
-// A push never fails for want of an arrangement. One that comes too late serves the next.
+// A push never fails for lack of an arrangement. An arrangement that comes too late serves the next
+// push.
 void Push::Arrange() {
   const std::optional<plan::ArrangementRef> known = demand_->BeginStep();
   if (!spec_.can_arrange) return FindMetadata();
@@ -156,14 +160,14 @@ void Push::OnView(catalog::ModelView view) {
                      }));
 }
 
-// This runs again whenever a ruling could not be acted on.
+// Runs again whenever a ruling could not be acted on.
 void Push::SeekLife(catalog::ModelView view) {
   if (!view.shut_out.ok()) return OnError(view.shut_out);
   deadline_timer_.Cancel();
   view_ = std::move(view);
   attempt_.reset();
   Ruling ruling = RuleOn(claim_, view_, runtime().Random() | 1U);
-  // Until the catalog has settled, who is missing from it may not have gone.
+  // Until the catalog has settled, a trainer that is missing from it may still be alive.
   if (ruling.kind != Ruling::Kind::kJoin && !view_.members->settled) {
     const absl::Status& why = view_.catalog;
     return AwaitChange(deadline_, DeadlineExceeded("timed out on the catalog%s%s",
@@ -181,7 +185,8 @@ void Push::SeekLife(catalog::ModelView view) {
   if (const absl::Status taken = TakeAttempt(std::move(ruling)); !taken.ok()) return OnError(taken);
   const auto go_on = [this] { extents_.home == nullptr ? Allocate() : OnSegmentReady(); };
   if (ruling_.kind == Ruling::Kind::kBegin) return go_on();
-  // Ranks that come after a newcomer must find it there, even if those before it have left.
+  // A rank that is new to the life waits until the rosters show it, so that later ranks can find
+  // the life even if the earlier ranks have left.
   if (claim_.trainer.life() != attempt_->life() && view_.members->settled)
     return AwaitEnrolment(go_on);
   Enrol({});
@@ -202,8 +207,8 @@ absl::Status Push::TakeAttempt(Ruling ruling) {
   return absl::OkStatus();
 }
 
-// Memory comes after admission and before a new life, so that a push which is refused evicts
-// nothing, and one which does not fit fences nobody.
+// Memory is allocated after admission, so that a refused push evicts nothing. It is allocated
+// before a new life begins, so that a push which does not fit fences nobody.
 void Push::Allocate() {
   deps_.memory.Send(&memory::Memory::Allocate,
                     memory::Allocation{index_->size_bytes, Subject(), deadline_, spec_.session,
@@ -221,7 +226,7 @@ void Push::OnAllocated(memory::Lent lent) {
   const bool spills = gpu_bytes < parts::SizeOf(*index_, arrangement_.get());
   if (spills) host_staging_ = std::move(lent.host_staging);
 
-  // The client is about to write these pages, and the rest are taken by their write-back.
+  // Fault in the pages that the client is about to write. The write-back faults in the rest.
   const bool takes_pages = spills && (deps_.owns_pages || extents_.home->prefers_huge_pages());
   if (!takes_pages || extents_.home->populated(gpu_bytes)) return OnSegmentReady();
   Offload(
@@ -304,7 +309,7 @@ void Push::Lend() {
   begun_(std::move(response));
 }
 
-// Only the steps above fail this way.
+// Only for failures before the segment is lent.
 void Push::OnError(const absl::Status& error) {
   ForgetCallbacks();
 
@@ -314,7 +319,8 @@ void Push::OnError(const absl::Status& error) {
   state_ = State::kOver;
   extents_ = {};
   if (undecided() && claim_.world_size > 1) {
-    // The other ranks may have begun a life meanwhile, and it is they who must hear.
+    // The other ranks may have begun a life meanwhile. Abort their attempt, so that they hear of
+    // this.
     if (ruling_.kind == Ruling::Kind::kBegin) {
       const Ruling now = RuleOn(claim_, view_, attempt_->life());
       if (now.kind == Ruling::Kind::kJoin)
@@ -377,7 +383,8 @@ absl::Status Push::End(const v1::EndPushRequest& request) {
     if (segment != nullptr) deps_.memory.Send(&memory::Memory::RevokeWriter, segment->id());
   }
   if (request.withdraw()) {
-    // Were the rank to begin again after a failure, it would wait for the others in vain.
+    // Report a failure that is already decided. Otherwise the rank would push again, and wait in
+    // vain for the others.
     absl::Status failure =
         WithContext(outcome_.value_or(absl::OkStatus()), "cannot push " + Subject());
     Withdraw();
@@ -435,7 +442,7 @@ void Push::Seal(const v1::EndPushRequest& request) {
   Review();
 }
 
-// The catalog has not heard of this part, so the version is as open as it was.
+// Ends the push without aborting the version. The catalog has not heard of this part.
 void Push::Withdraw() {
   ForgetCallbacks();
   exchange_.reset();
@@ -491,21 +498,24 @@ void Push::OnMembersChanged(const catalog::MembersRef& members) {
 }
 
 void Push::Review() {
-  // A life that has yet to begin is ruled on afresh.
+  // A push whose life has yet to begin gets a fresh ruling instead.
   if (!undecided() || (state_ == State::kPreparing && ruling_.kind == Ruling::Kind::kBegin)) return;
   if (std::optional<absl::Status> outcome = catalog::OutcomeOf(*view_.record, *attempt_)) {
     return Decide(*std::move(outcome));
   }
   if (state_ != State::kSealed || aborting_) return;
   if (!ranks_->fault.ok()) return RequestAbort(ranks_->fault);
-  // Until this node has heard of the parts, it cannot miss rank 0's, and nobody else would abort.
+  // Until this node has heard of the parts, SealedParts cannot notice that rank 0's node has left,
+  // and nobody else would abort.
   if (first_node_ && !ranks_->seen.contains(claim_.rank) &&
       parts_.members().HasLeft(*first_node_)) {
     return RequestAbort(HolderLeft(*first_node_, 0));
   }
-  // Parts return to a restarted catalog in any order, but versions must commit in theirs.
+  // Wait for the catalog to settle: parts return to a restarted catalog in any order, but versions
+  // must commit in order.
   const bool complete = parts_.members().settled && ranks_->complete();
-  // Another node's rank 0 may show before this one's own does, and is not this one's to commit.
+  // If two processes claim rank 0, the other's part may appear first. Only its own push may commit
+  // it.
   if (complete && ranks_->present.begin()->second->id() == id_ && !committing_) StartCommit();
 }
 
@@ -607,7 +617,7 @@ void Push::FinishIfOver() {
   if (waiter_.Answer() || client_knows_) finished_(absl::OkStatus());
 }
 
-// ---- Words
+// ---- Reporting
 
 void Push::Lap(metrics::Phase phase) {
   stopwatch_.Lap({spec_.model, attempt_->run(), attempt_->version()}, phase, index_->size_bytes);

@@ -28,7 +28,7 @@ struct PushSpec {
   SessionId session = {};
   ModelKey model;
   Claim claim;
-  bool mortal = false;  // Its client has promised to Leave.
+  bool mortal = false;  // Its client has promised to call Leave, so a disconnection is a death.
   plan::ContentId layout;
   plan::ContentId metadata;
   int keep = 0;
@@ -38,12 +38,12 @@ struct PushSpec {
 };
 
 // One rank's push, from its request for a segment until both the catalog and the client know the
-// outcome. Only the catalog decides that: a push that wants to abort asks, and may lose to a
-// commit.
+// outcome. Only the catalog decides the outcome: a push that wants to abort asks the catalog, and
+// may lose to a commit.
 class Push final : public Activity {
  public:
-  // Gives the push its attempt in that life, or refuses it. If the model's last attempt has
-  // failed, the list has those for which some rank has sealed.
+  // Gives the push its attempt in a life, or refuses the push. If the model's last attempt failed,
+  // the last argument lists the attempts for which some rank has sealed.
   using Admit = std::function<absl::StatusOr<wire::Attempt>(const PushSpec&, const wire::Life&,
                                                             const catalog::ModelView&,
                                                             const std::vector<wire::Attempt>&)>;
@@ -51,10 +51,10 @@ class Push final : public Activity {
   struct Replies {
     Reply<v1::BeginPushResponse> begun;
     Reply<void> decided;   // When the client can be told the outcome.
-    Reply<void> finished;  // When this may be destroyed.
+    Reply<void> finished;  // When the Push may be destroyed.
   };
 
-  // `parts` are the model's, and `demands` the node's. They outlive this.
+  // `parts` belongs to the model, and `demands` to the node. Both must outlive the push.
   Push(const Dependencies& deps, uint64_t id, PushSpec spec, std::string client, SealedParts& parts,
        parts::Demands& demands, Admit admit, Replies replies);
 
@@ -74,7 +74,7 @@ class Push final : public Activity {
   // From the catalog.
   void OnModelChanged(const catalog::ModelView& view);
   void OnMembersChanged(const catalog::MembersRef& members);
-  void Review();  // For when the sealed parts have changed.
+  void Review();  // Call when the sealed parts have changed.
   void Announce();
 
   void Report(metrics::StatusReport& report) const;
@@ -82,8 +82,8 @@ class Push final : public Activity {
  private:
   enum class State : uint8_t {
     kPreparing,  // The client waits for a segment.
-    kWriting,    // The client has it on loan, however long it takes and whatever is decided.
-    kSealed,     // It is a part, and the version may commit.
+    kWriting,    // The client has the segment on loan, until it ends the push, whatever is decided.
+    kSealed,     // The snapshot is a part, and the version may commit.
     kOver,       // This rank has nothing more to give.
   };
 
@@ -146,29 +146,30 @@ class Push final : public Activity {
   plan::DocumentRef arrangement_document_;  // Held so that the client can download it.
   std::optional<Timer> arrangement_patience_;
   plan::DocumentRef metadata_;
-  memory::Extents extents_;  // Empty unless it is on loan to this.
+  memory::Extents extents_;  // Empty unless this push has memory on loan.
   std::optional<Finding> host_staging_;
   catalog::ModelView view_;
-  std::optional<wire::Attempt> known_failure_;  // The model's last, when the list below was made.
+  // The failure that `sealed_attempts_` was listed after.
+  std::optional<wire::Attempt> known_failure_;
   std::vector<wire::Attempt> sealed_attempts_;
   Ruling ruling_;
-  uint64_t ruled_serial_ = 0;  // Of the view that it was made on.
+  uint64_t ruled_serial_ = 0;  // Of the view that `ruling_` was made on.
   std::optional<absl::Time> deferred_until_;
   std::optional<wire::Attempt> attempt_;
-  std::unique_ptr<MaximaExchange> exchange_;  // From its first maxima until its outcome.
+  std::unique_ptr<MaximaExchange> exchange_;  // Set from the first maxima until the outcome.
   wire::SealedPart sealed_;
-  std::shared_ptr<const SealedRanks> ranks_;  // From its sealing until its outcome.
+  std::shared_ptr<const SealedRanks> ranks_;  // Set from the seal until the outcome.
   std::shared_ptr<const void> following_;     // Keeps news of the other ranks coming.
   Timer follow_timer_;
-  std::optional<wire::Process> first_node_;  // Rank 0's, as of the seal.
+  std::optional<wire::Process> first_node_;  // Rank 0's node, as of the seal.
   bool announced_ = false;
   bool committing_ = false;
 
   bool aborting_ = false;
   std::optional<absl::Status> outcome_;
-  bool persisting_ = false;  // It has committed, and the client is not told until that is durable.
+  bool persisting_ = false;  // Committed, but the client is not told until the version is durable.
   absl::Status persisted_;
-  bool client_knows_ = false;  // Or is past caring.
+  bool client_knows_ = false;  // Or the client no longer cares.
   absl::Time deadline_;
   Timer deadline_timer_;
   Timer retry_timer_;

@@ -1,4 +1,4 @@
-// What a push tells the operator.
+// The log lines of a Push.
 
 #include <algorithm>
 
@@ -23,7 +23,8 @@ void Push::LogNewLife(const wire::Model& before) const {
   const wire::Life& life = ruling_.life;
   if (catalog::FindLife(before, life.id()) != nullptr) return;
   const bool is_new_run = !catalog::IsCurrentRun(before, life.run());
-  // `rdmactl push` and its like begin a life for every version, and the commit says enough.
+  // Publishers such as `rdmactl push` begin a life for every version, so their commit's line is
+  // enough.
   if (!life.publisher() || (is_new_run && !before.runs().empty())) {
     LogInfo("%s, of uid %d, has %s %s of %s", client_, life.uid(),
             is_new_run ? "started" : "taken up", catalog::DescribeRun(life.run()),
@@ -45,7 +46,7 @@ void Push::LogOutcome() const {
   if (claim_.rank != 0) return;
   const wire::Version* version =
       catalog::FindVersion(*view_.record, attempt_->version(), attempt_->run()).value_or(nullptr);
-  // Later commits may have retired it in the very change that told of it.
+  // Later commits may have retired the version in the same update that reported it.
   const std::string size =
       version == nullptr
           ? ""

@@ -148,11 +148,12 @@ absl::StatusOr<wire::Attempt> Pushes::Admit(const PushSpec& spec, const wire::Li
     const wire::Attempt& theirs = *other->attempt();
     if (theirs.run() != life.run()) continue;
     pending.insert(theirs.version());
-    // What is left of another life's ranks is not in the way, since no version mixes the two.
+    // Leftover ranks of another life are not in the way, since no version mixes two lives.
     const bool is_twin = catalog::SameAttempt(theirs, attempt) ||
                          (claim.world_size == 1 && theirs.version() == attempt.version());
     if (other->spec().claim.rank != claim.rank || !is_twin) continue;
-    // Ranks that each guessed the number after a pending one could disagree, and mix two steps.
+    // Only a single rank may take the next free number. Several ranks could each guess differently,
+    // and so mix two steps.
     if (claim.version || claim.world_size > 1) {
       return AlreadyExists(
           "rank %d is already pushing version %d; give each process its own rank, and each step "
@@ -161,7 +162,7 @@ absl::StatusOr<wire::Attempt> Pushes::Admit(const PushSpec& spec, const wire::Li
     }
     attempt = catalog::NextAttempt(*view.record, life, attempt.version() + 1);
   }
-  // The rest of a version that has begun here is not new work.
+  // A draining daemon still admits the other ranks of a version that has begun here.
   if (draining_ && !pending.contains(attempt.version())) return Draining(deps_.self.node());
   RDMAD_RETURN_IF_ERROR(catalog::CheckMayPush(*view.record, life.run(), attempt.version()));
   if (pending.size() >= kMaxPendingVersions && !pending.contains(attempt.version())) {
@@ -185,7 +186,7 @@ absl::Status Pushes::TellOfRecentAbort(const PushSpec& spec, const wire::Attempt
                             spec.claim.world_size > 1 && sessions_.at(spec.session).opened < seen;
   const bool retry_under_way = std::ranges::any_of(
       sealed, [&](const wire::Attempt& other) { return catalog::SameAttempt(other, attempt); });
-  // A life that has committed knows its ranks, and a newcomer is none of them.
+  // The abort of a life that has committed does not concern a process of another life.
   const wire::Life* failed = catalog::FindLife(*view.record, outcome.attempt().life());
   const bool is_stranger =
       failed != nullptr && failed->commits() > 0 && failed->id() != attempt.life();

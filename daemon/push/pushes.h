@@ -43,7 +43,7 @@ class Pushes final : public Actor {
     uint32_t uid = 0;
     absl::Time opened;
     std::set<uint64_t> pushes;
-    std::set<uint64_t> decided;  // Of those.
+    std::set<uint64_t> decided;  // A subset of `pushes`.
   };
 
   // A model that this node has pushes of.
@@ -54,8 +54,8 @@ class Pushes final : public Actor {
     std::map<uint64_t, Push*> pushes;
   };
 
-  // A model's latest abort. A rank that was already connected and comes late must hear of it too,
-  // instead of starting a new attempt that nobody will join.
+  // A model's latest abort. A rank that was already connected, but pushes late, must hear of the
+  // abort too, instead of starting a new attempt that nobody will join.
   struct RecentAbort {
     wire::Outcome outcome;
     absl::Time seen;
@@ -73,7 +73,7 @@ class Pushes final : public Actor {
   void NoteAbort(const catalog::ModelView& view, const std::vector<Push*>& undecided);
   absl::StatusOr<Push*> Find(SessionId session, uint64_t push);
 
-  // In the order of their versions, which is the order in which they must commit.
+  // Sorted by version, which is the order in which they must commit.
   std::vector<Push*> Undecided(const ModelKey& model) const;
 
   const Dependencies deps_;
@@ -81,7 +81,8 @@ class Pushes final : public Actor {
   catalog::MembersRef members_ = std::make_shared<catalog::Members>();
   std::map<ModelKey, Model> models_;
   std::map<uint64_t, std::unique_ptr<Push>> pushes_;
-  std::set<uint64_t> preparing_;  // Has every push that is, and some that were.
+  // Every push that is preparing, and some that have since moved on.
+  std::set<uint64_t> preparing_;
   std::map<ModelKey, RecentAbort> recent_aborts_;
   parts::Demands demands_;
   MaximaHub hub_{deps_};

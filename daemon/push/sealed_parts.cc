@@ -68,7 +68,7 @@ bool SealedParts::Apply(const catalog::TopicNews& news) {
     parts_.clear();
     for (const auto& ranks : tracked) ranks->present.clear();
   }
-  // Those that went come first, or a rank that was replaced would seem to have been pushed twice.
+  // Remove old parts first, or a rank that was replaced would seem to have been pushed twice.
   for (const auto& [name, value] : news.values) {
     const auto before = parts_.extract(name);
     if (!before) continue;
@@ -121,7 +121,7 @@ void SealedParts::Add(SealedRanks& ranks, const SealedPartRef& part) const {
 
 void SealedParts::Recount(SealedRanks& ranks) const {
   ranks.present.clear();
-  if (!follower_.expired()) {  // Otherwise what was last heard may no longer be so.
+  if (!follower_.expired()) {  // Otherwise `parts_` may be out of date.
     for (const auto& [name, part] : parts_) Add(ranks, part);
   }
   for (const auto& [rank, holder] : ranks.seen) {

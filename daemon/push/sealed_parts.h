@@ -18,12 +18,12 @@ using SealedPartRef = std::shared_ptr<const wire::SealedPart>;
 // The ranks of one attempt that have sealed. This node's sealed pushes of that attempt share it.
 struct SealedRanks {
   wire::Attempt attempt;
-  int first_rank = 0;  // The first here to seal, and what it gave.
+  int first_rank = 0;  // The first rank on this node to seal, and its world size.
   int world_size = 0;
 
-  std::map<int, SealedPartRef> present;  // Those whose holders are members.
-  std::map<int, wire::Process> seen;     // All that ever were present.
-  std::string stranger;  // For a timeout: a rank that was seen, but is not of this life.
+  std::map<int, SealedPartRef> present;  // The parts whose holders are members.
+  std::map<int, wire::Process> seen;     // The holder of every rank that was ever present.
+  std::string stranger;  // For a timeout's message: a rank that was seen, but is of another life.
   absl::Status fault;    // Why the attempt can never commit.
 
   bool complete() const { return std::cmp_equal(present.size(), world_size); }
@@ -31,14 +31,14 @@ struct SealedRanks {
 
 absl::Status HolderLeft(const wire::Process& holder, int rank);
 
-// For each wanted rank of a life that has begun a push, the member that has it as a client.
+// Finds the node of each `wanted` rank of a life, for the ranks that have begun a push.
 std::map<int, wire::Process> LocateRanks(const catalog::ModelView& view, uint64_t life,
                                          absl::FunctionRef<bool(int)> wanted);
 
-// One model's sealed parts, on all nodes. Each change to one costs the same for any world size.
+// One model's sealed parts, on all nodes. A change to one part costs the same for any world size.
 class SealedParts {
  public:
-  // `follow` starts the news that Apply takes.
+  // `follow` creates the Follower whose news goes to Apply.
   SealedParts(catalog::MembersRef members,
               std::function<std::shared_ptr<catalog::Follower>()> follow)
       : members_(std::move(members)), follow_(std::move(follow)) {}
@@ -54,7 +54,7 @@ class SealedParts {
 
   void SetMembers(catalog::MembersRef members);
 
-  // They list the holder of every rank that is present.
+  // These list the holder of every rank that is present.
   const catalog::Members& members() const { return *members_; }
 
  private:

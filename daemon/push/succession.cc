@@ -39,7 +39,8 @@ class Succession {
       absl::Status open = own_ == nullptr ? catalog::CheckNotFenced(record_, *run)
                                           : catalog::CheckNotFenced(record_, *own_);
       if (!open.ok()) return {.refusal = std::move(open)};
-      // The record has lost or forgotten it. Its ranks all bring back the same ID.
+      // The record has lost or forgotten the client's life. All its ranks restore it under the same
+      // ID.
       if (own_ == nullptr)
         return Begin(trainer_.life(), record_.runs().empty() ? run : std::nullopt);
       if (Suits(*own_))
@@ -64,16 +65,18 @@ class Succession {
     return !claim_.version || !record_.has_highest() || *claim_.version > record_.highest();
   }
 
-  // In the current run, the highest number sees to that.
+  // Whether the push may reuse an unreadable version's number. In the current run, the check
+  // against the highest number already prevents that.
   bool MayRepeatUnreadable() const {
     return claim_.version && !MeansCurrentRun() &&
            std::ranges::count(record_.unreadable(), *claim_.version,
                               &wire::Model::Unreadable::number) > 0;
   }
 
-  // ---- Who this is
+  // ---- Who is pushing
 
-  // A publication between two steps does not take a rank out of its job's life.
+  // The life that this process belongs to. A publication between two steps does not take a rank out
+  // of its training life.
   const wire::Life* FindOwn() const {
     const wire::Life* last = FindLastPushedIn();
     if (last == nullptr || !last->publisher() || trainer_.publisher()) return last;
@@ -81,7 +84,7 @@ class Succession {
     return trained == listed_.end() || trained->fenced() ? last : &*trained;
   }
 
-  // A process that keeps no history is known by the rosters.
+  // A process that sends no history is recognised from the rosters.
   const wire::Life* FindLastPushedIn() const {
     for (const wire::Life& life : std::views::reverse(listed_)) {
       const auto is_us = [&](const catalog::Lives::Trainer& other) {
@@ -95,13 +98,15 @@ class Succession {
     return nullptr;
   }
 
-  // A client stays with the life that it has pushed in, so one that is fenced stays fenced.
+  // The run that the client is bound to. A client stays with the life that it has pushed in, so a
+  // fenced client stays fenced.
   std::optional<std::string> BoundRun() const {
     const bool bound = trainer_.life() != 0 && trainer_.has_run() && Means(trainer_.run());
     return bound ? std::optional(trainer_.run()) : std::nullopt;
   }
 
-  // A trainer that rests between two pushes is alive to others, but may itself start again.
+  // A trainer that rests between two pushes is alive to other processes, but may itself start a new
+  // life.
   bool IsAlive(const wire::Life& life) const {
     const auto is_resting = [](const catalog::Lives::Trainer& rank) {
       return rank.entry.resting();
@@ -119,8 +124,9 @@ class Succession {
                                     trainer_.launch() == life.launch());
   }
 
-  // Ranks that have not pushed yet could not tell a life that one process began alone from any
-  // other job's, so that process goes to theirs.
+  // Whether this push could join `life`. A multi-rank push does not join a life that one process
+  // began alone, unless it is surely of the same job. The job's other ranks could not tell that
+  // life from another job's, so the process joins theirs instead.
   bool Suits(const wire::Life& life) const {
     return !life.fenced() && Means(life.run()) && life.publisher() == trainer_.publisher() &&
            (claim_.world_size == 1 || life.world_size() > 1 || IsSurelyOurJob(life) ||
@@ -143,8 +149,9 @@ class Succession {
                             &Succession::AwaitsThisPush, &Succession::AwaitsThisRank}) {
       if (const wire::Life* life = FindLatest(test)) return life;
     }
-    // There is no rank to follow, and others may be choosing at this moment. The catalog lets only
-    // one of them begin a life, but does not see them return to one. So all return, or none.
+    // No other rank shows which life to join, and other ranks may be choosing at this moment. The
+    // catalog lets only one of them begin a life, but does not see them return to an old life. So
+    // return only under conditions that all ranks see alike.
     if (!may_return || !GoesForwards()) return nullptr;
     const bool ranks_rest_in_it = lives_.IsAlive(*own_);
     return claim_.world_size == 1 || ranks_rest_in_it || HadAllRanks(*own_) ? own_ : nullptr;
@@ -154,8 +161,8 @@ class Succession {
     return life.commits() > 0 && life.world_size() >= claim_.world_size;
   }
 
-  // Ranks that could not see each other at first, as in an outage, have each begun a life. They
-  // meet in the latest.
+  // Ranks that could not see each other at first, as in an outage, have each begun a life. They all
+  // move to the latest.
   const wire::Life& FindRestOfJob() const {
     const wire::Life* other = FindLatest(&Succession::AwaitsThisRank);
     return other != nullptr && other > own_ && IsGathering(*other) ? *other : *own_;
@@ -169,8 +176,9 @@ class Succession {
     return AwaitsThisRank(life) && life.first_version() == NextIn(life).version();
   }
 
-  // Once a life has committed, or lost a rank, a new process for one of its ranks is of the next
-  // life, unless a label says otherwise. It may well have started from an older checkpoint.
+  // Once a life has committed, or lost a rank, a new process for one of its ranks belongs to the
+  // next life, unless the run has a label. Such a process may have started from an older
+  // checkpoint.
   bool AwaitsThisRank(const wire::Life& life) const {
     if (claim_.world_size == 1 || !MayBeOurJob(life)) return false;
     const std::vector<catalog::Lives::Trainer> trainers = lives_.TrainersOf(life);
@@ -200,7 +208,7 @@ class Succession {
 
   // ---- Rivals
 
-  // Another loop that is alive. Should two ever be, the earlier one goes on.
+  // Another training loop that is alive. If two ever are, the earlier one wins.
   const wire::Life* FindRival(const wire::Life* joined) const {
     for (const wire::Life& life : listed_) {
       if (!catalog::IsLoop(life) || !IsAlive(life)) continue;
@@ -240,12 +248,12 @@ class Succession {
 
   // ---- Beginning
 
-  // Whom a new life would have to fence. A new label may fence anyone.
+  // The live trainer that a new life would have to fence, or null. A new label may fence anyone.
   const wire::Life* FindObstacle() const {
     if (labelled() && !MeansCurrentRun()) return nullptr;
     if (const wire::Life* rival = FindRival(nullptr)) return rival;
     if (labelled() || (MeansCurrentRun() && GoesForwards())) return nullptr;
-    // A process may leave its own label behind, but not go back on its own numbers.
+    // A process may leave its own labelled run, but may not repeat its own version numbers.
     const auto alive = std::ranges::find_if(listed_, [this](const wire::Life& life) {
       return IsAlive(life) && (&life != own_ || MeansCurrentRun());
     });

@@ -1,7 +1,7 @@
 #pragma once
 
-// Which life of a trainer a push belongs to, if it may push at all (CURRENT). Pure. docs/runs.md
-// has the outcomes.
+// A pure function that decides which life of a trainer a push belongs to, and whether it may push
+// at all (CURRENT). docs/runs.md lists the outcomes.
 
 #include <cstdint>
 #include <optional>
@@ -13,11 +13,11 @@
 
 namespace rdmad::push {
 
-// Who pushes what.
+// Who is pushing, and which rank of which version.
 struct Claim {
   v1::Trainer trainer;
   uint32_t uid = 0;
-  std::string label;  // Of its run, or empty.
+  std::string label;  // The run's label, or empty.
   std::optional<uint64_t> version;
   int rank = 0;
   int world_size = 1;
@@ -27,8 +27,8 @@ struct Claim {
 struct Ruling {
   enum class Kind : uint8_t {
     kJoin,    // `life` is in the record.
-    kBegin,   // `life` must be added to it, fencing those `replaced`.
-    kRefuse,  // For good.
+    kBegin,   // `life` must be added to the record, fencing the lives in `replaced`.
+    kRefuse,  // Refused permanently.
     kDefer,   // Refused for as long as another trainer is connected.
   };
 
@@ -41,7 +41,7 @@ struct Ruling {
   std::optional<wire::Attempt> spoiled;
 };
 
-// A life that begins gets `fresh_id`.
+// `fresh_id` is the ID for a new life, if one begins.
 Ruling RuleOn(const Claim& claim, const catalog::ModelView& view, uint64_t fresh_id);
 
 }  // namespace rdmad::push

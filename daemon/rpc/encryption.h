@@ -7,12 +7,13 @@
 
 namespace rdmad::rpc {
 
-// As in --encrypt.
+// The value as --encrypt spells it.
 std::string NameOf(wire::Encryption encryption);
 
-// Weights pass only between nodes that have the same --encrypt, on any transport: the laxer node
-// would pass them on in a way that the stricter one forbids. So this refuses every request that
-// leads to weights, and names both nodes. The catalog is open to all, which lets a pull say why.
+// Refuses a request that leads to a transfer of weights, on any transport, if the caller's
+// --encrypt differs from this node's. Otherwise the laxer node could pass the weights on in a way
+// that the stricter node forbids. The error names both nodes. Catalog requests are always allowed,
+// so that a pull gets far enough to report this error.
 absl::Status CheckEncryption(const std::string& node, wire::Encryption encryption,
                              const wire::Request& request);
 

@@ -14,12 +14,13 @@ class EtcdWatch {
  public:
   virtual ~EtcdWatch() = default;
 
-  // Answers with the next message. Only after the one before has come.
+  // Answers with the next message. Call it only after the previous message has arrived.
   virtual void Next(Reply<std::string> reply) = 0;
 };
 
-// A connection to one member of etcd, for serialised messages. A member without a leader refuses
-// calls, and ends its watches. When this is destroyed, calls run on to their timeouts.
+// A connection to one member of etcd, which carries serialised messages. A member without a leader
+// refuses calls, and ends its watches. Destroying the connection does not cancel its calls, which
+// run until they finish or time out.
 class EtcdConnection {
  public:
   virtual ~EtcdConnection() = default;

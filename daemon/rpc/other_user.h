@@ -1,7 +1,7 @@
 #pragma once
 
-// Marks the error of a call to a port that another user has. Its code stays UNAVAILABLE, since
-// some other peer may still do.
+// Marks the error of a call that reached a port of another user's process. The code stays
+// UNAVAILABLE, because another peer may still be able to serve the request.
 
 #include "absl/status/status.h"
 #include "absl/strings/cord.h"

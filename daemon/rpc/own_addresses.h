@@ -8,11 +8,13 @@ namespace rdmad::rpc {
 
 // The addresses, as HOST:PORT, at which a node that listens on every interface may be found.
 struct OwnAddresses {
-  std::vector<std::string> routed;  // Those from which it sends to the catalog, and then to peers.
-  std::vector<std::string> all;  // Of every running interface. Loopback only if there is no other.
+  // The source addresses of its routes: to the catalog first, then to peers.
+  std::vector<std::string> routed;
+  // Every running interface's address. Loopback only if there is no other.
+  std::vector<std::string> all;
 };
 
-// Takes some peers' addresses. Blocks.
+// Finds this node's addresses, given the addresses of some peers. Blocks.
 using AddressFinder = std::function<OwnAddresses(const std::vector<std::string>& peers)>;
 
 }  // namespace rdmad::rpc

@@ -7,7 +7,7 @@
 
 namespace rdmad::rpc {
 
-// Whether they are the same life of the same node.
+// Whether both name the same node, with no restart of its daemon in between.
 inline bool IsSameProcess(const wire::Process& a, const wire::Process& b) {
   return a.node() == b.node() && a.incarnation() == b.incarnation();
 }
@@ -16,7 +16,7 @@ inline bool IsSameProcess(const wire::Process& a, const wire::Process& b) {
 struct Peer {
   std::string node;          // Empty for whichever daemon is there, as when a user gives HOST:PORT.
   std::string address;       // Empty for this daemon. Such a call stays in the process.
-  uint64_t incarnation = 0;  // Zero for any life of the node.
+  uint64_t incarnation = 0;  // Zero accepts any incarnation of the node.
 
   static Peer Of(const wire::Process& process, const std::string& address) {
     return {process.node(), address, process.incarnation()};

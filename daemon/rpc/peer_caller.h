@@ -9,8 +9,8 @@
 
 namespace rdmad::rpc {
 
-// It changes whenever daemons of two releases could misunderstand each other. A daemon refuses
-// calls in any other.
+// Raise this whenever daemons of two releases could misunderstand each other. A daemon refuses
+// calls that carry a different number.
 inline constexpr uint32_t kPeerProtocol = 5;
 
 inline constexpr absl::Duration kPeerCallTimeout = absl::Seconds(10);
@@ -28,12 +28,13 @@ class PeerCaller {
 
   const wire::Process& self() const { return self_; }
 
-  // Fails with UNAVAILABLE if another node answers at the peer's address, and with NOT_FOUND if
-  // another life of that node does.
+  // Fails with UNAVAILABLE if another node answers at the peer's address, and with NOT_FOUND if the
+  // right node answers but has restarted.
   void Call(const Peer& peer, wire::Request request, Reply<wire::Response> reply,
             absl::Duration timeout = kPeerCallTimeout) const;
 
-  // Succeeds if `peer` itself answers, and soon.
+  // Succeeds if `peer` itself answers within kPingTimeout. Under TLS, `afresh` uses a new
+  // connection, so that the certificates are checked again.
   void Ping(const Peer& peer, Reply<wire::Response> reply, bool afresh = false) const;
 
  private:

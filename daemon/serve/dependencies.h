@@ -30,8 +30,8 @@ namespace rdmad::serve {
 
 class PieceServer;
 
-// What PieceServer and its jobs use of the rest of the node. PieceServer owns it, and its jobs
-// refer to that.
+// What PieceServer and its jobs use from the rest of the node. PieceServer owns it, and its jobs
+// hold references.
 struct Dependencies {
   ActorRef<PieceServer> piece_server;
   ActorRef<fabric::Fabric> fabric;

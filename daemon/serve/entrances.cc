@@ -7,7 +7,8 @@ namespace {
 
 using engine::Registrar;
 
-// In a steady step all places open within this, and the reader gets all its offers in one answer.
+// How long open places wait for the rest before `on_opened` is called. In a steady step all places
+// open within this, and the reader gets all its offers in one answer.
 constexpr absl::Duration kLongestHoldBack = absl::Milliseconds(100);
 
 }  // namespace

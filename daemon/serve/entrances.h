@@ -13,8 +13,9 @@
 
 namespace rdmad::serve {
 
-// The places through which one stream's ports read its origins. Each is opened when it is first
-// asked for, side by side with the others, and stays open as long as this.
+// The memory that one stream has registered and exposed to its ports. A *place* is a window of an
+// origin's home, its GPU extent, or a GPU's pack space. Each place is opened on first use,
+// concurrently with the others, and stays open until this object is destroyed.
 class Entrances final : public Activity {
  public:
   struct Place {
@@ -27,13 +28,13 @@ class Entrances final : public Activity {
     auto operator<=>(const Place&) const = default;
   };
 
-  // With no rails if no port can read there.
+  // An open place. `rails` is empty if no port can read there.
   struct Entrance {
     engine::RailSet rails = 0;
     RegionRef region;       // Of a home or an extent.
     SegmentRef pack_space;  // Its slots are exposed as they are filled.
-    SegmentRef extent;      // So that it is not dropped.
-    bool is_far = false;    // An extent's only trouble is where the ports are.
+    SegmentRef extent;      // Held so that it is not dropped.
+    bool is_far = false;    // The extent is unreadable only because every port is far from its GPU.
   };
 
   struct News {
@@ -42,7 +43,7 @@ class Entrances final : public Activity {
     absl::Status error;
   };
 
-  // `on_opened` is called when places that took time have opened, and never inline.
+  // `on_opened` is called, never inline, for the places that Open could not open at once.
   Entrances(std::shared_ptr<Mailbox> owner, const Ports& ports, std::shared_ptr<gpu::Gpus> gpus,
             std::shared_ptr<engine::SlotPool> slots, std::function<void(News)> on_opened);
 
@@ -54,7 +55,7 @@ class Entrances final : public Activity {
   const Entrance* Find(const Place& place) const;
   bool HasAnyOf(uint32_t origin) const;
 
-  // Does nothing if that has been asked for before. It may be open on return.
+  // Does nothing if the place has been asked for before. The place may already be open on return.
   void Open(const Place& place, const memory::Buffer& buffer);
 
  private:

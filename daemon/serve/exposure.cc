@@ -30,7 +30,8 @@ RailReach FindReach(gpu::Gpus& gpus, const Ports& ports, const SegmentRef& segme
   return reach.rails == 0 ? reach : RailReach{segment, reach.rails};
 }
 
-// It opens no GPU for this, since a context would take memory that some job is counting on.
+// Uses only GPUs that are already open, since a new CUDA context would take memory that some job is
+// counting on.
 RailReach FindPackSpace(gpu::Gpus& gpus, const Ports& ports, const Gpu& source) {
   const auto is_near_a_port = [&](const Gpu& gpu) {
     return std::ranges::any_of(ports, [&](const std::shared_ptr<Port>& port) {

@@ -1,6 +1,6 @@
 #pragma once
 
-// Letting a stream's ports read this node's memory.
+// Functions that let a stream's ports read this node's memory.
 
 #include <memory>
 #include <optional>
@@ -18,11 +18,11 @@ namespace rdmad::serve {
 using engine::Obstacle;
 using engine::Ports;
 
-// Memory that can be read for as long as this lives.
+// Memory that a reader can read until this is destroyed.
 struct Region {
   Slice slice;
   std::vector<std::pair<size_t, Grant>> grants;  // By rail. Not empty.
-  bool is_slot = false;                          // Others are waiting for it.
+  bool is_slot = false;  // It is a slot, which other streams may be waiting for.
 };
 
 using RegionRef = std::shared_ptr<const Region>;
@@ -32,16 +32,16 @@ struct RailReach {
   SegmentRef segment;  // Null if none can.
   engine::RailSet rails = 0;
 
-  // Why RDMA rails cannot, if none can. Its pieces then pass through host memory.
+  // Why no RDMA rail can, if so. The pieces then pass through host memory.
   std::optional<Finding> host_staging;
 };
 
 // Registers the segment with the ports that reach it. Blocks.
 RailReach FindReach(gpu::Gpus& gpus, const Ports& ports, const SegmentRef& segment);
 
-// The same for a place to pack a GPU's pieces in. If every port is far from that GPU, as where the
-// fabric keeps its rails apart, the place is on a GPU that is beside one, and that the first can
-// write to. Blocks.
+// As FindReach, for the space in which to pack `source`'s pieces. If every port is far from
+// `source`, as on a fabric that isolates its rails, the space is on another GPU that is beside a
+// port and that `source` can write to. Blocks.
 RailReach FindPackSpace(gpu::Gpus& gpus, const Ports& ports, const Gpu& source);
 
 // The rails for the host memory of a GPU's buffer: those beside that GPU, or else all.

@@ -30,7 +30,8 @@ class GpuPreparer {
   struct Item {
     Order* order;
     Slice piece;
-    std::optional<SlotFiller::Room> room;  // Of the piece if it needs one, or else of its delta.
+    // For the piece if it needs a slot, or else for its delta.
+    std::optional<SlotFiller::Room> room;
   };
 
   bool makes_deltas() const { return job_.kind == Preparation::Kind::kDeltasOnGpu; }
@@ -41,7 +42,7 @@ class GpuPreparer {
     return absl::OkStatus();
   }
 
-  // Returns false if the GPU lacks some of what that needs.
+  // Returns false if the GPU cannot reach some of the order's bytes.
   absl::StatusOr<bool> TryToAdd(Order& order) {
     if (extents_.on_gpu == nullptr)
       return false;  // It has been dropped since the order was routed.
@@ -127,7 +128,8 @@ class GpuPreparer {
     if (delta_bytes <= item.room.value().slice.size_bytes) {
       return slots_.Offer(order, item.room.value(), static_cast<uint32_t>(delta_bytes), prepared_);
     }
-    // Few deltas are worth making and yet too large for their room, and the CPU makes those.
+    // The delta did not fit its room. If it is still worth sending, which is rare, the CPU makes
+    // it.
     const bool is_worth_making = delta_bytes <= job_.MostDeltaBytes(order);
     if (!is_worth_making) order.base_checksum.reset();
     Leave(order, /*for_cpu=*/is_worth_making);

@@ -5,8 +5,8 @@
 
 namespace rdmad::serve {
 
-// For a job whose kind is a GPU's. It waits for that GPU once, and leaves for the CPU whatever has
-// spilled or cannot be pinned. Blocks.
+// Runs a job of kind kOnGpu or kDeltasOnGpu, with a single wait for the GPU. Orders whose bytes
+// have spilled to the host, or cannot be pinned, are left for the CPU. Blocks.
 Prepared PrepareOnGpu(gpu::Gpus& gpus, Preparation job);
 
 }  // namespace rdmad::serve

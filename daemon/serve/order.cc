@@ -11,7 +11,8 @@
 namespace rdmad::serve {
 namespace {
 
-// If this many pieces, spread over a stream, have all changed throughout, no delta is tried.
+// If this many pieces, sampled evenly over a stream, are all too changed for a delta, no delta is
+// tried.
 constexpr size_t kPiecesSampled = 32;
 
 void FindInPart(const parts::Part& part, Order& order) {
@@ -55,7 +56,8 @@ void FindBaseCopy(const std::vector<engine::PieceTableRef>& base_copies, Order& 
   }
 }
 
-// With every byte new, this is all that deltas cost, and the pieces are then offered at once.
+// Samples the changed pieces. When every byte is new, this sample is all that deltas cost, and the
+// pieces are then offered at once.
 bool HasChangedThroughout(const Orders& all) {
   std::vector<const Order*> changed;
   for (const Order& order : all.orders) {
@@ -180,7 +182,7 @@ memory::BufferRange FindBase(const Origin& origin, const Order& order) {
              at.ok() && at->offset_bytes) {
     base = {*at->offset_bytes, at->size_bytes};
   }
-  // An ID names cuts, which under another layout may be of other tensors.
+  // A piece's ID covers only its cuts. Under another layout, the same cuts may be of other tensors.
   if (base.size_bytes != order.size_bytes) return {};
   return {part->buffer, base.offset_bytes, base.size_bytes};
 }

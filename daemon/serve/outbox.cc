@@ -9,10 +9,11 @@
 namespace rdmad::serve {
 namespace {
 
-// A batch's slots are freed together, and are filled again while the next batch is read.
+// A batch's slots are freed together. Small batches let them be refilled while the next is read.
 constexpr int kSlotsOfBatch = 4;
 
-// What the limit may let through before the reader comes for it: enough for a long round trip.
+// How many of the throttle's turns may be cleared before the reader asks for them: enough for a
+// long round trip.
 constexpr int kTurnsAhead = 25;
 
 }  // namespace

@@ -12,8 +12,8 @@
 
 namespace rdmad::serve {
 
-// One stream's pieces from when they are ready until the reader has done with them. A read cannot
-// be held back once its piece is offered, so this is also where --rate-limit applies.
+// Holds one stream's pieces from when they are ready until the reader has finished with them. A
+// one-sided read cannot be delayed once its piece is offered, so --rate-limit is applied here.
 class Outbox final : public Activity {
  public:
   // What a reader was told to expect, and where.
@@ -22,7 +22,8 @@ class Outbox final : public Activity {
     uint64_t checksum = 0;
   };
 
-  // `throttle` must outlive this. `on_cleared` is called when it has let more pieces through.
+  // `throttle` must outlive this. `on_cleared` is called when the throttle has let more pieces
+  // through.
   Outbox(std::shared_ptr<Mailbox> owner, engine::Throttle& throttle, ModelKey model,
          std::function<void()> on_cleared);
 
@@ -30,10 +31,10 @@ class Outbox final : public Activity {
 
   bool has_offers() const { return !cleared_.empty(); }
 
-  // Whether it has no piece that is waiting for the reader, or for the limit.
+  // Whether no piece is waiting for the reader or for the rate limit.
   bool is_empty() const { return throttled_.empty() && cleared_.empty() && slots_.empty(); }
 
-  // Moves those offers into `answer`.
+  // Moves the offers that the throttle has let through into `answer`.
   void Write(wire::Offers& answer);
 
   // Frees the slots of a batch that the reader has finished with.
@@ -63,7 +64,7 @@ class Outbox final : public Activity {
   uint64_t cleared_bytes_ = 0;
 
   std::map<uint64_t, std::vector<RegionRef>> slots_;  // By batch.
-  std::vector<RegionRef> standing_;                   // Those that a batch need not name again.
+  std::vector<RegionRef> standing_;  // The regions that a batch may use without naming them again.
   uint64_t batches_ = 0;
   std::vector<Entry> offered_;  // By piece.
 };

@@ -38,7 +38,8 @@ Sums ChecksumShards(const parts::Part& part, const wire::Digest::Part& request, 
     for (const uint32_t shard : request.shards()) checksums.push_back(part.shard_checksums[shard]);
     return checksums;
   }
-  std::vector<Slice> whole;  // Where each is at home, unless the part is arranged.
+  // Each shard's range in the home. Only its size applies to an arranged part.
+  std::vector<Slice> whole;
   for (uint64_t bytes = 0; const uint32_t shard : request.shards()) {
     whole.push_back(
         {part.buffer->home(), part.index->offsets_bytes[shard],

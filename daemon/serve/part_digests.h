@@ -6,7 +6,8 @@
 
 namespace rdmad::serve {
 
-// A holder's answer to a wire::Digest, which it validates. `parts` are those that it names. Blocks.
+// Validates a wire::Digest, and computes the holder's answer. `parts` are the parts that the
+// request names, in order. Blocks.
 absl::StatusOr<wire::Response> DigestParts(ThreadPool& pool,
                                            const std::vector<parts::PartRef>& parts,
                                            const wire::Digest& request);

@@ -12,9 +12,10 @@
 namespace rdmad::serve {
 namespace {
 
-constexpr size_t kMaxReaders = 65'536;  // Leases, and as many streams.
+constexpr size_t kMaxReaders = 65'536;  // The limit on leases, and also on streams.
 
-// In open streams. Each takes about 200 bytes, and as whole pieces the first are 2 TiB (BOUNDED).
+// Limits on the pieces in open streams, for one reader's node and in all (BOUNDED). Each takes
+// about 200 bytes to track. At full size, one node's pieces are 2 TiB.
 constexpr size_t kMaxPiecesOfNode = 4 * engine::kMaxPiecesInStream;
 constexpr size_t kMaxPieces = 4 * kMaxPiecesOfNode;
 
@@ -151,7 +152,7 @@ absl::Status PieceServer::Open(const wire::Process& from, uint64_t id, wire::Rea
   const size_t pieces = open.piece_ids().size() / 2;
   RDMAD_RETURN_IF_ERROR(AdmitStream(from.node(), pieces));
 
-  // A reader's lease carries its streams past the version's retirement, and past a drain.
+  // A reader that has a lease may open streams even after the version retires, and during a drain.
   const Key lease_key = {from.node(), open.lease()};
   parts::LeaseRef parts;
   if (const auto lease = leases_.find(lease_key);

@@ -14,8 +14,8 @@
 
 namespace rdmad::serve {
 
-// The serving side of a transfer. As a holder it leases parts to peers, and places them in the
-// relay tree. As a holder or a relay, it has a stream for each list of pieces that a peer is
+// The serving side of a transfer. As a holder, it leases parts to readers, and places the readers
+// in the relay tree. As a holder or a relay, it has a Stream for each list of pieces that a peer is
 // reading.
 class PieceServer final : public Actor {
  public:
@@ -36,7 +36,7 @@ class PieceServer final : public Actor {
     wire::Process reader;
     parts::LeaseRef parts;
     std::optional<uint64_t> line;
-    uint64_t sent_bytes = 0;  // By its streams that have closed.
+    uint64_t sent_bytes = 0;  // By the lease's closed streams.
     bool idle = false;
     Timer expiry;
   };
@@ -61,9 +61,10 @@ class PieceServer final : public Actor {
   const Dependencies deps_;
   Stream::Shared shared_;
   std::map<Key, OpenLease> leases_;
-  std::map<Key, Timer> ended_leases_;  // A request that the end overtook must not take one again.
+  // Remembered so that a delayed request cannot revive an ended lease.
+  std::map<Key, Timer> ended_leases_;
   std::map<Key, OpenStream> streams_;
-  std::map<std::string, size_t> pieces_by_node_;  // Of its streams.
+  std::map<std::string, size_t> pieces_by_node_;  // In each node's open streams.
   size_t pieces_ = 0;
   RelayTree relay_tree_;
   bool draining_ = false;

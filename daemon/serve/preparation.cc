@@ -13,7 +13,7 @@
 namespace rdmad::serve {
 namespace {
 
-// What a delta is given room for at first. At 2% changed it needs 2 to 4% of its piece.
+// A delta first gets room for 1/10 of its piece. With 2% of elements changed, it needs 2 to 4%.
 constexpr uint64_t kBytesPerDeltaByte = 10;
 
 class Preparer {
@@ -82,7 +82,7 @@ class Preparer {
     for (size_t i = 0; i < unhashed.size(); ++i) NoteChecksum(job_, *unhashed[i], checksums[i]);
   }
 
-  // Leaves the item as it is if the piece must go whole.
+  // Replaces the piece with a delta. Leaves the item unchanged if the piece must be sent whole.
   void Shorten(Item& item) {
     const Order& order = *item.order;
     if (!job_.TriesDelta(order)) return;
@@ -104,7 +104,7 @@ class Preparer {
     }
     if (before.size() != order.size_bytes) return;
 
-    // A piece that is in a slot gives its place to its delta, once that is whole.
+    // A piece that is in a slot is overwritten by its delta, once the delta is complete.
     if (item.room) delta_buffer_.resize(most_bytes);
     const auto delta =
         EncodeDelta(before, item.bytes.bytes(), item.room ? delta_buffer_ : room->slice.bytes());

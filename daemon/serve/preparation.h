@@ -7,8 +7,8 @@
 #include "daemon/serve/exposure.h"
 #include "daemon/serve/order.h"
 
-// The work that some pieces need before they can be offered: to be packed, hashed or made into
-// deltas. A snapshot that was arranged for its reader needs none of it, unless for deltas.
+// The work that some pieces need before they can be offered: packing, hashing or encoding a delta.
+// A snapshot that was arranged for its reader needs only deltas, if anything.
 
 namespace rdmad::serve {
 
@@ -32,7 +32,7 @@ struct Ready {
   static Ready Unchanged(const Order& order) { return {order.index, order.checksum.value(), 0}; }
 };
 
-// Some orders of one origin.
+// One job for a worker: some orders of one origin.
 struct Preparation {
   enum class Kind : uint8_t {
     kOnHost,       // The CPU works on the origin's home.
@@ -45,7 +45,8 @@ struct Preparation {
     return order.size_bytes * most_delta_percent / 100;
   }
 
-  // In a slot: for the piece if it must be put there, or else for the delta that it may become.
+  // The room that the order needs in a slot: for the piece if it must be copied there, or else for
+  // its likely delta.
   uint64_t RoomFor(const Order& order) const;
 
   Kind kind = Kind::kOnHost;
@@ -53,7 +54,7 @@ struct Preparation {
   memory::BufferRef buffer;
   uint32_t most_delta_percent = 0;
   std::vector<Order> orders;
-  std::vector<Slice> slots;  // With room for each order, in turn.
+  std::vector<Slice> slots;  // Enough to hold the orders, in sequence.
   Ports ports;
   absl::Time started;
   engine::RailSet slot_rails = engine::kAllRails;
@@ -61,16 +62,16 @@ struct Preparation {
 
 struct Prepared {
   std::vector<Ready> ready;
-  std::vector<Order> left;  // For another job.
-  absl::Status damage;      // Set instead if the origin is not what the trainer hashed.
+  std::vector<Order> left;  // Orders that another job must prepare.
+  absl::Status damage;      // An error if the origin differs from what the trainer hashed.
   std::optional<Obstacle> obstacle;
 };
 
 // Pieces in a slot start on a multiple of this.
 inline constexpr uint64_t kSlotAlignmentBytes = 64;
 
-// The blocks of the part that must be checked before this order is hashed. There are none if it has
-// a checksum, as it does from now on if another reader has had the same range.
+// The blocks of the part that must be checked before this order is hashed. Empty if the order has a
+// checksum. If another reader has had the same range, this sets the order's checksum from the memo.
 absl::StatusOr<std::vector<size_t>> FindBlocksToCheck(const Preparation& job, Order& order);
 void NoteChecksum(const Preparation& job, Order& order, uint64_t checksum);
 

@@ -10,7 +10,8 @@ namespace {
 // Beyond this, the readers of a new line all read from the holder (BOUNDED).
 constexpr size_t kMaxLines = 16'384;
 
-// Each hop delays a piece a little. Beyond this many, it is better for a node to serve two.
+// Each hop delays a piece a little. Beyond this depth, it is better for a node to serve two
+// readers.
 constexpr int kMaxDepth = 16;
 
 }  // namespace
@@ -58,7 +59,8 @@ void RelayTree::Leave(uint64_t line, const std::string& node, uint64_t lease, bo
   if (!complete) readers.erase(reader);
 }
 
-// A node can read before this one hears that it joined, so a reader under way goes with its lease.
+// Drops only finished readers. An active reader may be missing just because this node has not yet
+// heard that it joined, so it is dropped when its lease ends.
 void RelayTree::OnMembersChanged(const catalog::Members& members) {
   for (auto& [id, line] : relay_tree_) {
     std::erase_if(line.readers, [&](const auto& entry) {

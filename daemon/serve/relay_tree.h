@@ -9,13 +9,14 @@
 
 namespace rdmad::serve {
 
-// How a holder spreads its readers over each other. Those that want the same pieces form a line.
-// Only the first reads from the holder, and each later one from the least busy node ahead of it,
-// so readers that come at once make chains, and those that come late share the finished copies.
+// How a holder spreads its readers over each other. Readers that want the same pieces form a
+// *line*. Only the first reads from the holder, and each later reader reads from the least busy
+// node ahead of it. So readers that come together form chains, and late readers share the finished
+// copies.
 class RelayTree {
  public:
-  // Places a reader, or places it again with the ticket that it has. The line lasts no longer than
-  // `subject`.
+  // Chooses a reader's source. A reader that joins again keeps its ticket, and gets a new source.
+  // The line lasts no longer than `subject`.
   wire::Place Join(const wire::Lease::Line& request, const wire::Process& reader, uint64_t lease,
                    std::weak_ptr<const void> subject);
 

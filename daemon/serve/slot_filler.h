@@ -20,19 +20,22 @@ class SlotFiller {
   explicit SlotFiller(const Preparation& job)
       : job_(job), used_bytes_(job.slots.size()), regions_(job.slots.size()) {}
 
-  // The next room of that size, if any is left. It is found again until it is used.
+  // Returns the next free room of that size, if any is left. The room stays free until Use is
+  // called.
   std::optional<Room> Find(uint64_t size_bytes);
 
-  // The room may have been shortened since it was found.
+  // Takes a room from Find, which the caller may have shortened.
   void Use(const Room& room);
 
-  // Only once all are used. If a rail fails, `prepared` has that and nothing ready.
+  // Call only after the last Use. If a rail fails, sets `prepared.obstacle` and clears
+  // `prepared.ready`.
   void Offer(const Order& order, const Room& room, std::optional<uint32_t> delta_bytes,
              Prepared& prepared);
 
  private:
   const Preparation& job_;
-  std::vector<uint64_t> used_bytes_;  // This and the next are by slot.
+  std::vector<uint64_t> used_bytes_;  // By slot.
+  // By slot. Null until the slot is exposed.
   std::vector<RegionRef> regions_;
   size_t filling_ = 0;
 };

@@ -15,7 +15,7 @@
 namespace rdmad::serve {
 namespace {
 
-// Finding this few takes less than waking a worker would.
+// Looking up this few pieces takes less time than waking a worker.
 constexpr int kFewPieces = 4;
 
 void WriteObstacle(const Obstacle& obstacle, wire::Offers& offers) {
@@ -24,7 +24,7 @@ void WriteObstacle(const Obstacle& obstacle, wire::Offers& offers) {
   *written.mutable_finding() = fabric::ToWire(Finding::Of(obstacle.error));
 }
 
-// All of them, since one reset or one switch takes several ports at once.
+// Reports every failed port, since one reset or one switch failure takes down several at once.
 void WriteObstacles(const fabric::FoundPorts& ports, wire::Offers& offers) {
   for (size_t rail = 0; rail < ports.size(); ++rail) {
     if (!ports[rail].ok()) WriteObstacle({rail, ports[rail].status()}, offers);
@@ -146,7 +146,8 @@ void Stream::Serve(const wire::Read& request, Reply<wire::Offers> reply) {
 
 // One-sided reads cannot be counted as they happen, so the reader counts them.
 void Stream::CountProgress(const wire::Read& request) {
-  if (!supply_) return;  // Until then the ports' names are only the reader's word (BOUNDED).
+  // Until then the ports' names are unchecked, and must not become metrics' keys (BOUNDED).
+  if (!supply_) return;
   metrics::BytesByPort sent;
   for (int rail = 0; rail < request.read_bytes_size() && std::cmp_less(rail, sent_bytes_.size());
        ++rail) {
@@ -161,7 +162,8 @@ void Stream::CountProgress(const wire::Read& request) {
 
 uint64_t Stream::sent_bytes() const { return std::reduce(sent_bytes_.begin(), sent_bytes_.end()); }
 
-// The answer to news of progress. The reader may have all its offers, and so ask for no more.
+// Answers a progress report with any failed ports or withdrawal. The reader may have all its offers
+// already, so this may be the only call that can tell it.
 void Stream::TellIfReadable(Reply<wire::Offers> reply) {
   wire::Offers answer;
   answer.set_withdrawn(supply_ && supply_->IsWithdrawn());
@@ -173,7 +175,8 @@ void Stream::TellIfReadable(Reply<wire::Offers> reply) {
                     std::move(reply).From<fabric::FoundPorts>(std::move(add_obstacles)));
 }
 
-// Pieces failed the reader's check. If they fail here too, its rail is not to blame.
+// Hashes again the pieces that failed the reader's check. If they fail here too, the rail is not to
+// blame.
 void Stream::Recheck(const wire::Read& request, Reply<wire::Offers> reply) {
   if (std::cmp_greater(request.recheck_size(), engine::kMaxRails)) {
     return reply(InvalidArgument("a reader may have one piece checked for each rail"));
@@ -248,7 +251,8 @@ void Stream::Collect() {
   }
 }
 
-// Only this end can tell a wait for a relay or for the limit from one for a GPU that has hung.
+// Fails a stream that is stuck. Only the source can tell a hung GPU from a wait for a relay or for
+// the rate limit.
 void Stream::OnNoNews() {
   const bool is_working = wait_ == wire::Offers::NONE && (!outbox_ || outbox_->is_empty());
   stuck_for_ = is_working ? stuck_for_ + engine::kOfferPatience : absl::ZeroDuration();

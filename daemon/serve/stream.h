@@ -14,7 +14,8 @@
 namespace rdmad::serve {
 
 // The source's end of a stream: one try by one reader at a list of pieces, over some rails. It
-// answers the reader's calls with whatever has become ready. A steady step has one such answer.
+// answers each of the reader's calls with whatever has become ready. In a steady step, one answer
+// offers everything.
 class Stream final : public Activity {
  public:
   // What a node's streams share. It must outlive them.
@@ -24,14 +25,14 @@ class Stream final : public Activity {
     uint64_t sent_bytes = 0;
   };
 
-  // `open` has passed CheckOpen. `lease` is of its parts, or null to take one. The first call for
-  // more offers is Serve's to bring.
+  // `open` must have passed CheckOpen. `lease` covers its parts, or is null to take a new lease.
+  // The stream offers nothing until Serve is called.
   Stream(const Dependencies& deps, Shared& shared, std::string reader, wire::Read::Open open,
          parts::LeaseRef lease);
 
   void Serve(const wire::Read& request, Reply<wire::Offers> reply);
 
-  // For reports. A relay knows the first two once it has found its copies.
+  // For reports. A relay knows the model and the version only once it has found its copies.
   const ModelKey& model() const { return model_; }
   uint64_t version() const { return version_; }
   uint64_t sent_bytes() const;
@@ -66,7 +67,7 @@ class Stream final : public Activity {
   Shared& shared_;
   const std::string reader_;
   const std::vector<wire::Read::End> ends_;
-  std::vector<uint64_t> sent_bytes_;  // By rail, as the reader has told it.
+  std::vector<uint64_t> sent_bytes_;  // By rail, as the reader has reported.
   ModelKey model_;
   uint64_t version_ = 0;
   parts::LeaseRef lease_;
@@ -75,13 +76,13 @@ class Stream final : public Activity {
   std::optional<Supply> supply_;
   std::optional<Outbox> outbox_;
 
-  wire::Offers news_;  // For the next answer, beside its offers.
+  wire::Offers news_;  // What the next answer carries besides offers.
   absl::Status error_;
   Reply<wire::Offers> waiter_;
   Timer patience_;
   absl::Duration stuck_for_;
 
-  // While a relay waits for pieces.
+  // Used while a relay waits for pieces.
   wire::Offers::Wait wait_ = wire::Offers::NONE;
   absl::Time polled_at_ = absl::InfinitePast();
   absl::Duration poll_interval_;

@@ -14,16 +14,16 @@ using engine::SlotPool;
 
 using Kind = Preparation::Kind;
 
-// A job for the CPU is small enough for its first pieces to be read while later ones are prepared.
-// A GPU's is large, since each waits for its turn.
+// A CPU job is small, so that its pieces can be read while later ones are prepared. A GPU job is
+// large, since each job must wait for its turn on the GPU.
 constexpr size_t kSlotsOfJob = 4;
 constexpr size_t kSlotsOfGpuDeltas = 8;
 constexpr uint64_t kBytesOfJob = 32 * kMiB;
 constexpr uint64_t kBytesOfGpuJob = 512 * kMiB;
 constexpr size_t kMostJobs = 8;
 
-// Each rank's pieces reach a relay roughly in order, so it looks no further than this past the last
-// that has.
+// Each rank's pieces reach a relay roughly in order, so a poll stops after this many missing pieces
+// in a row.
 constexpr size_t kLookAhead = 128;
 
 // Moves one job's worth of the first origin's orders into `job`. Returns the slots that they need.
@@ -31,8 +31,8 @@ size_t TakeOrders(std::deque<Order>& orders, size_t most_slots, Preparation& job
   const uint32_t origin = orders.front().origin;
   const uint64_t most_bytes = job.kind == Kind::kOnHost ? kBytesOfJob : kBytesOfGpuJob;
   uint64_t job_bytes = 0;
-  uint64_t placed_bytes = 0;  // With what is lost at the end of each slot.
-  uint64_t loose_bytes = 0;   // For the CPU's deltas, which go on to a later job if they must.
+  uint64_t placed_bytes = 0;  // Includes the waste at the end of each slot.
+  uint64_t loose_bytes = 0;   // For CPU deltas, which move to a later job if they do not fit.
   for (; !orders.empty() && orders.front().origin == origin && job_bytes < most_bytes;
        orders.pop_front()) {
     Order& order = orders.front();
@@ -146,7 +146,8 @@ void Supply::PollRank(std::deque<Order>& awaited) {
   auto next = kept;
   for (size_t run = 0; next != awaited.end() && run < kLookAhead; ++next) {
     Order& order = *next;
-    const bool is_coming = IsOnItsWay(*order.copy, spec_.ticket);  // Before it can arrive.
+    // Read first, to avoid a race with arrival.
+    const bool is_coming = IsOnItsWay(*order.copy, spec_.ticket);
     const bool has_arrived = order.copy->arrived();
     if (has_arrived && order.copy->checksum) {
       order.checksum = order.copy->checksum;
@@ -289,7 +290,8 @@ void Supply::StartJob() {
       of_gpu = std::make_shared<SlotPool>(space->size_bytes() / SlotPool::kSlotBytes);
     pool = of_gpu.get();
     most_slots = pool->most_slots_of_peer();
-    // Every piece of a GPU with no port comes this way, so one job is filled while another is read.
+    // All pieces of a GPU with no port nearby come this way. Use half the slots, so that one job is
+    // filled while another is read.
     if (space->gpu_uuid() != job.buffer->gpu()) most_slots = CeilDiv(most_slots, 2);
     job.slot_rails = pack_space->rails;
   } else {
@@ -310,7 +312,7 @@ void Supply::StartJob() {
 }
 
 void Supply::RunJob(Preparation job) {
-  // A port that pins may have yet to register the slots.
+  // Never inline with a port that pins memory, since it may block to register the slots.
   const auto pins = [](const std::shared_ptr<Port>& port) { return port->info().pins_memory(); };
   const bool is_brief = job.buffer->home()->size_bytes() <= engine::kTinyBytes &&
                         job.orders.size() == 1 && std::ranges::none_of(spec_.ports, pins);

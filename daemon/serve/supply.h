@@ -17,7 +17,7 @@
 
 namespace rdmad::serve {
 
-// A node's slots. Those of a GPU lie in its pack space.
+// A node's slot pools. A GPU's slots lie in its pack space.
 struct SlotPools {
   std::shared_ptr<engine::SlotPool> on_host = std::make_shared<engine::SlotPool>();
   std::map<std::string, std::shared_ptr<engine::SlotPool>> by_gpu;
@@ -25,41 +25,43 @@ struct SlotPools {
 
 // Turns one stream's orders into pieces that are ready to be read.
 //
-// In a steady step each piece lies in its origin with a checksum beside it, so all are ready as
-// soon as the origins are exposed. Other pieces pass through up to three waits: for the reader to
-// describe them, for them to reach this relay, and for a worker to prepare them.
+// In a steady step each piece lies in place in its origin, with a known checksum, so all are ready
+// as soon as the origins are exposed. Other pieces pass through up to three waits: for the reader
+// to describe them, for them to reach this relay, and for a worker to prepare them.
 class Supply final : public Activity {
  public:
-  // What has happened since it was last taken.
+  // What has happened since the last TakeNews.
   struct News {
     std::vector<Ready> ready;
     std::vector<uint32_t> declined;
     std::optional<Finding> host_staging;
 
-    // After any of these, no more will be ready.
+    // After any of these is set, no more pieces become ready.
     absl::Status damage;
     std::optional<Obstacle> obstacle;
-    absl::Status error;  // The reader's, or this node's.
+    absl::Status error;  // A bad request, or a failure of this node.
   };
 
   struct Spec {
-    std::string reader;  // Its node.
+    std::string reader;  // The reader's node name.
     uint64_t ticket = 0;
     Ports ports;
     std::shared_ptr<gpu::Gpus> gpus;
-    SlotPools* slots = nullptr;     // They outlive this.
-    std::function<void()> on_news;  // After work in the background.
+    SlotPools* slots = nullptr;     // Must outlive the Supply.
+    std::function<void()> on_news;  // Called after background work has made news.
   };
 
   Supply(std::shared_ptr<Mailbox> owner, Spec spec, Orders orders);
 
   News TakeNews() { return std::exchange(news_, {}); }
 
-  // The pieces that the reader should describe next. There are none while enough are in hand.
+  // The pieces that the reader should describe next. Empty while enough described pieces are still
+  // being prepared.
   std::vector<uint32_t> ListUndescribed() const;
   void Describe(const wire::Read& request);
 
-  // Looks for pieces that have reached this relay. While some have not, it returns what for.
+  // Looks for pieces that have reached this relay. Returns what the rest are waiting for, or NONE
+  // if no piece is awaited.
   wire::Offers::Wait Poll();
 
   const Origin& OriginOf(uint32_t piece) const { return origins_[origin_of_[piece]]; }
@@ -70,7 +72,7 @@ class Supply final : public Activity {
  private:
   using Place = Entrances::Place;
 
-  // What comes next for an order: to open a place, to be read where it is, or to be prepared.
+  // An order's next step: to open a Place, to be read where it is (AsItIs), or to be prepared.
   struct AsItIs {};
   using Way = std::variant<Place, AsItIs, Preparation::Kind>;
 
@@ -91,15 +93,15 @@ class Supply final : public Activity {
   const std::vector<Origin> origins_;
   const uint32_t most_delta_percent_;
   std::vector<uint32_t> origin_of_;                 // By piece.
-  std::vector<std::optional<uint64_t>> gpu_bytes_;  // By origin, when it was first looked at.
+  std::vector<std::optional<uint64_t>> gpu_bytes_;  // By origin, as first seen.
   std::optional<Entrances> entrances_;
 
-  // An order moves down through these, as far as it needs to.
+  // An order passes through these members in sequence, skipping those that it does not need.
   std::map<uint32_t, Order> undescribed_;
   size_t describing_ = 0;
   std::map<int, std::deque<Order>> awaited_;  // By rank. None is empty.
   std::deque<Order> unrouted_;
-  std::vector<Order> shut_out_;                                // Until a place opens.
+  std::vector<Order> shut_out_;                                // Waiting for a place to open.
   std::map<Preparation::Kind, std::deque<Order>> unprepared_;  // None is empty.
   bool awaits_slots_ = false;
   size_t jobs_ = 0;

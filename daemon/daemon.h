@@ -48,7 +48,8 @@ class Daemon {
   std::unique_ptr<api::Node> node_;
   std::unique_ptr<edge::GrpcServer> peer_server_;
   std::unique_ptr<edge::GrpcServer> client_server_;
-  std::unique_ptr<Poller> listeners_;  // All but the data port's, and clients' sessions.
+  // For clients' sessions, and every listener but the data port.
+  std::unique_ptr<Poller> listeners_;
   std::unique_ptr<edge::MetricsServer> metrics_server_;
 };
 

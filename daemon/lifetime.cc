@@ -24,7 +24,8 @@ std::string ListTransfers(const metrics::StatusReport& status) {
 
 }  // namespace
 
-// The manager that a program's private daemon hears of is the program's.
+// With --exit-with, any NOTIFY_SOCKET in the environment belongs to the parent program, and is
+// ignored.
 Lifetime::Lifetime(const config::Options& options)
     : parent_(options.exit_with),
       drain_(options.drain),
@@ -35,7 +36,8 @@ Lifetime::Lifetime(const config::Options& options)
   pthread_sigmask(SIG_BLOCK, &signals_, nullptr);
 }
 
-// PR_SET_PDEATHSIG would not do: it fires when the thread that started us ends.
+// Polls for the parent's death. PR_SET_PDEATHSIG would not do, since it fires when the thread that
+// started us ends.
 void Lifetime::Serve(const Daemon& daemon) {
   const absl::Duration interval =
       parent_ ? kParentInterval : manager_.interval().value_or(absl::Hours(1));

@@ -7,8 +7,9 @@
 
 namespace rdmad {
 
-// What the main thread does while the daemon runs: it waits for the word to stop, and keeps the
-// service manager told. Make it before any other thread, which then inherit its signal mask.
+// What the main thread does while the daemon runs: it waits for a signal to stop, and reports to
+// the service manager. Construct it before starting any other thread, so that all threads inherit
+// its signal mask.
 class Lifetime {
  public:
   explicit Lifetime(const config::Options& options);

@@ -25,13 +25,15 @@
 namespace rdmad {
 namespace {
 
-// The daemon shares its node with a trainer, and more threads than this only fight for memory.
+// The daemon shares its node with a trainer, and more threads than this only compete for memory
+// bandwidth.
 constexpr int kMaxThreadsOfAKind = 16;
 
 // Enough to check what eight NICs of 400 Gb/s bring to host memory. They start only when needed.
 constexpr int kMaxWorkers = 48;
 
-// Beside its budget the daemon needs its pools and plans, and then page tables and registrations.
+// Besides its budget, the daemon needs kOverheadBytes for pools and plans, and `limit /
+// kBytesForEachOfOverhead` for page tables and registrations.
 constexpr uint64_t kOverheadBytes = 512 * kMiB;
 constexpr uint64_t kBytesForEachOfOverhead = 32;
 
@@ -65,7 +67,8 @@ absl::StatusOr<Advertisement> Advertise(const config::Options& options, uint16_t
   return Advertisement{address.ToString()};
 }
 
-// A budget beyond the memory limit would bring the OOM killer in place of an error.
+// Caps the budget at `limit - min(limit / 2, 512 MiB + limit / 32)`. A larger budget would bring
+// the OOM killer instead of an error.
 uint64_t FitBudget(uint64_t wanted_bytes) {
   const uint64_t limit = config::MemoryLimitBytes();
   const uint64_t most =
@@ -78,10 +81,11 @@ uint64_t FitBudget(uint64_t wanted_bytes) {
   return most;
 }
 
-// Half of what the daemon may take beside its budget. The rest is for its pools, threads and
+// Half of the memory that is left beside the budget. The other half is for pools, threads and
 // caches.
 uint64_t WorkspaceBytes(uint64_t budget_bytes) {
-  rlimit data = {RLIM_INFINITY, RLIM_INFINITY};  // Segments are shared, and do not count in this.
+  // Segments are shared memory, so this limit excludes them.
+  rlimit data = {RLIM_INFINITY, RLIM_INFINITY};
   getrlimit(RLIMIT_DATA, &data);
   return std::min<uint64_t>(config::MemoryLimitBytes() - budget_bytes, data.rlim_cur) / 2;
 }
@@ -225,8 +229,9 @@ absl::StatusOr<metrics::StatusReport> Daemon::GetStatus() const {
 
 void Daemon::Drain() const { handle_->node.Send(&api::Node::Drain); }
 
-// First nothing more can reach the actors, then they go, then what they used. Sessions close only
-// after that: until then a client may take its loans to be valid.
+// The order matters: first the servers, so that nothing more reaches the actors, then the actors,
+// then what they used. Sessions close last, since until then a client may take its loans to be
+// valid.
 Daemon::~Daemon() {
   if (listeners_ != nullptr) listeners_->Stop();
   metrics_server_.reset();

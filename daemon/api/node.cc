@@ -194,7 +194,7 @@ catalog::Catalog::Listeners CatalogListeners(const NodeHandle& node) {
           },
       .on_model =
           [&node](const catalog::ModelView& view) {
-            // Versions must have a record before a push that saw it says "committed".
+            // Versions must get the record first, before a push that saw it can call MarkCommitted.
             node.versions.Send(&parts::Versions::OnModelChanged, view);
             node.pull_service.Send(&pull::PullService::OnModelChanged, view);
             node.archive.Send(&archive::Archive::OnModelChanged, view);
@@ -211,7 +211,8 @@ catalog::Catalog::Listeners CatalogListeners(const NodeHandle& node) {
   };
 }
 
-// Copies of other nodes' versions go before this node's own, which nobody else has.
+// Copies of other nodes' versions are evicted before this node's own versions, which nobody else
+// has.
 std::vector<memory::Memory::EvictableLister> MemoryOwners(const NodeHandle& node) {
   return {
       [&node](Reply<memory::EvictionCandidates> reply) {

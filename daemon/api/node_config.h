@@ -18,15 +18,17 @@ namespace rdmad::api {
 struct NodeConfig {
   std::string name;
   std::string cluster = "default";
-  std::string address;  // The first that peers are given: see Reachability. Empty if it has none.
+  std::string address;  // The first address that peers are given (see Reachability), or empty.
   std::string join;     // The catalog's address, or etcd's URL. Empty to host it here.
   bool tls = false;
   wire::Encryption encryption = wire::ENCRYPT_NONE;
   RequiredHardware required;
   uint64_t host_memory_bytes = 0;
-  // Take the pages of a push before its client does, so that they count against this control group.
+  // Fault in a push's pages before its client does, so that they are charged to the daemon's
+  // cgroup.
   bool owns_pages = false;
-  // Take the pages of a loop's next segment early. A simulation's may be far too large for that.
+  // Fault in a training loop's next segment early. Off in simulations, whose segments may be far
+  // too large for that.
   bool prepares_segments = false;
   std::optional<uint64_t> gpu_memory_bytes;  // For each GPU.
   gpu::Gpus::DriverLoader load_gpu_driver = GpuDriver::Load;
@@ -39,7 +41,7 @@ struct NodeConfig {
   std::string store;  // This cluster's folder in the store. Empty if there is none.
   bool persist = false;
   std::string removal_log;      // A file that outlasts this process. Empty for none.
-  absl::Duration clock_offset;  // From the runtime's time to the date.
+  absl::Duration clock_offset;  // Calendar time minus the runtime's time.
   uint64_t workspace_bytes = UINT64_MAX;
 };
 

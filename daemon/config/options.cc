@@ -41,7 +41,7 @@ absl::Status NoSuchSetting(absl::string_view origin, absl::string_view name,
       nearest.empty() ? "see rdmad --help" : absl::StrCat("did you mean ", prefix, nearest, "?"));
 }
 
-// Fills `given`, or returns the text that was asked for instead.
+// Fills `given`. For --help and --version, returns the text to print instead.
 absl::StatusOr<std::optional<Printout>> ReadFlags(int argc, const char* const* argv,
                                                   GivenValues& given) {
   CLI::App app("Moves model weights between nodes, over RDMA where it can.", "rdmad");
@@ -84,8 +84,8 @@ void ReadVariable(const std::string& name, GivenValues& given) {
   if (!value.empty()) given.try_emplace(name, GivenValue{value, VariableFor(name)});
 }
 
-// `rdmactl doctor` starts a daemon when there is none. That one must treat the ports as the real
-// one would, but neither join its cluster nor touch its versions.
+// `rdmactl doctor` starts a temporary daemon when none is running. The temporary daemon must treat
+// the ports as the real daemon would, but must not join its cluster or touch its versions.
 void KeepApart(Options& options) {
   options.for_doctor = true;
   options.listen = HostPort{"127.0.0.1", 0};

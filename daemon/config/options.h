@@ -30,8 +30,8 @@ struct Options {
   std::optional<HostPort> advertise;  // A port of zero means the one that is listened on.
   uint16_t data_port = 0;
   std::optional<HostPort> join;
-  std::optional<EtcdUrl> etcd;  // In place of `join`.
-  std::string tls_dir;          // These two are absolute paths, or empty.
+  std::optional<EtcdUrl> etcd;  // Set instead of `join`.
+  std::string tls_dir;          // Both TLS folders are absolute paths, or empty.
   std::string etcd_tls_dir;
   std::optional<wire::Encryption> encrypt;  // As given. EncryptionOf applies the default.
   bool insecure = false;
@@ -41,7 +41,7 @@ struct Options {
   std::optional<RequiredHardware> require;  // As given. RequirementsOf applies the default.
   std::vector<std::string> devices;
   std::vector<std::string> excluded_devices;
-  std::vector<std::pair<std::string, int>> gid_indexes;  // By pattern of ports.
+  std::vector<std::pair<std::string, int>> gid_indexes;  // A port pattern, and its GID index.
   bool rdma_cm = false;
   verbs::Tuning tuning;
   std::string libfabric_provider = "efa";
@@ -60,9 +60,9 @@ struct Options {
   std::optional<int> exit_with;
   bool for_doctor = false;
 
-  // Nothing else keeps the host's other users off a port on loopback.
+  // Without TLS, only a check of the caller's uid keeps other users off a loopback port.
   bool AdmitsOnlyOwnUser() const { return listen && tls_dir.empty() && !insecure; }
-  // The doctor's daemon has no weights, and tests any peer that it is asked to.
+  // The daemon that `rdmactl doctor` starts holds no weights, so it may call any peer.
   bool CallsOnlyOwnUser() const { return AdmitsOnlyOwnUser() && !for_doctor; }
 };
 
@@ -71,8 +71,8 @@ struct Printout {
   std::string text;
 };
 
-// A flag beats its RDMAD_* variable, which beats the file that --config names. An error says which
-// of these was wrong.
+// A flag overrides its RDMAD_* variable, which overrides the file that --config names. An error
+// says where the bad value came from.
 absl::StatusOr<std::variant<Options, Printout>> ParseOptions(int argc, const char* const* argv);
 
 }  // namespace rdmad::config

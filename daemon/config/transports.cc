@@ -15,7 +15,7 @@
 namespace rdmad::config {
 namespace {
 
-// Has no port, and says why.
+// Stands in for the verbs transport under --encrypt all, so that reports say why RDMA is unused.
 class RefusedRdma final : public Transport {
  public:
   std::string name() const override { return "verbs"; }
@@ -91,7 +91,7 @@ absl::StatusOr<std::vector<std::shared_ptr<Transport>>> MakeTransports(
   for (const std::string& name : ladder) {
     if (made.contains(name)) transports.push_back(made[name]);
   }
-  // Last, so that TCP is the first choice, and no fallback.
+  // Listed last, so that TCP counts as the first choice and is not reported as a fallback.
   if (EncryptionOf(options) == wire::ENCRYPT_ALL && options.transports.empty()) {
     transports.push_back(std::make_shared<RefusedRdma>());
   }

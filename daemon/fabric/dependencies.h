@@ -16,7 +16,8 @@ namespace rdmad::fabric {
 
 class Fabric;
 
-// What Fabric and its jobs use of the rest of the node. Fabric owns it, and its jobs refer to that.
+// What Fabric and its jobs use from the rest of the node. Fabric owns it, and its jobs hold
+// references.
 struct Dependencies {
   ActorRef<Fabric> fabric;
 

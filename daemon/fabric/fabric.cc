@@ -27,18 +27,19 @@ constexpr size_t kMaxPeerQueries = 16'384;
 // Longer than any trial takes, measuring included.
 constexpr absl::Duration kTrialLifetime = absl::Seconds(45);
 
-// `rdmactl peers` connects to every member. So it takes this many at a time, and keeps as many of
-// the links that nothing else has used (BOUNDED).
+// `rdmactl peers` connects to every member. It does so this many at a time, and keeps only this
+// many of the links that no transfer has used (BOUNDED).
 constexpr size_t kPeersDescribedAtOnce = 16;
 
-// Longer than a training step, so that a loop keeps its links.
+// An idle link is closed after this long. It exceeds a training step, so that a loop keeps its
+// links.
 constexpr absl::Duration kLinkLifetime = absl::Hours(1);
 
-// Looking for devices reads sysfs for each. A node does it often only while it has no RDMA port.
+// Discovery reads sysfs for every device, so it is frequent only while the node has no RDMA port.
 constexpr absl::Duration kRediscoveryInterval = absl::Seconds(1);
 constexpr absl::Duration kIdleRediscoveryInterval = absl::Seconds(10);
 
-// It blocks. The PCI topology is slow to read, so only a NIC that is not yet known prompts that.
+// Blocks. The PCI topology is slow to read, so it is read only when a new NIC appears.
 Discovered DiscoverPorts(Transport& transport, gpu::Gpus& gpus,
                          const std::set<std::string>& known) {
   Discovered found = transport.Discover();
@@ -130,7 +131,7 @@ void Fabric::OnDiscovered(const std::shared_ptr<Transport>& transport, const Dis
     LogVerdict(stand_in);
     AddPort(stand_in);
   }
-  // A driver that loads late brings its devices one by one, so the first is not the last.
+  // Keep looking even after a port is found: a driver that loads late adds its devices one by one.
   if (IsTooEarly(found) || (deps_.required.rdma && DrivesNics(name))) DiscoverLater(transport);
 }
 
@@ -348,7 +349,8 @@ void Fabric::FindPorts(const std::vector<wire::Read::End>& ends, Reply<FoundPort
   reply(std::move(ports));
 }
 
-// A NIC would take many seconds to find that a connection's other end has gone.
+// Refuses a rail to a port that has since been reopened. The reader's NIC would take many seconds
+// to notice that the connection's other end has gone.
 absl::StatusOr<std::shared_ptr<Port>> Fabric::FindPort(const wire::Read::End& end) {
   RDMAD_ASSIGN_OR_RETURN(const LocalPort* found, FindOnOffer(end.port()));
   if (found->opening != end.opening()) {
@@ -430,7 +432,8 @@ void Fabric::OnPeerDescribed(const std::string& node) {
   DescribeNextPeers();
 }
 
-// The catalog lists a dead node for a while, and a link keeps its rails until a read fails.
+// Pings first, because the catalog lists a dead node for a while, and a link keeps its rails until
+// a read fails.
 void Fabric::DescribePeer(const wire::Member& member, Reply<v1::Route> reply) {
   auto on_pinged = [this, peer = member.process(), reply = std::move(reply)](
                        const absl::StatusOr<wire::Response>& answer) mutable {

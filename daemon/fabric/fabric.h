@@ -34,16 +34,18 @@ class Fabric final : public Actor {
   ~Fabric() override;
 
   void OnPortChanged(LocalPort changed);
-  void OnPortProved(const std::string& name);  // With a peer, though it failed its self-test.
+  // The port failed its loopback test, but has worked with a peer.
+  void OnPortProved(const std::string& name);
   void ClosePort(std::shared_ptr<Port> port);
   void OnMembersChanged(const catalog::MembersRef& members);
 
-  // For reading. NOT_FOUND if that life of the peer is over. `gpu` is as in Link::FindRoute.
+  // The reader's side. FindRoute gives NOT_FOUND if that incarnation of the holder has gone. `gpu`
+  // is as in Link::FindRoute.
   void FindRoute(const wire::Process& holder, const std::string& gpu, Reply<Route> reply);
   void OnRailFailed(const wire::Process& holder, const RailRef& rail, const absl::Status& cause);
   void OnRailsUsed(const wire::Process& holder, std::vector<RailUse> uses);
 
-  // For being read from.
+  // The holder's side.
   void Hello(const wire::Process& from, const wire::Hello& request, Reply<wire::Response> reply);
   void Connect(const wire::Process& from, const wire::Connect& request,
                Reply<wire::Response> reply);
@@ -68,7 +70,7 @@ class Fabric final : public Actor {
     absl::Time idle_at = absl::InfinitePast();
     Timer idle;
   };
-  // A row of `rdmactl peers` that is yet to be started on.
+  // A row of `rdmactl peers` that is waiting for its turn.
   struct PeerQuery {
     wire::Member member;
     Reply<v1::Route> reply;
@@ -112,7 +114,7 @@ class Fabric final : public Actor {
   void DescribePeer(const wire::Member& member, Reply<v1::Route> reply);
   void EndTrial(const IncomingKey& key);
 
-  // Puts a message off until every port has a first verdict, and returns whether it did.
+  // Defers a message until every port has its first verdict. Returns whether it was deferred.
   template <typename Method, typename... Args>
   bool Deferred(Method method, Args&... args);
 
@@ -126,7 +128,7 @@ class Fabric final : public Actor {
   std::vector<Task> deferred_;
   catalog::MembersRef members_ = std::make_shared<catalog::Members>();
   std::map<std::string, OpenLink> links_;     // By node.
-  std::map<IncomingKey, Incoming> incoming_;  // A new connection replaces the one before.
+  std::map<IncomingKey, Incoming> incoming_;  // A new connection replaces the old.
   std::deque<PeerQuery> peer_queries_;
   size_t peers_being_described_ = 0;
   std::deque<std::string> described_;  // The last few nodes, oldest first.

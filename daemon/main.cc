@@ -34,12 +34,14 @@ void RaiseLimits() {
 }
 
 int Run(const config::Options& options) {
-  // gRPC's threads outlive this function, and one may be using OpenSSL. Only a first call can ask.
+  // gRPC's threads outlive this function, and one may still be using OpenSSL at exit. This option
+  // works only in the first call to OpenSSL.
   OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
   Lifetime lifetime(options);
   std::ignore = std::signal(SIGPIPE, SIG_IGN);
   std::ignore = std::signal(SIGXFSZ, SIG_IGN);  // A file that grows too large is then an error.
-  std::ignore = std::signal(SIGCHLD, SIG_DFL);  // If ignored, a trial's outcome would be lost.
+  // If ignored, a probing child's exit status would be lost.
+  std::ignore = std::signal(SIGCHLD, SIG_DFL);
   RaiseLimits();
   SetLogLevel(options.log_level);
   SetLogFormat(options.log_format);

@@ -24,7 +24,7 @@
 namespace rdmad::edge {
 namespace {
 
-// A status travels in 8 KiB of metadata, where a byte may take three.
+// A status travels in 8 KiB of metadata, where percent-encoding may triple each byte.
 constexpr size_t kMaxErrorBytes = 2400;
 
 void Serve(const api::NodeHandle& node, wire::Request request, Reply<wire::Response> reply) {

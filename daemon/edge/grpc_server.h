@@ -14,8 +14,8 @@ class TlsFolder;
 
 // A gRPC server whose handlers only post to the node's actors. A call that waits holds no thread.
 //
-// gRPC is handed its connections. Its own listener stops for good when descriptors run out, and
-// cannot ask who is calling.
+// We accept connections ourselves and hand them to gRPC, because gRPC's own listener stops for good
+// when descriptors run out, and cannot check who is calling.
 class GrpcServer {
  public:
   // rdmad.v1.Daemon, with the health service and reflection.

@@ -16,7 +16,7 @@
 namespace rdmad::push {
 namespace {
 
-// The most memory that these take in a pool, apart from a tensor's name.
+// Upper bounds on the memory that these take in a pool, not counting a tensor's name.
 constexpr uint64_t kBytesPerPooledScale = 16;
 constexpr uint64_t kBytesPerPooledEntry = 256;
 constexpr uint64_t kBytesPerPooledDimension = 16;
@@ -51,15 +51,15 @@ absl::Status CheckCutBox(const CutBox& cut) {
   return absl::OkStatus();
 }
 
-// How many rows or columns of a block the box holds. One that reaches the tensor's edge counts as
-// going on to the block's, so that all blocks are of one size.
+// How many rows or columns of a block the box holds. A box that reaches the tensor's edge counts as
+// reaching the block's edge, so that all blocks have the same size.
 int64_t CountHeld(const CutBox& cut, size_t d, int64_t block) {
   const int64_t block_end = (block + 1) * kFp8BlockSide;
   const int64_t end = cut.box.end(d) == cut.shape[d] ? block_end : cut.box.end(d);
   return std::min(end, block_end) - std::max(cut.box.offset[d], block * kFp8BlockSide);
 }
 
-// Calls `visit(index, elements)` for each scale that the box has elements under, in order.
+// Calls `visit(index, elements)`, in order, for each scale that covers elements of the box.
 template <typename Visit>
 void VisitScales(const CutBox& cut, Visit visit) {
   if (cut.one_scale) return visit(0, cut.box.Elements());
@@ -141,14 +141,14 @@ uint64_t MaximaPool::MeasureGrowth(const std::vector<CutBox>& boxes) const {
   for (const CutBox& cut : boxes) {
     bytes += MeasureBox(cut);
     if (!tensors_.contains(cut.name) && added.insert(cut.name).second) bytes += MeasureTensor(cut);
-    if (bytes > kMaxLayoutBytes) break;  // No node has that, and the sum must not wrap.
+    if (bytes > kMaxLayoutBytes) break;  // Too much for any node. Stop before the sum can wrap.
   }
   return bytes;
 }
 
 absl::StatusOr<MaximaPool::Question> MaximaPool::Add(int rank, uint64_t push,
                                                      std::vector<CutBox> boxes) {
-  // What an earlier push gave may have gone into other ranks' scales.
+  // An earlier push of this rank may already have affected other ranks' scales.
   if (pushes_.try_emplace(rank, push).first->second != push) {
     return InvalidArgument("rank %d was pushed twice; give each process its own", rank);
   }

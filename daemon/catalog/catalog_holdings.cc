@@ -9,6 +9,7 @@
 namespace rdmad::catalog {
 namespace {
 
+// How long a node that has lost both the catalog and a holder waits for peers to name their copies.
 constexpr absl::Duration kHoldingCallTimeout = absl::Seconds(1);
 
 std::map<ModelKey, HoldingsByNode> ParseHoldings(const Entries& entries) {

@@ -9,7 +9,8 @@
 namespace rdmad::catalog {
 namespace {
 
-constexpr absl::Duration kPruneInterval = absl::Seconds(5);  // Above kCatchUpPatience.
+// A topic is dropped within two of these after its last use. It must exceed kCatchUpPatience.
+constexpr absl::Duration kPruneInterval = absl::Seconds(5);
 constexpr absl::Duration kSweepInterval = absl::Minutes(1);
 
 bool WasResetLongAgo(const wire::Model& record, uint64_t now_micros) {

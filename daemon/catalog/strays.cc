@@ -12,6 +12,7 @@ namespace {
 
 // How often a stray is called, to check that it is alive and to refresh its roster.
 constexpr absl::Duration kRollCallInterval = absl::Seconds(2);
+// How long a reader waits for a holder that the catalog no longer lists.
 constexpr absl::Duration kRollCallTimeout = absl::Seconds(2);
 
 // How long a holder that did not answer is left alone, so that not every pull waits for a machine

@@ -1,5 +1,6 @@
 """`rdmad.start_job()` and `rdmad-job` on a real Ray cluster, whose nodes are all this machine."""
 
+import json
 import sys
 import tempfile
 from pathlib import Path
@@ -43,7 +44,7 @@ def start(**options):
     return os.environ["RDMAD_SOCKET"]
 
 answers, sys.stdout = sys.stdout, sys.stderr  # Ray prints news of its own.
-ray.init()
+ray.init(runtime_env=json.loads(sys.argv[1]))
 with contextlib.ExitStack() as block:
     for line in sys.stdin:
         try:
@@ -69,12 +70,12 @@ class Lab:
         variables = self.launches.environment()
         return self.cluster.add_node(resources={name: 1}, env_vars=variables, **small, **options)
 
-    def python(self, source, *wrapper):
-        command = [*wrapper, sys.executable, "-c", source]
+    def python(self, source, *arguments, wrapper=()):
+        command = [*wrapper, sys.executable, "-c", source, *arguments]
         return self.launches.start(*command, RAY_ADDRESS=self.cluster.address)
 
-    def driver(self, *wrapper):
-        return Rank(self.python(_DRIVER, *wrapper))
+    def driver(self, wrapper=(), runtime_env=None):
+        return Rank(self.python(_DRIVER, json.dumps(runtime_env), wrapper=wrapper))
 
     def folders(self):
         lines = [Path(f"/proc/{pid}/cmdline").read_text() for pid in self.launches.daemons()]
@@ -164,7 +165,8 @@ def test_jobs_and_blocks_keep_apart(lab):
 
 def test_the_wrapper_serves_a_driver_that_knows_nothing_of_it(lab):
     wrapper = [sys.executable, SCRIPTS / "rdmad-job"]  # This environment's Python has Ray.
-    driver = lab.driver(*wrapper)
+    driver = lab.driver(wrapper, runtime_env={"env_vars": {"ITS_OWN": "kept"}})  # As verl's has.
+    assert driver.do("on('a', os.getenv, 'ITS_OWN')") == "kept"
     driver.do("on('a', push, 5)")
     assert driver.do("on('b', pull)") == driver.do("pull()") == [5, "tcp"]
     driver.do("start()")

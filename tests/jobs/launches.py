@@ -61,8 +61,8 @@ class Launches:
 
     def environment(self, **variables):
         path = f"{self.folder}:{SCRIPTS}:{os.environ['PATH']}"
-        ours = {"TEST_JOB_MARK": self._mark, "PATH": path, "PWD": str(self.folder)}
-        return clean_environment(**ours | {"PYTHONUNBUFFERED": "1"} | variables)
+        ours = {"TEST_JOB_MARK": self._mark, "PATH": path, "PYTHONUNBUFFERED": "1"}
+        return clean_environment(**ours | variables)
 
     def start(self, *command, stderr=None, **variables):
         process = subprocess.Popen(

@@ -134,6 +134,15 @@ def test_every_rank_hears_why_a_daemon_did_not_start(launches, broken):
     launches.assert_nothing_left()
 
 
+def test_every_rank_hears_why_the_first_node_has_no_port(launches):
+    first, second = srun_tasks(1, 1)
+    nowhere = {"listen": "192.0.2.1:0"}  # No interface has this address, so the bind fails.
+    for rank in [launches.rank(first, nowhere), launches.rank(second)]:
+        with raises(rdmad.UnavailableError, "-0: cannot start the daemon", "192.0.2.1"):
+            rank.answer()
+    launches.assert_nothing_left()
+
+
 def test_a_timeout_says_who_is_missing(launches):
     waits = {
         "only 1 of its 2 ranks": srun_tasks(2)[0],

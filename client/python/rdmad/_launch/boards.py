@@ -23,6 +23,8 @@ hosted_stores: list[Any] = []
 class Board(Protocol):
     """Its calls raise OSError or RuntimeError if it cannot be reached."""
 
+    def open(self) -> None: ...
+
     def post(self, node: int, card: Message) -> None: ...
 
     def read(self, nodes: Iterable[int]) -> dict[int, Message]:
@@ -46,10 +48,12 @@ class StoreBoard:
 
     def host(self) -> None:
         """Serves the store, as rank 0 must where torchrun's agent does not."""
-        hosted_stores.append(self._open(is_master=True))
+        hosted_stores.append(self._connect(is_master=True))
+
+    def open(self) -> None:
+        self._store = self._connect(is_master=False)
 
     def post(self, node: int, card: Message) -> None:
-        self._store = self._open(is_master=False)
         self._store.set(f"{self._prefix}/{node}", json.dumps(card))
 
     def read(self, nodes: Iterable[int]) -> dict[int, Message]:
@@ -60,7 +64,7 @@ class StoreBoard:
     def withdraw(self, node: int) -> None:
         self._store = None
 
-    def _open(self, is_master: bool) -> Any:
+    def _connect(self, is_master: bool) -> Any:
         from torch.distributed import TCPStore
 
         return TCPStore(
@@ -81,7 +85,7 @@ class FolderBoard:
     def __str__(self) -> str:
         return f"the folder {str(self._folder)!r} ({FOLDER_VARIABLE} chooses its parent)"
 
-    def post(self, node: int, card: Message) -> None:
+    def open(self) -> None:
         with contextlib.suppress(FileExistsError):
             self._folder.mkdir(mode=0o700)
         found = self._folder.lstat()
@@ -90,6 +94,8 @@ class FolderBoard:
                 f"other users can write to {str(self._folder)!r}, and so could join this job; "
                 f"remove it, or set {FOLDER_VARIABLE} to a shared folder that keeps permissions"
             )
+
+    def post(self, node: int, card: Message) -> None:
         draft = self._folder / f"{node}.draft"
         draft.write_text(json.dumps(card))
         draft.replace(self._folder / str(node))
@@ -106,5 +112,5 @@ class FolderBoard:
 
     def withdraw(self, node: int) -> None:
         with contextlib.suppress(OSError):
-            (self._folder / str(node)).unlink()
+            (self._folder / str(node)).unlink(missing_ok=True)
             self._folder.rmdir()  # This succeeds for the last node.

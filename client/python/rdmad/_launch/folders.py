@@ -21,10 +21,13 @@ _PREFIX = "rdmad-job-"
 _LOCK = "supervisor.lock"
 
 
+def name_for(*identity: object) -> str:
+    """Every process of this user that gives the same identity gets the same name."""
+    return _PREFIX + hashlib.sha256(ascii((os.geteuid(), *identity)).encode()).hexdigest()[:16]
+
+
 def folder_for(*identity: object) -> Path:
-    """Every process of this user that gives the same identity gets the same path."""
-    digest = hashlib.sha256(ascii((os.geteuid(), *identity)).encode()).hexdigest()
-    return _PARENT / f"{_PREFIX}{digest[:16]}"
+    return _PARENT / name_for(*identity)
 
 
 def is_ready(folder: Path) -> bool:

@@ -18,18 +18,20 @@ class Follower(Role):
     def __init__(self, spec: Spec, node: Node, ranks: Ranks) -> None:
         super().__init__(spec, node, ranks)
         self._token = secrets.token_hex(32)
+        self._card = {"digest": network.digest(self._token)}
         self._leader: Channel | None = None
         self._leader_ip = self._listening_host = ""
         self._obstacle = f"no word came from it; {spec.advice}"
 
     async def start(self) -> Failure:
-        self._ranks.post({"digest": network.digest(self._token)})
+        self._ranks.post(self._card)
         welcome = await first_of(self._meet(), until(lambda: False, self._deadline))
-        if not welcome or self._leader is None:
+        if not welcome:
             timeout = f"could not join node 0 within {self._spec.timeout:g} s: {self._obstacle}"
             return self._blame(DeadlineExceededError(timeout))
         if messages.OUTCOME in welcome:  # The leader has given up already.
-            return list(welcome[messages.OUTCOME])
+            return await self._with_ranks(welcome[messages.OUTCOME])
+        assert self._leader is not None
         failure = await self._with_ranks(await self._attempt(self._join(welcome[messages.WELCOME])))
         self._leader.send({messages.OUTCOME: failure})
         if self._spec.nodes is None:
@@ -63,6 +65,8 @@ class Follower(Role):
         await until(lambda: self._ranks.cards[LEADER] != card)
 
     async def _call(self, card: Message) -> Message | None:
+        if "failure" in card:
+            return {messages.OUTCOME: card["failure"]} if self._card in card["answers"] else None
         where = network.address_of(card["host"], card["port"])
         advice = "the nodes must reach each other on any TCP port"
         self._obstacle = f"it does not answer at {where}; {advice}"

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rdmad._errors import FailedPreconditionError, UnavailableError
 from rdmad._launch.boards import FOLDER_VARIABLE, Board, FolderBoard, StoreBoard
-from rdmad._launch.folders import folder_for
+from rdmad._launch.folders import name_for
 
 # Launchers that we do not know set these to the number of their processes.
 _OTHER_LAUNCHERS_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
@@ -18,12 +18,18 @@ _OTHER_LAUNCHERS_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 # Every rank makes the same calls, so this tells a program's second start_job() from its first.
 _calls = itertools.count()
 
+# srun gives every task the same one. Later, a program may move each rank to a folder of its own.
+try:
+    _first_working_folder = Path.cwd()
+except OSError:  # It has been removed.
+    _first_working_folder = Path()
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Place:
     """`messages.Spec` describes most of the fields."""
 
-    folder: Path
+    meeting_point: str  # A name that only the ranks of this node and this job have in common.
     node: int = 0
     nodes: int = 1
     ranks: int = 1
@@ -58,7 +64,7 @@ def find_place(timeout: float) -> Place:
                 "process, so its ranks cannot find each other; use one of those, or run the "
                 "launcher itself under rdmad-job"
             )
-    return Place(folder=folder_for(secrets.token_hex()))
+    return Place(meeting_point=name_for(secrets.token_hex()))
 
 
 def _under_torchrun(call: int, timeout: float) -> Place:
@@ -74,7 +80,7 @@ def _under_torchrun(call: int, timeout: float) -> Place:
             raise UnavailableError(f"cannot serve {board}: {error}") from error
     attempt = (_variable("TORCHELASTIC_RUN_ID"), _variable("TORCHELASTIC_RESTART_COUNT"))
     return Place(
-        folder=folder_for("torchrun", host, port, *attempt, node, call),
+        meeting_point=name_for("torchrun", host, port, *attempt, node, call),
         node=node,
         nodes=nodes,
         ranks=_number("LOCAL_WORLD_SIZE"),
@@ -89,10 +95,9 @@ def _under_srun(call: int) -> Place:
     node = _number("SLURM_NODEID")
     restarts = os.environ.get("SLURM_RESTART_COUNT", "0")
     step = f"{_number('SLURM_JOB_ID')}.{_number('SLURM_STEP_ID')}.{restarts}.{call}"
-    # PWD stays what srun gave every task, even if the program has changed its folder since.
-    parent = Path(os.environ.get(FOLDER_VARIABLE) or os.environ.get("PWD") or ".").absolute()
+    parent = _first_working_folder / os.environ.get(FOLDER_VARIABLE, "")
     return Place(
-        folder=folder_for("slurm", step, node),
+        meeting_point=name_for("slurm", step, node),
         node=node,
         nodes=_number("SLURM_STEP_NUM_NODES"),
         ranks=_tasks_on(node),

@@ -14,6 +14,7 @@ from rdmad._launch.waiting import first_of, until
 
 _ADMISSION_SECONDS = 60  # For a caller to show a token whose hash is on the board.
 _REPORT_GRACE_SECONDS = 2  # A follower's own timeout names a cause, so the leader's waits for it.
+_READING_SECONDS = 2  # For followers to read a card before it is withdrawn.
 _FOLLOWERS_STOP_SECONDS = 30
 _MOST_NODES_NAMED = 8
 
@@ -40,9 +41,12 @@ class Leader(Role):
         failure = await self._attempt(self._open())
         self._daemon_settled.set()
         failure = await self._with_ranks(failure)
-        if self._spec.nodes is None or self._server is None:
+        if self._spec.nodes is None:
             return failure
         # Even after a failure this waits for every node, so that each hears of the cause.
+        if self._server is None:
+            await self._post_failure(failure, followers=self._spec.nodes - 1)
+            return failure
         await until(lambda: not self._silent(), self._deadline + _REPORT_GRACE_SECONDS)
         self._server.close()
         reported = (follower.failure for follower in self._followers.values() if follower.failure)
@@ -82,6 +86,19 @@ class Leader(Role):
         self._ranks.post({"host": host, "port": listener.getsockname()[1], "ca": files[CA]})
         address = await self._node.start_daemon(listen=listen)
         self._welcome = {"port": int(address.rpartition(":")[2]), "files": files}
+
+    async def _post_failure(self, failure: Failure, followers: int) -> None:
+        """Uses the board, for a failure that has left this node with no port or no certificate.
+
+        The card repeats the followers' own, which shows them that it is not an earlier attempt's.
+        """
+        cards = self._ranks.cards
+        answered: list[Message] = []
+        while len(answered) < followers and time.monotonic() < self._deadline:
+            if answered != list(cards.values()):
+                answered = list(cards.values())
+                self._ranks.post({"failure": failure, "answers": answered})
+            await asyncio.sleep(_READING_SECONDS)
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         channel = Channel(reader, writer)

@@ -10,7 +10,6 @@ import subprocess
 import sys
 import time
 import weakref
-from pathlib import Path
 
 from rdmad._errors import FailedPreconditionError, UnavailableError
 from rdmad._launch import messages
@@ -31,12 +30,12 @@ class Member:
         is_first: Whether this rank started the supervisor. It must then pass the cards on.
     """
 
-    def __init__(self, spec: Spec, launcher: int | None) -> None:
-        """The daemon stops if the process `launcher` ends."""
+    def __init__(self, spec: Spec, meeting_point: str, launcher: int | None) -> None:
+        """Ranks with one `meeting_point` share a daemon. It stops if their launchers end."""
         self._name = spec.name
         self._unread = b""
         # An abstract address: only one process can bind it, and it leaves no file behind.
-        address = f"\0{Path(spec.folder).name}"
+        address = f"\0{meeting_point}"
         with socket.socket(socket.AF_UNIX) as listener:
             self.is_first = _bind(listener, address)
             self._socket = _connect(address)

@@ -15,6 +15,7 @@ LEADER = 0  # The number of the node that hosts the catalog.
 CARD = "card"  # A supervisor's own card, to post. Or another's, with NODE.
 NODE = "node"
 OUTCOME = "outcome"  # The start has ended: None if all is well, or else what `pack` returns.
+FOLDER = "folder"  # With OUTCOME, for the ranks: where the daemon's socket is.
 LAUNCHER = "launcher"  # A rank's first message: the pid of its launcher, or None.
 FINISHED = "finished"  # The sender's work is done. Its connection closes when the job's is.
 LEAVING = "leaving"  # The sender has failed, and waits for nobody.

@@ -93,6 +93,7 @@ class Node:
             shutil.rmtree(self.folder, ignore_errors=True)
         if self._daemon:
             self._daemon.stop()
+            shutil.rmtree(self.folder, ignore_errors=True)  # A daemon that was starting remakes it.
 
 
 def _print(text: str) -> None:

@@ -2,13 +2,14 @@
 
 import contextlib
 import dataclasses
+import secrets
 import socket
 from collections.abc import Iterator
 from pathlib import Path
 
 from rdmad._errors import Error, UnavailableError
 from rdmad._job import is_failure
-from rdmad._launch import messages
+from rdmad._launch import folders, messages
 from rdmad._launch.boards import Board
 from rdmad._launch.launchers import Place, find_place
 from rdmad._launch.member import Member
@@ -29,18 +30,19 @@ def run(options: Options) -> Iterator[Path]:
         nodes=place.nodes,
         ranks=place.ranks,
         host=place.host,
-        folder=str(place.folder),
+        # A restarted job gets another folder, since the last attempt may still be clearing its own.
+        folder=str(folders.folder_for(secrets.token_hex())),
         advice=place.advice,
         **dataclasses.asdict(options),
     )
-    member = Member(spec, place.launcher)
+    member = Member(spec, place.meeting_point, place.launcher)
     try:
         if member.is_first and place.board and place.nodes > 1:
-            _start_with_cards(member, place, place.board)
+            outcome = _start_with_cards(member, place, place.board)
         else:
-            while messages.OUTCOME not in member.receive():
+            while messages.OUTCOME not in (outcome := member.receive()):
                 pass
-        yield place.folder
+        yield Path(outcome[messages.FOLDER])
     except BaseException as error:
         if is_failure(error):
             member.leave()
@@ -49,17 +51,18 @@ def run(options: Options) -> Iterator[Path]:
         member.finish()
 
 
-def _start_with_cards(member: Member, place: Place, board: Board) -> None:
-    """Passes cards between the supervisor and the board until the start has ended.
+def _start_with_cards(member: Member, place: Place, board: Board) -> Message:
+    """Passes cards between the supervisor and the board until the outcome comes, and returns that.
 
     A rank does this so that the supervisor need not import torch.
     """
-    first = member.receive()
     others = range(1, place.nodes) if place.node == LEADER else [LEADER]
     passed: dict[int, Message] = {}
     try:
-        board.post(place.node, first[messages.CARD])
-        while messages.OUTCOME not in member.receive(_BOARD_INTERVAL_SECONDS):
+        board.open()
+        while messages.OUTCOME not in (message := member.receive(_BOARD_INTERVAL_SECONDS)):
+            if messages.CARD in message:
+                board.post(place.node, message[messages.CARD])
             for node, card in board.read(others).items():
                 if passed.get(node) != card:
                     passed[node] = card
@@ -67,7 +70,8 @@ def _start_with_cards(member: Member, place: Place, board: Board) -> None:
     except Error:
         raise
     except (OSError, RuntimeError) as error:
-        if messages.OUTCOME not in member.receive(_CAUSE_SECONDS):
+        if messages.OUTCOME not in (message := member.receive(_CAUSE_SECONDS)):
             raise UnavailableError(f"the job's nodes cannot meet in {board}: {error}") from error
     finally:
         board.withdraw(place.node)
+    return message

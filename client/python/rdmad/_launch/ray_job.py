@@ -94,7 +94,7 @@ class _Coordinator:
 
     def start(self) -> Path:
         spec = _spec(self._job, LEADER, self._options)
-        self._leader = Member(spec, launcher=None)
+        self._leader = Member(spec, Path(spec.folder).name, launcher=None)
         while messages.OUTCOME not in (message := self._leader.receive()):
             self._leader_card = message[messages.CARD]
         self._leader_started.set()
@@ -165,9 +165,9 @@ def _await_start(task: Any, node_id: str, deadline: float) -> None:
 def _start_follower(job: str, node: int, options: Options) -> None:
     """The task. The supervisor that it starts outlives it, but not the node's raylet."""
     spec = _spec(job, node, options)
-    if folders.is_ready(Path(spec.folder)):
+    if folders.is_ready(folder := Path(spec.folder)):
         return
-    with contextlib.closing(Member(spec, launcher=ray_lookup.raylet_pid())) as member:
+    with contextlib.closing(Member(spec, folder.name, ray_lookup.raylet_pid())) as member:
         coordinator = ray.get_actor(job, namespace=ray_lookup.NAMESPACE)
         card = call(coordinator.exchange_cards.remote(node, member.receive()[messages.CARD]))
         member.send({messages.NODE: LEADER, messages.CARD: card})

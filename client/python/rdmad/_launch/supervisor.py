@@ -60,7 +60,7 @@ async def _run(spec: Spec, role: Role, node: Node, ranks: Ranks) -> None:
     await first_of(asyncio.shield(started), ranks.all_gone.wait())
     if not started.done():
         return
-    ranks.tell({messages.OUTCOME: started.result()})
+    ranks.tell({messages.OUTCOME: started.result(), messages.FOLDER: spec.folder})
     if started.result():
         return
     log = asyncio.ensure_future(node.relay_log())

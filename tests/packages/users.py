@@ -40,9 +40,10 @@ class User:
                 self.run("rdmactl", "status", "--wait=60", "--socket", name)
             yield
 
-    def check_python(self, *imports):
-        """Runs sync.py, and returns what it prints."""
-        return self.run("python", "-c", SYNC, *imports)
+    def check_python(self):
+        """Returns what sync.py prints."""
+        assert json.loads(self.run("rdmad-job", "rdmactl", "status", "--json"))["ready"]
+        return self.run("python", "-c", SYNC)
 
     def check_programs(self, model):
         weights.save(self.folder / "in.safetensors", model)

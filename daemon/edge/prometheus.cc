@@ -94,7 +94,7 @@ void AddState(const metrics::StatusReport& status, Page& page) {
 void AddPorts(const metrics::StatusReport& status, Page& page) {
   const Family usable =
       page.Gauge("port_usable", "1 if a test transfer went through the port intact.");
-  const Family sent = page.Counter("sent_bytes", "Weight bytes offered to peers.");
+  const Family sent = page.Counter("sent_bytes", "Weight bytes that peers have read.");
   const Family received = page.Counter("received_bytes", "Weight bytes received on the port.");
   for (const metrics::StatusReport::Port& port : status.ports()) {
     const Labels labels = {{"transport", port.transport()}, {"port", port.name()}};

@@ -198,12 +198,12 @@ absl::Status Pushes::TellOfRecentAbort(const PushSpec& spec, const wire::Attempt
 }
 
 void Pushes::NoteAbort(const catalog::ModelView& view, const std::vector<Push*>& undecided) {
-  if (view.record->outcomes().empty()) return;
-  const wire::Outcome& latest = *view.record->outcomes().rbegin();
-  if (latest.code() == 0) {
+  const auto& outcomes = view.record->outcomes();  // Empty once the model has been removed.
+  if (outcomes.empty() || outcomes.rbegin()->code() == 0) {
     recent_aborts_.erase(view.key);
     return;
   }
+  const wire::Outcome& latest = *outcomes.rbegin();
   const auto known = recent_aborts_.find(view.key);
   if (known != recent_aborts_.end() &&
       catalog::SameAttempt(known->second.outcome.attempt(), latest.attempt())) {

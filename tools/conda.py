@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import os
 from pathlib import Path
 
 import rattler
@@ -27,6 +28,7 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     asyncio.run(install(arguments.folder.resolve(), arguments.specs, arguments.without))
+    os._exit(0)  # A thread of rattler's may still be in Python, and would abort an orderly exit.
 
 
 if __name__ == "__main__":

@@ -5,17 +5,18 @@ import subprocess
 from collections.abc import Iterable
 from pathlib import Path
 
-# A process has one of each, which must be the one that its Python and its drivers use.
-_C_RUNTIME = re.compile(r"(ld-linux.*|lib(c|m|dl|rt|pthread|resolv|gcc_s))\.so.*")
+_GLIBC = re.compile(r"(ld-linux.*|lib(c|m|dl|rt|pthread|resolv))\.so.*")
 
+# These keep state, so a process must use one copy of each, whoever else it has loaded.
 CXX_RUNTIME = "libstdc++.so.6"
+UNWINDER = "libgcc_s.so.1"
 
 
 def libraries_of(binaries: Iterable[Path]) -> dict[str, Path]:
-    """Maps the name of each library that these load, but for the C runtime, to its file."""
+    """Maps the name of each library that these load, apart from glibc, to its file."""
     listing = subprocess.check_output(["ldd", *binaries], text=True)
     found = re.findall(r"(\S+) => (/\S+)", listing)
-    return {name: Path(path) for name, path in found if not _C_RUNTIME.fullmatch(name)}
+    return {name: Path(path) for name, path in found if not _GLIBC.fullmatch(name)}
 
 
 def copy_stripped(source: Path, target: Path) -> None:

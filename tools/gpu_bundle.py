@@ -34,7 +34,7 @@ def assemble(build: Path, folder: Path) -> None:
         copy_binary(program, folder / "rdmad/bin" / program.name, "../../lib")
     copy_binary(extension, folder / "rdmad" / extension.name, "../lib")
     for name, library in elf.libraries_of([*programs, extension]).items():
-        if name != elf.CXX_RUNTIME:  # It must be the one that the machine's PyTorch uses.
+        if name not in (elf.CXX_RUNTIME, elf.UNWINDER):  # The machine's PyTorch loads its own.
             copy_binary(library, folder / "lib" / name, ".")
 
 

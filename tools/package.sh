@@ -27,7 +27,7 @@ package_wheel() {
     --config-settings={build-dir=build-wheel,cmake.define.{RDMAD_CUDA=ON,RDMAD_WERROR=ON}} \
     --config-settings=cmake.define.{CMAKE_CXX_COMPILER_LAUNCHER=ccache,"CMAKE_INSTALL_RPATH=$TOOLCHAIN/lib"} \
     --config-settings="cmake.define.CMAKE_PREFIX_PATH=$TOOLCHAIN" .
-  PATH=$PWD/.venv/bin:$PATH python -m tools.wheel build-wheel/plain/*.whl "$TOOLCHAIN" dist
+  .venv/bin/python -m tools.wheel build-wheel/plain/*.whl "$TOOLCHAIN" dist
 }
 
 package() {

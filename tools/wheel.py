@@ -1,7 +1,7 @@
 """Turns a wheel that was built against conda-forge's libraries into one that carries them.
 
-auditwheel would do this, but it never copies libstdc++, and those libraries need a newer one than
-manylinux_2_28 has. It still has the last word: it checks the result, and gives it its tag.
+auditwheel would do this, but it never copies libstdc++ or libgcc_s, and those libraries need newer
+ones than manylinux_2_28 has. It still has the last word: it checks the result, and tags it.
 """
 
 import argparse
@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tools import elf
+from tools import elf, symbol_versions
 from tools.notices import notices
 
 
@@ -32,11 +32,14 @@ def carry_libraries(tree: Path) -> list[Path]:
         elf.patch(folder / private_name(name), "--set-soname", private_name(name))
     renames = [word for old in libraries for word in ("--replace-needed", old, private_name(old))]
     for binary in [*binaries, *folder.iterdir()]:
+        symbol_versions.make_newer_ones_private(binary)
         elf.patch(binary, *renames)
         elf.patch(binary, "--set-rpath", f"$ORIGIN/{os.path.relpath(folder, binary.parent)}")
-    # The extension shares its process with torch, and two C++ runtimes there would disagree about
-    # exceptions and locales. So the process's own libstdc++ goes first in the extension's search,
-    # and ours supplies only the symbols that it lacks.
+    # Two copies of a runtime in one process would disagree about exceptions and locales. glibc
+    # loads the system's unwinder, and torch the system's libstdc++. So those go first in the search
+    # for symbols, and our copies supply only the symbols that are newer than manylinux_2_28.
+    for binary in binaries:
+        elf.patch(binary, "--add-needed", elf.UNWINDER)
     elf.patch(extension, "--add-needed", elf.CXX_RUNTIME)
     return list(libraries.values())
 
@@ -60,8 +63,8 @@ def main() -> None:
         (metadata / "THIRD_PARTY_NOTICES.txt").write_text(notices(arguments.toolchain, libraries))
         run("wheel", "pack", "--dest-dir", scratch, tree)
         (packed,) = scratch.glob("*.whl")
-        tag = f"--plat=manylinux_2_28_{platform.machine()}"
-        run("auditwheel", "repair", tag, "--only-plat", "--wheel-dir", arguments.into, packed)
+        tag = [f"--plat=manylinux_2_28_{platform.machine()}", "--only-plat"]
+        run("auditwheel", "repair", *tag, "--patcher=none", "--wheel-dir", arguments.into, packed)
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ def conda(folder, *packages):
 
 
 def install(prefix, *requirements):
-    pip = [sys.executable, "-m", "pip", "--python", prefix / "bin/python"]
+    pip = [prefix / "bin/python", "-m", "pip"]
     shell(*pip, "install", "--quiet", "--only-binary=:all:", *requirements)
 
 
@@ -52,7 +52,7 @@ def test_it_carries_its_libraries_and_their_notices(wheel):
 
 @pytest.mark.parametrize(("python", "least"), [("python=3.10", [3, 10]), ("python", [3, 15])])
 def test_it_runs_on_the_oldest_python_and_the_newest(wheel, folder, model, python, least):
-    conda(folder / "env", python)
+    conda(folder / "env", python, "pip")
     install(folder / "env", wheel, "numpy")
     user = User(folder, folder / "env")
     assert json.loads(user.check_python())["python"] >= least
@@ -67,7 +67,7 @@ def test_it_runs_in_a_root_with_glibc_2_28(wheel, folder):
     shutil.copytree(next(folder.glob("system/*/sysroot/lib64")), root / "lib64", symlinks=True)
     for library in ("libstdc++.so.6", "libgcc_s.so.1"):
         shutil.copy((folder / "system/lib" / library).resolve(), root / "lib64" / library)
-    conda(root / "env", "python=3.10")
+    conda(root / "env", "python=3.10", "pip")
     for newer in (root / "env/lib").glob("libstdc++*"):
         newer.unlink()
     install(root / "env", wheel, "numpy")
@@ -84,7 +84,7 @@ def test_it_runs_in_a_root_with_glibc_2_28(wheel, folder):
 def beside_torch(wheel, tmp_path_factory):
     """An environment with the wheel, which also sees this one's torch and grpcio."""
     folder = tmp_path_factory.mktemp("beside")
-    shell(sys.executable, "-m", "venv", "--without-pip", folder / "env")
+    shell(sys.executable, "-m", "venv", folder / "env")
     install(folder / "env", wheel)
     (packages,) = folder.glob("env/lib/*/site-packages")
     (packages / "others.pth").write_text(sysconfig.get_path("platlib"))

@@ -1,18 +1,19 @@
 # shellcheck shell=bash
 # Completion for rdmad and rdmactl. Commands and flags come from --help, so they are never stale.
+# The releases of CLI11 in the .deb and in the wheel differ in its capitals and its indents.
 
 _rdmad_complete() {
   local program=${COMP_WORDS[0]} word=${COMP_WORDS[COMP_CWORD]} previous=${COMP_WORDS[COMP_CWORD - 1]}
   local each command='' commands='' choices=''
   if [[ $program == *rdmactl ]]; then
-    commands=$("$program" --help | sed -n '/^Subcommands:/,$s/^  \([a-z]\{1,\}\).*/\1/p')
+    commands=$("$program" --help | sed -n '/^Subcommands:/I,$s/^  \([a-z]\{1,\}\).*/\1/p')
     for each in "${COMP_WORDS[@]:1:COMP_CWORD-1}"; do
       if [[ -z $command ]] && grep -qxF -- "$each" <<<"$commands"; then command=$each; fi
     done
   fi
 
   if [[ $word == -* ]]; then
-    choices=$("$program" ${command:+"$command"} --help | sed -n 's/^  \(-.,\)\{0,1\}\(--[a-z-]*\).*/\2/p')
+    choices=$("$program" ${command:+"$command"} --help | sed -n -E 's/^ {2,10}(-., *)?(--[a-z-]*).*/\2/p')
   elif [[ $previous == --peer ]]; then
     choices=$(_rdmad_listed "$program" peers node)
   elif [[ -z $command && $previous != --socket ]]; then

@@ -37,3 +37,20 @@ package() {
   package_deb
   ls -1sh dist/*
 }
+
+# The wheel has other releases of gRPC, Protobuf and the compiler than ./dev test uses, so the
+# tests of real daemons run again, on its programs and its extension.
+test_wheel() {
+  local environment=$PWD/build-wheel/environment programs=$PWD/build-wheel/programs packages
+  build all
+  .venv/bin/python -m venv "$environment"
+  "$environment/bin/pip" install --quiet dist/*.whl
+  packages=$(echo "$environment"/lib/*/site-packages)
+  echo "$PWD"/.venv/lib/*/site-packages >"$packages/project.pth"
+  mkdir "$programs"
+  ln -s "$PWD"/build/bin/* "$programs"
+  ln -sf "$packages"/rdmad/bin/* "$programs"
+  # That test copies the programs away from their libraries.
+  RDMAD_TEST_BIN=$programs "$environment/bin/python" -m pytest "${PYTEST_IN_PARALLEL[@]}" \
+    tests/{deploy,hardware,jobs,python,system} -k 'not test_as_nobody_where_no_rdma_library_is_installed'
+}

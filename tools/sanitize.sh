@@ -3,21 +3,41 @@
 
 CLANG_PACKAGES=(clang-19 libclang-rt-19-dev llvm-19)
 
-# build_sanitized address|thread TARGET
+# What CI runs under ASan: the main path, and the failures and bad input that end work half-way.
+SHORT_TESTS=(tests/system/test_{bad_input,deltas,failures,transfers}.py)
+
+# build_sanitized address|address-short|thread TARGET...
 build_sanitized() {
-  local checks=thread
-  [[ $1 == thread ]] || checks=address,undefined,fuzzer-no-link
+  local flags
+  case $1 in
+    address) flags=("-DRDMAD_SANITIZE=address,undefined,fuzzer-no-link") ;;
+    thread) flags=(-DRDMAD_SANITIZE=thread) ;;
+    # Unoptimised, and with each target as one batch, because the build is most of this run's time.
+    address-short)
+      flags=(-DRDMAD_SANITIZE=address -DCMAKE_{BUILD_TYPE=None,CXX_FLAGS=-DNDEBUG,UNITY_BUILD_BATCH_SIZE=0})
+      ;;
+  esac
   need_packages "${CLANG_PACKAGES[@]}"
+  need_cuda_12
   [[ -f build-$1/build.ninja ]] ||
-    CC=clang-19 CXX=clang++-19 cmake -S . -B "build-$1" "${CMAKE_FLAGS[@]}" -DRDMAD_WERROR=OFF \
-      -DRDMAD_SANITIZE=$checks
-  cmake --build "build-$1" --parallel "$(nproc)" --target "$2"
+    CC=clang-19 CXX=clang++-19 cmake -S . -B "build-$1" "${CMAKE_FLAGS[@]}" -DRDMAD_WERROR=OFF "${flags[@]}"
+  cmake --build "build-$1" --parallel "$(nproc)" --target "${@:2}"
+}
+
+# sanitize address|thread [ARGUMENT...]
+sanitize() {
+  if [[ $* == "address --short" ]]; then
+    build_sanitized address-short rdmad rdmactl puppet
+    test_sanitized address-short "${PYTEST_IN_PARALLEL[@]}" "${SHORT_TESTS[@]}"
+  else
+    build_sanitized "$1" all
+    test_sanitized "$@"
+  fi
 }
 
 # Reports go to files, so that one from a process which a test then kills is not missed.
-sanitize() {
+test_sanitized() {
   local folder=$PWD/build-$1 status=0
-  build_sanitized "$1" all
   shift
   rm -rf "$folder/reports"
   mkdir --mode=1777 "$folder/reports" # Some tests run a daemon as another user.

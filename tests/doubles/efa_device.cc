@@ -71,6 +71,9 @@ FILE* fopen64(const char* path, const char* mode) {
   return reinterpret_cast<decltype(&fopen64)>(dlsym(RTLD_NEXT, "fopen64"))(path, mode);
 }
 
+// Debian's libstdc++ opens a file with fopen64, and the wheel's with this.
+FILE* fopen(const char* path, const char* mode) { return fopen64(path, mode); }
+
 ibv_device** ibv_get_device_list(int* count) {
   const auto profile = CurrentProfile();
   auto* list = new ibv_device*[profile->nics.size() + 1]();

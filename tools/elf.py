@@ -15,7 +15,7 @@ UNWINDER = "libgcc_s.so.1"
 def libraries_of(binaries: Iterable[Path]) -> dict[str, Path]:
     """Maps the name of each library that these load, apart from glibc, to its file."""
     listing = subprocess.check_output(["ldd", *binaries], text=True)
-    found = re.findall(r"(\S+) => (/\S+)", listing)
+    found = re.findall(r"(\S+) => (/.*) \(0x", listing)
     return {name: Path(path) for name, path in found if not _GLIBC.fullmatch(name)}
 
 

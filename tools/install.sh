@@ -63,8 +63,7 @@ need_requirements() {
   cmp -s "$1" ".venv/$1" && return
   echo "Installing $1 into .venv/ ..."
   [[ -x .venv/bin/pip ]] || python3 -m venv .venv
-  .venv/bin/pip install --quiet --requirement "$1"
-  cp "$1" ".venv/$1"
+  .venv/bin/pip install --quiet --requirement "$1" && cp "$1" ".venv/$1"
 }
 
 need_python_tools() { need_requirements requirements-dev.txt; }
@@ -166,7 +165,7 @@ need_conda() {
   local folder=.cache/$1
   shift
   cmp -s - "$folder/installed" <<<"$*" && return
-  need_python_tools
+  need_python_tools || return
   echo "Installing $* into $folder/ ..."
   .venv/bin/python -m tools.conda "$folder" "$@" && echo "$*" >"$folder/installed"
 }

@@ -33,8 +33,8 @@ package_wheel() {
 package() {
   rm -rf dist
   mkdir dist
-  package_wheel
   package_deb
+  package_wheel
   ls -1sh dist/*
 }
 

@@ -21,7 +21,16 @@ def private_name(library: str) -> str:
     return library.replace(".so", "-rdmad.so", 1)
 
 
-def carry_libraries(tree: Path) -> list[Path]:
+def forget_folder(binary: Path, folder: Path) -> None:
+    """Points each path into that folder, such as OpenSSL's for its configuration, at nothing.
+
+    Whoever could make the builder's folder on a node could otherwise run code in the daemon.
+    """
+    old = os.fsencode(folder.resolve())
+    binary.write_bytes(binary.read_bytes().replace(old, b"/nonexistent".ljust(len(old), b"/")))
+
+
+def carry_libraries(tree: Path, toolchain: Path) -> list[Path]:
     """Copies in what the unpacked wheel's binaries load, and returns the originals."""
     (extension,) = tree.glob("rdmad/*.so")
     binaries = [extension, *tree.glob("rdmad/bin/*")]
@@ -35,6 +44,7 @@ def carry_libraries(tree: Path) -> list[Path]:
         symbol_versions.make_newer_ones_private(binary)
         elf.patch(binary, *renames)
         elf.patch(binary, "--set-rpath", f"$ORIGIN/{os.path.relpath(folder, binary.parent)}")
+        forget_folder(binary, toolchain)
     # Two copies of a runtime in one process would disagree about exceptions and locales. glibc
     # loads the system's unwinder, and torch the system's libstdc++. So those go first in the search
     # for symbols, and our copies supply only the symbols that are newer than manylinux_2_28.
@@ -58,7 +68,7 @@ def main() -> None:
         scratch = Path(name)
         run("wheel", "unpack", "--dest", scratch, arguments.wheel)
         (tree,) = scratch.iterdir()
-        libraries = carry_libraries(tree)
+        libraries = carry_libraries(tree, arguments.toolchain)
         (metadata,) = tree.glob("*.dist-info")
         (metadata / "THIRD_PARTY_NOTICES.txt").write_text(notices(arguments.toolchain, libraries))
         run("wheel", "pack", "--dest-dir", scratch, tree)

@@ -19,7 +19,7 @@ spec:
         - {key: aws.amazon.com/efa, operator: Exists}
       containers:
         - name: plugin
-          image: ghcr.io/squat/generic-device-plugin:0.2.0
+          image: squat/generic-device-plugin:0.2.0
           args:
             - --domain=rdma
             # The folder, and not uverbs*: a pattern would make each NIC a resource of its own.

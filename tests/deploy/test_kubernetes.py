@@ -136,6 +136,7 @@ def test_the_memory_must_be_chosen(helm):
         (["--set=settings.gpu-memory=0", *values("erdma")], "rdma"),
         (["--set=settings.gpu-memory=0.5GiB"], "gpu"),
         (["--set=rdmaResources.nic=1"], "gpu,rdma"),
+        (["--set=settings.transports={libfabric,tcp},settings.libfabric-provider=tcp"], "gpu"),
         (["--set=rdmaResources.nic=1,settings.encrypt=all"], "gpu"),
         ([*values("gke"), "--set=settings.transports={verbs,tcp}"], "gpu,rdma"),
         ([*values("gpu-operator", "infiniband-roce"), "--set=settings.require=none"], "none"),

@@ -65,6 +65,13 @@ def test_a_node_that_finishes_first_still_serves(launches):
     launches.assert_nothing_left(*sockets)
 
 
+def test_modules_in_the_working_folder_are_not_imported(launches):
+    for name in ("secrets", "ssl"):
+        (launches.folder / f"{name}.py").write_text("raise SystemExit('imported')")
+    jobs = [launches.start("rdmad-job", "true", **task) for task in srun_tasks(1, 1)]
+    assert [job.wait() for job in jobs] == [0, 0]
+
+
 def test_the_daemon_outlives_any_one_rank_but_not_the_last(launches):
     tasks = srun_tasks(3)
     first = launches.rank(tasks[0])

@@ -50,6 +50,13 @@ def test_it_carries_its_libraries_and_their_notices(wheel):
     assert "rdmad_verl_plugin/__init__.py" in names
 
 
+def test_it_reads_nothing_from_where_it_was_built(wheel):
+    toolchain = os.fsencode(ROOT / ".cache/toolchain")
+    with zipfile.ZipFile(wheel) as archive:
+        assert [name for name in archive.namelist() if toolchain in archive.read(name)] == []
+        assert b"/nonexistent/" in archive.read("rdmad.libs/libcrypto-rdmad.so.3")
+
+
 @pytest.mark.parametrize(("python", "least"), [("python=3.10", [3, 10]), ("python", [3, 15])])
 def test_it_runs_on_the_oldest_python_and_the_newest(wheel, folder, model, python, least):
     conda(folder / "env", python, "pip")

@@ -20,6 +20,13 @@ _CONNECT_INTERVAL_SECONDS = 0.01
 _CONNECT_ATTEMPTS = 1000
 _LEAVE_SECONDS = 60  # More than a supervisor needs to stop its daemon, even by SIGKILL.
 
+# It imports what this process would. `python -m` would look in the working folder first.
+_SUPERVISOR = """import sys
+sys.path[:] = sys.argv[2:]
+from rdmad._launch.supervisor import main
+main()
+"""
+
 _members: "weakref.WeakSet[Member]" = weakref.WeakSet()
 
 
@@ -121,17 +128,16 @@ def _connect(address: str) -> socket.socket:
 
 def _start_supervisor(spec: Spec, listener: socket.socket) -> None:
     started = subprocess.run(
-        [sys.executable, "-m", "rdmad._launch.supervisor", str(listener.fileno())],
+        [sys.executable, "-c", _SUPERVISOR, str(listener.fileno()), *map(str, sys.path)],
         input=json.dumps(dataclasses.asdict(spec)).encode(),
         stdout=subprocess.DEVNULL,
         pass_fds=[listener.fileno()],
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
         start_new_session=True,  # torchrun signals the whole process group of each rank.
         check=False,
     )
     if started.returncode != 0:
         raise UnavailableError(
-            f"node {spec.name}: `{sys.executable} -m rdmad._launch.supervisor` exited with "
+            f"node {spec.name}: {sys.executable}, which was to start the daemon, exited with "
             f"{started.returncode}; see the job's standard error"
         )
 

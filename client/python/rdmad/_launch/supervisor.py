@@ -69,7 +69,3 @@ async def _run(spec: Spec, role: Role, node: Node, ranks: Ranks) -> None:
     else:
         await first_of(role.job_over(), ranks.all_gone.wait())
     log.cancel()
-
-
-if __name__ == "__main__":
-    main()

@@ -48,7 +48,8 @@ priorityClassName: {{ . | quote }}
 {{- $required = append $required "gpu" }}
 {{- end }}
 {{- if hasKey $settings "transports" }}
-{{- if regexMatch "(?i)verbs|libfabric" (include "rdmad.value" $settings.transports) }}
+{{- $isSoftware := regexMatch "(?i)^((tcp|net|sockets|udp|shm|sm2)(;|$)|ofi_)" (get $settings "libfabric-provider" | toString) }}
+{{- if regexMatch (ternary "(?i)verbs" "(?i)verbs|libfabric" $isSoftware) (include "rdmad.value" $settings.transports) }}
 {{- $required = append $required "rdma" }}
 {{- end }}
 {{- else if and .Values.rdmaResources (ne (get $settings "encrypt" | toString | lower) "all") }}

@@ -4,7 +4,8 @@
 CLANG_PACKAGES=(clang-19 libclang-rt-19-dev llvm-19)
 
 # What CI runs under ASan: the main path, and the failures and bad input that end work half-way.
-SHORT_TESTS=(tests/system/test_{bad_input,deltas,failures,transfers}.py)
+# The test of seeds would need the simulation built too.
+SHORT_TESTS=(tests/system/test_{bad_input,deltas,failures,transfers}.py -k 'not test_a_seed_replays')
 
 # build_sanitized address|address-short|thread TARGET...
 build_sanitized() {
@@ -27,7 +28,7 @@ build_sanitized() {
 # sanitize address|thread [ARGUMENT...]
 sanitize() {
   if [[ $* == "address --short" ]]; then
-    build_sanitized address-short rdmad rdmactl puppet
+    build_sanitized address-short rdmad rdmactl rdmad-example puppet
     test_sanitized address-short "${PYTEST_IN_PARALLEL[@]}" "${SHORT_TESTS[@]}"
   else
     build_sanitized "$1" all

@@ -27,10 +27,13 @@ test_aarch64() {
   cmake --build "$folder" --parallel "$(nproc)" --target rdmad rdmactl kernels_test
   "${emulator[@]}" "$folder/bin/kernels_test" --gtest_brief=1
 
-  mkdir -p "$folder/emulated"
+  # Without TLS a daemon asks the kernel who its peers are, by a call that QEMU lacks.
+  rm -rf "$folder/emulated"
+  mkdir "$folder/emulated"
+  "${emulator[@]}" "$folder/bin/rdmactl" certs "$folder/emulated/certs" >/dev/null
   for program in rdmad rdmactl; do
-    printf '#!/usr/bin/env bash\nexec %s "$@"\n' "$(printf '%q ' "${emulator[@]}" "$folder/bin/$program")" |
-      install /dev/stdin "$folder/emulated/$program"
+    printf '#!/usr/bin/env bash\nRDMAD_TLS_DIR=%q exec %s "$@"\n' "$folder/emulated/certs" \
+      "$(printf '%q ' "${emulator[@]}" "$folder/bin/$program")" | install /dev/stdin "$folder/emulated/$program"
   done
   RDMAD_TEST_BIN=$folder/emulated HF_HUB_OFFLINE=1 python3 -m tools.demo
 }

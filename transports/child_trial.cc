@@ -63,6 +63,7 @@ absl::Status ChildTrial::Reap(absl::Duration patience) {
   if (WIFSIGNALED(status)) {
     const int number = WTERMSIG(status);
     if (number == SIGABRT) return Aborted("it died of SIGABRT");
+    // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps the text for each thread.
     return Aborted("it died of signal %d (%s)", number, strsignal(number));
   }
   if (WEXITSTATUS(status) != 0) return Aborted("it exited with %d", WEXITSTATUS(status));

@@ -7,7 +7,9 @@ endif()
 find_package(nanobind 3 CONFIG REQUIRED)
 
 # One binary serves Python 3.10 and later: the package nanobind-backend has what differs among them.
-nanobind_add_module(_core BACKEND_MODULE nanobind_backend NB_DOMAIN rdmad NB_SUPPRESS_WARNINGS NOMINSIZE
+# Its name becomes a macro, in which clang-tidy would take a hyphen for a minus.
+nanobind_add_module(_core BACKEND_MODULE nanobind_backend BACKEND_PYPI nanobind_backend
+  NB_DOMAIN rdmad NB_SUPPRESS_WARNINGS NOMINSIZE
   native/bridge.cc native/geometry.cc native/links.cc native/module.cc native/results.cc
   native/shard_list.cc native/watch.cc)
 target_link_libraries(_core PRIVATE rdmad_client rdmad_settings)

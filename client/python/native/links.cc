@@ -28,8 +28,8 @@ bool DictsHaveVersions() {
 // Returns the dict's version tag, which is unique among dicts and changes with every modification.
 // Returns zero if this Python has no reliable tag. The caller must then compare the entries.
 uint64_t VersionOf(PyObject* table) {
-  static const bool kHasVersion = DictsHaveVersions();
-  return kHasVersion ? reinterpret_cast<VersionedDict*>(table)->version : 0;
+  static const bool has_version = DictsHaveVersions();
+  return has_version ? reinterpret_cast<VersionedDict*>(table)->version : 0;
 }
 
 // Turns a new reference into a borrowed one, so the object must have another owner. If `owned` is

@@ -91,6 +91,10 @@ std::string ListSome(const std::vector<std::string>& items, size_t limit) {
   return result;
 }
 
+std::string FormatCount(uint64_t count, absl::string_view noun) {
+  return absl::StrCat(count, " ", noun, count == 1 ? "" : "s");
+}
+
 std::string FormatRanks(const std::vector<int>& ranks) {
   std::vector<std::string> spans;
   for (size_t first = 0; first < ranks.size();) {

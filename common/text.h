@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -22,6 +23,9 @@ std::string Quote(absl::string_view text);
 
 // "a, b, c and 7 more", with at most `limit` items spelled out.
 std::string ListSome(const std::vector<std::string>& items, size_t limit = 5);
+
+// "1 tensor" or "3 tensors", for a noun whose plural adds an s.
+std::string FormatCount(uint64_t count, absl::string_view noun);
 
 // "rank 3" or "ranks 0-2, 7". `ranks` must be sorted.
 std::string FormatRanks(const std::vector<int>& ranks);

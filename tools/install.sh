@@ -170,8 +170,6 @@ need_conda() {
   .venv/bin/python -m tools.conda "$folder" "$@" && echo "$*" >"$folder/installed"
 }
 
-helm_program() { echo "$PWD/.cache/helm/bin/helm"; }
-
 # Neither distribution has it.
 need_helm() { need_conda helm kubernetes-helm=4.2; }
 

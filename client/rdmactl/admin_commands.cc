@@ -97,8 +97,9 @@ std::string StatusAsText(const v1::GetStatusResponse& status) {
   }
   for (const v1::GetStatusResponse::Actor& actor : status.actors()) {
     if (actor.last_failure().empty()) continue;
-    rows.push_back({"failure", absl::StrFormat("%s, restarted %d times: %s", actor.name(),
-                                               actor.restarts(), actor.last_failure())});
+    rows.push_back(
+        {"failure", absl::StrFormat("%s, restarted %s: %s", actor.name(),
+                                    FormatCount(actor.restarts(), "time"), actor.last_failure())});
   }
   for (const v1::GetStatusResponse::Lease& lease : status.leases()) {
     rows.push_back({lease.overdue() ? "overdue" : "lease",

@@ -86,7 +86,7 @@ void WarnOfCutBlocks(const std::vector<Shard>& shares) {
 }
 
 std::string Summarise(size_t tensors, uint64_t bytes, absl::Duration elapsed) {
-  return absl::StrFormat("%d tensors, %s in %s (%s)", tensors, FormatBytes(bytes),
+  return absl::StrFormat("%s, %s in %s (%s)", FormatCount(tensors, "tensor"), FormatBytes(bytes),
                          FormatSeconds(elapsed), FormatRate(bytes, elapsed));
 }
 

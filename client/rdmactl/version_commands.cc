@@ -197,10 +197,10 @@ absl::StatusOr<Output> Describe(const Arguments& arguments) {
   for (const auto& [key, value] : metadata) {
     absl::StrAppend(&text, "Metadata ", Quote(key), " is ", Quote(value), ".\n");
   }
-  absl::StrAppendFormat(&text, "Version %d of %s%s: %d tensors, %s.\n", contents.version,
+  absl::StrAppendFormat(&text, "Version %d of %s%s: %s, %s.\n", contents.version,
                         Quote(arguments.model),
                         contents.run.empty() ? "" : ", run " + Quote(contents.run),
-                        contents.tensors.size(), FormatBytes(total_bytes));
+                        FormatCount(contents.tensors.size(), "tensor"), FormatBytes(total_bytes));
   return Output{json, text};
 }
 

@@ -332,8 +332,8 @@ void Catalog::OnHealthChanged() {
   const absl::Status health = Health();
   if (std::exchange(logged_health_, std::string(health.message())) == health.message()) return;
   if (health.ok()) {
-    LogInfo("joined cluster %s, with %d other nodes", Quote(deps_.cluster),
-            stored_members_.size() - stored_members_.count(deps_.self.node()));
+    const size_t others = stored_members_.size() - stored_members_.count(deps_.self.node());
+    LogInfo("joined cluster %s, with %s", Quote(deps_.cluster), FormatCount(others, "other node"));
   } else if (!absl::IsAborted(health)) {
     LogWarning("%s", health.message());
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "common/text.h"
 #include "common/units.h"
 #include "daemon/base/log.h"
 #include "daemon/catalog/lives.h"
@@ -47,15 +48,13 @@ void Push::LogOutcome() const {
   const wire::Version* version =
       catalog::FindVersion(*view_.record, attempt_->version(), attempt_->run()).value_or(nullptr);
   // Later commits may have retired the version in the same update that reported it.
-  const std::string size =
-      version == nullptr
-          ? ""
-          : absl::StrCat(version->tensors(), " tensor", version->tensors() == 1 ? "" : "s", ", ",
-                         FormatBytes(version->bytes()), ", ");
-  LogInfo("committed %s: %s%d rank%s, %s after %s began to push it",
+  const std::string size = version == nullptr
+                               ? ""
+                               : absl::StrCat(FormatCount(version->tensors(), "tensor"), ", ",
+                                              FormatBytes(version->bytes()), ", ");
+  LogInfo("committed %s: %s%s, %s after %s began to push it",
           catalog::DescribeForLog(spec_.model, attempt_->run(), attempt_->version()), size,
-          claim_.world_size, claim_.world_size == 1 ? "" : "s", FormatSeconds(Now() - started_),
-          client_);
+          FormatCount(claim_.world_size, "rank"), FormatSeconds(Now() - started_), client_);
 }
 
 }  // namespace rdmad::push

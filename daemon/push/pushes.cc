@@ -198,7 +198,7 @@ absl::Status Pushes::TellOfRecentAbort(const PushSpec& spec, const wire::Attempt
 }
 
 void Pushes::NoteAbort(const catalog::ModelView& view, const std::vector<Push*>& undecided) {
-  const auto& outcomes = view.record->outcomes();  // Empty once the model has been removed.
+  const auto& outcomes = view.record->outcomes();  // Empty once a removed model is forgotten.
   if (outcomes.empty() || outcomes.rbegin()->code() == 0) {
     recent_aborts_.erase(view.key);
     return;

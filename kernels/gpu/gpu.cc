@@ -121,6 +121,7 @@ absl::StatusOr<std::unique_ptr<Workspace>> Gpu::TakeWorkspace(bool patient) {
     lock.Unlock();
     if (auto made = Workspace::Make(*context_); made.ok()) return *std::move(made);
     lock.Lock();
+    --workspaces_;
   }
   const auto has_idle = [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return !idle_.empty(); };
   if (patient) {

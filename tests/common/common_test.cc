@@ -35,6 +35,11 @@ TEST(TextTest, LongTextIsCutBetweenCharacters) {
   EXPECT_EQ(FormatRanks({0, 1, 2, 7}), "ranks 0-2, 7");
 }
 
+TEST(TextTest, OneOfAThingIsSingular) {
+  EXPECT_EQ(FormatCount(0, "tensor"), "0 tensors");
+  EXPECT_EQ(FormatCount(1, "tensor"), "1 tensor");
+}
+
 TEST(NamesTest, NoNameCanActAsAPath) {
   for (const char* good : {"policy", "org/model", "模型 v1.2", "..a"}) {
     EXPECT_TRUE(Succeeds(CheckCompoundName("name", good)));

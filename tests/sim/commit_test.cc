@@ -69,6 +69,16 @@ TEST_P(CommitTest, ARankThatLeavesAbortsTheVersionAndARetryCommits) {
   EXPECT_TRUE(PullGives("catalog", 1));
 }
 
+TEST_P(CommitTest, AnAbortIsForgottenWithItsModel) {  // BOUNDED
+  ASSERT_TRUE(Succeeds(Publish("b", 1)));
+  const uint64_t push = Must(first.Push(Weights(7, 0, 3), Rank(0, 2, 3)));
+  Must(SimClient(cluster, "b").Push(Weights(7, 1, 3), Rank(1, 2, 3)));
+  ASSERT_TRUE(Fails(first.WaitCommitted(push), Code::kAborted, {"rank 1", "died"}));
+  ASSERT_TRUE(Succeeds(cluster.Remove("b")));
+  cluster.runtime.RunFor(absl::Minutes(13));  // The catalog remembers a removal for ten.
+  EXPECT_TRUE(Succeeds(second.Push(Weights(2, 2, 3), Rank(2, 2, 3))));
+}
+
 TEST_P(CommitTest, ANodeThatDiesAbortsTheVersionAtOnce) {
   const uint64_t push = Must(first.Push(Weights(1, 0, 3), Rank(0, 1, 3)));
   Must(second.Push(Weights(1, 1, 3), Rank(1, 1, 3)));

@@ -1,5 +1,12 @@
 // Where weights lie on nodes with GPUs, and how they make way.
 
+#include "kernels/gpu/gpu.h"
+
+#include <array>
+#include <future>
+#include <thread>
+
+#include "common/status.h"
 #include "tests/sim/sim_test.h"
 
 namespace rdmad::test {
@@ -253,6 +260,32 @@ TEST(GpuSpareTest, AnExtentMayBeLargerThanItsHome) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Seeds, GpuMemoryTest, Seeds());
+
+TEST(GpuWorkspaceTest, CallsRunSideBySideAgainOnceThereIsMemory) {  // ALONE
+  const std::shared_ptr<SimGpu> device = NewSimGpus("a", 1, kGpuBytes).front();
+  const auto driver = NewSimDriver({device});
+  const auto gpu = Must(Gpu::Open(*driver, device->info, GpuDriver::Use::kAsOwner));
+  std::array<std::byte, 2> bytes{};
+  const auto copy = [&] { EXPECT_TRUE(Succeeds(gpu->CopyBytes(&bytes[0], {&bytes[1], 1}))); };
+
+  // A second call finds the only workspace in use, cannot make another, and waits its turn.
+  for (int round = 0; round < 8; ++round) {
+    std::promise<void> refused;
+    device->before_new_stream = [&] {
+      refused.set_value();
+      return ResourceExhausted("the simulated GPU is full");
+    };
+    std::jthread second;
+    device->during_next_wait = [&] {
+      second = std::jthread(copy);
+      EXPECT_EQ(refused.get_future().wait_for(std::chrono::seconds(20)), std::future_status::ready);
+    };
+    copy();
+  }
+  device->before_new_stream = absl::OkStatus;
+  device->during_next_wait = copy;
+  copy();
+}
 
 }  // namespace
 }  // namespace rdmad::test

@@ -106,7 +106,10 @@ class SimContext final : public GpuContext {
   }
   absl::Status CheckAddress(const void* /*address*/) const override { return absl::OkStatus(); }
   absl::Status CheckStream(GpuStream /*stream*/) const override { return absl::OkStatus(); }
-  absl::StatusOr<std::shared_ptr<void>> NewStream() override { return std::make_shared<char>(); }
+  absl::StatusOr<std::shared_ptr<void>> NewStream() override {
+    RDMAD_RETURN_IF_ERROR(gpu_->before_new_stream());
+    return std::make_shared<char>();
+  }
   absl::Status FlushRdmaWrites() override { return absl::OkStatus(); }
 
   absl::Status StartCopy(std::byte* target, const std::byte* source, uint64_t size_bytes,
@@ -134,6 +137,7 @@ class SimContext final : public GpuContext {
     const std::vector<std::function<void()>> queued = std::exchange(queued_, {});
     if (gpu_->failed) return Unavailable("the simulated GPU has failed");
     for (const std::function<void()>& work : queued) work();
+    std::exchange(gpu_->during_next_wait, [] {})();
     return absl::OkStatus();
   }
 

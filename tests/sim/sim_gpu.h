@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -15,7 +16,9 @@ struct SimGpu {
   GpuInfo info;
   uint64_t taken_bytes = 0;  // By some other process.
   bool failed = false;
-  bool damages_copies = false;  // Those of its copy engine.
+  bool damages_copies = false;                                       // Those of its copy engine.
+  std::function<absl::Status()> before_new_stream = absl::OkStatus;  // An error refuses it.
+  std::function<void()> during_next_wait = [] {};
 
   uint64_t allocated_bytes = 0;
   int daemon_contexts = 0;

@@ -6,6 +6,15 @@ from tools import weights
 from tools.cluster import Cluster
 
 
+def pytest_addoption(parser):
+    parser.addoption("--skip-long", action="store_true", help="skip the tests marked long")
+
+
+def pytest_runtest_setup(item):
+    if item.config.getoption("skip_long") and item.get_closest_marker("long"):
+        pytest.skip("it is long; ./dev test -m long runs it")
+
+
 @pytest.fixture
 def cluster():
     with Cluster() as daemons:

@@ -52,13 +52,14 @@ def _time_step(worker, version, value):
     if not hasattr(worker, "ceiling_buffers"):
         size = sum(parameter.nbytes for parameter in parameters)
         worker.ceiling_buffers = numpy.ones((2, size), numpy.uint8)
+    ask = _timed(lambda: worker.rdmad_stage(version=version))
     while not worker.rdmad_stage(version=version):
         time.sleep(0.01)
     time.sleep(0.5)  # The daemon prepares the next version's memory.
     pause = _timed(lambda: worker.rdmad_install(version=version))
     copy = _timed(lambda: numpy.copyto(*worker.ceiling_buffers))
     assert all(bool((parameter == value).all()) for parameter in parameters)
-    return {"pause": pause, "copy": copy}
+    return {"ask": ask, "pause": pause, "copy": copy}
 
 
 def measure(folder, socket):
@@ -91,6 +92,8 @@ def main():
     pause, copy = median_of(steps, "pause"), median_of(steps, "copy")
     print(f"  pause {pause:.3f} s; the first, which is also verified, {steps[0]['pause']:.2f} s")
     print(f"  ceiling: one copy {copy:.3f} s")
+    each = steps[0]["ask"] / len(QWEN3)
+    print(f"  the first call to stage, which rehearses: {each * 1e3:.1f} ms for each tensor")
     targets = Targets()
     targets.at_most("the pause against one copy", pause / copy, 1.5)
     return int(targets.missed)

@@ -63,6 +63,7 @@ def time_destinations(socket, tensors):
             name: DTensor.from_local(tensor.clone(), alone, [Shard(0)]).detach()
             for name, tensor in source.items()
         },
+        "a dict of views": lambda: {name: tensor.clone()[:] for name, tensor in source.items()},
     }
     seconds = {}
     with rdmad.connect(socket) as client:

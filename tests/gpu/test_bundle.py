@@ -46,6 +46,7 @@ def test_it_fails_where_there_is_no_gpu(lab, bundle):
     assert (status, output.splitlines()[-2:]) == (1, ["doctor: FAILED", "kernels: FAILED"])
 
 
+@pytest.mark.long
 def test_its_torch_checks_rehearse_on_the_cpu(bundle):
     status, output = run_bundle(bundle, "torch", RDMAD_TEST_DEVICE="cpu")
     assert (status, output.count("OK (skipped=5)")) == (0, 2), output

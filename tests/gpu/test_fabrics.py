@@ -114,7 +114,13 @@ def make_rails(rank, serving):
     "machine",
     [
         p4de,
-        pytest.param(p5, marks=unless_sanitized("makes 64 polling threads miss their probes")),
+        pytest.param(
+            p5,
+            marks=[
+                pytest.mark.long,
+                unless_sanitized("makes 64 polling threads miss their probes"),
+            ],
+        ),
         erdma,
         roce_rails,
         roce_with_spines,

@@ -40,6 +40,7 @@ def test_with_8_and_8_every_snapshot_is_served_from_the_gpu(job):
     assert all(gpu["budget_bytes"] == GPU_BYTES // 10 for gpu in nodes[0].ctl("status")["gpus"])
 
 
+@pytest.mark.long
 def test_with_4_and_4_the_part_that_fits_is(job):
     fits = GPU_BYTES / 10 / (MODEL_BYTES / 4)
     nodes, trainers, servers = job(4)
@@ -51,6 +52,7 @@ def test_with_4_and_4_the_part_that_fits_is(job):
         assert all(share >= 7 / 8 * fits and "[gpu-full]" in why for share, why in pulled)
 
 
+@pytest.mark.long
 def test_a_server_that_has_left_no_room_stages_in_pinned_memory(job):
     nodes, trainers, servers = job(4)
     host, daemon = nodes[1].host, nodes[1].process

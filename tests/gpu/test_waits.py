@@ -70,12 +70,13 @@ def count_waits(nodes, engine, changed_one_in=1, device=0):
         yield [len(kinds) - count for kinds, count in zip(after, before, strict=True)], moved
 
 
-@pytest.mark.parametrize("transport", ["verbs", "tcp"])
+@pytest.mark.parametrize("transport", ["verbs", pytest.param("tcp", marks=pytest.mark.long)])
 def test_between_nodes(lab, engine, transport):
     nodes = gpu_pair(lab, one_roce, f"--transports={transport}", "--delta=never")
     assert all(max(counts) <= MOST_WAITS for counts, _ in count_waits(nodes, engine))
 
 
+@pytest.mark.long
 def test_with_deltas(lab, engine):
     nodes = gpu_pair(lab, one_roce, "--delta=always")
     *_, (counts, moved) = count_waits(nodes, engine, changed_one_in=50)
@@ -83,6 +84,7 @@ def test_with_deltas(lab, engine):
     assert moved < 0.5
 
 
+@pytest.mark.long
 def test_between_two_gpus_of_one_node(lab, engine):
     node = gpu_node(lab, "solo", gpus=[Gpu(), Gpu()])
     assert all(count <= MOST_WAITS for (count,), _ in count_waits([node], engine, device=1))

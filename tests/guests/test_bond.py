@@ -9,7 +9,7 @@ from tests.guests.helpers import pull, push, route
 from tests.guests.packets import READ_REQUEST, READ_RESPONSES, Capture
 from tests.hardware.lab import by_name, finding
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.long, pytest.mark.timeout(900)]
 
 VLAN = 7
 MEMBERS = [f"eth{cable}" for cable in qemu.SPARE_CABLES]

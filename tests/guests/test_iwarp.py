@@ -9,7 +9,7 @@ from tests.hardware.lab import by_name, codes, finding, rails, twins
 from tests.system.helpers import eventually
 from tools import weights
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.long, pytest.mark.timeout(900)]
 
 ONLY_SIW = "--devices siw0"
 

@@ -13,7 +13,7 @@ from tests.hardware.lab import by_name
 from tests.system.helpers import eventually
 from tools import weights
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.long, pytest.mark.timeout(900)]
 
 PORT = "verbs/rxe1"
 FLAGS = f"--transports libfabric,tcp --libfabric-provider verbs --devices {PORT}"

@@ -164,6 +164,7 @@ def test_a_port_that_goes_down_is_restarted_and_proved_again(guests):
 
 
 @pytest.mark.parametrize("connector", ["", "--rdma-cm"], ids=["direct", "rdma_cm"])
+@pytest.mark.long
 def test_a_flap_keeps_the_holders_memory_regions(guests, model, connector):
     trainer, reader = guests
     flags = f"--devices rxe1 {connector}"

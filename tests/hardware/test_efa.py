@@ -79,6 +79,7 @@ def test_a_device_is_not_taken_for_one_with_a_shorter_name(lab, release):
 
 @releases
 @unless_sanitized("measures memory")
+@pytest.mark.long
 def test_a_device_takes_little_memory_and_none_in_dev_shm(lab, release):
     def resident_mib(count):
         node = lab.node(f"node{count}", [efa(f"e{i:02}") for i in range(count)], libfabric=release)

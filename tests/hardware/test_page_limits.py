@@ -82,7 +82,9 @@ class Loop:
         assert all("a rail from" not in node.log.read_text() for node in self.nodes)
 
 
-@pytest.mark.parametrize("nics", [erdma, two_efas, unknown_make])
+@pytest.mark.parametrize(
+    "nics", [erdma, pytest.param(two_efas, marks=pytest.mark.long), unknown_make]
+)
 def test_a_model_of_twice_the_table_stays_on_rdma(lab, nics):
     with Loop(lab, nics, 2 * TABLE_BYTES, huge_pages=False) as loop:
         # A snapshot's memory comes round every third step, and the first two rounds show that.

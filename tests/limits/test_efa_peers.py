@@ -71,7 +71,7 @@ def _many_descriptors():
 
 
 @pytest.mark.usefixtures("_many_descriptors")
-@pytest.mark.parametrize("release", [1, 2])
+@pytest.mark.parametrize("release", [pytest.param(1, marks=pytest.mark.long), 2])
 def test_a_thousand_peers_cost_no_endpoint_and_little_else(lab, release):  # BOUNDED
     daemon = lab.node("daemon", [efa("efa")], "--transports=libfabric", libfabric=release)
     host = crowd_host(lab)

@@ -6,6 +6,13 @@ import pytest
 
 from tools.cluster import ROOT, clean_environment
 
+pytestmark = pytest.mark.timeout(1200)
+
+
+@pytest.fixture
+def daemons(cluster):
+    return [cluster.node(name, "--transports=tcp", "--delta=always") for name in ("a", "b")]
+
 
 def run_example(daemons, *flags):
     """Returns its steps, the digest of the weights that each served, and its whole output."""
@@ -19,17 +26,18 @@ def run_example(daemons, *flags):
     return list(map(int, steps)), digests, output
 
 
-@pytest.mark.timeout(1200)
-def test_the_rl_loop_serves_the_live_trainers_weights_after_every_step(cluster):  # CURRENT
-    daemons = [cluster.node(name, "--transports=tcp", "--delta=always") for name in ("a", "b")]
-    steps, first, output = run_example(daemons, "--learning-rate=1e-6")
+def test_the_rl_loop_serves_the_trainers_weights_after_every_step(daemons):  # CURRENT
+    steps, served, output = run_example(daemons, "--learning-rate=1e-6")
     assert steps == [0, 1, 2]
-    assert len(set(first)) == 3  # Training did change them.
+    assert len(set(served)) == 3  # Training did change them.
     whole, *later = map(float, re.findall(r"sent +(\S+)%", output))
     assert whole == 100
     assert all(0 < share < 50 for share in later)
 
-    # Again, on the same daemons, and through a trainer that is killed and resumes.
+
+@pytest.mark.long
+def test_a_second_job_serves_the_live_trainers_weights_through_a_kill(daemons):  # CURRENT
+    _, first, _ = run_example(daemons, "--learning-rate=1e-6")
     steps, second, _ = run_example(daemons, "--kill-at=2")
     assert steps == [0, 1, 2, 1, 2]
     assert second[0] == first[0]

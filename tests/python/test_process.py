@@ -263,6 +263,7 @@ STEPPER = """
 
 @unless_sanitized("keeps memory of its own")
 @pytest.mark.timeout(600)
+@pytest.mark.long
 def test_a_thousand_steps_leave_resources_flat(pair):  # BOUNDED
     with start_script(STEPPER, pair[1]) as trainer, start_script(STEPPER, pair[0]) as reader:
 

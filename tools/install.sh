@@ -16,7 +16,7 @@ BUNDLE_PACKAGES=(binutils patchelf)
 PACKAGING_PACKAGES=("${BUNDLE_PACKAGES[@]}" dpkg-dev file)
 TEST_PACKAGES=(
   "${PYTHON_PACKAGES[@]}" "${BUNDLE_PACKAGES[@]}"
-  busybox-static cpio ibverbs-providers iproute2 kmod make openssl perftest qemu-system-x86 xz-utils zstd
+  busybox-static cpio ibverbs-providers iproute2 kmod make netbase openssl perftest qemu-system-x86 xz-utils zstd
 )
 LINT_PACKAGES=("${PYTHON_PACKAGES[@]}" python3-venv "$CLANG_FORMAT" shellcheck)
 

@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from tests.needs import missing
 from tools.cluster import BIN, ROOT
 
 DEPLOY = ROOT / "deploy"
@@ -21,7 +22,7 @@ def tool(name, cached):
     """Returns a function that runs that program, and gives what it printed."""
     program = shutil.which(ROOT / ".cache" / cached) or shutil.which(name)
     if program is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"there is no {name}")
+        missing(f"there is no {name}")
 
     def run(*arguments, **options):
         done = subprocess.run([program, *arguments], capture_output=True, text=True, **options)

@@ -10,9 +10,8 @@ import sysconfig
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import pytest
-
 from tests.doubles import topology
+from tests.needs import missing
 from tools.cluster import BIN, ROOT
 
 DOUBLES = BIN / "librdma_doubles.so"
@@ -233,7 +232,7 @@ class Host:
 
     def _add_efa(self, release):
         if not LIBFABRICS[release].exists():
-            pytest.skip(f"there is no libfabric {release}; see docs/contributing.md")
+            missing(f"there is no libfabric {release}; see docs/contributing.md")
         self.variables["LD_PRELOAD"] = f"{EFA_DOUBLE} {DOUBLES}"
         self._write("sys/class/infiniband_verbs/abi_version", 6)
         (self._folder / "sys/bus/pci/drivers/efa").mkdir(parents=True)

@@ -1,15 +1,14 @@
-import os
-
 import pytest
 
 from tests.gpu.engine import Engine
+from tests.needs import missing
 from tools.cluster import BIN
 
 
 @pytest.fixture(autouse=True)
 def _needs_cuda():
     if not (BIN / "gpu_test").exists():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("this build had no nvcc")
+        missing("this build had no nvcc")
 
 
 @pytest.fixture

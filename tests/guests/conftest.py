@@ -1,8 +1,7 @@
-import os
-
 import pytest
 
 from tests.guests import qemu
+from tests.needs import missing
 from tools import weights
 
 # The first rail's are unequal on purpose: they give RoCE MTUs of 4096 and 1024.
@@ -12,7 +11,7 @@ LINK_MTUS = (4200, 1500)
 @pytest.fixture(scope="package")
 def guests(tmp_path_factory):
     if reason := qemu.why_unavailable():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+        missing(reason)
     with qemu.boot_pair(tmp_path_factory.mktemp("guests"), LINK_MTUS) as pair:
         yield pair
 

@@ -10,6 +10,7 @@ from tests.doubles.hosts import LIBFABRICS
 from tests.guests import qemu
 from tests.guests.helpers import pull, push, route
 from tests.hardware.lab import by_name
+from tests.needs import missing
 from tests.system.helpers import eventually
 from tools import weights
 
@@ -34,7 +35,7 @@ def await_port(guest):
 @pytest.mark.parametrize("release", [1, 2])
 def test_the_verbs_provider_carries_a_resharded_pull(guests, model, release):
     if release == 2 and not LIBFABRICS[2].exists():
-        pytest.skip("there is no libfabric 2; ./dev test installs it")
+        missing("there is no libfabric 2; ./dev test installs it")
     trainer, reader = guests
     library = f"LD_LIBRARY_PATH={LIBFABRICS[2].parent}" if release == 2 else ""
     with qemu.running_daemons(guests, FLAGS, f"{SMALL} {library}"):

@@ -7,6 +7,7 @@ import pytest
 
 from tests.doubles.hosts import LIBFABRICS, infiniband, iwarp
 from tests.hardware.lab import by_name, codes, one_roce, p4d
+from tests.needs import missing
 from tests.system.helpers import eventually, pulled, run
 
 
@@ -57,7 +58,7 @@ def libfabric(request):
     if request.param == "1":
         return "libfabric 1.", {}
     if not LIBFABRICS[2].exists():
-        pytest.skip("there is no libfabric 2; ./dev test installs it")
+        missing("there is no libfabric 2; ./dev test installs it")
     return "libfabric 2.", {"LD_LIBRARY_PATH": str(LIBFABRICS[2].parent)}
 
 

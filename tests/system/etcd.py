@@ -12,8 +12,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import pytest
-
+from tests.needs import missing
 from tests.system.helpers import eventually
 from tools.cluster import ROOT, reserved_port
 
@@ -59,7 +58,7 @@ class Etcd:
 
     def __init__(self, size=1, *flags, tls=None):
         if not PROGRAM.exists():
-            (pytest.fail if os.environ.get("CI") else pytest.skip)("no etcd; ./dev test unpacks it")
+            missing("no etcd; ./dev test unpacks it")
         self._folder = tempfile.TemporaryDirectory(prefix="rdmad-etcd-")
         self._flags = [str(flag) for flag in flags]
         self._scheme = "https" if tls else "http"

@@ -12,8 +12,7 @@ import os
 import subprocess
 import sys
 
-import pytest
-
+from tests.needs import missing
 from tools.cluster import BIN, Daemon, clean_environment
 
 IS_ROOT = os.geteuid() == 0
@@ -158,7 +157,7 @@ class Lan(Namespace):
         try:
             super().__init__("unshare", *user, "--net", "--mount", "--uts")
         except OSError as error:
-            pytest.skip(f"cannot make a network namespace: {error}")
+            missing(f"cannot make a network namespace: {error}")
         try:
             self.run(
                 "ip link add trial type bridge; ip link add near type veth peer name far\n"
@@ -166,7 +165,7 @@ class Lan(Namespace):
             )
         except OSError as error:
             self.close()
-            pytest.skip(f"this kernel lacks bridges, veth or routing rules: {error}")
+            missing(f"this kernel lacks bridges, veth or routing rules: {error}")
 
     def __enter__(self):
         return self

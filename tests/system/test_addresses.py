@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from tests.needs import missing
 from tests.system import etcd
 from tests.system.helpers import eventually, logs, pulled, run, waits_for
 from tests.system.namespaces import Lan
@@ -76,7 +77,7 @@ def docker_hosts(lan, addresses):
 
 def start_etcd(host, *ips):
     if not etcd.PROGRAM.exists():
-        pytest.skip("no etcd; ./dev test unpacks it")
+        missing("no etcd; ./dev test unpacks it")
     urls = ",".join(f"http://{ip}:2379" for ip in ips)
     host.spawn(
         *[etcd.PROGRAM, f"--data-dir={host.folder / 'etcd'}"],

@@ -1,7 +1,6 @@
 """Weights under TLS on the data port, and --encrypt."""
 
 import contextlib
-import os
 import re
 import select
 import shutil
@@ -12,6 +11,7 @@ import subprocess
 import pytest
 
 from tests.hardware.lab import by_name, codes, one_roce
+from tests.needs import missing
 from tests.system.capture import UNSHARE, capture_sync
 from tests.system.certificates import certs, issue
 from tests.system.data_port import REFUSED, REQUEST_MAGIC, ask, connect, data_address, tls_context
@@ -40,8 +40,7 @@ def record_types(stream):
 
 def test_a_capture_of_a_whole_sync_has_no_weights_and_no_key(ours, tmp_path):
     if subprocess.run([*UNSHARE, "true"], check=False).returncode != 0:
-        assert "CI" not in os.environ, "CI must be able to make a network namespace"
-        pytest.skip("it needs a network namespace")
+        missing("it needs a network namespace")
     model = weights.random_transformer(layers=2, hidden=256)
     model_file = weights.save(tmp_path / "model.safetensors", model)
     samples = [t.data[at : at + 16] for t in model.values() for at in range(0, len(t.data), 20_000)]

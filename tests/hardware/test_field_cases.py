@@ -314,7 +314,7 @@ class TestCase23:
     def test_with_no_region_even_for_its_pool_a_holder_steps_down(self, lab):
         trainer = lab.node("trainer", one_roce(1, max_mr_size=2**22, mr_failure_after=4))
         sync = lab.sync(trainer, lab.node("reader", one_roce(2)), big_model())
-        assert sync.transports == {"tcp"}
+        assert "tcp" in sync.transports  # Pieces in the first regions may have gone by RDMA.
         assert "on the holder" in finding(sync.route, "too-many-registrations")["message"]
 
 

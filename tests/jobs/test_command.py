@@ -2,6 +2,7 @@
 
 import signal
 import subprocess
+import sys
 
 import pytest
 
@@ -50,3 +51,27 @@ def test_a_signal_ends_the_command_and_the_daemon(launches, number, status):
     job.send_signal(number)
     assert job.wait() == status
     launches.assert_nothing_left(socket)
+
+
+def test_a_signal_that_comes_while_the_command_starts_is_passed_on(launches):
+    script = """
+import signal, subprocess
+from rdmad._launch import command
+
+class Interrupted(subprocess.Popen):
+    def __init__(self, arguments, **options):
+        super().__init__(arguments, **options)
+        if arguments[0] == "sleep":
+            signal.raise_signal(signal.SIGTERM)
+
+subprocess.Popen = Interrupted
+command.main()
+"""
+    job = launches.start(sys.executable, "-c", script, "sleep", "1000")
+    assert job.wait() == 128 + signal.SIGTERM
+    launches.assert_nothing_left()
+
+
+def test_under_nohup_the_command_ignores_a_hangup(launches):
+    job = launches.start("nohup", "rdmad-job", "sh", "-c", "kill -HUP $$; echo alive")
+    assert job.communicate()[0] == "alive\n"

@@ -28,7 +28,10 @@ def main() -> None:
     try:
         with _ray_connection(), job.start_job(timeout=arguments.timeout):
             boards.hosted_stores.clear()  # The command may want to serve that port itself.
-            sys.exit(_run(arguments.command))
+            status = _run(arguments.command)
+            for ends_the_wait_for_others in (signal.SIGTERM, signal.SIGINT):
+                signal.signal(ends_the_wait_for_others, signal.SIG_DFL)
+            sys.exit(status)
     except Error as error:
         print(f"rdmad-job: {error}", file=sys.stderr)
         sys.exit(_EXIT_USAGE if isinstance(error, InvalidArgumentError) else _EXIT_FAILURE)
@@ -83,6 +86,11 @@ def _ray_connection() -> Iterator[None]:
 def _run(command: list[str]) -> int:
     """Returns the command's exit status. The command is killed if this process is."""
     prctl = ctypes.CDLL(None).prctl
+    # The command is running before Popen returns, so signals are kept for it from now on.
+    early: list[int] = []
+    for number in (*_PASSED_ON, signal.SIGINT):
+        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup. The command inherits that.
+            signal.signal(number, lambda received, _: early.append(received))
     try:
         child = subprocess.Popen(
             command,
@@ -96,7 +104,7 @@ def _run(command: list[str]) -> int:
         signal.signal(number, lambda received, _: child.send_signal(received))
     # A terminal or a launcher sends SIGINT to the command too, and a second one would hurry it.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for received in early:
+        child.send_signal(received)
     status = child.wait()
-    for ends_the_wait_for_others in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(ends_the_wait_for_others, signal.SIG_DFL)
     return status if status >= 0 else _EXIT_SIGNAL_BASE - status

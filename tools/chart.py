@@ -10,7 +10,6 @@ PAGE = Path(__file__).resolve().parent.parent / "docs" / "performance.md"
 CHART = PAGE.with_suffix(".svg")
 
 TABLE_HEADER = "| Way | Step | Trainer stall | Server pause |"
-WHOLE_STEP = "Whole step"  # In place of a time, for a side that stands still throughout.
 
 TITLE = "Seconds for one sync, over loopback TCP on 2 cores. Shorter is better."
 PANELS = ("The whole step", "The trainer stands still", "The server stands still")
@@ -35,8 +34,7 @@ def read_rows(page: str) -> list[Row]:
         raise ValueError(f"{PAGE.name} has no table with the header {TABLE_HEADER!r}")
     rows = []
     for line in rest.partition("\n\n")[0].splitlines()[1:]:
-        way, *cells = (cell.strip(" *") for cell in line.strip("|").split("|"))
-        times = [cells[0] if cell == WHOLE_STEP else cell for cell in cells]
+        way, *times = (cell.strip(" *") for cell in line.strip("|").split("|"))
         if len(times) != len(PANELS) or not all(re.fullmatch(r"\d+(\.\d+)? s", t) for t in times):
             raise ValueError(f"{PAGE.name}: {line!r} needs three times, each written as '0.25 s'")
         rows.append(Row(way, [time.removesuffix(" s") for time in times]))

@@ -20,7 +20,7 @@ def test_bars_share_one_scale_and_only_those_beyond_it_are_cut():
     svg = chart.draw(
         page(
             "| rdmad | **1.0 s** | 0.2 s | 0.1 s |",
-            "| live | 2.0 s | Whole step | Whole step |",
+            "| live | 2.0 s | 2.0 s | 2.0 s |",
             "| slow | 50 s | 30 s | 0.5 s |",
         )
     )

@@ -58,14 +58,14 @@ const Nic* Profile::Find(const std::string& nic) const {
 
 std::shared_ptr<const Profile> CurrentProfile() {
   struct Cache {
-    std::mutex mutex;
     std::pair<ino_t, int64_t> stamp;
     std::shared_ptr<const Profile> profile;
   };
-  static auto* cache = new Cache();                 // Threads may outlive static destructors.
+  static constinit std::mutex mutex;
   const char* path = std::getenv("MODELLED_HOST");  // NOLINT(concurrency-mt-unsafe)
   struct stat file = {};
-  const std::scoped_lock lock(cache->mutex);
+  const std::scoped_lock lock(mutex);
+  static auto* cache = new Cache();  // Threads may outlive static destructors.
   if (stat(path, &file) == 0 && cache->stamp != std::pair(file.st_ino, file.st_mtim.tv_nsec)) {
     cache->stamp = {file.st_ino, file.st_mtim.tv_nsec};
     cache->profile =
@@ -77,8 +77,8 @@ std::shared_ptr<const Profile> CurrentProfile() {
 Nic CurrentNic(const std::string& name) { return *CurrentProfile()->Find(name); }
 
 std::unique_lock<std::mutex> Lock() {
-  static auto* mutex = new std::mutex();
-  return std::unique_lock(*mutex);
+  static constinit std::mutex mutex;
+  return std::unique_lock(mutex);
 }
 
 void Note(const std::string& line) {

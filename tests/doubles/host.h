@@ -71,6 +71,8 @@ std::shared_ptr<const Profile> CurrentProfile();
 Nic CurrentNic(const std::string& name);
 
 // Guards all the doubles' state. Never held while waiting for a thread or for a peer.
+// Make shared state under a lock that is constinit: the doubles are not instrumented, so TSan
+// sees their locks, but not the guard of a local static.
 std::unique_lock<std::mutex> Lock();
 
 // Adds a line to the host's log, for tests to read.

@@ -45,9 +45,9 @@ Ip IpOf(const sockaddr* address) {
 }
 
 ibv_context* ContextOf(const std::string& nic) {
+  static constinit std::mutex mutex;
+  const std::scoped_lock lock(mutex);
   static auto* contexts = new std::map<std::string, ibv_context*>();
-  static auto* mutex = new std::mutex();
-  const std::scoped_lock lock(*mutex);
   ibv_context*& context = (*contexts)[nic];
   if (context == nullptr) context = ibv_open_device(FindDevice(nic));
   return context;

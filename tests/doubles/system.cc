@@ -31,23 +31,19 @@ Function* Real(Function* /*ours*/, const char* name) {
 
 constexpr uint64_t kHugePageBytes = 2 << 20U;
 
-// Where they start. It has a lock of its own, since memory is mapped under the doubles' too.
-struct HugePages {
-  static HugePages& Get() {
-    static auto* pages = new HugePages();
-    return *pages;
-  }
-
-  std::recursive_mutex mutex;
-  std::set<uintptr_t> starts;
-};
-
+// Huge pages have a lock of their own, since memory is mapped under the doubles' too.
+constinit std::recursive_mutex huge_pages_mutex;
 std::atomic<bool> has_huge_pages = false;
+
+std::set<uintptr_t>& HugePageStarts() {
+  static auto* starts = new std::set<uintptr_t>();
+  return *starts;
+}
 
 void ForgetHugePages(uintptr_t start, size_t size) {
   if (!has_huge_pages) return;  // A sanitizer maps memory before anything may be allocated.
-  auto& [mutex, starts] = HugePages::Get();
-  const std::scoped_lock lock(mutex);
+  const std::scoped_lock lock(huge_pages_mutex);
+  auto& starts = HugePageStarts();
   starts.erase(starts.lower_bound(start), starts.lower_bound(start + size));
 }
 
@@ -90,8 +86,8 @@ void Describe(Interface& interface, const Nic& nic, const GidSlot& slot) {
 }  // namespace
 
 bool IsInHugePages(const void* start, uint64_t size_bytes) {
-  auto& [mutex, starts] = HugePages::Get();
-  const std::scoped_lock lock(mutex);
+  const std::scoped_lock lock(huge_pages_mutex);
+  auto& starts = HugePageStarts();
   const auto first = reinterpret_cast<uintptr_t>(start);
   const auto count =
       std::distance(starts.lower_bound(first), starts.lower_bound(first + size_bytes));
@@ -169,8 +165,8 @@ int madvise(void* start, size_t size, int advice) {
   errno = EINVAL;
   if (!CurrentProfile()->huge_pages) return -1;
   syscall(SYS_madvise, start, size, advice);
-  auto& [mutex, starts] = HugePages::Get();
-  const std::scoped_lock lock(mutex);
+  const std::scoped_lock lock(huge_pages_mutex);
+  auto& starts = HugePageStarts();
   for (size_t at = 0; at < size; at += kHugePageBytes)
     starts.insert(reinterpret_cast<uintptr_t>(start) + at);
   has_huge_pages = true;

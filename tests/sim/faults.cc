@@ -114,9 +114,12 @@ void Faults::Heal() {
   for (const std::string& node : nodes_) {
     if (!cluster_.IsRunning(node)) cluster_.Launch(node);
   }
-  cluster_.runtime.RunFor(kLeaseLifetime + absl::Seconds(3));
   hurt_.clear();
   hurt_all_ = false;
+  cluster_.runtime.RunFor(kLeaseLifetime + absl::Seconds(3));
+  if (hurt_all_ || !hurt_.empty()) {
+    throw std::logic_error("the harness: a fault came while healing");
+  }
 }
 
 }  // namespace rdmad::test

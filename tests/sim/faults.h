@@ -22,7 +22,7 @@ class Faults {
   void Hurt(const std::string& node);
   void Crash(const std::string& node);
 
-  // Ends every fault, and gives the cluster time to notice.
+  // Ends every fault, and gives the cluster time to notice. No other may be about to come.
   void Heal();
 
   // Whether no fault since then has touched that node.

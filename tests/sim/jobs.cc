@@ -71,15 +71,20 @@ class Jobs {
     Step(/*spared=*/true, /*by_number=*/!is_new_job || Roll(2) == 0);
     straggler_.reset();
     for (uint64_t count = Roll(3); count > 0; --count) {
-      const Timer fault(cluster_.runtime, cluster_.runtime.Later(absl::Milliseconds(20),
-                                                                 [this] { faults_.InjectAny(); }));
-      Step(/*spared=*/false);
+      StepWithFault();
       faults_.Heal();
     }
     Step(/*spared=*/true);
     Step(/*spared=*/true);
     if (Roll(2) == 0) Rival();
     Step(/*spared=*/true);
+  }
+
+  // A step that ends sooner than the fault is due has none.
+  void StepWithFault() {
+    const Timer fault(cluster_.runtime, cluster_.runtime.Later(absl::Milliseconds(20),
+                                                               [this] { faults_.InjectAny(); }));
+    Step(/*spared=*/false);
   }
 
   void End() {
